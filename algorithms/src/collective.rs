@@ -1,0 +1,91 @@
+//! The collectives that a plan can carry out, and the sizes of their buffers.
+
+use std::fmt;
+
+/// An operation in which every rank of a communicator takes part.
+///
+/// A *block* is the `count` elements that a call names. Each buffer is one block, or one per rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[repr(u8)]
+pub enum Collective {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Broadcast,
+    Reduce,
+    Gather,
+    Scatter,
+}
+
+impl Collective {
+    pub const ALL: [Self; 8] = [
+        Self::AllReduce,
+        Self::AllGather,
+        Self::ReduceScatter,
+        Self::AllToAll,
+        Self::Broadcast,
+        Self::Reduce,
+        Self::Gather,
+        Self::Scatter,
+    ];
+
+    /// The spelling of MSCCL files and of rcx's messages.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "allreduce",
+            Self::AllGather => "allgather",
+            Self::ReduceScatter => "reducescatter",
+            Self::AllToAll => "alltoall",
+            Self::Broadcast => "broadcast",
+            Self::Reduce => "reduce",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+        }
+    }
+
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
+    }
+
+    pub fn has_root(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    /// Blocks in the input buffer, on a rank that has one.
+    pub fn input_blocks(self, ranks: u32) -> u32 {
+        match self {
+            Self::ReduceScatter | Self::AllToAll | Self::Scatter => ranks,
+            _ => 1,
+        }
+    }
+
+    /// Blocks in the output buffer, on a rank that has one.
+    pub fn output_blocks(self, ranks: u32) -> u32 {
+        match self {
+            Self::AllGather | Self::AllToAll | Self::Gather => ranks,
+            _ => 1,
+        }
+    }
+
+    /// Blocks in the larger buffer, whose bytes are "the size" of a call.
+    pub fn blocks(self, ranks: u32) -> u32 {
+        self.input_blocks(ranks).max(self.output_blocks(ranks))
+    }
+
+    /// False where the caller may pass a null input.
+    pub fn has_input(self, is_root: bool) -> bool {
+        is_root || !matches!(self, Self::Broadcast | Self::Scatter)
+    }
+
+    /// False where the caller may pass a null output.
+    pub fn has_output(self, is_root: bool) -> bool {
+        is_root || !matches!(self, Self::Reduce | Self::Gather)
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
+    }
+}

@@ -1,0 +1,133 @@
+//! The one form of a schedule, which both executors run.
+//!
+//! Every block of a call is cut into [`Shape::chunks_per_block`] equal *chunks*. An executor runs
+//! the plan in *passes*, each on one *slice* of every chunk, and a rank finishes a pass before it
+//! starts the next. Within a pass these rules hold, and the verifier assumes no others:
+//!
+//! - A lane's steps run in order. Lanes run concurrently.
+//! - A step sends or receives one message of all its chunks. It starts once its dependency has
+//!   finished, its message has arrived and there is room for the one it sends; then it is atomic.
+//! - The messages from one rank to another on one channel form a FIFO with room for
+//!   [`Shape::depth`] of them. One lane owns each end.
+
+/// One rank's part of a schedule.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub shape: Shape,
+    pub lanes: Vec<Lane>,
+}
+
+/// What the plans of all ranks share, so that each cuts a call into the same passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub chunks_per_block: u32,
+    /// At least the scratch chunks that any rank uses.
+    pub scratch_chunks: u32,
+    /// At least the chunks in any rank's largest message.
+    pub widest_message: u32,
+    /// Messages that each FIFO must hold for the schedule to finish.
+    pub depth: u32,
+    /// At least the lanes of any rank.
+    pub most_lanes: u32,
+    /// At least the FIFOs that end at any one rank.
+    pub most_incoming: u32,
+    /// Right when input and output overlap as the collective's in-place form has it.
+    pub in_place: bool,
+    /// Right with separate buffers, and never writes to the input.
+    pub out_of_place: bool,
+    pub wire: Wire,
+}
+
+/// How messages travel. It never changes a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wire {
+    /// Flags ride inside the data.
+    LowLatency,
+    Bulk,
+}
+
+/// Steps that run in order: MSCCL's thread block.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lane {
+    pub steps: Vec<Step>,
+}
+
+/// Takes its operands, reduces them if there are two, then stores and sends the value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub action: Action,
+    /// Consecutive chunks that the step moves.
+    pub chunks: u32,
+    pub after: Option<Dependency>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Only waits for its dependency.
+    Wait,
+    Copy {
+        source: Place,
+        target: Place,
+    },
+    /// `target = target ⊕ source`.
+    Reduce {
+        source: Place,
+        target: Place,
+    },
+    Send {
+        source: Place,
+        to: Port,
+    },
+    /// The value is the message, or `message ⊕ operand`. It is stored, forwarded or both.
+    Receive {
+        from: Port,
+        operand: Option<Place>,
+        target: Option<Place>,
+        forward: Option<Port>,
+    },
+}
+
+/// A chunk of one of the rank's own buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub buffer: Buffer,
+    pub chunk: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Buffer {
+    Input,
+    Output,
+    Scratch,
+}
+
+/// The far end of a FIFO.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Port {
+    pub peer: u32,
+    pub channel: u16,
+}
+
+/// A step of another lane of the same rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dependency {
+    pub lane: u32,
+    pub step: u32,
+}
+
+impl Action {
+    pub fn receives_from(&self) -> Option<Port> {
+        match *self {
+            Self::Receive { from, .. } => Some(from),
+            _ => None,
+        }
+    }
+
+    pub fn sends_to(&self) -> Option<Port> {
+        match *self {
+            Self::Send { to, .. } => Some(to),
+            Self::Receive { forward, .. } => forward,
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Builds librcx.so, which the binary embeds so that one file is all a host needs.
+//!
+//! Cargo cannot make a package depend on another's `cdylib`, so this runs a nested build of a
+//! small crate that re-exports the runtime.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const MEMBERS: [&str; 3] = ["algorithms", "kernels", "runtime"];
+
+fn main() {
+    let out = variable("OUT_DIR");
+    let shim = out.join("librcx");
+    let profile =
+        if env::var("PROFILE").is_ok_and(|it| it == "release") { "release" } else { "dev" };
+    let library = out.join("librcx.so");
+
+    println!("cargo::rerun-if-changed=launcher/build.rs");
+    println!("cargo::rustc-env=RCX_HEADERS={}", sources("runtime").join("include").display());
+    // Clippy only checks, so nothing will run the binary and the long build would be wasted.
+    if env::var_os("CLIPPY_ARGS").is_some() {
+        fs::write(library, []).expect("OUT_DIR is writable");
+        return;
+    }
+    for member in MEMBERS {
+        println!("cargo::rerun-if-changed={}", sources(member).display());
+    }
+    write_shim(&shim);
+    fs::copy(build_shim(&shim, profile), library).expect("the nested build made the library");
+}
+
+fn variable(name: &str) -> PathBuf {
+    env::var_os(name).unwrap_or_else(|| panic!("cargo did not set {name}")).into()
+}
+
+fn sources(member: &str) -> PathBuf {
+    variable(&format!("DEP_RCX_{}_SRC", member.to_uppercase()))
+}
+
+fn write_shim(shim: &Path) {
+    let patches: String = MEMBERS
+        .map(|member| format!("rcx-{member} = {{ path = {:?} }}\n", sources(member)))
+        .concat();
+    let manifest = format!(
+        r#"[workspace]
+
+[package]
+name = "librcx"
+version = "0.0.0"
+edition = "2024"
+
+[lib]
+name = "rcx"
+path = "lib.rs"
+crate-type = ["cdylib"]
+
+[dependencies]
+rcx-runtime = {{ path = {runtime:?} }}
+
+[patch.crates-io]
+{patches}
+[profile.dev]
+debug = false
+package.rcx-algorithms.opt-level = 1
+package.rcx-kernels.opt-level = 2
+package.quick-xml.opt-level = 2
+package.sha2.opt-level = 3
+
+[profile.release]
+lto = "fat"
+codegen-units = 1
+strip = true
+"#,
+        runtime = sources("runtime"),
+    );
+    fs::create_dir_all(shim).expect("OUT_DIR is writable");
+    write_if_changed(&shim.join("Cargo.toml"), manifest.as_bytes());
+    write_if_changed(&shim.join("lib.rs"), b"pub use rcx_runtime::*;\n");
+    // The same versions as the binary's, where the package came with a lock file.
+    if let Ok(lock) = fs::read(variable("CARGO_MANIFEST_DIR").join("Cargo.lock")) {
+        write_if_changed(&shim.join("Cargo.lock"), &lock);
+    }
+}
+
+/// Leaves the modification time alone where it can, since cargo rebuilds by it.
+fn write_if_changed(path: &Path, contents: &[u8]) {
+    if fs::read(path).ok().as_deref() != Some(contents) {
+        fs::write(path, contents).expect("OUT_DIR is writable");
+    }
+}
+
+fn build_shim(shim: &Path, profile: &str) -> PathBuf {
+    let target = env::var("TARGET").expect("cargo sets TARGET");
+    let status = Command::new(variable("CARGO"))
+        .current_dir(shim)
+        .args(["rustc", "--lib", "--profile", profile, "--target", &target])
+        .args(["--target-dir", "target", "--"])
+        // The service thread runs the library's code, so dlclose must not unmap it.
+        .arg("-Clink-arg=-Wl,-soname,librcx.so,-z,nodelete")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env_remove("CARGO_BUILD_BUILD_DIR")
+        .status()
+        .expect("cargo can be started");
+    assert!(status.success(), "the nested build of librcx.so failed");
+    let folder = if profile == "dev" { "debug" } else { profile };
+    shim.join("target").join(target).join(folder).join("librcx.so")
+}

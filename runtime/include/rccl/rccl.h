@@ -1,0 +1,2 @@
+/* RCCL's name for the header. nccl.h declares RCCL's additions too. */
+#include "../nccl.h"

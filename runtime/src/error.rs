@@ -1,0 +1,65 @@
+//! What can go wrong, in words that name the cause.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: Box<str>,
+}
+
+/// After `InvalidArgument` and `InvalidUsage` the communicator still works. After any other kind
+/// it can only be destroyed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    InvalidArgument,
+    InvalidUsage,
+    /// The operating system refused something.
+    System,
+    /// The GPU driver refused something.
+    Device,
+    /// A fault in rcx.
+    Internal,
+    /// Ranks made calls that do not belong together.
+    Mismatch,
+    /// A peer died, left or cannot be reached.
+    LostPeer,
+    /// A wait outlasted the stall timeout.
+    Stalled,
+    Aborted,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into().into() }
+    }
+
+    pub(crate) fn argument(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub(crate) fn usage(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidUsage, message)
+    }
+
+    /// `attempt` completes "cannot …".
+    pub(crate) fn system(attempt: &str, cause: impl Into<io::Error>) -> Self {
+        let cause: io::Error = cause.into();
+        let remedy = match cause.raw_os_error() {
+            Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
+            Some(libc::ENOMEM | libc::ENOSPC) => "; free some memory or run fewer ranks here",
+            _ => "",
+        };
+        Self::new(ErrorKind::System, format!("cannot {attempt}: {cause}{remedy}"))
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}

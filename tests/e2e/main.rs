@@ -1,0 +1,3 @@
+//! End-to-end tests, through the binary and the C ABI. One test binary links faster than many.
+
+mod support;
