@@ -1,9 +1,15 @@
 //! The `rcx` command.
 
+mod cli;
 mod embedded;
+mod error;
+mod message;
 
-fn main() {
-    for (path, contents) in embedded::FILES {
-        println!("{path}: {} bytes", contents.len());
-    }
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    cli::run().unwrap_or_else(|error| {
+        message::say(&error);
+        ExitCode::from(error.code())
+    })
 }

@@ -1,1 +1,69 @@
 //! What the end-to-end tests share.
+
+mod process;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+pub use process::{Finished, Run, Running, wait_until};
+
+pub const RCX: &str = env!("CARGO_BIN_EXE_rcx");
+pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+
+/// The command under test, as in `rcx().args(["run", "-n", "2", "true"]).finish().success()`.
+pub fn rcx() -> Command {
+    let mut command = Command::new(RCX);
+    for (name, _) in env::vars_os() {
+        let prefixes = ["RCX_", "NCCL_", "RCCL_", "MSCCL_", "SLURM_"];
+        if prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// A directory for one test, removed when dropped.
+pub fn scratch() -> tempfile::TempDir {
+    tempfile::tempdir().unwrap()
+}
+
+/// Builds `tests/programs/NAME.c` with `rcx cc`.
+pub fn program(name: &str) -> PathBuf {
+    compile(name, &[Path::new(REPOSITORY).join(format!("tests/programs/{name}.c"))])
+}
+
+/// Builds a program with `rcx cc`, unless an earlier test did and nothing has changed since.
+pub fn compile(name: &str, sources: &[PathBuf]) -> PathBuf {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("programs");
+    fs::create_dir_all(&folder).unwrap();
+    let lock = fs::File::create(folder.join(format!("{name}.lock"))).unwrap();
+    lock.lock().unwrap();
+
+    let program = folder.join(name);
+    let modified = |path: &Path| fs::metadata(path).and_then(|it| it.modified()).ok();
+    // The sources' neighbours count too: their headers are among them.
+    let neighbours = sources.iter().flat_map(|it| fs::read_dir(it.parent().unwrap()).unwrap());
+    let inputs = neighbours.map(|entry| entry.unwrap().path()).chain([RCX.into()]);
+    if modified(&program) <= inputs.filter_map(|input| modified(&input)).max() {
+        let flags = ["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"];
+        rcx().args(flags).arg(&program).args(sources).args(["-lm", "-ldl"]).finish().success();
+    }
+    program
+}
+
+/// The public MSCCL and topology files. If they are absent, says that `test` was not run.
+pub fn corpus(test: &str) -> Option<PathBuf> {
+    let beside = || Path::new(REPOSITORY).join("../shared/corpus");
+    let corpus = env::var_os("RCX_CORPUS").map_or_else(beside, PathBuf::from);
+    if !corpus.is_dir() {
+        not_run(test, "it needs the corpus, which RCX_CORPUS names");
+    }
+    corpus.canonicalize().ok()
+}
+
+/// Writes past the harness, which hides `eprintln!` in tests that pass.
+pub fn not_run(test: &str, reason: &str) {
+    writeln!(io::stderr(), "not run: {test}: {reason}").unwrap();
+}

@@ -1,0 +1,18 @@
+//! rcx's own lines: they go to stderr and start with `rcx:`.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+/// Puts `rcx: ` before each line of `message`, and a newline after it.
+pub fn format(message: impl Display) -> String {
+    message.to_string().lines().flat_map(|line| ["rcx: ", line, "\n"]).collect()
+}
+
+pub fn say(message: impl Display) {
+    // With stderr closed there is nobody left to tell.
+    let _ = io::stderr().write_all(format(message).as_bytes());
+}
+
+pub fn warn(message: impl Display) {
+    say(format_args!("warning: {message}"));
+}
