@@ -1,0 +1,139 @@
+//! The one loop behind every reduction, and the table of its instances.
+
+use std::ops::Range;
+
+use super::block::{BF16Pairs, Block, Lanes};
+use super::format::{E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, F32, F64, Format, Integer};
+use super::number::{MAX, MIN, Number, PROD, SUM};
+use crate::{DataType, Operator};
+
+/// Takes the output, the first two inputs, any others, and the count of elements.
+pub type Kernel = unsafe fn(*mut u8, *const u8, *const u8, &[*const u8], usize);
+
+/// An instruction set that the loop is compiled for.
+pub trait Target {
+    /// f16 is the one type whose conversion some CPUs have instructions for.
+    type F16: Block;
+
+    fn compile<B: Block, const OPERATOR: u8>() -> Kernel;
+}
+
+pub struct Portable;
+
+impl Target for Portable {
+    type F16 = Lanes<F16, 8>;
+
+    fn compile<B: Block, const OPERATOR: u8>() -> Kernel {
+        fold::<B, OPERATOR>
+    }
+}
+
+pub fn kernel<T: Target>(data_type: DataType, operator: Operator) -> Kernel {
+    match data_type {
+        DataType::I8 => integer::<T, i8, u8, 32>(operator),
+        DataType::U8 => integer::<T, u8, u8, 32>(operator),
+        DataType::I32 => integer::<T, i32, u32, 16>(operator),
+        DataType::U32 => integer::<T, u32, u32, 16>(operator),
+        DataType::I64 => integer::<T, i64, u64, 8>(operator),
+        DataType::U64 => integer::<T, u64, u64, 8>(operator),
+        DataType::F16 => float::<T, T::F16>(operator),
+        DataType::F32 => float::<T, Lanes<F32, 16>>(operator),
+        DataType::F64 => float::<T, Lanes<F64, 8>>(operator),
+        DataType::BF16 => float::<T, BF16Pairs>(operator),
+        DataType::F8E4M3 => float::<T, Lanes<E4M3, 16>>(operator),
+        DataType::F8E5M2 => float::<T, Lanes<E5M2, 16>>(operator),
+        DataType::F8E4M3Fnuz => float::<T, Lanes<E4M3Fnuz, 16>>(operator),
+        DataType::F8E5M2Fnuz => float::<T, Lanes<E5M2Fnuz, 16>>(operator),
+    }
+}
+
+/// Wrapping sums and products do not depend on the sign, so they share the unsigned code.
+fn integer<T: Target, Own: Number + Default, Unsigned: Number + Default, const LANES: usize>(
+    operator: Operator,
+) -> Kernel {
+    match operator {
+        Operator::Sum => T::compile::<Lanes<Integer<Unsigned>, LANES>, SUM>(),
+        Operator::Prod => T::compile::<Lanes<Integer<Unsigned>, LANES>, PROD>(),
+        Operator::Max => T::compile::<Lanes<Integer<Own>, LANES>, MAX>(),
+        Operator::Min => T::compile::<Lanes<Integer<Own>, LANES>, MIN>(),
+    }
+}
+
+fn float<T: Target, B: Block>(operator: Operator) -> Kernel {
+    match operator {
+        Operator::Sum => T::compile::<B, SUM>(),
+        Operator::Prod => T::compile::<B, PROD>(),
+        Operator::Max => T::compile::<B, MAX>(),
+        Operator::Min => T::compile::<B, MIN>(),
+    }
+}
+
+/// # Safety
+/// As for [`super::Reducer::reduce`], and the CPU has the instructions that `B` needs.
+#[inline(always)]
+pub unsafe fn fold<B: Block, const OPERATOR: u8>(
+    out: *mut u8,
+    first: *const u8,
+    second: *const u8,
+    others: &[*const u8],
+    count: usize,
+) {
+    let bytes = count * size_of::<<B::Element as Format>::Stored>();
+    let whole = bytes - bytes % size_of::<B::Stored>();
+    // SAFETY: the two ranges split the caller's buffers into whole blocks and whole elements.
+    unsafe {
+        fold_blocks::<B, OPERATOR>(out, first, second, others, 0..whole);
+        if whole < bytes {
+            fold_elements::<B::Element, OPERATOR>(out, first, second, others, whole..bytes);
+        }
+    }
+}
+
+/// Kept out of line, so that all instruction sets share one copy.
+///
+/// # Safety
+/// As for [`fold_blocks`].
+#[inline(never)]
+unsafe fn fold_elements<F: Format, const OPERATOR: u8>(
+    out: *mut u8,
+    first: *const u8,
+    second: *const u8,
+    others: &[*const u8],
+    bytes: Range<usize>,
+) {
+    // SAFETY: the caller's promise, and `Lanes` needs no particular instructions.
+    unsafe { fold_blocks::<Lanes<F, 1>, OPERATOR>(out, first, second, others, bytes) }
+}
+
+/// # Safety
+/// `bytes` spans whole blocks within every buffer, and the CPU has the instructions that `B` needs.
+#[inline(always)]
+unsafe fn fold_blocks<B: Block, const OPERATOR: u8>(
+    out: *mut u8,
+    first: *const u8,
+    second: *const u8,
+    others: &[*const u8],
+    bytes: Range<usize>,
+) {
+    let mut at = bytes.start;
+    while at < bytes.end {
+        // SAFETY: the block at `at` lies within every buffer. It is read from all inputs before it
+        // is written, so `out` may be one of them.
+        unsafe {
+            let mut total = load::<B>(first, at).combine::<OPERATOR>(load::<B>(second, at));
+            for &input in others {
+                total = total.combine::<OPERATOR>(load::<B>(input, at));
+            }
+            out.add(at).cast::<B::Stored>().write_unaligned(B::narrow(total));
+        }
+        at += size_of::<B::Stored>();
+    }
+}
+
+/// # Safety
+/// As for [`fold_blocks`], for the one block at byte `at`.
+#[inline(always)]
+unsafe fn load<B: Block>(input: *const u8, at: usize) -> B::Wide {
+    // SAFETY: the caller's promise; a stored block is integers, so any bits are valid.
+    unsafe { B::widen(input.add(at).cast::<B::Stored>().read_unaligned()) }
+}

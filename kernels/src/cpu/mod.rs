@@ -1,0 +1,106 @@
+//! Reductions on the CPU.
+//!
+//! Hosts with different CPUs share a job, so a result's bits depend on the inputs and their order
+//! alone, never on the instruction set, the alignment or an element's position. The rules:
+//!
+//! - Integers wrap.
+//! - Floats narrower than `f32` are folded in `f32` and rounded once, to nearest even.
+//! - 8-bit floats saturate: whatever lies beyond the largest finite value, an infinity too, becomes it.
+//! - Min and Max prefer a number to NaN, and order -0 below +0.
+//! - A NaN result has every bit set but the sign; the fnuz types have only `0x80`.
+
+mod block;
+mod fold;
+mod format;
+mod number;
+mod scaling;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::fmt;
+
+pub use scaling::{divide, element, reciprocal, scale};
+
+use crate::{DataType, Operator};
+
+/// The vector instructions that a [`Reducer`] uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InstructionSet {
+    Avx512,
+    Avx2,
+    /// What every CPU of the architecture has: SSE2 or NEON.
+    Portable,
+}
+
+impl InstructionSet {
+    /// Fastest first.
+    pub const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
+
+    /// The fastest that this CPU has.
+    #[inline]
+    pub fn best() -> Self {
+        Self::ALL.into_iter().find(|set| set.is_available()).unwrap_or(Self::Portable)
+    }
+
+    #[inline]
+    pub fn is_available(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => x86::has_avx512(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => x86::has_avx2(),
+            other => other == Self::Portable,
+        }
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Avx512 => "AVX-512",
+            Self::Avx2 => "AVX2",
+            Self::Portable => "portable",
+        })
+    }
+}
+
+/// Combines buffers of one type with one operator.
+#[derive(Clone, Copy, Debug)]
+pub struct Reducer {
+    kernel: fold::Kernel,
+}
+
+impl Reducer {
+    pub fn new(data_type: DataType, operator: Operator) -> Self {
+        Self { kernel: kernel(InstructionSet::best(), data_type, operator) }
+    }
+
+    /// A reducer that uses `set`, if this CPU has it.
+    pub fn using(set: InstructionSet, data_type: DataType, operator: Operator) -> Option<Self> {
+        set.is_available().then(|| Self { kernel: kernel(set, data_type, operator) })
+    }
+
+    /// Folds two or more inputs from left to right into `out`, in one pass over memory.
+    ///
+    /// # Safety
+    /// Every pointer is valid for `count` elements, at any alignment. `out` either equals an input
+    /// or does not overlap it.
+    #[inline]
+    pub unsafe fn reduce(&self, out: *mut u8, inputs: &[*const u8], count: usize) {
+        let [first, second, others @ ..] = inputs else {
+            panic!("a reduction needs two inputs or more");
+        };
+        // SAFETY: the constructors checked the CPU, and the caller vouches for the buffers.
+        unsafe { (self.kernel)(out, *first, *second, others, count) }
+    }
+}
+
+fn kernel(set: InstructionSet, data_type: DataType, operator: Operator) -> fold::Kernel {
+    match set {
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx512 => fold::kernel::<x86::Avx512>(data_type, operator),
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx2 => fold::kernel::<x86::Avx2>(data_type, operator),
+        _ => fold::kernel::<fold::Portable>(data_type, operator),
+    }
+}

@@ -1,0 +1,108 @@
+//! What averages and weighted sums do before and after their sum.
+
+use std::mem::MaybeUninit;
+
+use super::Reducer;
+use super::format::{BF16, E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, F32, F64, Format};
+use crate::{DataType, Operator};
+
+/// `value` as one element, in the first bytes. Integers truncate and wrap; narrow floats round by
+/// way of `f32`, as NCCL's do.
+pub fn element(data_type: DataType, value: f64) -> [u8; 8] {
+    fn padded<const SIZE: usize>(bytes: [u8; SIZE]) -> [u8; 8] {
+        let mut element = [0; 8];
+        element[..SIZE].copy_from_slice(&bytes);
+        element
+    }
+    let single = value as f32;
+    match data_type {
+        DataType::I8 | DataType::U8 => padded([value as i64 as u8]),
+        DataType::I32 | DataType::U32 => padded((value as i64 as u32).to_ne_bytes()),
+        DataType::I64 | DataType::U64 => (value as i128 as u64).to_ne_bytes(),
+        DataType::F16 => padded(F16::narrow(single).to_ne_bytes()),
+        DataType::F32 => padded(F32::narrow(single).to_ne_bytes()),
+        DataType::F64 => F64::narrow(value).to_ne_bytes(),
+        DataType::BF16 => padded(BF16::narrow(single).to_ne_bytes()),
+        DataType::F8E4M3 => padded([E4M3::narrow(single)]),
+        DataType::F8E5M2 => padded([E5M2::narrow(single)]),
+        DataType::F8E4M3Fnuz => padded([E4M3Fnuz::narrow(single)]),
+        DataType::F8E5M2Fnuz => padded([E5M2Fnuz::narrow(single)]),
+    }
+}
+
+/// The factor that makes a sum of `ranks` floats their average.
+pub fn reciprocal(data_type: DataType, ranks: u32) -> [u8; 8] {
+    element(data_type, 1.0 / f64::from(ranks))
+}
+
+/// Multiplies `count` elements by the one in the first bytes of `factor`.
+///
+/// # Safety
+/// Both pointers are valid for `count` elements, at any alignment. They are equal or do not overlap.
+pub unsafe fn scale(
+    data_type: DataType,
+    out: *mut u8,
+    input: *const u8,
+    count: usize,
+    factor: [u8; 8],
+) {
+    const TILE: usize = 2048;
+    let size = data_type.size();
+    let bytes = count * size;
+    // A product with a tile of factors, which stays in cache, needs no kernels of its own.
+    let word: [u8; 8] = std::array::from_fn(|byte| factor[byte & (size - 1)]);
+    let mut factors = [MaybeUninit::uninit(); TILE / 8];
+    factors[..bytes.min(TILE).div_ceil(8)].fill(MaybeUninit::new(word));
+    let product = Reducer::new(data_type, Operator::Prod);
+    for at in (0..bytes).step_by(TILE) {
+        let count = (bytes - at).min(TILE) / size;
+        // SAFETY: this tile lies within the caller's buffers, and that much of `factors` is filled.
+        unsafe { product.reduce(out.add(at), &[input.add(at), factors.as_ptr().cast()], count) }
+    }
+}
+
+/// Divides `count` integers in place, truncating toward zero.
+///
+/// # Panics
+/// If the type is a float or `divisor` is 0.
+///
+/// # Safety
+/// `data` is valid for `count` elements, at any alignment.
+pub unsafe fn divide(data_type: DataType, data: *mut u8, count: usize, divisor: u32) {
+    // Vector units cannot divide integers. This multiplier is exact for sizes up to 255, and a
+    // quotient of 32-bit integers is never so near a whole number that an f64 rounds up to it.
+    let multiplier = (1 << 16) / divisor + 1;
+    let small = |size: u8| ((u32::from(size) * multiplier) >> 16) as u8;
+    let real = f64::from(divisor);
+    // SAFETY: the caller's promise. A quotient is no larger than its dividend, so it fits the type.
+    unsafe {
+        match data_type {
+            DataType::U8 => update(data, count, small),
+            DataType::I8 => update(data, count, |it: i8| {
+                let size = small(it.unsigned_abs()).cast_signed();
+                if it < 0 { size.wrapping_neg() } else { size }
+            }),
+            DataType::I32 => {
+                update(data, count, |it: i32| (f64::from(it) / real).to_int_unchecked())
+            }
+            DataType::U32 => {
+                update(data, count, |it: u32| (f64::from(it) / real).to_int_unchecked())
+            }
+            DataType::I64 => update(data, count, |it: i64| it / i64::from(divisor)),
+            DataType::U64 => update(data, count, |it: u64| it / u64::from(divisor)),
+            float => panic!("{float} is averaged by scaling, not by division"),
+        }
+    }
+}
+
+/// # Safety
+/// `data` is valid for `count` values of `T`, at any alignment.
+unsafe fn update<T>(data: *mut u8, count: usize, change: impl Fn(T) -> T) {
+    for index in 0..count {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let at = data.cast::<T>().add(index);
+            at.write_unaligned(change(at.read_unaligned()));
+        }
+    }
+}

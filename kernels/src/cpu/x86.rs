@@ -1,0 +1,87 @@
+//! The fold compiled for AVX2 and AVX-512, with their f16 conversions.
+
+use std::arch::x86_64::{
+    __m128i, __m256, __m256i, __m512, _MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph,
+    _mm512_cvtph_ps, _mm512_cvtps_ph,
+};
+use std::mem::transmute;
+
+use super::block::{Block, map};
+use super::fold::{Kernel, Target, fold};
+use super::format::{F16, F32, Format};
+
+#[inline]
+pub fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+}
+
+#[inline]
+pub fn has_avx512() -> bool {
+    is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
+}
+
+macro_rules! target {
+    ($name:ident, $features:literal, $halves:ident: [$stored:ty; 2] <=> [$wide:ty; 2], $widen:ident, $narrow:ident) => {
+        pub struct $name;
+
+        impl Target for $name {
+            type F16 = $halves;
+
+            fn compile<B: Block, const OPERATOR: u8>() -> Kernel {
+                #[target_feature(enable = $features)]
+                unsafe fn kernel<B: Block, const OPERATOR: u8>(
+                    out: *mut u8,
+                    first: *const u8,
+                    second: *const u8,
+                    others: &[*const u8],
+                    count: usize,
+                ) {
+                    // SAFETY: a kernel's caller vouches for the buffers and the CPU.
+                    unsafe { fold::<B, OPERATOR>(out, first, second, others, count) }
+                }
+                kernel::<B, OPERATOR>
+            }
+        }
+
+        /// Two registers of f16, converted by the CPU.
+        pub struct $halves;
+
+        impl Block for $halves {
+            type Element = F16;
+            type Stored = [$stored; 2];
+            type Wide = [[f32; size_of::<$wide>() / 4]; 2];
+
+            #[inline(always)]
+            unsafe fn widen([low, high]: Self::Stored) -> Self::Wide {
+                // SAFETY: the caller vouches for the CPU, and a register is its lanes.
+                unsafe { transmute::<[$wide; 2], Self::Wide>([$widen(low), $widen(high)]) }
+            }
+
+            #[inline(always)]
+            unsafe fn narrow([low, high]: Self::Wide) -> Self::Stored {
+                // The conversion turns f32's one NaN into f16's.
+                let bits = [map(low, F32::narrow), map(high, F32::narrow)];
+                // SAFETY: the caller vouches for the CPU, and a register is its lanes.
+                unsafe {
+                    let [low, high] = transmute::<[[u32; _]; 2], [$wide; 2]>(bits);
+                    [
+                        $narrow::<_MM_FROUND_TO_NEAREST_INT>(low),
+                        $narrow::<_MM_FROUND_TO_NEAREST_INT>(high),
+                    ]
+                }
+            }
+        }
+    };
+}
+
+target!(
+    Avx2, "avx2,f16c",
+    Avx2Halves: [__m128i; 2] <=> [__m256; 2], _mm256_cvtph_ps, _mm256_cvtps_ph
+);
+target!(
+    Avx512, "avx512f,avx512bw,avx512dq,avx512vl",
+    Avx512Halves: [__m256i; 2] <=> [__m512; 2], _mm512_cvtph_ps, _mm512_cvtps_ph
+);
