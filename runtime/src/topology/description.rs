@@ -1,0 +1,148 @@
+//! A topology file: it either stands for a whole host, or corrects what was detected.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use super::{BusId, Core, Gpu, HostTopology, Interface, Variables, Vendor, visible, xml};
+use crate::{Error, Result};
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct Description {
+    /// The NUMA node of each CPU that the file names.
+    node_of_cpu: BTreeMap<u32, u32>,
+    pub(super) devices: Vec<DescribedDevice>,
+    pub(super) interfaces: Vec<Interface>,
+    text: String,
+}
+
+pub(super) struct DescribedNode {
+    pub number: u32,
+    pub cpus: Vec<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct DescribedDevice {
+    /// `None` where the file gives only an address.
+    pub is_gpu: Option<bool>,
+    /// The runtime's number for the GPU.
+    pub index: Option<u32>,
+    pub gpu: Gpu,
+}
+
+impl Description {
+    pub fn read(path: &Path) -> Result<Self> {
+        let refuse = |problem: String| {
+            Error::argument(format!("cannot use the topology file {}: {problem}", path.display()))
+        };
+        let mut bytes: Vec<u8> = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| refuse(error.to_string()))?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(refuse(format!("it is over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
+        }
+        Self::parse(decode(&bytes)).map_err(|problem| {
+            refuse(format!("{problem}; it must be topology XML as NCCL_TOPO_DUMP_FILE writes it"))
+        })
+    }
+
+    fn parse(text: String) -> std::result::Result<Self, String> {
+        let description: Self = xml::parse(&text)?;
+        let mut seen: BTreeSet<(BusId, Option<u32>)> = BTreeSet::new();
+        for device in description.gpus() {
+            if !seen.insert((device.gpu.bus_id, device.index)) {
+                return Err(format!("the GPU {} is described twice", device.gpu.bus_id));
+            }
+        }
+        Ok(Self { text, ..description })
+    }
+
+    /// The file's content, to be written on other hosts.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub(super) fn add_node(&mut self, node: DescribedNode) {
+        for cpu in node.cpus {
+            self.node_of_cpu.entry(cpu).or_insert(node.number);
+        }
+    }
+
+    fn gpus(&self) -> impl Iterator<Item = &DescribedDevice> {
+        self.devices.iter().filter(|device| device.is_gpu == Some(true))
+    }
+
+    /// The described host. Files do not say which CPUs share a core, so each counts as one.
+    pub fn host(&self, variables: &Variables) -> HostTopology {
+        let core = |(&cpu, &numa_node): (&u32, &u32)| Core { cpus: vec![cpu], numa_node };
+        let mut cores: Vec<Core> = self.node_of_cpu.iter().map(core).collect();
+        cores.sort_by_key(|core| core.numa_node);
+
+        let mut devices: Vec<&DescribedDevice> = self.gpus().collect();
+        devices.sort_by_key(|device| (device.index.unwrap_or(u32::MAX), device.gpu.bus_id));
+        let mut gpus: Vec<Gpu> = devices.iter().map(|device| device.gpu.clone()).collect();
+        if gpus.iter().all(|gpu| gpu.vendor == Vendor::Amd) {
+            super::number_partitions(&mut gpus);
+        }
+
+        let mut notes: Vec<String> = Vec::new();
+        let unclassified = self.devices.iter().filter(|device| device.is_gpu.is_none()).count();
+        let overlay: &str = "name it in NCCL_TOPO_FILE instead, to have the rest detected";
+        if gpus.is_empty() && unclassified > 0 {
+            notes.push(format!(
+                "the topology file does not say which of its {unclassified} devices are GPUs; {overlay}"
+            ));
+        } else if gpus.len() > 1 && gpus.iter().all(|gpu| gpu.architecture.is_none()) {
+            notes
+                .push(format!("the topology file does not say how its GPUs are linked; {overlay}"));
+        }
+        let gpus: Vec<Gpu> = visible::select(gpus, variables, &mut notes);
+        HostTopology { cores, cpu_quota: None, interfaces: self.interfaces.clone(), gpus, notes }
+    }
+
+    /// What the file says wins. It adds no device, since a host cannot use what it lacks.
+    pub(super) fn overlay(&self, host: &mut HostTopology) {
+        for core in &mut host.cores {
+            core.numa_node = *self.node_of_cpu.get(&core.cpus[0]).unwrap_or(&core.numa_node);
+        }
+        host.cores.sort_by_key(|core| (core.numa_node, core.cpus[0]));
+        for gpu in &mut host.gpus {
+            let at = |bus_id: BusId| self.devices.iter().find(|device| device.gpu.bus_id == bus_id);
+            let Some(DescribedDevice { gpu: described, .. }) =
+                at(gpu.bus_id).or_else(|| at(gpu.bus_id.card()))
+            else {
+                continue;
+            };
+            gpu.numa_node = described.numa_node.or(gpu.numa_node);
+            if gpu.partition.is_none()
+                && (described.switch_links > 0 || !described.links.is_empty())
+            {
+                gpu.links.clone_from(&described.links);
+                gpu.switch_links = described.switch_links;
+            }
+        }
+        for interface in &mut host.interfaces {
+            if let Some(described) = self.interfaces.iter().find(|it| it.name == interface.name) {
+                interface.numa_node = described.numa_node.or(interface.numa_node);
+                interface.megabits_per_second =
+                    described.megabits_per_second.or(interface.megabits_per_second);
+            }
+        }
+    }
+}
+
+/// UTF-8, or UTF-16 as Windows tools save it. XML starts with an ASCII character, which tells the
+/// byte order where there is no mark.
+fn decode(bytes: &[u8]) -> String {
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        [0xff, 0xfe, ..] | [_, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes).into_owned(),
+    };
+    let units: Vec<u16> = bytes.as_chunks::<2>().0.iter().copied().map(unit).collect();
+    String::from_utf16_lossy(&units)
+}

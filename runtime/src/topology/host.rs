@@ -1,0 +1,158 @@
+//! What one host offers a job.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::BusId;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostTopology {
+    /// The cores this process may use, ordered by NUMA node and then by first CPU. Empty only for
+    /// a description that names no CPUs.
+    pub cores: Vec<Core>,
+    /// The container's share of CPU time in whole CPUs, rounded up, if it has a limit.
+    pub cpu_quota: Option<u32>,
+    /// Interfaces that are up, without loopback.
+    pub interfaces: Vec<Interface>,
+    /// The visible GPUs; a program's device `i` is `gpus[i]`.
+    pub gpus: Vec<Gpu>,
+    /// What the user should know about how this came about, such as a driver that did not answer.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Core {
+    /// The usable hardware threads, ascending and never empty.
+    pub cpus: Vec<u32>,
+    pub numa_node: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    pub addresses: Vec<IpAddr>,
+    pub megabits_per_second: Option<u32>,
+    pub numa_node: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+/// One device as a program sees it: a card, a die, or a partition of a card.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub vendor: Vendor,
+    pub model: Option<String>,
+    /// `sm_90`, `gfx942`.
+    pub architecture: Option<String>,
+    pub uuid: Option<String>,
+    pub bus_id: BusId,
+    /// Which part of its card this is, if the card is partitioned.
+    pub partition: Option<u32>,
+    pub numa_node: Option<u32>,
+    /// NVLink or XGMI links to other GPUs, visible or not, ordered by peer.
+    pub links: Vec<GpuLink>,
+    /// NVLinks to switches, which join all GPUs that have any.
+    pub switch_links: u32,
+    /// The entry that selects this GPU in its vendor's visible-devices variable.
+    pub selector: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuLink {
+    pub peer: BusId,
+    /// How many links run side by side.
+    pub count: u32,
+}
+
+impl HostTopology {
+    /// Every usable CPU, ascending.
+    pub fn cpus(&self) -> Vec<u32> {
+        let mut cpus: Vec<u32> = self.cores.iter().flat_map(|core| &core.cpus).copied().collect();
+        cpus.sort_unstable();
+        cpus
+    }
+
+    /// The NUMA nodes that have a usable core, ascending.
+    pub fn numa_nodes(&self) -> Vec<u32> {
+        let mut nodes: Vec<u32> = self.cores.iter().map(|core| core.numa_node).collect();
+        nodes.dedup();
+        nodes
+    }
+
+    /// The cores on the GPU's NUMA node, or all cores if none there is usable.
+    pub fn cores_near(&self, gpu: &Gpu) -> Vec<&Core> {
+        let near: Vec<&Core> =
+            self.cores.iter().filter(|core| Some(core.numa_node) == gpu.numa_node).collect();
+        if near.is_empty() { self.cores.iter().collect() } else { near }
+    }
+
+    /// The variables to set, or with `None` to remove, so that a child sees exactly the GPUs at
+    /// these indices, in this order.
+    pub fn show_only(&self, indices: &[usize]) -> Vec<(&'static str, Option<String>)> {
+        let shown = indices.iter().filter_map(|&index| self.gpus.get(index));
+        let list: String = shown.map(|gpu| gpu.selector.as_str()).collect::<Vec<_>>().join(",");
+        match self.gpus.first().map(|gpu| gpu.vendor) {
+            None => Vec::new(),
+            Some(Vendor::Nvidia) => vec![("CUDA_VISIBLE_DEVICES", Some(list))],
+            // The other two would index into what the first leaves.
+            Some(Vendor::Amd) => vec![
+                ("ROCR_VISIBLE_DEVICES", Some(list)),
+                ("HIP_VISIBLE_DEVICES", None),
+                ("CUDA_VISIBLE_DEVICES", None),
+            ],
+        }
+    }
+}
+
+impl Gpu {
+    /// A GPU of which nothing else is known yet.
+    pub fn at(vendor: Vendor, bus_id: BusId) -> Self {
+        Self {
+            vendor,
+            model: None,
+            architecture: None,
+            uuid: None,
+            bus_id,
+            partition: None,
+            numa_node: None,
+            links: Vec::new(),
+            switch_links: 0,
+            selector: String::new(),
+        }
+    }
+
+    /// Adds to the links that already lead to that peer. Some files aim a link at its own GPU.
+    pub(super) fn add_link(&mut self, link: GpuLink) {
+        match self.links.binary_search_by_key(&link.peer, |known| known.peer) {
+            _ if link.peer == self.bus_id || link.count == 0 => {}
+            Ok(at) => self.links[at].count = self.links[at].count.saturating_add(link.count),
+            Err(at) => self.links.insert(at, link),
+        }
+    }
+}
+
+impl Vendor {
+    pub(super) fn from_pci_id(id: u32) -> Option<Self> {
+        match id {
+            0x10de => Some(Self::Nvidia),
+            0x1002 => Some(Self::Amd),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Vendor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Nvidia => "NVIDIA",
+            Self::Amd => "AMD",
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! What a host has (cores, NUMA nodes, interfaces, GPUs and their links), and the algorithm
+//! directory that this selects. Detection never fails: what cannot be read is left out, with a note.
+
+mod bus_id;
+mod cpu_list;
+mod description;
+mod host;
+mod site;
+mod sysfs;
+mod variables;
+mod visible;
+mod xml;
+
+use std::path::Path;
+
+pub use bus_id::BusId;
+pub use cpu_list::format_cpu_list;
+pub use description::Description;
+pub use host::{Core, Gpu, GpuLink, HostTopology, Interface, Vendor};
+pub use site::Site;
+pub use variables::Variables;
+
+use self::sysfs::Root;
+use crate::Result;
+
+/// Where NVIDIA's daemon describes a virtual machine.
+const DEFAULT_OVERLAY: &str = "var/run/nvidia-topologyd/virtualTopology.xml";
+
+/// This host, as this process sees it.
+pub fn detect() -> HostTopology {
+    detect_with(&Variables::from_environment())
+}
+
+/// This host, as a child with these variables would see it.
+pub fn detect_with(variables: &Variables) -> HostTopology {
+    detect_under(&Root(Path::new("/")), &sysfs::usable_cpus(), variables)
+}
+
+/// The host that a topology XML file describes, less the GPUs that this process's variables hide.
+pub fn from_file(path: &Path) -> Result<HostTopology> {
+    Ok(Description::read(path)?.host(&Variables::from_environment()))
+}
+
+fn detect_under(root: &Root<'_>, usable_cpus: &[u32], variables: &Variables) -> HostTopology {
+    let mut host = HostTopology {
+        cores: root.cores(usable_cpus),
+        cpu_quota: root.cpu_quota(),
+        interfaces: root.interfaces(),
+        ..HostTopology::default()
+    };
+    let default_overlay = || Some(root.0.join(DEFAULT_OVERLAY)).filter(|path| path.exists());
+    match variables.overlay.clone().or_else(default_overlay).map(|path| Description::read(&path)) {
+        Some(Ok(description)) => description.overlay(&mut host),
+        // Cloud images set the variable for everyone, also in containers that lack the file.
+        Some(Err(error)) => host.notes.push(format!("ignoring NCCL_TOPO_FILE: {error}")),
+        None => {}
+    }
+    host
+}
+
+/// Display controllers and processing accelerators.
+fn is_gpu_class(pci_class: u32) -> bool {
+    matches!(pci_class >> 16, 0x03 | 0x12)
+}
+
+/// Marks AMD devices that share a card as its partitions.
+fn number_partitions(gpus: &mut [Gpu]) {
+    let cards: Vec<BusId> = gpus.iter().map(|gpu| gpu.bus_id.card()).collect();
+    for (index, gpu) in gpus.iter_mut().enumerate() {
+        let on_card = |cards: &[BusId]| cards.iter().filter(|&&it| it == gpu.bus_id.card()).count();
+        gpu.partition = (on_card(&cards) > 1).then_some(on_card(&cards[..index]) as u32);
+    }
+}

@@ -1,0 +1,66 @@
+//! Where a rank sits, as it tells the other ranks at init.
+
+use std::env;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{BusId, Gpu, HostTopology};
+
+/// The default is a rank without a GPU.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Site {
+    pub(super) gpu: Option<GpuSite>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct GpuSite {
+    pub bus_id: BusId,
+    pub architecture: Option<String>,
+    /// The GPUs that an NVLink or XGMI link leads to.
+    pub peers: Vec<BusId>,
+    pub on_switch: bool,
+}
+
+impl Site {
+    /// A rank that owns `host.gpus[gpu]`, if any.
+    pub fn new(host: &HostTopology, gpu: Option<usize>) -> Self {
+        Self { gpu: gpu.and_then(|index| host.gpus.get(index)).map(GpuSite::of) }
+    }
+
+    /// The calling rank, given the PCI address of its GPU. Without one, nothing is detected.
+    pub fn of_rank(gpu_bus_id: Option<&str>) -> Self {
+        let Some(bus_id) = gpu_bus_id.and_then(BusId::parse) else { return Self::default() };
+        let described =
+            env::var_os("RCX_TOPOLOGY").and_then(|path| super::from_file(Path::new(&path)).ok());
+        // A description need not have this host's addresses, so there the rank's number decides.
+        let numbered = described.as_ref().and_then(|host| {
+            let device: usize = env::var("RCX_DEVICE").ok()?.parse().ok()?;
+            host.gpus.get(device).cloned()
+        });
+        let host: HostTopology = described.unwrap_or_else(super::detect);
+        let own = host.gpus.iter().find(|gpu| gpu.bus_id == bus_id).or(numbered.as_ref());
+        let unknown =
+            || GpuSite { bus_id, architecture: None, peers: Vec::new(), on_switch: false };
+        Self { gpu: Some(own.map_or_else(unknown, GpuSite::of)) }
+    }
+}
+
+impl GpuSite {
+    fn of(gpu: &Gpu) -> Self {
+        Self {
+            bus_id: gpu.bus_id,
+            architecture: gpu.architecture.clone(),
+            peers: gpu.links.iter().map(|link| link.peer).collect(),
+            on_switch: gpu.switch_links > 0,
+        }
+    }
+
+    /// Whether data gets to `other`, on the same host, without crossing PCIe.
+    pub fn is_linked_to(&self, other: &Self) -> bool {
+        self.bus_id.card() == other.bus_id.card()
+            || (self.on_switch && other.on_switch)
+            || self.peers.contains(&other.bus_id)
+            || other.peers.contains(&self.bus_id)
+    }
+}

@@ -1,0 +1,34 @@
+//! The environment variables that change what a host offers.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// An agent takes these from the environment that its ranks will get, not from its own.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Variables {
+    pub cuda_visible_devices: Option<String>,
+    pub cuda_device_order: Option<String>,
+    pub rocr_visible_devices: Option<String>,
+    pub hip_visible_devices: Option<String>,
+    /// `NCCL_TOPO_FILE`
+    pub overlay: Option<PathBuf>,
+}
+
+impl Variables {
+    pub fn from_environment() -> Self {
+        Self::from_lookup(|name| std::env::var_os(name))
+    }
+
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Self {
+        let text = |name: &str| lookup(name).map(|value| value.to_string_lossy().into_owned());
+        Self {
+            cuda_visible_devices: text("CUDA_VISIBLE_DEVICES"),
+            cuda_device_order: text("CUDA_DEVICE_ORDER"),
+            rocr_visible_devices: text("ROCR_VISIBLE_DEVICES"),
+            hip_visible_devices: text("HIP_VISIBLE_DEVICES"),
+            overlay: lookup("NCCL_TOPO_FILE").filter(|path| !path.is_empty()).map(PathBuf::from),
+        }
+    }
+}
