@@ -1,9 +1,12 @@
 //! The `rcx` command.
 
+mod cache;
 mod cli;
 mod embedded;
 mod error;
+mod job;
 mod message;
+mod reach;
 
 use std::process::ExitCode;
 

@@ -2,6 +2,8 @@
 //!
 //! Each has a clap `Args` and `pub fn main(args: Args) -> Result<ExitCode>`.
 
+mod cc;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -16,8 +18,13 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Compile a C program with rcx's headers and library
+    Cc(cc::Args),
+}
 
 pub fn run() -> Result<ExitCode> {
-    match Cli::parse().command {}
+    match Cli::parse().command {
+        Command::Cc(args) => cc::main(args),
+    }
 }

@@ -1,0 +1,144 @@
+//! The private per-user cache, into which the binary unpacks its library and headers.
+//!
+//! reach/deploy.sh picks the same places by the same rules when it copies the binary to a host.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{env, process};
+
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::geteuid;
+use sha2::{Digest, Sha256};
+
+use crate::embedded::FILES;
+use crate::error::{Error, Result};
+
+/// A link to the installation that was used last.
+const CURRENT: &str = "current";
+/// How files of root appear inside a user namespace.
+const NOBODY: u32 = 65534;
+
+pub struct Installation {
+    /// The cache itself, which every version of rcx shares. Only the user can enter it.
+    pub root: PathBuf,
+    /// The running `rcx`.
+    pub binary: PathBuf,
+    pub lib_dir: PathBuf,
+    pub include_dir: PathBuf,
+}
+
+impl Installation {
+    /// Where a later version's library will be, if this one's is gone.
+    pub fn future_lib_dir(&self) -> PathBuf {
+        self.root.join(CURRENT).join("lib")
+    }
+}
+
+/// Unpacks the embedded files into the first place that is private, writable and executable.
+pub fn install() -> Result<Installation> {
+    let binary = env::current_exe()
+        .map_err(|error| Error::launch(format!("cannot find rcx's own file: {error}")))?;
+    let mut refusals = String::new();
+    for place in places() {
+        match private_directory(&place).and_then(|root| Ok((unpack(&root)?, root))) {
+            Ok((version, root)) => {
+                let (lib_dir, include_dir) = (version.join("lib"), version.join("include"));
+                return Ok(Installation { root, binary, lib_dir, include_dir });
+            }
+            Err(error) => refusals += &format!("  {}: {error}\n", place.display()),
+        }
+    }
+    Err(Error::launch(format!(
+        "found no place for rcx's library:\n{refusals}\
+         Set RCX_CACHE_DIR to a directory that only you can write to and that may hold programs."
+    )))
+}
+
+/// The first 128 bits of a SHA-256 digest, which name its contents in the cache.
+pub fn key(digest: &[u8]) -> String {
+    digest[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn places() -> Vec<PathBuf> {
+    let set = |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let own = format!("rcx-{}", geteuid());
+    let cache_home = set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")));
+    let mut places: Vec<PathBuf> = Vec::new();
+    places
+        .extend([set("RCX_CACHE_DIR"), cache_home].into_iter().flatten().map(|it| it.join("rcx")));
+    places.extend(set("TMPDIR").map(|it| it.join(&own)));
+    places.extend(["/var/tmp", "/tmp", "/dev/shm"].map(|it| Path::new(it).join(&own)));
+    places
+}
+
+/// Makes `place` if need be, and returns its real path if nobody else can change what it holds.
+fn private_directory(place: &Path) -> io::Result<PathBuf> {
+    DirBuilder::new().recursive(true).mode(0o700).create(place)?;
+    let user = geteuid().as_raw();
+    let found = fs::symlink_metadata(place)?;
+    if !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
+        return Err(io::Error::other("it is a link, or not yours alone"));
+    }
+    let root = place.canonicalize()?;
+    for parent in root.ancestors().skip(1) {
+        let found = fs::metadata(parent)?;
+        let open = found.mode() & 0o022 != 0 && found.mode() & 0o1000 == 0;
+        if open || ![0, user, NOBODY].contains(&found.uid()) {
+            return Err(io::Error::other(format!("others can change {}", parent.display())));
+        }
+    }
+    if root.as_os_str().as_encoded_bytes().iter().any(|byte| b":; $".contains(byte)) {
+        return Err(io::Error::other(
+            "the loader cannot take a path with ':', ';', '$' or a space",
+        ));
+    }
+    if statvfs(&root)?.flags().contains(FsFlags::ST_NOEXEC) {
+        return Err(io::Error::other("its file system is mounted noexec"));
+    }
+    Ok(root)
+}
+
+/// Returns the directory under `root` that holds exactly the embedded files.
+fn unpack(root: &Path) -> io::Result<PathBuf> {
+    // Comparing is quicker than hashing, and notices damage too.
+    if let Ok(name) = fs::read_link(root.join(CURRENT)) {
+        let version = root.join(name);
+        if FILES.iter().all(|(path, contents)| holds(&version.join(path), contents)) {
+            return Ok(version);
+        }
+    }
+    let digest = FILES.iter().fold(Sha256::new(), |hash, (_, it)| hash.chain_update(it)).finalize();
+    let name = key(&digest);
+    let version = root.join(&name);
+    for (path, contents) in FILES {
+        let path = version.join(path);
+        if !holds(&path, contents) {
+            write_whole(&path, contents)?;
+        }
+    }
+    let link = root.join(format!(".{CURRENT}-{}", process::id()));
+    // Failing only costs the next start its short cut.
+    let _ = symlink(&name, &link).and_then(|()| fs::rename(&link, root.join(CURRENT)));
+    Ok(version)
+}
+
+fn holds(path: &Path, contents: &[u8]) -> bool {
+    let open = File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(path);
+    open.and_then(|file| file.metadata()).is_ok_and(|it| it.len() == contents.len() as u64)
+        && fs::read(path).is_ok_and(|found| found == contents)
+}
+
+fn write_whole(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let folder = path.parent().expect("the path is under the cache");
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(contents)?;
+    // On a shared home, replacing a good copy would pull it from under another host's ranks.
+    match file.persist_noclobber(path) {
+        Err(_) if holds(path, contents) => Ok(()),
+        Err(damaged) => damaged.file.persist(path).map(drop).map_err(|it| it.error),
+        Ok(_) => Ok(()),
+    }
+}

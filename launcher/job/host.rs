@@ -1,0 +1,36 @@
+//! One host of a job.
+
+use std::fmt;
+
+/// Names and users hold only characters that mean nothing to a shell, and never start with `-`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Host {
+    pub name: String,
+    pub user: Option<String>,
+    pub port: Option<u16>,
+    /// The count that the host list gave.
+    pub slots: Option<u32>,
+    /// The most ranks it may get when there are more ranks than slots.
+    pub max_slots: Option<u32>,
+    pub(super) local: bool,
+}
+
+impl Host {
+    pub fn this_machine() -> Self {
+        let name = nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok());
+        Self { name: name.unwrap_or_else(|| "localhost".into()), local: true, ..Self::default() }
+    }
+
+    /// Whether its agent is simply a child of this process.
+    pub fn is_local(&self) -> bool {
+        self.local
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        // Containers behind one address differ only in their ports.
+        self.port.map_or(Ok(()), |port| write!(f, " (port {port})"))
+    }
+}
