@@ -1,0 +1,128 @@
+//! Reaches an endpoint at whichever of its addresses proves to be the right one.
+
+use std::future::poll_fn;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+
+use super::endpoint::own_addresses;
+use super::listener::local_address;
+use super::{Endpoint, Key, Stream, handshake};
+use crate::wait;
+
+/// How long an address has to itself before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
+const TIME_TO_CONNECT: Duration = Duration::from_secs(30);
+const REDIALS: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Route {
+    /// The Unix socket, on this machine.
+    Local,
+    /// TCP on this machine, for ranks that were told to act as different hosts.
+    Loopback,
+    /// An address that has reached this machine before.
+    Proven(IpAddr),
+    Unknown,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{attempts}")]
+pub(crate) struct DialError {
+    /// The machine answered that nobody listens, as opposed to not answering.
+    pub(crate) refused: bool,
+    attempts: String,
+}
+
+impl DialError {
+    fn new(failures: &[(String, io::Error)]) -> Self {
+        let lines: Vec<_> =
+            failures.iter().map(|(place, cause)| format!("{place}: {cause}")).collect();
+        let refused = failures.iter().any(|(_, it)| it.kind() == io::ErrorKind::ConnectionRefused);
+
+        Self { refused, attempts: lines.join("; ") }
+    }
+}
+
+pub(crate) async fn dial(
+    endpoint: &Endpoint,
+    key: &Key,
+    route: Route,
+) -> Result<Stream, DialError> {
+    let addresses = match route {
+        Route::Local => {
+            let stream = reach(local_address(endpoint.socket), key).await;
+            return stream.map_err(|cause| DialError::new(&[("local socket".into(), cause)]));
+        }
+        Route::Loopback => vec![Ipv4Addr::LOCALHOST.into()],
+        Route::Proven(address) => vec![address],
+        Route::Unknown => {
+            // An address that this machine has too, such as Docker's bridge, would lead back here.
+            let own = own_addresses();
+            let foreign = |address: &&IpAddr| own.iter().all(|(_, it)| it != *address);
+            match endpoint.addresses.iter().filter(foreign).copied().collect::<Vec<_>>() {
+                // Containers that share a network but not a host name look like two machines.
+                none if none.is_empty() => vec![Ipv4Addr::LOCALHOST.into()],
+                some => some,
+            }
+        }
+    };
+    race(addresses.into_iter().map(|address| SocketAddr::new(address, endpoint.port)), key).await
+}
+
+async fn race(addresses: impl Iterator<Item = SocketAddr>, key: &Key) -> Result<Stream, DialError> {
+    let mut waiting = addresses.peekable();
+    let mut running = Vec::new();
+    let mut failures = Vec::new();
+    let mut next_start = Instant::now();
+    poll_fn(|context| {
+        loop {
+            if let Some(address) =
+                waiting.next_if(|_| running.is_empty() || Instant::now() >= next_start)
+            {
+                running.push((address, Box::pin(reach(SockaddrStorage::from(address), key))));
+                next_start = Instant::now() + HEAD_START;
+            }
+            for index in (0..running.len()).rev() {
+                match running[index].1.as_mut().poll(context) {
+                    Poll::Ready(Ok(stream)) => return Poll::Ready(Ok(stream)),
+                    Poll::Ready(Err(cause)) => {
+                        failures.push((running.remove(index).0.to_string(), cause))
+                    }
+                    Poll::Pending => {}
+                }
+            }
+            match (running.is_empty(), waiting.peek().is_some()) {
+                (true, true) => continue,
+                (true, false) => return Poll::Ready(Err(DialError::new(&failures))),
+                (false, true) => wait::wake_at(next_start),
+                (false, false) => {}
+            }
+            return Poll::Pending;
+        }
+    })
+    .await
+}
+
+/// Once connected it waits without limit, since the listener's process may only be stopped.
+async fn reach(address: impl SockaddrLike, key: &Key) -> io::Result<Stream> {
+    let mut redials = 0;
+    loop {
+        let connecting = wait::timeout(TIME_TO_CONNECT, Stream::connect(&address));
+        let attempt = async {
+            let stream = connecting.await.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))?;
+            handshake::call(&stream, key).await.map(|()| stream)
+        };
+        match attempt.await {
+            Err(cause) if redials < REDIALS && was_dropped(&cause) => redials += 1,
+            result => return result,
+        }
+    }
+}
+
+fn was_dropped(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,143 @@
+//! Accepts connections from this machine and from others, and drops strangers.
+
+use std::cell::Cell;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::rc::Rc;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, SockFlag, SockaddrStorage, UnixAddr, sockopt,
+};
+
+use super::stream::{open_socket, when_ready};
+use super::{Endpoint, Network, Secret, Stream, handshake, machine};
+use crate::os::{Descriptor, host_name, random_number};
+use crate::wait::{self, Spawner};
+use crate::{Error, Result, log};
+
+/// A caller that is dropped for taking longer dials again.
+const TIME_TO_PROVE: Duration = Duration::from_secs(5);
+/// Keeps strangers from using up the program's descriptors.
+const MOST_UNPROVEN: usize = 256;
+const PAUSE: Duration = Duration::from_millis(5);
+
+pub(crate) struct Listener {
+    sockets: [Descriptor; 2],
+    pub(crate) endpoint: Endpoint,
+}
+
+pub(super) fn local_address(socket: u64) -> UnixAddr {
+    UnixAddr::new_abstract(format!("rcx-{socket:016x}").as_bytes()).expect("the name is short")
+}
+
+impl Listener {
+    pub(crate) fn open(network: &Network) -> Result<Self> {
+        let addresses = network.addresses()?;
+        let name = random_number()?;
+        let local = listen_locally(name).map_err(|it| Error::system("open a local socket", it))?;
+        let (remote, port) = listen_on_a_free_port(network)?;
+        let endpoint = Endpoint { machine: machine(), socket: name, port, addresses };
+        Ok(Self { sockets: [local, remote], endpoint })
+    }
+
+    /// Runs `serve` for each caller that proves a secret that `find` has under the name it gave.
+    pub(crate) fn serve<T: 'static>(
+        self,
+        spawner: &Spawner,
+        find: impl Fn(u64) -> Option<(Secret, T)> + 'static,
+        serve: impl AsyncFn(Stream, T) + 'static,
+    ) {
+        let handlers = Rc::new((find, serve));
+        for socket in self.sockets {
+            let (handlers, inner) = (Rc::clone(&handlers), spawner.clone());
+            let unproven = Rc::new(Cell::new(0));
+            spawner.spawn(async move {
+                loop {
+                    while unproven.get() >= MOST_UNPROVEN {
+                        wait::sleep(PAUSE).await;
+                    }
+                    let stream = accept(&socket).await;
+                    let (handlers, unproven) = (Rc::clone(&handlers), Rc::clone(&unproven));
+                    unproven.set(unproven.get() + 1);
+                    inner.spawn(async move {
+                        let (find, serve) = &*handlers;
+                        let proof = wait::timeout(TIME_TO_PROVE, handshake::answer(&stream, find));
+                        let found = proof.await.flatten();
+                        unproven.set(unproven.get() - 1);
+                        if let Some(found) = found {
+                            serve(stream, found).await;
+                        }
+                    });
+                }
+            });
+        }
+    }
+}
+
+async fn accept(listener: &Descriptor) -> Stream {
+    let attempt = || {
+        Descriptor::open(|| {
+            let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+            let fd = socket::accept4(listener.as_raw_fd(), flags)?;
+            // SAFETY: the descriptor is new, so nothing else owns it.
+            Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+        })
+    };
+    let mut warned = false;
+    loop {
+        match when_ready(|| wait::wake_when_readable(listener), attempt).await {
+            Ok(socket) => return Stream::new(socket),
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) && !warned => {
+                warned = true;
+                log::warn(Error::system("accept a rank's connection", cause));
+            }
+            Err(_) => wait::sleep(PAUSE).await,
+        }
+    }
+}
+
+fn listen_locally(name: u64) -> nix::Result<Descriptor> {
+    let socket = open_socket(AddressFamily::Unix)?;
+    socket::bind(socket.as_raw_fd(), &local_address(name))?;
+    socket::listen(&socket, Backlog::MAXALLOWABLE)?;
+    Ok(socket)
+}
+
+fn listen_on_a_free_port(network: &Network) -> Result<(Descriptor, u16)> {
+    let ports = network.ports.clone().unwrap_or(0..=0);
+    for port in ports.clone() {
+        match listen_on(port) {
+            Err(Errno::EADDRINUSE) if port != 0 => {}
+            result => {
+                return result.map_err(|cause| Error::system("listen for other ranks", cause));
+            }
+        }
+    }
+    Err(Error::argument(format!(
+        "every port from {} to {} is in use on {}; allow one for each rank, and one more",
+        ports.start(),
+        ports.end(),
+        host_name()
+    )))
+}
+
+fn listen_on(port: u16) -> nix::Result<(Descriptor, u16)> {
+    let both_families = open_socket(AddressFamily::Inet6).and_then(|socket| {
+        socket::setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+        Ok((socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port))))
+    });
+    let (socket, address) = match both_families {
+        Ok(pair) => pair,
+        Err(_) => (open_socket(AddressFamily::Inet)?, (Ipv4Addr::UNSPECIFIED, port).into()),
+    };
+    // Connections of the last job may linger on a port that the user fixed.
+    socket::setsockopt(&socket, sockopt::ReuseAddr, &(port != 0))?;
+    socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(address))?;
+    socket::listen(&socket, Backlog::MAXALLOWABLE)?;
+    let bound: SockaddrStorage = socket::getsockname(socket.as_raw_fd())?;
+    let v6 = bound.as_sockaddr_in6().map(|it| it.port());
+    let port = v6.or(bound.as_sockaddr_in().map(|it| it.port())).ok_or(Errno::EAFNOSUPPORT)?;
+    Ok((socket, port))
+}

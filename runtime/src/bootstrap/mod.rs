@@ -1,0 +1,32 @@
+//! How ranks find each other and prove that they belong together.
+
+mod dial;
+mod endpoint;
+mod handshake;
+mod id;
+mod listener;
+mod rendezvous;
+mod stream;
+
+pub(crate) use dial::{DialError, Route, dial};
+pub(crate) use endpoint::{Endpoint, machine};
+pub(crate) use handshake::{Key, Secret};
+pub(crate) use listener::Listener;
+pub(crate) use rendezvous::{Application, join};
+pub(crate) use stream::Stream;
+
+pub use endpoint::Network;
+pub use id::UniqueId;
+pub use rendezvous::Rendezvous;
+
+use sha2::{Digest, Sha256};
+
+/// A short name for `parts` that reveals nothing about them.
+pub(crate) fn fingerprint(parts: &[&[u8]]) -> u64 {
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update((part.len() as u64).to_le_bytes());
+        hash.update(part);
+    }
+    u64::from_le_bytes(*hash.finalize().first_chunk().expect("a digest has 32 bytes"))
+}

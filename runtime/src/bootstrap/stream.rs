@@ -1,0 +1,136 @@
+//! A non-blocking connection that carries length-prefixed messages.
+
+use std::future::poll_fn;
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::task::Poll;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, SockFlag, SockType, SockaddrLike, SockaddrStorage, sockopt,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::os::{Descriptor, passing};
+use crate::wait;
+
+/// Room for the roster of a million ranks. Only callers that proved the secret can send a length.
+const LARGEST_MESSAGE: usize = 1 << 30;
+
+#[derive(Debug)]
+pub(crate) struct Stream(Descriptor);
+
+pub(super) fn open_socket(family: AddressFamily) -> nix::Result<Descriptor> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    Descriptor::open(|| socket::socket(family, SockType::Stream, flags, None))
+}
+
+/// Repeats `attempt` until it no longer would block. `wake` names what to sleep on.
+pub(super) async fn when_ready<T>(
+    wake: impl Fn(),
+    mut attempt: impl FnMut() -> nix::Result<T>,
+) -> io::Result<T> {
+    poll_fn(|_| match attempt() {
+        Err(Errno::EAGAIN | Errno::EINTR) => {
+            wake();
+            Poll::Pending
+        }
+        result => Poll::Ready(result.map_err(io::Error::from)),
+    })
+    .await
+}
+
+impl Stream {
+    pub(super) fn new(socket: Descriptor) -> Self {
+        // Unix sockets refuse it and need none.
+        let _ = socket::setsockopt(&socket, sockopt::TcpNoDelay, &true);
+        Self(socket)
+    }
+
+    pub(super) async fn connect(address: &impl SockaddrLike) -> io::Result<Self> {
+        let stream = Self::new(open_socket(address.family().ok_or(Errno::EAFNOSUPPORT)?)?);
+        let attempt = || match socket::connect(stream.0.as_raw_fd(), address) {
+            Ok(()) | Err(Errno::EISCONN) => Ok(true),
+            Err(Errno::EINPROGRESS | Errno::EALREADY) => Err(Errno::EAGAIN),
+            // A Unix listener's queue is full, and no event says when it has room.
+            Err(Errno::EAGAIN) => Ok(false),
+            Err(cause) => Err(cause),
+        };
+        while !when_ready(|| wait::wake_when_writable(&stream.0), attempt).await? {
+            wait::sleep(Duration::from_millis(5)).await;
+        }
+        Ok(stream)
+    }
+
+    /// `None` for a Unix socket.
+    pub(crate) fn peer_address(&self) -> Option<IpAddr> {
+        let address: SockaddrStorage = socket::getpeername(self.0.as_raw_fd()).ok()?;
+        let v6 = || address.as_sockaddr_in6().map(|it| it.ip().to_canonical());
+        address.as_sockaddr_in().map(|it| it.ip().into()).or_else(v6)
+    }
+
+    pub(crate) fn into_socket(self) -> Descriptor {
+        self.0
+    }
+
+    pub(crate) async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let attempt = || socket::send(self.0.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL);
+            bytes = &bytes[when_ready(|| wait::wake_when_writable(&self.0), attempt).await?..];
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn read_exact(&self, bytes: &mut [u8]) -> io::Result<()> {
+        let mut filled = 0;
+        while filled < bytes.len() {
+            let attempt =
+                || socket::recv(self.0.as_raw_fd(), &mut bytes[filled..], MsgFlags::empty());
+            match when_ready(|| wait::wake_when_readable(&self.0), attempt).await? {
+                0 => return Err(Errno::ECONNRESET.into()),
+                count => filled += count,
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn read_array<const N: usize>(&self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.read_exact(&mut bytes).await?;
+        Ok(bytes)
+    }
+
+    pub(crate) async fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        self.write_all(&frame(message)).await
+    }
+
+    pub(crate) async fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
+        let length = u32::from_le_bytes(self.read_array().await?) as usize;
+        if length > LARGEST_MESSAGE {
+            return Err(Errno::EMSGSIZE.into());
+        }
+        let mut bytes = vec![0; length];
+        self.read_exact(&mut bytes).await?;
+        postcard::from_bytes(&bytes).map_err(|_| Errno::EPROTO.into())
+    }
+
+    pub(crate) async fn send_file(&self, file: BorrowedFd<'_>) -> io::Result<()> {
+        when_ready(|| wait::wake_when_writable(&self.0), || passing::send(self.0.as_fd(), file))
+            .await
+    }
+
+    pub(crate) async fn receive_file(&self) -> io::Result<OwnedFd> {
+        when_ready(|| wait::wake_when_readable(&self.0), || passing::receive(self.0.as_fd())).await
+    }
+}
+
+/// What [`Stream::send`] writes, for a message that many will get.
+pub(super) fn frame(message: &impl Serialize) -> Vec<u8> {
+    let mut bytes = postcard::to_extend(message, vec![0; 4]).expect("messages are plain data");
+    let length = (bytes.len() - 4) as u32;
+    bytes[..4].copy_from_slice(&length.to_le_bytes());
+    bytes
+}

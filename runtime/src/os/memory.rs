@@ -1,0 +1,62 @@
+//! Memory that several processes map. It has no name, so nothing outlives them.
+
+use std::ffi::CStr;
+use std::num::NonZeroUsize;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Debug)]
+pub(crate) struct SharedMemory {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and its users synchronise their accesses.
+unsafe impl Send for SharedMemory {}
+// SAFETY: as above.
+unsafe impl Sync for SharedMemory {}
+
+impl SharedMemory {
+    /// Zeroed memory, and the descriptor through which others map it.
+    pub(crate) fn create(label: &CStr, bytes: usize) -> Result<(Self, OwnedFd)> {
+        let failed = |cause| Error::system(&format!("make {bytes} bytes of shared memory"), cause);
+        let file = memfd_create(label, MFdFlags::MFD_CLOEXEC).map_err(failed)?;
+        nix::unistd::ftruncate(&file, bytes as libc::off_t).map_err(failed)?;
+        Ok((Self::map(&file, bytes)?, file))
+    }
+
+    pub(crate) fn map(file: impl AsFd, bytes: usize) -> Result<Self> {
+        let failed = |cause| Error::system(&format!("map {bytes} bytes of shared memory"), cause);
+        let actual = nix::sys::stat::fstat(&file).map_err(failed)?.st_size;
+        let length =
+            NonZeroUsize::new(bytes).filter(|_| actual as usize == bytes).ok_or_else(|| {
+                let message = format!(
+                    "shared memory has {actual} bytes instead of {bytes}; use one version of rcx \
+                 for the whole job"
+                );
+                Error::new(ErrorKind::Internal, message)
+            })?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &file, 0) };
+        Ok(Self { start: start.map_err(failed)?.cast(), bytes })
+    }
+
+    /// The address `offset` bytes in. The start is aligned to a page.
+    pub(crate) fn at<T>(&self, offset: usize) -> *mut T {
+        debug_assert!(offset + size_of::<T>() <= self.bytes);
+        self.start.as_ptr().wrapping_add(offset).cast()
+    }
+}
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and whatever pointed into it borrowed `self`.
+        let _ = unsafe { munmap(self.start.cast(), self.bytes) };
+    }
+}

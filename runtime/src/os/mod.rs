@@ -1,0 +1,35 @@
+//! The operating system's parts, wrapped so that they behave inside another program's process.
+
+mod descriptor;
+mod memory;
+pub(crate) mod passing;
+mod thread;
+
+pub(crate) use descriptor::{Descriptor, forks};
+pub(crate) use memory::SharedMemory;
+pub(crate) use thread::spawn_thread;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::{Error, Result};
+
+pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| {
+        Error::system("get random bytes", std::io::Error::other(cause.to_string()))
+    })?;
+    Ok(bytes)
+}
+
+pub(crate) fn random_number() -> Result<u64> {
+    random_bytes().map(u64::from_le_bytes)
+}
+
+/// Locks even after a panic elsewhere, which was reported then and must not spread.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}

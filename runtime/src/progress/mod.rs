@@ -1,0 +1,53 @@
+//! The page that a rank writes and its agent reads, even when the rank is stopped or dead.
+//!
+//! It is all atomics, written with a few plain stores a call. A snapshot of a running rank may mix
+//! two moments; one of a rank that waits does not.
+
+mod layout;
+mod recorder;
+mod snapshot;
+
+pub(crate) use recorder::Recorder;
+pub use snapshot::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use crate::Result;
+use crate::os::SharedMemory;
+use layout::Layout;
+
+/// The agent's side of one rank's page.
+#[derive(Debug)]
+pub struct Page {
+    mapping: Mapping,
+    file: OwnedFd,
+}
+
+impl Page {
+    pub fn create() -> Result<Self> {
+        let (memory, file) = SharedMemory::create(c"rcx-progress", size_of::<Layout>())?;
+        Ok(Self { mapping: Mapping(memory), file })
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot::read(self.mapping.layout())
+    }
+
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Mapping(SharedMemory);
+
+impl Mapping {
+    pub(crate) fn open(file: OwnedFd) -> Result<Self> {
+        SharedMemory::map(file, size_of::<Layout>()).map(Self)
+    }
+
+    fn layout(&self) -> &Layout {
+        // SAFETY: the mapping is aligned and of this size, and any bytes are valid atomics.
+        unsafe { &*self.0.at(0) }
+    }
+}

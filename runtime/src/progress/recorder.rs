@@ -1,0 +1,118 @@
+//! The rank's side of the page, for one communicator.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::layout::{Layout, Record};
+use super::{Awaited, Failure, Mapping, Phase};
+use crate::Signature;
+use crate::os::{forks, lock};
+
+/// What fits the record's note.
+const MOST_AWAITED: usize = 16;
+
+pub(crate) struct Recorder {
+    page: Option<&'static Layout>,
+    record: Place,
+    forks: u32,
+}
+
+enum Place {
+    InPage(&'static Record),
+    /// The library reads recent calls too, so it keeps them even where no agent looks.
+    Private(Box<Record>),
+}
+
+impl Recorder {
+    pub(crate) fn new(page: Option<&'static Mapping>) -> Self {
+        let page = page.map(Mapping::layout);
+        let record = page.and_then(claim).map_or_else(
+            // SAFETY: a record is all atomics, for which zeros are valid.
+            || Place::Private(unsafe { Box::new_zeroed().assume_init() }),
+            Place::InPage,
+        );
+        Self { page, record, forks: forks() }
+    }
+
+    fn record(&self) -> &Record {
+        match &self.record {
+            Place::InPage(record) => record,
+            Place::Private(record) => record,
+        }
+    }
+
+    pub(crate) fn joining(&self, id: u64, rank: u32, size: u32) {
+        let record = self.record();
+        record.id.store(id, Relaxed);
+        record.rank.store(rank, Relaxed);
+        record.size.store(size, Relaxed);
+        record.phase.store(Phase::Joining as u32, Release);
+    }
+
+    pub(crate) fn ready(&self) {
+        self.record().phase.store(Phase::Ready as u32, Release);
+    }
+
+    /// A collective was called, or enqueued.
+    pub(crate) fn entered(&self, signature: &Signature) {
+        let record = self.record();
+        record.remember(signature);
+        record.entered.store(signature.number(), Release);
+    }
+
+    pub(crate) fn finished(&self, number: u64) {
+        self.record().finished.store(number, Release);
+    }
+
+    pub(crate) fn finished_messages(&self, count: usize) {
+        self.record().messages.fetch_add(count as u64, Release);
+    }
+
+    pub(crate) fn last_entered(&self) -> u64 {
+        self.record().entered.load(Acquire)
+    }
+
+    /// The collective with this number, if it was entered and is still recent.
+    pub(crate) fn recall(&self, number: u64) -> Option<Signature> {
+        self.record().recall(number).filter(|_| number <= self.last_entered())
+    }
+
+    /// Only the service thread calls this.
+    pub(crate) fn waits_for(&self, awaited: &[Awaited]) {
+        self.record().awaited.write(&&awaited[..awaited.len().min(MOST_AWAITED)]);
+    }
+
+    /// The page keeps the process's first failure, since later ones tend to follow from it.
+    pub(crate) fn failed(&self, failure: &Failure) {
+        static WRITER: Mutex<()> = Mutex::new(());
+        let _writing = lock(&WRITER);
+        if let Some(page) = self.page.filter(|page| page.failure.read::<Failure>().is_none()) {
+            page.failure.write(failure);
+        }
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if self.forks == forks() {
+            self.record().phase.store(Phase::Closed as u32, Release);
+        }
+    }
+}
+
+/// Takes a new record while there are any, so that closed ones can still be read.
+fn claim(page: &'static Layout) -> Option<&'static Record> {
+    let take = |record: &Record, from: u32| {
+        record.phase.compare_exchange(from, Phase::Starting as u32, AcqRel, Relaxed).is_ok()
+    };
+    if let Some(index) = page.records.iter().position(|record| take(record, 0)) {
+        page.records_used.fetch_max(index as u32 + 1, Release);
+        return Some(&page.records[index]);
+    }
+    let record = page.records.iter().find(|record| take(record, Phase::Closed as u32))?;
+    for counter in [&record.id, &record.entered, &record.finished, &record.messages] {
+        counter.store(0, Relaxed);
+    }
+    record.awaited.write(&Vec::<Awaited>::new());
+    Some(record)
+}

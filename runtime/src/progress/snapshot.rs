@@ -1,0 +1,91 @@
+//! What a page says, as plain values.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::{Layout, Record};
+use crate::{Error, Signature};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// Empty if the rank has not used the library.
+    pub communicators: Vec<CommunicatorState>,
+    /// The first failure of any of its communicators.
+    pub failure: Option<Failure>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CommunicatorState {
+    /// The same on all of the communicator's ranks.
+    pub id: u64,
+    pub rank: u32,
+    pub size: u32,
+    pub phase: Phase,
+    /// The last collective that was called. On a GPU it may not have started.
+    pub entered: Option<Signature>,
+    /// The number of the last collective that finished, or 0.
+    pub finished: u64,
+    /// The oldest collective that has not finished.
+    pub current: Option<Signature>,
+    /// Sends and receives that have finished.
+    pub messages: u64,
+    /// Some of the peers that the rank has waited for, without any data moving, for a tenth of a
+    /// second or more.
+    pub awaited: Vec<Awaited>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[repr(u32)]
+pub enum Phase {
+    /// Its ID, rank and size are not known yet. Snapshots leave it out.
+    Starting = 1,
+    /// In init.
+    Joining,
+    Ready,
+    /// Destroyed or aborted.
+    Closed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Awaited {
+    /// The peer's rank in the communicator.
+    pub peer: u32,
+    /// The peer's rank in the job.
+    pub job_rank: Option<u32>,
+    /// The collective or message that needs the peer. `None` in init.
+    pub call: Option<Signature>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub error: Error,
+    /// The rank of the job whose loss, absence or own error caused it.
+    pub culprit: Option<u32>,
+}
+
+impl Snapshot {
+    pub(super) fn read(page: &Layout) -> Self {
+        let used = page.records.iter().take(page.records_used.load(Acquire) as usize);
+        Self { communicators: used.filter_map(read_record).collect(), failure: page.failure.read() }
+    }
+}
+
+fn read_record(record: &Record) -> Option<CommunicatorState> {
+    let stored = record.phase.load(Acquire);
+    let phase = [Phase::Joining, Phase::Ready, Phase::Closed]
+        .into_iter()
+        .find(|&it| it as u32 == stored)?;
+    let (finished, entered) = (record.finished.load(Acquire), record.entered.load(Acquire));
+    Some(CommunicatorState {
+        id: record.id.load(Relaxed),
+        rank: record.rank.load(Relaxed),
+        size: record.size.load(Relaxed),
+        phase,
+        entered: record.recall(entered),
+        finished,
+        current: (finished < entered).then(|| record.recall(finished + 1)).flatten(),
+        messages: record.messages.load(Acquire),
+        awaited: record.awaited.read().unwrap_or_default(),
+    })
+}

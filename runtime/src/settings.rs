@@ -1,0 +1,88 @@
+//! The environment variables that the library reads. docs/settings.md lists them.
+
+use std::env;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::bootstrap::Network;
+use crate::{Error, Result};
+
+const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// The first of `names` that is set and not blank.
+pub(crate) fn text(names: &[&str]) -> Option<String> {
+    let values = names.iter().filter_map(|name| env::var(name).ok());
+    values.map(|value| value.trim().to_owned()).find(|value| !value.is_empty())
+}
+
+pub(crate) fn path(names: &[&str]) -> Option<PathBuf> {
+    names.iter().filter_map(env::var_os).find(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// `form` completes "set it to …".
+pub(crate) fn parsed<T>(
+    name: &str,
+    form: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<Option<T>> {
+    let Some(value) = text(&[name]) else { return Ok(None) };
+    let refusal = || Error::argument(format!("{name} is {value:?}; set it to {form}"));
+    parse(&value).map(Some).ok_or_else(refusal)
+}
+
+pub(crate) fn network() -> Result<Network> {
+    Ok(Network {
+        interface: text(&["RCX_IFACE", "NCCL_SOCKET_IFNAME"]),
+        ports: parsed("RCX_PORTS", "a range such as 40000-40100", parse_ports)?,
+    })
+}
+
+/// `None` for no limit, which is the default under `rcx run`, where the head decides.
+pub(crate) fn stall_timeout() -> Result<Option<Duration>> {
+    let given = parsed("RCX_STALL_TIMEOUT", "a time such as 30s or 10m, or off", parse_limit)?;
+    let supervised = text(&[crate::launch::AGENT_VARIABLE]).is_some();
+    Ok(given.unwrap_or((!supervised).then_some(DEFAULT_STALL_TIMEOUT)))
+}
+
+fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = first.trim().parse().ok()?..=last.trim().parse().ok()?;
+    (!range.is_empty()).then_some(range)
+}
+
+fn parse_limit(text: &str) -> Option<Option<Duration>> {
+    let text = text.to_ascii_lowercase();
+    if text == "off" {
+        return Some(None);
+    }
+    let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let (number, unit) =
+        units.iter().find_map(|(end, unit)| Some((text.strip_suffix(end)?, unit)))?;
+    let limit = Duration::try_from_secs_f64(number.trim().parse::<f64>().ok()? * unit).ok()?;
+    (!limit.is_zero()).then_some(Some(limit))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn limits_take_the_launchers_units() {
+        for (text, millis) in [("500ms", 500), ("30S", 30_000), ("1.5m", 90_000), ("2", 2000)] {
+            assert_eq!(parse_limit(text), Some(Some(Duration::from_millis(millis))), "{text}");
+        }
+        assert_eq!(parse_limit("off"), Some(None));
+        for text in ["soon", "-1", "0", "nan", "1e99h", "ms"] {
+            assert_eq!(parse_limit(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn ports_are_a_rising_range_or_one_number() {
+        assert_eq!(parse_ports("40000-40100"), Some(40000..=40100));
+        assert_eq!(parse_ports("80"), Some(80..=80));
+        assert_eq!(parse_ports("9-1"), None);
+        assert_eq!(parse_ports("1-70000"), None);
+    }
+}
