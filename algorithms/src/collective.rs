@@ -1,6 +1,7 @@
 //! The collectives that a plan can carry out, and the sizes of their buffers.
 
 use std::fmt;
+use std::str::FromStr;
 
 /// An operation in which every rank of a communicator takes part.
 ///
@@ -87,5 +88,17 @@ impl Collective {
 impl fmt::Display for Collective {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(self.name())
+    }
+}
+
+impl FromStr for Collective {
+    type Err = String;
+
+    /// Ignores case and separators, so `reduce_scatter` and `AllReduce` are names too.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.replace(['_', '-'], "").to_ascii_lowercase();
+        Self::ALL.into_iter().find(|collective| collective.name() == name).ok_or_else(|| {
+            format!("{text:?} is not a collective; use {}", Self::ALL.map(Self::name).join(", "))
+        })
     }
 }

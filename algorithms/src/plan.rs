@@ -9,6 +9,10 @@
 //!   finished, its message has arrived and there is room for the one it sends; then it is atomic.
 //! - The messages from one rank to another on one channel form a FIFO with room for
 //!   [`Shape::depth`] of them. One lane owns each end.
+//! - What a step reads and what it writes are the same memory or do not overlap. A copy onto
+//!   itself, which a plan for both placements makes in place, touches nothing.
+
+use serde::{Deserialize, Serialize};
 
 /// One rank's part of a schedule.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +43,7 @@ pub struct Shape {
 }
 
 /// How messages travel. It never changes a result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Wire {
     /// Flags ride inside the data.
     LowLatency,
@@ -113,6 +117,13 @@ pub struct Port {
 pub struct Dependency {
     pub lane: u32,
     pub step: u32,
+}
+
+impl Place {
+    /// The place that is `chunks` further on.
+    pub fn plus(self, chunks: u32) -> Self {
+        Self { chunk: self.chunk + chunks, ..self }
+    }
 }
 
 impl Action {

@@ -1,0 +1,99 @@
+//! The cost model: how long a schedule should take, from its hops, messages and bytes.
+//!
+//! It uses only the four basic operations on floats, which give the same bits on every machine, so
+//! all ranks rank the candidates alike.
+
+use crate::generate::Outline;
+use crate::{Collective, Memory, Request};
+
+/// The bytes of one FIFO, which bound a pass.
+const FIFO_BYTES: f64 = 512.0 * 1024.0;
+
+/// What one pass of a schedule puts on one kind of link.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Traffic {
+    /// Messages that follow one another on the longest path.
+    pub hops: u32,
+    /// Messages that the busiest rank handles.
+    pub messages: u32,
+    /// Blocks through the busiest rank, or between hosts through the busiest host.
+    pub blocks: f64,
+}
+
+impl Traffic {
+    pub const NONE: Self = Self::new(0, 0, 0.0);
+
+    pub const fn new(hops: u32, messages: u32, blocks: f64) -> Self {
+        Self { hops, messages, blocks }
+    }
+
+    /// A path on which each hop moves one block.
+    pub fn whole_blocks(hops: u32) -> Self {
+        Self::new(hops, hops, hops.into())
+    }
+}
+
+/// A kind of link. Times are in microseconds.
+struct Link {
+    per_hop: f64,
+    per_message: f64,
+    bytes_per_microsecond: f64,
+}
+
+const SHARED_MEMORY: Link = Link { per_hop: 0.5, per_message: 0.2, bytes_per_microsecond: 6e3 };
+const GPU_PEERS: Link = Link { per_hop: 2.0, per_message: 1.0, bytes_per_microsecond: 1e5 };
+const NETWORK: Link = Link { per_hop: 10.0, per_message: 5.0, bytes_per_microsecond: 2e3 };
+const KERNEL_LAUNCH: f64 = 3.0;
+
+/// The link inside a host, and the time to start a call.
+fn machine(memory: Memory) -> (Link, f64) {
+    match memory {
+        Memory::Host => (SHARED_MEMORY, 0.1),
+        Memory::Device => (GPU_PEERS, KERNEL_LAUNCH),
+    }
+}
+
+/// Microseconds for a schedule.
+pub(crate) fn of_schedule(outline: &Outline, memory: Memory, request: &Request) -> f64 {
+    let block = request.block_bytes() as f64;
+    let chunk = block / f64::from(outline.chunks_per_block);
+    let slice = FIFO_BYTES / f64::from((outline.depth + 1) * outline.widest_message);
+    let passes = (chunk / slice).ceil().max(1.0);
+    let time_on = |link: &Link, traffic: &Traffic| {
+        let hops = f64::from(traffic.hops);
+        let path = if request.collective.has_root() {
+            // Data flows one way, so passes overlap and only the first has to cover the path.
+            hops * link.per_hop
+                + (hops - 1.0).max(0.0) * chunk.min(slice) / link.bytes_per_microsecond
+        } else {
+            hops * link.per_hop * passes
+        };
+        path + f64::from(traffic.messages) * link.per_message * passes
+            + traffic.blocks * block / link.bytes_per_microsecond
+    };
+    let (local, start) = machine(memory);
+    start + time_on(&local, &outline.local) + time_on(&NETWORK, &outline.remote)
+}
+
+/// Microseconds for a direct path of one shot or two.
+pub(crate) fn of_direct_path(shots: u32, ranks: u32, memory: Memory, request: &Request) -> f64 {
+    let peers = f64::from(ranks - 1);
+    let blocks = match request.collective {
+        Collective::Broadcast => 1.0,
+        _ if shots == 2 => 2.0 * peers / f64::from(ranks),
+        _ => peers.max(1.0),
+    };
+    let (link, start) = machine(memory);
+    start
+        + f64::from(shots) * link.per_hop
+        + blocks * request.block_bytes() as f64 / link.bytes_per_microsecond
+}
+
+/// The largest block that one shot reduces faster than two.
+pub(crate) fn one_shot_limit(ranks: u32, memory: Memory) -> u64 {
+    match memory {
+        Memory::Host if ranks <= 2 => u64::MAX,
+        Memory::Host => 32 * 1024 / u64::from(ranks),
+        Memory::Device => 64 * 1024,
+    }
+}

@@ -1,0 +1,56 @@
+//! Recursive doubling: the allreduce with the fewest hops.
+//!
+//! In each of log2(n) rounds, partners swap and reduce the whole buffer. Where there are several
+//! hosts, only their first ranks do so, between a tree's way up and its way down.
+
+use super::halving_doubling::Cube;
+use super::program::{Program, Team, input, output};
+use super::tree::Node;
+use super::{Outline, Recipe, Task, rounds_to_reach};
+use crate::cost::Traffic;
+use crate::{Collective, Place};
+
+pub const RECIPE: Recipe = Recipe {
+    name: "doubling",
+    serves: |collective, _| collective == Collective::AllReduce,
+    outline,
+    write,
+};
+
+fn outline(task: &Task) -> Outline {
+    let hops = |members: u32| members.ilog2() + if members.is_power_of_two() { 0 } else { 2 };
+    let (hosts, largest) = (task.layout.host_count(), task.layout.largest_host());
+    let local = if hosts == 1 { hops(largest) } else { 2 * rounds_to_reach(largest) };
+    Outline {
+        most_incoming: rounds_to_reach(largest) + rounds_to_reach(hosts),
+        local: Traffic::whole_blocks(local),
+        remote: Traffic::whole_blocks(hops(hosts)),
+        ..Outline::PLAIN
+    }
+}
+
+fn write(task: &Task, program: &mut Program) {
+    let hosts = task.layout.hosts();
+    let neighbours = Team::new(&hosts[task.layout.host_of(program.rank)], program.rank);
+    if hosts.len() == 1 {
+        return all_reduce(program, neighbours, input(0));
+    }
+    let node = Node::binomial(neighbours);
+    let value = node.reduce_up(program, output(0));
+    if node.parent.is_none() {
+        let leaders: Vec<u32> = hosts.iter().map(|host| host[0]).collect();
+        all_reduce(program, Team::new(&leaders, program.rank), value);
+    }
+    node.broadcast_down(program, output(0));
+}
+
+fn all_reduce(program: &mut Program, team: Team, source: Place) {
+    Cube::all_reduce_with(program, team, source, output(0), 1, |program, cube, mut value| {
+        for distance in cube.distances() {
+            program.send(value, cube.partner(distance), 1);
+            program.combine(cube.partner(distance), value, output(0), 1);
+            value = output(0);
+        }
+        program.copy(value, output(0), 1);
+    });
+}

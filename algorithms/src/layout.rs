@@ -1,0 +1,85 @@
+//! Where a communicator's ranks and buffers are.
+
+use std::collections::HashMap;
+use std::fmt;
+
+/// Which ranks share a host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    host_of_rank: Vec<usize>,
+    hosts: Vec<Vec<u32>>,
+}
+
+impl Layout {
+    /// Takes any label for each rank's host. There must be at least one rank.
+    pub fn new(host_of_rank: Vec<u32>) -> Self {
+        assert!(!host_of_rank.is_empty(), "a communicator has at least one rank");
+        let mut layout = Self { host_of_rank: Vec::new(), hosts: Vec::new() };
+        let mut numbers = HashMap::new();
+        for (rank, label) in (0..).zip(host_of_rank) {
+            let host = *numbers.entry(label).or_insert(layout.hosts.len());
+            if host == layout.hosts.len() {
+                layout.hosts.push(Vec::new());
+            }
+            layout.hosts[host].push(rank);
+            layout.host_of_rank.push(host);
+        }
+        layout
+    }
+
+    /// Hosts of `per_host` consecutive ranks.
+    pub fn uniform(hosts: u32, per_host: u32) -> Self {
+        Self::new((0..hosts * per_host).map(|rank| rank / per_host).collect())
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.host_of_rank.len() as u32
+    }
+
+    /// Each host's ranks, ascending. Hosts are in the order of their first ranks.
+    pub fn hosts(&self) -> &[Vec<u32>] {
+        &self.hosts
+    }
+
+    /// An index into [`Self::hosts`].
+    pub fn host_of(&self, rank: u32) -> usize {
+        self.host_of_rank[rank as usize]
+    }
+
+    pub(crate) fn host_count(&self) -> u32 {
+        self.hosts.len() as u32
+    }
+
+    pub(crate) fn largest_host(&self) -> u32 {
+        self.hosts.iter().map(|host| host.len() as u32).max().unwrap_or(1)
+    }
+
+    pub(crate) fn smallest_host(&self) -> u32 {
+        self.hosts.iter().map(|host| host.len() as u32).min().unwrap_or(1)
+    }
+
+    /// The hosts, turned so that `first` leads its host and that host leads the others.
+    pub(crate) fn hosts_from(&self, first: u32) -> Vec<Vec<u32>> {
+        let mut hosts = self.hosts.clone();
+        hosts.rotate_left(self.host_of(first));
+        let before = hosts[0].partition_point(|&rank| rank < first);
+        hosts[0].rotate_left(before);
+        hosts
+    }
+}
+
+/// Where a call's buffers live, and so which executor runs it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Memory {
+    Host,
+    Device,
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Host => "host",
+            Self::Device => "device",
+        })
+    }
+}
