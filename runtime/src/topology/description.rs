@@ -30,6 +30,8 @@ pub(super) struct DescribedDevice {
     pub is_gpu: Option<bool>,
     /// The runtime's number for the GPU.
     pub index: Option<u32>,
+    /// The target and count of each link of the switch class.
+    pub to_switches: Vec<(Option<BusId>, u32)>,
     pub gpu: Gpu,
 }
 
@@ -51,12 +53,21 @@ impl Description {
     }
 
     fn parse(text: String) -> std::result::Result<Self, String> {
-        let description: Self = xml::parse(&text)?;
+        let mut description: Self = xml::parse(&text)?;
         let mut seen: BTreeSet<(BusId, Option<u32>)> = BTreeSet::new();
         for device in description.gpus() {
             if !seen.insert((device.gpu.bus_id, device.index)) {
                 return Err(format!("the GPU {} is described twice", device.gpu.bus_id));
             }
+        }
+        let gpus: BTreeSet<BusId> = seen.into_iter().map(|(bus_id, _)| bus_id).collect();
+        for device in &mut description.devices {
+            // Some files repeat all of a GPU's switch links once for each GPU behind the switch.
+            let add = |sum: u32, &(target, count): &(Option<BusId>, u32)| match target {
+                Some(target) if gpus.contains(&target) => sum.max(count),
+                _ => sum.saturating_add(count),
+            };
+            device.gpu.switch_links = device.to_switches.iter().fold(0, add);
         }
         Ok(Self { text, ..description })
     }

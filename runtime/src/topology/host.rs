@@ -86,6 +86,10 @@ impl HostTopology {
         nodes
     }
 
+    pub(super) fn gpu_at(&self, bus_id: BusId) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.bus_id == bus_id)
+    }
+
     /// The cores on the GPU's NUMA node, or all cores if none there is usable.
     pub fn cores_near(&self, gpu: &Gpu) -> Vec<&Core> {
         let near: Vec<&Core> =

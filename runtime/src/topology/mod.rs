@@ -5,12 +5,18 @@ mod bus_id;
 mod cpu_list;
 mod description;
 mod host;
+mod kfd;
+mod nvidia;
+mod nvml;
 mod site;
 mod sysfs;
+#[cfg(test)]
+mod tests;
 mod variables;
 mod visible;
 mod xml;
 
+use std::ffi::OsStr;
 use std::path::Path;
 
 pub use bus_id::BusId;
@@ -23,6 +29,8 @@ pub use variables::Variables;
 use self::sysfs::Root;
 use crate::Result;
 
+const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
+const NVSWITCH_CLASS: u32 = 0x06_8000;
 /// Where NVIDIA's daemon describes a virtual machine.
 const DEFAULT_OVERLAY: &str = "var/run/nvidia-topologyd/virtualTopology.xml";
 
@@ -33,7 +41,7 @@ pub fn detect() -> HostTopology {
 
 /// This host, as a child with these variables would see it.
 pub fn detect_with(variables: &Variables) -> HostTopology {
-    detect_under(&Root(Path::new("/")), &sysfs::usable_cpus(), variables)
+    detect_under(&Root(Path::new("/")), NVML_LIBRARY.as_ref(), &sysfs::usable_cpus(), variables)
 }
 
 /// The host that a topology XML file describes, less the GPUs that this process's variables hide.
@@ -41,13 +49,25 @@ pub fn from_file(path: &Path) -> Result<HostTopology> {
     Ok(Description::read(path)?.host(&Variables::from_environment()))
 }
 
-fn detect_under(root: &Root<'_>, usable_cpus: &[u32], variables: &Variables) -> HostTopology {
+fn detect_under(
+    root: &Root<'_>,
+    nvml_library: &OsStr,
+    usable_cpus: &[u32],
+    variables: &Variables,
+) -> HostTopology {
     let mut host = HostTopology {
         cores: root.cores(usable_cpus),
         cpu_quota: root.cpu_quota(),
         interfaces: root.interfaces(),
         ..HostTopology::default()
     };
+    // A job uses one vendor's GPUs, and an AMD GPU beside NVIDIA's is mostly a processor's own.
+    let mut gpus: Vec<Gpu> = nvidia::gpus(root, nvml_library, variables, &mut host.notes);
+    if gpus.is_empty() {
+        gpus = kfd::gpus(root, &mut host.notes);
+    }
+    host.gpus = visible::select(gpus, variables, &mut host.notes);
+
     let default_overlay = || Some(root.0.join(DEFAULT_OVERLAY)).filter(|path| path.exists());
     match variables.overlay.clone().or_else(default_overlay).map(|path| Description::read(&path)) {
         Some(Ok(description)) => description.overlay(&mut host),

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -31,15 +32,17 @@ impl Site {
     /// The calling rank, given the PCI address of its GPU. Without one, nothing is detected.
     pub fn of_rank(gpu_bus_id: Option<&str>) -> Self {
         let Some(bus_id) = gpu_bus_id.and_then(BusId::parse) else { return Self::default() };
-        let described =
+        // Starting NVML takes long, and a program may make many communicators.
+        static DETECTED: LazyLock<HostTopology> = LazyLock::new(super::detect);
+        let described: Option<HostTopology> =
             env::var_os("RCX_TOPOLOGY").and_then(|path| super::from_file(Path::new(&path)).ok());
-        // A description need not have this host's addresses, so there the rank's number decides.
-        let numbered = described.as_ref().and_then(|host| {
-            let device: usize = env::var("RCX_DEVICE").ok()?.parse().ok()?;
-            host.gpus.get(device).cloned()
-        });
-        let host: HostTopology = described.unwrap_or_else(super::detect);
-        let own = host.gpus.iter().find(|gpu| gpu.bus_id == bus_id).or(numbered.as_ref());
+        let own: Option<&Gpu> = match &described {
+            // A description need not have this host's addresses, and then the number decides.
+            Some(host) => host
+                .gpu_at(bus_id)
+                .or_else(|| host.gpus.get(env::var("RCX_DEVICE").ok()?.parse::<usize>().ok()?)),
+            None => DETECTED.gpu_at(bus_id),
+        };
         let unknown =
             || GpuSite { bus_id, architecture: None, peers: Vec::new(), on_switch: false };
         Self { gpu: Some(own.map_or_else(unknown, GpuSite::of)) }

@@ -8,16 +8,44 @@ use std::str::FromStr;
 
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::net::if_::InterfaceFlags;
+use nix::unistd::{AccessFlags, access};
 
-use super::{Core, Interface, cpu_list};
+use super::{BusId, Core, Interface, cpu_list};
 
 /// The file system's root, or a tree that a test built. Any file may be missing: sandboxes and
 /// containers leave out different parts.
 pub(super) struct Root<'a>(pub &'a Path);
 
 impl Root<'_> {
-    fn read(&self, path: &str) -> Option<String> {
+    pub fn read(&self, path: &str) -> Option<String> {
         fs::read_to_string(self.0.join(path)).ok()
+    }
+
+    pub fn names_in(&self, directory: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.0.join(directory)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    }
+
+    pub fn exists(&self, path: &str) -> bool {
+        self.0.join(path).exists()
+    }
+
+    /// Asks as `open` would, control groups included, but does not wake the device.
+    pub fn can_use(&self, device: &str) -> bool {
+        access(&self.0.join(device), AccessFlags::R_OK | AccessFlags::W_OK).is_ok()
+    }
+
+    pub fn pci_text(&self, device: BusId, name: &str) -> Option<String> {
+        let text: String = self.read(&format!("sys/bus/pci/devices/{device}/{name}"))?;
+        Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    pub fn pci_class(&self, device: BusId) -> Option<u32> {
+        u32::from_str_radix(self.pci_text(device, "class")?.strip_prefix("0x")?, 16).ok()
+    }
+
+    pub fn numa_node_of(&self, device: BusId) -> Option<u32> {
+        self.pci_text(device, "numa_node")?.parse().ok()
     }
 
     fn number<T: FromStr>(&self, path: &str) -> Option<T> {

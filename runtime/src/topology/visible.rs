@@ -82,7 +82,9 @@ fn filter(
 /// An entry is an index, or a UUID or a prefix that only one has.
 fn resolve(gpus: &[Gpu], entry: &str) -> Option<usize> {
     if let Ok(index) = entry.parse::<usize>() {
-        return (index < gpus.len()).then_some(index);
+        // CUDA numbers cards, and a card in MIG mode stands for its first instance.
+        let is_numbered = |gpu: &Gpu| gpu.vendor == Vendor::Amd || gpu.partition.unwrap_or(0) == 0;
+        return (0..gpus.len()).filter(|&at| is_numbered(&gpus[at])).nth(index);
     }
     let prefix: String = entry.to_ascii_lowercase();
     let mut matches = (0..gpus.len()).filter(|&index| {

@@ -6,10 +6,9 @@ use quick_xml::Reader;
 use quick_xml::events::{BytesStart, Event};
 
 use super::description::{DescribedDevice, DescribedNode, Description};
-use super::{BusId, Gpu, GpuLink, Interface, Vendor, cpu_list};
+use super::{BusId, Gpu, GpuLink, Interface, NVSWITCH_CLASS, Vendor, cpu_list};
 
 const MAX_DEVICES: usize = 4096;
-const NVSWITCH_CLASS: u32 = 0x06_8000;
 const CPU_CLASS: u32 = 0x06_8001;
 
 /// The error starts with the line that it is about.
@@ -64,7 +63,7 @@ impl Parser {
             "cpu" => scope.numa_node = self.add_node(element)?,
             "pci" => scope.device = Some(self.add_device(element, scope)?),
             "gpu" => describe_gpu(self.device(element, scope)?, element)?,
-            "xgmi" | "nvlink" => add_link(&mut self.device(element, scope)?.gpu, element)?,
+            "xgmi" | "nvlink" => add_link(self.device(element, scope)?, element)?,
             "net" => self.description.interfaces.push(Interface {
                 name: element.required("name")?.to_owned(),
                 addresses: Vec::new(),
@@ -104,6 +103,7 @@ impl Parser {
         devices.push(DescribedDevice {
             is_gpu: class.map(|class| vendor.is_some() && super::is_gpu_class(class)),
             index: None,
+            to_switches: Vec::new(),
             gpu: Gpu {
                 numa_node: scope.numa_node,
                 ..Gpu::at(vendor.unwrap_or(Vendor::Nvidia), bus_id)
@@ -133,14 +133,14 @@ fn describe_gpu(device: &mut DescribedDevice, element: &Element) -> Result<(), S
     Ok(())
 }
 
-fn add_link(gpu: &mut Gpu, element: &Element) -> Result<(), String> {
+fn add_link(device: &mut DescribedDevice, element: &Element) -> Result<(), String> {
     let count: u32 = element.number("count")?.unwrap_or(1);
     // NCCL writes an address that is none for a far end that it cannot see.
     let target: Option<BusId> = BusId::parse(element.required("target")?);
     match (element.number("tclass")?, target) {
-        (Some(NVSWITCH_CLASS), _) => gpu.switch_links = gpu.switch_links.saturating_add(count),
+        (Some(NVSWITCH_CLASS), _) => device.to_switches.push((target, count)),
         (Some(CPU_CLASS), _) | (_, None) => {}
-        (_, Some(peer)) => gpu.add_link(GpuLink { peer, count }),
+        (_, Some(peer)) => device.gpu.add_link(GpuLink { peer, count }),
     }
     Ok(())
 }

@@ -1,0 +1,179 @@
+//! The few calls of NVIDIA's management library that detection needs, loaded at run time.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
+
+use libloading::Library;
+
+use super::BusId;
+
+type Handle = *mut c_void;
+
+/// `nvmlPciInfo_t`
+#[repr(C)]
+#[derive(Default)]
+struct PciInfo {
+    legacy_bus_id: [u8; 16],
+    numbers: [c_uint; 5],
+    bus_id: [u8; 32],
+}
+
+/// Initialised for as long as it lives. NVML counts its users, so the program's own use is safe.
+pub(super) struct Nvml {
+    /// Never unloaded: the library may have started threads.
+    library: ManuallyDrop<Library>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Device<'a> {
+    nvml: &'a Nvml,
+    handle: Handle,
+}
+
+/// The far end of an active NVLink.
+pub(super) struct FarEnd {
+    /// `None` if the driver does not say.
+    pub is_switch: Option<bool>,
+    pub bus_id: Option<BusId>,
+}
+
+/// Calls a function of the library, which must have these parameters. Gives its status, or `None`
+/// if this driver lacks it.
+macro_rules! call {
+    ($nvml:expr, $name:ident($($value:expr => $type:ty),*)) => {{
+        type Function = unsafe extern "C" fn($($type),*) -> c_int;
+        let symbol: &[u8] = concat!(stringify!($name), "\0").as_bytes();
+        $nvml.library.get::<Function>(symbol).ok().map(|function| function($($value),*))
+    }};
+}
+
+const SUCCESS: Option<c_int> = Some(0);
+const FAR_END_IS_SWITCH: c_uint = 2;
+
+impl Nvml {
+    /// The error is NVML's status if the library is there but does not start.
+    pub fn open(name: &std::ffi::OsStr) -> Result<Self, Option<c_int>> {
+        // SAFETY: the library is the driver's, and is made to be loaded into any process.
+        let library: Library = unsafe { Library::new(name) }.map_err(|_| None)?;
+        // Dropping would shut down what has not started.
+        let nvml = ManuallyDrop::new(Self { library: ManuallyDrop::new(library) });
+        // SAFETY: the signature is that of nvml.h.
+        match unsafe { call!(nvml, nvmlInit_v2()) } {
+            SUCCESS => Ok(ManuallyDrop::into_inner(nvml)),
+            status => Err(status),
+        }
+    }
+
+    /// Leaves out GPUs that this process may not open.
+    pub fn devices(&self) -> Vec<Device<'_>> {
+        let mut count: c_uint = 0;
+        // SAFETY: the signature is that of nvml.h, and the pointer is to a live value.
+        unsafe { call!(self, nvmlDeviceGetCount_v2(&mut count => *mut c_uint)) };
+        let device = |index: c_uint| {
+            let mut handle: Handle = std::ptr::null_mut();
+            // SAFETY: as above.
+            let status = unsafe {
+                call!(self, nvmlDeviceGetHandleByIndex_v2(index => c_uint, &mut handle => *mut Handle))
+            };
+            (status == SUCCESS).then_some(Device { nvml: self, handle })
+        };
+        (0..count).filter_map(device).collect()
+    }
+}
+
+impl Drop for Nvml {
+    fn drop(&mut self) {
+        // SAFETY: the signature is that of nvml.h, and no `Device` outlives this borrow.
+        unsafe { call!(self, nvmlShutdown()) };
+    }
+}
+
+/// Asks a device for one value: `ask!(device, name(inputs) -> Type)`.
+macro_rules! ask {
+    ($device:expr, $name:ident($($input:expr),*) -> $type:ty) => {{
+        let mut answer: $type = Default::default();
+        // SAFETY: the handle is NVML's own and NVML is running. Each use below names a function
+        // that nvml.h declares with a handle, unsigned inputs and a pointer to one such value.
+        let status = unsafe {
+            call!($device.nvml, $name(
+                $device.handle => Handle, $($input => c_uint,)* &mut answer => *mut $type
+            ))
+        };
+        (status == SUCCESS).then_some(answer)
+    }};
+}
+
+/// Asks a device for a string.
+macro_rules! ask_text {
+    ($device:expr, $name:ident) => {{
+        let mut text = [0u8; 96];
+        // SAFETY: as in `ask`; these functions take a buffer and its length.
+        let status = unsafe {
+            call!($device.nvml, $name(
+                $device.handle => Handle, text.as_mut_ptr().cast() => *mut c_char, 96 => c_uint
+            ))
+        };
+        until_nul(&text).filter(|_| status == SUCCESS).map(str::to_owned)
+    }};
+}
+
+/// Asks a device for two numbers.
+macro_rules! ask_pair {
+    ($device:expr, $name:ident) => {{
+        let (mut first, mut second): (c_uint, c_uint) = (0, 0);
+        // SAFETY: as in `ask`; these functions take two pointers to 32-bit integers.
+        let status = unsafe {
+            call!($device.nvml, $name(
+                $device.handle => Handle, &mut first => *mut c_uint, &mut second => *mut c_uint
+            ))
+        };
+        (status == SUCCESS).then_some((first, second))
+    }};
+}
+
+impl Device<'_> {
+    pub fn name(self) -> Option<String> {
+        ask_text!(self, nvmlDeviceGetName)
+    }
+
+    pub fn uuid(self) -> Option<String> {
+        ask_text!(self, nvmlDeviceGetUUID)
+    }
+
+    pub fn bus_id(self) -> Option<BusId> {
+        ask!(self, nvmlDeviceGetPciInfo_v3() -> PciInfo)?.bus_id()
+    }
+
+    /// Major and minor.
+    pub fn compute_capability(self) -> Option<(u32, u32)> {
+        ask_pair!(self, nvmlDeviceGetCudaComputeCapability)
+    }
+
+    pub fn far_end(self, link: u32) -> Option<FarEnd> {
+        ask!(self, nvmlDeviceGetNvLinkState(link) -> c_uint).filter(|&active| active != 0)?;
+        let kind: Option<c_uint> = ask!(self, nvmlDeviceGetNvLinkRemoteDeviceType(link) -> c_uint);
+        let pci: Option<PciInfo> = ask!(self, nvmlDeviceGetNvLinkRemotePciInfo_v2(link) -> PciInfo);
+        Some(FarEnd {
+            is_switch: kind.filter(|&kind| kind != 0xff).map(|kind| kind == FAR_END_IS_SWITCH),
+            bus_id: pci.and_then(|pci| pci.bus_id()),
+        })
+    }
+
+    /// `None` unless the card is in MIG mode.
+    pub fn instances(self) -> Option<Vec<Self>> {
+        ask_pair!(self, nvmlDeviceGetMigMode).filter(|&(current, _pending)| current != 0)?;
+        let most: c_uint = ask!(self, nvmlDeviceGetMaxMigDeviceCount() -> c_uint)?;
+        let handle = |index: u32| ask!(self, nvmlDeviceGetMigDeviceHandleByIndex(index) -> Handle);
+        Some((0..most).filter_map(handle).map(|handle| Self { handle, ..self }).collect())
+    }
+}
+
+impl PciInfo {
+    fn bus_id(&self) -> Option<BusId> {
+        BusId::parse(until_nul(&self.bus_id)?)
+    }
+}
+
+fn until_nul(bytes: &[u8]) -> Option<&str> {
+    CStr::from_bytes_until_nul(bytes).ok()?.to_str().ok()
+}
