@@ -112,7 +112,8 @@ impl Description {
                 .push(format!("the topology file does not say how its GPUs are linked; {overlay}"));
         }
         let gpus: Vec<Gpu> = visible::select(gpus, variables, &mut notes);
-        HostTopology { cores, cpu_quota: None, interfaces: self.interfaces.clone(), gpus, notes }
+        let interfaces: Vec<Interface> = self.interfaces.clone();
+        HostTopology { cores, interfaces, gpus, notes, ..HostTopology::default() }
     }
 
     /// What the file says wins. It adds no device, since a host cannot use what it lacks.

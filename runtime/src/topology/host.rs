@@ -9,6 +9,7 @@ use super::BusId;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostTopology {
+    pub cpu_model: Option<String>,
     /// The cores this process may use, ordered by NUMA node and then by first CPU. Empty only for
     /// a description that names no CPUs.
     pub cores: Vec<Core>,

@@ -4,6 +4,7 @@
 mod bus_id;
 mod cpu_list;
 mod description;
+mod directory;
 mod host;
 mod kfd;
 mod nvidia;
@@ -22,6 +23,7 @@ use std::path::Path;
 pub use bus_id::BusId;
 pub use cpu_list::format_cpu_list;
 pub use description::Description;
+pub use directory::{DirectoryChoice, choose_directory, directory_name};
 pub use host::{Core, Gpu, GpuLink, HostTopology, Interface, Vendor};
 pub use site::Site;
 pub use variables::Variables;
@@ -56,6 +58,7 @@ fn detect_under(
     variables: &Variables,
 ) -> HostTopology {
     let mut host = HostTopology {
+        cpu_model: root.cpu_model(),
         cores: root.cores(usable_cpus),
         cpu_quota: root.cpu_quota(),
         interfaces: root.interfaces(),
@@ -72,7 +75,9 @@ fn detect_under(
     match variables.overlay.clone().or_else(default_overlay).map(|path| Description::read(&path)) {
         Some(Ok(description)) => description.overlay(&mut host),
         // Cloud images set the variable for everyone, also in containers that lack the file.
-        Some(Err(error)) => host.notes.push(format!("ignoring NCCL_TOPO_FILE: {error}")),
+        Some(Err(error)) => {
+            host.notes.push(format!("going on without the overlay (NCCL_TOPO_FILE): {error}"))
+        }
         None => {}
     }
     host

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -54,6 +55,14 @@ impl Root<'_> {
 
     fn list(&self, path: &str) -> Option<Vec<u32>> {
         cpu_list::parse(&self.read(path)?)
+    }
+
+    /// Stops at the first CPU, since the kernel is slow to describe hundreds.
+    pub fn cpu_model(&self) -> Option<String> {
+        let lines = BufReader::new(fs::File::open(self.0.join("proc/cpuinfo")).ok()?).lines();
+        let mut first_cpu = lines.map_while(Result::ok).take_while(|line| !line.is_empty());
+        let line: String = first_cpu.find(|line| line.starts_with("model name"))?;
+        Some(line.split_once(':')?.1.trim().to_owned())
     }
 
     pub fn cores(&self, usable: &[u32]) -> Vec<Core> {
