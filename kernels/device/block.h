@@ -1,0 +1,170 @@
+// What every path builds on: the block's shared memory, waiting, packets and meetings.
+//
+// Each rank has an *arena* of device memory that all its peers map. Every area of it has a part for
+// each block, and block b only ever waits for a peer's block b. Counters never restart and live in
+// the arena, so a launch can be replayed.
+#pragma once
+
+#include "arithmetic.h"
+
+constexpr u32 WARPS = THREADS / WARP;
+constexpr u32 VECTOR = sizeof(Vector);
+// Loads that a thread starts before it uses the first.
+constexpr u32 IN_FLIGHT = 8;
+constexpr u32 CACHED_PROGRAM_WORDS = 24 * THREADS;
+
+struct Cursor {
+    u64 offset;
+    u64 pieces;
+    u32 message;
+};
+
+struct Block {
+    Team team;
+    Counters counters;
+    Work work;
+    // The work's scale factor, in every element.
+    u64 factor;
+    union {
+        struct {
+            u32 progress[MAX_LANES];
+            u32 program[CACHED_PROGRAM_WORDS];
+        };
+        struct {
+            Cursor cursors[MAX_RANKS][2];
+            Message messages[BATCH_WORDS * 8 / sizeof(Message)];
+        };
+    };
+};
+
+PER_BLOCK(Block, block)
+
+INLINE const Team& team() { return block().team; }
+INLINE const Work& work() { return block().work; }
+INLINE void block_sync() { block_all(true); }
+INLINE void warp_sync() { warp_all(true); }
+INLINE bool is_aligned(const void* pointer) { return u64(pointer) % VECTOR == 0; }
+
+INLINE u8* part_of(Area area, u32 rank, u32 index = block_index()) {
+    return team().arenas[rank] + area.offset + index * area.bytes_per_block;
+}
+
+// Stops this kernel and those after it. True for the first thread to do so.
+INLINE bool break_team() { return claim(&((Team*)team().arenas[team().rank])->broken); }
+
+OUTLINED bool still_wanted(const Signature& call, Awaits what, u32 peer) {
+    Status* status = team().status;
+    if (load_relaxed(&status->abort)) {
+        break_team();
+        return false;
+    }
+    Signature& wait = status->waits[u32(what)][peer];
+    store_relaxed(&wait.count, call.count);
+    store_relaxed(&wait.fields, call.fields);
+    store_release(&wait.number, call.number);
+    return true;
+}
+
+// Bounds a spin by the abort flag, and tells the host about long ones.
+struct Spin {
+    u32 polls = 0;
+
+    METHOD bool again(const Signature& call, Awaits what, u32 peer) {
+        relax();
+        return ++polls % PATIENCE != 0 || still_wanted(call, what, peer);
+    }
+};
+
+// Reads up to 16 bytes at any alignment; the rest of the result is zero.
+OUTLINED Vector load_ragged(const u8* from, u32 bytes) {
+    if (bytes == VECTOR && is_aligned(from)) return load_streaming(from);
+    Vector v{};
+    if ((u64(from) | bytes) % 4 == 0) {
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            if (4 * i < bytes) v[i] = ((const u32*)from)[i];
+        }
+    } else {
+        UNROLL for (u32 i = 0; i < VECTOR; i++) {
+            if (i < bytes) v[i / 4] |= u32(from[i]) << i % 4 * 8;
+        }
+    }
+    return v;
+}
+
+OUTLINED void store_ragged(u8* to, u32 bytes, Vector v) {
+    if (bytes == VECTOR && is_aligned(to)) return store_streaming(to, v);
+    if ((u64(to) | bytes) % 4 == 0) {
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            if (4 * i < bytes) ((u32*)to)[i] = v[i];
+        }
+    } else {
+        UNROLL for (u32 i = 0; i < VECTOR; i++) {
+            if (i < bytes) to[i] = v[i / 4] >> i % 4 * 8;
+        }
+    }
+}
+
+// The bytes of the vector at `offset` that lie before `end`.
+template <class Size>
+INLINE u32 bytes_before(Size end, Size offset) {
+    return offset < end ? smaller<Size>(end - offset, VECTOR) : 0;
+}
+
+INLINE Vector fold(Vector a, Vector b) { return combine(work().type, work().op, a, b); }
+
+// What an input becomes before it is reduced.
+INLINE Vector scaled(Vector v) {
+    if (work().scaling == Scaling::None) return v;
+    return combine(work().type, Operator::Prod, v, of_longs(block().factor, block().factor));
+}
+
+OUTLINED Vector divided_and_biased(Vector v, u64 offset, u32 bytes) {
+    const Work& w = work();
+    if (w.divisor) v = of_longs(divide(w.type, long_at(v, 0), w.divisor), divide(w.type, long_at(v, 1), w.divisor));
+    return w.bias ? combine(w.type, Operator::Sum, v, load_ragged(w.bias + offset, bytes)) : v;
+}
+
+// What a reduced value becomes at `offset` of this rank's output.
+INLINE Vector finished(Vector v, u64 offset, u32 bytes) {
+    return work().divisor || work().bias ? divided_and_biased(v, offset, bytes) : v;
+}
+
+// A vector travels as two packets, `apart` bytes apart, in which every word of data has a stamp
+// beside it. The receiver polls the data itself, so neither side needs a fence.
+INLINE void send_packets(u8* to, u32 apart, u32 stamp, Vector v) {
+    store_packet(to, Vector{v[0], stamp, v[1], stamp});
+    store_packet(to + apart, Vector{v[2], stamp, v[3], stamp});
+}
+
+INLINE bool receive_packets(const u8* from, u32 apart, u32 stamp, Awaits what, u32 peer, Vector& v) {
+    for (Spin spin;;) {
+        Vector low = load_packet(from), high = load_packet(from + apart);
+        v = Vector{low[0], low[2], high[0], high[2]};
+        if (low[1] == stamp && low[3] == stamp && high[1] == stamp && high[3] == stamp) return true;
+        if (!spin.again(work().signature, what, peer)) return false;
+    }
+}
+
+// Gives all of this block's packets a stamp that is past. Peers may write only after a meeting.
+INLINE void wipe(Area area, u32 stamp) {
+    u8* packets = part_of(area, team().rank);
+    ROLLED for (u32 at = thread_index() * VECTOR; at < area.bytes_per_block; at += THREADS * VECTOR) {
+        store_packet(packets + at, Vector{0, stamp, 0, stamp});
+    }
+}
+
+// Waits until this block of every rank is here. What they wrote before is visible afterwards.
+INLINE bool meet(u64 meeting, bool ok = true) {
+    const Team& t = team();
+    if (!block_all(ok)) return false;
+    ROLLED for (u32 peer = thread_index(); peer < t.ranks; peer += THREADS) {
+        if (peer != t.rank) store_release((u64*)part_of(t.areas.arrivals, peer) + t.rank, meeting);
+    }
+    ROLLED for (u32 peer = thread_index(); peer < t.ranks; peer += THREADS) {
+        const u64* arrival = (const u64*)part_of(t.areas.arrivals, t.rank) + peer;
+        for (Spin spin; ok && peer != t.rank && load_acquire(arrival) < meeting;) {
+            ok = spin.again(work().signature, Awaits::Data, peer);
+        }
+    }
+    return block_all(ok);
+}

@@ -1,0 +1,177 @@
+// All that differs between CUDA and HIP. No vendor header is needed.
+//
+// A build for the CPU defines the same names itself, and RCX_OWN_PLATFORM.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// What a thread moves with one instruction.
+using Vector = u32 __attribute__((vector_size(16)));
+
+#ifndef RCX_OWN_PLATFORM
+
+#define INLINE static __attribute__((device, always_inline)) inline
+#define METHOD __attribute__((device, always_inline))
+#define OUTLINED static __attribute__((device, noinline))
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("nounroll")
+#define PER_BLOCK(Type, name)                               \
+    static __attribute__((shared)) Type name##_storage;     \
+    INLINE Type& name() { return name##_storage; }
+
+constexpr u32 THREADS = 256;
+// Polls between two looks at the abort flag, which is in host memory and so slow to read.
+constexpr u32 PATIENCE = 4096;
+// Packets are wiped this often, long before their 32-bit stamps repeat.
+constexpr u64 WIPE_PERIOD = 1ull << 30;
+
+template <class T>
+INLINE auto* in_global(T* pointer) {
+    return (__attribute__((address_space(1))) T*)pointer;
+}
+
+// Flags between GPUs, and between a GPU and its host. Each has one writer.
+INLINE u64 load_relaxed(const u64* flag) {
+    return __scoped_atomic_load_n(in_global(flag), __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+INLINE u64 load_acquire(const u64* flag) {
+    return __scoped_atomic_load_n(in_global(flag), __ATOMIC_ACQUIRE, __MEMORY_SCOPE_SYSTEM);
+}
+INLINE void store_relaxed(u64* flag, u64 value) {
+    __scoped_atomic_store_n(in_global(flag), value, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+INLINE void store_release(u64* flag, u64 value) {
+    __scoped_atomic_store_n(in_global(flag), value, __ATOMIC_RELEASE, __MEMORY_SCOPE_SYSTEM);
+}
+
+// Sets a flag in this GPU's own memory. True for the one thread that found it clear.
+INLINE bool claim(u32* flag) {
+    return !__scoped_atomic_exchange_n(in_global(flag), 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
+
+INLINE void relax() {}
+
+#if defined(__NVPTX__)
+
+#define KERNEL extern "C" __attribute__((global, launch_bounds(THREADS, 2)))
+#define IN_PLACE __attribute__((grid_constant))
+constexpr u32 WARP = 32;
+
+INLINE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
+INLINE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
+
+// A barrier of the block's threads, or of the warp's. True if all of them passed true.
+INLINE bool block_all(bool vote) { return __nvvm_bar0_and(vote); }
+INLINE bool warp_all(bool vote) {
+    __nvvm_bar_warp_sync(~0u);
+    return __nvvm_vote_all_sync(~0u, vote);
+}
+
+// Flags between the warps of a block.
+INLINE u32 load_in_block(const u32* flag) {
+    u32 value;
+    asm volatile("ld.acquire.cta.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+}
+INLINE void store_in_block(u32* flag, u32 value) {
+    asm volatile("st.release.cta.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+#define VECTOR_ACCESS(name, load, store)                                                      \
+    INLINE Vector load_##name(const u8* from) {                                               \
+        u32 v[4];                                                                             \
+        asm volatile(load ".v4.u32 {%0, %1, %2, %3}, [%4];"                                   \
+                     : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])     \
+                     : "l"(from)                                                              \
+                     : "memory");                                                             \
+        return Vector{v[0], v[1], v[2], v[3]};                                                  \
+    }                                                                                         \
+    INLINE void store_##name(u8* to, Vector v) {                                              \
+        asm volatile(store ".v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(v[0]),                \
+                     "r"(v[1]), "r"(v[2]), "r"(v[3]), "l"(to)                  \
+                     : "memory");                                                             \
+    }
+// Data that is touched once, and should leave the cache first.
+VECTOR_ACCESS(streaming, "ld.global.cs", "st.global.cs")
+// Data that should stay in L2 until it is read.
+VECTOR_ACCESS(cached, "ld.global.cg", "st.global.cg")
+
+// Each 8-byte half is one relaxed atomic access.
+INLINE Vector load_packet(const u8* from) {
+    u64 low, high;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(low), "=l"(high)
+                 : "l"(from)
+                 : "memory");
+    return Vector{u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+}
+INLINE void store_packet(u8* to, Vector v) {
+    asm volatile("st.relaxed.sys.global.v2.u64 [%2], {%0, %1};" ::"l"(v[0] | u64(v[1]) << 32),
+                 "l"(v[2] | u64(v[3]) << 32), "l"(to)
+                 : "memory");
+}
+
+// Starts to bring the cache line into L2.
+INLINE void prefetch(const u8* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+#elif defined(__AMDGCN__)
+
+#define KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS)))
+#define IN_PLACE
+constexpr u32 WARP = 64;
+
+INLINE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+INLINE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+INLINE bool warp_all(bool vote) {
+    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "workgroup");
+    __builtin_amdgcn_wave_barrier();
+    return __builtin_amdgcn_ballot_w64(!vote) == 0;
+}
+
+INLINE void barrier() {
+    // A release by one wave does not wait for another's stores, so each waits for its own here.
+    __builtin_amdgcn_s_waitcnt(0);
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+INLINE bool block_all(bool vote) {
+    static __attribute__((shared)) bool votes[THREADS / WARP];
+    votes[thread_index() / WARP] = warp_all(vote);
+    barrier();
+    bool all = true;
+    for (bool each : votes) all &= each;
+    barrier();
+    return all;
+}
+
+INLINE u32 load_in_block(const u32* flag) {
+    return __scoped_atomic_load_n(flag, __ATOMIC_ACQUIRE, __MEMORY_SCOPE_WRKGRP);
+}
+INLINE void store_in_block(u32* flag, u32 value) {
+    __scoped_atomic_store_n(flag, value, __ATOMIC_RELEASE, __MEMORY_SCOPE_WRKGRP);
+}
+
+INLINE Vector load_streaming(const u8* from) { return __builtin_nontemporal_load(in_global((const Vector*)from)); }
+INLINE void store_streaming(u8* to, Vector v) { __builtin_nontemporal_store(v, in_global((Vector*)to)); }
+INLINE Vector load_cached(const u8* from) { return *in_global((const Vector*)from); }
+INLINE void store_cached(u8* to, Vector v) { *in_global((Vector*)to) = v; }
+
+INLINE Vector load_packet(const u8* from) {
+    u64 low = load_relaxed((const u64*)from), high = load_relaxed((const u64*)from + 1);
+    return Vector{u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+}
+INLINE void store_packet(u8* to, Vector v) {
+    store_relaxed((u64*)to, v[0] | u64(v[1]) << 32);
+    store_relaxed((u64*)to + 1, v[2] | u64(v[3]) << 32);
+}
+
+INLINE void prefetch(const u8*) {}
+
+#endif
+#endif

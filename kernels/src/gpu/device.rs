@@ -1,0 +1,169 @@
+//! One GPU, and the context through which this process uses it.
+
+use std::ffi::{CStr, c_int};
+
+use super::Result;
+use super::driver::{self, Driver, Handle, Status};
+
+/// A GPU in use. Its methods work on any thread, and leave the thread's own selection alone.
+#[derive(Clone, Copy, Debug)]
+pub struct Gpu {
+    pub(super) driver: &'static Driver,
+    context: usize,
+    ordinal: c_int,
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        self.context == other.context
+    }
+}
+
+impl Gpu {
+    /// The calling thread's GPU. It neither loads nor starts a driver, nor creates a context.
+    pub fn current() -> Option<Self> {
+        let driver = Driver::loaded()?;
+        let context = current_context(driver).ok().filter(|context| !context.is_null())?;
+        // SAFETY: it writes one int.
+        let ordinal = driver.get("find the GPU", |out| unsafe { (driver.context_device)(out) });
+        Some(Self { driver, context: context as usize, ordinal: ordinal.ok()? })
+    }
+
+    /// The GPUs that this process can see. It loads and starts the driver.
+    pub fn count() -> Result<u32> {
+        let driver = Driver::started()?;
+        // SAFETY: it writes one int.
+        let count = driver.get("count the GPUs", |out| unsafe { (driver.device_count)(out) })?;
+        Ok(count as u32)
+    }
+
+    /// The visible GPU with this number, in the context that the CUDA runtime uses too.
+    pub fn open(ordinal: u32) -> Result<Self> {
+        let (driver, ordinal) = (Driver::started()?, ordinal as c_int);
+        let context: Handle = driver.get(&format!("open GPU {ordinal}"), |out| {
+            // SAFETY: it writes one handle, and checks the number.
+            unsafe { (driver.retain_context)(out, ordinal) }
+        })?;
+        Ok(Self { driver, context: context as usize, ordinal })
+    }
+
+    /// Opens a GPU and makes it the calling thread's, as `cudaSetDevice` does.
+    pub fn select(ordinal: u32) -> Result<Self> {
+        let gpu = Self::open(ordinal)?;
+        gpu.make_current().map(|()| gpu)
+    }
+
+    /// Makes this the calling thread's GPU until the result is dropped.
+    pub fn enter(&self) -> Result<Entered> {
+        let previous = current_context(self.driver)?;
+        let switches = previous != self.context();
+        if switches {
+            self.make_current()?;
+        }
+        let previous = switches.then_some(previous);
+        Ok(Entered { driver: self.driver, previous })
+    }
+
+    fn make_current(&self) -> Result<()> {
+        // SAFETY: the driver gave out this context.
+        self.driver.check("select the GPU", unsafe { (self.driver.set_context)(self.context()) })
+    }
+
+    /// Its number among the visible GPUs.
+    pub fn ordinal(&self) -> u32 {
+        self.ordinal as u32
+    }
+
+    /// Its PCI address, such as `0000:3b:00.0`.
+    pub fn bus_id(&self) -> Result<String> {
+        let text: [u8; 32] = self.driver.get("read the GPU's bus id", |out| {
+            // SAFETY: the length is the array's, less a final zero.
+            unsafe { (self.driver.device_bus_id)(<*mut [u8; 32]>::cast(out), 31, self.ordinal) }
+        })?;
+        let text = CStr::from_bytes_until_nul(&text).unwrap_or_default();
+        Ok(text.to_string_lossy().to_lowercase())
+    }
+
+    /// The same in every process, and different for each partition of a card.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        // SAFETY: it writes 16 bytes.
+        self.get("read the GPU's UUID", |out| unsafe {
+            (self.driver.device_uuid)(out, self.ordinal)
+        })
+    }
+
+    /// Lets kernels here use memory that this process allocated on `peer`.
+    pub fn enable_access_to(&self, peer: &Self) -> Result<()> {
+        self.call(&format!("give GPU {} access to GPU {}", self.ordinal, peer.ordinal), || {
+            // SAFETY: the driver gave out that context.
+            match unsafe { (self.driver.enable_peer_access)(peer.context(), 0) } {
+                driver::PEER_ACCESS_ALREADY_ENABLED => driver::SUCCESS,
+                status => status,
+            }
+        })
+    }
+
+    /// Runs `action` although a stream is being captured, which by default forbids allocating,
+    /// freeing and waiting on every thread.
+    pub fn despite_capture<T>(&self, action: impl FnOnce() -> T) -> T {
+        let mut mode = driver::CAPTURE_RELAXED;
+        // SAFETY: it swaps one int with the thread's setting.
+        let mut swap = || unsafe { (self.driver.exchange_capture_mode)(&mut mode) };
+        swap();
+        let result = action();
+        swap();
+        result
+    }
+
+    pub(super) fn context(&self) -> Handle {
+        self.context as Handle
+    }
+
+    pub(super) fn attribute(&self, attribute: c_int) -> Result<u32> {
+        let value = self.driver.get("describe the GPU", |out| {
+            // SAFETY: it writes one int.
+            unsafe { (self.driver.device_attribute)(out, attribute, self.ordinal) }
+        })?;
+        Ok(value as u32)
+    }
+
+    /// Calls the driver in this GPU's context.
+    pub(super) fn call(&self, attempt: &str, call: impl FnOnce() -> Status) -> Result<()> {
+        self.get(attempt, |_| call())
+    }
+
+    pub(super) fn get<T: Default>(
+        &self,
+        attempt: &str,
+        call: impl FnOnce(*mut T) -> Status,
+    ) -> Result<T> {
+        let _entered = self.enter()?;
+        self.driver.get(attempt, call)
+    }
+
+    /// Gives something back. A failure means that the context or the driver is gone, and it too.
+    pub(super) fn release(&self, call: impl FnOnce() -> Status) {
+        let _ = self.despite_capture(|| self.call("release it", call));
+    }
+}
+
+/// Restores the thread's earlier GPU when dropped.
+#[must_use]
+pub struct Entered {
+    driver: &'static Driver,
+    previous: Option<Handle>,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if let Some(previous) = self.previous {
+            // SAFETY: it was this thread's context, or null for none.
+            unsafe { (self.driver.set_context)(previous) };
+        }
+    }
+}
+
+fn current_context(driver: &Driver) -> Result<Handle> {
+    // SAFETY: it writes one handle.
+    driver.get("find the thread's GPU", |out| unsafe { (driver.current_context)(out) })
+}

@@ -1,0 +1,166 @@
+//! The vendor's driver as one table of functions, so that one binary starts on every machine.
+//!
+//! HIP's functions have the same shapes. A back end for it fills the same table from other names.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+
+use libloading::os::unix::{Library, RTLD_NOW};
+
+use super::IpcHandle;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("cannot load the GPU driver: {0}; install NVIDIA's driver, or use host memory")]
+    NoDriver(String),
+    /// `attempt` completes "cannot …".
+    #[error("cannot {attempt}: {cause} (CUDA error {code})")]
+    Refused { attempt: String, cause: String, code: i32 },
+}
+
+/// A context, stream, event, module or function.
+pub(super) type Handle = *mut c_void;
+pub(super) type Status = c_int;
+
+const LIBRARY: &str = "libcuda.so.1";
+
+// The numbers that the table's functions take, as cuda.h has them.
+pub(super) const SUCCESS: Status = 0;
+pub(super) const NOT_READY: Status = 600;
+pub(super) const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
+pub(super) const WARP_SIZE: c_int = 10;
+pub(super) const MULTIPROCESSOR_COUNT: c_int = 16;
+pub(super) const MAX_THREADS_PER_BLOCK: c_int = 0;
+pub(super) const POINTER_MEMORY_TYPE: c_int = 2;
+pub(super) const HOST_MEMORY: c_uint = 1;
+pub(super) const DEVICE_MEMORY: c_uint = 2;
+pub(super) const POINTER_IS_MANAGED: c_int = 8;
+pub(super) const ATTACH_GLOBAL: c_uint = 1;
+pub(super) const PORTABLE_AND_MAPPED: c_uint = 1 | 2;
+pub(super) const LAZY_PEER_ACCESS: c_uint = 1;
+pub(super) const NON_BLOCKING: c_uint = 1;
+pub(super) const DISABLE_TIMING: c_uint = 2;
+pub(super) const EXTERNAL: c_uint = 1;
+pub(super) const CAPTURE_ACTIVE: c_int = 1;
+pub(super) const CAPTURE_RELAXED: c_int = 2;
+pub(super) const LAUNCH_BUFFER: usize = 1;
+pub(super) const LAUNCH_BUFFER_SIZE: usize = 2;
+pub(super) const LAUNCH_END: usize = 0;
+
+macro_rules! functions {
+    ($($field:ident = $cuda:literal($($argument:ty),*);)*) => {
+        #[derive(Debug)]
+        pub(super) struct Driver {
+            $(pub $field: unsafe extern "C" fn($($argument),*) -> Status,)*
+            _library: Library,
+        }
+
+        impl Driver {
+            fn cuda(library: Library) -> std::result::Result<Self, libloading::Error> {
+                // SAFETY: each type below is that of the named function in cuda.h.
+                unsafe { Ok(Self { $($field: *library.get($cuda.as_bytes())?,)* _library: library }) }
+            }
+        }
+    };
+}
+
+functions! {
+    init = "cuInit"(c_uint);
+    error_text = "cuGetErrorString"(Status, *mut *const c_char);
+
+    device_count = "cuDeviceGetCount"(*mut c_int);
+    device_attribute = "cuDeviceGetAttribute"(*mut c_int, c_int, c_int);
+    device_bus_id = "cuDeviceGetPCIBusId"(*mut c_char, c_int, c_int);
+    device_uuid = "cuDeviceGetUuid_v2"(*mut [u8; 16], c_int);
+
+    retain_context = "cuDevicePrimaryCtxRetain"(*mut Handle, c_int);
+    current_context = "cuCtxGetCurrent"(*mut Handle);
+    set_context = "cuCtxSetCurrent"(Handle);
+    context_id = "cuCtxGetId"(Handle, *mut u64);
+    context_device = "cuCtxGetDevice"(*mut c_int);
+    enable_peer_access = "cuCtxEnablePeerAccess"(Handle, c_uint);
+
+    allocate = "cuMemAlloc_v2"(*mut *mut u8, usize);
+    allocate_managed = "cuMemAllocManaged"(*mut *mut u8, usize, c_uint);
+    allocate_pinned = "cuMemHostAlloc"(*mut *mut u8, usize, c_uint);
+    free = "cuMemFree_v2"(*mut u8);
+    free_pinned = "cuMemFreeHost"(*mut u8);
+    copy = "cuMemcpyAsync"(*mut u8, *const u8, usize, Handle);
+    fill = "cuMemsetD8Async"(*mut u8, u8, usize, Handle);
+    pointer_attributes = "cuPointerGetAttributes"(c_uint, *const c_int, *const *mut c_void, *const u8);
+    export = "cuIpcGetMemHandle"(*mut IpcHandle, *mut u8);
+    import = "cuIpcOpenMemHandle_v2"(*mut *mut u8, IpcHandle, c_uint);
+    close_import = "cuIpcCloseMemHandle"(*mut u8);
+
+    create_stream = "cuStreamCreate"(*mut Handle, c_uint);
+    destroy_stream = "cuStreamDestroy_v2"(Handle);
+    synchronize_stream = "cuStreamSynchronize"(Handle);
+    wait_for_event = "cuStreamWaitEvent"(Handle, Handle, c_uint);
+    capture_info = "cuStreamGetCaptureInfo_v2"(Handle, *mut c_int, *mut u64, Handle, Handle, Handle);
+    exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(*mut c_int);
+
+    create_event = "cuEventCreate"(*mut Handle, c_uint);
+    destroy_event = "cuEventDestroy_v2"(Handle);
+    record_event = "cuEventRecordWithFlags"(Handle, Handle, c_uint);
+    query_event = "cuEventQuery"(Handle);
+
+    load_module = "cuModuleLoadData"(*mut Handle, *const u8);
+    module_function = "cuModuleGetFunction"(*mut Handle, Handle, *const c_char);
+    function_attribute = "cuFuncGetAttribute"(*mut c_int, c_int, Handle);
+    occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor"(*mut c_int, Handle, c_int, usize);
+    launch = "cuLaunchKernel"(
+        Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, Handle, *const usize
+    );
+}
+
+static DRIVER: OnceLock<Driver> = OnceLock::new();
+
+impl Driver {
+    /// The driver, if the program has loaded it. It may not be initialised.
+    pub fn loaded() -> Option<&'static Self> {
+        Self::open(libc::RTLD_NOLOAD).ok()
+    }
+
+    /// Loads and initialises the driver.
+    pub fn started() -> Result<&'static Self> {
+        let driver = Self::open(0)?;
+        // SAFETY: it takes no pointers, and may be called again.
+        driver.check("start the GPU driver", unsafe { (driver.init)(0) })?;
+        Ok(driver)
+    }
+
+    fn open(flags: c_int) -> Result<&'static Self> {
+        if let Some(driver) = DRIVER.get() {
+            return Ok(driver);
+        }
+        // SAFETY: the driver's initialisers are sound to run in any program.
+        let library = unsafe { Library::open(Some(LIBRARY), RTLD_NOW | flags) };
+        let library = library.map_err(|error| Error::NoDriver(error.to_string()))?;
+        let driver = Self::cuda(library)
+            .map_err(|error| Error::NoDriver(format!("it is older than CUDA 12.0 ({error})")))?;
+        Ok(DRIVER.get_or_init(|| driver))
+    }
+
+    /// `attempt` completes "cannot …".
+    pub fn check(&self, attempt: &str, code: Status) -> Result<()> {
+        if code == SUCCESS {
+            return Ok(());
+        }
+        let mut text = ptr::null();
+        // SAFETY: the driver leaves null there, or a string that it never frees.
+        let text = unsafe {
+            (self.error_text)(code, &mut text);
+            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+        };
+        Err(Error::Refused { attempt: attempt.into(), cause: text.to_string_lossy().into(), code })
+    }
+
+    /// Calls a function that returns its result through a pointer.
+    pub fn get<T: Default>(&self, attempt: &str, call: impl FnOnce(*mut T) -> Status) -> Result<T> {
+        let mut value = T::default();
+        self.check(attempt, call(&mut value)).map(|()| value)
+    }
+}

@@ -1,0 +1,87 @@
+//! Loads and launches the kernel that `device/kernels.cc` defines.
+
+use std::collections::BTreeMap;
+use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
+
+use super::driver::{self, Handle};
+use super::layout::Batch;
+use super::{Gpu, Result, StreamRef};
+
+const PTX: &str = concat!(include_str!("../../device/kernels.ptx"), "\0");
+
+/// The kernel, ready to run on one GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    function: usize,
+    pub threads_per_block: u32,
+    pub warps_per_block: u32,
+    /// How many blocks the GPU can run at once.
+    pub resident_blocks: u32,
+}
+
+impl Kernel {
+    /// Loads it once for each context and never unloads it, since both wait for running kernels.
+    pub fn load(gpu: &Gpu) -> Result<Self> {
+        static LOADED: Mutex<BTreeMap<u64, Kernel>> = Mutex::new(BTreeMap::new());
+        // SAFETY: it writes one number.
+        let id =
+            gpu.get("use the GPU", |out| unsafe { (gpu.driver.context_id)(gpu.context(), out) })?;
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(kernel) = loaded.get(&id) {
+            return Ok(*kernel);
+        }
+        let kernel = Self::load_anew(gpu)?;
+        loaded.insert(id, kernel);
+        Ok(kernel)
+    }
+
+    fn load_anew(gpu: &Gpu) -> Result<Self> {
+        const ATTEMPT: &str = "load rcx's kernel, which needs compute capability 7.0 or later";
+        let driver = gpu.driver;
+        // SAFETY: both strings end in zero, and each call writes one handle or int.
+        let (function, threads, per_multiprocessor) = unsafe {
+            let module: Handle = gpu.get(ATTEMPT, |out| (driver.load_module)(out, PTX.as_ptr()))?;
+            let function: Handle = gpu
+                .get(ATTEMPT, |out| (driver.module_function)(out, module, c"rcx_batch".as_ptr()))?;
+            let threads = gpu.get(ATTEMPT, |out| {
+                (driver.function_attribute)(out, driver::MAX_THREADS_PER_BLOCK, function)
+            })?;
+            (
+                function,
+                threads,
+                gpu.get(ATTEMPT, |out| (driver.occupancy)(out, function, threads, 0))?,
+            )
+        };
+        Ok(Self {
+            function: function as usize,
+            threads_per_block: threads as u32,
+            warps_per_block: threads as u32 / gpu.attribute(driver::WARP_SIZE)?,
+            resident_blocks: per_multiprocessor as u32
+                * gpu.attribute(driver::MULTIPROCESSOR_COUNT)?,
+        })
+    }
+
+    /// # Safety
+    /// The stream is on the kernel's GPU. The batch follows the rules in [`super::layout`], and all
+    /// that it points to stays valid until it has run.
+    pub unsafe fn launch(&self, batch: &Batch, stream: StreamRef) -> Result<()> {
+        // Passing only the part in use keeps a lone call's launch cheap.
+        let bytes = batch.bytes_in_use();
+        let arguments = [
+            driver::LAUNCH_BUFFER,
+            &raw const *batch as usize,
+            driver::LAUNCH_BUFFER_SIZE,
+            &raw const bytes as usize,
+            driver::LAUNCH_END,
+        ];
+        let (function, launch) = (self.function as Handle, stream.gpu.driver.launch);
+        let (blocks, threads, extra) = (batch.blocks(), self.threads_per_block, arguments.as_ptr());
+        stream.gpu.call("launch rcx's kernel on the stream", || {
+            // SAFETY: the driver copies the arguments, and the caller vouches for the rest.
+            unsafe {
+                launch(function, blocks, 1, 1, threads, 1, 1, 0, stream.handle, null_mut(), extra)
+            }
+        })
+    }
+}

@@ -1,0 +1,322 @@
+//! What the host and the kernel share. `device/layout.h` is its twin.
+//!
+//! Addresses are those of the launching rank's GPU. The launches of one [`Team`] must not overlap.
+
+use std::mem::{MaybeUninit, offset_of};
+use std::sync::atomic::AtomicU64;
+
+use crate::{DataType, Operator};
+
+pub const MAX_RANKS: usize = 64;
+pub const MAX_LANES: u32 = 1024;
+/// An absent place, FIFO, lane or peer.
+pub const NONE: u32 = !0;
+/// The bytes that a thread moves at once.
+pub const VECTOR: u32 = 16;
+pub const COUNTERS_BYTES: u32 = 40;
+/// One rank's signature, in another's mailbox.
+pub const SIGNATURE_PACKETS_BYTES: u32 = 4 * VECTOR;
+pub const PAIR_FLAGS_BYTES: u32 = 80;
+/// The pieces that a FIFO for sends and receives holds.
+pub const PAIR_DEPTH: u32 = 2;
+/// A place is `buffer << PLACE_BITS | chunk`, with buffers numbered input, output, scratch.
+pub const PLACE_BITS: u32 = 30;
+
+const BATCH_WORDS: usize = 508;
+
+/// Words that ranks must agree on. The first is the call's number, and never zero.
+pub type Signature = [u64; 3];
+
+/// A range of every rank's arena, with a part for each block.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Area {
+    pub offset: u32,
+    pub bytes_per_block: u32,
+}
+
+/// Those before `outbox` start as zeros.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Areas {
+    pub counters: Area,
+    /// Each rank's count of meetings.
+    pub arrivals: Area,
+    /// Two mailboxes that take turns, in place of a part for each block.
+    pub signatures: Area,
+    /// Where peers put the packets of small calls.
+    pub inbox: Area,
+    pub plan_flags: Area,
+    /// The FIFOs of plans with the low-latency wire format.
+    pub plan_packets: Area,
+    pub pair_flags: Area,
+    /// Where peers read bulk data of the direct paths.
+    pub outbox: Area,
+    /// The FIFOs of plans with the bulk wire format.
+    pub plan_slots: Area,
+    pub scratch: Area,
+    pub pair_slots: Area,
+}
+
+/// A communicator as one rank's kernel sees it. It lies at the start of that rank's arena.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Team {
+    pub arenas: [u64; MAX_RANKS],
+    pub status: u64,
+    pub rank: u32,
+    pub ranks: u32,
+    /// Set by a kernel that gave up, so that those after it return at once.
+    pub broken: u32,
+    pub pair_blocks: u32,
+    /// Channels for sends and receives in each block: a power of two, at most its warps.
+    pub pair_crews: u32,
+    pub pair_slot_bytes: u32,
+    pub areas: Areas,
+}
+
+/// Pinned memory through which the host and running kernels talk.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Status {
+    /// Not zero to make every wait give up.
+    pub abort: AtomicU64,
+    /// The number of the last collective that block 0 finished.
+    pub finished: AtomicU64,
+    pub mismatch: Mismatch,
+    /// The call that waits for each rank: to enter a collective, for its data, to send and to
+    /// receive. A wait rewrites its entry every few milliseconds, the number last.
+    pub waits: [[[AtomicU64; 3]; MAX_RANKS]; 4],
+}
+
+#[derive(Debug)]
+#[repr(C)]
+pub struct Mismatch {
+    /// Set last, once.
+    pub ready: AtomicU64,
+    /// The sender of a message, or [`NONE`] where every rank's signature is filled in.
+    pub peer: AtomicU64,
+    pub of_rank: [[AtomicU64; 3]; MAX_RANKS],
+}
+
+/// One end of a FIFO of a plan. Its index is that of its flag too.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Fifo {
+    pub peer: u32,
+    /// The index of the other end, at the peer.
+    pub far_index: u32,
+    /// Where its slots start among a crew's, at the receiver.
+    pub first_chunk: u32,
+    /// The chunks in a slot.
+    pub width: u32,
+    pub messages_per_pass: u32,
+}
+
+/// The value is the message from FIFO `from`, or else `source`. It is combined with `operand`,
+/// stored in `target` and sent into FIFO `to`, each unless [`NONE`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Step {
+    pub chunks: u32,
+    pub source: u32,
+    pub operand: u32,
+    pub target: u32,
+    pub from: u32,
+    /// Which of the FIFO's messages in a pass it is.
+    pub from_ordinal: u32,
+    pub to: u32,
+    pub to_ordinal: u32,
+    /// It starts once this lane has finished `after_steps` steps.
+    pub after_lane: u32,
+    pub after_steps: u32,
+}
+
+/// One rank's plan. The index of each lane's first step and the end, the FIFOs and the steps follow.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Program {
+    /// The size of all that, in `u32`s.
+    pub words: u32,
+    pub lanes: u32,
+    pub fifos: u32,
+    /// The slots in each FIFO.
+    pub depth: u32,
+    /// The most messages per pass in any rank's FIFO.
+    pub most_messages: u32,
+    pub chunks_per_block: u32,
+    /// Zero where the rank has no such buffer.
+    pub input_chunks: u32,
+    pub output_chunks: u32,
+    /// Where a staged pass keeps the buffers, in chunks of scratch.
+    pub staged_input: u32,
+    pub staged_output: u32,
+    /// Whether the plan may read its output, or leave some of it alone.
+    pub preloads_output: u32,
+    /// What each crew has of the areas, alike on all ranks.
+    pub scratch_chunks: u32,
+    pub slot_chunks: u32,
+    pub flags: u32,
+    /// 1 for the low-latency wire format, else 0.
+    pub packets: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Path {
+    /// One shot, with a vector of each block of data for each thread.
+    Packets,
+    OneShot,
+    TwoShot,
+    Plan,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Scaling {
+    None,
+    /// `factor` holds the element.
+    Immediate,
+    /// `factor` is its address.
+    Indirect,
+}
+
+/// What a rank gives on a direct path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Sends {
+    Nothing,
+    /// One block for everybody.
+    Same,
+    /// A block, or in two shots a share, for each rank.
+    Each,
+}
+
+/// What a rank's output is made of on a direct path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Takes {
+    Nothing,
+    /// The reduction of a block from each rank.
+    Fold,
+    /// A block, or in two shots a share, from each rank.
+    Each,
+    Root,
+}
+
+/// One collective.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Work {
+    pub input: u64,
+    pub output: u64,
+    pub bias: u64,
+    pub factor: u64,
+    /// In one block of data.
+    pub bytes: u64,
+    pub signature: Signature,
+    pub program: u64,
+    pub chunk_bytes: u64,
+    /// Passes that end within this much of a chunk run on the caller's buffers.
+    pub unstaged_bytes: u64,
+    /// Alike on all ranks. Each of these blocks must have something to do.
+    pub blocks: u32,
+    /// What an integer result is divided by, or 0.
+    pub divisor: u32,
+    /// All ones where there is none.
+    pub root: u16,
+    /// A power of two, at most the warps of a block.
+    pub crews: u16,
+    /// The logarithm of the bytes in an outbox's slot, or in a crew's slice of a chunk.
+    pub slice_shift: u8,
+    pub path: Path,
+    pub sends: Sends,
+    pub takes: Takes,
+    pub data_type: DataType,
+    pub operator: Operator,
+    pub scaling: Scaling,
+    /// Whether whoever sends has a block for each rank.
+    pub slot_each: bool,
+    pub unused: [u8; 4],
+}
+
+/// A send or a receive. A send to the rank itself comes right after its receive.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Message {
+    pub data: u64,
+    pub bytes: u64,
+    pub signature: Signature,
+    pub peer: u32,
+    pub is_send: u32,
+}
+
+/// The argument of one launch: collectives that run in order, and beside them messages.
+#[repr(C)]
+pub struct Batch {
+    team: u64,
+    counters: u64,
+    works: u16,
+    messages: u16,
+    work_blocks: u32,
+    items: [MaybeUninit<u64>; BATCH_WORDS],
+    pair_blocks: u32,
+}
+
+impl Batch {
+    /// Takes the addresses of the [`Team`] and of its area of counters.
+    pub fn new(team: u64, counters: u64) -> Self {
+        let items = [const { MaybeUninit::uninit() }; BATCH_WORDS];
+        Self { team, counters, works: 0, messages: 0, work_blocks: 0, items, pair_blocks: 0 }
+    }
+
+    /// False if there is no room, or if it already has messages.
+    pub fn push_work(&mut self, work: Work) -> bool {
+        let fits = self.messages == 0 && self.append(&[work]);
+        if fits {
+            self.works += 1;
+            self.work_blocks = self.work_blocks.max(work.blocks);
+        }
+        fits
+    }
+
+    /// Adds all of them, which need this many blocks, or none if there is no room.
+    pub fn push_messages(&mut self, messages: &[Message], blocks: u32) -> bool {
+        let fits = self.append(messages);
+        if fits {
+            self.messages += messages.len() as u16;
+            self.pair_blocks = self.pair_blocks.max(blocks);
+        }
+        fits
+    }
+
+    pub fn blocks(&self) -> u32 {
+        self.work_blocks + self.pair_blocks
+    }
+
+    pub(super) fn bytes_in_use(&self) -> usize {
+        offset_of!(Self, items) + 8 * self.words_in_use()
+    }
+
+    fn words_in_use(&self) -> usize {
+        let (works, messages) = (usize::from(self.works), usize::from(self.messages));
+        (works * size_of::<Work>() + messages * size_of::<Message>()) / 8
+    }
+
+    fn append<T: Copy>(&mut self, items: &[T]) -> bool {
+        let start = self.words_in_use();
+        let Some(room) = self.items.get_mut(start..start + size_of_val(items) / 8) else {
+            return false;
+        };
+        // SAFETY: `room` has the size of the items, and both kinds are aligned as words are.
+        unsafe { room.as_mut_ptr().cast::<T>().copy_from(items.as_ptr(), items.len()) };
+        true
+    }
+}
+
+const _: () = {
+    assert!(size_of::<Team>() == 632 && size_of::<Status>() == 7712);
+    assert!(size_of::<Program>() == 60 && size_of::<Fifo>() == 20 && size_of::<Step>() == 40);
+    assert!(size_of::<Work>() == 112 && size_of::<Message>() == 48);
+    assert!(offset_of!(Batch, pair_blocks) == 4088);
+};

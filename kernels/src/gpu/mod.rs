@@ -1,0 +1,23 @@
+//! GPUs: the driver, which is loaded at run time, and the kernel that runs on them.
+//!
+//! ```no_run
+//! # fn main() -> rcx_kernels::gpu::Result<()> {
+//! let gpu = rcx_kernels::gpu::Gpu::select(0)?;
+//! let (buffer, stream) = (gpu.allocate(4)?, gpu.stream()?);
+//! buffer.upload(0, &[1, 2, 3, 4], &stream)?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod device;
+mod driver;
+mod kernel;
+pub mod layout;
+mod memory;
+mod stream;
+
+pub use device::{Entered, Gpu};
+pub use driver::{Error, Result};
+pub use kernel::Kernel;
+pub use memory::{Buffer, Imported, IpcHandle, MemoryKind};
+pub use stream::{Event, Stream, StreamRef};

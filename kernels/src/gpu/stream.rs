@@ -1,0 +1,149 @@
+//! Streams, and the events that order them.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use super::driver::{self, Handle};
+use super::{Gpu, Result};
+
+/// A stream that never waits for the default stream.
+#[derive(Debug)]
+pub struct Stream {
+    gpu: Gpu,
+    handle: usize,
+}
+
+/// Somebody's stream.
+#[derive(Clone, Copy, Debug)]
+pub struct StreamRef<'a> {
+    pub(super) gpu: Gpu,
+    pub(super) handle: Handle,
+    owner: PhantomData<&'a Stream>,
+}
+
+/// A point in a stream.
+#[derive(Debug)]
+pub struct Event {
+    gpu: Gpu,
+    handle: usize,
+}
+
+impl Gpu {
+    pub fn stream(&self) -> Result<Stream> {
+        let handle: Handle = self.get("create a stream", |out| {
+            // SAFETY: it writes one handle.
+            unsafe { (self.driver.create_stream)(out, driver::NON_BLOCKING) }
+        })?;
+        Ok(Stream { gpu: *self, handle: handle as usize })
+    }
+
+    pub fn event(&self) -> Result<Event> {
+        let handle: Handle = self.get("create an event", |out| {
+            // SAFETY: it writes one handle.
+            unsafe { (self.driver.create_event)(out, driver::DISABLE_TIMING) }
+        })?;
+        Ok(Event { gpu: *self, handle: handle as usize })
+    }
+}
+
+impl Stream {
+    /// The `cudaStream_t`.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.handle as Handle
+    }
+
+    pub fn as_ref(&self) -> StreamRef<'_> {
+        StreamRef { gpu: self.gpu, handle: self.as_raw(), owner: PhantomData }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.gpu.call("wait for a stream", || {
+            // SAFETY: the stream is alive.
+            unsafe { (self.gpu.driver.synchronize_stream)(self.as_raw()) }
+        })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the stream.
+        self.gpu.release(|| unsafe { (self.gpu.driver.destroy_stream)(self.as_raw()) });
+    }
+}
+
+impl StreamRef<'_> {
+    /// # Safety
+    /// `handle` is null for the default stream, or a stream that outlives the result.
+    pub unsafe fn from_raw(gpu: Gpu, handle: *mut c_void) -> Self {
+        Self { gpu, handle, owner: PhantomData }
+    }
+
+    /// The id of the graph capture that the stream is part of.
+    pub fn capture(&self) -> Result<Option<u64>> {
+        let mut id = 0;
+        let state = self.gpu.get("use the stream", |out| {
+            let info = self.gpu.driver.capture_info;
+            // SAFETY: the stream is alive, and the results that are not wanted may be null.
+            unsafe { info(self.handle, out, &mut id, null_mut(), null_mut(), null_mut()) }
+        })?;
+        Ok((state == driver::CAPTURE_ACTIVE).then_some(id))
+    }
+
+    /// Enqueues a copy between any kinds of memory.
+    ///
+    /// # Safety
+    /// Both pointers are valid for `bytes` until the copy has run.
+    pub unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        let copy = || unsafe { (self.gpu.driver.copy)(to, from, bytes, self.handle) };
+        if bytes == 0 { Ok(()) } else { self.gpu.call("copy GPU memory", copy) }
+    }
+
+    /// Moves the event to the stream's end. During a capture, `at_replay` does so at each replay.
+    pub fn record(&self, event: &Event, at_replay: bool) -> Result<()> {
+        self.gpu.call("record an event", || {
+            // SAFETY: the stream and the event are alive.
+            unsafe { (self.gpu.driver.record_event)(event.raw(), self.handle, flags(at_replay)) }
+        })
+    }
+
+    /// Holds later work back until the event. During a capture, `at_replay` means wherever the
+    /// event is at each replay.
+    pub fn wait_for(&self, event: &Event, at_replay: bool) -> Result<()> {
+        self.gpu.call("order two streams", || {
+            // SAFETY: the stream and the event are alive.
+            unsafe { (self.gpu.driver.wait_for_event)(self.handle, event.raw(), flags(at_replay)) }
+        })
+    }
+}
+
+fn flags(at_replay: bool) -> u32 {
+    if at_replay { driver::EXTERNAL } else { 0 }
+}
+
+impl Event {
+    /// Whether all work before it has finished. True if it was never recorded.
+    pub fn is_reached(&self) -> Result<bool> {
+        let query = |reached: *mut bool| {
+            // SAFETY: the event is alive, and `reached` points to the result.
+            unsafe {
+                let status = (self.gpu.driver.query_event)(self.raw());
+                *reached = status == driver::SUCCESS;
+                if status == driver::NOT_READY { driver::SUCCESS } else { status }
+            }
+        };
+        self.gpu.despite_capture(|| self.gpu.get("wait for the GPU", query))
+    }
+
+    fn raw(&self) -> Handle {
+        self.handle as Handle
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the event.
+        self.gpu.release(|| unsafe { (self.gpu.driver.destroy_event)(self.raw()) });
+    }
+}

@@ -1,0 +1,285 @@
+// A stand-in for libcuda.so.1, for tests on machines without a GPU.
+//
+// Device memory is shared memory and a stream is a thread. It keeps the real driver's rules that
+// can hang or break a library: freeing waits for every stream, a process cannot open its own
+// handle, and work needs a context. With STAND_IN_NO_PEER_ACCESS set, its GPUs cannot map each
+// other's memory.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "kernel.h"
+
+namespace {
+
+enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_DEVICE = 101, INVALID_CONTEXT = 201,
+              PEER_ACCESS_UNSUPPORTED = 217, NOT_READY = 600, CAPTURE_ISOLATION = 905 };
+enum Kind { PINNED = 1, DEVICE, MANAGED };
+
+constexpr int GPUS = 8;
+
+using Task = std::function<void()>;
+struct Stream;
+// Each node enqueues its task when the graph is launched.
+using Graph = std::vector<std::function<void(Stream&)>>;
+
+struct Stream {
+    std::deque<Task> tasks;
+    std::shared_ptr<Graph> capture;
+    bool has_thread = false, destroyed = false;
+};
+
+struct Event {
+    std::shared_ptr<bool> reached = std::make_shared<bool>(true);
+    std::shared_ptr<Graph> capture;
+};
+
+struct Context {
+    Stream default_stream;
+};
+
+struct Allocation {
+    size_t bytes;
+    Kind kind;
+    int file, gpu;
+};
+
+struct IpcHandle {
+    int process, file, gpu, unused[11];
+    size_t bytes;
+};
+
+// Never destroyed, since streams may still run when the process exits.
+struct State {
+    std::mutex mutex;
+    std::condition_variable changed;
+    Context contexts[GPUS];
+    std::map<char*, Allocation> allocations;
+    int unfinished_tasks[GPUS] = {};
+}& state = *new State;
+
+using Lock = std::unique_lock<std::mutex>;
+std::atomic<bool> initialized;
+thread_local Context* current;
+
+int gpu() { return current - state.contexts; }
+Stream& resolve(Stream* stream) { return size_t(stream) <= 2 ? current->default_stream : *stream; }
+
+void serve(Stream* stream, int gpu) {
+    for (Lock lock(state.mutex);;) {
+        state.changed.wait(lock, [&] { return !stream->tasks.empty() || stream->destroyed; });
+        if (stream->tasks.empty()) return delete stream;
+        Task& task = stream->tasks.front();
+        lock.unlock();
+        task();
+        lock.lock();
+        stream->tasks.pop_front();
+        state.unfinished_tasks[gpu]--;
+        state.changed.notify_all();
+    }
+}
+
+// These three need the lock.
+void push(Stream& stream, Task task) {
+    stream.tasks.push_back(std::move(task));
+    state.unfinished_tasks[gpu()]++;
+    if (!stream.has_thread) std::thread(serve, &stream, gpu()).detach();
+    stream.has_thread = true;
+    state.changed.notify_all();
+}
+
+void push_record(Stream& stream, Event* event) {
+    event->reached = std::make_shared<bool>(stream.tasks.empty());
+    if (*event->reached) return;
+    push(stream, [reached = event->reached] { Lock lock(state.mutex); *reached = true; });
+}
+
+void push_wait(Stream& stream, Event* event) {
+    if (*event->reached) return;
+    push(stream, [reached = event->reached] {
+        Lock lock(state.mutex);
+        state.changed.wait(lock, [&] { return *reached; });
+    });
+}
+
+Status submit(Stream* handle, std::function<void(Stream&)> node) {
+    if (!current) return INVALID_CONTEXT;
+    Lock lock(state.mutex);
+    Stream& stream = resolve(handle);
+    stream.capture ? stream.capture->push_back(node) : node(stream);
+    return SUCCESS;
+}
+
+Status enqueue(Stream* handle, Task task) {
+    return submit(handle, [=](Stream& stream) { push(stream, task); });
+}
+
+Status map(char** out, Allocation allocation) {
+    void* start = mmap(nullptr, allocation.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, allocation.file, 0);
+    if (start == MAP_FAILED) return close(allocation.file), OUT_OF_MEMORY;
+    Lock lock(state.mutex);
+    state.allocations[*out = static_cast<char*>(start)] = allocation;
+    return SUCCESS;
+}
+
+Status allocate(char** out, size_t bytes, Kind kind) {
+    if (!current) return INVALID_CONTEXT;
+    if (bytes > 1ull << 36) return OUT_OF_MEMORY;
+    int file = memfd_create("stand-in", MFD_CLOEXEC);
+    if (ftruncate(file, bytes)) return OUT_OF_MEMORY;
+    return map(out, {bytes, kind, file, gpu()});
+}
+
+Status release(char* start) {
+    if (!current) return INVALID_CONTEXT;
+    Lock lock(state.mutex);
+    state.changed.wait(lock, [] { return state.unfinished_tasks[gpu()] == 0; });
+    auto node = state.allocations.extract(start);
+    if (!node) return INVALID_VALUE;
+    munmap(start, node.mapped().bytes);
+    close(node.mapped().file);
+    return SUCCESS;
+}
+
+bool reaches(int other) { return other == gpu() || !getenv("STAND_IN_NO_PEER_ACCESS"); }
+
+template <class T, class Value>
+Status answer(T* out, Value value) {
+    if (!initialized) return NOT_INITIALIZED;
+    *out = value;
+    return SUCCESS;
+}
+
+}  // namespace
+
+#define API extern "C" int
+
+API cuInit(unsigned) { return initialized = true, SUCCESS; }
+API cuGetErrorString(int status, const char** text) {
+    *text = status == PEER_ACCESS_UNSUPPORTED ? "peer access is not supported" : "the stand-in driver refused";
+    return SUCCESS;
+}
+
+API cuDeviceGetCount(int* out) { return answer(out, GPUS); }
+API cuDeviceGetAttribute(int* out, int attribute, int) { return answer(out, attribute == 10 ? WARP_SIZE : 12); }
+API cuDeviceGetPCIBusId(char* out, int length, int gpu) { return snprintf(out, length, "0000:F%d:00.0", gpu), SUCCESS; }
+API cuDeviceGetUuid_v2(char* out, int gpu) { return memset(out, gpu + 1, 16), SUCCESS; }
+
+API cuDevicePrimaryCtxRetain(Context** out, unsigned gpu) { return gpu < GPUS ? answer(out, &state.contexts[gpu]) : INVALID_DEVICE; }
+API cuCtxGetCurrent(Context** out) { return answer(out, current); }
+API cuCtxSetCurrent(Context* context) { return answer(&current, context); }
+API cuCtxGetId(Context* context, size_t* out) { return answer(out, context - state.contexts); }
+API cuCtxGetDevice(int* out) { return current ? answer(out, gpu()) : INVALID_CONTEXT; }
+API cuCtxEnablePeerAccess(Context* peer, unsigned) { return reaches(peer - state.contexts) ? SUCCESS : PEER_ACCESS_UNSUPPORTED; }
+
+API cuMemAlloc_v2(char** out, size_t bytes) { return allocate(out, bytes, DEVICE); }
+API cuMemAllocManaged(char** out, size_t bytes, unsigned) { return allocate(out, bytes, MANAGED); }
+API cuMemHostAlloc(char** out, size_t bytes, unsigned) { return allocate(out, bytes, PINNED); }
+API cuMemFree_v2(char* start) { return release(start); }
+API cuMemFreeHost(char* start) { return release(start); }
+API cuIpcCloseMemHandle(char* start) { return release(start); }
+API cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memcpy(to, from, bytes); }); }
+API cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memset(to, value, bytes); }); }
+
+API cuPointerGetAttributes(unsigned count, const int* attributes, unsigned** answers, char* address) {
+    Lock lock(state.mutex);
+    auto found = state.allocations.upper_bound(address);
+    bool known = found != state.allocations.begin() && (--found, address < found->first + found->second.bytes);
+    int kind = known ? found->second.kind : 0;
+    for (unsigned i = 0; i < count; i++) *answers[i] = attributes[i] == 8 ? kind == MANAGED : std::min<int>(kind, DEVICE);
+    return SUCCESS;
+}
+
+API cuIpcGetMemHandle(IpcHandle* out, char* start) {
+    Lock lock(state.mutex);
+    const Allocation& allocation = state.allocations.at(start);
+    return answer(out, IpcHandle{getpid(), allocation.file, allocation.gpu, {}, allocation.bytes});
+}
+
+API cuIpcOpenMemHandle_v2(char** out, IpcHandle handle, unsigned) {
+    if (!current || handle.process == getpid()) return INVALID_CONTEXT;
+    if (!reaches(handle.gpu)) return PEER_ACCESS_UNSUPPORTED;
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.process, handle.file);
+    int file = open(path, O_RDWR | O_CLOEXEC);
+    return file < 0 ? INVALID_VALUE : map(out, {handle.bytes, DEVICE, file, handle.gpu});
+}
+
+API cuStreamCreate(Stream** out, unsigned) { return current ? answer(out, new Stream) : INVALID_CONTEXT; }
+
+API cuStreamDestroy_v2(Stream* stream) {
+    Lock lock(state.mutex);
+    stream->destroyed = true;
+    if (!stream->has_thread) delete stream;
+    state.changed.notify_all();
+    return SUCCESS;
+}
+
+API cuStreamSynchronize(Stream* stream) {
+    Lock lock(state.mutex);
+    state.changed.wait(lock, [&] { return resolve(stream).tasks.empty(); });
+    return SUCCESS;
+}
+
+API cuEventCreate(Event** out, unsigned) { return answer(out, new Event); }
+API cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
+
+API cuEventQuery(Event* event) {
+    Lock lock(state.mutex);
+    return *event->reached ? SUCCESS : NOT_READY;
+}
+
+// A captured graph is a plain list, so an event inside one only has to bring a stream into it.
+API cuEventRecordWithFlags(Event* event, Stream* handle, unsigned external) {
+    if (external && !resolve(handle).capture) return INVALID_VALUE;
+    event->capture = external ? nullptr : resolve(handle).capture;
+    return event->capture ? SUCCESS : submit(handle, [=](Stream& stream) { push_record(stream, event); });
+}
+
+API cuStreamWaitEvent(Stream* handle, Event* event, unsigned external) {
+    if (external && !resolve(handle).capture) return INVALID_VALUE;
+    if (event->capture) return answer(&resolve(handle).capture, event->capture);
+    if (resolve(handle).capture && !external) return CAPTURE_ISOLATION;
+    return submit(handle, [=](Stream& stream) { push_wait(stream, event); });
+}
+
+API cuThreadExchangeStreamCaptureMode(int*) { return SUCCESS; }
+API cuStreamBeginCapture_v2(Stream* stream, int) { return answer(&stream->capture, std::make_shared<Graph>()); }
+
+API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, size_t* id, void*, void*, void*) {
+    if (!current) return INVALID_CONTEXT;
+    *id = size_t(resolve(stream).capture.get());
+    return answer(status, *id != 0);
+}
+
+// The graph is never freed, so that its address stays a unique id.
+API cuStreamEndCapture(Stream* stream, Graph** out) { return answer(out, (new auto(std::move(stream->capture)))->get()); }
+API cuGraphInstantiateWithFlags(Graph** out, Graph* graph, unsigned long long) { return answer(out, graph); }
+
+API cuGraphLaunch(Graph* graph, Stream* stream) {
+    for (const auto& node : *graph) submit(stream, node);
+    return SUCCESS;
+}
+
+API cuModuleLoadData(void** out, const char*) { return current ? answer(out, &state) : INVALID_CONTEXT; }
+API cuModuleGetFunction(void** out, void* module, const char*) { return answer(out, module); }
+API cuFuncGetAttribute(int* out, int, void*) { return answer(out, THREADS_PER_BLOCK); }
+API cuOccupancyMaxActiveBlocksPerMultiprocessor(int* out, void*, int, size_t) { return answer(out, 1); }
+
+API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream* stream, void*, char** extra) {
+    if (blocks == 0) return INVALID_VALUE;
+    std::vector<char> arguments(extra[1], extra[1] + *reinterpret_cast<size_t*>(extra[3]));
+    return enqueue(stream, [=] { run_kernel(blocks, arguments); });
+}

@@ -1,0 +1,171 @@
+// The real kernel source, built for the CPU: each GPU thread is a fiber on its stream's thread.
+//
+// Blocks and warps are tiny, so that small calls already take several blocks and rounds. Fibers
+// switch at random memory accesses, which shows up a missing barrier.
+
+#undef _FORTIFY_SOURCE  // It refuses a jump to another stack.
+
+#include "kernel.h"
+
+#include <sched.h>
+#include <setjmp.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <random>
+
+#define RCX_OWN_PLATFORM
+#define INLINE static inline
+#define METHOD
+#define OUTLINED static
+#define UNROLL
+#define ROLLED
+#define KERNEL static
+#define IN_PLACE
+#define PER_BLOCK(Type, name) \
+    static Type& name() { return *static_cast<Type*>(running->block->shared.get()); }
+
+#include "../../../kernels/device/platform.h"
+
+constexpr u32 THREADS = THREADS_PER_BLOCK;
+constexpr u32 WARP = WARP_SIZE;
+constexpr u32 PATIENCE = 64;
+constexpr u64 WIPE_PERIOD = 16;
+
+struct Barrier {
+    u32 arrived = 0, generation = 0;
+    bool all = true, result = true;
+};
+
+struct BlockState {
+    Barrier barrier, warp_barriers[THREADS / WARP];
+    std::shared_ptr<void> shared;
+};
+
+struct Fiber {
+    jmp_buf registers;
+    std::unique_ptr<char[]> stack;
+    BlockState* block = nullptr;
+    u32 number = 0;
+    bool started = false, done = true;
+};
+
+static thread_local jmp_buf scheduler;
+static thread_local Fiber* running;
+static thread_local bool stored;
+static thread_local std::minstd_rand dice;
+
+static void relax() {
+    if (!_setjmp(running->registers)) _longjmp(scheduler, 1);
+}
+
+static void touch(const void* address, u64 alignment) {
+    if (u64(address) % alignment) abort();
+    if (dice() % 16 == 0) relax();
+}
+
+static bool arrive(Barrier& barrier, u32 members, bool vote) {
+    barrier.all &= vote;
+    const u32 generation = barrier.generation;
+    if (++barrier.arrived == members) barrier = {0, generation + 1, true, barrier.all};
+    while (barrier.generation == generation) relax();
+    return barrier.result;
+}
+
+static u32 thread_index() { return running->number % THREADS; }
+static u32 block_index() { return running->number / THREADS; }
+static bool block_all(bool vote) { return arrive(running->block->barrier, THREADS, vote); }
+static bool warp_all(bool vote) { return arrive(running->block->warp_barriers[thread_index() / WARP], WARP, vote); }
+
+static u64 load_acquire(const u64* flag) {
+    touch(flag, 8);
+    return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+}
+static void store_release(u64* flag, u64 value) {
+    touch(flag, 8);
+    __atomic_store_n(flag, value, __ATOMIC_RELEASE);
+}
+static u64 load_relaxed(const u64* flag) { return load_acquire(flag); }
+static void store_relaxed(u64* flag, u64 value) { store_release(flag, value); }
+static bool claim(u32* flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_RELAXED); }
+static u32 load_in_block(const u32* flag) { return *(const volatile u32*)flag; }
+static void store_in_block(u32* flag, u32 value) { *(volatile u32*)flag = value; }
+
+static Vector load_cached(const u8* from) {
+    touch(from, 16);
+    return *(const Vector*)from;
+}
+static void store_cached(u8* to, Vector v) {
+    touch(to, 16);
+    stored = true;
+    *(Vector*)to = v;
+}
+static Vector load_streaming(const u8* from) { return load_cached(from); }
+static void store_streaming(u8* to, Vector v) { store_cached(to, v); }
+static void prefetch(const u8* line) { (void)*(const volatile u8*)line; }
+
+static Vector load_packet(const u8* from) {
+    u64 low = load_acquire((const u64*)from), high = load_acquire((const u64*)from + 1);
+    return Vector{u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+}
+static void store_packet(u8* to, Vector v) {
+    stored = true;
+    store_release((u64*)to, v[0] | u64(v[1]) << 32);
+    store_release((u64*)to + 1, v[2] | u64(v[3]) << 32);
+}
+
+#include "../../../kernels/device/kernels.cc"
+
+static thread_local Batch argument;
+
+static void fiber_main() {
+    for (;;) {
+        rcx_batch(argument);
+        running->done = true;
+        relax();
+    }
+}
+
+[[gnu::noinline]] static void resume(Fiber& fiber) {
+    constexpr size_t STACK_BYTES = 64 * 1024;
+    running = &fiber;
+    if (_setjmp(scheduler)) return;
+    if (fiber.started) _longjmp(fiber.registers, 1);
+    fiber.started = true;
+    fiber.stack.reset(new char[STACK_BYTES]);
+    ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {.ss_sp = fiber.stack.get(), .ss_flags = 0, .ss_size = STACK_BYTES};
+    makecontext(&start, fiber_main, 0);
+    setcontext(&start);
+}
+
+void run_kernel(unsigned blocks, const std::vector<char>& arguments) {
+    static thread_local std::deque<Fiber> fibers;
+    static thread_local std::deque<BlockState> states;
+    memcpy(&argument, arguments.data(), arguments.size());
+    while (states.size() < blocks) states.emplace_back().shared = std::make_shared<Block>();
+    while (fibers.size() < blocks * THREADS) fibers.emplace_back();
+    for (u32 i = 0; i < blocks * THREADS; i++) {
+        fibers[i].block = &states[i / THREADS];
+        fibers[i].number = i;
+        fibers[i].done = false;
+    }
+    // A GPU leaves rubbish in shared memory too.
+    for (u32 i = 0; i < blocks; i++) memset(states[i].shared.get(), 0xa5, sizeof(Block));
+
+    for (u32 idle_sweeps = 0, unfinished = 1; unfinished;) {
+        unfinished = stored = false;
+        for (Fiber& fiber : fibers) {
+            if (!fiber.done) resume(fiber);
+            unfinished |= !fiber.done;
+        }
+        idle_sweeps = stored ? 0 : idle_sweeps + 1;
+        if (idle_sweeps > 64) usleep(idle_sweeps > 256 ? 1000 : 50);
+        else if (idle_sweeps > 8 && idle_sweeps % 4 == 0) sched_yield();
+    }
+}
