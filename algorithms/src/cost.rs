@@ -3,7 +3,7 @@
 //! It uses only the four basic operations on floats, which give the same bits on every machine, so
 //! all ranks rank the candidates alike.
 
-use crate::generate::Outline;
+use crate::generate::{Outline, Task};
 use crate::{Collective, Memory, Request};
 
 /// The bytes of one FIFO, which bound a pass.
@@ -44,6 +44,8 @@ const SHARED_MEMORY: Link = Link { per_hop: 0.5, per_message: 0.2, bytes_per_mic
 const GPU_PEERS: Link = Link { per_hop: 2.0, per_message: 1.0, bytes_per_microsecond: 1e5 };
 const NETWORK: Link = Link { per_hop: 10.0, per_message: 5.0, bytes_per_microsecond: 2e3 };
 const KERNEL_LAUNCH: f64 = 3.0;
+/// One way, over PCIe 4 x16 or one XGMI link.
+const SINGLE_LINK_BYTES_PER_MICROSECOND: f64 = 25e3;
 
 /// The link inside a host, and the time to start a call.
 fn machine(memory: Memory) -> (Link, f64) {
@@ -96,4 +98,22 @@ pub(crate) fn one_shot_limit(ranks: u32, memory: Memory) -> u64 {
         Memory::Host => 32 * 1024 / u64::from(ranks),
         Memory::Device => 64 * 1024,
     }
+}
+
+/// Between GPUs that are not fully connected, a direct path sends half of its bytes through the
+/// links in the middle, where a ring loads all links alike but takes more hops.
+pub(crate) fn rings_beat_direct_paths(task: &Task, request: &Request) -> bool {
+    let ranks = f64::from(task.layout.ranks());
+    // A link in the middle carries this share of what one half of the ranks sends to the other.
+    let share = 1.0 / task.rings.len() as f64;
+    let across = ranks * ranks / 4.0;
+    let (hops, ring_blocks, direct_blocks) = match request.collective {
+        Collective::AllReduce => (2.0 * (ranks - 1.0), 2.0 - 2.0 / ranks, 2.0 * across / ranks),
+        // The same blocks must cross either way, but a pivot spreads them over both directions.
+        Collective::AllToAll => (across, across / 2.0, across),
+        _ => (ranks - 1.0, ranks - 1.0, across),
+    };
+    let saved_bytes = (direct_blocks - ring_blocks) * share * request.block_bytes() as f64;
+    saved_bytes / SINGLE_LINK_BYTES_PER_MICROSECOND
+        > hops * (GPU_PEERS.per_hop + GPU_PEERS.per_message)
 }

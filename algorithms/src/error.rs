@@ -24,3 +24,27 @@ pub enum Defect {
     #[error("wrong result")]
     WrongResult,
 }
+
+impl Defect {
+    pub(crate) fn because(self, reason: impl ToString) -> Fault {
+        Fault { kind: self, reason: reason.to_string() }
+    }
+}
+
+/// What is wrong with a schedule, wherever it came from.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{kind}: {reason}")]
+pub struct Fault {
+    pub kind: Defect,
+    pub reason: String,
+}
+
+impl Fault {
+    pub(crate) fn at(self, place: impl std::fmt::Display) -> Self {
+        self.kind.because(format!("{place}: {}", self.reason))
+    }
+
+    pub(crate) fn in_file(self, path: impl ToString) -> Error {
+        Error { path: path.to_string(), kind: self.kind, reason: self.reason }
+    }
+}

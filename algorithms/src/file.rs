@@ -1,31 +1,234 @@
-//! A proven MSCCL file.
+//! An MSCCL file that has been proven. There is no way to make one that has not.
 
+use std::borrow::Cow;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::path::Path;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use crate::cost::Traffic;
+use crate::error::{Defect, Fault};
 use crate::generate::Outline;
-use crate::{Layout, Plan, Request, Shape};
+use crate::msccl::Document;
+use crate::schedule::steps;
+use crate::verify::{check_structure, timeline, verify};
+use crate::{Error, Header, Layout, Plan, Request, Schedule, Shape, text};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct FileAlgorithm(Box<std::convert::Infallible>);
+/// Steps that may be spent on trying other roots than the likeliest.
+const ROOT_SEARCH_STEPS: usize = 1 << 19;
 
-impl FileAlgorithm {
-    pub fn name(&self) -> &str {
-        match *self.0 {}
-    }
-    pub fn plan(&self, _: u32) -> &Plan {
-        match *self.0 {}
-    }
-    pub fn shape(&self) -> Shape {
-        match *self.0 {}
-    }
-    pub fn fits(&self, _: &Request) -> bool {
-        match *self.0 {}
-    }
-    pub(crate) fn outline(&self, _: &Layout) -> Outline {
-        match *self.0 {}
+/// Cheap to clone. Two are equal if their names and contents are.
+#[derive(Clone)]
+pub struct FileAlgorithm(Arc<Proven>);
+
+struct Proven {
+    source: Arc<Source>,
+    digest: [u8; 32],
+    header: Header,
+    schedule: Schedule,
+    warnings: Vec<String>,
+}
+
+/// A file's bytes, and where they came from.
+pub(crate) struct Source {
+    pub path: String,
+    pub name: String,
+    pub contents: Cow<'static, [u8]>,
+}
+
+impl Source {
+    pub fn digest(&self) -> [u8; 32] {
+        Sha256::digest(&self.contents).into()
     }
 }
 
-impl std::fmt::Display for FileAlgorithm {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(self.name())
+/// What the proof of a file worked out, with which another process can skip it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Findings {
+    pub root: u32,
+    pub depth: u32,
+    pub in_place: bool,
+}
+
+impl FileAlgorithm {
+    /// Reads and proves a file of any kind, `custom` included.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let contents = text::read_file(path).map_err(|fault| fault.in_file(path.display()))?;
+        Self::from_bytes(&path.display().to_string(), contents)
+    }
+
+    pub fn from_bytes(path: &str, contents: Vec<u8>) -> Result<Self, Error> {
+        let name = path.rsplit('/').next().unwrap_or(path).to_owned();
+        let source = Source { path: path.to_owned(), name, contents: contents.into() };
+        Self::new(Arc::new(source), None)
+    }
+
+    pub(crate) fn new(source: Arc<Source>, known: Option<Findings>) -> Result<Self, Error> {
+        let mut warnings = Vec::new();
+        let mut read = || {
+            let document = Document::parse(&text::unpack(&source.contents)?)?;
+            let (mut schedule, findings) = match known {
+                Some(findings) => {
+                    let schedule = document.lower(findings.root.min(document.header.ranks - 1))?;
+                    check_structure(&schedule)?;
+                    (schedule, findings)
+                }
+                None => prove(&document, &mut warnings)?,
+            };
+            for plan in &mut schedule.plans {
+                plan.shape.depth = findings.depth;
+                plan.shape.in_place &= findings.in_place;
+            }
+            Ok((document.header, schedule))
+        };
+        let (header, schedule) = read().map_err(|fault: Fault| fault.in_file(&source.path))?;
+        let warnings = warnings.iter().map(|it| format!("{}: {it}", source.path)).collect();
+        Ok(Self(Arc::new(Proven { digest: source.digest(), source, header, schedule, warnings })))
+    }
+
+    /// Without its directory.
+    pub fn name(&self) -> &str {
+        &self.0.source.name
+    }
+
+    /// As they were read, so perhaps compressed.
+    pub fn contents(&self) -> &[u8] {
+        &self.0.source.contents
+    }
+
+    /// Of the contents, for ranks to compare.
+    pub fn digest(&self) -> [u8; 32] {
+        self.0.digest
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.0.header
+    }
+
+    pub fn schedule(&self) -> &Schedule {
+        &self.0.schedule
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.schedule().shape()
+    }
+
+    pub fn plan(&self, rank: u32) -> &Plan {
+        &self.schedule().plans[rank as usize]
+    }
+
+    /// Each starts with the file's path. There are none if another process did the proving.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.warnings
+    }
+
+    /// Whether the file computes this call, at whatever size, and the count divides into chunks.
+    pub fn fits(&self, request: &Request) -> bool {
+        let schedule = self.schedule();
+        schedule.collective == Some(request.collective)
+            && (!request.collective.has_root() || request.root == schedule.root)
+            && request.count > 0
+            && request.count.is_multiple_of(self.shape().chunks_per_block as usize)
+    }
+
+    /// The file's own size range, as sizes of the larger buffer.
+    pub fn bytes(&self) -> std::ops::RangeInclusive<u64> {
+        let header = self.header();
+        let blocks = header.collective.map_or(1, |it| it.blocks(header.ranks));
+        let scale = u64::from(blocks * self.shape().chunks_per_block / header.chunks_per_loop);
+        header.bytes.start().saturating_mul(scale)..=header.bytes.end().saturating_mul(scale)
+    }
+
+    pub(crate) fn findings(&self) -> Findings {
+        let shape = self.shape();
+        Findings { root: self.schedule().root, depth: shape.depth, in_place: shape.in_place }
+    }
+
+    /// For the cost model. It takes the longest path to cross hosts as often as an average message.
+    pub(crate) fn outline(&self, layout: &Layout) -> Outline {
+        let (schedule, shape) = (self.schedule(), self.shape());
+        let mut local = vec![(0, 0); schedule.plans.len()];
+        let mut remote = vec![(0, 0); layout.hosts().len()];
+        for (rank, plan) in (0..).zip(&schedule.plans) {
+            for step in steps(&plan.lanes) {
+                let Some(to) = step.action.sends_to() else { continue };
+                let host = layout.host_of(rank);
+                let is_local = layout.host_of(to.peer) == host;
+                let sent = if is_local { &mut local[rank as usize] } else { &mut remote[host] };
+                *sent = (sent.0 + 1, sent.1 + step.chunks);
+            }
+        }
+        let messages = |senders: &[(u32, u32)]| senders.iter().map(|it| it.0).sum::<u32>();
+        let all = (messages(&local) + messages(&remote)).max(1);
+        let hops = timeline(schedule).iter().flatten().map(|it| it.hops).max().unwrap_or(0);
+        let traffic = |senders: &[(u32, u32)]| {
+            let (most, chunks) = senders.iter().copied().max_by_key(|it| it.1).unwrap_or_default();
+            let hops = (u64::from(hops) * u64::from(messages(senders))).div_ceil(all.into());
+            Traffic::new(hops as u32, most, f64::from(chunks) / f64::from(shape.chunks_per_block))
+        };
+        Outline {
+            chunks_per_block: shape.chunks_per_block,
+            scratch_chunks: shape.scratch_chunks,
+            widest_message: shape.widest_message,
+            depth: shape.depth,
+            most_incoming: shape.most_incoming,
+            local: traffic(&local),
+            remote: traffic(&remote),
+        }
+    }
+}
+
+fn prove(document: &Document, warnings: &mut Vec<String>) -> Result<(Schedule, Findings), Fault> {
+    let attempt = |root: u32| {
+        let schedule = document.lower(root)?;
+        verify(&schedule).map(|proof| (schedule, proof))
+    };
+    let roots = document.possible_roots();
+    let (schedule, proof) = attempt(roots[0]).or_else(|fault| {
+        let affordable = ROOT_SEARCH_STEPS / document.step_count().max(1024);
+        let mut others = roots[1..].iter().take(affordable);
+        match fault.kind {
+            Defect::WrongResult if roots.len() > 1 => others
+                .find_map(|&root| attempt(root).ok())
+                .ok_or_else(|| fault.at(format_args!("taking rank {} as the root", roots[0]))),
+            _ => Err(fault),
+        }
+    })?;
+    if let Some((chunk, rank)) = proof.differing_order {
+        warnings.push(format!(
+            "ranks 0 and {rank} sum chunk {chunk} in different orders, so floating-point results \
+             may differ between ranks in their last bits"
+        ));
+    }
+    let findings =
+        Findings { root: schedule.root, depth: proof.depth, in_place: proof.placements_mix };
+    Ok((schedule, findings))
+}
+
+impl PartialEq for FileAlgorithm {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.digest == other.0.digest && self.name() == other.name()
+    }
+}
+
+impl Eq for FileAlgorithm {}
+
+impl Hash for FileAlgorithm {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write(&self.0.digest[..8]);
+    }
+}
+
+impl fmt::Display for FileAlgorithm {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0.source.path)
+    }
+}
+
+impl fmt::Debug for FileAlgorithm {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
     }
 }

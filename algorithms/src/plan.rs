@@ -127,6 +127,34 @@ impl Place {
 }
 
 impl Action {
+    /// The place that is read, other than the target of a `Reduce`.
+    pub fn source(&self) -> Option<Place> {
+        match *self {
+            Self::Wait => None,
+            Self::Copy { source, .. } | Self::Reduce { source, .. } | Self::Send { source, .. } => {
+                Some(source)
+            }
+            Self::Receive { operand, .. } => operand,
+        }
+    }
+
+    /// The place that is written.
+    pub fn target(&self) -> Option<Place> {
+        match *self {
+            Self::Wait | Self::Send { .. } => None,
+            Self::Copy { target, .. } | Self::Reduce { target, .. } => Some(target),
+            Self::Receive { target, .. } => target,
+        }
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = Place> + use<> {
+        self.source().into_iter().chain(self.target())
+    }
+
+    pub fn reduces(&self) -> bool {
+        matches!(self, Self::Reduce { .. } | Self::Receive { operand: Some(_), .. })
+    }
+
     pub fn receives_from(&self) -> Option<Port> {
         match *self {
             Self::Receive { from, .. } => Some(from),

@@ -56,12 +56,14 @@ impl Selector {
             directories.extend(bundled::directory(&format!("gpu-full-{ranks}")));
         }
         for directory in &directories {
-            let (files, offers) = directory.offers(ranks, memory, &preferences)?;
-            for (collective, file) in files {
-                menus[collective as usize].files.push(file);
-            }
-            for offer in offers {
+            let files = directory.usable_files(ranks, &preferences)?;
+            for offer in directory.offers(&files, ranks, memory, &preferences) {
                 menus[offer.collective as usize].offers.push(offer);
+            }
+            for file in files {
+                if let Some(collective) = file.header().collective {
+                    menus[collective as usize].files.push(file);
+                }
             }
         }
         Ok(Self { layout, memory, direct, preferences, menus })
@@ -69,6 +71,12 @@ impl Selector {
 
     pub fn layout(&self) -> &Layout {
         &self.layout
+    }
+
+    /// What the proofs of this communicator's files warned of, unless a launcher has said it.
+    pub fn warnings(&self) -> Vec<String> {
+        let files = self.menus.iter().flat_map(|menu| &menu.files);
+        files.flat_map(|file| file.warnings()).cloned().collect()
     }
 
     pub fn choose(&self, request: &Request) -> Algorithm {

@@ -17,7 +17,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::cost::Traffic;
-use crate::{Collective, Lane, Layout, Plan, Shape, Wire};
+use crate::{Collective, Lane, Layout, Plan, Schedule, Shape, Wire};
 use program::Program;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -70,7 +70,12 @@ impl Generator {
         (self.recipe().outline)(task)
     }
 
-    pub(crate) fn plan(self, task: &Task, wire: Wire, rank: u32) -> Plan {
+    pub(crate) fn schedule(self, task: &Task, wire: Wire) -> Schedule {
+        let plans = (0..task.layout.ranks()).map(|rank| self.plan(task, wire, rank)).collect();
+        Schedule { collective: Some(task.collective), root: task.root, plans }
+    }
+
+    fn plan(self, task: &Task, wire: Wire, rank: u32) -> Plan {
         let outline = self.outline(task);
         let mut program = Program::new(rank);
         (self.recipe().write)(task, &mut program);
@@ -106,6 +111,11 @@ pub struct Generated {
 }
 
 impl Generated {
+    /// Every rank's plan. A rank that runs it needs only its own.
+    pub fn schedule(&self, layout: &Layout) -> Schedule {
+        self.generator.schedule(&Task::new(self.collective, layout, self.root), self.wire)
+    }
+
     pub fn plan(&self, layout: &Layout, rank: u32) -> Plan {
         self.generator.plan(&Task::new(self.collective, layout, self.root), self.wire, rank)
     }

@@ -1,0 +1,45 @@
+//! The note with which a launcher tells its ranks that it has proven their files.
+//!
+//! It is keyed by each file's contents and by rcx's version, so a stale note is merely unused.
+
+use std::collections::HashMap;
+
+use crate::file::Findings;
+use crate::{FileAlgorithm, limits};
+
+pub const FILE_NAME: &str = "rcx-proofs";
+const HEADING: &str = concat!("rcx-proofs ", env!("CARGO_PKG_VERSION"));
+
+#[derive(Default)]
+pub struct Proofs(HashMap<String, Findings>);
+
+impl Proofs {
+    pub fn parse(text: &str) -> Self {
+        let mut lines = text.lines();
+        let is_current = lines.next() == Some(HEADING);
+        Self(lines.filter(|_| is_current).filter_map(parse_line).collect())
+    }
+
+    pub fn of(&self, digest: impl FnOnce() -> [u8; 32]) -> Option<Findings> {
+        if self.0.is_empty() { None } else { self.0.get(&hex(digest())).copied() }
+    }
+}
+
+fn parse_line(line: &str) -> Option<(String, Findings)> {
+    let [digest, root, depth, in_place] = line.split(' ').collect::<Vec<_>>().try_into().ok()?;
+    let depth = depth.parse().ok().filter(|it| (1..=limits::DEPTH as u32).contains(it))?;
+    let findings = Findings { root: root.parse().ok()?, depth, in_place: in_place.parse().ok()? };
+    Some((digest.to_owned(), findings))
+}
+
+pub fn write(files: &[FileAlgorithm]) -> String {
+    let lines = files.iter().map(|file| {
+        let Findings { root, depth, in_place } = file.findings();
+        format!("{} {root} {depth} {in_place}\n", hex(file.digest()))
+    });
+    format!("{HEADING}\n{}", lines.collect::<String>())
+}
+
+fn hex(digest: [u8; 32]) -> String {
+    digest.map(|byte| format!("{byte:02x}")).concat()
+}

@@ -1,0 +1,182 @@
+//! Turns a file's lanes into plans that the executors can run on the buffers that callers have.
+
+use super::header::blocks_per_loop;
+use super::parse::{Document, Gpu};
+use crate::error::{Defect, Fault};
+use crate::schedule::{reach, steps};
+use crate::{Action, Buffer, Collective, Dependency, Lane, Place, Schedule, Shape, Step, limits};
+
+impl Document {
+    pub fn step_count(&self) -> usize {
+        self.ranks.iter().map(|gpu| steps(&gpu.lanes).count()).sum()
+    }
+
+    /// No file names its root. The likeliest comes first: the rank that data flows from, or to.
+    pub fn possible_roots(&self) -> Vec<u32> {
+        let Some(collective) = self.header.collective.filter(|it| it.has_root()) else {
+            return vec![0];
+        };
+        let against_the_flow = |step: &&Step| match collective.has_output(false) {
+            true => step.action.receives_from().is_some(),
+            false => step.action.sends_to().is_some(),
+        };
+        let mut roots: Vec<u32> = (0..self.header.ranks).collect();
+        roots.sort_by_cached_key(|&rank| {
+            let steps = steps(&self.ranks[rank as usize].lanes);
+            steps.filter(against_the_flow).map(|step| step.chunks).sum::<u32>()
+        });
+        roots
+    }
+
+    /// The schedule, not yet proven and with a depth of 1.
+    pub fn lower(&self, root: u32) -> Result<Schedule, Fault> {
+        let header = &self.header;
+        let per_block = self.chunks_per_block(root);
+        let mut ranks = Vec::new();
+        let mut chunks = 0;
+        for (rank, gpu) in (0..).zip(&self.ranks) {
+            let sizes = match header.collective {
+                Some(it) => [it.input_blocks(header.ranks), it.output_blocks(header.ranks)]
+                    .map(|blocks| blocks * per_block),
+                None => [0, 1].map(|buffer| gpu.declared[buffer].max(per_block)),
+            };
+            limits::check(sizes[0].max(sizes[1]).into(), limits::CHUNKS_PER_BUFFER, "chunks")?;
+            let mut lanes = gpu.lanes.clone();
+            prepend(&mut lanes, gpu.copies.clone());
+            check_bounds(rank, &lanes, [sizes[0], sizes[1], gpu.declared[2]])?;
+            if let Some(collective) = header.collective.filter(|it| it.has_root() && rank != root) {
+                let own_block = rank * per_block;
+                replace_absent_buffer(
+                    &mut lanes,
+                    collective,
+                    !header.out_of_place,
+                    sizes,
+                    own_block,
+                );
+            }
+            chunks += u64::from(sizes[0] + sizes[1]);
+            ranks.push(lanes);
+        }
+        let shape = Shape {
+            chunks_per_block: per_block,
+            scratch_chunks: 0,
+            widest_message: 1,
+            depth: 1,
+            most_lanes: 1,
+            most_incoming: 1,
+            in_place: header.in_place,
+            out_of_place: header.out_of_place,
+            wire: header.wire,
+        };
+        let schedule = Schedule::measured(header.collective, root, shape, ranks);
+        chunks += u64::from(schedule.shape().scratch_chunks) * u64::from(header.ranks);
+        limits::check(chunks, limits::CHUNKS, "chunks in the buffers of all ranks")?;
+        Ok(schedule)
+    }
+
+    /// RCCL counts one block of a gather or a scatter in `nchunksperloop`, and msccl-tools all.
+    fn chunks_per_block(&self, root: u32) -> u32 {
+        let (header, chunks) = (&self.header, self.header.chunks_per_loop);
+        let single_block = match header.collective {
+            Some(Collective::Gather) => Buffer::Input,
+            Some(Collective::Scatter) => Buffer::Output,
+            collective => return chunks / blocks_per_loop(collective, header.ranks),
+        };
+        let Gpu { declared, lanes, .. } = &self.ranks[((root + 1) % header.ranks) as usize];
+        let block = declared[single_block as usize].max(reach(lanes, single_block));
+        if block * header.ranks == chunks { block } else { chunks }
+    }
+}
+
+/// Against what the file itself says, before any buffer is replaced.
+fn check_bounds(rank: u32, lanes: &[Lane], sizes: [u32; 3]) -> Result<(), Fault> {
+    for (lane, Lane { steps }) in lanes.iter().enumerate() {
+        for (index, step) in steps.iter().enumerate() {
+            let size_of = |place: &Place| sizes[place.buffer as usize];
+            if let Some(place) =
+                step.action.places().find(|it| it.chunk + step.chunks > size_of(it))
+            {
+                return Err(Defect::Malformed.because(format!(
+                    "rank {rank}, thread block {lane}, step {index} uses {}, but that buffer has \
+                     {} chunks",
+                    place.plus(step.chunks - 1),
+                    size_of(&place)
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Adds a lane that runs before all others, leaving their numbers as the file has them.
+fn prepend(lanes: &mut Vec<Lane>, steps: Vec<Step>) {
+    let Some(last) = steps.len().checked_sub(1) else { return };
+    let done = Dependency { lane: lanes.len() as u32, step: last as u32 };
+    // A lane that starts by waiting for another comes after that one's first step anyway.
+    for first in lanes.iter_mut().filter_map(|lane| lane.steps.first_mut()) {
+        first.after.get_or_insert(done);
+    }
+    lanes.push(Lane { steps });
+}
+
+/// Adds a lane that runs `step` after all others.
+fn append(lanes: &mut Vec<Lane>, step: Step) {
+    let waits = (0..).zip(lanes.iter()).filter_map(|(lane, Lane { steps })| {
+        let after = Some(Dependency { lane, step: steps.len().checked_sub(1)? as u32 });
+        Some(Step { action: Action::Wait, chunks: 0, after })
+    });
+    lanes.push(Lane { steps: waits.chain([step]).collect() });
+}
+
+/// A file may use both buffers on every rank, but only the root's caller has both, so scratch
+/// stands in for the other. In place the two are one memory, so they move to scratch together.
+fn replace_absent_buffer(
+    lanes: &mut Vec<Lane>,
+    collective: Collective,
+    in_place: bool,
+    sizes: [u32; 2],
+    own_block: u32,
+) {
+    let (present, absent) = match collective.has_input(false) {
+        true => (Buffer::Input, Buffer::Output),
+        false => (Buffer::Output, Buffer::Input),
+    };
+    let writes_input =
+        steps(lanes).any(|step| step.action.target().is_some_and(|it| it.buffer == Buffer::Input));
+    if reach(lanes, absent) == 0 && !writes_input {
+        return;
+    }
+    let stand_in = Place { buffer: Buffer::Scratch, chunk: reach(lanes, Buffer::Scratch) };
+    let moved = stand_in.plus(if sizes[0] == sizes[1] { 0 } else { own_block });
+    for step in lanes.iter_mut().flat_map(|lane| &mut lane.steps) {
+        move_places(&mut step.action, |place| match place.buffer {
+            buffer if buffer == absent => stand_in.plus(place.chunk),
+            buffer if buffer == present && in_place => moved.plus(place.chunk),
+            _ => place,
+        });
+    }
+    let copy = |source, target| {
+        let chunks = sizes[present as usize];
+        Step { action: Action::Copy { source, target }, chunks, after: None }
+    };
+    let callers = Place { buffer: present, chunk: 0 };
+    match present {
+        _ if !in_place => {}
+        Buffer::Input => prepend(lanes, vec![copy(callers, moved)]),
+        _ => append(lanes, copy(moved, callers)),
+    }
+}
+
+fn move_places(action: &mut Action, moved: impl Fn(Place) -> Place) {
+    let places = match action {
+        Action::Wait => [None, None],
+        Action::Copy { source, target } | Action::Reduce { source, target } => {
+            [Some(source), Some(target)]
+        }
+        Action::Send { source, .. } => [Some(source), None],
+        Action::Receive { operand, target, .. } => [operand.as_mut(), target.as_mut()],
+    };
+    for place in places.into_iter().flatten() {
+        *place = moved(*place);
+    }
+}

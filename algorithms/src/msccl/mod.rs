@@ -1,0 +1,12 @@
+//! MSCCL's XML format, in and out.
+
+mod header;
+mod lower;
+mod parse;
+mod spread;
+mod write;
+mod xml;
+
+pub use header::Header;
+pub(crate) use parse::Document;
+pub use write::Draft;

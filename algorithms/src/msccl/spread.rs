@@ -1,0 +1,122 @@
+//! Spreads a generator's one lane over thread blocks, which have one peer to send to and one to
+//! receive from.
+//!
+//! Steps keep their order only where they share a thread block or a chunk. Dropping the other
+//! waits cannot cause a deadlock.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::schedule::Addresses;
+use crate::{Action, Buffer, Dependency, Lane, Place, Port, Step};
+
+/// `free_scratch` is the first scratch chunk that the steps leave unused.
+pub fn spread(steps: &[Step], in_place: Addresses, free_scratch: u32) -> Vec<Lane> {
+    let owners = Owners::new(steps);
+    let mut lanes = vec![Lane::default(); owners.lanes.max(1) as usize];
+    let mut hazards = Hazards::default();
+    let mut lane = 0;
+    for &(mut step) in steps {
+        // A local step stays with the one before it.
+        lane = owners.lane_of(&step.action).unwrap_or(lane);
+        let own_steps = &mut lanes[lane as usize].steps;
+        let mut waits = hazards.before(&step, lane, in_place);
+        step.after = waits.pop();
+        let wait = |after| Step { action: Action::Wait, chunks: 0, after: Some(after) };
+        own_steps.extend(waits.into_iter().map(wait));
+        hazards.record(&step, Dependency { lane, step: own_steps.len() as u32 }, in_place);
+        // MSCCL has no step that only passes a message on.
+        if let Action::Receive { operand: None, target: target @ None, .. } = &mut step.action {
+            *target = Some(Place { buffer: Buffer::Scratch, chunk: free_scratch + lane });
+        }
+        own_steps.push(step);
+    }
+    lanes
+}
+
+/// The lane that owns each end of a connection.
+#[derive(Default)]
+struct Owners {
+    incoming: HashMap<Port, u32>,
+    outgoing: HashMap<Port, u32>,
+    lanes: u32,
+}
+
+impl Owners {
+    fn new(steps: &[Step]) -> Self {
+        let mut owners = Self::default();
+        let ends = steps.iter().map(|it| (it.action.receives_from(), it.action.sends_to()));
+        // Generators relay from a peer to only one other, so these never conflict.
+        for (from, to) in ends.clone().filter_map(|(from, to)| from.zip(to)) {
+            owners.claim(from, to);
+        }
+        for port in ends.filter_map(|(from, to)| from.xor(to).zip(Some(from.is_some()))) {
+            let (port, is_incoming) = port;
+            let ends = if is_incoming { &owners.incoming } else { &owners.outgoing };
+            if !ends.contains_key(&port) {
+                owners.claim(port, port);
+            }
+        }
+        owners
+    }
+
+    /// Opens a lane for whichever of the two ends has none.
+    fn claim(&mut self, from: Port, to: Port) {
+        let fresh = self.lanes;
+        let lanes = [
+            *self.incoming.entry(from).or_insert(fresh),
+            *self.outgoing.entry(to).or_insert(fresh),
+        ];
+        self.lanes += u32::from(lanes.contains(&fresh));
+    }
+
+    fn lane_of(&self, action: &Action) -> Option<u32> {
+        let receiving = action.receives_from().map(|port| self.incoming[&port]);
+        receiving.or_else(|| action.sends_to().map(|port| self.outgoing[&port]))
+    }
+}
+
+/// Who last wrote each chunk, who has read it since, and what each lane has already waited for.
+#[derive(Default)]
+struct Hazards {
+    writes: HashMap<usize, Dependency>,
+    reads: HashMap<usize, Vec<Dependency>>,
+    waited: HashMap<(u32, u32), u32>,
+}
+
+impl Hazards {
+    /// The steps of other lanes that `step` must wait for.
+    fn before(&mut self, step: &Step, lane: u32, addresses: Addresses) -> Vec<Dependency> {
+        let (read, written) = touched(step, addresses);
+        let writes = read.chain(written.clone()).filter_map(|chunk| self.writes.get(&chunk));
+        let reads = written.filter_map(|chunk| self.reads.get(&chunk)).flatten();
+        let mut latest = BTreeMap::new();
+        for earlier in writes.chain(reads).filter(|it| it.lane != lane) {
+            let step = latest.entry(earlier.lane).or_insert(0);
+            *step = earlier.step.max(*step);
+        }
+        latest.retain(|&other, step| self.waited.get(&(lane, other)).is_none_or(|it| it < step));
+        self.waited.extend(latest.iter().map(|(&other, &step)| ((lane, other), step)));
+        latest.into_iter().map(|(lane, step)| Dependency { lane, step }).collect()
+    }
+
+    fn record(&mut self, step: &Step, position: Dependency, addresses: Addresses) {
+        let (read, written) = touched(step, addresses);
+        for chunk in read {
+            self.reads.entry(chunk).or_default().push(position);
+        }
+        for chunk in written {
+            self.reads.remove(&chunk);
+            self.writes.insert(chunk, position);
+        }
+    }
+}
+
+type Chunks = std::ops::Range<usize>;
+
+/// What a step reads and writes.
+fn touched(step: &Step, addresses: Addresses) -> (Chunks, Chunks) {
+    let chunks = |place: Option<Place>| {
+        place.map_or(0..0, |it| addresses.of(it)..addresses.of(it.plus(step.chunks)))
+    };
+    (chunks(step.action.source()), chunks(step.action.target()))
+}

@@ -1,0 +1,128 @@
+//! The plans of all ranks together, which is what can be proven, written and drawn.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{Action, Buffer, Collective, Lane, Place, Plan, Shape, Step};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    /// None where there is no result to prove, as for MSCCL's `custom`.
+    pub collective: Option<Collective>,
+    /// 0 where the collective has none.
+    pub root: u32,
+    /// By rank.
+    pub plans: Vec<Plan>,
+}
+
+impl Schedule {
+    /// Takes the sizes in `shape` from the lanes, and the rest as it is.
+    pub(crate) fn measured(
+        collective: Option<Collective>,
+        root: u32,
+        shape: Shape,
+        ranks: Vec<Vec<Lane>>,
+    ) -> Self {
+        let most = |of: fn(&[Lane]) -> u32| ranks.iter().map(|it| of(it)).max().unwrap_or(0);
+        let shape = Shape {
+            scratch_chunks: most(|lanes| reach(lanes, Buffer::Scratch)),
+            widest_message: most(widest_message).max(1),
+            most_lanes: most(|lanes| lanes.len() as u32).max(1),
+            most_incoming: most(incoming).max(1),
+            ..shape
+        };
+        let plans = ranks.into_iter().map(|lanes| Plan { shape, lanes }).collect();
+        Self { collective, root, plans }
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.plans.len() as u32
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.plans[0].shape
+    }
+
+    /// The chunks in one of a rank's buffers: 0 if it has none. Without a collective, the caller's
+    /// buffers need to be only as long as the steps reach.
+    pub fn chunks_in(&self, rank: u32, buffer: Buffer) -> u32 {
+        let (shape, is_root) = (self.shape(), rank == self.root);
+        let blocks = match (self.collective, buffer) {
+            (_, Buffer::Scratch) => return shape.scratch_chunks,
+            (None, _) => return reach(&self.plans[rank as usize].lanes, buffer),
+            (Some(it), Buffer::Input) if it.has_input(is_root) => it.input_blocks(self.ranks()),
+            (Some(it), Buffer::Output) if it.has_output(is_root) => it.output_blocks(self.ranks()),
+            _ => 0,
+        };
+        blocks * shape.chunks_per_block
+    }
+
+    /// The chunks that one rank sends to another, for each pair that talks.
+    pub fn link_chunks(&self) -> BTreeMap<(u32, u32), u64> {
+        let mut links = BTreeMap::new();
+        for (rank, plan) in (0..).zip(&self.plans) {
+            for step in steps(&plan.lanes) {
+                if let Some(port) = step.action.sends_to() {
+                    *links.entry((rank, port.peer)).or_default() += u64::from(step.chunks);
+                }
+            }
+        }
+        links
+    }
+
+    /// Where a rank's chunks lie in one memory that holds all its buffers.
+    pub(crate) fn addresses(&self, rank: u32, in_place: bool) -> Addresses {
+        let [input, output, scratch] =
+            [Buffer::Input, Buffer::Output, Buffer::Scratch].map(|it| self.chunks_in(rank, it));
+        let overlap = in_place && input > 0 && output > 0;
+        let own_block = self.collective.map_or(0, |_| rank * self.shape().chunks_per_block);
+        let (starts, end) = match overlap {
+            false => ([0, input], input + output),
+            true if input < output => ([own_block, 0], output),
+            true if input > output => ([0, own_block], input),
+            true => ([0, 0], input),
+        };
+        Addresses { starts: [starts[0], starts[1], end], size: (end + scratch) as usize, overlap }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Addresses {
+    starts: [u32; 3],
+    pub size: usize,
+    /// Whether input and output share memory.
+    pub overlap: bool,
+}
+
+impl Addresses {
+    pub fn of(&self, place: Place) -> usize {
+        (self.starts[place.buffer as usize] + place.chunk) as usize
+    }
+
+    /// Whether the action is a copy onto itself, which touches nothing.
+    pub fn is_idle(&self, action: &Action) -> bool {
+        matches!(*action, Action::Copy { source, target } if self.of(source) == self.of(target))
+    }
+}
+
+pub(crate) fn steps(lanes: &[Lane]) -> impl Iterator<Item = &Step> {
+    lanes.iter().flat_map(|lane| &lane.steps)
+}
+
+/// One more than the last chunk of `buffer` that the lanes name.
+pub(crate) fn reach(lanes: &[Lane], buffer: Buffer) -> u32 {
+    let ends = steps(lanes).flat_map(|step| {
+        let places = step.action.places().filter(move |place| place.buffer == buffer);
+        places.map(|place| place.chunk + step.chunks)
+    });
+    ends.max().unwrap_or(0)
+}
+
+fn widest_message(lanes: &[Lane]) -> u32 {
+    let sending = steps(lanes).filter(|step| step.action.sends_to().is_some());
+    sending.map(|step| step.chunks).max().unwrap_or(0)
+}
+
+fn incoming(lanes: &[Lane]) -> u32 {
+    let ports = steps(lanes).filter_map(|step| step.action.receives_from());
+    ports.collect::<BTreeSet<_>>().len() as u32
+}

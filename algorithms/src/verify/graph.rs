@@ -1,0 +1,167 @@
+//! All steps in one list, each joined to those it waits for. Building it proves bounds and pairing.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+use crate::error::{Defect, Fault};
+use crate::{Buffer, Port, Schedule, Step};
+
+pub struct Graph {
+    /// Rank by rank, lane by lane.
+    pub nodes: Vec<Node>,
+    /// Where each rank's nodes start, and then their number.
+    rank_starts: Vec<usize>,
+    pub fifos: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Node {
+    pub rank: u32,
+    pub lane: u32,
+    pub index: u32,
+    pub step: Step,
+    pub after: Option<usize>,
+    /// The node whose message this one receives.
+    pub sender: Option<usize>,
+    /// The node that receives this one's message, and the FIFO between them.
+    pub receiver: Option<(usize, usize)>,
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "rank {}, thread block {}, step {}", self.rank, self.lane, self.index)
+    }
+}
+
+impl Graph {
+    pub fn new(schedule: &Schedule) -> Result<Self, Fault> {
+        let mut graph = Self { nodes: Vec::new(), rank_starts: vec![0], fifos: 0 };
+        for rank in 0..schedule.ranks() {
+            graph.add_rank(schedule, rank)?;
+            graph.rank_starts.push(graph.nodes.len());
+        }
+        graph.pair()?;
+        Ok(graph)
+    }
+
+    pub fn nodes_of(&self, rank: u32) -> Range<usize> {
+        self.rank_starts[rank as usize]..self.rank_starts[rank as usize + 1]
+    }
+
+    /// The step before this one in its lane.
+    pub fn previous(&self, id: usize) -> Option<usize> {
+        (self.nodes[id].index > 0).then(|| id - 1)
+    }
+
+    pub fn next(&self, id: usize) -> Option<usize> {
+        self.nodes.get(id + 1).filter(|node| node.index > 0).map(|_| id + 1)
+    }
+
+    fn add_rank(&mut self, schedule: &Schedule, rank: u32) -> Result<(), Fault> {
+        let lanes = &schedule.plans[rank as usize].lanes;
+        let sizes = [Buffer::Input, Buffer::Output, Buffer::Scratch]
+            .map(|buffer| schedule.chunks_in(rank, buffer));
+        let mut end = self.nodes.len();
+        let mut ranges = Vec::new();
+        for lane in lanes {
+            ranges.push(end..end + lane.steps.len());
+            end += lane.steps.len();
+        }
+        for (lane, steps) in (0..).zip(lanes) {
+            for (index, &step) in (0..).zip(&steps.steps) {
+                let mut node =
+                    Node { rank, lane, index, step, after: None, sender: None, receiver: None };
+                if let Some(it) = step.after {
+                    let range = ranges.get(it.lane as usize).cloned();
+                    node.after = range.and_then(|mut ids| ids.nth(it.step as usize));
+                    if node.after.is_none() {
+                        return Err(Defect::Malformed.because(format!(
+                            "{node} waits for thread block {}, step {}, which does not exist",
+                            it.lane, it.step
+                        )));
+                    }
+                }
+                check_operands(&node, schedule, sizes)?;
+                self.nodes.push(node);
+            }
+        }
+        Ok(())
+    }
+
+    /// Messages match by order alone.
+    fn pair(&mut self) -> Result<(), Fault> {
+        let mut fifos: BTreeMap<(u32, u32, u16), [Vec<usize>; 2]> = BTreeMap::new();
+        for (id, node) in self.nodes.iter().enumerate() {
+            if let Some(Port { peer, channel }) = node.step.action.sends_to() {
+                fifos.entry((node.rank, peer, channel)).or_default()[0].push(id);
+            }
+            if let Some(Port { peer, channel }) = node.step.action.receives_from() {
+                fifos.entry((peer, node.rank, channel)).or_default()[1].push(id);
+            }
+        }
+        self.fifos = fifos.len();
+        for (fifo, ((from, to, channel), ends)) in fifos.into_iter().enumerate() {
+            self.check_fifo(&ends).map_err(|reason| {
+                let connection = format!("from rank {from} to rank {to} on channel {channel}");
+                Defect::Malformed.because(format!("{reason}, on the connection {connection}"))
+            })?;
+            for (&send, &receive) in ends[0].iter().zip(&ends[1]) {
+                self.nodes[send].receiver = Some((receive, fifo));
+                self.nodes[receive].sender = Some(send);
+            }
+        }
+        Ok(())
+    }
+
+    fn check_fifo(&self, [sends, receives]: &[Vec<usize>; 2]) -> Result<(), String> {
+        let node = |id: &usize| &self.nodes[*id];
+        for end in [sends, receives] {
+            if let Some((first, last)) = end.first().map(node).zip(end.last().map(node))
+                && first.lane != last.lane
+            {
+                return Err(format!("{last} shares its end with thread block {}", first.lane));
+            }
+        }
+        if let Some(extra) = sends.get(receives.len()).map(node) {
+            return Err(format!("{extra} sends a message that no step receives"));
+        }
+        if let Some(extra) = receives.get(sends.len()).map(node) {
+            return Err(format!("{extra} waits for a message that no step sends"));
+        }
+        let mut pairs = sends.iter().map(node).zip(receives.iter().map(node));
+        match pairs.find(|(send, receive)| send.step.chunks != receive.step.chunks) {
+            Some((send, receive)) => Err(format!(
+                "{send} sends {} chunks, but {receive} receives {}",
+                send.step.chunks, receive.step.chunks
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+fn check_operands(node: &Node, schedule: &Schedule, sizes: [u32; 3]) -> Result<(), Fault> {
+    let Step { action, chunks, .. } = node.step;
+    for place in action.places() {
+        let size = sizes[place.buffer as usize];
+        if u64::from(place.chunk) + u64::from(chunks) > size.into() {
+            return Err(Defect::Malformed.because(format!(
+                "{node} uses {}, but that buffer has {size} chunks",
+                place.plus(chunks.saturating_sub(1))
+            )));
+        }
+    }
+    for Port { peer, .. } in action.sends_to().into_iter().chain(action.receives_from()) {
+        if peer == node.rank || peer >= schedule.ranks() {
+            return Err(Defect::Malformed.because(format!(
+                "{node} talks to rank {peer}, which is not another of the {} ranks",
+                schedule.ranks()
+            )));
+        }
+    }
+    match schedule.collective {
+        Some(collective) if action.reduces() && !collective.reduces() => Err(Defect::WrongResult
+            .because(format!("{node} reduces, but {collective} has no operator"))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,148 @@
+//! Finds two steps of a rank that touch a chunk, one of them writing, in no fixed order.
+//!
+//! Steps are ordered by their lane, by dependencies and by messages. A full FIFO orders nothing,
+//! since an executor may have more room than the schedule needs.
+
+use super::graph::Graph;
+use super::placement;
+use crate::error::{Defect, Fault};
+use crate::schedule::Addresses;
+use crate::{Place, Schedule, limits};
+
+/// Bounds the memory of one rank's clocks, to 64 MiB.
+const CLOCK_ENTRIES: u64 = 1 << 25;
+
+pub fn check(
+    schedule: &Schedule,
+    graph: &Graph,
+    order: &[usize],
+    placements: &[bool],
+) -> Result<(), Fault> {
+    let mut own_orders = vec![Vec::new(); schedule.plans.len()];
+    for &id in order {
+        own_orders[graph.nodes[id].rank as usize].push(id);
+    }
+    let mut clocks = Clocks { graph, lanes: 0, rows: Vec::new(), row_of: vec![0; order.len()] };
+    for ((rank, own_order), plan) in (0..).zip(&own_orders).zip(&schedule.plans) {
+        if plan.lanes.len() < 2 {
+            continue;
+        }
+        let search = |clocks: &Clocks| {
+            placements.iter().try_for_each(|&in_place| {
+                find_race(clocks, own_order, schedule.addresses(rank, in_place))
+                    .map_err(|fault| fault.at(placement(in_place)))
+            })
+        };
+        // The rank's own steps nearly always suffice, and are far fewer than everyone's.
+        clocks.wind(rank, plan.lanes.len(), own_order, false)?;
+        if search(&clocks).is_err() {
+            clocks.wind(rank, plan.lanes.len(), order, true)?;
+            search(&clocks)?;
+        }
+    }
+    Ok(())
+}
+
+/// For each step, how many steps of each of one rank's lanes must have finished before it.
+struct Clocks<'a> {
+    graph: &'a Graph,
+    lanes: usize,
+    /// A step shares the row of the one before it unless it learns something new.
+    rows: Vec<u16>,
+    row_of: Vec<usize>,
+}
+
+impl Clocks<'_> {
+    fn wind(
+        &mut self,
+        rank: u32,
+        lanes: usize,
+        order: &[usize],
+        through_messages: bool,
+    ) -> Result<(), Fault> {
+        let graph = self.graph;
+        self.lanes = lanes;
+        self.rows = vec![0; lanes];
+        let mut merged = vec![0; lanes];
+        for &id in order {
+            let node = &graph.nodes[id];
+            let inherited = graph.previous(id).map_or(0, |previous| self.row_of[previous]);
+            self.row_of[id] = inherited;
+            let sender = node.sender.filter(|_| through_messages);
+            if node.after.is_none() && sender.is_none() {
+                continue;
+            }
+            merged.copy_from_slice(self.row(id));
+            for earlier in [node.after, sender].into_iter().flatten() {
+                for (known, &learnt) in merged.iter_mut().zip(self.row(earlier)) {
+                    *known = learnt.max(*known);
+                }
+                let earlier = &graph.nodes[earlier];
+                if earlier.rank == rank {
+                    let known = &mut merged[earlier.lane as usize];
+                    *known = (earlier.index as u16 + 1).max(*known);
+                }
+            }
+            if merged != self.row(id) {
+                self.row_of[id] = self.rows.len();
+                self.rows.extend(&merged);
+                limits::check(self.rows.len() as u64, CLOCK_ENTRIES, "orderings or more to track")
+                    .map_err(|fault| fault.at(format_args!("rank {rank}")))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn row(&self, id: usize) -> &[u16] {
+        &self.rows[self.row_of[id]..][..self.lanes]
+    }
+
+    fn orders(&self, earlier: usize, later: usize) -> bool {
+        let first = &self.graph.nodes[earlier];
+        first.lane == self.graph.nodes[later].lane
+            || u32::from(self.row(later)[first.lane as usize]) > first.index
+    }
+}
+
+#[derive(Clone, Default)]
+struct History {
+    write: Option<usize>,
+    reads_since: Vec<usize>,
+}
+
+fn find_race(clocks: &Clocks, order: &[usize], addresses: Addresses) -> Result<(), Fault> {
+    let nodes = &clocks.graph.nodes;
+    let mut chunks = vec![History::default(); addresses.size];
+    for &id in order {
+        let step = nodes[id].step;
+        if addresses.is_idle(&step.action) {
+            continue;
+        }
+        let require = |earlier: usize, does: &str, place: Place, other_does: &str| {
+            if clocks.orders(earlier, id) {
+                return Ok(());
+            }
+            Err(Defect::Race.because(format!(
+                "{} {does} {place} while thread block {}, step {} {other_does} it; one of them \
+                 must wait for the other",
+                nodes[id], nodes[earlier].lane, nodes[earlier].index
+            )))
+        };
+        for offset in 0..step.chunks {
+            if let Some(place) = step.action.source().map(|it| it.plus(offset)) {
+                let history = &mut chunks[addresses.of(place)];
+                history.write.map_or(Ok(()), |write| require(write, "reads", place, "writes"))?;
+                history.reads_since.push(id);
+            }
+            if let Some(place) = step.action.target().map(|it| it.plus(offset)) {
+                let history = &mut chunks[addresses.of(place)];
+                let overwritten = history.write.replace(id);
+                overwritten.map_or(Ok(()), |write| require(write, "writes", place, "writes"))?;
+                for read in history.reads_since.drain(..) {
+                    require(read, "writes", place, "reads")?;
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,236 @@
+//! Runs a pass on symbols instead of numbers, and compares each output with the collective's.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use super::graph::Graph;
+use super::{Proof, placement};
+use crate::error::{Defect, Fault};
+use crate::schedule::Addresses;
+use crate::{Action, Buffer, Collective, Place, Schedule};
+
+pub fn check(
+    schedule: &Schedule,
+    collective: Collective,
+    graph: &Graph,
+    order: &[usize],
+    placements: &[bool],
+    proof: &mut Proof,
+) -> Result<(), Fault> {
+    let mut algebra = Algebra::new(schedule, collective);
+    let mut earlier_messages = None;
+    for &in_place in placements {
+        let mut pass = Pass::new(schedule, &algebra, in_place);
+        pass.run(graph, order, &mut algebra);
+        pass.check_outputs(collective, graph, &mut algebra, proof)
+            .map_err(|reason| Defect::WrongResult.because(reason).at(placement(in_place)))?;
+        proof.placements_mix = earlier_messages.is_none_or(|earlier| earlier == pass.messages);
+        earlier_messages = Some(pass.messages);
+    }
+    Ok(())
+}
+
+/// A symbol: [`UNDEFINED`], then every rank's input chunks, then sums of two symbols.
+type Value = u32;
+
+const UNDEFINED: Value = 0;
+
+/// Gives equal symbols to sums that differ only in the order of two operands.
+struct Algebra {
+    ranks: u32,
+    input_chunks: u32,
+    sums: Vec<[Value; 2]>,
+    known_sums: HashMap<[Value; 2], Value>,
+    /// Sums known to hold every rank's input of a chunk, once.
+    complete: HashSet<(Value, u32)>,
+}
+
+impl Algebra {
+    fn new(schedule: &Schedule, collective: Collective) -> Self {
+        let ranks = schedule.ranks();
+        Self {
+            ranks,
+            input_chunks: collective.input_blocks(ranks) * schedule.shape().chunks_per_block,
+            sums: Vec::new(),
+            known_sums: HashMap::new(),
+            complete: HashSet::new(),
+        }
+    }
+
+    fn input(&self, rank: u32, chunk: u32) -> Value {
+        1 + rank * self.input_chunks + chunk
+    }
+
+    fn first_sum(&self) -> Value {
+        self.input(self.ranks, 0)
+    }
+
+    fn sum(&mut self, left: Value, right: Value) -> Value {
+        let operands = [left.min(right), left.max(right)];
+        let fresh = self.first_sum() + self.sums.len() as Value;
+        *self.known_sums.entry(operands).or_insert_with(|| {
+            self.sums.push(operands);
+            fresh
+        })
+    }
+
+    /// Says how `value` differs from the sum of `chunk` over `ranks`.
+    fn compare(&mut self, value: Value, ranks: Range<u32>, chunk: u32) -> Result<(), String> {
+        let is_known = match ranks.len() {
+            1 => value == self.input(ranks.start, chunk),
+            _ => self.complete.contains(&(value, chunk)),
+        };
+        if is_known {
+            return Ok(());
+        }
+        let mut seen = vec![false; self.ranks as usize];
+        let mut pending = vec![value];
+        while let Some(term) = pending.pop() {
+            if term == UNDEFINED {
+                return Err("holds data that nothing has written".to_owned());
+            }
+            if let Some(index) = term.checked_sub(self.first_sum()) {
+                pending.extend(self.sums[index as usize]);
+                continue;
+            }
+            let (rank, found) = ((term - 1) / self.input_chunks, (term - 1) % self.input_chunks);
+            if found != chunk || !ranks.contains(&rank) {
+                let whose = if ranks.len() == 1 { ranks.start } else { rank };
+                return Err(format!(
+                    "has rank {rank}'s input chunk {found} where rank {whose}'s input chunk \
+                     {chunk} belongs"
+                ));
+            }
+            if std::mem::replace(&mut seen[rank as usize], true) {
+                return Err(format!("has rank {rank}'s input twice"));
+            }
+        }
+        if let Some(rank) = ranks.into_iter().find(|&rank| !seen[rank as usize]) {
+            return Err(format!("lacks rank {rank}'s input"));
+        }
+        self.complete.insert((value, chunk));
+        Ok(())
+    }
+}
+
+struct Pass<'a> {
+    schedule: &'a Schedule,
+    addresses: Vec<Addresses>,
+    memories: Vec<Vec<Value>>,
+    /// Every chunk that was sent, in order.
+    messages: Vec<Value>,
+}
+
+impl<'a> Pass<'a> {
+    fn new(schedule: &'a Schedule, algebra: &Algebra, in_place: bool) -> Self {
+        let mut pass =
+            Self { schedule, addresses: Vec::new(), memories: Vec::new(), messages: Vec::new() };
+        for rank in 0..schedule.ranks() {
+            let addresses = schedule.addresses(rank, in_place);
+            let mut memory = vec![UNDEFINED; addresses.size];
+            for chunk in 0..schedule.chunks_in(rank, Buffer::Input) {
+                memory[addresses.of(Place { buffer: Buffer::Input, chunk })] =
+                    algebra.input(rank, chunk);
+            }
+            pass.addresses.push(addresses);
+            pass.memories.push(memory);
+        }
+        pass
+    }
+
+    fn run(&mut self, graph: &Graph, order: &[usize], algebra: &mut Algebra) {
+        let mut message_starts = vec![0; order.len()];
+        for &id in order {
+            let node = &graph.nodes[id];
+            let action = node.step.action;
+            let addresses = self.addresses[node.rank as usize];
+            let memory = &mut self.memories[node.rank as usize];
+            message_starts[id] = self.messages.len();
+            for offset in 0..node.step.chunks as usize {
+                let load = |place: Place| memory[addresses.of(place) + offset];
+                let other = match action {
+                    Action::Reduce { target, .. } => Some(load(target)),
+                    _ => node.sender.map(|sender| self.messages[message_starts[sender] + offset]),
+                };
+                let value = match (action.source().map(load), other) {
+                    (Some(left), Some(right)) => algebra.sum(left, right),
+                    (left, right) => left.or(right).unwrap_or(UNDEFINED),
+                };
+                if let Some(target) = action.target() {
+                    memory[addresses.of(target) + offset] = value;
+                }
+                if node.receiver.is_some() {
+                    self.messages.push(value);
+                }
+            }
+        }
+    }
+
+    fn output_address(&self, rank: u32, chunk: u32) -> usize {
+        self.addresses[rank as usize].of(Place { buffer: Buffer::Output, chunk })
+    }
+
+    fn output(&self, rank: u32, chunk: u32) -> Value {
+        self.memories[rank as usize][self.output_address(rank, chunk)]
+    }
+
+    fn check_outputs(
+        &self,
+        collective: Collective,
+        graph: &Graph,
+        algebra: &mut Algebra,
+        proof: &mut Proof,
+    ) -> Result<(), String> {
+        for rank in 0..self.schedule.ranks() {
+            for chunk in 0..self.schedule.chunks_in(rank, Buffer::Output) {
+                let value = self.output(rank, chunk);
+                let (ranks, source) = expected(self.schedule, collective, rank, chunk);
+                algebra.compare(value, ranks, source).map_err(|flaw| {
+                    let writer = self.writer(graph, rank, chunk);
+                    format!("chunk {chunk} on rank {rank} {flaw} ({writer})")
+                })?;
+                if collective == Collective::AllReduce && value != self.output(0, chunk) {
+                    proof.differing_order.get_or_insert((chunk, rank));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Where to start looking for the mistake.
+    fn writer(&self, graph: &Graph, rank: u32, chunk: u32) -> String {
+        let address = self.output_address(rank, chunk);
+        let writers = graph.nodes[graph.nodes_of(rank)].iter().filter(|node| {
+            let start = node.step.action.target().map(|it| self.addresses[rank as usize].of(it));
+            start.is_some_and(|it| (it..it + node.step.chunks as usize).contains(&address))
+        });
+        let names: Vec<String> = writers
+            .map(|node| format!("thread block {}, step {}", node.lane, node.index))
+            .collect();
+        match names.len() {
+            0 => "no step of any thread block writes it".to_owned(),
+            1..=3 => format!("written by {}", names.join(" and ")),
+            more => format!("written by {} and {} other steps", names[0], more - 1),
+        }
+    }
+}
+
+/// The ranks whose inputs belong in an output chunk, and which chunk of theirs.
+fn expected(
+    schedule: &Schedule,
+    collective: Collective,
+    rank: u32,
+    chunk: u32,
+) -> (Range<u32>, u32) {
+    let per_block = schedule.shape().chunks_per_block;
+    let (block, within) = (chunk / per_block, chunk % per_block);
+    let (everyone, root) = (0..schedule.ranks(), schedule.root..schedule.root + 1);
+    match collective {
+        Collective::AllReduce | Collective::Reduce => (everyone, chunk),
+        Collective::ReduceScatter => (everyone, rank * per_block + chunk),
+        Collective::AllGather | Collective::Gather => (block..block + 1, within),
+        Collective::AllToAll => (block..block + 1, rank * per_block + within),
+        Collective::Broadcast => (root, chunk),
+        Collective::Scatter => (root, rank * per_block + chunk),
+    }
+}

@@ -1,0 +1,51 @@
+//! Public files, against the verdicts of their manifest.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use rcx_algorithms::{Defect, FileAlgorithm};
+
+#[test]
+fn every_public_file_gets_its_manifests_verdict() {
+    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/corpus");
+    let corpus = env::var_os("RCX_CORPUS").map_or_else(beside, PathBuf::from).join("msccl");
+    let Ok(manifest) = fs::read_to_string(corpus.join("MANIFEST.tsv")) else {
+        let notice = "not run: the MSCCL verdicts: they need the corpus, which RCX_CORPUS names";
+        return writeln!(io::stderr(), "{notice}").unwrap();
+    };
+    let mut lines = manifest.lines().map(|line| line.split('\t'));
+    let columns = lines.next().unwrap();
+    let (mut files, mut warned) = (0, 0);
+    for line in lines {
+        let row: HashMap<_, _> = columns.clone().zip(line).collect();
+        files += 1;
+        match FileAlgorithm::load(&corpus.join(row["file"])) {
+            Ok(file) => {
+                let shape = file.shape();
+                let placement = match (shape.in_place, shape.out_of_place) {
+                    (true, true) => "both",
+                    (true, false) => "in",
+                    _ => "out",
+                };
+                assert_eq!(
+                    ["ok", file.header().purpose, placement, &shape.depth.to_string()],
+                    ["verdict", "collective", "placement", "slots_per_step"].map(|it| row[it]),
+                    "{file}"
+                );
+                warned += file.warnings().len();
+            }
+            Err(error) => {
+                let verdict = match error.kind {
+                    Defect::WrongResult => "wrong".to_owned(),
+                    other => other.to_string(),
+                };
+                assert_eq!(verdict, row["verdict"], "{error}");
+                let parts = [row["file"], "rank ", "thread block"];
+                assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
+            }
+        }
+    }
+    assert_eq!((files, warned), (44, 4));
+}
