@@ -2,6 +2,7 @@
 //!
 //! Each has a clap `Args` and `pub fn main(args: Args) -> Result<ExitCode>`.
 
+mod algo;
 mod cc;
 
 use std::process::ExitCode;
@@ -19,12 +20,15 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check, write, list and draw algorithms
+    Algo(algo::Args),
     /// Compile a C program with rcx's headers and library
     Cc(cc::Args),
 }
 
 pub fn run() -> Result<ExitCode> {
     match Cli::parse().command {
+        Command::Algo(args) => algo::main(args),
         Command::Cc(args) => cc::main(args),
     }
 }
