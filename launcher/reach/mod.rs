@@ -3,6 +3,7 @@
 mod carrier;
 mod deploy;
 mod failure;
+mod ssh;
 
 use std::env;
 use std::hash::{BuildHasher, RandomState};
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::process::Command;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
 pub use self::carrier::Carrier;
@@ -56,11 +57,18 @@ struct Shared {
     route: Route,
     turns: Semaphore,
     binary: OnceCell<Arc<deploy::Binary>>,
+    /// Held while the user is being asked something.
+    questions: Mutex<ssh::Passphrases>,
 }
 
 impl Settings {
     pub fn new(route: Route, timeout: Option<Duration>) -> Self {
-        let shared = Shared { route, turns: Semaphore::new(PARALLEL), binary: OnceCell::new() };
+        let shared = Shared {
+            route,
+            turns: Semaphore::new(PARALLEL),
+            binary: OnceCell::new(),
+            questions: Mutex::default(),
+        };
         Self { timeout, shared: Arc::new(shared) }
     }
 
@@ -109,11 +117,17 @@ async fn attempt(host: &Host, settings: &Settings) -> std::result::Result<Connec
         agent.arg("agent");
         return deploy::await_greeting(start(agent, Role::Agent)?, None, settings).await;
     }
-    let command = match &settings.shared.route {
-        Route::Ssh => rsh_command(&["ssh".into()], host)?,
-        Route::Command(words) => rsh_command(words, host)?,
-    };
-    deploy::start_agent(start(command, Role::Transport)?, settings).await
+    match &settings.shared.route {
+        // The binary is read and hashed while the handshake is under way.
+        Route::Ssh => {
+            tokio::join!(ssh::connect(host, settings), deploy::Binary::shared(settings)).0
+        }
+        Route::Command(words) => {
+            let shell = start(rsh_command(words, host)?, Role::Transport)?;
+            let started = deploy::start_agent(shell, settings).await;
+            started.map_err(|failure| ssh::command::interpret(host, failure))
+        }
+    }
 }
 
 fn start(command: Command, role: Role) -> std::result::Result<Connection, Failure> {
