@@ -1,5 +1,6 @@
 //! What the end-to-end tests share.
 
+mod lab;
 mod process;
 
 use std::io::{self, Write};
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+pub use lab::Lab;
 pub use process::{Finished, Run, Running, wait_until};
 
 pub const RCX: &str = env!("CARGO_BIN_EXE_rcx");

@@ -1,0 +1,138 @@
+//! A private SSH cluster for one test, made of namespaces by `tests/lab/lab`.
+//!
+//! Node 0 is `head`; nodes 1 to N are `host1` to `hostN`, at 10.77.0.1 and up. Hosts see neither
+//! the checkout, nor the rcx binary, nor any cache but their own.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::{env, fs};
+
+use super::{RCX, REPOSITORY, Run, rcx, wait_until};
+
+/// Goes away when dropped, and also if the test's process is killed.
+pub struct Lab {
+    state: PathBuf,
+    holder: Child,
+}
+
+impl Lab {
+    pub fn up(hosts: u32) -> Self {
+        // Each node has a /var/tmp of its own, so $TMPDIR may not be a place that all can see.
+        let state = tempfile::Builder::new().prefix("rcx-lab-").tempdir_in("/tmp").unwrap().keep();
+        let flags = rcx().args(["cc", "--show"]).finish().success().stdout;
+        let include = Path::new(&flags.split(' ').next().unwrap()["-I".len()..]);
+        let cache = include.ancestors().nth(2).unwrap();
+        let hidden = [cache, Path::new(RCX).parent().unwrap(), Path::new(REPOSITORY)];
+        let mut holder = script(&state, "lab")
+            .args(["hold", &hosts.to_string()])
+            .env("LAB_HIDE", env::join_paths(hidden).unwrap())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .process_group(0)
+            .spawn()
+            .unwrap();
+        let ready = BufReader::new(holder.stdout.take().unwrap()).lines().next();
+        let lab = Self { state, holder };
+        assert!(
+            ready.is_some(),
+            "the lab did not start; it needs root and scripts/install-test-deps"
+        );
+        fs::create_dir(lab.shared()).unwrap();
+        lab
+    }
+
+    /// A directory that every node sees, and in which commands start.
+    pub fn shared(&self) -> PathBuf {
+        self.state.join("shared")
+    }
+
+    /// Copies a file into the shared directory, and returns `./NAME`.
+    pub fn share(&self, file: &Path) -> String {
+        let name = file.file_name().unwrap().to_str().unwrap();
+        // A child writes the copy: another test's fork could inherit our descriptor and make it busy.
+        Command::new("cp").arg(file).arg(self.shared()).finish().success();
+        format!("./{name}")
+    }
+
+    /// Where the node's home directory can be reached from outside the lab.
+    pub fn home(&self, node: u32) -> PathBuf {
+        self.state.join(format!("node{node}/home"))
+    }
+
+    /// rcx on the head. The command's pid is rcx's own.
+    pub fn rcx(&self) -> Command {
+        self.on(0, RCX)
+    }
+
+    /// Runs `program` on a node without SSH, so it works while that node is cut.
+    pub fn on(&self, node: u32, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.script("lab");
+        command.args(["on", &node.to_string()]).arg(program);
+        command
+    }
+
+    /// Runs a shell line on a node, which must succeed, and returns its output.
+    #[track_caller]
+    pub fn sh(&self, node: u32, line: &str) -> String {
+        self.on(node, "bash").args(["-euc", line]).finish().success().stdout
+    }
+
+    /// Starts one more sshd on a host.
+    pub fn sshd(&self, host: u32, arguments: &[&str]) {
+        self.script("lab").args(["sshd", &host.to_string()]).args(arguments).finish().success();
+    }
+
+    /// Silently drops all traffic to and from a host.
+    pub fn cut(&self, host: u32) {
+        self.script("lab").args(["cut", &host.to_string()]).finish().success();
+    }
+
+    pub fn mend(&self, host: u32) {
+        self.script("lab").args(["mend", &host.to_string()]).finish().success();
+    }
+
+    /// The software of each client that has connected to the host, such as `libssh2_1.11.1`.
+    pub fn ssh_clients(&self, host: u32) -> Vec<String> {
+        let log = fs::read_to_string(self.state.join(format!("node{host}/log"))).unwrap();
+        let versions = log.lines().filter_map(|line| line.split_once("remote software version "));
+        versions.map(|(_, software)| software.trim().into()).collect()
+    }
+
+    /// "node pid command" for everything that runs in the lab, less the SSH listeners.
+    pub fn processes(&self) -> Vec<String> {
+        let listing = self.script("lab").arg("ps").finish().success().stdout;
+        listing.lines().map(String::from).collect()
+    }
+
+    /// Fails unless every process in the lab ends.
+    #[track_caller]
+    pub fn wait_until_idle(&self) {
+        wait_until("no process is left in the lab", || self.processes().is_empty());
+    }
+
+    /// One of the scripts in `tests/lab`, aimed at this lab.
+    pub fn script(&self, name: &str) -> Command {
+        let mut command = script(&self.state, name);
+        command.current_dir(self.shared());
+        command
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        // Waiting closes its standard input, which is the signal.
+        let _ = self.holder.wait();
+    }
+}
+
+fn script(state: &Path, name: &str) -> Command {
+    let mut command = Command::new(Path::new(REPOSITORY).join("tests/lab").join(name));
+    for (variable, _) in rcx().get_envs() {
+        command.env_remove(variable);
+    }
+    command.env("LAB_DIR", state);
+    command
+}
