@@ -1,5 +1,7 @@
 //! What rcx accepts of an algorithm file. Each limit is well above every published file.
 
+use std::fmt::Display;
+
 use crate::error::{Defect, Fault};
 
 /// Of one file, after decompression.
@@ -18,7 +20,7 @@ pub const CHUNKS: u64 = 1 << 22;
 /// Messages that a FIFO must hold.
 pub const DEPTH: u64 = 32;
 
-pub(crate) fn check(amount: u64, limit: u64, what: &str) -> Result<(), Fault> {
+pub(crate) fn check(amount: u64, limit: u64, what: impl Display) -> Result<(), Fault> {
     if amount <= limit {
         return Ok(());
     }

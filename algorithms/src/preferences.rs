@@ -173,7 +173,9 @@ impl Reader<'_> {
                 }
             }
             let bits = if is_negated { named } else { all & !named };
-            // With nothing left to use, the clause has no say.
+            if is_negated && bits == all {
+                warn(format!("{clause:?} leaves nothing to use and is ignored"));
+            }
             excluded[scope].fill(if bits == all { 0 } else { bits });
         }
         excluded

@@ -22,6 +22,7 @@ pub struct Selector {
     preferences: Preferences,
     /// By collective.
     menus: [Menu; Collective::ALL.len()],
+    warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -55,28 +56,34 @@ impl Selector {
         if preferences.files_forced {
             directories.extend(bundled::directory(&format!("gpu-full-{ranks}")));
         }
+        let mut warnings = Vec::new();
+        if let Some(Choice::File(name)) = &preferences.forced
+            && directories.iter().flat_map(Directory::headers).all(|file| file.0 != name)
+        {
+            warnings.push(format!("RCX_ALGO is ignored: no algorithm directory has {name}"));
+        }
         for directory in &directories {
             let files = directory.usable_files(ranks, &preferences)?;
             for offer in directory.offers(&files, ranks, memory, &preferences) {
                 menus[offer.collective as usize].offers.push(offer);
             }
             for file in files {
+                warnings.extend_from_slice(file.warnings());
                 if let Some(collective) = file.header().collective {
                     menus[collective as usize].files.push(file);
                 }
             }
         }
-        Ok(Self { layout, memory, direct, preferences, menus })
+        Ok(Self { layout, memory, direct, preferences, menus, warnings })
     }
 
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
 
-    /// What the proofs of this communicator's files warned of, unless a launcher has said it.
+    /// What the user should hear once. It leaves out what a launcher has said of the files.
     pub fn warnings(&self) -> Vec<String> {
-        let files = self.menus.iter().flat_map(|menu| &menu.files);
-        files.flat_map(|file| file.warnings()).cloned().collect()
+        self.warnings.clone()
     }
 
     pub fn choose(&self, request: &Request) -> Algorithm {

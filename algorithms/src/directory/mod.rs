@@ -68,8 +68,7 @@ impl Directory {
             let file = path.join(&name);
             let contents = text::read_file(&file).map_err(|it| it.in_file(file.display()))?;
             bytes += contents.len() as u64;
-            limits::check(bytes, limits::DIRECTORY_BYTES, "bytes or more in the directory")
-                .map_err(|fault| fault.in_file(path.display()))?;
+            check_total(bytes, path.display())?;
             files.push((name, contents));
         }
         Self::from_files(&path.display().to_string(), files)
@@ -125,10 +124,13 @@ impl Directory {
         let proofs = Proofs::parse(&text_of(proofs::FILE_NAME));
 
         let mut entries = Vec::new();
+        let mut bytes = 0;
         for (name, contents) in files.into_iter().filter(|it| is_algorithm_file(&it.0)) {
             let source = Arc::new(Source { path: path_of(&name), name, contents });
-            let header = text::unpack(&source.contents).and_then(|text| Header::parse(&text));
-            let header = header.map_err(|fault| fault.in_file(&source.path))?;
+            let text = text::unpack(&source.contents).map_err(|it| it.in_file(&source.path))?;
+            bytes += text.len() as u64;
+            check_total(bytes, label)?;
+            let header = Header::parse(&text).map_err(|fault| fault.in_file(&source.path))?;
             let known = proofs.of(|| source.digest());
             entries.push(Entry { source, header, known, proven: OnceLock::new() });
         }
@@ -183,6 +185,11 @@ impl Directory {
         files.push((proofs::FILE_NAME.to_owned(), proofs::write(&proven).into()));
         Ok(Export { files, warnings })
     }
+}
+
+fn check_total(bytes: u64, directory: impl fmt::Display) -> Result<(), Error> {
+    limits::check(bytes, limits::DIRECTORY_BYTES, "bytes or more in all")
+        .map_err(|fault| fault.in_file(directory))
 }
 
 fn check_rule(rule: &Rule, entries: &[Entry]) -> Result<(), Fault> {

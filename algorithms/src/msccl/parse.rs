@@ -36,13 +36,13 @@ struct Parser<'a> {
 impl Parser<'_> {
     fn document(&mut self) -> Result<Document, Fault> {
         let header = Header::read(&mut self.elements)?;
-        let mut ranks = Numbered::new("rank");
+        let mut ranks = Numbered::new("rank", limits::RANKS);
         while let Some(tag) = self.elements.child(&["gpu"])? {
             let [id] = attributes(&tag, ["id"])?;
             if id.number()? >= header.ranks.into() {
                 return Err(id.is_not(&format!("below ngpus, which is {}", header.ranks)));
             }
-            ranks.read(id.up_to(limits::RANKS)?, || self.gpu(&tag))?;
+            ranks.read(&id, |_| self.gpu(&tag))?;
         }
         let ranks = ranks.finish(header.ranks as usize)?;
         self.elements.child(&[])?;
@@ -56,12 +56,11 @@ impl Parser<'_> {
             *chunks = size.optional(limits::CHUNKS_PER_BUFFER)?.unwrap_or(0);
         }
         let mut copies = Vec::new();
-        let mut lanes = Numbered::new("thread block");
+        let mut lanes = Numbered::new("thread block", limits::LANES_PER_RANK);
         while let Some(tag) = self.elements.child(&["tb", "copy"])? {
             if is_named(&tag, "tb") {
                 let [id] = attributes(&tag, ["id"])?;
-                let id = id.up_to(limits::LANES_PER_RANK - 1)?;
-                lanes.read(id, || self.lane(&tag, id))?;
+                lanes.read(&id, |id| self.lane(&tag, id))?;
                 continue;
             }
             let [from, to] = attributes(&tag, ["i_off", "o_off"])?;
@@ -79,13 +78,12 @@ impl Parser<'_> {
         let port =
             |peer: &Attribute| Ok(peer.optional(limits::RANKS)?.map(|peer| Port { peer, channel }));
         let ports = Ports { to: port(&send)?, from: port(&receive)? };
-        let mut steps = Numbered::new("step");
+        let mut steps = Numbered::new("step", limits::STEPS_PER_LANE);
         while let Some(tag) = self.elements.child(&["step"])? {
             let names =
                 ["s", "type", "srcbuf", "srcoff", "dstbuf", "dstoff", "cnt", "depid", "deps"];
             let [index, fields @ ..] = attributes(&tag, names)?;
-            let index = index.up_to(limits::STEPS_PER_LANE - 1)?;
-            steps.read(index, || {
+            steps.read(&index, |index| {
                 let mut step = step(fields, ports)?;
                 // A lane's own order already gives this.
                 step.after.take_if(|it| it.lane == lane && it.step < index);
@@ -167,18 +165,25 @@ fn place(buffer: Buffer, chunk: &Attribute) -> Result<Place, Fault> {
 /// Elements that carry their own numbers, which may come in any order but must have no gaps.
 struct Numbered<T> {
     noun: &'static str,
+    limit: u64,
     items: Vec<(u32, T)>,
 }
 
 impl<T> Numbered<T> {
-    fn new(noun: &'static str) -> Self {
-        Self { noun, items: Vec::new() }
+    fn new(noun: &'static str, limit: u64) -> Self {
+        Self { noun, limit, items: Vec::new() }
     }
 
-    fn read(&mut self, number: u32, read: impl FnOnce() -> Result<T, Fault>) -> Result<(), Fault> {
-        // Otherwise repeated numbers could fill memory before they are noticed.
-        limits::check(self.items.len() as u64, limits::STEPS_PER_LANE, "elements or more")?;
-        let item = read().map_err(|fault| fault.at(format_args!("{} {number}", self.noun)))?;
+    fn read(
+        &mut self,
+        number: &Attribute,
+        read: impl FnOnce(u32) -> Result<T, Fault>,
+    ) -> Result<(), Fault> {
+        let number = number.number()?;
+        let count = number.max(self.items.len() as u64).saturating_add(1);
+        limits::check(count, self.limit, format_args!("{}s or more", self.noun))?;
+        let number = number as u32;
+        let item = read(number).map_err(|it| it.at(format_args!("{} {number}", self.noun)))?;
         self.items.push((number, item));
         Ok(())
     }

@@ -116,9 +116,7 @@ impl Attribute<'_> {
 
     pub fn up_to(&self, limit: u64) -> Result<u32, Fault> {
         let number = self.number()?;
-        if number > limit {
-            limits::check(number, limit, &format!("for {}", self.name))?;
-        }
+        limits::check(number, limit, format_args!("for {}", self.name))?;
         Ok(number as u32)
     }
 

@@ -2,4 +2,9 @@
 
 mod bundled;
 mod corpus;
+mod dialects;
+mod directories;
 mod generators;
+mod refusals;
+mod selection;
+mod support;

@@ -1,0 +1,156 @@
+//! Which algorithm a call gets.
+
+use rcx_algorithms::Collective::{AllGather, AllReduce, AllToAll, Broadcast};
+use rcx_algorithms::{Collective, Directory, Generator, Layout, Memory, Selector, bundled};
+
+use crate::directories::directory;
+use crate::support::{floats, generated, preferences, swap};
+
+fn on_one_host(ranks: u32, directories: &[Directory], settings: &str) -> Selector {
+    let (layout, (preferences, _)) = (Layout::uniform(1, ranks), preferences(settings));
+    Selector::new(layout, Memory::Device, true, directories.to_vec(), preferences).unwrap()
+}
+
+fn name(selector: &Selector, collective: Collective, count: usize) -> String {
+    selector.choose(&floats(collective, count)).choice().to_string()
+}
+
+#[test]
+fn a_file_is_chosen_by_collective_ranks_size_and_divisibility() {
+    let ring = generated(Generator::Ring, AllReduce, 3, 0).for_sizes(24..=96).to_string();
+    let gather = generated(Generator::Ring, AllGather, 3, 0).for_sizes(24..=24).to_string();
+    let files = [directory(&[("ring.xml", &ring), ("gather.xml", &gather)]).unwrap()];
+    let selector = on_one_host(3, &files, "");
+    let served = |collective| {
+        (0..30).filter(|&it| name(&selector, collective, it).ends_with(".xml")).collect::<Vec<_>>()
+    };
+    assert_eq!(served(AllReduce), [6, 9, 12, 15, 18, 21, 24]);
+    assert_eq!(served(AllGather), [2]);
+    assert_eq!(served(Broadcast), []);
+    assert_eq!(name(&on_one_host(6, &files, ""), AllReduce, 12), "one-shot");
+}
+
+#[test]
+fn earlier_directories_win_then_the_index_then_names() {
+    let index = "rcx-index 1\n\
+                 allreduce 2 host 0 - tree model\n\
+                 allreduce 2 device 0 4 ring/simple measured\n\
+                 allreduce 2 device 8 8 c.xml measured";
+    let (small, any) = (swap("maxBytes='12'"), swap("maxBytes='0'"));
+    let larger = swap("maxBytes='16'");
+    let user = [("c.xml", &*any), ("b.xml", &larger), ("a.xml", &small), ("index.txt", index)];
+    let directories = [directory(&user).unwrap(), directory(&[("0.xml", &any)]).unwrap()];
+    let selector = on_one_host(2, &directories, "");
+    let chosen = [1, 2, 3, 4, 5].map(|count| name(&selector, AllReduce, count));
+    assert_eq!(chosen, ["ring/simple", "c.xml", "a.xml", "b.xml", "0.xml"]);
+}
+
+#[test]
+fn rccls_switches_decide_whether_files_are_used() {
+    let files = [directory(&[("a.xml", &swap("nchannels='4'"))]).unwrap()];
+    for (settings, expected) in [
+        ("", "a.xml"),
+        ("RCCL_MSCCL_ENABLE=0", "one-shot"),
+        ("NCCL_MSCCL_ENABLE=0", "one-shot"),
+        ("RCCL_MSCCL_ENABLE=0 RCCL_MSCCL_FORCE_ENABLE=1", "one-shot"),
+        ("NCCL_MAX_NCHANNELS=4", "a.xml"),
+        ("NCCL_MAX_NCHANNELS=3", "one-shot"),
+        ("RCCL_MSCCL_ENABLE_SINGLE_PROCESS=0", "a.xml"),
+        ("NCCL_ALGO=MSCCL,Ring", "a.xml"),
+        ("NCCL_ALGO=Ring", "ring/ll"),
+        ("NCCL_PROTO=LL", "one-shot"),
+    ] {
+        assert_eq!(name(&on_one_host(2, &files, settings), AllReduce, 4), expected, "{settings}");
+    }
+    for (value, enabled) in [("", true), ("1", true), ("0", false)] {
+        let (mut shared, _) = preferences(&format!("RCCL_MSCCL_ENABLE_SINGLE_PROCESS={value}"));
+        shared.note_shared_process();
+        assert_eq!(shared.files_enabled(), enabled);
+    }
+    let forced = on_one_host(4, &[], "RCCL_MSCCL_FORCE_ENABLE=1");
+    assert_eq!(name(&forced, AllReduce, 4), "allreduce-pairwise.xml");
+}
+
+#[test]
+fn the_pivot_switch_turns_the_pivot_on_and_off() {
+    let choose = |directory: &str, ranks, value: &str| {
+        let settings = format!("RCCL_ALL_TO_ALL_PIVOT_ENABLE={value}");
+        let selector = on_one_host(ranks, &[bundled::directory(directory).unwrap()], &settings);
+        name(&selector, AllToAll, 1 << 20)
+    };
+    assert_eq!(choose("gpu-mi250-16", 16, ""), "alltoall-pivot.xml.gz");
+    assert_eq!(choose("gpu-mi250-16", 16, "0"), "one-shot");
+    assert_eq!(choose("gpu-pcie-8", 8, ""), "one-shot");
+    assert_eq!(choose("gpu-pcie-8", 8, "1"), "pivot/simple");
+    assert_eq!(choose("gpu-full-8", 8, "1"), "one-shot");
+}
+
+#[test]
+fn nccls_lists_narrow_the_choice_for_each_collective() {
+    for (settings, allreduce, allgather) in [
+        ("", "one-shot", "one-shot"),
+        ("NCCL_ALGO=Tree", "tree/ll", "one-shot"),
+        ("NCCL_ALGO=ring NCCL_PROTO=Simple", "ring/simple", "ring/simple"),
+        ("NCCL_ALGO=ring NCCL_PROTO=^LL", "ring/simple", "ring/simple"),
+        ("NCCL_ALGO=ring;allreduce:tree", "tree/ll", "ring/ll"),
+        ("NCCL_ALGO=AllGather:PAT", "one-shot", "halving-doubling/ll"),
+        ("NCCL_ALGO=^Ring,NVLS", "one-shot", "one-shot"),
+        ("NCCL_PROTO=Simple", "two-shot", "one-shot"),
+        ("NCCL_ALGO=Ring RCX_ALGO=two-shot", "two-shot", "ring/ll"),
+    ] {
+        let selector = on_one_host(4, &[], settings);
+        let chosen = [AllReduce, AllGather].map(|collective| name(&selector, collective, 4));
+        assert_eq!(chosen, [allreduce, allgather], "{settings}");
+        assert_eq!(preferences(settings).1, [""; 0]);
+    }
+}
+
+#[test]
+fn a_setting_that_cannot_be_honoured_warns_and_falls_back() {
+    for (settings, warning) in [
+        ("NCCL_ALGO=NVLS", "nvls needs switch hardware"),
+        ("NCCL_ALGO=CollnetDirect", "collnetdirect needs switch hardware"),
+        ("NCCL_ALGO=Star", "\"star\" is unknown"),
+        ("NCCL_ALGO=barrier:ring", "not a collective"),
+        ("NCCL_PROTO=^LL,LL128,Simple", "leaves nothing"),
+        ("RCX_ALGO=star", "use one-shot, two-shot, ring"),
+        ("RCCL_MSCCL_ENABLE=no", "not a number"),
+    ] {
+        let (parsed, warnings) = preferences(settings);
+        assert!(warnings.len() == 1 && warnings[0].contains(warning), "{warnings:?}");
+        assert_eq!(parsed, preferences("").0);
+    }
+    assert!(on_one_host(2, &[], "RCX_ALGO=a.xml").warnings()[0].contains("has a.xml"));
+}
+
+#[test]
+fn every_candidate_can_be_forced_by_its_name() {
+    let files = [bundled::directory("gpu-full-4").unwrap()];
+    for collective in Collective::ALL {
+        let request = floats(collective, 1024);
+        let candidates = on_one_host(4, &files, "").candidates(&request);
+        assert!(candidates.len() >= 3);
+        for candidate in candidates {
+            let forced = on_one_host(4, &files, &format!("RCX_ALGO={}", candidate.choice()));
+            assert_eq!(forced.choose(&request), candidate);
+        }
+    }
+}
+
+#[test]
+fn an_estimate_grows_with_the_size_and_with_a_network() {
+    let estimate = |layout: Layout, files: Option<Directory>, collective, count| {
+        let (direct, directories) = (layout.hosts().len() == 1, files.into_iter().collect());
+        let selector = Selector::new(layout, Memory::Host, direct, directories, preferences("").0);
+        selector.unwrap().estimate(&floats(collective, count))
+    };
+    for collective in Collective::ALL {
+        let on =
+            |hosts, count| estimate(Layout::uniform(hosts, 16 / hosts), None, collective, count);
+        assert!(0.0 < on(1, 1) && on(1, 1) < on(4, 1), "{collective}");
+        assert!(on(1, 1) < on(1, 1 << 20) && on(4, 1) < on(4, 1 << 20), "{collective}");
+    }
+    let with = |files| estimate(Layout::uniform(4, 4), files, AllReduce, 1 << 17);
+    let ratio = with(bundled::directory("cpu-4x4")) / with(None);
+    assert!((0.8..1.25).contains(&ratio), "a file and its generator differ by {ratio}");
+}
