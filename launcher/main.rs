@@ -1,12 +1,17 @@
 //! The `rcx` command.
 
+mod agent;
 mod cache;
 mod cli;
 mod embedded;
+mod environment;
 mod error;
+mod head;
 mod job;
 mod message;
+mod protocol;
 mod reach;
+mod system;
 
 use std::process::ExitCode;
 

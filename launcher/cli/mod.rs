@@ -4,6 +4,7 @@
 
 mod algo;
 mod cc;
+mod run;
 
 use std::process::ExitCode;
 
@@ -20,14 +21,20 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start a job on this machine or on many
+    Run(Box<run::Args>),
     /// Check, write, list and draw algorithms
     Algo(algo::Args),
     /// Compile a C program with rcx's headers and library
     Cc(cc::Args),
+    #[command(hide = true)]
+    Agent,
 }
 
 pub fn run() -> Result<ExitCode> {
     match Cli::parse().command {
+        Command::Run(args) => run::main(*args),
+        Command::Agent => crate::agent::main(),
         Command::Algo(args) => algo::main(args),
         Command::Cc(args) => cc::main(args),
     }

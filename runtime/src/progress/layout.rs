@@ -14,6 +14,8 @@ const RECENT_CALLS: usize = 1024;
 pub(super) struct Layout {
     /// One more than the highest record ever claimed, so that readers touch no other memory.
     pub(super) records_used: AtomicU32,
+    /// The program's threads that have gone to sleep in a call and not yet returned from it.
+    pub(super) blocked_threads: AtomicU32,
     pub(super) failure: Note<2048>,
     pub(super) records: [Record; RECORDS],
 }
@@ -25,6 +27,7 @@ pub(super) struct Record {
     pub(super) phase: AtomicU32,
     pub(super) rank: AtomicU32,
     pub(super) size: AtomicU32,
+    pub(super) has_failed: AtomicU32,
     pub(super) id: AtomicU64,
     pub(super) entered: AtomicU64,
     pub(super) finished: AtomicU64,

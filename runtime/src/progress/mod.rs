@@ -7,10 +7,11 @@ mod layout;
 mod recorder;
 mod snapshot;
 
-pub(crate) use recorder::Recorder;
+pub(crate) use recorder::{Blocked, Recorder};
 pub use snapshot::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Result;
 use crate::os::SharedMemory;
@@ -31,6 +32,11 @@ impl Page {
 
     pub fn snapshot(&self) -> Snapshot {
         Snapshot::read(self.mapping.layout())
+    }
+
+    /// How many of the program's threads are asleep in a call.
+    pub fn blocked_threads(&self) -> u32 {
+        self.mapping.layout().blocked_threads.load(Relaxed)
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {

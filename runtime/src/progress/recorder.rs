@@ -1,7 +1,7 @@
 //! The rank's side of the page, for one communicator.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::{Mutex, OnceLock};
 
 use super::layout::{Layout, Record};
 use super::{Awaited, Failure, Mapping, Phase};
@@ -10,6 +10,30 @@ use crate::os::{forks, lock};
 
 /// What fits the record's note.
 const MOST_AWAITED: usize = 16;
+
+/// This process's page, once a communicator has used it.
+static PAGE: OnceLock<&'static Layout> = OnceLock::new();
+/// The page's failure has one writer at a time.
+static FAILURE_WRITER: Mutex<()> = Mutex::new(());
+
+/// While it lives, the calling thread counts as blocked in the library.
+pub(crate) struct Blocked(Option<&'static Layout>);
+
+impl Blocked {
+    pub(crate) fn new() -> Self {
+        let is_programs =
+            || nix::sys::prctl::get_name().is_ok_and(|it| !it.to_bytes().starts_with(b"rcx-"));
+        let page = PAGE.get().copied().filter(|_| is_programs());
+        page.map(|page| page.blocked_threads.fetch_add(1, Relaxed));
+        Self(page)
+    }
+}
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        self.0.map(|page| page.blocked_threads.fetch_sub(1, Relaxed));
+    }
+}
 
 pub(crate) struct Recorder {
     page: Option<&'static Layout>,
@@ -25,7 +49,7 @@ enum Place {
 
 impl Recorder {
     pub(crate) fn new(page: Option<&'static Mapping>) -> Self {
-        let page = page.map(Mapping::layout);
+        let page = page.map(Mapping::layout).inspect(|page| _ = PAGE.set(page));
         let record = page.and_then(claim).map_or_else(
             // SAFETY: a record is all atomics, for which zeros are valid.
             || Place::Private(unsafe { Box::new_zeroed().assume_init() }),
@@ -49,7 +73,10 @@ impl Recorder {
         record.phase.store(Phase::Joining as u32, Release);
     }
 
+    /// A process that makes a new communicator has got over any earlier failure.
     pub(crate) fn ready(&self) {
+        let _writing = lock(&FAILURE_WRITER);
+        self.page.inspect(|page| page.failure.write(&()));
         self.record().phase.store(Phase::Ready as u32, Release);
     }
 
@@ -84,8 +111,8 @@ impl Recorder {
 
     /// The page keeps the process's first failure, since later ones tend to follow from it.
     pub(crate) fn failed(&self, failure: &Failure) {
-        static WRITER: Mutex<()> = Mutex::new(());
-        let _writing = lock(&WRITER);
+        self.record().has_failed.store(1, Relaxed);
+        let _writing = lock(&FAILURE_WRITER);
         if let Some(page) = self.page.filter(|page| page.failure.read::<Failure>().is_none()) {
             page.failure.write(failure);
         }
@@ -113,6 +140,7 @@ fn claim(page: &'static Layout) -> Option<&'static Record> {
     for counter in [&record.id, &record.entered, &record.finished, &record.messages] {
         counter.store(0, Relaxed);
     }
+    record.has_failed.store(0, Relaxed);
     record.awaited.write(&Vec::<Awaited>::new());
     Some(record)
 }

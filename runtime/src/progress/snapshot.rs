@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Layout, Record};
-use crate::{Error, Signature};
+use crate::{Error, ErrorKind, Signature};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     /// Empty if the rank has not used the library.
     pub communicators: Vec<CommunicatorState>,
-    /// The first failure of any of its communicators.
+    /// The first failure of any of its communicators, since it last made a new one.
     pub failure: Option<Failure>,
 }
 
@@ -22,6 +22,7 @@ pub struct CommunicatorState {
     pub rank: u32,
     pub size: u32,
     pub phase: Phase,
+    pub has_failed: bool,
     /// The last collective that was called. On a GPU it may not have started.
     pub entered: Option<Signature>,
     /// The number of the last collective that finished, or 0.
@@ -64,7 +65,27 @@ pub struct Failure {
     pub culprit: Option<u32>,
 }
 
+impl CommunicatorState {
+    /// Whether the rank is in init, or has a call that has not finished.
+    pub fn is_in_call(&self) -> bool {
+        let is_busy =
+            self.phase == Phase::Joining || self.current.is_some() || !self.awaited.is_empty();
+        is_busy && self.phase != Phase::Closed && !self.has_failed
+    }
+}
+
 impl Snapshot {
+    /// The error's text, if the failure was a mismatch.
+    pub fn mismatch(&self) -> Option<String> {
+        let error = &self.failure.as_ref()?.error;
+        (error.kind() == ErrorKind::Mismatch).then(|| error.to_string())
+    }
+
+    /// The latest collective of the communicator that has had the most.
+    pub fn last_call(&self) -> Option<Signature> {
+        self.communicators.iter().filter_map(|it| it.entered).max_by_key(Signature::number)
+    }
+
     pub(super) fn read(page: &Layout) -> Self {
         let used = page.records.iter().take(page.records_used.load(Acquire) as usize);
         Self { communicators: used.filter_map(read_record).collect(), failure: page.failure.read() }
@@ -82,6 +103,7 @@ fn read_record(record: &Record) -> Option<CommunicatorState> {
         rank: record.rank.load(Relaxed),
         size: record.size.load(Relaxed),
         phase,
+        has_failed: record.has_failed.load(Relaxed) != 0,
         entered: record.recall(entered),
         finished,
         current: (finished < entered).then(|| record.recall(finished + 1)).flatten(),

@@ -109,6 +109,7 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
     let mut idle_polls: u32 = 0;
     let mut idle_since = None;
     let mut idle_for = Duration::ZERO;
+    let mut blocked = None;
     loop {
         let advances = waiter.advances.get();
         if let Poll::Ready(output) = waiter.poll(future.as_mut()) {
@@ -121,6 +122,7 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
             continue;
         }
         if let Some(mut wakers) = wakers {
+            blocked.get_or_insert_with(crate::progress::Blocked::new);
             wakers.sleep();
             continue;
         }

@@ -1,0 +1,172 @@
+//! Reads one stream of all this host's ranks, as fast as the head grants credit.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+
+use super::link::Link;
+use crate::protocol::{Stream, ToHead, credit_cost};
+
+/// A pipe's usual capacity.
+const READ_SIZE: usize = 64 << 10;
+const TAIL_BYTES: usize = 2048;
+const TAIL_LINES: usize = 5;
+
+pub struct Capture {
+    stream: Stream,
+    /// Over `sources`, so that running out of credit silences them all at once.
+    ready: Epoll,
+    sources: BTreeMap<u32, Source>,
+    /// Read but not yet sent. Empty bytes stand for the end of a source.
+    backlog: VecDeque<(u32, Vec<u8>)>,
+    /// The end of what each rank wrote, for stderr only.
+    tails: BTreeMap<u32, Vec<u8>>,
+    credit: i64,
+    buffer: Vec<u8>,
+}
+
+struct Source {
+    file: OwnedFd,
+    bytes_read: u64,
+}
+
+impl Capture {
+    pub fn new(stream: Stream) -> io::Result<Self> {
+        let ready = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let (sources, backlog, tails) = Default::default();
+        Ok(Self { stream, ready, sources, backlog, tails, credit: 0, buffer: vec![0; READ_SIZE] })
+    }
+
+    pub fn add(&mut self, rank: u32, file: OwnedFd) -> io::Result<()> {
+        self.ready.add(&file, EpollEvent::new(EpollFlags::EPOLLIN, rank.into()))?;
+        self.sources.insert(rank, Source { file, bytes_read: 0 });
+        Ok(())
+    }
+
+    pub fn grant(&mut self, credit: u64) {
+        self.credit = self.credit.saturating_add_unsigned(credit);
+    }
+
+    pub fn interest(&self) -> Option<PollFd<'_>> {
+        (self.credit > 0).then(|| PollFd::new(self.ready.0.as_fd(), PollFlags::POLLIN))
+    }
+
+    pub fn bytes_read(&self, rank: u32) -> u64 {
+        self.sources.get(&rank).map_or(0, |source| source.bytes_read)
+    }
+
+    /// Whether the rank has output that is not being read, for lack of credit.
+    pub fn holds_up(&self, rank: u32) -> bool {
+        let has_data = |source: &Source| {
+            poll(&mut [PollFd::new(source.file.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1)
+        };
+        self.credit <= 0 && self.sources.get(&rank).is_some_and(has_data)
+    }
+
+    /// Forwards some of what is ready.
+    pub fn pump(&mut self, link: &mut Link) {
+        self.send_backlog(link);
+        // No more events than the credit is sure to cover: epoll takes turns only among those it
+        // returns, so a source that was returned and skipped could starve.
+        let mut events = [EpollEvent::empty(); 16];
+        let wanted = (self.credit.max(0) as usize).div_ceil(READ_SIZE).min(events.len());
+        if wanted == 0 {
+            return;
+        }
+        let count = self.ready.wait(&mut events[..wanted], EpollTimeout::ZERO).unwrap_or(0);
+        for event in &events[..count] {
+            self.read(event.data() as u32);
+            self.send_backlog(link);
+        }
+    }
+
+    /// Forwards what is left once every writer has gone. Returns whether that was all.
+    pub fn drain(&mut self, link: &mut Link) -> bool {
+        self.send_backlog(link);
+        while let Some(&rank) = self.sources.keys().next().filter(|_| self.credit > 0) {
+            if self.read(rank) == 0 {
+                self.close(rank);
+            }
+            self.send_backlog(link);
+        }
+        self.sources.is_empty() && self.backlog.is_empty()
+    }
+
+    /// The last lines of a rank that has ended. This does not wait for credit.
+    pub fn last_lines(&mut self, rank: u32) -> Vec<String> {
+        // Its children may still be writing, so there has to be a limit.
+        let mut total = 0;
+        while let length @ 1.. = self.read(rank) {
+            total += length;
+            if total > READ_SIZE {
+                break;
+            }
+        }
+        last_lines(&self.tails.remove(&rank).unwrap_or_default())
+    }
+
+    /// Moves one chunk to the backlog, and returns its length.
+    fn read(&mut self, rank: u32) -> usize {
+        let Some(source) = self.sources.get_mut(&rank) else { return 0 };
+        let bytes = match nix::unistd::read(&source.file, &mut self.buffer) {
+            Ok(length @ 1..) => &self.buffer[..length],
+            Err(Errno::EAGAIN) => return 0,
+            // A terminal ends with an error.
+            Ok(0) | Err(_) => {
+                self.close(rank);
+                return 0;
+            }
+        };
+        source.bytes_read += bytes.len() as u64;
+        if self.stream == Stream::Stderr {
+            let tail = self.tails.entry(rank).or_default();
+            tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+            tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+        }
+        self.backlog.push_back((rank, bytes.to_vec()));
+        bytes.len()
+    }
+
+    fn close(&mut self, rank: u32) {
+        if let Some(source) = self.sources.remove(&rank) {
+            let _ = self.ready.delete(source.file);
+            self.backlog.push_back((rank, Vec::new()));
+        }
+    }
+
+    fn send_backlog(&mut self, link: &mut Link) {
+        while self.credit > 0
+            && let Some((rank, bytes)) = self.backlog.pop_front()
+        {
+            self.credit -= credit_cost(&bytes) as i64;
+            link.send(&ToHead::Output { rank, stream: self.stream, bytes });
+        }
+    }
+}
+
+/// The last few lines as a terminal would have left them, without control characters.
+fn last_lines(tail: &[u8]) -> Vec<String> {
+    let text = String::from_utf8_lossy(tail);
+    let text = console::strip_ansi_codes(&text);
+    let visible =
+        text.lines().filter_map(|line| line.rsplit('\r').find(|it| !it.trim().is_empty()));
+    let plain = |line: &str| {
+        console::truncate_str(&line.replace(char::is_control, " "), 300, "...").into_owned()
+    };
+    let mut lines: Vec<String> = visible.rev().take(TAIL_LINES).map(plain).collect();
+    lines.reverse();
+    lines
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn last_lines_drop_colours_blank_lines_and_overwritten_text() {
+        let tail = b"1\n2\n3\n\n\x1b[31m4\x1b[0m\r\n10%\r20%\nbad \xff\x07\nend";
+        assert_eq!(super::last_lines(tail), ["3", "4", "20%", "bad \u{fffd} ", "end"]);
+    }
+}

@@ -1,0 +1,125 @@
+//! Finds and signals every process below this one.
+//!
+//! The agent and its guardian are subreapers, so whatever a rank starts stays their descendant,
+//! whichever session it moves to and whoever dies in between.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// A process that outlasts SIGKILL by this much is stuck in the kernel, and is given up on.
+pub const KILL_PATIENCE: Duration = Duration::from_secs(4);
+
+/// What /proc said of a process.
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub pid: Pid,
+    pub name: String,
+    /// As `ps` shows it.
+    pub state: char,
+    parent: Pid,
+    /// With the pid, this names a process even after the pid has been reused.
+    born: u64,
+}
+
+impl Process {
+    pub fn read(pid: Pid) -> Option<Self> {
+        Self::from_stat(format!("/proc/{pid}/stat").as_ref())
+    }
+
+    /// Reads a process's or a thread's `stat` file.
+    pub fn from_stat(file: &Path) -> Option<Self> {
+        let stat = fs::read(file).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let (pid, rest) = stat.split_once(" (")?;
+        let (name, rest) = rest.rsplit_once(") ")?;
+        let fields: Vec<&str> = rest.split(' ').collect();
+        Some(Self {
+            pid: Pid::from_raw(pid.parse().ok()?),
+            state: rest.chars().next()?,
+            name: name.to_owned(),
+            parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
+            born: fields.get(19)?.parse().ok()?,
+        })
+    }
+
+    /// Does nothing if the pid now belongs to another process.
+    pub fn signal(&self, signal: Signal) {
+        // SAFETY: the call takes two integers.
+        let opened = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, self.pid, 0) });
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        let handle = opened.map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor as i32) });
+        if Self::read(self.pid).is_none_or(|now| now.born != self.born) {
+            return;
+        }
+        let sent = handle.and_then(|handle| {
+            let (descriptor, no_info) = (handle.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
+            // SAFETY: the descriptor is open, and the signal's information may be null.
+            Errno::result(unsafe {
+                libc::syscall(libc::SYS_pidfd_send_signal, descriptor, signal, no_info, 0)
+            })
+        });
+        // Old kernels and some containers have no pidfd.
+        if sent.is_err_and(|error| error != Errno::ESRCH) {
+            let _ = kill(self.pid, signal);
+        }
+    }
+}
+
+/// The host's processes at one moment.
+pub struct Tree(HashMap<Pid, Vec<Process>>);
+
+impl Tree {
+    pub fn read() -> Self {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let mut children: HashMap<Pid, Vec<Process>> = HashMap::new();
+        for process in pids.map(Pid::from_raw).filter_map(Process::read) {
+            children.entry(process.parent).or_default().push(process);
+        }
+        Self(children)
+    }
+
+    /// Removes the descendants of `ancestor` from the tree and returns them, parents first.
+    pub fn take_below(&mut self, ancestor: Pid) -> Vec<Process> {
+        let mut found = self.0.remove(&ancestor).unwrap_or_default();
+        let mut next = 0;
+        while let Some(process) = found.get(next) {
+            found.extend(self.0.remove(&process.pid).unwrap_or_default());
+            next += 1;
+        }
+        found
+    }
+}
+
+pub fn all() -> Vec<Process> {
+    Tree::read().take_below(Pid::this())
+}
+
+pub fn signal_all(signal: Signal) {
+    all().iter().for_each(|process| process.signal(signal));
+}
+
+pub enum Reaped {
+    /// A child has ended, with this wait status.
+    Child(Pid, i32),
+    StillRunning,
+    NoChildren,
+}
+
+/// Collects one child. nix's `waitpid` would lose one that died of a real-time signal.
+pub fn reap(flags: i32) -> Reaped {
+    let mut status = 0;
+    // SAFETY: the pointer is to a live integer.
+    match Errno::result(unsafe { libc::waitpid(-1, &mut status, flags | libc::__WALL) }) {
+        Ok(0) | Err(Errno::EINTR) => Reaped::StillRunning,
+        Ok(pid) => Reaped::Child(Pid::from_raw(pid), status),
+        Err(_) => Reaped::NoChildren,
+    }
+}

@@ -1,0 +1,188 @@
+//! What a rank is doing, from its progress page and from /proc.
+
+use std::collections::HashSet;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use rcx_runtime::progress::{CommunicatorState, Page, Phase, Snapshot};
+
+use super::descendants::{Process, Tree};
+use crate::protocol::{Activity, Pulse, View};
+
+/// Less than this between two looks is a library's own chatter, not a file being written.
+const WRITING_BYTES: u64 = 1024;
+/// Freeing a large process's memory takes a while, and its exit comes after.
+const MEMORY_KILL_WINDOW: Duration = Duration::from_secs(30);
+
+pub struct Observer {
+    rank: Pid,
+    /// The process that last asked for the page. Behind a wrapper it is not the rank's own.
+    caller: Pid,
+    page: Option<Page>,
+    last: Snapshot,
+    changed: Instant,
+    /// The most that it has been seen to write, other than its output.
+    written: Option<u64>,
+    wrote: Option<Instant>,
+}
+
+impl Observer {
+    pub fn new(rank: Pid) -> Self {
+        let (last, changed) = (Snapshot::default(), Instant::now());
+        Self { rank, caller: rank, page: None, last, changed, written: None, wrote: None }
+    }
+
+    pub fn attach(&mut self, caller: Pid) -> Option<&Page> {
+        self.caller = caller;
+        self.page = self.page.take().or_else(|| Page::create().ok());
+        self.page.as_ref()
+    }
+
+    /// Only while it is still one of the rank's processes, since its pid may have been reused.
+    pub fn caller(&self) -> Pid {
+        let is_ours = || Tree::read().take_below(self.rank).iter().any(|it| it.pid == self.caller);
+        if self.caller != self.rank && is_ours() { self.caller } else { self.rank }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.page.as_ref().map(Page::snapshot).unwrap_or_default()
+    }
+
+    pub fn discount(&mut self, time: Duration) {
+        self.changed += time;
+        self.wrote = self.wrote.map(|at| at + time);
+    }
+
+    pub fn sample(&mut self, pulse: &mut Pulse) {
+        let unchanged = self.refresh();
+        pulse.uses_library |= self.page.is_some();
+        if self.last.communicators.iter().any(|it| it.has_failed && it.phase != Phase::Closed) {
+            pulse.mismatch = pulse.mismatch.take().or(self.last.mismatch());
+        }
+        if self.last.communicators.iter().any(CommunicatorState::is_in_call) {
+            pulse.longest_wait = pulse.longest_wait.max(unchanged);
+        }
+    }
+
+    /// Reads the page, and returns how long it has said the same.
+    fn refresh(&mut self) -> Duration {
+        let snapshot = self.snapshot();
+        if snapshot == self.last {
+            return self.changed.elapsed();
+        }
+        (self.last, self.changed) = (snapshot, Instant::now());
+        Duration::ZERO
+    }
+
+    /// `printed` is how much of its output the agent has read.
+    pub fn view(&mut self, tree: &mut Tree, printed: u64, is_held_up: bool) -> View {
+        let unchanged = self.refresh();
+        let processes: Vec<Process> =
+            Process::read(self.rank).into_iter().chain(tree.take_below(self.rank)).collect();
+        let states: Vec<char> =
+            processes.iter().flat_map(|it| threads(it.pid)).map(|it| it.state).collect();
+        let written = processes.iter().filter_map(|it| bytes_written(it.pid)).sum::<u64>();
+        let written = written.saturating_sub(printed);
+        let is_writing = self.written.is_some_and(|before| written >= before + WRITING_BYTES);
+        if is_writing || self.written.is_none() {
+            self.written = Some(written);
+        }
+        let caller = processes.iter().find(|it| it.pid == self.caller).or(processes.first());
+        let is_stopped = |process: &Process| matches!(process.state, 'T' | 't');
+        // Until it uses the library there is no telling which process behind a wrapper matters.
+        let activity = if caller.is_some_and(is_stopped)
+            || (self.page.is_none() && processes.iter().any(is_stopped))
+        {
+            Activity::Stopped
+        } else if is_held_up {
+            Activity::HeldUp
+        } else if is_writing {
+            Activity::Writing
+        } else if states.contains(&'D') {
+            Activity::InIo
+        } else if states.contains(&'R') {
+            Activity::Running
+        } else {
+            Activity::Sleeping
+        };
+        if matches!(activity, Activity::HeldUp | Activity::Writing | Activity::InIo) {
+            self.wrote = Some(Instant::now());
+        }
+        View {
+            snapshot: self.last.clone(),
+            unchanged,
+            activity,
+            since_writing: self.wrote.map(|at| at.elapsed()),
+            is_inert: caller.is_some_and(|it| {
+                is_inert(it.pid, self.page.as_ref().map_or(0, Page::blocked_threads))
+            }),
+        }
+    }
+}
+
+fn threads(pid: Pid) -> impl Iterator<Item = Process> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Process::from_stat(&entry.path().join("stat")))
+}
+
+fn bytes_written(pid: Pid) -> Option<u64> {
+    counter(&format!("/proc/{pid}/io"), "wchar:")
+}
+
+fn counter(file: &str, name: &str) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+}
+
+fn is_inert(pid: Pid, blocked_threads: u32) -> bool {
+    // The library names its own threads.
+    let is_programs = |thread: &Process| thread.pid == pid || !thread.name.starts_with("rcx-");
+    blocked_threads > 0
+        && threads(pid).filter(is_programs).count() <= blocked_threads as usize
+        && !has_data_on_the_way(pid)
+}
+
+/// Whether one of its TCP sockets is waiting for an acknowledgement, as in a break in the network.
+fn has_data_on_the_way(pid: Pid) -> bool {
+    const RETRANSMIT_TIMER: &str = "01:";
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let files: HashSet<_> = descriptors.filter_map(|it| fs::read_link(it.path()).ok()).collect();
+    ["tcp", "tcp6"].iter().any(|table| {
+        let table = fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default();
+        table.lines().any(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, _, _, _, _, timer, _, _, _, inode, ..] if timer.starts_with(RETRANSMIT_TIMER) => {
+                files.contains(std::path::Path::new(&format!("socket:[{inode}]")))
+            }
+            _ => false,
+        })
+    })
+}
+
+/// Notices when the kernel kills for lack of memory, on the host or in a control group.
+pub struct MemoryKills {
+    count: Option<u64>,
+    latest: Option<Instant>,
+}
+
+impl MemoryKills {
+    pub fn new() -> Self {
+        Self { count: Self::count(), latest: None }
+    }
+
+    fn count() -> Option<u64> {
+        counter("/proc/vmstat", "oom_kill ")
+    }
+
+    pub fn sample(&mut self) {
+        let count = Self::count();
+        if count > self.count {
+            (self.count, self.latest) = (count, Some(Instant::now()));
+        }
+    }
+
+    pub fn is_recent(&mut self) -> bool {
+        self.sample();
+        self.latest.is_some_and(|at| at.elapsed() < MEMORY_KILL_WINDOW)
+    }
+}

@@ -1,0 +1,289 @@
+//! `rcx agent`: one per host. It starts, pins, captures and reaps that host's ranks.
+//!
+//! It is one loop that never blocks. It takes orders from the head, and decides only one thing by
+//! itself: to stop its ranks when the head has gone.
+
+mod capture;
+mod channel;
+mod descendants;
+mod desk;
+mod guardian;
+mod host;
+mod input;
+mod inspect;
+mod link;
+mod program;
+mod ranks;
+mod rendezvous;
+mod spawn;
+mod stack;
+mod teardown;
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rcx_runtime::UniqueId;
+
+use self::descendants::Reaped;
+use self::host::Host;
+use self::link::Link;
+pub use self::program::{is_executable, is_path, is_python};
+use self::ranks::Ranks;
+use self::rendezvous::Meeting;
+use self::stack::Stacks;
+use self::teardown::Teardown;
+use crate::error::{Error, Result};
+use crate::protocol::{self, ToAgent, ToHead};
+use crate::reach::GREETING;
+
+/// As a job's program, this is rcx itself, wherever each host keeps it.
+pub const ITSELF: &str = "/proc/self/exe";
+/// How often the ranks' pages are read.
+const TICK: Duration = Duration::from_millis(250);
+/// Until the head has said what the limit is.
+const FIRST_SILENCE_LIMIT: Duration = Duration::from_secs(60);
+const PROBE_LIMIT: Duration = Duration::from_secs(3);
+
+pub fn main() -> Result<ExitCode> {
+    let cannot_start = |error: io::Error| Error::launch(format!("the agent cannot start: {error}"));
+    let host = Host::new()?;
+    writeln!(io::stdout(), "{GREETING}").map_err(cannot_start)?;
+    guardian::split(host.scratch()).map_err(cannot_start)?;
+    Agent::new(host).map_err(cannot_start)?.run();
+    Ok(ExitCode::SUCCESS)
+}
+
+struct Agent {
+    host: Host,
+    link: Link,
+    signals: SignalFd,
+    ranks: Ranks,
+    stacks: Stacks,
+    meeting: Option<Meeting>,
+    teardown: Option<Teardown>,
+    /// For stopping the ranks without being told how.
+    grace: Duration,
+    suspended: Option<Instant>,
+    host_timeout: Option<Duration>,
+    silence_limit: Option<Duration>,
+    /// Counted in ticks, so that time for which this process was itself stopped is left out.
+    silence: Duration,
+    next_tick: Instant,
+    next_beat: Instant,
+}
+
+impl Agent {
+    fn new(host: Host) -> io::Result<Self> {
+        let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
+        Ok(Self {
+            host,
+            link: Link::new()?,
+            signals: SignalFd::with_flags(&SigSet::all(), flags)?,
+            ranks: Ranks::new()?,
+            stacks: Stacks::default(),
+            meeting: None,
+            teardown: None,
+            grace: Duration::ZERO,
+            suspended: None,
+            host_timeout: None,
+            silence_limit: Some(FIRST_SILENCE_LIMIT),
+            silence: Duration::ZERO,
+            next_tick: Instant::now(),
+            next_beat: Instant::now() + TICK,
+        })
+    }
+
+    fn run(mut self) {
+        let mut is_done = false;
+        while !is_done || self.link.is_busy() {
+            self.wait();
+            self.link.read();
+            while let Some(message) = self.link.message() {
+                self.handle(message).unwrap_or_else(|error| self.fail(error));
+            }
+            self.take_signals();
+            if self.next_tick <= Instant::now() {
+                self.tick();
+            }
+            if self.link.is_closed() {
+                self.carry_on_alone();
+            }
+            if self.suspended.is_none() {
+                // One at a time, so that a long start still hears the head and serves the first.
+                let spawned = self.ranks.spawn_next(&self.host, &mut self.link);
+                spawned.unwrap_or_else(|error| self.fail(error));
+            }
+            self.ranks.pump(&mut self.link);
+            if !is_done && self.advance_teardown() {
+                self.link.send(&ToHead::Done);
+                is_done = true;
+            }
+            self.link.flush();
+        }
+    }
+
+    fn wait(&self) {
+        let mut wake = self.next_tick;
+        if self.suspended.is_none() {
+            wake =
+                self.teardown.as_ref().and_then(Teardown::deadline).map_or(wake, |it| it.min(wake));
+            if self.ranks.is_starting() {
+                return;
+            }
+        }
+        let mut interests = vec![PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)];
+        interests.extend(self.link.interests().chain(self.ranks.interests()));
+        // An error is only an early wake-up.
+        let _ = ppoll(
+            &mut interests,
+            Some(wake.saturating_duration_since(Instant::now()).into()),
+            None,
+        );
+    }
+
+    fn handle(&mut self, message: ToAgent) -> Result<()> {
+        match message {
+            ToAgent::Hello(hello) => {
+                self.host_timeout = hello.host_timeout;
+                self.silence_limit = hello.host_timeout.filter(|_| !hello.is_local);
+                self.next_tick = Instant::now();
+                self.ranks.grant_both(hello.credit);
+                self.link.send(&ToHead::Ready(Box::new(self.host.prepare(hello)?)));
+            }
+            ToAgent::File { path, bytes } => self.host.append(&path, &bytes)?,
+            ToAgent::OpenRendezvous { network, master_port } => {
+                let (meeting, answer) = Meeting::open(&network, master_port, self.host.name())?;
+                self.meeting = Some(meeting);
+                self.link.send(&answer);
+            }
+            ToAgent::Probe(id) => {
+                let limit = self.host_timeout.map_or(PROBE_LIMIT, |it| PROBE_LIMIT.min(it / 2));
+                let address = UniqueId::from_bytes(id.into_array()).probe(limit);
+                self.link.send(&ToHead::Probed(address.map_err(|error| error.to_string())));
+            }
+            ToAgent::Start(start) if self.teardown.is_none() => {
+                self.grace = start.grace;
+                self.ranks.start(*start, &self.host);
+            }
+            ToAgent::Start(_) | ToAgent::Beat => {}
+            ToAgent::Credit(stream, credit) => self.ranks.grant(stream, credit),
+            ToAgent::Input(bytes) => self.ranks.input.push(bytes),
+            ToAgent::Signal(number) => self.ranks.signal(number),
+            ToAgent::Suspend => self.suspend(),
+            ToAgent::Resume => self.resume(),
+            ToAgent::Stop { grace, spared } => self.stop(grace, &spared),
+            ToAgent::Survey => self.link.send(&ToHead::Survey(self.ranks.survey())),
+            ToAgent::Stack(rank) => self.stacks.take(rank, self.ranks.caller(rank), &mut self.link),
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.link.send(&ToHead::Failed(error));
+        if self.teardown.is_none() {
+            self.stop(self.grace, &[]);
+        }
+    }
+
+    fn take_signals(&mut self) {
+        while let Ok(Some(received)) = self.signals.read_signal() {
+            let name = self.host.name();
+            let cause = match Signal::try_from(received.ssi_signo as i32) {
+                Ok(Signal::SIGCHLD) => {
+                    self.reap();
+                    continue;
+                }
+                Ok(guardian::DEATH_SIGNAL) => {
+                    format!("lost {name}: its agent's guardian was killed")
+                }
+                Ok(signal @ (Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP)) => {
+                    format!("lost {name}: its agent received {signal}")
+                }
+                _ => continue,
+            };
+            self.fail(Error::launch(cause));
+        }
+    }
+
+    /// Returns whether any child is left.
+    fn reap(&mut self) -> bool {
+        loop {
+            match descendants::reap(libc::WNOHANG) {
+                Reaped::Child(pid, status) => {
+                    self.ranks.ended(pid, status, &mut self.link);
+                    self.stacks.ended(pid, &mut self.link);
+                }
+                Reaped::StillRunning => return true,
+                Reaped::NoChildren => return false,
+            }
+        }
+    }
+
+    fn tick(&mut self) {
+        let (now, beat) = (Instant::now(), protocol::beat_interval(self.host_timeout));
+        let tick = TICK.min(beat);
+        self.next_tick = now + tick;
+        if self.suspended.is_some() {
+            return;
+        }
+        self.silence = if self.link.take_heard() { Duration::ZERO } else { self.silence + tick };
+        if self.silence_limit.is_some_and(|limit| self.silence > limit + beat) {
+            self.link.close();
+        }
+        self.stacks.enforce_limit();
+        let pulse = self.ranks.sample();
+        let is_news = pulse.mismatch.is_some() || !pulse.longest_wait.is_zero();
+        if is_news || self.next_beat <= now {
+            self.next_beat = now + beat - tick / 2;
+            self.link.send(&ToHead::Beat(pulse));
+        }
+    }
+
+    fn suspend(&mut self) {
+        self.suspended.get_or_insert_with(Instant::now);
+        // The second pass catches what was forked during the first.
+        (0..2).for_each(|_| descendants::signal_all(Signal::SIGSTOP));
+        self.link.send(&ToHead::Suspended);
+    }
+
+    fn resume(&mut self) {
+        let Some(since) = self.suspended.take() else { return };
+        descendants::signal_all(Signal::SIGCONT);
+        self.ranks.discount(since.elapsed());
+        if let Some(teardown) = &mut self.teardown {
+            teardown.postpone(since.elapsed());
+        }
+    }
+
+    fn stop(&mut self, grace: Duration, spared: &[u32]) {
+        self.ranks.terminate(spared);
+        self.resume();
+        self.teardown.get_or_insert_with(|| Teardown::new(grace)).shorten(grace);
+    }
+
+    /// The head has gone. Output is thrown away, so that no rank blocks on it.
+    fn carry_on_alone(&mut self) {
+        self.ranks.grant_both(u64::MAX);
+        self.ranks.input.disconnect();
+        self.resume();
+        if self.teardown.is_none() {
+            self.stop(self.grace, &[]);
+        }
+    }
+
+    /// Returns whether every process has gone and all output has been sent.
+    fn advance_teardown(&mut self) -> bool {
+        if self.teardown.is_none() || self.suspended.is_some() {
+            return false;
+        }
+        let has_children = self.reap();
+        let (ranks, link) = (&mut self.ranks, &mut self.link);
+        self.teardown.as_mut().is_some_and(|it| it.advance(ranks, has_children, link))
+            && ranks.drain(link)
+    }
+}

@@ -1,0 +1,155 @@
+//! Finds PROGRAM on this host, before any rank starts.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::{env, iter};
+
+use nix::unistd::{AccessFlags, access};
+
+use super::host::{Host, prepend};
+use crate::error::{Error, Result, code};
+use crate::protocol::{Changes, Presence, Program};
+use crate::system;
+
+pub struct Invocation {
+    pub executable: PathBuf,
+    /// From `argv[0]` on.
+    pub arguments: Vec<OsString>,
+    pub environment: Changes,
+}
+
+pub fn is_python(program: &OsStr) -> bool {
+    program.as_encoded_bytes().ends_with(b".py")
+}
+
+/// Whether `program` names a file, rather than something to look for on the `PATH`.
+pub fn is_path(program: &OsStr) -> bool {
+    program.as_encoded_bytes().contains(&b'/') || is_python(program)
+}
+
+pub fn on_path(name: impl AsRef<Path>) -> Option<PathBuf> {
+    let search = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    env::split_paths(&search)
+        .map(|it| Path::new(".").join(it).join(&name))
+        .find(|it| is_executable(it))
+}
+
+pub fn find(
+    program: Program,
+    index: usize,
+    host: &Host,
+    in_wdir: bool,
+) -> Result<(Invocation, Presence)> {
+    let Program { command: mut arguments, digest } = program;
+    let name = PathBuf::from(&arguments[0]);
+    let is_script = is_python(name.as_ref());
+    let mut environment = Changes::new();
+    let mut presence = Presence::Present;
+    let is_equal = |digest| {
+        let is_usable = in_wdir && (is_script || is_executable(&name));
+        is_usable && system::file_digest(&name).is_ok_and(|found| found == digest)
+    };
+    let file = if digest.is_some_and(|digest| !is_equal(digest)) {
+        let path =
+            Path::new(&format!("program-{index}")).join(name.file_name().unwrap_or_default());
+        let copy = host.scratch().join(&path);
+        presence = Presence::Wanted { path: path.into(), differs: in_wdir && name.exists() };
+        if is_script {
+            // Python looks for a script's modules beside it.
+            let beside = Path::new(".").join(name.parent().unwrap_or(&name));
+            environment.push(("PYTHONPATH".into(), Some(prepend(&beside, "PYTHONPATH"))));
+        }
+        copy
+    } else {
+        locate(&name, host.name())?
+    };
+    if !is_script {
+        // Through the link, so that a rank that is rcx itself has rcx's name.
+        let itself = (file == Path::new(super::ITSELF)).then(|| env::current_exe().ok()).flatten();
+        let executable = itself.filter(|path| path.exists()).unwrap_or(file);
+        return Ok((Invocation { executable, arguments, environment }, presence));
+    }
+    let python = on_path("python").or_else(|| on_path("python3")).ok_or_else(|| {
+        let (name, host) = (name.display(), host.name());
+        let remedy = "Activate an environment that every host can see.";
+        Error::new(
+            code::NOT_FOUND,
+            format!("cannot run {name} on {host}: no python is on the PATH\n{remedy}"),
+        )
+    })?;
+    arguments.splice(..1, iter::once(python.clone().into()).chain(["-u".into(), file.into()]));
+    Ok((Invocation { executable: python, arguments, environment }, presence))
+}
+
+fn locate(name: &Path, host: &str) -> Result<PathBuf> {
+    let shown = name.display();
+    let refuse =
+        |code, fault: &str| Err(Error::new(code, format!("cannot run {shown} on {host}: {fault}")));
+    if !is_path(name.as_ref()) {
+        return match on_path(name) {
+            Some(file) => Ok(file),
+            None if name.is_file() => refuse(
+                code::NOT_FOUND,
+                &format!("not found on the PATH\nWrite ./{shown} for the file of that name."),
+            ),
+            None => refuse(
+                code::NOT_FOUND,
+                "not found on the PATH\nCheck the name, or install it there.",
+            ),
+        };
+    }
+    match name.metadata() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            let here = env::current_dir().ok().filter(|_| name.is_relative());
+            let place = here.map_or(String::new(), |it| format!(" in {}", it.display()));
+            let remedy =
+                "Check the path. A program given by a relative path is copied from this machine.";
+            refuse(code::NOT_FOUND, &format!("not found{place}\n{remedy}"))
+        }
+        Err(error) => {
+            refuse(code::CANNOT_RUN, &format!("{}\nCheck the path.", system::reason(&error)))
+        }
+        Ok(found) if found.is_dir() => {
+            refuse(code::CANNOT_RUN, "it is a directory\nName the program in it.")
+        }
+        Ok(_) if is_python(name.as_ref()) || is_executable(name) => Ok(name.to_owned()),
+        Ok(_) => refuse(code::CANNOT_RUN, &format!("it is not executable\nTry chmod +x {shown}")),
+    }
+}
+
+pub fn is_executable(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}
+
+/// Why the kernel would not start a file that is there.
+pub fn explain(invocation: &Invocation, error: &io::Error, host: &str) -> Error {
+    let (code, fault) = match error.raw_os_error() {
+        Some(libc::ENOENT) => (code::CANNOT_RUN, missing_interpreter(&invocation.executable)),
+        Some(libc::EMFILE | libc::ENFILE) => {
+            (code::LAUNCH, "too many open files\nRaise the limit there (ulimit -Hn).".into())
+        }
+        Some(libc::EAGAIN | libc::ENOMEM) => (
+            code::LAUNCH,
+            "no room for another process\nRun fewer ranks there, or raise ulimit -u.".into(),
+        ),
+        _ => (code::CANNOT_RUN, system::reason(error)),
+    };
+    Error::new(code, format!("cannot run {} on {host}: {fault}", invocation.arguments[0].display()))
+}
+
+fn missing_interpreter(file: &Path) -> String {
+    let mut start = Vec::new();
+    let _ = File::open(file).and_then(|file| file.take(256).read_to_end(&mut start));
+    match String::from_utf8_lossy(&start).strip_prefix("#!").and_then(|it| it.split('\n').next()) {
+        Some(line) if line.ends_with('\r') => {
+            "its first line ends as on Windows\nSave it with Unix line endings.".into()
+        }
+        Some(line) => format!(
+            "its interpreter, {}, is missing\nInstall that, or change the first line.",
+            line.trim()
+        ),
+        None => "its loader is missing\nBuild it for that host's system.".into(),
+    }
+}

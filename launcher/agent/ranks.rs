@@ -1,0 +1,220 @@
+//! This host's ranks, from their start to their exit.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use nix::poll::PollFd;
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+use rcx_runtime::{UniqueId, launch};
+
+use super::capture::Capture;
+use super::channel::Channel;
+use super::descendants::Tree;
+use super::desk::Desk;
+use super::host::Host;
+use super::input::Input;
+use super::inspect::{MemoryKills, Observer};
+use super::link::Link;
+use super::{program, spawn};
+use crate::error::Result;
+use crate::protocol::{
+    Changes, Exit, Pulse, RankStart, Start, Status, Stream, ToHead, View, Window,
+};
+
+pub struct Ranks {
+    pub input: Input,
+    /// By stream.
+    captures: [Capture; 2],
+    desk: Desk,
+    id: UniqueId,
+    environment: Changes,
+    windows: [Option<Window>; 3],
+    unborn: VecDeque<RankStart>,
+    /// None of them has been reaped, so their pids are safe to signal.
+    running: BTreeMap<u32, Rank>,
+    rank_of: HashMap<Pid, u32>,
+    memory_kills: MemoryKills,
+    any_was_stopped: bool,
+    expects_kill: bool,
+}
+
+struct Rank {
+    pid: Pid,
+    was_stopped: bool,
+    observer: Observer,
+}
+
+impl Ranks {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            input: Input::default(),
+            captures: [Capture::new(Stream::Stdout)?, Capture::new(Stream::Stderr)?],
+            desk: Desk::open()?,
+            id: UniqueId::from_bytes([0; UniqueId::BYTES]),
+            environment: Changes::new(),
+            windows: [None; 3],
+            unborn: VecDeque::new(),
+            running: BTreeMap::new(),
+            rank_of: HashMap::new(),
+            memory_kills: MemoryKills::new(),
+            any_was_stopped: false,
+            expects_kill: false,
+        })
+    }
+
+    pub fn start(&mut self, start: Start, host: &Host) {
+        self.id = UniqueId::from_bytes(start.id.into_array());
+        self.unborn = start.ranks.into();
+        self.windows = start.windows;
+        self.environment = start.environment;
+        self.environment.push((launch::AGENT_VARIABLE.into(), Some(self.desk.name().into())));
+        if let Some(directory) = start.algorithms {
+            let copy = host.scratch().join(directory);
+            self.environment.push(("RCX_ALGO_DIR".into(), Some(copy.into())));
+        }
+    }
+
+    pub fn is_starting(&self) -> bool {
+        !self.unborn.is_empty()
+    }
+
+    pub fn spawn_next(&mut self, host: &Host, link: &mut Link) -> Result<()> {
+        let Some(start) = self.unborn.pop_front() else { return Ok(()) };
+        let explain = |error| program::explain(host.program(start.program), &error, host.name());
+        self.spawn(&start, host, link).map_err(explain)
+    }
+
+    fn spawn(&mut self, start: &RankStart, host: &Host, link: &mut Link) -> io::Result<()> {
+        let rank = start.rank;
+        let mut streams = [Stdio::null(), Stdio::null(), Stdio::null()];
+        if rank == 0 {
+            let channel = Channel::to_rank(self.windows[0])?;
+            self.input.connect(channel.agent_end, channel.is_terminal, link);
+            streams[0] = channel.rank_end.into();
+        }
+        for (capture, descriptor) in self.captures.iter_mut().zip(1..) {
+            let channel = Channel::from_rank(self.windows[descriptor])?;
+            capture.add(rank, channel.agent_end)?;
+            streams[descriptor] = channel.rank_end.into();
+        }
+        let pid = spawn::rank(host.program(start.program), &self.environment, start, streams)?;
+        self.running.insert(rank, Rank { pid, was_stopped: false, observer: Observer::new(pid) });
+        self.rank_of.insert(pid, rank);
+        link.send(&ToHead::Started { rank, pid: pid.as_raw() });
+        Ok(())
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let captures = self.captures.iter().filter_map(Capture::interest);
+        captures.chain(self.input.interest()).chain(self.desk.interests())
+    }
+
+    /// Serves whatever [`Self::interests`] found ready.
+    pub fn pump(&mut self, link: &mut Link) {
+        for caller in self.desk.callers() {
+            let rank = self.running.get_mut(&caller.rank);
+            if let Some(page) = rank.and_then(|rank| rank.observer.attach(caller.pid)) {
+                // The rank reports a failure itself.
+                let _ = launch::welcome(caller.socket.as_fd(), &self.id, page);
+            }
+        }
+        self.input.pump(link);
+        self.captures.iter_mut().for_each(|capture| capture.pump(link));
+    }
+
+    pub fn grant(&mut self, stream: Stream, credit: u64) {
+        self.captures[stream as usize].grant(credit);
+    }
+
+    pub fn grant_both(&mut self, credit: u64) {
+        self.captures.iter_mut().for_each(|capture| capture.grant(credit));
+    }
+
+    /// Sends what is left of the output. Returns whether that was all.
+    pub fn drain(&mut self, link: &mut Link) -> bool {
+        self.captures.each_mut().map(|capture| capture.drain(link)) == [true; 2]
+    }
+
+    /// A child has been reaped, which need not be a rank.
+    pub fn ended(&mut self, pid: Pid, status: i32, link: &mut Link) {
+        let found = self.rank_of.remove(&pid).and_then(|rank| self.running.remove_entry(&rank));
+        let Some((number, rank)) = found else { return };
+        let status = Status::from(ExitStatus::from_raw(status));
+        let killed_by_another = status == Status::Signal(libc::SIGKILL) && !self.expects_kill;
+        // A wrapper passes on its program's SIGKILL as this code.
+        let may_be_memory = status.code() == 128 + libc::SIGKILL as u8 && !self.expects_kill;
+        let exit = Exit {
+            status,
+            was_stopped: (rank.was_stopped || self.expects_kill) && !killed_by_another,
+            out_of_memory: may_be_memory && self.memory_kills.is_recent(),
+            last_lines: self.captures[Stream::Stderr as usize].last_lines(number),
+            snapshot: rank.observer.snapshot(),
+        };
+        link.send(&ToHead::Exited(number, Box::new(exit)));
+    }
+
+    pub fn have_ended(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    pub fn signal(&self, number: i32) {
+        let signal = Signal::try_from(number).ok();
+        self.running.values().for_each(|rank| _ = kill(rank.pid, signal));
+    }
+
+    /// Sends each rank one TERM, however often this is called. Only the rank gets it: its workers
+    /// may be needed for a last checkpoint.
+    pub fn terminate(&mut self, spared: &[u32]) {
+        self.unborn.clear();
+        for (number, rank) in &mut self.running {
+            if !rank.was_stopped && !spared.contains(number) {
+                let _ = kill(rank.pid, Signal::SIGTERM);
+                let _ = killpg(rank.pid, Signal::SIGCONT);
+                rank.was_stopped = true;
+                self.any_was_stopped = true;
+            }
+        }
+    }
+
+    pub fn any_was_stopped(&self) -> bool {
+        self.any_was_stopped
+    }
+
+    /// From now on a SIGKILL is the agent's own.
+    pub fn expect_kill(&mut self) {
+        self.expects_kill = true;
+    }
+
+    /// The rank's process that uses the library, else the rank's own.
+    pub fn caller(&self, rank: u32) -> Option<Pid> {
+        Some(self.running.get(&rank)?.observer.caller())
+    }
+
+    /// Leaves a time for which the job was suspended out of the ranks' waits.
+    pub fn discount(&mut self, time: Duration) {
+        self.running.values_mut().for_each(|rank| rank.observer.discount(time));
+    }
+
+    pub fn sample(&mut self) -> Pulse {
+        self.memory_kills.sample();
+        let mut pulse = Pulse::default();
+        self.running.values_mut().for_each(|rank| rank.observer.sample(&mut pulse));
+        pulse
+    }
+
+    pub fn survey(&mut self) -> Vec<(u32, View)> {
+        let mut tree = Tree::read();
+        let captures = &self.captures;
+        let view = |(&number, rank): (&u32, &mut Rank)| {
+            let printed = captures.iter().map(|capture| capture.bytes_read(number)).sum();
+            let is_held_up = captures.iter().any(|capture| capture.holds_up(number));
+            (number, rank.observer.view(&mut tree, printed, is_held_up))
+        };
+        self.running.iter_mut().map(view).collect()
+    }
+}

@@ -1,0 +1,120 @@
+//! `rcx run`
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use rcx_runtime::Network;
+
+use crate::error::Result;
+use crate::head::{self, Policy, RankSet, Settings, Shown};
+use crate::job::{self, Limit};
+
+/// What `--grace off` stands for.
+const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    job: job::Options,
+    /// Print the placement and start no rank
+    #[arg(long)]
+    dry_run: bool,
+    /// With --dry-run, print JSON
+    #[arg(long, requires = "dry_run")]
+    json: bool,
+    /// The network interface for the ranks' traffic [default: what is proven to reach the peer]
+    #[arg(long, value_name = "NAME")]
+    iface: Option<String>,
+    /// The ports that ranks may listen on [default: any]
+    #[arg(long, value_name = "A-B", value_parser = ports)]
+    ports: Option<RangeInclusive<u16>>,
+    #[command(flatten)]
+    limits: Limits,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits and failures")]
+struct Limits {
+    /// Limit for the whole job [default: off]
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<Limit>,
+    /// Limit for ranks that wait for another, in a call or in init [default: 10m]
+    #[arg(long, value_name = "TIME")]
+    stall_timeout: Option<Limit>,
+    /// Limit for a job that prints nothing [default: off]
+    #[arg(long, value_name = "TIME")]
+    silence_timeout: Option<Limit>,
+    /// Time from TERM to KILL [default: 30s, and 5s after a failure]
+    #[arg(long, value_name = "TIME")]
+    grace: Option<Limit>,
+    /// After a failure, start the job again up to N times
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    restarts: u32,
+    /// After a failure, let the other ranks run on
+    #[arg(long)]
+    keep_going: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Output")]
+struct Output {
+    /// Start each line with its rank [default: with several ranks, on a terminal]
+    #[arg(long, overrides_with = "no_tag")]
+    tag: bool,
+    /// Never start a line with its rank
+    #[arg(long)]
+    no_tag: bool,
+    /// Start each line with the time, in UTC
+    #[arg(long)]
+    timestamps: bool,
+    /// Show only these ranks' output, like 0,4-7
+    #[arg(long, value_name = "RANKS")]
+    show_ranks: Option<RankSet>,
+    /// Keep each rank's output, and report.json, in this directory
+    #[arg(long, value_name = "DIR")]
+    log_dir: Option<PathBuf>,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let job = args.job.into_job()?;
+    if args.dry_run {
+        return head::dry_run(&job, args.json).map(|()| ExitCode::SUCCESS);
+    }
+    let Output { tag, no_tag, timestamps, show_ranks, log_dir } = args.output;
+    let settings = Settings {
+        policy: args.limits.policy(),
+        restarts: args.limits.restarts,
+        network: Network { interface: args.iface, ports: args.ports },
+        shown: Shown { tags: (tag || no_tag).then_some(tag), timestamps, ranks: show_ranks },
+        log_dir,
+        name: None,
+        forwards_input: true,
+    };
+    head::launch(job, &settings).map(ExitCode::from)
+}
+
+impl Limits {
+    fn policy(&self) -> Policy {
+        let usual = Policy::default();
+        // A limit of zero could never be met, and timeout(1) reads it as none.
+        let time = |limit: Limit| limit.0.filter(|time| !time.is_zero());
+        let grace = self.grace.map(|limit| limit.0.unwrap_or(FOR_EVER));
+        Policy {
+            timeout: self.timeout.and_then(time),
+            stall_timeout: self.stall_timeout.map_or(usual.stall_timeout, time),
+            stall_timeout_is_given: self.stall_timeout.is_some(),
+            silence_timeout: self.silence_timeout.and_then(time),
+            grace: grace.unwrap_or(usual.grace),
+            grace_after_failure: grace.unwrap_or(usual.grace_after_failure),
+            keep_going: self.keep_going,
+        }
+    }
+}
+
+fn ports(text: &str) -> std::result::Result<RangeInclusive<u16>, &'static str> {
+    head::range(text).filter(|ports| *ports.start() > 0).ok_or("write it like 40000-40100")
+}

@@ -1,0 +1,58 @@
+//! Each rank's exact output, in files under `--log-dir`.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::merger::Source;
+use crate::protocol::Stream;
+
+/// Past this, files are closed and opened again when next needed.
+const MAX_OPEN: usize = 256;
+
+pub struct Logs {
+    directory: PathBuf,
+    open: HashMap<Source, File>,
+}
+
+impl Logs {
+    pub fn new(directory: PathBuf) -> Self {
+        Self { directory, open: HashMap::new() }
+    }
+
+    /// Leaves an empty file for each stream of each rank.
+    pub fn create(directory: &Path, ranks: u32) -> io::Result<()> {
+        fs::create_dir_all(directory)?;
+        for rank in 0..ranks {
+            for stream in Stream::BOTH {
+                File::create(path(directory, (rank, stream)))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails with a warning for the user.
+    pub fn append(&mut self, source: Source, bytes: &[u8]) -> Result<(), String> {
+        self.write(source, bytes).map_err(|error| {
+            let path = path(&self.directory, source);
+            format!("cannot write {}: {error}; the job goes on without its logs", path.display())
+        })
+    }
+
+    fn write(&mut self, source: Source, bytes: &[u8]) -> io::Result<()> {
+        if let Some(file) = self.open.get_mut(&source) {
+            return file.write_all(bytes);
+        }
+        if self.open.len() == MAX_OPEN {
+            self.open.clear();
+        }
+        let file = File::options().append(true).open(path(&self.directory, source))?;
+        self.open.entry(source).or_insert(file).write_all(bytes)
+    }
+}
+
+fn path(directory: &Path, (rank, stream): Source) -> PathBuf {
+    let extension = if stream == Stream::Stdout { "out" } else { "err" };
+    directory.join(format!("rank-{rank}.{extension}"))
+}

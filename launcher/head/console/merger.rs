@@ -1,0 +1,270 @@
+//! Joins many ranks' output into one stream of whole lines.
+//!
+//! A rank's unfinished line is held back until its newline arrives, with three exceptions: it is
+//! too long to hold, its rank has ended, or someone is watching it grow (a progress bar, a prompt).
+//! The line is then *open* in the output, and is closed only if another rank needs its turn. So
+//! while one rank alone writes, the output is exactly its bytes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+use std::mem;
+use std::time::SystemTime;
+
+use memchr::{memchr, memchr_iter, memchr2_iter, memrchr};
+
+use crate::protocol::Stream;
+
+const MAX_LINE: usize = 4 << 20;
+/// For all ranks together.
+const MAX_HELD: usize = 8 << 20;
+const ERASE_LINE: &[u8] = b"\r\x1b[K";
+
+pub type Source = (u32, Stream);
+
+#[derive(Clone, Copy, Default)]
+pub struct Style {
+    pub tags: bool,
+    pub timestamps: bool,
+    /// The width of the terminal, if the output is one.
+    pub columns: Option<usize>,
+    /// There is only one rank, so nobody can interrupt its lines.
+    pub alone: bool,
+}
+
+#[derive(Default)]
+pub struct Merger {
+    pub style: Style,
+    /// What is ready to be written; the owner takes it.
+    pub output: Vec<u8>,
+    held: BTreeMap<Source, Vec<u8>>,
+    held_bytes: usize,
+    /// Sources whose held bytes someone is waiting to see.
+    watched: BTreeSet<Source>,
+    open: Option<Source>,
+    /// The visible text of the open line, if it can be erased and drawn again further down.
+    movable: Option<Vec<u8>>,
+    /// Sources whose line was closed for them, so that their own newline would be one too many.
+    closed_early: BTreeSet<Source>,
+    prefix: Vec<u8>,
+}
+
+impl Merger {
+    pub fn push(&mut self, source: Source, bytes: &[u8]) {
+        let (lines, rest) = bytes.split_at(memrchr(b'\n', bytes).map_or(0, |at| at + 1));
+        if !lines.is_empty() {
+            self.release(source);
+            self.emit(source, lines);
+        }
+        if rest.is_empty() {
+            return;
+        }
+        let held = self.held.entry(source).or_default();
+        held.extend_from_slice(rest);
+        self.held_bytes += rest.len();
+        if held.len() > MAX_LINE || self.held_bytes > MAX_HELD {
+            self.release(source);
+        } else if self.style.columns.is_some()
+            || self.style.alone
+            || self.open == Some(source)
+            || memchr(b'\r', rest).is_some()
+        {
+            self.watched.insert(source);
+        }
+    }
+
+    /// The source will write no more.
+    pub fn close(&mut self, source: Source) {
+        self.release(source);
+        self.closed_early.remove(&source);
+        if self.open == Some(source) {
+            self.movable = None;
+        }
+    }
+
+    pub fn close_all(&mut self) {
+        self.movable = None;
+        while let Some(&source) = self.held.keys().next() {
+            self.close(source);
+        }
+    }
+
+    /// Adds whole lines of rcx's own.
+    pub fn message(&mut self, lines: &str) {
+        self.close_open_line();
+        self.output.extend_from_slice(lines.as_bytes());
+    }
+
+    /// Whether [`Self::show_watched`] has anything to do.
+    pub fn is_watched(&self) -> bool {
+        !self.watched.is_empty()
+    }
+
+    /// Shows the unfinished lines that should be seen live.
+    pub fn show_watched(&mut self) {
+        for source in mem::take(&mut self.watched) {
+            let earlier =
+                if self.open == Some(source) { self.movable.take() } else { Some(vec![]) };
+            let text = self.release(source);
+            self.movable = earlier.zip(self.style.columns).and_then(|(mut line, columns)| {
+                line.extend_from_slice(&text);
+                line.drain(..memrchr(b'\r', &line).unwrap_or(0));
+                let width = console::measure_text_width(&String::from_utf8_lossy(&line));
+                (self.prefix.len() + width <= columns && line.len() < 4096).then_some(line)
+            });
+        }
+        // Two idle prompts would otherwise displace each other for ever.
+        self.watched.clear();
+    }
+
+    /// Emits what is held for `source`, and returns it.
+    fn release(&mut self, source: Source) -> Vec<u8> {
+        self.watched.remove(&source);
+        let held = self.held.remove(&source).unwrap_or_default();
+        self.held_bytes -= held.len();
+        self.emit(source, &held);
+        held
+    }
+
+    fn emit(&mut self, source: Source, mut bytes: &[u8]) {
+        if !bytes.is_empty() && self.closed_early.remove(&source) {
+            bytes = bytes.strip_prefix(b"\n").unwrap_or(bytes);
+        }
+        let Some(&last) = bytes.last() else { return };
+        let continues = self.open == Some(source);
+        if !continues {
+            self.close_open_line();
+        }
+        self.set_prefix(source.0);
+        if !continues {
+            self.output.extend_from_slice(&self.prefix);
+        }
+        if self.prefix.is_empty() {
+            self.output.extend_from_slice(bytes);
+        } else if self.style.columns.is_some() {
+            // On a terminal, what follows a carriage return would overwrite the prefix.
+            let starts_over = |&at: &usize| !bytes[at..].starts_with(b"\r\n");
+            self.copy_with_prefixes(bytes, memchr2_iter(b'\n', b'\r', bytes).filter(starts_over));
+        } else {
+            self.copy_with_prefixes(bytes, memchr_iter(b'\n', bytes));
+        }
+        self.open = (last != b'\n').then_some(source);
+        self.movable = None;
+    }
+
+    /// Copies `bytes`, with the prefix after each of `breaks` but a final newline.
+    fn copy_with_prefixes(&mut self, bytes: &[u8], breaks: impl Iterator<Item = usize>) {
+        let mut start = 0;
+        for at in breaks {
+            self.output.extend_from_slice(&bytes[start..=at]);
+            start = at + 1;
+            if start < bytes.len() || bytes[at] == b'\r' {
+                self.output.extend_from_slice(&self.prefix);
+            }
+        }
+        self.output.extend_from_slice(&bytes[start..]);
+    }
+
+    fn set_prefix(&mut self, rank: u32) {
+        self.prefix.clear();
+        if self.style.timestamps {
+            let _ = write!(self.prefix, "{} ", humantime::format_rfc3339_millis(SystemTime::now()));
+        }
+        if self.style.tags {
+            let _ = write!(self.prefix, "[{rank}] ");
+        }
+    }
+
+    fn close_open_line(&mut self) {
+        let Some(source) = self.open.take() else { return };
+        if let Some(text) = self.movable.take() {
+            self.output.extend_from_slice(ERASE_LINE);
+            self.held_bytes += text.len();
+            self.held.entry(source).or_default().splice(..0, text);
+            self.watched.insert(source);
+        } else {
+            self.output.push(b'\n');
+            self.closed_early.insert(source);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const A: Source = (0, Stream::Stdout);
+    const B: Source = (1, Stream::Stdout);
+
+    fn merger(tags: bool, columns: Option<usize>) -> Merger {
+        Merger { style: Style { tags, columns, ..Style::default() }, ..Merger::default() }
+    }
+
+    fn taken(merger: &mut Merger) -> String {
+        String::from_utf8(mem::take(&mut merger.output)).unwrap()
+    }
+
+    #[test]
+    fn lines_stay_whole_and_in_order_however_they_are_cut() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let texts: Vec<String> = (0..4)
+            .map(|_| (0..300).map(|n| format!("{}\n", n.to_string().repeat(n % 40))).collect())
+            .collect();
+        let mut left: Vec<&[u8]> = texts.iter().map(|text| text.as_bytes()).collect();
+        let mut merger = merger(true, None);
+        while left.iter().any(|rest| !rest.is_empty()) {
+            let rank = random.usize(..4);
+            let (piece, rest) = left[rank].split_at(random.usize(..200).min(left[rank].len()));
+            left[rank] = rest;
+            merger.push((rank as u32, Stream::Stdout), piece);
+            merger.show_watched();
+        }
+        let output = taken(&mut merger);
+        for (rank, text) in texts.iter().enumerate() {
+            let tag = format!("[{rank}] ");
+            let own = output.split_inclusive('\n').filter_map(|line| line.strip_prefix(&tag));
+            assert_eq!(&own.collect::<String>(), text);
+        }
+    }
+
+    #[test]
+    fn an_unfinished_last_line_gets_a_newline_only_if_something_follows() {
+        let mut merger = merger(false, None);
+        merger.push(A, b"end");
+        merger.close(A);
+        assert_eq!(taken(&mut merger), "end");
+        merger.push(B, b"more\n");
+        assert_eq!(taken(&mut merger), "\nmore\n");
+    }
+
+    #[test]
+    fn a_progress_bar_in_a_file_yields_to_other_ranks() {
+        let mut merger = merger(true, None);
+        merger.push(A, b"\r10%");
+        merger.show_watched();
+        merger.push(B, b"line\n");
+        merger.push(A, b"\n");
+        assert_eq!(taken(&mut merger), "[0] \r10%\n[1] line\n");
+    }
+
+    #[test]
+    fn a_prompt_on_a_terminal_moves_below_other_ranks_lines() {
+        let mut merger = merger(true, Some(80));
+        merger.push(A, b"name? ");
+        merger.show_watched();
+        merger.push(B, b"line\n");
+        merger.show_watched();
+        merger.push(A, b"ok\n");
+        assert_eq!(taken(&mut merger), "[0] name? \r\x1b[K[1] line\n[0] name? ok\n");
+    }
+
+    #[test]
+    fn an_endless_line_is_not_held_without_bound() {
+        let mut merger = merger(false, None);
+        for _ in 0..3 * MAX_LINE / 65536 {
+            merger.push(A, &[b'x'; 65536]);
+            assert!(merger.held_bytes <= MAX_LINE);
+        }
+        merger.close_all();
+        assert_eq!(merger.output, vec![b'x'; 3 * MAX_LINE]);
+    }
+}

@@ -1,0 +1,166 @@
+//! The thread that writes to one destination, so that a slow reader blocks nothing else.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::Trouble;
+use super::logs::Logs;
+use super::merger::{Merger, Source, Style};
+
+/// How often progress bars and prompts are brought up to date.
+const REDRAW: Duration = Duration::from_millis(50);
+const WRITE_SIZE: usize = 64 << 10;
+
+pub enum Item {
+    /// Empty `bytes` end the source.
+    Output {
+        source: Source,
+        bytes: Vec<u8>,
+        shown: bool,
+    },
+    Message(String),
+    /// An attempt at the job starts.
+    Begin {
+        style: Style,
+        logs: Option<PathBuf>,
+    },
+    /// Its ranks will write no more.
+    End,
+    /// Runs once all that came before has been written.
+    Then(Box<dyn FnOnce() + Send>),
+}
+
+#[derive(Clone)]
+pub struct Writer {
+    items: Sender<Item>,
+    /// When the write in progress began.
+    writing: Arc<Mutex<Option<Instant>>>,
+}
+
+impl Writer {
+    pub fn start(
+        destination: impl AsFd + Send + 'static,
+        troubles: UnboundedSender<Trouble>,
+    ) -> Self {
+        let (items, queue) = mpsc::channel();
+        let writer = Self { items, writing: Arc::default() };
+        let writing = Arc::clone(&writer.writing);
+        thread::spawn(move || {
+            let destination = Some(destination.as_fd());
+            Worker { destination, merger: Merger::default(), logs: None, writing, troubles }
+                .run(&queue);
+        });
+        writer
+    }
+
+    pub fn send(&self, item: Item) {
+        // The thread outlives every sender.
+        let _ = self.items.send(item);
+    }
+
+    /// How long the reader has kept the current write waiting.
+    pub fn blocked_for(&self) -> Duration {
+        self.writing.lock().unwrap().map_or(Duration::ZERO, |since| since.elapsed())
+    }
+}
+
+struct Worker<'a> {
+    /// `None` once a write has failed.
+    destination: Option<BorrowedFd<'a>>,
+    merger: Merger,
+    logs: Option<Logs>,
+    writing: Arc<Mutex<Option<Instant>>>,
+    troubles: UnboundedSender<Trouble>,
+}
+
+impl Worker<'_> {
+    fn run(&mut self, queue: &Receiver<Item>) {
+        let mut redraw: Option<Instant> = None;
+        loop {
+            let item = queue.try_recv().or_else(|_| {
+                self.flush();
+                match redraw {
+                    Some(at) => queue.recv_timeout(at.saturating_duration_since(Instant::now())),
+                    None => Ok(queue.recv()?),
+                }
+            });
+            match item {
+                Ok(item) => self.handle(item),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            if redraw.is_some_and(|at| at <= Instant::now()) {
+                self.merger.show_watched();
+            }
+            if self.merger.output.len() >= WRITE_SIZE {
+                self.flush();
+            }
+            let next = || redraw.unwrap_or_else(|| Instant::now() + REDRAW);
+            redraw = self.merger.is_watched().then(next);
+        }
+    }
+
+    fn handle(&mut self, item: Item) {
+        match item {
+            Item::Output { source, bytes, .. } if bytes.is_empty() => self.merger.close(source),
+            Item::Output { source, bytes, shown } => {
+                if let Some(Err(warning)) = self.logs.as_mut().map(|it| it.append(source, &bytes)) {
+                    self.logs = None;
+                    let _ = self.troubles.send(Trouble::Logs(warning));
+                }
+                if shown {
+                    self.merger.push(source, &bytes);
+                }
+            }
+            Item::Message(lines) => self.merger.message(&lines),
+            Item::Begin { style, logs } => {
+                self.merger.style = style;
+                self.logs = logs.map(Logs::new);
+            }
+            Item::End => self.merger.close_all(),
+            Item::Then(action) => {
+                self.flush();
+                action();
+            }
+        }
+    }
+
+    fn flush(&mut self) {
+        if let Err(error) = self.write() {
+            self.destination = None;
+            let _ = self.troubles.send(Trouble::Output(error));
+        }
+        *self.writing.lock().unwrap() = None;
+        self.merger.output.clear();
+    }
+
+    fn write(&self) -> io::Result<()> {
+        let Some(destination) = self.destination else { return Ok(()) };
+        let mut rest = self.merger.output.as_slice();
+        while !rest.is_empty() {
+            *self.writing.lock().unwrap() = Some(Instant::now());
+            match nix::unistd::write(destination, &rest[..rest.len().min(WRITE_SIZE)]) {
+                Ok(written) => rest = &rest[written..],
+                Err(Errno::EINTR) => {}
+                // Whoever shares the descriptor may have made it non-blocking.
+                Err(Errno::EAGAIN) => {
+                    let _ = poll(
+                        &mut [PollFd::new(destination, PollFlags::POLLOUT)],
+                        PollTimeout::NONE,
+                    );
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+}

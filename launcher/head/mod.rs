@@ -1,0 +1,193 @@
+//! The process that the user started. It reaches the hosts, runs the job and says how it ended.
+
+mod console;
+mod drive;
+mod input;
+mod links;
+mod report;
+mod session;
+mod settings;
+mod setup;
+mod shipment;
+mod signals;
+mod supervisor;
+mod survey;
+mod variables;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use self::drive::Driver;
+use self::links::Links;
+use self::report::Record;
+use self::session::Session;
+pub use self::settings::{RankSet, Settings, Shown, range};
+use self::setup::{Setback, Setup};
+use self::shipment::Shipment;
+pub use self::supervisor::Policy;
+use self::supervisor::{Cause, Roster, Supervisor};
+pub use self::survey::{dry_run, topologies};
+use crate::error::{Error, Result};
+use crate::job::{Host, Job, Limit};
+use crate::system;
+
+const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
+
+/// Runs the job to its end, says why if it failed, and returns the exit code. An error means that
+/// no host was touched.
+pub fn launch(job: Job, settings: &Settings) -> Result<u8> {
+    let shipment = Shipment::new(&job)?;
+    if let Some(directory) = &settings.log_dir {
+        fs::create_dir_all(directory).map_err(|error| {
+            Error::usage(format!("cannot create {} for --log-dir: {error}", directory.display()))
+        })?;
+    }
+    let name = settings.name.clone().unwrap_or_else(|| std::process::id().to_string());
+    block_on(async {
+        let session = Session::start(settings)?;
+        Ok(Launch { job, settings, shipment, session, name, attempt: 0 }.run().await)
+    })
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    system::raise_open_file_limit();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Error::launch(format!("cannot start: {error}")))?;
+    let result = tokio::task::LocalSet::new().block_on(&runtime, work);
+    // A name lookup that nobody wants any more may still be waiting for its server.
+    runtime.shutdown_background();
+    result
+}
+
+struct Launch<'a> {
+    job: Job,
+    settings: &'a Settings,
+    shipment: Shipment,
+    session: Session,
+    name: String,
+    attempt: u32,
+}
+
+impl Launch<'_> {
+    async fn run(mut self) -> u8 {
+        loop {
+            let (cause, roster) = self.attempt().await;
+            let mut code = self.report(cause.as_ref(), &roster);
+            let may_restart =
+                self.attempt < self.settings.restarts && self.session.interrupt.is_none();
+            if let Some(cause) = cause.filter(|cause| may_restart && cause.may_pass()) {
+                let Err(cause) = self.prepare_restart(&cause, &roster).await else { continue };
+                code = self.report(Some(&cause), &self.roster([]));
+            }
+            self.session.flush().await;
+            return code;
+        }
+    }
+
+    async fn attempt(&mut self) -> (Option<Cause>, Roster) {
+        let mut links = Links::open(&self.job.hosts, &self.job.reach);
+        let (job, settings, shipment) = (&self.job, self.settings, &self.shipment);
+        let (name, attempt) = (self.name.as_str(), self.attempt);
+        let setup = async |console: &_| {
+            Setup { job, settings, shipment, console, name, attempt }.run(&mut links).await
+        };
+        let (cause, roster) = match self.session.unless_stopped(setup).await {
+            Ok(Ok(placement)) => {
+                let roster = self.roster(placement.ranks.iter().map(|place| place.host));
+                self.session.console.begin(roster.size(), self.log_dir().as_deref());
+                let mut supervisor =
+                    Supervisor::new(settings.policy.clone(), roster, self.session.clock.now());
+                Driver::new(&mut self.session, &mut links, &mut supervisor).run().await;
+                self.session.console.end();
+                supervisor.finish()
+            }
+            Ok(Err(Setback { host: Some(host), error })) => {
+                (Some(Cause::Host(host, error)), self.roster([]))
+            }
+            Ok(Err(Setback { host: None, error })) => (Some(Cause::Setup(error)), self.roster([])),
+            Err(cause) => (Some(cause), self.roster([])),
+        };
+        links.finish().await;
+        // The report must come last, also where stdout and stderr meet again further on.
+        let unprinted = self.session.flush().await;
+        (cause.or(unprinted), roster)
+    }
+
+    fn roster(&self, host_of_rank: impl IntoIterator<Item = usize>) -> Roster {
+        Roster::new(self.job.hosts.iter().map(Host::to_string).collect(), host_of_rank)
+    }
+
+    fn log_dir(&self) -> Option<PathBuf> {
+        let directory = self.settings.log_dir.as_ref()?;
+        Some(match self.attempt {
+            0 => directory.clone(),
+            attempt => directory.join(format!("attempt-{attempt}")),
+        })
+    }
+
+    /// Returns the exit code.
+    fn report(&self, cause: Option<&Cause>, roster: &Roster) -> u8 {
+        let text = report::text(cause, roster);
+        if !text.is_empty() {
+            self.session.console.say(text);
+        }
+        if let Some(directory) = &self.settings.log_dir {
+            self.record(
+                &Record::new(cause, roster, self.attempt, self.session.clock.now()),
+                directory,
+            );
+        }
+        cause.map_or(0, |cause| cause.code(roster))
+    }
+
+    /// `report.json` is always the latest attempt's. One of several is also kept under its number.
+    fn record(&self, record: &Record, directory: &Path) {
+        let numbered =
+            (self.settings.restarts > 0).then(|| format!("report-{}.json", self.attempt));
+        for file in
+            numbered.into_iter().chain(["report.json".into()]).map(|name| directory.join(name))
+        {
+            if let Err(error) = record.write(&file) {
+                return self
+                    .session
+                    .console
+                    .warn(format!("cannot write {}: {error}", file.display()));
+            }
+        }
+    }
+
+    async fn prepare_restart(
+        &mut self,
+        cause: &Cause,
+        roster: &Roster,
+    ) -> std::result::Result<(), Cause> {
+        // A spare may have other slots, but the program was promised this many ranks.
+        self.job.ranks = self.job.ranks.or(Some(roster.size()).filter(|&size| size > 0));
+        let lost = (0..roster.hosts.len()).filter(|&host| {
+            roster.hosts[host].error.is_some()
+                || matches!(cause, Cause::Host(blamed, _) if *blamed == host)
+        });
+        lost.for_each(|host| self.replace(host));
+        let pause = (FIRST_BACK_OFF * (1 << self.attempt.min(16))).min(LONGEST_BACK_OFF);
+        self.attempt += 1;
+        let (attempt, restarts) = (self.attempt, self.settings.restarts);
+        self.session
+            .console
+            .say(format!("restart {attempt} of {restarts} in {}", Limit(Some(pause))));
+        self.session.unless_stopped(async |_| tokio::time::sleep(pause).await).await
+    }
+
+    /// Without a spare, the host is tried again.
+    fn replace(&mut self, host: usize) {
+        let lost = &mut self.job.hosts[host];
+        let has_room = |spare: &Host| spare.max_slots.is_none_or(|most| Some(most) >= lost.slots);
+        if let Some(index) = self.job.spares.iter().position(has_room) {
+            let mut spare = self.job.spares.remove(index);
+            spare.slots = lost.slots;
+            self.session.console.say(format!("{spare} takes the place of {lost}"));
+            *lost = spare;
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Puts a job's end into words: the cause first, then what became of the other ranks.
+
+mod json;
+mod waits;
+pub mod words;
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+pub use self::json::Record;
+use self::words::{agree, placed, process, ranks};
+use super::supervisor::{CHECKPOINT_FACTOR, Cause, Roster, Stall};
+use crate::job::Limit;
+use crate::protocol::Status;
+
+/// What became of a rank.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Fate {
+    Succeeded,
+    Failed,
+    /// It failed because a peer had.
+    Followed,
+    /// rcx told it to stop, and it did.
+    Stopped,
+    /// It outlasted the grace.
+    Killed,
+    /// It never started, or its host was lost.
+    Unknown,
+}
+
+/// Empty if there is nothing to tell.
+pub fn text(cause: Option<&Cause>, roster: &Roster) -> String {
+    let mut lines = cause.map(|cause| explain(cause, roster)).unwrap_or_default();
+    if !lines.is_empty() {
+        lines.extend(cause.and_then(|cause| aftermath(cause, roster)));
+    }
+    for host in &roster.hosts {
+        // Hosts that cannot run the program all say the same.
+        let is_told = |code| matches!(cause, Some(Cause::Host(_, told)) if told.code() == code);
+        let untold = host.error.iter().filter(|error| !is_told(error.code()));
+        lines.extend(untold.map(|error| format!("warning: {error}")));
+        lines.extend(host.stuck.iter().map(|(pid, name)| {
+            format!(
+                "warning: cannot kill pid {pid} ({name:?}) on {}; check its GPU and file systems",
+                host.name
+            )
+        }));
+    }
+    lines.join("\n")
+}
+
+/// One line on how a rank that has exited did so.
+pub fn ending(roster: &Roster, rank: u32) -> String {
+    let exit = roster.exit(rank).expect("only ranks that have exited are blamed");
+    let memory = if exit.out_of_memory { ", just as the kernel ran out of memory" } else { "" };
+    format!("{} {}{memory}", process(roster, rank), exit.status)
+}
+
+pub fn stopping(cause: &Cause, roster: &Roster) -> String {
+    let why = match cause {
+        Cause::Interrupt(signal) => format!("on {signal}"),
+        Cause::Timeout(..) => "at its time limit".into(),
+        _ => "after a failure".into(),
+    };
+    format!(
+        "stopping the job {why}; ranks have {} to exit, and Ctrl-C kills them now",
+        roster.grace
+    )
+}
+
+pub fn stall_warning(stall: &Stall, roster: &Roster, limit: Duration) -> String {
+    let mut lines = waits::describe(stall, roster);
+    let (limit, cap) = (Limit(Some(limit)), Limit(Some(limit * CHECKPOINT_FACTOR)));
+    lines.push(format!("The job ends if this lasts {limit} (--stall-timeout), or {cap} if an absent rank is writing."));
+    lines.join("\n")
+}
+
+fn explain(cause: &Cause, roster: &Roster) -> Vec<String> {
+    let with_waits = |headline: String, stall: &Option<Stall>| {
+        [headline]
+            .into_iter()
+            .chain(stall.iter().flat_map(|it| waits::describe(it, roster)))
+            .collect()
+    };
+    match cause {
+        Cause::Rank(rank) => {
+            [ending(roster, *rank)].into_iter().chain(last_words(roster, *rank)).collect()
+        }
+        Cause::Left { rank, witness } => {
+            let left = match roster.exit(*rank).filter(|exit| !exit.was_stopped) {
+                Some(_) => ending(roster, *rank),
+                None => format!(
+                    "{} closed its communicator or cannot be reached",
+                    process(roster, *rank)
+                ),
+            };
+            let headline = format!("{left} while {} still needed it", placed(roster, &[*witness]));
+            let error =
+                library_error(roster, *witness).map(|it| format!("  rank {witness} got: {it}"));
+            [headline].into_iter().chain(error).chain(last_words(roster, *rank)).collect()
+        }
+        Cause::Mismatch(message) => vec![format!("mismatched calls: {message}")],
+        Cause::Stall(stall) => {
+            let mut lines = waits::describe(stall, roster);
+            let (kind, remedy) = match stall.is_deadlock {
+                true => (
+                    "deadlock: ",
+                    "Every rank must make its calls, in an order that the others can meet.",
+                ),
+                false => {
+                    ("stall: ", "If such a wait is normal for this job, raise --stall-timeout.")
+                }
+            };
+            lines[0].insert_str(0, kind);
+            lines.push(remedy.into());
+            lines
+        }
+        Cause::Host(_, error) | Cause::Setup(error) => vec![error.to_string()],
+        Cause::Timeout(limit, stall) => with_waits(
+            format!(
+                "the job timed out after {}; raise --timeout if it needs longer",
+                Limit(Some(*limit))
+            ),
+            stall,
+        ),
+        Cause::Silence(limit, stall) => with_waits(
+            format!(
+                "no rank has printed anything for {}; raise --silence-timeout if that is normal",
+                Limit(Some(*limit))
+            ),
+            stall,
+        ),
+        Cause::Interrupt(signal) => vec![format!("the job was stopped by {signal}")],
+        Cause::CannotPrint(Some(error)) => vec![format!("cannot write the job's output: {error}")],
+        // Like any command whose reader has left.
+        Cause::CannotPrint(None) => Vec::new(),
+    }
+}
+
+fn library_error(roster: &Roster, rank: u32) -> Option<String> {
+    Some(roster.exit(rank)?.snapshot.failure.as_ref()?.error.to_string())
+}
+
+fn last_words(roster: &Roster, rank: u32) -> Vec<String> {
+    let lines = roster.exit(rank).map_or(&[][..], |exit| &exit.last_lines);
+    let heading = (!lines.is_empty()).then(|| "  its stderr ended with:".to_owned());
+    heading.into_iter().chain(lines.iter().map(|line| format!("  | {line}"))).collect()
+}
+
+fn culprit(cause: &Cause) -> Option<u32> {
+    match cause {
+        Cause::Rank(rank) | Cause::Left { rank, .. } => Some(*rank),
+        Cause::Stall(stall) => stall.culprits.first().copied(),
+        _ => None,
+    }
+}
+
+fn fate(roster: &Roster, rank: u32) -> Fate {
+    match roster.exit(rank) {
+        None => Fate::Unknown,
+        Some(exit) if exit.was_stopped && exit.status == Status::Signal(libc::SIGKILL) => {
+            Fate::Killed
+        }
+        Some(exit) if exit.was_stopped => Fate::Stopped,
+        Some(exit) if exit.status.is_success() => Fate::Succeeded,
+        Some(exit) if roster.blamed_by(rank).is_some() || exit.snapshot.mismatch().is_some() => {
+            Fate::Followed
+        }
+        Some(_) => Fate::Failed,
+    }
+}
+
+/// All ranks but the one that has been described, in one line.
+fn aftermath(cause: &Cause, roster: &Roster) -> Option<String> {
+    let described = culprit(cause).filter(|_| !matches!(cause, Cause::Stall(_)));
+    let part = |wanted: Fate| {
+        let others = (0..roster.size()).filter(|&rank| Some(rank) != described);
+        let numbers: Vec<u32> = others.filter(|&rank| fate(roster, rank) == wanted).collect();
+        let named = (!numbers.is_empty()).then(|| ranks(&numbers))?;
+        Some(match wanted {
+            Fate::Followed => format!("{named} failed only because of that"),
+            Fate::Failed => format!("{named} failed too"),
+            Fate::Killed => format!(
+                "{named} did not stop in time and {} killed",
+                agree(&numbers, "was", "were")
+            ),
+            _ => format!("rcx stopped {named}"),
+        })
+    };
+    let parts: Vec<String> = [Fate::Followed, Fate::Failed, Fate::Stopped, Fate::Killed]
+        .into_iter()
+        .filter_map(part)
+        .collect();
+    (!parts.is_empty()).then(|| parts.join("; "))
+}

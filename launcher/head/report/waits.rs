@@ -1,0 +1,89 @@
+//! Says who waits for whom.
+
+use std::collections::BTreeSet;
+
+use super::words::{agree, placed, process, ranks, time};
+use crate::head::supervisor::{Reason, Roster, Stall, Standing, Wait};
+use crate::protocol::Activity;
+
+const MOST_LINES: usize = 4;
+
+/// The first line names the culprits; the rest say what they are doing.
+pub fn describe(stall: &Stall, roster: &Roster) -> Vec<String> {
+    if stall.culprits.is_empty() {
+        return circle(stall, roster);
+    }
+    let first = &stall.waits[0];
+    let culprits: Vec<u32> = first
+        .awaited
+        .iter()
+        .copied()
+        .filter(|it| stall.culprits.binary_search(it).is_ok())
+        .collect();
+    let (named, call) = (placed(roster, &culprits), call(first));
+    let fault = match first.reason {
+        Reason::Absent => format!("{named} never entered {call}"),
+        Reason::PerhapsAbsent => format!("init lacks some of {named}"),
+        Reason::Stuck => {
+            format!("{named} {} not take part in {call}", agree(&culprits, "does", "do"))
+        }
+    };
+    let waiters = waiters(stall);
+    let (have, them) = (agree(&waiters, "has", "have"), agree(&culprits, "it", "them"));
+    let mut lines = vec![format!(
+        "{fault}; {} {have} waited {} for {them}",
+        ranks(&waiters),
+        time(stall.waited)
+    )];
+    // Among many that are merely late, one that has stopped or gone is the news.
+    let is_ordinary = |&rank: &u32| matches!(roster.standing(rank), Standing::Running(view) if view.activity != Activity::Stopped);
+    let mut shown = stall.culprits.clone();
+    shown.sort_by_key(is_ordinary);
+    for &rank in shown.iter().take(MOST_LINES) {
+        lines.push(format!("  {}", doing(roster, rank)));
+        lines.extend(stack(roster, rank));
+    }
+    lines
+}
+
+fn circle(stall: &Stall, roster: &Roster) -> Vec<String> {
+    let all = waiters(stall);
+    let whom = agree(&all, "has waited for itself", "have waited for each other");
+    let mut lines = vec![format!("{} {whom} for {}", placed(roster, &all), time(stall.waited))];
+    let mut told = BTreeSet::new();
+    let is_news = |wait: &&Wait| wait.waiters.iter().filter(|&&rank| told.insert(rank)).count() > 0;
+    for wait in stall.waits.iter().filter(is_news).take(MOST_LINES) {
+        let absence = if wait.reason == Reason::Absent { ", which never entered it" } else { "" };
+        let (waiters, awaited) = (placed(roster, &wait.waiters), placed(roster, &wait.awaited));
+        let verb = agree(&wait.waiters, "waits", "wait");
+        lines.push(format!("  {waiters} {verb} in {} for {awaited}{absence}", call(wait)));
+        lines.extend(stack(roster, wait.waiters[0]));
+    }
+    lines
+}
+
+fn waiters(stall: &Stall) -> Vec<u32> {
+    let all: BTreeSet<u32> = stall.waits.iter().flat_map(|wait| &wait.waiters).copied().collect();
+    all.into_iter().collect()
+}
+
+fn call(wait: &Wait) -> String {
+    wait.call.map_or("init".into(), |call| call.to_string())
+}
+
+fn doing(roster: &Roster, rank: u32) -> String {
+    let standing = roster.standing(rank);
+    let state = match standing {
+        Standing::Running(view) => format!("is {}", view.activity),
+        Standing::Ended(exit) => exit.status.to_string(),
+        Standing::Lost => "was lost with its host".into(),
+        Standing::Unknown => "has not been heard from".into(),
+    };
+    let last = standing.snapshot().and_then(|snapshot| snapshot.last_call());
+    let last = last.map_or(String::new(), |call| format!("; its last collective was {call}"));
+    format!("{} {state}{last}", process(roster, rank))
+}
+
+fn stack(roster: &Roster, rank: u32) -> impl Iterator<Item = String> {
+    roster.ranks[rank as usize].stack.iter().map(|frame| format!("    {frame}"))
+}

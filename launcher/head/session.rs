@@ -1,0 +1,107 @@
+//! What lasts through all attempts at a job: the console, the input, the signals and the clock.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use super::Settings;
+use super::console::{Console, Trouble};
+use super::input::Input;
+use super::signals::{Clock, Request, Signals};
+use super::supervisor::Cause;
+use crate::error::{Error, Result};
+use crate::system;
+
+/// Once rcx has been told to stop, a reader that takes nothing for this long is not waited for.
+const READER_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Session {
+    pub console: Console,
+    pub input: Input,
+    pub signals: Signals,
+    pub clock: Clock,
+    /// Set once rcx has been told to stop.
+    pub interrupt: Option<Signal>,
+    timeout: Option<Duration>,
+    has_warned_of_logs: bool,
+}
+
+impl Session {
+    pub fn start(settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            signals: Signals::listen()
+                .map_err(|error| Error::launch(format!("cannot handle signals: {error}")))?,
+            console: Console::new(settings.shown.clone()),
+            input: Input::new(settings.forwards_input),
+            clock: Clock::start(),
+            interrupt: None,
+            timeout: settings.policy.timeout,
+            has_warned_of_logs: false,
+        })
+    }
+
+    /// Does `work`, for which no rank is running, unless a signal or the time limit comes first.
+    pub async fn unless_stopped<T>(
+        &mut self,
+        work: impl AsyncFnOnce(&Console) -> T,
+    ) -> std::result::Result<T, Cause> {
+        let mut work = std::pin::pin!(work(&self.console));
+        loop {
+            tokio::select! {
+                result = &mut work => return Ok(result),
+                () = self.clock.until(self.timeout) => return Err(Cause::Timeout(self.timeout.unwrap_or_default(), None)),
+                request = self.signals.next() => match request {
+                    Request::Stop(signal) => return Err(Cause::Interrupt(*self.interrupt.insert(signal))),
+                    Request::Suspend => self.clock.suspend(),
+                    Request::Forward(_) | Request::Resume => {}
+                }
+            }
+        }
+    }
+
+    /// Returns the content of a [`Cause::CannotPrint`], if the job cannot go on.
+    pub fn cope(&mut self, trouble: Trouble) -> Option<Option<String>> {
+        match trouble {
+            Trouble::Output(error) => {
+                Some((error.kind() != ErrorKind::BrokenPipe).then(|| system::reason(&error)))
+            }
+            Trouble::Logs(warning) => {
+                if !std::mem::replace(&mut self.has_warned_of_logs, true) {
+                    self.console.warn(warning);
+                }
+                None
+            }
+        }
+    }
+
+    pub fn abandons_output(&self) -> bool {
+        self.interrupt.is_some() && self.console.blocked_for() >= READER_PATIENCE
+    }
+
+    /// When [`Self::abandons_output`] is next worth asking.
+    pub fn next_look(&self) -> Option<Duration> {
+        self.interrupt.map(|_| self.clock.now() + READER_PATIENCE / 10)
+    }
+
+    /// Waits until all that has been printed is out. Returns why, if some never will be.
+    pub async fn flush(&mut self) -> Option<Cause> {
+        let mut flushed = std::pin::pin!(self.console.flushed());
+        while !self.abandons_output() {
+            let next_look = self.next_look();
+            tokio::select! {
+                () = &mut flushed => {
+                    let troubles: Vec<Trouble> = std::iter::from_fn(|| self.console.troubles.try_recv().ok()).collect();
+                    return troubles.into_iter().filter_map(|it| self.cope(it)).min().map(Cause::CannotPrint);
+                }
+                () = self.clock.until(next_look) => {}
+                request = self.signals.next() => match request {
+                    Request::Stop(signal) => self.interrupt = Some(signal),
+                    Request::Suspend => self.clock.suspend(),
+                    Request::Forward(_) | Request::Resume => {}
+                }
+            }
+        }
+        self.interrupt.map(Cause::Interrupt)
+    }
+}

@@ -1,0 +1,73 @@
+//! How a job is supervised and shown, as opposed to what it is and where it runs.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use rcx_runtime::Network;
+
+use super::supervisor::Policy;
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub policy: Policy,
+    pub restarts: u32,
+    pub network: Network,
+    pub shown: Shown,
+    pub log_dir: Option<PathBuf>,
+    pub name: Option<String>,
+    /// Otherwise rank 0 finds its input empty, like the other ranks.
+    pub forwards_input: bool,
+}
+
+/// What the console shows of the ranks' output. Log files always get all of it, as it is.
+#[derive(Clone, Debug, Default)]
+pub struct Shown {
+    /// `None` tags when there are several ranks and stdout is a terminal.
+    pub tags: Option<bool>,
+    pub timestamps: bool,
+    pub ranks: Option<RankSet>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            timeout: None,
+            stall_timeout: Some(Duration::from_secs(600)),
+            stall_timeout_is_given: false,
+            silence_timeout: None,
+            grace: Duration::from_secs(30),
+            grace_after_failure: Duration::from_secs(5),
+            keep_going: false,
+        }
+    }
+}
+
+/// `0,4-7`
+#[derive(Clone, Debug)]
+pub struct RankSet(Vec<RangeInclusive<u32>>);
+
+impl RankSet {
+    pub fn contains(&self, rank: u32) -> bool {
+        self.0.iter().any(|range| range.contains(&rank))
+    }
+}
+
+impl FromStr for RankSet {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.split(',')
+            .map(range)
+            .collect::<Option<_>>()
+            .map(Self)
+            .ok_or("write it like 0 or 0,4-7")
+    }
+}
+
+/// `A-B`, or a single number.
+pub fn range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|it| !it.is_empty())
+}

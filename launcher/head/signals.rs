@@ -1,0 +1,96 @@
+//! The signals that rcx receives, and the job's clock, which stands still while it is suspended.
+
+use std::future::poll_fn;
+use std::io;
+use std::mem::MaybeUninit;
+use std::task::Poll;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, raise};
+use tokio::signal::unix::{self, SignalKind};
+use tokio::time::{Instant, sleep_until};
+
+const HANDLED: [Signal; 8] = [
+    Signal::SIGINT,
+    Signal::SIGTERM,
+    Signal::SIGHUP,
+    Signal::SIGQUIT,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGTSTP,
+    Signal::SIGCONT,
+];
+
+pub enum Request {
+    Stop(Signal),
+    Forward(Signal),
+    Suspend,
+    Resume,
+}
+
+pub struct Signals(Vec<(Signal, unix::Signal)>);
+
+impl Signals {
+    /// A signal that rcx was started ignoring, as under nohup or in a script's background, stays so.
+    pub fn listen() -> io::Result<Self> {
+        let wanted = HANDLED.into_iter().filter(|&signal| !is_ignored(signal));
+        let streams =
+            wanted.map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32))?)));
+        streams.collect::<io::Result<_>>().map(Self)
+    }
+
+    pub async fn next(&mut self) -> Request {
+        let signal = poll_fn(|context| {
+            let mut ready = self.0.iter_mut().filter_map(|(signal, stream)| {
+                stream.poll_recv(context).is_ready().then_some(*signal)
+            });
+            ready.next().map_or(Poll::Pending, Poll::Ready)
+        });
+        match signal.await {
+            signal @ (Signal::SIGUSR1 | Signal::SIGUSR2) => Request::Forward(signal),
+            Signal::SIGTSTP => Request::Suspend,
+            Signal::SIGCONT => Request::Resume,
+            signal => Request::Stop(signal),
+        }
+    }
+}
+
+fn is_ignored(signal: Signal) -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action the call only fills in the old one, and zeros are a valid one.
+    unsafe {
+        libc::sigaction(signal as i32, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Clock {
+    /// The launch, moved on by the length of each suspension.
+    zero: Instant,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self { zero: Instant::now() }
+    }
+
+    pub fn now(self) -> Duration {
+        self.zero.elapsed()
+    }
+
+    /// With `None`, never.
+    pub async fn until(self, time: Option<Duration>) {
+        match time {
+            Some(time) => sleep_until(self.zero + time).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Stops this process, and returns when it has been continued.
+    pub fn suspend(&mut self) {
+        let since = Instant::now();
+        let _ = raise(Signal::SIGSTOP);
+        self.zero += since.elapsed();
+    }
+}

@@ -1,0 +1,328 @@
+//! Decides what becomes of a running job. Events go in and actions come out; there is no I/O and no
+//! clock here, so tests can play any job at any size.
+//!
+//! Times count from the launch, less the time for which the job was suspended.
+
+mod blame;
+mod roster;
+mod stall;
+mod watch;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+pub use self::blame::Cause;
+pub use self::roster::{HostState, Roster, Standing};
+pub use self::stall::{Reason, Stall, Wait};
+pub use self::watch::CHECKPOINT_FACTOR;
+use self::watch::{Verdict, Watch};
+use super::report;
+use crate::error::Error;
+use crate::job::Limit;
+use crate::protocol::{Exit, STACK_LIMIT, ToAgent, ToHead};
+
+/// Ranks that fail together are given this long to show which failed first.
+const SETTLE: Duration = Duration::from_millis(100);
+/// A rank that its peers have lost may be on its way out, with an exit code that TERM would hide.
+const TIME_TO_DIE: Duration = Duration::from_secs(2);
+/// After the grace, a host that has not reported back by then is left to clean up by itself.
+const TIME_TO_SWEEP: Duration = Duration::from_secs(5);
+/// A teardown that takes longer than this is announced.
+const QUICK_STOP: Duration = Duration::from_secs(1);
+const MOST_STACKS: usize = 2;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub timeout: Option<Duration>,
+    pub stall_timeout: Option<Duration>,
+    /// The user asked for it, and should hear if it cannot work.
+    pub stall_timeout_is_given: bool,
+    pub silence_timeout: Option<Duration>,
+    pub grace: Duration,
+    pub grace_after_failure: Duration,
+    pub keep_going: bool,
+}
+
+pub enum Event {
+    Message(usize, ToHead),
+    Lost(usize, Error),
+    /// A rank has printed something.
+    Output,
+    /// rcx was told to stop.
+    Interrupt(Signal),
+    /// rcx's output takes no more. The error is `None` if its reader has simply left.
+    CannotPrint(Option<String>),
+    /// [`Supervisor::deadline`] has come.
+    Tick,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Send(usize, ToAgent),
+    Broadcast(ToAgent),
+    Say(String),
+    Warn(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Timeout,
+    Silence,
+    /// Failures have settled, or stacks are overdue.
+    Stop,
+    StopSpared,
+    Announce,
+    GiveUp,
+}
+
+#[derive(Debug, PartialEq)]
+enum Phase {
+    Running,
+    /// The job will be stopped at [`Timer::Stop`], or sooner.
+    Doomed,
+    Stopping,
+}
+
+pub struct Supervisor {
+    policy: Policy,
+    roster: Roster,
+    watch: Watch,
+    phase: Phase,
+    /// Unless a rank's failure is the cause, which is worked out from the exits at the end.
+    cause: Option<Cause>,
+    awaited_stacks: BTreeSet<u32>,
+    timers: BTreeSet<(Duration, Timer)>,
+    last_output: Duration,
+    now: Duration,
+    actions: Vec<Action>,
+}
+
+impl Supervisor {
+    pub fn new(policy: Policy, roster: Roster, now: Duration) -> Self {
+        let timeout = policy.timeout.map(|limit| (limit, Timer::Timeout));
+        let silence = policy.silence_timeout.map(|limit| (now + limit, Timer::Silence));
+        Self {
+            watch: Watch::new(&policy, now),
+            timers: timeout.into_iter().chain(silence).collect(),
+            policy,
+            roster,
+            phase: Phase::Running,
+            cause: None,
+            awaited_stacks: BTreeSet::new(),
+            last_output: now,
+            now,
+            actions: Vec::new(),
+        }
+    }
+
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    /// Whether every host has sent all its output, or is lost.
+    pub fn is_over(&self) -> bool {
+        self.roster.count(HostState::Active) + self.roster.count(HostState::Swept) == 0
+    }
+
+    /// What ended the job, or `None` if it succeeded.
+    pub fn finish(mut self) -> (Option<Cause>, Roster) {
+        if let Some(Cause::Timeout(_, stall) | Cause::Silence(_, stall)) = &mut self.cause {
+            *stall = Stall::find(&self.roster, QUICK_STOP / 2);
+        }
+        (self.cause.or_else(|| blame::cause(&self.roster)), self.roster)
+    }
+
+    pub fn handle(&mut self, now: Duration, event: Event) -> Vec<Action> {
+        self.now = now;
+        match event {
+            Event::Message(host, _) | Event::Lost(host, _) if !self.roster.is_heard(host) => {}
+            Event::Message(host, message) => self.hear(host, message),
+            Event::Lost(host, error) => {
+                self.roster.set_state(host, HostState::Lost);
+                self.host_failed(host, error);
+            }
+            Event::Output => self.last_output = now,
+            Event::Interrupt(signal) => self.interrupt(signal),
+            Event::CannotPrint(error) => {
+                self.cause.get_or_insert(Cause::CannotPrint(error));
+                self.stop(self.policy.grace_after_failure);
+            }
+            Event::Tick => {}
+        }
+        while let Some(&(at, timer)) = self.timers.first().filter(|&&(at, _)| at <= now) {
+            self.timers.remove(&(at, timer));
+            self.expire(timer);
+        }
+        if self.roster.running() == 0 && self.phase != Phase::Stopping {
+            self.actions.extend(self.watch.unseen_calls());
+            self.stop(self.policy.grace_after_failure);
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    fn hear(&mut self, host: usize, message: ToHead) {
+        match message {
+            ToHead::Started { rank, pid } => self.roster.started(rank, pid),
+            ToHead::Exited(rank, exit) => self.exited(rank, *exit),
+            ToHead::Failed(error) => self.host_failed(host, error),
+            ToHead::Beat(pulse) if self.phase == Phase::Running => {
+                let verdict =
+                    self.watch.pulse(self.now, host, pulse, &self.roster, &mut self.actions);
+                self.act_on(verdict);
+            }
+            ToHead::Survey(views) => {
+                self.roster.surveyed(views);
+                if self.phase == Phase::Running {
+                    let verdict =
+                        self.watch.answered(self.now, host, &self.roster, &mut self.actions);
+                    self.act_on(verdict);
+                }
+            }
+            ToHead::Stack(rank, frames) => {
+                self.roster.ranks[rank as usize].stack = frames;
+                if self.awaited_stacks.remove(&rank) && self.awaited_stacks.is_empty() {
+                    self.stop(self.policy.grace_after_failure);
+                }
+            }
+            ToHead::Swept(stuck) => {
+                self.roster.set_state(host, HostState::Swept);
+                self.roster.hosts[host].stuck = stuck;
+            }
+            ToHead::Done => self.roster.set_state(host, HostState::Done),
+            _ => {}
+        }
+    }
+
+    fn exited(&mut self, rank: u32, exit: Exit) {
+        self.watch.exited(&exit);
+        let is_mismatch = exit.snapshot.mismatch().is_some();
+        if !self.roster.exited(rank, exit, self.now) || self.phase != Phase::Running {
+            return;
+        }
+        if self.policy.keep_going {
+            let failure = report::ending(&self.roster, rank);
+            self.actions.push(Action::Warn(format!("{failure}; the other ranks go on")));
+        } else {
+            self.phase = Phase::Doomed;
+            self.set(Timer::Stop, if is_mismatch { watch::TIME_TO_REACT } else { SETTLE });
+        }
+    }
+
+    fn host_failed(&mut self, host: usize, error: Error) {
+        let is_news = self.roster.hosts[host].error.is_none();
+        self.roster.hosts[host].error.get_or_insert(error.clone());
+        self.watch.forget(host);
+        if self.phase == Phase::Stopping || !is_news {
+            return;
+        }
+        if self.policy.keep_going && self.roster.hosts[host].state == HostState::Lost {
+            return self.actions.push(Action::Warn(format!("{error}\nThe other ranks go on.")));
+        }
+        self.cause.get_or_insert(Cause::Host(host, error));
+        self.stop(self.policy.grace_after_failure);
+    }
+
+    fn interrupt(&mut self, signal: Signal) {
+        let is_impatient = self.phase == Phase::Stopping && signal == Signal::SIGINT;
+        if self.phase == Phase::Running || blame::cause(&self.roster).is_none() {
+            self.cause.get_or_insert(Cause::Interrupt(signal));
+        }
+        if is_impatient || signal == Signal::SIGQUIT {
+            self.phase = Phase::Stopping;
+            self.order_stop(Duration::ZERO, Vec::new());
+        } else if self.phase != Phase::Stopping {
+            let grace = if self.phase == Phase::Running {
+                self.policy.grace
+            } else {
+                self.policy.grace_after_failure
+            };
+            self.stop(grace);
+        }
+    }
+
+    fn act_on(&mut self, verdict: Option<Verdict>) {
+        match verdict {
+            None => {}
+            Some(Verdict::Mismatch(message)) => {
+                self.cause = Some(Cause::Mismatch(message));
+                self.stop(self.policy.grace_after_failure);
+            }
+            Some(Verdict::Stall(stall)) => {
+                let is_running =
+                    |&rank: &u32| matches!(self.roster.standing(rank), Standing::Running(_));
+                self.awaited_stacks =
+                    stall.suspects().filter(is_running).take(MOST_STACKS).collect();
+                for &rank in &self.awaited_stacks {
+                    self.actions.push(Action::Send(
+                        self.roster.ranks[rank as usize].host,
+                        ToAgent::Stack(rank),
+                    ));
+                }
+                self.cause = Some(Cause::Stall(stall));
+                self.phase = Phase::Doomed;
+                self.set(
+                    Timer::Stop,
+                    if self.awaited_stacks.is_empty() { Duration::ZERO } else { STACK_LIMIT },
+                );
+            }
+        }
+    }
+
+    fn expire(&mut self, timer: Timer) {
+        let limit = self.policy.silence_timeout.unwrap_or_default();
+        match timer {
+            Timer::Timeout | Timer::Silence if self.phase != Phase::Running => {}
+            Timer::Silence if self.now < self.last_output + limit => {
+                self.timers.insert((self.last_output + limit, Timer::Silence));
+            }
+            Timer::Silence => self.time_out(Cause::Silence(limit, None)),
+            Timer::Timeout => {
+                self.time_out(Cause::Timeout(self.policy.timeout.unwrap_or_default(), None))
+            }
+            Timer::Stop => self.stop(self.policy.grace_after_failure),
+            Timer::StopSpared => self.order_stop(self.policy.grace_after_failure, Vec::new()),
+            Timer::Announce if self.roster.running() > 0 => {
+                let cause = self.cause.clone().or_else(|| blame::cause(&self.roster));
+                self.actions
+                    .extend(cause.map(|it| Action::Say(report::stopping(&it, &self.roster))));
+            }
+            Timer::Announce => {}
+            Timer::GiveUp => self.roster.give_up(),
+        }
+    }
+
+    fn time_out(&mut self, cause: Cause) {
+        self.cause = Some(cause);
+        // A last look at the ranks, so that the report can say what they were waiting for.
+        self.actions.push(Action::Broadcast(ToAgent::Survey));
+        self.stop(self.policy.grace_after_failure);
+    }
+
+    fn stop(&mut self, grace: Duration) {
+        if std::mem::replace(&mut self.phase, Phase::Stopping) == Phase::Stopping {
+            return;
+        }
+        let spared = if self.cause.is_none() { blame::suspects(&self.roster) } else { Vec::new() };
+        if !spared.is_empty() {
+            self.set(Timer::StopSpared, TIME_TO_DIE.min(grace / 2));
+        }
+        self.set(Timer::Announce, QUICK_STOP);
+        self.roster.grace = Limit(Some(grace));
+        self.order_stop(grace, spared);
+    }
+
+    fn order_stop(&mut self, grace: Duration, spared: Vec<u32>) {
+        self.actions.push(Action::Broadcast(ToAgent::Stop { grace, spared }));
+        self.set(Timer::GiveUp, grace + TIME_TO_SWEEP);
+    }
+
+    fn set(&mut self, timer: Timer, after: Duration) {
+        self.timers.insert((self.now + after, timer));
+    }
+}

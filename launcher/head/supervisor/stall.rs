@@ -1,0 +1,207 @@
+//! Works out who waits for whom, from one survey of all ranks.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use rcx_runtime::Signature;
+use rcx_runtime::progress::{CommunicatorState, Phase};
+
+use super::{Roster, Standing};
+use crate::protocol::{Activity, View};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stall {
+    /// The ones that wait for a culprit come first.
+    pub waits: Vec<Wait>,
+    /// Ranks that are waited for but wait for nobody. None if the waits form a circle.
+    pub culprits: Vec<u32>,
+    /// The longest wait.
+    pub waited: Duration,
+    /// The ranks can never go on.
+    pub is_deadlock: bool,
+}
+
+/// Ranks that are held up in one call by the same ranks.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wait {
+    /// `None` in init.
+    pub call: Option<Signature>,
+    pub waiters: Vec<u32>,
+    pub awaited: Vec<u32>,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    /// The awaited ranks have not entered the call.
+    Absent,
+    /// Data to or from them does not move.
+    Stuck,
+    /// Some of them have not entered an init that takes only some of the job's ranks.
+    PerhapsAbsent,
+}
+
+/// The job's ranks that have a communicator, and what each says of it.
+type Members<'a> = Vec<(u32, &'a CommunicatorState)>;
+
+impl Stall {
+    /// Counts a rank as waiting once its page has been the same for `quiet`.
+    pub fn find(roster: &Roster, quiet: Duration) -> Option<Self> {
+        let mut waits = waits(roster, quiet);
+        let waiters: BTreeSet<u32> = waits.iter().flat_map(|wait| &wait.waiters).copied().collect();
+        let waited =
+            waiters.iter().filter_map(|&rank| view(roster, rank)).map(|it| it.unchanged).max()?;
+        let awaited = waits.iter().flat_map(|wait| &wait.awaited).copied();
+        let culprits: BTreeSet<u32> = awaited.filter(|rank| !waiters.contains(rank)).collect();
+        let is_indirect = |wait: &Wait| !wait.awaited.iter().any(|rank| culprits.contains(rank));
+        waits.sort_by_cached_key(|wait| {
+            (is_indirect(wait), wait.reason, usize::MAX - wait.waiters.len())
+        });
+        Some(Self { waits, culprits: culprits.into_iter().collect(), waited, is_deadlock: false })
+    }
+
+    /// The ranks that are most worth a closer look.
+    pub fn suspects(&self) -> impl Iterator<Item = u32> {
+        let ranks = if self.culprits.is_empty() { &self.waits[0].waiters } else { &self.culprits };
+        ranks.iter().copied()
+    }
+
+    /// Narrows the stall to the ranks that wait for one that has exited, if there are any.
+    pub fn prove_by_exit(&self, roster: &Roster) -> Option<Self> {
+        let has_ended = |&rank: &u32| matches!(roster.standing(rank), Standing::Ended(_));
+        let mut absences = self.waits.iter().filter(|wait| wait.reason == Reason::Absent);
+        let wait = absences.find(|wait| wait.awaited.iter().any(has_ended))?;
+        let culprits: Vec<u32> = wait.awaited.iter().copied().filter(has_ended).collect();
+        let waits = vec![Wait { awaited: culprits.clone(), ..wait.clone() }];
+        Some(Self { waits, culprits, waited: self.waited, is_deadlock: true })
+    }
+
+    /// Narrows the stall to ranks that have been inert for `settled` and wait only for each other or
+    /// for ranks that have gone, if there are any.
+    pub fn prove_by_circle(&self, roster: &Roster, settled: Duration) -> Option<Self> {
+        let waiters: BTreeSet<u32> =
+            self.waits.iter().flat_map(|wait| &wait.waiters).copied().collect();
+        let may_move = |&rank: &u32| match roster.standing(rank) {
+            Standing::Running(view) => {
+                !(waiters.contains(&rank) && view.is_inert && view.unchanged >= settled)
+            }
+            // Its last message may still be on the way.
+            Standing::Ended(_) | Standing::Unknown => true,
+            Standing::Lost => false,
+        };
+        let mut waits_on: HashMap<u32, Vec<usize>> = HashMap::new();
+        for (index, wait) in self.waits.iter().enumerate() {
+            wait.awaited.iter().for_each(|&rank| waits_on.entry(rank).or_default().push(index));
+        }
+        // A rank that may move may free those that wait for it, and they in turn others.
+        let mut free: BTreeSet<u32> = (0..roster.size()).filter(may_move).collect();
+        let mut unvisited: Vec<u32> = free.iter().copied().collect();
+        let mut ended = BTreeSet::new();
+        while let Some(rank) = unvisited.pop() {
+            for index in waits_on.remove(&rank).into_iter().flatten().filter(|&it| ended.insert(it))
+            {
+                unvisited.extend(self.waits[index].waiters.iter().filter(|&&it| free.insert(it)));
+            }
+        }
+        let is_bound = |wait: &&Wait| wait.waiters.iter().any(|rank| !free.contains(rank));
+        let waits: Vec<Wait> = self.waits.iter().filter(is_bound).cloned().collect();
+        let culprits = self.culprits.iter().copied().filter(|rank| !free.contains(rank)).collect();
+        (!waits.is_empty()).then_some(Self {
+            waits,
+            culprits,
+            waited: self.waited,
+            is_deadlock: true,
+        })
+    }
+}
+
+fn view(roster: &Roster, rank: u32) -> Option<&View> {
+    if let Standing::Running(view) = roster.standing(rank) { Some(view) } else { None }
+}
+
+fn waits(roster: &Roster, quiet: Duration) -> Vec<Wait> {
+    let mut communicators: BTreeMap<u64, Members<'_>> = BTreeMap::new();
+    for rank in 0..roster.size() {
+        for state in roster.standing(rank).snapshot().into_iter().flat_map(|it| &it.communicators) {
+            communicators.entry(state.id).or_default().push((rank, state));
+        }
+    }
+    // A stopped rank's page says only what it was doing when it was stopped.
+    let may_wait = |rank| {
+        view(roster, rank)
+            .is_some_and(|it| it.unchanged >= quiet && it.activity != Activity::Stopped)
+    };
+    let mut waits = Vec::new();
+    for members in communicators.values() {
+        let waiting: Members<'_> = members
+            .iter()
+            .copied()
+            .filter(|&(rank, state)| may_wait(rank) && state.is_in_call())
+            .collect();
+        waits.extend(in_init(roster, members, &waiting));
+        waits.extend(in_collectives(roster, members, &waiting));
+        waits.extend(on_peers(roster, &waiting));
+    }
+    waits.retain(|wait| !wait.waiters.is_empty() && !wait.awaited.is_empty());
+    waits
+}
+
+fn in_init(roster: &Roster, members: &Members<'_>, waiting: &Members<'_>) -> Option<Wait> {
+    let waiters = ranks_where(waiting, |_, state| state.phase == Phase::Joining);
+    let size = waiting.first().filter(|_| !waiters.is_empty())?.1.size;
+    if members.len() >= size as usize {
+        let awaited = ranks_where(members, |_, state| state.phase == Phase::Joining);
+        return Some(Wait { call: None, waiters, awaited, reason: Reason::Stuck });
+    }
+    let joined: BTreeSet<u32> = members.iter().map(|&(rank, _)| rank).collect();
+    let awaited = (0..roster.size()).filter(|rank| !joined.contains(rank)).collect();
+    let takes_all = size == roster.size() && joined.len() == members.len();
+    Some(Wait {
+        call: None,
+        waiters,
+        awaited,
+        reason: if takes_all { Reason::Absent } else { Reason::PerhapsAbsent },
+    })
+}
+
+fn in_collectives(roster: &Roster, members: &Members<'_>, waiting: &Members<'_>) -> Vec<Wait> {
+    let mut calls: BTreeMap<u64, (Signature, Vec<u32>)> = BTreeMap::new();
+    for (rank, call) in waiting.iter().filter_map(|(rank, state)| Some((*rank, state.current?))) {
+        calls.entry(call.number()).or_insert((call, Vec::new())).1.push(rank);
+    }
+    let wait = |(number, (call, waiters))| {
+        let absent =
+            ranks_where(members, |_, state| state.entered.map_or(0, |it| it.number()) < number);
+        if !absent.is_empty() {
+            return Wait { call: Some(call), waiters, awaited: absent, reason: Reason::Absent };
+        }
+        // Otherwise the call may only be queued on every GPU, behind long kernels.
+        let is_stopped =
+            |rank| view(roster, rank).is_some_and(|it| it.activity == Activity::Stopped);
+        let awaited =
+            ranks_where(members, |rank, state| state.finished < number && is_stopped(rank));
+        Wait { call: Some(call), waiters, awaited, reason: Reason::Stuck }
+    };
+    calls.into_iter().map(wait).collect()
+}
+
+fn on_peers(roster: &Roster, waiting: &Members<'_>) -> impl Iterator<Item = Wait> {
+    let each =
+        waiting.iter().flat_map(|&(rank, state)| state.awaited.iter().map(move |it| (rank, it)));
+    each.filter_map(|(rank, awaited)| {
+        let peer = awaited.job_rank.filter(|&peer| peer < roster.size())?;
+        Some(Wait {
+            call: awaited.call,
+            waiters: vec![rank],
+            awaited: vec![peer],
+            reason: Reason::Stuck,
+        })
+    })
+}
+
+fn ranks_where(members: &Members<'_>, test: impl Fn(u32, &CommunicatorState) -> bool) -> Vec<u32> {
+    let mut ranks: Vec<u32> =
+        members.iter().filter(|(rank, state)| test(*rank, state)).map(|it| it.0).collect();
+    ranks.dedup();
+    ranks
+}

@@ -1,0 +1,159 @@
+//! Decides when to survey the ranks, and when a wait has become too long.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::{Action, Policy, Roster, Stall, Standing};
+use crate::head::report;
+use crate::protocol::{Activity, Exit, Pulse, ToAgent};
+
+/// What ranks get, after a mismatch, to see their error and exit.
+pub const TIME_TO_REACT: Duration = Duration::from_secs(2);
+/// A circle of waits is proof only once it is this old, and if the survey took under half of it:
+/// then all the waits are known to have held at one moment.
+const SETTLED: Duration = Duration::from_secs(1);
+/// A rank that writes a checkpoint is waited for up to this many times the stall timeout.
+pub const CHECKPOINT_FACTOR: u32 = 6;
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// A host that does not answer a survey is usually declared lost before this.
+const SURVEY_PATIENCE: Duration = Duration::from_secs(600);
+/// How long a job may go without using the library before the user is told.
+const UNSEEN_AFTER: Duration = Duration::from_secs(30);
+
+pub enum Verdict {
+    Stall(Stall),
+    Mismatch(String),
+}
+
+pub struct Watch {
+    limit: Option<Duration>,
+    keep_going: bool,
+    /// The survey under way: when it began, and the hosts that have not answered.
+    survey: Option<(Duration, BTreeSet<usize>)>,
+    next_survey: Duration,
+    /// By host: since when it has reported a mismatch.
+    mismatches: BTreeMap<usize, Duration>,
+    /// The suspects that each warning named.
+    warned: BTreeSet<Vec<u32>>,
+    /// When to say that no calls are seen, until one is.
+    unseen_at: Option<Duration>,
+}
+
+impl Watch {
+    pub fn new(policy: &Policy, now: Duration) -> Self {
+        let given = policy.stall_timeout.filter(|_| policy.stall_timeout_is_given);
+        Self {
+            limit: policy.stall_timeout,
+            keep_going: policy.keep_going,
+            survey: None,
+            next_survey: now,
+            mismatches: BTreeMap::new(),
+            warned: BTreeSet::new(),
+            unseen_at: given.map(|limit| now + limit.min(UNSEEN_AFTER)),
+        }
+    }
+
+    pub fn exited(&mut self, exit: &Exit) {
+        if !exit.snapshot.communicators.is_empty() {
+            self.unseen_at = None;
+        }
+    }
+
+    /// The survey under way can no longer be completed.
+    pub fn forget(&mut self, host: usize) {
+        self.survey.take_if(|(_, pending)| pending.contains(&host));
+    }
+
+    pub fn unseen_calls(&mut self) -> Option<Action> {
+        self.unseen_at.take().map(|_| {
+            Action::Warn(
+                "--stall-timeout cannot see this job's calls: no rank has used rcx's library so far\n\
+                 If the program uses another, --silence-timeout ends a job that stops printing."
+                    .into(),
+            )
+        })
+    }
+
+    pub fn pulse(
+        &mut self,
+        now: Duration,
+        host: usize,
+        pulse: Pulse,
+        roster: &Roster,
+        actions: &mut Vec<Action>,
+    ) -> Option<Verdict> {
+        if pulse.uses_library {
+            self.unseen_at = None;
+        } else if self.unseen_at.is_some_and(|at| at <= now) {
+            actions.extend(self.unseen_calls());
+        }
+        if let Some(message) = pulse.mismatch {
+            let since = *self.mismatches.entry(host).or_insert(now);
+            return (now >= since + TIME_TO_REACT).then_some(Verdict::Mismatch(message));
+        }
+        self.mismatches.remove(&host);
+        if let Some((began, _)) = self.survey.take_if(|(began, _)| now > *began + SURVEY_PATIENCE) {
+            return self.judge(now - began, roster, actions);
+        }
+        let waited = pulse.longest_wait;
+        let is_due =
+            self.next_survey <= now && self.marks().any(|mark| mark <= waited) && !waited.is_zero();
+        if is_due && self.survey.is_none() {
+            let to_mark = self.marks().filter_map(|mark| mark.checked_sub(waited)).min();
+            self.next_survey =
+                now + (waited / 4).min(to_mark.unwrap_or(LONGEST_PAUSE)).min(LONGEST_PAUSE);
+            self.survey = Some((now, roster.active_hosts().collect()));
+            actions.push(Action::Broadcast(ToAgent::Survey));
+        }
+        None
+    }
+
+    pub fn answered(
+        &mut self,
+        now: Duration,
+        host: usize,
+        roster: &Roster,
+        actions: &mut Vec<Action>,
+    ) -> Option<Verdict> {
+        self.survey.as_mut()?.1.remove(&host);
+        let (began, _) = self.survey.take_if(|(_, pending)| pending.is_empty())?;
+        self.judge(now - began, roster, actions)
+    }
+
+    /// The lengths of wait at which something may have to be done.
+    fn marks(&self) -> impl Iterator<Item = Duration> + use<> {
+        let limits = self.limit.map(|limit| [limit / 10, limit, limit * CHECKPOINT_FACTOR]);
+        limits.into_iter().flatten().chain([SETTLED])
+    }
+
+    fn judge(
+        &mut self,
+        took: Duration,
+        roster: &Roster,
+        actions: &mut Vec<Action>,
+    ) -> Option<Verdict> {
+        let stall = Stall::find(roster, self.marks().min()? / 2)?;
+        // With --keep-going, ranks may give up a call by themselves and shrink their communicator.
+        let by_exit = stall.prove_by_exit(roster).filter(|_| !self.keep_going);
+        let by_circle = || stall.prove_by_circle(roster, SETTLED.max(2 * took));
+        if let Some(deadlock) = by_exit.or_else(by_circle) {
+            return Some(Verdict::Stall(deadlock));
+        }
+        let limit = self.limit?;
+        let is_writing = |&rank: &u32| match roster.standing(rank) {
+            Standing::Running(view) if view.activity != Activity::Stopped => {
+                view.since_writing.is_some_and(|it| it < limit)
+            }
+            _ => false,
+        };
+        let allowed =
+            if stall.culprits.iter().any(is_writing) { limit * CHECKPOINT_FACTOR } else { limit };
+        if stall.waited >= allowed {
+            return Some(Verdict::Stall(stall));
+        }
+        if stall.waited >= limit / 10 && self.warned.insert(stall.suspects().collect()) {
+            actions.push(Action::Warn(report::stall_warning(&stall, roster, limit)));
+        }
+        None
+    }
+}

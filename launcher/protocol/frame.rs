@@ -1,0 +1,97 @@
+//! A frame is four bytes of length, little-endian, and then one message.
+
+use std::io;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const HEADER: usize = 4;
+/// Far above any real message, so that stray bytes are noticed rather than waited for.
+const MAX_LENGTH: usize = 512 << 20;
+const READ_SIZE: usize = 256 << 10;
+
+/// Appends `message` to `buffer` as one frame.
+pub fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) {
+    let start = buffer.len();
+    buffer.extend_from_slice(&[0; HEADER]);
+    postcard::to_io(message, &mut *buffer).expect("messages hold only plain data");
+    let length = (buffer.len() - start - HEADER) as u32;
+    buffer[start..start + HEADER].copy_from_slice(&length.to_le_bytes());
+}
+
+/// Turns a stream of bytes, cut anywhere, back into messages.
+#[derive(Default)]
+pub struct Decoder {
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+    /// How much to ask for next. It grows only on a busy connection, as there may be thousands.
+    appetite: usize,
+}
+
+impl Decoder {
+    /// Room to read into. Report how much was used with [`Self::filled`].
+    pub fn space(&mut self) -> &mut [u8] {
+        if self.start > 0 {
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        let wanted = self.end + self.appetite.max(4096);
+        if self.buffer.len() < wanted {
+            self.buffer.resize(wanted, 0);
+        }
+        &mut self.buffer[self.end..]
+    }
+
+    pub fn filled(&mut self, length: usize) {
+        self.end += length;
+        self.appetite = self.appetite.max(2 * length).min(READ_SIZE);
+    }
+
+    /// The next message, if all of it has arrived.
+    pub fn message<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        let garbled = || io::Error::new(io::ErrorKind::InvalidData, "garbled data arrived");
+        let Some((header, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {
+            return Ok(None);
+        };
+        let length = u32::from_le_bytes(*header) as usize;
+        if length > MAX_LENGTH {
+            return Err(garbled());
+        }
+        let Some(body) = rest.get(..length) else { return Ok(None) };
+        self.start += HEADER + length;
+        postcard::from_bytes(body).map(Some).map_err(|_| garbled())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn feed(decoder: &mut Decoder, bytes: &[u8]) {
+        decoder.space()[..bytes.len()].copy_from_slice(bytes);
+        decoder.filled(bytes.len());
+    }
+
+    #[test]
+    fn messages_survive_being_cut_anywhere() {
+        let sent = [String::new(), "one".to_owned(), "x".repeat(20_000)];
+        let mut stream = Vec::new();
+        sent.iter().for_each(|message| encode(message, &mut stream));
+        for size in [1, 3, 4, 4096] {
+            let (mut decoder, mut received) = (Decoder::default(), Vec::<String>::new());
+            for piece in stream.chunks(size) {
+                feed(&mut decoder, piece);
+                received.extend(std::iter::from_fn(|| decoder.message().unwrap()));
+            }
+            assert_eq!(received, sent);
+        }
+    }
+
+    #[test]
+    fn stray_text_is_an_error_rather_than_a_long_wait() {
+        let mut decoder = Decoder::default();
+        feed(&mut decoder, b"Welcome to the cluster\n");
+        assert!(decoder.message::<String>().is_err());
+    }
+}

@@ -1,0 +1,215 @@
+//! The messages between the head and an agent. Both are the same build of rcx, so there are no
+//! versions to agree on.
+//!
+//! ```text
+//! head                       agent
+//! Hello                  ->
+//!                        <-  Ready              the topology, and which programs are there
+//! File ...               ->
+//! OpenRendezvous         ->                     rank 0's host only
+//!                        <-  Rendezvous
+//! Start                  ->
+//!                        <-  Started, Output, Exited ...
+//! Stop                   ->                     also after every rank has succeeded
+//!                        <-  Swept, Done
+//! ```
+//!
+//! Output travels against credit, so the head can always read on and nothing queues behind it.
+
+pub mod frame;
+mod rank;
+
+use std::ffi::OsString;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rcx_runtime::Network;
+use rcx_runtime::topology::HostTopology;
+use serde::{Deserialize, Serialize};
+
+pub use self::rank::{Activity, Exit, Status, View};
+use crate::error::Error;
+
+/// Where shipped files go, under an agent's private directory.
+pub const TOPOLOGY_FILE: &str = "topology.xml";
+
+/// How long the head waits for a call stack.
+pub const STACK_LIMIT: Duration = Duration::from_secs(5);
+
+/// Variables to set, or with `None` to remove.
+pub type Changes = Vec<(OsString, Option<OsString>)>;
+/// A `UniqueId`.
+pub type IdBytes = serde_bytes::ByteArray<128>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToAgent {
+    Hello(Hello),
+    /// Appends to a file under the agent's private directory.
+    File {
+        path: OsString,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    OpenRendezvous {
+        network: Network,
+        master_port: Option<u16>,
+    },
+    /// Asks at which address this host reaches the rendezvous.
+    Probe(IdBytes),
+    Start(Box<Start>),
+    Credit(Stream, u64),
+    /// Answers `WantInput`. Empty bytes end the input.
+    Input(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// For every rank.
+    Signal(i32),
+    Suspend,
+    Resume,
+    /// TERM for all ranks but the spared ones, and KILL for everything after the grace.
+    Stop {
+        grace: Duration,
+        spared: Vec<u32>,
+    },
+    Survey,
+    /// Asks for a rank's call stack.
+    Stack(u32),
+    Beat,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToHead {
+    Ready(Box<Ready>),
+    Rendezvous {
+        id: IdBytes,
+        /// The likeliest first, and never loopback.
+        addresses: Vec<IpAddr>,
+        master_port: u16,
+    },
+    /// The address, `None` if the rendezvous is on this very machine, or the attempts.
+    Probed(Result<Option<IpAddr>, String>),
+    /// The agent cannot go on with the job. It still cleans up.
+    Failed(Error),
+    Started {
+        rank: u32,
+        pid: i32,
+    },
+    /// Empty bytes end the stream.
+    Output {
+        rank: u32,
+        stream: Stream,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    WantInput,
+    Exited(u32, Box<Exit>),
+    Suspended,
+    /// The ranks that are still running.
+    Survey(Vec<(u32, View)>),
+    Stack(u32, Vec<String>),
+    /// No process is left, but for these pids and names that KILL did not end.
+    Swept(Vec<(i32, String)>),
+    /// All output has been sent, and the agent exits.
+    Done,
+    Beat(Pulse),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    /// What the user calls this host.
+    pub name: String,
+    pub host_timeout: Option<Duration>,
+    /// The head is on the same machine, so its silence is no sign that it has gone.
+    pub is_local: bool,
+    /// For each stream.
+    pub credit: u64,
+    pub environment: Vec<(OsString, OsString)>,
+    /// `None` if no rank will start.
+    pub wdir: Option<OsString>,
+    pub programs: Vec<Program>,
+    /// [`TOPOLOGY_FILE`] has been sent, and replaces detection.
+    pub is_described: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<OsString>,
+    /// The SHA-256 of the head's copy, if that is to be sent where the host has no equal one.
+    pub digest: Option<[u8; 32]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ready {
+    pub topology: HostTopology,
+    /// Why the working directory cannot be used, and where ranks would start instead.
+    pub wdir_fault: Option<(String, String)>,
+    pub programs: Vec<Result<Presence, Error>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Presence {
+    Present,
+    /// The head must send its copy to this path.
+    Wanted {
+        path: OsString,
+        differs: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    pub id: IdBytes,
+    pub ranks: Vec<RankStart>,
+    pub environment: Changes,
+    /// Under the agent's private directory.
+    pub algorithms: Option<OsString>,
+    /// For stdin, stdout and stderr: the user's terminal, if it is one.
+    pub windows: [Option<Window>; 3],
+    /// For when the agent has to stop the ranks without the head.
+    pub grace: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankStart {
+    pub rank: u32,
+    /// An index into [`Hello::programs`].
+    pub program: usize,
+    /// Empty if it may run anywhere.
+    pub cpus: Vec<u32>,
+    pub environment: Changes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// Enough about a host's ranks for the head to tell whether a survey is called for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pulse {
+    pub uses_library: bool,
+    /// The longest that a rank has been inside the library without progress.
+    pub longest_wait: Duration,
+    /// The error of a communicator that mismatched calls have broken, while it is still open.
+    pub mismatch: Option<String>,
+}
+
+/// Counts the message too, so that a flood of tiny ones is bounded as well.
+pub fn credit_cost(bytes: &[u8]) -> u64 {
+    bytes.len() as u64 + 128
+}
+
+/// How often each side gives a sign of life, and looks for one.
+pub fn beat_interval(host_timeout: Option<Duration>) -> Duration {
+    let longest = Duration::from_secs(1);
+    host_timeout.map_or(longest, |limit| (limit / 20).clamp(Duration::from_millis(5), longest))
+}

@@ -1,0 +1,102 @@
+//! What an agent can tell about one rank.
+
+use std::fmt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use rcx_runtime::progress::Snapshot;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Status {
+    Code(u8),
+    Signal(i32),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    pub status: Status,
+    /// rcx had told it to stop.
+    pub was_stopped: bool,
+    /// It died of a SIGKILL from elsewhere, just after the kernel had killed for lack of memory.
+    pub out_of_memory: bool,
+    /// Of its stderr.
+    pub last_lines: Vec<String>,
+    pub snapshot: Snapshot,
+}
+
+/// A running rank.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct View {
+    pub snapshot: Snapshot,
+    /// How long the snapshot has been the same.
+    pub unchanged: Duration,
+    pub activity: Activity,
+    /// How long ago it was last seen to write to a file, or to wait for one.
+    pub since_writing: Option<Duration>,
+    /// Every thread of the program is blocked in the library and none of its data is on the way,
+    /// so only another rank can make it move.
+    pub is_inert: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Activity {
+    Running,
+    #[default]
+    Sleeping,
+    Stopped,
+    InIo,
+    Writing,
+    /// Nobody reads rcx's output, so the rank cannot print.
+    HeldUp,
+}
+
+impl Status {
+    /// As a shell would report it.
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => 128 + signal as u8,
+        }
+    }
+
+    pub fn is_success(self) -> bool {
+        self == Self::Code(0)
+    }
+}
+
+impl From<ExitStatus> for Status {
+    fn from(status: ExitStatus) -> Self {
+        status.signal().map_or(Self::Code(status.code().unwrap_or(0) as u8), Self::Signal)
+    }
+}
+
+/// Completes "rank 3 …".
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Code(code) => write!(f, "exited with code {code}"),
+            Self::Signal(number) => match Signal::try_from(number) {
+                Ok(signal) => write!(f, "was killed by {signal} (signal {number})"),
+                Err(_) => write!(f, "was killed by signal {number}"),
+            },
+        }
+    }
+}
+
+/// Completes "it is …".
+impl fmt::Display for Activity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Running => "running",
+            Self::Sleeping => "sleeping",
+            Self::Stopped => "stopped",
+            Self::InIo => "in I/O",
+            Self::Writing => "writing to a file",
+            Self::HeldUp => "waiting for rcx's output to be read",
+        })
+    }
+}

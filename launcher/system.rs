@@ -1,0 +1,45 @@
+//! Small things that both the head and the agent need from the operating system.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::{Pid, geteuid};
+use sha2::{Digest, Sha256};
+
+/// Not the hard limit itself: that may be a billion, and some programs close every descriptor.
+const OPEN_FILES: u64 = 65_536;
+
+/// Each rank costs its agent three descriptors, and each host costs the head a few.
+pub fn raise_open_file_limit() {
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(OPEN_FILES)), hard);
+    }
+}
+
+/// For names that must differ, not for secrets.
+pub fn random() -> u64 {
+    RandomState::new().hash_one(Pid::this())
+}
+
+/// The error's words, without its number.
+pub fn reason(error: &io::Error) -> String {
+    error.raw_os_error().map_or_else(|| error.to_string(), |it| Errno::from_raw(it).desc().into())
+}
+
+pub fn file_digest(path: &Path) -> io::Result<[u8; 32]> {
+    let mut hash = Sha256::new();
+    io::copy(&mut File::open(path)?, &mut hash)?;
+    Ok(hash.finalize().into())
+}
+
+/// The process at the other end of a Unix socket, unless it is another user's.
+pub fn own_peer(socket: &impl AsFd) -> Option<Pid> {
+    let peer = getsockopt(socket, sockopt::PeerCredentials).ok()?;
+    (peer.uid() == geteuid().as_raw()).then(|| Pid::from_raw(peer.pid()))
+}
