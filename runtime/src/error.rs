@@ -11,6 +11,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     message: Box<str>,
+    /// The rank of the communicator that is to blame, where one is.
+    culprit: Option<u32>,
 }
 
 /// After `InvalidArgument` and `InvalidUsage` the communicator still works. After any other kind
@@ -37,7 +39,15 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into().into() }
+        Self { kind, message: message.into().into(), culprit: None }
+    }
+
+    pub(crate) fn caused_by(self, rank: u32) -> Self {
+        Self { culprit: Some(rank), ..self }
+    }
+
+    pub(crate) fn culprit(&self) -> Option<u32> {
+        self.culprit
     }
 
     pub(crate) fn argument(message: impl Into<String>) -> Self {
@@ -61,5 +71,11 @@ impl Error {
 
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+}
+
+impl From<rcx_algorithms::Error> for Error {
+    fn from(cause: rcx_algorithms::Error) -> Self {
+        Self::argument(cause.to_string())
     }
 }

@@ -37,6 +37,7 @@ pub(crate) const MOST_RANKS: u32 = 1 << ROOT.bits;
 // Kinds below these are `Collective`'s numbers.
 const ALL_TO_ALL_V: u64 = 8;
 const MESSAGE: u64 = 9;
+const SPLIT: u64 = 10;
 const REDUCTIONS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "premulsum"];
 
 impl Signature {
@@ -60,6 +61,19 @@ impl Signature {
             Operation::AllToAllV(_) => (fields, count) = (fields | ALL_TO_ALL_V << KIND.shift, 0),
             Operation::Send { .. } | Operation::Receive { .. } => fields |= MESSAGE << KIND.shift,
         }
+        Self::chain(previous, count, fields)
+    }
+
+    /// The signature of the send or receive with this number.
+    pub(crate) fn of_message(number: u64, call: &Call, on_device: bool) -> Self {
+        Self::after(&Self([number - 1, 0, 0]), call, on_device)
+    }
+
+    pub(crate) fn of_split(previous: &Self) -> Self {
+        Self::chain(previous, 0, SPLIT << KIND.shift)
+    }
+
+    fn chain(previous: &Self, count: u64, fields: u64) -> Self {
         let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let past = mix(mix(previous.0[1]) ^ previous.0[2]) >> PAST.shift;
         Self([previous.number() + 1, count, fields | past << PAST.shift])
@@ -79,6 +93,7 @@ impl Signature {
         match self.collective() {
             Some(collective) => collective.name(),
             None if self.is_message() => "message",
+            None if self.get(KIND) == SPLIT => "split",
             None => "alltoallv",
         }
     }
@@ -134,7 +149,11 @@ impl Signature {
 /// For example "allreduce 1042 (4096 f32, sum)".
 impl fmt::Display for Signature {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} {} (", self.name(), self.number())?;
+        write!(formatter, "{} {}", self.name(), self.number())?;
+        if self.get(KIND) == SPLIT {
+            return Ok(());
+        }
+        formatter.write_str(" (")?;
         if self.get(KIND) != ALL_TO_ALL_V {
             write!(formatter, "{} ", self.0[1])?;
         }

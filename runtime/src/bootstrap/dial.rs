@@ -35,6 +35,8 @@ pub(crate) struct DialError {
     /// The machine answered that nobody listens, as opposed to not answering.
     pub(crate) refused: bool,
     attempts: String,
+    /// What this process ran out of, if that is why.
+    shortage: Option<i32>,
 }
 
 impl DialError {
@@ -43,7 +45,14 @@ impl DialError {
             failures.iter().map(|(place, cause)| format!("{place}: {cause}")).collect();
         let refused = failures.iter().any(|(_, it)| it.kind() == io::ErrorKind::ConnectionRefused);
 
-        Self { refused, attempts: lines.join("; ") }
+        let mut codes = failures.iter().filter_map(|(_, cause)| cause.raw_os_error());
+        let shortage = codes.find(|code| [libc::EMFILE, libc::ENFILE, libc::ENOMEM].contains(code));
+        Self { refused, attempts: lines.join("; "), shortage }
+    }
+
+    /// The cause, where it lies with the caller.
+    pub(crate) fn local_cause(&self) -> Option<io::Error> {
+        self.shortage.map(io::Error::from_raw_os_error)
     }
 }
 

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -12,12 +13,15 @@ use serde::{Deserialize, Serialize};
 use super::id::rendezvous_key;
 use super::stream::frame;
 use super::{Endpoint, Listener, Network, Route, Stream, UniqueId, dial, machine};
-use crate::os::random_bytes;
+use crate::os::{lock, random_bytes};
 use crate::wait::{self, Tasks, Worker};
 use crate::{Error, ErrorKind, Result, settings};
 
 /// A rendezvous that answers at all answers within this time after a rank's own limit.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(5);
+
+/// Those that [`UniqueId::new`] opened. An ended one stays until the next is opened.
+static SINGLE_USE: Mutex<Vec<Rendezvous>> = Mutex::new(Vec::new());
 
 /// What a rank tells the rendezvous.
 #[derive(Serialize, Deserialize)]
@@ -70,9 +74,17 @@ impl Rendezvous {
 impl UniqueId {
     /// Opens a rendezvous in this process for one communicator. It closes once all ranks have met.
     pub fn new() -> Result<Self> {
-        let Rendezvous { id, worker } = Rendezvous::start(&settings::network()?, true)?;
-        worker.detach();
+        let rendezvous = Rendezvous::start(&settings::network()?, true)?;
+        let id = rendezvous.id;
+        let mut open = lock(&SINGLE_USE);
+        open.retain(|it| !it.worker.has_ended());
+        open.push(rendezvous);
         Ok(id)
+    }
+
+    /// Closes the rendezvous of an ID that will not be used.
+    pub(crate) fn close_if_made_here(&self) {
+        lock(&SINGLE_USE).retain(|it| it.id != *self);
     }
 
     /// An address at which this machine reaches the rendezvous, proven by the secret. `None` if

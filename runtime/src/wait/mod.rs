@@ -6,10 +6,12 @@
 
 mod bell;
 mod combine;
+mod sleepers;
 mod tasks;
 
 pub(crate) use bell::Bell;
 pub(crate) use combine::{join_all, sleep, timeout, try_join};
+pub(crate) use sleepers::Sleepers;
 pub(crate) use tasks::{Spawner, Tasks, Worker};
 
 use std::cell::{Cell, RefCell};

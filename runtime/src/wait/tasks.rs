@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -88,15 +88,16 @@ impl Tasks {
 
 /// The thread's owner. Dropping it stops the thread.
 pub(crate) struct Worker {
-    control: Arc<Control>,
+    /// Weak, so that a thread that has ended holds no descriptor.
+    control: Weak<Control>,
     thread: Option<JoinHandle<()>>,
     forks: u32,
 }
 
 impl Worker {
     pub(crate) fn start(name: &str, begin: impl FnOnce(&Tasks) + Send + 'static) -> Result<Self> {
-        let control = Arc::new(Control { bell: Bell::new()?, stop: AtomicBool::new(false) });
-        let shared = Arc::clone(&control);
+        let shared = Arc::new(Control { bell: Bell::new()?, stop: AtomicBool::new(false) });
+        let control = Arc::downgrade(&shared);
         let thread = spawn_thread(name, move || {
             let tasks = Tasks { spawner: Spawner::default(), control: shared };
             begin(&tasks);
@@ -105,9 +106,9 @@ impl Worker {
         Ok(Self { control, thread: Some(thread), forks: forks() })
     }
 
-    /// Lets the thread run on until a task stops it.
-    pub(crate) fn detach(mut self) {
-        self.thread = None;
+    /// Whether a task has stopped the thread.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.control.strong_count() == 0
     }
 }
 
@@ -119,8 +120,10 @@ impl Drop for Worker {
             std::mem::forget(thread);
             return;
         }
-        self.control.stop.store(true, Ordering::Release);
-        self.control.bell.ring();
+        if let Some(control) = self.control.upgrade() {
+            control.stop.store(true, Ordering::Release);
+            control.bell.ring();
+        }
         let _ = thread.join();
     }
 }

@@ -1,0 +1,231 @@
+//! Collectives, sends and receives, and the ops that programs create.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::Arc;
+
+use super::handles::{Entry, Handle};
+use super::{array, groups, require, store};
+use crate::call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
+use crate::comm::Work;
+use crate::os::lock;
+use crate::{Collective, DataType, Error, Result};
+
+const BUILT_IN_OPS: [Reduction; 5] =
+    [Reduction::Sum, Reduction::Prod, Reduction::Max, Reduction::Min, Reduction::Avg];
+const NCCL_TYPES: usize = 12;
+const SCALAR_IN_MEMORY: c_int = 0;
+const SCALAR_IMMEDIATE: c_int = 1;
+
+/// The arguments that every call has.
+pub(super) struct Arguments {
+    pub(super) input: *const u8,
+    pub(super) output: *mut u8,
+    pub(super) count: usize,
+    pub(super) data_type: c_int,
+    pub(super) handle: Handle,
+    pub(super) stream: Stream,
+}
+
+impl Arguments {
+    /// # Safety
+    /// The buffers are as the header asks.
+    #[inline]
+    pub(super) unsafe fn submit(
+        self,
+        operation: impl FnOnce(&Entry, DataType) -> Result<Operation>,
+    ) -> Result<bool> {
+        let Self { input, output, count, stream, .. } = self;
+        let prepared = self.handle.get().and_then(|entry| {
+            let data_type = data_type(self.data_type)?;
+            let mut call = Call {
+                operation: operation(&entry, data_type)?,
+                data_type,
+                input,
+                output,
+                count,
+                stream,
+            };
+            let memory = entry.comm.prepare(&mut call)?;
+            Ok((entry, call, memory))
+        });
+        // SAFETY: as the caller promises.
+        unsafe {
+            match prepared {
+                Ok((entry, call, memory)) if !groups::is_open() => {
+                    entry.comm.run_alone(call, memory)
+                }
+                other => groups::submit(other.map(|(entry, call, memory)| {
+                    vec![Work::Call(Arc::clone(&entry.comm), call, memory)]
+                })),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The buffers, and the bias unless it is null, are as the header asks.
+    #[inline]
+    unsafe fn collective(
+        self,
+        collective: Collective,
+        op: c_int,
+        root: c_int,
+        bias: *const u8,
+    ) -> Result<bool> {
+        // SAFETY: as the caller promises.
+        unsafe {
+            self.submit(|entry, data_type| {
+                let reduction = reduction(entry, op, data_type)?;
+                Ok(Operation::Collective(CollectiveCall {
+                    collective,
+                    reduction,
+                    root: root as u32,
+                    bias,
+                }))
+            })
+        }
+    }
+}
+
+fn data_type(number: c_int) -> Result<DataType> {
+    let found = DataType::ALL[..NCCL_TYPES].get(number as usize).copied();
+    found.ok_or_else(|| Error::argument(format!("{number} is no ncclDataType_t")))
+}
+
+#[inline]
+pub(super) fn reduction(entry: &Entry, op: c_int, data_type: DataType) -> Result<Reduction> {
+    if let Some(&built_in) = BUILT_IN_OPS.get(op as usize) {
+        return Ok(built_in);
+    }
+    match lock(&entry.ops).get(&op) {
+        Some(&(made_for, factor)) if made_for == data_type => Ok(Reduction::PreMulSum(factor)),
+        Some((made_for, _)) => {
+            Err(Error::argument(format!("op {op} was made for {made_for}, not {data_type}")))
+        }
+        None => Err(unknown_op(op)),
+    }
+}
+
+fn unknown_op(op: c_int) -> Error {
+    Error::argument(format!("op {op} was not created for this communicator, or was destroyed"))
+}
+
+/// # Safety
+/// The arrays are null or have an element for each rank.
+pub(super) unsafe fn pieces(entry: &Entry, arrays: [*const usize; 4]) -> Result<Operation> {
+    let ranks = entry.comm.place()?.1 as usize;
+    // SAFETY: as the caller promises.
+    let [input_counts, input_offsets, output_counts, output_offsets] =
+        arrays.map(|it| unsafe { array(it, ranks) });
+    let (inputs, outputs) =
+        (input_counts?.iter().zip(input_offsets?), output_counts?.iter().zip(output_offsets?));
+    let pieces = inputs.zip(outputs).map(
+        |((&input_count, &input_offset), (&output_count, &output_offset))| Pieces {
+            input_offset,
+            input_count,
+            output_offset,
+            output_count,
+        },
+    );
+    Ok(Operation::AllToAllV(pieces.collect()))
+}
+
+/// Exports collectives whose arguments differ only in an op and a root.
+macro_rules! collectives {
+    ($($name:ident($($extra:ident),*) => $collective:ident($op:expr, $root:expr);)*) => {
+        export! {$(
+            fn $name(
+                input: *const u8, output: *mut u8, count: usize, data_type: c_int, $($extra: c_int,)*
+                handle: Handle, stream: Stream,
+            ) {
+                let arguments = Arguments { input, output, count, data_type, handle, stream };
+                // SAFETY: the header states the buffers' sizes and lifetimes.
+                unsafe { arguments.collective(Collective::$collective, $op, $root, ptr::null()) }
+            }
+        )*}
+    };
+}
+
+collectives! {
+    ncclAllReduce(op) => AllReduce(op, 0);
+    ncclReduce(op, root) => Reduce(op, root);
+    ncclReduceScatter(op) => ReduceScatter(op, 0);
+    ncclAllGather() => AllGather(0, 0);
+    ncclAlltoAll() => AllToAll(0, 0);
+    ncclAllToAll() => AllToAll(0, 0);
+    ncclBroadcast(root) => Broadcast(0, root);
+    ncclGather(root) => Gather(0, root);
+    ncclScatter(root) => Scatter(0, root);
+}
+
+macro_rules! all_to_all_v {
+    ($($name:ident),*) => {
+        export! {$(
+            fn $name(
+                input: *const u8, input_counts: *const usize, input_offsets: *const usize,
+                output: *mut u8, output_counts: *const usize, output_offsets: *const usize,
+                data_type: c_int, handle: Handle, stream: Stream,
+            ) {
+                let arguments = Arguments { input, output, count: 0, data_type, handle, stream };
+                let arrays = [input_counts, input_offsets, output_counts, output_offsets];
+                // SAFETY: the header states the sizes and lifetimes of the buffers and the arrays.
+                unsafe { arguments.submit(|entry, _| pieces(entry, arrays)) }
+            }
+        )*}
+    };
+}
+
+all_to_all_v!(ncclAlltoAllv, ncclAllToAllv);
+
+export! {
+    fn ncclAllReduceWithBias(
+        input: *const u8, output: *mut u8, count: usize, data_type: c_int, op: c_int,
+        handle: Handle, stream: Stream, bias: *const u8,
+    ) {
+        let arguments = Arguments { input, output, count, data_type, handle, stream };
+        // SAFETY: the header states the buffers' sizes and lifetimes.
+        unsafe { arguments.collective(Collective::AllReduce, op, 0, bias) }
+    }
+
+    fn ncclBcast(buffer: *mut u8, count: usize, data_type: c_int, root: c_int, handle: Handle, stream: Stream) {
+        let arguments = Arguments { input: buffer, output: buffer, count, data_type, handle, stream };
+        // SAFETY: the header states the buffer's size and lifetime.
+        unsafe { arguments.collective(Collective::Broadcast, 0, root, ptr::null()) }
+    }
+
+    fn ncclSend(input: *const u8, count: usize, data_type: c_int, peer: c_int, handle: Handle, stream: Stream) {
+        let arguments = Arguments { input, output: ptr::null_mut(), count, data_type, handle, stream };
+        // SAFETY: the header states the buffer's size and lifetime.
+        unsafe { arguments.submit(|_, _| Ok(Operation::Send { peer: peer as u32 })) }
+    }
+
+    fn ncclRecv(output: *mut u8, count: usize, data_type: c_int, peer: c_int, handle: Handle, stream: Stream) {
+        let arguments = Arguments { input: ptr::null(), output, count, data_type, handle, stream };
+        // SAFETY: the header states the buffer's size and lifetime.
+        unsafe { arguments.submit(|_, _| Ok(Operation::Receive { peer: peer as u32 })) }
+    }
+
+    fn ncclRedOpCreatePreMulSum(op: *mut c_int, scalar: *const u8, number: c_int, residence: c_int, handle: Handle) {
+        let (entry, data_type) = (handle.get()?, data_type(number)?);
+        require(op).and(require(scalar))?;
+        let factor = match residence {
+            SCALAR_IN_MEMORY => Factor::At(scalar as usize),
+            SCALAR_IMMEDIATE => {
+                let mut value = [0; 8];
+                // SAFETY: the header asks for one element of the type.
+                value[..data_type.size()].copy_from_slice(unsafe { array(scalar, data_type.size()) }?);
+                Factor::Value(value)
+            }
+            _ => return Err(Error::argument(format!("{residence} is no ncclScalarResidence_t"))),
+        };
+        let mut ops = lock(&entry.ops);
+        let number = ops.keys().next_back().map_or(BUILT_IN_OPS.len() as c_int, |last| last + 1);
+        ops.insert(number, (data_type, factor));
+        // SAFETY: the header asks for a place for the result.
+        unsafe { store(op, number) }
+    }
+
+    fn ncclRedOpDestroy(op: c_int, handle: Handle) {
+        lock(&handle.get()?.ops).remove(&op).map(drop).ok_or_else(|| unknown_op(op))
+    }
+}

@@ -1,0 +1,59 @@
+//! What an `ncclComm_t` stands for.
+//!
+//! It is a number that is never reused, not an address. So a call that races with an abort on
+//! another thread, or uses a destroyed communicator, gets an error instead of freed memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+
+use crate::comm::Comm;
+use crate::{DataType, Error, Factor, Result};
+
+static ENTRIES: RwLock<BTreeMap<Handle, Arc<Entry>>> = RwLock::new(BTreeMap::new());
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
+pub(super) struct Handle(usize);
+
+pub(super) struct Entry {
+    pub(super) comm: Arc<Comm>,
+    /// What `ncclRedOpCreatePreMulSum` made, by number.
+    pub(super) ops: Mutex<BTreeMap<i32, (DataType, Factor)>>,
+    pub(super) registrations: Mutex<BTreeSet<Handle>>,
+}
+
+impl Handle {
+    pub(super) const NULL: Self = Self(0);
+
+    pub(super) fn unique() -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+        Self(NEXT.fetch_add(16, Ordering::Relaxed))
+    }
+
+    pub(super) fn insert(comm: Arc<Comm>) -> Self {
+        let handle = Self::unique();
+        let entry = Entry { comm, ops: Mutex::default(), registrations: Mutex::default() };
+        ENTRIES.write().unwrap_or_else(PoisonError::into_inner).insert(handle, Arc::new(entry));
+        handle
+    }
+
+    #[inline]
+    pub(super) fn get(self) -> Result<Arc<Entry>> {
+        let entry = ENTRIES.read().unwrap_or_else(PoisonError::into_inner).get(&self).cloned();
+        entry.ok_or_else(|| self.unknown())
+    }
+
+    pub(super) fn remove(self) -> Result<Arc<Entry>> {
+        let entry = ENTRIES.write().unwrap_or_else(PoisonError::into_inner).remove(&self);
+        entry.ok_or_else(|| self.unknown())
+    }
+
+    #[cold]
+    fn unknown(self) -> Error {
+        Error::argument(match self {
+            Self::NULL => "the communicator is null",
+            _ => "the communicator was destroyed or aborted, or another library made it",
+        })
+    }
+}

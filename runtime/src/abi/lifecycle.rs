@@ -1,0 +1,217 @@
+//! Making, querying and ending communicators.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use super::config::{self, NcclConfig};
+use super::handles::Handle;
+use super::{array, groups, require, store};
+use crate::comm::{Comm, Config, Origin, Ticket, Work};
+use crate::device::Gpu;
+use crate::{Error, Result, UniqueId, launch};
+
+const NO_COLOR: c_int = -1;
+const SHRINK_ABORT: c_int = 1;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct NcclUniqueId([u8; UniqueId::BYTES]);
+
+struct Recipe {
+    gpu: Option<Gpu>,
+    config: Config,
+    origin: Origin,
+}
+
+/// Starts a communicator for each recipe. The handles are stored before any waiting, so that
+/// another thread can abort, and are null again if this call fails. `None` discards them.
+///
+/// # Safety
+/// `handles` is null or has a place for each recipe.
+unsafe fn make(
+    handles: Option<*mut Handle>,
+    recipes: impl FnOnce() -> Result<Vec<Recipe>>,
+) -> Result<bool> {
+    let mut stored = Vec::new();
+    let work = handles.map_or(Ok(()), |it| require(it)).and_then(|()| {
+        let start = |(index, recipe): (usize, Recipe)| {
+            let comm = Comm::new(recipe.gpu, recipe.config)?;
+            if let Some(handles) = handles {
+                stored.push(Handle::insert(Arc::clone(&comm)));
+                // SAFETY: as the caller promises.
+                unsafe { handles.add(index).write(stored[index]) };
+            }
+            Ok(Work::Init(comm, recipe.origin))
+        };
+        recipes()?.into_iter().enumerate().map(start).collect()
+    });
+    // SAFETY: an init has no buffers.
+    unsafe { groups::submit(work) }.inspect_err(|_| {
+        stored.iter().for_each(|handle| drop(handle.remove()));
+        for index in 0..stored.len().max(1) {
+            // SAFETY: as the caller promises; `store` skips a null pointer.
+            let _ =
+                handles.map(|handles| unsafe { store(handles.wrapping_add(index), Handle::NULL) });
+        }
+    })
+}
+
+/// # Safety
+/// `handle` is null or a place for the result, and `config` is as for [`config::read`].
+unsafe fn join(
+    handle: *mut Handle,
+    config: *const NcclConfig,
+    ticket: impl FnOnce() -> Result<Ticket>,
+) -> Result<bool> {
+    // SAFETY: as the caller promises.
+    unsafe {
+        make(Some(handle), || {
+            let (gpu, config) = (Gpu::current()?, config::read(config, Config::default())?);
+            Ok(vec![Recipe { gpu, config, origin: Origin::Given(ticket()?) }])
+        })
+    }
+}
+
+/// # Safety
+/// As for [`join`].
+unsafe fn derive(
+    parent: Handle,
+    handle: Option<*mut Handle>,
+    config: *const NcclConfig,
+    origin: impl FnOnce(&Arc<Comm>) -> Result<Origin>,
+) -> Result<bool> {
+    // SAFETY: as the caller promises.
+    unsafe {
+        make(handle, || {
+            let parent = &parent.get()?.comm;
+            let config = config::read(config, parent.config)?;
+            Ok(vec![Recipe { gpu: parent.gpu.clone(), config, origin: origin(parent)? }])
+        })
+    }
+}
+
+fn ticket(id: NcclUniqueId, rank: c_int, ranks: c_int) -> Result<Ticket> {
+    Ticket::new(UniqueId::from_bytes(id.0), 0, rank as u32, ranks as u32)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rcxCommInitWorld(handle: *mut Handle) -> c_int {
+    // SAFETY: the header asks for a place for the result.
+    super::status::report(|| unsafe { join(handle, std::ptr::null(), launch::world) })
+}
+
+export! {
+    fn ncclGetUniqueId(id: *mut NcclUniqueId) {
+        require(id)?;
+        // SAFETY: the header asks for a place for the result.
+        unsafe { store(id, NcclUniqueId(*UniqueId::new()?.as_bytes())) }
+    }
+
+    fn ncclCommInitRank(handle: *mut Handle, ranks: c_int, id: NcclUniqueId, rank: c_int) {
+        // SAFETY: the header asks for a place for the result.
+        unsafe { join(handle, std::ptr::null(), || ticket(id, rank, ranks)) }
+    }
+
+    fn ncclCommInitRankConfig(
+        handle: *mut Handle, ranks: c_int, id: NcclUniqueId, rank: c_int, config: *const NcclConfig,
+    ) {
+        // SAFETY: the header asks for a place for the result, and a config or null.
+        unsafe { join(handle, config, || ticket(id, rank, ranks)) }
+    }
+
+    fn ncclCommInitRankScalable(
+        handle: *mut Handle, ranks: c_int, rank: c_int, id_count: c_int, ids: *const NcclUniqueId,
+        config: *const NcclConfig,
+    ) {
+        // SAFETY: the header asks for a place for the result, that many IDs, and a config or null.
+        unsafe {
+            join(handle, config, || {
+                let Some((first, unused)) = array(ids, id_count.max(0) as usize)?.split_first() else {
+                    return Err(Error::argument("ncclCommInitRankScalable needs at least one ID"));
+                };
+                // One rendezvous serves all ranks.
+                unused.iter().for_each(|id| UniqueId::from_bytes(id.0).close_if_made_here());
+                ticket(*first, rank, ranks)
+            })
+        }
+    }
+
+    fn ncclCommInitAll(handles: *mut Handle, ranks: c_int, devices: *const c_int) {
+        let recipes = || {
+            let id = UniqueId::new()?;
+            let recipe = |rank: c_int| {
+                let origin = Origin::Given(ticket(NcclUniqueId(*id.as_bytes()), rank, ranks)?);
+                // SAFETY: the header asks for null or a device for each rank, and this is a rank.
+                let device = if devices.is_null() { rank } else { unsafe { *devices.add(rank as usize) } };
+                Ok(Recipe { gpu: Gpu::with_ordinal(device)?, config: Config::default(), origin })
+            };
+            (0..ranks.max(1)).map(recipe).collect::<Result<_>>().inspect_err(|_| id.close_if_made_here())
+        };
+        // SAFETY: the header asks for a place for each rank.
+        unsafe { make(Some(handles), recipes) }
+    }
+
+    fn ncclCommSplit(
+        parent: Handle, color: c_int, key: c_int, handle: *mut Handle, config: *const NcclConfig,
+    ) {
+        let color = (color != NO_COLOR).then_some(color);
+        // SAFETY: the header asks for a place for the result, and a config or null.
+        unsafe {
+            store(handle, Handle::NULL)?;
+            derive(parent, color.map(|_| handle), config, |parent| Origin::split(parent, color, key))
+        }
+    }
+
+    fn ncclCommShrink(
+        parent: Handle, excluded: *const u32, excluded_count: c_int, handle: *mut Handle,
+        config: *const NcclConfig, flags: c_int,
+    ) {
+        // SAFETY: the header asks for that many ranks, a place for the result, and a config or null.
+        unsafe {
+            derive(parent, Some(handle), config, |parent| {
+                if flags & SHRINK_ABORT != 0 {
+                    parent.abort();
+                }
+                Origin::shrink(parent, array(excluded, excluded_count.max(0) as usize)?)
+            })
+        }
+    }
+
+    fn ncclCommFinalize(handle: Handle) {
+        if handle == Handle::NULL {
+            return Ok(true);
+        }
+        let work = handle.get().and_then(|entry| {
+            entry.comm.place().map(|_| vec![Work::Finalize(Arc::clone(&entry.comm))])
+        });
+        // SAFETY: finalizing has no buffers.
+        unsafe { groups::submit(work) }
+    }
+
+    fn ncclCommDestroy(handle: Handle) {
+        if handle == Handle::NULL { Ok(()) } else { handle.remove()?.comm.close() }
+    }
+
+    fn ncclCommAbort(handle: Handle) {
+        if handle == Handle::NULL { Ok(()) } else { handle.remove().map(|entry| entry.comm.abort()) }
+    }
+
+    fn ncclCommRevoke(handle: Handle, _flags: c_int) {
+        handle.get().map(|entry| entry.comm.abort())
+    }
+
+    fn ncclCommCount(handle: Handle, ranks: *mut c_int) {
+        // SAFETY: the header asks for a place for the result.
+        unsafe { store(ranks, handle.get()?.comm.place()?.1 as c_int) }
+    }
+
+    fn ncclCommUserRank(handle: Handle, rank: *mut c_int) {
+        // SAFETY: the header asks for a place for the result.
+        unsafe { store(rank, handle.get()?.comm.place()?.0 as c_int) }
+    }
+
+    fn ncclCommCuDevice(handle: Handle, device: *mut c_int) {
+        // SAFETY: the header asks for a place for the result.
+        unsafe { store(device, handle.get()?.comm.gpu.as_ref().map_or(-1, Gpu::ordinal)) }
+    }
+}

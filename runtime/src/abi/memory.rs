@@ -1,0 +1,94 @@
+//! Buffers from the library, and registrations.
+//!
+//! No path is faster on registered memory, so a registration only checks its arguments.
+
+use std::alloc::{Layout, alloc, dealloc};
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::Mutex;
+
+use super::handles::Handle;
+use super::{require, store};
+use crate::os::lock;
+use crate::{Error, Result, device};
+
+const PAGE: usize = 4096;
+
+static HOST_BUFFERS: Mutex<BTreeMap<usize, Layout>> = Mutex::new(BTreeMap::new());
+
+fn allocate_on_host(bytes: usize) -> Result<*mut u8> {
+    let refused = || Error::system(&format!("allocate {bytes} bytes"), nix::Error::ENOMEM);
+    let layout = Layout::from_size_align(bytes, PAGE).map_err(|_| refused())?;
+    // SAFETY: the caller has dealt with a size of 0.
+    let start = unsafe { alloc(layout) };
+    if start.is_null() {
+        return Err(refused());
+    }
+    lock(&HOST_BUFFERS).insert(start as usize, layout);
+    Ok(start)
+}
+
+/// # Safety
+/// `registration` is null or a place for the result.
+unsafe fn register(
+    handle: Handle,
+    buffer: *const u8,
+    bytes: usize,
+    registration: *mut Handle,
+) -> Result<()> {
+    let (entry, new) = (handle.get()?, Handle::unique());
+    if bytes > 0 {
+        require(buffer)?;
+    }
+    // SAFETY: as the caller promises.
+    unsafe { store(registration, new) }?;
+    lock(&entry.registrations).insert(new);
+    Ok(())
+}
+
+fn deregister(handle: Handle, registration: Handle) -> Result<()> {
+    match registration == Handle::NULL || lock(&handle.get()?.registrations).remove(&registration) {
+        true => Ok(()),
+        false => Err(Error::argument("the registration is not this communicator's, or has ended")),
+    }
+}
+
+export! {
+    fn ncclMemAlloc(buffer: *mut *mut u8, bytes: usize) {
+        require(buffer)?;
+        let start = match bytes {
+            0 => std::ptr::null_mut(),
+            _ => device::allocate(bytes)?.map_or_else(|| allocate_on_host(bytes), Ok)?,
+        };
+        // SAFETY: the header asks for a place for the result.
+        unsafe { store(buffer, start) }
+    }
+
+    fn ncclMemFree(buffer: *mut u8) {
+        if let Some(layout) = lock(&HOST_BUFFERS).remove(&(buffer as usize)) {
+            // SAFETY: it was allocated with this layout, and is no longer listed.
+            unsafe { dealloc(buffer, layout) };
+        } else if !buffer.is_null() && !device::free(buffer)? {
+            return Err(Error::argument("the buffer did not come from ncclMemAlloc, or was freed"));
+        }
+        Ok(())
+    }
+
+    fn ncclCommRegister(handle: Handle, buffer: *const u8, bytes: usize, registration: *mut Handle) {
+        // SAFETY: the header asks for a place for the result.
+        unsafe { register(handle, buffer, bytes, registration) }
+    }
+
+    fn ncclCommWindowRegister(handle: Handle, buffer: *const u8, bytes: usize, window: *mut Handle, _flags: c_int) {
+        // SAFETY: the header asks for a place for the result.
+        unsafe { register(handle, buffer, bytes, window) }
+    }
+
+    fn ncclCommDeregister(handle: Handle, registration: Handle) {
+        deregister(handle, registration)
+    }
+
+    fn ncclCommWindowDeregister(handle: Handle, window: Handle) {
+        deregister(handle, window)
+    }
+}

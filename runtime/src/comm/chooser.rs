@@ -1,0 +1,68 @@
+//! Remembers and announces what the selector chooses.
+
+use std::collections::HashSet;
+
+use rcx_algorithms::{Algorithm, Collective, Memory, Request, Selector};
+
+use crate::call::{Call, CollectiveCall};
+use crate::log;
+
+pub(super) struct Chooser {
+    pub(super) selector: Selector,
+    memory: Memory,
+    /// Overrides the selector, for tuning.
+    forced: Option<Algorithm>,
+    last: Option<(Request, Algorithm)>,
+    /// `None` on ranks that say nothing.
+    announced: Option<HashSet<(Collective, Algorithm)>>,
+}
+
+pub(super) fn request(call: &Call, collective: &CollectiveCall) -> Request {
+    Request {
+        collective: collective.collective,
+        count: call.count,
+        element_size: call.data_type.size(),
+        root: collective.root,
+    }
+}
+
+impl Chooser {
+    pub(super) fn new(selector: Selector, memory: Memory, rank: u32) -> Self {
+        let announced = (rank == 0 && log::is_verbose()).then(HashSet::new);
+        Self { selector, memory, forced: None, last: None, announced }
+    }
+
+    pub(super) fn force(&mut self, algorithm: Option<Algorithm>) {
+        (self.forced, self.last) = (algorithm, None);
+    }
+
+    /// What a call would get.
+    pub(super) fn predict(&self, request: &Request) -> Algorithm {
+        let forced =
+            self.forced.as_ref().filter(|it| self.selector.candidates(request).contains(it));
+        forced.cloned().unwrap_or_else(|| self.selector.choose(request))
+    }
+
+    #[inline]
+    pub(super) fn choose(&mut self, request: Request) -> &Algorithm {
+        if self.last.as_ref().is_none_or(|(last, _)| *last != request) {
+            let algorithm = self.predict(&request);
+            self.announce(&request, &algorithm);
+            self.last = Some((request, algorithm));
+        }
+        &self.last.as_ref().expect("it was just set").1
+    }
+
+    fn announce(&mut self, request: &Request, algorithm: &Algorithm) {
+        let Some(announced) = &mut self.announced else { return };
+        let ranks = self.selector.layout().ranks();
+        if ranks > 1 && announced.insert((request.collective, algorithm.clone())) {
+            log::line(format_args!(
+                "{} of {} bytes in {} memory on {ranks} ranks uses {algorithm}",
+                request.collective,
+                request.bytes(ranks),
+                self.memory
+            ));
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The Rust API's communicator: its life, and calls on raw addresses.
+
+use std::sync::Arc;
+
+use rcx_algorithms::{Algorithm, Memory, Request};
+
+use super::chooser::Chooser;
+use super::{Comm, Config, Origin, Pending, Ticket, Work, run_group};
+use crate::device::Gpu;
+use crate::os::lock;
+use crate::{Call, Error, Result, UniqueId, launch};
+
+/// One rank's handle on a set of ranks. All of them make the same collectives in the same order.
+///
+/// ```
+/// use rcx_runtime::{Communicator, Reduction};
+///
+/// let world = Communicator::world()?;
+/// let mut gradient = vec![1.0_f32; 1024];
+/// world.all_reduce_in_place(&mut gradient, Reduction::Sum).run()?;
+/// assert_eq!(gradient[0], world.size() as f32);
+/// # Ok::<(), rcx_runtime::Error>(())
+/// ```
+pub struct Communicator {
+    pub(super) comm: Arc<Comm>,
+    rank: u32,
+    size: u32,
+}
+
+impl Communicator {
+    /// All ranks of the job. A program that no launcher started is a job of one rank.
+    /// Select the GPU first, if any.
+    pub fn world() -> Result<Self> {
+        Self::make_one(Gpu::current()?, Origin::Given(launch::world()?))
+    }
+
+    /// Waits until all `size` ranks have passed the same ID.
+    pub fn new(id: &UniqueId, rank: u32, size: u32) -> Result<Self> {
+        Self::make_one(Gpu::current()?, Origin::Given(Ticket::new(*id, 0, rank, size)?))
+    }
+
+    /// All `size` ranks, for one process to drive, each with the calling thread's GPU if any.
+    pub fn new_all(size: u32) -> Result<Vec<Self>> {
+        let id = UniqueId::new()?;
+        let origin = |rank| Ticket::new(id, 0, rank, size).map(Origin::Given);
+        let origins = (0..size.max(1)).map(origin).collect::<Result<_>>()?;
+        make(Gpu::current()?, origins)?.into_iter().map(Self::wrap).collect()
+    }
+
+    /// The ranks that pass the same colour, ordered by key and then by their present ranks.
+    pub fn split(&self, color: Option<i32>, key: i32) -> Result<Option<Self>> {
+        let mut made = make(self.comm.gpu.clone(), vec![Origin::split(&self.comm, color, key)?])?;
+        made.pop().filter(|_| color.is_some()).map(Self::wrap).transpose()
+    }
+
+    /// All but the excluded ranks, which do not call it. It works after a failure too.
+    pub fn shrink(&self, excluded: &[u32]) -> Result<Self> {
+        Self::make_one(self.comm.gpu.clone(), Origin::shrink(&self.comm, excluded)?)
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    /// The communicator's failure, which for a call on a GPU shows only after it was enqueued.
+    pub fn check(&self) -> Result<()> {
+        self.comm.check()
+    }
+
+    /// Makes running and later calls fail. It is meant for another thread.
+    pub fn abort(&self) {
+        self.comm.abort();
+    }
+
+    /// Like dropping it, but returns a failure that no call has reported.
+    pub fn finalize(self) -> Result<()> {
+        self.check().and_then(|()| self.comm.close()).inspect(|()| self.abort())
+    }
+
+    /// Runs a call on host memory, or enqueues one on device memory.
+    ///
+    /// # Safety
+    /// The call's addresses are valid for its counts. Nothing else writes to its buffers, or reads
+    /// its output, until it has returned or its stream has run it.
+    #[inline]
+    pub unsafe fn submit(&self, mut call: Call) -> Result<()> {
+        let memory = self.comm.prepare(&mut call)?;
+        // SAFETY: as the caller promises.
+        unsafe { self.comm.run_alone(call, memory) }.map(drop)
+    }
+
+    /// Like [`Self::submit`], for a [`group`](crate::group).
+    ///
+    /// # Safety
+    /// As for [`Self::submit`], whenever the result is run.
+    pub unsafe fn prepare(&self, mut call: Call) -> Pending<'_> {
+        Pending::new(self, self.comm.prepare(&mut call).map(|memory| (call, memory)))
+    }
+
+    /// The algorithm that such a call gets.
+    pub fn algorithm(&self, memory: Memory, request: &Request) -> Result<Algorithm> {
+        self.with_chooser(memory, |chooser| chooser.predict(request))
+    }
+
+    /// Every algorithm that could carry out such a call.
+    pub fn candidates(&self, memory: Memory, request: &Request) -> Result<Vec<Algorithm>> {
+        self.with_chooser(memory, |chooser| chooser.selector.candidates(request))
+    }
+
+    /// Gives `algorithm` to later calls for which it is a candidate. All ranks must do the same.
+    pub fn force(&self, memory: Memory, algorithm: Option<Algorithm>) -> Result<()> {
+        self.with_chooser(memory, |chooser| chooser.force(algorithm))
+    }
+
+    fn with_chooser<T>(&self, memory: Memory, use_it: impl FnOnce(&mut Chooser) -> T) -> Result<T> {
+        let mut engine = lock(&self.comm.engine);
+        let engine = engine.as_mut().ok_or_else(|| Error::usage("the communicator was aborted"))?;
+        engine.chooser(memory).map(use_it)
+    }
+
+    fn make_one(gpu: Option<Gpu>, origin: Origin) -> Result<Self> {
+        Self::wrap(make(gpu, vec![origin])?.remove(0))
+    }
+
+    fn wrap(comm: Arc<Comm>) -> Result<Self> {
+        comm.place().map(|(rank, size)| Self { comm, rank, size })
+    }
+}
+
+fn make(gpu: Option<Gpu>, origins: Vec<Origin>) -> Result<Vec<Arc<Comm>>> {
+    let comms = origins.iter().map(|_| Comm::new(gpu.clone(), Config::default()));
+    let comms = comms.collect::<Result<Vec<_>>>()?;
+    let work = comms.iter().cloned().zip(origins).map(|(comm, origin)| Work::Init(comm, origin));
+    // SAFETY: an init has no buffers.
+    unsafe { run_group(work.collect()) }.map(|_| comms)
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        // A failure is on stderr by the time it is returned.
+        let _ = self.comm.close();
+    }
+}

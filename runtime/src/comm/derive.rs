@@ -1,0 +1,100 @@
+//! New communicators from the ranks of an old one. The new rank 0 makes an ID, the others fetch it
+//! from its service thread, and init goes on as usual.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Comm, Origin, Ticket};
+use crate::bootstrap::fingerprint;
+use crate::os::lock;
+use crate::{Error, ErrorKind, Result, UniqueId, wait};
+
+pub(crate) struct Split {
+    parent: Arc<Comm>,
+    /// `None` for a rank that joins no part.
+    color: Option<i32>,
+    key: i32,
+}
+
+pub(crate) struct Shrink {
+    parent: Arc<Comm>,
+    members: Vec<u32>,
+    /// What the ID is published under.
+    number: u64,
+}
+
+impl Origin {
+    pub(crate) fn split(parent: &Arc<Comm>, color: Option<i32>, key: i32) -> Result<Self> {
+        parent.place()?;
+        Ok(Self::Split(Split { parent: Arc::clone(parent), color, key }))
+    }
+
+    /// The excluded ranks take no part, so it works after they have failed.
+    pub(crate) fn shrink(parent: &Arc<Comm>, excluded: &[u32]) -> Result<Self> {
+        let (rank, ranks) = parent.place()?;
+        if let Some(bad) = excluded.iter().find(|&&it| it >= ranks || it == rank) {
+            return Err(Error::argument(format!(
+                "rank {rank} of {ranks} cannot exclude rank {}; only the ranks that stay shrink a communicator",
+                *bad as i32
+            )));
+        }
+        let mut excluded = excluded.to_vec();
+        excluded.sort_unstable();
+        excluded.dedup();
+        let members = (0..ranks).filter(|it| excluded.binary_search(it).is_err()).collect();
+        let set =
+            fingerprint(&[&excluded.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>()]);
+        let mut shrinks = lock(&parent.shrinks);
+        let earlier = shrinks.entry(set).and_modify(|count| *count += 1).or_default();
+        Ok(Self::Shrink(Shrink {
+            parent: Arc::clone(parent),
+            members,
+            number: set.wrapping_add(*earlier),
+        }))
+    }
+}
+
+impl Split {
+    pub(super) async fn ticket(&self) -> Result<Option<Ticket>> {
+        let own = [self.color.map_or(i64::MAX, i64::from), self.key.into()].map(i64::to_le_bytes);
+        let station = self.parent.station();
+        let (number, all) = self
+            .parent
+            .with_engine(async |engine| engine.gather_for_split(station, own.as_flattened()).await)
+            .await?;
+        if self.color.is_none() {
+            return Ok(None);
+        }
+        let (cards, _) = all.as_chunks::<8>().0.as_chunks::<2>();
+        let mut members: Vec<u32> =
+            (0..).zip(cards).filter(|(_, it)| it[0] == own[0]).map(|it| it.0).collect();
+        members.sort_by_key(|&rank| i64::from_le_bytes(cards[rank as usize][1]));
+        share_id(&self.parent, &members, number).await.map(Some)
+    }
+}
+
+impl Shrink {
+    pub(super) async fn ticket(&self) -> Result<Ticket> {
+        share_id(&self.parent, &self.members, self.number).await
+    }
+}
+
+/// `members` are ranks of the parent in their new order, this one among them.
+async fn share_id(parent: &Comm, members: &[u32], number: u64) -> Result<Ticket> {
+    let (station, roster) = (parent.station(), parent.station().roster());
+    let rank = members.iter().position(|&it| it == roster.rank).expect("the caller is a member");
+    let id = if rank == 0 {
+        UniqueId::new().inspect(|&id| station.publish(number, id))?
+    } else {
+        let limit = station.stall_timeout.unwrap_or(Duration::MAX);
+        wait::timeout(limit, station.fetch(members[0], number)).await.ok_or_else(|| {
+            let message = format!(
+                "waited {limit:?} for {} to start the new communicator; make the same call there, \
+                 or raise RCX_STALL_TIMEOUT",
+                roster.name(members[0])
+            );
+            Error::new(ErrorKind::Stalled, message)
+        })??
+    };
+    Ticket::new(id, 0, rank as u32, members.len() as u32)
+}

@@ -1,0 +1,243 @@
+//! Numbers a communicator's calls, chooses their algorithms and hands them to the executors.
+
+use std::collections::HashMap;
+
+use rcx_algorithms::{Algorithm, Collective, Memory};
+use rcx_kernels::DataType;
+
+use super::chooser::{Chooser, request};
+use crate::call::{Call, CollectiveCall, Operation, Stream};
+use crate::device::DeviceExecutor;
+use crate::host::{HostExecutor, Pairs};
+use crate::service::Station;
+use crate::transport::{ALL_TO_ALL_V_CHANNEL, Errand, MESSAGE_CHANNEL};
+use crate::wait::{self, BoxFuture};
+use crate::{Error, Result, Signature};
+
+/// A validated call with its number.
+pub(crate) struct Scheduled<'a> {
+    pub(crate) call: &'a Call,
+    pub(crate) signature: Signature,
+    /// For `Operation::Collective`, unless its count is 0 and there is nothing to do.
+    pub(crate) algorithm: Option<Algorithm>,
+}
+
+pub(super) struct Engine {
+    pub(super) host: Host,
+    pub(super) device: Option<Device>,
+    host_messages: Pairs,
+    last_collective: Signature,
+    /// By peer, and whether they were sent.
+    message_counts: HashMap<(u32, bool), u64>,
+}
+
+pub(super) struct Host {
+    executor: HostExecutor,
+    pub(super) chooser: Chooser,
+    uneven: Pairs,
+}
+
+pub(super) struct Device {
+    pub(super) executor: DeviceExecutor,
+    pub(super) chooser: Chooser,
+}
+
+impl Engine {
+    pub(super) fn new(executor: HostExecutor, chooser: Chooser) -> Self {
+        Self {
+            host: Host { executor, chooser, uneven: Pairs::new(ALL_TO_ALL_V_CHANNEL) },
+            device: None,
+            host_messages: Pairs::new(MESSAGE_CHANNEL),
+            last_collective: Signature::default(),
+            message_counts: HashMap::new(),
+        }
+    }
+
+    pub(super) fn chooser(&mut self, memory: Memory) -> Result<&mut Chooser> {
+        match (memory, &mut self.device) {
+            (Memory::Host, _) => Ok(&mut self.host.chooser),
+            (Memory::Device, Some(device)) => Ok(&mut device.chooser),
+            (Memory::Device, None) => Err(Error::usage(
+                "a call on device memory needs a GPU on every rank; select one before making the \
+                 communicator",
+            )),
+        }
+    }
+
+    /// [`Self::run`] for the commonest group, which needs no allocation.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline]
+    pub(super) async unsafe fn run_host_collective(
+        &mut self,
+        station: &Station,
+        call: &Call,
+    ) -> Result<()> {
+        let scheduled = self.schedule(station, call, Memory::Host)?;
+        // SAFETY: as the caller promises.
+        unsafe { self.host.run(station, &scheduled) }.await
+    }
+
+    /// Runs this communicator's part of a group.
+    ///
+    /// # Safety
+    /// The calls are validated. Their buffers stay valid, and are left alone, until the future ends
+    /// or, on a device, until their streams have run them.
+    pub(super) async unsafe fn run(
+        &mut self,
+        station: &Station,
+        calls: &[(Call, Memory)],
+    ) -> Result<()> {
+        let (mut on_device, mut collectives, mut messages) = (Vec::new(), Vec::new(), Vec::new());
+        for (call, memory) in calls {
+            let scheduled = self.schedule(station, call, *memory)?;
+            match memory {
+                Memory::Device => on_device.push(scheduled),
+                Memory::Host if scheduled.signature.is_message() => messages.push(scheduled),
+                Memory::Host => collectives.push(scheduled),
+            }
+        }
+        if let Some(device) = self.device.as_mut().filter(|_| !on_device.is_empty()) {
+            // SAFETY: as the caller promises.
+            unsafe { device.executor.launch(station, &on_device) }.await?;
+        }
+        if collectives.is_empty() && messages.is_empty() {
+            return Ok(());
+        }
+        let in_order = async {
+            for scheduled in &collectives {
+                // SAFETY: as the caller promises.
+                unsafe { self.host.run(station, scheduled) }.await?;
+            }
+            Ok(())
+        };
+        let beside_them = async {
+            let calls = messages.iter().map(|it| (it.call, it.signature));
+            // SAFETY: as the caller promises.
+            unsafe { self.host_messages.messages(station, calls) }.await?;
+            station.recorder.finished_messages(messages.len());
+            Ok(())
+        };
+        wait::try_join::<Error>([Box::pin(in_order) as BoxFuture<_>, Box::pin(beside_them)]).await
+    }
+
+    /// Every rank's bytes, for a split. It counts as a collective.
+    pub(super) async fn gather_for_split(
+        &mut self,
+        station: &Station,
+        own: &[u8],
+    ) -> Result<(u64, Vec<u8>)> {
+        let signature = Signature::of_split(&self.last_collective);
+        self.enter(station, signature);
+        let all = Exchange { host: &mut self.host, station, signature }.all_gather(own).await?;
+        station.recorder.finished(signature.number());
+        Ok((signature.number(), all))
+    }
+
+    pub(super) async fn finalize(&mut self, station: &Station) -> Result<()> {
+        if let Some(device) = &mut self.device {
+            device.executor.drain().await?;
+        }
+        station.take_leave().await
+    }
+
+    #[inline]
+    fn schedule<'a>(
+        &mut self,
+        station: &Station,
+        call: &'a Call,
+        memory: Memory,
+    ) -> Result<Scheduled<'a>> {
+        let chooser = self.chooser(memory)?;
+        let algorithm = match &call.operation {
+            Operation::Collective(it) if call.count > 0 => {
+                Some(chooser.choose(request(call, it)).clone())
+            }
+            _ => None,
+        };
+        let on_device = memory == Memory::Device;
+        let signature = match call.operation {
+            Operation::Send { peer } | Operation::Receive { peer } => {
+                let is_send = matches!(call.operation, Operation::Send { .. });
+                let count = self.message_counts.entry((peer, is_send)).or_default();
+                *count += 1;
+                Signature::of_message(*count, call, on_device)
+            }
+            _ => self.enter(station, Signature::after(&self.last_collective, call, on_device)),
+        };
+        Ok(Scheduled { call, signature, algorithm })
+    }
+
+    #[inline]
+    fn enter(&mut self, station: &Station, signature: Signature) -> Signature {
+        self.last_collective = signature;
+        station.recorder.entered(&signature);
+        signature
+    }
+}
+
+impl Host {
+    /// # Safety
+    /// As for [`Engine::run`].
+    #[inline]
+    async unsafe fn run(&mut self, station: &Station, scheduled: &Scheduled<'_>) -> Result<()> {
+        let Scheduled { call, signature, algorithm } = scheduled;
+        let errand = Errand { station, signature };
+        // SAFETY: as the caller promises.
+        unsafe {
+            match (&call.operation, algorithm) {
+                (Operation::Collective(it), Some(algorithm)) => {
+                    self.executor.run(errand, call, it, algorithm).await?
+                }
+                (Operation::AllToAllV(pieces), _) => {
+                    Box::pin(self.uneven.all_to_all_v(errand, call, pieces)).await?
+                }
+                _ => {}
+            }
+        }
+        station.recorder.finished(signature.number());
+        Ok(())
+    }
+}
+
+/// The library's own collectives, which the program neither sees nor counts.
+pub(crate) struct Exchange<'a> {
+    host: &'a mut Host,
+    station: &'a Station,
+    signature: Signature,
+}
+
+impl<'a> Exchange<'a> {
+    pub(super) fn in_init(host: &'a mut Host, station: &'a Station) -> Self {
+        Self { host, station, signature: Signature::default() }
+    }
+
+    /// All ranks' bytes, in rank order. Each passes as many.
+    pub(crate) async fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
+        let mut all = vec![0; own.len() * self.station.roster().size() as usize];
+        self.run(Collective::AllGather, own, &mut all).await?;
+        Ok(all)
+    }
+
+    pub(crate) async fn barrier(&mut self) -> Result<()> {
+        self.run(Collective::AllReduce, &[0], &mut [0]).await
+    }
+
+    async fn run(&mut self, collective: Collective, input: &[u8], output: &mut [u8]) -> Result<()> {
+        let collective = CollectiveCall::new(collective);
+        let call = Call {
+            operation: Operation::Collective(collective),
+            data_type: DataType::U8,
+            input: input.as_ptr(),
+            output: output.as_mut_ptr(),
+            count: input.len(),
+            stream: Stream::NULL,
+        };
+        let algorithm = self.host.chooser.selector.choose(&request(&call, &collective));
+        let errand =
+            Errand { station: self.station, signature: &self.signature.with_count(call.count) };
+        // SAFETY: the future borrows both slices, whose sizes the two callers fit to the collective.
+        unsafe { self.host.executor.run(errand, &call, &collective, &algorithm) }.await
+    }
+}

@@ -1,0 +1,154 @@
+//! Runs the members of a group together. A lone call is a group of one.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use rcx_algorithms::Memory;
+
+use super::chooser::request;
+use super::{Comm, Origin, init};
+use crate::call::{Call, Operation};
+use crate::os::{lock, spawn_thread};
+use crate::wait::{self, BoxFuture};
+use crate::{Error, Result};
+
+pub(crate) enum Work {
+    /// It has passed [`Comm::prepare`].
+    Call(Arc<Comm>, Call, Memory),
+    Init(Arc<Comm>, Origin),
+    Finalize(Arc<Comm>),
+}
+
+type Calls = Vec<(Call, Memory)>;
+
+impl Work {
+    fn comm(&self) -> &Arc<Comm> {
+        let (Self::Call(comm, ..) | Self::Init(comm, _) | Self::Finalize(comm)) = self;
+        comm
+    }
+
+    /// Whether it may have to wait for a peer on a communicator that must not block.
+    fn needs_background(&self) -> bool {
+        !self.comm().config.is_blocking && !matches!(self, Self::Call(.., Memory::Device))
+    }
+}
+
+impl Comm {
+    /// Runs a prepared call by itself. False if it goes on in the background.
+    ///
+    /// # Safety
+    /// As for [`run_group`].
+    #[inline]
+    pub(crate) unsafe fn run_alone(self: &Arc<Self>, call: Call, memory: Memory) -> Result<bool> {
+        let is_collective = matches!(call.operation, Operation::Collective(_));
+        if is_collective && memory == Memory::Host && self.config.is_blocking {
+            // SAFETY: as the caller promises.
+            let run = async |engine: &mut super::Engine| {
+                unsafe { engine.run_host_collective(self.station(), &call) }.await
+            };
+            return wait::block_on(self.with_engine(run)).map(|()| true);
+        }
+        // SAFETY: as the caller promises.
+        unsafe { run_group(vec![Work::Call(Arc::clone(self), call, memory)]) }
+    }
+}
+
+/// Returns the first error, or false if the group goes on in the background.
+///
+/// # Safety
+/// The calls' buffers stay valid, and are left alone, until the group has ended or, on a device,
+/// until their streams have run them.
+pub(crate) unsafe fn run_group(work: Vec<Work>) -> Result<bool> {
+    check_messages_to_self(&work)?;
+    if !work.iter().any(Work::needs_background) {
+        // SAFETY: as the caller promises.
+        return unsafe { run_here(work) }.map(|()| true);
+    }
+    if work.iter().any(|it| it.comm().config.is_blocking) {
+        return Err(Error::usage(
+            "a group mixes blocking and non-blocking communicators; use one group for each kind",
+        ));
+    }
+    let in_progress: Vec<InProgress> = work.iter().map(|it| InProgress::new(it.comm())).collect();
+    spawn_thread("rcx-group", move || {
+        // SAFETY: as the caller promises. A failure stays with its communicator for the query.
+        let _ = unsafe { run_here(work) };
+        drop(in_progress);
+    })?;
+    Ok(false)
+}
+
+/// The microseconds that the cost model expects of a group's collectives.
+pub(crate) fn estimate(work: &[Work]) -> f64 {
+    let one = |work: &Work| {
+        let Work::Call(comm, call, memory) = work else { return None };
+        let Operation::Collective(collective) = &call.operation else { return None };
+        let mut engine = lock(&comm.engine);
+        Some(engine.as_mut()?.chooser(*memory).ok()?.selector.estimate(&request(call, collective)))
+    };
+    work.iter().filter_map(one).sum()
+}
+
+/// # Safety
+/// As for [`run_group`].
+unsafe fn run_here(work: Vec<Work>) -> Result<()> {
+    let mut calls: Vec<(Arc<Comm>, Calls)> = Vec::new();
+    let mut others: Vec<BoxFuture<'_, Result<()>>> = Vec::new();
+    for member in work {
+        match member {
+            Work::Call(comm, call, memory) => {
+                match calls.iter_mut().rfind(|(it, _)| Arc::ptr_eq(it, &comm)) {
+                    Some((_, calls)) => calls.push((call, memory)),
+                    None => calls.push((comm, vec![(call, memory)])),
+                }
+            }
+            Work::Init(comm, origin) => others.push(Box::pin(init::init(comm, origin))),
+            Work::Finalize(comm) => others.push(Box::pin(async move { comm.finalize().await })),
+        }
+    }
+    let calls = calls.into_iter().map(|(comm, calls)| -> BoxFuture<'_, _> {
+        // SAFETY: as the caller promises.
+        Box::pin(async move {
+            comm.with_engine(async |engine| unsafe { engine.run(comm.station(), &calls) }.await)
+                .await
+        })
+    });
+    wait::block_on(wait::join_all(calls.chain(others))).into_iter().collect()
+}
+
+/// Nothing else could ever match them.
+fn check_messages_to_self(work: &[Work]) -> Result<()> {
+    let mut unmatched: Vec<(&Arc<Comm>, Memory, i64)> = Vec::new();
+    for member in work {
+        let Work::Call(comm, call, memory) = member else { continue };
+        let is_self = |peer: u32| comm.place.get().is_some_and(|&(rank, _)| rank == peer);
+        let change = match call.operation {
+            Operation::Send { peer } if is_self(peer) => 1,
+            Operation::Receive { peer } if is_self(peer) => -1,
+            _ => continue,
+        };
+        match unmatched.iter_mut().find(|it| Arc::ptr_eq(it.0, comm) && it.1 == *memory) {
+            Some((.., balance)) => *balance += change,
+            None => unmatched.push((comm, *memory, change)),
+        }
+    }
+    match unmatched.iter().all(|&(.., balance)| balance == 0) {
+        true => Ok(()),
+        false => Err(Error::usage("a rank's send to itself and its receive must be in one group")),
+    }
+}
+
+struct InProgress(Arc<Comm>);
+
+impl InProgress {
+    fn new(comm: &Arc<Comm>) -> Self {
+        comm.background.fetch_add(1, Ordering::AcqRel);
+        Self(Arc::clone(comm))
+    }
+}
+
+impl Drop for InProgress {
+    fn drop(&mut self) {
+        self.0.background.fetch_sub(1, Ordering::AcqRel);
+    }
+}

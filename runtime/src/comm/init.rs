@@ -1,0 +1,204 @@
+//! Init: ranks meet, check that they will choose alike, and set up their executors.
+
+use std::collections::HashSet;
+use std::pin::pin;
+use std::sync::Arc;
+
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+use rcx_algorithms::{Directory, Memory, Preferences, Selector, bundled};
+
+use super::Comm;
+use super::chooser::Chooser;
+use super::derive::{Shrink, Split};
+use super::engine::{Device, Engine, Exchange};
+use crate::bootstrap::{self, Application, fingerprint};
+use crate::device::{DeviceExecutor, Gpu};
+use crate::host::HostExecutor;
+use crate::os::{host_name, lock};
+use crate::service::{Member, Roster};
+use crate::signature::MOST_RANKS;
+use crate::topology::{Site, directory_name};
+use crate::{Error, ErrorKind, Result, UniqueId, launch, log, settings};
+
+/// Where a rank learns its place.
+pub(crate) enum Origin {
+    Given(Ticket),
+    Split(Split),
+    Shrink(Shrink),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ticket {
+    id: UniqueId,
+    /// Tells apart the communicators that are made from one ID.
+    round: u64,
+    rank: u32,
+    size: u32,
+}
+
+impl Ticket {
+    pub(crate) fn new(id: UniqueId, round: u64, rank: u32, size: u32) -> Result<Self> {
+        if !(1..=MOST_RANKS).contains(&size) || rank >= size {
+            return Err(Error::argument(format!(
+                "there is no rank {} of {}; a communicator has 1 to {MOST_RANKS} ranks, numbered from 0",
+                rank as i32, size as i32
+            )));
+        }
+        id.decode().map(|_| Self { id, round, rank, size })
+    }
+}
+
+/// What the environment says about selection.
+struct Wishes {
+    directories: Vec<Directory>,
+    preferences: Preferences,
+}
+
+pub(super) async fn init(comm: Arc<Comm>, origin: Origin) -> Result<()> {
+    let work = async {
+        let ticket = match &origin {
+            Origin::Given(ticket) => Some(*ticket),
+            Origin::Split(split) => split.ticket().await?,
+            Origin::Shrink(shrink) => Some(shrink.ticket().await?),
+        };
+        let Some(ticket) = ticket else { return Ok(()) };
+        let wishes = meet(&comm, &ticket).await?;
+        let engine = start_engine(&comm, wishes).await?;
+        *lock(&comm.engine) = Some(engine);
+        comm.place.get_or_init(|| (ticket.rank, ticket.size));
+        comm.station().recorder.ready();
+        Ok(())
+    };
+    comm.station().guard(pin!(work)).await
+}
+
+/// Installs the roster.
+async fn meet(comm: &Comm, ticket: &Ticket) -> Result<Wishes> {
+    let &Ticket { id, round, rank, size } = ticket;
+    let (station, secret) = (comm.station(), id.decode()?.0.secret);
+    station.admit_callers_with(secret);
+    station.recorder.joining(
+        fingerprint(&[b"communicator", &secret, &round.to_le_bytes()]),
+        rank,
+        size,
+    );
+
+    // A rank that cannot start still comes to say so, or the others would wait for it.
+    let wishes = Wishes::read(rank);
+    let card = match &wishes {
+        Ok(wishes) => Ok(introduce(comm, wishes)),
+        Err(error) => Err(format!("rank {rank} on {} cannot start: {error}", host_name())),
+    };
+    let card = postcard::to_stdvec(&card).expect("a card is plain data");
+    let application = Application { round, rank, size, limit: station.stall_timeout, card };
+    let cards = bootstrap::join(&id, &application).await;
+    let mut wishes = wishes?;
+    let read = |card: &Vec<u8>| postcard::from_bytes(card).unwrap_or_else(|it| Err(it.to_string()));
+    let members: std::result::Result<Vec<Member>, String> = cards?.iter().map(read).collect();
+    let roster = station.install(Roster::new(rank, members.map_err(Error::usage)?, secret));
+
+    check_agreement(roster)?;
+    if roster.members.iter().map(Member::process).collect::<HashSet<_>>().len() < size as usize {
+        wishes.preferences.note_shared_process();
+    }
+    Ok(wishes)
+}
+
+fn introduce(comm: &Comm, wishes: &Wishes) -> Member {
+    let (station, endpoint) = (comm.station(), comm.presence.endpoint().clone());
+    let identity = settings::text(&["RCX_HOST_ID", "NCCL_HOSTID"]).unwrap_or_default();
+    let digests: Vec<_> = wishes.directories.iter().map(Directory::digest).collect();
+    let preferences = postcard::to_stdvec(&wishes.preferences).expect("preferences are plain data");
+    Member {
+        host: fingerprint(&[&endpoint.machine.to_le_bytes(), identity.as_bytes()]),
+        endpoint,
+        key_name: station.key_name,
+        bell: station.bell.number(),
+        host_name: host_name(),
+        job_rank: launch::attach().ok().flatten().map(|welcome| welcome.rank),
+        cores: own_cores(),
+        site: Site::of_rank(comm.gpu.as_ref().map(Gpu::bus_id).as_deref()),
+        has_gpu: comm.gpu.is_some(),
+        directories: fingerprint(&[digests.as_flattened()]),
+        preferences: fingerprint(&[&preferences]),
+    }
+}
+
+fn own_cores() -> Vec<u64> {
+    let Ok(set) = sched_getaffinity(Pid::from_raw(0)) else { return Vec::new() };
+    let mut words = Vec::new();
+    for core in (0..CpuSet::count()).filter(|&core| set.is_set(core) == Ok(true)) {
+        words.resize(core / 64 + 1, 0);
+        words[core / 64] |= 1 << (core % 64);
+    }
+    words
+}
+
+fn check_agreement(roster: &Roster) -> Result<()> {
+    let first = roster.member(0);
+    for (rank, member) in (0..).zip(&roster.members) {
+        let what = if member.directories != first.directories {
+            "algorithm directories; give every rank the same files".to_owned()
+        } else if member.preferences != first.preferences {
+            format!("settings; give every rank the same {}", Preferences::VARIABLES.join(", "))
+        } else {
+            continue;
+        };
+        let message = format!("{} and {} have different {what}", roster.name(0), roster.name(rank));
+        return Err(Error::new(ErrorKind::Mismatch, message));
+    }
+    Ok(())
+}
+
+async fn start_engine(comm: &Comm, wishes: Wishes) -> Result<Engine> {
+    let (station, roster) = (comm.station(), comm.station().roster());
+    let executor = HostExecutor::open(station).await?;
+    let chooser = wishes.chooser(roster, Memory::Host, executor.has_direct_paths())?;
+    let mut engine = Engine::new(executor, chooser);
+    let mut exchange = Exchange::in_init(&mut engine.host, station);
+    if let Some(gpu) = comm.gpu.as_ref().filter(|_| roster.members.iter().all(|it| it.has_gpu)) {
+        let executor =
+            DeviceExecutor::open(gpu, station, &mut exchange, comm.config.most_blocks).await?;
+        let chooser = wishes.chooser(roster, Memory::Device, executor.has_direct_paths())?;
+        engine.device = Some(Device { executor, chooser });
+    }
+    // The process that holds the rendezvous may exit after this, and a blocked port shows now.
+    exchange.barrier().await?;
+    Ok(engine)
+}
+
+impl Wishes {
+    fn read(rank: u32) -> Result<Self> {
+        let (preferences, warnings) = Preferences::from_env();
+        if rank == 0 {
+            warnings.iter().for_each(log::warn_once);
+        }
+        let list = settings::path(&["RCX_ALGO_DIR"]).unwrap_or_default();
+        let paths = match list.as_os_str().is_empty() {
+            true => Vec::from_iter(settings::path(&["MSCCL_ALGO_DIR"])),
+            false if list.is_dir() => vec![list],
+            false => std::env::split_paths(&list).filter(|it| !it.as_os_str().is_empty()).collect(),
+        };
+        let directories =
+            paths.iter().map(|path| Ok(Directory::load(path)?)).collect::<Result<_>>()?;
+        Ok(Self { directories, preferences })
+    }
+
+    fn chooser(&self, roster: &Roster, memory: Memory, direct: bool) -> Result<Chooser> {
+        let hosts: Vec<u32> =
+            (0..roster.size()).map(|rank| roster.layout.host_of(rank) as u32).collect();
+        let sites: Vec<Site> = roster.members.iter().map(|it| it.site.clone()).collect();
+        let detected =
+            directory_name(&hosts, &sites, memory).and_then(|name| bundled::directory(&name));
+        let directories = self.directories.iter().cloned().chain(detected).collect();
+        let selector = Selector::new(
+            roster.layout.clone(),
+            memory,
+            direct,
+            directories,
+            self.preferences.clone(),
+        )?;
+        Ok(Chooser::new(selector, memory, roster.rank))
+    }
+}

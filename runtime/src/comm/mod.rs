@@ -1,0 +1,178 @@
+//! Communicators: making them, checking and numbering their calls, and running groups.
+
+mod chooser;
+mod communicator;
+mod derive;
+mod element;
+mod engine;
+mod group;
+mod init;
+mod typed;
+
+pub use communicator::Communicator;
+pub use element::{Element, F8E4M3, F8E5M2};
+pub(crate) use engine::{Exchange, Scheduled};
+pub(crate) use group::{Work, estimate, run_group};
+pub(crate) use init::{Origin, Ticket};
+pub use typed::{Pending, group};
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use rcx_algorithms::Memory;
+
+use crate::device::{self, Gpu};
+use crate::os::lock;
+use crate::service::{Presence, Station};
+use crate::{Call, Error, ErrorKind, Result, wait};
+use engine::Engine;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Config {
+    /// Otherwise, whatever would wait for a peer goes on in the background.
+    pub(crate) is_blocking: bool,
+    /// A limit on the blocks of each GPU kernel.
+    pub(crate) most_blocks: Option<u32>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { is_blocking: true, most_blocks: None }
+    }
+}
+
+/// One rank of a communicator, from before its init until its last user lets go.
+pub(crate) struct Comm {
+    /// `None` until init has ended, and after an abort.
+    engine: Mutex<Option<Engine>>,
+    presence: Presence,
+    pub(crate) gpu: Option<Gpu>,
+    pub(crate) config: Config,
+    /// This rank and the number of ranks, once init has ended.
+    place: OnceLock<(u32, u32)>,
+    /// Groups that are running in the background.
+    background: AtomicUsize,
+    /// How often the communicator was shrunk by each set of ranks.
+    shrinks: Mutex<HashMap<u64, u64>>,
+}
+
+impl Comm {
+    /// It is usable once [`Work::Init`] has run.
+    pub(crate) fn new(gpu: Option<Gpu>, config: Config) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            engine: Mutex::new(None),
+            presence: Presence::new()?,
+            gpu,
+            config,
+            place: OnceLock::new(),
+            background: AtomicUsize::new(0),
+            shrinks: Mutex::default(),
+        }))
+    }
+
+    fn station(&self) -> &Arc<Station> {
+        &self.presence.station
+    }
+
+    /// This rank and the number of ranks. Fails unless the communicator can take a call now.
+    #[inline]
+    pub(crate) fn place(&self) -> Result<(u32, u32)> {
+        if !self.presence.is_in_own_process() {
+            return Err(Error::usage(
+                "a forked child cannot use its parent's communicator; make a new one",
+            ));
+        }
+        match self.place.get().filter(|_| !self.is_in_progress()) {
+            Some(&place) => Ok(place),
+            None => self.check().and(Err(Error::argument(
+                "the communicator is not ready; end the group that makes it, and if it is \
+                 non-blocking wait until ncclCommGetAsyncError no longer says ncclInProgress",
+            ))),
+        }
+    }
+
+    pub(crate) fn is_in_progress(&self) -> bool {
+        self.background.load(Ordering::Acquire) > 0
+    }
+
+    /// The failure, if the communicator has one.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.station().check()
+    }
+
+    /// Validates a call, and says where it runs.
+    #[inline]
+    pub(crate) fn prepare(&self, call: &mut Call) -> Result<Memory> {
+        let (rank, ranks) = self.place()?;
+        call.validate(rank, ranks)?;
+        device::locate(self.gpu.as_ref(), call)
+    }
+
+    /// Ends running calls and kernels, and returns once none touches the caller's buffers.
+    pub(crate) fn abort(&self) {
+        if self.presence.is_in_own_process() {
+            self.station().abort();
+            let engine = lock(&self.engine).take();
+            drop(engine);
+        }
+    }
+
+    /// Finalizes a communicator that is about to be dropped. Fails only with news.
+    pub(crate) fn close(&self) -> Result<()> {
+        if self.place().is_err() || self.check().is_err() {
+            self.abort();
+            return Ok(());
+        }
+        wait::block_on(self.finalize())
+    }
+
+    /// Waits for enqueued work, and checks the last calls against the neighbours'.
+    async fn finalize(&self) -> Result<()> {
+        self.with_engine(async |engine| engine.finalize(self.station()).await).await
+    }
+
+    /// Runs `work` under the station's guard, with the engine to itself.
+    #[inline]
+    #[expect(
+        clippy::await_holding_lock,
+        reason = "futures stay on one thread, and nothing blocks on it but abort"
+    )]
+    async fn with_engine<T>(&self, work: impl AsyncFnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+        let mut engine = poll_fn(|_| self.try_engine()).await;
+        let Some(engine) = engine.as_mut() else {
+            return self.check().and(Err(Error::new(ErrorKind::Internal, "init has not ended")));
+        };
+        self.station().guard(pin!(work(engine))).await
+    }
+
+    /// An earlier member of this thread's group may hold the engine, so waiting must not block.
+    #[inline]
+    fn try_engine(&self) -> Poll<MutexGuard<'_, Option<Engine>>> {
+        match self.engine.try_lock() {
+            Ok(engine) => Poll::Ready(engine),
+            Err(TryLockError::Poisoned(poisoned)) => {
+                // A panic left a call half done.
+                self.station().abort();
+                Poll::Ready(poisoned.into_inner())
+            }
+            Err(TryLockError::WouldBlock) => {
+                wait::wake_at(Instant::now() + Duration::from_millis(1));
+                Poll::Pending
+            }
+        }
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        if !self.presence.is_in_own_process() {
+            // A forked child must not free the GPU memory of its parent.
+            std::mem::forget(lock(&self.engine).take());
+        }
+    }
+}

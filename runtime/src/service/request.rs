@@ -1,0 +1,201 @@
+//! What one rank can ask of another's service thread: both sides of each request.
+
+use std::future::poll_fn;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::task::Poll;
+use std::time::Duration;
+
+use rcx_algorithms::Port;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Need, Station};
+use crate::bootstrap::Stream;
+use crate::os::{Descriptor, lock};
+use crate::{Error, ErrorKind, Result, Signature, UniqueId, wait};
+
+const PAUSE: Duration = Duration::from_millis(1);
+
+#[derive(Serialize, Deserialize)]
+enum Request {
+    /// Opens a link: shared memory follows on a Unix socket, and a TCP connection becomes the link.
+    Deliver { from: u32, channel: u16 },
+    /// The caller's latest collectives. The answer is a [`Standing`].
+    Compare { from: u32, calls: Vec<Signature>, is_leaving: bool },
+    /// The communicator has failed.
+    Notice(Error),
+    /// The answer is the ID that is, or will be, published under this number.
+    Fetch(u64),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Standing {
+    /// Nothing is known to be wrong. That includes a peer that cannot be reached just now.
+    Fine,
+    /// It will do nothing more in this communicator.
+    Gone,
+    Failed(Error),
+}
+
+pub(crate) enum Delivery {
+    Memory(OwnedFd),
+    Socket(Descriptor),
+}
+
+pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
+    let request = stream.receive().await?;
+    // The caller may have heard from the rendezvous sooner.
+    while station.roster.get().is_none() && !matches!(request, Request::Deliver { .. }) {
+        wait::sleep(PAUSE).await;
+    }
+    match request {
+        Request::Deliver { from, channel } => {
+            let file = match stream.peer_address() {
+                Some(_) => None,
+                None => match stream.receive_file().await {
+                    Ok(file) => Some(file),
+                    Err(cause) => {
+                        return stream.send(&Some(Error::system("take a link", cause))).await;
+                    }
+                },
+            };
+            stream.send(&None::<Error>).await?;
+            let delivery =
+                file.map_or_else(|| Delivery::Socket(stream.into_socket()), Delivery::Memory);
+            lock(&station.inbox).insert(Port { peer: from, channel }, delivery);
+            station.bell.ring();
+        }
+        Request::Compare { from, calls, is_leaving } => {
+            let mismatch = station.first_difference(from, &calls);
+            if is_leaving {
+                lock(&station.farewells).insert(from, calls);
+            }
+            let standing = match station.cause().or(mismatch.as_ref()) {
+                None => Standing::Fine,
+                Some(error) if error.kind() == ErrorKind::Aborted => Standing::Gone,
+                Some(error) => Standing::Failed(station.for_peers(error)),
+            };
+            let answer = stream.send(&standing).await;
+            if let Some(error) = mismatch {
+                station.adopt(error).await;
+            }
+            answer?;
+        }
+        Request::Notice(error) => {
+            let answer = stream.send(&()).await;
+            station.adopt(error).await;
+            answer?;
+        }
+        Request::Fetch(number) => loop {
+            let id = lock(&station.published).get(&number).copied();
+            match id {
+                Some(id) => break stream.send(&id.as_bytes().as_slice()).await?,
+                None => wait::sleep(PAUSE).await,
+            }
+        },
+    }
+    Ok(())
+}
+
+impl Station {
+    /// Opens a link from this side. `memory` is for a peer on this host, and only for it.
+    pub(crate) async fn deliver(
+        &self,
+        to: Port,
+        memory: Option<BorrowedFd<'_>>,
+        call: Option<Signature>,
+    ) -> Result<Stream> {
+        let lost = |cause: io::Error| self.lost(to.peer, call.as_ref(), &cause.to_string());
+        let delivering = async {
+            let stream = self.reach(to.peer, call.as_ref()).await?;
+            let request = Request::Deliver { from: self.roster().rank, channel: to.channel };
+            stream.send(&request).await.map_err(lost)?;
+            if let Some(file) = memory {
+                stream.send_file(file).await.map_err(lost)?;
+            }
+            match stream.receive::<Option<Error>>().await.map_err(lost)? {
+                None => Ok(stream),
+                Some(refusal) => Err(lost(io::Error::other(refusal))),
+            }
+        };
+        let mut delivering = std::pin::pin!(delivering);
+        poll_fn(|context| {
+            let poll = delivering.as_mut().poll(context);
+            self.note_slow_peer(to.peer, call, poll)
+        })
+        .await
+    }
+
+    /// The other side of [`Self::deliver`].
+    pub(crate) async fn collect(&self, from: Port, call: Option<Signature>) -> Delivery {
+        poll_fn(|_| {
+            let delivery = lock(&self.inbox).remove(&from);
+            self.note_slow_peer(from.peer, call, delivery.map_or(Poll::Pending, Poll::Ready))
+        })
+        .await
+    }
+
+    pub(crate) fn publish(&self, number: u64, id: UniqueId) {
+        lock(&self.published).insert(number, id);
+    }
+
+    /// Waits for the peer to [`publish`](Self::publish). It works on a failed communicator too.
+    pub(crate) async fn fetch(&self, peer: u32, number: u64) -> Result<UniqueId> {
+        let stream = self.reach(peer, None).await?;
+        let bytes = ask::<Vec<u8>>(&stream, &Request::Fetch(number)).await;
+        let bytes =
+            bytes.and_then(|it| it.try_into().map_err(|_| io::ErrorKind::InvalidData.into()));
+        bytes.map(UniqueId::from_bytes).map_err(|cause| self.lost(peer, None, &cause.to_string()))
+    }
+
+    pub(super) async fn compare(
+        &self,
+        peer: u32,
+        calls: Vec<Signature>,
+        is_leaving: bool,
+    ) -> Standing {
+        let request = Request::Compare { from: self.roster().rank, calls, is_leaving };
+        match self.roster().dial(peer).await {
+            Ok(stream) => ask(&stream, &request).await.unwrap_or(Standing::Fine),
+            Err(cause) if cause.refused => Standing::Gone,
+            Err(_) => Standing::Fine,
+        }
+    }
+
+    pub(super) async fn notify(&self, peer: u32, error: Error) {
+        // The other neighbours get the news around a rank that cannot take it.
+        if let Ok(stream) = self.roster().dial(peer).await {
+            let _ = ask::<()>(&stream, &Request::Notice(error)).await;
+        }
+    }
+
+    async fn reach(&self, peer: u32, call: Option<&Signature>) -> Result<Stream> {
+        self.roster().dial(peer).await.map_err(|cause| match cause.local_cause() {
+            Some(cause) => Error::system("connect to another rank", cause),
+            None if cause.refused => self.lost(peer, call, &format!("it has gone ({cause})")),
+            None => {
+                let message = format!(
+                    "cannot reach {} ({cause}); open those ports, or choose others with --iface \
+                     and --ports (RCX_IFACE and RCX_PORTS)",
+                    self.roster().name(peer)
+                );
+                Error::new(ErrorKind::LostPeer, message).caused_by(peer)
+            }
+        })
+    }
+
+    /// The peer's service thread needs a core for this, so there is no point in spinning.
+    fn note_slow_peer<T>(&self, peer: u32, call: Option<Signature>, poll: Poll<T>) -> Poll<T> {
+        match poll {
+            Poll::Pending => self.show_need(Need { peer, call, is_on_socket: false }),
+            Poll::Ready(_) => wait::advanced(),
+        }
+        poll
+    }
+}
+
+async fn ask<T: DeserializeOwned>(stream: &Stream, request: &Request) -> io::Result<T> {
+    stream.send(request).await?;
+    stream.receive().await
+}

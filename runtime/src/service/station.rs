@@ -1,0 +1,100 @@
+//! One rank of one communicator, as its callers and the service thread share it.
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use rcx_algorithms::Port;
+
+use super::failure::Fate;
+use super::waiting::HostWait;
+use super::{Delivery, KernelWatch, Roster};
+use crate::bootstrap::Secret;
+use crate::os::random_number;
+use crate::progress::Recorder;
+use crate::wait::{self, Bell};
+use crate::{Result, Signature, UniqueId, launch, settings};
+
+/// The longest that anything sleeps without looking again.
+pub(super) const NAP: Duration = Duration::from_millis(50);
+
+pub(crate) struct Station {
+    pub(crate) key_name: u64,
+    pub(crate) bell: Bell,
+    pub(crate) recorder: Recorder,
+    pub(crate) stall_timeout: Option<Duration>,
+    pub(super) secret: OnceLock<Secret>,
+    pub(super) roster: OnceLock<Roster>,
+    pub(super) kernels: OnceLock<Arc<dyn KernelWatch>>,
+    pub(super) fate: Fate,
+    pub(super) host_wait: Mutex<HostWait>,
+    /// What peers have sent to open links.
+    pub(super) inbox: Mutex<HashMap<Port, Delivery>>,
+    /// The IDs of communicators derived from this one, for their other ranks to fetch.
+    pub(super) published: Mutex<HashMap<u64, UniqueId>>,
+    /// The last calls of neighbours that have left.
+    pub(super) farewells: Mutex<HashMap<u32, Vec<Signature>>>,
+    is_closed: AtomicBool,
+}
+
+impl Station {
+    pub(super) fn new() -> Result<Self> {
+        // A program that brings its own ID needs no agent, so an unreachable one is no error here.
+        let page = launch::attach().ok().flatten().map(|welcome| &welcome.page);
+        Ok(Self {
+            key_name: random_number()?,
+            bell: Bell::new()?,
+            recorder: Recorder::new(page),
+            stall_timeout: settings::stall_timeout()?,
+            secret: OnceLock::new(),
+            roster: OnceLock::new(),
+            kernels: OnceLock::new(),
+            fate: Fate::default(),
+            host_wait: Mutex::default(),
+            inbox: Mutex::default(),
+            published: Mutex::default(),
+            farewells: Mutex::default(),
+            is_closed: AtomicBool::new(false),
+        })
+    }
+
+    /// From now on, peers that know the secret can reach this rank.
+    pub(crate) fn admit_callers_with(&self, secret: Secret) {
+        self.secret.get_or_init(|| secret);
+    }
+
+    pub(crate) fn install(&self, roster: Roster) -> &Roster {
+        self.roster.get_or_init(|| roster)
+    }
+
+    /// # Panics
+    /// Before the rendezvous has ended.
+    pub(crate) fn roster(&self) -> &Roster {
+        self.roster.get().expect("the ranks have met")
+    }
+
+    pub(crate) fn watch_kernels(&self, kernels: Arc<dyn KernelWatch>) {
+        self.kernels.get_or_init(|| kernels);
+    }
+
+    pub(super) fn close(&self) {
+        self.is_closed.store(true, Ordering::Release);
+    }
+
+    /// Runs a task of the service thread, and drops it soon after the communicator has gone.
+    pub(super) async fn while_open<F: Future>(&self, task: F) {
+        let mut task = pin!(task);
+        poll_fn(|context| {
+            if self.is_closed.load(Ordering::Acquire) {
+                return Poll::Ready(());
+            }
+            wait::wake_at(Instant::now() + NAP);
+            task.as_mut().poll(context).map(drop)
+        })
+        .await;
+    }
+}
