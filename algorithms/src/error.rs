@@ -9,7 +9,7 @@ pub struct Error {
     pub reason: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum Defect {
     #[error("unreadable")]
     Unreadable,

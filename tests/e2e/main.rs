@@ -1,3 +1,4 @@
 //! End-to-end tests, through the binary and the C ABI. One test binary links faster than many.
 
+mod algo;
 mod support;
