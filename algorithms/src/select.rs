@@ -116,6 +116,16 @@ impl Selector {
             .collect()
     }
 
+    /// Whether the algorithm could carry out the call. A file need not be from the directories.
+    pub fn can_run(&self, algorithm: &Algorithm, request: &Request) -> bool {
+        match algorithm {
+            Algorithm::File(file) => {
+                file.header().ranks == self.layout.ranks() && file.fits(request)
+            }
+            _ => self.named(&algorithm.choice(), request).as_ref() == Some(algorithm),
+        }
+    }
+
     /// The microseconds that the cost model expects of the algorithm that the call would get.
     pub fn estimate(&self, request: &Request) -> f64 {
         let direct = |shots| cost::of_direct_path(shots, self.layout.ranks(), self.memory, request);
