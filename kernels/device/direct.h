@@ -194,7 +194,7 @@ INLINE bool run_direct() {
             whole(earlier) ? collect<Whole>(earlier, published) : collect<Ragged>(earlier, published);
         }
         if (round == rounds + two_shot) break;
-        if (w.unused[0]) prefetch_input(round, rounds);
+        prefetch_input(round, rounds);
         if (!meet(++meetings, round > 0 || signatures_agree())) return false;
     }
 

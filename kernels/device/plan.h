@@ -98,25 +98,34 @@ struct Slot {
     }
 };
 
+// `PACKETS` says that the step's messages, if any, travel as packets.
 template <bool PACKETS>
-INLINE bool move_chunks(Chunks source, Chunks operand, Chunks target, u8* outgoing, u32 chunks, u32 length,
-                          Vector wire, u32 sender) {
+INLINE bool move_chunks(const Pass& pass, const Step& step) {
     constexpr u32 WIDTH = PACKETS ? 1 : IN_FLIGHT / 2;
-    const u32 in_apart = wire[0], in_stamp = wire[1], out_apart = wire[2], out_stamp = wire[3];
+    const bool receives = step.from != NONE, sends = step.to != NONE;
+    const u32 slice_shift = work().slice_shift;
+    const Slot in{pass, step.from, step.from_ordinal}, out{pass, step.to, step.to_ordinal};
+    const Chunks source = receives ? Chunks{in.data(team().rank), 1u << slice_shift} : chunks_at(pass, step.source);
+    const Chunks operand = chunks_at(pass, step.operand), target = chunks_at(pass, step.target);
+    u8* outgoing = sends ? out.data(out.fifo().peer) : nullptr;
+    // A wait, or a copy onto itself.
+    if (source.first == target.first && !operand.first && !sends) return true;
+
     // A short pass is packed, so that a message of many small chunks still fills the warp.
-    const u32 shift = length <= VECTOR ? 4 : 32 - __builtin_clz(length - 1), total = chunks << shift;
-    bool ok = true;
+    const u32 shift = pass.length <= VECTOR ? 4 : 32 - __builtin_clz(pass.length - 1), total = step.chunks << shift;
     const auto visit = [&](u32 at, auto action) {
         u32 chunk = at >> shift, within = at - (chunk << shift);
-        if (at < total && within < length) action(chunk, within);
+        if (at < total && within < pass.length) action(chunk, within);
     };
-    ROLLED for (u32 at = thread_index() % WARP * VECTOR; ok && at < total; at += WIDTH * WARP * VECTOR) {
+    bool ok = true;
+    ROLLED for (u32 at = thread_index() % WARP * VECTOR; at < total; at += WIDTH * WARP * VECTOR) {
         Vector v[WIDTH] = {}, other[WIDTH] = {};
         UNROLL for (u32 i = 0; i < WIDTH; i++) {
             visit(at + i * WARP * VECTOR, [&](u32 chunk, u32 within) {
+                const u8* from = source.at(chunk, within);
                 if (operand.first) other[i] = load_cached(operand.at(chunk, within));
-                if (PACKETS && in_apart) ok = receive_packets(source.at(chunk, within), in_apart, in_stamp, Awaits::Data, sender, v[i]);
-                else v[i] = load_cached(source.at(chunk, within));
+                if (PACKETS && receives) ok = receive_packets(from, in.bytes(), in.count(), Awaits::Data, in.fifo().peer, v[i]);
+                else v[i] = load_cached(from);
             });
         }
         if (!ok) break;
@@ -124,9 +133,9 @@ INLINE bool move_chunks(Chunks source, Chunks operand, Chunks target, u8* outgoi
             visit(at + i * WARP * VECTOR, [&](u32 chunk, u32 within) {
                 if (operand.first) v[i] = fold(v[i], other[i]);
                 if (target.first) store_cached(target.at(chunk, within), v[i]);
-                if (!outgoing) return;
-                u8* to = outgoing + (chunk << work().slice_shift) + within;
-                PACKETS ? send_packets(to, out_apart, out_stamp, v[i]) : store_cached(to, v[i]);
+                if (!sends) return;
+                u8* to = outgoing + (chunk << slice_shift) + within;
+                PACKETS ? send_packets(to, out.bytes(), out.count(), v[i]) : store_cached(to, v[i]);
             });
         }
     }
@@ -136,16 +145,7 @@ INLINE bool move_chunks(Chunks source, Chunks operand, Chunks target, u8* outgoi
 INLINE bool run_step(const Pass& pass, const Step& step) {
     const bool receives = step.from != NONE, sends = step.to != NONE, packets = pass.tables.program->packets;
     const Slot in{pass, step.from, step.from_ordinal}, out{pass, step.to, step.to_ordinal};
-    const Chunks source = receives ? Chunks{in.data(team().rank), 1u << work().slice_shift} : chunks_at(pass, step.source);
-    const Chunks operand = chunks_at(pass, step.operand), target = chunks_at(pass, step.target);
-    u8* outgoing = sends ? out.data(out.fifo().peer) : nullptr;
-    bool ok = true;
-    if (packets && (receives || sends)) {
-        Vector wire = Vector{receives ? in.bytes() : 0, receives ? u32(in.count()) : 0, sends ? out.bytes() : 0, sends ? u32(out.count()) : 0};
-        ok = move_chunks<true>(source, operand, target, outgoing, step.chunks, pass.length, wire, receives ? in.fifo().peer : 0);
-    } else if (source.first) {
-        move_chunks<false>(source, operand, target, outgoing, step.chunks, pass.length, {}, 0);
-    }
+    bool ok = packets && (receives || sends) ? move_chunks<true>(pass, step) : move_chunks<false>(pass, step);
     if (!warp_all(ok)) return false;
     if (thread_index() % WARP == 0) {
         // The warp has used all it loaded, so giving the slot back needs no fence.

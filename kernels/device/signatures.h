@@ -45,12 +45,13 @@ INLINE bool read_signature(u32 peer, Signature& signature) {
     return true;
 }
 
-// Hands the filled-in `of_rank` to the host, and stops the other blocks.
+// Hands the filled-in `of_rank` to the host. The stream must not finish before the error shows, so
+// this waits for the host's abort.
 INLINE void report_mismatch(u64 peer) {
     Status* status = team().status;
     status->mismatch.peer = peer;
     store_release(&status->mismatch.ready, 1);
-    store_release(&status->abort, 1);
+    while (!load_relaxed(&status->abort)) relax();
 }
 
 OUTLINED bool compare_signatures() {

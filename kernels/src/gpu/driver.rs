@@ -90,7 +90,7 @@ functions! {
     free_pinned = "cuMemFreeHost"(*mut u8);
     copy = "cuMemcpyAsync"(*mut u8, *const u8, usize, Handle);
     fill = "cuMemsetD8Async"(*mut u8, u8, usize, Handle);
-    pointer_attributes = "cuPointerGetAttributes"(c_uint, *const c_int, *const *mut c_void, *const u8);
+    pointer_attributes = "cuPointerGetAttributes"(c_uint, *const c_int, *const *mut c_void, usize);
     export = "cuIpcGetMemHandle"(*mut IpcHandle, *mut u8);
     import = "cuIpcOpenMemHandle_v2"(*mut *mut u8, IpcHandle, c_uint);
     close_import = "cuIpcCloseMemHandle"(*mut u8);
@@ -118,7 +118,23 @@ functions! {
 
 static DRIVER: OnceLock<Driver> = OnceLock::new();
 
+/// Whether an earlier call has found or loaded a driver. It costs one load.
+#[inline]
+pub fn is_driver_known() -> bool {
+    Driver::known().is_some()
+}
+
+/// Finds the driver if the program has loaded it. That searches the library path, so it is slow.
+pub fn look_for_driver() {
+    Driver::loaded();
+}
+
 impl Driver {
+    #[inline]
+    pub fn known() -> Option<&'static Self> {
+        DRIVER.get()
+    }
+
     /// The driver, if the program has loaded it. It may not be initialised.
     pub fn loaded() -> Option<&'static Self> {
         Self::open(libc::RTLD_NOLOAD).ok()

@@ -290,6 +290,10 @@ impl Batch {
         fits
     }
 
+    pub fn clear(&mut self) {
+        (self.works, self.messages, self.work_blocks, self.pair_blocks) = (0, 0, 0, 0);
+    }
+
     pub fn blocks(&self) -> u32 {
         self.work_blocks + self.pair_blocks
     }

@@ -17,19 +17,15 @@ pub enum MemoryKind {
 }
 
 impl MemoryKind {
-    /// The kind of an address, where the program may or may not use a GPU. It loads no driver, but
-    /// looking for one is slow; prefer [`Gpu::kind_of`].
+    /// All memory counts as ordinary until a driver [is known](super::is_driver_known).
     pub fn of(address: *const u8) -> Self {
-        Driver::loaded().map_or(Self::Host, |driver| Self::according_to(driver, address))
-    }
-
-    fn according_to(driver: &Driver, address: *const u8) -> Self {
+        let Some(driver) = Driver::known() else { return Self::Host };
         let (mut memory_type, mut managed): (c_uint, c_uint) = (0, 0);
         let wanted = [driver::POINTER_MEMORY_TYPE, driver::POINTER_IS_MANAGED];
         let answers = [(&raw mut memory_type).cast(), (&raw mut managed).cast()];
         // SAFETY: each answer fits an int, and the address is only looked up. One that the driver
         // does not know leaves the zeros.
-        unsafe { (driver.pointer_attributes)(2, wanted.as_ptr(), answers.as_ptr(), address) };
+        unsafe { (driver.pointer_attributes)(2, wanted.as_ptr(), answers.as_ptr(), address.addr()) };
         match memory_type {
             _ if managed != 0 => Self::Managed,
             driver::DEVICE_MEMORY => Self::Device,
@@ -61,10 +57,6 @@ pub struct Imported {
 }
 
 impl Gpu {
-    pub fn kind_of(&self, address: *const u8) -> MemoryKind {
-        MemoryKind::according_to(self.driver, address)
-    }
-
     /// Uninitialised device memory.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
         // SAFETY: it writes one pointer.

@@ -17,7 +17,7 @@ mod memory;
 mod stream;
 
 pub use device::{Entered, Gpu};
-pub use driver::{Error, Result};
+pub use driver::{Error, Result, is_driver_known, look_for_driver};
 pub use kernel::Kernel;
 pub use memory::{Buffer, Imported, IpcHandle, MemoryKind};
 pub use stream::{Event, Stream, StreamRef};

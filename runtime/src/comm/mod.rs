@@ -109,8 +109,9 @@ impl Comm {
     #[inline]
     pub(crate) fn prepare(&self, call: &mut Call) -> Result<Memory> {
         let (rank, ranks) = self.place()?;
+        let given = [call.input, call.output.cast_const()];
         call.validate(rank, ranks)?;
-        device::locate(self.gpu.as_ref(), call)
+        device::locate(self.gpu.as_ref(), call, given)
     }
 
     /// Ends running calls and kernels, and returns once none touches the caller's buffers.

@@ -1,71 +1,140 @@
-//! Enqueues calls on device memory.
+//! Enqueues calls on device memory. `kernels/device` holds the other side.
 
-use std::sync::Arc;
+mod geometry;
+mod launch;
+mod locate;
+mod messages;
+mod open;
+mod order;
+mod program;
+mod resources;
+mod store;
+mod tables;
+mod watch;
+mod work;
 
-use rcx_algorithms::Memory;
+pub(crate) use locate::locate;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rcx_kernels::gpu::{self, Buffer};
 
 use crate::comm::{Exchange, Scheduled};
-use crate::service::Station;
-use crate::{Call, Error, Result};
+use crate::os::lock;
+use crate::service::{KernelWatch, Station};
+use crate::{Error, ErrorKind, Result, log, wait};
+use launch::Launcher;
+use open::Failure;
+use watch::Watch;
+
+const POLL: Duration = Duration::from_micros(200);
+/// For kernels to leave after an abort. Those that have not even started are not waited for.
+const TIME_TO_LEAVE: Duration = Duration::from_millis(500);
+
+static ALLOCATIONS: Mutex<BTreeMap<usize, Buffer>> = Mutex::new(BTreeMap::new());
+
+impl From<gpu::Error> for Error {
+    fn from(error: gpu::Error) -> Self {
+        Self::new(ErrorKind::Device, error.to_string())
+    }
+}
 
 /// The GPU of a communicator's rank.
 #[derive(Clone)]
-pub(crate) enum Gpu {}
+pub(crate) struct Gpu {
+    device: gpu::Gpu,
+    bus_id: String,
+}
 
 impl Gpu {
     /// The calling thread's, if the program uses one.
     pub(crate) fn current() -> Result<Option<Self>> {
-        Ok(None)
+        let device = gpu::Gpu::current();
+        if device.is_none() {
+            locate::note_no_gpu();
+        }
+        device.map(Self::new).transpose()
     }
 
     /// For `ncclCommInitAll`. `None` on a machine without GPUs.
-    pub(crate) fn with_ordinal(_ordinal: i32) -> Result<Option<Self>> {
-        Ok(None)
+    pub(crate) fn with_ordinal(ordinal: i32) -> Result<Option<Self>> {
+        let count = gpu::Gpu::count().unwrap_or(0);
+        match u32::try_from(ordinal) {
+            _ if count == 0 => Ok(None),
+            Ok(ordinal) if ordinal < count => Self::new(gpu::Gpu::open(ordinal)?).map(Some),
+            _ => Err(Error::argument(format!("there is no GPU {ordinal}; use 0 to {}", count - 1))),
+        }
+    }
+
+    fn new(device: gpu::Gpu) -> Result<Self> {
+        Ok(Self { device, bus_id: device.bus_id()? })
     }
 
     pub(crate) fn ordinal(&self) -> i32 {
-        match *self {}
+        self.device.ordinal() as i32
     }
 
     pub(crate) fn bus_id(&self) -> String {
-        match *self {}
+        self.bus_id.clone()
     }
-}
-
-/// Where a validated call runs.
-#[inline]
-pub(crate) fn locate(_gpu: Option<&Gpu>, call: &Call) -> Result<Memory> {
-    if call.stream.0.is_null() {
-        return Ok(Memory::Host);
-    }
-    Err(Error::argument("the communicator has no GPU; pass a null stream with host buffers"))
 }
 
 /// Memory on the calling thread's GPU, if it has one.
-pub(crate) fn allocate(_bytes: usize) -> Result<Option<*mut u8>> {
-    Ok(None)
+pub(crate) fn allocate(bytes: usize) -> Result<Option<*mut u8>> {
+    let Some(gpu) = gpu::Gpu::current() else { return Ok(None) };
+    let buffer = gpu.allocate(bytes)?;
+    let start = buffer.as_ptr();
+    lock(&ALLOCATIONS).insert(start as usize, buffer);
+    Ok(Some(start))
 }
 
 /// False if `allocate` did not return `start`.
-pub(crate) fn free(_start: *mut u8) -> Result<bool> {
-    Ok(false)
+pub(crate) fn free(start: *mut u8) -> Result<bool> {
+    let buffer = lock(&ALLOCATIONS).remove(&(start as usize));
+    Ok(buffer.is_some())
 }
 
-pub(crate) enum DeviceExecutor {}
+pub(crate) struct DeviceExecutor {
+    /// Or why these ranks cannot use device memory. They can still use host memory.
+    ready: std::result::Result<Ready, String>,
+}
+
+struct Ready {
+    launcher: Launcher,
+    watch: Arc<Watch>,
+}
 
 impl DeviceExecutor {
     /// All ranks call it together, at init.
     pub(crate) async fn open(
         gpu: &Gpu,
-        _station: &Arc<Station>,
-        _exchange: &mut Exchange<'_>,
-        _most_blocks: Option<u32>,
+        station: &Arc<Station>,
+        exchange: &mut Exchange<'_>,
+        most_blocks: Option<u32>,
     ) -> Result<Self> {
-        match *gpu {}
+        let roster = station.roster();
+        let opened = match open::open(gpu.device, roster, exchange, most_blocks).await {
+            Ok(opened) => opened,
+            Err(Failure::Unavailable(reason)) => return Ok(Self { ready: Err(reason) }),
+            Err(Failure::Broken(error)) => return Err(error),
+        };
+        if roster.rank == 0 {
+            let (blocks, bytes) = (opened.geometry.blocks, opened.geometry.arena_bytes);
+            log::info(format_args!(
+                "each rank uses up to {blocks} GPU blocks and {} MiB",
+                bytes >> 20
+            ));
+        }
+        let watch = Arc::new(Watch::new(opened.resources.clone(), roster.rank, roster.size()));
+        let launcher = Launcher::new(opened, roster.rank, roster.layout.clone())?;
+        station.watch_kernels(Arc::clone(&watch) as Arc<dyn KernelWatch>);
+        Ok(Self { ready: Ok(Ready { launcher, watch }) })
     }
 
     pub(crate) fn has_direct_paths(&self) -> bool {
-        match *self {}
+        self.ready.is_ok()
     }
 
     /// Enqueues one communicator's part of a group, in order.
@@ -74,14 +143,36 @@ impl DeviceExecutor {
     /// The calls are validated, and their buffers stay valid until their streams have run them.
     pub(crate) async unsafe fn launch(
         &mut self,
-        _station: &Station,
-        _calls: &[Scheduled<'_>],
+        _: &Station,
+        calls: &[Scheduled<'_>],
     ) -> Result<()> {
-        match *self {}
+        match &mut self.ready {
+            // SAFETY: as the caller promises.
+            Ok(ready) => unsafe { ready.launcher.launch(calls) },
+            Err(reason) => {
+                Err(Error::usage(format!("this communicator cannot use device memory: {reason}")))
+            }
+        }
     }
 
     /// Waits until all that was enqueued has finished.
     pub(crate) async fn drain(&mut self) -> Result<()> {
-        match *self {}
+        let Ok(ready) = &self.ready else { return Ok(()) };
+        while !ready.launcher.opened.resources.last_launch.is_reached()? {
+            wait::sleep(POLL).await;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Ready {
+    fn drop(&mut self) {
+        let opened = &self.launcher.opened;
+        self.watch.abort();
+        let deadline = Instant::now() + TIME_TO_LEAVE;
+        while !opened.resources.is_idle() && Instant::now() < deadline {
+            std::thread::sleep(POLL);
+        }
+        self.watch.detach();
     }
 }

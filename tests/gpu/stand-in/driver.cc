@@ -29,6 +29,7 @@ enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_DE
 enum Kind { PINNED = 1, DEVICE, MANAGED };
 
 constexpr int GPUS = 8;
+constexpr size_t CAPACITY = 1ull << 36;
 
 using Task = std::function<void()>;
 struct Stream;
@@ -136,7 +137,7 @@ Status map(char** out, Allocation allocation) {
 
 Status allocate(char** out, size_t bytes, Kind kind) {
     if (!current) return INVALID_CONTEXT;
-    if (bytes > 1ull << 36) return OUT_OF_MEMORY;
+    if (bytes > CAPACITY) return OUT_OF_MEMORY;
     int file = memfd_create("stand-in", MFD_CLOEXEC);
     if (ftruncate(file, bytes)) return OUT_OF_MEMORY;
     return map(out, {bytes, kind, file, gpu()});
@@ -192,6 +193,13 @@ API cuMemFreeHost(char* start) { return release(start); }
 API cuIpcCloseMemHandle(char* start) { return release(start); }
 API cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memcpy(to, from, bytes); }); }
 API cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memset(to, value, bytes); }); }
+
+API cuMemGetInfo_v2(size_t* free_bytes, size_t* all_bytes) {
+    Lock lock(state.mutex);
+    *free_bytes = *all_bytes = CAPACITY;
+    for (const auto& [start, allocation] : state.allocations) *free_bytes -= allocation.bytes;
+    return SUCCESS;
+}
 
 API cuPointerGetAttributes(unsigned count, const int* attributes, unsigned** answers, char* address) {
     Lock lock(state.mutex);

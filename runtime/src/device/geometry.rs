@@ -1,0 +1,88 @@
+//! How many blocks a communicator's kernels use, and how its arena is divided among them.
+
+use rcx_kernels::gpu::Kernel;
+use rcx_kernels::gpu::layout::{
+    Area, Areas, COUNTERS_BYTES, PAIR_DEPTH, PAIR_FLAGS_BYTES, SIGNATURE_PACKETS_BYTES, Team,
+    VECTOR,
+};
+
+const LINE: u32 = 128;
+/// What a thread moves in one round of a direct path. All blocks' outboxes together must fit in L2.
+const OUTBOX_BYTES_PER_THREAD: u32 = 8 * VECTOR;
+const MOST_PLAN_BLOCKS: u32 = 64;
+const MOST_PACKET_BLOCKS: u32 = 64;
+/// Blocks times ranks, which the inbox grows with.
+const MOST_INBOXES: u32 = 256;
+const PLAN_FLAGS: u32 = 2048;
+const PLAN_PACKETS_BYTES: u32 = 64 << 10;
+const PLAN_SLOTS_BYTES: u32 = 256 << 10;
+const SCRATCH_BYTES: u32 = 256 << 10;
+const PAIR_SLOTS_BYTES_PER_THREAD: u32 = 1 << 10;
+
+/// The same on all ranks.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Geometry {
+    pub ranks: u32,
+    pub threads: u32,
+    pub warps: u32,
+    /// The most for a collective, which only the direct paths use.
+    pub blocks: u32,
+    pub packet_blocks: u32,
+    pub plan_blocks: u32,
+    pub pair_blocks: u32,
+    pub pair_crews: u32,
+    pub pair_slot_bytes: u32,
+    pub areas: Areas,
+    pub arena_bytes: usize,
+}
+
+impl Geometry {
+    pub fn new(ranks: u32, blocks: u32, kernel: &Kernel) -> Self {
+        let (threads, warps) = (kernel.threads_per_block, kernel.warps_per_block);
+        let packet_blocks = blocks.min(MOST_PACKET_BLOCKS).min(MOST_INBOXES / ranks);
+        let plan_blocks = blocks.min(MOST_PLAN_BLOCKS);
+        let pair_blocks = blocks.div_ceil(4);
+        let peers = (ranks - 1).max(1);
+        let pair_crews = (warps / peers.next_power_of_two()).max(1);
+        let pair_slots = pair_crews * peers * PAIR_DEPTH;
+        let pair_slot_bytes = 1 << (threads * PAIR_SLOTS_BYTES_PER_THREAD / pair_slots).ilog2();
+
+        let mut end = size_of::<Team>() as u32;
+        let mut area = |parts: u32, bytes_per_block: u32| {
+            let offset = end.next_multiple_of(LINE);
+            end = offset + parts * bytes_per_block;
+            Area { offset, bytes_per_block }
+        };
+        let areas = Areas {
+            counters: area(blocks, COUNTERS_BYTES),
+            arrivals: area(blocks, (8 * ranks).next_multiple_of(LINE)),
+            signatures: area(2, ranks * SIGNATURE_PACKETS_BYTES),
+            inbox: area(packet_blocks, 2 * ranks * threads * 2 * VECTOR),
+            plan_flags: area(plan_blocks, 8 * PLAN_FLAGS),
+            plan_packets: area(plan_blocks, PLAN_PACKETS_BYTES),
+            pair_flags: area(pair_blocks, pair_crews * peers * PAIR_FLAGS_BYTES),
+            outbox: area(blocks, 2 * threads * OUTBOX_BYTES_PER_THREAD),
+            plan_slots: area(plan_blocks, PLAN_SLOTS_BYTES),
+            scratch: area(plan_blocks, SCRATCH_BYTES),
+            pair_slots: area(pair_blocks, pair_slots * pair_slot_bytes),
+        };
+        Self {
+            ranks,
+            threads,
+            warps,
+            blocks,
+            packet_blocks,
+            plan_blocks,
+            pair_blocks,
+            pair_crews,
+            pair_slot_bytes,
+            areas,
+            arena_bytes: end as usize,
+        }
+    }
+
+    /// The blocks for `bytes` at `each` a block: at least one, and at most `most`.
+    pub fn blocks_for(bytes: u64, each: u32, most: u32) -> u32 {
+        bytes.div_ceil(each.into()).clamp(1, most.into()) as u32
+    }
+}

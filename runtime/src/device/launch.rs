@@ -1,0 +1,196 @@
+//! Turns one communicator's part of a group into kernel launches, nearly always one.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use rcx_algorithms::{Algorithm, Collective, Layout, Plan, Schedule};
+use rcx_kernels::gpu::layout::{Batch, Message, Work};
+use rcx_kernels::gpu::{self, StreamRef};
+
+use super::geometry::Geometry;
+use super::messages::Messages;
+use super::open::Opened;
+use super::order::Order;
+use super::program::{Program, Role};
+use super::store::Stored;
+use super::work;
+use crate::comm::Scheduled;
+use crate::os::lock;
+use crate::{CollectiveCall, Error, Operation, Result, Stream};
+
+pub(super) struct Launcher {
+    pub opened: Opened,
+    rank: u32,
+    layout: Layout,
+    order: Order,
+    /// By algorithm, collective and root; the number indexes `stored`.
+    programs: HashMap<(Algorithm, Collective, u32), (Program, usize)>,
+    stored: Vec<Stored>,
+}
+
+/// A collective, and what its plan needs.
+struct Item {
+    work: Work,
+    stored: Option<usize>,
+    runs_alone: bool,
+}
+
+impl Launcher {
+    pub fn new(opened: Opened, rank: u32, layout: Layout) -> gpu::Result<Self> {
+        let order = Order::new(opened.resources.arena.gpu())?;
+        Ok(Self { opened, rank, layout, order, programs: HashMap::new(), stored: Vec::new() })
+    }
+
+    /// # Safety
+    /// The calls are validated, and their buffers and streams stay valid until they have run.
+    pub unsafe fn launch(&mut self, calls: &[Scheduled]) -> Result<()> {
+        let gpu = self.opened.resources.arena.gpu();
+        let _entered = gpu.enter()?;
+        let (mut items, mut messages) = (Vec::new(), Messages::new(self.rank));
+        let mut streams: Vec<Stream> = Vec::new();
+        for scheduled in calls {
+            let Scheduled { call, signature, .. } = scheduled;
+            match &call.operation {
+                Operation::Collective(details) if call.count > 0 => {
+                    items.push(self.item(scheduled, details)?)
+                }
+                Operation::Collective(_) => continue,
+                Operation::AllToAllV(pieces) => {
+                    items.push(Item {
+                        work: work::greeting(call, *signature),
+                        stored: None,
+                        runs_alone: false,
+                    });
+                    messages.add_all_to_all(call, pieces, *signature);
+                }
+                Operation::Send { peer } => {
+                    messages.add(*peer, true, call.input, call.block_bytes(), *signature)
+                }
+                Operation::Receive { peer } => {
+                    messages.add(*peer, false, call.output, call.block_bytes(), *signature)
+                }
+            }
+            if !streams.contains(&call.stream) {
+                streams.push(call.stream);
+            }
+        }
+        let runs = messages.ordered(self.opened.geometry.ranks)?;
+
+        // SAFETY: the caller vouches for the streams.
+        let streams: Vec<_> =
+            streams.iter().map(|it| unsafe { StreamRef::from_raw(gpu, it.0) }).collect();
+        let Some((&stream, others)) = streams.split_first() else { return Ok(()) };
+        let capture = stream.capture()?;
+        for other in others {
+            if other.capture()? != capture {
+                return Err(Error::usage(
+                    "a group's streams must all be in the same graph capture, or in none",
+                ));
+            }
+        }
+        let Self { opened, order, stored, .. } = self;
+        let enqueue = || {
+            for index in items.iter().filter_map(|item| item.stored) {
+                // SAFETY: the store is freed only after the event that follows this.
+                unsafe { stored[index].upload(stream, capture.is_some()) }?;
+            }
+            // SAFETY: the items were made for this arena, and the caller vouches for the buffers.
+            unsafe { opened.enqueue(&items, &runs, stream) }
+        };
+        Ok(order.around(&opened.resources.last_launch, (stream, capture), others, enqueue)?)
+    }
+
+    fn item(&mut self, scheduled: &Scheduled, details: &CollectiveCall) -> Result<Item> {
+        let Scheduled { call, signature, algorithm } = scheduled;
+        let (geometry, collective) = (&self.opened.geometry, details.collective);
+        let is_root = self.rank == details.root;
+        let mut work = work::describe(call, details, *signature, geometry.ranks);
+        let algorithm = match algorithm {
+            Some(algorithm @ (Algorithm::File(_) | Algorithm::Generated(_))) => algorithm,
+            direct => {
+                match direct {
+                    Some(Algorithm::TwoShot) => {
+                        work::shape_two_shot(&mut work, collective.has_output(is_root), geometry)
+                    }
+                    _ => work::shape_one_shot(&mut work, collective, is_root, geometry),
+                }
+                return Ok(Item { work, stored: None, runs_alone: false });
+            }
+        };
+        let (program, stored) =
+            match self.programs.entry((algorithm.clone(), collective, details.root)) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => {
+                    let plans: Vec<Plan> = (0..geometry.ranks)
+                        .filter_map(|rank| algorithm.plan(&self.layout, rank))
+                        .collect();
+                    let role = Role {
+                        collective,
+                        rank: self.rank,
+                        is_root,
+                        custom: custom_schedule(algorithm),
+                    };
+                    let program = Program::new(&plans, role, geometry).map_err(|size| {
+                        Error::usage(format!(
+                            "{algorithm} is too large for a GPU: {size}; use a smaller algorithm"
+                        ))
+                    })?;
+                    self.stored.push(lock(&self.opened.resources.store).add(&program.image)?);
+                    place.insert((program, self.stored.len() - 1))
+                }
+            };
+        work.program = self.stored[*stored].address;
+        program.shape_work(&mut work, call.is_in_place(self.rank, geometry.ranks), geometry);
+        Ok(Item { work, stored: Some(*stored), runs_alone: program.runs_alone() })
+    }
+}
+
+fn custom_schedule(algorithm: &Algorithm) -> Option<&Schedule> {
+    let Algorithm::File(file) = algorithm else { return None };
+    Some(file.schedule()).filter(|it| it.collective.is_none())
+}
+
+impl Opened {
+    /// Fills batches in order, and launches each when it is full.
+    unsafe fn enqueue(
+        &self,
+        items: &[Item],
+        runs: &[Vec<Message>],
+        stream: StreamRef,
+    ) -> gpu::Result<()> {
+        let geometry = &self.geometry;
+        let team = self.resources.arena.as_ptr() as u64;
+        let mut batch = Batch::new(team, team + u64::from(geometry.areas.counters.offset));
+        let flush = |batch: &mut Batch| {
+            if batch.blocks() > 0 {
+                // SAFETY: the caller vouches for what the batch points to.
+                unsafe { self.kernel.launch(batch, stream) }?;
+            }
+            batch.clear();
+            Ok(())
+        };
+        for item in items {
+            if item.runs_alone {
+                flush(&mut batch)?;
+            }
+            while !batch.push_work(item.work) {
+                flush(&mut batch)?;
+            }
+            if item.runs_alone {
+                flush(&mut batch)?;
+            }
+        }
+        for run in runs {
+            let bytes = run.iter().map(|message| message.bytes).max().unwrap_or(0);
+            let blocks = Geometry::blocks_for(
+                bytes,
+                geometry.pair_slot_bytes * geometry.pair_crews,
+                geometry.pair_blocks,
+            );
+            while !batch.push_messages(run, blocks) {
+                flush(&mut batch)?;
+            }
+        }
+        flush(&mut batch)
+    }
+}

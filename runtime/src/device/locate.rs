@@ -1,0 +1,98 @@
+//! Decides whether a call runs on the CPU or on the GPU.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rcx_algorithms::Memory;
+use rcx_kernels::gpu::{self, MemoryKind};
+
+use super::Gpu;
+use crate::{Call, Error, Factor, Operation, Reduction, Result};
+
+/// A program may start to use a GPU between making a communicator and its first call.
+static SHOULD_LOOK_FOR_DRIVER: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn note_no_gpu() {
+    SHOULD_LOOK_FOR_DRIVER.store(true, Ordering::Relaxed);
+}
+
+/// Where a validated call runs. `given` are its buffers before validation cleared those of no size.
+#[inline]
+pub(crate) fn locate(gpu: Option<&Gpu>, call: &Call, given: [*const u8; 2]) -> Result<Memory> {
+    let may_be_on_gpu =
+        gpu.is_some() || gpu::is_driver_known() || SHOULD_LOOK_FOR_DRIVER.load(Ordering::Relaxed);
+    if call.stream.0.is_null() && !may_be_on_gpu {
+        return Ok(Memory::Host);
+    }
+    locate_by_kinds(gpu.is_some(), call, given)
+}
+
+fn locate_by_kinds(has_gpu: bool, call: &Call, given: [*const u8; 2]) -> Result<Memory> {
+    if SHOULD_LOOK_FOR_DRIVER.load(Ordering::Relaxed) {
+        gpu::look_for_driver();
+        SHOULD_LOOK_FOR_DRIVER.store(false, Ordering::Relaxed);
+    }
+    let refuse = |problem: &str| Err(Error::argument(format!("{}: {problem}", call.name())));
+    let (bias, factor) = match call.operation {
+        Operation::Collective(it) => match it.reduction {
+            Reduction::PreMulSum(Factor::At(address)) => (it.bias, address as *const u8),
+            _ => (it.bias, std::ptr::null()),
+        },
+        _ => (std::ptr::null(), std::ptr::null()),
+    };
+    let is_empty = call.input.is_null() && call.output.is_null();
+    let buffers = match is_empty {
+        true => [given[0], given[1], std::ptr::null(), std::ptr::null()],
+        false => [call.input, call.output.cast_const(), bias, factor],
+    };
+    let kinds = buffers.map(|it| (!it.is_null()).then(|| MemoryKind::of(it)));
+    let has = |kind| kinds.contains(&Some(kind));
+    let on_gpu = !call.stream.0.is_null()
+        || has(MemoryKind::Device)
+        || (has_gpu && (has(MemoryKind::Managed) || kinds == [None; 4]));
+    if !on_gpu {
+        Ok(Memory::Host)
+    } else if !has_gpu {
+        refuse(
+            "the communicator has no GPU; call cudaSetDevice before making it, or pass host \
+             buffers and a null stream",
+        )
+    } else if has(MemoryKind::Host) && !is_empty {
+        refuse(
+            "a GPU cannot use ordinary host memory; use device, managed or pinned memory for every \
+             buffer, or host memory for all of them and a null stream",
+        )
+    } else {
+        check_overlap(call).map(|()| Memory::Device)
+    }
+}
+
+/// In an `AllToAllV` on a GPU, a piece may overwrite only the one that goes to the same rank.
+fn check_overlap(call: &Call) -> Result<()> {
+    let Operation::AllToAllV(pieces) = &call.operation else { return Ok(()) };
+    let size = call.data_type.size();
+    let range = |buffer: *const u8, offset: usize, count: usize| {
+        (count > 0)
+            .then(|| buffer as usize + offset * size)
+            .map(|start| start..start + count * size)
+    };
+    for (from, taken) in pieces.iter().enumerate() {
+        let Some(output) = range(call.output, taken.output_offset, taken.output_count) else {
+            continue;
+        };
+        for (to, given) in pieces.iter().enumerate() {
+            let Some(input) = range(call.input, given.input_offset, given.input_count) else {
+                continue;
+            };
+            if input.start < output.end
+                && output.start < input.end
+                && (to, input.start) != (from, output.start)
+            {
+                return Err(Error::argument(format!(
+                    "alltoallv: the piece from rank {from} overlaps the one for rank {to}; use \
+                     separate buffers, or the same displacements for both"
+                )));
+            }
+        }
+    }
+    Ok(())
+}

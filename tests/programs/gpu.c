@@ -1,0 +1,310 @@
+/* What calls on device memory must do beside getting their sums right, which the test bed checks.
+ *
+ *   rcx run -n RANKS gpu SCENARIO
+ *
+ * Each scenario checks itself, on a real GPU or on the stand-in driver.
+ */
+#include <rcx.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "cuda_driver.h"
+
+#define EXPECT(condition) expect(condition, #condition, __LINE__)
+#define OK(call) EXPECT((call) == ncclSuccess)
+
+/* Floats for each of the direct paths. */
+enum { SMALL = 24, LARGE = 80 * 1024 };
+
+static int rank, ranks, next, previous;
+static ncclComm_t comm;
+static void *stream;
+static float host[LARGE];
+
+static void expect(int holds, const char *condition, int line)
+{
+    if (!holds) {
+        fprintf(stderr, "line %d: not so: %s; last error: %s\n", line, condition, ncclGetLastError(comm));
+        exit(1);
+    }
+}
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static float *on_device(size_t count)
+{
+    float *buffer;
+    CU(cuMemAlloc_v2, &buffer, count * sizeof(float));
+    return buffer;
+}
+
+/* Element i becomes first + i % 7. */
+static float *fill(float *buffer, size_t count, int first)
+{
+    for (size_t i = 0; i < count; i++)
+        host[i] = first + i % 7;
+    cu_copy(buffer, host, count * sizeof(float), stream);
+    return buffer;
+}
+
+static int holds(const float *buffer, size_t count, int first, int slope)
+{
+    cu_copy(host, buffer, count * sizeof(float), stream);
+    for (size_t i = 0; i < count; i++)
+        if (host[i] != first + slope * (int)(i % 7))
+            return 0;
+    return 1;
+}
+
+/* Of what each rank filled with `rank + round`. */
+static int holds_sum(const float *buffer, size_t count, int round)
+{
+    return holds(buffer, count, ranks * (ranks - 1) / 2 + ranks * round, ranks);
+}
+
+static ncclResult_t sum(const float *input, float *output, size_t count, void *on)
+{
+    return ncclAllReduce(input, output, count, ncclFloat, ncclSum, comm, on);
+}
+
+static void sums_in(float *buffer, void *on)
+{
+    OK(sum(fill(buffer, LARGE, rank), buffer, LARGE, on));
+    CU(cuStreamSynchronize, on);
+    EXPECT(holds_sum(buffer, LARGE, 0));
+}
+
+static void pass_along(const float *input, float *output, size_t count)
+{
+    OK(ncclGroupStart());
+    OK(ncclSend(input, count, ncclFloat, next, comm, stream));
+    OK(ncclRecv(output, count, ncclFloat, previous, comm, stream));
+    OK(ncclGroupEnd());
+}
+
+/* Waits for the stream, after which the error must already show. */
+static void fails_with(ncclResult_t wanted, const char *text)
+{
+    ncclResult_t state;
+    CU(cuStreamSynchronize, stream);
+    OK(ncclCommGetAsyncError(comm, &state));
+    EXPECT(state == wanted);
+    EXPECT(strstr(ncclGetLastError(comm), text) != NULL);
+}
+
+/* The GPU must be as good as new. */
+static void start_over(void)
+{
+    OK(ncclCommAbort(comm));
+    OK(rcxCommInitWorld(&comm));
+    sums_in(on_device(LARGE), stream);
+}
+
+static void memory(void)
+{
+    float *managed, *pinned, *from_library, *device = on_device(LARGE);
+    CU(cuMemAllocManaged, &managed, sizeof host, 1);
+    CU(cuMemHostAlloc, &pinned, sizeof host, 3);
+    OK(ncclMemAlloc((void **)&from_library, sizeof host));
+    float *buffers[] = {device, managed, pinned, from_library};
+    for (int i = 0; i < 4; i++) {
+        sums_in(buffers[i], stream);
+        sums_in(buffers[i], NULL);
+    }
+    OK(ncclMemFree(from_library));
+
+    EXPECT(sum(host, host, SMALL, stream) == ncclInvalidArgument);
+    EXPECT(sum(host, device, SMALL, NULL) == ncclInvalidArgument);
+    EXPECT(strstr(ncclGetLastError(comm), "ordinary host memory") != NULL);
+    host[0] = 1;
+    OK(sum(host, host, 1, NULL));
+    EXPECT(host[0] == ranks);
+}
+
+/* Nothing but the library orders these launches. */
+static void streams(void)
+{
+    enum { CALLS = 12 };
+    void *others[] = {cu_stream(), cu_stream(), NULL};
+    float *buffers[CALLS];
+    for (int i = 0; i < CALLS; i++)
+        buffers[i] = fill(on_device(LARGE), LARGE, rank + i);
+    for (int i = 0; i < CALLS; i++)
+        OK(sum(buffers[i], buffers[i], i % 2 ? SMALL : LARGE, others[(i + rank) % 3]));
+    for (int i = 0; i < CALLS; i++) {
+        CU(cuStreamSynchronize, others[(i + rank) % 3]);
+        EXPECT(holds_sum(buffers[i], i % 2 ? SMALL : LARGE, i));
+    }
+}
+
+static void graphs(void)
+{
+    const size_t counts[] = {SMALL, LARGE};
+    float *input = on_device(LARGE), *sums = on_device(LARGE), *passed = on_device(LARGE);
+    float *eager = on_device(LARGE);
+    void *graph, *instances[2], *other = cu_stream();
+    for (int i = 0; i < 2; i++) {
+        CU(cuStreamBeginCapture_v2, stream, 0);
+        OK(sum(input, sums, counts[i], stream));
+        pass_along(input, passed, counts[i]);
+        CU(cuStreamEndCapture, stream, &graph);
+        CU(cuGraphInstantiateWithFlags, &instances[i], graph, 0);
+    }
+    for (int round = 0; round < 7; round++) {
+        int which = round % 3 == 0;
+        fill(input, LARGE, rank + round);
+        CU(cuGraphLaunch, instances[which], stream);
+        OK(sum(input, eager, counts[round % 2], other));
+        CU(cuGraphLaunch, instances[which], stream);
+        CU(cuStreamSynchronize, other);
+        EXPECT(holds_sum(eager, counts[round % 2], round));
+        EXPECT(holds_sum(sums, counts[which], round));
+        EXPECT(holds(passed, counts[which], previous + round, 1));
+    }
+}
+
+/* More than one launch has room for. */
+static void long_group(void)
+{
+    enum { CALLS = 150, PIECE = 7 * 40, ALL = CALLS * PIECE };
+    float *input = fill(on_device(ALL), ALL, rank), *sums = on_device(ALL), *passed = on_device(ALL);
+    OK(ncclGroupStart());
+    for (int at = 0; at < ALL; at += PIECE) {
+        OK(sum(input + at, sums + at, PIECE, stream));
+        OK(ncclSend(input + at, PIECE, ncclFloat, next, comm, stream));
+    }
+    for (int at = 0; at < ALL; at += PIECE)
+        OK(ncclRecv(passed + at, PIECE, ncclFloat, previous, comm, stream));
+    OK(ncclGroupEnd());
+    EXPECT(holds_sum(sums, ALL, 0));
+    EXPECT(holds(passed, ALL, previous, 1));
+}
+
+/* A call may report the failure itself if another rank has already found it. */
+static void mismatch(void)
+{
+    float *buffer = on_device(2 * LARGE);
+    sum(buffer, buffer, rank == 0 ? 4096 : 4094, stream);
+    fails_with(ncclInvalidUsage, "its count is 4096 on rank 0 but 4094");
+    start_over();
+    sum(buffer, buffer, rank == 0 ? SMALL : LARGE, stream);
+    fails_with(ncclInvalidUsage, "call 2 does not match");
+    start_over();
+    ncclBcast(buffer, LARGE, ncclFloat, rank, comm, stream);
+    fails_with(ncclInvalidUsage, "its root is");
+    start_over();
+    ncclGroupStart();
+    ncclSend(buffer, LARGE, ncclFloat, next, comm, stream);
+    ncclRecv(buffer + LARGE, SMALL, ncclFloat, previous, comm, stream);
+    ncclGroupEnd();
+    fails_with(ncclInvalidUsage, "message 1 does not match");
+    start_over();
+}
+
+/* Rank 0 queues calls that nobody answers. */
+static void abort_waiting(void)
+{
+    float *buffer = on_device(LARGE);
+    for (int kind = 0; kind < 3; kind++) {
+        ncclComm_t spare;
+        OK(ncclCommSplit(comm, 0, rank, &spare, NULL));
+        for (int i = 0; rank == 0 && i < 20; i++)
+            OK(kind == 2 ? ncclRecv(buffer, LARGE, ncclFloat, 1, spare, stream)
+                         : ncclAllReduce(buffer, buffer, kind ? LARGE : SMALL, ncclFloat, ncclSum, spare, stream));
+        OK(sum(host, host, 1, NULL));
+        double start = now();
+        OK(ncclCommAbort(spare));
+        CU(cuStreamSynchronize, stream);
+        EXPECT(now() - start < 1);
+        sums_in(buffer, stream);
+    }
+}
+
+static void lost_peer(void)
+{
+    float *buffer = on_device(LARGE);
+    sums_in(buffer, stream);
+    if (rank == ranks - 1)
+        _exit(0);
+    double start = now();
+    sum(buffer, buffer, LARGE, stream);
+    char text[32];
+    snprintf(text, sizeof text, "lost rank %d", ranks - 1);
+    fails_with(ncclRemoteError, text);
+    EXPECT(now() - start < 5);
+    EXPECT(holds(fill(buffer, LARGE, 3), LARGE, 3, 1));
+    OK(ncclCommAbort(comm));
+    exit(0);
+}
+
+/* For the launcher to name. */
+static void straggler(void)
+{
+    float *buffer = on_device(LARGE);
+    sums_in(buffer, stream);
+    if (rank == 1)
+        pause();
+    sums_in(buffer, stream);
+}
+
+/* For ranks that cannot map each other's memory. */
+static void unavailable(void)
+{
+    float *buffer = on_device(SMALL);
+    host[0] = 1;
+    OK(sum(host, host, 1, NULL));
+    EXPECT(host[0] == ranks);
+    EXPECT(sum(buffer, buffer, SMALL, stream) != ncclSuccess);
+    EXPECT(strstr(ncclGetLastError(comm), "cannot use device memory") != NULL);
+    OK(ncclCommAbort(comm));
+    exit(0);
+}
+
+static void churn(void)
+{
+    float *buffer = on_device(LARGE);
+    size_t before = 0, after, all;
+    for (int i = 0; i < 10; i++) {
+        OK(sum(fill(buffer, SMALL, rank), buffer, SMALL, stream));
+        OK(ncclCommDestroy(comm));
+        EXPECT(holds_sum(buffer, SMALL, 0));
+        OK(rcxCommInitWorld(&comm));
+        CU(cuMemGetInfo_v2, i == 0 ? &before : &after, &all);
+    }
+    EXPECT(after + (16 << 20) > before);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        void (*run)(void);
+    } scenarios[] = {
+        {"memory", memory},       {"streams", streams},     {"graphs", graphs},
+        {"long-group", long_group}, {"mismatch", mismatch}, {"abort", abort_waiting},
+        {"lost-peer", lost_peer}, {"straggler", straggler}, {"unavailable", unavailable},
+        {"churn", churn},
+    };
+    EXPECT(argc > 1 && getenv("RCX_LOCAL_RANK"));
+    cu_select_for(atoi(getenv("RCX_LOCAL_RANK")));
+    stream = cu_stream();
+    OK(rcxCommInitWorld(&comm));
+    OK(ncclCommUserRank(comm, &rank));
+    OK(ncclCommCount(comm, &ranks));
+    next = (rank + 1) % ranks;
+    previous = (rank + ranks - 1) % ranks;
+    for (char **name = argv + 1; *name; name++) {
+        size_t i = 0;
+        while (strcmp(scenarios[i].name, *name) != 0)
+            EXPECT(++i < sizeof scenarios / sizeof *scenarios);
+        scenarios[i].run();
+    }
+    OK(ncclCommDestroy(comm));
+    return 0;
+}
