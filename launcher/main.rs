@@ -12,6 +12,7 @@ mod message;
 mod protocol;
 mod reach;
 mod system;
+mod topo;
 
 use std::process::ExitCode;
 

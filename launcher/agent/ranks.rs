@@ -1,6 +1,7 @@
 //! This host's ranks, from their start to their exit.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
@@ -73,9 +74,10 @@ impl Ranks {
         self.windows = start.windows;
         self.environment = start.environment;
         self.environment.push((launch::AGENT_VARIABLE.into(), Some(self.desk.name().into())));
-        if let Some(directory) = start.algorithms {
-            let copy = host.scratch().join(directory);
-            self.environment.push(("RCX_ALGO_DIR".into(), Some(copy.into())));
+        let copies: Vec<OsString> =
+            start.algorithms.iter().map(|it| host.scratch().join(it).into()).collect();
+        if !copies.is_empty() {
+            self.environment.push(("RCX_ALGO_DIR".into(), Some(copies.join(":".as_ref()))));
         }
     }
 

@@ -5,6 +5,7 @@
 mod algo;
 mod cc;
 mod run;
+mod topo;
 
 use std::process::ExitCode;
 
@@ -23,6 +24,8 @@ struct Cli {
 enum Command {
     /// Start a job on this machine or on many
     Run(Box<run::Args>),
+    /// Show what the hosts have, and the algorithm directory that it selects
+    Topo(Box<topo::Args>),
     /// Check, write, list and draw algorithms
     Algo(algo::Args),
     /// Compile a C program with rcx's headers and library
@@ -35,6 +38,7 @@ pub fn run() -> Result<ExitCode> {
     match Cli::parse().command {
         Command::Run(args) => run::main(*args),
         Command::Agent => crate::agent::main(),
+        Command::Topo(args) => topo::main(*args),
         Command::Algo(args) => algo::main(args),
         Command::Cc(args) => cc::main(args),
     }

@@ -27,7 +27,7 @@ use self::setup::{Setback, Setup};
 use self::shipment::Shipment;
 pub use self::supervisor::Policy;
 use self::supervisor::{Cause, Roster, Supervisor};
-pub use self::survey::{dry_run, topologies};
+pub use self::survey::{dry_run, topologies, users_algorithms};
 use crate::error::{Error, Result};
 use crate::job::{Host, Job, Limit};
 use crate::system;

@@ -9,7 +9,7 @@ use rcx_runtime::topology::HostTopology;
 use super::Settings;
 use super::console::Console;
 use super::links::{Frames, Links};
-use super::shipment::Shipment;
+use super::shipment::{Algorithms, Shipment};
 use super::variables::Shared;
 use crate::error::{Error, code};
 use crate::job::{self, Host, Job, Placement, RankPlace};
@@ -17,6 +17,7 @@ use crate::protocol::{
     Hello, IdBytes, Presence, RankStart, Ready, Start, Stream, ToAgent, ToHead, Window,
 };
 use crate::reach;
+use crate::topo::{self, Target};
 
 /// The output that may be on its way to the console, for each stream of all hosts together.
 const CREDIT: u64 = 8 << 20;
@@ -112,7 +113,12 @@ impl Setup<'_> {
             .extract_if(.., |share| share.ranks.is_empty())
             .for_each(|idle| links.close(idle.host));
         let moved = self.check_directories(&shares, &answers)?;
-        let staged = self.ship(links, &shares, &answers)?;
+        let tuned = shipment.tuned(&Target::new(&placement, &topologies)).unwrap_or_else(|error| {
+            self.console.warn(format!("going on without what rcx tune saved: {error}"));
+            None
+        });
+        let algorithms: Vec<&Algorithms> = shipment.algorithms.iter().chain(&tuned).collect();
+        let staged = self.ship(links, &shares, &answers, &algorithms)?;
         if self.attempt == 0 {
             placement
                 .notes
@@ -120,7 +126,8 @@ impl Setup<'_> {
                 .chain(&moved)
                 .chain(&staged)
                 .for_each(|note| self.console.say(note));
-            placement.warnings.iter().for_each(|warning| self.console.warn(warning));
+            let detected = topo::warnings(&job.hosts, &topologies);
+            detected.iter().chain(&placement.warnings).for_each(|it| self.console.warn(it));
         }
 
         let (id, master) = self.open_rendezvous(links, &shares).await?;
@@ -139,7 +146,7 @@ impl Setup<'_> {
                 id,
                 ranks: share.ranks.iter().map(rank).collect(),
                 environment: shared.for_host(number, share.ranks.len()),
-                algorithms: shipment.algorithms.as_ref().map(|it| it.copy.clone().into()),
+                algorithms: algorithms.iter().map(|it| it.copy.clone().into()).collect(),
                 windows,
                 grace: settings.policy.grace_after_failure,
             })));
@@ -169,6 +176,7 @@ impl Setup<'_> {
         links: &Links,
         shares: &[Share<'_>],
         answers: &[Ready],
+        algorithms: &[&Algorithms],
     ) -> Result<Option<String>> {
         let mut differing = Vec::new();
         for share in shares {
@@ -184,10 +192,7 @@ impl Setup<'_> {
                     differing.extend(differs.then_some((share.host, name)));
                 }
             }
-            self.shipment
-                .algorithms
-                .iter()
-                .for_each(|it| links.to(share.host).send_frames(&it.files));
+            algorithms.iter().for_each(|it| links.to(share.host).send_frames(&it.files));
         }
         Ok(differing.first().map(|&(host, name)| {
             let hosts = self.hosts(host, differing.len() - 1);

@@ -10,6 +10,7 @@ use super::links::Frames;
 use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::protocol::{Program, TOPOLOGY_FILE, ToAgent};
+use crate::topo::Target;
 use crate::{agent, environment, message, system};
 
 /// They stand in for `--algo-dir`, the first that names a directory.
@@ -55,6 +56,18 @@ impl Shipment {
         Ok(shipment)
     }
 
+    /// What `rcx tune` saved for the job, which comes after the user's directory.
+    pub fn tuned(&self, target: &Target<'_>) -> Result<Option<Algorithms>> {
+        // The ranks' own list would be replaced, though it names what only their hosts have.
+        let is_set = |name| self.variable(name).is_some_and(|it| !it.is_empty());
+        if self.algorithms.is_none() && ALGORITHM_VARIABLES.into_iter().any(is_set) {
+            return Ok(None);
+        }
+        let is_users =
+            |path: &PathBuf| self.algorithms.as_ref().is_some_and(|it| it.source == *path);
+        target.tuned().filter(|it| !is_users(it)).map(Algorithms::prove).transpose()
+    }
+
     /// The value that ranks will inherit.
     pub fn variable(&self, name: &str) -> Option<&OsString> {
         self.environment.iter().rfind(|(key, _)| key == name).map(|(_, value)| value)
@@ -69,7 +82,10 @@ impl Algorithms {
             ))
         })?;
         export.warnings.iter().for_each(message::warn);
-        let copy = Path::new("algorithms").join(source.file_name().unwrap_or("user".as_ref()));
+        // Ranks get the copies as a list, which colons separate.
+        let name =
+            source.file_name().map_or("user".into(), |it| it.to_string_lossy().replace(':', "_"));
+        let copy = Path::new("algorithms").join(name);
         let file = |(name, bytes)| ToAgent::File { path: copy.join::<String>(name).into(), bytes };
         let files: Vec<ToAgent> = export.files.into_iter().map(file).collect();
         Ok(Self { source, files: Frames::new(&files), copy })

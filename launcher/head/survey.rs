@@ -2,24 +2,24 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rcx_algorithms::Memory;
-use rcx_runtime::topology::{HostTopology, Site, directory_name, format_cpu_list};
+use rcx_runtime::topology::{HostTopology, format_cpu_list};
 use serde::Serialize;
 
 use super::links::{Frames, Links};
 use super::setup::greet;
 use super::shipment::{self, Shipment};
 use crate::error::Result;
-use crate::job::{self, Host, Job, Placement};
+use crate::job::{self, Host, Job};
 use crate::protocol::Hello;
+use crate::topo::{self, Target};
 use crate::{environment, message, reach};
 
 #[derive(Serialize)]
 struct Plan {
     ranks: Vec<Row>,
-    /// The user's path, or the name of a bundled directory.
+    /// The user's path, the tuned one, or the name of a bundled directory.
     algorithm_dir: Option<String>,
 }
 
@@ -63,10 +63,16 @@ fn ask(
     })
 }
 
+/// The algorithm directory that the user named, once it is proven.
+pub fn users_algorithms(job: &Job) -> Result<Option<PathBuf>> {
+    Ok(Shipment::new(job)?.algorithms.map(|it| it.source))
+}
+
 pub fn dry_run(job: &Job, as_json: bool) -> Result<()> {
     let Shipment { environment, topology, algorithms, .. } = Shipment::new(job)?;
     let topologies = ask(&job.hosts, &job.reach, environment, topology.as_ref())?;
     let placement = job::place(job, &topologies)?;
+    topo::warnings(&job.hosts, &topologies).iter().for_each(message::warn);
     placement.notes.iter().for_each(message::say);
     placement.warnings.iter().for_each(message::warn);
     let row = |place: &job::RankPlace| Row {
@@ -80,23 +86,13 @@ pub fn dry_run(job: &Job, as_json: bool) -> Result<()> {
             place.cpus.clone()
         },
     };
-    let users = algorithms.map(|it| it.source.display().to_string());
-    let algorithm_dir = users.or_else(|| bundled_directory(&placement, &topologies));
+    let users = algorithms.as_ref().map(|it| it.source.as_path());
+    let algorithm_dir = Target::new(&placement, &topologies).directory(users).name;
     let plan = Plan { ranks: placement.ranks.iter().map(row).collect(), algorithm_dir };
     let text = if as_json { serde_json::json!(plan).to_string() + "\n" } else { table(&plan) };
     // A reader that has seen enough is no error.
     let _ = io::stdout().write_all(text.as_bytes());
     Ok(())
-}
-
-fn bundled_directory(placement: &Placement, topologies: &[HostTopology]) -> Option<String> {
-    let ranks = &placement.ranks;
-    let hosts: Vec<u32> = ranks.iter().map(|place| place.host as u32).collect();
-    let sites: Vec<Site> =
-        ranks.iter().map(|place| Site::new(&topologies[place.host], place.gpu)).collect();
-    let memory =
-        if ranks.iter().all(|place| place.gpu.is_some()) { Memory::Device } else { Memory::Host };
-    directory_name(&hosts, &sites, memory)
 }
 
 fn table(plan: &Plan) -> String {

@@ -19,7 +19,7 @@ use std::path::{self, Path, PathBuf};
 pub use host::Host;
 pub use limit::Limit;
 pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
-pub use placement::{Placement, RankPlace, place};
+pub use placement::{Placement, RankPlace, counted, place};
 
 use crate::error::{Error, Result};
 use crate::{message, reach};

@@ -160,7 +160,7 @@ pub struct Start {
     pub ranks: Vec<RankStart>,
     pub environment: Changes,
     /// Under the agent's private directory.
-    pub algorithms: Option<OsString>,
+    pub algorithms: Vec<OsString>,
     /// For stdin, stdout and stderr: the user's terminal, if it is one.
     pub windows: [Option<Window>; 3],
     /// For when the agent has to stop the ranks without the head.

@@ -2,3 +2,5 @@
 
 mod algo;
 mod support;
+mod topology;
+mod train;

@@ -178,6 +178,6 @@ fn shared_gpu_warning(job: &Job, counts: &[u32], topologies: &[HostTopology]) ->
     ))
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

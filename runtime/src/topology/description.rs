@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use rcx_algorithms::decode_text;
+
 use super::{BusId, Core, Gpu, HostTopology, Interface, Variables, Vendor, visible, xml};
 use crate::{Error, Result};
 
@@ -47,7 +49,7 @@ impl Description {
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(refuse(format!("it is over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
         }
-        Self::parse(decode(&bytes)).map_err(|problem| {
+        Self::parse(decode_text(&bytes).into_owned()).map_err(|problem| {
             refuse(format!("{problem}; it must be topology XML as NCCL_TOPO_DUMP_FILE writes it"))
         })
     }
@@ -145,16 +147,4 @@ impl Description {
             }
         }
     }
-}
-
-/// UTF-8, or UTF-16 as Windows tools save it. XML starts with an ASCII character, which tells the
-/// byte order where there is no mark.
-fn decode(bytes: &[u8]) -> String {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] | [_, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    let units: Vec<u16> = bytes.as_chunks::<2>().0.iter().copied().map(unit).collect();
-    String::from_utf16_lossy(&units)
 }

@@ -133,6 +133,11 @@ impl Gpu {
         }
     }
 
+    /// How many links lead straight to `peer`.
+    pub fn links_to(&self, peer: &Self) -> u32 {
+        self.links.iter().find(|link| link.peer == peer.bus_id).map_or(0, |link| link.count)
+    }
+
     /// Adds to the links that already lead to that peer. Some files aim a link at its own GPU.
     pub(super) fn add_link(&mut self, link: GpuLink) {
         match self.links.binary_search_by_key(&link.peer, |known| known.peer) {

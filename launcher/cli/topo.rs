@@ -1,0 +1,59 @@
+//! `rcx topo`
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use rcx_runtime::topology::{Description, DirectoryChoice, HostTopology, Variables};
+use serde_json::{Value, json};
+
+use crate::error::{Error, Result};
+use crate::job::{self, Cluster, Job, counted};
+use crate::topo::{self, Target};
+use crate::{agent, head, message};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    cluster: Cluster,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let mut job: Job = Job::new(args.cluster, vec![agent::ITSELF.into()])?;
+    let needed: usize = job.hosts.len();
+    job.hosts.append(&mut job.spares);
+    let topologies: Vec<HostTopology> = match &job.topology {
+        Some(file) => {
+            let description: Description = Description::read(file).map_err(Error::usage)?;
+            vec![description.host(&Variables::from_environment()); job.hosts.len()]
+        }
+        None => head::topologies(&job.hosts, &job.reach, None)?,
+    };
+    topo::warnings(&job.hosts, &topologies).iter().for_each(message::warn);
+    let hosts = job.hosts.clone();
+    job.hosts.truncate(needed);
+
+    let placement = job::place(&job, &topologies[..needed])?;
+    let target: Target<'_> = Target::new(&placement, &topologies);
+    let DirectoryChoice { name, reason } =
+        target.directory(head::users_algorithms(&job)?.as_deref());
+    let text: String = if args.json {
+        let hosts =
+            hosts.iter().zip(&topologies).map(|(host, has)| topo::describe(&host.name, has));
+        let hosts: Value = hosts.collect();
+        json!({ "hosts": hosts, "ranks": target.ranks(), "algorithm_dir": name, "reason": reason })
+            .to_string()
+    } else {
+        format!(
+            "{}\n\nAlgorithm directory for {}: {}\n  because {reason}",
+            topo::draw(&hosts, &topologies),
+            counted(target.ranks().into(), "rank"),
+            name.as_deref().unwrap_or("none"),
+        )
+    };
+    // A reader that has seen enough is no error.
+    let _ = writeln!(io::stdout(), "{text}");
+    Ok(ExitCode::SUCCESS)
+}
