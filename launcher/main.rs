@@ -1,6 +1,7 @@
 //! The `rcx` command.
 
 mod agent;
+mod bench;
 mod cache;
 mod cli;
 mod embedded;

@@ -3,6 +3,7 @@
 //! Each has a clap `Args` and `pub fn main(args: Args) -> Result<ExitCode>`.
 
 mod algo;
+mod bench;
 mod cc;
 mod run;
 mod topo;
@@ -28,10 +29,14 @@ enum Command {
     Topo(Box<topo::Args>),
     /// Check, write, list and draw algorithms
     Algo(algo::Args),
+    /// Time a collective, and check its results
+    Bench(Box<bench::Args>),
     /// Compile a C program with rcx's headers and library
     Cc(cc::Args),
     #[command(hide = true)]
     Agent,
+    #[command(hide = true)]
+    BenchRank(Box<bench::Args>),
 }
 
 pub fn run() -> Result<ExitCode> {
@@ -40,6 +45,8 @@ pub fn run() -> Result<ExitCode> {
         Command::Agent => crate::agent::main(),
         Command::Topo(args) => topo::main(*args),
         Command::Algo(args) => algo::main(args),
+        Command::Bench(args) => bench::main(*args),
+        Command::BenchRank(args) => bench::rank(*args),
         Command::Cc(args) => cc::main(args),
     }
 }

@@ -1,0 +1,132 @@
+//! `rcx bench`, and the hidden subcommand that its ranks run.
+
+use std::env;
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::value_parser;
+use rcx_runtime::{Collective, Communicator, DataType, Memory, Reduction};
+
+use crate::bench::sizes::{parse_size, series};
+use crate::bench::{Case, Place, REDUCTIONS, Series, failed};
+use crate::error::{Error, Result};
+use crate::head::{self, Settings, Shown};
+use crate::job::{Cluster, Job, Limit};
+
+const MEMORIES: [(&str, Option<Memory>); 3] =
+    [("auto", None), ("host", Some(Memory::Host)), ("device", Some(Memory::Device))];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// allreduce, allgather, reducescatter, alltoall, broadcast, reduce, gather or scatter
+    #[arg(default_value = "allreduce")]
+    collective: Collective,
+    /// The first size, in bytes of a rank's larger buffer
+    #[arg(long, short = 'b', value_name = "SIZE", default_value = "8", value_parser = parse_size)]
+    min_bytes: u64,
+    /// The last size [default: 64M, or the first if that is larger]
+    #[arg(long, short = 'e', value_name = "SIZE", value_parser = parse_size)]
+    max_bytes: Option<u64>,
+    /// Each size is this many times the one before
+    #[arg(long, short = 'f', value_name = "N", default_value = "2")]
+    #[arg(value_parser = value_parser!(u64).range(2..))]
+    factor: u64,
+    /// Just these sizes, like 8,64K,16M
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
+    #[arg(conflicts_with_all = ["min_bytes", "max_bytes", "factor"])]
+    sizes: Vec<u64>,
+    /// The elements' type
+    #[arg(long = "type", short = 'd', value_name = "TYPE", default_value = "f32")]
+    #[arg(value_parser = named(DataType::ALL.map(|it| (it.name(), it))))]
+    data_type: DataType,
+    /// How a reduction combines them
+    #[arg(long, short = 'o', default_value = "sum", value_parser = named(REDUCTIONS))]
+    op: Reduction,
+    /// The root of a broadcast, reduce, gather or scatter
+    #[arg(long, short = 'r', value_name = "RANK", default_value_t = 0)]
+    root: u32,
+    /// Use one buffer for the input and the output
+    #[arg(long)]
+    in_place: bool,
+    /// Where the buffers are; auto is the GPU if ranks are given one
+    #[arg(long, default_value = "auto", value_parser = named(MEMORIES))]
+    memory: std::option::Option<Memory>,
+    /// Use TCP even between ranks on one host
+    #[arg(long)]
+    tcp: bool,
+    /// The least time that each of a size's seven batches of calls takes
+    #[arg(long, value_name = "TIME", default_value = "40ms")]
+    batch_time: Limit,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "Ranks and hosts")]
+    cluster: Cluster,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    args.series()?;
+    // The ranks read the same flags.
+    let flags = env::args_os().skip_while(|word| word != "bench").skip(1);
+    let command = [crate::agent::ITSELF, "bench-rank"].map(OsString::from).into_iter().chain(flags);
+    let job = Job::new(args.cluster, command.collect())?;
+    let shown = Shown { tags: Some(false), ..Shown::default() };
+    head::launch(job, &Settings { shown, ..Settings::default() }).map(ExitCode::from)
+}
+
+pub fn rank(args: Args) -> Result<ExitCode> {
+    if args.tcp {
+        let host = format!("rank {}", env::var("RCX_RANK").unwrap_or_default());
+        // SAFETY: this process has no other thread yet.
+        unsafe { env::set_var("RCX_HOST_ID", host) };
+    }
+    let place = Place::open(args.memory)?;
+    let world = Communicator::world().map_err(failed)?;
+    args.check_root(world.size())?;
+    args.series()?.run(&world, &place)?;
+    world.finalize().map_err(failed).map(|()| ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn series(&self) -> Result<Series> {
+        let Self { collective, data_type, op, root, in_place, .. } = *self;
+        if in_place && collective == Collective::AllToAll {
+            return Err(Error::usage("an alltoall has no in-place form; leave out --in-place"));
+        }
+        self.cluster.ranks.map_or(Ok(()), |ranks| self.check_root(ranks))?;
+        let mut sizes = self.sizes.clone();
+        sizes.sort_unstable();
+        if sizes.is_empty() {
+            let last = self.max_bytes.unwrap_or(self.min_bytes.max(64 << 20));
+            sizes = series(self.min_bytes, last, self.factor)?;
+        }
+        Ok(Series {
+            case: Case { collective, data_type, reduction: op, root, in_place },
+            sizes,
+            batch_seconds: self.batch_time.0.unwrap_or(Duration::ZERO).as_secs_f64(),
+            json: self.json,
+        })
+    }
+
+    fn check_root(&self, ranks: u32) -> Result<()> {
+        match self.root < ranks {
+            true => Ok(()),
+            false => Err(Error::usage(format!(
+                "--root {} is no rank; use 0 to {}",
+                self.root,
+                ranks - 1
+            ))),
+        }
+    }
+}
+
+/// Reads a name into its value, and lets clap list the names.
+fn named<T: Copy + Send + Sync + 'static, const COUNT: usize>(
+    values: [(&'static str, T); COUNT],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(values.map(|(name, _)| name)).map(move |given| {
+        values.iter().find(|(name, _)| *name == given).expect("clap checked the name").1
+    })
+}
