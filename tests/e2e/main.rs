@@ -2,6 +2,10 @@
 
 mod algo;
 mod bench;
+mod cc;
+mod cluster;
+mod deploy;
+mod ssh;
 mod support;
 mod topology;
 mod train;

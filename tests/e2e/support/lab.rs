@@ -85,6 +85,18 @@ impl Lab {
         self.script("lab").args(["sshd", &host.to_string()]).args(arguments).finish().success();
     }
 
+    /// Starts Slurm, with four CPUs on each host. `in_slurm` then runs its commands.
+    pub fn slurm(&self) {
+        self.script("lab-slurm").arg("up").finish().success();
+    }
+
+    /// Runs `salloc`, `sbatch`, `srun` and the like on the head.
+    pub fn in_slurm(&self, program: &str) -> Command {
+        let mut command = self.script("lab-slurm");
+        command.args(["exec", program]);
+        command
+    }
+
     /// Silently drops all traffic to and from a host.
     pub fn cut(&self, host: u32) {
         self.script("lab").args(["cut", &host.to_string()]).finish().success();

@@ -1,0 +1,110 @@
+//! How the binary gets to hosts that have only a shell.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use crate::support::{Finished, Lab, RCX, REPOSITORY, Run, rcx, scratch};
+
+/// Prints the directory from which the host's ranks get librcx.so.
+fn library_directory(lab: &Lab) -> Finished {
+    lab.rcx()
+        .args(["run", "-n1", "--hosts=host1", "sh", "-c", "echo ${LD_LIBRARY_PATH%%:*}"])
+        .finish()
+}
+
+#[test]
+fn the_binary_is_copied_once_and_again_if_it_is_damaged() {
+    let lab = Lab::up(1);
+    lab.sh(1, &format!("test ! -e {RCX} && test ! -e {REPOSITORY}/Cargo.toml"));
+    assert!(library_directory(&lab).success().stdout.starts_with("/run/lab/home/.cache/rcx/"));
+    let copy = lab.home(1).join(lab.sh(1, "cd; echo .cache/rcx/*/rcx").trim());
+    let stamp =
+        |path: &Path| fs::metadata(path).map(|it| (it.ino(), it.modified().unwrap())).unwrap();
+    let first = stamp(&copy);
+    library_directory(&lab).success();
+    assert_eq!(stamp(&copy), first);
+
+    lab.wait_until_idle();
+    fs::write(&copy, "").unwrap();
+    library_directory(&lab).success();
+    assert!(fs::read(&copy).unwrap() == fs::read(RCX).unwrap());
+}
+
+#[test]
+fn an_unfit_home_gives_way_to_another_private_place() {
+    let lab = Lab::up(1);
+    let unfit = [
+        "mount -t tmpfs -o noexec,mode=700 lab ~/.cache",
+        "mount -t tmpfs -o ro,mode=700 lab ~/.cache",
+        "mount -t tmpfs -o size=64k,mode=700 lab ~/.cache",
+        "mount -t tmpfs -o mode=777 lab ~/.cache",
+        "mount -t tmpfs -o mode=700 lab ~/.cache; mkdir -m 700 ~/other; ln -s ~/other ~/.cache/rcx",
+    ];
+    for change in unfit {
+        lab.sh(1, &format!("mkdir -p ~/.cache; {change}"));
+        let directory = library_directory(&lab).success().stdout;
+        assert!(directory.starts_with("/var/tmp/rcx-0/"), "{change}: {directory}");
+        assert_eq!(lab.sh(1, "find -L ~/.cache -name 'rcx*' -type f"), "", "{change}");
+    }
+}
+
+#[test]
+fn any_login_shell_works_and_its_greeting_is_shown_only_on_failure() {
+    let lab = Lab::up(1);
+    let greet = "printf '\\033[1mWelcome\\033[0m'";
+    lab.sh(1, "mkdir -p ~/.config/fish");
+    for file in [".bashrc", ".zshenv", ".cshrc", ".config/fish/config.fish"] {
+        fs::write(lab.home(1).join(file), format!("{greet}\n")).unwrap();
+    }
+    let run = |user: &str| {
+        let host = format!("{user}@host1");
+        lab.rcx().args(["run", "-n1", "--hosts", &host, "echo", "it's $HOME!"]).finish()
+    };
+    for user in ["root", "dash", "zsh", "tcsh", "fish"] {
+        let run = run(user).success();
+        assert_eq!((&*run.stdout, &*run.stderr), ("it's $HOME!\n", ""), "{user}");
+    }
+    fs::write(lab.home(1).join(".bashrc"), format!("{greet}; exit")).unwrap();
+    run("root").exits(125).says("Welcome").says("start-up files");
+}
+
+#[test]
+fn a_host_on_which_the_binary_cannot_run_says_why() {
+    let lab = Lab::up(1);
+    fs::write(lab.home(1).join(".bashrc"), "PATH=~/bin:$PATH").unwrap();
+    lab.sh(1, "mkdir ~/bin; echo 'echo Linux riscv64' >~/bin/uname; chmod +x ~/bin/uname");
+    library_directory(&lab)
+        .exits(125)
+        .says("host1: it runs Linux riscv64, and this rcx is built for");
+
+    // A libgcc_s that wants a newer glibc than the host has. rcx loads it; the shell does not.
+    lab.sh(
+        1,
+        "rm ~/bin/uname; mkdir ~/lib; echo 'GLIBC_9.9 { newer; };' >versions
+         echo 'void newer(void) {}' | cc -shared -nostdlib -xc - -o libc.so.6 \
+             -Wl,--version-script=versions,-soname,libc.so.6
+         echo 'void newer(void); void use(void) { newer(); }' |
+             cc -shared -fPIC -nostdlib -xc - -xnone libc.so.6 -o ~/lib/libgcc_s.so.1
+         rm libc.so.6; echo 'export LD_LIBRARY_PATH=~/lib' >~/.bashrc",
+    );
+    library_directory(&lab)
+        .exits(125)
+        .says("GLIBC_9.9")
+        .says("Build rcx on the oldest of the hosts");
+    lab.wait_until_idle();
+}
+
+#[test]
+fn rsh_takes_a_command_in_the_style_of_docker_and_kubectl() {
+    let folder = scratch();
+    // Like them, it runs its arguments as they are, without a shell.
+    let enter = "sh -c 'export WHERE=$1; shift; [ $1 != -- ] || shift; exec \"$@\"' enter";
+    for rsh in [enter.to_owned(), format!("{enter} {{host}} --")] {
+        let mut run = rcx();
+        run.env("RCX_CACHE_DIR", folder.path()).args(["run", "--rsh", &rsh, "--hosts", "a:1,b:1"]);
+        assert_eq!(run.args(["printenv", "WHERE"]).finish().success().sorted_lines(), ["a", "b"]);
+    }
+    let failing = ["run", "--rsh", "sh -c 'echo no such pod >&2'", "--hosts", "a", "true"];
+    rcx().args(failing).finish().exits(125).says("cannot reach a").says("no such pod");
+}
