@@ -14,6 +14,7 @@ mod protocol;
 mod reach;
 mod system;
 mod topo;
+mod tune;
 
 use std::process::ExitCode;
 

@@ -7,6 +7,7 @@ mod bench;
 mod cc;
 mod run;
 mod topo;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -27,12 +28,16 @@ enum Command {
     Run(Box<run::Args>),
     /// Show what the hosts have, and the algorithm directory that it selects
     Topo(Box<topo::Args>),
+    /// Time the algorithms on your hosts, and save the fastest for later jobs
+    Tune(Box<tune::Args>),
     /// Check, write, list and draw algorithms
     Algo(algo::Args),
     /// Time a collective, and check its results
     Bench(Box<bench::Args>),
     /// Compile a C program with rcx's headers and library
     Cc(cc::Args),
+    #[command(hide = true)]
+    TuneRank(Box<tune::Args>),
     #[command(hide = true)]
     Agent,
     #[command(hide = true)]
@@ -44,6 +49,8 @@ pub fn run() -> Result<ExitCode> {
         Command::Run(args) => run::main(*args),
         Command::Agent => crate::agent::main(),
         Command::Topo(args) => topo::main(*args),
+        Command::Tune(args) => tune::main(*args),
+        Command::TuneRank(args) => tune::rank(*args),
         Command::Algo(args) => algo::main(args),
         Command::Bench(args) => bench::main(*args),
         Command::BenchRank(args) => bench::rank(*args),

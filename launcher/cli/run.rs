@@ -89,7 +89,12 @@ pub fn main(args: Args) -> Result<ExitCode> {
         policy: args.limits.policy(),
         restarts: args.limits.restarts,
         network: Network { interface: args.iface, ports: args.ports },
-        shown: Shown { tags: (tag || no_tag).then_some(tag), timestamps, ranks: show_ranks },
+        shown: Shown {
+            tags: (tag || no_tag).then_some(tag),
+            timestamps,
+            ranks: show_ranks,
+            stdout: None,
+        },
         log_dir,
         name: None,
         forwards_input: true,

@@ -1,8 +1,10 @@
 //! How a job is supervised and shown, as opposed to what it is and where it runs.
 
+use std::io::PipeWriter;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rcx_runtime::Network;
@@ -28,6 +30,8 @@ pub struct Shown {
     pub tags: Option<bool>,
     pub timestamps: bool,
     pub ranks: Option<RankSet>,
+    /// Takes the place of rcx's stdout.
+    pub stdout: Option<Arc<PipeWriter>>,
 }
 
 impl Default for Policy {

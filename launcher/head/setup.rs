@@ -241,7 +241,7 @@ impl Setup<'_> {
     }
 
     fn windows(&self) -> [Option<Window>; 3] {
-        let [stdout, stderr] = Stream::BOTH.map(Console::window);
+        let [stdout, stderr] = Stream::BOTH.map(|stream| self.console.window(stream));
         let is_typed = self.settings.forwards_input && std::io::stdin().is_terminal();
         [
             is_typed.then(|| stdout.or(stderr).unwrap_or(Window { rows: 24, columns: 80 })),

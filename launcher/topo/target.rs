@@ -85,10 +85,9 @@ impl<'a> Target<'a> {
             }
             earlier_gpus[place.host].push(gpu);
         }
-        let digits: String =
-            hash.finalize()[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+        let digits: String = format!("{:x}", hash.finalize());
         let kind: &str = if self.memory() == Memory::Device { "gpu" } else { "cpu" };
-        format!("tuned-{kind}-{}-{digits}", self.ranks())
+        format!("tuned-{kind}-{}-{digits:.12}", self.ranks())
     }
 }
 
@@ -124,7 +123,7 @@ mod tests {
     #[test]
     fn the_key_follows_the_hardware_and_the_layout_but_not_addresses() {
         let bridged = key(1, "A100", &[(0, 0), (0, 1)]);
-        assert_eq!(bridged, "tuned-gpu-2-", "saved directories would no longer be found");
+        assert_eq!(bridged, "tuned-gpu-2-2edf8ecd65e3", "saved directories would no longer be found");
         assert_eq!(key(9, "A100", &[(0, 2), (0, 3)]), bridged);
         let mut keys = vec![
             bridged,

@@ -9,3 +9,4 @@ mod ssh;
 mod support;
 mod topology;
 mod train;
+mod tune;

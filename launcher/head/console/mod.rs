@@ -37,17 +37,22 @@ pub struct Console {
 impl Console {
     pub fn new(shown: Shown) -> Self {
         let (report, troubles) = mpsc::unbounded_channel();
-        let stdout = Writer::start(io::stdout(), report.clone());
-        let stderr = match identity(io::stdout()) == identity(io::stderr()) {
-            true => stdout.clone(),
-            false => Writer::start(io::stderr(), report),
+        let stdout = match shown.stdout.clone() {
+            Some(pipe) => Writer::start(pipe, report.clone()),
+            None => Writer::start(io::stdout(), report.clone()),
         };
+        let stderr =
+            match shown.stdout.is_none() && identity(io::stdout()) == identity(io::stderr()) {
+                true => stdout.clone(),
+                false => Writer::start(io::stderr(), report),
+            };
         Self { writers: [stdout, stderr], shown, troubles }
     }
 
     /// The size of the terminal that `stream` goes to, if it is one.
-    pub fn window(stream: Stream) -> Option<Window> {
+    pub fn window(&self, stream: Stream) -> Option<Window> {
         let term = match stream {
+            Stream::Stdout if self.shown.stdout.is_some() => return None,
             Stream::Stdout => console::Term::stdout(),
             Stream::Stderr => console::Term::stderr(),
         };
@@ -66,9 +71,9 @@ impl Console {
             };
             Logs::create(directory, ranks).inspect_err(warn).is_ok()
         });
-        let tags = self.shown.tags.unwrap_or(ranks > 1 && Self::window(Stream::Stdout).is_some());
+        let tags = self.shown.tags.unwrap_or(ranks > 1 && self.window(Stream::Stdout).is_some());
         for stream in Stream::BOTH {
-            let columns = Self::window(stream).map(|window| window.columns.into());
+            let columns = self.window(stream).map(|window| window.columns.into());
             let style =
                 Style { tags, timestamps: self.shown.timestamps, columns, alone: ranks == 1 };
             self.send(stream, Item::Begin { style, logs: logs.map(Path::to_owned) });

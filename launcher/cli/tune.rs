@@ -1,0 +1,134 @@
+//! `rcx tune`, and the hidden subcommand that its ranks run.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::value_parser;
+use rcx_runtime::{Collective, Communicator, Memory};
+
+use crate::bench::sizes::{parse_size, series};
+use crate::bench::{Place, failed};
+use crate::error::{Error, Result};
+use crate::job::{self, Cluster, Job, Limit};
+use crate::topo::Target;
+use crate::tune::{self, Course, Report, Store};
+use crate::{agent, head, message};
+
+/// `--check` fails if the selected algorithm takes more than this many times the best one's time.
+const TOLERANCE: f64 = 1.1;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// allreduce, allgather, reducescatter, alltoall, broadcast, reduce, gather or scatter
+    /// [default: all]
+    #[arg(value_name = "COLLECTIVE")]
+    collectives: Vec<Collective>,
+    /// Write this directory, for --algo-dir [default: the one that later runs find by themselves]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Write nothing, and exit 1 if a selected algorithm is over 10% slower than the best
+    #[arg(long, conflicts_with = "out")]
+    check: bool,
+    /// The first size, in bytes of a rank's larger buffer
+    #[arg(long, short = 'b', value_name = "SIZE", default_value = "8", value_parser = parse_size)]
+    min_bytes: u64,
+    /// The last size [default: 64M, or the first if that is larger]
+    #[arg(long, short = 'e', value_name = "SIZE", value_parser = parse_size)]
+    max_bytes: Option<u64>,
+    /// Each size is this many times the one before
+    #[arg(long, short = 'f', value_name = "N", default_value = "2")]
+    #[arg(value_parser = value_parser!(u64).range(2..))]
+    factor: u64,
+    /// Where the buffers are [default: on the GPU if every rank is given one]
+    #[arg(long, value_parser = ["host", "device"])]
+    memory: Option<String>,
+    /// The least time that each of a candidate's batches of calls takes
+    #[arg(long, value_name = "TIME", default_value = "2ms")]
+    batch_time: Limit,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "Ranks and hosts")]
+    cluster: Cluster,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    args.course()?;
+    let mut job: Job = Job::new(args.cluster, vec![agent::ITSELF.into(), "tune-rank".into()])?;
+    let topologies = head::topologies(&job.hosts, &job.reach, job.topology.as_deref())?;
+    let placement = job::place(&job, &topologies)?;
+    let target: Target<'_> = Target::new(&placement, &topologies);
+    if target.ranks() < 2 {
+        return Err(Error::usage("one rank exchanges nothing; tune two or more, with -n"));
+    }
+    let memory: Memory = args.memory.as_deref().map_or(target.memory(), memory_named);
+    let no_home = || Error::usage("there is no home directory to save in; name a place with --out");
+    let path = || args.out.clone().or_else(|| target.tuned_path()).ok_or_else(no_home);
+    let store: Option<Store> = (!args.check).then(|| Store::open(path()?)).transpose()?;
+
+    // The ranks read the same flags, and are told the memory since they must agree on it.
+    let command: &mut Vec<OsString> = &mut job.programs[0].command;
+    command.extend(args.memory.is_none().then(|| format!("--memory={memory}").into()));
+    command.extend(env::args_os().skip_while(|word| word != "tune").skip(1));
+    let mut report: Report = Report::new(args.json);
+    let (code, results) = tune::measure(job, &mut report)?;
+    if code != 0 {
+        return Ok(ExitCode::from(code));
+    }
+    store.as_ref().map(|store| results.save(store, target.ranks(), memory)).transpose()?;
+    let measurements = &results.measurements;
+    report.finish(target.ranks(), memory, measurements, store.as_ref().map(Store::path));
+
+    let noisy: usize = measurements.iter().filter(|it| it.is_noisy).count();
+    if noisy * 4 > measurements.len() {
+        message::warn(format_args!(
+            "times varied widely in {noisy} of {} measurements; tune while the hosts are idle, or \
+             raise --batch-time",
+            measurements.len()
+        ));
+    }
+    let slow: usize = measurements.iter().filter(|it| it.slowdown() > TOLERANCE).count();
+    let finding: String = format!(
+        "the selected algorithm was over 10% slower than the best in {slow} of {} measurements",
+        measurements.len()
+    );
+    match store {
+        None if slow > 0 => return Err(failed(format!("{finding}; run this without --check"))),
+        None => message::say(finding),
+        Some(store) => message::say(format_args!(
+            "{finding}\nsaved the best in {}, which {}",
+            store.path().display(),
+            match args.out {
+                Some(_) => "jobs get with --algo-dir",
+                None => "later jobs with these ranks on such hosts will use",
+            }
+        )),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn rank(args: Args) -> Result<ExitCode> {
+    let place: Place = Place::open(args.memory.as_deref().map(memory_named))?;
+    let world: Communicator = Communicator::world().map_err(failed)?;
+    args.course()?.run(&world, &place)?;
+    world.finalize().map_err(failed).map(|()| ExitCode::SUCCESS)
+}
+
+fn memory_named(name: &str) -> Memory {
+    if name == "host" { Memory::Host } else { Memory::Device }
+}
+
+impl Args {
+    fn course(&self) -> Result<Course> {
+        let is_wanted =
+            |it: &Collective| self.collectives.is_empty() || self.collectives.contains(it);
+        let last: u64 = self.max_bytes.unwrap_or(self.min_bytes.max(64 << 20));
+        Ok(Course {
+            collectives: Collective::ALL.into_iter().filter(is_wanted).collect(),
+            sizes: series(self.min_bytes, last, self.factor)?,
+            batch_seconds: self.batch_time.0.unwrap_or_default().as_secs_f64(),
+        })
+    }
+}

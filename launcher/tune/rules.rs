@@ -1,0 +1,159 @@
+//! Turns measurements into the rules of an index.
+
+use std::ops::RangeInclusive;
+
+use rcx_algorithms::{Basis, Choice, Memory, Rule};
+
+use super::{Measurement, Time};
+
+/// The winner of the size before keeps its place if it is this close to the best, so that noise
+/// does not cut a range to pieces.
+const TIE: f64 = 1.03;
+
+/// `measurements` are grouped by collective, with ascending sizes.
+pub fn from_measurements(measurements: &[Measurement], ranks: u32, memory: Memory) -> Vec<Rule> {
+    let mut rules: Vec<Rule> = Vec::new();
+    for series in measurements.chunk_by(|a, b| a.collective == b.collective) {
+        let rule = |(bytes, choice): (RangeInclusive<u64>, &Choice)| {
+            let (collective, choice) = (series[0].collective, choice.clone());
+            Rule { collective, ranks, memory, bytes, choice, basis: Basis::Measured }
+        };
+        let mut first: Vec<Rule> = winners(series, |_| true).into_iter().map(rule).collect();
+        // A file serves only some counts and roots, so the best built-in stands behind it.
+        let is_file = |choice: &Choice| matches!(choice, Choice::File(_));
+        if first.iter().any(|rule| is_file(&rule.choice)) {
+            first.extend(winners(series, |it| !is_file(it)).into_iter().map(rule));
+        }
+        for rule in first {
+            if !rules.contains(&rule) {
+                rules.push(rule);
+            }
+        }
+    }
+    rules
+}
+
+/// Each size's winner serves up to half way to the next size, on a logarithmic scale.
+fn winners(
+    series: &[Measurement],
+    may_win: impl Fn(&Choice) -> bool,
+) -> Vec<(RangeInclusive<u64>, &Choice)> {
+    let mut ranges: Vec<(RangeInclusive<u64>, &Choice)> = Vec::new();
+    let mut start: u64 = series[0].bytes;
+    for (index, measurement) in series.iter().enumerate() {
+        let next: u64 = series.get(index + 1).unwrap_or(measurement).bytes;
+        let end: u64 = (u128::from(measurement.bytes) * u128::from(next)).isqrt() as u64;
+        let times = || measurement.times.iter().filter(|time| may_win(&time.choice));
+        let Some(best) = times().min_by(|a, b| a.seconds.total_cmp(&b.seconds)) else { continue };
+        let is_close = |time: &Time| time.seconds <= best.seconds * TIE;
+        match ranges.last_mut() {
+            Some((range, held)) if times().any(|it| it.choice == **held && is_close(it)) => {
+                *range = *range.start()..=end;
+            }
+            _ => ranges.push((start..=end, &best.choice)),
+        }
+        start = end + 1;
+    }
+    ranges
+}
+
+/// Puts `new` in place of the parts of `old` that it covers.
+pub fn merge(old: &[Rule], mut new: Vec<Rule>) -> Vec<Rule> {
+    let subject = |rule: &Rule| (rule.collective, rule.ranks, rule.memory);
+    let mut kept: Vec<Rule> = Vec::new();
+    for rule in old {
+        let rivals = || new.iter().filter(|it| subject(it) == subject(rule)).map(|it| &it.bytes);
+        let (Some(first), Some(last)) =
+            (rivals().map(|it| *it.start()).min(), rivals().map(|it| *it.end()).max())
+        else {
+            kept.push(rule.clone());
+            continue;
+        };
+        let (start, end) = rule.bytes.clone().into_inner();
+        let below = (start < first).then(|| start..=end.min(first - 1));
+        let above = (end > last).then(|| start.max(last + 1)..=end);
+        kept.extend(below.into_iter().chain(above).map(|bytes| Rule { bytes, ..rule.clone() }));
+    }
+    new.extend(kept);
+    new
+}
+
+#[cfg(test)]
+mod tests {
+    use rcx_algorithms::{
+        Collective, Directory, Index, Layout, Preferences, Request, Selector, bundled,
+    };
+
+    use super::*;
+
+    fn measured(bytes: u64, times: &[(&str, f64)]) -> Measurement {
+        let time = |&(name, seconds): &(&str, f64)| Time { choice: name.parse().unwrap(), seconds };
+        let times = times.iter().map(time).collect();
+        Measurement { collective: Collective::AllReduce, bytes, times, is_noisy: false }
+    }
+
+    fn ranges(rules: &[Rule]) -> Vec<String> {
+        rules.iter().map(|rule| format!("{:?} {}", rule.bytes, rule.choice)).collect()
+    }
+
+    #[test]
+    fn ranges_meet_between_sizes_and_a_built_in_stands_behind_a_file() {
+        let series = [
+            measured(16, &[("one-shot", 1.0), ("ring", 2.0)]),
+            measured(64, &[("one-shot", 1.02), ("ring", 1.0)]),
+            measured(256, &[("one-shot", 3.0), ("ring", 2.0), ("a.xml", 1.0)]),
+        ];
+        let rules = from_measurements(&series, 4, Memory::Host);
+        assert_eq!(ranges(&rules), ["16..=128 one-shot", "129..=256 a.xml", "129..=256 ring"]);
+    }
+
+    #[test]
+    fn tuning_some_sizes_again_keeps_the_others() {
+        let tuned = |sizes: [u64; 2], name| {
+            from_measurements(&sizes.map(|it| measured(it, &[(name, 1.0)])), 4, Memory::Host)
+        };
+        let mut old = tuned([8, 1024], "ring");
+        old.push(Rule { ranks: 8, ..old[0].clone() });
+        assert_eq!(
+            ranges(&merge(&old, tuned([64, 128], "two-shot"))),
+            ["64..=128 two-shot", "8..=63 ring", "129..=1024 ring", "8..=1024 ring"]
+        );
+    }
+
+    #[test]
+    fn whatever_the_times_selection_then_gives_one_that_ties_with_the_best() {
+        let mut random = fastrand::Rng::with_seed(7);
+        let bundled = bundled::directory("gpu-full-4").unwrap();
+        let selector = |directories| {
+            let (layout, preferences) = (Layout::uniform(1, 4), Preferences::default());
+            Selector::new(layout, Memory::Device, true, directories, preferences).unwrap()
+        };
+        let before = selector(vec![bundled.clone()]);
+        let request = |bytes: u64| Request {
+            collective: Collective::AllReduce,
+            count: bytes as usize / 4,
+            element_size: 4,
+            root: 0,
+        };
+        for spread in [0.05, 0.2, 3.0] {
+            let mut measure = |bytes| {
+                let candidates = before.candidates(&request(bytes)).into_iter();
+                let times = candidates
+                    .map(|it| Time { choice: it.choice(), seconds: 1.0 + spread * random.f64() });
+                Measurement { times: times.collect(), ..measured(bytes, &[]) }
+            };
+            let series: Vec<Measurement> = (2..30).map(|power| measure(1 << power)).collect();
+            let index = Index { rules: from_measurements(&series, 4, Memory::Device) };
+            let files = bundled.files().unwrap();
+            let files = files.iter().map(|file| (file.name().into(), file.contents().into()));
+            let files = files.chain([(Index::FILE_NAME.into(), index.to_string().into())]);
+            let tuned = Directory::from_files("tuned", files.collect()).unwrap();
+            let after = selector(vec![tuned, bundled.clone()]);
+            for measurement in &series {
+                let choice = after.choose(&request(measurement.bytes)).choice();
+                let time = measurement.times.iter().find(|it| it.choice == choice).unwrap();
+                assert!(time.seconds <= measurement.best().seconds * TIE);
+            }
+        }
+    }
+}
