@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::support::{Finished, REPOSITORY, Run, compile, rcx, scratch};
+use crate::support::{Finished, RCX, REPOSITORY, Run, compile, rcx, scratch};
 
 pub fn program() -> PathBuf {
     compile("train", &[Path::new(REPOSITORY).join("examples/train/train.c")])
@@ -95,4 +95,20 @@ fn bad_input_is_named_before_training_and_harms_no_file() {
         assert!(losses(&run).is_empty());
     }
     assert_eq!(fs::read_to_string(folder.path().join("text")).unwrap(), "a long line");
+}
+
+#[test]
+fn the_rust_example_gives_the_same_losses() {
+    // Cargo builds examples with the whole suite, but not with one test target.
+    let mut build = std::process::Command::new(env!("CARGO"));
+    let rust = Path::new(RCX).with_file_name("examples").join("train");
+    if !rust.exists() {
+        build.args(["build", "--example", "train"]).current_dir(REPOSITORY).finish().success();
+    }
+    let run = rcx().args(["run", "-n", "3"]).arg(rust).arg("--epochs=2").finish().success();
+    let (rust, c) = (losses(&run), losses(&train(1, scratch().path(), &["--epochs=2"])));
+    assert!(
+        rust.len() == 2 && rust.iter().zip(&c).all(|(a, b)| (a - b).abs() < 2e-4),
+        "{rust:?} {c:?}"
+    );
 }
