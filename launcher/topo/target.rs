@@ -123,7 +123,10 @@ mod tests {
     #[test]
     fn the_key_follows_the_hardware_and_the_layout_but_not_addresses() {
         let bridged = key(1, "A100", &[(0, 0), (0, 1)]);
-        assert_eq!(bridged, "tuned-gpu-2-2edf8ecd65e3", "saved directories would no longer be found");
+        assert_eq!(
+            bridged, "tuned-gpu-2-2edf8ecd65e3",
+            "saved directories would no longer be found"
+        );
         assert_eq!(key(9, "A100", &[(0, 2), (0, 3)]), bridged);
         let mut keys = vec![
             bridged,

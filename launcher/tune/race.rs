@@ -72,7 +72,7 @@ impl Course {
                 collective: case.collective,
                 bytes: workload.request().bytes(world.size()),
                 times: runners.iter().map(Runner::time).collect(),
-is_noisy: runners.iter().any(|it| it.median() > it.seconds[0] * NOISY_FACTOR),
+                is_noisy: runners.iter().any(|it| it.median() > it.seconds[0] * NOISY_FACTOR),
             };
             tell(world, &Event::Measured(measurement))?;
         }
