@@ -17,7 +17,7 @@ use crate::world::{Blocking, Buffers, Driver, Hosts, Memory};
 #[derive(Parser)]
 #[command(name = "rcx-bed", max_term_width = 100, args_override_self = true)]
 pub struct Options {
-    /// Where the buffers are; all ranks share GPU 0 unless there are more
+    /// Where the buffers are; ranks take the visible GPUs in turns
     #[arg(long, value_enum, default_value = "host")]
     pub memory: Memory,
     /// How many worlds to sample, or `all` for every combination
@@ -65,6 +65,7 @@ pub struct Options {
 pub struct WorldAxes {
     #[arg(long, value_delimiter = ',', default_value = "1,2,3,4,5,8")]
     pub ranks: Vec<NonZeroUsize>,
+    /// [default: `one` on device memory, else all]
     #[arg(long, value_delimiter = ',')]
     pub hosts: Vec<Hosts>,
     #[arg(long, value_delimiter = ',')]

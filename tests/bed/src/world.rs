@@ -72,10 +72,14 @@ impl World {
             ([], Some(_)) => vec!["auto"],
             (given, _) => given.iter().map(String::as_str).collect(),
         };
+        let hosts = match options.memory {
+            Memory::Device if axes.hosts.is_empty() => &[Hosts::One],
+            _ => or_all(&axes.hosts),
+        };
         // Samples lean toward what most jobs use.
         Chooser::cases(options.worlds, options.seed, |chooser| Self {
             ranks: chooser.pick_weighted("ranks", &axes.ranks, |it| it.get().min(2)).get(),
-            hosts: chooser.pick_weighted("hosts", or_all(&axes.hosts), |it| match it {
+            hosts: chooser.pick_weighted("hosts", hosts, |it| match it {
                 Hosts::One => 3,
                 _ => 1,
             }),
