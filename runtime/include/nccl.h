@@ -238,7 +238,8 @@ RCX_API(ncclResult_t, ncclGroupStart, void);
 RCX_API(ncclResult_t, ncclGroupEnd, void);
 RCX_API(ncclResult_t, ncclGroupSimulateEnd, ncclSimInfo_t* info);
 
-/* MSCCL files, named by the program. */
+/* MSCCL files, named by the program. A run takes the arguments of the file's collective. For a
+ * custom file, count is cut into nchunksperloop chunks, and each buffer holds those that it names. */
 RCX_API(ncclResult_t, mscclLoadAlgo, const char* path, mscclAlgoHandle_t* handle, int rank);
 RCX_API(ncclResult_t, mscclRunAlgo, const void* input, const size_t inputCounts[],
         const size_t inputOffsets[], void* output, const size_t outputCounts[],

@@ -122,8 +122,9 @@ impl Call {
     }
 
     /// Checks what one rank can check alone, and clears what the operation ignores: afterwards a
-    /// buffer is null exactly where the rank does not use it.
-    pub(crate) fn validate(&mut self, rank: u32, ranks: u32) -> Result<()> {
+    /// buffer is null exactly where the rank does not use it. Returns the bytes of the input and of
+    /// the output.
+    pub(crate) fn validate(&mut self, rank: u32, ranks: u32) -> Result<[usize; 2]> {
         let name = self.name();
         let refuse = |problem: String| Error::argument(format!("{name}: {problem}"));
         let in_range = |role: &str, other: u32| match other < ranks {
@@ -202,7 +203,7 @@ impl Call {
             Operation::Collective(call) if overlap((call.bias, output.1), output) => {
                 Err(refuse("the bias overlaps the output; use a separate buffer".into()))
             }
-            _ => Ok(()),
+            _ => Ok([input.1, output.1]),
         }
     }
 
@@ -240,7 +241,7 @@ fn extent(pieces: impl Iterator<Item = (usize, usize)>) -> Option<usize> {
     used.try_fold(0, |end: usize, (offset, count)| Some(end.max(offset.checked_add(count)?)))
 }
 
-fn overlap(
+pub(crate) fn overlap(
     (first, first_bytes): (*const u8, usize),
     (second, second_bytes): (*const u8, usize),
 ) -> bool {

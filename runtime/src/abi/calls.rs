@@ -3,11 +3,12 @@
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::handles::{Entry, Handle};
 use super::{array, groups, require, store};
 use crate::call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
-use crate::comm::Work;
+use crate::comm::{Prepared, Work};
 use crate::os::lock;
 use crate::{Collective, DataType, Error, Result};
 
@@ -18,6 +19,7 @@ const SCALAR_IN_MEMORY: c_int = 0;
 const SCALAR_IMMEDIATE: c_int = 1;
 
 /// The arguments that every call has.
+#[derive(Clone, Copy)]
 pub(super) struct Arguments {
     pub(super) input: *const u8,
     pub(super) output: *mut u8,
@@ -28,38 +30,57 @@ pub(super) struct Arguments {
 }
 
 impl Arguments {
+    pub(super) fn call(self, operation: Operation, data_type: DataType) -> Call {
+        let Self { input, output, count, stream, .. } = self;
+        Call { operation, data_type, input, output, count, stream }
+    }
+
     /// # Safety
     /// The buffers are as the header asks.
     #[inline]
-    pub(super) unsafe fn submit(
+    pub(super) unsafe fn submit_with(
         self,
-        operation: impl FnOnce(&Entry, DataType) -> Result<Operation>,
+        prepare: impl FnOnce(&Entry, DataType) -> Result<Prepared>,
     ) -> Result<bool> {
-        let Self { input, output, count, stream, .. } = self;
         let prepared = self.handle.get().and_then(|entry| {
-            let data_type = data_type(self.data_type)?;
-            let mut call = Call {
-                operation: operation(&entry, data_type)?,
-                data_type,
-                input,
-                output,
-                count,
-                stream,
-            };
-            let memory = entry.comm.prepare(&mut call)?;
-            Ok((entry, call, memory))
+            prepare(&entry, data_type(self.data_type)?).map(|prepared| (entry, prepared))
         });
         // SAFETY: as the caller promises.
         unsafe {
             match prepared {
-                Ok((entry, call, memory)) if !groups::is_open() => {
-                    entry.comm.run_alone(call, memory)
-                }
-                other => groups::submit(other.map(|(entry, call, memory)| {
-                    vec![Work::Call(Arc::clone(&entry.comm), call, memory)]
-                })),
+                Ok((entry, prepared)) if !groups::is_open() => entry.comm.run_alone(prepared),
+                other => groups::submit(
+                    other.map(|(entry, it)| vec![Work::Call(Arc::clone(&entry.comm), it)]),
+                ),
             }
         }
+    }
+
+    /// # Safety
+    /// The buffers are as the header asks.
+    #[inline]
+    unsafe fn submit(
+        self,
+        op: c_int,
+        operation: impl FnOnce(&Entry, DataType) -> Result<Operation>,
+    ) -> Result<bool> {
+        let prepare = |entry: &Entry, data_type| {
+            let call = self.call(operation(entry, data_type)?, data_type);
+            let Some((scheduler, asked)) = &entry.scheduler else {
+                return entry.comm.prepare(call);
+            };
+            match scheduler.select(
+                &call,
+                op,
+                entry.comm.place()?,
+                asked.fetch_add(1, Ordering::Relaxed),
+            )? {
+                Some(file) => entry.comm.prepare_with(file, call, true),
+                None => entry.comm.prepare(call),
+            }
+        };
+        // SAFETY: as the caller promises.
+        unsafe { self.submit_with(prepare) }
     }
 
     /// # Safety
@@ -74,7 +95,7 @@ impl Arguments {
     ) -> Result<bool> {
         // SAFETY: as the caller promises.
         unsafe {
-            self.submit(|entry, data_type| {
+            self.submit(op, |entry, data_type| {
                 let reduction = reduction(entry, op, data_type)?;
                 Ok(Operation::Collective(CollectiveCall {
                     collective,
@@ -112,7 +133,7 @@ fn unknown_op(op: c_int) -> Error {
 
 /// # Safety
 /// The arrays are null or have an element for each rank.
-pub(super) unsafe fn pieces(entry: &Entry, arrays: [*const usize; 4]) -> Result<Operation> {
+unsafe fn pieces(entry: &Entry, arrays: [*const usize; 4]) -> Result<Operation> {
     let ranks = entry.comm.place()?.1 as usize;
     // SAFETY: as the caller promises.
     let [input_counts, input_offsets, output_counts, output_offsets] =
@@ -169,7 +190,7 @@ macro_rules! all_to_all_v {
                 let arguments = Arguments { input, output, count: 0, data_type, handle, stream };
                 let arrays = [input_counts, input_offsets, output_counts, output_offsets];
                 // SAFETY: the header states the sizes and lifetimes of the buffers and the arrays.
-                unsafe { arguments.submit(|entry, _| pieces(entry, arrays)) }
+                unsafe { arguments.submit(0, |entry, _| pieces(entry, arrays)) }
             }
         )*}
     };
@@ -196,13 +217,13 @@ export! {
     fn ncclSend(input: *const u8, count: usize, data_type: c_int, peer: c_int, handle: Handle, stream: Stream) {
         let arguments = Arguments { input, output: ptr::null_mut(), count, data_type, handle, stream };
         // SAFETY: the header states the buffer's size and lifetime.
-        unsafe { arguments.submit(|_, _| Ok(Operation::Send { peer: peer as u32 })) }
+        unsafe { arguments.submit(0, |_, _| Ok(Operation::Send { peer: peer as u32 })) }
     }
 
     fn ncclRecv(output: *mut u8, count: usize, data_type: c_int, peer: c_int, handle: Handle, stream: Stream) {
         let arguments = Arguments { input: ptr::null(), output, count, data_type, handle, stream };
         // SAFETY: the header states the buffer's size and lifetime.
-        unsafe { arguments.submit(|_, _| Ok(Operation::Receive { peer: peer as u32 })) }
+        unsafe { arguments.submit(0, |_, _| Ok(Operation::Receive { peer: peer as u32 })) }
     }
 
     fn ncclRedOpCreatePreMulSum(op: *mut c_int, scalar: *const u8, number: c_int, residence: c_int, handle: Handle) {

@@ -4,9 +4,10 @@
 //! another thread, or uses a destroyed communicator, gets an error instead of freed memory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
+use super::scheduler::Scheduler;
 use crate::comm::Comm;
 use crate::{DataType, Error, Factor, Result};
 
@@ -21,6 +22,8 @@ pub(super) struct Entry {
     /// What `ncclRedOpCreatePreMulSum` made, by number.
     pub(super) ops: Mutex<BTreeMap<i32, (DataType, Factor)>>,
     pub(super) registrations: Mutex<BTreeSet<Handle>>,
+    /// With the number of calls that it was asked about.
+    pub(super) scheduler: Option<(Arc<Scheduler>, AtomicU64)>,
 }
 
 impl Handle {
@@ -31,11 +34,13 @@ impl Handle {
         Self(NEXT.fetch_add(16, Ordering::Relaxed))
     }
 
-    pub(super) fn insert(comm: Arc<Comm>) -> Self {
+    pub(super) fn insert(comm: Arc<Comm>) -> Result<Self> {
         let handle = Self::unique();
-        let entry = Entry { comm, ops: Mutex::default(), registrations: Mutex::default() };
+        let scheduler = Scheduler::shared()?.map(|it| (it, AtomicU64::new(0)));
+        let entry =
+            Entry { comm, ops: Mutex::default(), registrations: Mutex::default(), scheduler };
         ENTRIES.write().unwrap_or_else(PoisonError::into_inner).insert(handle, Arc::new(entry));
-        handle
+        Ok(handle)
     }
 
     #[inline]

@@ -37,7 +37,7 @@ unsafe fn make(
         let start = |(index, recipe): (usize, Recipe)| {
             let comm = Comm::new(recipe.gpu, recipe.config)?;
             if let Some(handles) = handles {
-                stored.push(Handle::insert(Arc::clone(&comm)));
+                stored.push(Handle::insert(Arc::clone(&comm))?);
                 // SAFETY: as the caller promises.
                 unsafe { handles.add(index).write(stored[index]) };
             }

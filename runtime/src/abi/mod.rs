@@ -30,6 +30,8 @@ mod groups;
 mod handles;
 mod lifecycle;
 mod memory;
+mod msccl;
+mod scheduler;
 mod status;
 mod unsupported;
 

@@ -38,8 +38,7 @@ impl Chooser {
 
     /// What a call would get.
     pub(super) fn predict(&self, request: &Request) -> Algorithm {
-        let forced =
-            self.forced.as_ref().filter(|it| self.selector.candidates(request).contains(it));
+        let forced = self.forced.as_ref().filter(|it| self.selector.can_run(it, request));
         forced.cloned().unwrap_or_else(|| self.selector.choose(request))
     }
 
@@ -53,7 +52,7 @@ impl Chooser {
         &self.last.as_ref().expect("it was just set").1
     }
 
-    fn announce(&mut self, request: &Request, algorithm: &Algorithm) {
+    pub(super) fn announce(&mut self, request: &Request, algorithm: &Algorithm) {
         let Some(announced) = &mut self.announced else { return };
         let ranks = self.selector.layout().ranks();
         if ranks > 1 && announced.insert((request.collective, algorithm.clone())) {

@@ -87,18 +87,17 @@ impl Communicator {
     /// The call's addresses are valid for its counts. Nothing else writes to its buffers, or reads
     /// its output, until it has returned or its stream has run it.
     #[inline]
-    pub unsafe fn submit(&self, mut call: Call) -> Result<()> {
-        let memory = self.comm.prepare(&mut call)?;
+    pub unsafe fn submit(&self, call: Call) -> Result<()> {
         // SAFETY: as the caller promises.
-        unsafe { self.comm.run_alone(call, memory) }.map(drop)
+        unsafe { self.comm.run_alone(self.comm.prepare(call)?) }.map(drop)
     }
 
     /// Like [`Self::submit`], for a [`group`](crate::group).
     ///
     /// # Safety
     /// As for [`Self::submit`], whenever the result is run.
-    pub unsafe fn prepare(&self, mut call: Call) -> Pending<'_> {
-        Pending::new(self, self.comm.prepare(&mut call).map(|memory| (call, memory)))
+    pub unsafe fn prepare(&self, call: Call) -> Pending<'_> {
+        Pending::new(self, self.comm.prepare(call))
     }
 
     /// The algorithm that such a call gets.
@@ -111,7 +110,7 @@ impl Communicator {
         self.with_chooser(memory, |chooser| chooser.selector.candidates(request))
     }
 
-    /// Gives `algorithm` to later calls for which it is a candidate. All ranks must do the same.
+    /// Gives `algorithm` to later calls that it can carry out. All ranks must do the same.
     pub fn force(&self, memory: Memory, algorithm: Option<Algorithm>) -> Result<()> {
         self.with_chooser(memory, |chooser| chooser.force(algorithm))
     }

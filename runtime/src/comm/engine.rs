@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use rcx_algorithms::{Algorithm, Collective, Memory};
 use rcx_kernels::DataType;
 
+use super::Prepared;
 use super::chooser::{Chooser, request};
 use crate::call::{Call, CollectiveCall, Operation, Stream};
 use crate::device::DeviceExecutor;
@@ -72,9 +73,9 @@ impl Engine {
     pub(super) async unsafe fn run_host_collective(
         &mut self,
         station: &Station,
-        call: &Call,
+        prepared: &Prepared,
     ) -> Result<()> {
-        let scheduled = self.schedule(station, call, Memory::Host)?;
+        let scheduled = self.schedule(station, prepared)?;
         // SAFETY: as the caller promises.
         unsafe { self.host.run(station, &scheduled) }.await
     }
@@ -84,15 +85,11 @@ impl Engine {
     /// # Safety
     /// The calls are validated. Their buffers stay valid, and are left alone, until the future ends
     /// or, on a device, until their streams have run them.
-    pub(super) async unsafe fn run(
-        &mut self,
-        station: &Station,
-        calls: &[(Call, Memory)],
-    ) -> Result<()> {
+    pub(super) async unsafe fn run(&mut self, station: &Station, calls: &[Prepared]) -> Result<()> {
         let (mut on_device, mut collectives, mut messages) = (Vec::new(), Vec::new(), Vec::new());
-        for (call, memory) in calls {
-            let scheduled = self.schedule(station, call, *memory)?;
-            match memory {
+        for prepared in calls {
+            let scheduled = self.schedule(station, prepared)?;
+            match prepared.memory {
                 Memory::Device => on_device.push(scheduled),
                 Memory::Host if scheduled.signature.is_message() => messages.push(scheduled),
                 Memory::Host => collectives.push(scheduled),
@@ -143,20 +140,17 @@ impl Engine {
     }
 
     #[inline]
-    fn schedule<'a>(
-        &mut self,
-        station: &Station,
-        call: &'a Call,
-        memory: Memory,
-    ) -> Result<Scheduled<'a>> {
-        let chooser = self.chooser(memory)?;
-        let algorithm = match &call.operation {
-            Operation::Collective(it) if call.count > 0 => {
-                Some(chooser.choose(request(call, it)).clone())
-            }
+    fn schedule<'a>(&mut self, station: &Station, prepared: &'a Prepared) -> Result<Scheduled<'a>> {
+        let Prepared { call, memory, file } = prepared;
+        let chooser = self.chooser(*memory)?;
+        let algorithm = match (&call.operation, file) {
+            _ if call.count == 0 => None,
+            (Operation::Collective(it), None) => Some(chooser.choose(request(call, it)).clone()),
+            (Operation::Collective(it), Some(file)) => Some(Algorithm::File(file.clone()))
+                .inspect(|file| chooser.announce(&request(call, it), file)),
             _ => None,
         };
-        let on_device = memory == Memory::Device;
+        let on_device = *memory == Memory::Device;
         let signature = match call.operation {
             Operation::Send { peer } | Operation::Receive { peer } => {
                 let is_send = matches!(call.operation, Operation::Send { .. });
@@ -164,7 +158,14 @@ impl Engine {
                 *count += 1;
                 Signature::of_message(*count, call, on_device)
             }
-            _ => self.enter(station, Signature::after(&self.last_collective, call, on_device)),
+            _ => {
+                let signature = Signature::after(&self.last_collective, call, on_device);
+                // Each rank chose its file alone, so they have to be compared.
+                self.enter(
+                    station,
+                    file.as_ref().map_or(signature, |it| signature.with_file(it.digest())),
+                )
+            }
         };
         Ok(Scheduled { call, signature, algorithm })
     }

@@ -6,20 +6,17 @@ use std::sync::atomic::Ordering;
 use rcx_algorithms::Memory;
 
 use super::chooser::request;
-use super::{Comm, Origin, init};
-use crate::call::{Call, Operation};
+use super::{Comm, Origin, Prepared, init};
+use crate::call::Operation;
 use crate::os::{lock, spawn_thread};
 use crate::wait::{self, BoxFuture};
 use crate::{Error, Result};
 
 pub(crate) enum Work {
-    /// It has passed [`Comm::prepare`].
-    Call(Arc<Comm>, Call, Memory),
+    Call(Arc<Comm>, Prepared),
     Init(Arc<Comm>, Origin),
     Finalize(Arc<Comm>),
 }
-
-type Calls = Vec<(Call, Memory)>;
 
 impl Work {
     fn comm(&self) -> &Arc<Comm> {
@@ -29,7 +26,8 @@ impl Work {
 
     /// Whether it may have to wait for a peer on a communicator that must not block.
     fn needs_background(&self) -> bool {
-        !self.comm().config.is_blocking && !matches!(self, Self::Call(.., Memory::Device))
+        !self.comm().config.is_blocking
+            && !matches!(self, Self::Call(_, Prepared { memory: Memory::Device, .. }))
     }
 }
 
@@ -39,17 +37,18 @@ impl Comm {
     /// # Safety
     /// As for [`run_group`].
     #[inline]
-    pub(crate) unsafe fn run_alone(self: &Arc<Self>, call: Call, memory: Memory) -> Result<bool> {
-        let is_collective = matches!(call.operation, Operation::Collective(_));
-        if is_collective && memory == Memory::Host && self.config.is_blocking {
-            // SAFETY: as the caller promises.
+    pub(crate) unsafe fn run_alone(self: &Arc<Self>, prepared: Prepared) -> Result<bool> {
+        let is_collective = matches!(prepared.call.operation, Operation::Collective(_));
+        if is_collective && prepared.memory == Memory::Host && self.config.is_blocking {
             let run = async |engine: &mut super::Engine| {
-                unsafe { engine.run_host_collective(self.station(), &call) }.await
+                // SAFETY: as the caller promises.
+
+                unsafe { engine.run_host_collective(self.station(), &prepared) }.await
             };
             return wait::block_on(self.with_engine(run)).map(|()| true);
         }
         // SAFETY: as the caller promises.
-        unsafe { run_group(vec![Work::Call(Arc::clone(self), call, memory)]) }
+        unsafe { run_group(vec![Work::Call(Arc::clone(self), prepared)]) }
     }
 }
 
@@ -81,7 +80,7 @@ pub(crate) unsafe fn run_group(work: Vec<Work>) -> Result<bool> {
 /// The microseconds that the cost model expects of a group's collectives.
 pub(crate) fn estimate(work: &[Work]) -> f64 {
     let one = |work: &Work| {
-        let Work::Call(comm, call, memory) = work else { return None };
+        let Work::Call(comm, Prepared { call, memory, .. }) = work else { return None };
         let Operation::Collective(collective) = &call.operation else { return None };
         let mut engine = lock(&comm.engine);
         Some(engine.as_mut()?.chooser(*memory).ok()?.selector.estimate(&request(call, collective)))
@@ -92,14 +91,14 @@ pub(crate) fn estimate(work: &[Work]) -> f64 {
 /// # Safety
 /// As for [`run_group`].
 unsafe fn run_here(work: Vec<Work>) -> Result<()> {
-    let mut calls: Vec<(Arc<Comm>, Calls)> = Vec::new();
+    let mut calls: Vec<(Arc<Comm>, Vec<Prepared>)> = Vec::new();
     let mut others: Vec<BoxFuture<'_, Result<()>>> = Vec::new();
     for member in work {
         match member {
-            Work::Call(comm, call, memory) => {
+            Work::Call(comm, prepared) => {
                 match calls.iter_mut().rfind(|(it, _)| Arc::ptr_eq(it, &comm)) {
-                    Some((_, calls)) => calls.push((call, memory)),
-                    None => calls.push((comm, vec![(call, memory)])),
+                    Some((_, calls)) => calls.push(prepared),
+                    None => calls.push((comm, vec![prepared])),
                 }
             }
             Work::Init(comm, origin) => others.push(Box::pin(init::init(comm, origin))),
@@ -107,8 +106,9 @@ unsafe fn run_here(work: Vec<Work>) -> Result<()> {
         }
     }
     let calls = calls.into_iter().map(|(comm, calls)| -> BoxFuture<'_, _> {
-        // SAFETY: as the caller promises.
         Box::pin(async move {
+            // SAFETY: as the caller promises.
+
             comm.with_engine(async |engine| unsafe { engine.run(comm.station(), &calls) }.await)
                 .await
         })
@@ -120,7 +120,7 @@ unsafe fn run_here(work: Vec<Work>) -> Result<()> {
 fn check_messages_to_self(work: &[Work]) -> Result<()> {
     let mut unmatched: Vec<(&Arc<Comm>, Memory, i64)> = Vec::new();
     for member in work {
-        let Work::Call(comm, call, memory) = member else { continue };
+        let Work::Call(comm, Prepared { call, memory, .. }) = member else { continue };
         let is_self = |peer: u32| comm.place.get().is_some_and(|&(rank, _)| rank == peer);
         let change = match call.operation {
             Operation::Send { peer } if is_self(peer) => 1,

@@ -199,6 +199,9 @@ impl Wishes {
             directories,
             self.preferences.clone(),
         )?;
+        if roster.rank == 0 {
+            selector.warnings().iter().for_each(log::warn_once);
+        }
         Ok(Chooser::new(selector, memory, roster.rank))
     }
 }

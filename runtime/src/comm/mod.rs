@@ -7,6 +7,7 @@ mod element;
 mod engine;
 mod group;
 mod init;
+mod prepare;
 mod typed;
 
 pub use communicator::Communicator;
@@ -14,6 +15,7 @@ pub use element::{Element, F8E4M3, F8E5M2};
 pub(crate) use engine::{Exchange, Scheduled};
 pub(crate) use group::{Work, estimate, run_group};
 pub(crate) use init::{Origin, Ticket};
+pub(crate) use prepare::Prepared;
 pub use typed::{Pending, group};
 
 use std::collections::HashMap;
@@ -24,12 +26,10 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use rcx_algorithms::Memory;
-
-use crate::device::{self, Gpu};
+use crate::device::Gpu;
 use crate::os::lock;
 use crate::service::{Presence, Station};
-use crate::{Call, Error, ErrorKind, Result, wait};
+use crate::{Error, ErrorKind, Result, wait};
 use engine::Engine;
 
 #[derive(Clone, Copy, Debug)]
@@ -103,15 +103,6 @@ impl Comm {
     /// The failure, if the communicator has one.
     pub(crate) fn check(&self) -> Result<()> {
         self.station().check()
-    }
-
-    /// Validates a call, and says where it runs.
-    #[inline]
-    pub(crate) fn prepare(&self, call: &mut Call) -> Result<Memory> {
-        let (rank, ranks) = self.place()?;
-        let given = [call.input, call.output.cast_const()];
-        call.validate(rank, ranks)?;
-        device::locate(self.gpu.as_ref(), call, given)
     }
 
     /// Ends running calls and kernels, and returns once none touches the caller's buffers.

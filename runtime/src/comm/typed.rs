@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rcx_algorithms::{Collective, Memory};
 
-use super::{Communicator, Element, Work, run_group};
+use super::{Communicator, Element, Prepared, Work, run_group};
 use crate::call::{
     Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream, in_place_blocks,
 };
@@ -16,19 +16,18 @@ use crate::{Error, Result};
 #[must_use = "a call does nothing until it is run, alone or in a group"]
 pub struct Pending<'a> {
     communicator: &'a Communicator,
-    call: Result<(Call, Memory)>,
+    call: Result<Prepared>,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> Pending<'a> {
-    pub(super) fn new(communicator: &'a Communicator, call: Result<(Call, Memory)>) -> Self {
+    pub(super) fn new(communicator: &'a Communicator, call: Result<Prepared>) -> Self {
         Self { communicator, call, buffers: PhantomData }
     }
 
     pub fn run(self) -> Result<()> {
-        let (call, memory) = self.call?;
         // SAFETY: the buffers are borrowed, or vouched for, and the communicator blocks.
-        unsafe { self.communicator.comm.run_alone(call, memory) }.map(drop)
+        unsafe { self.communicator.comm.run_alone(self.call?) }.map(drop)
     }
 }
 
@@ -46,7 +45,7 @@ impl<'a> Pending<'a> {
 pub fn group<'a>(calls: impl IntoIterator<Item = Pending<'a>>) -> Result<()> {
     let work = |pending: Pending<'a>| {
         let comm = Arc::clone(&pending.communicator.comm);
-        pending.call.map(|(call, memory)| Work::Call(comm, call, memory))
+        pending.call.map(|prepared| Work::Call(comm, prepared))
     };
     // SAFETY: the buffers are borrowed for 'a, or vouched for, and the communicators block.
     unsafe { run_group(calls.into_iter().map(work).collect::<Result<_>>()?) }.map(drop)
@@ -267,7 +266,7 @@ impl Communicator {
                 stream: Stream::NULL,
             };
             let (rank, ranks) = self.comm.place()?;
-            call.validate(rank, ranks).map(|()| (call, Memory::Host))
+            call.validate(rank, ranks).map(|_| Prepared { call, memory: Memory::Host, file: None })
         });
         Pending::new(self, call)
     }

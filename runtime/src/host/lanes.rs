@@ -20,8 +20,8 @@ pub(super) struct Links {
 /// A plan whose links are open.
 pub(super) struct Program {
     pub(super) shape: Shape,
-    pub(super) touches_input: bool,
-    pub(super) touches_output: bool,
+    /// It computes no collective, so its steps alone say what the buffers hold.
+    pub(super) is_custom: bool,
     lanes: Vec<Vec<Instruction>>,
     outgoing: Vec<usize>,
 }
@@ -101,7 +101,12 @@ impl Pass {
 }
 
 impl Program {
-    pub(super) async fn connect(plan: Plan, links: &mut Links, errand: Errand<'_>) -> Result<Self> {
+    pub(super) async fn connect(
+        plan: Plan,
+        is_custom: bool,
+        links: &mut Links,
+        errand: Errand<'_>,
+    ) -> Result<Self> {
         let actions = || plan.lanes.iter().flat_map(|lane| &lane.steps).map(|step| step.action);
         let ports = actions().flat_map(|it| [it.receives_from(), it.sends_to()]).flatten();
         let new: BTreeSet<Port> = ports.filter(|port| !links.by_port.contains_key(port)).collect();
@@ -123,13 +128,12 @@ impl Program {
             from: index(step.action.receives_from()),
             to: index(step.action.sends_to()),
         };
-        let touches = |buffer| actions().flat_map(places).flatten().any(|it| it.buffer == buffer);
+
         let outgoing: BTreeSet<usize> =
             actions().filter_map(|it| it.sends_to()).map(|it| index(Some(it))).collect();
         Ok(Self {
             shape: plan.shape,
-            touches_input: touches(Buffer::Input),
-            touches_output: touches(Buffer::Output),
+            is_custom,
             lanes: plan.lanes.iter().map(|lane| lane.steps.iter().map(compile).collect()).collect(),
             outgoing: outgoing.into_iter().collect(),
         })

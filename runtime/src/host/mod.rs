@@ -89,7 +89,9 @@ impl HostExecutor {
         // SAFETY: the task describes the buffers that the caller vouches for.
         unsafe {
             match (algorithm, &mut self.board) {
-                _ if ranks == 1 => task.arithmetic.load(task.output, task.input, task.block_bytes),
+                _ if ranks == 1 && !is_custom(algorithm) => {
+                    task.arithmetic.load(task.output, task.input, task.block_bytes)
+                }
                 (Algorithm::OneShot, Some(board)) => direct::one_shot(board, &task).await?,
                 (Algorithm::TwoShot, Some(board)) => direct::two_shot(board, &task).await?,
                 // Boxed, so that the direct paths' future stays small.
@@ -109,7 +111,8 @@ impl HostExecutor {
         if !self.programs.contains_key(algorithm) {
             let layout = &task.errand.station.roster().layout;
             let plan = algorithm.plan(layout, task.rank).expect("direct paths need a board");
-            let program = Program::connect(plan, &mut self.links, task.errand).await?;
+            let program =
+                Program::connect(plan, is_custom(algorithm), &mut self.links, task.errand).await?;
             if self.programs.len() >= MOST_PROGRAMS {
                 self.programs.clear();
             }
@@ -121,4 +124,9 @@ impl HostExecutor {
         }
         .await
     }
+}
+
+/// Whether the algorithm is a file that computes no collective.
+fn is_custom(algorithm: &Algorithm) -> bool {
+    matches!(algorithm, Algorithm::File(file) if file.header().collective.is_none())
 }

@@ -56,26 +56,26 @@ pub(super) async unsafe fn run(
     workspace: &mut Workspace,
 ) -> Result<()> {
     let shape = &program.shape;
-    let (element, chunks) = (task.arithmetic.element_bytes(), shape.chunks_per_block as usize);
-    let blocks = task.collective.blocks(task.ranks) as usize;
     let longest = longest_slice(task, shape)?;
+    // A custom plan may move a chunk within its block, so each chunk counts as a block.
+    let (chunks, block_bytes) = match shape.chunks_per_block as usize {
+        chunks if program.is_custom => (1, task.block_bytes / chunks),
+        chunks => (chunks, task.block_bytes),
+    };
     let mut offset = 0;
-    while offset < task.block_bytes {
-        let remaining = task.block_bytes - offset;
-        let even = (remaining / chunks / element * element).min(longest);
-        let padded = remaining.div_ceil(chunks).next_multiple_of(element);
-        let pads = even == 0 || (padded <= longest && remaining * blocks <= SMALL_PASS);
-        let slice_bytes = if pads { padded } else { even };
-        let range = Range {
-            offset,
-            bytes: remaining.min(slice_bytes * chunks),
-            padded: slice_bytes * chunks,
-        };
+    while offset < block_bytes {
+        let slice_bytes = next_slice(task, block_bytes - offset, chunks, longest);
+        let padded = slice_bytes * chunks;
+        let range =
+            Range { offset, bytes: padded.min(block_bytes - offset), padded, stride: block_bytes };
         let scratch = workspace.scratch.at_least(shape.scratch_chunks as usize * slice_bytes);
         // SAFETY: the range lies within a block, and the views are the caller's buffers or staging
         // of the padded size.
         unsafe {
-            let (input, output) = range.stage(task, program, workspace);
+            let (input, output) = match program.is_custom {
+                true => (range.of(task.input), range.of(task.output)),
+                false => range.stage(task, shape, workspace),
+            };
             let pass = Pass { input, output, scratch, slice_bytes, chunks_per_block: chunks };
             program.run_pass(&pass, &task.arithmetic, links, task.errand).await?;
             range.unstage(task, output);
@@ -87,6 +87,15 @@ pub(super) async unsafe fn run(
         flushed => Poll::Ready(flushed.map(drop)),
     })
     .await
+}
+
+/// The slice that covers most of the `remaining` bytes of a block, or all of them with padding.
+fn next_slice(task: &Task<'_>, remaining: usize, chunks: usize, longest: usize) -> usize {
+    let element = task.arithmetic.element_bytes();
+    let even = (remaining / chunks / element * element).min(longest);
+    let padded = remaining.div_ceil(chunks).next_multiple_of(element);
+    let is_small = remaining * task.collective.blocks(task.ranks) as usize <= SMALL_PASS;
+    if even == 0 || (padded <= longest && is_small) { padded } else { even }
 }
 
 /// Depends only on what all ranks share, since they must cut the call alike.
@@ -114,11 +123,13 @@ struct Range {
     bytes: usize,
     /// `bytes`, rounded up to whole chunks.
     padded: usize,
+    /// From one block of the caller's buffers to the next.
+    stride: usize,
 }
 
 impl Range {
-    fn of(&self, task: &Task<'_>, buffer: *const u8) -> View {
-        View { start: buffer.cast_mut().wrapping_add(self.offset), stride: task.block_bytes }
+    fn of(&self, buffer: *const u8) -> View {
+        View { start: buffer.cast_mut().wrapping_add(self.offset), stride: self.stride }
     }
 
     /// The input and output that the plan runs on, with the input filled.
@@ -128,12 +139,12 @@ impl Range {
     unsafe fn stage(
         &self,
         task: &Task<'_>,
-        program: &Program,
+        shape: &Shape,
         workspace: &mut Workspace,
     ) -> (View, View) {
         let input_blocks = task.collective.input_blocks(task.ranks) as usize;
         let output_blocks = task.collective.output_blocks(task.ranks) as usize;
-        let (own_input, own_output) = (self.of(task, task.input), self.of(task, task.output));
+        let (own_input, own_output) = (self.of(task.input), self.of(task.output));
         let (has_input, has_output) = (!task.input.is_null(), !task.output.is_null());
         let (is_even, scales) = (self.bytes == self.padded, task.arithmetic.scales());
         let staging = |area: &mut Area, blocks: usize| View {
@@ -141,8 +152,7 @@ impl Range {
             stride: self.padded,
         };
 
-        let runs_in_place =
-            if task.is_in_place { program.shape.in_place } else { !program.shape.out_of_place };
+        let runs_in_place = if task.is_in_place { shape.in_place } else { !shape.out_of_place };
         let (input, output) = if runs_in_place {
             let (input_at, output_at) = in_place_blocks(task.collective, task.rank, task.ranks);
             let both = if is_even && has_output && output_blocks >= input_blocks {
@@ -157,12 +167,12 @@ impl Range {
                 View { start: both.block(input_at), ..both },
             )
         } else {
-            let input_serves = is_even && has_input && !scales && !task.is_in_place;
-            let input = match input_serves || !(has_input || program.touches_input) {
+            let input_serves = is_even && !scales && !task.is_in_place;
+            let input = match input_serves || !has_input {
                 true => own_input,
                 false => staging(&mut workspace.input, input_blocks),
             };
-            let output = match (is_even && has_output) || !(has_output || program.touches_output) {
+            let output = match is_even || !has_output {
                 true => own_output,
                 false => staging(&mut workspace.output, output_blocks),
             };
@@ -182,7 +192,7 @@ impl Range {
     /// # Safety
     /// `output` came from [`Self::stage`].
     unsafe fn unstage(&self, task: &Task<'_>, output: View) {
-        let own = self.of(task, task.output);
+        let own = self.of(task.output);
         if !task.output.is_null() && output.start != own.start {
             for block in 0..task.collective.output_blocks(task.ranks) as usize {
                 // SAFETY: both hold the range, and staging is the library's own memory.
