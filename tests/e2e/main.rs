@@ -6,6 +6,7 @@ mod cc;
 mod cluster;
 mod deploy;
 mod ssh;
+mod library;
 mod support;
 mod topology;
 mod train;
