@@ -11,8 +11,8 @@ pub enum Source {
     Guard,
     /// A party's input, from this element on.
     Input(usize, usize),
-    /// The reduction of all inputs, from this element on.
-    Reduced(usize),
+    /// The reduction of all inputs as a rank gets it, from this element on.
+    Reduced(usize, usize),
     /// A rank's factor for PreMulSum.
     Scalar(usize),
 }
@@ -82,7 +82,7 @@ impl Arena {
         };
         let mut before = vec![whole("arena", start, end - start, Source::Guard)];
         paint(&mut before, whole("input", input, input_blocks * block, Source::Input(rank, 0)));
-        paint(&mut before, whole("bias", bias, bias_bytes, Source::Input(call.ranks, 0)));
+        paint(&mut before, whole("bias", bias, bias_bytes, Source::Input(call.ranks + rank, 0)));
         paint(&mut before, whole("scalar", scalar, size, Source::Scalar(rank)));
         let mut after = before.clone();
         for (at, count, source) in results(call, rank) {
@@ -112,9 +112,9 @@ fn results(call: &Call, rank: usize) -> Vec<(usize, usize, Source)> {
         Collective::Reduce | Collective::Gather if rank != root => Vec::new(),
         Collective::Pair if rank != (root + 1) % ranks => Vec::new(),
         Collective::AllReduce | Collective::AllReduceWithBias | Collective::Reduce => {
-            all(Source::Reduced(0))
+            all(Source::Reduced(rank, 0))
         }
-        Collective::ReduceScatter => all(Source::Reduced(rank * count)),
+        Collective::ReduceScatter => all(Source::Reduced(rank, rank * count)),
         Collective::AllGather | Collective::Gather => from_each(0).collect(),
         Collective::AllToAll => from_each(rank * count).collect(),
         Collective::Broadcast | Collective::Bcast | Collective::Pair => all(Source::Input(root, 0)),

@@ -28,11 +28,10 @@ pub enum Collective {
 
 impl Collective {
     pub fn reduces(self) -> bool {
-        matches!(self, Self::Reduce | Self::ReduceScatter) || self.is_allreduce()
-    }
-
-    pub fn is_allreduce(self) -> bool {
-        matches!(self, Self::AllReduce | Self::AllReduceWithBias)
+        matches!(
+            self,
+            Self::AllReduce | Self::AllReduceWithBias | Self::Reduce | Self::ReduceScatter
+        )
     }
 
     pub fn allows(self, placement: Placement) -> bool {

@@ -30,7 +30,7 @@ impl Pattern {
         let expected = |index: usize| match segment.source {
             Source::Guard => exactly(GUARD.into()),
             Source::Input(party, at) => exactly(call.input(party, at + index)),
-            Source::Reduced(at) => call.reduced(at + index),
+            Source::Reduced(rank, at) => call.reduced(rank, at + index),
             Source::Scalar(rank) => exactly(call.scalar(rank)),
         };
         let period: Vec<Expected> = (first..first + count.min(PERIOD)).map(expected).collect();
@@ -92,7 +92,7 @@ pub fn check(pool: &Pool, call: &Call, arena: &Arena) -> Result<Option<u64>> {
                     right
                 ));
             }
-            if let (Some(digest), Source::Reduced(_)) = (&mut digest, segment.source) {
+            if let (Some(digest), Source::Reduced(..)) = (&mut digest, segment.source) {
                 digest.write(&actual);
             }
         }

@@ -1,7 +1,9 @@
 //! What each rank puts in, and what a reduction must make of it.
 //!
 //! Exact data is chosen so that no partial result rounds, in any order, even in an 8-bit float.
-//! The bias of AllReduceWithBias is the input of one more party, after the last rank.
+//!
+//! As in RCCL, each rank of an AllReduceWithBias has a bias of its own, which the op combines with the
+//! finished reduction. Rank r's is the input of party `ranks + r`.
 
 use crate::call::{Call, Choice, Collective, Data, Op};
 use crate::element::Float;
@@ -34,10 +36,11 @@ impl Call {
         })
     }
 
-    pub fn reduced(&self, index: usize) -> Expected {
+    /// An element of the reduction, as `rank` must get it.
+    pub fn reduced(&self, rank: usize, index: usize) -> Expected {
         match self.element.float() {
-            Some(float) => self.reduced_floats(float, index % PERIOD),
-            None => Expected { bits: self.reduced_integers(index), range: None },
+            Some(float) => self.reduced_floats(float, rank, index % PERIOD),
+            None => Expected { bits: self.reduced_integers(rank, index), range: None },
         }
     }
 
@@ -56,7 +59,7 @@ impl Call {
         let limit: u64 = 2 << float.mantissa_bits;
         let parties = self.ranks + usize::from(self.has_bias());
         // Where only some parties can have a say, they take turns from element to element.
-        let turn = (party + index) % parties;
+        let turn = (party.min(self.ranks) + index) % parties;
         let full_mantissa = sign * (random % limit) as f64 / (limit << (random >> 56 & 3)) as f64;
         match self.op {
             Op::Max | Op::Min if random >> 58 & 15 == 0 && party < self.ranks => f64::NAN,
@@ -74,16 +77,16 @@ impl Call {
         }
     }
 
-    fn reduced_floats(&self, float: Float, index: usize) -> Expected {
+    fn reduced_floats(&self, float: Float, rank: usize, index: usize) -> Expected {
         let factor = |party: usize| match self.op {
-            _ if party == self.ranks => 1.0,
+            _ if party >= self.ranks => 1.0,
             Op::Avg => float.round(1.0 / self.ranks as f64),
             _ if self.is_premultiplied() => float.decode(self.scalar(party)),
             _ => 1.0,
         };
-        let parties = self.ranks + usize::from(self.has_bias());
+        let parties = (0..self.ranks).chain(self.has_bias().then_some(self.ranks + rank));
         let terms: Vec<f64> =
-            (0..parties).map(|it| factor(it) * self.real_input(float, it, index)).collect();
+            parties.map(|it| factor(it) * self.real_input(float, it, index)).collect();
         let combine = |total: f64, term: &f64| match self.op {
             Op::Prod => total * term,
             Op::Max => total.max(*term),
@@ -95,12 +98,12 @@ impl Call {
         if self.data == Data::Inexact {
             // Each term may be rounded when scaled and when added, in the library and here.
             let size: f64 = terms.iter().map(|term| term.abs()).sum();
-            slack = 2.0 * (parties + 1) as f64 * float.error(size);
+            slack = 2.0 * (terms.len() + 1) as f64 * float.error(size);
         }
         Expected { bits: float.encode(value), range: Some((value - slack, value + slack)) }
     }
 
-    fn reduced_integers(&self, index: usize) -> u64 {
+    fn reduced_integers(&self, rank: usize, index: usize) -> u64 {
         let wrapped = |value: i128| self.element.integer(value as u64);
         let input = |party: usize| self.element.integer(self.input(party, index));
         let term = |rank: usize| match self.is_premultiplied() {
@@ -118,7 +121,7 @@ impl Call {
             total /= self.ranks as i128;
         }
         if self.has_bias() {
-            total = combine(total, input(self.ranks));
+            total = combine(total, input(self.ranks + rank));
         }
         total as u64
     }

@@ -9,6 +9,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::call::Collective;
 use crate::nccl::{UniqueId, ncclGetUniqueId};
 use crate::options::Options;
 use crate::report::Report;
@@ -64,7 +65,8 @@ impl Supervisor<'_> {
     fn compare(&self, first: &Digests, second: &Digests) -> Option<Failure> {
         first.iter().find_map(|(&(step, call, rank), digest)| {
             let made = &self.steps.iter().find(|it| it.number == step)?.calls[call];
-            let must_agree = made.collective.is_allreduce() && self.options.algo_dir.is_none();
+            let must_agree =
+                made.collective == Collective::AllReduce && self.options.algo_dir.is_none();
             let other = if must_agree && first.get(&(step, call, 0)) != Some(digest) {
                 "rank 0's"
             } else if second.get(&(step, call, rank)) != Some(digest) {
