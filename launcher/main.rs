@@ -9,6 +9,7 @@ mod environment;
 mod error;
 mod head;
 mod job;
+mod jobs;
 mod message;
 mod protocol;
 mod reach;

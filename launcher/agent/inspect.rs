@@ -8,7 +8,8 @@ use nix::unistd::Pid;
 use rcx_runtime::progress::{CommunicatorState, Page, Phase, Snapshot};
 
 use super::descendants::{Process, Tree};
-use crate::protocol::{Activity, Pulse, View};
+use super::link::Link;
+use crate::protocol::{Activity, Pulse, ToHead, View};
 
 /// Less than this between two looks is a library's own chatter, not a file being written.
 const WRITING_BYTES: u64 = 1024;
@@ -20,6 +21,8 @@ pub struct Observer {
     /// The process that last asked for the page. Behind a wrapper it is not the rank's own.
     caller: Pid,
     page: Option<Page>,
+    /// The next event to be sent, if the rank is traced.
+    traced: Option<u64>,
     last: Snapshot,
     changed: Instant,
     /// The most that it has been seen to write, other than its output.
@@ -30,13 +33,35 @@ pub struct Observer {
 impl Observer {
     pub fn new(rank: Pid) -> Self {
         let (last, changed) = (Snapshot::default(), Instant::now());
-        Self { rank, caller: rank, page: None, last, changed, written: None, wrote: None }
+        Self {
+            rank,
+            caller: rank,
+            page: None,
+            traced: None,
+            last,
+            changed,
+            written: None,
+            wrote: None,
+        }
     }
 
-    pub fn attach(&mut self, caller: Pid) -> Option<&Page> {
+    pub fn attach(&mut self, caller: Pid, is_traced: bool) -> Option<&Page> {
         self.caller = caller;
         self.page = self.page.take().or_else(|| Page::create().ok());
-        self.page.as_ref()
+        let page = self.page.as_ref()?;
+        if is_traced {
+            page.start_trace();
+            self.traced.get_or_insert(0);
+        }
+        Some(page)
+    }
+
+    pub fn send_trace(&mut self, rank: u32, link: &mut Link) {
+        let Some((page, next)) = self.page.as_ref().zip(self.traced.as_mut()) else { return };
+        let (events, lost) = page.trace(next);
+        if !events.is_empty() {
+            link.send(&ToHead::Trace { rank, events, lost });
+        }
     }
 
     /// Only while it is still one of the rank's processes, since its pid may have been reused.
@@ -138,8 +163,10 @@ fn counter(file: &str, name: &str) -> Option<u64> {
 fn is_inert(pid: Pid, blocked_threads: u32) -> bool {
     // The library names its own threads.
     let is_programs = |thread: &Process| thread.pid == pid || !thread.name.starts_with("rcx-");
-    blocked_threads > 0
-        && threads(pid).filter(is_programs).count() <= blocked_threads as usize
+    let threads: Vec<Process> = threads(pid).collect();
+    // On a crowded host a thread that has been woken may wait long for its turn.
+    threads.iter().all(|thread| thread.state == 'S')
+        && (1..=blocked_threads as usize).contains(&threads.into_iter().filter(is_programs).count())
         && !has_data_on_the_way(pid)
 }
 

@@ -45,6 +45,7 @@ use crate::reach::GREETING;
 pub const ITSELF: &str = "/proc/self/exe";
 /// How often the ranks' pages are read.
 const TICK: Duration = Duration::from_millis(250);
+const TRACE_TICK: Duration = Duration::from_millis(40);
 /// Until the head has said what the limit is.
 const FIRST_SILENCE_LIMIT: Duration = Duration::from_secs(60);
 const PROBE_LIMIT: Duration = Duration::from_secs(3);
@@ -177,7 +178,7 @@ impl Agent {
             ToAgent::Suspend => self.suspend(),
             ToAgent::Resume => self.resume(),
             ToAgent::Stop { grace, spared } => self.stop(grace, &spared),
-            ToAgent::Survey => self.link.send(&ToHead::Survey(self.ranks.survey())),
+            ToAgent::Survey(asked) => self.link.send(&ToHead::Survey(asked, self.ranks.survey())),
             ToAgent::Stack(rank) => self.stacks.take(rank, self.ranks.caller(rank), &mut self.link),
         }
         Ok(())
@@ -226,7 +227,7 @@ impl Agent {
 
     fn tick(&mut self) {
         let (now, beat) = (Instant::now(), protocol::beat_interval(self.host_timeout));
-        let tick = TICK.min(beat);
+        let tick = beat.min(if self.ranks.is_traced() { TRACE_TICK } else { TICK });
         self.next_tick = now + tick;
         if self.suspended.is_some() {
             return;
@@ -236,6 +237,9 @@ impl Agent {
             self.link.close();
         }
         self.stacks.enforce_limit();
+        if !self.link.is_busy() {
+            self.ranks.send_traces(&mut self.link);
+        }
         let pulse = self.ranks.sample();
         let is_news = pulse.mismatch.is_some() || !pulse.longest_wait.is_zero();
         if is_news || self.next_beat <= now {

@@ -40,6 +40,7 @@ pub struct Ranks {
     running: BTreeMap<u32, Rank>,
     rank_of: HashMap<Pid, u32>,
     memory_kills: MemoryKills,
+    is_traced: bool,
     any_was_stopped: bool,
     expects_kill: bool,
 }
@@ -63,6 +64,7 @@ impl Ranks {
             running: BTreeMap::new(),
             rank_of: HashMap::new(),
             memory_kills: MemoryKills::new(),
+            is_traced: false,
             any_was_stopped: false,
             expects_kill: false,
         })
@@ -72,6 +74,7 @@ impl Ranks {
         self.id = UniqueId::from_bytes(start.id.into_array());
         self.unborn = start.ranks.into();
         self.windows = start.windows;
+        self.is_traced = start.is_traced;
         self.environment = start.environment;
         self.environment.push((launch::AGENT_VARIABLE.into(), Some(self.desk.name().into())));
         let copies: Vec<OsString> =
@@ -120,7 +123,9 @@ impl Ranks {
     pub fn pump(&mut self, link: &mut Link) {
         for caller in self.desk.callers() {
             let rank = self.running.get_mut(&caller.rank);
-            if let Some(page) = rank.and_then(|rank| rank.observer.attach(caller.pid)) {
+            if let Some(page) =
+                rank.and_then(|rank| rank.observer.attach(caller.pid, self.is_traced))
+            {
                 // The rank reports a failure itself.
                 let _ = launch::welcome(caller.socket.as_fd(), &self.id, page);
             }
@@ -145,7 +150,8 @@ impl Ranks {
     /// A child has been reaped, which need not be a rank.
     pub fn ended(&mut self, pid: Pid, status: i32, link: &mut Link) {
         let found = self.rank_of.remove(&pid).and_then(|rank| self.running.remove_entry(&rank));
-        let Some((number, rank)) = found else { return };
+        let Some((number, mut rank)) = found else { return };
+        rank.observer.send_trace(number, link);
         let status = Status::from(ExitStatus::from_raw(status));
         let killed_by_another = status == Status::Signal(libc::SIGKILL) && !self.expects_kill;
         // A wrapper passes on its program's SIGKILL as this code.
@@ -200,6 +206,14 @@ impl Ranks {
     /// Leaves a time for which the job was suspended out of the ranks' waits.
     pub fn discount(&mut self, time: Duration) {
         self.running.values_mut().for_each(|rank| rank.observer.discount(time));
+    }
+
+    pub fn is_traced(&self) -> bool {
+        self.is_traced
+    }
+
+    pub fn send_traces(&mut self, link: &mut Link) {
+        self.running.iter_mut().for_each(|(&number, rank)| rank.observer.send_trace(number, link));
     }
 
     pub fn sample(&mut self) -> Pulse {

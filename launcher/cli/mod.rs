@@ -5,7 +5,10 @@
 mod algo;
 mod bench;
 mod cc;
+mod logs;
 mod run;
+mod status;
+mod stop;
 mod topo;
 mod tune;
 
@@ -30,6 +33,12 @@ enum Command {
     Topo(Box<topo::Args>),
     /// Time the algorithms on your hosts, and save the fastest for later jobs
     Tune(Box<tune::Args>),
+    /// Show what each rank of a job is doing
+    Status(status::Args),
+    /// Print a detached job's output
+    Logs(logs::Args),
+    /// Stop a job, and wait until it has ended
+    Stop(stop::Args),
     /// Check, write, list and draw algorithms
     Algo(algo::Args),
     /// Time a collective, and check its results
@@ -47,6 +56,9 @@ enum Command {
 pub fn run() -> Result<ExitCode> {
     match Cli::parse().command {
         Command::Run(args) => run::main(*args),
+        Command::Status(args) => status::main(args),
+        Command::Logs(args) => logs::main(args),
+        Command::Stop(args) => stop::main(args),
         Command::Agent => crate::agent::main(),
         Command::Topo(args) => topo::main(*args),
         Command::Tune(args) => tune::main(*args),

@@ -10,6 +10,7 @@ use rcx_runtime::Network;
 use crate::error::Result;
 use crate::head::{self, Policy, RankSet, Settings, Shown};
 use crate::job::{self, Limit};
+use crate::jobs::Name;
 
 /// What `--grace off` stands for.
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -30,6 +31,12 @@ pub struct Args {
     /// The ports that ranks may listen on [default: any]
     #[arg(long, value_name = "A-B", value_parser = ports)]
     ports: Option<RangeInclusive<u16>>,
+    /// Leave the job running in the background, and print its name
+    #[arg(long)]
+    detach: bool,
+    /// The job's name, for rcx status, logs and stop [default: the program's, with a random end]
+    #[arg(long)]
+    name: Option<Name>,
     #[command(flatten)]
     limits: Limits,
     #[command(flatten)]
@@ -77,6 +84,9 @@ struct Output {
     /// Keep each rank's output, and report.json, in this directory
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
+    /// Write a timeline of all ranks' calls, which Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
@@ -84,7 +94,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     if args.dry_run {
         return head::dry_run(&job, args.json).map(|()| ExitCode::SUCCESS);
     }
-    let Output { tag, no_tag, timestamps, show_ranks, log_dir } = args.output;
+    let Output { tag, no_tag, timestamps, show_ranks, log_dir, trace } = args.output;
     let settings = Settings {
         policy: args.limits.policy(),
         restarts: args.limits.restarts,
@@ -96,7 +106,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
             stdout: None,
         },
         log_dir,
-        name: None,
+        trace,
+        name: args.name,
+        detaches: args.detach,
         forwards_input: true,
     };
     head::launch(job, &settings).map(ExitCode::from)

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::console::Trouble;
+use super::control::Asker;
 use super::links::{Heard, Links};
 use super::session::Session;
 use super::setup::credit;
 use super::signals::Request;
 use super::supervisor::{Action, Event, HostState, Supervisor};
+use crate::jobs::{Stage, TIME_TO_ANSWER};
 use crate::protocol::{Stream, ToAgent, ToHead, credit_cost};
 
 /// How long rcx waits for the hosts to stop their ranks before it suspends itself.
@@ -22,8 +24,23 @@ pub struct Driver<'a> {
     owed: Vec<[u64; 2]>,
     /// The host of rank 0, while it is ready for input.
     wants_input: Option<usize>,
-    /// The hosts that have yet to stop their ranks, and until when they are waited for.
-    suspending: Option<(BTreeSet<usize>, Duration)>,
+    /// While the hosts stop their ranks.
+    suspending: Option<Round>,
+    /// While the hosts are surveyed for `rcx status`.
+    asking: Option<(Round, Vec<Asker>)>,
+}
+
+/// Something that all hosts were asked.
+struct Round {
+    began: Duration,
+    until: Duration,
+    pending: BTreeSet<usize>,
+}
+
+impl Round {
+    fn is_over(&self, now: Duration) -> bool {
+        self.pending.is_empty() || self.until <= now
+    }
 }
 
 impl<'a> Driver<'a> {
@@ -33,7 +50,7 @@ impl<'a> Driver<'a> {
         supervisor: &'a mut Supervisor,
     ) -> Self {
         let owed = vec![[0; 2]; supervisor.roster().hosts.len()];
-        Self { session, links, supervisor, owed, wants_input: None, suspending: None }
+        Self { session, links, supervisor, owed, wants_input: None, suspending: None, asking: None }
     }
 
     pub async fn run(mut self) {
@@ -42,27 +59,66 @@ impl<'a> Driver<'a> {
             if has_no_processes && self.session.abandons_output() {
                 return;
             }
-            let suspension = self.suspending.as_ref().map(|&(_, until)| until);
-            let deadline = [self.supervisor.deadline(), suspension, self.session.next_look()]
-                .into_iter()
-                .flatten()
-                .min();
-            let Session { signals, console, clock, input, .. } = &mut *self.session;
+            let deadline = self.deadline();
+            let Session { signals, console, clock, input, control, .. } = &mut *self.session;
             tokio::select! {
                 heard = self.links.next() => self.hear(heard),
                 request = signals.next() => self.obey(request),
                 Some(trouble) = console.troubles.recv() => self.cope(trouble),
-                chunk = input.next(), if self.wants_input.is_some() => {
-                    self.wants_input.take().inspect(|&host| self.links.to(host).send(&ToAgent::Input(chunk)));
-                }
+                chunk = input.next(), if self.wants_input.is_some() => self.forward(chunk),
+                Some(asker) = control.next() => self.ask(asker),
                 () = clock.until(deadline) => self.feed(Event::Tick),
             }
-            let now = self.session.clock.now();
-            if self.suspending.take_if(|(hosts, until)| hosts.is_empty() || *until <= now).is_some()
-            {
-                self.session.clock.suspend();
-                self.links.broadcast(&ToAgent::Resume);
-            }
+            self.end_rounds(self.session.clock.now());
+        }
+        self.answer_askers();
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        let rounds = self.suspending.iter().chain(self.asking.iter().map(|(round, _)| round));
+        let others = self.supervisor.deadline().into_iter().chain(self.session.next_look());
+        rounds.map(|round| round.until).chain(others).min()
+    }
+
+    fn begin_round(&self, patience: Duration) -> Round {
+        let began = self.session.clock.now();
+        Round {
+            began,
+            until: began + patience,
+            pending: self.supervisor.roster().active_hosts().collect(),
+        }
+    }
+
+    fn end_rounds(&mut self, now: Duration) {
+        if self.asking.as_ref().is_some_and(|(round, _)| round.is_over(now)) {
+            self.answer_askers();
+        }
+        if self.suspending.take_if(|round| round.is_over(now)).is_some() {
+            self.session.clock.suspend();
+            self.links.broadcast(&ToAgent::Resume);
+        }
+    }
+
+    fn ask(&mut self, asker: Asker) {
+        let (round, mut askers) = self.asking.take().unwrap_or_else(|| {
+            let round = self.begin_round(TIME_TO_ANSWER);
+            self.links.broadcast(&ToAgent::Survey(round.began));
+            (round, Vec::new())
+        });
+        askers.push(asker);
+        self.asking = Some((round, askers));
+    }
+
+    fn answer_askers(&mut self) {
+        let stage = if self.supervisor.is_stopping() { Stage::Stopping } else { Stage::Running };
+        for asker in self.asking.take().into_iter().flat_map(|(_, askers)| askers) {
+            asker.answer(stage, self.session.clock.now(), Some(self.supervisor.roster()));
+        }
+    }
+
+    fn forward(&mut self, input: Vec<u8>) {
+        if let Some(host) = self.wants_input.take() {
+            self.links.to(host).send(&ToAgent::Input(input));
         }
     }
 
@@ -71,7 +127,18 @@ impl<'a> Driver<'a> {
             Ok(ToHead::Output { rank, stream, bytes }) => self.print(host, rank, stream, bytes),
             Ok(ToHead::WantInput) => self.wants_input = Some(host),
             Ok(ToHead::Suspended) => {
-                _ = self.suspending.as_mut().map(|(hosts, _)| hosts.remove(&host))
+                _ = self.suspending.as_mut().map(|it| it.pending.remove(&host))
+            }
+            Ok(ToHead::Trace { rank, events, lost }) => {
+                if let Some(trace) = &mut self.session.trace {
+                    trace.add(rank, &self.supervisor.roster().hosts[host].name, events, lost);
+                }
+            }
+            Ok(survey @ ToHead::Survey(asked, _)) => {
+                if let Some((round, _)) = self.asking.as_mut().filter(|(it, _)| it.began <= asked) {
+                    round.pending.remove(&host);
+                }
+                self.feed(Event::Message(host, survey));
             }
             Ok(message) => self.feed(Event::Message(host, message)),
             Err(error) => self.feed(Event::Lost(host, error)),
@@ -99,8 +166,7 @@ impl<'a> Driver<'a> {
             Request::Forward(signal) => self.links.broadcast(&ToAgent::Signal(signal as i32)),
             Request::Suspend => {
                 self.links.broadcast(&ToAgent::Suspend);
-                let hosts = self.supervisor.roster().active_hosts().collect();
-                self.suspending = Some((hosts, self.session.clock.now() + TIME_TO_SUSPEND));
+                self.suspending = Some(self.begin_round(TIME_TO_SUSPEND));
             }
             Request::Resume => {
                 self.suspending = None;

@@ -1,9 +1,10 @@
 //! The head's connections to its agents: one task each, all reporting to one queue.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,6 +48,8 @@ pub struct Links {
     /// Dropping one closes its connection.
     open: Vec<Option<oneshot::Sender<()>>>,
     heard: UnboundedReceiver<Heard>,
+    /// The hosts that have not said anything yet.
+    unreached: BTreeSet<usize>,
     tasks: JoinSet<()>,
 }
 
@@ -76,8 +79,13 @@ impl Links {
     /// Starts to reach the hosts. Messages may be sent at once.
     pub fn open(hosts: &[Host], settings: &reach::Settings) -> Self {
         let (report, heard) = mpsc::unbounded_channel();
-        let mut links =
-            Self { senders: Vec::new(), open: Vec::new(), heard, tasks: JoinSet::new() };
+        let mut links = Self {
+            senders: Vec::new(),
+            open: Vec::new(),
+            heard,
+            unreached: (0..hosts.len()).collect(),
+            tasks: JoinSet::new(),
+        };
         for (index, host) in hosts.iter().enumerate() {
             let ((sender, outgoing), (open, closed)) =
                 (mpsc::unbounded_channel(), oneshot::channel());
@@ -106,11 +114,18 @@ impl Links {
     pub async fn next(&mut self) -> Heard {
         loop {
             match self.heard.recv().await {
-                Some(heard) if self.open[heard.0].is_some() => return heard,
+                Some(heard) if self.open[heard.0].is_some() => {
+                    self.unreached.remove(&heard.0);
+                    return heard;
+                }
                 Some(_) => {}
                 None => std::future::pending().await,
             }
         }
+    }
+
+    pub fn first_unreached(&self) -> Option<usize> {
+        self.unreached.first().copied()
     }
 
     /// The agent cleans up and exits.
@@ -245,7 +260,7 @@ async fn put(writer: &mut Writer, frames: &Frames) -> bool {
     writer.write_all(&frames.0).await.is_ok() && writer.flush().await.is_ok()
 }
 
-async fn put_file(writer: &mut Writer, from: &PathBuf, to: OsString) -> io::Result<bool> {
+async fn put_file(writer: &mut Writer, from: &Path, to: OsString) -> io::Result<bool> {
     let file = File::open(from)?;
     loop {
         let mut bytes = Vec::new();

@@ -1,6 +1,7 @@
 //! The process that the user started. It reaches the hosts, runs the job and says how it ended.
 
 mod console;
+mod control;
 mod drive;
 mod input;
 mod links;
@@ -12,15 +13,18 @@ mod shipment;
 mod signals;
 mod supervisor;
 mod survey;
+mod trace;
 mod variables;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use self::control::Control;
 use self::drive::Driver;
 use self::links::Links;
 use self::report::Record;
+pub use self::report::words;
 use self::session::Session;
 pub use self::settings::{RankSet, Settings, Shown, range};
 use self::setup::{Setback, Setup};
@@ -28,8 +32,11 @@ use self::shipment::Shipment;
 pub use self::supervisor::Policy;
 use self::supervisor::{Cause, Roster, Supervisor};
 pub use self::survey::{dry_run, topologies, users_algorithms};
+use self::trace::Trace;
 use crate::error::{Error, Result};
 use crate::job::{Host, Job, Limit};
+use crate::jobs::Name;
+use crate::jobs::detach::{self, Background, Side};
 use crate::system;
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
@@ -39,16 +46,29 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 /// no host was touched.
 pub fn launch(job: Job, settings: &Settings) -> Result<u8> {
     let shipment = Shipment::new(&job)?;
+    let name = settings.name.clone().unwrap_or_else(|| Name::invent(&job.command(0)[0]));
+    let socket = name.claim()?;
     if let Some(directory) = &settings.log_dir {
         fs::create_dir_all(directory).map_err(|error| {
             Error::usage(format!("cannot create {} for --log-dir: {error}", directory.display()))
         })?;
     }
-    let name = settings.name.clone().unwrap_or_else(|| std::process::id().to_string());
-    block_on(async {
-        let session = Session::start(settings)?;
-        Ok(Launch { job, settings, shipment, session, name, attempt: 0 }.run().await)
-    })
+    let trace = settings.trace.as_deref().map(Trace::create).transpose()?;
+    let mut background = match settings.detaches.then(|| detach::split(&name)).transpose()? {
+        Some(Side::Foreground(code)) => return Ok(code),
+        Some(Side::Background(background)) => Some(background),
+        None => None,
+    };
+    let code = block_on(async {
+        let control = Control::serve(name.clone(), &socket)
+            .map_err(|error| Error::launch(format!("cannot serve the job's socket: {error}")))?;
+        let trace = settings.trace.clone().zip(trace).map(|(path, file)| Trace::start(path, file));
+        let session = Session::start(settings, control, trace)?;
+        let (name, background) = (name.to_string(), background.as_mut());
+        Ok(Launch { job, settings, shipment, session, name, background, attempt: 0 }.run().await)
+    })?;
+    background.inspect(|it| it.ended(code));
+    Ok(code)
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -67,6 +87,7 @@ struct Launch<'a> {
     shipment: Shipment,
     session: Session,
     name: String,
+    background: Option<&'a mut Background>,
     attempt: u32,
 }
 
@@ -80,6 +101,9 @@ impl Launch<'_> {
             if let Some(cause) = cause.filter(|cause| may_restart && cause.may_pass()) {
                 let Err(cause) = self.prepare_restart(&cause, &roster).await else { continue };
                 code = self.report(Some(&cause), &self.roster([]));
+            }
+            if let Some(warning) = self.session.trace.take().and_then(Trace::finish) {
+                self.session.console.warn(warning);
             }
             self.session.flush().await;
             return code;
@@ -95,6 +119,7 @@ impl Launch<'_> {
         };
         let (cause, roster) = match self.session.unless_stopped(setup).await {
             Ok(Ok(placement)) => {
+                self.background.as_deref_mut().map(Background::started);
                 let roster = self.roster(placement.ranks.iter().map(|place| place.host));
                 self.session.console.begin(roster.size(), self.log_dir().as_deref());
                 let mut supervisor =
@@ -107,7 +132,14 @@ impl Launch<'_> {
                 (Some(Cause::Host(host, error)), self.roster([]))
             }
             Ok(Err(Setback { host: None, error })) => (Some(Cause::Setup(error)), self.roster([])),
-            Err(cause) => (Some(cause), self.roster([])),
+            Err(cause) => {
+                if let Some(host) = links.first_unreached().map(|host| &job.hosts[host]) {
+                    self.session
+                        .console
+                        .say(format!("no rank has started, since {host} has not answered yet"));
+                }
+                (Some(cause), self.roster([]))
+            }
         };
         links.finish().await;
         // The report must come last, also where stdout and stderr meet again further on.
@@ -134,10 +166,8 @@ impl Launch<'_> {
             self.session.console.say(text);
         }
         if let Some(directory) = &self.settings.log_dir {
-            self.record(
-                &Record::new(cause, roster, self.attempt, self.session.clock.now()),
-                directory,
-            );
+            let record = Record::new(cause, roster, self.attempt, self.session.clock.now());
+            self.record(&record, directory);
         }
         cause.map_or(0, |cause| cause.code(roster))
     }
@@ -146,14 +176,11 @@ impl Launch<'_> {
     fn record(&self, record: &Record, directory: &Path) {
         let numbered =
             (self.settings.restarts > 0).then(|| format!("report-{}.json", self.attempt));
-        for file in
-            numbered.into_iter().chain(["report.json".into()]).map(|name| directory.join(name))
-        {
+        for name in numbered.into_iter().chain(["report.json".into()]) {
+            let file = directory.join(name);
             if let Err(error) = record.write(&file) {
-                return self
-                    .session
-                    .console
-                    .warn(format!("cannot write {}: {error}", file.display()));
+                let file = file.display();
+                return self.session.console.warn(format!("cannot write {file}: {error}"));
             }
         }
     }

@@ -7,10 +7,13 @@ use nix::sys::signal::Signal;
 
 use super::Settings;
 use super::console::{Console, Trouble};
+use super::control::Control;
 use super::input::Input;
 use super::signals::{Clock, Request, Signals};
 use super::supervisor::Cause;
+use super::trace::Trace;
 use crate::error::{Error, Result};
+use crate::jobs::Stage;
 use crate::system;
 
 /// Once rcx has been told to stop, a reader that takes nothing for this long is not waited for.
@@ -21,6 +24,8 @@ pub struct Session {
     pub input: Input,
     pub signals: Signals,
     pub clock: Clock,
+    pub control: Control,
+    pub trace: Option<Trace>,
     /// Set once rcx has been told to stop.
     pub interrupt: Option<Signal>,
     timeout: Option<Duration>,
@@ -28,13 +33,15 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn start(settings: &Settings) -> Result<Self> {
+    pub fn start(settings: &Settings, control: Control, trace: Option<Trace>) -> Result<Self> {
         Ok(Self {
             signals: Signals::listen()
                 .map_err(|error| Error::launch(format!("cannot handle signals: {error}")))?,
             console: Console::new(settings.shown.clone()),
             input: Input::new(settings.forwards_input),
             clock: Clock::start(),
+            control,
+            trace,
             interrupt: None,
             timeout: settings.policy.timeout,
             has_warned_of_logs: false,
@@ -50,9 +57,17 @@ impl Session {
         loop {
             tokio::select! {
                 result = &mut work => return Ok(result),
-                () = self.clock.until(self.timeout) => return Err(Cause::Timeout(self.timeout.unwrap_or_default(), None)),
+                Some(asker) = self.control.next() => {
+                    asker.answer(Stage::Starting, self.clock.now(), None);
+                }
+                () = self.clock.until(self.timeout) => {
+                    return Err(Cause::Timeout(self.timeout.unwrap_or_default(), None));
+                }
                 request = self.signals.next() => match request {
-                    Request::Stop(signal) => return Err(Cause::Interrupt(*self.interrupt.insert(signal))),
+                    Request::Stop(signal) => {
+                        self.interrupt = Some(signal);
+                        return Err(Cause::Interrupt(signal));
+                    }
                     Request::Suspend => self.clock.suspend(),
                     Request::Forward(_) | Request::Resume => {}
                 }
@@ -90,11 +105,11 @@ impl Session {
         while !self.abandons_output() {
             let next_look = self.next_look();
             tokio::select! {
-                () = &mut flushed => {
-                    let troubles: Vec<Trouble> = std::iter::from_fn(|| self.console.troubles.try_recv().ok()).collect();
-                    return troubles.into_iter().filter_map(|it| self.cope(it)).min().map(Cause::CannotPrint);
-                }
+                () = &mut flushed => return self.last_troubles(),
                 () = self.clock.until(next_look) => {}
+                Some(asker) = self.control.next() => {
+                    asker.answer(Stage::Stopping, self.clock.now(), None);
+                }
                 request = self.signals.next() => match request {
                     Request::Stop(signal) => self.interrupt = Some(signal),
                     Request::Suspend => self.clock.suspend(),
@@ -103,5 +118,13 @@ impl Session {
             }
         }
         self.interrupt.map(Cause::Interrupt)
+    }
+
+    fn last_troubles(&mut self) -> Option<Cause> {
+        let mut cause = None;
+        while let Ok(trouble) = self.console.troubles.try_recv() {
+            cause = self.cope(trouble).map(Cause::CannotPrint).or(cause);
+        }
+        cause
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use rcx_runtime::Network;
 
 use super::supervisor::Policy;
+use crate::jobs::Name;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -18,7 +19,10 @@ pub struct Settings {
     pub network: Network,
     pub shown: Shown,
     pub log_dir: Option<PathBuf>,
-    pub name: Option<String>,
+    pub trace: Option<PathBuf>,
+    /// `None` makes one up.
+    pub name: Option<Name>,
+    pub detaches: bool,
     /// Otherwise rank 0 finds its input empty, like the other ranks.
     pub forwards_input: bool,
 }

@@ -148,6 +148,7 @@ impl Setup<'_> {
                 environment: shared.for_host(number, share.ranks.len()),
                 algorithms: algorithms.iter().map(|it| it.copy.clone().into()).collect(),
                 windows,
+                is_traced: settings.trace.is_some(),
                 grace: settings.policy.grace_after_failure,
             })));
         }

@@ -24,6 +24,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rcx_runtime::Network;
+use rcx_runtime::progress::Event;
 use rcx_runtime::topology::HostTopology;
 use serde::{Deserialize, Serialize};
 
@@ -69,7 +70,8 @@ pub enum ToAgent {
         grace: Duration,
         spared: Vec<u32>,
     },
-    Survey,
+    /// With the head's time, which the answer repeats.
+    Survey(Duration),
     /// Asks for a rank's call stack.
     Stack(u32),
     Beat,
@@ -103,7 +105,12 @@ pub enum ToHead {
     Exited(u32, Box<Exit>),
     Suspended,
     /// The ranks that are still running.
-    Survey(Vec<(u32, View)>),
+    Survey(Duration, Vec<(u32, View)>),
+    Trace {
+        rank: u32,
+        events: Vec<Event>,
+        lost: u64,
+    },
     Stack(u32, Vec<String>),
     /// No process is left, but for these pids and names that KILL did not end.
     Swept(Vec<(i32, String)>),
@@ -163,6 +170,7 @@ pub struct Start {
     pub algorithms: Vec<OsString>,
     /// For stdin, stdout and stderr: the user's terminal, if it is one.
     pub windows: [Option<Window>; 3],
+    pub is_traced: bool,
     /// For when the agent has to stop the ranks without the head.
     pub grace: Duration,
 }

@@ -11,8 +11,11 @@ use serde::Serialize;
 pub use self::json::Record;
 use self::words::{agree, placed, process, ranks};
 use super::supervisor::{CHECKPOINT_FACTOR, Cause, Roster, Stall};
+use crate::error::code;
 use crate::job::Limit;
 use crate::protocol::Status;
+
+const MOST_HOSTS: usize = 3;
 
 /// What became of a rank.
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -36,11 +39,15 @@ pub fn text(cause: Option<&Cause>, roster: &Roster) -> String {
     if !lines.is_empty() {
         lines.extend(cause.and_then(|cause| aftermath(cause, roster)));
     }
+    // Hosts that cannot run the program all say the same, so only lost ones are news.
+    let is_told = |error| matches!(cause, Some(Cause::Host(_, told)) if told == error);
+    let errors = roster.hosts.iter().filter_map(|host| host.error.as_ref());
+    let mut untold = errors.filter(|&error| error.code() == code::LAUNCH && !is_told(error));
+    lines.extend(untold.by_ref().take(MOST_HOSTS).map(|error| format!("warning: {error}")));
+    if let more @ 1.. = untold.count() {
+        lines.push(format!("warning: {more} more hosts were lost"));
+    }
     for host in &roster.hosts {
-        // Hosts that cannot run the program all say the same.
-        let is_told = |code| matches!(cause, Some(Cause::Host(_, told)) if told.code() == code);
-        let untold = host.error.iter().filter(|error| !is_told(error.code()));
-        lines.extend(untold.map(|error| format!("warning: {error}")));
         lines.extend(host.stuck.iter().map(|(pid, name)| {
             format!(
                 "warning: cannot kill pid {pid} ({name:?}) on {}; check its GPU and file systems",

@@ -84,10 +84,8 @@ pub fn cause(roster: &Roster) -> Option<Cause> {
     let early = roster.failures.iter().take_while(|&&(_, at)| at <= first + TOGETHER);
     let roots = early.filter_map(|&(rank, _)| root(roster, rank, &mut seen));
     roots.min_by(|a, b| a.0.cmp(&b.0)).map(|(_, cause)| cause).or_else(|| {
-        // A host whose ranks had all finished takes nothing from the result.
-        let unfinished =
-            (0..roster.size()).filter(|&rank| roster.exit(rank).is_none_or(|it| it.was_stopped));
-        unfinished.filter_map(|rank| lost_host(roster, rank)).next()
+        // Even if its ranks had all finished, some of their output may be missing.
+        (0..roster.size()).find_map(|rank| lost_host(roster, rank))
     })
 }
 

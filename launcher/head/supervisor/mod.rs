@@ -6,6 +6,8 @@
 mod blame;
 mod roster;
 mod stall;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 use std::collections::BTreeSet;
@@ -125,6 +127,10 @@ impl Supervisor {
         self.timers.first().map(|&(at, _)| at)
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.phase != Phase::Running
+    }
+
     /// Whether every host has sent all its output, or is lost.
     pub fn is_over(&self) -> bool {
         self.roster.count(HostState::Active) + self.roster.count(HostState::Swept) == 0
@@ -176,11 +182,11 @@ impl Supervisor {
                     self.watch.pulse(self.now, host, pulse, &self.roster, &mut self.actions);
                 self.act_on(verdict);
             }
-            ToHead::Survey(views) => {
+            ToHead::Survey(asked, views) => {
                 self.roster.surveyed(views);
                 if self.phase == Phase::Running {
                     let verdict =
-                        self.watch.answered(self.now, host, &self.roster, &mut self.actions);
+                        self.watch.answered(self.now, host, asked, &self.roster, &mut self.actions);
                     self.act_on(verdict);
                 }
             }
@@ -299,8 +305,9 @@ impl Supervisor {
 
     fn time_out(&mut self, cause: Cause) {
         self.cause = Some(cause);
+        self.actions.extend(self.watch.unseen_calls());
         // A last look at the ranks, so that the report can say what they were waiting for.
-        self.actions.push(Action::Broadcast(ToAgent::Survey));
+        self.actions.push(Action::Broadcast(ToAgent::Survey(self.now)));
         self.stop(self.policy.grace_after_failure);
     }
 

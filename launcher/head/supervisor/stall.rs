@@ -79,8 +79,15 @@ impl Stall {
     /// Narrows the stall to ranks that have been inert for `settled` and wait only for each other or
     /// for ranks that have gone, if there are any.
     pub fn prove_by_circle(&self, roster: &Roster, settled: Duration) -> Option<Self> {
+        // An init or a collective that all its ranks have entered will finish, however slowly.
+        let is_lost = |&rank: &u32| matches!(roster.standing(rank), Standing::Lost);
+        let may_last = |wait: &&Wait| {
+            wait.reason == Reason::Absent
+                || wait.call.is_some_and(|it| it.is_message())
+                || wait.awaited.iter().any(is_lost)
+        };
         let waiters: BTreeSet<u32> =
-            self.waits.iter().flat_map(|wait| &wait.waiters).copied().collect();
+            self.waits.iter().filter(may_last).flat_map(|wait| &wait.waiters).copied().collect();
         let may_move = |&rank: &u32| match roster.standing(rank) {
             Standing::Running(view) => {
                 !(waiters.contains(&rank) && view.is_inert && view.unchanged >= settled)

@@ -103,7 +103,7 @@ impl Watch {
             self.next_survey =
                 now + (waited / 4).min(to_mark.unwrap_or(LONGEST_PAUSE)).min(LONGEST_PAUSE);
             self.survey = Some((now, roster.active_hosts().collect()));
-            actions.push(Action::Broadcast(ToAgent::Survey));
+            actions.push(Action::Broadcast(ToAgent::Survey(now)));
         }
         None
     }
@@ -112,10 +112,11 @@ impl Watch {
         &mut self,
         now: Duration,
         host: usize,
+        asked: Duration,
         roster: &Roster,
         actions: &mut Vec<Action>,
     ) -> Option<Verdict> {
-        self.survey.as_mut()?.1.remove(&host);
+        self.survey.as_mut().filter(|(began, _)| *began <= asked)?.1.remove(&host);
         let (began, _) = self.survey.take_if(|(_, pending)| pending.is_empty())?;
         self.judge(now - began, roster, actions)
     }

@@ -10,6 +10,7 @@ use super::chooser::{Chooser, request};
 use crate::call::{Call, CollectiveCall, Operation, Stream};
 use crate::device::DeviceExecutor;
 use crate::host::{HostExecutor, Pairs};
+use crate::progress::Step;
 use crate::service::Station;
 use crate::transport::{ALL_TO_ALL_V_CHANNEL, Errand, MESSAGE_CHANNEL};
 use crate::wait::{self, BoxFuture};
@@ -156,7 +157,13 @@ impl Engine {
                 let is_send = matches!(call.operation, Operation::Send { .. });
                 let count = self.message_counts.entry((peer, is_send)).or_default();
                 *count += 1;
-                Signature::of_message(*count, call, on_device)
+                let signature = Signature::of_message(*count, call, on_device);
+                // Nothing reports when a GPU has finished one.
+                if !on_device {
+                    let step = if is_send { Step::Sending } else { Step::Receiving };
+                    station.recorder.trace(step(peer, signature));
+                }
+                signature
             }
             _ => {
                 let signature = Signature::after(&self.last_collective, call, on_device);

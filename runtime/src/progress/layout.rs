@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
+use super::trace::Ring;
 use crate::Signature;
 
 /// Further communicators work, but the agent does not see them.
@@ -18,6 +19,7 @@ pub(super) struct Layout {
     pub(super) blocked_threads: AtomicU32,
     pub(super) failure: Note<2048>,
     pub(super) records: [Record; RECORDS],
+    pub(super) trace: Ring,
 }
 
 /// One communicator.

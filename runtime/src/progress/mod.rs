@@ -6,9 +6,11 @@
 mod layout;
 mod recorder;
 mod snapshot;
+mod trace;
 
 pub(crate) use recorder::{Blocked, Recorder};
 pub use snapshot::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
+pub use trace::{Event, Step};
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -37,6 +39,16 @@ impl Page {
     /// How many of the program's threads are asleep in a call.
     pub fn blocked_threads(&self) -> u32 {
         self.mapping.layout().blocked_threads.load(Relaxed)
+    }
+
+    /// Asks the rank to time its calls. It must not have been given the page yet.
+    pub fn start_trace(&self) {
+        self.mapping.layout().trace.is_wanted.store(true, Relaxed);
+    }
+
+    /// The events from index `next` on, which is advanced past them, and how many have been lost.
+    pub fn trace(&self, next: &mut u64) -> (Vec<Event>, u64) {
+        self.mapping.layout().trace.read(next)
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {

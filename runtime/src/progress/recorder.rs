@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Mutex, OnceLock};
 
 use super::layout::{Layout, Record};
-use super::{Awaited, Failure, Mapping, Phase};
+use super::trace::Ring;
+use super::{Awaited, Failure, Mapping, Phase, Step};
 use crate::Signature;
 use crate::os::{forks, lock};
 
@@ -38,6 +39,7 @@ impl Drop for Blocked {
 pub(crate) struct Recorder {
     page: Option<&'static Layout>,
     record: Place,
+    trace: Option<&'static Ring>,
     forks: u32,
 }
 
@@ -55,7 +57,16 @@ impl Recorder {
             || Place::Private(unsafe { Box::new_zeroed().assume_init() }),
             Place::InPage,
         );
-        Self { page, record, forks: forks() }
+        let trace = page.map(|page| &page.trace).filter(|ring| ring.is_wanted.load(Relaxed));
+        Self { page, record, trace, forks: forks() }
+    }
+
+    /// Times a step, if a trace was asked for.
+    #[inline]
+    pub(crate) fn trace(&self, step: Step) {
+        if let Some(ring) = self.trace {
+            ring.push(self.record().id.load(Relaxed), step);
+        }
     }
 
     fn record(&self) -> &Record {
@@ -71,6 +82,7 @@ impl Recorder {
         record.rank.store(rank, Relaxed);
         record.size.store(size, Relaxed);
         record.phase.store(Phase::Joining as u32, Release);
+        self.trace(Step::Joining);
     }
 
     /// A process that makes a new communicator has got over any earlier failure.
@@ -78,6 +90,7 @@ impl Recorder {
         let _writing = lock(&FAILURE_WRITER);
         self.page.inspect(|page| page.failure.write(&()));
         self.record().phase.store(Phase::Ready as u32, Release);
+        self.trace(Step::Ready);
     }
 
     /// A collective was called, or enqueued.
@@ -85,14 +98,17 @@ impl Recorder {
         let record = self.record();
         record.remember(signature);
         record.entered.store(signature.number(), Release);
+        self.trace(Step::Entered(*signature));
     }
 
     pub(crate) fn finished(&self, number: u64) {
         self.record().finished.store(number, Release);
+        self.trace(Step::Finished(number));
     }
 
     pub(crate) fn finished_messages(&self, count: usize) {
         self.record().messages.fetch_add(count as u64, Release);
+        self.trace(Step::Delivered);
     }
 
     pub(crate) fn last_entered(&self) -> u64 {

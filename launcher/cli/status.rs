@@ -1,0 +1,80 @@
+//! `rcx status`
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::head::words::{table, time};
+use crate::jobs::{self, Line, Name, Overview, RankOverview, Stage, detach};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The job's name [default: all of your jobs on this machine]
+    job: Option<Name>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let jobs: Vec<Overview> = match &args.job {
+        Some(name) => vec![overview(name).ok_or_else(|| jobs::unknown(name))?],
+        None => {
+            let running = jobs::running();
+            detach::all().difference(&running).chain(&running).filter_map(overview).collect()
+        }
+    };
+    let text = match (args.json, jobs.is_empty()) {
+        (true, _) => serde_json::json!({ "jobs": jobs }).to_string() + "\n",
+        (false, true) => "no jobs\n".into(),
+        (false, false) => jobs.iter().map(describe).collect(),
+    };
+    // A reader that has seen enough is no error.
+    let _ = io::stdout().write_all(text.as_bytes());
+    Ok(ExitCode::SUCCESS)
+}
+
+fn overview(name: &Name) -> Option<Overview> {
+    // It may have ended while it was being asked.
+    let silent = || Line::open(name).map(|_| Overview::bare(name, Stage::Silent));
+    let ended = || {
+        detach::directory(name)?;
+        Some(Overview { exit_code: detach::exit_code(name), ..Overview::bare(name, Stage::Ended) })
+    };
+    Line::open(name).and_then(Line::overview).or_else(silent).or_else(ended)
+}
+
+fn describe(job: &Overview) -> String {
+    let state = match (job.state, job.exit_code) {
+        (Stage::Starting, _) => "starting".into(),
+        (Stage::Running, _) => "running".into(),
+        (Stage::Stopping, _) => "stopping".into(),
+        (Stage::Silent, _) => "does not answer; it may be suspended".into(),
+        (Stage::Ended, Some(code)) => format!("ended with exit code {code}"),
+        (Stage::Ended, None) => "was killed, or runs on another machine".into(),
+    };
+    let age = job.seconds.map_or(String::new(), |it| format!(", launched {} ago", seconds(it)));
+    let header = ["rank", "host", "pid", "process", "idle", "call", ""].map(String::from);
+    let ranks =
+        if job.ranks.is_empty() { String::new() } else { table(header, job.ranks.iter().map(row)) };
+    format!("{}: {state}{age}\n{ranks}", job.name)
+}
+
+fn row(rank: &RankOverview) -> [String; 7] {
+    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+    let inside = rank.current_call.as_ref().map(|call| format!("in {call}"));
+    [
+        rank.rank.to_string(),
+        rank.host.clone(),
+        or_dash(rank.pid.map(|pid| pid.to_string())),
+        rank.process.clone(),
+        or_dash(rank.idle_seconds.map(seconds)),
+        or_dash(inside.or_else(|| Some(format!("after {}", rank.last_collective.as_ref()?)))),
+        if rank.slowest { "<- slowest".into() } else { String::new() },
+    ]
+}
+
+fn seconds(seconds: f64) -> String {
+    time(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}

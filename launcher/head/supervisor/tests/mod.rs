@@ -1,0 +1,176 @@
+//! Plays jobs against the supervisor, on a made-up clock. The snapshots are the reports that users
+//! read; `INSTA_UPDATE=always cargo test` writes them anew.
+
+mod endings;
+mod stalls;
+
+use rcx_runtime::Signature;
+use rcx_runtime::progress::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
+use serde_json::json;
+
+use super::*;
+use crate::protocol::{Activity, Pulse, Status, View};
+
+const TERMINATED: Status = Status::Signal(libc::SIGTERM);
+const KILLED: Status = Status::Signal(libc::SIGKILL);
+
+struct Play {
+    supervisor: Supervisor,
+    now: Duration,
+    per_host: u32,
+    actions: Vec<Action>,
+}
+
+impl Play {
+    /// Two hosts of two ranks.
+    fn new() -> Self {
+        Self::with(Policy::default(), 4, 2)
+    }
+
+    fn with(policy: Policy, ranks: u32, per_host: u32) -> Self {
+        let names = (1..=ranks / per_host).map(|host| format!("host{host}")).collect();
+        let roster = Roster::new(names, (0..ranks).map(|rank| (rank / per_host) as usize));
+        let supervisor = Supervisor::new(policy, roster, Duration::ZERO);
+        let mut play = Self { supervisor, now: Duration::ZERO, per_host, actions: Vec::new() };
+        (0..ranks)
+            .for_each(|rank| play.tell(rank, ToHead::Started { rank, pid: 100 + rank as i32 }));
+        play
+    }
+
+    fn feed(&mut self, event: Event) {
+        self.actions.extend(self.supervisor.handle(self.now, event));
+    }
+
+    /// A message from the host of `rank`.
+    fn tell(&mut self, rank: u32, message: ToHead) {
+        self.feed(Event::Message((rank / self.per_host) as usize, message));
+    }
+
+    fn pass(&mut self, seconds: f64) {
+        let end = self.now + Duration::from_secs_f64(seconds);
+        while let Some(deadline) = self.supervisor.deadline().filter(|&it| it <= end) {
+            self.now = deadline;
+            self.feed(Event::Tick);
+        }
+        self.now = end;
+    }
+
+    fn exit(&mut self, rank: u32, exit: Exit) {
+        self.tell(rank, ToHead::Exited(rank, Box::new(exit)));
+    }
+
+    /// Lets `seconds` pass, in which the ranks' pages do not change, and answers any survey.
+    fn wait(&mut self, seconds: f64, view: impl Fn(u32) -> View) {
+        self.pass(seconds);
+        self.tell(
+            0,
+            ToHead::Beat(Pulse { uses_library: true, longest_wait: self.now, mismatch: None }),
+        );
+        if self.actions.contains(&Action::Broadcast(ToAgent::Survey(self.now))) {
+            self.answer(view);
+        }
+    }
+
+    fn answer(&mut self, view: impl Fn(u32) -> View) {
+        for first in (0..self.supervisor.roster.size()).step_by(self.per_host as usize) {
+            let running = (first..first + self.per_host)
+                .filter(|&it| self.supervisor.roster.exit(it).is_none());
+            let views =
+                running.map(|rank| (rank, View { unchanged: self.now, ..view(rank) })).collect();
+            self.tell(first, ToHead::Survey(self.now, views));
+        }
+    }
+
+    /// The grace and the spared ranks of each order to stop.
+    fn stops(&self) -> Vec<(u64, Vec<u32>)> {
+        let stop = |action: &Action| match action {
+            Action::Broadcast(ToAgent::Stop { grace, spared }) => {
+                Some((grace.as_secs(), spared.clone()))
+            }
+            _ => None,
+        };
+        self.actions.iter().filter_map(stop).collect()
+    }
+
+    fn warnings(&self) -> Vec<&str> {
+        self.actions
+            .iter()
+            .filter_map(|it| if let Action::Warn(text) = it { Some(&**text) } else { None })
+            .collect()
+    }
+
+    /// Lets the remaining ranks obey the order to stop. Returns the exit code and the report.
+    fn end(mut self) -> (u8, String) {
+        assert!(!self.stops().is_empty(), "the job has not been told to stop");
+        for rank in 0..self.supervisor.roster.size() {
+            if self.supervisor.roster.exit(rank).is_none() {
+                self.exit(rank, Exit { was_stopped: true, ..ended(TERMINATED) });
+            }
+        }
+        (0..self.supervisor.roster.hosts.len())
+            .for_each(|host| self.feed(Event::Message(host, ToHead::Done)));
+        assert!(self.supervisor.is_over());
+        let (cause, roster) = self.supervisor.finish();
+        (cause.as_ref().map_or(0, |it| it.code(&roster)), report::text(cause.as_ref(), &roster))
+    }
+
+    #[track_caller]
+    fn ends_as(self, code: u8, snapshot: &str) {
+        let (found, text) = self.end();
+        insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
+            insta::assert_snapshot!(snapshot, text);
+        });
+        assert_eq!(found, code);
+    }
+}
+
+fn ended(status: Status) -> Exit {
+    Exit {
+        status,
+        was_stopped: false,
+        out_of_memory: false,
+        last_lines: Vec::new(),
+        snapshot: Snapshot::default(),
+    }
+}
+
+/// An exit with code 1 after an error of the library.
+fn failed(kind: &str, message: &str, culprit: Option<u32>) -> Exit {
+    let error =
+        serde_json::from_value(json!({"kind": kind, "message": message, "culprit": null})).unwrap();
+    let snapshot =
+        Snapshot { communicators: Vec::new(), failure: Some(Failure { error, culprit }) };
+    Exit { snapshot, ..ended(Status::Code(1)) }
+}
+
+fn lost(peer: u32) -> Exit {
+    failed("LostPeer", &format!("lost rank {peer}"), Some(peer))
+}
+
+/// An allreduce of 1024 elements.
+fn call(number: u64) -> Signature {
+    serde_json::from_value(json!([number, 1024, 0])).unwrap()
+}
+
+/// A rank of a communicator of `size` that has entered one call and finished another.
+fn at(size: u32, entered: u64, finished: u64) -> View {
+    let state = CommunicatorState {
+        id: 1,
+        rank: 0,
+        size,
+        phase: if entered == 0 { Phase::Joining } else { Phase::Ready },
+        has_failed: false,
+        entered: (entered > 0).then(|| call(entered)),
+        finished,
+        current: (finished < entered).then(|| call(finished + 1)),
+        messages: 0,
+        awaited: Vec::new(),
+    };
+    View { snapshot: Snapshot { communicators: vec![state], failure: None }, ..View::default() }
+}
+
+fn awaiting(mut view: View, peer: u32) -> View {
+    let state = &mut view.snapshot.communicators[0];
+    state.awaited.push(Awaited { peer, job_rank: Some(peer), call: state.current });
+    view
+}

@@ -1,0 +1,233 @@
+//! `--trace`: all ranks' calls as one timeline, in the JSON trace format that Perfetto opens.
+//!
+//! Each rank is a process there, and each of its communicators has a track for collectives and one
+//! for sends and receives.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::SystemTime;
+
+use rcx_runtime::Signature;
+use rcx_runtime::progress::{Event, Step};
+use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::{Error, Result};
+
+/// Events that may wait for the disk. Further ones are left out, so that the head never waits.
+const ROOM: usize = 300_000;
+
+pub struct Trace {
+    path: PathBuf,
+    batches: Sender<Batch>,
+    room: Arc<Semaphore>,
+    writer: JoinHandle<io::Result<()>>,
+    lost: u64,
+}
+
+struct Batch {
+    rank: u32,
+    host: String,
+    events: Vec<Event>,
+    /// Events before these were lost.
+    follows_gap: bool,
+    _room: OwnedSemaphorePermit,
+}
+
+impl Trace {
+    /// Starts no thread, so the process may still fork.
+    pub fn create(path: &Path) -> Result<File> {
+        File::create(path).map_err(|error| {
+            Error::usage(format!("cannot write {} for --trace: {error}", path.display()))
+        })
+    }
+
+    pub fn start(path: PathBuf, file: File) -> Self {
+        let (batches, queue) = mpsc::channel();
+        let zero = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let timeline = Timeline { file: BufWriter::new(file), zero };
+        let writer = thread::spawn(move || timeline.write(queue));
+        Self { path, batches, room: Arc::new(Semaphore::new(ROOM)), writer, lost: 0 }
+    }
+
+    pub fn add(&mut self, rank: u32, host: &str, events: Vec<Event>, lost: u64) {
+        self.lost += lost;
+        match Arc::clone(&self.room).try_acquire_many_owned(events.len() as u32) {
+            Ok(_room) => {
+                _ = self.batches.send(Batch {
+                    rank,
+                    host: host.into(),
+                    events,
+                    follows_gap: lost > 0,
+                    _room,
+                })
+            }
+            Err(_) => self.lost += events.len() as u64,
+        }
+    }
+
+    /// Returns a warning if the file is not complete.
+    pub fn finish(self) -> Option<String> {
+        drop(self.batches);
+        let (path, lost) = (self.path.display(), self.lost);
+        match self.writer.join() {
+            Ok(Err(error)) => Some(format!("cannot write {path}: {error}")),
+            _ if lost > 0 => {
+                Some(format!("{path} lacks about {} calls, which came too fast", lost.div_ceil(2)))
+            }
+            _ => None,
+        }
+    }
+}
+
+struct Timeline {
+    file: BufWriter<File>,
+    zero: u64,
+}
+
+/// One rank's part in one communicator.
+#[derive(Default)]
+struct Tracks {
+    rank: u32,
+    /// The collectives' track; the messages' is the next.
+    number: usize,
+    collectives: VecDeque<Span>,
+    messages: Vec<Span>,
+    /// A collective that is queued behind another is drawn from that one's end.
+    busy_until: u64,
+}
+
+struct Span {
+    step: Step,
+    start: u64,
+}
+
+impl Timeline {
+    fn write(mut self, queue: Receiver<Batch>) -> io::Result<()> {
+        write!(
+            self.file,
+            "[{}",
+            json!({"ph": "M", "name": "rcx", "pid": 0, "args": {"version": 1}})
+        )?;
+        let mut ranks: BTreeMap<u32, BTreeMap<u64, Tracks>> = BTreeMap::new();
+        for Batch { rank, host, events, follows_gap, _room } in queue {
+            let communicators = ranks.entry(rank).or_default();
+            if communicators.is_empty() {
+                self.name("process_name", rank, 0, &format!("rank {rank} on {host}"))?;
+            }
+            for tracks in communicators.values_mut().filter(|_| follows_gap) {
+                tracks.collectives.clear();
+                tracks.messages.clear();
+            }
+            for event in events {
+                let known = communicators.len();
+                let tracks = communicators.entry(event.communicator).or_default();
+                if tracks.number == 0 {
+                    (tracks.rank, tracks.number) = (rank, 2 * known + 1);
+                    self.name(
+                        "thread_name",
+                        rank,
+                        tracks.number,
+                        &format!("communicator {known}"),
+                    )?;
+                    self.name(
+                        "thread_name",
+                        rank,
+                        tracks.number + 1,
+                        &format!("communicator {known} messages"),
+                    )?;
+                }
+                self.add(tracks, event)?;
+            }
+        }
+        // What never finished is what the reader of a hung job's trace is looking for.
+        for tracks in ranks.values().flat_map(BTreeMap::values) {
+            for span in tracks.collectives.iter().chain(&tracks.messages) {
+                self.span(tracks, span, None)?;
+            }
+        }
+        self.file.write_all(b"\n]\n")?;
+        self.file.flush()
+    }
+
+    fn add(
+        &mut self,
+        tracks: &mut Tracks,
+        Event { nanoseconds: now, step, .. }: Event,
+    ) -> io::Result<()> {
+        let last_finished = match step {
+            Step::Joining | Step::Entered(_) => {
+                tracks.collectives.push_back(Span { step, start: now });
+                return Ok(());
+            }
+            Step::Sending(..) | Step::Receiving(..) => {
+                tracks.messages.push(Span { step, start: now });
+                return Ok(());
+            }
+            Step::Delivered => {
+                let messages = std::mem::take(&mut tracks.messages);
+                return messages.iter().try_for_each(|span| self.span(tracks, span, Some(now)));
+            }
+            Step::Ready => 0,
+            Step::Finished(number) => number,
+        };
+        let has_finished =
+            |span: &mut Span| span.call().map_or(0, |it| it.number()) <= last_finished;
+        while let Some(span) = tracks.collectives.pop_front_if(has_finished) {
+            self.span(tracks, &span, Some(now))?;
+            tracks.busy_until = now;
+        }
+        Ok(())
+    }
+
+    fn name(&mut self, kind: &str, rank: u32, track: usize, name: &str) -> io::Result<()> {
+        let event = json!({"ph": "M", "name": kind, "pid": process(rank), "tid": track, "args": {"name": name}});
+        write!(self.file, ",\n{event}")
+    }
+
+    /// Written by hand, as there may be millions; nothing in it needs escaping.
+    fn span(&mut self, tracks: &Tracks, span: &Span, end: Option<u64>) -> io::Result<()> {
+        let (name, peer) = match span.step {
+            Step::Sending(peer, _) => ("send", Some(peer)),
+            Step::Receiving(peer, _) => ("recv", Some(peer)),
+            _ => (span.call().map_or("init", |call| call.name()), None),
+        };
+        let start = if peer.is_some() { span.start } else { span.start.max(tracks.busy_until) };
+        let (pid, tid) = (process(tracks.rank), tracks.number + usize::from(peer.is_some()));
+        let microseconds = |from: u64, to: u64| to.saturating_sub(from) as f64 / 1000.0;
+        let file = &mut self.file;
+        write!(
+            file,
+            ",\n{{\"name\":\"{name}\",\"pid\":{pid},\"tid\":{tid},\"ts\":{},",
+            microseconds(self.zero, start)
+        )?;
+        match end {
+            Some(end) => {
+                write!(file, "\"ph\":\"X\",\"dur\":{},\"args\":{{", microseconds(start, end))?
+            }
+            None => write!(file, "\"ph\":\"B\",\"args\":{{")?,
+        }
+        peer.map_or(Ok(()), |peer| write!(file, "\"peer\":{peer},"))?;
+        span.call().map_or(Ok(()), |call| write!(file, "\"call\":\"{call}\""))?;
+        file.write_all(b"}}")
+    }
+}
+
+impl Span {
+    fn call(&self) -> Option<Signature> {
+        match self.step {
+            Step::Entered(call) | Step::Sending(_, call) | Step::Receiving(_, call) => Some(call),
+            _ => None,
+        }
+    }
+}
+
+/// Viewers take pid 0 for the idle task.
+fn process(rank: u32) -> u32 {
+    rank + 1
+}

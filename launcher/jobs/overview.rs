@@ -1,0 +1,47 @@
+//! What a job says of itself to `rcx status`, which prints it as it is for `--json`.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Overview {
+    pub name: String,
+    pub state: Stage,
+    /// Once it has ended, unless its head was killed.
+    pub exit_code: Option<u8>,
+    /// Since the launch.
+    pub seconds: Option<f64>,
+    pub ranks: Vec<RankOverview>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    Starting,
+    Running,
+    Stopping,
+    /// The head is there but does not answer.
+    Silent,
+    Ended,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RankOverview {
+    pub rank: u32,
+    pub host: String,
+    pub pid: Option<i32>,
+    /// In words, such as `running` or `exited with code 1`.
+    pub process: String,
+    /// The call that it is in, or `init`.
+    pub current_call: Option<String>,
+    pub last_collective: Option<String>,
+    /// Since it last entered or finished a call.
+    pub idle_seconds: Option<f64>,
+    /// Others wait for it, and it waits for nobody.
+    pub slowest: bool,
+}
+
+impl Overview {
+    pub fn bare(name: impl ToString, state: Stage) -> Self {
+        Self { name: name.to_string(), state, exit_code: None, seconds: None, ranks: Vec::new() }
+    }
+}

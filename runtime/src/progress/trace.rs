@@ -1,0 +1,124 @@
+//! A ring of timed events, which a rank fills only if its agent has asked for a trace.
+//!
+//! A rank never waits for the agent: if it gets a whole ring ahead, the oldest events are lost.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Signature;
+
+const SLOTS: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// Since 1970, by the rank's host.
+    pub nanoseconds: u64,
+    pub communicator: u64,
+    pub step: Step,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Step {
+    Joining,
+    Ready,
+    Entered(Signature),
+    /// The collectives up to this number have finished.
+    Finished(u64),
+    /// To or from a rank of the communicator.
+    Sending(u32, Signature),
+    Receiving(u32, Signature),
+    /// All sends and receives have finished.
+    Delivered,
+}
+
+#[repr(C)]
+pub(super) struct Ring {
+    pub(super) is_wanted: AtomicBool,
+    written: AtomicU64,
+    slots: [Slot; SLOTS],
+}
+
+#[repr(C)]
+struct Slot {
+    /// The event's index plus one, or 0 while it is being written.
+    stamp: AtomicU64,
+    words: [AtomicU64; 7],
+}
+
+impl Ring {
+    #[cold]
+    pub(super) fn push(&self, communicator: u64, step: Step) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let (kind, value, Signature([a, b, c])) = match step {
+            Step::Joining => (0, 0, Signature::default()),
+            Step::Ready => (1, 0, Signature::default()),
+            Step::Entered(call) => (2, 0, call),
+            Step::Finished(number) => (3, number, Signature::default()),
+            Step::Sending(peer, call) => (4, peer.into(), call),
+            Step::Receiving(peer, call) => (5, peer.into(), call),
+            Step::Delivered => (6, 0, Signature::default()),
+        };
+        let index = self.written.fetch_add(1, Relaxed);
+        let slot = &self.slots[index as usize % SLOTS];
+        slot.stamp.store(0, Relaxed);
+        for (place, word) in slot.words.iter().zip([now, communicator, kind, value, a, b, c]) {
+            place.store(word, Release);
+        }
+        slot.stamp.store(index + 1, Release);
+    }
+
+    /// The events from index `next` on, which is advanced past them, and how many have been lost.
+    pub(super) fn read(&self, next: &mut u64) -> (Vec<Event>, u64) {
+        let (first, written) = (*next, self.written.load(Acquire));
+        let mut events = Vec::new();
+        *next = first.max(written.saturating_sub(SLOTS as u64));
+        while *next < written {
+            match self.event(*next) {
+                Some(event) => events.push(event),
+                None if self.written.load(Acquire) > *next + SLOTS as u64 => {}
+                // It is still being written.
+                None => break,
+            }
+            *next += 1;
+        }
+        let lost = *next - first - events.len() as u64;
+        (events, lost)
+    }
+
+    fn event(&self, index: u64) -> Option<Event> {
+        let slot = &self.slots[index as usize % SLOTS];
+        let before = slot.stamp.load(Acquire);
+        let [nanoseconds, communicator, kind, value, call @ ..] =
+            slot.words.each_ref().map(|it| it.load(Acquire));
+        let step = match kind {
+            0 => Step::Joining,
+            1 => Step::Ready,
+            2 => Step::Entered(Signature(call)),
+            3 => Step::Finished(value),
+            4 => Step::Sending(value as u32, Signature(call)),
+            5 => Step::Receiving(value as u32, Signature(call)),
+            _ => Step::Delivered,
+        };
+        let is_whole = before == index + 1 && slot.stamp.load(Relaxed) == before;
+        is_whole.then_some(Event { nanoseconds, communicator, step })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Page;
+    use super::*;
+
+    #[test]
+    fn a_reader_that_falls_behind_gets_the_newest_events_and_a_count_of_the_rest() {
+        let page = Page::create().unwrap();
+        let (ring, mut next) = (&page.mapping.layout().trace, 0);
+        (0..SLOTS as u64 + 5).for_each(|number| ring.push(7, Step::Finished(number)));
+        let (events, lost) = ring.read(&mut next);
+        assert_eq!((events.len(), lost, events[0].step), (SLOTS, 5, Step::Finished(5)));
+        assert_eq!(ring.read(&mut next), (vec![], 0));
+    }
+}
