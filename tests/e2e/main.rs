@@ -7,6 +7,7 @@ mod cluster;
 mod deploy;
 mod ssh;
 mod library;
+mod supervision;
 mod support;
 mod topology;
 mod train;

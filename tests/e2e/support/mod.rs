@@ -17,6 +17,8 @@ pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 /// The command under test, as in `rcx().args(["run", "-n", "2", "true"]).finish().success()`.
 pub fn rcx() -> Command {
     let mut command = Command::new(RCX);
+    // What a developer has tuned must not change a test.
+    command.env("XDG_DATA_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join("no-data"));
     for (name, _) in env::vars_os() {
         let prefixes = ["RCX_", "NCCL_", "RCCL_", "MSCCL_", "SLURM_"];
         if prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
@@ -67,5 +69,5 @@ pub fn corpus(test: &str) -> Option<PathBuf> {
 
 /// Writes past the harness, which hides `eprintln!` in tests that pass.
 pub fn not_run(test: &str, reason: &str) {
-    writeln!(io::stderr(), "not run: {test}: {reason}").unwrap();
+    io::stderr().write_all(format!("not run: {test}: {reason}\n").as_bytes()).unwrap();
 }

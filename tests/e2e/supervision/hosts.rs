@@ -1,0 +1,85 @@
+//! Jobs on several hosts, each with its own sshd.
+
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use super::*;
+use crate::support::{Lab, Run};
+
+pub fn run_on(lab: &Lab, flags: &str) -> Command {
+    let mut command = lab.rcx();
+    command.arg("run").args(flags.split_whitespace());
+    command
+}
+
+#[test]
+fn remote_ranks_get_exact_bytes_the_heads_program_and_an_address_that_works() {
+    let lab = Lab::up(2);
+    // host1 thinks of itself as loopback, and lists first an address that leads nowhere.
+    lab.sh(
+        1,
+        "ip link add early0 type veth peer name early1; ip address add 192.0.2.1/24 dev early0; \
+               ip link set early0 up; ip link set early1 up",
+    );
+    lab.sh(
+        1,
+        "sed 's/.* host1$/127.0.1.1 host1/' /etc/hosts > ~/hosts; mount --bind ~/hosts /etc/hosts",
+    );
+    for node in [1, 2] {
+        lab.sh(node, "ip link add docker0 type bridge; ip address add 172.17.0.1/16 dev docker0; ip link set docker0 up");
+        lab.sh(node, "printf '%s\\n' \"printf '\\033[1mwelcome'\" > ~/.bashrc");
+    }
+    // Only the head has this directory. host2 has another program at the same path.
+    let script = "printf '%s\\n' '#!/bin/sh' 'printf \"<%s>\" \"$@\" \"$VALUE\" $MASTER_ADDR; echo' > ~/work/show";
+    lab.sh(0, &format!("mkdir ~/work; {script}; chmod +x ~/work/show"));
+    lab.sh(2, "mkdir ~/work; cp /bin/false ~/work/show");
+
+    let awkward = ["64(x2)", r#"{"k": "v w"}"#, "it's", "$HOME", "", "two\nlines"];
+    let mut command = lab.on(0, "sh");
+    command.args([
+        "-c",
+        "cd ~/work; exec \"$0\" run -n 2 --hosts host1,host2 ./show \"$@\"",
+        crate::support::RCX,
+    ]);
+    let job = command.args(awkward).env("VALUE", awkward.concat()).finish().success();
+    let job = job.says("on host1, so ranks there start in").says("./show differs on host2");
+    let expected = format!("<{}><{}><10.77.0.1>\n", awkward.join("><"), awkward.concat());
+    let sorted = |text: &str| {
+        let mut lines: Vec<String> = text.lines().map(String::from).collect();
+        lines.sort();
+        lines
+    };
+    assert_eq!(sorted(&job.stdout), sorted(&expected.repeat(2)));
+
+    let misbehave = lab.share(&program("misbehave"));
+    run_on(&lab, "-n 2 --hosts host1,host2 --ports 40000-40009")
+        .args([&misbehave, "none", "0"])
+        .finish()
+        .success();
+    let job = run_on(&lab, "-n 4 --hosts host1,host2 /absent").finish().exits(127);
+    assert_eq!(job.stderr.matches("cannot run /absent on host1").count(), 1);
+    lab.wait_until_idle();
+}
+
+#[test]
+fn a_short_break_costs_nothing_and_a_lost_host_is_replaced_by_a_spare() {
+    let lab = Lab::up(3);
+    let misbehave = lab.share(&program("misbehave"));
+    let flags = "-n 2 --hosts host1:1,host2:1,host3:1 --restarts 1";
+    let job = run_on(&lab, flags).args([&misbehave, "loop", "0"]).start();
+    job.wait_for("ready", 2);
+    lab.cut(2);
+    // Long enough for the waiting ranks to look like a deadlock.
+    thread::sleep(Duration::from_millis(1500));
+    lab.mend(2);
+    let status = lab.rcx().arg("status").finish().success().stdout;
+    assert!(status.contains(": running") && job.stderr().is_empty(), "{status}{}", job.stderr());
+
+    nix::sys::signal::kill(parent(pid_of(&job, 1)), Signal::SIGKILL).unwrap();
+    job.wait_for("ready", 4);
+    job.signal(Signal::SIGTERM);
+    job.finish().exits(143).says("lost host2").says("host3 takes the place of host2");
+    lab.wait_until_idle();
+}

@@ -1,0 +1,96 @@
+//! `rcx run`: starting ranks, their streams, stopping them, and saying why.
+
+mod control;
+mod diagnosis;
+mod faults;
+mod hosts;
+mod output;
+mod starting;
+mod terminal;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use nix::unistd::Pid;
+
+use crate::support::{Running, program, rcx, wait_until};
+
+fn run(flags: &str) -> Command {
+    let mut command = rcx();
+    command.arg("run").args(flags.split_whitespace());
+    command
+}
+
+/// A job whose ranks run a shell line.
+fn shell(flags: &str, line: &str) -> Command {
+    let mut command = run(flags);
+    command.args(["bash", "-c", line]);
+    command
+}
+
+/// See tests/programs/misbehave.c. With no debugger on its path, a stall ends without a stack.
+fn misbehave(flags: &str, mode: &str, victim: u32) -> Command {
+    let mut command = run(flags);
+    command
+        .args(["-x", "PATH=/nowhere"])
+        .arg(program("misbehave"))
+        .args([mode, &victim.to_string()]);
+    command
+}
+
+/// From the rank's line `rank R pid P`.
+fn pid_of(job: &Running, rank: u32) -> Pid {
+    let start = format!("rank {rank} pid ");
+    job.wait_for(&start, 1);
+    let stdout = job.stdout();
+    Pid::from_raw(
+        stdout.lines().find_map(|line| line.strip_prefix(&start)).unwrap().parse().unwrap(),
+    )
+}
+
+/// The fields of /proc/PID/stat that follow the name: the state, the parent and so on.
+fn stat(pid: Pid) -> Option<Vec<String>> {
+    let text = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    Some(text.rsplit_once(") ")?.1.split(' ').map(String::from).collect())
+}
+
+fn is_alive(pid: Pid) -> bool {
+    stat(pid).is_some_and(|fields| fields[0] != "Z")
+}
+
+fn parent(pid: Pid) -> Pid {
+    Pid::from_raw(stat(pid).unwrap()[1].parse().unwrap())
+}
+
+fn all_processes() -> impl Iterator<Item = Pid> {
+    let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
+    names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw)
+}
+
+fn json(file: &Path) -> serde_json::Value {
+    serde_json::from_slice(&fs::read(file).unwrap()).unwrap()
+}
+
+/// A variable by which one job's processes can be told from all others.
+struct Mark(String);
+
+impl Mark {
+    fn on(command: &mut Command) -> Self {
+        let value = format!("{:x}", fastrand::u128(..));
+        command.env("TEST_MARK", &value);
+        Self(format!("TEST_MARK={value}"))
+    }
+
+    fn processes(&self) -> Vec<Pid> {
+        let environment = |pid: &Pid| fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let is_marked =
+            |pid: &Pid| environment(pid).split(|&it| it == 0).any(|it| it == self.0.as_bytes());
+        all_processes().filter(is_marked).collect()
+    }
+
+    #[track_caller]
+    fn wait_until_gone(&self) {
+        wait_until("the job's processes have gone", || self.processes().is_empty());
+    }
+}

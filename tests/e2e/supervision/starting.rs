@@ -1,0 +1,131 @@
+//! What ranks are started with, and what keeps them from starting.
+
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+
+use super::*;
+use crate::support::{Run, scratch};
+
+#[test]
+fn ranks_get_their_place_and_lose_an_outer_launchers() {
+    let line = "echo $RCX_RANK/$RCX_SIZE $RCX_LOCAL_RANK/$RCX_LOCAL_SIZE $RANK/$WORLD_SIZE \
+                $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR $KEPT $GIVEN ${PMI_RANK-no} ${SLURM_PROCID-no}";
+    let outer =
+        [("RANK", "9"), ("PMI_RANK", "9"), ("SLURM_PROCID", "9"), ("MASTER_ADDR", "elsewhere")];
+    let job = shell("-n 2 -x GIVEN=b", line).envs(outer).env("KEPT", "a").finish().success();
+    let expected = ["0/2 0/2 0/2 0/2 127.0.0.1 a b no no", "1/2 1/2 1/2 1/2 127.0.0.1 a b no no"];
+    assert_eq!(job.sorted_lines(), expected);
+}
+
+#[test]
+fn ranks_are_pinned_as_the_dry_run_says() {
+    let plan = run("-n 2 --bind core --dry-run --json false").finish().success().stdout;
+    let plan: serde_json::Value = serde_json::from_str(&plan).unwrap();
+    let line =
+        "echo $RANK $(python3 -Sc 'import os; print(*sorted(os.sched_getaffinity(0)), sep=\",\")')";
+    let job = shell("-n 2 --bind core", line).finish().success();
+    let planned =
+        |rank: usize| format!("{rank} {}", plan["ranks"][rank]["cpus"]).replace(['[', ']'], "");
+    assert_eq!(job.sorted_lines(), [planned(0), planned(1)]);
+    assert!(plan.get("algorithm_dir").is_some());
+}
+
+#[test]
+fn a_python_script_runs_with_python_in_the_given_directory() {
+    let folder = scratch();
+    fs::write(folder.path().join("train.py"), "import os, sys\nprint(os.getcwd(), sys.argv[1:])")
+        .unwrap();
+    let job =
+        run("-n 1 --wdir").arg(folder.path()).args(["train.py", "-n", "a b"]).finish().success();
+    assert_eq!(job.stdout, format!("{} ['-n', 'a b']\n", folder.path().display()));
+}
+
+#[test]
+fn a_program_that_cannot_run_gets_one_message_and_leaves_no_process() {
+    let folder = scratch();
+    for (name, mode, text) in [
+        ("plain", 0o644, ""),
+        ("windows", 0o755, "#!/bin/sh\r\n"),
+        ("orphan", 0o755, "#!/no/such\n"),
+    ] {
+        // A child writes it: another test's fork could inherit our descriptor and make it busy.
+        Command::new("sh")
+            .args(["-c", "printf %s \"$1\" > $0", name, text])
+            .current_dir(&folder)
+            .finish()
+            .success();
+        fs::set_permissions(folder.path().join(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    let cases = [
+        ("./absent", 127, "not found in"),
+        ("absent", 127, "not found on the PATH"),
+        ("plain", 127, "Write ./plain"),
+        ("./plain", 126, "chmod +x ./plain"),
+        ("./windows", 126, "Unix line endings"),
+        ("./orphan", 126, "its interpreter, /no/such, is missing"),
+        ("/", 126, "it is a directory"),
+    ];
+    for (name, code, remedy) in cases {
+        let mut command = run("-n 8");
+        let mark = Mark::on(&mut command);
+        let job = command.arg(name).current_dir(&folder).finish().exits(code).says(remedy);
+        assert_eq!(
+            job.stderr.matches(&format!("cannot run {name} on ")).count(),
+            1,
+            "{}",
+            job.stderr
+        );
+        assert_eq!(mark.processes(), []);
+    }
+}
+
+#[test]
+fn a_malformed_algorithm_file_is_refused_before_any_host_is_reached() {
+    let folder = scratch();
+    fs::write(folder.path().join("bad.xml"), "<algo name='x' ngpus='2'><gpu").unwrap();
+    // Reaching a host this way would fail with 125.
+    let job = run("--hosts a,b --rsh false --algo-dir").arg(folder.path()).arg("true").finish();
+    job.exits(2).says("bad.xml").says("rcx algo check");
+}
+
+#[test]
+fn a_timeout_during_the_start_names_the_host_that_is_waited_for() {
+    let job =
+        run("--hosts slow --timeout 100ms --rsh").args(["sh -c 'exec sleep 100'", "true"]).finish();
+    job.exits(124).says("slow has not answered");
+}
+
+#[test]
+fn a_missing_directory_is_named() {
+    run("-n 2 --wdir /no/such true")
+        .finish()
+        .exits(125)
+        .says("cannot enter /no/such on ")
+        .says("--wdir");
+}
+
+#[test]
+fn jobs_that_run_together_get_different_ports_and_a_busy_one_is_refused() {
+    let jobs = [(); 2].map(|()| shell("-n 1", "echo port $MASTER_PORT; exec sleep 100").start());
+    jobs.iter().for_each(|job| job.wait_for("port ", 1));
+    assert_ne!(jobs[0].stdout(), jobs[1].stdout());
+
+    let busy = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = busy.local_addr().unwrap().port();
+    run(&format!("-n 1 -x MASTER_PORT={port} true"))
+        .finish()
+        .exits(125)
+        .says(&format!("port {port} on "));
+}
+
+#[test]
+fn an_unknown_interface_is_refused_with_the_choices() {
+    run("-n 2 --iface nosuch0 true").finish().exits(2).says("nosuch0").says("choose from");
+}
+
+#[test]
+fn more_ranks_start_than_the_usual_limit_on_open_files_allows() {
+    let mut command = Command::new("sh");
+    command.args(["-c", "ulimit -Sn 64; exec \"$0\" run -n 100 echo up", crate::support::RCX]);
+    assert_eq!(command.finish().success().stdout, "up\n".repeat(100));
+}

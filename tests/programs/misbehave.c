@@ -1,0 +1,105 @@
+/* A job in which one rank, the victim, goes wrong in a chosen way: misbehave MODE VICTIM */
+#include <rcx.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char* mode;
+static int rank, size, victim;
+static ncclComm_t comm;
+static float data[4096];
+
+static int is(const char* name) { return strcmp(mode, name) == 0; }
+
+static int victim_is(const char* name) { return rank == victim && is(name); }
+
+static void check(ncclResult_t result) {
+    if (result != ncclSuccess) exit(1);
+}
+
+static ncclResult_t allreduce(size_t count) {
+    return ncclAllReduce(data, data, count, ncclFloat, ncclSum, comm, NULL);
+}
+
+static __attribute__((noinline)) void hang(void) {
+    for (;;) pause();
+}
+
+/* Like a data loader's. One of them leaves the rank's session. */
+static void start_workers(void) {
+    for (int worker = 0; worker < 2; worker++) {
+        if (fork() != 0) continue;
+        if (worker == 1) setsid();
+        hang();
+    }
+}
+
+static void write_checkpoint(void) {
+    FILE* file = tmpfile();
+    for (int piece = 0; piece < 100; piece++) {
+        if (!file || write(fileno(file), data, sizeof data) < 0) exit(2);
+        usleep(20000);
+    }
+}
+
+static void pass_around(void) {
+    check(ncclGroupStart());
+    check(ncclSend(data, 1, ncclFloat, (rank + 1) % size, comm, NULL));
+    check(ncclRecv(data + 1, 1, ncclFloat, (rank + size - 1) % size, comm, NULL));
+    check(ncclGroupEnd());
+}
+
+static void go_on_without_the_victim(void) {
+    if (allreduce(1) == ncclSuccess) exit(2);
+    check(ncclCommShrink(comm, &victim, 1, &comm, NULL, NCCL_SHRINK_ABORT));
+    data[0] = 1;
+    check(allreduce(1));
+    printf("survivors %g\n", data[0]);
+    exit(0);
+}
+
+int main(int argc, char** argv) {
+    if (argc != 3) return 2;
+    mode = argv[1];
+    victim = atoi(argv[2]);
+    rank = atoi(getenv("RCX_RANK"));
+    size = atoi(getenv("RCX_SIZE"));
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    printf("rank %d pid %d\n", rank, getpid());
+
+    if (is("loop")) start_workers();
+    if (victim_is("exit-before-init")) return 0;
+    if (victim_is("hang-before-init")) hang();
+    check(rcxCommInitWorld(&comm));
+    if (is("exit-after-init")) _exit(3);
+    check(allreduce(1));
+    check(allreduce(1));
+    puts("ready");
+
+    if (victim_is("hang")) hang();
+    if (victim_is("leave")) return 0;
+    if (victim_is("shrink")) raise(SIGKILL);
+    if (victim_is("checkpoint")) write_checkpoint();
+    if (victim_is("die-slowly")) {
+        ncclCommAbort(comm);
+        fputs("bad batch\n", stderr);
+        usleep(600000);
+        return 7;
+    }
+    if (is("shrink")) go_on_without_the_victim();
+    if (is("deadlock")) check(ncclRecv(data, 1, ncclFloat, (rank + 1) % size, comm, NULL));
+    if (is("mismatch")) {
+        allreduce(rank == victim ? 4096 : 4094);
+        hang();
+    }
+    while (is("loop")) {
+        check(allreduce(4096));
+        usleep(5000);
+    }
+    check(allreduce(4096));
+    pass_around();
+    check(ncclCommDestroy(comm));
+    return 0;
+}
