@@ -5,6 +5,7 @@ mod bench;
 mod cc;
 mod cluster;
 mod deploy;
+mod schedules;
 mod ssh;
 mod library;
 mod supervision;
