@@ -20,10 +20,13 @@ pub const RECIPE: Recipe = Recipe {
 fn outline(task: &Task) -> Outline {
     let hops = |members: u32| members.ilog2() + if members.is_power_of_two() { 0 } else { 2 };
     let (hosts, largest) = (task.layout.host_count(), task.layout.largest_host());
-    let local = if hosts == 1 { hops(largest) } else { 2 * rounds_to_reach(largest) };
+    let local_hops = if hosts == 1 { hops(largest) } else { 2 * rounds_to_reach(largest) };
+    let mut local = Traffic::whole_blocks(local_hops);
+    // Partners both reduce the whole buffer, where other schedules would each reduce half.
+    local.blocks += f64::from(if hosts == 1 { largest } else { hosts }.ilog2()) / 2.0;
     Outline {
         most_incoming: rounds_to_reach(largest) + rounds_to_reach(hosts),
-        local: Traffic::whole_blocks(local),
+        local,
         remote: Traffic::whole_blocks(hops(hosts)),
         ..Outline::PLAIN
     }
