@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -25,7 +26,6 @@ pub struct FileAlgorithm(Arc<Proven>);
 
 struct Proven {
     source: Arc<Source>,
-    digest: [u8; 32],
     header: Header,
     schedule: Schedule,
     warnings: Vec<String>,
@@ -36,11 +36,12 @@ pub(crate) struct Source {
     pub path: String,
     pub name: String,
     pub contents: Cow<'static, [u8]>,
+    pub digest: [u8; 32],
 }
 
 impl Source {
-    pub fn digest(&self) -> [u8; 32] {
-        Sha256::digest(&self.contents).into()
+    pub fn new(path: String, name: String, contents: Cow<'static, [u8]>) -> Arc<Self> {
+        Arc::new(Self { digest: Sha256::digest(&contents).into(), path, name, contents })
     }
 }
 
@@ -61,8 +62,7 @@ impl FileAlgorithm {
 
     pub fn from_bytes(path: &str, contents: Vec<u8>) -> Result<Self, Error> {
         let name = path.rsplit('/').next().unwrap_or(path).to_owned();
-        let source = Source { path: path.to_owned(), name, contents: contents.into() };
-        Self::new(Arc::new(source), None)
+        Self::new(Source::new(path.to_owned(), name, contents.into()), None)
     }
 
     pub(crate) fn new(source: Arc<Source>, known: Option<Findings>) -> Result<Self, Error> {
@@ -85,7 +85,7 @@ impl FileAlgorithm {
         };
         let (header, schedule) = read().map_err(|fault: Fault| fault.in_file(&source.path))?;
         let warnings = warnings.iter().map(|it| format!("{}: {it}", source.path)).collect();
-        Ok(Self(Arc::new(Proven { digest: source.digest(), source, header, schedule, warnings })))
+        Ok(Self(Arc::new(Proven { source, header, schedule, warnings })))
     }
 
     /// Without its directory.
@@ -100,7 +100,7 @@ impl FileAlgorithm {
 
     /// Of the contents, for ranks to compare.
     pub fn digest(&self) -> [u8; 32] {
-        self.0.digest
+        self.0.source.digest
     }
 
     pub fn header(&self) -> &Header {
@@ -134,7 +134,7 @@ impl FileAlgorithm {
     }
 
     /// The file's own size range, as sizes of the larger buffer.
-    pub fn bytes(&self) -> std::ops::RangeInclusive<u64> {
+    pub fn bytes(&self) -> RangeInclusive<u64> {
         let header = self.header();
         let blocks = header.collective.map_or(1, |it| it.blocks(header.ranks));
         let scale = u64::from(blocks * self.shape().chunks_per_block / header.chunks_per_loop);
@@ -202,6 +202,10 @@ fn prove(document: &Document, warnings: &mut Vec<String>) -> Result<(Schedule, F
              may differ between ranks in their last bits"
         ));
     }
+    if document.header.bytes.is_empty() {
+        let most = document.header.bytes.end();
+        warnings.push(format!("minBytes is above maxBytes, which is {most}, so no size matches"));
+    }
     let findings =
         Findings { root: schedule.root, depth: proof.depth, in_place: proof.placements_mix };
     Ok((schedule, findings))
@@ -209,7 +213,7 @@ fn prove(document: &Document, warnings: &mut Vec<String>) -> Result<(Schedule, F
 
 impl PartialEq for FileAlgorithm {
     fn eq(&self, other: &Self) -> bool {
-        self.0.digest == other.0.digest && self.name() == other.name()
+        self.0.source.digest == other.0.source.digest && self.name() == other.name()
     }
 }
 
@@ -217,7 +221,7 @@ impl Eq for FileAlgorithm {}
 
 impl Hash for FileAlgorithm {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write(&self.0.digest[..8]);
+        state.write(&self.0.source.digest[..8]);
     }
 }
 

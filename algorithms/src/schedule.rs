@@ -46,9 +46,12 @@ impl Schedule {
     /// buffers need to be only as long as the steps reach.
     pub fn chunks_in(&self, rank: u32, buffer: Buffer) -> u32 {
         let (shape, is_root) = (self.shape(), rank == self.root);
+        let reach_of = |buffer| reach(&self.plans[rank as usize].lanes, buffer);
         let blocks = match (self.collective, buffer) {
             (_, Buffer::Scratch) => return shape.scratch_chunks,
-            (None, _) => return reach(&self.plans[rank as usize].lanes, buffer),
+            (None, _) if shape.out_of_place => return reach_of(buffer),
+            // The two are one memory, whichever name the steps use for it.
+            (None, _) => return reach_of(Buffer::Input).max(reach_of(Buffer::Output)),
             (Some(it), Buffer::Input) if it.has_input(is_root) => it.input_blocks(self.ranks()),
             (Some(it), Buffer::Output) if it.has_output(is_root) => it.output_blocks(self.ranks()),
             _ => 0,

@@ -30,7 +30,6 @@ struct Contents {
     /// By name, so that the order on disk never matters.
     entries: Vec<Entry>,
     index: Index,
-    digest: OnceLock<[u8; 32]>,
 }
 
 struct Entry {
@@ -126,17 +125,17 @@ impl Directory {
         let mut entries = Vec::new();
         let mut bytes = 0;
         for (name, contents) in files.into_iter().filter(|it| is_algorithm_file(&it.0)) {
-            let source = Arc::new(Source { path: path_of(&name), name, contents });
+            let source = Source::new(path_of(&name), name, contents);
             let text = text::unpack(&source.contents).map_err(|it| it.in_file(&source.path))?;
             bytes += text.len() as u64;
             check_total(bytes, label)?;
             let header = Header::parse(&text).map_err(|fault| fault.in_file(&source.path))?;
-            let known = proofs.of(|| source.digest());
+            let known = proofs.of(source.digest);
             entries.push(Entry { source, header, known, proven: OnceLock::new() });
         }
         index.rules.iter().try_for_each(|rule| check_rule(rule, &entries)).map_err(in_index)?;
         let label = label.to_owned();
-        Ok(Self(Arc::new(Contents { label, entries, index, digest: OnceLock::new() })))
+        Ok(Self(Arc::new(Contents { label, entries, index })))
     }
 
     pub fn label(&self) -> &str {
@@ -160,14 +159,12 @@ impl Directory {
 
     /// Covers all that selection depends on, and not where the directory is.
     pub fn digest(&self) -> [u8; 32] {
-        *self.0.digest.get_or_init(|| {
-            let mut hash = Sha256::new_with_prefix(self.index().to_string());
-            for Entry { source, .. } in &self.0.entries {
-                hash.update(Sha256::digest(&source.name));
-                hash.update(source.digest());
-            }
-            hash.finalize().into()
-        })
+        let mut hash = Sha256::new_with_prefix(self.index().to_string());
+        for Entry { source, .. } in &self.0.entries {
+            hash.update(Sha256::digest(&source.name));
+            hash.update(source.digest);
+        }
+        hash.finalize().into()
     }
 
     /// Proves every file afresh, and adds a note that spares the ranks from doing so.

@@ -10,7 +10,6 @@ use crate::{FileAlgorithm, limits};
 pub const FILE_NAME: &str = "rcx-proofs";
 const HEADING: &str = concat!("rcx-proofs ", env!("CARGO_PKG_VERSION"));
 
-#[derive(Default)]
 pub struct Proofs(HashMap<String, Findings>);
 
 impl Proofs {
@@ -20,8 +19,8 @@ impl Proofs {
         Self(lines.filter(|_| is_current).filter_map(parse_line).collect())
     }
 
-    pub fn of(&self, digest: impl FnOnce() -> [u8; 32]) -> Option<Findings> {
-        if self.0.is_empty() { None } else { self.0.get(&hex(digest())).copied() }
+    pub fn of(&self, digest: [u8; 32]) -> Option<Findings> {
+        self.0.get(&hex(digest)).copied()
     }
 }
 

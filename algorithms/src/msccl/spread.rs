@@ -5,6 +5,7 @@
 //! waits cannot cause a deadlock.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use crate::schedule::Addresses;
 use crate::{Action, Buffer, Dependency, Lane, Place, Port, Step};
@@ -49,10 +50,11 @@ impl Owners {
         for (from, to) in ends.clone().filter_map(|(from, to)| from.zip(to)) {
             owners.claim(from, to);
         }
-        for port in ends.filter_map(|(from, to)| from.xor(to).zip(Some(from.is_some()))) {
-            let (port, is_incoming) = port;
-            let ends = if is_incoming { &owners.incoming } else { &owners.outgoing };
-            if !ends.contains_key(&port) {
+        // Any other end shares a lane with the opposite direction, if that is still free.
+        for (from, to) in ends {
+            let from = from.filter(|port| !owners.incoming.contains_key(port));
+            let to = to.filter(|port| !owners.outgoing.contains_key(port));
+            if let Some(port) = from.or(to) {
                 owners.claim(port, port);
             }
         }
@@ -111,10 +113,8 @@ impl Hazards {
     }
 }
 
-type Chunks = std::ops::Range<usize>;
-
 /// What a step reads and writes.
-fn touched(step: &Step, addresses: Addresses) -> (Chunks, Chunks) {
+fn touched(step: &Step, addresses: Addresses) -> (Range<usize>, Range<usize>) {
     let chunks = |place: Option<Place>| {
         place.map_or(0..0, |it| addresses.of(it)..addresses.of(it.plus(step.chunks)))
     };

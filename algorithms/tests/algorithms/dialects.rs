@@ -95,6 +95,12 @@ fn ranks_that_sum_in_different_orders_draw_a_warning() {
 }
 
 #[test]
+fn a_size_range_that_no_call_can_meet_draws_a_warning() {
+    let file = load(swap("minBytes='268435456'")).unwrap();
+    assert!(file.warnings()[0].contains("minBytes is above maxBytes, which is 134217728"));
+}
+
+#[test]
 fn a_rooted_file_serves_only_the_root_that_its_steps_imply() {
     for collective in Collective::ALL.into_iter().filter(|it| it.has_root()) {
         let file = load(generated(Generator::Pairwise, collective, 4, 2).to_string()).unwrap();
@@ -153,6 +159,10 @@ fn a_file_without_a_result_gets_the_other_proofs_and_fits_no_call() {
             |rank| [Buffer::Input, Buffer::Output].map(|it| file.schedule().chunks_in(rank, it));
         assert_eq!((sizes(0), sizes(1)), ([3, 0], [0, 2]));
         assert!(Collective::ALL.iter().all(|&it| !file.fits(&floats(it, 4))));
+
+        let shift = ["1 1: s i0 -, r - i1", "0 0: s i0 -, r - i1"];
+        let in_place = load(xml(&header.replace("inplace='0", "inplace='1"), &shift)).unwrap();
+        assert_eq!(in_place.schedule().chunks_in(0, Buffer::Output), 2);
 
         let stuck = xml(&header, &["1 1: r - o0, s i0 -", "0 0: r - o0, s i0 -"]);
         assert_eq!(load(stuck).unwrap_err().kind, Defect::Deadlock);
