@@ -6,10 +6,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::value_parser;
 use rcx_runtime::{Collective, Communicator, DataType, Memory, Reduction};
 
-use crate::bench::sizes::{parse_size, series};
+use crate::bench::sizes::{Span, parse_size};
 use crate::bench::{Case, Place, REDUCTIONS, Series, failed};
 use crate::error::{Error, Result};
 use crate::head::{self, Settings, Shown};
@@ -23,16 +22,8 @@ pub struct Args {
     /// allreduce, allgather, reducescatter, alltoall, broadcast, reduce, gather or scatter
     #[arg(default_value = "allreduce")]
     collective: Collective,
-    /// The first size, in bytes of a rank's larger buffer
-    #[arg(long, short = 'b', value_name = "SIZE", default_value = "8", value_parser = parse_size)]
-    min_bytes: u64,
-    /// The last size [default: 64M, or the first if that is larger]
-    #[arg(long, short = 'e', value_name = "SIZE", value_parser = parse_size)]
-    max_bytes: Option<u64>,
-    /// Each size is this many times the one before
-    #[arg(long, short = 'f', value_name = "N", default_value = "2")]
-    #[arg(value_parser = value_parser!(u64).range(2..))]
-    factor: u64,
+    #[command(flatten)]
+    span: Span,
     /// Just these sizes, like 8,64K,16M
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
     #[arg(conflicts_with_all = ["min_bytes", "max_bytes", "factor"])]
@@ -99,8 +90,7 @@ impl Args {
         let mut sizes = self.sizes.clone();
         sizes.sort_unstable();
         if sizes.is_empty() {
-            let last = self.max_bytes.unwrap_or(self.min_bytes.max(64 << 20));
-            sizes = series(self.min_bytes, last, self.factor)?;
+            sizes = self.span.sizes()?;
         }
         Ok(Series {
             case: Case { collective, data_type, reduction: op, root, in_place },

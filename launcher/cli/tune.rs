@@ -5,10 +5,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::value_parser;
 use rcx_runtime::{Collective, Communicator, Memory};
 
-use crate::bench::sizes::{parse_size, series};
+use crate::bench::sizes::Span;
 use crate::bench::{Place, failed};
 use crate::error::{Error, Result};
 use crate::job::{self, Cluster, Job, Limit};
@@ -31,16 +30,8 @@ pub struct Args {
     /// Write nothing, and exit 1 if a selected algorithm is over 10% slower than the best
     #[arg(long, conflicts_with = "out")]
     check: bool,
-    /// The first size, in bytes of a rank's larger buffer
-    #[arg(long, short = 'b', value_name = "SIZE", default_value = "8", value_parser = parse_size)]
-    min_bytes: u64,
-    /// The last size [default: 64M, or the first if that is larger]
-    #[arg(long, short = 'e', value_name = "SIZE", value_parser = parse_size)]
-    max_bytes: Option<u64>,
-    /// Each size is this many times the one before
-    #[arg(long, short = 'f', value_name = "N", default_value = "2")]
-    #[arg(value_parser = value_parser!(u64).range(2..))]
-    factor: u64,
+    #[command(flatten)]
+    span: Span,
     /// Where the buffers are [default: on the GPU if every rank is given one]
     #[arg(long, value_parser = ["host", "device"])]
     memory: Option<String>,
@@ -124,10 +115,9 @@ impl Args {
     fn course(&self) -> Result<Course> {
         let is_wanted =
             |it: &Collective| self.collectives.is_empty() || self.collectives.contains(it);
-        let last: u64 = self.max_bytes.unwrap_or(self.min_bytes.max(64 << 20));
         Ok(Course {
             collectives: Collective::ALL.into_iter().filter(is_wanted).collect(),
-            sizes: series(self.min_bytes, last, self.factor)?,
+            sizes: self.span.sizes()?,
             batch_seconds: self.batch_time.0.unwrap_or_default().as_secs_f64(),
         })
     }

@@ -9,6 +9,8 @@ mod schedules;
 mod ssh;
 mod library;
 mod supervision;
+mod library;
+mod ssh;
 mod support;
 mod topology;
 mod train;

@@ -89,3 +89,13 @@ fn an_overlay_that_cannot_be_read_is_reported_and_left_out() {
     assert!(host.notes[0].contains("NCCL_TOPO_FILE") && host.notes[0].contains("absent.xml"));
     assert_eq!(host.cores.len(), 8);
 }
+
+#[test]
+fn a_file_of_bare_addresses_serves_as_an_overlay_and_says_so() {
+    let text = r#"<system><cpu numaid="1"><pci busid="0000:1b:00.0"/></cpu></system>"#;
+    let alone = load(text).unwrap();
+    assert!(alone.gpus.is_empty() && alone.notes[0].contains("NCCL_TOPO_FILE"));
+    let machine = nvidia::with_nvml(&[]);
+    machine.write(DEFAULT_OVERLAY, text);
+    assert_eq!(machine.detect(&[]).gpus[1].numa_node, Some(1));
+}
