@@ -11,12 +11,22 @@ constexpr u32 WARPS = THREADS / WARP;
 constexpr u32 VECTOR = sizeof(Vector);
 // Loads that a thread starts before it uses the first.
 constexpr u32 IN_FLIGHT = 8;
+constexpr u32 CELLS = 8;
 constexpr u32 CACHED_PROGRAM_WORDS = 24 * THREADS;
 
 struct Cursor {
     u64 offset;
     u64 pieces;
     u32 message;
+};
+
+// The moves that a cell of a direct path can make in a round.
+enum class Leg { Input, Publish, Operand, Result, Share, Collect, Output, Count };
+
+// A leg is taken while its position, plus the thread's offset, lies inside a block of data.
+struct alignas(16) Route {
+    u8* base;
+    u64 position;
 };
 
 struct Block {
@@ -26,6 +36,7 @@ struct Block {
     // The work's scale factor, in every element.
     u64 factor;
     union {
+        Route routes[u32(Leg::Count)][CELLS];
         struct {
             u32 progress[MAX_LANES];
             u32 program[CACHED_PROGRAM_WORDS];
@@ -136,13 +147,9 @@ INLINE void send_packets(u8* to, u32 apart, u32 stamp, Vector v) {
     store_packet(to + apart, Vector{v[2], stamp, v[3], stamp});
 }
 
-INLINE bool receive_packets(const u8* from, u32 apart, u32 stamp, Awaits what, u32 peer, Vector& v) {
-    for (Spin spin;;) {
-        Vector low = load_packet(from), high = load_packet(from + apart);
-        v = Vector{low[0], low[2], high[0], high[2]};
-        if (low[1] == stamp && low[3] == stamp && high[1] == stamp && high[3] == stamp) return true;
-        if (!spin.again(work().signature, what, peer)) return false;
-    }
+INLINE bool unpack(Vector low, Vector high, u32 stamp, Vector& v) {
+    v = Vector{low[0], low[2], high[0], high[2]};
+    return ((low[1] ^ stamp) | (low[3] ^ stamp) | (high[1] ^ stamp) | (high[3] ^ stamp)) == 0;
 }
 
 // Gives all of this block's packets a stamp that is past. Peers may write only after a meeting.
@@ -153,13 +160,18 @@ INLINE void wipe(Area area, u32 stamp) {
     }
 }
 
-// Waits until this block of every rank is here. What they wrote before is visible afterwards.
-INLINE bool meet(u64 meeting, bool ok = true) {
+// A *meeting* of this block of every rank has two halves, with room for work between them. What a
+// rank wrote before it arrived is visible to those that have awaited it.
+INLINE void arrive(u64 meeting) {
     const Team& t = team();
-    if (!block_all(ok)) return false;
+    block_sync();
     ROLLED for (u32 peer = thread_index(); peer < t.ranks; peer += THREADS) {
         if (peer != t.rank) store_release((u64*)part_of(t.areas.arrivals, peer) + t.rank, meeting);
     }
+}
+
+INLINE bool await_peers(u64 meeting, bool ok) {
+    const Team& t = team();
     ROLLED for (u32 peer = thread_index(); peer < t.ranks; peer += THREADS) {
         const u64* arrival = (const u64*)part_of(t.areas.arrivals, t.rank) + peer;
         for (Spin spin; ok && peer != t.rank && load_acquire(arrival) < meeting;) {

@@ -5,200 +5,119 @@
 // cuts each slice into a share for every rank, folds its own share into the outbox, and collects the
 // others' a round later. Outboxes are small and the caller's buffers are streamed, so staged data
 // never leaves L2.
+//
+// A half has a slot for each rank, and a cell is one row of a slot. Few warps run here, so every
+// instruction's latency shows: where the cells lie is worked out once for a call, into a table.
 #pragma once
 
-#include "signatures.h"
+#include "cells.h"
 
-// One round's bytes of a call: a slot for each rank, `stride` apart in a buffer that has them all.
-struct Slice {
-    u64 offset;
-    u64 stride;
-    // Bytes in a slot; for a two-shot call, in all slots together.
-    u32 length;
-    // How much shorter each slot leaves `length` for the next.
-    u32 taper;
+constexpr u32 HALF = CELLS * ROW;
+constexpr u64 NOWHERE = 1ull << 62;
 
-    METHOD u32 bytes_at(u32 slot, u32 within) const { return bytes_before(length, slot * taper + within); }
-};
+INLINE Route& route(Leg leg, u32 cell) { return block().routes[u32(leg)][cell]; }
 
-INLINE u32 slot_bytes() { return 1u << work().slice_shift; }
+// The bytes of a block of data that one block covers in a round.
 INLINE u32 round_bytes() { return (work().path == Path::TwoShot ? team().ranks : 1) << work().slice_shift; }
+INLINE bool folds() { return work().takes == Takes::Fold || work().path == Path::TwoShot; }
 
-INLINE Slice slice_of(u32 round) {
-    u64 offset = (u64(round) * work().blocks + block_index()) * round_bytes();
-    u32 length = smaller<u64>(work().bytes - offset, round_bytes());
-    if (work().path == Path::TwoShot) return {offset, slot_bytes(), length, slot_bytes()};
-    return {offset, work().bytes, length, 0};
+// A leg that works on the slice of an earlier round has a position that much lower. In the first
+// rounds it wraps around, and so lies past the end.
+INLINE void plan_routes(u32 cell) {
+    const Work& w = work();
+    const u32 rank = team().rank, slot_bytes = 1u << w.slice_shift;
+    const u32 slot = cell * ROW >> w.slice_shift, within = cell * ROW % slot_bytes;
+    const bool two_shot = w.path == Path::TwoShot, each = w.sends == Sends::Each, is_rank = slot < team().ranks;
+    const u64 lag = u64(w.blocks) * round_bytes();
+    const u64 position = within + (two_shot ? slot * slot_bytes : 0);
+    const u64 own_position = within + (two_shot ? rank * slot_bytes : 0) - lag;
+    const u64 block_start = two_shot ? 0 : slot * w.bytes;
+    const u32 own_slot = (two_shot || w.slot_each ? rank * slot_bytes : 0) + within;
+    const auto outbox = [](u32 owner) { return part_of(team().areas.outbox, owner % team().ranks); };
+    const auto set = [=](Leg leg, bool used, const u8* base, u64 at) { route(leg, cell) = {(u8*)base, used ? at : NOWHERE}; };
+
+    // The share that this rank folds is not published, but loaded a round later and held.
+    const bool gives = each ? is_rank : w.sends == Sends::Same && slot == 0, held = each && folds() && slot == rank;
+    set(Leg::Input, gives, w.input + block_start, held ? own_position : position);
+    set(Leg::Publish, gives && !held, outbox(rank) + cell * ROW, position);
+    set(Leg::Operand, folds() && is_rank && !held, outbox(slot) + own_slot, own_position);
+    set(Leg::Result, folds() && slot == 0 && w.takes != Takes::Nothing, w.output, own_position);
+    set(Leg::Share, two_shot && slot == 0, outbox(rank) + own_slot, own_position);
+
+    const u32 source = w.takes == Takes::Root ? w.root : slot;
+    const bool has_it = source == rank && (two_shot || w.output + block_start == w.input + (each ? rank * w.bytes : 0));
+    const bool collects = !has_it && (w.takes == Takes::Root ? slot == 0 : w.takes == Takes::Each && is_rank);
+    const u64 collected = position - (two_shot ? 2 : 1) * lag;
+    set(Leg::Collect, collects, outbox(source) + (two_shot ? cell * ROW : own_slot), collected);
+    set(Leg::Output, collects, w.output + block_start, collected);
 }
 
-INLINE u8* outbox(u32 rank, u32 half) {
-    return part_of(team().areas.outbox, rank) + half * (team().areas.outbox.bytes_per_block / 2);
+// Access to the caller's buffers, where every vector is whole and aligned and needs no finishing.
+struct Plain {
+    INLINE Vector load(const u8* buffer, u64 at, u64) { return load_streaming(buffer + at); }
+    INLINE void store(u8* buffer, u64 at, u64, Vector v) { store_streaming(buffer + at, v); }
+};
+
+OUTLINED void store_finished(u8* buffer, u64 at, u32 bytes, Vector v) {
+    store_ragged(buffer + at, bytes, finished(v, at, bytes));
 }
 
-// Access to the caller's buffers: quick where every vector is whole and aligned.
-struct Whole {
-    static constexpr u32 WIDTH = IN_FLIGHT;
-    INLINE Vector load(const u8* from, u32) { return load_streaming(from); }
-    INLINE void store(u8* to, u32, Vector v) { store_streaming(to, v); }
+struct General {
+    INLINE Vector load(const u8* buffer, u64 at, u64 end) { return load_ragged(buffer + at, bytes_before(end, at)); }
+    INLINE void store(u8* buffer, u64 at, u64 end, Vector v) { store_finished(buffer, at, bytes_before(end, at), v); }
 };
 
-struct Ragged {
-    static constexpr u32 WIDTH = 1;
-    INLINE Vector load(const u8* from, u32 bytes) { return load_ragged(from, bytes); }
-    INLINE void store(u8* to, u32 bytes, Vector v) { store_ragged(to, bytes, v); }
-};
-
-// Calls `load` and then `store` for each vector of `slots` slots, leaving out slot `skipped`.
-template <class Access, class Load, class Store>
-INLINE void move_slots(Slice slice, u32 slots, u32 skipped, Load load, Store store) {
-    const u32 shift = work().slice_shift, total = (slots - (skipped < slots)) << shift;
-    const auto visit = [&](u32 at, auto action) {
-        u32 slot = at >> shift, within = at - (slot << shift);
-        slot += slot >= skipped;
-        u32 bytes = slice.bytes_at(slot, within);
-        if (at < total && bytes) action(slot, within, bytes);
+// `offset` is the thread's place in the slice that the round publishes, and `meeting` the last one.
+template <class Access>
+INLINE bool run_round(u32 round, u64 offset, u64 meeting) {
+    const u64 end = work().bytes;
+    const u32 read_at = meeting % 2 * HALF + thread_index() * VECTOR, write_at = read_at ^ HALF;
+    const bool reduces = folds(), collects = work().takes >= Takes::Each;
+    const auto along = [=](Leg leg, u32 cells, auto action) {
+        UNROLL for (u32 i = 0; i < cells; i++) {
+            const Route cell = route(leg, i);
+            if (cell.position + offset < end) action(i, cell.base, cell.position + offset);
+        }
     };
-    ROLLED for (u32 at = thread_index() * VECTOR; at < total; at += Access::WIDTH * THREADS * VECTOR) {
-        Vector v[Access::WIDTH] = {};
-        UNROLL for (u32 i = 0; i < Access::WIDTH; i++) {
-            visit(at + i * THREADS * VECTOR, [&](u32 slot, u32 within, u32 bytes) { v[i] = load(slot, within, bytes); });
-        }
-        UNROLL for (u32 i = 0; i < Access::WIDTH; i++) {
-            visit(at + i * THREADS * VECTOR, [&](u32 slot, u32 within, u32 bytes) { store(slot, within, bytes, v[i]); });
-        }
+
+    // The input does not depend on the peers, so it loads while they are awaited.
+    Vector v[CELLS] = {}, taken[CELLS] = {};
+    along(Leg::Input, CELLS, [&](u32 i, u8* base, u64 at) { v[i] = Access::load(base, at, end); });
+    if (round > 0 && !await_peers(meeting, round > 1 || signatures_agree())) return false;
+    if (collects) along(Leg::Collect, CELLS, [&](u32 i, u8* base, u64) { taken[i] = load_cached(base + read_at); });
+    if (work().scaling != Scaling::None) along(Leg::Input, CELLS, [&](u32 i, u8*, u64) { v[i] = scaled(v[i]); });
+    along(Leg::Publish, CELLS, [&](u32 i, u8* base, u64) { store_cached(base + write_at, v[i]); });
+    if (reduces) along(Leg::Operand, CELLS, [&](u32 i, u8* base, u64) { v[i] = load_cached(base + read_at); });
+    if (collects) along(Leg::Output, CELLS, [&](u32 i, u8* base, u64 at) { Access::store(base, at, end, taken[i]); });
+    if (reduces && round > 0) {
+        const u32 rows = (1u << work().slice_shift) / ROW;
+        fold_cells(v, rows * team().ranks, rows);
+        along(Leg::Share, CELLS / 2, [&](u32 i, u8* base, u64) { store_cached(base + write_at, v[i]); });
+        along(Leg::Result, CELLS / 2, [&](u32 i, u8* base, u64 at) { Access::store(base, at, end, v[i]); });
     }
+    return true;
 }
 
-// Puts the input where peers can read it. What this rank only copies to itself goes straight to
-// the output, and what it folds stays where it is.
-template <class Access>
-OUTLINED void publish(u32 round, u32 half) {
-    const Work& w = work();
-    const Slice slice = slice_of(round);
-    const u32 rank = team().rank, shift = w.slice_shift;
-    const bool each = w.sends == Sends::Each, folds = w.takes == Takes::Fold || w.path == Path::TwoShot;
-    const u32 own_slot = folds || w.takes == Takes::Nothing ? NONE : each ? rank : 0;
-    const u8* input = w.input + slice.offset;
-    u8* output = w.output + slice.offset + (w.takes == Takes::Each ? rank * slice.stride : 0);
-    u8* staged = outbox(rank, half);
-    move_slots<Access>(
-        slice, each ? team().ranks : 1, each && folds ? rank : NONE,
-        [&](u32 slot, u32 within, u32 bytes) { return Access::load(input + slot * slice.stride + within, bytes); },
-        [&](u32 slot, u32 within, u32 bytes, Vector v) {
-            if (slot == own_slot) Access::store(output + within, bytes, v);
-            if (slot != own_slot || !each) store_cached(staged + (slot << shift) + within, scaled(v));
-        });
-}
+OUTLINED bool run_general_round(u32 round, u64 offset, u64 meeting) { return run_round<General>(round, offset, meeting); }
 
-// Reduces this rank's slot of all ranks, in the order of their numbers. `VECTORS * SOURCES` loads
-// are in flight: few ranks have long slots, and many have short ones.
-template <class Access, u32 VECTORS, u32 SOURCES>
-OUTLINED void fold_slots(u32 round, u32 half) {
+OUTLINED bool run_direct() {
     const Work& w = work();
-    const Slice slice = slice_of(round);
-    const u32 rank = team().rank, ranks = team().ranks;
-    const u32 slot = w.sends == Sends::Each ? rank : 0, staged_at = slot << w.slice_shift;
-    // Input that every peer needs was published whole, and is cheaper to read there.
-    const u32 unpublished = w.sends == Sends::Each ? rank : NONE;
-    const u8* input = w.input + slice.offset + slot * slice.stride;
-    const u64 output_at = slice.offset + slot * slice.taper;
-    ROLLED for (u32 at = thread_index() * VECTOR; at < slot_bytes(); at += VECTORS * THREADS * VECTOR) {
-        const auto within = [&](u32 i) { return at + i * THREADS * VECTOR; };
-        const auto bytes = [&](u32 i) { return within(i) < slot_bytes() ? slice.bytes_at(slot, within(i)) : 0; };
-        if (!bytes(0)) break;
-        Vector sum[VECTORS] = {};
-        ROLLED for (u32 first = 0; first < ranks; first += SOURCES) {
-            Vector v[SOURCES][VECTORS] = {};
-            UNROLL for (u32 s = 0; s < SOURCES; s++) {
-                UNROLL for (u32 i = 0; i < VECTORS; i++) {
-                    if (first + s >= ranks || !bytes(i)) continue;
-                    v[s][i] = first + s == unpublished ? Access::load(input + within(i), bytes(i))
-                                                       : load_cached(outbox(first + s, half) + staged_at + within(i));
-                }
-            }
-            UNROLL for (u32 s = 0; s < SOURCES; s++) {
-                UNROLL for (u32 i = 0; i < VECTORS; i++) {
-                    if (first + s >= ranks) continue;
-                    Vector value = first + s == unpublished ? scaled(v[s][i]) : v[s][i];
-                    sum[i] = first + s == 0 ? value : fold(sum[i], value);
-                }
-            }
-        }
-        UNROLL for (u32 i = 0; i < VECTORS; i++) {
-            if (!bytes(i)) continue;
-            if (w.path == Path::TwoShot) store_cached(outbox(rank, half ^ 1) + staged_at + within(i), sum[i]);
-            if (w.takes == Takes::Nothing) continue;
-            Access::store(w.output + output_at + within(i), bytes(i), finished(sum[i], output_at + within(i), bytes(i)));
-        }
-    }
-}
-
-// Copies what the peers, or the root, hold for this rank.
-template <class Access>
-OUTLINED void collect(u32 round, u32 half) {
-    const Work& w = work();
-    const Slice slice = slice_of(round);
-    const bool from_root = w.takes == Takes::Root;
-    const u32 rank = team().rank, first_peer = from_root ? w.root : 0;
-    // A two-shot share lies in its owner's slot; anything else in this rank's, or in the only one.
-    const u32 staged_at = w.path != Path::TwoShot && w.slot_each ? rank << w.slice_shift : 0;
-    move_slots<Access>(
-        slice, from_root ? 1 : team().ranks, rank - first_peer,
-        [&](u32 slot, u32 within, u32) {
-            return load_cached(outbox(first_peer + slot, half) + staged_at + slot * slice.taper + within);
-        },
-        [&](u32 slot, u32 within, u32 bytes, Vector v) {
-            u64 at = slice.offset + slot * slice.stride + within;
-            Access::store(w.output + at, bytes, finished(v, at, bytes));
-        });
-}
-
-// Keeps memory busy during the meeting, with the input that the next round reads.
-INLINE void prefetch_input(u32 round, u32 rounds) {
-    constexpr u32 LINE = 128;
-    const Work& w = work();
-    if (w.sends == Sends::Nothing) return;
-    const u32 slots = w.sends == Sends::Each ? team().ranks : 1;
-    const bool folds = w.sends == Sends::Each && (w.takes == Takes::Fold || w.path == Path::TwoShot);
-    ROLLED for (u32 at = thread_index() * LINE; at < slots << w.slice_shift; at += THREADS * LINE) {
-        u32 slot = at >> w.slice_shift, within = at & (slot_bytes() - 1);
-        u32 wanted = folds && slot == team().rank ? round : round + 1;
-        if (wanted >= rounds) continue;
-        Slice slice = slice_of(wanted);
-        if (slice.bytes_at(slot, within)) prefetch(w.input + slice.offset + slot * slice.stride + within);
-    }
-}
-
-INLINE bool run_direct() {
-    const Work& w = work();
-    const bool two_shot = w.path == Path::TwoShot;
-    const u32 slices = (w.bytes + round_bytes() - 1) / round_bytes();
-    const u32 rounds = (slices - block_index() + w.blocks - 1) / w.blocks;
+    if (thread_index() < CELLS) plan_routes(thread_index());
+    const bool two_shot = w.path == Path::TwoShot, whole = w.bytes % VECTOR == 0;
     const bool strided = !two_shot && (w.sends == Sends::Each || w.takes == Takes::Each);
-    const bool aligned = is_aligned(w.input) && is_aligned(w.output) && (!strided || w.bytes % VECTOR == 0);
-    const auto whole = [&](u32 round) { return aligned && (round + 1 < rounds || w.bytes % VECTOR == 0); };
-    u64 meetings = block().counters.meetings;
-
-    // A round before the first wraps around, and so fails the same test as one after the last.
-    ROLLED for (u32 round = 0;; round++) {
-        const u32 published = meetings % 2;
-        if (round < rounds && w.sends != Sends::Nothing) {
-            whole(round) ? publish<Whole>(round, published ^ 1) : publish<Ragged>(round, published ^ 1);
-        }
-        if (u32 earlier = round - 1; earlier < rounds && (two_shot || w.takes == Takes::Fold)) {
-            if (!whole(earlier)) fold_slots<Ragged, 1, 2>(earlier, published);
-            else if (team().ranks == 2) fold_slots<Whole, IN_FLIGHT / 2, 2>(earlier, published);
-            else fold_slots<Whole, 2, IN_FLIGHT / 2>(earlier, published);
-        }
-        if (u32 earlier = round - 1 - two_shot; earlier < rounds && (w.takes == Takes::Each || w.takes == Takes::Root)) {
-            whole(earlier) ? collect<Whole>(earlier, published) : collect<Ragged>(earlier, published);
-        }
-        if (round == rounds + two_shot) break;
-        prefetch_input(round, rounds);
-        if (!meet(++meetings, round > 0 || signatures_agree())) return false;
-    }
-
+    const bool plain = is_aligned(w.input) && is_aligned(w.output) && (whole || !strided) && !w.divisor && !w.bias;
+    const u64 lag = u64(w.blocks) * round_bytes();
+    const u64 last_plain = !plain ? 0 : whole ? NOWHERE : w.bytes - smaller<u64>(w.bytes, round_bytes());
+    const u64 drained = w.bytes + (two_shot ? lag : 0);
+    u64 meetings = block().counters.meetings, start = u64(block_index()) * round_bytes();
     block_sync();
+
+    ROLLED for (u32 round = 0;; round++, start += lag) {
+        const u64 offset = start + thread_index() * VECTOR;
+        if (!(start < last_plain ? run_round<Plain>(round, offset, meetings) : run_general_round(round, offset, meetings))) return false;
+        if (start >= drained) break;
+        arrive(++meetings);
+    }
     if (thread_index() == 0) block().counters.meetings = meetings;
     return true;
 }

@@ -26,7 +26,13 @@ INLINE bool run_work() {
         block_sync();
     }
     post_signature();
-    bool ok = work().path == Path::Packets ? run_packets() : work().path == Path::Plan ? run_plan() : run_direct();
+    bool ok;
+    switch (work().path) {
+    case Path::Packets: ok = run_packets(); break;
+    case Path::Greeting: ok = block_all(signatures_agree()); break;
+    case Path::Plan: ok = run_plan(); break;
+    default: ok = run_direct();
+    }
     if (thread_index() == 0) block().counters.calls++;
     return ok;
 }

@@ -1,65 +1,80 @@
 // The direct path for small calls: each thread pushes one vector to every peer as packets, and
-// polls for theirs. It costs one crossing of the link, and twice the bytes.
+// polls for theirs. It costs one crossing of the link, and twice the bytes. A cell is a rank.
 #pragma once
 
-#include "signatures.h"
+#include "cells.h"
 
-constexpr u32 PACKETS_APART = THREADS * VECTOR;
+OUTLINED bool wipe_inbox(u64 exchange) {
+    const u64 meeting = block().counters.meetings + 1;
+    wipe(team().areas.inbox, exchange - 1);
+    arrive(meeting);
+    if (thread_index() == 0) block().counters.meetings = meeting;
+    return await_peers(meeting, signatures_agree());
+}
 
 // Two inboxes take turns. That is safe because every exchange hears from every rank: where there is
 // no data, thread 0 still sends and awaits its packets.
-INLINE u8* inbox(u32 owner, u32 sender, u64 exchange) {
-    u32 slot = u32(exchange % 2) * team().ranks + sender;
-    return part_of(team().areas.inbox, owner) + slot * 2 * PACKETS_APART + thread_index() * VECTOR;
-}
-
-// Data flows from the root, to the root, or without one between all ranks.
-INLINE bool takes_data(u32 peer) { return work().takes == Takes::Root || work().root == peer || work().root == u16(NONE); }
-
-INLINE bool run_packets() {
-    const Team& t = team();
+OUTLINED bool run_packets() {
     const Work& w = work();
     const u64 exchange = block().counters.exchanges + 1;
-    u64 meetings = block().counters.meetings;
-    bool ok = true;
-    if (exchange % WIPE_PERIOD == 0) {
-        wipe(t.areas.inbox, exchange - 1);
-        if (!meet(++meetings, signatures_agree())) return false;
+    if (exchange % WIPE_PERIOD == 0 && !wipe_inbox(exchange)) return false;
+
+    const u32 rank = team().rank, ranks = team().ranks, stamp = exchange;
+    const u32 stride = w.bytes, offset = block_index() * ROW + thread_index() * VECTOR, bytes = bytes_before(stride, offset);
+    const Area area = team().areas.inbox;
+    const u32 inbox = area.offset + block_index() * area.bytes_per_block + stamp % 2 * ranks * 2 * ROW + thread_index() * VECTOR;
+    const Sends sends = w.sends;
+    const Takes takes = w.takes;
+
+    // Sets of ranks. Data flows from the root, to the root, or without one between all.
+    const u32 all = (1u << ranks) - 1, root = w.root < ranks ? 1u << w.root : all, own = 1u << rank;
+    const u32 targets = !bytes || sends == Sends::Nothing ? 0 : takes == Takes::Root ? all : root;
+    const u32 sources = !bytes || takes == Takes::Nothing ? 0 : takes == Takes::Root ? root : all;
+    const u32 tokens = thread_index() == 0 ? all : 0;
+
+    const auto load = [&](u32 at) {
+        const u8* from = w.input + at;
+        return scaled(bytes == VECTOR && is_aligned(from) ? load_streaming(from) : load_ragged(from, bytes));
+    };
+    Vector v[CELLS] = {};
+    if (targets && sends == Sends::Same) {
+        const Vector same = load(offset);
+        UNROLL for (u32 i = 0; i < CELLS; i++) v[i] = same;
+    }
+    UNROLL for (u32 i = 0; i < CELLS; i++) {
+        if (sends == Sends::Each && targets >> i & 1) v[i] = load(i * stride + offset);
+    }
+    UNROLL for (u32 i = 0; i < CELLS; i++) {
+        if (((targets | tokens) & ~own) >> i & 1) send_packets(team().arenas[i] + inbox + rank * 2 * ROW, ROW, stamp, v[i]);
     }
 
-    const u32 stride = w.bytes, offset = (block_index() * THREADS + thread_index()) * VECTOR;
-    const u32 bytes = bytes_before(stride, offset);
-    Vector own{};
-    if (bytes && w.sends != Sends::Nothing) {
-        own = scaled(load_ragged(w.input + (w.sends == Sends::Each ? t.rank * stride : 0) + offset, bytes));
-    }
-    ROLLED for (u32 peer = t.rank; (peer = peer + 1 == t.ranks ? 0 : peer + 1) != t.rank;) {
-        bool has_data = bytes && w.sends != Sends::Nothing && takes_data(peer);
-        Vector v = own;
-        if (has_data && w.sends == Sends::Each) v = scaled(load_ragged(w.input + peer * stride + offset, bytes));
-        if (has_data || thread_index() == 0) send_packets(inbox(peer, t.rank, exchange), PACKETS_APART, exchange, v);
-    }
-
-    ok = signatures_agree();
-    Vector result = own;
-    ROLLED for (u32 peer = 0; ok && peer < t.ranks; peer++) {
-        bool has_data = bytes && w.takes != Takes::Nothing && (w.takes != Takes::Root || peer == w.root);
-        Vector v = own;
-        if (peer != t.rank && (has_data || thread_index() == 0)) {
-            ok = receive_packets(inbox(t.rank, peer, exchange), PACKETS_APART, exchange, Awaits::Data, peer, v);
+    bool ok = signatures_agree();
+    const u8* arrivals = team().arenas[rank] + inbox;
+    Spin spin;
+    for (u32 missing = (sources | tokens) & ~own; ok && missing;) {
+        Vector low[CELLS] = {}, high[CELLS] = {};
+        UNROLL for (u32 i = 0; i < CELLS; i++) {
+            if (!(missing >> i & 1)) continue;
+            low[i] = load_packet(arrivals + i * 2 * ROW);
+            high[i] = load_packet(arrivals + i * 2 * ROW + ROW);
         }
-        if (!ok || !has_data) continue;
-        if (w.takes == Takes::Each) store_ragged(w.output + peer * stride + offset, bytes, v);
-        else result = w.takes == Takes::Fold && peer > 0 ? fold(result, v) : v;
-    }
-    if (ok && bytes && (w.takes == Takes::Fold || w.takes == Takes::Root)) {
-        store_ragged(w.output + offset, bytes, finished(result, offset, bytes));
+        UNROLL for (u32 i = 0; i < CELLS; i++) {
+            if (missing >> i & 1 && unpack(low[i], high[i], stamp, v[i])) missing ^= 1u << i;
+        }
+        if (missing) ok = spin.again(w.signature, Awaits::Data, __builtin_ctz(missing));
     }
 
-    ok = block_all(ok);
-    if (thread_index() == 0) {
-        block().counters.exchanges = exchange;
-        block().counters.meetings = meetings;
+    if (ok && sources && takes == Takes::Fold) {
+        fold_cells(v, ranks, 1);
+        const Vector result = finished(v[0], offset, bytes);
+        u8* to = w.output + offset;
+        bytes == VECTOR && is_aligned(to) ? store_streaming(to, result) : store_ragged(to, bytes, result);
+    } else if (ok && sources) {
+        UNROLL for (u32 i = 0; i < CELLS; i++) {
+            if (sources >> i & 1) store_ragged(w.output + (takes == Takes::Each ? i * stride : 0) + offset, bytes, v[i]);
+        }
     }
+    ok = block_all(ok);
+    if (thread_index() == 0) block().counters.exchanges = exchange;
     return ok;
 }

@@ -98,6 +98,13 @@ struct Slot {
     }
 };
 
+INLINE bool receive_packets(const u8* from, u32 apart, u32 stamp, u32 sender, Vector& v) {
+    for (Spin spin; !unpack(load_packet(from), load_packet(from + apart), stamp, v);) {
+        if (!spin.again(work().signature, Awaits::Data, sender)) return false;
+    }
+    return true;
+}
+
 // `PACKETS` says that the step's messages, if any, travel as packets.
 template <bool PACKETS>
 INLINE bool move_chunks(const Pass& pass, const Step& step) {
@@ -124,7 +131,7 @@ INLINE bool move_chunks(const Pass& pass, const Step& step) {
             visit(at + i * WARP * VECTOR, [&](u32 chunk, u32 within) {
                 const u8* from = source.at(chunk, within);
                 if (operand.first) other[i] = load_cached(operand.at(chunk, within));
-                if (PACKETS && receives) ok = receive_packets(from, in.bytes(), in.count(), Awaits::Data, in.fifo().peer, v[i]);
+                if (PACKETS && receives) ok = receive_packets(from, in.bytes(), in.count(), in.fifo().peer, v[i]);
                 else v[i] = load_cached(from);
             });
         }
@@ -230,7 +237,8 @@ OUTLINED bool run_plan() {
     const u64 meetings = block().counters.meetings + 1, messages = block().counters.messages;
     const bool wipes = messages - block().counters.wiped_at >= WIPE_PERIOD;
     if (wipes) wipe(team().areas.plan_packets, messages);
-    if (!meet(meetings, signatures_agree())) return false;
+    arrive(meetings);
+    if (!await_peers(meetings, signatures_agree())) return false;
 
     const u32 pass_bytes = u32(w.crews) << w.slice_shift;
     const u32 passes = ((w.chunk_bytes + pass_bytes - 1) / pass_bytes - block_index() + w.blocks - 1) / w.blocks;

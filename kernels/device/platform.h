@@ -114,9 +114,6 @@ INLINE void store_packet(u8* to, Vector v) {
                  : "memory");
 }
 
-// Starts to bring the cache line into L2.
-INLINE void prefetch(const u8* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
 #elif defined(__AMDGCN__)
 
 #define KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS)))
@@ -170,8 +167,6 @@ INLINE void store_packet(u8* to, Vector v) {
     store_relaxed((u64*)to, v[0] | u64(v[1]) << 32);
     store_relaxed((u64*)to + 1, v[2] | u64(v[3]) << 32);
 }
-
-INLINE void prefetch(const u8*) {}
 
 #endif
 #endif

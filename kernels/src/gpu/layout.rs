@@ -9,6 +9,9 @@ use crate::{DataType, Operator};
 
 pub const MAX_RANKS: usize = 64;
 pub const MAX_LANES: u32 = 1024;
+/// The rows that a block holds in registers on a direct path, and so the most ranks that one joins.
+/// A row is a vector for each thread.
+pub const CELLS: u32 = 8;
 /// An absent place, FIFO, lane or peer.
 pub const NONE: u32 = !0;
 /// The bytes that a thread moves at once.
@@ -164,6 +167,8 @@ pub struct Program {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Path {
+    /// Only compares signatures.
+    Greeting,
     /// One shot, with a vector of each block of data for each thread.
     Packets,
     OneShot,
@@ -227,7 +232,8 @@ pub struct Work {
     pub root: u16,
     /// A power of two, at most the warps of a block.
     pub crews: u16,
-    /// The logarithm of the bytes in an outbox's slot, or in a crew's slice of a chunk.
+    /// The logarithm of the bytes in a crew's slice of a chunk, or in an outbox's slot: whole rows,
+    /// and at most half of the cells where it is reduced.
     pub slice_shift: u8,
     pub path: Path,
     pub sends: Sends,

@@ -2,15 +2,12 @@
 
 use rcx_kernels::gpu::Kernel;
 use rcx_kernels::gpu::layout::{
-    Area, Areas, COUNTERS_BYTES, PAIR_DEPTH, PAIR_FLAGS_BYTES, SIGNATURE_PACKETS_BYTES, Team,
-    VECTOR,
+    Area, Areas, CELLS, COUNTERS_BYTES, PAIR_DEPTH, PAIR_FLAGS_BYTES, SIGNATURE_PACKETS_BYTES,
+    Team, VECTOR,
 };
 
 const LINE: u32 = 128;
-/// What a thread moves in one round of a direct path. All blocks' outboxes together must fit in L2.
-const OUTBOX_BYTES_PER_THREAD: u32 = 8 * VECTOR;
 const MOST_PLAN_BLOCKS: u32 = 64;
-const MOST_PACKET_BLOCKS: u32 = 64;
 /// Blocks times ranks, which the inbox grows with.
 const MOST_INBOXES: u32 = 256;
 const PLAN_FLAGS: u32 = 2048;
@@ -39,7 +36,8 @@ pub(super) struct Geometry {
 impl Geometry {
     pub fn new(ranks: u32, blocks: u32, kernel: &Kernel) -> Self {
         let (threads, warps) = (kernel.threads_per_block, kernel.warps_per_block);
-        let packet_blocks = blocks.min(MOST_PACKET_BLOCKS).min(MOST_INBOXES / ranks);
+        let direct_blocks = if ranks <= CELLS { blocks } else { 0 };
+        let packet_blocks = direct_blocks.min(MOST_INBOXES / ranks);
         let plan_blocks = blocks.min(MOST_PLAN_BLOCKS);
         let pair_blocks = blocks.div_ceil(4);
         let peers = (ranks - 1).max(1);
@@ -61,7 +59,7 @@ impl Geometry {
             plan_flags: area(plan_blocks, 8 * PLAN_FLAGS),
             plan_packets: area(plan_blocks, PLAN_PACKETS_BYTES),
             pair_flags: area(pair_blocks, pair_crews * peers * PAIR_FLAGS_BYTES),
-            outbox: area(blocks, 2 * threads * OUTBOX_BYTES_PER_THREAD),
+            outbox: area(direct_blocks, 2 * CELLS * threads * VECTOR),
             plan_slots: area(plan_blocks, PLAN_SLOTS_BYTES),
             scratch: area(plan_blocks, SCRATCH_BYTES),
             pair_slots: area(pair_blocks, pair_slots * pair_slot_bytes),
@@ -79,6 +77,15 @@ impl Geometry {
             areas,
             arena_bytes: end as usize,
         }
+    }
+
+    pub fn has_direct_paths(&self) -> bool {
+        self.ranks <= CELLS
+    }
+
+    /// A vector for each thread of a block.
+    pub fn row_bytes(&self) -> u32 {
+        self.threads * VECTOR
     }
 
     /// The blocks for `bytes` at `each` a block: at least one, and at most `most`.

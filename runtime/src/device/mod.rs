@@ -134,7 +134,7 @@ impl DeviceExecutor {
     }
 
     pub(crate) fn has_direct_paths(&self) -> bool {
-        self.ready.is_ok()
+        self.ready.as_ref().is_ok_and(|it| it.launcher.opened.geometry.has_direct_paths())
     }
 
     /// Enqueues one communicator's part of a group, in order.

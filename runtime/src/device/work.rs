@@ -1,14 +1,11 @@
 //! Describes a collective to the kernel, and shapes it for the direct paths.
 
 use rcx_algorithms::Collective;
-use rcx_kernels::gpu::layout::{Path, Scaling, Sends, Takes, VECTOR, Work};
+use rcx_kernels::gpu::layout::{CELLS, Path, Scaling, Sends, Takes, Work};
 use rcx_kernels::{Operator, cpu};
 
 use super::geometry::Geometry;
 use crate::{Call, CollectiveCall, Factor, Reduction, Signature};
-
-/// A block with less than this of a call is not worth its meetings, in vectors for each thread.
-const SHORTEST_ROUND: u32 = 2;
 
 /// A call that only compares signatures.
 pub(super) fn greeting(call: &Call, signature: Signature) -> Work {
@@ -27,7 +24,7 @@ pub(super) fn greeting(call: &Call, signature: Signature) -> Work {
         root: u16::MAX,
         crews: 0,
         slice_shift: 0,
-        path: Path::Packets,
+        path: Path::Greeting,
         sends: Sends::Nothing,
         takes: Takes::Nothing,
         data_type: call.data_type,
@@ -74,8 +71,6 @@ pub(super) fn shape_one_shot(
     is_root: bool,
     geometry: &Geometry,
 ) {
-    let ranks = geometry.ranks;
-    let slots = collective.input_blocks(ranks);
     work.slot_each = matches!(
         collective,
         Collective::ReduceScatter | Collective::AllToAll | Collective::Scatter
@@ -91,11 +86,13 @@ pub(super) fn shape_one_shot(
         Collective::Broadcast | Collective::Scatter => Takes::Root,
         _ => Takes::Each,
     };
-    let block_bytes = geometry.threads * VECTOR;
-    if work.bytes <= u64::from(geometry.packet_blocks * block_bytes) {
-        work.blocks = Geometry::blocks_for(work.bytes, block_bytes, geometry.packet_blocks);
+    if work.bytes <= u64::from(geometry.packet_blocks * geometry.row_bytes()) {
+        work.path = Path::Packets;
+        work.blocks =
+            Geometry::blocks_for(work.bytes, geometry.row_bytes(), geometry.packet_blocks);
     } else {
         work.path = Path::OneShot;
+        let slots = if collective == Collective::Broadcast { 1 } else { geometry.ranks.max(2) };
         shape_rounds(work, slots, 1, geometry);
     }
 }
@@ -104,18 +101,18 @@ pub(super) fn shape_two_shot(work: &mut Work, has_output: bool, geometry: &Geome
     work.path = Path::TwoShot;
     work.sends = Sends::Each;
     work.takes = if has_output { Takes::Each } else { Takes::Nothing };
-    shape_rounds(work, geometry.ranks, geometry.ranks, geometry);
+    shape_rounds(work, geometry.ranks.max(2), geometry.ranks, geometry);
 }
 
-/// An outbox has `slots`, and a round moves on by `shares` of them in a block of data.
+/// The cells are dealt to `slots`, and a round moves on by `shares` of those in a block of data.
 fn shape_rounds(work: &mut Work, slots: u32, shares: u32, geometry: &Geometry) {
-    let longest = 1 << (geometry.areas.outbox.bytes_per_block / 2 / slots).ilog2();
-    let slot = work
-        .bytes
-        .div_ceil((geometry.blocks * shares).into())
-        .max((SHORTEST_ROUND * geometry.threads * VECTOR / slots).into())
-        .next_power_of_two()
-        .clamp(VECTOR.into(), longest) as u32;
-    work.slice_shift = slot.ilog2() as u8;
-    work.blocks = Geometry::blocks_for(work.bytes, slot * shares, geometry.blocks);
+    let most_rows = 1 << (CELLS / slots).ilog2();
+    let rows = Geometry::blocks_for(
+        work.bytes,
+        geometry.blocks * shares * geometry.row_bytes(),
+        most_rows,
+    );
+    let slot_bytes = rows.next_power_of_two() * geometry.row_bytes();
+    work.slice_shift = slot_bytes.ilog2() as u8;
+    work.blocks = Geometry::blocks_for(work.bytes, slot_bytes * shares, geometry.blocks);
 }

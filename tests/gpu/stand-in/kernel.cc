@@ -106,7 +106,6 @@ static void store_cached(u8* to, Vector v) {
 }
 static Vector load_streaming(const u8* from) { return load_cached(from); }
 static void store_streaming(u8* to, Vector v) { store_cached(to, v); }
-static void prefetch(const u8* line) { (void)*(const volatile u8*)line; }
 
 static Vector load_packet(const u8* from) {
     u64 low = load_acquire((const u64*)from), high = load_acquire((const u64*)from + 1);
