@@ -132,7 +132,7 @@ INLINE Vector scaled(Vector v) {
 OUTLINED Vector divided_and_biased(Vector v, u64 offset, u32 bytes) {
     const Work& w = work();
     if (w.divisor) v = of_longs(divide(w.type, long_at(v, 0), w.divisor), divide(w.type, long_at(v, 1), w.divisor));
-    return w.bias ? combine(w.type, Operator::Sum, v, load_ragged(w.bias + offset, bytes)) : v;
+    return w.bias ? fold(v, load_ragged(w.bias + offset, bytes)) : v;
 }
 
 // What a reduced value becomes at `offset` of this rank's output.

@@ -124,6 +124,8 @@ INLINE bool move_chunks(const Pass& pass, const Step& step) {
         u32 chunk = at >> shift, within = at - (chunk << shift);
         if (at < total && within < pass.length) action(chunk, within);
     };
+    const u32 in_bytes = receives ? in.bytes() : 0, in_stamp = receives ? in.count() : 0;
+    const u32 out_bytes = sends ? out.bytes() : 0, out_stamp = sends ? out.count() : 0;
     bool ok = true;
     ROLLED for (u32 at = thread_index() % WARP * VECTOR; at < total; at += WIDTH * WARP * VECTOR) {
         Vector v[WIDTH] = {}, other[WIDTH] = {};
@@ -131,7 +133,7 @@ INLINE bool move_chunks(const Pass& pass, const Step& step) {
             visit(at + i * WARP * VECTOR, [&](u32 chunk, u32 within) {
                 const u8* from = source.at(chunk, within);
                 if (operand.first) other[i] = load_cached(operand.at(chunk, within));
-                if (PACKETS && receives) ok = receive_packets(from, in.bytes(), in.count(), in.fifo().peer, v[i]);
+                if (PACKETS && receives) ok = receive_packets(from, in_bytes, in_stamp, in.fifo().peer, v[i]);
                 else v[i] = load_cached(from);
             });
         }
@@ -142,7 +144,7 @@ INLINE bool move_chunks(const Pass& pass, const Step& step) {
                 if (target.first) store_cached(target.at(chunk, within), v[i]);
                 if (!sends) return;
                 u8* to = outgoing + (chunk << slice_shift) + within;
-                PACKETS ? send_packets(to, out.bytes(), out.count(), v[i]) : store_cached(to, v[i]);
+                PACKETS ? send_packets(to, out_bytes, out_stamp, v[i]) : store_cached(to, v[i]);
             });
         }
     }
