@@ -20,6 +20,18 @@ pub struct Invocation {
     pub environment: Changes,
 }
 
+impl Invocation {
+    pub fn is_text(&self) -> bool {
+        !first_bytes(&self.executable).contains(&0)
+    }
+}
+
+fn first_bytes(file: &Path) -> Vec<u8> {
+    let mut start = Vec::new();
+    let _ = File::open(file).and_then(|file| file.take(256).read_to_end(&mut start));
+    start
+}
+
 pub fn is_python(program: &OsStr) -> bool {
     program.as_encoded_bytes().ends_with(b".py")
 }
@@ -134,14 +146,17 @@ pub fn explain(invocation: &Invocation, error: &io::Error, host: &str) -> Error 
             code::LAUNCH,
             "no room for another process\nRun fewer ranks there, or raise ulimit -u.".into(),
         ),
+        Some(libc::ENOEXEC) => (
+            code::CANNOT_RUN,
+            "it is no program for that host\nBuild it for that processor.".into(),
+        ),
         _ => (code::CANNOT_RUN, system::reason(error)),
     };
     Error::new(code, format!("cannot run {} on {host}: {fault}", invocation.arguments[0].display()))
 }
 
 fn missing_interpreter(file: &Path) -> String {
-    let mut start = Vec::new();
-    let _ = File::open(file).and_then(|file| file.take(256).read_to_end(&mut start));
+    let start = first_bytes(file);
     match String::from_utf8_lossy(&start).strip_prefix("#!").and_then(|it| it.split('\n').next()) {
         Some(line) if line.ends_with('\r') => {
             "its first line ends as on Windows\nSave it with Unix line endings.".into()

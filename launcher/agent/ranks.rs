@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitStatus, Stdio};
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use nix::poll::PollFd;
@@ -96,16 +96,16 @@ impl Ranks {
 
     fn spawn(&mut self, start: &RankStart, host: &Host, link: &mut Link) -> io::Result<()> {
         let rank = start.rank;
-        let mut streams = [Stdio::null(), Stdio::null(), Stdio::null()];
+        let mut streams = spawn::Streams::default();
         if rank == 0 {
             let channel = Channel::to_rank(self.windows[0])?;
             self.input.connect(channel.agent_end, channel.is_terminal, link);
-            streams[0] = channel.rank_end.into();
+            streams[0] = Some(channel.rank_end);
         }
         for (capture, descriptor) in self.captures.iter_mut().zip(1..) {
             let channel = Channel::from_rank(self.windows[descriptor])?;
             capture.add(rank, channel.agent_end)?;
-            streams[descriptor] = channel.rank_end.into();
+            streams[descriptor] = Some(channel.rank_end);
         }
         let pid = spawn::rank(host.program(start.program), &self.environment, start, streams)?;
         self.running.insert(rank, Rank { pid, was_stopped: false, observer: Observer::new(pid) });

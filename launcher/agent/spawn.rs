@@ -1,69 +1,160 @@
-//! Starts one rank.
+//! Starts the agent's children.
+//!
+//! `std::process::Command` would fork, because of what must happen before the exec, and copying the
+//! agent's page tables is a large part of starting a rank. So the child shares the agent's memory
+//! until its exec, as with `posix_spawn`.
 
-use std::io;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::ffi::{CString, OsStr, OsString, c_char};
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::{env, io, ptr};
 
-use nix::sched::{CpuSet, sched_setaffinity};
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, CpuSet, clone, sched_setaffinity};
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::Pid;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 
 use super::program::Invocation;
 use crate::protocol::{Changes, RankStart};
 
-/// The child leads a process group of its own. Whoever calls this reaps it.
+const CHILD_STACK: usize = 64 << 10;
+const SHELL: &str = "/bin/sh";
+const ITSELF: Pid = Pid::from_raw(0);
+
+/// For stdin, stdout and stderr. `None` is /dev/null.
+pub type Streams = [Option<OwnedFd>; 3];
+
+/// Whoever calls this reaps the child.
 pub fn rank(
     program: &Invocation,
     shared: &Changes,
     start: &RankStart,
-    streams: [Stdio; 3],
+    streams: Streams,
 ) -> io::Result<Pid> {
-    let mut command = Command::new(&program.executable);
-    command.arg0(&program.arguments[0]).args(&program.arguments[1..]);
-    for (name, value) in [shared, &program.environment, &start.environment].into_iter().flatten() {
-        match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
-        };
+    let changes = [shared, &program.environment, &start.environment];
+    let mut child = Child::new(program, &changes, streams, cpu_set(&start.cpus))?;
+    match child.start() {
+        // As in a shell, a script needs no first line that names its interpreter.
+        Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) && program.is_text() => {
+            let script = [SHELL.into(), program.executable.clone().into()];
+            child.executable = c_string(SHELL.into())?;
+            child.arguments =
+                Strings::new(script.into_iter().chain(program.arguments[1..].iter().cloned()))?;
+            child.start()
+        }
+        started => started,
     }
-    let [stdin, stdout, stderr] = streams;
-    command.stdin(stdin).stdout(stdout).stderr(stderr);
-    let cpus = cpu_set(&start.cpus);
-    let agent = Pid::this().as_raw() as libc::c_ulong;
-    // SAFETY: the closure makes only system calls, which are safe between fork and exec, and
-    // PR_SET_PTRACER takes one integer.
-    unsafe {
-        command.pre_exec(move || {
-            // Lets the agent's debugger take a stack where only ancestors may attach.
-            libc::prctl(libc::PR_SET_PTRACER, agent);
-            if let Some(cpus) = &cpus {
-                // This fails only for a described topology, none of whose CPUs this host has.
-                let _ = sched_setaffinity(Pid::from_raw(0), cpus);
-            }
-            Ok(())
-        })
-    };
-    child(&mut command)
 }
 
-/// Starts any child of the agent.
-pub fn child(command: &mut Command) -> io::Result<Pid> {
-    // SAFETY: the closure makes only system calls, which are safe between fork and exec.
-    unsafe {
-        command.pre_exec(|| {
-            // The last resort, for when the agent and its guardian are killed together.
-            prctl::set_pdeathsig(Signal::SIGKILL)?;
-            Ok(SigSet::empty().thread_set_mask()?)
-        })
-    };
-    // A group but no session: the scheduler may treat each session as a unit, and then a rank that
-    // yields would not yield to its peers.
-    Ok(Pid::from_raw(command.process_group(0).spawn()?.id() as i32))
+/// Whoever calls this reaps the child.
+pub fn tool(program: &Invocation, streams: Streams) -> io::Result<Pid> {
+    Child::new(program, &[&program.environment], streams, None)?.start()
 }
 
 fn cpu_set(cpus: &[u32]) -> Option<CpuSet> {
     let mut set = CpuSet::new();
     let fits = cpus.iter().all(|&cpu| set.set(cpu as usize).is_ok());
     (fits && !cpus.is_empty()).then_some(set)
+}
+
+/// All that the child needs, made beforehand since it must not allocate.
+struct Child {
+    executable: CString,
+    arguments: Strings,
+    environment: Strings,
+    streams: [OwnedFd; 3],
+    cpus: Option<CpuSet>,
+    agent: Pid,
+}
+
+/// A C array of C strings, which ends with a null pointer.
+struct Strings {
+    pointers: Vec<*const c_char>,
+    _owners: Vec<CString>,
+}
+
+impl Strings {
+    fn new(texts: impl Iterator<Item = OsString>) -> io::Result<Self> {
+        let owners: Vec<CString> = texts.map(c_string).collect::<io::Result<_>>()?;
+        let pointers = owners.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect();
+        Ok(Self { pointers, _owners: owners })
+    }
+}
+
+fn c_string(text: OsString) -> io::Result<CString> {
+    Ok(CString::new(text.into_encoded_bytes())?)
+}
+
+impl Child {
+    fn new(
+        program: &Invocation,
+        changes: &[&Changes],
+        streams: Streams,
+        cpus: Option<CpuSet>,
+    ) -> io::Result<Self> {
+        let inherited: Vec<(OsString, OsString)> = env::vars_os().collect();
+        let mut variables: BTreeMap<&OsStr, Option<&OsStr>> =
+            inherited.iter().map(|(name, value)| (name.as_ref(), Some(value.as_ref()))).collect();
+        variables.extend(
+            changes
+                .iter()
+                .copied()
+                .flatten()
+                .map(|(name, value)| (name.as_ref(), value.as_deref())),
+        );
+        let settings = variables
+            .into_iter()
+            .filter_map(|(name, value)| Some([name, value?].join("=".as_ref())));
+        let null = || File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
+        let [stdin, stdout, stderr] = streams.map(|stream| stream.map_or_else(null, Ok));
+        Ok(Self {
+            executable: c_string(program.executable.clone().into())?,
+            arguments: Strings::new(program.arguments.iter().cloned())?,
+            environment: Strings::new(settings)?,
+            streams: [stdin?, stdout?, stderr?],
+            cpus,
+            agent: Pid::this(),
+        })
+    }
+
+    fn start(&self) -> io::Result<Pid> {
+        let mut failure = None;
+        let child = Box::new(|| {
+            failure = self.exec().err();
+            1
+        });
+        let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+        // SAFETY: this thread stands still until the child has called exec or exited. Meanwhile the
+        // child makes only system calls, on a stack of its own, and the agent has no signal handler
+        // that could run in it.
+        let pid = unsafe { clone(child, &mut [0; CHILD_STACK], flags, Some(libc::SIGCHLD)) }?;
+        failure.map_or(Ok(pid), |error| Err(error.into()))
+    }
+
+    fn exec(&self) -> nix::Result<Infallible> {
+        // A group but no session: the scheduler may treat each session as a unit, and then a rank
+        // that yields would not yield to its peers.
+        setpgid(ITSELF, ITSELF)?;
+        // The last resort, for when the agent and its guardian are killed together.
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        let [stdin, stdout, stderr] = &self.streams;
+        dup2_stdin(stdin).and(dup2_stdout(stdout)).and(dup2_stderr(stderr))?;
+        if let Some(cpus) = &self.cpus {
+            // This fails only for a described topology, none of whose CPUs this host has.
+            let _ = sched_setaffinity(ITSELF, cpus);
+        }
+        // SAFETY: this installs no handler. Rust programs ignore the signal, and exec would keep that.
+        unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }?;
+        // SAFETY: the request takes one integer. It lets the agent's debugger take a stack on hosts
+        // where only ancestors may attach.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, self.agent.as_raw() as libc::c_ulong) };
+        SigSet::empty().thread_set_mask()?;
+        let (arguments, environment) = (&self.arguments.pointers, &self.environment.pointers);
+        // SAFETY: the strings and both arrays are terminated, and `self` keeps them alive.
+        unsafe { libc::execve(self.executable.as_ptr(), arguments.as_ptr(), environment.as_ptr()) };
+        Err(Errno::last())
+    }
 }

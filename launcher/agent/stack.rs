@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{Read, Seek};
-use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -11,11 +10,14 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use super::link::Link;
-use super::program::on_path;
+use super::program::{Invocation, on_path};
 use super::spawn;
 use crate::protocol::{STACK_LIMIT, ToHead};
 
 const FRAMES: usize = 8;
+const PY_SPY: &[&str] = &["py-spy", "dump", "--nonblocking", "--pid"];
+/// Without start-up files, and without scripts that come with the program.
+const GDB: &[&str] = &["gdb", "-nx", "-batch", "-iex", "set auto-load off", "-ex", "bt 8", "-p"];
 
 /// The debuggers that are running, by pid.
 #[derive(Default)]
@@ -57,19 +59,14 @@ impl Stacks {
 fn start(process: Pid) -> Option<(Pid, File)> {
     let executable = fs::read_link(format!("/proc/{process}/exe")).ok()?;
     let is_python = executable.file_name()?.as_encoded_bytes().starts_with(b"python");
-    let mut command;
-    if let Some(py_spy) = on_path("py-spy").filter(|_| is_python) {
-        command = Command::new(py_spy);
-        command.args(["dump", "--nonblocking", "--pid"]);
-    } else {
-        command = Command::new(on_path("gdb")?);
-        // No start-up files, no scripts that come with the program, and no downloads.
-        command.args(["-nx", "-batch", "-iex", "set auto-load off"]).env_remove("DEBUGINFOD_URLS");
-        command.args(["-ex", &format!("backtrace {FRAMES}"), "-p"]);
-    }
-    let output = File::from(memfd_create(c"rcx-stack", MFdFlags::MFD_CLOEXEC).ok()?);
-    command.arg(process.to_string()).stdin(Stdio::null()).stderr(Stdio::null());
-    Some((spawn::child(command.stdout(output.try_clone().ok()?)).ok()?, output))
+    let py_spy = on_path("py-spy").filter(|_| is_python).map(|it| (it, PY_SPY));
+    let (executable, flags) = py_spy.or_else(|| Some((on_path("gdb")?, GDB)))?;
+    let arguments = flags.iter().map(Into::into).chain([process.to_string().into()]).collect();
+    let environment = vec![("DEBUGINFOD_URLS".into(), None)];
+    let output = memfd_create(c"rcx-stack", MFdFlags::MFD_CLOEXEC).ok()?;
+    let streams = [None, Some(output.try_clone().ok()?), None];
+    let pid = spawn::tool(&Invocation { executable, arguments, environment }, streams).ok()?;
+    Some((pid, output.into()))
 }
 
 /// The innermost frames of the first thread. gdb numbers its frames, and py-spy indents them.

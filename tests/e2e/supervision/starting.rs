@@ -31,6 +31,13 @@ fn ranks_are_pinned_as_the_dry_run_says() {
 }
 
 #[test]
+fn ranks_start_with_no_signal_blocked_and_sigpipe_as_usual() {
+    let line = "grep SigBlk /proc/self/status; yes | true; echo $PIPESTATUS";
+    let job = shell("-n 1", line).finish().success();
+    assert_eq!(job.stdout, "SigBlk:\t0000000000000000\n141\n");
+}
+
+#[test]
 fn a_python_script_runs_with_python_in_the_given_directory() {
     let folder = scratch();
     fs::write(folder.path().join("train.py"), "import os, sys\nprint(os.getcwd(), sys.argv[1:])")
@@ -47,10 +54,12 @@ fn a_program_that_cannot_run_gets_one_message_and_leaves_no_process() {
         ("plain", 0o644, ""),
         ("windows", 0o755, "#!/bin/sh\r\n"),
         ("orphan", 0o755, "#!/no/such\n"),
+        ("foreign", 0o755, "\\177ELF\\0"),
+        ("bare", 0o755, "echo $1"),
     ] {
         // A child writes it: another test's fork could inherit our descriptor and make it busy.
         Command::new("sh")
-            .args(["-c", "printf %s \"$1\" > $0", name, text])
+            .args(["-c", "printf \"$1\" > $0", name, text])
             .current_dir(&folder)
             .finish()
             .success();
@@ -63,6 +72,7 @@ fn a_program_that_cannot_run_gets_one_message_and_leaves_no_process() {
         ("./plain", 126, "chmod +x ./plain"),
         ("./windows", 126, "Unix line endings"),
         ("./orphan", 126, "its interpreter, /no/such, is missing"),
+        ("./foreign", 126, "no program for that host"),
         ("/", 126, "it is a directory"),
     ];
     for (name, code, remedy) in cases {
@@ -77,6 +87,7 @@ fn a_program_that_cannot_run_gets_one_message_and_leaves_no_process() {
         );
         assert_eq!(mark.processes(), []);
     }
+    assert_eq!(run("-n 1 ./bare word").current_dir(&folder).finish().success().stdout, "word\n");
 }
 
 #[test]
