@@ -5,6 +5,7 @@ mod bench;
 mod cc;
 mod cluster;
 mod deploy;
+mod gpu;
 mod library;
 mod schedules;
 mod ssh;

@@ -1,9 +1,10 @@
 /* What calls on device memory must do beside getting their sums right, which the test bed checks.
  *
- *   rcx run -n RANKS gpu SCENARIO
+ *   rcx run -n RANKS gpu SCENARIO...
  *
  * Each scenario checks itself, on a real GPU or on the stand-in driver.
  */
+#include <rccl/rccl.h>
 #include <rcx.h>
 #include <string.h>
 #include <time.h>
@@ -186,6 +187,47 @@ static void long_group(void)
     EXPECT(holds(passed, ALL, previous, 1));
 }
 
+/* Ranks name two communicators in different orders, on one stream. */
+static void two_communicators(void)
+{
+    ncclComm_t both[2] = {comm, NULL};
+    OK(ncclCommSplit(comm, 0, rank, &both[1], NULL));
+    float *buffers[] = {fill(on_device(LARGE), LARGE, rank), fill(on_device(LARGE), LARGE, rank + 1)};
+    OK(ncclGroupStart());
+    for (int turn = rank; turn < rank + 2; turn++)
+        OK(ncclAllReduce(buffers[turn % 2], buffers[turn % 2], LARGE, ncclFloat, ncclSum, both[turn % 2], stream));
+    OK(ncclGroupEnd());
+    EXPECT(holds_sum(buffers[0], LARGE, 0) && holds_sum(buffers[1], LARGE, 1));
+    OK(ncclCommDestroy(both[1]));
+}
+
+/* A file that sends chunk 0 of 3 to the next rank's chunk 2, and must leave the others alone. */
+static void custom_file(void)
+{
+    char path[] = "/tmp/rcx-shift-XXXXXX";
+    FILE *file = fdopen(mkstemp(path), "w");
+    fprintf(file, "<algo coll='custom' proto='Simple' nchannels='1' nchunksperloop='3' ngpus='%d' inplace='1' outofplace='1'>", ranks);
+    const char *step = "srcbuf='i' srcoff='0' dstbuf='o' dstoff='2' cnt='1' depid='-1' deps='-1' hasdep='0'/>";
+    for (int r = 0; r < ranks; r++)
+        fprintf(file, "<gpu id='%d' i_chunks='3' o_chunks='3' s_chunks='0'><tb id='0' send='%d' recv='%d' chan='0'>"
+                      "<step s='0' type='s' %s<step s='1' type='r' %s</tb></gpu>",
+                r, (r + 1) % ranks, (r + ranks - 1) % ranks, step, step);
+    fputs("</algo>", file);
+    fclose(file);
+    mscclAlgoHandle_t shift;
+    OK(mscclLoadAlgo(path, &shift, rank));
+    unlink(path);
+
+    float *buffers[] = {on_device(LARGE), on_device(LARGE)};
+    for (int round = 0; round < 4; round++) {
+        int in_place = round % 2, chunk = round < 2 ? 7 * 1024 : 7 * 1001;
+        float *output = fill(buffers[1], 3 * chunk, 99), *input = fill(buffers[in_place], 3 * chunk, rank);
+        OK(mscclRunAlgo(input, NULL, NULL, output, NULL, NULL, 3 * chunk, ncclFloat, 0, 0, ncclSum, shift, comm, stream));
+        EXPECT(holds(output, 2 * chunk, in_place ? rank : 99, 1));
+        EXPECT(holds(output + 2 * chunk, chunk, previous, 1));
+    }
+}
+
 /* A call may report the failure itself if another rank has already found it. */
 static void mismatch(void)
 {
@@ -289,7 +331,7 @@ int main(int argc, char **argv)
         {"memory", memory},       {"streams", streams},     {"graphs", graphs},
         {"long-group", long_group}, {"mismatch", mismatch}, {"abort", abort_waiting},
         {"lost-peer", lost_peer}, {"straggler", straggler}, {"unavailable", unavailable},
-        {"churn", churn},
+        {"churn", churn},         {"two-communicators", two_communicators}, {"custom-file", custom_file},
     };
     EXPECT(argc > 1 && getenv("RCX_LOCAL_RANK"));
     cu_select_for(atoi(getenv("RCX_LOCAL_RANK")));

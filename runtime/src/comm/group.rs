@@ -105,6 +105,8 @@ unsafe fn run_here(work: Vec<Work>) -> Result<()> {
             Work::Finalize(comm) => others.push(Box::pin(async move { comm.finalize().await })),
         }
     }
+    // Launches that share a stream run one after another, so all ranks need the same order.
+    calls.sort_by_key(|(comm, _)| comm.station().recorder.id());
     let calls = calls.into_iter().map(|(comm, calls)| -> BoxFuture<'_, _> {
         Box::pin(async move {
             // SAFETY: as the caller promises.

@@ -23,8 +23,8 @@ pub(super) struct Launcher {
     rank: u32,
     layout: Layout,
     order: Order,
-    /// By algorithm, collective and root; the number indexes `stored`.
-    programs: HashMap<(Algorithm, Collective, u32), (Program, usize)>,
+    /// By algorithm, collective, root and a custom plan's placement; the number indexes `stored`.
+    programs: HashMap<(Algorithm, Collective, u32, bool), (Program, usize)>,
     stored: Vec<Stored>,
 }
 
@@ -105,42 +105,60 @@ impl Launcher {
         let (geometry, collective) = (&self.opened.geometry, details.collective);
         let is_root = self.rank == details.root;
         let mut work = work::describe(call, details, *signature, geometry.ranks);
-        let algorithm = match algorithm {
-            Some(algorithm @ (Algorithm::File(_) | Algorithm::Generated(_))) => algorithm,
-            direct => {
-                match direct {
-                    Some(Algorithm::TwoShot) => {
-                        work::shape_two_shot(&mut work, collective.has_output(is_root), geometry)
-                    }
-                    _ => work::shape_one_shot(&mut work, collective, is_root, geometry),
-                }
-                return Ok(Item { work, stored: None, runs_alone: false });
+        match algorithm {
+            Some(Algorithm::TwoShot) => {
+                work::shape_two_shot(&mut work, collective.has_output(is_root), geometry)
             }
+            Some(Algorithm::OneShot) | None => {
+                work::shape_one_shot(&mut work, collective, is_root, geometry)
+            }
+            Some(planned) => {
+                let in_place = call.is_in_place(self.rank, geometry.ranks);
+                return self.planned_item(work, planned, details, in_place);
+            }
+        }
+        Ok(Item { work, stored: None, runs_alone: false })
+    }
+
+    fn planned_item(
+        &mut self,
+        mut work: Work,
+        algorithm: &Algorithm,
+        details: &CollectiveCall,
+        in_place: bool,
+    ) -> Result<Item> {
+        let &CollectiveCall { collective, root, .. } = details;
+        let (geometry, rank, custom) =
+            (&self.opened.geometry, self.rank, custom_schedule(algorithm));
+        let role = Role {
+            collective,
+            rank,
+            is_root: rank == root,
+            custom,
+            custom_in_place: custom.is_some() && in_place,
         };
-        let (program, stored) =
-            match self.programs.entry((algorithm.clone(), collective, details.root)) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(place) => {
-                    let plans: Vec<Plan> = (0..geometry.ranks)
-                        .filter_map(|rank| algorithm.plan(&self.layout, rank))
-                        .collect();
-                    let role = Role {
-                        collective,
-                        rank: self.rank,
-                        is_root,
-                        custom: custom_schedule(algorithm),
-                    };
-                    let program = Program::new(&plans, role, geometry).map_err(|size| {
+        let (program, stored) = match self.programs.entry((
+            algorithm.clone(),
+            collective,
+            root,
+            role.custom_in_place,
+        )) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let plans = (0..geometry.ranks).filter_map(|it| algorithm.plan(&self.layout, it));
+                let program = Program::new(&plans.collect::<Vec<Plan>>(), role, geometry).map_err(
+                    |size| {
                         Error::usage(format!(
                             "{algorithm} is too large for a GPU: {size}; use a smaller algorithm"
                         ))
-                    })?;
-                    self.stored.push(lock(&self.opened.resources.store).add(&program.image)?);
-                    place.insert((program, self.stored.len() - 1))
-                }
-            };
+                    },
+                )?;
+                self.stored.push(lock(&self.opened.resources.store).add(&program.image)?);
+                place.insert((program, self.stored.len() - 1))
+            }
+        };
         work.program = self.stored[*stored].address;
-        program.shape_work(&mut work, call.is_in_place(self.rank, geometry.ranks), geometry);
+        program.shape_work(&mut work, in_place, geometry);
         Ok(Item { work, stored: Some(*stored), runs_alone: program.runs_alone() })
     }
 }

@@ -15,10 +15,11 @@ use crate::os::lock;
 use crate::service::Roster;
 use crate::{Error, ErrorKind};
 
-/// For a rank with a GPU to itself. That fills the links, and leaves most of the GPU to the program.
-const MOST_BLOCKS_ALONE: u32 = 64;
-/// For ranks that share one, where the limit is the memory's speed instead.
-const MOST_BLOCKS_SHARED: u32 = 128;
+/// The fewest and the most blocks for a rank with a GPU to itself. Programs make many communicators
+/// and keep few of them busy at once, so late ones are not starved.
+const BLOCKS_ALONE: (u32, u32) = (16, 64);
+/// For ranks that share one, where the limit is the memory's speed and not a link's.
+const BLOCKS_SHARED: (u32, u32) = (1, 128);
 
 /// What each rank sends in an exchange.
 const NOTE_BYTES: usize = 320;
@@ -121,8 +122,10 @@ fn agreed_blocks(cards: &[Card]) -> u32 {
     let offers = cards.iter().map(|card| {
         let sharers = cards.iter().filter(|other| other.uuid == card.uuid).count() as u32;
         let free = card.resident_blocks.saturating_sub(card.reserved_blocks);
-        let most = if sharers == 1 { MOST_BLOCKS_ALONE } else { MOST_BLOCKS_SHARED };
-        (free * 3 / 4 / sharers).min(card.most_blocks.unwrap_or(most)).clamp(1, MOST_BLOCKS_SHARED)
+        let (least, most) = if sharers == 1 { BLOCKS_ALONE } else { BLOCKS_SHARED };
+        let least = least.min(card.resident_blocks / 8);
+        let most = card.most_blocks.map_or(most, |limit| limit.min(most));
+        (free * 3 / 4 / sharers).max(least).min(most).max(1)
     });
     offers.min().unwrap_or(1)
 }

@@ -21,6 +21,8 @@ pub(super) struct Role<'a> {
     pub is_root: bool,
     /// Where nothing is known of what the plan computes, and its steps say how long the buffers are.
     pub custom: Option<&'a Schedule>,
+    /// Whether a custom plan's buffers are one. Any other plan is staged in a placement it allows.
+    pub custom_in_place: bool,
 }
 
 /// One rank's plan, ready for the kernel.
@@ -48,7 +50,7 @@ struct Fit {
 impl Program {
     /// `plans` are those of all ranks. The error says what is too large.
     pub fn new(plans: &[Plan], role: Role, geometry: &Geometry) -> Result<Self, String> {
-        let Role { collective, rank, is_root, custom } = role;
+        let Role { collective, rank, is_root, custom, custom_in_place } = role;
         let (plan, ranks) = (&plans[rank as usize], geometry.ranks);
         let shape = plan.shape;
         // Data that flows one way can run ahead, given room.
@@ -63,7 +65,9 @@ impl Program {
         };
         let [inputs, outputs] = [Buffer::Input, Buffer::Output]
             .map(|buffer| (0..ranks).map(|rank| chunks_in(rank, buffer)).max().unwrap_or(0));
-        let (staged_input, staged_output, staged_chunks) = if shape.in_place {
+        let (staged_input, staged_output, staged_chunks) = if custom_in_place {
+            (0, 0, inputs + outputs)
+        } else if shape.in_place && custom.is_none() {
             let (in_input, in_output) = in_place_blocks(collective, rank, ranks);
             (chunks(in_output as u32), chunks(in_input as u32), inputs.max(outputs))
         } else {
@@ -80,6 +84,8 @@ impl Program {
 
         let (has_input, has_output) =
             (collective.has_input(is_root), collective.has_output(is_root));
+        let own_inputs = if has_input { chunks_in(rank, Buffer::Input) } else { 0 };
+        let own_outputs = if has_output { chunks_in(rank, Buffer::Output) } else { 0 };
         let always_staged = plan.lanes.iter().flat_map(|lane| &lane.steps).any(|step| {
             let used = places(step.action).map(|place| place.map(|it| it.buffer));
             (!has_input && used.contains(&Some(Buffer::Input)))
@@ -97,8 +103,8 @@ impl Program {
             depth,
             most_messages: tables.most_messages,
             chunks_per_block: shape.chunks_per_block,
-            input_chunks: if has_input { chunks_in(rank, Buffer::Input) } else { 0 },
-            output_chunks: if has_output { chunks_in(rank, Buffer::Output) } else { 0 },
+            input_chunks: own_inputs,
+            output_chunks: if custom_in_place { own_outputs.max(own_inputs) } else { own_outputs },
             staged_input: shape.scratch_chunks + staged_input,
             staged_output: shape.scratch_chunks + staged_output,
             preloads_output: custom.is_some().into(),

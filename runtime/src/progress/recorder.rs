@@ -86,6 +86,11 @@ impl Recorder {
     }
 
     /// A process that makes a new communicator has got over any earlier failure.
+    /// The same on all of the communicator's ranks.
+    pub(crate) fn id(&self) -> u64 {
+        self.record().id.load(Relaxed)
+    }
+
     pub(crate) fn ready(&self) {
         let _writing = lock(&FAILURE_WRITER);
         self.page.inspect(|page| page.failure.write(&()));

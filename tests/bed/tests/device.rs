@@ -1,0 +1,28 @@
+//! The matrix and the algorithm files on device memory, with the real kernel source on the stand-in
+//! driver.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+fn check(part: &str) {
+    let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../gpu/check"))
+        .arg("--stand-in")
+        .arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in"))
+        .arg(Path::new(env!("CARGO_BIN_EXE_rcx-bed")).parent().unwrap())
+        .arg(part)
+        .stderr(Stdio::inherit())
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && printed.starts_with("ok"), "{printed}");
+}
+
+#[test]
+fn a_sample_of_the_matrix_matches_the_reference() {
+    check("matrix");
+}
+
+#[test]
+fn bundled_and_public_algorithm_files_match_the_reference() {
+    check("files");
+}
