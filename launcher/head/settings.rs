@@ -5,7 +5,6 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rcx_runtime::Network;
 
@@ -36,20 +35,6 @@ pub struct Shown {
     pub ranks: Option<RankSet>,
     /// Takes the place of rcx's stdout.
     pub stdout: Option<Arc<PipeWriter>>,
-}
-
-impl Default for Policy {
-    fn default() -> Self {
-        Self {
-            timeout: None,
-            stall_timeout: Some(Duration::from_secs(600)),
-            stall_timeout_is_given: false,
-            silence_timeout: None,
-            grace: Duration::from_secs(30),
-            grace_after_failure: Duration::from_secs(5),
-            keep_going: false,
-        }
-    }
 }
 
 /// `0,4-7`

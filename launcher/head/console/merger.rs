@@ -61,7 +61,7 @@ impl Merger {
         let held = self.held.entry(source).or_default();
         held.extend_from_slice(rest);
         self.held_bytes += rest.len();
-        if held.len() > MAX_LINE || self.held_bytes > MAX_HELD {
+        if held.len() > MAX_LINE {
             self.release(source);
         } else if self.style.columns.is_some()
             || self.style.alone
@@ -69,6 +69,10 @@ impl Merger {
             || memchr(b'\r', rest).is_some()
         {
             self.watched.insert(source);
+        }
+        while self.held_bytes > MAX_HELD {
+            let longest = self.held.iter().max_by_key(|(_, held)| held.len());
+            self.release(longest.map_or(source, |(&source, _)| source));
         }
     }
 
@@ -255,6 +259,16 @@ mod tests {
         merger.show_watched();
         merger.push(A, b"ok\n");
         assert_eq!(taken(&mut merger), "[0] name? \r\x1b[K[1] line\n[0] name? ok\n");
+    }
+
+    #[test]
+    fn other_ranks_long_lines_do_not_tear_a_short_one() {
+        let mut merger = merger(false, None);
+        (2..4).for_each(|rank| merger.push((rank, Stream::Stdout), &vec![b'x'; MAX_HELD / 2]));
+        merger.push(A, b"half ");
+        merger.push(B, b"line\n");
+        merger.push(A, b"and half\n");
+        assert!(taken(&mut merger).ends_with("x\nline\nhalf and half\n"));
     }
 
     #[test]

@@ -112,10 +112,9 @@ fn explain(cause: &Cause, roster: &Roster) -> Vec<String> {
         Cause::Stall(stall) => {
             let mut lines = waits::describe(stall, roster);
             let (kind, remedy) = match stall.is_deadlock {
-                true => (
-                    "deadlock: ",
-                    "Every rank must make its calls, in an order that the others can meet.",
-                ),
+                true => {
+                    ("deadlock: ", "Check that the ranks make matching calls, in the same order.")
+                }
                 false => {
                     ("stall: ", "If such a wait is normal for this job, raise --stall-timeout.")
                 }

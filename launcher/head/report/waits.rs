@@ -41,7 +41,7 @@ pub fn describe(stall: &Stall, roster: &Roster) -> Vec<String> {
     shown.sort_by_key(is_ordinary);
     for &rank in shown.iter().take(MOST_LINES) {
         lines.push(format!("  {}", doing(roster, rank)));
-        lines.extend(stack(roster, rank));
+        lines.extend(roster.ranks[rank as usize].stack.iter().map(|frame| format!("    {frame}")));
     }
     lines
 }
@@ -57,7 +57,6 @@ fn circle(stall: &Stall, roster: &Roster) -> Vec<String> {
         let (waiters, awaited) = (placed(roster, &wait.waiters), placed(roster, &wait.awaited));
         let verb = agree(&wait.waiters, "waits", "wait");
         lines.push(format!("  {waiters} {verb} in {} for {awaited}{absence}", call(wait)));
-        lines.extend(stack(roster, wait.waiters[0]));
     }
     lines
 }
@@ -82,8 +81,4 @@ fn doing(roster: &Roster, rank: u32) -> String {
     let last = standing.snapshot().and_then(|snapshot| snapshot.last_call());
     let last = last.map_or(String::new(), |call| format!("; its last collective was {call}"));
     format!("{} {state}{last}", process(roster, rank))
-}
-
-fn stack(roster: &Roster, rank: u32) -> impl Iterator<Item = String> {
-    roster.ranks[rank as usize].stack.iter().map(|frame| format!("    {frame}"))
 }

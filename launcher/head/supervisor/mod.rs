@@ -6,6 +6,7 @@
 mod blame;
 mod roster;
 mod stall;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -18,6 +19,7 @@ use nix::sys::signal::Signal;
 pub use self::blame::Cause;
 pub use self::roster::{HostState, Roster, Standing};
 pub use self::stall::{Reason, Stall, Wait};
+pub use self::terms::{Action, Event, Policy};
 pub use self::watch::CHECKPOINT_FACTOR;
 use self::watch::{Verdict, Watch};
 use super::report;
@@ -34,39 +36,6 @@ const TIME_TO_SWEEP: Duration = Duration::from_secs(5);
 /// A teardown that takes longer than this is announced.
 const QUICK_STOP: Duration = Duration::from_secs(1);
 const MOST_STACKS: usize = 2;
-
-#[derive(Clone, Debug)]
-pub struct Policy {
-    pub timeout: Option<Duration>,
-    pub stall_timeout: Option<Duration>,
-    /// The user asked for it, and should hear if it cannot work.
-    pub stall_timeout_is_given: bool,
-    pub silence_timeout: Option<Duration>,
-    pub grace: Duration,
-    pub grace_after_failure: Duration,
-    pub keep_going: bool,
-}
-
-pub enum Event {
-    Message(usize, ToHead),
-    Lost(usize, Error),
-    /// A rank has printed something.
-    Output,
-    /// rcx was told to stop.
-    Interrupt(Signal),
-    /// rcx's output takes no more. The error is `None` if its reader has simply left.
-    CannotPrint(Option<String>),
-    /// [`Supervisor::deadline`] has come.
-    Tick,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Action {
-    Send(usize, ToAgent),
-    Broadcast(ToAgent),
-    Say(String),
-    Warn(String),
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
@@ -263,7 +232,7 @@ impl Supervisor {
                 let is_running =
                     |&rank: &u32| matches!(self.roster.standing(rank), Standing::Running(_));
                 self.awaited_stacks =
-                    stall.suspects().filter(is_running).take(MOST_STACKS).collect();
+                    stall.culprits.iter().copied().filter(is_running).take(MOST_STACKS).collect();
                 for &rank in &self.awaited_stacks {
                     self.actions.push(Action::Send(
                         self.roster.ranks[rank as usize].host,

@@ -60,12 +60,6 @@ impl Stall {
         Some(Self { waits, culprits: culprits.into_iter().collect(), waited, is_deadlock: false })
     }
 
-    /// The ranks that are most worth a closer look.
-    pub fn suspects(&self) -> impl Iterator<Item = u32> {
-        let ranks = if self.culprits.is_empty() { &self.waits[0].waiters } else { &self.culprits };
-        ranks.iter().copied()
-    }
-
     /// Narrows the stall to the ranks that wait for one that has exited, if there are any.
     pub fn prove_by_exit(&self, roster: &Roster) -> Option<Self> {
         let has_ended = |&rank: &u32| matches!(roster.standing(rank), Standing::Ended(_));

@@ -33,7 +33,7 @@ pub struct Watch {
     next_survey: Duration,
     /// By host: since when it has reported a mismatch.
     mismatches: BTreeMap<usize, Duration>,
-    /// The suspects that each warning named.
+    /// The culprits that each warning named.
     warned: BTreeSet<Vec<u32>>,
     /// When to say that no calls are seen, until one is.
     unseen_at: Option<Duration>,
@@ -152,7 +152,7 @@ impl Watch {
         if stall.waited >= allowed {
             return Some(Verdict::Stall(stall));
         }
-        if stall.waited >= limit / 10 && self.warned.insert(stall.suspects().collect()) {
+        if stall.waited >= limit / 10 && self.warned.insert(stall.culprits.clone()) {
             actions.push(Action::Warn(report::stall_warning(&stall, roster, limit)));
         }
         None

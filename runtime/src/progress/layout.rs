@@ -22,6 +22,12 @@ pub(super) struct Layout {
     pub(super) trace: Ring,
 }
 
+impl Layout {
+    pub(super) fn used_records(&self) -> &[Record] {
+        &self.records[..RECORDS.min(self.records_used.load(Acquire) as usize)]
+    }
+}
+
 /// One communicator.
 #[repr(C, align(64))]
 pub(super) struct Record {

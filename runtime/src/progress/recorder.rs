@@ -76,7 +76,12 @@ impl Recorder {
         }
     }
 
-    pub(crate) fn joining(&self, id: u64, rank: u32, size: u32) {
+    pub(crate) fn joining(&self, mut id: u64, rank: u32, size: u32) {
+        // A rank that is a script may run several programs, whose communicators repeat their IDs.
+        let used = self.page.map_or(&[][..], Layout::used_records);
+        while used.iter().any(|it| it.id.load(Relaxed) == id && it.rank.load(Relaxed) == rank) {
+            id = id.wrapping_add(1);
+        }
         let record = self.record();
         record.id.store(id, Relaxed);
         record.rank.store(rank, Relaxed);

@@ -87,7 +87,7 @@ impl Snapshot {
     }
 
     pub(super) fn read(page: &Layout) -> Self {
-        let used = page.records.iter().take(page.records_used.load(Acquire) as usize);
+        let used = page.used_records().iter();
         Self { communicators: used.filter_map(read_record).collect(), failure: page.failure.read() }
     }
 }

@@ -25,7 +25,9 @@ fn a_rank_that_exits_0_while_others_need_it_ends_the_job() {
         .exits(124)
         .says("rcx: rank 1 on ")
         .says("still needed it");
-    let job = misbehave("-n 3", "exit-before-init", 1).finish().exits(124);
+    // An earlier program's communicator must not pass for the later one's.
+    let mut command = shell("-n 3", "$0 none 0; exec $0 exit-before-init 1");
+    let job = command.arg(program("misbehave")).finish().exits(124);
     job.says("deadlock: rank 1 on ").says("never entered init").says("exited with code 0");
 }
 
@@ -51,8 +53,7 @@ fn a_rank_that_writes_a_checkpoint_may_outlast_the_stall_timeout() {
 #[test]
 fn a_deadlock_ends_the_job_without_any_timeout() {
     // As two hosts, so that the proof also has to rule out data on its way.
-    let mut command =
-        shell("-n 2 --stall-timeout off -x PATH=/bin", "RCX_HOST_ID=$RANK exec $0 deadlock 0");
+    let mut command = shell("-n 2 --stall-timeout off", "RCX_HOST_ID=$RANK exec $0 deadlock 0");
     command
         .arg(program("misbehave"))
         .finish()

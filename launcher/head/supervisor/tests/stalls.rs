@@ -99,7 +99,6 @@ fn crossed(is_inert: bool) -> impl Fn(u32) -> View + Copy {
 fn a_circle_of_inert_ranks_ends_the_job_at_once() {
     let mut play = Play::with(Policy { stall_timeout: None, ..Policy::default() }, 4, 2);
     play.wait(1.0, crossed(true));
-    give_stacks(&mut play, &[]);
     play.ends_as(124, "deadlock");
 }
 
