@@ -160,3 +160,26 @@ fn buffer_blocks(Case { collective, in_place, .. }: Case, ranks: u32) -> Vec<usi
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rcx_runtime::{Collective, DataType};
+
+    use super::*;
+
+    #[test]
+    fn each_wrong_element_is_counted() {
+        let world = Communicator::new_all(1).unwrap().remove(0);
+        let case = Case {
+            collective: Collective::AllReduce,
+            data_type: DataType::F32,
+            reduction: Reduction::Sum,
+            root: 0,
+            in_place: false,
+        };
+        let mut workload = Workload::new(&world, &Place::Host, case, 300_000).unwrap();
+        assert_eq!(workload.check(&world), Ok(0));
+        workload.buffers[1].write(4 * 299_998, &[0; 8]).unwrap();
+        assert_eq!(workload.wrong_elements(&world), Ok(2));
+    }
+}
