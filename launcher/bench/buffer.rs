@@ -25,8 +25,7 @@ impl Place {
         if memory == Some(Memory::Host) || memory.is_none() && ordinal.is_none() {
             return Ok(Self::Host);
         }
-        let refused = |error| Error::usage(format!("{error}; --memory host needs no GPU"));
-        let gpu = Gpu::select(ordinal.unwrap_or(0)).map_err(refused)?;
+        let gpu = Gpu::select(ordinal.unwrap_or(0)).map_err(Error::usage)?;
         Ok(Self::Device(gpu, gpu.stream().map_err(failed)?))
     }
 
