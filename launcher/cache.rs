@@ -3,7 +3,7 @@
 //! reach/deploy.sh picks the same places by the same rules when it copies the binary to a host.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, process};
@@ -23,8 +23,6 @@ const NOBODY: u32 = 65534;
 pub struct Installation {
     /// The cache itself, which every version of rcx shares. Only the user can enter it.
     pub root: PathBuf,
-    /// The running `rcx`.
-    pub binary: PathBuf,
     pub lib_dir: PathBuf,
     pub include_dir: PathBuf,
 }
@@ -38,14 +36,12 @@ impl Installation {
 
 /// Unpacks the embedded files into the first place that is private, writable and executable.
 pub fn install() -> Result<Installation> {
-    let binary = env::current_exe()
-        .map_err(|error| Error::launch(format!("cannot find rcx's own file: {error}")))?;
     let mut refusals = String::new();
     for place in places() {
         match private_directory(&place).and_then(|root| Ok((unpack(&root)?, root))) {
             Ok((version, root)) => {
                 let (lib_dir, include_dir) = (version.join("lib"), version.join("include"));
-                return Ok(Installation { root, binary, lib_dir, include_dir });
+                return Ok(Installation { root, lib_dir, include_dir });
             }
             Err(error) => refusals += &format!("  {}: {error}\n", place.display()),
         }
@@ -125,9 +121,15 @@ fn unpack(root: &Path) -> io::Result<PathBuf> {
 }
 
 fn holds(path: &Path, contents: &[u8]) -> bool {
-    let open = File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(path);
-    open.and_then(|file| file.metadata()).is_ok_and(|it| it.len() == contents.len() as u64)
-        && fs::read(path).is_ok_and(|found| found == contents)
+    let Ok(mut file) = File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(path) else {
+        return false;
+    };
+    let mut found = [0; 64 << 10];
+    file.metadata().is_ok_and(|it| it.len() == contents.len() as u64)
+        && contents.chunks(found.len()).all(|piece| {
+            let found = &mut found[..piece.len()];
+            file.read_exact(found).is_ok() && found == piece
+        })
 }
 
 fn write_whole(path: &Path, contents: &[u8]) -> io::Result<()> {

@@ -36,6 +36,10 @@ impl Host {
         &self.name
     }
 
+    pub fn cache(&self) -> &Path {
+        &self.installation.root
+    }
+
     pub fn scratch(&self) -> &Path {
         &self.scratch
     }

@@ -32,7 +32,7 @@ use rcx_runtime::UniqueId;
 use self::descendants::Reaped;
 use self::host::Host;
 use self::link::Link;
-pub use self::program::{is_executable, is_path, is_python};
+pub use self::program::{is_executable, is_path, is_python, on_path};
 use self::ranks::Ranks;
 use self::rendezvous::Meeting;
 use self::stack::Stacks;
@@ -40,6 +40,7 @@ use self::teardown::Teardown;
 use crate::error::{Error, Result};
 use crate::protocol::{self, ToAgent, ToHead};
 use crate::reach::GREETING;
+use crate::stage;
 
 /// As a job's program, this is rcx itself, wherever each host keeps it.
 pub const ITSELF: &str = "/proc/self/exe";
@@ -64,6 +65,7 @@ struct Agent {
     link: Link,
     signals: SignalFd,
     ranks: Ranks,
+    stage: stage::Receiver,
     stacks: Stacks,
     meeting: Option<Meeting>,
     teardown: Option<Teardown>,
@@ -82,6 +84,7 @@ impl Agent {
     fn new(host: Host) -> io::Result<Self> {
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         Ok(Self {
+            stage: stage::Receiver::new(host.cache()),
             host,
             link: Link::new()?,
             signals: SignalFd::with_flags(&SigSet::all(), flags)?,
@@ -156,7 +159,15 @@ impl Agent {
                 self.ranks.grant_both(hello.credit);
                 self.link.send(&ToHead::Ready(Box::new(self.host.prepare(hello)?)));
             }
-            ToAgent::File { path, bytes } => self.host.append(&path, &bytes)?,
+            ToAgent::File { path, bytes } => match self.stage.receive(&path, &bytes) {
+                Some(answer) => self.link.send(&ToHead::Stage(answer)),
+                None => self.host.append(&path, &bytes)?,
+            },
+            ToAgent::Stage(message, host_timeout) => {
+                self.host_timeout = host_timeout;
+                self.link.send(&ToHead::Stage(self.stage.hear(message)));
+            }
+            ToAgent::Mpi(message) => self.ranks.mpi.hear(message),
             ToAgent::OpenRendezvous { network, master_port } => {
                 let (meeting, answer) = Meeting::open(&network, master_port, self.host.name())?;
                 self.meeting = Some(meeting);
@@ -169,7 +180,7 @@ impl Agent {
             }
             ToAgent::Start(start) if self.teardown.is_none() => {
                 self.grace = start.grace;
-                self.ranks.start(*start, &self.host);
+                self.ranks.start(*start, &self.host)?;
             }
             ToAgent::Start(_) | ToAgent::Beat => {}
             ToAgent::Credit(stream, credit) => self.ranks.grant(stream, credit),

@@ -23,12 +23,14 @@ use super::inspect::{MemoryKills, Observer};
 use super::link::Link;
 use super::{program, spawn};
 use crate::error::Result;
+use crate::mpi;
 use crate::protocol::{
     Changes, Exit, Pulse, RankStart, Start, Status, Stream, ToHead, View, Window,
 };
 
 pub struct Ranks {
     pub input: Input,
+    pub mpi: mpi::Server,
     /// By stream.
     captures: [Capture; 2],
     desk: Desk,
@@ -55,6 +57,7 @@ impl Ranks {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             input: Input::default(),
+            mpi: mpi::Server::default(),
             captures: [Capture::new(Stream::Stdout)?, Capture::new(Stream::Stderr)?],
             desk: Desk::open()?,
             id: UniqueId::from_bytes([0; UniqueId::BYTES]),
@@ -70,7 +73,13 @@ impl Ranks {
         })
     }
 
-    pub fn start(&mut self, start: Start, host: &Host) {
+    pub fn start(&mut self, start: Start, host: &Host) -> Result<()> {
+        let runs = start
+            .ranks
+            .chunk_by(|a, b| a.program == b.program)
+            .map(|it| host.program(it[0].program));
+        let programs: Vec<_> = runs.map(|it| (&*it.executable, &*it.arguments)).collect();
+        self.mpi.start(start.ranks.iter().map(|it| it.rank).collect(), &programs, host.name())?;
         self.id = UniqueId::from_bytes(start.id.into_array());
         self.unborn = start.ranks.into();
         self.windows = start.windows;
@@ -82,6 +91,7 @@ impl Ranks {
         if !copies.is_empty() {
             self.environment.push(("RCX_ALGO_DIR".into(), Some(copies.join(":".as_ref()))));
         }
+        Ok(())
     }
 
     pub fn is_starting(&self) -> bool {
@@ -89,9 +99,10 @@ impl Ranks {
     }
 
     pub fn spawn_next(&mut self, host: &Host, link: &mut Link) -> Result<()> {
-        let Some(start) = self.unborn.pop_front() else { return Ok(()) };
+        let Some(mut start) = self.unborn.pop_front() else { return Ok(()) };
+        let inherited = self.mpi.admit(start.rank, &mut start.environment);
         let explain = |error| program::explain(host.program(start.program), &error, host.name());
-        self.spawn(&start, host, link).map_err(explain)
+        inherited.and_then(|_inherited| self.spawn(&start, host, link)).map_err(explain)
     }
 
     fn spawn(&mut self, start: &RankStart, host: &Host, link: &mut Link) -> io::Result<()> {
@@ -116,7 +127,10 @@ impl Ranks {
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
         let captures = self.captures.iter().filter_map(Capture::interest);
-        captures.chain(self.input.interest()).chain(self.desk.interests())
+        captures
+            .chain(self.input.interest())
+            .chain(self.desk.interests())
+            .chain(self.mpi.interest())
     }
 
     /// Serves whatever [`Self::interests`] found ready.
@@ -130,6 +144,7 @@ impl Ranks {
                 let _ = launch::welcome(caller.socket.as_fd(), &self.id, page);
             }
         }
+        self.mpi.pump().for_each(|news| link.send(&ToHead::Mpi(news)));
         self.input.pump(link);
         self.captures.iter_mut().for_each(|capture| capture.pump(link));
     }

@@ -14,13 +14,13 @@ mod tune;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::error::Result;
 
 #[derive(Parser)]
 #[command(name = "rcx", version, about, max_term_width = 100)]
-struct Cli {
+pub struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -50,15 +50,19 @@ enum Command {
     #[command(hide = true)]
     Agent,
     #[command(hide = true)]
+    Dial { addresses: Vec<std::net::SocketAddr> },
+    #[command(hide = true)]
     BenchRank(Box<bench::Args>),
 }
 
 pub fn run() -> Result<ExitCode> {
-    match Cli::parse().command {
+    let arguments = crate::job::expand(std::env::args_os(), &Cli::command())?;
+    match Cli::parse_from(arguments).command {
         Command::Run(args) => run::main(*args),
         Command::Status(args) => status::main(args),
         Command::Logs(args) => logs::main(args),
         Command::Stop(args) => stop::main(args),
+        Command::Dial { addresses } => crate::reach::dial(addresses),
         Command::Agent => crate::agent::main(),
         Command::Topo(args) => topo::main(*args),
         Command::Tune(args) => tune::main(*args),

@@ -16,6 +16,7 @@ use crate::jobs::Name;
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 #[derive(clap::Args)]
+#[command(args_override_self = true)]
 pub struct Args {
     #[command(flatten)]
     job: job::Options,

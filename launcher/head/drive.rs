@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use super::console::Trouble;
 use super::control::Asker;
-use super::links::{Heard, Links};
+use super::links::{Frames, Heard, Links};
 use super::session::Session;
 use super::setup::credit;
 use super::signals::Request;
 use super::supervisor::{Action, Event, HostState, Supervisor};
+use crate::error::Error;
 use crate::jobs::{Stage, TIME_TO_ANSWER};
+use crate::mpi::{Relay, Step, ToServer};
 use crate::protocol::{Stream, ToAgent, ToHead, credit_cost};
 
 /// How long rcx waits for the hosts to stop their ranks before it suspends itself.
@@ -20,6 +22,7 @@ pub struct Driver<'a> {
     session: &'a mut Session,
     links: &'a mut Links,
     supervisor: &'a mut Supervisor,
+    mpi: Relay,
     /// By host and stream: credit that has been used and not yet promised back.
     owed: Vec<[u64; 2]>,
     /// The host of rank 0, while it is ready for input.
@@ -50,7 +53,17 @@ impl<'a> Driver<'a> {
         supervisor: &'a mut Supervisor,
     ) -> Self {
         let owed = vec![[0; 2]; supervisor.roster().hosts.len()];
-        Self { session, links, supervisor, owed, wants_input: None, suspending: None, asking: None }
+        let mpi = Relay::new(supervisor.roster().ranks.iter().map(|rank| rank.host).collect());
+        Self {
+            session,
+            links,
+            supervisor,
+            mpi,
+            owed,
+            wants_input: None,
+            suspending: None,
+            asking: None,
+        }
     }
 
     pub async fn run(mut self) {
@@ -140,8 +153,35 @@ impl<'a> Driver<'a> {
                 }
                 self.feed(Event::Message(host, survey));
             }
+            Ok(ToHead::Mpi(message)) => {
+                let step = self.mpi.hear(host, message);
+                self.take(step);
+            }
+            Ok(ToHead::Exited(rank, exit)) => {
+                let step = self.mpi.exited(rank, exit.status.is_success() && !exit.was_stopped);
+                self.feed(Event::Message(host, ToHead::Exited(rank, exit)));
+                self.take(step);
+            }
             Ok(message) => self.feed(Event::Message(host, message)),
             Err(error) => self.feed(Event::Lost(host, error)),
+        }
+    }
+
+    fn take(&mut self, step: Option<Step>) {
+        match step {
+            None => {}
+            Some(Step::Release(hosts, fence)) => {
+                let frames = Frames::new([&ToAgent::Mpi(ToServer::Fenced(fence))]);
+                hosts.into_iter().for_each(|host| self.links.to(host).send_frames(&frames));
+            }
+            Some(Step::End { rank, code, deed }) => {
+                let host = &self.supervisor.roster().host_of(rank).name;
+                self.feed(Event::Hopeless(Error::new(
+                    code,
+                    format!("rank {rank} on {host} {deed}"),
+                )));
+            }
+            Some(Step::Warn(text)) => self.session.console.warn(text),
         }
     }
 

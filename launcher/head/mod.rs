@@ -11,6 +11,7 @@ mod settings;
 mod setup;
 mod shipment;
 mod signals;
+mod staging;
 mod supervisor;
 mod survey;
 mod trace;

@@ -1,6 +1,5 @@
 //! From open connections to started ranks: greet the agents, place the ranks, open the rendezvous.
 
-use std::env;
 use std::io::IsTerminal;
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -16,8 +15,8 @@ use crate::job::{self, Host, Job, Placement, RankPlace};
 use crate::protocol::{
     Hello, IdBytes, Presence, RankStart, Ready, Start, Stream, ToAgent, ToHead, Window,
 };
-use crate::reach;
 use crate::topo::{self, Target};
+use crate::{mpi, reach};
 
 /// The output that may be on its way to the console, for each stream of all hosts together.
 const CREDIT: u64 = 8 << 20;
@@ -28,7 +27,7 @@ pub struct Setback {
     pub error: Error,
 }
 
-type Result<T> = std::result::Result<T, Setback>;
+pub type Result<T> = std::result::Result<T, Setback>;
 
 impl From<Error> for Setback {
     fn from(error: Error) -> Self {
@@ -69,7 +68,7 @@ pub async fn greet(
     Ok(answers.into_iter().map(|(_, ready)| ready).collect())
 }
 
-async fn hear(links: &mut Links) -> Result<(usize, ToHead)> {
+pub async fn hear(links: &mut Links) -> Result<(usize, ToHead)> {
     match links.next().await {
         (host, Err(error) | Ok(ToHead::Failed(error))) => Err(Setback { host: Some(host), error }),
         (host, Ok(message)) => Ok((host, message)),
@@ -95,6 +94,7 @@ impl Setup<'_> {
     /// Returns once every agent has been told to start its ranks.
     pub async fn run(&self, links: &mut Links) -> Result<Placement> {
         let (job, shipment) = (self.job, self.shipment);
+        super::staging::stage(links, job).await?.inspect(|note| self.console.say(note));
         let hello = Hello {
             environment: shipment.environment.clone(),
             wdir: Some(job.wdir.clone().into()),
@@ -135,6 +135,7 @@ impl Setup<'_> {
         let (size, hosts) = (placement.ranks.len(), shares.len());
         let shared = Shared { settings, shipment, name, attempt, size, hosts, master };
         let windows = self.windows();
+        links.broadcast(&ToAgent::Mpi(mpi::ToServer::Layout(mpi::Layout::new(job, &placement))));
         for (number, share) in shares.iter().enumerate() {
             let rank = |place: &&RankPlace| RankStart {
                 rank: place.rank,
@@ -161,7 +162,7 @@ impl Setup<'_> {
             shares.iter().filter_map(|it| Some((it.host, answers[it.host].wdir_fault.as_ref()?)));
         let Some((host, (reason, instead))) = faults.next() else { return Ok(None) };
         let (wdir, hosts) = (self.job.wdir.display(), self.hosts(host, faults.count()));
-        if env::current_dir().is_ok_and(|here| here == self.job.wdir) {
+        if !self.job.wdir_is_given {
             return Ok(Some(format!(
                 "cannot enter {wdir} on {hosts}, so ranks there start in {instead}"
             )));

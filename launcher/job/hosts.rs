@@ -1,19 +1,21 @@
 //! From the host flags to the hosts themselves.
 
 use std::collections::HashSet;
-use std::net::IpAddr;
+use std::sync::Arc;
 
+use super::allocation::{self, Allocation};
 use super::{Host, HostOptions, hostlist};
 use crate::error::{Error, Result};
-use crate::message;
 use crate::reach::{Route, Settings};
+use crate::{agent, message, system};
 
 impl HostOptions {
     /// Every host that may be used, in order, and how to reach them. Touches no network.
     pub fn resolve(&self) -> Result<(Vec<Host>, Settings)> {
+        let allocation = allocation::find();
         let mut hosts = match &self.hosts {
             Some(argument) => hostlist::from_argument("--hosts", argument)?,
-            None => vec![Host::this_machine()],
+            None => allocation.clone()?.map_or_else(|| vec![Host::this_machine()], |it| it.hosts),
         };
         self.remove_excluded(&mut hosts)?;
         hosts.retain(|host| host.slots != Some(0));
@@ -24,7 +26,13 @@ impl HostOptions {
             Some(command) => Route::Command(rsh_words(command)?),
             None => {
                 mark_local(&mut hosts);
-                Route::Ssh
+                if allocation.ok().flatten().is_some_and(|it| suits_srun(&it, &hosts)) {
+                    // Slurm must start every agent, to account for it and to give it its GPUs.
+                    hosts.iter_mut().for_each(|host| host.local = false);
+                    Route::Slurm(Arc::default())
+                } else {
+                    Route::Ssh
+                }
             }
         };
         Ok((hosts, Settings::new(route, self.host_timeout.0)))
@@ -51,6 +59,18 @@ impl HostOptions {
     }
 }
 
+/// Whether the hosts are all Slurm's, and more than the one on which this process already runs.
+fn suits_srun(allocation: &Allocation, hosts: &[Host]) -> bool {
+    let granted: HashSet<&str> = allocation.hosts.iter().map(|host| &*host.name).collect();
+    let is_granted =
+        |host: &Host| host.user.is_none() && host.port.is_none() && granted.contains(&*host.name);
+    let is_here = hosts.iter().all(Host::is_local) && std::env::var_os("SLURMD_NODENAME").is_some();
+    allocation.is_slurm
+        && hosts.iter().all(is_granted)
+        && !is_here
+        && agent::on_path("srun").is_some()
+}
+
 fn rsh_words(command: &str) -> Result<Vec<String>> {
     shlex::split(command)
         .filter(|words| !words.is_empty())
@@ -61,13 +81,7 @@ fn rsh_words(command: &str) -> Result<Vec<String>> {
 fn mark_local(hosts: &mut [Host]) {
     let own = Host::this_machine().name;
     let short = own.split('.').next().unwrap_or(&own);
-    let addresses: Vec<IpAddr> = (nix::ifaddrs::getifaddrs().into_iter().flatten())
-        .filter_map(|interface| {
-            let address = interface.address?;
-            let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
-            v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
-        })
-        .collect();
+    let addresses = system::own_addresses();
     for host in hosts.iter_mut().filter(|host| host.user.is_none() && host.port.is_none()) {
         host.local |=
             ["localhost", &own, short].iter().any(|it| host.name.eq_ignore_ascii_case(it))

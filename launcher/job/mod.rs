@@ -2,13 +2,18 @@
 //!
 //! Nothing here touches the network, so every mistake that it finds costs no host anything.
 
+mod aliases;
+mod allocation;
+mod arguments;
 mod binding;
+mod file;
 mod host;
 mod hostlist;
 mod hosts;
 mod limit;
 mod options;
 mod placement;
+mod programs;
 mod text;
 
 use std::env;
@@ -16,13 +21,14 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 
+pub use arguments::expand;
 pub use host::Host;
 pub use limit::Limit;
 pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
 pub use placement::{Placement, RankPlace, counted, place};
 
 use crate::error::{Error, Result};
-use crate::{message, reach};
+use crate::{message, mpi, reach, stage};
 
 pub const MAX_HOSTS: usize = 65_536;
 pub const MAX_RANKS: u32 = 1_048_576;
@@ -43,10 +49,14 @@ pub struct Job {
     pub bind: Bind,
     /// Variables that the user set or named; they win over inherited ones.
     pub env: Vec<(OsString, OsString)>,
+    /// If so, it must exist on every host.
+    pub wdir_is_given: bool,
     /// Absolute, like the two below.
     pub wdir: PathBuf,
     pub topology: Option<PathBuf>,
     pub algo_dir: Option<PathBuf>,
+    pub stage: stage::Manifest,
+    pub mpi: mpi::Mode,
     /// In rank order; more than one only for `a : b`.
     pub programs: Vec<Program>,
 }
@@ -60,14 +70,23 @@ pub struct Program {
 }
 
 impl Options {
-    pub fn into_job(self) -> Result<Job> {
+    pub fn into_job(mut self) -> Result<Job> {
+        let split = || programs::split(&self.command, self.cluster.ranks);
+        let several = self.split_at_colons.then(split).transpose()?.flatten();
+        self.cluster.ranks = several.as_ref().map(|(_, size)| *size).or(self.cluster.ranks);
         let mut job = Job::new(self.cluster, self.command)?;
+        if let Some((programs, _)) = several {
+            job.programs = programs;
+        }
         for setting in &self.env {
             job.env.extend(variable(setting)?);
         }
-        if let Some(wdir) = self.wdir {
+        job.wdir_is_given = self.wdir.is_some();
+        if let Some(wdir) = self.wdir.or(self.default_wdir) {
             job.wdir = absolute(&wdir)?;
         }
+        job.stage = stage::Manifest::new(&self.stage, &job.wdir)?;
+        job.mpi = self.mpi;
         Ok(job)
     }
 }
@@ -78,7 +97,16 @@ impl Job {
         if command.first().is_none_or(|program| program.is_empty()) {
             return Err(Error::usage("the program's name is empty"));
         }
-        let (hosts, reach) = cluster.hosts.resolve()?;
+        let (mut hosts, reach) = cluster.hosts.resolve()?;
+        let wanted = cluster.nnodes.map_or(hosts.len(), |count| count as usize);
+        if wanted > hosts.len() {
+            return Err(Error::usage(format!(
+                "--nnodes {wanted} is more hosts than the {} at hand.\n\
+                 Run rcx once, on one machine, and name all hosts with --hosts.",
+                hosts.len()
+            )));
+        }
+        let unwanted = hosts.split_off(wanted);
         let mut job = Self {
             hosts,
             spares: Vec::new(),
@@ -89,12 +117,16 @@ impl Job {
             gpus: cluster.gpus,
             bind: cluster.bind,
             env: Vec::new(),
+            wdir_is_given: false,
             wdir: absolute(Path::new("."))?,
             topology: cluster.topology.as_deref().map(absolute).transpose()?,
             algo_dir: cluster.algo_dir.as_deref().map(absolute).transpose()?,
+            stage: stage::Manifest::default(),
+            mpi: mpi::Mode::None,
             programs: vec![Program { first_rank: 0, command }],
         };
         job.spares = job.hosts.split_off(placement::hosts_needed(&job)?);
+        job.spares.extend(unwanted);
         Ok(job)
     }
 

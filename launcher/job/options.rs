@@ -36,6 +36,9 @@ pub struct Cluster {
     pub ranks: Option<u32>,
     #[command(flatten)]
     pub hosts: HostOptions,
+    /// Use only the first N hosts
+    #[arg(long, value_name = "N", value_parser = rank_count())]
+    pub nnodes: Option<u32>,
     /// Ranks on each host
     #[arg(long, value_name = "K", value_parser = rank_count())]
     pub per_host: Option<u32>,
@@ -67,7 +70,19 @@ pub struct Options {
     /// The ranks' working directory [default: the current one]
     #[arg(long, value_name = "DIR")]
     pub wdir: Option<PathBuf>,
-    /// The program and its arguments
+    /// Copy a file or folder to the hosts that lack it
+    #[arg(long, value_name = "PATH")]
+    pub stage: Vec<PathBuf>,
+    /// How an MPI program learns its place in the job
+    #[arg(long, value_enum, value_name = "MODE", default_value_t, ignore_case = true)]
+    pub mpi: crate::mpi::Mode,
+    /// Set by `expand` to a job file's directory
+    #[arg(long, hide = true)]
+    pub default_wdir: Option<PathBuf>,
+    /// Set by `expand` where a lone colon may start another program
+    #[arg(long, hide = true)]
+    pub split_at_colons: bool,
+    /// The program and its arguments, or a YAML job file
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
 }

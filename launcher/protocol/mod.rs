@@ -30,6 +30,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::rank::{Activity, Exit, Status, View};
 use crate::error::Error;
+use crate::{mpi, stage};
 
 /// Where shipped files go, under an agent's private directory.
 pub const TOPOLOGY_FILE: &str = "topology.xml";
@@ -44,6 +45,9 @@ pub type IdBytes = serde_bytes::ByteArray<128>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToAgent {
+    /// Comes before `Hello`, and so has the host timeout too.
+    Stage(stage::ToReceiver, Option<Duration>),
+    Mpi(mpi::ToServer),
     Hello(Hello),
     /// Appends to a file under the agent's private directory.
     File {
@@ -79,6 +83,8 @@ pub enum ToAgent {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToHead {
+    Stage(stage::FromReceiver),
+    Mpi(mpi::ToRelay),
     Ready(Box<Ready>),
     Rendezvous {
         id: IdBytes,

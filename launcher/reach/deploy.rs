@@ -42,13 +42,14 @@ impl Binary {
         binary.cloned().map_err(|error| Failure::Final(format!("cannot read rcx itself: {error}")))
     }
 
-    /// A script that runs `rcx ARGUMENTS`. The shell reads all of it before it reads anything else.
-    pub fn script(&self, arguments: &str) -> String {
+    /// A script that ends with `last`, in which `$rcx` is the binary. The shell reads all of it
+    /// before it reads anything else.
+    pub fn script(&self, last: &str) -> String {
         let setting = env::var("RCX_CACHE_DIR").ok().and_then(|path| {
             Some(format!("export RCX_CACHE_DIR={}; ", shlex::try_quote(&path).ok()?))
         });
         format!(
-            "{SCRIPT}{}find_rcx '{}' {} {}; exec \"$rcx\" {arguments}\n",
+            "{SCRIPT}{}find_rcx '{}' {} {}; {last}\n",
             setting.unwrap_or_default(),
             system(),
             self.key,
@@ -58,9 +59,10 @@ impl Binary {
 }
 
 impl Report {
-    pub fn parse(line: &str) -> Option<Self> {
-        let report = line.trim_end().strip_prefix(PREFIX)?;
-        Some(match report.split_once(' ').unwrap_or((report, "")) {
+    /// Under Slurm the line starts with the node's name, which is returned too.
+    pub fn parse(line: &str) -> Option<(&str, Self)> {
+        let (node, report) = line.trim_end().split_once(PREFIX)?;
+        let report = match report.split_once(' ').unwrap_or((report, "")) {
             ("send", _) => Self::Send,
             ("system", found) => Self::Failed(format!(
                 "it runs {found}, and this rcx is built for {}.\n\
@@ -72,7 +74,8 @@ impl Report {
                  Set RCX_CACHE_DIR to a directory there that has free space, that only you can \
                  write to and that may hold programs."
             )),
-        })
+        };
+        Some((node, report))
     }
 }
 
@@ -88,7 +91,7 @@ pub async fn start_agent(
     settings: &Settings,
 ) -> Result<Connection, Failure> {
     let binary = Binary::shared(settings).await?;
-    send(&mut shell, binary.script("agent").as_bytes(), settings).await?;
+    send(&mut shell, binary.script("exec \"$rcx\" agent").as_bytes(), settings).await?;
     await_greeting(shell, Some(&binary), settings).await
 }
 
@@ -134,7 +137,7 @@ async fn next_report(reader: &mut BufReader<super::Reader>, output: &super::Outp
         if text.trim_end().ends_with(GREETING) {
             return Next::Greeting;
         }
-        if let Some(report) = Report::parse(&text) {
+        if let Some((_, report)) = Report::parse(&text) {
             return Next::Report(report);
         }
         output.push(&line);

@@ -1,9 +1,9 @@
 # shellcheck shell=sh
 # Finds or installs rcx on a host; launcher/cache.rs has the same places and rules.
 # The head sends this to a plain sh, followed by a line that calls find_rcx and starts the agent.
-# Lines that begin with "rcx-deploy:" are for the head.
+# Lines with "rcx-deploy:" are for the head.
 
-tell() { printf '\nrcx-deploy: %s\n' "$*"; }
+tell() { printf '\n%srcx-deploy: %s\n' "${SLURMD_NODENAME:-}" "$*"; }
 
 # Sets rcx_root to the real path of $1, if nobody else can change what it holds.
 private_directory() {

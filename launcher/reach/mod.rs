@@ -3,6 +3,7 @@
 mod carrier;
 mod deploy;
 mod failure;
+mod slurm;
 mod ssh;
 
 use std::env;
@@ -18,6 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 pub use self::carrier::Carrier;
 use self::carrier::{Output, Role};
 use self::failure::Failure;
+pub use self::slurm::dial::main as dial;
 use crate::error::{Error, Result};
 use crate::job::{Host, Limit};
 
@@ -44,6 +46,7 @@ pub enum Route {
     Ssh,
     /// The words of `--rsh`.
     Command(Vec<String>),
+    Slurm(Arc<slurm::Queue>),
 }
 
 /// Clones share one bound on parallelism.
@@ -86,7 +89,9 @@ impl Settings {
 
 /// Gives up after the settings' timeout. Dropping the future ends whatever it has started.
 pub async fn connect(host: &Host, settings: &Settings) -> Result<Connection> {
-    let _turn = settings.shared.turns.acquire().await;
+    // One srun starts all hosts together.
+    let is_bounded = !matches!(settings.shared.route, Route::Slurm(_));
+    let _turn = if is_bounded { settings.shared.turns.acquire().await.ok() } else { None };
     let start = Instant::now();
     let mut attempts = 1;
     loop {
@@ -122,6 +127,7 @@ async fn attempt(host: &Host, settings: &Settings) -> std::result::Result<Connec
         Route::Ssh => {
             tokio::join!(ssh::connect(host, settings), deploy::Binary::shared(settings)).0
         }
+        Route::Slurm(queue) => slurm::connect(host, queue, settings).await,
         Route::Command(words) => {
             let shell = start(rsh_command(words, host)?, Role::Transport)?;
             let started = deploy::start_agent(shell, settings).await;

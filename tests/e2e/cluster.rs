@@ -8,7 +8,7 @@ use crate::support::{Lab, RCX, REPOSITORY, Run, compile, corpus, program};
 #[test]
 fn sixteen_ranks_train_on_four_hosts_over_libssh2_with_the_detected_directory() {
     let train = compile("train", &[Path::new(REPOSITORY).join("examples/train/train.c")]);
-    let lab = Lab::up(4);
+    let lab = Lab::bare(4);
     // Only the head has this directory, and so the program and the host list.
     let folder = lab.home(0);
     lab.sh(0, &format!("cp {} ~", train.display()));

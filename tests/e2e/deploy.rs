@@ -15,7 +15,7 @@ fn library_directory(lab: &Lab) -> Finished {
 
 #[test]
 fn the_binary_is_copied_once_and_again_if_it_is_damaged() {
-    let lab = Lab::up(1);
+    let lab = Lab::bare(1);
     lab.sh(1, &format!("test ! -e {RCX} && test ! -e {REPOSITORY}/Cargo.toml"));
     assert!(library_directory(&lab).success().stdout.starts_with("/run/lab/home/.cache/rcx/"));
     let copy = lab.home(1).join(lab.sh(1, "cd; echo .cache/rcx/*/rcx").trim());
@@ -33,7 +33,7 @@ fn the_binary_is_copied_once_and_again_if_it_is_damaged() {
 
 #[test]
 fn an_unfit_home_gives_way_to_another_private_place() {
-    let lab = Lab::up(1);
+    let lab = Lab::bare(1);
     let unfit = [
         "mount -t tmpfs -o noexec,mode=700 lab ~/.cache",
         "mount -t tmpfs -o ro,mode=700 lab ~/.cache",

@@ -168,6 +168,7 @@ fn a_head_without_an_ssh_command_still_follows_the_configuration() {
 #[test]
 fn a_job_runs_through_a_jump_host() {
     let lab = Lab::up(3);
+    lab.sh(2, "rm -r ~/.cache");
     lab.sh(0, "for host in 2 3; do ip route add unreachable 10.77.0.$host; done");
     hostnames(&lab, "host2").exits(125);
     configure(&lab, "BatchMode yes\nHost host2 host3\n  ProxyJump host1");

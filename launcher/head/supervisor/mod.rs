@@ -122,6 +122,11 @@ impl Supervisor {
                 self.roster.set_state(host, HostState::Lost);
                 self.host_failed(host, error);
             }
+            Event::Hopeless(error) if self.phase == Phase::Running => {
+                self.cause = Some(Cause::Setup(error));
+                self.stop(self.policy.grace_after_failure);
+            }
+            Event::Hopeless(_) => {}
             Event::Output => self.last_output = now,
             Event::Interrupt(signal) => self.interrupt(signal),
             Event::CannotPrint(error) => {

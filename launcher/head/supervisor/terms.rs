@@ -36,6 +36,8 @@ impl Default for Policy {
 pub enum Event {
     Message(usize, ToHead),
     Lost(usize, Error),
+    /// The job can never finish, though no rank has failed.
+    Hopeless(Error),
     /// A rank has printed something.
     Output,
     /// rcx was told to stop.

@@ -45,6 +45,17 @@ pub fn from_text(label: &str, list: &str) -> Result<Vec<Host>> {
     parse(label, list, false)
 }
 
+/// Looks for mistakes in one line, for a caller that knows better where it came from.
+/// Returns how many names it stands for.
+pub fn check(line: &str) -> std::result::Result<usize, String> {
+    let (mut list, mut names) = (List::default(), 0);
+    line::parse(line, false, |entry| {
+        names += entry.names.len();
+        list.add(entry)
+    })?;
+    Ok(names)
+}
+
 fn parse(label: &str, text: &str, in_file: bool) -> Result<Vec<Host>> {
     let mut list = List::default();
     for (index, line) in text.lines().enumerate() {

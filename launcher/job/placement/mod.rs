@@ -111,7 +111,7 @@ fn gpu_count(job: &Job, topology: &HostTopology) -> u32 {
     if job.gpus == Gpus::None { 0 } else { topology.gpus.len() as u32 }
 }
 
-fn check_size(ranks: u64) -> Result<u32> {
+pub(super) fn check_size(ranks: u64) -> Result<u32> {
     u32::try_from(ranks).ok().filter(|&ranks| ranks <= MAX_RANKS).ok_or_else(|| {
         Error::usage(format!(
             "{ranks} ranks are more than the limit of {MAX_RANKS}; lower them with -n"

@@ -5,10 +5,13 @@
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::{env, fs};
+
+use sha2::{Digest, Sha256};
 
 use super::{RCX, REPOSITORY, Run, rcx, wait_until};
 
@@ -19,7 +22,21 @@ pub struct Lab {
 }
 
 impl Lab {
+    /// With the binary already in each host's cache, since copying it is most of a short test.
     pub fn up(hosts: u32) -> Self {
+        let lab = Self::bare(hosts);
+        let digest = Sha256::digest(fs::read(RCX).unwrap());
+        for host in 1..=hosts {
+            let entry = lab.home(host).join(".cache/rcx").join(&format!("{digest:x}")[..32]);
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(&entry).unwrap();
+            // Across file systems this fails, and rcx copies itself as usual.
+            let _ = fs::hard_link(RCX, entry.join("rcx"));
+        }
+        lab
+    }
+
+    /// With hosts that have nothing of rcx.
+    pub fn bare(hosts: u32) -> Self {
         // Each node has a /var/tmp of its own, so $TMPDIR may not be a place that all can see.
         let state = tempfile::Builder::new().prefix("rcx-lab-").tempdir_in("/tmp").unwrap().keep();
         let flags = rcx().args(["cc", "--show"]).finish().success().stdout;

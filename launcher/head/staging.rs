@@ -1,0 +1,55 @@
+//! The head's part of `--stage`: offers the files, sends the wanted ones and shows the progress.
+
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::links::Links;
+use super::setup::{Result, hear};
+use crate::error::Error;
+use crate::job::{Job, counted};
+use crate::protocol::{ToAgent, ToHead};
+use crate::stage::{FromReceiver, ToReceiver};
+
+/// An agent looks at one offer's files without a pause, so that must not take long.
+const OFFER_SIZE: usize = 256;
+const BAR: &str = "rcx: staging {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
+
+/// Returns a note if anything had to be copied.
+pub async fn stage(links: &mut Links, job: &Job) -> Result<Option<String>> {
+    let manifest = &job.stage;
+    if manifest.entries.is_empty() {
+        return Ok(None);
+    }
+    let mut awaited: usize = 0;
+    for (first, entries) in (0..).step_by(OFFER_SIZE).zip(manifest.entries.chunks(OFFER_SIZE)) {
+        let offer = ToReceiver::Offer { first, entries: entries.into() };
+        links.broadcast(&ToAgent::Stage(offer, job.reach.timeout));
+        awaited += job.hosts.len();
+    }
+    // It draws only on a terminal.
+    let bar = ProgressBar::new(0).with_finish(ProgressFinish::AndClear);
+    bar.set_style(ProgressStyle::with_template(BAR).expect("the template is valid"));
+    let mut files: u64 = 0;
+    while awaited > 0 {
+        let (host, ToHead::Stage(answer)) = hear(links).await? else { continue };
+        match answer {
+            FromReceiver::Wanted(wanted) => {
+                awaited = awaited + wanted.len() - 1;
+                for (index, name) in wanted {
+                    files += 1;
+                    bar.inc_length(manifest.entries[index].stamp.map_or(0, |it| it.size));
+                    links.to(host).send_file(manifest.sources[index].clone(), name);
+                    links
+                        .to(host)
+                        .send(&ToAgent::Stage(ToReceiver::Commit(index), job.reach.timeout));
+                }
+            }
+            FromReceiver::Received(bytes) => bar.inc(bytes),
+            FromReceiver::Committed => awaited -= 1,
+            FromReceiver::Failed(words) => {
+                return Err(Error::launch(format!("{} {words}", job.hosts[host])).into());
+            }
+        }
+    }
+    let note = || format!("staged {} ({})", counted(files, "file"), HumanBytes(bar.position()));
+    Ok((files > 0).then(note))
+}

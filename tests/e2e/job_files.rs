@@ -1,0 +1,132 @@
+//! YAML job files, and the ones in `configs/`.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crate::support::{Finished, Lab, REPOSITORY, Run, compile, rcx, scratch};
+
+fn run_file(text: impl AsRef<[u8]>, flags: &[&str]) -> Finished {
+    let folder = scratch();
+    fs::write(folder.path().join("job.yaml"), text).unwrap();
+    rcx().current_dir(folder.path()).arg("run").args(flags).arg("job.yaml").finish()
+}
+
+#[test]
+fn values_stay_as_typed_and_merge_keys_work() {
+    let text = "
+x-base: &base
+  ranks: 3
+  env: &env {A: 3.10, B: no, C: old}
+<<: *base
+ranks: 1
+env: {<<: *env, C: 010}
+command: [sh, -c, 'echo $A $B $C $RCX_SIZE \"$@\"', -, 1e3, ~, ':', -n, '1', 0x1F]
+";
+    let expected = "3.10 no 010 1 1e3 ~ : -n 1 0x1F\n";
+    assert_eq!(run_file(text, &[]).success().stdout, expected);
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for saved in [windows.into_bytes(), utf16] {
+        assert_eq!(run_file(saved, &[]).success().stdout, expected);
+    }
+}
+
+#[test]
+fn flags_win_over_the_file() {
+    let text =
+        "ranks: 3\ntag: true\nenv: {A: file, B: file}\ncommand: sh -c 'echo $A $B $RCX_SIZE'";
+    assert_eq!(run_file(text, &["-np", "1", "-x", "B=flag"]).success().stdout, "[0] file flag 1\n");
+    assert_eq!(run_file(text, &["-n1", "--no-tag"]).success().stdout, "file file 1\n");
+}
+
+#[test]
+fn relative_paths_start_at_the_file() {
+    let folder = scratch();
+    let job = folder.path().join("sub");
+    fs::create_dir(&job).unwrap();
+    fs::write(job.join("machines"), "localhost:2").unwrap();
+    fs::write(job.join("data"), "found\n").unwrap();
+    fs::write(job.join("job.yml"), "hosts: machines\nlog_dir: logs\ncommand: [cat, data]").unwrap();
+    let run = rcx().current_dir(folder.path()).args(["run", "sub/job.yml"]).finish().success();
+    assert_eq!(run.stdout, "found\nfound\n");
+    assert!(job.join("logs/report.json").exists());
+}
+
+#[test]
+fn a_mistake_is_shown_with_its_file_line_and_key() {
+    let cases = [
+        (
+            "stal_timeout: 2m",
+            "job.yaml:2: unknown key \"stal_timeout\"; did you mean stall_timeout?",
+        ),
+        ("command: [ls]", "job.yaml:2: command is given twice"),
+        ("env:\n  A: 1\n  A: 2", "job.yaml:4: env: A is given twice"),
+        ("timeout: soon", "job.yaml:2: timeout: \"soon\" is not valid: write it like 500ms"),
+        ("bind: socket", "job.yaml:2: bind: \"socket\" is not valid: write one of auto, core"),
+        ("ranks: 1048577", "job.yaml:2: ranks: \"1048577\" is not valid"),
+        ("ranks: [1]", "job.yaml:2: ranks: invalid type: sequence, expected a single value"),
+        ("hosts:\n- localhost\n- b:x", "job.yaml:4: hosts[1]: \"x\" is not a count"),
+        ("env:\n\tA: 1", "not tabs"),
+        ("version: 2", "job.yaml:2: version: this rcx reads only version 1"),
+    ];
+    for (rest, message) in cases {
+        run_file(format!("command: [true]\n{rest}\n"), &[]).exits(2).says(message);
+    }
+    run_file("ranks: 2", &[]).exits(2).says("job.yaml has no command");
+    run_file("command: ls > out", &[]).exits(2).says("> needs a shell");
+}
+
+#[test]
+fn files_past_the_limits_are_refused() {
+    let long = "a".repeat(100_000);
+    let merges = |level: usize| {
+        format!("x-{level}: &m{level} {{<<: [{}]}}\n", format!("*m{},", level - 1).repeat(9))
+    };
+    let cases = [
+        ("#".repeat((1 << 20) + 1), "larger than the limit of 1 MiB"),
+        (format!("command: {}", "[".repeat(900_000)), "nest deeper than 32"),
+        (format!("x-a: &a {long}\ncommand: [{}]", "*a,".repeat(5000)), "limit of 8 MiB"),
+        (
+            format!("x-0: &m0 {{ranks: 1}}\n{}<<: *m12", (1..=12).map(merges).collect::<String>()),
+            "limit",
+        ),
+        ("&a {<<: *a}".into(), "limit"),
+        ("command: [true]\nhosts: n[1-65537]".into(), "limit of 65536 hosts"),
+    ];
+    for (text, message) in cases {
+        run_file(text, &[]).exits(2).says(message);
+    }
+}
+
+#[test]
+fn every_example_in_configs_runs() {
+    let train = compile("train", &[Path::new(REPOSITORY).join("examples/train/train.c")]);
+    let lab = Lab::up(2);
+    lab.share(&train);
+    let mut copy = Command::new("cp");
+    copy.current_dir(REPOSITORY)
+        .args(["-r", "configs", "examples"])
+        .arg(lab.shared())
+        .finish()
+        .success();
+
+    let mut names: Vec<String> = (fs::read_dir(lab.shared().join("configs")).unwrap())
+        .filter_map(|entry| {
+            Some(entry.unwrap().file_name().to_str()?.strip_suffix(".yaml")?.into())
+        })
+        .collect();
+    names.sort();
+    assert_eq!(names, ["local", "pytorch", "train"]);
+    // Debian's Python is the one that has PyTorch.
+    let run = |name: &str| {
+        let mut run = lab.rcx();
+        run.env("PATH", "/usr/bin:/usr/sbin").args(["run", &format!("configs/{name}.yaml")]);
+        run.finish().success().stdout
+    };
+    assert!(run("local").contains("rank 3 of 4: hello"));
+    assert!(run("train").contains("with 4 CPU ranks"));
+    let pytorch = run("pytorch");
+    assert!(pytorch.contains("weights are identical on 2 ranks"), "{pytorch}");
+    assert!(pytorch.contains("step 30: loss 0.00"), "{pytorch}");
+}

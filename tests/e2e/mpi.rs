@@ -1,0 +1,123 @@
+//! MPI programs on their own libraries.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use crate::support::{Lab, REPOSITORY, Run, rcx, scratch};
+
+#[derive(Clone, Copy, Debug)]
+enum Mpi {
+    Mpich4,
+    Mpich5,
+    OpenMpi4,
+    OpenMpi5,
+}
+
+impl Mpi {
+    /// Debian has the older two, and `benches/install-peers` the newer.
+    fn build(self, folder: &Path) -> PathBuf {
+        let peer = |name: &str| {
+            let peers = Command::new(Path::new(REPOSITORY).join("benches/install-peers")).finish();
+            let prefix = Path::new(peers.success().stdout.trim()).join(name);
+            let mut compiler = Command::new(prefix.join("bin/mpicc"));
+            compiler.arg(format!("-Wl,-rpath,{}/lib", prefix.display()));
+            compiler
+        };
+        let mut compiler = match self {
+            Self::Mpich4 => Command::new("mpicc.mpich"),
+            Self::Mpich5 => peer("mpich"),
+            Self::OpenMpi4 => Command::new("mpicc.openmpi"),
+            Self::OpenMpi5 => peer("openmpi"),
+        };
+        let program = folder.join(format!("{self:?}"));
+        compiler.env("OMPI_CC", "cc").env("MPICH_CC", "cc").args(["-Wall", "-Wextra", "-Werror"]);
+        compiler
+            .arg(Path::new(REPOSITORY).join("tests/programs/mpi_sum.c"))
+            .arg("-o")
+            .arg(&program);
+        compiler.finish().success();
+        program
+    }
+}
+
+fn assert_one_job_across_hosts(lab: &Lab, mpi: Mpi) {
+    let program = mpi.build(&lab.shared());
+    let mut run = lab.rcx();
+    // UCX would take the lab's hosts for one machine, since they share a kernel.
+    run.args(["run", "-genv", "UCX_TLS", "tcp", "-H", "host1:2,host2:1", "-np", "1"]);
+    let run = run.arg(&program).args([":", "-np", "2"]).arg(&program).finish().success();
+    let expected = [
+        "rank 0 of 3, program 0, sum 3, 2 on host1",
+        "rank 1 of 3, program 1, sum 3, 2 on host1",
+        "rank 2 of 3, program 1, sum 3, 1 on host2",
+    ];
+    assert_eq!(run.sorted_lines(), expected, "{mpi:?}: {}", run.stderr);
+    assert_eq!(lab.sh(1, "ls -A /dev/shm"), "");
+}
+
+#[test]
+fn mpich_programs_run_across_hosts() {
+    let lab = Lab::up(2);
+    [Mpi::Mpich4, Mpi::Mpich5].into_iter().for_each(|mpi| assert_one_job_across_hosts(&lab, mpi));
+}
+
+#[test]
+fn open_mpi_programs_run_across_hosts() {
+    let lab = Lab::up(2);
+    [Mpi::OpenMpi4, Mpi::OpenMpi5]
+        .into_iter()
+        .for_each(|mpi| assert_one_job_across_hosts(&lab, mpi));
+}
+
+#[test]
+fn a_rank_that_aborts_or_deserts_ends_the_job() {
+    let folder = scratch();
+    for mpi in [Mpi::Mpich5, Mpi::OpenMpi5] {
+        let program = mpi.build(folder.path());
+        let run = |what: &str| rcx().args(["run", "-n", "2"]).arg(&program).arg(what).finish();
+        run("abort").exits(7).says("rank 1 on");
+        run("desert").exits(124).says("exited without calling MPI_Finalize");
+    }
+}
+
+#[test]
+fn jobs_of_one_rank_never_pass_as_one_job() {
+    let folder = scratch();
+    let cases = [
+        (Mpi::Mpich4, "pmix", "pmi"),
+        (Mpi::Mpich5, "pmix", "pmi"),
+        (Mpi::OpenMpi4, "pmi", "pmix"),
+        (Mpi::OpenMpi5, "pmi", "pmix"),
+    ];
+    for (mpi, wrong, right) in cases {
+        let program = mpi.build(folder.path());
+        let run = |wrapper: &[&str]| {
+            rcx().args(["run", "-n", "2", "--mpi", wrong]).args(wrapper).arg(&program).finish()
+        };
+        run(&[]).exits(2).says(&format!("Use --mpi {right},"));
+        // Behind a wrapper rcx cannot see the library, which must then stop by itself.
+        let hidden = run(&["env"]);
+        assert!(
+            hidden.code != 0 && !hidden.stdout.contains(" of 1,"),
+            "{mpi:?}: {}",
+            hidden.stdout
+        );
+    }
+}
+
+#[test]
+fn a_script_gets_the_protocol_of_the_mpi_on_the_path() {
+    let folder = scratch();
+    let script = folder.path().join("job.sh");
+    fs::write(&script, "echo ${PMI_RANK:+pmi}${PMIX_RANK:+pmix}").unwrap();
+    let search = format!("{}:{}", folder.path().display(), env::var("PATH").unwrap());
+    for (launcher, expected) in [("mpiexec.mpich", "pmi\n"), ("mpiexec.openmpi", "pmix\n")] {
+        let link = folder.path().join("mpiexec");
+        let _ = fs::remove_file(&link);
+        symlink(Path::new("/usr/bin").join(launcher), link).unwrap();
+        let run = rcx().env("PATH", &search).args(["run", "-n", "1", "sh"]).arg(&script).finish();
+        assert_eq!(run.success().stdout, expected);
+    }
+}

@@ -1,0 +1,37 @@
+//! Jobs inside an allocation of a real Slurm.
+
+use crate::support::{Lab, RCX, Run, program, wait_until};
+
+#[test]
+fn srun_starts_the_agents_and_jobs_end_as_they_do_elsewhere() {
+    let sums = program("exact_sums");
+    let lab = Lab::bare(2);
+    let sums = lab.share(&sums);
+    lab.slurm();
+    let salloc = |flags: &[&str]| {
+        let mut command = lab.in_slurm("salloc");
+        command.args(["-Q", "-N2", "--ntasks-per-node=2", RCX, "run"]).args(flags);
+        command
+    };
+
+    // One node now has the binary and the other has not.
+    let only_second = salloc(&["--hosts", "host2:1", "hostname"]).finish().success();
+    assert_eq!(only_second.stdout, "host2\n");
+    let run = salloc(&[&sums, "1000"]).finish().success();
+    assert_eq!(run.stdout.matches(" of 4\n").count(), 4, "{}", run.stdout);
+    salloc(&["sh", "-c", "[ $RCX_RANK = 3 ] && exit 9; exec sleep 600"])
+        .finish()
+        .exits(9)
+        .says("rank 3 on host2");
+
+    let cancelled = salloc(&["sh", "-c", "echo job $SLURM_JOB_ID; exec sleep 600"]).start();
+    cancelled.wait_for("job ", 4);
+    let id = cancelled.stdout().split_whitespace().nth(1).unwrap().to_owned();
+    lab.in_slurm("scancel").arg(id).finish().success();
+    assert_ne!(cancelled.finish().code, 0);
+
+    let is_of_a_job =
+        |line: &String| ["/rcx ", "sleep", "srun", "guardian"].iter().any(|it| line.contains(it));
+    wait_until("no process of a job is left", || !lab.processes().iter().any(is_of_a_job));
+    assert!(lab.ssh_clients(1).is_empty() && lab.ssh_clients(2).is_empty());
+}

@@ -1,0 +1,26 @@
+/* An ordinary MPI program. With the argument "abort" or "desert", rank 1 does that. */
+#include <mpi.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+int main(int argc, char** argv) {
+    int rank, size, neighbours, sum, known, *program;
+    char host[256] = "";
+    MPI_Comm node;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_APPNUM, &program, &known);
+    if (rank == 1 && argc > 1 && !strcmp(argv[1], "abort")) MPI_Abort(MPI_COMM_WORLD, 7);
+    if (rank == 1 && argc > 1 && !strcmp(argv[1], "desert")) _exit(0);
+    if (argc > 1) pause();
+
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+    MPI_Comm_size(node, &neighbours);
+    MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    gethostname(host, sizeof host - 1);
+    printf("rank %d of %d, program %d, sum %d, %d on %s\n", rank, size, known ? *program : -1, sum,
+           neighbours, host);
+    return MPI_Finalize();
+}
