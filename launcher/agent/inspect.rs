@@ -56,6 +56,10 @@ impl Observer {
         Some(page)
     }
 
+    pub fn page(&self) -> Option<&Page> {
+        self.page.as_ref()
+    }
+
     pub fn send_trace(&mut self, rank: u32, link: &mut Link) {
         let Some((page, next)) = self.page.as_ref().zip(self.traced.as_mut()) else { return };
         let (events, lost) = page.trace(next);

@@ -186,6 +186,7 @@ impl Agent {
             ToAgent::Credit(stream, credit) => self.ranks.grant(stream, credit),
             ToAgent::Input(bytes) => self.ranks.input.push(bytes),
             ToAgent::Signal(number) => self.ranks.signal(number),
+            ToAgent::Lost(ranks) => self.ranks.declare_lost(&ranks),
             ToAgent::Suspend => self.suspend(),
             ToAgent::Resume => self.resume(),
             ToAgent::Stop { grace, spared } => self.stop(grace, &spared),

@@ -223,6 +223,12 @@ impl Ranks {
         self.running.values_mut().for_each(|rank| rank.observer.discount(time));
     }
 
+    pub fn declare_lost(&self, lost: &[u32]) {
+        for page in self.running.values().filter_map(|rank| rank.observer.page()) {
+            lost.iter().for_each(|&rank| page.declare_lost(rank));
+        }
+    }
+
     pub fn is_traced(&self) -> bool {
         self.is_traced
     }

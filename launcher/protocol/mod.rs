@@ -67,6 +67,8 @@ pub enum ToAgent {
     Input(#[serde(with = "serde_bytes")] Vec<u8>),
     /// For every rank.
     Signal(i32),
+    /// The job goes on without these ranks, whose host is lost.
+    Lost(Vec<u32>),
     Suspend,
     Resume,
     /// TERM for all ranks but the spared ones, and KILL for everything after the grace.

@@ -88,7 +88,8 @@ int main(int argc, char** argv) {
         usleep(600000);
         return 7;
     }
-    if (is("shrink")) go_on_without_the_victim();
+    if (victim_is("outlive")) hang();
+    if (is("shrink") || is("outlive")) go_on_without_the_victim();
     if (is("deadlock")) check(ncclRecv(data, 1, ncclFloat, (rank + 1) % size, comm, NULL));
     if (is("mismatch")) {
         allreduce(rank == victim ? 4096 : 4094);

@@ -202,6 +202,9 @@ impl Supervisor {
             return;
         }
         if self.policy.keep_going && self.roster.hosts[host].state == HostState::Lost {
+            let is_there = |&rank: &u32| self.roster.ranks[rank as usize].host == host;
+            let lost = (0..self.roster.size()).filter(is_there).collect();
+            self.actions.push(Action::Broadcast(ToAgent::Lost(lost)));
             return self.actions.push(Action::Warn(format!("{error}\nThe other ranks go on.")));
         }
         self.cause.get_or_insert(Cause::Host(host, error));

@@ -70,15 +70,13 @@ impl Stall {
         Some(Self { waits, culprits, waited: self.waited, is_deadlock: true })
     }
 
-    /// Narrows the stall to ranks that have been inert for `settled` and wait only for each other or
-    /// for ranks that have gone, if there are any.
+    /// Narrows the stall to ranks that have been inert for `settled` and wait only for each other,
+    /// if there are any.
     pub fn prove_by_circle(&self, roster: &Roster, settled: Duration) -> Option<Self> {
         // An init or a collective that all its ranks have entered will finish, however slowly.
-        let is_lost = |&rank: &u32| matches!(roster.standing(rank), Standing::Lost);
+
         let may_last = |wait: &&Wait| {
-            wait.reason == Reason::Absent
-                || wait.call.is_some_and(|it| it.is_message())
-                || wait.awaited.iter().any(is_lost)
+            wait.reason == Reason::Absent || wait.call.is_some_and(|it| it.is_message())
         };
         let waiters: BTreeSet<u32> =
             self.waits.iter().filter(may_last).flat_map(|wait| &wait.waiters).copied().collect();
@@ -86,9 +84,8 @@ impl Stall {
             Standing::Running(view) => {
                 !(waiters.contains(&rank) && view.is_inert && view.unchanged >= settled)
             }
-            // Its last message may still be on the way.
-            Standing::Ended(_) | Standing::Unknown => true,
-            Standing::Lost => false,
+            // A wait for one that has gone ends in an error, or with its last message.
+            Standing::Ended(_) | Standing::Lost | Standing::Unknown => true,
         };
         let mut waits_on: HashMap<u32, Vec<usize>> = HashMap::new();
         for (index, wait) in self.waits.iter().enumerate() {
@@ -106,7 +103,7 @@ impl Stall {
         }
         let is_bound = |wait: &&Wait| wait.waiters.iter().any(|rank| !free.contains(rank));
         let waits: Vec<Wait> = self.waits.iter().filter(is_bound).cloned().collect();
-        let culprits = self.culprits.iter().copied().filter(|rank| !free.contains(rank)).collect();
+        let culprits = Vec::new();
         (!waits.is_empty()).then_some(Self {
             waits,
             culprits,

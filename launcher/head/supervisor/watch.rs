@@ -134,8 +134,9 @@ impl Watch {
         actions: &mut Vec<Action>,
     ) -> Option<Verdict> {
         let stall = Stall::find(roster, self.marks().min()? / 2)?;
-        // With --keep-going, ranks may give up a call by themselves and shrink their communicator.
-        let by_exit = stall.prove_by_exit(roster).filter(|_| !self.keep_going);
+        // With --keep-going, such a collective fails and the ranks may shrink their communicator.
+        let is_final = |stall: &Stall| !self.keep_going || stall.waits[0].call.is_none();
+        let by_exit = stall.prove_by_exit(roster).filter(is_final);
         let by_circle = || stall.prove_by_circle(roster, SETTLED.max(2 * took));
         if let Some(deadlock) = by_exit.or_else(by_circle) {
             return Some(Verdict::Stall(deadlock));

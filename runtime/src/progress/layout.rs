@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use super::trace::Ring;
 use crate::Signature;
+use crate::signature::MOST_RANKS;
 
 /// Further communicators work, but the agent does not see them.
 const RECORDS: usize = 256;
@@ -20,6 +21,8 @@ pub(super) struct Layout {
     pub(super) failure: Note<2048>,
     pub(super) records: [Record; RECORDS],
     pub(super) trace: Ring,
+    /// A bit for each rank of the job whose host the head has given up. The agent sets them.
+    pub(super) lost: [AtomicU8; MOST_RANKS as usize / 8],
 }
 
 impl Layout {

@@ -41,6 +41,14 @@ impl Page {
         self.mapping.layout().blocked_threads.load(Relaxed)
     }
 
+    /// Makes the rank's calls fail if they wait for `job_rank`. A peer whose host has been cut off
+    /// closes no connection, so the library would never find out by itself.
+    pub fn declare_lost(&self, job_rank: u32) {
+        if let Some(byte) = self.mapping.layout().lost.get(job_rank as usize / 8) {
+            byte.fetch_or(1 << (job_rank % 8), Relaxed);
+        }
+    }
+
     /// Asks the rank to time its calls. It must not have been given the page yet.
     pub fn start_trace(&self) {
         self.mapping.layout().trace.is_wanted.store(true, Relaxed);

@@ -130,6 +130,11 @@ impl Recorder {
         self.record().recall(number).filter(|_| number <= self.last_entered())
     }
 
+    pub(crate) fn is_declared_lost(&self, job_rank: u32) -> bool {
+        let byte = self.page.and_then(|page| page.lost.get(job_rank as usize / 8));
+        byte.is_some_and(|byte| byte.load(Relaxed) >> (job_rank % 8) & 1 == 1)
+    }
+
     /// Only the service thread calls this.
     pub(crate) fn waits_for(&self, awaited: &[Awaited]) {
         self.record().awaited.write(&&awaited[..awaited.len().min(MOST_AWAITED)]);

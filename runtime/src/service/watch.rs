@@ -111,6 +111,13 @@ impl LongWait {
     }
 
     fn verdict(&self, station: &Station, waiting: &Waiting) -> Option<Error> {
+        let is_given_up = |need: &&Need| {
+            let job_rank = station.roster().member(need.peer).job_rank;
+            job_rank.is_some_and(|rank| station.recorder.is_declared_lost(rank))
+        };
+        if let Some(need) = waiting.needs.iter().find(is_given_up) {
+            return Some(station.lost(need.peer, need.call.as_ref(), "rcx has lost its host"));
+        }
         let mut peers = self.peers.borrow_mut();
         for need in waiting.needs.iter().filter(|need| !need.is_on_socket) {
             // A peer may leave once it has done its part. It is lost only if a whole look that

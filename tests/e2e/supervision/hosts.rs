@@ -64,7 +64,7 @@ fn remote_ranks_get_exact_bytes_the_heads_program_and_an_address_that_works() {
 }
 
 #[test]
-fn a_short_break_costs_nothing_and_a_lost_host_is_replaced_by_a_spare() {
+fn a_short_break_costs_nothing_and_a_lost_host_is_replaced_or_done_without() {
     let lab = Lab::up(3);
     let misbehave = lab.share(&program("misbehave"));
     let flags = "-n 2 --hosts host1:1,host2:1,host3:1 --restarts 1";
@@ -81,5 +81,11 @@ fn a_short_break_costs_nothing_and_a_lost_host_is_replaced_by_a_spare() {
     job.wait_for("ready", 4);
     job.signal(Signal::SIGTERM);
     job.finish().exits(143).says("lost host2").says("host3 takes the place of host2");
-    lab.wait_until_idle();
+
+    let flags = "-n 3 --hosts host1:2,host3:1 --keep-going --host-timeout 3s";
+    let job = run_on(&lab, flags).args([&misbehave, "outlive", "2"]).start();
+    job.wait_for("ready", 3);
+    lab.cut(3);
+    let job = job.finish().exits(125).says("lost host3: it has been silent for 3s");
+    assert_eq!(job.stdout.matches("survivors 2\n").count(), 2, "{}", job.stderr);
 }
