@@ -9,9 +9,9 @@ use crate::support::{Run, scratch};
 #[test]
 fn ranks_get_their_place_and_lose_an_outer_launchers() {
     let line = "echo $RCX_RANK/$RCX_SIZE $RCX_LOCAL_RANK/$RCX_LOCAL_SIZE $RANK/$WORLD_SIZE \
-                $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR $KEPT $GIVEN ${PMI_RANK-no} ${SLURM_PROCID-no}";
+                $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR $KEPT $GIVEN ${PMIX_RANK-no} ${SLURM_PROCID-no}";
     let outer =
-        [("RANK", "9"), ("PMI_RANK", "9"), ("SLURM_PROCID", "9"), ("MASTER_ADDR", "elsewhere")];
+        [("RANK", "9"), ("PMIX_RANK", "9"), ("SLURM_PROCID", "9"), ("MASTER_ADDR", "elsewhere")];
     let job = shell("-n 2 -x GIVEN=b", line).envs(outer).env("KEPT", "a").finish().success();
     let expected = ["0/2 0/2 0/2 0/2 127.0.0.1 a b no no", "1/2 1/2 1/2 1/2 127.0.0.1 a b no no"];
     assert_eq!(job.sorted_lines(), expected);
