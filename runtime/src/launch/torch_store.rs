@@ -1,0 +1,112 @@
+//! A client of the key-value store that torchrun's agent hosts, for one key.
+//!
+//! A request is a byte that names it, and strings, each after its length as a native `u64`.
+
+use std::io;
+use std::time::Duration;
+
+use super::notice::Noticeboard;
+use super::wire::{Deadline, Wire};
+use super::{from_hex, to_hex};
+use crate::{Error, ErrorKind, Result, UniqueId};
+
+const TIME_TO_CONNECT: Duration = Duration::from_secs(30);
+const TIME_TO_TAKE_DOWN: Duration = Duration::from_secs(5);
+/// The key's value while it holds no ID.
+const NO_ID: &[u8] = b"none";
+
+/// PyTorch 2.2 put a greeting first in the list of requests, which moved the others up.
+#[derive(Clone, Copy)]
+struct Dialect {
+    set: u8,
+    compare_and_set: u8,
+}
+
+const WITH_GREETING: Dialect = Dialect { set: 1, compare_and_set: 2 };
+const WITHOUT_GREETING: Dialect = Dialect { set: 0, compare_and_set: 1 };
+const GREETING: u8 = 0;
+const MAGIC: u32 = 0x3c85_f7ce;
+const COUNT_KEYS: u8 = 7;
+
+pub(super) struct TorchStore {
+    wire: Wire,
+    dialect: Dialect,
+    key: String,
+    address: String,
+}
+
+impl TorchStore {
+    pub(super) fn connect(host: &str, port: u16, run: &str, deadline: Deadline) -> Result<Self> {
+        let address = format!("port {port} of {host}");
+        let connect = || Wire::connect(host, port, TIME_TO_CONNECT, deadline);
+        let greeted = connect().and_then(|wire| match greet(&wire) {
+            Ok(()) => Ok((wire, WITH_GREETING)),
+            Err(cause) if cause.kind() == io::ErrorKind::TimedOut => Err(cause),
+            Err(_) => Ok((connect()?, WITHOUT_GREETING)),
+        });
+        let (wire, dialect) = greeted.map_err(|cause| unusable(&address, &cause))?;
+        // Without the count of restarts, on which the hosts' agents need not agree.
+        Ok(Self { wire, dialect, key: format!("/rcx/id/{run}"), address })
+    }
+
+    fn request(&self, name: u8, values: &[&[u8]]) -> io::Result<()> {
+        let mut bytes = vec![name];
+        for string in [self.key.as_bytes()].iter().chain(values) {
+            bytes.extend((string.len() as u64).to_ne_bytes());
+            bytes.extend(*string);
+        }
+        self.wire.send(&bytes)
+    }
+
+    /// Reads the value back, because setting has no answer.
+    fn set(&self, value: &[u8]) -> io::Result<()> {
+        self.request(self.dialect.set, &[value])?;
+        self.get().map(drop)
+    }
+
+    /// The store's own "get" fails on a missing key. This changes nothing, and gives [`NO_ID`] then.
+    fn get(&self) -> io::Result<Vec<u8>> {
+        self.request(self.dialect.compare_and_set, &[NO_ID, NO_ID])?;
+        let length = u64::from_ne_bytes(self.wire.receive()?);
+        if length > 2 * UniqueId::BYTES as u64 {
+            return Err(io::Error::other("its answer makes no sense"));
+        }
+        let mut value = vec![0; length as usize];
+        self.wire.fill(&mut value).map(|()| value)
+    }
+}
+
+/// An older store takes the magic number and the four requests for the length of a key. No such key
+/// fits in memory, so it hangs up.
+fn greet(wire: &Wire) -> io::Result<()> {
+    wire.send(&[&[GREETING], &MAGIC.to_ne_bytes()[..], &[COUNT_KEYS; 4]].concat())?;
+    wire.receive::<{ 4 * size_of::<u64>() }>().map(drop)
+}
+
+fn unusable(address: &str, cause: &io::Error) -> Error {
+    let message = format!(
+        "cannot use torchrun's store at {address}: {cause}; check MASTER_ADDR and MASTER_PORT, or \
+         unset TORCHELASTIC_USE_AGENT_STORE if torchrun did not start this process"
+    );
+    Error::new(ErrorKind::System, message)
+}
+
+impl Noticeboard for TorchStore {
+    fn post(&mut self, id: UniqueId) -> Result<()> {
+        self.set(to_hex(id).as_bytes()).map_err(|cause| unusable(&self.address, &cause))
+    }
+
+    fn take_down(mut self) {
+        self.wire.deadline = Deadline::after(Some(TIME_TO_TAKE_DOWN));
+        // If the store has gone, so has the ID.
+        let _ = self.set(NO_ID);
+    }
+
+    fn read(&mut self, _: Deadline) -> Result<std::result::Result<UniqueId, String>> {
+        let value = match self.get() {
+            Err(cause) if cause.kind() == io::ErrorKind::TimedOut => Vec::new(),
+            value => value.map_err(|cause| unusable(&self.address, &cause))?,
+        };
+        Ok(from_hex(&value).ok_or_else(|| format!("no ID in torchrun's store at {}", self.address)))
+    }
+}
