@@ -6,6 +6,7 @@ mod direct;
 mod lanes;
 mod pairs;
 mod passes;
+mod rounds;
 
 pub(crate) use pairs::Pairs;
 

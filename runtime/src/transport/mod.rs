@@ -2,6 +2,8 @@
 
 mod memory;
 mod ring;
+#[cfg(test)]
+mod ring_tests;
 mod tcp;
 
 use std::os::fd::AsFd;

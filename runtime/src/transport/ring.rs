@@ -7,14 +7,14 @@
 
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::Signature;
+use crate::lock_free::{AtomicU64, Guarded, RING_BYTES, RING_MESSAGES};
 
 const LINE: usize = 64;
-const ENVELOPES: usize = 64;
-pub(super) const DATA_BYTES: usize = 512 * 1024;
+const ENVELOPES: usize = RING_MESSAGES;
+pub(super) const DATA_BYTES: usize = RING_BYTES;
 const INLINE_BYTES: usize = 32;
 
 /// Skipping the end of the data area wastes less than one message.
@@ -34,7 +34,7 @@ pub(super) struct Ring {
 struct Envelope {
     /// Counts from 1. Storing it publishes the rest, and the message's part of the data area.
     number: AtomicU64,
-    signature: UnsafeCell<Signature>,
+    signature: Guarded<Signature>,
     inline: UnsafeCell<[u8; INLINE_BYTES]>,
 }
 
@@ -86,7 +86,7 @@ impl Sender {
     pub(super) fn commit(&mut self, ring: &Ring, signature: &Signature, bytes: usize) {
         let envelope = self.cursor.envelope(ring);
         // SAFETY: `reserve` saw this envelope released, and its new number is not stored yet.
-        unsafe { envelope.signature.get().write(*signature) };
+        unsafe { envelope.signature.write(*signature) };
         self.outstanding.push_back(self.cursor);
         self.cursor = self.cursor.place(ring, bytes).1;
         envelope.number.store(self.cursor.messages, Release);
@@ -111,7 +111,7 @@ impl Receiver {
         let envelope = self.cursor.envelope(ring);
         (envelope.number.load(Acquire) == self.cursor.messages + 1).then(|| {
             // SAFETY: the sender leaves a published envelope alone until it is released.
-            let signature = unsafe { envelope.signature.get().read() };
+            let signature = unsafe { envelope.signature.read() };
             (signature, self.cursor.place(ring, bytes).0.cast_const())
         })
     }

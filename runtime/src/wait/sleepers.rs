@@ -1,7 +1,8 @@
 //! Tells ranks that share memory which of them need their bell rung.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+
+use crate::lock_free::{AtomicU64, fence};
 
 /// A bit for each of up to 64 ranks. Valid when zeroed.
 ///

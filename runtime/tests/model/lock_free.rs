@@ -1,0 +1,142 @@
+//! Stands in for the library's module of this name.
+//!
+//! The protocols live in zeroed memory, which loom's types cannot. So these keep the real layout,
+//! and each address is given one of loom's objects when it is first used.
+
+use std::cell::{Cell, RefCell, UnsafeCell};
+use std::collections::BTreeSet;
+use std::panic::Location;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::{self, AcqRel, Relaxed};
+
+pub const RING_MESSAGES: usize = 2;
+pub const RING_BYTES: usize = 256;
+pub const SLOT_BYTES: usize = 64;
+const LINE: usize = 64;
+
+pub type Site = &'static Location<'static>;
+
+// Loom runs all threads of a model on the one that started it.
+thread_local! {
+    static ATOMICS: Pool<loom::sync::atomic::AtomicU64> = const { Pool::new() };
+    static CELLS: Pool<loom::cell::UnsafeCell<()>> = const { Pool::new() };
+    static ORDERED: RefCell<BTreeSet<Site>> = const { RefCell::new(BTreeSet::new()) };
+    static WEAKENED: Cell<Option<Site>> = const { Cell::new(None) };
+}
+
+/// Made before any rank starts, since loom takes making an object for a write.
+struct Pool<T>(RefCell<Vec<(Option<usize>, Rc<T>)>>);
+
+impl<T: Default> Pool<T> {
+    const fn new() -> Self {
+        Self(RefCell::new(Vec::new()))
+    }
+
+    fn refill(&self, count: usize) {
+        self.0.replace((0..count).map(|_| (None, Rc::default())).collect());
+    }
+
+    fn at(&self, address: usize) -> Rc<T> {
+        let mut objects = self.0.borrow_mut();
+        let found = objects.iter_mut().find_map(|(owner, object)| {
+            (*owner.get_or_insert(address) == address).then(|| Rc::clone(object))
+        });
+        found.expect("the pool is too small for this scenario")
+    }
+}
+
+pub fn begin_execution() {
+    ATOMICS.with(|pool| pool.refill(8));
+    CELLS.with(|pool| pool.refill(16));
+}
+
+/// The places in the source at which `scenario` asks for more than `Relaxed`.
+pub fn ordered_sites(scenario: fn()) -> BTreeSet<Site> {
+    ORDERED.take();
+    WEAKENED.set(None);
+    scenario();
+    ORDERED.take()
+}
+
+pub fn weakening(site: Site, scenario: fn()) {
+    WEAKENED.set(Some(site));
+    scenario();
+}
+
+#[track_caller]
+fn effective(ordering: Ordering, weaker: Ordering) -> Ordering {
+    let site = Location::caller();
+    if ordering != Relaxed {
+        ORDERED.with_borrow_mut(|sites| sites.insert(site));
+    }
+    if WEAKENED.get() == Some(site) { weaker } else { ordering }
+}
+
+#[track_caller]
+pub fn fence(ordering: Ordering) {
+    loom::sync::atomic::fence(effective(ordering, AcqRel));
+}
+
+#[repr(transparent)]
+pub struct AtomicU64(UnsafeCell<u64>);
+
+impl AtomicU64 {
+    fn model(&self) -> Rc<loom::sync::atomic::AtomicU64> {
+        ATOMICS.with(|pool| pool.at(self.0.get().addr()))
+    }
+
+    #[track_caller]
+    pub fn load(&self, ordering: Ordering) -> u64 {
+        self.model().load(effective(ordering, Relaxed))
+    }
+
+    #[track_caller]
+    pub fn store(&self, value: u64, ordering: Ordering) {
+        self.model().store(value, effective(ordering, Relaxed));
+    }
+
+    #[track_caller]
+    pub fn fetch_or(&self, bits: u64, ordering: Ordering) -> u64 {
+        self.model().fetch_or(bits, effective(ordering, Relaxed))
+    }
+
+    #[track_caller]
+    pub fn fetch_and(&self, bits: u64, ordering: Ordering) -> u64 {
+        self.model().fetch_and(bits, effective(ordering, Relaxed))
+    }
+}
+
+#[repr(transparent)]
+pub struct Guarded<T>(UnsafeCell<T>);
+
+impl<T: Copy> Guarded<T> {
+    pub unsafe fn read(&self) -> T {
+        lines(self.0.get().addr(), 1).for_each(|cell| cell.with(|_| ()));
+        // SAFETY: only one of the model's threads runs at a time.
+        unsafe { self.0.get().read() }
+    }
+
+    pub unsafe fn write(&self, value: T) {
+        lines(self.0.get().addr(), 1).for_each(|cell| cell.with_mut(|_| ()));
+        // SAFETY: as above.
+        unsafe { self.0.get().write(value) }
+    }
+}
+
+/// Writes a message of `bytes` times `mark`, in room that a protocol gave for it.
+pub fn fill(start: *mut u8, bytes: usize, mark: u64) {
+    lines(start.addr(), bytes).for_each(|cell| cell.with_mut(|_| ()));
+    // SAFETY: the room is that large.
+    unsafe { start.write_bytes(mark as u8, bytes) };
+}
+
+pub fn expect(start: *const u8, bytes: usize, mark: u64) {
+    lines(start.addr(), bytes).for_each(|cell| cell.with(|_| ()));
+    // SAFETY: the message is that large.
+    assert_eq!(unsafe { std::slice::from_raw_parts(start, bytes) }, vec![mark as u8; bytes]);
+}
+
+/// Two messages that overlap do so in whole lines, or start at the same byte.
+fn lines(start: usize, bytes: usize) -> impl Iterator<Item = Rc<loom::cell::UnsafeCell<()>>> {
+    (start..start + bytes).step_by(LINE).map(|address| CELLS.with(|pool| pool.at(address)))
+}

@@ -1,0 +1,75 @@
+//! A model check of the lock-free protocols, with loom.
+//!
+//! It compiles the library's own files. What they take from the rest of the crate is defined here:
+//! atomics and cells that loom watches, and capacities that a few messages exhaust. A data race, a
+//! wrong byte or a rank that sleeps for ever fails the check.
+
+#[path = "../../src/transport/ring.rs"]
+mod ring;
+#[path = "../../src/host/rounds.rs"]
+mod rounds;
+#[path = "../../src/wait/sleepers.rs"]
+mod sleepers;
+
+mod lock_free;
+mod ranks;
+mod scenarios;
+
+use std::panic::catch_unwind;
+
+type Signature = u64;
+
+mod wait {
+    pub(crate) use crate::sleepers::Sleepers;
+}
+
+/// Polls that are not the last before a sleep only read, so the model leaves them out.
+fn about_to_sleep() -> bool {
+    true
+}
+
+#[test]
+fn a_ring_delivers_more_messages_than_it_has_envelopes() {
+    scenarios::stream(&[8, 0, 32, 8]);
+}
+
+#[test]
+fn a_ring_delivers_messages_that_wrap_around_its_data_area() {
+    scenarios::stream(&[128, 33, 128, 128]);
+}
+
+#[test]
+fn a_ring_takes_the_promised_depth_without_waiting() {
+    scenarios::acknowledged(1);
+    scenarios::acknowledged(2);
+}
+
+#[test]
+fn two_ranks_reuse_their_slots() {
+    scenarios::rounds(2, &[8, 64, 8, 64]);
+}
+
+#[test]
+fn three_ranks_wake_each_other() {
+    scenarios::rounds(3, &[64, 8]);
+}
+
+#[test]
+fn the_check_fails_when_any_one_ordering_is_weakened() {
+    let scenarios: [fn(); 2] =
+        [|| scenarios::stream(&[8, 8, 8]), || scenarios::rounds(2, &[64, 64])];
+    let mut tried = 0;
+    for scenario in scenarios {
+        for site in lock_free::ordered_sites(scenario) {
+            let panic = catch_unwind(|| lock_free::weakening(site, scenario))
+                .expect_err(&format!("the check passes with a weaker ordering at {site}"));
+            let message = panic.downcast_ref::<String>().map_or("", String::as_str);
+            let expected =
+                if site.file().ends_with("sleepers.rs") { "deadlock" } else { "Causality" };
+            assert!(message.contains(expected), "{site}: {message}");
+            tried += 1;
+        }
+    }
+    // Four in the ring, two in the rounds, and the sleepers' two fences under each.
+    assert_eq!(tried, 10);
+}
