@@ -160,7 +160,8 @@ static void measure(enum op op, long bytes)
     qsort(times, BATCHES, sizeof *times, by_value);
 
     if (rank == 0) {
-        printf("%zu %.3f %.3f\n", j.count * sizeof(float), times[BATCHES / 2] * 1e6, times[0] * 1e6);
+        printf("%zu %.3f %.3f\n", j.count * sizeof(float), times[BATCHES / 2] * 1e6,
+               times[0] * 1e6);
         fflush(stdout);
     }
     CU(cuMemFree_v2, j.in);

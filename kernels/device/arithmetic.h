@@ -10,7 +10,9 @@ INLINE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 INLINE u64 bits_of(double value) { return __builtin_bit_cast(u64, value); }
 INLINE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 INLINE u64 long_at(Vector v, u32 index) { return v[2 * index] | u64(v[2 * index + 1]) << 32; }
-INLINE Vector of_longs(u64 low, u64 high) { return Vector{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}; }
+INLINE Vector of_longs(u64 low, u64 high) {
+    return Vector{u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+}
 
 template <class T>
 INLINE T smaller(T a, T b) {

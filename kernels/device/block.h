@@ -61,7 +61,9 @@ INLINE u8* part_of(Area area, u32 rank, u32 index = block_index()) {
 }
 
 // Stops this kernel and those after it. True for the first thread to do so.
-INLINE bool break_team() { return claim(&((Team*)team().arenas[team().rank])->broken); }
+INLINE bool break_team() {
+    return claim(&((Team*)team().arenas[team().rank])->broken);
+}
 
 OUTLINED bool still_wanted(const Signature& call, Awaits what, u32 peer) {
     Status* status = team().status;

@@ -1,10 +1,10 @@
 // The direct paths for bulk data, as a pipeline of rounds with one meeting each.
 //
 // In a round a block writes one half of its outbox, and reads the other half of its peers'. A
-// one-shot call *publishes* a slice, and in the next round *folds* or *collects* it. A two-shot call
-// cuts each slice into a share for every rank, folds its own share into the outbox, and collects the
-// others' a round later. Outboxes are small and the caller's buffers are streamed, so staged data
-// never leaves L2.
+// one-shot call *publishes* a slice, and in the next round *folds* or *collects* it. A two-shot
+// call cuts each slice into a share for every rank, folds its own share into the outbox, and
+// collects the others' a round later. Outboxes are small and the caller's buffers are streamed, so
+// staged data never leaves L2.
 //
 // A half has a slot for each rank, and a cell is one row of a slot. Few warps run here, so every
 // instruction's latency shows: where the cells lie is worked out once for a call, into a table.
@@ -18,7 +18,9 @@ constexpr u64 NOWHERE = 1ull << 62;
 INLINE Route& route(Leg leg, u32 cell) { return block().routes[u32(leg)][cell]; }
 
 // The bytes of a block of data that one block covers in a round.
-INLINE u32 round_bytes() { return (work().path == Path::TwoShot ? team().ranks : 1) << work().slice_shift; }
+INLINE u32 round_bytes() {
+    return (work().path == Path::TwoShot ? team().ranks : 1) << work().slice_shift;
+}
 INLINE bool folds() { return work().takes == Takes::Fold || work().path == Path::TwoShot; }
 
 // A leg that works on the slice of an earlier round has a position that much lower. In the first
@@ -27,17 +29,23 @@ INLINE void plan_routes(u32 cell) {
     const Work& w = work();
     const u32 rank = team().rank, slot_bytes = 1u << w.slice_shift;
     const u32 slot = cell * ROW >> w.slice_shift, within = cell * ROW % slot_bytes;
-    const bool two_shot = w.path == Path::TwoShot, each = w.sends == Sends::Each, is_rank = slot < team().ranks;
+    const bool two_shot = w.path == Path::TwoShot, each = w.sends == Sends::Each,
+               is_rank = slot < team().ranks;
     const u64 lag = u64(w.blocks) * round_bytes();
     const u64 position = within + (two_shot ? slot * slot_bytes : 0);
     const u64 own_position = within + (two_shot ? rank * slot_bytes : 0) - lag;
     const u64 block_start = two_shot ? 0 : slot * w.bytes;
     const u32 own_slot = (two_shot || w.slot_each ? rank * slot_bytes : 0) + within;
-    const auto outbox = [](u32 owner) { return part_of(team().areas.outbox, owner % team().ranks); };
-    const auto set = [=](Leg leg, bool used, const u8* base, u64 at) { route(leg, cell) = {(u8*)base, used ? at : NOWHERE}; };
+    const auto outbox = [](u32 owner) {
+        return part_of(team().areas.outbox, owner % team().ranks);
+    };
+    const auto set = [=](Leg leg, bool used, const u8* base, u64 at) {
+        route(leg, cell) = {(u8*)base, used ? at : NOWHERE};
+    };
 
     // The share that this rank folds is not published, but loaded a round later and held.
-    const bool gives = each ? is_rank : w.sends == Sends::Same && slot == 0, held = each && folds() && slot == rank;
+    const bool gives = each ? is_rank : w.sends == Sends::Same && slot == 0,
+               held = each && folds() && slot == rank;
     set(Leg::Input, gives, w.input + block_start, held ? own_position : position);
     set(Leg::Publish, gives && !held, outbox(rank) + cell * ROW, position);
     set(Leg::Operand, folds() && is_rank && !held, outbox(slot) + own_slot, own_position);
@@ -45,8 +53,10 @@ INLINE void plan_routes(u32 cell) {
     set(Leg::Share, two_shot && slot == 0, outbox(rank) + own_slot, own_position);
 
     const u32 source = w.takes == Takes::Root ? w.root : slot;
-    const bool has_it = source == rank && (two_shot || w.output + block_start == w.input + (each ? rank * w.bytes : 0));
-    const bool collects = !has_it && (w.takes == Takes::Root ? slot == 0 : w.takes == Takes::Each && is_rank);
+    const bool has_it = source == rank && (two_shot || w.output + block_start ==
+                                                           w.input + (each ? rank * w.bytes : 0));
+    const bool collects =
+        !has_it && (w.takes == Takes::Root ? slot == 0 : w.takes == Takes::Each && is_rank);
     const u64 collected = position - (two_shot ? 2 : 1) * lag;
     set(Leg::Collect, collects, outbox(source) + (two_shot ? cell * ROW : own_slot), collected);
     set(Leg::Output, collects, w.output + block_start, collected);
@@ -63,8 +73,12 @@ OUTLINED void store_finished(u8* buffer, u64 at, u32 bytes, Vector v) {
 }
 
 struct General {
-    INLINE Vector load(const u8* buffer, u64 at, u64 end) { return load_ragged(buffer + at, bytes_before(end, at)); }
-    INLINE void store(u8* buffer, u64 at, u64 end, Vector v) { store_finished(buffer, at, bytes_before(end, at), v); }
+    INLINE Vector load(const u8* buffer, u64 at, u64 end) {
+        return load_ragged(buffer + at, bytes_before(end, at));
+    }
+    INLINE void store(u8* buffer, u64 at, u64 end, Vector v) {
+        store_finished(buffer, at, bytes_before(end, at), v);
+    }
 };
 
 // `offset` is the thread's place in the slice that the round publishes, and `meeting` the last one.
@@ -74,7 +88,7 @@ INLINE bool run_round(u32 round, u64 offset, u64 meeting) {
     const u32 read_at = meeting % 2 * HALF + thread_index() * VECTOR, write_at = read_at ^ HALF;
     const bool reduces = folds(), collects = work().takes >= Takes::Each;
     const auto along = [=](Leg leg, u32 cells, auto action) {
-        UNROLL for (u32 i = 0; i < cells; i++) {
+    UNROLL for (u32 i = 0; i < cells; i++) {
             const Route cell = route(leg, i);
             if (cell.position + offset < end) action(i, cell.base, cell.position + offset);
         }

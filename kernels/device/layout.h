@@ -9,7 +9,22 @@ constexpr u32 MAX_LANES = 1024;
 constexpr u32 BATCH_WORDS = 508;
 constexpr u32 NONE = ~0u;
 
-enum class Type : u8 { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, E4M3, E5M2, E4M3Fnuz, E5M2Fnuz };
+enum class Type : u8 {
+    I8,
+    U8,
+    I32,
+    U32,
+    I64,
+    U64,
+    F16,
+    F32,
+    F64,
+    BF16,
+    E4M3,
+    E5M2,
+    E4M3Fnuz,
+    E5M2Fnuz
+};
 enum class Operator : u8 { Sum, Prod, Max, Min };
 enum class Path : u8 { Greeting, Packets, OneShot, TwoShot, Plan };
 enum class Scaling : u8 { None, Immediate, Indirect };

@@ -20,9 +20,11 @@ OUTLINED bool run_packets() {
     if (exchange % WIPE_PERIOD == 0 && !wipe_inbox(exchange)) return false;
 
     const u32 rank = team().rank, ranks = team().ranks, stamp = exchange;
-    const u32 stride = w.bytes, offset = block_index() * ROW + thread_index() * VECTOR, bytes = bytes_before(stride, offset);
+    const u32 stride = w.bytes, offset = block_index() * ROW + thread_index() * VECTOR,
+              bytes = bytes_before(stride, offset);
     const Area area = team().areas.inbox;
-    const u32 inbox = area.offset + block_index() * area.bytes_per_block + stamp % 2 * ranks * 2 * ROW + thread_index() * VECTOR;
+    const u32 inbox = area.offset + block_index() * area.bytes_per_block +
+                      stamp % 2 * ranks * 2 * ROW + thread_index() * VECTOR;
     const Sends sends = w.sends;
     const Takes takes = w.takes;
 
@@ -34,12 +36,13 @@ OUTLINED bool run_packets() {
 
     const auto load = [&](u32 at) {
         const u8* from = w.input + at;
-        return scaled(bytes == VECTOR && is_aligned(from) ? load_streaming(from) : load_ragged(from, bytes));
+        return scaled(bytes == VECTOR && is_aligned(from) ? load_streaming(from)
+                                                          : load_ragged(from, bytes));
     };
     Vector v[CELLS] = {};
     if (targets && sends == Sends::Same) {
         const Vector same = load(offset);
-        UNROLL for (u32 i = 0; i < CELLS; i++) v[i] = same;
+    UNROLL for (u32 i = 0; i < CELLS; i++) v[i] = same;
     }
     UNROLL for (u32 i = 0; i < CELLS; i++) {
         if (sends == Sends::Each && targets >> i & 1) v[i] = load(i * stride + offset);

@@ -1,8 +1,9 @@
 // Runs any plan.
 //
 // A block runs all lanes on its own passes with its own FIFOs, so dependencies and the barrier
-// between passes never leave it. Its warps form *crews*, each with a slice of the pass. A crew deals
-// the lanes to its warps, and a warp polls its lanes in turn and runs whichever step is ready.
+// between passes never leave it. Its warps form *crews*, each with a slice of the pass. A crew
+// deals the lanes to its warps, and a warp polls its lanes in turn and runs whichever step is
+// ready.
 //
 // Steps move whole, aligned vectors only. A pass that needs more (an odd address or length, the
 // other placement, scaling) is *staged*: copied into scratch, run there, and copied out.

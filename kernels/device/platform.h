@@ -18,8 +18,8 @@ using Vector = u32 __attribute__((vector_size(16)));
 #define OUTLINED static __attribute__((device, noinline))
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
-#define PER_BLOCK(Type, name)                               \
-    static __attribute__((shared)) Type name##_storage;     \
+#define PER_BLOCK(Type, name)                           \
+    static __attribute__((shared)) Type name##_storage; \
     INLINE Type& name() { return name##_storage; }
 
 constexpr u32 THREADS = 256;
@@ -64,7 +64,9 @@ INLINE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 
 // A barrier of the block's threads, or of the warp's. True if all of them passed true.
-INLINE bool block_all(bool vote) { return __nvvm_bar0_and(vote); }
+INLINE bool block_all(bool vote) {
+    return __nvvm_bar0_and(vote);
+}
 INLINE bool warp_all(bool vote) {
     __nvvm_bar_warp_sync(~0u);
     return __nvvm_vote_all_sync(~0u, vote);
@@ -80,19 +82,19 @@ INLINE void store_in_block(u32* flag, u32 value) {
     asm volatile("st.release.cta.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
-#define VECTOR_ACCESS(name, load, store)                                                      \
-    INLINE Vector load_##name(const u8* from) {                                               \
-        u32 v[4];                                                                             \
-        asm volatile(load ".v4.u32 {%0, %1, %2, %3}, [%4];"                                   \
-                     : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])     \
-                     : "l"(from)                                                              \
-                     : "memory");                                                             \
+#define VECTOR_ACCESS(name, load, store)                                                        \
+    INLINE Vector load_##name(const u8* from) {                                                 \
+        u32 v[4];                                                                               \
+        asm volatile(load ".v4.u32 {%0, %1, %2, %3}, [%4];"                                     \
+                     : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])                           \
+                     : "l"(from)                                                                \
+                     : "memory");                                                               \
         return Vector{v[0], v[1], v[2], v[3]};                                                  \
-    }                                                                                         \
-    INLINE void store_##name(u8* to, Vector v) {                                              \
-        asm volatile(store ".v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(v[0]),                \
-                     "r"(v[1]), "r"(v[2]), "r"(v[3]), "l"(to)                  \
-                     : "memory");                                                             \
+    }                                                                                           \
+    INLINE void store_##name(u8* to, Vector v) {                                                \
+        asm volatile(store ".v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(v[0]), "r"(v[1]), "r"(v[2]), \
+                     "r"(v[3]), "l"(to)                                                         \
+                     : "memory");                                                               \
     }
 // Data that is touched once, and should leave the cache first.
 VECTOR_ACCESS(streaming, "ld.global.cs", "st.global.cs")
@@ -154,8 +156,12 @@ INLINE void store_in_block(u32* flag, u32 value) {
     __scoped_atomic_store_n(flag, value, __ATOMIC_RELEASE, __MEMORY_SCOPE_WRKGRP);
 }
 
-INLINE Vector load_streaming(const u8* from) { return __builtin_nontemporal_load(in_global((const Vector*)from)); }
-INLINE void store_streaming(u8* to, Vector v) { __builtin_nontemporal_store(v, in_global((Vector*)to)); }
+INLINE Vector load_streaming(const u8* from) {
+    return __builtin_nontemporal_load(in_global((const Vector*)from));
+}
+INLINE void store_streaming(u8* to, Vector v) {
+    __builtin_nontemporal_store(v, in_global((Vector*)to));
+}
 INLINE Vector load_cached(const u8* from) { return *in_global((const Vector*)from); }
 INLINE void store_cached(u8* to, Vector v) { *in_global((Vector*)to) = v; }
 

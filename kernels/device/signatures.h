@@ -8,11 +8,14 @@
 
 INLINE bool handles_signatures() { return block_index() == 0 && thread_index() >= THREADS - WARP; }
 
-INLINE bool is_same(Signature a, Signature b) { return a.number == b.number && a.count == b.count && a.fields == b.fields; }
+INLINE bool is_same(Signature a, Signature b) {
+    return a.number == b.number && a.count == b.count && a.fields == b.fields;
+}
 
 // Each word has a packet. A rank is at most one call ahead of another, so two mailboxes take turns.
 INLINE u8* mailbox(u32 owner, u32 sender) {
-    return part_of(team().areas.signatures, owner, block().counters.calls % 2) + sender * 4 * VECTOR;
+    return part_of(team().areas.signatures, owner, block().counters.calls % 2) +
+           sender * 4 * VECTOR;
 }
 
 INLINE u32 signature_stamp() { return block().counters.calls + 1; }

@@ -26,7 +26,8 @@ static float host[LARGE];
 static void expect(int holds, const char *condition, int line)
 {
     if (!holds) {
-        fprintf(stderr, "line %d: not so: %s; last error: %s\n", line, condition, ncclGetLastError(comm));
+        fprintf(stderr, "line %d: not so: %s; last error: %s\n", line, condition,
+                ncclGetLastError(comm));
         exit(1);
     }
 }
@@ -174,7 +175,8 @@ static void graphs(void)
 static void long_group(void)
 {
     enum { CALLS = 150, PIECE = 7 * 40, ALL = CALLS * PIECE };
-    float *input = fill(on_device(ALL), ALL, rank), *sums = on_device(ALL), *passed = on_device(ALL);
+    float *input = fill(on_device(ALL), ALL, rank), *sums = on_device(ALL),
+          *passed = on_device(ALL);
     OK(ncclGroupStart());
     for (int at = 0; at < ALL; at += PIECE) {
         OK(sum(input + at, sums + at, PIECE, stream));
@@ -192,10 +194,12 @@ static void two_communicators(void)
 {
     ncclComm_t both[2] = {comm, NULL};
     OK(ncclCommSplit(comm, 0, rank, &both[1], NULL));
-    float *buffers[] = {fill(on_device(LARGE), LARGE, rank), fill(on_device(LARGE), LARGE, rank + 1)};
+    float *buffers[] = {fill(on_device(LARGE), LARGE, rank),
+                        fill(on_device(LARGE), LARGE, rank + 1)};
     OK(ncclGroupStart());
     for (int turn = rank; turn < rank + 2; turn++)
-        OK(ncclAllReduce(buffers[turn % 2], buffers[turn % 2], LARGE, ncclFloat, ncclSum, both[turn % 2], stream));
+        OK(ncclAllReduce(buffers[turn % 2], buffers[turn % 2], LARGE, ncclFloat, ncclSum,
+                         both[turn % 2], stream));
     OK(ncclGroupEnd());
     EXPECT(holds_sum(buffers[0], LARGE, 0) && holds_sum(buffers[1], LARGE, 1));
     OK(ncclCommDestroy(both[1]));
@@ -206,11 +210,17 @@ static void custom_file(void)
 {
     char path[] = "/tmp/rcx-shift-XXXXXX";
     FILE *file = fdopen(mkstemp(path), "w");
-    fprintf(file, "<algo coll='custom' proto='Simple' nchannels='1' nchunksperloop='3' ngpus='%d' inplace='1' outofplace='1'>", ranks);
-    const char *step = "srcbuf='i' srcoff='0' dstbuf='o' dstoff='2' cnt='1' depid='-1' deps='-1' hasdep='0'/>";
+    fprintf(file,
+            "<algo coll='custom' proto='Simple' nchannels='1' nchunksperloop='3' ngpus='%d' "
+            "inplace='1' outofplace='1'>",
+            ranks);
+    const char *step =
+        "srcbuf='i' srcoff='0' dstbuf='o' dstoff='2' cnt='1' depid='-1' deps='-1' hasdep='0'/>";
     for (int r = 0; r < ranks; r++)
-        fprintf(file, "<gpu id='%d' i_chunks='3' o_chunks='3' s_chunks='0'><tb id='0' send='%d' recv='%d' chan='0'>"
-                      "<step s='0' type='s' %s<step s='1' type='r' %s</tb></gpu>",
+        fprintf(file,
+                "<gpu id='%d' i_chunks='3' o_chunks='3' s_chunks='0'><tb id='0' send='%d' "
+                "recv='%d' chan='0'>"
+                "<step s='0' type='s' %s<step s='1' type='r' %s</tb></gpu>",
                 r, (r + 1) % ranks, (r + ranks - 1) % ranks, step, step);
     fputs("</algo>", file);
     fclose(file);
@@ -221,8 +231,10 @@ static void custom_file(void)
     float *buffers[] = {on_device(LARGE), on_device(LARGE)};
     for (int round = 0; round < 4; round++) {
         int in_place = round % 2, chunk = round < 2 ? 7 * 1024 : 7 * 1001;
-        float *output = fill(buffers[1], 3 * chunk, 99), *input = fill(buffers[in_place], 3 * chunk, rank);
-        OK(mscclRunAlgo(input, NULL, NULL, output, NULL, NULL, 3 * chunk, ncclFloat, 0, 0, ncclSum, shift, comm, stream));
+        float *output = fill(buffers[1], 3 * chunk, 99),
+              *input = fill(buffers[in_place], 3 * chunk, rank);
+        OK(mscclRunAlgo(input, NULL, NULL, output, NULL, NULL, 3 * chunk, ncclFloat, 0, 0, ncclSum,
+                        shift, comm, stream));
         EXPECT(holds(output, 2 * chunk, in_place ? rank : 99, 1));
         EXPECT(holds(output + 2 * chunk, chunk, previous, 1));
     }
@@ -258,7 +270,8 @@ static void abort_waiting(void)
         OK(ncclCommSplit(comm, 0, rank, &spare, NULL));
         for (int i = 0; rank == 0 && i < 20; i++)
             OK(kind == 2 ? ncclRecv(buffer, LARGE, ncclFloat, 1, spare, stream)
-                         : ncclAllReduce(buffer, buffer, kind ? LARGE : SMALL, ncclFloat, ncclSum, spare, stream));
+                         : ncclAllReduce(buffer, buffer, kind ? LARGE : SMALL, ncclFloat, ncclSum,
+                                         spare, stream));
         OK(sum(host, host, 1, NULL));
         double start = now();
         OK(ncclCommAbort(spare));
@@ -328,10 +341,18 @@ int main(int argc, char **argv)
         const char *name;
         void (*run)(void);
     } scenarios[] = {
-        {"memory", memory},       {"streams", streams},     {"graphs", graphs},
-        {"long-group", long_group}, {"mismatch", mismatch}, {"abort", abort_waiting},
-        {"lost-peer", lost_peer}, {"straggler", straggler}, {"unavailable", unavailable},
-        {"churn", churn},         {"two-communicators", two_communicators}, {"custom-file", custom_file},
+        {"memory", memory},
+        {"streams", streams},
+        {"graphs", graphs},
+        {"long-group", long_group},
+        {"mismatch", mismatch},
+        {"abort", abort_waiting},
+        {"lost-peer", lost_peer},
+        {"straggler", straggler},
+        {"unavailable", unavailable},
+        {"churn", churn},
+        {"two-communicators", two_communicators},
+        {"custom-file", custom_file},
     };
     EXPECT(argc > 1 && getenv("RCX_LOCAL_RANK"));
     cu_select_for(atoi(getenv("RCX_LOCAL_RANK")));

@@ -24,8 +24,17 @@
 
 namespace {
 
-enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_DEVICE = 101, INVALID_CONTEXT = 201,
-              PEER_ACCESS_UNSUPPORTED = 217, NOT_READY = 600, CAPTURE_ISOLATION = 905 };
+enum Status {
+    SUCCESS,
+    INVALID_VALUE,
+    OUT_OF_MEMORY,
+    NOT_INITIALIZED,
+    INVALID_DEVICE = 101,
+    INVALID_CONTEXT = 201,
+    PEER_ACCESS_UNSUPPORTED = 217,
+    NOT_READY = 600,
+    CAPTURE_ISOLATION = 905
+};
 enum Kind { PINNED = 1, DEVICE, MANAGED };
 
 constexpr int GPUS = 8;
@@ -104,7 +113,10 @@ void push(Stream& stream, Task task) {
 void push_record(Stream& stream, Event* event) {
     event->reached = std::make_shared<bool>(stream.tasks.empty());
     if (*event->reached) return;
-    push(stream, [reached = event->reached] { Lock lock(state.mutex); *reached = true; });
+    push(stream, [reached = event->reached] {
+        Lock lock(state.mutex);
+        *reached = true;
+    });
 }
 
 void push_wait(Stream& stream, Event* event) {
@@ -128,7 +140,8 @@ Status enqueue(Stream* handle, Task task) {
 }
 
 Status map(char** out, Allocation allocation) {
-    void* start = mmap(nullptr, allocation.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, allocation.file, 0);
+    void* start =
+        mmap(nullptr, allocation.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, allocation.file, 0);
     if (start == MAP_FAILED) return close(allocation.file), OUT_OF_MEMORY;
     Lock lock(state.mutex);
     state.allocations[*out = static_cast<char*>(start)] = allocation;
@@ -169,21 +182,30 @@ Status answer(T* out, Value value) {
 
 API cuInit(unsigned) { return initialized = true, SUCCESS; }
 API cuGetErrorString(int status, const char** text) {
-    *text = status == PEER_ACCESS_UNSUPPORTED ? "peer access is not supported" : "the stand-in driver refused";
+    *text = status == PEER_ACCESS_UNSUPPORTED ? "peer access is not supported"
+                                              : "the stand-in driver refused";
     return SUCCESS;
 }
 
 API cuDeviceGetCount(int* out) { return answer(out, GPUS); }
-API cuDeviceGetAttribute(int* out, int attribute, int) { return answer(out, attribute == 10 ? WARP_SIZE : 12); }
-API cuDeviceGetPCIBusId(char* out, int length, int gpu) { return snprintf(out, length, "0000:F%d:00.0", gpu), SUCCESS; }
+API cuDeviceGetAttribute(int* out, int attribute, int) {
+    return answer(out, attribute == 10 ? WARP_SIZE : 12);
+}
+API cuDeviceGetPCIBusId(char* out, int length, int gpu) {
+    return snprintf(out, length, "0000:F%d:00.0", gpu), SUCCESS;
+}
 API cuDeviceGetUuid_v2(char* out, int gpu) { return memset(out, gpu + 1, 16), SUCCESS; }
 
-API cuDevicePrimaryCtxRetain(Context** out, unsigned gpu) { return gpu < GPUS ? answer(out, &state.contexts[gpu]) : INVALID_DEVICE; }
+API cuDevicePrimaryCtxRetain(Context** out, unsigned gpu) {
+    return gpu < GPUS ? answer(out, &state.contexts[gpu]) : INVALID_DEVICE;
+}
 API cuCtxGetCurrent(Context** out) { return answer(out, current); }
 API cuCtxSetCurrent(Context* context) { return answer(&current, context); }
 API cuCtxGetId(Context* context, size_t* out) { return answer(out, context - state.contexts); }
 API cuCtxGetDevice(int* out) { return current ? answer(out, gpu()) : INVALID_CONTEXT; }
-API cuCtxEnablePeerAccess(Context* peer, unsigned) { return reaches(peer - state.contexts) ? SUCCESS : PEER_ACCESS_UNSUPPORTED; }
+API cuCtxEnablePeerAccess(Context* peer, unsigned) {
+    return reaches(peer - state.contexts) ? SUCCESS : PEER_ACCESS_UNSUPPORTED;
+}
 
 API cuMemAlloc_v2(char** out, size_t bytes) { return allocate(out, bytes, DEVICE); }
 API cuMemAllocManaged(char** out, size_t bytes, unsigned) { return allocate(out, bytes, MANAGED); }
@@ -191,8 +213,12 @@ API cuMemHostAlloc(char** out, size_t bytes, unsigned) { return allocate(out, by
 API cuMemFree_v2(char* start) { return release(start); }
 API cuMemFreeHost(char* start) { return release(start); }
 API cuIpcCloseMemHandle(char* start) { return release(start); }
-API cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memcpy(to, from, bytes); }); }
-API cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream) { return enqueue(stream, [=] { memset(to, value, bytes); }); }
+API cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) {
+    return enqueue(stream, [=] { memcpy(to, from, bytes); });
+}
+API cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream) {
+    return enqueue(stream, [=] { memset(to, value, bytes); });
+}
 
 API cuMemGetInfo_v2(size_t* free_bytes, size_t* all_bytes) {
     Lock lock(state.mutex);
@@ -201,12 +227,15 @@ API cuMemGetInfo_v2(size_t* free_bytes, size_t* all_bytes) {
     return SUCCESS;
 }
 
-API cuPointerGetAttributes(unsigned count, const int* attributes, unsigned** answers, char* address) {
+API cuPointerGetAttributes(unsigned count, const int* attributes, unsigned** answers,
+                           char* address) {
     Lock lock(state.mutex);
     auto found = state.allocations.upper_bound(address);
-    bool known = found != state.allocations.begin() && (--found, address < found->first + found->second.bytes);
+    bool known = found != state.allocations.begin() &&
+                 (--found, address < found->first + found->second.bytes);
     int kind = known ? found->second.kind : 0;
-    for (unsigned i = 0; i < count; i++) *answers[i] = attributes[i] == 8 ? kind == MANAGED : std::min<int>(kind, DEVICE);
+    for (unsigned i = 0; i < count; i++)
+        *answers[i] = attributes[i] == 8 ? kind == MANAGED : std::min<int>(kind, DEVICE);
     return SUCCESS;
 }
 
@@ -225,7 +254,9 @@ API cuIpcOpenMemHandle_v2(char** out, IpcHandle handle, unsigned) {
     return file < 0 ? INVALID_VALUE : map(out, {handle.bytes, DEVICE, file, handle.gpu});
 }
 
-API cuStreamCreate(Stream** out, unsigned) { return current ? answer(out, new Stream) : INVALID_CONTEXT; }
+API cuStreamCreate(Stream** out, unsigned) {
+    return current ? answer(out, new Stream) : INVALID_CONTEXT;
+}
 
 API cuStreamDestroy_v2(Stream* stream) {
     Lock lock(state.mutex);
@@ -253,7 +284,8 @@ API cuEventQuery(Event* event) {
 API cuEventRecordWithFlags(Event* event, Stream* handle, unsigned external) {
     if (external && !resolve(handle).capture) return INVALID_VALUE;
     event->capture = external ? nullptr : resolve(handle).capture;
-    return event->capture ? SUCCESS : submit(handle, [=](Stream& stream) { push_record(stream, event); });
+    return event->capture ? SUCCESS
+                          : submit(handle, [=](Stream& stream) { push_record(stream, event); });
 }
 
 API cuStreamWaitEvent(Stream* handle, Event* event, unsigned external) {
@@ -264,7 +296,9 @@ API cuStreamWaitEvent(Stream* handle, Event* event, unsigned external) {
 }
 
 API cuThreadExchangeStreamCaptureMode(int*) { return SUCCESS; }
-API cuStreamBeginCapture_v2(Stream* stream, int) { return answer(&stream->capture, std::make_shared<Graph>()); }
+API cuStreamBeginCapture_v2(Stream* stream, int) {
+    return answer(&stream->capture, std::make_shared<Graph>());
+}
 
 API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, size_t* id, void*, void*, void*) {
     if (!current) return INVALID_CONTEXT;
@@ -273,20 +307,29 @@ API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, size_t* id, void*, vo
 }
 
 // The graph is never freed, so that its address stays a unique id.
-API cuStreamEndCapture(Stream* stream, Graph** out) { return answer(out, (new auto(std::move(stream->capture)))->get()); }
-API cuGraphInstantiateWithFlags(Graph** out, Graph* graph, unsigned long long) { return answer(out, graph); }
+API cuStreamEndCapture(Stream* stream, Graph** out) {
+    return answer(out, (new auto(std::move(stream->capture)))->get());
+}
+API cuGraphInstantiateWithFlags(Graph** out, Graph* graph, unsigned long long) {
+    return answer(out, graph);
+}
 
 API cuGraphLaunch(Graph* graph, Stream* stream) {
     for (const auto& node : *graph) submit(stream, node);
     return SUCCESS;
 }
 
-API cuModuleLoadData(void** out, const char*) { return current ? answer(out, &state) : INVALID_CONTEXT; }
+API cuModuleLoadData(void** out, const char*) {
+    return current ? answer(out, &state) : INVALID_CONTEXT;
+}
 API cuModuleGetFunction(void** out, void* module, const char*) { return answer(out, module); }
 API cuFuncGetAttribute(int* out, int, void*) { return answer(out, THREADS_PER_BLOCK); }
-API cuOccupancyMaxActiveBlocksPerMultiprocessor(int* out, void*, int, size_t) { return answer(out, 1); }
+API cuOccupancyMaxActiveBlocksPerMultiprocessor(int* out, void*, int, size_t) {
+    return answer(out, 1);
+}
 
-API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream* stream, void*, char** extra) {
+API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigned, unsigned,
+                   unsigned, Stream* stream, void*, char** extra) {
     if (blocks == 0) return INVALID_VALUE;
     std::vector<char> arguments(extra[1], extra[1] + *reinterpret_cast<size_t*>(extra[3]));
     return enqueue(stream, [=] { run_kernel(blocks, arguments); });

@@ -79,7 +79,9 @@ static bool arrive(Barrier& barrier, u32 members, bool vote) {
 static u32 thread_index() { return running->number % THREADS; }
 static u32 block_index() { return running->number / THREADS; }
 static bool block_all(bool vote) { return arrive(running->block->barrier, THREADS, vote); }
-static bool warp_all(bool vote) { return arrive(running->block->warp_barriers[thread_index() / WARP], WARP, vote); }
+static bool warp_all(bool vote) {
+    return arrive(running->block->warp_barriers[thread_index() / WARP], WARP, vote);
+}
 
 static u64 load_acquire(const u64* flag) {
     touch(flag, 8);
@@ -164,7 +166,9 @@ void run_kernel(unsigned blocks, const std::vector<char>& arguments) {
             unfinished |= !fiber.done;
         }
         idle_sweeps = stored ? 0 : idle_sweeps + 1;
-        if (idle_sweeps > 64) usleep(idle_sweeps > 256 ? 1000 : 50);
-        else if (idle_sweeps > 8 && idle_sweeps % 4 == 0) sched_yield();
+        if (idle_sweeps > 64)
+            usleep(idle_sweeps > 256 ? 1000 : 50);
+        else if (idle_sweeps > 8 && idle_sweeps % 4 == 0)
+            sched_yield();
     }
 }
