@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::support::{Finished, RCX, REPOSITORY, Run, compile, rcx, scratch};
 
@@ -97,14 +98,23 @@ fn bad_input_is_named_before_training_and_harms_no_file() {
     assert_eq!(fs::read_to_string(folder.path().join("text")).unwrap(), "a long line");
 }
 
+/// Cargo builds examples with the whole suite, but not for one test target.
+fn rust_program() -> PathBuf {
+    let program = Path::new(RCX).with_file_name("examples").join("train");
+    let modified = |path: &Path| fs::metadata(path).and_then(|it| it.modified()).ok();
+    let rule = fs::read_to_string(program.with_extension("d")).unwrap_or_default();
+    let sources = rule.split_whitespace().filter(|word| word.ends_with(".rs"));
+    if modified(&program) <= sources.filter_map(|source| modified(source.as_ref())).max() {
+        let mut cargo = Command::new(env!("CARGO"));
+        let built = cargo.args(["build", "--example", "train"]).current_dir(REPOSITORY).status();
+        assert!(built.unwrap().success());
+    }
+    program
+}
+
 #[test]
 fn the_rust_example_gives_the_same_losses() {
-    // Cargo builds examples with the whole suite, but not with one test target.
-    let mut build = std::process::Command::new(env!("CARGO"));
-    let rust = Path::new(RCX).with_file_name("examples").join("train");
-    if !rust.exists() {
-        build.args(["build", "--example", "train"]).current_dir(REPOSITORY).finish().success();
-    }
+    let rust = rust_program();
     let run = rcx().args(["run", "-n", "3"]).arg(rust).arg("--epochs=2").finish().success();
     let (rust, c) = (losses(&run), losses(&train(1, scratch().path(), &["--epochs=2"])));
     assert!(
