@@ -15,7 +15,7 @@ use crate::error::Result;
 const ROUNDS: usize = 15;
 /// From this round on, a candidate retires if its best batch takes `RETIRE_FACTOR` times the
 /// leader's median.
-const RETIRE_ROUND: usize = 3;
+const RETIRE_ROUND: usize = 5;
 const RETIRE_FACTOR: f64 = 1.25;
 /// A median this far above the same candidate's best batch means that something interfered.
 const NOISY_FACTOR: f64 = 1.5;
@@ -40,9 +40,9 @@ impl Runner {
         self.seconds[self.seconds.len() / 2]
     }
 
-    /// The lower quartile: other work on a host only ever adds time, and the minimum rewards luck.
+    /// The fastest batch, since other work on a host only ever adds time.
     fn time(&self) -> Time {
-        Time { choice: self.algorithm.choice(), seconds: self.seconds[self.seconds.len() / 4] }
+        Time { choice: self.algorithm.choice(), seconds: self.seconds[0] }
     }
 }
 
@@ -107,10 +107,14 @@ impl Course {
         let mut cutoff: f64 = f64::INFINITY;
         for round in 1..=ROUNDS {
             let is_in = |it: &Runner| it.seconds.first().is_none_or(|&fastest| fastest <= cutoff);
-            if round > 1 && runners.iter().filter(|it| is_in(it)).count() < 2 {
+            let mut field: Vec<&mut Runner> = runners.iter_mut().filter(|it| is_in(it)).collect();
+            if round > 1 && field.len() < 2 {
                 break;
             }
-            for runner in runners.iter_mut().filter(|it| is_in(it)) {
+            // In a fixed order, a periodic disturbance would keep hitting the same one.
+            let first: usize = round % field.len();
+            field.rotate_left(first);
+            for runner in field {
                 force(Some(&runner.algorithm))?;
                 let calls: u64 = runner.calls_per_batch;
                 runner.seconds.push(batch(world, workload, calls)? / calls as f64);
