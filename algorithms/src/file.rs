@@ -15,10 +15,10 @@ use crate::generate::Outline;
 use crate::msccl::Document;
 use crate::schedule::steps;
 use crate::verify::{check_structure, timeline, verify};
-use crate::{Error, Header, Layout, Plan, Request, Schedule, Shape, text};
+use crate::{Error, Header, Layout, Plan, Request, Schedule, Shape, Wire, text};
 
-/// Steps that may be spent on trying other roots than the likeliest.
-const ROOT_SEARCH_STEPS: usize = 1 << 19;
+/// What may be spent on trying other roots than the likeliest, in [`Schedule::weight`].
+const ROOT_SEARCH_WEIGHT: usize = 1 << 21;
 
 /// Cheap to clone. Two are equal if their names and contents are.
 #[derive(Clone)]
@@ -51,6 +51,7 @@ pub(crate) struct Findings {
     pub root: u32,
     pub depth: u32,
     pub in_place: bool,
+    pub low_latency: bool,
 }
 
 impl FileAlgorithm {
@@ -80,6 +81,9 @@ impl FileAlgorithm {
             for plan in &mut schedule.plans {
                 plan.shape.depth = findings.depth;
                 plan.shape.in_place &= findings.in_place;
+                if !findings.low_latency {
+                    plan.shape.wire = Wire::Bulk;
+                }
             }
             Ok((document.header, schedule))
         };
@@ -143,7 +147,12 @@ impl FileAlgorithm {
 
     pub(crate) fn findings(&self) -> Findings {
         let shape = self.shape();
-        Findings { root: self.schedule().root, depth: shape.depth, in_place: shape.in_place }
+        Findings {
+            root: self.schedule().root,
+            depth: shape.depth,
+            in_place: shape.in_place,
+            low_latency: shape.wire == Wire::LowLatency,
+        }
     }
 
     /// For the cost model. It takes the longest path to cross hosts as often as an average message.
@@ -187,14 +196,14 @@ fn prove(document: &Document, warnings: &mut Vec<String>) -> Result<(Schedule, F
     };
     let roots = document.possible_roots();
     let (schedule, proof) = attempt(roots[0]).or_else(|fault| {
-        let affordable = ROOT_SEARCH_STEPS / document.step_count().max(1024);
-        let mut others = roots[1..].iter().take(affordable);
-        match fault.kind {
-            Defect::WrongResult if roots.len() > 1 => others
-                .find_map(|&root| attempt(root).ok())
-                .ok_or_else(|| fault.at(format_args!("taking rank {} as the root", roots[0]))),
-            _ => Err(fault),
+        if fault.kind != Defect::WrongResult || roots.len() == 1 {
+            return Err(fault);
         }
+        let affordable = ROOT_SEARCH_WEIGHT / document.lower(roots[0])?.weight();
+        let found = roots[1..].iter().take(affordable).find_map(|&root| attempt(root).ok());
+        let caveat =
+            if affordable < roots.len() - 1 { " (too large to try every rank)" } else { "" };
+        found.ok_or_else(|| fault.at(format_args!("taking rank {} as the root{caveat}", roots[0])))
     })?;
     if let Some((chunk, rank)) = proof.differing_order {
         warnings.push(format!(
@@ -206,8 +215,21 @@ fn prove(document: &Document, warnings: &mut Vec<String>) -> Result<(Schedule, F
         let most = document.header.bytes.end();
         warnings.push(format!("minBytes is above maxBytes, which is {most}, so no size matches"));
     }
-    let findings =
-        Findings { root: schedule.root, depth: proof.depth, in_place: proof.placements_mix };
+    let mut low_latency = document.header.wire == Wire::LowLatency;
+    if low_latency && proof.needs_whole_messages {
+        low_latency = false;
+        warnings.push(
+            "it runs in the bulk format, since only messages keep some steps off each other's \
+             chunks; for LL, give those steps dependencies"
+                .to_owned(),
+        );
+    }
+    let findings = Findings {
+        root: schedule.root,
+        depth: proof.depth,
+        in_place: proof.placements_mix,
+        low_latency,
+    };
     Ok((schedule, findings))
 }
 

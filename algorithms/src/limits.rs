@@ -8,6 +8,8 @@ use crate::error::{Defect, Fault};
 pub const FILE_BYTES: u64 = 32 << 20;
 pub const DIRECTORY_BYTES: u64 = 128 << 20;
 pub const DIRECTORY_FILES: u64 = 1024;
+/// Of one index. Selection goes through them in turn.
+pub const RULES: u64 = 1 << 16;
 pub const RANKS: u64 = 1024;
 pub const CHANNELS: u64 = 1024;
 pub const LANES_PER_RANK: u64 = 1024;

@@ -7,6 +7,9 @@
 //! - A lane's steps run in order. Lanes run concurrently.
 //! - A step sends or receives one message of all its chunks. It starts once its dependency has
 //!   finished, its message has arrived and there is room for the one it sends; then it is atomic.
+//! - With [`Wire::LowLatency`] a message is passed on piece by piece, while its sender still runs.
+//!   So only lanes and dependencies may keep two steps off one chunk; with [`Wire::Bulk`] a chain
+//!   of messages does too.
 //! - The messages from one rank to another on one channel form a FIFO with room for
 //!   [`Shape::depth`] of them. One lane owns each end.
 //! - What a step reads and what it writes are the same memory or do not overlap. A copy onto

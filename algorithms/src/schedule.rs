@@ -72,6 +72,15 @@ impl Schedule {
         links
     }
 
+    /// Roughly what a proof costs: it visits every lane, step, moved chunk and stored chunk.
+    pub(crate) fn weight(&self) -> usize {
+        let of_rank = |(rank, plan): (u32, &Plan)| {
+            let moved: usize = steps(&plan.lanes).map(|step| 4 + step.chunks as usize).sum();
+            1 + plan.lanes.len() + moved + self.addresses(rank, false).size
+        };
+        (0..).zip(&self.plans).map(of_rank).sum()
+    }
+
     /// Where a rank's chunks lie in one memory that holds all its buffers.
     pub(crate) fn addresses(&self, rank: u32, in_place: bool) -> Addresses {
         let [input, output, scratch] =

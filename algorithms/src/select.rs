@@ -57,11 +57,6 @@ impl Selector {
             directories.extend(bundled::directory(&format!("gpu-full-{ranks}")));
         }
         let mut warnings = Vec::new();
-        if let Some(Choice::File(name)) = &preferences.forced
-            && directories.iter().flat_map(Directory::headers).all(|file| file.0 != name)
-        {
-            warnings.push(format!("RCX_ALGO is ignored: no algorithm directory has {name}"));
-        }
         for directory in &directories {
             let files = directory.usable_files(ranks, &preferences)?;
             for offer in directory.offers(&files, ranks, memory, &preferences) {
@@ -73,6 +68,12 @@ impl Selector {
                     menus[collective as usize].files.push(file);
                 }
             }
+        }
+        if let Some(Choice::File(name)) = &preferences.forced
+            && menus.iter().flat_map(|menu| &menu.files).all(|file| file.name() != name)
+        {
+            let reason = why_unusable(name, &directories, ranks);
+            warnings.push(format!("RCX_ALGO is ignored: {reason}"));
         }
         Ok(Self { layout, memory, direct, preferences, menus, warnings })
     }
@@ -230,6 +231,18 @@ impl Selector {
             Algorithm::Generated(generated) => generated.wire,
         };
         self.preferences.allows_wire(collective, wire)
+    }
+}
+
+fn why_unusable(name: &str, directories: &[Directory], ranks: u32) -> String {
+    let found = directories.iter().flat_map(Directory::headers).find(|file| file.0 == name);
+    match found.map(|file| file.1) {
+        None => format!("no algorithm directory has {name}"),
+        Some(it) if it.ranks != ranks => format!("{name} is for {} ranks, not {ranks}", it.ranks),
+        Some(it) if it.collective.is_none() => {
+            format!("{name} has no result to prove, so only mscclRunAlgo or a plug-in can run it")
+        }
+        Some(_) => format!("an MSCCL or pivot switch, or NCCL_MAX_NCHANNELS, turns {name} off"),
     }
 }
 

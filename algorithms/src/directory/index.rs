@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use crate::error::{Defect, Fault};
-use crate::{Choice, Collective, Memory};
+use crate::{Choice, Collective, Memory, limits};
 
 const FORMAT: &str = "rcx-index";
 const VERSION: &str = "1";
@@ -40,15 +40,16 @@ impl Index {
 
     /// None for a file that only happens to have an index's name.
     pub(super) fn parse(text: &str) -> Result<Option<Self>, Fault> {
-        let lines = (1..).zip(text.lines().map(str::trim));
+        let lines = (1..).zip(text.lines().flat_map(|line| line.split('\r')).map(str::trim));
         let mut lines = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
         let first = lines.next().map_or("", |(_, line)| line);
-        match first.strip_prefix(FORMAT).map(str::trim) {
+        match without_comment(first).strip_prefix(FORMAT).map(str::trim) {
             Some(VERSION) => {}
             Some(version) => {
                 return Err(Defect::Malformed.because(format!(
-                    "it is version {version:?} of the index format, and this rcx reads version \
-                     {VERSION}; upgrade rcx, or run rcx tune again"
+                    "it is version {:?} of the index format, and this rcx reads version \
+                     {VERSION}; upgrade rcx, or run rcx tune again",
+                    version.chars().take(40).collect::<String>()
                 )));
             }
             None if lines.clone().any(|(_, line)| Rule::parse(line).is_ok())
@@ -59,6 +60,7 @@ impl Index {
             }
             None => return Ok(None),
         }
+        limits::check(lines.clone().count() as u64, limits::RULES, "rules")?;
         let rules = lines.map(|(number, line)| {
             Rule::parse(line)
                 .map_err(|it| Defect::Malformed.because(format!("line {number}: {it}")))
@@ -68,15 +70,23 @@ impl Index {
 }
 
 impl Rule {
+    /// A `#` starts a comment, unless it is part of a file's name.
     fn parse(line: &str) -> Result<Self, String> {
+        let mut ends = line.match_indices('#').take(2).map(|(at, _)| at).chain([line.len()]);
+        let first = Self::from_columns(&line[..ends.next().unwrap_or(0)]);
+        first.or_else(|flaw| ends.find_map(|end| Self::from_columns(&line[..end]).ok()).ok_or(flaw))
+    }
+
+    fn from_columns(line: &str) -> Result<Self, String> {
         let malformed = || format!("a rule has these columns: {COLUMNS}");
-        let mut rest = line;
+        let mut rest = line.trim_end();
         let mut columns = [""; 5];
         for column in &mut columns {
-            (*column, rest) = rest.trim_start().split_once([' ', '\t']).ok_or_else(malformed)?;
+            (*column, rest) =
+                rest.trim_start().split_once(char::is_whitespace).ok_or_else(malformed)?;
         }
         // A file's name may have spaces in it.
-        let (choice, basis) = rest.rsplit_once([' ', '\t']).ok_or_else(malformed)?;
+        let (choice, basis) = rest.rsplit_once(char::is_whitespace).ok_or_else(malformed)?;
         let [collective, ranks, memory, from, to] = columns;
         let bytes = parse_size(from)?..=if to == "-" { u64::MAX } else { parse_size(to)? };
         if bytes.is_empty() {
@@ -87,14 +97,18 @@ impl Rule {
             ranks: ranks.parse().map_err(|_| format!("{ranks:?} is not a number of ranks"))?,
             memory: one_of(memory, [Memory::Host, Memory::Device])?,
             bytes,
-            choice: choice.trim().parse()?,
             basis: one_of(basis, [Basis::Measured, Basis::Model])?,
+            choice: choice.trim().parse()?,
         })
     }
 }
 
+fn without_comment(line: &str) -> &str {
+    line.split_once('#').map_or(line, |(before, _)| before)
+}
+
 fn one_of<T: fmt::Display + Copy>(text: &str, [first, second]: [T; 2]) -> Result<T, String> {
-    let found = [first, second].into_iter().find(|it| it.to_string() == text);
+    let found = [first, second].into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text));
     found.ok_or_else(|| format!("{text:?} is neither {first} nor {second}"))
 }
 

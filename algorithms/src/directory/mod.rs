@@ -91,6 +91,10 @@ impl Directory {
                 is_algorithm_file(&name) || name == Index::FILE_NAME || name == proofs::FILE_NAME;
             // A broken link stays in, so that reading it says what is wrong.
             if is_wanted && fs::metadata(entry.path()).map_or(true, |it| it.is_file()) {
+                if entry.file_name().to_str().is_none() {
+                    let fault = Defect::Unreadable.because("its name is not UTF-8; rename it");
+                    return Err(fault.in_file(entry.path().display()));
+                }
                 names.push(name);
             }
             limits::check(names.len() as u64, limits::DIRECTORY_FILES + 2, "files or more")

@@ -1,5 +1,6 @@
 //! What a directory has for one communicator.
 
+use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
 use super::{Directory, Entry};
@@ -42,7 +43,7 @@ impl Directory {
         preferences: &Preferences,
     ) -> Vec<Offer> {
         let rules = self.index().rules.iter().filter(|it| it.ranks == ranks && it.memory == memory);
-        let indexed = rules.clone().filter_map(|rule| {
+        let indexed = rules.filter_map(|rule| {
             let file = match &rule.choice {
                 Choice::File(name) => Some(files.iter().find(|it| it.name() == name)?.clone()),
                 Choice::Generated(Generator::Pivot, _) if preferences.pivot == Some(false) => {
@@ -64,6 +65,8 @@ impl Directory {
         if preferences.files_forced {
             return own.chain(indexed).collect();
         }
-        indexed.chain(own.filter(|it| rules.clone().all(|rule| rule.choice != it.choice))).collect()
+        // A rule for the other memory counts too: a file that won there may be slow here.
+        let named: HashSet<&Choice> = self.index().rules.iter().map(|rule| &rule.choice).collect();
+        indexed.chain(own.filter(|it| !named.contains(&it.choice))).collect()
     }
 }

@@ -1,8 +1,11 @@
 //! The note with which a launcher tells its ranks that it has proven their files.
 //!
-//! It is keyed by each file's contents and by rcx's version, so a stale note is merely unused.
+//! Each line has a checksum of rcx's version, the file's contents and the findings, so one that is
+//! stale, damaged or edited is merely unused. It is no signature: anyone can compute it.
 
 use std::collections::HashMap;
+
+use sha2::{Digest, Sha256};
 
 use crate::file::Findings;
 use crate::{FileAlgorithm, limits};
@@ -25,18 +28,30 @@ impl Proofs {
 }
 
 fn parse_line(line: &str) -> Option<(String, Findings)> {
-    let [digest, root, depth, in_place] = line.split(' ').collect::<Vec<_>>().try_into().ok()?;
+    let (claim, _) = line.rsplit_once(' ').filter(|(claim, sum)| checksum(claim) == *sum)?;
+    let [digest, root, depth, in_place, low_latency] =
+        claim.split(' ').collect::<Vec<_>>().try_into().ok()?;
     let depth = depth.parse().ok().filter(|it| (1..=limits::DEPTH as u32).contains(it))?;
-    let findings = Findings { root: root.parse().ok()?, depth, in_place: in_place.parse().ok()? };
+    let findings = Findings {
+        root: root.parse().ok()?,
+        depth,
+        in_place: in_place.parse().ok()?,
+        low_latency: low_latency.parse().ok()?,
+    };
     Some((digest.to_owned(), findings))
 }
 
 pub fn write(files: &[FileAlgorithm]) -> String {
     let lines = files.iter().map(|file| {
-        let Findings { root, depth, in_place } = file.findings();
-        format!("{} {root} {depth} {in_place}\n", hex(file.digest()))
+        let Findings { root, depth, in_place, low_latency } = file.findings();
+        let claim = format!("{} {root} {depth} {in_place} {low_latency}", hex(file.digest()));
+        format!("{claim} {}\n", checksum(&claim))
     });
     format!("{HEADING}\n{}", lines.collect::<String>())
+}
+
+fn checksum(claim: &str) -> String {
+    hex(Sha256::new_with_prefix(HEADING).chain_update(claim).finalize().into())
 }
 
 fn hex(digest: [u8; 32]) -> String {

@@ -7,10 +7,6 @@ use crate::schedule::{reach, steps};
 use crate::{Action, Buffer, Collective, Dependency, Lane, Place, Schedule, Shape, Step, limits};
 
 impl Document {
-    pub fn step_count(&self) -> usize {
-        self.ranks.iter().map(|gpu| steps(&gpu.lanes).count()).sum()
-    }
-
     /// No file names its root. The likeliest comes first: the rank that data flows from, or to.
     pub fn possible_roots(&self) -> Vec<u32> {
         let Some(collective) = self.header.collective.filter(|it| it.has_root()) else {

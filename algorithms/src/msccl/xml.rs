@@ -47,8 +47,13 @@ impl<'a> Elements<'a> {
                 Ok(Event::Eof) => "the file ends early; was it cut short?".to_owned(),
                 Ok(Event::Text(text)) if text.trim_ascii().is_empty() => continue,
                 Ok(Event::Text(text)) => {
+                    let is_first = self.position == 0;
                     self.position += text.len() - text.trim_ascii_start().len();
-                    format!("stray text {:?}; remove it", excerpt(text.trim_ascii()))
+                    let text = excerpt(text.trim_ascii());
+                    match is_first {
+                        true => format!("it starts with {text:?}, which is not XML"),
+                        false => format!("stray text {text:?}; remove it"),
+                    }
                 }
                 Ok(Event::CData(_) | Event::GeneralRef(_)) => "stray text; remove it".to_owned(),
                 Ok(_) => continue,

@@ -20,6 +20,8 @@ pub struct Proof {
     pub depth: u32,
     /// False if the two placements send different things, so that ranks must all use the same.
     pub placements_mix: bool,
+    /// Some steps are kept apart only by messages, which the low-latency wire cannot do.
+    pub needs_whole_messages: bool,
     /// A chunk of an allreduce, and a rank that reduces it in another order than rank 0.
     pub differing_order: Option<(u32, u32)>,
 }
@@ -35,8 +37,9 @@ pub fn verify(schedule: &Schedule) -> Result<Proof, Fault> {
     for &in_place in &placements {
         check_writes(schedule, &graph, in_place).map_err(|it| it.at(placement(in_place)))?;
     }
-    races::check(schedule, &graph, &order, &placements)?;
-    let mut proof = Proof { depth, placements_mix: true, differing_order: None };
+    let needs_whole_messages = races::check(schedule, &graph, &order, &placements)?;
+    let mut proof =
+        Proof { depth, placements_mix: true, needs_whole_messages, differing_order: None };
     if let Some(collective) = schedule.collective {
         values::check(schedule, collective, &graph, &order, &placements, &mut proof)?;
     }

@@ -11,36 +11,50 @@ use crate::{Place, Schedule, limits};
 
 /// Bounds the memory of one rank's clocks, to 64 MiB.
 const CLOCK_ENTRIES: u64 = 1 << 25;
+/// Bounds the time spent following messages, which takes a walk over all steps for each rank.
+const MESSAGE_WORK: u64 = 1 << 32;
+/// What a step costs on that walk, beside one unit for each of the rank's lanes.
+const WORK_PER_STEP: usize = 64;
 
+/// Returns whether some steps are kept apart only by messages.
 pub fn check(
     schedule: &Schedule,
     graph: &Graph,
     order: &[usize],
     placements: &[bool],
-) -> Result<(), Fault> {
+) -> Result<bool, Fault> {
     let mut own_orders = vec![Vec::new(); schedule.plans.len()];
     for &id in order {
         own_orders[graph.nodes[id].rank as usize].push(id);
     }
     let mut clocks = Clocks { graph, lanes: 0, rows: Vec::new(), row_of: vec![0; order.len()] };
-    for ((rank, own_order), plan) in (0..).zip(&own_orders).zip(&schedule.plans) {
-        if plan.lanes.len() < 2 {
-            continue;
-        }
-        let search = |clocks: &Clocks| {
-            placements.iter().try_for_each(|&in_place| {
-                find_race(clocks, own_order, schedule.addresses(rank, in_place))
-                    .map_err(|fault| fault.at(placement(in_place)))
-            })
-        };
-        // The rank's own steps nearly always suffice, and are far fewer than everyone's.
-        clocks.wind(rank, plan.lanes.len(), own_order, false)?;
-        if search(&clocks).is_err() {
-            clocks.wind(rank, plan.lanes.len(), order, true)?;
-            search(&clocks)?;
+    let lanes_of = |rank: u32| schedule.plans[rank as usize].lanes.len();
+    let search = |clocks: &Clocks, rank: u32| {
+        placements.iter().try_for_each(|&in_place| {
+            find_race(clocks, &own_orders[rank as usize], schedule.addresses(rank, in_place))
+                .map_err(|fault| fault.at(placement(in_place)))
+        })
+    };
+    // A rank's own steps nearly always suffice, and are far fewer than everyone's.
+    let mut suspects = Vec::new();
+    for rank in (0..schedule.ranks()).filter(|&rank| lanes_of(rank) > 1) {
+        clocks.wind(rank, lanes_of(rank), &own_orders[rank as usize], false)?;
+        if search(&clocks, rank).is_err() {
+            suspects.push(rank);
         }
     }
-    Ok(())
+    let per_step: usize = suspects.iter().map(|&rank| lanes_of(rank) + WORK_PER_STEP).sum();
+    for &rank in &suspects {
+        clocks.wind(rank, lanes_of(rank), order, true)?;
+        search(&clocks, rank)?;
+        // After the first search, so that a large file with a race is still told of it.
+        limits::check(
+            per_step as u64 * order.len() as u64,
+            MESSAGE_WORK,
+            "checks are needed of steps that only messages order (give them dependencies)",
+        )?;
+    }
+    Ok(!suspects.is_empty())
 }
 
 /// For each step, how many steps of each of one rank's lanes must have finished before it.

@@ -4,8 +4,9 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use rcx_algorithms::{Buffer, Collective, Defect, Generator, Wire};
+use rcx_algorithms::{Buffer, Collective, Defect, Directory, Generator, Wire};
 
+use crate::directories::directory;
 use crate::support::{ALLREDUCE, floats, generated, load, swap, xml};
 
 #[test]
@@ -167,4 +168,27 @@ fn a_file_without_a_result_gets_the_other_proofs_and_fits_no_call() {
         let stuck = xml(&header, &["1 1: r - o0, s i0 -", "0 0: r - o0, s i0 -"]);
         assert_eq!(load(stuck).unwrap_err().kind, Defect::Deadlock);
     }
+}
+
+#[test]
+fn a_file_that_leans_on_whole_messages_never_gets_the_low_latency_format() {
+    // Passed on in pieces, the first chunk could land on the second before that is sent.
+    let echo = |dependency: &str| {
+        let first = format!("1 -1: s s0 - x2 | -1 1: r - s1 x2 {dependency}");
+        let header = "coll='custom' nchunksperloop='1' inplace='0' proto='LL'";
+        xml(header, &[&first, "0 0: rcs - s0 x2"])
+    };
+    for (text, wire, warnings) in [(echo(""), Wire::Bulk, 1), (echo("@0.0"), Wire::LowLatency, 0)] {
+        let export = directory(&[("a.xml", &text)]).unwrap().export().unwrap();
+        assert_eq!(export.warnings.len(), warnings);
+        let shipped = Directory::from_files("cache", export.files).unwrap().files().unwrap();
+        assert_eq!([load(text).unwrap().shape().wire, shipped[0].shape().wire], [wire; 2]);
+    }
+}
+
+#[test]
+fn a_root_that_gets_its_own_data_back_is_still_found() {
+    let ring = ["1 2: rcs - o0", "2 0: rcs - o0", "0 1: s i0 -, r - o0"];
+    let file = load(xml("coll='broadcast' nchunksperloop='1' inplace='0'", &ring)).unwrap();
+    assert_eq!(file.schedule().root, 2);
 }

@@ -1,8 +1,11 @@
 //! Loading, comparing and shipping directories.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 
 use rcx_algorithms::{Defect, Directory, Error, Layout, Memory, Preferences, Selector};
+use sha2::{Digest, Sha256};
 
 use crate::support::{ALLREDUCE, swap, xml};
 
@@ -84,6 +87,41 @@ fn an_export_spares_the_proof_of_exactly_the_files_that_were_proven() {
 }
 
 #[test]
+fn an_edited_note_of_proofs_vouches_for_nothing() {
+    let hex = |text: &str| format!("{:x}", Sha256::digest(text));
+    let (right, wrong) = (swap(""), swap("").replace("rrc", "r"));
+    let export = directory(&[("a.xml", &right)]).unwrap().export().unwrap();
+    let note = str::from_utf8(&export.files.last().unwrap().1).unwrap();
+    let with = |text: &str, from: &str, to: &str| {
+        assert!(note.contains(from), "{note}");
+        directory(&[("a.xml", text), ("rcx-proofs", &note.replace(from, to))]).unwrap().files()
+    };
+    assert_eq!(with(&wrong, &hex(&right), &hex(&wrong)).unwrap_err().kind, Defect::WrongResult);
+    assert_eq!(with(&right, " 0 1 ", " 0 7 ").unwrap()[0].shape().depth, 1);
+}
+
+#[test]
+fn a_file_whose_name_is_not_utf8_is_not_reported_as_missing() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join(OsStr::from_bytes(b"gr\xf6\xdfe.xml")), swap("")).unwrap();
+    assert!(Directory::load(folder.path()).unwrap_err().reason.contains("rename it"));
+}
+
+#[test]
+fn an_index_means_the_same_however_it_was_saved_or_annotated() {
+    let clean = "rcx-index 1\nallreduce 2 host 0 8 ring model\nallreduce 2 host 9 - #2.xml model\n";
+    let read = |text: &str| {
+        directory(&[("index.txt", text), ("#2.xml", &swap(""))]).unwrap().index().clone()
+    };
+    assert_eq!(read(clean).rules.len(), 2);
+    for (from, to) in
+        [("\n", "\r"), (" ", "\u{a0}"), ("\n", " # was tree # model\n"), ("host", "Host")]
+    {
+        assert_eq!(read(&clean.replace(from, to)), read(clean), "{to:?}");
+    }
+}
+
+#[test]
 fn an_index_reads_back_as_it_is_written() {
     let text = "\u{feff}# mine\r\nrcx-index 1\r\n\r\n\
                 allreduce 2 host 0 64K my file.xml measured\r\n\
@@ -98,7 +136,10 @@ fn an_index_reads_back_as_it_is_written() {
 
 #[test]
 fn a_bad_index_is_refused_with_its_line_and_cause() {
+    let endless = format!("rcx-index 1{}", "\nallreduce 2 host 0 - ring model".repeat(70_000));
     for (text, reason) in [
+        (&*endless, "70000 rules, where the limit is"),
+        ("rcx-index 1\nallreduce 2 host 0 - ring model fast", "\"fast\" is neither measured"),
         ("rcx-index 2", "upgrade rcx"),
         ("allreduce 2 host 0 - ring model", "its first line must be \"rcx-index 1\""),
         ("rcx-index 1\nallreduce 2 host 0 -", "line 2: a rule has these columns"),

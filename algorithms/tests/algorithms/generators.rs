@@ -36,6 +36,7 @@ fn check(generated: &Generated, layout: &Layout) {
     let proof = verify(&schedule).unwrap_or_else(|fault| panic!("{case}: {fault}"));
     assert!(proof.depth <= shape.depth, "{case} needs depth {}", proof.depth);
     assert!(proof.placements_mix && proof.differing_order.is_none(), "{case}: {proof:?}");
+    assert!(!proof.needs_whole_messages, "{case} could not use the low-latency format");
     for plan in &schedule.plans {
         let steps = &plan.lanes[0].steps;
         let incoming: BTreeSet<_> =

@@ -25,6 +25,7 @@ fn broken_xml_is_refused_with_its_line() {
     let good = swap("");
     for (text, reason) in [
         (String::new(), "there is no <algo> element"),
+        ("version https://git-lfs".to_owned(), "it starts with \"version https://git-lfs\""),
         ("<system/>".to_owned(), "line 1: found <system> where <algo> belongs"),
         (good[..good.find("</tb>").unwrap()].to_owned(), "the file ends early"),
         (good.clone() + "\nTraceback", "line 16: stray text \"Traceback\""),
@@ -161,6 +162,31 @@ fn files_past_a_limit_are_refused_before_the_work_is_done() {
         encoder.finish().unwrap()
     };
     refused(megabyte.repeat(4096), Defect::TooLarge, &limits::FILE_BYTES.to_string());
+}
+
+#[test]
+fn a_wrong_rooted_file_with_large_buffers_is_not_proven_again_for_every_root() {
+    let header = "coll='broadcast' nchunksperloop='4096' inplace='1'";
+    refused(xml(header, &[""; 512]), Defect::WrongResult, "root (too large to try every rank)");
+    refused(xml(header, &[""; 4]), Defect::WrongResult, "taking rank 0 as the root: ");
+}
+
+#[test]
+fn too_many_steps_that_only_messages_order_are_refused_but_a_race_is_named_first() {
+    let file = |echo: &str| {
+        let rank = |me: usize| {
+            let (peer, own, other) = (me ^ 1, me % 2, 1 - me % 2);
+            let idle = format!("| -1 -1: {}nop - -", "nop - -,".repeat(64));
+            format!(
+                "{peer} -1 {own}: s s0 - | -1 {peer} {own}: r - s0 | {peer} {peer} {other}: {echo} {idle}"
+            )
+        };
+        let ranks: Vec<String> = (0..1024).map(rank).collect();
+        let ranks: Vec<&str> = ranks.iter().map(String::as_str).collect();
+        xml("coll='custom' nchunksperloop='1' inplace='0'", &ranks)
+    };
+    refused(file("rcs - s1"), Defect::TooLarge, "only messages order");
+    refused(file("s s1 -, r - s1"), Defect::Race, "rank 0");
 }
 
 #[test]

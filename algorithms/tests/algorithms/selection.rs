@@ -46,6 +46,13 @@ fn earlier_directories_win_then_the_index_then_names() {
 }
 
 #[test]
+fn a_file_that_was_tuned_for_host_memory_does_not_claim_device_calls() {
+    let index = "rcx-index 1\nallreduce 2 host 8 64 a.xml measured";
+    let tuned = [directory(&[("a.xml", &swap("")), ("index.txt", index)]).unwrap()];
+    assert_eq!(name(&on_one_host(2, &tuned, ""), AllReduce, 4), "one-shot");
+}
+
+#[test]
 fn rccls_switches_decide_whether_files_are_used() {
     let files = [directory(&[("a.xml", &swap("nchannels='4'"))]).unwrap()];
     for (settings, expected) in [
@@ -120,7 +127,17 @@ fn a_setting_that_cannot_be_honoured_warns_and_falls_back() {
         assert!(warnings.len() == 1 && warnings[0].contains(warning), "{warnings:?}");
         assert_eq!(parsed, preferences("").0);
     }
-    assert!(on_one_host(2, &[], "RCX_ALGO=a.xml").warnings()[0].contains("has a.xml"));
+    let custom = swap("").replace("allreduce", "custom");
+    let files = [directory(&[("a.xml", &swap("")), ("custom.xml", &custom)]).unwrap()];
+    assert_eq!(on_one_host(2, &files, "RCX_ALGO=a.xml").warnings(), [""; 0]);
+    for (ranks, settings, warning) in [
+        (2, "RCX_ALGO=b.xml", "no algorithm directory has b.xml"),
+        (4, "RCX_ALGO=a.xml", "a.xml is for 2 ranks, not 4"),
+        (2, "RCX_ALGO=custom.xml", "no result to prove"),
+        (2, "RCX_ALGO=a.xml RCCL_MSCCL_ENABLE=0", "turns a.xml off"),
+    ] {
+        assert!(on_one_host(ranks, &files, settings).warnings()[0].contains(warning), "{settings}");
+    }
 }
 
 #[test]
