@@ -57,7 +57,8 @@ struct Byte {
         }
         u32 normal = (magnitude << (23 - mantissa_bits)) + ((127 - bias) << 23);
         float subnormal = as_float(normal + (1 << 23)) - smallest_normal();
-        return as_float(code >> 7 << 31 | (magnitude >> mantissa_bits ? normal : bits_of(subnormal)));
+        return as_float(code >> 7 << 31 |
+                        (magnitude >> mantissa_bits ? normal : bits_of(subnormal)));
     }
 
     METHOD u32 narrow(float wide) const {
@@ -74,12 +75,17 @@ struct Byte {
 
 OUTLINED u32 combine_bytes(Type type, Operator op, u32 a, u32 b) {
     bool e4m3 = type == Type::E4M3 || type == Type::E4M3Fnuz, fnuz = type >= Type::E4M3Fnuz;
-    Byte format{e4m3 ? 3u : 2u, (e4m3 ? 7u : 15u) + fnuz, fnuz ? 0x7fu : e4m3 ? 0x7eu : 0x7bu, fnuz};
+    Byte format{e4m3 ? 3u : 2u, (e4m3 ? 7u : 15u) + fnuz,
+                fnuz   ? 0x7fu
+                : e4m3 ? 0x7eu
+                       : 0x7bu,
+                fnuz};
     u32 result = 0;
     ROLLED for (u32 shift = 0; shift < 32; shift += 8) {
         u8 x = a >> shift, y = b >> shift;
-        u32 code = type <= Type::U8 ? apply_integer<signed char>(op, type == Type::I8, x, y)
-                                    : format.narrow(apply_float(op, format.widen(x), format.widen(y)));
+        u32 code = type <= Type::U8
+                       ? apply_integer<signed char>(op, type == Type::I8, x, y)
+                       : format.narrow(apply_float(op, format.widen(x), format.widen(y)));
         result |= code << shift;
     }
     return result;
@@ -96,7 +102,8 @@ INLINE u64 combine_f64(Operator op, u64 a, u64 b) {
 }
 
 INLINE u32 combine_f16(Operator op, u16 a, u16 b) {
-    float wide = apply_float<float>(op, __builtin_bit_cast(_Float16, a), __builtin_bit_cast(_Float16, b));
+    float wide =
+        apply_float<float>(op, __builtin_bit_cast(_Float16, a), __builtin_bit_cast(_Float16, b));
     return wide != wide ? 0x7fff : __builtin_bit_cast(u16, _Float16(wide));
 }
 
@@ -118,8 +125,7 @@ INLINE Vector by_longs(Vector a, Vector b, Combine combine) {
 
 INLINE Vector combine_as(Type type, Operator op, Vector a, Vector b) {
     switch (type) {
-    case Type::F32:
-        return by_words(a, b, [=](u32 x, u32 y) { return combine_f32(op, x, y); });
+    case Type::F32: return by_words(a, b, [=](u32 x, u32 y) { return combine_f32(op, x, y); });
     case Type::BF16:
         return by_words(a, b, [=](u32 x, u32 y) {
             return combine_bf16(op, x, y) | combine_bf16(op, x >> 16, y >> 16) << 16;
@@ -128,16 +134,17 @@ INLINE Vector combine_as(Type type, Operator op, Vector a, Vector b) {
         return by_words(a, b, [=](u32 x, u32 y) {
             return combine_f16(op, x, y) | combine_f16(op, x >> 16, y >> 16) << 16;
         });
-    case Type::F64:
-        return by_longs(a, b, [=](u64 x, u64 y) { return combine_f64(op, x, y); });
+    case Type::F64: return by_longs(a, b, [=](u64 x, u64 y) { return combine_f64(op, x, y); });
     case Type::I32:
     case Type::U32:
-        return by_words(a, b, [=](u32 x, u32 y) { return apply_integer<int>(op, type == Type::I32, x, y); });
+        return by_words(
+            a, b, [=](u32 x, u32 y) { return apply_integer<int>(op, type == Type::I32, x, y); });
     case Type::I64:
     case Type::U64:
-        return by_longs(a, b, [=](u64 x, u64 y) { return apply_integer<long long>(op, type == Type::I64, x, y); });
-    default:
-        return by_words(a, b, [=](u32 x, u32 y) { return combine_bytes(type, op, x, y); });
+        return by_longs(a, b, [=](u64 x, u64 y) {
+            return apply_integer<long long>(op, type == Type::I64, x, y);
+        });
+    default: return by_words(a, b, [=](u32 x, u32 y) { return combine_bytes(type, op, x, y); });
     }
 }
 

@@ -61,9 +61,7 @@ INLINE u8* part_of(Area area, u32 rank, u32 index = block_index()) {
 }
 
 // Stops this kernel and those after it. True for the first thread to do so.
-INLINE bool break_team() {
-    return claim(&((Team*)team().arenas[team().rank])->broken);
-}
+INLINE bool break_team() { return claim(&((Team*)team().arenas[team().rank])->broken); }
 
 OUTLINED bool still_wanted(const Signature& call, Awaits what, u32 peer) {
     Status* status = team().status;
@@ -133,7 +131,9 @@ INLINE Vector scaled(Vector v) {
 
 OUTLINED Vector divided_and_biased(Vector v, u64 offset, u32 bytes) {
     const Work& w = work();
-    if (w.divisor) v = of_longs(divide(w.type, long_at(v, 0), w.divisor), divide(w.type, long_at(v, 1), w.divisor));
+    if (w.divisor)
+        v = of_longs(divide(w.type, long_at(v, 0), w.divisor),
+                     divide(w.type, long_at(v, 1), w.divisor));
     return w.bias ? fold(v, load_ragged(w.bias + offset, bytes)) : v;
 }
 
@@ -157,7 +157,8 @@ INLINE bool unpack(Vector low, Vector high, u32 stamp, Vector& v) {
 // Gives all of this block's packets a stamp that is past. Peers may write only after a meeting.
 INLINE void wipe(Area area, u32 stamp) {
     u8* packets = part_of(area, team().rank);
-    ROLLED for (u32 at = thread_index() * VECTOR; at < area.bytes_per_block; at += THREADS * VECTOR) {
+    ROLLED for (u32 at = thread_index() * VECTOR; at < area.bytes_per_block;
+                at += THREADS * VECTOR) {
         store_packet(packets + at, Vector{0, stamp, 0, stamp});
     }
 }

@@ -23,8 +23,11 @@ INLINE void fold_cells(Vector (&v)[CELLS], u32 cells, u32 rows) {
     const Operator op = work().op;
     // The commonest reduction is shorter than a call.
     if (type == Type::F32 && op == Operator::Sum) {
-        fold_cells_with(v, cells, rows, [](Vector a, Vector b) { return combine_as(Type::F32, Operator::Sum, a, b); });
+        fold_cells_with(v, cells, rows, [](Vector a, Vector b) {
+            return combine_as(Type::F32, Operator::Sum, a, b);
+        });
     } else {
-        fold_cells_with(v, cells, rows, [=](Vector a, Vector b) { return combine(type, op, a, b); });
+        fold_cells_with(v, cells, rows,
+                        [=](Vector a, Vector b) { return combine(type, op, a, b); });
     }
 }

@@ -88,7 +88,7 @@ INLINE bool run_round(u32 round, u64 offset, u64 meeting) {
     const u32 read_at = meeting % 2 * HALF + thread_index() * VECTOR, write_at = read_at ^ HALF;
     const bool reduces = folds(), collects = work().takes >= Takes::Each;
     const auto along = [=](Leg leg, u32 cells, auto action) {
-    UNROLL for (u32 i = 0; i < cells; i++) {
+        UNROLL for (u32 i = 0; i < cells; i++) {
             const Route cell = route(leg, i);
             if (cell.position + offset < end) action(i, cell.base, cell.position + offset);
         }
@@ -98,37 +98,53 @@ INLINE bool run_round(u32 round, u64 offset, u64 meeting) {
     Vector v[CELLS] = {}, taken[CELLS] = {};
     along(Leg::Input, CELLS, [&](u32 i, u8* base, u64 at) { v[i] = Access::load(base, at, end); });
     if (round > 0 && !await_peers(meeting, round > 1 || signatures_agree())) return false;
-    if (collects) along(Leg::Collect, CELLS, [&](u32 i, u8* base, u64) { taken[i] = load_cached(base + read_at); });
-    if (work().scaling != Scaling::None) along(Leg::Input, CELLS, [&](u32 i, u8*, u64) { v[i] = scaled(v[i]); });
+    if (collects)
+        along(Leg::Collect, CELLS,
+              [&](u32 i, u8* base, u64) { taken[i] = load_cached(base + read_at); });
+    if (work().scaling != Scaling::None)
+        along(Leg::Input, CELLS, [&](u32 i, u8*, u64) { v[i] = scaled(v[i]); });
     along(Leg::Publish, CELLS, [&](u32 i, u8* base, u64) { store_cached(base + write_at, v[i]); });
-    if (reduces) along(Leg::Operand, CELLS, [&](u32 i, u8* base, u64) { v[i] = load_cached(base + read_at); });
-    if (collects) along(Leg::Output, CELLS, [&](u32 i, u8* base, u64 at) { Access::store(base, at, end, taken[i]); });
+    if (reduces)
+        along(Leg::Operand, CELLS,
+              [&](u32 i, u8* base, u64) { v[i] = load_cached(base + read_at); });
+    if (collects)
+        along(Leg::Output, CELLS,
+              [&](u32 i, u8* base, u64 at) { Access::store(base, at, end, taken[i]); });
     if (reduces && round > 0) {
         const u32 rows = (1u << work().slice_shift) / ROW;
         fold_cells(v, rows * team().ranks, rows);
-        along(Leg::Share, CELLS / 2, [&](u32 i, u8* base, u64) { store_cached(base + write_at, v[i]); });
-        along(Leg::Result, CELLS / 2, [&](u32 i, u8* base, u64 at) { Access::store(base, at, end, v[i]); });
+        along(Leg::Share, CELLS / 2,
+              [&](u32 i, u8* base, u64) { store_cached(base + write_at, v[i]); });
+        along(Leg::Result, CELLS / 2,
+              [&](u32 i, u8* base, u64 at) { Access::store(base, at, end, v[i]); });
     }
     return true;
 }
 
-OUTLINED bool run_general_round(u32 round, u64 offset, u64 meeting) { return run_round<General>(round, offset, meeting); }
+OUTLINED bool run_general_round(u32 round, u64 offset, u64 meeting) {
+    return run_round<General>(round, offset, meeting);
+}
 
 OUTLINED bool run_direct() {
     const Work& w = work();
     if (thread_index() < CELLS) plan_routes(thread_index());
     const bool two_shot = w.path == Path::TwoShot, whole = w.bytes % VECTOR == 0;
     const bool strided = !two_shot && (w.sends == Sends::Each || w.takes == Takes::Each);
-    const bool plain = is_aligned(w.input) && is_aligned(w.output) && (whole || !strided) && !w.divisor && !w.bias;
+    const bool plain =
+        is_aligned(w.input) && is_aligned(w.output) && (whole || !strided) && !w.divisor && !w.bias;
     const u64 lag = u64(w.blocks) * round_bytes();
-    const u64 last_plain = !plain ? 0 : whole ? NOWHERE : w.bytes - smaller<u64>(w.bytes, round_bytes());
+    const u64 last_plain = !plain  ? 0
+                           : whole ? NOWHERE
+                                   : w.bytes - smaller<u64>(w.bytes, round_bytes());
     const u64 drained = w.bytes + (two_shot ? lag : 0);
     u64 meetings = block().counters.meetings, start = u64(block_index()) * round_bytes();
     block_sync();
 
     ROLLED for (u32 round = 0;; round++, start += lag) {
         const u64 offset = start + thread_index() * VECTOR;
-        if (!(start < last_plain ? run_round<Plain>(round, offset, meetings) : run_general_round(round, offset, meetings))) return false;
+        if (!(start < last_plain ? run_round<Plain>(round, offset, meetings)
+                                 : run_general_round(round, offset, meetings)))
+            return false;
         if (start >= drained) break;
         arrive(++meetings);
     }

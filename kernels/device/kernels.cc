@@ -8,13 +8,15 @@
 // Copies with all threads of the block, a word each.
 template <class T>
 INLINE void copy_words(T* to, const T* from, u32 count = 1) {
-    ROLLED for (u32 i = thread_index(); i < count * sizeof(T) / 8; i += THREADS) ((u64*)to)[i] = ((const u64*)from)[i];
+    ROLLED for (u32 i = thread_index(); i < count * sizeof(T) / 8; i += THREADS)
+        ((u64*)to)[i] = ((const u64*)from)[i];
 }
 
 INLINE u64 factor_in_every_element() {
     const u32 bits = element_bits(work().type);
     u64 factor = work().factor;
-    if (work().scaling == Scaling::Indirect) factor = long_at(load_ragged((const u8*)factor, bits / 8), 0);
+    if (work().scaling == Scaling::Indirect)
+        factor = long_at(load_ragged((const u8*)factor, bits / 8), 0);
     factor &= ~0ull >> (64 - bits);
     ROLLED for (u32 filled = bits; filled < 64; filled *= 2) factor |= factor << filled;
     return factor;
@@ -54,7 +56,8 @@ KERNEL void rcx_batch(IN_PLACE const Batch batch) {
         copy_words(&block().work, works + i);
         block_sync();
         if (team().broken || (block_index() < work().blocks && !run_work())) return;
-        if (block_index() == 0 && thread_index() == 0) store_relaxed(&team().status->finished, work().signature.number);
+        if (block_index() == 0 && thread_index() == 0)
+            store_relaxed(&team().status->finished, work().signature.number);
         block_sync();
     }
     if (thread_index() == 0) *counters = block().counters;

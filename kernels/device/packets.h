@@ -42,13 +42,14 @@ OUTLINED bool run_packets() {
     Vector v[CELLS] = {};
     if (targets && sends == Sends::Same) {
         const Vector same = load(offset);
-    UNROLL for (u32 i = 0; i < CELLS; i++) v[i] = same;
+        UNROLL for (u32 i = 0; i < CELLS; i++) v[i] = same;
     }
     UNROLL for (u32 i = 0; i < CELLS; i++) {
         if (sends == Sends::Each && targets >> i & 1) v[i] = load(i * stride + offset);
     }
     UNROLL for (u32 i = 0; i < CELLS; i++) {
-        if (((targets | tokens) & ~own) >> i & 1) send_packets(team().arenas[i] + inbox + rank * 2 * ROW, ROW, stamp, v[i]);
+        if (((targets | tokens) & ~own) >> i & 1)
+            send_packets(team().arenas[i] + inbox + rank * 2 * ROW, ROW, stamp, v[i]);
     }
 
     bool ok = signatures_agree();
@@ -71,10 +72,13 @@ OUTLINED bool run_packets() {
         fold_cells(v, ranks, 1);
         const Vector result = finished(v[0], offset, bytes);
         u8* to = w.output + offset;
-        bytes == VECTOR && is_aligned(to) ? store_streaming(to, result) : store_ragged(to, bytes, result);
+        bytes == VECTOR&& is_aligned(to) ? store_streaming(to, result)
+                                         : store_ragged(to, bytes, result);
     } else if (ok && sources) {
         UNROLL for (u32 i = 0; i < CELLS; i++) {
-            if (sources >> i & 1) store_ragged(w.output + (takes == Takes::Each ? i * stride : 0) + offset, bytes, v[i]);
+            if (sources >> i & 1)
+                store_ragged(w.output + (takes == Takes::Each ? i * stride : 0) + offset, bytes,
+                             v[i]);
         }
     }
     ok = block_all(ok);

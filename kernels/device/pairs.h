@@ -26,12 +26,17 @@ struct Channel {
     u32 messages;
 
     METHOD u32 slot_bytes() const { return team().pair_slot_bytes; }
-    METHOD u64 first_offset() const { return u64(block_number * team().pair_crews + crew) * slot_bytes(); }
+    METHOD u64 first_offset() const {
+        return u64(block_number * team().pair_crews + crew) * slot_bytes();
+    }
     METHOD u64 stride() const { return u64(team().pair_blocks * team().pair_crews) * slot_bytes(); }
 
-    METHOD u32 index(u32 owner, u32 other) const { return crew * (team().ranks - 1) + other - (other > owner); }
+    METHOD u32 index(u32 owner, u32 other) const {
+        return crew * (team().ranks - 1) + other - (other > owner);
+    }
     METHOD PairFlags* flags(u32 owner, u32 other) const {
-        return (PairFlags*)part_of(team().areas.pair_flags, owner, block_number) + index(owner, other);
+        return (PairFlags*)part_of(team().areas.pair_flags, owner, block_number) +
+               index(owner, other);
     }
     METHOD u8* slot(u32 receiver, u32 sender, u64 piece) const {
         u32 at = index(receiver, sender) * PAIR_DEPTH + piece % PAIR_DEPTH;
@@ -62,15 +67,18 @@ OUTLINED void copy_piece(u8* to, const u8* from, u32 length) {
         }
     }
     ROLLED for (u32 at = whole + own; at < length; at += WARP * VECTOR) {
-        store_ragged(to + at, bytes_before(length, at), load_ragged(from + at, bytes_before(length, at)));
+        store_ragged(to + at, bytes_before(length, at),
+                     load_ragged(from + at, bytes_before(length, at)));
     }
 }
 
 // In place, a piece may be received only after the one it overwrites was sent.
-INLINE bool overwrites_unsent(const Channel& channel, const Cursor& receive, const Cursor& send, u32 peer) {
+INLINE bool overwrites_unsent(const Channel& channel, const Cursor& receive, const Cursor& send,
+                              u32 peer) {
     const u8* data = block().messages[receive.message].data;
     for (u32 i = send.message; i < channel.messages; i = channel.next_message(i + 1, peer, true)) {
-        if (block().messages[i].data == data && (i > send.message || send.offset <= receive.offset)) return data;
+        if (block().messages[i].data == data && (i > send.message || send.offset <= receive.offset))
+            return data;
     }
     return false;
 }
@@ -85,7 +93,8 @@ INLINE Turn move_piece(Channel channel, u32 peer, bool is_send) {
     const Message& message = block().messages[cursor.message];
     PairFlags *near = channel.flags(rank, peer), *far = channel.flags(peer, rank);
     const bool ready = is_send ? cursor.pieces < PAIR_DEPTH + load_acquire(&near->taken)
-                               : cursor.pieces < load_acquire(&near->arrived) && !overwrites_unsent(channel, cursor, cursors[true], peer);
+                               : cursor.pieces < load_acquire(&near->arrived) &&
+                                     !overwrites_unsent(channel, cursor, cursors[true], peer);
     if (!warp_all(ready)) return Turn::Blocked;
 
     const bool leads = thread_index() % WARP == 0;
@@ -111,11 +120,13 @@ INLINE Turn move_piece(Channel channel, u32 peer, bool is_send) {
     if (leads) {
         Cursor next{cursor.offset + channel.stride(), cursor.pieces + 1, cursor.message};
         if (next.offset >= message.bytes) {
-            next = {channel.first_offset(), next.pieces, channel.next_message(cursor.message + 1, peer, is_send)};
+            next = {channel.first_offset(), next.pieces,
+                    channel.next_message(cursor.message + 1, peer, is_send)};
         }
         cursors[is_send] = next;
         near->pieces[is_send] = next.pieces;
-        is_send ? store_release(&far->arrived, next.pieces) : store_relaxed(&far->taken, next.pieces);
+        is_send ? store_release(&far->arrived, next.pieces)
+                : store_relaxed(&far->taken, next.pieces);
     }
     warp_sync();
     return Turn::Moved;
@@ -123,27 +134,32 @@ INLINE Turn move_piece(Channel channel, u32 peer, bool is_send) {
 
 // The host puts a message to this rank itself right after the receive that takes it.
 INLINE void copy_to_self(const Channel& channel) {
-    ROLLED for (u32 i = 0; (i = channel.next_message(i, team().rank, true)) < channel.messages; i++) {
+    ROLLED for (u32 i = 0; (i = channel.next_message(i, team().rank, true)) < channel.messages;
+                i++) {
         const Message &send = block().messages[i], &receive = block().messages[i - 1];
         ROLLED for (u64 at = channel.first_offset(); at < send.bytes; at += channel.stride()) {
-            copy_piece(receive.data + at, send.data + at, smaller<u64>(send.bytes - at, channel.slot_bytes()));
+            copy_piece(receive.data + at, send.data + at,
+                       smaller<u64>(send.bytes - at, channel.slot_bytes()));
         }
     }
 }
 
 OUTLINED void run_pairs(u32 block_number, u32 messages) {
     const Team& t = team();
-    const u32 crew_warps = WARPS / t.pair_crews, warp = thread_index() / WARP, member = warp % crew_warps;
+    const u32 crew_warps = WARPS / t.pair_crews, warp = thread_index() / WARP,
+              member = warp % crew_warps;
     const Channel channel{block_number, warp / crew_warps, messages};
     const auto for_each_direction = [&](auto action) {
-        ROLLED for (u32 turn = 2 * member; turn < 2 * (t.ranks - 1); turn += turn % 2 ? 2 * crew_warps - 1 : 1) {
+        ROLLED for (u32 turn = 2 * member; turn < 2 * (t.ranks - 1);
+                    turn += turn % 2 ? 2 * crew_warps - 1 : 1) {
             action((t.rank + 1 + turn / 2) % t.ranks, turn % 2 == 0);
         }
     };
     for_each_direction([&](u32 peer, bool is_send) {
         if (thread_index() % WARP) return;
         block().cursors[channel.index(t.rank, peer)][is_send] = {
-            channel.first_offset(), channel.flags(t.rank, peer)->pieces[is_send], channel.next_message(0, peer, is_send)};
+            channel.first_offset(), channel.flags(t.rank, peer)->pieces[is_send],
+            channel.next_message(0, peer, is_send)};
     });
     warp_sync();
     if (member == crew_warps - 1) copy_to_self(channel);
@@ -155,7 +171,10 @@ OUTLINED void run_pairs(u32 block_number, u32 messages) {
             Turn turn = failed ? Turn::Failed : move_piece(channel, peer, is_send);
             moved |= turn == Turn::Moved;
             failed |= turn == Turn::Failed;
-            if (turn == Turn::Blocked) blocked = &block().messages[block().cursors[channel.index(t.rank, peer)][is_send].message];
+            if (turn == Turn::Blocked)
+                blocked =
+                    &block()
+                         .messages[block().cursors[channel.index(t.rank, peer)][is_send].message];
         });
         if (failed || (!moved && !blocked)) return;
         if (moved) continue;

@@ -33,7 +33,8 @@ struct Pass {
     bool staged;
 
     METHOD u8* scratch() const {
-        return part_of(team().areas.scratch, team().rank) + (crew * tables.program->scratch_chunks << work().slice_shift);
+        return part_of(team().areas.scratch, team().rank) +
+               (crew * tables.program->scratch_chunks << work().slice_shift);
     }
 };
 
@@ -51,7 +52,8 @@ INLINE Chunks chunks_at(const Pass& pass, u32 place) {
     const Program& program = *pass.tables.program;
     const u32 buffer = place >> PLACE_BITS, chunk = place % (1 << PLACE_BITS);
     if (buffer < 2 && !pass.staged) {
-        return {(buffer ? w.output : (u8*)w.input) + chunk * w.chunk_bytes + pass.offset, w.chunk_bytes};
+        return {(buffer ? w.output : (u8*)w.input) + chunk * w.chunk_bytes + pass.offset,
+                w.chunk_bytes};
     }
     u32 first = buffer == 0 ? program.staged_input : buffer == 1 ? program.staged_output : 0;
     return {pass.scratch() + ((first + chunk) << w.slice_shift), 1u << w.slice_shift};
@@ -71,14 +73,16 @@ struct Slot {
     METHOD u32 bytes() const { return fifo().width << work().slice_shift; }
 
     METHOD u64* flag(u32 rank, u32 at) const {
-        return (u64*)part_of(team().areas.plan_flags, rank) + pass.crew * pass.tables.program->flags + at;
+        return (u64*)part_of(team().areas.plan_flags, rank) +
+               pass.crew * pass.tables.program->flags + at;
     }
     METHOD const u64* near_flag() const { return flag(team().rank, index); }
     METHOD u64* far_flag() const { return flag(fifo().peer, fifo().far_index); }
 
     METHOD u8* data(u32 receiver) const {
         const Program& program = *pass.tables.program;
-        u32 chunk = pass.crew * program.slot_chunks + fifo().first_chunk + number() % program.depth * fifo().width;
+        u32 chunk = pass.crew * program.slot_chunks + fifo().first_chunk +
+                    number() % program.depth * fifo().width;
         Area area = program.packets ? team().areas.plan_packets : team().areas.plan_slots;
         return part_of(area, receiver) + (chunk << (work().slice_shift + program.packets));
     }
@@ -113,14 +117,16 @@ INLINE bool move_chunks(const Pass& pass, const Step& step) {
     const bool receives = step.from != NONE, sends = step.to != NONE;
     const u32 slice_shift = work().slice_shift;
     const Slot in{pass, step.from, step.from_ordinal}, out{pass, step.to, step.to_ordinal};
-    const Chunks source = receives ? Chunks{in.data(team().rank), 1u << slice_shift} : chunks_at(pass, step.source);
+    const Chunks source =
+        receives ? Chunks{in.data(team().rank), 1u << slice_shift} : chunks_at(pass, step.source);
     const Chunks operand = chunks_at(pass, step.operand), target = chunks_at(pass, step.target);
     u8* outgoing = sends ? out.data(out.fifo().peer) : nullptr;
     // A wait, or a copy onto itself.
     if (source.first == target.first && !operand.first && !sends) return true;
 
     // A short pass is packed, so that a message of many small chunks still fills the warp.
-    const u32 shift = pass.length <= VECTOR ? 4 : 32 - __builtin_clz(pass.length - 1), total = step.chunks << shift;
+    const u32 shift = pass.length <= VECTOR ? 4 : 32 - __builtin_clz(pass.length - 1),
+              total = step.chunks << shift;
     const auto visit = [&](u32 at, auto action) {
         u32 chunk = at >> shift, within = at - (chunk << shift);
         if (at < total && within < pass.length) action(chunk, within);
@@ -134,8 +140,10 @@ INLINE bool move_chunks(const Pass& pass, const Step& step) {
             visit(at + i * WARP * VECTOR, [&](u32 chunk, u32 within) {
                 const u8* from = source.at(chunk, within);
                 if (operand.first) other[i] = load_cached(operand.at(chunk, within));
-                if (PACKETS && receives) ok = receive_packets(from, in_bytes, in_stamp, in.fifo().peer, v[i]);
-                else v[i] = load_cached(from);
+                if (PACKETS && receives)
+                    ok = receive_packets(from, in_bytes, in_stamp, in.fifo().peer, v[i]);
+                else
+                    v[i] = load_cached(from);
             });
         }
         if (!ok) break;
@@ -153,9 +161,11 @@ INLINE bool move_chunks(const Pass& pass, const Step& step) {
 }
 
 INLINE bool run_step(const Pass& pass, const Step& step) {
-    const bool receives = step.from != NONE, sends = step.to != NONE, packets = pass.tables.program->packets;
+    const bool receives = step.from != NONE, sends = step.to != NONE,
+               packets = pass.tables.program->packets;
     const Slot in{pass, step.from, step.from_ordinal}, out{pass, step.to, step.to_ordinal};
-    bool ok = packets && (receives || sends) ? move_chunks<true>(pass, step) : move_chunks<false>(pass, step);
+    bool ok = packets && (receives || sends) ? move_chunks<true>(pass, step)
+                                             : move_chunks<false>(pass, step);
     if (!warp_all(ok)) return false;
     if (thread_index() % WARP == 0) {
         // The warp has used all it loaded, so giving the slot back needs no fence.
@@ -165,10 +175,12 @@ INLINE bool run_step(const Pass& pass, const Step& step) {
     return true;
 }
 
-OUTLINED bool run_lanes(const Program* program, u32 index, u32 passes, u64 pass_offset, bool staged) {
+OUTLINED bool run_lanes(const Program* program, u32 index, u32 passes, u64 pass_offset,
+                        bool staged) {
     const Work& w = work();
     const Tables tables{program};
-    const u32 lanes = tables.program->lanes, crew_warps = WARPS / w.crews, warp = thread_index() / WARP;
+    const u32 lanes = tables.program->lanes, crew_warps = WARPS / w.crews,
+              warp = thread_index() / WARP;
     const u32 crew = warp / crew_warps;
     const u64 offset = pass_offset + (crew << w.slice_shift);
     if (offset >= w.chunk_bytes) return true;
@@ -180,14 +192,19 @@ OUTLINED bool run_lanes(const Program* program, u32 index, u32 passes, u64 pass_
         bool unfinished = false, moved = false;
         u32 awaited = team().rank;
         ROLLED for (u32 lane = warp % crew_warps; lane < lanes; lane += crew_warps) {
-            const u32 first = tables.lane_starts()[lane], steps = tables.lane_starts()[lane + 1] - first;
+            const u32 first = tables.lane_starts()[lane],
+                      steps = tables.lane_starts()[lane + 1] - first;
             u32 done = load_in_block(progress + lane);
             for (; done < steps; moved = true) {
                 const Step& step = tables.steps()[first + done];
-                const Slot in{pass, step.from, step.from_ordinal}, out{pass, step.to, step.to_ordinal};
-                bool ready = step.after_lane == NONE || load_in_block(progress + step.after_lane) >= step.after_steps;
-                if (ready && step.from != NONE && !(ready = in.has_arrived())) awaited = in.fifo().peer;
-                if (ready && step.to != NONE && !(ready = out.has_room())) awaited = out.fifo().peer;
+                const Slot in{pass, step.from, step.from_ordinal},
+                    out{pass, step.to, step.to_ordinal};
+                bool ready = step.after_lane == NONE ||
+                             load_in_block(progress + step.after_lane) >= step.after_steps;
+                if (ready && step.from != NONE && !(ready = in.has_arrived()))
+                    awaited = in.fifo().peer;
+                if (ready && step.to != NONE && !(ready = out.has_room()))
+                    awaited = out.fifo().peer;
                 if (!warp_all(ready)) break;
                 if (!run_step(pass, step)) return false;
                 done++;
@@ -202,7 +219,8 @@ OUTLINED bool run_lanes(const Program* program, u32 index, u32 passes, u64 pass_
 
 // Calls `action(offset in the caller's buffer, bytes, place in scratch)` for each vector of a pass.
 template <class Action>
-INLINE void for_staged(const Program& program, u64 pass_offset, u32 chunks, u32 first, Action action) {
+INLINE void for_staged(const Program& program, u64 pass_offset, u32 chunks, u32 first,
+                       Action action) {
     const Work& w = work();
     const u32 length = smaller<u64>(w.chunk_bytes - pass_offset, u32(w.crews) << w.slice_shift);
     const u32 vectors = (length + VECTOR - 1) / VECTOR;
@@ -211,12 +229,14 @@ INLINE void for_staged(const Program& program, u64 pass_offset, u32 chunks, u32 
         const u32 chunk = i / vectors, at = i % vectors * VECTOR, crew = at >> w.slice_shift;
         const u64 in_block = chunk % program.chunks_per_block * w.chunk_bytes + pass_offset + at;
         const u32 bytes = smaller(bytes_before(length, at), bytes_before(w.bytes, in_block));
-        u8* place = scratch + ((crew * program.scratch_chunks + first + chunk - crew) << w.slice_shift) + at;
+        u8* place = scratch +
+                    ((crew * program.scratch_chunks + first + chunk - crew) << w.slice_shift) + at;
         action(chunk / program.chunks_per_block * w.bytes + in_block, bytes, place);
     }
 }
 
-OUTLINED void stage_in(const Program& program, u64 pass_offset, const u8* buffer, u32 chunks, u32 first, bool scales) {
+OUTLINED void stage_in(const Program& program, u64 pass_offset, const u8* buffer, u32 chunks,
+                       u32 first, bool scales) {
     for_staged(program, pass_offset, chunks, first, [&](u64 at, u32 bytes, u8* place) {
         Vector v = load_ragged(buffer + at, bytes);
         store_cached(place, scales ? scaled(v) : v);
@@ -224,16 +244,18 @@ OUTLINED void stage_in(const Program& program, u64 pass_offset, const u8* buffer
 }
 
 OUTLINED void stage_out(const Program& program, u64 pass_offset) {
-    for_staged(program, pass_offset, program.output_chunks, program.staged_output, [&](u64 at, u32 bytes, u8* place) {
-        store_ragged(work().output + at, bytes, finished(load_cached(place), at, bytes));
-    });
+    for_staged(program, pass_offset, program.output_chunks, program.staged_output,
+               [&](u64 at, u32 bytes, u8* place) {
+                   store_ragged(work().output + at, bytes, finished(load_cached(place), at, bytes));
+               });
 }
 
 OUTLINED bool run_plan() {
     const Work& w = work();
     const u32 words = w.program->words;
     const bool cached = words <= CACHED_PROGRAM_WORDS;
-    ROLLED for (u32 i = thread_index(); cached && i < words; i += THREADS) block().program[i] = ((const u32*)w.program)[i];
+    ROLLED for (u32 i = thread_index(); cached && i < words; i += THREADS)
+        block().program[i] = ((const u32*)w.program)[i];
     const Program& program = cached ? *(const Program*)block().program : *w.program;
 
     // Plans lay their FIFOs out differently, so none may start while a peer is in the one before.
@@ -244,16 +266,20 @@ OUTLINED bool run_plan() {
     if (!await_peers(meetings, signatures_agree())) return false;
 
     const u32 pass_bytes = u32(w.crews) << w.slice_shift;
-    const u32 passes = ((w.chunk_bytes + pass_bytes - 1) / pass_bytes - block_index() + w.blocks - 1) / w.blocks;
+    const u32 passes =
+        ((w.chunk_bytes + pass_bytes - 1) / pass_bytes - block_index() + w.blocks - 1) / w.blocks;
     ROLLED for (u32 index = 0; index < passes; index++) {
         const u64 offset = (u64(index) * w.blocks + block_index()) * pass_bytes;
         const bool staged = smaller(offset + pass_bytes, w.chunk_bytes) > w.unstaged_bytes;
-        ROLLED for (u32 i = thread_index(); i < w.crews * program.lanes; i += THREADS) block().progress[i] = 0;
+        ROLLED for (u32 i = thread_index(); i < w.crews * program.lanes; i += THREADS)
+            block().progress[i] = 0;
         if (staged && program.preloads_output) {
-            stage_in(program, offset, w.output, program.output_chunks, program.staged_output, false);
+            stage_in(program, offset, w.output, program.output_chunks, program.staged_output,
+                     false);
             block_sync();
         }
-        if (staged) stage_in(program, offset, w.input, program.input_chunks, program.staged_input, true);
+        if (staged)
+            stage_in(program, offset, w.input, program.input_chunks, program.staged_input, true);
         block_sync();
         if (!block_all(run_lanes(&program, index, passes, offset, staged))) return false;
         if (staged) stage_out(program, offset);

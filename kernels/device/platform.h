@@ -64,9 +64,7 @@ INLINE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 
 // A barrier of the block's threads, or of the warp's. True if all of them passed true.
-INLINE bool block_all(bool vote) {
-    return __nvvm_bar0_and(vote);
-}
+INLINE bool block_all(bool vote) { return __nvvm_bar0_and(vote); }
 INLINE bool warp_all(bool vote) {
     __nvvm_bar_warp_sync(~0u);
     return __nvvm_vote_all_sync(~0u, vote);

@@ -25,8 +25,11 @@ INLINE void post_signature() {
     ROLLED for (u32 peer = thread_index() % WARP; peer < team().ranks; peer += WARP) {
         if (peer == team().rank) continue;
         UNROLL for (u32 i = 0; i < 3; i++) {
-            u64 word = i == 0 ? work().signature.number : i == 1 ? work().signature.count : work().signature.fields;
-            store_packet(mailbox(peer, team().rank) + i * VECTOR, Vector{u32(word), signature_stamp(), u32(word >> 32), signature_stamp()});
+            u64 word = i == 0   ? work().signature.number
+                       : i == 1 ? work().signature.count
+                                : work().signature.fields;
+            store_packet(mailbox(peer, team().rank) + i * VECTOR,
+                         Vector{u32(word), signature_stamp(), u32(word >> 32), signature_stamp()});
         }
     }
 }
