@@ -100,7 +100,7 @@ fn link_table(gpus: &[Gpu]) -> Vec<String> {
     };
     let mut lines: Vec<String> = vec![
         String::new(),
-        "Links between GPUs (their number; S: through a switch; a dot: only PCIe)".to_owned(),
+        "Links between GPUs (their number; S: through a switch; a dot: none known)".to_owned(),
         row("", &|to| to.to_string()),
     ];
     lines.extend((0..gpus.len()).map(|from| row(&from.to_string(), &|to| cell(from, to))));

@@ -14,7 +14,10 @@ use super::rules;
 use crate::error::{Error, Result};
 
 /// Marks the files that tuning copied, and so may remove again.
-const COPY_PREFIX: &str = "tuned-";
+fn copy_prefix(contents: &[u8]) -> String {
+    let digits: String = format!("{:x}", Sha256::digest(contents));
+    format!("tuned-{digits:.8}-")
+}
 
 pub struct Store {
     path: PathBuf,
@@ -35,29 +38,35 @@ impl Store {
     }
 
     /// Adds `rules`, with those of `files` that they name. Rules for other calls stay.
-    pub(super) fn save(
-        &self,
-        mut rules: Vec<Rule>,
-        files: &BTreeMap<String, Vec<u8>>,
-    ) -> Result<()> {
+    pub(super) fn save(&self, rules: Vec<Rule>, files: &BTreeMap<String, Vec<u8>>) -> Result<()> {
+        let saved: Result<()> = self.add(rules, files);
+        self.remove_unused_copies();
+        saved
+    }
+
+    fn add(&self, mut rules: Vec<Rule>, files: &BTreeMap<String, Vec<u8>>) -> Result<()> {
+        let old: Vec<Rule> = self.present_rules()?;
         for rule in &mut rules {
             if let Choice::File(name) = &mut rule.choice {
                 *name = self.add_copy(name, &files[name.as_str()])?;
             }
         }
-        let old: Vec<Rule> = self.present_rules()?;
         let index: Index = Index { rules: rules::merge(&old, rules) };
-        self.write(Index::FILE_NAME, index.to_string().as_bytes())?;
-        // A file without a rule would be offered every size that it admits.
-        for rule in old.iter().filter(|old| index.rules.iter().all(|it| it.choice != old.choice)) {
-            if let Choice::File(name) = &rule.choice
-                && name.starts_with(COPY_PREFIX)
+        self.write(Index::FILE_NAME, index.to_string().as_bytes())
+    }
+
+    /// A file without a rule would be offered every size that it admits. One that cannot be removed
+    /// costs only speed, and the next tuning tries again.
+    fn remove_unused_copies(&self) {
+        let Ok(directory) = Directory::load(&self.path) else { return };
+        for (name, _) in directory.headers() {
+            let (path, choice) = (self.path.join(name), Choice::File(name.to_owned()));
+            if directory.index().rules.iter().all(|rule| rule.choice != choice)
+                && fs::read(&path).is_ok_and(|contents| name.starts_with(&copy_prefix(&contents)))
             {
-                // It may have gone with an earlier rule.
-                let _ = fs::remove_file(self.path.join(name));
+                let _ = fs::remove_file(path);
             }
         }
-        Ok(())
     }
 
     fn present_rules(&self) -> Result<Vec<Rule>> {
@@ -80,8 +89,7 @@ impl Store {
         if fs::read(self.path.join(name)).is_ok_and(|present| present == contents) {
             return Ok(name.to_owned());
         }
-        let digits: String = format!("{:x}", Sha256::digest(contents));
-        let name: String = format!("{COPY_PREFIX}{}-{name}", &digits[..8]);
+        let name: String = copy_prefix(contents) + name;
         self.write(&name, contents).map(|()| name)
     }
 
@@ -132,7 +140,7 @@ mod tests {
             saved.files().unwrap().iter().map(|it| it.name().to_owned()).collect::<Vec<_>>()
         };
         let copies = names_after(Choice::File(file.name().into()));
-        assert!(copies.len() == 1 && copies[0].starts_with(COPY_PREFIX), "{copies:?}");
+        assert!(copies.len() == 1 && copies[0].starts_with("tuned-"), "{copies:?}");
         assert!(names_after(Choice::OneShot).is_empty());
 
         fs::write(folder.path().join(file.name()), file.contents()).unwrap();

@@ -238,7 +238,7 @@ a, b: 4 GPUs, 32 cores
    ├─ GPU 2: NVIDIA, sm_80, 0000:30:00.0
    └─ GPU 3: NVIDIA, sm_80, 0000:40:00.0
 
-Links between GPUs (their number; S: through a switch; a dot: only PCIe)
+Links between GPUs (their number; S: through a switch; a dot: none known)
        0  1  2  3
     0  - 12  .  .
     1 12  -  .  .
@@ -273,4 +273,17 @@ fn a_bad_topology_file_is_a_usage_error() {
         .finish()
         .exits(2)
         .says("host.xml: line 2: <cpu> needs the attribute numaid");
+}
+
+#[test]
+fn an_overlay_moves_the_detected_cores_and_adds_none() {
+    let folder = scratch();
+    let file = folder.path().join("overlay.xml");
+    let every_cpu = ["ffffffff"; 256].join(",");
+    fs::write(&file, format!(r#"<system><cpu numaid="5" affinity="{every_cpu}"/></system>"#))
+        .unwrap();
+    let report = json(rcx().env("NCCL_TOPO_FILE", &file).args(["topo", "--json"]));
+    let cores = &report["hosts"][0]["cores"];
+    assert_eq!(each(cores).count(), rcx_runtime::topology::detect().cores.len());
+    assert!(each(cores).all(|core| core["numa_node"] == 5), "{cores}");
 }

@@ -65,7 +65,7 @@ fn classify(
         }
         (1, false) => Ok((
             format!("gpu-pcie-{per_host}"),
-            format!("some of the {per_host} ranks reach each other only over PCIe"),
+            format!("some pairs of the {per_host} ranks have no known link but PCIe"),
         )),
         (_, true) => Ok((
             format!("gpu-{host_count}x{per_host}"),
