@@ -95,6 +95,7 @@ pub fn unknown(name: &Name) -> Error {
 
 /// A connection to a running job's head. It ends when the head does.
 pub struct Line {
+    name: Name,
     socket: UnixStream,
     head: Pid,
 }
@@ -102,7 +103,7 @@ pub struct Line {
 impl Line {
     pub fn open(name: &Name) -> Option<Self> {
         let socket = UnixStream::connect_addr(&name.address().ok()?).ok()?;
-        Some(Self { head: system::own_peer(&socket)?, socket })
+        Some(Self { name: name.clone(), head: system::own_peer(&socket)?, socket })
     }
 
     /// `None` if the head does not answer, as when it is suspended.
@@ -120,7 +121,13 @@ impl Line {
         }
         kill(self.head, signal)?;
         let _ = kill(self.head, Signal::SIGCONT);
-        let _ = self.socket.read_to_end(&mut Vec::new());
-        Ok(())
+        // The head hangs up a moment before it records its exit code and gives up its name.
+        loop {
+            let _ = self.socket.read_to_end(&mut Vec::new());
+            match Self::open(&self.name) {
+                Some(again) if again.head == self.head => self = again,
+                _ => return Ok(()),
+            }
+        }
     }
 }
