@@ -39,7 +39,7 @@ use self::stack::Stacks;
 use self::teardown::Teardown;
 use crate::error::{Error, Result};
 use crate::protocol::{self, ToAgent, ToHead};
-use crate::reach::GREETING;
+use crate::reach::{self, GREETING};
 use crate::stage;
 
 /// As a job's program, this is rcx itself, wherever each host keeps it.
@@ -213,6 +213,12 @@ impl Agent {
                 }
                 Ok(guardian::DEATH_SIGNAL) => {
                     format!("lost {name}: its agent's guardian was killed")
+                }
+                // Slurm has cancelled the job, or its time is up, and tells every process itself.
+                Ok(Signal::SIGTERM) if reach::is_slurms(received.ssi_pid) => {
+                    self.ranks.note_terminated();
+                    self.link.send(&ToHead::Cancelled);
+                    continue;
                 }
                 Ok(signal @ (Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP)) => {
                     format!("lost {name}: its agent received {signal}")

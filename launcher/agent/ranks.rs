@@ -204,6 +204,12 @@ impl Ranks {
         }
     }
 
+    /// The ranks have had their TERM from someone else.
+    pub fn note_terminated(&mut self) {
+        self.running.values_mut().for_each(|rank| rank.was_stopped = true);
+        self.any_was_stopped = true;
+    }
+
     pub fn any_was_stopped(&self) -> bool {
         self.any_was_stopped
     }

@@ -153,6 +153,7 @@ impl<'a> Driver<'a> {
                 }
                 self.feed(Event::Message(host, survey));
             }
+            Ok(ToHead::Cancelled) => self.obey(Request::Stop(nix::sys::signal::Signal::SIGTERM)),
             Ok(ToHead::Mpi(message)) => {
                 let step = self.mpi.hear(host, message);
                 self.take(step);

@@ -87,6 +87,8 @@ pub enum ToAgent {
 pub enum ToHead {
     Stage(stage::FromReceiver),
     Mpi(mpi::ToRelay),
+    /// The scheduler is ending the job, and has sent TERM to the ranks.
+    Cancelled,
     Ready(Box<Ready>),
     Rendezvous {
         id: IdBytes,

@@ -20,6 +20,7 @@ pub use self::carrier::Carrier;
 use self::carrier::{Output, Role};
 use self::failure::Failure;
 pub use self::slurm::dial::main as dial;
+pub use self::slurm::is_slurms;
 use crate::error::{Error, Result};
 use crate::job::{Host, Limit};
 

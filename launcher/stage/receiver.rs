@@ -23,6 +23,8 @@ pub struct Receiver {
     wanted: HashMap<usize, (Entry, Stamp)>,
     /// Files come one after another.
     arriving: Option<Arrival>,
+    /// What is still on its way after a failure would be taken for the start of a file.
+    failure: Option<String>,
 }
 
 enum Arrival {
@@ -37,27 +39,39 @@ struct Ledger(PathBuf);
 
 impl Receiver {
     pub fn new(cache: &Path) -> Self {
-        Self { ledger: Ledger(cache.join("staged")), wanted: HashMap::new(), arriving: None }
+        Self {
+            ledger: Ledger(cache.join("staged")),
+            wanted: HashMap::new(),
+            arriving: None,
+            failure: None,
+        }
     }
 
     pub fn hear(&mut self, message: ToReceiver) -> FromReceiver {
-        let answer = match message {
-            ToReceiver::Offer { first, entries } => self.choose(first, entries),
+        self.unless_failed(|this| match message {
+            ToReceiver::Offer { first, entries } => this.choose(first, entries),
             ToReceiver::Commit(index) => {
-                let committed = self.commit(index).map_err(|error| self.explain(index, &error));
-                committed.map(|()| FromReceiver::Committed)
+                this.commit(index).map_err(|error| this.explain(index, &error))?;
+                Ok(FromReceiver::Committed)
             }
-        };
-        answer.unwrap_or_else(FromReceiver::Failed)
+        })
     }
 
     /// Takes the next piece of a file, or returns `None` if `name` is no staged file's.
     pub fn receive(&mut self, name: &OsStr, bytes: &[u8]) -> Option<FromReceiver> {
         let index: usize = name.to_str()?.strip_prefix(PREFIX)?.parse().ok()?;
-        Some(match self.append(index, bytes) {
-            Ok(()) => FromReceiver::Received(bytes.len() as u64),
-            Err(error) => FromReceiver::Failed(self.explain(index, &error)),
-        })
+        Some(self.unless_failed(|this| {
+            this.append(index, bytes).map_err(|error| this.explain(index, &error))?;
+            Ok(FromReceiver::Received(bytes.len() as u64))
+        }))
+    }
+
+    fn unless_failed(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<FromReceiver, String>,
+    ) -> FromReceiver {
+        let answer = self.failure.take().map_or_else(|| work(self), Err);
+        answer.unwrap_or_else(|words| FromReceiver::Failed(self.failure.insert(words).clone()))
     }
 
     fn choose(&mut self, first: usize, entries: Vec<Entry>) -> Result<FromReceiver, String> {
@@ -129,7 +143,11 @@ impl Receiver {
         let file = match self.arriving.take() {
             Some(Arrival::Writing(file)) => file,
             Some(Arrival::Comparing(file)) => {
-                return self.ledger.add(path, &[Stamp::of(&file.metadata()?), *original]);
+                let found = Stamp::of(&file.metadata()?);
+                if found.size != original.size {
+                    return Err(ErrorKind::AlreadyExists.into());
+                }
+                return self.ledger.add(path, &[found, *original]);
             }
             None => return Err(io::Error::other("it did not arrive")),
         };

@@ -73,6 +73,7 @@ fn a_mistake_is_shown_with_its_file_line_and_key() {
     for (rest, message) in cases {
         run_file(format!("command: [true]\n{rest}\n"), &[]).exits(2).says(message);
     }
+    run_file("ranks:\u{a0}2\ncommand: [true]", &[]).exits(2).says("no-break space");
     run_file("ranks: 2", &[]).exits(2).says("job.yaml has no command");
     run_file("command: ls > out", &[]).exits(2).says("> needs a shell");
 }

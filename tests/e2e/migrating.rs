@@ -43,6 +43,7 @@ fn a_flag_that_has_no_meaning_here_says_so() {
     run("--rankfile r true").exits(2).says("--rankfile has no meaning in rcx");
     run("--map-by ppr:2:socket true").exits(2).says("Use slot, node or ppr:K:node");
     run("--nnodes 2 true").exits(2).says("name all hosts with --hosts");
+    run("--nnodes 1:4 true").exits(2).says("--nnodes MIN:MAX has no meaning");
     run("--hostfile absent true").exits(2).says("cannot read the host list ./absent");
     run("-npp 2 true").exits(2).says("there is no flag -npp");
 }

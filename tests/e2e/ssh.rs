@@ -230,3 +230,11 @@ fn a_server_that_drops_connections_is_tried_again_and_no_rank_starts_twice() {
     let refused = lab.rcx().args(["run", "--host-timeout=1s", "--hosts=alias1", "true"]).finish();
     refused.exits(125).says("cannot reach alias1");
 }
+
+#[test]
+fn bulk_data_passes_both_ways_intact_while_the_session_changes_its_keys() {
+    let lab = Lab::up(1);
+    lab.sshd(1, &["-p2222", "-oRekeyLimit=2M"]);
+    let line = format!("{RCX} run -n1 --hosts 'host1 port=2222' cat <sent >echoed");
+    lab.sh(0, &format!("head -c 6000000 /dev/urandom >sent; {line}; cmp sent echoed"));
+}

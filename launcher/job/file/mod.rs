@@ -82,8 +82,15 @@ fn located(error: &serde_yaml::Error, text: &str) -> String {
     let Some(place) = error.location() else { return format!(": {error}") };
     let suffix = format!(" at line {} column {}", place.line(), place.column());
     let line = text.lines().nth(place.line() - 1).unwrap_or_default();
-    let hint =
-        if line.starts_with('\t') { "\nYAML needs spaces for indentation, not tabs." } else { "" };
+    let hint = if line.starts_with('\t') {
+        "\nYAML needs spaces for indentation, not tabs."
+    } else if line.contains('\u{a0}') {
+        "\nThis line has a no-break space, as pasted from a web page; type it again."
+    } else if line.starts_with("```") {
+        "\nRemove the Markdown fence around the file."
+    } else {
+        ""
+    };
     let shown: String = line.chars().filter(|it| !it.is_control()).take(100).collect();
     format!(":{}: {}\n  {shown}{hint}", place.line(), error.to_string().replacen(&suffix, "", 1))
 }

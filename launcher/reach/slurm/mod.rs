@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, mem};
+use std::{env, fs, mem};
 
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -36,6 +36,9 @@ const TASK_VARIABLES: [&str; 8] = [
     "SLURM_LABELIO",
 ];
 
+const REMEDY: &str = "Check that `srun hostname` works and that the nodes can connect to this \
+                      machine, or use --rsh ssh.";
+
 type Reply = oneshot::Sender<Result<Connection, Failure>>;
 
 /// The hosts that wait for the next `srun`, by name.
@@ -56,6 +59,11 @@ pub async fn connect(
     drop(waiting);
     let connection = answer.await.map_err(|_| Failure::Final("srun was abandoned".into()))??;
     deploy::await_greeting(connection, None, settings).await
+}
+
+/// Whether the process is the one through which Slurm signals a job.
+pub fn is_slurms(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with("slurmstepd"))
 }
 
 async fn serve(queue: Arc<Queue>, settings: Settings) {
@@ -159,9 +167,6 @@ impl Step {
         }
     }
 }
-
-const REMEDY: &str = "Check that `srun hostname` works and that the nodes can connect to this \
-                      machine, or use --rsh ssh.";
 
 /// One task on each node, with all of the job's resources there.
 fn srun(nodes: usize, settings: &Settings) -> Command {
