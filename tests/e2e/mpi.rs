@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use crate::support::{Lab, REPOSITORY, Run, rcx, scratch};
+use crate::support::{Lab, RCX, REPOSITORY, Run, rcx, scratch};
 
 #[derive(Clone, Copy, Debug)]
 enum Mpi {
@@ -120,4 +120,15 @@ fn a_script_gets_the_protocol_of_the_mpi_on_the_path() {
         let run = rcx().env("PATH", &search).args(["run", "-n", "1", "sh"]).arg(&script).finish();
         assert_eq!(run.success().stdout, expected);
     }
+}
+
+#[test]
+fn open_mpi_is_refused_on_a_host_without_libpmix() {
+    let folder = scratch();
+    let program = Mpi::OpenMpi4.build(folder.path());
+    let hide =
+        "mount --bind /dev/null $(realpath $(cc -print-file-name=libpmix.so.2)); exec \"$@\"";
+    let mut run = Command::new("unshare");
+    run.args(["--mount", "sh", "-ec", hide, "-", RCX, "run", "-n", "2"]).arg(program);
+    assert_eq!(run.finish().exits(125).says("needs a PMIx server").stdout, "");
 }

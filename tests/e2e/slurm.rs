@@ -24,16 +24,14 @@ fn srun_starts_the_agents_and_jobs_end_as_they_do_elsewhere() {
         .exits(9)
         .says("rank 3 on host2");
 
-    let checkpoint =
-        "trap 'echo saved; exit' TERM; echo job $SLURM_JOB_ID; while :; do sleep 1; done";
+    let checkpoint = "trap 'trap : TERM; echo saved; exit' TERM; echo job $SLURM_JOB_ID; while :; do sleep 1; done";
     let cancelled = salloc(&["sh", "-c", checkpoint]).start();
     cancelled.wait_for("job ", 4);
     let id = cancelled.stdout().split_whitespace().nth(1).unwrap().to_owned();
     lab.in_slurm("scancel").arg(id).finish().success();
-    let cancelled = cancelled.finish();
+    let cancelled = cancelled.finish().exits(143);
     assert!(!cancelled.stderr.contains("lost host"), "{}", cancelled.stderr);
     assert_eq!(cancelled.stdout.matches("saved").count(), 4, "{}", cancelled.stderr);
-    eprintln!("CODE {} {}", cancelled.code, cancelled.stderr);
 
     let is_of_a_job =
         |line: &String| ["/rcx ", "sleep", "srun", "guardian"].iter().any(|it| line.contains(it));
