@@ -25,7 +25,9 @@ impl MemoryKind {
         let answers = [(&raw mut memory_type).cast(), (&raw mut managed).cast()];
         // SAFETY: each answer fits an int, and the address is only looked up. One that the driver
         // does not know leaves the zeros.
-        unsafe { (driver.pointer_attributes)(2, wanted.as_ptr(), answers.as_ptr(), address.addr()) };
+        unsafe {
+            (driver.pointer_attributes)(2, wanted.as_ptr(), answers.as_ptr(), address.addr())
+        };
         match memory_type {
             _ if managed != 0 => Self::Managed,
             driver::DEVICE_MEMORY => Self::Device,

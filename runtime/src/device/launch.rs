@@ -16,15 +16,18 @@ use super::store::Stored;
 use super::work;
 use crate::comm::Scheduled;
 use crate::os::lock;
-use crate::{CollectiveCall, Error, Operation, Result, Stream};
+use crate::{CollectiveCall, Error, Operation, Result, Stream, log};
+
+/// An algorithm, its collective and root, and whether it is a custom plan run in place.
+type Purpose = (Algorithm, Collective, u32, bool);
 
 pub(super) struct Launcher {
     pub opened: Opened,
     rank: u32,
     layout: Layout,
     order: Order,
-    /// By algorithm, collective, root and a custom plan's placement; the number indexes `stored`.
-    programs: HashMap<(Algorithm, Collective, u32, bool), (Program, usize)>,
+    /// The number indexes `stored`.
+    programs: HashMap<Purpose, Option<(Program, usize)>>,
     stored: Vec<Stored>,
 }
 
@@ -102,64 +105,67 @@ impl Launcher {
 
     fn item(&mut self, scheduled: &Scheduled, details: &CollectiveCall) -> Result<Item> {
         let Scheduled { call, signature, algorithm } = scheduled;
-        let (geometry, collective) = (&self.opened.geometry, details.collective);
-        let is_root = self.rank == details.root;
+        let (geometry, collective) = (self.opened.geometry, details.collective);
         let mut work = work::describe(call, details, *signature, geometry.ranks);
-        match algorithm {
-            Some(Algorithm::TwoShot) => {
-                work::shape_two_shot(&mut work, collective.has_output(is_root), geometry)
-            }
-            Some(Algorithm::OneShot) | None => {
-                work::shape_one_shot(&mut work, collective, is_root, geometry)
-            }
+        let two_shots = match algorithm {
+            Some(Algorithm::OneShot) | None => false,
+            Some(Algorithm::TwoShot) => true,
             Some(planned) => {
                 let in_place = call.is_in_place(self.rank, geometry.ranks);
-                return self.planned_item(work, planned, details, in_place);
+                if let Some((program, stored)) = self.program(planned, details, in_place)? {
+                    program.shape_work(&mut work, in_place, &geometry);
+                    let (stored, runs_alone) = (*stored, program.runs_alone());
+                    work.program = self.stored[stored].address;
+                    return Ok(Item { work, stored: Some(stored), runs_alone });
+                }
+                matches!(collective, Collective::AllReduce | Collective::Reduce)
             }
+        };
+        let is_root = self.rank == details.root;
+        if two_shots {
+            work::shape_two_shot(&mut work, collective.has_output(is_root), &geometry);
+        } else {
+            work::shape_one_shot(&mut work, collective, is_root, &geometry);
         }
         Ok(Item { work, stored: None, runs_alone: false })
     }
 
-    fn planned_item(
+    /// `None`, on all ranks alike, where the plan is too large and a direct path must stand in.
+    fn program(
         &mut self,
-        mut work: Work,
         algorithm: &Algorithm,
         details: &CollectiveCall,
         in_place: bool,
-    ) -> Result<Item> {
+    ) -> Result<Option<&(Program, usize)>> {
         let &CollectiveCall { collective, root, .. } = details;
         let (geometry, rank, custom) =
             (&self.opened.geometry, self.rank, custom_schedule(algorithm));
-        let role = Role {
-            collective,
-            rank,
-            is_root: rank == root,
-            custom,
-            custom_in_place: custom.is_some() && in_place,
-        };
-        let (program, stored) = match self.programs.entry((
-            algorithm.clone(),
-            collective,
-            root,
-            role.custom_in_place,
-        )) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
-                let plans = (0..geometry.ranks).filter_map(|it| algorithm.plan(&self.layout, it));
-                let program = Program::new(&plans.collect::<Vec<Plan>>(), role, geometry).map_err(
-                    |size| {
-                        Error::usage(format!(
-                            "{algorithm} is too large for a GPU: {size}; use a smaller algorithm"
-                        ))
-                    },
-                )?;
+        let custom_in_place = custom.is_some() && in_place;
+        let place =
+            match self.programs.entry((algorithm.clone(), collective, root, custom_in_place)) {
+                Entry::Occupied(known) => return Ok(known.into_mut().as_ref()),
+                Entry::Vacant(place) => place,
+            };
+        let plans: Vec<Plan> =
+            (0..geometry.ranks).filter_map(|it| algorithm.plan(&self.layout, it)).collect();
+        let role = Role { collective, rank, is_root: rank == root, custom, custom_in_place };
+        let program = match Program::new(&plans, role, geometry) {
+            Ok(program) => {
                 self.stored.push(lock(&self.opened.resources.store).add(&program.image)?);
-                place.insert((program, self.stored.len() - 1))
+                Some((program, self.stored.len() - 1))
+            }
+            Err(size) => {
+                let problem = format!("{algorithm} is too large for a GPU: {size}");
+                if custom.is_some() || !geometry.has_direct_paths() {
+                    return Err(Error::usage(format!("{problem}; use a smaller algorithm")));
+                }
+                if rank == 0 {
+                    log::warn(format_args!("{problem}; a direct path runs instead"));
+                }
+                None
             }
         };
-        work.program = self.stored[*stored].address;
-        program.shape_work(&mut work, in_place, geometry);
-        Ok(Item { work, stored: Some(*stored), runs_alone: program.runs_alone() })
+        Ok(place.insert(program).as_ref())
     }
 }
 
