@@ -45,8 +45,9 @@ impl Mpi {
 fn assert_one_job_across_hosts(lab: &Lab, mpi: Mpi) {
     let program = mpi.build(&lab.shared());
     let mut run = lab.rcx();
-    // UCX would take the lab's hosts for one machine, since they share a kernel.
-    run.args(["run", "-genv", "UCX_TLS", "tcp", "-H", "host1:2,host2:1", "-np", "1"]);
+    // MPICH's UCX transport can hang in MPI_Finalize over TCP, under its own launcher too.
+    run.args(["run", "-genv", "MPIR_CVAR_CH4_NETMOD", "ofi", "-genv", "FI_PROVIDER", "tcp"]);
+    run.args(["-H", "host1:2,host2:1", "-np", "1"]);
     let run = run.arg(&program).args([":", "-np", "2"]).arg(&program).finish().success();
     let expected = [
         "rank 0 of 3, program 0, sum 3, 2 on host1",
@@ -60,7 +61,12 @@ fn assert_one_job_across_hosts(lab: &Lab, mpi: Mpi) {
 #[test]
 fn mpich_programs_run_across_hosts() {
     let lab = Lab::up(2);
-    [Mpi::Mpich4, Mpi::Mpich5].into_iter().for_each(|mpi| assert_one_job_across_hosts(&lab, mpi));
+    assert_one_job_across_hosts(&lab, Mpi::Mpich5);
+
+    // Debian's build has only UCX, so it stays on one host.
+    let older = Mpi::Mpich4.build(&lab.shared());
+    let run = lab.rcx().args(["run", "-x", "UCX_TLS=self,sm", "-H", "host1:2"]).arg(older).finish();
+    assert_eq!(run.success().stdout.matches("of 2, program 0, sum 1, 2 on host1").count(), 2);
 }
 
 #[test]
