@@ -200,6 +200,9 @@ impl Call {
                     in_place_form(call.collective)
                 )))
             }
+            Operation::AllToAllV(pieces) if outputs_overlap(pieces) => {
+                Err(refuse("two pieces of the output overlap; give each its own place".into()))
+            }
             Operation::Collective(call) if overlap((call.bias, output.1), output) => {
                 Err(refuse("the bias overlaps the output; use a separate buffer".into()))
             }
@@ -239,6 +242,13 @@ fn in_place_form(collective: Collective) -> &'static str {
 fn extent(pieces: impl Iterator<Item = (usize, usize)>) -> Option<usize> {
     let mut used = pieces.filter(|&(_, count)| count > 0);
     used.try_fold(0, |end: usize, (offset, count)| Some(end.max(offset.checked_add(count)?)))
+}
+
+fn outputs_overlap(pieces: &[Pieces]) -> bool {
+    let mut outputs: Vec<_> = pieces.iter().map(|it| (it.output_offset, it.output_count)).collect();
+    outputs.retain(|&(_, count)| count > 0);
+    outputs.sort_unstable();
+    outputs.array_windows().any(|[(offset, count), (next, _)]| offset + count > *next)
 }
 
 pub(crate) fn overlap(

@@ -84,9 +84,9 @@ impl Signature {
         Self([self.0[0], count as u64, self.0[2]])
     }
 
-    pub(crate) fn with_file(self, digest: [u8; 32]) -> Self {
-        let digest = u64::from_le_bytes(*digest.first_chunk().expect("it is longer"));
-        Self([self.0[0], self.0[1], self.0[2] ^ digest << PAST.shift])
+    /// With the fingerprint of an algorithm that did not come from selection, or 0.
+    pub(crate) fn with_choice(self, fingerprint: u64) -> Self {
+        Self([self.0[0], self.0[1], self.0[2] ^ fingerprint << PAST.shift])
     }
 
     pub fn number(&self) -> u64 {

@@ -216,8 +216,16 @@ static void non_blocking(void)
     REQUIRE(sum(comm, 1) == ncclInProgress);
     OK(settled(comm));
     REQUIRE(output[0] == 2 * ranks);
+    /* PyTorch waits on the parent, and a rank without a colour has nothing else to wait on. */
+    for (int time = 0; time < 20; time++) {
+        int color = rank == 0 ? NCCL_SPLIT_NOCOLOR : 0, size;
+        REQUIRE(ncclCommSplit(comm, color, 0, &part, NULL) == ncclInProgress);
+        OK(settled(comm));
+        REQUIRE(rank == 0 || (ncclCommCount(part, &size) == ncclSuccess && size == ranks - 1));
+        OK(ncclCommDestroy(part));
+    }
     REQUIRE(ncclCommSplit(comm, rank % 2, 0, &part, NULL) == ncclInProgress);
-    OK(settled(part));
+    OK(settled(comm));
     REQUIRE(ncclCommFinalize(part) == ncclInProgress);
     OK(settled(part));
     OK(ncclCommDestroy(part));
@@ -225,8 +233,71 @@ static void non_blocking(void)
 
     OK(ncclGetUniqueId(&id));
     REQUIRE(ncclCommInitRankConfig(&stuck, 2, id, 0, &config) == ncclInProgress);
-    REQUIRE(sum(stuck, 1) == ncclInvalidArgument);
+    REQUIRE(sum(stuck, 1) == ncclInvalidArgument && ncclCommDestroy(stuck) == ncclInvalidArgument);
     OK(ncclCommAbort(stuck));
+}
+
+/* One process has both ranks, and rank 1 never takes part. */
+static void abandoned(void)
+{
+    ncclComm_t comms[2], part, alone;
+    setenv("NCCL_COMM_BLOCKING", "0", 1);
+    for (int is_split = 0; is_split < 2; is_split++) {
+        REQUIRE(ncclCommInitAll(comms, 2, NULL) == ncclInProgress);
+        OK(settled(comms[0]));
+        if (is_split) {
+            REQUIRE(ncclCommSplit(comms[0], 0, 0, &part, NULL) == ncclInProgress);
+            OK(ncclCommAbort(part));
+            report(settled(comms[0]));
+        } else {
+            REQUIRE(sum(comms[0], 1) == ncclInProgress);
+        }
+        int flags = NCCL_SHRINK_ABORT;
+        REQUIRE(ncclCommShrink(comms[0], (int[]){1}, 1, &alone, NULL, flags) == ncclInProgress);
+        OK(settled(alone));
+        OK(ncclCommAbort(comms[0]));
+        OK(ncclCommAbort(comms[1]));
+    }
+}
+
+/* Rank 1 revokes, and stays until rank 0 has noticed and shrinks with it. */
+static void revoked(void)
+{
+    ncclComm_t comm = join(), again;
+    if (rank == 1)
+        OK(ncclCommRevoke(comm, 0));
+    else
+        report(ncclRecv(output, 1, ncclFloat, 1, comm, NULL));
+    OK(ncclCommShrink(comm, NULL, 0, &again, NULL, 0));
+    checked_sum(again, 10);
+}
+
+/* Rank 1 never takes a message that is larger than its window, so rank 0 must not get to leave. */
+static void late_receiver(void)
+{
+    ncclComm_t comm = join();
+    OK(rank == 0 ? ncclSend(input, 1, ncclFloat, 1, comm, NULL)
+                 : ncclRecv(output, 1, ncclFloat, 0, comm, NULL));
+    if (rank == 0) {
+        OK(ncclSend(input, ROOM / 4, ncclFloat, 1, comm, NULL));
+        report(ncclCommFinalize(comm));
+    } else {
+        while (settled(comm) == ncclSuccess)
+            usleep(1000);
+    }
+}
+
+static void shifted_pieces(void)
+{
+    ncclComm_t comm = join();
+    size_t counts[] = {2, 2}, offsets[] = {0, 2}, crowded[] = {0, 1};
+    int buffer[5];
+    for (int i = 0; i < 4; i++)
+        buffer[i] = 100 * rank + i;
+    OK(ncclAlltoAllv(buffer, counts, offsets, buffer + 1, counts, offsets, ncclInt, comm, NULL));
+    printf("%d %d %d %d\n", buffer[1], buffer[2], buffer[3], buffer[4]);
+    REQUIRE(ncclAlltoAllv(input, counts, offsets, output, counts, crowded, ncclInt, comm, NULL) ==
+            ncclInvalidArgument);
 }
 
 static void forks(void)
@@ -313,6 +384,13 @@ static void make_and_destroy(int times)
         OK(ncclGroupEnd());
         OK(ncclCommDestroy(comms[0]));
         OK(time % 2 ? ncclCommAbort(comms[1]) : ncclCommDestroy(comms[1]));
+        if (time % 100 == 0) {
+            ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+            config.blocking = 0;
+            OK(ncclGetUniqueId(&id));
+            REQUIRE(ncclCommInitRankConfig(comms, 2, id, 0, &config) == ncclInProgress);
+            OK(ncclCommAbort(comms[0]));
+        }
     }
 }
 
@@ -353,8 +431,11 @@ static void footprint(void)
     memset(output, 0, sizeof output);
     long before = resident_kilobytes();
     ncclComm_t comm = join();
-    size_t share = ROOM / ranks;
+    size_t share = ROOM / ranks, counts[ranks], offsets[ranks];
+    for (int peer = 0; peer < ranks; peer++)
+        counts[peer] = share, offsets[peer] = peer * share;
     for (int time = 0; time < 3; time++) {
+        OK(ncclAlltoAllv(input, counts, offsets, output, counts, offsets, ncclFloat, comm, NULL));
         OK(sum(comm, ROOM - 1));
         OK(ncclAllGather(input, output, share, ncclFloat, comm, NULL));
         OK(ncclAlltoAll(input, output, share, ncclFloat, comm, NULL));
@@ -468,6 +549,7 @@ static const struct {
     SCENARIO(stall),    SCENARIO(absent),       SCENARIO(odd_setting),    SCENARIO(aborted),
     SCENARIO(forks),    SCENARIO(non_blocking), SCENARIO(interrupted),    SCENARIO(paused),
     SCENARIO(leaks),    SCENARIO(footprint),    SCENARIO(bad_arguments),  SCENARIO(lifecycle),
+    SCENARIO(revoked),  SCENARIO(abandoned),    SCENARIO(shifted_pieces), SCENARIO(late_receiver),
 };
 
 int main(int argc, char** argv)

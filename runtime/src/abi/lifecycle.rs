@@ -138,12 +138,14 @@ export! {
 
     fn ncclCommInitAll(handles: *mut Handle, ranks: c_int, devices: *const c_int) {
         let recipes = || {
+            // SAFETY: null is allowed.
+            let config = unsafe { config::read(std::ptr::null(), Config::default()) }?;
             let id = UniqueId::new()?;
             let recipe = |rank: c_int| {
                 let origin = Origin::Given(ticket(NcclUniqueId(*id.as_bytes()), rank, ranks)?);
                 // SAFETY: the header asks for null or a device for each rank, and this is a rank.
                 let device = if devices.is_null() { rank } else { unsafe { *devices.add(rank as usize) } };
-                Ok(Recipe { gpu: Gpu::with_ordinal(device)?, config: Config::default(), origin })
+                Ok(Recipe { gpu: Gpu::with_ordinal(device)?, config, origin })
             };
             (0..ranks.max(1)).map(recipe).collect::<Result<_>>().inspect_err(|_| id.close_if_made_here())
         };
@@ -169,10 +171,11 @@ export! {
         // SAFETY: the header asks for that many ranks, a place for the result, and a config or null.
         unsafe {
             derive(parent, Some(handle), config, |parent| {
+                let origin = Origin::shrink(parent, array(excluded, excluded_count.max(0) as usize)?)?;
                 if flags & SHRINK_ABORT != 0 {
                     parent.abort();
                 }
-                Origin::shrink(parent, array(excluded, excluded_count.max(0) as usize)?)
+                Ok(origin)
             })
         }
     }
@@ -189,7 +192,11 @@ export! {
     }
 
     fn ncclCommDestroy(handle: Handle) {
-        if handle == Handle::NULL { Ok(()) } else { handle.remove()?.comm.close() }
+        if handle == Handle::NULL {
+            return Ok(());
+        }
+        handle.get()?.comm.check_idle()?;
+        handle.remove()?.comm.close()
     }
 
     fn ncclCommAbort(handle: Handle) {

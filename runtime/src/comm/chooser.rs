@@ -4,14 +4,15 @@ use std::collections::HashSet;
 
 use rcx_algorithms::{Algorithm, Collective, Memory, Request, Selector};
 
+use crate::bootstrap::fingerprint;
 use crate::call::{Call, CollectiveCall};
 use crate::log;
 
 pub(super) struct Chooser {
     pub(super) selector: Selector,
     memory: Memory,
-    /// Overrides the selector, for tuning.
-    forced: Option<Algorithm>,
+    /// Overrides the selector, for tuning. With a fingerprint of it.
+    forced: Option<(Algorithm, u64)>,
     last: Option<(Request, Algorithm)>,
     /// `None` on ranks that say nothing.
     announced: Option<HashSet<(Collective, Algorithm)>>,
@@ -33,12 +34,22 @@ impl Chooser {
     }
 
     pub(super) fn force(&mut self, algorithm: Option<Algorithm>) {
-        (self.forced, self.last) = (algorithm, None);
+        let identify = |algorithm: &Algorithm| match algorithm {
+            Algorithm::File(file) => fingerprint(&[&file.digest()]),
+            built_in => fingerprint(&[built_in.to_string().as_bytes()]),
+        };
+        self.forced = algorithm.map(|it| (it.clone(), identify(&it)));
+        self.last = None;
+    }
+
+    pub(super) fn forced_fingerprint(&self) -> Option<u64> {
+        self.forced.as_ref().map(|it| it.1)
     }
 
     /// What a call would get.
     pub(super) fn predict(&self, request: &Request) -> Algorithm {
-        let forced = self.forced.as_ref().filter(|it| self.selector.can_run(it, request));
+        let forced =
+            self.forced.as_ref().map(|it| &it.0).filter(|it| self.selector.can_run(it, request));
         forced.cloned().unwrap_or_else(|| self.selector.choose(request))
     }
 

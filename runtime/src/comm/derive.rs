@@ -10,7 +10,7 @@ use crate::os::lock;
 use crate::{Error, ErrorKind, Result, UniqueId, wait};
 
 pub(crate) struct Split {
-    parent: Arc<Comm>,
+    pub(super) parent: Arc<Comm>,
     /// `None` for a rank that joins no part.
     color: Option<i32>,
     key: i32,
@@ -31,7 +31,7 @@ impl Origin {
 
     /// The excluded ranks take no part, so it works after they have failed.
     pub(crate) fn shrink(parent: &Arc<Comm>, excluded: &[u32]) -> Result<Self> {
-        let (rank, ranks) = parent.place()?;
+        let (rank, ranks) = parent.place_after_init()?;
         if let Some(bad) = excluded.iter().find(|&&it| it >= ranks || it == rank) {
             return Err(Error::argument(format!(
                 "rank {rank} of {ranks} cannot exclude rank {}; only the ranks that stay shrink a communicator",
@@ -55,7 +55,7 @@ impl Origin {
 }
 
 impl Split {
-    pub(super) async fn ticket(&self) -> Result<Option<Ticket>> {
+    pub(super) async fn ticket(&self, child: &Comm) -> Result<Option<Ticket>> {
         let own = [self.color.map_or(i64::MAX, i64::from), self.key.into()].map(i64::to_le_bytes);
         let station = self.parent.station();
         let (number, all) = self
@@ -69,22 +69,29 @@ impl Split {
         let mut members: Vec<u32> =
             (0..).zip(cards).filter(|(_, it)| it[0] == own[0]).map(|it| it.0).collect();
         members.sort_by_key(|&rank| i64::from_le_bytes(cards[rank as usize][1]));
-        share_id(&self.parent, &members, number).await.map(Some)
+        share_id(&self.parent, child, &members, number).await.map(Some)
     }
 }
 
 impl Shrink {
-    pub(super) async fn ticket(&self) -> Result<Ticket> {
-        share_id(&self.parent, &self.members, self.number).await
+    pub(super) async fn ticket(&self, child: &Comm) -> Result<Ticket> {
+        share_id(&self.parent, child, &self.members, self.number).await
     }
 }
 
 /// `members` are ranks of the parent in their new order, this one among them.
-async fn share_id(parent: &Comm, members: &[u32], number: u64) -> Result<Ticket> {
+async fn share_id(parent: &Comm, child: &Comm, members: &[u32], number: u64) -> Result<Ticket> {
     let (station, roster) = (parent.station(), parent.station().roster());
     let rank = members.iter().position(|&it| it == roster.rank).expect("the caller is a member");
+    // Already now, so that the launcher sees who is missing from this wait too.
+    let name = [station.recorder.id(), number, members[0].into()].map(u64::to_le_bytes);
+    child.station().recorder.joining(
+        fingerprint(&[name.as_flattened()]),
+        rank as u32,
+        members.len() as u32,
+    );
     let id = if rank == 0 {
-        UniqueId::new().inspect(|&id| station.publish(number, id))?
+        UniqueId::new().inspect(|&id| station.publish(number, id, members.len() - 1))?
     } else {
         let limit = station.stall_timeout.unwrap_or(Duration::MAX);
         wait::timeout(limit, station.fetch(members[0], number)).await.ok_or_else(|| {

@@ -1,18 +1,22 @@
 //! Numbers a communicator's calls, chooses their algorithms and hands them to the executors.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use rcx_algorithms::{Algorithm, Collective, Memory};
 use rcx_kernels::DataType;
 
 use super::Prepared;
 use super::chooser::{Chooser, request};
+use crate::bootstrap::fingerprint;
 use crate::call::{Call, CollectiveCall, Operation, Stream};
 use crate::device::DeviceExecutor;
 use crate::host::{HostExecutor, Pairs};
 use crate::progress::Step;
-use crate::service::Station;
-use crate::transport::{ALL_TO_ALL_V_CHANNEL, Errand, MESSAGE_CHANNEL};
+use crate::service::{Need, Station};
+use crate::transport::{ALL_TO_ALL_V_CHANNEL, Errand, Link, MESSAGE_CHANNEL};
 use crate::wait::{self, BoxFuture};
 use crate::{Error, Result, Signature};
 
@@ -137,7 +141,22 @@ impl Engine {
         if let Some(device) = &mut self.device {
             device.executor.drain().await?;
         }
-        station.take_leave().await
+        station.take_leave().await?;
+        let links = || {
+            self.host
+                .executor
+                .links()
+                .iter()
+                .chain(self.host.uneven.links())
+                .chain(self.host_messages.links())
+        };
+        poll_fn(|_| {
+            let Some(peer) = links().find_map(Link::unsent_to) else { return Poll::Ready(Ok(())) };
+            station.needs(Need { peer, call: Some(self.last_collective), is_on_socket: true });
+            wait::wake_at(Instant::now() + Duration::from_millis(1));
+            Poll::Pending
+        })
+        .await
     }
 
     #[inline]
@@ -151,6 +170,9 @@ impl Engine {
                 .inspect(|file| chooser.announce(&request(call, it), file)),
             _ => None,
         };
+        // Each rank chose such an algorithm alone, so they have to be compared.
+        let choice =
+            file.as_ref().map(|it| fingerprint(&[&it.digest()])).or(chooser.forced_fingerprint());
         let on_device = *memory == Memory::Device;
         let signature = match call.operation {
             Operation::Send { peer } | Operation::Receive { peer } => {
@@ -167,11 +189,8 @@ impl Engine {
             }
             _ => {
                 let signature = Signature::after(&self.last_collective, call, on_device);
-                // Each rank chose its file alone, so they have to be compared.
-                self.enter(
-                    station,
-                    file.as_ref().map_or(signature, |it| signature.with_file(it.digest())),
-                )
+
+                self.enter(station, signature.with_choice(choice.unwrap_or(0)))
             }
         };
         Ok(Scheduled { call, signature, algorithm })

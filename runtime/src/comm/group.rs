@@ -19,14 +19,23 @@ pub(crate) enum Work {
 }
 
 impl Work {
-    fn comm(&self) -> &Arc<Comm> {
+    /// A split occupies its parent as well.
+    fn comms(&self) -> impl Iterator<Item = &Arc<Comm>> {
         let (Self::Call(comm, ..) | Self::Init(comm, _) | Self::Finalize(comm)) = self;
-        comm
+        let parent = match self {
+            Self::Init(_, Origin::Split(split)) => Some(&split.parent),
+            _ => None,
+        };
+        parent.into_iter().chain([comm])
+    }
+
+    fn is_blocking(&self) -> bool {
+        self.comms().any(|comm| comm.config.is_blocking)
     }
 
     /// Whether it may have to wait for a peer on a communicator that must not block.
     fn needs_background(&self) -> bool {
-        !self.comm().config.is_blocking
+        !self.is_blocking()
             && !matches!(self, Self::Call(_, Prepared { memory: Memory::Device, .. }))
     }
 }
@@ -63,16 +72,18 @@ pub(crate) unsafe fn run_group(work: Vec<Work>) -> Result<bool> {
         // SAFETY: as the caller promises.
         return unsafe { run_here(work) }.map(|()| true);
     }
-    if work.iter().any(|it| it.comm().config.is_blocking) {
+    if work.iter().any(Work::is_blocking) {
         return Err(Error::usage(
             "a group mixes blocking and non-blocking communicators; use one group for each kind",
         ));
     }
-    let in_progress: Vec<InProgress> = work.iter().map(|it| InProgress::new(it.comm())).collect();
+    let in_progress: Vec<InProgress> =
+        work.iter().flat_map(Work::comms).map(InProgress::new).collect();
     spawn_thread("rcx-group", move || {
         // SAFETY: as the caller promises. A failure stays with its communicator for the query.
         let _ = unsafe { run_here(work) };
-        drop(in_progress);
+        // Backwards, so that whoever sees a split's parent ready finds the new communicator ready.
+        in_progress.into_iter().rev().for_each(drop);
     })?;
     Ok(false)
 }

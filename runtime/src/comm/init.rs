@@ -56,13 +56,23 @@ struct Wishes {
 }
 
 pub(super) async fn init(comm: Arc<Comm>, origin: Origin) -> Result<()> {
+    let mut id = if let Origin::Given(ticket) = &origin { Some(ticket.id) } else { None };
     let work = async {
         let ticket = match &origin {
-            Origin::Given(ticket) => Some(*ticket),
-            Origin::Split(split) => split.ticket().await?,
-            Origin::Shrink(shrink) => Some(shrink.ticket().await?),
+            Origin::Given(ticket) => {
+                let name = fingerprint(&[
+                    b"communicator",
+                    ticket.id.as_bytes(),
+                    &ticket.round.to_le_bytes(),
+                ]);
+                comm.station().recorder.joining(name, ticket.rank, ticket.size);
+                Some(*ticket)
+            }
+            Origin::Split(split) => split.ticket(&comm).await?,
+            Origin::Shrink(shrink) => Some(shrink.ticket(&comm).await?),
         };
         let Some(ticket) = ticket else { return Ok(()) };
+        id = Some(ticket.id);
         let wishes = meet(&comm, &ticket).await?;
         let engine = start_engine(&comm, wishes).await?;
         *lock(&comm.engine) = Some(engine);
@@ -70,7 +80,17 @@ pub(super) async fn init(comm: Arc<Comm>, origin: Origin) -> Result<()> {
         comm.station().recorder.ready();
         Ok(())
     };
-    comm.station().guard(pin!(work)).await
+    let result = comm.station().guard(pin!(work)).await;
+    if let (Err(ErrorKind::Aborted), Some(id)) = (result.as_ref().map_err(Error::kind), id) {
+        id.close_if_made_here();
+    }
+    // Its peers have a split in this place, which this rank may have left half done or not begun.
+    if let (Err(ErrorKind::Aborted), Origin::Split(split), None) =
+        (result.as_ref().map_err(Error::kind), &origin, id)
+    {
+        split.parent.station().abort();
+    }
+    result
 }
 
 /// Installs the roster.
@@ -78,11 +98,6 @@ async fn meet(comm: &Comm, ticket: &Ticket) -> Result<Wishes> {
     let &Ticket { id, round, rank, size } = ticket;
     let (station, secret) = (comm.station(), id.decode()?.0.secret);
     station.admit_callers_with(secret);
-    station.recorder.joining(
-        fingerprint(&[b"communicator", &secret, &round.to_le_bytes()]),
-        rank,
-        size,
-    );
 
     // A rank that cannot start still comes to say so, or the others would wait for it.
     let wishes = Wishes::read(rank);

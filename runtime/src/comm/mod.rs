@@ -89,11 +89,21 @@ impl Comm {
         }
         match self.place.get().filter(|_| !self.is_in_progress()) {
             Some(&place) => Ok(place),
-            None => self.check().and(Err(Error::argument(
-                "the communicator is not ready; end the group that makes it, and if it is \
-                 non-blocking wait until ncclCommGetAsyncError no longer says ncclInProgress",
-            ))),
+            None => self.check().and(Err(not_ready())),
         }
+    }
+
+    /// Like [`Self::place`], whatever is still running.
+    fn place_after_init(&self) -> Result<(u32, u32)> {
+        let known = self.place.get().filter(|_| self.presence.is_in_own_process());
+        known.map_or_else(|| self.place(), |&place| Ok(place))
+    }
+
+    /// Fails while work that may yet succeed runs in the background.
+    pub(crate) fn check_idle(&self) -> Result<()> {
+        let is_busy =
+            self.is_in_progress() && self.presence.is_in_own_process() && self.check().is_ok();
+        if is_busy { Err(not_ready()) } else { Ok(()) }
     }
 
     pub(crate) fn is_in_progress(&self) -> bool {
@@ -139,7 +149,10 @@ impl Comm {
         let Some(engine) = engine.as_mut() else {
             return self.check().and(Err(Error::new(ErrorKind::Internal, "init has not ended")));
         };
-        self.station().guard(pin!(work(engine))).await
+        let unfinished = AbortOnDrop(self.station());
+        let result = self.station().guard(pin!(work(engine))).await;
+        std::mem::forget(unfinished);
+        result
     }
 
     /// An earlier member of this thread's group may hold the engine, so waiting must not block.
@@ -147,16 +160,29 @@ impl Comm {
     fn try_engine(&self) -> Poll<MutexGuard<'_, Option<Engine>>> {
         match self.engine.try_lock() {
             Ok(engine) => Poll::Ready(engine),
-            Err(TryLockError::Poisoned(poisoned)) => {
-                // A panic left a call half done.
-                self.station().abort();
-                Poll::Ready(poisoned.into_inner())
-            }
+            Err(TryLockError::Poisoned(poisoned)) => Poll::Ready(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => {
                 wait::wake_at(Instant::now() + Duration::from_millis(1));
                 Poll::Pending
             }
         }
+    }
+}
+
+fn not_ready() -> Error {
+    Error::argument(
+        "the communicator is not ready; end the group that makes it, and if it is non-blocking \
+         wait until ncclCommGetAsyncError no longer says ncclInProgress",
+    )
+}
+
+/// A call that is left half done, by a panic or by the abort of the split that it serves, leaves
+/// links and slots in a state that no later call may build on.
+struct AbortOnDrop<'a>(&'a Station);
+
+impl Drop for AbortOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.abort();
     }
 }
 

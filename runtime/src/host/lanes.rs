@@ -13,7 +13,7 @@ use crate::{Result, wait};
 /// The links that plans have needed so far.
 #[derive(Default)]
 pub(super) struct Links {
-    open: Vec<Link>,
+    pub(super) open: Vec<Link>,
     by_port: HashMap<Port, usize>,
 }
 

@@ -16,7 +16,7 @@ use rcx_algorithms::{Algorithm, Collective};
 
 use crate::call::{Call, CollectiveCall};
 use crate::service::Station;
-use crate::transport::Errand;
+use crate::transport::{Errand, Link};
 use crate::{Result, wait};
 use arithmetic::Arithmetic;
 use board::Board;
@@ -56,6 +56,10 @@ impl HostExecutor {
             programs: HashMap::new(),
             workspace: Workspace::default(),
         })
+    }
+
+    pub(crate) fn links(&self) -> &[Link] {
+        &self.links.open
     }
 
     pub(crate) fn has_direct_paths(&self) -> bool {

@@ -9,11 +9,8 @@ use rcx_algorithms::Port;
 
 use crate::call::{Call, Operation, Pieces};
 use crate::service::Station;
-use crate::transport::{Errand, Link, largest_message};
+use crate::transport::{Errand, Link};
 use crate::{Result, Signature, wait};
-
-/// Enough pieces in flight for both sides to copy at once.
-const PIECES_IN_FLIGHT: u32 = 3;
 
 /// The links of one channel.
 pub(crate) struct Pairs {
@@ -45,6 +42,10 @@ impl Transfer {
 impl Pairs {
     pub(crate) fn new(channel: u16) -> Self {
         Self { channel, links: HashMap::new() }
+    }
+
+    pub(crate) fn links(&self) -> impl Iterator<Item = &Link> {
+        self.links.values()
     }
 
     /// # Safety
@@ -84,12 +85,16 @@ impl Pairs {
             let start = buffer.wrapping_add(offset.wrapping_mul(element));
             Transfer::new(errand.signature.with_count(count), start, count * element)
         };
-        // In place, a piece could arrive before the one at its address has left.
+        let written = pieces.iter().filter(|it| it.output_count > 0);
+        let written = written.map(|it| transfer(call.output, it.output_offset, it.output_count));
+        let first = written.clone().map(|it| it.next).min().unwrap_or_default();
+        let end = written.map(|it| it.next.wrapping_add(it.bytes)).max().unwrap_or_default();
+        // Where the buffers overlap, a piece could arrive before the one at its address has left.
         let mut copies: Vec<Vec<u8>> = Vec::new();
         let mut peers = BTreeMap::new();
         for (peer, piece) in (0..).zip(pieces) {
             let mut send = transfer(call.input, piece.input_offset, piece.input_count);
-            if std::ptr::eq(call.input, call.output) {
+            if send.next < end && first < send.next.wrapping_add(send.bytes) {
                 // SAFETY: the piece lies in the input, which nothing writes to yet.
                 let mut copy =
                     unsafe { std::slice::from_raw_parts(send.next, send.bytes) }.to_vec();
@@ -147,15 +152,15 @@ impl Queues {
     /// # Safety
     /// The transfers' buffers are valid.
     unsafe fn advance(&mut self, link: &mut Link, first: Errand<'_>) -> Result<bool> {
-        let station = first.station;
+        let (station, piece) = (first.station, link.piece_bytes());
         loop {
             // SAFETY: as the caller promises; `step` stays within the transfer.
             let (sent, received) = unsafe {
                 (
-                    step(&mut self.sends, station, |errand, start, bytes| {
+                    step(&mut self.sends, station, piece, |errand, start, bytes| {
                         link.send(errand, start, bytes)
                     })?,
-                    step(&mut self.receives, station, |errand, start, bytes| {
+                    step(&mut self.receives, station, piece, |errand, start, bytes| {
                         link.receive(errand, start, bytes)
                     })?,
                 )
@@ -171,10 +176,11 @@ impl Queues {
 fn step(
     queue: &mut VecDeque<Transfer>,
     station: &Station,
+    piece: usize,
     attempt: impl FnOnce(Errand<'_>, *mut u8, usize) -> Result<bool>,
 ) -> Result<bool> {
     let Some(transfer) = queue.front_mut() else { return Ok(false) };
-    let bytes = transfer.bytes.min(largest_message(PIECES_IN_FLIGHT));
+    let bytes = transfer.bytes.min(piece);
     if !attempt(Errand { station, signature: &transfer.signature }, transfer.next, bytes)? {
         return Ok(false);
     }

@@ -90,12 +90,12 @@ impl Recorder {
         self.trace(Step::Joining);
     }
 
-    /// A process that makes a new communicator has got over any earlier failure.
     /// The same on all of the communicator's ranks.
     pub(crate) fn id(&self) -> u64 {
         self.record().id.load(Relaxed)
     }
 
+    /// A process that makes a new communicator has got over any earlier failure.
     pub(crate) fn ready(&self) {
         let _writing = lock(&FAILURE_WRITER);
         self.page.inspect(|page| page.failure.write(&()));

@@ -131,6 +131,7 @@ impl Station {
     fn reveal(&self) {
         self.fate.is_visible.store(true, Ordering::Release);
         self.bell.ring();
+        lock(&self.inbox).clear();
         if let Some(kernels) = self.kernels.get() {
             kernels.abort();
         }

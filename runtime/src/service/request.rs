@@ -63,7 +63,11 @@ pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
             stream.send(&None::<Error>).await?;
             let delivery =
                 file.map_or_else(|| Delivery::Socket(stream.into_socket()), Delivery::Memory);
-            lock(&station.inbox).insert(Port { peer: from, channel }, delivery);
+            let mut inbox = lock(&station.inbox);
+            // Nobody would collect it, and an open socket would keep the peer waiting.
+            if station.check().is_ok() {
+                inbox.insert(Port { peer: from, channel }, delivery);
+            }
             station.bell.ring();
         }
         Request::Compare { from, calls, is_leaving } => {
@@ -88,8 +92,7 @@ pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
             answer?;
         }
         Request::Fetch(number) => loop {
-            let id = lock(&station.published).get(&number).copied();
-            match id {
+            match station.take_published(number) {
                 Some(id) => break stream.send(&id.as_bytes().as_slice()).await?,
                 None => wait::sleep(PAUSE).await,
             }
@@ -136,8 +139,16 @@ impl Station {
         .await
     }
 
-    pub(crate) fn publish(&self, number: u64, id: UniqueId) {
-        lock(&self.published).insert(number, id);
+    pub(crate) fn publish(&self, number: u64, id: UniqueId, readers: usize) {
+        if readers > 0 {
+            lock(&self.published).insert(number, (id, readers));
+        }
+    }
+
+    fn take_published(&self, number: u64) -> Option<UniqueId> {
+        let (id, readers) = lock(&self.published).remove(&number)?;
+        self.publish(number, id, readers - 1);
+        Some(id)
     }
 
     /// Waits for the peer to [`publish`](Self::publish). It works on a failed communicator too.

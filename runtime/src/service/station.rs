@@ -34,8 +34,8 @@ pub(crate) struct Station {
     pub(super) host_wait: Mutex<HostWait>,
     /// What peers have sent to open links.
     pub(super) inbox: Mutex<HashMap<Port, Delivery>>,
-    /// The IDs of communicators derived from this one, for their other ranks to fetch.
-    pub(super) published: Mutex<HashMap<u64, UniqueId>>,
+    /// The IDs of communicators derived from this one, and how many ranks have yet to fetch each.
+    pub(super) published: Mutex<HashMap<u64, (UniqueId, usize)>>,
     /// The last calls of neighbours that have left.
     pub(super) farewells: Mutex<HashMap<u32, Vec<Signature>>>,
     is_closed: AtomicBool,

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use super::Errand;
-use super::ring::{Receiver, Ring, Sender};
+use super::ring::{self, Receiver, Ring, Sender};
 use crate::Result;
 use crate::os::SharedMemory;
 use crate::service::Roster;
@@ -66,10 +66,11 @@ impl Ends {
 }
 
 impl MemoryLink {
-    pub(super) fn new(memory: SharedMemory, roster: &Roster, peer: u32) -> Self {
+    pub(super) fn new(memory: SharedMemory, roster: &Roster, peer: u32, halvings: u32) -> Self {
         let side = usize::from(roster.rank > peer);
         let ends = Ends { memory, side, peer, peer_bell: roster.member(peer).bell };
-        Self { ends, sender: Sender::default(), receiver: Receiver::default() }
+        let (sender, receiver) = ring::ends(halvings);
+        Self { ends, sender, receiver }
     }
 
     pub(super) fn peek(&mut self, errand: Errand<'_>, bytes: usize) -> Result<Option<*const u8>> {

@@ -21,7 +21,13 @@ pub(crate) const MESSAGE_CHANNEL: u16 = u16::MAX;
 pub(crate) const ALL_TO_ALL_V_CHANNEL: u16 = u16::MAX - 1;
 pub(crate) const BOARD_CHANNEL: u16 = u16::MAX - 2;
 
-/// The size up to which a link is sure to hold `depth` messages that nobody has received yet.
+/// A rank may have links to all its neighbours on these channels, so their rings are smaller.
+const PAIR_CHANNELS: [u16; 2] = [MESSAGE_CHANNEL, ALL_TO_ALL_V_CHANNEL];
+const PAIR_HALVINGS: u32 = 2;
+/// Enough for both sides to copy at once.
+const PIECES_IN_FLIGHT: u32 = 3;
+
+/// The size up to which a plan's link is sure to hold `depth` messages that nobody has received yet.
 /// 0 if it cannot hold that many.
 pub(crate) fn largest_message(depth: u32) -> usize {
     ring::largest_message(depth as usize)
@@ -61,7 +67,9 @@ impl Link {
     pub(crate) async fn open(errand: Errand<'_>, port: Port) -> Result<Self> {
         let (station, call) = (errand.station, Some(*errand.signature));
         let roster = station.roster();
-        let memory_link = |memory| Self::Memory(MemoryLink::new(memory, roster, port.peer));
+        let halvings = if PAIR_CHANNELS.contains(&port.channel) { PAIR_HALVINGS } else { 0 };
+        let memory_link =
+            |memory| Self::Memory(MemoryLink::new(memory, roster, port.peer, halvings));
         let tcp_link = |socket| Self::Tcp(TcpLink::new(socket, port.peer));
         if roster.rank > port.peer {
             Ok(match station.collect(port, call).await {
@@ -74,6 +82,23 @@ impl Link {
             Ok(memory_link(memory))
         } else {
             Ok(tcp_link(station.deliver(port, None, call).await?.into_socket()))
+        }
+    }
+
+    /// The size of the messages into which both sides cut a send.
+    pub(crate) fn piece_bytes(&self) -> usize {
+        match self {
+            Self::Memory(_) => largest_message(PIECES_IN_FLIGHT) >> PAIR_HALVINGS,
+            Self::Tcp(_) => largest_message(PIECES_IN_FLIGHT),
+        }
+    }
+
+    /// The peer, if the kernel holds data that the peer has had no room for. The kernel gives such
+    /// data up a few minutes after the socket is closed.
+    pub(crate) fn unsent_to(&self) -> Option<u32> {
+        match self {
+            Self::Memory(_) => None,
+            Self::Tcp(link) => link.unsent_to(),
         }
     }
 

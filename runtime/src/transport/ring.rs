@@ -41,6 +41,8 @@ struct Envelope {
 /// Where the next message goes.
 #[derive(Clone, Copy, Default)]
 struct Cursor {
+    /// How often the data area is halved, on both sides, for a link that should take less memory.
+    halvings: u32,
     messages: u64,
     /// Bytes of the data area passed so far, on all laps.
     position: u64,
@@ -54,10 +56,14 @@ impl Cursor {
             return (self.envelope(ring).inline.get().cast(), Self { messages, ..self });
         }
         let length = bytes.next_multiple_of(LINE);
-        let offset = self.position as usize % DATA_BYTES;
-        let skipped = if offset + length > DATA_BYTES { DATA_BYTES - offset } else { 0 };
-        let start = ring.data.get().cast::<u8>().wrapping_add((offset + skipped) % DATA_BYTES);
-        (start, Self { messages, position: self.position + (skipped + length) as u64 })
+        let offset = self.position as usize % self.lap();
+        let skipped = if offset + length > self.lap() { self.lap() - offset } else { 0 };
+        let start = ring.data.get().cast::<u8>().wrapping_add((offset + skipped) % self.lap());
+        (start, Self { messages, position: self.position + (skipped + length) as u64, ..self })
+    }
+
+    fn lap(self) -> usize {
+        DATA_BYTES >> self.halvings
     }
 
     fn envelope(self, ring: &Ring) -> &Envelope {
@@ -65,7 +71,12 @@ impl Cursor {
     }
 }
 
-#[derive(Default)]
+/// Ends that use `DATA_BYTES >> halvings` of the data area. The rest is never touched.
+pub(super) fn ends(halvings: u32) -> (Sender, Receiver) {
+    let cursor = Cursor { halvings, ..Cursor::default() };
+    (Sender { cursor, outstanding: VecDeque::new() }, Receiver { cursor })
+}
+
 pub(super) struct Sender {
     cursor: Cursor,
     /// The cursor before each message that is not known to be released.
@@ -95,12 +106,11 @@ impl Sender {
     fn has_room(&self, after: Cursor) -> bool {
         self.outstanding.front().is_none_or(|oldest| {
             after.messages - oldest.messages <= ENVELOPES as u64
-                && after.position - oldest.position <= DATA_BYTES as u64
+                && after.position - oldest.position <= after.lap() as u64
         })
     }
 }
 
-#[derive(Default)]
 pub(super) struct Receiver {
     cursor: Cursor,
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::slice;
 
-use super::ring::{Receiver, Ring, Sender, largest_message};
+use super::ring::{Receiver, Ring, ends, largest_message};
 use crate::Signature;
 use crate::lock_free::RING_MESSAGES;
 
@@ -12,7 +12,7 @@ fn a_ring_takes_the_promised_depth_of_messages_wherever_it_stands() {
     let mut random = fastrand::Rng::with_seed(7);
     // SAFETY: a ring is valid when zeroed.
     let ring = unsafe { Box::<Ring>::new_zeroed().assume_init() };
-    let (mut sender, mut receiver) = (Sender::default(), Receiver::default());
+    let (mut sender, mut receiver) = ends(0);
     let mut number = 0;
     // One ring throughout, so that each depth starts where another has left off.
     for _ in 0..1000 {
@@ -22,7 +22,8 @@ fn a_ring_takes_the_promised_depth_of_messages_wherever_it_stands() {
         for _ in 0..4 {
             while unread.len() < depth {
                 let sizes = [0, 32, 33, random.usize(..=largest), largest - 63, largest, largest];
-                let bytes = if depth % 3 == 0 { largest } else { random.choice(sizes).unwrap() };
+                let bytes =
+                    if depth.is_multiple_of(3) { largest } else { random.choice(sizes).unwrap() };
                 let room = sender.reserve(&ring, bytes).unwrap_or_else(|| {
                     panic!("no room for {bytes} bytes at depth {depth} after {unread:?}")
                 });

@@ -141,7 +141,6 @@ impl TcpLink {
         source: *const u8,
         bytes: usize,
     ) -> Result<bool> {
-        // Waiting for the backlog first would save a copy, but a send must not wait for its receive.
         if !self.has_room(errand, bytes)? {
             return Ok(false);
         }
@@ -166,6 +165,17 @@ impl TcpLink {
             }
         }
         Ok(true)
+    }
+
+    pub(super) fn unsent_to(&self) -> Option<u32> {
+        let mut unsent: libc::c_int = 0;
+        let mut hang_up = libc::pollfd { fd: self.socket.as_raw_fd(), events: 0, revents: 0 };
+        // SAFETY: each call writes only to the variable that it is given.
+        unsafe {
+            libc::ioctl(hang_up.fd, libc::SIOCOUTQNSD as _, &mut unsent);
+            libc::poll(&mut hang_up, 1, 0);
+        }
+        (unsent > 0 && hang_up.revents == 0).then_some(self.peer)
     }
 
     fn has_room(&mut self, errand: Errand<'_>, bytes: usize) -> Result<bool> {

@@ -157,3 +157,15 @@ fn a_split_orders_by_key_and_a_shrink_keeps_the_order() {
     assert_eq!(places[1], (odd, None));
     assert_eq!(places[4], (None, rest));
 }
+
+#[test]
+fn ranks_that_force_different_algorithms_get_an_error() {
+    let comms = Communicator::new_all(2).unwrap();
+    comms[0].force(Memory::Host, Some(Algorithm::TwoShot)).unwrap();
+    let mut buffers = [[1; 64]; 2];
+    let calls = comms
+        .iter()
+        .zip(&mut buffers)
+        .map(|(comm, it)| comm.all_reduce_in_place(it, Reduction::Sum));
+    assert_eq!(group(calls).unwrap_err().kind(), ErrorKind::Mismatch);
+}

@@ -25,7 +25,8 @@ impl<'a> Link<'a> {
     fn new(host: &'a Host, side: usize) -> Self {
         // SAFETY: the memory is aligned and zeroed, and all that changes in it is in cells.
         let shared = unsafe { &*host.memory(size_of::<Shared>()).cast() };
-        Self { host, shared, side, sender: Sender::default(), receiver: Receiver::default() }
+        let (sender, receiver) = crate::ring::ends(0);
+        Self { host, shared, side, sender, receiver }
     }
 
     fn try_send(&mut self, number: u64, bytes: usize) -> Option<()> {

@@ -95,3 +95,9 @@ fn the_headers_have_nccls_layouts_in_c_and_cpp() {
         rcx().args(flags).arg(&source).finish().success();
     }
 }
+
+#[test]
+fn alltoallv_is_right_however_its_buffers_overlap() {
+    let finished = scenario(2, 1, &["shifted_pieces"]).finish().success();
+    assert_eq!(finished.sorted_lines(), ["0 1 100 101", "2 3 102 103"]);
+}

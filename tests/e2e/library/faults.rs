@@ -136,3 +136,25 @@ fn a_forked_child_tears_nothing_down() {
 fn signals_disturb_nothing_and_reach_only_the_programs_thread() {
     scenario(4, 2, &["interrupted"]).finish().success();
 }
+
+#[test]
+fn a_stuck_communicator_can_be_shrunk_and_an_aborted_split_ends_its_parent() {
+    let finished = scenario(1, 1, &["abandoned"]).finish().success();
+    assert_eq!(finished.stdout, "0: 5 the communicator was aborted\n");
+}
+
+#[test]
+fn a_rank_that_revokes_is_reported_while_its_process_lives() {
+    for hosts in [1, 2] {
+        let finished = scenario(2, hosts, &["revoked"]).finish().success();
+        assert_all_report(&finished, 1, REMOTE_ERROR, &["lost rank 1 on "]);
+    }
+}
+
+#[test]
+fn a_sender_does_not_leave_while_the_kernel_could_still_drop_its_data() {
+    scenario(2, 2, &["late_receiver"])
+        .env("RCX_STALL_TIMEOUT", "2s")
+        .finish()
+        .says("waited 2s for rank 1 on ");
+}
