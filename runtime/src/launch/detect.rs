@@ -140,8 +140,8 @@ fn open_mpi() -> Result<Option<Channel>> {
     }
     let on_one_host = value("OMPI_COMM_WORLD_LOCAL_SIZE") == value("OMPI_COMM_WORLD_SIZE");
     let names = ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_orte_precondition_transports"];
-    let otherwise = on_one_host.then(|| Box::new(beacon(None, &names)));
-    Ok(Some(Channel::Pmix { otherwise }))
+    // A rank's one connection is best left to the program, whose MPI may not be loaded yet.
+    Ok(Some(if on_one_host { beacon(None, &names) } else { Channel::Pmix { otherwise: None } }))
 }
 
 fn pmi() -> Result<Option<Channel>> {

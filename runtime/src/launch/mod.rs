@@ -10,6 +10,7 @@ mod detect;
 mod notice;
 mod pmi;
 mod pmix;
+mod program_mpi;
 mod torch_store;
 mod wire;
 

@@ -1,7 +1,7 @@
 //! A PMIx client, through the libpmix that the program or its launcher uses.
 //!
-//! The library counts its users, so the program's MPI may start and end at any time. rcx stays a
-//! user until the process exits.
+//! The library counts its users, so the program's MPI may start before or after. rcx stays a user
+//! until the process exits, because Open MPI's launchers take no second connection from a rank.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::PathBuf;
@@ -11,6 +11,7 @@ use std::{fs, ptr};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
+use super::program_mpi::{self, Session};
 use super::wire::Deadline;
 use super::{Place, ancestry};
 use crate::os::spawn_thread;
@@ -27,7 +28,7 @@ const STRING: u16 = 3;
 const UINT32: u16 = 14;
 
 /// With the process that connected, since a forked child runs the exit hook too.
-static IN_USE: OnceLock<(u32, Pmix)> = OnceLock::new();
+static IN_USE: OnceLock<(u32, Client)> = OnceLock::new();
 
 /// `pmix_proc_t`
 #[repr(C)]
@@ -80,6 +81,7 @@ pub(super) struct Pmix {
 pub(super) struct Client {
     pmix: Pmix,
     own: Process,
+    session: Option<Session>,
     pub(super) place: Place,
 }
 
@@ -120,13 +122,19 @@ impl Pmix {
     }
 
     pub(super) fn connect(self, deadline: Deadline) -> Result<Client> {
+        if program_mpi::has_ended() {
+            return Err(Error::usage(
+                "the program's MPI has closed PMIx; call rcxCommInitWorld once before MPI_Finalize",
+            ));
+        }
         in_background(deadline, "the launcher's PMIx server", move || {
+            let session = Session::open();
             let mut own = Process { namespace: [0; _], rank: 0 };
             // SAFETY: it fills `own`, and takes no further information.
             check("PMIx_Init", unsafe { (self.init)(&mut own, ptr::null_mut(), 0) })?;
             let size = self.get(Process { rank: ALL_RANKS, ..own }, c"pmix.job.size")?;
             let size = size.parse().map_err(|_| Error::usage("PMIx gave no size for the job"))?;
-            Ok(Client { pmix: self, own, place: Place { rank: own.rank, size } })
+            Ok(Client { pmix: self, own, session, place: Place { rank: own.rank, size } })
         })
     }
 
@@ -174,7 +182,7 @@ impl Client {
             check("PMIx_Fence", unsafe { (pmix.fence)(&everyone, 1, &collect, 1) })?;
             pmix.get(Process { rank: 0, ..own }, KEY)
         })?;
-        IN_USE.get_or_init(|| (std::process::id(), pmix));
+        IN_USE.get_or_init(|| (std::process::id(), self));
         // SAFETY: the handler is a plain function of a library that is never unloaded.
         unsafe { libc::atexit(say_farewell) };
         Ok(word)
@@ -212,9 +220,13 @@ fn check(call: &str, status: c_int) -> Result<()> {
 
 /// mpirun fails the job when a client exits without this.
 extern "C" fn say_farewell() {
-    if let Some(&(_, pmix)) = IN_USE.get().filter(|(owner, _)| *owner == std::process::id()) {
-        // SAFETY: it matches this process's one `PMIx_Init`, and takes no further information.
-        let finalize = move || Ok(unsafe { (pmix.finalize)(ptr::null(), 0) });
+    if let Some(&(_, client)) = IN_USE.get().filter(|(owner, _)| *owner == std::process::id()) {
+        let finalize = move || {
+            // SAFETY: it matches rcx's one `PMIx_Init`, and takes no further information.
+            unsafe { (client.pmix.finalize)(ptr::null(), 0) };
+            client.session.into_iter().for_each(Session::close);
+            Ok(())
+        };
         let _ = in_background(Deadline::after(Some(TIME_FOR_FAREWELL)), "PMIx", finalize);
     }
 }

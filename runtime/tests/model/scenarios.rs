@@ -72,7 +72,7 @@ pub fn acknowledged(depth: usize) {
     assert!(bytes > 0);
     check(2, move |host, rank| {
         let mut link = Link::new(host, rank);
-        let (depth, total) = (depth as u64, 3);
+        let (depth, total) = (depth as u64, depth as u64 + 1);
         for number in 1..=total {
             if rank == 0 {
                 if number > depth {
