@@ -19,3 +19,4 @@ mod support;
 mod topology;
 mod train;
 mod tune;
+mod world;

@@ -1,0 +1,54 @@
+//! `rcxCommInitWorld` under launchers other than rcx.
+
+mod mpi;
+mod slurm;
+mod torch;
+mod variables;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::support::{Finished, Lab, REPOSITORY, Run, rcx};
+
+/// Builds `tests/programs/world.c` in `folder`, beside a copy of the library: a lab's hosts do not
+/// see the cache.
+fn build(folder: &Path, name: &str, compiler: &mut Command) -> PathBuf {
+    let flags = rcx().args(["cc", "--show"]).finish().success().stdout;
+    let flag = |start| flags.split(' ').find_map(|it| it.strip_prefix(start)).unwrap();
+    for entry in fs::read_dir(flag("-L")).unwrap().map(Result::unwrap) {
+        if entry.file_name().to_string_lossy().starts_with("librcx") {
+            fs::copy(entry.path(), folder.join(entry.file_name())).unwrap();
+        }
+    }
+    let program = folder.join(name);
+    compiler.arg(Path::new(REPOSITORY).join("tests/programs/world.c")).arg("-o").arg(&program);
+    compiler.args(["-I", flag("-I"), "-L"]).arg(folder).args(["-lrcx", "-Wl,-rpath,$ORIGIN"]);
+    compiler.finish().success();
+    program
+}
+
+/// `./world` is in its shared directory.
+fn lab(hosts: u32) -> Lab {
+    let lab = Lab::up(hosts);
+    build(&lab.shared(), "world", &mut Command::new("cc"));
+    lab
+}
+
+/// Without the settings of whoever runs the tests.
+fn command(program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new(program.as_ref());
+    for (name, _) in rcx().get_envs() {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// Asserts a clean exit, and that each of `size` ranks got the right sum `times` times.
+#[track_caller]
+fn added_up(run: Finished, size: u32, times: usize) {
+    let run = run.success();
+    let line = |rank| format!("rank {rank} of {size}: {}", size * (size - 1) / 2);
+    let expected: Vec<_> = (0..size).flat_map(|rank| vec![line(rank); times]).collect();
+    assert_eq!(run.sorted_lines(), expected, "{}", run.stderr);
+}
