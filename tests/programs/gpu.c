@@ -309,16 +309,9 @@ static void straggler(void)
 }
 
 /* For ranks that cannot map each other's memory. */
-static void unavailable(void)
+static void relayed(void)
 {
-    float *buffer = on_device(SMALL);
-    host[0] = 1;
-    OK(sum(host, host, 1, NULL));
-    EXPECT(host[0] == ranks);
-    EXPECT(sum(buffer, buffer, SMALL, stream) != ncclSuccess);
-    EXPECT(strstr(ncclGetLastError(comm), "cannot use device memory") != NULL);
-    OK(ncclCommAbort(comm));
-    exit(0);
+    sums_in(on_device(LARGE), stream);
 }
 
 static void churn(void)
@@ -349,7 +342,7 @@ int main(int argc, char **argv)
         {"abort", abort_waiting},
         {"lost-peer", lost_peer},
         {"straggler", straggler},
-        {"unavailable", unavailable},
+        {"relayed", relayed},
         {"churn", churn},
         {"two-communicators", two_communicators},
         {"custom-file", custom_file},

@@ -58,10 +58,7 @@ impl Stream {
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        self.gpu.call("wait for a stream", || {
-            // SAFETY: the stream is alive.
-            unsafe { (self.gpu.driver.synchronize_stream)(self.as_raw()) }
-        })
+        self.as_ref().synchronize()
     }
 }
 
@@ -88,6 +85,13 @@ impl StreamRef<'_> {
             unsafe { info(self.handle, out, &mut id, null_mut(), null_mut(), null_mut()) }
         })?;
         Ok((state == driver::CAPTURE_ACTIVE).then_some(id))
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.gpu.call("wait for a stream", || {
+            // SAFETY: the stream is alive.
+            unsafe { (self.gpu.driver.synchronize_stream)(self.handle) }
+        })
     }
 
     /// Enqueues a copy between any kinds of memory.

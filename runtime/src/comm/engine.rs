@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use super::Prepared;
 use super::chooser::{Chooser, request};
 use crate::bootstrap::fingerprint;
 use crate::call::{Call, CollectiveCall, Operation, Stream};
-use crate::device::DeviceExecutor;
+use crate::device::{DeviceExecutor, Relay, Relayed};
 use crate::host::{HostExecutor, Pairs};
 use crate::progress::Step;
 use crate::service::{Need, Station};
@@ -31,6 +32,8 @@ pub(crate) struct Scheduled<'a> {
 pub(super) struct Engine {
     pub(super) host: Host,
     pub(super) device: Option<Device>,
+    /// In place of `device`.
+    pub(super) relay: Option<Arc<Relay>>,
     host_messages: Pairs,
     last_collective: Signature,
     /// By peer, and whether they were sent.
@@ -44,7 +47,7 @@ pub(super) struct Host {
 }
 
 pub(super) struct Device {
-    pub(super) executor: DeviceExecutor,
+    pub(super) executor: Box<DeviceExecutor>,
     pub(super) chooser: Chooser,
 }
 
@@ -53,6 +56,7 @@ impl Engine {
         Self {
             host: Host { executor, chooser, uneven: Pairs::new(ALL_TO_ALL_V_CHANNEL) },
             device: None,
+            relay: None,
             host_messages: Pairs::new(MESSAGE_CHANNEL),
             last_collective: Signature::default(),
             message_counts: HashMap::new(),
@@ -63,6 +67,7 @@ impl Engine {
         match (memory, &mut self.device) {
             (Memory::Host, _) => Ok(&mut self.host.chooser),
             (Memory::Device, Some(device)) => Ok(&mut device.chooser),
+            (Memory::Device, None) if self.relay.is_some() => Ok(&mut self.host.chooser),
             (Memory::Device, None) => Err(Error::usage(
                 "a call on device memory needs a GPU on every rank; select one before making the \
                  communicator",
@@ -91,33 +96,48 @@ impl Engine {
     /// The calls are validated. Their buffers stay valid, and are left alone, until the future ends
     /// or, on a device, until their streams have run them.
     pub(super) async unsafe fn run(&mut self, station: &Station, calls: &[Prepared]) -> Result<()> {
+        let relay = self.relay.clone();
+        let relay = |prepared: &Prepared| {
+            relay
+                .as_ref()
+                .filter(|_| prepared.memory == Memory::Device)
+                .map(|it| it.prepare(prepared))
+        };
+        let relayed: Vec<Option<Relayed>> =
+            calls.iter().map(|it| relay(it).transpose()).collect::<Result<_>>()?;
         let (mut on_device, mut collectives, mut messages) = (Vec::new(), Vec::new(), Vec::new());
-        for prepared in calls {
+        for (prepared, relayed) in calls.iter().zip(&relayed) {
+            let prepared = relayed.as_ref().map_or(prepared, |it| &it.on_host);
             let scheduled = self.schedule(station, prepared)?;
             match prepared.memory {
                 Memory::Device => on_device.push(scheduled),
-                Memory::Host if scheduled.signature.is_message() => messages.push(scheduled),
-                Memory::Host => collectives.push(scheduled),
+                Memory::Host if scheduled.signature.is_message() => {
+                    messages.push((scheduled, relayed))
+                }
+                Memory::Host => collectives.push((scheduled, relayed)),
             }
         }
         if let Some(device) = self.device.as_mut().filter(|_| !on_device.is_empty()) {
             // SAFETY: as the caller promises.
-            unsafe { device.executor.launch(station, &on_device) }.await?;
+            unsafe { device.executor.launch(&on_device) }?;
         }
         if collectives.is_empty() && messages.is_empty() {
             return Ok(());
         }
         let in_order = async {
-            for scheduled in &collectives {
+            for (scheduled, relayed) in &collectives {
                 // SAFETY: as the caller promises.
-                unsafe { self.host.run(station, scheduled) }.await?;
+                unsafe { Relayed::around(relayed.iter(), self.host.run(station, scheduled)) }
+                    .await?;
             }
             Ok(())
         };
         let beside_them = async {
-            let calls = messages.iter().map(|it| (it.call, it.signature));
+            let calls = messages.iter().map(|(it, _)| (it.call, it.signature));
+            let relayed = messages.iter().flat_map(|&(_, relayed)| relayed);
             // SAFETY: as the caller promises.
-            unsafe { self.host_messages.messages(station, calls) }.await?;
+            unsafe { Relayed::around(relayed, self.host_messages.messages(station, calls)) }
+                .await?;
             station.recorder.finished_messages(messages.len());
             Ok(())
         };
@@ -161,7 +181,7 @@ impl Engine {
 
     #[inline]
     fn schedule<'a>(&mut self, station: &Station, prepared: &'a Prepared) -> Result<Scheduled<'a>> {
-        let Prepared { call, memory, file } = prepared;
+        let Prepared { call, memory, file, .. } = prepared;
         let chooser = self.chooser(*memory)?;
         let algorithm = match (&call.operation, file) {
             _ if call.count == 0 => None,

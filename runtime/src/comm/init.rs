@@ -13,7 +13,7 @@ use super::chooser::Chooser;
 use super::derive::{Shrink, Split};
 use super::engine::{Device, Engine, Exchange};
 use crate::bootstrap::{self, Application, fingerprint};
-use crate::device::{DeviceExecutor, Gpu};
+use crate::device::{Access, DeviceExecutor, Gpu};
 use crate::host::HostExecutor;
 use crate::os::{host_name, lock};
 use crate::service::{Member, Roster};
@@ -173,10 +173,14 @@ async fn start_engine(comm: &Comm, wishes: Wishes) -> Result<Engine> {
     let mut engine = Engine::new(executor, chooser);
     let mut exchange = Exchange::in_init(&mut engine.host, station);
     if let Some(gpu) = comm.gpu.as_ref().filter(|_| roster.members.iter().all(|it| it.has_gpu)) {
-        let executor =
-            DeviceExecutor::open(gpu, station, &mut exchange, comm.config.most_blocks).await?;
-        let chooser = wishes.chooser(roster, Memory::Device, executor.has_direct_paths())?;
-        engine.device = Some(Device { executor, chooser });
+        match DeviceExecutor::open(gpu, station, &mut exchange, comm.config.most_blocks).await? {
+            Access::Kernels(executor) => {
+                let chooser =
+                    wishes.chooser(roster, Memory::Device, executor.has_direct_paths())?;
+                engine.device = Some(Device { executor, chooser });
+            }
+            Access::Relay(relay) => engine.relay = Some(Arc::new(relay)),
+        }
     }
     // The process that holds the rendezvous may exit after this, and a blocked port shows now.
     exchange.barrier().await?;

@@ -266,7 +266,12 @@ impl Communicator {
                 stream: Stream::NULL,
             };
             let (rank, ranks) = self.comm.place()?;
-            call.validate(rank, ranks).map(|_| Prepared { call, memory: Memory::Host, file: None })
+            call.validate(rank, ranks).map(|bytes| Prepared {
+                call,
+                memory: Memory::Host,
+                file: None,
+                bytes,
+            })
         });
         Pending::new(self, call)
     }

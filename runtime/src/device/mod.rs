@@ -7,6 +7,7 @@ mod messages;
 mod open;
 mod order;
 mod program;
+mod relay;
 mod resources;
 mod store;
 mod tables;
@@ -14,6 +15,7 @@ mod watch;
 mod work;
 
 pub(crate) use locate::locate;
+pub(crate) use relay::{Relay, Relayed};
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -96,12 +98,13 @@ pub(crate) fn free(start: *mut u8) -> Result<bool> {
     Ok(buffer.is_some())
 }
 
-pub(crate) struct DeviceExecutor {
-    /// Or why these ranks cannot use device memory. They can still use host memory.
-    ready: std::result::Result<Ready, String>,
+/// How a communicator serves device memory.
+pub(crate) enum Access {
+    Kernels(Box<DeviceExecutor>),
+    Relay(Relay),
 }
 
-struct Ready {
+pub(crate) struct DeviceExecutor {
     launcher: Launcher,
     watch: Arc<Watch>,
 }
@@ -113,11 +116,13 @@ impl DeviceExecutor {
         station: &Arc<Station>,
         exchange: &mut Exchange<'_>,
         most_blocks: Option<u32>,
-    ) -> Result<Self> {
+    ) -> Result<Access> {
         let roster = station.roster();
         let opened = match open::open(gpu.device, roster, exchange, most_blocks).await {
             Ok(opened) => opened,
-            Err(Failure::Unavailable(reason)) => return Ok(Self { ready: Err(reason) }),
+            Err(Failure::Unavailable(reason)) => {
+                return Relay::new(gpu.device, reason, roster.rank).map(Access::Relay);
+            }
             Err(Failure::Broken(error)) => return Err(error),
         };
         if roster.rank == 0 {
@@ -130,42 +135,32 @@ impl DeviceExecutor {
         let watch = Arc::new(Watch::new(opened.resources.clone(), roster.rank, roster.size()));
         let launcher = Launcher::new(opened, roster.rank, roster.layout.clone())?;
         station.watch_kernels(Arc::clone(&watch) as Arc<dyn KernelWatch>);
-        Ok(Self { ready: Ok(Ready { launcher, watch }) })
+        Ok(Access::Kernels(Box::new(Self { launcher, watch })))
     }
 
     pub(crate) fn has_direct_paths(&self) -> bool {
-        self.ready.as_ref().is_ok_and(|it| it.launcher.opened.geometry.has_direct_paths())
+        self.launcher.opened.geometry.has_direct_paths()
     }
 
     /// Enqueues one communicator's part of a group, in order.
     ///
     /// # Safety
     /// The calls are validated, and their buffers stay valid until their streams have run them.
-    pub(crate) async unsafe fn launch(
-        &mut self,
-        _: &Station,
-        calls: &[Scheduled<'_>],
-    ) -> Result<()> {
-        match &mut self.ready {
-            // SAFETY: as the caller promises.
-            Ok(ready) => unsafe { ready.launcher.launch(calls) },
-            Err(reason) => {
-                Err(Error::usage(format!("this communicator cannot use device memory: {reason}")))
-            }
-        }
+    pub(crate) unsafe fn launch(&mut self, calls: &[Scheduled<'_>]) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.launcher.launch(calls) }
     }
 
     /// Waits until all that was enqueued has finished.
     pub(crate) async fn drain(&mut self) -> Result<()> {
-        let Ok(ready) = &self.ready else { return Ok(()) };
-        while !ready.launcher.opened.resources.last_launch.is_reached()? {
+        while !self.launcher.opened.resources.last_launch.is_reached()? {
             wait::sleep(POLL).await;
         }
         Ok(())
     }
 }
 
-impl Drop for Ready {
+impl Drop for DeviceExecutor {
     fn drop(&mut self) {
         let opened = &self.launcher.opened;
         self.watch.abort();

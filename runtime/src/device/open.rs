@@ -34,7 +34,7 @@ pub(super) struct Opened {
 }
 
 pub(super) enum Failure {
-    /// The communicator works, but on host memory only. Completes "cannot use device memory: …".
+    /// Why the ranks' kernels cannot work together, so that calls must be relayed.
     Unavailable(String),
     Broken(Error),
 }
@@ -94,15 +94,9 @@ fn obstacle(roster: &Roster) -> Option<String> {
     if let Some(rank) =
         (0..roster.size()).find(|&rank| roster.member(rank).host != roster.member(0).host)
     {
-        Some(format!(
-            "{} and {} are on different hosts, and rcx joins only the GPUs of one; copy the data to \
-             host memory, or use NCCL between hosts",
-            roster.name(0),
-            roster.name(rank)
-        ))
+        Some(format!("{} and {} are on different hosts", roster.name(0), roster.name(rank)))
     } else {
-        (roster.size() as usize > MAX_RANKS)
-            .then(|| format!("it has {} ranks; use at most {MAX_RANKS} on GPUs", roster.size()))
+        (roster.size() as usize > MAX_RANKS).then(|| format!("there are over {MAX_RANKS} ranks"))
     }
 }
 
