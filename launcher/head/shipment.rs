@@ -1,5 +1,6 @@
 //! What the head takes to every host. It is all read and checked before any host is touched.
 
+use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -13,8 +14,7 @@ use crate::protocol::{Program, TOPOLOGY_FILE, ToAgent};
 use crate::topo::Target;
 use crate::{agent, environment, message, system};
 
-/// They stand in for `--algo-dir`, the first that names a directory.
-const ALGORITHM_VARIABLES: [&str; 2] = ["RCX_ALGO_DIR", "MSCCL_ALGO_DIR"];
+const ALGORITHM_LIST: &str = "RCX_ALGO_DIR";
 
 pub struct Shipment {
     pub environment: Vec<(OsString, OsString)>,
@@ -22,7 +22,8 @@ pub struct Shipment {
     pub master_port: Option<u16>,
     pub programs: Vec<Program>,
     pub topology: Option<Frames>,
-    pub algorithms: Option<Algorithms>,
+    /// The user's, in the order in which ranks search them.
+    pub algorithms: Vec<Algorithms>,
 }
 
 pub struct Algorithms {
@@ -47,25 +48,44 @@ impl Shipment {
         let programs = programs.collect();
         let topology = job.topology.as_deref().map(topology).transpose()?;
         let mut shipment =
-            Self { environment, master_port: None, programs, topology, algorithms: None };
+            Self { environment, master_port: None, programs, topology, algorithms: Vec::new() };
         shipment.master_port = shipment.variable("MASTER_PORT").map(port).transpose()?;
-        let named = ALGORITHM_VARIABLES.iter().filter_map(|name| shipment.variable(name));
-        let named =
-            named.filter(|it| !it.is_empty()).map(|it| job.wdir.join(it)).find(|it| it.is_dir());
-        shipment.algorithms = job.algo_dir.clone().or(named).map(Algorithms::prove).transpose()?;
+        for (origin, directory) in shipment.users_directories(job) {
+            if let Err(error) = directory.read_dir() {
+                return Err(Error::usage(format!(
+                    "cannot read {}, which {origin} names: {}\n\
+                     Name a directory of MSCCL files on this machine; rcx copies it to the hosts.",
+                    directory.display(),
+                    system::reason(&error)
+                )));
+            }
+            let position = shipment.algorithms.len();
+            shipment.algorithms.push(Algorithms::prove(directory, position)?);
+        }
         Ok(shipment)
     }
 
-    /// What `rcx tune` saved for the job, which comes after the user's directory.
-    pub fn tuned(&self, target: &Target<'_>) -> Result<Option<Algorithms>> {
-        // The ranks' own list would be replaced, though it names what only their hosts have.
-        let is_set = |name| self.variable(name).is_some_and(|it| !it.is_empty());
-        if self.algorithms.is_none() && ALGORITHM_VARIABLES.into_iter().any(is_set) {
-            return Ok(None);
+    /// Each with the flag or variable that names it. The variables are read as the library would.
+    fn users_directories(&self, job: &Job) -> Vec<(&'static str, PathBuf)> {
+        if let Some(directory) = &job.algo_dir {
+            return vec![("--algo-dir", directory.clone())];
         }
-        let is_users =
-            |path: &PathBuf| self.algorithms.as_ref().is_some_and(|it| it.source == *path);
-        target.tuned().filter(|it| !is_users(it)).map(Algorithms::prove).transpose()
+        let set = |name| Some((name, self.variable(name).filter(|it| !it.is_empty())?));
+        let Some((name, value)) = set(ALGORITHM_LIST).or_else(|| set("MSCCL_ALGO_DIR")) else {
+            return Vec::new();
+        };
+        if name != ALGORITHM_LIST || job.wdir.join(value).is_dir() {
+            return vec![(name, job.wdir.join(value))];
+        }
+        let listed = env::split_paths(value).filter(|it| !it.as_os_str().is_empty());
+        listed.map(|it| (name, job.wdir.join(it))).collect()
+    }
+
+    /// What `rcx tune` saved for the job, which comes after the user's directories.
+    pub fn tuned(&self, target: &Target<'_>) -> Result<Option<Algorithms>> {
+        let is_users = |path: &PathBuf| self.algorithms.iter().any(|it| it.source == *path);
+        let tuned = target.tuned().filter(|it| !is_users(it));
+        tuned.map(|it| Algorithms::prove(it, self.algorithms.len())).transpose()
     }
 
     /// The value that ranks will inherit.
@@ -75,7 +95,8 @@ impl Shipment {
 }
 
 impl Algorithms {
-    fn prove(source: PathBuf) -> Result<Self> {
+    /// `position` keeps apart the copies of directories that have the same name.
+    fn prove(source: PathBuf, position: usize) -> Result<Self> {
         let export = Directory::load(&source).and_then(|directory| directory.export()).map_err(|error| {
             Error::usage(format!(
                 "{error}\nCorrect it or take it out of the algorithm directory; `rcx algo check` tests files."
@@ -85,7 +106,7 @@ impl Algorithms {
         // Ranks get the copies as a list, which colons separate.
         let name =
             source.file_name().map_or("user".into(), |it| it.to_string_lossy().replace(':', "_"));
-        let copy = Path::new("algorithms").join(name);
+        let copy = Path::new("algorithms").join(position.to_string()).join(name);
         let file = |(name, bytes)| ToAgent::File { path: copy.join::<String>(name).into(), bytes };
         let files: Vec<ToAgent> = export.files.into_iter().map(file).collect();
         Ok(Self { source, files: Frames::new(&files), copy })

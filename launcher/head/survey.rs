@@ -63,9 +63,9 @@ fn ask(
     })
 }
 
-/// The algorithm directory that the user named, once it is proven.
+/// The first algorithm directory that the user named, once all are proven.
 pub fn users_algorithms(job: &Job) -> Result<Option<PathBuf>> {
-    Ok(Shipment::new(job)?.algorithms.map(|it| it.source))
+    Ok(Shipment::new(job)?.algorithms.into_iter().next().map(|it| it.source))
 }
 
 pub fn dry_run(job: &Job, as_json: bool) -> Result<()> {
@@ -86,7 +86,7 @@ pub fn dry_run(job: &Job, as_json: bool) -> Result<()> {
             place.cpus.clone()
         },
     };
-    let users = algorithms.as_ref().map(|it| it.source.as_path());
+    let users = algorithms.first().map(|it| it.source.as_path());
     let algorithm_dir = Target::new(&placement, &topologies).directory(users).name;
     let plan = Plan { ranks: placement.ranks.iter().map(row).collect(), algorithm_dir };
     let text = if as_json { serde_json::json!(plan).to_string() + "\n" } else { table(&plan) };
