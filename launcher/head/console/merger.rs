@@ -17,6 +17,8 @@ use crate::protocol::Stream;
 const MAX_LINE: usize = 4 << 20;
 /// For all ranks together.
 const MAX_HELD: usize = 8 << 20;
+/// How many redraws a line that is too wide to be moved gets to find its end before it is shown.
+const PATIENCE: u32 = 40;
 const ERASE_LINE: &[u8] = b"\r\x1b[K";
 
 pub type Source = (u32, Stream);
@@ -38,8 +40,8 @@ pub struct Merger {
     pub output: Vec<u8>,
     held: BTreeMap<Source, Vec<u8>>,
     held_bytes: usize,
-    /// Sources whose held bytes someone is waiting to see.
-    watched: BTreeSet<Source>,
+    /// Sources whose held bytes someone is waiting to see, and how many redraws they have sat out.
+    watched: BTreeMap<Source, u32>,
     open: Option<Source>,
     /// The visible text of the open line, if it can be erased and drawn again further down.
     movable: Option<Vec<u8>>,
@@ -68,7 +70,7 @@ impl Merger {
             || self.open == Some(source)
             || memchr(b'\r', rest).is_some()
         {
-            self.watched.insert(source);
+            self.watched.entry(source).or_default();
         }
         while self.held_bytes > MAX_HELD {
             let longest = self.held.iter().max_by_key(|(_, held)| held.len());
@@ -105,19 +107,40 @@ impl Merger {
 
     /// Shows the unfinished lines that should be seen live.
     pub fn show_watched(&mut self) {
-        for source in mem::take(&mut self.watched) {
+        let mut deferred = BTreeMap::new();
+        for (source, redraws) in mem::take(&mut self.watched) {
+            if redraws < PATIENCE && self.could_be_torn(source) {
+                deferred.insert(source, redraws + 1);
+                continue;
+            }
             let earlier =
                 if self.open == Some(source) { self.movable.take() } else { Some(vec![]) };
             let text = self.release(source);
             self.movable = earlier.zip(self.style.columns).and_then(|(mut line, columns)| {
                 line.extend_from_slice(&text);
                 line.drain(..memrchr(b'\r', &line).unwrap_or(0));
-                let width = console::measure_text_width(&String::from_utf8_lossy(&line));
-                (self.prefix.len() + width <= columns && line.len() < 4096).then_some(line)
+                self.fits(&line, columns).then_some(line)
             });
         }
         // Two idle prompts would otherwise displace each other for ever.
-        self.watched.clear();
+        self.watched = deferred;
+    }
+
+    /// Whether what is held is most likely an ordinary line that was read in two pieces, and could
+    /// not be taken back from the terminal.
+    fn could_be_torn(&mut self, source: Source) -> bool {
+        self.set_prefix(source.0);
+        let Some((held, columns)) = self.held.get(&source).zip(self.style.columns) else {
+            return false;
+        };
+        let shown = if self.open == Some(source) { self.movable.as_deref() } else { Some(&[][..]) };
+        let Some(line) = shown.map(|shown| [shown, held].concat()) else { return false };
+        !self.style.alone && !line.contains(&b'\r') && !self.fits(&line, columns)
+    }
+
+    fn fits(&self, line: &[u8], columns: usize) -> bool {
+        let width = || console::measure_text_width(&String::from_utf8_lossy(line));
+        line.len() < 4096 && self.prefix.len() + width() <= columns
     }
 
     /// Emits what is held for `source`, and returns it.
@@ -184,7 +207,7 @@ impl Merger {
             self.output.extend_from_slice(ERASE_LINE);
             self.held_bytes += text.len();
             self.held.entry(source).or_default().splice(..0, text);
-            self.watched.insert(source);
+            self.watched.insert(source, 0);
         } else {
             self.output.push(b'\n');
             self.closed_early.insert(source);
@@ -259,6 +282,18 @@ mod tests {
         merger.show_watched();
         merger.push(A, b"ok\n");
         assert_eq!(taken(&mut merger), "[0] name? \r\x1b[K[1] line\n[0] name? ok\n");
+    }
+
+    #[test]
+    fn a_line_wider_than_the_terminal_waits_for_its_end_but_not_for_ever() {
+        let mut merger = merger(false, Some(4));
+        merger.push(A, b"first ");
+        merger.show_watched();
+        merger.push(B, b"line\n");
+        merger.push(A, b"half\nprompt? ");
+        assert_eq!(taken(&mut merger), "line\nfirst half\n");
+        (0..=PATIENCE).for_each(|_| merger.show_watched());
+        assert_eq!(taken(&mut merger), "prompt? ");
     }
 
     #[test]

@@ -98,7 +98,7 @@ impl Worker<'_> {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            if redraw.is_some_and(|at| at <= Instant::now()) {
+            if redraw.take_if(|at| *at <= Instant::now()).is_some() {
                 self.merger.show_watched();
             }
             if self.merger.output.len() >= WRITE_SIZE {
