@@ -1,4 +1,5 @@
 /* A job in which one rank, the victim, goes wrong in a chosen way: misbehave MODE VICTIM */
+#include <fcntl.h>
 #include <rcx.h>
 #include <signal.h>
 #include <stdio.h>
@@ -10,21 +11,37 @@ static const char* mode;
 static int rank, size, victim;
 static ncclComm_t comm;
 static float data[4096];
+static char term_note[4096];
 
 static int is(const char* name) { return strcmp(mode, name) == 0; }
 
 static int victim_is(const char* name) { return rank == victim && is(name); }
 
+static __attribute__((noinline)) void hang(void) {
+    for (;;) pause();
+}
+
 static void check(ncclResult_t result) {
-    if (result != ncclSuccess) exit(1);
+    if (result == ncclSuccess) return;
+    if (*term_note) hang();
+    exit(1);
+}
+
+static void note_term(int number) {
+    creat(term_note, 0600);
+    _exit(128 + number);
+}
+
+/* With TERM_NOTES set, an even rank outlives its errors, and makes a file there when TERM comes. */
+static void become_a_witness(void) {
+    const char* directory = getenv("TERM_NOTES");
+    if (!directory || rank % 2 != 0) return;
+    snprintf(term_note, sizeof term_note, "%s/%d", directory, rank);
+    signal(SIGTERM, note_term);
 }
 
 static ncclResult_t allreduce(size_t count) {
     return ncclAllReduce(data, data, count, ncclFloat, ncclSum, comm, NULL);
-}
-
-static __attribute__((noinline)) void hang(void) {
-    for (;;) pause();
 }
 
 /* Like a data loader's. One of them leaves the rank's session. */
@@ -70,6 +87,7 @@ int main(int argc, char** argv) {
     printf("rank %d pid %d\n", rank, getpid());
 
     if (is("loop")) start_workers();
+    become_a_witness();
     if (victim_is("exit-before-init")) return 0;
     if (victim_is("hang-before-init")) hang();
     check(rcxCommInitWorld(&comm));

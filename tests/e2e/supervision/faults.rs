@@ -1,12 +1,14 @@
 //! Faults at random moments, start-up included, on hosts in namespaces.
 //!
-//! One round of each kind runs by default. `RCX_FAULT_ROUNDS=500` is the full run, and
+//! One round of each kind runs by default, after one for each kind of death in a running job.
+//! `RCX_FAULT_ROUNDS=500` is the full run, and
 //! `RCX_FAULT_SEED` picks other moments and victims.
 
 use std::env;
 use std::path::PathBuf;
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::sync::mpsc;
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 use nix::sys::signal::kill;
@@ -17,8 +19,9 @@ use crate::support::{Lab, Run};
 
 const HOSTS: u32 = 2;
 const RANKS: u32 = 4;
-/// Teardown is promised within a second. The rest is for a busy machine.
-const TEARDOWN_LIMIT: Duration = Duration::from_secs(3);
+/// The ranks that note when their TERM comes, and that nothing else ends: one on each host.
+const WITNESSES: [u32; 2] = [0, 2];
+const TEARDOWN_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -46,14 +49,18 @@ fn every_fault_gets_the_right_culprit_and_leaves_nothing_behind() {
     let mut random = fastrand::Rng::with_seed(setting("RCX_FAULT_SEED", 1));
     let bed = Bed::new();
     let mut slowest = Duration::ZERO;
+    for fault in [Fault::KillRank, Fault::KillAgent, Fault::KillHead] {
+        println!("{fault:?} in a running job");
+        slowest = slowest.max(bed.round(fault, RANKS - 1, None));
+        bed.check_nothing_is_left();
+    }
     for (round, fault) in (0..setting("RCX_FAULT_ROUNDS", 5)).zip(FAULTS.into_iter().cycle()) {
         let (victim, moment) = (random.u32(..RANKS), random.f64() * 1.5);
         println!("round {round}: {fault:?} at rank {victim}, {moment:.2} start-ups in");
-        slowest = slowest.max(bed.round(fault, victim, bed.start_up.mul_f64(moment)));
+        slowest = slowest.max(bed.round(fault, victim, Some(bed.start_up.mul_f64(moment))));
         bed.check_nothing_is_left();
     }
-    println!("every rank had gone within {slowest:?} of a death");
-    assert!(slowest < TEARDOWN_LIMIT);
+    println!("survivors had their TERM within {slowest:?} of a death");
     bed.lab.wait_until_idle();
 }
 
@@ -81,13 +88,17 @@ impl Bed {
             run_on(&self.lab, &format!("-n {RANKS} --hosts host1,host2 -x PATH=/nowhere {flags}"));
         command
             .current_dir(program("misbehave").parent().unwrap())
+            .env("TERM_NOTES", self.lab.shared())
             .args(["./misbehave", mode, "0"])
             .start()
     }
 
-    /// Returns how long the ranks outlived a death.
-    fn round(&self, fault: Fault, victim: u32, moment: Duration) -> Duration {
-        let host = 1 + victim * HOSTS / RANKS;
+    /// Strikes at `moment`, or else once all ranks are in their loop. Returns how long after a
+    /// death the last TERM came.
+    fn round(&self, fault: Fault, victim: u32, moment: Option<Duration>) -> Duration {
+        let note = |rank: u32| self.lab.shared().join(rank.to_string());
+        WITNESSES.into_iter().for_each(|rank| _ = fs::remove_file(note(rank)));
+        let host = host_of(victim);
         // Both limits must leave room for an ordinary start, however slow this machine is.
         let limit = |least: u64| Duration::from_secs(least).max(3 * self.start_up).as_millis();
         let flags = match fault {
@@ -96,7 +107,7 @@ impl Bed {
             _ => String::new(),
         };
         let job = self.launch(&flags, "loop");
-        sleep(moment);
+        moment.map_or_else(|| job.wait_for("ready", RANKS as usize), sleep);
         let culprit = || format!("rank {victim} on host{host} (pid {})", pid_of(&job, victim));
         let (target, code, words) = match fault {
             Fault::KillRank => {
@@ -119,12 +130,30 @@ impl Bed {
                 return Duration::ZERO;
             }
         };
-        kill(target, if fault == Fault::StopRank { SIGSTOP } else { SIGKILL }).unwrap();
-        let died = Instant::now();
-        wait_until("the ranks have gone", || self.named("misbehave").is_empty());
-        let outlived = if fault == Fault::StopRank { Duration::ZERO } else { died.elapsed() };
+        let was_running = job.stdout().contains("ready");
+        let (died, lag) = with_lag(|| {
+            let died = SystemTime::now();
+            kill(target, if fault == Fault::StopRank { SIGSTOP } else { SIGKILL }).unwrap();
+            wait_until("the ranks have gone", || self.named("misbehave").is_empty());
+            died
+        });
         job.finish().exits(code).says(&words);
-        outlived
+
+        let survives = |&rank: &u32| match fault {
+            Fault::KillRank => rank != victim,
+            Fault::KillAgent => host_of(rank) != host,
+            _ => fault == Fault::KillHead,
+        };
+        let delay = |rank| {
+            let termed = fs::metadata(note(rank)).and_then(|it| it.modified()).ok();
+            // During the start, a witness may not be there yet.
+            assert!(termed.is_some() || !was_running, "rank {rank} got no TERM");
+            termed?.duration_since(died).ok()
+        };
+        let delay =
+            WITNESSES.into_iter().filter(survives).filter_map(delay).max().unwrap_or_default();
+        assert!(delay < TEARDOWN_LIMIT + lag, "TERM took {delay:?}, with a lag of {lag:?}");
+        delay
     }
 
     fn processes(&self, host: u32) -> impl Iterator<Item = (Pid, String)> {
@@ -171,4 +200,28 @@ impl Bed {
             assert_eq!(self.lab.sh(host, line), "");
         }
     }
+}
+
+fn host_of(rank: u32) -> u32 {
+    1 + rank * HOSTS / RANKS
+}
+
+/// Also returns for how long, meanwhile, the machine was too busy to wake a thread on time.
+fn with_lag<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    const NAP: Duration = Duration::from_millis(20);
+    let (working, done) = mpsc::channel::<()>();
+    let mut since = Instant::now();
+    let meter = thread::spawn(move || {
+        let mut lag = Duration::ZERO;
+        loop {
+            let woken = done.recv_timeout(NAP);
+            lag += std::mem::replace(&mut since, Instant::now()).elapsed().saturating_sub(NAP);
+            if woken == Err(mpsc::RecvTimeoutError::Disconnected) {
+                return lag;
+            }
+        }
+    });
+    let result = work();
+    drop(working);
+    (result, meter.join().unwrap())
 }

@@ -89,3 +89,17 @@ fn a_short_break_costs_nothing_and_a_lost_host_is_replaced_or_done_without() {
     let job = job.finish().exits(125).says("lost host3: it has been silent for 3s");
     assert_eq!(job.stdout.matches("survivors 2\n").count(), 2, "{}", job.stderr);
 }
+
+#[test]
+fn a_job_runs_on_hosts_that_have_only_ipv6() {
+    let lab = Lab::up(2);
+    for node in 0..=2 {
+        let enable = "echo 0 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6";
+        let address = format!("ip address add fd77::1{node}/64 dev eth0 nodad");
+        lab.sh(node, &format!("{enable}; {address}; ip -4 address flush dev eth0"));
+    }
+    lab.sh(0, "sed -i 's/^head,/fd77::*,head,/' ~/.ssh/known_hosts");
+    let line = format!("echo $MASTER_ADDR; exec {} none 0", lab.share(&program("misbehave")));
+    let job = run_on(&lab, "-n 2 --hosts fd77::11,fd77::12 sh -c").arg(line).finish().success();
+    assert_eq!(job.stdout.matches("fd77::11\n").count(), 2, "{}", job.stdout);
+}
