@@ -16,8 +16,20 @@ use crate::protocol::{STACK_LIMIT, ToHead};
 
 const FRAMES: usize = 8;
 const PY_SPY: &[&str] = &["py-spy", "dump", "--nonblocking", "--pid"];
-/// Without start-up files, and without scripts that come with the program.
-const GDB: &[&str] = &["gdb", "-nx", "-batch", "-iex", "set auto-load off", "-ex", "bt 8", "-p"];
+/// Without start-up files, without scripts that come with the program, and without the values of
+/// arguments: they may be secrets, and reports get passed around.
+const GDB: &[&str] = &[
+    "gdb",
+    "-nx",
+    "-batch",
+    "-iex",
+    "set auto-load off",
+    "-iex",
+    "set print frame-arguments none",
+    "-ex",
+    "bt 8",
+    "-p",
+];
 
 /// The debuggers that are running, by pid.
 #[derive(Default)]

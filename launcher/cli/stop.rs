@@ -2,10 +2,8 @@
 
 use std::process::ExitCode;
 
-use nix::sys::signal::Signal;
-
-use crate::error::{Error, Result, code};
-use crate::jobs::{self, Line, Name, detach};
+use crate::error::Result;
+use crate::jobs::{self, Line, Name, detach, request};
 use crate::message;
 
 #[derive(clap::Args)]
@@ -19,9 +17,7 @@ pub struct Args {
 
 pub fn main(Args { job, kill }: Args) -> Result<ExitCode> {
     match Line::open(&job) {
-        Some(line) => line
-            .stop(if kill { Signal::SIGQUIT } else { Signal::SIGTERM })
-            .map_err(|error| Error::new(code::FAILED, format!("cannot stop {job}: {error}")))?,
+        Some(line) => line.stop(if kill { request::KILL } else { request::STOP }),
         None if detach::directory(&job).is_some() => message::say(format!("{job} is not running")),
         None => return Err(jobs::unknown(&job)),
     }

@@ -1,9 +1,10 @@
-//! Answers `rcx status` on the job's socket.
+//! Answers `rcx status` and `rcx stop` on the job's socket.
 
 use std::io;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use nix::sys::socket::{Backlog, listen};
 use rcx_runtime::progress::{CommunicatorState, Phase};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,7 +13,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::spawn_local;
 
 use super::supervisor::{Roster, Stall, Standing};
-use crate::jobs::{Name, Overview, RankOverview, Stage};
+use crate::jobs::{Name, Overview, RankOverview, Stage, request};
 use crate::system;
 
 pub struct Control {
@@ -26,13 +27,17 @@ pub struct Asker {
 }
 
 impl Control {
-    pub fn serve(name: Name, listener: &UnixListener) -> io::Result<Self> {
+    pub fn serve(
+        name: Name,
+        listener: &UnixListener,
+        stops: UnboundedSender<Signal>,
+    ) -> io::Result<Self> {
         // Callers learn the pid of whoever listened last, which after a fork must be this process.
         listen(listener, Backlog::MAXCONN)?;
         listener.set_nonblocking(true)?;
         let listener = tokio::net::UnixListener::from_std(listener.try_clone()?)?;
         let (report, askers) = mpsc::unbounded_channel();
-        spawn_local(accept(listener, name, report));
+        spawn_local(accept(listener, name, report, stops));
         Ok(Self { askers })
     }
 
@@ -41,13 +46,23 @@ impl Control {
     }
 }
 
-async fn accept(listener: tokio::net::UnixListener, name: Name, report: UnboundedSender<Asker>) {
+async fn accept(
+    listener: tokio::net::UnixListener,
+    name: Name,
+    report: UnboundedSender<Asker>,
+    stops: UnboundedSender<Signal>,
+) {
     while let Ok((mut socket, _)) = listener.accept().await {
-        let (name, report) = (name.clone(), report.clone());
-        // One that asks nothing is waiting for this process to end.
+        let (name, report, stops) = (name.clone(), report.clone(), stops.clone());
+        // One that asks for no overview is waiting for this process to end.
         spawn_local(async move {
-            if system::own_peer(&socket).is_some() && socket.read_u8().await.is_ok() {
-                let _ = report.send(Asker { name, socket });
+            system::own_peer(&socket)?;
+            loop {
+                match socket.read_u8().await.ok()? {
+                    request::STOP => stops.send(Signal::SIGTERM).ok()?,
+                    request::KILL => stops.send(Signal::SIGQUIT).ok()?,
+                    _ => return report.send(Asker { name, socket }).ok(),
+                }
             }
         });
     }

@@ -30,6 +30,7 @@ use self::session::Session;
 pub use self::settings::{RankSet, Settings, Shown, range};
 use self::setup::{Setback, Setup};
 use self::shipment::Shipment;
+use self::signals::Signals;
 pub use self::supervisor::Policy;
 use self::supervisor::{Cause, Roster, Supervisor};
 pub use self::survey::{dry_run, topologies, users_algorithms};
@@ -40,6 +41,7 @@ use crate::jobs::Name;
 use crate::jobs::detach::{self, Background, Side};
 use crate::system;
 
+const REPORT: &str = "report.json";
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 
@@ -53,6 +55,8 @@ pub fn launch(job: Job, settings: &Settings) -> Result<u8> {
         fs::create_dir_all(directory).map_err(|error| {
             Error::usage(format!("cannot create {} for --log-dir: {error}", directory.display()))
         })?;
+        // If this process is killed, an earlier job's success must not pass for this one's.
+        let _ = fs::remove_file(directory.join(REPORT));
     }
     let trace = settings.trace.as_deref().map(Trace::create).transpose()?;
     let mut background = match settings.detaches.then(|| detach::split(&name)).transpose()? {
@@ -61,10 +65,12 @@ pub fn launch(job: Job, settings: &Settings) -> Result<u8> {
         None => None,
     };
     let code = block_on(async {
-        let control = Control::serve(name.clone(), &socket)
+        let signals = Signals::listen()
+            .map_err(|error| Error::launch(format!("cannot handle signals: {error}")))?;
+        let control = Control::serve(name.clone(), &socket, signals.messenger())
             .map_err(|error| Error::launch(format!("cannot serve the job's socket: {error}")))?;
         let trace = settings.trace.clone().zip(trace).map(|(path, file)| Trace::start(path, file));
-        let session = Session::start(settings, control, trace)?;
+        let session = Session::start(settings, signals, control, trace);
         let (name, background) = (name.to_string(), background.as_mut());
         Ok(Launch { job, settings, shipment, session, name, background, attempt: 0 }.run().await)
     })?;
@@ -177,7 +183,7 @@ impl Launch<'_> {
     fn record(&self, record: &Record, directory: &Path) {
         let numbered =
             (self.settings.restarts > 0).then(|| format!("report-{}.json", self.attempt));
-        for name in numbered.into_iter().chain(["report.json".into()]) {
+        for name in numbered.into_iter().chain([REPORT.into()]) {
             let file = directory.join(name);
             if let Err(error) = record.write(&file) {
                 let file = file.display();

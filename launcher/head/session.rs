@@ -12,7 +12,6 @@ use super::input::Input;
 use super::signals::{Clock, Request, Signals};
 use super::supervisor::Cause;
 use super::trace::Trace;
-use crate::error::{Error, Result};
 use crate::jobs::Stage;
 use crate::system;
 
@@ -33,10 +32,14 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn start(settings: &Settings, control: Control, trace: Option<Trace>) -> Result<Self> {
-        Ok(Self {
-            signals: Signals::listen()
-                .map_err(|error| Error::launch(format!("cannot handle signals: {error}")))?,
+    pub fn start(
+        settings: &Settings,
+        signals: Signals,
+        control: Control,
+        trace: Option<Trace>,
+    ) -> Self {
+        Self {
+            signals,
             console: Console::new(settings.shown.clone()),
             input: Input::new(settings.forwards_input),
             clock: Clock::start(),
@@ -45,14 +48,14 @@ impl Session {
             interrupt: None,
             timeout: settings.policy.timeout,
             has_warned_of_logs: false,
-        })
+        }
     }
 
     /// Does `work`, for which no rank is running, unless a signal or the time limit comes first.
     pub async fn unless_stopped<T>(
         &mut self,
         work: impl AsyncFnOnce(&Console) -> T,
-    ) -> std::result::Result<T, Cause> {
+    ) -> Result<T, Cause> {
         let mut work = std::pin::pin!(work(&self.console));
         loop {
             tokio::select! {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, raise};
 use tokio::signal::unix::{self, SignalKind};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, sleep_until};
 
 const HANDLED: [Signal; 8] = [
@@ -28,7 +29,11 @@ pub enum Request {
     Resume,
 }
 
-pub struct Signals(Vec<(Signal, unix::Signal)>);
+pub struct Signals {
+    streams: Vec<(Signal, unix::Signal)>,
+    messenger: UnboundedSender<Signal>,
+    messages: UnboundedReceiver<Signal>,
+}
 
 impl Signals {
     /// A signal that rcx was started ignoring, as under nohup or in a script's background, stays so.
@@ -36,12 +41,21 @@ impl Signals {
         let wanted = HANDLED.into_iter().filter(|&signal| !is_ignored(signal));
         let streams =
             wanted.map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32))?)));
-        streams.collect::<io::Result<_>>().map(Self)
+        let (messenger, messages) = mpsc::unbounded_channel();
+        Ok(Self { streams: streams.collect::<io::Result<_>>()?, messenger, messages })
+    }
+
+    /// What is sent there counts as a signal, even one that is ignored.
+    pub fn messenger(&self) -> UnboundedSender<Signal> {
+        self.messenger.clone()
     }
 
     pub async fn next(&mut self) -> Request {
         let signal = poll_fn(|context| {
-            let mut ready = self.0.iter_mut().filter_map(|(signal, stream)| {
+            if let Poll::Ready(Some(signal)) = self.messages.poll_recv(context) {
+                return Poll::Ready(signal);
+            }
+            let mut ready = self.streams.iter_mut().filter_map(|(signal, stream)| {
                 stream.poll_recv(context).is_ready().then_some(*signal)
             });
             ready.next().map_or(Poll::Pending, Poll::Ready)

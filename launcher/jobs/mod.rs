@@ -27,6 +27,14 @@ const LONGEST_NAME: usize = 64;
 /// A job answers within this time even if some of its hosts do not.
 pub const TIME_TO_ANSWER: Duration = Duration::from_secs(3);
 
+/// What a head can be asked on its socket. A signal would not do for stopping it: a job that a
+/// script started in the background ignores QUIT.
+pub mod request {
+    pub const OVERVIEW: u8 = b'?';
+    pub const STOP: u8 = b's';
+    pub const KILL: u8 = b'k';
+}
+
 /// Fit for a file's name and a socket's.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Name(String);
@@ -109,24 +117,24 @@ impl Line {
     /// `None` if the head does not answer, as when it is suspended.
     pub fn overview(mut self) -> Option<Overview> {
         self.socket.set_read_timeout(Some(2 * TIME_TO_ANSWER)).ok()?;
-        self.socket.write_all(b"?").ok()?;
+        self.socket.write_all(&[request::OVERVIEW]).ok()?;
         serde_json::from_reader(io::BufReader::new(self.socket)).ok()
     }
 
-    /// Sends the head `signal`, and waits until it has gone.
-    pub fn stop(mut self, signal: Signal) -> io::Result<()> {
+    /// Sends the head [`request::STOP`] or [`request::KILL`], and waits until it has gone.
+    pub fn stop(mut self, request: u8) {
+        // This fails only if it has gone already.
+        let is_sent = self.socket.write_all(&[request]).is_ok();
         // The kernel gives 0 for a process in another pid namespace, and 0 means our own group.
-        if self.head.as_raw() <= 0 {
-            return Err(io::Error::other("it runs in another container"));
+        if is_sent && self.head.as_raw() > 0 {
+            let _ = kill(self.head, Signal::SIGCONT);
         }
-        kill(self.head, signal)?;
-        let _ = kill(self.head, Signal::SIGCONT);
         // The head hangs up a moment before it records its exit code and gives up its name.
         loop {
             let _ = self.socket.read_to_end(&mut Vec::new());
             match Self::open(&self.name) {
                 Some(again) if again.head == self.head => self = again,
-                _ => return Ok(()),
+                _ => return,
             }
         }
     }

@@ -173,3 +173,16 @@ fn a_detached_job_that_cannot_start_says_so_in_the_foreground() {
         .says("cannot run absent");
     rcx().args(["stop", "no-such-job"]).finish().exits(1).says("rcx status");
 }
+
+#[test]
+fn stop_works_on_a_job_that_was_started_ignoring_signals() {
+    for (flags, code) in [(&[][..], 143), (&["--kill"], 131)] {
+        let name = format!("test-{:x}", fastrand::u64(..));
+        // A script's `&` ignores QUIT in this way.
+        let line = "trap '' QUIT TERM; exec $0 run -n 1 --grace 0 --name $1 bash -c \"$2\"";
+        let job = Command::new("sh").args(["-c", line, RCX, &name, IDLE]).start();
+        job.wait_for("pid", 1);
+        rcx().args(["stop", &name]).args(flags).finish().success();
+        job.finish().exits(code);
+    }
+}

@@ -1,7 +1,7 @@
 //! Real ranks that go wrong, and what rcx says of them.
 
 use super::*;
-use crate::support::{Run, scratch};
+use crate::support::{REPOSITORY, Run, scratch};
 
 #[test]
 fn ranks_that_exit_right_after_init_give_their_own_code_every_time() {
@@ -33,9 +33,12 @@ fn a_rank_that_exits_0_while_others_need_it_ends_the_job() {
 
 #[test]
 fn a_stall_names_the_absent_rank_the_call_and_the_stack() {
-    let job =
-        run("-n 3 --stall-timeout 1500ms").arg(program("misbehave")).args(["hang", "2"]).finish();
-    let job = job.exits(124).says("stall: rank 2 on ");
+    let folder = scratch();
+    let source = format!("{REPOSITORY}/tests/programs/misbehave.c");
+    rcx().args(["cc", "-g", &source]).current_dir(&folder).finish().success();
+    let job = run("-n 3 --stall-timeout 1500ms ./a.out hang 2").current_dir(&folder).finish();
+    // Arguments may be secrets.
+    let job = job.exits(124).says("stall: rank 2 on ").says("main (argc=..., argv=...)");
     job.says("never entered allreduce 3 (4096 ").says("ranks 0-1 have waited").says("in hang (");
 }
 

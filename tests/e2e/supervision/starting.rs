@@ -140,3 +140,38 @@ fn more_ranks_start_than_the_usual_limit_on_open_files_allows() {
     command.args(["-c", "ulimit -Sn 64; exec \"$0\" run -n 100 echo up", crate::support::RCX]);
     assert_eq!(command.finish().success().stdout, "up\n".repeat(100));
 }
+
+#[test]
+fn every_algorithm_directory_in_a_variable_is_proven_and_shipped_apart() {
+    let folder = scratch();
+    for directory in ["a/same", "b/same", "bad"] {
+        fs::create_dir_all(folder.path().join(directory)).unwrap();
+    }
+    fs::write(folder.path().join("bad/bad.xml"), "<algo").unwrap();
+    let with = |name, value| {
+        let line = "IFS=:; for it in $RCX_ALGO_DIR; do echo $it; done";
+        shell("-n 1", line).env(name, value).current_dir(&folder).finish()
+    };
+    with("RCX_ALGO_DIR", "bad").exits(2).says("bad.xml");
+    with("RCX_ALGO_DIR", "a/same:bad").exits(2).says("bad.xml");
+    with("RCX_ALGO_DIR", "a/same:typo").exits(2).says("/typo, which RCX_ALGO_DIR names");
+    with("MSCCL_ALGO_DIR", "bad").exits(2).says("bad.xml");
+    with("MSCCL_ALGO_DIR", "typo").exits(2).says("/typo, which MSCCL_ALGO_DIR names");
+    run("--algo-dir /no/such true").finish().exits(2).says("which --algo-dir names");
+
+    let job = with("RCX_ALGO_DIR", "a/same::b/same").success();
+    let [first, second] = job.sorted_lines()[..] else { panic!("{}", job.stdout) };
+    assert!(first != second && first.contains("/job-"), "{}", job.stdout);
+}
+
+#[test]
+fn an_earlier_jobs_report_does_not_speak_for_one_that_was_killed() {
+    let logs = scratch();
+    let flags = format!("-n 1 --log-dir {}", logs.path().display());
+    shell(&flags, "true").finish().success();
+    let job = shell(&flags, "echo up; exec sleep 100").start();
+    job.wait_for("up", 1);
+    job.signal(nix::sys::signal::SIGKILL);
+    job.finish().exits(137);
+    assert!(!logs.path().join("report.json").exists());
+}
