@@ -13,6 +13,8 @@ use crate::protocol::{Stream, ToHead, credit_cost};
 
 /// A pipe's usual capacity.
 const READ_SIZE: usize = 64 << 10;
+/// More than the pipes and buffers of a few filters can hold.
+const READ_AHEAD: usize = 512 << 10;
 const TAIL_BYTES: usize = 2048;
 const TAIL_LINES: usize = 5;
 
@@ -26,6 +28,8 @@ pub struct Capture {
     /// The end of what each rank wrote, for stderr only.
     tails: BTreeMap<u32, Vec<u8>>,
     credit: i64,
+    /// How much more may be read into the backlog without credit.
+    allowance: usize,
     buffer: Vec<u8>,
 }
 
@@ -38,7 +42,16 @@ impl Capture {
     pub fn new(stream: Stream) -> io::Result<Self> {
         let ready = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let (sources, backlog, tails) = Default::default();
-        Ok(Self { stream, ready, sources, backlog, tails, credit: 0, buffer: vec![0; READ_SIZE] })
+        Ok(Self {
+            stream,
+            ready,
+            sources,
+            backlog,
+            tails,
+            credit: 0,
+            allowance: 0,
+            buffer: vec![0; READ_SIZE],
+        })
     }
 
     pub fn add(&mut self, rank: u32, file: OwnedFd) -> io::Result<()> {
@@ -51,8 +64,17 @@ impl Capture {
         self.credit = self.credit.saturating_add_unsigned(credit);
     }
 
+    /// Lets a filter that a rank left behind, such as a `tee`, finish however slow the reader is.
+    pub fn read_ahead(&mut self) {
+        self.allowance = READ_AHEAD * self.sources.len();
+    }
+
+    fn room(&self) -> usize {
+        (self.credit.max(0) as usize).max(self.allowance)
+    }
+
     pub fn interest(&self) -> Option<PollFd<'_>> {
-        (self.credit > 0).then(|| PollFd::new(self.ready.0.as_fd(), PollFlags::POLLIN))
+        (self.room() > 0).then(|| PollFd::new(self.ready.0.as_fd(), PollFlags::POLLIN))
     }
 
     pub fn bytes_read(&self, rank: u32) -> u64 {
@@ -73,13 +95,16 @@ impl Capture {
         // No more events than the credit is sure to cover: epoll takes turns only among those it
         // returns, so a source that was returned and skipped could starve.
         let mut events = [EpollEvent::empty(); 16];
-        let wanted = (self.credit.max(0) as usize).div_ceil(READ_SIZE).min(events.len());
+        let wanted = self.room().div_ceil(READ_SIZE).min(events.len());
         if wanted == 0 {
             return;
         }
         let count = self.ready.wait(&mut events[..wanted], EpollTimeout::ZERO).unwrap_or(0);
         for event in &events[..count] {
-            self.read(event.data() as u32);
+            let length = self.read(event.data() as u32);
+            if self.credit <= 0 {
+                self.allowance = self.allowance.saturating_sub(length);
+            }
             self.send_backlog(link);
         }
     }

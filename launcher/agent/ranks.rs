@@ -157,6 +157,10 @@ impl Ranks {
         self.captures.iter_mut().for_each(|capture| capture.grant(credit));
     }
 
+    pub fn read_ahead(&mut self) {
+        self.captures.iter_mut().for_each(Capture::read_ahead);
+    }
+
     /// Sends what is left of the output. Returns whether that was all.
     pub fn drain(&mut self, link: &mut Link) -> bool {
         self.captures.each_mut().map(|capture| capture.drain(link)) == [true; 2]

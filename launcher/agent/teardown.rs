@@ -9,7 +9,7 @@ use super::link::Link;
 use super::ranks::Ranks;
 use crate::protocol::ToHead;
 
-/// What ranks that ended by themselves leave behind, such as a `tee`, may be about to finish.
+/// What ranks leave behind, such as a `tee`, may be about to finish.
 const TIME_TO_FINISH: Duration = Duration::from_millis(200);
 const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
 /// KILL is repeated, since a process may fork between being listed and being killed.
@@ -73,12 +73,12 @@ impl Teardown {
                 descendants::signal_all(Signal::SIGKILL);
                 Stage::Killing { next: now + KILL_INTERVAL }
             }
-            // Behind a wrapper that TERM has ended, the real program still has its grace to use.
-            Stage::WaitingForRanks if ranks.have_ended() && ranks.any_was_stopped() => {
-                Stage::Leftovers(Some(now))
-            }
             Stage::WaitingForRanks if ranks.have_ended() => {
-                self.shorten(TIME_TO_FINISH + LEFTOVER_GRACE);
+                // Behind a wrapper that TERM has ended, the real program still has its grace to use.
+                if !ranks.any_was_stopped() {
+                    self.shorten(TIME_TO_FINISH + LEFTOVER_GRACE);
+                }
+                ranks.read_ahead();
                 Stage::Leftovers(Some(now + TIME_TO_FINISH))
             }
             Stage::Leftovers(Some(at)) if now >= at => {

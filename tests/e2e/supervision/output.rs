@@ -124,3 +124,11 @@ fn a_reader_that_reads_nothing_delays_no_kill_and_costs_little_memory() {
     std::io::copy(&mut job.stdout.take().unwrap(), &mut std::io::sink()).unwrap();
     assert_eq!(job.wait().unwrap().code(), Some(124));
 }
+
+#[test]
+fn a_slow_reader_costs_no_line_of_what_a_rank_left_behind() {
+    // More than may be on its way to the reader, which sleeps past the writer's KILL.
+    let line = "$0 run -n 1 sh -c \"trap '' TERM; yes | head -c 1400K &\" | (sleep 2; wc -c)";
+    let job = Command::new("sh").args(["-c", line, crate::support::RCX]).finish().success();
+    assert_eq!(job.stdout, format!("{}\n", 1400 << 10));
+}
