@@ -48,6 +48,8 @@ KERNEL void rcx_batch(IN_PLACE const Batch batch) {
         copy_words(block().messages, (const Message*)(works + batch.works), batch.messages);
         block_sync();
         if (!team().broken) run_pairs(block_index() - batch.work_blocks, batch.messages);
+        block_sync();
+        if (thread_index() == 0) store_relaxed(&team().status->messages_moved, 1);
         return;
     }
 

@@ -55,6 +55,7 @@ struct Mismatch {
 struct Status {
     u64 abort;
     u64 finished;
+    u64 messages_moved;
     Mismatch mismatch;
     Signature waits[4][MAX_RANKS];
 };
@@ -153,6 +154,6 @@ struct Batch {
     u64 items[BATCH_WORDS];
 };
 
-static_assert(sizeof(Team) == 632 && sizeof(Status) == 7712 && sizeof(Counters) == 40);
+static_assert(sizeof(Team) == 632 && sizeof(Status) == 7720 && sizeof(Counters) == 40);
 static_assert(sizeof(Program) == 60 && sizeof(Fifo) == 20 && sizeof(Step) == 40);
 static_assert(sizeof(Work) == 112 && sizeof(Message) == 48 && sizeof(Batch) == 4088);

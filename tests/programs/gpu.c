@@ -189,6 +189,42 @@ static void long_group(void)
     EXPECT(holds(passed, ALL, previous, 1));
 }
 
+/* Each call reads what the one before wrote, on other blocks. */
+static void chained_group(void)
+{
+    enum { SHARE = 7 * 512, MOST_RANKS = 8 };
+    size_t counts[MOST_RANKS], offsets[MOST_RANKS], all = (size_t)SHARE * ranks;
+    for (int i = 0; i < ranks; i++)
+        counts[i] = SHARE, offsets[i] = (size_t)SHARE * i;
+    float *a = fill(on_device(all), all, rank), *b = on_device(all), *c = on_device(all);
+    float *d = on_device(all);
+    OK(ncclGroupStart());
+    OK(ncclReduceScatter(a, b, SHARE, ncclFloat, ncclSum, comm, stream));
+    OK(ncclAllGather(b, c, SHARE, ncclFloat, comm, stream));
+    OK(ncclAllToAllv(c, counts, offsets, d, counts, offsets, ncclFloat, comm, stream));
+    OK(ncclAllReduce(d, a, all, ncclFloat, ncclMax, comm, stream));
+    OK(ncclGroupEnd());
+    EXPECT(holds_sum(a, all, 0));
+}
+
+/* A healthy loop of replays, in which a peer is always a little late, is no stall. */
+static void slow_replays(void)
+{
+    float *buffer = fill(on_device(SMALL), SMALL, 0);
+    void *graph, *instance;
+    CU(cuStreamBeginCapture_v2, stream, 0);
+    OK(ncclAllReduce(buffer, buffer, SMALL, ncclFloat, ncclMax, comm, stream));
+    CU(cuStreamEndCapture, stream, &graph);
+    CU(cuGraphInstantiateWithFlags, &instance, graph, 0);
+    for (int i = 0; i < 25; i++) {
+        if (rank == 1)
+            usleep(150 * 1000);
+        CU(cuGraphLaunch, instance, stream);
+        CU(cuStreamSynchronize, stream);
+    }
+    sums_in(on_device(LARGE), stream);
+}
+
 /* Ranks name two communicators in different orders, on one stream. */
 static void two_communicators(void)
 {
@@ -344,6 +380,8 @@ int main(int argc, char **argv)
         {"straggler", straggler},
         {"relayed", relayed},
         {"churn", churn},
+        {"chained-group", chained_group},
+        {"slow-replays", slow_replays},
         {"two-communicators", two_communicators},
         {"custom-file", custom_file},
     };

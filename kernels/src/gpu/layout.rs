@@ -84,8 +84,10 @@ pub struct Team {
 pub struct Status {
     /// Not zero to make every wait give up.
     pub abort: AtomicU64,
-    /// The number of the last collective that block 0 finished.
+    /// The number of the last collective that block 0 finished. The host may clear it.
     pub finished: AtomicU64,
+    /// Set when a block has finished its sends and receives. The host may clear it.
+    pub messages_moved: AtomicU64,
     pub mismatch: Mismatch,
     /// The call that waits for each rank: to enter a collective, for its data, to send and to
     /// receive. A wait rewrites its entry every few milliseconds, the number last.
@@ -325,7 +327,7 @@ impl Batch {
 }
 
 const _: () = {
-    assert!(size_of::<Team>() == 632 && size_of::<Status>() == 7712);
+    assert!(size_of::<Team>() == 632 && size_of::<Status>() == 7720);
     assert!(size_of::<Program>() == 60 && size_of::<Fifo>() == 20 && size_of::<Step>() == 40);
     assert!(size_of::<Work>() == 112 && size_of::<Message>() == 48);
     assert!(offset_of!(Batch, pair_blocks) == 4088);

@@ -7,6 +7,9 @@ use rcx_kernels::gpu::layout::{
 };
 
 const LINE: u32 = 128;
+/// An arena has whole pages to itself. Peers may touch it after its owner has freed it, and their
+/// mappings keep those pages from being handed out again.
+const PAGE: u32 = 2 << 20;
 const MOST_PLAN_BLOCKS: u32 = 64;
 /// Blocks times ranks, which the inbox grows with.
 const MOST_INBOXES: u32 = 256;
@@ -38,7 +41,8 @@ impl Geometry {
         let (threads, warps) = (kernel.threads_per_block, kernel.warps_per_block);
         let direct_blocks = if ranks <= CELLS { blocks } else { 0 };
         let packet_blocks = direct_blocks.min(MOST_INBOXES / ranks);
-        let plan_blocks = blocks.min(MOST_PLAN_BLOCKS);
+        let plan_blocks =
+            blocks.min(if ranks <= CELLS { MOST_PLAN_BLOCKS } else { MOST_PLAN_BLOCKS / 2 });
         let pair_blocks = blocks.div_ceil(4);
         let peers = (ranks - 1).max(1);
         let pair_crews = (warps / peers.next_power_of_two()).max(1);
@@ -75,7 +79,7 @@ impl Geometry {
             pair_crews,
             pair_slot_bytes,
             areas,
-            arena_bytes: end as usize,
+            arena_bytes: end.next_multiple_of(PAGE) as usize,
         }
     }
 

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use rcx_algorithms::{Algorithm, Collective, Layout, Plan, Schedule};
-use rcx_kernels::gpu::layout::{Batch, Message, Work};
 use rcx_kernels::gpu::{self, StreamRef};
 
-use super::geometry::Geometry;
+use super::batches::{self, Footprint, Item};
 use super::messages::Messages;
 use super::open::Opened;
 use super::order::Order;
 use super::program::{Program, Role};
+use super::resources::Resources;
 use super::store::Stored;
 use super::work;
 use crate::comm::Scheduled;
@@ -29,13 +29,6 @@ pub(super) struct Launcher {
     /// The number indexes `stored`.
     programs: HashMap<Purpose, Option<(Program, usize)>>,
     stored: Vec<Stored>,
-}
-
-/// A collective, and what its plan needs.
-struct Item {
-    work: Work,
-    stored: Option<usize>,
-    runs_alone: bool,
 }
 
 impl Launcher {
@@ -59,12 +52,16 @@ impl Launcher {
                 }
                 Operation::Collective(_) => continue,
                 Operation::AllToAllV(pieces) => {
+                    let mut own = Messages::new(self.rank);
+                    own.add_all_to_all(call, pieces, *signature);
+                    let runs = own.ordered(self.opened.geometry.ranks)?;
+                    let footprint = Footprint::of_messages(&runs);
                     items.push(Item {
                         work: work::greeting(call, *signature),
+                        runs,
                         stored: None,
-                        runs_alone: false,
+                        footprint,
                     });
-                    messages.add_all_to_all(call, pieces, *signature);
                 }
                 Operation::Send { peer } => {
                     messages.add(*peer, true, call.input, call.block_bytes(), *signature)
@@ -91,6 +88,7 @@ impl Launcher {
                 ));
             }
         }
+        let _launching = Resources::hold_off_freeing();
         let Self { opened, order, stored, .. } = self;
         let enqueue = || {
             for index in items.iter().filter_map(|item| item.stored) {
@@ -98,7 +96,7 @@ impl Launcher {
                 unsafe { stored[index].upload(stream, capture.is_some()) }?;
             }
             // SAFETY: the items were made for this arena, and the caller vouches for the buffers.
-            unsafe { opened.enqueue(&items, &runs, stream) }
+            unsafe { batches::enqueue(opened, &items, &runs, stream) }
         };
         Ok(order.around(&opened.resources.last_launch, (stream, capture), others, enqueue)?)
     }
@@ -107,6 +105,7 @@ impl Launcher {
         let Scheduled { call, signature, algorithm } = scheduled;
         let (geometry, collective) = (self.opened.geometry, details.collective);
         let mut work = work::describe(call, details, *signature, geometry.ranks);
+        let footprint = work::footprint(&work, collective, geometry.ranks);
         let two_shots = match algorithm {
             Some(Algorithm::OneShot) | None => false,
             Some(Algorithm::TwoShot) => true,
@@ -114,9 +113,12 @@ impl Launcher {
                 let in_place = call.is_in_place(self.rank, geometry.ranks);
                 if let Some((program, stored)) = self.program(planned, details, in_place)? {
                     program.shape_work(&mut work, in_place, &geometry);
-                    let (stored, runs_alone) = (*stored, program.runs_alone());
+                    // A custom plan may reach past the buffers that its count describes.
+                    let is_alone = program.runs_alone() || custom_schedule(planned).is_some();
+                    let footprint = if is_alone { Footprint::EVERYTHING } else { footprint };
+                    let stored = *stored;
                     work.program = self.stored[stored].address;
-                    return Ok(Item { work, stored: Some(stored), runs_alone });
+                    return Ok(Item { work, runs: Vec::new(), stored: Some(stored), footprint });
                 }
                 matches!(collective, Collective::AllReduce | Collective::Reduce)
             }
@@ -127,7 +129,7 @@ impl Launcher {
         } else {
             work::shape_one_shot(&mut work, collective, is_root, &geometry);
         }
-        Ok(Item { work, stored: None, runs_alone: false })
+        Ok(Item { work, runs: Vec::new(), stored: None, footprint })
     }
 
     /// `None`, on all ranks alike, where the plan is too large and a direct path must stand in.
@@ -172,49 +174,4 @@ impl Launcher {
 fn custom_schedule(algorithm: &Algorithm) -> Option<&Schedule> {
     let Algorithm::File(file) = algorithm else { return None };
     Some(file.schedule()).filter(|it| it.collective.is_none())
-}
-
-impl Opened {
-    /// Fills batches in order, and launches each when it is full.
-    unsafe fn enqueue(
-        &self,
-        items: &[Item],
-        runs: &[Vec<Message>],
-        stream: StreamRef,
-    ) -> gpu::Result<()> {
-        let geometry = &self.geometry;
-        let team = self.resources.arena.as_ptr() as u64;
-        let mut batch = Batch::new(team, team + u64::from(geometry.areas.counters.offset));
-        let flush = |batch: &mut Batch| {
-            if batch.blocks() > 0 {
-                // SAFETY: the caller vouches for what the batch points to.
-                unsafe { self.kernel.launch(batch, stream) }?;
-            }
-            batch.clear();
-            Ok(())
-        };
-        for item in items {
-            if item.runs_alone {
-                flush(&mut batch)?;
-            }
-            while !batch.push_work(item.work) {
-                flush(&mut batch)?;
-            }
-            if item.runs_alone {
-                flush(&mut batch)?;
-            }
-        }
-        for run in runs {
-            let bytes = run.iter().map(|message| message.bytes).max().unwrap_or(0);
-            let blocks = Geometry::blocks_for(
-                bytes,
-                geometry.pair_slot_bytes * geometry.pair_crews,
-                geometry.pair_blocks,
-            );
-            while !batch.push_messages(run, blocks) {
-                flush(&mut batch)?;
-            }
-        }
-        flush(&mut batch)
-    }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rcx_algorithms::Memory;
-use rcx_kernels::gpu::{self, MemoryKind};
+use rcx_kernels::gpu::{self, MemoryKind, StreamRef};
 
 use super::Gpu;
 use crate::{Call, Error, Factor, Operation, Reduction, Result};
@@ -23,10 +23,10 @@ pub(crate) fn locate(gpu: Option<&Gpu>, call: &Call, given: [*const u8; 2]) -> R
     if call.stream.0.is_null() && !may_be_on_gpu {
         return Ok(Memory::Host);
     }
-    locate_by_kinds(gpu.is_some(), call, given)
+    locate_by_kinds(gpu, call, given)
 }
 
-fn locate_by_kinds(has_gpu: bool, call: &Call, given: [*const u8; 2]) -> Result<Memory> {
+fn locate_by_kinds(gpu: Option<&Gpu>, call: &Call, given: [*const u8; 2]) -> Result<Memory> {
     if SHOULD_LOOK_FOR_DRIVER.load(Ordering::Relaxed) {
         gpu::look_for_driver();
         SHOULD_LOOK_FOR_DRIVER.store(false, Ordering::Relaxed);
@@ -48,10 +48,21 @@ fn locate_by_kinds(has_gpu: bool, call: &Call, given: [*const u8; 2]) -> Result<
     let has = |kind| kinds.contains(&Some(kind));
     let on_gpu = !call.stream.0.is_null()
         || has(MemoryKind::Device)
-        || (has_gpu && (has(MemoryKind::Managed) || kinds == [None; 4]));
+        || gpu.is_some_and(|gpu| {
+            has(MemoryKind::Managed)
+                || (kinds == [None; 4] && !gpu.last_ran_on_host.load(Ordering::Relaxed))
+        });
+    if let Some(gpu) = gpu.filter(|_| !is_empty) {
+        gpu.last_ran_on_host.store(!on_gpu, Ordering::Relaxed);
+    }
     if !on_gpu {
+        // A null stream also names the default one, whose copies may still be filling the buffers.
+        if let Some(gpu) = gpu.filter(|_| has(MemoryKind::Pinned)) {
+            // SAFETY: null is the default stream.
+            unsafe { StreamRef::from_raw(gpu.device, std::ptr::null_mut()) }.synchronize()?;
+        }
         Ok(Memory::Host)
-    } else if !has_gpu {
+    } else if gpu.is_none() {
         refuse(
             "the communicator has no GPU; call cudaSetDevice before making it, or pass host \
              buffers and a null stream",

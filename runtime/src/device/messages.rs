@@ -54,10 +54,10 @@ impl Messages {
     /// Runs of a receive, a send, or both in that order, which must share a launch.
     pub fn ordered(&self, ranks: u32) -> Result<Vec<Vec<Message>>> {
         if let Some([receives, sends]) = self.by_peer.get(&self.rank)
-            && !receives.iter().map(|it| it.bytes).eq(sends.iter().map(|it| it.bytes))
+            && !receives.iter().map(|it| it.signature).eq(sends.iter().map(|it| it.signature))
         {
             return Err(Error::usage(
-                "each send of a rank to itself needs a receive of the same size in the same group",
+                "each send of a rank to itself needs a receive of the same count and type in the same group",
             ));
         }
         let mut runs: BTreeMap<(usize, u32), Vec<Message>> = BTreeMap::new();

@@ -1,5 +1,6 @@
 //! Enqueues calls on device memory. `kernels/device` holds the other side.
 
+mod batches;
 mod geometry;
 mod launch;
 mod locate;
@@ -18,6 +19,7 @@ pub(crate) use locate::locate;
 pub(crate) use relay::{Relay, Relayed};
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -48,6 +50,8 @@ impl From<gpu::Error> for Error {
 pub(crate) struct Gpu {
     device: gpu::Gpu,
     bus_id: String,
+    /// Where the last call with buffers ran. One without any follows it.
+    last_ran_on_host: Arc<AtomicBool>,
 }
 
 impl Gpu {
@@ -71,7 +75,7 @@ impl Gpu {
     }
 
     fn new(device: gpu::Gpu) -> Result<Self> {
-        Ok(Self { device, bus_id: device.bus_id()? })
+        Ok(Self { device, bus_id: device.bus_id()?, last_ran_on_host: Arc::default() })
     }
 
     pub(crate) fn ordinal(&self) -> i32 {
@@ -156,6 +160,7 @@ impl DeviceExecutor {
         while !self.launcher.opened.resources.last_launch.is_reached()? {
             wait::sleep(POLL).await;
         }
+        self.launcher.opened.resources.was_drained.store(true, Ordering::Relaxed);
         Ok(())
     }
 }

@@ -77,7 +77,8 @@ pub(super) async fn open(
     let sharers =
         || (0..).zip(&cards).filter(|(_, it)| it.uuid == cards[roster.rank as usize].uuid);
     let sharers_here = sharers().filter(|&(rank, _)| is_here(rank)).count() as u32;
-    let reserved_blocks = geometry.blocks * sharers().count() as u32 / sharers_here;
+    let reserved_blocks =
+        (geometry.blocks + geometry.pair_blocks) * sharers().count() as u32 / sharers_here;
     let resources = Resources::lease(gpu, &geometry, reserved_blocks);
     let arena =
         resources.clone().and_then(|it| publish(&it, &geometry, !(0..roster.size()).all(is_here)));

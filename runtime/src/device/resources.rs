@@ -2,10 +2,12 @@
 //!
 //! Freeing waits for every kernel on the GPU, and a kernel of another communicator may be waiting
 //! for a call that this very thread has yet to make. So memory is retired first, and freed once
-//! none of rcx's kernels in the process is unfinished.
+//! none of rcx's kernels in the process is unfinished. It also waits for the program's own kernels,
+//! which an abort must not do; what that retires is freed by the next init or destroy.
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use rcx_kernels::gpu::layout::Status;
 use rcx_kernels::gpu::{self, Buffer, Event, Gpu, Imported};
@@ -20,6 +22,8 @@ pub(super) struct Lease(Option<Arc<Resources>>);
 
 static ALIVE: Mutex<Vec<Weak<Resources>>> = Mutex::new(Vec::new());
 static RETIRED: Mutex<Vec<Arc<Resources>>> = Mutex::new(Vec::new());
+/// Shared by launches, so that none slips in between finding the GPU idle and freeing.
+static FREEING: RwLock<()> = RwLock::new(());
 
 pub(super) struct Resources {
     pub arena: Buffer,
@@ -30,6 +34,8 @@ pub(super) struct Resources {
     pub last_launch: Event,
     /// This rank's part of the blocks that the communicator may keep resident on the GPU.
     pub reserved_blocks: u32,
+    /// The communicator ended in good order.
+    pub was_drained: AtomicBool,
     status: Buffer,
 }
 
@@ -41,6 +47,7 @@ impl Resources {
             imports: Mutex::default(),
             last_launch: gpu.event()?,
             reserved_blocks,
+            was_drained: AtomicBool::new(false),
             status: gpu.allocate_pinned(size_of::<Status>())?,
         });
         // SAFETY: the buffer has this size, and nothing else knows of it yet.
@@ -58,10 +65,16 @@ impl Resources {
         found.map(|it| Lease(Some(it)))
     }
 
-    /// The blocks that this process's communicators may keep resident on a GPU.
+    /// The blocks that this process's communicators may keep resident on a GPU, after those that
+    /// have ended gave theirs back.
     pub fn blocks_reserved_on(gpu: Gpu) -> u32 {
-        let _retired = lock(&RETIRED);
+        let mut retired = lock(&RETIRED);
+        free_if_idle(&mut retired);
         alive().iter().filter(|it| it.arena.gpu() == gpu).map(|it| it.reserved_blocks).sum()
+    }
+
+    pub fn hold_off_freeing() -> RwLockReadGuard<'static, ()> {
+        FREEING.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn status(&self) -> &Status {
@@ -87,10 +100,19 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let mut retired = lock(&RETIRED);
         let Some(last) = self.0.take().filter(|it| Arc::strong_count(it) == 1) else { return };
+        let may_wait = last.was_drained.load(Ordering::Relaxed);
         retired.push(last);
-        if alive().iter().all(|it| it.is_idle()) {
-            retired.clear();
+        if may_wait {
+            free_if_idle(&mut retired);
         }
+    }
+}
+
+fn free_if_idle(retired: &mut Vec<Arc<Resources>>) {
+    if let Ok(_no_launches) = FREEING.try_write()
+        && alive().iter().all(|it| it.is_idle())
+    {
+        retired.clear();
     }
 }
 

@@ -87,8 +87,10 @@ impl KernelWatch for Watch {
         };
         let status = resources.status();
         let needs = self.take_needs(status);
-        let has_finished_more =
-            std::mem::replace(finished, status.finished.load(Relaxed)) != *finished;
+        // A replayed graph repeats its numbers, so it is the write that shows progress.
+        let latest = status.finished.swap(0, Relaxed);
+        let has_finished_more = (latest | status.messages_moved.swap(0, Relaxed)) != 0;
+        *finished = latest.max(*finished);
         *quiet_reports = if needs.is_empty() { quiet_reports.saturating_add(1) } else { 0 };
         if has_finished_more || *quiet_reports >= QUIET_REPORTS || seen.len() > MOST_REMEMBERED {
             waiting.moves += 1;

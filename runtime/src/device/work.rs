@@ -4,6 +4,7 @@ use rcx_algorithms::Collective;
 use rcx_kernels::gpu::layout::{CELLS, Path, Scaling, Sends, Takes, Work};
 use rcx_kernels::{Operator, cpu};
 
+use super::batches::Footprint;
 use super::geometry::Geometry;
 use crate::{Call, CollectiveCall, Factor, Reduction, Signature};
 
@@ -62,6 +63,19 @@ pub(super) fn describe(
         operator: details.reduction.operator(),
         scaling,
         ..greeting(call, signature)
+    }
+}
+
+pub(super) fn footprint(work: &Work, collective: Collective, ranks: u32) -> Footprint {
+    let range = |start: u64, bytes: u64| if start == 0 { 0..0 } else { start..start + bytes };
+    let factor = if work.scaling == Scaling::Indirect { work.factor } else { 0 };
+    Footprint {
+        reads: [
+            range(work.input, work.bytes * u64::from(collective.input_blocks(ranks))),
+            range(work.bias, work.bytes),
+            range(factor, work.data_type.size() as u64),
+        ],
+        writes: range(work.output, work.bytes * u64::from(collective.output_blocks(ranks))),
     }
 }
 
