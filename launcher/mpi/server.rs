@@ -15,8 +15,9 @@ use crate::error::{Error, Result};
 use crate::protocol::Changes;
 
 /// An MPI that finds no server of its kind runs each rank as a job of its own, and exits 0. These
-/// values make it stop instead, with the remedy in its own error message.
-const STOPS_OPEN_MPI: (&str, &str) = ("OMPI_MCA_pml", "this_program_needs_rcx_run_--mpi_pmix");
+/// values make it stop instead, with the remedy in its own error message. Scripts often choose
+/// Open MPI's `pml` or `btl`, but never its `bml`, of which there is only one.
+const STOPS_OPEN_MPI: (&str, &str) = ("OMPI_MCA_bml", "this_program_needs_rcx_run_--mpi_pmix");
 const STOPS_MPICH: (&str, &str) = ("PMI_PORT", "this_program_needs_rcx_run_--mpi_pmi");
 
 #[derive(Default)]

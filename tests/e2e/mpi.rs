@@ -82,7 +82,9 @@ fn a_rank_that_aborts_or_deserts_ends_the_job() {
     let folder = scratch();
     for mpi in [Mpi::Mpich5, Mpi::OpenMpi5] {
         let program = mpi.build(folder.path());
-        let run = |what: &str| rcx().args(["run", "-n", "2"]).arg(&program).arg(what).finish();
+        // Naming the transport saves Open MPI a slow search for others.
+        let flags = ["run", "-n", "2", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"];
+        let run = |what: &str| rcx().args(flags).arg(&program).arg(what).finish();
         run("abort").exits(7).says("rank 1 on");
         run("desert").exits(124).says("exited without calling MPI_Finalize");
     }
@@ -104,7 +106,7 @@ fn jobs_of_one_rank_never_pass_as_one_job() {
         };
         run(&[]).exits(2).says(&format!("Use --mpi {right},"));
         // Behind a wrapper rcx cannot see the library, which must then stop by itself.
-        let hidden = run(&["env"]);
+        let hidden = run(&["env", "OMPI_MCA_pml=ob1"]);
         assert!(
             hidden.code != 0 && !hidden.stdout.contains(" of 1,"),
             "{mpi:?}: {}",
