@@ -56,12 +56,15 @@ fn a_changed_or_revoked_host_key_ends_the_job_and_ssh_gets_no_second_try() {
         configure(&lab, &format!("StrictHostKeyChecking {strictness}"));
         assert_one_refusal(&lab, hostnames(&lab, "host1"), &texts);
     }
+    lab.sh(0, "cp ~/.ssh/known_hosts relative");
+    configure(&lab, "StrictHostKeyChecking accept-new\nUserKnownHostsFile ~/absent relative");
+    assert_one_refusal(&lab, hostnames(&lab, "host1"), &["has changed", "relative:1"]);
     configure(&lab, "StrictHostKeyChecking no");
     hostnames(&lab, "host1").success().says("the host key of host1 has changed");
 
     lab.sh(0, "cd ~/.ssh; { cat good; echo @revoked $(cat good); } >known_hosts");
     assert_one_refusal(&lab, hostnames(&lab, "host1"), &["revoked by", "known_hosts:2"]);
-    assert_eq!(clients(&lab, 1), ["libssh2"; 5]);
+    assert_eq!(clients(&lab, 1), ["libssh2"; 6]);
 }
 
 #[test]
@@ -161,6 +164,10 @@ fn a_head_without_an_ssh_command_still_follows_the_configuration() {
     };
     configure(&lab, "Host gpu\n  HostName host1");
     assert_eq!(run().success().stdout, "host1\n");
+    for algorithms in ["-ssh-ed*", "ecdsa-*"] {
+        configure(&lab, &format!("HostName host1\nHostKeyAlgorithms {algorithms}"));
+        run().exits(125);
+    }
     configure(&lab, "Host gpu\n  ProxyJump host1");
     assert_one_refusal(&lab, run(), &["needs the ssh command (ProxyJump)"]);
 }

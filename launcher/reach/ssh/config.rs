@@ -112,9 +112,10 @@ impl Config {
             self.get(key).filter(|_| self.is_on(key)).into_iter().flat_map(|it| it.split(' '))
         {
             // `ssh -G` does not quote, so a word that cannot start a path continues the last one.
+            let starts_path = word.starts_with(['/', '~', '%', '$']) || self.path(word).is_file();
             match paths.last_mut() {
-                Some(last) if !word.starts_with(['/', '~', '%', '$']) => {
-                    *last += &format!(" {word}")
+                Some(last) if !starts_path && !self.path(last).is_file() => {
+                    *last += &format!(" {word}");
                 }
                 _ => paths.push(word.into()),
             }

@@ -49,7 +49,9 @@ impl Known {
                 if !words.next().is_some_and(|names| applies(names, name)) {
                     continue;
                 }
-                let Some(key) = words.nth(1).and_then(PublicKey::from_base64) else { continue };
+                let kind = words.next().map(kind_of_key);
+                let key = words.next().and_then(PublicKey::from_base64);
+                let Some(key) = key.filter(|key| kind == Some(key.kind())) else { continue };
                 let entry = Entry { key, file: file.clone(), line };
                 match marker {
                     None => known.keys.push(entry),
@@ -71,6 +73,11 @@ impl Known {
         let same_kind = self.keys.iter().find(|entry| entry.key.kind() == key.kind());
         same_kind.or(self.keys.first()).map_or(Verdict::Unknown, Verdict::Changed)
     }
+}
+
+/// RSA keys serve several algorithms.
+pub fn kind_of_key(algorithm: &str) -> &str {
+    if algorithm.starts_with("rsa-") { "ssh-rsa" } else { algorithm }
 }
 
 fn applies(names: &str, name: &str) -> bool {
@@ -134,6 +141,8 @@ mod tests {
             ("\ngpu* OTHER", "gpu1", "changed 2"),
             ("gpu1 OURS\n@revoked * OURS", "gpu1", "revoked 2"),
         ];
+        let mislabelled = format!("gpu1 {}", key(1).text().replacen("ed25519", "rsa", 1));
+        assert_eq!(verdict(&mislabelled, "gpu1"), "unknown");
         for (lines, name, expected) in cases {
             assert_eq!(verdict(lines, name), expected, "{lines}");
         }

@@ -12,7 +12,7 @@ use super::config::Config;
 use super::key::PublicKey;
 use super::login::{self, Passphrases};
 use super::trust::Trust;
-use super::{Obstacle, pump};
+use super::{Obstacle, pattern, pump};
 use crate::reach::{Connection, Failure, deploy};
 
 /// How long one address may keep the host's other addresses waiting.
@@ -132,13 +132,7 @@ fn choose_algorithms(session: &Session, config: &Config, trust: &Trust) -> Resul
         (MethodType::MacSc, "macs"),
     ];
     for (method, key) in lists {
-        // Only `ssh -G` resolves lists that start with +, - or ^ and hold wildcards.
-        let mut names: Vec<&str> = match config.get(key) {
-            Some(list) if !list.contains(['+', '^', '*']) && !list.starts_with('-') => {
-                list.split(',').collect()
-            }
-            _ => session.supported_algs(method)?,
-        };
+        let mut names = allowed(config.get(key).unwrap_or("*"), session.supported_algs(method)?);
         names.retain(|name| !name.contains("-cert-"));
         match method {
             MethodType::HostKey => trust.order(&mut names),
@@ -148,4 +142,17 @@ fn choose_algorithms(session: &Session, config: &Config, trust: &Trust) -> Resul
         session.method_pref(method, &names.join(","))?;
     }
     Ok(())
+}
+
+/// Without `ssh -G`, a list may still start with +, ^ or -, and hold wildcards.
+fn allowed<'a>(list: &'a str, mut supported: Vec<&'a str>) -> Vec<&'a str> {
+    if let Some(removed) = list.strip_prefix('-') {
+        supported.retain(|name| !pattern::any_match(removed.split(','), name));
+    } else if !list.starts_with(['+', '^']) {
+        if !list.contains(['*', '?']) {
+            return list.split(',').collect();
+        }
+        supported.retain(|name| pattern::any_match(list.split(','), name));
+    }
+    supported
 }

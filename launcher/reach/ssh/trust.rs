@@ -55,7 +55,7 @@ impl Trust {
     /// with several keys would show one that looks changed.
     pub fn order(&self, algorithms: &mut [&str]) {
         algorithms.sort_by_key(|&algorithm| {
-            let kind = if algorithm.starts_with("rsa-") { "ssh-rsa" } else { algorithm };
+            let kind = known_hosts::kind_of_key(algorithm);
             !self.known.keys.iter().any(|entry| entry.key.kind() == kind)
         });
     }
@@ -147,13 +147,16 @@ impl Trust {
 }
 
 pub fn unknown(config: &Config, key: &PublicKey) -> String {
+    let file = config.files("userknownhostsfile").into_iter().next();
+    let file = file.unwrap_or_else(|| config.path("~/.ssh/known_hosts"));
     format!(
         "its host key ({}) is not in known_hosts.\n\
-         If that is the right key, add it: ssh-keyscan -p {} {} >> ~/.ssh/known_hosts\n\
+         If that is the right key, add it: ssh-keyscan -p {} {} >> '{}'\n\
          Or set StrictHostKeyChecking to accept-new in ~/.ssh/config.",
         key.fingerprint(),
         config.port(),
-        config.hostname()
+        config.hostname(),
+        file.display()
     )
 }
 
