@@ -13,6 +13,7 @@
 
 mod receiver;
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::io;
@@ -95,7 +96,26 @@ impl Manifest {
                 &mut Vec::new(),
             )?;
         }
+        manifest.check_destinations()?;
         Ok(manifest)
+    }
+
+    fn check_destinations(&self) -> Result<()> {
+        let mut taken: HashMap<&OsString, &Path> = HashMap::new();
+        for (entry, source) in self.entries.iter().zip(&self.sources) {
+            if entry.stamp.is_some()
+                && let Some(first) = taken.insert(&entry.destination, source)
+                && first.canonicalize().ok() != source.canonicalize().ok()
+            {
+                return Err(Error::usage(format!(
+                    "--stage would copy both {} and {} to {}\nStage only one of them.",
+                    first.display(),
+                    source.display(),
+                    entry.destination.display()
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Links are followed. `ancestors` are the folders being walked, by device and inode.

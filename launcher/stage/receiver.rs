@@ -97,13 +97,25 @@ impl Receiver {
         };
         match stamp(path)? {
             Some(found) if found == original || self.ledger.has(path, &[found, original]) => {
-                Ok(None)
+                self.follow_chmod(path, entry.mode).map(|()| None)
             }
             Some(found) if found.size != original.size && !self.ledger.has(path, &[found]) => {
                 Err(ErrorKind::AlreadyExists.into())
             }
             _ => Ok(Some(original)),
         }
+    }
+
+    /// `chmod +x` changes neither size nor time, yet must reach the copy.
+    fn follow_chmod(&self, path: &Path, mode: u32) -> io::Result<()> {
+        if mode & 0o111 == 0 {
+            return Ok(());
+        }
+        let found = fs::metadata(path)?.permissions().mode();
+        if found & 0o111 != 0 || !self.is_free(path)? {
+            return Ok(());
+        }
+        fs::set_permissions(path, Permissions::from_mode(found | mode & 0o111))
     }
 
     /// Whether nothing at `path` is the user's own.

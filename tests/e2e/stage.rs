@@ -1,6 +1,8 @@
 //! `--stage`, between hosts that share no files.
 
-use crate::support::{Finished, Lab, RCX, Run};
+use std::fs;
+
+use crate::support::{Finished, Lab, RCX, Run, rcx, scratch};
 
 #[test]
 fn staging_copies_what_changed_and_leaves_the_users_files_alone() {
@@ -25,6 +27,10 @@ fn staging_copies_what_changed_and_leaves_the_users_files_alone() {
     lab.sh(0, "rm ~/job/data/loop");
     assert!(!run().success().stderr.contains("staged"));
 
+    lab.sh(0, "chmod +x ~/job/data/nothing");
+    run().success();
+    lab.sh(1, "test -x ~/job/data/nothing");
+
     lab.sh(0, "echo second >~/job/data/'a b'");
     assert_copies_match(run().says("staged 2 files (14 B)"));
 
@@ -39,4 +45,20 @@ fn staging_copies_what_changed_and_leaves_the_users_files_alone() {
         assert_eq!(lab.sh(2, "cat ~/job/data/'a b'").trim(), edit);
     }
     assert_eq!(lab.sh(2, "find ~/job -name '.rcx*'"), "");
+}
+
+#[test]
+fn two_files_cannot_be_staged_to_one_place() {
+    let folder = scratch();
+    for name in ["a", "b"] {
+        fs::create_dir(folder.path().join(name)).unwrap();
+        fs::write(folder.path().join(name).join("x"), name).unwrap();
+    }
+    let run = |first: &str, second: &str| {
+        let mut run = rcx();
+        run.current_dir(folder.path());
+        run.args(["run", "-n1", "--stage", first, "--stage", second, "true"]).finish()
+    };
+    run("a/./x", "b/./x").exits(2).says("would copy both");
+    run("a", "a/x").success();
 }
