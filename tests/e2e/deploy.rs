@@ -8,9 +8,13 @@ use crate::support::{Finished, Lab, RCX, REPOSITORY, Run, rcx, scratch};
 
 /// Prints the directory from which the host's ranks get librcx.so.
 fn library_directory(lab: &Lab) -> Finished {
-    lab.rcx()
-        .args(["run", "-n1", "--hosts=host1", "sh", "-c", "echo ${LD_LIBRARY_PATH%%:*}"])
-        .finish()
+    library_directory_with(lab, &[])
+}
+
+fn library_directory_with(lab: &Lab, flags: &[&str]) -> Finished {
+    let mut run = lab.rcx();
+    run.args(["run", "-n1", "--hosts=host1"]).args(flags);
+    run.args(["sh", "-c", "echo ${LD_LIBRARY_PATH%%:*}"]).finish()
 }
 
 #[test]
@@ -41,9 +45,11 @@ fn an_unfit_home_gives_way_to_another_private_place() {
         "mount -t tmpfs -o mode=777 lab ~/.cache",
         "mount -t tmpfs -o mode=700 lab ~/.cache; mkdir -m 700 ~/other; ln -s ~/other ~/.cache/rcx",
     ];
+    // The binary travels several times here, and a pipe is quicker than SSH.
+    let rsh = format!("sh -c 'exec \"$0\" on 1 sh' '{REPOSITORY}/tests/lab/lab'");
     for change in unfit {
         lab.sh(1, &format!("mkdir -p ~/.cache; {change}"));
-        let directory = library_directory(&lab).success().stdout;
+        let directory = library_directory_with(&lab, &["--rsh", &rsh]).success().stdout;
         assert!(directory.starts_with("/var/tmp/rcx-0/"), "{change}: {directory}");
         assert_eq!(lab.sh(1, "find -L ~/.cache -name 'rcx*' -type f"), "", "{change}");
     }

@@ -9,11 +9,17 @@ use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
 use super::{RCX, REPOSITORY, Run, rcx, wait_until};
+
+static DIGEST: LazyLock<String> =
+    LazyLock::new(|| format!("{:x}", Sha256::digest(fs::read(RCX).unwrap())));
+static FLAGS: LazyLock<String> =
+    LazyLock::new(|| rcx().args(["cc", "--show"]).finish().success().stdout);
 
 /// Goes away when dropped, and also if the test's process is killed.
 pub struct Lab {
@@ -25,9 +31,8 @@ impl Lab {
     /// With the binary already in each host's cache, since copying it is most of a short test.
     pub fn up(hosts: u32) -> Self {
         let lab = Self::bare(hosts);
-        let digest = Sha256::digest(fs::read(RCX).unwrap());
         for host in 1..=hosts {
-            let entry = lab.home(host).join(".cache/rcx").join(&format!("{digest:x}")[..32]);
+            let entry = lab.home(host).join(".cache/rcx").join(&DIGEST[..32]);
             fs::DirBuilder::new().recursive(true).mode(0o700).create(&entry).unwrap();
             // Across file systems this fails, and rcx copies itself as usual.
             let _ = fs::hard_link(RCX, entry.join("rcx"));
@@ -39,8 +44,7 @@ impl Lab {
     pub fn bare(hosts: u32) -> Self {
         // Each node has a /var/tmp of its own, so $TMPDIR may not be a place that all can see.
         let state = tempfile::Builder::new().prefix("rcx-lab-").tempdir_in("/tmp").unwrap().keep();
-        let flags = rcx().args(["cc", "--show"]).finish().success().stdout;
-        let include = Path::new(&flags.split(' ').next().unwrap()["-I".len()..]);
+        let include = Path::new(&FLAGS.split(' ').next().unwrap()["-I".len()..]);
         let cache = include.ancestors().nth(2).unwrap();
         let hidden = [cache, Path::new(RCX).parent().unwrap(), Path::new(REPOSITORY)];
         let mut holder = script(&state, "lab")
