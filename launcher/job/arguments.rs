@@ -10,7 +10,7 @@ use std::path::Path;
 use clap::{Arg, ArgAction, Command};
 
 use super::aliases::{self, Alias, Flag};
-use super::file;
+use super::{file, hostlist};
 use crate::error::{Error, Result};
 use crate::message;
 
@@ -29,6 +29,7 @@ pub fn expand(
     if end == End::Program && line.words.front().is_some_and(|word| file::is_job_file(word)) {
         end = line.read_job_file()?;
     }
+    line.join_host_lists()?;
     if end == End::Program && line.words.iter().any(|word| word == ":") {
         line.flags.push(Flag { name: "split-at-colons".into(), value: None });
     }
@@ -169,6 +170,22 @@ impl<'a> Line<'a> {
         }
         self.push_front(job.command);
         Ok(End::Literal)
+    }
+
+    /// As for mpirun, `-H a -H b` means both.
+    fn join_host_lists(&mut self) -> Result<()> {
+        let given = self.flags.extract_if(.., |flag| flag.name == "hosts");
+        let lists: Vec<OsString> = given.filter_map(|flag| flag.value).collect();
+        let is_file = |it: &OsString| hostlist::names_file(&it.to_string_lossy(), Path::new(it));
+        if lists.len() > 1 && lists.iter().any(is_file) {
+            return Err(Error::usage(
+                "a host file cannot be combined with other hosts; keep one, or use --exclude",
+            ));
+        }
+        if !lists.is_empty() {
+            self.flags.push(aliases::flag("hosts", lists.join(OsStr::new(","))));
+        }
+        Ok(())
     }
 
     fn overrides(&self, given: &Flag, from_file: &Flag) -> bool {

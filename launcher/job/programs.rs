@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use nix::unistd::{AccessFlags, access};
+
 use super::{MAX_RANKS, Program};
 use crate::error::{Error, Result};
 
@@ -10,16 +12,22 @@ const COUNT_FLAGS: [&str; 3] = ["-n", "-np", "--np"];
 
 /// The programs and the number of all their ranks, or `None` if there is only one program.
 ///
-/// A colon is an ordinary argument, as in `cut -d : -f 1`, unless a count or the path of a file
-/// comes next.
+/// A colon is an ordinary argument, as in `cut -d : -f 1`, unless flags with a count, or the path
+/// of a program, come next.
 pub fn split(words: &[OsString], first_count: Option<u32>) -> Result<Option<(Vec<Program>, u32)>> {
     let is_count_flag = |word: &OsString| COUNT_FLAGS.iter().any(|flag| word == flag);
-    let starts_program = |word: &OsString| {
-        is_count_flag(word)
-            || (word.as_encoded_bytes().starts_with(b"./") && Path::new(word).is_file())
+    let is_count = |pair: &[OsString]| {
+        is_count_flag(&pair[0]) && pair[1].to_str().is_some_and(|it| it.parse::<u32>().is_ok())
     };
-    let colons = (1..words.len())
-        .filter(|&at| words[at] == ":" && words.get(at + 1).is_some_and(starts_program));
+    let starts_program = |rest: &[OsString]| match rest.split(|word| word == ":").next() {
+        Some(part @ [first, ..]) if first.as_encoded_bytes().starts_with(b"-") => {
+            is_count_flag(first) || part.windows(2).any(is_count)
+        }
+        Some([first, ..]) => is_program(Path::new(first)),
+        _ => false,
+    };
+    let colons =
+        (1..words.len()).filter(|&at| words[at] == ":" && starts_program(&words[at + 1..]));
     let ends: Vec<usize> = colons.chain([words.len()]).collect();
     if ends.len() == 1 {
         return Ok(None);
@@ -45,4 +53,10 @@ pub fn split(words: &[OsString], first_count: Option<u32>) -> Result<Option<(Vec
         size = super::placement::check_size(u64::from(size) + u64::from(count))?;
     }
     Ok(Some((programs, size)))
+}
+
+fn is_program(path: &Path) -> bool {
+    let can_run =
+        access(path, AccessFlags::X_OK).is_ok() || path.extension() == Some("py".as_ref());
+    path.as_os_str().as_encoded_bytes().contains(&b'/') && path.is_file() && can_run
 }

@@ -11,7 +11,25 @@ pub fn read(path: &Path, most_mib: u64) -> io::Result<String> {
     if bytes.len() as u64 > most_mib << 20 {
         return Err(io::Error::other(format!("it is larger than the limit of {most_mib} MiB")));
     }
-    let text = rcx_algorithms::decode_text(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    let mut text = rcx_algorithms::decode_text(&bytes).into_owned();
     // DOS editors end a file with Ctrl-Z.
-    Ok(text.trim_end_matches('\x1a').into())
+    text.truncate(text.trim_end_matches('\x1a').len());
+    Ok(if text.contains('\r') { with_newlines(text) } else { text })
+}
+
+/// In place, since the text may be three times as large as its file.
+fn with_newlines(text: String) -> String {
+    let mut buffer = text.into_bytes();
+    let bytes = &mut buffer[..];
+    let (mut read, mut written, mut previous, end) = (0, 0, 0, bytes.len());
+    while read < end {
+        let byte = bytes[read];
+        if byte != b'\n' || previous != b'\r' {
+            bytes[written] = if byte == b'\r' { b'\n' } else { byte };
+            written += 1;
+        }
+        (read, previous) = (read + 1, byte);
+    }
+    buffer.truncate(written);
+    String::from_utf8(buffer).expect("only line ends were changed")
 }

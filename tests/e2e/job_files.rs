@@ -76,28 +76,18 @@ fn a_mistake_is_shown_with_its_file_line_and_key() {
     run_file("ranks:\u{a0}2\ncommand: [true]", &[]).exits(2).says("no-break space");
     run_file("ranks: 2", &[]).exits(2).says("job.yaml has no command");
     run_file("command: ls > out", &[]).exits(2).says("> needs a shell");
+    run_file("command: ls 2>out", &[]).exits(2).says("2>out needs a shell");
+    run_file("command: |\n  cd a\n  ls\n", &[]).exits(2).says("several commands need a shell");
+    run_file("- command: [ls]\n- command: [id]", &[]).exits(2).says("expected keys and values");
 }
 
 #[test]
-fn files_past_the_limits_are_refused() {
-    let long = "a".repeat(100_000);
-    let merges = |level: usize| {
-        format!("x-{level}: &m{level} {{<<: [{}]}}\n", format!("*m{},", level - 1).repeat(9))
-    };
-    let cases = [
-        ("#".repeat((1 << 20) + 1), "larger than the limit of 1 MiB"),
-        (format!("command: {}", "[".repeat(900_000)), "nest deeper than 32"),
-        (format!("x-a: &a {long}\ncommand: [{}]", "*a,".repeat(5000)), "limit of 8 MiB"),
-        (
-            format!("x-0: &m0 {{ranks: 1}}\n{}<<: *m12", (1..=12).map(merges).collect::<String>()),
-            "limit",
-        ),
-        ("&a {<<: *a}".into(), "limit"),
-        ("command: [true]\nhosts: n[1-65537]".into(), "limit of 65536 hosts"),
-    ];
-    for (text, message) in cases {
-        run_file(text, &[]).exits(2).says(message);
-    }
+fn a_command_may_span_lines_and_hold_any_brackets() {
+    let text = "ranks: 1\ncommand: |\n  # greet\n  echo a \\\n    b\n\n    -c 'd\n  e'\n";
+    assert_eq!(run_file(text, &[]).success().stdout, "a b -c d\ne\n");
+    let open = "[".repeat(40);
+    let text = format!("ranks: 1 # {open}\ncommand: [echo, '{open}']");
+    assert_eq!(run_file(text, &[]).success().stdout.trim(), open);
 }
 
 #[test]

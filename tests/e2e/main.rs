@@ -8,6 +8,7 @@ mod deploy;
 mod gpu;
 mod job_files;
 mod library;
+mod limits;
 mod migrating;
 mod mpi;
 mod schedules;

@@ -27,6 +27,7 @@ fn the_usual_flags_of_mpirun_mpiexec_and_torchrun_work() {
         ("-np 3 --hostfile machines --allow-run-as-root --bind-to none -x A=1", "a1 a1 b1"),
         ("-n 3 -machinefile machines --map-by node:OVERSUBSCRIBE", "a b a"),
         ("-H a,b --map-by ppr:1:node --mca btl self", "a b"),
+        ("-H a:1 -host b:2", "a b b"),
         ("-f machines -ppn 1 -genv A -1", "a-1 b-1"),
         ("-hosts a,b -N 1 -env A=2 -wdir /", "a2 b2"),
         ("--hosts a,b --nnodes=1 --nproc_per_node=2 --standalone --max_restarts 1", "a a"),
@@ -45,6 +46,7 @@ fn a_flag_that_has_no_meaning_here_says_so() {
     run("--nnodes 2 true").exits(2).says("name all hosts with --hosts");
     run("--nnodes 1:4 true").exits(2).says("--nnodes MIN:MAX has no meaning");
     run("--hostfile absent true").exits(2).says("cannot read the host list ./absent");
+    run("--hostfile f -H a true").exits(2).says("cannot be combined with other hosts");
     run("-npp 2 true").exits(2).says("there is no flag -npp");
 }
 
@@ -63,7 +65,11 @@ fn a_colon_starts_another_program_only_where_one_follows() {
     assert_eq!(run("-n 1 echo a : -n 2 echo b").success().sorted_lines(), ["a", "b", "b"]);
     assert_eq!(run("-n 1 echo -d : -f 1").success().stdout, "-d : -f 1\n");
     assert_eq!(run("-n 1 -- echo a : -n 2 b").success().stdout, "a : -n 2 b\n");
-    run("-n 1 echo a : -n 2 -x A=1 echo").exits(2).says("other flags go before the first program");
+    assert_eq!(run("-n 1 echo a : /bin/echo b").success().sorted_lines(), ["a", "b"]);
+    assert_eq!(run("-n 1 echo -d : /etc/passwd").success().stdout, "-d : /etc/passwd\n");
+    for line in ["-n 1 echo a : -n 2 -x A=1 echo", "-n 1 echo a : -H b -np 2 echo"] {
+        run(line).exits(2).says("other flags go before the first program");
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! YAML job files. Their keys are clap's flags of `rcx run`, so the two cannot drift apart.
 
+mod depth;
 #[cfg(test)]
 mod schema;
 mod values;
@@ -10,19 +11,20 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, Command};
-use serde::de::{DeserializeSeed, MapAccess};
+use serde::de::{Deserializer, MapAccess};
 
+use self::depth::{DEEPEST, too_deep};
 use self::values::{Budget, Checked, Fields, Mapping, Several, Text};
 use super::aliases::{Flag, flag};
 use super::{hostlist, text};
 use crate::error::{Error, Result};
 
 const LARGEST_MIB: u64 = 1;
-const DEEPEST: usize = 32;
 /// What checking a key, and a host that a range stands for, take from the budget.
 const KEY_COST: usize = 8192;
 const HOST_COST: usize = 32;
-const SHELL_OPERATORS: [&str; 9] = ["|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1"];
+const SHELL_OPERATORS: [&str; 6] = ["|", "||", "&", "&&", ";", "<"];
+const REDIRECTIONS: [&str; 4] = [">", "1>", "2>", "&>"];
 
 pub struct JobFile {
     pub flags: Vec<Flag>,
@@ -39,12 +41,12 @@ pub fn read(path: &Path, run: &Command) -> Result<JobFile> {
     let text = text::read(path, LARGEST_MIB)
         .map_err(|error| Error::usage(format!("cannot read the job file {name}: {error}")))?;
     if let Some(line) = too_deep(&text) {
-        return Err(Error::usage(format!("{name}:{line}: brackets nest deeper than {DEEPEST}")));
+        return Err(Error::usage(format!("{name}:{line}: values nest deeper than {DEEPEST}")));
     }
     let folder = super::absolute(&Path::new(".").join(path.parent().unwrap_or(path)))?;
     let keys = Keys { run, folder: &folder, budget: Budget::new() };
-    let pairs = Mapping(&keys.budget, &keys)
-        .deserialize(serde_yaml::Deserializer::from_str(&text))
+    let pairs = serde_yaml::Deserializer::from_str(&text)
+        .deserialize_map(Mapping(&keys.budget, &keys))
         .map_err(|error| Error::usage(format!("{name}{}", located(&error, &text))))?;
 
     let (command, mut flags): (Vec<Flag>, Vec<Flag>) =
@@ -62,19 +64,6 @@ pub fn read(path: &Path, run: &Command) -> Result<JobFile> {
         *program = super::absolute(&beside)?.into();
     }
     Ok(JobFile { flags, command })
-}
-
-/// The parser's time grows with the square of the depth, so it must not see such a file.
-fn too_deep(text: &str) -> Option<usize> {
-    let mut depth: usize = 0;
-    let passes_limit = |line: &str| {
-        line.bytes().any(|byte| {
-            depth += usize::from(matches!(byte, b'[' | b'{'));
-            depth = depth.saturating_sub(matches!(byte, b']' | b'}').into());
-            depth > DEEPEST
-        })
-    };
-    text.lines().position(passes_limit).map(|index| index + 1)
 }
 
 /// `:LINE: problem`, and the line itself.
@@ -222,11 +211,31 @@ fn check(arg: &Arg, text: &str) -> Checked<()> {
 }
 
 fn words(line: &str) -> Checked<Vec<String>> {
+    // shlex would make an empty word of a backslash that ends a line.
+    let line = &line.replace("\\\n", "");
     let words = shlex::split(line).ok_or("a quote is not closed")?;
-    match words.iter().find(|word| SHELL_OPERATORS.contains(&word.as_str())) {
+    if has_second_command(line) {
+        return Err("several commands need a shell; write [sh, -c, \"...\"], \
+                    or end a continued line with \\"
+            .into());
+    }
+    let needs_shell = |word: &&String| {
+        SHELL_OPERATORS.contains(&word.as_str())
+            || REDIRECTIONS.iter().any(|start| word.starts_with(start))
+    };
+    match words.iter().find(needs_shell) {
         Some(word) => Err(format!("{word} needs a shell; write [sh, -c, \"...\"]")),
         None => Ok(words),
     }
+}
+
+/// Whether a later line, outside quotes, starts with anything but an option.
+fn has_second_command(lines: &str) -> bool {
+    // A job file's text holds no NUL, so that can stand for a line end.
+    let marked = lines.replace('\n', "\n\0 ");
+    let words = shlex::split(&marked).unwrap_or_default();
+    let starts = words.split(|word| word == "\0").filter_map(<[String]>::first);
+    starts.skip(1).any(|word| !word.starts_with('-'))
 }
 
 fn no_scalar(_: &str) -> Checked<Vec<String>> {

@@ -1,6 +1,7 @@
 //! The one parser of host lists: Open MPI's, MPICH's, DeepSpeed's, PBS's, LSF's and Slurm's.
 
 mod line;
+mod lines;
 mod ranges;
 #[cfg(test)]
 mod tests;
@@ -9,6 +10,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::path::Path;
 
+use self::lines::Lines;
 use super::{Host, MAX_HOSTS, MAX_RANKS, text};
 use crate::error::{Error, Result};
 use crate::message;
@@ -57,13 +59,18 @@ pub fn check(line: &str) -> std::result::Result<usize, String> {
 }
 
 fn parse(label: &str, text: &str, in_file: bool) -> Result<Vec<Host>> {
+    let refuse = |number: usize, problem: String| {
+        let place = if in_file { format!(":{number}") } else { String::new() };
+        Error::usage(format!("{label}{place}: {problem}"))
+    };
+    let lines = Lines::new(text);
+    // Each line is at least one slot, and counting is far quicker than reading.
+    if let Some((number, _)) = lines.clone().nth(MAX_RANKS as usize) {
+        return Err(refuse(number, too_many_slots()));
+    }
     let mut list = List::default();
-    for (index, line) in text.lines().enumerate() {
-        let line = line.split_once('#').map_or(line, |(before, _comment)| before);
-        line::parse(line, in_file, |entry| list.add(entry)).map_err(|problem| {
-            let place = if in_file { format!(":{}", index + 1) } else { String::new() };
-            Error::usage(format!("{label}{place}: {problem}"))
-        })?;
+    for (number, line) in lines {
+        line::parse(line, in_file, |entry| list.add(entry)).map_err(|it| refuse(number, it))?;
     }
     if let Some(advice) = list.ignored {
         message::warn(format_args!("{label}: {advice}"));
@@ -94,7 +101,7 @@ impl List {
         self.ignored = self.ignored.or(entry.ignored);
         self.slots += entry.names.len() as u64 * u64::from(slots.unwrap_or(1).max(1));
         if self.slots > u64::from(MAX_RANKS) {
-            return Err(format!("the list has more slots than the limit of {MAX_RANKS} ranks"));
+            return Err(too_many_slots());
         }
         for name in entry.names {
             let next = self.hosts.len();
@@ -139,6 +146,10 @@ impl List {
         }
         self.hosts
     }
+}
+
+fn too_many_slots() -> String {
+    format!("the list has more slots than the limit of {MAX_RANKS} ranks")
 }
 
 fn too_many_hosts() -> String {
