@@ -101,7 +101,8 @@ fn next_slice(task: &Task<'_>, remaining: usize, chunks: usize, longest: usize) 
 /// Depends only on what all ranks share, since they must cut the call alike.
 fn longest_slice(task: &Task<'_>, shape: &Shape) -> Result<usize> {
     let element = task.arithmetic.element_bytes();
-    let on_wire = largest_message(shape.depth) / shape.widest_message.max(1) as usize;
+    // Messages of half a link's size, which a depth of 1 would allow, are slower over TCP.
+    let on_wire = largest_message(shape.depth.max(2)) / shape.widest_message.max(1) as usize;
     if on_wire < element {
         return Err(Error::usage(format!(
             "the schedule needs {} messages of {} chunks in flight, more than a link holds; use \
