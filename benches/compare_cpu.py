@@ -23,7 +23,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("--sizes", type=sizes, default="8,64K,16M", help="default: 8,64K,16M")
     parser.add_argument("--in-place", action="store_true", help="allreduce within one buffer")
     parser.add_argument("--tcp", action="store_true", help="loopback TCP, not shared memory")
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    parser.add_argument("--rounds", type=int, default=15, help="default: 15")
     parser.add_argument("--rcx", type=Path, help="default: a release build of this checkout")
     chosen = parser.parse_args()
     if chosen.in_place and chosen.collective != "allreduce":
