@@ -19,7 +19,7 @@ use crate::topo::{self, Target};
 use crate::{mpi, reach};
 
 /// The output that may be on its way to the console, for each stream of all hosts together.
-const CREDIT: u64 = 8 << 20;
+const CREDIT: u64 = 2 << 20;
 
 /// Why the job cannot start, and the host at fault if another could take its place.
 pub struct Setback {

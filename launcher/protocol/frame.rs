@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 const HEADER: usize = 4;
 /// Far above any real message, so that stray bytes are noticed rather than waited for.
 const MAX_LENGTH: usize = 512 << 20;
-const READ_SIZE: usize = 256 << 10;
+const READ_SIZE: usize = 64 << 10;
 
 /// Appends `message` to `buffer` as one frame.
 pub fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) {
