@@ -42,6 +42,7 @@ impl Lab {
 
     /// With hosts that have nothing of rcx.
     pub fn bare(hosts: u32) -> Self {
+        super::keep_new_files_private();
         // Each node has a /var/tmp of its own, so $TMPDIR may not be a place that all can see.
         let state = tempfile::Builder::new().prefix("rcx-lab-").tempdir_in("/tmp").unwrap().keep();
         let include = Path::new(&FLAGS.split(' ').next().unwrap()["-I".len()..]);

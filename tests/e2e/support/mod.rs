@@ -28,8 +28,14 @@ pub fn rcx() -> Command {
     command
 }
 
+/// rcx and sshd refuse directories that the group can write to, as a umask of 002 makes them.
+fn keep_new_files_private() {
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+}
+
 /// A directory for one test, removed when dropped.
 pub fn scratch() -> tempfile::TempDir {
+    keep_new_files_private();
     tempfile::tempdir().unwrap()
 }
 
