@@ -107,6 +107,16 @@ impl FileAlgorithm {
         self.0.source.digest
     }
 
+    /// Enough of the digest to tell files apart in a call's signature.
+    pub fn fingerprint(&self) -> u64 {
+        u64::from_le_bytes(*self.digest().first_chunk().expect("a digest has 32 bytes"))
+    }
+
+    /// Whether it computes no collective, so that its steps alone say what the buffers hold.
+    pub fn is_custom(&self) -> bool {
+        self.header().collective.is_none()
+    }
+
     pub fn header(&self) -> &Header {
         &self.0.header
     }

@@ -35,7 +35,7 @@ impl Chooser {
 
     pub(super) fn force(&mut self, algorithm: Option<Algorithm>) {
         let identify = |algorithm: &Algorithm| match algorithm {
-            Algorithm::File(file) => fingerprint(&[&file.digest()]),
+            Algorithm::File(file) => file.fingerprint(),
             built_in => fingerprint(&[built_in.to_string().as_bytes()]),
         };
         self.forced = algorithm.map(|it| (it.clone(), identify(&it)));

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use rcx_algorithms::{Algorithm, Collective, Memory};
+use rcx_algorithms::{Algorithm, Collective, FileAlgorithm, Memory};
 use rcx_kernels::DataType;
 
 use super::Prepared;
 use super::chooser::{Chooser, request};
-use crate::bootstrap::fingerprint;
 use crate::call::{Call, CollectiveCall, Operation, Stream};
 use crate::device::{DeviceExecutor, Relay, Relayed};
 use crate::host::{HostExecutor, Pairs};
@@ -191,8 +190,7 @@ impl Engine {
             _ => None,
         };
         // Each rank chose such an algorithm alone, so they have to be compared.
-        let choice =
-            file.as_ref().map(|it| fingerprint(&[&it.digest()])).or(chooser.forced_fingerprint());
+        let choice = file.as_ref().map(FileAlgorithm::fingerprint).or(chooser.forced_fingerprint());
         let on_device = *memory == Memory::Device;
         let signature = match call.operation {
             Operation::Send { peer } | Operation::Receive { peer } => {

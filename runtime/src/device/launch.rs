@@ -173,5 +173,5 @@ impl Launcher {
 
 fn custom_schedule(algorithm: &Algorithm) -> Option<&Schedule> {
     let Algorithm::File(file) = algorithm else { return None };
-    Some(file.schedule()).filter(|it| it.collective.is_none())
+    file.is_custom().then(|| file.schedule())
 }

@@ -78,7 +78,7 @@ impl Relay {
         };
 
         // A custom file decides for itself what it reads and writes, and whether it works in place.
-        let is_custom = file.as_ref().is_some_and(|it| it.header().collective.is_none());
+        let is_custom = file.as_ref().is_some_and(|it| it.is_custom());
         let (input, output) = match is_custom && std::ptr::eq(call.input, call.output) {
             true => mirror(call.input, *input_bytes.max(output_bytes)).map(|both| (both, both))?,
             false => (mirror(call.input, *input_bytes)?, mirror(call.output, *output_bytes)?),

@@ -133,5 +133,5 @@ impl HostExecutor {
 
 /// Whether the algorithm is a file that computes no collective.
 fn is_custom(algorithm: &Algorithm) -> bool {
-    matches!(algorithm, Algorithm::File(file) if file.header().collective.is_none())
+    matches!(algorithm, Algorithm::File(file) if file.is_custom())
 }
