@@ -6,22 +6,13 @@ mod network;
 mod own_files;
 mod resources;
 
-use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Finished, program, rcx};
-
-fn without_settings(program: &Path) -> Command {
-    let mut command = Command::new(program);
-    for (variable, _) in rcx().get_envs() {
-        command.env_remove(variable);
-    }
-    command
-}
+use crate::support::{Finished, program, without_settings};
 
 /// `tests/programs/library.c`, with its ranks dealt among `hosts` pretended hosts.
 fn scenario(ranks: u32, hosts: u32, arguments: &[&str]) -> Command {
-    let mut command = without_settings(&program("library"));
+    let mut command = without_settings(program("library"));
     command.args(arguments).env("RANKS", ranks.to_string()).env("HOSTS", hosts.to_string());
     command
 }

@@ -4,8 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use super::without_settings;
-use crate::support::{REPOSITORY, Run, program, rcx, scratch};
+use crate::support::{REPOSITORY, Run, program, rcx, scratch, without_settings};
 
 /// Rank 0's first chunk becomes rank 1's last, whose other chunks stay as they are.
 const SHIFT: &str = r#"<algo name="shift" coll="custom" proto="Simple" nchannels="1" nchunksperloop="3" ngpus="2" inplace="0" outofplace="1">
@@ -30,7 +29,7 @@ fn own_files(folder: &Path) -> Command {
                 .success();
         }
     }
-    let mut command = without_settings(&program("own_files"));
+    let mut command = without_settings(program("own_files"));
     command.current_dir(folder).env("RCX_DEBUG", "info");
     command
 }

@@ -163,10 +163,7 @@ impl Drop for Lab {
 }
 
 fn script(state: &Path, name: &str) -> Command {
-    let mut command = Command::new(Path::new(REPOSITORY).join("tests/lab").join(name));
-    for (variable, _) in rcx().get_envs() {
-        command.env_remove(variable);
-    }
+    let mut command = super::without_settings(Path::new(REPOSITORY).join("tests/lab").join(name));
     command.env("LAB_DIR", state);
     command
 }

@@ -28,6 +28,15 @@ pub fn rcx() -> Command {
     command
 }
 
+/// Any other program, without the variables that [`rcx`] sets or removes.
+pub fn without_settings(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (variable, _) in rcx().get_envs() {
+        command.env_remove(variable);
+    }
+    command
+}
+
 /// rcx and sshd refuse directories that the group can write to, as a umask of 002 makes them.
 fn keep_new_files_private() {
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));

@@ -37,11 +37,7 @@ fn lab(hosts: u32) -> Lab {
 
 /// Without the settings of whoever runs the tests.
 fn command(program: impl AsRef<Path>) -> Command {
-    let mut command = Command::new(program.as_ref());
-    for (name, _) in rcx().get_envs() {
-        command.env_remove(name);
-    }
-    command
+    crate::support::without_settings(program.as_ref())
 }
 
 /// Asserts a clean exit, and that each of `size` ranks got the right sum `times` times.
