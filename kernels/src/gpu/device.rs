@@ -92,6 +92,12 @@ impl Gpu {
         })
     }
 
+    /// Whether this process's kernels run beside those of other processes on the GPU, through MPS.
+    /// False if the driver is too old to say.
+    pub fn is_under_mps(&self) -> bool {
+        self.attribute(driver::MPS_ENABLED).is_ok_and(|enabled| enabled != 0)
+    }
+
     /// Lets kernels here use memory that this process allocated on `peer`.
     pub fn enable_access_to(&self, peer: &Self) -> Result<()> {
         self.call(&format!("give GPU {} access to GPU {}", self.ordinal, peer.ordinal), || {

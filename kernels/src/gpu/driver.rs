@@ -33,11 +33,17 @@ pub(super) const NOT_READY: Status = 600;
 pub(super) const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
 pub(super) const WARP_SIZE: c_int = 10;
 pub(super) const MULTIPROCESSOR_COUNT: c_int = 16;
+pub(super) const MPS_ENABLED: c_int = 133;
 pub(super) const MAX_THREADS_PER_BLOCK: c_int = 0;
 pub(super) const POINTER_MEMORY_TYPE: c_int = 2;
 pub(super) const HOST_MEMORY: c_uint = 1;
 pub(super) const DEVICE_MEMORY: c_uint = 2;
 pub(super) const POINTER_IS_MANAGED: c_int = 8;
+pub(super) const POINTER_BUFFER_ID: c_int = 7;
+pub(super) const POINTER_CAN_EXPORT: c_int = 10;
+pub(super) const POINTER_RANGE_START: c_int = 11;
+pub(super) const POINTER_RANGE_SIZE: c_int = 12;
+pub(super) const WAIT_UNTIL_AT_LEAST: c_uint = 0;
 pub(super) const ATTACH_GLOBAL: c_uint = 1;
 pub(super) const PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 pub(super) const LAZY_PEER_ACCESS: c_uint = 1;
@@ -88,10 +94,13 @@ functions! {
     allocate_pinned = "cuMemHostAlloc"(*mut *mut u8, usize, c_uint);
     free = "cuMemFree_v2"(*mut u8);
     free_pinned = "cuMemFreeHost"(*mut u8);
+    pin = "cuMemHostRegister_v2"(*mut u8, usize, c_uint);
+    unpin = "cuMemHostUnregister"(*mut u8);
+    pinned_address = "cuMemHostGetDevicePointer_v2"(*mut *mut u8, *mut u8, c_uint);
     copy = "cuMemcpyAsync"(*mut u8, *const u8, usize, Handle);
     fill = "cuMemsetD8Async"(*mut u8, u8, usize, Handle);
     pointer_attributes = "cuPointerGetAttributes"(c_uint, *const c_int, *const *mut c_void, usize);
-    export = "cuIpcGetMemHandle"(*mut IpcHandle, *mut u8);
+    export = "cuIpcGetMemHandle"(*mut IpcHandle, usize);
     import = "cuIpcOpenMemHandle_v2"(*mut *mut u8, IpcHandle, c_uint);
     close_import = "cuIpcCloseMemHandle"(*mut u8);
 
@@ -99,6 +108,8 @@ functions! {
     destroy_stream = "cuStreamDestroy_v2"(Handle);
     synchronize_stream = "cuStreamSynchronize"(Handle);
     wait_for_event = "cuStreamWaitEvent"(Handle, Handle, c_uint);
+    wait_value = "cuStreamWaitValue64_v2"(Handle, *const u64, u64, c_uint);
+    write_value = "cuStreamWriteValue64_v2"(Handle, *mut u64, u64, c_uint);
     capture_info = "cuStreamGetCaptureInfo_v2"(Handle, *mut c_int, *mut u64, Handle, Handle, Handle);
     exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(*mut c_int);
 

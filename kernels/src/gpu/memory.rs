@@ -1,9 +1,9 @@
-//! Memory that a GPU can reach, and sharing it between processes.
+//! Memory that a GPU can reach.
 
 use std::ffi::c_uint;
 
 use super::driver::{self, Driver};
-use super::{Gpu, Result, Stream, StreamRef};
+use super::{Gpu, IpcHandle, Result, Stream, StreamRef};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryKind {
@@ -46,16 +46,13 @@ pub struct Buffer {
     pinned: bool,
 }
 
-/// Names a [`Buffer`] to other processes of the host.
-#[derive(Clone, Copy, Debug)]
-#[repr(transparent)]
-pub struct IpcHandle(pub [u8; 64]);
-
-/// Another process's [`Buffer`].
+/// Host memory that is somebody else's, and that GPUs can use until this is dropped. Dropping it
+/// may wait for all of the GPU's kernels.
 #[derive(Debug)]
-pub struct Imported {
+pub struct Pinned {
     gpu: Gpu,
-    start: usize,
+    on_host: usize,
+    on_gpu: usize,
 }
 
 impl Gpu {
@@ -80,6 +77,23 @@ impl Gpu {
         })
     }
 
+    /// Lets every GPU use existing host memory, such as a mapping that processes share.
+    ///
+    /// # Safety
+    /// The range is mapped and writable, and stays so until the result is dropped.
+    pub unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<Pinned> {
+        let attempt = format!("pin {bytes} bytes of host memory for GPU {}", self.ordinal());
+        // SAFETY: the caller vouches for the range.
+        let pin = || unsafe { (self.driver.pin)(start, bytes, driver::PORTABLE_AND_MAPPED) };
+        self.despite_capture(|| self.call(&attempt, pin))?;
+        let mut pinned = Pinned { gpu: *self, on_host: start as usize, on_gpu: 0 };
+        // SAFETY: it writes one pointer.
+        let on_gpu =
+            self.get(&attempt, |out| unsafe { (self.driver.pinned_address)(out, start, 0) });
+        pinned.on_gpu = on_gpu? as usize;
+        Ok(pinned)
+    }
+
     fn buffer(
         &self,
         bytes: usize,
@@ -91,15 +105,6 @@ impl Gpu {
         let start =
             self.despite_capture(|| self.get(&attempt, |out| allocate(out, bytes.max(1))))?;
         Ok(Buffer { gpu: *self, start: start as usize, bytes, pinned })
-    }
-
-    /// Maps a buffer of another process, which may be on another GPU.
-    pub fn import(&self, handle: IpcHandle) -> Result<Imported> {
-        let start: *mut u8 = self.get("map another process's GPU memory", |out| {
-            // SAFETY: it writes one pointer, and checks the handle.
-            unsafe { (self.driver.import)(out, handle, driver::LAZY_PEER_ACCESS) }
-        })?;
-        Ok(Imported { gpu: *self, start: start as usize })
     }
 }
 
@@ -142,12 +147,7 @@ impl Buffer {
     }
 
     pub fn export(&self) -> Result<IpcHandle> {
-        let mut handle = IpcHandle([0; 64]);
-        self.gpu.call("share GPU memory with other processes", || {
-            // SAFETY: it writes one handle.
-            unsafe { (self.gpu.driver.export)(&mut handle, self.as_ptr()) }
-        })?;
-        Ok(handle)
+        self.gpu.export(self.as_ptr())
     }
 
     fn range(&self, offset: usize, bytes: usize) -> *mut u8 {
@@ -175,15 +175,16 @@ impl Drop for Buffer {
     }
 }
 
-impl Imported {
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.start as *mut u8
+impl Pinned {
+    /// Where kernels and streams find the memory, which need not be where the CPU does.
+    pub fn device_address(&self) -> *mut u8 {
+        self.on_gpu as *mut u8
     }
 }
 
-impl Drop for Imported {
+impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: this value owns the mapping.
-        self.gpu.release(|| unsafe { (self.gpu.driver.close_import)(self.as_ptr()) });
+        // SAFETY: this value pinned the range that starts there.
+        self.gpu.release(|| unsafe { (self.gpu.driver.unpin)(self.on_host as *mut u8) });
     }
 }

@@ -14,10 +14,12 @@ mod driver;
 mod kernel;
 pub mod layout;
 mod memory;
+mod sharing;
 mod stream;
 
 pub use device::{Entered, Gpu};
 pub use driver::{Error, Result, is_driver_known, look_for_driver};
 pub use kernel::Kernel;
-pub use memory::{Buffer, Imported, IpcHandle, MemoryKind};
+pub use memory::{Buffer, MemoryKind, Pinned};
+pub use sharing::{Allocation, Imported, IpcHandle};
 pub use stream::{Event, Stream, StreamRef};

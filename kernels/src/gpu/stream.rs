@@ -104,6 +104,30 @@ impl StreamRef<'_> {
         if bytes == 0 { Ok(()) } else { self.gpu.call("copy GPU memory", copy) }
     }
 
+    /// Holds later work back until the number at `address` is at least `value`. Both stay below
+    /// 2^63. The wait takes no multiprocessor, and only a change of the number ends it.
+    ///
+    /// # Safety
+    /// The address is aligned, in device or pinned memory, and valid until the wait is over.
+    pub unsafe fn wait_value(&self, address: *const u64, value: u64) -> Result<()> {
+        let wait = self.gpu.driver.wait_value;
+        self.gpu.call("make a stream wait for a flag", || {
+            // SAFETY: the stream is alive, and the caller vouches for the address.
+            unsafe { wait(self.handle, address, value, driver::WAIT_UNTIL_AT_LEAST) }
+        })
+    }
+
+    /// Enqueues a store, which shows only after all that the stream wrote before.
+    ///
+    /// # Safety
+    /// The address is aligned, in device or pinned memory, and valid until the store has run.
+    pub unsafe fn write_value(&self, address: *mut u64, value: u64) -> Result<()> {
+        self.gpu.call("make a stream set a flag", || {
+            // SAFETY: the stream is alive, and the caller vouches for the address.
+            unsafe { (self.gpu.driver.write_value)(self.handle, address, value, 0) }
+        })
+    }
+
     /// Moves the event to the stream's end. During a capture, `at_replay` does so at each replay.
     pub fn record(&self, event: &Event, at_replay: bool) -> Result<()> {
         self.gpu.call("record an event", || {

@@ -3,7 +3,7 @@
 // Device memory is shared memory and a stream is a thread. It keeps the real driver's rules that
 // can hang or break a library: freeing waits for every stream, a process cannot open its own
 // handle, and work needs a context. With STAND_IN_NO_PEER_ACCESS set, its GPUs cannot map each
-// other's memory.
+// other's memory. With STAND_IN_NO_MPS set, it says that processes take turns on a GPU.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -64,6 +64,8 @@ struct Allocation {
     size_t bytes;
     Kind kind;
     int file, gpu;
+    bool imported = false;
+    size_t id = 0;
 };
 
 struct IpcHandle {
@@ -77,6 +79,7 @@ struct State {
     std::condition_variable changed;
     Context contexts[GPUS];
     std::map<char*, Allocation> allocations;
+    size_t last_allocation_id = 0;
     int unfinished_tasks[GPUS] = {};
 }& state = *new State;
 
@@ -139,13 +142,17 @@ Status enqueue(Stream* handle, Task task) {
     return submit(handle, [=](Stream& stream) { push(stream, task); });
 }
 
+Status note(char* start, Allocation allocation) {
+    Lock lock(state.mutex);
+    allocation.id = ++state.last_allocation_id;
+    return state.allocations.emplace(start, allocation).second ? SUCCESS : INVALID_VALUE;
+}
+
 Status map(char** out, Allocation allocation) {
     void* start =
         mmap(nullptr, allocation.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, allocation.file, 0);
     if (start == MAP_FAILED) return close(allocation.file), OUT_OF_MEMORY;
-    Lock lock(state.mutex);
-    state.allocations[*out = static_cast<char*>(start)] = allocation;
-    return SUCCESS;
+    return note(*out = static_cast<char*>(start), allocation);
 }
 
 Status allocate(char** out, size_t bytes, Kind kind) {
@@ -162,6 +169,7 @@ Status release(char* start) {
     state.changed.wait(lock, [] { return state.unfinished_tasks[gpu()] == 0; });
     auto node = state.allocations.extract(start);
     if (!node) return INVALID_VALUE;
+    if (node.mapped().file < 0) return SUCCESS;
     munmap(start, node.mapped().bytes);
     close(node.mapped().file);
     return SUCCESS;
@@ -189,6 +197,7 @@ API cuGetErrorString(int status, const char** text) {
 
 API cuDeviceGetCount(int* out) { return answer(out, GPUS); }
 API cuDeviceGetAttribute(int* out, int attribute, int) {
+    if (attribute == 133) return answer(out, !getenv("STAND_IN_NO_MPS"));
     return answer(out, attribute == 10 ? WARP_SIZE : 12);
 }
 API cuDeviceGetPCIBusId(char* out, int length, int gpu) {
@@ -212,6 +221,11 @@ API cuMemAllocManaged(char** out, size_t bytes, unsigned) { return allocate(out,
 API cuMemHostAlloc(char** out, size_t bytes, unsigned) { return allocate(out, bytes, PINNED); }
 API cuMemFree_v2(char* start) { return release(start); }
 API cuMemFreeHost(char* start) { return release(start); }
+API cuMemHostRegister_v2(char* start, size_t bytes, unsigned) {
+    return current ? note(start, {bytes, PINNED, -1, gpu()}) : INVALID_CONTEXT;
+}
+API cuMemHostGetDevicePointer_v2(char** out, char* start, unsigned) { return answer(out, start); }
+API cuMemHostUnregister(char* start) { return release(start); }
 API cuIpcCloseMemHandle(char* start) { return release(start); }
 API cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) {
     return enqueue(stream, [=] { memcpy(to, from, bytes); });
@@ -227,22 +241,35 @@ API cuMemGetInfo_v2(size_t* free_bytes, size_t* all_bytes) {
     return SUCCESS;
 }
 
-API cuPointerGetAttributes(unsigned count, const int* attributes, unsigned** answers,
-                           char* address) {
+API cuPointerGetAttributes(unsigned count, const int* attributes, void** answers, char* address) {
     Lock lock(state.mutex);
     auto found = state.allocations.upper_bound(address);
     bool known = found != state.allocations.begin() &&
                  (--found, address < found->first + found->second.bytes);
-    int kind = known ? found->second.kind : 0;
-    for (unsigned i = 0; i < count; i++)
-        *answers[i] = attributes[i] == 8 ? kind == MANAGED : std::min<int>(kind, DEVICE);
+    const Allocation it = known ? found->second : Allocation{};
+    for (unsigned i = 0; i < count; i++) {
+        auto small = [&](unsigned value) { *static_cast<unsigned*>(answers[i]) = value; };
+        auto large = [&](size_t value) { *static_cast<size_t*>(answers[i]) = value; };
+        switch (attributes[i]) {
+        case 2: small(std::min(it.kind, DEVICE)); break;
+        case 7: large(it.id); break;
+        case 8: small(it.kind == MANAGED); break;
+        case 10: small(it.kind == DEVICE && !it.imported); break;
+        case 11: large(known ? size_t(found->first) : 0); break;
+        case 12: large(it.bytes); break;
+        default: return INVALID_VALUE;
+        }
+    }
     return SUCCESS;
 }
 
 API cuIpcGetMemHandle(IpcHandle* out, char* start) {
     Lock lock(state.mutex);
-    const Allocation& allocation = state.allocations.at(start);
-    return answer(out, IpcHandle{getpid(), allocation.file, allocation.gpu, {}, allocation.bytes});
+    auto found = state.allocations.find(start);
+    if (found == state.allocations.end()) return INVALID_VALUE;
+    const Allocation& it = found->second;
+    if (it.kind != DEVICE || it.imported) return INVALID_VALUE;
+    return answer(out, IpcHandle{getpid(), it.file, it.gpu, {}, it.bytes});
 }
 
 API cuIpcOpenMemHandle_v2(char** out, IpcHandle handle, unsigned) {
@@ -251,7 +278,7 @@ API cuIpcOpenMemHandle_v2(char** out, IpcHandle handle, unsigned) {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.process, handle.file);
     int file = open(path, O_RDWR | O_CLOEXEC);
-    return file < 0 ? INVALID_VALUE : map(out, {handle.bytes, DEVICE, file, handle.gpu});
+    return file < 0 ? INVALID_VALUE : map(out, {handle.bytes, DEVICE, file, handle.gpu, true});
 }
 
 API cuStreamCreate(Stream** out, unsigned) {
@@ -270,6 +297,17 @@ API cuStreamSynchronize(Stream* stream) {
     Lock lock(state.mutex);
     state.changed.wait(lock, [&] { return resolve(stream).tasks.empty(); });
     return SUCCESS;
+}
+
+API cuStreamWaitValue64_v2(Stream* stream, const size_t* flag, size_t value, unsigned) {
+    return enqueue(stream, [=] {
+        for (int polls = 0; long(__atomic_load_n(flag, __ATOMIC_ACQUIRE) - value) < 0; polls++)
+            usleep(polls < 200 ? 20 : 1000);
+    });
+}
+
+API cuStreamWriteValue64_v2(Stream* stream, size_t* flag, size_t value, unsigned) {
+    return enqueue(stream, [=] { __atomic_store_n(flag, value, __ATOMIC_RELEASE); });
 }
 
 API cuEventCreate(Event** out, unsigned) { return answer(out, new Event); }

@@ -1,0 +1,86 @@
+//! Sharing device memory between the processes of a host.
+
+use std::ffi::c_uint;
+
+use super::{Gpu, Result, driver};
+
+/// A whole allocation of the driver's. Frameworks cut many tensors out of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocation {
+    pub start: usize,
+    pub bytes: usize,
+    /// Unlike the address, it does not come back after the memory is freed.
+    pub id: u64,
+    /// Whether [`Gpu::export`] takes it. Managed, pooled and mapped virtual memory do not qualify.
+    pub can_export: bool,
+}
+
+/// Names an allocation to other processes of the host.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct IpcHandle(pub [u8; 64]);
+
+/// Another process's allocation.
+#[derive(Debug)]
+pub struct Imported {
+    gpu: Gpu,
+    start: usize,
+}
+
+impl Gpu {
+    /// The allocation that holds `address`, or `None` for memory that the driver does not know.
+    pub fn allocation_of(&self, address: *const u8) -> Option<Allocation> {
+        let (mut start, mut bytes, mut id, mut can_export): (usize, usize, u64, c_uint) =
+            (0, 0, 0, 0);
+        let wanted = [
+            driver::POINTER_RANGE_START,
+            driver::POINTER_RANGE_SIZE,
+            driver::POINTER_BUFFER_ID,
+            driver::POINTER_CAN_EXPORT,
+        ];
+        let answers = [
+            (&raw mut start).cast(),
+            (&raw mut bytes).cast(),
+            (&raw mut id).cast(),
+            (&raw mut can_export).cast(),
+        ];
+        // SAFETY: each answer has its attribute's size, and the address is only looked up.
+        unsafe {
+            (self.driver.pointer_attributes)(4, wanted.as_ptr(), answers.as_ptr(), address.addr())
+        };
+        (bytes != 0).then_some(Allocation { start, bytes, id, can_export: can_export != 0 })
+    }
+
+    /// A handle for the allocation that begins at `start`, whoever made it.
+    pub fn export(&self, start: *const u8) -> Result<IpcHandle> {
+        let mut handle = IpcHandle([0; 64]);
+        // SAFETY: it writes one handle, and only looks the address up.
+        let export = || unsafe { (self.driver.export)(&mut handle, start.addr()) };
+        self.despite_capture(|| self.call("share GPU memory with other processes", export))?;
+        Ok(handle)
+    }
+
+    /// Maps an allocation of another process, which may be on another GPU.
+    pub fn import(&self, handle: IpcHandle) -> Result<Imported> {
+        let start: *mut u8 = self.despite_capture(|| {
+            self.get("map another process's GPU memory", |out| {
+                // SAFETY: it writes one pointer, and checks the handle.
+                unsafe { (self.driver.import)(out, handle, driver::LAZY_PEER_ACCESS) }
+            })
+        })?;
+        Ok(Imported { gpu: *self, start: start as usize })
+    }
+}
+
+impl Imported {
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start as *mut u8
+    }
+}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the mapping.
+        self.gpu.release(|| unsafe { (self.gpu.driver.close_import)(self.as_ptr()) });
+    }
+}
