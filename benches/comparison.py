@@ -11,9 +11,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from report import UNITS, size_label, table
+
 ROOT = Path(__file__).resolve().parent.parent
 RCX = "rcx"
-UNITS = {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10, "": 1}
 SECONDS_PER_SIZE = 60
 
 
@@ -84,11 +85,6 @@ def sizes(text: str) -> list[int]:
     return sorted({int(part[1]) * UNITS[part[2]] for part in parts if part})
 
 
-def size_label(size: int) -> str:
-    prefix = next(prefix for prefix, unit in UNITS.items() if size % unit == 0)
-    return f"{size // UNITS[prefix]} {prefix}{'iB' if prefix else 'B'}"
-
-
 def compare(contestants: list[Contestant], size_count: int, rounds: int) -> bool:
     """Prints the table, and tells whether rcx was at least level with every peer at every size."""
     times: dict[int, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -101,7 +97,7 @@ def compare(contestants: list[Contestant], size_count: int, rounds: int) -> bool
                 times[size][contestant.name, contestant.setting].append(time)
 
     names = list(dict.fromkeys(contestant.name for contestant in contestants))
-    table = [["Size", *(f"{name}, µs" for name in names), "Speed-up", "Fastest peer"]]
+    rows = [["Size", *(f"{name}, µs" for name in names), "Speed-up", "Fastest peer"]]
     ratios = []
     for size, runs in sorted(times.items()):
         medians = {who: statistics.median(samples) for who, samples in runs.items()}
@@ -111,18 +107,10 @@ def compare(contestants: list[Contestant], size_count: int, rounds: int) -> bool
         peer = min((who for who in medians if who[0] != RCX), key=medians.__getitem__)
         ratios.append(medians[peer] / best[RCX])
         cells = [f"{best[name]:,.2f}" for name in names]
-        table.append([size_label(size), *cells, f"{ratios[-1]:.2f}x", ", ".join(peer)])
-    print_table(table)
+        rows.append([size_label(size), *cells, f"{ratios[-1]:.2f}x", ", ".join(peer)])
+    print(table(rows))
     print(f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(ratios):.2f}x")
     behind = [size_label(size) for size, ratio in zip(sorted(times), ratios) if ratio < 1]
     if behind:
         print(f"rcx is behind at {', '.join(behind)}.")
     return not behind
-
-
-def print_table(rows: list[list[str]]) -> None:
-    """Markdown that also reads well on a terminal."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    rule = ["-" * (width - 1) + ":" for width in widths]
-    for row in [rows[0], rule, *rows[1:]]:
-        print("| " + " | ".join(cell.rjust(width) for cell, width in zip(row, widths)) + " |")
