@@ -14,7 +14,7 @@ use super::derive::{Shrink, Split};
 use super::engine::{Device, Engine, Exchange};
 use crate::bootstrap::{self, Application, fingerprint};
 use crate::device::{Access, DeviceExecutor, Gpu};
-use crate::host::HostExecutor;
+use crate::host::{HostExecutor, Scope};
 use crate::os::{host_name, lock};
 use crate::service::{Member, Roster};
 use crate::signature::MOST_RANKS;
@@ -168,7 +168,7 @@ fn check_agreement(roster: &Roster) -> Result<()> {
 
 async fn start_engine(comm: &Comm, wishes: Wishes) -> Result<Engine> {
     let (station, roster) = (comm.station(), comm.station().roster());
-    let executor = HostExecutor::open(station).await?;
+    let executor = HostExecutor::open(station, Scope::default()).await?;
     let chooser = wishes.chooser(roster, Memory::Host, executor.has_direct_paths())?;
     let mut engine = Engine::new(executor, chooser);
     let mut exchange = Exchange::in_init(&mut engine.host, station);

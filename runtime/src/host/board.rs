@@ -1,17 +1,15 @@
 //! The memory that all ranks of one host share, for the direct paths. [`Rounds`] is its protocol.
 
 use std::future::poll_fn;
-use std::os::fd::AsFd;
 use std::task::Poll;
 
-use rcx_algorithms::Port;
-
+use super::Scope;
 use super::rounds::Rounds;
 pub(super) use crate::lock_free::SLOT_BYTES;
 use crate::os::SharedMemory;
-use crate::service::{Delivery, Need, Station};
+use crate::service::{Need, Station};
 use crate::transport::{BOARD_CHANNEL, Errand};
-use crate::{Error, ErrorKind, Result, wait};
+use crate::{Result, wait};
 
 /// One for each bit of [`wait::Sleepers`].
 pub(super) const MOST_RANKS: usize = 64;
@@ -23,26 +21,14 @@ pub(super) struct Board {
 
 impl Board {
     /// `None` unless the communicator has one host, and few enough ranks.
-    pub(super) async fn open(station: &Station) -> Result<Option<Self>> {
+    pub(super) async fn open(station: &Station, scope: &Scope) -> Result<Option<Self>> {
         let roster = station.roster();
         let (rank, ranks) = (roster.rank as usize, roster.size() as usize);
         if roster.layout.hosts().len() > 1 || !(2..=MOST_RANKS).contains(&ranks) {
             return Ok(None);
         }
-        let bytes = Rounds::bytes(ranks);
-        let port = |peer| Port { peer, channel: BOARD_CHANNEL };
-        let memory = if rank == 0 {
-            let (memory, file) = SharedMemory::create(c"rcx-board", bytes)?;
-            let deliver =
-                async |peer| station.deliver(port(peer), Some(file.as_fd()), None).await.map(drop);
-            wait::try_join((1..roster.size()).map(&deliver)).await?;
-            memory
-        } else {
-            let Delivery::Memory(file) = station.collect(port(0), None).await else {
-                return Err(Error::new(ErrorKind::Internal, "the board came over TCP"));
-            };
-            SharedMemory::map(file, bytes)?
-        };
+        let channel = BOARD_CHANNEL.wrapping_add(scope.first_channel);
+        let memory = station.share_on_host(c"rcx-board", channel, Rounds::bytes(ranks)).await?;
         // SAFETY: the mapping is new, of that size, and kept beside the view. `meet` waits for all.
         let rounds = unsafe { Rounds::new(memory.at(0), rank, ranks) };
         Ok(Some(Self { rounds, _memory: memory }))

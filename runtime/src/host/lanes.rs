@@ -6,15 +6,22 @@ use std::task::Poll;
 
 use rcx_algorithms::{Action, Buffer, Place, Plan, Port, Shape, Step};
 
+use super::Scope;
 use super::arithmetic::{Arithmetic, copy};
 use crate::transport::{Errand, Link};
 use crate::{Result, wait};
 
 /// The links that plans have needed so far.
-#[derive(Default)]
 pub(super) struct Links {
+    pub(super) scope: Scope,
     pub(super) open: Vec<Link>,
     by_port: HashMap<Port, usize>,
+}
+
+impl Links {
+    pub(super) fn new(scope: Scope) -> Self {
+        Self { scope, open: Vec::new(), by_port: HashMap::new() }
+    }
 }
 
 /// A plan whose links are open.
@@ -111,11 +118,9 @@ impl Program {
         let ports = actions().flat_map(|it| [it.receives_from(), it.sends_to()]).flatten();
         let new: BTreeSet<Port> = ports.filter(|port| !links.by_port.contains_key(port)).collect();
         let mut opened: Vec<_> = new.into_iter().map(|port| (port, None)).collect();
-        wait::try_join(
-            opened.iter_mut().map(async |(port, link)| {
-                Link::open(errand, *port).await.map(|it| *link = Some(it))
-            }),
-        )
+        wait::try_join(opened.iter_mut().map(async |(port, link)| {
+            Link::open(errand, links.scope.port(*port)).await.map(|it| *link = Some(it))
+        }))
         .await?;
         for (port, link) in opened {
             links.by_port.insert(port, links.open.len());

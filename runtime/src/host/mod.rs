@@ -7,8 +7,10 @@ mod lanes;
 mod pairs;
 mod passes;
 mod rounds;
+mod scope;
 
 pub(crate) use pairs::Pairs;
+pub(crate) use scope::Scope;
 
 use std::collections::HashMap;
 
@@ -49,10 +51,10 @@ pub(crate) struct HostExecutor {
 }
 
 impl HostExecutor {
-    pub(crate) async fn open(station: &Station) -> Result<Self> {
+    pub(crate) async fn open(station: &Station, scope: Scope) -> Result<Self> {
         Ok(Self {
-            board: Board::open(station).await?,
-            links: Links::default(),
+            board: Board::open(station, &scope).await?,
+            links: Links::new(scope),
             programs: HashMap::new(),
             workspace: Workspace::default(),
         })
@@ -76,8 +78,7 @@ impl HostExecutor {
         collective: &CollectiveCall,
         algorithm: &Algorithm,
     ) -> Result<()> {
-        let roster = errand.station.roster();
-        let (rank, ranks) = (roster.rank, roster.size());
+        let (rank, ranks) = self.links.scope.place(errand.station.roster());
         let task = Task {
             errand,
             collective: collective.collective,
@@ -114,8 +115,8 @@ impl HostExecutor {
     /// The task's buffers are valid.
     async unsafe fn run_plan(&mut self, task: &Task<'_>, algorithm: &Algorithm) -> Result<()> {
         if !self.programs.contains_key(algorithm) {
-            let layout = &task.errand.station.roster().layout;
-            let plan = algorithm.plan(layout, task.rank).expect("direct paths need a board");
+            let layout = self.links.scope.layout(task.errand.station.roster());
+            let plan = algorithm.plan(&layout, task.rank).expect("direct paths need a board");
             let program =
                 Program::connect(plan, is_custom(algorithm), &mut self.links, task.errand).await?;
             if self.programs.len() >= MOST_PROGRAMS {

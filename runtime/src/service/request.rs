@@ -1,8 +1,9 @@
 //! What one rank can ask of another's service thread: both sides of each request.
 
+use std::ffi::CStr;
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Need, Station};
 use crate::bootstrap::Stream;
-use crate::os::{Descriptor, lock};
+use crate::os::{Descriptor, SharedMemory, lock};
 use crate::{Error, ErrorKind, Result, Signature, UniqueId, wait};
 
 const PAUSE: Duration = Duration::from_millis(1);
@@ -137,6 +138,29 @@ impl Station {
             self.note_slow_peer(from.peer, call, delivery.map_or(Poll::Pending, Poll::Ready))
         })
         .await
+    }
+
+    /// Zeroed memory that all ranks of this host map. They all ask for it, on one channel.
+    pub(crate) async fn share_on_host(
+        &self,
+        label: &CStr,
+        channel: u16,
+        bytes: usize,
+    ) -> Result<SharedMemory> {
+        let roster = self.roster();
+        let ranks = &roster.layout.hosts()[roster.layout.host_of(roster.rank)];
+        let port = |peer| Port { peer, channel };
+        if roster.rank == ranks[0] {
+            let (memory, file) = SharedMemory::create(label, bytes)?;
+            let deliver =
+                async |&peer| self.deliver(port(peer), Some(file.as_fd()), None).await.map(drop);
+            wait::try_join(ranks[1..].iter().map(&deliver)).await?;
+            return Ok(memory);
+        }
+        match self.collect(port(ranks[0]), None).await {
+            Delivery::Memory(file) => SharedMemory::map(file, bytes),
+            Delivery::Socket(_) => Err(Error::new(ErrorKind::Internal, "memory came over TCP")),
+        }
     }
 
     pub(crate) fn publish(&self, number: u64, id: UniqueId, readers: usize) {
