@@ -10,6 +10,7 @@
 //! - A NaN result has every bit set but the sign; the fnuz types have only `0x80`.
 
 mod block;
+mod division;
 mod fold;
 mod format;
 mod number;
@@ -19,7 +20,8 @@ mod x86;
 
 use std::fmt;
 
-pub use scaling::{divide, element, reciprocal, scale};
+pub use division::{divide, divide_using};
+pub use scaling::{element, reciprocal, scale};
 
 use crate::{DataType, Operator};
 

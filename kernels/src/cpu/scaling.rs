@@ -1,4 +1,4 @@
-//! What averages and weighted sums do before and after their sum.
+//! What averages and weighted sums do before their sum.
 
 use std::mem::MaybeUninit;
 
@@ -58,51 +58,5 @@ pub unsafe fn scale(
         let count = (bytes - at).min(TILE) / size;
         // SAFETY: this tile lies within the caller's buffers, and that much of `factors` is filled.
         unsafe { product.reduce(out.add(at), &[input.add(at), factors.as_ptr().cast()], count) }
-    }
-}
-
-/// Divides `count` integers in place, truncating toward zero.
-///
-/// # Panics
-/// If the type is a float or `divisor` is 0.
-///
-/// # Safety
-/// `data` is valid for `count` elements, at any alignment.
-pub unsafe fn divide(data_type: DataType, data: *mut u8, count: usize, divisor: u32) {
-    // Vector units cannot divide integers. This multiplier is exact for sizes up to 255, and a
-    // quotient of 32-bit integers is never so near a whole number that an f64 rounds up to it.
-    let multiplier = (1 << 16) / divisor + 1;
-    let small = |size: u8| ((u32::from(size) * multiplier) >> 16) as u8;
-    let real = f64::from(divisor);
-    // SAFETY: the caller's promise. A quotient is no larger than its dividend, so it fits the type.
-    unsafe {
-        match data_type {
-            DataType::U8 => update(data, count, small),
-            DataType::I8 => update(data, count, |it: i8| {
-                let size = small(it.unsigned_abs()).cast_signed();
-                if it < 0 { size.wrapping_neg() } else { size }
-            }),
-            DataType::I32 => {
-                update(data, count, |it: i32| (f64::from(it) / real).to_int_unchecked())
-            }
-            DataType::U32 => {
-                update(data, count, |it: u32| (f64::from(it) / real).to_int_unchecked())
-            }
-            DataType::I64 => update(data, count, |it: i64| it / i64::from(divisor)),
-            DataType::U64 => update(data, count, |it: u64| it / u64::from(divisor)),
-            float => panic!("{float} is averaged by scaling, not by division"),
-        }
-    }
-}
-
-/// # Safety
-/// `data` is valid for `count` values of `T`, at any alignment.
-unsafe fn update<T>(data: *mut u8, count: usize, change: impl Fn(T) -> T) {
-    for index in 0..count {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let at = data.cast::<T>().add(index);
-            at.write_unaligned(change(at.read_unaligned()));
-        }
     }
 }

@@ -7,8 +7,10 @@ use std::arch::x86_64::{
 use std::mem::transmute;
 
 use super::block::{Block, map};
+use super::division::divide_all;
 use super::fold::{Kernel, Target, fold};
 use super::format::{F16, F32, Format};
+use crate::DataType;
 
 #[inline]
 pub fn has_avx2() -> bool {
@@ -43,6 +45,16 @@ macro_rules! target {
                     unsafe { fold::<B, OPERATOR>(out, first, second, others, count) }
                 }
                 kernel::<B, OPERATOR>
+            }
+        }
+
+        impl $name {
+            /// # Safety
+            /// As for [`divide_all`], and the CPU has these instructions.
+            #[target_feature(enable = $features)]
+            pub unsafe fn divide(data_type: DataType, data: *mut u8, count: usize, divisor: u32) {
+                // SAFETY: as the caller promises.
+                unsafe { divide_all(data_type, data, count, divisor) }
             }
         }
 

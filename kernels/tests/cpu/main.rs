@@ -7,7 +7,7 @@ use std::io::Write;
 
 use rcx_kernels::DataType::{self, *};
 use rcx_kernels::Operator::{self, *};
-use rcx_kernels::cpu::{InstructionSet, Reducer, divide, element, reciprocal, scale};
+use rcx_kernels::cpu::{InstructionSet, Reducer, divide_using, element, reciprocal, scale};
 
 const OPERATORS: [Operator; 4] = [Sum, Prod, Max, Min];
 const GUARD: u8 = 0xa5;
@@ -212,15 +212,25 @@ fn division_truncates_toward_zero() {
     for data_type in DataType::ALL.into_iter().filter(|it| it.is_integer()) {
         let mut elements = samples(data_type, 301, &mut random);
         elements.extend(0..256);
-        for divisor in (1..=260).chain([65_535, 65_537, 1 << 31, u32::MAX]) {
-            let mut buffer = Buffer::new(data_type, &elements, 1);
-            // SAFETY: the buffer holds that many elements.
-            unsafe { divide(data_type, buffer.pointer(), elements.len(), divisor) };
+        for divisor in (1..=260).chain([65_535, 65_537, 1 << 20, 1 << 31, u32::MAX - 1, u32::MAX]) {
+            // An estimate goes wrong first beside a multiple of the divisor.
+            let multiples = elements[..301].iter().map(|&bits| {
+                let value = oracle::integer(data_type, bits);
+                value - value % i128::from(divisor)
+            });
+            let beside = multiples.flat_map(|it| [it - 1, it, it + 1]);
+            let mut elements = elements.clone();
+            elements.extend(beside.map(|it| oracle::truncate(data_type, it)));
             let quotient = |&bits: &u64| {
                 oracle::truncate(data_type, oracle::integer(data_type, bits) / i128::from(divisor))
             };
             let expected: Vec<u64> = elements.iter().map(quotient).collect();
-            assert!(buffer.elements() == expected, "{data_type} by {divisor}");
+            for set in InstructionSet::ALL.into_iter().filter(|set| set.is_available()) {
+                let mut buffer = Buffer::new(data_type, &elements, 1);
+                // SAFETY: the buffer holds that many elements.
+                unsafe { divide_using(set, data_type, buffer.pointer(), elements.len(), divisor) };
+                assert!(buffer.elements() == expected, "{data_type} by {divisor} with {set}");
+            }
         }
     }
 }
