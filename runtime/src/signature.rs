@@ -107,11 +107,6 @@ impl Signature {
         self.get(KIND) == MESSAGE
     }
 
-    /// Whether finishing this call proves that every rank made the same one.
-    pub(crate) fn hears_from_all(&self) -> bool {
-        self.collective().is_none_or(|it| !it.has_root() && self.0[1] > 0)
-    }
-
     /// The first argument that differs, with this call's value and the other's.
     pub(crate) fn difference(&self, other: &Self) -> Option<(&'static str, String, String)> {
         let mut pairs = self.arguments().into_iter().zip(other.arguments());

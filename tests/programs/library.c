@@ -122,6 +122,33 @@ static void two_roots(void)
     report(result == ncclSuccess ? ncclCommFinalize(comm) : result);
 }
 
+/* WHAT ORDER: only rank 0 makes a last call. It ends its communicator "first" or "last". */
+static void surplus(void)
+{
+    ncclComm_t comms[ranks];
+    if (rank > 0)
+        return;
+    /* One thread drives all ranks, so that their order is certain. */
+    OK(ncclGroupStart());
+    for (int each = 0; each < ranks; each++)
+        OK(ncclCommInitRank(&comms[each], ranks, id, each));
+    OK(ncclGroupEnd());
+    OK(ncclGroupStart());
+    for (int each = 0; each < ranks; each++)
+        OK(ncclBroadcast(input, output + 4 * each, 4, ncclFloat, 0, comms[each], NULL));
+    OK(ncclGroupEnd());
+    if (!strcmp(arguments[0], "send"))
+        OK(ncclSend(input, 4, ncclFloat, ranks / 2, comms[0], NULL));
+    else if (!strcmp(arguments[0], "broadcast"))
+        OK(ncclBroadcast(input, output, 4, ncclFloat, 0, comms[0], NULL));
+    else
+        OK(sum(comms[0], 0));
+    ncclResult_t result = ncclSuccess;
+    for (int turn = 0; turn < ranks && result == ncclSuccess; turn++)
+        result = ncclCommDestroy(comms[(turn + !strcmp(arguments[1], "last")) % ranks]);
+    report(result);
+}
+
 static void uneven_message(void)
 {
     ncclComm_t comm = join();
@@ -550,6 +577,7 @@ static const struct {
     SCENARIO(forks),    SCENARIO(non_blocking), SCENARIO(interrupted),    SCENARIO(paused),
     SCENARIO(leaks),    SCENARIO(footprint),    SCENARIO(bad_arguments),  SCENARIO(lifecycle),
     SCENARIO(revoked),  SCENARIO(abandoned),    SCENARIO(shifted_pieces), SCENARIO(late_receiver),
+    SCENARIO(surplus),
 };
 
 int main(int argc, char** argv)

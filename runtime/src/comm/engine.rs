@@ -160,7 +160,7 @@ impl Engine {
         if let Some(device) = &mut self.device {
             device.executor.drain().await?;
         }
-        station.take_leave().await?;
+        station.take_leave(&self.message_counts).await?;
         let links = || {
             self.host
                 .executor

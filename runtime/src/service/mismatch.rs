@@ -29,39 +29,11 @@ impl Station {
 
     /// Asks the peer in which call the two first differed.
     pub(super) async fn explain(&self, peer: u32, call: Signature) -> Option<Error> {
-        let asking = self.compare(peer, self.calls_up_to(call.number()), false);
+        let asking = self.compare(peer, self.calls_up_to(call.number()));
         match wait::timeout(TIME_TO_TELL, asking).await? {
             Standing::Failed(error) => Some(error),
             _ => None,
         }
-    }
-
-    /// Catches a mismatch in last calls that ended without hearing from every rank, such as two
-    /// roots of a broadcast. If any ranks differ then two neighbours do, and the one that leaves
-    /// second checks what the first left with it. Nobody waits for a neighbour to get here.
-    pub(crate) async fn take_leave(&self) -> Result<()> {
-        let farewells = std::mem::take(&mut *lock(&self.farewells));
-        if let Some(error) =
-            farewells.iter().find_map(|(&peer, it)| self.first_difference(peer, it))
-        {
-            return Err(error);
-        }
-        let calls = self.calls_up_to(self.recorder.last_entered());
-        let (rank, size) = (self.roster().rank, self.roster().size());
-        if size == 1 || calls.last().is_none_or(Signature::hears_from_all) {
-            return Ok(());
-        }
-        let neighbours = [(rank + 1) % size, (rank + size - 1) % size];
-        let asking = wait::join_all(neighbours.map(|peer| self.compare(peer, calls.clone(), true)));
-        for standing in wait::timeout(TIME_TO_TELL, asking).await.unwrap_or_default() {
-            match standing {
-                Standing::Failed(error) if error.kind() == ErrorKind::Mismatch => {
-                    return Err(error);
-                }
-                _ => {}
-            }
-        }
-        Ok(())
     }
 
     /// Oldest first.

@@ -3,6 +3,7 @@
 //! The thread accepts peers' links, answers their questions, and looks into waits that last.
 
 mod failure;
+mod farewell;
 mod mismatch;
 mod request;
 mod roster;

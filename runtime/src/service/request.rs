@@ -11,9 +11,11 @@ use rcx_algorithms::Port;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::farewell::Farewell;
 use super::{Need, Station};
 use crate::bootstrap::Stream;
 use crate::os::{Descriptor, SharedMemory, lock};
+use crate::transport::MESSAGE_CHANNEL;
 use crate::{Error, ErrorKind, Result, Signature, UniqueId, wait};
 
 const PAUSE: Duration = Duration::from_millis(1);
@@ -23,7 +25,9 @@ enum Request {
     /// Opens a link: shared memory follows on a Unix socket, and a TCP connection becomes the link.
     Deliver { from: u32, channel: u16 },
     /// The caller's latest collectives. The answer is a [`Standing`].
-    Compare { from: u32, calls: Vec<Signature>, is_leaving: bool },
+    Compare { from: u32, calls: Vec<Signature> },
+    /// The caller has made its last call. The answer is a [`Standing`].
+    Leave { from: u32, farewell: Farewell },
     /// The communicator has failed.
     Notice(Error),
     /// The answer is the ID that is, or will be, published under this number.
@@ -61,6 +65,9 @@ pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
                     }
                 },
             };
+            if channel == MESSAGE_CHANNEL && !station.accepts_messages_from(from) {
+                return stream.send(&Some(Error::usage("it has ended the communicator"))).await;
+            }
             stream.send(&None::<Error>).await?;
             let delivery =
                 file.map_or_else(|| Delivery::Socket(stream.into_socket()), Delivery::Memory);
@@ -71,21 +78,11 @@ pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
             }
             station.bell.ring();
         }
-        Request::Compare { from, calls, is_leaving } => {
-            let mismatch = station.first_difference(from, &calls);
-            if is_leaving {
-                lock(&station.farewells).insert(from, calls);
-            }
-            let standing = match station.cause().or(mismatch.as_ref()) {
-                None => Standing::Fine,
-                Some(error) if error.kind() == ErrorKind::Aborted => Standing::Gone,
-                Some(error) => Standing::Failed(station.for_peers(error)),
-            };
-            let answer = stream.send(&standing).await;
-            if let Some(error) = mismatch {
-                station.adopt(error).await;
-            }
-            answer?;
+        Request::Compare { from, calls } => {
+            tell_standing(&stream, station, station.first_difference(from, &calls)).await?;
+        }
+        Request::Leave { from, farewell } => {
+            tell_standing(&stream, station, station.hear_farewell(from, farewell)).await?;
         }
         Request::Notice(error) => {
             let answer = stream.send(&()).await;
@@ -100,6 +97,24 @@ pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
         },
     }
     Ok(())
+}
+
+/// `mismatch` is what the caller's request has shown.
+async fn tell_standing(
+    stream: &Stream,
+    station: &Station,
+    mismatch: Option<Error>,
+) -> io::Result<()> {
+    let standing = match station.cause().or(mismatch.as_ref()) {
+        None => Standing::Fine,
+        Some(error) if error.kind() == ErrorKind::Aborted => Standing::Gone,
+        Some(error) => Standing::Failed(station.for_peers(error)),
+    };
+    let answer = stream.send(&standing).await;
+    if let Some(error) = mismatch {
+        station.adopt(error).await;
+    }
+    answer
 }
 
 impl Station {
@@ -184,13 +199,15 @@ impl Station {
         bytes.map(UniqueId::from_bytes).map_err(|cause| self.lost(peer, None, &cause.to_string()))
     }
 
-    pub(super) async fn compare(
-        &self,
-        peer: u32,
-        calls: Vec<Signature>,
-        is_leaving: bool,
-    ) -> Standing {
-        let request = Request::Compare { from: self.roster().rank, calls, is_leaving };
+    pub(super) async fn compare(&self, peer: u32, calls: Vec<Signature>) -> Standing {
+        self.standing(peer, Request::Compare { from: self.roster().rank, calls }).await
+    }
+
+    pub(super) async fn leave(&self, peer: u32, farewell: Farewell) -> Standing {
+        self.standing(peer, Request::Leave { from: self.roster().rank, farewell }).await
+    }
+
+    async fn standing(&self, peer: u32, request: Request) -> Standing {
         match self.roster().dial(peer).await {
             Ok(stream) => ask(&stream, &request).await.unwrap_or(Standing::Fine),
             Err(cause) if cause.refused => Standing::Gone,

@@ -11,13 +11,14 @@ use std::time::{Duration, Instant};
 use rcx_algorithms::Port;
 
 use super::failure::Fate;
+use super::farewell::Departures;
 use super::waiting::HostWait;
 use super::{Delivery, KernelWatch, Roster};
 use crate::bootstrap::Secret;
 use crate::os::random_number;
 use crate::progress::Recorder;
 use crate::wait::{self, Bell};
-use crate::{Result, Signature, UniqueId, launch, settings};
+use crate::{Result, UniqueId, launch, settings};
 
 /// The longest that anything sleeps without looking again.
 pub(super) const NAP: Duration = Duration::from_millis(50);
@@ -36,8 +37,7 @@ pub(crate) struct Station {
     pub(super) inbox: Mutex<HashMap<Port, Delivery>>,
     /// The IDs of communicators derived from this one, and how many ranks have yet to fetch each.
     pub(super) published: Mutex<HashMap<u64, (UniqueId, usize)>>,
-    /// The last calls of neighbours that have left.
-    pub(super) farewells: Mutex<HashMap<u32, Vec<Signature>>>,
+    pub(super) departures: Mutex<Departures>,
     is_closed: AtomicBool,
 }
 
@@ -57,7 +57,7 @@ impl Station {
             host_wait: Mutex::default(),
             inbox: Mutex::default(),
             published: Mutex::default(),
-            farewells: Mutex::default(),
+            departures: Mutex::default(),
             is_closed: AtomicBool::new(false),
         })
     }

@@ -146,7 +146,7 @@ impl LongWait {
 async fn ask(station: &Station, need: Need, peers: &RefCell<HashMap<u32, Inquiry>>) {
     let collective = need.call.filter(|call| !call.is_message());
     let last = collective.map_or(station.recorder.last_entered(), |call| call.number());
-    let inquiry = match station.compare(need.peer, station.calls_up_to(last), false).await {
+    let inquiry = match station.compare(need.peer, station.calls_up_to(last)).await {
         Standing::Fine => Inquiry::Answered(Instant::now()),
         Standing::Gone => Inquiry::Gone(Instant::now(), None),
         Standing::Failed(error) => return station.adopt(error).await,

@@ -49,6 +49,26 @@ fn a_mismatch_in_a_last_call_that_only_sends_shows_at_finalize() {
 }
 
 #[test]
+fn a_last_call_that_only_one_rank_makes_shows_whoever_leaves_first() {
+    let cases = [
+        ("broadcast", ["call 2 does not match: rank 0 on ", "called broadcast 2 (4 f32, root 0)"]),
+        ("nothing", ["call 2 does not match: rank 0 on ", "called allreduce 2 (0 f32, sum)"]),
+        ("send", ["message 1 does not match: rank 0 on ", "without receiving it"]),
+    ];
+    // With 5 ranks, the send goes to a rank that is no neighbour.
+    for ranks in [2, 5] {
+        for (what, texts) in &cases {
+            for order in ["first", "last"] {
+                let mut command = scenario(ranks, 1, &["surplus", what, order]);
+                // The root of a tree hears from nobody.
+                let finished = command.env("RCX_ALGO", "tree").finish().success();
+                assert_all_report(&finished, 1, INVALID_USAGE, texts);
+            }
+        }
+    }
+}
+
+#[test]
 fn a_receive_of_another_size_is_an_error() {
     for hosts in [1, 2] {
         let finished = scenario(2, hosts, &["uneven_message"]).finish().success();
