@@ -13,8 +13,11 @@ use crate::protocol::{Stream, ToHead, credit_cost};
 
 /// A pipe's usual capacity.
 const READ_SIZE: usize = 64 << 10;
+const LEAST_READ: usize = 4 << 10;
 /// More than the pipes and buffers of a few filters can hold.
 const READ_AHEAD: usize = 512 << 10;
+/// What may be sent beyond the credit, rather than leave a scrap for later.
+const OVERDRAFT: usize = 256;
 const TAIL_BYTES: usize = 2048;
 const TAIL_LINES: usize = 5;
 
@@ -136,8 +139,9 @@ impl Capture {
 
     /// Moves one chunk to the backlog, and returns its length.
     fn read(&mut self, rank: u32) -> usize {
+        let wanted = self.room().clamp(LEAST_READ, READ_SIZE);
         let Some(source) = self.sources.get_mut(&rank) else { return 0 };
-        let bytes = match nix::unistd::read(&source.file, &mut self.buffer) {
+        let bytes = match nix::unistd::read(&source.file, &mut self.buffer[..wanted]) {
             Ok(length @ 1..) => &self.buffer[..length],
             Err(Errno::EAGAIN) => return 0,
             // A terminal ends with an error.
@@ -165,8 +169,12 @@ impl Capture {
 
     fn send_backlog(&mut self, link: &mut Link) {
         while self.credit > 0
-            && let Some((rank, bytes)) = self.backlog.pop_front()
+            && let Some((rank, mut bytes)) = self.backlog.pop_front()
         {
+            // With thousands of hosts, what each overdraws would be most of the head's memory.
+            if bytes.len() > self.credit as usize + OVERDRAFT {
+                self.backlog.push_front((rank, bytes.split_off(self.credit as usize)));
+            }
             self.credit -= credit_cost(&bytes) as i64;
             link.send(&ToHead::Output { rank, stream: self.stream, bytes });
         }

@@ -96,6 +96,22 @@ impl Tree {
         }
         found
     }
+
+    /// The chosen processes and their descendants.
+    pub fn take_families(mut self, is_chosen: impl Fn(Pid) -> bool) -> Vec<Process> {
+        let all = self.0.values_mut();
+        let mut found: Vec<Process> =
+            all.flat_map(|siblings| siblings.extract_if(.., |it| is_chosen(it.pid))).collect();
+        for index in 0..found.len() {
+            found.extend(self.take_below(found[index].pid));
+        }
+        found
+    }
+}
+
+pub fn threads(pid: Pid) -> impl Iterator<Item = Process> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Process::from_stat(&entry.path().join("stat")))
 }
 
 pub fn all() -> Vec<Process> {

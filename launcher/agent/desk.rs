@@ -1,21 +1,28 @@
-//! The Unix socket at which ranks collect the unique ID and their progress page.
+//! The Unix socket at which ranks collect the unique ID and their progress page, and at which
+//! another agent knocks for a head whose own connection has gone quiet.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 use nix::unistd::Pid;
 use rcx_runtime::launch::Hello;
 
+use crate::protocol::Mark;
 use crate::system;
+
+const KNOCK: [u8; Hello::BYTES] = *b"head is here";
+const TIME_TO_ANSWER: Duration = Duration::from_secs(2);
 
 pub struct Desk {
     name: String,
     listener: UnixListener,
     /// They have connected, but not said who they are.
     waiting: Vec<(UnixStream, Pid)>,
+    was_knocked_at: bool,
 }
 
 pub struct Caller {
@@ -24,12 +31,40 @@ pub struct Caller {
     pub socket: UnixStream,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Here,
+    /// It may only be stopped.
+    None,
+    Gone,
+}
+
+pub fn knock(mark: Mark) -> Answer {
+    let ask = || {
+        let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(mark.socket())?)?;
+        // Anyone can take an abstract name once its owner has gone.
+        system::own_peer(&socket).ok_or(io::ErrorKind::ConnectionRefused)?;
+        socket.set_read_timeout(Some(TIME_TO_ANSWER))?;
+        socket.write_all(&KNOCK).and_then(|()| socket.read_exact(&mut [0]))
+    };
+    match ask().map_err(|error| error.kind()) {
+        Ok(()) => Answer::Here,
+        Err(io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset) => Answer::Gone,
+        Err(_) => Answer::None,
+    }
+}
+
 impl Desk {
-    pub fn open() -> io::Result<Self> {
-        let name = format!("rcx-agent-{:016x}", system::random());
+    pub fn open(mark: Mark) -> io::Result<Self> {
+        let name = mark.socket();
         let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         listener.set_nonblocking(true)?;
-        Ok(Self { name, listener, waiting: Vec::new() })
+        Ok(Self { name, listener, waiting: Vec::new(), was_knocked_at: false })
+    }
+
+    /// Whether anyone has knocked since this was last asked.
+    pub fn take_knock(&mut self) -> bool {
+        std::mem::take(&mut self.was_knocked_at)
     }
 
     pub fn name(&self) -> &str {
@@ -54,6 +89,10 @@ impl Desk {
             // A rank writes its hello in one piece, and a Unix socket keeps it so.
             let mut bytes = [0; Hello::BYTES];
             match socket.read(&mut bytes) {
+                Ok(Hello::BYTES) if bytes == KNOCK => {
+                    self.was_knocked_at = true;
+                    let _ = socket.write(&[1]);
+                }
                 Ok(Hello::BYTES) => {
                     callers.extend(Hello::decode(&bytes).map(|Hello { rank }| Caller {
                         rank,

@@ -12,7 +12,7 @@ use rcx_runtime::topology;
 use super::program::{self, Invocation};
 use crate::cache::{self, Installation};
 use crate::error::{Error, Result};
-use crate::protocol::{Hello, Ready, TOPOLOGY_FILE};
+use crate::protocol::{Hello, Mark, Ready, TOPOLOGY_FILE};
 use crate::{environment, system};
 
 pub struct Host {
@@ -25,10 +25,10 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new() -> Result<Self> {
+    pub fn new(mark: Mark) -> Result<Self> {
         system::raise_open_file_limit();
         let installation = cache::install()?;
-        let scratch = installation.root.join(format!("job-{:016x}", system::random()));
+        let scratch = mark.directory(&installation.root);
         Ok(Self { name: "this host".into(), installation, scratch, programs: Vec::new() })
     }
 

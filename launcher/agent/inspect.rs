@@ -1,14 +1,14 @@
 //! What a rank is doing, from its progress page and from /proc.
 
-use std::collections::HashSet;
 use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use rcx_runtime::progress::{CommunicatorState, Page, Phase, Snapshot};
 
-use super::descendants::{Process, Tree};
+use super::descendants::{Process, Tree, threads};
 use super::link::Link;
+use super::stillness::{Sockets, Stillness};
 use crate::protocol::{Activity, Pulse, ToHead, View};
 
 /// Less than this between two looks is a library's own chatter, not a file being written.
@@ -25,6 +25,7 @@ pub struct Observer {
     traced: Option<u64>,
     last: Snapshot,
     changed: Instant,
+    stillness: Stillness,
     /// The most that it has been seen to write, other than its output.
     written: Option<u64>,
     wrote: Option<Instant>,
@@ -40,6 +41,7 @@ impl Observer {
             traced: None,
             last,
             changed,
+            stillness: Stillness::default(),
             written: None,
             wrote: None,
         }
@@ -96,6 +98,7 @@ impl Observer {
 
     /// Reads the page, and returns how long it has said the same.
     fn refresh(&mut self) -> Duration {
+        self.page.iter().for_each(|page| self.stillness.sample(page));
         let snapshot = self.snapshot();
         if snapshot == self.last {
             return self.changed.elapsed();
@@ -105,7 +108,13 @@ impl Observer {
     }
 
     /// `printed` is how much of its output the agent has read.
-    pub fn view(&mut self, tree: &mut Tree, printed: u64, is_held_up: bool) -> View {
+    pub fn view(
+        &mut self,
+        tree: &mut Tree,
+        sockets: &Sockets,
+        printed: u64,
+        is_held_up: bool,
+    ) -> View {
         let unchanged = self.refresh();
         let processes: Vec<Process> =
             Process::read(self.rank).into_iter().chain(tree.take_below(self.rank)).collect();
@@ -138,21 +147,21 @@ impl Observer {
         if matches!(activity, Activity::HeldUp | Activity::Writing | Activity::InIo) {
             self.wrote = Some(Instant::now());
         }
+        let (is_inert, held) = match caller.zip(self.page.as_ref()) {
+            Some((caller, page)) if !sockets.have_data_on_the_way(caller.pid) => {
+                self.stillness.judge(caller.pid, page)
+            }
+            _ => Default::default(),
+        };
         View {
             snapshot: self.last.clone(),
             unchanged,
             activity,
             since_writing: self.wrote.map(|at| at.elapsed()),
-            is_inert: caller.is_some_and(|it| {
-                is_inert(it.pid, self.page.as_ref().map_or(0, Page::blocked_threads))
-            }),
+            is_inert,
+            held,
         }
     }
-}
-
-fn threads(pid: Pid) -> impl Iterator<Item = Process> {
-    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| Process::from_stat(&entry.path().join("stat")))
 }
 
 fn bytes_written(pid: Pid) -> Option<u64> {
@@ -162,32 +171,6 @@ fn bytes_written(pid: Pid) -> Option<u64> {
 fn counter(file: &str, name: &str) -> Option<u64> {
     let text = fs::read_to_string(file).ok()?;
     text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
-}
-
-fn is_inert(pid: Pid, blocked_threads: u32) -> bool {
-    // The library names its own threads.
-    let is_programs = |thread: &Process| thread.pid == pid || !thread.name.starts_with("rcx-");
-    let threads: Vec<Process> = threads(pid).collect();
-    // On a crowded host a thread that has been woken may wait long for its turn.
-    threads.iter().all(|thread| thread.state == 'S')
-        && (1..=blocked_threads as usize).contains(&threads.into_iter().filter(is_programs).count())
-        && !has_data_on_the_way(pid)
-}
-
-/// Whether one of its TCP sockets is waiting for an acknowledgement, as in a break in the network.
-fn has_data_on_the_way(pid: Pid) -> bool {
-    const RETRANSMIT_TIMER: &str = "01:";
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    let files: HashSet<_> = descriptors.filter_map(|it| fs::read_link(it.path()).ok()).collect();
-    ["tcp", "tcp6"].iter().any(|table| {
-        let table = fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default();
-        table.lines().any(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [_, _, _, _, _, timer, _, _, _, inode, ..] if timer.starts_with(RETRANSMIT_TIMER) => {
-                files.contains(std::path::Path::new(&format!("socket:[{inode}]")))
-            }
-            _ => false,
-        })
-    })
 }
 
 /// Notices when the kernel kills for lack of memory, on the host or in a control group.

@@ -12,11 +12,13 @@ mod host;
 mod input;
 mod inspect;
 mod link;
+mod mark;
 mod program;
 mod ranks;
 mod rendezvous;
 mod spawn;
 mod stack;
+mod stillness;
 mod teardown;
 
 use std::io::{self, Write};
@@ -38,7 +40,7 @@ use self::rendezvous::Meeting;
 use self::stack::Stacks;
 use self::teardown::Teardown;
 use crate::error::{Error, Result};
-use crate::protocol::{self, ToAgent, ToHead};
+use crate::protocol::{self, Mark, ToAgent, ToHead};
 use crate::reach::{self, GREETING};
 use crate::stage;
 
@@ -53,10 +55,14 @@ const PROBE_LIMIT: Duration = Duration::from_secs(3);
 
 pub fn main() -> Result<ExitCode> {
     let cannot_start = |error: io::Error| Error::launch(format!("the agent cannot start: {error}"));
-    let host = Host::new()?;
+    let mark = Mark::invent();
+    let host = Host::new(mark)?;
     writeln!(io::stdout(), "{GREETING}").map_err(cannot_start)?;
     guardian::split(host.scratch()).map_err(cannot_start)?;
-    Agent::new(host).map_err(cannot_start)?.run();
+    mark.wear();
+    let mut agent = Agent::new(host, mark).map_err(cannot_start)?;
+    agent.link.send(&ToHead::Mark(mark));
+    agent.run();
     Ok(ExitCode::SUCCESS)
 }
 
@@ -81,14 +87,14 @@ struct Agent {
 }
 
 impl Agent {
-    fn new(host: Host) -> io::Result<Self> {
+    fn new(host: Host, mark: Mark) -> io::Result<Self> {
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         Ok(Self {
             stage: stage::Receiver::new(host.cache()),
             host,
             link: Link::new()?,
             signals: SignalFd::with_flags(&SigSet::all(), flags)?,
-            ranks: Ranks::new()?,
+            ranks: Ranks::new(mark)?,
             stacks: Stacks::default(),
             meeting: None,
             teardown: None,
@@ -191,6 +197,7 @@ impl Agent {
             ToAgent::Resume => self.resume(),
             ToAgent::Stop { grace, spared } => self.stop(grace, &spared),
             ToAgent::Survey(asked) => self.link.send(&ToHead::Survey(asked, self.ranks.survey())),
+            ToAgent::Visit(mark) => self.link.send(&ToHead::Visited(mark.visit(self.host.cache()))),
             ToAgent::Stack(rank) => self.stacks.take(rank, self.ranks.caller(rank), &mut self.link),
         }
         Ok(())
@@ -250,10 +257,7 @@ impl Agent {
         if self.suspended.is_some() {
             return;
         }
-        self.silence = if self.link.take_heard() { Duration::ZERO } else { self.silence + tick };
-        if self.silence_limit.is_some_and(|limit| self.silence > limit + beat) {
-            self.link.close();
-        }
+        self.count_silence(tick, beat);
         self.stacks.enforce_limit();
         if !self.link.is_busy() {
             self.ranks.send_traces(&mut self.link);
@@ -263,6 +267,18 @@ impl Agent {
         if is_news || self.next_beat <= now {
             self.next_beat = now + beat - tick / 2;
             self.link.send(&ToHead::Beat(pulse));
+        }
+    }
+
+    /// Leaves the head the time for a visit, since TCP may be slow to notice that a break is over.
+    fn count_silence(&mut self, tick: Duration, beat: Duration) {
+        let is_heard = self.link.take_heard() | self.ranks.desk.take_knock();
+        self.silence = if is_heard { Duration::ZERO } else { self.silence + tick };
+        let Some(limit) = self.silence_limit else { return };
+        match self.silence.checked_sub(limit) {
+            Some(over) if over < tick => self.link.send(&ToHead::Unheard),
+            Some(over) if over > protocol::visit_limit(limit) + 3 * beat => self.link.close(),
+            _ => {}
         }
     }
 

@@ -21,19 +21,20 @@ use super::host::Host;
 use super::input::Input;
 use super::inspect::{MemoryKills, Observer};
 use super::link::Link;
+use super::stillness::Sockets;
 use super::{program, spawn};
 use crate::error::Result;
 use crate::mpi;
 use crate::protocol::{
-    Changes, Exit, Pulse, RankStart, Start, Status, Stream, ToHead, View, Window,
+    Changes, Exit, Mark, Pulse, RankStart, Start, Status, Stream, ToHead, View, Window,
 };
 
 pub struct Ranks {
     pub input: Input,
     pub mpi: mpi::Server,
+    pub desk: Desk,
     /// By stream.
     captures: [Capture; 2],
-    desk: Desk,
     id: UniqueId,
     environment: Changes,
     windows: [Option<Window>; 3],
@@ -54,12 +55,12 @@ struct Rank {
 }
 
 impl Ranks {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(mark: Mark) -> io::Result<Self> {
         Ok(Self {
             input: Input::default(),
             mpi: mpi::Server::default(),
             captures: [Capture::new(Stream::Stdout)?, Capture::new(Stream::Stderr)?],
-            desk: Desk::open()?,
+            desk: Desk::open(mark)?,
             id: UniqueId::from_bytes([0; UniqueId::BYTES]),
             environment: Changes::new(),
             windows: [None; 3],
@@ -255,12 +256,12 @@ impl Ranks {
     }
 
     pub fn survey(&mut self) -> Vec<(u32, View)> {
-        let mut tree = Tree::read();
+        let (mut tree, sockets) = (Tree::read(), Sockets::default());
         let captures = &self.captures;
         let view = |(&number, rank): (&u32, &mut Rank)| {
             let printed = captures.iter().map(|capture| capture.bytes_read(number)).sum();
             let is_held_up = captures.iter().any(|capture| capture.holds_up(number));
-            (number, rank.observer.view(&mut tree, printed, is_held_up))
+            (number, rank.observer.view(&mut tree, &sockets, printed, is_held_up))
         };
         self.running.iter_mut().map(view).collect()
     }

@@ -1,27 +1,20 @@
 //! The head's connections to its agents: one task each, all reporting to one queue.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
 
-use crate::error::{Error, Result};
-use crate::job::{Host, Limit};
-use crate::protocol::frame::{self, Decoder};
-use crate::protocol::{ToAgent, ToHead, beat_interval};
-use crate::reach::{self, Connection, Reader, Writer};
-use crate::system;
-
-const FILE_CHUNK: u64 = 256 << 10;
+use super::link::Link;
+use crate::error::Result;
+use crate::job::Host;
+use crate::protocol::{ToAgent, ToHead, frame};
+use crate::reach;
 
 /// From which host, and what it said or why it will say no more.
 pub type Heard = (usize, Result<ToHead>);
@@ -34,7 +27,7 @@ pub struct Sender(UnboundedSender<Outgoing>);
 #[derive(Clone)]
 pub struct Frames(Arc<Vec<u8>>);
 
-enum Outgoing {
+pub enum Outgoing {
     Frames(Frames),
     /// Read as it is sent, however large it is.
     File {
@@ -58,6 +51,10 @@ impl Frames {
         let mut bytes = Vec::new();
         messages.into_iter().for_each(|message| frame::encode(message, &mut bytes));
         Self(Arc::new(bytes))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
     }
 }
 
@@ -94,6 +91,7 @@ impl Links {
                 host: host.clone(),
                 settings: settings.clone(),
                 report: report.clone(),
+                mark: OnceCell::new(),
             };
             links.tasks.spawn_local(link.serve(outgoing, closed));
             links.senders.push(Sender(sender));
@@ -137,137 +135,5 @@ impl Links {
     pub async fn finish(mut self) {
         self.open.clear();
         while self.tasks.join_next().await.is_some() {}
-    }
-}
-
-struct Link {
-    index: usize,
-    host: Host,
-    settings: reach::Settings,
-    report: UnboundedSender<Heard>,
-}
-
-enum End {
-    /// As it should.
-    Closed,
-    Silent(Duration),
-    Broken(io::Error),
-    Unreadable(Error),
-}
-
-impl Link {
-    async fn serve(self, outgoing: UnboundedReceiver<Outgoing>, mut closed: oneshot::Receiver<()>) {
-        let connection = tokio::select! {
-            connection = reach::connect(&self.host, &self.settings) => connection,
-            _ = &mut closed => return,
-        };
-        let Connection { reader, writer, carrier } = match connection {
-            Ok(connection) => connection,
-            Err(error) => return self.tell(Err(error)),
-        };
-        let end = tokio::select! {
-            end = self.read(reader) => end,
-            end = self.write(writer, outgoing) => end,
-            _ = closed => End::Closed,
-        };
-        let host = &self.host;
-        let error = match end {
-            End::Closed => return carrier.close().await,
-            End::Unreadable(error) => error,
-            End::Silent(limit) => Error::launch(format!(
-                "lost {host}: it has been silent for {}\n\
-                 Check that it is up and on the network, or raise --host-timeout. \
-                 Its agent ends the ranks there by itself.",
-                Limit(Some(limit))
-            )),
-            End::Broken(error) => {
-                let words = carrier.last_words().await;
-                let reason = if words.is_empty() { system::reason(&error) } else { words };
-                Error::launch(format!(
-                    "lost {host}: {reason}\n\
-                     See whether it was restarted, ran out of memory or had the agent killed."
-                ))
-            }
-        };
-        self.tell(Err(error));
-    }
-
-    fn tell(&self, heard: Result<ToHead>) {
-        let _ = self.report.send((self.index, heard));
-    }
-
-    async fn read(&self, mut reader: Reader) -> End {
-        let beat = beat_interval(self.settings.timeout);
-        let mut decoder = Decoder::default();
-        // Counted in beats, so that time for which this process was itself stopped is left out.
-        let mut silence = Duration::ZERO;
-        loop {
-            match timeout(beat, reader.read(decoder.space())).await {
-                Ok(Ok(0)) => return End::Broken(io::Error::other("the connection closed")),
-                Ok(Ok(length)) => decoder.filled(length),
-                Ok(Err(error)) => return End::Broken(error),
-                Err(_) => {
-                    silence += beat;
-                    match self.settings.timeout {
-                        Some(limit) if silence >= limit => return End::Silent(limit),
-                        _ => continue,
-                    }
-                }
-            }
-            silence = Duration::ZERO;
-            while let Some(message) = decoder.message().transpose() {
-                match message {
-                    Ok(ToHead::Done) => {
-                        self.tell(Ok(ToHead::Done));
-                        return End::Closed;
-                    }
-                    Ok(message) => self.tell(Ok(message)),
-                    Err(error) => return End::Broken(error),
-                }
-            }
-        }
-    }
-
-    async fn write(&self, mut writer: Writer, mut outgoing: UnboundedReceiver<Outgoing>) -> End {
-        let beat = beat_interval(self.settings.timeout);
-        loop {
-            let written = match timeout(beat, outgoing.recv()).await {
-                Ok(None) => return End::Closed,
-                Ok(Some(Outgoing::Frames(frames))) => put(&mut writer, &frames).await,
-                Ok(Some(Outgoing::File { from, to })) => {
-                    match put_file(&mut writer, &from, to).await {
-                        Ok(written) => written,
-                        Err(error) => {
-                            return End::Unreadable(Error::launch(format!(
-                                "cannot read {}: {error}",
-                                from.display()
-                            )));
-                        }
-                    }
-                }
-                Err(_) => put(&mut writer, &Frames::new([&ToAgent::Beat])).await,
-            };
-            if !written {
-                // The reader has the agent's last messages still to deliver, and will then notice.
-                outgoing.close();
-                return std::future::pending().await;
-            }
-        }
-    }
-}
-
-async fn put(writer: &mut Writer, frames: &Frames) -> bool {
-    writer.write_all(&frames.0).await.is_ok() && writer.flush().await.is_ok()
-}
-
-async fn put_file(writer: &mut Writer, from: &Path, to: OsString) -> io::Result<bool> {
-    let file = File::open(from)?;
-    loop {
-        let mut bytes = Vec::new();
-        let is_last = (&file).take(FILE_CHUNK).read_to_end(&mut bytes)? < FILE_CHUNK as usize;
-        let written = put(writer, &Frames::new([&ToAgent::File { path: to.clone(), bytes }])).await;
-        if is_last || !written {
-            return Ok(written);
-        }
     }
 }

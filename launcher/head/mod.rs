@@ -4,6 +4,7 @@ mod console;
 mod control;
 mod drive;
 mod input;
+mod link;
 mod links;
 mod report;
 mod session;
@@ -16,6 +17,7 @@ mod supervisor;
 mod survey;
 mod trace;
 mod variables;
+mod visit;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -37,7 +37,7 @@ impl From<Error> for Setback {
 
 /// For each stream of each host.
 pub fn credit(hosts: usize) -> u64 {
-    (CREDIT / hosts as u64).clamp(4 << 10, 1 << 20)
+    (CREDIT / hosts as u64).clamp(1 << 10, 1 << 20)
 }
 
 /// Sends `hello` to every agent and collects the answers.
@@ -133,7 +133,9 @@ impl Setup<'_> {
         let (id, master) = self.open_rendezvous(links, &shares).await?;
         let (settings, name, attempt) = (self.settings, self.name, self.attempt);
         let (size, hosts) = (placement.ranks.len(), shares.len());
-        let shared = Shared { settings, shipment, name, attempt, size, hosts, master };
+        let host_timeout = job.reach.timeout;
+        let shared =
+            Shared { settings, shipment, name, attempt, host_timeout, size, hosts, master };
         let windows = self.windows();
         links.broadcast(&ToAgent::Mpi(mpi::ToServer::Layout(mpi::Layout::new(job, &placement))));
         for (number, share) in shares.iter().enumerate() {

@@ -199,7 +199,9 @@ impl Timeline {
         };
         let start = if peer.is_some() { span.start } else { span.start.max(tracks.busy_until) };
         let (pid, tid) = (process(tracks.rank), tracks.number + usize::from(peer.is_some()));
-        let microseconds = |from: u64, to: u64| to.saturating_sub(from) as f64 / 1000.0;
+        // Perfetto truncates a start and a length apart, and drops a span that then juts out of
+        // another. Eighths of a microsecond are exact in binary.
+        let microseconds = |from: u64, to: u64| (to / 125).saturating_sub(from / 125) as f64 / 8.0;
         let file = &mut self.file;
         write!(
             file,

@@ -1,6 +1,7 @@
 //! The variables that tell a rank its place: rcx's own, and the ones that torchrun sets.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use rcx_runtime::topology::HostTopology;
 
@@ -15,6 +16,7 @@ pub struct Shared<'a> {
     pub shipment: &'a Shipment,
     pub name: &'a str,
     pub attempt: u32,
+    pub host_timeout: Option<Duration>,
     pub size: usize,
     pub hosts: usize,
     pub master: (IpAddr, u16),
@@ -36,6 +38,9 @@ impl Shared<'_> {
         self.offer(&mut changes, "MASTER_ADDR", self.master.0);
         // Else a Python rank that is killed takes its last lines with it.
         self.offer(&mut changes, "PYTHONUNBUFFERED", 1);
+        let patience = self.host_timeout.filter(|it| !it.is_zero());
+        let patience = patience.map_or("off".into(), |it| format!("{}s", it.as_secs_f64()));
+        self.offer(&mut changes, "RCX_CONNECT_TIMEOUT", patience);
         if let Some(interface) = &self.settings.network.interface {
             set(&mut changes, &["RCX_IFACE"], interface);
         }

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 const HEADER: usize = 4;
 /// Far above any real message, so that stray bytes are noticed rather than waited for.
 const MAX_LENGTH: usize = 512 << 20;
+const LEAST_READ: usize = 1 << 10;
 const READ_SIZE: usize = 64 << 10;
 
 /// Appends `message` to `buffer` as one frame.
@@ -36,7 +37,11 @@ impl Decoder {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
-        let wanted = self.end + self.appetite.max(4096);
+        let wanted = self.end + self.appetite.max(LEAST_READ);
+        if self.end == 0 && self.buffer.len() > 2 * wanted {
+            // A burst must not cost its size for the rest of the job.
+            self.buffer = Vec::new();
+        }
         if self.buffer.len() < wanted {
             self.buffer.resize(wanted, 0);
         }
@@ -45,7 +50,7 @@ impl Decoder {
 
     pub fn filled(&mut self, length: usize) {
         self.end += length;
-        self.appetite = self.appetite.max(2 * length).min(READ_SIZE);
+        self.appetite = (self.appetite - self.appetite / 8).max(2 * length).min(READ_SIZE);
     }
 
     /// The next message, if all of it has arrived.
@@ -78,7 +83,7 @@ mod tests {
         let sent = [String::new(), "one".to_owned(), "x".repeat(20_000)];
         let mut stream = Vec::new();
         sent.iter().for_each(|message| encode(message, &mut stream));
-        for size in [1, 3, 4, 4096] {
+        for size in [1, 3, 4, LEAST_READ] {
             let (mut decoder, mut received) = (Decoder::default(), Vec::<String>::new());
             for piece in stream.chunks(size) {
                 feed(&mut decoder, piece);

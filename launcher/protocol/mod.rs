@@ -3,6 +3,7 @@
 //!
 //! ```text
 //! head                       agent
+//!                        <-  Mark
 //! Hello                  ->
 //!                        <-  Ready              the topology, and which programs are there
 //! File ...               ->
@@ -80,6 +81,8 @@ pub enum ToAgent {
     Survey(Duration),
     /// Asks for a rank's call stack.
     Stack(u32),
+    /// Looks in on this host's agent that has the mark, and clears up after it if it is dead.
+    Visit(Mark),
     Beat,
 }
 
@@ -87,6 +90,14 @@ pub enum ToAgent {
 pub enum ToHead {
     Stage(stage::FromReceiver),
     Mpi(mpi::ToRelay),
+    /// An agent's first message.
+    Mark(Mark),
+    /// Whether that agent answered.
+    Visited(bool),
+    /// The agent has heard nothing for the host timeout, and will soon give up.
+    Unheard,
+    /// From the head's own end of the connection: the agent has said nothing for this long.
+    Silent(Duration),
     /// The scheduler is ending the job, and has sent TERM to the ranks.
     Cancelled,
     Ready(Box<Ready>),
@@ -128,6 +139,10 @@ pub enum ToHead {
     Done,
     Beat(Pulse),
 }
+
+/// Names one agent's socket, directory and processes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mark(pub u64);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
@@ -224,6 +239,11 @@ pub struct Pulse {
 /// Counts the message too, so that a flood of tiny ones is bounded as well.
 pub fn credit_cost(bytes: &[u8]) -> u64 {
     bytes.len() as u64 + 128
+}
+
+/// How long a new connection to a silent host may take.
+pub fn visit_limit(host_timeout: Duration) -> Duration {
+    (host_timeout / 10).clamp(Duration::from_secs(2), Duration::from_secs(10))
 }
 
 /// How often each side gives a sign of life, and looks for one.

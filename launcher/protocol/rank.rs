@@ -36,9 +36,12 @@ pub struct View {
     pub activity: Activity,
     /// How long ago it was last seen to write to a file, or to wait for one.
     pub since_writing: Option<Duration>,
-    /// Every thread of the program is blocked in the library and none of its data is on the way,
-    /// so only another rank can make it move.
+    /// Every thread of the program is blocked in the library or waits for another of them, and
+    /// none of its data is on the way, so only another rank can make it move.
     pub is_inert: bool,
+    /// The communicators whose calls have just looked for their peers in vain, while none of the
+    /// rank's data was on the way.
+    pub held: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

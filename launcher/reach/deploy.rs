@@ -3,8 +3,10 @@
 //! The only command that a login shell ever sees is `sh`, which every shell reads alike. The script
 //! follows on its standard input.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::{env, fs};
+use std::{env, io};
 
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -16,11 +18,12 @@ pub const SHELL: &str = "sh";
 const SCRIPT: &str = include_str!("deploy.sh");
 const PREFIX: &str = "rcx-deploy: ";
 /// The time limit applies to each piece, so a slow link only has to keep moving.
-const PIECE: usize = 256 << 10;
+const PIECE: u64 = 32 << 10;
 
-/// This very program, read once for all hosts.
+/// This very program, hashed once for all hosts.
 pub struct Binary {
-    pub bytes: Vec<u8>,
+    file: File,
+    size: u64,
     key: String,
 }
 
@@ -32,14 +35,24 @@ pub enum Report {
 
 impl Binary {
     pub async fn shared(settings: &Settings) -> Result<Arc<Self>, Failure> {
-        let read = || -> std::io::Result<Arc<Self>> {
+        let read = || -> io::Result<Arc<Self>> {
             // This link still works after an upgrade has replaced the file.
-            let bytes = fs::read("/proc/self/exe")?;
-            Ok(Arc::new(Self { key: cache::key(&Sha256::digest(&bytes)), bytes }))
+            let (mut file, mut hash) = (File::open("/proc/self/exe")?, Sha256::new());
+            let size = io::copy(&mut file, &mut hash)?;
+            Ok(Arc::new(Self { file, size, key: cache::key(&hash.finalize()) }))
         };
         let load = || async { tokio::task::spawn_blocking(read).await? };
         let binary = settings.shared.binary.get_or_try_init(load).await;
         binary.cloned().map_err(|error| Failure::Final(format!("cannot read rcx itself: {error}")))
+    }
+
+    /// A piece that cannot be read is left as zeros, and the host then refuses the copy.
+    pub fn pieces(&self) -> impl Iterator<Item = Vec<u8>> {
+        (0..self.size).step_by(PIECE as usize).map(|offset| {
+            let mut piece = vec![0; PIECE.min(self.size - offset) as usize];
+            let _ = self.file.read_exact_at(&mut piece, offset);
+            piece
+        })
     }
 
     /// A script that ends with `last`, in which `$rcx` is the binary. The shell reads all of it
@@ -53,7 +66,7 @@ impl Binary {
             setting.unwrap_or_default(),
             system(),
             self.key,
-            self.bytes.len()
+            self.size
         )
     }
 }
@@ -91,7 +104,7 @@ pub async fn start_agent(
     settings: &Settings,
 ) -> Result<Connection, Failure> {
     let binary = Binary::shared(settings).await?;
-    send(&mut shell, binary.script("exec \"$rcx\" agent").as_bytes(), settings).await?;
+    send(&mut shell, [binary.script("exec \"$rcx\" agent").into_bytes()], settings).await?;
     await_greeting(shell, Some(&binary), settings).await
 }
 
@@ -101,15 +114,16 @@ pub async fn await_greeting(
     binary: Option<&Binary>,
     settings: &Settings,
 ) -> Result<Connection, Failure> {
-    let mut reader = BufReader::new(connection.reader);
+    let mut reader = BufReader::with_capacity(256, connection.reader);
     connection.reader = Box::new(tokio::io::empty());
     loop {
         let next = settings.in_time(next_report(&mut reader, &connection.carrier.output)).await;
         match next.map_err(|late| late.with_output(&connection.carrier))? {
             Next::Greeting => break,
             Next::Report(Report::Send) => {
-                let bytes = binary.map_or(&[][..], |binary| &binary.bytes);
-                send(&mut connection, bytes, settings).await?;
+                if let Some(binary) = binary {
+                    send(&mut connection, binary.pieces(), settings).await?;
+                }
             }
             Next::Report(Report::Failed(why)) => {
                 return Err(Failure::Final(why).with_output(&connection.carrier));
@@ -147,9 +161,13 @@ async fn next_report(reader: &mut BufReader<super::Reader>, output: &super::Outp
 }
 
 /// A closed connection is no error here: reading it next gives the better message.
-async fn send(to: &mut Connection, bytes: &[u8], settings: &Settings) -> Result<(), Failure> {
-    for piece in bytes.chunks(PIECE) {
-        let sent = settings.in_time(to.writer.write_all(piece)).await;
+async fn send(
+    to: &mut Connection,
+    pieces: impl IntoIterator<Item = Vec<u8>>,
+    settings: &Settings,
+) -> Result<(), Failure> {
+    for piece in pieces {
+        let sent = settings.in_time(to.writer.write_all(&piece)).await;
         if sent.map_err(|late| late.with_output(&to.carrier))?.is_err() {
             break;
         }

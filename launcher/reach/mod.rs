@@ -54,6 +54,7 @@ pub enum Route {
 #[derive(Clone)]
 pub struct Settings {
     pub timeout: Option<Duration>,
+    may_ask: bool,
     shared: Arc<Shared>,
 }
 
@@ -73,7 +74,12 @@ impl Settings {
             binary: OnceCell::new(),
             questions: Mutex::default(),
         };
-        Self { timeout, shared: Arc::new(shared) }
+        Self { timeout, may_ask: true, shared: Arc::new(shared) }
+    }
+
+    /// For while the terminal belongs to the ranks.
+    pub fn without_questions(&self) -> Self {
+        Self { may_ask: false, ..self.clone() }
     }
 
     async fn in_time<T>(&self, work: impl Future<Output = T>) -> std::result::Result<T, Failure> {

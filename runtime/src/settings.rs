@@ -3,12 +3,14 @@
 use std::env;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use crate::bootstrap::Network;
 use crate::{Error, Result};
 
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The first of `names` that is set and not blank.
 pub(crate) fn text(names: &[&str]) -> Option<String> {
@@ -43,6 +45,16 @@ pub(crate) fn stall_timeout() -> Result<Option<Duration>> {
     let given = parsed("RCX_STALL_TIMEOUT", "a time such as 30s or 10m, or off", parse_limit)?;
     let supervised = text(&[crate::launch::AGENT_VARIABLE]).is_some();
     Ok(given.unwrap_or((!supervised).then_some(DEFAULT_STALL_TIMEOUT)))
+}
+
+/// Read once, at the first init, since the service thread must not race the program's `setenv`.
+pub(crate) fn connect_timeout() -> Result<Duration> {
+    static LIMIT: LazyLock<Result<Duration>> = LazyLock::new(|| {
+        let given =
+            parsed("RCX_CONNECT_TIMEOUT", "a time such as 30s or 10m, or off", parse_limit)?;
+        Ok(given.map_or(DEFAULT_CONNECT_TIMEOUT, |limit| limit.unwrap_or(Duration::MAX)))
+    });
+    LIMIT.clone()
 }
 
 fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {

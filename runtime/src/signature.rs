@@ -107,6 +107,10 @@ impl Signature {
         self.get(KIND) == MESSAGE
     }
 
+    pub fn is_on_device(&self) -> bool {
+        self.get(DEVICE) == 1
+    }
+
     /// The first argument that differs, with this call's value and the other's.
     pub(crate) fn difference(&self, other: &Self) -> Option<(&'static str, String, String)> {
         let mut pairs = self.arguments().into_iter().zip(other.arguments());

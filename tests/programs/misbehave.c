@@ -1,5 +1,6 @@
 /* A job in which one rank, the victim, goes wrong in a chosen way: misbehave MODE VICTIM */
 #include <fcntl.h>
+#include <pthread.h>
 #include <rcx.h>
 #include <signal.h>
 #include <stdio.h>
@@ -9,7 +10,7 @@
 
 static const char* mode;
 static int rank, size, victim;
-static ncclComm_t comm;
+static ncclComm_t comm, second;
 static float data[4096];
 static char term_note[4096];
 
@@ -77,6 +78,37 @@ static void go_on_without_the_victim(void) {
     exit(0);
 }
 
+static void* keep_busy(void* unused) {
+    for (;;) usleep(10000);
+    return unused;
+}
+
+static void* join_main(void* main_thread) {
+    pthread_join((pthread_t)main_thread, NULL);
+    return NULL;
+}
+
+static void* send_late(void* unused) {
+    sleep(6);
+    check(ncclSend(data, 1, ncclFloat, 1, second, NULL));
+    return unused;
+}
+
+static pthread_t beside(void* (*work)(void*)) {
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, work, (void*)pthread_self()) != 0) exit(2);
+    return thread;
+}
+
+/* Ranks 0 and 1 wait for each other in different communicators, unless a thread of 0 steps in. */
+static void cross(void) {
+    check(rcxCommInitWorld(&second));
+    pthread_t thread = beside(victim_is("cross-late") ? send_late : join_main);
+    check(ncclRecv(data + 1, 1, ncclFloat, 1 - rank, rank ? second : comm, NULL));
+    if (rank == 1) check(ncclSend(data, 1, ncclFloat, 0, comm, NULL));
+    if (rank == 0) pthread_join(thread, NULL);
+}
+
 int main(int argc, char** argv) {
     if (argc != 3) return 2;
     mode = argv[1];
@@ -108,7 +140,10 @@ int main(int argc, char** argv) {
     }
     if (victim_is("outlive")) hang();
     if (is("shrink") || is("outlive")) go_on_without_the_victim();
-    if (is("deadlock")) check(ncclRecv(data, 1, ncclFloat, (rank + 1) % size, comm, NULL));
+    if (is("cross") || is("cross-late")) cross();
+    if (is("busy-deadlock")) beside(keep_busy);
+    if (is("deadlock") || is("busy-deadlock"))
+        check(ncclRecv(data, 1, ncclFloat, (rank + 1) % size, comm, NULL));
     if (is("mismatch")) {
         allreduce(rank == victim ? 4096 : 4094);
         hang();

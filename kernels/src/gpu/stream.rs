@@ -76,6 +76,16 @@ impl StreamRef<'_> {
         Self { gpu, handle, owner: PhantomData }
     }
 
+    /// Equal within this process only for one and the same stream. `None` for a thread's own.
+    pub fn identity(&self) -> Option<u64> {
+        match self.handle as usize {
+            // Each context has its own default stream, under two names.
+            0 | 1 => Some(self.gpu.context() as u64),
+            2 => None,
+            handle => Some(handle as u64),
+        }
+    }
+
     /// The id of the graph capture that the stream is part of.
     pub fn capture(&self) -> Result<Option<u64>> {
         let mut id = 0;

@@ -141,6 +141,7 @@ impl Worker<'_> {
         }
         *self.writing.lock().unwrap() = None;
         self.merger.output.clear();
+        self.merger.output.shrink_to(4 * WRITE_SIZE);
     }
 
     fn write(&self) -> io::Result<()> {

@@ -24,7 +24,7 @@ pub fn describe(stall: &Stall, roster: &Roster) -> Vec<String> {
     let fault = match first.reason {
         Reason::Absent => format!("{named} never entered {call}"),
         Reason::PerhapsAbsent => format!("init lacks some of {named}"),
-        Reason::Stuck => {
+        Reason::Stuck | Reason::Queued => {
             format!("{named} {} not take part in {call}", agree(&culprits, "does", "do"))
         }
     };
@@ -53,7 +53,11 @@ fn circle(stall: &Stall, roster: &Roster) -> Vec<String> {
     let mut told = BTreeSet::new();
     let is_news = |wait: &&Wait| wait.waiters.iter().filter(|&&rank| told.insert(rank)).count() > 0;
     for wait in stall.waits.iter().filter(is_news).take(MOST_LINES) {
-        let absence = if wait.reason == Reason::Absent { ", which never entered it" } else { "" };
+        let absence = match wait.reason {
+            Reason::Absent => ", which never entered it",
+            Reason::Queued => ", whose stream has another communicator's call first",
+            Reason::Stuck | Reason::PerhapsAbsent => "",
+        };
         let (waiters, awaited) = (placed(roster, &wait.waiters), placed(roster, &wait.awaited));
         let verb = agree(&wait.waiters, "waits", "wait");
         lines.push(format!("  {waiters} {verb} in {} for {awaited}{absence}", call(wait)));

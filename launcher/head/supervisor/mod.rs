@@ -4,6 +4,7 @@
 //! Times count from the launch, less the time for which the job was suspended.
 
 mod blame;
+mod order;
 mod roster;
 mod stall;
 mod terms;
@@ -31,7 +32,8 @@ use crate::protocol::{Exit, STACK_LIMIT, ToAgent, ToHead};
 const SETTLE: Duration = Duration::from_millis(100);
 /// A rank that its peers have lost may be on its way out, with an exit code that TERM would hide.
 const TIME_TO_DIE: Duration = Duration::from_secs(2);
-/// After the grace, a host that has not reported back by then is left to clean up by itself.
+/// If rcx is in a hurry, a host that has not reported back this long after the grace is left to
+/// clean up by itself. Otherwise it has the host timeout, since its output is still wanted.
 const TIME_TO_SWEEP: Duration = Duration::from_secs(5);
 /// A teardown that takes longer than this is announced.
 const QUICK_STOP: Duration = Duration::from_secs(1);
@@ -45,6 +47,7 @@ enum Timer {
     Stop,
     StopSpared,
     Announce,
+    WarnAgain,
     GiveUp,
 }
 
@@ -65,6 +68,9 @@ pub struct Supervisor {
     cause: Option<Cause>,
     awaited_stacks: BTreeSet<u32>,
     timers: BTreeSet<(Duration, Timer)>,
+    /// rcx was told to stop, or its time is up.
+    is_in_a_hurry: bool,
+    has_warned_of_silence: bool,
     last_output: Duration,
     now: Duration,
     actions: Vec<Action>,
@@ -82,6 +88,8 @@ impl Supervisor {
             phase: Phase::Running,
             cause: None,
             awaited_stacks: BTreeSet::new(),
+            is_in_a_hurry: false,
+            has_warned_of_silence: false,
             last_output: now,
             now,
             actions: Vec::new(),
@@ -151,6 +159,14 @@ impl Supervisor {
             ToHead::Started { rank, pid } => self.roster.started(rank, pid),
             ToHead::Exited(rank, exit) => self.exited(rank, *exit),
             ToHead::Failed(error) => self.host_failed(host, error),
+            // If the break is at the head, every host is silent.
+            ToHead::Silent(limit) if !std::mem::replace(&mut self.has_warned_of_silence, true) => {
+                let (name, limit) = (&self.roster.hosts[host].name, Limit(Some(limit)));
+                let warning =
+                    format!("{name} has been silent for {limit}; trying a new connection");
+                self.actions.push(Action::Warn(warning));
+                self.set(Timer::WarnAgain, QUICK_STOP);
+            }
             ToHead::Beat(pulse) if self.phase == Phase::Running => {
                 let verdict =
                     self.watch.pulse(self.now, host, pulse, &self.roster, &mut self.actions);
@@ -213,6 +229,10 @@ impl Supervisor {
 
     fn interrupt(&mut self, signal: Signal) {
         let is_impatient = self.phase == Phase::Stopping && signal == Signal::SIGINT;
+        if self.phase == Phase::Stopping {
+            self.set(Timer::GiveUp, self.roster.grace.0.unwrap_or_default() + TIME_TO_SWEEP);
+        }
+        self.is_in_a_hurry = true;
         if self.phase == Phase::Running || blame::cause(&self.roster).is_none() {
             self.cause.get_or_insert(Cause::Interrupt(signal));
         }
@@ -276,11 +296,14 @@ impl Supervisor {
                     .extend(cause.map(|it| Action::Say(report::stopping(&it, &self.roster))));
             }
             Timer::Announce => {}
-            Timer::GiveUp => self.roster.give_up(),
+            Timer::WarnAgain => self.has_warned_of_silence = false,
+            Timer::GiveUp if self.is_in_a_hurry => self.roster.give_up(),
+            Timer::GiveUp => {}
         }
     }
 
     fn time_out(&mut self, cause: Cause) {
+        self.is_in_a_hurry = matches!(cause, Cause::Timeout(..));
         self.cause = Some(cause);
         self.actions.extend(self.watch.unseen_calls());
         // A last look at the ranks, so that the report can say what they were waiting for.

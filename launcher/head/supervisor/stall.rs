@@ -39,6 +39,8 @@ pub enum Reason {
     Stuck,
     /// Some of them have not entered an init that takes only some of the job's ranks.
     PerhapsAbsent,
+    /// They have put the call on a stream behind one of another communicator.
+    Queued,
 }
 
 /// The job's ranks that have a communicator, and what each says of it.
@@ -74,7 +76,6 @@ impl Stall {
     /// if there are any.
     pub fn prove_by_circle(&self, roster: &Roster, settled: Duration) -> Option<Self> {
         // An init or a collective that all its ranks have entered will finish, however slowly.
-
         let may_last = |wait: &&Wait| {
             wait.reason == Reason::Absent || wait.call.is_some_and(|it| it.is_message())
         };

@@ -12,6 +12,9 @@ pub const TIME_TO_REACT: Duration = Duration::from_secs(2);
 /// A circle of waits is proof only once it is this old, and if the survey took under half of it:
 /// then all the waits are known to have held at one moment.
 const SETTLED: Duration = Duration::from_secs(1);
+/// The same for ranks with threads that still run. It leaves a program's own watchdog a moment, and
+/// is far longer than an agent's evidence is old.
+const SETTLED_IN_ORDER: Duration = Duration::from_secs(4);
 /// A rank that writes a checkpoint is waited for up to this many times the stall timeout.
 pub const CHECKPOINT_FACTOR: u32 = 6;
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -138,7 +141,11 @@ impl Watch {
         let is_final = |stall: &Stall| !self.keep_going || stall.waits[0].call.is_none();
         let by_exit = stall.prove_by_exit(roster).filter(is_final);
         let by_circle = || stall.prove_by_circle(roster, SETTLED.max(2 * took));
-        if let Some(deadlock) = by_exit.or_else(by_circle) {
+        // With --keep-going, another thread may abort the communicator and the job go on.
+        let by_order = || {
+            stall.prove_by_order(roster, SETTLED_IN_ORDER + 2 * took).filter(|_| !self.keep_going)
+        };
+        if let Some(deadlock) = by_exit.or_else(by_circle).or_else(by_order) {
             return Some(Verdict::Stall(deadlock));
         }
         let limit = self.limit?;

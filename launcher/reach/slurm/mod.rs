@@ -110,9 +110,12 @@ impl Step {
         let (wanted, mut asked) = (Arc::new(Semaphore::new(0)), HashMap::<String, u32>::new());
         let (mut copies, mut upload, permits) = (0, JoinSet::new(), Arc::clone(&wanted));
         upload.spawn(async move {
-            while permits.acquire().await.map(|it| it.forget()).is_ok()
-                && writer.write_all(&binary.bytes).await.is_ok()
-            {}
+            while permits.acquire().await.map(|it| it.forget()).is_ok() {
+                for piece in binary.pieces() {
+                    writer.write_all(&piece).await.ok()?;
+                }
+            }
+            Some(())
         });
         let (mut lines, mut callers) = (BufReader::new(reader).split(b'\n'), JoinSet::new());
         while !self.waiting.is_empty() {

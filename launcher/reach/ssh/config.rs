@@ -79,6 +79,10 @@ impl Config {
         self.get(key).is_some_and(|value| !off(value))
     }
 
+    pub fn turn_on(&mut self, key: &str) {
+        self.values.insert(key.into(), vec!["yes".into()]);
+    }
+
     pub fn hostname(&self) -> &str {
         self.get("hostname").unwrap_or(&self.alias)
     }

@@ -55,7 +55,10 @@ impl From<io::Error> for Obstacle {
 }
 
 pub async fn connect(host: &Host, settings: &Settings) -> Result<Connection, Failure> {
-    let config = settings.in_time(Config::resolve(host)).await??;
+    let mut config = settings.in_time(Config::resolve(host)).await??;
+    if !settings.may_ask {
+        config.turn_on("batchmode");
+    }
     let obstacle = match config.beyond_libssh2() {
         Some(setting) => Obstacle::Unsupported(setting.into()),
         None => match open_shell(host, &config, settings).await {

@@ -14,13 +14,16 @@ use super::session::Socket;
 use crate::reach::{Carrier, Connection, Output};
 
 const BUFFER: usize = 64 << 10;
+const SMALL_BUFFER: usize = 1 << 10;
+/// Little is sent but files, and the pipe keeps whatever room it has once needed.
+const TO_HOST: usize = 16 << 10;
 /// A read can take in the packet that a waiting write needs, and then no event announces it.
 const WRITE_RETRY: Duration = Duration::from_millis(10);
 
 pub fn start(socket: Socket, session: Session, channel: Channel) -> io::Result<Connection> {
     socket.0.set_nonblocking(true)?;
     session.set_blocking(false);
-    let ((writer, from_head), (reader, to_head)) = (duplex(BUFFER), duplex(BUFFER));
+    let ((writer, from_head), (reader, to_head)) = (duplex(TO_HOST), duplex(BUFFER));
     let output = Output::default();
     // SAFETY: `Socket` owns its descriptor, and closes it only when dropped.
     let socket = unsafe { AsyncFd::register(socket)? };
@@ -52,7 +55,7 @@ impl Pump {
         mut from_head: DuplexStream,
         mut to_head: DuplexStream,
     ) -> io::Result<()> {
-        let (mut outgoing, mut incoming) = (vec![0; BUFFER], vec![0; BUFFER]);
+        let (mut outgoing, mut incoming) = (vec![0; SMALL_BUFFER], vec![0; SMALL_BUFFER]);
         let (mut unsent, mut undelivered) = (0..0, 0..0);
         let (mut head_closed, mut eof_sent, mut drained) = (false, false, false);
         loop {
@@ -73,12 +76,14 @@ impl Pump {
                 }
                 drained = received == Some(0);
                 undelivered = 0..received.unwrap_or(0);
+                fit(&mut incoming, undelivered.end);
                 moved |= drained;
             }
             let may_send = !unsent.is_empty() && self.channel.write_window().remaining > 0;
             tokio::select! {
                 read = from_head.read(&mut outgoing), if unsent.is_empty() && !head_closed => {
                     unsent = 0..read?;
+                    fit(&mut outgoing, unsent.end);
                     head_closed = unsent.is_empty();
                 }
                 written = to_head.write(&incoming[undelivered.clone()]), if !undelivered.is_empty() => {
@@ -118,5 +123,15 @@ impl Pump {
                 _ => return Ok(None),
             }
         }
+    }
+}
+
+/// Sizes a buffer by the read that it has just taken, as there may be thousands of sessions.
+fn fit(buffer: &mut Vec<u8>, used: usize) {
+    if used == buffer.len() {
+        buffer.resize(BUFFER.min(2 * used), 0);
+    } else if (1..buffer.len() / 8).contains(&used) && buffer.len() > SMALL_BUFFER {
+        buffer.truncate(buffer.len() / 2);
+        buffer.shrink_to_fit();
     }
 }

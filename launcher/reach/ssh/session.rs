@@ -69,8 +69,14 @@ async fn connect(config: &Config) -> Result<TcpStream, Obstacle> {
     }
     let mut failures: Vec<String> = Vec::new();
     for (index, address) in addresses.iter().enumerate() {
-        let patience = if index + 1 < addresses.len() { ADDRESS_PATIENCE } else { Duration::MAX };
-        match timeout(patience, tokio::net::TcpStream::connect(address)).await {
+        // TCP doubles the pauses between its tries, so the last address is tried afresh.
+        let outcome = loop {
+            match timeout(ADDRESS_PATIENCE, tokio::net::TcpStream::connect(address)).await {
+                Err(_) if index + 1 == addresses.len() => {}
+                outcome => break outcome,
+            }
+        };
+        match outcome {
             Ok(Ok(stream)) => {
                 stream.set_nodelay(true)?;
                 let stream = stream.into_std()?;

@@ -11,11 +11,12 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use super::endpoint::own_addresses;
 use super::listener::local_address;
 use super::{Endpoint, Key, Stream, handshake};
-use crate::wait;
+use crate::{settings, wait};
 
 /// How long an address has to itself before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
-const TIME_TO_CONNECT: Duration = Duration::from_secs(30);
+/// TCP doubles the pauses between its tries, so after this long it is made to start over.
+const ATTEMPT: Duration = Duration::from_secs(4);
 const REDIALS: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +64,7 @@ pub(crate) async fn dial(
 ) -> Result<Stream, DialError> {
     let addresses = match route {
         Route::Local => {
-            let stream = reach(local_address(endpoint.socket), key).await;
+            let stream = reach(local_address(endpoint.socket), key, route).await;
             return stream.map_err(|cause| DialError::new(&[("local socket".into(), cause)]));
         }
         Route::Loopback => vec![Ipv4Addr::LOCALHOST.into()],
@@ -79,10 +80,15 @@ pub(crate) async fn dial(
             }
         }
     };
-    race(addresses.into_iter().map(|address| SocketAddr::new(address, endpoint.port)), key).await
+    let addresses = addresses.into_iter().map(|address| SocketAddr::new(address, endpoint.port));
+    race(addresses, key, route).await
 }
 
-async fn race(addresses: impl Iterator<Item = SocketAddr>, key: &Key) -> Result<Stream, DialError> {
+async fn race(
+    addresses: impl Iterator<Item = SocketAddr>,
+    key: &Key,
+    route: Route,
+) -> Result<Stream, DialError> {
     let mut waiting = addresses.peekable();
     let mut running = Vec::new();
     let mut failures = Vec::new();
@@ -92,7 +98,8 @@ async fn race(addresses: impl Iterator<Item = SocketAddr>, key: &Key) -> Result<
             if let Some(address) =
                 waiting.next_if(|_| running.is_empty() || Instant::now() >= next_start)
             {
-                running.push((address, Box::pin(reach(SockaddrStorage::from(address), key))));
+                running
+                    .push((address, Box::pin(reach(SockaddrStorage::from(address), key, route))));
                 next_start = Instant::now() + HEAD_START;
             }
             for index in (0..running.len()).rev() {
@@ -117,12 +124,11 @@ async fn race(addresses: impl Iterator<Item = SocketAddr>, key: &Key) -> Result<
 }
 
 /// Once connected it waits without limit, since the listener's process may only be stopped.
-async fn reach(address: impl SockaddrLike, key: &Key) -> io::Result<Stream> {
+async fn reach(address: impl SockaddrLike, key: &Key, route: Route) -> io::Result<Stream> {
     let mut redials = 0;
     loop {
-        let connecting = wait::timeout(TIME_TO_CONNECT, Stream::connect(&address));
         let attempt = async {
-            let stream = connecting.await.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))?;
+            let stream = connect(&address, route).await?;
             handshake::call(&stream, key).await.map(|()| stream)
         };
         match attempt.await {
@@ -130,6 +136,30 @@ async fn reach(address: impl SockaddrLike, key: &Key) -> io::Result<Stream> {
             result => return result,
         }
     }
+}
+
+/// Outlasts any break in the network that is shorter than the time limit.
+async fn connect(address: &impl SockaddrLike, route: Route) -> io::Result<Stream> {
+    let (start, limit) = (Instant::now(), settings::connect_timeout().map_err(io::Error::other)?);
+    loop {
+        let is_last = start.elapsed() >= limit;
+        let cause = match wait::timeout(ATTEMPT, Stream::connect(address)).await {
+            None => io::ErrorKind::TimedOut.into(),
+            // At an address that has never worked, this is how a wrong one shows.
+            Some(Err(cause)) if matches!(route, Route::Proven(_)) && has_no_route(&cause) => {
+                wait::sleep(HEAD_START).await;
+                cause
+            }
+            Some(result) => return result,
+        };
+        if is_last {
+            return Err(cause);
+        }
+    }
+}
+
+fn has_no_route(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::HostUnreachable | io::ErrorKind::NetworkUnreachable)
 }
 
 fn was_dropped(cause: &io::Error) -> bool {

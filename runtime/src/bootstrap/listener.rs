@@ -15,7 +15,7 @@ use super::stream::{open_socket, when_ready};
 use super::{Endpoint, Network, Secret, Stream, handshake, machine};
 use crate::os::{Descriptor, host_name, random_number};
 use crate::wait::{self, Spawner};
-use crate::{Error, Result, log};
+use crate::{Error, Result, log, settings};
 
 /// A caller that is dropped for taking longer dials again.
 const TIME_TO_PROVE: Duration = Duration::from_secs(5);
@@ -34,6 +34,7 @@ pub(super) fn local_address(socket: u64) -> UnixAddr {
 
 impl Listener {
     pub(crate) fn open(network: &Network) -> Result<Self> {
+        settings::connect_timeout()?;
         let addresses = network.addresses()?;
         let name = random_number()?;
         let local = listen_locally(name).map_err(|it| Error::system("open a local socket", it))?;

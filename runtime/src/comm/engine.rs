@@ -118,7 +118,7 @@ impl Engine {
         }
         if let Some(device) = self.device.as_mut().filter(|_| !on_device.is_empty()) {
             // SAFETY: as the caller promises.
-            unsafe { device.executor.launch(&on_device) }?;
+            unsafe { device.executor.launch(&on_device, station) }?;
         }
         if collectives.is_empty() && messages.is_empty() {
             return Ok(());

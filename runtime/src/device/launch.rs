@@ -16,6 +16,7 @@ use super::store::Stored;
 use super::work;
 use crate::comm::Scheduled;
 use crate::os::lock;
+use crate::progress::Recorder;
 use crate::{CollectiveCall, Error, Operation, Result, Stream, log};
 
 /// An algorithm, its collective and root, and whether it is a custom plan run in place.
@@ -39,7 +40,7 @@ impl Launcher {
 
     /// # Safety
     /// The calls are validated, and their buffers and streams stay valid until they have run.
-    pub unsafe fn launch(&mut self, calls: &[Scheduled]) -> Result<()> {
+    pub unsafe fn launch(&mut self, calls: &[Scheduled], recorder: &Recorder) -> Result<()> {
         let gpu = self.opened.resources.arena.gpu();
         let _entered = gpu.enter()?;
         let (mut items, mut messages) = (Vec::new(), Messages::new(self.rank));
@@ -98,7 +99,11 @@ impl Launcher {
             // SAFETY: the items were made for this arena, and the caller vouches for the buffers.
             unsafe { batches::enqueue(opened, &items, &runs, stream) }
         };
-        Ok(order.around(&opened.resources.last_launch, (stream, capture), others, enqueue)?)
+        order.around(&opened.resources.last_launch, (stream, capture), others, enqueue)?;
+        if let Some(stream) = stream.identity().filter(|_| capture.is_none()) {
+            items.iter().for_each(|item| recorder.enqueued(item.work.signature[0], stream));
+        }
+        Ok(())
     }
 
     fn item(&mut self, scheduled: &Scheduled, details: &CollectiveCall) -> Result<Item> {

@@ -150,9 +150,13 @@ impl DeviceExecutor {
     ///
     /// # Safety
     /// The calls are validated, and their buffers stay valid until their streams have run them.
-    pub(crate) unsafe fn launch(&mut self, calls: &[Scheduled<'_>]) -> Result<()> {
+    pub(crate) unsafe fn launch(
+        &mut self,
+        calls: &[Scheduled<'_>],
+        station: &Station,
+    ) -> Result<()> {
         // SAFETY: as the caller promises.
-        unsafe { self.launcher.launch(calls) }
+        unsafe { self.launcher.launch(calls, &station.recorder) }
     }
 
     /// Waits until all that was enqueued has finished.

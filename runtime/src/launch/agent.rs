@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, Result, UniqueId, settings};
 pub const AGENT_VARIABLE: &str = "RCX_AGENT";
 
 /// Its last byte changes with this exchange and with the page's layout.
-const MAGIC: [u8; 8] = *b"rcxrank1";
+const MAGIC: [u8; 8] = *b"rcxrank2";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {

@@ -44,8 +44,12 @@ pub(super) struct Record {
     pub(super) finished: AtomicU64,
     /// Sends and receives that have finished.
     pub(super) messages: AtomicU64,
+    /// Changes while the wait that `awaited` describes is being looked at in vain.
+    pub(super) looks: AtomicU64,
     pub(super) awaited: Note<1024>,
     recent: [[AtomicU64; 3]; RECENT_CALLS],
+    /// For recent collectives on a GPU: the number, and what names the stream.
+    streams: [[AtomicU64; 2]; RECENT_CALLS],
 }
 
 impl Record {
@@ -56,6 +60,23 @@ impl Record {
         count.store(signature.0[1], Release);
         fields.store(signature.0[2], Release);
         number.store(signature.number(), Release);
+    }
+
+    pub(super) fn remember_stream(&self, call: u64, name: u64) {
+        let [number, stream] = &self.streams[call as usize % RECENT_CALLS];
+        number.store(0, Relaxed);
+        stream.store(name, Release);
+        number.store(call, Release);
+    }
+
+    pub(super) fn stream_of(&self, call: u64) -> Option<u64> {
+        let [number, stream] = &self.streams[call as usize % RECENT_CALLS];
+        let (before, name) = (number.load(Acquire), stream.load(Acquire));
+        (before == call && number.load(Relaxed) == call).then_some(name)
+    }
+
+    pub(super) fn forget_streams(&self) {
+        self.streams.iter().for_each(|[number, _]| number.store(0, Relaxed));
     }
 
     pub(super) fn recall(&self, wanted: u64) -> Option<Signature> {

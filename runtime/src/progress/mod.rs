@@ -8,6 +8,7 @@ mod recorder;
 mod snapshot;
 mod trace;
 
+pub use recorder::MOST_AWAITED;
 pub(crate) use recorder::{Blocked, Recorder};
 pub use snapshot::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
 pub use trace::{Event, Step};
@@ -39,6 +40,13 @@ impl Page {
     /// How many of the program's threads are asleep in a call.
     pub fn blocked_threads(&self) -> u32 {
         self.mapping.layout().blocked_threads.load(Relaxed)
+    }
+
+    /// Each communicator's ID, with a number that changes only while its wait is looked at in vain.
+    /// That tells a rank that waits from one that would find its data if it ran.
+    pub fn looks(&self) -> impl Iterator<Item = (u64, u64)> {
+        let records = self.mapping.layout().used_records().iter();
+        records.map(|record| (record.id.load(Relaxed), record.looks.load(Relaxed)))
     }
 
     /// Makes the rank's calls fail if they wait for `job_rank`. A peer whose host has been cut off

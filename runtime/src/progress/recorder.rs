@@ -10,7 +10,7 @@ use crate::Signature;
 use crate::os::{forks, lock};
 
 /// What fits the record's note.
-const MOST_AWAITED: usize = 16;
+pub const MOST_AWAITED: usize = 16;
 
 /// This process's page, once a communicator has used it.
 static PAGE: OnceLock<&'static Layout> = OnceLock::new();
@@ -111,6 +111,12 @@ impl Recorder {
         self.trace(Step::Entered(*signature));
     }
 
+    /// The collective is on a GPU's stream, and not in a graph. `stream` is the same for two
+    /// calls of this process only if one cannot start before the other has ended.
+    pub(crate) fn enqueued(&self, number: u64, stream: u64) {
+        self.record().remember_stream(number, stream);
+    }
+
     pub(crate) fn finished(&self, number: u64) {
         self.record().finished.store(number, Release);
         self.trace(Step::Finished(number));
@@ -138,6 +144,10 @@ impl Recorder {
     /// Only the service thread calls this.
     pub(crate) fn waits_for(&self, awaited: &[Awaited]) {
         self.record().awaited.write(&&awaited[..awaited.len().min(MOST_AWAITED)]);
+    }
+
+    pub(crate) fn looked(&self, looks: u64) {
+        self.record().looks.store(looks, Relaxed);
     }
 
     /// The page keeps the process's first failure, since later ones tend to follow from it.
@@ -172,6 +182,7 @@ fn claim(page: &'static Layout) -> Option<&'static Record> {
         counter.store(0, Relaxed);
     }
     record.has_failed.store(0, Relaxed);
+    record.forget_streams();
     record.awaited.write(&Vec::<Awaited>::new());
     Some(record)
 }

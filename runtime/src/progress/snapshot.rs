@@ -29,6 +29,8 @@ pub struct CommunicatorState {
     pub finished: u64,
     /// The oldest collective that has not finished.
     pub current: Option<Signature>,
+    /// Names the stream of `current`, if that is known to be on one.
+    pub stream: Option<u64>,
     /// Sends and receives that have finished.
     pub messages: u64,
     /// Some of the peers that the rank has waited for, without any data moving, for a tenth of a
@@ -107,6 +109,7 @@ fn read_record(record: &Record) -> Option<CommunicatorState> {
         entered: record.recall(entered),
         finished,
         current: (finished < entered).then(|| record.recall(finished + 1)).flatten(),
+        stream: (finished < entered).then(|| record.stream_of(finished + 1)).flatten(),
         messages: record.messages.load(Acquire),
         awaited: record.awaited.read().unwrap_or_default(),
     })

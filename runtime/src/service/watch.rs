@@ -76,6 +76,7 @@ impl Watcher {
         {
             wait.age += TICK;
             record(station, &waiting.needs);
+            station.recorder.looked(waiting.looks);
             wait.inquire(station, &waiting.needs, spawner);
             return wait.verdict(station, &waiting);
         }

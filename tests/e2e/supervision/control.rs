@@ -32,6 +32,18 @@ fn no_descendant_survives_whichever_process_is_killed() {
 }
 
 #[test]
+fn no_descendant_survives_an_agent_and_its_guardian_that_are_killed_together() {
+    let bystander = shell("-n 1", IDLE).start();
+    let line = "setsid -f env -i bash -c 'echo rank 1 pid $$; exec sleep 100 >&- 2>&-'; \
+                echo rank 0 pid $$; exec sleep 100";
+    let job = shell("-n 1", line).start();
+    let (rank, stray) = (pid_of(&job, 0), pid_of(&job, 1));
+    kill_agent_and_guardian(rank);
+    job.finish().exits(125).says("rcx: lost ");
+    assert_eq!([rank, stray, pid_of(&bystander, 0)].map(is_alive), [false, false, true]);
+}
+
+#[test]
 fn what_a_successful_rank_leaves_behind_is_ended_too() {
     let mut command = shell("-n 2", "setsid sleep 100 &");
     let mark = Mark::on(&mut command);

@@ -1,7 +1,7 @@
 //! Real ranks that go wrong, and what rcx says of them.
 
 use super::*;
-use crate::support::{REPOSITORY, Run, scratch};
+use crate::support::{REPOSITORY, Run, not_run, scratch};
 
 #[test]
 fn ranks_that_exit_right_after_init_give_their_own_code_every_time() {
@@ -66,6 +66,57 @@ fn a_deadlock_ends_the_job_without_any_timeout() {
 }
 
 #[test]
+fn deadlocks_of_threads_and_gpus_end_the_job_too_but_not_one_that_a_thread_will_break() {
+    let driver = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
+    Command::new(format!("{REPOSITORY}/tests/gpu/stand-in/build")).arg(&driver).finish().success();
+    let on_host = |mode| misbehave("-n 2 --stall-timeout off", mode, 0).start();
+    let on_gpu = |mode| {
+        let mut command = run("-n 2 --stall-timeout off");
+        command.env("LD_LIBRARY_PATH", &driver).arg(program("gpu_deadlock")).arg(mode).start()
+    };
+    let rescued = on_host("cross-late");
+    let jobs = [
+        (on_host("busy-deadlock"), "waits in message 1"),
+        (on_host("cross"), "waits in message 1"),
+        (on_gpu("messages"), "waits in message 1"),
+        (on_gpu("communicators"), "whose stream has another communicator's call first"),
+    ];
+    for (job, words) in jobs {
+        job.finish().exits(124).says("deadlock: ranks 0-1 on ").says(words);
+    }
+    rescued.finish().success();
+}
+
+/// A control group below this process's own, with 32 MiB of memory.
+fn small_control_group() -> Option<std::path::PathBuf> {
+    let own = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let under = |start: &str| own.lines().find_map(|line| Some(line.split_once(start)?.1));
+    let (parent, limits) = match under(":memory:") {
+        Some(path) => (format!("/memory{path}"), ["limit_in_bytes", "memsw.limit_in_bytes"]),
+        None => (under("0::")?.to_owned(), ["max", "swap.max"]),
+    };
+    let group = Path::new(&format!("/sys/fs/cgroup{parent}"))
+        .join(format!("rcx-test-{:x}", fastrand::u64(..)));
+    fs::create_dir(&group).ok()?;
+    // There may be no swap to limit.
+    let [memory, _] = limits.map(|name| fs::write(group.join(format!("memory.{name}")), "32M"));
+    memory.inspect_err(|_| fs::remove_dir(&group).unwrap()).ok().map(|()| group)
+}
+
+#[test]
+fn a_rank_that_the_kernel_kills_for_memory_is_reported_as_such() {
+    let Some(group) = small_control_group() else {
+        return not_run("a real out-of-memory kill", "it needs a memory control group of its own");
+    };
+    // tail keeps a whole line, and this one has 256 MiB.
+    let line = "[ $RANK = 0 ] && exec sleep 100; \
+                echo $$ > $0/cgroup.procs; exec tail < <(head -c 256M /dev/zero)";
+    let job = shell("-n 2", line).arg(&group).finish();
+    wait_until("the group is empty", || fs::remove_dir(&group).is_ok());
+    job.exits(137).says("rcx: rank 1 on ").says("just as the kernel ran out of memory");
+}
+
+#[test]
 fn mismatched_calls_end_a_job_that_ignores_the_error() {
     let job = misbehave("-n 2", "mismatch", 0).finish().exits(124);
     let report =
@@ -86,6 +137,10 @@ fn a_trace_has_every_call_of_every_rank() {
         let names: Vec<&str> = spans.iter().map(|span| span["name"].as_str().unwrap()).collect();
         assert_eq!(names, ["init", "allreduce", "allreduce", "allreduce", "send", "recv"]);
         assert!(spans.is_sorted_by_key(|span| span["ts"].as_f64()));
+        // As Perfetto reads them, the receive must lie within the send of its group.
+        let nanoseconds = |value: &serde_json::Value| (value.as_f64().unwrap() * 1000.0) as u64;
+        let end = |span: &serde_json::Value| nanoseconds(&span["ts"]) + nanoseconds(&span["dur"]);
+        assert_eq!(end(spans[4]), end(spans[5]));
         assert_eq!(spans[4]["args"]["peer"], process % 2);
     }
 }

@@ -64,23 +64,40 @@ fn remote_ranks_get_exact_bytes_the_heads_program_and_an_address_that_works() {
 }
 
 #[test]
-fn a_short_break_costs_nothing_and_a_lost_host_is_replaced_or_done_without() {
+fn a_break_of_nearly_the_host_timeout_costs_nothing() {
+    let lab = Lab::up(2);
+    let misbehave = lab.share(&program("misbehave"));
+    let flags = "-n 2 --hosts host1,host2 --host-timeout 4500ms";
+    let job = run_on(&lab, flags).args([&misbehave, "loop", "0"]).start();
+    job.wait_for("ready", 2);
+    // TCP tries again 3 seconds after a loss, and then only after 6.
+    lab.cut(2);
+    thread::sleep(Duration::from_millis(3700));
+    lab.mend(2);
+    job.wait_for("warning: host2 has been silent for 4500ms", 1);
+    wait_until("host2 answers again", || {
+        let status = lab.rcx().arg("status").finish().success().stdout;
+        assert!(status.contains(": running"), "{status}{}", job.stderr());
+        !status.contains("unknown")
+    });
+    job.signal(Signal::SIGTERM);
+    let job = job.finish().exits(143).says("rcx stopped ranks 0-1");
+    assert!(!job.stderr.contains("lost"), "{}", job.stderr);
+    lab.wait_until_idle();
+}
+
+#[test]
+fn a_lost_host_is_cleared_and_replaced_or_done_without() {
     let lab = Lab::up(3);
     let misbehave = lab.share(&program("misbehave"));
     let flags = "-n 2 --hosts host1:1,host2:1,host3:1 --restarts 1";
     let job = run_on(&lab, flags).args([&misbehave, "loop", "0"]).start();
     job.wait_for("ready", 2);
-    lab.cut(2);
-    // Long enough for the waiting ranks to look like a deadlock.
-    thread::sleep(Duration::from_millis(1500));
-    lab.mend(2);
-    let status = lab.rcx().arg("status").finish().success().stdout;
-    assert!(status.contains(": running") && job.stderr().is_empty(), "{status}{}", job.stderr());
-
-    nix::sys::signal::kill(parent(pid_of(&job, 1)), Signal::SIGKILL).unwrap();
+    kill_agent_and_guardian(pid_of(&job, 1));
     job.wait_for("ready", 4);
     job.signal(Signal::SIGTERM);
     job.finish().exits(143).says("lost host2").says("host3 takes the place of host2");
+    lab.wait_until_idle();
 
     let flags = "-n 3 --hosts host1:2,host3:1 --keep-going --host-timeout 3s";
     let job = run_on(&lab, flags).args([&misbehave, "outlive", "2"]).start();

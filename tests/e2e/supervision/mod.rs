@@ -12,6 +12,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::support::{Running, program, rcx, wait_until};
@@ -61,6 +62,14 @@ fn is_alive(pid: Pid) -> bool {
 
 fn parent(pid: Pid) -> Pid {
     Pid::from_raw(stat(pid).unwrap()[1].parse().unwrap())
+}
+
+/// Both are stopped first, so that neither gets to see the other die.
+fn kill_agent_and_guardian(rank: Pid) {
+    let both = [parent(rank), parent(parent(rank))];
+    for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+        both.iter().for_each(|&pid| kill(pid, signal).unwrap());
+    }
 }
 
 fn all_processes() -> impl Iterator<Item = Pid> {

@@ -118,11 +118,39 @@ fn a_reader_that_reads_nothing_delays_no_kill_and_costs_little_memory() {
     thread::sleep(std::time::Duration::from_secs(1));
     wait_until("the ranks have been stopped", || !mark.processes().iter().any(is_rank));
 
-    let status = fs::read_to_string(format!("/proc/{}/status", job.id())).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    assert!(peak.trim_end_matches("kB").trim().parse::<u32>().unwrap() < 64 << 10, "{peak}");
+    assert_small(job.id());
     std::io::copy(&mut job.stdout.take().unwrap(), &mut std::io::sink()).unwrap();
     assert_eq!(job.wait().unwrap().code(), Some(124));
+}
+
+#[track_caller]
+fn assert_small(head: u32) {
+    let status = fs::read_to_string(format!("/proc/{head}/status")).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    assert!(peak.trim_end_matches("kB").trim().parse::<u32>().unwrap() < 64_000, "{peak}");
+}
+
+#[test]
+fn endless_lines_from_many_hosts_to_a_blocked_reader_cost_little_memory() {
+    let (cache, notes) = (scratch(), scratch());
+    let on_hosts = |count: usize| {
+        let mut command = run(&format!("--hosts h[1-{count}] --per-host 1 --grace 0 --rsh"));
+        command.arg("sh -c 'exec sh'").env("RCX_CACHE_DIR", cache.path());
+        command
+    };
+    on_hosts(1).arg("true").finish().success();
+    // The first part fits a pipe, and from all ranks it is more than the head holds back.
+    let line =
+        "head -c 60000 /dev/zero | tee /dev/stderr; : > $0/$RANK; exec tee /dev/stderr < /dev/zero";
+    let mut job = on_hosts(200);
+    job.args(["sh", "-c", line]).arg(notes.path());
+    let mut job =
+        job.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    wait_until("all ranks have written", || fs::read_dir(&notes).unwrap().count() == 200);
+    thread::sleep(std::time::Duration::from_millis(500));
+    assert_small(job.id());
+    drop((job.stdout.take(), job.stderr.take()));
+    assert_eq!(job.wait().unwrap().code(), Some(141));
 }
 
 #[test]

@@ -80,13 +80,16 @@ fn a_host_that_is_lost_after_its_ranks_finished_is_not_taken_for_success() {
 }
 
 #[test]
-fn a_host_that_never_confirms_the_teardown_is_given_up() {
+fn a_host_that_never_confirms_the_teardown_is_given_up_only_in_a_hurry() {
     let mut play = Play::new();
     play.exit(0, ended(Status::Code(3)));
     play.pass(0.1);
     play.exit(1, Exit { was_stopped: true, ..ended(TERMINATED) });
     play.tell(0, ToHead::Swept(vec![(77, "python".into())]));
     play.tell(0, ToHead::Done);
+    play.pass(25.0);
+    assert!(!play.supervisor.is_over(), "it may be only a break in the network");
+    play.feed(Event::Interrupt(Signal::SIGTERM));
     play.pass(10.0);
     assert!(play.supervisor.is_over());
     play.ends_as(3, "unfinished_teardown");

@@ -2,6 +2,7 @@
 //! read; `INSTA_UPDATE=always cargo test` writes them anew.
 
 mod endings;
+mod orders;
 mod stalls;
 
 use rcx_runtime::Signature;
@@ -163,6 +164,7 @@ fn at(size: u32, entered: u64, finished: u64) -> View {
         entered: (entered > 0).then(|| call(entered)),
         finished,
         current: (finished < entered).then(|| call(finished + 1)),
+        stream: None,
         messages: 0,
         awaited: Vec::new(),
     };
