@@ -1,122 +1,185 @@
 #!/usr/bin/env python3
-"""Times a collective on f32 in host memory with rcx, Open MPI and MPICH, on this machine.
+"""Times collectives on host memory with rcx, Open MPI, MPICH and Gloo, on this machine.
 
-Each peer runs at several settings, and its best median counts at each size. Exits with 1 if rcx
-is behind the faster peer at any size, and with 2 if something could not be measured.
+Each peer runs at several settings, and its best counts at each size. Exits with 1 if rcx is behind
+at any size, unless the figures are written, and with 2 if something could not be measured.
 """
 
 import argparse
-import os
+import contextlib
+import statistics
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
-from comparison import RCX, ROOT, BenchError, Contestant, compare, output_of, release_build, sizes
+from comparison import RCX, BenchError, release_build, sizes
+from cpu_entries import Layout, Libraries, cluster
+from report import hardware, plot, size_label, table, write_block
+from turns import Runner, Team, race, speed_up
 
-COLLECTIVES = ["allreduce", "allgather", "reducescatter", "alltoall", "broadcast"]
+OPS = ["allreduce", "inplace", "allgather", "reducescatter", "alltoall", "broadcast"]
+SIZES = "8,128,1K,8K,64K,256K,1M,4M,16M,64M"
+PEERS = ["Open MPI", "MPICH", "Gloo"]
+PAIR = Layout(1, 2)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    layout: Layout
+
+    @property
+    def title(self) -> str:
+        hosts, ranks = self.layout.hosts, self.layout.per_host
+        place = f"{ranks} ranks" if hosts == 1 else f"{hosts} hosts of {ranks}"
+        return f"{'allreduce in place' if self.op == 'inplace' else self.op}, {place}"
+
+
+CASES = [Case(op, PAIR) for op in OPS]
+CASES += [Case("allreduce", Layout(*it)) for it in [(1, 4), (1, 8), (2, 1), (2, 2)]]
+
+
+@dataclass
+class Findings:
+    rows: list[list[str]]
+    speed_ups: dict[int, float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.speed_ups.values())
 
 
 def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("collective", nargs="?", choices=COLLECTIVES, default="allreduce")
-    parser.add_argument("-n", dest="ranks", type=int, default=2, help="default: 2")
-    parser.add_argument("--sizes", type=sizes, default="8,64K,16M", help="default: 8,64K,16M")
-    parser.add_argument("--in-place", action="store_true", help="allreduce within one buffer")
-    parser.add_argument("--tcp", action="store_true", help="loopback TCP, not shared memory")
-    parser.add_argument("--rounds", type=int, default=15, help="default: 15")
+    parser.add_argument(
+        "ops",
+        nargs="*",
+        metavar="OP",
+        help=f"{', '.join(OPS)}; or buffers or types, which compare rcx with itself",
+    )
+    parser.add_argument("-n", dest="ranks", type=int, default=2, help="on each host; default: 2")
+    parser.add_argument("--hosts", type=int, default=1, help="more than 1 takes root")
+    parser.add_argument("--sizes", type=sizes, default=SIZES, help=f"default: {SIZES}")
+    parser.add_argument("--rounds", type=int, default=21, help="default: 21")
     parser.add_argument("--rcx", type=Path, help="default: a release build of this checkout")
+    parser.add_argument("--write", action="store_true", help="all cases, into docs/performance.md")
     chosen = parser.parse_args()
-    if chosen.in_place and chosen.collective != "allreduce":
-        parser.error("--in-place is for allreduce")
-    if chosen.ranks < 2 or chosen.rounds < 1:
+    if unknown := set(chosen.ops) - {*OPS, "buffers", "types"}:
+        parser.error(f"there is no op {min(unknown)}; use {', '.join(OPS)}, buffers or types")
+    if min(chosen.ranks, chosen.hosts, chosen.rounds) < 1 or chosen.ranks * chosen.hosts < 2:
         parser.error("it takes at least 2 ranks and 1 round")
+    if chosen.write and chosen.ops:
+        parser.error("--write measures every op, so name none")
     return chosen
 
 
-def mpi_bench(prefix: Path, folder: Path, chosen: argparse.Namespace) -> list[str]:
-    """Builds the peers' program against one MPI, and gives its command line."""
-    program = str(folder / prefix.name)
-    compiler = os.environ.get("CC", "cc")
-    source = str(ROOT / "benches/mpi_bench.c")
-    build = [str(prefix / "bin/mpicc"), "-O2", "-o", program, source, f"-Wl,-rpath,{prefix}/lib"]
-    output_of(build, {"OMPI_CC": compiler, "MPICH_CC": compiler}, 120)
-    return [program, "inplace" if chosen.in_place else chosen.collective, *map(str, chosen.sizes)]
+def duration(runner: Runner) -> str:
+    time = runner.microseconds
+    return f"{time:,.{2 if time < 10 else 1 if time < 100 else 0}f}"
 
 
-def oversubscribed(chosen: argparse.Namespace) -> bool:
-    return bool(chosen.ranks > len(os.sched_getaffinity(0)))
+def beside_peers(teams: list[Team], op: str, chosen: argparse.Namespace) -> Findings:
+    heading = ["Size", *(f"{name}, µs" for name in [RCX, *PEERS]), "Speed-up", "Fastest peer"]
+    findings = Findings([heading], {})
+    for size in chosen.sizes:
+        own, *rivals = runners = [Runner(team, op) for team in teams]
+        race(runners, size, chosen.rounds)
+        # Settings that dropped out ran at other moments, so they compare only through rcx.
+        rivals.sort(key=lambda rival: (-len(rival.times), speed_up(own, rival)))
+        bests = [next(it for it in rivals if it.team.entry.name == name) for name in PEERS]
+        findings.speed_ups[size] = ratio = speed_up(own, rivals[0])
+        fastest = f"{rivals[0].team.entry.name}, {rivals[0].team.entry.setting}"
+        times = map(duration, [own, *bests])
+        findings.rows.append([size_label(size), *times, f"{ratio:.2f}x", fastest])
+    return findings
 
 
-def open_mpi(prefix: Path, program: list[str], chosen: argparse.Namespace) -> list[Contestant]:
-    launch = [str(prefix / "bin/mpirun"), "--allow-run-as-root", "-n", str(chosen.ranks)]
-    common = {"pml": "ob1", "btl": "self,tcp" if chosen.tcp else "self,sm"}
-    if oversubscribed(chosen):
-        launch += ["--oversubscribe", "--bind-to", "none"]
-        common["mpi_yield_when_idle"] = "1"
-    settings: dict[str, dict[str, str]] = {"default": {}}
-    if chosen.tcp:
-        common["btl_tcp_if_include"] = "lo"
-    else:
-        settings["no single copy"] = {"smsc": "^cma,knem,xpmem"}
-    if chosen.collective == "allreduce":
-        settings["segmented ring"] = {
-            "coll_tuned_use_dynamic_rules": "1",
-            "coll_tuned_allreduce_algorithm": "segmented_ring",
-        }
-    return [
-        Contestant(
-            "Open MPI",
-            setting,
-            launch + program,
-            {f"OMPI_MCA_{key}": value for key, value in (common | parameters).items()},
-        )
-        for setting, parameters in settings.items()
-    ]
+def buffers(teams: list[Team], chosen: argparse.Namespace) -> list[list[str]]:
+    rows = [["Size", "Ordinary, µs", "ncclMemAlloc, µs", "Floor, µs", "ncclMemAlloc / floor"]]
+    for size in [size for size in chosen.sizes if size >= 64 << 10]:
+        ordinary, floor = Runner(teams[0], "allreduce"), Runner(teams[1], "copy")
+        library = Runner(teams[2], "allreduce", memory="library")
+        race(runners := [ordinary, library, floor], size, chosen.rounds)
+        rows.append([size_label(size), *map(duration, runners), f"{speed_up(floor, library):.2f}"])
+    return rows
 
 
-def mpich(prefix: Path, program: list[str], chosen: argparse.Namespace) -> list[Contestant]:
-    launch = [str(prefix / "bin/mpirun"), "-n", str(chosen.ranks)]
-    common = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_NET_DEVICES": "lo"}
-    if oversubscribed(chosen):
-        common["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
-        common["MPIR_CVAR_DEFAULT_THREAD_LEVEL"] = "MPI_THREAD_MULTIPLE"
-    else:
-        launch += ["-bind-to", "core"]
-    settings: dict[str, dict[str, str]] = {"default": {}}
-    if chosen.tcp:
-        common |= {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "self,tcp"}
-        settings["libfabric"] = {"MPIR_CVAR_CH4_NETMOD": "ofi"}
-    else:
-        settings["single copy"] = {"MPIR_CVAR_CH4_CMA_ENABLE": "1"}
-        settings["point to point"] = {"MPIR_CVAR_NOLOCAL": "1"}
-    return [
-        Contestant("MPICH", setting, launch + program, common | variables)
-        for setting, variables in settings.items()
-    ]
+def types(teams: list[Team], chosen: argparse.Namespace) -> list[list[str]]:
+    rows = [["Size", "f32, µs", "bf16, share of f32's speed", "f16, share of f32's speed"]]
+    for size in [size for size in chosen.sizes if size >= 1 << 10]:
+        names = ["f32", "bf16", "f16"]
+        runners = [Runner(team, "allreduce", name) for team, name in zip(teams, names)]
+        race(runners, size, chosen.rounds)
+        shares = [f"{speed_up(it, runners[0]):.0%}" for it in runners[1:]]
+        rows.append([size_label(size), duration(runners[0]), *shares])
+    return rows
 
 
-def rcx(chosen: argparse.Namespace) -> Contestant:
-    binary = (chosen.rcx or release_build()).resolve()
-    command = [str(binary), "bench", chosen.collective, "-n", str(chosen.ranks), "--json"]
-    command += ["--memory", "host", "--sizes", ",".join(map(str, chosen.sizes))]
-    # MPI's broadcast has only one buffer.
-    if chosen.in_place or chosen.collective == "broadcast":
-        command.append("--in-place")
-    if chosen.tcp:
-        command.append("--tcp")
-    return Contestant(RCX, "default", command)
+def measure(
+    cases: list[Case], libraries: Libraries, chosen: argparse.Namespace
+) -> dict[Case, Findings]:
+    found = {}
+    for layout in dict.fromkeys(case.layout for case in cases):
+        with contextlib.ExitStack() as stack:
+            if layout.hosts > 1:
+                stack.enter_context(cluster(layout.hosts))
+            entries = [libraries.rcx(layout), *libraries.rivals(layout)]
+            teams = [Team(entry, layout.ranks, stack) for entry in entries]
+            for case in [case for case in cases if case.layout == layout]:
+                found[case] = findings = beside_peers(teams, case.op, chosen)
+                print(f"{case.title}: {findings.mean:.2f}x\n\n{table(findings.rows)}\n", flush=True)
+    return found
+
+
+def beside_itself(
+    names: list[str], layout: Layout, libraries: Libraries, chosen: argparse.Namespace
+) -> dict[str, str]:
+    tables = {}
+    with contextlib.ExitStack() as stack:
+        if layout.hosts > 1:
+            stack.enter_context(cluster(layout.hosts))
+        teams = [Team(libraries.rcx(layout), layout.ranks, stack) for _ in range(3)]
+        for name in names:
+            tables[name] = table((buffers if name == "buffers" else types)(teams, chosen))
+            print(f"{tables[name]}\n", flush=True)
+    return tables
+
+
+def write(found: dict[Case, Findings], own: dict[str, str], versions: str) -> None:
+    summary = [["f32", "Geometric mean", "Worst", "At"]]
+    for case, it in found.items():
+        worst = min(it.speed_ups, key=it.speed_ups.__getitem__)
+        ratios = [f"{ratio:.2f}x" for ratio in (it.mean, it.speed_ups[worst])]
+        summary.append([case.title, *ratios, size_label(worst)])
+    series = {case.title: it.speed_ups for case, it in found.items()}
+    sums = {title: it for title, it in series.items() if title.startswith("allreduce")}
+    others = {title: it for title, it in series.items() if title not in sums}
+    title = "Speed-up over the fastest of Open MPI, MPICH and Gloo"
+    pictures = [plot("cpu-allreduce", title, sums), plot("cpu-others", title, others)]
+    write_block(
+        "cpu", "\n\n".join([f"On {hardware()}, beside {versions}:", table(summary), *pictures])
+    )
+    details = [f"#### {case.title}\n\n{table(it.rows)}" for case, it in found.items()]
+    write_block("cpu-times", "\n\n".join(details))
+    for name, text in own.items():
+        write_block(f"cpu-{name}", text)
 
 
 def main() -> int:
     chosen = options()
-    peers = Path(output_of([str(ROOT / "benches/install-peers")], {}, 1800).rstrip("\n"))
+    layout = PAIR if chosen.write else Layout(chosen.hosts, chosen.ranks)
+    ops = chosen.ops or ["allreduce"]
+    cases = CASES if chosen.write else [Case(op, layout) for op in ops if op in OPS]
+    names = [name for name in ("buffers", "types") if chosen.write or name in ops]
     with tempfile.TemporaryDirectory() as folder:
-        contestants = [rcx(chosen)]
-        for prefix, settings in [(peers / "openmpi", open_mpi), (peers / "mpich", mpich)]:
-            contestants += settings(prefix, mpi_bench(prefix, Path(folder), chosen), chosen)
-        transport = "TCP" if chosen.tcp else "shared memory"
-        print(f"{chosen.collective} of f32, {chosen.ranks} ranks, {transport}\n", flush=True)
-        return 0 if compare(contestants, len(chosen.sizes), chosen.rounds) else 1
+        libraries = Libraries(chosen.rcx or release_build(), Path(folder))
+        own = beside_itself(names, layout, libraries, chosen) if names else {}
+        found = measure(cases, libraries, chosen)
+    if chosen.write:
+        write(found, own, libraries.versions())
+        return 0
+    return int(any(ratio < 1 for it in found.values() for ratio in it.speed_ups.values()))
 
 
 if __name__ == "__main__":
