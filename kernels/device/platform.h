@@ -52,13 +52,13 @@ INLINE bool claim(u32* flag) {
     return !__scoped_atomic_exchange_n(in_global(flag), 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
 
-INLINE void relax() {}
-
 #if defined(__NVPTX__)
 
 #define KERNEL extern "C" __attribute__((global, launch_bounds(THREADS, 2)))
 #define IN_PLACE __attribute__((grid_constant))
 constexpr u32 WARP = 32;
+
+INLINE void relax() {}
 
 INLINE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
@@ -116,9 +116,14 @@ INLINE void store_packet(u8* to, Vector v) {
 
 #elif defined(__AMDGCN__)
 
-#define KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS)))
+// Two waves on each of a compute unit's four SIMDs make two blocks.
+#define KERNEL \
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS), amdgpu_waves_per_eu(2)))
 #define IN_PLACE
 constexpr u32 WARP = 64;
+
+// Leaves the SIMD to waves that have work.
+INLINE void relax() { __builtin_amdgcn_s_sleep(1); }
 
 INLINE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
@@ -151,6 +156,8 @@ INLINE u32 load_in_block(const u32* flag) {
     return __scoped_atomic_load_n(flag, __ATOMIC_ACQUIRE, __MEMORY_SCOPE_WRKGRP);
 }
 INLINE void store_in_block(u32* flag, u32 value) {
+    // As in the barrier: the wave that sees the flag may release this one's stores to a peer.
+    __builtin_amdgcn_s_waitcnt(0);
     __scoped_atomic_store_n(flag, value, __ATOMIC_RELEASE, __MEMORY_SCOPE_WRKGRP);
 }
 

@@ -1,10 +1,12 @@
 /* The few functions of CUDA's driver that tests and benchmarks call, so that they build without
- * a toolkit. CU(name, arguments...) calls one and exits if it fails. */
+ * a toolkit. CU(name, arguments...) calls one, or else its twin in HIP, and exits if it fails. */
 #pragma once
 
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+
+#include "hip_twins.h"
 
 int cuInit(unsigned flags);
 int cuDeviceGetCount(int *count);
@@ -27,8 +29,8 @@ int cuGraphLaunch(void *instance, void *stream);
 
 static inline void *cu_find(const char *name)
 {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW);
-    void *function = library ? dlsym(library, name) : NULL;
+    void *library = hip_library(RTLD_NOLOAD) ? NULL : dlopen("libcuda.so.1", RTLD_NOW);
+    void *function = library ? dlsym(library, name) : hip_twin(name);
     if (!function) {
         fprintf(stderr, "no GPU driver: %s\n", dlerror());
         exit(1);

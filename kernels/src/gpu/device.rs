@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, c_int};
 
-use super::Result;
-use super::driver::{self, Driver, Handle, Status};
+use super::driver::{self, Driver, Handle, Status, Vendor};
+use super::{Result, hip};
 
 /// A GPU in use. Its methods work on any thread, and leave the thread's own selection alone.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +20,8 @@ impl PartialEq for Gpu {
 }
 
 impl Gpu {
-    /// The calling thread's GPU. It neither loads nor starts a driver, nor creates a context.
+    /// The calling thread's GPU. It loads no driver, and neither starts CUDA nor creates a context.
+    /// In a program that has loaded HIP, every thread has one.
     pub fn current() -> Option<Self> {
         let driver = Driver::loaded()?;
         let context = current_context(driver).ok().filter(|context| !context.is_null())?;
@@ -74,6 +75,19 @@ impl Gpu {
         self.ordinal as u32
     }
 
+    pub fn vendor(&self) -> Vendor {
+        self.driver.vendor
+    }
+
+    /// Whether its 8-bit floats are the kind without infinities and negative zero.
+    pub fn has_fnuz_floats(&self) -> Result<bool> {
+        Ok(self.vendor() == Vendor::Amd
+            && matches!(
+                hip::architecture(self)?.as_str(),
+                "gfx90a" | "gfx940" | "gfx941" | "gfx942"
+            ))
+    }
+
     /// Its PCI address, such as `0000:3b:00.0`.
     pub fn bus_id(&self) -> Result<String> {
         let text: [u8; 32] = self.driver.get("read the GPU's bus id", |out| {
@@ -93,7 +107,7 @@ impl Gpu {
     }
 
     /// Whether this process's kernels run beside those of other processes on the GPU, through MPS.
-    /// False if the driver is too old to say.
+    /// False if the driver is too old to say. On AMD's GPUs they always do.
     pub fn is_under_mps(&self) -> bool {
         self.attribute(driver::MPS_ENABLED).is_ok_and(|enabled| enabled != 0)
     }

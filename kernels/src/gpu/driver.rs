@@ -1,31 +1,45 @@
 //! The vendor's driver as one table of functions, so that one binary starts on every machine.
 //!
-//! HIP's functions have the same shapes. A back end for it fills the same table from other names.
+//! The shapes and numbers are CUDA's. [`super::hip`] fills the same table for AMD's GPUs.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
-use std::sync::OnceLock;
 
-use libloading::os::unix::{Library, RTLD_NOW};
+use libloading::os::unix::Library;
 
-use super::IpcHandle;
+use super::{IpcHandle, hip};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    #[error("cannot load the GPU driver: {0}; install NVIDIA's driver, or use host memory")]
+    #[error("cannot load the GPU driver: {0}; install NVIDIA's driver or ROCm, or use host memory")]
     NoDriver(String),
     /// `attempt` completes "cannot …".
-    #[error("cannot {attempt}: {cause} (CUDA error {code})")]
-    Refused { attempt: String, cause: String, code: i32 },
+    #[error("cannot {attempt}: {cause} ({} error {code})", vendor.interface())]
+    Refused { attempt: String, cause: String, vendor: Vendor, code: i32 },
+    #[error("rcx has no kernel for the {architecture} GPU, only for {supported}")]
+    NoKernel { architecture: String, supported: String },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+impl Vendor {
+    fn interface(self) -> &'static str {
+        match self {
+            Self::Nvidia => "CUDA",
+            Self::Amd => "HIP",
+        }
+    }
 }
 
 /// A context, stream, event, module or function.
 pub(super) type Handle = *mut c_void;
 pub(super) type Status = c_int;
-
-const LIBRARY: &str = "libcuda.so.1";
 
 // The numbers that the table's functions take, as cuda.h has them.
 pub(super) const SUCCESS: Status = 0;
@@ -60,14 +74,19 @@ macro_rules! functions {
     ($($field:ident = $cuda:literal($($argument:ty),*);)*) => {
         #[derive(Debug)]
         pub(super) struct Driver {
+            pub vendor: Vendor,
             $(pub $field: unsafe extern "C" fn($($argument),*) -> Status,)*
-            _library: Library,
         }
 
         impl Driver {
-            fn cuda(library: Library) -> std::result::Result<Self, libloading::Error> {
+            /// The library is never unloaded.
+            pub fn cuda(library: Library) -> std::result::Result<Self, libloading::Error> {
                 // SAFETY: each type below is that of the named function in cuda.h.
-                unsafe { Ok(Self { $($field: *library.get($cuda.as_bytes())?,)* _library: library }) }
+                let driver = unsafe {
+                    Self { vendor: Vendor::Nvidia, $($field: *library.get($cuda.as_bytes())?,)* }
+                };
+                std::mem::forget(library);
+                Ok(driver)
             }
         }
     };
@@ -90,6 +109,7 @@ functions! {
     enable_peer_access = "cuCtxEnablePeerAccess"(Handle, c_uint);
 
     allocate = "cuMemAlloc_v2"(*mut *mut u8, usize);
+    allocate_coherent = "cuMemAlloc_v2"(*mut *mut u8, usize);
     allocate_managed = "cuMemAllocManaged"(*mut *mut u8, usize, c_uint);
     allocate_pinned = "cuMemHostAlloc"(*mut *mut u8, usize, c_uint);
     free = "cuMemFree_v2"(*mut u8);
@@ -106,6 +126,7 @@ functions! {
 
     create_stream = "cuStreamCreate"(*mut Handle, c_uint);
     destroy_stream = "cuStreamDestroy_v2"(Handle);
+    stream_id = "cuStreamGetId"(Handle, *mut u64);
     synchronize_stream = "cuStreamSynchronize"(Handle);
     wait_for_event = "cuStreamWaitEvent"(Handle, Handle, c_uint);
     wait_value = "cuStreamWaitValue64_v2"(Handle, *const u64, u64, c_uint);
@@ -127,54 +148,14 @@ functions! {
     );
 }
 
-static DRIVER: OnceLock<Driver> = OnceLock::new();
-
-/// Whether an earlier call has found or loaded a driver. It costs one load.
-#[inline]
-pub fn is_driver_known() -> bool {
-    Driver::known().is_some()
-}
-
-/// Finds the driver if the program has loaded it. That searches the library path, so it is slow.
-pub fn look_for_driver() {
-    Driver::loaded();
-}
-
 impl Driver {
-    #[inline]
-    pub fn known() -> Option<&'static Self> {
-        DRIVER.get()
-    }
-
-    /// The driver, if the program has loaded it. It may not be initialised.
-    pub fn loaded() -> Option<&'static Self> {
-        Self::open(libc::RTLD_NOLOAD).ok()
-    }
-
-    /// Loads and initialises the driver.
-    pub fn started() -> Result<&'static Self> {
-        let driver = Self::open(0)?;
-        // SAFETY: it takes no pointers, and may be called again.
-        driver.check("start the GPU driver", unsafe { (driver.init)(0) })?;
-        Ok(driver)
-    }
-
-    fn open(flags: c_int) -> Result<&'static Self> {
-        if let Some(driver) = DRIVER.get() {
-            return Ok(driver);
-        }
-        // SAFETY: the driver's initialisers are sound to run in any program.
-        let library = unsafe { Library::open(Some(LIBRARY), RTLD_NOW | flags) };
-        let library = library.map_err(|error| Error::NoDriver(error.to_string()))?;
-        let driver = Self::cuda(library)
-            .map_err(|error| Error::NoDriver(format!("it is older than CUDA 12.0 ({error})")))?;
-        Ok(DRIVER.get_or_init(|| driver))
-    }
-
     /// `attempt` completes "cannot …".
     pub fn check(&self, attempt: &str, code: Status) -> Result<()> {
         if code == SUCCESS {
             return Ok(());
+        }
+        if self.vendor == Vendor::Amd {
+            hip::forget(code);
         }
         let mut text = ptr::null();
         // SAFETY: the driver leaves null there, or a string that it never frees.
@@ -182,7 +163,8 @@ impl Driver {
             (self.error_text)(code, &mut text);
             if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
         };
-        Err(Error::Refused { attempt: attempt.into(), cause: text.to_string_lossy().into(), code })
+        let cause = text.to_string_lossy().into();
+        Err(Error::Refused { attempt: attempt.into(), cause, vendor: self.vendor, code })
     }
 
     /// Calls a function that returns its result through a pointer.

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use super::driver::{self, Handle};
+use super::driver::{self, Handle, Vendor};
+use super::image::image_for;
 use super::layout::Batch;
-use super::{Gpu, Result, StreamRef};
-
-const PTX: &str = concat!(include_str!("../../device/kernels.ptx"), "\0");
+use super::{Gpu, Result, StreamRef, hip};
 
 /// The kernel, ready to run on one GPU.
 #[derive(Clone, Copy, Debug)]
@@ -37,20 +36,24 @@ impl Kernel {
     }
 
     fn load_anew(gpu: &Gpu) -> Result<Self> {
-        const ATTEMPT: &str = "load rcx's kernel, which needs compute capability 7.0 or later";
-        let driver = gpu.driver;
-        // SAFETY: both strings end in zero, and each call writes one handle or int.
+        let (driver, image) = (gpu.driver, image_for(gpu)?);
+        let attempt = match driver.vendor {
+            Vendor::Nvidia => "load rcx's kernel, which needs compute capability 7.0 or later",
+            Vendor::Amd => "load rcx's kernel",
+        };
+        // SAFETY: the image is whole, the name ends in zero, and each call writes one handle or int.
         let (function, threads, per_multiprocessor) = unsafe {
-            let module: Handle = gpu.get(ATTEMPT, |out| (driver.load_module)(out, PTX.as_ptr()))?;
+            let module: Handle =
+                gpu.get(attempt, |out| (driver.load_module)(out, image.as_ptr()))?;
             let function: Handle = gpu
-                .get(ATTEMPT, |out| (driver.module_function)(out, module, c"rcx_batch".as_ptr()))?;
-            let threads = gpu.get(ATTEMPT, |out| {
+                .get(attempt, |out| (driver.module_function)(out, module, c"rcx_batch".as_ptr()))?;
+            let threads = gpu.get(attempt, |out| {
                 (driver.function_attribute)(out, driver::MAX_THREADS_PER_BLOCK, function)
             })?;
             (
                 function,
                 threads,
-                gpu.get(ATTEMPT, |out| (driver.occupancy)(out, function, threads, 0))?,
+                gpu.get(attempt, |out| (driver.occupancy)(out, function, threads, 0))?,
             )
         };
         Ok(Self {
@@ -66,14 +69,18 @@ impl Kernel {
     /// The stream is on the kernel's GPU. The batch follows the rules in [`super::layout`], and all
     /// that it points to stays valid until it has run.
     pub unsafe fn launch(&self, batch: &Batch, stream: StreamRef) -> Result<()> {
-        // Passing only the part in use keeps a lone call's launch cheap.
-        let bytes = batch.bytes_in_use();
+        let (bytes, end) = match stream.gpu.driver.vendor {
+            // Passing only the part in use keeps a lone call's launch cheap.
+            Vendor::Nvidia => (batch.bytes_in_use(), driver::LAUNCH_END),
+            // HIP reads the whole argument, from a graph's copy of it too.
+            Vendor::Amd => (size_of::<Batch>(), hip::LAUNCH_END),
+        };
         let arguments = [
             driver::LAUNCH_BUFFER,
             &raw const *batch as usize,
             driver::LAUNCH_BUFFER_SIZE,
             &raw const bytes as usize,
-            driver::LAUNCH_END,
+            end,
         ];
         let (function, launch) = (self.function as Handle, stream.gpu.driver.launch);
         let (blocks, threads, extra) = (batch.blocks(), self.threads_per_block, arguments.as_ptr());

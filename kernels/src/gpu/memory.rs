@@ -62,6 +62,15 @@ impl Gpu {
         self.buffer(bytes, false, |out, bytes| unsafe { (self.driver.allocate)(out, bytes) })
     }
 
+    /// Uninitialised device memory in which running kernels of different GPUs see each other's
+    /// stores. On AMD's GPUs it bypasses the caches, so it is slow to compute in.
+    pub fn allocate_coherent(&self, bytes: usize) -> Result<Buffer> {
+        self.buffer(bytes, false, |out, bytes| {
+            // SAFETY: it writes one pointer.
+            unsafe { (self.driver.allocate_coherent)(out, bytes) }
+        })
+    }
+
     pub fn allocate_managed(&self, bytes: usize) -> Result<Buffer> {
         self.buffer(bytes, false, |out, bytes| {
             // SAFETY: it writes one pointer.

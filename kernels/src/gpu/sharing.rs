@@ -11,7 +11,8 @@ pub struct Allocation {
     pub bytes: usize,
     /// Unlike the address, it does not come back after the memory is freed.
     pub id: u64,
-    /// Whether [`Gpu::export`] takes it. Managed, pooled and mapped virtual memory do not qualify.
+    /// Whether [`Gpu::export`] takes it. Managed, pooled and mapped virtual memory do not qualify,
+    /// and nor does any on AMD's GPUs, where peers would read stale data from it.
     pub can_export: bool,
 }
 

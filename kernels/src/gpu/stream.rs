@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use super::driver::{self, Handle};
+use super::driver::{self, Handle, Vendor};
 use super::{Gpu, Result};
 
 /// A stream that never waits for the default stream.
@@ -86,6 +86,16 @@ impl StreamRef<'_> {
         }
     }
 
+    /// Unlike the handle, it never comes back as another stream's. `None` on AMD's GPUs.
+    pub fn id(&self) -> Result<Option<u64>> {
+        if self.gpu.vendor() == Vendor::Amd {
+            return Ok(None);
+        }
+        // SAFETY: the stream is alive, and it writes one number.
+        let id = |out| unsafe { (self.gpu.driver.stream_id)(self.handle, out) };
+        self.gpu.get("use the stream", id).map(Some)
+    }
+
     /// The id of the graph capture that the stream is part of.
     pub fn capture(&self) -> Result<Option<u64>> {
         let mut id = 0;
@@ -115,7 +125,8 @@ impl StreamRef<'_> {
     }
 
     /// Holds later work back until the number at `address` is at least `value`. Both stay below
-    /// 2^63. The wait takes no multiprocessor, and only a change of the number ends it.
+    /// 2^63. The wait takes no multiprocessor, and only a change of the number ends it. On AMD's
+    /// GPUs neither this nor [`Self::write_value`] can be captured.
     ///
     /// # Safety
     /// The address is aligned, in device or pinned memory, and valid until the wait is over.

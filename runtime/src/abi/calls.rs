@@ -43,7 +43,7 @@ impl Arguments {
         prepare: impl FnOnce(&Entry, DataType) -> Result<Prepared>,
     ) -> Result<bool> {
         let prepared = self.handle.get().and_then(|entry| {
-            prepare(&entry, data_type(self.data_type)?).map(|prepared| (entry, prepared))
+            prepare(&entry, data_type(&entry, self.data_type)?).map(|prepared| (entry, prepared))
         });
         // SAFETY: as the caller promises.
         unsafe {
@@ -108,9 +108,15 @@ impl Arguments {
     }
 }
 
-fn data_type(number: c_int) -> Result<DataType> {
-    let found = DataType::ALL[..NCCL_TYPES].get(number as usize).copied();
-    found.ok_or_else(|| Error::argument(format!("{number} is no ncclDataType_t")))
+#[inline]
+fn data_type(entry: &Entry, number: c_int) -> Result<DataType> {
+    let is_fnuz = || entry.comm.gpu.as_ref().is_some_and(|gpu| gpu.has_fnuz_floats);
+    match DataType::ALL[..NCCL_TYPES].get(number as usize) {
+        Some(DataType::F8E4M3) if is_fnuz() => Ok(DataType::F8E4M3Fnuz),
+        Some(DataType::F8E5M2) if is_fnuz() => Ok(DataType::F8E5M2Fnuz),
+        Some(&found) => Ok(found),
+        None => Err(Error::argument(format!("{number} is no ncclDataType_t"))),
+    }
 }
 
 #[inline]
@@ -227,7 +233,8 @@ export! {
     }
 
     fn ncclRedOpCreatePreMulSum(op: *mut c_int, scalar: *const u8, number: c_int, residence: c_int, handle: Handle) {
-        let (entry, data_type) = (handle.get()?, data_type(number)?);
+        let entry = handle.get()?;
+        let data_type = data_type(&entry, number)?;
         require(op).and(require(scalar))?;
         let factor = match residence {
             SCALAR_IN_MEMORY => Factor::At(scalar as usize),

@@ -50,6 +50,8 @@ impl From<gpu::Error> for Error {
 pub(crate) struct Gpu {
     device: gpu::Gpu,
     bus_id: String,
+    /// Then NCCL's numbers for 8-bit floats name the fnuz formats, as they do in RCCL.
+    pub(crate) has_fnuz_floats: bool,
     /// Where the last call with buffers ran. One without any follows it.
     last_ran_on_host: Arc<AtomicBool>,
 }
@@ -75,7 +77,8 @@ impl Gpu {
     }
 
     fn new(device: gpu::Gpu) -> Result<Self> {
-        Ok(Self { device, bus_id: device.bus_id()?, last_ran_on_host: Arc::default() })
+        let (bus_id, has_fnuz_floats) = (device.bus_id()?, device.has_fnuz_floats()?);
+        Ok(Self { device, bus_id, has_fnuz_floats, last_ran_on_host: Arc::default() })
     }
 
     pub(crate) fn ordinal(&self) -> i32 {

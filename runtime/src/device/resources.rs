@@ -42,7 +42,7 @@ pub(super) struct Resources {
 impl Resources {
     pub fn lease(gpu: Gpu, geometry: &Geometry, reserved_blocks: u32) -> gpu::Result<Lease> {
         let resources = Arc::new(Self {
-            arena: gpu.allocate(geometry.arena_bytes)?,
+            arena: gpu.allocate_coherent(geometry.arena_bytes)?,
             store: Mutex::new(Store::new(gpu)?),
             imports: Mutex::default(),
             last_launch: gpu.event()?,

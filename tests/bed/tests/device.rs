@@ -1,13 +1,16 @@
 //! The matrix and the algorithm files on device memory, with the real kernel source on the stand-in
-//! driver.
+//! drivers.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-fn check(part: &str) {
+const CUDA: &str = "stand-in";
+const HIP: &str = "hip-stand-in";
+
+fn check(driver: &str, part: &str) {
     let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../gpu/check"))
-        .arg("--stand-in")
-        .arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in"))
+        .arg(format!("--{driver}"))
+        .arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join(driver))
         .arg(Path::new(env!("CARGO_BIN_EXE_rcx-bed")).parent().unwrap())
         .arg(part)
         .stderr(Stdio::inherit())
@@ -19,10 +22,15 @@ fn check(part: &str) {
 
 #[test]
 fn a_sample_of_the_matrix_matches_the_reference() {
-    check("matrix");
+    check(CUDA, "matrix");
+}
+
+#[test]
+fn a_sample_of_the_matrix_matches_the_reference_through_hip() {
+    check(HIP, "matrix");
 }
 
 #[test]
 fn bundled_and_public_algorithm_files_match_the_reference() {
-    check("files");
+    check(CUDA, "files");
 }

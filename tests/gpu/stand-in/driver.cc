@@ -3,7 +3,7 @@
 // Device memory is shared memory and a stream is a thread. It keeps the real driver's rules that
 // can hang or break a library: freeing waits for every stream, a process cannot open its own
 // handle, and work needs a context. With STAND_IN_NO_PEER_ACCESS set, its GPUs cannot map each
-// other's memory. With STAND_IN_NO_MPS set, it says that processes take turns on a GPU.
+// other's memory. With STAND_IN_NO_MPS set, it has one GPU, on which processes take turns.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -45,7 +45,10 @@ struct Stream;
 // Each node enqueues its task when the graph is launched.
 using Graph = std::vector<std::function<void(Stream&)>>;
 
+std::atomic<size_t> last_stream_id;
+
 struct Stream {
+    const size_t id = ++last_stream_id;
     std::deque<Task> tasks;
     std::shared_ptr<Graph> capture;
     bool has_thread = false, destroyed = false;
@@ -195,7 +198,7 @@ API cuGetErrorString(int status, const char** text) {
     return SUCCESS;
 }
 
-API cuDeviceGetCount(int* out) { return answer(out, GPUS); }
+API cuDeviceGetCount(int* out) { return answer(out, getenv("STAND_IN_NO_MPS") ? 1 : GPUS); }
 API cuDeviceGetAttribute(int* out, int attribute, int) {
     if (attribute == 133) return answer(out, !getenv("STAND_IN_NO_MPS"));
     return answer(out, attribute == 10 ? WARP_SIZE : 12);
@@ -291,6 +294,10 @@ API cuStreamDestroy_v2(Stream* stream) {
     if (!stream->has_thread) delete stream;
     state.changed.notify_all();
     return SUCCESS;
+}
+
+API cuStreamGetId(Stream* stream, size_t* out) {
+    return current ? answer(out, resolve(stream).id) : INVALID_CONTEXT;
 }
 
 API cuStreamSynchronize(Stream* stream) {

@@ -1,7 +1,8 @@
 // The real kernel source, built for the CPU: each GPU thread is a fiber on its stream's thread.
 //
-// Blocks and warps are tiny, so that small calls already take several blocks and rounds. Fibers
-// switch at random memory accesses, which shows up a missing barrier.
+// For CUDA, blocks and warps are tiny, so that small calls already take several blocks and rounds.
+// For HIP, a warp has its real 64 lanes. Fibers switch at random memory accesses, which shows up a
+// missing barrier.
 
 #undef _FORTIFY_SOURCE  // It refuses a jump to another stack.
 
@@ -121,6 +122,7 @@ static void store_packet(u8* to, Vector v) {
 
 #include "../../../kernels/device/kernels.cc"
 
+const unsigned long ARGUMENT_BYTES = sizeof(Batch);
 static thread_local Batch argument;
 
 static void fiber_main() {
@@ -148,7 +150,7 @@ static void fiber_main() {
 void run_kernel(unsigned blocks, const std::vector<char>& arguments) {
     static thread_local std::deque<Fiber> fibers;
     static thread_local std::deque<BlockState> states;
-    memcpy(&argument, arguments.data(), arguments.size());
+    memcpy(&argument, arguments.data(), std::min(arguments.size(), sizeof argument));
     while (states.size() < blocks) states.emplace_back().shared = std::make_shared<Block>();
     while (fibers.size() < blocks * THREADS) fibers.emplace_back();
     for (u32 i = 0; i < blocks * THREADS; i++) {

@@ -2,8 +2,15 @@
 
 #include <vector>
 
+#ifdef __HIP_PLATFORM_AMD__
+constexpr int THREADS_PER_BLOCK = 128;
+constexpr int WARP_SIZE = 64;
+#else
 constexpr int THREADS_PER_BLOCK = 8;
 constexpr int WARP_SIZE = 2;
+#endif
+
+extern const unsigned long ARGUMENT_BYTES;
 
 // Runs the kernel to its end on the calling thread.
 void run_kernel(unsigned blocks, const std::vector<char>& arguments);
