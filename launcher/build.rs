@@ -1,4 +1,5 @@
-//! Builds librcx.so, which the binary embeds so that one file is all a host needs.
+//! Builds librcx.so and the small libraries that `--runtime` preloads. The binary embeds them, so
+//! that one file is all a host needs.
 //!
 //! Cargo cannot make a package depend on another's `cdylib`, so this runs a nested build of a
 //! small crate that re-exports the runtime.
@@ -8,6 +9,9 @@ use std::process::Command;
 use std::{env, fs};
 
 const MEMBERS: [&str; 3] = ["algorithms", "kernels", "runtime"];
+/// The vendors' sonames.
+const ALIASES: [&str; 2] = ["libnccl.so.2", "librccl.so.1"];
+const WATCH: &str = "librcx-watch.so";
 
 fn main() {
     let out = variable("OUT_DIR");
@@ -20,7 +24,9 @@ fn main() {
     println!("cargo::rustc-env=RCX_HEADERS={}", sources("runtime").join("include").display());
     // Clippy only checks, so nothing will run the binary and the long build would be wasted.
     if env::var_os("CLIPPY_ARGS").is_some() {
-        fs::write(library, []).expect("OUT_DIR is writable");
+        for name in ALIASES.into_iter().chain([WATCH, "librcx.so"]) {
+            fs::write(out.join(name), []).expect("OUT_DIR is writable");
+        }
         return;
     }
     for member in MEMBERS {
@@ -28,6 +34,28 @@ fn main() {
     }
     write_shim(&shim);
     fs::copy(build_shim(&shim, profile), library).expect("the nested build made the library");
+    for name in ALIASES {
+        link_c_library(
+            &out,
+            name,
+            &["-nostdlib", "-xc", "/dev/null", "-Wl,--no-as-needed", "-lrcx"],
+        );
+    }
+    let watch = sources("runtime").join("preload/watch.c");
+    link_c_library(&out, WATCH, &[&watch.to_string_lossy(), "-pthread", "-ldl"]);
+}
+
+fn link_c_library(out: &Path, name: &str, inputs: &[&str]) {
+    // The compiler through which rustc links, which suits the target too.
+    let status = Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()))
+        .current_dir(out)
+        .arg("-I")
+        .arg(sources("runtime").join("include"))
+        .args(["-O2", "-fPIC", "-shared", "-s", "-L.", "-o", name, &format!("-Wl,-soname,{name}")])
+        .args(inputs)
+        .status()
+        .expect("the C compiler can be started");
+    assert!(status.success(), "the build of {name} failed");
 }
 
 fn variable(name: &str) -> PathBuf {

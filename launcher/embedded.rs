@@ -6,9 +6,19 @@ macro_rules! header {
     };
 }
 
+macro_rules! library {
+    ($folder:literal, $name:literal) => {
+        (concat!($folder, "/", $name), include_bytes!(concat!(env!("OUT_DIR"), "/", $name)))
+    };
+}
+
 /// Each file's path under an installation's root, and its contents.
-pub static FILES: [(&str, &[u8]); 4] = [
-    ("lib/librcx.so", include_bytes!(concat!(env!("OUT_DIR"), "/librcx.so"))),
+pub static FILES: [(&str, &[u8]); 7] = [
+    library!("lib", "librcx.so"),
+    // Apart, because ranks have `lib` on their search path whatever --runtime says.
+    library!("lib/preload", "libnccl.so.2"),
+    library!("lib/preload", "librccl.so.1"),
+    library!("lib/preload", "librcx-watch.so"),
     header!("nccl.h"),
     header!("rccl/rccl.h"),
     header!("rcx.h"),

@@ -12,6 +12,7 @@ mod job;
 mod jobs;
 mod message;
 mod mpi;
+mod preload;
 mod protocol;
 mod reach;
 mod stage;

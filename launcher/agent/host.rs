@@ -40,6 +40,10 @@ impl Host {
         &self.installation.root
     }
 
+    pub fn lib_dir(&self) -> &Path {
+        &self.installation.lib_dir
+    }
+
     pub fn scratch(&self) -> &Path {
         &self.scratch
     }

@@ -23,6 +23,8 @@ pub struct Observer {
     page: Option<Page>,
     /// The next event to be sent, if the rank is traced.
     traced: Option<u64>,
+    /// The next view is to have a long snapshot.
+    pub recalls: bool,
     last: Snapshot,
     changed: Instant,
     stillness: Stillness,
@@ -39,6 +41,7 @@ impl Observer {
             caller: rank,
             page: None,
             traced: None,
+            recalls: false,
             last,
             changed,
             stillness: Stillness::default(),
@@ -153,8 +156,9 @@ impl Observer {
             }
             _ => Default::default(),
         };
+        let recalled = self.page.as_ref().filter(|_| std::mem::take(&mut self.recalls));
         View {
-            snapshot: self.last.clone(),
+            snapshot: recalled.map_or_else(|| self.last.clone(), Page::long_snapshot),
             unchanged,
             activity,
             since_writing: self.wrote.map(|at| at.elapsed()),

@@ -198,6 +198,7 @@ impl Agent {
             ToAgent::Stop { grace, spared } => self.stop(grace, &spared),
             ToAgent::Survey(asked) => self.link.send(&ToHead::Survey(asked, self.ranks.survey())),
             ToAgent::Visit(mark) => self.link.send(&ToHead::Visited(mark.visit(self.host.cache()))),
+            ToAgent::Recall(rank) => self.ranks.recall(rank),
             ToAgent::Stack(rank) => self.stacks.take(rank, self.ranks.caller(rank), &mut self.link),
         }
         Ok(())

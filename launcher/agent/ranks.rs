@@ -87,6 +87,7 @@ impl Ranks {
         self.is_traced = start.is_traced;
         self.environment = start.environment;
         self.environment.push((launch::AGENT_VARIABLE.into(), Some(self.desk.name().into())));
+        self.environment.extend(start.runtime.variables(host.lib_dir()));
         let copies: Vec<OsString> =
             start.algorithms.iter().map(|it| host.scratch().join(it).into()).collect();
         if !copies.is_empty() {
@@ -253,6 +254,10 @@ impl Ranks {
         let mut pulse = Pulse::default();
         self.running.values_mut().for_each(|rank| rank.observer.sample(&mut pulse));
         pulse
+    }
+
+    pub fn recall(&mut self, rank: u32) {
+        self.running.entry(rank).and_modify(|rank| rank.observer.recalls = true);
     }
 
     pub fn survey(&mut self) -> Vec<(u32, View)> {

@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::head::{self, Policy, RankSet, Settings, Shown};
 use crate::job::{self, Limit};
 use crate::jobs::Name;
+use crate::preload::Runtime;
 
 /// What `--grace off` stands for.
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -26,6 +27,9 @@ pub struct Args {
     /// With --dry-run, print JSON
     #[arg(long, requires = "dry_run")]
     json: bool,
+    /// Which library an NCCL or RCCL program uses
+    #[arg(long, value_enum, value_name = "MODE", default_value_t, ignore_case = true)]
+    runtime: Runtime,
     /// The network interface for the ranks' traffic [default: what is proven to reach the peer]
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
@@ -50,7 +54,8 @@ struct Limits {
     /// Limit for the whole job [default: off]
     #[arg(long, value_name = "TIME")]
     timeout: Option<Limit>,
-    /// Limit for ranks that wait for another, in a call or in init [default: 10m]
+    /// Limit for ranks that wait for another, in a call or in init [default: 10m; with
+    /// --runtime rcx or watch, only a warning]
     #[arg(long, value_name = "TIME")]
     stall_timeout: Option<Limit>,
     /// Limit for a job that prints nothing [default: off]
@@ -97,7 +102,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     }
     let Output { tag, no_tag, timestamps, show_ranks, log_dir, trace } = args.output;
     let settings = Settings {
-        policy: args.limits.policy(),
+        policy: args.limits.policy(args.runtime),
         restarts: args.limits.restarts,
         network: Network { interface: args.iface, ports: args.ports },
         shown: Shown {
@@ -116,7 +121,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
 }
 
 impl Limits {
-    fn policy(&self) -> Policy {
+    fn policy(&self, runtime: Runtime) -> Policy {
         let usual = Policy::default();
         // A limit of zero could never be met, and timeout(1) reads it as none.
         let time = |limit: Limit| limit.0.filter(|time| !time.is_zero());
@@ -129,6 +134,7 @@ impl Limits {
             grace: grace.unwrap_or(usual.grace),
             grace_after_failure: grace.unwrap_or(usual.grace_after_failure),
             keep_going: self.keep_going,
+            runtime,
         }
     }
 }

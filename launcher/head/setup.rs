@@ -152,6 +152,7 @@ impl Setup<'_> {
                 algorithms: algorithms.iter().map(|it| it.copy.clone().into()).collect(),
                 windows,
                 is_traced: settings.trace.is_some(),
+                runtime: settings.policy.runtime,
                 grace: settings.policy.grace_after_failure,
             })));
         }

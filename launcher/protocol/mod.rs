@@ -31,6 +31,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::rank::{Activity, Exit, Status, View};
 use crate::error::Error;
+use crate::preload::Runtime;
 use crate::{mpi, stage};
 
 /// Where shipped files go, under an agent's private directory.
@@ -79,6 +80,8 @@ pub enum ToAgent {
     },
     /// With the head's time, which the answer repeats.
     Survey(Duration),
+    /// The next survey is to show all the calls that this watched rank's page still has.
+    Recall(u32),
     /// Asks for a rank's call stack.
     Stack(u32),
     /// Looks in on this host's agent that has the mark, and clears up after it if it is dead.
@@ -196,6 +199,7 @@ pub struct Start {
     /// For stdin, stdout and stderr: the user's terminal, if it is one.
     pub windows: [Option<Window>; 3],
     pub is_traced: bool,
+    pub runtime: Runtime,
     /// For when the agent has to stop the ranks without the head.
     pub grace: Duration,
 }

@@ -96,6 +96,9 @@ pub enum Factor {
 }
 
 impl Reduction {
+    /// In the order of `ncclRedOp_t`.
+    pub(crate) const BUILT_IN: [Self; 5] = [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
+
     pub(crate) fn operator(self) -> Operator {
         match self {
             Self::Sum | Self::Avg | Self::PreMulSum(_) => Operator::Sum,

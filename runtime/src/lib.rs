@@ -11,6 +11,7 @@ pub mod launch;
 mod lock_free;
 mod log;
 mod os;
+mod profiler;
 pub mod progress;
 mod service;
 mod settings;
@@ -18,6 +19,7 @@ mod signature;
 pub mod topology;
 mod transport;
 mod wait;
+mod watch;
 
 pub use bootstrap::{Network, Rendezvous, UniqueId};
 pub use call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};

@@ -111,6 +111,16 @@ impl Signature {
         self.get(DEVICE) == 1
     }
 
+    /// Whether finishing this call proves that every rank made the same one.
+    pub fn hears_from_all(&self) -> bool {
+        self.collective().is_none_or(|it| !it.has_root() && self.0[1] > 0)
+    }
+
+    /// Whether the same calls came before both.
+    pub fn has_the_past_of(&self, other: &Self) -> bool {
+        self.get(PAST) == other.get(PAST)
+    }
+
     /// The first argument that differs, with this call's value and the other's.
     pub(crate) fn difference(&self, other: &Self) -> Option<(&'static str, String, String)> {
         let mut pairs = self.arguments().into_iter().zip(other.arguments());

@@ -12,6 +12,7 @@ mod library;
 mod limits;
 mod migrating;
 mod mpi;
+mod preload;
 mod schedules;
 mod slurm;
 mod ssh;

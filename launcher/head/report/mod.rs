@@ -1,6 +1,7 @@
 //! Puts a job's end into words: the cause first, then what became of the other ranks.
 
 mod json;
+mod mismatch;
 mod waits;
 pub mod words;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 pub use self::json::Record;
+pub use self::mismatch::mismatch;
 use self::words::{agree, placed, process, ranks};
 use super::supervisor::{CHECKPOINT_FACTOR, Cause, Roster, Stall};
 use crate::error::code;
@@ -37,6 +39,7 @@ enum Fate {
 pub fn text(cause: Option<&Cause>, roster: &Roster) -> String {
     let mut lines = cause.map(|cause| explain(cause, roster)).unwrap_or_default();
     if !lines.is_empty() {
+        lines.extend(cause.into_iter().flat_map(|cause| background(cause, roster)));
         lines.extend(cause.and_then(|cause| aftermath(cause, roster)));
     }
     // Hosts that cannot run the program all say the same, so only lost ones are news.
@@ -77,10 +80,14 @@ pub fn stopping(cause: &Cause, roster: &Roster) -> String {
     )
 }
 
-pub fn stall_warning(stall: &Stall, roster: &Roster, limit: Duration) -> String {
+/// `limit` is `None` if rcx will let the stall last.
+pub fn stall_warning(stall: &Stall, roster: &Roster, limit: Option<Duration>) -> String {
     let mut lines = waits::describe(stall, roster);
-    let (limit, cap) = (Limit(Some(limit)), Limit(Some(limit * CHECKPOINT_FACTOR)));
-    lines.push(format!("The job ends if this lasts {limit} (--stall-timeout), or {cap} if an absent rank is writing."));
+    let cap = Limit(limit.map(|it| it * CHECKPOINT_FACTOR));
+    lines.push(match Limit(limit) {
+        Limit(None) => "rcx lets the job go on; --stall-timeout would end it.".into(),
+        limit => format!("The job ends if this lasts {limit} (--stall-timeout), or {cap} if an absent rank is writing."),
+    });
     lines.join("\n")
 }
 
@@ -142,6 +149,15 @@ fn explain(cause: &Cause, roster: &Roster) -> Vec<String> {
         Cause::CannotPrint(Some(error)) => vec![format!("cannot write the job's output: {error}")],
         // Like any command whose reader has left.
         Cause::CannotPrint(None) => Vec::new(),
+    }
+}
+
+/// What may have led a rank to fail.
+fn background(cause: &Cause, roster: &Roster) -> Vec<String> {
+    let (Cause::Rank(rank) | Cause::Left { rank, .. }) = cause else { return Vec::new() };
+    match mismatch(roster) {
+        Some(message) => vec![format!("before that, calls did not match: {message}")],
+        None => waits::last_wait(*rank, roster),
     }
 }
 

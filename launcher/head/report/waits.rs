@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use rcx_runtime::progress::Snapshot;
+
 use super::words::{agree, placed, process, ranks, time};
 use crate::head::supervisor::{Reason, Roster, Stall, Standing, Wait};
 use crate::protocol::Activity;
@@ -42,6 +44,23 @@ pub fn describe(stall: &Stall, roster: &Roster) -> Vec<String> {
     for &rank in shown.iter().take(MOST_LINES) {
         lines.push(format!("  {}", doing(roster, rank)));
         lines.extend(roster.ranks[rank as usize].stack.iter().map(|frame| format!("    {frame}")));
+    }
+    lines
+}
+
+/// What a rank was still waiting for when it failed, as when a program's own watchdog gives up.
+pub fn last_wait(rank: u32, roster: &Roster) -> Vec<String> {
+    let calls = |snapshot: &Snapshot| -> Vec<_> {
+        snapshot.communicators.iter().map(|it| (it.entered, it.finished, it.messages)).collect()
+    };
+    let seen = &roster.ranks[rank as usize];
+    let has_not_moved = (seen.view.as_ref().zip(seen.exit.as_ref()))
+        .is_some_and(|(view, exit)| calls(&view.snapshot) == calls(&exit.snapshot));
+    let stall =
+        roster.last_stall.as_ref().filter(|it| has_not_moved && waiters(it).contains(&rank));
+    let mut lines = stall.map(|it| describe(it, roster)).unwrap_or_default();
+    if let Some(first) = lines.first_mut() {
+        first.insert_str(0, "it was waiting at the time: ");
     }
     lines
 }

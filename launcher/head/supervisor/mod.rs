@@ -4,6 +4,7 @@
 //! Times count from the launch, less the time for which the job was suspended.
 
 mod blame;
+mod histories;
 mod order;
 mod roster;
 mod stall;
@@ -18,6 +19,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 pub use self::blame::Cause;
+pub use self::histories::mismatch;
 pub use self::roster::{HostState, Roster, Standing};
 pub use self::stall::{Reason, Stall, Wait};
 pub use self::terms::{Action, Event, Policy};
@@ -118,7 +120,10 @@ impl Supervisor {
         if let Some(Cause::Timeout(_, stall) | Cause::Silence(_, stall)) = &mut self.cause {
             *stall = Stall::find(&self.roster, QUICK_STOP / 2);
         }
-        (self.cause.or_else(|| blame::cause(&self.roster)), self.roster)
+        self.roster.last_stall = self.watch.last_stall;
+        let cause = self.cause.or_else(|| blame::cause(&self.roster));
+        // Another library may well finish mismatched calls, with wrong results.
+        (cause.or_else(|| report::mismatch(&self.roster).map(Cause::Mismatch)), self.roster)
     }
 
     pub fn handle(&mut self, now: Duration, event: Event) -> Vec<Action> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rcx_runtime::progress::Snapshot;
 
+use super::Stall;
 use crate::error::Error;
 use crate::job::Limit;
 use crate::protocol::{Exit, View};
@@ -15,6 +16,8 @@ pub struct Roster {
     pub failures: Vec<(u32, Duration)>,
     /// What the ranks were given when they were told to stop.
     pub grace: Limit,
+    /// What the latest survey found, once the job is over.
+    pub last_stall: Option<Stall>,
     running: usize,
     /// By state.
     counts: [usize; 4],
@@ -83,8 +86,15 @@ impl Roster {
         let mut counts = [0; 4];
         counts[HostState::Done as usize] = hosts.len();
         let running = ranks.len();
-        let mut roster =
-            Self { hosts, ranks, failures: Vec::new(), grace: Limit(None), running, counts };
+        let mut roster = Self {
+            hosts,
+            ranks,
+            failures: Vec::new(),
+            grace: Limit(None),
+            last_stall: None,
+            running,
+            counts,
+        };
         for rank in 0..running {
             let host = roster.ranks[rank].host;
             roster.set_state(host, HostState::Active);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rcx_runtime::Signature;
 use rcx_runtime::progress::{CommunicatorState, Phase};
 
-use super::{Roster, Standing};
+use super::{Roster, Standing, histories};
 use crate::protocol::{Activity, View};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -118,6 +118,11 @@ fn view(roster: &Roster, rank: u32) -> Option<&View> {
     if let Standing::Running(view) = roster.standing(rank) { Some(view) } else { None }
 }
 
+/// A stopped rank's page says only what it was doing when it was stopped.
+pub(super) fn may_wait(roster: &Roster, rank: u32, quiet: Duration) -> bool {
+    view(roster, rank).is_some_and(|it| it.unchanged >= quiet && it.activity != Activity::Stopped)
+}
+
 fn waits(roster: &Roster, quiet: Duration) -> Vec<Wait> {
     let mut communicators: BTreeMap<u64, Members<'_>> = BTreeMap::new();
     for rank in 0..roster.size() {
@@ -125,12 +130,8 @@ fn waits(roster: &Roster, quiet: Duration) -> Vec<Wait> {
             communicators.entry(state.id).or_default().push((rank, state));
         }
     }
-    // A stopped rank's page says only what it was doing when it was stopped.
-    let may_wait = |rank| {
-        view(roster, rank)
-            .is_some_and(|it| it.unchanged >= quiet && it.activity != Activity::Stopped)
-    };
-    let mut waits = Vec::new();
+    let may_wait = |rank| may_wait(roster, rank, quiet);
+    let mut waits = histories::waits(roster, may_wait);
     for members in communicators.values() {
         let waiting: Members<'_> = members
             .iter()

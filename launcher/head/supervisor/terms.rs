@@ -5,6 +5,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::error::Error;
+use crate::preload::Runtime;
 use crate::protocol::{ToAgent, ToHead};
 
 #[derive(Clone, Debug)]
@@ -17,6 +18,14 @@ pub struct Policy {
     pub grace: Duration,
     pub grace_after_failure: Duration,
     pub keep_going: bool,
+    pub runtime: Runtime,
+}
+
+impl Policy {
+    /// Preloaded programs have limits of their own, so by default their stalls only get a warning.
+    pub fn ends_stalls(&self) -> bool {
+        self.stall_timeout_is_given || self.runtime == Runtime::Auto
+    }
 }
 
 impl Default for Policy {
@@ -29,6 +38,7 @@ impl Default for Policy {
             grace: Duration::from_secs(30),
             grace_after_failure: Duration::from_secs(5),
             keep_going: false,
+            runtime: Runtime::Auto,
         }
     }
 }

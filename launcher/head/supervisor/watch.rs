@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Action, Policy, Roster, Stall, Standing};
+use super::{Action, Policy, Roster, Stall, Standing, histories, stall};
 use crate::head::report;
+use crate::preload::Runtime;
 use crate::protocol::{Activity, Exit, Pulse, ToAgent};
 
 /// What ranks get, after a mismatch, to see their error and exit.
@@ -22,6 +23,11 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const SURVEY_PATIENCE: Duration = Duration::from_secs(600);
 /// How long a job may go without using the library before the user is told.
 const UNSEEN_AFTER: Duration = Duration::from_secs(30);
+/// The same for a preloaded program, which may take minutes to load its modules.
+const PRELOAD_UNSEEN_AFTER: Duration = Duration::from_secs(300);
+/// Watched ranks cannot tell that they wait, so they are surveyed all the time. Large jobs get this
+/// long for each rank between surveys.
+const PAUSE_PER_WATCHED_RANK: Duration = Duration::from_millis(2);
 
 pub enum Verdict {
     Stall(Stall),
@@ -30,7 +36,12 @@ pub enum Verdict {
 
 pub struct Watch {
     limit: Option<Duration>,
+    ends_stalls: bool,
     keep_going: bool,
+    runtime: Runtime,
+    pub last_stall: Option<Stall>,
+    /// The survey under way repeats the last, with more of some ranks' calls.
+    is_recalling: bool,
     /// The survey under way: when it began, and the hosts that have not answered.
     survey: Option<(Duration, BTreeSet<usize>)>,
     next_survey: Duration,
@@ -45,14 +56,19 @@ pub struct Watch {
 impl Watch {
     pub fn new(policy: &Policy, now: Duration) -> Self {
         let given = policy.stall_timeout.filter(|_| policy.stall_timeout_is_given);
+        let preloaded = (policy.runtime != Runtime::Auto).then_some(PRELOAD_UNSEEN_AFTER);
         Self {
             limit: policy.stall_timeout,
+            ends_stalls: policy.ends_stalls(),
+            runtime: policy.runtime,
+            last_stall: None,
+            is_recalling: false,
             keep_going: policy.keep_going,
             survey: None,
             next_survey: now,
             mismatches: BTreeMap::new(),
             warned: BTreeSet::new(),
-            unseen_at: given.map(|limit| now + limit.min(UNSEEN_AFTER)),
+            unseen_at: preloaded.or(given.map(|limit| limit.min(UNSEEN_AFTER))).map(|it| now + it),
         }
     }
 
@@ -68,13 +84,18 @@ impl Watch {
     }
 
     pub fn unseen_calls(&mut self) -> Option<Action> {
-        self.unseen_at.take().map(|_| {
-            Action::Warn(
+        let warning = match self.runtime {
+            Runtime::Auto => {
                 "--stall-timeout cannot see this job's calls: no rank has used rcx's library so far\n\
-                 If the program uses another, --silence-timeout ends a job that stops printing."
-                    .into(),
-            )
-        })
+                 For an NCCL or RCCL program add --runtime watch. For any other, --silence-timeout \
+                 ends a job that stops printing."
+            }
+            Runtime::Rcx | Runtime::Watch => {
+                "--runtime has had no effect so far: no rank has called NCCL or RCCL through rcx\n\
+                 The program must link that library dynamically, and wrappers must keep LD_PRELOAD."
+            }
+        };
+        self.unseen_at.take().map(|_| Action::Warn(warning.into()))
     }
 
     pub fn pulse(
@@ -96,7 +117,7 @@ impl Watch {
         }
         self.mismatches.remove(&host);
         if let Some((began, _)) = self.survey.take_if(|(began, _)| now > *began + SURVEY_PATIENCE) {
-            return self.judge(now - began, roster, actions);
+            return self.judge(now, now - began, roster, actions);
         }
         let waited = pulse.longest_wait;
         let is_due =
@@ -105,10 +126,20 @@ impl Watch {
             let to_mark = self.marks().filter_map(|mark| mark.checked_sub(waited)).min();
             self.next_survey =
                 now + (waited / 4).min(to_mark.unwrap_or(LONGEST_PAUSE)).min(LONGEST_PAUSE);
-            self.survey = Some((now, roster.active_hosts().collect()));
-            actions.push(Action::Broadcast(ToAgent::Survey(now)));
+            self.begin_survey(now, roster, actions);
+        }
+        let is_watched = self.runtime == Runtime::Watch && pulse.uses_library;
+        if is_watched && self.next_survey <= now && self.survey.is_none() {
+            let pause = self.limit.map_or(LONGEST_PAUSE, |limit| LONGEST_PAUSE.min(limit / 10));
+            self.next_survey = now + pause.max(PAUSE_PER_WATCHED_RANK * roster.size());
+            self.begin_survey(now, roster, actions);
         }
         None
+    }
+
+    fn begin_survey(&mut self, now: Duration, roster: &Roster, actions: &mut Vec<Action>) {
+        self.survey = Some((now, roster.active_hosts().collect()));
+        actions.push(Action::Broadcast(ToAgent::Survey(now)));
     }
 
     pub fn answered(
@@ -121,7 +152,7 @@ impl Watch {
     ) -> Option<Verdict> {
         self.survey.as_mut().filter(|(began, _)| *began <= asked)?.1.remove(&host);
         let (began, _) = self.survey.take_if(|(_, pending)| pending.is_empty())?;
-        self.judge(now - began, roster, actions)
+        self.judge(now, now - began, roster, actions)
     }
 
     /// The lengths of wait at which something may have to be done.
@@ -132,11 +163,25 @@ impl Watch {
 
     fn judge(
         &mut self,
+        now: Duration,
         took: Duration,
         roster: &Roster,
         actions: &mut Vec<Action>,
     ) -> Option<Verdict> {
-        let stall = Stall::find(roster, self.marks().min()? / 2)?;
+        let quiet = self.marks().min()? / 2;
+        let wanted = histories::worth_recalling(roster, |it| stall::may_wait(roster, it, quiet));
+        self.is_recalling = !self.is_recalling && !wanted.is_empty();
+        if self.is_recalling {
+            let ask = |rank| Action::Send(roster.ranks[rank as usize].host, ToAgent::Recall(rank));
+            actions.extend(wanted.into_iter().map(ask));
+            self.begin_survey(now, roster, actions);
+            return None;
+        }
+        if let Some(message) = report::mismatch(roster) {
+            return Some(Verdict::Mismatch(message));
+        }
+        self.last_stall = Stall::find(roster, quiet);
+        let stall = self.last_stall.clone()?;
         // With --keep-going, such a collective fails and the ranks may shrink their communicator.
         let is_final = |stall: &Stall| !self.keep_going || stall.waits[0].call.is_none();
         let by_exit = stall.prove_by_exit(roster).filter(is_final);
@@ -157,10 +202,11 @@ impl Watch {
         };
         let allowed =
             if stall.culprits.iter().any(is_writing) { limit * CHECKPOINT_FACTOR } else { limit };
-        if stall.waited >= allowed {
+        if stall.waited >= allowed && self.ends_stalls {
             return Some(Verdict::Stall(stall));
         }
         if stall.waited >= limit / 10 && self.warned.insert(stall.culprits.clone()) {
+            let limit = self.ends_stalls.then_some(limit);
             actions.push(Action::Warn(report::stall_warning(&stall, roster, limit)));
         }
         None

@@ -10,10 +10,9 @@ use super::{array, groups, require, store};
 use crate::call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
 use crate::comm::{Prepared, Work};
 use crate::os::lock;
+use crate::profiler::Range;
 use crate::{Collective, DataType, Error, Result};
 
-const BUILT_IN_OPS: [Reduction; 5] =
-    [Reduction::Sum, Reduction::Prod, Reduction::Max, Reduction::Min, Reduction::Avg];
 const NCCL_TYPES: usize = 12;
 const SCALAR_IN_MEMORY: c_int = 0;
 const SCALAR_IMMEDIATE: c_int = 1;
@@ -45,6 +44,7 @@ impl Arguments {
         let prepared = self.handle.get().and_then(|entry| {
             prepare(&entry, data_type(&entry, self.data_type)?).map(|prepared| (entry, prepared))
         });
+        let _range = prepared.as_ref().ok().map(|(_, it)| Range::new(|| title(&it.call)));
         // SAFETY: as the caller promises.
         unsafe {
             match prepared {
@@ -108,6 +108,13 @@ impl Arguments {
     }
 }
 
+fn title(call: &Call) -> String {
+    match call.operation {
+        Operation::AllToAllV(_) => format!("{} {}", call.name(), call.data_type),
+        _ => format!("{} {} {}", call.name(), call.count, call.data_type),
+    }
+}
+
 #[inline]
 fn data_type(entry: &Entry, number: c_int) -> Result<DataType> {
     let is_fnuz = || entry.comm.gpu.as_ref().is_some_and(|gpu| gpu.has_fnuz_floats);
@@ -121,7 +128,7 @@ fn data_type(entry: &Entry, number: c_int) -> Result<DataType> {
 
 #[inline]
 pub(super) fn reduction(entry: &Entry, op: c_int, data_type: DataType) -> Result<Reduction> {
-    if let Some(&built_in) = BUILT_IN_OPS.get(op as usize) {
+    if let Some(&built_in) = Reduction::BUILT_IN.get(op as usize) {
         return Ok(built_in);
     }
     match lock(&entry.ops).get(&op) {
@@ -247,7 +254,7 @@ export! {
             _ => return Err(Error::argument(format!("{residence} is no ncclScalarResidence_t"))),
         };
         let mut ops = lock(&entry.ops);
-        let number = ops.keys().next_back().map_or(BUILT_IN_OPS.len() as c_int, |last| last + 1);
+        let number = ops.keys().next_back().map_or(Reduction::BUILT_IN.len() as c_int, |last| last + 1);
         ops.insert(number, (data_type, factor));
         // SAFETY: the header asks for a place for the result.
         unsafe { store(op, number) }

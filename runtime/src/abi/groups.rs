@@ -5,15 +5,18 @@ use std::mem::ManuallyDrop;
 
 use super::require;
 use crate::comm::{Work, estimate, run_group};
+use crate::profiler::Range;
 use crate::{Error, Result};
 
 const SIMULATION_MAGIC: u32 = 0x7468_5283;
 
 thread_local! {
-    // Neither has a destructor, so calls still work from exit handlers. A closed group owns nothing.
+    // None has a destructor, so calls still work from exit handlers. A closed group owns nothing.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static MEMBERS: RefCell<ManuallyDrop<Result<Vec<Work>>>> =
         const { RefCell::new(ManuallyDrop::new(Ok(Vec::new()))) };
+    static RANGE: RefCell<ManuallyDrop<Option<Range>>> =
+        const { RefCell::new(ManuallyDrop::new(None)) };
 }
 
 #[repr(C)]
@@ -48,6 +51,11 @@ pub(super) unsafe fn submit(work: Result<Vec<Work>>) -> Result<bool> {
     outcome
 }
 
+/// The outermost group's range, if it is about to be closed.
+fn take_range() -> Option<Range> {
+    RANGE.with_borrow_mut(|range| range.take_if(|_| DEPTH.get() == 1))
+}
+
 /// The members, if this closes the outermost group.
 fn close() -> Result<Vec<Work>> {
     let depth = DEPTH.get().checked_sub(1);
@@ -62,16 +70,20 @@ fn close() -> Result<Vec<Work>> {
 
 export! {
     fn ncclGroupStart() {
-        DEPTH.set(DEPTH.get() + 1);
+        if DEPTH.replace(DEPTH.get() + 1) == 0 {
+            RANGE.with_borrow_mut(|range| **range = Some(Range::new(|| "group")));
+        }
         Ok(())
     }
 
     fn ncclGroupEnd() {
+        let _range = take_range();
         // SAFETY: the header has callers keep their buffers until the group has run.
         unsafe { run_group(close()?) }
     }
 
     fn ncclGroupSimulateEnd(info: *mut SimulationInfo) {
+        let _range = take_range();
         let work = close()?;
         require(info)?;
         // SAFETY: the header asks for this structure.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::config::{self, NcclConfig};
 use super::handles::Handle;
-use super::{array, groups, require, store};
+use super::{array, default_to_first_gpu, groups, require, store};
 use crate::comm::{Comm, Config, Origin, Ticket, Work};
 use crate::device::Gpu;
+use crate::profiler::Range;
 use crate::{Error, Result, UniqueId, launch};
 
 const NO_COLOR: c_int = -1;
@@ -32,6 +33,7 @@ unsafe fn make(
     handles: Option<*mut Handle>,
     recipes: impl FnOnce() -> Result<Vec<Recipe>>,
 ) -> Result<bool> {
+    let _range = Range::new(|| "init");
     let mut stored = Vec::new();
     let work = handles.map_or(Ok(()), |it| require(it)).and_then(|()| {
         let start = |(index, recipe): (usize, Recipe)| {
@@ -66,6 +68,7 @@ unsafe fn join(
     // SAFETY: as the caller promises.
     unsafe {
         make(Some(handle), || {
+            default_to_first_gpu();
             let (gpu, config) = (Gpu::current()?, config::read(config, Config::default())?);
             Ok(vec![Recipe { gpu, config, origin: Origin::Given(ticket()?) }])
         })
@@ -184,6 +187,7 @@ export! {
         if handle == Handle::NULL {
             return Ok(true);
         }
+        let _range = Range::new(|| "finalize");
         let work = handle.get().and_then(|entry| {
             entry.comm.place().map(|_| vec![Work::Finalize(Arc::clone(&entry.comm))])
         });
@@ -195,11 +199,13 @@ export! {
         if handle == Handle::NULL {
             return Ok(());
         }
+        let _range = Range::new(|| "destroy");
         handle.get()?.comm.check_idle()?;
         handle.remove()?.comm.close()
     }
 
     fn ncclCommAbort(handle: Handle) {
+        let _range = Range::new(|| "abort");
         if handle == Handle::NULL { Ok(()) } else { handle.remove().map(|entry| entry.comm.abort()) }
     }
 

@@ -56,6 +56,7 @@ fn deregister(handle: Handle, registration: Handle) -> Result<()> {
 export! {
     fn ncclMemAlloc(buffer: *mut *mut u8, bytes: usize) {
         require(buffer)?;
+        super::default_to_first_gpu();
         let start = match bytes {
             0 => std::ptr::null_mut(),
             _ => device::allocate(bytes)?.map_or_else(|| allocate_on_host(bytes), Ok)?,

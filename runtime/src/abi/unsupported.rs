@@ -42,4 +42,12 @@ refused!(DEVICE_API => ncclDevCommCreate ncclDevCommDestroy ncclLsaBarrierCreate
 refused!(DEVICE_API, returning Team::default(), Team => ncclTeamWorld ncclTeamLsa ncclTeamRail);
 refused!(DEVICE_API, returning -1, c_int => ncclTeamRankToWorld ncclTeamRankToLsa ncclLLA2ACalcSlots);
 refused!(NEWER_API => ncclCommQueryProperties ncclCommGetUniqueId ncclCommGrow ncclCommSuspend
-    ncclCommResume ncclCommMemStats ncclWinGetUserPtr ncclPutSignal ncclSignal ncclWaitSignal);
+    ncclCommResume ncclCommMemStats ncclWinGetUserPtr ncclPutSignal ncclSignal ncclWaitSignal ncclAllReduceConfig ncclBroadcastConfig ncclReduceConfig ncclAllGatherConfig
+    ncclReduceScatterConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig);
+
+/// RCCL's C++ function `ncclCommDump`, which PyTorch for ROCm imports. It adds nothing to the map.
+#[unsafe(export_name = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_string\
+    IcSt11char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE")]
+extern "C" fn dump() -> c_int {
+    0
+}

@@ -18,7 +18,7 @@ use crate::host::{HostExecutor, Scope};
 use crate::os::{host_name, lock};
 use crate::service::{Member, Roster};
 use crate::signature::MOST_RANKS;
-use crate::topology::{Site, directory_name};
+use crate::topology::{Site, directory_name, rdma_network};
 use crate::{Error, ErrorKind, Result, UniqueId, launch, log, settings};
 
 /// Where a rank learns its place.
@@ -114,6 +114,7 @@ async fn meet(comm: &Comm, ticket: &Ticket) -> Result<Wishes> {
     let roster = station.install(Roster::new(rank, members.map_err(Error::usage)?, secret));
 
     check_agreement(roster)?;
+    warn_of_unused_rdma(roster);
     if roster.members.iter().map(Member::process).collect::<HashSet<_>>().len() < size as usize {
         wishes.preferences.note_shared_process();
     }
@@ -164,6 +165,21 @@ fn check_agreement(roster: &Roster) -> Result<()> {
         return Err(Error::new(ErrorKind::Mismatch, message));
     }
     Ok(())
+}
+
+/// One rank speaks for the job.
+fn warn_of_unused_rdma(roster: &Roster) {
+    let own = roster.member(roster.rank);
+    if own.job_rank.unwrap_or(roster.rank) == 0
+        && roster.members.iter().any(|it| it.host != own.host)
+        && let Some(network) = rdma_network()
+    {
+        log::warn_once(format_args!(
+            "{} has {network}, but between hosts rcx's library uses TCP, which is far slower; \
+             `rcx run --runtime watch` keeps NCCL or RCCL and still explains hangs",
+            own.host_name
+        ));
+    }
 }
 
 async fn start_engine(comm: &Comm, wishes: Wishes) -> Result<Engine> {

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
+use super::ledger::Ledger;
 use super::trace::Ring;
 use crate::Signature;
 use crate::signature::MOST_RANKS;
@@ -10,7 +11,7 @@ use crate::signature::MOST_RANKS;
 /// Further communicators work, but the agent does not see them.
 const RECORDS: usize = 256;
 /// A GPU's stream holds about this many calls that have not started.
-const RECENT_CALLS: usize = 1024;
+pub(super) const RECENT_CALLS: usize = 1024;
 
 #[repr(C)]
 pub(super) struct Layout {
@@ -47,6 +48,7 @@ pub(super) struct Record {
     /// Changes while the wait that `awaited` describes is being looked at in vain.
     pub(super) looks: AtomicU64,
     pub(super) awaited: Note<1024>,
+    pub(super) ledger: Ledger,
     recent: [[AtomicU64; 3]; RECENT_CALLS],
     /// For recent collectives on a GPU: the number, and what names the stream.
     streams: [[AtomicU64; 2]; RECENT_CALLS],

@@ -4,10 +4,13 @@
 //! two moments; one of a rank that waits does not.
 
 mod layout;
+mod ledger;
 mod recorder;
 mod snapshot;
 mod trace;
 
+pub(crate) use ledger::PEERS_SHOWN;
+pub use ledger::{History, Messages};
 pub use recorder::MOST_AWAITED;
 pub(crate) use recorder::{Blocked, Recorder};
 pub use snapshot::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
@@ -18,7 +21,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Result;
 use crate::os::SharedMemory;
-use layout::Layout;
+use layout::{Layout, RECENT_CALLS};
+
+/// Of each watched communicator, in an ordinary snapshot.
+const CALLS_SHOWN: u64 = 32;
 
 /// The agent's side of one rank's page.
 #[derive(Debug)]
@@ -34,7 +40,12 @@ impl Page {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::read(self.mapping.layout())
+        Snapshot::read(self.mapping.layout(), CALLS_SHOWN)
+    }
+
+    /// A snapshot with all the calls that the page still has of watched communicators.
+    pub fn long_snapshot(&self) -> Snapshot {
+        Snapshot::read(self.mapping.layout(), RECENT_CALLS as u64)
     }
 
     /// How many of the program's threads are asleep in a call.

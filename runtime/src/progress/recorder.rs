@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Mutex, OnceLock};
 
 use super::layout::{Layout, Record};
+use super::ledger::Ledger;
 use super::trace::Ring;
 use super::{Awaited, Failure, Mapping, Phase, Step};
 use crate::Signature;
@@ -127,6 +128,10 @@ impl Recorder {
         self.trace(Step::Delivered);
     }
 
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.record().ledger
+    }
+
     pub(crate) fn last_entered(&self) -> u64 {
         self.record().entered.load(Acquire)
     }
@@ -150,9 +155,14 @@ impl Recorder {
         self.record().looks.store(looks, Relaxed);
     }
 
+    /// The rank no longer waits for its unfinished calls.
+    pub(crate) fn abandoned(&self) {
+        self.record().has_failed.store(1, Relaxed);
+    }
+
     /// The page keeps the process's first failure, since later ones tend to follow from it.
     pub(crate) fn failed(&self, failure: &Failure) {
-        self.record().has_failed.store(1, Relaxed);
+        self.abandoned();
         let _writing = lock(&FAILURE_WRITER);
         if let Some(page) = self.page.filter(|page| page.failure.read::<Failure>().is_none()) {
             page.failure.write(failure);
@@ -183,6 +193,7 @@ fn claim(page: &'static Layout) -> Option<&'static Record> {
     }
     record.has_failed.store(0, Relaxed);
     record.forget_streams();
+    record.ledger.clear();
     record.awaited.write(&Vec::<Awaited>::new());
     Some(record)
 }

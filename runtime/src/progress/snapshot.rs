@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use serde::{Deserialize, Serialize};
 
+use super::History;
 use super::layout::{Layout, Record};
 use crate::{Error, ErrorKind, Signature};
 
@@ -36,6 +37,8 @@ pub struct CommunicatorState {
     /// Some of the peers that the rank has waited for, without any data moving, for a tenth of a
     /// second or more.
     pub awaited: Vec<Awaited>,
+    /// If rcx only watches its calls. They then count as finished once they are made.
+    pub history: Option<History>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,13 +91,13 @@ impl Snapshot {
         self.communicators.iter().filter_map(|it| it.entered).max_by_key(Signature::number)
     }
 
-    pub(super) fn read(page: &Layout) -> Self {
-        let used = page.used_records().iter();
-        Self { communicators: used.filter_map(read_record).collect(), failure: page.failure.read() }
+    pub(super) fn read(page: &Layout, calls_shown: u64) -> Self {
+        let used = page.used_records().iter().filter_map(|it| read_record(it, calls_shown));
+        Self { communicators: used.collect(), failure: page.failure.read() }
     }
 }
 
-fn read_record(record: &Record) -> Option<CommunicatorState> {
+fn read_record(record: &Record, calls_shown: u64) -> Option<CommunicatorState> {
     let stored = record.phase.load(Acquire);
     let phase = [Phase::Joining, Phase::Ready, Phase::Closed]
         .into_iter()
@@ -112,5 +115,6 @@ fn read_record(record: &Record) -> Option<CommunicatorState> {
         stream: (finished < entered).then(|| record.stream_of(finished + 1)).flatten(),
         messages: record.messages.load(Acquire),
         awaited: record.awaited.read().unwrap_or_default(),
+        history: History::read(record, entered, calls_shown),
     })
 }

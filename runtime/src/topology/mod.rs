@@ -9,6 +9,7 @@ mod host;
 mod kfd;
 mod nvidia;
 mod nvml;
+mod rdma;
 mod site;
 mod sysfs;
 #[cfg(test)]
@@ -25,6 +26,7 @@ pub use cpu_list::format_cpu_list;
 pub use description::Description;
 pub use directory::{DirectoryChoice, choose_directory, directory_name};
 pub use host::{Core, Gpu, GpuLink, HostTopology, Interface, Vendor};
+pub(crate) use rdma::rdma_network;
 pub use site::Site;
 pub use variables::Variables;
 

@@ -56,7 +56,7 @@ fn the_library_exports_its_api_and_nothing_else() {
     let exported = symbols.arg(Path::new(folder).join("librcx.so")).finish().success();
 
     let names = include_str!("exports.txt").split_whitespace();
-    let has_twin = |name: &&str| !["rcxCommInitWorld", "ncclResetDebugInitInternal"].contains(name);
+    let has_twin = |name: &&str| name.starts_with(['n', 'm']) && !name.ends_with("Internal");
     let twins = names.clone().filter(has_twin).map(|name| format!("p{name}"));
     let mut expected: Vec<String> = names.map(String::from).chain(twins).collect();
     expected.sort();

@@ -4,6 +4,7 @@ mod api;
 mod faults;
 mod network;
 mod own_files;
+mod profilers;
 mod resources;
 
 use std::process::Command;

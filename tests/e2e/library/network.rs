@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::process::{Command, Stdio};
 
 use super::scenario;
-use crate::support::{Run, Running};
+use crate::support::{RCX, Run, Running, program, without_settings};
 
 /// The TCP ports on which the program and its ranks listen.
 fn listening_ports(program: &Running) -> Vec<u16> {
@@ -45,4 +45,24 @@ fn strangers_get_nothing_and_hold_nothing_up() {
 fn an_unknown_interface_is_refused_with_the_choices() {
     let finished = scenario(1, 1, &["paused"]).env("RCX_IFACE", "nosuch0").finish().exits(1);
     finished.says("matches \"nosuch0\"; choose from ");
+}
+
+#[test]
+fn a_job_between_hosts_is_told_once_that_it_leaves_their_rdma_unused() {
+    let with_port = r#"port=/sys/class/infiniband/mlx5_0/ports/1
+        mount -t tmpfs none /sys/class && mkdir -p $port &&
+        echo "$1" >$port/state && echo "$2" >$port/link_layer && shift 2 && exec "$@""#;
+    for (state, layer, identity, warning) in [
+        ("4: ACTIVE", "InfiniBand", "$RANK", Some("has InfiniBand (mlx5_0), but")),
+        ("4: ACTIVE", "Ethernet", "$RANK", Some("has RoCE (mlx5_0), but")),
+        ("4: ACTIVE", "InfiniBand", "one", None),
+        ("1: DOWN", "InfiniBand", "$RANK", None),
+    ] {
+        let mut job = without_settings("unshare");
+        job.args(["--mount", "sh", "-c", with_port, "sh", state, layer, RCX, "run", "-n", "2"]);
+        job.args(["sh", "-c", &format!("RCX_HOST_ID={identity} exec $0 none 0")]);
+        let job = job.arg(program("misbehave")).finish().success();
+        assert_eq!(job.stderr.matches("--runtime watch").count(), warning.iter().count());
+        job.says(warning.unwrap_or_default());
+    }
 }

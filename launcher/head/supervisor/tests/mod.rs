@@ -4,6 +4,7 @@
 mod endings;
 mod orders;
 mod stalls;
+mod watched;
 
 use rcx_runtime::Signature;
 use rcx_runtime::progress::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
@@ -167,6 +168,7 @@ fn at(size: u32, entered: u64, finished: u64) -> View {
         stream: None,
         messages: 0,
         awaited: Vec::new(),
+        history: None,
     };
     View { snapshot: Snapshot { communicators: vec![state], failure: None }, ..View::default() }
 }

@@ -1,0 +1,18 @@
+//! Says how watched ranks' calls differ. Ranks on rcx's own library say that themselves.
+
+use super::words::placed;
+use crate::head::supervisor::{self, Roster};
+
+pub fn mismatch(roster: &Roster) -> Option<String> {
+    let found = supervisor::mismatch(roster)?;
+    let [(odd, odd_ranks), .., (usual, usual_ranks)] = &found.sides[..] else {
+        unreachable!("a mismatch has two sides")
+    };
+    let (odd_ranks, usual_ranks) = (placed(roster, odd_ranks), placed(roster, usual_ranks));
+    let what = match (found.is_first(), odd.is_message()) {
+        (true, true) => format!("{odd_ranks} sent {odd}, but {usual_ranks} expected {usual}"),
+        (true, false) => format!("{odd_ranks} called {odd}, but {usual_ranks} called {usual}"),
+        (false, _) => format!("{odd_ranks} and {usual_ranks} differed in a call before {odd}"),
+    };
+    Some(format!("{what}; make the same calls in the same order on every rank"))
+}

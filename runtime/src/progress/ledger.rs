@@ -1,0 +1,113 @@
+//! What the page adds for a communicator of another library, whose calls rcx only watches.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::Record;
+use crate::Signature;
+
+pub(crate) const PEERS_SHOWN: usize = 32;
+/// A snapshot also has the latest call whose number is a multiple of this, so that ranks that were
+/// read at different moments have one to compare.
+const MILESTONE: u64 = 512;
+
+/// A watched rank's calls. It is not known which of them have finished.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    /// Some of the latest, oldest first.
+    pub collectives: Vec<Signature>,
+    pub messages: Vec<Messages>,
+    /// Otherwise `messages` leaves some out.
+    pub has_all_peers: bool,
+}
+
+/// The last send to a peer and the last receive from it. Number 0 means none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Messages {
+    /// Its rank in the communicator.
+    pub peer: u32,
+    pub sent: Signature,
+    pub received: Signature,
+}
+
+#[repr(C)]
+pub(crate) struct Ledger {
+    is_open: AtomicBool,
+    hides_peers: AtomicBool,
+    slots: [Slot; PEERS_SHOWN],
+}
+
+#[repr(C)]
+struct Slot {
+    /// 0 while it is unused, and odd while it is being written.
+    version: AtomicU64,
+    words: [AtomicU64; 7],
+}
+
+impl Ledger {
+    /// Marks the communicator as watched.
+    pub(crate) fn open(&self) {
+        self.is_open.store(true, Relaxed);
+    }
+
+    pub(super) fn clear(&self) {
+        if self.is_open.swap(false, Relaxed) {
+            self.hides_peers.store(false, Relaxed);
+            self.slots.iter().for_each(|slot| slot.version.store(0, Relaxed));
+        }
+    }
+
+    /// Comes before any peer loses its slot.
+    pub(crate) fn note_hidden_peer(&self) {
+        self.hides_peers.store(true, Release);
+    }
+
+    /// It has one writer at a time.
+    pub(crate) fn show(&self, slot: usize, messages: &Messages) {
+        let Messages { peer, sent: Signature([a, b, c]), received: Signature([d, e, f]) } =
+            *messages;
+        let Slot { version, words } = &self.slots[slot];
+        let before = version.load(Relaxed);
+        version.store(before + 1, Relaxed);
+        for (place, word) in words.iter().zip([peer.into(), a, b, c, d, e, f]) {
+            place.store(word, Release);
+        }
+        version.store(before + 2, Release);
+    }
+}
+
+impl Slot {
+    /// `None` if it is being written.
+    fn read(&self) -> Option<Messages> {
+        let version = self.version.load(Acquire);
+        let [peer, a, b, c, d, e, f] = self.words.each_ref().map(|it| it.load(Acquire));
+        let (sent, received) = (Signature([a, b, c]), Signature([d, e, f]));
+        let is_whole = version.is_multiple_of(2) && self.version.load(Relaxed) == version;
+        is_whole.then_some(Messages { peer: peer as u32, sent, received })
+    }
+}
+
+impl History {
+    /// With up to `calls` collectives, the last being number `entered`. `None` if it is not watched.
+    pub(super) fn read(record: &Record, entered: u64, calls: u64) -> Option<Self> {
+        let ledger = Some(&record.ledger).filter(|it| it.is_open.load(Relaxed))?;
+        let first = entered.saturating_sub(calls) + 1;
+        let milestone = Some(entered - entered % MILESTONE).filter(|&it| it < first);
+        let numbers = milestone.into_iter().chain(first..=entered);
+        let used = ledger.slots.iter().take_while(|slot| slot.version.load(Relaxed) > 0);
+        let slots: Vec<Option<Messages>> = used.map(Slot::read).collect();
+        Some(Self {
+            collectives: numbers.filter_map(|number| record.recall(number)).collect(),
+            has_all_peers: !slots.contains(&None) && !ledger.hides_peers.load(Acquire),
+            messages: slots.into_iter().flatten().collect(),
+        })
+    }
+
+    /// `None` if the snapshot does not say.
+    pub fn messages_with(&self, peer: u32) -> Option<Messages> {
+        let none = self.has_all_peers.then(|| Messages { peer, ..Messages::default() });
+        self.messages.iter().copied().find(|it| it.peer == peer).or(none)
+    }
+}

@@ -1,0 +1,52 @@
+# shellcheck shell=bash disable=SC2154
+# The parts of tests/gpu/check that run unmodified PyTorch, with the python on the PATH.
+#
+# They compare with PyTorch's own NCCL, or with the libnccl.so.2 that RCX_TEST_NCCL names. Ranks that
+# share a GPU need 2.30 or later.
+
+torch_cases=(reductions moves all_to_all messages subgroups streams graphs ddp fsdp2)
+
+# torch_job TITLE CODE TEXT RUNTIME RANKS [RCX-FLAG...] -- ARGUMENT...
+torch_job() {
+    local title="PyTorch on $5 ranks under --runtime $4: $1" code=$2 text=$3
+    local flags=(--runtime "$4" -n "$5" --grace 1s -x PYTHONDONTWRITEBYTECODE=1)
+    if [[ $4 == watch ]]; then
+        # NCCL hangs if the blocks of ranks that share a GPU do not all fit on it.
+        flags+=(-x "LD_PRELOAD=${RCX_TEST_NCCL-}" -x NCCL_MULTI_RANK_GPU_ENABLE=1 -x NCCL_MAX_CTAS=4)
+    fi
+    shift 5
+    while [[ $1 != -- ]]; do
+        flags+=("$1")
+        shift
+    done
+    check "$title" "$code" "$text" "$rcx" run "${flags[@]}" python "$root/tests/gpu/torch_job.py" "${@:2}"
+}
+
+part_torch() {
+    torch_job 'calls, graphs, DDP and FSDP2' 0 'fsdp2 passed' rcx 2 -- imports "${torch_cases[@]}" registered
+    PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True \
+        torch_job 'the same and HSDP, in expandable segments' 0 'expandable passed' rcx 4 -- \
+        "${torch_cases[@]}" hsdp expandable
+    torch_job 'communicators made late' 0 'ddp passed' rcx 4 -- --lazy messages subgroups ddp
+    TORCH_NCCL_USE_COMM_NONBLOCKING=1 TORCH_NCCL_ASYNC_ERROR_HANDLING=0 \
+        torch_job 'abort, and communicators that do not block' 0 'abort passed' rcx 2 -- subgroups fsdp2 abort
+    torch_job 'no false alarm' 0 'hsdp passed' watch 4 --stall-timeout 60s -- "${torch_cases[@]}" hsdp
+}
+
+part_torch_speed() {
+    check 'a DDP step is no slower than on NCCL' 0 '' \
+        "$root/benches/compare_torch.py" --rcx "$rcx" ${RCX_TEST_NCCL:+--nccl "$RCX_TEST_NCCL"}
+}
+
+# Ranks are killed in waiting kernels here, after which MPS can refuse new clients. So they avoid it.
+part_torch_failures() {
+    local -x CUDA_MPS_PIPE_DIRECTORY=$work/no-mps
+    local runtime absent='rank 1 on [^ ]* never entered allreduce [0-9]+ \(1010 f32, sum\)'
+    for runtime in rcx watch; do
+        torch_job 'a straggler is named' 124 "stall: $absent" $runtime 3 --stall-timeout 10s -- straggler
+        torch_job 'a mismatch is named' 124 'mismatched calls: .*4094' $runtime 3 -- mismatch
+        TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=100 \
+            torch_job 'the watchdog fires, and the straggler is named' 134 \
+            "Watchdog caught.*waiting at the time: $absent" $runtime 2 -- --timeout 12 straggler
+    done
+}
