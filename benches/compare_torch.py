@@ -13,9 +13,9 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from comparison import RCX, ROOT, BenchError, release_build
+from comparison import RCX, ROOT, BenchError, output_of, release_build
 
-# What the medians of one job's runs differ by.
+# Smaller differences do not repeat from run to run.
 NOISE = 1.02
 
 
@@ -33,13 +33,16 @@ def options() -> argparse.Namespace:
 
 def contestants(chosen: argparse.Namespace) -> dict[str, list[str]]:
     """The flags for `rcx run`."""
+    nccl = ["-x", "NCCL_MULTI_RANK_GPU_ENABLE=1"]
+    nccl += ["-x", f"LD_PRELOAD={chosen.nccl.resolve()}"] if chosen.nccl else []
     flags = {RCX: ["--runtime", "rcx"]}
+    # By default NCCL hangs if more than two ranks share a GPU.
+    if chosen.ranks <= 2 * len(output_of(["nvidia-smi", "-L"], {}, 60).splitlines()):
+        flags["NCCL, default"] = nccl
     for blocks in (8, 16, 32):
-        variables = [f"NCCL_MIN_CTAS={blocks}", f"NCCL_MAX_CTAS={blocks}"]
-        variables += ["NCCL_MULTI_RANK_GPU_ENABLE=1"]
-        variables += [f"LD_PRELOAD={chosen.nccl.resolve()}"] if chosen.nccl else []
-        flags[f"NCCL, {blocks} blocks"] = [word for it in variables for word in ("-x", it)]
-    flags["the same, watched"] = ["--runtime", "watch", *flags[f"NCCL, {blocks} blocks"]]
+        limits = ["-x", f"NCCL_MIN_CTAS={blocks}", "-x", f"NCCL_MAX_CTAS={blocks}"]
+        flags[f"NCCL, {blocks} blocks"] = nccl + limits
+    flags["the same, watched"] = [*nccl, *limits, "--runtime", "watch"]
     return flags
 
 

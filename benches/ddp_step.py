@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-LAYERS, WIDTH, SEQUENCE, SEQUENCES, STEPS = 8, 1024, 512, 8, 10
+LAYERS, WIDTH, SEQUENCE, SEQUENCES, STEPS = 6, 1024, 512, 8, 10
 
 
 def main() -> None:

@@ -210,11 +210,13 @@ def graphs() -> None:
 
 
 def registered() -> None:
-    """Tensors come from ncclMemAlloc, and are registered."""
+    """A pool's tensors are registered. PyTorch offers ncclMemAlloc only on GPUs with multicast."""
     rank, size = place()
     dist.barrier()
-    backend = dist.group.WORLD._get_backend(torch.device("cuda"))
-    pool = torch.cuda.MemPool(backend.mem_allocator)
+    device = torch.device("cuda", torch.cuda.current_device())
+    backend = dist.group.WORLD._get_backend(device)
+    allocator = backend.mem_allocator if backend.supports_tensor_alloc(device) else None
+    pool = torch.cuda.MemPool(allocator)
     with torch.cuda.use_mem_pool(pool):
         tensor = torch.empty(COUNTS[-1], device="cuda")
     backend.register_mem_pool(pool)
