@@ -1,82 +1,222 @@
 #!/usr/bin/env python3
-"""Times a collective on f32 in device memory with rcx and NCCL, on this machine.
+"""Times collectives on f32 in device memory with rcx and NCCL, on this machine.
 
-NCCL runs at several settings, and its best median counts at each size. Ranks that share a GPU need
-NCCL 2.30 or later, and tests/gpu/with-mps in front of this command. Exits with 1 if rcx is behind
-at any size, and with 2 if something could not be measured.
+One program, nccl_bench.c, is linked to each library in turn. NCCL runs at several block counts, and
+its best median counts. Ranks that share a GPU need NCCL 2.30 or later, and tests/gpu/with-mps in
+front of this command. Exits with 2 if something could not be measured.
 """
 
 import argparse
 import os
+import statistics
 import sys
 import tempfile
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from comparison import RCX, ROOT, BenchError, Contestant, compare, output_of, release_build, sizes
+from comparison import ROOT, BenchError, output_of, release_build
+from report import plot, size_label, table, write_block
 
-COLLECTIVES = ["allreduce", "allgather", "reducescatter", "alltoall", "broadcast"]
+K, M = 1 << 10, 1 << 20
+ALLREDUCE_SIZES = [K, 64 * K, M, 16 * M, 256 * M]
+OTHERS = ["allgather", "reducescatter", "alltoall"]
+OTHER_SIZES = [64 * K, 4 * M, 128 * M]
+# Each public file with its ranks, whether it works in place, and a size inside its range.
+FILES = [
+    ("rccl-allreduce-1step-4n-ll-1pass.xml", 4, "inplace", 4 * K),
+    ("rccl-allreduce-allpairs-8n-ll-32tb-op.xml.gz", 8, "allreduce", 16 * K),
+    ("rccl-allreduce-allpairs-8n-simple-op.xml.gz", 8, "allreduce", 4 * M),
+]
 # NCCL hangs if the blocks of ranks that share a GPU do not all fit on it at once.
 MOST_SHARED_BLOCKS = 128
 MOST_CHANNELS = 64
+PARTS = ["collectives", "turns", "init", "files"]
+
+Times = dict[str, float]
 
 
-def options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("collective", nargs="?", choices=COLLECTIVES, default="allreduce")
-    parser.add_argument("--nccl", type=Path, required=True, help="the path of libnccl.so.2")
-    parser.add_argument("-n", dest="ranks", type=int, default=2, help="default: 2")
-    parser.add_argument("--sizes", type=sizes, default="1K,256M", help="default: 1K,256M")
-    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
-    parser.add_argument("--rcx", type=Path, help="default: a release build of this checkout")
-    chosen = parser.parse_args()
-    if chosen.ranks < 2 or chosen.rounds < 1:
-        parser.error("it takes at least 2 ranks and 1 round")
-    return chosen
+@dataclass
+class Run:
+    program: Path
+    cases: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
 
 
-def nccl(folder: Path, chosen: argparse.Namespace) -> list[Contestant]:
-    program, library = str(folder / "nccl_bench"), chosen.nccl.resolve()
-    build = [os.environ.get("CC", "cc"), "-O2", "-pthread", f"-I{ROOT}/runtime/include"]
-    build += ["-o", program, f"{ROOT}/benches/nccl_bench.c", str(library), "-ldl"]
-    output_of([*build, f"-Wl,--disable-new-dtags,-rpath,{library.parent}"], {}, 120)
-    command = [program, str(chosen.ranks), chosen.collective, *map(str, chosen.sizes)]
+@dataclass
+class Bench:
+    rcx: Path
+    nccl: Path
+    gpus: list[str]
+    rounds: int
+    folder: Path
 
-    gpus = output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], {}, 60)
-    sharers = -(-chosen.ranks // max(1, len(gpus.splitlines())))
-    most = min(MOST_CHANNELS, MOST_SHARED_BLOCKS // sharers)
-    settings = {f"{count} blocks": blocks(count) for count in (most, most // 2)}
-    settings["2 blocks"] = blocks(2)
-    if sharers == 1:
-        settings["default"] = {}
-    common = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
-    print(f"{chosen.collective} of f32, {chosen.ranks} ranks, on {gpus}", flush=True)
-    return [Contestant("NCCL", name, command, common | it) for name, it in settings.items()]
+    def medians(self, ranks: int, runs: dict[str, Run]) -> dict[str, Times]:
+        """The microseconds of each run's cases. The runs take turns."""
+        samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for _ in range(self.rounds):
+            for name, run in runs.items():
+                print(f"{ranks} ranks, {name}", file=sys.stderr, flush=True)
+                command = [str(run.program), str(ranks), *run.cases]
+                environment = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} | run.environment
+                lines = map(str.split, output_of(command, environment, 90).splitlines())
+                for case, time in (it for it in lines if it and it[0] in ["init", *run.cases]):
+                    samples[name][case].append(float(time))
+        return {
+            name: {case: statistics.median(times) for case, times in cases.items()}
+            for name, cases in samples.items()
+        }
+
+    def block_counts(self, ranks: int) -> list[int]:
+        sharers = -(-ranks // len(self.gpus))
+        most = min(MOST_CHANNELS, MOST_SHARED_BLOCKS // sharers)
+        return [most, most // 2]
+
+    def nccl_runs(self, ranks: int, cases: list[str]) -> dict[str, Run]:
+        runs = {
+            f"NCCL {count}": Run(self.nccl, cases, blocks(count))
+            for count in self.block_counts(ranks)
+        }
+        if ranks <= len(self.gpus):
+            runs["NCCL default"] = Run(self.nccl, cases)
+        return runs
 
 
 def blocks(count: int) -> dict[str, str]:
     return {"NCCL_MIN_CTAS": str(count), "NCCL_MAX_CTAS": str(count)}
 
 
-def rcx(chosen: argparse.Namespace) -> Contestant:
-    binary = (chosen.rcx or release_build()).resolve()
-    command = [str(binary), "bench", chosen.collective, "-n", str(chosen.ranks), "--json"]
-    command += ["--memory", "device", "--sizes", ",".join(map(str, chosen.sizes))]
-    # The peer's program broadcasts within one buffer.
-    if chosen.collective == "broadcast":
-        command.append("--in-place")
-    return Contestant(RCX, "default", command)
+def best_nccl(times: dict[str, Times], case: str) -> tuple[float, str]:
+    """The microseconds and the block count."""
+    return min((it[case], name.split()[1]) for name, it in times.items() if "NCCL" in name)
 
 
-def main() -> int:
+def cells(ours: float, theirs: float) -> list[str]:
+    return [f"{ours:,.1f}", f"{theirs:,.1f}", f"{theirs / ours:.2f}x"]
+
+
+def collectives(bench: Bench, rank_counts: list[int], draws: bool) -> str:
+    calls = [("allreduce", size) for size in ALLREDUCE_SIZES]
+    calls += [(name, size) for name in OTHERS for size in OTHER_SIZES]
+    cases = [f"{name}:{size}" for name, size in calls]
+    large = [size for size in ALLREDUCE_SIZES if size >= 16 * M]
+    extra = [case for it in large for case in (f"allreduce:{it}:registered", f"copy:{it}")]
+    rows = [["Ranks", "Call", "Size", "rcx, µs", "NCCL, µs", "Speed-up"]]
+    rows[0] += ["NCCL's blocks", "With as many"]
+    floors = [["Ranks", "Size", "Registered, µs", "Floor, µs", "Over the floor", "Against NCCL"]]
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    for ranks in rank_counts:
+        runs = {"rcx": Run(bench.rcx, cases + extra)} | bench.nccl_runs(ranks, cases)
+        for count in bench.block_counts(ranks):
+            runs[f"rcx {count}"] = Run(bench.rcx, cases, blocks(count))
+        times = bench.medians(ranks, runs)
+        for (name, size), case in zip(calls, cases):
+            ours, (theirs, setting) = times["rcx"][case], best_nccl(times, case)
+            limited = times.get(f"rcx {setting}", times["rcx"])[case]
+            row = [str(ranks), name, size_label(size), *cells(ours, theirs)]
+            rows.append([*row, setting, f"{theirs / limited:.2f}x"])
+            if name == "allreduce":
+                series[f"{ranks} ranks"][size] = theirs / ours
+        for size in large:
+            ours, floor = times["rcx"][f"allreduce:{size}:registered"], times["rcx"][f"copy:{size}"]
+            theirs, _ = best_nccl(times, f"allreduce:{size}")
+            ratios = [f"{ours / floor:.2f}x", f"{theirs / ours:.2f}x"]
+            floors.append([str(ranks), size_label(size), f"{ours:,.1f}", f"{floor:,.1f}", *ratios])
+    picture = [plot("gpu", "Allreduce on one GPU: speed-up over NCCL", series)] if draws else []
+    return "\n\n".join([*picture, table(rows), "Allreduce on registered buffers:", table(floors)])
+
+
+def turns(bench: Bench, rank_counts: list[int], _: bool) -> str:
+    no_mps = {"CUDA_MPS_PIPE_DIRECTORY": str(bench.folder / "no-mps"), "CUDA_VISIBLE_DEVICES": "0"}
+    rows = [["Ranks", "Size", "rcx, µs", "NCCL, µs", "Speed-up"]]
+    cases = [f"allreduce:{size}" for size in ALLREDUCE_SIZES]
+    for ranks in rank_counts:
+        most = blocks(MOST_SHARED_BLOCKS // max(ranks, 4))
+        runs = {"rcx": Run(bench.rcx, cases, no_mps), "NCCL": Run(bench.nccl, cases, no_mps | most)}
+        times = bench.medians(ranks, runs)
+        for size, case in zip(ALLREDUCE_SIZES, cases):
+            row = cells(times["rcx"][case], times["NCCL"][case])
+            rows.append([str(ranks), size_label(size), *row])
+    return f"Allreduce without MPS:\n\n{table(rows)}"
+
+
+def init(bench: Bench, rank_counts: list[int], _: bool) -> str:
+    rows = [["Ranks", "rcx, ms", "NCCL, ms", "Speed-up", "rcx with a cold cache, ms"]]
+    for ranks in rank_counts:
+        # The first fills the driver's cache, and NCCL starts soonest with few blocks.
+        runs = {"cold": Run(bench.rcx, [], {"CUDA_CACHE_DISABLE": "1"})}
+        runs |= {"warming": Run(bench.rcx, []), "rcx": Run(bench.rcx, [])}
+        runs["NCCL"] = Run(bench.nccl, [], blocks(2))
+        times = {name: it["init"] / 1e3 for name, it in bench.medians(ranks, runs).items()}
+        rows.append([str(ranks), *cells(times["rcx"], times["NCCL"]), f"{times['cold']:,.0f}"])
+    return f"From the unique ID to the first result:\n\n{table(rows)}"
+
+
+def files(bench: Bench, rank_counts: list[int], _: bool) -> str:
+    corpus = Path(os.environ.get("RCX_CORPUS", ROOT / "../shared/corpus")) / "msccl"
+    rows = [["File", "Ranks", "Size", "rcx, µs", "NCCL, µs", "Speed-up"]]
+    for name, ranks, call, size in (it for it in FILES if it[1] in rank_counts):
+        if not (corpus / name).exists():
+            raise BenchError(f"{corpus / name} is missing; set RCX_CORPUS, or leave out `files`")
+        directory = Path(tempfile.mkdtemp(dir=bench.folder))
+        (directory / name).write_bytes((corpus / name).read_bytes())
+        case, forced = f"{call}:{size}", {"RCX_ALGO_DIR": str(directory), "RCX_ALGO": name}
+        runs = {"rcx": Run(bench.rcx, [case], forced)} | bench.nccl_runs(ranks, [case])
+        times = bench.medians(ranks, runs)
+        row = cells(times["rcx"][case], best_nccl(times, case)[0])
+        rows.append([name.split(".")[0], str(ranks), size_label(size), *row])
+    return f"Public MSCCL files:\n\n{table(rows)}"
+
+
+def numbers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
+    nccl = os.environ.get("RCX_TEST_NCCL")
+    parser.add_argument(
+        "--nccl", type=Path, default=nccl, required=not nccl, help="default: $RCX_TEST_NCCL"
+    )
+    parser.add_argument("-n", dest="ranks", type=numbers, default="2,4,8", help="default: 2,4,8")
+    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
+    parser.add_argument("--rcx", type=Path, help="default: a release build of this checkout")
+    parser.add_argument("--write", action="store_true", help="put it into docs/performance.md")
+    chosen = parser.parse_args()
+    if min(chosen.ranks) < 2 or chosen.rounds < 1 or not set(chosen.parts) <= set(PARTS):
+        parser.error(f"it takes at least 2 ranks and 1 round, and parts from {', '.join(PARTS)}")
+    return chosen
+
+
+def prepare(chosen: argparse.Namespace, folder: Path) -> Bench:
+    source, library = f"{ROOT}/benches/nccl_bench.c", chosen.nccl.resolve()
+    common = ["-O2", "-pthread", source, "-ldl", "-o"]
+    rcx = str((chosen.rcx or release_build()).resolve())
+    output_of([rcx, "cc", *common, str(folder / "rcx")], {}, 120)
+    linking = [str(library), f"-Wl,--disable-new-dtags,-rpath,{library.parent}"]
+    compiler = [os.environ.get("CC", "cc"), f"-I{ROOT}/runtime/include"]
+    output_of([*compiler, *common, str(folder / "nccl"), *linking], {}, 120)
+    gpus = output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], {}, 60)
+    return Bench(folder / "rcx", folder / "nccl", gpus.splitlines(), chosen.rounds, folder)
+
+
+def main() -> None:
     chosen = options()
     with tempfile.TemporaryDirectory() as folder:
-        contestants = [rcx(chosen), *nccl(Path(folder), chosen)]
-        return 0 if compare(contestants, len(chosen.sizes), chosen.rounds) else 1
+        bench = prepare(chosen, Path(folder))
+        for name, measure in zip(PARTS, [collectives, turns, init, files]):
+            if name in (chosen.parts or PARTS):
+                method = f"{len(bench.gpus)} x {bench.gpus[0]}, `--rounds {bench.rounds}`."
+                text = f"{measure(bench, chosen.ranks, chosen.write)}\n\n{method}"
+                print(text, flush=True)
+                if chosen.write:
+                    write_block(f"gpu-{name}", text)
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        main()
     except BenchError as error:
         print(f"compare_gpu: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,10 +1,12 @@
-/* Times one NCCL collective on float32 in device memory; prints "bytes median_us min_us" lines.
+/* Times collectives on float32 in device memory, with whichever NCCL or librcx it is linked to.
  *
  *   cc -O2 -Iruntime/include -o nccl_bench benches/nccl_bench.c /path/to/libnccl.so.2 -ldl
- *   ./nccl_bench RANKS OP BYTES...
+ *   ./nccl_bench RANKS OP:BYTES[:registered]...
  *
- * It forks its own ranks. OP, BYTES and the method are those of mpi_bench.c; a batch ends when its
- * stream has finished.
+ * It forks its own ranks, and prints each case with its median in microseconds. OP, BYTES and the
+ * method are those of mpi_bench.c; a batch ends when its stream has finished. The OP "copy" is the
+ * floor of an allreduce: each rank copies its input to its output. The first line, "init", is the
+ * time from asking for the unique ID to the result of a first small allreduce.
  */
 #include <nccl.h>
 #include <pthread.h>
@@ -19,13 +21,13 @@
 #include "../tests/programs/cuda_driver.h"
 
 #define BATCHES 7
-#define BATCH_SECONDS 0.04
+#define BATCH_SECONDS 0.008
 #define MOST_RANKS 64
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
-enum op { ALLREDUCE, INPLACE, ALLGATHER, ALLTOALL, REDUCE_SCATTER, BROADCAST };
-static const char *const OP_NAMES[] = {"allreduce", "inplace",       "allgather",
-                                       "alltoall",  "reducescatter", "broadcast"};
+enum op { ALLREDUCE, INPLACE, ALLGATHER, ALLTOALL, REDUCE_SCATTER, BROADCAST, COPY };
+static const char *const OP_NAMES[] = {"allreduce",     "inplace",   "allgather", "alltoall",
+                                       "reducescatter", "broadcast", "copy"};
 
 struct job {
     enum op op;
@@ -68,6 +70,9 @@ static ncclResult_t call(const struct job *j)
         return ncclAlltoAll(j->in, j->out, j->block, ncclFloat, comm, stream);
     case REDUCE_SCATTER:
         return ncclReduceScatter(j->in, j->out, j->block, ncclFloat, ncclSum, comm, stream);
+    case COPY:
+        CU(cuMemcpyAsync, j->out, j->in, j->count * sizeof(float), stream);
+        return ncclSuccess;
     default:
         return ncclBcast(j->out, j->count, ncclFloat, 0, comm, stream);
     }
@@ -85,22 +90,35 @@ static float expected(const struct job *j, size_t i)
         return input(i / j->block, i % j->block);
     if (j->op == ALLTOALL)
         return input(i / j->block, rank * j->block + i % j->block);
-    if (j->op == BROADCAST)
-        return input(0, i);
+    if (j->op == BROADCAST || j->op == COPY)
+        return input(j->op == COPY ? rank : 0, i);
     if (j->op == REDUCE_SCATTER)
         i += rank * j->block;
     return ranks * input(0, i) + ranks * (ranks - 1) / 2;
 }
 
+static float *host_buffer(const struct job *j)
+{
+    float *host = malloc(j->count * sizeof(float));
+    if (!host)
+        fail("out of memory");
+    return host;
+}
+
+static void fill(const struct job *j)
+{
+    float *host = host_buffer(j);
+    for (size_t i = 0; i < j->count; i++)
+        host[i] = input(rank, i);
+    cu_copy(j->in, host, j->count * sizeof(float), stream);
+    cu_copy(j->out, j->in, j->count * sizeof(float), stream);
+    free(host);
+}
+
 static void check(const struct job *j)
 {
     size_t bytes = j->count * sizeof(float);
-    float *host = malloc(bytes);
-    if (!host)
-        fail("out of memory");
-    for (size_t i = 0; i < j->count; i++)
-        host[i] = input(rank, i);
-    cu_copy(j->in, host, bytes, stream);
+    float *host = host_buffer(j);
     cu_copy(j->out, j->in, bytes, stream);
     must(call(j));
     cu_copy(host, j->out, bytes, stream);
@@ -117,13 +135,16 @@ static double now(void)
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-/* Seconds that the slowest rank took for this many calls. */
-static double batch(const struct job *j, long calls)
+static double start_together(void)
 {
     pthread_barrier_wait(&shared->barrier);
-    double start = now(), slowest = 0;
-    for (long i = 0; i < calls; i++)
-        must(call(j));
+    return now();
+}
+
+/* Seconds that the slowest rank took, once its stream has finished. */
+static double slowest_since(double start)
+{
+    double slowest = 0;
     CU(cuStreamSynchronize, stream);
     shared->seconds[rank] = now() - start;
     pthread_barrier_wait(&shared->barrier);
@@ -132,24 +153,56 @@ static double batch(const struct job *j, long calls)
     return slowest;
 }
 
+static double batch(const struct job *j, long calls)
+{
+    double start = start_together();
+    for (long i = 0; i < calls; i++)
+        must(call(j));
+    return slowest_since(start);
+}
+
+static void report(const char *name, double seconds)
+{
+    if (rank == 0)
+        printf("%s %.3f\n", name, seconds * 1e6);
+    fflush(stdout);
+}
+
 static int by_value(const void *a, const void *b)
 {
     double x = *(const double *)a, y = *(const double *)b;
     return (x > y) - (x < y);
 }
 
-static void measure(enum op op, long bytes)
+static struct job parse(const char *text)
 {
-    if (bytes < (long)sizeof(float))
-        fail("BYTES must be a number, and at least 4");
+    char name[16];
+    long bytes;
+    if (sscanf(text, "%15[a-z]:%ld", name, &bytes) != 2 || bytes < (long)sizeof(float))
+        fail("a case is OP:BYTES or OP:BYTES:registered, with at least 4 bytes");
+    int op = ALLREDUCE;
+    while (strcmp(name, OP_NAMES[op]) != 0)
+        if (++op == LENGTH(OP_NAMES))
+            fail("OP: allreduce, inplace, allgather, alltoall, reducescatter, broadcast or copy");
     struct job j = {.op = op, .count = bytes / sizeof(float)};
     if (op == ALLGATHER || op == ALLTOALL || op == REDUCE_SCATTER) {
         j.block = j.count < (size_t)ranks ? 1 : j.count / ranks;
         j.count = j.block * ranks;
     }
-    CU(cuMemAlloc_v2, &j.in, j.count * sizeof(float));
-    CU(cuMemAlloc_v2, &j.out, j.count * sizeof(float));
-    check(&j);
+    return j;
+}
+
+static void measure(const char *text)
+{
+    struct job j = parse(text);
+    float **buffers[] = {&j.in, &j.out};
+    void *registrations[] = {NULL, NULL};
+    for (int i = 0; i < 2; i++) {
+        CU(cuMemAlloc_v2, buffers[i], j.count * sizeof(float));
+        if (strstr(text, ":registered"))
+            must(ncclCommRegister(comm, *buffers[i], j.count * sizeof(float), &registrations[i]));
+    }
+    fill(&j);
 
     long calls = 1;
     while (batch(&j, calls) < BATCH_SECONDS || batch(&j, calls) < BATCH_SECONDS)
@@ -159,38 +212,42 @@ static void measure(enum op op, long bytes)
         times[i] = batch(&j, calls) / calls;
     qsort(times, BATCHES, sizeof *times, by_value);
 
-    if (rank == 0) {
-        printf("%zu %.3f %.3f\n", j.count * sizeof(float), times[BATCHES / 2] * 1e6,
-               times[0] * 1e6);
-        fflush(stdout);
+    /* Last, so that it takes the path that was timed. */
+    check(&j);
+    report(text, times[BATCHES / 2]);
+    for (int i = 0; i < 2; i++) {
+        if (registrations[i])
+            must(ncclCommDeregister(comm, registrations[i]));
+        CU(cuMemFree_v2, *buffers[i]);
     }
-    CU(cuMemFree_v2, j.in);
-    CU(cuMemFree_v2, j.out);
 }
 
-static void run_rank(enum op op, char **sizes)
+static void run_rank(char **cases)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     cu_select_for(rank);
     stream = cu_stream();
+    struct job first = {.op = INPLACE, .count = 256};
+    CU(cuMemAlloc_v2, &first.out, first.count * sizeof(float));
+
+    double start = start_together();
     if (rank == 0)
         must(ncclGetUniqueId(&shared->id));
     pthread_barrier_wait(&shared->barrier);
     must(ncclCommInitRank(&comm, ranks, shared->id, rank));
-    for (; *sizes; sizes++)
-        measure(op, atol(*sizes));
+    must(call(&first));
+    report("init", slowest_since(start));
+    for (; *cases; cases++)
+        measure(*cases);
     must(ncclCommDestroy(comm));
     exit(0);
 }
 
 int main(int argc, char **argv)
 {
-    if (argc < 4 || (ranks = atoi(argv[1])) < 1 || ranks > MOST_RANKS)
-        fail("usage: nccl_bench RANKS OP BYTES...");
-    int op = ALLREDUCE, status;
-    while (strcmp(argv[2], OP_NAMES[op]) != 0)
-        if (++op == LENGTH(OP_NAMES))
-            fail("OP: allreduce, inplace, allgather, alltoall, reducescatter or broadcast");
+    int status;
+    if (argc < 2 || (ranks = atoi(argv[1])) < 1 || ranks > MOST_RANKS)
+        fail("usage: nccl_bench RANKS OP:BYTES[:registered]...");
 
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shared == MAP_FAILED)
@@ -204,7 +261,7 @@ int main(int argc, char **argv)
         if (child < 0)
             fail("cannot start a process");
         if (child == 0)
-            run_rank(op, argv + 3);
+            run_rank(argv + 2);
     }
     while (wait(&status) > 0)
         if (status != 0)

@@ -73,22 +73,27 @@ struct Byte {
     }
 };
 
-OUTLINED u32 combine_bytes(Type type, Operator op, u32 a, u32 b) {
-    bool e4m3 = type == Type::E4M3 || type == Type::E4M3Fnuz, fnuz = type >= Type::E4M3Fnuz;
-    Byte format{e4m3 ? 3u : 2u, (e4m3 ? 7u : 15u) + fnuz,
-                fnuz   ? 0x7fu
-                : e4m3 ? 0x7eu
-                       : 0x7bu,
-                fnuz};
+template <class Combine>
+INLINE u32 by_bytes(u32 a, u32 b, Combine combine) {
     u32 result = 0;
-    ROLLED for (u32 shift = 0; shift < 32; shift += 8) {
-        u8 x = a >> shift, y = b >> shift;
-        u32 code = type <= Type::U8
-                       ? apply_integer<signed char>(op, type == Type::I8, x, y)
-                       : format.narrow(apply_float(op, format.widen(x), format.widen(y)));
-        result |= code << shift;
-    }
+    UNROLL for (u32 shift = 0; shift < 32; shift += 8)
+        result |= u32(combine(u8(a >> shift), u8(b >> shift))) << shift;
     return result;
+}
+
+OUTLINED u32 combine_integer_bytes(bool is_signed, Operator op, u32 a, u32 b) {
+    constexpr u32 TOPS = 0x80808080;
+    if (op == Operator::Sum) return ((a & ~TOPS) + (b & ~TOPS)) ^ ((a ^ b) & TOPS);
+    return by_bytes(a, b, [=](u8 x, u8 y) { return apply_integer<signed char>(op, is_signed, x, y); });
+}
+
+OUTLINED u32 combine_float_bytes(Type type, Operator op, u32 a, u32 b) {
+    const bool e4m3 = type == Type::E4M3 || type == Type::E4M3Fnuz, fnuz = type >= Type::E4M3Fnuz;
+    const u32 largest = fnuz ? 0x7f : e4m3 ? 0x7e : 0x7b;
+    const Byte format{e4m3 ? 3u : 2u, (e4m3 ? 7u : 15u) + fnuz, largest, fnuz};
+    return by_bytes(a, b, [=](u8 x, u8 y) {
+        return format.narrow(apply_float(op, format.widen(x), format.widen(y)));
+    });
 }
 
 INLINE u32 combine_f32(Operator op, u32 a, u32 b) {
@@ -144,7 +149,10 @@ INLINE Vector combine_as(Type type, Operator op, Vector a, Vector b) {
         return by_longs(a, b, [=](u64 x, u64 y) {
             return apply_integer<long long>(op, type == Type::I64, x, y);
         });
-    default: return by_words(a, b, [=](u32 x, u32 y) { return combine_bytes(type, op, x, y); });
+    case Type::I8:
+    case Type::U8:
+        return by_words(a, b, [=](u32 x, u32 y) { return combine_integer_bytes(type == Type::I8, op, x, y); });
+    default: return by_words(a, b, [=](u32 x, u32 y) { return combine_float_bytes(type, op, x, y); });
     }
 }
 

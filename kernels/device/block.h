@@ -11,7 +11,7 @@ constexpr u32 WARPS = THREADS / WARP;
 constexpr u32 VECTOR = sizeof(Vector);
 // Loads that a thread starts before it uses the first.
 constexpr u32 IN_FLIGHT = 8;
-constexpr u32 CELLS = 8;
+constexpr u32 INLINE_MESSAGES = BATCH_WORDS * 8 / sizeof(Message);
 constexpr u32 CACHED_PROGRAM_WORDS = 24 * THREADS;
 
 struct Cursor {
@@ -43,8 +43,9 @@ struct Block {
         };
         struct {
             Cursor cursors[MAX_RANKS][2];
-            Message messages[BATCH_WORDS * 8 / sizeof(Message)];
+            Message messages[INLINE_MESSAGES];
         };
+        Transfer transfer;
     };
 };
 
@@ -60,8 +61,18 @@ INLINE u8* part_of(Area area, u32 rank, u32 index = block_index()) {
     return team().arenas[rank] + area.offset + index * area.bytes_per_block;
 }
 
+// The original, of which each block has a copy.
+INLINE Team& team_in_arena() { return *(Team*)team().arenas[team().rank]; }
+
 // Stops this kernel and those after it. True for the first thread to do so.
-INLINE bool break_team() { return claim(&((Team*)team().arenas[team().rank])->broken); }
+INLINE bool break_team() { return claim(&team_in_arena().broken); }
+
+// Copies with all threads of the block, a word each.
+template <class T>
+INLINE void copy_words(T* to, const T* from, u32 count = 1) {
+    ROLLED for (u32 i = thread_index(); i < count * sizeof(T) / 8; i += THREADS)
+        ((u64*)to)[i] = ((const u64*)from)[i];
+}
 
 OUTLINED bool still_wanted(const Signature& call, Awaits what, u32 peer) {
     Status* status = team().status;
@@ -113,6 +124,15 @@ OUTLINED void store_ragged(u8* to, u32 bytes, Vector v) {
             if (i < bytes) to[i] = v[i / 4] >> i % 4 * 8;
         }
     }
+}
+
+// Spares the commonest case a call.
+INLINE Vector load_any(const u8* from, u32 bytes) {
+    return bytes == VECTOR && is_aligned(from) ? load_streaming(from) : load_ragged(from, bytes);
+}
+INLINE void store_any(u8* to, u32 bytes, Vector v) {
+    if (bytes == VECTOR && is_aligned(to)) return store_streaming(to, v);
+    store_ragged(to, bytes, v);
 }
 
 // The bytes of the vector at `offset` that lie before `end`.

@@ -31,3 +31,12 @@ INLINE void fold_cells(Vector (&v)[CELLS], u32 cells, u32 rows) {
                         [=](Vector a, Vector b) { return combine(type, op, a, b); });
     }
 }
+
+// Fills all cells with copies of the first `rows`, a power of two.
+INLINE void repeat_rows(Vector (&v)[CELLS], u32 rows) {
+    UNROLL for (u32 apart = 1; apart < CELLS; apart *= 2) {
+        UNROLL for (u32 i = 0; i < apart; i++) {
+            if (apart >= rows) v[i + apart] = v[i];
+        }
+    }
+}

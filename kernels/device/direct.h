@@ -6,22 +6,12 @@
 // collects the others' a round later. Outboxes are small and the caller's buffers are streamed, so
 // staged data never leaves L2.
 //
-// A half has a slot for each rank, and a cell is one row of a slot. Few warps run here, so every
-// instruction's latency shows: where the cells lie is worked out once for a call, into a table.
+// A half has a slot for each rank, and a cell is one row of a slot.
 #pragma once
 
-#include "cells.h"
+#include "routes.h"
 
 constexpr u32 HALF = CELLS * ROW;
-constexpr u64 NOWHERE = 1ull << 62;
-
-INLINE Route& route(Leg leg, u32 cell) { return block().routes[u32(leg)][cell]; }
-
-// The bytes of a block of data that one block covers in a round.
-INLINE u32 round_bytes() {
-    return (work().path == Path::TwoShot ? team().ranks : 1) << work().slice_shift;
-}
-INLINE bool folds() { return work().takes == Takes::Fold || work().path == Path::TwoShot; }
 
 // A leg that works on the slice of an earlier round has a position that much lower. In the first
 // rounds it wraps around, and so lies past the end.
@@ -88,10 +78,7 @@ INLINE bool run_round(u32 round, u64 offset, u64 meeting) {
     const u32 read_at = meeting % 2 * HALF + thread_index() * VECTOR, write_at = read_at ^ HALF;
     const bool reduces = folds(), collects = work().takes >= Takes::Each;
     const auto along = [=](Leg leg, u32 cells, auto action) {
-        UNROLL for (u32 i = 0; i < cells; i++) {
-            const Route cell = route(leg, i);
-            if (cell.position + offset < end) action(i, cell.base, cell.position + offset);
-        }
+        along_route(leg, cells, offset, end, action);
     };
 
     // The input does not depend on the peers, so it loads while they are awaited.
@@ -125,6 +112,7 @@ OUTLINED bool run_general_round(u32 round, u64 offset, u64 meeting) {
     return run_round<General>(round, offset, meeting);
 }
 
+// Runs all rounds, or the one that the work names.
 OUTLINED bool run_direct() {
     const Work& w = work();
     if (thread_index() < CELLS) plan_routes(thread_index());
@@ -137,16 +125,20 @@ OUTLINED bool run_direct() {
                            : whole ? NOWHERE
                                    : w.bytes - smaller<u64>(w.bytes, round_bytes());
     const u64 drained = w.bytes + (two_shot ? lag : 0);
-    u64 meetings = block().counters.meetings, start = u64(block_index()) * round_bytes();
+    const u32 first = w.round == NONE ? 0 : w.round;
+    u64 meetings = block().counters.meetings;
+    u64 start = u64(block_index()) * round_bytes() + first * lag;
+    if (start >= drained + lag) return true;
     block_sync();
 
-    ROLLED for (u32 round = 0;; round++, start += lag) {
+    ROLLED for (u32 round = first;; round++, start += lag) {
         const u64 offset = start + thread_index() * VECTOR;
         if (!(start < last_plain ? run_round<Plain>(round, offset, meetings)
                                  : run_general_round(round, offset, meetings)))
             return false;
         if (start >= drained) break;
         arrive(++meetings);
+        if (w.round != NONE) break;
     }
     if (thread_index() == 0) block().counters.meetings = meetings;
     return true;

@@ -1,16 +1,12 @@
 // The kernel: one launch carries out one communicator's part of a group.
 
 #include "direct.h"
+#include "ferry.h"
+#include "gates.h"
 #include "packets.h"
 #include "pairs.h"
 #include "plan.h"
-
-// Copies with all threads of the block, a word each.
-template <class T>
-INLINE void copy_words(T* to, const T* from, u32 count = 1) {
-    ROLLED for (u32 i = thread_index(); i < count * sizeof(T) / 8; i += THREADS)
-        ((u64*)to)[i] = ((const u64*)from)[i];
-}
+#include "zero_copy.h"
 
 INLINE u64 factor_in_every_element() {
     const u32 bits = element_bits(work().type);
@@ -22,45 +18,81 @@ INLINE u64 factor_in_every_element() {
     return factor;
 }
 
-INLINE bool run_work() {
+INLINE bool run_rounds() {
+    const Verdict verdict = work().offers ? exchange_offers() : Verdict::Declined;
+    return verdict == Verdict::Declined ? run_direct() : verdict == Verdict::Agreed && run_zero_copy();
+}
+
+// One that `parks` goes on in the next launch.
+INLINE bool run_work(bool parks) {
     if (work().scaling != Scaling::None) {
         if (thread_index() == 0) block().factor = factor_in_every_element();
         block_sync();
     }
-    post_signature();
+    if (work().round == NONE || work().round == 0) post_signature();
     bool ok;
     switch (work().path) {
     case Path::Packets: ok = run_packets(); break;
-    case Path::Greeting: ok = block_all(signatures_agree()); break;
+    case Path::Greeting: ok = block_all(parks || signatures_agree()); break;
     case Path::Plan: ok = run_plan(); break;
-    default: ok = run_direct();
+    default: ok = run_rounds();
     }
-    if (thread_index() == 0) block().counters.calls++;
+    if (thread_index() == 0 && !parks) block().counters.calls++;
     return ok;
+}
+
+INLINE void run_works(const Work* works, u32 count, bool parks) {
+    ROLLED for (u32 i = 0; i < count; i++) {
+        copy_words(&block().work, works + i);
+        block_sync();
+        if (team().broken || (block_index() < work().blocks && !run_work(parks))) return;
+        if (block_index() == 0 && thread_index() == 0 && work().ends_call)
+            store_relaxed(&team().status->finished, work().signature.number);
+        block_sync();
+    }
+}
+
+// For one thread of each block. True in the block that gets here last.
+INLINE bool is_last_of(u32 blocks) {
+    u32* left = &team_in_arena().blocks_left;
+    if (blocks == 1) return true;
+    if (count_up(left, 1) < blocks) return false;
+    *left = 0;
+    return true;
 }
 
 KERNEL void rcx_batch(IN_PLACE const Batch batch) {
     const Work* works = (const Work*)batch.items;
+    const Message* inline_messages = (const Message*)(works + batch.works);
+    if (batch.task == Task::Stash)
+        return copy_words((Message*)batch.address, inline_messages, batch.messages);
+
+    const bool works_here = block_index() < batch.work_blocks;
+    const Message* messages = batch.address ? (const Message*)batch.address : block().messages;
     Counters* counters = batch.counters + block_index();
     copy_words(&block().team, batch.team);
+    if (works_here && thread_index() == THREADS - 1) block().counters = *counters;
 
-    if (block_index() >= batch.work_blocks) {
-        copy_words(block().messages, (const Message*)(works + batch.works), batch.messages);
+    if (batch.task == Task::Ferry) {
+        run_ferry((Dock*)batch.address, batch.job, batch.work_blocks);
+    } else if (works_here) {
+        run_works(works, batch.works, batch.parks == Parks::AtMeeting);
+    } else {
+        if (!batch.address) copy_words(block().messages, inline_messages, batch.messages);
         block_sync();
-        if (!team().broken) run_pairs(block_index() - batch.work_blocks, batch.messages);
-        block_sync();
+        if (!team().broken)
+            run_pairs(block_index() - batch.work_blocks, messages, batch.messages,
+                      batch.parks == Parks::WhenBlocked, batch.resumes);
         if (thread_index() == 0) store_relaxed(&team().status->messages_moved, 1);
-        return;
     }
 
-    if (thread_index() == THREADS - 1) block().counters = *counters;
-    ROLLED for (u32 i = 0; i < batch.works; i++) {
-        copy_words(&block().work, works + i);
-        block_sync();
-        if (team().broken || (block_index() < work().blocks && !run_work())) return;
-        if (block_index() == 0 && thread_index() == 0)
-            store_relaxed(&team().status->finished, work().signature.number);
-        block_sync();
+    block_sync();
+    if (thread_index() != 0) return;
+    if (works_here) *counters = block().counters;
+    if (!(batch.ticket || team().gates) || !is_last_of(batch.work_blocks + batch.pair_blocks)) return;
+    if (team().gates) tend_gates(batch.parks, messages);
+    if (batch.ticket) {
+        release_in_gpu();
+        store_relaxed(&team().status->ticket, batch.ticket);
     }
-    if (thread_index() == 0) *counters = block().counters;
 }

@@ -6,7 +6,11 @@
 
 constexpr u32 MAX_RANKS = 64;
 constexpr u32 MAX_LANES = 1024;
-constexpr u32 BATCH_WORDS = 508;
+constexpr u32 CELLS = 8;
+constexpr u32 BATCH_WORDS = 504;
+constexpr u32 FERRY_BLOCKS = 8;
+constexpr u32 DOCK_DEPTH = 32;
+constexpr u32 LISTINGS = 256;
 constexpr u32 NONE = ~0u;
 
 enum class Type : u8 {
@@ -30,6 +34,9 @@ enum class Path : u8 { Greeting, Packets, OneShot, TwoShot, Plan };
 enum class Scaling : u8 { None, Immediate, Indirect };
 enum class Sends : u8 { Nothing, Same, Each };
 enum class Takes : u8 { Nothing, Fold, Each, Root };
+enum class Task : u8 { Calls, Stash, Ferry };
+enum class Parks : u8 { Never, AtMeeting, WhenBlocked };
+enum class Direction : u64 { ToHost, ToDevice, End };
 enum class Awaits : u8 { Entry, Data, Sender, Receiver };
 
 struct Signature {
@@ -42,7 +49,7 @@ struct Area {
 };
 
 struct Areas {
-    Area counters, arrivals, signatures, inbox, plan_flags, plan_packets, pair_flags;
+    Area counters, arrivals, signatures, offers, inbox, plan_flags, plan_packets, pair_flags;
     Area outbox, plan_slots, scratch, pair_slots;
 };
 
@@ -52,20 +59,43 @@ struct Mismatch {
     Signature of_rank[MAX_RANKS];
 };
 
+struct Parked {
+    u64 reason;
+    u64 peer;
+    Signature call;
+};
+
 struct Status {
     u64 abort;
     u64 finished;
     u64 messages_moved;
+    u64 ticket;
+    u64 last_zero_copy;
+    Parked parked;
     Mismatch mismatch;
     Signature waits[4][MAX_RANKS];
+};
+
+struct Gate {
+    u64 arrivals;
+    u64 to_meeting, to_messages;
+};
+
+struct alignas(16) Listing {
+    u64 addresses[CELLS][2];
+    u64 stamp, start, handle[8];
 };
 
 struct Team {
     u8* arenas[MAX_RANKS];
     Status* status;
+    Gate* gates;
+    const Listing* listings;
     u32 rank;
     u32 ranks;
     u32 broken;
+    u32 blocks_left;
+    u32 blocked_message;
     u32 pair_blocks;
     u32 pair_crews;
     u32 pair_slot_bytes;
@@ -78,6 +108,7 @@ struct Counters {
     u64 exchanges;
     u64 messages;
     u64 wiped_at;
+    u64 transfers;
 };
 
 struct Fifo {
@@ -111,6 +142,12 @@ struct Program {
     u32 packets;
 };
 
+struct Listed {
+    u32 listing;
+    u32 stamp;
+    u64 offset;
+};
+
 struct Work {
     const u8* input;
     u8* output;
@@ -121,8 +158,10 @@ struct Work {
     const Program* program;
     u64 chunk_bytes;
     u64 unstaged_bytes;
+    Listed listed[2];
     u32 blocks;
     u32 divisor;
+    u32 round;
     u16 root;
     u16 crews;
     u8 slice_shift;
@@ -133,7 +172,9 @@ struct Work {
     Operator op;
     Scaling scaling;
     u8 slot_each;
-    u8 unused[4];
+    u8 offers;
+    u8 ends_call;
+    u8 unused[6];
 };
 
 struct Message {
@@ -144,16 +185,40 @@ struct Message {
     u32 is_send;
 };
 
+struct Transfer {
+    u8* device;
+    u8* host;
+    u64 stride;
+    u32 bytes;
+    u32 rows;
+    Direction direction;
+};
+
+struct Dock {
+    u64 job;
+    u64 done[FERRY_BLOCKS];
+    alignas(128) u64 posted;
+    Transfer transfers[DOCK_DEPTH];
+};
+
 // The works come first in `items`, then the messages.
 struct Batch {
     Team* team;
     Counters* counters;
+    u64 ticket;
+    void* address;
+    u64 job;
+    u32 messages;
     u16 works;
-    u16 messages;
-    u32 work_blocks;
+    u16 work_blocks;
+    u16 pair_blocks;
+    Task task;
+    Parks parks;
+    u32 resumes;
     u64 items[BATCH_WORDS];
 };
 
-static_assert(sizeof(Team) == 632 && sizeof(Status) == 7720 && sizeof(Counters) == 40);
+static_assert(sizeof(Team) == 664 && sizeof(Status) == 7776 && sizeof(Counters) == 48);
 static_assert(sizeof(Program) == 60 && sizeof(Fifo) == 20 && sizeof(Step) == 40);
-static_assert(sizeof(Work) == 112 && sizeof(Message) == 48 && sizeof(Batch) == 4088);
+static_assert(sizeof(Work) == 152 && sizeof(Message) == 48 && sizeof(Batch) == 4088);
+static_assert(sizeof(Gate) == 24 && sizeof(Listing) == 208 && sizeof(Dock) == 1536);

@@ -34,11 +34,7 @@ OUTLINED bool run_packets() {
     const u32 sources = !bytes || takes == Takes::Nothing ? 0 : takes == Takes::Root ? root : all;
     const u32 tokens = thread_index() == 0 ? all : 0;
 
-    const auto load = [&](u32 at) {
-        const u8* from = w.input + at;
-        return scaled(bytes == VECTOR && is_aligned(from) ? load_streaming(from)
-                                                          : load_ragged(from, bytes));
-    };
+    const auto load = [&](u32 at) { return scaled(load_any(w.input + at, bytes)); };
     Vector v[CELLS] = {};
     if (targets && sends == Sends::Same) {
         const Vector same = load(offset);
@@ -70,10 +66,7 @@ OUTLINED bool run_packets() {
 
     if (ok && sources && takes == Takes::Fold) {
         fold_cells(v, ranks, 1);
-        const Vector result = finished(v[0], offset, bytes);
-        u8* to = w.output + offset;
-        bytes == VECTOR&& is_aligned(to) ? store_streaming(to, result)
-                                         : store_ragged(to, bytes, result);
+        store_any(w.output + offset, bytes, finished(v[0], offset, bytes));
     } else if (ok && sources) {
         UNROLL for (u32 i = 0; i < CELLS; i++) {
             if (sources >> i & 1)

@@ -13,16 +13,17 @@ constexpr u32 PAIR_DEPTH = 2;
 struct PairFlags {
     // Written by the peer: the pieces that it has put in here, and taken out there.
     u64 arrived, taken;
-    // This rank's own counts of pieces, kept between launches.
-    u64 pieces[2];
+    // Where this rank stands in receiving and in sending, kept between launches.
+    Cursor cursors[2];
     // What the sender says of the message that each slot belongs to.
     Signature signatures[PAIR_DEPTH];
 };
-static_assert(sizeof(PairFlags) == 80);
+static_assert(sizeof(PairFlags) == 112);
 
 struct Channel {
     u32 block_number;
     u32 crew;
+    const Message* list;
     u32 messages;
 
     METHOD u32 slot_bytes() const { return team().pair_slot_bytes; }
@@ -46,7 +47,7 @@ struct Channel {
     // The first message from `from` on that has a piece here. An empty one has one, on channel 0.
     METHOD u32 next_message(u32 from, u32 peer, bool is_send) const {
         for (; from < messages; from++) {
-            const Message& message = block().messages[from];
+            const Message& message = list[from];
             bool has_piece = first_offset() == 0 || first_offset() < message.bytes;
             if (message.peer == peer && message.is_send == is_send && has_piece) break;
         }
@@ -72,17 +73,6 @@ OUTLINED void copy_piece(u8* to, const u8* from, u32 length) {
     }
 }
 
-// In place, a piece may be received only after the one it overwrites was sent.
-INLINE bool overwrites_unsent(const Channel& channel, const Cursor& receive, const Cursor& send,
-                              u32 peer) {
-    const u8* data = block().messages[receive.message].data;
-    for (u32 i = send.message; i < channel.messages; i = channel.next_message(i + 1, peer, true)) {
-        if (block().messages[i].data == data && (i > send.message || send.offset <= receive.offset))
-            return data;
-    }
-    return false;
-}
-
 enum class Turn { Done, Moved, Blocked, Failed };
 
 INLINE Turn move_piece(Channel channel, u32 peer, bool is_send) {
@@ -90,11 +80,10 @@ INLINE Turn move_piece(Channel channel, u32 peer, bool is_send) {
     Cursor* cursors = block().cursors[channel.index(rank, peer)];
     const Cursor cursor = cursors[is_send];
     if (cursor.message == channel.messages) return Turn::Done;
-    const Message& message = block().messages[cursor.message];
+    const Message& message = channel.list[cursor.message];
     PairFlags *near = channel.flags(rank, peer), *far = channel.flags(peer, rank);
     const bool ready = is_send ? cursor.pieces < PAIR_DEPTH + load_acquire(&near->taken)
-                               : cursor.pieces < load_acquire(&near->arrived) &&
-                                     !overwrites_unsent(channel, cursor, cursors[true], peer);
+                               : cursor.pieces < load_acquire(&near->arrived);
     if (!warp_all(ready)) return Turn::Blocked;
 
     const bool leads = thread_index() % WARP == 0;
@@ -123,10 +112,10 @@ INLINE Turn move_piece(Channel channel, u32 peer, bool is_send) {
             next = {channel.first_offset(), next.pieces,
                     channel.next_message(cursor.message + 1, peer, is_send)};
         }
-        cursors[is_send] = next;
-        near->pieces[is_send] = next.pieces;
+        cursors[is_send] = near->cursors[is_send] = next;
         is_send ? store_release(&far->arrived, next.pieces)
                 : store_relaxed(&far->taken, next.pieces);
+        if (team().gates) store_release(&team().gates[peer].to_messages, 1);
     }
     warp_sync();
     return Turn::Moved;
@@ -136,7 +125,7 @@ INLINE Turn move_piece(Channel channel, u32 peer, bool is_send) {
 INLINE void copy_to_self(const Channel& channel) {
     ROLLED for (u32 i = 0; (i = channel.next_message(i, team().rank, true)) < channel.messages;
                 i++) {
-        const Message &send = block().messages[i], &receive = block().messages[i - 1];
+        const Message &send = channel.list[i], &receive = channel.list[i - 1];
         ROLLED for (u64 at = channel.first_offset(); at < send.bytes; at += channel.stride()) {
             copy_piece(receive.data + at, send.data + at,
                        smaller<u64>(send.bytes - at, channel.slot_bytes()));
@@ -144,11 +133,12 @@ INLINE void copy_to_self(const Channel& channel) {
     }
 }
 
-OUTLINED void run_pairs(u32 block_number, u32 messages) {
+// One that `parks` ends instead of waiting, and the next `resumes` where it stood.
+OUTLINED void run_pairs(u32 block_number, const Message* list, u32 messages, bool parks, bool resumes) {
     const Team& t = team();
     const u32 crew_warps = WARPS / t.pair_crews, warp = thread_index() / WARP,
               member = warp % crew_warps;
-    const Channel channel{block_number, warp / crew_warps, messages};
+    const Channel channel{block_number, warp / crew_warps, list, messages};
     const auto for_each_direction = [&](auto action) {
         ROLLED for (u32 turn = 2 * member; turn < 2 * (t.ranks - 1);
                     turn += turn % 2 ? 2 * crew_warps - 1 : 1) {
@@ -157,12 +147,12 @@ OUTLINED void run_pairs(u32 block_number, u32 messages) {
     };
     for_each_direction([&](u32 peer, bool is_send) {
         if (thread_index() % WARP) return;
-        block().cursors[channel.index(t.rank, peer)][is_send] = {
-            channel.first_offset(), channel.flags(t.rank, peer)->pieces[is_send],
-            channel.next_message(0, peer, is_send)};
+        const Cursor last = channel.flags(t.rank, peer)->cursors[is_send];
+        block().cursors[channel.index(t.rank, peer)][is_send] =
+            resumes ? last : Cursor{channel.first_offset(), last.pieces, channel.next_message(0, peer, is_send)};
     });
     warp_sync();
-    if (member == crew_warps - 1) copy_to_self(channel);
+    if (member == crew_warps - 1 && !resumes) copy_to_self(channel);
 
     for (Spin spin;;) {
         bool moved = false, failed = false;
@@ -172,12 +162,14 @@ OUTLINED void run_pairs(u32 block_number, u32 messages) {
             moved |= turn == Turn::Moved;
             failed |= turn == Turn::Failed;
             if (turn == Turn::Blocked)
-                blocked =
-                    &block()
-                         .messages[block().cursors[channel.index(t.rank, peer)][is_send].message];
+                blocked = list + block().cursors[channel.index(t.rank, peer)][is_send].message;
         });
         if (failed || (!moved && !blocked)) return;
         if (moved) continue;
+        if (parks) {
+            team_in_arena().blocked_message = blocked - list + 1;
+            return;
+        }
         Awaits what = blocked->is_send ? Awaits::Receiver : Awaits::Sender;
         if (!warp_all(spin.again(blocked->signature, what, blocked->peer))) return;
     }

@@ -52,6 +52,19 @@ INLINE bool claim(u32* flag) {
     return !__scoped_atomic_exchange_n(in_global(flag), 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
 
+// Adds to a number in this GPU's own memory, and returns the sum. It acquires and releases.
+INLINE u32 count_up(u32* number, u32 step) {
+    return __scoped_atomic_add_fetch(in_global(number), step, __ATOMIC_ACQ_REL,
+                                     __MEMORY_SCOPE_DEVICE);
+}
+
+// Orders a store before a later load, for every GPU and the host.
+INLINE void fence() { __scoped_atomic_thread_fence(__ATOMIC_SEQ_CST, __MEMORY_SCOPE_SYSTEM); }
+// Makes what this thread has seen visible to the GPU's later kernels.
+INLINE void release_in_gpu() {
+    __scoped_atomic_thread_fence(__ATOMIC_ACQ_REL, __MEMORY_SCOPE_DEVICE);
+}
+
 #if defined(__NVPTX__)
 
 #define KERNEL extern "C" __attribute__((global, launch_bounds(THREADS, 2)))

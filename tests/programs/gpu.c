@@ -344,8 +344,107 @@ static void straggler(void)
     sums_in(buffer, stream);
 }
 
-/* For ranks that cannot map each other's memory. */
-static void relayed(void)
+/* More messages than a launch has room for, which the receiver wants in another order of peers. */
+static void many_messages(void)
+{
+    enum { EACH = 100, PIECE = 7 * 8, ALL = EACH * PIECE };
+    float *buffer = fill(on_device(ALL), ALL, rank);
+    if (rank == 0) {
+        OK(ncclGroupStart());
+        for (int at = 0; at < ALL; at += PIECE)
+            for (int peer = 1; peer < ranks; peer++)
+                OK(ncclSend(buffer + at, PIECE, ncclFloat, peer, comm, stream));
+        OK(ncclGroupEnd());
+        return;
+    }
+    if (next != 0)
+        OK(ncclRecv(buffer, PIECE, ncclFloat, next, comm, stream));
+    for (int at = 0; at < ALL; at += PIECE)
+        OK(ncclRecv(buffer + at, PIECE, ncclFloat, 0, comm, stream));
+    if (previous != 0)
+        OK(ncclSend(buffer, PIECE, ncclFloat, previous, comm, stream));
+    EXPECT(holds(buffer, ALL, 0, 1));
+}
+
+/* Each piece arrives where the one for another rank has yet to leave. */
+static void uneven_in_place(void)
+{
+    enum { SHARE = 7 * 1400, MOST_RANKS = 8 };
+    size_t counts[MOST_RANKS], sent_at[MOST_RANKS], taken_at[MOST_RANKS];
+    float *buffer = on_device((size_t)SHARE * ranks);
+    for (int i = 0; i < ranks; i++) {
+        counts[i] = SHARE, sent_at[i] = SHARE * i, taken_at[i] = SHARE * (ranks - 1 - i);
+        fill(buffer + sent_at[i], SHARE, 100 * rank + i);
+    }
+    OK(ncclAllToAllv(buffer, counts, sent_at, buffer, counts, taken_at, ncclFloat, comm, stream));
+    for (int i = 0; i < ranks; i++)
+        EXPECT(holds(buffer + taken_at[i], SHARE, 100 * i + rank, 1));
+}
+
+/* Once it is over, each rank has mapped what was listed before it began. */
+static void barrier(void)
+{
+    static float *word;
+    word = word ? word : on_device(1);
+    OK(sum(word, word, 1, stream));
+    CU(cuStreamSynchronize, stream);
+}
+
+/* Long enough for the zero-copy path. Only the ends are checked. */
+static void sums_at_length(float *buffer, size_t count, int round, void *replayed)
+{
+    fill(buffer, LARGE, rank + round);
+    fill(buffer + count - LARGE, LARGE, rank + round + 1);
+    if (replayed)
+        CU(cuGraphLaunch, replayed, stream);
+    else
+        OK(sum(buffer, buffer, count, stream));
+    EXPECT(holds_sum(buffer, LARGE, round) && holds_sum(buffer + count - LARGE, LARGE, round + 1));
+}
+
+/* Ranks need not agree on what is registered, and freed addresses come back as other memory. Of its
+ * collectives, the 14th is the last that can take the zero-copy path. */
+static void registered(void)
+{
+    const size_t count = getenv("ON_STAND_IN") ? 2 * LARGE : 32 * LARGE;
+    void *handle, *graph, *instance;
+    float *buffer = on_device(count + 4 * rank) + 4 * rank;
+    if (rank != 1)
+        OK(ncclCommRegister(comm, buffer, count * sizeof(float), &handle));
+    barrier();
+    sums_at_length(buffer, count, 0, NULL);
+    if (rank == 1)
+        OK(ncclCommRegister(comm, buffer, count * sizeof(float), &handle));
+    CU(cuStreamBeginCapture_v2, stream, 0);
+    OK(sum(buffer, buffer, count, stream));
+    CU(cuStreamEndCapture, stream, &graph);
+    CU(cuGraphInstantiateWithFlags, &instance, graph, 0);
+    barrier();
+    sums_at_length(buffer, count, 1, NULL);
+    sums_at_length(buffer, count, 2, instance);
+    OK(ncclCommDeregister(comm, handle));
+
+    for (int round = 0; round < 3; round++) {
+        float *reused;
+        OK(ncclMemAlloc((void **)&reused, count * sizeof(float)));
+        sums_at_length(reused, count, round, NULL);
+        barrier();
+        sums_at_length(reused, count, round + 1, NULL);
+        sums_at_length(buffer, count, round, instance);
+        OK(ncclMemFree(reused));
+    }
+
+    /* Freed without being deregistered. */
+    for (int round = 0; round < 2; round++) {
+        float *reused = on_device(count);
+        sums_at_length(reused, count, round, NULL);
+        OK(ncclCommRegister(comm, reused, count * sizeof(float), &handle));
+        barrier();
+        CU(cuMemFree_v2, reused);
+    }
+}
+
+static void one_sum(void)
 {
     sums_in(on_device(LARGE), stream);
 }
@@ -378,7 +477,10 @@ int main(int argc, char **argv)
         {"abort", abort_waiting},
         {"lost-peer", lost_peer},
         {"straggler", straggler},
-        {"relayed", relayed},
+        {"sum", one_sum},
+        {"registered", registered},
+        {"many-messages", many_messages},
+        {"uneven-in-place", uneven_in_place},
         {"churn", churn},
         {"chained-group", chained_group},
         {"slow-replays", slow_replays},

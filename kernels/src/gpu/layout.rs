@@ -2,9 +2,10 @@
 //!
 //! Addresses are those of the launching rank's GPU. The launches of one [`Team`] must not overlap.
 
-use std::mem::{MaybeUninit, offset_of};
+use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicU64;
 
+pub use super::batch::{Batch, Parks};
 use crate::{DataType, Operator};
 
 pub const MAX_RANKS: usize = 64;
@@ -16,16 +17,19 @@ pub const CELLS: u32 = 8;
 pub const NONE: u32 = !0;
 /// The bytes that a thread moves at once.
 pub const VECTOR: u32 = 16;
-pub const COUNTERS_BYTES: u32 = 40;
+pub const COUNTERS_BYTES: u32 = 48;
+pub const OFFER_BYTES: u32 = 40;
 /// One rank's signature, in another's mailbox.
 pub const SIGNATURE_PACKETS_BYTES: u32 = 4 * VECTOR;
-pub const PAIR_FLAGS_BYTES: u32 = 80;
+pub const PAIR_FLAGS_BYTES: u32 = 112;
 /// The pieces that a FIFO for sends and receives holds.
 pub const PAIR_DEPTH: u32 = 2;
 /// A place is `buffer << PLACE_BITS | chunk`, with buffers numbered input, output, scratch.
 pub const PLACE_BITS: u32 = 30;
-
-const BATCH_WORDS: usize = 508;
+pub const FERRY_BLOCKS: usize = 8;
+pub const DOCK_DEPTH: usize = 32;
+/// The allocations that a rank can share with a team at a time.
+pub const LISTINGS: usize = 256;
 
 /// Words that ranks must agree on. The first is the call's number, and never zero.
 pub type Signature = [u64; 3];
@@ -47,6 +51,8 @@ pub struct Areas {
     pub arrivals: Area,
     /// Two mailboxes that take turns, in place of a part for each block.
     pub signatures: Area,
+    /// Where peers put the addresses of their registered buffers.
+    pub offers: Area,
     /// Where peers put the packets of small calls.
     pub inbox: Area,
     pub plan_flags: Area,
@@ -67,10 +73,17 @@ pub struct Areas {
 pub struct Team {
     pub arenas: [u64; MAX_RANKS],
     pub status: u64,
+    /// A [`Gate`] for each rank, or 0 where kernels wait by spinning.
+    pub gates: u64,
+    /// This rank's [`Listing`]s, or 0.
+    pub listings: u64,
     pub rank: u32,
     pub ranks: u32,
     /// Set by a kernel that gave up, so that those after it return at once.
     pub broken: u32,
+    /// The kernel's own, and zero between launches.
+    pub blocks_left: u32,
+    pub blocked_message: u32,
     pub pair_blocks: u32,
     /// Channels for sends and receives in each block: a power of two, at most its warps.
     pub pair_crews: u32,
@@ -88,10 +101,97 @@ pub struct Status {
     pub finished: AtomicU64,
     /// Set when a block has finished its sends and receives. The host may clear it.
     pub messages_moved: AtomicU64,
+    /// That of the last launch to finish, if it had one.
+    pub ticket: AtomicU64,
+    /// The number of the last collective that block 0 ran without staging.
+    pub last_zero_copy: AtomicU64,
+    pub parked: Parked,
     pub mismatch: Mismatch,
     /// The call that waits for each rank: to enter a collective, for its data, to send and to
     /// receive. A wait rewrites its entry every few milliseconds, the number last.
     pub waits: [[[AtomicU64; 3]; MAX_RANKS]; 4],
+}
+
+/// Why the last launch left its call unfinished.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Parked {
+    /// One of [`Parks`], written last.
+    pub reason: AtomicU64,
+    /// The other end of a blocked message.
+    pub peer: AtomicU64,
+    pub call: [AtomicU64; 3],
+}
+
+/// Where a rank's stream waits between launches, in host memory that the ranks share.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Gate {
+    /// How often the rank has parked at a meeting.
+    pub arrivals: AtomicU64,
+    /// Each is 1 while open.
+    pub to_meeting: AtomicU64,
+    pub to_messages: AtomicU64,
+}
+
+/// An allocation that a rank shares, in host memory that the ranks share.
+#[derive(Debug)]
+#[repr(C, align(16))]
+pub struct Listing {
+    /// Where each rank has mapped it: the low and the high half, each under the stamp.
+    pub addresses: [[AtomicU64; 2]; CELLS as usize],
+    /// Different for each allocation that was ever listed here, and 0 for none.
+    pub stamp: AtomicU64,
+    /// For ranks of the owner's process.
+    pub start: AtomicU64,
+    pub handle: [AtomicU64; 8],
+}
+
+/// A buffer in a listed allocation.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Listed {
+    pub listing: u32,
+    /// 0 where peers need no such buffer.
+    pub stamp: u32,
+    pub offset: u64,
+}
+
+/// Pinned memory through which a thread of the host commands a ferrying launch.
+#[repr(C)]
+pub struct Dock {
+    /// Set by the launch as it starts, and cleared by the host.
+    pub job: AtomicU64,
+    /// The transfers that each block has ever finished.
+    pub done: [AtomicU64; FERRY_BLOCKS],
+    pub queue: TransferQueue,
+}
+
+#[repr(C, align(128))]
+pub struct TransferQueue {
+    pub posted: AtomicU64,
+    pub transfers: [UnsafeCell<Transfer>; DOCK_DEPTH],
+}
+
+/// Rows that lie `stride` bytes apart on the device, and side by side on the host.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Transfer {
+    pub device: u64,
+    pub host: u64,
+    pub stride: u64,
+    pub bytes: u32,
+    pub rows: u32,
+    pub direction: Direction,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Direction {
+    ToHost,
+    ToDevice,
+    /// Ends the launch.
+    End,
 }
 
 #[derive(Debug)]
@@ -226,10 +326,14 @@ pub struct Work {
     pub chunk_bytes: u64,
     /// Passes that end within this much of a chunk run on the caller's buffers.
     pub unstaged_bytes: u64,
+    /// The input and the output, if the rank `offers` them.
+    pub listed: [Listed; 2],
     /// Alike on all ranks. Each of these blocks must have something to do.
     pub blocks: u32,
     /// What an integer result is divided by, or 0.
     pub divisor: u32,
+    /// The one round of a direct path to run, or [`NONE`] for all.
+    pub round: u32,
     /// All ones where there is none.
     pub root: u16,
     /// A power of two, at most the warps of a block.
@@ -245,7 +349,11 @@ pub struct Work {
     pub scaling: Scaling,
     /// Whether whoever sends has a block for each rank.
     pub slot_each: bool,
-    pub unused: [u8; 4],
+    /// Whether peers may use the buffers directly, which must be whole, aligned vectors.
+    pub offers: bool,
+    /// False where more of the call follows in another work.
+    pub ends_call: bool,
+    pub unused: [u8; 6],
 }
 
 /// A send or a receive. A send to the rank itself comes right after its receive.
@@ -259,76 +367,9 @@ pub struct Message {
     pub is_send: u32,
 }
 
-/// The argument of one launch: collectives that run in order, and beside them messages.
-#[repr(C)]
-pub struct Batch {
-    team: u64,
-    counters: u64,
-    works: u16,
-    messages: u16,
-    work_blocks: u32,
-    items: [MaybeUninit<u64>; BATCH_WORDS],
-    pair_blocks: u32,
-}
-
-impl Batch {
-    /// Takes the addresses of the [`Team`] and of its area of counters.
-    pub fn new(team: u64, counters: u64) -> Self {
-        let items = [const { MaybeUninit::uninit() }; BATCH_WORDS];
-        Self { team, counters, works: 0, messages: 0, work_blocks: 0, items, pair_blocks: 0 }
-    }
-
-    /// False if there is no room, or if it already has messages.
-    pub fn push_work(&mut self, work: Work) -> bool {
-        let fits = self.messages == 0 && self.append(&[work]);
-        if fits {
-            self.works += 1;
-            self.work_blocks = self.work_blocks.max(work.blocks);
-        }
-        fits
-    }
-
-    /// Adds all of them, which need this many blocks, or none if there is no room.
-    pub fn push_messages(&mut self, messages: &[Message], blocks: u32) -> bool {
-        let fits = self.append(messages);
-        if fits {
-            self.messages += messages.len() as u16;
-            self.pair_blocks = self.pair_blocks.max(blocks);
-        }
-        fits
-    }
-
-    pub fn clear(&mut self) {
-        (self.works, self.messages, self.work_blocks, self.pair_blocks) = (0, 0, 0, 0);
-    }
-
-    pub fn blocks(&self) -> u32 {
-        self.work_blocks + self.pair_blocks
-    }
-
-    pub(super) fn bytes_in_use(&self) -> usize {
-        offset_of!(Self, items) + 8 * self.words_in_use()
-    }
-
-    fn words_in_use(&self) -> usize {
-        let (works, messages) = (usize::from(self.works), usize::from(self.messages));
-        (works * size_of::<Work>() + messages * size_of::<Message>()) / 8
-    }
-
-    fn append<T: Copy>(&mut self, items: &[T]) -> bool {
-        let start = self.words_in_use();
-        let Some(room) = self.items.get_mut(start..start + size_of_val(items) / 8) else {
-            return false;
-        };
-        // SAFETY: `room` has the size of the items, and both kinds are aligned as words are.
-        unsafe { room.as_mut_ptr().cast::<T>().copy_from(items.as_ptr(), items.len()) };
-        true
-    }
-}
-
 const _: () = {
-    assert!(size_of::<Team>() == 632 && size_of::<Status>() == 7720);
+    assert!(size_of::<Team>() == 664 && size_of::<Status>() == 7776);
     assert!(size_of::<Program>() == 60 && size_of::<Fifo>() == 20 && size_of::<Step>() == 40);
-    assert!(size_of::<Work>() == 112 && size_of::<Message>() == 48);
-    assert!(offset_of!(Batch, pair_blocks) == 4088);
+    assert!(size_of::<Work>() == 152 && size_of::<Message>() == 48);
+    assert!(size_of::<Gate>() == 24 && size_of::<Listing>() == 208 && size_of::<Dock>() == 1536);
 };

@@ -9,6 +9,7 @@
 //! # }
 //! ```
 
+mod batch;
 mod device;
 mod driver;
 mod hip;

@@ -3,12 +3,13 @@
 //! It is a number that is never reused, not an address. So a call that races with an abort on
 //! another thread, or uses a destroyed communicator, gets an error instead of freed memory.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use super::scheduler::Scheduler;
 use crate::comm::Comm;
+use crate::device::Registration;
 use crate::{DataType, Error, Factor, Result};
 
 static ENTRIES: RwLock<BTreeMap<Handle, Arc<Entry>>> = RwLock::new(BTreeMap::new());
@@ -21,7 +22,7 @@ pub(super) struct Entry {
     pub(super) comm: Arc<Comm>,
     /// What `ncclRedOpCreatePreMulSum` made, by number.
     pub(super) ops: Mutex<BTreeMap<i32, (DataType, Factor)>>,
-    pub(super) registrations: Mutex<BTreeSet<Handle>>,
+    pub(super) registrations: Mutex<BTreeMap<Handle, Option<Registration>>>,
     /// With the number of calls that it was asked about.
     pub(super) scheduler: Option<(Arc<Scheduler>, AtomicU64)>,
 }

@@ -1,6 +1,4 @@
 //! Buffers from the library, and registrations.
-//!
-//! No path is faster on registered memory, so a registration only checks its arguments.
 
 use std::alloc::{Layout, alloc, dealloc};
 use std::collections::BTreeMap;
@@ -42,12 +40,15 @@ unsafe fn register(
     }
     // SAFETY: as the caller promises.
     unsafe { store(registration, new) }?;
-    lock(&entry.registrations).insert(new);
+    let shared = if bytes > 0 { entry.comm.register(buffer) } else { None };
+    lock(&entry.registrations).insert(new, shared);
     Ok(())
 }
 
 fn deregister(handle: Handle, registration: Handle) -> Result<()> {
-    match registration == Handle::NULL || lock(&handle.get()?.registrations).remove(&registration) {
+    match registration == Handle::NULL
+        || lock(&handle.get()?.registrations).remove(&registration).is_some()
+    {
         true => Ok(()),
         false => Err(Error::argument("the registration is not this communicator's, or has ended")),
     }
@@ -69,7 +70,7 @@ export! {
         if let Some(layout) = lock(&HOST_BUFFERS).remove(&(buffer as usize)) {
             // SAFETY: it was allocated with this layout, and is no longer listed.
             unsafe { dealloc(buffer, layout) };
-        } else if !buffer.is_null() && !device::free(buffer)? {
+        } else if !buffer.is_null() && !device::free(buffer) {
             return Err(Error::argument("the buffer did not come from ncclMemAlloc, or was freed"));
         }
         Ok(())

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -12,7 +11,7 @@ use rcx_kernels::DataType;
 use super::Prepared;
 use super::chooser::{Chooser, request};
 use crate::call::{Call, CollectiveCall, Operation, Stream};
-use crate::device::{DeviceExecutor, Relay, Relayed};
+use crate::device::DeviceExecutor;
 use crate::host::{HostExecutor, Pairs};
 use crate::progress::Step;
 use crate::service::{Need, Station};
@@ -28,11 +27,17 @@ pub(crate) struct Scheduled<'a> {
     pub(crate) algorithm: Option<Algorithm>,
 }
 
+impl Scheduled<'_> {
+    /// Whether it is a collective with nothing to do.
+    pub(crate) fn is_empty(&self) -> bool {
+        matches!(self.call.operation, Operation::Collective(_)) && self.call.count == 0
+    }
+}
+
 pub(super) struct Engine {
     pub(super) host: Host,
-    pub(super) device: Option<Device>,
-    /// In place of `device`.
-    pub(super) relay: Option<Arc<Relay>>,
+    /// Or why calls on device memory cannot be served.
+    pub(super) device: Result<Device>,
     host_messages: Pairs,
     last_collective: Signature,
     /// By peer, and whether they were sent.
@@ -46,7 +51,7 @@ pub(super) struct Host {
 }
 
 pub(super) struct Device {
-    pub(super) executor: Box<DeviceExecutor>,
+    pub(super) executor: DeviceExecutor,
     pub(super) chooser: Chooser,
 }
 
@@ -54,8 +59,10 @@ impl Engine {
     pub(super) fn new(executor: HostExecutor, chooser: Chooser) -> Self {
         Self {
             host: Host { executor, chooser, uneven: Pairs::new(ALL_TO_ALL_V_CHANNEL) },
-            device: None,
-            relay: None,
+            device: Err(Error::usage(
+                "a call on device memory needs a GPU on every rank; select one before making the \
+                 communicator",
+            )),
             host_messages: Pairs::new(MESSAGE_CHANNEL),
             last_collective: Signature::default(),
             message_counts: HashMap::new(),
@@ -65,12 +72,8 @@ impl Engine {
     pub(super) fn chooser(&mut self, memory: Memory) -> Result<&mut Chooser> {
         match (memory, &mut self.device) {
             (Memory::Host, _) => Ok(&mut self.host.chooser),
-            (Memory::Device, Some(device)) => Ok(&mut device.chooser),
-            (Memory::Device, None) if self.relay.is_some() => Ok(&mut self.host.chooser),
-            (Memory::Device, None) => Err(Error::usage(
-                "a call on device memory needs a GPU on every rank; select one before making the \
-                 communicator",
-            )),
+            (Memory::Device, Ok(device)) => Ok(&mut device.chooser),
+            (Memory::Device, Err(error)) => Err(error.clone()),
         }
     }
 
@@ -95,28 +98,16 @@ impl Engine {
     /// The calls are validated. Their buffers stay valid, and are left alone, until the future ends
     /// or, on a device, until their streams have run them.
     pub(super) async unsafe fn run(&mut self, station: &Station, calls: &[Prepared]) -> Result<()> {
-        let relay = self.relay.clone();
-        let relay = |prepared: &Prepared| {
-            relay
-                .as_ref()
-                .filter(|_| prepared.memory == Memory::Device)
-                .map(|it| it.prepare(prepared))
-        };
-        let relayed: Vec<Option<Relayed>> =
-            calls.iter().map(|it| relay(it).transpose()).collect::<Result<_>>()?;
         let (mut on_device, mut collectives, mut messages) = (Vec::new(), Vec::new(), Vec::new());
-        for (prepared, relayed) in calls.iter().zip(&relayed) {
-            let prepared = relayed.as_ref().map_or(prepared, |it| &it.on_host);
+        for prepared in calls {
             let scheduled = self.schedule(station, prepared)?;
             match prepared.memory {
                 Memory::Device => on_device.push(scheduled),
-                Memory::Host if scheduled.signature.is_message() => {
-                    messages.push((scheduled, relayed))
-                }
-                Memory::Host => collectives.push((scheduled, relayed)),
+                Memory::Host if scheduled.signature.is_message() => messages.push(scheduled),
+                Memory::Host => collectives.push(scheduled),
             }
         }
-        if let Some(device) = self.device.as_mut().filter(|_| !on_device.is_empty()) {
+        if let Some(device) = self.device.as_mut().ok().filter(|_| !on_device.is_empty()) {
             // SAFETY: as the caller promises.
             unsafe { device.executor.launch(&on_device, station) }?;
         }
@@ -124,19 +115,16 @@ impl Engine {
             return Ok(());
         }
         let in_order = async {
-            for (scheduled, relayed) in &collectives {
+            for scheduled in &collectives {
                 // SAFETY: as the caller promises.
-                unsafe { Relayed::around(relayed.iter(), self.host.run(station, scheduled)) }
-                    .await?;
+                unsafe { self.host.run(station, scheduled) }.await?;
             }
             Ok(())
         };
         let beside_them = async {
-            let calls = messages.iter().map(|(it, _)| (it.call, it.signature));
-            let relayed = messages.iter().flat_map(|&(_, relayed)| relayed);
+            let calls = messages.iter().map(|it| (it.call, it.signature));
             // SAFETY: as the caller promises.
-            unsafe { Relayed::around(relayed, self.host_messages.messages(station, calls)) }
-                .await?;
+            unsafe { self.host_messages.messages(station, calls) }.await?;
             station.recorder.finished_messages(messages.len());
             Ok(())
         };
@@ -157,7 +145,7 @@ impl Engine {
     }
 
     pub(super) async fn finalize(&mut self, station: &Station) -> Result<()> {
-        if let Some(device) = &mut self.device {
+        if let Ok(device) = &mut self.device {
             device.executor.drain().await?;
         }
         station.take_leave(&self.message_counts).await?;
@@ -170,7 +158,10 @@ impl Engine {
                 .chain(self.host_messages.links())
         };
         poll_fn(|_| {
-            let Some(peer) = links().find_map(Link::unsent_to) else { return Poll::Ready(Ok(())) };
+            let ferried = || self.device.as_ref().ok()?.executor.unsent_to();
+            let Some(peer) = links().find_map(Link::unsent_to).or_else(ferried) else {
+                return Poll::Ready(Ok(()));
+            };
             station.needs(Need { peer, call: Some(self.last_collective), is_on_socket: true });
             wait::wake_at(Instant::now() + Duration::from_millis(1));
             Poll::Pending

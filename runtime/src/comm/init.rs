@@ -13,7 +13,7 @@ use super::chooser::Chooser;
 use super::derive::{Shrink, Split};
 use super::engine::{Device, Engine, Exchange};
 use crate::bootstrap::{self, Application, fingerprint};
-use crate::device::{Access, DeviceExecutor, Gpu};
+use crate::device::{DeviceExecutor, Gpu};
 use crate::host::{HostExecutor, Scope};
 use crate::os::{host_name, lock};
 use crate::service::{Member, Roster};
@@ -185,18 +185,20 @@ fn warn_of_unused_rdma(roster: &Roster) {
 async fn start_engine(comm: &Comm, wishes: Wishes) -> Result<Engine> {
     let (station, roster) = (comm.station(), comm.station().roster());
     let executor = HostExecutor::open(station, Scope::default()).await?;
-    let chooser = wishes.chooser(roster, Memory::Host, executor.has_direct_paths())?;
+    let chooser =
+        wishes.chooser(roster, Memory::Host, (Memory::Host, executor.has_direct_paths()))?;
     let mut engine = Engine::new(executor, chooser);
     let mut exchange = Exchange::in_init(&mut engine.host, station);
     if let Some(gpu) = comm.gpu.as_ref().filter(|_| roster.members.iter().all(|it| it.has_gpu)) {
-        match DeviceExecutor::open(gpu, station, &mut exchange, comm.config.most_blocks).await? {
-            Access::Kernels(executor) => {
-                let chooser =
-                    wishes.chooser(roster, Memory::Device, executor.has_direct_paths())?;
-                engine.device = Some(Device { executor, chooser });
-            }
-            Access::Relay(relay) => engine.relay = Some(Arc::new(relay)),
-        }
+        engine.device =
+            match DeviceExecutor::open(gpu, station, &mut exchange, comm.config.most_blocks).await?
+            {
+                Ok(executor) => Ok(Device {
+                    chooser: wishes.chooser(roster, Memory::Device, executor.medium())?,
+                    executor,
+                }),
+                Err(error) => Err(error),
+            };
     }
     // The process that holds the rendezvous may exit after this, and a blocked port shows now.
     exchange.barrier().await?;
@@ -220,7 +222,13 @@ impl Wishes {
         Ok(Self { directories, preferences })
     }
 
-    fn chooser(&self, roster: &Roster, memory: Memory, direct: bool) -> Result<Chooser> {
+    /// For calls on `buffers`, whose algorithms run in `memory`.
+    fn chooser(
+        &self,
+        roster: &Roster,
+        buffers: Memory,
+        (memory, direct): (Memory, bool),
+    ) -> Result<Chooser> {
         let hosts: Vec<u32> =
             (0..roster.size()).map(|rank| roster.layout.host_of(rank) as u32).collect();
         let sites: Vec<Site> = roster.members.iter().map(|it| it.site.clone()).collect();
@@ -237,6 +245,6 @@ impl Wishes {
         if roster.rank == 0 {
             selector.warnings().iter().for_each(log::warn_once);
         }
-        Ok(Chooser::new(selector, memory, roster.rank))
+        Ok(Chooser::new(selector, buffers, roster.rank))
     }
 }

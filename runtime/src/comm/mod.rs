@@ -26,7 +26,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use crate::device::Gpu;
+use crate::device::{Gpu, Registration};
 use crate::os::lock;
 use crate::service::{Presence, Station};
 use crate::{Error, ErrorKind, Result, wait};
@@ -113,6 +113,19 @@ impl Comm {
     /// The failure, if the communicator has one.
     pub(crate) fn check(&self) -> Result<()> {
         self.station().check()
+    }
+
+    /// Lets peers use the device memory at `address` directly, for as long as the result lives.
+    pub(crate) fn register(&self, address: *const u8) -> Option<Registration> {
+        let registration =
+            self.gpu.as_ref().filter(|_| self.presence.is_in_own_process())?.register(address)?;
+        // Otherwise the first call on it does this.
+        if let Ok(engine) = self.engine.try_lock()
+            && let Some(Ok(device)) = engine.as_ref().map(|it| &it.device)
+        {
+            device.executor.announce(&registration);
+        }
+        Some(registration)
     }
 
     /// Ends running calls and kernels, and returns once none touches the caller's buffers.

@@ -12,8 +12,6 @@ pub(crate) struct Prepared {
     pub(crate) memory: Memory,
     /// What the program or a plug-in chose, in place of selection.
     pub(crate) file: Option<FileAlgorithm>,
-    /// The sizes of the input and the output.
-    pub(crate) bytes: [usize; 2],
 }
 
 impl Comm {
@@ -21,9 +19,9 @@ impl Comm {
     pub(crate) fn prepare(&self, mut call: Call) -> Result<Prepared> {
         let (rank, ranks) = self.place()?;
         let given = [call.input, call.output.cast_const()];
-        let bytes = call.validate(rank, ranks)?;
+        call.validate(rank, ranks)?;
         let memory = device::locate(self.gpu.as_ref(), &call, given)?;
-        Ok(Prepared { call, memory, file: None, bytes })
+        Ok(Prepared { call, memory, file: None })
     }
 
     /// Prepares a call to be run by `file`, whatever the file's size range. With a custom file the
@@ -45,9 +43,9 @@ impl Comm {
         let prepared = match (header.collective, &call.operation) {
             (None, _) => {
                 let room = as_called.then(|| call.clone().validate(rank, ranks)).transpose()?;
-                let (call, bytes) = custom_call(&file, &call, rank, room).map_err(refuse)?;
+                let call = custom_call(&file, &call, rank, room).map_err(refuse)?;
                 let memory = device::locate(self.gpu.as_ref(), &call, [call.input, call.output])?;
-                Prepared { call, memory, file: None, bytes }
+                Prepared { call, memory, file: None }
             }
             (Some(computed), Operation::Collective(called)) if computed == called.collective => {
                 let root = file.schedule().root;
@@ -69,7 +67,7 @@ fn custom_call(
     call: &Call,
     rank: u32,
     room: Option<[usize; 2]>,
-) -> std::result::Result<(Call, [usize; 2]), String> {
+) -> std::result::Result<Call, String> {
     let reduction = match call.operation {
         Operation::Collective(it) if !it.bias.is_null() => return Err("it takes no bias".into()),
         Operation::Collective(it) => it.reduction,
@@ -107,5 +105,5 @@ fn custom_call(
         reduction,
         ..CollectiveCall::new(Collective::AllReduce)
     });
-    Ok((Call { operation, ..call.clone() }, used.map(|(_, bytes)| bytes)))
+    Ok(Call { operation, ..call.clone() })
 }

@@ -266,11 +266,10 @@ impl Communicator {
                 stream: Stream::NULL,
             };
             let (rank, ranks) = self.comm.place()?;
-            call.validate(rank, ranks).map(|bytes| Prepared {
+            call.validate(rank, ranks).map(|_| Prepared {
                 call,
                 memory: Memory::Host,
                 file: None,
-                bytes,
             })
         });
         Pending::new(self, call)

@@ -10,15 +10,27 @@ use rcx_kernels::gpu::{Result, StreamRef};
 
 use super::geometry::Geometry;
 use super::open::Opened;
+use super::parking;
+use crate::os::lock;
 
-/// A collective.
-pub(super) struct Item {
-    pub work: Work,
-    /// The pieces of an `AllToAllV`.
-    pub runs: Vec<Vec<Message>>,
-    /// Its program's place in the store.
-    pub stored: Option<usize>,
-    pub footprint: Footprint,
+pub(super) enum Item {
+    /// A collective, with its program's place in the store.
+    Work {
+        work: Work,
+        stored: Option<usize>,
+        footprint: Footprint,
+    },
+    /// They run beside the works before them.
+    Messages(Vec<Message>),
+    Copy {
+        from: Range<u64>,
+        to: u64,
+    },
+    /// A job that the ferry knows by this number.
+    Ferry {
+        dock: u64,
+        job: u64,
+    },
 }
 
 #[derive(Clone, Default)]
@@ -31,75 +43,118 @@ impl Footprint {
     /// For a collective that must have a launch to itself.
     pub const EVERYTHING: Self = Self { reads: [0..0, 0..0, 0..0], writes: 0..u64::MAX };
 
-    /// From the first byte to the last that the messages send, and that they receive.
-    pub fn of_messages(runs: &[Vec<Message>]) -> Self {
-        let extent = |is_send: u32| {
-            let used = runs.iter().flatten().filter(|it| it.is_send == is_send && it.bytes > 0);
-            let ranges = used.map(|it| it.data..it.data + it.bytes);
-            ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
-        };
-        Self { reads: [extent(1), 0..0, 0..0], writes: extent(0) }
+    pub fn overwrites_input(&self) -> bool {
+        self.reads.iter().any(|it| self.writes_to(it))
     }
 
     fn disturbs(&self, other: &Self) -> bool {
-        let meets = |it: &Range<u64>| it.start.max(self.writes.start) < it.end.min(self.writes.end);
-        self.writes.end == u64::MAX || meets(&other.writes) || other.reads.iter().any(meets)
+        self.writes.end == u64::MAX
+            || self.writes_to(&other.writes)
+            || other.reads.iter().any(|it| self.writes_to(it))
+    }
+
+    fn writes_to(&self, range: &Range<u64>) -> bool {
+        range.start.max(self.writes.start) < range.end.min(self.writes.end)
     }
 }
 
-struct Packer<'a> {
-    opened: &'a Opened,
-    stream: StreamRef<'a>,
-    batch: Batch,
+/// Only [`enqueue`] makes one, so its caller vouches for every batch.
+pub(super) struct Packer<'a> {
+    pub opened: &'a Opened,
+    pub stream: StreamRef<'a>,
+    pub batch: Batch,
     footprints: Vec<&'a Footprint>,
 }
 
-/// Launches the collectives in order, and the sends and receives beside the last of them.
-///
 /// # Safety
-/// All were made for this arena, and their buffers stay valid until the stream has run them.
-pub(super) unsafe fn enqueue(
-    opened: &Opened,
-    items: &[Item],
-    runs: &[Vec<Message>],
-    stream: StreamRef,
-) -> Result<()> {
-    let team = opened.resources.arena.as_ptr() as u64;
-    let batch = Batch::new(team, team + u64::from(opened.geometry.areas.counters.offset));
-    let mut packer = Packer { opened, stream, batch, footprints: Vec::new() };
-    for Item { work, runs, footprint, .. } in items {
-        if packer.footprints.iter().any(|it| it.disturbs(footprint) || footprint.disturbs(it)) {
-            packer.flush()?;
+/// The items were made for this arena, and their buffers stay valid until the stream has run them.
+pub(super) unsafe fn enqueue(opened: &Opened, items: &[Item], stream: StreamRef) -> Result<()> {
+    let mut packer = Packer { opened, stream, batch: empty_batch(opened), footprints: Vec::new() };
+    for item in items {
+        match item {
+            Item::Work { work, .. } if opened.geometry.parks() => {
+                parking::launch_work(&mut packer, work)?
+            }
+            Item::Work { work, footprint, .. } => packer.push_work(work, footprint)?,
+            Item::Messages(messages) => {
+                packer.set_messages(messages)?;
+                if opened.geometry.parks() {
+                    parking::launch_messages(&mut packer, messages)?;
+                }
+                packer.flush()?;
+            }
+            Item::Copy { from, to } => {
+                packer.flush()?;
+                // SAFETY: as the caller promises.
+                unsafe {
+                    stream.copy(
+                        *to as *mut u8,
+                        from.start as *const u8,
+                        (from.end - from.start) as usize,
+                    )
+                }?;
+            }
+            Item::Ferry { dock, job } => {
+                packer.flush()?;
+                packer.batch.ferry(*dock, *job, opened.geometry.ferry_blocks());
+                packer.flush()?;
+            }
         }
-        while !packer.batch.push_work(*work) {
-            packer.flush()?;
-        }
-        packer.push_messages(runs)?;
-        packer.footprints.push(footprint);
     }
-    packer.push_messages(runs)?;
     packer.flush()
 }
 
-impl Packer<'_> {
-    fn push_messages(&mut self, runs: &[Vec<Message>]) -> Result<()> {
-        let Geometry { pair_slot_bytes, pair_crews, pair_blocks, .. } = self.opened.geometry;
-        for run in runs {
-            let bytes = run.iter().map(|message| message.bytes).max().unwrap_or(0);
-            let blocks = Geometry::blocks_for(bytes, pair_slot_bytes * pair_crews, pair_blocks);
-            while !self.batch.push_messages(run, blocks) {
-                self.flush()?;
+fn empty_batch(opened: &Opened) -> Batch {
+    let team = opened.resources.arena.as_ptr() as u64;
+    Batch::new(team, team + u64::from(opened.geometry.areas.counters.offset))
+}
+
+impl<'a> Packer<'a> {
+    fn push_work(&mut self, work: &Work, footprint: &'a Footprint) -> Result<()> {
+        if self.footprints.iter().any(|it| it.disturbs(footprint) || footprint.disturbs(it)) {
+            self.flush()?;
+        }
+        while !self.batch.push_work(*work) {
+            self.flush()?;
+        }
+        self.footprints.push(footprint);
+        Ok(())
+    }
+
+    /// However many they are they share one launch, since a peer may need the last one first.
+    fn set_messages(&mut self, messages: &[Message]) -> Result<()> {
+        let Opened { geometry, resources, kernel, .. } = self.opened;
+        let bytes = messages.iter().map(|message| message.bytes).max().unwrap_or(0);
+        let each = geometry.pair_slot_bytes * geometry.pair_crews;
+        let blocks = Geometry::blocks_for(bytes, each, geometry.pair_blocks);
+        if !self.batch.set_messages(messages, blocks) {
+            let address = lock(&resources.stash).room(self.opened.gpu(), size_of_val(messages))?;
+            let places = (address..).step_by(Batch::MOST_MESSAGES * size_of::<Message>());
+            for (part, place) in messages.chunks(Batch::MOST_MESSAGES).zip(places) {
+                let mut stash = empty_batch(self.opened);
+                stash.stash(part, place);
+                // SAFETY: it writes only the spare memory, which lives as long as the arena.
+                unsafe { kernel.launch(&stash, self.stream) }?;
             }
+            self.batch.set_stashed_messages(address, messages.len(), blocks);
         }
         Ok(())
     }
 
-    fn flush(&mut self) -> Result<()> {
+    /// Launches the batch, and keeps it.
+    pub fn launch(&mut self) -> Result<()> {
+        self.opened.resources.progress.with_ticket(|ticket| {
+            self.batch.ticket = ticket;
+            // SAFETY: the caller of `enqueue` vouches for the batch.
+            unsafe { self.opened.kernel.launch(&self.batch, self.stream) }
+        })
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
         if self.batch.blocks() > 0 {
-            // SAFETY: only `enqueue` makes a packer, and its caller vouches for the batch.
-            unsafe { self.opened.kernel.launch(&self.batch, self.stream) }?;
+            self.launch()?;
+            self.batch = empty_batch(self.opened);
         }
-        self.batch.clear();
         self.footprints.clear();
         Ok(())
     }

@@ -1,82 +1,49 @@
 //! Turns one communicator's part of a group into kernel launches, nearly always one.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-
-use rcx_algorithms::{Algorithm, Collective, Layout, Plan, Schedule};
+use rcx_algorithms::{Algorithm, Collective, Layout};
+use rcx_kernels::gpu::layout::Message;
 use rcx_kernels::gpu::{self, StreamRef};
 
 use super::batches::{self, Footprint, Item};
-use super::messages::Messages;
+use super::ferry::Ferry;
 use super::open::Opened;
 use super::order::Order;
-use super::program::{Program, Role};
+use super::programs::Programs;
 use super::resources::Resources;
-use super::store::Stored;
-use super::work;
+use super::{messages, work, zero_copy};
 use crate::comm::Scheduled;
 use crate::os::lock;
 use crate::progress::Recorder;
-use crate::{CollectiveCall, Error, Operation, Result, Stream, log};
-
-/// An algorithm, its collective and root, and whether it is a custom plan run in place.
-type Purpose = (Algorithm, Collective, u32, bool);
+use crate::{CollectiveCall, Error, Operation, Pieces, Result, Stream};
 
 pub(super) struct Launcher {
+    pub ferry: Option<Ferry>,
     pub opened: Opened,
-    rank: u32,
-    layout: Layout,
     order: Order,
-    /// The number indexes `stored`.
-    programs: HashMap<Purpose, Option<(Program, usize)>>,
-    stored: Vec<Stored>,
+    programs: Programs,
 }
 
 impl Launcher {
-    pub fn new(opened: Opened, rank: u32, layout: Layout) -> gpu::Result<Self> {
-        let order = Order::new(opened.resources.arena.gpu())?;
-        Ok(Self { opened, rank, layout, order, programs: HashMap::new(), stored: Vec::new() })
+    pub fn new(opened: Opened, ferry: Option<Ferry>, layout: Layout) -> gpu::Result<Self> {
+        Ok(Self {
+            order: Order::new(opened.gpu())?,
+            programs: Programs::new(layout),
+            opened,
+            ferry,
+        })
     }
 
     /// # Safety
     /// The calls are validated, and their buffers and streams stay valid until they have run.
     pub unsafe fn launch(&mut self, calls: &[Scheduled], recorder: &Recorder) -> Result<()> {
-        let gpu = self.opened.resources.arena.gpu();
+        let gpu = self.opened.gpu();
         let _entered = gpu.enter()?;
-        let (mut items, mut messages) = (Vec::new(), Messages::new(self.rank));
         let mut streams: Vec<Stream> = Vec::new();
-        for scheduled in calls {
-            let Scheduled { call, signature, .. } = scheduled;
-            match &call.operation {
-                Operation::Collective(details) if call.count > 0 => {
-                    items.push(self.item(scheduled, details)?)
-                }
-                Operation::Collective(_) => continue,
-                Operation::AllToAllV(pieces) => {
-                    let mut own = Messages::new(self.rank);
-                    own.add_all_to_all(call, pieces, *signature);
-                    let runs = own.ordered(self.opened.geometry.ranks)?;
-                    let footprint = Footprint::of_messages(&runs);
-                    items.push(Item {
-                        work: work::greeting(call, *signature),
-                        runs,
-                        stored: None,
-                        footprint,
-                    });
-                }
-                Operation::Send { peer } => {
-                    messages.add(*peer, true, call.input, call.block_bytes(), *signature)
-                }
-                Operation::Receive { peer } => {
-                    messages.add(*peer, false, call.output, call.block_bytes(), *signature)
-                }
-            }
+        for Scheduled { call, .. } in calls.iter().filter(|it| !it.is_empty()) {
             if !streams.contains(&call.stream) {
                 streams.push(call.stream);
             }
         }
-        let runs = messages.ordered(self.opened.geometry.ranks)?;
-
         // SAFETY: the caller vouches for the streams.
         let streams: Vec<_> =
             streams.iter().map(|it| unsafe { StreamRef::from_raw(gpu, it.0) }).collect();
@@ -89,94 +56,114 @@ impl Launcher {
                 ));
             }
         }
+        self.opened.resources.follow_listings();
+        let items = match &mut self.ferry {
+            Some(ferry) => ferry.items(&self.opened, calls, capture.is_some())?,
+            None => self.items(calls)?,
+        };
+
         let _launching = Resources::hold_off_freeing();
-        let Self { opened, order, stored, .. } = self;
+        let Self { opened, order, programs, .. } = self;
         let enqueue = || {
-            for index in items.iter().filter_map(|item| item.stored) {
-                // SAFETY: the store is freed only after the event that follows this.
-                unsafe { stored[index].upload(stream, capture.is_some()) }?;
+            for item in &items {
+                if let Item::Work { stored: Some(index), .. } = item {
+                    // SAFETY: the store is freed only after the launch that follows this.
+                    unsafe { programs.stored[*index].upload(stream, capture.is_some()) }?;
+                }
             }
             // SAFETY: the items were made for this arena, and the caller vouches for the buffers.
-            unsafe { batches::enqueue(opened, &items, &runs, stream) }
+            unsafe { batches::enqueue(opened, &items, stream) }
         };
-        order.around(&opened.resources.last_launch, (stream, capture), others, enqueue)?;
+        order.around(&opened.resources, (stream, capture), others, enqueue)?;
         if let Some(stream) = stream.identity().filter(|_| capture.is_none()) {
-            items.iter().for_each(|item| recorder.enqueued(item.work.signature[0], stream));
+            let collectives =
+                calls.iter().filter(|it| !it.is_empty() && !it.signature.is_message());
+            collectives.for_each(|it| recorder.enqueued(it.signature.number(), stream));
         }
         Ok(())
     }
 
-    fn item(&mut self, scheduled: &Scheduled, details: &CollectiveCall) -> Result<Item> {
+    /// The collectives in order, and the sends and receives beside the last of them.
+    fn items(&mut self, calls: &[Scheduled]) -> Result<Vec<Item>> {
+        let (mut items, mut beside) = (Vec::new(), Vec::new());
+        for scheduled in calls.iter().filter(|it| !it.is_empty()) {
+            let Scheduled { call, signature, .. } = scheduled;
+            match &call.operation {
+                Operation::Collective(details) => items.push(self.collective(scheduled, details)?),
+                Operation::AllToAllV(pieces) => {
+                    let (saving, mut list, footprint) = uneven(&self.opened, scheduled, pieces)?;
+                    messages::pair_own(&mut list, self.opened.rank)?;
+                    let work = work::greeting(call, *signature);
+                    items.extend(saving);
+                    items.extend([
+                        Item::Work { work, stored: None, footprint },
+                        Item::Messages(list),
+                    ]);
+                }
+                _ => beside.extend(messages::of_call(call, *signature)),
+            }
+        }
+        messages::pair_own(&mut beside, self.opened.rank)?;
+        match items.last_mut() {
+            Some(Item::Messages(pieces)) => pieces.append(&mut beside),
+            _ if beside.is_empty() => {}
+            _ => items.push(Item::Messages(beside)),
+        }
+        Ok(items)
+    }
+
+    fn collective(&mut self, scheduled: &Scheduled, details: &CollectiveCall) -> Result<Item> {
         let Scheduled { call, signature, algorithm } = scheduled;
-        let (geometry, collective) = (self.opened.geometry, details.collective);
+        let (&Opened { geometry, rank, .. }, collective) = (&self.opened, details.collective);
         let mut work = work::describe(call, details, *signature, geometry.ranks);
         let footprint = work::footprint(&work, collective, geometry.ranks);
         let two_shots = match algorithm {
             Some(Algorithm::OneShot) | None => false,
             Some(Algorithm::TwoShot) => true,
             Some(planned) => {
-                let in_place = call.is_in_place(self.rank, geometry.ranks);
-                if let Some((program, stored)) = self.program(planned, details, in_place)? {
+                let in_place = call.is_in_place(rank, geometry.ranks);
+                if let Some((program, stored)) =
+                    self.programs.find(&self.opened, planned, details, in_place)?
+                {
                     program.shape_work(&mut work, in_place, &geometry);
-                    // A custom plan may reach past the buffers that its count describes.
-                    let is_alone = program.runs_alone() || custom_schedule(planned).is_some();
-                    let footprint = if is_alone { Footprint::EVERYTHING } else { footprint };
+                    let footprint =
+                        if program.runs_alone() { Footprint::EVERYTHING } else { footprint };
                     let stored = *stored;
-                    work.program = self.stored[stored].address;
-                    return Ok(Item { work, runs: Vec::new(), stored: Some(stored), footprint });
+                    work.program = self.programs.stored[stored].address;
+                    return Ok(Item::Work { work, stored: Some(stored), footprint });
                 }
                 matches!(collective, Collective::AllReduce | Collective::Reduce)
             }
         };
-        let is_root = self.rank == details.root;
+        let is_root = rank == details.root;
         if two_shots {
             work::shape_two_shot(&mut work, collective.has_output(is_root), &geometry);
         } else {
             work::shape_one_shot(&mut work, collective, is_root, &geometry);
         }
-        Ok(Item { work, runs: Vec::new(), stored: None, footprint })
-    }
-
-    /// `None`, on all ranks alike, where the plan is too large and a direct path must stand in.
-    fn program(
-        &mut self,
-        algorithm: &Algorithm,
-        details: &CollectiveCall,
-        in_place: bool,
-    ) -> Result<Option<&(Program, usize)>> {
-        let &CollectiveCall { collective, root, .. } = details;
-        let (geometry, rank, custom) =
-            (&self.opened.geometry, self.rank, custom_schedule(algorithm));
-        let custom_in_place = custom.is_some() && in_place;
-        let place =
-            match self.programs.entry((algorithm.clone(), collective, root, custom_in_place)) {
-                Entry::Occupied(known) => return Ok(known.into_mut().as_ref()),
-                Entry::Vacant(place) => place,
-            };
-        let plans: Vec<Plan> =
-            (0..geometry.ranks).filter_map(|it| algorithm.plan(&self.layout, it)).collect();
-        let role = Role { collective, rank, is_root: rank == root, custom, custom_in_place };
-        let program = match Program::new(&plans, role, geometry) {
-            Ok(program) => {
-                self.stored.push(lock(&self.opened.resources.store).add(&program.image)?);
-                Some((program, self.stored.len() - 1))
-            }
-            Err(size) => {
-                let problem = format!("{algorithm} is too large for a GPU: {size}");
-                if custom.is_some() || !geometry.has_direct_paths() {
-                    return Err(Error::usage(format!("{problem}; use a smaller algorithm")));
-                }
-                if rank == 0 {
-                    log::warn(format_args!("{problem}; a direct path runs instead"));
-                }
-                None
-            }
-        };
-        Ok(place.insert(program).as_ref())
+        zero_copy::offer(&self.opened, &mut work, details, &footprint);
+        Ok(Item::Work { work, stored: None, footprint })
     }
 }
 
-fn custom_schedule(algorithm: &Algorithm) -> Option<&Schedule> {
-    let Algorithm::File(file) = algorithm else { return None };
-    file.is_custom().then(|| file.schedule())
+/// The messages of an `AllToAllV`. In place, a piece could arrive before the one at its address
+/// has left, so they are sent from a copy, which the item makes.
+pub(super) fn uneven(
+    opened: &Opened,
+    scheduled: &Scheduled,
+    pieces: &[Pieces],
+) -> Result<(Option<Item>, Vec<Message>, Footprint)> {
+    let mut list = messages::of_pieces(scheduled.call, pieces, scheduled.signature);
+    let from = messages::extent(&list, true);
+    let footprint =
+        Footprint { reads: [from.clone(), 0..0, 0..0], writes: messages::extent(&list, false) };
+    if !footprint.overwrites_input() {
+        return Ok((None, list, footprint));
+    }
+    let to =
+        lock(&opened.resources.saved_input).room(opened.gpu(), (from.end - from.start) as usize)?;
+    for send in list.iter_mut().filter(|it| it.is_send == 1 && it.bytes > 0) {
+        send.data = send.data - from.start + to;
+    }
+    Ok((Some(Item::Copy { from, to }), list, footprint))
 }

@@ -73,37 +73,6 @@ fn locate_by_kinds(gpu: Option<&Gpu>, call: &Call, given: [*const u8; 2]) -> Res
              buffer, or host memory for all of them and a null stream",
         )
     } else {
-        check_overlap(call).map(|()| Memory::Device)
+        Ok(Memory::Device)
     }
-}
-
-/// In an `AllToAllV` on a GPU, a piece may overwrite only the one that goes to the same rank.
-fn check_overlap(call: &Call) -> Result<()> {
-    let Operation::AllToAllV(pieces) = &call.operation else { return Ok(()) };
-    let size = call.data_type.size();
-    let range = |buffer: *const u8, offset: usize, count: usize| {
-        (count > 0)
-            .then(|| buffer as usize + offset * size)
-            .map(|start| start..start + count * size)
-    };
-    for (from, taken) in pieces.iter().enumerate() {
-        let Some(output) = range(call.output, taken.output_offset, taken.output_count) else {
-            continue;
-        };
-        for (to, given) in pieces.iter().enumerate() {
-            let Some(input) = range(call.input, given.input_offset, given.input_count) else {
-                continue;
-            };
-            if input.start < output.end
-                && output.start < input.end
-                && (to, input.start) != (from, output.start)
-            {
-                return Err(Error::argument(format!(
-                    "alltoallv: the piece from rank {from} overlaps the one for rank {to}; use \
-                     separate buffers, or the same displacements for both"
-                )));
-            }
-        }
-    }
-    Ok(())
 }

@@ -1,34 +1,43 @@
 //! Enqueues calls on device memory. `kernels/device` holds the other side.
 
 mod batches;
+mod commons;
+mod ferry;
 mod geometry;
 mod launch;
+mod listings;
 mod locate;
+mod memory;
 mod messages;
 mod open;
 mod order;
+mod page;
+mod parking;
 mod program;
-mod relay;
+mod programs;
 mod resources;
+mod spare;
 mod store;
 mod tables;
+mod terms;
 mod watch;
 mod work;
+mod zero_copy;
 
 pub(crate) use locate::locate;
-pub(crate) use relay::{Relay, Relayed};
+pub(crate) use memory::{Registration, allocate, free};
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rcx_kernels::gpu::{self, Buffer};
+use rcx_algorithms::Memory;
+use rcx_kernels::gpu;
 
 use crate::comm::{Exchange, Scheduled};
-use crate::os::lock;
 use crate::service::{KernelWatch, Station};
 use crate::{Error, ErrorKind, Result, log, wait};
+use ferry::Ferry;
 use launch::Launcher;
 use open::Failure;
 use watch::Watch;
@@ -36,8 +45,6 @@ use watch::Watch;
 const POLL: Duration = Duration::from_micros(200);
 /// For kernels to leave after an abort. Those that have not even started are not waited for.
 const TIME_TO_LEAVE: Duration = Duration::from_millis(500);
-
-static ALLOCATIONS: Mutex<BTreeMap<usize, Buffer>> = Mutex::new(BTreeMap::new());
 
 impl From<gpu::Error> for Error {
     fn from(error: gpu::Error) -> Self {
@@ -81,6 +88,11 @@ impl Gpu {
         Ok(Self { device, bus_id, has_fnuz_floats, last_ran_on_host: Arc::default() })
     }
 
+    /// `None` for memory that cannot be shared, which calls then stage like any other.
+    pub(crate) fn register(&self, address: *const u8) -> Option<Registration> {
+        Registration::new(self.device, address)
+    }
+
     pub(crate) fn ordinal(&self) -> i32 {
         self.device.ordinal() as i32
     }
@@ -90,63 +102,54 @@ impl Gpu {
     }
 }
 
-/// Memory on the calling thread's GPU, if it has one.
-pub(crate) fn allocate(bytes: usize) -> Result<Option<*mut u8>> {
-    let Some(gpu) = gpu::Gpu::current() else { return Ok(None) };
-    let buffer = gpu.allocate(bytes)?;
-    let start = buffer.as_ptr();
-    lock(&ALLOCATIONS).insert(start as usize, buffer);
-    Ok(Some(start))
-}
-
-/// False if `allocate` did not return `start`.
-pub(crate) fn free(start: *mut u8) -> Result<bool> {
-    let buffer = lock(&ALLOCATIONS).remove(&(start as usize));
-    Ok(buffer.is_some())
-}
-
-/// How a communicator serves device memory.
-pub(crate) enum Access {
-    Kernels(Box<DeviceExecutor>),
-    Relay(Relay),
-}
-
 pub(crate) struct DeviceExecutor {
     launcher: Launcher,
     watch: Arc<Watch>,
 }
 
 impl DeviceExecutor {
-    /// All ranks call it together, at init.
+    /// All ranks call it together, at init. The inner error is the same on all of them, and leaves
+    /// the communicator usable for host memory.
     pub(crate) async fn open(
         gpu: &Gpu,
         station: &Arc<Station>,
         exchange: &mut Exchange<'_>,
         most_blocks: Option<u32>,
-    ) -> Result<Access> {
-        let roster = station.roster();
-        let opened = match open::open(gpu.device, roster, exchange, most_blocks).await {
+    ) -> Result<Result<Self>> {
+        let opened = match open::open(gpu.device, station, exchange, most_blocks).await {
             Ok(opened) => opened,
             Err(Failure::Unavailable(reason)) => {
-                return Relay::new(gpu.device, reason, roster.rank).map(Access::Relay);
+                return Ok(Err(Error::new(ErrorKind::Device, reason)));
             }
             Err(Failure::Broken(error)) => return Err(error),
         };
+        let roster = station.roster();
         if roster.rank == 0 {
-            let (blocks, bytes) = (opened.geometry.blocks, opened.geometry.arena_bytes);
-            log::info(format_args!(
-                "each rank uses up to {blocks} GPU blocks and {} MiB",
-                bytes >> 20
-            ));
+            log::info(format_args!("{}", opened.geometry));
         }
-        let watch = Arc::new(Watch::new(opened.resources.clone(), roster.rank, roster.size()));
-        let launcher = Launcher::new(opened, roster.rank, roster.layout.clone())?;
+        let ferry =
+            if opened.ferries() { Some(Ferry::open(&opened, station).await?) } else { None };
+        let watch = Arc::new(Watch::new(&opened));
+        let launcher = Launcher::new(opened, ferry, roster.layout.clone())?;
         station.watch_kernels(Arc::clone(&watch) as Arc<dyn KernelWatch>);
-        Ok(Access::Kernels(Box::new(Self { launcher, watch })))
+        Ok(Ok(Self { launcher, watch }))
     }
 
-    pub(crate) fn has_direct_paths(&self) -> bool {
-        self.launcher.opened.geometry.has_direct_paths()
+    /// The memory in which algorithms run, and whether it has direct paths.
+    pub(crate) fn medium(&self) -> (Memory, bool) {
+        match &self.launcher.ferry {
+            Some(ferry) => (Memory::Host, ferry.has_direct_paths),
+            None => (Memory::Device, self.launcher.opened.geometry.has_direct_paths()),
+        }
+    }
+
+    pub(crate) fn announce(&self, registration: &Registration) {
+        zero_copy::announce(&self.launcher.opened, registration);
+    }
+
+    /// A peer that has had no room for all that was sent to it, after [`Self::drain`].
+    pub(crate) fn unsent_to(&self) -> Option<u32> {
+        self.launcher.ferry.as_ref()?.unsent_to()
     }
 
     /// Enqueues one communicator's part of a group, in order.
@@ -164,10 +167,15 @@ impl DeviceExecutor {
 
     /// Waits until all that was enqueued has finished.
     pub(crate) async fn drain(&mut self) -> Result<()> {
-        while !self.launcher.opened.resources.last_launch.is_reached()? {
+        let resources = &self.launcher.opened.resources;
+        while !resources.progress.is_finished(resources.status())? {
             wait::sleep(POLL).await;
         }
-        self.launcher.opened.resources.was_drained.store(true, Ordering::Relaxed);
+        resources.was_drained.store(true, Ordering::Relaxed);
+        let call = resources.status().last_zero_copy.swap(0, Ordering::Relaxed);
+        if call > 0 && self.launcher.opened.rank == 0 {
+            log::info(format_args!("call {call} was the last to take the zero-copy path"));
+        }
         Ok(())
     }
 }

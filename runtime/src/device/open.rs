@@ -1,25 +1,25 @@
-//! Init on the GPU: the ranks agree on a geometry, then allocate their arenas and map each other's.
+//! Init on the GPU: the ranks come to terms, then allocate their arenas and map each other's.
 //!
 //! Each step ends with an exchange of outcomes, so either all ranks get an executor or none does.
+
+use std::sync::Mutex;
 
 use rcx_kernels::gpu::layout::{MAX_RANKS, Team};
 use rcx_kernels::gpu::{self, Gpu, IpcHandle, Kernel};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::geometry::Geometry;
+use super::commons::Commons;
+use super::geometry::{Geometry, Mode};
+use super::listings::Listings;
 use super::program::bytes_of;
 use super::resources::{Lease, Resources};
+use super::terms::{Card, Terms};
 use crate::comm::Exchange;
 use crate::os::lock;
-use crate::service::Roster;
-use crate::{Error, ErrorKind};
-
-/// The fewest and the most blocks for a rank with a GPU to itself. Programs make many communicators
-/// and keep few of them busy at once, so late ones are not starved.
-const BLOCKS_ALONE: (u32, u32) = (16, 64);
-/// For ranks that share one, where the limit is the memory's speed and not a link's.
-const BLOCKS_SHARED: (u32, u32) = (1, 128);
+use crate::service::{Roster, Station};
+use crate::transport::COMMONS_CHANNEL;
+use crate::{Error, ErrorKind, log};
 
 /// What each rank sends in an exchange.
 const NOTE_BYTES: usize = 320;
@@ -28,82 +28,60 @@ const NOTE_BYTES: usize = 320;
 pub(super) struct Opened {
     pub kernel: Kernel,
     pub geometry: Geometry,
+    /// The communicator's ranks that are in this rank's team, and its place among them.
+    pub team: Vec<u32>,
+    pub rank: u32,
     pub resources: Lease,
     /// Those of the other ranks in this process.
     pub neighbours: Vec<Lease>,
 }
 
 pub(super) enum Failure {
-    /// Why the ranks' kernels cannot work together, so that calls must be relayed.
+    /// What all ranks have heard from the first that could not go on.
     Unavailable(String),
     Broken(Error),
 }
 
 #[derive(Serialize, Deserialize)]
-struct Card {
-    uuid: [u8; 16],
-    warps_per_block: u32,
-    resident_blocks: u32,
-    reserved_blocks: u32,
-    most_blocks: Option<u32>,
-}
-
-#[derive(Serialize, Deserialize)]
 struct Arena {
     address: u64,
-    /// Empty where all ranks are in one process.
+    /// Empty where the whole team is in one process.
     handle: Vec<u8>,
 }
 
 pub(super) async fn open(
     gpu: Gpu,
-    roster: &Roster,
+    station: &Station,
     ranks: &mut Exchange<'_>,
     most_blocks: Option<u32>,
 ) -> Result<Opened, Failure> {
-    if let Some(obstacle) = obstacle(roster) {
-        return Err(Failure::Unavailable(obstacle));
-    }
+    let roster = station.roster();
     let kernel = Kernel::load(&gpu);
-    let card = kernel.clone().and_then(|kernel| describe(gpu, &kernel, most_blocks));
+    let card = kernel.clone().and_then(|kernel| describe(gpu, &kernel, roster, most_blocks));
     let cards = exchange(card, roster, ranks).await?;
     let kernel = kernel.map_err(|error| Failure::Broken(error.into()))?;
-    if cards.iter().any(|card| card.warps_per_block != kernel.warps_per_block) {
-        return Err(Failure::Unavailable("the ranks have GPUs of different vendors".into()));
-    }
-    let geometry = Geometry::new(roster.size(), agreed_blocks(&cards), &kernel);
-
-    let is_here = |rank: u32| roster.member(rank).process() == roster.member(roster.rank).process();
-    let sharers =
-        || (0..).zip(&cards).filter(|(_, it)| it.uuid == cards[roster.rank as usize].uuid);
-    let sharers_here = sharers().filter(|&(rank, _)| is_here(rank)).count() as u32;
-    let reserved_blocks =
-        (geometry.blocks + geometry.pair_blocks) * sharers().count() as u32 / sharers_here;
-    let resources = Resources::lease(gpu, &geometry, reserved_blocks);
-    let arena =
-        resources.clone().and_then(|it| publish(&it, &geometry, !(0..roster.size()).all(is_here)));
-    let arenas = exchange(arena, roster, ranks).await?;
-    let resources = resources.map_err(|error| Failure::Broken(error.into()))?;
-
-    let mut opened = Opened { kernel, geometry, resources, neighbours: Vec::new() };
-    let connected = opened.connect(roster.rank, &arenas, is_here);
-    exchange(connected, roster, ranks).await.map(|_| opened)
-}
-
-/// Why a communicator with these ranks cannot use device memory, as far as all know at the start.
-fn obstacle(roster: &Roster) -> Option<String> {
-    if let Some(rank) =
-        (0..roster.size()).find(|&rank| roster.member(rank).host != roster.member(0).host)
-    {
-        Some(format!("{} and {} are on different hosts", roster.name(0), roster.name(rank)))
-    } else {
-        (roster.size() as usize > MAX_RANKS).then(|| format!("there are over {MAX_RANKS} ranks"))
+    let terms = |has_peer_access| Terms::new(&cards, &roster.layout, roster.rank, has_peer_access);
+    match form_team(gpu, kernel, terms(true), station, ranks).await {
+        Err(Failure::Unavailable(reason)) => {
+            if roster.rank == 0 {
+                log::warn_once(format_args!("{reason}. GPU calls go through host memory instead"));
+            }
+            form_team(gpu, kernel, terms(false), station, ranks).await
+        }
+        outcome => outcome,
     }
 }
 
-fn describe(gpu: Gpu, kernel: &Kernel, most_blocks: Option<u32>) -> gpu::Result<Card> {
+fn describe(
+    gpu: Gpu,
+    kernel: &Kernel,
+    roster: &Roster,
+    most_blocks: Option<u32>,
+) -> gpu::Result<Card> {
     Ok(Card {
         uuid: gpu.uuid()?,
+        process: roster.member(roster.rank).process(),
+        is_concurrent: gpu.is_under_mps(),
         warps_per_block: kernel.warps_per_block,
         resident_blocks: kernel.resident_blocks,
         reserved_blocks: Resources::blocks_reserved_on(gpu),
@@ -111,18 +89,51 @@ fn describe(gpu: Gpu, kernel: &Kernel, most_blocks: Option<u32>) -> gpu::Result<
     })
 }
 
-/// Kernels that wait for each other must all fit on their GPUs at once, beside those of other
-/// communicators. So each communicator takes three quarters of what is left, at most.
-fn agreed_blocks(cards: &[Card]) -> u32 {
-    let offers = cards.iter().map(|card| {
-        let sharers = cards.iter().filter(|other| other.uuid == card.uuid).count() as u32;
-        let free = card.resident_blocks.saturating_sub(card.reserved_blocks);
-        let (least, most) = if sharers == 1 { BLOCKS_ALONE } else { BLOCKS_SHARED };
-        let least = least.min(card.resident_blocks / 8);
-        let most = card.most_blocks.map_or(most, |limit| limit.min(most));
-        (free * 3 / 4 / sharers).max(least).min(most).max(1)
-    });
-    offers.min().unwrap_or(1)
+async fn form_team(
+    gpu: Gpu,
+    kernel: Kernel,
+    Terms { team, mode, blocks, sharers }: Terms,
+    station: &Station,
+    ranks: &mut Exchange<'_>,
+) -> Result<Opened, Failure> {
+    let roster = station.roster();
+    let geometry = Geometry::new(
+        team.len() as u32,
+        blocks,
+        mode,
+        kernel.threads_per_block,
+        kernel.warps_per_block,
+    );
+    let rank = team.partition_point(|&it| it < roster.rank) as u32;
+    let own_process = roster.member(roster.rank).process();
+    let is_here: Vec<bool> =
+        team.iter().map(|&it| roster.member(it).process() == own_process).collect();
+
+    let commons = match geometry.parks() || geometry.has_zero_copy() {
+        true => Some(
+            station
+                .share_on_host(c"rcx-commons", COMMONS_CHANNEL, Commons::BYTES)
+                .await
+                .map_err(Failure::Broken)?,
+        ),
+        false => None,
+    };
+    let reserved_blocks = (blocks + geometry.pair_blocks) * sharers;
+    let resources = commons
+        .map(|it| Commons::new(gpu, it))
+        .transpose()
+        .and_then(|commons| Resources::lease(gpu, &geometry, reserved_blocks, commons));
+    let arena =
+        resources.clone().and_then(|it| Ok(publish(&it, &geometry, is_here.contains(&false))?));
+    let arenas = exchange(arena, roster, ranks).await?;
+    let resources = resources.map_err(Failure::Broken)?;
+
+    let mut opened = Opened { kernel, geometry, team, rank, resources, neighbours: Vec::new() };
+    let connected = opened.connect(&arenas, &is_here);
+    if geometry.has_zero_copy() {
+        opened.resources.listings.get_or_init(|| Mutex::new(Listings::new(gpu, rank, is_here)));
+    }
+    exchange(connected, roster, ranks).await.map(|_| opened)
 }
 
 fn publish(resources: &Resources, geometry: &Geometry, exports: bool) -> gpu::Result<Arena> {
@@ -133,51 +144,66 @@ fn publish(resources: &Resources, geometry: &Geometry, exports: bool) -> gpu::Re
 }
 
 impl Opened {
-    /// Maps the peers' arenas, and tells the kernel where they are.
-    fn connect(
-        &mut self,
-        rank: u32,
-        arenas: &[Arena],
-        is_here: impl Fn(u32) -> bool,
-    ) -> Result<(), String> {
-        let Self { geometry, resources, neighbours, .. } = self;
-        let gpu = resources.arena.gpu();
-        let mut team = Team {
-            arenas: [0; MAX_RANKS],
-            status: &raw const *resources.status() as u64,
-            rank,
-            ranks: geometry.ranks,
-            broken: 0,
-            pair_blocks: geometry.pair_blocks,
-            pair_crews: geometry.pair_crews,
-            pair_slot_bytes: geometry.pair_slot_bytes,
-            areas: geometry.areas,
-        };
-        for ((peer, arena), address) in (0..).zip(arenas).zip(&mut team.arenas) {
+    pub fn gpu(&self) -> Gpu {
+        self.resources.arena.gpu()
+    }
+
+    pub fn ferries(&self) -> bool {
+        self.geometry.mode == Mode::Ferrying
+    }
+
+    /// Maps the team's arenas, and tells the kernel where they are.
+    fn connect(&mut self, arenas: &[Arena], is_here: &[bool]) -> Result<(), String> {
+        let gpu = self.gpu();
+        let mut team = self.describe_team();
+        for (index, &peer) in self.team.iter().enumerate() {
+            let arena = &arenas[peer as usize];
             let unreachable = |error: gpu::Error| {
                 format!(
-                    "no access to the GPU of rank {peer}; use GPUs with peer access, each visible \
-                     to all ranks, or host memory: {error}"
+                    "no access to the GPU of rank {peer} ({error}); for speed, use GPUs with peer \
+                     access, each visible to all ranks"
                 )
             };
-            *address = if is_here(peer) {
+            team.arenas[index] = if is_here[index] {
                 let theirs = Resources::with_arena_at(arena.address).ok_or("a rank gave up")?;
                 if theirs.arena.gpu() != gpu {
                     gpu.enable_access_to(&theirs.arena.gpu()).map_err(unreachable)?;
                 }
-                neighbours.extend((peer != rank).then_some(theirs));
+                self.neighbours.extend((index as u32 != self.rank).then_some(theirs));
                 arena.address
             } else {
                 let handle = arena.handle.as_slice().try_into().map_err(|_| "a bad handle")?;
                 let imported = gpu.import(IpcHandle(handle)).map_err(unreachable)?;
                 let address = imported.as_ptr() as u64;
-                lock(&resources.imports).push(imported);
+                lock(&self.resources.imports).push(imported);
                 address
             };
         }
-        let uploaded =
-            gpu.stream().and_then(|it| resources.arena.upload(0, bytes_of(&[team]), &it));
+        let arena = &self.resources.arena;
+        let uploaded = gpu.stream().and_then(|it| arena.upload(0, bytes_of(&[team]), &it));
         uploaded.map_err(|error| error.to_string())
+    }
+
+    /// All but the arenas.
+    fn describe_team(&self) -> Team {
+        let Self { geometry, resources, rank, .. } = self;
+        let commons_if = |is_used: bool| resources.commons.as_ref().filter(|_| is_used);
+        Team {
+            arenas: [0; MAX_RANKS],
+            status: resources.status_page.on_gpu(resources.status()),
+            gates: commons_if(geometry.parks()).map_or(0, |it| it.0.on_gpu(&it.contents().gates)),
+            listings: commons_if(geometry.has_zero_copy())
+                .map_or(0, |it| it.0.on_gpu(&it.contents().listings[*rank as usize])),
+            rank: *rank,
+            ranks: geometry.ranks,
+            broken: 0,
+            blocks_left: 0,
+            blocked_message: 0,
+            pair_blocks: geometry.pair_blocks,
+            pair_crews: geometry.pair_crews,
+            pair_slot_bytes: geometry.pair_slot_bytes,
+            areas: geometry.areas,
+        }
     }
 }
 

@@ -1,24 +1,72 @@
 //! Keeps a communicator's launches in order, whichever streams and graphs they are in.
+//!
+//! An event after each launch costs as much as a small launch itself. So until the communicator is
+//! first captured, launches have numbered *tickets*, which they write to their status as they end,
+//! and only a change of stream enqueues a wait. A graph cannot renew its numbers, and needs events.
 
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use rcx_kernels::gpu::layout::Status;
 use rcx_kernels::gpu::{Event, Gpu, Result, StreamRef};
+
+use super::resources::Resources;
+
+/// How far the launches have got. Any thread may ask.
+pub(super) struct Progress {
+    last_ticket: AtomicU64,
+    uses_events: AtomicBool,
+    last_launch: Event,
+}
+
+impl Progress {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        let last_launch = gpu.event()?;
+        Ok(Self {
+            last_ticket: AtomicU64::new(0),
+            uses_events: AtomicBool::new(false),
+            last_launch,
+        })
+    }
+
+    /// Gives `launch` its ticket, or 0 for none.
+    pub fn with_ticket(&self, launch: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+        if self.uses_events.load(Relaxed) {
+            return launch(0);
+        }
+        let ticket = self.last_ticket.load(Relaxed) + 1;
+        launch(ticket).inspect(|()| self.last_ticket.store(ticket, Release))
+    }
+
+    /// Fails if the GPU has.
+    pub fn is_finished(&self, status: &Status) -> Result<bool> {
+        Ok(self.last_launch.is_reached()? && self.unfinished_ticket(status).is_none())
+    }
+
+    fn unfinished_ticket(&self, status: &Status) -> Option<u64> {
+        Some(self.last_ticket.load(Acquire)).filter(|&it| status.ticket.load(Acquire) < it)
+    }
+}
 
 pub(super) struct Order {
     /// Carries one stream's position to another, in a capture too.
     join: Event,
+    /// The id of the stream that has the last ticket.
+    last_stream: Option<u64>,
     /// After the latest launch that was captured, and the id of that capture.
     last_captured: (Event, Option<u64>),
 }
 
 impl Order {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        Ok(Self { join: gpu.event()?, last_captured: (gpu.event()?, None) })
+        Ok(Self { join: gpu.event()?, last_stream: None, last_captured: (gpu.event()?, None) })
     }
 
     /// Puts what `enqueue` adds to `stream` after the earlier launches and after the work in
     /// `others`, and puts those streams' later work after it.
     pub fn around(
         &mut self,
-        last_launch: &Event,
+        resources: &Resources,
         (stream, capture): (StreamRef, Option<u64>),
         others: &[StreamRef],
         enqueue: impl FnOnce() -> Result<()>,
@@ -26,6 +74,36 @@ impl Order {
         for other in others {
             other.record(&self.join, false)?;
             stream.wait_for(&self.join, false)?;
+        }
+        let has_tickets = capture.is_none() && !resources.progress.uses_events.load(Relaxed);
+        let result = match if has_tickets { stream.id()? } else { None } {
+            Some(id) => {
+                if self.last_stream != Some(id) {
+                    wait_for_last_ticket(resources, stream)?;
+                    self.last_stream = Some(id);
+                }
+                enqueue()
+            }
+            None => self.between_events(resources, stream, capture, enqueue),
+        };
+        if !others.is_empty() {
+            stream.record(&self.join, false)?;
+        }
+        others.iter().try_for_each(|other| other.wait_for(&self.join, false)).and(result)
+    }
+
+    fn between_events(
+        &mut self,
+        resources: &Resources,
+        stream: StreamRef,
+        capture: Option<u64>,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let Progress { uses_events, last_launch, .. } = &resources.progress;
+        if !uses_events.swap(true, Relaxed) {
+            let bridge = resources.arena.gpu().stream()?;
+            wait_for_last_ticket(resources, bridge.as_ref())?;
+            bridge.as_ref().record(last_launch, false)?;
         }
         let (last_captured, last_capture) = &mut self.last_captured;
         if capture.is_some() && capture == *last_capture {
@@ -41,7 +119,14 @@ impl Order {
             stream.record(last_captured, false)?;
             *last_capture = capture;
         }
-        let end = if capture.is_some() { &*last_captured } else { last_launch };
-        others.iter().try_for_each(|other| other.wait_for(end, false)).and(result)
+        result
     }
+}
+
+fn wait_for_last_ticket(resources: &Resources, stream: StreamRef) -> Result<()> {
+    let status = resources.status();
+    let Some(ticket) = resources.progress.unfinished_ticket(status) else { return Ok(()) };
+    let address = resources.status_page.on_gpu(&status.ticket);
+    // SAFETY: a launch or an event follows the wait, and the page is freed only after that.
+    unsafe { stream.wait_value(address as *const u64, ticket) }
 }

@@ -123,8 +123,9 @@ impl Program {
         })
     }
 
+    /// A custom plan may reach past the buffers that its count describes.
     pub fn runs_alone(&self) -> bool {
-        self.fit.alone
+        self.fit.alone || self.is_custom
     }
 
     /// Completes a work whose buffers and arithmetic are set. What peers must agree on depends on

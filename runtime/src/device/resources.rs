@@ -7,51 +7,78 @@
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use rcx_kernels::gpu::layout::Status;
-use rcx_kernels::gpu::{self, Buffer, Event, Gpu, Imported};
+use rcx_kernels::gpu::{Buffer, Gpu, Imported};
 
+use super::commons::Commons;
 use super::geometry::Geometry;
+use super::listings::Listings;
+use super::order::Progress;
+use super::page::HostPage;
+use super::spare::Spare;
 use super::store::Store;
+use crate::Result;
 use crate::os::lock;
 
 /// A hold on a rank's resources. Those that lose their last hold are retired.
 #[derive(Clone)]
 pub(super) struct Lease(Option<Arc<Resources>>);
 
+#[derive(Default)]
+struct Retired {
+    resources: Vec<Arc<Resources>>,
+    imports: Vec<Imported>,
+}
+
 static ALIVE: Mutex<Vec<Weak<Resources>>> = Mutex::new(Vec::new());
-static RETIRED: Mutex<Vec<Arc<Resources>>> = Mutex::new(Vec::new());
+static RETIRED: Mutex<Retired> = Mutex::new(Retired { resources: Vec::new(), imports: Vec::new() });
 /// Shared by launches, so that none slips in between finding the GPU idle and freeing.
 static FREEING: RwLock<()> = RwLock::new(());
 
 pub(super) struct Resources {
     pub arena: Buffer,
     pub store: Mutex<Store>,
+    /// For messages that overflow a launch, and for input that its call overwrites.
+    pub stash: Mutex<Spare>,
+    pub saved_input: Mutex<Spare>,
     /// The arenas of ranks in other processes.
     pub imports: Mutex<Vec<Imported>>,
-    /// After the communicator's latest launch.
-    pub last_launch: Event,
+    pub commons: Option<Commons>,
+    /// Set where calls can take the zero-copy path.
+    pub listings: OnceLock<Mutex<Listings>>,
+    /// Set where calls go through host memory.
+    pub dock: OnceLock<HostPage>,
+    pub progress: Progress,
     /// This rank's part of the blocks that the communicator may keep resident on the GPU.
     pub reserved_blocks: u32,
     /// The communicator ended in good order.
     pub was_drained: AtomicBool,
-    status: Buffer,
+    pub status_page: HostPage,
 }
 
 impl Resources {
-    pub fn lease(gpu: Gpu, geometry: &Geometry, reserved_blocks: u32) -> gpu::Result<Lease> {
+    pub fn lease(
+        gpu: Gpu,
+        geometry: &Geometry,
+        reserved_blocks: u32,
+        commons: Option<Commons>,
+    ) -> Result<Lease> {
         let resources = Arc::new(Self {
             arena: gpu.allocate_coherent(geometry.arena_bytes)?,
-            store: Mutex::new(Store::new(gpu)?),
+            store: Mutex::new(Store::new(gpu)),
+            stash: Mutex::default(),
+            saved_input: Mutex::default(),
             imports: Mutex::default(),
-            last_launch: gpu.event()?,
+            commons,
+            listings: OnceLock::new(),
+            dock: OnceLock::new(),
+            progress: Progress::new(gpu)?,
             reserved_blocks,
             was_drained: AtomicBool::new(false),
-            status: gpu.allocate_pinned(size_of::<Status>())?,
+            status_page: HostPage::new(gpu, size_of::<Status>())?,
         });
-        // SAFETY: the buffer has this size, and nothing else knows of it yet.
-        unsafe { resources.status.as_ptr().write_bytes(0, size_of::<Status>()) };
         let mut alive = lock(&ALIVE);
         alive.retain(|it| it.strong_count() > 0);
         alive.push(Arc::downgrade(&resources));
@@ -65,11 +92,16 @@ impl Resources {
         found.map(|it| Lease(Some(it)))
     }
 
+    pub fn for_each(visit: impl Fn(&Self)) {
+        let _retired = lock(&RETIRED);
+        alive().iter().for_each(|it| visit(it));
+    }
+
     /// The blocks that this process's communicators may keep resident on a GPU, after those that
     /// have ended gave theirs back.
     pub fn blocks_reserved_on(gpu: Gpu) -> u32 {
         let mut retired = lock(&RETIRED);
-        free_if_idle(&mut retired);
+        when_idle(|| *retired = Retired::default());
         alive().iter().filter(|it| it.arena.gpu() == gpu).map(|it| it.reserved_blocks).sum()
     }
 
@@ -78,13 +110,36 @@ impl Resources {
     }
 
     pub fn status(&self) -> &Status {
-        // SAFETY: the buffer is aligned host memory of this size, and any bytes are valid atomics.
-        unsafe { &*self.status.as_ptr().cast() }
+        // SAFETY: the page is aligned and of this size, and any bytes are valid atomics.
+        unsafe { &*self.status_page.at(0) }
     }
 
     /// A GPU that reports an error runs nothing any more.
     pub fn is_idle(&self) -> bool {
-        self.last_launch.is_reached().unwrap_or(true)
+        self.progress.is_finished(self.status()).unwrap_or(true)
+    }
+
+    pub fn withdraw_listings(&self) {
+        if let (Some(listings), Some(commons)) = (self.listings.get(), &self.commons) {
+            lock(listings).withdraw(commons.contents(), || self.is_idle());
+        }
+    }
+
+    /// Maps what peers have registered since the last call. What they have withdrawn stays
+    /// allocated until it is unmapped here, so that is done at the first idle moment.
+    pub fn follow_listings(&self) {
+        let (Some(listings), Some(commons)) = (self.listings.get(), &self.commons) else { return };
+        self.withdraw_listings();
+        let withdrawn = lock(listings).follow_peers(commons.contents());
+        // Whoever holds it may be waiting for the GPU.
+        let retired =
+            if withdrawn.is_empty() { RETIRED.try_lock().ok() } else { Some(lock(&RETIRED)) };
+        if let Some(mut retired) = retired {
+            retired.imports.extend(withdrawn);
+            if !retired.imports.is_empty() {
+                when_idle(|| retired.imports.clear());
+            }
+        }
     }
 }
 
@@ -101,18 +156,19 @@ impl Drop for Lease {
         let mut retired = lock(&RETIRED);
         let Some(last) = self.0.take().filter(|it| Arc::strong_count(it) == 1) else { return };
         let may_wait = last.was_drained.load(Ordering::Relaxed);
-        retired.push(last);
+        retired.resources.push(last);
         if may_wait {
-            free_if_idle(&mut retired);
+            when_idle(|| *retired = Retired::default());
         }
     }
 }
 
-fn free_if_idle(retired: &mut Vec<Arc<Resources>>) {
+/// Calls `free` unless a kernel of rcx's is unfinished. Call it with `RETIRED` locked.
+fn when_idle(free: impl FnOnce()) {
     if let Ok(_no_launches) = FREEING.try_write()
         && alive().iter().all(|it| it.is_idle())
     {
-        retired.clear();
+        free();
     }
 }
 

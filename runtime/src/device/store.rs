@@ -22,9 +22,8 @@ pub(super) struct Store {
 }
 
 impl Store {
-    pub fn new(gpu: Gpu) -> Result<Self> {
-        let mut store = Self { gpu, shelves: Vec::new(), used: 0 };
-        store.add_shelf(SHELF_BYTES).map(|()| store)
+    pub fn new(gpu: Gpu) -> Self {
+        Self { gpu, shelves: Vec::new(), used: 0 }
     }
 
     fn add_shelf(&mut self, bytes: usize) -> Result<()> {
@@ -33,9 +32,8 @@ impl Store {
         Ok(())
     }
 
-    /// Calls the driver only when the shelf made at init is full.
     pub fn add(&mut self, image: &[u8]) -> Result<Stored> {
-        if self.used + image.len() > self.shelves[self.shelves.len() - 1].0.bytes() {
+        if self.shelves.last().is_none_or(|it| self.used + image.len() > it.0.bytes()) {
             self.add_shelf(image.len().max(SHELF_BYTES))?;
         }
         let (pinned, device) = &self.shelves[self.shelves.len() - 1];

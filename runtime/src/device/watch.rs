@@ -5,9 +5,10 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rcx_kernels::gpu::layout::{NONE, Status};
+use rcx_kernels::gpu::layout::{Gate, NONE, Parks, Status};
 
-use super::resources::Lease;
+use super::open::Opened;
+use super::resources::{Lease, Resources};
 use crate::Signature;
 use crate::os::lock;
 use crate::service::{KernelReport, KernelWatch, Need, Waiting};
@@ -18,8 +19,10 @@ const QUIET_REPORTS: u32 = 5;
 const MOST_REMEMBERED: usize = 4096;
 
 pub(super) struct Watch {
+    /// Kernels count ranks within the team.
+    team: Vec<u32>,
     rank: u32,
-    ranks: u32,
+    parks: bool,
     /// `None` once the executor is gone, so that the service thread never frees GPU memory.
     state: Mutex<Option<State>>,
 }
@@ -34,15 +37,20 @@ struct State {
 }
 
 impl Watch {
-    pub fn new(resources: Lease, rank: u32, ranks: u32) -> Self {
+    pub fn new(opened: &Opened) -> Self {
         let state = State {
-            resources,
+            resources: opened.resources.clone(),
             waiting: Waiting::default(),
             quiet_reports: 0,
             finished: 0,
             seen: HashSet::new(),
         };
-        Self { rank, ranks, state: Mutex::new(Some(state)) }
+        Self {
+            team: opened.team.clone(),
+            rank: opened.rank,
+            parks: opened.geometry.parks(),
+            state: Mutex::new(Some(state)),
+        }
     }
 
     pub fn detach(&self) {
@@ -53,15 +61,41 @@ impl Watch {
     /// owe data are waiting for it too.
     fn take_needs(&self, status: &Status) -> Vec<Need> {
         let [entry, data, senders, receivers] = status.waits.each_ref().map(|waits| {
-            let needs = (0..self.ranks).zip(waits).filter_map(|(peer, [number, count, fields])| {
-                let number =
-                    Some(number.swap(0, Acquire)).filter(|&it| it > 0 && peer != self.rank)?;
-                let call = Signature([number, count.load(Relaxed), fields.load(Relaxed)]);
-                Some(Need { peer, call: Some(call), is_on_socket: false })
-            });
+            let needs = (0..self.team.len() as u32).zip(waits).filter_map(
+                |(peer, [number, count, fields])| {
+                    let number =
+                        Some(number.swap(0, Acquire)).filter(|&it| it > 0 && peer != self.rank)?;
+                    let call = Signature([number, count.load(Relaxed), fields.load(Relaxed)]);
+                    Some(self.need(peer, call))
+                },
+            );
             needs.collect::<Vec<_>>()
         });
         [if entry.is_empty() { data } else { entry }, senders, receivers].concat()
+    }
+
+    /// What the stream waits for at a shut gate, where no kernel runs to say so again.
+    fn parked_needs(&self, status: &Status, gates: &[Gate]) -> Vec<Need> {
+        let (parked, own) = (&status.parked, &gates[self.rank as usize]);
+        let reason = parked.reason.load(Acquire);
+        let is_at =
+            |parks: Parks, gate: &AtomicU64| reason == parks as u64 && gate.load(Relaxed) == 0;
+        let is_awaited = |&peer: &u32| {
+            let is_late = gates[peer as usize].arrivals.load(Relaxed) < own.arrivals.load(Relaxed);
+            (is_at(Parks::AtMeeting, &own.to_meeting) && is_late)
+                || (is_at(Parks::WhenBlocked, &own.to_messages)
+                    && parked.peer.load(Relaxed) == peer.into())
+        };
+        let call = Signature(parked.call.each_ref().map(|it| it.load(Relaxed)));
+        (0..self.team.len() as u32).filter(is_awaited).map(|peer| self.need(peer, call)).collect()
+    }
+
+    fn gates<'a>(&self, resources: &'a Resources) -> Option<&'a [Gate]> {
+        Some(&resources.commons.as_ref().filter(|_| self.parks)?.contents().gates)
+    }
+
+    fn need(&self, peer: u32, call: Signature) -> Need {
+        Need { peer: self.team[peer as usize], call: Some(call), is_on_socket: false }
     }
 
     fn mismatch(&self, status: &Status) -> Option<(u32, Signature, Signature)> {
@@ -72,10 +106,10 @@ impl Watch {
             )
         };
         let peer = match mismatch.peer.load(Relaxed) as u32 {
-            NONE => (0..self.ranks).find(|&peer| of(peer) != of(self.rank))?,
+            NONE => (0..self.team.len() as u32).find(|&peer| of(peer) != of(self.rank))?,
             sender => sender,
         };
-        Some((peer, of(self.rank), of(peer)))
+        Some((self.team[peer as usize], of(self.rank), of(peer)))
     }
 }
 
@@ -86,7 +120,10 @@ impl KernelWatch for Watch {
             return KernelReport::default();
         };
         let status = resources.status();
-        let needs = self.take_needs(status);
+        let mut needs = self.take_needs(status);
+        if let Some(gates) = self.gates(resources).filter(|_| needs.is_empty()) {
+            needs = self.parked_needs(status, gates);
+        }
         // A replayed graph repeats its numbers, so it is the write that shows progress.
         let latest = status.finished.swap(0, Relaxed);
         let has_finished_more = (latest | status.messages_moved.swap(0, Relaxed)) != 0;
@@ -114,6 +151,10 @@ impl KernelWatch for Watch {
     fn abort(&self) {
         if let Some(state) = &*lock(&self.state) {
             state.resources.status().abort.store(1, Release);
+            if let Some(gates) = self.gates(&state.resources) {
+                gates[self.rank as usize].to_meeting.store(1, Release);
+                gates[self.rank as usize].to_messages.store(1, Release);
+            }
         }
     }
 }

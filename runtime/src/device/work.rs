@@ -1,7 +1,7 @@
 //! Describes a collective to the kernel, and shapes it for the direct paths.
 
 use rcx_algorithms::Collective;
-use rcx_kernels::gpu::layout::{CELLS, Path, Scaling, Sends, Takes, Work};
+use rcx_kernels::gpu::layout::{CELLS, NONE, Path, Scaling, Sends, Takes, Work};
 use rcx_kernels::{Operator, cpu};
 
 use super::batches::Footprint;
@@ -20,8 +20,10 @@ pub(super) fn greeting(call: &Call, signature: Signature) -> Work {
         program: 0,
         chunk_bytes: 0,
         unstaged_bytes: 0,
+        listed: Default::default(),
         blocks: 1,
         divisor: 0,
+        round: NONE,
         root: u16::MAX,
         crews: 0,
         slice_shift: 0,
@@ -32,7 +34,9 @@ pub(super) fn greeting(call: &Call, signature: Signature) -> Work {
         operator: Operator::Sum,
         scaling: Scaling::None,
         slot_each: false,
-        unused: [0; 4],
+        offers: false,
+        ends_call: true,
+        unused: [0; 6],
     }
 }
 

@@ -20,9 +20,16 @@ use tcp::TcpLink;
 pub(crate) const MESSAGE_CHANNEL: u16 = u16::MAX;
 pub(crate) const ALL_TO_ALL_V_CHANNEL: u16 = u16::MAX - 1;
 pub(crate) const BOARD_CHANNEL: u16 = u16::MAX - 2;
+pub(crate) const FERRY_MESSAGE_CHANNEL: u16 = u16::MAX - 8;
+pub(crate) const FERRY_UNEVEN_CHANNEL: u16 = u16::MAX - 9;
+pub(crate) const COMMONS_CHANNEL: u16 = u16::MAX - 10;
+/// The first channels of the executors that serve GPU calls through host memory.
+pub(crate) const FERRY_CHANNELS: u16 = 1 << 14;
+pub(crate) const RAIL_CHANNELS: u16 = 2 << 14;
 
 /// A rank may have links to all its neighbours on these channels, so their rings are smaller.
-const PAIR_CHANNELS: [u16; 2] = [MESSAGE_CHANNEL, ALL_TO_ALL_V_CHANNEL];
+const PAIR_CHANNELS: [u16; 4] =
+    [MESSAGE_CHANNEL, ALL_TO_ALL_V_CHANNEL, FERRY_MESSAGE_CHANNEL, FERRY_UNEVEN_CHANNEL];
 const PAIR_HALVINGS: u32 = 2;
 /// Enough for both sides to copy at once.
 const PIECES_IN_FLIGHT: u32 = 3;

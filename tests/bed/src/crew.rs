@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 
 use crate::arena::Arena;
 use crate::check::{check, fill};
+use crate::graph::{Capture, Graph};
 use crate::memory::Pool;
 use crate::nccl::*;
 use crate::options::Grouping;
@@ -64,14 +65,40 @@ impl Crew {
         self.ranks.iter().flat_map(|rank| &rank.communicators).copied()
     }
 
-    pub fn run(&mut self, step: &Step) -> Result<()> {
-        let arenas: Vec<Vec<Arena>> = self.ranks.iter().map(|it| step.arenas(it.number)).collect();
+    /// Returns each rank's graph, if the step `is_captured`.
+    pub fn run(&mut self, step: &Step, is_captured: bool) -> Result<Option<Vec<Graph>>> {
+        if !is_captured {
+            return self.checked(step, |crew, arenas| crew.make_calls(step, arenas)).map(|()| None);
+        }
+        let captures = self.ranks.iter().map(|it| it.pool.capture()).collect::<Result<Vec<_>>>()?;
+        self.make_calls(step, &self.arenas(step))?;
+        let graphs = captures.into_iter().map(Capture::end).collect::<Result<Vec<_>>>()?;
+        self.replay(step, &graphs).map(|()| Some(graphs))
+    }
+
+    pub fn replay(&mut self, step: &Step, graphs: &[Graph]) -> Result<()> {
+        self.checked(step, |crew, _| {
+            crew.ranks.iter().zip(graphs).try_for_each(|(rank, it)| rank.pool.replay(it))
+        })
+    }
+
+    fn arenas(&self, step: &Step) -> Vec<Vec<Arena>> {
+        self.ranks.iter().map(|it| step.arenas(it.number)).collect()
+    }
+
+    /// Fills the step's buffers, has `start` enqueue its calls, and checks the results.
+    fn checked(
+        &mut self,
+        step: &Step,
+        start: impl FnOnce(&Self, &[Vec<Arena>]) -> Result<()>,
+    ) -> Result<()> {
+        let arenas = self.arenas(step);
         for (rank, arenas) in self.ranks.iter_mut().zip(&arenas) {
             for (call, arena) in step.calls.iter().zip(arenas) {
                 fill(&mut rank.pool, call, arena)?;
             }
         }
-        self.make_calls(step, &arenas)?;
+        start(self, &arenas)?;
         self.ranks.iter().try_for_each(|rank| rank.pool.synchronize())?;
         self.wait()?;
         for (rank, arenas) in self.ranks.iter().zip(&arenas) {

@@ -6,6 +6,7 @@ mod check;
 mod chooser;
 mod crew;
 mod element;
+mod graph;
 mod memory;
 mod nccl;
 mod options;

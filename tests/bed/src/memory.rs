@@ -2,9 +2,10 @@
 
 use std::ptr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rcx_kernels::gpu::{self, Gpu};
 
+use crate::graph::{Capture, Graph};
 use crate::nccl::{Stream, ncclMemAlloc, ncclMemFree};
 use crate::world::{Buffers, Memory};
 
@@ -24,7 +25,7 @@ enum Owner {
 }
 
 struct Device {
-    ordinal: u32,
+    gpu: Gpu,
     streams: [gpu::Stream; 2],
 }
 
@@ -51,9 +52,7 @@ impl Pool {
             }
         };
         let device = match gpu {
-            Some(it) => {
-                Some(Device { ordinal: it.ordinal(), streams: [it.stream()?, it.stream()?] })
-            }
+            Some(it) => Some(Device { gpu: it, streams: [it.stream()?, it.stream()?] }),
             None => None,
         };
         Ok(Self { start, bytes, owner, device })
@@ -69,11 +68,22 @@ impl Pool {
 
     /// Makes the pool's GPU, if any, the calling thread's.
     pub fn select(&self) -> Result<()> {
-        Ok(self.device.iter().try_for_each(|device| Gpu::select(device.ordinal).map(drop))?)
+        Ok(self.device.iter().try_for_each(|device| Gpu::select(device.gpu.ordinal()).map(drop))?)
     }
 
     pub fn stream(&self, index: usize) -> Stream {
         Stream(self.device.as_ref().map_or(0, |it| it.streams[index].as_raw() as usize))
+    }
+
+    /// Until it ends, what goes into either stream goes into a graph instead.
+    pub fn capture(&self) -> Result<Capture<'_>> {
+        let device = self.device.as_ref().context("graphs need a GPU")?;
+        Capture::begin(device.gpu, &device.streams)
+    }
+
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        let device = self.device.as_ref().context("graphs need a GPU")?;
+        graph.launch(device.gpu, &device.streams[0])
     }
 
     pub fn synchronize(&self) -> Result<()> {

@@ -8,7 +8,7 @@ use clap::{Args, Parser, ValueEnum};
 
 use crate::call::{Alignment, Collective, Data, Op, Placement};
 use crate::element::Type;
-use crate::world::{Blocking, Buffers, Driver, Hosts, Memory};
+use crate::world::{Blocking, Buffers, Driver, Graphs, Hosts, Memory};
 
 /// Checks librcx's collectives against a plain reference, through the C ABI.
 ///
@@ -65,7 +65,6 @@ pub struct Options {
 pub struct WorldAxes {
     #[arg(long, value_delimiter = ',', default_value = "1,2,3,4,5,8")]
     pub ranks: Vec<NonZeroUsize>,
-    /// [default: `one` on device memory, else all]
     #[arg(long, value_delimiter = ',')]
     pub hosts: Vec<Hosts>,
     #[arg(long, value_delimiter = ',')]
@@ -74,6 +73,9 @@ pub struct WorldAxes {
     pub blocking: Vec<Blocking>,
     #[arg(long, value_delimiter = ',')]
     pub buffers: Vec<Buffers>,
+    /// [default: all on device memory, else `off`]
+    #[arg(long, value_delimiter = ',')]
+    pub graphs: Vec<Graphs>,
     #[arg(long, value_delimiter = ',', default_value = "1,2")]
     pub communicators: Vec<NonZeroUsize>,
     /// Values for RCX_ALGO; `auto` leaves it unset [default: `auto` with --algo-dir, else all]

@@ -10,14 +10,16 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use fastrand::Rng;
 
 use crate::crew::Crew;
+use crate::graph::Graph;
 use crate::memory::Pool;
 use crate::nccl::{Comm, UniqueId, ncclCommAbort};
 use crate::options::Options;
 use crate::report::Report;
 use crate::step::{Step, pool_bytes};
-use crate::world::{Driver, Memory, World};
+use crate::world::{Driver, Graphs, Memory, World};
 
 enum Event {
     Progress,
@@ -84,9 +86,18 @@ impl Process<'_> {
         // After a fault, dropping it would free memory that calls may still be using.
         let mut crew = ManuallyDrop::new(Crew::join(self.world, &self.ids, pools).context("init")?);
         self.in_use.lock().expect("no holder panics").extend(crew.communicators());
+        let mut captured: Vec<(&Step, Vec<Graph>)> = Vec::new();
         for step in &steps {
             Report::Step(step.number).send();
-            crew.run(step)?;
+            let is_captured = self.world.graphs == Graphs::On && step.number % 3 != 2;
+            let graphs = crew.run(step, is_captured)?;
+            // Any of the earlier graphs, and the same one on all ranks.
+            let pick =
+                Rng::with_seed(self.world.seed ^ step.number as u64).usize(..captured.len().max(1));
+            if let Some((earlier, graphs)) = captured.get(pick) {
+                crew.replay(earlier, graphs).with_context(|| format!("a replay of {earlier}"))?;
+            }
+            captured.extend(graphs.map(|it| (step, it)));
             events.send(Event::Progress)?;
         }
         self.idle.wait();

@@ -50,6 +50,13 @@ pub enum Buffers {
     Registered,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Graphs {
+    Off,
+    /// Two steps in three are captured, and replayed at once and again after later steps
+    On,
+}
+
 #[derive(Clone, Debug)]
 pub struct World {
     pub ranks: usize,
@@ -57,6 +64,7 @@ pub struct World {
     pub driver: Driver,
     pub blocking: Blocking,
     pub buffers: Buffers,
+    pub graphs: Graphs,
     pub communicators: usize,
     pub algorithm: String,
     /// Decides the world's calls.
@@ -72,20 +80,21 @@ impl World {
             ([], Some(_)) => vec!["auto"],
             (given, _) => given.iter().map(String::as_str).collect(),
         };
-        let hosts = match options.memory {
-            Memory::Device if axes.hosts.is_empty() => &[Hosts::One],
-            _ => or_all(&axes.hosts),
+        let graphs = match options.memory {
+            Memory::Host => &[Graphs::Off],
+            Memory::Device => or_all(&axes.graphs),
         };
         // Samples lean toward what most jobs use.
         Chooser::cases(options.worlds, options.seed, |chooser| Self {
             ranks: chooser.pick_weighted("ranks", &axes.ranks, |it| it.get().min(2)).get(),
-            hosts: chooser.pick_weighted("hosts", hosts, |it| match it {
+            hosts: chooser.pick_weighted("hosts", or_all(&axes.hosts), |it| match it {
                 Hosts::One => 3,
                 _ => 1,
             }),
             driver: chooser.pick("driver", or_all(&axes.driver)),
             blocking: chooser.pick("blocking", or_all(&axes.blocking)),
             buffers: chooser.pick("buffers", or_all(&axes.buffers)),
+            graphs: chooser.pick("graphs", graphs),
             communicators: chooser.pick("communicators", &axes.communicators).get(),
             algorithm: chooser
                 .pick_weighted("algorithm", &algorithms, |it| if *it == "auto" { 3 } else { 1 })
@@ -118,12 +127,13 @@ impl fmt::Display for World {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             formatter,
-            "ranks {}, hosts {}, driver {}, blocking {}, buffers {}, communicators {}, algorithm {}",
+            "ranks {}, hosts {}, driver {}, blocking {}, buffers {}, graphs {}, communicators {}, algorithm {}",
             self.ranks,
             spelled(&self.hosts),
             spelled(&self.driver),
             spelled(&self.blocking),
             spelled(&self.buffers),
+            spelled(&self.graphs),
             self.communicators,
             self.algorithm
         )

@@ -31,6 +31,16 @@ fn a_sample_of_the_matrix_matches_the_reference_through_hip() {
 }
 
 #[test]
+fn calls_across_hosts_match_the_reference() {
+    check(CUDA, "hosts");
+}
+
+#[test]
+fn processes_that_take_turns_on_a_gpu_match_the_reference() {
+    check(CUDA, "turns");
+}
+
+#[test]
 fn bundled_and_public_algorithm_files_match_the_reference() {
     check(CUDA, "files");
 }

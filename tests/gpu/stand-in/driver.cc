@@ -82,6 +82,8 @@ struct State {
     std::condition_variable changed;
     Context contexts[GPUS];
     std::map<char*, Allocation> allocations;
+    // The streams that events have brought into each capture.
+    std::multimap<Graph*, Stream*> joined;
     size_t last_allocation_id = 0;
     int unfinished_tasks[GPUS] = {};
 }& state = *new State;
@@ -335,7 +337,11 @@ API cuEventRecordWithFlags(Event* event, Stream* handle, unsigned external) {
 
 API cuStreamWaitEvent(Stream* handle, Event* event, unsigned external) {
     if (external && !resolve(handle).capture) return INVALID_VALUE;
-    if (event->capture) return answer(&resolve(handle).capture, event->capture);
+    if (event->capture) {
+        Lock lock(state.mutex);
+        state.joined.emplace(event->capture.get(), &resolve(handle));
+        return answer(&resolve(handle).capture, event->capture);
+    }
     if (resolve(handle).capture && !external) return CAPTURE_ISOLATION;
     return submit(handle, [=](Stream& stream) { push_wait(stream, event); });
 }
@@ -353,7 +359,10 @@ API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, size_t* id, void*, vo
 
 // The graph is never freed, so that its address stays a unique id.
 API cuStreamEndCapture(Stream* stream, Graph** out) {
-    return answer(out, (new auto(std::move(stream->capture)))->get());
+    Lock lock(state.mutex);
+    Graph* graph = (new auto(std::move(stream->capture)))->get();
+    while (auto other = state.joined.extract(graph)) other.mapped()->capture = nullptr;
+    return answer(out, graph);
 }
 API cuGraphInstantiateWithFlags(Graph** out, Graph* graph, unsigned long long) {
     return answer(out, graph);

@@ -95,6 +95,12 @@ static void store_release(u64* flag, u64 value) {
 static u64 load_relaxed(const u64* flag) { return load_acquire(flag); }
 static void store_relaxed(u64* flag, u64 value) { store_release(flag, value); }
 static bool claim(u32* flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_RELAXED); }
+static u32 count_up(u32* number, u32 step) {
+    touch(number, 4);
+    return __atomic_add_fetch(number, step, __ATOMIC_ACQ_REL);
+}
+static void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+static void release_in_gpu() { fence(); }
 static u32 load_in_block(const u32* flag) { return *(const volatile u32*)flag; }
 static void store_in_block(u32* flag, u32 value) { *(volatile u32*)flag = value; }
 

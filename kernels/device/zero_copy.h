@@ -1,0 +1,112 @@
+// The direct paths on registered buffers: ranks read each other's inputs, and a two-shot call writes
+// its share into every output.
+//
+// Whether a rank's buffers are mapped everywhere is known only as the kernel runs, and may differ
+// from rank to rank and from moment to moment. So each block *offers* its addresses to its peers,
+// and goes ahead if they all did. It covers the same bytes either way, in the same order of operands.
+#pragma once
+
+#include "routes.h"
+
+struct Offer {
+    // The meeting that comes next, written last.
+    u64 meeting;
+    u64 count, fields;
+    // As the receiver of the offer addresses them.
+    u8 *input, *output;
+};
+static_assert(sizeof(Offer) == 40);
+
+enum class Verdict { Agreed, Declined, Aborted };
+
+INLINE Offer& offer(u32 receiver, u32 sender) {
+    return ((Offer*)part_of(team().areas.offers, receiver))[sender];
+}
+
+// False unless `rank` has mapped the buffer. The owner's own entry says that it is still listed.
+INLINE bool find_address(const Listed& buffer, u32 rank, u8*& address) {
+    address = nullptr;
+    if (!buffer.stamp) return true;
+    const Vector entry = load_packet((const u8*)team().listings[buffer.listing].addresses[rank]);
+    address = (u8*)(entry[0] | u64(entry[2]) << 32) + buffer.offset;
+    return entry[1] == buffer.stamp && entry[3] == buffer.stamp;
+}
+
+// A peer that does not offer spends nothing on it: its arrival at the next meeting is its answer.
+OUTLINED Verdict exchange_offers() {
+    const Work& w = work();
+    const u32 rank = team().rank, peer = thread_index();
+    const bool takes_part = peer < team().ranks;
+    const u64 meeting = block().counters.meetings + 1;
+    u8 *input = nullptr, *output = nullptr;
+    bool mapped = true;
+    if (takes_part) {
+        mapped = find_address(w.listed[0], peer, input);
+        mapped &= find_address(w.listed[1], peer, output);
+    }
+    if (!block_all(mapped)) return Verdict::Declined;
+
+    bool ok = true, agreed = true;
+    if (takes_part) {
+        Offer& given = offer(peer, rank);
+        given.count = w.signature.count, given.fields = w.signature.fields;
+        given.input = input, given.output = output;
+        store_release(&given.meeting, meeting);
+
+        const Offer& taken = offer(rank, peer);
+        const u64* arrival = (const u64*)part_of(team().areas.arrivals, rank) + peer;
+        for (Spin spin; ok; ok = spin.again(w.signature, Awaits::Entry, peer)) {
+            const bool has_arrived = load_acquire(arrival) >= meeting;
+            agreed = load_acquire(&taken.meeting) == meeting;
+            if (agreed || has_arrived) break;
+        }
+        agreed = agreed && taken.count == w.signature.count && taken.fields == w.signature.fields;
+    }
+    if (!block_all(ok)) return Verdict::Aborted;
+    return block_all(agreed) ? Verdict::Agreed : Verdict::Declined;
+}
+
+INLINE void plan_zero_copy_routes(u32 cell) {
+    const Work& w = work();
+    const u32 rank = team().rank, slot_bytes = 1u << w.slice_shift;
+    const u32 slot = cell * ROW >> w.slice_shift;
+    const bool two_shot = w.path == Path::TwoShot, from_root = w.takes == Takes::Root;
+    const bool reads = (two_shot || w.takes != Takes::Nothing) && slot < (from_root ? 1 : team().ranks);
+    const u64 position = cell * ROW % slot_bytes + (two_shot ? rank * slot_bytes : 0);
+    const Offer& theirs = offer(rank, from_root ? w.root : slot % team().ranks);
+
+    u8* from = theirs.input + (w.slot_each ? rank * w.bytes : 0);
+    u8* to = two_shot ? theirs.output : w.output + slot * w.bytes;
+    const bool writes = two_shot ? to != nullptr : folds() ? slot == 0 : to != from;
+    route(Leg::Operand, cell) = {from, reads && (writes || folds()) ? position : NOWHERE};
+    route(Leg::Output, cell) = {to, reads && writes ? position : NOWHERE};
+}
+
+OUTLINED bool run_zero_copy() {
+    const Work& w = work();
+    if (thread_index() < CELLS) plan_zero_copy_routes(thread_index());
+    const u64 end = w.bytes, lag = u64(w.blocks) * round_bytes();
+    const u64 meeting = block().counters.meetings + 1;
+    const u32 rows = (1u << w.slice_shift) / ROW;
+    const bool reduces = folds(), scales = w.scaling != Scaling::None;
+    if (block_index() == 0 && thread_index() == 0)
+        store_relaxed(&team().status->last_zero_copy, w.signature.number);
+    block_sync();
+
+    ROLLED for (u64 start = u64(block_index()) * round_bytes(); start < end; start += lag) {
+        const u64 offset = start + thread_index() * VECTOR;
+        Vector v[CELLS] = {};
+        along_route(Leg::Operand, CELLS, offset, end, [&](u32 i, u8* base, u64 at) { v[i] = load_streaming(base + at); });
+        if (scales) along_route(Leg::Operand, CELLS, offset, end, [&](u32 i, u8*, u64) { v[i] = scaled(v[i]); });
+        if (reduces) {
+            fold_cells(v, rows * team().ranks, rows);
+            repeat_rows(v, rows);
+        }
+        along_route(Leg::Output, CELLS, offset, end, [&](u32 i, u8* base, u64 at) { store_streaming(base + at, v[i]); });
+    }
+
+    // Until then, peers may still be reading this rank's input or writing its output.
+    arrive(meeting);
+    if (thread_index() == 0) block().counters.meetings = meeting;
+    return await_peers(meeting, signatures_agree());
+}
