@@ -21,7 +21,7 @@ mod transport;
 mod wait;
 mod watch;
 
-pub use bootstrap::{Network, Rendezvous, UniqueId};
+pub use bootstrap::{Door, Network, Rendezvous, UniqueId};
 pub use call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
 pub use comm::{Communicator, Element, F8E4M3, F8E5M2, Pending, group};
 pub use error::{Error, ErrorKind, Result};

@@ -1,6 +1,7 @@
 //! How ranks find each other and prove that they belong together.
 
 mod dial;
+mod door;
 mod endpoint;
 mod handshake;
 mod id;
@@ -15,6 +16,7 @@ pub(crate) use listener::Listener;
 pub(crate) use rendezvous::{Application, join};
 pub(crate) use stream::Stream;
 
+pub use door::Door;
 pub use endpoint::Network;
 pub use id::UniqueId;
 pub use rendezvous::Rendezvous;

@@ -6,6 +6,7 @@ use super::sysfs::Root;
 use super::{BusId, Gpu, GpuLink, Vendor};
 
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
+const PROCESSES: &str = "sys/class/kfd/kfd/proc";
 const XGMI: u64 = 11;
 /// Between GPUs, between partitions of one, and between partitions of two. Links of other weights
 /// are routes through a third GPU.
@@ -49,6 +50,19 @@ pub(super) fn gpus(root: &Root<'_>, notes: &mut Vec<String>) -> Vec<Gpu> {
         );
     }
     usable
+}
+
+/// The processes that hold memory on a GPU, with its bytes.
+pub(super) fn processes(root: &Root<'_>, gpu: BusId) -> Option<Vec<(u32, Option<u64>)>> {
+    let mut nodes = root.names_in(NODES).into_iter().map(|name| format!("{NODES}/{name}"));
+    let is_it = |node: Properties| node.get("simd_count") > 0 && node.bus_id() == gpu;
+    let node: String = nodes.find(|node| Properties::read(root, node).is_some_and(is_it))?;
+    let id: String = root.read(&format!("{node}/gpu_id"))?;
+    let held = |pid: String| {
+        let bytes: String = root.read(&format!("{PROCESSES}/{pid}/vram_{}", id.trim()))?;
+        Some((pid.parse().ok()?, Some(bytes.trim().parse().ok().filter(|&it| it > 0)?)))
+    };
+    root.exists(PROCESSES).then(|| root.names_in(PROCESSES).into_iter().filter_map(held).collect())
 }
 
 /// Lines of `key number`. Which keys there are depends on the kernel.

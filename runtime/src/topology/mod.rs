@@ -7,6 +7,7 @@ mod description;
 mod directory;
 mod host;
 mod kfd;
+mod monitor;
 mod nvidia;
 mod nvml;
 mod rdma;
@@ -26,6 +27,7 @@ pub use cpu_list::format_cpu_list;
 pub use description::Description;
 pub use directory::{DirectoryChoice, choose_directory, directory_name};
 pub use host::{Core, Gpu, GpuLink, HostTopology, Interface, Vendor};
+pub use monitor::{Lanes, MemoryErrors, Monitor, Tenant, Throttling};
 pub(crate) use rdma::rdma_network;
 pub use site::Site;
 pub use variables::Variables;
@@ -46,6 +48,11 @@ pub fn detect() -> HostTopology {
 /// This host, as a child with these variables would see it.
 pub fn detect_with(variables: &Variables) -> HostTopology {
     detect_under(&Root(Path::new("/")), NVML_LIBRARY.as_ref(), &sysfs::usable_cpus(), variables)
+}
+
+/// Only the interfaces, which needs no GPU driver.
+pub fn interfaces() -> Vec<Interface> {
+    Root(Path::new("/")).interfaces()
 }
 
 /// The host that a topology XML file describes, less the GPUs that this process's variables hide.

@@ -3,11 +3,10 @@
 use std::cmp::Reverse;
 use std::ffi::OsStr;
 
-use super::nvml::{Device, Nvml};
+use super::nvml::{Device, MAX_LINKS, Nvml};
 use super::sysfs::Root;
 use super::{BusId, Gpu, GpuLink, NVSWITCH_CLASS, Variables, Vendor};
 
-const MAX_LINKS: u32 = 36;
 const DRIVER_FILES: &str = "proc/driver/nvidia/gpus";
 
 /// In CUDA's order.

@@ -1,6 +1,6 @@
-//! The few calls of NVIDIA's management library that detection needs, loaded at run time.
+//! The few calls of NVIDIA's management library that detection and monitoring need, loaded at run time.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
 
 use libloading::Library;
@@ -16,6 +16,15 @@ struct PciInfo {
     legacy_bus_id: [u8; 16],
     numbers: [c_uint; 5],
     bus_id: [u8; 32],
+}
+
+/// `nvmlProcessInfo_v2_t`
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct ProcessInfo {
+    pid: c_uint,
+    bytes: u64,
+    instances: [c_uint; 2],
 }
 
 /// Initialised for as long as it lives. NVML counts its users, so the program's own use is safe.
@@ -49,6 +58,12 @@ macro_rules! call {
 
 const SUCCESS: Option<c_int> = Some(0);
 const FAR_END_IS_SWITCH: c_uint = 2;
+const CORRECTED: c_uint = 0;
+const UNCORRECTED: c_uint = 1;
+const SINCE_DRIVER_LOAD: c_uint = 0;
+const DIE_SENSOR: c_uint = 0;
+const MOST_PROCESSES: usize = 1024;
+pub(super) const MAX_LINKS: u32 = 36;
 
 impl Nvml {
     /// The error is NVML's status if the library is there but does not start.
@@ -78,6 +93,27 @@ impl Nvml {
             (status == SUCCESS).then_some(Device { nvml: self, handle })
         };
         (0..count).filter_map(device).collect()
+    }
+
+    /// It touches no other GPU.
+    pub fn device_at(&self, bus_id: BusId) -> Option<Device<'_>> {
+        let (text, mut handle) = (CString::new(bus_id.to_string()).ok()?, std::ptr::null_mut());
+        // SAFETY: the signature is that of nvml.h, and both pointers are to live values.
+        let status = unsafe {
+            call!(self, nvmlDeviceGetHandleByPciBusId_v2(
+                text.as_ptr() => *const c_char, &mut handle => *mut Handle
+            ))
+        };
+        (status == SUCCESS).then_some(Device { nvml: self, handle })
+    }
+
+    pub fn driver_version(&self) -> Option<String> {
+        let mut text = [0u8; 96];
+        // SAFETY: the signature is that of nvml.h, and the length is the buffer's.
+        let status = unsafe {
+            call!(self, nvmlSystemGetDriverVersion(text.as_mut_ptr() => *mut u8, 96 => c_uint))
+        };
+        until_nul(&text).filter(|_| status == SUCCESS).map(str::to_owned)
     }
 }
 
@@ -165,6 +201,64 @@ impl Device<'_> {
         let most: c_uint = ask!(self, nvmlDeviceGetMaxMigDeviceCount() -> c_uint)?;
         let handle = |index: u32| ask!(self, nvmlDeviceGetMigDeviceHandleByIndex(index) -> Handle);
         Some((0..most).filter_map(handle).map(|handle| Self { handle, ..self }).collect())
+    }
+}
+
+/// The card's condition.
+impl Device<'_> {
+    /// Corrected and uncorrected.
+    pub fn ecc_errors(self) -> Option<(u64, u64)> {
+        let count = |kind| ask!(self, nvmlDeviceGetTotalEccErrors(kind, SINCE_DRIVER_LOAD) -> u64);
+        Some((count(CORRECTED)?, count(UNCORRECTED)?))
+    }
+
+    /// Whether a row's remapping is pending, and whether one has failed.
+    pub fn row_repair(self) -> Option<(bool, bool)> {
+        let [mut corrected, mut uncorrected, mut pending, mut failed]: [c_uint; 4] = [0; 4];
+        // SAFETY: the signature is that of nvml.h, and the pointers are to live values.
+        let status = unsafe {
+            call!(self.nvml, nvmlDeviceGetRemappedRows(
+                self.handle => Handle, &mut corrected => *mut c_uint, &mut uncorrected => *mut c_uint,
+                &mut pending => *mut c_uint, &mut failed => *mut c_uint
+            ))
+        };
+        (status == SUCCESS).then_some((pending != 0, failed != 0))
+    }
+
+    /// A bit for each reason why the clocks are low.
+    pub fn clock_reasons(self) -> Option<u64> {
+        ask!(self, nvmlDeviceGetCurrentClocksEventReasons() -> u64)
+            .or_else(|| ask!(self, nvmlDeviceGetCurrentClocksThrottleReasons() -> u64))
+    }
+
+    pub fn celsius(self) -> Option<u32> {
+        ask!(self, nvmlDeviceGetTemperature(DIE_SENSOR) -> c_uint)
+    }
+
+    /// The lanes in use, and the most that the card and the system allow.
+    pub fn pcie_width(self) -> Option<(u32, u32)> {
+        let current = ask!(self, nvmlDeviceGetCurrPcieLinkWidth() -> c_uint)?;
+        Some((current, ask!(self, nvmlDeviceGetMaxPcieLinkWidth() -> c_uint)?))
+    }
+
+    /// How many are active, and how many the card has.
+    pub fn nvlinks(self) -> (u32, u32) {
+        let state = |link: u32| ask!(self, nvmlDeviceGetNvLinkState(link) -> c_uint);
+        (0..MAX_LINKS).filter_map(state).fold((0, 0), |(up, all), it| (up + it.min(1), all + 1))
+    }
+
+    /// Each compute process, with the bytes that it holds.
+    pub fn processes(self) -> Option<Vec<(u32, Option<u64>)>> {
+        let mut list = vec![ProcessInfo::default(); MOST_PROCESSES];
+        let mut count = list.len() as c_uint;
+        // SAFETY: the signature is that of nvml.h, and `count` says how much room the list has.
+        let status = unsafe {
+            call!(self.nvml, nvmlDeviceGetComputeRunningProcesses_v3(
+                self.handle => Handle, &mut count => *mut c_uint, list.as_mut_ptr() => *mut ProcessInfo
+            ))
+        };
+        let describe = |it: &ProcessInfo| (it.pid, Some(it.bytes).filter(|&it| it != u64::MAX));
+        (status == SUCCESS).then(|| list.iter().take(count as usize).map(describe).collect())
     }
 }
 

@@ -75,3 +75,33 @@ fn hips_list_indexes_into_what_rocrs_leaves() {
     let host = machine.detect(&[(rocr, "2,3"), (hip, "1")]);
     assert_eq!(host.show_only(&[0]), [(rocr, Some("3".into())), (hip, None), (cuda, None)]);
 }
+
+#[test]
+fn a_gpus_condition_is_read_from_the_drivers_files() {
+    let machine = four_gpus();
+    for (file, content) in [
+        ("ras/umc_err_count", "ue: 2\nce: 5\nde: 1\n"),
+        ("current_link_width", "8\n"),
+        ("max_link_width", "16\n"),
+        ("hwmon/hwmon3/temp2_input", "101000\n"),
+        ("hwmon/hwmon3/temp2_crit", "100000\n"),
+    ] {
+        machine.write(&format!("sys/bus/pci/devices/0000:40:00.0/{file}"), content);
+    }
+    machine.write("sys/class/kfd/kfd/topology/nodes/8/gpu_id", "57300\n");
+    machine.write("sys/class/kfd/kfd/proc/41/vram_57300", "4096\n");
+    machine.write("sys/class/kfd/kfd/proc/42/vram_57300", "0\n");
+    machine.write("proc/41/comm", "python\n");
+    let gpus = machine.detect(&[]).gpus;
+    let monitor = Monitor::under(machine.root.path(), "".as_ref(), Vendor::Amd);
+
+    let errors = monitor.memory_errors(&gpus[0]).unwrap();
+    assert_eq!((errors.corrected, errors.uncorrected), (5, 2));
+    assert_eq!(monitor.pcie_lanes(&gpus[0]), Some(Lanes { up: 8, all: 16 }));
+    assert_eq!(monitor.links(&gpus[0]), Some(Lanes { up: 4, all: 4 }));
+    let hot = Throttling { celsius: Some(101), cause: Some("heat".into()) };
+    assert_eq!(monitor.throttling(&gpus[0]), Some(hot));
+    let python = Tenant { pid: 41, name: Some("python".into()), bytes: Some(4096) };
+    assert_eq!(monitor.tenants(&gpus[0]), Some(vec![python]));
+    assert_eq!((monitor.memory_errors(&gpus[1]), monitor.throttling(&gpus[1])), (None, None));
+}

@@ -1,0 +1,60 @@
+//! Plain TCP connections by the route that ranks would take, for tools that test the network.
+
+use std::net::TcpStream;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use super::id::rendezvous_key;
+use super::{Listener, Network, Route, Stream, UniqueId, dial};
+use crate::os::random_bytes;
+use crate::wait::{self, Worker};
+use crate::{Error, ErrorKind, Result};
+
+/// Takes connections from those who have its ID, on a thread of its own, until it is dropped.
+pub struct Door {
+    id: UniqueId,
+    _worker: Worker,
+}
+
+impl Door {
+    /// `admit` gets each caller that has proven the secret, and must not block.
+    pub fn open(network: &Network, admit: impl Fn(TcpStream) + Send + 'static) -> Result<Self> {
+        let listener = Listener::open(network)?;
+        let key = rendezvous_key(random_bytes()?);
+        let id = UniqueId::encode(key.secret, listener.endpoint.clone());
+        let worker = Worker::start("rcx-door", move |tasks| {
+            let find = move |name| (name == key.name).then_some((key.secret, ()));
+            listener.serve(&tasks.spawner, find, async move |stream: Stream, ()| {
+                let _ = blocking(stream).map(&admit);
+            });
+        })?;
+        Ok(Self { id, _worker: worker })
+    }
+
+    pub fn id(&self) -> UniqueId {
+        self.id
+    }
+
+    /// Connects to the door with this ID, at whichever of its addresses first proves to be it.
+    pub fn knock(id: &UniqueId, limit: Duration) -> Result<TcpStream> {
+        let (key, endpoint) = id.decode()?;
+        let dialled = wait::block_on(wait::timeout(limit, dial(&endpoint, &key, Route::Unknown)));
+        let attempts = match dialled {
+            Some(Ok(stream)) => return blocking(stream),
+            Some(Err(cause)) => cause.to_string(),
+            None => {
+                let addresses: Vec<_> =
+                    endpoint.addresses.iter().map(|it| it.to_string()).collect();
+                format!("no answer from port {} of {}", endpoint.port, addresses.join(" or "))
+            }
+        };
+        Err(Error::new(ErrorKind::LostPeer, attempts))
+    }
+}
+
+fn blocking(stream: Stream) -> Result<TcpStream> {
+    let socket = stream.into_socket().as_fd().try_clone_to_owned().map(TcpStream::from);
+    socket
+        .and_then(|socket| socket.set_nonblocking(false).map(|()| socket))
+        .map_err(|cause| Error::system("keep a connection", cause))
+}
