@@ -9,8 +9,11 @@ pub fn format(message: impl Display) -> String {
 }
 
 pub fn say(message: impl Display) {
-    // With stderr closed there is nobody left to tell.
-    let _ = io::stderr().write_all(format(message).as_bytes());
+    let text = format(message);
+    if !crate::full_screen::hold(&text) {
+        // With stderr closed there is nobody left to tell.
+        let _ = io::stderr().write_all(text.as_bytes());
+    }
 }
 
 pub fn warn(message: impl Display) {

@@ -40,6 +40,7 @@ use self::rendezvous::Meeting;
 use self::stack::Stacks;
 use self::teardown::Teardown;
 use crate::error::{Error, Result};
+use crate::health::examiner::Examiner;
 use crate::protocol::{self, Mark, ToAgent, ToHead};
 use crate::reach::{self, GREETING};
 use crate::stage;
@@ -73,6 +74,7 @@ struct Agent {
     ranks: Ranks,
     stage: stage::Receiver,
     stacks: Stacks,
+    examiner: Examiner,
     meeting: Option<Meeting>,
     teardown: Option<Teardown>,
     /// For stopping the ranks without being told how.
@@ -96,6 +98,7 @@ impl Agent {
             signals: SignalFd::with_flags(&SigSet::all(), flags)?,
             ranks: Ranks::new(mark)?,
             stacks: Stacks::default(),
+            examiner: Examiner::default(),
             meeting: None,
             teardown: None,
             grace: Duration::ZERO,
@@ -129,6 +132,10 @@ impl Agent {
                 spawned.unwrap_or_else(|error| self.fail(error));
             }
             self.ranks.pump(&mut self.link);
+            self.examiner
+                .answers()
+                .into_iter()
+                .for_each(|it| self.link.send(&ToHead::Health(it.into())));
             if !is_done && self.advance_teardown() {
                 self.link.send(&ToHead::Done);
                 is_done = true;
@@ -148,6 +155,7 @@ impl Agent {
         }
         let mut interests = vec![PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)];
         interests.extend(self.link.interests().chain(self.ranks.interests()));
+        interests.extend(self.examiner.interest());
         // An error is only an early wake-up.
         let _ = ppoll(
             &mut interests,
@@ -172,6 +180,10 @@ impl Agent {
             ToAgent::Stage(message, host_timeout) => {
                 self.host_timeout = host_timeout;
                 self.link.send(&ToHead::Stage(self.stage.hear(message)));
+            }
+            ToAgent::Health(order, host_timeout) => {
+                self.host_timeout = host_timeout;
+                self.examiner.hear(*order)?;
             }
             ToAgent::Mpi(message) => self.ranks.mpi.hear(message),
             ToAgent::OpenRendezvous { network, master_port } => {

@@ -5,6 +5,7 @@
 mod algo;
 mod bench;
 mod cc;
+mod health;
 mod logs;
 mod run;
 mod status;
@@ -29,6 +30,8 @@ pub struct Cli {
 enum Command {
     /// Start a job on this machine or on many
     Run(Box<run::Args>),
+    /// Check the hosts, their GPUs and the links between them
+    Health(Box<health::Args>),
     /// Show what the hosts have, and the algorithm directory that it selects
     Topo(Box<topo::Args>),
     /// Time the algorithms on your hosts, and save the fastest for later jobs
@@ -50,6 +53,8 @@ enum Command {
     #[command(hide = true)]
     Agent,
     #[command(hide = true)]
+    Examine,
+    #[command(hide = true)]
     Dial { addresses: Vec<std::net::SocketAddr> },
     #[command(hide = true)]
     BenchRank(Box<bench::Args>),
@@ -64,6 +69,8 @@ pub fn run() -> Result<ExitCode> {
         Command::Stop(args) => stop::main(args),
         Command::Dial { addresses } => crate::reach::dial(addresses),
         Command::Agent => crate::agent::main(),
+        Command::Health(args) => health::main(*args),
+        Command::Examine => crate::health::examiner::child_main(),
         Command::Topo(args) => topo::main(*args),
         Command::Tune(args) => tune::main(*args),
         Command::TuneRank(args) => tune::rank(*args),

@@ -9,6 +9,7 @@ use rcx_runtime::Network;
 
 use crate::error::Result;
 use crate::head::{self, Policy, RankSet, Settings, Shown};
+use crate::health::Preflight;
 use crate::job::{self, Limit};
 use crate::jobs::Name;
 use crate::preload::Runtime;
@@ -36,6 +37,9 @@ pub struct Args {
     /// The ports that ranks may listen on [default: any]
     #[arg(long, value_name = "A-B", value_parser = ports)]
     ports: Option<RangeInclusive<u16>>,
+    /// Check the hosts first, and replace bad ones with spares or start nothing
+    #[arg(long)]
+    preflight: bool,
     /// Leave the job running in the background, and print its name
     #[arg(long)]
     detach: bool,
@@ -96,15 +100,19 @@ struct Output {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let job = args.job.into_job()?;
+    let preflight = args.preflight.then(|| Preflight::new(args.job.cluster.hosts.host_timeout));
+    let network = Network { interface: args.iface, ports: args.ports };
+    let mut job = args.job.into_job()?;
     if args.dry_run {
+        preflight.map_or(Ok(()), |it| it.run(&mut job, &network))?;
         return head::dry_run(&job, args.json).map(|()| ExitCode::SUCCESS);
     }
     let Output { tag, no_tag, timestamps, show_ranks, log_dir, trace } = args.output;
     let settings = Settings {
         policy: args.limits.policy(args.runtime),
         restarts: args.limits.restarts,
-        network: Network { interface: args.iface, ports: args.ports },
+        network,
+        preflight,
         shown: Shown {
             tags: (tag || no_tag).then_some(tag),
             timestamps,
@@ -139,6 +147,6 @@ impl Limits {
     }
 }
 
-fn ports(text: &str) -> std::result::Result<RangeInclusive<u16>, &'static str> {
+pub(super) fn ports(text: &str) -> std::result::Result<RangeInclusive<u16>, &'static str> {
     head::range(text).filter(|ports| *ports.start() > 0).ok_or("write it like 40000-40100")
 }

@@ -25,14 +25,14 @@ use std::time::Duration;
 
 use self::control::Control;
 use self::drive::Driver;
-use self::links::Links;
+pub use self::links::Links;
 use self::report::Record;
 pub use self::report::words;
 use self::session::Session;
 pub use self::settings::{RankSet, Settings, Shown, range};
 use self::setup::{Setback, Setup};
 use self::shipment::Shipment;
-use self::signals::Signals;
+pub use self::signals::{Request, Signals};
 pub use self::supervisor::Policy;
 use self::supervisor::{Cause, Roster, Supervisor};
 pub use self::survey::{dry_run, topologies, users_algorithms};
@@ -48,8 +48,8 @@ const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 
 /// Runs the job to its end, says why if it failed, and returns the exit code. An error means that
-/// no host was touched.
-pub fn launch(job: Job, settings: &Settings) -> Result<u8> {
+/// no rank was started.
+pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
     let shipment = Shipment::new(&job)?;
     let name = settings.name.clone().unwrap_or_else(|| Name::invent(&job.command(0)[0]));
     let socket = name.claim()?;
@@ -66,6 +66,13 @@ pub fn launch(job: Job, settings: &Settings) -> Result<u8> {
         Some(Side::Background(background)) => Some(background),
         None => None,
     };
+    // After the fork, which must find no other thread.
+    if let Some(Err(error)) =
+        settings.preflight.as_ref().map(|it| it.run(&mut job, &settings.network))
+    {
+        background.inspect(|it| it.ended(error.code()));
+        return Err(error);
+    }
     let code = block_on(async {
         let signals = Signals::listen()
             .map_err(|error| Error::launch(format!("cannot handle signals: {error}")))?;
@@ -80,7 +87,7 @@ pub fn launch(job: Job, settings: &Settings) -> Result<u8> {
     Ok(code)
 }
 
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     system::raise_open_file_limit();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::launch(format!("cannot start: {error}")))?;

@@ -16,6 +16,7 @@ pub struct Settings {
     pub policy: Policy,
     pub restarts: u32,
     pub network: Network,
+    pub preflight: Option<crate::health::Preflight>,
     pub shown: Shown,
     pub log_dir: Option<PathBuf>,
     pub trace: Option<PathBuf>,

@@ -2,12 +2,15 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::allocation::{self, Allocation};
 use super::{Host, HostOptions, hostlist};
 use crate::error::{Error, Result};
 use crate::reach::{Route, Settings};
 use crate::{agent, message, system};
+
+const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl HostOptions {
     /// Every host that may be used, in order, and how to reach them. Touches no network.
@@ -35,7 +38,7 @@ impl HostOptions {
                 }
             }
         };
-        Ok((hosts, Settings::new(route, self.host_timeout.0)))
+        Ok((hosts, Settings::new(route, self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0))))
     }
 
     fn remove_excluded(&self, hosts: &mut Vec<Host>) -> Result<()> {

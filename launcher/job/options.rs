@@ -22,9 +22,9 @@ pub struct HostOptions {
     /// replaces {host}, or else follows the command
     #[arg(long, value_name = "COMMAND")]
     pub rsh: Option<String>,
-    /// Limit for reaching a host, and for silence from a host or from the head
-    #[arg(long, value_name = "TIME", default_value = "30s")]
-    pub host_timeout: Limit,
+    /// Limit for reaching a host, and for silence from a host or from the head [default: 30s]
+    #[arg(long, value_name = "TIME")]
+    pub host_timeout: Option<Limit>,
 }
 
 /// How many ranks, and on which hosts, GPUs and cores.

@@ -31,6 +31,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::rank::{Activity, Exit, Status, View};
 use crate::error::Error;
+use crate::health::orders::{Answer, Order};
 use crate::preload::Runtime;
 use crate::{mpi, stage};
 
@@ -50,6 +51,8 @@ pub enum ToAgent {
     /// Comes before `Hello`, and so has the host timeout too.
     Stage(stage::ToReceiver, Option<Duration>),
     Mpi(mpi::ToServer),
+    /// In place of `Hello`, which would wait for the GPU driver.
+    Health(Box<Order>, Option<Duration>),
     Hello(Hello),
     /// Appends to a file under the agent's private directory.
     File {
@@ -93,6 +96,7 @@ pub enum ToAgent {
 pub enum ToHead {
     Stage(stage::FromReceiver),
     Mpi(mpi::ToRelay),
+    Health(Box<Answer>),
     /// An agent's first message.
     Mark(Mark),
     /// Whether that agent answered.

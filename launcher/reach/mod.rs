@@ -77,6 +77,11 @@ impl Settings {
         Self { timeout, may_ask: true, shared: Arc::new(shared) }
     }
 
+    /// For a command that must not take longer with each dead host that holds up a turn.
+    pub fn reach_more_at_once(&self) {
+        self.shared.turns.add_permits(3 * PARALLEL);
+    }
+
     /// For while the terminal belongs to the ranks.
     pub fn without_questions(&self) -> Self {
         Self { may_ask: false, ..self.clone() }

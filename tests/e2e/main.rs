@@ -6,6 +6,7 @@ mod cc;
 mod cluster;
 mod deploy;
 mod gpu;
+mod health;
 mod hip;
 mod job_files;
 mod library;

@@ -57,6 +57,7 @@ pub async fn connect(
         deploy::start_agent(shell(&["-oBatchMode=yes"], Role::Transport)?, settings).await;
     if matches!(&result, Err(Failure::Ended(said)) if needs_answers(said)) && may_prompt(config) {
         let _turn = settings.shared.questions.lock().await;
+        let _aside = crate::full_screen::step_aside();
         let patient = Settings { timeout: None, ..settings.clone() };
         result = deploy::start_agent(shell(&[], Role::Prompting)?, &patient).await;
     }

@@ -104,6 +104,8 @@ async fn open_shell(
             other => return other,
         };
         let mut latest = questions.lock().await;
+        let may_ask = !matches!(&obstacle, Obstacle::Refused(it) if it.locked.is_none());
+        let _aside = (may_ask && !config.is_on("batchmode")).then(crate::full_screen::step_aside);
         match (&obstacle, terminal()) {
             (Obstacle::UnknownKey(key), Some(terminal)) => {
                 confirm(&terminal, host, key).await?;

@@ -4,6 +4,8 @@
 // can hang or break a library: freeing waits for every stream, a process cannot open its own
 // handle, and work needs a context. With STAND_IN_NO_PEER_ACCESS set, its GPUs cannot map each
 // other's memory. With STAND_IN_NO_MPS set, it has one GPU, on which processes take turns.
+// STAND_IN_HANGS and STAND_IN_CORRUPTS name a CUDA_VISIBLE_DEVICES under which kernels never end,
+// or each copy flips a bit.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -182,6 +184,11 @@ Status release(char* start) {
 
 bool reaches(int other) { return other == gpu() || !getenv("STAND_IN_NO_PEER_ACCESS"); }
 
+bool has_fault(const char* fault) {
+    const char *victim = getenv(fault), *visible = getenv("CUDA_VISIBLE_DEVICES");
+    return victim && visible && !strcmp(victim, visible);
+}
+
 template <class T, class Value>
 Status answer(T* out, Value value) {
     if (!initialized) return NOT_INITIALIZED;
@@ -233,6 +240,8 @@ API cuMemHostGetDevicePointer_v2(char** out, char* start, unsigned) { return ans
 API cuMemHostUnregister(char* start) { return release(start); }
 API cuIpcCloseMemHandle(char* start) { return release(start); }
 API cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) {
+    if (has_fault("STAND_IN_CORRUPTS"))
+        return enqueue(stream, [=] { *static_cast<char*>(memcpy(to, from, bytes)) ^= 1; });
     return enqueue(stream, [=] { memcpy(to, from, bytes); });
 }
 API cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream) {
@@ -385,6 +394,7 @@ API cuOccupancyMaxActiveBlocksPerMultiprocessor(int* out, void*, int, size_t) {
 API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigned, unsigned,
                    unsigned, Stream* stream, void*, char** extra) {
     if (blocks == 0) return INVALID_VALUE;
+    if (has_fault("STAND_IN_HANGS")) return enqueue(stream, pause);
     std::vector<char> arguments(extra[1], extra[1] + *reinterpret_cast<size_t*>(extra[3]));
     return enqueue(stream, [=] { run_kernel(blocks, arguments); });
 }

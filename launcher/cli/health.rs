@@ -1,0 +1,89 @@
+//! `rcx health`
+
+use std::io::{self, Write};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use rcx_runtime::Network;
+
+use crate::error::{Result, code};
+use crate::health::report::{Outputs, json, text};
+use crate::health::{self, Status, Terms, screen};
+use crate::job::{HostOptions, Limit};
+use crate::message;
+
+#[derive(clap::Args)]
+#[command(mut_arg("host_timeout", |it| it.help("Limit for reaching a host, and for its silence [default: 8s]")))]
+pub struct Args {
+    #[command(flatten)]
+    hosts: HostOptions,
+    /// Print a plain report instead of the live screen
+    #[arg(long)]
+    once: bool,
+    /// Print a plain report with every check of every host
+    #[arg(long, short = 'v', conflicts_with = "json")]
+    verbose: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write the report as one page, to share
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write a host list without the failed hosts, and without the fewest others that avoid every
+    /// failed link
+    #[arg(long, value_name = "FILE")]
+    write_hosts: Option<PathBuf>,
+    /// Test longer, with more memory and between more pairs
+    #[arg(long)]
+    deep: bool,
+    /// Leave the GPUs alone
+    #[arg(long)]
+    no_gpus: bool,
+    /// Limit for each step of a GPU's checks [default: 30s]
+    #[arg(long, value_name = "TIME")]
+    gpu_timeout: Option<Limit>,
+    /// The network interface to test [default: what is proven to reach the peer]
+    #[arg(long, value_name = "NAME")]
+    iface: Option<String>,
+    /// The ports that the tests may listen on [default: any]
+    #[arg(long, value_name = "A-B", value_parser = super::run::ports)]
+    ports: Option<RangeInclusive<u16>>,
+}
+
+pub fn main(mut args: Args) -> Result<ExitCode> {
+    args.hosts.host_timeout.get_or_insert(Limit(Some(Terms::HOST_TIMEOUT)));
+    let (hosts, reach) = args.hosts.resolve()?;
+    reach.reach_more_at_once();
+    let outputs = Outputs { hosts: args.write_hosts, html: args.html };
+    outputs.check()?;
+    let mut terms = Terms::new(reach, Network { interface: args.iface, ports: args.ports });
+    (terms.is_deep, terms.checks_gpus) = (args.deep, !args.no_gpus);
+    if let Some(Limit(limit)) = args.gpu_timeout {
+        terms.gpu_timeout = limit.filter(|it| !it.is_zero());
+    }
+
+    let is_live = !(args.once || args.json || args.verbose) && screen::is_possible();
+    let (survey, signal) = match is_live {
+        true => screen::show(&hosts, &terms, outputs.hosts.clone())?,
+        false => (health::check(&hosts, &terms)?, None),
+    };
+    let verdict = health::judge(&survey);
+    let report = match (is_live, args.json) {
+        (true, _) => text::conclusion(&survey, &verdict),
+        (_, true) => json::report(&survey, &verdict),
+        _ => text::report(&survey, &verdict, args.verbose),
+    };
+    // A reader that has seen enough is no error.
+    let _ = io::stdout().write_all(report.as_bytes());
+    if let Some(signal) = signal {
+        return Ok(ExitCode::from(128 + signal as u8));
+    }
+    let mut has_passed =
+        survey.is_complete && verdict.status() < Status::Fail && !verdict.usable().is_empty();
+    for outcome in outputs.write(&survey, &verdict) {
+        has_passed &= outcome.is_ok();
+        message::say(outcome.unwrap_or_else(|error| error.to_string()));
+    }
+    Ok(if has_passed { ExitCode::SUCCESS } else { ExitCode::from(code::FAILED) })
+}

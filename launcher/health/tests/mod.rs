@@ -1,0 +1,4 @@
+//! The conductor and the verdict on made-up fleets, whose answers come in any order.
+
+mod fleets;
+mod world;
