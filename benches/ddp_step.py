@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-LAYERS, WIDTH, SEQUENCE, SEQUENCES, STEPS = 6, 1024, 512, 8, 10
+# Few and wide layers, so that the GPU sets the pace and not Python.
+LAYERS, WIDTH, SEQUENCE, SEQUENCES, STEPS = 3, 2048, 512, 16, 10
 
 
 def main() -> None:
@@ -29,22 +30,21 @@ def main() -> None:
     layer = nn.TransformerEncoderLayer(WIDTH, 16, 4 * WIDTH, dropout=0, batch_first=True, device=device)
     encoder = nn.TransformerEncoder(layer, LAYERS)
     inputs, targets = torch.randn(2, SEQUENCES, SEQUENCE, WIDTH, device=device)
-    optimizer = torch.optim.AdamW(encoder.parameters(), fused=True)
+    optimizer = torch.optim.SGD(encoder.parameters(), lr=0.01)
 
-    def step(model: nn.Module) -> None:
+    def step(model: nn.Module, sequences: int = SEQUENCES) -> None:
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = nn.functional.mse_loss(model(inputs), targets)
+            loss = nn.functional.mse_loss(model(inputs[:sequences]), targets[:sequences])
         loss.backward()
         optimizer.step()
 
     # Loads the kernels while the other jobs do the same.
-    step(encoder)
-    optimizer.state.clear()
+    step(encoder, 1)
     model = None
     while has_turn():
         model = model or DistributedDataParallel(encoder, gradient_as_bucket_view=True)
-        for _ in range(3):
+        for _ in range(2):
             step(model)
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -58,6 +58,7 @@ def main() -> None:
         dist.all_gather_object(sums, own, group=on_cpu)
         if any(it != own for it in sums):
             raise SystemExit("the ranks' weights differ")
+        torch.cuda.empty_cache()
         if is_first:
             print(f"milliseconds {seconds * 1000}")
     dist.destroy_process_group()

@@ -1,9 +1,9 @@
 //! `rcx run --runtime`, with a program that is linked to libnccl.so.2.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::{fs, thread};
 
 use crate::support::{Finished, REPOSITORY, Run, rcx, scratch};
 
@@ -44,8 +44,9 @@ fn job(flags: &str, mode: &str) -> Finished {
     command.arg(BUILT.join("job")).arg(mode).arg(meeting.path()).finish()
 }
 
-fn stall(ranks: u32, mode: &str) -> Finished {
-    job(&format!("--runtime watch -n {ranks} --stall-timeout 1s"), mode).exits(124)
+/// The jobs mostly sleep, so they run side by side.
+fn for_each<T: Send>(cases: impl IntoIterator<Item = T>, check: impl Fn(T) + Sync) {
+    thread::scope(|scope| cases.into_iter().for_each(|case| _ = scope.spawn(|| check(case))));
 }
 
 #[test]
@@ -67,10 +68,12 @@ fn the_users_own_preloads_stay_and_a_job_without_calls_gets_a_warning() {
 }
 
 #[test]
-fn a_straggler_is_named_under_runtime_rcx_and_unseen_without_any() {
-    job("--runtime rcx -n 3 --stall-timeout 1s", "hang").exits(124).says("stall: rank 1 on ");
-    let found = job("--runtime auto -n 2 --stall-timeout 1s", "none").success();
-    found.says("add --runtime watch");
+fn a_preloaded_program_that_selects_no_gpu_gets_the_first() {
+    let driver = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
+    let build = Path::new(REPOSITORY).join("tests/gpu/stand-in/build");
+    Command::new(build).arg(&driver).finish().success();
+    let flags = format!("--runtime rcx -n 1 -x LD_LIBRARY_PATH={}", driver.display());
+    assert_eq!(job(&flags, "device").success().stdout, "device 0\n");
 }
 
 #[test]
@@ -81,43 +84,37 @@ fn calls_that_never_ran_raise_no_alarm() {
 }
 
 #[test]
-fn a_watched_straggler_is_named_with_the_first_call_that_it_missed() {
-    stall(3, "hang")
-        .says("stall: rank 1 on ")
-        .says("never entered allreduce 2 (100 f32, sum); ranks 0,2 have waited");
+fn the_rank_that_holds_a_job_up_is_named_with_the_first_call_that_it_missed() {
+    let cases = [
+        ("rcx -n 2", "hang", "never entered allreduce 2 (100 f32, sum); rank 0 has waited"),
+        ("watch -n 3", "hang", "never entered allreduce 2 (100 f32, sum); ranks 0,2 have waited"),
+        ("watch -n 2", "init", "never entered init"),
+        ("watch -n 2", "split", "never entered split 1"),
+        ("watch -n 4", "background", "never entered allreduce 1 (16 f32, sum); rank 3 has waited"),
+        ("watch -n 2", "no-send", "does not take part in message 1 (2 f32)"),
+    ];
+    for_each(cases, |(flags, mode, fault)| {
+        let found = job(&format!("--stall-timeout 3s --runtime {flags}"), mode);
+        found.exits(124).says("stall: rank 1 on ").says(fault);
+    });
 }
 
 #[test]
-fn watched_waits_are_found_in_init_and_splits() {
-    stall(2, "init").says("stall: rank 1 on ").says("never entered init");
-    stall(2, "split").says("stall: rank 1 on ").says("never entered split 1");
-}
-
-#[test]
-fn watched_waits_are_found_in_subgroups_and_messages() {
-    stall(4, "background").says("never entered allreduce 1 (16 f32, sum); rank 3 has waited");
-    stall(2, "no-send").says("stall: rank 1 on ").says("does not take part in message 1 (2 f32)");
-}
-
-#[test]
-fn a_watched_mismatch_names_the_odd_rank_however_it_shows() {
-    for mode in ["mismatch", "old-mismatch", "quiet-mismatch"] {
-        let found = job("--runtime watch -n 3 --stall-timeout 5s", mode)
-            .exits(124)
-            .says("rcx: mismatched calls: ");
+fn a_watched_mismatch_names_the_odd_call_however_it_shows() {
+    let (odd, usual) = ("called allreduce 2 (4094 f32, sum)", "called allreduce 2 (4096 f32, sum)");
+    let cases = [
+        ("mismatch", odd, usual),
+        ("old-mismatch", odd, usual),
+        ("quiet-mismatch", odd, usual),
+        ("long-send", "sent message 1 (3 f32)", "expected message 1 (2 f32)"),
+    ];
+    for_each(cases, |(mode, odd, usual)| {
+        let found = job("--runtime watch -n 3 --stall-timeout 9s", mode).exits(124);
         // The stand-in says its own piece too.
         let report = found.stderr.lines().find(|it| it.contains("mismatched calls")).unwrap();
-        let odd = report.split(", but ").find(|side| side.contains("rank 1 on ")).unwrap();
-        assert!(odd.contains("called allreduce 2 (4094 f32, sum)"), "{report}");
-        assert!(report.contains("called allreduce 2 (4096 f32, sum)"), "{report}");
-    }
-}
-
-#[test]
-fn a_watched_message_of_the_wrong_length_is_named() {
-    job("--runtime watch -n 2 --stall-timeout 5s", "long-send")
-        .exits(124)
-        .says("sent message 1 (3 f32), but rank 0 on ");
+        let side = report.split(", but ").find(|side| side.contains("rank 1 on ")).unwrap();
+        assert!(side.contains(odd) && report.contains(usual), "{report}");
+    });
 }
 
 #[test]

@@ -90,6 +90,8 @@ int main(int argc, char** argv) {
     if (goes_wrong("init")) hang();
     ncclResult_t state = ncclCommInitRankConfig(&world, size, id, rank, &config);
     wait_for(state, world);
+    int device;
+    if (is("device")) return ncclCommCuDevice(world, &device) || printf("device %d\n", device) < 0;
     if (goes_wrong("split")) hang();
     CHECK(ncclGroupStart());
     CHECK(ncclCommSplit(world, rank % 2, -rank, &part, NULL));
@@ -101,7 +103,7 @@ int main(int argc, char** argv) {
 
     if (goes_wrong("idle-calls")) make_idle_calls(world);
     if (goes_wrong("hang")) hang();
-    if (is("watchdog")) rank == 1 ? hang() : (void)alarm(3);
+    if (is("watchdog")) rank == 1 ? hang() : (void)alarm(4);
     if (is("mismatch") && allreduce(rank == 1 ? 4094 : 4096, world) != ncclSuccess) hang();
     if (is("quiet-mismatch")) _exit(allreduce(rank == 1 ? 4094 : 4096, world) == ncclSuccess);
     if (is("old-mismatch")) {

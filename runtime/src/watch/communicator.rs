@@ -6,7 +6,7 @@ use std::ptr;
 
 use super::registry::Address;
 use crate::bootstrap::fingerprint;
-use crate::progress::{Messages, PEERS_SHOWN, Recorder};
+use crate::progress::{Mapping, Messages, PEERS_SHOWN, Recorder};
 use crate::{
     Call, Collective, CollectiveCall, DataType, Factor, Operation, Reduction, Signature, Stream,
     launch,
@@ -48,17 +48,17 @@ pub(super) struct Watched {
 
 impl Watched {
     pub(super) fn joining(name: u64, rank: u32, ranks: u32) -> Box<Self> {
-        let watched = Self::new(None);
+        let watched = Self::new(page(), None);
         watched.recorder.joining(name, rank, ranks);
         watched
     }
 
     pub(super) fn derived(name: u64) -> Box<Self> {
-        Self::new(Some(name))
+        Self::new(page(), Some(name))
     }
 
-    fn new(name_when_ready: Option<u64>) -> Box<Self> {
-        let recorder = Recorder::new(launch::attach().ok().flatten().map(|welcome| &welcome.page));
+    fn new(page: Option<&'static Mapping>, name_when_ready: Option<u64>) -> Box<Self> {
+        let recorder = Recorder::new(page);
         recorder.ledger().open();
         Box::new(Self {
             recorder,
@@ -171,6 +171,10 @@ impl Watched {
     }
 }
 
+fn page() -> Option<&'static Mapping> {
+    launch::attach().ok().flatten().map(|welcome| &welcome.page)
+}
+
 impl Observed {
     /// As much of the call as its signature holds.
     fn call(&self) -> Call {
@@ -196,5 +200,42 @@ impl Observed {
             count: self.count,
             stream: Stream::NULL,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::progress::Page;
+
+    extern "C" fn rank_5_of_1000(_: Address, rank: &mut c_int, ranks: &mut c_int) -> c_int {
+        (*rank, *ranks) = (5, 1000);
+        1
+    }
+
+    #[test]
+    fn of_too_many_peers_the_nearest_are_shown_and_nothing_is_claimed_of_the_rest() {
+        let page = Page::create().unwrap();
+        let mapping = Mapping::open(page.file().try_clone_to_owned().unwrap()).unwrap();
+        let mut watched = Watched::new(Some(Box::leak(Box::new(mapping))), Some(1));
+        assert!(watched.become_ready(1, rank_5_of_1000));
+        let history = || page.snapshot().communicators.remove(0).history.unwrap();
+        assert_eq!(history().messages_with(500).map(|it| it.sent.number()), Some(0));
+
+        for root_or_peer in (0..1000).chain(0..1000) {
+            let (communicator, count, data_type, op) = (1, 8, 0, 0);
+            watched.record(&Observed {
+                communicator,
+                count,
+                kind: SEND,
+                data_type,
+                op,
+                root_or_peer,
+            });
+        }
+        for peer in (990..1000).chain(0..=20) {
+            assert_eq!(history().messages_with(peer).map(|it| it.sent.number()), Some(2), "{peer}");
+        }
+        assert_eq!(history().messages_with(500), None);
     }
 }
