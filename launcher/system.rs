@@ -4,7 +4,7 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -15,12 +15,20 @@ use sha2::{Digest, Sha256};
 
 /// Not the hard limit itself: that may be a billion, and some programs close every descriptor.
 const OPEN_FILES: u64 = 65_536;
+const SPARE_FILES: u64 = 8;
 
-/// Each rank costs its agent three descriptors, and each host costs the head a few.
+/// Each rank costs its agent up to four descriptors, and each host costs the head a few.
 pub fn raise_open_file_limit() {
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(OPEN_FILES)), hard);
     }
+}
+
+/// The limit on open files, if hardly any are left. The kernel deals them from the lowest number.
+pub fn exhausted_file_limit() -> Option<u64> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
+    let next = io::stderr().as_fd().try_clone_to_owned().map(|file| file.as_raw_fd() as u64);
+    next.ok().is_none_or(|next| next + SPARE_FILES >= limit).then_some(limit)
 }
 
 /// For names that must differ, not for secrets.

@@ -43,7 +43,7 @@ use crate::error::{Error, Result};
 use crate::health::examiner::Examiner;
 use crate::protocol::{self, Mark, ToAgent, ToHead};
 use crate::reach::{self, GREETING};
-use crate::stage;
+use crate::{stage, system};
 
 /// As a job's program, this is rcx itself, wherever each host keeps it.
 pub const ITSELF: &str = "/proc/self/exe";
@@ -272,6 +272,14 @@ impl Agent {
         }
         self.count_silence(tick, beat);
         self.stacks.enforce_limit();
+        if let Some(limit) = system::exhausted_file_limit().filter(|_| self.teardown.is_none()) {
+            // Ranks would wait for an answer that cannot come.
+            self.fail(Error::launch(format!(
+                "the agent on {} has too many open files: its limit is {limit}\n\
+                 Raise the limit there (ulimit -Hn), or run fewer ranks.",
+                self.host.name()
+            )));
+        }
         if !self.link.is_busy() {
             self.ranks.send_traces(&mut self.link);
         }

@@ -11,6 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::errno::Errno;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::process::Command;
 use tokio::sync::{Mutex, OnceCell, Semaphore};
@@ -115,7 +116,14 @@ pub async fn connect(host: &Host, settings: &Settings) -> Result<Connection> {
                 attempts += 1;
             }
             Err(failure) => {
-                return Err(Error::launch(format!("cannot reach {host}: {}", failure.explain())));
+                let mut why = failure.explain();
+                // It can strike at any step, in words that are not ours.
+                if why.contains(Errno::EMFILE.desc()) {
+                    why = "rcx has too many open files, as each host takes up to four.\n\
+                           Raise the limit on this machine (ulimit -Hn)."
+                        .into();
+                }
+                return Err(Error::launch(format!("cannot reach {host}: {why}")));
             }
         }
     }

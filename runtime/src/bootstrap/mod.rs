@@ -5,15 +5,20 @@ mod door;
 mod endpoint;
 mod handshake;
 mod id;
+mod join;
 mod listener;
+mod referral;
 mod rendezvous;
+#[cfg(test)]
+mod simulation;
 mod stream;
 
 pub(crate) use dial::{DialError, Route, dial};
 pub(crate) use endpoint::{Endpoint, machine};
 pub(crate) use handshake::{Key, Secret};
+pub(crate) use join::{Application, join};
 pub(crate) use listener::Listener;
-pub(crate) use rendezvous::{Application, join};
+pub(crate) use referral::Source;
 pub(crate) use stream::Stream;
 
 pub use door::Door;

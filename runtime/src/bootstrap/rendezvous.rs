@@ -2,41 +2,31 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::io;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use serde::{Deserialize, Serialize};
 
 use super::id::rendezvous_key;
+use super::join::{Answer, Application, HasCards, route};
+use super::referral::{Source, referrals};
 use super::stream::frame;
-use super::{Endpoint, Listener, Network, Route, Stream, UniqueId, dial, machine};
-use crate::os::{lock, random_bytes};
+use super::{Listener, Network, Stream, UniqueId, dial};
+use crate::os::{host_name, lock, random_bytes};
 use crate::wait::{self, Tasks, Worker};
 use crate::{Error, ErrorKind, Result, settings};
 
-/// A rendezvous that answers at all answers within this time after a rank's own limit.
-const TIME_TO_ANSWER: Duration = Duration::from_secs(5);
+/// Room for what else the process has open, as under the usual limit.
+const OTHER_FILES: u64 = 1024;
+/// Descriptors that the rendezvous leaves to the rest of its process.
+const SPARE_FILES: u64 = 16;
 
 /// Those that [`UniqueId::new`] opened. An ended one stays until the next is opened.
 static SINGLE_USE: Mutex<Vec<Rendezvous>> = Mutex::new(Vec::new());
-
-/// What a rank tells the rendezvous.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Application {
-    /// Tells apart the communicators that are made from one ID.
-    pub(crate) round: u64,
-    pub(crate) rank: u32,
-    pub(crate) size: u32,
-    /// How long to wait for the others.
-    pub(crate) limit: Option<Duration>,
-    pub(crate) card: Vec<u8>,
-}
-
-/// Every rank's card, in rank order.
-type Outcome = Result<Vec<Vec<u8>>>;
 
 /// Serves any number of communicators from a thread of its own, until it is dropped.
 pub struct Rendezvous {
@@ -58,8 +48,8 @@ impl Rendezvous {
         let key = rendezvous_key(random_bytes()?);
         let id = UniqueId::encode(key.secret, listener.endpoint.clone());
         let worker = Worker::start("rcx-rendezvous", move |tasks| {
-            let desk =
-                Rc::new(Desk { tasks: tasks.clone(), single_use, rounds: RefCell::default() });
+            let (machine, rounds) = (listener.endpoint.machine, RefCell::default());
+            let desk = Rc::new(Desk { tasks: tasks.clone(), machine, single_use, rounds });
             let find = move |name| (name == key.name).then_some((key.secret, ()));
             listener.serve(&tasks.spawner, find, async move |stream: Stream, ()| {
                 if let Ok(application) = stream.receive().await {
@@ -101,19 +91,16 @@ impl UniqueId {
     }
 }
 
-fn route(endpoint: &Endpoint) -> Route {
-    if endpoint.machine == machine() { Route::Local } else { Route::Unknown }
-}
-
 struct Desk {
     tasks: Tasks,
+    machine: u64,
     single_use: bool,
     rounds: RefCell<BTreeMap<u64, Round>>,
 }
 
 struct Round {
     size: u32,
-    arrived: BTreeMap<u32, (Stream, Vec<u8>)>,
+    arrived: BTreeMap<u32, (Stream, Application)>,
     /// Kept for ranks that arrive after the round has failed.
     failure: Option<Error>,
     /// Cleared when the round ends, so that a time limit cannot hit a later one of its number.
@@ -121,7 +108,7 @@ struct Round {
 }
 
 impl Desk {
-    async fn admit(&self, stream: Stream, application: Application) {
+    async fn admit(self: &Rc<Self>, stream: Stream, application: Application) {
         let (number, limit) = (application.round, application.limit);
         let is_first = !self.rounds.borrow().contains_key(&number);
         match self.record(stream, application) {
@@ -143,11 +130,13 @@ impl Desk {
     fn record(
         &self,
         stream: Stream,
-        Application { round: number, rank, size, card, .. }: Application,
+        application: Application,
     ) -> std::result::Result<Option<Round>, (Stream, Error)> {
+        let Application { round: number, rank, size, .. } = application;
         let mut rounds = self.rounds.borrow_mut();
         let round = rounds.entry(number).or_insert_with(|| Round::new(size));
-        if let Some(error) = round.failure.clone().or_else(|| round.disagreement(rank, size)) {
+        let fault = || round.disagreement(rank, size).or_else(|| shortage(&stream, size));
+        if let Some(error) = round.failure.clone().or_else(fault) {
             return Err((stream, error));
         }
         let Entry::Vacant(place) = round.arrived.entry(rank) else {
@@ -155,14 +144,38 @@ impl Desk {
                 format!("two callers joined a communicator as rank {rank}; give each its own");
             return Err((stream, Error::new(ErrorKind::Mismatch, message)));
         };
-        place.insert((stream, card));
+        place.insert((stream, application));
         Ok((round.arrived.len() == size as usize).then(|| rounds.remove(&number)).flatten())
     }
 
-    async fn hand_out(&self, round: Round) {
+    async fn hand_out(self: &Rc<Self>, round: Round) {
         round.open.set(false);
-        let (streams, cards): (Vec<_>, Vec<_>) = round.arrived.into_values().unzip();
-        tell(&streams, &Ok(cards)).await;
+        let (streams, applications): (Vec<_>, Vec<_>) = round.arrived.into_values().unzip();
+        let cards: Result<Vec<&[u8]>> =
+            applications.iter().map(|it| it.card.as_deref().map_err(Error::clone)).collect();
+        let table: Rc<[u8]> = match cards {
+            Ok(cards) => table(&cards).into(),
+            Err(error) => {
+                refuse(&streams, error).await;
+                return self.end_round();
+            }
+        };
+        let sources: Vec<_> = applications.iter().map(|it| it.source.as_ref()).collect();
+        let left = Rc::new(Cell::new(streams.len()));
+        for (stream, referral) in streams.into_iter().zip(referrals(&sources, self.machine)) {
+            let source = referral.and_then(|rank| sources[rank].cloned());
+            let (desk, table, left) = (Rc::clone(self), Rc::clone(&table), Rc::clone(&left));
+            self.tasks.spawner.spawn(async move {
+                // A rank that has gone is noticed by the first peer that needs it.
+                let _ = answer(&stream, source, &table).await;
+                if left.replace(left.get() - 1) == 1 {
+                    desk.end_round();
+                }
+            });
+        }
+    }
+
+    fn end_round(&self) {
         if self.single_use {
             self.tasks.stop();
         }
@@ -175,7 +188,7 @@ impl Desk {
             round.failure = Some(error.clone());
             streams.extend(std::mem::take(&mut round.arrived).into_values().map(|(it, _)| it));
         }
-        tell(&streams, &Err(error)).await;
+        refuse(&streams, error).await;
     }
 }
 
@@ -183,7 +196,7 @@ impl Round {
     fn new(size: u32) -> Self {
         // Each rank's connection stays open until the last has come.
         if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-            let wanted = hard.min(u64::from(size) + 512);
+            let wanted = hard.min(u64::from(size) + OTHER_FILES);
             if wanted > soft {
                 let _ = setrlimit(Resource::RLIMIT_NOFILE, wanted, hard);
             }
@@ -217,27 +230,30 @@ impl Round {
     }
 }
 
-async fn tell(streams: &[Stream], outcome: &Outcome) {
-    let bytes = frame(outcome);
-    // A rank that has gone is noticed by the first peer that needs it.
-    wait::join_all(streams.iter().map(|stream| stream.write_all(&bytes))).await;
+/// Whether the stream took one of the last descriptors, which the kernel deals from the lowest.
+fn shortage(stream: &Stream, size: u32) -> Option<Error> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
+    let attempt = || format!("let {size} ranks meet on {} with {limit} open files", host_name());
+    (stream.number() + SPARE_FILES >= limit).then(|| Error::system(&attempt(), Errno::EMFILE))
 }
 
-/// Applies at the rendezvous that `id` names, and waits for the other ranks.
-pub(crate) async fn join(id: &UniqueId, application: &Application) -> Outcome {
-    let (key, endpoint) = id.decode()?;
-    let lost = |cause: &dyn std::fmt::Display| {
-        let message = format!(
-            "cannot reach the process that made the unique ID ({cause}); it must run until all \
-             ranks have joined, an ID serves one communicator, and no firewall may block its port"
-        );
-        Error::new(ErrorKind::LostPeer, message)
-    };
-    let meeting = async {
-        let stream = dial(&endpoint, &key, route(&endpoint)).await.map_err(|cause| lost(&cause))?;
-        stream.send(application).await.map_err(|cause| lost(&cause))?;
-        stream.receive::<Outcome>().await.map_err(|cause| lost(&cause))?
-    };
-    let limit = application.limit.map_or(Duration::MAX, |it| it.saturating_add(TIME_TO_ANSWER));
-    wait::timeout(limit, meeting).await.unwrap_or_else(|| Err(lost(&"it does not answer")))
+/// A message that reads as a `Vec` of the cards.
+fn table(cards: &[&[u8]]) -> Vec<u8> {
+    let count = postcard::to_stdvec(&cards.len()).expect("a number is plain data");
+    let body = [count, cards.concat()].concat();
+    [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+}
+
+async fn answer(stream: &Stream, source: Option<Source>, table: &[u8]) -> io::Result<()> {
+    let is_referred = source.is_some();
+    stream.send(&Answer::Ok(source)).await?;
+    if is_referred && stream.receive::<HasCards>().await? {
+        return Ok(());
+    }
+    stream.write_all(table).await
+}
+
+async fn refuse(streams: &[Stream], error: Error) {
+    let bytes = frame(&Answer::Err(error));
+    wait::join_all(streams.iter().map(|stream| stream.write_all(&bytes))).await;
 }

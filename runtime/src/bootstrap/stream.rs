@@ -72,6 +72,10 @@ impl Stream {
         address.as_sockaddr_in().map(|it| it.ip().into()).or_else(v6)
     }
 
+    pub(super) fn number(&self) -> u64 {
+        self.0.as_raw_fd() as u64
+    }
+
     pub(crate) fn into_socket(self) -> Descriptor {
         self.0
     }

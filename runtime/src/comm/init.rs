@@ -12,11 +12,11 @@ use super::Comm;
 use super::chooser::Chooser;
 use super::derive::{Shrink, Split};
 use super::engine::{Device, Engine, Exchange};
-use crate::bootstrap::{self, Application, fingerprint};
 use crate::device::{DeviceExecutor, Gpu};
+use crate::bootstrap::{self, Application, Source, fingerprint};
 use crate::host::{HostExecutor, Scope};
 use crate::os::{host_name, lock};
-use crate::service::{Member, Roster};
+use crate::service::{Member, Roster, ask_for_members};
 use crate::signature::MOST_RANKS;
 use crate::topology::{Site, directory_name, rdma_network};
 use crate::{Error, ErrorKind, Result, UniqueId, launch, log, settings};
@@ -99,19 +99,19 @@ async fn meet(comm: &Comm, ticket: &Ticket) -> Result<Wishes> {
     let (station, secret) = (comm.station(), id.decode()?.0.secret);
     station.admit_callers_with(secret);
 
-    // A rank that cannot start still comes to say so, or the others would wait for it.
     let wishes = Wishes::read(rank);
     let card = match &wishes {
-        Ok(wishes) => Ok(introduce(comm, wishes)),
-        Err(error) => Err(format!("rank {rank} on {} cannot start: {error}", host_name())),
+        Ok(wishes) => Ok(postcard::to_stdvec(&introduce(comm, wishes)).expect("it is plain data")),
+        Err(error) => {
+            Err(Error::usage(format!("rank {rank} on {} cannot start: {error}", host_name())))
+        }
     };
-    let card = postcard::to_stdvec(&card).expect("a card is plain data");
-    let application = Application { round, rank, size, limit: station.stall_timeout, card };
-    let cards = bootstrap::join(&id, &application).await;
+    let source = Source { endpoint: comm.presence.endpoint().clone(), key_name: station.key_name };
+    let application =
+        Application { round, rank, size, limit: station.stall_timeout, card, source: Some(source) };
+    let members = bootstrap::join(&id, &application, ask_for_members).await;
     let mut wishes = wishes?;
-    let read = |card: &Vec<u8>| postcard::from_bytes(card).unwrap_or_else(|it| Err(it.to_string()));
-    let members: std::result::Result<Vec<Member>, String> = cards?.iter().map(read).collect();
-    let roster = station.install(Roster::new(rank, members.map_err(Error::usage)?, secret));
+    let roster = station.install(Roster::new(rank, members?, secret));
 
     check_agreement(roster)?;
     warn_of_unused_rdma(roster);

@@ -80,7 +80,13 @@ fn follow(mut board: impl Noticeboard, place: Place, deadline: Deadline) -> Resu
 
 async fn answer_roll_call(id: UniqueId, place: Place, deadline: Deadline) -> Result<()> {
     let Place { rank, size } = place;
-    let application =
-        Application { round: ROLL_CALL, rank, size, limit: deadline.limit, card: Vec::new() };
-    bootstrap::join(&id, &application).await.map(drop)
+    let application = Application {
+        round: ROLL_CALL,
+        rank,
+        size,
+        limit: deadline.limit,
+        card: Ok(Vec::new()),
+        source: None,
+    };
+    bootstrap::join::<()>(&id, &application, async |_| Ok(Vec::new())).await.map(drop)
 }

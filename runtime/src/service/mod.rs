@@ -11,7 +11,7 @@ mod station;
 mod waiting;
 mod watch;
 
-pub(crate) use request::Delivery;
+pub(crate) use request::{Delivery, ask_for_members};
 pub(crate) use roster::{Member, Roster};
 pub(crate) use station::Station;
 pub(crate) use waiting::{KernelReport, KernelWatch, Need, Waiting};

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::farewell::Farewell;
-use super::{Need, Station};
+use super::{Member, Need, Station};
 use crate::bootstrap::Stream;
 use crate::os::{Descriptor, SharedMemory, lock};
 use crate::transport::MESSAGE_CHANNEL;
@@ -32,6 +32,8 @@ enum Request {
     Notice(Error),
     /// The answer is the ID that is, or will be, published under this number.
     Fetch(u64),
+    /// The answer is the roster, for a rank that the rendezvous has referred here.
+    Members,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +91,7 @@ pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
             station.adopt(error).await;
             answer?;
         }
+        Request::Members => stream.send(&station.roster().members).await?,
         Request::Fetch(number) => loop {
             match station.take_published(number) {
                 Some(id) => break stream.send(&id.as_bytes().as_slice()).await?,
@@ -245,6 +248,10 @@ impl Station {
         }
         poll
     }
+}
+
+pub(crate) async fn ask_for_members(stream: Stream) -> io::Result<Vec<Member>> {
+    ask(&stream, &Request::Members).await
 }
 
 async fn ask<T: DeserializeOwned>(stream: &Stream, request: &Request) -> io::Result<T> {

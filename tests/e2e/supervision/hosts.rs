@@ -108,6 +108,15 @@ fn a_lost_host_is_cleared_and_replaced_or_done_without() {
 }
 
 #[test]
+fn in_a_large_job_ranks_pass_the_roster_on() {
+    let lab = Lab::up(2);
+    let mut command = run_on(&lab, "--hosts host1:2,host2:63 -x RCX_DEBUG=info");
+    let job = command.args([&lab.share(&program("world")), "rcx"]).finish().success();
+    assert_eq!(job.stdout.matches(" of 65: 2080\n").count(), 65);
+    assert!(!job.stderr.contains("falls back on the rendezvous"), "{}", job.stderr);
+}
+
+#[test]
 fn a_job_runs_on_hosts_that_have_only_ipv6() {
     let lab = Lab::up(2);
     for node in 0..=2 {

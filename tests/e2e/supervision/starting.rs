@@ -142,6 +142,21 @@ fn more_ranks_start_than_the_usual_limit_on_open_files_allows() {
 }
 
 #[test]
+fn a_hard_limit_on_open_files_is_named_whichever_process_meets_it() {
+    let limited = |flags: &str| {
+        let mut command = Command::new("prlimit");
+        command.args(["--nofile=100", crate::support::RCX, "run"]).args(flags.split(' '));
+        command
+    };
+    // Starting the ranks, meeting them, and reaching the hosts.
+    limited("-n 40 sleep 100").finish().exits(125).says("ulimit -Hn");
+    let job = limited("-n 22").arg(program("misbehave")).args(["none", "0"]).finish();
+    assert!(job.code != 0 && job.stderr.contains("(ulimit -"), "{}", job.stderr);
+    let mut hosts = limited("--hosts h[1-60] --rsh");
+    hosts.args(["sh -c 'exec sleep 100'", "true"]).finish().exits(125).says("ulimit -Hn");
+}
+
+#[test]
 fn every_algorithm_directory_in_a_variable_is_proven_and_shipped_apart() {
     let folder = scratch();
     for directory in ["a/same", "b/same", "bad"] {
