@@ -1,30 +1,11 @@
 //! Buffers from the library, and registrations.
 
-use std::alloc::{Layout, alloc, dealloc};
-use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::Mutex;
 
 use super::handles::Handle;
 use super::{require, store};
-use crate::os::lock;
+use crate::os::{buffers, lock};
 use crate::{Error, Result, device};
-
-const PAGE: usize = 4096;
-
-static HOST_BUFFERS: Mutex<BTreeMap<usize, Layout>> = Mutex::new(BTreeMap::new());
-
-fn allocate_on_host(bytes: usize) -> Result<*mut u8> {
-    let refused = || Error::system(&format!("allocate {bytes} bytes"), nix::Error::ENOMEM);
-    let layout = Layout::from_size_align(bytes, PAGE).map_err(|_| refused())?;
-    // SAFETY: the caller has dealt with a size of 0.
-    let start = unsafe { alloc(layout) };
-    if start.is_null() {
-        return Err(refused());
-    }
-    lock(&HOST_BUFFERS).insert(start as usize, layout);
-    Ok(start)
-}
 
 /// # Safety
 /// `registration` is null or a place for the result.
@@ -60,17 +41,14 @@ export! {
         super::default_to_first_gpu();
         let start = match bytes {
             0 => std::ptr::null_mut(),
-            _ => device::allocate(bytes)?.map_or_else(|| allocate_on_host(bytes), Ok)?,
+            _ => device::allocate(bytes)?.map_or_else(|| buffers::allocate(bytes), Ok)?,
         };
         // SAFETY: the header asks for a place for the result.
         unsafe { store(buffer, start) }
     }
 
     fn ncclMemFree(buffer: *mut u8) {
-        if let Some(layout) = lock(&HOST_BUFFERS).remove(&(buffer as usize)) {
-            // SAFETY: it was allocated with this layout, and is no longer listed.
-            unsafe { dealloc(buffer, layout) };
-        } else if !buffer.is_null() && !device::free(buffer) {
+        if !buffer.is_null() && !buffers::free(buffer) && !device::free(buffer) {
             return Err(Error::argument("the buffer did not come from ncclMemAlloc, or was freed"));
         }
         Ok(())

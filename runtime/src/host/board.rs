@@ -4,18 +4,23 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use super::Scope;
+use super::loans::Loans;
 use super::rounds::Rounds;
-pub(super) use crate::lock_free::SLOT_BYTES;
+use crate::Result;
 use crate::os::SharedMemory;
 use crate::service::{Need, Station};
 use crate::transport::{BOARD_CHANNEL, Errand};
-use crate::{Result, wait};
+use crate::wait::{self, Patience};
 
 /// One for each bit of [`wait::Sleepers`].
 pub(super) const MOST_RANKS: usize = 64;
+/// About a microsecond. Going back through the waiter for each look would delay a short call.
+const QUICK_LOOKS: u32 = 48;
 
 pub(super) struct Board {
-    rounds: Rounds,
+    pub(super) rounds: Rounds,
+    pub(super) loans: Loans,
+    quick_looks: u32,
     _memory: SharedMemory,
 }
 
@@ -31,39 +36,36 @@ impl Board {
         let memory = station.share_on_host(c"rcx-board", channel, Rounds::bytes(ranks)).await?;
         // SAFETY: the mapping is new, of that size, and kept beside the view. `meet` waits for all.
         let rounds = unsafe { Rounds::new(memory.at(0), rank, ranks) };
-        Ok(Some(Self { rounds, _memory: memory }))
+        let quick_looks = if roster.patience == Patience::Spin { QUICK_LOOKS } else { 0 };
+        Ok(Some(Self { rounds, loans: Loans::new(ranks), quick_looks, _memory: memory }))
     }
 
-    /// Where this rank puts the next round's data, which is `bytes` at most on every rank.
+    /// Posts what this rank has written, and waits for all the others.
     #[inline]
-    pub(super) fn outgoing(&self, bytes: usize) -> *mut u8 {
-        self.rounds.outgoing(bytes)
-    }
-
-    /// What `rank` posted in the last round, given the same `bytes`.
-    #[inline]
-    pub(super) fn posted(&self, rank: usize, bytes: usize) -> *const u8 {
-        self.rounds.posted(rank, bytes)
-    }
-
-    /// Posts this rank's slot, and waits for all the others.
-    #[inline]
-    pub(super) async fn meet(&mut self, errand: Errand<'_>) -> Result<()> {
-        let (Errand { station, signature }, roster) = (errand, errand.station.roster());
-        let wake = |rank: usize| station.bell.ring_other(roster.members[rank].bell);
-        let mut missing = self.rounds.post(signature, wake);
-        wait::advanced();
-
-        poll_fn(|_| {
+    pub(super) fn meet(&mut self, errand: Errand<'_>) -> impl Future<Output = Result<()>> {
+        let Errand { station, signature } = errand;
+        let mut missing = self.rounds.post(signature);
+        let (mut quick_looks, mut has_waited) = (self.quick_looks, false);
+        poll_fn(move |_| {
             let verify = |peer, theirs: &_| station.verify(peer, signature, theirs);
-            if let Some(outcome) = self.rounds.look(&mut missing, verify) {
+            let wake = |rank: usize| station.bell.ring_other(station.roster().members[rank].bell);
+            let glance = || loop {
+                match self.rounds.glance(&mut missing, verify) {
+                    None if quick_looks > 0 => quick_looks -= 1,
+                    outcome => break outcome,
+                }
+                std::hint::spin_loop();
+            };
+            if let Some(outcome) = self.rounds.look(glance, wake) {
                 return Poll::Ready(outcome);
+            }
+            if !std::mem::replace(&mut has_waited, true) {
+                wait::advanced();
             }
             for peer in missing.ranks() {
                 station.needs(Need { peer, call: Some(*signature), is_on_socket: false });
             }
             Poll::Pending
         })
-        .await
     }
 }

@@ -2,12 +2,16 @@
 
 mod arithmetic;
 mod board;
-mod direct;
 mod lanes;
+mod loans;
+mod one_shot;
 mod pairs;
 mod passes;
 mod rounds;
 mod scope;
+mod stores;
+mod tiles;
+mod two_shot;
 
 pub(crate) use pairs::Pairs;
 pub(crate) use scope::Scope;
@@ -98,8 +102,8 @@ impl HostExecutor {
                 _ if ranks == 1 && !is_custom(algorithm) => {
                     task.arithmetic.load(task.output, task.input, task.block_bytes)
                 }
-                (Algorithm::OneShot, Some(board)) => direct::one_shot(board, &task).await?,
-                (Algorithm::TwoShot, Some(board)) => direct::two_shot(board, &task).await?,
+                (Algorithm::OneShot, Some(board)) => one_shot::run(board, &task).await?,
+                (Algorithm::TwoShot, Some(board)) => two_shot::run(board, &task).await?,
                 // Boxed, so that the direct paths' future stays small.
                 _ => Box::pin(self.run_plan(&task, algorithm)).await?,
             }

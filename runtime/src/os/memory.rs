@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -45,6 +45,22 @@ impl SharedMemory {
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
         let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &file, 0) };
         Ok(Self { start: start.map_err(failed)?.cast(), bytes })
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// A forked child does not get the mapping.
+    pub(crate) fn hide_from_children(&self) -> nix::Result<()> {
+        // SAFETY: the range is this mapping, and the advice changes nothing in this process.
+        unsafe { madvise(self.start.cast(), self.bytes, MmapAdvise::MADV_DONTFORK) }
+    }
+
+    /// Gives the pages back, even while others map them. They then read zeros.
+    pub(crate) fn release_pages(self) {
+        // SAFETY: the range is this mapping, which ends here.
+        let _ = unsafe { madvise(self.start.cast(), self.bytes, MmapAdvise::MADV_REMOVE) };
     }
 
     /// The address `offset` bytes in. The start is aligned to a page.

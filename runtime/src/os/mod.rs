@@ -1,5 +1,6 @@
 //! The operating system's parts, wrapped so that they behave inside another program's process.
 
+pub(crate) mod buffers;
 mod descriptor;
 mod memory;
 pub(crate) mod passing;

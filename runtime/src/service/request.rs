@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::farewell::Farewell;
 use super::{Member, Need, Station};
 use crate::bootstrap::Stream;
-use crate::os::{Descriptor, SharedMemory, lock};
+use crate::os::{Descriptor, SharedMemory, buffers, lock};
 use crate::transport::MESSAGE_CHANNEL;
 use crate::{Error, ErrorKind, Result, Signature, UniqueId, wait};
 
@@ -34,6 +34,9 @@ enum Request {
     Fetch(u64),
     /// The answer is the roster, for a rank that the rendezvous has referred here.
     Members,
+    /// The answer is the size of the buffer with this number and the numbers of all that are live,
+    /// and then its file.
+    Borrow(u64),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,6 +51,13 @@ pub(super) enum Standing {
 pub(crate) enum Delivery {
     Memory(OwnedFd),
     Socket(Descriptor),
+}
+
+/// A peer's buffer.
+pub(crate) struct Loan {
+    pub(crate) memory: SharedMemory,
+    /// The numbers of all that the peer has not freed.
+    pub(crate) live: Vec<u64>,
 }
 
 pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
@@ -92,6 +102,12 @@ pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
             answer?;
         }
         Request::Members => stream.send(&station.roster().members).await?,
+        Request::Borrow(number) => {
+            if let Some(buffer) = buffers::lendable(number) {
+                stream.send(&(buffer.bytes, buffer.live)).await?;
+                stream.send_file(buffer.file.as_fd()).await?;
+            }
+        }
         Request::Fetch(number) => loop {
             match station.take_published(number) {
                 Some(id) => break stream.send(&id.as_bytes().as_slice()).await?,
@@ -141,12 +157,22 @@ impl Station {
                 Some(refusal) => Err(lost(io::Error::other(refusal))),
             }
         };
-        let mut delivering = std::pin::pin!(delivering);
-        poll_fn(|context| {
-            let poll = delivering.as_mut().poll(context);
-            self.note_slow_peer(to.peer, call, poll)
-        })
-        .await
+        self.awaiting(to.peer, call, delivering).await
+    }
+
+    /// Maps a buffer that a peer on this host has offered in `call`.
+    pub(crate) async fn borrow(&self, peer: u32, number: u64, call: Signature) -> Result<Loan> {
+        let lost = |cause: io::Error| self.lost(peer, Some(&call), &cause.to_string());
+        let borrowing = async {
+            let stream = self.reach(peer, Some(&call)).await?;
+            let (bytes, live) = ask(&stream, &Request::Borrow(number)).await.map_err(lost)?;
+            let file = stream.receive_file().await.map_err(|cause| match cause.raw_os_error() {
+                Some(libc::EMFILE) => Error::system("map another rank's buffer", cause),
+                _ => lost(cause),
+            })?;
+            Ok(Loan { memory: SharedMemory::map(file, bytes)?, live })
+        };
+        self.awaiting(peer, Some(call), borrowing).await
     }
 
     /// The other side of [`Self::deliver`].
@@ -238,6 +264,12 @@ impl Station {
                 Error::new(ErrorKind::LostPeer, message).caused_by(peer)
             }
         })
+    }
+
+    /// Runs an exchange with a peer's service thread, and shows it as a wait for that peer.
+    async fn awaiting<F: Future>(&self, peer: u32, call: Option<Signature>, work: F) -> F::Output {
+        let mut work = std::pin::pin!(work);
+        poll_fn(|context| self.note_slow_peer(peer, call, work.as_mut().poll(context))).await
     }
 
     /// The peer's service thread needs a core for this, so there is no point in spinning.

@@ -17,6 +17,8 @@ mod scenarios;
 
 use std::panic::catch_unwind;
 
+use scenarios::Route::{Cells, Note, Slot};
+
 type Signature = u64;
 
 mod wait {
@@ -45,19 +47,21 @@ fn a_ring_takes_the_promised_depth_without_waiting() {
 }
 
 #[test]
-fn two_ranks_reuse_their_slots() {
-    scenarios::rounds(2, &[8, 64, 8, 64]);
+fn two_ranks_reuse_their_slots_and_swap_their_notes_and_cells() {
+    scenarios::rounds(2, &[Note, Note, Slot, Slot, Slot]);
+    scenarios::rounds(2, &[Cells, Cells, Note, Cells]);
 }
 
 #[test]
 fn three_ranks_wake_each_other() {
-    scenarios::rounds(3, &[64, 8]);
+    scenarios::rounds(3, &[Cells, Cells]);
+    scenarios::rounds(3, &[Slot, Note]);
 }
 
 #[test]
 fn the_check_fails_when_any_one_ordering_is_weakened() {
     let scenarios: [fn(); 2] =
-        [|| scenarios::stream(&[8, 8, 8]), || scenarios::rounds(2, &[64, 64])];
+        [|| scenarios::stream(&[8, 8, 8]), || scenarios::rounds(2, &[Cells, Cells])];
     let mut tried = 0;
     for scenario in scenarios {
         for site in lock_free::ordered_sites(scenario) {

@@ -10,7 +10,7 @@ fn most_preemptions(ranks: usize) -> usize {
     if ranks == 2 { 3 } else { 1 }
 }
 
-const MEMORY_BYTES: usize = 2048;
+const MEMORY_BYTES: usize = 4096;
 
 #[repr(C, align(128))]
 pub struct Host {

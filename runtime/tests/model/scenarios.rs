@@ -1,9 +1,9 @@
 //! What the ranks do. Each call checks every execution of one scenario.
 
-use crate::lock_free::{expect, fill};
+use crate::lock_free::{SLOT_BYTES, expect, fill};
 use crate::ranks::{Host, check, wait_for};
 use crate::ring::{Receiver, Ring, Sender, largest_message};
-use crate::rounds::Rounds;
+use crate::rounds::{NOTE_BYTES, Rounds};
 use crate::sleepers::Sleepers;
 
 #[repr(C)]
@@ -89,21 +89,44 @@ pub fn acknowledged(depth: usize) {
     });
 }
 
-/// In each round every rank posts so many bytes, and reads everyone's.
-pub fn rounds(ranks: usize, sizes: &'static [usize]) {
+/// How a round's data travels.
+#[derive(Clone, Copy)]
+pub enum Route {
+    Note,
+    Slot,
+    Cells,
+}
+
+/// In each round every rank gives its peers something, and reads what they gave.
+pub fn rounds(ranks: usize, routes: &'static [Route]) {
     check(ranks, move |host, rank| {
         // SAFETY: the memory is aligned, zeroed and large enough, and each rank waits for the others.
         let mut rounds = unsafe { Rounds::new(host.memory(Rounds::bytes(ranks)), rank, ranks) };
-        for (round, &bytes) in (1..).zip(sizes) {
+        assert!(rounds.cell_bytes() >= SLOT_BYTES);
+        let peers = || (0..ranks).filter(|&peer| peer != rank);
+        for (round, &route) in (1..).zip(routes) {
             let mark = |rank: usize| 10 * round + rank as u64;
-            fill(rounds.outgoing(bytes), bytes, mark(rank));
-            let mut missing = rounds.post(&mark(rank), |rank| host.ring_bell(rank));
+            match route {
+                Route::Note => fill(rounds.next_note(), NOTE_BYTES, mark(rank)),
+                Route::Slot => fill(rounds.next_slot(), SLOT_BYTES, mark(rank)),
+                Route::Cells => {
+                    peers().for_each(|it| fill(rounds.cell(it), SLOT_BYTES, mark(rank)))
+                }
+            }
+            let mut missing = rounds.post(&mark(rank));
             let verify = |peer: u32, signature: &u64| match *signature == mark(peer as usize) {
                 true => Ok(()),
                 false => Err(*signature),
             };
-            wait_for(|| rounds.look(&mut missing, verify)).unwrap();
-            (0..ranks).for_each(|peer| expect(rounds.posted(peer, bytes), bytes, mark(peer)));
+            let wake = |rank| host.ring_bell(rank);
+            wait_for(|| rounds.look(|| rounds.glance(&mut missing, verify), wake)).unwrap();
+            for peer in peers() {
+                match route {
+                    Route::Note => expect(rounds.note_of(peer), NOTE_BYTES, mark(peer)),
+                    Route::Slot => expect(rounds.slot_of(peer), SLOT_BYTES, mark(peer)),
+                    Route::Cells => expect(rounds.cell(peer), SLOT_BYTES, mark(peer)),
+                }
+            }
         }
     });
 }

@@ -1,0 +1,99 @@
+//! The direct path for large allreduces and reduces, in which each rank reduces a share.
+//!
+//! A slice has a piece for each rank. In one round the others give a rank their inputs for its
+//! piece, and in the next it gives the result back in the same lines. Each byte crosses twice,
+//! whatever the number of ranks. A cell holds two slices, so that each adds only one round.
+
+use rcx_algorithms::Collective;
+
+use super::Task;
+use super::arithmetic::copy;
+use super::board::Board;
+use super::stores::Stores;
+use super::tiles::{LINE, tune};
+use crate::Result;
+
+struct Shot<'a> {
+    task: &'a Task<'a>,
+    piece: usize,
+    slices: usize,
+    taking: Stores,
+}
+
+/// # Safety
+/// The task's buffers are valid.
+pub(super) async unsafe fn run(board: &mut Board, task: &Task<'_>) -> Result<()> {
+    let (ranks, block) = (task.ranks as usize, task.block_bytes);
+    let longest = (board.rounds.cell_bytes() / 2).min(tune(2));
+    let piece = block.div_ceil(ranks).next_multiple_of(LINE).min(longest);
+    let slices = block.div_ceil(piece * ranks);
+    let shot = Shot { task, piece, slices, taking: task.output_stores() };
+    // A piece of the output is written only after its owner has read that piece of the input.
+    board.loans.offer(&board.rounds, task, true);
+    for round in 0..slices + 2 {
+        // SAFETY: as the caller promises, and all ranks have posted the round before.
+        unsafe { shot.work(board, round) };
+        if round <= slices {
+            board.meet(task.errand).await?;
+        }
+        if round == 0 {
+            board.loans.accept(&board.rounds, task).await?;
+        }
+    }
+    Ok(())
+}
+
+impl Shot<'_> {
+    /// Takes the results of one slice, reduces the next, and gives the inputs of the one after.
+    ///
+    /// # Safety
+    /// The task's buffers are valid, and all ranks have done this for the earlier rounds.
+    unsafe fn work(&self, Board { rounds, loans, .. }: &Board, round: usize) {
+        let Self { task, piece, slices, taking } = *self;
+        let (rank, ranks, block) = (task.rank as usize, task.ranks as usize, task.block_bytes);
+        let has_output = !task.output.is_null();
+        let (takes, reduces) = (round >= 2 && has_output, (1..=slices).contains(&round));
+        let gives = round < slices && !loans.is_lending();
+        let is_for_all = task.collective == Collective::AllReduce;
+        let first_reader = if has_output { (rank + 1) % ranks } else { task.root as usize };
+        let tile = if reduces || takes && gives { tune(0) } else { piece };
+        for at in (0..piece).step_by(tile) {
+            let extent = |slice: usize, owner: usize| {
+                let offset = ((slice * ranks + owner) * piece + at).min(block);
+                (offset, tile.min(piece - at).min(block - offset))
+            };
+            let cell =
+                |slice: usize, peer: usize| rounds.cell(peer).wrapping_add(slice % 2 * piece + at);
+            // SAFETY: extents lie within the block, and two pieces within a cell. A piece of the
+            // output is written only after the same piece of the input was given or reduced.
+            unsafe {
+                for peer in task.peers() {
+                    if takes {
+                        let (offset, bytes) = extent(round - 2, peer);
+                        taking.copy(task.output.add(offset), cell(round - 2, peer), bytes);
+                    }
+                    if gives {
+                        let (offset, bytes) = extent(round, peer);
+                        task.arithmetic.load(cell(round, peer), task.input.add(offset), bytes);
+                    }
+                }
+                if reduces {
+                    let (offset, bytes) = extent(round - 1, rank);
+                    let from = |peer: usize| match loans.input_of(peer) {
+                        Some(input) => input.add(offset),
+                        None => cell(round - 1, peer),
+                    };
+                    let result = cell(round - 1, first_reader);
+                    task.fold(result, task.input.add(offset), from, bytes);
+                    if is_for_all {
+                        task.peers().for_each(|peer| copy(cell(round - 1, peer), result, bytes));
+                    }
+                    if has_output {
+                        taking.copy(task.output.add(offset), result, bytes);
+                    }
+                }
+            }
+        }
+        taking.settle();
+    }
+}
