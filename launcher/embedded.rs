@@ -6,6 +6,9 @@ macro_rules! header {
     };
 }
 
+const PKG_CONFIG: &str =
+    concat!(include_str!("share/rcx.pc"), "Version: ", env!("CARGO_PKG_VERSION"), "\n");
+
 macro_rules! library {
     ($folder:literal, $name:literal) => {
         (concat!($folder, "/", $name), include_bytes!(concat!(env!("OUT_DIR"), "/", $name)))
@@ -13,7 +16,7 @@ macro_rules! library {
 }
 
 /// Each file's path under an installation's root, and its contents.
-pub static FILES: [(&str, &[u8]); 7] = [
+pub static FILES: &[(&str, &[u8])] = &[
     library!("lib", "librcx.so"),
     // Apart, because ranks have `lib` on their search path whatever --runtime says.
     library!("lib/preload", "libnccl.so.2"),
@@ -22,4 +25,6 @@ pub static FILES: [(&str, &[u8]); 7] = [
     header!("nccl.h"),
     header!("rccl/rccl.h"),
     header!("rcx.h"),
+    ("lib/cmake/rcx/rcx-config.cmake", include_bytes!("share/rcx-config.cmake")),
+    ("lib/pkgconfig/rcx.pc", PKG_CONFIG.as_bytes()),
 ];

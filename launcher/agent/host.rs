@@ -44,6 +44,10 @@ impl Host {
         &self.installation.lib_dir
     }
 
+    pub fn keep_files(&mut self) {
+        self.installation.keep(&self.scratch);
+    }
+
     pub fn scratch(&self) -> &Path {
         &self.scratch
     }

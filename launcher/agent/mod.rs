@@ -283,6 +283,7 @@ impl Agent {
         if !self.link.is_busy() {
             self.ranks.send_traces(&mut self.link);
         }
+        self.host.keep_files();
         let pulse = self.ranks.sample();
         let is_news = pulse.mismatch.is_some() || !pulse.longest_wait.is_zero();
         if is_news || self.next_beat <= now {

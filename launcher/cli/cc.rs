@@ -17,13 +17,21 @@ pub struct Args {
     /// Print the flags that rcx adds, and compile nothing
     #[arg(long)]
     show: bool,
+    /// Print the folder in which CMake and pkg-config find the library
+    #[arg(long, conflicts_with = "show")]
+    prefix: bool,
     /// Arguments for the compiler, which is $CC or else cc
-    #[arg(allow_hyphen_values = true, trailing_var_arg = true, required_unless_present = "show")]
+    #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+    #[arg(required_unless_present_any = ["show", "prefix"])]
     arguments: Vec<OsString>,
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
     let installation = cache::install()?;
+    if args.prefix {
+        println!("{}", installation.lasting_prefix().display());
+        return Ok(ExitCode::SUCCESS);
+    }
     let mut flags = vec![format!("-I{}", installation.include_dir.display())];
     if !args.arguments.iter().any(|argument| NO_LINK.iter().any(|flag| argument == flag)) {
         flags.extend(link_flags(&installation));
@@ -57,7 +65,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
 fn link_flags(installation: &Installation) -> Vec<String> {
     let library = installation.lib_dir.display();
-    let search = format!("{library}:{}", installation.future_lib_dir().display());
+    let search = format!("{library}:{}", installation.lasting_prefix().join("lib").display());
     let mut flags = vec![format!("-L{library}"), "-lrcx".into()];
     // RUNPATH, unlike RPATH, yields to the LD_LIBRARY_PATH that `rcx run` sets on each host.
     for flag in ["--enable-new-dtags", "-rpath", &search] {

@@ -5,19 +5,23 @@
 mod algo;
 mod bench;
 mod cc;
+mod completions;
+mod examples;
 mod health;
 mod logs;
+mod manual;
 mod run;
 mod status;
 mod stop;
 mod topo;
 mod tune;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::error::Result;
+use crate::error::{Error, Result, code};
 
 #[derive(Parser)]
 #[command(name = "rcx", version, about, max_term_width = 100)]
@@ -48,6 +52,10 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Compile a C program with rcx's headers and library
     Cc(cc::Args),
+    /// Print a script that completes rcx's commands and flags in a shell
+    Completions(completions::Args),
+    /// Print the manual page
+    Manual,
     #[command(hide = true)]
     TuneRank(Box<tune::Args>),
     #[command(hide = true)]
@@ -60,9 +68,35 @@ enum Command {
     BenchRank(Box<bench::Args>),
 }
 
+pub fn command() -> clap::Command {
+    examples::attach(Cli::command())
+}
+
+/// Without the subcommands that only rcx itself uses.
+fn public_command() -> clap::Command {
+    let whole = command();
+    clap::Command::new("rcx")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .subcommand_required(true)
+        .subcommands(whole.get_subcommands().filter(|it| !it.is_hide_set()).cloned())
+}
+
+/// A reader that leaves early, as a pager may, is no error.
+fn print_whole(text: &[u8]) -> Result<ExitCode> {
+    match io::stdout().write_all(text) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(code::FAILED, format!("cannot write the output: {error}")))
+        }
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
 pub fn run() -> Result<ExitCode> {
-    let arguments = crate::job::expand(std::env::args_os(), &Cli::command())?;
-    match Cli::parse_from(arguments).command {
+    let rcx = command();
+    let arguments = crate::job::expand(std::env::args_os(), &rcx)?;
+    let cli = Cli::from_arg_matches(&rcx.get_matches_from(arguments));
+    match cli.unwrap_or_else(|error| error.exit()).command {
         Command::Run(args) => run::main(*args),
         Command::Status(args) => status::main(args),
         Command::Logs(args) => logs::main(args),
@@ -78,5 +112,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Bench(args) => bench::main(*args),
         Command::BenchRank(args) => bench::rank(*args),
         Command::Cc(args) => cc::main(args),
+        Command::Completions(args) => completions::main(args),
+        Command::Manual => manual::main(),
     }
 }

@@ -47,7 +47,7 @@ pub fn find() -> Result<Option<Allocation>> {
 }
 
 /// `2(x3),1` is 2, 2, 2, 1.
-fn task_counts(text: &str) -> Result<Vec<u32>> {
+pub(super) fn task_counts(text: &str) -> Result<Vec<u32>> {
     let mut counts: Vec<u32> = Vec::new();
     for part in text.split(',') {
         let repeated = part.strip_suffix(')').and_then(|it| it.split_once("(x"));

@@ -7,6 +7,8 @@ mod allocation;
 mod arguments;
 mod binding;
 mod file;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod hostlist;
 mod hosts;

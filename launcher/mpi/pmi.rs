@@ -182,7 +182,24 @@ fn process_mapping(node_of_rank: &[u32]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::process_mapping;
+    use super::*;
+
+    #[test]
+    fn no_request_makes_the_server_panic_or_hang() {
+        let session = "cmd=init pmi_version=1\ncmd=get_appnum\ncmd=put key=a value=1\ncmd=barrier_in\n\
+                       cmd=get key=a\nmcmd=spawn\nendcmd\ncmd=abort exitcode=3\ncmd=finalize\n";
+        let layout = Layout { node_of_rank: vec![0], program_starts: vec![0], ..Layout::default() };
+        rcx_fuzz::fuzz(1000, &[session], |bytes| {
+            let (mut server, mut news) = (Pmi::new(&layout, 1).unwrap(), Vec::new());
+            let mut rank = UnixStream::from(server.admit(0).unwrap());
+            rank.write_all(bytes).and_then(|()| rank.shutdown(std::net::Shutdown::Write)).unwrap();
+            while !server.clients.is_empty() {
+                server.pump(&layout, &mut news);
+            }
+            server.fenced(&Fence { members: Vec::new(), data: bytes.into() });
+            news.contains(&ToRelay::Joined(0))
+        });
+    }
 
     #[test]
     fn the_mapping_is_as_short_as_the_placement_allows() {

@@ -18,6 +18,8 @@
 //! Output travels against credit, so the head can always read on and nothing queues behind it.
 
 pub mod frame;
+#[cfg(test)]
+mod fuzz;
 mod rank;
 
 use std::ffi::OsString;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use crate::support::{RCX, Run, rcx, scratch};
 
@@ -75,4 +75,68 @@ fn a_missing_compiler_is_named() {
         .finish()
         .exits(127)
         .says("cannot run no-such-cc");
+}
+
+fn make_old(entry: &Path) {
+    Command::new("touch").args(["-hd", "31 days ago"]).arg(entry).finish().success();
+}
+
+/// Makes the installation look like an earlier version's, and returns where it is then.
+fn outdate(home: &Path, name: &str) -> PathBuf {
+    let old = installation(home);
+    let moved = old.with_file_name(name.repeat(32));
+    fs::rename(&old, &moved).unwrap();
+    fs::remove_file(old.with_file_name("current")).unwrap();
+    make_old(&moved);
+    moved
+}
+
+#[test]
+fn pruning_takes_only_what_is_old_and_unused() {
+    let home = scratch();
+    let home = home.path();
+    let (unused, root) = (outdate(home, "a"), home.join(".cache/rcx"));
+    let [mapped, recent, leftover, ledger] =
+        ["b".repeat(32), "c".repeat(32), "job-0123".into(), "staged".into()]
+            .map(|it| root.join(it));
+    for entry in [&mapped, &recent, &leftover, &ledger] {
+        fs::create_dir(entry).unwrap();
+    }
+    fs::copy(unused.join("lib/librcx.so"), mapped.join("librcx.so")).unwrap();
+    let mut user = Command::new("sh");
+    user.env("LD_PRELOAD", mapped.join("librcx.so")).args(["-c", "echo started; read -r line"]);
+    let user = user.start_with(Stdio::piped());
+    user.wait_for("started", 1);
+    [&mapped, &leftover, &ledger].into_iter().for_each(|it| make_old(it));
+
+    let current = installation(home);
+    assert!(!unused.exists() && !leftover.exists());
+    assert!(mapped.exists() && recent.exists() && ledger.exists());
+
+    // The version in use is renewed however old it is, and that prunes again.
+    drop(user);
+    make_old(&current);
+    assert_eq!(installation(home), current);
+    assert!(current.join("lib/librcx.so").exists() && !mapped.exists());
+}
+
+#[test]
+fn cmake_and_pkg_config_projects_find_the_library_and_outlast_it() {
+    let home = scratch();
+    let home = home.path();
+    let project = "cmake_minimum_required(VERSION 3.13)\nproject(a C)\nfind_package(rcx REQUIRED)\n\
+                   add_executable(a a.c)\ntarget_link_libraries(a rcx::rcx)\n";
+    fs::write(home.join("CMakeLists.txt"), project).unwrap();
+    fs::write(home.join("a.c"), PROGRAM).unwrap();
+    let prefix = cc(home).arg("--prefix").finish().success().stdout;
+    let script = r#"cmake -B build -DCMAKE_PREFIX_PATH="$0" && cmake --build build &&
+        cc a.c -o b $(PKG_CONFIG_PATH="$0/lib/pkgconfig" pkg-config --cflags --libs rcx)"#;
+    Command::new("sh").current_dir(home).args(["-c", script, prefix.trim()]).finish().success();
+
+    let old = outdate(home, "a");
+    installation(home);
+    assert!(!old.exists());
+    for program in ["build/a", "b"] {
+        Command::new(home.join(program)).env_clear().finish().success();
+    }
 }

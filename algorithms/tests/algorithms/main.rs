@@ -4,6 +4,7 @@ mod bundled;
 mod corpus;
 mod dialects;
 mod directories;
+mod fuzz;
 mod generators;
 mod refusals;
 mod selection;

@@ -1,58 +1,17 @@
-//! The part of libpmix's server interface that rcx uses. The PMIx standard fixes these layouts.
+//! The part of libpmix's server interface that rcx uses.
 
 use std::any::Any;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::Path;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
-
-pub const SUCCESS: c_int = 0;
-/// The work is already done, and no callback will come.
-pub const OPERATION_SUCCEEDED: c_int = -157;
-pub const ALL_RANKS: u32 = u32::MAX - 1;
+pub use rcx_runtime::launch::pmix_types::{ALL_RANKS, Info, OPERATION_SUCCEEDED, Process, SUCCESS};
+use rcx_runtime::launch::pmix_types::{Array, Data, kind};
 
 pub type Done = unsafe extern "C" fn(status: c_int, context: *mut c_void);
 pub type Release = unsafe extern "C" fn(context: *mut c_void);
 pub type Gathered =
     unsafe extern "C" fn(c_int, *const u8, usize, *mut c_void, Release, *mut c_void);
-
-/// `pmix_proc_t`
-#[repr(C)]
-pub struct Process {
-    pub namespace: [u8; 256],
-    pub rank: u32,
-}
-
-/// `pmix_info_t`. Its value is a union of three words.
-#[repr(C)]
-pub struct Info {
-    key: [u8; 512],
-    flags: u32,
-    value: Value,
-}
-
-#[repr(C)]
-struct Value {
-    kind: u16,
-    data: Data,
-}
-
-#[repr(C)]
-union Data {
-    flag: bool,
-    short: u16,
-    number: u32,
-    pointer: *const c_void,
-    _largest: [usize; 3],
-}
-
-/// `pmix_data_array_t`
-#[repr(C)]
-struct Array {
-    kind: u16,
-    length: usize,
-    elements: *const Info,
-}
 
 /// `pmix_server_module_t`. What is `None` is reported to clients as not supported.
 #[repr(C)]
@@ -116,12 +75,6 @@ impl Api {
     }
 }
 
-impl Process {
-    pub fn new(namespace: &str, rank: u32) -> Self {
-        Self { namespace: padded(namespace), rank }
-    }
-}
-
 /// Attributes, together with the memory that they point into.
 #[derive(Default)]
 pub struct Attributes {
@@ -131,46 +84,42 @@ pub struct Attributes {
 
 impl Attributes {
     pub fn flag(&mut self, key: &str, flag: bool) -> &mut Self {
-        self.push(key, 1, Data { flag })
+        self.push(key, kind::BOOL, Data { flag })
     }
 
     pub fn text(&mut self, key: &str, text: impl Into<Vec<u8>>) -> &mut Self {
         let text = CString::new(text).unwrap_or_default();
         let pointer = text.as_ptr().cast();
         self.kept.push(Box::new(text));
-        self.push(key, 3, Data { pointer })
+        self.push(key, kind::STRING, Data { pointer })
     }
 
     pub fn short(&mut self, key: &str, short: u16) -> &mut Self {
-        self.push(key, 13, Data { short })
+        self.push(key, kind::UINT16, Data { short })
     }
 
     pub fn number(&mut self, key: &str, number: u32) -> &mut Self {
-        self.push(key, 14, Data { number })
+        self.push(key, kind::UINT32, Data { number })
     }
 
     pub fn rank(&mut self, key: &str, number: u32) -> &mut Self {
-        self.push(key, 40, Data { number })
+        self.push(key, kind::PROC_RANK, Data { number })
     }
 
     pub fn nested(&mut self, key: &str, inner: Self) -> &mut Self {
         // A Vec, whose elements stay where they are when it moves.
-        let array =
-            vec![Array { kind: 24, length: inner.list.len(), elements: inner.list.as_ptr() }];
+        let array = vec![Array {
+            kind: kind::INFO,
+            length: inner.list.len(),
+            elements: inner.list.as_ptr(),
+        }];
         let pointer = array.as_ptr().cast();
         self.kept.push(Box::new((array, inner)));
-        self.push(key, 39, Data { pointer })
+        self.push(key, kind::DATA_ARRAY, Data { pointer })
     }
 
-    /// `kind` is the standard's `pmix_data_type_t` for the data.
     fn push(&mut self, key: &str, kind: u16, data: Data) -> &mut Self {
-        self.list.push(Info { key: padded(key), flags: 0, value: Value { kind, data } });
+        self.list.push(Info::new(key, kind, data));
         self
     }
-}
-
-fn padded<const N: usize>(text: &str) -> [u8; N] {
-    let mut bytes = [0; N];
-    bytes[..text.len()].copy_from_slice(text.as_bytes());
-    bytes
 }

@@ -6,6 +6,8 @@
 pub mod command;
 mod config;
 mod config_files;
+#[cfg(test)]
+mod fuzz;
 mod key;
 mod known_hosts;
 mod login;

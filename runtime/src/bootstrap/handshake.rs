@@ -13,7 +13,7 @@ use super::Stream;
 use crate::os::random_bytes;
 
 /// Its last byte changes with every message and shared-memory layout that ranks exchange.
-const MAGIC: [u8; 8] = *b"rcx-net2";
+pub(super) const MAGIC: [u8; 8] = *b"rcx-net2";
 const KNOWN: u8 = 1;
 const UNKNOWN: u8 = 2;
 const OTHER_VERSION: u8 = 3;

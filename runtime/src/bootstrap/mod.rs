@@ -12,6 +12,8 @@ mod rendezvous;
 #[cfg(test)]
 mod simulation;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use dial::{DialError, Route, dial};
 pub(crate) use endpoint::{Endpoint, machine};

@@ -10,6 +10,8 @@ mod detect;
 mod notice;
 mod pmi;
 mod pmix;
+#[doc(hidden)]
+pub mod pmix_types;
 mod program_mpi;
 mod torch_store;
 mod wire;

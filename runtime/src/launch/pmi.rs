@@ -109,3 +109,18 @@ extern "C" fn say_farewell() {
         let _ = Connection(Wire { socket, deadline }).ask("finalize", "finalize_ack");
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_answer_makes_the_client_panic_or_hang() {
+        let answers = "cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=job\ncmd=barrier_out\n\
+                       cmd=get_result rc=0 value=00ff\n";
+        rcx_fuzz::fuzz(500, &[answers], |bytes| {
+            let (wire, _launcher) = Wire::answering(bytes);
+            Connection(wire).exchange(None).map(|it| crate::launch::from_hex(it.as_bytes())).is_ok()
+        });
+    }
+}

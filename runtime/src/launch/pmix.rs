@@ -11,6 +11,8 @@ use std::{fs, ptr};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
+use super::pmix_types::kind::{BOOL, STRING, UINT32};
+use super::pmix_types::{ALL_RANKS, Data, GLOBAL_SCOPE, Info, Process, SUCCESS, Value};
 use super::program_mpi::{self, Session};
 use super::wire::Deadline;
 use super::{Place, ancestry};
@@ -21,45 +23,8 @@ const LIBRARY: &str = "libpmix.so.2";
 const KEY: &CStr = c"rcx.id";
 const TIME_FOR_FAREWELL: Duration = Duration::from_secs(10);
 
-const ALL_RANKS: u32 = u32::MAX - 1;
-const GLOBAL_SCOPE: u8 = 3;
-const BOOL: u16 = 1;
-const STRING: u16 = 3;
-const UINT32: u16 = 14;
-
 /// With the process that connected, since a forked child runs the exit hook too.
 static IN_USE: OnceLock<(u32, Client)> = OnceLock::new();
-
-/// `pmix_proc_t`
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Process {
-    namespace: [u8; 256],
-    rank: u32,
-}
-
-/// `pmix_value_t`
-#[repr(C)]
-struct Value {
-    kind: u16,
-    data: Data,
-}
-
-#[repr(C)]
-union Data {
-    flag: bool,
-    string: *mut c_char,
-    number: u32,
-    _largest: [usize; 3],
-}
-
-/// `pmix_info_t`
-#[repr(C)]
-struct Info {
-    key: [u8; 512],
-    flags: u32,
-    value: Value,
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Pmix {
@@ -129,7 +94,7 @@ impl Pmix {
         }
         in_background(deadline, "the launcher's PMIx server", move || {
             let session = Session::open();
-            let mut own = Process { namespace: [0; _], rank: 0 };
+            let mut own = Process::new("", 0);
             // SAFETY: it fills `own`, and takes no further information.
             check("PMIx_Init", unsafe { (self.init)(&mut own, ptr::null_mut(), 0) })?;
             let size = self.get(Process { rank: ALL_RANKS, ..own }, c"pmix.job.size")?;
@@ -147,9 +112,9 @@ impl Pmix {
             check("PMIx_Get", (self.get)(&owner, key.as_ptr(), ptr::null(), 0, &mut value))?;
             let text = match value.as_ref() {
                 Some(Value { kind: UINT32, data }) => data.number.to_string(),
-                Some(Value { kind: STRING, data }) if !data.string.is_null() => {
-                    let text = CStr::from_ptr(data.string).to_string_lossy().into_owned();
-                    libc::free(data.string.cast());
+                Some(Value { kind: STRING, data }) if !data.pointer.is_null() => {
+                    let text = CStr::from_ptr(data.pointer.cast()).to_string_lossy().into_owned();
+                    libc::free(data.pointer.cast_mut());
                     text
                 }
                 _ => String::new(),
@@ -167,16 +132,14 @@ impl Client {
         let word = in_background(deadline, "them at the launcher's PMIx fence", move || {
             if let Some(word) = word.and_then(|it| CString::new(it).ok()) {
                 let mut value =
-                    Value { kind: STRING, data: Data { string: word.as_ptr().cast_mut() } };
+                    Value { kind: STRING, data: Data { pointer: word.as_ptr().cast() } };
                 // SAFETY: the library is initialised, and copies the key and the value.
                 unsafe {
                     check("PMIx_Put", (pmix.put)(GLOBAL_SCOPE, KEY.as_ptr(), &mut value))?;
                     check("PMIx_Commit", (pmix.commit)())?;
                 }
             }
-            let value = Value { kind: BOOL, data: Data { flag: true } };
-            let mut collect = Info { key: [0; _], flags: 0, value };
-            collect.key.iter_mut().zip(b"pmix.collect").for_each(|(to, from)| *to = *from);
+            let collect = Info::new("pmix.collect", BOOL, Data { flag: true });
             let everyone = Process { rank: ALL_RANKS, ..own };
             // SAFETY: each array has the one element that its count says.
             check("PMIx_Fence", unsafe { (pmix.fence)(&everyone, 1, &collect, 1) })?;
@@ -208,7 +171,7 @@ fn in_background<T: Send + 'static>(
 }
 
 fn check(call: &str, status: c_int) -> Result<()> {
-    if status == 0 {
+    if status == SUCCESS {
         return Ok(());
     }
     let message = format!(

@@ -110,3 +110,20 @@ impl Noticeboard for TorchStore {
         Ok(from_hex(&value).ok_or_else(|| format!("no ID in torchrun's store at {}", self.address)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_answer_makes_the_client_panic_or_hang() {
+        let id = to_hex(UniqueId::from_bytes([7; _]));
+        let answer = [&(id.len() as u64).to_ne_bytes(), id.as_bytes()].concat();
+        rcx_fuzz::fuzz(1000, &[answer], |bytes| {
+            let (wire, _store) = Wire::answering(bytes);
+            let (key, address) = (String::new(), String::new());
+            let mut store = TorchStore { wire, dialect: WITH_GREETING, key, address };
+            store.read(Deadline::after(None)).is_ok_and(|id| id.is_ok())
+        });
+    }
+}

@@ -109,3 +109,14 @@ impl Wire {
         Ok(result.unwrap_or(Err(Errno::ETIMEDOUT))?)
     }
 }
+
+#[cfg(test)]
+impl Wire {
+    /// One that brings `bytes` and then ends, and its other end.
+    pub(super) fn answering(bytes: &[u8]) -> (Self, OwnedFd) {
+        let (ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+        io::Write::write_all(&mut theirs, bytes).unwrap();
+        theirs.shutdown(std::net::Shutdown::Write).unwrap();
+        (Self { socket: ours.into(), deadline: Deadline::after(None) }, theirs.into())
+    }
+}

@@ -3,6 +3,7 @@
 mod amd;
 mod cores;
 mod files;
+mod fuzz;
 mod nvidia;
 
 use std::fs;

@@ -2,11 +2,14 @@
 //!
 //! reach/deploy.sh picks the same places by the same rules when it copies the binary to a host.
 
+mod pruning;
+
+use std::env;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::{env, process};
+use std::time::Instant;
 
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
@@ -25,12 +28,38 @@ pub struct Installation {
     pub root: PathBuf,
     pub lib_dir: PathBuf,
     pub include_dir: PathBuf,
+    /// The entries that this process depends on.
+    used: Vec<PathBuf>,
+    renewed: Instant,
 }
 
 impl Installation {
-    /// Where a later version's library will be, if this one's is gone.
-    pub fn future_lib_dir(&self) -> PathBuf {
-        self.root.join(CURRENT).join("lib")
+    fn new(root: PathBuf, version: PathBuf) -> Self {
+        let (lib_dir, include_dir) = (version.join("lib"), version.join("include"));
+        // On a host, rcx itself is in the cache.
+        let own = env::current_exe().ok().and_then(|it| Some(it.parent()?.to_owned()));
+        let used = own.filter(|it| it.parent() == Some(&root)).into_iter().chain([version]);
+        let used: Vec<PathBuf> = used.collect();
+        if used.iter().filter(|it| pruning::renew(it)).count() > 0 {
+            pruning::prune(&root);
+        }
+        Self { root, lib_dir, include_dir, used, renewed: Instant::now() }
+    }
+
+    /// Holds `lib` and `include` of whichever version ran last, so it outlasts upgrades.
+    pub fn lasting_prefix(&self) -> PathBuf {
+        self.root.join(CURRENT)
+    }
+
+    /// Keeps it, and the entry `also`, from being pruned. A process that may run for weeks calls
+    /// this often.
+    pub fn keep(&mut self, also: &Path) {
+        if self.renewed.elapsed() > pruning::DAY {
+            self.renewed = Instant::now();
+            for entry in self.used.iter().map(PathBuf::as_path).chain([also]) {
+                pruning::renew(entry);
+            }
+        }
     }
 }
 
@@ -39,10 +68,7 @@ pub fn install() -> Result<Installation> {
     let mut refusals = String::new();
     for place in places() {
         match private_directory(&place).and_then(|root| Ok((unpack(&root)?, root))) {
-            Ok((version, root)) => {
-                let (lib_dir, include_dir) = (version.join("lib"), version.join("include"));
-                return Ok(Installation { root, lib_dir, include_dir });
-            }
+            Ok((version, root)) => return Ok(Installation::new(root, version)),
             Err(error) => refusals += &format!("  {}: {error}\n", place.display()),
         }
     }
@@ -73,11 +99,12 @@ fn places() -> Vec<PathBuf> {
 fn private_directory(place: &Path) -> io::Result<PathBuf> {
     DirBuilder::new().recursive(true).mode(0o700).create(place)?;
     let user = geteuid().as_raw();
-    let found = fs::symlink_metadata(place)?;
-    if !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
+    // The checks apply to the real path, since a link on the way could change after them.
+    let root = place.canonicalize()?;
+    let found = fs::symlink_metadata(&root)?;
+    if place.is_symlink() || !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
         return Err(io::Error::other("it is a link, or not yours alone"));
     }
-    let root = place.canonicalize()?;
     for parent in root.ancestors().skip(1) {
         let found = fs::metadata(parent)?;
         let open = found.mode() & 0o022 != 0 && found.mode() & 0o1000 == 0;
@@ -108,15 +135,17 @@ fn unpack(root: &Path) -> io::Result<PathBuf> {
     let digest = FILES.iter().fold(Sha256::new(), |hash, (_, it)| hash.chain_update(it)).finalize();
     let name = key(&digest);
     let version = root.join(&name);
+    pruning::renew(&version);
     for (path, contents) in FILES {
         let path = version.join(path);
         if !holds(&path, contents) {
             write_whole(&path, contents)?;
         }
     }
-    let link = root.join(format!(".{CURRENT}-{}", process::id()));
-    // Failing only costs the next start its short cut.
+    let link = pruning::passing_name(root);
+    // Failing only costs the next start its short cut, and leaves an older version current.
     let _ = symlink(&name, &link).and_then(|()| fs::rename(&link, root.join(CURRENT)));
+    pruning::prune(root);
     Ok(version)
 }
 

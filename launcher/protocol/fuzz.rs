@@ -1,0 +1,58 @@
+//! No stream of bytes makes the decoder panic, hang or take much memory.
+
+use std::time::Duration;
+
+use rcx_fuzz::fuzz;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::frame::{Decoder, encode};
+use super::{Hello, Ready, Stream, ToAgent, ToHead};
+
+fn fuzz_frames<T: Serialize + DeserializeOwned>(messages: &[T]) {
+    let frame = |message| {
+        let mut bytes = Vec::new();
+        encode(message, &mut bytes);
+        bytes
+    };
+    fuzz(4000, &messages.iter().map(frame).collect::<Vec<_>>(), |bytes| {
+        // As it is, and with a length that fits, which gets any body as far as its message.
+        let body = bytes.get(4..).unwrap_or_default();
+        decodes::<T>(bytes) | decodes::<T>(&[&(body.len() as u32).to_le_bytes(), body].concat())
+    });
+}
+
+fn decodes<T: DeserializeOwned>(bytes: &[u8]) -> bool {
+    let (mut decoder, mut found) = (Decoder::default(), false);
+    for piece in bytes.chunks(1000) {
+        decoder.space()[..piece.len()].copy_from_slice(piece);
+        decoder.filled(piece.len());
+        while let Some(message) = decoder.message::<T>().transpose() {
+            if message.is_err() {
+                return false;
+            }
+            found = true;
+        }
+    }
+    found
+}
+
+#[test]
+fn frames_for_an_agent() {
+    fuzz_frames(&[
+        ToAgent::Hello(Hello { environment: vec![("A".into(), "1".into())], ..Hello::default() }),
+        ToAgent::File { path: "train".into(), bytes: vec![1; 50] },
+        ToAgent::Stop { grace: Duration::from_secs(30), spared: vec![1, 2] },
+    ]);
+}
+
+#[test]
+fn frames_for_the_head() {
+    let described = concat!(env!("CARGO_MANIFEST_DIR"), "/configs/topologies/bridged-4.xml");
+    let topology = rcx_runtime::topology::from_file(described.as_ref()).unwrap();
+    fuzz_frames(&[
+        ToHead::Ready(Box::new(Ready { topology, wdir_fault: None, programs: Vec::new() })),
+        ToHead::Output { rank: 3, stream: Stream::Stdout, bytes: b"loss 0.5\n".into() },
+        ToHead::Stack(1, vec!["main".into()]),
+    ]);
+}

@@ -1,0 +1,102 @@
+//! What strangers and garbled ranks can do to a rendezvous. All of it stays on loopback.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use rcx_fuzz::fuzz;
+
+use super::stream::frame;
+use super::*;
+use crate::os::Descriptor;
+use crate::wait::block_on;
+
+fn application(round: u64, rank: u32, size: u32) -> Application {
+    Application { round, rank, size, limit: Some(Duration::from_secs(60)), card: vec![7; 20] }
+}
+
+#[track_caller]
+fn assert_serves(id: &UniqueId) {
+    let round = crate::os::random_number().unwrap();
+    assert_eq!(block_on(join(id, &application(round, 0, 1))).unwrap(), [[7; 20]]);
+}
+
+fn connect(endpoint: &Endpoint) -> TcpStream {
+    TcpStream::connect((Ipv4Addr::LOCALHOST, endpoint.port)).unwrap()
+}
+
+#[test]
+fn a_crowd_of_silent_strangers_does_not_hold_up_a_rank() {
+    let rendezvous = Rendezvous::open(&Network::default()).unwrap();
+    let (key, endpoint) = rendezvous.id().decode().unwrap();
+    let _crowd: Vec<TcpStream> = (0..560).map(|_| connect(&endpoint)).collect();
+    let start = Instant::now();
+    block_on(dial(&endpoint, &key, Route::Loopback)).unwrap();
+    // Giving each its whole time would take ten seconds.
+    assert!(start.elapsed() < Duration::from_secs(4), "{:?}", start.elapsed());
+}
+
+#[test]
+fn whoever_overheard_a_greeting_gets_no_further() {
+    let rendezvous = Rendezvous::open(&Network::default()).unwrap();
+    let (key, endpoint) = rendezvous.id().decode().unwrap();
+    let greeting = [&handshake::MAGIC[..], &key.name.to_le_bytes(), &[1; 16]].concat();
+    let attempt = [greeting, vec![2; 32], frame(&application(0, 0, 1))].concat();
+    fuzz(500, &[attempt], |bytes| {
+        let (mut stranger, mut answer) = (connect(&endpoint), Vec::new());
+        // The rendezvous may hang up at any point.
+        let _ = stranger.write_all(bytes).and_then(|()| stranger.shutdown(Shutdown::Write));
+        let _ = stranger.read_to_end(&mut answer);
+        // A verdict, a nonce and a proof, and no confirmation.
+        assert!(answer.len() <= 1 + 16 + 32);
+        answer.len() > 1
+    });
+    assert_serves(&rendezvous.id());
+}
+
+#[test]
+fn garbled_applications_leave_the_rendezvous_serving() {
+    let examples = [application(1, 0, 1), application(2, 0, 2), application(2, 1, 2)];
+    let hasty = Application { limit: Some(Duration::ZERO), ..application(3, 1, 3) };
+    let examples: Vec<_> =
+        examples.iter().chain([&hasty]).map(|it| frame(it).split_off(4)).collect();
+    let (mut rendezvous, mut uses) = (Rendezvous::open(&Network::default()).unwrap(), 0);
+    fuzz(600, &examples, |body| {
+        // Each rank that waits holds a descriptor.
+        uses += 1;
+        if uses % 50 == 0 {
+            rendezvous = Rendezvous::open(&Network::default()).unwrap();
+        }
+        let (key, endpoint) = rendezvous.id().decode().unwrap();
+        block_on(async {
+            let stream = dial(&endpoint, &key, Route::Local).await.unwrap();
+            let bytes = [&(body.len() as u32).to_le_bytes(), body].concat();
+            stream.write_all(&bytes).await.unwrap();
+        });
+        assert_serves(&rendezvous.id());
+        postcard::from_bytes::<Application>(body).is_ok()
+    });
+}
+
+#[test]
+fn a_garbled_message_takes_no_more_memory_than_it_brings() {
+    let cards: crate::Result<Vec<Vec<u8>>> = Ok(vec![vec![1; 30]; 3]);
+    fuzz(2000, &[frame(&cards), frame(&Err::<(), _>(crate::Error::usage("no")))], |bytes| {
+        let (mut sender, receiver) = UnixStream::pair().unwrap();
+        sender.write_all(bytes).and_then(|()| sender.shutdown(Shutdown::Write)).unwrap();
+        let stream = Stream::new(Descriptor::open(|| Ok::<_, ()>(receiver.into())).unwrap());
+        let message = stream.receive::<crate::Result<Vec<Vec<u8>>>>();
+        block_on(message).is_ok()
+    });
+}
+
+#[test]
+fn a_garbled_id_is_read_or_refused() {
+    let addresses = vec![Ipv4Addr::LOCALHOST.into(), std::net::Ipv6Addr::LOCALHOST.into()];
+    let id = UniqueId::encode([7; 16], Endpoint { machine: 1, socket: 2, port: 3, addresses });
+    fuzz(3000, &[id.as_bytes()], |bytes| {
+        let padded = std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0));
+        UniqueId::from_bytes(padded).decode().is_ok()
+    });
+}
