@@ -84,7 +84,8 @@ INLINE u32 by_bytes(u32 a, u32 b, Combine combine) {
 OUTLINED u32 combine_integer_bytes(bool is_signed, Operator op, u32 a, u32 b) {
     constexpr u32 TOPS = 0x80808080;
     if (op == Operator::Sum) return ((a & ~TOPS) + (b & ~TOPS)) ^ ((a ^ b) & TOPS);
-    return by_bytes(a, b, [=](u8 x, u8 y) { return apply_integer<signed char>(op, is_signed, x, y); });
+    return by_bytes(a, b,
+                    [=](u8 x, u8 y) { return apply_integer<signed char>(op, is_signed, x, y); });
 }
 
 OUTLINED u32 combine_float_bytes(Type type, Operator op, u32 a, u32 b) {
@@ -151,8 +152,11 @@ INLINE Vector combine_as(Type type, Operator op, Vector a, Vector b) {
         });
     case Type::I8:
     case Type::U8:
-        return by_words(a, b, [=](u32 x, u32 y) { return combine_integer_bytes(type == Type::I8, op, x, y); });
-    default: return by_words(a, b, [=](u32 x, u32 y) { return combine_float_bytes(type, op, x, y); });
+        return by_words(a, b, [=](u32 x, u32 y) {
+            return combine_integer_bytes(type == Type::I8, op, x, y);
+        });
+    default:
+        return by_words(a, b, [=](u32 x, u32 y) { return combine_float_bytes(type, op, x, y); });
     }
 }
 

@@ -14,16 +14,19 @@ INLINE void run_transfer(const Transfer& transfer, u32 blocks) {
     const auto visit = [&](u32 index, bool on_host, auto action) {
         if (index >= total) return;
         const u32 row = index / per_row, at = index % per_row * VECTOR;
-        action(at + (on_host ? transfer.host + row * transfer.bytes : transfer.device + row * transfer.stride),
-               bytes_before(transfer.bytes, at));
+        u8* start = on_host ? transfer.host + row * transfer.bytes
+                            : transfer.device + row * transfer.stride;
+        action(start + at, bytes_before(transfer.bytes, at));
     };
     ROLLED for (u32 first = block_index() * WIDTH * THREADS + thread_index(); first < total;
                 first += blocks * WIDTH * THREADS) {
         Vector v[WIDTH] = {};
         UNROLL for (u32 i = 0; i < WIDTH; i++)
-            visit(first + i * THREADS, !to_host, [&](u8* from, u32 bytes) { v[i] = load_any(from, bytes); });
+            visit(first + i * THREADS, !to_host,
+                  [&](u8* from, u32 bytes) { v[i] = load_any(from, bytes); });
         UNROLL for (u32 i = 0; i < WIDTH; i++)
-            visit(first + i * THREADS, to_host, [&](u8* to, u32 bytes) { store_any(to, bytes, v[i]); });
+            visit(first + i * THREADS, to_host,
+                  [&](u8* to, u32 bytes) { store_any(to, bytes, v[i]); });
     }
 }
 

@@ -16,7 +16,8 @@ INLINE void arrive_at_gate() {
     ROLLED for (u32 rank = 0; rank < team().ranks; rank++) {
         if (load_relaxed(&gates[rank].arrivals) < arrivals) return;
     }
-    ROLLED for (u32 rank = 0; rank < team().ranks; rank++) store_relaxed(&gates[rank].to_meeting, 1);
+    ROLLED for (u32 rank = 0; rank < team().ranks; rank++)
+        store_relaxed(&gates[rank].to_meeting, 1);
 }
 
 // For the last thread of a launch.

@@ -20,7 +20,8 @@ INLINE u64 factor_in_every_element() {
 
 INLINE bool run_rounds() {
     const Verdict verdict = work().offers ? exchange_offers() : Verdict::Declined;
-    return verdict == Verdict::Declined ? run_direct() : verdict == Verdict::Agreed && run_zero_copy();
+    if (verdict == Verdict::Declined) return run_direct();
+    return verdict == Verdict::Agreed && run_zero_copy();
 }
 
 // One that `parks` goes on in the next launch.
@@ -89,7 +90,8 @@ KERNEL void rcx_batch(IN_PLACE const Batch batch) {
     block_sync();
     if (thread_index() != 0) return;
     if (works_here) *counters = block().counters;
-    if (!(batch.ticket || team().gates) || !is_last_of(batch.work_blocks + batch.pair_blocks)) return;
+    if (!batch.ticket && !team().gates) return;
+    if (!is_last_of(batch.work_blocks + batch.pair_blocks)) return;
     if (team().gates) tend_gates(batch.parks, messages);
     if (batch.ticket) {
         release_in_gpu();

@@ -134,7 +134,8 @@ INLINE void copy_to_self(const Channel& channel) {
 }
 
 // One that `parks` ends instead of waiting, and the next `resumes` where it stood.
-OUTLINED void run_pairs(u32 block_number, const Message* list, u32 messages, bool parks, bool resumes) {
+OUTLINED void run_pairs(u32 block_number, const Message* list, u32 messages, bool parks,
+                        bool resumes) {
     const Team& t = team();
     const u32 crew_warps = WARPS / t.pair_crews, warp = thread_index() / WARP,
               member = warp % crew_warps;
@@ -147,9 +148,10 @@ OUTLINED void run_pairs(u32 block_number, const Message* list, u32 messages, boo
     };
     for_each_direction([&](u32 peer, bool is_send) {
         if (thread_index() % WARP) return;
-        const Cursor last = channel.flags(t.rank, peer)->cursors[is_send];
-        block().cursors[channel.index(t.rank, peer)][is_send] =
-            resumes ? last : Cursor{channel.first_offset(), last.pieces, channel.next_message(0, peer, is_send)};
+        Cursor& kept = channel.flags(t.rank, peer)->cursors[is_send];
+        if (!resumes)
+            kept = {channel.first_offset(), kept.pieces, channel.next_message(0, peer, is_send)};
+        block().cursors[channel.index(t.rank, peer)][is_send] = kept;
     });
     warp_sync();
     if (member == crew_warps - 1 && !resumes) copy_to_self(channel);

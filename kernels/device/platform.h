@@ -131,7 +131,8 @@ INLINE void store_packet(u8* to, Vector v) {
 
 // Two waves on each of a compute unit's four SIMDs make two blocks.
 #define KERNEL \
-    extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS), amdgpu_waves_per_eu(2)))
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS),                \
+                              amdgpu_waves_per_eu(2)))
 #define IN_PLACE
 constexpr u32 WARP = 64;
 

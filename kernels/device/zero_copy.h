@@ -1,9 +1,9 @@
-// The direct paths on registered buffers: ranks read each other's inputs, and a two-shot call writes
-// its share into every output.
+// The direct paths on registered buffers: ranks read each other's inputs, and a two-shot call
+// writes its share into every output.
 //
 // Whether a rank's buffers are mapped everywhere is known only as the kernel runs, and may differ
 // from rank to rank and from moment to moment. So each block *offers* its addresses to its peers,
-// and goes ahead if they all did. It covers the same bytes either way, in the same order of operands.
+// and goes ahead if they all did. It covers the same bytes either way, with operands in one order.
 #pragma once
 
 #include "routes.h"
@@ -71,7 +71,8 @@ INLINE void plan_zero_copy_routes(u32 cell) {
     const u32 rank = team().rank, slot_bytes = 1u << w.slice_shift;
     const u32 slot = cell * ROW >> w.slice_shift;
     const bool two_shot = w.path == Path::TwoShot, from_root = w.takes == Takes::Root;
-    const bool reads = (two_shot || w.takes != Takes::Nothing) && slot < (from_root ? 1 : team().ranks);
+    const bool reads =
+        (two_shot || w.takes != Takes::Nothing) && slot < (from_root ? 1 : team().ranks);
     const u64 position = cell * ROW % slot_bytes + (two_shot ? rank * slot_bytes : 0);
     const Offer& theirs = offer(rank, from_root ? w.root : slot % team().ranks);
 
@@ -96,13 +97,16 @@ OUTLINED bool run_zero_copy() {
     ROLLED for (u64 start = u64(block_index()) * round_bytes(); start < end; start += lag) {
         const u64 offset = start + thread_index() * VECTOR;
         Vector v[CELLS] = {};
-        along_route(Leg::Operand, CELLS, offset, end, [&](u32 i, u8* base, u64 at) { v[i] = load_streaming(base + at); });
-        if (scales) along_route(Leg::Operand, CELLS, offset, end, [&](u32 i, u8*, u64) { v[i] = scaled(v[i]); });
+        const auto along = [&](Leg leg, auto action) {
+            along_route(leg, CELLS, offset, end, action);
+        };
+        along(Leg::Operand, [&](u32 i, u8* base, u64 at) { v[i] = load_streaming(base + at); });
+        if (scales) along(Leg::Operand, [&](u32 i, u8*, u64) { v[i] = scaled(v[i]); });
         if (reduces) {
             fold_cells(v, rows * team().ranks, rows);
             repeat_rows(v, rows);
         }
-        along_route(Leg::Output, CELLS, offset, end, [&](u32 i, u8* base, u64 at) { store_streaming(base + at, v[i]); });
+        along(Leg::Output, [&](u32 i, u8* base, u64 at) { store_streaming(base + at, v[i]); });
     }
 
     // Until then, peers may still be reading this rank's input or writing its output.

@@ -14,7 +14,11 @@ const EXAMPLES: &[(&str, &str, &str)] = &[
     ("run", "Leave it in the background", "rcx run --detach --name long -n 8 ./train"),
     ("run", "See where the ranks would go", "rcx run --dry-run --hosts gpu1:2,gpu2:2 ./train"),
     ("health", "Watch the checks on a screen", "rcx health --hosts 'gpu[1-16]'"),
-    ("health", "Keep the hosts that work", "rcx health --hosts gpu1,gpu2 --once --write-hosts good"),
+    (
+        "health",
+        "Keep the hosts that work",
+        "rcx health --hosts gpu1,gpu2 --once --write-hosts good",
+    ),
     ("topo", "This machine", "rcx topo"),
     ("topo", "Two hosts, for a script", "rcx topo --hosts gpu1,gpu2 --json"),
     ("tune", "For later jobs of this shape", "rcx tune -n 16 --hosts gpu1,gpu2"),

@@ -4,6 +4,7 @@
 //! and the timing of sound links all overlap. Contacts run all at once. Timings run between
 //! disjoint pairs: a host is in at most one at any moment.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::mem;
 use std::time::{Duration, SystemTime};
@@ -192,10 +193,11 @@ impl Conductor {
         let clock = &mut self.survey.hosts[host].clock;
         *clock = clock.filter(|best| best.uncertainty < skew.uncertainty).or(Some(skew));
         self.hosts[host].clock_samples += 1;
-        if self.hosts[host].clock_samples < CLOCK_SAMPLES {
-            return self.ask_clock(host, now);
+        match self.hosts[host].clock_samples.cmp(&CLOCK_SAMPLES) {
+            Ordering::Less => return self.ask_clock(host, now),
+            Ordering::Equal => self.order(host, Order::Stress),
+            Ordering::Greater => return,
         }
-        self.order(host, Order::Stress);
         if self.checks_gpus {
             self.order(host, Order::ListGpus);
         }
@@ -240,6 +242,8 @@ impl Conductor {
         let is_certain = fault == Fault::Corrupted || *failures >= CALL_LIMITS.len();
         if is_certain {
             self.survey.ways.entry((caller, peer)).or_default().fault = Some(fault);
+            // If the peer has died, the verdict must wait for that to show.
+            self.order(peer, Order::Clock);
         }
         !is_certain
     }

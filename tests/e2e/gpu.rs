@@ -22,6 +22,6 @@ fn streams_graphs_long_groups_and_every_kind_of_memory_work() {
 }
 
 #[test]
-fn mismatches_aborts_and_lost_peers_are_loud_and_unreachable_gpus_are_relayed() {
+fn mismatches_aborts_and_lost_peers_are_loud() {
     check("failures");
 }

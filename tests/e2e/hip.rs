@@ -55,9 +55,8 @@ fn eight_bit_floats_have_the_format_of_the_gpu() {
 }
 
 #[test]
-fn a_gpu_without_a_kernel_is_named_and_served_through_host_memory() {
-    let finished = sum_fp8_on("gfx1100").success().says("no kernel for the gfx1100 GPU");
-    assert_eq!(finished.stdout, "7e 80 48\n7b 80 44\n");
+fn a_gpu_without_a_kernel_is_named() {
+    sum_fp8_on("gfx1100").exits(1).says("no kernel for the gfx1100 GPU, only for gfx90a");
 }
 
 #[test]

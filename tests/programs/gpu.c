@@ -287,6 +287,8 @@ static void mismatch(void)
     fails_with(ncclInvalidUsage, "call 2 does not match");
     start_over();
     ncclBcast(buffer, LARGE, ncclFloat, rank, comm, stream);
+    /* Between hosts a root hears from nobody, and finds out in its next call. */
+    sum(buffer, buffer, SMALL, stream);
     fails_with(ncclInvalidUsage, "its root is");
     start_over();
     ncclGroupStart();

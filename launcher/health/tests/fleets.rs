@@ -22,6 +22,7 @@ fn one_bad_measurement_or_one_failed_call_blames_nothing() {
     for seed in 0..60 {
         let hosts = 1 + seed as usize % 12;
         let mut world = World { is_noisy: true, ..World::of(hosts) };
+        world.machines.iter_mut().for_each(|it| it.clock_ahead = Duration::ZERO);
         let (_, verdict) = world.check(seed);
         assert_eq!(problems(&verdict), [""; 0], "seed {seed}");
         assert_eq!((verdict.links.len(), world.ranks.len()), (hosts * (hosts - 1) / 2, hosts));

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use crate::{Error, Result, log, settings};
 
 /// A caller that is dropped for taking longer dials again.
 const TIME_TO_PROVE: Duration = Duration::from_secs(5);
+const TIME_TO_GREET: Duration = Duration::from_millis(250);
 /// Keeps strangers from using up the program's descriptors.
 const MOST_UNPROVEN: usize = 256;
 const PAUSE: Duration = Duration::from_millis(5);
@@ -64,8 +66,7 @@ impl Listener {
                     unproven.set(unproven.get() + 1);
                     inner.spawn(async move {
                         let (find, serve) = &*handlers;
-                        let proof = wait::timeout(TIME_TO_PROVE, handshake::answer(&stream, find));
-                        let found = proof.await.flatten();
+                        let found = screen(&stream, find, &unproven).await;
                         unproven.set(unproven.get() - 1);
                         if let Some(found) = found {
                             serve(stream, found).await;
@@ -74,6 +75,23 @@ impl Listener {
                 }
             });
         }
+    }
+}
+
+/// In a crowd, a caller that has not even named a key makes room for those behind it.
+async fn screen<T>(
+    stream: &Stream,
+    find: impl Fn(u64) -> Option<(Secret, T)>,
+    unproven: &Cell<usize>,
+) -> Option<T> {
+    let has_named_key = Cell::new(false);
+    let find = |name| find(name).inspect(|_| has_named_key.set(true));
+    let mut proof = pin!(handshake::answer(stream, find));
+    match wait::timeout(TIME_TO_GREET, proof.as_mut()).await {
+        None if has_named_key.get() || unproven.get() < MOST_UNPROVEN / 2 => {
+            wait::timeout(TIME_TO_PROVE, proof).await.flatten()
+        }
+        outcome => outcome.flatten(),
     }
 }
 

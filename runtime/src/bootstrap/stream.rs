@@ -19,6 +19,8 @@ use crate::wait;
 
 /// Room for the roster of a million ranks. Only callers that proved the secret can send a length.
 const LARGEST_MESSAGE: usize = 1 << 30;
+/// Beyond this, memory is taken only as the bytes arrive.
+const TAKEN_ON_TRUST: usize = 1 << 16;
 
 #[derive(Debug)]
 pub(crate) struct Stream(Descriptor);
@@ -116,8 +118,12 @@ impl Stream {
         if length > LARGEST_MESSAGE {
             return Err(Errno::EMSGSIZE.into());
         }
-        let mut bytes = vec![0; length];
-        self.read_exact(&mut bytes).await?;
+        let mut bytes = Vec::new();
+        while bytes.len() < length {
+            let filled = bytes.len();
+            bytes.resize(length.min(2 * filled + TAKEN_ON_TRUST), 0);
+            self.read_exact(&mut bytes[filled..]).await?;
+        }
         postcard::from_bytes(&bytes).map_err(|_| Errno::EPROTO.into())
     }
 

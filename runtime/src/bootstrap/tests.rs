@@ -13,13 +13,15 @@ use crate::os::Descriptor;
 use crate::wait::block_on;
 
 fn application(round: u64, rank: u32, size: u32) -> Application {
-    Application { round, rank, size, limit: Some(Duration::from_secs(60)), card: vec![7; 20] }
+    let limit = Some(Duration::from_secs(60));
+    Application { round, rank, size, limit, card: Ok(vec![7; 20]), source: None }
 }
 
 #[track_caller]
 fn assert_serves(id: &UniqueId) {
     let round = crate::os::random_number().unwrap();
-    assert_eq!(block_on(join(id, &application(round, 0, 1))).unwrap(), [[7; 20]]);
+    let ask = async |_| unreachable!("a lone rank is not referred");
+    assert_eq!(block_on(join::<[u8; 20]>(id, &application(round, 0, 1), ask)).unwrap(), [[7; 20]]);
 }
 
 fn connect(endpoint: &Endpoint) -> TcpStream {

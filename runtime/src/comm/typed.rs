@@ -266,11 +266,7 @@ impl Communicator {
                 stream: Stream::NULL,
             };
             let (rank, ranks) = self.comm.place()?;
-            call.validate(rank, ranks).map(|_| Prepared {
-                call,
-                memory: Memory::Host,
-                file: None,
-            })
+            call.validate(rank, ranks).map(|_| Prepared { call, memory: Memory::Host, file: None })
         });
         Pending::new(self, call)
     }

@@ -35,10 +35,11 @@ fn lists_of_gpus_and_of_cpus() {
         1500,
         &["0,1,7", "3,GPU-8a9f,-1", "0-3,8", "000000ff,ffff0000", "0000:3b:00.0"],
         |text| {
-            let shows_a_gpu = |name| {
-                files.iter().any(|file| !file.host(&variables(&[(name, text)])).gpus.is_empty())
+            let shows_a_gpu = |(file, name): (&Description, _)| {
+                !file.host(&variables(&[(name, text)])).gpus.is_empty()
             };
-            ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].map(shows_a_gpu).contains(&true)
+            let lists = files.iter().zip(["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]);
+            (lists.filter(|&it| shows_a_gpu(it)).count() > 0)
                 | cpu_list::parse(text).is_some()
                 | cpu_list::parse_mask(text).is_some()
                 | BusId::parse(text).is_some()
