@@ -35,6 +35,8 @@ struct Block {
     Work work;
     // The work's scale factor, in every element.
     u64 factor;
+    // In block 0: a later launch will tell the host that this one has finished.
+    bool is_followed;
     union {
         Route routes[u32(Leg::Count)][CELLS];
         struct {
@@ -185,11 +187,13 @@ INLINE void wipe(Area area, u32 stamp) {
 
 // A *meeting* of this block of every rank has two halves, with room for work between them. What a
 // rank wrote before it arrived is visible to those that have awaited it.
-INLINE void arrive(u64 meeting) {
+INLINE void arrive(u64 meeting, bool has_written = true) {
     const Team& t = team();
     block_sync();
     ROLLED for (u32 peer = thread_index(); peer < t.ranks; peer += THREADS) {
-        if (peer != t.rank) store_release((u64*)part_of(t.areas.arrivals, peer) + t.rank, meeting);
+        u64* arrival = (u64*)part_of(t.areas.arrivals, peer) + t.rank;
+        if (peer == t.rank) continue;
+        has_written ? store_release(arrival, meeting) : store_relaxed(arrival, meeting);
     }
 }
 

@@ -47,22 +47,39 @@ INLINE void run_works(const Work* works, u32 count, bool parks) {
         copy_words(&block().work, works + i);
         block_sync();
         if (team().broken || (block_index() < work().blocks && !run_work(parks))) return;
-        if (block_index() == 0 && thread_index() == 0 && work().ends_call)
+        if (block_index() == 0 && thread_index() == 0 && work().ends_call && !block().is_followed)
             store_relaxed(&team().status->finished, work().signature.number);
         block_sync();
     }
 }
 
-// For one thread of each block. True in the block that gets here last.
-INLINE bool is_last_of(u32 blocks) {
+INLINE bool is_followed(const Batch& batch) {
+    if (!batch.followed || block_index() != 0) return false;
+    const u64 run = load_relaxed(batch.followed);
+    return u32(batch.ticket) - u32(run) < u32(run >> 32);
+}
+
+// For one thread of each block. The last to get here speaks for the launch.
+INLINE void end_launch(const Batch& batch, const Message* messages) {
+    constexpr u32 FOLLOWED = 1 << 16;
+    const u32 blocks = batch.work_blocks + batch.pair_blocks;
     u32* left = &team_in_arena().blocks_left;
-    if (blocks == 1) return true;
-    if (count_up(left, 1) < blocks) return false;
-    *left = 0;
-    return true;
+    u32 tally = 1 + (block().is_followed ? FOLLOWED : 0);
+    if (blocks > 1) {
+        tally = count_up(left, tally);
+        if (tally % FOLLOWED < blocks) return;
+        *left = 0;
+    }
+    if (team().gates) tend_gates(batch.parks, messages);
+    if (batch.ticket && tally < FOLLOWED) {
+        release_in_gpu();
+        store_relaxed(&team().status->ticket, batch.ticket);
+    }
 }
 
 KERNEL void rcx_batch(IN_PLACE const Batch batch) {
+    if (thread_index() == THREADS / 2) block().is_followed = is_followed(batch);
+    await_earlier_kernels();
     const Work* works = (const Work*)batch.items;
     const Message* inline_messages = (const Message*)(works + batch.works);
     if (batch.task == Task::Stash)
@@ -90,11 +107,5 @@ KERNEL void rcx_batch(IN_PLACE const Batch batch) {
     block_sync();
     if (thread_index() != 0) return;
     if (works_here) *counters = block().counters;
-    if (!batch.ticket && !team().gates) return;
-    if (!is_last_of(batch.work_blocks + batch.pair_blocks)) return;
-    if (team().gates) tend_gates(batch.parks, messages);
-    if (batch.ticket) {
-        release_in_gpu();
-        store_relaxed(&team().status->ticket, batch.ticket);
-    }
+    if (batch.ticket || team().gates) end_launch(batch, messages);
 }

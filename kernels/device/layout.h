@@ -7,7 +7,7 @@
 constexpr u32 MAX_RANKS = 64;
 constexpr u32 MAX_LANES = 1024;
 constexpr u32 CELLS = 8;
-constexpr u32 BATCH_WORDS = 504;
+constexpr u32 BATCH_WORDS = 503;
 constexpr u32 FERRY_BLOCKS = 8;
 constexpr u32 DOCK_DEPTH = 32;
 constexpr u32 LISTINGS = 256;
@@ -70,6 +70,7 @@ struct Status {
     u64 finished;
     u64 messages_moved;
     u64 ticket;
+    u64 followed;
     u64 last_zero_copy;
     Parked parked;
     Mismatch mismatch;
@@ -100,6 +101,7 @@ struct Team {
     u32 pair_crews;
     u32 pair_slot_bytes;
     Areas areas;
+    u8* lent[CELLS][2];
 };
 
 struct Counters {
@@ -206,6 +208,7 @@ struct Batch {
     Team* team;
     Counters* counters;
     u64 ticket;
+    const u64* followed;
     void* address;
     u64 job;
     u32 messages;
@@ -218,7 +221,7 @@ struct Batch {
     u64 items[BATCH_WORDS];
 };
 
-static_assert(sizeof(Team) == 664 && sizeof(Status) == 7776 && sizeof(Counters) == 48);
+static_assert(sizeof(Team) == 792 && sizeof(Status) == 7784 && sizeof(Counters) == 48);
 static_assert(sizeof(Program) == 60 && sizeof(Fifo) == 20 && sizeof(Step) == 40);
 static_assert(sizeof(Work) == 152 && sizeof(Message) == 48 && sizeof(Batch) == 4088);
 static_assert(sizeof(Gate) == 24 && sizeof(Listing) == 208 && sizeof(Dock) == 1536);

@@ -262,7 +262,7 @@ OUTLINED bool run_plan() {
     const u64 meetings = block().counters.meetings + 1, messages = block().counters.messages;
     const bool wipes = messages - block().counters.wiped_at >= WIPE_PERIOD;
     if (wipes) wipe(team().areas.plan_packets, messages);
-    arrive(meetings);
+    arrive(meetings, wipes);
     if (!await_peers(meetings, signatures_agree())) return false;
 
     const u32 pass_bytes = u32(w.crews) << w.slice_shift;

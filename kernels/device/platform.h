@@ -73,6 +73,10 @@ constexpr u32 WARP = 32;
 
 INLINE void relax() {}
 
+// Where a launch may start before the stream's last one has ended, the loader removes the prefix.
+INLINE void await_earlier_kernels() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
+INLINE void prefetch(const u8* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
+
 INLINE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 
@@ -138,6 +142,9 @@ constexpr u32 WARP = 64;
 
 // Leaves the SIMD to waves that have work.
 INLINE void relax() { __builtin_amdgcn_s_sleep(1); }
+
+INLINE void await_earlier_kernels() {}
+INLINE void prefetch(const u8*) {}
 
 INLINE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }

@@ -14,13 +14,17 @@ struct Offer {
     u64 count, fields;
     // As the receiver of the offer addresses them.
     u8 *input, *output;
+    // In a rank's offer to itself: what block 0 has found, until this block has read it.
+    u64 finding;
 };
-static_assert(sizeof(Offer) == 40);
+static_assert(sizeof(Offer) == 48);
+
+enum Finding : u64 { NOT_YET, MAPPED, UNMAPPED };
 
 enum class Verdict { Agreed, Declined, Aborted };
 
-INLINE Offer& offer(u32 receiver, u32 sender) {
-    return ((Offer*)part_of(team().areas.offers, receiver))[sender];
+INLINE Offer& offer(u32 receiver, u32 sender, u32 index = block_index()) {
+    return ((Offer*)part_of(team().areas.offers, receiver, index))[sender];
 }
 
 // False unless `rank` has mapped the buffer. The owner's own entry says that it is still listed.
@@ -32,25 +36,48 @@ INLINE bool find_address(const Listed& buffer, u32 rank, u8*& address) {
     return entry[1] == buffer.stamp && entry[3] == buffer.stamp;
 }
 
+// Reads of one place in host memory take turns, a microsecond each, so block 0 reads for all. A
+// launch has one work that offers, at most.
+INLINE void look_up_addresses() {
+    const Work& w = work();
+    const u32 rank = team().rank;
+    bool mapped = true;
+    ROLLED for (u32 i = thread_index(); i < 2 * team().ranks; i += THREADS)
+        mapped &= find_address(w.listed[i % 2], i / 2, team_in_arena().lent[i / 2][i % 2]);
+    mapped = block_all(mapped);
+    ROLLED for (u32 index = thread_index(); index < w.blocks; index += THREADS) {
+        release_in_gpu();
+        store_relaxed(&offer(rank, rank, index).finding, mapped ? MAPPED : UNMAPPED);
+    }
+}
+
+// `NOT_YET` after an abort.
+INLINE Finding await_finding() {
+    u64* place = &offer(team().rank, team().rank).finding;
+    u64 finding = NOT_YET;
+    for (Spin spin; thread_index() == 0 && (finding = load_acquire(place)) == NOT_YET;) {
+        if (!spin.again(work().signature, Awaits::Entry, team().rank)) break;
+    }
+    if (thread_index() == 0) store_relaxed(place, NOT_YET);
+    if (block_all(thread_index() != 0 || finding == MAPPED)) return MAPPED;
+    return block_all(finding == NOT_YET) ? NOT_YET : UNMAPPED;
+}
+
 // A peer that does not offer spends nothing on it: its arrival at the next meeting is its answer.
 OUTLINED Verdict exchange_offers() {
     const Work& w = work();
     const u32 rank = team().rank, peer = thread_index();
     const bool takes_part = peer < team().ranks;
     const u64 meeting = block().counters.meetings + 1;
-    u8 *input = nullptr, *output = nullptr;
-    bool mapped = true;
-    if (takes_part) {
-        mapped = find_address(w.listed[0], peer, input);
-        mapped &= find_address(w.listed[1], peer, output);
-    }
-    if (!block_all(mapped)) return Verdict::Declined;
+    if (block_index() == 0) look_up_addresses();
+    const Finding finding = await_finding();
+    if (finding != MAPPED) return finding == UNMAPPED ? Verdict::Declined : Verdict::Aborted;
 
     bool ok = true, agreed = true;
     if (takes_part) {
         Offer& given = offer(peer, rank);
         given.count = w.signature.count, given.fields = w.signature.fields;
-        given.input = input, given.output = output;
+        given.input = team_in_arena().lent[peer][0], given.output = team_in_arena().lent[peer][1];
         store_release(&given.meeting, meeting);
 
         const Offer& taken = offer(rank, peer);

@@ -185,7 +185,7 @@ impl Link {
 }
 
 async fn put(writer: &mut Writer, frames: &Frames) -> bool {
-    writer.write_all(&frames.bytes()).await.is_ok() && writer.flush().await.is_ok()
+    writer.write_all(frames.bytes()).await.is_ok() && writer.flush().await.is_ok()
 }
 
 async fn put_file(writer: &mut Writer, from: &Path, to: OsString) -> io::Result<bool> {

@@ -4,7 +4,7 @@ use std::mem::{MaybeUninit, offset_of};
 
 use super::layout::{Message, Work};
 
-const WORDS: usize = 504;
+const WORDS: usize = 503;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
@@ -33,6 +33,8 @@ pub struct Batch {
     counters: u64,
     /// What the launch writes to its status as it ends, or 0 for nothing.
     pub ticket: u64,
+    /// The address of the status's `followed`, or 0 to report in any case.
+    pub followed: u64,
     /// The dock, or else where the messages are kept, unless among the items.
     address: u64,
     job: u64,
@@ -57,6 +59,7 @@ impl Batch {
             team,
             counters,
             ticket: 0,
+            followed: 0,
             address: 0,
             job: 0,
             messages: 0,

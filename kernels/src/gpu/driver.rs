@@ -47,6 +47,7 @@ pub(super) const NOT_READY: Status = 600;
 pub(super) const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
 pub(super) const WARP_SIZE: c_int = 10;
 pub(super) const MULTIPROCESSOR_COUNT: c_int = 16;
+pub(super) const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub(super) const MPS_ENABLED: c_int = 133;
 pub(super) const MAX_THREADS_PER_BLOCK: c_int = 0;
 pub(super) const POINTER_MEMORY_TYPE: c_int = 2;
@@ -69,6 +70,25 @@ pub(super) const CAPTURE_RELAXED: c_int = 2;
 pub(super) const LAUNCH_BUFFER: usize = 1;
 pub(super) const LAUNCH_BUFFER_SIZE: usize = 2;
 pub(super) const LAUNCH_END: usize = 0;
+pub(super) const PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
+
+/// `CUlaunchConfig`
+#[repr(C)]
+pub(super) struct Launch {
+    pub blocks: [c_uint; 3],
+    pub threads: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
+/// `CUlaunchAttribute`
+#[repr(C)]
+pub(super) struct LaunchAttribute {
+    pub id: c_int,
+    pub value: [u64; 8],
+}
 
 macro_rules! functions {
     ($($field:ident = $cuda:literal($($argument:ty),*);)*) => {
@@ -143,9 +163,7 @@ functions! {
     module_function = "cuModuleGetFunction"(*mut Handle, Handle, *const c_char);
     function_attribute = "cuFuncGetAttribute"(*mut c_int, c_int, Handle);
     occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor"(*mut c_int, Handle, c_int, usize);
-    launch = "cuLaunchKernel"(
-        Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, Handle, *const usize
-    );
+    launch = "cuLaunchKernelEx"(*const Launch, Handle, Handle, *const usize);
 }
 
 impl Driver {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use super::driver::{self, Handle, Vendor};
-use super::image::image_for;
+use super::driver::{self, Handle, Launch, LaunchAttribute, Vendor};
+use super::image::{can_start_early, image_for};
 use super::layout::Batch;
 use super::{Gpu, Result, StreamRef, hip};
 
@@ -13,6 +13,7 @@ use super::{Gpu, Result, StreamRef, hip};
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     function: usize,
+    can_start_early: bool,
     pub threads_per_block: u32,
     pub warps_per_block: u32,
     /// How many blocks the GPU can run at once.
@@ -58,6 +59,7 @@ impl Kernel {
         };
         Ok(Self {
             function: function as usize,
+            can_start_early: can_start_early(gpu)?,
             threads_per_block: threads as u32,
             warps_per_block: threads as u32 / gpu.attribute(driver::WARP_SIZE)?,
             resident_blocks: per_multiprocessor as u32
@@ -65,10 +67,13 @@ impl Kernel {
         })
     }
 
+    /// `is_eager` says that the stream is not being captured, which early drivers could not do
+    /// for a launch that overlaps the last.
+    ///
     /// # Safety
     /// The stream is on the kernel's GPU. The batch follows the rules in [`super::layout`], and all
     /// that it points to stays valid until it has run.
-    pub unsafe fn launch(&self, batch: &Batch, stream: StreamRef) -> Result<()> {
+    pub unsafe fn launch(&self, batch: &Batch, stream: StreamRef, is_eager: bool) -> Result<()> {
         let (bytes, end) = match stream.gpu.driver.vendor {
             // Passing only the part in use keeps a lone call's launch cheap.
             Vendor::Nvidia => (batch.bytes_in_use(), driver::LAUNCH_END),
@@ -82,13 +87,20 @@ impl Kernel {
             &raw const bytes as usize,
             end,
         ];
+        let (id, value) = (driver::PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0, 0, 0, 0, 0, 0]);
+        let overlap = LaunchAttribute { id, value };
+        let shape = Launch {
+            blocks: [batch.blocks(), 1, 1],
+            threads: [self.threads_per_block, 1, 1],
+            shared_bytes: 0,
+            stream: stream.handle,
+            attributes: &overlap,
+            attribute_count: (is_eager && self.can_start_early).into(),
+        };
         let (function, launch) = (self.function as Handle, stream.gpu.driver.launch);
-        let (blocks, threads, extra) = (batch.blocks(), self.threads_per_block, arguments.as_ptr());
         stream.gpu.call("launch rcx's kernel on the stream", || {
             // SAFETY: the driver copies the arguments, and the caller vouches for the rest.
-            unsafe {
-                launch(function, blocks, 1, 1, threads, 1, 1, 0, stream.handle, null_mut(), extra)
-            }
+            unsafe { launch(&shape, function, null_mut(), arguments.as_ptr()) }
         })
     }
 }

@@ -18,7 +18,7 @@ pub const NONE: u32 = !0;
 /// The bytes that a thread moves at once.
 pub const VECTOR: u32 = 16;
 pub const COUNTERS_BYTES: u32 = 48;
-pub const OFFER_BYTES: u32 = 40;
+pub const OFFER_BYTES: u32 = 48;
 /// One rank's signature, in another's mailbox.
 pub const SIGNATURE_PACKETS_BYTES: u32 = 4 * VECTOR;
 pub const PAIR_FLAGS_BYTES: u32 = 112;
@@ -89,6 +89,8 @@ pub struct Team {
     pub pair_crews: u32,
     pub pair_slot_bytes: u32,
     pub areas: Areas,
+    /// The kernel's own: this rank's input and output, as each rank addresses them.
+    pub lent: [[u64; 2]; CELLS as usize],
 }
 
 /// Pinned memory through which the host and running kernels talk.
@@ -101,8 +103,11 @@ pub struct Status {
     pub finished: AtomicU64,
     /// Set when a block has finished its sends and receives. The host may clear it.
     pub messages_moved: AtomicU64,
-    /// That of the last launch to finish, if it had one.
+    /// That of the last launch to finish, if it had one and was not followed.
     pub ticket: AtomicU64,
+    /// Tickets whose launches have another right behind them: the first one's low half, and in the
+    /// high half their number.
+    pub followed: AtomicU64,
     /// The number of the last collective that block 0 ran without staging.
     pub last_zero_copy: AtomicU64,
     pub parked: Parked,
@@ -368,7 +373,7 @@ pub struct Message {
 }
 
 const _: () = {
-    assert!(size_of::<Team>() == 664 && size_of::<Status>() == 7776);
+    assert!(size_of::<Team>() == 792 && size_of::<Status>() == 7784);
     assert!(size_of::<Program>() == 60 && size_of::<Fifo>() == 20 && size_of::<Step>() == 40);
     assert!(size_of::<Work>() == 152 && size_of::<Message>() == 48);
     assert!(size_of::<Gate>() == 24 && size_of::<Listing>() == 208 && size_of::<Dock>() == 1536);

@@ -88,7 +88,10 @@ impl Screen {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                Some(()) = async { Some(self.run.as_mut()?.step().await) } => {}
+                Some(()) = async {
+                    self.run.as_mut()?.step().await;
+                    Some(())
+                } => {}
                 _ = ticks.tick() => match self.tick() {
                     Ok(true) => {}
                     Ok(false) => return None,

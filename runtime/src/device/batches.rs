@@ -1,18 +1,23 @@
 //! Packs a group's calls into as few launches as keep their order.
 //!
 //! The blocks of one launch do not wait for each other, so a collective that touches what an
-//! earlier one in the launch writes, or writes what it reads, starts the next launch.
+//! earlier one in the launch writes, or writes what it reads, starts the next launch. So does
+//! one that offers its buffers.
 
 use std::ops::Range;
 
 use rcx_kernels::gpu::layout::{Batch, Message, Work};
 use rcx_kernels::gpu::{Result, StreamRef};
 
-use super::geometry::Geometry;
+use super::geometry::{Geometry, Mode};
 use super::open::Opened;
 use super::parking;
 use crate::os::lock;
 
+/// A longer call always tells the host that it has finished, since that costs it little.
+const LARGEST_BRIEF: u64 = 1 << 20;
+
+#[expect(clippy::large_enum_variant, reason = "nearly every item is a work")]
 pub(super) enum Item {
     /// A collective, with its program's place in the store.
     Work {
@@ -64,12 +69,15 @@ pub(super) struct Packer<'a> {
     pub stream: StreamRef<'a>,
     pub batch: Batch,
     footprints: Vec<&'a Footprint>,
+    /// What the batch's collectives move.
+    bytes: u64,
 }
 
 /// # Safety
 /// The items were made for this arena, and their buffers stay valid until the stream has run them.
 pub(super) unsafe fn enqueue(opened: &Opened, items: &[Item], stream: StreamRef) -> Result<()> {
-    let mut packer = Packer { opened, stream, batch: empty_batch(opened), footprints: Vec::new() };
+    let (batch, footprints) = (empty_batch(opened), Vec::new());
+    let mut packer = Packer { opened, stream, batch, footprints, bytes: 0 };
     for item in items {
         match item {
             Item::Work { work, .. } if opened.geometry.parks() => {
@@ -111,13 +119,15 @@ fn empty_batch(opened: &Opened) -> Batch {
 
 impl<'a> Packer<'a> {
     fn push_work(&mut self, work: &Work, footprint: &'a Footprint) -> Result<()> {
-        if self.footprints.iter().any(|it| it.disturbs(footprint) || footprint.disturbs(it)) {
+        let conflicts = |it: &&Footprint| it.disturbs(footprint) || footprint.disturbs(it);
+        if work.offers || self.footprints.iter().any(conflicts) {
             self.flush()?;
         }
         while !self.batch.push_work(*work) {
             self.flush()?;
         }
         self.footprints.push(footprint);
+        self.bytes += work.bytes;
         Ok(())
     }
 
@@ -134,7 +144,7 @@ impl<'a> Packer<'a> {
                 let mut stash = empty_batch(self.opened);
                 stash.stash(part, place);
                 // SAFETY: it writes only the spare memory, which lives as long as the arena.
-                unsafe { kernel.launch(&stash, self.stream) }?;
+                unsafe { kernel.launch(&stash, self.stream, false) }?;
             }
             self.batch.set_stashed_messages(address, messages.len(), blocks);
         }
@@ -143,10 +153,20 @@ impl<'a> Packer<'a> {
 
     /// Launches the batch, and keeps it.
     pub fn launch(&mut self) -> Result<()> {
-        self.opened.resources.progress.with_ticket(|ticket| {
+        let Opened { resources, geometry, kernel, .. } = self.opened;
+        let status = resources.status();
+        let is_brief = geometry.mode == Mode::Spinning && (1..=LARGEST_BRIEF).contains(&self.bytes);
+        if self.bytes == 0 {
+            // It would not say which collective has finished.
+            resources.progress.end_run();
+        }
+        resources.progress.with_ticket(status, |ticket, is_in_queue| {
             self.batch.ticket = ticket;
+            if is_brief && is_in_queue {
+                self.batch.followed = resources.status_page.on_gpu(&status.followed);
+            }
             // SAFETY: the caller of `enqueue` vouches for the batch.
-            unsafe { self.opened.kernel.launch(&self.batch, self.stream) }
+            unsafe { kernel.launch(&self.batch, self.stream, ticket != 0) }
         })
     }
 
@@ -156,6 +176,7 @@ impl<'a> Packer<'a> {
             self.batch = empty_batch(self.opened);
         }
         self.footprints.clear();
+        self.bytes = 0;
         Ok(())
     }
 }

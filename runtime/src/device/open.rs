@@ -203,6 +203,7 @@ impl Opened {
             pair_crews: geometry.pair_crews,
             pair_slot_bytes: geometry.pair_slot_bytes,
             areas: geometry.areas,
+            lent: Default::default(),
         }
     }
 }

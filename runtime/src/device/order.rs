@@ -3,18 +3,29 @@
 //! An event after each launch costs as much as a small launch itself. So until the communicator is
 //! first captured, launches have numbered *tickets*, which they write to their status as they end,
 //! and only a change of stream enqueues a wait. A graph cannot renew its numbers, and needs events.
+//!
+//! Even that write is slow where many processes share a GPU. So a launch leaves it to the next one,
+//! if that is already queued behind it. Such launches form a *run*.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use rcx_kernels::gpu::layout::Status;
 use rcx_kernels::gpu::{Event, Gpu, Result, StreamRef};
 
 use super::resources::Resources;
 
+/// At least one launch in this many reports, so that the host sees a long run move.
+const LONGEST_SILENCE: u64 = 64;
+
+/// The address of the [`Progress`] that launched last. A launch behind another communicator's may
+/// never start, so it cannot report for an earlier one.
+static LAST_LAUNCHER: AtomicUsize = AtomicUsize::new(0);
+
 /// How far the launches have got. Any thread may ask.
 pub(super) struct Progress {
     last_ticket: AtomicU64,
+    first_of_run: AtomicU64,
     uses_events: AtomicBool,
     last_launch: Event,
 }
@@ -24,18 +35,37 @@ impl Progress {
         let last_launch = gpu.event()?;
         Ok(Self {
             last_ticket: AtomicU64::new(0),
+            first_of_run: AtomicU64::new(1),
             uses_events: AtomicBool::new(false),
             last_launch,
         })
     }
 
-    /// Gives `launch` its ticket, or 0 for none.
-    pub fn with_ticket(&self, launch: impl FnOnce(u64) -> Result<()>) -> Result<()> {
-        if self.uses_events.load(Relaxed) {
-            return launch(0);
+    /// Gives `launch` its ticket, or 0 for none, and whether it joins a queue that may well grow.
+    pub fn with_ticket(
+        &self,
+        status: &Status,
+        launch: impl FnOnce(u64, bool) -> Result<()>,
+    ) -> Result<()> {
+        let own = &raw const *self as usize;
+        if LAST_LAUNCHER.swap(own, Relaxed) != own {
+            self.end_run();
         }
-        let ticket = self.last_ticket.load(Relaxed) + 1;
-        launch(ticket).inspect(|()| self.last_ticket.store(ticket, Release))
+        if self.uses_events.load(Relaxed) {
+            return launch(0, false);
+        }
+        let (ticket, first) = (self.last_ticket.load(Relaxed) + 1, self.first_of_run.load(Relaxed));
+        let is_in_queue = ticket > first && self.unfinished_ticket(status).is_some();
+        launch(ticket, is_in_queue && !ticket.is_multiple_of(LONGEST_SILENCE))?;
+        self.last_ticket.store(ticket, Release);
+        let first = first.max(ticket.saturating_sub(i32::MAX as u64));
+        status.followed.store((ticket - first) << 32 | u64::from(first as u32), Relaxed);
+        Ok(())
+    }
+
+    /// The last launch so far will report.
+    pub fn end_run(&self) {
+        self.first_of_run.store(self.last_ticket.load(Relaxed) + 1, Relaxed);
     }
 
     /// Fails if the GPU has.
@@ -79,6 +109,7 @@ impl Order {
         let result = match if has_tickets { stream.id()? } else { None } {
             Some(id) => {
                 if self.last_stream != Some(id) {
+                    resources.progress.end_run();
                     wait_for_last_ticket(resources, stream)?;
                     self.last_stream = Some(id);
                 }

@@ -127,7 +127,10 @@ impl KernelWatch for Watch {
         // A replayed graph repeats its numbers, so it is the write that shows progress.
         let latest = status.finished.swap(0, Relaxed);
         let has_finished_more = (latest | status.messages_moved.swap(0, Relaxed)) != 0;
-        *finished = latest.max(*finished);
+        // A launch may have left it to the one that now waits to report.
+        let awaited = needs.iter().filter_map(|it| it.call).filter(|it| !it.is_message());
+        let before_awaited = awaited.map(|it| it.number().saturating_sub(1)).min();
+        *finished = latest.max(*finished).max(before_awaited.unwrap_or(0));
         *quiet_reports = if needs.is_empty() { quiet_reports.saturating_add(1) } else { 0 };
         if has_finished_more || *quiet_reports >= QUIET_REPORTS || seen.len() > MOST_REMEMBERED {
             waiting.moves += 1;

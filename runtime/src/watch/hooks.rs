@@ -103,7 +103,9 @@ extern "C" fn group_end(runs: c_int) {
         if !std::mem::take(&mut group.is_cancelled) && runs != 0 {
             let mut registry = registry();
             for call in &calls {
-                registry.in_use(call.communicator).map(|it| it.record(call));
+                if let Some(it) = registry.in_use(call.communicator) {
+                    it.record(call);
+                }
             }
         }
     });

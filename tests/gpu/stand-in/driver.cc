@@ -398,3 +398,11 @@ API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigne
     std::vector<char> arguments(extra[1], extra[1] + *reinterpret_cast<size_t*>(extra[3]));
     return enqueue(stream, [=] { run_kernel(blocks, arguments); });
 }
+
+struct Launch {
+    unsigned blocks[3], threads[3], shared_bytes;
+    Stream* stream;
+};
+API cuLaunchKernelEx(const Launch* it, void* function, void*, char** extra) {
+    return cuLaunchKernel(function, it->blocks[0], 1, 1, 0, 1, 1, 0, it->stream, nullptr, extra);
+}

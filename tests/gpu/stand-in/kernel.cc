@@ -99,6 +99,8 @@ static u32 count_up(u32* number, u32 step) {
     touch(number, 4);
     return __atomic_add_fetch(number, step, __ATOMIC_ACQ_REL);
 }
+static void await_earlier_kernels() {}
+static void prefetch(const u8*) {}
 static void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 static void release_in_gpu() { fence(); }
 static u32 load_in_block(const u32* flag) { return *(const volatile u32*)flag; }

@@ -20,7 +20,7 @@ use libloading::os::unix::Library;
 pub(super) use api::HIP_LAUNCH_PARAM_END as LAUNCH_END;
 pub(super) use devices::architecture;
 
-use super::driver::{Driver, SUCCESS, Status, Vendor};
+use super::driver::{Driver, Handle, Launch, SUCCESS, Status, Vendor};
 use api::Api;
 
 /// Some PyTorch wheels carry the library under the last name.
@@ -100,8 +100,23 @@ pub(super) fn driver(library: Library) -> Result<Driver, String> {
         module_function: hip.hipModuleGetFunction,
         function_attribute: hip.hipFuncGetAttribute,
         occupancy: hip.hipModuleOccupancyMaxActiveBlocksPerMultiprocessor,
-        launch: hip.hipModuleLaunchKernel,
+        launch,
     })
+}
+
+/// HIP has no attributes for a launch.
+unsafe extern "C" fn launch(
+    launch: *const Launch,
+    function: Handle,
+    arguments: Handle,
+    extra: *const usize,
+) -> Status {
+    // SAFETY: the caller gives a whole description, and vouches for the rest.
+    unsafe {
+        let Launch { blocks: [a, b, c], threads: [x, y, z], shared_bytes, stream, .. } = *launch;
+        let launch = hip().hipModuleLaunchKernel;
+        launch(function, a, b, c, x, y, z, shared_bytes, stream, arguments, extra)
+    }
 }
 
 fn hip() -> &'static Api {
