@@ -95,7 +95,8 @@ static void store_release(u64* flag, u64 value) {
 static u64 load_relaxed(const u64* flag) { return load_acquire(flag); }
 static void store_relaxed(u64* flag, u64 value) { store_release(flag, value); }
 static bool claim(u32* flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_RELAXED); }
-static u32 count_up(u32* number, u32 step) {
+// Inlined, GCC 12 doubles the old value where the sum replaces the step.
+[[gnu::noinline]] static u32 count_up(u32* number, u32 step) {
     touch(number, 4);
     return __atomic_add_fetch(number, step, __ATOMIC_ACQ_REL);
 }
