@@ -84,8 +84,6 @@ INLINE bool run_round(u32 round, u64 offset, u64 meeting) {
     // The input does not depend on the peers, so it loads while they are awaited.
     Vector v[CELLS] = {}, taken[CELLS] = {};
     along(Leg::Input, CELLS, [&](u32 i, u8* base, u64 at) { v[i] = Access::load(base, at, end); });
-    along_route(Leg::Input, CELLS, offset + u64(work().blocks) * round_bytes(), end,
-                [](u32, u8* base, u64 at) { prefetch(base + at); });
     if (round > 0 && !await_peers(meeting, round > 1 || signatures_agree())) return false;
     if (collects)
         along(Leg::Collect, CELLS,

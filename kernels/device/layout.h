@@ -126,10 +126,15 @@ struct Step {
     u32 source, operand, target;
     u32 from, from_ordinal;
     u32 to, to_ordinal;
-    u32 after_lane, after_steps;
+    u32 first_dependency, dependencies;
+    u32 operands, operand_stride;
 };
 
-// Followed by `u32 lane_starts[lanes + 1]`, `Fifo[fifos]` and the steps.
+struct Dependency {
+    u32 lane, steps;
+};
+
+// Followed by `u32 lane_starts[lanes + 1]`, `Fifo[fifos]`, the steps and the dependencies.
 struct Program {
     u32 words;
     u32 lanes;
@@ -222,6 +227,6 @@ struct Batch {
 };
 
 static_assert(sizeof(Team) == 792 && sizeof(Status) == 7784 && sizeof(Counters) == 48);
-static_assert(sizeof(Program) == 60 && sizeof(Fifo) == 20 && sizeof(Step) == 40);
+static_assert(sizeof(Program) == 60 && sizeof(Fifo) == 20 && sizeof(Step) == 48);
 static_assert(sizeof(Work) == 152 && sizeof(Message) == 48 && sizeof(Batch) == 4088);
 static_assert(sizeof(Gate) == 24 && sizeof(Listing) == 208 && sizeof(Dock) == 1536);

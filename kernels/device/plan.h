@@ -9,7 +9,7 @@
 // other placement, scaling) is *staged*: copied into scratch, run there, and copied out.
 #pragma once
 
-#include "signatures.h"
+#include "cells.h"
 
 constexpr u32 PLACE_BITS = 30;
 
@@ -19,6 +19,9 @@ struct Tables {
     METHOD const u32* lane_starts() const { return (const u32*)(program + 1); }
     METHOD const Fifo* fifos() const { return (const Fifo*)(lane_starts() + program->lanes + 1); }
     METHOD const Step* steps() const { return (const Step*)(fifos() + program->fifos); }
+    METHOD const Dependency* dependencies() const {
+        return (const Dependency*)(steps() + lane_starts()[program->lanes]);
+    }
 };
 
 // One crew's part of one pass.
@@ -110,6 +113,30 @@ INLINE bool receive_packets(const u8* from, u32 apart, u32 stamp, u32 sender, Ve
     return true;
 }
 
+// A short pass is packed, so that a message of many small chunks still fills the warp.
+INLINE u32 packing_shift(const Pass& pass) {
+    return pass.length <= VECTOR ? 4 : 32 - __builtin_clz(pass.length - 1);
+}
+
+// The operands load together, and fold in their order.
+INLINE void fold_operands(const Pass& pass, const Step& step) {
+    const Chunks operand = chunks_at(pass, step.operand), target = chunks_at(pass, step.target);
+    const u32 shift = packing_shift(pass), total = step.chunks << shift;
+    ROLLED for (u32 at = thread_index() % WARP * VECTOR; at < total; at += WARP * VECTOR) {
+        const u32 chunk = at >> shift, within = at - (chunk << shift);
+        if (within >= pass.length) continue;
+        Vector sum = load_cached(target.at(chunk, within)), v[CELLS] = {};
+        UNROLL for (u32 i = 0; i < CELLS; i++) {
+            if (i < step.operands)
+                v[i] = load_cached(operand.at(chunk + i * step.operand_stride, within));
+        }
+        UNROLL for (u32 i = 0; i < CELLS; i++) {
+            if (i < step.operands) sum = fold(sum, v[i]);
+        }
+        store_cached(target.at(chunk, within), sum);
+    }
+}
+
 // `PACKETS` says that the step's messages, if any, travel as packets.
 template <bool PACKETS>
 INLINE bool move_chunks(const Pass& pass, const Step& step) {
@@ -124,9 +151,7 @@ INLINE bool move_chunks(const Pass& pass, const Step& step) {
     // A wait, or a copy onto itself.
     if (source.first == target.first && !operand.first && !sends) return true;
 
-    // A short pass is packed, so that a message of many small chunks still fills the warp.
-    const u32 shift = pass.length <= VECTOR ? 4 : 32 - __builtin_clz(pass.length - 1),
-              total = step.chunks << shift;
+    const u32 shift = packing_shift(pass), total = step.chunks << shift;
     const auto visit = [&](u32 at, auto action) {
         u32 chunk = at >> shift, within = at - (chunk << shift);
         if (at < total && within < pass.length) action(chunk, within);
@@ -164,8 +189,13 @@ INLINE bool run_step(const Pass& pass, const Step& step) {
     const bool receives = step.from != NONE, sends = step.to != NONE,
                packets = pass.tables.program->packets;
     const Slot in{pass, step.from, step.from_ordinal}, out{pass, step.to, step.to_ordinal};
-    bool ok = packets && (receives || sends) ? move_chunks<true>(pass, step)
-                                             : move_chunks<false>(pass, step);
+    bool ok = true;
+    if (step.operands > 1)
+        fold_operands(pass, step);
+    else if (packets && (receives || sends))
+        ok = move_chunks<true>(pass, step);
+    else
+        ok = move_chunks<false>(pass, step);
     if (!warp_all(ok)) return false;
     if (thread_index() % WARP == 0) {
         // The warp has used all it loaded, so giving the slot back needs no fence.
@@ -173,6 +203,14 @@ INLINE bool run_step(const Pass& pass, const Step& step) {
         if (sends && !packets) store_release(out.far_flag(), out.count());
     }
     return true;
+}
+
+INLINE bool dependencies_hold(Tables tables, const Step& step, const u32* progress) {
+    const Dependency* all = tables.dependencies() + step.first_dependency;
+    bool hold = true;
+    ROLLED for (u32 i = thread_index() % WARP; i < step.dependencies; i += WARP)
+        hold &= load_in_block(progress + all[i].lane) >= all[i].steps;
+    return warp_all(hold);
 }
 
 OUTLINED bool run_lanes(const Program* program, u32 index, u32 passes, u64 pass_offset,
@@ -199,9 +237,9 @@ OUTLINED bool run_lanes(const Program* program, u32 index, u32 passes, u64 pass_
                 const Step& step = tables.steps()[first + done];
                 const Slot in{pass, step.from, step.from_ordinal},
                     out{pass, step.to, step.to_ordinal};
-                bool ready = step.after_lane == NONE ||
-                             load_in_block(progress + step.after_lane) >= step.after_steps;
-                if (ready && step.from != NONE && !(ready = in.has_arrived()))
+                if (step.dependencies && !dependencies_hold(tables, step, progress)) break;
+                bool ready = true;
+                if (step.from != NONE && !(ready = in.has_arrived()))
                     awaited = in.fifo().peer;
                 if (ready && step.to != NONE && !(ready = out.has_room()))
                     awaited = out.fifo().peer;

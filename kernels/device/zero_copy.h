@@ -128,6 +128,8 @@ OUTLINED bool run_zero_copy() {
             along_route(leg, CELLS, offset, end, action);
         };
         along(Leg::Operand, [&](u32 i, u8* base, u64 at) { v[i] = load_streaming(base + at); });
+        along_route(Leg::Operand, CELLS, offset + lag, end,
+                    [](u32, u8* base, u64 at) { prefetch(base + at); });
         if (scales) along(Leg::Operand, [&](u32 i, u8*, u64) { v[i] = scaled(v[i]); });
         if (reduces) {
             fold_cells(v, rows * team().ranks, rows);

@@ -237,12 +237,25 @@ pub struct Step {
     pub from_ordinal: u32,
     pub to: u32,
     pub to_ordinal: u32,
-    /// It starts once this lane has finished `after_steps` steps.
-    pub after_lane: u32,
-    pub after_steps: u32,
+    /// It starts once all of these hold.
+    pub first_dependency: u32,
+    pub dependencies: u32,
+    /// If over 1, the step only folds this many operands into its target, which lie so many chunks
+    /// apart.
+    pub operands: u32,
+    pub operand_stride: u32,
 }
 
-/// One rank's plan. The index of each lane's first step and the end, the FIFOs and the steps follow.
+/// That a lane has finished so many steps.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Dependency {
+    pub lane: u32,
+    pub steps: u32,
+}
+
+/// One rank's plan. The index of each lane's first step and the end, the FIFOs, the steps and the
+/// dependencies follow.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Program {
@@ -374,7 +387,7 @@ pub struct Message {
 
 const _: () = {
     assert!(size_of::<Team>() == 792 && size_of::<Status>() == 7784);
-    assert!(size_of::<Program>() == 60 && size_of::<Fifo>() == 20 && size_of::<Step>() == 40);
+    assert!(size_of::<Program>() == 60 && size_of::<Fifo>() == 20 && size_of::<Step>() == 48);
     assert!(size_of::<Work>() == 152 && size_of::<Message>() == 48);
     assert!(size_of::<Gate>() == 24 && size_of::<Listing>() == 208 && size_of::<Dock>() == 1536);
 };

@@ -3,6 +3,7 @@
 mod batches;
 mod commons;
 mod ferry;
+mod fusion;
 mod geometry;
 mod launch;
 mod listings;

@@ -93,9 +93,13 @@ impl Program {
                 || (custom.is_none() && inputs > outputs && used[2] == Some(Buffer::Input))
         });
 
-        let body =
-            [bytes_of(&tables.lane_starts), bytes_of(&tables.fifos), bytes_of(&tables.steps)]
-                .concat();
+        let body = [
+            bytes_of(&tables.lane_starts),
+            bytes_of(&tables.fifos),
+            bytes_of(&tables.steps),
+            bytes_of(&tables.dependencies),
+        ]
+        .concat();
         let header = layout::Program {
             words: ((size_of::<layout::Program>() + body.len()) / 4) as u32,
             lanes: plan.lanes.len() as u32,
@@ -206,6 +210,7 @@ impl Fit {
 /// A type without padding.
 pub(super) trait Plain: Copy {}
 impl Plain for u32 {}
+impl Plain for layout::Dependency {}
 impl Plain for layout::Fifo {}
 impl Plain for layout::Step {}
 impl Plain for layout::Program {}

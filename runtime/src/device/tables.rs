@@ -5,13 +5,16 @@
 use std::collections::BTreeMap;
 
 use rcx_algorithms::{Action, Buffer, Place, Plan, Port};
-use rcx_kernels::gpu::layout::{self, Fifo, NONE, PLACE_BITS};
+use rcx_kernels::gpu::layout::{self, Dependency, Fifo, NONE, PLACE_BITS};
+
+use super::fusion::fuse;
 
 /// One rank's steps and FIFOs, and what the most demanding rank needs.
 pub(super) struct Tables {
     pub lane_starts: Vec<u32>,
     pub fifos: Vec<Fifo>,
     pub steps: Vec<layout::Step>,
+    pub dependencies: Vec<Dependency>,
     pub most_slot_chunks: u32,
     pub most_fifos: u32,
     pub most_messages: u32,
@@ -89,9 +92,13 @@ impl Tables {
                 (index, ordinals[index as usize] - 1)
             })
         };
-        let (mut lane_starts, mut steps) = (vec![0], Vec::new());
-        for lane in &plans[rank as usize].lanes {
-            steps.extend(lane.steps.iter().map(|step| {
+        let (mut lane_starts, mut steps, mut dependencies) = (vec![0], Vec::new(), Vec::new());
+        for lane in fuse(&plans[rank as usize]) {
+            steps.extend(lane.iter().map(|step| {
+                let first_dependency = dependencies.len() as u32;
+                let after = step.after.iter();
+                dependencies
+                    .extend(after.map(|it| Dependency { lane: it.lane, steps: it.step + 1 }));
                 let [source, operand, target] = places(step.action).map(encoded);
                 let (from, from_ordinal) = next_message(step.action.receives_from().map(End::From));
                 let (to, to_ordinal) = next_message(step.action.sends_to().map(End::To));
@@ -104,8 +111,10 @@ impl Tables {
                     from_ordinal,
                     to,
                     to_ordinal,
-                    after_lane: step.after.map_or(NONE, |it| it.lane),
-                    after_steps: step.after.map_or(0, |it| it.step + 1),
+                    first_dependency,
+                    dependencies: step.after.len() as u32,
+                    operands: step.operands,
+                    operand_stride: step.stride,
                 }
             }));
             lane_starts.push(steps.len() as u32);
@@ -116,6 +125,7 @@ impl Tables {
             lane_starts,
             fifos: fifos.collect(),
             steps,
+            dependencies,
             most_slot_chunks: ends.iter().map(|it| it.slot_chunks).max().unwrap_or(0),
             most_fifos: ends.iter().map(|it| it.traffic.len() as u32).max().unwrap_or(0),
             most_messages: all_fifos.map(|it| it.messages).max().unwrap_or(0),

@@ -5,8 +5,9 @@
 
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::collections::BTreeSet;
-use std::panic::Location;
+use std::panic::{self, Location};
 use std::rc::Rc;
+use std::sync::Once;
 use std::sync::atomic::Ordering::{self, AcqRel, Relaxed};
 
 pub const RING_MESSAGES: usize = 2;
@@ -58,9 +59,22 @@ pub fn ordered_sites(scenario: fn()) -> BTreeSet<Site> {
     ORDERED.take()
 }
 
-pub fn weakening(site: Site, scenario: fn()) {
+/// Returns what the scenario panicked with.
+pub fn weakening(site: Site, scenario: fn()) -> std::thread::Result<()> {
+    // Printing a backtrace would overflow the small stacks of loom's threads.
+    static QUIET: Once = Once::new();
+    QUIET.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |it| {
+            if WEAKENED.get().is_none() {
+                usual(it)
+            }
+        }));
+    });
     WEAKENED.set(Some(site));
-    scenario();
+    let outcome = panic::catch_unwind(scenario);
+    WEAKENED.set(None);
+    outcome
 }
 
 #[track_caller]

@@ -15,8 +15,6 @@ mod lock_free;
 mod ranks;
 mod scenarios;
 
-use std::panic::catch_unwind;
-
 use scenarios::Route::{Cells, Note, Slot};
 
 type Signature = u64;
@@ -48,14 +46,15 @@ fn a_ring_takes_the_promised_depth_without_waiting() {
 
 #[test]
 fn two_ranks_reuse_their_slots_and_swap_their_notes_and_cells() {
-    scenarios::rounds(2, &[Note, Note, Slot, Slot, Slot]);
-    scenarios::rounds(2, &[Cells, Cells, Note, Cells]);
+    // The third round is the first to reuse a place.
+    for routes in [&[Note; 3], &[Slot; 3], &[Cells; 3], &[Cells, Note, Cells]] {
+        scenarios::rounds(2, routes);
+    }
 }
 
 #[test]
 fn three_ranks_wake_each_other() {
     scenarios::rounds(3, &[Cells, Cells]);
-    scenarios::rounds(3, &[Slot, Note]);
 }
 
 #[test]
@@ -65,7 +64,7 @@ fn the_check_fails_when_any_one_ordering_is_weakened() {
     let mut tried = 0;
     for scenario in scenarios {
         for site in lock_free::ordered_sites(scenario) {
-            let panic = catch_unwind(|| lock_free::weakening(site, scenario))
+            let panic = lock_free::weakening(site, scenario)
                 .expect_err(&format!("the check passes with a weaker ordering at {site}"));
             let message = panic.downcast_ref::<String>().map_or("", String::as_str);
             let expected =

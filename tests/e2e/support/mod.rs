@@ -16,6 +16,11 @@ pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 
 /// The command under test, as in `rcx().args(["run", "-n", "2", "true"]).finish().success()`.
 pub fn rcx() -> Command {
+    // A shell starts a background job with these ignored, and rcx would inherit that.
+    for signal in [libc::SIGINT, libc::SIGQUIT] {
+        // SAFETY: the default action needs no handler.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
     let mut command = Command::new(RCX);
     // What a developer has tuned must not change a test.
     command.env("XDG_DATA_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join("no-data"));

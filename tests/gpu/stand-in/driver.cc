@@ -401,8 +401,9 @@ API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigne
 
 struct Launch {
     unsigned blocks[3], threads[3], shared_bytes;
-    Stream* stream;
+    void* stream;
 };
 API cuLaunchKernelEx(const Launch* it, void* function, void*, char** extra) {
-    return cuLaunchKernel(function, it->blocks[0], 1, 1, 0, 1, 1, 0, it->stream, nullptr, extra);
+    Stream* stream = static_cast<Stream*>(it->stream);
+    return cuLaunchKernel(function, it->blocks[0], 1, 1, 0, 1, 1, 0, stream, nullptr, extra);
 }
