@@ -8,7 +8,7 @@ use super::board::Board;
 use super::loans::Loans;
 use super::rounds::{NOTE_BYTES, Rounds};
 use super::stores::Stores;
-use super::tiles::{TILE_BYTES, Tile, tune};
+use super::tiles::{LONGEST_PIECE, TILE_BYTES, Tile};
 use crate::Result;
 use crate::lock_free::SLOT_BYTES;
 
@@ -62,7 +62,7 @@ async unsafe fn run_in_slices(board: &mut Board, task: &Task<'_>) -> Result<()> 
     let giving = Stores::streamed_if(task.collective.has_root() && !task.arithmetic.scales());
     let shot = Shot { giving, taking: task.output_stores(), ..Shot::new(task) };
     let slice = match shot.route {
-        Route::Cells => board.rounds.cell_bytes().min(tune(1)),
+        Route::Cells => board.rounds.cell_bytes().min(LONGEST_PIECE),
         _ => SLOT_BYTES,
     };
     let part = |start: usize, in_slice: usize, most: usize| {
@@ -83,7 +83,7 @@ async unsafe fn run_in_slices(board: &mut Board, task: &Task<'_>) -> Result<()> 
     for start in (0..block).step_by(slice) {
         let is_last = start + slice >= block;
         let is_plain = shot.taking == Stores::Cached && !task.arithmetic.scales();
-        let tile = if is_plain && (is_last || !gives) { slice } else { tune(0) };
+        let tile = if is_plain && (is_last || !gives) { slice } else { TILE_BYTES };
         for at in (0..slice.min(block - start)).step_by(tile) {
             // SAFETY: as above. Only a plain take is longer than a tile.
             unsafe {

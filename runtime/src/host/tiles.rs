@@ -13,16 +13,10 @@ use super::stores::Stores;
 
 pub(super) const LINE: usize = 64;
 pub(super) const TILE_BYTES: usize = 4096;
+/// What a rank gives a peer in one round, at most, so that it stays in the second-level cache.
+pub(super) const LONGEST_PIECE: usize = 128 << 10;
 /// The outputs of a host's ranks from which they would only push each other out of the cache.
 const BEYOND_CACHE: usize = 16 << 20;
-
-pub(super) fn tune(index: usize) -> usize {
-    static T: std::sync::LazyLock<Vec<usize>> = std::sync::LazyLock::new(|| {
-        let text = std::env::var("TUNE").unwrap_or("2048,65536,65536,4096".into());
-        text.split(',').map(|it| it.parse().unwrap()).collect()
-    });
-    T[index]
-}
 
 #[repr(align(64))]
 pub(super) struct Tile(MaybeUninit<[u8; TILE_BYTES]>);

@@ -10,7 +10,7 @@ use super::Task;
 use super::arithmetic::copy;
 use super::board::Board;
 use super::stores::Stores;
-use super::tiles::{LINE, tune};
+use super::tiles::{LINE, LONGEST_PIECE, TILE_BYTES};
 use crate::Result;
 
 struct Shot<'a> {
@@ -24,7 +24,7 @@ struct Shot<'a> {
 /// The task's buffers are valid.
 pub(super) async unsafe fn run(board: &mut Board, task: &Task<'_>) -> Result<()> {
     let (ranks, block) = (task.ranks as usize, task.block_bytes);
-    let longest = (board.rounds.cell_bytes() / 2).min(tune(2));
+    let longest = (board.rounds.cell_bytes() / 2).min(LONGEST_PIECE);
     let piece = block.div_ceil(ranks).next_multiple_of(LINE).min(longest);
     let slices = block.div_ceil(piece * ranks);
     let shot = Shot { task, piece, slices, taking: task.output_stores() };
@@ -56,7 +56,7 @@ impl Shot<'_> {
         let gives = round < slices && !loans.is_lending();
         let is_for_all = task.collective == Collective::AllReduce;
         let first_reader = if has_output { (rank + 1) % ranks } else { task.root as usize };
-        let tile = if reduces || takes && gives { tune(0) } else { piece };
+        let tile = if reduces || takes && gives { TILE_BYTES } else { piece };
         for at in (0..piece).step_by(tile) {
             let extent = |slice: usize, owner: usize| {
                 let offset = ((slice * ranks + owner) * piece + at).min(block);
