@@ -34,6 +34,7 @@ def options() -> argparse.Namespace:
 def measure(bed: Bed, parts: list[str]) -> dict[str, str]:
     """The blocks of docs/performance.md."""
     launches, growth, idle, blocked = [], [], "", ""
+    simulator = launch_scale.simulator() if "simulated" in parts else None
     if "local" in parts:
         launches += launch_race.local_rows(bed)
     with ExitStack() as stack:
@@ -46,8 +47,8 @@ def measure(bed: Bed, parts: list[str]) -> dict[str, str]:
             blocked = launch_scale.blocked_costs(bed, lab)
         if "growth" in parts:
             growth += launch_scale.local_growth(bed) + launch_scale.ssh_growth(bed, lab)
-    if "simulated" in parts:
-        growth += launch_scale.simulated_growth(bed)
+    if simulator:
+        growth += launch_scale.simulated_growth(bed, simulator)
     return {
         "launcher": f"On {hardware()}:\n\n{launch_race.launch_table(launches)}\n\n{idle}",
         "scale": f"{launch_scale.growth_table(growth)}\n\n{blocked}",

@@ -16,7 +16,7 @@ SECONDS_PER_CASE = 3
 # A peer that is this many times behind the best peer runs only once, since it cannot decide.
 HOPELESS = 1.5
 # Open MPI sometimes never exits.
-PEER_LIMIT = 40
+PEER_LIMIT = 25
 LOG_LINES = 200_000
 
 
@@ -85,7 +85,6 @@ def median(runs: list[Run]) -> float:
 
 
 def race(case: Case) -> dict[str, list[Run]]:
-    print(case.title, file=sys.stderr)
     runs: dict[str, list[Run]] = {name: [] for name in case.commands}
     names, start = list(runs), time.monotonic()
     for number in range(MOST_ROUNDS):
@@ -121,7 +120,9 @@ def row(title: str, runs: dict[str, list[Run]]) -> list[str]:
         return f"{milliseconds:,.{int(milliseconds < 100)}f}" + f" ({torn:.1%} torn)" * (torn > 0)
 
     best = min(median(runs[name]) for name in PEERS if runs.get(name))
-    return [title, *map(cell, [RCX, *PEERS]), f"{best / median(runs[RCX]):.2f}x"]
+    cells = [title, *map(cell, [RCX, *PEERS]), f"{best / median(runs[RCX]):.2f}x"]
+    print(" | ".join(cells), file=sys.stderr)
+    return cells
 
 
 def logs_title(where: str) -> str:

@@ -122,7 +122,8 @@ def output_cost(bed: Bed, megabytes: int) -> Cost:
 
 def simulator() -> list[str]:
     """The runtime's test program, as the ranks of one host."""
-    build = ["cargo", "test", "--manifest-path", str(ROOT / "Cargo.toml"), "--workspace", "--lib"]
+    # Cargo reads its configuration from the directory that it starts in.
+    build = ["env", "-C", str(ROOT), "cargo", "test", "--workspace", "--lib"]
     messages = output_of([*build, "--no-run", "--message-format=json"], {}, 3600).splitlines()
     for message in map(json.loads, messages):
         if message.get("executable") and message["target"]["name"] == "rcx_runtime":
@@ -170,9 +171,8 @@ def ssh_growth(bed: Bed, lab: Lab) -> list[list[str]]:
     return growth(("24 ranks on 6 SSH hosts", "256 ranks on 64 SSH hosts"), *costs)
 
 
-def simulated_growth(bed: Bed) -> list[list[str]]:
+def simulated_growth(bed: Bed, program: list[str]) -> list[list[str]]:
     print("simulated ranks", file=sys.stderr)
-    program = simulator()
     simulated_cost(bed, program, 1)
     costs = (simulated_cost(bed, program, hosts) for hosts in (205, 2048))
     return growth(
