@@ -24,6 +24,8 @@ OTHERS = ["allgather", "reducescatter", "alltoall"]
 OTHER_SIZES = [64 * K, 4 * M, 128 * M]
 # Each public file with its ranks, whether it works in place, and a size inside its range.
 FILES = [
+    ("lyd-allreduce_ring_Simple_gpu4_ch2_ins1.xml", 4, "inplace", 16 * M),
+    ("msccl-ar_ll.xml", 8, "inplace", 64 * K),
     ("rccl-allreduce-1step-4n-ll-1pass.xml", 4, "inplace", 4 * K),
     ("rccl-allreduce-allpairs-8n-ll-32tb-op.xml.gz", 8, "allreduce", 16 * K),
     ("rccl-allreduce-allpairs-8n-simple-op.xml.gz", 8, "allreduce", 4 * M),

@@ -93,14 +93,14 @@ def job_cost(bed: Bed, ranks: int, start: list[str], flags: list[str]) -> Cost:
     return Cost(ranks, seconds, memory, remark)
 
 
-def watched(command: list[str]) -> tuple[float, float, bytes]:
-    """The seconds, the head's peak memory, and the start of the output."""
+def watched(command: list[str]) -> tuple[float, float, float, bytes]:
+    """The seconds, the head's peak memory and its seconds on a core, and the output's start."""
     with tempfile.TemporaryFile(dir="/dev/shm") as output:
-        start, peak = time.perf_counter(), 0.0
+        start, peak, busy = time.perf_counter(), 0.0, 0.0
         head = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output)
         while head.poll() is None:
             try:
-                peak = peak_megabytes(head.pid)
+                peak, busy = peak_megabytes(head.pid), max(busy, cpu_seconds([head.pid]))
             except (BenchError, OSError):
                 pass
             time.sleep(0.001 + (time.perf_counter() - start) / 200)
@@ -108,7 +108,7 @@ def watched(command: list[str]) -> tuple[float, float, bytes]:
         if head.returncode != 0:
             raise BenchError(f"{' '.join(command)[:300]} exited with {head.returncode}")
         output.seek(0)
-        return seconds, peak, output.read(20 << 20)
+        return seconds, peak, busy, output.read(20 << 20)
 
 
 def output_cost(bed: Bed, megabytes: int) -> Cost:
@@ -134,12 +134,13 @@ def simulator() -> list[str]:
 def simulated_cost(bed: Bed, program: list[str], hosts: int) -> Cost:
     ranks = 8 * hosts
     flags = ["--hosts", f"h[1-{hosts}]", "--per-host", "8", "--host-timeout", "2m", *HERE]
-    seconds, peak, output = watched([bed.rcx, "run", *flags, *program])
+    seconds, peak, busy, output = watched([bed.rcx, "run", *flags, *program])
     served = dict(re.findall(rb"rank (\d+) served (\d+)", output))
     if len(served) != ranks:
         raise BenchError(f"only {len(served)} of {ranks} simulated ranks met")
     direct = sum(map(int, served.values()))
-    return Cost(ranks, seconds, peak, f"the head alone; the rendezvous sent {direct} rosters")
+    remark = f"the head alone, busy for {busy:.1f} s; the rendezvous sent {direct} rosters"
+    return Cost(ranks, seconds, peak, remark)
 
 
 def growth(titles: tuple[str, str], small: Cost, large: Cost) -> list[list[str]]:

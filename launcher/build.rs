@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use sha2::{Digest, Sha256};
+
 const MEMBERS: [&str; 3] = ["algorithms", "kernels", "runtime"];
 /// The vendors' sonames.
 const ALIASES: [&str; 2] = ["libnccl.so.2", "librccl.so.1"];
@@ -27,13 +29,15 @@ fn main() {
         for name in ALIASES.into_iter().chain([WATCH, "librcx.so"]) {
             fs::write(out.join(name), []).expect("OUT_DIR is writable");
         }
+        write_digest(&library);
         return;
     }
     for member in MEMBERS {
         println!("cargo::rerun-if-changed={}", sources(member).display());
     }
     write_shim(&shim);
-    fs::copy(build_shim(&shim, profile), library).expect("the nested build made the library");
+    fs::copy(build_shim(&shim, profile), &library).expect("the nested build made the library");
+    write_digest(&library);
     for name in ALIASES {
         link_c_library(
             &out,
@@ -43,6 +47,12 @@ fn main() {
     }
     let watch = sources("runtime").join("preload/watch.c");
     link_c_library(&out, WATCH, &[&watch.to_string_lossy(), "-pthread", "-ldl"]);
+}
+
+/// Hashing the library at every start would take a tenth of a launch.
+fn write_digest(library: &Path) {
+    let digest = Sha256::digest(fs::read(library).expect("it was just written"));
+    fs::write(library.with_extension("sha256"), digest).expect("OUT_DIR is writable");
 }
 
 fn link_c_library(out: &Path, name: &str, inputs: &[&str]) {

@@ -15,6 +15,9 @@ macro_rules! library {
     };
 }
 
+/// Of the first of [`FILES`], which is far larger than the rest.
+pub const LIBRARY_DIGEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/librcx.sha256"));
+
 /// Each file's path under an installation's root, and its contents.
 pub static FILES: &[(&str, &[u8])] = &[
     library!("lib", "librcx.so"),

@@ -15,7 +15,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 use sha2::{Digest, Sha256};
 
-use crate::embedded::FILES;
+use crate::embedded::{FILES, LIBRARY_DIGEST};
 use crate::error::{Error, Result};
 
 /// A link to the installation that was used last.
@@ -132,7 +132,8 @@ fn unpack(root: &Path) -> io::Result<PathBuf> {
             return Ok(version);
         }
     }
-    let digest = FILES.iter().fold(Sha256::new(), |hash, (_, it)| hash.chain_update(it)).finalize();
+    let library = Sha256::new_with_prefix(LIBRARY_DIGEST);
+    let digest = FILES[1..].iter().fold(library, |hash, (_, it)| hash.chain_update(it)).finalize();
     let name = key(&digest);
     let version = root.join(&name);
     pruning::renew(&version);

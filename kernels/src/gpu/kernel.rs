@@ -16,6 +16,7 @@ pub struct Kernel {
     can_start_early: bool,
     pub threads_per_block: u32,
     pub warps_per_block: u32,
+    pub multiprocessors: u32,
     /// How many blocks the GPU can run at once.
     pub resident_blocks: u32,
 }
@@ -57,13 +58,14 @@ impl Kernel {
                 gpu.get(attempt, |out| (driver.occupancy)(out, function, threads, 0))?,
             )
         };
+        let multiprocessors = gpu.attribute(driver::MULTIPROCESSOR_COUNT)?;
         Ok(Self {
             function: function as usize,
             can_start_early: can_start_early(gpu)?,
             threads_per_block: threads as u32,
             warps_per_block: threads as u32 / gpu.attribute(driver::WARP_SIZE)?,
-            resident_blocks: per_multiprocessor as u32
-                * gpu.attribute(driver::MULTIPROCESSOR_COUNT)?,
+            multiprocessors,
+            resident_blocks: per_multiprocessor as u32 * multiprocessors,
         })
     }
 

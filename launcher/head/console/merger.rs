@@ -14,9 +14,8 @@ use memchr::{memchr, memchr_iter, memchr2_iter, memrchr};
 
 use crate::protocol::Stream;
 
-const MAX_LINE: usize = 4 << 20;
 /// For all ranks together.
-const MAX_HELD: usize = 8 << 20;
+const MAX_HELD: usize = 4 << 20;
 /// How many redraws a line that is too wide to be moved gets to find its end before it is shown.
 const PATIENCE: u32 = 40;
 const ERASE_LINE: &[u8] = b"\r\x1b[K";
@@ -60,12 +59,9 @@ impl Merger {
         if rest.is_empty() {
             return;
         }
-        let held = self.held.entry(source).or_default();
-        held.extend_from_slice(rest);
+        self.held.entry(source).or_default().extend_from_slice(rest);
         self.held_bytes += rest.len();
-        if held.len() > MAX_LINE {
-            self.release(source);
-        } else if self.style.columns.is_some()
+        if self.style.columns.is_some()
             || self.style.alone
             || self.open == Some(source)
             || memchr(b'\r', rest).is_some()
@@ -309,11 +305,11 @@ mod tests {
     #[test]
     fn an_endless_line_is_not_held_without_bound() {
         let mut merger = merger(false, None);
-        for _ in 0..3 * MAX_LINE / 65536 {
+        for _ in 0..3 * MAX_HELD / 65536 {
             merger.push(A, &[b'x'; 65536]);
-            assert!(merger.held_bytes <= MAX_LINE);
+            assert!(merger.held_bytes <= MAX_HELD);
         }
         merger.close_all();
-        assert_eq!(merger.output, vec![b'x'; 3 * MAX_LINE]);
+        assert_eq!(merger.output, vec![b'x'; 3 * MAX_HELD]);
     }
 }

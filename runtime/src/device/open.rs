@@ -83,6 +83,7 @@ fn describe(
         process: roster.member(roster.rank).process(),
         is_concurrent: gpu.is_under_mps(),
         warps_per_block: kernel.warps_per_block,
+        multiprocessors: kernel.multiprocessors,
         resident_blocks: kernel.resident_blocks,
         reserved_blocks: Resources::blocks_reserved_on(gpu),
         most_blocks,

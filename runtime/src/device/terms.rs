@@ -25,6 +25,7 @@ pub(super) struct Card {
     /// Whether other processes' kernels can run beside this one's.
     pub is_concurrent: bool,
     pub warps_per_block: u32,
+    pub multiprocessors: u32,
     pub resident_blocks: u32,
     pub reserved_blocks: u32,
     pub most_blocks: Option<u32>,
@@ -86,7 +87,16 @@ fn offer(card: &Card, sharers: u32) -> u32 {
     let (least, most) = if sharers == 1 { BLOCKS_ALONE } else { BLOCKS_SHARED };
     let least = least.min(card.resident_blocks / 8);
     let most = card.most_blocks.map_or(most, |limit| limit.min(most));
-    (free * 3 / 4 / sharers).max(least).min(most).max(1)
+    (free * 3 / 4 / sharers).max(least).min(most).min(leaving_room(card, sharers)).max(1)
+}
+
+/// Blocks are spread over all multiprocessors, and a program's kernel may need a whole one. So on a
+/// shared GPU, the ranks that wait must leave some empty for the one that is still computing.
+fn leaving_room(card: &Card, sharers: u32) -> u32 {
+    // A fifth of what is reserved is for messages, which seldom wait beside a large collective.
+    let waiting = card.reserved_blocks * 4 / 5 / sharers * (sharers - 1);
+    let room = (card.multiprocessors * 15 / 16).saturating_sub(waiting);
+    (room * 15 / 16).checked_div(sharers - 1).unwrap_or(u32::MAX)
 }
 
 #[cfg(test)]
@@ -99,6 +109,7 @@ mod tests {
             process,
             is_concurrent,
             warps_per_block: 8,
+            multiprocessors: 132,
             resident_blocks: 264,
             reserved_blocks: 0,
             most_blocks: None,
@@ -112,6 +123,17 @@ mod tests {
         assert_eq!(mode(&[0, 1, 2], false), Mode::Spinning);
         assert_eq!(mode(&[0, 1, 1], true), Mode::Spinning);
         assert_eq!(mode(&[0, 1, 1], false), Mode::Parking { waves: PARKING_WAVES });
+    }
+
+    #[test]
+    fn ranks_that_wait_in_two_communicators_leave_multiprocessors_empty() {
+        for sharers in 2..=8 {
+            let mut card = cards(&[0], true).remove(0);
+            let first = offer(&card, sharers);
+            card.reserved_blocks = (first + first.div_ceil(4)) * sharers;
+            let waiting = (first + offer(&card, sharers)) * (sharers - 1);
+            assert!(first >= 16 && waiting <= 132 - 8, "{sharers}: {first}, {waiting}");
+        }
     }
 
     #[test]

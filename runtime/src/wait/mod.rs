@@ -34,8 +34,9 @@ pub(crate) enum Patience {
     Yield,
 }
 
-const POLLS_BETWEEN_CLOCK_READS: u32 = 32;
-const SPIN_FOR: Duration = Duration::from_micros(20);
+const POLLS_BETWEEN_CLOCK_READS: u32 = 8;
+/// A yield costs little, and another process may need the core even where every rank has one.
+const SPIN_FOR: Duration = Duration::from_micros(2);
 const YIELD_FOR: Duration = Duration::from_micros(500);
 
 struct Waiter {
