@@ -3,10 +3,11 @@
  *   cc -O2 -Iruntime/include -o nccl_bench benches/nccl_bench.c /path/to/libnccl.so.2 -ldl
  *   ./nccl_bench RANKS OP:BYTES[:registered]...
  *
- * It forks its own ranks, and prints each case with its median in microseconds. OP, BYTES and the
- * method are those of mpi_bench.c; a batch ends when its stream has finished. The OP "copy" is the
- * floor of an allreduce: each rank copies its input to its output. The first line, "init", is the
- * time from asking for the unique ID to the result of a first small allreduce.
+ * It forks its own ranks, and prints each case with its median in microseconds. BYTES is the size of
+ * a rank's larger buffer. A batch of calls starts at a barrier, and ends when the last rank's stream
+ * has finished. The OP "copy" is the floor of an allreduce: each rank copies its input to its
+ * output. The first line, "init", is the time from asking for the unique ID to the result of a first
+ * small allreduce.
  */
 #include <nccl.h>
 #include <pthread.h>

@@ -12,6 +12,7 @@ mod hip;
 mod job_files;
 mod library;
 mod limits;
+mod manual;
 mod migrating;
 mod mpi;
 mod preload;
