@@ -75,6 +75,11 @@ fn parse_limit(text: &str) -> Option<Option<Duration>> {
     (!limit.is_zero()).then_some(Some(limit))
 }
 
+/// Whether the program was built for NCCL or RCCL, and has this library preloaded in their place.
+pub(crate) fn stands_in_for_vendor() -> bool {
+    text(&["RCX_RUNTIME"]).is_some_and(|it| it == "rcx")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

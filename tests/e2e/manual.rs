@@ -14,7 +14,7 @@ bench | tune)
     while (($#)); do
         if [[ $1 =~ ^(-b|-e|--sizes)$ ]]; then shift 2; else arguments+=("${1/#16/2}"); shift; fi
     done
-    "$REAL_RCX" "${arguments[@]}" --sizes 1K --batch-time 1ms ||
+    "$REAL_RCX" "${arguments[@]}" -b 1K -e 1K --batch-time 1ms ||
         [[ $? == 1 && ${arguments[*]} == *--check* ]] ;;
 *) exec "$REAL_RCX" "$@" ;;
 esac

@@ -42,7 +42,7 @@ use crate::{Error, Result, settings};
 /// A program that was written for NCCL may never select a GPU, and then means the first. PyTorch
 /// skips selecting that one.
 fn default_to_first_gpu() {
-    if settings::text(&["RCX_RUNTIME"]).is_some_and(|it| it == "rcx") && Gpu::current().is_none() {
+    if settings::stands_in_for_vendor() && Gpu::current().is_none() {
         // Without a GPU, calls on host memory still work.
         let _ = Gpu::select(0);
     }

@@ -19,7 +19,7 @@ use crate::comm::Exchange;
 use crate::os::lock;
 use crate::service::{Roster, Station};
 use crate::transport::COMMONS_CHANNEL;
-use crate::{Error, ErrorKind, log};
+use crate::{Error, ErrorKind, log, settings};
 
 /// What each rank sends in an exchange.
 const NOTE_BYTES: usize = 320;
@@ -87,6 +87,7 @@ fn describe(
         resident_blocks: kernel.resident_blocks,
         reserved_blocks: Resources::blocks_reserved_on(gpu),
         most_blocks,
+        stands_in_for_vendor: settings::stands_in_for_vendor(),
     })
 }
 

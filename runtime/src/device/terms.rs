@@ -15,6 +15,9 @@ use super::geometry::Mode;
 const BLOCKS_ALONE: (u32, u32) = (16, 64);
 /// For ranks that share one, where the limit is the memory's speed and not a link's.
 const BLOCKS_SHARED: (u32, u32) = (1, 128);
+/// For all ranks on a GPU together, in a program that expects NCCL's modest share of it. Frameworks
+/// compute during their collectives, and a matrix product cannot use a multiprocessor with a block.
+const BLOCKS_BESIDE_COMPUTE: u32 = 32;
 /// Kernels that park need not be resident, and every round costs a change of process.
 const PARKING_WAVES: u32 = 8;
 
@@ -29,6 +32,7 @@ pub(super) struct Card {
     pub resident_blocks: u32,
     pub reserved_blocks: u32,
     pub most_blocks: Option<u32>,
+    pub stands_in_for_vendor: bool,
 }
 
 #[derive(Debug)]
@@ -86,7 +90,8 @@ fn offer(card: &Card, sharers: u32) -> u32 {
     let free = card.resident_blocks.saturating_sub(card.reserved_blocks);
     let (least, most) = if sharers == 1 { BLOCKS_ALONE } else { BLOCKS_SHARED };
     let least = least.min(card.resident_blocks / 8);
-    let most = card.most_blocks.map_or(most, |limit| limit.min(most));
+    let usual = card.stands_in_for_vendor.then_some(BLOCKS_BESIDE_COMPUTE / sharers);
+    let most = card.most_blocks.or(usual).map_or(most, |limit| limit.min(most));
     (free * 3 / 4 / sharers).max(least).min(most).min(leaving_room(card, sharers)).max(1)
 }
 
@@ -113,6 +118,7 @@ mod tests {
             resident_blocks: 264,
             reserved_blocks: 0,
             most_blocks: None,
+            stands_in_for_vendor: false,
         };
         (0..).zip(gpus).map(card).collect()
     }
@@ -134,6 +140,13 @@ mod tests {
             let waiting = (first + offer(&card, sharers)) * (sharers - 1);
             assert!(first >= 16 && waiting <= 132 - 8, "{sharers}: {first}, {waiting}");
         }
+    }
+
+    #[test]
+    fn a_program_for_nccl_gets_fewer_blocks_unless_it_asks() {
+        let card = Card { stands_in_for_vendor: true, ..cards(&[0], true).remove(0) };
+        assert_eq!([1, 2].map(|sharers| offer(&card, sharers)), [32, 16]);
+        assert_eq!(offer(&Card { most_blocks: Some(48), ..card }, 1), 48);
     }
 
     #[test]
