@@ -62,10 +62,15 @@ def main() -> int:
         jobs = {}
         for name, flags in contestants(chosen).items():
             command = [*run, *flags, "python", f"{ROOT}/benches/ddp_step.py"]
-            job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            job = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
             jobs[name] = stack.enter_context(job)
         # The first round overlaps the start of later jobs.
-        rounds = [{name: take_turn(name, job) for name, job in jobs.items()} for _ in range(chosen.rounds + 1)][1:]
+        rounds = [
+            {name: take_turn(name, job) for name, job in jobs.items()}
+            for _ in range(chosen.rounds + 1)
+        ][1:]
 
     print(f"A DDP step on {chosen.ranks} ranks, in ms: the median, the least and the most")
     medians = {}

@@ -27,7 +27,9 @@ def main() -> None:
         return answer[0]
 
     torch.manual_seed(dist.get_rank())
-    layer = nn.TransformerEncoderLayer(WIDTH, 16, 4 * WIDTH, dropout=0, batch_first=True, device=device)
+    layer = nn.TransformerEncoderLayer(
+        WIDTH, 16, 4 * WIDTH, dropout=0, batch_first=True, device=device
+    )
     encoder = nn.TransformerEncoder(layer, LAYERS)
     inputs, targets = torch.randn(2, SEQUENCES, SEQUENCE, WIDTH, device=device)
     optimizer = torch.optim.SGD(encoder.parameters(), lr=0.01)

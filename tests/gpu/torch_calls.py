@@ -113,7 +113,10 @@ def all_to_all() -> None:
         def piece(sender: int, receiver: int, count: int = count) -> torch.Tensor:
             return data(sender * size + receiver, (sender + 2 * receiver) % 3 * count)
 
-        given, expected = [piece(rank, it) for it in range(size)], [piece(it, rank) for it in range(size)]
+        given, expected = (
+            [piece(rank, it) for it in range(size)],
+            [piece(it, rank) for it in range(size)],
+        )
         output = torch.zeros_like(torch.cat(expected))
         dist.all_to_all_single(output, torch.cat(given), [*map(len, expected)], [*map(len, given)])
         same(output, torch.cat(expected))
@@ -233,4 +236,15 @@ def expandable() -> None:
     same(tensor, data(0, len(tensor)) * dist.get_world_size())
 
 
-CASES = [imports, reductions, moves, all_to_all, messages, subgroups, streams, graphs, registered, expandable]
+CASES = [
+    imports,
+    reductions,
+    moves,
+    all_to_all,
+    messages,
+    subgroups,
+    streams,
+    graphs,
+    registered,
+    expandable,
+]

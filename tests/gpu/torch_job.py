@@ -21,7 +21,9 @@ CASES: dict[str, Callable[[], None]] = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=CASES)
-    parser.add_argument("--lazy", action="store_true", help="make communicators at their first call")
+    parser.add_argument(
+        "--lazy", action="store_true", help="make communicators at their first call"
+    )
     parser.add_argument("--timeout", type=float, default=120, help="the watchdog's, in seconds")
     chosen = parser.parse_args()
 

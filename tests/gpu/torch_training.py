@@ -17,7 +17,9 @@ WIDTH, BATCH, STEPS = 771, 64, 12
 
 def new_model() -> nn.Sequential:
     torch.manual_seed(0)
-    layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.GELU()) for _ in range(4)]
+    layers = [
+        nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.GELU()) for _ in range(4)
+    ]
     return nn.Sequential(*layers).cuda()
 
 
@@ -33,7 +35,9 @@ def train(model: nn.Module, rank: int, size: int) -> torch.Tensor:
     # Its worker is a fork of a process that has communicators.
     for inputs, targets in DataLoader(samples, BATCH, num_workers=1):
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(inputs[rank::size].cuda()), targets[rank::size].cuda()).backward()
+        nn.functional.mse_loss(
+            model(inputs[rank::size].cuda()), targets[rank::size].cuda()
+        ).backward()
         optimizer.step()
     return weights(model)
 
