@@ -41,7 +41,7 @@ def main() -> int:
         try:
             CASES[name]()
             torch.cuda.synchronize()
-        except Exception:
+        except Exception:  # noqa: BLE001 - the other cases should still run
             failures += 1
             print(f"{name} failed on rank {dist.get_rank()}: {traceback.format_exc()}")
         else:
