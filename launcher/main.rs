@@ -15,6 +15,7 @@ mod jobs;
 mod message;
 mod mpi;
 mod preload;
+mod program;
 mod protocol;
 mod reach;
 mod stage;

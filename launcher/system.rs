@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -29,6 +29,16 @@ pub fn exhausted_file_limit() -> Option<u64> {
     let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
     let next = io::stderr().as_fd().try_clone_to_owned().map(|file| file.as_raw_fd() as u64);
     next.ok().is_none_or(|next| next + SPARE_FILES >= limit).then_some(limit)
+}
+
+/// A variable's path. A relative one counts as unset, as XDG has it.
+pub fn absolute_path(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+}
+
+/// One of XDG's base directories, or its default under the home directory.
+pub fn base_directory(variable: &str, in_home: &str) -> Option<PathBuf> {
+    absolute_path(variable).or_else(|| Some(absolute_path("HOME")?.join(in_home)))
 }
 
 /// For names that must differ, not for secrets.

@@ -41,7 +41,7 @@ INLINE bool find_address(const Listed& buffer, u32 rank, u8*& address) {
 INLINE void look_up_addresses() {
     const Work& w = work();
     const u32 rank = team().rank;
-    bool mapped = true;
+    bool mapped = thread_index() != THREADS - 1 || !load_relaxed(&team().status->abort);
     ROLLED for (u32 i = thread_index(); i < 2 * team().ranks; i += THREADS)
         mapped &= find_address(w.listed[i % 2], i / 2, team_in_arena().lent[i / 2][i % 2]);
     mapped = block_all(mapped);
@@ -61,6 +61,19 @@ INLINE Finding await_finding() {
     if (thread_index() == 0) store_relaxed(place, NOT_YET);
     if (block_all(thread_index() != 0 || finding == MAPPED)) return MAPPED;
     return block_all(finding == NOT_YET) ? NOT_YET : UNMAPPED;
+}
+
+// After an abort. A peer that has taken the offer may be using the buffers, and gets time to finish.
+OUTLINED void withdraw_offers(u64 meeting) {
+    constexpr u32 GRACE = 32 * PATIENCE;
+    const u32 rank = team().rank, peer = thread_index();
+    if (peer < team().ranks && peer != rank) {
+        store_relaxed(&offer(peer, rank).meeting, 0);
+        fence();
+        const u64* arrival = (const u64*)part_of(team().areas.arrivals, rank) + peer;
+        for (u32 polls = 0; polls < GRACE && load_acquire(arrival) < meeting; polls++) relax();
+    }
+    block_sync();
 }
 
 // A peer that does not offer spends nothing on it: its arrival at the next meeting is its answer.
@@ -89,7 +102,9 @@ OUTLINED Verdict exchange_offers() {
         }
         agreed = agreed && taken.count == w.signature.count && taken.fields == w.signature.fields;
     }
-    if (!block_all(ok)) return Verdict::Aborted;
+    if (!block_all(ok)) return withdraw_offers(meeting), Verdict::Aborted;
+    // An offer may have been withdrawn while a later one was awaited.
+    if (takes_part) agreed &= load_relaxed(&offer(rank, peer).meeting) == meeting;
     return block_all(agreed) ? Verdict::Agreed : Verdict::Declined;
 }
 
@@ -140,6 +155,9 @@ OUTLINED bool run_zero_copy() {
 
     // Until then, peers may still be reading this rank's input or writing its output.
     arrive(meeting);
-    if (thread_index() == 0) block().counters.meetings = meeting;
-    return await_peers(meeting, signatures_agree());
+    if (!await_peers(meeting, signatures_agree())) return withdraw_offers(meeting), false;
+    // This shows that no peer gave up, and used its buffers again, while they were being read.
+    arrive(meeting + 1, false);
+    if (thread_index() == 0) block().counters.meetings = meeting + 1;
+    return await_peers(meeting + 1, true);
 }

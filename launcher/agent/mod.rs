@@ -34,7 +34,6 @@ use rcx_runtime::UniqueId;
 use self::descendants::Reaped;
 use self::host::Host;
 use self::link::Link;
-pub use self::program::{is_executable, is_path, is_python, on_path};
 use self::ranks::Ranks;
 use self::rendezvous::Meeting;
 use self::stack::Stacks;

@@ -1,15 +1,14 @@
 //! Finds PROGRAM on this host, before any rank starts.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::{env, iter};
 
-use nix::unistd::{AccessFlags, access};
-
 use super::host::{Host, prepend};
 use crate::error::{Error, Result, code};
+use crate::program::{is_executable, is_path, is_python, on_path};
 use crate::protocol::{Changes, Presence, Program};
 use crate::system;
 
@@ -30,22 +29,6 @@ fn first_bytes(file: &Path) -> Vec<u8> {
     let mut start = Vec::new();
     let _ = File::open(file).and_then(|file| file.take(256).read_to_end(&mut start));
     start
-}
-
-pub fn is_python(program: &OsStr) -> bool {
-    program.as_encoded_bytes().ends_with(b".py")
-}
-
-/// Whether `program` names a file, rather than something to look for on the `PATH`.
-pub fn is_path(program: &OsStr) -> bool {
-    program.as_encoded_bytes().contains(&b'/') || is_python(program)
-}
-
-pub fn on_path(name: impl AsRef<Path>) -> Option<PathBuf> {
-    let search = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-    env::split_paths(&search)
-        .map(|it| Path::new(".").join(it).join(&name))
-        .find(|it| is_executable(it))
 }
 
 pub fn find(
@@ -129,10 +112,6 @@ fn locate(name: &Path, host: &str) -> Result<PathBuf> {
         Ok(_) if is_python(name.as_ref()) || is_executable(name) => Ok(name.to_owned()),
         Ok(_) => refuse(code::CANNOT_RUN, &format!("it is not executable\nTry chmod +x {shown}")),
     }
-}
-
-pub fn is_executable(path: &Path) -> bool {
-    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }
 
 /// Why the kernel would not start a file that is there.

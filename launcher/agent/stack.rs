@@ -10,8 +10,9 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use super::link::Link;
-use super::program::{Invocation, on_path};
+use super::program::Invocation;
 use super::spawn;
+use crate::program::on_path;
 use crate::protocol::{STACK_LIMIT, ToHead};
 
 const FRAMES: usize = 8;

@@ -36,9 +36,9 @@ impl Stillness {
 
     /// A view's `is_inert` and `held`.
     pub fn judge(&mut self, pid: Pid, page: &Page) -> (bool, Vec<u64>) {
-        // The library names its own threads.
+        // The library names its own threads, with a slash that no program's name has.
         let (programs, librarys): (Vec<Process>, Vec<Process>) =
-            threads(pid).partition(|thread| thread.pid == pid || !thread.name.starts_with("rcx-"));
+            threads(pid).partition(|thread| thread.pid == pid || !thread.name.starts_with("rcx/"));
         // On a crowded host a thread that has been woken may wait long for its turn.
         let are_asleep = |threads: &[Process]| threads.iter().all(|thread| thread.state == 'S');
         if !are_asleep(&librarys) {

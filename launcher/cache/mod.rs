@@ -17,6 +17,7 @@ use sha2::{Digest, Sha256};
 
 use crate::embedded::{FILES, LIBRARY_DIGEST};
 use crate::error::{Error, Result};
+use crate::system;
 
 /// A link to the installation that was used last.
 const CURRENT: &str = "current";
@@ -84,9 +85,9 @@ pub fn key(digest: &[u8]) -> String {
 }
 
 fn places() -> Vec<PathBuf> {
-    let set = |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let set = system::absolute_path;
     let own = format!("rcx-{}", geteuid());
-    let cache_home = set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")));
+    let cache_home = system::base_directory("XDG_CACHE_HOME", ".cache");
     let mut places: Vec<PathBuf> = Vec::new();
     places
         .extend([set("RCX_CACHE_DIR"), cache_home].into_iter().flatten().map(|it| it.join("rcx")));

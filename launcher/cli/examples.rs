@@ -53,7 +53,7 @@ pub fn attach(rcx: Command) -> Command {
         command.after_help(format!("{earlier}Examples:{shown}"))
     };
     rcx.mut_subcommands(with_examples)
-        .after_help("Start with `rcx run -n 4 PROGRAM`. Each command's --help has examples.")
+        .after_help("Start with `rcx run -n 4 PROGRAM`. `rcx COMMAND --help` has examples.")
 }
 
 #[cfg(test)]

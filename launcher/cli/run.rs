@@ -148,5 +148,7 @@ impl Limits {
 }
 
 pub(super) fn ports(text: &str) -> std::result::Result<RangeInclusive<u16>, &'static str> {
-    head::range(text).filter(|ports| *ports.start() > 0).ok_or("write it like 40000-40100")
+    rcx_runtime::launch::range(text)
+        .filter(|ports| *ports.start() > 0)
+        .ok_or("write it like 40000-40100")
 }

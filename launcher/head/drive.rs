@@ -28,19 +28,19 @@ pub struct Driver<'a> {
     /// The host of rank 0, while it is ready for input.
     wants_input: Option<usize>,
     /// While the hosts stop their ranks.
-    suspending: Option<Round>,
+    suspending: Option<Poll>,
     /// While the hosts are surveyed for `rcx status`.
-    asking: Option<(Round, Vec<Asker>)>,
+    asking: Option<(Poll, Vec<Asker>)>,
 }
 
 /// Something that all hosts were asked.
-struct Round {
+struct Poll {
     began: Duration,
     until: Duration,
     pending: BTreeSet<usize>,
 }
 
-impl Round {
+impl Poll {
     fn is_over(&self, now: Duration) -> bool {
         self.pending.is_empty() || self.until <= now
     }
@@ -93,9 +93,9 @@ impl<'a> Driver<'a> {
         rounds.map(|round| round.until).chain(others).min()
     }
 
-    fn begin_round(&self, patience: Duration) -> Round {
+    fn begin_poll(&self, patience: Duration) -> Poll {
         let began = self.session.clock.now();
-        Round {
+        Poll {
             began,
             until: began + patience,
             pending: self.supervisor.roster().active_hosts().collect(),
@@ -114,7 +114,7 @@ impl<'a> Driver<'a> {
 
     fn ask(&mut self, asker: Asker) {
         let (round, mut askers) = self.asking.take().unwrap_or_else(|| {
-            let round = self.begin_round(TIME_TO_ANSWER);
+            let round = self.begin_poll(TIME_TO_ANSWER);
             self.links.broadcast(&ToAgent::Survey(round.began));
             (round, Vec::new())
         });
@@ -207,7 +207,7 @@ impl<'a> Driver<'a> {
             Request::Forward(signal) => self.links.broadcast(&ToAgent::Signal(signal as i32)),
             Request::Suspend => {
                 self.links.broadcast(&ToAgent::Suspend);
-                self.suspending = Some(self.begin_round(TIME_TO_SUSPEND));
+                self.suspending = Some(self.begin_poll(TIME_TO_SUSPEND));
             }
             Request::Resume => {
                 self.suspending = None;

@@ -3,6 +3,7 @@
 mod console;
 mod control;
 mod drive;
+mod dry_run;
 mod input;
 mod link;
 mod links;
@@ -25,17 +26,18 @@ use std::time::Duration;
 
 use self::control::Control;
 use self::drive::Driver;
+pub use self::dry_run::dry_run;
 pub use self::links::Links;
 use self::report::Record;
 pub use self::report::words;
 use self::session::Session;
-pub use self::settings::{RankSet, Settings, Shown, range};
+pub use self::settings::{RankSet, Settings, Shown};
 use self::setup::{Setback, Setup};
 use self::shipment::Shipment;
 pub use self::signals::{Request, Signals};
 pub use self::supervisor::Policy;
 use self::supervisor::{Cause, Roster, Supervisor};
-pub use self::survey::{dry_run, topologies, users_algorithms};
+pub use self::survey::{topologies, users_algorithms};
 use self::trace::Trace;
 use crate::error::{Error, Result};
 use crate::job::{Host, Job, Limit};
@@ -224,11 +226,11 @@ impl Launch<'_> {
 
     /// Without a spare, the host is tried again.
     fn replace(&mut self, host: usize) {
-        let lost = &mut self.job.hosts[host];
-        let has_room = |spare: &Host| spare.max_slots.is_none_or(|most| Some(most) >= lost.slots);
-        if let Some(index) = self.job.spares.iter().position(has_room) {
-            let mut spare = self.job.spares.remove(index);
-            spare.slots = lost.slots;
+        let mut spares = self.job.spares.iter().enumerate();
+        let found = spares.find_map(|(index, it)| Some((index, self.job.stand_in(it, host)?)));
+        if let Some((index, spare)) = found {
+            self.job.spares.remove(index);
+            let lost = &mut self.job.hosts[host];
             self.session.console.say(format!("{spare} takes the place of {lost}"));
             *lost = spare;
         }

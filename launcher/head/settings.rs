@@ -53,15 +53,9 @@ impl FromStr for RankSet {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         text.split(',')
-            .map(range)
+            .map(rcx_runtime::launch::range)
             .collect::<Option<_>>()
             .map(Self)
             .ok_or("write it like 0 or 0,4-7")
     }
-}
-
-/// `A-B`, or a single number.
-pub fn range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|it| !it.is_empty())
 }

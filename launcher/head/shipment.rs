@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::protocol::{Program, TOPOLOGY_FILE, ToAgent};
 use crate::topo::Target;
-use crate::{agent, environment, message, system};
+use crate::{environment, message, program, system};
 
 const ALGORITHM_LIST: &str = "RCX_ALGO_DIR";
 
@@ -41,7 +41,7 @@ impl Shipment {
         let is_remote = job.hosts.iter().chain(&job.spares).any(|host| !host.is_local());
         let programs = job.programs.iter().map(|program| {
             let name = &program.command[0];
-            let is_staged = is_remote && agent::is_path(name) && Path::new(name).is_relative();
+            let is_staged = is_remote && program::is_path(name) && Path::new(name).is_relative();
             let digest = is_staged.then(|| digest(&job.wdir.join(name))).flatten();
             Program { command: program.command.clone(), digest }
         });
@@ -127,7 +127,7 @@ pub fn topology(file: &Path) -> Result<Frames> {
 
 /// `None` if there is nothing here that could run, in which case each host speaks for itself.
 fn digest(program: &Path) -> Option<[u8; 32]> {
-    let can_run =
-        agent::is_executable(program) || (program.is_file() && agent::is_python(program.as_ref()));
+    let can_run = program::is_executable(program)
+        || (program.is_file() && program::is_python(program.as_ref()));
     can_run.then(|| system::file_digest(program).ok()).flatten()
 }

@@ -372,7 +372,7 @@ impl Conductor {
     }
 
     fn finish(&mut self, outcome: Result<Reduced, String>) {
-        let hosts = self.ranks.as_ref().map_or(0, Vec::len);
+        let hosts = self.ranks.clone().unwrap_or_default();
         self.survey.allreduce = Some(Allreduce { hosts, outcome });
         self.survey.is_complete = true;
     }

@@ -51,16 +51,18 @@ impl Preflight {
             let mut passed = verdict.hosts.iter().map(|it| it.fate == Fate::Usable);
             places.iter_mut().for_each(|place| _ = place.take_if(|_| passed.next() == Some(false)));
             spares.retain(|_| passed.next() == Some(true));
-            for (place, wanted) in places.iter_mut().zip(&job.hosts).filter(|(it, _)| it.is_none())
-            {
-                let Some(index) = spares.iter().position(|it| suits(it, wanted)) else { continue };
-                let mut spare = spares.remove(index);
-                spare.slots = wanted.slots;
-                message::say(format_args!("preflight: {spare} takes the place of {wanted}"));
+            for (index, place) in places.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
+                let suited = |(at, spare)| Some((at, job.stand_in(spare, index)?));
+                let Some((at, spare)) = spares.iter().enumerate().find_map(suited) else {
+                    continue;
+                };
+                spares.remove(at);
+                let lost = &job.hosts[index];
+                message::say(format_args!("preflight: {spare} takes the place of {lost}"));
                 *place = Some(spare);
             }
-            let empty = places.iter().zip(&job.hosts).filter(|(place, _)| place.is_none());
-            let lacking: Vec<&Host> = empty.map(|(_, wanted)| wanted).collect();
+            let lacking: Vec<usize> =
+                (0..places.len()).filter(|&it| places[it].is_none()).collect();
             job.spares.splice(..0, spares);
             if lacking.is_empty() {
                 let (hosts, time) =
@@ -69,19 +71,20 @@ impl Preflight {
                 job.hosts = places.into_iter().flatten().collect();
                 return Ok(());
             }
-            let is_useful = |spare: &mut Host| lacking.iter().any(|wanted| suits(spare, wanted));
+            let mut unchecked = std::mem::take(&mut job.spares);
+            let is_useful =
+                |it: &mut Host| lacking.iter().any(|&at| job.stand_in(it, at).is_some());
             let wanted = lacking.len() + EXTRA_SPARES;
-            spares = job.spares.extract_if(.., is_useful).take(wanted).collect();
+            spares = unchecked.extract_if(.., is_useful).take(wanted).collect();
+            job.spares = unchecked;
             if spares.len() < lacking.len() {
-                let names = words::some_of(lacking.iter().map(|it| words::plain(&it.to_string())));
+                let names = words::some_of(
+                    lacking.iter().map(|&it| words::plain(&job.hosts[it].to_string())),
+                );
                 return Err(refusal(&format!("there are too few spare hosts to replace {names}")));
             }
         }
     }
-}
-
-fn suits(spare: &Host, lost: &Host) -> bool {
-    [spare.slots, spare.max_slots].iter().all(|room| room.is_none() || *room >= lost.slots)
 }
 
 /// Says each problem once, however many rounds find it.

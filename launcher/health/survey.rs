@@ -59,7 +59,8 @@ pub struct Way {
 
 #[derive(Clone, Debug)]
 pub struct Allreduce {
-    pub hosts: usize,
+    /// In rising order.
+    pub hosts: Vec<usize>,
     pub outcome: Result<Reduced, String>,
 }
 

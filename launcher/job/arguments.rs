@@ -196,6 +196,6 @@ impl<'a> Line<'a> {
 }
 
 fn python() -> OsString {
-    let name = if crate::agent::on_path("python").is_some() { "python" } else { "python3" };
+    let name = if crate::program::on_path("python").is_some() { "python" } else { "python3" };
     name.into()
 }

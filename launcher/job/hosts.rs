@@ -8,7 +8,7 @@ use super::allocation::{self, Allocation};
 use super::{Host, HostOptions, hostlist};
 use crate::error::{Error, Result};
 use crate::reach::{Route, Settings};
-use crate::{agent, message, system};
+use crate::{message, program, system};
 
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -71,7 +71,7 @@ fn suits_srun(allocation: &Allocation, hosts: &[Host]) -> bool {
     allocation.is_slurm
         && hosts.iter().all(is_granted)
         && !is_here
-        && agent::on_path("srun").is_some()
+        && program::on_path("srun").is_some()
 }
 
 fn rsh_words(command: &str) -> Result<Vec<String>> {

@@ -12,10 +12,10 @@ mod fuzz;
 mod host;
 mod hostlist;
 mod hosts;
-mod limit;
 mod options;
 mod placement;
 mod programs;
+mod spares;
 mod text;
 
 use std::env;
@@ -25,9 +25,9 @@ use std::path::{self, Path, PathBuf};
 
 pub use arguments::expand;
 pub use host::Host;
-pub use limit::Limit;
 pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
 pub use placement::{Placement, RankPlace, counted, place};
+pub use rcx_runtime::launch::Limit;
 
 use crate::error::{Error, Result};
 use crate::{message, mpi, reach, stage};

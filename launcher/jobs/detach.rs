@@ -1,7 +1,6 @@
 //! Jobs in the background, and the directories that hold their output.
 
 use std::collections::BTreeSet;
-use std::env;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -30,10 +29,7 @@ pub struct Background {
 }
 
 fn root() -> Option<PathBuf> {
-    let set = |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(
-        set("XDG_STATE_HOME").or_else(|| Some(set("HOME")?.join(".local/state")))?.join("rcx/jobs"),
-    )
+    Some(crate::system::base_directory("XDG_STATE_HOME", ".local/state")?.join("rcx/jobs"))
 }
 
 /// `None` unless a job of that name has been detached.

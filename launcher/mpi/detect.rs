@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::agent::on_path;
+use crate::program::on_path;
 
 pub const PMIX_LIBRARY: &str = "libpmix.so.2";
 /// They run a script when their first argument is no option.

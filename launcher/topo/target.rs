@@ -1,6 +1,5 @@
 //! A placed job, as far as the choice of algorithms depends on it.
 
-use std::env;
 use std::path::{Path, PathBuf};
 
 use rcx_algorithms::{Index, Memory};
@@ -92,8 +91,7 @@ impl<'a> Target<'a> {
 }
 
 fn tuned_directories() -> Option<PathBuf> {
-    let named = env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(named.or_else(|| Some(env::home_dir()?.join(".local/share")))?.join("rcx"))
+    Some(crate::system::base_directory("XDG_DATA_HOME", ".local/share")?.join("rcx"))
 }
 
 #[cfg(test)]

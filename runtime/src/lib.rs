@@ -8,6 +8,7 @@ mod device;
 mod error;
 mod host;
 pub mod launch;
+mod limit;
 mod lock_free;
 mod log;
 mod os;

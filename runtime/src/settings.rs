@@ -3,10 +3,12 @@
 use std::env;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use crate::bootstrap::Network;
+use crate::limit::Limit;
 use crate::{Error, Result};
 
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(600);
@@ -36,7 +38,7 @@ pub(crate) fn parsed<T>(
 pub(crate) fn network() -> Result<Network> {
     Ok(Network {
         interface: text(&["RCX_IFACE", "NCCL_SOCKET_IFNAME"]),
-        ports: parsed("RCX_PORTS", "a range such as 40000-40100", parse_ports)?,
+        ports: parsed("RCX_PORTS", "a range such as 40000-40100", range)?,
     })
 }
 
@@ -57,22 +59,14 @@ pub(crate) fn connect_timeout() -> Result<Duration> {
     LIMIT.clone()
 }
 
-fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
+/// `A-B`, or a single number.
+pub fn range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let range = first.trim().parse().ok()?..=last.trim().parse().ok()?;
-    (!range.is_empty()).then_some(range)
+    Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|it| !it.is_empty())
 }
 
 fn parse_limit(text: &str) -> Option<Option<Duration>> {
-    let text = text.to_ascii_lowercase();
-    if text == "off" {
-        return Some(None);
-    }
-    let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
-    let (number, unit) =
-        units.iter().find_map(|(end, unit)| Some((text.strip_suffix(end)?, unit)))?;
-    let limit = Duration::try_from_secs_f64(number.trim().parse::<f64>().ok()? * unit).ok()?;
-    (!limit.is_zero()).then_some(Some(limit))
+    text.parse().ok().map(|Limit(limit)| limit.filter(|it| !it.is_zero()))
 }
 
 /// Whether the program was built for NCCL or RCCL, and has this library preloaded in their place.
@@ -89,17 +83,17 @@ mod tests {
         for (text, millis) in [("500ms", 500), ("30S", 30_000), ("1.5m", 90_000), ("2", 2000)] {
             assert_eq!(parse_limit(text), Some(Some(Duration::from_millis(millis))), "{text}");
         }
-        assert_eq!(parse_limit("off"), Some(None));
-        for text in ["soon", "-1", "0", "nan", "1e99h", "ms"] {
+        assert_eq!(["off", "0"].map(parse_limit), [Some(None); 2]);
+        for text in ["soon", "-1", "nan", "1e99h", "ms"] {
             assert_eq!(parse_limit(text), None, "{text}");
         }
     }
 
     #[test]
     fn ports_are_a_rising_range_or_one_number() {
-        assert_eq!(parse_ports("40000-40100"), Some(40000..=40100));
-        assert_eq!(parse_ports("80"), Some(80..=80));
-        assert_eq!(parse_ports("9-1"), None);
-        assert_eq!(parse_ports("1-70000"), None);
+        assert_eq!(range::<u16>("40000-40100"), Some(40000..=40100));
+        assert_eq!(range::<u16>("80"), Some(80..=80));
+        assert_eq!(range::<u16>("9-1"), None);
+        assert_eq!(range::<u16>("1-70000"), None);
     }
 }

@@ -15,7 +15,10 @@ fn srun_starts_the_agents_and_jobs_end_as_they_do_elsewhere() {
     };
 
     // One node now has the binary and the other has not.
-    let only_second = salloc(&["--hosts", "host2:1", "hostname"]).finish().success();
+    let mut only_second = lab.in_slurm("salloc");
+    // As after `--gpus=16`, which a step on one node could not get.
+    only_second.args(["-Q", "-N2", "env", "SLURM_GPUS=16", RCX, "run", "--hosts=host2:1"]);
+    let only_second = only_second.arg("hostname").finish().success();
     assert_eq!(only_second.stdout, "host2\n");
     let run = salloc(&[&sums, "1000"]).finish().success();
     assert_eq!(run.stdout.matches(" of 4\n").count(), 4, "{}", run.stdout);

@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -33,6 +34,8 @@
 static int rank, ranks;
 static ncclUniqueId id;
 static char** arguments;
+/* Every rank starts with the end to write to, and so holds it open while it lives. */
+static int lifeline[2];
 static float input[ROOM], output[ROOM];
 
 static int setting(const char* name, int otherwise)
@@ -230,6 +233,44 @@ static void aborted(void)
     ncclResult_t result = ncclRecv(output, 1, ncclFloat, (rank + 1) % ranks, comm, NULL);
     pthread_join(thread, NULL);
     REQUIRE(result != ncclSuccess && sum(comm, 1) == ncclInvalidArgument);
+}
+
+static float* guarded;
+enum { LENT = 16384 };
+
+/* Holds rank 1 in the middle of a call, until rank 0 has given it up and gone. */
+static void wait_for_lender(int signal)
+{
+    char byte;
+    if (signal == SIGSEGV && read(lifeline[0], &byte, 1) == 0)
+        mprotect(guarded, 2 * LENT * sizeof(float), PROT_READ | PROT_WRITE);
+}
+
+static ncclResult_t lend(const float* lent, ncclComm_t comm)
+{
+    return strcmp(arguments[0], "allgather") == 0
+               ? ncclAllGather(lent, guarded, LENT, ncclFloat, comm, NULL)
+               : ncclAllReduce(lent, guarded, LENT, ncclFloat, ncclSum, comm, NULL);
+}
+
+static void withdrawn_loan(void)
+{
+    ncclComm_t comm = join();
+    float* lent;
+    pthread_t thread;
+    OK(ncclMemAlloc((void**)&lent, LENT * sizeof(float)));
+    guarded = mmap(NULL, 2 * LENT * sizeof(float), PROT_READ | PROT_WRITE,
+                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    OK(lend(lent, comm));
+    if (rank == 0) {
+        REQUIRE(pthread_create(&thread, NULL, abort_soon, comm) == 0);
+    } else {
+        close(lifeline[1]);
+        signal(SIGSEGV, wait_for_lender);
+        mprotect(guarded, 2 * LENT * sizeof(float), PROT_NONE);
+    }
+    REQUIRE(lend(lent, comm) != ncclSuccess);
+    REQUIRE(rank != 0 || pthread_join(thread, NULL) == 0);
 }
 
 static void non_blocking(void)
@@ -577,7 +618,7 @@ static const struct {
     SCENARIO(forks),    SCENARIO(non_blocking), SCENARIO(interrupted),    SCENARIO(paused),
     SCENARIO(leaks),    SCENARIO(footprint),    SCENARIO(bad_arguments),  SCENARIO(lifecycle),
     SCENARIO(revoked),  SCENARIO(abandoned),    SCENARIO(shifted_pieces), SCENARIO(late_receiver),
-    SCENARIO(surplus),
+    SCENARIO(surplus), SCENARIO(withdrawn_loan),
 };
 
 int main(int argc, char** argv)
@@ -589,6 +630,7 @@ int main(int argc, char** argv)
     ranks = setting("RANKS", 1);
     setvbuf(stdout, NULL, _IOLBF, 0);
     OK(ncclGetUniqueId(&id));
+    REQUIRE(pipe(lifeline) == 0);
     for (rank = 0; rank < ranks; rank++) {
         if (fork() == 0) {
             char host[16];
@@ -598,6 +640,7 @@ int main(int argc, char** argv)
             return 0;
         }
     }
+    close(lifeline[1]);
     int failed = 0;
     for (int status; wait(&status) > 0;)
         failed |= status != 0;

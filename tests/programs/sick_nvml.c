@@ -80,7 +80,7 @@ int nvmlDeviceGetMaxPcieLinkWidth(Device card, unsigned* width) {
     return (void)card, answer(width, 16);
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Device card, unsigned* count, ProcessInfo* list) {
+int nvmlDeviceGetComputeRunningProcesses_v2(Device card, unsigned* count, ProcessInfo* list) {
     list[0] = (ProcessInfo){1, 3ull << 30, ~0u, ~0u};
     list[1] = (ProcessInfo){~0u - 1, ~0ull, ~0u, ~0u};
     return answer(count, has(card, "busy") ? 2 : 0);

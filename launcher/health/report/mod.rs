@@ -51,12 +51,16 @@ impl Outputs {
 /// A list that cannot be vouched for is not written, since the file may be the user's only one.
 pub fn write_hosts(path: &Path, survey: &Survey, verdict: &Verdict) -> Result<String> {
     let usable = verdict.usable();
+    let was_tested =
+        |host| survey.allreduce.as_ref().is_some_and(|it| it.hosts.binary_search(host).is_ok());
     let obstacle = if !survey.is_complete {
         "the checks have not finished"
     } else if usable.is_empty() {
         "no host passed"
     } else if verdict.has_failed_as_a_whole() {
         "the allreduce failed"
+    } else if !usable.iter().all(was_tested) {
+        "these hosts have not been checked together"
     } else {
         replace(path, &hosts::list(usable.iter().map(|&host| &survey.hosts[host].host)))?;
         return Ok(format!("wrote {} to {}", words::count(usable.len(), "host"), path.display()));

@@ -95,6 +95,18 @@ fn a_host_is_blamed_for_its_links_only_if_they_are_bad_with_nearly_all_peers() {
 }
 
 #[test]
+fn two_crawling_hosts_do_not_set_what_is_usual_but_slower_links_between_racks_do() {
+    let problems_where = |is_slow: fn(usize, usize) -> bool| {
+        let mut world = World::of(6);
+        let pairs = (0..6).flat_map(|a| (0..6).map(move |b| (a, b)));
+        world.speeds.extend(pairs.filter(|&(a, b)| is_slow(a, b)).map(|it| (it, SPEED / 50.0)));
+        problems(&world.check(0).1)
+    };
+    assert_eq!(problems_where(|a, b| a.max(b) >= 4), ["fail h4 links", "fail h5 links"]);
+    assert_eq!(problems_where(|a, b| a / 2 != b / 2), [""; 0]);
+}
+
+#[test]
 fn a_firewall_between_all_hosts_or_two_halves_blames_no_host() {
     for (is_cut, usable) in
         [((|_, _| true) as fn(usize, usize) -> bool, 1), (|a, b| a < 5 && b >= 5, 5)]
@@ -157,8 +169,9 @@ fn a_host_that_dies_at_any_moment_is_the_only_one_blamed() {
         let (survey, verdict) = world.check(seed);
         let mut problems = problems(&verdict);
         // If it dies during the allreduce, that fails too.
-        problems
-            .retain(|it| it != "fail allreduce" || survey.allreduce.as_ref().unwrap().hosts < 5);
+        problems.retain(|it| {
+            it != "fail allreduce" || survey.allreduce.as_ref().unwrap().hosts.len() < 5
+        });
         assert_eq!(problems, ["fail h1 reach"], "seed {seed}");
     }
 }

@@ -1,8 +1,9 @@
-//! Judges the links, and tells a bad host from a bad link.
+//! Judges the links.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::norms::median;
 use super::{Finding, Status};
 use crate::health::facts::Fault;
 use crate::health::survey::{MEASUREMENTS, Survey, Way};
@@ -42,7 +43,9 @@ impl Usual {
     /// The median of the first timings. Among a few hosts one bad one has most of the links, so
     /// there it is the best that such a host cannot have spoilt.
     pub fn of(survey: &Survey) -> Option<Self> {
-        let firsts = survey.present_ways().filter_map(|(_, way)| way.timings.first());
+        let is_sound = sound_ends(survey);
+        let ways = survey.present_ways().filter(|&(ends, _)| is_sound(ends));
+        let firsts = ways.filter_map(|(_, way)| way.timings.first());
         let (mut rates, mut trips): (Vec<f64>, Vec<Duration>) =
             firsts.map(|it| (it.bytes_per_second, it.round_trip)).unzip();
         let last = rates.len().checked_sub(1)?;
@@ -53,6 +56,19 @@ impl Usual {
             round_trip: *trips.select_nth_unstable(last - place).1,
         })
     }
+}
+
+/// Leaves out hosts that crawl with every peer, since a few of them have most of the links.
+fn sound_ends(survey: &Survey) -> impl Fn((usize, usize)) -> bool {
+    let (mut sent, mut received) = (vec![0.0; survey.hosts.len()], vec![0.0; survey.hosts.len()]);
+    for ((from, to), way) in survey.present_ways() {
+        let rate = way.timings.first().map_or(0.0, |it| it.bytes_per_second);
+        (sent[from], received[to]) = (rate.max(sent[from]), rate.max(received[to]));
+    }
+    let bests = sent.iter().zip(&received).map(|(sent, received)| sent.min(*received));
+    let usual = median(bests.filter(|&it| it > 0.0)).filter(|_| survey.present().count() > 3);
+    let bar = usual.unwrap_or(0.0) / CRAWLING;
+    move |(from, to)| sent[from] >= bar && received[to] >= bar
 }
 
 /// How one direction's timings compare with what is expected of it.
@@ -171,55 +187,6 @@ fn explain(fault: &Fault, [caller, peer]: &[String; 2]) -> (String, &'static str
             "Check the cables and switch ports for lost packets.",
         ),
     }
-}
-
-/// Marks the links whose fault lies with one of their hosts, and returns each host's summary.
-///
-/// A host is at fault if at least two, and at least three in four, of its links are bad. Only
-/// links to witnesses count: peers that have shown, by a better link, that they are not the cause.
-pub fn blame(survey: &Survey, links: &mut [Link]) -> Vec<Option<Finding>> {
-    let mut own: Vec<Vec<usize>> = vec![Vec::new(); survey.hosts.len()];
-    for (index, link) in links.iter().enumerate() {
-        link.ends.iter().for_each(|&host| own[host].push(index));
-    }
-    let best: Vec<Option<Status>> =
-        own.iter().map(|own| own.iter().map(|&link| links[link].finding.status).min()).collect();
-    let mut summaries: Vec<Option<Finding>> = Vec::new();
-    let mut guilt = vec![Status::Ok; own.len()];
-    for (host, own) in own.iter().enumerate() {
-        let own = || own.iter().map(|&link| &links[link]);
-        let mut summary = summary(survey, host, own());
-        for level in [Status::Fail, Status::Warn] {
-            let witnessed = own().filter(|link| best[link.peer_of(host)] < Some(level));
-            let bad: Vec<&Link> =
-                witnessed.clone().filter(|it| it.finding.status >= level).collect();
-            if bad.len() >= 2 && 4 * bad.len() >= 3 * witnessed.count() {
-                let Finding { reason, remedy, .. } = &bad[0].finding;
-                let reason = format!("its peers work with each other, but {reason}");
-                summary.raise(level, reason, remedy);
-            }
-        }
-        guilt[host] = summary.status;
-        summaries.push(own().next().map(|_| summary));
-    }
-    for link in links.iter_mut().filter(|link| link.finding.status > Status::Ok) {
-        link.culprit = link.ends.into_iter().find(|&host| guilt[host] >= link.finding.status);
-    }
-    summaries
-}
-
-fn summary<'a>(
-    survey: &Survey,
-    host: usize,
-    own: impl Iterator<Item = &'a Link> + Clone,
-) -> Finding {
-    let sound = own.clone().filter(|link| link.finding.status == Status::Ok).count();
-    let mut value = format!("{sound} of {} sound", own.clone().count());
-    if let Some((rate, round_trip)) = typical(host, own) {
-        value += &format!(", sends {}, round trip {}", words::rate(rate), words::time(round_trip));
-    }
-    value.extend(survey.hosts[host].address.map(|address| format!(", at {address}")));
-    Finding::new("links", value)
 }
 
 /// The medians of what a host sends, and of its round trips.

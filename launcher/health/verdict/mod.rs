@@ -1,5 +1,6 @@
 //! From measurements to a verdict. It is a pure function of the survey, finished or not.
 
+mod blame;
 mod cover;
 mod finding;
 mod gpu;
@@ -52,7 +53,7 @@ pub enum Fate {
 pub fn judge(survey: &Survey) -> Verdict {
     let (norms, usual) = (Norms::of(survey), Usual::of(survey));
     let mut links = links::judge(survey, usual);
-    let summaries = links::blame(survey, &mut links);
+    let summaries = blame::blame(survey, &mut links);
     let hosts = survey.hosts.iter().zip(summaries).map(|(record, summary)| {
         let mut findings = host::findings(record, &norms);
         findings.extend(summary.into_iter().chain(gpu::findings(record, &norms)));
@@ -81,7 +82,7 @@ pub fn judge(survey: &Survey) -> Verdict {
 }
 
 fn allreduce(run: &Allreduce) -> Finding {
-    let hosts = words::count(run.hosts, "host");
+    let hosts = words::count(run.hosts.len(), "host");
     match &run.outcome {
         Ok(it) => {
             let (bytes, time) = (words::bytes(it.bytes), words::time(it.time));
@@ -94,7 +95,7 @@ fn allreduce(run: &Allreduce) -> Finding {
         Err(cause) => Finding::new("allreduce", format_args!("over {hosts}")).fail_if(
             true,
             cause,
-            "Check again with --deep, which tests more links.",
+            "Mend what that names; if it is a wait, check again with --deep, which tests more links.",
         ),
     }
 }

@@ -60,7 +60,7 @@ pub fn read(path: &Path, run: &Command) -> Result<JobFile> {
     let beside = folder.join(&program);
     if !flags.iter().any(|flag| flag.name == "wdir") {
         flags.push(flag("default-wdir", folder));
-    } else if crate::agent::is_path(program) && beside.is_file() {
+    } else if crate::program::is_path(program) && beside.is_file() {
         *program = super::absolute(&beside)?.into();
     }
     Ok(JobFile { flags, command })

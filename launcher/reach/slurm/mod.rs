@@ -182,6 +182,8 @@ fn srun(nodes: usize, settings: &Settings) -> Command {
             command.env_remove(name);
         }
     }
+    // A total for the whole job, which a step on fewer nodes could not get.
+    command.env_remove("SLURM_GPUS");
     // As variables, these two are ignored by versions that lack them.
     command.env("SLURM_OVERLAP", "1").env("SLURM_WHOLE", "1");
     command.args([format!("--nodes={nodes}"), format!("--ntasks={nodes}")]);

@@ -47,7 +47,7 @@ impl Rendezvous {
         let listener = Listener::open(network)?;
         let key = rendezvous_key(random_bytes()?);
         let id = UniqueId::encode(key.secret, listener.endpoint.clone());
-        let worker = Worker::start("rcx-rendezvous", move |tasks| {
+        let worker = Worker::start("rcx/rendezvous", move |tasks| {
             let (machine, rounds) = (listener.endpoint.machine, RefCell::default());
             let desk = Rc::new(Desk { tasks: tasks.clone(), machine, single_use, rounds });
             let find = move |name| (name == key.name).then_some((key.secret, ()));

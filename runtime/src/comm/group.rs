@@ -79,7 +79,7 @@ pub(crate) unsafe fn run_group(work: Vec<Work>) -> Result<bool> {
     }
     let in_progress: Vec<InProgress> =
         work.iter().flat_map(Work::comms).map(InProgress::new).collect();
-    spawn_thread("rcx-group", move || {
+    spawn_thread("rcx/group", move || {
         // SAFETY: as the caller promises. A failure stays with its communicator for the query.
         let _ = unsafe { run_here(work) };
         // Backwards, so that whoever sees a split's parent ready finds the new communicator ready.

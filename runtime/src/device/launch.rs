@@ -1,5 +1,7 @@
 //! Turns one communicator's part of a group into kernel launches, nearly always one.
 
+use std::sync::atomic::Ordering;
+
 use rcx_algorithms::{Algorithm, Collective, Layout};
 use rcx_kernels::gpu::layout::Message;
 use rcx_kernels::gpu::{self, StreamRef};
@@ -56,10 +58,13 @@ impl Launcher {
                 ));
             }
         }
+        if capture.is_some() && !self.opened.neighbours.is_empty() {
+            self.opened.resources.may_replay_with_neighbours.store(true, Ordering::Relaxed);
+        }
         self.opened.resources.follow_listings();
         let items = match &mut self.ferry {
             Some(ferry) => ferry.items(&self.opened, calls, capture.is_some())?,
-            None => self.items(calls)?,
+            None => self.items(calls, capture.is_some())?,
         };
 
         let _launching = Resources::hold_off_freeing();
@@ -84,12 +89,19 @@ impl Launcher {
     }
 
     /// The collectives in order, and the sends and receives beside the last of them.
-    fn items(&mut self, calls: &[Scheduled]) -> Result<Vec<Item>> {
+    fn items(&mut self, calls: &[Scheduled], is_captured: bool) -> Result<Vec<Item>> {
         let (mut items, mut beside) = (Vec::new(), Vec::new());
         for scheduled in calls.iter().filter(|it| !it.is_empty()) {
             let Scheduled { call, signature, .. } = scheduled;
             match &call.operation {
-                Operation::Collective(details) => items.push(self.collective(scheduled, details)?),
+                Operation::Collective(details) => {
+                    let mut item = self.collective(scheduled, details)?;
+                    // By the time of a replay, the same addresses may be other memory.
+                    if let (Item::Work { work, footprint, .. }, false) = (&mut item, is_captured) {
+                        zero_copy::offer(&self.opened, work, details, footprint);
+                    }
+                    items.push(item);
+                }
                 Operation::AllToAllV(pieces) => {
                     let (saving, mut list, footprint) = uneven(&self.opened, scheduled, pieces)?;
                     messages::pair_own(&mut list, self.opened.rank)?;
@@ -141,7 +153,6 @@ impl Launcher {
         } else {
             work::shape_one_shot(&mut work, collective, is_root, &geometry);
         }
-        zero_copy::offer(&self.opened, &mut work, details, &footprint);
         Ok(Item::Work { work, stored: None, footprint })
     }
 }

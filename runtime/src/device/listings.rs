@@ -1,8 +1,8 @@
 //! How ranks come to map each other's registered memory, with no call that all must make.
 //!
 //! An owner *lists* an allocation in the commons. Each peer maps it at its own next call, and writes
-//! its address into the listing. Kernels read the listing as they run, so a graph takes the
-//! zero-copy path from the moment that all have mapped it, and leaves it once it is withdrawn.
+//! its address into the listing. Kernels read the listing as they run, so a call that was
+//! enqueued earlier takes the zero-copy path if all have mapped it by then.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -78,7 +78,7 @@ impl Listings {
         }
         self.endings_seen = endings;
         for (own, listing) in self.own.iter_mut().zip(&commons.listings[self.rank]) {
-            if own.take_if(|it| it.strong_count() == 0).is_some() {
+            if own.take_if(|it| !it.upgrade().is_some_and(|it| it.is_in_use())).is_some() {
                 enter(listing, self.rank, 0, 0);
                 listing.stamp.store(0, Release);
                 commons.changes.fetch_add(1, Release);

@@ -1,7 +1,7 @@
 //! Device memory that peers may map: what `ncclMemAlloc` gives, and what the program registers.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use rcx_kernels::gpu::{Allocation, Buffer, Gpu, IpcHandle};
@@ -20,6 +20,13 @@ static ENDED: AtomicU64 = AtomicU64::new(0);
 pub(super) struct Export {
     pub allocation: Allocation,
     pub handle: IpcHandle,
+    was_freed: AtomicBool,
+}
+
+impl Export {
+    pub fn is_in_use(&self) -> bool {
+        !self.was_freed.load(Ordering::Relaxed)
+    }
 }
 
 /// One reason to share an allocation.
@@ -29,9 +36,10 @@ impl Registration {
     pub(super) fn new(gpu: Gpu, address: *const u8) -> Option<Self> {
         let allocation = gpu.allocation_of(address).filter(|it| it.can_export)?;
         let mut exports = lock(&EXPORTS);
+        end_freed(gpu, &exports);
         let export = exports.get(&allocation.id).and_then(Weak::upgrade).or_else(|| {
             let handle = gpu.export(allocation.start as *const u8).ok()?;
-            Some(Arc::new(Export { allocation, handle }))
+            Some(Arc::new(Export { allocation, handle, was_freed: AtomicBool::new(false) }))
         })?;
         exports.insert(allocation.id, Arc::downgrade(&export));
         Some(Self(Some(export)))
@@ -48,6 +56,17 @@ impl Drop for Registration {
         lock(&EXPORTS).retain(|_, it| it.strong_count() > 0);
         ENDED.fetch_add(1, Ordering::Release);
         Resources::for_each(Resources::withdraw_listings);
+    }
+}
+
+/// Peers would keep memory allocated that was freed without being deregistered.
+fn end_freed(gpu: Gpu, exports: &BTreeMap<u64, Weak<Export>>) {
+    for export in exports.values().filter_map(Weak::upgrade).filter(|it| it.is_in_use()) {
+        let Allocation { start, id, .. } = export.allocation;
+        if gpu.allocation_of(start as *const u8).is_none_or(|it| it.id != id) {
+            export.was_freed.store(true, Ordering::Relaxed);
+            ENDED.fetch_add(1, Ordering::Release);
+        }
     }
 }
 

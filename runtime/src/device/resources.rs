@@ -7,7 +7,7 @@
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use rcx_kernels::gpu::layout::Status;
 use rcx_kernels::gpu::{Buffer, Gpu, Imported};
@@ -55,6 +55,8 @@ pub(super) struct Resources {
     pub reserved_blocks: u32,
     /// The communicator ended in good order.
     pub was_drained: AtomicBool,
+    /// A graph may start a kernel at any moment, which waits for another rank of this process.
+    pub may_replay_with_neighbours: AtomicBool,
     pub status_page: HostPage,
 }
 
@@ -77,6 +79,7 @@ impl Resources {
             progress: Progress::new(gpu)?,
             reserved_blocks,
             was_drained: AtomicBool::new(false),
+            may_replay_with_neighbours: AtomicBool::new(false),
             status_page: HostPage::new(gpu, size_of::<Status>())?,
         });
         let mut alive = lock(&ALIVE);
@@ -100,8 +103,8 @@ impl Resources {
     /// The blocks that this process's communicators may keep resident on a GPU, after those that
     /// have ended gave theirs back.
     pub fn blocks_reserved_on(gpu: Gpu) -> u32 {
-        let mut retired = lock(&RETIRED);
-        when_idle(|| *retired = Retired::default());
+        free_if_idle(lock(&RETIRED), std::mem::take);
+        let _retired = lock(&RETIRED);
         alive().iter().filter(|it| it.arena.gpu() == gpu).map(|it| it.reserved_blocks).sum()
     }
 
@@ -131,14 +134,10 @@ impl Resources {
         let (Some(listings), Some(commons)) = (self.listings.get(), &self.commons) else { return };
         self.withdraw_listings();
         let withdrawn = lock(listings).follow_peers(commons.contents());
-        // Whoever holds it may be waiting for the GPU.
-        let retired =
-            if withdrawn.is_empty() { RETIRED.try_lock().ok() } else { Some(lock(&RETIRED)) };
-        if let Some(mut retired) = retired {
-            retired.imports.extend(withdrawn);
-            if !retired.imports.is_empty() {
-                when_idle(|| retired.imports.clear());
-            }
+        let mut retired = lock(&RETIRED);
+        retired.imports.extend(withdrawn);
+        if !retired.imports.is_empty() {
+            free_if_idle(retired, |it| std::mem::take(&mut it.imports));
         }
     }
 }
@@ -158,17 +157,23 @@ impl Drop for Lease {
         let may_wait = last.was_drained.load(Ordering::Relaxed);
         retired.resources.push(last);
         if may_wait {
-            when_idle(|| *retired = Retired::default());
+            free_if_idle(retired, std::mem::take);
         }
     }
 }
 
-/// Calls `free` unless a kernel of rcx's is unfinished. Call it with `RETIRED` locked.
-fn when_idle(free: impl FnOnce()) {
-    if let Ok(_no_launches) = FREEING.try_write()
-        && alive().iter().all(|it| it.is_idle())
-    {
-        free();
+/// Drops what `take` gives, unless a kernel of rcx's is unfinished. That may wait for the program's
+/// kernels, so the lock, which an abort needs, is released first.
+fn free_if_idle<T>(mut retired: MutexGuard<'_, Retired>, take: impl FnOnce(&mut Retired) -> T) {
+    let Ok(_no_launches) = FREEING.try_write() else { return };
+    let is_quiet = |it: &Arc<Resources>| {
+        let is_retired = retired.resources.iter().any(|retired| Arc::ptr_eq(retired, it));
+        it.is_idle() && (is_retired || !it.may_replay_with_neighbours.load(Ordering::Relaxed))
+    };
+    if alive().iter().all(is_quiet) {
+        let freed = take(&mut retired);
+        drop(retired);
+        drop(freed);
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{CollectiveCall, Reduction};
 /// Smaller calls would lose more to the offers than they gain, in rows of all ranks' blocks.
 const FEWEST_ROWS: u64 = 1024;
 
-/// Completes a work that is shaped for a direct path.
+/// Completes a work that has its shape. Only the bulk direct paths offer.
 pub(super) fn offer(
     opened: &Opened,
     work: &mut Work,

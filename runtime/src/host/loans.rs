@@ -1,7 +1,8 @@
 //! Lets peers read a rank's input where it lies, if that is in a buffer from `ncclMemAlloc`.
 //!
 //! Each rank decides alone, and says so in its note of a call's first round. Peers never write to a
-//! lent buffer, so a rank that has given up a call can use it at once, whatever they still do.
+//! lent buffer, so a rank that has given up a call can use it at once. What they read may then be
+//! wrong, so a call with loans ends with one more round, which shows that every lender stayed.
 
 use std::collections::HashMap;
 
@@ -10,8 +11,8 @@ use super::rounds::Rounds;
 use crate::Result;
 use crate::os::{SharedMemory, buffers};
 
-/// Smaller blocks are copied in less time than a loan's last round takes.
-const SMALLEST_BLOCK: usize = 8 << 10;
+/// Smaller blocks are copied in less time than a loan's last rounds take.
+const SMALLEST_BLOCK: usize = 16 << 10;
 
 /// A buffer's number, or 0 for no loan, and where in it the input starts.
 type Offer = [u64; 2];

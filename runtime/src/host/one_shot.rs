@@ -100,6 +100,9 @@ async unsafe fn run_in_slices(board: &mut Board, task: &Task<'_>) -> Result<()> 
             board.meet(task.errand).await?;
         }
     }
+    if has_loans {
+        board.meet(task.errand).await?;
+    }
     Ok(())
 }
 

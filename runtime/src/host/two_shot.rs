@@ -30,14 +30,15 @@ pub(super) async unsafe fn run(board: &mut Board, task: &Task<'_>) -> Result<()>
     let shot = Shot { task, piece, slices, taking: task.output_stores() };
     // A piece of the output is written only after its owner has read that piece of the input.
     board.loans.offer(&board.rounds, task, true);
+    let mut has_loans = false;
     for round in 0..slices + 2 {
         // SAFETY: as the caller promises, and all ranks have posted the round before.
         unsafe { shot.work(board, round) };
-        if round <= slices {
+        if round <= slices || has_loans {
             board.meet(task.errand).await?;
         }
         if round == 0 {
-            board.loans.accept(&board.rounds, task).await?;
+            has_loans = board.loans.accept(&board.rounds, task).await?;
         }
     }
     Ok(())

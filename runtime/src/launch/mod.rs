@@ -16,6 +16,8 @@ mod program_mpi;
 mod torch_store;
 mod wire;
 
+pub use crate::limit::Limit;
+pub use crate::settings::range;
 pub(crate) use agent::attach;
 pub use agent::{AGENT_VARIABLE, Hello, welcome};
 

@@ -166,7 +166,7 @@ fn in_background<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (sender, receiver) = mpsc::channel();
-    spawn_thread("rcx-pmix", move || drop(sender.send(work())))?;
+    spawn_thread("rcx/pmix", move || drop(sender.send(work())))?;
     receiver.recv_timeout(deadline.left()).unwrap_or_else(|_| Err(deadline.missed(awaited)))
 }
 

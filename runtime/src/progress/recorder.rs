@@ -24,7 +24,7 @@ pub(crate) struct Blocked(Option<&'static Layout>);
 impl Blocked {
     pub(crate) fn new() -> Self {
         let is_programs =
-            || nix::sys::prctl::get_name().is_ok_and(|it| !it.to_bytes().starts_with(b"rcx-"));
+            || nix::sys::prctl::get_name().is_ok_and(|it| !it.to_bytes().starts_with(b"rcx/"));
         let page = PAGE.get().copied().filter(|_| is_programs());
         page.map(|page| page.blocked_threads.fetch_add(1, Relaxed));
         Self(page)

@@ -52,7 +52,7 @@ impl Service {
         let endpoint = listener.endpoint.clone();
         let stations = Stations::default();
         let (served, watched) = (Arc::clone(&stations), Arc::clone(&stations));
-        let worker = Worker::start("rcx-service", move |tasks| {
+        let worker = Worker::start("rcx/service", move |tasks| {
             let find = move |name| {
                 let station = Arc::clone(lock(&served).get(&name)?);
                 Some((*station.secret.get()?, station))

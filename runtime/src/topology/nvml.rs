@@ -18,7 +18,7 @@ struct PciInfo {
     bus_id: [u8; 32],
 }
 
-/// `nvmlProcessInfo_v2_t`
+/// `nvmlProcessInfo_v2_t`. Some drivers write a longer one from version 3 of the query.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 struct ProcessInfo {
@@ -253,7 +253,7 @@ impl Device<'_> {
         let mut count = list.len() as c_uint;
         // SAFETY: the signature is that of nvml.h, and `count` says how much room the list has.
         let status = unsafe {
-            call!(self.nvml, nvmlDeviceGetComputeRunningProcesses_v3(
+            call!(self.nvml, nvmlDeviceGetComputeRunningProcesses_v2(
                 self.handle => Handle, &mut count => *mut c_uint, list.as_mut_ptr() => *mut ProcessInfo
             ))
         };

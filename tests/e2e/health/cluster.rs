@@ -119,4 +119,7 @@ fn preflight_swaps_in_a_sound_spare_or_starts_nothing() {
     let job =
         run("host[1-4]:2").success().says("host3 reach").says("host4 takes the place of host1");
     assert_eq!(job.sorted_lines(), ["0 host4", "1 host4", "2 host2", "3 host2"]);
+    // Only two of host1's slots were to be used.
+    run("host2:2,host1:8,host4:2").success().says("host4 takes the place of host1");
+    run("host2:2,host1:8,host4:1").exits(125).says("too few spare hosts");
 }

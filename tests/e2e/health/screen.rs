@@ -50,7 +50,12 @@ fn the_table_fills_in_and_every_key_does_its_work() {
     terminal.shows(&["Problems", "host2 disk", "link host3 - host4"]);
     terminal.press("?");
     terminal.shows(&["Help", "run the checks again", "broken, or crawling"]);
+    // That brings host4 back, which was not in the allreduce.
     terminal.press("?xs\x15good\r");
+    terminal.shows(&["excluded: host3", "have not been checked together"]);
+    terminal.press("r");
+    terminal.shows(&["Verdict: 2 of 4"]);
+    terminal.press("s\x15good\r");
     terminal.shows(&["excluded: host3", "wrote 2 hosts to good"]);
     assert_eq!(fs::read_to_string(lab.shared().join("good")).unwrap(), "host1\nhost4\n");
 

@@ -146,6 +146,13 @@ fn an_abort_from_another_thread_ends_a_wait_within_a_second() {
 }
 
 #[test]
+fn a_rank_that_read_from_a_peer_which_gave_up_does_not_succeed() {
+    for collective in ["allreduce", "allgather"] {
+        scenario(2, 1, &["withdrawn_loan", collective]).finish().success();
+    }
+}
+
+#[test]
 fn a_forked_child_tears_nothing_down() {
     for hosts in [1, 2] {
         scenario(2, hosts, &["forks"]).finish().success().says("a forked child cannot use");

@@ -1,0 +1,27 @@
+//! Which spare can take a host's place.
+
+use super::{Host, Job, MapBy};
+
+impl Job {
+    /// The spare as it would stand in for the host at `index`, if it has room for that one's ranks.
+    pub fn stand_in(&self, spare: &Host, index: usize) -> Option<Host> {
+        let needed = self.slots_in_use(index);
+        let slots = self.per_host.or(spare.slots);
+        let has_room = [slots, spare.max_slots].iter().all(|it| it.is_none() || *it >= needed);
+        has_room.then(|| {
+            let mut spare = spare.clone();
+            spare.slots = self.hosts[index].slots.and(needed);
+            spare
+        })
+    }
+
+    /// `None` where that depends on what the host has.
+    fn slots_in_use(&self, index: usize) -> Option<u32> {
+        let slots = |host: &Host| self.per_host.or(host.slots);
+        let before = self.hosts[..index].iter().map(|it| slots(it).unwrap_or(1));
+        let before = before.fold(0, u32::saturating_add);
+        let left = self.ranks.filter(|_| self.map_by == MapBy::Slot);
+        let left = left.map_or(u32::MAX, |ranks| ranks.saturating_sub(before).max(1));
+        slots(&self.hosts[index]).map(|slots| slots.min(left))
+    }
+}
