@@ -74,7 +74,11 @@ fn deadlocks_of_threads_and_gpus_end_the_job_too_but_not_one_that_a_thread_will_
         let mut command = run("-n 2 --stall-timeout off");
         command.env("LD_LIBRARY_PATH", &driver).arg(program("gpu_deadlock")).arg(mode).start()
     };
-    let rescued = on_host("cross-late");
+    // Threads take their program's name, which must not make them pass for the library's own.
+    let folder = scratch();
+    let namesake = folder.path().join("rcx-user");
+    std::os::unix::fs::symlink(program("misbehave"), &namesake).unwrap();
+    let rescued = run("-n 2 --stall-timeout off").arg(namesake).args(["cross-late", "0"]).start();
     let jobs = [
         (on_host("busy-deadlock"), "waits in message 1"),
         (on_host("cross"), "waits in message 1"),
