@@ -99,7 +99,7 @@ fn two_crawling_hosts_do_not_set_what_is_usual_but_slower_links_between_racks_do
     let problems_where = |is_slow: fn(usize, usize) -> bool| {
         let mut world = World::of(6);
         let pairs = (0..6).flat_map(|a| (0..6).map(move |b| (a, b)));
-        world.speeds.extend(pairs.filter(|&(a, b)| is_slow(a, b)).map(|it| (it, SPEED / 50.0)));
+        world.speeds.extend(pairs.filter(|&(a, b)| is_slow(a, b)).map(|it| (it, SPEED / 20.0)));
         problems(&world.check(0).1)
     };
     assert_eq!(problems_where(|a, b| a.max(b) >= 4), ["fail h4 links", "fail h5 links"]);

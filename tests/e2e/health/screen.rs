@@ -54,7 +54,7 @@ fn the_table_fills_in_and_every_key_does_its_work() {
     terminal.press("?xs\x15good\r");
     terminal.shows(&["excluded: host3", "have not been checked together"]);
     terminal.press("r");
-    terminal.shows(&["Verdict: 2 of 4"]);
+    terminal.shows(&["Not checked", "Verdict: 2 of 4"]);
     terminal.press("s\x15good\r");
     terminal.shows(&["excluded: host3", "wrote 2 hosts to good"]);
     assert_eq!(fs::read_to_string(lab.shared().join("good")).unwrap(), "host1\nhost4\n");
