@@ -17,7 +17,7 @@ const BLOCKS_ALONE: (u32, u32) = (16, 64);
 const BLOCKS_SHARED: (u32, u32) = (1, 128);
 /// For all ranks on a GPU together, in a program that expects NCCL's modest share of it. Frameworks
 /// compute during their collectives, and a matrix product cannot use a multiprocessor with a block.
-const BLOCKS_BESIDE_COMPUTE: u32 = 32;
+const BLOCKS_BESIDE_COMPUTE: u32 = 48;
 /// Kernels that park need not be resident, and every round costs a change of process.
 const PARKING_WAVES: u32 = 8;
 
@@ -145,8 +145,8 @@ mod tests {
     #[test]
     fn a_program_for_nccl_gets_fewer_blocks_unless_it_asks() {
         let card = Card { stands_in_for_vendor: true, ..cards(&[0], true).remove(0) };
-        assert_eq!([1, 2].map(|sharers| offer(&card, sharers)), [32, 16]);
-        assert_eq!(offer(&Card { most_blocks: Some(48), ..card }, 1), 48);
+        assert_eq!([1, 2].map(|sharers| offer(&card, sharers)), [48, 24]);
+        assert_eq!(offer(&Card { most_blocks: Some(60), ..card }, 1), 60);
     }
 
     #[test]
