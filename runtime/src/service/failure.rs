@@ -17,7 +17,6 @@ use crate::{Error, ErrorKind, Result, Signature, log, wait};
 pub(super) const TIME_TO_TELL: Duration = Duration::from_millis(500);
 /// For the notice that explains why a peer has gone.
 pub(super) const TIME_TO_SETTLE: Duration = Duration::from_millis(150);
-const PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub(super) struct Fate {
@@ -120,12 +119,7 @@ impl Station {
     }
 
     async fn failure(&self) -> Error {
-        loop {
-            match self.check() {
-                Ok(()) => wait::sleep(PAUSE).await,
-                Err(error) => return error,
-            }
-        }
+        wait::until(|| self.check().err()).await
     }
 
     fn reveal(&self) {

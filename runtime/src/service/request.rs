@@ -5,7 +5,6 @@ use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::Poll;
-use std::time::Duration;
 
 use rcx_algorithms::Port;
 use serde::de::DeserializeOwned;
@@ -17,8 +16,6 @@ use crate::bootstrap::Stream;
 use crate::os::{Descriptor, SharedMemory, buffers, lock};
 use crate::transport::MESSAGE_CHANNEL;
 use crate::{Error, ErrorKind, Result, Signature, UniqueId, wait};
-
-const PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Serialize, Deserialize)]
 enum Request {
@@ -63,8 +60,8 @@ pub(crate) struct Loan {
 pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
     let request = stream.receive().await?;
     // The caller may have heard from the rendezvous sooner.
-    while station.roster.get().is_none() && !matches!(request, Request::Deliver { .. }) {
-        wait::sleep(PAUSE).await;
+    if !matches!(request, Request::Deliver { .. }) {
+        wait::until(|| station.roster.get()).await;
     }
     match request {
         Request::Deliver { from, channel } => {
@@ -108,12 +105,10 @@ pub(super) async fn serve(stream: Stream, station: &Station) -> io::Result<()> {
                 stream.send_file(buffer.file.as_fd()).await?;
             }
         }
-        Request::Fetch(number) => loop {
-            match station.take_published(number) {
-                Some(id) => break stream.send(&id.as_bytes().as_slice()).await?,
-                None => wait::sleep(PAUSE).await,
-            }
-        },
+        Request::Fetch(number) => {
+            let id = wait::until(|| station.take_published(number)).await;
+            stream.send(&id.as_bytes().as_slice()).await?;
+        }
     }
     Ok(())
 }

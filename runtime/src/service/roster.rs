@@ -45,6 +45,7 @@ pub(crate) struct Roster {
     pub(crate) members: Vec<Member>,
     pub(crate) layout: Layout,
     pub(crate) patience: Patience,
+    pub(super) ranks_per_core: u32,
     secret: Secret,
     /// By machine.
     proven: Mutex<HashMap<u64, IpAddr>>,
@@ -56,8 +57,10 @@ impl Roster {
         let hosts =
             (0..).zip(&members).map(|(rank, it)| *first_ranks.entry(it.host).or_insert(rank));
         let layout = Layout::new(hosts.collect());
-        let patience = patience(&members[rank as usize], &members);
-        Self { rank, members, layout, patience, secret, proven: Mutex::default() }
+        let ranks_per_core = ranks_per_core(&members[rank as usize], &members);
+        // Spinning only pays while the ranks of this machine have a core each.
+        let patience = if ranks_per_core > 1 { Patience::Yield } else { Patience::Spin };
+        Self { rank, members, layout, patience, ranks_per_core, secret, proven: Mutex::default() }
     }
 
     pub(crate) fn size(&self) -> u32 {
@@ -106,17 +109,16 @@ impl Roster {
     }
 }
 
-/// Spinning only pays while the ranks of this machine have a core each.
-fn patience(own: &Member, members: &[Member]) -> Patience {
+/// On this rank's machine or on its own cores, whichever are more crowded; rounded up.
+fn ranks_per_core(own: &Member, members: &[Member]) -> u32 {
     let mut all_cores = Vec::new();
-    let (mut neighbours, mut on_same_cores) = (0, 0);
+    let (mut neighbours, mut on_same_cores) = (0u32, 0u32);
     for member in members.iter().filter(|it| it.endpoint.machine == own.endpoint.machine) {
         neighbours += 1;
         on_same_cores += u32::from(member.cores == own.cores);
         all_cores.resize(all_cores.len().max(member.cores.len()), 0);
         all_cores.iter_mut().zip(&member.cores).for_each(|(all, word)| *all |= word);
     }
-    let count = |cores: &[u64]| cores.iter().map(|word| word.count_ones()).sum::<u32>();
-    let is_crowded = neighbours > count(&all_cores) || on_same_cores > count(&own.cores);
-    if is_crowded { Patience::Yield } else { Patience::Spin }
+    let count = |cores: &[u64]| cores.iter().map(|word| word.count_ones()).sum::<u32>().max(1);
+    neighbours.div_ceil(count(&all_cores)).max(on_same_cores.div_ceil(count(&own.cores)))
 }

@@ -20,8 +20,13 @@ use crate::progress::Recorder;
 use crate::wait::{self, Bell};
 use crate::{Result, UniqueId, launch, settings};
 
-/// The longest that anything sleeps without looking again.
-pub(super) const NAP: Duration = Duration::from_millis(50);
+/// The longest that anything sleeps without looking again, before it is stretched.
+const NAP: Duration = Duration::from_millis(50);
+/// The agent trusts a wait only if it was looked at in the last second.
+pub(super) const MOST_STRETCH: u32 = 8;
+/// For each step of stretch.
+const RANKS_PER_CORE: u32 = 32;
+const TIME_IN_INIT: Duration = Duration::from_millis(250);
 
 pub(crate) struct Station {
     pub(crate) key_name: u64,
@@ -39,6 +44,7 @@ pub(crate) struct Station {
     pub(super) published: Mutex<HashMap<u64, (UniqueId, usize)>>,
     pub(super) departures: Mutex<Departures>,
     is_closed: AtomicBool,
+    opened: Instant,
 }
 
 impl Station {
@@ -59,6 +65,7 @@ impl Station {
             published: Mutex::default(),
             departures: Mutex::default(),
             is_closed: AtomicBool::new(false),
+            opened: Instant::now(),
         })
     }
 
@@ -81,6 +88,20 @@ impl Station {
         self.kernels.get_or_init(|| kernels);
     }
 
+    /// How many times longer than usual to pause between looks. Hundreds of waiting ranks on a core
+    /// would otherwise use all of it for looking. In init the crowd shows only in the time taken.
+    pub(super) fn stretch(&self) -> u32 {
+        let stretch = match self.roster.get() {
+            Some(roster) => roster.ranks_per_core.div_ceil(RANKS_PER_CORE),
+            None => self.opened.elapsed().div_duration_f32(TIME_IN_INIT) as u32,
+        };
+        stretch.clamp(1, MOST_STRETCH)
+    }
+
+    pub(super) fn limit_sleep(&self) {
+        wait::wake_at(Instant::now() + NAP * self.stretch());
+    }
+
     pub(super) fn close(&self) {
         self.is_closed.store(true, Ordering::Release);
     }
@@ -92,7 +113,7 @@ impl Station {
             if self.is_closed.load(Ordering::Acquire) {
                 return Poll::Ready(());
             }
-            wait::wake_at(Instant::now() + NAP);
+            self.limit_sleep();
             task.as_mut().poll(context).map(drop)
         })
         .await;

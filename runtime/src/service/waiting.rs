@@ -3,10 +3,8 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::Poll;
-use std::time::Instant;
 
 use super::Station;
-use super::station::NAP;
 use crate::os::lock;
 use crate::{Result, Signature, wait};
 
@@ -84,7 +82,7 @@ impl Station {
             let about_to_sleep = wait::about_to_sleep();
             if about_to_sleep {
                 self.bell.listen();
-                wait::wake_at(Instant::now() + NAP);
+                self.limit_sleep();
             }
             let advances = wait::advances();
             let poll = match self.check() {

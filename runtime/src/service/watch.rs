@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::failure::{TIME_TO_SETTLE, describe};
 use super::request::Standing;
+use super::station::MOST_STRETCH;
 use super::{Need, Station, Stations, Waiting};
 use crate::os::lock;
 use crate::progress::Awaited;
@@ -20,18 +21,24 @@ const QUESTIONS_PER_TICK: usize = 8;
 
 pub(super) async fn watch(stations: Stations, spawner: Spawner) {
     let mut watchers: HashMap<u64, Watcher> = HashMap::new();
+    let mut pause = TICK;
     loop {
-        wait::sleep(TICK).await;
+        wait::sleep(pause).await;
         let open: Vec<Arc<Station>> = lock(&stations).values().cloned().collect();
         let mut earlier = std::mem::take(&mut watchers);
         for station in open.iter().filter(|it| it.roster.get().is_some() && it.cause().is_none()) {
             let mut watcher = earlier.remove(&station.key_name).unwrap_or_default();
-            if let Some(error) = watcher.tick(station, &spawner) {
+            if let Some(error) = watcher.tick(station, pause, &spawner) {
                 let station = Arc::clone(station);
                 spawner.spawn(async move { station.while_open(station.fail(error)).await });
             }
             watchers.insert(station.key_name, watcher);
         }
+        // Kernels wait unseen, and must be released within a second.
+        let is_idle = watchers.values().all(|it| it.wait.is_none())
+            && open.iter().all(|it| it.kernels.get().is_none());
+        let stretch = open.iter().map(|it| it.stretch()).min().unwrap_or(1);
+        pause = TICK * (stretch + u32::from(is_idle)).min(MOST_STRETCH);
     }
 }
 
@@ -58,7 +65,12 @@ enum Inquiry {
 }
 
 impl Watcher {
-    fn tick(&mut self, station: &Arc<Station>, spawner: &Spawner) -> Option<Error> {
+    fn tick(
+        &mut self,
+        station: &Arc<Station>,
+        pause: Duration,
+        spawner: &Spawner,
+    ) -> Option<Error> {
         let gpu = station.kernels.get().map(|kernels| kernels.report()).unwrap_or_default();
         if let Some((peer, ours, theirs)) = &gpu.mismatch {
             return Some(station.mismatch(*peer, ours, theirs));
@@ -74,7 +86,7 @@ impl Watcher {
         if let Some(wait) =
             self.wait.as_mut().filter(|it| it.moves == moves && !waiting.needs.is_empty())
         {
-            wait.age += TICK;
+            wait.age += pause;
             record(station, &waiting.needs);
             station.recorder.looked(waiting.looks);
             wait.inquire(station, &waiting.needs, spawner);

@@ -9,6 +9,19 @@ pub(crate) async fn sleep(duration: Duration) {
     timeout(duration, std::future::pending::<()>()).await;
 }
 
+/// For what no event announces. The longer it has taken, the less often it looks.
+pub(crate) async fn until<T>(mut look: impl FnMut() -> Option<T>) -> T {
+    const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+    const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+    let start = Instant::now();
+    loop {
+        match look() {
+            Some(found) => return found,
+            None => sleep((start.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await,
+        }
+    }
+}
+
 /// `None` if the time ran out first.
 pub(crate) async fn timeout<F: Future>(limit: Duration, future: F) -> Option<F::Output> {
     let deadline = Instant::now().checked_add(limit);

@@ -10,7 +10,7 @@ mod sleepers;
 mod tasks;
 
 pub(crate) use bell::Bell;
-pub(crate) use combine::{join_all, sleep, timeout, try_join};
+pub(crate) use combine::{join_all, sleep, timeout, try_join, until};
 pub(crate) use sleepers::Sleepers;
 pub(crate) use tasks::{Spawner, Tasks, Worker};
 
