@@ -1,7 +1,7 @@
 //! What communicators cost, and that they give it back.
 
 use super::scenario;
-use crate::support::{Lab, Run, program};
+use crate::support::{Lab, RCX, Run, program};
 
 #[test]
 fn a_thousand_communicators_leak_no_descriptor_thread_or_memory() {
@@ -28,7 +28,9 @@ fn a_tiny_dev_shm_does_not_matter_and_stays_empty() {
     let lab = Lab::up(1);
     let library = program("library");
     let line = format!(
-        "mount -o remount,size=4k /dev/shm; RANKS=8 {library:?} footprint >/dev/null; ls -A /dev/shm"
+        "mount -o remount,size=4k /dev/shm
+         LD_LIBRARY_PATH=$({RCX:?} cc --prefix)/lib RANKS=8 {library:?} footprint >/dev/null
+         ls -A /dev/shm"
     );
     assert_eq!(lab.sh(0, &line), "");
 }
