@@ -135,7 +135,7 @@ def simulated_cost(bed: Bed, program: list[str], hosts: int) -> Cost:
     ranks = 8 * hosts
     flags = ["--hosts", f"h[1-{hosts}]", "--per-host", "8", *HERE]
     # With all hosts on one machine, any process can wait minutes for the kernel's locks.
-    flags += ["--host-timeout", "10m", "-x", "RCX_CONNECT_TIMEOUT=10m"]
+    flags += ["--host-timeout", "10m"]
     seconds, peak, busy, output = watched([bed.rcx, "run", *flags, *program])
     served = dict(re.findall(rb"rank (\d+) served (\d+)", output))
     if len(served) != ranks:

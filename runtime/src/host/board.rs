@@ -36,7 +36,7 @@ impl Board {
         let memory = station.share_on_host(c"rcx-board", channel, Rounds::bytes(ranks)).await?;
         // SAFETY: the mapping is new, of that size, and kept beside the view. `meet` waits for all.
         let rounds = unsafe { Rounds::new(memory.at(0), rank, ranks) };
-        let quick_looks = if roster.patience == Patience::Spin { QUICK_LOOKS } else { 0 };
+        let quick_looks = if roster.patience() == Patience::Spin { QUICK_LOOKS } else { 0 };
         Ok(Some(Self { rounds, loans: Loans::new(ranks), quick_looks, _memory: memory }))
     }
 

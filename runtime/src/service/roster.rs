@@ -44,7 +44,6 @@ pub(crate) struct Roster {
     pub(crate) rank: u32,
     pub(crate) members: Vec<Member>,
     pub(crate) layout: Layout,
-    pub(crate) patience: Patience,
     pub(super) ranks_per_core: u32,
     secret: Secret,
     /// By machine.
@@ -58,9 +57,12 @@ impl Roster {
             (0..).zip(&members).map(|(rank, it)| *first_ranks.entry(it.host).or_insert(rank));
         let layout = Layout::new(hosts.collect());
         let ranks_per_core = ranks_per_core(&members[rank as usize], &members);
-        // Spinning only pays while the ranks of this machine have a core each.
-        let patience = if ranks_per_core > 1 { Patience::Yield } else { Patience::Spin };
-        Self { rank, members, layout, patience, ranks_per_core, secret, proven: Mutex::default() }
+        Self { rank, members, layout, ranks_per_core, secret, proven: Mutex::default() }
+    }
+
+    /// Spinning only pays while the ranks of this machine have a core each.
+    pub(crate) fn patience(&self) -> Patience {
+        if self.ranks_per_core > 1 { Patience::Yield } else { Patience::Spin }
     }
 
     pub(crate) fn size(&self) -> u32 {

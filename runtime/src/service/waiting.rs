@@ -31,7 +31,7 @@ pub(crate) struct Waiting {
 
 /// The service thread's view of a communicator's GPU kernels.
 pub(crate) trait KernelWatch: Send + Sync {
-    /// Called ten times a second. Must not call the driver.
+    /// Called up to ten times a second. Must not call the driver.
     fn report(&self) -> KernelReport;
 
     /// Makes running and future kernels leave.
@@ -58,7 +58,7 @@ pub(super) struct HostWait {
 impl Station {
     /// To be called by whatever returns `Pending` for want of a peer.
     pub(crate) fn needs(&self, need: Need) {
-        wait::be_patient(self.roster().patience);
+        wait::be_patient(self.roster().patience());
         self.show_need(need);
     }
 

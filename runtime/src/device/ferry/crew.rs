@@ -102,7 +102,7 @@ async fn next_launch(
         if started.is_some() {
             return Poll::Ready(started);
         }
-        wait::be_patient(station.roster().patience);
+        wait::be_patient(station.roster().patience());
         if !jobs.is_empty() {
             let nap = (idle_since.elapsed() / IDLE_TIME_PER_NAP).clamp(SHORTEST_NAP, LONGEST_NAP);
             wait::wake_at(Instant::now() + nap);

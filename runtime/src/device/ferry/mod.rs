@@ -75,7 +75,7 @@ impl Ferry {
             (Arc::clone(&shared), Arc::clone(station), opened.resources.clone());
         let thread = spawn_thread("rcx/ferry", move || {
             let page = resources.dock.get().expect("it was just set");
-            let dock = Dock::new(page, sizes, station.roster().patience);
+            let dock = Dock::new(page, sizes, station.roster().patience());
             crew::serve(&theirs, &station, &dock, resources.status(), &new_jobs);
         })?;
         Ok(Self {
