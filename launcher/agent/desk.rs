@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 use nix::unistd::Pid;
-use rcx_runtime::launch::Hello;
+use rcx_runtime::pm::Hello;
 
 use crate::protocol::Mark;
 use crate::system;

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
-use rcx_runtime::progress::{CommunicatorState, Page, Phase, Snapshot};
+use rcx_runtime::recorder::{CommunicatorState, Page, Phase, Snapshot};
 
 use super::descendants::{Process, Tree, threads};
 use super::link::Link;

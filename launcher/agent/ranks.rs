@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::poll::PollFd;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
-use rcx_runtime::{UniqueId, launch};
+use rcx_runtime::{UniqueId, pm};
 
 use super::capture::Capture;
 use super::channel::Channel;
@@ -86,7 +86,7 @@ impl Ranks {
         self.windows = start.windows;
         self.is_traced = start.is_traced;
         self.environment = start.environment;
-        self.environment.push((launch::AGENT_VARIABLE.into(), Some(self.desk.name().into())));
+        self.environment.push((pm::AGENT_VARIABLE.into(), Some(self.desk.name().into())));
         self.environment.extend(start.runtime.variables(host.lib_dir()));
         let copies: Vec<OsString> =
             start.algorithms.iter().map(|it| host.scratch().join(it).into()).collect();
@@ -143,7 +143,7 @@ impl Ranks {
                 rank.and_then(|rank| rank.observer.attach(caller.pid, self.is_traced))
             {
                 // The rank reports a failure itself.
-                let _ = launch::welcome(caller.socket.as_fd(), &self.id, page);
+                let _ = pm::welcome(caller.socket.as_fd(), &self.id, page);
             }
         }
         self.mpi.pump().for_each(|news| link.send(&ToHead::Mpi(news)));

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
-use rcx_runtime::progress::Page;
+use rcx_runtime::recorder::Page;
 
 use super::descendants::{Process, threads};
 

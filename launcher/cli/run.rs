@@ -148,7 +148,5 @@ impl Limits {
 }
 
 pub(super) fn ports(text: &str) -> std::result::Result<RangeInclusive<u16>, &'static str> {
-    rcx_runtime::launch::range(text)
-        .filter(|ports| *ports.start() > 0)
-        .ok_or("write it like 40000-40100")
+    rcx_runtime::range(text).filter(|ports| *ports.start() > 0).ok_or("write it like 40000-40100")
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nix::sys::socket::{Backlog, listen};
-use rcx_runtime::progress::{CommunicatorState, Phase};
+use rcx_runtime::recorder::{CommunicatorState, Phase};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};

@@ -53,7 +53,7 @@ impl FromStr for RankSet {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         text.split(',')
-            .map(rcx_runtime::launch::range)
+            .map(rcx_runtime::range)
             .collect::<Option<_>>()
             .map(Self)
             .ok_or("write it like 0 or 0,4-7")

@@ -13,7 +13,7 @@ use std::thread::{self, JoinHandle};
 use std::time::SystemTime;
 
 use rcx_runtime::Signature;
-use rcx_runtime::progress::{Event, Step};
+use rcx_runtime::recorder::{Event, Step};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 

@@ -55,7 +55,7 @@ impl Terms {
         let Network { interface, ports } = self.network.clone();
         let network = Network {
             interface: interface.or(inherited("RCX_IFACE")).or(inherited("NCCL_SOCKET_IFNAME")),
-            ports: ports.or_else(|| rcx_runtime::launch::range(&inherited("RCX_PORTS")?)),
+            ports: ports.or_else(|| rcx_runtime::range(&inherited("RCX_PORTS")?)),
         };
         let (wdir, is_deep, gpu_timeout) =
             (self.wdir.clone().into(), self.is_deep, self.gpu_timeout);

@@ -27,7 +27,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rcx_runtime::Network;
-use rcx_runtime::progress::Event;
+use rcx_runtime::recorder::Event;
 use rcx_runtime::topology::HostTopology;
 use serde::{Deserialize, Serialize};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rcx_runtime::progress::Snapshot;
+use rcx_runtime::recorder::Snapshot;
 
 use super::words::{agree, placed, process, ranks, time};
 use crate::head::supervisor::{Reason, Roster, Stall, Standing, Wait};

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rcx_runtime::Signature;
-use rcx_runtime::progress::{CommunicatorState, History, Phase, Snapshot};
+use rcx_runtime::recorder::{CommunicatorState, History, Phase, Snapshot};
 
 use super::{Reason, Roster, Wait};
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rcx_runtime::Signature;
-use rcx_runtime::progress::{CommunicatorState, MOST_AWAITED};
+use rcx_runtime::recorder::{CommunicatorState, MOST_AWAITED};
 
 use super::{Reason, Roster, Stall, Standing, Wait};
 use crate::protocol::View;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rcx_runtime::progress::Snapshot;
+use rcx_runtime::recorder::Snapshot;
 
 use super::Stall;
 use crate::error::Error;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use rcx_runtime::Signature;
-use rcx_runtime::progress::{CommunicatorState, Phase};
+use rcx_runtime::recorder::{CommunicatorState, Phase};
 
 use super::{Roster, Standing, histories};
 use crate::protocol::{Activity, View};

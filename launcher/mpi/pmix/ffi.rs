@@ -5,8 +5,8 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::Path;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
-pub use rcx_runtime::launch::pmix_types::{ALL_RANKS, Info, OPERATION_SUCCEEDED, Process, SUCCESS};
-use rcx_runtime::launch::pmix_types::{Array, Data, kind};
+pub use rcx_runtime::pm::pmix_types::{ALL_RANKS, Info, OPERATION_SUCCEEDED, Process, SUCCESS};
+use rcx_runtime::pm::pmix_types::{Array, Data, kind};
 
 pub type Done = unsafe extern "C" fn(status: c_int, context: *mut c_void);
 pub type Release = unsafe extern "C" fn(context: *mut c_void);

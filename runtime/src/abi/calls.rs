@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering;
 
 use super::handles::{Entry, Handle};
 use super::{array, groups, require, store};
-use crate::call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
+use crate::base::os::lock;
 use crate::comm::{Prepared, Work};
-use crate::os::lock;
 use crate::profiler::Range;
+use crate::types::call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
 use crate::{Collective, DataType, Error, Result};
 
 const NCCL_TYPES: usize = 12;

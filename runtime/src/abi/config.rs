@@ -2,8 +2,9 @@
 
 use std::ffi::c_int;
 
+use crate::base::settings;
 use crate::comm::Config;
-use crate::{Error, Result, settings};
+use crate::{Error, Result};
 
 const MAGIC: u32 = 0xcafe_beef;
 const UNSET: c_int = c_int::MIN;

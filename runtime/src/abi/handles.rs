@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use super::scheduler::Scheduler;
 use crate::comm::Comm;
-use crate::device::Registration;
+use crate::gpu::Registration;
 use crate::{DataType, Error, Factor, Result};
 
 static ENTRIES: RwLock<BTreeMap<Handle, Arc<Entry>>> = RwLock::new(BTreeMap::new());

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use super::config::{self, NcclConfig};
 use super::handles::Handle;
 use super::{array, default_to_first_gpu, groups, require, store};
-use crate::comm::{Comm, Config, Origin, Ticket, Work};
-use crate::device::Gpu;
+use crate::bootstrap::Ticket;
+use crate::bootstrap::pm;
+use crate::comm::{Comm, Config, Origin, Work};
+use crate::gpu::Gpu;
 use crate::profiler::Range;
-use crate::{Error, Result, UniqueId, launch};
+use crate::{Error, Result, UniqueId};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -100,7 +102,7 @@ fn ticket(id: NcclUniqueId, rank: c_int, ranks: c_int) -> Result<Ticket> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rcxCommInitWorld(handle: *mut Handle) -> c_int {
     // SAFETY: the header asks for a place for the result.
-    super::status::report(|| unsafe { join(handle, std::ptr::null(), launch::world) })
+    super::status::report(|| unsafe { join(handle, std::ptr::null(), pm::world) })
 }
 
 export! {

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 
 use super::handles::Handle;
 use super::{require, store};
-use crate::os::{buffers, lock};
-use crate::{Error, Result, device};
+use crate::base::os::{buffers, lock};
+use crate::{Error, Result, gpu};
 
 /// # Safety
 /// `registration` is null or a place for the result.
@@ -41,14 +41,14 @@ export! {
         super::default_to_first_gpu();
         let start = match bytes {
             0 => std::ptr::null_mut(),
-            _ => device::allocate(bytes)?.map_or_else(|| buffers::allocate(bytes), Ok)?,
+            _ => gpu::allocate(bytes)?.map_or_else(|| buffers::allocate(bytes), Ok)?,
         };
         // SAFETY: the header asks for a place for the result.
         unsafe { store(buffer, start) }
     }
 
     fn ncclMemFree(buffer: *mut u8) {
-        if !buffer.is_null() && !buffers::free(buffer) && !device::free(buffer) {
+        if !buffer.is_null() && !buffers::free(buffer) && !gpu::free(buffer) {
             return Err(Error::argument("the buffer did not come from ncclMemAlloc, or was freed"));
         }
         Ok(())

@@ -37,7 +37,8 @@ mod unsupported;
 
 use rcx_kernels::gpu::Gpu;
 
-use crate::{Error, Result, settings};
+use crate::base::settings;
+use crate::{Error, Result};
 
 /// A program that was written for NCCL may never select a GPU, and then means the first. PyTorch
 /// skips selecting that one.

@@ -12,8 +12,9 @@ use rcx_algorithms::FileAlgorithm;
 use super::calls::{Arguments, reduction};
 use super::handles::Handle;
 use super::{require, store};
-use crate::os::lock;
-use crate::{Collective, CollectiveCall, Error, Operation, Result, Stream, log};
+use crate::base::log;
+use crate::base::os::lock;
+use crate::{Collective, CollectiveCall, Error, Operation, Result, Stream};
 
 static LOADED: Mutex<BTreeMap<c_int, FileAlgorithm>> = Mutex::new(BTreeMap::new());
 

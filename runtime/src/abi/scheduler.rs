@@ -9,8 +9,9 @@ use libloading::Library;
 use rcx_algorithms::{FileAlgorithm, Preferences};
 
 use super::msccl::loaded;
-use crate::os::{forks, lock};
-use crate::{Call, Collective, Error, Operation, Pieces, Result, settings};
+use crate::base::os::{forks, lock};
+use crate::base::settings;
+use crate::{Call, Collective, Error, Operation, Pieces, Result};
 
 /// The plug-in's symbol `mscclScheduler`.
 #[derive(Clone, Copy)]

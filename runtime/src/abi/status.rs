@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::handles::Handle;
 use super::store;
-use crate::{Error, ErrorKind, Result, log};
+use crate::base::log;
+use crate::{Error, ErrorKind, Result};
 
 const VERSION: c_int = 22809;
 const SUCCESS: c_int = 0;

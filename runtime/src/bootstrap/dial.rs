@@ -11,7 +11,7 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use super::endpoint::own_addresses;
 use super::listener::local_address;
 use super::{Endpoint, Key, Stream, handshake};
-use crate::{settings, wait};
+use crate::base::{settings, wait};
 
 /// How long an address has to itself before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);

@@ -5,9 +5,10 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use super::id::rendezvous_key;
-use super::{Listener, Network, Route, Stream, UniqueId, dial};
-use crate::os::random_bytes;
-use crate::wait::{self, Worker};
+use super::{Listener, Route, Stream, UniqueId, dial};
+use crate::Network;
+use crate::base::os::random_bytes;
+use crate::base::wait::{self, Worker};
 use crate::{Error, ErrorKind, Result};
 
 /// Takes connections from those who have its ID, on a thread of its own, until it is dropped.

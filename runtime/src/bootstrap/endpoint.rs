@@ -1,22 +1,12 @@
 //! Where a listener can be reached, and which of this host's addresses to offer.
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 
 use nix::net::if_::InterfaceFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
-
-/// Limits on the ranks' traffic. The default is any interface and any port.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Network {
-    /// Names or their beginnings, with commas between them. As in `NCCL_SOCKET_IFNAME`, a leading
-    /// `^` excludes them and a leading `=` asks for whole names.
-    pub interface: Option<String>,
-    pub ports: Option<RangeInclusive<u16>>,
-}
+use crate::{Error, Network, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Endpoint {
@@ -34,7 +24,7 @@ pub(crate) fn machine() -> u64 {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::metadata("/proc/self/ns/net").map_or(0, |it| it.ino());
     // Machines restored from one snapshot have one boot id.
-    super::fingerprint(&[&boot, &namespace.to_le_bytes(), crate::os::host_name().as_bytes()])
+    super::fingerprint(&[&boot, &namespace.to_le_bytes(), crate::base::os::host_name().as_bytes()])
 }
 
 /// Bridges and tunnels that every host has, and that seldom lead to another.
@@ -77,7 +67,7 @@ impl Network {
                 names.dedup();
                 return Err(Error::argument(format!(
                     "no interface of {} that has an address matches {pattern:?}; choose from {}",
-                    crate::os::host_name(),
+                    crate::base::os::host_name(),
                     names.join(", ")
                 )));
             }

@@ -10,7 +10,7 @@ use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
 use super::Stream;
-use crate::os::random_bytes;
+use crate::base::os::random_bytes;
 
 /// Its last byte changes with every message and shared-memory layout that ranks exchange.
 pub(super) const MAGIC: [u8; 8] = *b"rcx-net2";

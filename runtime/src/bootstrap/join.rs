@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Endpoint, Key, Route, Source, Stream, UniqueId, dial, machine};
-use crate::{Error, ErrorKind, Result, log, wait};
+use crate::base::{log, wait};
+use crate::{Error, ErrorKind, Result};
 
 /// A rendezvous that answers at all answers within this time after a rank's own limit.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(5);

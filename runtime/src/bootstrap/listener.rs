@@ -13,10 +13,12 @@ use nix::sys::socket::{
 };
 
 use super::stream::{open_socket, when_ready};
-use super::{Endpoint, Network, Secret, Stream, handshake, machine};
-use crate::os::{Descriptor, host_name, random_number};
-use crate::wait::{self, Spawner};
-use crate::{Error, Result, log, settings};
+use super::{Endpoint, Secret, Stream, handshake, machine};
+use crate::Network;
+use crate::base::os::{Descriptor, host_name, random_number};
+use crate::base::wait::{self, Spawner};
+use crate::base::{log, settings};
+use crate::{Error, Result};
 
 /// A caller that is dropped for taking longer dials again.
 const TIME_TO_PROVE: Duration = Duration::from_secs(5);

@@ -5,8 +5,10 @@ mod door;
 mod endpoint;
 mod handshake;
 mod id;
+mod init_args;
 mod join;
 mod listener;
+pub mod pm;
 mod referral;
 mod rendezvous;
 #[cfg(test)]
@@ -18,13 +20,13 @@ mod tests;
 pub(crate) use dial::{DialError, Route, dial};
 pub(crate) use endpoint::{Endpoint, machine};
 pub(crate) use handshake::{Key, Secret};
+pub(crate) use init_args::Ticket;
 pub(crate) use join::{Application, join};
 pub(crate) use listener::Listener;
 pub(crate) use referral::Source;
 pub(crate) use stream::Stream;
 
 pub use door::Door;
-pub use endpoint::Network;
 pub use id::UniqueId;
 pub use rendezvous::Rendezvous;
 

@@ -15,10 +15,12 @@ use super::id::rendezvous_key;
 use super::join::{Answer, Application, HasCards, route};
 use super::referral::{Source, referrals};
 use super::stream::frame;
-use super::{Listener, Network, Stream, UniqueId, dial};
-use crate::os::{host_name, lock, random_bytes};
-use crate::wait::{self, Tasks, Worker};
-use crate::{Error, ErrorKind, Result, settings};
+use super::{Listener, Stream, UniqueId, dial};
+use crate::Network;
+use crate::base::os::{host_name, lock, random_bytes};
+use crate::base::settings;
+use crate::base::wait::{self, Tasks, Worker};
+use crate::{Error, ErrorKind, Result};
 
 /// Room for what else the process has open, as under the usual limit.
 const OTHER_FILES: u64 = 1024;

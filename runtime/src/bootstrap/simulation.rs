@@ -3,8 +3,10 @@
 use std::net::Ipv4Addr;
 
 use super::join::{HasCards, apply};
-use super::{Application, Endpoint, Network, Rendezvous, Source, UniqueId, join};
-use crate::{launch, settings, wait};
+use super::{Application, Endpoint, Rendezvous, Source, UniqueId, join};
+use crate::Network;
+use crate::base::{settings, wait};
+use crate::bootstrap::pm;
 
 /// About the size of a real one.
 type Card = (u32, String);
@@ -66,7 +68,7 @@ fn the_ranks_of_one_host() {
         (number("RCX_RANK"), number("RCX_SIZE"), number("RCX_LOCAL_SIZE"));
     let mut parents = vec![Some(first)];
     if number("RCX_LOCAL_RANK") == 0 {
-        let id = launch::attach().unwrap().unwrap().id;
+        let id = pm::attach().unwrap().unwrap().id;
         let ranks = (first..first + per_host).map(|rank| meet(&id, rank, size, per_host));
         parents = wait::block_on(wait::join_all(ranks));
     }

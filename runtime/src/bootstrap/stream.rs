@@ -14,8 +14,8 @@ use nix::sys::socket::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::os::{Descriptor, passing};
-use crate::wait;
+use crate::base::os::{Descriptor, passing};
+use crate::base::wait;
 
 /// Room for the roster of a million ranks. Only callers that proved the secret can send a length.
 const LARGEST_MESSAGE: usize = 1 << 30;

@@ -9,8 +9,9 @@ use rcx_fuzz::fuzz;
 
 use super::stream::frame;
 use super::*;
-use crate::os::Descriptor;
-use crate::wait::block_on;
+use crate::Network;
+use crate::base::os::Descriptor;
+use crate::base::wait::block_on;
 
 fn application(round: u64, rank: u32, size: u32) -> Application {
     let limit = Some(Duration::from_secs(60));
@@ -19,7 +20,7 @@ fn application(round: u64, rank: u32, size: u32) -> Application {
 
 #[track_caller]
 fn assert_serves(id: &UniqueId) {
-    let round = crate::os::random_number().unwrap();
+    let round = crate::base::os::random_number().unwrap();
     let ask = async |_| unreachable!("a lone rank is not referred");
     assert_eq!(block_on(join::<[u8; 20]>(id, &application(round, 0, 1), ask)).unwrap(), [[7; 20]]);
 }

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use rcx_algorithms::{Algorithm, Collective, Memory, Request, Selector};
 
+use crate::base::log;
 use crate::bootstrap::fingerprint;
-use crate::call::{Call, CollectiveCall};
-use crate::log;
+use crate::types::call::{Call, CollectiveCall};
 
 pub(super) struct Chooser {
     pub(super) selector: Selector,

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use rcx_algorithms::{Algorithm, Memory, Request};
 
 use super::chooser::Chooser;
-use super::{Comm, Config, Origin, Pending, Ticket, Work, run_group};
-use crate::device::Gpu;
-use crate::os::lock;
-use crate::{Call, Error, Result, UniqueId, launch};
+use super::{Comm, Config, Origin, Pending, Work, run_group};
+use crate::base::os::lock;
+use crate::bootstrap::Ticket;
+use crate::bootstrap::pm;
+use crate::gpu::Gpu;
+use crate::{Call, Error, Result, UniqueId};
 
 /// One rank's handle on a set of ranks. All of them make the same collectives in the same order.
 ///
@@ -31,7 +33,7 @@ impl Communicator {
     /// All ranks of the job. A program that no launcher started is a job of one rank.
     /// Select the GPU first, if any.
     pub fn world() -> Result<Self> {
-        Self::make_one(Gpu::current()?, Origin::Given(launch::world()?))
+        Self::make_one(Gpu::current()?, Origin::Given(pm::world()?))
     }
 
     /// Waits until all `size` ranks have passed the same ID.

@@ -4,10 +4,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Comm, Origin, Ticket};
-use crate::bootstrap::fingerprint;
-use crate::os::lock;
-use crate::{Error, ErrorKind, Result, UniqueId, wait};
+use super::{Comm, Origin};
+use crate::base::os::lock;
+use crate::base::wait;
+use crate::bootstrap::{Ticket, fingerprint};
+use crate::{Error, ErrorKind, Result, UniqueId};
 
 pub(crate) struct Split {
     pub(super) parent: Arc<Comm>,

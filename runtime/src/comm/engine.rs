@@ -10,13 +10,13 @@ use rcx_kernels::DataType;
 
 use super::Prepared;
 use super::chooser::{Chooser, request};
-use crate::call::{Call, CollectiveCall, Operation, Stream};
-use crate::device::DeviceExecutor;
-use crate::host::{HostExecutor, Pairs};
-use crate::progress::Step;
-use crate::service::{Need, Station};
+use crate::base::wait::{self, BoxFuture};
+use crate::control::{Need, Station};
+use crate::cpu::{HostExecutor, Pairs};
+use crate::gpu::DeviceExecutor;
+use crate::recorder::Step;
 use crate::transport::{ALL_TO_ALL_V_CHANNEL, Errand, Link, MESSAGE_CHANNEL};
-use crate::wait::{self, BoxFuture};
+use crate::types::call::{Call, CollectiveCall, Operation, Stream};
 use crate::{Error, Result, Signature};
 
 /// A validated call with its number.

@@ -7,9 +7,9 @@ use rcx_algorithms::Memory;
 
 use super::chooser::request;
 use super::{Comm, Origin, Prepared, init};
-use crate::call::Operation;
-use crate::os::{lock, spawn_thread};
-use crate::wait::{self, BoxFuture};
+use crate::base::os::{lock, spawn_thread};
+use crate::base::wait::{self, BoxFuture};
+use crate::types::call::Operation;
 use crate::{Error, Result};
 
 pub(crate) enum Work {

@@ -12,41 +12,21 @@ use super::Comm;
 use super::chooser::Chooser;
 use super::derive::{Shrink, Split};
 use super::engine::{Device, Engine, Exchange};
-use crate::bootstrap::{self, Application, Source, fingerprint};
-use crate::device::{DeviceExecutor, Gpu};
-use crate::host::{HostExecutor, Scope};
-use crate::os::{host_name, lock};
-use crate::service::{Member, Roster, ask_for_members};
-use crate::signature::MOST_RANKS;
+use crate::base::os::{host_name, lock};
+use crate::base::{log, settings};
+use crate::bootstrap::pm;
+use crate::bootstrap::{self, Application, Source, Ticket, fingerprint};
+use crate::control::{Member, Roster, ask_for_members};
+use crate::cpu::{HostExecutor, Scope};
+use crate::gpu::{DeviceExecutor, Gpu};
 use crate::topology::{Site, directory_name, rdma_network};
-use crate::{Error, ErrorKind, Result, UniqueId, launch, log, settings};
+use crate::{Error, ErrorKind, Result};
 
 /// Where a rank learns its place.
 pub(crate) enum Origin {
     Given(Ticket),
     Split(Split),
     Shrink(Shrink),
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Ticket {
-    id: UniqueId,
-    /// Tells apart the communicators that are made from one ID.
-    round: u64,
-    rank: u32,
-    size: u32,
-}
-
-impl Ticket {
-    pub(crate) fn new(id: UniqueId, round: u64, rank: u32, size: u32) -> Result<Self> {
-        if !(1..=MOST_RANKS).contains(&size) || rank >= size {
-            return Err(Error::argument(format!(
-                "there is no rank {} of {}; a communicator has 1 to {MOST_RANKS} ranks, numbered from 0",
-                rank as i32, size as i32
-            )));
-        }
-        id.decode().map(|_| Self { id, round, rank, size })
-    }
 }
 
 /// What the environment says about selection.
@@ -132,7 +112,7 @@ fn introduce(comm: &Comm, wishes: &Wishes) -> Member {
         key_name: station.key_name,
         bell: station.bell.number(),
         host_name: host_name(),
-        job_rank: launch::attach().ok().flatten().map(|welcome| welcome.rank),
+        job_rank: pm::attach().ok().flatten().map(|welcome| welcome.rank),
         cores: own_cores(),
         site: Site::of_rank(comm.gpu.as_ref().map(Gpu::bus_id).as_deref()),
         has_gpu: comm.gpu.is_some(),

@@ -14,7 +14,7 @@ pub use communicator::Communicator;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub(crate) use engine::{Exchange, Scheduled};
 pub(crate) use group::{Work, estimate, run_group};
-pub(crate) use init::{Origin, Ticket};
+pub(crate) use init::Origin;
 pub(crate) use prepare::Prepared;
 pub use typed::{Pending, group};
 
@@ -26,10 +26,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use crate::device::{Gpu, Registration};
-use crate::os::lock;
-use crate::service::{Presence, Station};
-use crate::{Error, ErrorKind, Result, wait};
+use crate::base::os::lock;
+use crate::base::wait;
+use crate::control::{Presence, Station};
+use crate::gpu::{Gpu, Registration};
+use crate::{Error, ErrorKind, Result};
 use engine::Engine;
 
 #[derive(Clone, Copy, Debug)]

@@ -3,8 +3,8 @@
 use rcx_algorithms::{Buffer, Collective, FileAlgorithm, Memory};
 
 use super::Comm;
-use crate::call::{Call, CollectiveCall, Operation, Reduction, overlap};
-use crate::{Error, Result, device};
+use crate::types::call::{Call, CollectiveCall, Operation, Reduction, overlap};
+use crate::{Error, Result, gpu};
 
 /// A validated call.
 pub(crate) struct Prepared {
@@ -20,7 +20,7 @@ impl Comm {
         let (rank, ranks) = self.place()?;
         let given = [call.input, call.output.cast_const()];
         call.validate(rank, ranks)?;
-        let memory = device::locate(self.gpu.as_ref(), &call, given)?;
+        let memory = gpu::locate(self.gpu.as_ref(), &call, given)?;
         Ok(Prepared { call, memory, file: None })
     }
 
@@ -44,7 +44,7 @@ impl Comm {
             (None, _) => {
                 let room = as_called.then(|| call.clone().validate(rank, ranks)).transpose()?;
                 let call = custom_call(&file, &call, rank, room).map_err(refuse)?;
-                let memory = device::locate(self.gpu.as_ref(), &call, [call.input, call.output])?;
+                let memory = gpu::locate(self.gpu.as_ref(), &call, [call.input, call.output])?;
                 Prepared { call, memory, file: None }
             }
             (Some(computed), Operation::Collective(called)) if computed == called.collective => {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rcx_algorithms::{Collective, Memory};
 
 use super::{Communicator, Element, Prepared, Work, run_group};
-use crate::call::{
+use crate::types::call::{
     Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream, in_place_blocks,
 };
 use crate::{Error, Result};

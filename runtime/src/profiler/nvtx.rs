@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Acquire;
 use libloading::Library;
 
 use super::Profiler;
-use crate::{log, settings};
+use crate::base::{log, settings};
 
 // The numbers of nvToolsExt.h and nvtxTypes.h.
 const VERSION: u16 = 3;

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 use libloading::Library;
 
 use super::Profiler;
-use crate::{log, settings};
+use crate::base::{log, settings};
 
 struct Roctx {
     push: unsafe extern "C" fn(*const c_char) -> c_int,

@@ -1,19 +1,16 @@
 //! Ordered messages between two ranks, through shared memory or TCP.
 
-mod memory;
-mod ring;
-#[cfg(test)]
-mod ring_tests;
+mod shm;
 mod tcp;
 
 use std::os::fd::AsFd;
 
 use rcx_algorithms::Port;
 
-use crate::os::SharedMemory;
-use crate::service::{Delivery, Need, Station};
+use crate::base::os::SharedMemory;
+use crate::control::{Delivery, Need, Station};
 use crate::{Result, Signature};
-use memory::MemoryLink;
+use shm::MemoryLink;
 use tcp::TcpLink;
 
 /// Plans use the channels below these.
@@ -37,7 +34,7 @@ const PIECES_IN_FLIGHT: u32 = 3;
 /// The size up to which a plan's link is sure to hold `depth` messages that nobody has received yet.
 /// 0 if it cannot hold that many.
 pub(crate) fn largest_message(depth: u32) -> usize {
-    ring::largest_message(depth as usize)
+    shm::ring::largest_message(depth as usize)
 }
 
 /// The call that a message belongs to.
@@ -80,11 +77,11 @@ impl Link {
         let tcp_link = |socket| Self::Tcp(TcpLink::new(socket, port.peer));
         if roster.rank > port.peer {
             Ok(match station.collect(port, call).await {
-                Delivery::Memory(file) => memory_link(SharedMemory::map(file, memory::BYTES)?),
+                Delivery::Memory(file) => memory_link(SharedMemory::map(file, shm::BYTES)?),
                 Delivery::Socket(socket) => tcp_link(socket),
             })
         } else if roster.shares_memory_with(port.peer) {
-            let (memory, file) = SharedMemory::create(c"rcx-link", memory::BYTES)?;
+            let (memory, file) = SharedMemory::create(c"rcx-link", shm::BYTES)?;
             station.deliver(port, Some(file.as_fd()), call).await?;
             Ok(memory_link(memory))
         } else {

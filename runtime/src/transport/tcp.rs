@@ -9,9 +9,10 @@ use std::ptr;
 use nix::errno::Errno;
 
 use super::Errand;
-use super::ring::DATA_BYTES;
-use crate::os::Descriptor;
-use crate::{Error, Result, Signature, wait};
+use super::shm::ring::DATA_BYTES;
+use crate::base::os::Descriptor;
+use crate::base::wait;
+use crate::{Error, Result, Signature};
 
 const HEADER: usize = size_of::<Signature>();
 /// The data of a full ring, and its headers.

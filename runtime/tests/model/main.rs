@@ -4,14 +4,14 @@
 //! atomics and cells that loom watches, and capacities that a few messages exhaust. A data race, a
 //! wrong byte or a rank that sleeps for ever fails the check.
 
-#[path = "../../src/transport/ring.rs"]
+#[path = "../../src/transport/shm/ring.rs"]
 mod ring;
-#[path = "../../src/host/rounds.rs"]
+#[path = "../../src/cpu/rounds.rs"]
 mod rounds;
-#[path = "../../src/wait/sleepers.rs"]
+#[path = "../../src/base/wait/sleepers.rs"]
 mod sleepers;
 
-mod lock_free;
+pub(crate) mod lock_free;
 mod ranks;
 mod scenarios;
 
@@ -19,8 +19,12 @@ use scenarios::Route::{Cells, Note, Slot};
 
 type Signature = u64;
 
-mod wait {
-    pub(crate) use crate::sleepers::Sleepers;
+mod base {
+    pub(crate) use crate::lock_free;
+
+    pub(crate) mod wait {
+        pub(crate) use crate::sleepers::Sleepers;
+    }
 }
 
 /// Polls that are not the last before a sleep only read, so the model leaves them out.

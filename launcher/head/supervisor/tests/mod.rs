@@ -7,7 +7,7 @@ mod stalls;
 mod watched;
 
 use rcx_runtime::Signature;
-use rcx_runtime::progress::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
+use rcx_runtime::recorder::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
 use serde_json::json;
 
 use super::*;

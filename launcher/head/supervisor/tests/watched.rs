@@ -1,6 +1,6 @@
 //! Preloaded programs, and ranks whose calls are only watched.
 
-use rcx_runtime::progress::History;
+use rcx_runtime::recorder::History;
 
 use super::*;
 use crate::preload::Runtime;

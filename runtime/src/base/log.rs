@@ -1,0 +1,50 @@
+//! The library's lines on stderr.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::Mutex;
+
+use crate::Error;
+use crate::base::os::lock;
+use crate::base::settings;
+
+/// Whether the user asked what the library chooses.
+pub(crate) fn is_verbose() -> bool {
+    settings::text(&["RCX_DEBUG", "NCCL_DEBUG"])
+        .is_some_and(|level| ["info", "trace"].iter().any(|it| level.eq_ignore_ascii_case(it)))
+}
+
+pub(crate) fn info(message: impl Display) {
+    if is_verbose() {
+        line(message);
+    }
+}
+
+pub(crate) fn warn(message: impl Display) {
+    line(format_args!("warning: {message}"));
+}
+
+/// One write, so that lines of several ranks do not interleave. A closed stderr is no error.
+pub(crate) fn line(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("rcx: {message}\n").as_bytes());
+}
+
+/// For what every communicator of a process would repeat.
+pub(crate) fn warn_once(message: impl Display) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if lock(&SAID).insert(message.to_string()) {
+        warn(message);
+    }
+}
+
+/// Prints an error unless it is the one printed last: a failure is returned by every later call.
+pub(crate) fn failure(speaker: Option<&str>, error: &Error) {
+    static LAST: Mutex<Option<Error>> = Mutex::new(None);
+    if lock(&LAST).replace(error.clone()).as_ref() != Some(error) {
+        match speaker {
+            Some(speaker) => line(format_args!("{speaker}: {error}")),
+            None => line(error),
+        }
+    }
+}

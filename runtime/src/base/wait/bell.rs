@@ -1,0 +1,60 @@
+//! Wakes a sleeping thread of any process on this machine.
+//!
+//! A datagram socket rather than a futex, so that one sleep covers shared memory, TCP and several
+//! communicators; and rather than an eventfd, so that ringing takes only a number.
+
+use std::os::fd::AsRawFd;
+
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr};
+
+use crate::base::os::{Descriptor, random_number};
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(crate) struct Bell {
+    socket: Descriptor,
+    number: u64,
+}
+
+impl Bell {
+    pub(crate) fn new() -> Result<Self> {
+        let failed = |cause| Error::system("open a local socket", cause);
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let open = || socket::socket(AddressFamily::Unix, SockType::Datagram, flags, None);
+        let bell =
+            Self { socket: Descriptor::open(open).map_err(failed)?, number: random_number()? };
+        socket::bind(bell.socket.as_raw_fd(), &address(bell.number)).map_err(failed)?;
+        Ok(bell)
+    }
+
+    pub(crate) fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub(crate) fn ring(&self) {
+        self.ring_other(self.number);
+    }
+
+    #[cold]
+    pub(crate) fn ring_other(&self, number: u64) {
+        // A full queue has rung already, and a missing socket has nobody to wake.
+        let flags = MsgFlags::MSG_NOSIGNAL;
+        let _ = socket::sendto(self.socket.as_raw_fd(), &[0], &address(number), flags);
+    }
+
+    /// Forgets earlier rings, and ends the coming sleep at the next. Look at the awaited state
+    /// after this, never before.
+    pub(crate) fn listen(&self) {
+        // Bounded, because any local process can keep ringing.
+        for _ in 0..64 {
+            if socket::recv(self.socket.as_raw_fd(), &mut [0], MsgFlags::empty()).is_err() {
+                break;
+            }
+        }
+        super::wake_when_readable(&self.socket);
+    }
+}
+
+fn address(number: u64) -> UnixAddr {
+    UnixAddr::new_abstract(format!("rcx-bell-{number:016x}").as_bytes()).expect("the name is short")
+}

@@ -1,0 +1,32 @@
+//! Counts the program's threads that sleep inside the library. The agent reads the count to tell a
+//! deadlock from a rank that is still computing.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+static COUNTER: OnceLock<&'static AtomicU32> = OnceLock::new();
+
+/// Says where the count is kept. Only the first call has an effect.
+pub(crate) fn count_blocked_threads_in(counter: &'static AtomicU32) {
+    COUNTER.get_or_init(|| counter);
+}
+
+/// While it lives, the calling thread counts as blocked, unless it is one of the library's own.
+pub(super) struct Blocked(Option<&'static AtomicU32>);
+
+impl Blocked {
+    pub(super) fn new() -> Self {
+        let is_programs =
+            || nix::sys::prctl::get_name().is_ok_and(|it| !it.to_bytes().starts_with(b"rcx/"));
+        let counter = COUNTER.get().copied().filter(|_| is_programs());
+        counter.map(|counter| counter.fetch_add(1, Relaxed));
+        Self(counter)
+    }
+}
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        self.0.map(|counter| counter.fetch_sub(1, Relaxed));
+    }
+}

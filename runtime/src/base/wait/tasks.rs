@@ -1,0 +1,129 @@
+//! A background thread that runs many small tasks, each polled only when it was woken.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use super::{Bell, BoxFuture, Waiter, Wakers};
+use crate::Result;
+use crate::base::os::{forks, spawn_thread};
+
+/// Adds tasks, from inside other tasks too.
+#[derive(Clone, Default)]
+pub(crate) struct Spawner(Rc<RefCell<Vec<BoxFuture<'static, ()>>>>);
+
+impl Spawner {
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.0.borrow_mut().push(Box::pin(task));
+    }
+}
+
+/// What a worker's tasks share.
+#[derive(Clone)]
+pub(crate) struct Tasks {
+    pub(crate) spawner: Spawner,
+    control: Arc<Control>,
+}
+
+struct Control {
+    bell: Bell,
+    stop: AtomicBool,
+}
+
+impl Tasks {
+    /// Ends the thread and drops every task.
+    pub(crate) fn stop(&self) {
+        self.control.stop.store(true, Ordering::Release);
+    }
+
+    fn run(&self) {
+        let waiter = Waiter::new();
+        waiter.about_to_sleep.set(true);
+        let control = Arc::clone(&self.control);
+        self.spawner.spawn(std::future::poll_fn(move |_| {
+            control.bell.listen();
+            std::task::Poll::Pending
+        }));
+        let mut asleep: Vec<(BoxFuture<'static, ()>, Wakers)> = Vec::new();
+        loop {
+            let awake = self.spawner.0.take();
+            if awake.is_empty() {
+                self.wake_some(&mut asleep);
+            }
+            for mut task in awake {
+                let pending = waiter.poll(task.as_mut()).is_pending();
+                let wakers = waiter.wakers.take();
+                if pending {
+                    asleep.push((task, wakers));
+                }
+            }
+            if self.control.stop.load(Ordering::Acquire) {
+                // Tasks hold the spawner, so those still in it would keep each other alive.
+                drop(self.spawner.0.take());
+                return;
+            }
+        }
+    }
+
+    /// Sleeps until some tasks can go on, and queues them.
+    fn wake_some(&self, asleep: &mut Vec<(BoxFuture<'static, ()>, Wakers)>) {
+        let mut all = Wakers::default();
+        for (_, wakers) in asleep.iter() {
+            all.descriptors.extend(&wakers.descriptors);
+            wakers.deadline.inspect(|&deadline| all.wake_at(deadline));
+        }
+        all.sleep();
+        let now = Instant::now();
+        let mut results = all.descriptors.as_slice();
+        let woken = asleep.extract_if(.., |(_, wakers)| {
+            let own = results.split_off(..wakers.descriptors.len()).unwrap_or_default();
+            own.iter().any(|it| it.revents != 0) || wakers.deadline.is_some_and(|it| it <= now)
+        });
+        self.spawner.0.borrow_mut().extend(woken.map(|(task, _)| task));
+    }
+}
+
+/// The thread's owner. Dropping it stops the thread.
+pub(crate) struct Worker {
+    /// Weak, so that a thread that has ended holds no descriptor.
+    control: Weak<Control>,
+    thread: Option<JoinHandle<()>>,
+    forks: u32,
+}
+
+impl Worker {
+    pub(crate) fn start(name: &str, begin: impl FnOnce(&Tasks) + Send + 'static) -> Result<Self> {
+        let shared = Arc::new(Control { bell: Bell::new()?, stop: AtomicBool::new(false) });
+        let control = Arc::downgrade(&shared);
+        let thread = spawn_thread(name, move || {
+            let tasks = Tasks { spawner: Spawner::default(), control: shared };
+            begin(&tasks);
+            tasks.run();
+        })?;
+        Ok(Self { control, thread: Some(thread), forks: forks() })
+    }
+
+    /// Whether a task has stopped the thread.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.control.strong_count() == 0
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.forks != forks() {
+            // The thread exists only in an ancestor.
+            std::mem::forget(thread);
+            return;
+        }
+        if let Some(control) = self.control.upgrade() {
+            control.stop.store(true, Ordering::Release);
+            control.bell.ring();
+        }
+        let _ = thread.join();
+    }
+}

@@ -1,0 +1,90 @@
+//! Both sides of the exchange in which a rank gets the unique ID and its progress page.
+//!
+//! It takes a socket, because wrappers close descriptors and loggers record environments. The rank
+//! connects and sends a [`Hello`]; the agent checks the caller's user and calls [`welcome`].
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::OnceLock;
+
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, getsockopt, send, sockopt};
+
+use crate::base::os::passing;
+use crate::base::settings::{self, AGENT_VARIABLE};
+use crate::recorder::{Mapping, Page};
+use crate::{Error, ErrorKind, Result, UniqueId};
+
+/// Its last byte changes with this exchange and with the page's layout.
+const MAGIC: [u8; 8] = *b"rcxrank2";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// In the job.
+    pub rank: u32,
+}
+
+impl Hello {
+    pub const BYTES: usize = 12;
+
+    /// `None` if the caller is no rank, or has another version of the library.
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Option<Self> {
+        Some(Self { rank: u32::from_le_bytes(bytes.strip_prefix(&MAGIC)?.try_into().ok()?) })
+    }
+}
+
+/// Answers a [`Hello`]. The answer fits an empty socket, so a non-blocking one will do.
+pub fn welcome(socket: BorrowedFd<'_>, id: &UniqueId, page: &Page) -> io::Result<()> {
+    passing::send(socket, page.file())?;
+    match send(socket.as_raw_fd(), id.as_bytes(), MsgFlags::MSG_NOSIGNAL)? {
+        UniqueId::BYTES => Ok(()),
+        _ => Err(io::ErrorKind::WriteZero.into()),
+    }
+}
+
+pub(crate) struct Welcome {
+    pub(crate) rank: u32,
+    pub(crate) id: UniqueId,
+    pub(crate) page: Mapping,
+}
+
+/// `None` unless `rcx run` started this process. The agent is asked once.
+pub(crate) fn attach() -> Result<Option<&'static Welcome>> {
+    static WELCOME: OnceLock<Result<Option<Welcome>>> = OnceLock::new();
+    let welcome = WELCOME.get_or_init(|| {
+        let Some(name) = settings::text(&[AGENT_VARIABLE]) else { return Ok(None) };
+        let rank = settings::parsed("RCX_RANK", "the rank's number", |it| it.parse().ok())?;
+        let rank =
+            rank.ok_or_else(|| Error::usage("RCX_RANK is not set; pass on rcx's variables"))?;
+        ask(&name, rank).map(Some).map_err(|cause| {
+            let message = format!(
+                "rank {rank} got no answer from its rcx agent: {cause}; run it as the same user, \
+                 in the same network namespace and with the librcx.so that rcx provides, or unset \
+                 {AGENT_VARIABLE} if it is no rank"
+            );
+            Error::new(ErrorKind::System, message)
+        })
+    });
+    welcome.as_ref().map(Option::as_ref).map_err(Error::clone)
+}
+
+fn ask(name: &str, rank: u32) -> io::Result<Welcome> {
+    let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
+    // Anyone can take an abstract name once its owner has gone.
+    if getsockopt(&socket, sockopt::PeerCredentials)?.uid() != nix::unistd::geteuid().as_raw() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    socket.write_all(&[&MAGIC[..], &rank.to_le_bytes()].concat())?;
+    let file = loop {
+        match passing::receive(socket.as_fd()) {
+            Err(Errno::EINTR) => {}
+            result => break result?,
+        }
+    };
+    let mut id = [0; UniqueId::BYTES];
+    socket.read_exact(&mut id)?;
+    let page = Mapping::open(file).map_err(io::Error::other)?;
+    Ok(Welcome { rank, id: UniqueId::from_bytes(id), page })
+}

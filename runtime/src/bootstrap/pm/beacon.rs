@@ -1,0 +1,140 @@
+//! For launchers that offer no channel: rank 0 listens on a port that follows from the job's
+//! variables, and sends the ID to whoever connects, masked with those variables.
+//!
+//! Callers only read, so another service that has one of the ports is sent nothing.
+
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::notice::Noticeboard;
+use super::wire::{Deadline, Wire};
+use crate::base::os::random_bytes;
+use crate::base::{settings, wait};
+use crate::bootstrap::fingerprint;
+use crate::{Error, ErrorKind, Result, UniqueId};
+
+/// Below PyTorch's usual ports, and below those that Linux gives to outgoing connections.
+const PORTS: RangeInclusive<u16> = 20000..=26999;
+const CANDIDATES: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(2);
+
+const SALT_BYTES: usize = 16;
+/// Zeros after the ID, by which a caller knows that it has the right mask.
+const CHECK_BYTES: usize = 8;
+type Message = [u8; SALT_BYTES + UniqueId::BYTES + CHECK_BYTES];
+
+/// Where a job's beacon is.
+pub(super) struct Spot {
+    pub(super) host: String,
+    /// All ranks are on this host.
+    pub(super) is_local: bool,
+    /// The same for all ranks of the job, and for no other job.
+    pub(super) job: String,
+}
+
+pub(super) struct Beacon<'a> {
+    spot: &'a Spot,
+    secret: String,
+    ports: Vec<u16>,
+    lit: Option<(TcpListener, Message)>,
+}
+
+impl<'a> Beacon<'a> {
+    pub(super) fn new(spot: &'a Spot) -> Result<Self> {
+        let range = settings::network()?.ports.unwrap_or(PORTS);
+        let count = range.len();
+        let first = fingerprint(&[b"beacon port", spot.job.as_bytes()]) as usize % count;
+        let ports = range.cycle().skip(first).take(CANDIDATES.min(count)).collect();
+        let secret = settings::text(&["RCX_JOB_SECRET"]).unwrap_or_default();
+        Ok(Self { spot, secret, ports, lit: None })
+    }
+
+    /// Masking twice gives the original.
+    fn mask(&self, message: &mut Message) {
+        let (salt, body) = message.split_at_mut(SALT_BYTES);
+        for (index, word) in (0u8..).zip(body.chunks_mut(8)) {
+            let parts = [self.secret.as_bytes(), self.spot.job.as_bytes(), salt, &[index]];
+            let mask = fingerprint(&parts).to_le_bytes();
+            word.iter_mut().zip(mask).for_each(|(byte, mask)| *byte ^= mask);
+        }
+    }
+
+    fn fetch(&self, host: &str, port: u16, deadline: Deadline) -> io::Result<UniqueId> {
+        let mut wire = Wire::connect(host, port, PATIENCE, deadline)?;
+        wire.deadline = deadline.within(PATIENCE);
+        let mut message: Message = wire.receive()?;
+        self.mask(&mut message);
+        let id = message[SALT_BYTES..].strip_suffix(&[0; CHECK_BYTES]);
+        let id = id.and_then(|it| it.try_into().ok()).map(UniqueId::from_bytes);
+        id.ok_or_else(|| io::Error::other("it serves another job, or another RCX_JOB_SECRET"))
+    }
+
+    fn listen(&self, port: u16) -> io::Result<TcpListener> {
+        let listener = match self.spot.is_local {
+            true => TcpListener::bind((Ipv4Addr::LOCALHOST, port)),
+            false => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).or_else(|cause| {
+                let is_taken = cause.kind() == io::ErrorKind::AddrInUse;
+                if is_taken { Err(cause) } else { TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)) }
+            }),
+        }?;
+        listener.set_nonblocking(true).map(|()| listener)
+    }
+}
+
+impl Noticeboard for Beacon<'_> {
+    fn post(&mut self, id: UniqueId) -> Result<()> {
+        let mut message: Message = [0; _];
+        message[..SALT_BYTES].copy_from_slice(&random_bytes::<SALT_BYTES>()?);
+        message[SALT_BYTES..][..UniqueId::BYTES].copy_from_slice(id.as_bytes());
+        self.mask(&mut message);
+        for &port in &self.ports {
+            match self.listen(port) {
+                Ok(listener) => {
+                    self.lit = Some((listener, message));
+                    return Ok(());
+                }
+                Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
+                    return Err(Error::system(&format!("listen on port {port}"), cause));
+                }
+                // The two jobs' ranks could not tell them apart.
+                Err(_) if self.fetch("127.0.0.1", port, Deadline::after(None)).is_ok() => {
+                    return Err(Error::usage(
+                        "another rank 0 with the same variables is starting on this host; give \
+                         each job its own MASTER_PORT",
+                    ));
+                }
+                Err(_) => {}
+            }
+        }
+        let message =
+            format!("ports {:?} are all in use; choose others with RCX_PORTS", self.ports);
+        Err(Error::new(ErrorKind::System, message))
+    }
+
+    fn attend(&mut self) {
+        let Some((listener, message)) = &self.lit else { return };
+        // Bounded, so that a flood of callers cannot keep the wait from ending.
+        for mut caller in listener.incoming().map_while(io::Result::ok).take(64) {
+            // It fits an empty socket. A rank that misses it calls again.
+            let _ = caller.write_all(message);
+        }
+        wait::wake_when_readable(listener);
+    }
+
+    fn take_down(self) {}
+
+    fn read(&mut self, deadline: Deadline) -> Result<std::result::Result<UniqueId, String>> {
+        let mut first_failure = None;
+        for &port in &self.ports {
+            match self.fetch(&self.spot.host, port, deadline) {
+                Ok(id) => return Ok(Ok(id)),
+                Err(cause) => first_failure.get_or_insert_with(|| {
+                    format!("expected on {} at port {port}: {cause}", self.spot.host)
+                }),
+            };
+        }
+        Ok(Err(first_failure.unwrap_or_default()))
+    }
+}

@@ -1,0 +1,242 @@
+//! Reads from the environment which launcher started this process, and how it reaches the others.
+//!
+//! Launchers nest, and the inner one's ranks inherit the outer one's variables. The family of
+//! variables that was set nearest to this process counts.
+
+use std::fmt;
+use std::os::fd::RawFd;
+
+use super::beacon::Spot;
+use super::{AGENT_VARIABLE, ancestry};
+use crate::base::settings;
+use crate::types::signature::MOST_RANKS;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Place {
+    pub(super) rank: u32,
+    pub(super) size: u32,
+}
+
+pub(super) struct Job {
+    family: &'static Family,
+    /// `None` where the variables do not give the size.
+    pub(super) place: Option<Place>,
+    pub(super) channel: Channel,
+}
+
+/// How the ID gets from rank 0 to the others.
+pub(super) enum Channel {
+    Agent,
+    Pmi(RawFd),
+    /// `otherwise` serves where libpmix is not installed.
+    Pmix {
+        otherwise: Option<Box<Channel>>,
+    },
+    TorchStore {
+        host: String,
+        port: u16,
+        run: String,
+    },
+    Beacon(Spot),
+    /// With the cause and the remedy.
+    Missing(&'static str),
+}
+
+/// The variables of one kind of launcher.
+struct Family {
+    rank: &'static str,
+    size: Option<&'static str>,
+    /// Tells apart two launchers of this kind that give a process the same place.
+    mark: &'static str,
+    /// `None` if the variables describe no rank of this launcher after all.
+    channel: fn() -> Result<Option<Channel>>,
+}
+
+/// Where two were set at once the earlier counts. A launcher that crosses hosts sets its own
+/// variables along with the stale ones that it carries over, so those come before torchrun's.
+#[rustfmt::skip]
+static FAMILIES: [Family; 9] = [
+    Family { rank: "RCX_RANK", size: Some("RCX_SIZE"), mark: AGENT_VARIABLE, channel: rcx },
+    Family { rank: "OMPI_COMM_WORLD_RANK", size: Some("OMPI_COMM_WORLD_SIZE"), mark: "PMIX_NAMESPACE", channel: open_mpi },
+    Family { rank: "PMI_RANK", size: Some("PMI_SIZE"), mark: "PMI_FD", channel: pmi },
+    Family { rank: "PMI_ID", size: None, mark: "PMI_PORT", channel: pmi_port },
+    Family { rank: "SLURM_PROCID", size: Some("SLURM_STEP_NUM_TASKS"), mark: "SLURM_STEP_ID", channel: srun },
+    Family { rank: "PMIX_RANK", size: None, mark: "PMIX_NAMESPACE", channel: pmix },
+    Family { rank: "RANK", size: Some("WORLD_SIZE"), mark: "TORCHELASTIC_RUN_ID", channel: torch },
+    Family { rank: "MV2_COMM_WORLD_RANK", size: Some("MV2_COMM_WORLD_SIZE"), mark: "MPIRUN_ID", channel: unknown },
+    Family { rank: "PALS_RANKID", size: None, mark: "PALS_APID", channel: unknown },
+];
+
+/// Slurm's numbers for a batch script, the shell of `salloc` and the like start here.
+const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
+const THIS_HOST: &str = "localhost";
+
+/// `None` for a job of one rank that needs no launcher.
+pub(super) fn job() -> Result<Option<Job>> {
+    let mut present: Vec<&Family> = FAMILIES.iter().filter(|it| it.is_set()).collect();
+    present.sort_by_cached_key(|it| ancestry::generations(&[it.rank, it.size(), it.mark]));
+    let mut jobs = present.into_iter().filter_map(|family| family.job().transpose());
+    let Some(mut job) = jobs.next().transpose()? else {
+        return match has(AGENT_VARIABLE) {
+            true => Err(Error::usage("RCX_RANK or RCX_SIZE is not set; pass on rcx's variables")),
+            false => Ok(None),
+        };
+    };
+    // A wrapper script may have copied its launcher's numbers to other names.
+    if matches!(job.channel, Channel::Missing(_)) && job.place.is_some() {
+        let place = job.place;
+        let serves = |it: &Job| it.place == place && !matches!(it.channel, Channel::Missing(_));
+        job = jobs.flatten().find(serves).unwrap_or(job);
+    }
+    let is_alone = job.place.is_some_and(|place| place.size == 1);
+    Ok((!is_alone || matches!(job.channel, Channel::Agent)).then_some(job))
+}
+
+impl Family {
+    fn size(&self) -> &'static str {
+        self.size.unwrap_or(self.mark)
+    }
+
+    fn is_set(&self) -> bool {
+        has(self.rank) && has(self.size())
+    }
+
+    fn job(&'static self) -> Result<Option<Job>> {
+        let Some(channel) = (self.channel)()? else { return Ok(None) };
+        let place = self.size.map(|size| self.place(size)).transpose()?.flatten();
+        Ok(Some(Job { family: self, place, channel }))
+    }
+
+    fn place(&self, size_variable: &str) -> Result<Option<Place>> {
+        let form = format!("the number of ranks, from 1 to {MOST_RANKS}");
+        let parse = |text: &str| text.parse().ok().filter(|it| (1..=MOST_RANKS).contains(it));
+        let Some(size) = settings::parsed(size_variable, &form, parse)? else { return Ok(None) };
+        let form = format!("a number below {size_variable}, which is {size}");
+        let rank = settings::parsed(self.rank, &form, |it| it.parse().ok().filter(|it| *it < size));
+        Ok(rank?.map(|rank| Place { rank, size }))
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Family { rank, size, .. } = self.family;
+        write!(formatter, "the process with {rank}={}", value(rank))?;
+        size.map_or(Ok(()), |size| write!(formatter, " and {size}={}", value(size)))
+    }
+}
+
+fn rcx() -> Result<Option<Channel>> {
+    Ok(Some(match has(AGENT_VARIABLE) {
+        true => Channel::Agent,
+        false => Channel::Missing("RCX_AGENT is not set; pass on all of rcx's variables"),
+    }))
+}
+
+fn open_mpi() -> Result<Option<Channel>> {
+    if !has("PMIX_NAMESPACE") {
+        let advice = "PMIX_NAMESPACE is not set; pass on mpirun's PMIX_* variables, or unset \
+                      OMPI_COMM_WORLD_SIZE to run alone";
+        return Ok(Some(Channel::Missing(advice)));
+    }
+    let on_one_host = value("OMPI_COMM_WORLD_LOCAL_SIZE") == value("OMPI_COMM_WORLD_SIZE");
+    let names = ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_orte_precondition_transports"];
+    // A rank's one connection is best left to the program, whose MPI may not be loaded yet.
+    Ok(Some(if on_one_host { beacon(None, &names) } else { Channel::Pmix { otherwise: None } }))
+}
+
+fn pmi() -> Result<Option<Channel>> {
+    // Slurm's server takes one greeting from each task, and the program's MPI will need that.
+    let slurm_step = format!("{}.{}", value("SLURM_JOB_ID"), value("SLURM_STEP_ID"));
+    if value("PMI_JOBID") == slurm_step && !has("MPI_LOCALRANKID") {
+        return Ok(None);
+    }
+    let descriptor = settings::parsed("PMI_FD", "a descriptor's number", |it| it.parse().ok())?;
+    let advice = "PMI_FD is not set; start it with MPICH's mpiexec, or unset PMI_SIZE to run alone";
+    Ok(Some(descriptor.map_or(Channel::Missing(advice), Channel::Pmi)))
+}
+
+fn pmi_port() -> Result<Option<Channel>> {
+    Ok(Some(Channel::Missing("rcx does not speak PMI over TCP; run mpiexec without -pmi-port")))
+}
+
+fn srun() -> Result<Option<Channel>> {
+    if !value("SLURM_STEP_ID").parse().is_ok_and(|step: u32| step < FIRST_SPECIAL_STEP) {
+        return Ok(None);
+    }
+    let nodes = value("SLURM_STEP_NODELIST");
+    let host = (value("SLURM_STEP_NUM_NODES") != "1").then(|| first_host(&nodes));
+    let names = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_SRUN_COMM_PORT"];
+    let beacon = beacon(host, &names);
+    let namespace = format!("slurm.pmix.{}.{}", value("SLURM_JOB_ID"), value("SLURM_STEP_ID"));
+    Ok(Some(match value("PMIX_NAMESPACE") == namespace {
+        true => Channel::Pmix { otherwise: Some(Box::new(beacon)) },
+        false => beacon,
+    }))
+}
+
+fn pmix() -> Result<Option<Channel>> {
+    Ok(Some(Channel::Pmix { otherwise: None }))
+}
+
+fn torch() -> Result<Option<Channel>> {
+    let port = settings::parsed("MASTER_PORT", "a port's number", |it| it.parse().ok())?;
+    let (Some(host), Some(port)) = (settings::text(&["MASTER_ADDR"]), port) else {
+        let advice = "MASTER_ADDR and MASTER_PORT are not both set; set them to rank 0's host and \
+                      a port of this job's own, or unset WORLD_SIZE to run alone";
+        return Ok(Some(Channel::Missing(advice)));
+    };
+    let host = host.trim_matches(['[', ']']).to_owned();
+    Ok(Some(match value("TORCHELASTIC_USE_AGENT_STORE") == "True" {
+        true => Channel::TorchStore { host, port, run: value("TORCHELASTIC_RUN_ID") },
+        // Not MASTER_ADDR, which each host may spell in its own way.
+        false => beacon(Some(host), &["MASTER_PORT", "TORCHELASTIC_RUN_ID"]),
+    }))
+}
+
+fn unknown() -> Result<Option<Channel>> {
+    Ok(Some(Channel::Missing(
+        "rcx does not know this launcher; set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or \
+         hand out the ID from ncclGetUniqueId yourself",
+    )))
+}
+
+/// `host` is rank 0's, unless all ranks share one. `names` have the same values on all ranks.
+fn beacon(host: Option<String>, names: &[&str]) -> Channel {
+    let job = names.iter().map(|name| format!("{name}={}\0", value(name))).collect();
+    Channel::Beacon(Spot { is_local: host.is_none(), host: host.unwrap_or(THIS_HOST.into()), job })
+}
+
+/// The first name of a list such as `r[0-1]n[08-11,15],login`.
+fn first_host(mut list: &str) -> String {
+    let mut name = String::new();
+    while let Some((before, after)) = list.split_once('[').filter(|it| !it.0.contains(',')) {
+        let (ranges, rest) = after.split_once(']').unwrap_or((after, ""));
+        name.extend([before].into_iter().chain(ranges.split([',', '-']).next()));
+        list = rest;
+    }
+    name + list.split(',').next().unwrap_or_default()
+}
+
+fn has(name: &str) -> bool {
+    settings::text(&[name]).is_some()
+}
+
+fn value(name: &str) -> String {
+    settings::text(&[name]).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rank_0_is_on_the_first_host_of_slurms_list() {
+        for (list, first) in [
+            ("node-7", "node-7"),
+            ("a,b[1-2]", "a"),
+            ("gpu-[008-011,15],login", "gpu-008"),
+            ("r[0-1]_b[3,5]x,c[1-2]", "r0_b3x"),
+        ] {
+            assert_eq!(super::first_host(list), first);
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! What a rank learns from whatever started it.
+//!
+//! `rcx run` hands every rank the ID of its rendezvous. Under another launcher rank 0 opens one, and
+//! its ID travels once, in the first call. docs/other-launchers.md lists the ways.
+
+mod agent;
+mod ancestry;
+mod beacon;
+mod detect;
+mod notice;
+mod pmi;
+mod pmix;
+#[doc(hidden)]
+pub mod pmix_types;
+mod program_mpi;
+mod torch_store;
+mod wire;
+
+pub use crate::base::settings::AGENT_VARIABLE;
+pub(crate) use agent::attach;
+pub use agent::{Hello, welcome};
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use self::detect::{Channel, Job, Place};
+use self::pmix::Pmix;
+use self::torch_store::TorchStore;
+use self::wire::Deadline;
+use super::Ticket;
+use crate::base::{log, settings};
+use crate::{Error, ErrorKind, Rendezvous, Result, UniqueId};
+
+/// The job's rendezvous, which serves every communicator of all its ranks.
+struct World {
+    id: UniqueId,
+    place: Place,
+    /// On the rank that opened it.
+    _rendezvous: Option<Rendezvous>,
+}
+
+/// This process's place in the next communicator of all the job's ranks.
+pub(crate) fn world() -> Result<Ticket> {
+    // A failure is kept too, since it leaves the launcher's channel in an unknown state.
+    static WORLD: OnceLock<Result<World>> = OnceLock::new();
+    static ROUNDS: AtomicU64 = AtomicU64::new(0);
+    let world = match WORLD.get() {
+        Some(world) => world,
+        None => match detect::job()? {
+            Some(job) => WORLD.get_or_init(|| World::find(&job)),
+            None => return Ticket::new(UniqueId::new()?, 0, 0, 1),
+        },
+    };
+    let World { id, place, .. } = world.as_ref().map_err(Error::clone)?;
+    Ticket::new(*id, ROUNDS.fetch_add(1, Ordering::Relaxed), place.rank, place.size)
+}
+
+impl World {
+    fn find(job: &Job) -> Result<Self> {
+        let deadline = Deadline::after(settings::stall_timeout()?);
+        Self::through(&job.channel, job.place, deadline).map_err(|error| {
+            Error::new(error.kind(), format!("{job} cannot find the other ranks: {error}"))
+        })
+    }
+
+    fn through(channel: &Channel, place: Option<Place>, deadline: Deadline) -> Result<Self> {
+        let known = || place.ok_or_else(|| Error::usage("its rank or the job's size is not set"));
+        match channel {
+            Channel::Agent => {
+                let welcome = attach()?.ok_or_else(|| Error::usage("it has lost its agent"))?;
+                Ok(Self { id: welcome.id, place: known()?, _rendezvous: None })
+            }
+            Channel::Pmi(descriptor) => {
+                let connection = pmi::Connection::borrow(*descriptor, deadline)?;
+                Self::by_broadcast(known()?, |text| connection.broadcast(text))
+            }
+            Channel::Pmix { otherwise } => match (Pmix::load(), otherwise) {
+                (Ok(library), _) => {
+                    let client = library.connect(deadline)?;
+                    Self::by_broadcast(client.place, |text| client.broadcast(text, deadline))
+                }
+                (Err(error), Some(other)) => {
+                    log::info(format_args!("doing without PMIx: {error}"));
+                    Self::through(other, place, deadline)
+                }
+                (Err(error), None) => Err(error),
+            },
+            Channel::TorchStore { host, port, run } => {
+                let store = TorchStore::connect(host, *port, run, deadline)?;
+                notice::meet(store, known()?, deadline)
+            }
+            Channel::Beacon(spot) => notice::meet(beacon::Beacon::new(spot)?, known()?, deadline),
+            Channel::Missing(explanation) => Err(Error::usage(*explanation)),
+        }
+    }
+
+    /// `broadcast` takes a word on rank 0 only, and returns it on every rank.
+    fn by_broadcast(
+        place: Place,
+        broadcast: impl FnOnce(Option<String>) -> Result<String>,
+    ) -> Result<Self> {
+        let opened = (place.rank == 0).then(open_rendezvous);
+        // Rank 0 takes part even if it has failed, or the others would wait for it.
+        let word =
+            |it: &Result<Rendezvous>| it.as_ref().map_or("none".into(), |it| to_hex(it.id()));
+        let received = broadcast(opened.as_ref().map(word));
+        let rendezvous = opened.transpose()?;
+        let id = from_hex(received?.as_bytes()).ok_or_else(|| {
+            Error::new(ErrorKind::LostPeer, "rank 0 opened no rendezvous; its message says why")
+        })?;
+        Ok(Self { id, place, _rendezvous: rendezvous })
+    }
+}
+
+fn open_rendezvous() -> Result<Rendezvous> {
+    Rendezvous::open(&settings::network()?)
+}
+
+fn to_hex(id: UniqueId) -> String {
+    id.as_bytes().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn from_hex(text: &[u8]) -> Option<UniqueId> {
+    let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
+    let bytes: Vec<u8> = text.chunks(2).map(byte).collect::<Option<_>>()?;
+    bytes.try_into().ok().map(UniqueId::from_bytes)
+}

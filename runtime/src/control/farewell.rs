@@ -1,0 +1,132 @@
+//! Catches last calls that no later one will show to be wrong: a broadcast or a send that only one
+//! rank makes, or two roots of a broadcast.
+//!
+//! A rank that finalizes leaves an account of its calls with its two neighbours, and with those
+//! that it has had messages with. If any ranks differ in their collectives then two neighbours do.
+//! Of each pair, the one that leaves second compares, so nobody waits for a peer to get here.
+
+use std::collections::{BTreeSet, HashMap};
+
+use serde::{Deserialize, Serialize};
+
+use super::Station;
+use super::failure::TIME_TO_TELL;
+use super::request::Standing;
+use crate::base::os::lock;
+use crate::base::wait;
+use crate::{Error, ErrorKind, Result, Signature};
+
+/// Each takes a socket.
+const MOST_AT_ONCE: usize = 16;
+
+/// By peer, and whether they were sent.
+type MessageCounts = HashMap<(u32, bool), u64>;
+
+/// What one rank tells another when it leaves.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Farewell {
+    /// Its latest collectives, oldest first.
+    calls: Vec<Signature>,
+    /// Its messages to and from the other.
+    sent: u64,
+    received: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Departures {
+    /// Set once this rank has begun to leave.
+    own: Option<MessageCounts>,
+    of_peers: HashMap<u32, Farewell>,
+    /// Those that opened a link for messages, of which this rank may never have taken one.
+    callers: BTreeSet<u32>,
+}
+
+impl Station {
+    pub(crate) async fn take_leave(&self, counts: &MessageCounts) -> Result<()> {
+        let (rank, size) = (self.roster().rank, self.roster().size());
+        let (mut staying, gone) = {
+            let mut departures = lock(&self.departures);
+            if departures.own.replace(counts.clone()).is_some() {
+                return Ok(());
+            }
+            (departures.callers.clone(), std::mem::take(&mut departures.of_peers))
+        };
+        if let Some(error) = gone.iter().find_map(|(&peer, it)| self.leftover(peer, it, counts)) {
+            return Err(error);
+        }
+        staying.extend([(rank + 1) % size, (rank + size - 1) % size]);
+        staying.extend(counts.keys().map(|&(peer, _)| peer));
+        staying.retain(|peer| *peer != rank && !gone.contains_key(peer));
+        for peers in Vec::from_iter(staying).chunks(MOST_AT_ONCE) {
+            let telling = peers.iter().map(|&peer| self.leave(peer, self.farewell(peer, counts)));
+            let Some(answers) = wait::timeout(TIME_TO_TELL, wait::join_all(telling)).await else {
+                break;
+            };
+            for answer in answers {
+                if let Standing::Failed(error) = answer
+                    && error.kind() == ErrorKind::Mismatch
+                {
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps a peer's farewell for later, and gives the mismatch that it shows already.
+    pub(super) fn hear_farewell(&self, peer: u32, farewell: Farewell) -> Option<Error> {
+        let mut departures = lock(&self.departures);
+        if let Some(counts) = &departures.own {
+            return self.leftover(peer, &farewell, counts);
+        }
+        let mismatch = self.first_difference(peer, &farewell.calls);
+        departures.of_peers.insert(peer, farewell);
+        mismatch
+    }
+
+    /// False once this rank has begun to leave, since the peer would get no farewell.
+    pub(super) fn accepts_messages_from(&self, peer: u32) -> bool {
+        let mut departures = lock(&self.departures);
+        departures.callers.insert(peer);
+        departures.own.is_none()
+    }
+
+    fn farewell(&self, peer: u32, counts: &MessageCounts) -> Farewell {
+        let count = |is_sent| counts.get(&(peer, is_sent)).copied().unwrap_or(0);
+        let calls = self.calls_up_to(self.recorder.last_entered());
+        Farewell { calls, sent: count(true), received: count(false) }
+    }
+
+    /// What one of two ranks did and the other did not, now that both have made their last calls.
+    fn leftover(&self, peer: u32, theirs: &Farewell, counts: &MessageCounts) -> Option<Error> {
+        let (roster, ours) = (self.roster(), self.farewell(peer, counts));
+        let (us, them) = ((roster.name(roster.rank), &ours), (roster.name(peer), theirs));
+        self.first_difference(peer, &theirs.calls).or_else(|| {
+            let message = surplus(&us, &them).or_else(|| surplus(&them, &us))?;
+            Some(Error::new(ErrorKind::Mismatch, message))
+        })
+    }
+}
+
+/// A call of one rank that lacks its counterpart on the other.
+fn surplus(
+    (name, own): &(String, &Farewell),
+    (other_name, other): &(String, &Farewell),
+) -> Option<String> {
+    let made = other.calls.last().map_or(0, Signature::number);
+    if let Some(call) = own.calls.iter().find(|call| call.number() > made) {
+        return Some(format!(
+            "call {} does not match: {name} called {call}, but {other_name} ended the \
+             communicator before call {}; make the same calls in the same order on every rank",
+            call.number(),
+            made + 1
+        ));
+    }
+    (own.sent > other.received).then(|| {
+        format!(
+            "message {} does not match: {name} sent it, but {other_name} ended the communicator \
+             without receiving it; give every send its receive",
+            other.received + 1
+        )
+    })
+}

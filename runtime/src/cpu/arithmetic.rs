@@ -1,0 +1,103 @@
+//! What a call's type and op mean for the bytes that it moves.
+
+use std::ptr;
+
+use rcx_kernels::DataType;
+use rcx_kernels::cpu::{self, Reducer};
+
+use crate::types::call::{CollectiveCall, Factor, Reduction};
+
+/// Every input element passes through [`load`](Self::load) once if the op [`scales`](Self::scales),
+/// and every result through [`finish`](Self::finish). In between, the op is a plain operator.
+pub(super) struct Arithmetic {
+    data_type: DataType,
+    reducer: Reducer,
+    factor: Option<[u8; 8]>,
+    divisor: Option<u32>,
+}
+
+impl Arithmetic {
+    /// # Safety
+    /// A factor's address is valid for one element.
+    #[inline]
+    pub(super) unsafe fn new(data_type: DataType, call: &CollectiveCall, ranks: u32) -> Self {
+        let (factor, divisor) = match call.reduction {
+            Reduction::Avg if data_type.is_integer() => (None, Some(ranks)),
+            Reduction::Avg => (Some(cpu::reciprocal(data_type, ranks)), None),
+            Reduction::PreMulSum(Factor::Value(value)) => (Some(value), None),
+            Reduction::PreMulSum(Factor::At(address)) => {
+                let mut value = [0; 8];
+                // SAFETY: as the caller promises; no element is larger than the array.
+                unsafe { ptr::copy(address as *const u8, value.as_mut_ptr(), data_type.size()) };
+                (Some(value), None)
+            }
+            _ => (None, None),
+        };
+        let operator = call.reduction.operator();
+        Self { data_type, reducer: Reducer::new(data_type, operator), factor, divisor }
+    }
+
+    pub(super) fn element_bytes(&self) -> usize {
+        self.data_type.size()
+    }
+
+    pub(super) fn scales(&self) -> bool {
+        self.factor.is_some()
+    }
+
+    /// Copies input, scaling it if the op asks for that.
+    ///
+    /// # Safety
+    /// Both are valid for `bytes`, and are equal or do not overlap.
+    #[inline]
+    pub(super) unsafe fn load(&self, target: *mut u8, input: *const u8, bytes: usize) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self.factor {
+                Some(factor) => {
+                    cpu::scale(self.data_type, target, input, self.count(bytes), factor)
+                }
+                None => copy(target, input, bytes),
+            }
+        }
+    }
+
+    /// Folds two or more operands from left to right.
+    ///
+    /// # Safety
+    /// All are valid for `bytes`. The target equals an operand or does not overlap it.
+    #[inline]
+    pub(super) unsafe fn reduce(&self, target: *mut u8, operands: &[*const u8], bytes: usize) {
+        // SAFETY: as the caller promises.
+        unsafe { self.reducer.reduce(target, operands, self.count(bytes)) };
+    }
+
+    /// # Safety
+    /// The result, and the bias unless it is null, are valid for `bytes` and do not overlap.
+    #[inline]
+    pub(super) unsafe fn finish(&self, result: *mut u8, bias: *const u8, bytes: usize) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            if let Some(divisor) = self.divisor {
+                cpu::divide(self.data_type, result, self.count(bytes), divisor);
+            }
+            if !bias.is_null() {
+                self.reduce(result, &[result, bias], bytes);
+            }
+        }
+    }
+
+    fn count(&self, bytes: usize) -> usize {
+        bytes >> self.data_type.size().trailing_zeros()
+    }
+}
+
+/// # Safety
+/// Both are valid for `bytes`, and are equal or do not overlap.
+#[inline]
+pub(super) unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
+    if !ptr::eq(target, source) {
+        // SAFETY: as the caller promises.
+        unsafe { ptr::copy_nonoverlapping(source, target, bytes) };
+    }
+}

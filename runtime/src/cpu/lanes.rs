@@ -1,0 +1,274 @@
+//! Runs one pass of a plan, interleaving its lanes on one thread.
+
+use std::collections::{BTreeSet, HashMap};
+use std::future::poll_fn;
+use std::task::Poll;
+
+use rcx_algorithms::{Action, Buffer, Place, Plan, Port, Shape, Step};
+
+use super::Scope;
+use super::arithmetic::{Arithmetic, copy};
+use crate::Result;
+use crate::base::wait;
+use crate::transport::{Errand, Link};
+
+/// The links that plans have needed so far.
+pub(super) struct Links {
+    pub(super) scope: Scope,
+    pub(super) open: Vec<Link>,
+    by_port: HashMap<Port, usize>,
+}
+
+impl Links {
+    pub(super) fn new(scope: Scope) -> Self {
+        Self { scope, open: Vec::new(), by_port: HashMap::new() }
+    }
+}
+
+/// A plan whose links are open.
+pub(super) struct Program {
+    pub(super) shape: Shape,
+    /// It computes no collective, so its steps alone say what the buffers hold.
+    pub(super) is_custom: bool,
+    lanes: Vec<Vec<Instruction>>,
+    outgoing: Vec<usize>,
+}
+
+struct Instruction {
+    step: Step,
+    /// Indices into [`Links`], where the step has such ports.
+    from: usize,
+    to: usize,
+}
+
+/// Where a pass finds its slice of each chunk.
+pub(super) struct Pass {
+    pub(super) input: View,
+    pub(super) output: View,
+    pub(super) scratch: *mut u8,
+    pub(super) slice_bytes: usize,
+    pub(super) chunks_per_block: usize,
+}
+
+/// The slices of one block lie side by side, and blocks are `stride` bytes apart.
+#[derive(Clone, Copy)]
+pub(super) struct View {
+    pub(super) start: *mut u8,
+    pub(super) stride: usize,
+}
+
+impl View {
+    pub(super) fn block(self, index: usize) -> *mut u8 {
+        self.start.wrapping_add(index * self.stride)
+    }
+}
+
+impl Pass {
+    /// The address `skipped` chunks after `place`, and how many chunks lie side by side from there.
+    #[inline]
+    fn locate(&self, place: Place, skipped: usize) -> (*mut u8, usize) {
+        let chunk = place.chunk as usize + skipped;
+        let view = match place.buffer {
+            Buffer::Input => self.input,
+            Buffer::Output => self.output,
+            Buffer::Scratch => {
+                return (self.scratch.wrapping_add(chunk * self.slice_bytes), usize::MAX);
+            }
+        };
+        let (block, within) = (chunk / self.chunks_per_block, chunk % self.chunks_per_block);
+        (view.block(block).wrapping_add(within * self.slice_bytes), self.chunks_per_block - within)
+    }
+
+    /// The address of `chunks` chunks, if they are in one piece.
+    fn whole(&self, place: Place, chunks: usize) -> Option<*mut u8> {
+        let (start, run) = self.locate(place, 0);
+        (run >= chunks).then_some(start)
+    }
+
+    /// Cuts a step into runs that are in one piece at both places. `visit` gets their addresses,
+    /// their offset in the message and their length.
+    #[inline]
+    fn for_each_run(
+        &self,
+        places: [Option<Place>; 2],
+        chunks: usize,
+        mut visit: impl FnMut([Option<*mut u8>; 2], usize, usize),
+    ) {
+        let mut done = 0;
+        while done < chunks {
+            let located = places.map(|place| place.map(|it| self.locate(it, done)));
+            let run = located.iter().flatten().fold(chunks - done, |run, it| run.min(it.1));
+            visit(
+                located.map(|it| it.map(|it| it.0)),
+                done * self.slice_bytes,
+                run * self.slice_bytes,
+            );
+            done += run;
+        }
+    }
+}
+
+impl Program {
+    pub(super) async fn connect(
+        plan: Plan,
+        is_custom: bool,
+        links: &mut Links,
+        errand: Errand<'_>,
+    ) -> Result<Self> {
+        let actions = || plan.lanes.iter().flat_map(|lane| &lane.steps).map(|step| step.action);
+        let ports = actions().flat_map(|it| [it.receives_from(), it.sends_to()]).flatten();
+        let new: BTreeSet<Port> = ports.filter(|port| !links.by_port.contains_key(port)).collect();
+        let mut opened: Vec<_> = new.into_iter().map(|port| (port, None)).collect();
+        wait::try_join(opened.iter_mut().map(async |(port, link)| {
+            Link::open(errand, links.scope.port(*port)).await.map(|it| *link = Some(it))
+        }))
+        .await?;
+        for (port, link) in opened {
+            links.by_port.insert(port, links.open.len());
+            links.open.extend(link);
+        }
+
+        let index = |port: Option<Port>| port.map_or(usize::MAX, |port| links.by_port[&port]);
+        let compile = |&step: &Step| Instruction {
+            step,
+            from: index(step.action.receives_from()),
+            to: index(step.action.sends_to()),
+        };
+
+        let outgoing: BTreeSet<usize> =
+            actions().filter_map(|it| it.sends_to()).map(|it| index(Some(it))).collect();
+        Ok(Self {
+            shape: plan.shape,
+            is_custom,
+            lanes: plan.lanes.iter().map(|lane| lane.steps.iter().map(compile).collect()).collect(),
+            outgoing: outgoing.into_iter().collect(),
+        })
+    }
+
+    /// # Safety
+    /// Every chunk that the plan names is valid in `pass`, and the plan is proven.
+    pub(super) async unsafe fn run_pass(
+        &self,
+        pass: &Pass,
+        arithmetic: &Arithmetic,
+        links: &mut Links,
+        errand: Errand<'_>,
+    ) -> Result<()> {
+        let mut finished = vec![0; self.lanes.len()];
+        let mut remaining: usize = self.lanes.iter().map(Vec::len).sum();
+        poll_fn(|_| {
+            loop {
+                let before = remaining;
+                for (lane, instructions) in self.lanes.iter().enumerate() {
+                    while let Some(next) = instructions.get(finished[lane])
+                        && next.step.after.is_none_or(|it| finished[it.lane as usize] > it.step as usize)
+                        // SAFETY: as the caller promises.
+                        && unsafe { next.attempt(pass, arithmetic, &mut links.open, errand) }?
+                    {
+                        finished[lane] += 1;
+                        remaining -= 1;
+                    }
+                }
+                if remaining == 0 {
+                    return Poll::Ready(Ok(()));
+                }
+                if remaining == before {
+                    self.flush(links, errand)?;
+                    return Poll::Pending;
+                }
+            }
+        })
+        .await
+    }
+
+    /// Whether all that was sent is on its way.
+    pub(super) fn flush(&self, links: &mut Links, errand: Errand<'_>) -> Result<bool> {
+        self.outgoing.iter().try_fold(true, |all, &link| Ok(links.open[link].flush(errand)? && all))
+    }
+}
+
+impl Instruction {
+    /// Does the whole step, or returns false if a link is not ready for it.
+    ///
+    /// # Safety
+    /// As for [`Program::run_pass`].
+    #[inline]
+    unsafe fn attempt(
+        &self,
+        pass: &Pass,
+        arithmetic: &Arithmetic,
+        links: &mut [Link],
+        errand: Errand<'_>,
+    ) -> Result<bool> {
+        let chunks = self.step.chunks as usize;
+        let bytes = chunks * pass.slice_bytes;
+        let action = self.step.action;
+        // SAFETY: places are valid as the caller promises, and the proof keeps them equal or apart.
+        // Messages and reserved room have `bytes` bytes in memory of their own.
+        unsafe {
+            // Straight between a socket and the buffer, where nothing else happens to the data.
+            match action {
+                Action::Send { source, .. } => {
+                    if let Some(source) = pass.whole(source, chunks) {
+                        return links[self.to].send(errand, source, bytes);
+                    }
+                }
+                Action::Receive { operand: None, target: Some(target), forward: None, .. } => {
+                    if let Some(target) = pass.whole(target, chunks) {
+                        return links[self.from].receive(errand, target, bytes);
+                    }
+                }
+                _ => {}
+            }
+            let (mut message, mut room) = (None, None);
+            if action.receives_from().is_some() {
+                message = links[self.from].peek(errand, bytes)?;
+                if message.is_none() {
+                    return Ok(false);
+                }
+            }
+            if action.sends_to().is_some() {
+                room = links[self.to].reserve(errand, bytes)?;
+                if room.is_none() {
+                    return Ok(false);
+                }
+            }
+            pass.for_each_run(places(action), chunks, |[source, target], offset, bytes| {
+                let (message, room) =
+                    (message.map(|it| it.add(offset)), room.map(|it| it.add(offset)));
+                let Some(result) = room.or(target) else { return };
+                let accumulator = target.filter(|_| matches!(action, Action::Reduce { .. }));
+                match (message.or(accumulator.map(<*mut u8>::cast_const)), source) {
+                    (Some(first), Some(second)) => {
+                        arithmetic.reduce(result, &[first, second], bytes)
+                    }
+                    (Some(only), None) => copy(result, only, bytes),
+                    (None, Some(only)) => copy(result, only, bytes),
+                    (None, None) => {}
+                }
+                if let Some(target) = target {
+                    copy(target, result, bytes);
+                }
+            });
+            if message.is_some() {
+                links[self.from].release(errand, bytes);
+            }
+            if room.is_some() {
+                links[self.to].commit(errand, bytes)?;
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// What the action reads, and what it writes.
+fn places(action: Action) -> [Option<Place>; 2] {
+    match action {
+        Action::Wait => [None, None],
+        Action::Copy { source, target } | Action::Reduce { source, target } => {
+            [Some(source), Some(target)]
+        }
+        Action::Send { source, .. } => [Some(source), None],
+        Action::Receive { operand, target, .. } => [operand, target],
+    }
+}

@@ -1,0 +1,84 @@
+//! Lets peers read a rank's input where it lies, if that is in a buffer from `ncclMemAlloc`.
+//!
+//! Each rank decides alone, and says so in its note of a call's first round. Peers never write to a
+//! lent buffer, so a rank that has given up a call can use it at once. What they read may then be
+//! wrong, so a call with loans ends with one more round, which shows that every lender stayed.
+
+use std::collections::HashMap;
+
+use super::Task;
+use super::rounds::Rounds;
+use crate::Result;
+use crate::base::os::{SharedMemory, buffers};
+
+/// Smaller blocks are copied in less time than a loan's last rounds take.
+const SMALLEST_BLOCK: usize = 16 << 10;
+
+/// A buffer's number, or 0 for no loan, and where in it the input starts.
+type Offer = [u64; 2];
+
+pub(super) struct Loans {
+    /// Each peer's buffers that this rank has mapped, by their numbers.
+    mapped: Vec<HashMap<u64, SharedMemory>>,
+    /// For the running call: each rank's input, or null.
+    inputs: Vec<*const u8>,
+    is_lending: bool,
+}
+
+// SAFETY: the addresses are of mappings, which belong to no thread.
+unsafe impl Send for Loans {}
+
+impl Loans {
+    pub(super) fn new(ranks: usize) -> Self {
+        let mapped = (0..ranks).map(|_| HashMap::new()).collect();
+        Self { mapped, inputs: vec![std::ptr::null(); ranks], is_lending: false }
+    }
+
+    /// Before a call's first round. `may_lend` says that the input is not overwritten too soon.
+    pub(super) fn offer(&mut self, rounds: &Rounds, task: &Task<'_>, may_lend: bool) {
+        self.is_lending = false;
+        if task.block_bytes >= SMALLEST_BLOCK {
+            let bytes = task.block_bytes * task.collective.input_blocks(task.ranks) as usize;
+            let is_usable = may_lend && !task.arithmetic.scales();
+            let found = is_usable.then(|| buffers::find(task.input, bytes)).flatten();
+            self.is_lending = found.is_some();
+            let offer: Offer = found.map_or([0, 0], |(number, offset)| [number, offset as u64]);
+            // SAFETY: a note is aligned, and has room for it.
+            unsafe { rounds.next_note().cast::<Offer>().write(offer) };
+        }
+    }
+
+    /// After that round. Whether any rank lends.
+    pub(super) async fn accept(&mut self, rounds: &Rounds, task: &Task<'_>) -> Result<bool> {
+        let mut any = self.is_lending;
+        for peer in task.peers() {
+            self.inputs[peer] = std::ptr::null();
+            if task.block_bytes < SMALLEST_BLOCK {
+                continue;
+            }
+            // SAFETY: the peer made the same call, so it wrote one.
+            let [number, offset] = unsafe { rounds.note_of(peer).cast::<Offer>().read() };
+            if number != 0 {
+                let mapped = &mut self.mapped[peer];
+                if !mapped.contains_key(&number) {
+                    let (station, call) = (task.errand.station, *task.errand.signature);
+                    let loan = Box::pin(station.borrow(peer as u32, number, call)).await?;
+                    mapped.retain(|number, _| loan.live.contains(number));
+                    mapped.insert(number, loan.memory);
+                }
+                (self.inputs[peer], any) = (mapped[&number].at(offset as usize), true);
+            }
+        }
+        Ok(any)
+    }
+
+    #[inline]
+    pub(super) fn is_lending(&self) -> bool {
+        self.is_lending
+    }
+
+    #[inline]
+    pub(super) fn input_of(&self, peer: usize) -> Option<*const u8> {
+        Some(self.inputs[peer]).filter(|input| !input.is_null())
+    }
+}

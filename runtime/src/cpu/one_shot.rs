@@ -1,0 +1,198 @@
+//! The direct path with one round for each slice: a rank gives its input, and takes its share of
+//! everyone's. An allreduce reads every byte of every peer, so for that it suits small calls.
+
+use rcx_algorithms::Collective;
+
+use super::Task;
+use super::board::Board;
+use super::loans::Loans;
+use super::rounds::{NOTE_BYTES, Rounds};
+use super::stores::Stores;
+use super::tiles::{LONGEST_PIECE, TILE_BYTES, Tile};
+use crate::Result;
+use crate::base::lock_free::SLOT_BYTES;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Note,
+    Slot,
+    Cells,
+}
+
+struct Shot<'a> {
+    task: &'a Task<'a>,
+    route: Route,
+    /// The input has a block for each rank.
+    is_dealt: bool,
+    giving: Stores,
+    taking: Stores,
+}
+
+/// Some bytes of each block.
+#[derive(Clone, Copy)]
+struct Part {
+    in_block: usize,
+    in_slice: usize,
+    bytes: usize,
+}
+
+/// # Safety
+/// The task's buffers are valid.
+#[inline]
+pub(super) async unsafe fn run(board: &mut Board, task: &Task<'_>) -> Result<()> {
+    if task.block_bytes > TILE_BYTES {
+        // SAFETY: as the caller promises.
+        return unsafe { run_in_slices(board, task) }.await;
+    }
+    let (shot, all) = (Shot::new(task), Part { in_block: 0, in_slice: 0, bytes: task.block_bytes });
+    // SAFETY: as the caller promises, and every route has room for a tile.
+    unsafe {
+        shot.give(&board.rounds, all);
+        board.meet(task.errand).await?;
+        shot.take(&board.rounds, None, all);
+    }
+    Ok(())
+}
+
+/// # Safety
+/// As for [`run`].
+async unsafe fn run_in_slices(board: &mut Board, task: &Task<'_>) -> Result<()> {
+    let block = task.block_bytes;
+    // Lines that only go one way would have to be taken back from their readers each time.
+    let giving = Stores::streamed_if(task.collective.has_root() && !task.arithmetic.scales());
+    let shot = Shot { giving, taking: task.output_stores(), ..Shot::new(task) };
+    let slice = match shot.route {
+        Route::Cells => board.rounds.cell_bytes().min(LONGEST_PIECE),
+        _ => SLOT_BYTES,
+    };
+    let part = |start: usize, in_slice: usize, most: usize| {
+        let in_block = (start + in_slice).min(block);
+        Part { in_block, in_slice, bytes: most.min(slice - in_slice).min(block - in_block) }
+    };
+    // In place, these write where peers are still reading.
+    let overwrites = matches!(task.collective, Collective::AllReduce | Collective::AllToAll);
+    board.loans.offer(&board.rounds, task, !(task.is_in_place && overwrites));
+    let gives = !board.loans.is_lending();
+    if gives {
+        // SAFETY: as the caller promises, and a part lies within a block and within its route.
+        unsafe { shot.give(&board.rounds, part(0, 0, slice)) };
+    }
+    giving.settle();
+    board.meet(task.errand).await?;
+    let has_loans = board.loans.accept(&board.rounds, task).await?;
+    for start in (0..block).step_by(slice) {
+        let is_last = start + slice >= block;
+        let is_plain = shot.taking == Stores::Cached && !task.arithmetic.scales();
+        let tile = if is_plain && (is_last || !gives) { slice } else { TILE_BYTES };
+        for at in (0..slice.min(block - start)).step_by(tile) {
+            // SAFETY: as above. Only a plain take is longer than a tile.
+            unsafe {
+                shot.take(&board.rounds, Some(&board.loans), part(start, at, tile));
+                if gives && !is_last {
+                    shot.give(&board.rounds, part(start + slice, at, tile));
+                }
+            }
+        }
+        giving.settle();
+        shot.taking.settle();
+        // A lender must hear that all have read its input.
+        if !is_last || has_loans {
+            board.meet(task.errand).await?;
+        }
+    }
+    if has_loans {
+        board.meet(task.errand).await?;
+    }
+    Ok(())
+}
+
+impl<'a> Shot<'a> {
+    #[inline]
+    fn new(task: &'a Task<'a>) -> Self {
+        let blocks = task.collective.input_blocks(task.ranks) as usize;
+        let route = match task.collective {
+            _ if task.block_bytes * blocks <= NOTE_BYTES => Route::Note,
+            Collective::Broadcast => Route::Slot,
+            Collective::AllReduce | Collective::AllGather if task.ranks > 2 => Route::Slot,
+            _ => Route::Cells,
+        };
+        Self { task, route, is_dealt: blocks > 1, giving: Stores::Cached, taking: Stores::Cached }
+    }
+
+    /// # Safety
+    /// The task's buffers are valid, and the part lies within a block and within the route.
+    #[inline]
+    unsafe fn give(&self, rounds: &Rounds, part: Part) {
+        let task = self.task;
+        if task.input.is_null() {
+            return;
+        }
+        // SAFETY: as the caller promises. A note takes the whole input, which fits.
+        let put = |place: *mut u8, index: usize, bytes: usize| unsafe {
+            let input = task.input.add(index * task.block_bytes + part.in_block);
+            match self.giving {
+                Stores::Cached => task.arithmetic.load(place.add(part.in_slice), input, bytes),
+                stores => stores.copy(place.add(part.in_slice), input, bytes),
+            }
+        };
+        match (self.route, task.collective) {
+            (Route::Note, _) if self.is_dealt => {
+                put(rounds.next_note(), 0, part.bytes * task.ranks as usize);
+            }
+            (Route::Note, _) => put(rounds.next_note(), 0, part.bytes),
+            (Route::Slot, _) => put(rounds.next_slot(), 0, part.bytes),
+            (_, Collective::Reduce | Collective::Gather) if task.rank == task.root => {}
+            (_, Collective::Reduce | Collective::Gather) => {
+                put(rounds.cell(task.root as usize), 0, part.bytes);
+            }
+            _ => {
+                for peer in task.peers() {
+                    put(rounds.cell(peer), if self.is_dealt { peer } else { 0 }, part.bytes);
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::give`], and all have given the part. It is a tile at most, if the input is
+    /// scaled or the output streamed.
+    #[inline]
+    unsafe fn take(&self, rounds: &Rounds, loans: Option<&Loans>, part: Part) {
+        let (task, rank) = (self.task, self.task.rank as usize);
+        if task.output.is_null() {
+            return;
+        }
+        let in_input = part.in_block + if self.is_dealt { rank * task.block_bytes } else { 0 };
+        let own = task.input.wrapping_add(in_input);
+        let from = |peer: usize| match (loans.and_then(|it| it.input_of(peer)), self.route) {
+            (Some(input), _) => input.wrapping_add(in_input),
+            (_, Route::Note) => rounds.note_of(peer).wrapping_add(in_input),
+            (_, Route::Slot) => rounds.slot_of(peer).wrapping_add(part.in_slice),
+            (_, Route::Cells) => rounds.cell(peer).wrapping_add(part.in_slice),
+        };
+        // SAFETY: all ranks made the same call, so each source holds this part. In place, a part of
+        // the output is the part of the input at that address, which has been given or is `own`.
+        unsafe {
+            let output = |index: usize| task.output.add(index * task.block_bytes + part.in_block);
+            match task.collective {
+                Collective::AllGather | Collective::AllToAll | Collective::Gather => {
+                    self.taking.copy(output(rank), own, part.bytes);
+                    for peer in task.peers() {
+                        self.taking.copy(output(peer), from(peer), part.bytes);
+                    }
+                }
+                Collective::Broadcast | Collective::Scatter => {
+                    let root = task.root as usize;
+                    let source = if rank == root { own } else { from(root) };
+                    self.taking.copy(output(0), source, part.bytes);
+                }
+                _ if self.taking == Stores::Cached => task.fold(output(0), own, from, part.bytes),
+                _ => {
+                    let mut result = Tile::new();
+                    task.fold(result.start(), own, from, part.bytes);
+                    self.taking.copy(output(0), result.start(), part.bytes);
+                }
+            }
+        }
+    }
+}

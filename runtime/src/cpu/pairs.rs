@@ -1,0 +1,193 @@
+//! Sends and receives. Those of one peer and direction run in order, and all others side by side.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::future::poll_fn;
+use std::ptr::NonNull;
+use std::task::Poll;
+
+use rcx_algorithms::Port;
+
+use crate::base::wait;
+use crate::control::Station;
+use crate::transport::{Errand, Link};
+use crate::types::call::{Call, Operation, Pieces};
+use crate::{Result, Signature};
+
+/// The links of one channel.
+pub(crate) struct Pairs {
+    channel: u16,
+    links: HashMap<u32, Link>,
+}
+
+/// What is left of one send or receive.
+struct Transfer {
+    signature: Signature,
+    next: *mut u8,
+    bytes: usize,
+}
+
+#[derive(Default)]
+struct Queues {
+    sends: VecDeque<Transfer>,
+    receives: VecDeque<Transfer>,
+}
+
+impl Transfer {
+    fn new(signature: Signature, start: *const u8, bytes: usize) -> Self {
+        // An empty message has no buffer, but copying nothing still takes a proper pointer.
+        let next = if bytes == 0 { NonNull::dangling().as_ptr() } else { start.cast_mut() };
+        Self { signature, next, bytes }
+    }
+}
+
+impl Pairs {
+    pub(crate) fn new(channel: u16) -> Self {
+        Self { channel, links: HashMap::new() }
+    }
+
+    pub(crate) fn links(&self) -> impl Iterator<Item = &Link> {
+        self.links.values()
+    }
+
+    /// # Safety
+    /// The calls are validated sends and receives, whose buffers stay valid until the future ends.
+    pub(crate) async unsafe fn messages(
+        &mut self,
+        station: &Station,
+        calls: impl Iterator<Item = (&Call, Signature)>,
+    ) -> Result<()> {
+        let mut peers = BTreeMap::<u32, Queues>::new();
+        for (call, signature) in calls {
+            let transfer = |start| Transfer::new(signature, start, call.block_bytes());
+            match call.operation {
+                Operation::Send { peer } => {
+                    peers.entry(peer).or_default().sends.push_back(transfer(call.input))
+                }
+                Operation::Receive { peer } => {
+                    peers.entry(peer).or_default().receives.push_back(transfer(call.output));
+                }
+                _ => unreachable!("the caller passes only messages"),
+            }
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.exchange(station, peers) }.await
+    }
+
+    /// # Safety
+    /// The call is validated, and its buffers stay valid until the future ends.
+    pub(crate) async unsafe fn all_to_all_v(
+        &mut self,
+        errand: Errand<'_>,
+        call: &Call,
+        pieces: &[Pieces],
+    ) -> Result<()> {
+        let element = call.data_type.size();
+        let transfer = |buffer: *const u8, offset: usize, count: usize| {
+            let start = buffer.wrapping_add(offset.wrapping_mul(element));
+            Transfer::new(errand.signature.with_count(count), start, count * element)
+        };
+        let written = pieces.iter().filter(|it| it.output_count > 0);
+        let written = written.map(|it| transfer(call.output, it.output_offset, it.output_count));
+        let first = written.clone().map(|it| it.next).min().unwrap_or_default();
+        let end = written.map(|it| it.next.wrapping_add(it.bytes)).max().unwrap_or_default();
+        // Where the buffers overlap, a piece could arrive before the one at its address has left.
+        let mut copies: Vec<Vec<u8>> = Vec::new();
+        let mut peers = BTreeMap::new();
+        for (peer, piece) in (0..).zip(pieces) {
+            let mut send = transfer(call.input, piece.input_offset, piece.input_count);
+            if send.next < end && first < send.next.wrapping_add(send.bytes) {
+                // SAFETY: the piece lies in the input, which nothing writes to yet.
+                let mut copy =
+                    unsafe { std::slice::from_raw_parts(send.next, send.bytes) }.to_vec();
+                send.next = copy.as_mut_ptr();
+                copies.push(copy);
+            }
+            let receive = transfer(call.output, piece.output_offset, piece.output_count);
+            peers.insert(peer, Queues { sends: [send].into(), receives: [receive].into() });
+        }
+        // SAFETY: as the caller promises, and the copies outlive the exchange.
+        unsafe { self.exchange(errand.station, peers) }.await
+    }
+
+    /// # Safety
+    /// The transfers' buffers stay valid until the future ends.
+    async unsafe fn exchange(
+        &mut self,
+        station: &Station,
+        mut peers: BTreeMap<u32, Queues>,
+    ) -> Result<()> {
+        let rank = station.roster().rank;
+        let own = peers.remove(&rank).unwrap_or_default();
+        for (send, receive) in own.sends.iter().zip(&own.receives) {
+            station.verify(rank, &receive.signature, &send.signature)?;
+            // SAFETY: equal signatures mean equal sizes, and the caller vouches for both buffers.
+            unsafe { std::ptr::copy(send.next, receive.next, send.bytes) };
+        }
+        let channel = self.channel;
+        let mut work: Vec<_> =
+            peers.into_iter().map(|(peer, it)| (peer, self.links.remove(&peer), it)).collect();
+        let result = wait::try_join(work.iter_mut().map(async |(peer, link, queues)| {
+            let first = queues.sends.front().or(queues.receives.front());
+            let signature = &first.expect("a peer is listed for a transfer").signature.clone();
+            let errand = Errand { station, signature };
+            let link = match link {
+                Some(link) => link,
+                None => link.insert(Link::open(errand, Port { peer: *peer, channel }).await?),
+            };
+            // SAFETY: as the caller promises.
+            poll_fn(|_| match unsafe { queues.advance(link, errand) } {
+                Ok(false) => Poll::Pending,
+                done => Poll::Ready(done.map(drop)),
+            })
+            .await
+        }))
+        .await;
+        self.links.extend(work.into_iter().filter_map(|(peer, link, _)| Some((peer, link?))));
+        result
+    }
+}
+
+impl Queues {
+    /// Whether all is done.
+    ///
+    /// # Safety
+    /// The transfers' buffers are valid.
+    unsafe fn advance(&mut self, link: &mut Link, first: Errand<'_>) -> Result<bool> {
+        let (station, piece) = (first.station, link.piece_bytes());
+        loop {
+            // SAFETY: as the caller promises; `step` stays within the transfer.
+            let (sent, received) = unsafe {
+                (
+                    step(&mut self.sends, station, piece, |errand, start, bytes| {
+                        link.send(errand, start, bytes)
+                    })?,
+                    step(&mut self.receives, station, piece, |errand, start, bytes| {
+                        link.receive(errand, start, bytes)
+                    })?,
+                )
+            };
+            if !sent && !received {
+                return Ok(link.flush(first)? && self.sends.is_empty() && self.receives.is_empty());
+            }
+        }
+    }
+}
+
+/// Moves the next piece of the oldest transfer, if the link is ready for it.
+fn step(
+    queue: &mut VecDeque<Transfer>,
+    station: &Station,
+    piece: usize,
+    attempt: impl FnOnce(Errand<'_>, *mut u8, usize) -> Result<bool>,
+) -> Result<bool> {
+    let Some(transfer) = queue.front_mut() else { return Ok(false) };
+    let bytes = transfer.bytes.min(piece);
+    if !attempt(Errand { station, signature: &transfer.signature }, transfer.next, bytes)? {
+        return Ok(false);
+    }
+    (transfer.next, transfer.bytes) = (transfer.next.wrapping_add(bytes), transfer.bytes - bytes);
+    if transfer.bytes == 0 {
+        queue.pop_front();
+    }
+    Ok(true)
+}

@@ -1,0 +1,241 @@
+//! Numbers one communicator's calls as librcx would, and writes them to the progress page.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::ptr;
+
+use super::registry::Address;
+use crate::bootstrap::fingerprint;
+use crate::bootstrap::pm;
+use crate::recorder::{Mapping, Messages, PEERS_SHOWN, Recorder};
+use crate::{
+    Call, Collective, CollectiveCall, DataType, Factor, Operation, Reduction, Signature, Stream,
+};
+
+// Kinds below these are `Collective`'s numbers.
+const ALL_TO_ALL_V: c_int = 8;
+const SEND: c_int = 9;
+
+/// Asks the program's library for the rank and the number of ranks. 0 unless it is ready.
+pub(super) type Describe = unsafe extern "C" fn(Address, &mut c_int, &mut c_int) -> c_int;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Observed {
+    pub(super) communicator: Address,
+    count: usize,
+    kind: c_int,
+    data_type: c_int,
+    op: c_int,
+    root_or_peer: c_int,
+}
+
+pub(super) struct Watched {
+    recorder: Recorder,
+    /// For a split or a shrink, whose rank and size only the library knows.
+    name_when_ready: Option<u64>,
+    /// This rank and the number of ranks, once it is ready.
+    place: Option<(u32, u32)>,
+    last_collective: Signature,
+    /// What the latest call replaced as the last of its kind.
+    replaced: Signature,
+    /// With the slot in which the page shows them.
+    peers: BTreeMap<u32, (Messages, Option<usize>)>,
+    /// The peer in each slot.
+    shown: Vec<u32>,
+    shrinks: BTreeMap<Vec<c_int>, u64>,
+}
+
+impl Watched {
+    pub(super) fn joining(name: u64, rank: u32, ranks: u32) -> Box<Self> {
+        let watched = Self::new(page(), None);
+        watched.recorder.joining(name, rank, ranks);
+        watched
+    }
+
+    pub(super) fn derived(name: u64) -> Box<Self> {
+        Self::new(page(), Some(name))
+    }
+
+    fn new(page: Option<&'static Mapping>, name_when_ready: Option<u64>) -> Box<Self> {
+        let recorder = Recorder::new(page);
+        recorder.ledger().open();
+        Box::new(Self {
+            recorder,
+            name_when_ready,
+            place: None,
+            last_collective: Signature::default(),
+            replaced: Signature::default(),
+            peers: BTreeMap::new(),
+            shown: Vec::new(),
+            shrinks: BTreeMap::new(),
+        })
+    }
+
+    /// Whether it is ready now.
+    pub(super) fn become_ready(&mut self, handle: Address, describe: Describe) -> bool {
+        let (mut rank, mut ranks) = (0, 0);
+        // SAFETY: the program itself is using this handle, or has just been given it.
+        if self.place.is_none() && unsafe { describe(handle, &mut rank, &mut ranks) } != 0 {
+            self.place = Some((rank as u32, ranks as u32));
+            if let Some(name) = self.name_when_ready {
+                self.recorder.joining(name, rank as u32, ranks as u32);
+            }
+            self.recorder.ready();
+        }
+        self.place.is_some()
+    }
+
+    pub(super) fn record(&mut self, observed: &Observed) {
+        let call = observed.call();
+        self.advance(observed, |previous| Signature::after(previous, &call, true));
+    }
+
+    /// Takes back the latest call, which the library has refused.
+    pub(super) fn retract(&mut self, observed: &Observed) {
+        let replaced = self.replaced;
+        if self.place.is_some() {
+            self.advance(observed, |_| replaced);
+        }
+    }
+
+    /// Counts as a collective. Returns the name of the part with this colour.
+    pub(super) fn split(&mut self, color: c_int) -> u64 {
+        self.enter(Signature::of_split(&self.last_collective));
+        self.name_child(self.last_collective.number(), &[color])
+    }
+
+    /// Returns the name of what is left.
+    pub(super) fn shrink(&mut self, excluded: &[c_int]) -> u64 {
+        let mut excluded = excluded.to_vec();
+        excluded.sort_unstable();
+        let earlier = *self.shrinks.entry(excluded.clone()).and_modify(|it| *it += 1).or_default();
+        self.name_child(!earlier, &excluded)
+    }
+
+    /// The program has abandoned its unfinished calls.
+    pub(super) fn give_up(&self) {
+        self.recorder.abandoned();
+    }
+
+    fn name_child(&self, number: u64, choice: &[c_int]) -> u64 {
+        let choice: Vec<u8> = choice.iter().flat_map(|it| it.to_le_bytes()).collect();
+        fingerprint(&[&self.recorder.id().to_le_bytes(), &number.to_le_bytes(), &choice])
+    }
+
+    /// Replaces the last call of the sequence that `observed` belongs to.
+    fn advance(&mut self, observed: &Observed, next: impl FnOnce(&Signature) -> Signature) {
+        if observed.kind < SEND {
+            // The vendors' libraries skip an empty collective, so ranks may differ in those.
+            if observed.count > 0 || observed.kind == ALL_TO_ALL_V {
+                self.replaced = self.last_collective;
+                self.enter(next(&self.last_collective));
+            }
+            return;
+        }
+        let peer = observed.root_or_peer as u32;
+        if !self.peers.contains_key(&peer) {
+            let slot = self.find_slot(peer);
+            self.peers.insert(peer, (Messages { peer, ..Messages::default() }, slot));
+        }
+        let Some((messages, slot)) = self.peers.get_mut(&peer) else { return };
+        let last = if observed.kind == SEND { &mut messages.sent } else { &mut messages.received };
+        self.replaced = std::mem::replace(last, next(last));
+        slot.inspect(|&slot| self.recorder.ledger().show(slot, messages));
+        self.recorder.finished_messages(1);
+    }
+
+    fn enter(&mut self, signature: Signature) {
+        self.last_collective = signature;
+        self.recorder.entered(&signature);
+        self.recorder.finished(signature.number());
+    }
+
+    /// With too many peers the nearest are shown, so that two ranks mostly show each other and
+    /// every rank is shown by some.
+    #[cold]
+    fn find_slot(&mut self, peer: u32) -> Option<usize> {
+        if self.shown.len() < PEERS_SHOWN {
+            self.shown.push(peer);
+            return Some(self.shown.len() - 1);
+        }
+        self.recorder.ledger().note_hidden_peer();
+        let (rank, ranks) = self.place?;
+        let distance = |peer: u32| rank.abs_diff(peer).min(ranks.wrapping_sub(rank.abs_diff(peer)));
+        let slot = (0..PEERS_SHOWN).max_by_key(|&slot| distance(self.shown[slot]))?;
+        if distance(self.shown[slot]) <= distance(peer) {
+            return None;
+        }
+        self.peers.get_mut(&std::mem::replace(&mut self.shown[slot], peer))?.1 = None;
+        Some(slot)
+    }
+}
+
+fn page() -> Option<&'static Mapping> {
+    pm::attach().ok().flatten().map(|welcome| &welcome.page)
+}
+
+impl Observed {
+    /// As much of the call as its signature holds.
+    fn call(&self) -> Call {
+        let peer = self.root_or_peer as u32;
+        let operation = match (Collective::ALL.get(self.kind as usize), self.kind) {
+            (Some(&collective), _) => Operation::Collective(CollectiveCall {
+                reduction: Reduction::BUILT_IN
+                    .get(self.op as usize)
+                    .map_or(Reduction::PreMulSum(Factor::At(0)), |it| *it),
+                root: peer,
+                ..CollectiveCall::new(collective)
+            }),
+            (None, ALL_TO_ALL_V) => Operation::AllToAllV(Box::new([])),
+            (None, SEND) => Operation::Send { peer },
+            (None, _) => Operation::Receive { peer },
+        };
+        Call {
+            operation,
+            // A type of a later NCCL passes as bytes.
+            data_type: DataType::ALL.get(self.data_type as usize).map_or(DataType::U8, |it| *it),
+            input: ptr::null(),
+            output: ptr::null_mut(),
+            count: self.count,
+            stream: Stream::NULL,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::recorder::Page;
+
+    extern "C" fn rank_5_of_1000(_: Address, rank: &mut c_int, ranks: &mut c_int) -> c_int {
+        (*rank, *ranks) = (5, 1000);
+        1
+    }
+
+    #[test]
+    fn of_too_many_peers_the_nearest_are_shown_and_nothing_is_claimed_of_the_rest() {
+        let page = Page::create().unwrap();
+        let mapping = Mapping::open(page.file().try_clone_to_owned().unwrap()).unwrap();
+        let mut watched = Watched::new(Some(Box::leak(Box::new(mapping))), Some(1));
+        assert!(watched.become_ready(1, rank_5_of_1000));
+        let history = || page.snapshot().communicators.remove(0).history.unwrap();
+        assert_eq!(history().messages_with(500).map(|it| it.sent.number()), Some(0));
+
+        for root_or_peer in (0..1000).chain(0..1000) {
+            let (communicator, count, data_type, op) = (1, 8, 0, 0);
+            watched.record(&Observed {
+                communicator,
+                count,
+                kind: SEND,
+                data_type,
+                op,
+                root_or_peer,
+            });
+        }
+        for peer in (990..1000).chain(0..=20) {
+            assert_eq!(history().messages_with(peer).map(|it| it.sent.number()), Some(2), "{peer}");
+        }
+        assert_eq!(history().messages_with(500), None);
+    }
+}

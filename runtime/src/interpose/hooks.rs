@@ -1,0 +1,172 @@
+//! What `preload/watch.c` calls around the program's calls. Its declarations mirror these.
+
+use std::cell::RefCell;
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::slice;
+
+use super::communicator::{Describe, Observed, Watched};
+use super::registry::{Address, registry};
+use crate::base::log;
+use crate::bootstrap::fingerprint;
+use crate::bootstrap::pm;
+
+const SUCCESS: c_int = 0;
+const INVALID_ARGUMENT: c_int = 4;
+const IN_PROGRESS: c_int = 7;
+const NO_COLOR: c_int = -1;
+const SHRINK_ABORT: c_int = 1;
+
+/// A communicator's record, if it has one, during the call that makes or ends it.
+type Held = Option<Box<Watched>>;
+
+#[repr(C)]
+struct Hooks {
+    call: extern "C" fn(&Observed),
+    refused: extern "C" fn(&Observed, c_int),
+    group_start: extern "C" fn(),
+    group_end: extern "C" fn(c_int),
+    group_ended: extern "C" fn(c_int),
+    join: unsafe extern "C" fn(*const u8, usize, c_int, c_int) -> Held,
+    split: extern "C" fn(Address, c_int) -> Held,
+    shrink: unsafe extern "C" fn(Address, *const c_int, c_int, c_int) -> Held,
+    made: extern "C" fn(Held, Address, Address, c_int),
+    polled: extern "C" fn(Address),
+    broken: extern "C" fn(Address),
+    closing: extern "C" fn(Address) -> Held,
+    closed: extern "C" fn(Held),
+}
+
+/// A group's calls count from its end, since until then they may still be dropped.
+struct Group {
+    depth: usize,
+    calls: Vec<Observed>,
+    is_cancelled: bool,
+}
+
+thread_local! {
+    // No destructor, so that calls still work from exit handlers. A closed group owns nothing.
+    static GROUP: RefCell<ManuallyDrop<Group>> = const {
+        RefCell::new(ManuallyDrop::new(Group { depth: 0, calls: Vec::new(), is_cancelled: false }))
+    };
+}
+
+/// `None` unless `rcx run` started this process.
+#[unsafe(no_mangle)]
+extern "C" fn rcxWatchBegin(describe: Describe) -> Option<&'static Hooks> {
+    let warn = |error: &_| log::warn(format_args!("this rank's calls go unwatched: {error}"));
+    pm::attach().inspect_err(warn).ok()??;
+    registry().describe = Some(describe);
+    Some(&Hooks {
+        call,
+        refused,
+        group_start,
+        group_end,
+        group_ended,
+        join,
+        split,
+        shrink,
+        made,
+        polled,
+        broken,
+        closing,
+        closed,
+    })
+}
+
+extern "C" fn call(call: &Observed) {
+    GROUP.with_borrow_mut(|group| match group.depth {
+        0 => _ = registry().in_use(call.communicator).map(|it| it.record(call)),
+        _ => group.calls.push(*call),
+    });
+}
+
+extern "C" fn refused(call: &Observed, result: c_int) {
+    GROUP.with_borrow_mut(|group| match (group.depth, result) {
+        (_, IN_PROGRESS) => {}
+        (0, INVALID_ARGUMENT) => _ = registry().get(call.communicator).map(|it| it.retract(call)),
+        (0, _) => {}
+        _ => group.is_cancelled = true,
+    });
+}
+
+extern "C" fn group_start() {
+    GROUP.with_borrow_mut(|group| group.depth += 1);
+}
+
+extern "C" fn group_end(runs: c_int) {
+    GROUP.with_borrow_mut(|group| {
+        group.depth = group.depth.saturating_sub(1);
+        if group.depth > 0 {
+            return;
+        }
+        let calls = std::mem::take(&mut group.calls);
+        if !std::mem::take(&mut group.is_cancelled) && runs != 0 {
+            let mut registry = registry();
+            for call in &calls {
+                if let Some(it) = registry.in_use(call.communicator) {
+                    it.record(call);
+                }
+            }
+        }
+    });
+}
+
+extern "C" fn group_ended(result: c_int) {
+    if GROUP.with_borrow(|group| group.depth == 0) {
+        registry().settle(result == SUCCESS);
+    }
+}
+
+/// # Safety
+/// `id` has that many bytes.
+unsafe extern "C" fn join(id: *const u8, bytes: usize, rank: c_int, ranks: c_int) -> Held {
+    // SAFETY: as the caller promises.
+    let name = fingerprint(&[b"watched", unsafe { slice::from_raw_parts(id, bytes) }]);
+    (0..ranks).contains(&rank).then(|| Watched::joining(name, rank as u32, ranks as u32))
+}
+
+extern "C" fn split(parent: Address, color: c_int) -> Held {
+    let name = registry().in_use(parent)?.split(color);
+    (color != NO_COLOR).then(|| Watched::derived(name))
+}
+
+/// # Safety
+/// `excluded` is null or has that many ranks.
+unsafe extern "C" fn shrink(
+    parent: Address,
+    excluded: *const c_int,
+    count: c_int,
+    flags: c_int,
+) -> Held {
+    let count = usize::try_from(count).ok().filter(|_| !excluded.is_null())?;
+    // SAFETY: as the caller promises.
+    let excluded = unsafe { slice::from_raw_parts(excluded, count) };
+    let name = registry().get(parent)?.shrink(excluded);
+    if flags & SHRINK_ABORT != 0 {
+        broken(parent);
+    }
+    Some(Watched::derived(name))
+}
+
+/// `handle` is what the call has left at `place`.
+extern "C" fn made(watched: Held, place: Address, handle: Address, result: c_int) {
+    if let Some(watched) = watched.filter(|_| [SUCCESS, IN_PROGRESS].contains(&result)) {
+        registry().add(watched, place, handle);
+        group_ended(result);
+    }
+}
+
+extern "C" fn polled(handle: Address) {
+    registry().polled(handle);
+}
+
+extern "C" fn broken(handle: Address) {
+    registry().get(handle).inspect(|it| it.give_up());
+}
+
+extern "C" fn closing(handle: Address) -> Held {
+    registry().remove(handle)
+}
+
+extern "C" fn closed(_watched: Held) {}

@@ -1,0 +1,101 @@
+//! The process's watched communicators, by the handles that the program's library gave them.
+
+use std::collections::BTreeMap;
+use std::io::IoSliceMut;
+use std::sync::{Mutex, MutexGuard};
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::{Pid, gettid};
+
+use super::communicator::{Describe, Watched};
+use crate::base::os::lock;
+
+/// An `ncclComm_t`, or the place of one.
+pub(super) type Address = usize;
+
+pub(super) struct Registry {
+    pub(super) describe: Option<Describe>,
+    known: BTreeMap<Address, Box<Watched>>,
+    /// By the place where the handle will appear: a split that is grouped or does not block stores
+    /// it after the call has returned.
+    unborn: BTreeMap<Address, Box<Watched>>,
+    /// What each thread has made in a group that is still open: the place, and the handle or 0.
+    unsettled: Vec<(Pid, Address, Address)>,
+}
+
+pub(super) fn registry() -> MutexGuard<'static, Registry> {
+    static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+        describe: None,
+        known: BTreeMap::new(),
+        unborn: BTreeMap::new(),
+        unsettled: Vec::new(),
+    });
+    lock(&REGISTRY)
+}
+
+impl Registry {
+    pub(super) fn add(&mut self, watched: Box<Watched>, place: Address, handle: Address) {
+        match handle {
+            0 => self.unborn.insert(place, watched),
+            _ => self.known.insert(handle, watched),
+        };
+        self.unsettled.push((gettid(), place, handle));
+    }
+
+    /// The calling thread's inits have run, or with `has_succeeded` false may go on or have failed.
+    pub(super) fn settle(&mut self, has_succeeded: bool) {
+        if self.unsettled.is_empty() {
+            return;
+        }
+        let thread = gettid();
+        let own: Vec<_> = self.unsettled.extract_if(.., |it| it.0 == thread).collect();
+        for (_, place, handle) in own.into_iter().filter(|_| has_succeeded) {
+            self.in_use(if handle == 0 { read(place) } else { handle });
+        }
+    }
+
+    pub(super) fn get(&mut self, handle: Address) -> Option<&mut Watched> {
+        if !self.unborn.is_empty() && !self.known.contains_key(&handle) {
+            self.collect_handles();
+        }
+        self.known.get_mut(&handle).map(Box::as_mut)
+    }
+
+    /// For a handle that is known to be valid. `None` until the communicator is ready.
+    pub(super) fn in_use(&mut self, handle: Address) -> Option<&mut Watched> {
+        let describe = self.describe?;
+        let watched = self.get(handle)?;
+        watched.become_ready(handle, describe).then_some(watched)
+    }
+
+    /// The communicator has nothing in progress, so its splits have stored their handles.
+    pub(super) fn polled(&mut self, handle: Address) {
+        self.collect_handles();
+        if self.unsettled.iter().all(|it| it.2 != handle) {
+            self.in_use(handle);
+        }
+    }
+
+    pub(super) fn remove(&mut self, handle: Address) -> Option<Box<Watched>> {
+        self.known.remove(&handle)
+    }
+
+    /// The program may have reused a place by now, so what is found there is only ever compared
+    /// with the handles that it passes.
+    fn collect_handles(&mut self) {
+        for (place, watched) in std::mem::take(&mut self.unborn) {
+            match read(place) {
+                0 => _ = self.unborn.insert(place, watched),
+                handle => _ = self.known.entry(handle).or_insert(watched),
+            }
+        }
+    }
+}
+
+/// 0 if the memory is gone.
+fn read(place: Address) -> Address {
+    let mut bytes = [0; size_of::<Address>()];
+    let from = RemoteIoVec { base: place, len: bytes.len() };
+    let _ = process_vm_readv(Pid::this(), &mut [IoSliceMut::new(&mut bytes)], &[from]);
+    Address::from_ne_bytes(bytes)
+}

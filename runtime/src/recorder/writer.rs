@@ -1,0 +1,180 @@
+//! The rank's side of the page, for one communicator.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::layout::{Layout, Record};
+use super::ledger::Ledger;
+use super::trace::Ring;
+use super::{Awaited, Failure, Mapping, Phase, Step};
+use crate::Signature;
+use crate::base::os::{forks, lock};
+use crate::base::wait;
+
+/// What fits the record's note.
+pub const MOST_AWAITED: usize = 16;
+
+/// The page's failure has one writer at a time.
+static FAILURE_WRITER: Mutex<()> = Mutex::new(());
+
+pub(crate) struct Recorder {
+    page: Option<&'static Layout>,
+    record: Place,
+    trace: Option<&'static Ring>,
+    forks: u32,
+}
+
+enum Place {
+    InPage(&'static Record),
+    /// The library reads recent calls too, so it keeps them even where no agent looks.
+    Private(Box<Record>),
+}
+
+impl Recorder {
+    pub(crate) fn new(page: Option<&'static Mapping>) -> Self {
+        let page = page.map(Mapping::layout);
+        page.inspect(|page| wait::count_blocked_threads_in(&page.blocked_threads));
+        let record = page.and_then(claim).map_or_else(
+            // SAFETY: a record is all atomics, for which zeros are valid.
+            || Place::Private(unsafe { Box::new_zeroed().assume_init() }),
+            Place::InPage,
+        );
+        let trace = page.map(|page| &page.trace).filter(|ring| ring.is_wanted.load(Relaxed));
+        Self { page, record, trace, forks: forks() }
+    }
+
+    /// Times a step, if a trace was asked for.
+    #[inline]
+    pub(crate) fn trace(&self, step: Step) {
+        if let Some(ring) = self.trace {
+            ring.push(self.record().id.load(Relaxed), step);
+        }
+    }
+
+    fn record(&self) -> &Record {
+        match &self.record {
+            Place::InPage(record) => record,
+            Place::Private(record) => record,
+        }
+    }
+
+    pub(crate) fn joining(&self, mut id: u64, rank: u32, size: u32) {
+        // A rank that is a script may run several programs, whose communicators repeat their IDs.
+        let used = self.page.map_or(&[][..], Layout::used_records);
+        while used.iter().any(|it| it.id.load(Relaxed) == id && it.rank.load(Relaxed) == rank) {
+            id = id.wrapping_add(1);
+        }
+        let record = self.record();
+        record.id.store(id, Relaxed);
+        record.rank.store(rank, Relaxed);
+        record.size.store(size, Relaxed);
+        record.phase.store(Phase::Joining as u32, Release);
+        self.trace(Step::Joining);
+    }
+
+    /// The same on all of the communicator's ranks.
+    pub(crate) fn id(&self) -> u64 {
+        self.record().id.load(Relaxed)
+    }
+
+    /// A process that makes a new communicator has got over any earlier failure.
+    pub(crate) fn ready(&self) {
+        let _writing = lock(&FAILURE_WRITER);
+        self.page.inspect(|page| page.failure.write(&()));
+        self.record().phase.store(Phase::Ready as u32, Release);
+        self.trace(Step::Ready);
+    }
+
+    /// A collective was called, or enqueued.
+    pub(crate) fn entered(&self, signature: &Signature) {
+        let record = self.record();
+        record.remember(signature);
+        record.entered.store(signature.number(), Release);
+        self.trace(Step::Entered(*signature));
+    }
+
+    /// The collective is on a GPU's stream, and not in a graph. `stream` is the same for two
+    /// calls of this process only if one cannot start before the other has ended.
+    pub(crate) fn enqueued(&self, number: u64, stream: u64) {
+        self.record().remember_stream(number, stream);
+    }
+
+    pub(crate) fn finished(&self, number: u64) {
+        self.record().finished.store(number, Release);
+        self.trace(Step::Finished(number));
+    }
+
+    pub(crate) fn finished_messages(&self, count: usize) {
+        self.record().messages.fetch_add(count as u64, Release);
+        self.trace(Step::Delivered);
+    }
+
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.record().ledger
+    }
+
+    pub(crate) fn last_entered(&self) -> u64 {
+        self.record().entered.load(Acquire)
+    }
+
+    /// The collective with this number, if it was entered and is still recent.
+    pub(crate) fn recall(&self, number: u64) -> Option<Signature> {
+        self.record().recall(number).filter(|_| number <= self.last_entered())
+    }
+
+    pub(crate) fn is_declared_lost(&self, job_rank: u32) -> bool {
+        let byte = self.page.and_then(|page| page.lost.get(job_rank as usize / 8));
+        byte.is_some_and(|byte| byte.load(Relaxed) >> (job_rank % 8) & 1 == 1)
+    }
+
+    /// Only the service thread calls this.
+    pub(crate) fn waits_for(&self, awaited: &[Awaited]) {
+        self.record().awaited.write(&&awaited[..awaited.len().min(MOST_AWAITED)]);
+    }
+
+    pub(crate) fn looked(&self, looks: u64) {
+        self.record().looks.store(looks, Relaxed);
+    }
+
+    /// The rank no longer waits for its unfinished calls.
+    pub(crate) fn abandoned(&self) {
+        self.record().has_failed.store(1, Relaxed);
+    }
+
+    /// The page keeps the process's first failure, since later ones tend to follow from it.
+    pub(crate) fn failed(&self, failure: &Failure) {
+        self.abandoned();
+        let _writing = lock(&FAILURE_WRITER);
+        if let Some(page) = self.page.filter(|page| page.failure.read::<Failure>().is_none()) {
+            page.failure.write(failure);
+        }
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if self.forks == forks() {
+            self.record().phase.store(Phase::Closed as u32, Release);
+        }
+    }
+}
+
+/// Takes a new record while there are any, so that closed ones can still be read.
+fn claim(page: &'static Layout) -> Option<&'static Record> {
+    let take = |record: &Record, from: u32| {
+        record.phase.compare_exchange(from, Phase::Starting as u32, AcqRel, Relaxed).is_ok()
+    };
+    if let Some(index) = page.records.iter().position(|record| take(record, 0)) {
+        page.records_used.fetch_max(index as u32 + 1, Release);
+        return Some(&page.records[index]);
+    }
+    let record = page.records.iter().find(|record| take(record, Phase::Closed as u32))?;
+    for counter in [&record.id, &record.entered, &record.finished, &record.messages] {
+        counter.store(0, Relaxed);
+    }
+    record.has_failed.store(0, Relaxed);
+    record.forget_streams();
+    record.ledger.clear();
+    record.awaited.write(&Vec::<Awaited>::new());
+    Some(record)
+}

@@ -1,0 +1,4 @@
+//! The types that the transports, the control plane and the executors share.
+
+pub(crate) mod call;
+pub(crate) mod signature;
