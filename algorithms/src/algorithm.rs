@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::directory::is_algorithm_file;
-use crate::{Collective, FileAlgorithm, Generated, Generator, Layout, Plan, Wire};
+use crate::{Collective, FileAlgorithm, Generated, Generator, NodeMap, Plan, Protocol};
 
 /// The part of a call that selection may look at. All ranks have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,11 +43,11 @@ pub enum Algorithm {
 
 impl Algorithm {
     /// One rank's plan. A direct path has none.
-    pub fn plan(&self, layout: &Layout, rank: u32) -> Option<Plan> {
+    pub fn plan(&self, nodes: &NodeMap, rank: u32) -> Option<Plan> {
         match self {
             Self::OneShot | Self::TwoShot => None,
             Self::File(file) => Some(file.plan(rank).clone()),
-            Self::Generated(generated) => Some(generated.plan(layout, rank)),
+            Self::Generated(generated) => Some(generated.plan(nodes, rank)),
         }
     }
 
@@ -57,7 +57,7 @@ impl Algorithm {
             Self::OneShot => Choice::OneShot,
             Self::TwoShot => Choice::TwoShot,
             Self::File(file) => Choice::File(file.name().to_owned()),
-            Self::Generated(it) => Choice::Generated(it.generator, Some(it.wire)),
+            Self::Generated(it) => Choice::Generated(it.generator, Some(it.protocol)),
         }
     }
 }
@@ -66,7 +66,7 @@ impl fmt::Display for Algorithm {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(file) => write!(formatter, "MSCCL file {file}"),
-            Self::Generated(Generated { generator, wire: Wire::Bulk, .. }) => {
+            Self::Generated(Generated { generator, protocol: Protocol::Simple, .. }) => {
                 generator.fmt(formatter)
             }
             _ => self.choice().fmt(formatter),
@@ -80,7 +80,7 @@ pub enum Choice {
     OneShot,
     TwoShot,
     /// Without a wire format, the size of the call picks one.
-    Generated(Generator, Option<Wire>),
+    Generated(Generator, Option<Protocol>),
     File(String),
 }
 
@@ -92,8 +92,8 @@ impl FromStr for Choice {
             return Ok(Self::File(text.to_owned()));
         }
         let generated = Generator::ALL.into_iter().flat_map(|generator| {
-            [None, Some(Wire::LowLatency), Some(Wire::Bulk)]
-                .map(|wire| Self::Generated(generator, wire))
+            [None, Some(Protocol::LL), Some(Protocol::Simple)]
+                .map(|protocol| Self::Generated(generator, protocol))
         });
         let mut built_in = [Self::OneShot, Self::TwoShot].into_iter().chain(generated);
         built_in.find(|choice| choice.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| {
@@ -112,8 +112,8 @@ impl fmt::Display for Choice {
             Self::OneShot => formatter.write_str("one-shot"),
             Self::TwoShot => formatter.write_str("two-shot"),
             Self::Generated(generator, None) => generator.fmt(formatter),
-            Self::Generated(name, Some(Wire::LowLatency)) => write!(formatter, "{name}/ll"),
-            Self::Generated(name, Some(Wire::Bulk)) => write!(formatter, "{name}/simple"),
+            Self::Generated(name, Some(Protocol::LL)) => write!(formatter, "{name}/ll"),
+            Self::Generated(name, Some(Protocol::Simple)) => write!(formatter, "{name}/simple"),
             Self::File(name) => formatter.write_str(name),
         }
     }

@@ -3,7 +3,7 @@
 //! It uses only the four basic operations on floats, which give the same bits on every machine, so
 //! all ranks rank the candidates alike.
 
-use crate::generate::{Outline, Task};
+use crate::generate::{CostSummary, Task};
 use crate::{Collective, Memory, Request};
 
 /// The bytes of one FIFO, which bound a pass.
@@ -34,21 +34,22 @@ impl Traffic {
 }
 
 /// A kind of link. Times are in microseconds.
-struct Link {
+struct LinkCost {
     per_hop: f64,
     per_message: f64,
     bytes_per_microsecond: f64,
 }
 
-const SHARED_MEMORY: Link = Link { per_hop: 0.5, per_message: 0.2, bytes_per_microsecond: 6e3 };
-const GPU_PEERS: Link = Link { per_hop: 2.0, per_message: 1.0, bytes_per_microsecond: 1e5 };
-const NETWORK: Link = Link { per_hop: 10.0, per_message: 5.0, bytes_per_microsecond: 2e3 };
+const SHARED_MEMORY: LinkCost =
+    LinkCost { per_hop: 0.5, per_message: 0.2, bytes_per_microsecond: 6e3 };
+const GPU_PEERS: LinkCost = LinkCost { per_hop: 2.0, per_message: 1.0, bytes_per_microsecond: 1e5 };
+const NETWORK: LinkCost = LinkCost { per_hop: 10.0, per_message: 5.0, bytes_per_microsecond: 2e3 };
 const KERNEL_LAUNCH: f64 = 3.0;
 /// One way, over PCIe 4 x16 or one XGMI link.
 const SINGLE_LINK_BYTES_PER_MICROSECOND: f64 = 25e3;
 
 /// The link inside a host, and the time to start a call.
-fn machine(memory: Memory) -> (Link, f64) {
+fn machine(memory: Memory) -> (LinkCost, f64) {
     match memory {
         Memory::Host => (SHARED_MEMORY, 0.1),
         Memory::Device => (GPU_PEERS, KERNEL_LAUNCH),
@@ -56,12 +57,12 @@ fn machine(memory: Memory) -> (Link, f64) {
 }
 
 /// Microseconds for a schedule.
-pub(crate) fn of_schedule(outline: &Outline, memory: Memory, request: &Request) -> f64 {
+pub(crate) fn of_schedule(summary: &CostSummary, memory: Memory, request: &Request) -> f64 {
     let block = request.block_bytes() as f64;
-    let chunk = block / f64::from(outline.chunks_per_block);
-    let slice = FIFO_BYTES / f64::from((outline.depth + 1) * outline.widest_message);
+    let chunk = block / f64::from(summary.chunks_per_block);
+    let slice = FIFO_BYTES / f64::from((summary.depth + 1) * summary.widest_message);
     let passes = (chunk / slice).ceil().max(1.0);
-    let time_on = |link: &Link, traffic: &Traffic| {
+    let time_on = |link: &LinkCost, traffic: &Traffic| {
         let hops = f64::from(traffic.hops);
         let path = if request.collective.has_root() {
             // Data flows one way, so passes overlap and only the first has to cover the path.
@@ -74,7 +75,7 @@ pub(crate) fn of_schedule(outline: &Outline, memory: Memory, request: &Request) 
             + traffic.blocks * block / link.bytes_per_microsecond
     };
     let (local, start) = machine(memory);
-    start + time_on(&local, &outline.local) + time_on(&NETWORK, &outline.remote)
+    start + time_on(&local, &summary.local) + time_on(&NETWORK, &summary.remote)
 }
 
 /// Microseconds for a direct path of one shot or two.
@@ -112,7 +113,7 @@ pub(crate) fn link_beats_direct_path(ranks: u32, memory: Memory, request: &Reque
 /// Between GPUs that are not fully connected, a direct path sends half of its bytes through the
 /// links in the middle, where a ring loads all links alike but takes more hops.
 pub(crate) fn rings_beat_direct_paths(task: &Task, request: &Request) -> bool {
-    let ranks = f64::from(task.layout.ranks());
+    let ranks = f64::from(task.nodes.ranks());
     // A link in the middle carries this share of what one half of the ranks sends to the other.
     let share = 1.0 / task.rings.len() as f64;
     let across = ranks * ranks / 4.0;

@@ -47,7 +47,7 @@ impl fmt::Display for Step {
         }
         formatter.write_str(&clauses.join(", "))?;
         self.after.map_or(Ok(()), |it| {
-            write!(formatter, " (after thread block {}, step {})", it.lane, it.step)
+            write!(formatter, " (after thread block {}, step {})", it.sequence, it.step)
         })
     }
 }

@@ -35,7 +35,7 @@ impl<'a> Drawing<'a> {
     pub fn new(file: &'a FileAlgorithm) -> Self {
         let mut tops = vec![TOP];
         for plan in &file.schedule().plans {
-            let rows = plan.lanes.len().max(1) as u32;
+            let rows = plan.sequences.len().max(1) as u32;
             tops.push(tops[tops.len() - 1] + rows * ROW + GAP_BETWEEN_RANKS);
         }
         Self { file, moments: timeline(file.schedule()).unwrap_or_default(), tops }
@@ -43,7 +43,10 @@ impl<'a> Drawing<'a> {
 
     /// The middle of a step's left edge.
     fn anchor(&self, moment: &Moment) -> (u32, u32) {
-        (LEFT + moment.time * COLUMN, self.tops[moment.rank as usize] + moment.lane * ROW + ROW / 2)
+        (
+            LEFT + moment.time * COLUMN,
+            self.tops[moment.rank as usize] + moment.sequence * ROW + ROW / 2,
+        )
     }
 
     fn heading(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -65,8 +68,12 @@ impl<'a> Drawing<'a> {
             let (top, height) = (edges[0], edges[1] - edges[0] - GAP_BETWEEN_RANKS);
             writeln!(out, r##"<rect y="{top}" width="100%" height="{height}" fill="#f6f6f6"/>"##)?;
             writeln!(out, r#"<text x="8" y="{}" font-weight="bold">rank {rank}</text>"#, top + 14)?;
-            for lane in 0..plan.lanes.len() as u32 {
-                writeln!(out, r#"<text x="72" y="{}">tb {lane}</text>"#, top + lane * ROW + 14)?;
+            for sequence in 0..plan.sequences.len() as u32 {
+                writeln!(
+                    out,
+                    r#"<text x="72" y="{}">tb {sequence}</text>"#,
+                    top + sequence * ROW + 14
+                )?;
             }
         }
         Ok(())

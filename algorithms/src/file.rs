@@ -11,11 +11,11 @@ use sha2::{Digest, Sha256};
 
 use crate::cost::Traffic;
 use crate::error::{Defect, Fault};
-use crate::generate::Outline;
+use crate::generate::CostSummary;
 use crate::msccl::Document;
 use crate::schedule::steps;
 use crate::verify::{check_structure, timeline, verify};
-use crate::{Error, Header, Layout, Plan, Request, Schedule, Shape, Wire, text};
+use crate::{Error, Header, NodeMap, Plan, Protocol, Request, Schedule, Shape, text};
 
 /// What may be spent on trying other roots than the likeliest, in [`Schedule::weight`].
 const ROOT_SEARCH_WEIGHT: usize = 1 << 21;
@@ -47,7 +47,7 @@ impl Source {
 
 /// What the proof of a file worked out, with which another process can skip it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Findings {
+pub(crate) struct ProofResult {
     pub root: u32,
     pub depth: u32,
     pub in_place: bool,
@@ -66,23 +66,24 @@ impl FileAlgorithm {
         Self::new(Source::new(path.to_owned(), name, contents.into()), None)
     }
 
-    pub(crate) fn new(source: Arc<Source>, known: Option<Findings>) -> Result<Self, Error> {
+    pub(crate) fn new(source: Arc<Source>, known: Option<ProofResult>) -> Result<Self, Error> {
         let mut warnings = Vec::new();
         let mut read = || {
             let document = Document::parse(&text::unpack(&source.contents)?)?;
-            let (mut schedule, findings) = match known {
-                Some(findings) => {
-                    let schedule = document.lower(findings.root.min(document.header.ranks - 1))?;
+            let (mut schedule, proof_result) = match known {
+                Some(proof_result) => {
+                    let schedule =
+                        document.lower(proof_result.root.min(document.header.ranks - 1))?;
                     check_structure(&schedule)?;
-                    (schedule, findings)
+                    (schedule, proof_result)
                 }
                 None => prove(&document, &mut warnings)?,
             };
             for plan in &mut schedule.plans {
-                plan.shape.depth = findings.depth;
-                plan.shape.in_place &= findings.in_place;
-                if !findings.low_latency {
-                    plan.shape.wire = Wire::Bulk;
+                plan.shape.depth = proof_result.depth;
+                plan.shape.in_place &= proof_result.in_place;
+                if !proof_result.low_latency {
+                    plan.shape.protocol = Protocol::Simple;
                 }
             }
             Ok((document.header, schedule))
@@ -155,26 +156,26 @@ impl FileAlgorithm {
         header.bytes.start().saturating_mul(scale)..=header.bytes.end().saturating_mul(scale)
     }
 
-    pub(crate) fn findings(&self) -> Findings {
+    pub(crate) fn proof_result(&self) -> ProofResult {
         let shape = self.shape();
-        Findings {
+        ProofResult {
             root: self.schedule().root,
             depth: shape.depth,
             in_place: shape.in_place,
-            low_latency: shape.wire == Wire::LowLatency,
+            low_latency: shape.protocol == Protocol::LL,
         }
     }
 
     /// For the cost model. It takes the longest path to cross hosts as often as an average message.
-    pub(crate) fn outline(&self, layout: &Layout) -> Outline {
+    pub(crate) fn summary(&self, nodes: &NodeMap) -> CostSummary {
         let (schedule, shape) = (self.schedule(), self.shape());
         let mut local = vec![(0, 0); schedule.plans.len()];
-        let mut remote = vec![(0, 0); layout.hosts().len()];
+        let mut remote = vec![(0, 0); nodes.hosts().len()];
         for (rank, plan) in (0..).zip(&schedule.plans) {
-            for step in steps(&plan.lanes) {
+            for step in steps(&plan.sequences) {
                 let Some(to) = step.action.sends_to() else { continue };
-                let host = layout.host_of(rank);
-                let is_local = layout.host_of(to.peer) == host;
+                let host = nodes.host_of(rank);
+                let is_local = nodes.host_of(to.peer) == host;
                 let sent = if is_local { &mut local[rank as usize] } else { &mut remote[host] };
                 *sent = (sent.0 + 1, sent.1 + step.chunks);
             }
@@ -187,7 +188,7 @@ impl FileAlgorithm {
             let hops = (u64::from(hops) * u64::from(messages(senders))).div_ceil(all.into());
             Traffic::new(hops as u32, most, f64::from(chunks) / f64::from(shape.chunks_per_block))
         };
-        Outline {
+        CostSummary {
             chunks_per_block: shape.chunks_per_block,
             scratch_chunks: shape.scratch_chunks,
             widest_message: shape.widest_message,
@@ -199,7 +200,10 @@ impl FileAlgorithm {
     }
 }
 
-fn prove(document: &Document, warnings: &mut Vec<String>) -> Result<(Schedule, Findings), Fault> {
+fn prove(
+    document: &Document,
+    warnings: &mut Vec<String>,
+) -> Result<(Schedule, ProofResult), Fault> {
     let attempt = |root: u32| {
         let schedule = document.lower(root)?;
         verify(&schedule).map(|proof| (schedule, proof))
@@ -225,7 +229,7 @@ fn prove(document: &Document, warnings: &mut Vec<String>) -> Result<(Schedule, F
         let most = document.header.bytes.end();
         warnings.push(format!("minBytes is above maxBytes, which is {most}, so no size matches"));
     }
-    let mut low_latency = document.header.wire == Wire::LowLatency;
+    let mut low_latency = document.header.protocol == Protocol::LL;
     if low_latency && proof.needs_whole_messages {
         low_latency = false;
         warnings.push(
@@ -234,13 +238,13 @@ fn prove(document: &Document, warnings: &mut Vec<String>) -> Result<(Schedule, F
                 .to_owned(),
         );
     }
-    let findings = Findings {
+    let proof_result = ProofResult {
         root: schedule.root,
         depth: proof.depth,
         in_place: proof.placements_mix,
         low_latency,
     };
-    Ok((schedule, findings))
+    Ok((schedule, proof_result))
 }
 
 impl PartialEq for FileAlgorithm {

@@ -12,9 +12,9 @@ mod draw;
 mod error;
 mod file;
 mod generate;
-mod layout;
 pub mod limits;
 mod msccl;
+mod node_map;
 mod plan;
 mod preferences;
 mod schedule;
@@ -24,14 +24,16 @@ mod verify;
 
 pub use algorithm::{Algorithm, Choice, Request};
 pub use collective::Collective;
-pub use directory::{Basis, Directory, Export, Index, Rule, parse_size};
+pub use directory::{AlgoSet, Basis, Export, Index, Rule, parse_size};
 pub use draw::Drawing;
 pub use error::{Defect, Error, Fault};
 pub use file::FileAlgorithm;
 pub use generate::{Generated, Generator};
-pub use layout::{Layout, Memory};
 pub use msccl::{Draft, Header};
-pub use plan::{Action, Buffer, Dependency, Lane, Place, Plan, Port, Shape, Step, Wire};
+pub use node_map::{Memory, NodeMap};
+pub use plan::{
+    Action, Buffer, Dependency, PeerChannel, Place, Plan, Protocol, Sequence, Shape, Step,
+};
 pub use preferences::Preferences;
 pub use schedule::Schedule;
 pub use select::Selector;

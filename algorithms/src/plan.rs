@@ -7,8 +7,8 @@
 //! - A lane's steps run in order. Lanes run concurrently.
 //! - A step sends or receives one message of all its chunks. It starts once its dependency has
 //!   finished, its message has arrived and there is room for the one it sends; then it is atomic.
-//! - With [`Wire::LowLatency`] a message is passed on piece by piece, while its sender still runs.
-//!   So only lanes and dependencies may keep two steps off one chunk; with [`Wire::Bulk`] a chain
+//! - With [`Protocol::LL`] a message is passed on piece by piece, while its sender still runs.
+//!   So only lanes and dependencies may keep two steps off one chunk; with [`Protocol::Simple`] a chain
 //!   of messages does too.
 //! - The messages from one rank to another on one channel form a FIFO with room for
 //!   [`Shape::depth`] of them. One lane owns each end.
@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub shape: Shape,
-    pub lanes: Vec<Lane>,
+    pub sequences: Vec<Sequence>,
 }
 
 /// What the plans of all ranks share, so that each cuts a call into the same passes.
@@ -35,27 +35,27 @@ pub struct Shape {
     /// Messages that each FIFO must hold for the schedule to finish.
     pub depth: u32,
     /// At least the lanes of any rank.
-    pub most_lanes: u32,
+    pub most_sequences: u32,
     /// At least the FIFOs that end at any one rank.
     pub most_incoming: u32,
     /// Right when input and output overlap as the collective's in-place form has it.
     pub in_place: bool,
     /// Right with separate buffers, and never writes to the input.
     pub out_of_place: bool,
-    pub wire: Wire,
+    pub protocol: Protocol,
 }
 
 /// How messages travel. It never changes a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Wire {
+pub enum Protocol {
     /// Flags ride inside the data.
-    LowLatency,
-    Bulk,
+    LL,
+    Simple,
 }
 
 /// Steps that run in order: MSCCL's thread block.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Lane {
+pub struct Sequence {
     pub steps: Vec<Step>,
 }
 
@@ -83,14 +83,14 @@ pub enum Action {
     },
     Send {
         source: Place,
-        to: Port,
+        to: PeerChannel,
     },
     /// The value is the message, or `message ⊕ operand`. It is stored, forwarded or both.
     Receive {
-        from: Port,
+        from: PeerChannel,
         operand: Option<Place>,
         target: Option<Place>,
-        forward: Option<Port>,
+        forward: Option<PeerChannel>,
     },
 }
 
@@ -110,7 +110,7 @@ pub enum Buffer {
 
 /// The far end of a FIFO.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Port {
+pub struct PeerChannel {
     pub peer: u32,
     pub channel: u16,
 }
@@ -118,7 +118,7 @@ pub struct Port {
 /// A step of another lane of the same rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dependency {
-    pub lane: u32,
+    pub sequence: u32,
     pub step: u32,
 }
 
@@ -158,14 +158,14 @@ impl Action {
         matches!(self, Self::Reduce { .. } | Self::Receive { operand: Some(_), .. })
     }
 
-    pub fn receives_from(&self) -> Option<Port> {
+    pub fn receives_from(&self) -> Option<PeerChannel> {
         match *self {
             Self::Receive { from, .. } => Some(from),
             _ => None,
         }
     }
 
-    pub fn sends_to(&self) -> Option<Port> {
+    pub fn sends_to(&self) -> Option<PeerChannel> {
         match *self {
             Self::Send { to, .. } => Some(to),
             Self::Receive { forward, .. } => forward,

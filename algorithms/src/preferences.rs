@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Algorithm, Choice, Collective, Generator, Wire};
+use crate::{Algorithm, Choice, Collective, Generator, Protocol};
 
 /// What the user asked of selection. All ranks of a communicator must have the same.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,8 +88,8 @@ impl Preferences {
     }
 
     /// Whether `NCCL_PROTO` leaves this wire format in.
-    pub(crate) fn allows_wire(&self, collective: Collective, wire: Wire) -> bool {
-        let bits = if wire == Wire::LowLatency { LL } else { LL128 | SIMPLE };
+    pub(crate) fn allows_protocol(&self, collective: Collective, protocol: Protocol) -> bool {
+        let bits = if protocol == Protocol::LL { LL } else { LL128 | SIMPLE };
         self.excluded[collective as usize] & bits != bits
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Action, Buffer, Collective, Lane, Place, Plan, Shape, Step};
+use crate::{Action, Buffer, Collective, Place, Plan, Sequence, Shape, Step};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
@@ -20,17 +20,17 @@ impl Schedule {
         collective: Option<Collective>,
         root: u32,
         shape: Shape,
-        ranks: Vec<Vec<Lane>>,
+        ranks: Vec<Vec<Sequence>>,
     ) -> Self {
-        let most = |of: fn(&[Lane]) -> u32| ranks.iter().map(|it| of(it)).max().unwrap_or(0);
+        let most = |of: fn(&[Sequence]) -> u32| ranks.iter().map(|it| of(it)).max().unwrap_or(0);
         let shape = Shape {
-            scratch_chunks: most(|lanes| reach(lanes, Buffer::Scratch)),
+            scratch_chunks: most(|sequences| reach(sequences, Buffer::Scratch)),
             widest_message: most(widest_message).max(1),
-            most_lanes: most(|lanes| lanes.len() as u32).max(1),
+            most_sequences: most(|sequences| sequences.len() as u32).max(1),
             most_incoming: most(incoming).max(1),
             ..shape
         };
-        let plans = ranks.into_iter().map(|lanes| Plan { shape, lanes }).collect();
+        let plans = ranks.into_iter().map(|sequences| Plan { shape, sequences }).collect();
         Self { collective, root, plans }
     }
 
@@ -46,7 +46,7 @@ impl Schedule {
     /// buffers need to be only as long as the steps reach.
     pub fn chunks_in(&self, rank: u32, buffer: Buffer) -> u32 {
         let (shape, is_root) = (self.shape(), rank == self.root);
-        let reach_of = |buffer| reach(&self.plans[rank as usize].lanes, buffer);
+        let reach_of = |buffer| reach(&self.plans[rank as usize].sequences, buffer);
         let blocks = match (self.collective, buffer) {
             (_, Buffer::Scratch) => return shape.scratch_chunks,
             (None, _) if shape.out_of_place => return reach_of(buffer),
@@ -63,7 +63,7 @@ impl Schedule {
     pub fn link_chunks(&self) -> BTreeMap<(u32, u32), u64> {
         let mut links = BTreeMap::new();
         for (rank, plan) in (0..).zip(&self.plans) {
-            for step in steps(&plan.lanes) {
+            for step in steps(&plan.sequences) {
                 if let Some(port) = step.action.sends_to() {
                     *links.entry((rank, port.peer)).or_default() += u64::from(step.chunks);
                 }
@@ -75,8 +75,8 @@ impl Schedule {
     /// Roughly what a proof costs: it visits every lane, step, moved chunk and stored chunk.
     pub(crate) fn weight(&self) -> usize {
         let of_rank = |(rank, plan): (u32, &Plan)| {
-            let moved: usize = steps(&plan.lanes).map(|step| 4 + step.chunks as usize).sum();
-            1 + plan.lanes.len() + moved + self.addresses(rank, false).size
+            let moved: usize = steps(&plan.sequences).map(|step| 4 + step.chunks as usize).sum();
+            1 + plan.sequences.len() + moved + self.addresses(rank, false).size
         };
         (0..).zip(&self.plans).map(of_rank).sum()
     }
@@ -116,25 +116,25 @@ impl Addresses {
     }
 }
 
-pub(crate) fn steps(lanes: &[Lane]) -> impl Iterator<Item = &Step> {
-    lanes.iter().flat_map(|lane| &lane.steps)
+pub(crate) fn steps(sequences: &[Sequence]) -> impl Iterator<Item = &Step> {
+    sequences.iter().flat_map(|sequence| &sequence.steps)
 }
 
 /// One more than the last chunk of `buffer` that the lanes name.
-pub(crate) fn reach(lanes: &[Lane], buffer: Buffer) -> u32 {
-    let ends = steps(lanes).flat_map(|step| {
+pub(crate) fn reach(sequences: &[Sequence], buffer: Buffer) -> u32 {
+    let ends = steps(sequences).flat_map(|step| {
         let places = step.action.places().filter(move |place| place.buffer == buffer);
         places.map(|place| place.chunk + step.chunks)
     });
     ends.max().unwrap_or(0)
 }
 
-fn widest_message(lanes: &[Lane]) -> u32 {
-    let sending = steps(lanes).filter(|step| step.action.sends_to().is_some());
+fn widest_message(sequences: &[Sequence]) -> u32 {
+    let sending = steps(sequences).filter(|step| step.action.sends_to().is_some());
     sending.map(|step| step.chunks).max().unwrap_or(0)
 }
 
-fn incoming(lanes: &[Lane]) -> u32 {
-    let ports = steps(lanes).filter_map(|step| step.action.receives_from());
+fn incoming(sequences: &[Sequence]) -> u32 {
+    let ports = steps(sequences).filter_map(|step| step.action.receives_from());
     ports.collect::<BTreeSet<_>>().len() as u32
 }

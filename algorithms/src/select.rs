@@ -1,10 +1,10 @@
 //! Which algorithm a call gets: a pure function of the call and of what the ranks agreed at init.
 
-use crate::directory::Offer;
-use crate::generate::{Outline, Task};
+use crate::directory::SizeRule;
+use crate::generate::{CostSummary, Task};
 use crate::{
-    Algorithm, Choice, Collective, Directory, Error, FileAlgorithm, Generated, Generator, Layout,
-    Memory, Preferences, Request, Wire, bundled, cost,
+    AlgoSet, Algorithm, Choice, Collective, Error, FileAlgorithm, Generated, Generator, Memory,
+    NodeMap, Preferences, Protocol, Request, bundled, cost,
 };
 
 /// The largest block that a generated schedule sends between GPUs with flags inside the data.
@@ -16,21 +16,21 @@ const MOST_LINKS: u32 = 64;
 /// Chooses for one communicator and one kind of memory.
 #[derive(Clone, Debug)]
 pub struct Selector {
-    layout: Layout,
+    nodes: NodeMap,
     memory: Memory,
     direct: bool,
     preferences: Preferences,
     /// By collective.
-    menus: [Menu; Collective::ALL.len()],
+    by_collective: [Candidates; Collective::ALL.len()],
     warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default)]
-struct Menu {
+struct Candidates {
     /// What the directories say, in order of precedence.
-    offers: Vec<Offer>,
+    size_rules: Vec<SizeRule>,
     files: Vec<FileAlgorithm>,
-    generators: Vec<(Generator, Outline)>,
+    generators: Vec<(Generator, CostSummary)>,
 }
 
 impl Selector {
@@ -38,19 +38,19 @@ impl Selector {
     ///
     /// Reads and proves the files that are for this many ranks, and fails if one is bad.
     pub fn new(
-        layout: Layout,
+        nodes: NodeMap,
         memory: Memory,
         direct: bool,
-        mut directories: Vec<Directory>,
+        mut directories: Vec<AlgoSet>,
         preferences: Preferences,
     ) -> Result<Self, Error> {
-        let ranks = layout.ranks();
-        let mut menus = Collective::ALL.map(|collective| {
-            let task = Task::new(collective, &layout, 0);
-            let serving = Generator::ALL.into_iter().filter(|it| it.serves(collective, &layout));
-            Menu {
-                generators: serving.map(|it| (it, it.outline(&task))).collect(),
-                ..Menu::default()
+        let ranks = nodes.ranks();
+        let mut by_collective = Collective::ALL.map(|collective| {
+            let task = Task::new(collective, &nodes, 0);
+            let serving = Generator::ALL.into_iter().filter(|it| it.serves(collective, &nodes));
+            Candidates {
+                generators: serving.map(|it| (it, it.summary(&task))).collect(),
+                ..Candidates::default()
             }
         });
         if preferences.files_forced {
@@ -59,27 +59,30 @@ impl Selector {
         let mut warnings = Vec::new();
         for directory in &directories {
             let files = directory.usable_files(ranks, &preferences)?;
-            for offer in directory.offers(&files, ranks, memory, &preferences) {
-                menus[offer.collective as usize].offers.push(offer);
+            for rule in directory.size_rules(&files, ranks, memory, &preferences) {
+                by_collective[rule.collective as usize].size_rules.push(rule);
             }
             for file in files {
                 warnings.extend_from_slice(file.warnings());
                 if let Some(collective) = file.header().collective {
-                    menus[collective as usize].files.push(file);
+                    by_collective[collective as usize].files.push(file);
                 }
             }
         }
         if let Some(Choice::File(name)) = &preferences.forced
-            && menus.iter().flat_map(|menu| &menu.files).all(|file| file.name() != name)
+            && by_collective
+                .iter()
+                .flat_map(|candidates_for| &candidates_for.files)
+                .all(|file| file.name() != name)
         {
             let reason = why_unusable(name, &directories, ranks);
             warnings.push(format!("RCX_ALGO is ignored: {reason}"));
         }
-        Ok(Self { layout, memory, direct, preferences, menus, warnings })
+        Ok(Self { nodes, memory, direct, preferences, by_collective, warnings })
     }
 
-    pub fn layout(&self) -> &Layout {
-        &self.layout
+    pub fn nodes(&self) -> &NodeMap {
+        &self.nodes
     }
 
     /// What the user should hear once. It leaves out what a launcher has said of the files.
@@ -101,16 +104,16 @@ impl Selector {
 
     /// Everything that could carry out the call, whatever the size ranges and the cost model say.
     pub fn candidates(&self, request: &Request) -> Vec<Algorithm> {
-        let menu = self.menu(request);
-        let wires: &[Wire] = match self.memory {
-            Memory::Host => &[Wire::Bulk],
-            Memory::Device => &[Wire::LowLatency, Wire::Bulk],
+        let candidates_for = self.candidates_for(request);
+        let protocols: &[Protocol] = match self.memory {
+            Memory::Host => &[Protocol::Simple],
+            Memory::Device => &[Protocol::LL, Protocol::Simple],
         };
-        let generated = menu.generators.iter().flat_map(|&(generator, _)| {
-            wires.iter().map(move |&wire| Choice::Generated(generator, Some(wire)))
+        let generated = candidates_for.generators.iter().flat_map(|&(generator, _)| {
+            protocols.iter().map(move |&protocol| Choice::Generated(generator, Some(protocol)))
         });
         let built_in = [Choice::OneShot, Choice::TwoShot].into_iter().chain(generated);
-        let files = menu.files.iter().filter(|file| file.fits(request));
+        let files = candidates_for.files.iter().filter(|file| file.fits(request));
         built_in
             .filter_map(|choice| self.named(&choice, request))
             .chain(files.cloned().map(Algorithm::File))
@@ -121,7 +124,7 @@ impl Selector {
     pub fn can_run(&self, algorithm: &Algorithm, request: &Request) -> bool {
         match algorithm {
             Algorithm::File(file) => {
-                file.header().ranks == self.layout.ranks() && file.fits(request)
+                file.header().ranks == self.nodes.ranks() && file.fits(request)
             }
             _ => self.named(&algorithm.choice(), request).as_ref() == Some(algorithm),
         }
@@ -129,35 +132,37 @@ impl Selector {
 
     /// The microseconds that the cost model expects of the algorithm that the call would get.
     pub fn estimate(&self, request: &Request) -> f64 {
-        let direct = |shots| cost::of_direct_path(shots, self.layout.ranks(), self.memory, request);
-        let outline = match self.choose(request) {
+        let direct = |shots| cost::of_direct_path(shots, self.nodes.ranks(), self.memory, request);
+        let summary = match self.choose(request) {
             Algorithm::OneShot => return direct(1),
             Algorithm::TwoShot => return direct(2),
-            Algorithm::File(file) => file.outline(&self.layout),
+            Algorithm::File(file) => file.summary(&self.nodes),
             Algorithm::Generated(it) => {
-                it.generator.outline(&Task::new(it.collective, &self.layout, it.root))
+                it.generator.summary(&Task::new(it.collective, &self.nodes, it.root))
             }
         };
-        cost::of_schedule(&outline, self.memory, request)
+        cost::of_schedule(&summary, self.memory, request)
     }
 
-    fn menu(&self, request: &Request) -> &Menu {
-        &self.menus[request.collective as usize]
+    fn candidates_for(&self, request: &Request) -> &Candidates {
+        &self.by_collective[request.collective as usize]
     }
 
     fn best(&self, request: &Request, allowed: impl Fn(&Algorithm) -> bool) -> Option<Algorithm> {
-        let usable = |it: &Algorithm| allowed(it) && self.wire_is_allowed(it, request.collective);
-        let bytes = request.bytes(self.layout.ranks());
-        let offers = self.menu(request).offers.iter().filter(|it| it.bytes.contains(&bytes));
-        let mut offered = offers.filter_map(|offer| match &offer.file {
+        let usable =
+            |it: &Algorithm| allowed(it) && self.protocol_is_allowed(it, request.collective);
+        let bytes = request.bytes(self.nodes.ranks());
+        let size_rules =
+            self.candidates_for(request).size_rules.iter().filter(|it| it.bytes.contains(&bytes));
+        let mut offered = size_rules.filter_map(|rule| match &rule.file {
             Some(file) => file.fits(request).then(|| Algorithm::File(file.clone())),
-            None => self.named(&offer.choice, request),
+            None => self.named(&rule.choice, request),
         });
         offered
             .find(usable)
             .or_else(|| self.pivot(request).filter(usable))
             .or_else(|| {
-                cost::link_beats_direct_path(self.layout.ranks(), self.memory, request)
+                cost::link_beats_direct_path(self.nodes.ranks(), self.memory, request)
                     .then(|| self.cheapest(request, usable))?
             })
             .or_else(|| self.direct_paths(request).find(usable))
@@ -172,7 +177,7 @@ impl Selector {
     /// The faster one first.
     fn direct_paths(&self, request: &Request) -> impl Iterator<Item = Algorithm> {
         let mut paths = [Choice::OneShot, Choice::TwoShot];
-        if request.block_bytes() > cost::one_shot_limit(self.layout.ranks(), self.memory) {
+        if request.block_bytes() > cost::one_shot_limit(self.nodes.ranks(), self.memory) {
             paths.reverse();
         }
         paths.into_iter().filter_map(|choice| self.named(&choice, request))
@@ -183,10 +188,10 @@ impl Selector {
         request: &Request,
         usable: impl Fn(&Algorithm) -> bool,
     ) -> Option<Algorithm> {
-        let generators = self.menu(request).generators.iter();
-        let priced = generators.filter(|(it, _)| *it != Generator::Pivot).map(|(it, outline)| {
-            let time = cost::of_schedule(outline, self.memory, request);
-            (outline.most_incoming > MOST_LINKS, time, self.generated(*it, None, request))
+        let generators = self.candidates_for(request).generators.iter();
+        let priced = generators.filter(|(it, _)| *it != Generator::Pivot).map(|(it, summary)| {
+            let time = cost::of_schedule(summary, self.memory, request);
+            (summary.most_incoming > MOST_LINKS, time, self.generated(*it, None, request))
         });
         priced
             .filter(|(.., algorithm)| usable(algorithm))
@@ -196,50 +201,58 @@ impl Selector {
 
     /// The algorithm of this name, if it can carry out the call.
     fn named(&self, choice: &Choice, request: &Request) -> Option<Algorithm> {
-        let menu = self.menu(request);
+        let candidates_for = self.candidates_for(request);
         match choice {
             Choice::OneShot => self.direct.then_some(Algorithm::OneShot),
             Choice::TwoShot => {
                 (self.direct && has_two_shot(request.collective)).then_some(Algorithm::TwoShot)
             }
-            Choice::Generated(generator, wire) => {
-                let serves = menu.generators.iter().any(|(it, _)| it == generator);
-                serves.then(|| self.generated(*generator, *wire, request))
+            Choice::Generated(generator, protocol) => {
+                let serves = candidates_for.generators.iter().any(|(it, _)| it == generator);
+                serves.then(|| self.generated(*generator, *protocol, request))
             }
             Choice::File(name) => {
-                let file = menu.files.iter().find(|file| file.name() == name && file.fits(request));
+                let file = candidates_for
+                    .files
+                    .iter()
+                    .find(|file| file.name() == name && file.fits(request));
                 file.cloned().map(Algorithm::File)
             }
         }
     }
 
-    fn generated(&self, generator: Generator, wire: Option<Wire>, request: &Request) -> Algorithm {
+    fn generated(
+        &self,
+        generator: Generator,
+        protocol: Option<Protocol>,
+        request: &Request,
+    ) -> Algorithm {
         let collective = request.collective;
-        let allows = |wire| self.preferences.allows_wire(collective, wire);
+        let allows = |protocol| self.preferences.allows_protocol(collective, protocol);
         let is_small = self.memory == Memory::Device && request.block_bytes() <= LOW_LATENCY_LIMIT;
-        let wire = wire.unwrap_or_else(|| {
-            let low_latency = !allows(Wire::Bulk) || is_small && allows(Wire::LowLatency);
-            if low_latency { Wire::LowLatency } else { Wire::Bulk }
+        let protocol = protocol.unwrap_or_else(|| {
+            let low_latency = !allows(Protocol::Simple) || is_small && allows(Protocol::LL);
+            if low_latency { Protocol::LL } else { Protocol::Simple }
         });
         let root = if collective.has_root() { request.root } else { 0 };
-        Algorithm::Generated(Generated { generator, collective, root, wire })
+        Algorithm::Generated(Generated { generator, collective, root, protocol })
     }
 
-    fn wire_is_allowed(&self, algorithm: &Algorithm, collective: Collective) -> bool {
-        let wire = match algorithm {
+    fn protocol_is_allowed(&self, algorithm: &Algorithm, collective: Collective) -> bool {
+        let protocol = match algorithm {
             // Where it is the only direct path, it stands for both formats.
             Algorithm::OneShot if !has_two_shot(collective) => return true,
-            Algorithm::OneShot => Wire::LowLatency,
-            Algorithm::TwoShot => Wire::Bulk,
-            Algorithm::File(file) => file.shape().wire,
-            Algorithm::Generated(generated) => generated.wire,
+            Algorithm::OneShot => Protocol::LL,
+            Algorithm::TwoShot => Protocol::Simple,
+            Algorithm::File(file) => file.shape().protocol,
+            Algorithm::Generated(generated) => generated.protocol,
         };
-        self.preferences.allows_wire(collective, wire)
+        self.preferences.allows_protocol(collective, protocol)
     }
 }
 
-fn why_unusable(name: &str, directories: &[Directory], ranks: u32) -> String {
-    let found = directories.iter().flat_map(Directory::headers).find(|file| file.0 == name);
+fn why_unusable(name: &str, directories: &[AlgoSet], ranks: u32) -> String {
+    let found = directories.iter().flat_map(AlgoSet::headers).find(|file| file.0 == name);
     match found.map(|file| file.1) {
         None => format!("no algorithm directory has {name}"),
         Some(it) if it.ranks != ranks => format!("{name} is for {} ranks, not {ranks}", it.ranks),

@@ -143,7 +143,7 @@ impl Ranks {
                 rank.and_then(|rank| rank.observer.attach(caller.pid, self.is_traced))
             {
                 // The rank reports a failure itself.
-                let _ = pm::welcome(caller.socket.as_fd(), &self.id, page);
+                let _ = pm::answer_attach(caller.socket.as_fd(), &self.id, page);
             }
         }
         self.mpi.pump().for_each(|news| link.send(&ToHead::Mpi(news)));

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use rcx_runtime::{ErrorKind, Network, Rendezvous};
+use rcx_runtime::{ErrorKind, Rendezvous, SocketConfig};
 
 use crate::error::{Error, Result, code};
 use crate::protocol::{IdBytes, ToHead};
@@ -23,7 +23,11 @@ pub struct Meeting {
 }
 
 impl Meeting {
-    pub fn open(network: &Network, master_port: Option<u16>, host: &str) -> Result<(Self, ToHead)> {
+    pub fn open(
+        network: &SocketConfig,
+        master_port: Option<u16>,
+        host: &str,
+    ) -> Result<(Self, ToHead)> {
         let refused = |error: rcx_runtime::Error| {
             let code =
                 if error.kind() == ErrorKind::InvalidArgument { code::USAGE } else { code::LAUNCH };

@@ -31,7 +31,7 @@ impl Stillness {
             Some(&(before, at)) if before == count => (id, (count, at)),
             known => (id, (count, known.map(|_| Instant::now()))),
         };
-        self.looks = page.looks().map(entry).collect();
+        self.looks = page.idle_polls().map(entry).collect();
     }
 
     /// A view's `is_inert` and `held`.

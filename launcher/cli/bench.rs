@@ -12,7 +12,7 @@ use crate::bench::sizes::{Span, parse_size};
 use crate::bench::{Case, Place, REDUCTIONS, Series, failed};
 use crate::error::{Error, Result};
 use crate::head::{self, Settings, Shown};
-use crate::job::{Cluster, Job, Limit};
+use crate::job::{Cluster, Job, Timeout};
 
 const MEMORIES: [(&str, Option<Memory>); 3] =
     [("auto", None), ("host", Some(Memory::Host)), ("device", Some(Memory::Device))];
@@ -49,7 +49,7 @@ pub struct Args {
     tcp: bool,
     /// The least time that each of a size's seven batches of calls takes
     #[arg(long, value_name = "TIME", default_value = "40ms")]
-    batch_time: Limit,
+    batch_time: Timeout,
     /// Print JSON
     #[arg(long)]
     json: bool,

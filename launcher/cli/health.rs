@@ -5,12 +5,12 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use rcx_runtime::Network;
+use rcx_runtime::SocketConfig;
 
 use crate::error::{Result, code};
 use crate::health::report::{Outputs, json, text};
 use crate::health::{self, Status, Terms, screen};
-use crate::job::{HostOptions, Limit};
+use crate::job::{HostOptions, Timeout};
 use crate::message;
 
 #[derive(clap::Args)]
@@ -42,7 +42,7 @@ pub struct Args {
     no_gpus: bool,
     /// Limit for each step of a GPU's checks [default: 30s]
     #[arg(long, value_name = "TIME")]
-    gpu_timeout: Option<Limit>,
+    gpu_timeout: Option<Timeout>,
     /// The network interface to test [default: what is proven to reach the peer]
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
@@ -52,14 +52,14 @@ pub struct Args {
 }
 
 pub fn main(mut args: Args) -> Result<ExitCode> {
-    args.hosts.host_timeout.get_or_insert(Limit(Some(Terms::HOST_TIMEOUT)));
+    args.hosts.host_timeout.get_or_insert(Timeout(Some(Terms::HOST_TIMEOUT)));
     let (hosts, reach) = args.hosts.resolve()?;
     reach.reach_more_at_once();
     let outputs = Outputs { hosts: args.write_hosts, html: args.html };
     outputs.check()?;
-    let mut terms = Terms::new(reach, Network { interface: args.iface, ports: args.ports });
+    let mut terms = Terms::new(reach, SocketConfig { interface: args.iface, ports: args.ports });
     (terms.is_deep, terms.checks_gpus) = (args.deep, !args.no_gpus);
-    if let Some(Limit(limit)) = args.gpu_timeout {
+    if let Some(Timeout(limit)) = args.gpu_timeout {
         terms.gpu_timeout = limit.filter(|it| !it.is_zero());
     }
 

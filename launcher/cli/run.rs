@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use rcx_runtime::Network;
+use rcx_runtime::SocketConfig;
 
 use crate::error::Result;
 use crate::head::{self, Policy, RankSet, Settings, Shown};
 use crate::health::Preflight;
-use crate::job::{self, Limit};
+use crate::job::{self, Timeout};
 use crate::jobs::Name;
 use crate::preload::Runtime;
 
@@ -57,17 +57,17 @@ pub struct Args {
 struct Limits {
     /// Limit for the whole job [default: off]
     #[arg(long, value_name = "TIME")]
-    timeout: Option<Limit>,
+    timeout: Option<Timeout>,
     /// Limit for ranks that wait for another, in a call or in init [default: 10m; with
     /// --runtime rcx or watch, only a warning]
     #[arg(long, value_name = "TIME")]
-    stall_timeout: Option<Limit>,
+    stall_timeout: Option<Timeout>,
     /// Limit for a job that prints nothing [default: off]
     #[arg(long, value_name = "TIME")]
-    silence_timeout: Option<Limit>,
+    silence_timeout: Option<Timeout>,
     /// Time from TERM to KILL [default: 30s, and 5s after a failure]
     #[arg(long, value_name = "TIME")]
-    grace: Option<Limit>,
+    grace: Option<Timeout>,
     /// After a failure, start the job again up to N times
     #[arg(long, value_name = "N", default_value_t = 0)]
     restarts: u32,
@@ -101,7 +101,7 @@ struct Output {
 
 pub fn main(args: Args) -> Result<ExitCode> {
     let preflight = args.preflight.then(|| Preflight::new(args.job.cluster.hosts.host_timeout));
-    let network = Network { interface: args.iface, ports: args.ports };
+    let network = SocketConfig { interface: args.iface, ports: args.ports };
     let mut job = args.job.into_job()?;
     if args.dry_run {
         preflight.map_or(Ok(()), |it| it.run(&mut job, &network))?;
@@ -132,7 +132,7 @@ impl Limits {
     fn policy(&self, runtime: Runtime) -> Policy {
         let usual = Policy::default();
         // A limit of zero could never be met, and timeout(1) reads it as none.
-        let time = |limit: Limit| limit.0.filter(|time| !time.is_zero());
+        let time = |limit: Timeout| limit.0.filter(|time| !time.is_zero());
         let grace = self.grace.map(|limit| limit.0.unwrap_or(FOR_EVER));
         Policy {
             timeout: self.timeout.and_then(time),

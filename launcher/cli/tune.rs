@@ -10,7 +10,7 @@ use rcx_runtime::{Collective, Communicator, Memory};
 use crate::bench::sizes::Span;
 use crate::bench::{Place, failed};
 use crate::error::{Error, Result};
-use crate::job::{self, Cluster, Job, Limit};
+use crate::job::{self, Cluster, Job, Timeout};
 use crate::topo::Target;
 use crate::tune::{self, Course, Report, Store};
 use crate::{agent, head, message};
@@ -37,7 +37,7 @@ pub struct Args {
     memory: Option<String>,
     /// The least time that each of a candidate's batches of calls takes
     #[arg(long, value_name = "TIME", default_value = "2ms")]
-    batch_time: Limit,
+    batch_time: Timeout,
     /// Print JSON
     #[arg(long)]
     json: bool,

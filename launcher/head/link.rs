@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use super::links::{Frames, Heard, Outgoing};
 use super::visit::visit;
 use crate::error::{Error, Result};
-use crate::job::{Host, Limit};
+use crate::job::{Host, Timeout};
 use crate::protocol::frame::Decoder;
 use crate::protocol::{Mark, ToAgent, ToHead, beat_interval, visit_limit};
 use crate::reach::{self, Connection, Reader, Writer};
@@ -72,7 +72,7 @@ impl Link {
                 "lost {host}: it has been silent for {}\n\
                  Check that it is up and on the network, or raise --host-timeout. \
                  Its agent ends the ranks there by itself.",
-                Limit(Some(limit))
+                Timeout(Some(limit))
             )),
             End::Broken(error) => {
                 let words = carrier.last_words().await;

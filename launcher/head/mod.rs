@@ -40,7 +40,7 @@ use self::supervisor::{Cause, Roster, Supervisor};
 pub use self::survey::{topologies, users_algorithms};
 use self::trace::Trace;
 use crate::error::{Error, Result};
-use crate::job::{Host, Job, Limit};
+use crate::job::{Host, Job, Timeout};
 use crate::jobs::Name;
 use crate::jobs::detach::{self, Background, Side};
 use crate::system;
@@ -220,7 +220,7 @@ impl Launch<'_> {
         let (attempt, restarts) = (self.attempt, self.settings.restarts);
         self.session
             .console
-            .say(format!("restart {attempt} of {restarts} in {}", Limit(Some(pause))));
+            .say(format!("restart {attempt} of {restarts} in {}", Timeout(Some(pause))));
         self.session.unless_stopped(async |_| tokio::time::sleep(pause).await).await
     }
 

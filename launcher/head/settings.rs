@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use rcx_runtime::Network;
+use rcx_runtime::SocketConfig;
 
 use super::supervisor::Policy;
 use crate::jobs::Name;
@@ -15,7 +15,7 @@ use crate::jobs::Name;
 pub struct Settings {
     pub policy: Policy,
     pub restarts: u32,
-    pub network: Network,
+    pub network: SocketConfig,
     pub preflight: Option<crate::health::Preflight>,
     pub shown: Shown,
     pub log_dir: Option<PathBuf>,

@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use rcx_algorithms::Directory;
+use rcx_algorithms::AlgoSet;
 use rcx_runtime::topology::Description;
 
 use super::links::Frames;
@@ -97,7 +97,7 @@ impl Shipment {
 impl Algorithms {
     /// `position` keeps apart the copies of directories that have the same name.
     fn prove(source: PathBuf, position: usize) -> Result<Self> {
-        let export = Directory::load(&source).and_then(|directory| directory.export()).map_err(|error| {
+        let export = AlgoSet::load(&source).and_then(|directory| directory.export()).map_err(|error| {
             Error::usage(format!(
                 "{error}\nCorrect it or take it out of the algorithm directory; `rcx algo check` tests files."
             ))

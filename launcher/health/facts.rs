@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rcx_runtime::topology::{HostTopology, Lanes, MemoryErrors, Tenant, Throttling};
+use rcx_runtime::topology::{GpuProcess, HostTopology, Lanes, MemoryErrors, Throttling};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,7 +78,7 @@ pub struct Inventory {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Condition {
-    pub tenants: Reading<Vec<Tenant>>,
+    pub tenants: Reading<Vec<GpuProcess>>,
     pub memory_errors: Reading<MemoryErrors>,
     pub throttling: Reading<Throttling>,
     pub pcie: Reading<Lanes>,

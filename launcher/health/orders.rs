@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::{Duration, SystemTime};
 
-use rcx_runtime::Network;
+use rcx_runtime::SocketConfig;
 use serde::{Deserialize, Serialize};
 
 use super::facts::{Exercise, Facts, Fault, Inventory, Reduced, Stress, Timing};
@@ -43,7 +43,7 @@ pub struct Briefing {
     /// What a job's ranks would inherit.
     pub environment: Vec<(OsString, OsString)>,
     pub wdir: OsString,
-    pub network: Network,
+    pub network: SocketConfig,
     pub is_deep: bool,
     pub gpu_timeout: Option<Duration>,
 }

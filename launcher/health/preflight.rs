@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use rcx_runtime::Network;
+use rcx_runtime::SocketConfig;
 
 use super::report::text;
 use super::run::{Terms, check};
 use super::verdict::{Fate, Status, Verdict, judge};
 use super::words;
 use crate::error::{Error, Result};
-use crate::job::{Gpus, Host, Job, Limit};
+use crate::job::{Gpus, Host, Job, Timeout};
 use crate::message;
 
 /// Some spares may be bad too, and each round may cost a whole time limit.
@@ -22,12 +22,12 @@ pub struct Preflight {
 
 impl Preflight {
     /// `host_timeout` is what the user gave.
-    pub fn new(host_timeout: Option<Limit>) -> Self {
+    pub fn new(host_timeout: Option<Timeout>) -> Self {
         Self { host_timeout: host_timeout.map_or(Some(Terms::HOST_TIMEOUT), |it| it.0) }
     }
 
     /// Afterwards the job's hosts have passed together, and no spare is known to be bad.
-    pub fn run(&self, job: &mut Job, network: &Network) -> Result<()> {
+    pub fn run(&self, job: &mut Job, network: &SocketConfig) -> Result<()> {
         let mut reach = job.reach.clone();
         reach.timeout = self.host_timeout;
         let terms = Terms {

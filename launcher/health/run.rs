@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
-use rcx_runtime::Network;
+use rcx_runtime::SocketConfig;
 
 use super::conductor::Conductor;
 use super::orders::{Briefing, Order};
@@ -20,7 +20,7 @@ use crate::{environment, reach};
 #[derive(Clone)]
 pub struct Terms {
     pub reach: reach::Settings,
-    pub network: Network,
+    pub network: SocketConfig,
     /// Beyond what ranks inherit anyway.
     pub env: Vec<(OsString, OsString)>,
     pub wdir: PathBuf,
@@ -52,8 +52,8 @@ impl Terms {
             Some(value.to_str()?.trim().to_owned()).filter(|it| !it.is_empty())
         };
         // As the ranks of a job would read them.
-        let Network { interface, ports } = self.network.clone();
-        let network = Network {
+        let SocketConfig { interface, ports } = self.network.clone();
+        let network = SocketConfig {
             interface: interface.or(inherited("RCX_IFACE")).or(inherited("NCCL_SOCKET_IFNAME")),
             ports: ports.or_else(|| rcx_runtime::range(&inherited("RCX_PORTS")?)),
         };
@@ -62,7 +62,7 @@ impl Terms {
         Briefing { environment, wdir, network, is_deep, gpu_timeout }
     }
 
-    pub fn new(reach: reach::Settings, network: Network) -> Self {
+    pub fn new(reach: reach::Settings, network: SocketConfig) -> Self {
         Self {
             reach,
             network,

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use rcx_fuzz::{fuzz, fuzz_text};
 
-use super::{Limit, expand, hostlist};
+use super::{Timeout, expand, hostlist};
 use crate::cli;
 
 /// Reads the command line of `rcx run`, and starts nothing.
@@ -64,7 +64,7 @@ fn command_lines_in_every_launchers_spelling() {
 #[test]
 fn time_limits_and_slurms_task_counts() {
     fuzz_text(3000, &["1h30m", "0.5", "500ms", "off", "2(x3),1"], |text| {
-        text.parse::<Limit>().map(|it| it.to_string()).is_ok()
+        text.parse::<Timeout>().map(|it| it.to_string()).is_ok()
             | super::allocation::task_counts(text).is_ok()
     });
 }

@@ -27,7 +27,7 @@ pub use arguments::expand;
 pub use host::Host;
 pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
 pub use placement::{Placement, RankPlace, counted, place};
-pub use rcx_runtime::Limit;
+pub use rcx_runtime::Timeout;
 
 use crate::error::{Error, Result};
 use crate::{message, mpi, reach, stage};

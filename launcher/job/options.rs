@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
 
-use super::{Limit, MAX_RANKS};
+use super::{MAX_RANKS, Timeout};
 
 /// Which hosts, and how to reach them.
 #[derive(Args, Clone, Debug)]
@@ -24,7 +24,7 @@ pub struct HostOptions {
     pub rsh: Option<String>,
     /// Limit for reaching a host, and for silence from a host or from the head [default: 30s]
     #[arg(long, value_name = "TIME")]
-    pub host_timeout: Option<Limit>,
+    pub host_timeout: Option<Timeout>,
 }
 
 /// How many ranks, and on which hosts, GPUs and cores.

@@ -26,7 +26,7 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rcx_runtime::Network;
+use rcx_runtime::SocketConfig;
 use rcx_runtime::recorder::Event;
 use rcx_runtime::topology::HostTopology;
 use serde::{Deserialize, Serialize};
@@ -63,7 +63,7 @@ pub enum ToAgent {
         bytes: Vec<u8>,
     },
     OpenRendezvous {
-        network: Network,
+        network: SocketConfig,
         master_port: Option<u16>,
     },
     /// Asks at which address this host reaches the rendezvous.

@@ -23,7 +23,7 @@ use self::failure::Failure;
 pub use self::slurm::dial::main as dial;
 pub use self::slurm::is_slurms;
 use crate::error::{Error, Result};
-use crate::job::{Host, Limit};
+use crate::job::{Host, Timeout};
 
 /// The line that an agent prints before anything else.
 pub const GREETING: &str = "rcx-agent: ready";
@@ -94,7 +94,7 @@ impl Settings {
             Failure::Final(format!(
                 "no answer within {}.\n\
                  Check that it is up and that no firewall is in the way, or raise --host-timeout.",
-                Limit(Some(limit))
+                Timeout(Some(limit))
             ))
         })
     }

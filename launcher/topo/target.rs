@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use rcx_algorithms::{Index, Memory};
-use rcx_runtime::topology::{DirectoryChoice, Gpu, HostTopology, Site, choose_directory};
+use rcx_runtime::topology::{DirectoryChoice, Gpu, HostTopology, RankLocality, choose_directory};
 use sha2::{Digest, Sha256};
 
 use crate::job::{Placement, RankPlace};
@@ -45,8 +45,12 @@ impl<'a> Target<'a> {
 
     fn bundled(&self) -> DirectoryChoice {
         let hosts: Vec<u32> = self.ranks.iter().map(|place| place.host as u32).collect();
-        let site = |place: &RankPlace| Site::new(&self.topologies[place.host], place.gpu);
-        choose_directory(&hosts, &self.ranks.iter().map(site).collect::<Vec<Site>>(), self.memory())
+        let site = |place: &RankPlace| RankLocality::new(&self.topologies[place.host], place.gpu);
+        choose_directory(
+            &hosts,
+            &self.ranks.iter().map(site).collect::<Vec<RankLocality>>(),
+            self.memory(),
+        )
     }
 
     /// The directory that `rcx tune` saved for jobs like this one.

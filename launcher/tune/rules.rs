@@ -81,7 +81,7 @@ pub fn merge(old: &[Rule], mut new: Vec<Rule>) -> Vec<Rule> {
 #[cfg(test)]
 mod tests {
     use rcx_algorithms::{
-        Collective, Directory, Index, Layout, Preferences, Request, Selector, bundled,
+        AlgoSet, Collective, Index, NodeMap, Preferences, Request, Selector, bundled,
     };
 
     use super::*;
@@ -125,8 +125,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(7);
         let bundled = bundled::directory("gpu-full-4").unwrap();
         let selector = |directories| {
-            let (layout, preferences) = (Layout::uniform(1, 4), Preferences::default());
-            Selector::new(layout, Memory::Device, true, directories, preferences).unwrap()
+            let (nodes, preferences) = (NodeMap::uniform(1, 4), Preferences::default());
+            Selector::new(nodes, Memory::Device, true, directories, preferences).unwrap()
         };
         let before = selector(vec![bundled.clone()]);
         let request = |bytes: u64| Request {
@@ -147,7 +147,7 @@ mod tests {
             let files = bundled.files().unwrap();
             let files = files.iter().map(|file| (file.name().into(), file.contents().into()));
             let files = files.chain([(Index::FILE_NAME.into(), index.to_string().into())]);
-            let tuned = Directory::from_files("tuned", files.collect()).unwrap();
+            let tuned = AlgoSet::from_files("tuned", files.collect()).unwrap();
             let after = selector(vec![tuned, bundled.clone()]);
             for measurement in &series {
                 let choice = after.choose(&request(measurement.bytes)).choice();

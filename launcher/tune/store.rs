@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use rcx_algorithms::{Choice, Directory, Index, Rule};
+use rcx_algorithms::{AlgoSet, Choice, Index, Rule};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
@@ -58,7 +58,7 @@ impl Store {
     /// A file without a rule would be offered every size that it admits. One that cannot be removed
     /// costs only speed, and the next tuning tries again.
     fn remove_unused_copies(&self) {
-        let Ok(directory) = Directory::load(&self.path) else { return };
+        let Ok(directory) = AlgoSet::load(&self.path) else { return };
         for (name, _) in directory.headers() {
             let (path, choice) = (self.path.join(name), Choice::File(name.to_owned()));
             if directory.index().rules.iter().all(|rule| rule.choice != choice)
@@ -73,7 +73,7 @@ impl Store {
         let refuse = |problem: String| {
             Error::usage(format!("{problem}\nRemove it, or name another directory with --out."))
         };
-        let directory = Directory::load(&self.path).map_err(|error| refuse(error.to_string()))?;
+        let directory = AlgoSet::load(&self.path).map_err(|error| refuse(error.to_string()))?;
         let index: PathBuf = self.path.join(Index::FILE_NAME);
         if directory.index().rules.is_empty() && index.exists() {
             return Err(refuse(format!(
@@ -135,7 +135,7 @@ mod tests {
                 basis: Basis::Measured,
             };
             store.save(vec![rule], &files).unwrap();
-            let saved = Directory::load(folder.path()).unwrap();
+            let saved = AlgoSet::load(folder.path()).unwrap();
             assert_eq!(saved.index().rules.len(), 1);
             saved.files().unwrap().iter().map(|it| it.name().to_owned()).collect::<Vec<_>>()
         };

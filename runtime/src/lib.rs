@@ -15,9 +15,9 @@ mod transport;
 mod types;
 
 pub use base::error::{Error, ErrorKind, Result};
-pub use base::settings::{Network, range};
-pub use base::timeout::Limit;
-pub use bootstrap::{Door, Rendezvous, UniqueId, pm};
+pub use base::settings::{SocketConfig, range};
+pub use base::timeout::Timeout;
+pub use bootstrap::{ProbeListener, Rendezvous, UniqueId, pm};
 pub use comm::{Communicator, Element, F8E4M3, F8E5M2, Pending, group};
 pub use half::{bf16, f16};
 pub use rcx_algorithms::{Algorithm, Collective, Memory, Request};

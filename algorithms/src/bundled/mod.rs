@@ -5,7 +5,7 @@ mod recipes;
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
-use crate::Directory;
+use crate::AlgoSet;
 use recipes::TOPOLOGIES;
 
 /// Each file's directory, name and contents, from the build script.
@@ -15,13 +15,13 @@ pub fn names() -> Vec<&'static str> {
     TOPOLOGIES.iter().map(|topology| topology.name).collect()
 }
 
-pub fn directory(name: &str) -> Option<Directory> {
-    static LOADED: [OnceLock<Directory>; TOPOLOGIES.len()] = [const { OnceLock::new() }; _];
+pub fn directory(name: &str) -> Option<AlgoSet> {
+    static LOADED: [OnceLock<AlgoSet>; TOPOLOGIES.len()] = [const { OnceLock::new() }; _];
     let position = TOPOLOGIES.iter().position(|topology| topology.name == name)?;
     let directory = LOADED[position].get_or_init(|| {
         let files = FILES.iter().filter(|file| file.0 == name);
         let files = files.map(|&(_, name, contents)| (name.to_owned(), contents.into())).collect();
-        Directory::new(&format!("bundled/{name}"), files).expect("a test loads every directory")
+        AlgoSet::new(&format!("bundled/{name}"), files).expect("a test loads every directory")
     });
     Some(directory.clone())
 }

@@ -3,8 +3,8 @@
 use crate::Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
 use crate::generate::Task;
 use crate::{
-    Basis, Choice, Collective, Draft, Generator, Index, Layout, Memory, Preferences, Request, Rule,
-    Selector, Wire, cost,
+    Basis, Choice, Collective, Draft, Generator, Index, Memory, NodeMap, Preferences, Protocol,
+    Request, Rule, Selector, cost,
 };
 
 pub const TOPOLOGIES: [Topology; 13] = [
@@ -75,12 +75,12 @@ impl Topology {
 
     /// Each file's name and text.
     pub fn files(&self) -> Vec<(String, String)> {
-        let layout = Layout::uniform(self.hosts, self.per_host);
+        let nodes = NodeMap::uniform(self.hosts, self.per_host);
         let mut files = Vec::new();
         let mut index = Index::default();
         for (collective, generator) in self.schedules() {
-            let task = self.task(collective, generator, &layout);
-            let text = Draft::for_task(generator, &task, Wire::Bulk).to_string();
+            let task = self.task(collective, generator, &nodes);
+            let text = Draft::for_task(generator, &task, Protocol::Simple).to_string();
             let suffix = if text.len() > LONGEST_PLAIN_FILE { "xml.gz" } else { "xml" };
             let name = format!("{collective}-{generator}.{suffix}");
             index.rules.extend(self.rules(&task, generator, &name));
@@ -94,9 +94,9 @@ impl Topology {
         &self,
         collective: Collective,
         generator: Generator,
-        layout: &'a Layout,
+        nodes: &'a NodeMap,
     ) -> Task<'a> {
-        let mut task = Task::new(collective, layout, 0);
+        let mut task = Task::new(collective, nodes, 0);
         if !self.cycles().is_empty() {
             task.rings = self.cycles().iter().map(|cycle| cycle.to_vec()).collect();
             // A pivot goes both ways by itself.
@@ -110,19 +110,20 @@ impl Topology {
 
     /// Asks the model at each power of two, and gives the file the sizes where its schedule wins.
     fn rules(&self, task: &Task, generator: Generator, file: &str) -> Vec<Rule> {
-        let (layout, collective, memory) = (task.layout, task.collective, self.memory());
-        let ranks = layout.ranks();
+        let (nodes, collective, memory) = (task.nodes, task.collective, self.memory());
+        let ranks = nodes.ranks();
         let is_direct = self.hosts == 1;
-        let model =
-            Selector::new(layout.clone(), memory, is_direct, vec![], Preferences::default())
-                .expect("there is no file to fail");
+        let model = Selector::new(nodes.clone(), memory, is_direct, vec![], Preferences::default())
+            .expect("there is no file to fail");
         let mut rules: Vec<Rule> = Vec::new();
         for bytes in (6..=30).map(|exponent| 1u64 << exponent) {
             let count = (bytes / u64::from(collective.blocks(ranks))) as usize;
             let request = Request { collective, count, element_size: 1, root: 0 };
             let built_in = model.choose(&request).choice();
             let file_wins = match self.fabric {
-                Fabric::Network(_) => built_in == Choice::Generated(generator, Some(Wire::Bulk)),
+                Fabric::Network(_) => {
+                    built_in == Choice::Generated(generator, Some(Protocol::Simple))
+                }
                 Fabric::Full => false,
                 Fabric::Pcie | Fabric::Mi250 => cost::rings_beat_direct_paths(task, &request),
             };

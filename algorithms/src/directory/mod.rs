@@ -4,8 +4,8 @@
 //! parsed and proven once, when a communicator of that size needs it.
 
 mod index;
-mod offers;
 mod proofs;
+mod size_rules;
 
 use std::borrow::Cow;
 use std::path::Path;
@@ -15,15 +15,15 @@ use std::{fmt, fs, io};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Defect, Fault};
-use crate::file::{Findings, Source};
+use crate::file::{ProofResult, Source};
 use crate::{Choice, Error, FileAlgorithm, Header, limits, text};
 pub use index::{Basis, Index, Rule, parse_size};
-pub(crate) use offers::Offer;
 use proofs::Proofs;
+pub(crate) use size_rules::SizeRule;
 
 /// Cheap to clone, and clones share what has been proven.
 #[derive(Clone)]
-pub struct Directory(Arc<Contents>);
+pub struct AlgoSet(Arc<Contents>);
 
 struct Contents {
     label: String,
@@ -35,7 +35,7 @@ struct Contents {
 struct Entry {
     source: Arc<Source>,
     header: Header,
-    known: Option<Findings>,
+    known: Option<ProofResult>,
     proven: OnceLock<Result<FileAlgorithm, Error>>,
 }
 
@@ -58,7 +58,7 @@ pub(crate) fn is_algorithm_file(name: &str) -> bool {
     !name.starts_with('.') && (name.ends_with(".xml") || name.ends_with(".xml.gz"))
 }
 
-impl Directory {
+impl AlgoSet {
     /// Takes the `.xml` and `.xml.gz` files and the index, and ignores everything else.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let mut files = Vec::new();
@@ -208,7 +208,7 @@ fn check_rule(rule: &Rule, entries: &[Entry]) -> Result<(), Fault> {
     )))
 }
 
-impl fmt::Debug for Directory {
+impl fmt::Debug for AlgoSet {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(self.label())
     }

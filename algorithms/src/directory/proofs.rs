@@ -7,13 +7,13 @@ use std::collections::HashMap;
 
 use sha2::{Digest, Sha256};
 
-use crate::file::Findings;
+use crate::file::ProofResult;
 use crate::{FileAlgorithm, limits};
 
 pub const FILE_NAME: &str = "rcx-proofs";
 const HEADING: &str = concat!("rcx-proofs ", env!("CARGO_PKG_VERSION"));
 
-pub struct Proofs(HashMap<String, Findings>);
+pub struct Proofs(HashMap<String, ProofResult>);
 
 impl Proofs {
     pub fn parse(text: &str) -> Self {
@@ -22,28 +22,28 @@ impl Proofs {
         Self(lines.filter(|_| is_current).filter_map(parse_line).collect())
     }
 
-    pub fn of(&self, digest: [u8; 32]) -> Option<Findings> {
+    pub fn of(&self, digest: [u8; 32]) -> Option<ProofResult> {
         self.0.get(&hex(digest)).copied()
     }
 }
 
-fn parse_line(line: &str) -> Option<(String, Findings)> {
+fn parse_line(line: &str) -> Option<(String, ProofResult)> {
     let (claim, _) = line.rsplit_once(' ').filter(|(claim, sum)| checksum(claim) == *sum)?;
     let [digest, root, depth, in_place, low_latency] =
         claim.split(' ').collect::<Vec<_>>().try_into().ok()?;
     let depth = depth.parse().ok().filter(|it| (1..=limits::DEPTH as u32).contains(it))?;
-    let findings = Findings {
+    let proof_result = ProofResult {
         root: root.parse().ok()?,
         depth,
         in_place: in_place.parse().ok()?,
         low_latency: low_latency.parse().ok()?,
     };
-    Some((digest.to_owned(), findings))
+    Some((digest.to_owned(), proof_result))
 }
 
 pub fn write(files: &[FileAlgorithm]) -> String {
     let lines = files.iter().map(|file| {
-        let Findings { root, depth, in_place, low_latency } = file.findings();
+        let ProofResult { root, depth, in_place, low_latency } = file.proof_result();
         let claim = format!("{} {root} {depth} {in_place} {low_latency}", hex(file.digest()));
         format!("{claim} {}\n", checksum(&claim))
     });

@@ -6,35 +6,35 @@
 use super::halving_doubling::Cube;
 use super::program::{Program, Team, input, output};
 use super::tree::Node;
-use super::{Outline, Recipe, Task, rounds_to_reach};
+use super::{CostSummary, Recipe, Task, rounds_to_reach};
 use crate::cost::Traffic;
 use crate::{Collective, Place};
 
 pub const RECIPE: Recipe = Recipe {
     name: "doubling",
     serves: |collective, _| collective == Collective::AllReduce,
-    outline,
+    summary,
     write,
 };
 
-fn outline(task: &Task) -> Outline {
+fn summary(task: &Task) -> CostSummary {
     let hops = |members: u32| members.ilog2() + if members.is_power_of_two() { 0 } else { 2 };
-    let (hosts, largest) = (task.layout.host_count(), task.layout.largest_host());
+    let (hosts, largest) = (task.nodes.host_count(), task.nodes.largest_host());
     let local_hops = if hosts == 1 { hops(largest) } else { 2 * rounds_to_reach(largest) };
     let mut local = Traffic::whole_blocks(local_hops);
     // Partners both reduce the whole buffer, where other schedules would each reduce half.
     local.blocks += f64::from(if hosts == 1 { largest } else { hosts }.ilog2()) / 2.0;
-    Outline {
+    CostSummary {
         most_incoming: rounds_to_reach(largest) + rounds_to_reach(hosts),
         local,
         remote: Traffic::whole_blocks(hops(hosts)),
-        ..Outline::PLAIN
+        ..CostSummary::PLAIN
     }
 }
 
 fn write(task: &Task, program: &mut Program) {
-    let hosts = task.layout.hosts();
-    let neighbours = Team::new(&hosts[task.layout.host_of(program.rank)], program.rank);
+    let hosts = task.nodes.hosts();
+    let neighbours = Team::new(&hosts[task.nodes.host_of(program.rank)], program.rank);
     if hosts.len() == 1 {
         return all_reduce(program, neighbours, input(0));
     }

@@ -5,7 +5,7 @@
 //! costs one more hop each way, with the whole buffer.
 
 use super::program::{Program, Team, input, output, scratch};
-use super::{Outline, Recipe, Task, rounds_to_reach};
+use super::{CostSummary, Recipe, Task, rounds_to_reach};
 use crate::Collective::{AllGather, AllReduce, ReduceScatter};
 use crate::Place;
 use crate::cost::Traffic;
@@ -13,12 +13,12 @@ use crate::cost::Traffic;
 pub const RECIPE: Recipe = Recipe {
     name: "halving-doubling",
     serves: |collective, _| matches!(collective, AllReduce | AllGather | ReduceScatter),
-    outline,
+    summary,
     write,
 };
 
-fn outline(task: &Task) -> Outline {
-    let (ranks, hosts) = (task.layout.ranks(), task.layout.host_count());
+fn summary(task: &Task) -> CostSummary {
+    let (ranks, hosts) = (task.nodes.ranks(), task.nodes.host_count());
     let is_allreduce = task.collective == AllReduce;
     let chunks = if is_allreduce { corners(ranks) } else { ranks };
     let mut local = all_reduce_traffic(ranks);
@@ -30,16 +30,16 @@ fn outline(task: &Task) -> Outline {
         );
     }
     // The largest messages go farthest, and all ranks of a host send theirs over its one link.
-    let sharing = f64::from(task.layout.largest_host());
+    let sharing = f64::from(task.nodes.largest_host());
     let remote = Traffic { blocks: local.blocks * sharing, ..local };
-    Outline {
+    CostSummary {
         chunks_per_block: if is_allreduce { chunks } else { 1 },
         scratch_chunks: if task.collective == ReduceScatter { ranks } else { 0 },
         widest_message: if ranks.is_power_of_two() { chunks.div_ceil(2) } else { chunks },
         most_incoming: rounds_to_reach(ranks),
         local: if hosts == 1 { local } else { Traffic::NONE },
         remote: if hosts == 1 { Traffic::NONE } else { remote },
-        ..Outline::PLAIN
+        ..CostSummary::PLAIN
     }
 }
 
@@ -56,7 +56,7 @@ pub fn all_reduce_traffic(members: u32) -> Traffic {
 
 fn write(task: &Task, program: &mut Program) {
     // Blocks lie in rank order, and a message must be a run of them.
-    let ranks: Vec<u32> = (0..task.layout.ranks()).collect();
+    let ranks: Vec<u32> = (0..task.nodes.ranks()).collect();
     let team = Team::new(&ranks, program.rank);
     match task.collective {
         AllReduce => all_reduce(program, team, input(0), output(0)),

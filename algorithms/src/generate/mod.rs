@@ -17,7 +17,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::cost::Traffic;
-use crate::{Collective, Lane, Layout, Plan, Schedule, Shape, Wire};
+use crate::{Collective, NodeMap, Plan, Protocol, Schedule, Sequence, Shape};
 use program::Program;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -49,8 +49,8 @@ impl Generator {
     }
 
     /// Whether the generator has a schedule for this collective on these hosts.
-    pub fn serves(self, collective: Collective, layout: &Layout) -> bool {
-        (self.recipe().serves)(collective, layout)
+    pub fn serves(self, collective: Collective, nodes: &NodeMap) -> bool {
+        (self.recipe().serves)(collective, nodes)
     }
 
     fn recipe(self) -> &'static Recipe {
@@ -66,31 +66,31 @@ impl Generator {
         }
     }
 
-    pub(crate) fn outline(self, task: &Task) -> Outline {
-        (self.recipe().outline)(task)
+    pub(crate) fn summary(self, task: &Task) -> CostSummary {
+        (self.recipe().summary)(task)
     }
 
-    pub(crate) fn schedule(self, task: &Task, wire: Wire) -> Schedule {
-        let plans = (0..task.layout.ranks()).map(|rank| self.plan(task, wire, rank)).collect();
+    pub(crate) fn schedule(self, task: &Task, protocol: Protocol) -> Schedule {
+        let plans = (0..task.nodes.ranks()).map(|rank| self.plan(task, protocol, rank)).collect();
         Schedule { collective: Some(task.collective), root: task.root, plans }
     }
 
-    fn plan(self, task: &Task, wire: Wire, rank: u32) -> Plan {
-        let outline = self.outline(task);
+    fn plan(self, task: &Task, protocol: Protocol, rank: u32) -> Plan {
+        let summary = self.summary(task);
         let mut program = Program::new(rank);
         (self.recipe().write)(task, &mut program);
         let shape = Shape {
-            chunks_per_block: outline.chunks_per_block,
-            scratch_chunks: outline.scratch_chunks,
-            widest_message: outline.widest_message,
-            depth: outline.depth,
-            most_lanes: 1,
-            most_incoming: outline.most_incoming.max(1),
+            chunks_per_block: summary.chunks_per_block,
+            scratch_chunks: summary.scratch_chunks,
+            widest_message: summary.widest_message,
+            depth: summary.depth,
+            most_sequences: 1,
+            most_incoming: summary.most_incoming.max(1),
             in_place: true,
             out_of_place: true,
-            wire,
+            protocol,
         };
-        Plan { shape, lanes: vec![Lane { steps: program.finish() }] }
+        Plan { shape, sequences: vec![Sequence { steps: program.finish() }] }
     }
 }
 
@@ -107,31 +107,31 @@ pub struct Generated {
     pub collective: Collective,
     /// 0 where the collective has none.
     pub root: u32,
-    pub wire: Wire,
+    pub protocol: Protocol,
 }
 
 impl Generated {
     /// Every rank's plan. A rank that runs it needs only its own.
-    pub fn schedule(&self, layout: &Layout) -> Schedule {
-        self.generator.schedule(&Task::new(self.collective, layout, self.root), self.wire)
+    pub fn schedule(&self, nodes: &NodeMap) -> Schedule {
+        self.generator.schedule(&Task::new(self.collective, nodes, self.root), self.protocol)
     }
 
-    pub fn plan(&self, layout: &Layout, rank: u32) -> Plan {
-        self.generator.plan(&Task::new(self.collective, layout, self.root), self.wire, rank)
+    pub fn plan(&self, nodes: &NodeMap, rank: u32) -> Plan {
+        self.generator.plan(&Task::new(self.collective, nodes, self.root), self.protocol, rank)
     }
 }
 
 struct Recipe {
     name: &'static str,
-    serves: fn(Collective, &Layout) -> bool,
-    outline: fn(&Task) -> Outline,
+    serves: fn(Collective, &NodeMap) -> bool,
+    summary: fn(&Task) -> CostSummary,
     write: fn(&Task, &mut Program),
 }
 
 /// What a generator is asked for.
 pub(crate) struct Task<'a> {
     pub collective: Collective,
-    pub layout: &'a Layout,
+    pub nodes: &'a NodeMap,
     pub root: u32,
     /// Cycles through all ranks, from the root, that share the data evenly.
     pub rings: Vec<Vec<u32>>,
@@ -139,14 +139,14 @@ pub(crate) struct Task<'a> {
 
 impl<'a> Task<'a> {
     /// Has one ring, which enters each host once.
-    pub fn new(collective: Collective, layout: &'a Layout, root: u32) -> Self {
-        Self { collective, layout, root, rings: vec![layout.hosts_from(root).concat()] }
+    pub fn new(collective: Collective, nodes: &'a NodeMap, root: u32) -> Self {
+        Self { collective, nodes, root, rings: vec![nodes.hosts_from(root).concat()] }
     }
 }
 
 /// What is known of a schedule without writing it. The sizes bound those of every rank.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Outline {
+pub(crate) struct CostSummary {
     pub chunks_per_block: u32,
     pub scratch_chunks: u32,
     pub widest_message: u32,
@@ -158,7 +158,7 @@ pub(crate) struct Outline {
     pub remote: Traffic,
 }
 
-impl Outline {
+impl CostSummary {
     /// Whole blocks, one to a message, and no scratch.
     const PLAIN: Self = Self {
         chunks_per_block: 1,

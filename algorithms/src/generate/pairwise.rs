@@ -4,34 +4,34 @@
 //! place. The price is a link to each of the n-1 peers.
 
 use super::program::{Program, Team, input, output};
-use super::{Outline, Recipe, Task};
+use super::{CostSummary, Recipe, Task};
 use crate::Collective::{
     AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
 };
 use crate::Place;
 use crate::cost::Traffic;
 
-pub const RECIPE: Recipe = Recipe { name: "pairwise", serves: |_, _| true, outline, write };
+pub const RECIPE: Recipe = Recipe { name: "pairwise", serves: |_, _| true, summary, write };
 
-fn outline(task: &Task) -> Outline {
-    let (ranks, largest) = (task.layout.ranks(), task.layout.largest_host());
+fn summary(task: &Task) -> CostSummary {
+    let (ranks, largest) = (task.nodes.ranks(), task.nodes.largest_host());
     let (rounds, chunks) = if task.collective == AllReduce { (2, ranks) } else { (1, 1) };
     let traffic = |peers: u32, senders: u32| {
         let blocks = f64::from(rounds * peers) * f64::from(senders) / f64::from(chunks);
         Traffic::new(rounds * peers.min(1), rounds * peers, blocks)
     };
     let senders = if task.collective.has_root() { 1 } else { largest };
-    Outline {
+    CostSummary {
         chunks_per_block: chunks,
         most_incoming: if matches!(task.collective, Broadcast | Scatter) { 1 } else { ranks - 1 },
         local: traffic(largest - 1, 1),
         remote: traffic(ranks - largest, senders),
-        ..Outline::PLAIN
+        ..CostSummary::PLAIN
     }
 }
 
 fn write(task: &Task, program: &mut Program) {
-    let members = task.layout.hosts_from(task.root).concat();
+    let members = task.nodes.hosts_from(task.root).concat();
     let team = Team::new(&members, program.rank);
     let (rank, root) = (program.rank, task.root);
     let everyone = Owners { team, count: team.size(), chunks: 1 };

@@ -4,7 +4,7 @@
 //! blocks each way, and a rank has about n²/4 steps.
 
 use super::program::{Program, Team, input, output};
-use super::{Outline, Recipe, Task};
+use super::{CostSummary, Recipe, Task};
 use crate::Collective;
 use crate::cost::Traffic;
 
@@ -12,21 +12,21 @@ const MOST_RANKS: u32 = 64;
 
 pub const RECIPE: Recipe = Recipe {
     name: "pivot",
-    serves: |collective, layout| collective == Collective::AllToAll && layout.ranks() <= MOST_RANKS,
-    outline,
+    serves: |collective, nodes| collective == Collective::AllToAll && nodes.ranks() <= MOST_RANKS,
+    summary,
     write,
 };
 
-fn outline(task: &Task) -> Outline {
-    let (ranks, rings) = (task.layout.ranks(), task.rings.len() as u32);
+fn summary(task: &Task) -> CostSummary {
+    let (ranks, rings) = (task.nodes.ranks(), task.rings.len() as u32);
     let traffic = Traffic::whole_blocks(ranks * ranks / 4);
-    Outline {
+    CostSummary {
         chunks_per_block: rings,
         depth: 2,
         most_incoming: 2 * rings,
         local: traffic,
-        remote: if task.layout.host_count() > 1 { traffic } else { Traffic::NONE },
-        ..Outline::PLAIN
+        remote: if task.nodes.host_count() > 1 { traffic } else { Traffic::NONE },
+        ..CostSummary::PLAIN
     }
 }
 

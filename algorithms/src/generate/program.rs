@@ -1,6 +1,6 @@
 //! The vocabulary in which generators write a rank's steps.
 
-use crate::{Action, Buffer, Place, Port, Step};
+use crate::{Action, Buffer, PeerChannel, Place, Step};
 
 pub fn input(chunk: u32) -> Place {
     Place { buffer: Buffer::Input, chunk }
@@ -109,8 +109,8 @@ impl Program {
         self.push(Action::Receive { from: self.port(from), operand, target, forward }, chunks);
     }
 
-    fn port(&self, peer: u32) -> Port {
-        Port { peer, channel: self.channel }
+    fn port(&self, peer: u32) -> PeerChannel {
+        PeerChannel { peer, channel: self.channel }
     }
 
     fn push(&mut self, action: Action, chunks: u32) {

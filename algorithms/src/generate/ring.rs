@@ -4,7 +4,7 @@
 //! Broadcast and reduce use the ring as a chain, which successive passes keep full.
 
 use super::program::{Program, Team, input, output};
-use super::{Outline, Recipe, Task};
+use super::{CostSummary, Recipe, Task};
 use crate::Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter};
 use crate::Place;
 use crate::cost::Traffic;
@@ -14,12 +14,12 @@ pub const RECIPE: Recipe = Recipe {
     serves: |collective, _| {
         matches!(collective, AllReduce | AllGather | ReduceScatter | Broadcast | Reduce)
     },
-    outline,
+    summary,
     write,
 };
 
-fn outline(task: &Task) -> Outline {
-    let (ranks, hosts) = (task.layout.ranks(), task.layout.host_count());
+fn summary(task: &Task) -> CostSummary {
+    let (ranks, hosts) = (task.nodes.ranks(), task.nodes.host_count());
     let rings = task.rings.len() as u32;
     let (laps, chunks) = if task.collective == AllReduce { (2, ranks) } else { (1, 1) };
     let is_chain = task.collective.has_root();
@@ -28,14 +28,14 @@ fn outline(task: &Task) -> Outline {
     let blocks = f64::from(messages) / f64::from(chunks);
     let crossings = if is_chain { hosts - 1 } else { hops.min(laps * hosts) };
     let remote = if hosts > 1 { Traffic::new(crossings, messages, blocks) } else { Traffic::NONE };
-    Outline {
+    CostSummary {
         chunks_per_block: chunks * rings,
         // A relay holds its incoming message while it waits for room, and so does its neighbour.
         depth: if is_chain { 1 } else { 2 },
         most_incoming: rings,
         local: Traffic::new(hops - remote.hops, messages, blocks),
         remote,
-        ..Outline::PLAIN
+        ..CostSummary::PLAIN
     }
 }
 

@@ -4,7 +4,7 @@
 //! other, twice that. Every message is the whole buffer, so it suits small calls.
 
 use super::program::{Program, Team, input, output, scratch};
-use super::{Outline, Recipe, Task, rounds_to_reach};
+use super::{CostSummary, Recipe, Task, rounds_to_reach};
 use crate::Collective::{AllReduce, Broadcast, Reduce};
 use crate::Place;
 use crate::cost::Traffic;
@@ -12,20 +12,20 @@ use crate::cost::Traffic;
 pub const RECIPE: Recipe = Recipe {
     name: "tree",
     serves: |collective, _| matches!(collective, AllReduce | Broadcast | Reduce),
-    outline,
+    summary,
     write,
 };
 
-fn outline(task: &Task) -> Outline {
+fn summary(task: &Task) -> CostSummary {
     let trips = if task.collective == AllReduce { 2 } else { 1 };
-    let local = rounds_to_reach(task.layout.largest_host());
-    let remote = rounds_to_reach(task.layout.host_count());
-    Outline {
+    let local = rounds_to_reach(task.nodes.largest_host());
+    let remote = rounds_to_reach(task.nodes.host_count());
+    CostSummary {
         scratch_chunks: u32::from(task.collective == Reduce),
         most_incoming: if task.collective == Broadcast { 1 } else { local + remote },
         local: Traffic::whole_blocks(trips * local),
         remote: Traffic::whole_blocks(trips * remote),
-        ..Outline::PLAIN
+        ..CostSummary::PLAIN
     }
 }
 
@@ -64,7 +64,7 @@ impl Node {
     }
 
     fn across_hosts(task: &Task, rank: u32) -> Self {
-        let hosts = task.layout.hosts_from(task.root);
+        let hosts = task.nodes.hosts_from(task.root);
         let own = hosts.iter().find(|host| host.contains(&rank)).expect("every rank has a host");
         let mut node = Self::binomial(Team::new(own, rank));
         if node.parent.is_none() {

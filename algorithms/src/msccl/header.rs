@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::xml::{Elements, attributes, excerpt_of};
 use crate::error::{Defect, Fault};
-use crate::{Collective, Wire, limits};
+use crate::{Collective, Protocol, limits};
 
 /// What Microsoft's executor assumes of a file that does not say.
 const DEFAULT_MAX_BYTES: u64 = 128 << 20;
@@ -23,7 +23,7 @@ pub struct Header {
     pub chunks_per_loop: u32,
     pub in_place: bool,
     pub out_of_place: bool,
-    pub wire: Wire,
+    pub protocol: Protocol,
     /// The sizes that it asks to be chosen for.
     pub bytes: RangeInclusive<u64>,
 }
@@ -59,10 +59,10 @@ impl Header {
             chunks_per_loop: chunks.positive(limits::CHUNKS_PER_BUFFER)?,
             in_place,
             out_of_place: if out_of_place.is_present() { out_of_place.flag()? } else { !in_place },
-            wire: match proto.text().unwrap_or("Simple").to_ascii_lowercase().as_str() {
-                "ll" => Wire::LowLatency,
+            protocol: match proto.text().unwrap_or("Simple").to_ascii_lowercase().as_str() {
+                "ll" => Protocol::LL,
                 // LL128 files are written for megabytes, where rcx's flags would halve the speed.
-                "simple" | "ll128" => Wire::Bulk,
+                "simple" | "ll128" => Protocol::Simple,
                 _ => return Err(proto.is_not("Simple, LL or LL128")),
             },
             bytes: least..=if most == 0 { u64::MAX } else { most },

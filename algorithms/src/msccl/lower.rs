@@ -4,7 +4,9 @@ use super::header::blocks_per_loop;
 use super::parse::{Document, Gpu};
 use crate::error::{Defect, Fault};
 use crate::schedule::{reach, steps};
-use crate::{Action, Buffer, Collective, Dependency, Lane, Place, Schedule, Shape, Step, limits};
+use crate::{
+    Action, Buffer, Collective, Dependency, Place, Schedule, Sequence, Shape, Step, limits,
+};
 
 impl Document {
     /// No file names its root. The likeliest comes first: the rank that data flows from, or to.
@@ -18,7 +20,7 @@ impl Document {
         };
         let mut roots: Vec<u32> = (0..self.header.ranks).collect();
         roots.sort_by_cached_key(|&rank| {
-            let steps = steps(&self.ranks[rank as usize].lanes);
+            let steps = steps(&self.ranks[rank as usize].sequences);
             steps.filter(against_the_flow).map(|step| step.chunks).sum::<u32>()
         });
         roots
@@ -37,13 +39,13 @@ impl Document {
                 None => [0, 1].map(|buffer| gpu.declared[buffer].max(per_block)),
             };
             limits::check(sizes[0].max(sizes[1]).into(), limits::CHUNKS_PER_BUFFER, "chunks")?;
-            let mut lanes = gpu.lanes.clone();
-            prepend(&mut lanes, gpu.copies.clone());
-            check_bounds(rank, &lanes, [sizes[0], sizes[1], gpu.declared[2]])?;
+            let mut sequences = gpu.sequences.clone();
+            prepend(&mut sequences, gpu.copies.clone());
+            check_bounds(rank, &sequences, [sizes[0], sizes[1], gpu.declared[2]])?;
             if let Some(collective) = header.collective.filter(|it| it.has_root() && rank != root) {
                 let own_block = rank * per_block;
                 replace_absent_buffer(
-                    &mut lanes,
+                    &mut sequences,
                     collective,
                     !header.out_of_place,
                     sizes,
@@ -51,18 +53,18 @@ impl Document {
                 );
             }
             chunks += u64::from(sizes[0] + sizes[1]);
-            ranks.push(lanes);
+            ranks.push(sequences);
         }
         let shape = Shape {
             chunks_per_block: per_block,
             scratch_chunks: 0,
             widest_message: 1,
             depth: 1,
-            most_lanes: 1,
+            most_sequences: 1,
             most_incoming: 1,
             in_place: header.in_place,
             out_of_place: header.out_of_place,
-            wire: header.wire,
+            protocol: header.protocol,
         };
         let schedule = Schedule::measured(header.collective, root, shape, ranks);
         chunks += u64::from(schedule.shape().scratch_chunks) * u64::from(header.ranks);
@@ -78,22 +80,22 @@ impl Document {
             Some(Collective::Scatter) => Buffer::Output,
             collective => return chunks / blocks_per_loop(collective, header.ranks),
         };
-        let Gpu { declared, lanes, .. } = &self.ranks[((root + 1) % header.ranks) as usize];
-        let block = declared[single_block as usize].max(reach(lanes, single_block));
+        let Gpu { declared, sequences, .. } = &self.ranks[((root + 1) % header.ranks) as usize];
+        let block = declared[single_block as usize].max(reach(sequences, single_block));
         if block * header.ranks == chunks { block } else { chunks }
     }
 }
 
 /// Against what the file itself says, before any buffer is replaced.
-fn check_bounds(rank: u32, lanes: &[Lane], sizes: [u32; 3]) -> Result<(), Fault> {
-    for (lane, Lane { steps }) in lanes.iter().enumerate() {
+fn check_bounds(rank: u32, sequences: &[Sequence], sizes: [u32; 3]) -> Result<(), Fault> {
+    for (sequence, Sequence { steps }) in sequences.iter().enumerate() {
         for (index, step) in steps.iter().enumerate() {
             let size_of = |place: &Place| sizes[place.buffer as usize];
             if let Some(place) =
                 step.action.places().find(|it| it.chunk + step.chunks > size_of(it))
             {
                 return Err(Defect::Malformed.because(format!(
-                    "rank {rank}, thread block {lane}, step {index} uses {}, but that buffer has \
+                    "rank {rank}, thread block {sequence}, step {index} uses {}, but that buffer has \
                      {} chunks",
                     place.plus(step.chunks - 1),
                     size_of(&place)
@@ -105,29 +107,29 @@ fn check_bounds(rank: u32, lanes: &[Lane], sizes: [u32; 3]) -> Result<(), Fault>
 }
 
 /// Adds a lane that runs before all others, leaving their numbers as the file has them.
-fn prepend(lanes: &mut Vec<Lane>, steps: Vec<Step>) {
+fn prepend(sequences: &mut Vec<Sequence>, steps: Vec<Step>) {
     let Some(last) = steps.len().checked_sub(1) else { return };
-    let done = Dependency { lane: lanes.len() as u32, step: last as u32 };
+    let done = Dependency { sequence: sequences.len() as u32, step: last as u32 };
     // A lane that starts by waiting for another comes after that one's first step anyway.
-    for first in lanes.iter_mut().filter_map(|lane| lane.steps.first_mut()) {
+    for first in sequences.iter_mut().filter_map(|sequence| sequence.steps.first_mut()) {
         first.after.get_or_insert(done);
     }
-    lanes.push(Lane { steps });
+    sequences.push(Sequence { steps });
 }
 
 /// Adds a lane that runs `step` after all others.
-fn append(lanes: &mut Vec<Lane>, step: Step) {
-    let waits = (0..).zip(lanes.iter()).filter_map(|(lane, Lane { steps })| {
-        let after = Some(Dependency { lane, step: steps.len().checked_sub(1)? as u32 });
+fn append(sequences: &mut Vec<Sequence>, step: Step) {
+    let waits = (0..).zip(sequences.iter()).filter_map(|(sequence, Sequence { steps })| {
+        let after = Some(Dependency { sequence, step: steps.len().checked_sub(1)? as u32 });
         Some(Step { action: Action::Wait, chunks: 0, after })
     });
-    lanes.push(Lane { steps: waits.chain([step]).collect() });
+    sequences.push(Sequence { steps: waits.chain([step]).collect() });
 }
 
 /// A file may use both buffers on every rank, but only the root's caller has both, so scratch
 /// stands in for the other. In place the two are one memory, so they move to scratch together.
 fn replace_absent_buffer(
-    lanes: &mut Vec<Lane>,
+    sequences: &mut Vec<Sequence>,
     collective: Collective,
     in_place: bool,
     sizes: [u32; 2],
@@ -137,14 +139,14 @@ fn replace_absent_buffer(
         true => (Buffer::Input, Buffer::Output),
         false => (Buffer::Output, Buffer::Input),
     };
-    let writes_input =
-        steps(lanes).any(|step| step.action.target().is_some_and(|it| it.buffer == Buffer::Input));
-    if reach(lanes, absent) == 0 && !writes_input {
+    let writes_input = steps(sequences)
+        .any(|step| step.action.target().is_some_and(|it| it.buffer == Buffer::Input));
+    if reach(sequences, absent) == 0 && !writes_input {
         return;
     }
-    let stand_in = Place { buffer: Buffer::Scratch, chunk: reach(lanes, Buffer::Scratch) };
+    let stand_in = Place { buffer: Buffer::Scratch, chunk: reach(sequences, Buffer::Scratch) };
     let moved = stand_in.plus(if sizes[0] == sizes[1] { 0 } else { own_block });
-    for step in lanes.iter_mut().flat_map(|lane| &mut lane.steps) {
+    for step in sequences.iter_mut().flat_map(|sequence| &mut sequence.steps) {
         move_places(&mut step.action, |place| match place.buffer {
             buffer if buffer == absent => stand_in.plus(place.chunk),
             buffer if buffer == present && in_place => moved.plus(place.chunk),
@@ -158,8 +160,8 @@ fn replace_absent_buffer(
     let callers = Place { buffer: present, chunk: 0 };
     match present {
         _ if !in_place => {}
-        Buffer::Input => prepend(lanes, vec![copy(callers, moved)]),
-        _ => append(lanes, copy(moved, callers)),
+        Buffer::Input => prepend(sequences, vec![copy(callers, moved)]),
+        _ => append(sequences, copy(moved, callers)),
     }
 }
 

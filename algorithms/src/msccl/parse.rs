@@ -5,7 +5,7 @@ use quick_xml::events::BytesStart;
 use super::Header;
 use super::xml::{Attribute, Elements, attributes, is_named};
 use crate::error::{Defect, Fault};
-use crate::{Action, Buffer, Dependency, Lane, Place, Port, Step, limits};
+use crate::{Action, Buffer, Dependency, PeerChannel, Place, Sequence, Step, limits};
 
 pub(crate) struct Document {
     pub header: Header,
@@ -17,7 +17,7 @@ pub(super) struct Gpu {
     pub declared: [u32; 3],
     /// TACCL's copies, which come before everything else.
     pub copies: Vec<Step>,
-    pub lanes: Vec<Lane>,
+    pub sequences: Vec<Sequence>,
 }
 
 impl Document {
@@ -56,29 +56,30 @@ impl Parser<'_> {
             *chunks = size.optional(limits::CHUNKS_PER_BUFFER)?.unwrap_or(0);
         }
         let mut copies = Vec::new();
-        let mut lanes = Numbered::new("thread block", limits::LANES_PER_RANK);
+        let mut sequences = Numbered::new("thread block", limits::SEQUENCES_PER_RANK);
         while let Some(tag) = self.elements.child(&["tb", "copy"])? {
             if is_named(&tag, "tb") {
                 let [id] = attributes(&tag, ["id"])?;
-                lanes.read(&id, |id| self.lane(&tag, id))?;
+                sequences.read(&id, |id| self.sequence(&tag, id))?;
                 continue;
             }
             let [from, to] = attributes(&tag, ["i_off", "o_off"])?;
             let (source, target) = (place(Buffer::Input, &from)?, place(Buffer::Output, &to)?);
             let copy = Step { action: Action::Copy { source, target }, chunks: 1, after: None };
             copies.push(self.admit(copy)?);
-            limits::check(copies.len() as u64, limits::STEPS_PER_LANE, "copies")?;
+            limits::check(copies.len() as u64, limits::STEPS_PER_SEQUENCE, "copies")?;
         }
-        Ok(Gpu { declared, copies, lanes: lanes.finish(0)? })
+        Ok(Gpu { declared, copies, sequences: sequences.finish(0)? })
     }
 
-    fn lane(&mut self, tag: &BytesStart, lane: u32) -> Result<Lane, Fault> {
+    fn sequence(&mut self, tag: &BytesStart, sequence: u32) -> Result<Sequence, Fault> {
         let [send, receive, channel] = attributes(tag, ["send", "recv", "chan"])?;
         let channel = channel.optional(limits::CHANNELS - 1)?.unwrap_or(0) as u16;
-        let port =
-            |peer: &Attribute| Ok(peer.optional(limits::RANKS)?.map(|peer| Port { peer, channel }));
+        let port = |peer: &Attribute| {
+            Ok(peer.optional(limits::RANKS)?.map(|peer| PeerChannel { peer, channel }))
+        };
         let ports = Ports { to: port(&send)?, from: port(&receive)? };
-        let mut steps = Numbered::new("step", limits::STEPS_PER_LANE);
+        let mut steps = Numbered::new("step", limits::STEPS_PER_SEQUENCE);
         while let Some(tag) = self.elements.child(&["step"])? {
             let names =
                 ["s", "type", "srcbuf", "srcoff", "dstbuf", "dstoff", "cnt", "depid", "deps"];
@@ -86,11 +87,11 @@ impl Parser<'_> {
             steps.read(&index, |index| {
                 let mut step = step(fields, ports)?;
                 // A lane's own order already gives this.
-                step.after.take_if(|it| it.lane == lane && it.step < index);
+                step.after.take_if(|it| it.sequence == sequence && it.step < index);
                 self.admit(step)
             })?;
         }
-        Ok(Lane { steps: steps.finish(0)? })
+        Ok(Sequence { steps: steps.finish(0)? })
     }
 
     /// Counts the step against the limits, and leaves its element.
@@ -106,13 +107,13 @@ impl Parser<'_> {
 
 #[derive(Clone, Copy)]
 struct Ports {
-    to: Option<Port>,
-    from: Option<Port>,
+    to: Option<PeerChannel>,
+    from: Option<PeerChannel>,
 }
 
 /// Never looks at an operand that the type does not use: files put anything there.
 fn step(fields: [Attribute; 8], ports: Ports) -> Result<Step, Fault> {
-    let [kind, source_buffer, source_chunk, target_buffer, target_chunk, chunks, lane, step] =
+    let [kind, source_buffer, source_chunk, target_buffer, target_chunk, chunks, sequence, step] =
         fields;
     let source = || place(buffer(&source_buffer)?, &source_chunk);
     let target = || place(buffer(&target_buffer)?, &target_chunk);
@@ -140,8 +141,10 @@ fn step(fields: [Attribute; 8], ports: Ports) -> Result<Step, Fault> {
         "nop" => Action::Wait,
         _ => return Err(kind.is_not("s, r, rcs, rrs, rrc, rrcs, cpy, re or nop")),
     };
-    let after = match lane.optional(limits::LANES_PER_RANK)? {
-        Some(lane) => Some(Dependency { lane, step: step.up_to(limits::STEPS_PER_LANE)? }),
+    let after = match sequence.optional(limits::SEQUENCES_PER_RANK)? {
+        Some(sequence) => {
+            Some(Dependency { sequence, step: step.up_to(limits::STEPS_PER_SEQUENCE)? })
+        }
         None => None,
     };
     let chunks =

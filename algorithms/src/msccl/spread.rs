@@ -8,38 +8,38 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use crate::schedule::Addresses;
-use crate::{Action, Buffer, Dependency, Lane, Place, Port, Step};
+use crate::{Action, Buffer, Dependency, PeerChannel, Place, Sequence, Step};
 
 /// `free_scratch` is the first scratch chunk that the steps leave unused.
-pub fn spread(steps: &[Step], in_place: Addresses, free_scratch: u32) -> Vec<Lane> {
+pub fn spread(steps: &[Step], in_place: Addresses, free_scratch: u32) -> Vec<Sequence> {
     let owners = Owners::new(steps);
-    let mut lanes = vec![Lane::default(); owners.lanes.max(1) as usize];
+    let mut sequences = vec![Sequence::default(); owners.sequences.max(1) as usize];
     let mut hazards = Hazards::default();
-    let mut lane = 0;
+    let mut sequence = 0;
     for &(mut step) in steps {
         // A local step stays with the one before it.
-        lane = owners.lane_of(&step.action).unwrap_or(lane);
-        let own_steps = &mut lanes[lane as usize].steps;
-        let mut waits = hazards.before(&step, lane, in_place);
+        sequence = owners.lane_of(&step.action).unwrap_or(sequence);
+        let own_steps = &mut sequences[sequence as usize].steps;
+        let mut waits = hazards.before(&step, sequence, in_place);
         step.after = waits.pop();
         let wait = |after| Step { action: Action::Wait, chunks: 0, after: Some(after) };
         own_steps.extend(waits.into_iter().map(wait));
-        hazards.record(&step, Dependency { lane, step: own_steps.len() as u32 }, in_place);
+        hazards.record(&step, Dependency { sequence, step: own_steps.len() as u32 }, in_place);
         // MSCCL has no step that only passes a message on.
         if let Action::Receive { operand: None, target: target @ None, .. } = &mut step.action {
-            *target = Some(Place { buffer: Buffer::Scratch, chunk: free_scratch + lane });
+            *target = Some(Place { buffer: Buffer::Scratch, chunk: free_scratch + sequence });
         }
         own_steps.push(step);
     }
-    lanes
+    sequences
 }
 
 /// The lane that owns each end of a connection.
 #[derive(Default)]
 struct Owners {
-    incoming: HashMap<Port, u32>,
-    outgoing: HashMap<Port, u32>,
-    lanes: u32,
+    incoming: HashMap<PeerChannel, u32>,
+    outgoing: HashMap<PeerChannel, u32>,
+    sequences: u32,
 }
 
 impl Owners {
@@ -62,13 +62,13 @@ impl Owners {
     }
 
     /// Opens a lane for whichever of the two ends has none.
-    fn claim(&mut self, from: Port, to: Port) {
-        let fresh = self.lanes;
-        let lanes = [
+    fn claim(&mut self, from: PeerChannel, to: PeerChannel) {
+        let fresh = self.sequences;
+        let sequences = [
             *self.incoming.entry(from).or_insert(fresh),
             *self.outgoing.entry(to).or_insert(fresh),
         ];
-        self.lanes += u32::from(lanes.contains(&fresh));
+        self.sequences += u32::from(sequences.contains(&fresh));
     }
 
     fn lane_of(&self, action: &Action) -> Option<u32> {
@@ -87,18 +87,19 @@ struct Hazards {
 
 impl Hazards {
     /// The steps of other lanes that `step` must wait for.
-    fn before(&mut self, step: &Step, lane: u32, addresses: Addresses) -> Vec<Dependency> {
+    fn before(&mut self, step: &Step, sequence: u32, addresses: Addresses) -> Vec<Dependency> {
         let (read, written) = touched(step, addresses);
         let writes = read.chain(written.clone()).filter_map(|chunk| self.writes.get(&chunk));
         let reads = written.filter_map(|chunk| self.reads.get(&chunk)).flatten();
         let mut latest = BTreeMap::new();
-        for earlier in writes.chain(reads).filter(|it| it.lane != lane) {
-            let step = latest.entry(earlier.lane).or_insert(0);
+        for earlier in writes.chain(reads).filter(|it| it.sequence != sequence) {
+            let step = latest.entry(earlier.sequence).or_insert(0);
             *step = earlier.step.max(*step);
         }
-        latest.retain(|&other, step| self.waited.get(&(lane, other)).is_none_or(|it| it < step));
-        self.waited.extend(latest.iter().map(|(&other, &step)| ((lane, other), step)));
-        latest.into_iter().map(|(lane, step)| Dependency { lane, step }).collect()
+        latest
+            .retain(|&other, step| self.waited.get(&(sequence, other)).is_none_or(|it| it < step));
+        self.waited.extend(latest.iter().map(|(&other, &step)| ((sequence, other), step)));
+        latest.into_iter().map(|(sequence, step)| Dependency { sequence, step }).collect()
     }
 
     fn record(&mut self, step: &Step, position: Dependency, addresses: Addresses) {

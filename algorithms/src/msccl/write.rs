@@ -9,7 +9,8 @@ use super::spread::spread;
 use crate::generate::Task;
 use crate::schedule::{reach, steps};
 use crate::{
-    Action, Buffer, Generated, Generator, Lane, Layout, Place, Port, Schedule, Step, Wire,
+    Action, Buffer, Generated, Generator, NodeMap, PeerChannel, Place, Protocol, Schedule,
+    Sequence, Step,
 };
 
 /// A file that is yet to be saved. It displays as its XML.
@@ -20,9 +21,9 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(generated: &Generated, layout: &Layout) -> Self {
-        let task = Task::new(generated.collective, layout, generated.root);
-        Self::for_task(generated.generator, &task, generated.wire)
+    pub fn new(generated: &Generated, nodes: &NodeMap) -> Self {
+        let task = Task::new(generated.collective, nodes, generated.root);
+        Self::for_task(generated.generator, &task, generated.protocol)
     }
 
     /// Limits the file to calls whose larger buffer has one of these sizes.
@@ -34,10 +35,14 @@ impl Draft {
         Self { bytes: bytes.start().div_ceil(scale)..=most, ..self }
     }
 
-    pub(crate) fn for_task(generator: Generator, task: &Task, wire: Wire) -> Self {
-        let serial = generator.schedule(task, wire);
-        let lanes = (0..).zip(&serial.plans).map(|(rank, plan)| {
-            spread(&plan.lanes[0].steps, serial.addresses(rank, true), plan.shape.scratch_chunks)
+    pub(crate) fn for_task(generator: Generator, task: &Task, protocol: Protocol) -> Self {
+        let serial = generator.schedule(task, protocol);
+        let sequences = (0..).zip(&serial.plans).map(|(rank, plan)| {
+            spread(
+                &plan.sequences[0].steps,
+                serial.addresses(rank, true),
+                plan.shape.scratch_chunks,
+            )
         });
         Self {
             name: format!("{generator}_{}", task.collective),
@@ -45,29 +50,36 @@ impl Draft {
                 serial.collective,
                 serial.root,
                 serial.shape(),
-                lanes.collect(),
+                sequences.collect(),
             ),
             bytes: 0..=u64::MAX,
         }
     }
 
-    fn write_rank(&self, out: &mut fmt::Formatter<'_>, rank: u32, lanes: &[Lane]) -> fmt::Result {
+    fn write_rank(
+        &self,
+        out: &mut fmt::Formatter<'_>,
+        rank: u32,
+        sequences: &[Sequence],
+    ) -> fmt::Result {
         let [input, output] =
             [Buffer::Input, Buffer::Output].map(|buffer| self.schedule.chunks_in(rank, buffer));
-        let scratch = reach(lanes, Buffer::Scratch);
+        let scratch = reach(sequences, Buffer::Scratch);
         writeln!(
             out,
             r#" <gpu id="{rank}" i_chunks="{input}" o_chunks="{output}" s_chunks="{scratch}">"#
         )?;
-        let awaited: HashSet<_> =
-            steps(lanes).filter_map(|step| step.after).map(|it| (it.lane, it.step)).collect();
-        for (id, lane) in (0..).zip(lanes) {
-            let to = lane.steps.iter().find_map(|step| step.action.sends_to());
-            let from = lane.steps.iter().find_map(|step| step.action.receives_from());
+        let awaited: HashSet<_> = steps(sequences)
+            .filter_map(|step| step.after)
+            .map(|it| (it.sequence, it.step))
+            .collect();
+        for (id, sequence) in (0..).zip(sequences) {
+            let to = sequence.steps.iter().find_map(|step| step.action.sends_to());
+            let from = sequence.steps.iter().find_map(|step| step.action.receives_from());
             let [send, recv] = [to, from].map(|port| or_unset(port.map(|it| it.peer)));
             let chan = to.or(from).map_or(0, |port| port.channel);
             writeln!(out, r#"  <tb id="{id}" send="{send}" recv="{recv}" chan="{chan}">"#)?;
-            for (index, step) in (0..).zip(&lane.steps) {
+            for (index, step) in (0..).zip(&sequence.steps) {
                 write_step(out, index, step, awaited.contains(&(id, index)))?;
             }
             writeln!(out, "  </tb>")?;
@@ -79,8 +91,9 @@ impl Draft {
 impl fmt::Display for Draft {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (schedule, shape) = (&self.schedule, self.schedule.shape());
-        let ports = schedule.plans.iter().flat_map(|plan| steps(&plan.lanes));
-        let channels = ports.filter_map(|step| step.action.sends_to().map(|it: Port| it.channel));
+        let ports = schedule.plans.iter().flat_map(|plan| steps(&plan.sequences));
+        let channels =
+            ports.filter_map(|step| step.action.sends_to().map(|it: PeerChannel| it.channel));
         writeln!(
             out,
             concat!(
@@ -88,7 +101,7 @@ impl fmt::Display for Draft {
                 r#"coll="{}" inplace="1" outofplace="1" minBytes="{}" maxBytes="{}">"#
             ),
             self.name,
-            if shape.wire == Wire::LowLatency { "LL" } else { "Simple" },
+            if shape.protocol == Protocol::LL { "LL" } else { "Simple" },
             channels.max().unwrap_or(0) + 1,
             shape.chunks_per_block * blocks_per_loop(schedule.collective, schedule.ranks()),
             schedule.ranks(),
@@ -97,7 +110,7 @@ impl fmt::Display for Draft {
             if *self.bytes.end() == u64::MAX { 0 } else { *self.bytes.end() },
         )?;
         for (rank, plan) in (0..).zip(&schedule.plans) {
-            self.write_rank(out, rank, &plan.lanes)?;
+            self.write_rank(out, rank, &plan.sequences)?;
         }
         writeln!(out, "</algo>")
     }
@@ -122,7 +135,7 @@ fn write_step(out: &mut fmt::Formatter<'_>, index: u32, step: &Step, awaited: bo
         target.0,
         target.1,
         step.chunks,
-        or_unset(step.after.map(|it| it.lane)),
+        or_unset(step.after.map(|it| it.sequence)),
         or_unset(step.after.map(|it| it.step)),
         u8::from(awaited),
     )

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::error::{Defect, Fault};
-use crate::{Buffer, Port, Schedule, Step};
+use crate::{Buffer, PeerChannel, Schedule, Step};
 
 pub struct Graph {
     /// Rank by rank, lane by lane.
@@ -18,7 +18,7 @@ pub struct Graph {
 #[derive(Clone, Copy)]
 pub struct Node {
     pub rank: u32,
-    pub lane: u32,
+    pub sequence: u32,
     pub index: u32,
     pub step: Step,
     pub after: Option<usize>,
@@ -30,7 +30,7 @@ pub struct Node {
 
 impl fmt::Display for Node {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "rank {}, thread block {}, step {}", self.rank, self.lane, self.index)
+        write!(formatter, "rank {}, thread block {}, step {}", self.rank, self.sequence, self.index)
     }
 }
 
@@ -59,26 +59,26 @@ impl Graph {
     }
 
     fn add_rank(&mut self, schedule: &Schedule, rank: u32) -> Result<(), Fault> {
-        let lanes = &schedule.plans[rank as usize].lanes;
+        let sequences = &schedule.plans[rank as usize].sequences;
         let sizes = [Buffer::Input, Buffer::Output, Buffer::Scratch]
             .map(|buffer| schedule.chunks_in(rank, buffer));
         let mut end = self.nodes.len();
         let mut ranges = Vec::new();
-        for lane in lanes {
-            ranges.push(end..end + lane.steps.len());
-            end += lane.steps.len();
+        for sequence in sequences {
+            ranges.push(end..end + sequence.steps.len());
+            end += sequence.steps.len();
         }
-        for (lane, steps) in (0..).zip(lanes) {
+        for (sequence, steps) in (0..).zip(sequences) {
             for (index, &step) in (0..).zip(&steps.steps) {
                 let mut node =
-                    Node { rank, lane, index, step, after: None, sender: None, receiver: None };
+                    Node { rank, sequence, index, step, after: None, sender: None, receiver: None };
                 if let Some(it) = step.after {
-                    let range = ranges.get(it.lane as usize).cloned();
+                    let range = ranges.get(it.sequence as usize).cloned();
                     node.after = range.and_then(|mut ids| ids.nth(it.step as usize));
                     if node.after.is_none() {
                         return Err(Defect::Malformed.because(format!(
                             "{node} waits for thread block {}, step {}, which does not exist",
-                            it.lane, it.step
+                            it.sequence, it.step
                         )));
                     }
                 }
@@ -93,10 +93,10 @@ impl Graph {
     fn pair(&mut self) -> Result<(), Fault> {
         let mut fifos: BTreeMap<(u32, u32, u16), [Vec<usize>; 2]> = BTreeMap::new();
         for (id, node) in self.nodes.iter().enumerate() {
-            if let Some(Port { peer, channel }) = node.step.action.sends_to() {
+            if let Some(PeerChannel { peer, channel }) = node.step.action.sends_to() {
                 fifos.entry((node.rank, peer, channel)).or_default()[0].push(id);
             }
-            if let Some(Port { peer, channel }) = node.step.action.receives_from() {
+            if let Some(PeerChannel { peer, channel }) = node.step.action.receives_from() {
                 fifos.entry((peer, node.rank, channel)).or_default()[1].push(id);
             }
         }
@@ -118,9 +118,9 @@ impl Graph {
         let node = |id: &usize| &self.nodes[*id];
         for end in [sends, receives] {
             if let Some((first, last)) = end.first().map(node).zip(end.last().map(node))
-                && first.lane != last.lane
+                && first.sequence != last.sequence
             {
-                return Err(format!("{last} shares its end with thread block {}", first.lane));
+                return Err(format!("{last} shares its end with thread block {}", first.sequence));
             }
         }
         if let Some(extra) = sends.get(receives.len()).map(node) {
@@ -151,7 +151,7 @@ fn check_operands(node: &Node, schedule: &Schedule, sizes: [u32; 3]) -> Result<(
             )));
         }
     }
-    for Port { peer, .. } in action.sends_to().into_iter().chain(action.receives_from()) {
+    for PeerChannel { peer, .. } in action.sends_to().into_iter().chain(action.receives_from()) {
         if peer == node.rank || peer >= schedule.ranks() {
             return Err(Defect::Malformed.because(format!(
                 "{node} talks to rank {peer}, which is not another of the {} ranks",

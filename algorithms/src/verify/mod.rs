@@ -54,7 +54,7 @@ pub(crate) fn check_structure(schedule: &Schedule) -> Result<(), Fault> {
 /// A step, and when it can run at the earliest.
 pub(crate) struct Moment {
     pub rank: u32,
-    pub lane: u32,
+    pub sequence: u32,
     pub index: u32,
     pub step: Step,
     /// Steps that must run one after the other before this one.
@@ -69,8 +69,8 @@ pub(crate) struct Moment {
 pub(crate) fn timeline(schedule: &Schedule) -> Result<Vec<Moment>, Fault> {
     let graph = Graph::new(schedule)?;
     let moment = |node: &graph::Node| {
-        let graph::Node { rank, lane, index, step, sender, .. } = *node;
-        Moment { rank, lane, index, step, time: 0, hops: 0, sender }
+        let graph::Node { rank, sequence, index, step, sender, .. } = *node;
+        Moment { rank, sequence, index, step, time: 0, hops: 0, sender }
     };
     let mut moments: Vec<Moment> = graph.nodes.iter().map(moment).collect();
     for id in order::simulate(&graph)?.0 {

@@ -27,8 +27,8 @@ pub fn check(
     for &id in order {
         own_orders[graph.nodes[id].rank as usize].push(id);
     }
-    let mut clocks = Clocks { graph, lanes: 0, rows: Vec::new(), row_of: vec![0; order.len()] };
-    let lanes_of = |rank: u32| schedule.plans[rank as usize].lanes.len();
+    let mut clocks = Clocks { graph, sequences: 0, rows: Vec::new(), row_of: vec![0; order.len()] };
+    let lanes_of = |rank: u32| schedule.plans[rank as usize].sequences.len();
     let search = |clocks: &Clocks, rank: u32| {
         placements.iter().try_for_each(|&in_place| {
             find_race(clocks, &own_orders[rank as usize], schedule.addresses(rank, in_place))
@@ -60,7 +60,7 @@ pub fn check(
 /// For each step, how many steps of each of one rank's lanes must have finished before it.
 struct Clocks<'a> {
     graph: &'a Graph,
-    lanes: usize,
+    sequences: usize,
     /// A step shares the row of the one before it unless it learns something new.
     rows: Vec<u16>,
     row_of: Vec<usize>,
@@ -70,14 +70,14 @@ impl Clocks<'_> {
     fn wind(
         &mut self,
         rank: u32,
-        lanes: usize,
+        sequences: usize,
         order: &[usize],
         through_messages: bool,
     ) -> Result<(), Fault> {
         let graph = self.graph;
-        self.lanes = lanes;
-        self.rows = vec![0; lanes];
-        let mut merged = vec![0; lanes];
+        self.sequences = sequences;
+        self.rows = vec![0; sequences];
+        let mut merged = vec![0; sequences];
         for &id in order {
             let node = &graph.nodes[id];
             let inherited = graph.previous(id).map_or(0, |previous| self.row_of[previous]);
@@ -93,7 +93,7 @@ impl Clocks<'_> {
                 }
                 let earlier = &graph.nodes[earlier];
                 if earlier.rank == rank {
-                    let known = &mut merged[earlier.lane as usize];
+                    let known = &mut merged[earlier.sequence as usize];
                     *known = (earlier.index as u16 + 1).max(*known);
                 }
             }
@@ -108,13 +108,13 @@ impl Clocks<'_> {
     }
 
     fn row(&self, id: usize) -> &[u16] {
-        &self.rows[self.row_of[id]..][..self.lanes]
+        &self.rows[self.row_of[id]..][..self.sequences]
     }
 
     fn orders(&self, earlier: usize, later: usize) -> bool {
         let first = &self.graph.nodes[earlier];
-        first.lane == self.graph.nodes[later].lane
-            || u32::from(self.row(later)[first.lane as usize]) > first.index
+        first.sequence == self.graph.nodes[later].sequence
+            || u32::from(self.row(later)[first.sequence as usize]) > first.index
     }
 }
 
@@ -139,7 +139,7 @@ fn find_race(clocks: &Clocks, order: &[usize], addresses: Addresses) -> Result<(
             Err(Defect::Race.because(format!(
                 "{} {does} {place} while thread block {}, step {} {other_does} it; one of them \
                  must wait for the other",
-                nodes[id], nodes[earlier].lane, nodes[earlier].index
+                nodes[id], nodes[earlier].sequence, nodes[earlier].index
             )))
         };
         for offset in 0..step.chunks {

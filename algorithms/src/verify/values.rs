@@ -205,7 +205,7 @@ impl<'a> Pass<'a> {
             start.is_some_and(|it| (it..it + node.step.chunks as usize).contains(&address))
         });
         let names: Vec<String> = writers
-            .map(|node| format!("thread block {}, step {}", node.lane, node.index))
+            .map(|node| format!("thread block {}, step {}", node.sequence, node.index))
             .collect();
         match names.len() {
             0 => "no step of any thread block writes it".to_owned(),

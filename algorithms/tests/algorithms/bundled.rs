@@ -3,7 +3,7 @@ use std::io::Read;
 
 use flate2::read::GzDecoder;
 use rcx_algorithms::{
-    Algorithm, Collective, Index, Layout, Memory, Preferences, Request, Selector, bundled,
+    Algorithm, Collective, Index, Memory, NodeMap, Preferences, Request, Selector, bundled,
 };
 
 #[test]
@@ -42,22 +42,21 @@ fn the_mi250_schedules_use_only_the_links_that_the_directory_requires() {
 
 fn choose(
     name: &str,
-    layout: Layout,
+    nodes: NodeMap,
     memory: Memory,
     collective: Collective,
     count: usize,
 ) -> Algorithm {
-    let (direct, directories) =
-        (layout.hosts().len() == 1, vec![bundled::directory(name).unwrap()]);
-    let selector = Selector::new(layout, memory, direct, directories, Preferences::default());
+    let (direct, directories) = (nodes.hosts().len() == 1, vec![bundled::directory(name).unwrap()]);
+    let selector = Selector::new(nodes, memory, direct, directories, Preferences::default());
     selector.unwrap().choose(&Request { collective, count, element_size: 4, root: 0 })
 }
 
 #[test]
 fn gradients_on_four_hosts_of_four_get_the_bundled_file() {
     for count in [9, 16, 25, 64, 129, 256].map(|it| it * 1024) {
-        let layout = Layout::uniform(4, 4);
-        let algorithm = choose("cpu-4x4", layout, Memory::Host, Collective::AllReduce, count);
+        let nodes = NodeMap::uniform(4, 4);
+        let algorithm = choose("cpu-4x4", nodes, Memory::Host, Collective::AllReduce, count);
         assert_eq!(algorithm.to_string(), "MSCCL file bundled/cpu-4x4/allreduce-hierarchical.xml");
     }
 }
@@ -65,7 +64,7 @@ fn gradients_on_four_hosts_of_four_get_the_bundled_file() {
 #[test]
 fn fully_connected_gpus_keep_the_direct_paths_and_sparse_ones_get_rings_when_large() {
     let on = |name, ranks, collective, count| {
-        choose(name, Layout::uniform(1, ranks), Memory::Device, collective, count)
+        choose(name, NodeMap::uniform(1, ranks), Memory::Device, collective, count)
             .choice()
             .to_string()
     };

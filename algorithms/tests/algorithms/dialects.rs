@@ -4,7 +4,7 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use rcx_algorithms::{Buffer, Collective, Defect, Directory, Generator, Wire};
+use rcx_algorithms::{AlgoSet, Buffer, Collective, Defect, Generator, Protocol};
 
 use crate::directories::directory;
 use crate::support::{ALLREDUCE, floats, generated, load, swap, xml};
@@ -40,10 +40,13 @@ fn a_file_means_the_same_however_it_was_saved() {
 fn absent_attributes_take_the_defaults_of_the_executor_that_allows_them() {
     let header = |attributes| load(swap(attributes)).unwrap().header().clone();
     let plain = header("");
-    assert_eq!((plain.out_of_place, plain.bytes, plain.wire), (true, 0..=128 << 20, Wire::Bulk));
+    assert_eq!(
+        (plain.out_of_place, plain.bytes, plain.protocol),
+        (true, 0..=128 << 20, Protocol::Simple)
+    );
     assert_eq!(header("minBytes='8' maxBytes='0'").bytes, 8..=u64::MAX);
     assert_eq!(header("maxBytes='1152921504606846976'").bytes, 0..=1 << 60);
-    assert_eq!(header("proto='LL'").wire, Wire::LowLatency);
+    assert_eq!(header("proto='LL'").protocol, Protocol::LL);
 
     let text = generated(Generator::Ring, Collective::ReduceScatter, 3, 0).to_string();
     let file = load(text.replace("coll=\"reducescatter", "coll=\"reduce_scatter")).unwrap();
@@ -58,7 +61,7 @@ fn nops_carry_dependencies_and_may_be_empty() {
              -1 -1: nop - - x0, nop - - x0 @0.1, nop - - @1.0, re s0 o0, nop - - @2.1"
         )
     };
-    assert_eq!(load(xml(ALLREDUCE, &[&rank(1), &rank(0)])).unwrap().shape().most_lanes, 3);
+    assert_eq!(load(xml(ALLREDUCE, &[&rank(1), &rank(0)])).unwrap().shape().most_sequences, 3);
 }
 
 #[test]
@@ -132,7 +135,8 @@ fn only_the_root_touches_a_buffer_that_other_callers_may_lack() {
         let file = load(xml(&header, &ranks)).unwrap();
         let has_input = file.header().collective.unwrap().has_input(false);
         let absent = if has_input { Buffer::Output } else { Buffer::Input };
-        for step in [1, 2].iter().flat_map(|&rank| &file.plan(rank).lanes).flat_map(|it| &it.steps)
+        for step in
+            [1, 2].iter().flat_map(|&rank| &file.plan(rank).sequences).flat_map(|it| &it.steps)
         {
             assert!(
                 step.action.places().all(|place| place.buffer != absent),
@@ -178,11 +182,16 @@ fn a_file_that_leans_on_whole_messages_never_gets_the_low_latency_format() {
         let header = "coll='custom' nchunksperloop='1' inplace='0' proto='LL'";
         xml(header, &[&first, "0 0: rcs - s0 x2"])
     };
-    for (text, wire, warnings) in [(echo(""), Wire::Bulk, 1), (echo("@0.0"), Wire::LowLatency, 0)] {
+    for (text, protocol, warnings) in
+        [(echo(""), Protocol::Simple, 1), (echo("@0.0"), Protocol::LL, 0)]
+    {
         let export = directory(&[("a.xml", &text)]).unwrap().export().unwrap();
         assert_eq!(export.warnings.len(), warnings);
-        let shipped = Directory::from_files("cache", export.files).unwrap().files().unwrap();
-        assert_eq!([load(text).unwrap().shape().wire, shipped[0].shape().wire], [wire; 2]);
+        let shipped = AlgoSet::from_files("cache", export.files).unwrap().files().unwrap();
+        assert_eq!(
+            [load(text).unwrap().shape().protocol, shipped[0].shape().protocol],
+            [protocol; 2]
+        );
     }
 }
 

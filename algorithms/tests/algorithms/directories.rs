@@ -4,19 +4,19 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
-use rcx_algorithms::{Defect, Directory, Error, Layout, Memory, Preferences, Selector};
+use rcx_algorithms::{AlgoSet, Defect, Error, Memory, NodeMap, Preferences, Selector};
 use sha2::{Digest, Sha256};
 
 use crate::support::{ALLREDUCE, swap, xml};
 
-pub fn directory(files: &[(&str, &str)]) -> Result<Directory, Error> {
+pub fn directory(files: &[(&str, &str)]) -> Result<AlgoSet, Error> {
     let files = files.iter().map(|(name, text)| (name.to_string(), text.as_bytes().to_vec()));
-    Directory::from_files("dir", files.collect())
+    AlgoSet::from_files("dir", files.collect())
 }
 
-fn selector(directory: &Directory, ranks: u32) -> Result<Selector, Error> {
-    let (layout, directories) = (Layout::uniform(1, ranks), vec![directory.clone()]);
-    Selector::new(layout, Memory::Host, false, directories, Preferences::default())
+fn selector(directory: &AlgoSet, ranks: u32) -> Result<Selector, Error> {
+    let (nodes, directories) = (NodeMap::uniform(1, ranks), vec![directory.clone()]);
+    Selector::new(nodes, Memory::Host, false, directories, Preferences::default())
 }
 
 #[test]
@@ -29,12 +29,12 @@ fn only_xml_files_and_the_index_are_read() {
     fs::write(folder.path().join("b.xml"), swap("")).unwrap();
     std::os::unix::fs::symlink("b.xml", folder.path().join("A.XML")).unwrap();
 
-    let loaded = Directory::load(folder.path()).unwrap();
+    let loaded = AlgoSet::load(folder.path()).unwrap();
     assert_eq!(loaded.headers().map(|it| it.0).collect::<Vec<_>>(), ["A.XML", "b.xml"]);
 
     std::os::unix::fs::symlink("gone.xml", folder.path().join("c.xml")).unwrap();
-    assert!(Directory::load(folder.path()).unwrap_err().path.ends_with("c.xml"));
-    let missing = Directory::load(&folder.path().join("gone")).unwrap_err();
+    assert!(AlgoSet::load(folder.path()).unwrap_err().path.ends_with("c.xml"));
+    let missing = AlgoSet::load(&folder.path().join("gone")).unwrap_err();
     assert!(missing.kind == Defect::Unreadable && missing.path.ends_with("gone"), "{missing}");
 }
 
@@ -72,7 +72,7 @@ fn an_export_spares_the_proof_of_exactly_the_files_that_were_proven() {
     let export = original.export().unwrap();
     assert_eq!(export.warnings.len(), 1);
 
-    let shipped = Directory::from_files("cache", export.files.clone()).unwrap();
+    let shipped = AlgoSet::from_files("cache", export.files.clone()).unwrap();
     assert_eq!(shipped.digest(), original.digest());
     assert_eq!(shipped.files().unwrap()[0].schedule(), original.files().unwrap()[0].schedule());
     assert_eq!(shipped.files().unwrap()[0].shape().depth, 2);
@@ -82,7 +82,7 @@ fn an_export_spares_the_proof_of_exactly_the_files_that_were_proven() {
 
     let mut edited = export.files;
     edited[0].1 = String::from_utf8_lossy(&edited[0].1).replace("rrc", "r").into();
-    let edited = Directory::from_files("cache", edited).unwrap();
+    let edited = AlgoSet::from_files("cache", edited).unwrap();
     assert_eq!(selector(&edited, 3).unwrap_err().kind, Defect::WrongResult);
 }
 
@@ -104,7 +104,7 @@ fn an_edited_note_of_proofs_vouches_for_nothing() {
 fn a_file_whose_name_is_not_utf8_is_not_reported_as_missing() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(OsStr::from_bytes(b"gr\xf6\xdfe.xml")), swap("")).unwrap();
-    assert!(Directory::load(folder.path()).unwrap_err().reason.contains("rename it"));
+    assert!(AlgoSet::load(folder.path()).unwrap_err().reason.contains("rename it"));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use rcx_algorithms::{Directory, FileAlgorithm, Index, Preferences, parse_size};
+use rcx_algorithms::{AlgoSet, FileAlgorithm, Index, Preferences, parse_size};
 use rcx_fuzz::{fuzz, fuzz_text};
 
 const FILES: [&str; 4] = [
@@ -39,7 +39,7 @@ fn indexes() {
     ];
     fuzz(3000, &examples, |index| {
         let files = [(Index::FILE_NAME.into(), index.into()), ("file.xml".into(), FILES[0].into())];
-        Directory::from_files("directory", files.into()).is_ok()
+        AlgoSet::from_files("directory", files.into()).is_ok()
     });
 }
 

@@ -4,41 +4,41 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use rcx_algorithms::{
-    Algorithm, Buffer, Collective, Draft, FileAlgorithm, Generated, Generator, Layout, Memory,
-    Preferences, Request, Schedule, Selector, Wire, verify,
+    Algorithm, Buffer, Collective, Draft, FileAlgorithm, Generated, Generator, Memory, NodeMap,
+    Preferences, Protocol, Request, Schedule, Selector, verify,
 };
 
 /// One host; equal hosts where the number allows; and unequal hosts with their ranks shuffled.
-fn layouts(ranks: u32, random: &mut Rng) -> [Layout; 3] {
+fn layouts(ranks: u32, random: &mut Rng) -> [NodeMap; 3] {
     let divisors = (2..=ranks).filter(|&hosts| ranks.is_multiple_of(hosts)).collect::<Vec<_>>();
     let equal = random.choice(divisors).unwrap_or(1);
     let hosts = random.u32(1..=ranks.min(9));
     let unequal = (0..ranks).map(|_| random.u32(..hosts).min(random.u32(..=hosts))).collect();
-    [Layout::uniform(1, ranks), Layout::uniform(equal, ranks / equal), Layout::new(unequal)]
+    [NodeMap::uniform(1, ranks), NodeMap::uniform(equal, ranks / equal), NodeMap::new(unequal)]
 }
 
-fn everything_for(layout: &Layout, random: &mut Rng) -> Vec<Generated> {
+fn everything_for(nodes: &NodeMap, random: &mut Rng) -> Vec<Generated> {
     let pairs =
         Generator::ALL.iter().flat_map(|&it| Collective::ALL.map(|collective| (it, collective)));
     pairs
-        .filter(|(generator, collective)| generator.serves(*collective, layout))
+        .filter(|(generator, collective)| generator.serves(*collective, nodes))
         .map(|(generator, collective)| {
-            let root = if collective.has_root() { random.u32(..layout.ranks()) } else { 0 };
-            Generated { generator, collective, root, wire: Wire::Bulk }
+            let root = if collective.has_root() { random.u32(..nodes.ranks()) } else { 0 };
+            Generated { generator, collective, root, protocol: Protocol::Simple }
         })
         .collect()
 }
 
-fn check(generated: &Generated, layout: &Layout) {
-    let case = format!("{generated:?} on {:?}", layout.hosts());
-    let schedule = generated.schedule(layout);
+fn check(generated: &Generated, nodes: &NodeMap) {
+    let case = format!("{generated:?} on {:?}", nodes.hosts());
+    let schedule = generated.schedule(nodes);
     let shape = schedule.shape();
     let proof = verify(&schedule).unwrap_or_else(|fault| panic!("{case}: {fault}"));
     assert!(proof.depth <= shape.depth, "{case} needs depth {}", proof.depth);
     assert!(proof.placements_mix && proof.differing_order.is_none(), "{case}: {proof:?}");
     assert!(!proof.needs_whole_messages, "{case} could not use the low-latency format");
     for plan in &schedule.plans {
-        let steps = &plan.lanes[0].steps;
+        let steps = &plan.sequences[0].steps;
         let incoming: BTreeSet<_> =
             steps.iter().filter_map(|it| it.action.receives_from()).collect();
         assert_eq!(plan.shape, shape, "{case}");
@@ -57,11 +57,11 @@ fn check(generated: &Generated, layout: &Layout) {
 fn every_generator_is_proven_right_for_1_to_64_ranks() {
     let mut random = Rng::with_seed(1);
     for ranks in 1..=64 {
-        for (index, layout) in layouts(ranks, &mut random).iter().enumerate() {
-            for generated in everything_for(layout, &mut random) {
+        for (index, nodes) in layouts(ranks, &mut random).iter().enumerate() {
+            for generated in everything_for(nodes, &mut random) {
                 // A pivot has n³ steps in all, and only the order of its ring depends on the hosts.
                 if generated.generator != Generator::Pivot || ranks <= 16 || index == 2 {
-                    check(&generated, layout);
+                    check(&generated, nodes);
                 }
             }
         }
@@ -72,12 +72,12 @@ fn every_generator_is_proven_right_for_1_to_64_ranks() {
 fn a_generated_file_reads_back_as_the_same_collective_over_the_same_links() {
     let mut random = Rng::with_seed(2);
     for ranks in 1..=10 {
-        for layout in layouts(ranks, &mut random) {
-            for generated in everything_for(&layout, &mut random) {
-                let case = format!("{generated:?} on {:?}", layout.hosts());
-                let text = Draft::new(&generated, &layout).to_string();
+        for nodes in layouts(ranks, &mut random) {
+            for generated in everything_for(&nodes, &mut random) {
+                let case = format!("{generated:?} on {:?}", nodes.hosts());
+                let text = Draft::new(&generated, &nodes).to_string();
                 let file = FileAlgorithm::from_bytes(&case, text.into()).unwrap();
-                let (read, written) = (file.schedule(), generated.schedule(&layout));
+                let (read, written) = (file.schedule(), generated.schedule(&nodes));
                 assert_eq!(
                     (read.collective, read.root),
                     (written.collective, written.root),
@@ -90,11 +90,11 @@ fn a_generated_file_reads_back_as_the_same_collective_over_the_same_links() {
     }
 }
 
-fn chosen(layout: &Layout, collective: Collective, count: usize) -> Schedule {
+fn chosen(nodes: &NodeMap, collective: Collective, count: usize) -> Schedule {
     let selector =
-        Selector::new(layout.clone(), Memory::Host, false, vec![], Preferences::default());
+        Selector::new(nodes.clone(), Memory::Host, false, vec![], Preferences::default());
     match selector.unwrap().choose(&Request { collective, count, element_size: 4, root: 0 }) {
-        Algorithm::Generated(generated) => generated.schedule(layout),
+        Algorithm::Generated(generated) => generated.schedule(nodes),
         other => panic!("{other} needs a file or a direct path"),
     }
 }
@@ -103,14 +103,14 @@ fn chosen(layout: &Layout, collective: Collective, count: usize) -> Schedule {
 fn a_small_reduction_takes_a_logarithmic_number_of_steps() {
     for (hosts, per_host) in [(1, 64), (1, 200), (64, 1), (100, 1), (16, 8), (37, 3)] {
         for collective in [Collective::AllReduce, Collective::Reduce] {
-            let layout = Layout::uniform(hosts, per_host);
-            let schedule = chosen(&layout, collective, 2);
+            let nodes = NodeMap::uniform(hosts, per_host);
+            let schedule = chosen(&nodes, collective, 2);
             let longest =
-                schedule.plans.iter().map(|plan| plan.lanes[0].steps.len()).max().unwrap();
-            let bound = 2 * layout.ranks().ilog2() as usize + 4;
+                schedule.plans.iter().map(|plan| plan.sequences[0].steps.len()).max().unwrap();
+            let bound = 2 * nodes.ranks().ilog2() as usize + 4;
             assert!((1..=bound).contains(&longest), "{collective}, {hosts}x{per_host}: {longest}");
             let reducers = schedule.plans.iter().filter(|plan| {
-                plan.lanes[0]
+                plan.sequences[0]
                     .steps
                     .iter()
                     .any(|step| step.action.reduces() && step.action.sends_to().is_some())
@@ -124,16 +124,16 @@ fn a_small_reduction_takes_a_logarithmic_number_of_steps() {
 fn a_large_allreduce_sends_at_most_twice_the_buffer_out_of_any_host() {
     let mut random = Rng::with_seed(3);
     for ranks in 2..=64 {
-        for layout in &layouts(ranks, &mut random)[1..] {
-            let schedule = chosen(layout, Collective::AllReduce, 1 << 24);
-            let mut leaving = vec![0; layout.hosts().len()];
+        for nodes in &layouts(ranks, &mut random)[1..] {
+            let schedule = chosen(nodes, Collective::AllReduce, 1 << 24);
+            let mut leaving = vec![0; nodes.hosts().len()];
             for ((from, to), chunks) in schedule.link_chunks() {
-                if layout.host_of(from) != layout.host_of(to) {
-                    leaving[layout.host_of(from)] += chunks;
+                if nodes.host_of(from) != nodes.host_of(to) {
+                    leaving[nodes.host_of(from)] += chunks;
                 }
             }
             let twice = 2 * u64::from(schedule.shape().chunks_per_block);
-            assert!(leaving.iter().all(|&it| it <= twice), "{leaving:?} on {:?}", layout.hosts());
+            assert!(leaving.iter().all(|&it| it <= twice), "{leaving:?} on {:?}", nodes.hosts());
         }
     }
 }

@@ -16,8 +16,8 @@ fn refused(text: impl Into<Vec<u8>>, kind: Defect, reason: &str) {
 }
 
 /// An allreduce whose second rank is right.
-fn with_rank_0(lanes: &str) -> String {
-    xml(ALLREDUCE, &[lanes, "0 0: s i0 -, rrc i0 o0"])
+fn with_rank_0(sequences: &str) -> String {
+    xml(ALLREDUCE, &[sequences, "0 0: s i0 -, rrc i0 o0"])
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn broken_xml_is_refused_with_its_line() {
 
 #[test]
 fn steps_that_leave_their_buffers_or_have_no_partner_are_refused() {
-    for (lanes, reason) in [
+    for (sequences, reason) in [
         ("1 1: s i0 -, rrc i0 o1", "step 1 uses output chunk 1, but that buffer has 1 chunks"),
         ("1 1: s s3 - x2, rrc i0 o0", "step 0 uses scratch chunk 4"),
         ("1 1: s - -, rrc i0 o0", "srcoff is \"-1\""),
@@ -65,7 +65,7 @@ fn steps_that_leave_their_buffers_or_have_no_partner_are_refused() {
         ),
         ("1 1: s i0 -, rrc i0 o0 | 1 -1: s i0 -", "shares its end with thread block 0"),
     ] {
-        refused(with_rank_0(lanes), Defect::Malformed, reason);
+        refused(with_rank_0(sequences), Defect::Malformed, reason);
     }
 }
 
@@ -88,13 +88,13 @@ fn a_deadlock_is_told_as_its_cycle() {
 
 #[test]
 fn unordered_steps_race_if_one_of_them_writes() {
-    for (lanes, reason) in [
+    for (sequences, reason) in [
         ("1 1: s i0 -, r - s0 | -1 -1: cpy i0 o0, re s0 o0", "scratch chunk 0"),
         ("1 1: s i0 -, rrc i0 o0 | -1 -1: cpy i0 o0", "writes output chunk 0 while"),
         ("1 1: s i0 -, rrc i0 o0 | -1 -1: cpy o0 s0 @0.0", "output chunk 0"),
         ("1 1: s i0 -, rrc i0 o0, cpy s0 s1 x2", "writes over chunks that it has yet to read"),
     ] {
-        refused(with_rank_0(lanes), Defect::Race, reason);
+        refused(with_rank_0(sequences), Defect::Race, reason);
     }
     let apart = with_rank_0("1 -1: s i0 - | -1 1: rrc i0 o0");
     load(apart.clone()).unwrap();
@@ -109,7 +109,7 @@ fn a_message_that_comes_back_orders_two_thread_blocks() {
 
 #[test]
 fn a_wrong_result_names_the_chunk_and_the_flaw() {
-    for (lanes, reason) in [
+    for (sequences, reason) in [
         (
             "1 1: s i0 -, r - o0",
             "chunk 0 on rank 0 lacks rank 0's input (written by thread block 0, step 1)",
@@ -122,7 +122,7 @@ fn a_wrong_result_names_the_chunk_and_the_flaw() {
             "out of place: rank 0, thread block 0, step 1 overwrites input",
         ),
     ] {
-        refused(with_rank_0(lanes), Defect::WrongResult, reason);
+        refused(with_rank_0(sequences), Defect::WrongResult, reason);
     }
     let header = "coll='allgather' nchunksperloop='2' inplace='0'";
     let swapped = "1 1: s i0 -, r - o0, cpy i0 o1";

@@ -1,14 +1,14 @@
 //! Which algorithm a call gets.
 
 use rcx_algorithms::Collective::{AllGather, AllReduce, AllToAll, Broadcast};
-use rcx_algorithms::{Collective, Directory, Generator, Layout, Memory, Selector, bundled};
+use rcx_algorithms::{AlgoSet, Collective, Generator, Memory, NodeMap, Selector, bundled};
 
 use crate::directories::directory;
 use crate::support::{floats, generated, preferences, swap};
 
-fn on_one_host(ranks: u32, directories: &[Directory], settings: &str) -> Selector {
-    let (layout, (preferences, _)) = (Layout::uniform(1, ranks), preferences(settings));
-    Selector::new(layout, Memory::Device, true, directories.to_vec(), preferences).unwrap()
+fn on_one_host(ranks: u32, directories: &[AlgoSet], settings: &str) -> Selector {
+    let (nodes, (preferences, _)) = (NodeMap::uniform(1, ranks), preferences(settings));
+    Selector::new(nodes, Memory::Device, true, directories.to_vec(), preferences).unwrap()
 }
 
 fn name(selector: &Selector, collective: Collective, count: usize) -> String {
@@ -159,18 +159,18 @@ fn every_candidate_can_be_forced_by_its_name() {
 
 #[test]
 fn an_estimate_grows_with_the_size_and_with_a_network() {
-    let estimate = |layout: Layout, files: Option<Directory>, collective, count| {
-        let (direct, directories) = (layout.hosts().len() == 1, files.into_iter().collect());
-        let selector = Selector::new(layout, Memory::Host, direct, directories, preferences("").0);
+    let estimate = |nodes: NodeMap, files: Option<AlgoSet>, collective, count| {
+        let (direct, directories) = (nodes.hosts().len() == 1, files.into_iter().collect());
+        let selector = Selector::new(nodes, Memory::Host, direct, directories, preferences("").0);
         selector.unwrap().estimate(&floats(collective, count))
     };
     for collective in Collective::ALL {
         let on =
-            |hosts, count| estimate(Layout::uniform(hosts, 16 / hosts), None, collective, count);
+            |hosts, count| estimate(NodeMap::uniform(hosts, 16 / hosts), None, collective, count);
         assert!(0.0 < on(1, 1) && on(1, 1) < on(4, 1), "{collective}");
         assert!(on(1, 1) < on(1, 1 << 20) && on(4, 1) < on(4, 1 << 20), "{collective}");
     }
-    let with = |files| estimate(Layout::uniform(4, 4), files, AllReduce, 1 << 17);
+    let with = |files| estimate(NodeMap::uniform(4, 4), files, AllReduce, 1 << 17);
     let ratio = with(bundled::directory("cpu-4x4")) / with(None);
     assert!((0.8..1.25).contains(&ratio), "a file and its generator differ by {ratio}");
 }

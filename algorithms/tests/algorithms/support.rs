@@ -1,16 +1,18 @@
 use rcx_algorithms::{
-    Collective, Draft, Error, FileAlgorithm, Generated, Generator, Layout, Preferences, Request,
-    Wire,
+    Collective, Draft, Error, FileAlgorithm, Generated, Generator, NodeMap, Preferences, Protocol,
+    Request,
 };
 
 /// Writes a file from shorthand. Each rank is thread blocks parted by `|`; each of those is
 /// `SEND RECV [CHAN]:` and steps parted by `,`; a step is `TYPE SRC DST [xCOUNT] [@TB.STEP]`.
 pub fn xml(header: &str, ranks: &[&str]) -> String {
     let mut text = format!("<algo ngpus=\"{}\" {}>\n", ranks.len(), header.replace('\'', "\""));
-    for (rank, lanes) in ranks.iter().enumerate() {
+    for (rank, sequences) in ranks.iter().enumerate() {
         text += &format!("<gpu id=\"{rank}\" i_chunks=\"0\" o_chunks=\"0\" s_chunks=\"4\">\n");
-        for (id, lane) in lanes.split('|').filter(|lane| !lane.is_empty()).enumerate() {
-            let (ports, steps) = lane.split_once(':').unwrap();
+        for (id, sequence) in
+            sequences.split('|').filter(|sequence| !sequence.is_empty()).enumerate()
+        {
+            let (ports, steps) = sequence.split_once(':').unwrap();
             let ports: Vec<_> = ports.split_whitespace().chain(["0"]).collect();
             let (send, recv, chan) = (ports[0], ports[1], ports[2]);
             text += &format!("<tb id=\"{id}\" send=\"{send}\" recv=\"{recv}\" chan=\"{chan}\">\n");
@@ -27,10 +29,10 @@ fn step(index: usize, shorthand: &str) -> String {
     let [source, target] =
         [words[1], words[2]].map(|it| if it == "-" { ("i", "-1") } else { it.split_at(1) });
     let option = |mark: char| words[3..].iter().find_map(|word| word.strip_prefix(mark));
-    let (lane, step) = option('@').unwrap_or("-1.-1").split_once('.').unwrap();
+    let (sequence, step) = option('@').unwrap_or("-1.-1").split_once('.').unwrap();
     format!(
         "<step s=\"{index}\" type=\"{}\" srcbuf=\"{}\" srcoff=\"{}\" dstbuf=\"{}\" dstoff=\"{}\" \
-         cnt=\"{}\" depid=\"{lane}\" deps=\"{step}\" hasdep=\"1\"/>\n",
+         cnt=\"{}\" depid=\"{sequence}\" deps=\"{step}\" hasdep=\"1\"/>\n",
         words[0],
         source.0,
         source.1,
@@ -52,8 +54,8 @@ pub fn load(text: impl Into<Vec<u8>>) -> Result<FileAlgorithm, Error> {
 }
 
 pub fn generated(generator: Generator, collective: Collective, ranks: u32, root: u32) -> Draft {
-    let generated = Generated { generator, collective, root, wire: Wire::Bulk };
-    Draft::new(&generated, &Layout::uniform(1, ranks))
+    let generated = Generated { generator, collective, root, protocol: Protocol::Simple };
+    Draft::new(&generated, &NodeMap::uniform(1, ranks))
 }
 
 pub fn floats(collective: Collective, count: usize) -> Request {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use rcx_algorithms::{Directory, FileAlgorithm};
+use rcx_algorithms::{AlgoSet, FileAlgorithm};
 
 use super::{print, summary};
 use crate::error::{Result, code};
@@ -32,7 +32,7 @@ fn check_file(path: &Path) -> Result<bool> {
 }
 
 fn check_directory(path: &Path) -> Result<bool> {
-    let Ok(names) = Directory::algorithm_names(path).map_err(message::say) else {
+    let Ok(names) = AlgoSet::algorithm_names(path).map_err(message::say) else {
         return Ok(false);
     };
     let mut all_correct = true;
@@ -43,7 +43,7 @@ fn check_directory(path: &Path) -> Result<bool> {
     if !all_correct {
         return Ok(false);
     }
-    let Ok(directory) = Directory::load(path).map_err(message::say) else { return Ok(false) };
+    let Ok(directory) = AlgoSet::load(path).map_err(message::say) else { return Ok(false) };
     match directory.index().rules.len() {
         0 if names.is_empty() => {
             message::say(format_args!("{} has no .xml file and no index", path.display()));

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use rcx_algorithms::{
-    Choice, Collective, Draft, FileAlgorithm, Generated, Generator, Layout, Wire, limits,
+    Choice, Collective, Draft, FileAlgorithm, Generated, Generator, NodeMap, Protocol, limits,
     parse_size,
 };
 
@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 pub struct Args {
     /// A generator that `rcx algo list` names. Add /ll for the low-latency format, as in ring/ll
     #[arg(value_parser = parse_generator, value_name = "ALGORITHM")]
-    generator: (Generator, Wire),
+    generator: (Generator, Protocol),
     /// allreduce, allgather, reducescatter, alltoall, broadcast, reduce, gather or scatter
     #[arg(default_value = "allreduce")]
     collective: Collective,
@@ -40,23 +40,25 @@ pub struct Args {
     out: Option<PathBuf>,
 }
 
-fn parse_generator(text: &str) -> std::result::Result<(Generator, Wire), String> {
+fn parse_generator(text: &str) -> std::result::Result<(Generator, Protocol), String> {
     match text.parse() {
-        Ok(Choice::Generated(generator, wire)) => Ok((generator, wire.unwrap_or(Wire::Bulk))),
+        Ok(Choice::Generated(generator, protocol)) => {
+            Ok((generator, protocol.unwrap_or(Protocol::Simple)))
+        }
         _ => Err(format!("use {}", Generator::ALL.map(Generator::name).join(", "))),
     }
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let layout = args.layout()?;
-    let generated = args.generated(&layout)?;
+    let nodes = args.nodes()?;
+    let generated = args.generated(&nodes)?;
     let bytes = args.min_bytes..=args.max_bytes.filter(|&it| it > 0).unwrap_or(u64::MAX);
     if bytes.is_empty() {
         return Err(Error::usage(
             "--min-bytes is above --max-bytes, so no call could use the file",
         ));
     }
-    let steps = generated.plan(&layout, args.ranks - 1).lanes[0].steps.len() as u64;
+    let steps = generated.plan(&nodes, args.ranks - 1).sequences[0].steps.len() as u64;
     if steps * u64::from(args.ranks) > limits::STEPS {
         return Err(Error::usage(format!(
             "the file would have more than the {} steps that rcx loads; use fewer ranks, or run \
@@ -65,13 +67,13 @@ pub fn main(args: Args) -> Result<()> {
             generated.generator
         )));
     }
-    let text = Draft::new(&generated, &layout).for_sizes(bytes).to_string();
+    let text = Draft::new(&generated, &nodes).for_sizes(bytes).to_string();
     FileAlgorithm::from_bytes("the generated file", text.clone().into()).map_err(Error::usage)?;
     args.out.map_or_else(|| print(&text), |path| save(&path, &text))
 }
 
 impl Args {
-    fn layout(&self) -> Result<Layout> {
+    fn nodes(&self) -> Result<NodeMap> {
         let counts = match self.per_host[..] {
             [] => vec![self.ranks],
             [each] => {
@@ -85,15 +87,15 @@ impl Args {
             return Err(Error::usage(message));
         }
         let hosts = (0..).zip(counts).flat_map(|(host, count)| vec![host; count as usize]);
-        Ok(Layout::new(hosts.collect()))
+        Ok(NodeMap::new(hosts.collect()))
     }
 
-    fn generated(&self, layout: &Layout) -> Result<Generated> {
-        let ((generator, wire), collective) = (self.generator, self.collective);
-        if !generator.serves(collective, layout) {
-            let serving = Generator::ALL.into_iter().filter(|it| it.serves(collective, layout));
-            let needs_hosts = generator.serves(collective, &Layout::uniform(2, 1))
-                && !generator.serves(collective, &Layout::uniform(1, 2));
+    fn generated(&self, nodes: &NodeMap) -> Result<Generated> {
+        let ((generator, protocol), collective) = (self.generator, self.collective);
+        if !generator.serves(collective, nodes) {
+            let serving = Generator::ALL.into_iter().filter(|it| it.serves(collective, nodes));
+            let needs_hosts = generator.serves(collective, &NodeMap::uniform(2, 1))
+                && !generator.serves(collective, &NodeMap::uniform(1, 2));
             return Err(Error::usage(format!(
                 "{generator} has no {collective} for these {} ranks; {}use {}",
                 self.ranks,
@@ -108,7 +110,7 @@ impl Args {
             Some(root) if root >= self.ranks => {
                 Err(Error::usage(format!("--root must be below {}, not {root}", self.ranks)))
             }
-            root => Ok(Generated { generator, collective, root: root.unwrap_or(0), wire }),
+            root => Ok(Generated { generator, collective, root: root.unwrap_or(0), protocol }),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rcx_algorithms::{Collective, Directory, Generator, Layout, bundled};
+use rcx_algorithms::{AlgoSet, Collective, Generator, NodeMap, bundled};
 
 use super::{print, sizes, summary};
 use crate::error::{Error, Result};
@@ -22,11 +22,11 @@ pub fn main(args: Args) -> Result<()> {
 }
 
 /// What is on disk comes before what is bundled.
-pub fn open(path: &Path) -> Result<Directory> {
+pub fn open(path: &Path) -> Result<AlgoSet> {
     let name = path.strip_prefix("bundled").unwrap_or(path).to_string_lossy();
     match bundled::directory(&name).filter(|_| !path.exists()) {
         Some(directory) => Ok(directory),
-        None => Directory::load(path).map_err(Error::usage),
+        None => AlgoSet::load(path).map_err(Error::usage),
     }
 }
 
@@ -35,8 +35,8 @@ fn overview() -> String {
     text += &format!("  {:19}every collective\n", "one-shot");
     text += &format!("  {:19}allreduce, reduce\n\nGenerators:\n", "two-shot");
     for generator in Generator::ALL {
-        let layout = Layout::uniform(2, 2);
-        let served = Collective::ALL.into_iter().filter(|&it| generator.serves(it, &layout));
+        let nodes = NodeMap::uniform(2, 2);
+        let served = Collective::ALL.into_iter().filter(|&it| generator.serves(it, &nodes));
         let names: Vec<_> = served.map(Collective::name).collect();
         text += &format!("  {:19}{}\n", generator.name(), names.join(", "));
     }
@@ -49,7 +49,7 @@ fn overview() -> String {
     text
 }
 
-fn list_directory(directory: &Directory) -> Result<()> {
+fn list_directory(directory: &AlgoSet) -> Result<()> {
     let files = directory.files().map_err(Error::usage)?;
     let rules = &directory.index().rules;
     if files.is_empty() && rules.is_empty() {

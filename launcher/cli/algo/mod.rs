@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::process::ExitCode;
 
-use rcx_algorithms::{FileAlgorithm, Wire};
+use rcx_algorithms::{FileAlgorithm, Protocol};
 
 use crate::error::{Error, Result, code};
 
@@ -74,9 +74,9 @@ fn summary(file: &FileAlgorithm) -> String {
         Some(_) => sizes(&file.bytes()),
         None => "no result to prove, so only for mscclRunAlgo or a plug-in".to_owned(),
     };
-    let wire = if shape.wire == Wire::LowLatency { "low-latency" } else { "bulk" };
+    let protocol = if shape.protocol == Protocol::LL { "low-latency" } else { "bulk" };
     format!(
-        "{} on {} ranks{root}, {placement}, {calls}, counts in multiples of {}, {wire}, depth {}",
+        "{} on {} ranks{root}, {placement}, {calls}, counts in multiples of {}, {protocol}, depth {}",
         header.purpose, header.ranks, shape.chunks_per_block, shape.depth
     )
 }

@@ -46,12 +46,12 @@ fn open(path: &Path) -> Result<FileAlgorithm> {
 fn steps(file: &FileAlgorithm) -> String {
     let mut text = String::new();
     for (rank, plan) in file.schedule().plans.iter().enumerate() {
-        for (id, lane) in plan.lanes.iter().enumerate() {
-            let mut actions = lane.steps.iter().map(|step| step.action);
+        for (id, sequence) in plan.sequences.iter().enumerate() {
+            let mut actions = sequence.steps.iter().map(|step| step.action);
             let port = actions.find_map(|action| action.sends_to().or(action.receives_from()));
             let channel = port.map(|it| format!(", channel {}", it.channel)).unwrap_or_default();
             text += &format!("rank {rank}, thread block {id}{channel}\n");
-            for (index, step) in lane.steps.iter().enumerate() {
+            for (index, step) in sequence.steps.iter().enumerate() {
                 text += &format!("{index:5}  {:5} {step}\n", step.action.msccl_type());
             }
         }

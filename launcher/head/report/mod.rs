@@ -14,7 +14,7 @@ pub use self::mismatch::mismatch;
 use self::words::{agree, placed, process, ranks};
 use super::supervisor::{CHECKPOINT_FACTOR, Cause, Roster, Stall};
 use crate::error::code;
-use crate::job::Limit;
+use crate::job::Timeout;
 use crate::protocol::Status;
 
 const MOST_HOSTS: usize = 3;
@@ -83,9 +83,9 @@ pub fn stopping(cause: &Cause, roster: &Roster) -> String {
 /// `limit` is `None` if rcx will let the stall last.
 pub fn stall_warning(stall: &Stall, roster: &Roster, limit: Option<Duration>) -> String {
     let mut lines = waits::describe(stall, roster);
-    let cap = Limit(limit.map(|it| it * CHECKPOINT_FACTOR));
-    lines.push(match Limit(limit) {
-        Limit(None) => "rcx lets the job go on; --stall-timeout would end it.".into(),
+    let cap = Timeout(limit.map(|it| it * CHECKPOINT_FACTOR));
+    lines.push(match Timeout(limit) {
+        Timeout(None) => "rcx lets the job go on; --stall-timeout would end it.".into(),
         limit => format!("The job ends if this lasts {limit} (--stall-timeout), or {cap} if an absent rank is writing."),
     });
     lines.join("\n")
@@ -134,14 +134,14 @@ fn explain(cause: &Cause, roster: &Roster) -> Vec<String> {
         Cause::Timeout(limit, stall) => with_waits(
             format!(
                 "the job timed out after {}; raise --timeout if it needs longer",
-                Limit(Some(*limit))
+                Timeout(Some(*limit))
             ),
             stall,
         ),
         Cause::Silence(limit, stall) => with_waits(
             format!(
                 "no rank has printed anything for {}; raise --silence-timeout if that is normal",
-                Limit(Some(*limit))
+                Timeout(Some(*limit))
             ),
             stall,
         ),

@@ -27,7 +27,7 @@ pub use self::watch::CHECKPOINT_FACTOR;
 use self::watch::{Verdict, Watch};
 use super::report;
 use crate::error::Error;
-use crate::job::Limit;
+use crate::job::Timeout;
 use crate::protocol::{Exit, STACK_LIMIT, ToAgent, ToHead};
 
 /// Ranks that fail together are given this long to show which failed first.
@@ -166,7 +166,7 @@ impl Supervisor {
             ToHead::Failed(error) => self.host_failed(host, error),
             // If the break is at the head, every host is silent.
             ToHead::Silent(limit) if !std::mem::replace(&mut self.has_warned_of_silence, true) => {
-                let (name, limit) = (&self.roster.hosts[host].name, Limit(Some(limit)));
+                let (name, limit) = (&self.roster.hosts[host].name, Timeout(Some(limit)));
                 let warning =
                     format!("{name} has been silent for {limit}; trying a new connection");
                 self.actions.push(Action::Warn(warning));
@@ -325,7 +325,7 @@ impl Supervisor {
             self.set(Timer::StopSpared, TIME_TO_DIE.min(grace / 2));
         }
         self.set(Timer::Announce, QUICK_STOP);
-        self.roster.grace = Limit(Some(grace));
+        self.roster.grace = Timeout(Some(grace));
         self.order_stop(grace, spared);
     }
 

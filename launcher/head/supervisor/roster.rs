@@ -6,7 +6,7 @@ use rcx_runtime::recorder::Snapshot;
 
 use super::Stall;
 use crate::error::Error;
-use crate::job::Limit;
+use crate::job::Timeout;
 use crate::protocol::{Exit, View};
 
 pub struct Roster {
@@ -15,7 +15,7 @@ pub struct Roster {
     /// The ranks that failed before rcx told them to stop, in the order of their exits.
     pub failures: Vec<(u32, Duration)>,
     /// What the ranks were given when they were told to stop.
-    pub grace: Limit,
+    pub grace: Timeout,
     /// What the latest survey found, once the job is over.
     pub last_stall: Option<Stall>,
     running: usize,
@@ -90,7 +90,7 @@ impl Roster {
             hosts,
             ranks,
             failures: Vec::new(),
-            grace: Limit(None),
+            grace: Timeout(None),
             last_stall: None,
             running,
             counts,

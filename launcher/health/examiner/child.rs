@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::{allreduce, exercise, inventory, limit};
 use crate::error::{Error, Result};
 use crate::health::orders::Briefing;
-use crate::job::Limit;
+use crate::job::Timeout;
 use crate::protocol::frame::{self, Decoder};
 use crate::protocol::{Changes, IdBytes};
 use crate::{agent, environment};
@@ -78,7 +78,7 @@ impl Channel {
             }
             let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
             if self.socket.set_read_timeout(left).is_err() {
-                return Err(format!("{step} did not return within {}", Limit(limit)));
+                return Err(format!("{step} did not return within {}", Timeout(limit)));
             }
             match self.socket.read(self.decoder.space()) {
                 Ok(length @ 1..) => self.decoder.filled(length),

@@ -11,7 +11,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::sys::utsname::uname;
 use nix::unistd::{SysconfVar, sysconf};
-use rcx_runtime::{Network, topology};
+use rcx_runtime::{SocketConfig, topology};
 
 use super::limit;
 use crate::health::facts::{Disk, Facts, Interface, Port, Room};
@@ -90,7 +90,7 @@ fn disks(wdir: &Path) -> Vec<Disk> {
     disks.collect()
 }
 
-fn interfaces(network: &Network) -> Vec<Interface> {
+fn interfaces(network: &SocketConfig) -> Vec<Interface> {
     let offered = network.addresses().unwrap_or_default();
     let place = |it: &topology::Interface| offered.iter().position(|at| it.addresses.contains(at));
     let mut all = topology::interfaces();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rcx_runtime::topology::{self, Gpu, HostTopology, Monitor};
+use rcx_runtime::topology::{self, Gpu, GpuTelemetry, HostTopology};
 
 use super::child::{Channel, Task};
 use super::limit::{self, Started};
@@ -29,16 +29,16 @@ pub fn report(parent: &Channel, limit: Option<Duration>) {
         parent.send(&topology);
         return parent.send(&(None::<String>, Vec::<Condition>::new()));
     };
-    let monitor = Arc::new(Monitor::open(vendor));
+    let monitor = Arc::new(GpuTelemetry::open(vendor));
     parent.send(&topology);
     let deadline = limit::after(limit);
     let driver = ask(&monitor, &topology.gpus[0], |it, gpu| it.driver_version(gpu.vendor));
     let ask_all = |gpu: &Gpu| {
-        let tenants = ask(&monitor, gpu, Monitor::tenants);
-        let memory_errors = ask(&monitor, gpu, Monitor::memory_errors);
-        let throttling = ask(&monitor, gpu, Monitor::throttling);
-        let pcie = ask(&monitor, gpu, Monitor::pcie_lanes);
-        let links = ask(&monitor, gpu, Monitor::links);
+        let tenants = ask(&monitor, gpu, GpuTelemetry::processes);
+        let memory_errors = ask(&monitor, gpu, GpuTelemetry::memory_errors);
+        let throttling = ask(&monitor, gpu, GpuTelemetry::throttling);
+        let pcie = ask(&monitor, gpu, GpuTelemetry::pcie_lanes);
+        let links = ask(&monitor, gpu, GpuTelemetry::links);
         move || Condition {
             tenants: read(tenants, deadline),
             memory_errors: read(memory_errors, deadline),
@@ -53,9 +53,9 @@ pub fn report(parent: &Channel, limit: Option<Duration>) {
 }
 
 fn ask<T: Send + 'static>(
-    monitor: &Arc<Monitor>,
+    monitor: &Arc<GpuTelemetry>,
     gpu: &Gpu,
-    question: fn(&Monitor, &Gpu) -> Option<T>,
+    question: fn(&GpuTelemetry, &Gpu) -> Option<T>,
 ) -> Started<Option<T>> {
     let (monitor, gpu) = (Arc::clone(monitor), gpu.clone());
     limit::start(move || question(&monitor, &gpu))

@@ -17,7 +17,7 @@ use std::time::{Duration, SystemTime};
 use std::{mem, thread};
 
 use nix::poll::{PollFd, PollFlags};
-use rcx_runtime::{Door, Rendezvous, UniqueId};
+use rcx_runtime::{ProbeListener, Rendezvous, UniqueId};
 
 pub use self::child::main as child_main;
 use super::orders::{Answer, Briefing, Order};
@@ -35,7 +35,7 @@ pub struct Examiner(Option<(Arc<Desk>, PipeReader)>);
 /// What the orders' threads share.
 struct Desk {
     briefing: OnceLock<Briefing>,
-    door: Mutex<Option<Door>>,
+    door: Mutex<Option<ProbeListener>>,
     rendezvous: Mutex<Option<Rendezvous>>,
     answers: Mutex<Vec<Answer>>,
     /// Holds one byte while there are answers.
@@ -128,7 +128,8 @@ impl Desk {
 
     fn begin(&self, briefing: &Briefing) -> Answer {
         let facts = host::facts(briefing);
-        let opened = Door::open(&briefing.network, wire::admit).map_err(|it| it.to_string());
+        let opened =
+            ProbeListener::open(&briefing.network, wire::admit).map_err(|it| it.to_string());
         Answer::Begun(Box::new(facts), opened.map(|it| id_bytes(lock(&self.door).insert(it).id())))
     }
 }

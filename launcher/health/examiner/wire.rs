@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{getsockopt, sockopt};
-use rcx_runtime::{Door, UniqueId};
+use rcx_runtime::{ProbeListener, UniqueId};
 
 use super::{PATIENCE, host, pattern};
 use crate::health::facts::{Fault, Timing};
@@ -77,7 +77,7 @@ pub fn time(call: &Call, window: Duration, enough: f64) -> Result<Timing, Fault>
 }
 
 fn dial(call: &Call) -> Result<TcpStream, Fault> {
-    let stream = Door::knock(&UniqueId::from_bytes(call.door.into_array()), call.limit);
+    let stream = ProbeListener::connect(&UniqueId::from_bytes(call.door.into_array()), call.limit);
     let stream = stream.map_err(|error| Fault::NoConnection(error.to_string()))?;
     set_limit(&stream, call.limit).map(|()| stream).map_err(broke_off)
 }

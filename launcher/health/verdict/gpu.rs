@@ -1,6 +1,6 @@
 //! Judges a host's GPUs.
 
-use rcx_runtime::topology::{Gpu, Lanes, MemoryErrors, Tenant, Throttling, Vendor};
+use rcx_runtime::topology::{Gpu, GpuProcess, Lanes, MemoryErrors, Throttling, Vendor};
 
 use super::norms::{ModelNorms, Norms, copy_rates, model};
 use super::{FAR, Finding};
@@ -96,8 +96,8 @@ fn read<T>(
     }
 }
 
-fn tenants(check: &'static str, tenants: &[Tenant]) -> Finding {
-    let describe = |it: &Tenant| {
+fn tenants(check: &'static str, tenants: &[GpuProcess]) -> Finding {
+    let describe = |it: &GpuProcess| {
         let held = it.bytes.map_or(String::new(), |it| format!(", {}", words::bytes(it)));
         format!("{} (pid {}{held})", it.name.as_deref().unwrap_or("a process"), it.pid)
     };

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use super::handles::{Entry, Handle};
 use super::{array, groups, require, store};
 use crate::base::os::lock;
-use crate::comm::{Prepared, Work};
+use crate::comm::{GroupOp, Prepared};
 use crate::profiler::Range;
 use crate::types::call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
 use crate::{Collective, DataType, Error, Result};
@@ -50,7 +50,7 @@ impl Arguments {
             match prepared {
                 Ok((entry, prepared)) if !groups::is_open() => entry.comm.run_alone(prepared),
                 other => groups::submit(
-                    other.map(|(entry, it)| vec![Work::Call(Arc::clone(&entry.comm), it)]),
+                    other.map(|(entry, it)| vec![GroupOp::Call(Arc::clone(&entry.comm), it)]),
                 ),
             }
         }

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 
 use super::require;
-use crate::comm::{Work, estimate, run_group};
+use crate::comm::{GroupOp, estimate, run_group};
 use crate::profiler::Range;
 use crate::{Error, Result};
 
@@ -13,7 +13,7 @@ const SIMULATION_MAGIC: u32 = 0x7468_5283;
 thread_local! {
     // None has a destructor, so calls still work from exit handlers. A closed group owns nothing.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static MEMBERS: RefCell<ManuallyDrop<Result<Vec<Work>>>> =
+    static MEMBERS: RefCell<ManuallyDrop<Result<Vec<GroupOp>>>> =
         const { RefCell::new(ManuallyDrop::new(Ok(Vec::new()))) };
     static RANGE: RefCell<ManuallyDrop<Option<Range>>> =
         const { RefCell::new(ManuallyDrop::new(None)) };
@@ -37,7 +37,7 @@ pub(super) fn is_open() -> bool {
 ///
 /// # Safety
 /// As for [`run_group`].
-pub(super) unsafe fn submit(work: Result<Vec<Work>>) -> Result<bool> {
+pub(super) unsafe fn submit(work: Result<Vec<GroupOp>>) -> Result<bool> {
     if !is_open() {
         // SAFETY: as the caller promises.
         return unsafe { run_group(work?) };
@@ -57,7 +57,7 @@ fn take_range() -> Option<Range> {
 }
 
 /// The members, if this closes the outermost group.
-fn close() -> Result<Vec<Work>> {
+fn close() -> Result<Vec<GroupOp>> {
     let depth = DEPTH.get().checked_sub(1);
     DEPTH.set(
         depth.ok_or_else(|| Error::usage("ncclGroupEnd has no ncclGroupStart on this thread"))?,

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::config::{self, NcclConfig};
 use super::handles::Handle;
 use super::{array, default_to_first_gpu, groups, require, store};
-use crate::bootstrap::Ticket;
+use crate::bootstrap::InitArgs;
 use crate::bootstrap::pm;
-use crate::comm::{Comm, Config, Origin, Work};
+use crate::comm::{Comm, Config, GroupOp, InitKind};
 use crate::gpu::Gpu;
 use crate::profiler::Range;
 use crate::{Error, Result, UniqueId};
@@ -23,7 +23,7 @@ struct NcclUniqueId([u8; UniqueId::BYTES]);
 struct Recipe {
     gpu: Option<Gpu>,
     config: Config,
-    origin: Origin,
+    kind: InitKind,
 }
 
 /// Starts a communicator for each recipe. The handles are stored before any waiting, so that
@@ -45,7 +45,7 @@ unsafe fn make(
                 // SAFETY: as the caller promises.
                 unsafe { handles.add(index).write(stored[index]) };
             }
-            Ok(Work::Init(comm, recipe.origin))
+            Ok(GroupOp::Init(comm, recipe.kind))
         };
         recipes()?.into_iter().enumerate().map(start).collect()
     });
@@ -65,14 +65,14 @@ unsafe fn make(
 unsafe fn join(
     handle: *mut Handle,
     config: *const NcclConfig,
-    ticket: impl FnOnce() -> Result<Ticket>,
+    args: impl FnOnce() -> Result<InitArgs>,
 ) -> Result<bool> {
     // SAFETY: as the caller promises.
     unsafe {
         make(Some(handle), || {
             default_to_first_gpu();
             let (gpu, config) = (Gpu::current()?, config::read(config, Config::default())?);
-            Ok(vec![Recipe { gpu, config, origin: Origin::Given(ticket()?) }])
+            Ok(vec![Recipe { gpu, config, kind: InitKind::Given(args()?) }])
         })
     }
 }
@@ -83,20 +83,20 @@ unsafe fn derive(
     parent: Handle,
     handle: Option<*mut Handle>,
     config: *const NcclConfig,
-    origin: impl FnOnce(&Arc<Comm>) -> Result<Origin>,
+    kind: impl FnOnce(&Arc<Comm>) -> Result<InitKind>,
 ) -> Result<bool> {
     // SAFETY: as the caller promises.
     unsafe {
         make(handle, || {
             let parent = &parent.get()?.comm;
             let config = config::read(config, parent.config)?;
-            Ok(vec![Recipe { gpu: parent.gpu.clone(), config, origin: origin(parent)? }])
+            Ok(vec![Recipe { gpu: parent.gpu.clone(), config, kind: kind(parent)? }])
         })
     }
 }
 
-fn ticket(id: NcclUniqueId, rank: c_int, ranks: c_int) -> Result<Ticket> {
-    Ticket::new(UniqueId::from_bytes(id.0), 0, rank as u32, ranks as u32)
+fn args(id: NcclUniqueId, rank: c_int, ranks: c_int) -> Result<InitArgs> {
+    InitArgs::new(UniqueId::from_bytes(id.0), 0, rank as u32, ranks as u32)
 }
 
 #[unsafe(no_mangle)]
@@ -114,14 +114,14 @@ export! {
 
     fn ncclCommInitRank(handle: *mut Handle, ranks: c_int, id: NcclUniqueId, rank: c_int) {
         // SAFETY: the header asks for a place for the result.
-        unsafe { join(handle, std::ptr::null(), || ticket(id, rank, ranks)) }
+        unsafe { join(handle, std::ptr::null(), || args(id, rank, ranks)) }
     }
 
     fn ncclCommInitRankConfig(
         handle: *mut Handle, ranks: c_int, id: NcclUniqueId, rank: c_int, config: *const NcclConfig,
     ) {
         // SAFETY: the header asks for a place for the result, and a config or null.
-        unsafe { join(handle, config, || ticket(id, rank, ranks)) }
+        unsafe { join(handle, config, || args(id, rank, ranks)) }
     }
 
     fn ncclCommInitRankScalable(
@@ -136,7 +136,7 @@ export! {
                 };
                 // One rendezvous serves all ranks.
                 unused.iter().for_each(|id| UniqueId::from_bytes(id.0).close_if_made_here());
-                ticket(*first, rank, ranks)
+                args(*first, rank, ranks)
             })
         }
     }
@@ -147,10 +147,10 @@ export! {
             let config = unsafe { config::read(std::ptr::null(), Config::default()) }?;
             let id = UniqueId::new()?;
             let recipe = |rank: c_int| {
-                let origin = Origin::Given(ticket(NcclUniqueId(*id.as_bytes()), rank, ranks)?);
+                let kind = InitKind::Given(args(NcclUniqueId(*id.as_bytes()), rank, ranks)?);
                 // SAFETY: the header asks for null or a device for each rank, and this is a rank.
                 let device = if devices.is_null() { rank } else { unsafe { *devices.add(rank as usize) } };
-                Ok(Recipe { gpu: Gpu::with_ordinal(device)?, config, origin })
+                Ok(Recipe { gpu: Gpu::with_ordinal(device)?, config, kind })
             };
             (0..ranks.max(1)).map(recipe).collect::<Result<_>>().inspect_err(|_| id.close_if_made_here())
         };
@@ -165,7 +165,7 @@ export! {
         // SAFETY: the header asks for a place for the result, and a config or null.
         unsafe {
             store(handle, Handle::NULL)?;
-            derive(parent, color.map(|_| handle), config, |parent| Origin::split(parent, color, key))
+            derive(parent, color.map(|_| handle), config, |parent| InitKind::split(parent, color, key))
         }
     }
 
@@ -176,11 +176,11 @@ export! {
         // SAFETY: the header asks for that many ranks, a place for the result, and a config or null.
         unsafe {
             derive(parent, Some(handle), config, |parent| {
-                let origin = Origin::shrink(parent, array(excluded, excluded_count.max(0) as usize)?)?;
+                let kind = InitKind::shrink(parent, array(excluded, excluded_count.max(0) as usize)?)?;
                 if flags & SHRINK_ABORT != 0 {
                     parent.abort();
                 }
-                Ok(origin)
+                Ok(kind)
             })
         }
     }
@@ -191,7 +191,7 @@ export! {
         }
         let _range = Range::new(|| "finalize");
         let work = handle.get().and_then(|entry| {
-            entry.comm.place().map(|_| vec![Work::Finalize(Arc::clone(&entry.comm))])
+            entry.comm.place().map(|_| vec![GroupOp::Finalize(Arc::clone(&entry.comm))])
         });
         // SAFETY: finalizing has no buffers.
         unsafe { groups::submit(work) }

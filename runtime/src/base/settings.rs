@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::timeout::Limit;
+use crate::base::timeout::Timeout;
 use crate::{Error, Result};
 
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(600);
@@ -20,7 +20,7 @@ pub const AGENT_VARIABLE: &str = "RCX_AGENT";
 
 /// Limits on the ranks' traffic. The default is any interface and any port.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Network {
+pub struct SocketConfig {
     /// Names or their beginnings, with commas between them. As in `NCCL_SOCKET_IFNAME`, a leading
     /// `^` excludes them and a leading `=` asks for whole names.
     pub interface: Option<String>,
@@ -48,8 +48,8 @@ pub(crate) fn parsed<T>(
     parse(&value).map(Some).ok_or_else(refusal)
 }
 
-pub(crate) fn network() -> Result<Network> {
-    Ok(Network {
+pub(crate) fn network() -> Result<SocketConfig> {
+    Ok(SocketConfig {
         interface: text(&["RCX_IFACE", "NCCL_SOCKET_IFNAME"]),
         ports: parsed("RCX_PORTS", "a range such as 40000-40100", range)?,
     })
@@ -79,7 +79,7 @@ pub fn range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
 }
 
 fn parse_limit(text: &str) -> Option<Option<Duration>> {
-    text.parse().ok().map(|Limit(limit)| limit.filter(|it| !it.is_zero()))
+    text.parse().ok().map(|Timeout(limit)| limit.filter(|it| !it.is_zero()))
 }
 
 /// Whether the program was built for NCCL or RCCL, and has this library preloaded in their place.

@@ -12,9 +12,9 @@ const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
 
 /// `500ms`, `30s`, `10m`, `2h`, `1h30m`, bare seconds, or `off`, which is `None`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limit(pub Option<Duration>);
+pub struct Timeout(pub Option<Duration>);
 
-impl FromStr for Limit {
+impl FromStr for Timeout {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -46,7 +46,7 @@ fn seconds(text: &str) -> Option<f64> {
     Some(milliseconds / 1000.0)
 }
 
-impl fmt::Display for Limit {
+impl fmt::Display for Timeout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(time) = self.0 else { return f.write_str("off") };
         let milliseconds = (time.as_micros() as u64 + 500) / 1000;
@@ -75,14 +75,14 @@ mod tests {
             ("OFF", "off"),
         ];
         for (typed, shown) in cases {
-            assert_eq!(typed.parse::<Limit>().unwrap().to_string(), shown);
+            assert_eq!(typed.parse::<Timeout>().unwrap().to_string(), shown);
         }
     }
 
     #[test]
     fn anything_else_is_refused() {
         for text in ["", "-1", "s", "1h30", "10x", "1e3", "inf", "1:30", "99999999999999999999h"] {
-            assert!(text.parse::<Limit>().is_err(), "{text}");
+            assert!(text.parse::<Timeout>().is_err(), "{text}");
         }
     }
 }

@@ -10,7 +10,7 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::endpoint::own_addresses;
 use super::listener::local_address;
-use super::{Endpoint, Key, Stream, handshake};
+use super::{ControlSocket, Endpoint, Key, handshake};
 use crate::base::{settings, wait};
 
 /// How long an address has to itself before the next is tried beside it.
@@ -61,7 +61,7 @@ pub(crate) async fn dial(
     endpoint: &Endpoint,
     key: &Key,
     route: Route,
-) -> Result<Stream, DialError> {
+) -> Result<ControlSocket, DialError> {
     let addresses = match route {
         Route::Local => {
             let stream = reach(local_address(endpoint.socket), key, route).await;
@@ -88,7 +88,7 @@ async fn race(
     addresses: impl Iterator<Item = SocketAddr>,
     key: &Key,
     route: Route,
-) -> Result<Stream, DialError> {
+) -> Result<ControlSocket, DialError> {
     let mut waiting = addresses.peekable();
     let mut running = Vec::new();
     let mut failures = Vec::new();
@@ -124,7 +124,7 @@ async fn race(
 }
 
 /// Once connected it waits without limit, since the listener's process may only be stopped.
-async fn reach(address: impl SockaddrLike, key: &Key, route: Route) -> io::Result<Stream> {
+async fn reach(address: impl SockaddrLike, key: &Key, route: Route) -> io::Result<ControlSocket> {
     let mut redials = 0;
     loop {
         let attempt = async {
@@ -139,11 +139,11 @@ async fn reach(address: impl SockaddrLike, key: &Key, route: Route) -> io::Resul
 }
 
 /// Outlasts any break in the network that is shorter than the time limit.
-async fn connect(address: &impl SockaddrLike, route: Route) -> io::Result<Stream> {
+async fn connect(address: &impl SockaddrLike, route: Route) -> io::Result<ControlSocket> {
     let (start, limit) = (Instant::now(), settings::connect_timeout().map_err(io::Error::other)?);
     loop {
         let is_last = start.elapsed() >= limit;
-        let cause = match wait::timeout(ATTEMPT, Stream::connect(address)).await {
+        let cause = match wait::timeout(ATTEMPT, ControlSocket::connect(address)).await {
             None => io::ErrorKind::TimedOut.into(),
             // At an address that has never worked, this is how a wrong one shows.
             Some(Err(cause)) if matches!(route, Route::Proven(_)) && has_no_route(&cause) => {

@@ -6,12 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use nix::net::if_::InterfaceFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Network, Result};
+use crate::{Error, Result, SocketConfig};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Endpoint {
-    /// See [`machine`].
-    pub(crate) machine: u64,
+    /// See [`netns_id`].
+    pub(crate) netns_id: u64,
     /// Names the Unix socket, for callers on that machine.
     pub(crate) socket: u64,
     pub(crate) port: u16,
@@ -20,7 +20,7 @@ pub(crate) struct Endpoint {
 }
 
 /// Equal for processes that share a kernel and a network namespace, and so can use Unix sockets.
-pub(crate) fn machine() -> u64 {
+pub(crate) fn netns_id() -> u64 {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::metadata("/proc/self/ns/net").map_or(0, |it| it.ino());
     // Machines restored from one snapshot have one boot id.
@@ -44,7 +44,7 @@ pub(super) fn own_addresses() -> Vec<(String, IpAddr)> {
     .collect()
 }
 
-impl Network {
+impl SocketConfig {
     /// The addresses that other machines should try, the likeliest first.
     pub fn addresses(&self) -> Result<Vec<IpAddr>> {
         let speed = |name: &str| {
@@ -110,7 +110,7 @@ mod tests {
             ("eth10", "10.1.0.1"),
         ];
         let own = own.map(|(name, address)| (name.to_owned(), address.parse().unwrap()));
-        let network = Network { interface: interface.map(Into::into), ports: None };
+        let network = SocketConfig { interface: interface.map(Into::into), ports: None };
         let speed = |name: &str| Some(if name == "eth10" { 100_000 } else { 1000 });
         Ok(network.choose(own.into(), speed)?.iter().map(IpAddr::to_string).collect())
     }

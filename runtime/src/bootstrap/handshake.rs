@@ -9,7 +9,7 @@ use std::io;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-use super::Stream;
+use super::ControlSocket;
 use crate::base::os::random_bytes;
 
 /// Its last byte changes with every message and shared-memory layout that ranks exchange.
@@ -39,7 +39,7 @@ impl Key {
 }
 
 /// Fails with `ConnectionRefused` if whoever answered does not hold `key`.
-pub(super) async fn call(stream: &Stream, key: &Key) -> io::Result<()> {
+pub(super) async fn call(stream: &ControlSocket, key: &Key) -> io::Result<()> {
     let refused = |reason| io::Error::new(io::ErrorKind::ConnectionRefused, reason);
     let ours: Nonce = random_bytes().map_err(io::Error::other)?;
     stream.write_all(&[&MAGIC[..], &key.name.to_le_bytes(), &ours].concat()).await?;
@@ -59,7 +59,7 @@ pub(super) async fn call(stream: &Stream, key: &Key) -> io::Result<()> {
 
 /// What `find` holds under the caller's key, if the caller proves it.
 pub(super) async fn answer<T>(
-    stream: &Stream,
+    stream: &ControlSocket,
     find: impl FnOnce(u64) -> Option<(Secret, T)>,
 ) -> Option<T> {
     let magic: [u8; 8] = stream.read_array().await.ok()?;

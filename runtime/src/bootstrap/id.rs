@@ -65,7 +65,7 @@ mod tests {
     #[test]
     fn an_id_keeps_the_likeliest_addresses_that_fit() {
         let addresses: Vec<_> = (0..16).map(|it| Ipv6Addr::from_bits(it).into()).collect();
-        let endpoint = Endpoint { machine: u64::MAX, socket: u64::MAX, port: 65535, addresses };
+        let endpoint = Endpoint { netns_id: u64::MAX, socket: u64::MAX, port: 65535, addresses };
         let (key, decoded) = UniqueId::encode([7; 16], endpoint.clone()).decode().unwrap();
         assert_eq!(key.secret, [7; 16]);
         assert_eq!(decoded.addresses, endpoint.addresses[..4]);

@@ -4,7 +4,7 @@ use crate::types::signature::MOST_RANKS;
 use crate::{Error, Result, UniqueId};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Ticket {
+pub(crate) struct InitArgs {
     pub(crate) id: UniqueId,
     /// Tells apart the communicators that are made from one ID.
     pub(crate) round: u64,
@@ -12,7 +12,7 @@ pub(crate) struct Ticket {
     pub(crate) size: u32,
 }
 
-impl Ticket {
+impl InitArgs {
     pub(crate) fn new(id: UniqueId, round: u64, rank: u32, size: u32) -> Result<Self> {
         if !(1..=MOST_RANKS).contains(&size) || rank >= size {
             return Err(Error::argument(format!(

@@ -12,9 +12,9 @@ use nix::sys::socket::{
     self, AddressFamily, Backlog, SockFlag, SockaddrStorage, UnixAddr, sockopt,
 };
 
-use super::stream::{open_socket, when_ready};
-use super::{Endpoint, Secret, Stream, handshake, machine};
-use crate::Network;
+use super::socket::{open_socket, when_ready};
+use super::{ControlSocket, Endpoint, Secret, handshake, netns_id};
+use crate::SocketConfig;
 use crate::base::os::{Descriptor, host_name, random_number};
 use crate::base::wait::{self, Spawner};
 use crate::base::{log, settings};
@@ -37,13 +37,13 @@ pub(super) fn local_address(socket: u64) -> UnixAddr {
 }
 
 impl Listener {
-    pub(crate) fn open(network: &Network) -> Result<Self> {
+    pub(crate) fn open(network: &SocketConfig) -> Result<Self> {
         settings::connect_timeout()?;
         let addresses = network.addresses()?;
         let name = random_number()?;
         let local = listen_locally(name).map_err(|it| Error::system("open a local socket", it))?;
         let (remote, port) = listen_on_a_free_port(network)?;
-        let endpoint = Endpoint { machine: machine(), socket: name, port, addresses };
+        let endpoint = Endpoint { netns_id: netns_id(), socket: name, port, addresses };
         Ok(Self { sockets: [local, remote], endpoint })
     }
 
@@ -52,7 +52,7 @@ impl Listener {
         self,
         spawner: &Spawner,
         find: impl Fn(u64) -> Option<(Secret, T)> + 'static,
-        serve: impl AsyncFn(Stream, T) + 'static,
+        serve: impl AsyncFn(ControlSocket, T) + 'static,
     ) {
         let handlers = Rc::new((find, serve));
         for socket in self.sockets {
@@ -82,7 +82,7 @@ impl Listener {
 
 /// In a crowd, a caller that has not even named a key makes room for those behind it.
 async fn screen<T>(
-    stream: &Stream,
+    stream: &ControlSocket,
     find: impl Fn(u64) -> Option<(Secret, T)>,
     unproven: &Cell<usize>,
 ) -> Option<T> {
@@ -97,7 +97,7 @@ async fn screen<T>(
     }
 }
 
-async fn accept(listener: &Descriptor) -> Stream {
+async fn accept(listener: &Descriptor) -> ControlSocket {
     let attempt = || {
         Descriptor::open(|| {
             let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
@@ -109,7 +109,7 @@ async fn accept(listener: &Descriptor) -> Stream {
     let mut warned = false;
     loop {
         match when_ready(|| wait::wake_when_readable(listener), attempt).await {
-            Ok(socket) => return Stream::new(socket),
+            Ok(socket) => return ControlSocket::new(socket),
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) && !warned => {
                 warned = true;
                 log::warn(Error::system("accept a rank's connection", cause));
@@ -126,7 +126,7 @@ fn listen_locally(name: u64) -> nix::Result<Descriptor> {
     Ok(socket)
 }
 
-fn listen_on_a_free_port(network: &Network) -> Result<(Descriptor, u16)> {
+fn listen_on_a_free_port(network: &SocketConfig) -> Result<(Descriptor, u16)> {
     let ports = network.ports.clone().unwrap_or(0..=0);
     for port in ports.clone() {
         match listen_on(port) {

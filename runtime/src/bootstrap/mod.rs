@@ -1,7 +1,6 @@
 //! How ranks find each other and prove that they belong together.
 
 mod dial;
-mod door;
 mod endpoint;
 mod handshake;
 mod id;
@@ -9,25 +8,26 @@ mod init_args;
 mod join;
 mod listener;
 pub mod pm;
-mod referral;
+mod probe;
 mod rendezvous;
 #[cfg(test)]
 mod simulation;
-mod stream;
+mod socket;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 pub(crate) use dial::{DialError, Route, dial};
-pub(crate) use endpoint::{Endpoint, machine};
+pub(crate) use endpoint::{Endpoint, netns_id};
 pub(crate) use handshake::{Key, Secret};
-pub(crate) use init_args::Ticket;
-pub(crate) use join::{Application, join};
+pub(crate) use init_args::InitArgs;
+pub(crate) use join::{JoinRequest, join};
 pub(crate) use listener::Listener;
-pub(crate) use referral::Source;
-pub(crate) use stream::Stream;
+pub(crate) use socket::ControlSocket;
+pub(crate) use tree::TreeParent;
 
-pub use door::Door;
 pub use id::UniqueId;
+pub use probe::ProbeListener;
 pub use rendezvous::Rendezvous;
 
 use sha2::{Digest, Sha256};

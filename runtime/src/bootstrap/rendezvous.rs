@@ -12,11 +12,11 @@ use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::id::rendezvous_key;
-use super::join::{Answer, Application, HasCards, route};
-use super::referral::{Source, referrals};
-use super::stream::frame;
-use super::{Listener, Stream, UniqueId, dial};
-use crate::Network;
+use super::join::{Answer, HasPeerInfos, JoinRequest, route};
+use super::socket::frame;
+use super::tree::{TreeParent, parents};
+use super::{ControlSocket, Listener, UniqueId, dial};
+use crate::SocketConfig;
 use crate::base::os::{host_name, lock, random_bytes};
 use crate::base::settings;
 use crate::base::wait::{self, Tasks, Worker};
@@ -37,7 +37,7 @@ pub struct Rendezvous {
 }
 
 impl Rendezvous {
-    pub fn open(network: &Network) -> Result<Self> {
+    pub fn open(network: &SocketConfig) -> Result<Self> {
         Self::start(network, false)
     }
 
@@ -45,17 +45,17 @@ impl Rendezvous {
         self.id
     }
 
-    fn start(network: &Network, single_use: bool) -> Result<Self> {
+    fn start(network: &SocketConfig, single_use: bool) -> Result<Self> {
         let listener = Listener::open(network)?;
         let key = rendezvous_key(random_bytes()?);
         let id = UniqueId::encode(key.secret, listener.endpoint.clone());
         let worker = Worker::start("rcx/rendezvous", move |tasks| {
-            let (machine, rounds) = (listener.endpoint.machine, RefCell::default());
-            let desk = Rc::new(Desk { tasks: tasks.clone(), machine, single_use, rounds });
+            let (netns_id, barrier) = (listener.endpoint.netns_id, RefCell::default());
+            let state = Rc::new(RootState { tasks: tasks.clone(), netns_id, single_use, barrier });
             let find = move |name| (name == key.name).then_some((key.secret, ()));
-            listener.serve(&tasks.spawner, find, async move |stream: Stream, ()| {
-                if let Ok(application) = stream.receive().await {
-                    desk.admit(stream, application).await;
+            listener.serve(&tasks.spawner, find, async move |stream: ControlSocket, ()| {
+                if let Ok(request) = stream.receive().await {
+                    state.on_accept(stream, request).await;
                 }
             });
         })?;
@@ -93,36 +93,36 @@ impl UniqueId {
     }
 }
 
-struct Desk {
+struct RootState {
     tasks: Tasks,
-    machine: u64,
+    netns_id: u64,
     single_use: bool,
-    rounds: RefCell<BTreeMap<u64, Round>>,
+    barrier: RefCell<BTreeMap<u64, Round>>,
 }
 
 struct Round {
     size: u32,
-    arrived: BTreeMap<u32, (Stream, Application)>,
+    arrived: BTreeMap<u32, (ControlSocket, JoinRequest)>,
     /// Kept for ranks that arrive after the round has failed.
     failure: Option<Error>,
     /// Cleared when the round ends, so that a time limit cannot hit a later one of its number.
     open: Rc<Cell<bool>>,
 }
 
-impl Desk {
-    async fn admit(self: &Rc<Self>, stream: Stream, application: Application) {
-        let (number, limit) = (application.round, application.limit);
-        let is_first = !self.rounds.borrow().contains_key(&number);
-        match self.record(stream, application) {
+impl RootState {
+    async fn on_accept(self: &Rc<Self>, stream: ControlSocket, request: JoinRequest) {
+        let (number, limit) = (request.round, request.limit);
+        let is_first = !self.barrier.borrow().contains_key(&number);
+        match self.record(stream, request) {
             Ok(None) => {}
             Ok(Some(complete)) => return self.hand_out(complete).await,
             Err((stream, error)) => return self.fail(number, error, Some(stream)).await,
         }
         if let (true, Some(limit)) = (is_first, limit) {
-            let open = Rc::clone(&self.rounds.borrow()[&number].open);
+            let open = Rc::clone(&self.barrier.borrow()[&number].open);
             wait::sleep(limit).await;
             if open.get() {
-                let error = self.rounds.borrow()[&number].stalled(limit);
+                let error = self.barrier.borrow()[&number].stalled(limit);
                 self.fail(number, error, None).await;
             }
         }
@@ -131,12 +131,12 @@ impl Desk {
     /// The round, once this rank completes it.
     fn record(
         &self,
-        stream: Stream,
-        application: Application,
-    ) -> std::result::Result<Option<Round>, (Stream, Error)> {
-        let Application { round: number, rank, size, .. } = application;
-        let mut rounds = self.rounds.borrow_mut();
-        let round = rounds.entry(number).or_insert_with(|| Round::new(size));
+        stream: ControlSocket,
+        request: JoinRequest,
+    ) -> std::result::Result<Option<Round>, (ControlSocket, Error)> {
+        let JoinRequest { round: number, rank, size, .. } = request;
+        let mut barrier = self.barrier.borrow_mut();
+        let round = barrier.entry(number).or_insert_with(|| Round::new(size));
         let fault = || round.disagreement(rank, size).or_else(|| shortage(&stream, size));
         if let Some(error) = round.failure.clone().or_else(fault) {
             return Err((stream, error));
@@ -146,17 +146,17 @@ impl Desk {
                 format!("two callers joined a communicator as rank {rank}; give each its own");
             return Err((stream, Error::new(ErrorKind::Mismatch, message)));
         };
-        place.insert((stream, application));
-        Ok((round.arrived.len() == size as usize).then(|| rounds.remove(&number)).flatten())
+        place.insert((stream, request));
+        Ok((round.arrived.len() == size as usize).then(|| barrier.remove(&number)).flatten())
     }
 
     async fn hand_out(self: &Rc<Self>, round: Round) {
         round.open.set(false);
         let (streams, applications): (Vec<_>, Vec<_>) = round.arrived.into_values().unzip();
-        let cards: Result<Vec<&[u8]>> =
-            applications.iter().map(|it| it.card.as_deref().map_err(Error::clone)).collect();
-        let table: Rc<[u8]> = match cards {
-            Ok(cards) => table(&cards).into(),
+        let peer_infos: Result<Vec<&[u8]>> =
+            applications.iter().map(|it| it.peer_info.as_deref().map_err(Error::clone)).collect();
+        let table: Rc<[u8]> = match peer_infos {
+            Ok(peer_infos) => table(&peer_infos).into(),
             Err(error) => {
                 refuse(&streams, error).await;
                 return self.end_round();
@@ -164,14 +164,14 @@ impl Desk {
         };
         let sources: Vec<_> = applications.iter().map(|it| it.source.as_ref()).collect();
         let left = Rc::new(Cell::new(streams.len()));
-        for (stream, referral) in streams.into_iter().zip(referrals(&sources, self.machine)) {
+        for (stream, referral) in streams.into_iter().zip(parents(&sources, self.netns_id)) {
             let source = referral.and_then(|rank| sources[rank].cloned());
-            let (desk, table, left) = (Rc::clone(self), Rc::clone(&table), Rc::clone(&left));
+            let (state, table, left) = (Rc::clone(self), Rc::clone(&table), Rc::clone(&left));
             self.tasks.spawner.spawn(async move {
                 // A rank that has gone is noticed by the first peer that needs it.
                 let _ = answer(&stream, source, &table).await;
                 if left.replace(left.get() - 1) == 1 {
-                    desk.end_round();
+                    state.end_round();
                 }
             });
         }
@@ -183,9 +183,9 @@ impl Desk {
         }
     }
 
-    async fn fail(&self, number: u64, error: Error, newcomer: Option<Stream>) {
+    async fn fail(&self, number: u64, error: Error, newcomer: Option<ControlSocket>) {
         let mut streams = Vec::from_iter(newcomer);
-        if let Some(round) = self.rounds.borrow_mut().get_mut(&number) {
+        if let Some(round) = self.barrier.borrow_mut().get_mut(&number) {
             round.open.set(false);
             round.failure = Some(error.clone());
             streams.extend(std::mem::take(&mut round.arrived).into_values().map(|(it, _)| it));
@@ -233,29 +233,33 @@ impl Round {
 }
 
 /// Whether the stream took one of the last descriptors, which the kernel deals from the lowest.
-fn shortage(stream: &Stream, size: u32) -> Option<Error> {
+fn shortage(stream: &ControlSocket, size: u32) -> Option<Error> {
     let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
     let attempt = || format!("let {size} ranks meet on {} with {limit} open files", host_name());
     (stream.number() + SPARE_FILES >= limit).then(|| Error::system(&attempt(), Errno::EMFILE))
 }
 
 /// A message that reads as a `Vec` of the cards.
-fn table(cards: &[&[u8]]) -> Vec<u8> {
-    let count = postcard::to_stdvec(&cards.len()).expect("a number is plain data");
-    let body = [count, cards.concat()].concat();
+fn table(peer_infos: &[&[u8]]) -> Vec<u8> {
+    let count = postcard::to_stdvec(&peer_infos.len()).expect("a number is plain data");
+    let body = [count, peer_infos.concat()].concat();
     [&(body.len() as u32).to_le_bytes()[..], &body].concat()
 }
 
-async fn answer(stream: &Stream, source: Option<Source>, table: &[u8]) -> io::Result<()> {
+async fn answer(
+    stream: &ControlSocket,
+    source: Option<TreeParent>,
+    table: &[u8],
+) -> io::Result<()> {
     let is_referred = source.is_some();
     stream.send(&Answer::Ok(source)).await?;
-    if is_referred && stream.receive::<HasCards>().await? {
+    if is_referred && stream.receive::<HasPeerInfos>().await? {
         return Ok(());
     }
     stream.write_all(table).await
 }
 
-async fn refuse(streams: &[Stream], error: Error) {
+async fn refuse(streams: &[ControlSocket], error: Error) {
     let bytes = frame(&Answer::Err(error));
     wait::join_all(streams.iter().map(|stream| stream.write_all(&bytes))).await;
 }

@@ -2,47 +2,51 @@
 
 use std::net::Ipv4Addr;
 
-use super::join::{HasCards, apply};
-use super::{Application, Endpoint, Rendezvous, Source, UniqueId, join};
-use crate::Network;
+use super::join::{HasPeerInfos, apply};
+use super::{Endpoint, JoinRequest, Rendezvous, TreeParent, UniqueId, join};
+use crate::SocketConfig;
 use crate::base::{settings, wait};
 use crate::bootstrap::pm;
 
 /// About the size of a real one.
-type Card = (u32, String);
+type Info = (u32, String);
 
-fn source(rank: u32, per_host: u32) -> Source {
-    let (machine, addresses) = ((rank / per_host).into(), vec![Ipv4Addr::LOCALHOST.into()]);
+fn source(rank: u32, per_host: u32) -> TreeParent {
+    let (netns_id, addresses) = ((rank / per_host).into(), vec![Ipv4Addr::LOCALHOST.into()]);
     // No socket can listen on port 0, so a rank that is sent there is refused.
-    Source { endpoint: Endpoint { machine, socket: 0, port: 0, addresses }, key_name: rank.into() }
+    TreeParent {
+        endpoint: Endpoint { netns_id, socket: 0, port: 0, addresses },
+        key_name: rank.into(),
+    }
 }
 
-fn application(rank: u32, size: u32, per_host: u32) -> Application {
-    let card: Card = (rank, "x".repeat(100));
-    let (card, source) = (Ok(postcard::to_stdvec(&card).unwrap()), source(rank, per_host));
-    Application { round: 0, rank, size, limit: None, card, source: Some(source) }
+fn request(rank: u32, size: u32, per_host: u32) -> JoinRequest {
+    let peer_info: Info = (rank, "x".repeat(100));
+    let (peer_info, source) =
+        (Ok(postcard::to_stdvec(&peer_info).unwrap()), source(rank, per_host));
+    JoinRequest { round: 0, rank, size, limit: None, peer_info, source: Some(source) }
 }
 
-fn assert_complete(cards: &[Card], size: u32) {
-    assert!(cards.iter().map(|card| card.0).eq(0..size));
+fn assert_complete(peer_infos: &[Info], size: u32) {
+    assert!(peer_infos.iter().map(|peer_info| peer_info.0).eq(0..size));
 }
 
 /// Returns the rank to which it was referred, and pretends to have got the cards there.
 async fn meet(id: &UniqueId, rank: u32, size: u32, per_host: u32) -> Option<u32> {
-    let (stream, referral) = apply(id, &application(rank, size, per_host)).await.unwrap();
+    let (stream, referral) = apply(id, &request(rank, size, per_host)).await.unwrap();
     let Some(referral) = referral else {
-        assert_complete(&stream.receive::<Vec<Card>>().await.unwrap(), size);
+        assert_complete(&stream.receive::<Vec<Info>>().await.unwrap(), size);
         return None;
     };
     let parent = referral.key_name as u32;
     assert!(parent < rank && referral == source(parent, per_host));
-    stream.send(&(true as HasCards)).await.unwrap();
+    stream.send(&(true as HasPeerInfos)).await.unwrap();
     Some(parent)
 }
 
 #[test]
 fn nobody_sends_the_cards_to_more_than_a_few() {
-    let (rendezvous, size) = (Rendezvous::open(&Network::default()).unwrap(), 400);
+    let (rendezvous, size) = (Rendezvous::open(&SocketConfig::default()).unwrap(), 400);
     let id = rendezvous.id();
     let parents = wait::block_on(wait::join_all((0..size).map(|rank| meet(&id, rank, size, 2))));
     let served = |by: Option<u32>| parents.iter().filter(|&&it| it == by).count();
@@ -54,7 +58,7 @@ fn a_rank_whose_source_fails_gets_the_cards_from_the_rendezvous() {
     let (id, size) = (UniqueId::new().unwrap(), 80);
     let rank = async |rank| {
         let ask = async |_| unreachable!("nobody listens there");
-        assert_complete(&join(&id, &application(rank, size, 4), ask).await.unwrap(), size);
+        assert_complete(&join(&id, &request(rank, size, 4), ask).await.unwrap(), size);
     };
     wait::block_on(wait::join_all((0..size).map(&rank)));
 }

@@ -7,22 +7,22 @@ use std::time::{Duration, Instant};
 
 use rcx_fuzz::fuzz;
 
-use super::stream::frame;
+use super::socket::frame;
 use super::*;
-use crate::Network;
+use crate::SocketConfig;
 use crate::base::os::Descriptor;
 use crate::base::wait::block_on;
 
-fn application(round: u64, rank: u32, size: u32) -> Application {
+fn request(round: u64, rank: u32, size: u32) -> JoinRequest {
     let limit = Some(Duration::from_secs(60));
-    Application { round, rank, size, limit, card: Ok(vec![7; 20]), source: None }
+    JoinRequest { round, rank, size, limit, peer_info: Ok(vec![7; 20]), source: None }
 }
 
 #[track_caller]
 fn assert_serves(id: &UniqueId) {
     let round = crate::base::os::random_number().unwrap();
     let ask = async |_| unreachable!("a lone rank is not referred");
-    assert_eq!(block_on(join::<[u8; 20]>(id, &application(round, 0, 1), ask)).unwrap(), [[7; 20]]);
+    assert_eq!(block_on(join::<[u8; 20]>(id, &request(round, 0, 1), ask)).unwrap(), [[7; 20]]);
 }
 
 fn connect(endpoint: &Endpoint) -> TcpStream {
@@ -31,7 +31,7 @@ fn connect(endpoint: &Endpoint) -> TcpStream {
 
 #[test]
 fn a_crowd_of_silent_strangers_does_not_hold_up_a_rank() {
-    let rendezvous = Rendezvous::open(&Network::default()).unwrap();
+    let rendezvous = Rendezvous::open(&SocketConfig::default()).unwrap();
     let (key, endpoint) = rendezvous.id().decode().unwrap();
     let _crowd: Vec<TcpStream> = (0..560).map(|_| connect(&endpoint)).collect();
     let start = Instant::now();
@@ -42,10 +42,10 @@ fn a_crowd_of_silent_strangers_does_not_hold_up_a_rank() {
 
 #[test]
 fn whoever_overheard_a_greeting_gets_no_further() {
-    let rendezvous = Rendezvous::open(&Network::default()).unwrap();
+    let rendezvous = Rendezvous::open(&SocketConfig::default()).unwrap();
     let (key, endpoint) = rendezvous.id().decode().unwrap();
     let greeting = [&handshake::MAGIC[..], &key.name.to_le_bytes(), &[1; 16]].concat();
-    let attempt = [greeting, vec![2; 32], frame(&application(0, 0, 1))].concat();
+    let attempt = [greeting, vec![2; 32], frame(&request(0, 0, 1))].concat();
     fuzz(500, &[attempt], |bytes| {
         let (mut stranger, mut answer) = (connect(&endpoint), Vec::new());
         // The rendezvous may hang up at any point.
@@ -60,16 +60,16 @@ fn whoever_overheard_a_greeting_gets_no_further() {
 
 #[test]
 fn garbled_applications_leave_the_rendezvous_serving() {
-    let examples = [application(1, 0, 1), application(2, 0, 2), application(2, 1, 2)];
-    let hasty = Application { limit: Some(Duration::ZERO), ..application(3, 1, 3) };
+    let examples = [request(1, 0, 1), request(2, 0, 2), request(2, 1, 2)];
+    let hasty = JoinRequest { limit: Some(Duration::ZERO), ..request(3, 1, 3) };
     let examples: Vec<_> =
         examples.iter().chain([&hasty]).map(|it| frame(it).split_off(4)).collect();
-    let (mut rendezvous, mut uses) = (Rendezvous::open(&Network::default()).unwrap(), 0);
+    let (mut rendezvous, mut uses) = (Rendezvous::open(&SocketConfig::default()).unwrap(), 0);
     fuzz(600, &examples, |body| {
         // Each rank that waits holds a descriptor.
         uses += 1;
         if uses % 50 == 0 {
-            rendezvous = Rendezvous::open(&Network::default()).unwrap();
+            rendezvous = Rendezvous::open(&SocketConfig::default()).unwrap();
         }
         let (key, endpoint) = rendezvous.id().decode().unwrap();
         block_on(async {
@@ -78,17 +78,17 @@ fn garbled_applications_leave_the_rendezvous_serving() {
             stream.write_all(&bytes).await.unwrap();
         });
         assert_serves(&rendezvous.id());
-        postcard::from_bytes::<Application>(body).is_ok()
+        postcard::from_bytes::<JoinRequest>(body).is_ok()
     });
 }
 
 #[test]
 fn a_garbled_message_takes_no_more_memory_than_it_brings() {
-    let cards: crate::Result<Vec<Vec<u8>>> = Ok(vec![vec![1; 30]; 3]);
-    fuzz(2000, &[frame(&cards), frame(&Err::<(), _>(crate::Error::usage("no")))], |bytes| {
+    let peer_infos: crate::Result<Vec<Vec<u8>>> = Ok(vec![vec![1; 30]; 3]);
+    fuzz(2000, &[frame(&peer_infos), frame(&Err::<(), _>(crate::Error::usage("no")))], |bytes| {
         let (mut sender, receiver) = UnixStream::pair().unwrap();
         sender.write_all(bytes).and_then(|()| sender.shutdown(Shutdown::Write)).unwrap();
-        let stream = Stream::new(Descriptor::open(|| Ok::<_, ()>(receiver.into())).unwrap());
+        let stream = ControlSocket::new(Descriptor::open(|| Ok::<_, ()>(receiver.into())).unwrap());
         let message = stream.receive::<crate::Result<Vec<Vec<u8>>>>();
         block_on(message).is_ok()
     });
@@ -97,7 +97,7 @@ fn a_garbled_message_takes_no_more_memory_than_it_brings() {
 #[test]
 fn a_garbled_id_is_read_or_refused() {
     let addresses = vec![Ipv4Addr::LOCALHOST.into(), std::net::Ipv6Addr::LOCALHOST.into()];
-    let id = UniqueId::encode([7; 16], Endpoint { machine: 1, socket: 2, port: 3, addresses });
+    let id = UniqueId::encode([7; 16], Endpoint { netns_id: 1, socket: 2, port: 3, addresses });
     fuzz(3000, &[id.as_bytes()], |bytes| {
         let padded = std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0));
         UniqueId::from_bytes(padded).decode().is_ok()

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use rcx_algorithms::{Algorithm, Memory, Request};
 
-use super::chooser::Chooser;
-use super::{Comm, Config, Origin, Pending, Work, run_group};
+use super::algo_cache::AlgoCache;
+use super::{Comm, Config, GroupOp, InitKind, Pending, run_group};
 use crate::base::os::lock;
-use crate::bootstrap::Ticket;
+use crate::bootstrap::InitArgs;
 use crate::bootstrap::pm;
 use crate::gpu::Gpu;
 use crate::{Call, Error, Result, UniqueId};
@@ -33,31 +33,31 @@ impl Communicator {
     /// All ranks of the job. A program that no launcher started is a job of one rank.
     /// Select the GPU first, if any.
     pub fn world() -> Result<Self> {
-        Self::make_one(Gpu::current()?, Origin::Given(pm::world()?))
+        Self::make_one(Gpu::current()?, InitKind::Given(pm::world()?))
     }
 
     /// Waits until all `size` ranks have passed the same ID.
     pub fn new(id: &UniqueId, rank: u32, size: u32) -> Result<Self> {
-        Self::make_one(Gpu::current()?, Origin::Given(Ticket::new(*id, 0, rank, size)?))
+        Self::make_one(Gpu::current()?, InitKind::Given(InitArgs::new(*id, 0, rank, size)?))
     }
 
     /// All `size` ranks, for one process to drive, each with the calling thread's GPU if any.
     pub fn new_all(size: u32) -> Result<Vec<Self>> {
         let id = UniqueId::new()?;
-        let origin = |rank| Ticket::new(id, 0, rank, size).map(Origin::Given);
-        let origins = (0..size.max(1)).map(origin).collect::<Result<_>>()?;
-        make(Gpu::current()?, origins)?.into_iter().map(Self::wrap).collect()
+        let kind = |rank| InitArgs::new(id, 0, rank, size).map(InitKind::Given);
+        let kinds = (0..size.max(1)).map(kind).collect::<Result<_>>()?;
+        make(Gpu::current()?, kinds)?.into_iter().map(Self::wrap).collect()
     }
 
     /// The ranks that pass the same colour, ordered by key and then by their present ranks.
     pub fn split(&self, color: Option<i32>, key: i32) -> Result<Option<Self>> {
-        let mut made = make(self.comm.gpu.clone(), vec![Origin::split(&self.comm, color, key)?])?;
+        let mut made = make(self.comm.gpu.clone(), vec![InitKind::split(&self.comm, color, key)?])?;
         made.pop().filter(|_| color.is_some()).map(Self::wrap).transpose()
     }
 
     /// All but the excluded ranks, which do not call it. It works after a failure too.
     pub fn shrink(&self, excluded: &[u32]) -> Result<Self> {
-        Self::make_one(self.comm.gpu.clone(), Origin::shrink(&self.comm, excluded)?)
+        Self::make_one(self.comm.gpu.clone(), InitKind::shrink(&self.comm, excluded)?)
     }
 
     pub fn rank(&self) -> u32 {
@@ -104,27 +104,31 @@ impl Communicator {
 
     /// The algorithm that such a call gets.
     pub fn algorithm(&self, memory: Memory, request: &Request) -> Result<Algorithm> {
-        self.with_chooser(memory, |chooser| chooser.predict(request))
+        self.with_algo_cache(memory, |algo_cache| algo_cache.predict(request))
     }
 
     /// Every algorithm that could carry out such a call.
     pub fn candidates(&self, memory: Memory, request: &Request) -> Result<Vec<Algorithm>> {
-        self.with_chooser(memory, |chooser| chooser.selector.candidates(request))
+        self.with_algo_cache(memory, |algo_cache| algo_cache.selector.candidates(request))
     }
 
     /// Gives `algorithm` to later calls that it can carry out. All ranks must do the same.
     pub fn force(&self, memory: Memory, algorithm: Option<Algorithm>) -> Result<()> {
-        self.with_chooser(memory, |chooser| chooser.force(algorithm))
+        self.with_algo_cache(memory, |algo_cache| algo_cache.force(algorithm))
     }
 
-    fn with_chooser<T>(&self, memory: Memory, use_it: impl FnOnce(&mut Chooser) -> T) -> Result<T> {
+    fn with_algo_cache<T>(
+        &self,
+        memory: Memory,
+        use_it: impl FnOnce(&mut AlgoCache) -> T,
+    ) -> Result<T> {
         let mut engine = lock(&self.comm.engine);
         let engine = engine.as_mut().ok_or_else(|| Error::usage("the communicator was aborted"))?;
-        engine.chooser(memory).map(use_it)
+        engine.algo_cache(memory).map(use_it)
     }
 
-    fn make_one(gpu: Option<Gpu>, origin: Origin) -> Result<Self> {
-        Self::wrap(make(gpu, vec![origin])?.remove(0))
+    fn make_one(gpu: Option<Gpu>, kind: InitKind) -> Result<Self> {
+        Self::wrap(make(gpu, vec![kind])?.remove(0))
     }
 
     fn wrap(comm: Arc<Comm>) -> Result<Self> {
@@ -132,10 +136,10 @@ impl Communicator {
     }
 }
 
-fn make(gpu: Option<Gpu>, origins: Vec<Origin>) -> Result<Vec<Arc<Comm>>> {
-    let comms = origins.iter().map(|_| Comm::new(gpu.clone(), Config::default()));
+fn make(gpu: Option<Gpu>, kinds: Vec<InitKind>) -> Result<Vec<Arc<Comm>>> {
+    let comms = kinds.iter().map(|_| Comm::new(gpu.clone(), Config::default()));
     let comms = comms.collect::<Result<Vec<_>>>()?;
-    let work = comms.iter().cloned().zip(origins).map(|(comm, origin)| Work::Init(comm, origin));
+    let work = comms.iter().cloned().zip(kinds).map(|(comm, kind)| GroupOp::Init(comm, kind));
     // SAFETY: an init has no buffers.
     unsafe { run_group(work.collect()) }.map(|_| comms)
 }

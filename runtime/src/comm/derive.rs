@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Comm, Origin};
+use super::{Comm, InitKind};
 use crate::base::os::lock;
 use crate::base::wait;
-use crate::bootstrap::{Ticket, fingerprint};
+use crate::bootstrap::{InitArgs, fingerprint};
 use crate::{Error, ErrorKind, Result, UniqueId};
 
 pub(crate) struct Split {
@@ -24,7 +24,7 @@ pub(crate) struct Shrink {
     number: u64,
 }
 
-impl Origin {
+impl InitKind {
     pub(crate) fn split(parent: &Arc<Comm>, color: Option<i32>, key: i32) -> Result<Self> {
         parent.place()?;
         Ok(Self::Split(Split { parent: Arc::clone(parent), color, key }))
@@ -56,12 +56,12 @@ impl Origin {
 }
 
 impl Split {
-    pub(super) async fn ticket(&self, child: &Comm) -> Result<Option<Ticket>> {
+    pub(super) async fn args(&self, child: &Comm) -> Result<Option<InitArgs>> {
         let own = [self.color.map_or(i64::MAX, i64::from), self.key.into()].map(i64::to_le_bytes);
-        let station = self.parent.station();
+        let shared = self.parent.shared();
         let (number, all) = self
             .parent
-            .with_engine(async |engine| engine.gather_for_split(station, own.as_flattened()).await)
+            .with_engine(async |engine| engine.gather_for_split(shared, own.as_flattened()).await)
             .await?;
         if self.color.is_none() {
             return Ok(None);
@@ -75,34 +75,34 @@ impl Split {
 }
 
 impl Shrink {
-    pub(super) async fn ticket(&self, child: &Comm) -> Result<Ticket> {
+    pub(super) async fn args(&self, child: &Comm) -> Result<InitArgs> {
         share_id(&self.parent, child, &self.members, self.number).await
     }
 }
 
 /// `members` are ranks of the parent in their new order, this one among them.
-async fn share_id(parent: &Comm, child: &Comm, members: &[u32], number: u64) -> Result<Ticket> {
-    let (station, roster) = (parent.station(), parent.station().roster());
-    let rank = members.iter().position(|&it| it == roster.rank).expect("the caller is a member");
+async fn share_id(parent: &Comm, child: &Comm, members: &[u32], number: u64) -> Result<InitArgs> {
+    let (shared, peers) = (parent.shared(), parent.shared().peers());
+    let rank = members.iter().position(|&it| it == peers.rank).expect("the caller is a member");
     // Already now, so that the launcher sees who is missing from this wait too.
-    let name = [station.recorder.id(), number, members[0].into()].map(u64::to_le_bytes);
-    child.station().recorder.joining(
+    let name = [shared.recorder.id(), number, members[0].into()].map(u64::to_le_bytes);
+    child.shared().recorder.joining(
         fingerprint(&[name.as_flattened()]),
         rank as u32,
         members.len() as u32,
     );
     let id = if rank == 0 {
-        UniqueId::new().inspect(|&id| station.publish(number, id, members.len() - 1))?
+        UniqueId::new().inspect(|&id| shared.publish(number, id, members.len() - 1))?
     } else {
-        let limit = station.stall_timeout.unwrap_or(Duration::MAX);
-        wait::timeout(limit, station.fetch(members[0], number)).await.ok_or_else(|| {
+        let limit = shared.stall_timeout.unwrap_or(Duration::MAX);
+        wait::timeout(limit, shared.fetch(members[0], number)).await.ok_or_else(|| {
             let message = format!(
                 "waited {limit:?} for {} to start the new communicator; make the same call there, \
                  or raise RCX_STALL_TIMEOUT",
-                roster.name(members[0])
+                peers.name(members[0])
             );
             Error::new(ErrorKind::Stalled, message)
         })??
     };
-    Ticket::new(id, 0, rank as u32, members.len() as u32)
+    InitArgs::new(id, 0, rank as u32, members.len() as u32)
 }

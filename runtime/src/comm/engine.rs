@@ -9,13 +9,13 @@ use rcx_algorithms::{Algorithm, Collective, FileAlgorithm, Memory};
 use rcx_kernels::DataType;
 
 use super::Prepared;
-use super::chooser::{Chooser, request};
+use super::algo_cache::{AlgoCache, request};
 use crate::base::wait::{self, BoxFuture};
-use crate::control::{Need, Station};
-use crate::cpu::{HostExecutor, Pairs};
-use crate::gpu::DeviceExecutor;
+use crate::control::{CommShared, PendingPeer};
+use crate::cpu::{CpuExecutor, P2p};
+use crate::gpu::GpuExecutor;
 use crate::recorder::Step;
-use crate::transport::{ALL_TO_ALL_V_CHANNEL, Errand, Link, MESSAGE_CHANNEL};
+use crate::transport::{ALL_TO_ALL_V_CHANNEL, CallCtx, Connection, MESSAGE_CHANNEL};
 use crate::types::call::{Call, CollectiveCall, Operation, Stream};
 use crate::{Error, Result, Signature};
 
@@ -35,44 +35,44 @@ impl Scheduled<'_> {
 }
 
 pub(super) struct Engine {
-    pub(super) host: Host,
+    pub(super) host: CpuEngine,
     /// Or why calls on device memory cannot be served.
-    pub(super) device: Result<Device>,
-    host_messages: Pairs,
+    pub(super) device: Result<GpuEngine>,
+    host_messages: P2p,
     last_collective: Signature,
     /// By peer, and whether they were sent.
     message_counts: HashMap<(u32, bool), u64>,
 }
 
-pub(super) struct Host {
-    executor: HostExecutor,
-    pub(super) chooser: Chooser,
-    uneven: Pairs,
+pub(super) struct CpuEngine {
+    executor: CpuExecutor,
+    pub(super) algo_cache: AlgoCache,
+    uneven: P2p,
 }
 
-pub(super) struct Device {
-    pub(super) executor: DeviceExecutor,
-    pub(super) chooser: Chooser,
+pub(super) struct GpuEngine {
+    pub(super) executor: GpuExecutor,
+    pub(super) algo_cache: AlgoCache,
 }
 
 impl Engine {
-    pub(super) fn new(executor: HostExecutor, chooser: Chooser) -> Self {
+    pub(super) fn new(executor: CpuExecutor, algo_cache: AlgoCache) -> Self {
         Self {
-            host: Host { executor, chooser, uneven: Pairs::new(ALL_TO_ALL_V_CHANNEL) },
+            host: CpuEngine { executor, algo_cache, uneven: P2p::new(ALL_TO_ALL_V_CHANNEL) },
             device: Err(Error::usage(
                 "a call on device memory needs a GPU on every rank; select one before making the \
                  communicator",
             )),
-            host_messages: Pairs::new(MESSAGE_CHANNEL),
+            host_messages: P2p::new(MESSAGE_CHANNEL),
             last_collective: Signature::default(),
             message_counts: HashMap::new(),
         }
     }
 
-    pub(super) fn chooser(&mut self, memory: Memory) -> Result<&mut Chooser> {
+    pub(super) fn algo_cache(&mut self, memory: Memory) -> Result<&mut AlgoCache> {
         match (memory, &mut self.device) {
-            (Memory::Host, _) => Ok(&mut self.host.chooser),
-            (Memory::Device, Ok(device)) => Ok(&mut device.chooser),
+            (Memory::Host, _) => Ok(&mut self.host.algo_cache),
+            (Memory::Device, Ok(device)) => Ok(&mut device.algo_cache),
             (Memory::Device, Err(error)) => Err(error.clone()),
         }
     }
@@ -84,12 +84,12 @@ impl Engine {
     #[inline]
     pub(super) async unsafe fn run_host_collective(
         &mut self,
-        station: &Station,
+        shared: &CommShared,
         prepared: &Prepared,
     ) -> Result<()> {
-        let scheduled = self.schedule(station, prepared)?;
+        let scheduled = self.schedule(shared, prepared)?;
         // SAFETY: as the caller promises.
-        unsafe { self.host.run(station, &scheduled) }.await
+        unsafe { self.host.run(shared, &scheduled) }.await
     }
 
     /// Runs this communicator's part of a group.
@@ -97,10 +97,14 @@ impl Engine {
     /// # Safety
     /// The calls are validated. Their buffers stay valid, and are left alone, until the future ends
     /// or, on a device, until their streams have run them.
-    pub(super) async unsafe fn run(&mut self, station: &Station, calls: &[Prepared]) -> Result<()> {
+    pub(super) async unsafe fn run(
+        &mut self,
+        shared: &CommShared,
+        calls: &[Prepared],
+    ) -> Result<()> {
         let (mut on_device, mut collectives, mut messages) = (Vec::new(), Vec::new(), Vec::new());
         for prepared in calls {
-            let scheduled = self.schedule(station, prepared)?;
+            let scheduled = self.schedule(shared, prepared)?;
             match prepared.memory {
                 Memory::Device => on_device.push(scheduled),
                 Memory::Host if scheduled.signature.is_message() => messages.push(scheduled),
@@ -109,7 +113,7 @@ impl Engine {
         }
         if let Some(device) = self.device.as_mut().ok().filter(|_| !on_device.is_empty()) {
             // SAFETY: as the caller promises.
-            unsafe { device.executor.launch(&on_device, station) }?;
+            unsafe { device.executor.launch(&on_device, shared) }?;
         }
         if collectives.is_empty() && messages.is_empty() {
             return Ok(());
@@ -117,15 +121,15 @@ impl Engine {
         let in_order = async {
             for scheduled in &collectives {
                 // SAFETY: as the caller promises.
-                unsafe { self.host.run(station, scheduled) }.await?;
+                unsafe { self.host.run(shared, scheduled) }.await?;
             }
             Ok(())
         };
         let beside_them = async {
             let calls = messages.iter().map(|it| (it.call, it.signature));
             // SAFETY: as the caller promises.
-            unsafe { self.host_messages.messages(station, calls) }.await?;
-            station.recorder.finished_messages(messages.len());
+            unsafe { self.host_messages.messages(shared, calls) }.await?;
+            shared.recorder.finished_messages(messages.len());
             Ok(())
         };
         wait::try_join::<Error>([Box::pin(in_order) as BoxFuture<_>, Box::pin(beside_them)]).await
@@ -134,35 +138,39 @@ impl Engine {
     /// Every rank's bytes, for a split. It counts as a collective.
     pub(super) async fn gather_for_split(
         &mut self,
-        station: &Station,
+        shared: &CommShared,
         own: &[u8],
     ) -> Result<(u64, Vec<u8>)> {
         let signature = Signature::of_split(&self.last_collective);
-        self.enter(station, signature);
-        let all = Exchange { host: &mut self.host, station, signature }.all_gather(own).await?;
-        station.recorder.finished(signature.number());
+        self.enter(shared, signature);
+        let all = BootstrapColl { host: &mut self.host, shared, signature }.all_gather(own).await?;
+        shared.recorder.finished(signature.number());
         Ok((signature.number(), all))
     }
 
-    pub(super) async fn finalize(&mut self, station: &Station) -> Result<()> {
+    pub(super) async fn finalize(&mut self, shared: &CommShared) -> Result<()> {
         if let Ok(device) = &mut self.device {
             device.executor.drain().await?;
         }
-        station.take_leave(&self.message_counts).await?;
-        let links = || {
+        shared.finalize_check(&self.message_counts).await?;
+        let connections = || {
             self.host
                 .executor
-                .links()
+                .connections()
                 .iter()
-                .chain(self.host.uneven.links())
-                .chain(self.host_messages.links())
+                .chain(self.host.uneven.connections())
+                .chain(self.host_messages.connections())
         };
         poll_fn(|_| {
             let ferried = || self.device.as_ref().ok()?.executor.unsent_to();
-            let Some(peer) = links().find_map(Link::unsent_to).or_else(ferried) else {
+            let Some(peer) = connections().find_map(Connection::unsent_to).or_else(ferried) else {
                 return Poll::Ready(Ok(()));
             };
-            station.needs(Need { peer, call: Some(self.last_collective), is_on_socket: true });
+            shared.needs(PendingPeer {
+                peer,
+                call: Some(self.last_collective),
+                is_on_socket: true,
+            });
             wait::wake_at(Instant::now() + Duration::from_millis(1));
             Poll::Pending
         })
@@ -170,18 +178,23 @@ impl Engine {
     }
 
     #[inline]
-    fn schedule<'a>(&mut self, station: &Station, prepared: &'a Prepared) -> Result<Scheduled<'a>> {
+    fn schedule<'a>(
+        &mut self,
+        shared: &CommShared,
+        prepared: &'a Prepared,
+    ) -> Result<Scheduled<'a>> {
         let Prepared { call, memory, file, .. } = prepared;
-        let chooser = self.chooser(*memory)?;
+        let algo_cache = self.algo_cache(*memory)?;
         let algorithm = match (&call.operation, file) {
             _ if call.count == 0 => None,
-            (Operation::Collective(it), None) => Some(chooser.choose(request(call, it)).clone()),
+            (Operation::Collective(it), None) => Some(algo_cache.choose(request(call, it)).clone()),
             (Operation::Collective(it), Some(file)) => Some(Algorithm::File(file.clone()))
-                .inspect(|file| chooser.announce(&request(call, it), file)),
+                .inspect(|file| algo_cache.announce(&request(call, it), file)),
             _ => None,
         };
         // Each rank chose such an algorithm alone, so they have to be compared.
-        let choice = file.as_ref().map(FileAlgorithm::fingerprint).or(chooser.forced_fingerprint());
+        let choice =
+            file.as_ref().map(FileAlgorithm::fingerprint).or(algo_cache.forced_fingerprint());
         let on_device = *memory == Memory::Device;
         let signature = match call.operation {
             Operation::Send { peer } | Operation::Receive { peer } => {
@@ -192,66 +205,66 @@ impl Engine {
                 // Nothing reports when a GPU has finished one.
                 if !on_device {
                     let step = if is_send { Step::Sending } else { Step::Receiving };
-                    station.recorder.trace(step(peer, signature));
+                    shared.recorder.trace(step(peer, signature));
                 }
                 signature
             }
             _ => {
                 let signature = Signature::after(&self.last_collective, call, on_device);
 
-                self.enter(station, signature.with_choice(choice.unwrap_or(0)))
+                self.enter(shared, signature.with_choice(choice.unwrap_or(0)))
             }
         };
         Ok(Scheduled { call, signature, algorithm })
     }
 
     #[inline]
-    fn enter(&mut self, station: &Station, signature: Signature) -> Signature {
+    fn enter(&mut self, shared: &CommShared, signature: Signature) -> Signature {
         self.last_collective = signature;
-        station.recorder.entered(&signature);
+        shared.recorder.entered(&signature);
         signature
     }
 }
 
-impl Host {
+impl CpuEngine {
     /// # Safety
     /// As for [`Engine::run`].
     #[inline]
-    async unsafe fn run(&mut self, station: &Station, scheduled: &Scheduled<'_>) -> Result<()> {
+    async unsafe fn run(&mut self, shared: &CommShared, scheduled: &Scheduled<'_>) -> Result<()> {
         let Scheduled { call, signature, algorithm } = scheduled;
-        let errand = Errand { station, signature };
+        let ctx = CallCtx { shared, signature };
         // SAFETY: as the caller promises.
         unsafe {
             match (&call.operation, algorithm) {
                 (Operation::Collective(it), Some(algorithm)) => {
-                    self.executor.run(errand, call, it, algorithm).await?
+                    self.executor.run(ctx, call, it, algorithm).await?
                 }
                 (Operation::AllToAllV(pieces), _) => {
-                    Box::pin(self.uneven.all_to_all_v(errand, call, pieces)).await?
+                    Box::pin(self.uneven.all_to_all_v(ctx, call, pieces)).await?
                 }
                 _ => {}
             }
         }
-        station.recorder.finished(signature.number());
+        shared.recorder.finished(signature.number());
         Ok(())
     }
 }
 
 /// The library's own collectives, which the program neither sees nor counts.
-pub(crate) struct Exchange<'a> {
-    host: &'a mut Host,
-    station: &'a Station,
+pub(crate) struct BootstrapColl<'a> {
+    host: &'a mut CpuEngine,
+    shared: &'a CommShared,
     signature: Signature,
 }
 
-impl<'a> Exchange<'a> {
-    pub(super) fn in_init(host: &'a mut Host, station: &'a Station) -> Self {
-        Self { host, station, signature: Signature::default() }
+impl<'a> BootstrapColl<'a> {
+    pub(super) fn in_init(host: &'a mut CpuEngine, shared: &'a CommShared) -> Self {
+        Self { host, shared, signature: Signature::default() }
     }
 
     /// All ranks' bytes, in rank order. Each passes as many.
     pub(crate) async fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
-        let mut all = vec![0; own.len() * self.station.roster().size() as usize];
+        let mut all = vec![0; own.len() * self.shared.peers().size() as usize];
         self.run(Collective::AllGather, own, &mut all).await?;
         Ok(all)
     }
@@ -270,10 +283,10 @@ impl<'a> Exchange<'a> {
             count: input.len(),
             stream: Stream::NULL,
         };
-        let algorithm = self.host.chooser.selector.choose(&request(&call, &collective));
-        let errand =
-            Errand { station: self.station, signature: &self.signature.with_count(call.count) };
+        let algorithm = self.host.algo_cache.selector.choose(&request(&call, &collective));
+        let ctx =
+            CallCtx { shared: self.shared, signature: &self.signature.with_count(call.count) };
         // SAFETY: the future borrows both slices, whose sizes the two callers fit to the collective.
-        unsafe { self.host.executor.run(errand, &call, &collective, &algorithm) }.await
+        unsafe { self.host.executor.run(ctx, &call, &collective, &algorithm) }.await
     }
 }

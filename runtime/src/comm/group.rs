@@ -5,25 +5,25 @@ use std::sync::atomic::Ordering;
 
 use rcx_algorithms::Memory;
 
-use super::chooser::request;
-use super::{Comm, Origin, Prepared, init};
+use super::algo_cache::request;
+use super::{Comm, InitKind, Prepared, init};
 use crate::base::os::{lock, spawn_thread};
 use crate::base::wait::{self, BoxFuture};
 use crate::types::call::Operation;
 use crate::{Error, Result};
 
-pub(crate) enum Work {
+pub(crate) enum GroupOp {
     Call(Arc<Comm>, Prepared),
-    Init(Arc<Comm>, Origin),
+    Init(Arc<Comm>, InitKind),
     Finalize(Arc<Comm>),
 }
 
-impl Work {
+impl GroupOp {
     /// A split occupies its parent as well.
     fn comms(&self) -> impl Iterator<Item = &Arc<Comm>> {
         let (Self::Call(comm, ..) | Self::Init(comm, _) | Self::Finalize(comm)) = self;
         let parent = match self {
-            Self::Init(_, Origin::Split(split)) => Some(&split.parent),
+            Self::Init(_, InitKind::Split(split)) => Some(&split.parent),
             _ => None,
         };
         parent.into_iter().chain([comm])
@@ -52,12 +52,12 @@ impl Comm {
             let run = async |engine: &mut super::Engine| {
                 // SAFETY: as the caller promises.
 
-                unsafe { engine.run_host_collective(self.station(), &prepared) }.await
+                unsafe { engine.run_host_collective(self.shared(), &prepared) }.await
             };
             return wait::block_on(self.with_engine(run)).map(|()| true);
         }
         // SAFETY: as the caller promises.
-        unsafe { run_group(vec![Work::Call(Arc::clone(self), prepared)]) }
+        unsafe { run_group(vec![GroupOp::Call(Arc::clone(self), prepared)]) }
     }
 }
 
@@ -66,19 +66,19 @@ impl Comm {
 /// # Safety
 /// The calls' buffers stay valid, and are left alone, until the group has ended or, on a device,
 /// until their streams have run them.
-pub(crate) unsafe fn run_group(work: Vec<Work>) -> Result<bool> {
+pub(crate) unsafe fn run_group(work: Vec<GroupOp>) -> Result<bool> {
     check_messages_to_self(&work)?;
-    if !work.iter().any(Work::needs_background) {
+    if !work.iter().any(GroupOp::needs_background) {
         // SAFETY: as the caller promises.
         return unsafe { run_here(work) }.map(|()| true);
     }
-    if work.iter().any(Work::is_blocking) {
+    if work.iter().any(GroupOp::is_blocking) {
         return Err(Error::usage(
             "a group mixes blocking and non-blocking communicators; use one group for each kind",
         ));
     }
     let in_progress: Vec<InProgress> =
-        work.iter().flat_map(Work::comms).map(InProgress::new).collect();
+        work.iter().flat_map(GroupOp::comms).map(InProgress::new).collect();
     spawn_thread("rcx/group", move || {
         // SAFETY: as the caller promises. A failure stays with its communicator for the query.
         let _ = unsafe { run_here(work) };
@@ -89,40 +89,47 @@ pub(crate) unsafe fn run_group(work: Vec<Work>) -> Result<bool> {
 }
 
 /// The microseconds that the cost model expects of a group's collectives.
-pub(crate) fn estimate(work: &[Work]) -> f64 {
-    let one = |work: &Work| {
-        let Work::Call(comm, Prepared { call, memory, .. }) = work else { return None };
+pub(crate) fn estimate(work: &[GroupOp]) -> f64 {
+    let one = |work: &GroupOp| {
+        let GroupOp::Call(comm, Prepared { call, memory, .. }) = work else { return None };
         let Operation::Collective(collective) = &call.operation else { return None };
         let mut engine = lock(&comm.engine);
-        Some(engine.as_mut()?.chooser(*memory).ok()?.selector.estimate(&request(call, collective)))
+        Some(
+            engine
+                .as_mut()?
+                .algo_cache(*memory)
+                .ok()?
+                .selector
+                .estimate(&request(call, collective)),
+        )
     };
     work.iter().filter_map(one).sum()
 }
 
 /// # Safety
 /// As for [`run_group`].
-unsafe fn run_here(work: Vec<Work>) -> Result<()> {
+unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
     let mut calls: Vec<(Arc<Comm>, Vec<Prepared>)> = Vec::new();
     let mut others: Vec<BoxFuture<'_, Result<()>>> = Vec::new();
     for member in work {
         match member {
-            Work::Call(comm, prepared) => {
+            GroupOp::Call(comm, prepared) => {
                 match calls.iter_mut().rfind(|(it, _)| Arc::ptr_eq(it, &comm)) {
                     Some((_, calls)) => calls.push(prepared),
                     None => calls.push((comm, vec![prepared])),
                 }
             }
-            Work::Init(comm, origin) => others.push(Box::pin(init::init(comm, origin))),
-            Work::Finalize(comm) => others.push(Box::pin(async move { comm.finalize().await })),
+            GroupOp::Init(comm, kind) => others.push(Box::pin(init::init(comm, kind))),
+            GroupOp::Finalize(comm) => others.push(Box::pin(async move { comm.finalize().await })),
         }
     }
     // Launches that share a stream run one after another, so all ranks need the same order.
-    calls.sort_by_key(|(comm, _)| comm.station().recorder.id());
+    calls.sort_by_key(|(comm, _)| comm.shared().recorder.id());
     let calls = calls.into_iter().map(|(comm, calls)| -> BoxFuture<'_, _> {
         Box::pin(async move {
             // SAFETY: as the caller promises.
 
-            comm.with_engine(async |engine| unsafe { engine.run(comm.station(), &calls) }.await)
+            comm.with_engine(async |engine| unsafe { engine.run(comm.shared(), &calls) }.await)
                 .await
         })
     });
@@ -130,10 +137,10 @@ unsafe fn run_here(work: Vec<Work>) -> Result<()> {
 }
 
 /// Nothing else could ever match them.
-fn check_messages_to_self(work: &[Work]) -> Result<()> {
+fn check_messages_to_self(work: &[GroupOp]) -> Result<()> {
     let mut unmatched: Vec<(&Arc<Comm>, Memory, i64)> = Vec::new();
     for member in work {
-        let Work::Call(comm, Prepared { call, memory, .. }) = member else { continue };
+        let GroupOp::Call(comm, Prepared { call, memory, .. }) = member else { continue };
         let is_self = |peer: u32| comm.place.get().is_some_and(|&(rank, _)| rank == peer);
         let change = match call.operation {
             Operation::Send { peer } if is_self(peer) => 1,

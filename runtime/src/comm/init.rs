@@ -6,115 +6,122 @@ use std::sync::Arc;
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
-use rcx_algorithms::{Directory, Memory, Preferences, Selector, bundled};
+use rcx_algorithms::{AlgoSet, Memory, Preferences, Selector, bundled};
 
 use super::Comm;
-use super::chooser::Chooser;
+use super::algo_cache::AlgoCache;
 use super::derive::{Shrink, Split};
-use super::engine::{Device, Engine, Exchange};
+use super::engine::{BootstrapColl, Engine, GpuEngine};
 use crate::base::os::{host_name, lock};
 use crate::base::{log, settings};
 use crate::bootstrap::pm;
-use crate::bootstrap::{self, Application, Source, Ticket, fingerprint};
-use crate::control::{Member, Roster, ask_for_members};
-use crate::cpu::{HostExecutor, Scope};
-use crate::gpu::{DeviceExecutor, Gpu};
-use crate::topology::{Site, directory_name, rdma_network};
+use crate::bootstrap::{self, InitArgs, JoinRequest, TreeParent, fingerprint};
+use crate::control::{PeerInfo, PeerTable, fetch_peer_infos};
+use crate::cpu::{CpuExecutor, Scope};
+use crate::gpu::{Gpu, GpuExecutor};
+use crate::topology::{RankLocality, directory_name, rdma_network};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a rank learns its place.
-pub(crate) enum Origin {
-    Given(Ticket),
+pub(crate) enum InitKind {
+    Given(InitArgs),
     Split(Split),
     Shrink(Shrink),
 }
 
 /// What the environment says about selection.
-struct Wishes {
-    directories: Vec<Directory>,
+struct SelectionConfig {
+    directories: Vec<AlgoSet>,
     preferences: Preferences,
 }
 
-pub(super) async fn init(comm: Arc<Comm>, origin: Origin) -> Result<()> {
-    let mut id = if let Origin::Given(ticket) = &origin { Some(ticket.id) } else { None };
+pub(super) async fn init(comm: Arc<Comm>, kind: InitKind) -> Result<()> {
+    let mut id = if let InitKind::Given(args) = &kind { Some(args.id) } else { None };
     let work = async {
-        let ticket = match &origin {
-            Origin::Given(ticket) => {
-                let name = fingerprint(&[
-                    b"communicator",
-                    ticket.id.as_bytes(),
-                    &ticket.round.to_le_bytes(),
-                ]);
-                comm.station().recorder.joining(name, ticket.rank, ticket.size);
-                Some(*ticket)
+        let args = match &kind {
+            InitKind::Given(args) => {
+                let name =
+                    fingerprint(&[b"communicator", args.id.as_bytes(), &args.round.to_le_bytes()]);
+                comm.shared().recorder.joining(name, args.rank, args.size);
+                Some(*args)
             }
-            Origin::Split(split) => split.ticket(&comm).await?,
-            Origin::Shrink(shrink) => Some(shrink.ticket(&comm).await?),
+            InitKind::Split(split) => split.args(&comm).await?,
+            InitKind::Shrink(shrink) => Some(shrink.args(&comm).await?),
         };
-        let Some(ticket) = ticket else { return Ok(()) };
-        id = Some(ticket.id);
-        let wishes = meet(&comm, &ticket).await?;
-        let engine = start_engine(&comm, wishes).await?;
+        let Some(args) = args else { return Ok(()) };
+        id = Some(args.id);
+        let selection = exchange_peer_info(&comm, &args).await?;
+        let engine = start_engine(&comm, selection).await?;
         *lock(&comm.engine) = Some(engine);
-        comm.place.get_or_init(|| (ticket.rank, ticket.size));
-        comm.station().recorder.ready();
+        comm.place.get_or_init(|| (args.rank, args.size));
+        comm.shared().recorder.ready();
         Ok(())
     };
-    let result = comm.station().guard(pin!(work)).await;
+    let result = comm.shared().guard(pin!(work)).await;
     if let (Err(ErrorKind::Aborted), Some(id)) = (result.as_ref().map_err(Error::kind), id) {
         id.close_if_made_here();
     }
     // Its peers have a split in this place, which this rank may have left half done or not begun.
-    if let (Err(ErrorKind::Aborted), Origin::Split(split), None) =
-        (result.as_ref().map_err(Error::kind), &origin, id)
+    if let (Err(ErrorKind::Aborted), InitKind::Split(split), None) =
+        (result.as_ref().map_err(Error::kind), &kind, id)
     {
-        split.parent.station().abort();
+        split.parent.shared().abort();
     }
     result
 }
 
 /// Installs the roster.
-async fn meet(comm: &Comm, ticket: &Ticket) -> Result<Wishes> {
-    let &Ticket { id, round, rank, size } = ticket;
-    let (station, secret) = (comm.station(), id.decode()?.0.secret);
-    station.admit_callers_with(secret);
+async fn exchange_peer_info(comm: &Comm, args: &InitArgs) -> Result<SelectionConfig> {
+    let &InitArgs { id, round, rank, size } = args;
+    let (shared, secret) = (comm.shared(), id.decode()?.0.secret);
+    shared.admit_callers_with(secret);
 
-    let wishes = Wishes::read(rank);
-    let card = match &wishes {
-        Ok(wishes) => Ok(postcard::to_stdvec(&introduce(comm, wishes)).expect("it is plain data")),
+    let selection = SelectionConfig::read(rank);
+    let peer_info = match &selection {
+        Ok(selection) => {
+            Ok(postcard::to_stdvec(&local_peer_info(comm, selection)).expect("it is plain data"))
+        }
         Err(error) => {
             Err(Error::usage(format!("rank {rank} on {} cannot start: {error}", host_name())))
         }
     };
-    let source = Source { endpoint: comm.presence.endpoint().clone(), key_name: station.key_name };
-    let application =
-        Application { round, rank, size, limit: station.stall_timeout, card, source: Some(source) };
-    let members = bootstrap::join(&id, &application, ask_for_members).await;
-    let mut wishes = wishes?;
-    let roster = station.install(Roster::new(rank, members?, secret));
+    let source =
+        TreeParent { endpoint: comm.service.endpoint().clone(), key_name: shared.key_name };
+    let request = JoinRequest {
+        round,
+        rank,
+        size,
+        limit: shared.stall_timeout,
+        peer_info,
+        source: Some(source),
+    };
+    let members = bootstrap::join(&id, &request, fetch_peer_infos).await;
+    let mut selection = selection?;
+    let peers = shared.install(PeerTable::new(rank, members?, secret));
 
-    check_agreement(roster)?;
-    warn_of_unused_rdma(roster);
-    if roster.members.iter().map(Member::process).collect::<HashSet<_>>().len() < size as usize {
-        wishes.preferences.note_shared_process();
+    check_agreement(peers)?;
+    warn_of_unused_rdma(peers);
+    if peers.infos.iter().map(PeerInfo::process).collect::<HashSet<_>>().len() < size as usize {
+        selection.preferences.note_shared_process();
     }
-    Ok(wishes)
+    Ok(selection)
 }
 
-fn introduce(comm: &Comm, wishes: &Wishes) -> Member {
-    let (station, endpoint) = (comm.station(), comm.presence.endpoint().clone());
+fn local_peer_info(comm: &Comm, selection: &SelectionConfig) -> PeerInfo {
+    let (shared, endpoint) = (comm.shared(), comm.service.endpoint().clone());
     let identity = settings::text(&["RCX_HOST_ID", "NCCL_HOSTID"]).unwrap_or_default();
-    let digests: Vec<_> = wishes.directories.iter().map(Directory::digest).collect();
-    let preferences = postcard::to_stdvec(&wishes.preferences).expect("preferences are plain data");
-    Member {
-        host: fingerprint(&[&endpoint.machine.to_le_bytes(), identity.as_bytes()]),
+    let digests: Vec<_> = selection.directories.iter().map(AlgoSet::digest).collect();
+    let preferences =
+        postcard::to_stdvec(&selection.preferences).expect("preferences are plain data");
+    PeerInfo {
+        host: fingerprint(&[&endpoint.netns_id.to_le_bytes(), identity.as_bytes()]),
         endpoint,
-        key_name: station.key_name,
-        bell: station.bell.number(),
+        key_name: shared.key_name,
+        doorbell: shared.doorbell.number(),
         host_name: host_name(),
-        job_rank: pm::attach().ok().flatten().map(|welcome| welcome.rank),
+        job_rank: pm::attach().ok().flatten().map(|reply| reply.rank),
         cores: own_cores(),
-        site: Site::of_rank(comm.gpu.as_ref().map(Gpu::bus_id).as_deref()),
+        locality: RankLocality::of_rank(comm.gpu.as_ref().map(Gpu::bus_id).as_deref()),
         has_gpu: comm.gpu.is_some(),
         directories: fingerprint(&[digests.as_flattened()]),
         preferences: fingerprint(&[&preferences]),
@@ -131,9 +138,9 @@ fn own_cores() -> Vec<u64> {
     words
 }
 
-fn check_agreement(roster: &Roster) -> Result<()> {
-    let first = roster.member(0);
-    for (rank, member) in (0..).zip(&roster.members) {
+fn check_agreement(peers: &PeerTable) -> Result<()> {
+    let first = peers.info(0);
+    for (rank, member) in (0..).zip(&peers.infos) {
         let what = if member.directories != first.directories {
             "algorithm directories; give every rank the same files".to_owned()
         } else if member.preferences != first.preferences {
@@ -141,17 +148,17 @@ fn check_agreement(roster: &Roster) -> Result<()> {
         } else {
             continue;
         };
-        let message = format!("{} and {} have different {what}", roster.name(0), roster.name(rank));
+        let message = format!("{} and {} have different {what}", peers.name(0), peers.name(rank));
         return Err(Error::new(ErrorKind::Mismatch, message));
     }
     Ok(())
 }
 
 /// One rank speaks for the job.
-fn warn_of_unused_rdma(roster: &Roster) {
-    let own = roster.member(roster.rank);
-    if own.job_rank.unwrap_or(roster.rank) == 0
-        && roster.members.iter().any(|it| it.host != own.host)
+fn warn_of_unused_rdma(peers: &PeerTable) {
+    let own = peers.info(peers.rank);
+    if own.job_rank.unwrap_or(peers.rank) == 0
+        && peers.infos.iter().any(|it| it.host != own.host)
         && let Some(network) = rdma_network()
     {
         log::warn_once(format_args!(
@@ -162,19 +169,18 @@ fn warn_of_unused_rdma(roster: &Roster) {
     }
 }
 
-async fn start_engine(comm: &Comm, wishes: Wishes) -> Result<Engine> {
-    let (station, roster) = (comm.station(), comm.station().roster());
-    let executor = HostExecutor::open(station, Scope::default()).await?;
-    let chooser =
-        wishes.chooser(roster, Memory::Host, (Memory::Host, executor.has_direct_paths()))?;
-    let mut engine = Engine::new(executor, chooser);
-    let mut exchange = Exchange::in_init(&mut engine.host, station);
-    if let Some(gpu) = comm.gpu.as_ref().filter(|_| roster.members.iter().all(|it| it.has_gpu)) {
+async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine> {
+    let (shared, peers) = (comm.shared(), comm.shared().peers());
+    let executor = CpuExecutor::open(shared, Scope::default()).await?;
+    let algo_cache =
+        selection.algo_cache(peers, Memory::Host, (Memory::Host, executor.has_direct_paths()))?;
+    let mut engine = Engine::new(executor, algo_cache);
+    let mut exchange = BootstrapColl::in_init(&mut engine.host, shared);
+    if let Some(gpu) = comm.gpu.as_ref().filter(|_| peers.infos.iter().all(|it| it.has_gpu)) {
         engine.device =
-            match DeviceExecutor::open(gpu, station, &mut exchange, comm.config.most_blocks).await?
-            {
-                Ok(executor) => Ok(Device {
-                    chooser: wishes.chooser(roster, Memory::Device, executor.medium())?,
+            match GpuExecutor::open(gpu, shared, &mut exchange, comm.config.most_blocks).await? {
+                Ok(executor) => Ok(GpuEngine {
+                    algo_cache: selection.algo_cache(peers, Memory::Device, executor.medium())?,
                     executor,
                 }),
                 Err(error) => Err(error),
@@ -185,7 +191,7 @@ async fn start_engine(comm: &Comm, wishes: Wishes) -> Result<Engine> {
     Ok(engine)
 }
 
-impl Wishes {
+impl SelectionConfig {
     fn read(rank: u32) -> Result<Self> {
         let (preferences, warnings) = Preferences::from_env();
         if rank == 0 {
@@ -198,33 +204,34 @@ impl Wishes {
             false => std::env::split_paths(&list).filter(|it| !it.as_os_str().is_empty()).collect(),
         };
         let directories =
-            paths.iter().map(|path| Ok(Directory::load(path)?)).collect::<Result<_>>()?;
+            paths.iter().map(|path| Ok(AlgoSet::load(path)?)).collect::<Result<_>>()?;
         Ok(Self { directories, preferences })
     }
 
     /// For calls on `buffers`, whose algorithms run in `memory`.
-    fn chooser(
+    fn algo_cache(
         &self,
-        roster: &Roster,
+        peers: &PeerTable,
         buffers: Memory,
         (memory, direct): (Memory, bool),
-    ) -> Result<Chooser> {
+    ) -> Result<AlgoCache> {
         let hosts: Vec<u32> =
-            (0..roster.size()).map(|rank| roster.layout.host_of(rank) as u32).collect();
-        let sites: Vec<Site> = roster.members.iter().map(|it| it.site.clone()).collect();
+            (0..peers.size()).map(|rank| peers.nodes.host_of(rank) as u32).collect();
+        let localities: Vec<RankLocality> =
+            peers.infos.iter().map(|it| it.locality.clone()).collect();
         let detected =
-            directory_name(&hosts, &sites, memory).and_then(|name| bundled::directory(&name));
+            directory_name(&hosts, &localities, memory).and_then(|name| bundled::directory(&name));
         let directories = self.directories.iter().cloned().chain(detected).collect();
         let selector = Selector::new(
-            roster.layout.clone(),
+            peers.nodes.clone(),
             memory,
             direct,
             directories,
             self.preferences.clone(),
         )?;
-        if roster.rank == 0 {
+        if peers.rank == 0 {
             selector.warnings().iter().for_each(log::warn_once);
         }
-        Ok(Chooser::new(selector, buffers, roster.rank))
+        Ok(AlgoCache::new(selector, buffers, peers.rank))
     }
 }

@@ -1,6 +1,6 @@
 //! Communicators: making them, checking and numbering their calls, and running groups.
 
-mod chooser;
+mod algo_cache;
 mod communicator;
 mod derive;
 mod element;
@@ -12,9 +12,9 @@ mod typed;
 
 pub use communicator::Communicator;
 pub use element::{Element, F8E4M3, F8E5M2};
-pub(crate) use engine::{Exchange, Scheduled};
-pub(crate) use group::{Work, estimate, run_group};
-pub(crate) use init::Origin;
+pub(crate) use engine::{BootstrapColl, Scheduled};
+pub(crate) use group::{GroupOp, estimate, run_group};
+pub(crate) use init::InitKind;
 pub(crate) use prepare::Prepared;
 pub use typed::{Pending, group};
 
@@ -28,7 +28,7 @@ use std::time::{Duration, Instant};
 
 use crate::base::os::lock;
 use crate::base::wait;
-use crate::control::{Presence, Station};
+use crate::control::{CommShared, ServiceRegistration};
 use crate::gpu::{Gpu, Registration};
 use crate::{Error, ErrorKind, Result};
 use engine::Engine;
@@ -51,7 +51,7 @@ impl Default for Config {
 pub(crate) struct Comm {
     /// `None` until init has ended, and after an abort.
     engine: Mutex<Option<Engine>>,
-    presence: Presence,
+    service: ServiceRegistration,
     pub(crate) gpu: Option<Gpu>,
     pub(crate) config: Config,
     /// This rank and the number of ranks, once init has ended.
@@ -63,11 +63,11 @@ pub(crate) struct Comm {
 }
 
 impl Comm {
-    /// It is usable once [`Work::Init`] has run.
+    /// It is usable once [`GroupOp::Init`] has run.
     pub(crate) fn new(gpu: Option<Gpu>, config: Config) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             engine: Mutex::new(None),
-            presence: Presence::new()?,
+            service: ServiceRegistration::new()?,
             gpu,
             config,
             place: OnceLock::new(),
@@ -76,14 +76,14 @@ impl Comm {
         }))
     }
 
-    fn station(&self) -> &Arc<Station> {
-        &self.presence.station
+    fn shared(&self) -> &Arc<CommShared> {
+        &self.service.shared
     }
 
     /// This rank and the number of ranks. Fails unless the communicator can take a call now.
     #[inline]
     pub(crate) fn place(&self) -> Result<(u32, u32)> {
-        if !self.presence.is_in_own_process() {
+        if !self.service.is_in_own_process() {
             return Err(Error::usage(
                 "a forked child cannot use its parent's communicator; make a new one",
             ));
@@ -96,14 +96,14 @@ impl Comm {
 
     /// Like [`Self::place`], whatever is still running.
     fn place_after_init(&self) -> Result<(u32, u32)> {
-        let known = self.place.get().filter(|_| self.presence.is_in_own_process());
+        let known = self.place.get().filter(|_| self.service.is_in_own_process());
         known.map_or_else(|| self.place(), |&place| Ok(place))
     }
 
     /// Fails while work that may yet succeed runs in the background.
     pub(crate) fn check_idle(&self) -> Result<()> {
         let is_busy =
-            self.is_in_progress() && self.presence.is_in_own_process() && self.check().is_ok();
+            self.is_in_progress() && self.service.is_in_own_process() && self.check().is_ok();
         if is_busy { Err(not_ready()) } else { Ok(()) }
     }
 
@@ -113,13 +113,13 @@ impl Comm {
 
     /// The failure, if the communicator has one.
     pub(crate) fn check(&self) -> Result<()> {
-        self.station().check()
+        self.shared().check()
     }
 
     /// Lets peers use the device memory at `address` directly, for as long as the result lives.
     pub(crate) fn register(&self, address: *const u8) -> Option<Registration> {
         let registration =
-            self.gpu.as_ref().filter(|_| self.presence.is_in_own_process())?.register(address)?;
+            self.gpu.as_ref().filter(|_| self.service.is_in_own_process())?.register(address)?;
         // Otherwise the first call on it does this.
         if let Ok(engine) = self.engine.try_lock()
             && let Some(Ok(device)) = engine.as_ref().map(|it| &it.device)
@@ -131,8 +131,8 @@ impl Comm {
 
     /// Ends running calls and kernels, and returns once none touches the caller's buffers.
     pub(crate) fn abort(&self) {
-        if self.presence.is_in_own_process() {
-            self.station().abort();
+        if self.service.is_in_own_process() {
+            self.shared().abort();
             let engine = lock(&self.engine).take();
             drop(engine);
         }
@@ -149,7 +149,7 @@ impl Comm {
 
     /// Waits for enqueued work, and checks the last calls against the neighbours'.
     async fn finalize(&self) -> Result<()> {
-        self.with_engine(async |engine| engine.finalize(self.station()).await).await
+        self.with_engine(async |engine| engine.finalize(self.shared()).await).await
     }
 
     /// Runs `work` under the station's guard, with the engine to itself.
@@ -163,8 +163,8 @@ impl Comm {
         let Some(engine) = engine.as_mut() else {
             return self.check().and(Err(Error::new(ErrorKind::Internal, "init has not ended")));
         };
-        let unfinished = AbortOnDrop(self.station());
-        let result = self.station().guard(pin!(work(engine))).await;
+        let unfinished = AbortOnDrop(self.shared());
+        let result = self.shared().guard(pin!(work(engine))).await;
         std::mem::forget(unfinished);
         result
     }
@@ -192,7 +192,7 @@ fn not_ready() -> Error {
 
 /// A call that is left half done, by a panic or by the abort of the split that it serves, leaves
 /// links and slots in a state that no later call may build on.
-struct AbortOnDrop<'a>(&'a Station);
+struct AbortOnDrop<'a>(&'a CommShared);
 
 impl Drop for AbortOnDrop<'_> {
     fn drop(&mut self) {
@@ -202,7 +202,7 @@ impl Drop for AbortOnDrop<'_> {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        if !self.presence.is_in_own_process() {
+        if !self.service.is_in_own_process() {
             // A forked child must not free the GPU memory of its parent.
             std::mem::forget(lock(&self.engine).take());
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rcx_algorithms::{Collective, Memory};
 
-use super::{Communicator, Element, Prepared, Work, run_group};
+use super::{Communicator, Element, GroupOp, Prepared, run_group};
 use crate::types::call::{
     Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream, in_place_blocks,
 };
@@ -45,7 +45,7 @@ impl<'a> Pending<'a> {
 pub fn group<'a>(calls: impl IntoIterator<Item = Pending<'a>>) -> Result<()> {
     let work = |pending: Pending<'a>| {
         let comm = Arc::clone(&pending.communicator.comm);
-        pending.call.map(|prepared| Work::Call(comm, prepared))
+        pending.call.map(|prepared| GroupOp::Call(comm, prepared))
     };
     // SAFETY: the buffers are borrowed for 'a, or vouched for, and the communicators block.
     unsafe { run_group(calls.into_iter().map(work).collect::<Result<_>>()?) }.map(drop)

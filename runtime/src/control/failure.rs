@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
-use super::Station;
+use super::CommShared;
 use crate::base::os::lock;
 use crate::base::{log, wait};
 use crate::recorder::Failure;
@@ -20,100 +20,100 @@ pub(super) const TIME_TO_TELL: Duration = Duration::from_millis(500);
 pub(super) const TIME_TO_SETTLE: Duration = Duration::from_millis(150);
 
 #[derive(Default)]
-pub(super) struct Fate {
+pub(super) struct AsyncError {
     cause: OnceLock<Error>,
     is_visible: AtomicBool,
     /// A peer whose history may turn a vague mismatch into a precise one.
-    pub(super) witness: Mutex<Option<(u32, Signature)>>,
+    pub(super) mismatch_peer: Mutex<Option<(u32, Signature)>>,
 }
 
-impl Station {
+impl CommShared {
     /// The failure, if the communicator has one.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        match self.fate.is_visible.load(Ordering::Acquire) {
+        match self.error.is_visible.load(Ordering::Acquire) {
             false => Ok(()),
-            true => self.fate.cause.get().cloned().map_or(Ok(()), Err),
+            true => self.error.cause.get().cloned().map_or(Ok(()), Err),
         }
     }
 
     /// Ends this rank's waits and kernels. Peers find out if and when they need it.
     pub(crate) fn abort(&self) {
-        self.fate
+        self.error
             .cause
             .get_or_init(|| Error::new(ErrorKind::Aborted, "the communicator was aborted"));
-        self.reveal();
+        self.publish_error();
     }
 
     /// Fails the communicator on all ranks. Returns its first failure, which may be another.
     pub(crate) async fn fail(&self, error: Error) -> Error {
-        let witness = lock(&self.fate.witness).take();
-        let error = match (error.kind(), witness) {
+        let mismatch_peer = lock(&self.error.mismatch_peer).take();
+        let error = match (error.kind(), mismatch_peer) {
             (ErrorKind::Mismatch, Some((peer, call))) => {
                 self.explain(peer, call).await.unwrap_or(error)
             }
-            (ErrorKind::LostPeer, _) if self.roster.get().is_some() => {
+            (ErrorKind::LostPeer, _) if self.peers.get().is_some() => {
                 wait::timeout(TIME_TO_SETTLE, self.failure()).await.unwrap_or(error)
             }
             _ => error,
         };
-        self.adopt(error).await;
+        self.broadcast_error(error).await;
         self.failure().await
     }
 
     /// Like [`Self::fail`], for an error that needs no second thoughts.
-    pub(super) async fn adopt(&self, error: Error) {
+    pub(super) async fn broadcast_error(&self, error: Error) {
         /// Reveals the failure even if the future is dropped half way.
-        struct Reveal<'a>(&'a Station);
-        impl Drop for Reveal<'_> {
+        struct Publish<'a>(&'a CommShared);
+        impl Drop for Publish<'_> {
             fn drop(&mut self) {
-                self.0.reveal();
+                self.0.publish_error();
             }
         }
 
-        if self.fate.cause.set(error.clone()).is_err() {
+        if self.error.cause.set(error.clone()).is_err() {
             return;
         }
-        let _reveal = Reveal(self);
-        let Some(roster) = self.roster.get() else {
+        let _publish = Publish(self);
+        let Some(peers) = self.peers.get() else {
             self.recorder.failed(&Failure { error: error.clone(), culprit: None });
             return log::failure(None, &error);
         };
         let notice = self.for_peers(&error);
-        let culprit = notice.culprit().and_then(|rank| roster.member(rank).job_rank);
+        let culprit = notice.culprit().and_then(|rank| peers.info(rank).job_rank);
         self.recorder.failed(&Failure { error: error.clone(), culprit });
-        log::failure(Some(&roster.name(roster.rank)), &error);
+        log::failure(Some(&peers.name(peers.rank)), &error);
 
-        let distances = (0..u32::BITS).map(|bit| 1 << bit).take_while(|&it| it < roster.size());
-        let neighbours = distances.map(|distance| (roster.rank + distance) % roster.size());
+        let distances = (0..u32::BITS).map(|bit| 1 << bit).take_while(|&it| it < peers.size());
+        let neighbours = distances.map(|distance| (peers.rank + distance) % peers.size());
         let notices = wait::join_all(neighbours.map(|peer| self.notify(peer, notice.clone())));
         wait::timeout(TIME_TO_TELL, notices).await;
     }
 
     /// The first failure, also while peers are still being told.
     pub(super) fn cause(&self) -> Option<&Error> {
-        self.fate.cause.get()
+        self.error.cause.get()
     }
 
     /// To its peers, a rank with a problem of its own is a lost rank.
     pub(super) fn for_peers(&self, error: &Error) -> Error {
-        let roster = self.roster();
+        let peers = self.peers();
         match error.kind() {
             ErrorKind::Mismatch | ErrorKind::LostPeer | ErrorKind::Stalled => error.clone(),
             _ => Error::new(
                 ErrorKind::LostPeer,
-                format!("{} failed: {error}", roster.name(roster.rank)),
+                format!("{} failed: {error}", peers.name(peers.rank)),
             )
-            .caused_by(roster.rank),
+            .caused_by(peers.rank),
         }
     }
 
     /// The error for a peer that can no longer do its part in `call`.
     pub(crate) fn lost(&self, peer: u32, call: Option<&Signature>, how: &str) -> Error {
-        let roster = self.roster();
+        let peers = self.peers();
         let message = format!(
             "lost {} in {}: {how}; that rank's own output or exit status says why",
-            roster.name(peer),
+            peers.name(peer),
             describe(call)
         );
         Error::new(ErrorKind::LostPeer, message).caused_by(peer)
@@ -123,10 +123,10 @@ impl Station {
         wait::until(|| self.check().err()).await
     }
 
-    fn reveal(&self) {
-        self.fate.is_visible.store(true, Ordering::Release);
-        self.bell.ring();
-        lock(&self.inbox).clear();
+    fn publish_error(&self) {
+        self.error.is_visible.store(true, Ordering::Release);
+        self.doorbell.notify();
+        lock(&self.pending_accepts).clear();
         if let Some(kernels) = self.kernels.get() {
             kernels.abort();
         }

@@ -1,8 +1,8 @@
 //! Finds the call in which two ranks differ, and says how.
 
-use super::Station;
+use super::CommShared;
 use super::failure::TIME_TO_TELL;
-use super::request::Standing;
+use super::request::PeerStatus;
 use crate::base::os::lock;
 use crate::base::wait;
 use crate::{Error, ErrorKind, Result, Signature};
@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result, Signature};
 /// How many calls a rank shows a peer.
 const CALLS_SHOWN: u64 = 32;
 
-impl Station {
+impl CommShared {
     /// Checks the signature that came with a peer's message.
     #[inline]
     pub(crate) fn verify(&self, peer: u32, ours: &Signature, theirs: &Signature) -> Result<()> {
@@ -23,7 +23,7 @@ impl Station {
         let counterpart =
             if is_same_call { Some(*ours) } else { self.recorder.recall(theirs.number()) };
         counterpart.and_then(|it| self.difference(peer, &it, theirs)).unwrap_or_else(|| {
-            *lock(&self.fate.witness) = Some((peer, *ours));
+            *lock(&self.error.mismatch_peer) = Some((peer, *ours));
             self.earlier_difference(peer, ours)
         })
     }
@@ -32,7 +32,7 @@ impl Station {
     pub(super) async fn explain(&self, peer: u32, call: Signature) -> Option<Error> {
         let asking = self.compare(peer, self.calls_up_to(call.number()));
         match wait::timeout(TIME_TO_TELL, asking).await? {
-            Standing::Failed(error) => Some(error),
+            PeerStatus::Failed(error) => Some(error),
             _ => None,
         }
     }
@@ -52,9 +52,9 @@ impl Station {
     }
 
     fn difference(&self, peer: u32, ours: &Signature, theirs: &Signature) -> Option<Error> {
-        let roster = self.roster();
+        let peers = self.peers();
         // The lower rank comes first, so that both sides say the same.
-        let mut sides = [(roster.rank, ours), (peer, theirs)];
+        let mut sides = [(peers.rank, ours), (peer, theirs)];
         sides.sort_by_key(|&(rank, _)| rank);
         let [(low, low_call), (high, high_call)] = sides;
         let (argument, low_value, high_value) = low_call.difference(high_call)?;
@@ -64,19 +64,19 @@ impl Station {
              the same order on every rank",
             if ours.is_message() { "message" } else { "call" },
             ours.number(),
-            roster.name(low),
-            roster.name(high),
+            peers.name(low),
+            peers.name(high),
         );
         Some(Error::new(ErrorKind::Mismatch, message))
     }
 
     fn earlier_difference(&self, peer: u32, call: &Signature) -> Error {
-        let roster = self.roster();
+        let peers = self.peers();
         let message = format!(
             "{} and {} are out of step at {call}, so an earlier call or its algorithm did not \
              match; make the same calls in the same order on every rank",
-            roster.name(roster.rank),
-            roster.name(peer)
+            peers.name(peers.rank),
+            peers.name(peer)
         );
         Error::new(ErrorKind::Mismatch, message)
     }

@@ -3,18 +3,18 @@
 //! The thread accepts peers' links, answers their questions, and looks into waits that last.
 
 mod failure;
-mod farewell;
+mod finalize;
 mod mismatch;
+mod peer_table;
 mod request;
-mod roster;
-mod station;
+mod shared;
 mod waiting;
-mod watch;
+mod watchdog;
 
-pub(crate) use request::{Delivery, ask_for_members};
-pub(crate) use roster::{Member, Roster};
-pub(crate) use station::Station;
-pub(crate) use waiting::{KernelReport, KernelWatch, Need, Waiting};
+pub(crate) use peer_table::{PeerInfo, PeerTable};
+pub(crate) use request::{ConnectHandle, fetch_peer_infos};
+pub(crate) use shared::CommShared;
+pub(crate) use waiting::{KernelReport, KernelStatus, PendingPeer, WaitState};
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -26,11 +26,11 @@ use crate::base::wait::Worker;
 use crate::bootstrap::{Endpoint, Listener};
 
 /// By the name of their keys.
-type Stations = Arc<Mutex<HashMap<u64, Arc<Station>>>>;
+type SharedByKey = Arc<Mutex<HashMap<u64, Arc<CommShared>>>>;
 
 struct Service {
     endpoint: Endpoint,
-    stations: Stations,
+    by_key: SharedByKey,
     forks: u32,
     _worker: Worker,
 }
@@ -51,33 +51,33 @@ impl Service {
     fn start() -> Result<Self> {
         let listener = Listener::open(&settings::network()?)?;
         let endpoint = listener.endpoint.clone();
-        let stations = Stations::default();
-        let (served, watched) = (Arc::clone(&stations), Arc::clone(&stations));
+        let by_key = SharedByKey::default();
+        let (served, watched) = (Arc::clone(&by_key), Arc::clone(&by_key));
         let worker = Worker::start("rcx/service", move |tasks| {
             let find = move |name| {
-                let station = Arc::clone(lock(&served).get(&name)?);
-                Some((*station.secret.get()?, station))
+                let shared = Arc::clone(lock(&served).get(&name)?);
+                Some((*shared.secret.get()?, shared))
             };
-            listener.serve(&tasks.spawner, find, async |stream, station: Arc<Station>| {
-                station.while_open(request::serve(stream, &station)).await;
+            listener.serve(&tasks.spawner, find, async |stream, shared: Arc<CommShared>| {
+                shared.while_open(request::serve(stream, &shared)).await;
             });
-            tasks.spawner.spawn(watch::watch(watched, tasks.spawner.clone()));
+            tasks.spawner.spawn(watchdog::watch(watched, tasks.spawner.clone()));
         })?;
-        Ok(Self { endpoint, stations, forks: forks(), _worker: worker })
+        Ok(Self { endpoint, by_key, forks: forks(), _worker: worker })
     }
 }
 
 /// Keeps a station reachable. Once it is dropped, peers find the rank gone.
-pub(crate) struct Presence {
-    pub(crate) station: Arc<Station>,
+pub(crate) struct ServiceRegistration {
+    pub(crate) shared: Arc<CommShared>,
     service: Arc<Service>,
 }
 
-impl Presence {
+impl ServiceRegistration {
     pub(crate) fn new() -> Result<Self> {
-        let (station, service) = (Arc::new(Station::new()?), Service::shared()?);
-        lock(&service.stations).insert(station.key_name, Arc::clone(&station));
-        Ok(Self { station, service })
+        let (shared, service) = (Arc::new(CommShared::new()?), Service::shared()?);
+        lock(&service.by_key).insert(shared.key_name, Arc::clone(&shared));
+        Ok(Self { shared, service })
     }
 
     pub(crate) fn endpoint(&self) -> &Endpoint {
@@ -90,11 +90,11 @@ impl Presence {
     }
 }
 
-impl Drop for Presence {
+impl Drop for ServiceRegistration {
     fn drop(&mut self) {
         if self.is_in_own_process() {
-            lock(&self.service.stations).remove(&self.station.key_name);
-            self.station.close();
+            lock(&self.service.by_key).remove(&self.shared.key_name);
+            self.shared.close();
         }
     }
 }

@@ -4,13 +4,13 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::Poll;
 
-use super::Station;
+use super::CommShared;
 use crate::base::os::lock;
 use crate::base::wait;
 use crate::{Result, Signature};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Need {
+pub(crate) struct PendingPeer {
     pub(crate) peer: u32,
     /// `None` in init.
     pub(crate) call: Option<Signature>,
@@ -20,18 +20,18 @@ pub(crate) struct Need {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Waiting {
+pub(crate) struct WaitState {
     /// Empty unless the rank is blocked.
-    pub(crate) needs: Vec<Need>,
+    pub(crate) needs: Vec<PendingPeer>,
     /// Changes whenever data has moved.
-    pub(crate) moves: u64,
+    pub(crate) progress_count: u64,
     /// Rises whenever the rank has looked again in vain. It tells a rank that waits from one that
     /// is merely not running, which would find its data if it looked.
-    pub(crate) looks: u64,
+    pub(crate) idle_polls: u64,
 }
 
 /// The service thread's view of a communicator's GPU kernels.
-pub(crate) trait KernelWatch: Send + Sync {
+pub(crate) trait KernelStatus: Send + Sync {
     /// Called up to ten times a second. Must not call the driver.
     fn report(&self) -> KernelReport;
 
@@ -43,29 +43,29 @@ pub(crate) trait KernelWatch: Send + Sync {
 pub(crate) struct KernelReport {
     /// The number of the last collective that finished.
     pub(crate) finished: u64,
-    pub(crate) waiting: Waiting,
+    pub(crate) waiting: WaitState,
     /// A peer, this rank's signature and the peer's. The kernel that saw them waits for the abort,
     /// so that its stream cannot finish before the error shows.
     pub(crate) mismatch: Option<(u32, Signature, Signature)>,
 }
 
 #[derive(Default)]
-pub(super) struct HostWait {
-    pub(super) shown: Waiting,
+pub(super) struct CpuWait {
+    pub(super) shown: WaitState,
     /// Gathered during the last poll before a sleep.
-    gathered: Vec<Need>,
+    gathered: Vec<PendingPeer>,
 }
 
-impl Station {
+impl CommShared {
     /// To be called by whatever returns `Pending` for want of a peer.
-    pub(crate) fn needs(&self, need: Need) {
-        wait::be_patient(self.roster().patience());
+    pub(crate) fn needs(&self, need: PendingPeer) {
+        wait::set_spin_policy(self.peers().spin_policy());
         self.show_need(need);
     }
 
-    pub(super) fn show_need(&self, need: Need) {
+    pub(super) fn show_need(&self, need: PendingPeer) {
         if wait::about_to_sleep() {
-            let gathered = &mut lock(&self.host_wait).gathered;
+            let gathered = &mut lock(&self.cpu_wait).gathered;
             if !gathered.contains(&need) {
                 gathered.push(need);
             }
@@ -82,16 +82,16 @@ impl Station {
         let result = poll_fn(|context| {
             let about_to_sleep = wait::about_to_sleep();
             if about_to_sleep {
-                self.bell.listen();
+                self.doorbell.listen();
                 self.limit_sleep();
             }
-            let advances = wait::advances();
+            let progress_count = wait::progress_count();
             let poll = match self.check() {
                 Ok(()) => work.as_mut().poll(context),
                 Err(error) => Poll::Ready(Err(error)),
             };
             if is_shown || about_to_sleep {
-                let has_moved = poll.is_ready() || wait::advances() != advances;
+                let has_moved = poll.is_ready() || wait::progress_count() != progress_count;
                 is_shown = self.show_wait(about_to_sleep, has_moved);
             }
             poll
@@ -106,12 +106,12 @@ impl Station {
     /// Whether the service thread now sees a wait.
     #[cold]
     fn show_wait(&self, about_to_sleep: bool, has_moved: bool) -> bool {
-        let HostWait { shown, gathered } = &mut *lock(&self.host_wait);
+        let CpuWait { shown, gathered } = &mut *lock(&self.cpu_wait);
         if has_moved {
-            shown.moves += 1;
+            shown.progress_count += 1;
             shown.needs.clear();
         } else if about_to_sleep {
-            shown.looks += 1;
+            shown.idle_polls += 1;
             std::mem::swap(&mut shown.needs, gathered);
         }
         gathered.clear();

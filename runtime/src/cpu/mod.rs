@@ -1,19 +1,19 @@
 //! Runs calls on host memory, on the calling thread.
 
 mod arithmetic;
-mod board;
-mod lanes;
-mod loans;
 mod one_shot;
-mod pairs;
+mod p2p;
 mod passes;
-mod rounds;
 mod scope;
-mod stores;
+mod sequences;
+mod shm_barrier;
+mod shm_coll;
+mod store_mode;
 mod tiles;
 mod two_shot;
+mod zero_copy;
 
-pub(crate) use pairs::Pairs;
+pub(crate) use p2p::P2p;
 pub(crate) use scope::Scope;
 
 use std::collections::HashMap;
@@ -22,20 +22,20 @@ use rcx_algorithms::{Algorithm, Collective};
 
 use crate::Result;
 use crate::base::wait;
-use crate::control::Station;
-use crate::transport::{Errand, Link};
+use crate::control::CommShared;
+use crate::transport::{CallCtx, Connection};
 use crate::types::call::{Call, CollectiveCall};
 use arithmetic::Arithmetic;
-use board::Board;
-use lanes::{Links, Program};
 use passes::Workspace;
+use sequences::{Connections, Program};
+use shm_coll::ShmColl;
 
 /// Programs make few kinds of call, but a broadcast has a plan for every root.
 const MOST_PROGRAMS: usize = 256;
 
 /// A validated collective, as this rank sees it.
 struct Task<'a> {
-    errand: Errand<'a>,
+    ctx: CallCtx<'a>,
     collective: Collective,
     root: u32,
     rank: u32,
@@ -48,29 +48,29 @@ struct Task<'a> {
     arithmetic: Arithmetic,
 }
 
-pub(crate) struct HostExecutor {
-    board: Option<Board>,
-    links: Links,
+pub(crate) struct CpuExecutor {
+    shm_coll: Option<ShmColl>,
+    connections: Connections,
     programs: HashMap<Algorithm, Program>,
     workspace: Workspace,
 }
 
-impl HostExecutor {
-    pub(crate) async fn open(station: &Station, scope: Scope) -> Result<Self> {
+impl CpuExecutor {
+    pub(crate) async fn open(shared: &CommShared, scope: Scope) -> Result<Self> {
         Ok(Self {
-            board: Board::open(station, &scope).await?,
-            links: Links::new(scope),
+            shm_coll: ShmColl::open(shared, &scope).await?,
+            connections: Connections::new(scope),
             programs: HashMap::new(),
             workspace: Workspace::default(),
         })
     }
 
-    pub(crate) fn links(&self) -> &[Link] {
-        &self.links.open
+    pub(crate) fn connections(&self) -> &[Connection] {
+        &self.connections.open
     }
 
     pub(crate) fn has_direct_paths(&self) -> bool {
-        self.board.is_some()
+        self.shm_coll.is_some()
     }
 
     /// # Safety
@@ -78,14 +78,14 @@ impl HostExecutor {
     /// future ends or is dropped.
     pub(crate) async unsafe fn run(
         &mut self,
-        errand: Errand<'_>,
+        ctx: CallCtx<'_>,
         call: &Call,
         collective: &CollectiveCall,
         algorithm: &Algorithm,
     ) -> Result<()> {
-        let (rank, ranks) = self.links.scope.place(errand.station.roster());
+        let (rank, ranks) = self.connections.scope.place(ctx.shared.peers());
         let task = Task {
-            errand,
+            ctx,
             collective: collective.collective,
             root: collective.root,
             rank,
@@ -99,12 +99,12 @@ impl HostExecutor {
         };
         // SAFETY: the task describes the buffers that the caller vouches for.
         unsafe {
-            match (algorithm, &mut self.board) {
+            match (algorithm, &mut self.shm_coll) {
                 _ if ranks == 1 && !is_custom(algorithm) => {
                     task.arithmetic.load(task.output, task.input, task.block_bytes)
                 }
-                (Algorithm::OneShot, Some(board)) => one_shot::run(board, &task).await?,
-                (Algorithm::TwoShot, Some(board)) => two_shot::run(board, &task).await?,
+                (Algorithm::OneShot, Some(shm_coll)) => one_shot::run(shm_coll, &task).await?,
+                (Algorithm::TwoShot, Some(shm_coll)) => two_shot::run(shm_coll, &task).await?,
                 // Boxed, so that the direct paths' future stays small.
                 _ => Box::pin(self.run_plan(&task, algorithm)).await?,
             }
@@ -112,7 +112,7 @@ impl HostExecutor {
                 task.arithmetic.finish(task.output, collective.bias, task.block_bytes);
             }
         }
-        wait::advanced();
+        wait::note_progress();
         Ok(())
     }
 
@@ -120,10 +120,11 @@ impl HostExecutor {
     /// The task's buffers are valid.
     async unsafe fn run_plan(&mut self, task: &Task<'_>, algorithm: &Algorithm) -> Result<()> {
         if !self.programs.contains_key(algorithm) {
-            let layout = self.links.scope.layout(task.errand.station.roster());
-            let plan = algorithm.plan(&layout, task.rank).expect("direct paths need a board");
+            let nodes = self.connections.scope.nodes(task.ctx.shared.peers());
+            let plan = algorithm.plan(&nodes, task.rank).expect("direct paths need a board");
             let program =
-                Program::connect(plan, is_custom(algorithm), &mut self.links, task.errand).await?;
+                Program::connect(plan, is_custom(algorithm), &mut self.connections, task.ctx)
+                    .await?;
             if self.programs.len() >= MOST_PROGRAMS {
                 self.programs.clear();
             }
@@ -131,7 +132,7 @@ impl HostExecutor {
         }
         // SAFETY: as the caller promises.
         unsafe {
-            passes::run(task, &self.programs[algorithm], &mut self.links, &mut self.workspace)
+            passes::run(task, &self.programs[algorithm], &mut self.connections, &mut self.workspace)
         }
         .await
     }

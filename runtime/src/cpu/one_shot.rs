@@ -4,11 +4,11 @@
 use rcx_algorithms::Collective;
 
 use super::Task;
-use super::board::Board;
-use super::loans::Loans;
-use super::rounds::{NOTE_BYTES, Rounds};
-use super::stores::Stores;
+use super::shm_barrier::{NOTE_BYTES, ShmBarrier};
+use super::shm_coll::ShmColl;
+use super::store_mode::StoreMode;
 use super::tiles::{LONGEST_PIECE, TILE_BYTES, Tile};
+use super::zero_copy::ZeroCopy;
 use crate::Result;
 use crate::base::lock_free::SLOT_BYTES;
 
@@ -24,8 +24,8 @@ struct Shot<'a> {
     route: Route,
     /// The input has a block for each rank.
     is_dealt: bool,
-    giving: Stores,
-    taking: Stores,
+    giving: StoreMode,
+    taking: StoreMode,
 }
 
 /// Some bytes of each block.
@@ -39,30 +39,30 @@ struct Part {
 /// # Safety
 /// The task's buffers are valid.
 #[inline]
-pub(super) async unsafe fn run(board: &mut Board, task: &Task<'_>) -> Result<()> {
+pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result<()> {
     if task.block_bytes > TILE_BYTES {
         // SAFETY: as the caller promises.
-        return unsafe { run_in_slices(board, task) }.await;
+        return unsafe { run_in_slices(shm_coll, task) }.await;
     }
     let (shot, all) = (Shot::new(task), Part { in_block: 0, in_slice: 0, bytes: task.block_bytes });
     // SAFETY: as the caller promises, and every route has room for a tile.
     unsafe {
-        shot.give(&board.rounds, all);
-        board.meet(task.errand).await?;
-        shot.take(&board.rounds, None, all);
+        shot.give(&shm_coll.barrier, all);
+        shm_coll.meet(task.ctx).await?;
+        shot.take(&shm_coll.barrier, None, all);
     }
     Ok(())
 }
 
 /// # Safety
 /// As for [`run`].
-async unsafe fn run_in_slices(board: &mut Board, task: &Task<'_>) -> Result<()> {
+async unsafe fn run_in_slices(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result<()> {
     let block = task.block_bytes;
     // Lines that only go one way would have to be taken back from their readers each time.
-    let giving = Stores::streamed_if(task.collective.has_root() && !task.arithmetic.scales());
+    let giving = StoreMode::streamed_if(task.collective.has_root() && !task.arithmetic.scales());
     let shot = Shot { giving, taking: task.output_stores(), ..Shot::new(task) };
     let slice = match shot.route {
-        Route::Cells => board.rounds.cell_bytes().min(LONGEST_PIECE),
+        Route::Cells => shm_coll.barrier.cell_bytes().min(LONGEST_PIECE),
         _ => SLOT_BYTES,
     };
     let part = |start: usize, in_slice: usize, most: usize| {
@@ -71,25 +71,25 @@ async unsafe fn run_in_slices(board: &mut Board, task: &Task<'_>) -> Result<()> 
     };
     // In place, these write where peers are still reading.
     let overwrites = matches!(task.collective, Collective::AllReduce | Collective::AllToAll);
-    board.loans.offer(&board.rounds, task, !(task.is_in_place && overwrites));
-    let gives = !board.loans.is_lending();
+    shm_coll.zero_copy.offer(&shm_coll.barrier, task, !(task.is_in_place && overwrites));
+    let gives = !shm_coll.zero_copy.is_lending();
     if gives {
         // SAFETY: as the caller promises, and a part lies within a block and within its route.
-        unsafe { shot.give(&board.rounds, part(0, 0, slice)) };
+        unsafe { shot.give(&shm_coll.barrier, part(0, 0, slice)) };
     }
     giving.settle();
-    board.meet(task.errand).await?;
-    let has_loans = board.loans.accept(&board.rounds, task).await?;
+    shm_coll.meet(task.ctx).await?;
+    let has_loans = shm_coll.zero_copy.accept(&shm_coll.barrier, task).await?;
     for start in (0..block).step_by(slice) {
         let is_last = start + slice >= block;
-        let is_plain = shot.taking == Stores::Cached && !task.arithmetic.scales();
+        let is_plain = shot.taking == StoreMode::Cached && !task.arithmetic.scales();
         let tile = if is_plain && (is_last || !gives) { slice } else { TILE_BYTES };
         for at in (0..slice.min(block - start)).step_by(tile) {
             // SAFETY: as above. Only a plain take is longer than a tile.
             unsafe {
-                shot.take(&board.rounds, Some(&board.loans), part(start, at, tile));
+                shot.take(&shm_coll.barrier, Some(&shm_coll.zero_copy), part(start, at, tile));
                 if gives && !is_last {
-                    shot.give(&board.rounds, part(start + slice, at, tile));
+                    shot.give(&shm_coll.barrier, part(start + slice, at, tile));
                 }
             }
         }
@@ -97,11 +97,11 @@ async unsafe fn run_in_slices(board: &mut Board, task: &Task<'_>) -> Result<()> 
         shot.taking.settle();
         // A lender must hear that all have read its input.
         if !is_last || has_loans {
-            board.meet(task.errand).await?;
+            shm_coll.meet(task.ctx).await?;
         }
     }
     if has_loans {
-        board.meet(task.errand).await?;
+        shm_coll.meet(task.ctx).await?;
     }
     Ok(())
 }
@@ -116,13 +116,19 @@ impl<'a> Shot<'a> {
             Collective::AllReduce | Collective::AllGather if task.ranks > 2 => Route::Slot,
             _ => Route::Cells,
         };
-        Self { task, route, is_dealt: blocks > 1, giving: Stores::Cached, taking: Stores::Cached }
+        Self {
+            task,
+            route,
+            is_dealt: blocks > 1,
+            giving: StoreMode::Cached,
+            taking: StoreMode::Cached,
+        }
     }
 
     /// # Safety
     /// The task's buffers are valid, and the part lies within a block and within the route.
     #[inline]
-    unsafe fn give(&self, rounds: &Rounds, part: Part) {
+    unsafe fn give(&self, barrier: &ShmBarrier, part: Part) {
         let task = self.task;
         if task.input.is_null() {
             return;
@@ -131,23 +137,23 @@ impl<'a> Shot<'a> {
         let put = |place: *mut u8, index: usize, bytes: usize| unsafe {
             let input = task.input.add(index * task.block_bytes + part.in_block);
             match self.giving {
-                Stores::Cached => task.arithmetic.load(place.add(part.in_slice), input, bytes),
+                StoreMode::Cached => task.arithmetic.load(place.add(part.in_slice), input, bytes),
                 stores => stores.copy(place.add(part.in_slice), input, bytes),
             }
         };
         match (self.route, task.collective) {
             (Route::Note, _) if self.is_dealt => {
-                put(rounds.next_note(), 0, part.bytes * task.ranks as usize);
+                put(barrier.next_note(), 0, part.bytes * task.ranks as usize);
             }
-            (Route::Note, _) => put(rounds.next_note(), 0, part.bytes),
-            (Route::Slot, _) => put(rounds.next_slot(), 0, part.bytes),
+            (Route::Note, _) => put(barrier.next_note(), 0, part.bytes),
+            (Route::Slot, _) => put(barrier.next_slot(), 0, part.bytes),
             (_, Collective::Reduce | Collective::Gather) if task.rank == task.root => {}
             (_, Collective::Reduce | Collective::Gather) => {
-                put(rounds.cell(task.root as usize), 0, part.bytes);
+                put(barrier.cell(task.root as usize), 0, part.bytes);
             }
             _ => {
                 for peer in task.peers() {
-                    put(rounds.cell(peer), if self.is_dealt { peer } else { 0 }, part.bytes);
+                    put(barrier.cell(peer), if self.is_dealt { peer } else { 0 }, part.bytes);
                 }
             }
         }
@@ -157,18 +163,18 @@ impl<'a> Shot<'a> {
     /// As for [`Self::give`], and all have given the part. It is a tile at most, if the input is
     /// scaled or the output streamed.
     #[inline]
-    unsafe fn take(&self, rounds: &Rounds, loans: Option<&Loans>, part: Part) {
+    unsafe fn take(&self, barrier: &ShmBarrier, zero_copy: Option<&ZeroCopy>, part: Part) {
         let (task, rank) = (self.task, self.task.rank as usize);
         if task.output.is_null() {
             return;
         }
         let in_input = part.in_block + if self.is_dealt { rank * task.block_bytes } else { 0 };
         let own = task.input.wrapping_add(in_input);
-        let from = |peer: usize| match (loans.and_then(|it| it.input_of(peer)), self.route) {
+        let from = |peer: usize| match (zero_copy.and_then(|it| it.input_of(peer)), self.route) {
             (Some(input), _) => input.wrapping_add(in_input),
-            (_, Route::Note) => rounds.note_of(peer).wrapping_add(in_input),
-            (_, Route::Slot) => rounds.slot_of(peer).wrapping_add(part.in_slice),
-            (_, Route::Cells) => rounds.cell(peer).wrapping_add(part.in_slice),
+            (_, Route::Note) => barrier.note_of(peer).wrapping_add(in_input),
+            (_, Route::Slot) => barrier.slot_of(peer).wrapping_add(part.in_slice),
+            (_, Route::Cells) => barrier.cell(peer).wrapping_add(part.in_slice),
         };
         // SAFETY: all ranks made the same call, so each source holds this part. In place, a part of
         // the output is the part of the input at that address, which has been given or is `own`.
@@ -186,7 +192,9 @@ impl<'a> Shot<'a> {
                     let source = if rank == root { own } else { from(root) };
                     self.taking.copy(output(0), source, part.bytes);
                 }
-                _ if self.taking == Stores::Cached => task.fold(output(0), own, from, part.bytes),
+                _ if self.taking == StoreMode::Cached => {
+                    task.fold(output(0), own, from, part.bytes)
+                }
                 _ => {
                     let mut result = Tile::new();
                     task.fold(result.start(), own, from, part.bytes);

@@ -11,7 +11,7 @@ use rcx_algorithms::Shape;
 
 use super::Task;
 use super::arithmetic::copy;
-use super::lanes::{Links, Pass, Program, View};
+use super::sequences::{Connections, Pass, Program, View};
 use crate::transport::largest_message;
 use crate::types::call::in_place_blocks;
 use crate::{Error, Result};
@@ -52,7 +52,7 @@ impl Area {
 pub(super) async unsafe fn run(
     task: &Task<'_>,
     program: &Program,
-    links: &mut Links,
+    connections: &mut Connections,
     workspace: &mut Workspace,
 ) -> Result<()> {
     let shape = &program.shape;
@@ -77,12 +77,12 @@ pub(super) async unsafe fn run(
                 false => range.stage(task, shape, workspace),
             };
             let pass = Pass { input, output, scratch, slice_bytes, chunks_per_block: chunks };
-            program.run_pass(&pass, &task.arithmetic, links, task.errand).await?;
+            program.run_pass(&pass, &task.arithmetic, connections, task.ctx).await?;
             range.unstage(task, output);
         }
         offset += range.bytes;
     }
-    poll_fn(|_| match program.flush(links, task.errand) {
+    poll_fn(|_| match program.flush(connections, task.ctx) {
         Ok(false) => Poll::Pending,
         flushed => Poll::Ready(flushed.map(drop)),
     })

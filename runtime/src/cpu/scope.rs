@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use rcx_algorithms::{Layout, Port};
+use rcx_algorithms::{NodeMap, PeerChannel};
 
-use crate::control::Roster;
+use crate::control::PeerTable;
 
 /// By default all ranks, on the channels that plans name.
 #[derive(Clone, Default)]
@@ -18,23 +18,23 @@ pub(crate) struct Scope {
 impl Scope {
     /// This rank and the number of ranks, as plans count them.
     #[inline]
-    pub(super) fn place(&self, roster: &Roster) -> (u32, u32) {
+    pub(super) fn place(&self, peers: &PeerTable) -> (u32, u32) {
         match &self.rail {
-            None => (roster.rank, roster.size()),
-            Some(rail) => (roster.layout.host_of(roster.rank) as u32, rail.len() as u32),
+            None => (peers.rank, peers.size()),
+            Some(rail) => (peers.nodes.host_of(peers.rank) as u32, rail.len() as u32),
         }
     }
 
-    pub(super) fn layout<'a>(&self, roster: &'a Roster) -> Cow<'a, Layout> {
+    pub(super) fn nodes<'a>(&self, peers: &'a PeerTable) -> Cow<'a, NodeMap> {
         match &self.rail {
-            None => Cow::Borrowed(&roster.layout),
-            Some(rail) => Cow::Owned(Layout::uniform(rail.len() as u32, 1)),
+            None => Cow::Borrowed(&peers.nodes),
+            Some(rail) => Cow::Owned(NodeMap::uniform(rail.len() as u32, 1)),
         }
     }
 
     /// The communicator's name for a plan's port.
-    pub(super) fn port(&self, Port { peer, channel }: Port) -> Port {
-        Port {
+    pub(super) fn port(&self, PeerChannel { peer, channel }: PeerChannel) -> PeerChannel {
+        PeerChannel {
             peer: self.rail.as_ref().map_or(peer, |rail| rail[peer as usize]),
             channel: channel.wrapping_add(self.first_channel),
         }

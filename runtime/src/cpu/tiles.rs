@@ -8,8 +8,8 @@ use std::mem::MaybeUninit;
 use rcx_algorithms::Collective;
 
 use super::Task;
-use super::board::MOST_RANKS;
-use super::stores::Stores;
+use super::shm_coll::MOST_RANKS;
+use super::store_mode::StoreMode;
 
 pub(super) const LINE: usize = 64;
 pub(super) const TILE_BYTES: usize = 4096;
@@ -41,11 +41,11 @@ impl Task<'_> {
         (rank + 1..rank + ranks).map(move |peer| if peer < ranks { peer } else { peer - ranks })
     }
 
-    pub(super) fn output_stores(&self) -> Stores {
+    pub(super) fn output_stores(&self) -> StoreMode {
         let bytes = self.block_bytes * self.collective.output_blocks(self.ranks) as usize;
         let gathers = matches!(self.collective, Collective::AllGather | Collective::Gather);
         let was_just_read = self.is_in_place && !gathers;
-        Stores::streamed_if(bytes >= BEYOND_CACHE / self.ranks as usize && !was_just_read)
+        StoreMode::streamed_if(bytes >= BEYOND_CACHE / self.ranks as usize && !was_just_read)
     }
 
     /// Folds this rank's input and what comes `from` each peer. The order is that of the ranks, so

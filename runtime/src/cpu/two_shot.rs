@@ -8,8 +8,8 @@ use rcx_algorithms::Collective;
 
 use super::Task;
 use super::arithmetic::copy;
-use super::board::Board;
-use super::stores::Stores;
+use super::shm_coll::ShmColl;
+use super::store_mode::StoreMode;
 use super::tiles::{LINE, LONGEST_PIECE, TILE_BYTES};
 use crate::Result;
 
@@ -17,28 +17,28 @@ struct Shot<'a> {
     task: &'a Task<'a>,
     piece: usize,
     slices: usize,
-    taking: Stores,
+    taking: StoreMode,
 }
 
 /// # Safety
 /// The task's buffers are valid.
-pub(super) async unsafe fn run(board: &mut Board, task: &Task<'_>) -> Result<()> {
+pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result<()> {
     let (ranks, block) = (task.ranks as usize, task.block_bytes);
-    let longest = (board.rounds.cell_bytes() / 2).min(LONGEST_PIECE);
+    let longest = (shm_coll.barrier.cell_bytes() / 2).min(LONGEST_PIECE);
     let piece = block.div_ceil(ranks).next_multiple_of(LINE).min(longest);
     let slices = block.div_ceil(piece * ranks);
     let shot = Shot { task, piece, slices, taking: task.output_stores() };
     // A piece of the output is written only after its owner has read that piece of the input.
-    board.loans.offer(&board.rounds, task, true);
+    shm_coll.zero_copy.offer(&shm_coll.barrier, task, true);
     let mut has_loans = false;
     for round in 0..slices + 2 {
         // SAFETY: as the caller promises, and all ranks have posted the round before.
-        unsafe { shot.work(board, round) };
+        unsafe { shot.work(shm_coll, round) };
         if round <= slices || has_loans {
-            board.meet(task.errand).await?;
+            shm_coll.meet(task.ctx).await?;
         }
         if round == 0 {
-            has_loans = board.loans.accept(&board.rounds, task).await?;
+            has_loans = shm_coll.zero_copy.accept(&shm_coll.barrier, task).await?;
         }
     }
     Ok(())
@@ -49,12 +49,12 @@ impl Shot<'_> {
     ///
     /// # Safety
     /// The task's buffers are valid, and all ranks have done this for the earlier rounds.
-    unsafe fn work(&self, Board { rounds, loans, .. }: &Board, round: usize) {
+    unsafe fn work(&self, ShmColl { barrier, zero_copy, .. }: &ShmColl, round: usize) {
         let Self { task, piece, slices, taking } = *self;
         let (rank, ranks, block) = (task.rank as usize, task.ranks as usize, task.block_bytes);
         let has_output = !task.output.is_null();
         let (takes, reduces) = (round >= 2 && has_output, (1..=slices).contains(&round));
-        let gives = round < slices && !loans.is_lending();
+        let gives = round < slices && !zero_copy.is_lending();
         let is_for_all = task.collective == Collective::AllReduce;
         let first_reader = if has_output { (rank + 1) % ranks } else { task.root as usize };
         let tile = if reduces || takes && gives { TILE_BYTES } else { piece };
@@ -64,7 +64,7 @@ impl Shot<'_> {
                 (offset, tile.min(piece - at).min(block - offset))
             };
             let cell =
-                |slice: usize, peer: usize| rounds.cell(peer).wrapping_add(slice % 2 * piece + at);
+                |slice: usize, peer: usize| barrier.cell(peer).wrapping_add(slice % 2 * piece + at);
             // SAFETY: extents lie within the block, and two pieces within a cell. A piece of the
             // output is written only after the same piece of the input was given or reduced.
             unsafe {
@@ -80,7 +80,7 @@ impl Shot<'_> {
                 }
                 if reduces {
                     let (offset, bytes) = extent(round - 1, rank);
-                    let from = |peer: usize| match loans.input_of(peer) {
+                    let from = |peer: usize| match zero_copy.input_of(peer) {
                         Some(input) => input.add(offset),
                         None => cell(round - 1, peer),
                     };

@@ -21,10 +21,10 @@ pub(super) struct Fused {
 /// No step can be held up by more than it was: waits join the step after them, unless another lane
 /// waits for them, and reductions join the one before only if they wait for nothing.
 pub(super) fn fuse(plan: &Plan) -> Vec<Vec<Fused>> {
-    let dependencies = plan.lanes.iter().flat_map(|lane| &lane.steps).filter_map(|it| it.after);
-    let awaited: HashSet<(u32, u32)> = dependencies.map(|it| (it.lane, it.step)).collect();
+    let dependencies = plan.sequences.iter().flat_map(|lane| &lane.steps).filter_map(|it| it.after);
+    let awaited: HashSet<(u32, u32)> = dependencies.map(|it| (it.sequence, it.step)).collect();
     let (mut lanes, mut places) = (Vec::new(), Vec::new());
-    for (number, lane) in (0..).zip(&plan.lanes) {
+    for (number, lane) in (0..).zip(&plan.sequences) {
         let (mut fused, mut place): (Vec<Fused>, _) = (Vec::new(), Vec::new());
         let mut is_awaited = false;
         for (index, step) in (0..).zip(&lane.steps) {
@@ -47,7 +47,7 @@ pub(super) fn fuse(plan: &Plan) -> Vec<Vec<Fused>> {
         places.push(place);
     }
     for after in lanes.iter_mut().flatten().flat_map(|it| &mut it.after) {
-        after.step = places[after.lane as usize][after.step as usize];
+        after.step = places[after.sequence as usize][after.step as usize];
     }
     lanes
 }
@@ -71,12 +71,16 @@ impl Fused {
 
 #[cfg(test)]
 mod tests {
-    use rcx_algorithms::{Lane, Place, Shape, Wire};
+    use rcx_algorithms::{Place, Protocol, Sequence, Shape};
 
     use super::*;
 
     fn step(action: Action, after: Option<(u32, u32)>) -> Step {
-        Step { action, chunks: 1, after: after.map(|(lane, step)| Dependency { lane, step }) }
+        Step {
+            action,
+            chunks: 1,
+            after: after.map(|(lane, step)| Dependency { sequence: lane, step }),
+        }
     }
 
     fn add(chunk: u32, into: Buffer) -> Step {
@@ -91,13 +95,16 @@ mod tests {
             scratch_chunks: 99,
             widest_message: 0,
             depth: 1,
-            most_lanes: 2,
+            most_sequences: 2,
             most_incoming: 0,
             in_place: true,
             out_of_place: true,
-            wire: Wire::Bulk,
+            protocol: Protocol::Simple,
         };
-        fuse(&Plan { shape, lanes: lanes.iter().map(|it| Lane { steps: it.to_vec() }).collect() })
+        fuse(&Plan {
+            shape,
+            sequences: lanes.iter().map(|it| Sequence { steps: it.to_vec() }).collect(),
+        })
     }
 
     #[test]
@@ -119,7 +126,9 @@ mod tests {
         let work = add(0, Buffer::Output);
         let lanes = fused(&[&[wait(1, 0), wait(1, 2), work], &[work, wait(0, 0), work]]);
         let after = |lane: &[Fused]| -> Vec<Vec<(u32, u32)>> {
-            lane.iter().map(|it| it.after.iter().map(|it| (it.lane, it.step)).collect()).collect()
+            lane.iter()
+                .map(|it| it.after.iter().map(|it| (it.sequence, it.step)).collect())
+                .collect()
         };
         assert_eq!(after(&lanes[0]), [[(1, 0)], [(1, 1)]]);
         assert_eq!(after(&lanes[1]), [vec![], vec![(0, 0)]]);

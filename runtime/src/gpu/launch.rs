@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use rcx_algorithms::{Algorithm, Collective, Layout};
+use rcx_algorithms::{Algorithm, Collective, NodeMap};
 use rcx_kernels::gpu::layout::Message;
 use rcx_kernels::gpu::{self, StreamRef};
 
@@ -26,7 +26,7 @@ pub(super) struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(opened: Opened, ferry: Option<Ferry>, layout: Layout) -> gpu::Result<Self> {
+    pub fn new(opened: Opened, ferry: Option<Ferry>, layout: NodeMap) -> gpu::Result<Self> {
         Ok(Self {
             order: Order::new(opened.gpu())?,
             programs: Programs::new(layout),

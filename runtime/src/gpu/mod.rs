@@ -36,8 +36,8 @@ use rcx_algorithms::Memory;
 use rcx_kernels::gpu;
 
 use crate::base::{log, wait};
-use crate::comm::{Exchange, Scheduled};
-use crate::control::{KernelWatch, Station};
+use crate::comm::{BootstrapColl, Scheduled};
+use crate::control::{CommShared, KernelStatus};
 use crate::{Error, ErrorKind, Result};
 use ferry::Ferry;
 use launch::Launcher;
@@ -104,36 +104,35 @@ impl Gpu {
     }
 }
 
-pub(crate) struct DeviceExecutor {
+pub(crate) struct GpuExecutor {
     launcher: Launcher,
     watch: Arc<Watch>,
 }
 
-impl DeviceExecutor {
+impl GpuExecutor {
     /// All ranks call it together, at init. The inner error is the same on all of them, and leaves
     /// the communicator usable for host memory.
     pub(crate) async fn open(
         gpu: &Gpu,
-        station: &Arc<Station>,
-        exchange: &mut Exchange<'_>,
+        shared: &Arc<CommShared>,
+        exchange: &mut BootstrapColl<'_>,
         most_blocks: Option<u32>,
     ) -> Result<Result<Self>> {
-        let opened = match open::open(gpu.device, station, exchange, most_blocks).await {
+        let opened = match open::open(gpu.device, shared, exchange, most_blocks).await {
             Ok(opened) => opened,
             Err(Failure::Unavailable(reason)) => {
                 return Ok(Err(Error::new(ErrorKind::Device, reason)));
             }
             Err(Failure::Broken(error)) => return Err(error),
         };
-        let roster = station.roster();
-        if roster.rank == 0 {
+        let peers = shared.peers();
+        if peers.rank == 0 {
             log::info(format_args!("{}", opened.geometry));
         }
-        let ferry =
-            if opened.ferries() { Some(Ferry::open(&opened, station).await?) } else { None };
+        let ferry = if opened.ferries() { Some(Ferry::open(&opened, shared).await?) } else { None };
         let watch = Arc::new(Watch::new(&opened));
-        let launcher = Launcher::new(opened, ferry, roster.layout.clone())?;
-        station.watch_kernels(Arc::clone(&watch) as Arc<dyn KernelWatch>);
+        let launcher = Launcher::new(opened, ferry, peers.nodes.clone())?;
+        shared.attach_kernels(Arc::clone(&watch) as Arc<dyn KernelStatus>);
         Ok(Ok(Self { launcher, watch }))
     }
 
@@ -161,10 +160,10 @@ impl DeviceExecutor {
     pub(crate) unsafe fn launch(
         &mut self,
         calls: &[Scheduled<'_>],
-        station: &Station,
+        shared: &CommShared,
     ) -> Result<()> {
         // SAFETY: as the caller promises.
-        unsafe { self.launcher.launch(calls, &station.recorder) }
+        unsafe { self.launcher.launch(calls, &shared.recorder) }
     }
 
     /// Waits until all that was enqueued has finished.
@@ -182,7 +181,7 @@ impl DeviceExecutor {
     }
 }
 
-impl Drop for DeviceExecutor {
+impl Drop for GpuExecutor {
     fn drop(&mut self) {
         let opened = &self.launcher.opened;
         self.watch.abort();

@@ -17,8 +17,8 @@ use super::resources::{Lease, Resources};
 use super::terms::{Card, Terms};
 use crate::base::os::lock;
 use crate::base::{log, settings};
-use crate::comm::Exchange;
-use crate::control::{Roster, Station};
+use crate::comm::BootstrapColl;
+use crate::control::{CommShared, PeerTable};
 use crate::transport::COMMONS_CHANNEL;
 use crate::{Error, ErrorKind};
 
@@ -52,22 +52,22 @@ struct Arena {
 
 pub(super) async fn open(
     gpu: Gpu,
-    station: &Station,
-    ranks: &mut Exchange<'_>,
+    shared: &CommShared,
+    ranks: &mut BootstrapColl<'_>,
     most_blocks: Option<u32>,
 ) -> Result<Opened, Failure> {
-    let roster = station.roster();
+    let peers = shared.peers();
     let kernel = Kernel::load(&gpu);
-    let card = kernel.clone().and_then(|kernel| describe(gpu, &kernel, roster, most_blocks));
-    let cards = exchange(card, roster, ranks).await?;
+    let card = kernel.clone().and_then(|kernel| describe(gpu, &kernel, peers, most_blocks));
+    let cards = exchange(card, peers, ranks).await?;
     let kernel = kernel.map_err(|error| Failure::Broken(error.into()))?;
-    let terms = |has_peer_access| Terms::new(&cards, &roster.layout, roster.rank, has_peer_access);
-    match form_team(gpu, kernel, terms(true), station, ranks).await {
+    let terms = |has_peer_access| Terms::new(&cards, &peers.nodes, peers.rank, has_peer_access);
+    match form_team(gpu, kernel, terms(true), shared, ranks).await {
         Err(Failure::Unavailable(reason)) => {
-            if roster.rank == 0 {
+            if peers.rank == 0 {
                 log::warn_once(format_args!("{reason}. GPU calls go through host memory instead"));
             }
-            form_team(gpu, kernel, terms(false), station, ranks).await
+            form_team(gpu, kernel, terms(false), shared, ranks).await
         }
         outcome => outcome,
     }
@@ -76,12 +76,12 @@ pub(super) async fn open(
 fn describe(
     gpu: Gpu,
     kernel: &Kernel,
-    roster: &Roster,
+    peers: &PeerTable,
     most_blocks: Option<u32>,
 ) -> gpu::Result<Card> {
     Ok(Card {
         uuid: gpu.uuid()?,
-        process: roster.member(roster.rank).process(),
+        process: peers.info(peers.rank).process(),
         is_concurrent: gpu.is_under_mps(),
         warps_per_block: kernel.warps_per_block,
         multiprocessors: kernel.multiprocessors,
@@ -96,10 +96,10 @@ async fn form_team(
     gpu: Gpu,
     kernel: Kernel,
     Terms { team, mode, blocks, sharers }: Terms,
-    station: &Station,
-    ranks: &mut Exchange<'_>,
+    shared: &CommShared,
+    ranks: &mut BootstrapColl<'_>,
 ) -> Result<Opened, Failure> {
-    let roster = station.roster();
+    let peers = shared.peers();
     let geometry = Geometry::new(
         team.len() as u32,
         blocks,
@@ -107,14 +107,14 @@ async fn form_team(
         kernel.threads_per_block,
         kernel.warps_per_block,
     );
-    let rank = team.partition_point(|&it| it < roster.rank) as u32;
-    let own_process = roster.member(roster.rank).process();
+    let rank = team.partition_point(|&it| it < peers.rank) as u32;
+    let own_process = peers.info(peers.rank).process();
     let is_here: Vec<bool> =
-        team.iter().map(|&it| roster.member(it).process() == own_process).collect();
+        team.iter().map(|&it| peers.info(it).process() == own_process).collect();
 
     let commons = match geometry.parks() || geometry.has_zero_copy() {
         true => Some(
-            station
+            shared
                 .share_on_host(c"rcx-commons", COMMONS_CHANNEL, Commons::BYTES)
                 .await
                 .map_err(Failure::Broken)?,
@@ -128,7 +128,7 @@ async fn form_team(
         .and_then(|commons| Resources::lease(gpu, &geometry, reserved_blocks, commons));
     let arena =
         resources.clone().and_then(|it| Ok(publish(&it, &geometry, is_here.contains(&false))?));
-    let arenas = exchange(arena, roster, ranks).await?;
+    let arenas = exchange(arena, peers, ranks).await?;
     let resources = resources.map_err(Failure::Broken)?;
 
     let mut opened = Opened { kernel, geometry, team, rank, resources, neighbours: Vec::new() };
@@ -136,7 +136,7 @@ async fn form_team(
     if geometry.has_zero_copy() {
         opened.resources.listings.get_or_init(|| Mutex::new(Listings::new(gpu, rank, is_here)));
     }
-    exchange(connected, roster, ranks).await.map(|_| opened)
+    exchange(connected, peers, ranks).await.map(|_| opened)
 }
 
 fn publish(resources: &Resources, geometry: &Geometry, exports: bool) -> gpu::Result<Arena> {
@@ -214,8 +214,8 @@ impl Opened {
 /// Every rank's value, or the first rank's problem.
 async fn exchange<T: Serialize + DeserializeOwned>(
     own: Result<T, impl ToString>,
-    roster: &Roster,
-    ranks: &mut Exchange<'_>,
+    peers: &PeerTable,
+    ranks: &mut BootstrapColl<'_>,
 ) -> Result<Vec<T>, Failure> {
     let garbled = |error: postcard::Error| {
         Failure::Broken(Error::new(ErrorKind::Internal, error.to_string()))
@@ -229,7 +229,7 @@ async fn exchange<T: Serialize + DeserializeOwned>(
     let notes = ranks.all_gather(&note).await.map_err(Failure::Broken)?;
     let outcomes = (0..).zip(notes.chunks(NOTE_BYTES)).map(|(rank, note)| {
         let outcome: Result<T, String> = postcard::from_bytes(note).map_err(garbled)?;
-        outcome.map_err(|problem| Failure::Unavailable(format!("{}: {problem}", roster.name(rank))))
+        outcome.map_err(|problem| Failure::Unavailable(format!("{}: {problem}", peers.name(rank))))
     });
     outcomes.collect()
 }

@@ -1,6 +1,6 @@
 //! Fits a plan into the arena, and cuts a call into its passes.
 
-use rcx_algorithms::{Buffer, Collective, Plan, Schedule, Shape, Wire};
+use rcx_algorithms::{Buffer, Collective, Plan, Protocol, Schedule, Shape};
 use rcx_kernels::gpu::layout::{self, MAX_LANES, Path, Scaling, VECTOR, Work};
 
 use super::geometry::Geometry;
@@ -78,7 +78,7 @@ impl Program {
             format!(
                 "it has {} lanes, {} FIFOs with room for {} chunks, and {scratch_chunks} chunks of \
                  buffers",
-                shape.most_lanes, tables.most_fifos, tables.most_slot_chunks
+                shape.most_sequences, tables.most_fifos, tables.most_slot_chunks
             )
         })?;
 
@@ -86,7 +86,7 @@ impl Program {
             (collective.has_input(is_root), collective.has_output(is_root));
         let own_inputs = if has_input { chunks_in(rank, Buffer::Input) } else { 0 };
         let own_outputs = if has_output { chunks_in(rank, Buffer::Output) } else { 0 };
-        let always_staged = plan.lanes.iter().flat_map(|lane| &lane.steps).any(|step| {
+        let always_staged = plan.sequences.iter().flat_map(|lane| &lane.steps).any(|step| {
             let used = places(step.action).map(|place| place.map(|it| it.buffer));
             (!has_input && used.contains(&Some(Buffer::Input)))
                 || (!has_output && used.contains(&Some(Buffer::Output)))
@@ -102,7 +102,7 @@ impl Program {
         .concat();
         let header = layout::Program {
             words: ((size_of::<layout::Program>() + body.len()) / 4) as u32,
-            lanes: plan.lanes.len() as u32,
+            lanes: plan.sequences.len() as u32,
             fifos: tables.fifos.len() as u32,
             depth,
             most_messages: tables.most_messages,
@@ -180,7 +180,7 @@ impl Fit {
         geometry: &Geometry,
     ) -> Option<Self> {
         let areas = &geometry.areas;
-        let lanes = shape.most_lanes.max(1);
+        let lanes = shape.most_sequences.max(1);
         let attempt = |packets: bool, alone: bool, crews: u32| {
             let parts = if alone { geometry.plan_blocks } else { 1 };
             let slots = match packets {
@@ -200,7 +200,7 @@ impl Fit {
             })
         };
         let most_crews = (geometry.warps / lanes.next_power_of_two()).max(1);
-        let modes = [(shape.wire == Wire::LowLatency, false), (false, false), (false, true)];
+        let modes = [(shape.protocol == Protocol::LL, false), (false, false), (false, true)];
         modes.into_iter().find_map(|(packets, alone)| {
             (0..=most_crews.ilog2()).rev().find_map(|shift| attempt(packets, alone, 1 << shift))
         })

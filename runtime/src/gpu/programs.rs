@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use rcx_algorithms::{Algorithm, Collective, Layout, Plan, Schedule};
+use rcx_algorithms::{Algorithm, Collective, NodeMap, Plan, Schedule};
 
 use super::open::Opened;
 use super::program::{Program, Role};
@@ -16,14 +16,14 @@ use crate::{CollectiveCall, Error, Result};
 type Purpose = (Algorithm, Collective, u32, bool);
 
 pub(super) struct Programs {
-    layout: Layout,
+    layout: NodeMap,
     /// The number indexes `stored`.
     known: HashMap<Purpose, Option<(Program, usize)>>,
     pub stored: Vec<Stored>,
 }
 
 impl Programs {
-    pub fn new(layout: Layout) -> Self {
+    pub fn new(layout: NodeMap) -> Self {
         Self { layout, known: HashMap::new(), stored: Vec::new() }
     }
 

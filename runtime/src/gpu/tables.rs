@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use rcx_algorithms::{Action, Buffer, Place, Plan, Port};
+use rcx_algorithms::{Action, Buffer, PeerChannel, Place, Plan};
 use rcx_kernels::gpu::layout::{self, Dependency, Fifo, NONE, PLACE_BITS};
 
 use super::fusion::fuse;
@@ -22,8 +22,8 @@ pub(super) struct Tables {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum End {
-    From(Port),
-    To(Port),
+    From(PeerChannel),
+    To(PeerChannel),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -43,7 +43,7 @@ struct Ends {
 impl Ends {
     fn of(plan: &Plan, depth: u32) -> Self {
         let mut traffic: BTreeMap<End, Traffic> = BTreeMap::new();
-        for step in plan.lanes.iter().flat_map(|lane| &lane.steps) {
+        for step in plan.sequences.iter().flat_map(|lane| &lane.steps) {
             let ends =
                 [step.action.receives_from().map(End::From), step.action.sends_to().map(End::To)];
             for end in ends.into_iter().flatten() {
@@ -71,7 +71,7 @@ impl Tables {
         let own = &ends[rank as usize].traffic;
         let fifos = own.iter().map(|(&end, near)| {
             let (End::From(port) | End::To(port)) = end;
-            let back = Port { peer: rank, ..port };
+            let back = PeerChannel { peer: rank, ..port };
             let receives = matches!(end, End::From(_));
             let far = &ends[port.peer as usize].traffic;
             let far = &far[&if receives { End::To(back) } else { End::From(back) }];
@@ -98,7 +98,7 @@ impl Tables {
                 let first_dependency = dependencies.len() as u32;
                 let after = step.after.iter();
                 dependencies
-                    .extend(after.map(|it| Dependency { lane: it.lane, steps: it.step + 1 }));
+                    .extend(after.map(|it| Dependency { lane: it.sequence, steps: it.step + 1 }));
                 let [source, operand, target] = places(step.action).map(encoded);
                 let (from, from_ordinal) = next_message(step.action.receives_from().map(End::From));
                 let (to, to_ordinal) = next_message(step.action.sends_to().map(End::To));

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use rcx_algorithms::Layout;
+use rcx_algorithms::NodeMap;
 use rcx_kernels::gpu::layout::{CELLS, FERRY_BLOCKS, MAX_RANKS};
 use serde::{Deserialize, Serialize};
 
@@ -48,7 +48,7 @@ pub(super) struct Terms {
 
 impl Terms {
     /// `has_peer_access` is assumed at first, and denied once mapping has failed.
-    pub fn new(cards: &[Card], layout: &Layout, rank: u32, has_peer_access: bool) -> Self {
+    pub fn new(cards: &[Card], layout: &NodeMap, rank: u32, has_peer_access: bool) -> Self {
         let mut first_on_gpu = HashMap::new();
         let takes_turns = cards.iter().any(|card| {
             let first = *first_on_gpu.entry(card.uuid).or_insert(card);
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn kernels_park_only_where_processes_take_turns_on_a_gpu() {
-        let mode = |gpus, mps| Terms::new(&cards(gpus, mps), &Layout::uniform(1, 3), 0, true).mode;
+        let mode = |gpus, mps| Terms::new(&cards(gpus, mps), &NodeMap::uniform(1, 3), 0, true).mode;
         assert_eq!(mode(&[0, 1, 2], false), Mode::Spinning);
         assert_eq!(mode(&[0, 1, 1], true), Mode::Spinning);
         assert_eq!(mode(&[0, 1, 1], false), Mode::Parking { waves: PARKING_WAVES });
@@ -153,7 +153,7 @@ mod tests {
     fn hosts_form_teams_only_if_they_are_alike_and_have_peer_access() {
         let team = |hosts: [u32; 4], access| {
             let terms =
-                Terms::new(&cards(&[0, 1, 2, 3], false), &Layout::new(hosts.into()), 3, access);
+                Terms::new(&cards(&[0, 1, 2, 3], false), &NodeMap::new(hosts.into()), 3, access);
             assert_eq!(terms.mode, Mode::Ferrying);
             terms.team
         };

@@ -11,7 +11,7 @@ use super::open::Opened;
 use super::resources::{Lease, Resources};
 use crate::Signature;
 use crate::base::os::lock;
-use crate::control::{KernelReport, KernelWatch, Need, Waiting};
+use crate::control::{KernelReport, KernelStatus, PendingPeer, WaitState};
 
 /// A GPU that other processes use too may not run a waiting kernel between two reports. A wait
 /// counts as over after this many without word from it.
@@ -29,7 +29,7 @@ pub(super) struct Watch {
 
 struct State {
     resources: Lease,
-    waiting: Waiting,
+    waiting: WaitState,
     quiet_reports: u32,
     finished: u64,
     /// Blocks may wait in different calls for good, so only a wait not seen before is progress.
@@ -40,7 +40,7 @@ impl Watch {
     pub fn new(opened: &Opened) -> Self {
         let state = State {
             resources: opened.resources.clone(),
-            waiting: Waiting::default(),
+            waiting: WaitState::default(),
             quiet_reports: 0,
             finished: 0,
             seen: HashSet::new(),
@@ -59,7 +59,7 @@ impl Watch {
 
     /// The waits since the last report. If a rank has not entered a collective, the others that
     /// owe data are waiting for it too.
-    fn take_needs(&self, status: &Status) -> Vec<Need> {
+    fn take_needs(&self, status: &Status) -> Vec<PendingPeer> {
         let [entry, data, senders, receivers] = status.waits.each_ref().map(|waits| {
             let needs = (0..self.team.len() as u32).zip(waits).filter_map(
                 |(peer, [number, count, fields])| {
@@ -75,7 +75,7 @@ impl Watch {
     }
 
     /// What the stream waits for at a shut gate, where no kernel runs to say so again.
-    fn parked_needs(&self, status: &Status, gates: &[Gate]) -> Vec<Need> {
+    fn parked_needs(&self, status: &Status, gates: &[Gate]) -> Vec<PendingPeer> {
         let (parked, own) = (&status.parked, &gates[self.rank as usize]);
         let reason = parked.reason.load(Acquire);
         let is_at =
@@ -94,8 +94,8 @@ impl Watch {
         Some(&resources.commons.as_ref().filter(|_| self.parks)?.contents().gates)
     }
 
-    fn need(&self, peer: u32, call: Signature) -> Need {
-        Need { peer: self.team[peer as usize], call: Some(call), is_on_socket: false }
+    fn need(&self, peer: u32, call: Signature) -> PendingPeer {
+        PendingPeer { peer: self.team[peer as usize], call: Some(call), is_on_socket: false }
     }
 
     fn mismatch(&self, status: &Status) -> Option<(u32, Signature, Signature)> {
@@ -113,7 +113,7 @@ impl Watch {
     }
 }
 
-impl KernelWatch for Watch {
+impl KernelStatus for Watch {
     fn report(&self) -> KernelReport {
         let mut state = lock(&self.state);
         let Some(State { resources, waiting, quiet_reports, finished, seen }) = &mut *state else {
@@ -133,15 +133,15 @@ impl KernelWatch for Watch {
         *finished = latest.max(*finished).max(before_awaited.unwrap_or(0));
         *quiet_reports = if needs.is_empty() { quiet_reports.saturating_add(1) } else { 0 };
         if has_finished_more || *quiet_reports >= QUIET_REPORTS || seen.len() > MOST_REMEMBERED {
-            waiting.moves += 1;
+            waiting.progress_count += 1;
             waiting.needs.clear();
             seen.clear();
         }
         if !needs.is_empty() {
             let known = seen.len();
             seen.extend(needs.iter().map(|need| (need.peer, need.call.unwrap_or_default().0)));
-            waiting.moves += u64::from(seen.len() > known);
-            waiting.looks += 1;
+            waiting.progress_count += u64::from(seen.len() > known);
+            waiting.idle_polls += 1;
             waiting.needs = needs;
         }
         KernelReport {

@@ -30,7 +30,7 @@ pub(super) struct Observed {
     root_or_peer: c_int,
 }
 
-pub(super) struct Watched {
+pub(super) struct InterposedComm {
     recorder: Recorder,
     /// For a split or a shrink, whose rank and size only the library knows.
     name_when_ready: Option<u64>,
@@ -46,7 +46,7 @@ pub(super) struct Watched {
     shrinks: BTreeMap<Vec<c_int>, u64>,
 }
 
-impl Watched {
+impl InterposedComm {
     pub(super) fn joining(name: u64, rank: u32, ranks: u32) -> Box<Self> {
         let watched = Self::new(page(), None);
         watched.recorder.joining(name, rank, ranks);
@@ -172,7 +172,7 @@ impl Watched {
 }
 
 fn page() -> Option<&'static Mapping> {
-    pm::attach().ok().flatten().map(|welcome| &welcome.page)
+    pm::attach().ok().flatten().map(|reply| &reply.page)
 }
 
 impl Observed {
@@ -217,7 +217,7 @@ mod tests {
     fn of_too_many_peers_the_nearest_are_shown_and_nothing_is_claimed_of_the_rest() {
         let page = Page::create().unwrap();
         let mapping = Mapping::open(page.file().try_clone_to_owned().unwrap()).unwrap();
-        let mut watched = Watched::new(Some(Box::leak(Box::new(mapping))), Some(1));
+        let mut watched = InterposedComm::new(Some(Box::leak(Box::new(mapping))), Some(1));
         assert!(watched.become_ready(1, rank_5_of_1000));
         let history = || page.snapshot().communicators.remove(0).history.unwrap();
         assert_eq!(history().messages_with(500).map(|it| it.sent.number()), Some(0));

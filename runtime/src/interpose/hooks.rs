@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::slice;
 
-use super::communicator::{Describe, Observed, Watched};
+use super::communicator::{Describe, InterposedComm, Observed};
 use super::registry::{Address, registry};
 use crate::base::log;
 use crate::bootstrap::fingerprint;
@@ -18,7 +18,7 @@ const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 
 /// A communicator's record, if it has one, during the call that makes or ends it.
-type Held = Option<Box<Watched>>;
+type Held = Option<Box<InterposedComm>>;
 
 #[repr(C)]
 struct Hooks {
@@ -123,12 +123,12 @@ extern "C" fn group_ended(result: c_int) {
 unsafe extern "C" fn join(id: *const u8, bytes: usize, rank: c_int, ranks: c_int) -> Held {
     // SAFETY: as the caller promises.
     let name = fingerprint(&[b"watched", unsafe { slice::from_raw_parts(id, bytes) }]);
-    (0..ranks).contains(&rank).then(|| Watched::joining(name, rank as u32, ranks as u32))
+    (0..ranks).contains(&rank).then(|| InterposedComm::joining(name, rank as u32, ranks as u32))
 }
 
 extern "C" fn split(parent: Address, color: c_int) -> Held {
     let name = registry().in_use(parent)?.split(color);
-    (color != NO_COLOR).then(|| Watched::derived(name))
+    (color != NO_COLOR).then(|| InterposedComm::derived(name))
 }
 
 /// # Safety
@@ -146,7 +146,7 @@ unsafe extern "C" fn shrink(
     if flags & SHRINK_ABORT != 0 {
         broken(parent);
     }
-    Some(Watched::derived(name))
+    Some(InterposedComm::derived(name))
 }
 
 /// `handle` is what the call has left at `place`.

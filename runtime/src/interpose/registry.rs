@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::{Pid, gettid};
 
-use super::communicator::{Describe, Watched};
+use super::communicator::{Describe, InterposedComm};
 use crate::base::os::lock;
 
 /// An `ncclComm_t`, or the place of one.
@@ -15,10 +15,10 @@ pub(super) type Address = usize;
 
 pub(super) struct Registry {
     pub(super) describe: Option<Describe>,
-    known: BTreeMap<Address, Box<Watched>>,
+    known: BTreeMap<Address, Box<InterposedComm>>,
     /// By the place where the handle will appear: a split that is grouped or does not block stores
     /// it after the call has returned.
-    unborn: BTreeMap<Address, Box<Watched>>,
+    unborn: BTreeMap<Address, Box<InterposedComm>>,
     /// What each thread has made in a group that is still open: the place, and the handle or 0.
     unsettled: Vec<(Pid, Address, Address)>,
 }
@@ -34,7 +34,7 @@ pub(super) fn registry() -> MutexGuard<'static, Registry> {
 }
 
 impl Registry {
-    pub(super) fn add(&mut self, watched: Box<Watched>, place: Address, handle: Address) {
+    pub(super) fn add(&mut self, watched: Box<InterposedComm>, place: Address, handle: Address) {
         match handle {
             0 => self.unborn.insert(place, watched),
             _ => self.known.insert(handle, watched),
@@ -54,7 +54,7 @@ impl Registry {
         }
     }
 
-    pub(super) fn get(&mut self, handle: Address) -> Option<&mut Watched> {
+    pub(super) fn get(&mut self, handle: Address) -> Option<&mut InterposedComm> {
         if !self.unborn.is_empty() && !self.known.contains_key(&handle) {
             self.collect_handles();
         }
@@ -62,7 +62,7 @@ impl Registry {
     }
 
     /// For a handle that is known to be valid. `None` until the communicator is ready.
-    pub(super) fn in_use(&mut self, handle: Address) -> Option<&mut Watched> {
+    pub(super) fn in_use(&mut self, handle: Address) -> Option<&mut InterposedComm> {
         let describe = self.describe?;
         let watched = self.get(handle)?;
         watched.become_ready(handle, describe).then_some(watched)
@@ -76,7 +76,7 @@ impl Registry {
         }
     }
 
-    pub(super) fn remove(&mut self, handle: Address) -> Option<Box<Watched>> {
+    pub(super) fn remove(&mut self, handle: Address) -> Option<Box<InterposedComm>> {
         self.known.remove(&handle)
     }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-use super::ledger::Ledger;
+use super::call_history::CallHistory;
 use super::trace::Ring;
 use crate::Signature;
 use crate::types::signature::MOST_RANKS;
@@ -19,7 +19,7 @@ pub(super) struct Layout {
     pub(super) records_used: AtomicU32,
     /// The program's threads that have gone to sleep in a call and not yet returned from it.
     pub(super) blocked_threads: AtomicU32,
-    pub(super) failure: Note<2048>,
+    pub(super) failure: SeqlockCell<2048>,
     pub(super) records: [Record; RECORDS],
     pub(super) trace: Ring,
     /// A bit for each rank of the job whose host the head has given up. The agent sets them.
@@ -46,9 +46,9 @@ pub(super) struct Record {
     /// Sends and receives that have finished.
     pub(super) messages: AtomicU64,
     /// Changes while the wait that `awaited` describes is being looked at in vain.
-    pub(super) looks: AtomicU64,
-    pub(super) awaited: Note<1024>,
-    pub(super) ledger: Ledger,
+    pub(super) idle_polls: AtomicU64,
+    pub(super) awaited: SeqlockCell<1024>,
+    pub(super) ledger: CallHistory,
     recent: [[AtomicU64; 3]; RECENT_CALLS],
     /// For recent collectives on a GPU: the number, and what names the stream.
     streams: [[AtomicU64; 2]; RECENT_CALLS],
@@ -91,14 +91,14 @@ impl Record {
 
 /// A small serialised value that changes seldom. It has one writer at a time.
 #[repr(C)]
-pub(super) struct Note<const BYTES: usize> {
+pub(super) struct SeqlockCell<const BYTES: usize> {
     /// Odd while a write is under way.
     version: AtomicU32,
     length: AtomicU32,
     bytes: [AtomicU8; BYTES],
 }
 
-impl<const BYTES: usize> Note<BYTES> {
+impl<const BYTES: usize> SeqlockCell<BYTES> {
     /// A value that does not fit clears the note.
     pub(super) fn write(&self, value: &impl serde::Serialize) {
         let mut buffer = [0; BYTES];

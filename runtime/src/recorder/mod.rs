@@ -3,15 +3,15 @@
 //! It is all atomics, written with a few plain stores a call. A snapshot of a running rank may mix
 //! two moments; one of a rank that waits does not.
 
+mod call_history;
 mod layout;
-mod ledger;
 
 mod snapshot;
 mod trace;
 mod writer;
 
-pub(crate) use ledger::PEERS_SHOWN;
-pub use ledger::{History, Messages};
+pub(crate) use call_history::PEERS_SHOWN;
+pub use call_history::{History, Messages};
 pub use snapshot::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
 pub use trace::{Event, Step};
 pub use writer::MOST_AWAITED;
@@ -56,9 +56,9 @@ impl Page {
 
     /// Each communicator's ID, with a number that changes only while its wait is looked at in vain.
     /// That tells a rank that waits from one that would find its data if it ran.
-    pub fn looks(&self) -> impl Iterator<Item = (u64, u64)> {
+    pub fn idle_polls(&self) -> impl Iterator<Item = (u64, u64)> {
         let records = self.mapping.layout().used_records().iter();
-        records.map(|record| (record.id.load(Relaxed), record.looks.load(Relaxed)))
+        records.map(|record| (record.id.load(Relaxed), record.idle_polls.load(Relaxed)))
     }
 
     /// Makes the rank's calls fail if they wait for `job_rank`. A peer whose host has been cut off

@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
+use super::call_history::CallHistory;
 use super::layout::{Layout, Record};
-use super::ledger::Ledger;
 use super::trace::Ring;
 use super::{Awaited, Failure, Mapping, Phase, Step};
 use crate::Signature;
@@ -109,7 +109,7 @@ impl Recorder {
         self.trace(Step::Delivered);
     }
 
-    pub(crate) fn ledger(&self) -> &Ledger {
+    pub(crate) fn ledger(&self) -> &CallHistory {
         &self.record().ledger
     }
 
@@ -132,8 +132,8 @@ impl Recorder {
         self.record().awaited.write(&&awaited[..awaited.len().min(MOST_AWAITED)]);
     }
 
-    pub(crate) fn looked(&self, looks: u64) {
-        self.record().looks.store(looks, Relaxed);
+    pub(crate) fn note_idle_polls(&self, idle_polls: u64) {
+        self.record().idle_polls.store(idle_polls, Relaxed);
     }
 
     /// The rank no longer waits for its unfinished calls.

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use rcx_algorithms::{Memory, bundled};
 
-use super::Site;
-use super::site::GpuSite;
+use super::RankLocality;
+use super::locality::GpuLocality;
 
 const MI250: &str = "gpu-mi250-16";
 
@@ -16,13 +16,21 @@ pub struct DirectoryChoice {
     pub reason: String,
 }
 
-/// Rank `r` runs on host `hosts[r]`, at `sites[r]`.
-pub fn directory_name(hosts: &[u32], sites: &[Site], memory: Memory) -> Option<String> {
-    choose_directory(hosts, sites, memory).name
+/// Rank `r` runs on host `hosts[r]`, at `localities[r]`.
+pub fn directory_name(
+    hosts: &[u32],
+    localities: &[RankLocality],
+    memory: Memory,
+) -> Option<String> {
+    choose_directory(hosts, localities, memory).name
 }
 
-pub fn choose_directory(hosts: &[u32], sites: &[Site], memory: Memory) -> DirectoryChoice {
-    let (name, reason): (Option<String>, String) = match classify(hosts, sites, memory) {
+pub fn choose_directory(
+    hosts: &[u32],
+    localities: &[RankLocality],
+    memory: Memory,
+) -> DirectoryChoice {
+    let (name, reason): (Option<String>, String) = match classify(hosts, localities, memory) {
         Ok((name, reason)) if bundled::names().contains(&name.as_str()) => (Some(name), reason),
         Ok((name, reason)) => (None, format!("{reason}, and no directory {name} is bundled")),
         Err(reason) => (None, reason.to_owned()),
@@ -32,7 +40,7 @@ pub fn choose_directory(hosts: &[u32], sites: &[Site], memory: Memory) -> Direct
 
 fn classify(
     hosts: &[u32],
-    sites: &[Site],
+    localities: &[RankLocality],
     memory: Memory,
 ) -> Result<(String, String), &'static str> {
     if hosts.len() < 2 {
@@ -48,7 +56,8 @@ fn classify(
         let reason: String = format!("{host_count} hosts have {per_host} CPU ranks each");
         return Ok((format!("cpu-{host_count}x{per_host}"), reason));
     }
-    let gpus: Vec<&GpuSite> = sites.iter().filter_map(|site| site.gpu.as_ref()).collect();
+    let gpus: Vec<&GpuLocality> =
+        localities.iter().filter_map(|locality| locality.gpu.as_ref()).collect();
     if gpus.len() != hosts.len() {
         return Err("not every rank has a GPU");
     }
@@ -77,7 +86,7 @@ fn classify(
 
 /// By the links between ranks, not by the model's name: in another order, the same dies would
 /// send over links that they lack.
-fn has_mi250_links(gpus: &[&GpuSite]) -> bool {
+fn has_mi250_links(gpus: &[&GpuLocality]) -> bool {
     let linked = |&(a, b): &(u32, u32)| gpus[a as usize].is_linked_to(gpus[b as usize]);
     gpus.len() == 16 && bundled::required_links(MI250).iter().all(linked)
 }

@@ -7,12 +7,12 @@ mod description;
 mod directory;
 mod host;
 mod kfd;
-mod monitor;
+mod locality;
 mod nvidia;
 mod nvml;
 mod rdma;
-mod site;
 mod sysfs;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 mod variables;
@@ -27,9 +27,9 @@ pub use cpu_list::format_cpu_list;
 pub use description::Description;
 pub use directory::{DirectoryChoice, choose_directory, directory_name};
 pub use host::{Core, Gpu, GpuLink, HostTopology, Interface, Vendor};
-pub use monitor::{Lanes, MemoryErrors, Monitor, Tenant, Throttling};
+pub use locality::RankLocality;
 pub(crate) use rdma::rdma_network;
-pub use site::Site;
+pub use telemetry::{GpuProcess, GpuTelemetry, Lanes, MemoryErrors, Throttling};
 pub use variables::Variables;
 
 use self::sysfs::Root;

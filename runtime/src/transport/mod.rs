@@ -5,18 +5,18 @@ mod tcp;
 
 use std::os::fd::AsFd;
 
-use rcx_algorithms::Port;
+use rcx_algorithms::PeerChannel;
 
 use crate::base::os::SharedMemory;
-use crate::control::{Delivery, Need, Station};
+use crate::control::{CommShared, ConnectHandle, PendingPeer};
 use crate::{Result, Signature};
-use shm::MemoryLink;
-use tcp::TcpLink;
+use shm::ShmConnection;
+use tcp::TcpConnection;
 
 /// Plans use the channels below these.
 pub(crate) const MESSAGE_CHANNEL: u16 = u16::MAX;
 pub(crate) const ALL_TO_ALL_V_CHANNEL: u16 = u16::MAX - 1;
-pub(crate) const BOARD_CHANNEL: u16 = u16::MAX - 2;
+pub(crate) const SHM_COLL_CHANNEL: u16 = u16::MAX - 2;
 pub(crate) const FERRY_MESSAGE_CHANNEL: u16 = u16::MAX - 8;
 pub(crate) const FERRY_UNEVEN_CHANNEL: u16 = u16::MAX - 9;
 pub(crate) const COMMONS_CHANNEL: u16 = u16::MAX - 10;
@@ -39,53 +39,52 @@ pub(crate) fn largest_message(depth: u32) -> usize {
 
 /// The call that a message belongs to.
 #[derive(Clone, Copy)]
-pub(crate) struct Errand<'a> {
-    pub(crate) station: &'a Station,
+pub(crate) struct CallCtx<'a> {
+    pub(crate) shared: &'a CommShared,
     pub(crate) signature: &'a Signature,
 }
 
-impl Errand<'_> {
+impl CallCtx<'_> {
     fn needs(&self, peer: u32, is_on_socket: bool) {
-        self.station.needs(Need { peer, call: Some(*self.signature), is_on_socket });
+        self.shared.needs(PendingPeer { peer, call: Some(*self.signature), is_on_socket });
     }
 }
 
 /// Both directions of one channel. No method blocks: one that cannot proceed says so, and arranges
 /// for the thread to wake when it can.
-pub(crate) enum Link {
-    Memory(MemoryLink),
-    Tcp(TcpLink),
+pub(crate) enum Connection {
+    Memory(ShmConnection),
+    Tcp(TcpConnection),
 }
 
 macro_rules! either {
     ($self:ident.$($call:tt)*) => {
         match $self {
-            Self::Memory(link) => link.$($call)*,
-            Self::Tcp(link) => link.$($call)*,
+            Self::Memory(connection) => connection.$($call)*,
+            Self::Tcp(connection) => connection.$($call)*,
         }
     };
 }
 
-impl Link {
+impl Connection {
     /// The lower rank dials, and the higher waits until it has.
-    pub(crate) async fn open(errand: Errand<'_>, port: Port) -> Result<Self> {
-        let (station, call) = (errand.station, Some(*errand.signature));
-        let roster = station.roster();
+    pub(crate) async fn open(ctx: CallCtx<'_>, port: PeerChannel) -> Result<Self> {
+        let (shared, call) = (ctx.shared, Some(*ctx.signature));
+        let peers = shared.peers();
         let halvings = if PAIR_CHANNELS.contains(&port.channel) { PAIR_HALVINGS } else { 0 };
-        let memory_link =
-            |memory| Self::Memory(MemoryLink::new(memory, roster, port.peer, halvings));
-        let tcp_link = |socket| Self::Tcp(TcpLink::new(socket, port.peer));
-        if roster.rank > port.peer {
-            Ok(match station.collect(port, call).await {
-                Delivery::Memory(file) => memory_link(SharedMemory::map(file, shm::BYTES)?),
-                Delivery::Socket(socket) => tcp_link(socket),
+        let shm = |memory| Self::Memory(ShmConnection::new(memory, peers, port.peer, halvings));
+        let tcp = |socket| Self::Tcp(TcpConnection::new(socket, port.peer));
+        if peers.rank > port.peer {
+            Ok(match shared.accept(port, call).await {
+                ConnectHandle::Memory(file) => shm(SharedMemory::map(file, shm::BYTES)?),
+                ConnectHandle::Socket(socket) => tcp(socket),
             })
-        } else if roster.shares_memory_with(port.peer) {
+        } else if peers.shares_memory_with(port.peer) {
             let (memory, file) = SharedMemory::create(c"rcx-link", shm::BYTES)?;
-            station.deliver(port, Some(file.as_fd()), call).await?;
-            Ok(memory_link(memory))
+            shared.connect(port, Some(file.as_fd()), call).await?;
+            Ok(shm(memory))
         } else {
-            Ok(tcp_link(station.deliver(port, None, call).await?.into_socket()))
+            Ok(tcp(shared.connect(port, None, call).await?.into_socket()))
         }
     }
 
@@ -102,19 +101,19 @@ impl Link {
     pub(crate) fn unsent_to(&self) -> Option<u32> {
         match self {
             Self::Memory(_) => None,
-            Self::Tcp(link) => link.unsent_to(),
+            Self::Tcp(connection) => connection.unsent_to(),
         }
     }
 
     /// The next message, once all its `bytes` are here. It stays valid until [`Self::release`].
     #[inline]
-    pub(crate) fn peek(&mut self, errand: Errand<'_>, bytes: usize) -> Result<Option<*const u8>> {
-        either!(self.peek(errand, bytes))
+    pub(crate) fn peek(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*const u8>> {
+        either!(self.peek(ctx, bytes))
     }
 
     #[inline]
-    pub(crate) fn release(&mut self, errand: Errand<'_>, bytes: usize) {
-        either!(self.release(errand, bytes));
+    pub(crate) fn release(&mut self, ctx: CallCtx<'_>, bytes: usize) {
+        either!(self.release(ctx, bytes));
     }
 
     /// Receives the next message into `target`. Repeat it, unchanged, until it returns true.
@@ -123,23 +122,23 @@ impl Link {
     /// `target` is valid for writing `bytes` until then.
     pub(crate) unsafe fn receive(
         &mut self,
-        errand: Errand<'_>,
+        ctx: CallCtx<'_>,
         target: *mut u8,
         bytes: usize,
     ) -> Result<bool> {
         // SAFETY: as the caller promises.
-        unsafe { either!(self.receive(errand, target, bytes)) }
+        unsafe { either!(self.receive(ctx, target, bytes)) }
     }
 
     /// Room for a message, which the caller fills and then [`commit`](Self::commit)s.
     #[inline]
-    pub(crate) fn reserve(&mut self, errand: Errand<'_>, bytes: usize) -> Result<Option<*mut u8>> {
-        either!(self.reserve(errand, bytes))
+    pub(crate) fn reserve(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*mut u8>> {
+        either!(self.reserve(ctx, bytes))
     }
 
     #[inline]
-    pub(crate) fn commit(&mut self, errand: Errand<'_>, bytes: usize) -> Result<()> {
-        either!(self.commit(errand, bytes))
+    pub(crate) fn commit(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<()> {
+        either!(self.commit(ctx, bytes))
     }
 
     /// Sends the whole message, or nothing if there is no room.
@@ -148,19 +147,19 @@ impl Link {
     /// `source` is valid for reading `bytes`.
     pub(crate) unsafe fn send(
         &mut self,
-        errand: Errand<'_>,
+        ctx: CallCtx<'_>,
         source: *const u8,
         bytes: usize,
     ) -> Result<bool> {
         // SAFETY: as the caller promises.
-        unsafe { either!(self.send(errand, source, bytes)) }
+        unsafe { either!(self.send(ctx, source, bytes)) }
     }
 
     /// True once the peer can get all that was sent without further help from this rank.
-    pub(crate) fn flush(&mut self, errand: Errand<'_>) -> Result<bool> {
+    pub(crate) fn flush(&mut self, ctx: CallCtx<'_>) -> Result<bool> {
         match self {
             Self::Memory(_) => Ok(true),
-            Self::Tcp(link) => link.flush(errand),
+            Self::Tcp(connection) => connection.flush(ctx),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::ptr;
 
 use nix::errno::Errno;
 
-use super::Errand;
+use super::CallCtx;
 use super::shm::ring::DATA_BYTES;
 use crate::base::os::Descriptor;
 use crate::base::wait;
@@ -20,7 +20,7 @@ const MOST_BACKLOG: usize = DATA_BYTES + 4096;
 /// Reading this much at a time gets a header and a small message in one system call.
 const READ_AHEAD: usize = 4096;
 
-pub(crate) struct TcpLink {
+pub(crate) struct TcpConnection {
     socket: Descriptor,
     peer: u32,
     backlog: Queue,
@@ -72,33 +72,33 @@ impl Queue {
     }
 }
 
-impl TcpLink {
+impl TcpConnection {
     pub(super) fn new(socket: Descriptor, peer: u32) -> Self {
         Self { socket, peer, backlog: Queue::default(), arrived: Queue::default(), received: None }
     }
 
-    pub(super) fn peek(&mut self, errand: Errand<'_>, bytes: usize) -> Result<Option<*const u8>> {
+    pub(super) fn peek(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*const u8>> {
         // The header first: a peer in another call may never send this much.
         let is_here =
-            self.check_header(errand, HEADER + bytes)? && self.fill(errand, HEADER + bytes, 0)?;
+            self.check_header(ctx, HEADER + bytes)? && self.fill(ctx, HEADER + bytes, 0)?;
         Ok(is_here.then(|| self.arrived.contents()[HEADER..].as_ptr()))
     }
 
-    pub(super) fn release(&mut self, _: Errand<'_>, bytes: usize) {
+    pub(super) fn release(&mut self, _: CallCtx<'_>, bytes: usize) {
         self.arrived.take(HEADER + bytes);
-        wait::advanced();
+        wait::note_progress();
     }
 
     pub(super) unsafe fn receive(
         &mut self,
-        errand: Errand<'_>,
+        ctx: CallCtx<'_>,
         target: *mut u8,
         bytes: usize,
     ) -> Result<bool> {
         let received = self.received;
         let mut done = match received {
             Some(done) => done,
-            None if !self.check_header(errand, 0)? => return Ok(false),
+            None if !self.check_header(ctx, 0)? => return Ok(false),
             None => {
                 let early = bytes.min(self.arrived.len() - HEADER);
                 // SAFETY: the caller vouches for the target, which is not the link's memory.
@@ -109,13 +109,13 @@ impl TcpLink {
                         early,
                     )
                 };
-                self.release(errand, early);
+                self.release(ctx, early);
                 early
             }
         };
         while done < bytes {
             // SAFETY: the caller vouches for the target.
-            match unsafe { self.read(errand, target.add(done), bytes - done) }? {
+            match unsafe { self.read(ctx, target.add(done), bytes - done) }? {
                 0 => break,
                 count => done += count,
             }
@@ -124,43 +124,43 @@ impl TcpLink {
         Ok(done == bytes)
     }
 
-    pub(super) fn reserve(&mut self, errand: Errand<'_>, bytes: usize) -> Result<Option<*mut u8>> {
-        let has_room = self.has_room(errand, bytes)?;
+    pub(super) fn reserve(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*mut u8>> {
+        let has_room = self.has_room(ctx, bytes)?;
         Ok(has_room.then(|| self.backlog.room(HEADER + bytes)[HEADER..].as_mut_ptr()))
     }
 
-    pub(super) fn commit(&mut self, errand: Errand<'_>, bytes: usize) -> Result<()> {
-        self.backlog.push(&header(errand.signature));
+    pub(super) fn commit(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<()> {
+        self.backlog.push(&header(ctx.signature));
         self.backlog.end += bytes;
-        wait::advanced();
-        self.flush(errand).map(drop)
+        wait::note_progress();
+        self.flush(ctx).map(drop)
     }
 
     pub(super) unsafe fn send(
         &mut self,
-        errand: Errand<'_>,
+        ctx: CallCtx<'_>,
         source: *const u8,
         bytes: usize,
     ) -> Result<bool> {
-        if !self.has_room(errand, bytes)? {
+        if !self.has_room(ctx, bytes)? {
             return Ok(false);
         }
         // SAFETY: the caller vouches for the source, and nothing writes to it during this call.
         let parts =
-            [&header(errand.signature)[..], unsafe { std::slice::from_raw_parts(source, bytes) }];
-        let mut written = if self.flush(errand)? { self.write(errand, parts)? } else { 0 };
+            [&header(ctx.signature)[..], unsafe { std::slice::from_raw_parts(source, bytes) }];
+        let mut written = if self.flush(ctx)? { self.write(ctx, parts)? } else { 0 };
         for part in parts {
             let skipped = written.min(part.len());
             self.backlog.push(&part[skipped..]);
             written -= skipped;
         }
-        wait::advanced();
+        wait::note_progress();
         Ok(true)
     }
 
-    pub(super) fn flush(&mut self, errand: Errand<'_>) -> Result<bool> {
+    pub(super) fn flush(&mut self, ctx: CallCtx<'_>) -> Result<bool> {
         while self.backlog.len() > 0 {
-            match self.write(errand, [self.backlog.contents(), &[]])? {
+            match self.write(ctx, [self.backlog.contents(), &[]])? {
                 0 => return Ok(false),
                 count => self.backlog.take(count),
             }
@@ -179,30 +179,30 @@ impl TcpLink {
         (unsent > 0 && hang_up.revents == 0).then_some(self.peer)
     }
 
-    fn has_room(&mut self, errand: Errand<'_>, bytes: usize) -> Result<bool> {
+    fn has_room(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<bool> {
         if self.backlog.len() + HEADER + bytes > MOST_BACKLOG {
-            self.flush(errand)?;
+            self.flush(ctx)?;
         }
         Ok(self.backlog.len() + HEADER + bytes <= MOST_BACKLOG)
     }
 
     /// False until the header is here. On the way it reads up to `wanted` bytes.
-    fn check_header(&mut self, errand: Errand<'_>, wanted: usize) -> Result<bool> {
-        if !self.fill(errand, HEADER, wanted)? {
+    fn check_header(&mut self, ctx: CallCtx<'_>, wanted: usize) -> Result<bool> {
+        if !self.fill(ctx, HEADER, wanted)? {
             return Ok(false);
         }
         let (words, _) = self.arrived.contents().as_chunks();
         let theirs = Signature([0, 1, 2].map(|index| u64::from_le_bytes(words[index])));
-        errand.station.verify(self.peer, errand.signature, &theirs).map(|()| true)
+        ctx.shared.verify(self.peer, ctx.signature, &theirs).map(|()| true)
     }
 
     /// Whether `needed` bytes have arrived. On the way it reads up to `wanted`.
-    fn fill(&mut self, errand: Errand<'_>, needed: usize, wanted: usize) -> Result<bool> {
+    fn fill(&mut self, ctx: CallCtx<'_>, needed: usize, wanted: usize) -> Result<bool> {
         while self.arrived.len() < needed {
             let count = (needed.max(wanted) - self.arrived.len()).max(READ_AHEAD);
             let room = self.arrived.room(count).as_mut_ptr();
             // SAFETY: the queue has just made this room.
-            match unsafe { self.read(errand, room, count) }? {
+            match unsafe { self.read(ctx, room, count) }? {
                 0 => return Ok(false),
                 count => self.arrived.end += count,
             }
@@ -214,16 +214,16 @@ impl TcpLink {
     ///
     /// # Safety
     /// `target` is valid for writing `count` bytes.
-    unsafe fn read(&self, errand: Errand<'_>, target: *mut u8, count: usize) -> Result<usize> {
+    unsafe fn read(&self, ctx: CallCtx<'_>, target: *mut u8, count: usize) -> Result<usize> {
         // SAFETY: as the caller promises.
         match unsafe { libc::recv(self.socket.as_raw_fd(), target.cast(), count, 0) } {
-            0 => Err(self.lost(errand, "it closed the connection")),
-            result => self.outcome(errand, result, wait::wake_when_readable),
+            0 => Err(self.lost(ctx, "it closed the connection")),
+            result => self.outcome(ctx, result, wait::wake_when_readable),
         }
     }
 
     /// 0 if the kernel has no room.
-    fn write(&self, errand: Errand<'_>, parts: [&[u8]; 2]) -> Result<usize> {
+    fn write(&self, ctx: CallCtx<'_>, parts: [&[u8]; 2]) -> Result<usize> {
         let mut parts = parts
             .map(|it| libc::iovec { iov_base: it.as_ptr().cast_mut().cast(), iov_len: it.len() });
         // SAFETY: zeros are a message without address or control data.
@@ -232,27 +232,27 @@ impl TcpLink {
         // SAFETY: the message points at two live slices, which the call only reads.
         let result =
             unsafe { libc::sendmsg(self.socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL) };
-        self.outcome(errand, result, wait::wake_when_writable)
+        self.outcome(ctx, result, wait::wake_when_writable)
     }
 
-    fn outcome(&self, errand: Errand<'_>, result: isize, wake: fn(&Descriptor)) -> Result<usize> {
+    fn outcome(&self, ctx: CallCtx<'_>, result: isize, wake: fn(&Descriptor)) -> Result<usize> {
         match Errno::result(result) {
             Ok(count) => {
-                wait::advanced();
+                wait::note_progress();
                 Ok(count as usize)
             }
             Err(Errno::EAGAIN | Errno::EINTR) => {
                 wake(&self.socket);
-                errand.needs(self.peer, true);
+                ctx.needs(self.peer, true);
                 Ok(0)
             }
             Err(Errno::EFAULT) => Err(Error::argument("a buffer is not in this process's memory")),
-            Err(cause) => Err(self.lost(errand, cause.desc())),
+            Err(cause) => Err(self.lost(ctx, cause.desc())),
         }
     }
 
-    fn lost(&self, errand: Errand<'_>, how: &str) -> Error {
-        errand.station.lost(self.peer, Some(errand.signature), how)
+    fn lost(&self, ctx: CallCtx<'_>, how: &str) -> Error {
+        ctx.shared.lost(self.peer, Some(ctx.signature), how)
     }
 }
 

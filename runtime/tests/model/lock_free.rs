@@ -15,14 +15,14 @@ pub const RING_BYTES: usize = 256;
 pub const SLOT_BYTES: usize = 64;
 const LINE: usize = 64;
 
-pub type Site = &'static Location<'static>;
+pub type RankLocality = &'static Location<'static>;
 
 // Loom runs all threads of a model on the one that started it.
 thread_local! {
     static ATOMICS: Pool<loom::sync::atomic::AtomicU64> = const { Pool::new() };
     static CELLS: Pool<loom::cell::UnsafeCell<()>> = const { Pool::new() };
-    static ORDERED: RefCell<BTreeSet<Site>> = const { RefCell::new(BTreeSet::new()) };
-    static WEAKENED: Cell<Option<Site>> = const { Cell::new(None) };
+    static ORDERED: RefCell<BTreeSet<RankLocality>> = const { RefCell::new(BTreeSet::new()) };
+    static WEAKENED: Cell<Option<RankLocality>> = const { Cell::new(None) };
 }
 
 /// Made before any rank starts, since loom takes making an object for a write.
@@ -52,7 +52,7 @@ pub fn begin_execution() {
 }
 
 /// The places in the source at which `scenario` asks for more than `Relaxed`.
-pub fn ordered_sites(scenario: fn()) -> BTreeSet<Site> {
+pub fn ordered_sites(scenario: fn()) -> BTreeSet<RankLocality> {
     ORDERED.take();
     WEAKENED.set(None);
     scenario();
@@ -60,7 +60,7 @@ pub fn ordered_sites(scenario: fn()) -> BTreeSet<Site> {
 }
 
 /// Returns what the scenario panicked with.
-pub fn weakening(site: Site, scenario: fn()) -> std::thread::Result<()> {
+pub fn weakening(locality: RankLocality, scenario: fn()) -> std::thread::Result<()> {
     // Printing a backtrace would overflow the small stacks of loom's threads.
     static QUIET: Once = Once::new();
     QUIET.call_once(|| {
@@ -71,7 +71,7 @@ pub fn weakening(site: Site, scenario: fn()) -> std::thread::Result<()> {
             }
         }));
     });
-    WEAKENED.set(Some(site));
+    WEAKENED.set(Some(locality));
     let outcome = panic::catch_unwind(scenario);
     WEAKENED.set(None);
     outcome
@@ -79,11 +79,11 @@ pub fn weakening(site: Site, scenario: fn()) -> std::thread::Result<()> {
 
 #[track_caller]
 fn effective(ordering: Ordering, weaker: Ordering) -> Ordering {
-    let site = Location::caller();
+    let locality = Location::caller();
     if ordering != Relaxed {
-        ORDERED.with_borrow_mut(|sites| sites.insert(site));
+        ORDERED.with_borrow_mut(|localities| localities.insert(locality));
     }
-    if WEAKENED.get() == Some(site) { weaker } else { ordering }
+    if WEAKENED.get() == Some(locality) { weaker } else { ordering }
 }
 
 #[track_caller]

@@ -6,10 +6,10 @@
 
 #[path = "../../src/transport/shm/ring.rs"]
 mod ring;
-#[path = "../../src/cpu/rounds.rs"]
-mod rounds;
-#[path = "../../src/base/wait/sleepers.rs"]
-mod sleepers;
+#[path = "../../src/cpu/shm_barrier.rs"]
+mod shm_barrier;
+#[path = "../../src/base/wait/sleep_flags.rs"]
+mod sleep_flags;
 
 pub(crate) mod lock_free;
 mod ranks;
@@ -23,7 +23,7 @@ mod base {
     pub(crate) use crate::lock_free;
 
     pub(crate) mod wait {
-        pub(crate) use crate::sleepers::Sleepers;
+        pub(crate) use crate::sleep_flags::SleepFlags;
     }
 }
 
@@ -52,28 +52,28 @@ fn a_ring_takes_the_promised_depth_without_waiting() {
 fn two_ranks_reuse_their_slots_and_swap_their_notes_and_cells() {
     // The third round is the first to reuse a place.
     for routes in [&[Note; 3], &[Slot; 3], &[Cells; 3], &[Cells, Note, Cells]] {
-        scenarios::rounds(2, routes);
+        scenarios::barrier(2, routes);
     }
 }
 
 #[test]
 fn three_ranks_wake_each_other() {
-    scenarios::rounds(3, &[Cells, Cells]);
+    scenarios::barrier(3, &[Cells, Cells]);
 }
 
 #[test]
 fn the_check_fails_when_any_one_ordering_is_weakened() {
     let scenarios: [fn(); 2] =
-        [|| scenarios::stream(&[8, 8, 8]), || scenarios::rounds(2, &[Cells, Cells])];
+        [|| scenarios::stream(&[8, 8, 8]), || scenarios::barrier(2, &[Cells, Cells])];
     let mut tried = 0;
     for scenario in scenarios {
-        for site in lock_free::ordered_sites(scenario) {
-            let panic = lock_free::weakening(site, scenario)
-                .expect_err(&format!("the check passes with a weaker ordering at {site}"));
+        for locality in lock_free::ordered_sites(scenario) {
+            let panic = lock_free::weakening(locality, scenario)
+                .expect_err(&format!("the check passes with a weaker ordering at {locality}"));
             let message = panic.downcast_ref::<String>().map_or("", String::as_str);
             let expected =
-                if site.file().ends_with("sleepers.rs") { "deadlock" } else { "Causality" };
-            assert!(message.contains(expected), "{site}: {message}");
+                if locality.file().ends_with("sleepers.rs") { "deadlock" } else { "Causality" };
+            assert!(message.contains(expected), "{locality}: {message}");
             tried += 1;
         }
     }

@@ -3,12 +3,12 @@
 use crate::lock_free::{SLOT_BYTES, expect, fill};
 use crate::ranks::{Host, check, wait_for};
 use crate::ring::{Receiver, Ring, Sender, largest_message};
-use crate::rounds::{NOTE_BYTES, Rounds};
-use crate::sleepers::Sleepers;
+use crate::shm_barrier::{NOTE_BYTES, ShmBarrier};
+use crate::sleep_flags::SleepFlags;
 
 #[repr(C)]
 struct Shared {
-    sleepers: Sleepers,
+    sleep_flags: SleepFlags,
     rings: [Ring; 2],
 }
 
@@ -31,7 +31,7 @@ impl<'a> Link<'a> {
 
     fn try_send(&mut self, number: u64, bytes: usize) -> Option<()> {
         let ring = &self.shared.rings[self.side];
-        let room = self.shared.sleepers.look(self.side, || self.sender.reserve(ring, bytes))?;
+        let room = self.shared.sleep_flags.look(self.side, || self.sender.reserve(ring, bytes))?;
         fill(room, bytes, number);
         self.sender.commit(ring, &number, bytes);
         self.changed();
@@ -41,7 +41,7 @@ impl<'a> Link<'a> {
     fn receive(&mut self, number: u64, bytes: usize) {
         let ring = &self.shared.rings[1 - self.side];
         let peek = || self.receiver.peek(ring, bytes);
-        let (signature, message) = wait_for(|| self.shared.sleepers.look(self.side, peek));
+        let (signature, message) = wait_for(|| self.shared.sleep_flags.look(self.side, peek));
         assert_eq!(signature, number);
         expect(message, bytes, number);
         self.receiver.release(ring, bytes);
@@ -49,7 +49,7 @@ impl<'a> Link<'a> {
     }
 
     fn changed(&self) {
-        self.shared.sleepers.wake_others(self.side, |rank| self.host.ring_bell(rank));
+        self.shared.sleep_flags.wake_others(self.side, |rank| self.host.ring_bell(rank));
     }
 }
 
@@ -98,33 +98,34 @@ pub enum Route {
 }
 
 /// In each round every rank gives its peers something, and reads what they gave.
-pub fn rounds(ranks: usize, routes: &'static [Route]) {
+pub fn barrier(ranks: usize, routes: &'static [Route]) {
     check(ranks, move |host, rank| {
         // SAFETY: the memory is aligned, zeroed and large enough, and each rank waits for the others.
-        let mut rounds = unsafe { Rounds::new(host.memory(Rounds::bytes(ranks)), rank, ranks) };
-        assert!(rounds.cell_bytes() >= SLOT_BYTES);
+        let mut barrier =
+            unsafe { ShmBarrier::new(host.memory(ShmBarrier::bytes(ranks)), rank, ranks) };
+        assert!(barrier.cell_bytes() >= SLOT_BYTES);
         let peers = || (0..ranks).filter(|&peer| peer != rank);
         for (round, &route) in (1..).zip(routes) {
             let mark = |rank: usize| 10 * round + rank as u64;
             match route {
-                Route::Note => fill(rounds.next_note(), NOTE_BYTES, mark(rank)),
-                Route::Slot => fill(rounds.next_slot(), SLOT_BYTES, mark(rank)),
+                Route::Note => fill(barrier.next_note(), NOTE_BYTES, mark(rank)),
+                Route::Slot => fill(barrier.next_slot(), SLOT_BYTES, mark(rank)),
                 Route::Cells => {
-                    peers().for_each(|it| fill(rounds.cell(it), SLOT_BYTES, mark(rank)))
+                    peers().for_each(|it| fill(barrier.cell(it), SLOT_BYTES, mark(rank)))
                 }
             }
-            let mut missing = rounds.post(&mark(rank));
+            let mut missing = barrier.post(&mark(rank));
             let verify = |peer: u32, signature: &u64| match *signature == mark(peer as usize) {
                 true => Ok(()),
                 false => Err(*signature),
             };
             let wake = |rank| host.ring_bell(rank);
-            wait_for(|| rounds.look(|| rounds.glance(&mut missing, verify), wake)).unwrap();
+            wait_for(|| barrier.look(|| barrier.try_wait(&mut missing, verify), wake)).unwrap();
             for peer in peers() {
                 match route {
-                    Route::Note => expect(rounds.note_of(peer), NOTE_BYTES, mark(peer)),
-                    Route::Slot => expect(rounds.slot_of(peer), SLOT_BYTES, mark(peer)),
-                    Route::Cells => expect(rounds.cell(peer), SLOT_BYTES, mark(peer)),
+                    Route::Note => expect(barrier.note_of(peer), NOTE_BYTES, mark(peer)),
+                    Route::Slot => expect(barrier.slot_of(peer), SLOT_BYTES, mark(peer)),
+                    Route::Cells => expect(barrier.cell(peer), SLOT_BYTES, mark(peer)),
                 }
             }
         }

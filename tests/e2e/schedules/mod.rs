@@ -6,7 +6,7 @@ mod ranks;
 use std::collections::BTreeMap;
 use std::fs;
 
-use rcx_algorithms::{Directory, FileAlgorithm, bundled};
+use rcx_algorithms::{AlgoSet, FileAlgorithm, bundled};
 
 use crate::support::{Run, corpus, program, rcx, scratch};
 use ranks::Ranks;
@@ -32,7 +32,7 @@ fn run_all(files: Vec<FileAlgorithm>) {
 #[test]
 fn every_correct_public_file_computes_its_collective() {
     let Some(corpus) = corpus("running the public MSCCL files") else { return };
-    let names = Directory::algorithm_names(&corpus.join("msccl")).unwrap();
+    let names = AlgoSet::algorithm_names(&corpus.join("msccl")).unwrap();
     let load = |name: &String| FileAlgorithm::load(&corpus.join("msccl").join(name)).ok();
     let correct: Vec<_> = names.iter().filter_map(load).collect();
     assert_eq!(correct.len(), 40);

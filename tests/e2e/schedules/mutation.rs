@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use fastrand::Rng;
 use rcx_algorithms::{
-    Collective, Defect, Draft, FileAlgorithm, Generated, Generator, Layout, Wire,
+    Collective, Defect, Draft, FileAlgorithm, Generated, Generator, NodeMap, Protocol,
 };
 
 use super::ranks::Ranks;
@@ -28,18 +28,18 @@ fn every_accepted_mutant_of_many_long_walks_computes_its_collective() {
 fn walk_from_every_generator(seed: u64, edits: usize) {
     let mut random = Rng::with_seed(seed);
     let (mut accepted, mut defects) = (0, HashSet::new());
-    for layout in [Layout::uniform(2, 1), Layout::new(vec![0, 1, 0])] {
-        let ranks = Ranks::new(layout.ranks());
+    for nodes in [NodeMap::uniform(2, 1), NodeMap::new(vec![0, 1, 0])] {
+        let ranks = Ranks::new(nodes.ranks());
         for (generator, collective) in
             Generator::ALL.iter().flat_map(|&it| Collective::ALL.map(|of| (it, of)))
         {
-            if !generator.serves(collective, &layout) {
+            if !generator.serves(collective, &nodes) {
                 continue;
             }
-            let root = if collective.has_root() { random.u32(..layout.ranks()) } else { 0 };
-            let generated = Generated { generator, collective, root, wire: Wire::Bulk };
+            let root = if collective.has_root() { random.u32(..nodes.ranks()) } else { 0 };
+            let generated = Generated { generator, collective, root, protocol: Protocol::Simple };
             let mut text =
-                Draft::new(&generated, &layout).to_string().replace("s_chunks=\"0", "s_chunks=\"2");
+                Draft::new(&generated, &nodes).to_string().replace("s_chunks=\"0", "s_chunks=\"2");
             for _ in 0..edits {
                 let mutant = mutate(&text, &mut random);
                 match FileAlgorithm::from_bytes("mutant.xml", mutant.clone().into()) {

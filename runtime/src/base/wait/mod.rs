@@ -4,16 +4,16 @@
 //! loop. Before it sleeps it polls once more with [`about_to_sleep`] true, and whatever cannot
 //! proceed then names the descriptors and deadlines that should end the sleep.
 
-mod bell;
 mod blocked;
 mod combine;
-mod sleepers;
+mod doorbell;
+mod sleep_flags;
 mod tasks;
 
-pub(crate) use bell::Bell;
 pub(crate) use blocked::count_blocked_threads_in;
 pub(crate) use combine::{join_all, sleep, timeout, try_join, until};
-pub(crate) use sleepers::Sleepers;
+pub(crate) use doorbell::Doorbell;
+pub(crate) use sleep_flags::SleepFlags;
 pub(crate) use tasks::{Spawner, Tasks, Worker};
 
 use std::cell::{Cell, RefCell};
@@ -27,7 +27,7 @@ pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
 
 /// What to do between polls while a peer is expected at any moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Patience {
+pub(crate) enum SpinPolicy {
     /// Sleep at once.
     None,
     /// Spin, then yield, then sleep: every rank has a core.
@@ -43,8 +43,8 @@ const YIELD_FOR: Duration = Duration::from_micros(500);
 
 struct Waiter {
     about_to_sleep: Cell<bool>,
-    patience: Cell<Patience>,
-    advances: Cell<u64>,
+    spin_policy: Cell<SpinPolicy>,
+    progress_count: Cell<u64>,
     wakers: RefCell<Wakers>,
 }
 
@@ -70,18 +70,18 @@ pub(crate) fn about_to_sleep() -> bool {
     with_waiter(|waiter| waiter.about_to_sleep.get())
 }
 
-pub(crate) fn be_patient(patience: Patience) {
-    with_waiter(|waiter| waiter.patience.set(waiter.patience.get().max(patience)));
+pub(crate) fn set_spin_policy(spin_policy: SpinPolicy) {
+    with_waiter(|waiter| waiter.spin_policy.set(waiter.spin_policy.get().max(spin_policy)));
 }
 
 /// Says that data moved, so the wait starts afresh.
-pub(crate) fn advanced() {
-    with_waiter(|waiter| waiter.advances.set(waiter.advances.get() + 1));
+pub(crate) fn note_progress() {
+    with_waiter(|waiter| waiter.progress_count.set(waiter.progress_count.get() + 1));
 }
 
-/// Changes whenever [`advanced`] is called.
-pub(crate) fn advances() -> u64 {
-    with_waiter(|waiter| waiter.advances.get())
+/// Changes whenever [`note_progress`] is called.
+pub(crate) fn progress_count() -> u64 {
+    with_waiter(|waiter| waiter.progress_count.get())
 }
 
 pub(crate) fn wake_when_readable(source: &impl AsRawFd) {
@@ -116,13 +116,13 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
     let mut idle_for = Duration::ZERO;
     let mut blocked = None;
     loop {
-        let advances = waiter.advances.get();
+        let progress_count = waiter.progress_count.get();
         if let Poll::Ready(output) = waiter.poll(future.as_mut()) {
             return output;
         }
         let was_about_to_sleep = waiter.about_to_sleep.replace(false);
         let wakers = if was_about_to_sleep { Some(waiter.wakers.take()) } else { None };
-        if waiter.advances.get() != advances {
+        if waiter.progress_count.get() != progress_count {
             (idle_polls, idle_since, idle_for) = (0, None, Duration::ZERO);
             continue;
         }
@@ -132,14 +132,16 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
             continue;
         }
         idle_polls = idle_polls.wrapping_add(1);
-        match waiter.patience.replace(Patience::None) {
-            Patience::Spin if idle_for < SPIN_FOR => {
+        match waiter.spin_policy.replace(SpinPolicy::None) {
+            SpinPolicy::Spin if idle_for < SPIN_FOR => {
                 std::hint::spin_loop();
                 if !idle_polls.is_multiple_of(POLLS_BETWEEN_CLOCK_READS) {
                     continue;
                 }
             }
-            Patience::Spin | Patience::Yield if idle_for < YIELD_FOR => std::thread::yield_now(),
+            SpinPolicy::Spin | SpinPolicy::Yield if idle_for < YIELD_FOR => {
+                std::thread::yield_now()
+            }
             _ => waiter.about_to_sleep.set(true),
         }
         idle_for = idle_since.get_or_insert_with(Instant::now).elapsed();
@@ -150,8 +152,8 @@ impl Waiter {
     fn new() -> Self {
         Self {
             about_to_sleep: Cell::new(false),
-            patience: Cell::new(Patience::None),
-            advances: Cell::new(0),
+            spin_policy: Cell::new(SpinPolicy::None),
+            progress_count: Cell::new(0),
             wakers: RefCell::default(),
         }
     }

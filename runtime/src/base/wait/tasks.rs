@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use super::{Bell, BoxFuture, Waiter, Wakers};
+use super::{BoxFuture, Doorbell, Waiter, Wakers};
 use crate::Result;
 use crate::base::os::{forks, spawn_thread};
 
@@ -29,7 +29,7 @@ pub(crate) struct Tasks {
 }
 
 struct Control {
-    bell: Bell,
+    doorbell: Doorbell,
     stop: AtomicBool,
 }
 
@@ -44,7 +44,7 @@ impl Tasks {
         waiter.about_to_sleep.set(true);
         let control = Arc::clone(&self.control);
         self.spawner.spawn(std::future::poll_fn(move |_| {
-            control.bell.listen();
+            control.doorbell.listen();
             std::task::Poll::Pending
         }));
         let mut asleep: Vec<(BoxFuture<'static, ()>, Wakers)> = Vec::new();
@@ -96,7 +96,7 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(crate) fn start(name: &str, begin: impl FnOnce(&Tasks) + Send + 'static) -> Result<Self> {
-        let shared = Arc::new(Control { bell: Bell::new()?, stop: AtomicBool::new(false) });
+        let shared = Arc::new(Control { doorbell: Doorbell::new()?, stop: AtomicBool::new(false) });
         let control = Arc::downgrade(&shared);
         let thread = spawn_thread(name, move || {
             let tasks = Tasks { spawner: Spawner::default(), control: shared };
@@ -122,7 +122,7 @@ impl Drop for Worker {
         }
         if let Some(control) = self.control.upgrade() {
             control.stop.store(true, Ordering::Release);
-            control.bell.ring();
+            control.doorbell.notify();
         }
         let _ = thread.join();
     }

@@ -1,7 +1,7 @@
 //! Both sides of the exchange in which a rank gets the unique ID and its progress page.
 //!
 //! It takes a socket, because wrappers close descriptors and loggers record environments. The rank
-//! connects and sends a [`Hello`]; the agent checks the caller's user and calls [`welcome`].
+//! connects and sends a [`Hello`]; the agent checks the caller's user and calls [`answer_attach`].
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -36,7 +36,7 @@ impl Hello {
 }
 
 /// Answers a [`Hello`]. The answer fits an empty socket, so a non-blocking one will do.
-pub fn welcome(socket: BorrowedFd<'_>, id: &UniqueId, page: &Page) -> io::Result<()> {
+pub fn answer_attach(socket: BorrowedFd<'_>, id: &UniqueId, page: &Page) -> io::Result<()> {
     passing::send(socket, page.file())?;
     match send(socket.as_raw_fd(), id.as_bytes(), MsgFlags::MSG_NOSIGNAL)? {
         UniqueId::BYTES => Ok(()),
@@ -44,16 +44,16 @@ pub fn welcome(socket: BorrowedFd<'_>, id: &UniqueId, page: &Page) -> io::Result
     }
 }
 
-pub(crate) struct Welcome {
+pub(crate) struct AttachReply {
     pub(crate) rank: u32,
     pub(crate) id: UniqueId,
     pub(crate) page: Mapping,
 }
 
 /// `None` unless `rcx run` started this process. The agent is asked once.
-pub(crate) fn attach() -> Result<Option<&'static Welcome>> {
-    static WELCOME: OnceLock<Result<Option<Welcome>>> = OnceLock::new();
-    let welcome = WELCOME.get_or_init(|| {
+pub(crate) fn attach() -> Result<Option<&'static AttachReply>> {
+    static REPLY: OnceLock<Result<Option<AttachReply>>> = OnceLock::new();
+    let reply = REPLY.get_or_init(|| {
         let Some(name) = settings::text(&[AGENT_VARIABLE]) else { return Ok(None) };
         let rank = settings::parsed("RCX_RANK", "the rank's number", |it| it.parse().ok())?;
         let rank =
@@ -67,10 +67,10 @@ pub(crate) fn attach() -> Result<Option<&'static Welcome>> {
             Error::new(ErrorKind::System, message)
         })
     });
-    welcome.as_ref().map(Option::as_ref).map_err(Error::clone)
+    reply.as_ref().map(Option::as_ref).map_err(Error::clone)
 }
 
-fn ask(name: &str, rank: u32) -> io::Result<Welcome> {
+fn ask(name: &str, rank: u32) -> io::Result<AttachReply> {
     let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
     // Anyone can take an abstract name once its owner has gone.
     if getsockopt(&socket, sockopt::PeerCredentials)?.uid() != nix::unistd::geteuid().as_raw() {
@@ -86,5 +86,5 @@ fn ask(name: &str, rank: u32) -> io::Result<Welcome> {
     let mut id = [0; UniqueId::BYTES];
     socket.read_exact(&mut id)?;
     let page = Mapping::open(file).map_err(io::Error::other)?;
-    Ok(Welcome { rank, id: UniqueId::from_bytes(id), page })
+    Ok(AttachReply { rank, id: UniqueId::from_bytes(id), page })
 }

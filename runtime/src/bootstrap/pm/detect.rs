@@ -6,14 +6,14 @@
 use std::fmt;
 use std::os::fd::RawFd;
 
-use super::beacon::Spot;
+use super::id_server::IdServerAddr;
 use super::{AGENT_VARIABLE, ancestry};
 use crate::base::settings;
 use crate::types::signature::MOST_RANKS;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct RankAndSize {
     pub(super) rank: u32,
     pub(super) size: u32,
 }
@@ -21,24 +21,24 @@ pub(super) struct Place {
 pub(super) struct Job {
     family: &'static Family,
     /// `None` where the variables do not give the size.
-    pub(super) place: Option<Place>,
-    pub(super) channel: Channel,
+    pub(super) place: Option<RankAndSize>,
+    pub(super) method: BootstrapMethod,
 }
 
 /// How the ID gets from rank 0 to the others.
-pub(super) enum Channel {
+pub(super) enum BootstrapMethod {
     Agent,
     Pmi(RawFd),
     /// `otherwise` serves where libpmix is not installed.
     Pmix {
-        otherwise: Option<Box<Channel>>,
+        otherwise: Option<Box<BootstrapMethod>>,
     },
     TorchStore {
         host: String,
         port: u16,
         run: String,
     },
-    Beacon(Spot),
+    IdServer(IdServerAddr),
     /// With the cause and the remedy.
     Missing(&'static str),
 }
@@ -50,22 +50,22 @@ struct Family {
     /// Tells apart two launchers of this kind that give a process the same place.
     mark: &'static str,
     /// `None` if the variables describe no rank of this launcher after all.
-    channel: fn() -> Result<Option<Channel>>,
+    method: fn() -> Result<Option<BootstrapMethod>>,
 }
 
 /// Where two were set at once the earlier counts. A launcher that crosses hosts sets its own
 /// variables along with the stale ones that it carries over, so those come before torchrun's.
 #[rustfmt::skip]
 static FAMILIES: [Family; 9] = [
-    Family { rank: "RCX_RANK", size: Some("RCX_SIZE"), mark: AGENT_VARIABLE, channel: rcx },
-    Family { rank: "OMPI_COMM_WORLD_RANK", size: Some("OMPI_COMM_WORLD_SIZE"), mark: "PMIX_NAMESPACE", channel: open_mpi },
-    Family { rank: "PMI_RANK", size: Some("PMI_SIZE"), mark: "PMI_FD", channel: pmi },
-    Family { rank: "PMI_ID", size: None, mark: "PMI_PORT", channel: pmi_port },
-    Family { rank: "SLURM_PROCID", size: Some("SLURM_STEP_NUM_TASKS"), mark: "SLURM_STEP_ID", channel: srun },
-    Family { rank: "PMIX_RANK", size: None, mark: "PMIX_NAMESPACE", channel: pmix },
-    Family { rank: "RANK", size: Some("WORLD_SIZE"), mark: "TORCHELASTIC_RUN_ID", channel: torch },
-    Family { rank: "MV2_COMM_WORLD_RANK", size: Some("MV2_COMM_WORLD_SIZE"), mark: "MPIRUN_ID", channel: unknown },
-    Family { rank: "PALS_RANKID", size: None, mark: "PALS_APID", channel: unknown },
+    Family { rank: "RCX_RANK", size: Some("RCX_SIZE"), mark: AGENT_VARIABLE, method: rcx },
+    Family { rank: "OMPI_COMM_WORLD_RANK", size: Some("OMPI_COMM_WORLD_SIZE"), mark: "PMIX_NAMESPACE", method: open_mpi },
+    Family { rank: "PMI_RANK", size: Some("PMI_SIZE"), mark: "PMI_FD", method: pmi },
+    Family { rank: "PMI_ID", size: None, mark: "PMI_PORT", method: pmi_port },
+    Family { rank: "SLURM_PROCID", size: Some("SLURM_STEP_NUM_TASKS"), mark: "SLURM_STEP_ID", method: srun },
+    Family { rank: "PMIX_RANK", size: None, mark: "PMIX_NAMESPACE", method: pmix },
+    Family { rank: "RANK", size: Some("WORLD_SIZE"), mark: "TORCHELASTIC_RUN_ID", method: torch },
+    Family { rank: "MV2_COMM_WORLD_RANK", size: Some("MV2_COMM_WORLD_SIZE"), mark: "MPIRUN_ID", method: unknown },
+    Family { rank: "PALS_RANKID", size: None, mark: "PALS_APID", method: unknown },
 ];
 
 /// Slurm's numbers for a batch script, the shell of `salloc` and the like start here.
@@ -84,13 +84,14 @@ pub(super) fn job() -> Result<Option<Job>> {
         };
     };
     // A wrapper script may have copied its launcher's numbers to other names.
-    if matches!(job.channel, Channel::Missing(_)) && job.place.is_some() {
+    if matches!(job.method, BootstrapMethod::Missing(_)) && job.place.is_some() {
         let place = job.place;
-        let serves = |it: &Job| it.place == place && !matches!(it.channel, Channel::Missing(_));
+        let serves =
+            |it: &Job| it.place == place && !matches!(it.method, BootstrapMethod::Missing(_));
         job = jobs.flatten().find(serves).unwrap_or(job);
     }
     let is_alone = job.place.is_some_and(|place| place.size == 1);
-    Ok((!is_alone || matches!(job.channel, Channel::Agent)).then_some(job))
+    Ok((!is_alone || matches!(job.method, BootstrapMethod::Agent)).then_some(job))
 }
 
 impl Family {
@@ -103,18 +104,18 @@ impl Family {
     }
 
     fn job(&'static self) -> Result<Option<Job>> {
-        let Some(channel) = (self.channel)()? else { return Ok(None) };
+        let Some(method) = (self.method)()? else { return Ok(None) };
         let place = self.size.map(|size| self.place(size)).transpose()?.flatten();
-        Ok(Some(Job { family: self, place, channel }))
+        Ok(Some(Job { family: self, place, method }))
     }
 
-    fn place(&self, size_variable: &str) -> Result<Option<Place>> {
+    fn place(&self, size_variable: &str) -> Result<Option<RankAndSize>> {
         let form = format!("the number of ranks, from 1 to {MOST_RANKS}");
         let parse = |text: &str| text.parse().ok().filter(|it| (1..=MOST_RANKS).contains(it));
         let Some(size) = settings::parsed(size_variable, &form, parse)? else { return Ok(None) };
         let form = format!("a number below {size_variable}, which is {size}");
         let rank = settings::parsed(self.rank, &form, |it| it.parse().ok().filter(|it| *it < size));
-        Ok(rank?.map(|rank| Place { rank, size }))
+        Ok(rank?.map(|rank| RankAndSize { rank, size }))
     }
 }
 
@@ -126,26 +127,30 @@ impl fmt::Display for Job {
     }
 }
 
-fn rcx() -> Result<Option<Channel>> {
+fn rcx() -> Result<Option<BootstrapMethod>> {
     Ok(Some(match has(AGENT_VARIABLE) {
-        true => Channel::Agent,
-        false => Channel::Missing("RCX_AGENT is not set; pass on all of rcx's variables"),
+        true => BootstrapMethod::Agent,
+        false => BootstrapMethod::Missing("RCX_AGENT is not set; pass on all of rcx's variables"),
     }))
 }
 
-fn open_mpi() -> Result<Option<Channel>> {
+fn open_mpi() -> Result<Option<BootstrapMethod>> {
     if !has("PMIX_NAMESPACE") {
         let advice = "PMIX_NAMESPACE is not set; pass on mpirun's PMIX_* variables, or unset \
                       OMPI_COMM_WORLD_SIZE to run alone";
-        return Ok(Some(Channel::Missing(advice)));
+        return Ok(Some(BootstrapMethod::Missing(advice)));
     }
     let on_one_host = value("OMPI_COMM_WORLD_LOCAL_SIZE") == value("OMPI_COMM_WORLD_SIZE");
     let names = ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_orte_precondition_transports"];
     // A rank's one connection is best left to the program, whose MPI may not be loaded yet.
-    Ok(Some(if on_one_host { beacon(None, &names) } else { Channel::Pmix { otherwise: None } }))
+    Ok(Some(if on_one_host {
+        beacon(None, &names)
+    } else {
+        BootstrapMethod::Pmix { otherwise: None }
+    }))
 }
 
-fn pmi() -> Result<Option<Channel>> {
+fn pmi() -> Result<Option<BootstrapMethod>> {
     // Slurm's server takes one greeting from each task, and the program's MPI will need that.
     let slurm_step = format!("{}.{}", value("SLURM_JOB_ID"), value("SLURM_STEP_ID"));
     if value("PMI_JOBID") == slurm_step && !has("MPI_LOCALRANKID") {
@@ -153,14 +158,16 @@ fn pmi() -> Result<Option<Channel>> {
     }
     let descriptor = settings::parsed("PMI_FD", "a descriptor's number", |it| it.parse().ok())?;
     let advice = "PMI_FD is not set; start it with MPICH's mpiexec, or unset PMI_SIZE to run alone";
-    Ok(Some(descriptor.map_or(Channel::Missing(advice), Channel::Pmi)))
+    Ok(Some(descriptor.map_or(BootstrapMethod::Missing(advice), BootstrapMethod::Pmi)))
 }
 
-fn pmi_port() -> Result<Option<Channel>> {
-    Ok(Some(Channel::Missing("rcx does not speak PMI over TCP; run mpiexec without -pmi-port")))
+fn pmi_port() -> Result<Option<BootstrapMethod>> {
+    Ok(Some(BootstrapMethod::Missing(
+        "rcx does not speak PMI over TCP; run mpiexec without -pmi-port",
+    )))
 }
 
-fn srun() -> Result<Option<Channel>> {
+fn srun() -> Result<Option<BootstrapMethod>> {
     if !value("SLURM_STEP_ID").parse().is_ok_and(|step: u32| step < FIRST_SPECIAL_STEP) {
         return Ok(None);
     }
@@ -170,41 +177,45 @@ fn srun() -> Result<Option<Channel>> {
     let beacon = beacon(host, &names);
     let namespace = format!("slurm.pmix.{}.{}", value("SLURM_JOB_ID"), value("SLURM_STEP_ID"));
     Ok(Some(match value("PMIX_NAMESPACE") == namespace {
-        true => Channel::Pmix { otherwise: Some(Box::new(beacon)) },
+        true => BootstrapMethod::Pmix { otherwise: Some(Box::new(beacon)) },
         false => beacon,
     }))
 }
 
-fn pmix() -> Result<Option<Channel>> {
-    Ok(Some(Channel::Pmix { otherwise: None }))
+fn pmix() -> Result<Option<BootstrapMethod>> {
+    Ok(Some(BootstrapMethod::Pmix { otherwise: None }))
 }
 
-fn torch() -> Result<Option<Channel>> {
+fn torch() -> Result<Option<BootstrapMethod>> {
     let port = settings::parsed("MASTER_PORT", "a port's number", |it| it.parse().ok())?;
     let (Some(host), Some(port)) = (settings::text(&["MASTER_ADDR"]), port) else {
         let advice = "MASTER_ADDR and MASTER_PORT are not both set; set them to rank 0's host and \
                       a port of this job's own, or unset WORLD_SIZE to run alone";
-        return Ok(Some(Channel::Missing(advice)));
+        return Ok(Some(BootstrapMethod::Missing(advice)));
     };
     let host = host.trim_matches(['[', ']']).to_owned();
     Ok(Some(match value("TORCHELASTIC_USE_AGENT_STORE") == "True" {
-        true => Channel::TorchStore { host, port, run: value("TORCHELASTIC_RUN_ID") },
+        true => BootstrapMethod::TorchStore { host, port, run: value("TORCHELASTIC_RUN_ID") },
         // Not MASTER_ADDR, which each host may spell in its own way.
         false => beacon(Some(host), &["MASTER_PORT", "TORCHELASTIC_RUN_ID"]),
     }))
 }
 
-fn unknown() -> Result<Option<Channel>> {
-    Ok(Some(Channel::Missing(
+fn unknown() -> Result<Option<BootstrapMethod>> {
+    Ok(Some(BootstrapMethod::Missing(
         "rcx does not know this launcher; set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or \
          hand out the ID from ncclGetUniqueId yourself",
     )))
 }
 
 /// `host` is rank 0's, unless all ranks share one. `names` have the same values on all ranks.
-fn beacon(host: Option<String>, names: &[&str]) -> Channel {
+fn beacon(host: Option<String>, names: &[&str]) -> BootstrapMethod {
     let job = names.iter().map(|name| format!("{name}={}\0", value(name))).collect();
-    Channel::Beacon(Spot { is_local: host.is_none(), host: host.unwrap_or(THIS_HOST.into()), job })
+    BootstrapMethod::IdServer(IdServerAddr {
+        is_local: host.is_none(),
+        host: host.unwrap_or(THIS_HOST.into()),
+        job,
+    })
 }
 
 /// The first name of a list such as `r[0-1]n[08-11,15],login`.

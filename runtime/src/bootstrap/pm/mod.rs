@@ -5,42 +5,42 @@
 
 mod agent;
 mod ancestry;
-mod beacon;
 mod detect;
-mod notice;
+mod id_server;
+mod id_store;
 mod pmi;
 mod pmix;
 #[doc(hidden)]
 pub mod pmix_types;
 mod program_mpi;
+mod timed_socket;
 mod torch_store;
-mod wire;
 
 pub use crate::base::settings::AGENT_VARIABLE;
 pub(crate) use agent::attach;
-pub use agent::{Hello, welcome};
+pub use agent::{Hello, answer_attach};
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use self::detect::{Channel, Job, Place};
+use self::detect::{BootstrapMethod, Job, RankAndSize};
 use self::pmix::Pmix;
+use self::timed_socket::Deadline;
 use self::torch_store::TorchStore;
-use self::wire::Deadline;
-use super::Ticket;
+use super::InitArgs;
 use crate::base::{log, settings};
 use crate::{Error, ErrorKind, Rendezvous, Result, UniqueId};
 
 /// The job's rendezvous, which serves every communicator of all its ranks.
 struct World {
     id: UniqueId,
-    place: Place,
+    place: RankAndSize,
     /// On the rank that opened it.
     _rendezvous: Option<Rendezvous>,
 }
 
 /// This process's place in the next communicator of all the job's ranks.
-pub(crate) fn world() -> Result<Ticket> {
+pub(crate) fn world() -> Result<InitArgs> {
     // A failure is kept too, since it leaves the launcher's channel in an unknown state.
     static WORLD: OnceLock<Result<World>> = OnceLock::new();
     static ROUNDS: AtomicU64 = AtomicU64::new(0);
@@ -48,33 +48,37 @@ pub(crate) fn world() -> Result<Ticket> {
         Some(world) => world,
         None => match detect::job()? {
             Some(job) => WORLD.get_or_init(|| World::find(&job)),
-            None => return Ticket::new(UniqueId::new()?, 0, 0, 1),
+            None => return InitArgs::new(UniqueId::new()?, 0, 0, 1),
         },
     };
     let World { id, place, .. } = world.as_ref().map_err(Error::clone)?;
-    Ticket::new(*id, ROUNDS.fetch_add(1, Ordering::Relaxed), place.rank, place.size)
+    InitArgs::new(*id, ROUNDS.fetch_add(1, Ordering::Relaxed), place.rank, place.size)
 }
 
 impl World {
     fn find(job: &Job) -> Result<Self> {
         let deadline = Deadline::after(settings::stall_timeout()?);
-        Self::through(&job.channel, job.place, deadline).map_err(|error| {
+        Self::through(&job.method, job.place, deadline).map_err(|error| {
             Error::new(error.kind(), format!("{job} cannot find the other ranks: {error}"))
         })
     }
 
-    fn through(channel: &Channel, place: Option<Place>, deadline: Deadline) -> Result<Self> {
+    fn through(
+        method: &BootstrapMethod,
+        place: Option<RankAndSize>,
+        deadline: Deadline,
+    ) -> Result<Self> {
         let known = || place.ok_or_else(|| Error::usage("its rank or the job's size is not set"));
-        match channel {
-            Channel::Agent => {
-                let welcome = attach()?.ok_or_else(|| Error::usage("it has lost its agent"))?;
-                Ok(Self { id: welcome.id, place: known()?, _rendezvous: None })
+        match method {
+            BootstrapMethod::Agent => {
+                let reply = attach()?.ok_or_else(|| Error::usage("it has lost its agent"))?;
+                Ok(Self { id: reply.id, place: known()?, _rendezvous: None })
             }
-            Channel::Pmi(descriptor) => {
+            BootstrapMethod::Pmi(descriptor) => {
                 let connection = pmi::Connection::borrow(*descriptor, deadline)?;
                 Self::by_broadcast(known()?, |text| connection.broadcast(text))
             }
-            Channel::Pmix { otherwise } => match (Pmix::load(), otherwise) {
+            BootstrapMethod::Pmix { otherwise } => match (Pmix::load(), otherwise) {
                 (Ok(library), _) => {
                     let client = library.connect(deadline)?;
                     Self::by_broadcast(client.place, |text| client.broadcast(text, deadline))
@@ -85,18 +89,20 @@ impl World {
                 }
                 (Err(error), None) => Err(error),
             },
-            Channel::TorchStore { host, port, run } => {
+            BootstrapMethod::TorchStore { host, port, run } => {
                 let store = TorchStore::connect(host, *port, run, deadline)?;
-                notice::meet(store, known()?, deadline)
+                id_store::meet(store, known()?, deadline)
             }
-            Channel::Beacon(spot) => notice::meet(beacon::Beacon::new(spot)?, known()?, deadline),
-            Channel::Missing(explanation) => Err(Error::usage(*explanation)),
+            BootstrapMethod::IdServer(address) => {
+                id_store::meet(id_server::IdServer::new(address)?, known()?, deadline)
+            }
+            BootstrapMethod::Missing(explanation) => Err(Error::usage(*explanation)),
         }
     }
 
     /// `broadcast` takes a word on rank 0 only, and returns it on every rank.
     fn by_broadcast(
-        place: Place,
+        place: RankAndSize,
         broadcast: impl FnOnce(Option<String>) -> Result<String>,
     ) -> Result<Self> {
         let opened = (place.rank == 0).then(open_rendezvous);

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nix::sys::socket::{UnixAddr, getpeername, getsockopt, sockopt};
 
-use super::wire::{Deadline, Wire};
+use super::timed_socket::{Deadline, TimedSocket};
 use crate::{Error, ErrorKind, Result};
 
 const KEY: &str = "rcx-id";
@@ -26,7 +26,7 @@ static IN_USE: OnceLock<(u32, OwnedFd)> = OnceLock::new();
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = say_farewell;
 
-pub(super) struct Connection(Wire);
+pub(super) struct Connection(TimedSocket);
 
 impl Connection {
     pub(super) fn borrow(descriptor: RawFd, deadline: Deadline) -> Result<Self> {
@@ -37,7 +37,7 @@ impl Connection {
                  or unset PMI_SIZE to run alone"
             ))
         })?;
-        Ok(Self(Wire { socket, deadline }))
+        Ok(Self(TimedSocket { socket, deadline }))
     }
 
     /// Returns the word that rank 0 gives.
@@ -106,7 +106,7 @@ extern "C" fn say_farewell() {
     if let (true, Ok(socket)) = (*owner == std::process::id(), socket.try_clone()) {
         let deadline = Deadline::after(Some(TIME_FOR_FAREWELL));
         // It fails if the program's MPI has said it already.
-        let _ = Connection(Wire { socket, deadline }).ask("finalize", "finalize_ack");
+        let _ = Connection(TimedSocket { socket, deadline }).ask("finalize", "finalize_ack");
     }
 }
 
@@ -119,8 +119,8 @@ mod tests {
         let answers = "cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=job\ncmd=barrier_out\n\
                        cmd=get_result rc=0 value=00ff\n";
         rcx_fuzz::fuzz(500, &[answers], |bytes| {
-            let (wire, _launcher) = Wire::answering(bytes);
-            Connection(wire)
+            let (socket, _launcher) = TimedSocket::answering(bytes);
+            Connection(socket)
                 .exchange(None)
                 .map(|it| crate::bootstrap::pm::from_hex(it.as_bytes()))
                 .is_ok()

@@ -14,8 +14,8 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use super::pmix_types::kind::{BOOL, STRING, UINT32};
 use super::pmix_types::{ALL_RANKS, Data, GLOBAL_SCOPE, Info, Process, SUCCESS, Value};
 use super::program_mpi::{self, Session};
-use super::wire::Deadline;
-use super::{Place, ancestry};
+use super::timed_socket::Deadline;
+use super::{RankAndSize, ancestry};
 use crate::base::os::spawn_thread;
 use crate::base::settings;
 use crate::{Error, ErrorKind, Result};
@@ -48,7 +48,7 @@ pub(super) struct Client {
     pmix: Pmix,
     own: Process,
     session: Option<Session>,
-    pub(super) place: Place,
+    pub(super) place: RankAndSize,
 }
 
 impl Pmix {
@@ -100,7 +100,7 @@ impl Pmix {
             check("PMIx_Init", unsafe { (self.init)(&mut own, ptr::null_mut(), 0) })?;
             let size = self.get(Process { rank: ALL_RANKS, ..own }, c"pmix.job.size")?;
             let size = size.parse().map_err(|_| Error::usage("PMIx gave no size for the job"))?;
-            Ok(Client { pmix: self, own, session, place: Place { rank: own.rank, size } })
+            Ok(Client { pmix: self, own, session, place: RankAndSize { rank: own.rank, size } })
         })
     }
 

@@ -5,8 +5,8 @@
 use std::io;
 use std::time::Duration;
 
-use super::notice::Noticeboard;
-use super::wire::{Deadline, Wire};
+use super::id_store::IdStore;
+use super::timed_socket::{Deadline, TimedSocket};
 use super::{from_hex, to_hex};
 use crate::{Error, ErrorKind, Result, UniqueId};
 
@@ -29,7 +29,7 @@ const MAGIC: u32 = 0x3c85_f7ce;
 const COUNT_KEYS: u8 = 7;
 
 pub(super) struct TorchStore {
-    wire: Wire,
+    socket: TimedSocket,
     dialect: Dialect,
     key: String,
     address: String,
@@ -38,15 +38,15 @@ pub(super) struct TorchStore {
 impl TorchStore {
     pub(super) fn connect(host: &str, port: u16, run: &str, deadline: Deadline) -> Result<Self> {
         let address = format!("port {port} of {host}");
-        let connect = || Wire::connect(host, port, TIME_TO_CONNECT, deadline);
-        let greeted = connect().and_then(|wire| match greet(&wire) {
-            Ok(()) => Ok((wire, WITH_GREETING)),
+        let connect = || TimedSocket::connect(host, port, TIME_TO_CONNECT, deadline);
+        let greeted = connect().and_then(|socket| match greet(&socket) {
+            Ok(()) => Ok((socket, WITH_GREETING)),
             Err(cause) if cause.kind() == io::ErrorKind::TimedOut => Err(cause),
             Err(_) => Ok((connect()?, WITHOUT_GREETING)),
         });
-        let (wire, dialect) = greeted.map_err(|cause| unusable(&address, &cause))?;
+        let (socket, dialect) = greeted.map_err(|cause| unusable(&address, &cause))?;
         // Without the count of restarts, on which the hosts' agents need not agree.
-        Ok(Self { wire, dialect, key: format!("/rcx/id/{run}"), address })
+        Ok(Self { socket, dialect, key: format!("/rcx/id/{run}"), address })
     }
 
     fn request(&self, name: u8, values: &[&[u8]]) -> io::Result<()> {
@@ -55,7 +55,7 @@ impl TorchStore {
             bytes.extend((string.len() as u64).to_ne_bytes());
             bytes.extend(*string);
         }
-        self.wire.send(&bytes)
+        self.socket.send(&bytes)
     }
 
     /// Reads the value back, because setting has no answer.
@@ -67,20 +67,20 @@ impl TorchStore {
     /// The store's own "get" fails on a missing key. This changes nothing, and gives [`NO_ID`] then.
     fn get(&self) -> io::Result<Vec<u8>> {
         self.request(self.dialect.compare_and_set, &[NO_ID, NO_ID])?;
-        let length = u64::from_ne_bytes(self.wire.receive()?);
+        let length = u64::from_ne_bytes(self.socket.receive()?);
         if length > 2 * UniqueId::BYTES as u64 {
             return Err(io::Error::other("its answer makes no sense"));
         }
         let mut value = vec![0; length as usize];
-        self.wire.fill(&mut value).map(|()| value)
+        self.socket.fill(&mut value).map(|()| value)
     }
 }
 
 /// An older store takes the magic number and the four requests for the length of a key. No such key
 /// fits in memory, so it hangs up.
-fn greet(wire: &Wire) -> io::Result<()> {
-    wire.send(&[&[GREETING], &MAGIC.to_ne_bytes()[..], &[COUNT_KEYS; 4]].concat())?;
-    wire.receive::<{ 4 * size_of::<u64>() }>().map(drop)
+fn greet(socket: &TimedSocket) -> io::Result<()> {
+    socket.send(&[&[GREETING], &MAGIC.to_ne_bytes()[..], &[COUNT_KEYS; 4]].concat())?;
+    socket.receive::<{ 4 * size_of::<u64>() }>().map(drop)
 }
 
 fn unusable(address: &str, cause: &io::Error) -> Error {
@@ -91,13 +91,13 @@ fn unusable(address: &str, cause: &io::Error) -> Error {
     Error::new(ErrorKind::System, message)
 }
 
-impl Noticeboard for TorchStore {
-    fn post(&mut self, id: UniqueId) -> Result<()> {
+impl IdStore for TorchStore {
+    fn put(&mut self, id: UniqueId) -> Result<()> {
         self.set(to_hex(id).as_bytes()).map_err(|cause| unusable(&self.address, &cause))
     }
 
-    fn take_down(mut self) {
-        self.wire.deadline = Deadline::after(Some(TIME_TO_TAKE_DOWN));
+    fn delete(mut self) {
+        self.socket.deadline = Deadline::after(Some(TIME_TO_TAKE_DOWN));
         // If the store has gone, so has the ID.
         let _ = self.set(NO_ID);
     }
@@ -120,9 +120,9 @@ mod tests {
         let id = to_hex(UniqueId::from_bytes([7; _]));
         let answer = [&(id.len() as u64).to_ne_bytes(), id.as_bytes()].concat();
         rcx_fuzz::fuzz(1000, &[answer], |bytes| {
-            let (wire, _store) = Wire::answering(bytes);
+            let (socket, _store) = TimedSocket::answering(bytes);
             let (key, address) = (String::new(), String::new());
-            let mut store = TorchStore { wire, dialect: WITH_GREETING, key, address };
+            let mut store = TorchStore { socket, dialect: WITH_GREETING, key, address };
             store.read(Deadline::after(None)).is_ok_and(|id| id.is_ok())
         });
     }

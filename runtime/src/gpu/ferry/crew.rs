@@ -16,10 +16,10 @@ use super::job::{Crossing, Job};
 use super::pieces::Pieces;
 use super::slices;
 use crate::base::os::lock;
-use crate::base::wait::{self, Bell, BoxFuture};
-use crate::control::Station;
-use crate::cpu::HostExecutor;
-use crate::transport::{Errand, Link};
+use crate::base::wait::{self, BoxFuture, Doorbell};
+use crate::control::CommShared;
+use crate::cpu::CpuExecutor;
+use crate::transport::{CallCtx, Connection};
 use crate::{Error, ErrorKind, Operation, Result};
 
 /// While a launch may start at any moment, naps grow with the time since the last one.
@@ -30,15 +30,15 @@ const IDLE_TIME_PER_NAP: u32 = 64;
 /// What the thread shares with the communicator.
 pub(super) struct Shared {
     /// Rings for a new job, and to stop.
-    pub bell: Bell,
+    pub doorbell: Doorbell,
     pub should_stop: AtomicBool,
     /// The thread holds it during a job.
     pub crew: Mutex<Crew>,
 }
 
 pub(super) struct Crew {
-    pub all: HostExecutor,
-    pub rail: Option<HostExecutor>,
+    pub all: CpuExecutor,
+    pub rail: Option<CpuExecutor>,
     pub uneven: Pieces,
     pub messages: Pieces,
 }
@@ -46,7 +46,7 @@ pub(super) struct Crew {
 /// Returns once it is told to stop, or the communicator has failed.
 pub(super) fn serve(
     shared: &Arc<Shared>,
-    station: &Station,
+    station: &CommShared,
     dock: &Dock,
     status: &Status,
     new_jobs: &Receiver<Job>,
@@ -79,7 +79,7 @@ pub(super) fn serve(
 
 async fn next_launch(
     shared: &Shared,
-    station: &Station,
+    station: &CommShared,
     dock: &Dock<'_>,
     new_jobs: &Receiver<Job>,
     jobs: &mut HashMap<u64, Job>,
@@ -87,14 +87,14 @@ async fn next_launch(
     let mut idle_since = Instant::now();
     poll_fn(|_| {
         if wait::about_to_sleep() {
-            shared.bell.listen();
+            shared.doorbell.listen();
         }
         // A job is sent before its launch, so it is here by the time the launch names it.
         let started = dock.take_job();
         for job in new_jobs.try_iter() {
             jobs.insert(job.number, job);
             idle_since = Instant::now();
-            wait::advanced();
+            wait::note_progress();
         }
         if shared.should_stop.load(Ordering::Acquire) || station.check().is_err() {
             return Poll::Ready(None);
@@ -102,7 +102,7 @@ async fn next_launch(
         if started.is_some() {
             return Poll::Ready(started);
         }
-        wait::be_patient(station.roster().patience());
+        wait::set_spin_policy(station.peers().spin_policy());
         if !jobs.is_empty() {
             let nap = (idle_since.elapsed() / IDLE_TIME_PER_NAP).clamp(SHORTEST_NAP, LONGEST_NAP);
             wait::wake_at(Instant::now() + nap);
@@ -113,15 +113,15 @@ async fn next_launch(
 }
 
 impl Crew {
-    pub fn links(&self) -> impl Iterator<Item = &Link> {
-        let planned = [&self.all].into_iter().chain(&self.rail).flat_map(HostExecutor::links);
-        planned.chain(self.uneven.links.values()).chain(self.messages.links.values())
+    pub fn connections(&self) -> impl Iterator<Item = &Connection> {
+        let planned = [&self.all].into_iter().chain(&self.rail).flat_map(CpuExecutor::connections);
+        planned.chain(self.uneven.connections.values()).chain(self.messages.connections.values())
     }
 
     async fn run(
         &mut self,
         dock: &Dock<'_>,
-        station: &Station,
+        station: &CommShared,
         status: &Status,
         job: &Job,
     ) -> Result<()> {
@@ -135,7 +135,7 @@ impl Crew {
                         slices::run(
                             dock,
                             executor,
-                            Errand { station, signature },
+                            CallCtx { shared: station, signature },
                             (call, details),
                             algorithm,
                         )

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rcx_kernels::gpu::layout::{self, DOCK_DEPTH, Direction, Transfer};
 
-use crate::base::wait::{self, Patience};
+use crate::base::wait::{self, SpinPolicy};
 use crate::gpu::geometry::Geometry;
 use crate::gpu::page::HostPage;
 
@@ -65,7 +65,7 @@ impl Rows {
 pub(super) struct Dock<'a> {
     page: &'a HostPage,
     pub sizes: Sizes,
-    patience: Patience,
+    spin_policy: SpinPolicy,
     posted: Cell<u64>,
     free_slots: RefCell<Vec<usize>>,
 }
@@ -78,11 +78,11 @@ pub(super) struct Slot<'a> {
 
 impl<'a> Dock<'a> {
     /// The page has [`Sizes::page_bytes`], and no other dock.
-    pub fn new(page: &'a HostPage, sizes: Sizes, patience: Patience) -> Self {
+    pub fn new(page: &'a HostPage, sizes: Sizes, spin_policy: SpinPolicy) -> Self {
         Self {
             page,
             sizes,
-            patience,
+            spin_policy,
             posted: Cell::new(0),
             free_slots: RefCell::new((0..SLOTS).collect()),
         }
@@ -157,11 +157,11 @@ impl<'a> Dock<'a> {
     async fn until<T>(&self, mut look: impl FnMut() -> Option<T>) -> T {
         poll_fn(|_| {
             let Some(found) = look() else {
-                wait::be_patient(self.patience);
+                wait::set_spin_policy(self.spin_policy);
                 wait::wake_at(Instant::now() + NAP);
                 return Poll::Pending;
             };
-            wait::advanced();
+            wait::note_progress();
             Poll::Ready(found)
         })
         .await

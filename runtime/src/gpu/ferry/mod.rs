@@ -19,11 +19,11 @@ use super::open::Opened;
 use super::page::HostPage;
 use crate::Result;
 use crate::base::os::{lock, spawn_thread};
-use crate::base::wait::Bell;
-use crate::control::Station;
-use crate::cpu::{HostExecutor, Scope};
+use crate::base::wait::Doorbell;
+use crate::control::CommShared;
+use crate::cpu::{CpuExecutor, Scope};
 use crate::transport::{
-    FERRY_CHANNELS, FERRY_MESSAGE_CHANNEL, FERRY_UNEVEN_CHANNEL, Link, RAIL_CHANNELS,
+    Connection, FERRY_CHANNELS, FERRY_MESSAGE_CHANNEL, FERRY_UNEVEN_CHANNEL, RAIL_CHANNELS,
 };
 use crew::{Crew, Shared};
 use dock::{Dock, Sizes};
@@ -43,14 +43,14 @@ pub(super) struct Ferry {
 
 impl Ferry {
     /// All ranks call it together.
-    pub async fn open(opened: &Opened, station: &Arc<Station>) -> Result<Self> {
-        let roster = station.roster();
-        let all = HostExecutor::open(station, Scope { first_channel: FERRY_CHANNELS, rail: None })
-            .await?;
+    pub async fn open(opened: &Opened, station: &Arc<CommShared>) -> Result<Self> {
+        let peers = station.peers();
+        let all =
+            CpuExecutor::open(station, Scope { first_channel: FERRY_CHANNELS, rail: None }).await?;
         let rail = if opened.team.len() > 1 {
-            let rail = roster.layout.hosts().iter().map(|it| it[opened.rank as usize]).collect();
+            let rail = peers.nodes.hosts().iter().map(|it| it[opened.rank as usize]).collect();
             Some(
-                HostExecutor::open(
+                CpuExecutor::open(
                     station,
                     Scope { first_channel: RAIL_CHANNELS, rail: Some(rail) },
                 )
@@ -63,10 +63,13 @@ impl Ferry {
         let (uneven, messages) =
             (Pieces::new(FERRY_UNEVEN_CHANNEL), Pieces::new(FERRY_MESSAGE_CHANNEL));
         let crew = Mutex::new(Crew { all, rail, uneven, messages });
-        let shared =
-            Arc::new(Shared { bell: Bell::new()?, should_stop: AtomicBool::new(false), crew });
+        let shared = Arc::new(Shared {
+            doorbell: Doorbell::new()?,
+            should_stop: AtomicBool::new(false),
+            crew,
+        });
 
-        let sizes = Sizes::new(&opened.geometry, roster.size());
+        let sizes = Sizes::new(&opened.geometry, peers.size());
         let page = HostPage::new(opened.gpu(), sizes.page_bytes())?;
         let dock = page.on_gpu(page.at::<u8>(0));
         opened.resources.dock.get_or_init(|| page);
@@ -75,7 +78,7 @@ impl Ferry {
             (Arc::clone(&shared), Arc::clone(station), opened.resources.clone());
         let thread = spawn_thread("rcx/ferry", move || {
             let page = resources.dock.get().expect("it was just set");
-            let dock = Dock::new(page, sizes, station.roster().patience());
+            let dock = Dock::new(page, sizes, station.peers().spin_policy());
             crew::serve(&theirs, &station, &dock, resources.status(), &new_jobs);
         })?;
         Ok(Self {
@@ -83,15 +86,15 @@ impl Ferry {
             jobs,
             last_job: 0,
             dock,
-            ranks: roster.size(),
+            ranks: peers.size(),
             has_direct_paths,
             thread: Some(thread),
         })
     }
 
-    /// As [`Link::unsent_to`], once all launches have ended.
+    /// As [`Connection::unsent_to`], once all launches have ended.
     pub fn unsent_to(&self) -> Option<u32> {
-        lock(&self.shared.crew).links().find_map(Link::unsent_to)
+        lock(&self.shared.crew).connections().find_map(Connection::unsent_to)
     }
 
     /// Returns the launch for the job.
@@ -99,7 +102,7 @@ impl Ferry {
         self.last_job += 1;
         // The thread ends only with the communicator, whose launches then end by themselves.
         let _ = self.jobs.send(Job { number: self.last_job, ..job });
-        self.shared.bell.ring();
+        self.shared.doorbell.notify();
         Item::Ferry { dock: self.dock, job: self.last_job }
     }
 }
@@ -107,7 +110,7 @@ impl Ferry {
 impl Drop for Ferry {
     fn drop(&mut self) {
         self.shared.should_stop.store(true, Ordering::Release);
-        self.shared.bell.ring();
+        self.shared.doorbell.notify();
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

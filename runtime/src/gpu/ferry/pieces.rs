@@ -8,37 +8,37 @@ use std::collections::{BTreeMap, HashMap};
 use std::future::poll_fn;
 use std::task::Poll;
 
-use rcx_algorithms::Port;
+use rcx_algorithms::PeerChannel;
 use rcx_kernels::gpu::layout::{Direction, Message};
 
 use super::dock::{Dock, Rows};
 use crate::base::wait::{self, BoxFuture};
-use crate::control::Station;
-use crate::transport::{Errand, Link};
+use crate::control::CommShared;
+use crate::transport::{CallCtx, Connection};
 use crate::{Result, Signature};
 
 /// The links of one channel.
 pub(super) struct Pieces {
     channel: u16,
-    pub links: HashMap<u32, Link>,
+    pub connections: HashMap<u32, Connection>,
 }
 
 impl Pieces {
     pub fn new(channel: u16) -> Self {
-        Self { channel, links: HashMap::new() }
+        Self { channel, connections: HashMap::new() }
     }
 
     /// A send to the rank itself comes right after its receive.
     pub async fn exchange(
         &mut self,
         dock: &Dock<'_>,
-        station: &Station,
+        shared: &CommShared,
         messages: &[Message],
     ) -> Result<()> {
         let mut by_peer = BTreeMap::<u32, Vec<&Message>>::new();
         messages.iter().for_each(|it| by_peer.entry(it.peer).or_default().push(it));
         for &[receive, send] in
-            by_peer.remove(&station.roster().rank).unwrap_or_default().as_chunks().0
+            by_peer.remove(&shared.peers().rank).unwrap_or_default().as_chunks().0
         {
             for (from, to) in cut(send, dock.sizes.slot).zip(cut(receive, dock.sizes.slot)) {
                 let slot = dock.slot().await;
@@ -47,20 +47,24 @@ impl Pieces {
             }
         }
         let channel = self.channel;
-        let mut work: Vec<_> =
-            by_peer.into_iter().map(|(peer, it)| (peer, self.links.remove(&peer), it)).collect();
-        let result = wait::try_join(work.iter_mut().map(async |(peer, link, messages)| {
-            let errand = Errand { station, signature: &Signature(messages[0].signature) };
-            let link = match link {
-                Some(link) => link,
-                None => link.insert(Link::open(errand, Port { peer: *peer, channel }).await?),
+        let mut work: Vec<_> = by_peer
+            .into_iter()
+            .map(|(peer, it)| (peer, self.connections.remove(&peer), it))
+            .collect();
+        let result = wait::try_join(work.iter_mut().map(async |(peer, connection, messages)| {
+            let ctx = CallCtx { shared, signature: &Signature(messages[0].signature) };
+            let connection = match connection {
+                Some(connection) => connection,
+                None => connection
+                    .insert(Connection::open(ctx, PeerChannel { peer: *peer, channel }).await?),
             };
-            let piece = link.piece_bytes().min(dock.sizes.slot);
-            let pair = Pair { dock, station, link: RefCell::new(link), piece, messages };
+            let piece = connection.piece_bytes().min(dock.sizes.slot);
+            let pair = Pair { dock, shared, connection: RefCell::new(connection), piece, messages };
             wait::try_join([Box::pin(pair.send()) as BoxFuture<_>, Box::pin(pair.receive())]).await
         }))
         .await;
-        self.links.extend(work.into_iter().filter_map(|(peer, link, _)| Some((peer, link?))));
+        self.connections
+            .extend(work.into_iter().filter_map(|(peer, connection, _)| Some((peer, connection?))));
         result
     }
 }
@@ -74,8 +78,8 @@ fn cut(message: &Message, piece: usize) -> impl Iterator<Item = Rows> {
 /// Both directions toward one peer.
 struct Pair<'a> {
     dock: &'a Dock<'a>,
-    station: &'a Station,
-    link: RefCell<&'a mut Link>,
+    shared: &'a CommShared,
+    connection: RefCell<&'a mut Connection>,
     piece: usize,
     messages: &'a [&'a Message],
 }
@@ -83,36 +87,39 @@ struct Pair<'a> {
 impl Pair<'_> {
     async fn send(&self) -> Result<()> {
         for message in self.messages.iter().filter(|it| it.is_send == 1) {
-            let errand = Errand { station: self.station, signature: &Signature(message.signature) };
+            let ctx = CallCtx { shared: self.shared, signature: &Signature(message.signature) };
             for rows in cut(message, self.piece) {
-                self.until(|link| Ok(link.reserve(errand, rows.bytes)?.is_some())).await?;
+                self.until(|connection| Ok(connection.reserve(ctx, rows.bytes)?.is_some())).await?;
                 let slot = self.dock.slot().await;
                 self.dock.copy(Direction::ToHost, rows, slot.start()).await;
                 // SAFETY: the slot holds a piece, and is this task's.
-                self.until(|link| unsafe { link.send(errand, slot.start(), rows.bytes) }).await?;
+                self.until(|connection| unsafe { connection.send(ctx, slot.start(), rows.bytes) })
+                    .await?;
             }
-            self.until(|link| link.flush(errand)).await?;
+            self.until(|connection| connection.flush(ctx)).await?;
         }
         Ok(())
     }
 
     async fn receive(&self) -> Result<()> {
         for message in self.messages.iter().filter(|it| it.is_send == 0) {
-            let errand = Errand { station: self.station, signature: &Signature(message.signature) };
+            let ctx = CallCtx { shared: self.shared, signature: &Signature(message.signature) };
             for rows in cut(message, self.piece) {
-                self.until(|link| Ok(link.peek(errand, rows.bytes)?.is_some())).await?;
+                self.until(|connection| Ok(connection.peek(ctx, rows.bytes)?.is_some())).await?;
                 let slot = self.dock.slot().await;
                 // SAFETY: the slot holds a piece, and is this task's.
-                self.until(|link| unsafe { link.receive(errand, slot.start(), rows.bytes) })
-                    .await?;
+                self.until(|connection| unsafe {
+                    connection.receive(ctx, slot.start(), rows.bytes)
+                })
+                .await?;
                 self.dock.copy(Direction::ToDevice, rows, slot.start()).await;
             }
         }
         Ok(())
     }
 
-    async fn until(&self, mut attempt: impl FnMut(&mut Link) -> Result<bool>) -> Result<()> {
-        poll_fn(|_| match attempt(&mut self.link.borrow_mut()) {
+    async fn until(&self, mut attempt: impl FnMut(&mut Connection) -> Result<bool>) -> Result<()> {
+        poll_fn(|_| match attempt(&mut self.connection.borrow_mut()) {
             Ok(false) => Poll::Pending,
             done => Poll::Ready(done.map(drop)),
         })

@@ -8,9 +8,9 @@ use rcx_algorithms::{Algorithm, Buffer};
 use rcx_kernels::gpu::layout::{Direction, VECTOR};
 
 use super::dock::{Dock, Rows};
-use crate::cpu::HostExecutor;
+use crate::cpu::CpuExecutor;
 use crate::gpu::programs::custom_schedule;
-use crate::transport::Errand;
+use crate::transport::CallCtx;
 use crate::{Call, CollectiveCall, Error, Factor, Reduction, Result, Stream};
 
 struct Slicing {
@@ -32,10 +32,10 @@ impl Slicing {
         call: &Call,
         details: &CollectiveCall,
         algorithm: &Algorithm,
-        errand: Errand,
+        ctx: CallCtx,
         stage: usize,
     ) -> Result<Self> {
-        let (rank, ranks) = (errand.station.roster().rank, errand.station.roster().size());
+        let (rank, ranks) = (ctx.shared.peers().rank, ctx.shared.peers().size());
         let custom = custom_schedule(algorithm);
         let is_in_place = custom.is_some() && std::ptr::eq(call.input, call.output);
         let (own, most, rows_per_block) = match custom {
@@ -88,12 +88,12 @@ impl Slicing {
 /// `call` is validated and not empty, and the launch that serves the dock may use its buffers.
 pub(super) async fn run(
     dock: &Dock<'_>,
-    executor: &mut HostExecutor,
-    errand: Errand<'_>,
+    executor: &mut CpuExecutor,
+    ctx: CallCtx<'_>,
     (call, details): (&Call, &CollectiveCall),
     algorithm: &Algorithm,
 ) -> Result<()> {
-    let slicing = Slicing::new(call, details, algorithm, errand, dock.sizes.stage)?;
+    let slicing = Slicing::new(call, details, algorithm, ctx, dock.sizes.stage)?;
     let mut on_host = *details;
     if let Reduction::PreMulSum(Factor::At(address)) = &mut on_host.reduction {
         dock.post(
@@ -145,7 +145,7 @@ pub(super) async fn run(
             on_host.bias = bias_of(slice);
         }
         // SAFETY: the stages hold these rows, and the kernel touches only the other two meanwhile.
-        unsafe { executor.run(errand, &part, &on_host, algorithm) }.await?;
+        unsafe { executor.run(ctx, &part, &on_host, algorithm) }.await?;
         returned = dock
             .post(Direction::ToDevice, slicing.rows(call.output, slicing.outputs, slice), output)
             .await;

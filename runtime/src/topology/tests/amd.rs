@@ -93,7 +93,7 @@ fn a_gpus_condition_is_read_from_the_drivers_files() {
     machine.write("sys/class/kfd/kfd/proc/42/vram_57300", "0\n");
     machine.write("proc/41/comm", "python\n");
     let gpus = machine.detect(&[]).gpus;
-    let monitor = Monitor::under(machine.root.path(), "".as_ref(), Vendor::Amd);
+    let monitor = GpuTelemetry::under(machine.root.path(), "".as_ref(), Vendor::Amd);
 
     let errors = monitor.memory_errors(&gpus[0]).unwrap();
     assert_eq!((errors.corrected, errors.uncorrected), (5, 2));
@@ -101,7 +101,7 @@ fn a_gpus_condition_is_read_from_the_drivers_files() {
     assert_eq!(monitor.links(&gpus[0]), Some(Lanes { up: 4, all: 4 }));
     let hot = Throttling { celsius: Some(101), cause: Some("heat".into()) };
     assert_eq!(monitor.throttling(&gpus[0]), Some(hot));
-    let python = Tenant { pid: 41, name: Some("python".into()), bytes: Some(4096) };
-    assert_eq!(monitor.tenants(&gpus[0]), Some(vec![python]));
+    let python = GpuProcess { pid: 41, name: Some("python".into()), bytes: Some(4096) };
+    assert_eq!(monitor.processes(&gpus[0]), Some(vec![python]));
     assert_eq!((monitor.memory_errors(&gpus[1]), monitor.throttling(&gpus[1])), (None, None));
 }

@@ -19,8 +19,9 @@ fn topology_files() {
         let Ok(description) = Description::read(&path) else { return false };
         let host = description.host(&Variables::default());
         host.gpus.iter().for_each(|gpu| drop(host.cores_near(gpu)));
-        let sites: Vec<Site> = (0..host.gpus.len()).map(|at| Site::new(&host, Some(at))).collect();
-        directory_name(&vec![0; sites.len()], &sites, Memory::Device);
+        let localities: Vec<RankLocality> =
+            (0..host.gpus.len()).map(|at| RankLocality::new(&host, Some(at))).collect();
+        directory_name(&vec![0; localities.len()], &localities, Memory::Device);
         machine.detect(&[("NCCL_TOPO_FILE", path.to_str().unwrap())]);
         true
     });

@@ -7,22 +7,22 @@ mod ring_tests;
 use std::ptr;
 
 use self::ring::{Receiver, Ring, Sender};
-use super::Errand;
+use super::CallCtx;
 use crate::Result;
 use crate::base::os::SharedMemory;
-use crate::base::wait::{self, Sleepers};
-use crate::control::Roster;
+use crate::base::wait::{self, SleepFlags};
+use crate::control::PeerTable;
 
 pub(super) const BYTES: usize = size_of::<Shared>();
 
 #[repr(C)]
 struct Shared {
-    sleepers: Sleepers,
+    sleep_flags: SleepFlags,
     /// By the sender's side.
     rings: [Ring; 2],
 }
 
-pub(crate) struct MemoryLink {
+pub(crate) struct ShmConnection {
     ends: Ends,
     sender: Sender,
     receiver: Receiver,
@@ -33,7 +33,7 @@ struct Ends {
     /// 0 for the lower rank.
     side: usize,
     peer: u32,
-    peer_bell: u64,
+    peer_doorbell: u64,
 }
 
 impl Ends {
@@ -52,75 +52,75 @@ impl Ends {
     }
 
     #[inline]
-    fn look<T>(&self, errand: Errand<'_>, look: impl FnMut() -> Option<T>) -> Option<T> {
-        let found = self.shared().sleepers.look(self.side, look);
+    fn look<T>(&self, ctx: CallCtx<'_>, look: impl FnMut() -> Option<T>) -> Option<T> {
+        let found = self.shared().sleep_flags.look(self.side, look);
         if found.is_none() {
-            errand.needs(self.peer, false);
+            ctx.needs(self.peer, false);
         }
         found
     }
 
     #[inline]
-    fn changed(&self, errand: Errand<'_>) {
+    fn changed(&self, ctx: CallCtx<'_>) {
         self.shared()
-            .sleepers
-            .wake_others(self.side, |_| errand.station.bell.ring_other(self.peer_bell));
-        wait::advanced();
+            .sleep_flags
+            .wake_others(self.side, |_| ctx.shared.doorbell.notify_other(self.peer_doorbell));
+        wait::note_progress();
     }
 }
 
-impl MemoryLink {
-    pub(super) fn new(memory: SharedMemory, roster: &Roster, peer: u32, halvings: u32) -> Self {
-        let side = usize::from(roster.rank > peer);
-        let ends = Ends { memory, side, peer, peer_bell: roster.member(peer).bell };
+impl ShmConnection {
+    pub(super) fn new(memory: SharedMemory, peers: &PeerTable, peer: u32, halvings: u32) -> Self {
+        let side = usize::from(peers.rank > peer);
+        let ends = Ends { memory, side, peer, peer_doorbell: peers.info(peer).doorbell };
         let (sender, receiver) = ring::ends(halvings);
         Self { ends, sender, receiver }
     }
 
-    pub(super) fn peek(&mut self, errand: Errand<'_>, bytes: usize) -> Result<Option<*const u8>> {
-        let found = self.ends.look(errand, || self.receiver.peek(self.ends.incoming(), bytes));
+    pub(super) fn peek(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*const u8>> {
+        let found = self.ends.look(ctx, || self.receiver.peek(self.ends.incoming(), bytes));
         let Some((signature, message)) = found else { return Ok(None) };
-        errand.station.verify(self.ends.peer, errand.signature, &signature)?;
+        ctx.shared.verify(self.ends.peer, ctx.signature, &signature)?;
         Ok(Some(message))
     }
 
-    pub(super) fn release(&mut self, errand: Errand<'_>, bytes: usize) {
+    pub(super) fn release(&mut self, ctx: CallCtx<'_>, bytes: usize) {
         self.receiver.release(self.ends.incoming(), bytes);
-        self.ends.changed(errand);
+        self.ends.changed(ctx);
     }
 
     pub(super) unsafe fn receive(
         &mut self,
-        errand: Errand<'_>,
+        ctx: CallCtx<'_>,
         target: *mut u8,
         bytes: usize,
     ) -> Result<bool> {
-        let Some(message) = self.peek(errand, bytes)? else { return Ok(false) };
+        let Some(message) = self.peek(ctx, bytes)? else { return Ok(false) };
         // SAFETY: the caller vouches for the target, which is not the link's memory.
         unsafe { ptr::copy_nonoverlapping(message, target, bytes) };
-        self.release(errand, bytes);
+        self.release(ctx, bytes);
         Ok(true)
     }
 
-    pub(super) fn reserve(&mut self, errand: Errand<'_>, bytes: usize) -> Result<Option<*mut u8>> {
-        Ok(self.ends.look(errand, || self.sender.reserve(self.ends.outgoing(), bytes)))
+    pub(super) fn reserve(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*mut u8>> {
+        Ok(self.ends.look(ctx, || self.sender.reserve(self.ends.outgoing(), bytes)))
     }
 
-    pub(super) fn commit(&mut self, errand: Errand<'_>, bytes: usize) -> Result<()> {
-        self.sender.commit(self.ends.outgoing(), errand.signature, bytes);
-        self.ends.changed(errand);
+    pub(super) fn commit(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<()> {
+        self.sender.commit(self.ends.outgoing(), ctx.signature, bytes);
+        self.ends.changed(ctx);
         Ok(())
     }
 
     pub(super) unsafe fn send(
         &mut self,
-        errand: Errand<'_>,
+        ctx: CallCtx<'_>,
         source: *const u8,
         bytes: usize,
     ) -> Result<bool> {
-        let Some(room) = self.reserve(errand, bytes)? else { return Ok(false) };
+        let Some(room) = self.reserve(ctx, bytes)? else { return Ok(false) };
         // SAFETY: the caller vouches for the source, which is not the link's memory.
         unsafe { ptr::copy_nonoverlapping(source, room, bytes) };
-        self.commit(errand, bytes).map(|()| true)
+        self.commit(ctx, bytes).map(|()| true)
     }
 }

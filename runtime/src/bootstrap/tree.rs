@@ -15,20 +15,20 @@ const BRANCHES: usize = 8;
 
 /// Where a rank passes the cards on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Source {
+pub(crate) struct TreeParent {
     pub(crate) endpoint: Endpoint,
     pub(crate) key_name: u64,
 }
 
 /// For each rank the earlier one to ask, or `None` for the rendezvous, which is on `home`.
-pub(super) fn referrals(sources: &[Option<&Source>], home: u64) -> Vec<Option<usize>> {
+pub(super) fn parents(sources: &[Option<&TreeParent>], home: u64) -> Vec<Option<usize>> {
     let (mut firsts, mut first_of) = (Vec::new(), HashMap::new());
-    let refer = |(rank, source): (usize, &Option<&Source>)| {
-        let machine = source.as_ref()?.endpoint.machine;
-        if sources.len() <= MOST_SERVED || machine == home {
+    let refer = |(rank, source): (usize, &Option<&TreeParent>)| {
+        let netns_id = source.as_ref()?.endpoint.netns_id;
+        if sources.len() <= MOST_SERVED || netns_id == home {
             return None;
         }
-        let first = *first_of.entry(machine).or_insert(rank);
+        let first = *first_of.entry(netns_id).or_insert(rank);
         if first != rank {
             return Some(first);
         }

@@ -3,13 +3,13 @@
 use super::arithmetic::copy;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stores {
+pub(super) enum StoreMode {
     Cached,
     /// Straight to memory, without first fetching each line from there or from another core.
     Streamed,
 }
 
-impl Stores {
+impl StoreMode {
     #[inline]
     pub(super) fn streamed_if(condition: bool) -> Self {
         if condition && cfg!(target_arch = "x86_64") { Self::Streamed } else { Self::Cached }
@@ -41,7 +41,7 @@ impl Stores {
 }
 
 /// # Safety
-/// As for [`Stores::copy`], and the two are apart.
+/// As for [`StoreMode::copy`], and the two are apart.
 #[cfg(target_arch = "x86_64")]
 unsafe fn stream(target: *mut u8, source: *const u8, bytes: usize) {
     use std::arch::x86_64::{__m128i, _mm_stream_si128};

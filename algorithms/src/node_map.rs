@@ -5,26 +5,26 @@ use std::fmt;
 
 /// Which ranks share a host.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Layout {
+pub struct NodeMap {
     host_of_rank: Vec<usize>,
     hosts: Vec<Vec<u32>>,
 }
 
-impl Layout {
+impl NodeMap {
     /// Takes any label for each rank's host. There must be at least one rank.
     pub fn new(host_of_rank: Vec<u32>) -> Self {
         assert!(!host_of_rank.is_empty(), "a communicator has at least one rank");
-        let mut layout = Self { host_of_rank: Vec::new(), hosts: Vec::new() };
+        let mut nodes = Self { host_of_rank: Vec::new(), hosts: Vec::new() };
         let mut numbers = HashMap::new();
         for (rank, label) in (0..).zip(host_of_rank) {
-            let host = *numbers.entry(label).or_insert(layout.hosts.len());
-            if host == layout.hosts.len() {
-                layout.hosts.push(Vec::new());
+            let host = *numbers.entry(label).or_insert(nodes.hosts.len());
+            if host == nodes.hosts.len() {
+                nodes.hosts.push(Vec::new());
             }
-            layout.hosts[host].push(rank);
-            layout.host_of_rank.push(host);
+            nodes.hosts[host].push(rank);
+            nodes.host_of_rank.push(host);
         }
-        layout
+        nodes
     }
 
     /// Hosts of `per_host` consecutive ranks.

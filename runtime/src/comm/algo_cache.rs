@@ -8,7 +8,7 @@ use crate::base::log;
 use crate::bootstrap::fingerprint;
 use crate::types::call::{Call, CollectiveCall};
 
-pub(super) struct Chooser {
+pub(super) struct AlgoCache {
     pub(super) selector: Selector,
     memory: Memory,
     /// Overrides the selector, for tuning. With a fingerprint of it.
@@ -27,7 +27,7 @@ pub(super) fn request(call: &Call, collective: &CollectiveCall) -> Request {
     }
 }
 
-impl Chooser {
+impl AlgoCache {
     pub(super) fn new(selector: Selector, memory: Memory, rank: u32) -> Self {
         let announced = (rank == 0 && log::is_verbose()).then(HashSet::new);
         Self { selector, memory, forced: None, last: None, announced }
@@ -65,7 +65,7 @@ impl Chooser {
 
     pub(super) fn announce(&mut self, request: &Request, algorithm: &Algorithm) {
         let Some(announced) = &mut self.announced else { return };
-        let ranks = self.selector.layout().ranks();
+        let ranks = self.selector.nodes().ranks();
         if ranks > 1 && announced.insert((request.collective, algorithm.clone())) {
             log::line(format_args!(
                 "{} of {} bytes in {} memory on {ranks} ranks uses {algorithm}",

@@ -5,28 +5,31 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use super::id::rendezvous_key;
-use super::{Listener, Route, Stream, UniqueId, dial};
-use crate::Network;
+use super::{ControlSocket, Listener, Route, UniqueId, dial};
+use crate::SocketConfig;
 use crate::base::os::random_bytes;
 use crate::base::wait::{self, Worker};
 use crate::{Error, ErrorKind, Result};
 
 /// Takes connections from those who have its ID, on a thread of its own, until it is dropped.
-pub struct Door {
+pub struct ProbeListener {
     id: UniqueId,
     _worker: Worker,
 }
 
-impl Door {
-    /// `admit` gets each caller that has proven the secret, and must not block.
-    pub fn open(network: &Network, admit: impl Fn(TcpStream) + Send + 'static) -> Result<Self> {
+impl ProbeListener {
+    /// `on_accept` gets each caller that has proven the secret, and must not block.
+    pub fn open(
+        network: &SocketConfig,
+        on_accept: impl Fn(TcpStream) + Send + 'static,
+    ) -> Result<Self> {
         let listener = Listener::open(network)?;
         let key = rendezvous_key(random_bytes()?);
         let id = UniqueId::encode(key.secret, listener.endpoint.clone());
         let worker = Worker::start("rcx/door", move |tasks| {
             let find = move |name| (name == key.name).then_some((key.secret, ()));
-            listener.serve(&tasks.spawner, find, async move |stream: Stream, ()| {
-                let _ = blocking(stream).map(&admit);
+            listener.serve(&tasks.spawner, find, async move |stream: ControlSocket, ()| {
+                let _ = blocking(stream).map(&on_accept);
             });
         })?;
         Ok(Self { id, _worker: worker })
@@ -37,7 +40,7 @@ impl Door {
     }
 
     /// Connects to the door with this ID, at whichever of its addresses first proves to be it.
-    pub fn knock(id: &UniqueId, limit: Duration) -> Result<TcpStream> {
+    pub fn connect(id: &UniqueId, limit: Duration) -> Result<TcpStream> {
         let (key, endpoint) = id.decode()?;
         let dialled = wait::block_on(wait::timeout(limit, dial(&endpoint, &key, Route::Unknown)));
         let attempts = match dialled {
@@ -53,7 +56,7 @@ impl Door {
     }
 }
 
-fn blocking(stream: Stream) -> Result<TcpStream> {
+fn blocking(stream: ControlSocket) -> Result<TcpStream> {
     let socket = stream.into_socket().as_fd().try_clone_to_owned().map(TcpStream::from);
     socket
         .and_then(|socket| socket.set_nonblocking(false).map(|()| socket))

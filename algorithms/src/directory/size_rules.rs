@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use super::{Directory, Entry};
+use super::{AlgoSet, Entry};
 use crate::{Choice, Collective, Error, FileAlgorithm, Generator, Memory, Preferences};
 
 /// An algorithm, and the calls that a directory would like to give it.
 #[derive(Clone, Debug)]
-pub(crate) struct Offer {
+pub(crate) struct SizeRule {
     pub collective: Collective,
     pub bytes: RangeInclusive<u64>,
     pub choice: Choice,
@@ -16,7 +16,7 @@ pub(crate) struct Offer {
     pub file: Option<FileAlgorithm>,
 }
 
-impl Directory {
+impl AlgoSet {
     /// Parses and proves only the files that the communicator could use.
     pub(crate) fn usable_files(
         &self,
@@ -35,13 +35,13 @@ impl Directory {
     }
 
     /// The index's rules, then the other files by name, each for the sizes that it states.
-    pub(crate) fn offers(
+    pub(crate) fn size_rules(
         &self,
         files: &[FileAlgorithm],
         ranks: u32,
         memory: Memory,
         preferences: &Preferences,
-    ) -> Vec<Offer> {
+    ) -> Vec<SizeRule> {
         let rules = self.index().rules.iter().filter(|it| it.ranks == ranks && it.memory == memory);
         let indexed = rules.filter_map(|rule| {
             let file = match &rule.choice {
@@ -52,10 +52,10 @@ impl Directory {
                 _ => None,
             };
             let (bytes, choice) = (rule.bytes.clone(), rule.choice.clone());
-            Some(Offer { collective: rule.collective, bytes, choice, file })
+            Some(SizeRule { collective: rule.collective, bytes, choice, file })
         });
         let own = files.iter().filter_map(|file| {
-            Some(Offer {
+            Some(SizeRule {
                 collective: file.header().collective?,
                 bytes: file.bytes(),
                 choice: Choice::File(file.name().to_owned()),

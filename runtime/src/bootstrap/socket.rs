@@ -23,7 +23,7 @@ const LARGEST_MESSAGE: usize = 1 << 30;
 const TAKEN_ON_TRUST: usize = 1 << 16;
 
 #[derive(Debug)]
-pub(crate) struct Stream(Descriptor);
+pub(crate) struct ControlSocket(Descriptor);
 
 pub(super) fn open_socket(family: AddressFamily) -> nix::Result<Descriptor> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
@@ -45,7 +45,7 @@ pub(super) async fn when_ready<T>(
     .await
 }
 
-impl Stream {
+impl ControlSocket {
     pub(super) fn new(socket: Descriptor) -> Self {
         // Unix sockets refuse it and need none.
         let _ = socket::setsockopt(&socket, sockopt::TcpNoDelay, &true);
@@ -137,7 +137,7 @@ impl Stream {
     }
 }
 
-/// What [`Stream::send`] writes, for a message that many will get.
+/// What [`ControlSocket::send`] writes, for a message that many will get.
 pub(super) fn frame(message: &impl Serialize) -> Vec<u8> {
     let mut bytes = postcard::to_extend(message, vec![0; 4]).expect("messages are plain data");
     let length = (bytes.len() - 4) as u32;

@@ -8,10 +8,10 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::time::Duration;
 
-use super::wire::Deadline;
-use super::{Place, World, open_rendezvous};
+use super::timed_socket::Deadline;
+use super::{RankAndSize, World, open_rendezvous};
 use crate::base::{log, wait};
-use crate::bootstrap::{self, Application};
+use crate::bootstrap::{self, JoinRequest};
 use crate::{ErrorKind, Result, UniqueId};
 
 /// Communicators count their rounds from 0.
@@ -20,30 +20,38 @@ const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const TIME_TO_WARN: Duration = Duration::from_secs(30);
 
-pub(super) trait Noticeboard {
-    fn post(&mut self, id: UniqueId) -> Result<()>;
+pub(super) trait IdStore {
+    fn put(&mut self, id: UniqueId) -> Result<()>;
 
     /// Rank 0 calls it in every poll of its wait for the others.
     fn attend(&mut self) {}
 
-    fn take_down(self);
+    fn delete(self);
 
     /// The inner error says why there is no ID yet.
     fn read(&mut self, deadline: Deadline) -> Result<std::result::Result<UniqueId, String>>;
 }
 
-pub(super) fn meet(board: impl Noticeboard, place: Place, deadline: Deadline) -> Result<World> {
-    if place.rank == 0 { lead(board, place, deadline) } else { follow(board, place, deadline) }
+pub(super) fn meet(
+    shm_coll: impl IdStore,
+    place: RankAndSize,
+    deadline: Deadline,
+) -> Result<World> {
+    if place.rank == 0 {
+        lead(shm_coll, place, deadline)
+    } else {
+        follow(shm_coll, place, deadline)
+    }
 }
 
-fn lead(mut board: impl Noticeboard, place: Place, deadline: Deadline) -> Result<World> {
+fn lead(mut shm_coll: impl IdStore, place: RankAndSize, deadline: Deadline) -> Result<World> {
     let rendezvous = open_rendezvous()?;
     let id = rendezvous.id();
-    board.post(id)?;
+    shm_coll.put(id)?;
     let outcome = wait::block_on(async {
         let mut roll_call = pin!(answer_roll_call(id, place, deadline));
         let mut attended = poll_fn(|context| {
-            board.attend();
+            shm_coll.attend();
             roll_call.as_mut().poll(context)
         });
         if let Some(outcome) = wait::timeout(TIME_TO_WARN, &mut attended).await {
@@ -56,14 +64,14 @@ fn lead(mut board: impl Noticeboard, place: Place, deadline: Deadline) -> Result
         ));
         attended.await
     });
-    board.take_down();
+    shm_coll.delete();
     outcome.map(|()| World { id, place, _rendezvous: Some(rendezvous) })
 }
 
-fn follow(mut board: impl Noticeboard, place: Place, deadline: Deadline) -> Result<World> {
+fn follow(mut shm_coll: impl IdStore, place: RankAndSize, deadline: Deadline) -> Result<World> {
     let mut pause = FIRST_PAUSE;
     loop {
-        let obstacle = match board.read(deadline)? {
+        let obstacle = match shm_coll.read(deadline)? {
             Ok(id) => match wait::block_on(answer_roll_call(id, place, deadline)) {
                 Ok(()) => return Ok(World { id, place, _rendezvous: None }),
                 Err(error) if error.kind() == ErrorKind::LostPeer => error.to_string(),
@@ -79,15 +87,15 @@ fn follow(mut board: impl Noticeboard, place: Place, deadline: Deadline) -> Resu
     }
 }
 
-async fn answer_roll_call(id: UniqueId, place: Place, deadline: Deadline) -> Result<()> {
-    let Place { rank, size } = place;
-    let application = Application {
+async fn answer_roll_call(id: UniqueId, place: RankAndSize, deadline: Deadline) -> Result<()> {
+    let RankAndSize { rank, size } = place;
+    let request = JoinRequest {
         round: ROLL_CALL,
         rank,
         size,
         limit: deadline.limit,
-        card: Ok(Vec::new()),
+        peer_info: Ok(Vec::new()),
         source: None,
     };
-    bootstrap::join::<()>(&id, &application, async |_| Ok(Vec::new())).await.map(drop)
+    bootstrap::join::<()>(&id, &request, async |_| Ok(Vec::new())).await.map(drop)
 }

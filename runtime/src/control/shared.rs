@@ -8,15 +8,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use rcx_algorithms::Port;
+use rcx_algorithms::PeerChannel;
 
-use super::failure::Fate;
-use super::farewell::Departures;
-use super::waiting::HostWait;
-use super::{Delivery, KernelWatch, Roster};
+use super::failure::AsyncError;
+use super::finalize::FinalizeState;
+use super::waiting::CpuWait;
+use super::{ConnectHandle, KernelStatus, PeerTable};
 use crate::base::os::random_number;
 use crate::base::settings;
-use crate::base::wait::{self, Bell};
+use crate::base::wait::{self, Doorbell};
 use crate::bootstrap::Secret;
 use crate::bootstrap::pm;
 use crate::recorder::Recorder;
@@ -25,47 +25,47 @@ use crate::{Result, UniqueId};
 /// The longest that anything sleeps without looking again, before it is stretched.
 const NAP: Duration = Duration::from_millis(50);
 /// The agent trusts a wait only if it was looked at in the last second.
-pub(super) const MOST_STRETCH: u32 = 8;
+pub(super) const MOST_BACKOFF: u32 = 8;
 /// For each step of stretch.
 const RANKS_PER_CORE: u32 = 32;
 const TIME_IN_INIT: Duration = Duration::from_millis(250);
 
-pub(crate) struct Station {
+pub(crate) struct CommShared {
     pub(crate) key_name: u64,
-    pub(crate) bell: Bell,
+    pub(crate) doorbell: Doorbell,
     pub(crate) recorder: Recorder,
     pub(crate) stall_timeout: Option<Duration>,
     pub(super) secret: OnceLock<Secret>,
-    pub(super) roster: OnceLock<Roster>,
-    pub(super) kernels: OnceLock<Arc<dyn KernelWatch>>,
-    pub(super) fate: Fate,
-    pub(super) host_wait: Mutex<HostWait>,
+    pub(super) peers: OnceLock<PeerTable>,
+    pub(super) kernels: OnceLock<Arc<dyn KernelStatus>>,
+    pub(super) error: AsyncError,
+    pub(super) cpu_wait: Mutex<CpuWait>,
     /// What peers have sent to open links.
-    pub(super) inbox: Mutex<HashMap<Port, Delivery>>,
+    pub(super) pending_accepts: Mutex<HashMap<PeerChannel, ConnectHandle>>,
     /// The IDs of communicators derived from this one, and how many ranks have yet to fetch each.
     pub(super) published: Mutex<HashMap<u64, (UniqueId, usize)>>,
-    pub(super) departures: Mutex<Departures>,
+    pub(super) finalize: Mutex<FinalizeState>,
     is_closed: AtomicBool,
     opened: Instant,
 }
 
-impl Station {
+impl CommShared {
     pub(super) fn new() -> Result<Self> {
         // A program that brings its own ID needs no agent, so an unreachable one is no error here.
-        let page = pm::attach().ok().flatten().map(|welcome| &welcome.page);
+        let page = pm::attach().ok().flatten().map(|reply| &reply.page);
         Ok(Self {
             key_name: random_number()?,
-            bell: Bell::new()?,
+            doorbell: Doorbell::new()?,
             recorder: Recorder::new(page),
             stall_timeout: settings::stall_timeout()?,
             secret: OnceLock::new(),
-            roster: OnceLock::new(),
+            peers: OnceLock::new(),
             kernels: OnceLock::new(),
-            fate: Fate::default(),
-            host_wait: Mutex::default(),
-            inbox: Mutex::default(),
+            error: AsyncError::default(),
+            cpu_wait: Mutex::default(),
+            pending_accepts: Mutex::default(),
             published: Mutex::default(),
-            departures: Mutex::default(),
+            finalize: Mutex::default(),
             is_closed: AtomicBool::new(false),
             opened: Instant::now(),
         })
@@ -76,32 +76,32 @@ impl Station {
         self.secret.get_or_init(|| secret);
     }
 
-    pub(crate) fn install(&self, roster: Roster) -> &Roster {
-        self.roster.get_or_init(|| roster)
+    pub(crate) fn install(&self, peers: PeerTable) -> &PeerTable {
+        self.peers.get_or_init(|| peers)
     }
 
     /// # Panics
     /// Before the rendezvous has ended.
-    pub(crate) fn roster(&self) -> &Roster {
-        self.roster.get().expect("the ranks have met")
+    pub(crate) fn peers(&self) -> &PeerTable {
+        self.peers.get().expect("the ranks have met")
     }
 
-    pub(crate) fn watch_kernels(&self, kernels: Arc<dyn KernelWatch>) {
+    pub(crate) fn attach_kernels(&self, kernels: Arc<dyn KernelStatus>) {
         self.kernels.get_or_init(|| kernels);
     }
 
     /// How many times longer than usual to pause between looks. Hundreds of waiting ranks on a core
     /// would otherwise use all of it for looking. In init the crowd shows only in the time taken.
-    pub(super) fn stretch(&self) -> u32 {
-        let stretch = match self.roster.get() {
-            Some(roster) => roster.ranks_per_core.div_ceil(RANKS_PER_CORE),
+    pub(super) fn poll_backoff(&self) -> u32 {
+        let poll_backoff = match self.peers.get() {
+            Some(peers) => peers.ranks_per_core.div_ceil(RANKS_PER_CORE),
             None => self.opened.elapsed().div_duration_f32(TIME_IN_INIT) as u32,
         };
-        stretch.clamp(1, MOST_STRETCH)
+        poll_backoff.clamp(1, MOST_BACKOFF)
     }
 
     pub(super) fn limit_sleep(&self) {
-        wait::wake_at(Instant::now() + NAP * self.stretch());
+        wait::wake_at(Instant::now() + NAP * self.poll_backoff());
     }
 
     pub(super) fn close(&self) {

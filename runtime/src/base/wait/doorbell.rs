@@ -11,32 +11,32 @@ use crate::base::os::{Descriptor, random_number};
 use crate::{Error, Result};
 
 #[derive(Debug)]
-pub(crate) struct Bell {
+pub(crate) struct Doorbell {
     socket: Descriptor,
     number: u64,
 }
 
-impl Bell {
+impl Doorbell {
     pub(crate) fn new() -> Result<Self> {
         let failed = |cause| Error::system("open a local socket", cause);
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let open = || socket::socket(AddressFamily::Unix, SockType::Datagram, flags, None);
-        let bell =
+        let doorbell =
             Self { socket: Descriptor::open(open).map_err(failed)?, number: random_number()? };
-        socket::bind(bell.socket.as_raw_fd(), &address(bell.number)).map_err(failed)?;
-        Ok(bell)
+        socket::bind(doorbell.socket.as_raw_fd(), &address(doorbell.number)).map_err(failed)?;
+        Ok(doorbell)
     }
 
     pub(crate) fn number(&self) -> u64 {
         self.number
     }
 
-    pub(crate) fn ring(&self) {
-        self.ring_other(self.number);
+    pub(crate) fn notify(&self) {
+        self.notify_other(self.number);
     }
 
     #[cold]
-    pub(crate) fn ring_other(&self, number: u64) {
+    pub(crate) fn notify_other(&self, number: u64) {
         // A full queue has rung already, and a missing socket has nobody to wake.
         let flags = MsgFlags::MSG_NOSIGNAL;
         let _ = socket::sendto(self.socket.as_raw_fd(), &[0], &address(number), flags);

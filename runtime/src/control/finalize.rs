@@ -9,9 +9,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use super::Station;
+use super::CommShared;
 use super::failure::TIME_TO_TELL;
-use super::request::Standing;
+use super::request::PeerStatus;
 use crate::base::os::lock;
 use crate::base::wait;
 use crate::{Error, ErrorKind, Result, Signature};
@@ -24,7 +24,7 @@ type MessageCounts = HashMap<(u32, bool), u64>;
 
 /// What one rank tells another when it leaves.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Farewell {
+pub(super) struct FinalizeSummary {
     /// Its latest collectives, oldest first.
     calls: Vec<Signature>,
     /// Its messages to and from the other.
@@ -33,23 +33,23 @@ pub(super) struct Farewell {
 }
 
 #[derive(Default)]
-pub(super) struct Departures {
+pub(super) struct FinalizeState {
     /// Set once this rank has begun to leave.
     own: Option<MessageCounts>,
-    of_peers: HashMap<u32, Farewell>,
+    of_peers: HashMap<u32, FinalizeSummary>,
     /// Those that opened a link for messages, of which this rank may never have taken one.
     callers: BTreeSet<u32>,
 }
 
-impl Station {
-    pub(crate) async fn take_leave(&self, counts: &MessageCounts) -> Result<()> {
-        let (rank, size) = (self.roster().rank, self.roster().size());
+impl CommShared {
+    pub(crate) async fn finalize_check(&self, counts: &MessageCounts) -> Result<()> {
+        let (rank, size) = (self.peers().rank, self.peers().size());
         let (mut staying, gone) = {
-            let mut departures = lock(&self.departures);
-            if departures.own.replace(counts.clone()).is_some() {
+            let mut finalize = lock(&self.finalize);
+            if finalize.own.replace(counts.clone()).is_some() {
                 return Ok(());
             }
-            (departures.callers.clone(), std::mem::take(&mut departures.of_peers))
+            (finalize.callers.clone(), std::mem::take(&mut finalize.of_peers))
         };
         if let Some(error) = gone.iter().find_map(|(&peer, it)| self.leftover(peer, it, counts)) {
             return Err(error);
@@ -58,12 +58,13 @@ impl Station {
         staying.extend(counts.keys().map(|&(peer, _)| peer));
         staying.retain(|peer| *peer != rank && !gone.contains_key(peer));
         for peers in Vec::from_iter(staying).chunks(MOST_AT_ONCE) {
-            let telling = peers.iter().map(|&peer| self.leave(peer, self.farewell(peer, counts)));
+            let telling =
+                peers.iter().map(|&peer| self.send_finalize(peer, self.summary(peer, counts)));
             let Some(answers) = wait::timeout(TIME_TO_TELL, wait::join_all(telling)).await else {
                 break;
             };
             for answer in answers {
-                if let Standing::Failed(error) = answer
+                if let PeerStatus::Failed(error) = answer
                     && error.kind() == ErrorKind::Mismatch
                 {
                     return Err(error);
@@ -74,33 +75,38 @@ impl Station {
     }
 
     /// Keeps a peer's farewell for later, and gives the mismatch that it shows already.
-    pub(super) fn hear_farewell(&self, peer: u32, farewell: Farewell) -> Option<Error> {
-        let mut departures = lock(&self.departures);
-        if let Some(counts) = &departures.own {
-            return self.leftover(peer, &farewell, counts);
+    pub(super) fn on_finalize(&self, peer: u32, summary: FinalizeSummary) -> Option<Error> {
+        let mut finalize = lock(&self.finalize);
+        if let Some(counts) = &finalize.own {
+            return self.leftover(peer, &summary, counts);
         }
-        let mismatch = self.first_difference(peer, &farewell.calls);
-        departures.of_peers.insert(peer, farewell);
+        let mismatch = self.first_difference(peer, &summary.calls);
+        finalize.of_peers.insert(peer, summary);
         mismatch
     }
 
     /// False once this rank has begun to leave, since the peer would get no farewell.
     pub(super) fn accepts_messages_from(&self, peer: u32) -> bool {
-        let mut departures = lock(&self.departures);
-        departures.callers.insert(peer);
-        departures.own.is_none()
+        let mut finalize = lock(&self.finalize);
+        finalize.callers.insert(peer);
+        finalize.own.is_none()
     }
 
-    fn farewell(&self, peer: u32, counts: &MessageCounts) -> Farewell {
+    fn summary(&self, peer: u32, counts: &MessageCounts) -> FinalizeSummary {
         let count = |is_sent| counts.get(&(peer, is_sent)).copied().unwrap_or(0);
         let calls = self.calls_up_to(self.recorder.last_entered());
-        Farewell { calls, sent: count(true), received: count(false) }
+        FinalizeSummary { calls, sent: count(true), received: count(false) }
     }
 
     /// What one of two ranks did and the other did not, now that both have made their last calls.
-    fn leftover(&self, peer: u32, theirs: &Farewell, counts: &MessageCounts) -> Option<Error> {
-        let (roster, ours) = (self.roster(), self.farewell(peer, counts));
-        let (us, them) = ((roster.name(roster.rank), &ours), (roster.name(peer), theirs));
+    fn leftover(
+        &self,
+        peer: u32,
+        theirs: &FinalizeSummary,
+        counts: &MessageCounts,
+    ) -> Option<Error> {
+        let (peers, ours) = (self.peers(), self.summary(peer, counts));
+        let (us, them) = ((peers.name(peers.rank), &ours), (peers.name(peer), theirs));
         self.first_difference(peer, &theirs.calls).or_else(|| {
             let message = surplus(&us, &them).or_else(|| surplus(&them, &us))?;
             Some(Error::new(ErrorKind::Mismatch, message))
@@ -110,8 +116,8 @@ impl Station {
 
 /// A call of one rank that lacks its counterpart on the other.
 fn surplus(
-    (name, own): &(String, &Farewell),
-    (other_name, other): &(String, &Farewell),
+    (name, own): &(String, &FinalizeSummary),
+    (other_name, other): &(String, &FinalizeSummary),
 ) -> Option<String> {
     let made = other.calls.last().map_or(0, Signature::number);
     if let Some(call) = own.calls.iter().find(|call| call.number() > made) {

@@ -8,8 +8,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::notice::Noticeboard;
-use super::wire::{Deadline, Wire};
+use super::id_store::IdStore;
+use super::timed_socket::{Deadline, TimedSocket};
 use crate::base::os::random_bytes;
 use crate::base::{settings, wait};
 use crate::bootstrap::fingerprint;
@@ -26,7 +26,7 @@ const CHECK_BYTES: usize = 8;
 type Message = [u8; SALT_BYTES + UniqueId::BYTES + CHECK_BYTES];
 
 /// Where a job's beacon is.
-pub(super) struct Spot {
+pub(super) struct IdServerAddr {
     pub(super) host: String,
     /// All ranks are on this host.
     pub(super) is_local: bool,
@@ -34,37 +34,37 @@ pub(super) struct Spot {
     pub(super) job: String,
 }
 
-pub(super) struct Beacon<'a> {
-    spot: &'a Spot,
+pub(super) struct IdServer<'a> {
+    address: &'a IdServerAddr,
     secret: String,
     ports: Vec<u16>,
     lit: Option<(TcpListener, Message)>,
 }
 
-impl<'a> Beacon<'a> {
-    pub(super) fn new(spot: &'a Spot) -> Result<Self> {
+impl<'a> IdServer<'a> {
+    pub(super) fn new(address: &'a IdServerAddr) -> Result<Self> {
         let range = settings::network()?.ports.unwrap_or(PORTS);
         let count = range.len();
-        let first = fingerprint(&[b"beacon port", spot.job.as_bytes()]) as usize % count;
+        let first = fingerprint(&[b"beacon port", address.job.as_bytes()]) as usize % count;
         let ports = range.cycle().skip(first).take(CANDIDATES.min(count)).collect();
         let secret = settings::text(&["RCX_JOB_SECRET"]).unwrap_or_default();
-        Ok(Self { spot, secret, ports, lit: None })
+        Ok(Self { address, secret, ports, lit: None })
     }
 
     /// Masking twice gives the original.
     fn mask(&self, message: &mut Message) {
         let (salt, body) = message.split_at_mut(SALT_BYTES);
         for (index, word) in (0u8..).zip(body.chunks_mut(8)) {
-            let parts = [self.secret.as_bytes(), self.spot.job.as_bytes(), salt, &[index]];
+            let parts = [self.secret.as_bytes(), self.address.job.as_bytes(), salt, &[index]];
             let mask = fingerprint(&parts).to_le_bytes();
             word.iter_mut().zip(mask).for_each(|(byte, mask)| *byte ^= mask);
         }
     }
 
     fn fetch(&self, host: &str, port: u16, deadline: Deadline) -> io::Result<UniqueId> {
-        let mut wire = Wire::connect(host, port, PATIENCE, deadline)?;
-        wire.deadline = deadline.within(PATIENCE);
-        let mut message: Message = wire.receive()?;
+        let mut socket = TimedSocket::connect(host, port, PATIENCE, deadline)?;
+        socket.deadline = deadline.within(PATIENCE);
+        let mut message: Message = socket.receive()?;
         self.mask(&mut message);
         let id = message[SALT_BYTES..].strip_suffix(&[0; CHECK_BYTES]);
         let id = id.and_then(|it| it.try_into().ok()).map(UniqueId::from_bytes);
@@ -72,7 +72,7 @@ impl<'a> Beacon<'a> {
     }
 
     fn listen(&self, port: u16) -> io::Result<TcpListener> {
-        let listener = match self.spot.is_local {
+        let listener = match self.address.is_local {
             true => TcpListener::bind((Ipv4Addr::LOCALHOST, port)),
             false => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).or_else(|cause| {
                 let is_taken = cause.kind() == io::ErrorKind::AddrInUse;
@@ -83,8 +83,8 @@ impl<'a> Beacon<'a> {
     }
 }
 
-impl Noticeboard for Beacon<'_> {
-    fn post(&mut self, id: UniqueId) -> Result<()> {
+impl IdStore for IdServer<'_> {
+    fn put(&mut self, id: UniqueId) -> Result<()> {
         let mut message: Message = [0; _];
         message[..SALT_BYTES].copy_from_slice(&random_bytes::<SALT_BYTES>()?);
         message[SALT_BYTES..][..UniqueId::BYTES].copy_from_slice(id.as_bytes());
@@ -123,15 +123,15 @@ impl Noticeboard for Beacon<'_> {
         wait::wake_when_readable(listener);
     }
 
-    fn take_down(self) {}
+    fn delete(self) {}
 
     fn read(&mut self, deadline: Deadline) -> Result<std::result::Result<UniqueId, String>> {
         let mut first_failure = None;
         for &port in &self.ports {
-            match self.fetch(&self.spot.host, port, deadline) {
+            match self.fetch(&self.address.host, port, deadline) {
                 Ok(id) => return Ok(Ok(id)),
                 Err(cause) => first_failure.get_or_insert_with(|| {
-                    format!("expected on {} at port {port}: {cause}", self.spot.host)
+                    format!("expected on {} at port {port}: {cause}", self.address.host)
                 }),
             };
         }

@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::Signature;
 use crate::base::lock_free::{AtomicU64, Guarded, SLOT_BYTES};
-use crate::base::wait::Sleepers;
+use crate::base::wait::SleepFlags;
 
 pub(super) const NOTE_BYTES: usize = 32;
 /// Cores fetch lines in pairs.
@@ -23,7 +23,7 @@ const TWO_LINES: usize = 128;
 
 /// Valid when zeroed.
 #[repr(C, align(128))]
-struct Post {
+struct RankFlag {
     /// Storing it publishes the rest, and the round's slot and cells.
     round: AtomicU64,
     signature: Guarded<Signature>,
@@ -32,9 +32,9 @@ struct Post {
 
 /// One rank's view of the shared memory: the sleepers, two posts and two slots for each rank, and
 /// a square of cells.
-pub(super) struct Rounds {
-    sleepers: *const Sleepers,
-    posts: *const Post,
+pub(super) struct ShmBarrier {
+    sleep_flags: *const SleepFlags,
+    posts: *const RankFlag,
     slots: *mut u8,
     cells: *mut u8,
     cell_bytes: usize,
@@ -45,18 +45,18 @@ pub(super) struct Rounds {
 }
 
 // SAFETY: the memory belongs to no thread.
-unsafe impl Send for Rounds {}
+unsafe impl Send for ShmBarrier {}
 // SAFETY: `&self` gives only addresses and atomic accesses, and reads what is published.
-unsafe impl Sync for Rounds {}
+unsafe impl Sync for ShmBarrier {}
 
 /// The ranks that have not been seen to post this round.
 #[derive(Clone, Copy)]
 pub(super) struct Missing(u64);
 
-impl Rounds {
+impl ShmBarrier {
     pub(super) fn bytes(ranks: usize) -> usize {
-        size_of::<Sleepers>()
-            + 2 * ranks * (size_of::<Post>() + SLOT_BYTES)
+        size_of::<SleepFlags>()
+            + 2 * ranks * (size_of::<RankFlag>() + SLOT_BYTES)
             + ranks * ranks * (cell_bytes(ranks) + TWO_LINES)
     }
 
@@ -64,11 +64,11 @@ impl Rounds {
     /// `memory` is aligned, has [`Self::bytes`] bytes that began as zeros, and outlives the result.
     /// Each of the 2 to 64 ranks has one view of it, and waits for all others between its posts.
     pub(super) unsafe fn new(memory: *mut u8, rank: usize, ranks: usize) -> Self {
-        let posts = memory.wrapping_add(size_of::<Sleepers>());
-        let slots = posts.wrapping_add(2 * ranks * size_of::<Post>());
+        let posts = memory.wrapping_add(size_of::<SleepFlags>());
+        let slots = posts.wrapping_add(2 * ranks * size_of::<RankFlag>());
         let cells = slots.wrapping_add(2 * ranks * SLOT_BYTES);
-        let (sleepers, posts, cell_bytes) = (memory.cast(), posts.cast(), cell_bytes(ranks));
-        Self { sleepers, posts, slots, cells, cell_bytes, rank, ranks, round: 0 }
+        let (sleep_flags, posts, cell_bytes) = (memory.cast(), posts.cast(), cell_bytes(ranks));
+        Self { sleep_flags, posts, slots, cells, cell_bytes, rank, ranks, round: 0 }
     }
 
     #[inline]
@@ -120,7 +120,7 @@ impl Rounds {
 
     /// Verifies the ranks that have posted since the last look. `None` while some are missing.
     #[inline]
-    pub(super) fn glance<E>(
+    pub(super) fn try_wait<E>(
         &self,
         missing: &mut Missing,
         verify: impl Fn(u32, &Signature) -> Result<(), E>,
@@ -144,16 +144,16 @@ impl Rounds {
     #[inline]
     pub(super) fn look<T>(
         &self,
-        glance: impl FnMut() -> Option<T>,
+        try_wait: impl FnMut() -> Option<T>,
         wake: impl FnMut(usize),
     ) -> Option<T> {
         // SAFETY: the memory starts with them, aligned and zeroed.
-        let sleepers = unsafe { &*self.sleepers };
-        sleepers.look(self.rank, glance).inspect(|_| sleepers.wake_others(self.rank, wake))
+        let sleep_flags = unsafe { &*self.sleep_flags };
+        sleep_flags.look(self.rank, try_wait).inspect(|_| sleep_flags.wake_others(self.rank, wake))
     }
 
     #[inline]
-    fn post_of(&self, rank: usize, round: u64) -> &Post {
+    fn post_of(&self, rank: usize, round: u64) -> &RankFlag {
         debug_assert!(rank < self.ranks);
         let turn = round as usize % 2;
         // Two ranks have one reader each, so they swap their posts as they do their cells.

@@ -4,22 +4,22 @@ use std::collections::{BTreeSet, HashMap};
 use std::future::poll_fn;
 use std::task::Poll;
 
-use rcx_algorithms::{Action, Buffer, Place, Plan, Port, Shape, Step};
+use rcx_algorithms::{Action, Buffer, PeerChannel, Place, Plan, Shape, Step};
 
 use super::Scope;
 use super::arithmetic::{Arithmetic, copy};
 use crate::Result;
 use crate::base::wait;
-use crate::transport::{Errand, Link};
+use crate::transport::{CallCtx, Connection};
 
 /// The links that plans have needed so far.
-pub(super) struct Links {
+pub(super) struct Connections {
     pub(super) scope: Scope,
-    pub(super) open: Vec<Link>,
-    by_port: HashMap<Port, usize>,
+    pub(super) open: Vec<Connection>,
+    by_port: HashMap<PeerChannel, usize>,
 }
 
-impl Links {
+impl Connections {
     pub(super) fn new(scope: Scope) -> Self {
         Self { scope, open: Vec::new(), by_port: HashMap::new() }
     }
@@ -30,13 +30,13 @@ pub(super) struct Program {
     pub(super) shape: Shape,
     /// It computes no collective, so its steps alone say what the buffers hold.
     pub(super) is_custom: bool,
-    lanes: Vec<Vec<Instruction>>,
+    sequences: Vec<Vec<Instruction>>,
     outgoing: Vec<usize>,
 }
 
 struct Instruction {
     step: Step,
-    /// Indices into [`Links`], where the step has such ports.
+    /// Indices into [`Connections`], where the step has such ports.
     from: usize,
     to: usize,
 }
@@ -112,23 +112,28 @@ impl Program {
     pub(super) async fn connect(
         plan: Plan,
         is_custom: bool,
-        links: &mut Links,
-        errand: Errand<'_>,
+        connections: &mut Connections,
+        ctx: CallCtx<'_>,
     ) -> Result<Self> {
-        let actions = || plan.lanes.iter().flat_map(|lane| &lane.steps).map(|step| step.action);
+        let actions =
+            || plan.sequences.iter().flat_map(|sequence| &sequence.steps).map(|step| step.action);
         let ports = actions().flat_map(|it| [it.receives_from(), it.sends_to()]).flatten();
-        let new: BTreeSet<Port> = ports.filter(|port| !links.by_port.contains_key(port)).collect();
+        let new: BTreeSet<PeerChannel> =
+            ports.filter(|port| !connections.by_port.contains_key(port)).collect();
         let mut opened: Vec<_> = new.into_iter().map(|port| (port, None)).collect();
-        wait::try_join(opened.iter_mut().map(async |(port, link)| {
-            Link::open(errand, links.scope.port(*port)).await.map(|it| *link = Some(it))
+        wait::try_join(opened.iter_mut().map(async |(port, connection)| {
+            Connection::open(ctx, connections.scope.port(*port))
+                .await
+                .map(|it| *connection = Some(it))
         }))
         .await?;
-        for (port, link) in opened {
-            links.by_port.insert(port, links.open.len());
-            links.open.extend(link);
+        for (port, connection) in opened {
+            connections.by_port.insert(port, connections.open.len());
+            connections.open.extend(connection);
         }
 
-        let index = |port: Option<Port>| port.map_or(usize::MAX, |port| links.by_port[&port]);
+        let index =
+            |port: Option<PeerChannel>| port.map_or(usize::MAX, |port| connections.by_port[&port]);
         let compile = |&step: &Step| Instruction {
             step,
             from: index(step.action.receives_from()),
@@ -140,7 +145,11 @@ impl Program {
         Ok(Self {
             shape: plan.shape,
             is_custom,
-            lanes: plan.lanes.iter().map(|lane| lane.steps.iter().map(compile).collect()).collect(),
+            sequences: plan
+                .sequences
+                .iter()
+                .map(|sequence| sequence.steps.iter().map(compile).collect())
+                .collect(),
             outgoing: outgoing.into_iter().collect(),
         })
     }
@@ -151,21 +160,21 @@ impl Program {
         &self,
         pass: &Pass,
         arithmetic: &Arithmetic,
-        links: &mut Links,
-        errand: Errand<'_>,
+        connections: &mut Connections,
+        ctx: CallCtx<'_>,
     ) -> Result<()> {
-        let mut finished = vec![0; self.lanes.len()];
-        let mut remaining: usize = self.lanes.iter().map(Vec::len).sum();
+        let mut finished = vec![0; self.sequences.len()];
+        let mut remaining: usize = self.sequences.iter().map(Vec::len).sum();
         poll_fn(|_| {
             loop {
                 let before = remaining;
-                for (lane, instructions) in self.lanes.iter().enumerate() {
-                    while let Some(next) = instructions.get(finished[lane])
-                        && next.step.after.is_none_or(|it| finished[it.lane as usize] > it.step as usize)
+                for (sequence, instructions) in self.sequences.iter().enumerate() {
+                    while let Some(next) = instructions.get(finished[sequence])
+                        && next.step.after.is_none_or(|it| finished[it.sequence as usize] > it.step as usize)
                         // SAFETY: as the caller promises.
-                        && unsafe { next.attempt(pass, arithmetic, &mut links.open, errand) }?
+                        && unsafe { next.attempt(pass, arithmetic, &mut connections.open, ctx) }?
                     {
-                        finished[lane] += 1;
+                        finished[sequence] += 1;
                         remaining -= 1;
                     }
                 }
@@ -173,7 +182,7 @@ impl Program {
                     return Poll::Ready(Ok(()));
                 }
                 if remaining == before {
-                    self.flush(links, errand)?;
+                    self.flush(connections, ctx)?;
                     return Poll::Pending;
                 }
             }
@@ -182,8 +191,10 @@ impl Program {
     }
 
     /// Whether all that was sent is on its way.
-    pub(super) fn flush(&self, links: &mut Links, errand: Errand<'_>) -> Result<bool> {
-        self.outgoing.iter().try_fold(true, |all, &link| Ok(links.open[link].flush(errand)? && all))
+    pub(super) fn flush(&self, connections: &mut Connections, ctx: CallCtx<'_>) -> Result<bool> {
+        self.outgoing
+            .iter()
+            .try_fold(true, |all, &connection| Ok(connections.open[connection].flush(ctx)? && all))
     }
 }
 
@@ -197,8 +208,8 @@ impl Instruction {
         &self,
         pass: &Pass,
         arithmetic: &Arithmetic,
-        links: &mut [Link],
-        errand: Errand<'_>,
+        connections: &mut [Connection],
+        ctx: CallCtx<'_>,
     ) -> Result<bool> {
         let chunks = self.step.chunks as usize;
         let bytes = chunks * pass.slice_bytes;
@@ -210,25 +221,25 @@ impl Instruction {
             match action {
                 Action::Send { source, .. } => {
                     if let Some(source) = pass.whole(source, chunks) {
-                        return links[self.to].send(errand, source, bytes);
+                        return connections[self.to].send(ctx, source, bytes);
                     }
                 }
                 Action::Receive { operand: None, target: Some(target), forward: None, .. } => {
                     if let Some(target) = pass.whole(target, chunks) {
-                        return links[self.from].receive(errand, target, bytes);
+                        return connections[self.from].receive(ctx, target, bytes);
                     }
                 }
                 _ => {}
             }
             let (mut message, mut room) = (None, None);
             if action.receives_from().is_some() {
-                message = links[self.from].peek(errand, bytes)?;
+                message = connections[self.from].peek(ctx, bytes)?;
                 if message.is_none() {
                     return Ok(false);
                 }
             }
             if action.sends_to().is_some() {
-                room = links[self.to].reserve(errand, bytes)?;
+                room = connections[self.to].reserve(ctx, bytes)?;
                 if room.is_none() {
                     return Ok(false);
                 }
@@ -251,10 +262,10 @@ impl Instruction {
                 }
             });
             if message.is_some() {
-                links[self.from].release(errand, bytes);
+                connections[self.from].release(ctx, bytes);
             }
             if room.is_some() {
-                links[self.to].commit(errand, bytes)?;
+                connections[self.to].commit(ctx, bytes)?;
             }
         }
         Ok(true)

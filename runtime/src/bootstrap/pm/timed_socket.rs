@@ -44,22 +44,22 @@ impl Deadline {
 }
 
 /// A connected socket. Its mode is left alone, because the program may share it.
-pub(super) struct Wire {
+pub(super) struct TimedSocket {
     pub(super) socket: OwnedFd,
     pub(super) deadline: Deadline,
 }
 
-impl Wire {
-    /// Tries each of the host's addresses, for `patience` at most.
+impl TimedSocket {
+    /// Tries each of the host's addresses, for `spin_policy` at most.
     pub(super) fn connect(
         host: &str,
         port: u16,
-        patience: Duration,
+        spin_policy: Duration,
         deadline: Deadline,
     ) -> io::Result<Self> {
         let mut failure = io::ErrorKind::TimedOut.into();
         for address in (host, port).to_socket_addrs()? {
-            let limit = deadline.left().min(patience).max(Duration::from_millis(1));
+            let limit = deadline.left().min(spin_policy).max(Duration::from_millis(1));
             match TcpStream::connect_timeout(&address, limit) {
                 Ok(stream) => return Ok(Self { socket: stream.into(), deadline }),
                 Err(cause) => failure = cause,
@@ -112,7 +112,7 @@ impl Wire {
 }
 
 #[cfg(test)]
-impl Wire {
+impl TimedSocket {
     /// One that brings `bytes` and then ends, and its other end.
     pub(super) fn answering(bytes: &[u8]) -> (Self, OwnedFd) {
         let (ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();

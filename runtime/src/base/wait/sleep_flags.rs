@@ -9,9 +9,9 @@ use crate::base::lock_free::{AtomicU64, fence};
 /// The sleeper sets its bit and then looks; the other changes something and then reads the bits.
 /// With a fence between each pair, at least one of them sees what the other did.
 #[repr(C, align(128))]
-pub(crate) struct Sleepers(AtomicU64);
+pub(crate) struct SleepFlags(AtomicU64);
 
-impl Sleepers {
+impl SleepFlags {
     /// Calls `look`. If it finds nothing in the last poll before a sleep, the next change wakes
     /// this rank.
     #[inline]

@@ -5,18 +5,18 @@ use std::future::poll_fn;
 use std::ptr::NonNull;
 use std::task::Poll;
 
-use rcx_algorithms::Port;
+use rcx_algorithms::PeerChannel;
 
 use crate::base::wait;
-use crate::control::Station;
-use crate::transport::{Errand, Link};
+use crate::control::CommShared;
+use crate::transport::{CallCtx, Connection};
 use crate::types::call::{Call, Operation, Pieces};
 use crate::{Result, Signature};
 
 /// The links of one channel.
-pub(crate) struct Pairs {
+pub(crate) struct P2p {
     channel: u16,
-    links: HashMap<u32, Link>,
+    connections: HashMap<u32, Connection>,
 }
 
 /// What is left of one send or receive.
@@ -40,20 +40,20 @@ impl Transfer {
     }
 }
 
-impl Pairs {
+impl P2p {
     pub(crate) fn new(channel: u16) -> Self {
-        Self { channel, links: HashMap::new() }
+        Self { channel, connections: HashMap::new() }
     }
 
-    pub(crate) fn links(&self) -> impl Iterator<Item = &Link> {
-        self.links.values()
+    pub(crate) fn connections(&self) -> impl Iterator<Item = &Connection> {
+        self.connections.values()
     }
 
     /// # Safety
     /// The calls are validated sends and receives, whose buffers stay valid until the future ends.
     pub(crate) async unsafe fn messages(
         &mut self,
-        station: &Station,
+        shared: &CommShared,
         calls: impl Iterator<Item = (&Call, Signature)>,
     ) -> Result<()> {
         let mut peers = BTreeMap::<u32, Queues>::new();
@@ -70,21 +70,21 @@ impl Pairs {
             }
         }
         // SAFETY: as the caller promises.
-        unsafe { self.exchange(station, peers) }.await
+        unsafe { self.exchange(shared, peers) }.await
     }
 
     /// # Safety
     /// The call is validated, and its buffers stay valid until the future ends.
     pub(crate) async unsafe fn all_to_all_v(
         &mut self,
-        errand: Errand<'_>,
+        ctx: CallCtx<'_>,
         call: &Call,
         pieces: &[Pieces],
     ) -> Result<()> {
         let element = call.data_type.size();
         let transfer = |buffer: *const u8, offset: usize, count: usize| {
             let start = buffer.wrapping_add(offset.wrapping_mul(element));
-            Transfer::new(errand.signature.with_count(count), start, count * element)
+            Transfer::new(ctx.signature.with_count(count), start, count * element)
         };
         let written = pieces.iter().filter(|it| it.output_count > 0);
         let written = written.map(|it| transfer(call.output, it.output_offset, it.output_count));
@@ -106,43 +106,47 @@ impl Pairs {
             peers.insert(peer, Queues { sends: [send].into(), receives: [receive].into() });
         }
         // SAFETY: as the caller promises, and the copies outlive the exchange.
-        unsafe { self.exchange(errand.station, peers) }.await
+        unsafe { self.exchange(ctx.shared, peers) }.await
     }
 
     /// # Safety
     /// The transfers' buffers stay valid until the future ends.
     async unsafe fn exchange(
         &mut self,
-        station: &Station,
+        shared: &CommShared,
         mut peers: BTreeMap<u32, Queues>,
     ) -> Result<()> {
-        let rank = station.roster().rank;
+        let rank = shared.peers().rank;
         let own = peers.remove(&rank).unwrap_or_default();
         for (send, receive) in own.sends.iter().zip(&own.receives) {
-            station.verify(rank, &receive.signature, &send.signature)?;
+            shared.verify(rank, &receive.signature, &send.signature)?;
             // SAFETY: equal signatures mean equal sizes, and the caller vouches for both buffers.
             unsafe { std::ptr::copy(send.next, receive.next, send.bytes) };
         }
         let channel = self.channel;
-        let mut work: Vec<_> =
-            peers.into_iter().map(|(peer, it)| (peer, self.links.remove(&peer), it)).collect();
-        let result = wait::try_join(work.iter_mut().map(async |(peer, link, queues)| {
+        let mut work: Vec<_> = peers
+            .into_iter()
+            .map(|(peer, it)| (peer, self.connections.remove(&peer), it))
+            .collect();
+        let result = wait::try_join(work.iter_mut().map(async |(peer, connection, queues)| {
             let first = queues.sends.front().or(queues.receives.front());
             let signature = &first.expect("a peer is listed for a transfer").signature.clone();
-            let errand = Errand { station, signature };
-            let link = match link {
-                Some(link) => link,
-                None => link.insert(Link::open(errand, Port { peer: *peer, channel }).await?),
+            let ctx = CallCtx { shared, signature };
+            let connection = match connection {
+                Some(connection) => connection,
+                None => connection
+                    .insert(Connection::open(ctx, PeerChannel { peer: *peer, channel }).await?),
             };
             // SAFETY: as the caller promises.
-            poll_fn(|_| match unsafe { queues.advance(link, errand) } {
+            poll_fn(|_| match unsafe { queues.advance(connection, ctx) } {
                 Ok(false) => Poll::Pending,
                 done => Poll::Ready(done.map(drop)),
             })
             .await
         }))
         .await;
-        self.links.extend(work.into_iter().filter_map(|(peer, link, _)| Some((peer, link?))));
+        self.connections
+            .extend(work.into_iter().filter_map(|(peer, connection, _)| Some((peer, connection?))));
         result
     }
 }
@@ -152,22 +156,24 @@ impl Queues {
     ///
     /// # Safety
     /// The transfers' buffers are valid.
-    unsafe fn advance(&mut self, link: &mut Link, first: Errand<'_>) -> Result<bool> {
-        let (station, piece) = (first.station, link.piece_bytes());
+    unsafe fn advance(&mut self, connection: &mut Connection, first: CallCtx<'_>) -> Result<bool> {
+        let (shared, piece) = (first.shared, connection.piece_bytes());
         loop {
             // SAFETY: as the caller promises; `step` stays within the transfer.
             let (sent, received) = unsafe {
                 (
-                    step(&mut self.sends, station, piece, |errand, start, bytes| {
-                        link.send(errand, start, bytes)
+                    step(&mut self.sends, shared, piece, |ctx, start, bytes| {
+                        connection.send(ctx, start, bytes)
                     })?,
-                    step(&mut self.receives, station, piece, |errand, start, bytes| {
-                        link.receive(errand, start, bytes)
+                    step(&mut self.receives, shared, piece, |ctx, start, bytes| {
+                        connection.receive(ctx, start, bytes)
                     })?,
                 )
             };
             if !sent && !received {
-                return Ok(link.flush(first)? && self.sends.is_empty() && self.receives.is_empty());
+                return Ok(connection.flush(first)?
+                    && self.sends.is_empty()
+                    && self.receives.is_empty());
             }
         }
     }
@@ -176,13 +182,13 @@ impl Queues {
 /// Moves the next piece of the oldest transfer, if the link is ready for it.
 fn step(
     queue: &mut VecDeque<Transfer>,
-    station: &Station,
+    shared: &CommShared,
     piece: usize,
-    attempt: impl FnOnce(Errand<'_>, *mut u8, usize) -> Result<bool>,
+    attempt: impl FnOnce(CallCtx<'_>, *mut u8, usize) -> Result<bool>,
 ) -> Result<bool> {
     let Some(transfer) = queue.front_mut() else { return Ok(false) };
     let bytes = transfer.bytes.min(piece);
-    if !attempt(Errand { station, signature: &transfer.signature }, transfer.next, bytes)? {
+    if !attempt(CallCtx { shared, signature: &transfer.signature }, transfer.next, bytes)? {
         return Ok(false);
     }
     (transfer.next, transfer.bytes) = (transfer.next.wrapping_add(bytes), transfer.bytes - bytes);

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use super::Task;
-use super::rounds::Rounds;
+use super::shm_barrier::ShmBarrier;
 use crate::Result;
 use crate::base::os::{SharedMemory, buffers};
 
@@ -17,7 +17,7 @@ const SMALLEST_BLOCK: usize = 16 << 10;
 /// A buffer's number, or 0 for no loan, and where in it the input starts.
 type Offer = [u64; 2];
 
-pub(super) struct Loans {
+pub(super) struct ZeroCopy {
     /// Each peer's buffers that this rank has mapped, by their numbers.
     mapped: Vec<HashMap<u64, SharedMemory>>,
     /// For the running call: each rank's input, or null.
@@ -26,16 +26,16 @@ pub(super) struct Loans {
 }
 
 // SAFETY: the addresses are of mappings, which belong to no thread.
-unsafe impl Send for Loans {}
+unsafe impl Send for ZeroCopy {}
 
-impl Loans {
+impl ZeroCopy {
     pub(super) fn new(ranks: usize) -> Self {
         let mapped = (0..ranks).map(|_| HashMap::new()).collect();
         Self { mapped, inputs: vec![std::ptr::null(); ranks], is_lending: false }
     }
 
     /// Before a call's first round. `may_lend` says that the input is not overwritten too soon.
-    pub(super) fn offer(&mut self, rounds: &Rounds, task: &Task<'_>, may_lend: bool) {
+    pub(super) fn offer(&mut self, barrier: &ShmBarrier, task: &Task<'_>, may_lend: bool) {
         self.is_lending = false;
         if task.block_bytes >= SMALLEST_BLOCK {
             let bytes = task.block_bytes * task.collective.input_blocks(task.ranks) as usize;
@@ -44,12 +44,12 @@ impl Loans {
             self.is_lending = found.is_some();
             let offer: Offer = found.map_or([0, 0], |(number, offset)| [number, offset as u64]);
             // SAFETY: a note is aligned, and has room for it.
-            unsafe { rounds.next_note().cast::<Offer>().write(offer) };
+            unsafe { barrier.next_note().cast::<Offer>().write(offer) };
         }
     }
 
     /// After that round. Whether any rank lends.
-    pub(super) async fn accept(&mut self, rounds: &Rounds, task: &Task<'_>) -> Result<bool> {
+    pub(super) async fn accept(&mut self, barrier: &ShmBarrier, task: &Task<'_>) -> Result<bool> {
         let mut any = self.is_lending;
         for peer in task.peers() {
             self.inputs[peer] = std::ptr::null();
@@ -57,12 +57,12 @@ impl Loans {
                 continue;
             }
             // SAFETY: the peer made the same call, so it wrote one.
-            let [number, offset] = unsafe { rounds.note_of(peer).cast::<Offer>().read() };
+            let [number, offset] = unsafe { barrier.note_of(peer).cast::<Offer>().read() };
             if number != 0 {
                 let mapped = &mut self.mapped[peer];
                 if !mapped.contains_key(&number) {
-                    let (station, call) = (task.errand.station, *task.errand.signature);
-                    let loan = Box::pin(station.borrow(peer as u32, number, call)).await?;
+                    let (shared, call) = (task.ctx.shared, *task.ctx.signature);
+                    let loan = Box::pin(shared.map_buffer(peer as u32, number, call)).await?;
                     mapped.retain(|number, _| loan.live.contains(number));
                     mapped.insert(number, loan.memory);
                 }

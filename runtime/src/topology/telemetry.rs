@@ -15,7 +15,7 @@ use super::{Gpu, NVML_LIBRARY, Vendor, kfd};
 const SLOWDOWNS: [(u64, &str); 3] =
     [(0x20 | 0x40, "heat"), (0x80, "the power brake"), (0x08, "a hardware slowdown")];
 
-pub struct Monitor {
+pub struct GpuTelemetry {
     root: PathBuf,
     nvml: Option<Nvml>,
 }
@@ -47,13 +47,13 @@ pub struct Lanes {
 
 /// A process that holds a GPU.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tenant {
+pub struct GpuProcess {
     pub pid: u32,
     pub name: Option<String>,
     pub bytes: Option<u64>,
 }
 
-impl Monitor {
+impl GpuTelemetry {
     pub fn open(vendor: Vendor) -> Self {
         Self::under(Path::new("/"), NVML_LIBRARY.as_ref(), vendor)
     }
@@ -133,7 +133,7 @@ impl Monitor {
         }
     }
 
-    pub fn tenants(&self, gpu: &Gpu) -> Option<Vec<Tenant>> {
+    pub fn processes(&self, gpu: &Gpu) -> Option<Vec<GpuProcess>> {
         let processes = match gpu.vendor {
             // The card's list would have the users of its other partitions too.
             Vendor::Nvidia if gpu.partition.is_some() => return None,
@@ -144,7 +144,7 @@ impl Monitor {
         Some(
             processes
                 .into_iter()
-                .map(|(pid, bytes)| Tenant { pid, name: name(pid), bytes })
+                .map(|(pid, bytes)| GpuProcess { pid, name: name(pid), bytes })
                 .collect(),
         )
     }

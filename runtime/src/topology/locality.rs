@@ -10,12 +10,12 @@ use super::{BusId, Gpu, HostTopology};
 
 /// The default is a rank without a GPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Site {
-    pub(super) gpu: Option<GpuSite>,
+pub struct RankLocality {
+    pub(super) gpu: Option<GpuLocality>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct GpuSite {
+pub(super) struct GpuLocality {
     pub bus_id: BusId,
     pub architecture: Option<String>,
     /// The GPUs that an NVLink or XGMI link leads to.
@@ -23,10 +23,10 @@ pub(super) struct GpuSite {
     pub on_switch: bool,
 }
 
-impl Site {
+impl RankLocality {
     /// A rank that owns `host.gpus[gpu]`, if any.
     pub fn new(host: &HostTopology, gpu: Option<usize>) -> Self {
-        Self { gpu: gpu.and_then(|index| host.gpus.get(index)).map(GpuSite::of) }
+        Self { gpu: gpu.and_then(|index| host.gpus.get(index)).map(GpuLocality::of) }
     }
 
     /// The calling rank, given the PCI address of its GPU. Without one, nothing is detected.
@@ -44,12 +44,12 @@ impl Site {
             None => DETECTED.gpu_at(bus_id),
         };
         let unknown =
-            || GpuSite { bus_id, architecture: None, peers: Vec::new(), on_switch: false };
-        Self { gpu: Some(own.map_or_else(unknown, GpuSite::of)) }
+            || GpuLocality { bus_id, architecture: None, peers: Vec::new(), on_switch: false };
+        Self { gpu: Some(own.map_or_else(unknown, GpuLocality::of)) }
     }
 }
 
-impl GpuSite {
+impl GpuLocality {
     fn of(gpu: &Gpu) -> Self {
         Self {
             bus_id: gpu.bus_id,

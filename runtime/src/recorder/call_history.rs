@@ -33,7 +33,7 @@ pub struct Messages {
 }
 
 #[repr(C)]
-pub(crate) struct Ledger {
+pub(crate) struct CallHistory {
     is_open: AtomicBool,
     hides_peers: AtomicBool,
     slots: [Slot; PEERS_SHOWN],
@@ -46,7 +46,7 @@ struct Slot {
     words: [AtomicU64; 7],
 }
 
-impl Ledger {
+impl CallHistory {
     /// Marks the communicator as watched.
     pub(crate) fn open(&self) {
         self.is_open.store(true, Relaxed);

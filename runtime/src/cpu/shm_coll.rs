@@ -1,0 +1,72 @@
+//! The memory that all ranks of one host share, for the direct paths. [`ShmBarrier`] is its protocol.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use super::Scope;
+use super::shm_barrier::ShmBarrier;
+use super::zero_copy::ZeroCopy;
+use crate::Result;
+use crate::base::os::SharedMemory;
+use crate::base::wait::{self, SpinPolicy};
+use crate::control::{CommShared, PendingPeer};
+use crate::transport::{CallCtx, SHM_COLL_CHANNEL};
+
+/// One for each bit of [`wait::SleepFlags`].
+pub(super) const MOST_RANKS: usize = 64;
+/// About a microsecond. Going back through the waiter for each look would delay a short call.
+const QUICK_LOOKS: u32 = 48;
+
+pub(super) struct ShmColl {
+    pub(super) barrier: ShmBarrier,
+    pub(super) zero_copy: ZeroCopy,
+    quick_looks: u32,
+    _memory: SharedMemory,
+}
+
+impl ShmColl {
+    /// `None` unless the communicator has one host, and few enough ranks.
+    pub(super) async fn open(shared: &CommShared, scope: &Scope) -> Result<Option<Self>> {
+        let peers = shared.peers();
+        let (rank, ranks) = (peers.rank as usize, peers.size() as usize);
+        if peers.nodes.hosts().len() > 1 || !(2..=MOST_RANKS).contains(&ranks) {
+            return Ok(None);
+        }
+        let channel = SHM_COLL_CHANNEL.wrapping_add(scope.first_channel);
+        let memory = shared.share_on_host(c"rcx-board", channel, ShmBarrier::bytes(ranks)).await?;
+        // SAFETY: the mapping is new, of that size, and kept beside the view. `meet` waits for all.
+        let barrier = unsafe { ShmBarrier::new(memory.at(0), rank, ranks) };
+        let quick_looks = if peers.spin_policy() == SpinPolicy::Spin { QUICK_LOOKS } else { 0 };
+        Ok(Some(Self { barrier, zero_copy: ZeroCopy::new(ranks), quick_looks, _memory: memory }))
+    }
+
+    /// Posts what this rank has written, and waits for all the others.
+    #[inline]
+    pub(super) fn meet(&mut self, ctx: CallCtx<'_>) -> impl Future<Output = Result<()>> {
+        let CallCtx { shared, signature } = ctx;
+        let mut missing = self.barrier.post(signature);
+        let (mut quick_looks, mut has_waited) = (self.quick_looks, false);
+        poll_fn(move |_| {
+            let verify = |peer, theirs: &_| shared.verify(peer, signature, theirs);
+            let wake =
+                |rank: usize| shared.doorbell.notify_other(shared.peers().infos[rank].doorbell);
+            let try_wait = || loop {
+                match self.barrier.try_wait(&mut missing, verify) {
+                    None if quick_looks > 0 => quick_looks -= 1,
+                    outcome => break outcome,
+                }
+                std::hint::spin_loop();
+            };
+            if let Some(outcome) = self.barrier.look(try_wait, wake) {
+                return Poll::Ready(outcome);
+            }
+            if !std::mem::replace(&mut has_waited, true) {
+                wait::note_progress();
+            }
+            for peer in missing.ranks() {
+                shared.needs(PendingPeer { peer, call: Some(*signature), is_on_socket: false });
+            }
+            Poll::Pending
+        })
+    }
+}
