@@ -60,7 +60,7 @@ pub fn ordered_sites(scenario: fn()) -> BTreeSet<RankLocality> {
 }
 
 /// Returns what the scenario panicked with.
-pub fn weakening(locality: RankLocality, scenario: fn()) -> std::thread::Result<()> {
+pub fn weakening(site: RankLocality, scenario: fn()) -> std::thread::Result<()> {
     // Printing a backtrace would overflow the small stacks of loom's threads.
     static QUIET: Once = Once::new();
     QUIET.call_once(|| {
@@ -71,7 +71,7 @@ pub fn weakening(locality: RankLocality, scenario: fn()) -> std::thread::Result<
             }
         }));
     });
-    WEAKENED.set(Some(locality));
+    WEAKENED.set(Some(site));
     let outcome = panic::catch_unwind(scenario);
     WEAKENED.set(None);
     outcome
@@ -79,11 +79,11 @@ pub fn weakening(locality: RankLocality, scenario: fn()) -> std::thread::Result<
 
 #[track_caller]
 fn effective(ordering: Ordering, weaker: Ordering) -> Ordering {
-    let locality = Location::caller();
+    let site = Location::caller();
     if ordering != Relaxed {
-        ORDERED.with_borrow_mut(|localities| localities.insert(locality));
+        ORDERED.with_borrow_mut(|localities| localities.insert(site));
     }
-    if WEAKENED.get() == Some(locality) { weaker } else { ordering }
+    if WEAKENED.get() == Some(site) { weaker } else { ordering }
 }
 
 #[track_caller]

@@ -67,13 +67,13 @@ fn the_check_fails_when_any_one_ordering_is_weakened() {
         [|| scenarios::stream(&[8, 8, 8]), || scenarios::barrier(2, &[Cells, Cells])];
     let mut tried = 0;
     for scenario in scenarios {
-        for locality in lock_free::ordered_sites(scenario) {
-            let panic = lock_free::weakening(locality, scenario)
-                .expect_err(&format!("the check passes with a weaker ordering at {locality}"));
+        for site in lock_free::ordered_sites(scenario) {
+            let panic = lock_free::weakening(site, scenario)
+                .expect_err(&format!("the check passes with a weaker ordering at {site}"));
             let message = panic.downcast_ref::<String>().map_or("", String::as_str);
             let expected =
-                if locality.file().ends_with("sleepers.rs") { "deadlock" } else { "Causality" };
-            assert!(message.contains(expected), "{locality}: {message}");
+                if site.file().ends_with("sleep_flags.rs") { "deadlock" } else { "Causality" };
+            assert!(message.contains(expected), "{site}: {message}");
             tried += 1;
         }
     }
