@@ -197,7 +197,7 @@ def prepare(chosen: argparse.Namespace, folder: Path) -> Bench:
     rcx = str((chosen.rcx or release_build()).resolve())
     output_of([rcx, "cc", *common, str(folder / "rcx")], {}, 120)
     linking = [str(library), f"-Wl,--disable-new-dtags,-rpath,{library.parent}"]
-    compiler = [os.environ.get("CC", "cc"), f"-I{ROOT}/runtime/include"]
+    compiler = [os.environ.get("CC", "cc"), f"-I{ROOT}/runtime/capi/include"]
     output_of([*compiler, *common, str(folder / "nccl"), *linking], {}, 120)
     gpus = output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], {}, 60)
     return Bench(folder / "rcx", folder / "nccl", gpus.splitlines(), chosen.rounds, folder)

@@ -1,6 +1,6 @@
 /* Times collectives on float32 in device memory, with whichever NCCL or librcx it is linked to.
  *
- *   cc -O2 -Iruntime/include -o nccl_bench benches/nccl_bench.c /path/to/libnccl.so.2 -ldl
+ *   cc -O2 -Iruntime/capi/include -o nccl_bench benches/nccl_bench.c /path/to/libnccl.so.2 -ldl
  *   ./nccl_bench RANKS OP:BYTES[:registered]...
  *
  * It forks its own ranks, and prints each case with its median in microseconds. BYTES is the size of

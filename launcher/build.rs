@@ -2,7 +2,7 @@
 //! that one file is all a host needs.
 //!
 //! Cargo cannot make a package depend on another's `cdylib`, so this runs a nested build of a
-//! small crate that re-exports the runtime.
+//! small crate that links rcx-capi.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,7 +10,7 @@ use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
-const MEMBERS: [&str; 3] = ["algorithms", "kernels", "runtime"];
+const MEMBERS: [&str; 4] = ["algorithms", "capi", "kernels", "runtime"];
 /// The vendors' sonames.
 const ALIASES: [&str; 2] = ["libnccl.so.2", "librccl.so.1"];
 const WATCH: &str = "librcx-watch.so";
@@ -23,7 +23,7 @@ fn main() {
     let library = out.join("librcx.so");
 
     println!("cargo::rerun-if-changed=launcher/build.rs");
-    println!("cargo::rustc-env=RCX_HEADERS={}", sources("runtime").join("include").display());
+    println!("cargo::rustc-env=RCX_HEADERS={}", sources("capi").join("include").display());
     // Clippy only checks, so nothing will run the binary and the long build would be wasted.
     if env::var_os("CLIPPY_ARGS").is_some() {
         for name in ALIASES.into_iter().chain([WATCH, "librcx.so"]) {
@@ -45,7 +45,7 @@ fn main() {
             &["-nostdlib", "-xc", "/dev/null", "-Wl,--no-as-needed", "-lrcx"],
         );
     }
-    let watch = sources("runtime").join("preload/watch.c");
+    let watch = sources("capi").join("preload/watch.c");
     link_c_library(&out, WATCH, &[&watch.to_string_lossy(), "-pthread", "-ldl"]);
 }
 
@@ -60,7 +60,7 @@ fn link_c_library(out: &Path, name: &str, inputs: &[&str]) {
     let status = Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()))
         .current_dir(out)
         .arg("-I")
-        .arg(sources("runtime").join("include"))
+        .arg(sources("capi").join("include"))
         .args(["-O2", "-fPIC", "-shared", "-s", "-L.", "-o", name, &format!("-Wl,-soname,{name}")])
         .args(inputs)
         .status()
@@ -94,7 +94,7 @@ path = "lib.rs"
 crate-type = ["cdylib"]
 
 [dependencies]
-rcx-runtime = {{ path = {runtime:?} }}
+rcx-capi = {{ path = {capi:?} }}
 
 [patch.crates-io]
 {patches}
@@ -110,11 +110,11 @@ lto = "fat"
 codegen-units = 1
 strip = true
 "#,
-        runtime = sources("runtime"),
+        capi = sources("capi"),
     );
     fs::create_dir_all(shim).expect("OUT_DIR is writable");
     write_if_changed(&shim.join("Cargo.toml"), manifest.as_bytes());
-    write_if_changed(&shim.join("lib.rs"), b"pub use rcx_runtime::*;\n");
+    write_if_changed(&shim.join("lib.rs"), b"use rcx_capi as _;\n");
     // The same versions as the binary's, where the package came with a lock file.
     if let Ok(lock) = fs::read(variable("CARGO_MANIFEST_DIR").join("Cargo.lock")) {
         write_if_changed(&shim.join("Cargo.lock"), &lock);

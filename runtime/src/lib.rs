@@ -1,14 +1,12 @@
 //! NCCL- and RCCL-compatible collectives on host and device memory.
 
-mod abi;
 mod base;
 mod bootstrap;
 mod comm;
 mod control;
 mod cpu;
 mod gpu;
-mod interpose;
-mod profiler;
+pub mod raw;
 pub mod recorder;
 pub mod topology;
 mod transport;

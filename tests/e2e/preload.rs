@@ -16,7 +16,7 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     for output in [&["-o", "job"][..], &["-o", "job.so", "-shared"]] {
         let mut cc = Command::new("cc");
         cc.current_dir(&folder).args(["-Wall", "-Wextra", "-Werror", "-fPIC"]).args(output);
-        cc.arg(format!("-I{REPOSITORY}/runtime/include"));
+        cc.arg(format!("-I{REPOSITORY}/runtime/capi/include"));
         cc.arg(format!("{REPOSITORY}/tests/programs/vendor_job.c"));
         // As PyTorch is linked, so that LD_LIBRARY_PATH cannot replace the library.
         cc.args(["-L.", "-l:libnccl.so.2", "-ldl", "-Wl,--disable-new-dtags,-rpath,$ORIGIN"]);

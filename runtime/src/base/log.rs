@@ -15,13 +15,13 @@ pub(crate) fn is_verbose() -> bool {
         .is_some_and(|level| ["info", "trace"].iter().any(|it| level.eq_ignore_ascii_case(it)))
 }
 
-pub(crate) fn info(message: impl Display) {
+pub fn info(message: impl Display) {
     if is_verbose() {
         line(message);
     }
 }
 
-pub(crate) fn warn(message: impl Display) {
+pub fn warn(message: impl Display) {
     line(format_args!("warning: {message}"));
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn line(message: impl Display) {
 }
 
 /// For what every communicator of a process would repeat.
-pub(crate) fn warn_once(message: impl Display) {
+pub fn warn_once(message: impl Display) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if lock(&SAID).insert(message.to_string()) {
         warn(message);
@@ -39,7 +39,7 @@ pub(crate) fn warn_once(message: impl Display) {
 }
 
 /// Prints an error unless it is the one printed last: a failure is returned by every later call.
-pub(crate) fn failure(speaker: Option<&str>, error: &Error) {
+pub fn failure(speaker: Option<&str>, error: &Error) {
     static LAST: Mutex<Option<Error>> = Mutex::new(None);
     if lock(&LAST).replace(error.clone()).as_ref() != Some(error) {
         match speaker {

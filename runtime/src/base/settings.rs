@@ -28,17 +28,17 @@ pub struct SocketConfig {
 }
 
 /// The first of `names` that is set and not blank.
-pub(crate) fn text(names: &[&str]) -> Option<String> {
+pub fn text(names: &[&str]) -> Option<String> {
     let values = names.iter().filter_map(|name| env::var(name).ok());
     values.map(|value| value.trim().to_owned()).find(|value| !value.is_empty())
 }
 
-pub(crate) fn path(names: &[&str]) -> Option<PathBuf> {
+pub fn path(names: &[&str]) -> Option<PathBuf> {
     names.iter().filter_map(env::var_os).find(|value| !value.is_empty()).map(PathBuf::from)
 }
 
 /// `form` completes "set it to …".
-pub(crate) fn parsed<T>(
+pub fn parsed<T>(
     name: &str,
     form: &str,
     parse: impl FnOnce(&str) -> Option<T>,
@@ -83,7 +83,7 @@ fn parse_limit(text: &str) -> Option<Option<Duration>> {
 }
 
 /// Whether the program was built for NCCL or RCCL, and has this library preloaded in their place.
-pub(crate) fn stands_in_for_vendor() -> bool {
+pub fn stands_in_for_vendor() -> bool {
     text(&["RCX_RUNTIME"]).is_some_and(|it| it == "rcx")
 }
 

@@ -4,7 +4,7 @@ use crate::types::signature::MOST_RANKS;
 use crate::{Error, Result, UniqueId};
 
 #[derive(Clone, Copy)]
-pub(crate) struct InitArgs {
+pub struct InitArgs {
     pub(crate) id: UniqueId,
     /// Tells apart the communicators that are made from one ID.
     pub(crate) round: u64,
@@ -13,7 +13,7 @@ pub(crate) struct InitArgs {
 }
 
 impl InitArgs {
-    pub(crate) fn new(id: UniqueId, round: u64, rank: u32, size: u32) -> Result<Self> {
+    pub fn new(id: UniqueId, round: u64, rank: u32, size: u32) -> Result<Self> {
         if !(1..=MOST_RANKS).contains(&size) || rank >= size {
             return Err(Error::argument(format!(
                 "there is no rank {} of {}; a communicator has 1 to {MOST_RANKS} ranks, numbered from 0",

@@ -20,20 +20,20 @@ mod tree;
 pub(crate) use dial::{DialError, Route, dial};
 pub(crate) use endpoint::{Endpoint, netns_id};
 pub(crate) use handshake::{Key, Secret};
-pub(crate) use init_args::InitArgs;
 pub(crate) use join::{JoinRequest, join};
 pub(crate) use listener::Listener;
 pub(crate) use socket::ControlSocket;
 pub(crate) use tree::TreeParent;
 
 pub use id::UniqueId;
+pub use init_args::InitArgs;
 pub use probe::ProbeListener;
 pub use rendezvous::Rendezvous;
 
 use sha2::{Digest, Sha256};
 
 /// A short name for `parts` that reveals nothing about them.
-pub(crate) fn fingerprint(parts: &[&[u8]]) -> u64 {
+pub fn fingerprint(parts: &[&[u8]]) -> u64 {
     let mut hash = Sha256::new();
     for part in parts {
         hash.update((part.len() as u64).to_le_bytes());

@@ -75,7 +75,7 @@ impl UniqueId {
     }
 
     /// Closes the rendezvous of an ID that will not be used.
-    pub(crate) fn close_if_made_here(&self) {
+    pub fn close_if_made_here(&self) {
         lock(&SINGLE_USE).retain(|it| it.id != *self);
     }
 

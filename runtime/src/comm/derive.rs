@@ -10,14 +10,14 @@ use crate::base::wait;
 use crate::bootstrap::{InitArgs, fingerprint};
 use crate::{Error, ErrorKind, Result, UniqueId};
 
-pub(crate) struct Split {
+pub struct Split {
     pub(super) parent: Arc<Comm>,
     /// `None` for a rank that joins no part.
     color: Option<i32>,
     key: i32,
 }
 
-pub(crate) struct Shrink {
+pub struct Shrink {
     parent: Arc<Comm>,
     members: Vec<u32>,
     /// What the ID is published under.
@@ -25,13 +25,13 @@ pub(crate) struct Shrink {
 }
 
 impl InitKind {
-    pub(crate) fn split(parent: &Arc<Comm>, color: Option<i32>, key: i32) -> Result<Self> {
+    pub fn split(parent: &Arc<Comm>, color: Option<i32>, key: i32) -> Result<Self> {
         parent.place()?;
         Ok(Self::Split(Split { parent: Arc::clone(parent), color, key }))
     }
 
     /// The excluded ranks take no part, so it works after they have failed.
-    pub(crate) fn shrink(parent: &Arc<Comm>, excluded: &[u32]) -> Result<Self> {
+    pub fn shrink(parent: &Arc<Comm>, excluded: &[u32]) -> Result<Self> {
         let (rank, ranks) = parent.place_after_init()?;
         if let Some(bad) = excluded.iter().find(|&&it| it >= ranks || it == rank) {
             return Err(Error::argument(format!(

@@ -12,7 +12,7 @@ use crate::base::wait::{self, BoxFuture};
 use crate::types::call::Operation;
 use crate::{Error, Result};
 
-pub(crate) enum GroupOp {
+pub enum GroupOp {
     Call(Arc<Comm>, Prepared),
     Init(Arc<Comm>, InitKind),
     Finalize(Arc<Comm>),
@@ -46,7 +46,7 @@ impl Comm {
     /// # Safety
     /// As for [`run_group`].
     #[inline]
-    pub(crate) unsafe fn run_alone(self: &Arc<Self>, prepared: Prepared) -> Result<bool> {
+    pub unsafe fn run_alone(self: &Arc<Self>, prepared: Prepared) -> Result<bool> {
         let is_collective = matches!(prepared.call.operation, Operation::Collective(_));
         if is_collective && prepared.memory == Memory::Host && self.config.is_blocking {
             let run = async |engine: &mut super::Engine| {
@@ -66,7 +66,7 @@ impl Comm {
 /// # Safety
 /// The calls' buffers stay valid, and are left alone, until the group has ended or, on a device,
 /// until their streams have run them.
-pub(crate) unsafe fn run_group(work: Vec<GroupOp>) -> Result<bool> {
+pub unsafe fn run_group(work: Vec<GroupOp>) -> Result<bool> {
     check_messages_to_self(&work)?;
     if !work.iter().any(GroupOp::needs_background) {
         // SAFETY: as the caller promises.
@@ -89,7 +89,7 @@ pub(crate) unsafe fn run_group(work: Vec<GroupOp>) -> Result<bool> {
 }
 
 /// The microseconds that the cost model expects of a group's collectives.
-pub(crate) fn estimate(work: &[GroupOp]) -> f64 {
+pub fn estimate(work: &[GroupOp]) -> f64 {
     let one = |work: &GroupOp| {
         let GroupOp::Call(comm, Prepared { call, memory, .. }) = work else { return None };
         let Operation::Collective(collective) = &call.operation else { return None };

@@ -23,7 +23,7 @@ use crate::topology::{RankLocality, directory_name, rdma_network};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a rank learns its place.
-pub(crate) enum InitKind {
+pub enum InitKind {
     Given(InitArgs),
     Split(Split),
     Shrink(Shrink),

@@ -13,9 +13,9 @@ mod typed;
 pub use communicator::Communicator;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub(crate) use engine::{BootstrapColl, Scheduled};
-pub(crate) use group::{GroupOp, estimate, run_group};
-pub(crate) use init::InitKind;
-pub(crate) use prepare::Prepared;
+pub use group::{GroupOp, estimate, run_group};
+pub use init::InitKind;
+pub use prepare::Prepared;
 pub use typed::{Pending, group};
 
 use std::collections::HashMap;
@@ -34,11 +34,11 @@ use crate::{Error, ErrorKind, Result};
 use engine::Engine;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Config {
+pub struct Config {
     /// Otherwise, whatever would wait for a peer goes on in the background.
-    pub(crate) is_blocking: bool,
+    pub is_blocking: bool,
     /// A limit on the blocks of each GPU kernel.
-    pub(crate) most_blocks: Option<u32>,
+    pub most_blocks: Option<u32>,
 }
 
 impl Default for Config {
@@ -48,12 +48,12 @@ impl Default for Config {
 }
 
 /// One rank of a communicator, from before its init until its last user lets go.
-pub(crate) struct Comm {
+pub struct Comm {
     /// `None` until init has ended, and after an abort.
     engine: Mutex<Option<Engine>>,
     service: ServiceRegistration,
-    pub(crate) gpu: Option<Gpu>,
-    pub(crate) config: Config,
+    pub gpu: Option<Gpu>,
+    pub config: Config,
     /// This rank and the number of ranks, once init has ended.
     place: OnceLock<(u32, u32)>,
     /// Groups that are running in the background.
@@ -64,7 +64,7 @@ pub(crate) struct Comm {
 
 impl Comm {
     /// It is usable once [`GroupOp::Init`] has run.
-    pub(crate) fn new(gpu: Option<Gpu>, config: Config) -> Result<Arc<Self>> {
+    pub fn new(gpu: Option<Gpu>, config: Config) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             engine: Mutex::new(None),
             service: ServiceRegistration::new()?,
@@ -82,7 +82,7 @@ impl Comm {
 
     /// This rank and the number of ranks. Fails unless the communicator can take a call now.
     #[inline]
-    pub(crate) fn place(&self) -> Result<(u32, u32)> {
+    pub fn place(&self) -> Result<(u32, u32)> {
         if !self.service.is_in_own_process() {
             return Err(Error::usage(
                 "a forked child cannot use its parent's communicator; make a new one",
@@ -101,23 +101,23 @@ impl Comm {
     }
 
     /// Fails while work that may yet succeed runs in the background.
-    pub(crate) fn check_idle(&self) -> Result<()> {
+    pub fn check_idle(&self) -> Result<()> {
         let is_busy =
             self.is_in_progress() && self.service.is_in_own_process() && self.check().is_ok();
         if is_busy { Err(not_ready()) } else { Ok(()) }
     }
 
-    pub(crate) fn is_in_progress(&self) -> bool {
+    pub fn is_in_progress(&self) -> bool {
         self.background.load(Ordering::Acquire) > 0
     }
 
     /// The failure, if the communicator has one.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.shared().check()
     }
 
     /// Lets peers use the device memory at `address` directly, for as long as the result lives.
-    pub(crate) fn register(&self, address: *const u8) -> Option<Registration> {
+    pub fn register(&self, address: *const u8) -> Option<Registration> {
         let registration =
             self.gpu.as_ref().filter(|_| self.service.is_in_own_process())?.register(address)?;
         // Otherwise the first call on it does this.
@@ -130,7 +130,7 @@ impl Comm {
     }
 
     /// Ends running calls and kernels, and returns once none touches the caller's buffers.
-    pub(crate) fn abort(&self) {
+    pub fn abort(&self) {
         if self.service.is_in_own_process() {
             self.shared().abort();
             let engine = lock(&self.engine).take();
@@ -139,7 +139,7 @@ impl Comm {
     }
 
     /// Finalizes a communicator that is about to be dropped. Fails only with news.
-    pub(crate) fn close(&self) -> Result<()> {
+    pub fn close(&self) -> Result<()> {
         if self.place().is_err() || self.check().is_err() {
             self.abort();
             return Ok(());

@@ -7,8 +7,8 @@ use crate::types::call::{Call, CollectiveCall, Operation, Reduction, overlap};
 use crate::{Error, Result, gpu};
 
 /// A validated call.
-pub(crate) struct Prepared {
-    pub(crate) call: Call,
+pub struct Prepared {
+    pub call: Call,
     pub(crate) memory: Memory,
     /// What the program or a plug-in chose, in place of selection.
     pub(crate) file: Option<FileAlgorithm>,
@@ -16,7 +16,7 @@ pub(crate) struct Prepared {
 
 impl Comm {
     #[inline]
-    pub(crate) fn prepare(&self, mut call: Call) -> Result<Prepared> {
+    pub fn prepare(&self, mut call: Call) -> Result<Prepared> {
         let (rank, ranks) = self.place()?;
         let given = [call.input, call.output.cast_const()];
         call.validate(rank, ranks)?;
@@ -26,7 +26,7 @@ impl Comm {
 
     /// Prepares a call to be run by `file`, whatever the file's size range. With a custom file the
     /// buffers are as long as its steps need, unless they are known to be `as_called`.
-    pub(crate) fn prepare_with(
+    pub fn prepare_with(
         &self,
         file: FileAlgorithm,
         call: Call,

@@ -30,7 +30,7 @@ impl Export {
 }
 
 /// One reason to share an allocation.
-pub(crate) struct Registration(Option<Arc<Export>>);
+pub struct Registration(Option<Arc<Export>>);
 
 impl Registration {
     pub(super) fn new(gpu: Gpu, address: *const u8) -> Option<Self> {

@@ -26,7 +26,8 @@ mod work;
 mod zero_copy;
 
 pub(crate) use locate::locate;
-pub(crate) use memory::{Registration, allocate, free};
+pub use memory::Registration;
+pub(crate) use memory::{allocate, free};
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -56,18 +57,18 @@ impl From<gpu::Error> for Error {
 
 /// The GPU of a communicator's rank.
 #[derive(Clone)]
-pub(crate) struct Gpu {
+pub struct Gpu {
     device: gpu::Gpu,
     bus_id: String,
     /// Then NCCL's numbers for 8-bit floats name the fnuz formats, as they do in RCCL.
-    pub(crate) has_fnuz_floats: bool,
+    pub has_fnuz_floats: bool,
     /// Where the last call with buffers ran. One without any follows it.
     last_ran_on_host: Arc<AtomicBool>,
 }
 
 impl Gpu {
     /// The calling thread's, if the program uses one.
-    pub(crate) fn current() -> Result<Option<Self>> {
+    pub fn current() -> Result<Option<Self>> {
         let device = gpu::Gpu::current();
         if device.is_none() {
             locate::note_no_gpu();
@@ -76,7 +77,7 @@ impl Gpu {
     }
 
     /// For `ncclCommInitAll`. `None` on a machine without GPUs.
-    pub(crate) fn with_ordinal(ordinal: i32) -> Result<Option<Self>> {
+    pub fn with_ordinal(ordinal: i32) -> Result<Option<Self>> {
         let count = gpu::Gpu::count().unwrap_or(0);
         match u32::try_from(ordinal) {
             _ if count == 0 => Ok(None),
@@ -95,7 +96,7 @@ impl Gpu {
         Registration::new(self.device, address)
     }
 
-    pub(crate) fn ordinal(&self) -> i32 {
+    pub fn ordinal(&self) -> i32 {
         self.device.ordinal() as i32
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::layout::Record;
 use crate::Signature;
 
-pub(crate) const PEERS_SHOWN: usize = 32;
+pub const PEERS_SHOWN: usize = 32;
 /// A snapshot also has the latest call whose number is a multiple of this, so that ranks that were
 /// read at different moments have one to compare.
 const MILESTONE: u64 = 512;
@@ -33,7 +33,7 @@ pub struct Messages {
 }
 
 #[repr(C)]
-pub(crate) struct CallHistory {
+pub struct CallHistory {
     is_open: AtomicBool,
     hides_peers: AtomicBool,
     slots: [Slot; PEERS_SHOWN],
@@ -48,7 +48,7 @@ struct Slot {
 
 impl CallHistory {
     /// Marks the communicator as watched.
-    pub(crate) fn open(&self) {
+    pub fn open(&self) {
         self.is_open.store(true, Relaxed);
     }
 
@@ -60,12 +60,12 @@ impl CallHistory {
     }
 
     /// Comes before any peer loses its slot.
-    pub(crate) fn note_hidden_peer(&self) {
+    pub fn note_hidden_peer(&self) {
         self.hides_peers.store(true, Release);
     }
 
     /// It has one writer at a time.
-    pub(crate) fn show(&self, slot: usize, messages: &Messages) {
+    pub fn show(&self, slot: usize, messages: &Messages) {
         let Messages { peer, sent: Signature([a, b, c]), received: Signature([d, e, f]) } =
             *messages;
         let Slot { version, words } = &self.slots[slot];

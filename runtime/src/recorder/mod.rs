@@ -3,15 +3,15 @@
 //! It is all atomics, written with a few plain stores a call. A snapshot of a running rank may mix
 //! two moments; one of a rank that waits does not.
 
-mod call_history;
+pub(crate) mod call_history;
 mod layout;
-
+pub(crate) mod mapping;
 mod snapshot;
 mod trace;
-mod writer;
+pub(crate) mod writer;
 
-pub(crate) use call_history::PEERS_SHOWN;
 pub use call_history::{History, Messages};
+pub(crate) use mapping::Mapping;
 pub use snapshot::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
 pub use trace::{Event, Step};
 pub use writer::MOST_AWAITED;
@@ -79,21 +79,8 @@ impl Page {
         self.mapping.layout().trace.read(next)
     }
 
-    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+    /// The shared memory, for a rank to map.
+    pub fn file(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Mapping(SharedMemory);
-
-impl Mapping {
-    pub(crate) fn open(file: OwnedFd) -> Result<Self> {
-        SharedMemory::map(file, size_of::<Layout>()).map(Self)
-    }
-
-    fn layout(&self) -> &Layout {
-        // SAFETY: the mapping is aligned and of this size, and any bytes are valid atomics.
-        unsafe { &*self.0.at(0) }
     }
 }

@@ -17,7 +17,7 @@ pub const MOST_AWAITED: usize = 16;
 /// The page's failure has one writer at a time.
 static FAILURE_WRITER: Mutex<()> = Mutex::new(());
 
-pub(crate) struct Recorder {
+pub struct Recorder {
     page: Option<&'static Layout>,
     record: Place,
     trace: Option<&'static Ring>,
@@ -31,7 +31,7 @@ enum Place {
 }
 
 impl Recorder {
-    pub(crate) fn new(page: Option<&'static Mapping>) -> Self {
+    pub fn new(page: Option<&'static Mapping>) -> Self {
         let page = page.map(Mapping::layout);
         page.inspect(|page| wait::count_blocked_threads_in(&page.blocked_threads));
         let record = page.and_then(claim).map_or_else(
@@ -58,7 +58,7 @@ impl Recorder {
         }
     }
 
-    pub(crate) fn joining(&self, mut id: u64, rank: u32, size: u32) {
+    pub fn joining(&self, mut id: u64, rank: u32, size: u32) {
         // A rank that is a script may run several programs, whose communicators repeat their IDs.
         let used = self.page.map_or(&[][..], Layout::used_records);
         while used.iter().any(|it| it.id.load(Relaxed) == id && it.rank.load(Relaxed) == rank) {
@@ -73,12 +73,12 @@ impl Recorder {
     }
 
     /// The same on all of the communicator's ranks.
-    pub(crate) fn id(&self) -> u64 {
+    pub fn id(&self) -> u64 {
         self.record().id.load(Relaxed)
     }
 
     /// A process that makes a new communicator has got over any earlier failure.
-    pub(crate) fn ready(&self) {
+    pub fn ready(&self) {
         let _writing = lock(&FAILURE_WRITER);
         self.page.inspect(|page| page.failure.write(&()));
         self.record().phase.store(Phase::Ready as u32, Release);
@@ -86,7 +86,7 @@ impl Recorder {
     }
 
     /// A collective was called, or enqueued.
-    pub(crate) fn entered(&self, signature: &Signature) {
+    pub fn entered(&self, signature: &Signature) {
         let record = self.record();
         record.remember(signature);
         record.entered.store(signature.number(), Release);
@@ -99,17 +99,17 @@ impl Recorder {
         self.record().remember_stream(number, stream);
     }
 
-    pub(crate) fn finished(&self, number: u64) {
+    pub fn finished(&self, number: u64) {
         self.record().finished.store(number, Release);
         self.trace(Step::Finished(number));
     }
 
-    pub(crate) fn finished_messages(&self, count: usize) {
+    pub fn finished_messages(&self, count: usize) {
         self.record().messages.fetch_add(count as u64, Release);
         self.trace(Step::Delivered);
     }
 
-    pub(crate) fn ledger(&self) -> &CallHistory {
+    pub fn ledger(&self) -> &CallHistory {
         &self.record().ledger
     }
 
@@ -137,7 +137,7 @@ impl Recorder {
     }
 
     /// The rank no longer waits for its unfinished calls.
-    pub(crate) fn abandoned(&self) {
+    pub fn abandoned(&self) {
         self.record().has_failed.store(1, Relaxed);
     }
 

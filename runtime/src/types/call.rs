@@ -97,7 +97,7 @@ pub enum Factor {
 
 impl Reduction {
     /// In the order of `ncclRedOp_t`.
-    pub(crate) const BUILT_IN: [Self; 5] = [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
+    pub const BUILT_IN: [Self; 5] = [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
 
     /// For values that were scaled already.
     pub(crate) fn without_scaling(self) -> Self {
@@ -115,7 +115,7 @@ impl Reduction {
 }
 
 impl Call {
-    pub(crate) fn name(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match &self.operation {
             Operation::Collective(call) => call.collective.name(),
             Operation::AllToAllV(_) => "alltoallv",

@@ -42,7 +42,7 @@ const REDUCTIONS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "premulsum"];
 
 impl Signature {
     /// The signature of a validated call that follows `previous`, which is the default at first.
-    pub(crate) fn after(previous: &Self, call: &Call, on_device: bool) -> Self {
+    pub fn after(previous: &Self, call: &Call, on_device: bool) -> Self {
         let mut fields =
             (call.data_type as u64) << TYPE.shift | u64::from(on_device) << DEVICE.shift;
         let mut count = call.count as u64;
@@ -69,7 +69,7 @@ impl Signature {
         Self::after(&Self([number - 1, 0, 0]), call, on_device)
     }
 
-    pub(crate) fn of_split(previous: &Self) -> Self {
+    pub fn of_split(previous: &Self) -> Self {
         Self::chain(previous, 0, SPLIT << KIND.shift)
     }
 

@@ -5,7 +5,7 @@ use std::{ptr, thread};
 
 use anyhow::{Result, bail};
 // Nothing here names the crate, and without this its symbols would not be linked.
-use rcx_runtime as _;
+use rcx_capi as _;
 
 const SUCCESS: c_int = 0;
 const IN_PROGRESS: c_int = 7;

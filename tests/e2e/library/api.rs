@@ -63,7 +63,7 @@ fn the_library_exports_its_api_and_nothing_else() {
     assert_eq!(exported.sorted_lines(), expected);
 
     let header =
-        std::fs::read_to_string(Path::new(REPOSITORY).join("runtime/include/nccl.h")).unwrap();
+        std::fs::read_to_string(Path::new(REPOSITORY).join("runtime/capi/include/nccl.h")).unwrap();
     for declaration in header.lines().filter(|line| line.starts_with("RCX_API(")) {
         let name = declaration.split(", ").nth(1).unwrap();
         assert!(expected.iter().any(|it| it == name), "{name} is declared but not exported");

@@ -23,7 +23,7 @@ unsafe impl Sync for HeldAcrossFork {}
 
 /// How many forks lie between this process and the one that loaded the library. Anything made
 /// under another value belongs to an ancestor.
-pub(crate) fn forks() -> u32 {
+pub fn forks() -> u32 {
     FORKS.load(Ordering::Relaxed)
 }
 

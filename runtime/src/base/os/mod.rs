@@ -6,7 +6,8 @@ mod memory;
 pub(crate) mod passing;
 mod thread;
 
-pub(crate) use descriptor::{Descriptor, forks};
+pub(crate) use descriptor::Descriptor;
+pub use descriptor::forks;
 pub(crate) use memory::SharedMemory;
 pub(crate) use thread::spawn_thread;
 
@@ -27,7 +28,7 @@ pub(crate) fn random_number() -> Result<u64> {
 }
 
 /// Locks even after a panic elsewhere, which was reported then and must not spread.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -8,13 +8,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use rcx_algorithms::FileAlgorithm;
+use rcx_runtime::raw::{lock, log};
+use rcx_runtime::{Collective, CollectiveCall, Error, Operation, Result, Stream};
 
 use super::calls::{Arguments, reduction};
 use super::handles::Handle;
 use super::{require, store};
-use crate::base::log;
-use crate::base::os::lock;
-use crate::{Collective, CollectiveCall, Error, Operation, Result, Stream};
 
 static LOADED: Mutex<BTreeMap<c_int, FileAlgorithm>> = Mutex::new(BTreeMap::new());
 

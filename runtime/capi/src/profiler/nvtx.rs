@@ -10,9 +10,9 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Acquire;
 
 use libloading::Library;
+use rcx_runtime::raw::{log, settings};
 
 use super::Profiler;
-use crate::base::{log, settings};
 
 // The numbers of nvToolsExt.h and nvtxTypes.h.
 const VERSION: u16 = 3;

@@ -3,9 +3,9 @@
 use std::ffi::{CStr, c_char, c_int};
 
 use libloading::Library;
+use rcx_runtime::raw::{log, settings};
 
 use super::Profiler;
-use crate::base::{log, settings};
 
 struct Roctx {
     push: unsafe extern "C" fn(*const c_char) -> c_int,

@@ -4,10 +4,11 @@ use std::ffi::{CStr, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use rcx_runtime::raw::log;
+use rcx_runtime::{Error, ErrorKind, Result};
+
 use super::handles::Handle;
 use super::store;
-use crate::base::log;
-use crate::{Error, ErrorKind, Result};
 
 const VERSION: c_int = 22809;
 const SUCCESS: c_int = 0;
@@ -61,10 +62,10 @@ fn failed(error: &Error) -> c_int {
     match error.kind() {
         ErrorKind::Device => 1,
         ErrorKind::System => 2,
-        ErrorKind::Internal => 3,
         ErrorKind::InvalidArgument => 4,
         ErrorKind::InvalidUsage | ErrorKind::Mismatch | ErrorKind::Aborted => 5,
         ErrorKind::LostPeer | ErrorKind::Stalled => 6,
+        _ => 3,
     }
 }
 

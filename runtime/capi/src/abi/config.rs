@@ -2,9 +2,8 @@
 
 use std::ffi::c_int;
 
-use crate::base::settings;
-use crate::comm::Config;
-use crate::{Error, Result};
+use rcx_runtime::raw::{Config, settings};
+use rcx_runtime::{Error, Result};
 
 const MAGIC: u32 = 0xcafe_beef;
 const UNSET: c_int = c_int::MIN;

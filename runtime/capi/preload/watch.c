@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* These three mirror runtime/src/interpose/hooks.rs. */
+/* These three mirror ../src/interpose/hooks.rs. */
 enum kind {
     ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, REDUCE, GATHER, SCATTER,
     ALL_TO_ALL_V, SEND, RECEIVE

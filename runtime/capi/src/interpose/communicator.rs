@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr;
 
-use super::registry::Address;
-use crate::bootstrap::fingerprint;
-use crate::bootstrap::pm;
-use crate::recorder::{Mapping, Messages, PEERS_SHOWN, Recorder};
-use crate::{
+use rcx_runtime::raw::recording::{Mapping, PEERS_SHOWN, Recorder};
+use rcx_runtime::raw::{fingerprint, recording};
+use rcx_runtime::recorder::Messages;
+use rcx_runtime::{
     Call, Collective, CollectiveCall, DataType, Factor, Operation, Reduction, Signature, Stream,
 };
+
+use super::registry::Address;
 
 // Kinds below these are `Collective`'s numbers.
 const ALL_TO_ALL_V: c_int = 8;
@@ -172,7 +173,7 @@ impl InterposedComm {
 }
 
 fn page() -> Option<&'static Mapping> {
-    pm::attach().ok().flatten().map(|reply| &reply.page)
+    recording::page().ok().flatten()
 }
 
 impl Observed {
@@ -206,7 +207,7 @@ impl Observed {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::recorder::Page;
+    use rcx_runtime::recorder::Page;
 
     extern "C" fn rank_5_of_1000(_: Address, rank: &mut c_int, ranks: &mut c_int) -> c_int {
         (*rank, *ranks) = (5, 1000);

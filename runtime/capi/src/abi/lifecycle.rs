@@ -3,15 +3,13 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use rcx_runtime::raw::{Comm, Config, Gpu, GroupOp, InitArgs, InitKind, world};
+use rcx_runtime::{Error, Result, UniqueId};
+
 use super::config::{self, NcclConfig};
 use super::handles::Handle;
 use super::{array, default_to_first_gpu, groups, require, store};
-use crate::bootstrap::InitArgs;
-use crate::bootstrap::pm;
-use crate::comm::{Comm, Config, GroupOp, InitKind};
-use crate::gpu::Gpu;
 use crate::profiler::Range;
-use crate::{Error, Result, UniqueId};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -102,7 +100,7 @@ fn args(id: NcclUniqueId, rank: c_int, ranks: c_int) -> Result<InitArgs> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rcxCommInitWorld(handle: *mut Handle) -> c_int {
     // SAFETY: the header asks for a place for the result.
-    super::status::report(|| unsafe { join(handle, std::ptr::null(), pm::world) })
+    super::status::report(|| unsafe { join(handle, std::ptr::null(), world) })
 }
 
 export! {

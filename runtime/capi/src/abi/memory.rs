@@ -2,10 +2,11 @@
 
 use std::ffi::c_int;
 
+use rcx_runtime::raw::{lock, memory};
+use rcx_runtime::{Error, Result};
+
 use super::handles::Handle;
 use super::{require, store};
-use crate::base::os::{buffers, lock};
-use crate::{Error, Result, gpu};
 
 /// # Safety
 /// `registration` is null or a place for the result.
@@ -41,14 +42,15 @@ export! {
         super::default_to_first_gpu();
         let start = match bytes {
             0 => std::ptr::null_mut(),
-            _ => gpu::allocate(bytes)?.map_or_else(|| buffers::allocate(bytes), Ok)?,
+            _ => memory::allocate(bytes)?,
         };
         // SAFETY: the header asks for a place for the result.
         unsafe { store(buffer, start) }
     }
 
     fn ncclMemFree(buffer: *mut u8) {
-        if !buffer.is_null() && !buffers::free(buffer) && !gpu::free(buffer) {
+        // SAFETY: a program does not use a buffer that it has freed.
+        if !buffer.is_null() && !unsafe { memory::free(buffer) } {
             return Err(Error::argument("the buffer did not come from ncclMemAlloc, or was freed"));
         }
         Ok(())

@@ -36,9 +36,8 @@ mod status;
 mod unsupported;
 
 use rcx_kernels::gpu::Gpu;
-
-use crate::base::settings;
-use crate::{Error, Result};
+use rcx_runtime::raw::settings;
+use rcx_runtime::{Error, Result};
 
 /// A program that was written for NCCL may never select a GPU, and then means the first. PyTorch
 /// skips selecting that one.

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
+use rcx_runtime::raw::{Comm, Registration};
+use rcx_runtime::{DataType, Error, Factor, Result};
+
 use super::scheduler::Scheduler;
-use crate::comm::Comm;
-use crate::gpu::Registration;
-use crate::{DataType, Error, Factor, Result};
 
 static ENTRIES: RwLock<BTreeMap<Handle, Arc<Entry>>> = RwLock::new(BTreeMap::new());
 

@@ -5,13 +5,15 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use rcx_runtime::raw::{GroupOp, Prepared, lock};
+use rcx_runtime::{
+    Call, Collective, CollectiveCall, DataType, Error, Factor, Operation, Pieces, Reduction,
+    Result, Stream,
+};
+
 use super::handles::{Entry, Handle};
 use super::{array, groups, require, store};
-use crate::base::os::lock;
-use crate::comm::{GroupOp, Prepared};
 use crate::profiler::Range;
-use crate::types::call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
-use crate::{Collective, DataType, Error, Result};
 
 const NCCL_TYPES: usize = 12;
 const SCALAR_IN_MEMORY: c_int = 0;

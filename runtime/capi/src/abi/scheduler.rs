@@ -7,11 +7,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use libloading::Library;
 use rcx_algorithms::{FileAlgorithm, Preferences};
+use rcx_runtime::raw::{forks, lock, settings};
+use rcx_runtime::{Call, Collective, Error, Operation, Pieces, Result};
 
 use super::msccl::loaded;
-use crate::base::os::{forks, lock};
-use crate::base::settings;
-use crate::{Call, Collective, Error, Operation, Pieces, Result};
 
 /// The plug-in's symbol `mscclScheduler`.
 #[derive(Clone, Copy)]

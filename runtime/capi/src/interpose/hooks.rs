@@ -5,11 +5,10 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::slice;
 
+use rcx_runtime::raw::{fingerprint, log, recording};
+
 use super::communicator::{Describe, InterposedComm, Observed};
 use super::registry::{Address, registry};
-use crate::base::log;
-use crate::bootstrap::fingerprint;
-use crate::bootstrap::pm;
 
 const SUCCESS: c_int = 0;
 const INVALID_ARGUMENT: c_int = 4;
@@ -55,7 +54,7 @@ thread_local! {
 #[unsafe(no_mangle)]
 extern "C" fn rcxWatchBegin(describe: Describe) -> Option<&'static Hooks> {
     let warn = |error: &_| log::warn(format_args!("this rank's calls go unwatched: {error}"));
-    pm::attach().inspect_err(warn).ok()??;
+    recording::page().inspect_err(warn).ok()??;
     registry().describe = Some(describe);
     Some(&Hooks {
         call,

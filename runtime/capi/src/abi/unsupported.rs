@@ -5,7 +5,7 @@
 
 use std::ffi::c_int;
 
-use crate::{Error, Result};
+use rcx_runtime::{Error, Result};
 
 /// What NCCL's functions for teams return.
 #[derive(Default)]

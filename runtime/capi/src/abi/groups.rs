@@ -3,10 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 
+use rcx_runtime::raw::{GroupOp, estimate, run_group};
+use rcx_runtime::{Error, Result};
+
 use super::require;
-use crate::comm::{GroupOp, estimate, run_group};
 use crate::profiler::Range;
-use crate::{Error, Result};
 
 const SIMULATION_MAGIC: u32 = 0x7468_5283;
 

@@ -6,9 +6,9 @@ use std::sync::{Mutex, MutexGuard};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::{Pid, gettid};
+use rcx_runtime::raw::lock;
 
 use super::communicator::{Describe, InterposedComm};
-use crate::base::os::lock;
 
 /// An `ncclComm_t`, or the place of one.
 pub(super) type Address = usize;

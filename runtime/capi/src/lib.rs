@@ -1,0 +1,8 @@
+//! The C symbols of `librcx.so`: the NCCL and RCCL ABI, and the hooks behind `--runtime watch`.
+//!
+//! The crate has no Rust API. It is separate from `rcx-runtime` so that a Rust program which links
+//! the runtime does not export NCCL's names.
+
+mod abi;
+mod interpose;
+mod profiler;
