@@ -1,4 +1,4 @@
-/* What calls on device memory must do beside getting their sums right, which the test bed checks.
+/* What calls on device memory must do beside getting their sums right, which the test matrix checks.
  *
  *   rcx run -n RANKS gpu SCENARIO...
  *

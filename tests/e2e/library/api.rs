@@ -1,4 +1,4 @@
-//! The functions around the collectives, whose results the test bed checks.
+//! The functions around the collectives, whose results the test matrix checks.
 
 use std::path::Path;
 use std::process::Command;

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use rcx_kernels::gpu::{self, Gpu};
 
 use crate::graph::{Capture, Graph};
+use crate::job::{Buffers, Memory};
 use crate::nccl::{Stream, ncclMemAlloc, ncclMemFree};
-use crate::world::{Buffers, Memory};
 
 const ALIGNMENT: usize = 256;
 

@@ -6,8 +6,8 @@ use clap::ValueEnum;
 use rcx_algorithms::Generator;
 
 use crate::call::spelled;
-use crate::chooser::Chooser;
 use crate::options::{Options, or_all};
+use crate::sampler::Sampler;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Memory {
@@ -28,7 +28,7 @@ pub enum Hosts {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Driver {
+pub enum Threading {
     /// A process for each rank
     Processes,
     /// A process for each host, with a thread for each rank
@@ -58,22 +58,22 @@ pub enum Graphs {
 }
 
 #[derive(Clone, Debug)]
-pub struct World {
+pub struct Job {
     pub ranks: usize,
     pub hosts: Hosts,
-    pub driver: Driver,
+    pub threading: Threading,
     pub blocking: Blocking,
     pub buffers: Buffers,
     pub graphs: Graphs,
     pub communicators: usize,
     pub algorithm: String,
-    /// Decides the world's calls.
+    /// Decides the job's calls.
     pub seed: u64,
 }
 
-impl World {
+impl Job {
     pub fn all(options: &Options) -> Vec<Self> {
-        let axes = &options.world;
+        let axes = &options.job;
         let generators = Generator::ALL.map(Generator::name);
         let algorithms: Vec<&str> = match (axes.algorithm.as_slice(), &options.algo_dir) {
             ([], None) => ["auto", "one-shot", "two-shot"].into_iter().chain(generators).collect(),
@@ -85,21 +85,21 @@ impl World {
             Memory::Device => or_all(&axes.graphs),
         };
         // Samples lean toward what most jobs use.
-        Chooser::cases(options.worlds, options.seed, |chooser| Self {
-            ranks: chooser.pick_weighted("ranks", &axes.ranks, |it| it.get().min(2)).get(),
-            hosts: chooser.pick_weighted("hosts", or_all(&axes.hosts), |it| match it {
+        Sampler::cases(options.jobs, options.seed, |sampler| Self {
+            ranks: sampler.pick_weighted("ranks", &axes.ranks, |it| it.get().min(2)).get(),
+            hosts: sampler.pick_weighted("hosts", or_all(&axes.hosts), |it| match it {
                 Hosts::One => 3,
                 _ => 1,
             }),
-            driver: chooser.pick("driver", or_all(&axes.driver)),
-            blocking: chooser.pick("blocking", or_all(&axes.blocking)),
-            buffers: chooser.pick("buffers", or_all(&axes.buffers)),
-            graphs: chooser.pick("graphs", graphs),
-            communicators: chooser.pick("communicators", &axes.communicators).get(),
-            algorithm: chooser
+            threading: sampler.pick("threading", or_all(&axes.threading)),
+            blocking: sampler.pick("blocking", or_all(&axes.blocking)),
+            buffers: sampler.pick("buffers", or_all(&axes.buffers)),
+            graphs: sampler.pick("graphs", graphs),
+            communicators: sampler.pick("communicators", &axes.communicators).get(),
+            algorithm: sampler
                 .pick_weighted("algorithm", &algorithms, |it| if *it == "auto" { 3 } else { 1 })
                 .to_owned(),
-            seed: chooser.random.u64(..),
+            seed: sampler.random.u64(..),
         })
     }
 
@@ -114,8 +114,8 @@ impl World {
 
     /// The ranks of each process.
     pub fn processes(&self) -> Vec<Vec<usize>> {
-        let process = |rank: usize| match self.driver {
-            Driver::Processes => rank,
+        let process = |rank: usize| match self.threading {
+            Threading::Processes => rank,
             _ => self.host(rank),
         };
         let ranks_of = |number| (0..self.ranks).filter(|&it| process(it) == number).collect();
@@ -123,14 +123,14 @@ impl World {
     }
 }
 
-impl fmt::Display for World {
+impl fmt::Display for Job {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             formatter,
-            "ranks {}, hosts {}, driver {}, blocking {}, buffers {}, graphs {}, communicators {}, algorithm {}",
+            "ranks {}, hosts {}, threading {}, blocking {}, buffers {}, graphs {}, communicators {}, algorithm {}",
             self.ranks,
             spelled(&self.hosts),
-            spelled(&self.driver),
+            spelled(&self.threading),
             spelled(&self.blocking),
             spelled(&self.buffers),
             spelled(&self.graphs),

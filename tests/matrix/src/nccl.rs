@@ -1,4 +1,4 @@
-//! The part of `nccl.h` that the bed calls, as a C program sees it.
+//! The part of `nccl.h` that the test matrix calls, as a C program sees it.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::{ptr, thread};

@@ -4,11 +4,11 @@ use std::ptr;
 
 use anyhow::Result;
 
-use crate::arena::Arena;
 use crate::call::{Call, Choice, Collective, Op};
+use crate::job::Blocking;
+use crate::layout::Layout;
 use crate::memory::Pool;
 use crate::nccl::*;
-use crate::world::Blocking;
 
 pub struct Rank {
     pub number: usize,
@@ -31,12 +31,12 @@ impl Rank {
     /// # Safety
     /// The communicators are alive, and the arena lies in the pool and is left alone until the
     /// call is complete.
-    pub unsafe fn make(&self, call: &Call, arena: &Arena, in_group: bool) -> Result<()> {
+    pub unsafe fn make(&self, call: &Call, layout: &Layout, in_group: bool) -> Result<()> {
         let comm = self.communicators[call.communicator];
         let immediate = call.scalar(self.number).to_le_bytes();
         let scalar = match call.op {
             Op::PremulHost => Some((immediate.as_ptr(), SCALAR_IMMEDIATE)),
-            Op::PremulDevice => Some((self.pool.at(arena.scalar).cast_const(), SCALAR_ON_DEVICE)),
+            Op::PremulDevice => Some((self.pool.at(layout.scalar).cast_const(), SCALAR_ON_DEVICE)),
             _ => None,
         };
         let mut op = call.op as i32;
@@ -46,7 +46,7 @@ impl Rank {
                 ncclRedOpCreatePreMulSum(&mut op, scalar, call.element.number(), residence, comm)
                     .finished()?;
             }
-            self.accept(self.enqueue(call, arena, op)?)?;
+            self.accept(self.enqueue(call, layout, op)?)?;
             if !in_group && self.blocking == Blocking::No {
                 comm.wait()?;
             }
@@ -57,12 +57,12 @@ impl Rank {
 
     /// # Safety
     /// As for [`Self::make`].
-    unsafe fn enqueue(&self, call: &Call, arena: &Arena, op: i32) -> Result<Status> {
+    unsafe fn enqueue(&self, call: &Call, layout: &Layout, op: i32) -> Result<Status> {
         let (rank, ranks, count) = (self.number, call.ranks, call.count);
         let (comm, stream) = (self.communicators[call.communicator], self.pool.stream(call.stream));
         let (element, root) = (call.element.number(), call.root as i32);
         let address = |offset: Option<usize>| offset.map_or(ptr::null_mut(), |it| self.pool.at(it));
-        let (input, output) = (address(arena.input), address(arena.output));
+        let (input, output) = (address(layout.input), address(layout.output));
         let rccl_spelling = call.random(Choice::Spelling, rank, 0) & 1 == 0;
         // SAFETY: the arena has the buffers that this call needs, and the caller vouches for it.
         unsafe {
@@ -71,7 +71,7 @@ impl Rank {
                     ncclAllReduce(input, output, count, element, op, comm, stream)
                 }
                 Collective::AllReduceWithBias => {
-                    let bias = self.pool.at(arena.bias);
+                    let bias = self.pool.at(layout.bias);
                     ncclAllReduceWithBias(input, output, count, element, op, comm, stream, bias)
                 }
                 Collective::Reduce => {

@@ -18,7 +18,7 @@ pub struct Capture<'a> {
     event: Event,
 }
 
-/// It is never destroyed, since a world is short.
+/// It is never destroyed, since a job is short.
 pub struct Graph(usize);
 
 impl<'a> Capture<'a> {

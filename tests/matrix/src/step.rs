@@ -1,14 +1,14 @@
-//! A world's calls, dealt into steps. A step fills its buffers, makes its calls, and checks.
+//! A job's calls, dealt into steps. A step fills its buffers, makes its calls, and checks.
 
 use std::fmt;
 
 use fastrand::Rng;
 
-use crate::arena::Arena;
 use crate::call::{Call, Collective, Data, Op, Placement, spelled};
-use crate::chooser::Chooser;
+use crate::job::Job;
+use crate::layout::Layout;
 use crate::options::{CallAxes, Grouping, Options, Size, or_all};
-use crate::world::World;
+use crate::sampler::Sampler;
 
 pub struct Step {
     pub number: usize,
@@ -18,10 +18,10 @@ pub struct Step {
 
 impl Step {
     /// The supervisor and every rank work these out for themselves, from the same flags.
-    pub fn all(options: &Options, world: &World) -> Vec<Self> {
-        let cases = Chooser::cases(options.calls, world.seed, |it| call(&options.call, world, it));
+    pub fn all(options: &Options, job: &Job) -> Vec<Self> {
+        let cases = Sampler::cases(options.calls, job.seed, |it| call(&options.call, job, it));
         let mut remaining = cases.into_iter().flatten().peekable();
-        let mut random = Rng::with_seed(!world.seed);
+        let mut random = Rng::with_seed(!job.seed);
         let groupings = or_all(&options.call.grouping);
         let mut steps = Vec::new();
         while remaining.peek().is_some() {
@@ -43,24 +43,24 @@ impl Step {
     }
 
     /// One for each call, side by side in the rank's pool.
-    pub fn arenas(&self, rank: usize) -> Vec<Arena> {
-        let mut arenas: Vec<Arena> = Vec::new();
+    pub fn layouts(&self, rank: usize) -> Vec<Layout> {
+        let mut layouts: Vec<Layout> = Vec::new();
         for call in &self.calls {
-            arenas.push(Arena::new(call, rank, arenas.last().map_or(0, |it| it.end)));
+            layouts.push(Layout::new(call, rank, layouts.last().map_or(0, |it| it.end)));
         }
-        arenas
+        layouts
     }
 }
 
 /// The size of a pool in which each of the steps fits.
 pub fn pool_bytes(steps: &[Step], rank: usize) -> usize {
-    steps.iter().flat_map(|step| step.arenas(rank)).map(|arena| arena.end).max().unwrap_or(0)
+    steps.iter().flat_map(|step| step.layouts(rank)).map(|layout| layout.end).max().unwrap_or(0)
 }
 
 /// `None` where the choices make no call, such as an AllToAll in place.
-fn call(axes: &CallAxes, world: &World, chooser: &mut Chooser) -> Option<Call> {
-    let ranks = world.ranks;
-    let collective = chooser.pick_weighted("collective", or_all(&axes.collective), |it| match it {
+fn call(axes: &CallAxes, job: &Job, sampler: &mut Sampler) -> Option<Call> {
+    let ranks = job.ranks;
+    let collective = sampler.pick_weighted("collective", or_all(&axes.collective), |it| match it {
         Collective::AllReduce => 6,
         Collective::Reduce | Collective::ReduceScatter => 2,
         _ => 1,
@@ -70,35 +70,35 @@ fn call(axes: &CallAxes, world: &World, chooser: &mut Chooser) -> Option<Call> {
     if placements.is_empty() || collective == Collective::Pair && ranks == 1 {
         return None;
     }
-    let element = chooser.pick("type", or_all(&axes.element));
-    let op = if collective.reduces() { chooser.pick("op", or_all(&axes.op)) } else { Op::Sum };
+    let element = sampler.pick("type", or_all(&axes.element));
+    let op = if collective.reduces() { sampler.pick("op", or_all(&axes.op)) } else { Op::Sum };
     let rounds = collective.reduces()
         && element.float().is_some()
         && !matches!(op, Op::Prod | Op::Max | Op::Min);
     let (input_blocks, output_blocks) = collective.blocks(ranks);
     let count = if axes.count.is_empty() {
-        let size = chooser.pick_weighted("size", &axes.size, |it| match it {
+        let size = sampler.pick_weighted("size", &axes.size, |it| match it {
             Size::Small | Size::Ragged => 3,
             Size::Even => 2,
             _ => 1,
         });
-        count(size, element.size(), input_blocks.max(output_blocks), &mut chooser.random)
+        count(size, element.size(), input_blocks.max(output_blocks), &mut sampler.random)
     } else {
-        chooser.pick("count", &axes.count)
+        sampler.pick("count", &axes.count)
     };
     Some(Call {
         collective,
         element,
         op,
-        data: if rounds { chooser.pick("data", or_all(&axes.data)) } else { Data::Exact },
+        data: if rounds { sampler.pick("data", or_all(&axes.data)) } else { Data::Exact },
         count,
         ranks,
-        root: chooser.random.usize(..ranks),
-        placement: chooser.pick("placement", &placements),
-        alignment: chooser.pick("alignment", or_all(&axes.alignment)),
-        communicator: chooser.random.usize(..world.communicators),
+        root: sampler.random.usize(..ranks),
+        placement: sampler.pick("placement", &placements),
+        alignment: sampler.pick("alignment", or_all(&axes.alignment)),
+        communicator: sampler.random.usize(..job.communicators),
         stream: 0,
-        salt: chooser.random.u64(..),
+        salt: sampler.random.u64(..),
     })
 }
 

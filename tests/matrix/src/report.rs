@@ -1,8 +1,8 @@
-//! What a world's processes tell the supervisor, as lines among whatever the library prints.
+//! What a job's processes tell the supervisor, as lines among whatever the library prints.
 
 use std::io::{self, Write};
 
-const PREFIX: &str = "bed: ";
+const PREFIX: &str = "matrix: ";
 
 pub enum Report {
     /// A thread begins this step.

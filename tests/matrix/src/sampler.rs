@@ -6,50 +6,51 @@ use fastrand::Rng;
 
 use crate::options::Amount;
 
-pub struct Chooser {
+pub struct Sampler {
     /// For what varies but is not an axis.
     pub random: Rng,
-    way: Way,
+    mode: Mode,
 }
 
-enum Way {
+enum Mode {
     /// Each axis is a shuffled deck, so all of its values come up before any does again.
-    Sample { decks: HashMap<(&'static str, usize), Vec<usize>> },
+    Sample { unused: HashMap<(&'static str, usize), Vec<usize>> },
     /// An odometer: for each choice of the current case, the index taken and how many there are.
     Every { digits: Vec<(usize, usize)>, next: usize },
 }
 
-impl Chooser {
+impl Sampler {
     /// The cases that `make` builds from its choices, which may depend on each other.
     pub fn cases<T>(amount: Amount, seed: u64, mut make: impl FnMut(&mut Self) -> T) -> Vec<T> {
         let random = Rng::with_seed(seed);
         match amount {
             Amount::Sample(count) => {
-                let mut chooser = Self { random, way: Way::Sample { decks: HashMap::new() } };
-                (0..count.get()).map(|_| make(&mut chooser)).collect()
+                let mut sampler = Self { random, mode: Mode::Sample { unused: HashMap::new() } };
+                (0..count.get()).map(|_| make(&mut sampler)).collect()
             }
             Amount::All => {
-                let mut chooser = Self { random, way: Way::Every { digits: Vec::new(), next: 0 } };
-                let mut cases = vec![make(&mut chooser)];
-                while chooser.advance() {
-                    cases.push(make(&mut chooser));
+                let mut sampler =
+                    Self { random, mode: Mode::Every { digits: Vec::new(), next: 0 } };
+                let mut cases = vec![make(&mut sampler)];
+                while sampler.advance() {
+                    cases.push(make(&mut sampler));
                 }
-                chooser.random.shuffle(&mut cases);
+                sampler.random.shuffle(&mut cases);
                 cases
             }
         }
     }
 
     pub fn pick<T: Clone>(&mut self, axis: &'static str, values: &[T]) -> T {
-        let index = match &mut self.way {
-            Way::Sample { decks } => {
-                let deck = decks.entry((axis, values.len())).or_default();
-                if deck.is_empty() {
-                    deck.extend(0..values.len());
+        let index = match &mut self.mode {
+            Mode::Sample { unused } => {
+                let unused = unused.entry((axis, values.len())).or_default();
+                if unused.is_empty() {
+                    unused.extend(0..values.len());
                 }
-                deck.swap_remove(self.random.usize(..deck.len()))
+                unused.swap_remove(self.random.usize(..unused.len()))
             }
-            Way::Every { digits, next } => {
+            Mode::Every { digits, next } => {
                 if *next == digits.len() {
                     digits.push((0, values.len()));
                 }
@@ -68,13 +69,13 @@ impl Chooser {
         weight: impl Fn(&T) -> usize,
     ) -> T {
         let copies =
-            |value: &T| if matches!(self.way, Way::Every { .. }) { 1 } else { weight(value) };
+            |value: &T| if matches!(self.mode, Mode::Every { .. }) { 1 } else { weight(value) };
         let values: Vec<T> = values.iter().flat_map(|it| vec![it.clone(); copies(it)]).collect();
         self.pick(axis, &values)
     }
 
     fn advance(&mut self) -> bool {
-        let Way::Every { digits, next } = &mut self.way else { return false };
+        let Mode::Every { digits, next } = &mut self.mode else { return false };
         *next = 0;
         while let Some((index, count)) = digits.pop() {
             if index + 1 < count {
@@ -92,14 +93,14 @@ mod tests {
 
     #[test]
     fn all_gives_each_combination_once_and_a_sample_gives_each_value() {
-        let make = |chooser: &mut Chooser| match chooser.pick("tens", &[10, 20]) {
-            10 => 10 + chooser.pick("ones", &[1, 2, 3]),
+        let make = |sampler: &mut Sampler| match sampler.pick("tens", &[10, 20]) {
+            10 => 10 + sampler.pick("ones", &[1, 2, 3]),
             tens => tens,
         };
         for (amount, expected) in
             [("all", &[11, 12, 13, 20][..]), ("6", &[11, 12, 13, 20, 20, 20][..])]
         {
-            let mut cases = Chooser::cases(amount.parse().unwrap(), 1, make);
+            let mut cases = Sampler::cases(amount.parse().unwrap(), 1, make);
             cases.sort();
             assert_eq!(cases, expected);
         }

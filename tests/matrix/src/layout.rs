@@ -28,7 +28,7 @@ pub struct Segment {
 }
 
 /// Offsets count from the start of the rank's pool.
-pub struct Arena {
+pub struct Layout {
     /// `None` where the call is given a null pointer.
     pub input: Option<usize>,
     pub output: Option<usize>,
@@ -40,7 +40,7 @@ pub struct Arena {
     pub after: Vec<Segment>,
 }
 
-impl Arena {
+impl Layout {
     /// `start` is a multiple of 256, and so is `end`.
     pub fn new(call: &Call, rank: usize, start: usize) -> Self {
         let size = call.element.size();
@@ -80,14 +80,14 @@ impl Arena {
             origin: at,
             buffer: (name, at),
         };
-        let mut before = vec![whole("arena", start, end - start, Source::Guard)];
-        paint(&mut before, whole("input", input, input_blocks * block, Source::Input(rank, 0)));
-        paint(&mut before, whole("bias", bias, bias_bytes, Source::Input(call.ranks + rank, 0)));
-        paint(&mut before, whole("scalar", scalar, size, Source::Scalar(rank)));
+        let mut before = vec![whole("layout", start, end - start, Source::Guard)];
+        overlay(&mut before, whole("input", input, input_blocks * block, Source::Input(rank, 0)));
+        overlay(&mut before, whole("bias", bias, bias_bytes, Source::Input(call.ranks + rank, 0)));
+        overlay(&mut before, whole("scalar", scalar, size, Source::Scalar(rank)));
         let mut after = before.clone();
         for (at, count, source) in results(call, rank) {
             let part = whole("output", output + at * size, count * size, source);
-            paint(&mut after, Segment { buffer: ("output", output), ..part });
+            overlay(&mut after, Segment { buffer: ("output", output), ..part });
         }
 
         let null_if_unused =
@@ -130,7 +130,7 @@ fn results(call: &Call, rank: usize) -> Vec<(usize, usize, Source)> {
 }
 
 /// Lays `top` over the segments, cutting away what it covers.
-fn paint(segments: &mut Vec<Segment>, top: Segment) {
+fn overlay(segments: &mut Vec<Segment>, top: Segment) {
     let Range { start, end } = top.bytes;
     let uncovered = segments.iter().flat_map(|old| {
         let parts =

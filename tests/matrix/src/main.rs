@@ -1,12 +1,11 @@
-//! The test bed: the matrix of collectives against a plain reference. See docs/test-bed.md.
+//! The test matrix: the matrix of collectives against a plain reference. See docs/test-matrix.md.
 
-mod arena;
 mod call;
 mod check;
-mod chooser;
-mod crew;
 mod element;
 mod graph;
+mod job;
+mod layout;
 mod memory;
 mod nccl;
 mod options;
@@ -14,9 +13,10 @@ mod process;
 mod rank;
 mod reference;
 mod report;
+mod sampler;
 mod step;
 mod supervisor;
-mod world;
+mod thread_ranks;
 
 use std::env;
 use std::process::ExitCode;
@@ -24,39 +24,39 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
+use job::Job;
 use options::Options;
 use step::Step;
 use supervisor::{Failure, Supervisor};
-use world::World;
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    let worlds = World::all(&options);
-    let passed = match options.only_world.zip(options.process) {
-        Some((world, process)) => process::run(&options, &worlds[world], process).map(|()| true),
-        None => run_worlds(&options, &worlds),
+    let jobs = Job::all(&options);
+    let passed = match options.only_job.zip(options.process) {
+        Some((job, process)) => process::run(&options, &jobs[job], process).map(|()| true),
+        None => run_jobs(&options, &jobs),
     };
     match passed {
         Ok(passed) => ExitCode::from(u8::from(!passed)),
         Err(error) => {
-            eprintln!("rcx-bed: {error:#}");
+            eprintln!("rcx-matrix: {error:#}");
             ExitCode::from(2)
         }
     }
 }
 
-fn run_worlds(options: &Options, worlds: &[World]) -> Result<bool> {
+fn run_jobs(options: &Options, jobs: &[Job]) -> Result<bool> {
     let (mut passed, mut failed, mut calls) = (0, 0, 0);
-    for (number, world) in worlds.iter().enumerate() {
-        if options.only_world.is_some_and(|only| only != number) {
+    for (number, job) in jobs.iter().enumerate() {
+        if options.only_job.is_some_and(|only| only != number) {
             continue;
         }
         if options.verbose {
-            println!("world {number}: {world}");
+            println!("job {number}: {job}");
         }
-        let steps = Step::all(options, world);
-        let supervisor = Supervisor { options, number, world, steps: &steps };
-        if let Some(failure) = supervisor.judge()? {
+        let steps = Step::all(options, job);
+        let supervisor = Supervisor { options, number, job, steps: &steps };
+        if let Some(failure) = supervisor.run_and_check()? {
             print_failure(&supervisor, &failure)?;
             failed += 1;
             if !options.keep_going {
@@ -68,20 +68,20 @@ fn run_worlds(options: &Options, worlds: &[World]) -> Result<bool> {
         }
     }
     ensure!(calls + failed > 0, "these flags leave no call to make");
-    println!("{passed} worlds passed, with {calls} calls; {failed} failed");
+    println!("{passed} jobs passed, with {calls} calls; {failed} failed");
     Ok(failed == 0)
 }
 
 fn print_failure(supervisor: &Supervisor, failure: &Failure) -> Result<()> {
-    let Supervisor { number, world, steps, .. } = supervisor;
-    println!("FAILED world {number}: {world}");
+    let Supervisor { number, job, steps, .. } = supervisor;
+    println!("FAILED job {number}: {job}");
     let arguments: Vec<String> = env::args().collect();
     let command = shlex::try_join(arguments.iter().map(String::as_str)).context("odd arguments")?;
-    let mut again = format!("{command} --only-world {number}");
+    let mut again = format!("{command} --only-job {number}");
     if let Some(step) = steps.iter().find(|step| Some(step.number) == failure.step) {
         println!("{step}");
         again += &format!(" --only-step {}", step.number);
     }
-    println!("{}\nagain: {again}\n", failure.account);
+    println!("{}\nagain: {again}\n", failure.description);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Runs one world in processes of its own, since the library reads its settings from the
+//! Runs one job in processes of its own, since the library reads its settings from the
 //! environment, and judges what they report.
 
 use std::collections::BTreeMap;
@@ -10,11 +10,11 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result, ensure};
 
 use crate::call::Collective;
+use crate::job::{Job, Memory};
 use crate::nccl::{UniqueId, ncclGetUniqueId};
 use crate::options::Options;
 use crate::report::Report;
 use crate::step::{Step, pool_bytes};
-use crate::world::{Memory, World};
 
 /// By step, call and rank.
 type Digests = BTreeMap<(usize, usize, usize), u64>;
@@ -22,7 +22,7 @@ type Digests = BTreeMap<(usize, usize, usize), u64>;
 pub struct Failure {
     /// `None` if it came before the first step, or belongs to none.
     pub step: Option<usize>,
-    pub account: String,
+    pub description: String,
 }
 
 /// What one run's processes did.
@@ -37,13 +37,13 @@ struct Outcome {
 pub struct Supervisor<'a> {
     pub options: &'a Options,
     pub number: usize,
-    pub world: &'a World,
+    pub job: &'a Job,
     pub steps: &'a [Step],
 }
 
 impl Supervisor<'_> {
-    /// An error is the bed's own; what is wrong with the library is a [`Failure`].
-    pub fn judge(&self) -> Result<Option<Failure>> {
+    /// An error is the test matrix's own; what is wrong with the library is a [`Failure`].
+    pub fn run_and_check(&self) -> Result<Option<Failure>> {
         self.ensure_room()?;
         let first = self.run(false)?;
         if let Some(failure) = first.failure() {
@@ -52,8 +52,8 @@ impl Supervisor<'_> {
         if let Some(name) = &self.options.expect
             && !first.log.iter().any(|line| line.contains(name) && !line.contains("warning"))
         {
-            let account = format!("the log does not name {name:?}:\n{}", first.log.join("\n"));
-            return Ok(Some(Failure { step: None, account }));
+            let description = format!("the log does not name {name:?}:\n{}", first.log.join("\n"));
+            return Ok(Some(Failure { step: None, description }));
         }
         if first.digests.is_empty() {
             return Ok(None);
@@ -74,20 +74,20 @@ impl Supervisor<'_> {
             } else {
                 return None;
             };
-            let account = format!("rank {rank}, call {call}: the bits differ from {other}");
-            Some(Failure { step: Some(step), account })
+            let description = format!("rank {rank}, call {call}: the bits differ from {other}");
+            Some(Failure { step: Some(step), description })
         })
     }
 
     /// Without this the kernel would end whichever process it liked.
     fn ensure_room(&self) -> Result<()> {
-        let needed = pool_bytes(self.steps, 0) * self.world.ranks;
+        let needed = pool_bytes(self.steps, 0) * self.job.ranks;
         let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
         let mut words = meminfo.split_whitespace().skip_while(|it| *it != "MemAvailable:");
         let kibibytes = words.nth(1).and_then(|it| it.parse::<usize>().ok());
         ensure!(
             self.options.memory == Memory::Device || kibibytes.is_none_or(|it| needed >> 10 < it),
-            "world {} needs {} GiB, more than is free; narrow --ranks, --type or --grouping",
+            "job {} needs {} GiB, more than is free; narrow --ranks, --type or --grouping",
             self.number,
             needed >> 30
         );
@@ -96,15 +96,15 @@ impl Supervisor<'_> {
 
     fn run(&self, second_run: bool) -> Result<Outcome> {
         let mut ids = Vec::new();
-        for _ in 0..self.world.communicators {
+        for _ in 0..self.job.communicators {
             let mut id = UniqueId([0; 128]);
             ncclGetUniqueId(&mut id).finished()?;
             ids.extend(id.0);
         }
         let (sender, ends) = mpsc::channel();
         let mut inputs = Vec::new();
-        for (process, ranks) in self.world.processes().into_iter().enumerate() {
-            let mut child = self.spawn(process, self.world.host(ranks[0]), second_run)?;
+        for (process, ranks) in self.job.processes().into_iter().enumerate() {
+            let mut child = self.spawn(process, self.job.host(ranks[0]), second_run)?;
             let mut input = child.stdin.take().expect("it is piped");
             // A process that is already gone is reported by the thread below.
             let _ = input.write_all(&ids);
@@ -132,12 +132,12 @@ impl Supervisor<'_> {
     fn spawn(&self, process: usize, host: usize, second_run: bool) -> Result<Child> {
         let mut command = Command::new(env::current_exe()?);
         command.args(env::args_os().skip(1)).args(second_run.then_some("--second-run"));
-        command.arg(format!("--only-world={}", self.number)).arg(format!("--process={process}"));
+        command.arg(format!("--only-job={}", self.number)).arg(format!("--process={process}"));
         command.env("RCX_HOST_ID", format!("host{host}"));
         if self.options.expect.is_some() {
             command.env("RCX_DEBUG", "info");
         }
-        match self.world.algorithm.as_str() {
+        match self.job.algorithm.as_str() {
             "auto" => command.env_remove("RCX_ALGO"),
             algorithm => command.env("RCX_ALGO", algorithm),
         };
@@ -185,7 +185,7 @@ impl Outcome {
             None => fault.clone(),
         });
         let log = self.log[self.log.len().saturating_sub(20)..].iter().cloned();
-        Some(Failure { step, account: faults.chain(log).collect::<Vec<_>>().join("\n") })
+        Some(Failure { step, description: faults.chain(log).collect::<Vec<_>>().join("\n") })
     }
 }
 
@@ -197,13 +197,13 @@ mod tests {
 
     #[test]
     fn bits_that_differ_between_ranks_or_runs_are_failures() {
-        let options = Options::parse_from(["rcx-bed", "--collective=allreduce", "--ranks=2"]);
-        let world = &World::all(&options)[0];
-        let steps = &Step::all(&options, world);
-        let supervisor = Supervisor { options: &options, number: 0, world, steps };
+        let options = Options::parse_from(["rcx-matrix", "--collective=allreduce", "--ranks=2"]);
+        let job = &Job::all(&options)[0];
+        let steps = &Step::all(&options, job);
+        let supervisor = Supervisor { options: &options, number: 0, job, steps };
         let verdict = |first: [u64; 2], second: [u64; 2]| {
             let digests = |[a, b]: [u64; 2]| Digests::from([((0, 0, 0), a), ((0, 0, 1), b)]);
-            supervisor.compare(&digests(first), &digests(second)).map(|it| it.account)
+            supervisor.compare(&digests(first), &digests(second)).map(|it| it.description)
         };
         assert_eq!(verdict([7, 7], [7, 7]), None);
         assert!(verdict([7, 8], [7, 8]).unwrap().ends_with("differ from rank 0's"));

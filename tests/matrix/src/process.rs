@@ -1,4 +1,4 @@
-//! One process of a world: its threads, and the watch over them.
+//! One process of a job: its threads, and the watch over them.
 //!
 //! It reads the communicators' IDs from its input, and gives up when that input closes.
 
@@ -12,50 +12,50 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use fastrand::Rng;
 
-use crate::crew::Crew;
 use crate::graph::Graph;
+use crate::job::{Graphs, Job, Memory, Threading};
 use crate::memory::Pool;
 use crate::nccl::{Comm, UniqueId, ncclCommAbort};
 use crate::options::Options;
 use crate::report::Report;
 use crate::step::{Step, pool_bytes};
-use crate::world::{Driver, Graphs, Memory, World};
+use crate::thread_ranks::ThreadRanks;
 
 enum Event {
     Progress,
     Done,
     Fault(String),
-    Dismissed,
+    InputClosed,
 }
 
 struct Process<'a> {
     options: &'a Options,
-    world: &'a World,
+    job: &'a Job,
     ids: Vec<UniqueId>,
     /// On a GPU, allocating and freeing wait for running kernels, which may wait for this thread.
     idle: Barrier,
     in_use: Mutex<Vec<Comm>>,
 }
 
-pub fn run(options: &Options, world: &World, number: usize) -> Result<()> {
-    let mut ids = vec![UniqueId([0; 128]); world.communicators];
+pub fn run(options: &Options, job: &Job, number: usize) -> Result<()> {
+    let mut ids = vec![UniqueId([0; 128]); job.communicators];
     ids.iter_mut().try_for_each(|id| io::stdin().read_exact(&mut id.0))?;
-    let ranks = &world.processes()[number];
-    let crews = ranks.chunks(if world.driver == Driver::OneThread { ranks.len() } else { 1 });
-    let mut running = crews.len();
+    let ranks = &job.processes()[number];
+    let threads = ranks.chunks(if job.threading == Threading::OneThread { ranks.len() } else { 1 });
+    let mut running = threads.len();
     let process =
-        Process { options, world, ids, idle: Barrier::new(running), in_use: Mutex::default() };
+        Process { options, job, ids, idle: Barrier::new(running), in_use: Mutex::default() };
 
     let (sender, events) = mpsc::channel();
-    let dismissal = sender.clone();
+    let closing = sender.clone();
     thread::spawn(move || {
         let _ = io::stdin().read(&mut [0]);
-        dismissal.send(Event::Dismissed)
+        closing.send(Event::InputClosed)
     });
     thread::scope(|scope| {
-        for crew in crews {
+        for ranks in threads {
             let (process, sender) = (&process, sender.clone());
-            scope.spawn(move || match process.drive(crew, &sender) {
+            scope.spawn(move || match process.drive(ranks, &sender) {
                 Ok(()) => sender.send(Event::Done),
                 Err(error) => sender.send(Event::Fault(format!("{error:#}"))),
             });
@@ -64,9 +64,9 @@ pub fn run(options: &Options, world: &World, number: usize) -> Result<()> {
             match events.recv_timeout(Duration::from_secs(options.timeout)) {
                 Ok(Event::Progress) => {}
                 Ok(Event::Done) => running -= 1,
-                Ok(Event::Dismissed) => process.give_up(None),
-                Ok(Event::Fault(fault)) => process.give_up(Some(fault)),
-                Err(_) => process.give_up(Some(format!("stuck for {} s", options.timeout))),
+                Ok(Event::InputClosed) => process.abort_and_exit(None),
+                Ok(Event::Fault(fault)) => process.abort_and_exit(Some(fault)),
+                Err(_) => process.abort_and_exit(Some(format!("stuck for {} s", options.timeout))),
             }
         }
     });
@@ -75,37 +75,38 @@ pub fn run(options: &Options, world: &World, number: usize) -> Result<()> {
 
 impl Process<'_> {
     fn drive(&self, ranks: &[usize], events: &Sender<Event>) -> Result<()> {
-        let mut steps = Step::all(self.options, self.world);
+        let mut steps = Step::all(self.options, self.job);
         steps.retain(|step| !self.options.second_run || step.is_inexact());
         let mut pools = Vec::new();
         for &rank in ranks {
             let bytes = pool_bytes(&steps, rank).max(1);
-            pools.push((rank, Pool::new(self.options.memory, self.world.buffers, rank, bytes)?));
+            pools.push((rank, Pool::new(self.options.memory, self.job.buffers, rank, bytes)?));
         }
         self.idle.wait();
         // After a fault, dropping it would free memory that calls may still be using.
-        let mut crew = ManuallyDrop::new(Crew::join(self.world, &self.ids, pools).context("init")?);
-        self.in_use.lock().expect("no holder panics").extend(crew.communicators());
+        let mut own =
+            ManuallyDrop::new(ThreadRanks::init(self.job, &self.ids, pools).context("init")?);
+        self.in_use.lock().expect("no holder panics").extend(own.communicators());
         let mut captured: Vec<(&Step, Vec<Graph>)> = Vec::new();
         for step in &steps {
             Report::Step(step.number).send();
-            let is_captured = self.world.graphs == Graphs::On && step.number % 3 != 2;
-            let graphs = crew.run(step, is_captured)?;
+            let is_captured = self.job.graphs == Graphs::On && step.number % 3 != 2;
+            let graphs = own.run(step, is_captured)?;
             // Any of the earlier graphs, and the same one on all ranks.
             let pick =
-                Rng::with_seed(self.world.seed ^ step.number as u64).usize(..captured.len().max(1));
+                Rng::with_seed(self.job.seed ^ step.number as u64).usize(..captured.len().max(1));
             if let Some((earlier, graphs)) = captured.get(pick) {
-                crew.replay(earlier, graphs).with_context(|| format!("a replay of {earlier}"))?;
+                own.replay(earlier, graphs).with_context(|| format!("a replay of {earlier}"))?;
             }
             captured.extend(graphs.map(|it| (step, it)));
             events.send(Event::Progress)?;
         }
         self.idle.wait();
         self.in_use.lock().expect("no holder panics").clear();
-        ManuallyDrop::into_inner(crew).leave().context("after the last step")
+        ManuallyDrop::into_inner(own).finalize().context("after the last step")
     }
 
-    fn give_up(&self, fault: Option<String>) -> ! {
+    fn abort_and_exit(&self, fault: Option<String>) -> ! {
         if let Some(fault) = fault {
             Report::Fault(fault).send();
         }

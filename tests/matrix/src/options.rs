@@ -8,22 +8,22 @@ use clap::{Args, Parser, ValueEnum};
 
 use crate::call::{Alignment, Collective, Data, Op, Placement};
 use crate::element::Type;
-use crate::world::{Blocking, Buffers, Driver, Graphs, Hosts, Memory};
+use crate::job::{Blocking, Buffers, Graphs, Hosts, Memory, Threading};
 
 /// Checks librcx's collectives against a plain reference, through the C ABI.
 ///
-/// A world is a set of ranks, started afresh, that makes a series of calls. Each axis takes a list
+/// A job is a set of ranks, started afresh, that makes a series of calls. Each axis takes a list
 /// of values separated by commas; unless a default is shown, it has all of them.
 #[derive(Parser)]
-#[command(name = "rcx-bed", max_term_width = 100, args_override_self = true)]
+#[command(name = "rcx-matrix", max_term_width = 100, args_override_self = true)]
 pub struct Options {
     /// Where the buffers are; ranks take the visible GPUs in turns
     #[arg(long, value_enum, default_value = "host")]
     pub memory: Memory,
-    /// How many worlds to sample, or `all` for every combination
+    /// How many jobs to sample, or `all` for every combination
     #[arg(long, value_name = "N|all", default_value = "30")]
-    pub worlds: Amount,
-    /// How many calls to sample for each world, or `all` for every combination
+    pub jobs: Amount,
+    /// How many calls to sample for each job, or `all` for every combination
     #[arg(long, value_name = "N|all", default_value = "60")]
     pub calls: Amount,
     #[arg(long, default_value_t = 1)]
@@ -31,44 +31,44 @@ pub struct Options {
     /// Use these algorithm files, whose results need not be the same bits on all ranks
     #[arg(long, value_name = "DIR")]
     pub algo_dir: Option<PathBuf>,
-    /// Fail unless the library's log names this algorithm or file in every world
+    /// Fail unless the library's log names this algorithm or file in every job
     #[arg(long, value_name = "TEXT")]
     pub expect: Option<String>,
     /// Seconds that one step may take
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     pub timeout: u64,
-    /// Go on to the next world after a failure
+    /// Go on to the next job after a failure
     #[arg(long)]
     pub keep_going: bool,
-    /// Print every world, and what its processes print
+    /// Print every job, and what its processes print
     #[arg(long, short)]
     pub verbose: bool,
     #[arg(long, value_name = "NUMBER")]
-    pub only_world: Option<usize>,
+    pub only_job: Option<usize>,
     #[arg(long, value_name = "NUMBER")]
     pub only_step: Option<usize>,
 
-    /// Be the process of `only_world` that has this number
-    #[arg(long, hide = true, requires = "only_world")]
+    /// Be the process of `only_job` that has this number
+    #[arg(long, hide = true, requires = "only_job")]
     pub process: Option<usize>,
     #[arg(long, hide = true)]
     pub second_run: bool,
 
-    #[command(flatten, next_help_heading = "Axes of worlds")]
-    pub world: WorldAxes,
+    #[command(flatten, next_help_heading = "Axes of jobs")]
+    pub job: JobAxes,
     #[command(flatten, next_help_heading = "Axes of calls")]
     pub call: CallAxes,
 }
 
 #[derive(Args)]
 #[command(about = None, long_about = None)]
-pub struct WorldAxes {
+pub struct JobAxes {
     #[arg(long, value_delimiter = ',', default_value = "1,2,3,4,5,8")]
     pub ranks: Vec<NonZeroUsize>,
     #[arg(long, value_delimiter = ',')]
     pub hosts: Vec<Hosts>,
     #[arg(long, value_delimiter = ',')]
-    pub driver: Vec<Driver>,
+    pub threading: Vec<Threading>,
     #[arg(long, value_delimiter = ',')]
     pub blocking: Vec<Blocking>,
     #[arg(long, value_delimiter = ',')]

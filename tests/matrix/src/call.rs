@@ -103,7 +103,7 @@ pub struct Call {
     pub root: usize,
     pub placement: Placement,
     pub alignment: Alignment,
-    /// Which of the world's communicators, and which of a rank's streams.
+    /// Which of the job's communicators, and which of a rank's streams.
     pub communicator: usize,
     pub stream: usize,
     /// Decides the values and every small choice, so that no two calls are alike.

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 
-use crate::arena::{Arena, Segment, Source};
 use crate::call::{Call, Data};
+use crate::layout::{Layout, Segment, Source};
 use crate::memory::Pool;
 use crate::reference::{Expected, PERIOD};
 
@@ -63,8 +63,8 @@ impl Pattern {
     }
 }
 
-pub fn fill(pool: &mut Pool, call: &Call, arena: &Arena) -> Result<()> {
-    for segment in &arena.before {
+pub fn fill(pool: &mut Pool, call: &Call, layout: &Layout) -> Result<()> {
+    for segment in &layout.before {
         let pattern = Pattern::new(call, segment);
         for piece in pattern.pieces(segment) {
             pool.write(piece.start, &pattern.piece[..piece.len()])?;
@@ -74,10 +74,10 @@ pub fn fill(pool: &mut Pool, call: &Call, arena: &Arena) -> Result<()> {
 }
 
 /// Gives a digest of the results if they are inexact, for comparing with other ranks and runs.
-pub fn check(pool: &Pool, call: &Call, arena: &Arena) -> Result<Option<u64>> {
+pub fn check(pool: &Pool, call: &Call, layout: &Layout) -> Result<Option<u64>> {
     let mut digest = (call.data == Data::Inexact).then(DefaultHasher::new);
     let mut actual = Vec::new();
-    for segment in &arena.after {
+    for segment in &layout.after {
         let pattern = Pattern::new(call, segment);
         for piece in pattern.pieces(segment) {
             actual.resize(piece.len(), 0);
@@ -85,7 +85,7 @@ pub fn check(pool: &Pool, call: &Call, arena: &Arena) -> Result<Option<u64>> {
             if let Some((index, got, right)) = pattern.first_wrong(call, &actual) {
                 bail!(describe(
                     call,
-                    arena,
+                    layout,
                     segment,
                     piece.start + index * pattern.size,
                     got,
@@ -102,14 +102,14 @@ pub fn check(pool: &Pool, call: &Call, arena: &Arena) -> Result<Option<u64>> {
 
 fn describe(
     call: &Call,
-    arena: &Arena,
+    layout: &Layout,
     segment: &Segment,
     at: usize,
     got: u64,
     right: u64,
 ) -> String {
     if matches!(segment.source, Source::Guard) {
-        let (name, start) = match (arena.output, arena.input) {
+        let (name, start) = match (layout.output, layout.input) {
             (Some(output), _) => ("output", output),
             (None, input) => ("input", input.unwrap_or_default()),
         };
@@ -128,10 +128,10 @@ mod tests {
     use super::*;
     use crate::call::{Alignment, Collective, Op, Placement};
     use crate::element::Type;
-    use crate::world::{Buffers, Memory};
+    use crate::job::{Buffers, Memory};
 
     /// The verdict on an allreduce of one rank, after `fault` has had its way with a right result.
-    fn verdict(data: Data, fault: impl Fn(&Arena) -> (usize, Vec<u8>)) -> Result<Option<u64>> {
+    fn verdict(data: Data, fault: impl Fn(&Layout) -> (usize, Vec<u8>)) -> Result<Option<u64>> {
         let call = Call {
             collective: Collective::AllReduce,
             element: Type::F32,
@@ -146,30 +146,30 @@ mod tests {
             stream: 0,
             salt: 1,
         };
-        let arena = Arena::new(&call, 0, 0);
-        let mut pool = Pool::new(Memory::Host, Buffers::Ordinary, 0, arena.end).unwrap();
-        fill(&mut pool, &call, &arena).unwrap();
+        let layout = Layout::new(&call, 0, 0);
+        let mut pool = Pool::new(Memory::Host, Buffers::Ordinary, 0, layout.end).unwrap();
+        fill(&mut pool, &call, &layout).unwrap();
         let mut input = vec![0; 12_000];
-        pool.read(arena.input.unwrap(), &mut input).unwrap();
-        pool.write(arena.output.unwrap(), &input).unwrap();
-        let (at, bytes) = fault(&arena);
+        pool.read(layout.input.unwrap(), &mut input).unwrap();
+        pool.write(layout.output.unwrap(), &input).unwrap();
+        let (at, bytes) = fault(&layout);
         pool.write(at, &bytes).unwrap();
-        check(&pool, &call, &arena)
+        check(&pool, &call, &layout)
     }
 
     #[test]
     fn the_check_finds_wrong_results_changed_inputs_and_stray_writes() {
         for data in [Data::Exact, Data::Inexact] {
             assert!(verdict(data, |_| (0, Vec::new())).is_ok());
-            let fault = |place: fn(&Arena) -> usize| {
+            let fault = |place: fn(&Layout) -> usize| {
                 let bytes = 2.5f32.to_le_bytes();
-                verdict(data, |arena| (place(arena), bytes.into())).unwrap_err().to_string()
+                verdict(data, |layout| (place(layout), bytes.into())).unwrap_err().to_string()
             };
-            let wrong = fault(|arena| arena.output.unwrap() + 11_996);
+            let wrong = fault(|layout| layout.output.unwrap() + 11_996);
             assert!(wrong.starts_with("element 2999 of the output is 2.5"), "{wrong}");
-            let changed = fault(|arena| arena.input.unwrap());
+            let changed = fault(|layout| layout.input.unwrap());
             assert!(changed.starts_with("element 0 of the input is 2.5"), "{changed}");
-            let stray = fault(|arena| arena.output.unwrap() + 12_000);
+            let stray = fault(|layout| layout.output.unwrap() + 12_000);
             assert!(stray.contains("12000 bytes from the output's start"), "{stray}");
         }
     }

@@ -7,11 +7,11 @@ use std::process::{Command, Stdio};
 const CUDA: &str = "stand-in";
 const HIP: &str = "hip-stand-in";
 
-fn check(driver: &str, part: &str) {
+fn check(threading: &str, part: &str) {
     let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../gpu/check"))
-        .arg(format!("--{driver}"))
-        .arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join(driver))
-        .arg(Path::new(env!("CARGO_BIN_EXE_rcx-bed")).parent().unwrap())
+        .arg(format!("--{threading}"))
+        .arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join(threading))
+        .arg(Path::new(env!("CARGO_BIN_EXE_rcx-matrix")).parent().unwrap())
         .arg(part)
         .stderr(Stdio::inherit())
         .output()
