@@ -11,11 +11,12 @@ use rcx_kernels::DataType;
 use super::Prepared;
 use super::algo_cache::{AlgoCache, request};
 use crate::base::wait::{self, BoxFuture};
+use crate::control::CallCtx;
 use crate::control::{CommShared, PendingPeer};
 use crate::cpu::{CpuExecutor, P2p};
 use crate::gpu::GpuExecutor;
 use crate::recorder::Step;
-use crate::transport::{ALL_TO_ALL_V_CHANNEL, CallCtx, Connection, MESSAGE_CHANNEL};
+use crate::transport::{ALL_TO_ALL_V_CHANNEL, Connection, MESSAGE_CHANNEL};
 use crate::types::call::{Call, CollectiveCall, Operation, Stream};
 use crate::{Error, Result, Signature};
 
@@ -166,7 +167,7 @@ impl Engine {
             let Some(peer) = connections().find_map(Connection::unsent_to).or_else(ferried) else {
                 return Poll::Ready(Ok(()));
             };
-            shared.needs(PendingPeer {
+            shared.waiting_for(PendingPeer {
                 peer,
                 call: Some(self.last_collective),
                 is_on_socket: true,

@@ -1,28 +1,28 @@
 //! Catches last calls that no later one will show to be wrong: a broadcast or a send that only one
 //! rank makes, or two roots of a broadcast.
 //!
-//! A rank that finalizes leaves an account of its calls with its two neighbours, and with those
+//! A rank that finalizes sends a summary of its calls to its two neighbours, and to those
 //! that it has had messages with. If any ranks differ in their collectives then two neighbours do.
-//! Of each pair, the one that leaves second compares, so nobody waits for a peer to get here.
+//! Of each pair, the one that finalizes second compares, so nobody waits for a peer to get here.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use super::CommShared;
-use super::failure::TIME_TO_TELL;
-use super::request::PeerStatus;
+use super::call_checker::CallChecker;
+use super::request::{PeerStatus, Request, TIME_TO_ANSWER, query_status};
 use crate::base::os::lock;
 use crate::base::wait;
 use crate::{Error, ErrorKind, Result, Signature};
 
-/// Each takes a socket.
+/// Requests that run at once. Each takes a socket.
 const MOST_AT_ONCE: usize = 16;
 
 /// By peer, and whether they were sent.
-type MessageCounts = HashMap<(u32, bool), u64>;
+pub(super) type MessageCounts = HashMap<(u32, bool), u64>;
 
-/// What one rank tells another when it leaves.
+/// What one rank tells another when it finalizes.
 #[derive(Serialize, Deserialize)]
 pub(super) struct FinalizeSummary {
     /// Its latest collectives, oldest first.
@@ -33,34 +33,39 @@ pub(super) struct FinalizeSummary {
 }
 
 #[derive(Default)]
-pub(super) struct FinalizeState {
-    /// Set once this rank has begun to leave.
+pub(super) struct FinalizeState(Mutex<Summaries>);
+
+#[derive(Default)]
+struct Summaries {
+    /// Set once this rank has begun to finalize.
     own: Option<MessageCounts>,
     of_peers: HashMap<u32, FinalizeSummary>,
-    /// Those that opened a link for messages, of which this rank may never have taken one.
+    /// Those that opened a connection for messages, of which this rank may never have taken one.
     callers: BTreeSet<u32>,
 }
 
-impl CommShared {
-    pub(crate) async fn finalize_check(&self, counts: &MessageCounts) -> Result<()> {
-        let (rank, size) = (self.peers().rank, self.peers().size());
+impl FinalizeState {
+    pub(super) async fn check(&self, calls: CallChecker<'_>, counts: &MessageCounts) -> Result<()> {
+        let (rank, size) = (calls.peers.rank, calls.peers.size());
         let (mut staying, gone) = {
-            let mut finalize = lock(&self.finalize);
+            let mut finalize = lock(&self.0);
             if finalize.own.replace(counts.clone()).is_some() {
                 return Ok(());
             }
             (finalize.callers.clone(), std::mem::take(&mut finalize.of_peers))
         };
-        if let Some(error) = gone.iter().find_map(|(&peer, it)| self.leftover(peer, it, counts)) {
+        if let Some(error) = gone.iter().find_map(|(&peer, it)| leftover(calls, peer, it, counts)) {
             return Err(error);
         }
         staying.extend([(rank + 1) % size, (rank + size - 1) % size]);
         staying.extend(counts.keys().map(|&(peer, _)| peer));
         staying.retain(|peer| *peer != rank && !gone.contains_key(peer));
         for peers in Vec::from_iter(staying).chunks(MOST_AT_ONCE) {
-            let telling =
-                peers.iter().map(|&peer| self.send_finalize(peer, self.summary(peer, counts)));
-            let Some(answers) = wait::timeout(TIME_TO_TELL, wait::join_all(telling)).await else {
+            let telling = peers.iter().map(|&peer| {
+                let summary = summary(calls, peer, counts);
+                query_status(calls.peers, peer, Request::Finalize { from: rank, summary })
+            });
+            let Some(answers) = wait::timeout(TIME_TO_ANSWER, wait::join_all(telling)).await else {
                 break;
             };
             for answer in answers {
@@ -74,44 +79,49 @@ impl CommShared {
         Ok(())
     }
 
-    /// Keeps a peer's farewell for later, and gives the mismatch that it shows already.
-    pub(super) fn on_finalize(&self, peer: u32, summary: FinalizeSummary) -> Option<Error> {
-        let mut finalize = lock(&self.finalize);
+    /// Keeps a peer's summary for later, and returns the mismatch that it shows already.
+    pub(super) fn on_peer(
+        &self,
+        calls: CallChecker<'_>,
+        peer: u32,
+        summary: FinalizeSummary,
+    ) -> Option<Error> {
+        let mut finalize = lock(&self.0);
         if let Some(counts) = &finalize.own {
-            return self.leftover(peer, &summary, counts);
+            return leftover(calls, peer, &summary, counts);
         }
-        let mismatch = self.first_difference(peer, &summary.calls);
+        let mismatch = calls.first_difference(peer, &summary.calls);
         finalize.of_peers.insert(peer, summary);
         mismatch
     }
 
-    /// False once this rank has begun to leave, since the peer would get no farewell.
+    /// False once this rank has begun to finalize, since the peer would get no summary.
     pub(super) fn accepts_messages_from(&self, peer: u32) -> bool {
-        let mut finalize = lock(&self.finalize);
+        let mut finalize = lock(&self.0);
         finalize.callers.insert(peer);
         finalize.own.is_none()
     }
+}
 
-    fn summary(&self, peer: u32, counts: &MessageCounts) -> FinalizeSummary {
-        let count = |is_sent| counts.get(&(peer, is_sent)).copied().unwrap_or(0);
-        let calls = self.calls_up_to(self.recorder.last_entered());
-        FinalizeSummary { calls, sent: count(true), received: count(false) }
-    }
+fn summary(calls: CallChecker<'_>, peer: u32, counts: &MessageCounts) -> FinalizeSummary {
+    let count = |is_sent| counts.get(&(peer, is_sent)).copied().unwrap_or(0);
+    let calls = calls.calls_up_to(calls.recorder.last_entered());
+    FinalizeSummary { calls, sent: count(true), received: count(false) }
+}
 
-    /// What one of two ranks did and the other did not, now that both have made their last calls.
-    fn leftover(
-        &self,
-        peer: u32,
-        theirs: &FinalizeSummary,
-        counts: &MessageCounts,
-    ) -> Option<Error> {
-        let (peers, ours) = (self.peers(), self.summary(peer, counts));
-        let (us, them) = ((peers.name(peers.rank), &ours), (peers.name(peer), theirs));
-        self.first_difference(peer, &theirs.calls).or_else(|| {
-            let message = surplus(&us, &them).or_else(|| surplus(&them, &us))?;
-            Some(Error::new(ErrorKind::Mismatch, message))
-        })
-    }
+/// What one of two ranks did and the other did not, now that both have made their last calls.
+fn leftover(
+    calls: CallChecker<'_>,
+    peer: u32,
+    theirs: &FinalizeSummary,
+    counts: &MessageCounts,
+) -> Option<Error> {
+    let (peers, ours) = (calls.peers, summary(calls, peer, counts));
+    let (us, them) = ((peers.name(peers.rank), &ours), (peers.name(peer), theirs));
+    calls.first_difference(peer, &theirs.calls).or_else(|| {
+        let message = surplus(&us, &them).or_else(|| surplus(&them, &us))?;
+        Some(Error::new(ErrorKind::Mismatch, message))
+    })
 }
 
 /// A call of one rank that lacks its counterpart on the other.

@@ -12,6 +12,7 @@ use crate::base::os::lock;
 use crate::base::wait::SpinPolicy;
 use crate::bootstrap::{ControlSocket, DialError, Endpoint, Key, Route, Secret, dial};
 use crate::topology::RankLocality;
+use crate::{Error, ErrorKind, Signature};
 
 /// What a rank tells the others at init.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ pub(crate) struct PeerTable {
     pub(crate) nodes: NodeMap,
     pub(super) ranks_per_core: u32,
     secret: Secret,
-    /// By machine.
+    /// The address that has worked, by network namespace.
     proven: Mutex<HashMap<u64, IpAddr>>,
 }
 
@@ -87,7 +88,46 @@ impl PeerTable {
         }
     }
 
-    /// A proven connection to the peer's service thread: a Unix socket if they share memory.
+    /// Returns the error for a peer that can no longer do its part in `call`.
+    pub(crate) fn lost(&self, peer: u32, call: Option<&Signature>, how: &str) -> Error {
+        let message = format!(
+            "lost {} in {}: {how}; that rank's own output or exit status says why",
+            self.name(peer),
+            describe(call)
+        );
+        Error::new(ErrorKind::LostPeer, message).caused_by(peer)
+    }
+
+    /// To its peers, a rank with a problem of its own is a lost rank.
+    pub(super) fn error_for_peers(&self, error: &Error) -> Error {
+        if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::LostPeer | ErrorKind::Stalled) {
+            return error.clone();
+        }
+        let message = format!("{} failed: {error}", self.name(self.rank));
+        Error::new(ErrorKind::LostPeer, message).caused_by(self.rank)
+    }
+
+    /// Like [`Self::dial`], with an error for the user.
+    pub(super) async fn reach(
+        &self,
+        peer: u32,
+        call: Option<&Signature>,
+    ) -> crate::Result<ControlSocket> {
+        self.dial(peer).await.map_err(|cause| match cause.local_cause() {
+            Some(cause) => Error::system("connect to another rank", cause),
+            None if cause.refused => self.lost(peer, call, &format!("it has gone ({cause})")),
+            None => {
+                let message = format!(
+                    "cannot reach {} ({cause}); open those ports, or choose others with --iface \
+                     and --ports (RCX_IFACE and RCX_PORTS)",
+                    self.name(peer)
+                );
+                Error::new(ErrorKind::LostPeer, message).caused_by(peer)
+            }
+        })
+    }
+
+    /// An authenticated connection to the peer's service thread: a Unix socket if they share memory.
     pub(super) async fn dial(&self, peer: u32) -> Result<ControlSocket, DialError> {
         let PeerInfo { endpoint, key_name, .. } = self.info(peer);
         let route = if self.shares_memory_with(peer) {
@@ -110,7 +150,11 @@ impl PeerTable {
     }
 }
 
-/// On this rank's machine or on its own cores, whichever are more crowded; rounded up.
+pub(super) fn describe(call: Option<&Signature>) -> String {
+    call.filter(|it| it.number() > 0).map_or("init".into(), Signature::to_string)
+}
+
+/// The ranks for each core on this rank's machine or on its own cores, whichever are more crowded; rounded up.
 fn ranks_per_core(own: &PeerInfo, infos: &[PeerInfo]) -> u32 {
     let mut all_cores = Vec::new();
     let (mut neighbours, mut on_same_cores) = (0u32, 0u32);

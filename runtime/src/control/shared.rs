@@ -1,50 +1,58 @@
-//! One rank of one communicator, as its callers and the service thread share it.
+//! One rank of one communicator, as its calling threads and the service thread share it.
+//!
+//! It holds the parts of the control plane, and does what involves several of them: guarding a
+//! wait, and failing the communicator.
+//!
+//! A rank that finds a failure tells the ranks 1, 2, 4, … places after it, and each of those does
+//! the same. Only then does its program see the error: a program may exit at once, and would
+//! otherwise be mistaken for the cause.
 
-use std::collections::HashMap;
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use rcx_algorithms::PeerChannel;
-
-use super::failure::AsyncError;
-use super::finalize::FinalizeState;
-use super::waiting::CpuWait;
-use super::{ConnectHandle, KernelStatus, PeerTable};
+use super::abort::AbortState;
+use super::call_checker::CallChecker;
+use super::connector::{Connector, PendingAccepts};
+use super::finalize::{FinalizeState, MessageCounts};
+use super::id_exchange::IdExchange;
+use super::request::{self, TIME_TO_ANSWER};
+use super::wait_tracker::WaitTracker;
+use super::{KernelStatus, PeerTable, PendingPeer};
 use crate::base::os::random_number;
-use crate::base::settings;
 use crate::base::wait::{self, Doorbell};
-use crate::bootstrap::Secret;
-use crate::bootstrap::pm;
-use crate::recorder::Recorder;
-use crate::{Result, UniqueId};
+use crate::base::{log, settings};
+use crate::bootstrap::{Secret, pm};
+use crate::recorder::{Failure, Recorder};
+use crate::{Error, ErrorKind, Result, Signature};
 
-/// The longest that anything sleeps without looking again, before it is stretched.
-const NAP: Duration = Duration::from_millis(50);
-/// The agent trusts a wait only if it was looked at in the last second.
+/// The longest that a wait sleeps without polling, before the back-off multiplies it.
+const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+/// The agent trusts a wait only if the rank polled it in the last second.
 pub(super) const MOST_BACKOFF: u32 = 8;
-/// For each step of stretch.
+/// Each of these adds one to the back-off.
 const RANKS_PER_CORE: u32 = 32;
 const TIME_IN_INIT: Duration = Duration::from_millis(250);
+/// How long a rank that has lost a peer waits for the error broadcast that says why.
+pub(super) const TIME_TO_SETTLE: Duration = Duration::from_millis(150);
 
 pub(crate) struct CommShared {
     pub(crate) key_name: u64,
     pub(crate) doorbell: Doorbell,
     pub(crate) recorder: Recorder,
     pub(crate) stall_timeout: Option<Duration>,
+    pub(crate) ids: IdExchange,
     pub(super) secret: OnceLock<Secret>,
     pub(super) peers: OnceLock<PeerTable>,
     pub(super) kernels: OnceLock<Arc<dyn KernelStatus>>,
-    pub(super) error: AsyncError,
-    pub(super) cpu_wait: Mutex<CpuWait>,
-    /// What peers have sent to open links.
-    pub(super) pending_accepts: Mutex<HashMap<PeerChannel, ConnectHandle>>,
-    /// The IDs of communicators derived from this one, and how many ranks have yet to fetch each.
-    pub(super) published: Mutex<HashMap<u64, (UniqueId, usize)>>,
-    pub(super) finalize: Mutex<FinalizeState>,
+    pub(super) error: AbortState,
+    pub(super) waits: WaitTracker,
+    pub(super) accepts: PendingAccepts,
+    pub(super) finalize: FinalizeState,
+    mismatch_peer: Mutex<Option<(u32, Signature)>>,
     is_closed: AtomicBool,
     opened: Instant,
 }
@@ -58,14 +66,15 @@ impl CommShared {
             doorbell: Doorbell::new()?,
             recorder: Recorder::new(page),
             stall_timeout: settings::stall_timeout()?,
+            ids: IdExchange::default(),
             secret: OnceLock::new(),
             peers: OnceLock::new(),
             kernels: OnceLock::new(),
-            error: AsyncError::default(),
-            cpu_wait: Mutex::default(),
-            pending_accepts: Mutex::default(),
-            published: Mutex::default(),
-            finalize: Mutex::default(),
+            error: AbortState::default(),
+            waits: WaitTracker::default(),
+            accepts: PendingAccepts::default(),
+            finalize: FinalizeState::default(),
+            mismatch_peer: Mutex::default(),
             is_closed: AtomicBool::new(false),
             opened: Instant::now(),
         })
@@ -90,18 +99,132 @@ impl CommShared {
         self.kernels.get_or_init(|| kernels);
     }
 
-    /// How many times longer than usual to pause between looks. Hundreds of waiting ranks on a core
-    /// would otherwise use all of it for looking. In init the crowd shows only in the time taken.
+    /// Sets up connections for `call`, which is `None` in init.
+    pub(crate) fn connector(&self, call: Option<Signature>) -> Connector<'_> {
+        Connector { peers: self.peers(), accepts: &self.accepts, waits: &self.waits, call }
+    }
+
+    pub(crate) fn checker(&self) -> CallChecker<'_> {
+        let Self { recorder, mismatch_peer, .. } = self;
+        CallChecker { peers: self.peers(), recorder, mismatch_peer }
+    }
+
+    /// Whatever returns `Pending` for want of a peer calls this.
+    pub(crate) fn waiting_for(&self, pending: PendingPeer) {
+        wait::set_spin_policy(self.peers().spin_policy());
+        self.waits.add(pending);
+    }
+
+    /// Compares this rank's last calls with its neighbours'.
+    pub(crate) async fn finalize_check(&self, counts: &MessageCounts) -> Result<()> {
+        self.finalize.check(self.checker(), counts).await
+    }
+
+    /// Returns the communicator's failure, if it has one.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.error.check()
+    }
+
+    /// Ends this rank's waits and kernels. Peers find out if and when they need the rank.
+    pub(crate) fn abort(&self) {
+        self.error.set(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
+        self.publish_error();
+    }
+
+    /// Runs `work` until it ends or the communicator fails. Its own error fails the communicator.
+    /// A communicator has one guard at a time.
+    pub(crate) async fn guard<T>(
+        &self,
+        mut work: Pin<&mut impl Future<Output = Result<T>>>,
+    ) -> Result<T> {
+        let mut is_shown = false;
+        let result = poll_fn(|context| {
+            let about_to_sleep = wait::about_to_sleep();
+            if about_to_sleep {
+                self.doorbell.listen();
+                self.limit_sleep();
+            }
+            let progress_count = wait::progress_count();
+            let poll = match self.check() {
+                Ok(()) => work.as_mut().poll(context),
+                Err(error) => Poll::Ready(Err(error)),
+            };
+            if is_shown || about_to_sleep {
+                let has_moved = poll.is_ready() || wait::progress_count() != progress_count;
+                is_shown = self.waits.end_poll(about_to_sleep, has_moved);
+            }
+            poll
+        })
+        .await;
+        match result {
+            Ok(value) => Ok(value),
+            Err(error) => Err(Box::pin(self.fail(error)).await),
+        }
+    }
+
+    /// Fails the communicator on all ranks. Returns its first failure, which may be another.
+    pub(crate) async fn fail(&self, error: Error) -> Error {
+        let published = || wait::until(|| self.check().err());
+        let better = match (error.kind(), self.peers.get()) {
+            (ErrorKind::Mismatch, Some(_)) => self.checker().explain().await,
+            (ErrorKind::LostPeer, Some(_)) => wait::timeout(TIME_TO_SETTLE, published()).await,
+            _ => None,
+        };
+        self.broadcast_error(better.unwrap_or(error)).await;
+        published().await
+    }
+
+    /// Like [`Self::fail`], without looking for a better explanation.
+    pub(super) async fn broadcast_error(&self, error: Error) {
+        /// Publishes the failure even if the future is dropped half way.
+        struct Publish<'a>(&'a CommShared);
+        impl Drop for Publish<'_> {
+            fn drop(&mut self) {
+                self.0.publish_error();
+            }
+        }
+
+        if !self.error.set(error.clone()) {
+            return;
+        }
+        let _publish = Publish(self);
+        let Some(peers) = self.peers.get() else {
+            self.recorder.failed(&Failure { error: error.clone(), culprit: None });
+            return log::failure(None, &error);
+        };
+        let for_peers = peers.error_for_peers(&error);
+        let culprit = for_peers.culprit().and_then(|rank| peers.info(rank).job_rank);
+        self.recorder.failed(&Failure { error: error.clone(), culprit });
+        log::failure(Some(&peers.name(peers.rank)), &error);
+
+        let distances = (0..u32::BITS).map(|bit| 1 << bit).take_while(|&it| it < peers.size());
+        let neighbours = distances.map(|distance| (peers.rank + distance) % peers.size());
+        let sends = neighbours.map(|peer| request::send_error(peers, peer, for_peers.clone()));
+        wait::timeout(TIME_TO_ANSWER, wait::join_all(sends)).await;
+    }
+
+    fn publish_error(&self) {
+        self.error.publish();
+        self.doorbell.notify();
+        self.accepts.close();
+        if let Some(kernels) = self.kernels.get() {
+            kernels.abort();
+        }
+    }
+
+    /// The multiplier for poll intervals. Hundreds of waiting ranks on a core would otherwise use
+    /// all of it for polling. Before the peer info arrives, it is estimated from the time in init.
     pub(super) fn poll_backoff(&self) -> u32 {
-        let poll_backoff = match self.peers.get() {
+        let backoff = match self.peers.get() {
             Some(peers) => peers.ranks_per_core.div_ceil(RANKS_PER_CORE),
             None => self.opened.elapsed().div_duration_f32(TIME_IN_INIT) as u32,
         };
-        poll_backoff.clamp(1, MOST_BACKOFF)
+        backoff.clamp(1, MOST_BACKOFF)
     }
 
-    pub(super) fn limit_sleep(&self) {
-        wait::wake_at(Instant::now() + NAP * self.poll_backoff());
+    fn limit_sleep(&self) {
+        wait::wake_at(Instant::now() + LONGEST_SLEEP * self.poll_backoff());
     }
 
     pub(super) fn close(&self) {

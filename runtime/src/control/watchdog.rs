@@ -1,4 +1,5 @@
-//! Looks into waits that last: is the peer alive, and is it in the same call?
+//! The service thread's watchdog. When a wait lasts, it asks the awaited peer whether it is alive
+//! and in the same call.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -6,10 +7,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::failure::{TIME_TO_SETTLE, describe};
+use super::peer_table::describe;
 use super::request::PeerStatus;
-use super::shared::MOST_BACKOFF;
-use super::{CommShared, PendingPeer, SharedByKey, WaitState};
+use super::service::SharedByKey;
+use super::shared::{MOST_BACKOFF, TIME_TO_SETTLE};
+use super::{CommShared, PendingPeer, WaitState};
 use crate::base::os::lock;
 use crate::base::wait::{self, Spawner};
 use crate::recorder::Awaited;
@@ -26,7 +28,9 @@ pub(super) async fn watch(by_key: SharedByKey, spawner: Spawner) {
         wait::sleep(pause).await;
         let open: Vec<Arc<CommShared>> = lock(&by_key).values().cloned().collect();
         let mut earlier = std::mem::take(&mut watchdogs);
-        for shared in open.iter().filter(|it| it.peers.get().is_some() && it.cause().is_none()) {
+        for shared in
+            open.iter().filter(|it| it.peers.get().is_some() && it.error.cause().is_none())
+        {
             let mut watchdog = earlier.remove(&shared.key_name).unwrap_or_default();
             if let Some(error) = watchdog.tick(shared, pause, &spawner) {
                 let shared = Arc::clone(shared);
@@ -48,7 +52,7 @@ struct Watchdog {
     finished_on_gpu: u64,
 }
 
-/// A stretch in which no data has moved.
+/// A period in which no data has moved.
 struct LongWait {
     progress_count: (u64, u64),
     /// Counted in ticks, so that time spent suspended does not count.
@@ -60,7 +64,7 @@ struct LongWait {
 enum PeerProbe {
     Open,
     Answered(Instant),
-    /// With the rank's looks as they stood afterwards.
+    /// With the rank's idle polls as they stood afterwards.
     Gone(Instant, Option<u64>),
 }
 
@@ -73,12 +77,12 @@ impl Watchdog {
     ) -> Option<Error> {
         let gpu = shared.kernels.get().map(|kernels| kernels.report()).unwrap_or_default();
         if let Some((peer, ours, theirs)) = &gpu.mismatch {
-            return Some(shared.mismatch(*peer, ours, theirs));
+            return Some(shared.checker().mismatch(*peer, ours, theirs));
         }
         if std::mem::replace(&mut self.finished_on_gpu, gpu.finished) != gpu.finished {
             shared.recorder.finished(gpu.finished);
         }
-        let host = lock(&shared.cpu_wait).shown.clone();
+        let host = shared.waits.state();
         let (progress_count, waiting) = match host.needs.is_empty() {
             true => ((0, gpu.waiting.progress_count), gpu.waiting),
             false => ((1, host.progress_count), host),
@@ -132,18 +136,22 @@ impl LongWait {
             job_rank.is_some_and(|rank| shared.recorder.is_declared_lost(rank))
         };
         if let Some(need) = waiting.needs.iter().find(is_given_up) {
-            return Some(shared.lost(need.peer, need.call.as_ref(), "rcx has lost its host"));
+            return Some(shared.peers().lost(
+                need.peer,
+                need.call.as_ref(),
+                "rcx has lost its host",
+            ));
         }
         let mut peers = self.peers.borrow_mut();
         for need in waiting.needs.iter().filter(|need| !need.is_on_socket) {
-            // A peer may leave once it has done its part. It is lost only if a whole look that
+            // A peer may leave once it has done its part. It is lost only if a whole poll that
             // began after it left still found something missing.
             if let Some(PeerProbe::Gone(at, idle_polls)) = peers.get_mut(&need.peer)
                 && waiting.idle_polls >= *idle_polls.get_or_insert(waiting.idle_polls) + 2
                 && at.elapsed() >= TIME_TO_SETTLE
             {
                 let how = "it died, or destroyed or aborted the communicator";
-                return Some(shared.lost(need.peer, need.call.as_ref(), how));
+                return Some(shared.peers().lost(need.peer, need.call.as_ref(), how));
             }
         }
         let limit = shared.stall_timeout.filter(|&limit| self.age >= limit)?;
@@ -162,7 +170,7 @@ impl LongWait {
 async fn ask(shared: &CommShared, need: PendingPeer, peers: &RefCell<HashMap<u32, PeerProbe>>) {
     let collective = need.call.filter(|call| !call.is_message());
     let last = collective.map_or(shared.recorder.last_entered(), |call| call.number());
-    let probe = match shared.compare(need.peer, shared.calls_up_to(last)).await {
+    let probe = match shared.checker().compare(need.peer, last).await {
         PeerStatus::Fine => PeerProbe::Answered(Instant::now()),
         PeerStatus::Gone => PeerProbe::Gone(Instant::now(), None),
         PeerStatus::Failed(error) => return shared.broadcast_error(error).await,

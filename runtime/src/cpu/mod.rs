@@ -22,8 +22,9 @@ use rcx_algorithms::{Algorithm, Collective};
 
 use crate::Result;
 use crate::base::wait;
+use crate::control::CallCtx;
 use crate::control::CommShared;
-use crate::transport::{CallCtx, Connection};
+use crate::transport::Connection;
 use crate::types::call::{Call, CollectiveCall};
 use arithmetic::Arithmetic;
 use passes::Workspace;

@@ -8,8 +8,9 @@ use std::task::Poll;
 use rcx_algorithms::PeerChannel;
 
 use crate::base::wait;
+use crate::control::CallCtx;
 use crate::control::CommShared;
-use crate::transport::{CallCtx, Connection};
+use crate::transport::{CallControl, Connection};
 use crate::types::call::{Call, Operation, Pieces};
 use crate::{Result, Signature};
 
@@ -119,7 +120,8 @@ impl P2p {
         let rank = shared.peers().rank;
         let own = peers.remove(&rank).unwrap_or_default();
         for (send, receive) in own.sends.iter().zip(&own.receives) {
-            shared.verify(rank, &receive.signature, &send.signature)?;
+            CallCtx { shared, signature: &receive.signature }
+                .check_signature(rank, &send.signature)?;
             // SAFETY: equal signatures mean equal sizes, and the caller vouches for both buffers.
             unsafe { std::ptr::copy(send.next, receive.next, send.bytes) };
         }
@@ -135,7 +137,7 @@ impl P2p {
             let connection = match connection {
                 Some(connection) => connection,
                 None => connection
-                    .insert(Connection::open(ctx, PeerChannel { peer: *peer, channel }).await?),
+                    .insert(ctx.connector().open(PeerChannel { peer: *peer, channel }).await?),
             };
             // SAFETY: as the caller promises.
             poll_fn(|_| match unsafe { queues.advance(connection, ctx) } {

@@ -10,7 +10,8 @@ use super::Scope;
 use super::arithmetic::{Arithmetic, copy};
 use crate::Result;
 use crate::base::wait;
-use crate::transport::{CallCtx, Connection};
+use crate::control::CallCtx;
+use crate::transport::Connection;
 
 /// The links that plans have needed so far.
 pub(super) struct Connections {
@@ -122,7 +123,8 @@ impl Program {
             ports.filter(|port| !connections.by_port.contains_key(port)).collect();
         let mut opened: Vec<_> = new.into_iter().map(|port| (port, None)).collect();
         wait::try_join(opened.iter_mut().map(async |(port, connection)| {
-            Connection::open(ctx, connections.scope.port(*port))
+            ctx.connector()
+                .open(connections.scope.port(*port))
                 .await
                 .map(|it| *connection = Some(it))
         }))

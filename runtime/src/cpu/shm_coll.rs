@@ -9,8 +9,9 @@ use super::zero_copy::ZeroCopy;
 use crate::Result;
 use crate::base::os::SharedMemory;
 use crate::base::wait::{self, SpinPolicy};
+use crate::control::CallCtx;
 use crate::control::{CommShared, PendingPeer};
-use crate::transport::{CallCtx, SHM_COLL_CHANNEL};
+use crate::transport::{CallControl, SHM_COLL_CHANNEL};
 
 /// One for each bit of [`wait::SleepFlags`].
 pub(super) const MOST_RANKS: usize = 64;
@@ -33,7 +34,10 @@ impl ShmColl {
             return Ok(None);
         }
         let channel = SHM_COLL_CHANNEL.wrapping_add(scope.first_channel);
-        let memory = shared.share_on_host(c"rcx-board", channel, ShmBarrier::bytes(ranks)).await?;
+        let memory = shared
+            .connector(None)
+            .share_on_host(c"rcx-board", channel, ShmBarrier::bytes(ranks))
+            .await?;
         // SAFETY: the mapping is new, of that size, and kept beside the view. `meet` waits for all.
         let barrier = unsafe { ShmBarrier::new(memory.at(0), rank, ranks) };
         let quick_looks = if peers.spin_policy() == SpinPolicy::Spin { QUICK_LOOKS } else { 0 };
@@ -47,7 +51,7 @@ impl ShmColl {
         let mut missing = self.barrier.post(signature);
         let (mut quick_looks, mut has_waited) = (self.quick_looks, false);
         poll_fn(move |_| {
-            let verify = |peer, theirs: &_| shared.verify(peer, signature, theirs);
+            let verify = |peer, theirs: &_| ctx.check_signature(peer, theirs);
             let wake =
                 |rank: usize| shared.doorbell.notify_other(shared.peers().infos[rank].doorbell);
             let try_wait = || loop {
@@ -64,7 +68,11 @@ impl ShmColl {
                 wait::note_progress();
             }
             for peer in missing.ranks() {
-                shared.needs(PendingPeer { peer, call: Some(*signature), is_on_socket: false });
+                shared.waiting_for(PendingPeer {
+                    peer,
+                    call: Some(*signature),
+                    is_on_socket: false,
+                });
             }
             Poll::Pending
         })

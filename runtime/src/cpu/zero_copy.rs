@@ -61,8 +61,8 @@ impl ZeroCopy {
             if number != 0 {
                 let mapped = &mut self.mapped[peer];
                 if !mapped.contains_key(&number) {
-                    let (shared, call) = (task.ctx.shared, *task.ctx.signature);
-                    let loan = Box::pin(shared.map_buffer(peer as u32, number, call)).await?;
+                    let loan =
+                        Box::pin(task.ctx.connector().map_buffer(peer as u32, number)).await?;
                     mapped.retain(|number, _| loan.live.contains(number));
                     mapped.insert(number, loan.memory);
                 }

@@ -115,6 +115,7 @@ async fn form_team(
     let commons = match geometry.parks() || geometry.has_zero_copy() {
         true => Some(
             shared
+                .connector(None)
                 .share_on_host(c"rcx-commons", COMMONS_CHANNEL, Commons::BYTES)
                 .await
                 .map_err(Failure::Broken)?,

@@ -3,13 +3,11 @@
 mod shm;
 mod tcp;
 
-use std::os::fd::AsFd;
-
 use rcx_algorithms::PeerChannel;
 
-use crate::base::os::SharedMemory;
-use crate::control::{CommShared, ConnectHandle, PendingPeer};
-use crate::{Result, Signature};
+use crate::base::os::{Descriptor, SharedMemory};
+use crate::{Error, Result, Signature};
+pub(crate) use shm::BYTES as SHM_BYTES;
 use shm::ShmConnection;
 use tcp::TcpConnection;
 
@@ -37,17 +35,20 @@ pub(crate) fn largest_message(depth: u32) -> usize {
     shm::ring::largest_message(depth as usize)
 }
 
-/// The call that a message belongs to.
-#[derive(Clone, Copy)]
-pub(crate) struct CallCtx<'a> {
-    pub(crate) shared: &'a CommShared,
-    pub(crate) signature: &'a Signature,
-}
+/// What a connection needs of the call that its messages belong to.
+pub(crate) trait CallControl: Copy {
+    fn signature(&self) -> &Signature;
 
-impl CallCtx<'_> {
-    fn needs(&self, peer: u32, is_on_socket: bool) {
-        self.shared.needs(PendingPeer { peer, call: Some(*self.signature), is_on_socket });
-    }
+    /// Fails unless the signature that came with a peer's message is this call's.
+    fn check_signature(&self, peer: u32, theirs: &Signature) -> Result<()>;
+
+    /// Tells the watchdog that the call cannot proceed without this peer.
+    fn waiting_for(&self, peer: u32, is_on_socket: bool);
+
+    fn peer_lost(&self, peer: u32, how: &str) -> Error;
+
+    /// Wakes the rank that sleeps on this doorbell.
+    fn notify(&self, doorbell: u64);
 }
 
 /// Both directions of one channel. No method blocks: one that cannot proceed says so, and arranges
@@ -67,25 +68,14 @@ macro_rules! either {
 }
 
 impl Connection {
-    /// The lower rank dials, and the higher waits until it has.
-    pub(crate) async fn open(ctx: CallCtx<'_>, port: PeerChannel) -> Result<Self> {
-        let (shared, call) = (ctx.shared, Some(*ctx.signature));
-        let peers = shared.peers();
-        let halvings = if PAIR_CHANNELS.contains(&port.channel) { PAIR_HALVINGS } else { 0 };
-        let shm = |memory| Self::Memory(ShmConnection::new(memory, peers, port.peer, halvings));
-        let tcp = |socket| Self::Tcp(TcpConnection::new(socket, port.peer));
-        if peers.rank > port.peer {
-            Ok(match shared.accept(port, call).await {
-                ConnectHandle::Memory(file) => shm(SharedMemory::map(file, shm::BYTES)?),
-                ConnectHandle::Socket(socket) => tcp(socket),
-            })
-        } else if peers.shares_memory_with(port.peer) {
-            let (memory, file) = SharedMemory::create(c"rcx-link", shm::BYTES)?;
-            shared.connect(port, Some(file.as_fd()), call).await?;
-            Ok(shm(memory))
-        } else {
-            Ok(tcp(shared.connect(port, None, call).await?.into_socket()))
-        }
+    /// `memory` has [`SHM_BYTES`], and `doorbell` is the peer's.
+    pub(crate) fn shm(memory: SharedMemory, rank: u32, to: PeerChannel, doorbell: u64) -> Self {
+        let halvings = if PAIR_CHANNELS.contains(&to.channel) { PAIR_HALVINGS } else { 0 };
+        Self::Memory(ShmConnection::new(memory, rank, to.peer, doorbell, halvings))
+    }
+
+    pub(crate) fn tcp(socket: Descriptor, peer: u32) -> Self {
+        Self::Tcp(TcpConnection::new(socket, peer))
     }
 
     /// The size of the messages into which both sides cut a send.
@@ -107,12 +97,16 @@ impl Connection {
 
     /// The next message, once all its `bytes` are here. It stays valid until [`Self::release`].
     #[inline]
-    pub(crate) fn peek(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*const u8>> {
+    pub(crate) fn peek(
+        &mut self,
+        ctx: impl CallControl,
+        bytes: usize,
+    ) -> Result<Option<*const u8>> {
         either!(self.peek(ctx, bytes))
     }
 
     #[inline]
-    pub(crate) fn release(&mut self, ctx: CallCtx<'_>, bytes: usize) {
+    pub(crate) fn release(&mut self, ctx: impl CallControl, bytes: usize) {
         either!(self.release(ctx, bytes));
     }
 
@@ -122,7 +116,7 @@ impl Connection {
     /// `target` is valid for writing `bytes` until then.
     pub(crate) unsafe fn receive(
         &mut self,
-        ctx: CallCtx<'_>,
+        ctx: impl CallControl,
         target: *mut u8,
         bytes: usize,
     ) -> Result<bool> {
@@ -132,12 +126,16 @@ impl Connection {
 
     /// Room for a message, which the caller fills and then [`commit`](Self::commit)s.
     #[inline]
-    pub(crate) fn reserve(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*mut u8>> {
+    pub(crate) fn reserve(
+        &mut self,
+        ctx: impl CallControl,
+        bytes: usize,
+    ) -> Result<Option<*mut u8>> {
         either!(self.reserve(ctx, bytes))
     }
 
     #[inline]
-    pub(crate) fn commit(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<()> {
+    pub(crate) fn commit(&mut self, ctx: impl CallControl, bytes: usize) -> Result<()> {
         either!(self.commit(ctx, bytes))
     }
 
@@ -147,7 +145,7 @@ impl Connection {
     /// `source` is valid for reading `bytes`.
     pub(crate) unsafe fn send(
         &mut self,
-        ctx: CallCtx<'_>,
+        ctx: impl CallControl,
         source: *const u8,
         bytes: usize,
     ) -> Result<bool> {
@@ -156,7 +154,7 @@ impl Connection {
     }
 
     /// True once the peer can get all that was sent without further help from this rank.
-    pub(crate) fn flush(&mut self, ctx: CallCtx<'_>) -> Result<bool> {
+    pub(crate) fn flush(&mut self, ctx: impl CallControl) -> Result<bool> {
         match self {
             Self::Memory(_) => Ok(true),
             Self::Tcp(connection) => connection.flush(ctx),

@@ -8,7 +8,7 @@ use std::ptr;
 
 use nix::errno::Errno;
 
-use super::CallCtx;
+use super::CallControl;
 use super::shm::ring::DATA_BYTES;
 use crate::base::os::Descriptor;
 use crate::base::wait;
@@ -77,21 +77,25 @@ impl TcpConnection {
         Self { socket, peer, backlog: Queue::default(), arrived: Queue::default(), received: None }
     }
 
-    pub(super) fn peek(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*const u8>> {
+    pub(super) fn peek(
+        &mut self,
+        ctx: impl CallControl,
+        bytes: usize,
+    ) -> Result<Option<*const u8>> {
         // The header first: a peer in another call may never send this much.
         let is_here =
             self.check_header(ctx, HEADER + bytes)? && self.fill(ctx, HEADER + bytes, 0)?;
         Ok(is_here.then(|| self.arrived.contents()[HEADER..].as_ptr()))
     }
 
-    pub(super) fn release(&mut self, _: CallCtx<'_>, bytes: usize) {
+    pub(super) fn release(&mut self, _: impl CallControl, bytes: usize) {
         self.arrived.take(HEADER + bytes);
         wait::note_progress();
     }
 
     pub(super) unsafe fn receive(
         &mut self,
-        ctx: CallCtx<'_>,
+        ctx: impl CallControl,
         target: *mut u8,
         bytes: usize,
     ) -> Result<bool> {
@@ -124,13 +128,17 @@ impl TcpConnection {
         Ok(done == bytes)
     }
 
-    pub(super) fn reserve(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*mut u8>> {
+    pub(super) fn reserve(
+        &mut self,
+        ctx: impl CallControl,
+        bytes: usize,
+    ) -> Result<Option<*mut u8>> {
         let has_room = self.has_room(ctx, bytes)?;
         Ok(has_room.then(|| self.backlog.room(HEADER + bytes)[HEADER..].as_mut_ptr()))
     }
 
-    pub(super) fn commit(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<()> {
-        self.backlog.push(&header(ctx.signature));
+    pub(super) fn commit(&mut self, ctx: impl CallControl, bytes: usize) -> Result<()> {
+        self.backlog.push(&header(ctx.signature()));
         self.backlog.end += bytes;
         wait::note_progress();
         self.flush(ctx).map(drop)
@@ -138,7 +146,7 @@ impl TcpConnection {
 
     pub(super) unsafe fn send(
         &mut self,
-        ctx: CallCtx<'_>,
+        ctx: impl CallControl,
         source: *const u8,
         bytes: usize,
     ) -> Result<bool> {
@@ -147,7 +155,7 @@ impl TcpConnection {
         }
         // SAFETY: the caller vouches for the source, and nothing writes to it during this call.
         let parts =
-            [&header(ctx.signature)[..], unsafe { std::slice::from_raw_parts(source, bytes) }];
+            [&header(ctx.signature())[..], unsafe { std::slice::from_raw_parts(source, bytes) }];
         let mut written = if self.flush(ctx)? { self.write(ctx, parts)? } else { 0 };
         for part in parts {
             let skipped = written.min(part.len());
@@ -158,7 +166,7 @@ impl TcpConnection {
         Ok(true)
     }
 
-    pub(super) fn flush(&mut self, ctx: CallCtx<'_>) -> Result<bool> {
+    pub(super) fn flush(&mut self, ctx: impl CallControl) -> Result<bool> {
         while self.backlog.len() > 0 {
             match self.write(ctx, [self.backlog.contents(), &[]])? {
                 0 => return Ok(false),
@@ -179,7 +187,7 @@ impl TcpConnection {
         (unsent > 0 && hang_up.revents == 0).then_some(self.peer)
     }
 
-    fn has_room(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<bool> {
+    fn has_room(&mut self, ctx: impl CallControl, bytes: usize) -> Result<bool> {
         if self.backlog.len() + HEADER + bytes > MOST_BACKLOG {
             self.flush(ctx)?;
         }
@@ -187,17 +195,17 @@ impl TcpConnection {
     }
 
     /// False until the header is here. On the way it reads up to `wanted` bytes.
-    fn check_header(&mut self, ctx: CallCtx<'_>, wanted: usize) -> Result<bool> {
+    fn check_header(&mut self, ctx: impl CallControl, wanted: usize) -> Result<bool> {
         if !self.fill(ctx, HEADER, wanted)? {
             return Ok(false);
         }
         let (words, _) = self.arrived.contents().as_chunks();
         let theirs = Signature([0, 1, 2].map(|index| u64::from_le_bytes(words[index])));
-        ctx.shared.verify(self.peer, ctx.signature, &theirs).map(|()| true)
+        ctx.check_signature(self.peer, &theirs).map(|()| true)
     }
 
     /// Whether `needed` bytes have arrived. On the way it reads up to `wanted`.
-    fn fill(&mut self, ctx: CallCtx<'_>, needed: usize, wanted: usize) -> Result<bool> {
+    fn fill(&mut self, ctx: impl CallControl, needed: usize, wanted: usize) -> Result<bool> {
         while self.arrived.len() < needed {
             let count = (needed.max(wanted) - self.arrived.len()).max(READ_AHEAD);
             let room = self.arrived.room(count).as_mut_ptr();
@@ -214,7 +222,7 @@ impl TcpConnection {
     ///
     /// # Safety
     /// `target` is valid for writing `count` bytes.
-    unsafe fn read(&self, ctx: CallCtx<'_>, target: *mut u8, count: usize) -> Result<usize> {
+    unsafe fn read(&self, ctx: impl CallControl, target: *mut u8, count: usize) -> Result<usize> {
         // SAFETY: as the caller promises.
         match unsafe { libc::recv(self.socket.as_raw_fd(), target.cast(), count, 0) } {
             0 => Err(self.lost(ctx, "it closed the connection")),
@@ -223,7 +231,7 @@ impl TcpConnection {
     }
 
     /// 0 if the kernel has no room.
-    fn write(&self, ctx: CallCtx<'_>, parts: [&[u8]; 2]) -> Result<usize> {
+    fn write(&self, ctx: impl CallControl, parts: [&[u8]; 2]) -> Result<usize> {
         let mut parts = parts
             .map(|it| libc::iovec { iov_base: it.as_ptr().cast_mut().cast(), iov_len: it.len() });
         // SAFETY: zeros are a message without address or control data.
@@ -235,7 +243,12 @@ impl TcpConnection {
         self.outcome(ctx, result, wait::wake_when_writable)
     }
 
-    fn outcome(&self, ctx: CallCtx<'_>, result: isize, wake: fn(&Descriptor)) -> Result<usize> {
+    fn outcome(
+        &self,
+        ctx: impl CallControl,
+        result: isize,
+        wake: fn(&Descriptor),
+    ) -> Result<usize> {
         match Errno::result(result) {
             Ok(count) => {
                 wait::note_progress();
@@ -243,7 +256,7 @@ impl TcpConnection {
             }
             Err(Errno::EAGAIN | Errno::EINTR) => {
                 wake(&self.socket);
-                ctx.needs(self.peer, true);
+                ctx.waiting_for(self.peer, true);
                 Ok(0)
             }
             Err(Errno::EFAULT) => Err(Error::argument("a buffer is not in this process's memory")),
@@ -251,8 +264,8 @@ impl TcpConnection {
         }
     }
 
-    fn lost(&self, ctx: CallCtx<'_>, how: &str) -> Error {
-        ctx.shared.lost(self.peer, Some(ctx.signature), how)
+    fn lost(&self, ctx: impl CallControl, how: &str) -> Error {
+        ctx.peer_lost(self.peer, how)
     }
 }
 

@@ -17,9 +17,10 @@ use super::pieces::Pieces;
 use super::slices;
 use crate::base::os::lock;
 use crate::base::wait::{self, BoxFuture, Doorbell};
+use crate::control::CallCtx;
 use crate::control::CommShared;
 use crate::cpu::CpuExecutor;
-use crate::transport::{CallCtx, Connection};
+use crate::transport::Connection;
 use crate::{Error, ErrorKind, Operation, Result};
 
 /// While a launch may start at any moment, naps grow with the time since the last one.

@@ -13,8 +13,9 @@ use rcx_kernels::gpu::layout::{Direction, Message};
 
 use super::dock::{Dock, Rows};
 use crate::base::wait::{self, BoxFuture};
+use crate::control::CallCtx;
 use crate::control::CommShared;
-use crate::transport::{CallCtx, Connection};
+use crate::transport::Connection;
 use crate::{Result, Signature};
 
 /// The links of one channel.
@@ -56,7 +57,7 @@ impl Pieces {
             let connection = match connection {
                 Some(connection) => connection,
                 None => connection
-                    .insert(Connection::open(ctx, PeerChannel { peer: *peer, channel }).await?),
+                    .insert(ctx.connector().open(PeerChannel { peer: *peer, channel }).await?),
             };
             let piece = connection.piece_bytes().min(dock.sizes.slot);
             let pair = Pair { dock, shared, connection: RefCell::new(connection), piece, messages };

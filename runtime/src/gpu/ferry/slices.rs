@@ -8,9 +8,9 @@ use rcx_algorithms::{Algorithm, Buffer};
 use rcx_kernels::gpu::layout::{Direction, VECTOR};
 
 use super::dock::{Dock, Rows};
+use crate::control::CallCtx;
 use crate::cpu::CpuExecutor;
 use crate::gpu::programs::custom_schedule;
-use crate::transport::CallCtx;
 use crate::{Call, CollectiveCall, Error, Factor, Reduction, Result, Stream};
 
 struct Slicing {

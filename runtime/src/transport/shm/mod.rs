@@ -7,13 +7,12 @@ mod ring_tests;
 use std::ptr;
 
 use self::ring::{Receiver, Ring, Sender};
-use super::CallCtx;
+use super::CallControl;
 use crate::Result;
 use crate::base::os::SharedMemory;
 use crate::base::wait::{self, SleepFlags};
-use crate::control::PeerTable;
 
-pub(super) const BYTES: usize = size_of::<Shared>();
+pub(crate) const BYTES: usize = size_of::<Shared>();
 
 #[repr(C)]
 struct Shared {
@@ -52,46 +51,54 @@ impl Ends {
     }
 
     #[inline]
-    fn look<T>(&self, ctx: CallCtx<'_>, look: impl FnMut() -> Option<T>) -> Option<T> {
+    fn look<T>(&self, ctx: impl CallControl, look: impl FnMut() -> Option<T>) -> Option<T> {
         let found = self.shared().sleep_flags.look(self.side, look);
         if found.is_none() {
-            ctx.needs(self.peer, false);
+            ctx.waiting_for(self.peer, false);
         }
         found
     }
 
     #[inline]
-    fn changed(&self, ctx: CallCtx<'_>) {
-        self.shared()
-            .sleep_flags
-            .wake_others(self.side, |_| ctx.shared.doorbell.notify_other(self.peer_doorbell));
+    fn changed(&self, ctx: impl CallControl) {
+        self.shared().sleep_flags.wake_others(self.side, |_| ctx.notify(self.peer_doorbell));
         wait::note_progress();
     }
 }
 
 impl ShmConnection {
-    pub(super) fn new(memory: SharedMemory, peers: &PeerTable, peer: u32, halvings: u32) -> Self {
-        let side = usize::from(peers.rank > peer);
-        let ends = Ends { memory, side, peer, peer_doorbell: peers.info(peer).doorbell };
+    pub(super) fn new(
+        memory: SharedMemory,
+        rank: u32,
+        peer: u32,
+        peer_doorbell: u64,
+        halvings: u32,
+    ) -> Self {
+        let side = usize::from(rank > peer);
+        let ends = Ends { memory, side, peer, peer_doorbell };
         let (sender, receiver) = ring::ends(halvings);
         Self { ends, sender, receiver }
     }
 
-    pub(super) fn peek(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*const u8>> {
+    pub(super) fn peek(
+        &mut self,
+        ctx: impl CallControl,
+        bytes: usize,
+    ) -> Result<Option<*const u8>> {
         let found = self.ends.look(ctx, || self.receiver.peek(self.ends.incoming(), bytes));
         let Some((signature, message)) = found else { return Ok(None) };
-        ctx.shared.verify(self.ends.peer, ctx.signature, &signature)?;
+        ctx.check_signature(self.ends.peer, &signature)?;
         Ok(Some(message))
     }
 
-    pub(super) fn release(&mut self, ctx: CallCtx<'_>, bytes: usize) {
+    pub(super) fn release(&mut self, ctx: impl CallControl, bytes: usize) {
         self.receiver.release(self.ends.incoming(), bytes);
         self.ends.changed(ctx);
     }
 
     pub(super) unsafe fn receive(
         &mut self,
-        ctx: CallCtx<'_>,
+        ctx: impl CallControl,
         target: *mut u8,
         bytes: usize,
     ) -> Result<bool> {
@@ -102,19 +109,23 @@ impl ShmConnection {
         Ok(true)
     }
 
-    pub(super) fn reserve(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<Option<*mut u8>> {
+    pub(super) fn reserve(
+        &mut self,
+        ctx: impl CallControl,
+        bytes: usize,
+    ) -> Result<Option<*mut u8>> {
         Ok(self.ends.look(ctx, || self.sender.reserve(self.ends.outgoing(), bytes)))
     }
 
-    pub(super) fn commit(&mut self, ctx: CallCtx<'_>, bytes: usize) -> Result<()> {
-        self.sender.commit(self.ends.outgoing(), ctx.signature, bytes);
+    pub(super) fn commit(&mut self, ctx: impl CallControl, bytes: usize) -> Result<()> {
+        self.sender.commit(self.ends.outgoing(), ctx.signature(), bytes);
         self.ends.changed(ctx);
         Ok(())
     }
 
     pub(super) unsafe fn send(
         &mut self,
-        ctx: CallCtx<'_>,
+        ctx: impl CallControl,
         source: *const u8,
         bytes: usize,
     ) -> Result<bool> {

@@ -1,43 +1,54 @@
 //! Finds the call in which two ranks differ, and says how.
 
-use super::CommShared;
-use super::failure::TIME_TO_TELL;
-use super::request::PeerStatus;
+use std::sync::Mutex;
+
+use super::PeerTable;
+use super::request::{PeerStatus, Request, TIME_TO_ANSWER, query_status};
 use crate::base::os::lock;
 use crate::base::wait;
-use crate::{Error, ErrorKind, Result, Signature};
+use crate::recorder::Recorder;
+use crate::{Error, ErrorKind, Signature};
 
 /// How many calls a rank shows a peer.
 const CALLS_SHOWN: u64 = 32;
 
-impl CommShared {
-    /// Checks the signature that came with a peer's message.
-    #[inline]
-    pub(crate) fn verify(&self, peer: u32, ours: &Signature, theirs: &Signature) -> Result<()> {
-        if ours == theirs { Ok(()) } else { Err(self.mismatch(peer, ours, theirs)) }
-    }
+#[derive(Clone, Copy)]
+pub(crate) struct CallChecker<'a> {
+    pub(super) peers: &'a PeerTable,
+    pub(super) recorder: &'a Recorder,
+    /// A peer whose call history may turn a vague mismatch into a precise one.
+    pub(super) mismatch_peer: &'a Mutex<Option<(u32, Signature)>>,
+}
 
+impl CallChecker<'_> {
+    /// Returns the error for two signatures that differ.
     #[cold]
-    pub(super) fn mismatch(&self, peer: u32, ours: &Signature, theirs: &Signature) -> Error {
+    pub(crate) fn mismatch(&self, peer: u32, ours: &Signature, theirs: &Signature) -> Error {
         let is_same_call = ours.number() == theirs.number() || ours.is_message();
         let counterpart =
             if is_same_call { Some(*ours) } else { self.recorder.recall(theirs.number()) };
         counterpart.and_then(|it| self.difference(peer, &it, theirs)).unwrap_or_else(|| {
-            *lock(&self.error.mismatch_peer) = Some((peer, *ours));
+            *lock(self.mismatch_peer) = Some((peer, *ours));
             self.earlier_difference(peer, ours)
         })
     }
 
-    /// Asks the peer in which call the two first differed.
-    pub(super) async fn explain(&self, peer: u32, call: Signature) -> Option<Error> {
-        let asking = self.compare(peer, self.calls_up_to(call.number()));
-        match wait::timeout(TIME_TO_TELL, asking).await? {
+    /// After a vague mismatch, asks the peer in which call the two first differed.
+    pub(super) async fn explain(&self) -> Option<Error> {
+        let (peer, call) = lock(self.mismatch_peer).take()?;
+        match wait::timeout(TIME_TO_ANSWER, self.compare(peer, call.number())).await? {
             PeerStatus::Failed(error) => Some(error),
             _ => None,
         }
     }
 
-    /// Oldest first.
+    /// Has the peer compare its calls with this rank's, up to the one numbered `last`.
+    pub(super) async fn compare(&self, peer: u32, last: u64) -> PeerStatus {
+        let request = Request::Compare { from: self.peers.rank, calls: self.calls_up_to(last) };
+        query_status(self.peers, peer, request).await
+    }
+
+    /// Returns this rank's latest collectives, oldest first.
     pub(super) fn calls_up_to(&self, last: u64) -> Vec<Signature> {
         let numbers = last.saturating_sub(CALLS_SHOWN) + 1..=last;
         numbers.filter_map(|number| self.recorder.recall(number)).collect()
@@ -52,7 +63,7 @@ impl CommShared {
     }
 
     fn difference(&self, peer: u32, ours: &Signature, theirs: &Signature) -> Option<Error> {
-        let peers = self.peers();
+        let peers = self.peers;
         // The lower rank comes first, so that both sides say the same.
         let mut sides = [(peers.rank, ours), (peer, theirs)];
         sides.sort_by_key(|&(rank, _)| rank);
@@ -71,7 +82,7 @@ impl CommShared {
     }
 
     fn earlier_difference(&self, peer: u32, call: &Signature) -> Error {
-        let peers = self.peers();
+        let peers = self.peers;
         let message = format!(
             "{} and {} are out of step at {call}, so an earlier call or its algorithm did not \
              match; make the same calls in the same order on every rank",

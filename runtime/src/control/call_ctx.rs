@@ -1,0 +1,44 @@
+//! The running call, as the CPU executor and its connections see it.
+
+use super::connector::Connector;
+use super::{CommShared, PendingPeer};
+use crate::transport::CallControl;
+use crate::{Error, Result, Signature};
+
+#[derive(Clone, Copy)]
+pub(crate) struct CallCtx<'a> {
+    pub(crate) shared: &'a CommShared,
+    pub(crate) signature: &'a Signature,
+}
+
+impl<'a> CallCtx<'a> {
+    pub(crate) fn connector(&self) -> Connector<'a> {
+        self.shared.connector(Some(*self.signature))
+    }
+}
+
+impl CallControl for CallCtx<'_> {
+    fn signature(&self) -> &Signature {
+        self.signature
+    }
+
+    #[inline]
+    fn check_signature(&self, peer: u32, theirs: &Signature) -> Result<()> {
+        match self.signature == theirs {
+            true => Ok(()),
+            false => Err(self.shared.checker().mismatch(peer, self.signature, theirs)),
+        }
+    }
+
+    fn waiting_for(&self, peer: u32, is_on_socket: bool) {
+        self.shared.waiting_for(PendingPeer { peer, call: Some(*self.signature), is_on_socket });
+    }
+
+    fn peer_lost(&self, peer: u32, how: &str) -> Error {
+        self.shared.peers().lost(peer, Some(self.signature), how)
+    }
+
+    fn notify(&self, doorbell: u64) {
+        self.shared.doorbell.notify_other(doorbell);
+    }
+}
