@@ -1,29 +1,21 @@
 //! The `rcx` command.
 
 mod agent;
-mod bench;
-mod cache;
+mod base;
 mod cli;
-mod embedded;
-mod environment;
-mod error;
-mod full_screen;
 mod head;
-mod health;
-mod job;
-mod jobs;
-mod message;
-mod mpi;
-mod preload;
-mod program;
+mod install;
 mod protocol;
-mod reach;
-mod stage;
-mod system;
-mod topo;
-mod tune;
+mod registry;
+mod remote;
+mod spec;
+mod supervise;
+mod tools;
+mod workload;
 
 use std::process::ExitCode;
+
+use crate::base::message;
 
 fn main() -> ExitCode {
     cli::run().unwrap_or_else(|error| {

@@ -1,14 +1,12 @@
 //! What a rank's standard streams are connected to: pipes, or terminals where the user has one.
 
-use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::{fs, mem};
+use std::{fs, io, mem};
 
 use nix::fcntl::OFlag;
 use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
 use nix::sys::termios::{LocalFlags, OutputFlags, SetArg, tcgetattr, tcsetattr};
-use std::os::fd::AsRawFd;
 
 use super::link::make_nonblocking;
 use crate::protocol::Window;

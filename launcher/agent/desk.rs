@@ -11,8 +11,8 @@ use nix::poll::{PollFd, PollFlags};
 use nix::unistd::Pid;
 use rcx_runtime::pm::Hello;
 
+use crate::base::system;
 use crate::protocol::Mark;
-use crate::system;
 
 const KNOCK: [u8; Hello::BYTES] = *b"head is here";
 const TIME_TO_ANSWER: Duration = Duration::from_secs(2);

@@ -1,19 +1,19 @@
 //! Makes this host ready for ranks: their environment, directory, programs and shipped files.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::{env, io};
 
 use rcx_runtime::topology;
 
 use super::program::{self, Invocation};
-use crate::cache::{self, Installation};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
+use crate::base::{environment, system};
+use crate::install::cache::{self, Installation};
 use crate::protocol::{Hello, Mark, Ready, TOPOLOGY_FILE};
-use crate::{environment, system};
 
 pub struct Host {
     name: String,

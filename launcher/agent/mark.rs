@@ -13,8 +13,8 @@ use nix::unistd::Pid;
 
 use super::descendants::{KILL_PATIENCE, Tree};
 use super::desk::{self, Answer};
+use crate::base::system;
 use crate::protocol::Mark;
-use crate::system;
 
 impl Mark {
     /// Too large to be anyone's real limit, and never infinity.

@@ -5,6 +5,7 @@
 
 mod capture;
 mod channel;
+pub mod checks;
 mod descendants;
 mod desk;
 mod guardian;
@@ -13,11 +14,14 @@ mod input;
 mod inspect;
 mod link;
 mod mark;
+pub mod pmi;
+mod preload;
 mod program;
 mod ranks;
 mod rendezvous;
 mod spawn;
 mod stack;
+pub mod stage;
 mod stillness;
 mod teardown;
 
@@ -31,6 +35,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rcx_runtime::UniqueId;
 
+use self::checks::Examiner;
 use self::descendants::Reaped;
 use self::host::Host;
 use self::link::Link;
@@ -38,14 +43,12 @@ use self::ranks::Ranks;
 use self::rendezvous::Meeting;
 use self::stack::Stacks;
 use self::teardown::Teardown;
-use crate::error::{Error, Result};
-use crate::health::examiner::Examiner;
-use crate::protocol::{self, Mark, ToAgent, ToHead};
-use crate::reach::{self, GREETING};
-use crate::{stage, system};
+use crate::base::error::{Error, Result};
+use crate::protocol::{self, GREETING, Mark, ToAgent, ToHead};
+use crate::remote;
 
-/// As a job's program, this is rcx itself, wherever each host keeps it.
-pub const ITSELF: &str = "/proc/self/exe";
+use crate::base::system;
+
 /// How often the ranks' pages are read.
 const TICK: Duration = Duration::from_millis(250);
 const TRACE_TICK: Duration = Duration::from_millis(40);
@@ -234,7 +237,7 @@ impl Agent {
                     format!("lost {name}: its agent's guardian was killed")
                 }
                 // Slurm has cancelled the job, or its time is up, and tells every process itself.
-                Ok(Signal::SIGTERM) if reach::is_slurms(received.ssi_pid) => {
+                Ok(Signal::SIGTERM) if remote::is_slurms(received.ssi_pid) => {
                     self.ranks.note_terminated();
                     self.link.send(&ToHead::Cancelled);
                     continue;

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::{env, iter};
 
 use super::host::{Host, prepend};
-use crate::error::{Error, Result, code};
-use crate::program::{is_executable, is_path, is_python, on_path};
+use crate::base::error::{Error, Result, code};
+use crate::base::program::{is_executable, is_path, is_python, on_path};
+use crate::base::system;
 use crate::protocol::{Changes, Presence, Program};
-use crate::system;
 
 pub struct Invocation {
     pub executable: PathBuf,
@@ -62,7 +62,9 @@ pub fn find(
     };
     if !is_script {
         // Through the link, so that a rank that is rcx itself has rcx's name.
-        let itself = (file == Path::new(super::ITSELF)).then(|| env::current_exe().ok()).flatten();
+        let itself = (file == Path::new(crate::base::program::ITSELF))
+            .then(|| env::current_exe().ok())
+            .flatten();
         let executable = itself.filter(|path| path.exists()).unwrap_or(file);
         return Ok((Invocation { executable, arguments, environment }, presence));
     }

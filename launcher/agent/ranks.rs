@@ -22,16 +22,15 @@ use super::input::Input;
 use super::inspect::{MemoryKills, Observer};
 use super::link::Link;
 use super::stillness::Sockets;
-use super::{program, spawn};
-use crate::error::Result;
-use crate::mpi;
+use super::{pmi, program, spawn};
+use crate::base::error::Result;
 use crate::protocol::{
     Changes, Exit, Mark, Pulse, RankStart, Start, Status, Stream, ToHead, View, Window,
 };
 
 pub struct Ranks {
     pub input: Input,
-    pub mpi: mpi::Server,
+    pub mpi: pmi::Server,
     pub desk: Desk,
     /// By stream.
     captures: [Capture; 2],
@@ -58,7 +57,7 @@ impl Ranks {
     pub fn new(mark: Mark) -> io::Result<Self> {
         Ok(Self {
             input: Input::default(),
-            mpi: mpi::Server::default(),
+            mpi: pmi::Server::default(),
             captures: [Capture::new(Stream::Stdout)?, Capture::new(Stream::Stderr)?],
             desk: Desk::open(mark)?,
             id: UniqueId::from_bytes([0; UniqueId::BYTES]),

@@ -8,9 +8,9 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use rcx_runtime::{ErrorKind, Rendezvous, SocketConfig};
 
-use crate::error::{Error, Result, code};
+use crate::base::error::{Error, Result, code};
+use crate::base::system;
 use crate::protocol::{IdBytes, ToHead};
-use crate::system;
 
 /// Below the ports that the kernel gives to outgoing connections, one of which could otherwise
 /// take ours before rank 0 listens on it.

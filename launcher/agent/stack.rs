@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use super::link::Link;
 use super::program::Invocation;
 use super::spawn;
-use crate::program::on_path;
+use crate::base::program::on_path;
 use crate::protocol::{STACK_LIMIT, ToHead};
 
 const FRAMES: usize = 8;

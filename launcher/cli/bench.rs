@@ -8,11 +8,12 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use rcx_runtime::{Collective, Communicator, DataType, Memory, Reduction};
 
-use crate::bench::sizes::{Span, parse_size};
-use crate::bench::{Case, Place, REDUCTIONS, Series, failed};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::head::{self, Settings, Shown};
-use crate::job::{Cluster, Job, Timeout};
+use crate::spec::{Cluster, Job, Timeout};
+use crate::tools::bench::Series;
+use crate::tools::bench::sizes::{Span, parse_size};
+use crate::workload::{Case, Place, REDUCTIONS, failed};
 
 const MEMORIES: [(&str, Option<Memory>); 3] =
     [("auto", None), ("host", Some(Memory::Host)), ("device", Some(Memory::Device))];
@@ -61,7 +62,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     args.series()?;
     // The ranks read the same flags.
     let flags = env::args_os().skip_while(|word| word != "bench").skip(1);
-    let command = [crate::agent::ITSELF, "bench-rank"].map(OsString::from).into_iter().chain(flags);
+    let command =
+        [crate::base::program::ITSELF, "bench-rank"].map(OsString::from).into_iter().chain(flags);
     let job = Job::new(args.cluster, command.collect())?;
     let shown = Shown { tags: Some(false), ..Shown::default() };
     head::launch(job, &Settings { shown, ..Settings::default() }).map(ExitCode::from)

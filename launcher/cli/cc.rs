@@ -6,8 +6,8 @@ use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use crate::cache::{self, Installation};
-use crate::error::{Error, Result, code};
+use crate::base::error::{Error, Result, code};
+use crate::install::cache::{self, Installation};
 
 /// With any of these the compiler does not link, and some warn about linker flags.
 const NO_LINK: [&str; 6] = ["-c", "-S", "-E", "-M", "-MM", "-fsyntax-only"];

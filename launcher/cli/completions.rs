@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap_complete::Shell;
 
-use crate::error::Result;
+use crate::base::error::Result;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -68,7 +68,7 @@ mod tests {
             assert!(of(name).next().is_some(), "{name} has no example");
             for (_, line) in of(name) {
                 let words = shlex::split(line).unwrap().into_iter().map(Into::into);
-                let words = crate::job::expand(words, &cli::command()).unwrap();
+                let words = crate::spec::expand(words, &cli::command()).unwrap();
                 let matches = cli::command().try_get_matches_from(words);
                 assert_eq!(matches.expect(line).subcommand_name(), Some(name));
             }

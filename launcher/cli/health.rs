@@ -7,11 +7,11 @@ use std::process::ExitCode;
 
 use rcx_runtime::SocketConfig;
 
-use crate::error::{Result, code};
-use crate::health::report::{Outputs, json, text};
-use crate::health::{self, Status, Terms, screen};
-use crate::job::{HostOptions, Timeout};
-use crate::message;
+use crate::base::error::{Result, code};
+use crate::base::message;
+use crate::spec::{HostOptions, Timeout};
+use crate::tools::health::report::{Outputs, json, text};
+use crate::tools::health::{self, Status, Terms, screen};
 
 #[derive(clap::Args)]
 #[command(mut_arg("host_timeout", |it| it.help("Limit for reaching a host, and for its silence [default: 8s]")))]

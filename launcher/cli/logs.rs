@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
-use crate::error::{Error, Result, code};
-use crate::jobs::{self, Line, Name, detach};
+use crate::base::error::{Error, Result, code};
+use crate::registry::{self, Line, Name, detach};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -29,9 +29,9 @@ pub fn main(Args { job, follow }: Args) -> Result<ExitCode> {
                 format!("{job} was not detached, so it prints where it was started"),
             )
         };
-        return Err(Line::open(&job).map_or_else(|| jobs::unknown(&job), |_| attached()));
+        return Err(Line::open(&job).map_or_else(|| registry::unknown(&job), |_| attached()));
     };
-    match print(&directory, || follow && jobs::running().contains(&job)) {
+    match print(&directory, || follow && registry::running().contains(&job)) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::new(code::FAILED, format!("cannot print {}: {error}", directory.display())))
         }

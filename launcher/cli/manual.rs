@@ -8,7 +8,7 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
 use super::examples;
-use crate::error::Result;
+use crate::base::error::Result;
 
 pub fn main() -> Result<ExitCode> {
     let mut page = Vec::new();

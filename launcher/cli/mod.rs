@@ -2,7 +2,6 @@
 //!
 //! Each has a clap `Args` and `pub fn main(args: Args) -> Result<ExitCode>`.
 
-mod algo;
 mod bench;
 mod cc;
 mod completions;
@@ -21,7 +20,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::error::{Error, Result, code};
+use crate::base::error::{Error, Result, code};
+use crate::tools::algo;
 
 #[derive(Parser)]
 #[command(name = "rcx", version, about, max_term_width = 100)]
@@ -94,17 +94,17 @@ fn print_whole(text: &[u8]) -> Result<ExitCode> {
 
 pub fn run() -> Result<ExitCode> {
     let rcx = command();
-    let arguments = crate::job::expand(std::env::args_os(), &rcx)?;
+    let arguments = crate::spec::expand(std::env::args_os(), &rcx)?;
     let cli = Cli::from_arg_matches(&rcx.get_matches_from(arguments));
     match cli.unwrap_or_else(|error| error.exit()).command {
         Command::Run(args) => run::main(*args),
         Command::Status(args) => status::main(args),
         Command::Logs(args) => logs::main(args),
         Command::Stop(args) => stop::main(args),
-        Command::Dial { addresses } => crate::reach::dial(addresses),
+        Command::Dial { addresses } => crate::remote::dial(addresses),
         Command::Agent => crate::agent::main(),
         Command::Health(args) => health::main(*args),
-        Command::Examine => crate::health::examiner::child_main(),
+        Command::Examine => crate::agent::checks::child_main(),
         Command::Topo(args) => topo::main(*args),
         Command::Tune(args) => tune::main(*args),
         Command::TuneRank(args) => tune::rank(*args),

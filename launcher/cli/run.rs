@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use rcx_runtime::SocketConfig;
 
-use crate::error::Result;
-use crate::head::{self, Policy, RankSet, Settings, Shown};
-use crate::health::Preflight;
-use crate::job::{self, Timeout};
-use crate::jobs::Name;
-use crate::preload::Runtime;
+use crate::base::error::Result;
+use crate::head::{self, RankSet, Settings, Shown};
+use crate::protocol::Runtime;
+use crate::registry::Name;
+use crate::spec::{self, Timeout};
+use crate::supervise::Policy;
+use crate::tools::health::Preflight;
 
 /// What `--grace off` stands for.
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -21,7 +22,7 @@ const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 #[command(args_override_self = true)]
 pub struct Args {
     #[command(flatten)]
-    job: job::Options,
+    job: spec::Options,
     /// Print the placement and start no rank
     #[arg(long)]
     dry_run: bool,

@@ -4,9 +4,10 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use crate::error::Result;
-use crate::head::words::{table, time};
-use crate::jobs::{self, Line, Name, Overview, RankOverview, Stage, detach};
+use crate::base::error::Result;
+use crate::base::words::table;
+use crate::head::words::time;
+use crate::registry::{self, Line, Name, Overview, RankOverview, Stage, detach};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,9 +20,9 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<ExitCode> {
     let jobs: Vec<Overview> = match &args.job {
-        Some(name) => vec![overview(name).ok_or_else(|| jobs::unknown(name))?],
+        Some(name) => vec![overview(name).ok_or_else(|| registry::unknown(name))?],
         None => {
-            let running = jobs::running();
+            let running = registry::running();
             detach::all().difference(&running).chain(&running).filter_map(overview).collect()
         }
     };

@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use crate::error::Result;
-use crate::jobs::{self, Line, Name, detach, request};
-use crate::message;
+use crate::base::error::Result;
+use crate::base::message;
+use crate::registry::{self, Line, Name, detach, request};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,7 +19,7 @@ pub fn main(Args { job, kill }: Args) -> Result<ExitCode> {
     match Line::open(&job) {
         Some(line) => line.stop(if kill { request::KILL } else { request::STOP }),
         None if detach::directory(&job).is_some() => message::say(format!("{job} is not running")),
-        None => return Err(jobs::unknown(&job)),
+        None => return Err(registry::unknown(&job)),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -6,10 +6,13 @@ use std::process::ExitCode;
 use rcx_runtime::topology::{Description, DirectoryChoice, HostTopology, Variables};
 use serde_json::{Value, json};
 
-use crate::error::{Error, Result};
-use crate::job::{self, Cluster, Job, counted};
-use crate::topo::{self, Target};
-use crate::{agent, head, message};
+use crate::base::error::{Error, Result};
+use crate::base::message;
+use crate::base::program;
+use crate::base::words::counted;
+use crate::head::{self, Target};
+use crate::spec::{self, Cluster, Job};
+use crate::tools::topo;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,7 +24,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let mut job: Job = Job::new(args.cluster, vec![agent::ITSELF.into()])?;
+    let mut job: Job = Job::new(args.cluster, vec![program::ITSELF.into()])?;
     let needed: usize = job.hosts.len();
     job.hosts.append(&mut job.spares);
     let topologies: Vec<HostTopology> = match &job.topology {
@@ -31,11 +34,11 @@ pub fn main(args: Args) -> Result<ExitCode> {
         }
         None => head::topologies(&job.hosts, &job.reach, None)?,
     };
-    topo::warnings(&job.hosts, &topologies).iter().for_each(message::warn);
+    head::survey::warnings(&job.hosts, &topologies).iter().for_each(message::warn);
     let hosts = job.hosts.clone();
     job.hosts.truncate(needed);
 
-    let placement = job::place(&job, &topologies[..needed])?;
+    let placement = spec::place(&job, &topologies[..needed])?;
     let target: Target<'_> = Target::new(&placement, &topologies);
     let DirectoryChoice { name, reason } =
         target.directory(head::users_algorithms(&job)?.as_deref());

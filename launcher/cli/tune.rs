@@ -7,13 +7,14 @@ use std::process::ExitCode;
 
 use rcx_runtime::{Collective, Communicator, Memory};
 
-use crate::bench::sizes::Span;
-use crate::bench::{Place, failed};
-use crate::error::{Error, Result};
-use crate::job::{self, Cluster, Job, Timeout};
-use crate::topo::Target;
-use crate::tune::{self, Course, Report, Store};
-use crate::{agent, head, message};
+use crate::base::error::{Error, Result};
+use crate::base::message;
+use crate::base::program;
+use crate::head::{self, Target};
+use crate::spec::{self, Cluster, Job, Timeout};
+use crate::tools::bench::sizes::Span;
+use crate::tools::tune::{self, Course, Report, Store};
+use crate::workload::{Place, failed};
 
 /// `--check` fails if the selected algorithm takes more than this many times the best one's time.
 const TOLERANCE: f64 = 1.1;
@@ -47,9 +48,9 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<ExitCode> {
     args.course()?;
-    let mut job: Job = Job::new(args.cluster, vec![agent::ITSELF.into(), "tune-rank".into()])?;
+    let mut job: Job = Job::new(args.cluster, vec![program::ITSELF.into(), "tune-rank".into()])?;
     let topologies = head::topologies(&job.hosts, &job.reach, job.topology.as_deref())?;
-    let placement = job::place(&job, &topologies)?;
+    let placement = spec::place(&job, &topologies)?;
     let target: Target<'_> = Target::new(&placement, &topologies);
     if target.ranks() < 2 {
         return Err(Error::usage("one rank exchanges nothing; tune two or more, with -n"));

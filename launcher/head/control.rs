@@ -12,9 +12,9 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::spawn_local;
 
-use super::supervisor::{Roster, Stall, Standing};
-use crate::jobs::{Name, Overview, RankOverview, Stage, request};
-use crate::system;
+use crate::base::system;
+use crate::registry::{Name, Overview, RankOverview, Stage, request};
+use crate::supervise::{Roster, Stall, Standing};
 
 pub struct Control {
     askers: UnboundedReceiver<Asker>,

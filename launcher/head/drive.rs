@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use super::console::Trouble;
 use super::control::Asker;
-use super::links::{Frames, Heard, Links};
 use super::session::Session;
 use super::setup::credit;
-use super::signals::Request;
-use super::supervisor::{Action, Event, HostState, Supervisor};
-use crate::error::Error;
-use crate::jobs::{Stage, TIME_TO_ANSWER};
-use crate::mpi::{Relay, Step, ToServer};
+use crate::base::error::Error;
+use crate::base::signals::Request;
+use crate::protocol::mpi::ToServer;
 use crate::protocol::{Stream, ToAgent, ToHead, credit_cost};
+use crate::registry::{Stage, TIME_TO_ANSWER};
+use crate::remote::links::{Frames, Heard, Links};
+use crate::supervise::relay::{Relay, Step};
+use crate::supervise::{Action, Event, HostState, Supervisor};
 
 /// How long rcx waits for the hosts to stop their ranks before it suspends itself.
 const TIME_TO_SUSPEND: Duration = Duration::from_secs(2);

@@ -5,12 +5,14 @@ use std::io::{self, Write};
 use rcx_runtime::topology::format_cpu_list;
 use serde::Serialize;
 
+use super::Target;
 use super::shipment::Shipment;
+use super::survey;
 use super::survey::ask;
-use crate::error::Result;
-use crate::job::{self, Job};
-use crate::message;
-use crate::topo::{self, Target};
+use crate::base::error::Result;
+use crate::base::message;
+use crate::base::words;
+use crate::spec::{self, Job};
 
 #[derive(Serialize)]
 struct Outline {
@@ -31,11 +33,11 @@ struct Row {
 pub fn dry_run(job: &Job, as_json: bool) -> Result<()> {
     let Shipment { environment, topology, algorithms, .. } = Shipment::new(job)?;
     let topologies = ask(&job.hosts, &job.reach, environment, topology.as_ref())?;
-    let placement = job::place(job, &topologies)?;
-    topo::warnings(&job.hosts, &topologies).iter().for_each(message::warn);
+    let placement = spec::place(job, &topologies)?;
+    survey::warnings(&job.hosts, &topologies).iter().for_each(message::warn);
     placement.notes.iter().for_each(message::say);
     placement.warnings.iter().for_each(message::warn);
-    let row = |place: &job::RankPlace| Row {
+    let row = |place: &spec::RankPlace| Row {
         rank: place.rank,
         host: job.hosts[place.host].name.clone(),
         local_rank: place.local_rank,
@@ -69,5 +71,5 @@ fn table(outline: &Outline) -> String {
         ]
     });
     let directory = outline.algorithm_dir.as_deref().unwrap_or("none; the cost model chooses");
-    super::report::words::table(header, rows) + &format!("algorithm directory: {directory}\n")
+    words::table(header, rows) + &format!("algorithm directory: {directory}\n")
 }

@@ -5,20 +5,16 @@ mod control;
 mod drive;
 mod dry_run;
 mod input;
-mod link;
-mod links;
-mod report;
+pub mod report;
 mod session;
 mod settings;
 mod setup;
 mod shipment;
-mod signals;
 mod staging;
-mod supervisor;
-mod survey;
+pub mod survey;
+mod target;
 mod trace;
 mod variables;
-mod visit;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -27,23 +23,23 @@ use std::time::Duration;
 use self::control::Control;
 use self::drive::Driver;
 pub use self::dry_run::dry_run;
-pub use self::links::Links;
 use self::report::Record;
 pub use self::report::words;
 use self::session::Session;
 pub use self::settings::{RankSet, Settings, Shown};
 use self::setup::{Setback, Setup};
 use self::shipment::Shipment;
-pub use self::signals::{Request, Signals};
-pub use self::supervisor::Policy;
-use self::supervisor::{Cause, Roster, Supervisor};
 pub use self::survey::{topologies, users_algorithms};
+pub use self::target::Target;
 use self::trace::Trace;
-use crate::error::{Error, Result};
-use crate::job::{Host, Job, Timeout};
-use crate::jobs::Name;
-use crate::jobs::detach::{self, Background, Side};
-use crate::system;
+use crate::base::error::{Error, Result};
+use crate::base::signals::Signals;
+use crate::registry::Name;
+use crate::registry::detach::{self, Background, Side};
+use crate::remote::block_on;
+use crate::remote::links::Links;
+use crate::spec::{Host, Job, Timeout};
+use crate::supervise::{Cause, Roster, Supervisor};
 
 const REPORT: &str = "report.json";
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
@@ -87,16 +83,6 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
     })?;
     background.inspect(|it| it.ended(code));
     Ok(code)
-}
-
-pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    system::raise_open_file_limit();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(|error| Error::launch(format!("cannot start: {error}")))?;
-    let result = tokio::task::LocalSet::new().block_on(&runtime, work);
-    // A name lookup that nobody wants any more may still be waiting for its server.
-    runtime.shutdown_background();
-    result
 }
 
 struct Launch<'a> {

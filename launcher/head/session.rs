@@ -9,11 +9,11 @@ use super::Settings;
 use super::console::{Console, Trouble};
 use super::control::Control;
 use super::input::Input;
-use super::signals::{Clock, Request, Signals};
-use super::supervisor::Cause;
 use super::trace::Trace;
-use crate::jobs::Stage;
-use crate::system;
+use crate::base::signals::{Clock, Request, Signals};
+use crate::base::system;
+use crate::registry::Stage;
+use crate::supervise::Cause;
 
 /// Once rcx has been told to stop, a reader that takes nothing for this long is not waited for.
 const READER_PATIENCE: Duration = Duration::from_secs(3);

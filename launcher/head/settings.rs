@@ -8,15 +8,15 @@ use std::sync::Arc;
 
 use rcx_runtime::SocketConfig;
 
-use super::supervisor::Policy;
-use crate::jobs::Name;
+use crate::registry::Name;
+use crate::supervise::Policy;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub policy: Policy,
     pub restarts: u32,
     pub network: SocketConfig,
-    pub preflight: Option<crate::health::Preflight>,
+    pub preflight: Option<crate::tools::health::Preflight>,
     pub shown: Shown,
     pub log_dir: Option<PathBuf>,
     pub trace: Option<PathBuf>,

@@ -1,22 +1,24 @@
 //! From open connections to started ranks: greet the agents, place the ranks, open the rendezvous.
 
+use std::collections::{HashMap, HashSet};
 use std::io::IsTerminal;
 use std::net::{IpAddr, Ipv4Addr};
 
 use rcx_runtime::topology::HostTopology;
 
-use super::Settings;
 use super::console::Console;
-use super::links::{Frames, Links};
 use super::shipment::{Algorithms, Shipment};
+use super::survey;
 use super::variables::Shared;
-use crate::error::{Error, code};
-use crate::job::{self, Host, Job, Placement, RankPlace};
+use super::{Settings, Target};
+use crate::base::error::{Error, code};
+use crate::protocol::mpi;
 use crate::protocol::{
     Hello, IdBytes, Presence, RankStart, Ready, Start, Stream, ToAgent, ToHead, Window,
 };
-use crate::topo::{self, Target};
-use crate::{mpi, reach};
+use crate::remote;
+use crate::remote::links::{Frames, Links};
+use crate::spec::{self, Host, Job, Placement, RankPlace};
 
 /// The output that may be on its way to the console, for each stream of all hosts together.
 const CREDIT: u64 = 2 << 20;
@@ -44,7 +46,7 @@ pub fn credit(hosts: usize) -> u64 {
 pub async fn greet(
     links: &mut Links,
     hosts: &[Host],
-    settings: &reach::Settings,
+    settings: &remote::Settings,
     hello: Hello,
     topology: Option<&Frames>,
 ) -> Result<Vec<Ready>> {
@@ -104,7 +106,7 @@ impl Setup<'_> {
         let answers =
             greet(links, &job.hosts, &job.reach, hello, shipment.topology.as_ref()).await?;
         let topologies: Vec<HostTopology> = answers.iter().map(|it| it.topology.clone()).collect();
-        let placement = job::place(job, &topologies)?;
+        let placement = spec::place(job, &topologies)?;
 
         let mut shares: Vec<Share<'_>> =
             (0..answers.len()).map(|host| Share { host, ranks: Vec::new() }).collect();
@@ -126,7 +128,7 @@ impl Setup<'_> {
                 .chain(&moved)
                 .chain(&staged)
                 .for_each(|note| self.console.say(note));
-            let detected = topo::warnings(&job.hosts, &topologies);
+            let detected = survey::warnings(&job.hosts, &topologies);
             detected.iter().chain(&placement.warnings).for_each(|it| self.console.warn(it));
         }
 
@@ -137,7 +139,7 @@ impl Setup<'_> {
         let shared =
             Shared { settings, shipment, name, attempt, host_timeout, size, hosts, master };
         let windows = self.windows();
-        links.broadcast(&ToAgent::Mpi(mpi::ToServer::Layout(mpi::Layout::new(job, &placement))));
+        links.broadcast(&ToAgent::Mpi(mpi::ToServer::Layout(mpi_layout(job, &placement))));
         for (number, share) in shares.iter().enumerate() {
             let rank = |place: &&RankPlace| RankStart {
                 rank: place.rank,
@@ -253,5 +255,32 @@ impl Setup<'_> {
             stdout,
             stderr,
         ]
+    }
+}
+
+fn mpi_layout(job: &Job, placement: &Placement) -> mpi::Layout {
+    let mut numbers: HashMap<usize, u32> = HashMap::new();
+    let mut nodes: Vec<String> = Vec::new();
+    let number = |place: &crate::spec::RankPlace| {
+        *numbers.entry(place.host).or_insert_with(|| {
+            nodes.push(job.hosts[place.host].name.clone());
+            nodes.len() as u32 - 1
+        })
+    };
+    let node_of_rank = placement.ranks.iter().map(number).collect();
+    // PMIx tells nodes apart by their names up to the first dot.
+    let short: HashSet<_> = nodes.iter().map(|name| name.split('.').next()).collect();
+    if short.len() < nodes.len() {
+        let distinct =
+            |(index, name): (usize, &String)| format!("{}-{index}", name.replace('.', "-"));
+        nodes = nodes.iter().enumerate().map(distinct).collect();
+    }
+    let program_starts = job.programs.iter().map(|program| program.first_rank).collect();
+    mpi::Layout {
+        mode: job.mpi,
+        id: crate::base::system::random(),
+        nodes,
+        node_of_rank,
+        program_starts,
     }
 }

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use rcx_algorithms::AlgoSet;
 use rcx_runtime::topology::Description;
 
-use super::links::Frames;
-use crate::error::{Error, Result};
-use crate::job::Job;
+use super::Target;
+use crate::base::error::{Error, Result};
+use crate::base::{environment, message, program, system};
 use crate::protocol::{Program, TOPOLOGY_FILE, ToAgent};
-use crate::topo::Target;
-use crate::{environment, message, program, system};
+use crate::remote::links::Frames;
+use crate::spec::Job;
 
 const ALGORITHM_LIST: &str = "RCX_ALGO_DIR";
 

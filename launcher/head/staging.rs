@@ -2,12 +2,13 @@
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::links::Links;
 use super::setup::{Result, hear};
-use crate::error::Error;
-use crate::job::{Job, counted};
+use crate::base::error::Error;
+use crate::base::words::counted;
+use crate::protocol::stage::{FromReceiver, ToReceiver};
 use crate::protocol::{ToAgent, ToHead};
-use crate::stage::{FromReceiver, ToReceiver};
+use crate::remote::links::Links;
+use crate::spec::Job;
 
 /// An agent looks at one offer's files without a pause, so that must not take long.
 const OFFER_SIZE: usize = 256;

@@ -5,18 +5,19 @@ use std::path::{Path, PathBuf};
 
 use rcx_runtime::topology::HostTopology;
 
-use super::links::{Frames, Links};
 use super::setup::greet;
 use super::shipment::{self, Shipment};
-use crate::error::Result;
-use crate::job::{Host, Job};
+use crate::base::environment;
+use crate::base::error::Result;
 use crate::protocol::Hello;
-use crate::{environment, reach};
+use crate::remote;
+use crate::remote::links::{Frames, Links};
+use crate::spec::{Host, Job};
 
 /// Each host's topology, or what the file `described` makes of it there.
 pub fn topologies(
     hosts: &[Host],
-    settings: &reach::Settings,
+    settings: &remote::Settings,
     described: Option<&Path>,
 ) -> Result<Vec<HostTopology>> {
     let described = described.map(shipment::topology).transpose()?;
@@ -25,11 +26,11 @@ pub fn topologies(
 
 pub(super) fn ask(
     hosts: &[Host],
-    settings: &reach::Settings,
+    settings: &remote::Settings,
     environment: Vec<(OsString, OsString)>,
     described: Option<&Frames>,
 ) -> Result<Vec<HostTopology>> {
-    super::block_on(async {
+    crate::remote::block_on(async {
         let mut links = Links::open(hosts, settings);
         let answers = greet(
             &mut links,
@@ -47,4 +48,32 @@ pub(super) fn ask(
 /// The first algorithm directory that the user named, once all are proven.
 pub fn users_algorithms(job: &Job) -> Result<Option<PathBuf>> {
     Ok(Shipment::new(job)?.algorithms.into_iter().next().map(|it| it.source))
+}
+
+/// What detection had to say, once for all hosts that said the same.
+pub fn warnings(hosts: &[Host], topologies: &[HostTopology]) -> Vec<String> {
+    let notes = hosts
+        .iter()
+        .zip(topologies)
+        .flat_map(|(host, topology)| topology.notes.iter().map(move |note| (host, note.clone())));
+    gather(notes)
+}
+
+/// `hosts: text` for each different text, in the order in which they first appear.
+pub fn gather<'a>(texts: impl Iterator<Item = (&'a Host, String)>) -> Vec<String> {
+    const MOST_NAMES: usize = 8;
+    let mut groups: Vec<(Vec<String>, String)> = Vec::new();
+    for (host, text) in texts {
+        match groups.iter_mut().find(|(_, known)| *known == text) {
+            Some((names, _)) => names.push(host.to_string()),
+            None => groups.push((vec![host.to_string()], text)),
+        }
+    }
+    let line = |(names, text): (Vec<String>, String)| match names.split_at_checked(MOST_NAMES) {
+        Some((named, more @ [_, ..])) => {
+            format!("{} and {} more: {text}", named.join(", "), more.len())
+        }
+        _ => format!("{}: {text}", names.join(", ")),
+    };
+    groups.into_iter().map(line).collect()
 }

@@ -17,7 +17,7 @@ use rcx_runtime::recorder::{Event, Step};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Events that may wait for the disk. Further ones are left out, so that the head never waits.
 const ROOM: usize = 300_000;

@@ -7,8 +7,8 @@ use rcx_runtime::topology::HostTopology;
 
 use super::Settings;
 use super::shipment::Shipment;
-use crate::job::RankPlace;
 use crate::protocol::Changes;
+use crate::spec::RankPlace;
 
 /// What is the same for all ranks of one attempt.
 pub struct Shared<'a> {

@@ -17,10 +17,14 @@
 //!
 //! Output travels against credit, so the head can always read on and nothing queues behind it.
 
+pub mod facts;
 pub mod frame;
 #[cfg(test)]
 mod fuzz;
+pub mod mpi;
+pub mod orders;
 mod rank;
+pub mod stage;
 
 use std::ffi::OsString;
 use std::net::IpAddr;
@@ -31,12 +35,12 @@ use rcx_runtime::recorder::Event;
 use rcx_runtime::topology::HostTopology;
 use serde::{Deserialize, Serialize};
 
+use self::orders::{Answer, Order};
 pub use self::rank::{Activity, Exit, Status, View};
-use crate::error::Error;
-use crate::health::orders::{Answer, Order};
-use crate::preload::Runtime;
-use crate::{mpi, stage};
+use crate::base::error::Error;
 
+/// The line that an agent prints before anything else.
+pub const GREETING: &str = "rcx-agent: ready";
 /// Where shipped files go, under an agent's private directory.
 pub const TOPOLOGY_FILE: &str = "topology.xml";
 
@@ -260,4 +264,15 @@ pub fn visit_limit(host_timeout: Duration) -> Duration {
 pub fn beat_interval(host_timeout: Option<Duration>) -> Duration {
     let longest = Duration::from_secs(1);
     host_timeout.map_or(longest, |limit| (limit / 20).clamp(Duration::from_millis(5), longest))
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Runtime {
+    /// Nothing is preloaded
+    #[default]
+    Auto,
+    /// NCCL and RCCL programs use rcx's library
+    Rcx,
+    /// They keep their library, and rcx records their calls
+    Watch,
 }

@@ -17,7 +17,7 @@ use self::logs::Logs;
 use self::merger::Style;
 use self::writer::{Item, Writer};
 use super::Shown;
-use crate::message;
+use crate::base::message;
 use crate::protocol::{Stream, Window};
 
 pub enum Trouble {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::{Fate, culprit, explain, fate};
-use crate::head::supervisor::{Cause, Roster};
 use crate::protocol::Status;
+use crate::supervise::{Cause, Roster};
 
 const VERSION: u32 = 1;
 

@@ -1,10 +1,10 @@
 //! Says how watched ranks' calls differ. Ranks on rcx's own library say that themselves.
 
 use super::words::placed;
-use crate::head::supervisor::{self, Roster};
+use crate::supervise::{self, Roster};
 
 pub fn mismatch(roster: &Roster) -> Option<String> {
-    let found = supervisor::mismatch(roster)?;
+    let found = supervise::mismatch(roster)?;
     let [(odd, odd_ranks), .., (usual, usual_ranks)] = &found.sides[..] else {
         unreachable!("a mismatch has two sides")
     };

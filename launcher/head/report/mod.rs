@@ -12,10 +12,10 @@ use serde::Serialize;
 pub use self::json::Record;
 pub use self::mismatch::mismatch;
 use self::words::{agree, placed, process, ranks};
-use super::supervisor::{CHECKPOINT_FACTOR, Cause, Roster, Stall};
-use crate::error::code;
-use crate::job::Timeout;
+use crate::base::error::code;
 use crate::protocol::Status;
+use crate::spec::Timeout;
+use crate::supervise::{CHECKPOINT_FACTOR, Cause, Roster, Stall};
 
 const MOST_HOSTS: usize = 3;
 

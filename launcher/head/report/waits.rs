@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use rcx_runtime::recorder::Snapshot;
 
 use super::words::{agree, placed, process, ranks, time};
-use crate::head::supervisor::{Reason, Roster, Stall, Standing, Wait};
 use crate::protocol::Activity;
+use crate::supervise::{Reason, Roster, Stall, Standing, Wait};
 
 const MOST_LINES: usize = 4;
 

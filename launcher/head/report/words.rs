@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rcx_runtime::topology::format_cpu_list;
 
-use crate::head::supervisor::Roster;
+use crate::supervise::Roster;
 
 const MOST_RANGES: usize = 8;
 const MOST_HOSTS: usize = 4;
@@ -51,20 +51,4 @@ pub fn time(time: Duration) -> String {
         seconds @ 120..7200 => format!("{}m", seconds / 60),
         seconds => format!("{}h{}m", seconds / 3600, seconds / 60 % 60),
     }
-}
-
-/// Lines up the columns, on the left.
-pub fn table<const N: usize>(
-    header: [String; N],
-    rows: impl Iterator<Item = [String; N]>,
-) -> String {
-    let rows: Vec<[String; N]> = [header].into_iter().chain(rows).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells: String =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        cells.trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
 }

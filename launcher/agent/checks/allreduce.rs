@@ -1,0 +1,57 @@
+//! One rank of the last check: an allreduce over the hosts that passed, through the runtime.
+
+use std::time::Duration;
+
+use rcx_runtime::{Collective, Communicator, DataType, Reduction, UniqueId};
+
+use super::child::{Channel, Task};
+use crate::protocol::facts::Reduced;
+use crate::protocol::orders::Briefing;
+use crate::protocol::{Changes, IdBytes};
+use crate::workload::{Case, Place, Workload, failed, timing};
+
+const BYTES: u64 = 1 << 20;
+const DEEP_BYTES: u64 = 32 << 20;
+/// After this the library says which rank it is waiting for.
+const STALL_TIMEOUT: &str = "20s";
+const LIMIT: Duration = Duration::from_secs(300);
+/// They name files on the head, which only a job ships.
+const PATHS: [&str; 3] = ["RCX_ALGO_DIR", "MSCCL_ALGO_DIR", "RCX_TOPOLOGY"];
+
+pub fn run(briefing: &Briefing, id: IdBytes, rank: u32, size: u32) -> Result<Reduced, String> {
+    let bytes = if briefing.is_deep { DEEP_BYTES } else { BYTES };
+    let mut changes = library_settings(briefing);
+    changes.push(("RCX_STALL_TIMEOUT".into(), Some(STALL_TIMEOUT.into())));
+    let mut child = Channel::start(briefing, changes, &Task::Reduce { id, rank, size, bytes })
+        .map_err(|error| format!("cannot start a process: {error}"))?;
+    child.receive("the allreduce", Some(LIMIT)).flatten()
+}
+
+/// For a child that makes a communicator.
+pub fn library_settings(briefing: &Briefing) -> Changes {
+    let network = &briefing.network;
+    let ports = network.ports.as_ref().map(|it| format!("{}-{}", it.start(), it.end()));
+    let set = [("RCX_IFACE", network.interface.clone()), ("RCX_PORTS", ports)];
+    let all = set.into_iter().chain(PATHS.map(|name| (name, None)));
+    all.map(|(name, value)| (name.into(), value.map(Into::into))).collect()
+}
+
+pub fn report(parent: &Channel, id: IdBytes, rank: u32, size: u32, bytes: u64) {
+    let reduce = || {
+        let id = UniqueId::from_bytes(id.into_array());
+        let world = Communicator::new(&id, rank, size).map_err(failed)?;
+        let case = Case {
+            collective: Collective::AllReduce,
+            data_type: DataType::F32,
+            reduction: Reduction::Sum,
+            root: 0,
+            in_place: false,
+        };
+        let mut workload = Workload::new(&world, &Place::Host, case, case.count(bytes, size))?;
+        let wrong = workload.check(&world)?;
+        let time = Duration::from_secs_f64(timing::batch(&world, &workload, 1)?);
+        drop(workload);
+        world.finalize().map_err(failed).map(|()| Reduced { bytes, time, wrong })
+    };
+    parent.send(&reduce().map_err(|error| error.to_string()));
+}

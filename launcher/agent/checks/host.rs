@@ -1,0 +1,162 @@
+//! Reads the host's state from the kernel.
+
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+use std::{env, fs};
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::sys::utsname::uname;
+use nix::unistd::{SysconfVar, sysconf};
+use rcx_runtime::{SocketConfig, topology};
+
+use super::limit;
+use crate::protocol::facts::{Disk, Facts, Interface, Port, Room};
+use crate::protocol::orders::Briefing;
+
+/// A network file system whose server is gone never answers.
+const DISK_LIMIT: Duration = Duration::from_secs(8);
+
+pub fn facts(briefing: &Briefing) -> Facts {
+    let soft_limit = |resource| getrlimit(resource).map_or(RLIM_INFINITY, |(soft, _)| soft);
+    Facts {
+        kernel: uname().map(|it| it.release().to_string_lossy().into()).unwrap_or_default(),
+        cpus: cpus(),
+        load: load_field(0).unwrap_or(0.0),
+        memory: memory(),
+        disks: disks(briefing.wdir.as_ref()),
+        open_files: soft_limit(Resource::RLIMIT_NOFILE),
+        locked_memory: Some(soft_limit(Resource::RLIMIT_MEMLOCK)).filter(|&it| it != RLIM_INFINITY),
+        interfaces: interfaces(&briefing.network),
+        ports: ports(Path::new("/sys/class/infiniband")),
+    }
+}
+
+/// Whether threads are waiting for a CPU at this moment.
+pub fn is_crowded() -> bool {
+    load_field(3).is_some_and(|runnable: u32| runnable > cpus())
+}
+
+fn cpus() -> u32 {
+    sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1) as u32
+}
+
+fn load_field<T: FromStr>(index: usize) -> Option<T> {
+    fs::read_to_string("/proc/loadavg").ok()?.split([' ', '/']).nth(index)?.parse().ok()
+}
+
+/// The host's, or the control group's if that leaves less.
+pub fn memory() -> Room {
+    let of_host = |key| keyed(Path::new("/proc/meminfo"), key).unwrap_or(0) << 10;
+    let host = Room { free: of_host("MemAvailable:"), total: of_host("MemTotal:") };
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    let of_group = |group: &Path| {
+        let group = Path::new("/sys/fs/cgroup").join(group);
+        let total: u64 = first_word(&group.join("memory.max"))?;
+        // The rest is cached files, which give way.
+        let held = ["anon ", "shmem "].map(|key| keyed(&group.join("memory.stat"), key));
+        Some(Room { free: total.saturating_sub(held.into_iter().flatten().sum()), total })
+    };
+    let rooms = Path::new(own).ancestors().filter_map(of_group);
+    rooms.fold(host, |least, room| if room.free < least.free { room } else { least })
+}
+
+/// The writable file systems that a job is likely to need, each once.
+fn disks(wdir: &Path) -> Vec<Disk> {
+    let named = ["HOME", "TMPDIR"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    let places = [wdir.into()].into_iter().chain(named).chain(["/tmp", "/dev/shm"].map(Into::into));
+    let ask = |path: PathBuf| {
+        let name = path.display().to_string();
+        (name, limit::start(move || Some((fs::metadata(&path).ok()?.dev(), statvfs(&path).ok()?))))
+    };
+    let asked: Vec<_> = places.map(ask).collect();
+    let (deadline, mut seen) = (limit::after(Some(DISK_LIMIT)), HashSet::new());
+    let disks = asked.into_iter().filter_map(|(path, asked)| {
+        let Some(answer) = asked.wait(deadline) else {
+            return Some(Disk { path, room: None, is_out_of_inodes: false });
+        };
+        let (device, state) = answer?;
+        let bytes = |blocks: u64| blocks.saturating_mul(state.fragment_size());
+        let room = Room { free: bytes(state.blocks_available()), total: bytes(state.blocks()) };
+        // Some file systems count no inodes, and some no blocks.
+        let is_out_of_inodes = state.files() > 0 && state.files_available() == 0;
+        (room.total > 0 && !state.flags().contains(FsFlags::ST_RDONLY) && seen.insert(device))
+            .then_some(Disk { path, room: Some(room), is_out_of_inodes })
+    });
+    disks.collect()
+}
+
+fn interfaces(network: &SocketConfig) -> Vec<Interface> {
+    let offered = network.addresses().unwrap_or_default();
+    let place = |it: &topology::Interface| offered.iter().position(|at| it.addresses.contains(at));
+    let mut all = topology::interfaces();
+    all.retain(|it| place(it).is_some());
+    all.sort_by_key(place);
+    let describe = |topology::Interface { name, addresses, megabits_per_second, .. }| {
+        let directory = Path::new("/sys/class/net").join(&name);
+        let both_ways = |what: &str| {
+            let count =
+                |way| first_word::<u64>(&directory.join(format!("statistics/{way}_{what}")));
+            ["rx", "tx"].into_iter().filter_map(count).sum()
+        };
+        let (packets, errors) = (both_ways("packets"), both_ways("errors"));
+        let mtu = first_word(&directory.join("mtu"));
+        Interface { name, addresses, megabits_per_second, mtu, packets, errors }
+    };
+    all.into_iter().map(describe).collect()
+}
+
+/// `state` reads like `4: ACTIVE`, and `rate` like `200 Gb/sec (4X HDR)`.
+fn ports(adapters: &Path) -> Vec<Port> {
+    let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut ports: Vec<Port> = Vec::new();
+    for adapter in entries(adapters) {
+        ports.extend(entries(&adapter.path().join("ports")).filter_map(|port| {
+            let state = fs::read_to_string(port.path().join("state")).ok()?;
+            let rate: f64 = first_word(&port.path().join("rate")).unwrap_or(0.0);
+            Some(Port {
+                name: format!("{}:{}", adapter.file_name().display(), port.file_name().display()),
+                state: state.split_whitespace().last()?.into(),
+                gigabits_per_second: rate as u32,
+            })
+        }));
+    }
+    ports.sort_by(|a, b| a.name.cmp(&b.name));
+    ports
+}
+
+fn first_word<T: FromStr>(file: &Path) -> Option<T> {
+    fs::read_to_string(file).ok()?.split_whitespace().next()?.parse().ok()
+}
+
+/// The number on the line that starts with `key`.
+fn keyed(file: &Path, key: &str) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_are_read_as_the_kernel_writes_them() {
+        let adapters = tempfile::tempdir().unwrap();
+        for (name, state, rate) in [
+            ("mlx5_1", "1: DOWN\n", "2.5 Gb/sec (1X SDR)\n"),
+            ("mlx5_0", "4: ACTIVE\n", "400 Gb/sec (4X NDR)\n"),
+        ] {
+            let port = adapters.path().join(name).join("ports/1");
+            fs::create_dir_all(&port).unwrap();
+            fs::write(port.join("state"), state).unwrap();
+            fs::write(port.join("rate"), rate).unwrap();
+        }
+        let found = ports(adapters.path());
+        let found = found.iter().map(|it| (&*it.name, &*it.state, it.gigabits_per_second));
+        assert_eq!(Vec::from_iter(found), [("mlx5_0:1", "ACTIVE", 400), ("mlx5_1:1", "DOWN", 2)]);
+    }
+}

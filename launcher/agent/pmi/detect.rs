@@ -1,0 +1,83 @@
+//! Which start-up protocol a program speaks, judged by the libraries that it would load.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use crate::base::program::on_path;
+
+pub const PMIX_LIBRARY: &str = "libpmix.so.2";
+/// They run a script when their first argument is no option.
+const SHELLS: [&str; 4] = ["sh", "bash", "dash", "zsh"];
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    /// No MPI is in sight.
+    Unknown,
+    Pmi,
+    /// With the libpmix that belongs to that MPI, or else just the library's name.
+    Pmix(PathBuf),
+}
+
+/// What the executable itself links.
+pub fn linked(executable: &Path) -> Family {
+    let libraries = libraries(executable);
+    let find = |start: &str| {
+        let fits = |path: &&PathBuf| {
+            path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(start.as_bytes()))
+        };
+        libraries.iter().find(fits)
+    };
+    let is_mpi = ["libmpi.", "libmpi_", "libmpich"].into_iter().any(|it| find(it).is_some());
+    match (find("libpmix."), find("libopen-pal")) {
+        (Some(pmix), _) => Family::Pmix(pmix.clone()),
+        // Open MPI 4 loads libpmix only later, through a plug-in.
+        (None, Some(open_mpi)) => {
+            let beside = open_mpi.with_file_name(PMIX_LIBRARY);
+            Family::Pmix(if beside.exists() { beside } else { PMIX_LIBRARY.into() })
+        }
+        (None, None) if is_mpi => Family::Pmi,
+        (None, None) => Family::Unknown,
+    }
+}
+
+/// The MPI whose `mpiexec` the user would get.
+pub fn on_the_path() -> Family {
+    let Some(launcher) = on_path("mpiexec").or_else(|| on_path("mpirun")) else {
+        return Family::Unknown;
+    };
+    let launcher = launcher.canonicalize().unwrap_or(launcher);
+    if launcher.to_string_lossy().contains("hydra") { Family::Pmi } else { linked(&launcher) }
+}
+
+pub fn is_script(executable: &Path, arguments: &[OsString]) -> bool {
+    let name = executable.file_name().unwrap_or_default().to_string_lossy();
+    let has_file = arguments.get(1).is_some_and(|it| !it.as_encoded_bytes().starts_with(b"-"));
+    name.starts_with("python")
+        || (SHELLS.contains(&&*name) && has_file)
+        || starts_with(executable, b"#!")
+}
+
+fn starts_with<const N: usize>(file: &Path, magic: &[u8; N]) -> bool {
+    let mut start = [0; N];
+    File::open(file).and_then(|mut it| it.read_exact(&mut start)).is_ok() && start == *magic
+}
+
+/// Asks the loader, as `ldd` does, which runs none of the program's code.
+fn libraries(executable: &Path) -> Vec<PathBuf> {
+    let ask = || {
+        let maps = fs::read_to_string("/proc/self/maps").ok()?;
+        let mut mapped = maps.lines().filter_map(|line| line.split_whitespace().nth(5));
+        let loader =
+            mapped.find(|path| path.rsplit('/').next().is_some_and(|it| it.starts_with("ld-")))?;
+        let mut command = Command::new(loader);
+        command.arg("--list").arg(executable.canonicalize().ok()?);
+        command.stdin(Stdio::null()).stderr(Stdio::null()).output().ok()
+    };
+    let listing = starts_with(executable, b"\x7fELF").then(ask).flatten().map(|it| it.stdout);
+    let listing = String::from_utf8_lossy(listing.as_deref().unwrap_or_default());
+    let path = |line: &str| Some(line.split_once(" => ")?.1.rsplit_once(" (")?.0.into());
+    listing.lines().filter_map(path).collect()
+}

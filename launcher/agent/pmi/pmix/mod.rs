@@ -1,0 +1,211 @@
+//! A PMIx server. PMIx fixes an interface but no wire format, so this loads a libpmix to do the talking.
+
+mod ffi;
+mod requests;
+
+use std::collections::{HashMap, VecDeque};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::mpsc::{self, Sender};
+use std::{io, ptr};
+
+use nix::unistd::{getegid, geteuid};
+use tempfile::TempDir;
+
+use self::ffi::{Api, Attributes, Done, Gathered, OPERATION_SUCCEEDED, Process, SUCCESS};
+use self::requests::{Answer, MODULE, Request, Requests};
+use crate::protocol::mpi::{Fence, Layout, ToRelay};
+
+pub struct Pmix {
+    api: Api,
+    requests: Requests,
+    name: String,
+    /// For the server's files and MPI's shared memory, which a killed rank would leave behind.
+    pub directory: TempDir,
+    fences: HashMap<Vec<u32>, VecDeque<Answer<Gathered>>>,
+}
+
+impl Pmix {
+    /// `ranks` are this node's, ascending.
+    pub fn start(library: &Path, layout: &Layout, ranks: &[u32]) -> io::Result<Self> {
+        let api = Api::load(library).map_err(io::Error::other)?;
+        let mut private = tempfile::Builder::new();
+        private.prefix("rcx-mpi-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        let directory = private.tempdir_in("/dev/shm").or_else(|_| private.tempdir())?;
+        let (requests, name) = (Requests::open()?, layout.name());
+        let server = Self { api, requests, name, directory, fences: HashMap::new() };
+
+        let node = layout.node_of_rank[ranks[0] as usize];
+        let folder = server.directory.path().as_os_str().as_bytes();
+        let mut settings = Attributes::default();
+        settings.text("pmix.srvr.tmpdir", folder).text("pmix.sys.tmpdir", folder);
+        settings
+            .text("pmix.srv.nspace", format!("{}-agents", server.name))
+            .rank("pmix.srv.rank", node);
+        settings.text("pmix.hname", &*layout.nodes[node as usize]);
+        // SAFETY: the module is static, and the attributes outlive the call, which copies them.
+        let status =
+            unsafe { (server.api.init)(&MODULE, settings.list.as_ptr(), settings.list.len()) };
+        check("PMIx_server_init", status)?;
+
+        let job = server.describe(layout, ranks)?;
+        let (namespace, local_size) =
+            (Process::new(&server.name, 0).namespace, ranks.len() as c_int);
+        wait_for("PMIx_server_register_nspace", |done, context| {
+            let (list, length) = (job.list.as_ptr(), job.list.len());
+            // SAFETY: the name and the attributes outlive the wait for the callback.
+            unsafe {
+                (server.api.register_job)(
+                    namespace.as_ptr(),
+                    local_size,
+                    list,
+                    length,
+                    done,
+                    context,
+                )
+            }
+        })?;
+        // A fence counts the local members, so all must be known before the first one starts.
+        for &rank in ranks {
+            let (client, user, group) =
+                (Process::new(&server.name, rank), geteuid().as_raw(), getegid().as_raw());
+            wait_for("PMIx_server_register_client", |done, context| {
+                // SAFETY: `client` outlives the wait for the callback.
+                unsafe {
+                    (server.api.register_client)(
+                        &client,
+                        user,
+                        group,
+                        ptr::null_mut(),
+                        done,
+                        context,
+                    )
+                }
+            })?;
+        }
+        Ok(server)
+    }
+
+    fn describe(&self, layout: &Layout, local: &[u32]) -> io::Result<Attributes> {
+        let mut job = Attributes::default();
+        let mut ranks_of_node: Vec<Vec<u32>> = vec![Vec::new(); layout.nodes.len()];
+        let mut processes: Vec<Attributes> = Vec::new();
+        for (rank, &node) in (0..).zip(&layout.node_of_rank) {
+            let neighbours = &mut ranks_of_node[node as usize];
+            let (mut process, local_rank) = (Attributes::default(), neighbours.len() as u16);
+            process.rank("pmix.rank", rank).rank("pmix.grank", rank);
+            process.short("pmix.lrank", local_rank).short("pmix.nrank", local_rank);
+            process.number("pmix.nodeid", node).number("pmix.appnum", layout.program_of(rank));
+            processes.push(process);
+            neighbours.push(rank);
+        }
+        let listed = |ranks: &[u32]| ranks.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        let by_node: Vec<String> = ranks_of_node.iter().map(|ranks| listed(ranks)).collect();
+        let folder = self.directory.path().as_os_str().as_bytes();
+        job.text("pmix.jobid", &*self.name).number("pmix.num.nodes", layout.nodes.len() as u32);
+        for key in ["pmix.univ.size", "pmix.job.size", "pmix.max.size"] {
+            job.number(key, layout.size());
+        }
+        job.number("pmix.job.napps", layout.program_starts.len() as u32);
+        job.text("pmix.nmap", encode(self.api.node_map, &layout.nodes.join(","))?);
+        job.text("pmix.pmap", encode(self.api.rank_map, &by_node.join(";"))?);
+        job.text("pmix.lpeers", listed(local)).rank("pmix.lldr", local[0]);
+        job.number("pmix.local.size", local.len() as u32)
+            .number("pmix.node.size", local.len() as u32);
+        job.text("pmix.tmpdir", folder).text("pmix.nsdir", folder).flag("pmix.tdir.rmclean", true);
+        for process in processes {
+            job.nested("pmix.pdata", process);
+        }
+        Ok(job)
+    }
+
+    /// The variables through which a rank finds the server.
+    pub fn variables(&self, rank: u32) -> io::Result<Vec<(String, String)>> {
+        let mut list: *mut *mut c_char = ptr::null_mut();
+        // SAFETY: a null list is an empty one, which the call extends.
+        let status =
+            unsafe { (self.api.client_variables)(&Process::new(&self.name, rank), &mut list) };
+        check("PMIx_server_setup_fork", status)?;
+        // SAFETY: the list now ends with null, and it and its strings are ours to free.
+        let settings: Vec<String> = unsafe {
+            let strings = (0..).map(|index| *list.add(index)).take_while(|it| !it.is_null());
+            let settings = strings.map(|it| take_string(it)).collect();
+            libc::free(list.cast());
+            settings
+        };
+        let pairs = settings.iter().filter_map(|setting| setting.split_once('='));
+        Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.requests.bell.as_fd()
+    }
+
+    pub fn pump(&mut self, news: &mut Vec<ToRelay>) {
+        news.extend(self.requests.take().into_iter().map(|request| match request {
+            Request::Joined(rank) => ToRelay::Joined(rank),
+            Request::Leaving(message, answer) => {
+                answer.give();
+                message
+            }
+            Request::Fence(fence, answer) => {
+                self.fences.entry(fence.members.clone()).or_default().push_back(answer);
+                ToRelay::Fence(fence)
+            }
+        }));
+    }
+
+    pub fn fenced(&mut self, fence: Fence) {
+        if let Some(answer) = self.fences.get_mut(&fence.members).and_then(VecDeque::pop_front) {
+            answer.give(fence.data);
+        }
+    }
+}
+
+fn check(call: &str, status: c_int) -> io::Result<()> {
+    match status {
+        SUCCESS | OPERATION_SUCCEEDED => Ok(()),
+        _ => Err(io::Error::other(format!("{call} failed with status {status}"))),
+    }
+}
+
+/// Makes a call that ends with a callback, and waits for that.
+fn wait_for(name: &str, call: impl FnOnce(Done, *mut c_void) -> c_int) -> io::Result<()> {
+    unsafe extern "C" fn done(status: c_int, sender: *mut c_void) {
+        // SAFETY: this is the box from below, which libpmix returns once.
+        let _ = unsafe { Box::from_raw(sender.cast::<Sender<c_int>>()) }.send(status);
+    }
+    let (sender, result) = mpsc::channel::<c_int>();
+    match call(done, Box::into_raw(Box::new(sender)).cast()) {
+        SUCCESS => check(name, result.recv().map_err(io::Error::other)?),
+        status => check(name, status),
+    }
+}
+
+/// A list in the form that this libpmix reads back.
+fn encode(
+    generate: unsafe extern "C" fn(*const c_char, *mut *mut c_char) -> c_int,
+    list: &str,
+) -> io::Result<String> {
+    let mut encoded: *mut c_char = ptr::null_mut();
+    let input = CString::new(list)?;
+    // SAFETY: the input is a C string, and the output is a place for one.
+    check("encoding the layout", unsafe { generate(input.as_ptr(), &mut encoded) })?;
+    // SAFETY: the call succeeded, so this is a string that is ours to free.
+    let encoded = unsafe { take_string(encoded) };
+    // A compressed list is no string. Every version that compresses also reads a plain one.
+    Ok(if encoded.starts_with("blob:") { format!("raw:{list}") } else { encoded })
+}
+
+/// # Safety
+/// `string` comes from `malloc`, ends with a zero and is not used again.
+unsafe fn take_string(string: *mut c_char) -> String {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let text = CStr::from_ptr(string).to_string_lossy().into_owned();
+        libc::free(string.cast());
+        text
+    }
+}

@@ -1,0 +1,143 @@
+//! What libpmix asks of rcx. It calls on its own thread, so requests queue for the agent's loop.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::slice;
+use std::sync::OnceLock;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use super::ffi::{ALL_RANKS, Done, Gathered, Info, Module, OPERATION_SUCCEEDED, Process, SUCCESS};
+use crate::protocol::mpi::{Fence, ToRelay};
+
+pub static MODULE: Module =
+    Module { client_connected, client_finalized, abort, fence, others: [None; 60] };
+
+/// The callbacks get no context of ours, and a process has one server.
+static QUEUE: OnceLock<(Sender<Request>, UnixStream)> = OnceLock::new();
+
+pub enum Request {
+    Joined(u32),
+    /// The rank waits for the answer, so the head hears of this before it hears of the exit.
+    Leaving(ToRelay, Answer<Option<Done>>),
+    Fence(Fence, Answer<Gathered>),
+}
+
+/// libpmix's callback and its context. Any thread may call it, once.
+pub struct Answer<F>(F, *mut c_void);
+
+// SAFETY: the context is only handed back to libpmix, whose callbacks move to its own thread.
+unsafe impl<F: Send> Send for Answer<F> {}
+
+pub struct Requests {
+    /// Readable while requests are waiting.
+    pub bell: UnixStream,
+    queue: Receiver<Request>,
+}
+
+impl Requests {
+    pub fn open() -> io::Result<Self> {
+        let ((bell, rope), (sender, queue)) = (UnixStream::pair()?, mpsc::channel());
+        bell.set_nonblocking(true)?;
+        rope.set_nonblocking(true)?;
+        QUEUE.set((sender, rope)).map_err(|_| io::Error::other("a server is already running"))?;
+        Ok(Self { bell, queue })
+    }
+
+    pub fn take(&mut self) -> Vec<Request> {
+        let _ = self.bell.read(&mut [0; 4096]);
+        self.queue.try_iter().collect()
+    }
+}
+
+impl Answer<Option<Done>> {
+    pub fn give(self) {
+        if let Some(done) = self.0 {
+            // SAFETY: libpmix gave this callback with this context, and `self` is used up.
+            unsafe { done(SUCCESS, self.1) }
+        }
+    }
+}
+
+impl Answer<Gathered> {
+    pub fn give(self, data: Vec<u8>) {
+        unsafe extern "C" fn release(data: *mut c_void) {
+            // SAFETY: this is the box from below, which libpmix returns once.
+            drop(unsafe { Box::from_raw(data.cast::<Vec<u8>>()) });
+        }
+        let start = if data.is_empty() { std::ptr::null() } else { data.as_ptr() };
+        let (length, owner) = (data.len(), Box::into_raw(Box::new(data)));
+        // SAFETY: libpmix gave this callback with this context, and the data lives until `release`.
+        unsafe { self.0(SUCCESS, start, length, self.1, release, owner.cast()) }
+    }
+}
+
+fn post(request: Request) {
+    if let Some((queue, rope)) = QUEUE.get() {
+        let _ = queue.send(request);
+        // A full socket rings already.
+        let _ = (&*rope).write(&[0]);
+    }
+}
+
+extern "C" fn client_connected(
+    client: &Process,
+    _: *mut c_void,
+    _: Option<Done>,
+    _: *mut c_void,
+) -> c_int {
+    post(Request::Joined(client.rank));
+    OPERATION_SUCCEEDED
+}
+
+extern "C" fn client_finalized(
+    client: &Process,
+    _: *mut c_void,
+    done: Option<Done>,
+    context: *mut c_void,
+) -> c_int {
+    post(Request::Leaving(ToRelay::Left(client.rank), Answer(done, context)));
+    SUCCESS
+}
+
+extern "C" fn abort(
+    client: &Process,
+    _: *mut c_void,
+    code: c_int,
+    _: *const c_char,
+    _: *const Process,
+    _: usize,
+    done: Option<Done>,
+    context: *mut c_void,
+) -> c_int {
+    post(Request::Leaving(ToRelay::Aborted(client.rank, code), Answer(done, context)));
+    SUCCESS
+}
+
+unsafe extern "C" fn fence(
+    members: *const Process,
+    count: usize,
+    _: *const Info,
+    _: usize,
+    data: *const u8,
+    length: usize,
+    gathered: Gathered,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: libpmix passes arrays of these lengths, or null, and keeps them during the call.
+    let (members, data) = unsafe { (array(members, count), array(data, length)) };
+    let mut members: Vec<u32> = members.iter().map(|member| member.rank).collect();
+    members.sort_unstable();
+    if members.contains(&ALL_RANKS) {
+        members.clear();
+    }
+    post(Request::Fence(Fence { members, data: data.into() }, Answer(gathered, context)));
+    SUCCESS
+}
+
+/// # Safety
+/// `start` is null, or points to `length` elements that outlive the slice.
+unsafe fn array<'a, T>(start: *const T, length: usize) -> &'a [T] {
+    // SAFETY: as the caller promises.
+    if start.is_null() { &[] } else { unsafe { slice::from_raw_parts(start, length) } }
+}

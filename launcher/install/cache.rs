@@ -1,0 +1,176 @@
+//! The private per-user cache, into which the binary unpacks its library and headers.
+//!
+//! reach/deploy.sh picks the same places by the same rules when it copies the binary to a host.
+
+use std::env;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::geteuid;
+use sha2::{Digest, Sha256};
+
+use super::embedded::{FILES, LIBRARY_DIGEST};
+use super::pruning;
+use crate::base::error::{Error, Result};
+use crate::base::system;
+
+/// A link to the installation that was used last.
+pub(super) const CURRENT: &str = "current";
+/// How files of root appear inside a user namespace.
+const NOBODY: u32 = 65534;
+
+pub struct Installation {
+    /// The cache itself, which every version of rcx shares. Only the user can enter it.
+    pub root: PathBuf,
+    pub lib_dir: PathBuf,
+    pub include_dir: PathBuf,
+    /// The entries that this process depends on.
+    used: Vec<PathBuf>,
+    renewed: Instant,
+}
+
+impl Installation {
+    fn new(root: PathBuf, version: PathBuf) -> Self {
+        let (lib_dir, include_dir) = (version.join("lib"), version.join("include"));
+        // On a host, rcx itself is in the cache.
+        let own = env::current_exe().ok().and_then(|it| Some(it.parent()?.to_owned()));
+        let used = own.filter(|it| it.parent() == Some(&root)).into_iter().chain([version]);
+        let used: Vec<PathBuf> = used.collect();
+        if used.iter().filter(|it| pruning::renew(it)).count() > 0 {
+            pruning::prune(&root);
+        }
+        Self { root, lib_dir, include_dir, used, renewed: Instant::now() }
+    }
+
+    /// Holds `lib` and `include` of whichever version ran last, so it outlasts upgrades.
+    pub fn lasting_prefix(&self) -> PathBuf {
+        self.root.join(CURRENT)
+    }
+
+    /// Keeps it, and the entry `also`, from being pruned. A process that may run for weeks calls
+    /// this often.
+    pub fn keep(&mut self, also: &Path) {
+        if self.renewed.elapsed() > pruning::DAY {
+            self.renewed = Instant::now();
+            for entry in self.used.iter().map(PathBuf::as_path).chain([also]) {
+                pruning::renew(entry);
+            }
+        }
+    }
+}
+
+/// Unpacks the embedded files into the first place that is private, writable and executable.
+pub fn install() -> Result<Installation> {
+    let mut refusals = String::new();
+    for place in places() {
+        match private_directory(&place).and_then(|root| Ok((unpack(&root)?, root))) {
+            Ok((version, root)) => return Ok(Installation::new(root, version)),
+            Err(error) => refusals += &format!("  {}: {error}\n", place.display()),
+        }
+    }
+    Err(Error::launch(format!(
+        "found no place for rcx's library:\n{refusals}\
+         Set RCX_CACHE_DIR to a directory that only you can write to and that may hold programs."
+    )))
+}
+
+/// The first 128 bits of a SHA-256 digest, which name its contents in the cache.
+pub fn key(digest: &[u8]) -> String {
+    digest[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn places() -> Vec<PathBuf> {
+    let set = system::absolute_path;
+    let own = format!("rcx-{}", geteuid());
+    let cache_home = system::base_directory("XDG_CACHE_HOME", ".cache");
+    let mut places: Vec<PathBuf> = Vec::new();
+    places
+        .extend([set("RCX_CACHE_DIR"), cache_home].into_iter().flatten().map(|it| it.join("rcx")));
+    places.extend(set("TMPDIR").map(|it| it.join(&own)));
+    places.extend(["/var/tmp", "/tmp", "/dev/shm"].map(|it| Path::new(it).join(&own)));
+    places
+}
+
+/// Makes `place` if need be, and returns its real path if nobody else can change what it holds.
+fn private_directory(place: &Path) -> io::Result<PathBuf> {
+    DirBuilder::new().recursive(true).mode(0o700).create(place)?;
+    let user = geteuid().as_raw();
+    // The checks apply to the real path, since a link on the way could change after them.
+    let root = place.canonicalize()?;
+    let found = fs::symlink_metadata(&root)?;
+    if place.is_symlink() || !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
+        return Err(io::Error::other("it is a link, or not yours alone"));
+    }
+    for parent in root.ancestors().skip(1) {
+        let found = fs::metadata(parent)?;
+        let open = found.mode() & 0o022 != 0 && found.mode() & 0o1000 == 0;
+        if open || ![0, user, NOBODY].contains(&found.uid()) {
+            return Err(io::Error::other(format!("others can change {}", parent.display())));
+        }
+    }
+    if root.as_os_str().as_encoded_bytes().iter().any(|byte| b":; $".contains(byte)) {
+        return Err(io::Error::other(
+            "the loader cannot take a path with ':', ';', '$' or a space",
+        ));
+    }
+    if statvfs(&root)?.flags().contains(FsFlags::ST_NOEXEC) {
+        return Err(io::Error::other("its file system is mounted noexec"));
+    }
+    Ok(root)
+}
+
+/// Returns the directory under `root` that holds exactly the embedded files.
+fn unpack(root: &Path) -> io::Result<PathBuf> {
+    // Comparing is quicker than hashing, and notices damage too.
+    if let Ok(name) = fs::read_link(root.join(CURRENT)) {
+        let version = root.join(name);
+        if FILES.iter().all(|(path, contents)| holds(&version.join(path), contents)) {
+            return Ok(version);
+        }
+    }
+    let library = Sha256::new_with_prefix(LIBRARY_DIGEST);
+    let digest = FILES[1..].iter().fold(library, |hash, (_, it)| hash.chain_update(it)).finalize();
+    let name = key(&digest);
+    let version = root.join(&name);
+    pruning::renew(&version);
+    for (path, contents) in FILES {
+        let path = version.join(path);
+        if !holds(&path, contents) {
+            write_whole(&path, contents)?;
+        }
+    }
+    let link = pruning::passing_name(root);
+    // Failing only costs the next start its short cut, and leaves an older version current.
+    let _ = symlink(&name, &link).and_then(|()| fs::rename(&link, root.join(CURRENT)));
+    pruning::prune(root);
+    Ok(version)
+}
+
+fn holds(path: &Path, contents: &[u8]) -> bool {
+    let Ok(mut file) = File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(path) else {
+        return false;
+    };
+    let mut found = [0; 64 << 10];
+    file.metadata().is_ok_and(|it| it.len() == contents.len() as u64)
+        && contents.chunks(found.len()).all(|piece| {
+            let found = &mut found[..piece.len()];
+            file.read_exact(found).is_ok() && found == piece
+        })
+}
+
+fn write_whole(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let folder = path.parent().expect("the path is under the cache");
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(contents)?;
+    // On a shared home, replacing a good copy would pull it from under another host's ranks.
+    match file.persist_noclobber(path) {
+        Err(_) if holds(path, contents) => Ok(()),
+        Err(damaged) => damaged.file.persist(path).map(drop).map_err(|it| it.error),
+        Ok(_) => Ok(()),
+    }
+}

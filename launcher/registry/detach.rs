@@ -1,0 +1,99 @@
+//! Jobs in the background, and the directories that hold their output.
+
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, PipeWriter, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+
+use nix::sys::wait::waitpid;
+use nix::unistd::{ForkResult, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
+
+use super::Name;
+use crate::base::error::{Error, Result, code};
+use crate::base::message;
+
+/// A job's stdout and stderr, in its directory.
+pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
+const EXIT_CODE: &str = "exit-code";
+
+pub enum Side {
+    /// The process that the user waits for, with the code that it should exit with.
+    Foreground(u8),
+    Background(Background),
+}
+
+pub struct Background {
+    directory: PathBuf,
+    foreground: Option<PipeWriter>,
+}
+
+fn root() -> Option<PathBuf> {
+    Some(crate::base::system::base_directory("XDG_STATE_HOME", ".local/state")?.join("rcx/jobs"))
+}
+
+/// `None` unless a job of that name has been detached.
+pub fn directory(name: &Name) -> Option<PathBuf> {
+    Some(root()?.join(name.to_string())).filter(|it| it.is_dir())
+}
+
+/// Those that have ended too.
+pub fn all() -> BTreeSet<Name> {
+    let entries = root().and_then(|root| root.read_dir().ok()).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn exit_code(name: &Name) -> Option<u8> {
+    fs::read_to_string(directory(name)?.join(EXIT_CODE)).ok()?.trim().parse().ok()
+}
+
+/// Returns twice. The foreground returns once the job has started its ranks, or has failed to.
+/// There must be no other thread.
+pub fn split(name: &Name) -> Result<Side> {
+    let root =
+        root().ok_or_else(|| Error::usage("--detach needs HOME or XDG_STATE_HOME to be set"))?;
+    let directory = root.join(name.to_string());
+    let shown = directory.display().to_string();
+    fork_into(directory, name).map_err(|error| {
+        Error::launch(format!(
+            "cannot detach the job into {shown}: {error}\nXDG_STATE_HOME names another place."
+        ))
+    })
+}
+
+fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
+    DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
+    let _ = fs::remove_file(directory.join(EXIT_CODE));
+    let [stdout, stderr] = STREAMS.map(|stream| File::create(directory.join(stream)));
+    let (stdin, stdout, stderr) = (File::open("/dev/null")?, stdout?, stderr?);
+    let (mut started, foreground) = io::pipe()?;
+    // SAFETY: the process has one thread, so the child may do anything.
+    let ForkResult::Parent { child } = unsafe { fork() }? else {
+        setsid()?;
+        dup2_stdin(stdin).and(dup2_stdout(stdout)).and(dup2_stderr(stderr))?;
+        return Ok(Side::Background(Background { directory, foreground: Some(foreground) }));
+    };
+    drop(foreground);
+    if started.read_exact(&mut [0]).is_err() {
+        let _ = waitpid(child, None);
+        io::copy(&mut File::open(directory.join(STREAMS[1]))?, &mut io::stderr())?;
+        return Ok(Side::Foreground(exit_code(name).unwrap_or(code::LAUNCH)));
+    }
+    let _ = writeln!(io::stdout(), "{name}");
+    message::say(format!(
+        "job {name} runs in the background; give that name to rcx status, logs or stop"
+    ));
+    Ok(Side::Foreground(0))
+}
+
+impl Background {
+    /// Lets the foreground go.
+    pub fn started(&mut self) {
+        self.foreground.take().map(|mut pipe| pipe.write_all(b"!"));
+    }
+
+    pub fn ended(&self, code: u8) {
+        // Without it, `rcx status` says only that the job has ended.
+        let _ = fs::write(self.directory.join(EXIT_CODE), format!("{code}\n"));
+    }
+}

@@ -1,0 +1,141 @@
+//! The user's jobs on this machine, by name.
+//!
+//! A running job holds a Unix socket in the abstract namespace, which leaves no file behind however
+//! the job ends. A detached job also has a directory for its output.
+
+pub mod detach;
+mod overview;
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::io::{self, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::Path;
+use std::str::FromStr;
+use std::time::Duration;
+use std::{fmt, fs};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, geteuid};
+
+pub use self::overview::{Overview, RankOverview, Stage};
+use crate::base::error::{Error, Result, code};
+use crate::base::system;
+
+const LONGEST_NAME: usize = 64;
+/// A job answers within this time even if some of its hosts do not.
+pub const TIME_TO_ANSWER: Duration = Duration::from_secs(3);
+
+/// What a head can be asked on its socket. A signal would not do for stopping it: a job that a
+/// script started in the background ignores QUIT.
+pub mod request {
+    pub const OVERVIEW: u8 = b'?';
+    pub const STOP: u8 = b's';
+    pub const KILL: u8 = b'k';
+}
+
+/// Fit for a file's name and a socket's.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name(String);
+
+fn is_plain(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "._-".contains(character)
+}
+
+impl Name {
+    /// Like `train-3f09a1`.
+    pub fn invent(program: &OsStr) -> Self {
+        let stem = Path::new(program).file_stem().unwrap_or_default().to_string_lossy();
+        let stem: String = stem.chars().filter(char::is_ascii_alphanumeric).take(24).collect();
+        let stem = if stem.is_empty() { "job" } else { &stem };
+        Self(format!("{stem}-{:06x}", system::random() >> 40))
+    }
+
+    fn address(&self) -> io::Result<SocketAddr> {
+        SocketAddr::from_abstract_name(socket_prefix() + &self.0)
+    }
+
+    /// Takes the name for as long as the socket is open.
+    pub fn claim(&self) -> Result<UnixListener> {
+        self.address().and_then(|it| UnixListener::bind_addr(&it)).map_err(|error| {
+            match error.kind() {
+                io::ErrorKind::AddrInUse => Error::usage(format!(
+                    "a job named {self} is running; stop it, or choose another --name"
+                )),
+                _ => Error::launch(format!("cannot open the job's socket: {error}")),
+            }
+        })
+    }
+}
+
+impl FromStr for Name {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let starts_well = text.starts_with(|first: char| first.is_ascii_alphanumeric());
+        if starts_well && text.len() <= LONGEST_NAME && text.chars().all(is_plain) {
+            return Ok(Self(text.into()));
+        }
+        Err(format!("use a letter or digit, and then those or . _ - up to {LONGEST_NAME} in all"))
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+fn socket_prefix() -> String {
+    format!("rcx-job-{}-", geteuid())
+}
+
+pub fn running() -> BTreeSet<Name> {
+    let (sockets, prefix) = (fs::read("/proc/net/unix").unwrap_or_default(), socket_prefix());
+    let name = |line: &str| line.rsplit_once(" @")?.1.strip_prefix(&prefix)?.parse().ok();
+    String::from_utf8_lossy(&sockets).lines().filter_map(name).collect()
+}
+
+pub fn unknown(name: &Name) -> Error {
+    Error::new(code::FAILED, format!("no job named {name} is known here; `rcx status` lists them"))
+}
+
+/// A connection to a running job's head. It ends when the head does.
+pub struct Line {
+    name: Name,
+    socket: UnixStream,
+    head: Pid,
+}
+
+impl Line {
+    pub fn open(name: &Name) -> Option<Self> {
+        let socket = UnixStream::connect_addr(&name.address().ok()?).ok()?;
+        Some(Self { name: name.clone(), head: system::own_peer(&socket)?, socket })
+    }
+
+    /// `None` if the head does not answer, as when it is suspended.
+    pub fn overview(mut self) -> Option<Overview> {
+        self.socket.set_read_timeout(Some(2 * TIME_TO_ANSWER)).ok()?;
+        self.socket.write_all(&[request::OVERVIEW]).ok()?;
+        serde_json::from_reader(io::BufReader::new(self.socket)).ok()
+    }
+
+    /// Sends the head [`request::STOP`] or [`request::KILL`], and waits until it has gone.
+    pub fn stop(mut self, request: u8) {
+        // This fails only if it has gone already.
+        let is_sent = self.socket.write_all(&[request]).is_ok();
+        // The kernel gives 0 for a process in another pid namespace, and 0 means our own group.
+        if is_sent && self.head.as_raw() > 0 {
+            let _ = kill(self.head, Signal::SIGCONT);
+        }
+        // The head hangs up a moment before it records its exit code and gives up its name.
+        loop {
+            let _ = self.socket.read_to_end(&mut Vec::new());
+            match Self::open(&self.name) {
+                Some(again) if again.head == self.head => self = again,
+                _ => return,
+            }
+        }
+    }
+}

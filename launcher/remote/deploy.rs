@@ -1,0 +1,177 @@
+//! Turns a shell on a host into a running agent, copying the binary there if need be.
+//!
+//! The only command that a login shell ever sees is `sh`, which every shell reads alike. The script
+//! follows on its standard input.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::{env, io};
+
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+
+use super::{Connection, Failure, Settings};
+use crate::install::cache;
+use crate::protocol::GREETING;
+
+pub const SHELL: &str = "sh";
+const SCRIPT: &str = include_str!("deploy.sh");
+const PREFIX: &str = "rcx-deploy: ";
+/// The time limit applies to each piece, so a slow link only has to keep moving.
+const PIECE: u64 = 32 << 10;
+
+/// This very program, hashed once for all hosts.
+pub struct Binary {
+    file: File,
+    size: u64,
+    key: String,
+}
+
+/// What the script tells the head.
+pub enum Report {
+    Send,
+    Failed(String),
+}
+
+impl Binary {
+    pub async fn shared(settings: &Settings) -> Result<Arc<Self>, Failure> {
+        let read = || -> io::Result<Arc<Self>> {
+            // This link still works after an upgrade has replaced the file.
+            let (mut file, mut hash) = (File::open("/proc/self/exe")?, Sha256::new());
+            let size = io::copy(&mut file, &mut hash)?;
+            Ok(Arc::new(Self { file, size, key: cache::key(&hash.finalize()) }))
+        };
+        let load = || async { tokio::task::spawn_blocking(read).await? };
+        let binary = settings.shared.binary.get_or_try_init(load).await;
+        binary.cloned().map_err(|error| Failure::Final(format!("cannot read rcx itself: {error}")))
+    }
+
+    /// A piece that cannot be read is left as zeros, and the host then refuses the copy.
+    pub fn pieces(&self) -> impl Iterator<Item = Vec<u8>> {
+        (0..self.size).step_by(PIECE as usize).map(|offset| {
+            let mut piece = vec![0; PIECE.min(self.size - offset) as usize];
+            let _ = self.file.read_exact_at(&mut piece, offset);
+            piece
+        })
+    }
+
+    /// A script that ends with `last`, in which `$rcx` is the binary. The shell reads all of it
+    /// before it reads anything else.
+    pub fn script(&self, last: &str) -> String {
+        let setting = env::var("RCX_CACHE_DIR").ok().and_then(|path| {
+            Some(format!("export RCX_CACHE_DIR={}; ", shlex::try_quote(&path).ok()?))
+        });
+        format!(
+            "{SCRIPT}{}find_rcx '{}' {} {}; {last}\n",
+            setting.unwrap_or_default(),
+            system(),
+            self.key,
+            self.size
+        )
+    }
+}
+
+impl Report {
+    /// Under Slurm the line starts with the node's name, which is returned too.
+    pub fn parse(line: &str) -> Option<(&str, Self)> {
+        let (node, report) = line.trim_end().split_once(PREFIX)?;
+        let report = match report.split_once(' ').unwrap_or((report, "")) {
+            ("send", _) => Self::Send,
+            ("system", found) => Self::Failed(format!(
+                "it runs {found}, and this rcx is built for {}.\n\
+                 Start the job from a host of that kind, with an rcx built there.",
+                system()
+            )),
+            (_, places) => Self::Failed(format!(
+                "rcx could not be installed in any of {places}.\n\
+                 Set RCX_CACHE_DIR to a directory there that has free space, that only you can \
+                 write to and that may hold programs."
+            )),
+        };
+        Some((node, report))
+    }
+}
+
+/// As `uname -sm` prints it.
+fn system() -> String {
+    let names = nix::sys::utsname::uname().expect("uname fails only for a bad pointer");
+    format!("Linux {}", names.machine().display())
+}
+
+/// `shell` leads to a fresh `sh`.
+pub async fn start_agent(
+    mut shell: Connection,
+    settings: &Settings,
+) -> Result<Connection, Failure> {
+    let binary = Binary::shared(settings).await?;
+    send(&mut shell, [binary.script("exec \"$rcx\" agent").into_bytes()], settings).await?;
+    await_greeting(shell, Some(&binary), settings).await
+}
+
+/// Skips whatever start-up files print, and leaves the reader just after the agent's greeting.
+pub async fn await_greeting(
+    mut connection: Connection,
+    binary: Option<&Binary>,
+    settings: &Settings,
+) -> Result<Connection, Failure> {
+    let mut reader = BufReader::with_capacity(256, connection.reader);
+    connection.reader = Box::new(tokio::io::empty());
+    loop {
+        let next = settings.in_time(next_report(&mut reader, &connection.carrier.output)).await;
+        match next.map_err(|late| late.with_output(&connection.carrier))? {
+            Next::Greeting => break,
+            Next::Report(Report::Send) => {
+                if let Some(binary) = binary {
+                    send(&mut connection, binary.pieces(), settings).await?;
+                }
+            }
+            Next::Report(Report::Failed(why)) => {
+                return Err(Failure::Final(why).with_output(&connection.carrier));
+            }
+            Next::End => {
+                drop(connection.writer);
+                return Err(Failure::Ended(connection.carrier.last_words().await));
+            }
+        }
+    }
+    Ok(Connection { reader: Box::new(reader), ..connection })
+}
+
+enum Next {
+    Greeting,
+    Report(Report),
+    End,
+}
+
+async fn next_report(reader: &mut BufReader<super::Reader>, output: &super::Output) -> Next {
+    let mut line = Vec::new();
+    while let Ok(1..) = (&mut *reader).take(1 << 16).read_until(b'\n', &mut line).await {
+        let text = String::from_utf8_lossy(&line);
+        // A start-up file's last line may lack its newline.
+        if text.trim_end().ends_with(GREETING) {
+            return Next::Greeting;
+        }
+        if let Some((_, report)) = Report::parse(&text) {
+            return Next::Report(report);
+        }
+        output.push(&line);
+        line.clear();
+    }
+    Next::End
+}
+
+/// A closed connection is no error here: reading it next gives the better message.
+async fn send(
+    to: &mut Connection,
+    pieces: impl IntoIterator<Item = Vec<u8>>,
+    settings: &Settings,
+) -> Result<(), Failure> {
+    for piece in pieces {
+        let sent = settings.in_time(to.writer.write_all(&piece)).await;
+        if sent.map_err(|late| late.with_output(&to.carrier))?.is_err() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,216 @@
+//! Inside a Slurm allocation, one `srun` starts all agents, and they call the head back.
+
+pub mod dial;
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fs, mem};
+
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::process::Command;
+use tokio::sync::{Mutex, Semaphore, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::deploy::{self, Binary, Report};
+use super::failure::indented;
+use super::{Carrier, Connection, Failure, Output, Role, Settings, carrier};
+use crate::base::system;
+use crate::install::cache;
+use crate::spec::Host;
+
+/// Hosts that are asked for within this time share one `srun`.
+const GATHERING: Duration = Duration::from_millis(5);
+/// The job's options for its own tasks, which would misshape a step of one agent a node.
+const TASK_VARIABLES: [&str; 8] = [
+    "_PER_TASK",
+    "SLURM_NTASKS",
+    "SLURM_NPROCS",
+    "SLURM_DISTRIBUTION",
+    "SLURM_GPU_BIND",
+    "SLURM_TRES_BIND",
+    "SLURM_EXACT",
+    "SLURM_LABELIO",
+];
+
+const REMEDY: &str = "Check that `srun hostname` works and that the nodes can connect to this \
+                      machine, or use --rsh ssh.";
+
+type Reply = oneshot::Sender<Result<Connection, Failure>>;
+
+/// The hosts that wait for the next `srun`, by name.
+#[derive(Default)]
+pub struct Queue(Mutex<HashMap<String, Reply>>);
+
+pub async fn connect(
+    host: &Host,
+    queue: &Arc<Queue>,
+    settings: &Settings,
+) -> Result<Connection, Failure> {
+    let (reply, answer) = oneshot::channel();
+    let mut waiting = queue.0.lock().await;
+    if waiting.is_empty() {
+        tokio::spawn(serve(Arc::clone(queue), settings.clone()));
+    }
+    waiting.insert(host.name.clone(), reply);
+    drop(waiting);
+    let connection = answer.await.map_err(|_| Failure::Final("srun was abandoned".into()))??;
+    deploy::await_greeting(connection, None, settings).await
+}
+
+/// Whether the process is the one through which Slurm signals a job.
+pub fn is_slurms(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with("slurmstepd"))
+}
+
+async fn serve(queue: Arc<Queue>, settings: Settings) {
+    sleep(GATHERING).await;
+    let waiting = mem::take(&mut *queue.0.lock().await);
+    let mut step = Step { waiting, ended: watch::channel(()).0, output: Output::default() };
+    let failure = match Binary::shared(&settings).await {
+        Ok(binary) => match step.run(binary, &settings).await {
+            Ok(cause) => cause,
+            Err(error) => format!("cannot run srun: {error}"),
+        },
+        Err(failure) => failure.explain(),
+    };
+    for reply in step.waiting.into_values() {
+        let _ = reply.send(Err(Failure::Final(failure.clone())));
+    }
+}
+
+struct Step {
+    waiting: HashMap<String, Reply>,
+    /// Dropped when `srun` has ended.
+    ended: watch::Sender<()>,
+    /// srun's stderr, which holds that of all agents.
+    output: Output,
+}
+
+impl Step {
+    /// Runs for as long as `srun` does. Returns what to tell the hosts that have not called.
+    async fn run(&mut self, binary: Arc<Binary>, settings: &Settings) -> io::Result<String> {
+        let (listener, addresses) = listen()?;
+        let secret: Arc<str> = cache::key(&dial::random()?).into();
+        let mut nodes = tempfile::NamedTempFile::new()?;
+        self.waiting.keys().try_for_each(|name| writeln!(nodes, "{name}"))?;
+        let mut command = srun(self.waiting.len(), settings);
+        command.arg("--nodelist").arg(nodes.path()).env(dial::SECRET_VARIABLE, &*secret);
+        // srun stops sending to all nodes if one stops reading, so `cat` takes what is not wanted.
+        let last = format!("{{ cat <&3 >/dev/null & }} 3<&0; exec \"$rcx\" dial {addresses}");
+        command.args(["/bin/sh", "-c", &binary.script(&last)]);
+        // Killing srun would kill the agents before they have stopped their ranks.
+        let Connection { reader, mut writer, carrier } = carrier::spawn(command, Role::Agent)?;
+        self.output = carrier.output.clone();
+
+        // srun gives its input to every node, so one copy serves all that lack the binary.
+        let (wanted, mut asked) = (Arc::new(Semaphore::new(0)), HashMap::<String, u32>::new());
+        let (mut copies, mut upload, permits) = (0, JoinSet::new(), Arc::clone(&wanted));
+        upload.spawn(async move {
+            while permits.acquire().await.map(|it| it.forget()).is_ok() {
+                for piece in binary.pieces() {
+                    writer.write_all(&piece).await.ok()?;
+                }
+            }
+            Some(())
+        });
+        let (mut lines, mut callers) = (BufReader::new(reader).split(b'\n'), JoinSet::new());
+        while !self.waiting.is_empty() {
+            tokio::select! {
+                Ok((mut stream, _)) = listener.accept() => {
+                    let secret = Arc::clone(&secret);
+                    callers.spawn(async move { Some((dial::answer(&mut stream, &secret).await?, stream)) });
+                }
+                Some(caller) = callers.join_next() => {
+                    caller.into_iter().flatten().for_each(|(node, stream)| self.hand_over(&node, stream));
+                }
+                line = lines.next_segment() => {
+                    let Some(line) = line? else {
+                        let said = indented(&carrier.last_words().await);
+                        return Ok(format!("srun ended before rcx's agent called:\n{said}\n{REMEDY}"));
+                    };
+                    match Report::parse(&String::from_utf8_lossy(&line)) {
+                        Some((node, Report::Send)) => {
+                            let times = asked.entry(node.into()).or_default();
+                            *times += 1;
+                            wanted.add_permits((*times > copies).into());
+                            copies = copies.max(*times);
+                        }
+                        Some((node, Report::Failed(why))) => self.reply(node, Err(Failure::Final(why))),
+                        None => {}
+                    }
+                }
+                Err(late) = settings.in_time(std::future::pending::<()>()) => {
+                    return Ok(format!("{}\n{REMEDY}", late.with_output(&carrier).explain()));
+                }
+            }
+        }
+        drop((listener, nodes, upload, callers));
+        while lines.next_segment().await?.is_some() {}
+        Ok(carrier.last_words().await)
+    }
+
+    fn hand_over(&mut self, node: &str, stream: TcpStream) {
+        let (reader, writer) = stream.into_split();
+        let mut ended = self.ended.subscribe();
+        let carrier =
+            Carrier::new(self.output.clone(), async move { ended.changed().await.ok().and(None) });
+        self.reply(
+            node,
+            Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), carrier }),
+        );
+    }
+
+    fn reply(&mut self, node: &str, result: Result<Connection, Failure>) {
+        if let Some(reply) = self.waiting.remove(node) {
+            let _ = reply.send(result);
+        }
+    }
+}
+
+/// One task on each node, with all of the job's resources there.
+fn srun(nodes: usize, settings: &Settings) -> Command {
+    let mut command = Command::new("srun");
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if ["SLURM_", "SRUN_"].iter().any(|it| text.starts_with(it))
+            && TASK_VARIABLES.iter().any(|part| text.contains(part))
+        {
+            command.env_remove(name);
+        }
+    }
+    // A total for the whole job, which a step on fewer nodes could not get.
+    command.env_remove("SLURM_GPUS");
+    // As variables, these two are ignored by versions that lack them.
+    command.env("SLURM_OVERLAP", "1").env("SLURM_WHOLE", "1");
+    command.args([format!("--nodes={nodes}"), format!("--ntasks={nodes}")]);
+    command.args(["--ntasks-per-node=1", "--cpu-bind=none", "--mpi=none", "--job-name=rcx"]);
+    // What follows from a failure is for the head to decide.
+    command.args(["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]);
+    command.args(["--quiet", "--export=ALL", "--input=all", "--chdir=/"]);
+    command.args(settings.timeout.map(|limit| format!("--immediate={}", limit.as_secs().max(2))));
+    command
+}
+
+/// Listens on every interface, and lists the addresses for `rcx dial`.
+fn listen() -> io::Result<(TcpListener, String)> {
+    let open = |socket: io::Result<TcpSocket>, any: IpAddr| {
+        let socket = socket?;
+        if any.is_ipv6() {
+            nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::Ipv6V6Only, &false)?;
+        }
+        socket.bind((any, 0).into())?;
+        socket.listen(4096)
+    };
+    let listener = open(TcpSocket::new_v6(), Ipv6Addr::UNSPECIFIED.into())
+        .or_else(|_| open(TcpSocket::new_v4(), Ipv4Addr::UNSPECIFIED.into()))?;
+    let port = listener.local_addr()?.port();
+    let is_routed = |it: &IpAddr| !matches!(it, IpAddr::V6(it) if it.is_unicast_link_local());
+    let own = system::own_addresses().into_iter().filter(is_routed);
+    let words: Vec<String> = own.map(|it| format!("'{}'", SocketAddr::new(it, port))).collect();
+    Ok((listener, words.join(" ")))
+}

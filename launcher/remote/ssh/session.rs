@@ -1,0 +1,164 @@
+//! From a name to a shell on that host, through libssh2.
+
+use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
+use std::thread;
+use std::time::Duration;
+
+use ssh2::{Channel, ErrorCode, MethodType, Session};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::config::Config;
+use super::key::PublicKey;
+use super::login::{self, Passphrases};
+use super::trust::Trust;
+use super::{Obstacle, pattern, pump};
+use crate::remote::{Connection, Failure, deploy};
+
+/// How long one address may keep the host's other addresses waiting.
+const ADDRESS_PATIENCE: Duration = Duration::from_secs(5);
+/// libssh2's codes for a peer that hung up: banner, send, disconnect and receive.
+const HUNG_UP: [i32; 5] = [-2, -3, -7, -13, -43];
+
+/// Shuts the connection when dropped, which also releases a thread that is blocked on it.
+pub struct Socket(pub TcpStream);
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+pub async fn open_shell(
+    config: &Config,
+    confirmed: Option<PublicKey>,
+    typed: Passphrases,
+) -> Result<Connection, Obstacle> {
+    let trust = Trust::load(config, confirmed);
+    if trust.expects_certificate() && config.has_command {
+        return Err(Obstacle::Unsupported("a host certificate".into()));
+    }
+    let stream = connect(config).await?;
+    let socket = Socket(stream.try_clone()?);
+    let config = config.clone();
+    let (session, channel) =
+        on_thread(move || establish(stream, &config, &trust, &typed)).await??;
+    Ok(pump::start(socket, session, channel)?)
+}
+
+/// Unlike `spawn_blocking`, work that is abandoned here does not hold up rcx's exit.
+async fn on_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> std::io::Result<T> {
+    let (sender, receiver) = oneshot::channel();
+    thread::Builder::new().name("ssh".into()).spawn(move || sender.send(work()).is_ok())?;
+    receiver.await.map_err(std::io::Error::other)
+}
+
+async fn connect(config: &Config) -> Result<TcpStream, Obstacle> {
+    let (name, port) = (config.hostname().to_owned(), config.port());
+    let found = on_thread(move || (name, port).to_socket_addrs()).await?;
+    let family = config.get("addressfamily").unwrap_or("any");
+    let allowed = |it: &SocketAddr| family != if it.is_ipv4() { "inet6" } else { "inet" };
+    let addresses: Vec<SocketAddr> = found.into_iter().flatten().filter(allowed).collect();
+    if addresses.is_empty() {
+        return Err(Obstacle::fatal(format!(
+            "the name {} has no address.\nCheck its spelling, or list the host by its address.",
+            config.hostname()
+        )));
+    }
+    let mut failures: Vec<String> = Vec::new();
+    for (index, address) in addresses.iter().enumerate() {
+        // TCP doubles the pauses between its tries, so the last address is tried afresh.
+        let outcome = loop {
+            match timeout(ADDRESS_PATIENCE, tokio::net::TcpStream::connect(address)).await {
+                Err(_) if index + 1 == addresses.len() => {}
+                outcome => break outcome,
+            }
+        };
+        match outcome {
+            Ok(Ok(stream)) => {
+                stream.set_nodelay(true)?;
+                let stream = stream.into_std()?;
+                stream.set_nonblocking(false)?;
+                return Ok(stream);
+            }
+            Ok(Err(error)) => failures.push(format!("{address}: {error}")),
+            Err(_) => failures.push(format!("{address}: no answer")),
+        }
+    }
+    Err(Obstacle::fatal(format!(
+        "{}.\nCheck that it is up and that its SSH server listens on port {port}.",
+        failures.join("; ")
+    )))
+}
+
+fn establish(
+    stream: TcpStream,
+    config: &Config,
+    trust: &Trust,
+    typed: &Passphrases,
+) -> Result<(Session, Channel), Obstacle> {
+    let unsupported = |error: ssh2::Error| Obstacle::Unsupported(error.message().into());
+    let address = stream.peer_addr().map_err(|error| Failure::Dropped(error.to_string()))?.ip();
+    let mut session = Session::new().map_err(unsupported)?;
+    choose_algorithms(&session, config, trust).map_err(unsupported)?;
+    session.set_tcp_stream(stream);
+    session.handshake().map_err(|error| match error.code() {
+        ErrorCode::Session(code) if HUNG_UP.contains(&code) => {
+            Failure::Dropped(error.message().into()).into()
+        }
+        _ => unsupported(error),
+    })?;
+    let (key, _) = session.host_key().ok_or_else(|| Obstacle::fatal("it showed no host key"))?;
+    trust.check(&PublicKey(key.into()), address)?;
+    login::log_in(&session, config, typed)?;
+
+    let channel = session.channel_session().and_then(|mut channel| {
+        channel.exec(deploy::SHELL)?;
+        Ok(channel)
+    });
+    let channel = channel.map_err(|error| {
+        Obstacle::fatal(format!(
+            "it let you in but would not run a command: {}.\nCheck that `ssh HOST true` works.",
+            error.message()
+        ))
+    })?;
+    Ok((session, channel))
+}
+
+/// Offers only what both the configuration allows and libssh2 has.
+fn choose_algorithms(session: &Session, config: &Config, trust: &Trust) -> Result<(), ssh2::Error> {
+    let lists = [
+        (MethodType::Kex, "kexalgorithms"),
+        (MethodType::HostKey, "hostkeyalgorithms"),
+        (MethodType::CryptCs, "ciphers"),
+        (MethodType::CryptSc, "ciphers"),
+        (MethodType::MacCs, "macs"),
+        (MethodType::MacSc, "macs"),
+    ];
+    for (method, key) in lists {
+        let mut names = allowed(config.get(key).unwrap_or("*"), session.supported_algs(method)?);
+        names.retain(|name| !name.contains("-cert-"));
+        match method {
+            MethodType::HostKey => trust.order(&mut names),
+            // OpenSSL's AES is several times faster than libssh2's own ChaCha20.
+            _ => names.sort_by_key(|name| !name.contains("gcm")),
+        }
+        session.method_pref(method, &names.join(","))?;
+    }
+    Ok(())
+}
+
+/// Without `ssh -G`, a list may still start with +, ^ or -, and hold wildcards.
+fn allowed<'a>(list: &'a str, mut supported: Vec<&'a str>) -> Vec<&'a str> {
+    if let Some(removed) = list.strip_prefix('-') {
+        supported.retain(|name| !pattern::any_match(removed.split(','), name));
+    } else if !list.starts_with(['+', '^']) {
+        if !list.contains(['*', '?']) {
+            return list.split(',').collect();
+        }
+        supported.retain(|name| pattern::any_match(list.split(','), name));
+    }
+    supported
+}

@@ -1,0 +1,67 @@
+//! The hosts that a scheduler has granted to this process.
+
+use std::env;
+use std::path::Path;
+
+use super::{Host, MAX_HOSTS, hostlist};
+use crate::base::error::{Error, Result};
+
+#[derive(Clone)]
+pub struct Allocation {
+    pub hosts: Vec<Host>,
+    pub is_slurm: bool,
+}
+
+pub fn find() -> Result<Option<Allocation>> {
+    let set = |name: &str| env::var(name).ok().filter(|value| !value.trim().is_empty());
+    let listed = |name: &str| set(name).map(|list| hostlist::from_text(name, &list));
+    let filed = |name: &str| set(name).map(|path| hostlist::from_file(Path::new(&path)));
+
+    if set("SLURM_JOB_ID").is_some()
+        && let Some(hosts) = listed("SLURM_JOB_NODELIST").or_else(|| listed("SLURM_NODELIST"))
+    {
+        let mut hosts = hosts?;
+        // Without a task count, Slurm counts CPUs even where the job is about its GPUs.
+        let has_gpus =
+            ["SLURM_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_JOB_GPUS"]
+                .into_iter()
+                .any(|name| set(name).is_some());
+        let has_tasks = set("SLURM_NTASKS").or_else(|| set("SLURM_NTASKS_PER_NODE")).is_some();
+        let counts = set("SLURM_TASKS_PER_NODE").filter(|_| has_tasks || !has_gpus);
+        // Inside a step, the counts may be only that step's.
+        if let Some(counts) = counts.as_deref().map(task_counts).transpose()?
+            && counts.len() == hosts.len()
+        {
+            hosts.iter_mut().zip(counts).for_each(|(host, count)| host.slots = Some(count));
+        }
+        return Ok(Some(Allocation { hosts, is_slurm: true }));
+    }
+    let hosts = filed("PBS_NODEFILE")
+        .or_else(|| listed("LSB_MCPU_HOSTS"))
+        .or_else(|| filed("LSB_DJOB_HOSTFILE"))
+        .or_else(|| listed("LSB_HOSTS"));
+    let Some(mut hosts) = hosts.transpose()? else { return Ok(None) };
+    // These schedulers name a host once for each slot.
+    hosts.iter_mut().for_each(|host| host.slots = host.slots.or(Some(1)));
+    Ok(Some(Allocation { hosts, is_slurm: false }))
+}
+
+/// `2(x3),1` is 2, 2, 2, 1.
+pub(super) fn task_counts(text: &str) -> Result<Vec<u32>> {
+    let mut counts: Vec<u32> = Vec::new();
+    for part in text.split(',') {
+        let repeated = part.strip_suffix(')').and_then(|it| it.split_once("(x"));
+        let (count, times) = repeated.unwrap_or((part, "1"));
+        match (count.parse::<u32>(), times.parse::<usize>()) {
+            (Ok(count), Ok(times)) if times <= MAX_HOSTS - counts.len() => {
+                counts.resize(counts.len() + times, count);
+            }
+            _ => {
+                return Err(Error::usage(format!(
+                    "SLURM_TASKS_PER_NODE is {text:?}, not counts like 2(x3),1; unset it"
+                )));
+            }
+        }
+    }
+    Ok(counts)
+}

@@ -1,0 +1,93 @@
+//! From the host flags to the hosts themselves.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::allocation::{self, Allocation};
+use super::{Host, HostOptions, hostlist};
+use crate::base::error::{Error, Result};
+use crate::base::{message, program, system};
+use crate::remote::{Route, Settings};
+
+const HOST_TIMEOUT: Duration = Duration::from_secs(30);
+
+impl HostOptions {
+    /// Every host that may be used, in order, and how to reach them. Touches no network.
+    pub fn resolve(&self) -> Result<(Vec<Host>, Settings)> {
+        let allocation = allocation::find();
+        let mut hosts = match &self.hosts {
+            Some(argument) => hostlist::from_argument("--hosts", argument)?,
+            None => allocation.clone()?.map_or_else(|| vec![Host::this_machine()], |it| it.hosts),
+        };
+        self.remove_excluded(&mut hosts)?;
+        hosts.retain(|host| host.slots != Some(0));
+        if hosts.is_empty() {
+            return Err(Error::usage("no host is left: each is excluded or has no slots"));
+        }
+        let route = match &self.rsh {
+            Some(command) => Route::Command(rsh_words(command)?),
+            None => {
+                mark_local(&mut hosts);
+                if allocation.ok().flatten().is_some_and(|it| suits_srun(&it, &hosts)) {
+                    // Slurm must start every agent, to account for it and to give it its GPUs.
+                    hosts.iter_mut().for_each(|host| host.local = false);
+                    Route::Slurm(Arc::default())
+                } else {
+                    Route::Ssh
+                }
+            }
+        };
+        Ok((hosts, Settings::new(route, self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0))))
+    }
+
+    fn remove_excluded(&self, hosts: &mut Vec<Host>) -> Result<()> {
+        for argument in &self.exclude {
+            let excluded: HashSet<(String, Option<u16>)> =
+                hostlist::from_argument("--exclude", argument)?
+                    .into_iter()
+                    .map(|host| (host.name.to_ascii_lowercase(), host.port))
+                    .collect();
+            let before = hosts.len();
+            hosts.retain(|host| {
+                let name = host.name.to_ascii_lowercase();
+                !excluded.contains(&(name.clone(), None)) && !excluded.contains(&(name, host.port))
+            });
+            if hosts.len() == before {
+                let argument = argument.display();
+                message::warn(format_args!("--exclude {argument} names none of the hosts"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether the hosts are all Slurm's, and more than the one on which this process already runs.
+fn suits_srun(allocation: &Allocation, hosts: &[Host]) -> bool {
+    let granted: HashSet<&str> = allocation.hosts.iter().map(|host| &*host.name).collect();
+    let is_granted =
+        |host: &Host| host.user.is_none() && host.port.is_none() && granted.contains(&*host.name);
+    let is_here = hosts.iter().all(Host::is_local) && std::env::var_os("SLURMD_NODENAME").is_some();
+    allocation.is_slurm
+        && hosts.iter().all(is_granted)
+        && !is_here
+        && program::on_path("srun").is_some()
+}
+
+fn rsh_words(command: &str) -> Result<Vec<String>> {
+    shlex::split(command)
+        .filter(|words| !words.is_empty())
+        .ok_or_else(|| Error::usage(format!("--rsh {command:?} is empty or has an unclosed quote")))
+}
+
+/// A user or a port asks for SSH, even to this machine.
+fn mark_local(hosts: &mut [Host]) {
+    let own = Host::this_machine().name;
+    let short = own.split('.').next().unwrap_or(&own);
+    let addresses = system::own_addresses();
+    for host in hosts.iter_mut().filter(|host| host.user.is_none() && host.port.is_none()) {
+        host.local |=
+            ["localhost", &own, short].iter().any(|it| host.name.eq_ignore_ascii_case(it))
+                || host.name.parse().is_ok_and(|address| addresses.contains(&address));
+    }
+}

@@ -1,0 +1,167 @@
+//! Flags and host lists become one checked [`Job`], and then a [`Placement`].
+//!
+//! Nothing here touches the network, so every mistake that it finds costs no host anything.
+
+mod aliases;
+mod allocation;
+mod arguments;
+mod binding;
+mod file;
+#[cfg(test)]
+mod fuzz;
+mod host;
+mod hostlist;
+mod hosts;
+mod options;
+mod placement;
+mod programs;
+mod spares;
+pub mod stage;
+mod text;
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, Path, PathBuf};
+
+pub use arguments::expand;
+pub use host::Host;
+pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
+pub use placement::{Placement, RankPlace, place};
+pub use rcx_runtime::Timeout;
+
+use crate::base::error::{Error, Result};
+use crate::base::message;
+use crate::protocol::mpi;
+use crate::remote;
+
+pub const MAX_HOSTS: usize = 65_536;
+pub const MAX_RANKS: u32 = 1_048_576;
+
+#[derive(Clone)]
+pub struct Job {
+    /// The hosts to reach. Where a list mixes names with and without counts, the last of them may
+    /// turn out to get no rank.
+    pub hosts: Vec<Host>,
+    /// The rest of the list, which the job does not need.
+    pub spares: Vec<Host>,
+    pub reach: remote::Settings,
+    /// `None` means every slot.
+    pub ranks: Option<u32>,
+    pub per_host: Option<u32>,
+    pub map_by: MapBy,
+    pub gpus: Gpus,
+    pub bind: Bind,
+    /// Variables that the user set or named; they win over inherited ones.
+    pub env: Vec<(OsString, OsString)>,
+    /// If so, it must exist on every host.
+    pub wdir_is_given: bool,
+    /// Absolute, like the two below.
+    pub wdir: PathBuf,
+    pub topology: Option<PathBuf>,
+    pub algo_dir: Option<PathBuf>,
+    pub stage: stage::Manifest,
+    pub mpi: mpi::Mode,
+    /// In rank order; more than one only for `a : b`.
+    pub programs: Vec<Program>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Program {
+    /// It runs on the ranks from here to the next program's first.
+    pub first_rank: u32,
+    /// Never empty.
+    pub command: Vec<OsString>,
+}
+
+impl Options {
+    pub fn into_job(mut self) -> Result<Job> {
+        let split = || programs::split(&self.command, self.cluster.ranks);
+        let several = self.split_at_colons.then(split).transpose()?.flatten();
+        self.cluster.ranks = several.as_ref().map(|(_, size)| *size).or(self.cluster.ranks);
+        let mut job = Job::new(self.cluster, self.command)?;
+        if let Some((programs, _)) = several {
+            job.programs = programs;
+        }
+        for setting in &self.env {
+            job.env.extend(variable(setting)?);
+        }
+        job.wdir_is_given = self.wdir.is_some();
+        if let Some(wdir) = self.wdir.or(self.default_wdir) {
+            job.wdir = absolute(&wdir)?;
+        }
+        job.stage = stage::Manifest::new(&self.stage, &job.wdir)?;
+        job.mpi = self.mpi;
+        Ok(job)
+    }
+}
+
+impl Job {
+    /// A job that runs `command` on every rank, in the current directory.
+    pub fn new(cluster: Cluster, command: Vec<OsString>) -> Result<Self> {
+        if command.first().is_none_or(|program| program.is_empty()) {
+            return Err(Error::usage("the program's name is empty"));
+        }
+        let (mut hosts, reach) = cluster.hosts.resolve()?;
+        let wanted = cluster.nnodes.map_or(hosts.len(), |count| count as usize);
+        if wanted > hosts.len() {
+            return Err(Error::usage(format!(
+                "--nnodes {wanted} is more hosts than the {} at hand.\n\
+                 Run rcx once, on one machine, and name all hosts with --hosts.",
+                hosts.len()
+            )));
+        }
+        let unwanted = hosts.split_off(wanted);
+        let mut job = Self {
+            hosts,
+            spares: Vec::new(),
+            reach,
+            ranks: cluster.ranks,
+            per_host: cluster.per_host,
+            map_by: cluster.map_by,
+            gpus: cluster.gpus,
+            bind: cluster.bind,
+            env: Vec::new(),
+            wdir_is_given: false,
+            wdir: absolute(Path::new("."))?,
+            topology: cluster.topology.as_deref().map(absolute).transpose()?,
+            algo_dir: cluster.algo_dir.as_deref().map(absolute).transpose()?,
+            stage: stage::Manifest::default(),
+            mpi: mpi::Mode::None,
+            programs: vec![Program { first_rank: 0, command }],
+        };
+        job.spares = job.hosts.split_off(placement::hosts_needed(&job)?);
+        job.spares.extend(unwanted);
+        Ok(job)
+    }
+
+    /// Which of `programs` a rank runs.
+    pub fn program_index(&self, rank: u32) -> usize {
+        self.programs.partition_point(|program| program.first_rank <= rank) - 1
+    }
+
+    pub fn command(&self, rank: u32) -> &[OsString] {
+        &self.programs[self.program_index(rank)].command
+    }
+}
+
+fn absolute(path: &Path) -> Result<PathBuf> {
+    let whole = path::absolute(path).map_err(|error| {
+        Error::usage(format!("cannot find {path:?} from the current directory: {error}"))
+    })?;
+    Ok(whole.components().collect())
+}
+
+/// `KEY=VALUE`, or `KEY` for the value that it has here.
+fn variable(setting: &OsStr) -> Result<Option<(OsString, OsString)>> {
+    let mut halves = setting.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    let Some(key) = halves.next().filter(|key| !key.is_empty()) else {
+        return Err(Error::usage(format!("-x {setting:?} has no name; write -x KEY=VALUE")));
+    };
+    let value = halves.next().map(OsString::from).or_else(|| env::var_os(key));
+    if value.is_none() {
+        let key = key.display();
+        message::warn(format_args!("-x {key} passes nothing on, since {key} is not set here"));
+    }
+    Ok(value.map(|value| (key.into(), value)))
+}

@@ -1,0 +1,119 @@
+//! `--stage`: copies files and folders to the hosts before the job starts.
+//!
+//! A file counts as unchanged if it has the size and time of the original, so an unchanged data set
+//! costs one `stat` a file, and a shared file system costs no copy.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Path, PathBuf};
+
+use crate::base::error::{Error, Result};
+use crate::base::{message, system};
+use crate::protocol::stage::{Entry, Stamp};
+
+/// As for rsync, what comes before this in a path is left off at the destination.
+const CUT: &str = "/./";
+
+/// Everything to be staged, with folders before what they hold.
+#[derive(Clone, Default)]
+pub struct Manifest {
+    pub entries: Vec<Entry>,
+    /// Where each entry is on this machine.
+    pub sources: Vec<PathBuf>,
+}
+
+impl Manifest {
+    /// An absolute path keeps its place, and a relative one its place relative to `wdir`.
+    pub fn new(paths: &[PathBuf], wdir: &Path) -> Result<Self> {
+        let mut manifest = Self::default();
+        if !paths.is_empty() {
+            manifest.push(wdir, Entry { destination: wdir.into(), stamp: None, mode: 0o777 });
+        }
+        for path in paths {
+            let bytes = path.as_os_str().as_bytes();
+            let cut = memchr::memmem::rfind(bytes, CUT.as_bytes()).map_or(0, |at| at + CUT.len());
+            let destination = wdir.join(std::ffi::OsStr::from_bytes(&bytes[cut..]));
+            let source = path::absolute(path).map_err(|error| unreadable(path, &error))?;
+            manifest.add(
+                &source,
+                &destination.components().collect::<PathBuf>(),
+                &mut Vec::new(),
+            )?;
+        }
+        manifest.check_destinations()?;
+        Ok(manifest)
+    }
+
+    fn check_destinations(&self) -> Result<()> {
+        let mut taken: HashMap<&OsString, &Path> = HashMap::new();
+        for (entry, source) in self.entries.iter().zip(&self.sources) {
+            if entry.stamp.is_some()
+                && let Some(first) = taken.insert(&entry.destination, source)
+                && first.canonicalize().ok() != source.canonicalize().ok()
+            {
+                return Err(Error::usage(format!(
+                    "--stage would copy both {} and {} to {}\nStage only one of them.",
+                    first.display(),
+                    source.display(),
+                    entry.destination.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Links are followed. `ancestors` are the folders being walked, by device and inode.
+    fn add(
+        &mut self,
+        source: &Path,
+        destination: &Path,
+        ancestors: &mut Vec<(u64, u64)>,
+    ) -> Result<()> {
+        let refuse = |error: io::Error| unreadable(source, &error);
+        let identity = |it: &Metadata| (it.dev(), it.ino());
+        let found = match fs::metadata(source) {
+            Ok(it) if it.is_file() || (it.is_dir() && !ancestors.contains(&identity(&it))) => it,
+            Err(error) if ancestors.is_empty() || !source.is_symlink() => {
+                return Err(refuse(error));
+            }
+            _ => {
+                let source = source.display();
+                message::warn(format_args!(
+                    "--stage leaves out {source}: it is special, or a bad link"
+                ));
+                return Ok(());
+            }
+        };
+        let stamp = found.is_file().then(|| Stamp::of(&found));
+        self.push(
+            source,
+            Entry { destination: destination.into(), stamp, mode: found.mode() & 0o777 },
+        );
+        if found.is_dir() {
+            ancestors.push(identity(&found));
+            for child in fs::read_dir(source).map_err(refuse)? {
+                let name = child.map_err(refuse)?.file_name();
+                self.add(&source.join(&name), &destination.join(&name), ancestors)?;
+            }
+            ancestors.pop();
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, source: &Path, entry: Entry) {
+        self.sources.push(source.into());
+        self.entries.push(entry);
+    }
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Error {
+    Error::usage(format!(
+        "cannot stage {}: {}\nCheck the path.",
+        path.display(),
+        system::reason(error)
+    ))
+}

@@ -1,0 +1,103 @@
+//! `rcx run --preflight`: checks a job's hosts, and puts spares in the place of bad ones.
+
+use std::time::Duration;
+
+use rcx_runtime::SocketConfig;
+
+use super::report::text;
+use super::run::{Terms, check};
+use super::verdict::{Fate, Status, Verdict, judge};
+use crate::base::error::{Error, Result};
+use crate::base::{message, words};
+use crate::spec::{Gpus, Host, Job, Timeout};
+
+/// Some spares may be bad too, and each round may cost a whole time limit.
+const EXTRA_SPARES: usize = 2;
+
+#[derive(Clone, Debug)]
+pub struct Preflight {
+    host_timeout: Option<Duration>,
+}
+
+impl Preflight {
+    /// `host_timeout` is what the user gave.
+    pub fn new(host_timeout: Option<Timeout>) -> Self {
+        Self { host_timeout: host_timeout.map_or(Some(Terms::HOST_TIMEOUT), |it| it.0) }
+    }
+
+    /// Afterwards the job's hosts have passed together, and no spare is known to be bad.
+    pub fn run(&self, job: &mut Job, network: &SocketConfig) -> Result<()> {
+        let mut reach = job.reach.clone();
+        reach.timeout = self.host_timeout;
+        let terms = Terms {
+            env: job.env.clone(),
+            wdir: job.wdir.clone(),
+            checks_gpus: job.gpus != Gpus::None,
+            ..Terms::new(reach, network.clone())
+        };
+        // A place is empty while its host is known to be bad and no spare has passed.
+        let mut places: Vec<Option<Host>> = job.hosts.iter().cloned().map(Some).collect();
+        let mut spares: Vec<Host> = Vec::new();
+        let mut told = Vec::new();
+        loop {
+            let candidates: Vec<Host> = places.iter().flatten().chain(&spares).cloned().collect();
+            let survey = check(&candidates, &terms)?;
+            let verdict = judge(&survey);
+            tell(&verdict, &mut told);
+            if verdict.has_failed_as_a_whole() {
+                return Err(refusal("the hosts failed together"));
+            }
+            let mut passed = verdict.hosts.iter().map(|it| it.fate == Fate::Usable);
+            places.iter_mut().for_each(|place| _ = place.take_if(|_| passed.next() == Some(false)));
+            spares.retain(|_| passed.next() == Some(true));
+            for (index, place) in places.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
+                let suited = |(at, spare)| Some((at, job.stand_in(spare, index)?));
+                let Some((at, spare)) = spares.iter().enumerate().find_map(suited) else {
+                    continue;
+                };
+                spares.remove(at);
+                let lost = &job.hosts[index];
+                message::say(format_args!("preflight: {spare} takes the place of {lost}"));
+                *place = Some(spare);
+            }
+            let lacking: Vec<usize> =
+                (0..places.len()).filter(|&it| places[it].is_none()).collect();
+            job.spares.splice(..0, spares);
+            if lacking.is_empty() {
+                let (hosts, time) =
+                    (words::count(places.len(), "host"), words::time(survey.elapsed));
+                message::say(format_args!("preflight: {hosts} passed in {time}"));
+                job.hosts = places.into_iter().flatten().collect();
+                return Ok(());
+            }
+            let mut unchecked = std::mem::take(&mut job.spares);
+            let is_useful =
+                |it: &mut Host| lacking.iter().any(|&at| job.stand_in(it, at).is_some());
+            let wanted = lacking.len() + EXTRA_SPARES;
+            spares = unchecked.extract_if(.., is_useful).take(wanted).collect();
+            job.spares = unchecked;
+            if spares.len() < lacking.len() {
+                let names = words::some_of(
+                    lacking.iter().map(|&it| words::plain(&job.hosts[it].to_string())),
+                );
+                return Err(refusal(&format!("there are too few spare hosts to replace {names}")));
+            }
+        }
+    }
+}
+
+/// Says each problem once, however many rounds find it.
+fn tell(verdict: &Verdict, told: &mut Vec<(String, Status)>) {
+    let mut problems = text::problems(verdict);
+    problems.retain(|it| !told.contains(&(it.subject.clone(), it.finding.status)));
+    told.extend(problems.iter().map(|it| (it.subject.clone(), it.finding.status)));
+    text::describe(&problems).lines().for_each(|it| message::say(format_args!("preflight: {it}")));
+}
+
+fn refusal(why: &str) -> Error {
+    Error::launch(format!(
+        "preflight: no rank was started, since {why}\n\
+         Mend that, list more hosts than -n needs, or get a list that works from \
+         `rcx health --write-hosts FILE`."
+    ))
+}

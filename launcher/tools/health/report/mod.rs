@@ -1,0 +1,96 @@
+//! The forms that a verdict takes outside the live screen.
+
+pub mod heat;
+mod hosts;
+mod html;
+pub mod json;
+pub mod text;
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+use super::survey::Survey;
+use super::verdict::Verdict;
+use crate::base::error::{Error, Result, code};
+use crate::base::{system, words};
+
+/// The files that the user asked for.
+pub struct Outputs {
+    pub hosts: Option<PathBuf>,
+    pub html: Option<PathBuf>,
+}
+
+impl Outputs {
+    /// Finds a wrong path before any host is touched.
+    pub fn check(&self) -> Result<()> {
+        for (flag, path) in [("--write-hosts", &self.hosts), ("--html", &self.html)] {
+            let Some(path) = path else { continue };
+            draft(path).map_err(|error| {
+                let (path, reason) = (path.display(), system::reason(&error));
+                Error::usage(format!("cannot write {path} for {flag}: {reason}"))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Returns a line about each file.
+    pub fn write(&self, survey: &Survey, verdict: &Verdict) -> Vec<Result<String>> {
+        let page = self.html.iter().map(|path| {
+            replace(path, &html::page(survey, verdict))
+                .map(|()| format!("wrote {}", path.display()))
+        });
+        page.chain(self.hosts.iter().map(|path| write_hosts(path, survey, verdict))).collect()
+    }
+}
+
+/// A list that cannot be vouched for is not written, since the file may be the user's only one.
+pub fn write_hosts(path: &Path, survey: &Survey, verdict: &Verdict) -> Result<String> {
+    let usable = verdict.usable();
+    let was_tested =
+        |host| survey.allreduce.as_ref().is_some_and(|it| it.hosts.binary_search(host).is_ok());
+    let obstacle = if !survey.is_complete {
+        "the checks have not finished"
+    } else if usable.is_empty() {
+        "no host passed"
+    } else if verdict.has_failed_as_a_whole() {
+        "the allreduce failed"
+    } else if !usable.iter().all(was_tested) {
+        "these hosts have not been checked together"
+    } else {
+        replace(path, &hosts::list(usable.iter().map(|&host| &survey.hosts[host].host)))?;
+        return Ok(format!("wrote {} to {}", words::count(usable.len(), "host"), path.display()));
+    };
+    Err(Error::new(code::FAILED, format!("{} was not written, since {obstacle}", path.display())))
+}
+
+/// A new file beside the real one, and that one's path. `None` for a device or a pipe.
+fn draft(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
+    let found = fs::metadata(path).ok();
+    match &found {
+        Some(it) if it.is_dir() => return Err(io::Error::from_raw_os_error(libc::EISDIR)),
+        Some(it) if !it.is_file() => return Ok(None),
+        _ => {}
+    }
+    let real = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let folder = real.parent().unwrap_or(&real);
+    fs::metadata(folder)?;
+    let mode = found.map_or(Permissions::from_mode(0o666), |it| it.permissions());
+    Ok(Some((tempfile::Builder::new().permissions(mode).tempfile_in(folder)?, real)))
+}
+
+/// All of the text, or the old file untouched.
+fn replace(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let Some((mut file, real)) = draft(path)? else { return fs::write(path, text) };
+        file.as_file_mut().write_all(text.as_bytes())?;
+        file.persist(real).map(drop).map_err(|it| it.error)
+    };
+    write().map_err(|error| {
+        let message = format!("cannot write {}: {}", path.display(), system::reason(&error));
+        Error::new(code::FAILED, message)
+    })
+}

@@ -1,0 +1,159 @@
+//! The live screen: it shows a check as it runs, and takes keys.
+
+mod keys;
+mod pages;
+mod paint;
+mod state;
+mod view;
+
+use std::env;
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, raise};
+use nix::unistd::{getpgrp, tcgetpgrp};
+use tokio::time::{MissedTickBehavior, interval};
+
+use self::paint::Paint;
+use self::state::{Action, State};
+use self::view::{Size, View};
+use super::run::{Run, Terms};
+use super::survey::Survey;
+use crate::base::error::{Error, Result};
+use crate::base::full_screen::{self, FullScreen};
+use crate::base::signals::{Request, Signals};
+use crate::remote;
+use crate::spec::Host;
+
+/// How often keys and the terminal's size are looked at.
+const TICK: Duration = Duration::from_millis(20);
+const REFRESH: Duration = Duration::from_millis(100);
+/// Judging thousands of hosts takes long, and must leave most of the time to the check.
+const WORK_PER_JUDGEMENT: u32 = 5;
+
+/// Whether someone is there to see a screen and to type.
+pub fn is_possible() -> bool {
+    io::stdin().is_terminal()
+        && io::stdout().is_terminal()
+        && env::var_os("TERM").is_none_or(|it| it != "dumb")
+        && !is_in_background()
+}
+
+fn is_in_background() -> bool {
+    tcgetpgrp(io::stdin()).is_ok_and(|group| group != getpgrp())
+}
+
+/// Returns the last survey, and the signal that ended the screen if no key did.
+pub fn show(
+    hosts: &[Host],
+    terms: &Terms,
+    hosts_file: Option<PathBuf>,
+) -> Result<(Survey, Option<Signal>)> {
+    remote::block_on(async {
+        let signals = Signals::listen()
+            .map_err(|error| Error::launch(format!("cannot handle signals: {error}")))?;
+        let has_colour = env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+        let state = State::new(Survey::new(hosts.iter().map(|it| (it.clone(), false))), hosts_file);
+        let mut screen = Screen {
+            terminal: FullScreen::new(),
+            view: View::new(Paint { has_colour }, size()),
+            run: Some(Run::start(state.blank(), terms)),
+            state,
+            terms: terms.clone(),
+            next_refresh: Instant::now(),
+        };
+        let signal = screen.serve(signals).await;
+        let Screen { terminal, run, state, .. } = screen;
+        drop(terminal);
+        if let Some(run) = run {
+            run.finish().await;
+        }
+        Ok((state.survey, signal))
+    })
+}
+
+struct Screen {
+    terminal: FullScreen,
+    view: View,
+    state: State,
+    terms: Terms,
+    /// While a check is under way.
+    run: Option<Run>,
+    next_refresh: Instant,
+}
+
+impl Screen {
+    async fn serve(&mut self, mut signals: Signals) -> Option<Signal> {
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                Some(()) = async {
+                    self.run.as_mut()?.step().await;
+                    Some(())
+                } => {}
+                _ = ticks.tick() => match self.tick() {
+                    Ok(true) => {}
+                    Ok(false) => return None,
+                    Err(_) => return Some(Signal::SIGHUP),
+                },
+                request = signals.next() => match request {
+                    Request::Stop(signal) => return Some(signal),
+                    Request::Suspend => {
+                        let _aside = full_screen::step_aside();
+                        let _ = raise(Signal::SIGSTOP);
+                    }
+                    Request::Forward(_) | Request::Resume => {}
+                },
+            }
+        }
+    }
+
+    /// Returns whether to go on.
+    fn tick(&mut self) -> io::Result<bool> {
+        let is_shown = self.terminal.is_shown();
+        let keys = if is_shown { keys::typed()? } else { Vec::new() };
+        let mut afresh = std::mem::replace(&mut self.view.size, size()) != self.view.size;
+        let has_changed = self.refresh() || !keys.is_empty();
+        for key in keys {
+            match self.state.press(key, self.view.table_rows() as isize) {
+                Some(Action::Quit) => return Ok(false),
+                Some(Action::Redraw) => afresh = true,
+                Some(Action::Check { is_deep }) => {
+                    self.end_run();
+                    self.terms.is_deep = is_deep;
+                    let run = self.run.insert(Run::start(self.state.blank(), &self.terms));
+                    self.state.show(run.survey().clone());
+                }
+                None => {}
+            }
+        }
+        if (has_changed || afresh || !is_shown) && !is_in_background() {
+            self.terminal.draw(self.view.lines(&mut self.state), afresh)?;
+        }
+        Ok(true)
+    }
+
+    /// Takes over what the check has found, if it is time to. Returns whether it was.
+    fn refresh(&mut self) -> bool {
+        let start = Instant::now();
+        let is_due = |run: &&Run| run.survey().is_complete || start >= self.next_refresh;
+        let Some(run) = self.run.as_ref().filter(is_due) else { return false };
+        self.state.show(Survey { elapsed: run.elapsed(), ..run.survey().clone() });
+        self.next_refresh = Instant::now() + REFRESH.max(start.elapsed() * WORK_PER_JUDGEMENT);
+        if self.state.survey.is_complete {
+            self.end_run();
+        }
+        true
+    }
+
+    fn end_run(&mut self) {
+        self.run.take().map(|run| tokio::task::spawn_local(run.finish()));
+    }
+}
+
+fn size() -> Size {
+    let (rows, columns) = console::Term::stdout().size_checked().unwrap_or((24, 80));
+    Size { rows: rows.into(), columns: columns.into() }
+}

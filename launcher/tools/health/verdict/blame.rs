@@ -1,0 +1,55 @@
+//! Tells a bad host from a bad link.
+
+use super::links::{Link, typical};
+use super::{Finding, Status};
+use crate::base::words;
+use crate::tools::health::survey::Survey;
+
+/// Marks the links whose fault lies with one of their hosts, and returns each host's summary.
+///
+/// A host is at fault if at least two, and at least three in four, of its links are bad. Only
+/// links to witnesses count: peers that have shown, by a better link, that they are not the cause.
+pub fn blame(survey: &Survey, links: &mut [Link]) -> Vec<Option<Finding>> {
+    let mut own: Vec<Vec<usize>> = vec![Vec::new(); survey.hosts.len()];
+    for (index, link) in links.iter().enumerate() {
+        link.ends.iter().for_each(|&host| own[host].push(index));
+    }
+    let best: Vec<Option<Status>> =
+        own.iter().map(|own| own.iter().map(|&link| links[link].finding.status).min()).collect();
+    let mut summaries: Vec<Option<Finding>> = Vec::new();
+    let mut guilt = vec![Status::Ok; own.len()];
+    for (host, own) in own.iter().enumerate() {
+        let own = || own.iter().map(|&link| &links[link]);
+        let mut summary = summary(survey, host, own());
+        for level in [Status::Fail, Status::Warn] {
+            let witnessed = own().filter(|link| best[link.peer_of(host)] < Some(level));
+            let bad: Vec<&Link> =
+                witnessed.clone().filter(|it| it.finding.status >= level).collect();
+            if bad.len() >= 2 && 4 * bad.len() >= 3 * witnessed.count() {
+                let Finding { reason, remedy, .. } = &bad[0].finding;
+                let reason = format!("its peers work with each other: {reason}");
+                summary.raise(level, reason, remedy);
+            }
+        }
+        guilt[host] = summary.status;
+        summaries.push(own().next().map(|_| summary));
+    }
+    for link in links.iter_mut().filter(|link| link.finding.status > Status::Ok) {
+        link.culprit = link.ends.into_iter().find(|&host| guilt[host] >= link.finding.status);
+    }
+    summaries
+}
+
+fn summary<'a>(
+    survey: &Survey,
+    host: usize,
+    own: impl Iterator<Item = &'a Link> + Clone,
+) -> Finding {
+    let sound = own.clone().filter(|link| link.finding.status == Status::Ok).count();
+    let mut value = format!("{sound} of {} sound", own.clone().count());
+    if let Some((rate, round_trip)) = typical(host, own) {
+        value += &format!(", sends {}, round trip {}", words::rate(rate), words::time(round_trip));
+    }
+    value.extend(survey.hosts[host].address.map(|address| format!(", at {address}")));
+    Finding::new("links", value)
+}

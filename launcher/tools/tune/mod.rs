@@ -1,0 +1,126 @@
+//! Times every algorithm that could serve a call, and writes an index that selects the fastest.
+//!
+//! The ranks measure, and rank 0 writes [`Event`]s to its stdout, which the head reads.
+
+mod race;
+mod report;
+mod rules;
+mod store;
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader, PipeReader};
+use std::sync::Arc;
+use std::thread;
+
+use rcx_algorithms::{Choice, Collective, Memory};
+use serde::{Deserialize, Serialize};
+
+pub use self::race::Course;
+pub use self::report::Report;
+pub use self::store::Store;
+use crate::base::error::{Error, Result};
+use crate::head::{self, Settings, Shown};
+use crate::spec::Job;
+
+#[derive(Serialize, Deserialize)]
+enum Event {
+    /// How many measurements will follow.
+    Begin(u64),
+    /// The next part of a candidate's file, which only the ranks may have.
+    FilePart {
+        name: String,
+        bytes: Vec<u8>,
+    },
+    Measured(Measurement),
+}
+
+/// One collective at one size.
+#[derive(Serialize, Deserialize)]
+pub struct Measurement {
+    #[serde(with = "by_name")]
+    collective: Collective,
+    bytes: u64,
+    /// The first is for the algorithm that the call gets at present.
+    times: Vec<Time>,
+    pub is_noisy: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Time {
+    choice: Choice,
+    seconds: f64,
+}
+
+impl Measurement {
+    fn selected(&self) -> &Time {
+        &self.times[0]
+    }
+
+    fn best(&self) -> &Time {
+        self.times.iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap_or(self.selected())
+    }
+
+    /// How many times as long as the best the selected algorithm takes.
+    pub fn slowdown(&self) -> f64 {
+        self.selected().seconds / self.best().seconds
+    }
+}
+
+#[derive(Default)]
+pub struct Results {
+    pub measurements: Vec<Measurement>,
+    files: BTreeMap<String, Vec<u8>>,
+}
+
+impl Results {
+    pub fn save(&self, store: &Store, ranks: u32, memory: Memory) -> Result<()> {
+        store.save(rules::from_measurements(&self.measurements, ranks, memory), &self.files)
+    }
+}
+
+/// Runs a job whose ranks run a [`Course`]. Returns its exit code and what they measured.
+pub fn measure(job: Job, report: &mut Report) -> Result<(u8, Results)> {
+    let (events, stdout) =
+        io::pipe().map_err(|error| Error::launch(format!("cannot make a pipe: {error}")))?;
+    let shown: Shown =
+        Shown { tags: Some(false), stdout: Some(Arc::new(stdout)), ..Shown::default() };
+    let settings: Settings = Settings { shown, ..Settings::default() };
+    thread::scope(|scope| {
+        let listener = scope.spawn(|| listen(events, report));
+        let code: Result<u8> = head::launch(job, &settings);
+        drop(settings);
+        Ok((code?, listener.join().expect("the listener does not panic")))
+    })
+}
+
+fn listen(events: PipeReader, report: &mut Report) -> Results {
+    let mut results: Results = Results::default();
+    for line in BufReader::new(events).split(b'\n').map_while(io::Result::ok) {
+        match serde_json::from_slice(&line) {
+            Ok(Event::Begin(count)) => report.begin(count),
+            Ok(Event::FilePart { name, bytes }) => {
+                results.files.entry(name).or_default().extend(bytes)
+            }
+            Ok(Event::Measured(measurement)) => {
+                report.add(&measurement);
+                results.measurements.push(measurement);
+            }
+            // A preloaded library or a driver may print too.
+            Err(_) => report.pass_on(&String::from_utf8_lossy(&line)),
+        }
+    }
+    results
+}
+
+mod by_name {
+    use rcx_algorithms::Collective;
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(it: &Collective, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(it.name())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Collective, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
