@@ -14,7 +14,7 @@ from pathlib import Path
 import launch_race
 import launch_scale
 from comparison import ROOT, BenchError, output_of, release_build
-from launch_bed import Bed, lab_of
+from launch_bed import Bed, cluster_of
 from report import hardware, write_block
 
 PARTS = ["local", "ssh", "idle", "growth", "simulated"]
@@ -39,14 +39,14 @@ def measure(bed: Bed, parts: list[str]) -> dict[str, str]:
         launches += launch_race.local_rows(bed)
     with ExitStack() as stack:
         if {"ssh", "idle", "growth"} & set(parts):
-            lab = stack.enter_context(lab_of(64))
+            cluster = stack.enter_context(cluster_of(64))
         if "ssh" in parts:
-            launches += launch_race.ssh_rows(bed, lab)
+            launches += launch_race.ssh_rows(bed, cluster)
         if "idle" in parts:
-            idle = launch_scale.idle_costs(bed, lab)
-            blocked = launch_scale.blocked_costs(bed, lab)
+            idle = launch_scale.idle_costs(bed, cluster)
+            blocked = launch_scale.blocked_costs(bed, cluster)
         if "growth" in parts:
-            growth += launch_scale.local_growth(bed) + launch_scale.ssh_growth(bed, lab)
+            growth += launch_scale.local_growth(bed) + launch_scale.ssh_growth(bed, cluster)
     if simulator:
         growth += launch_scale.simulated_growth(bed, simulator)
     return {

@@ -11,7 +11,7 @@ from pathlib import Path
 from comparison import RCX, ROOT, BenchError, output_of
 from turns import SOCKET, Entry
 
-LAB = str(ROOT / "tests/lab/lab")
+CLUSTER = str(ROOT / "tests/cluster/cluster")
 SOURCE = str(ROOT / "benches/cpu_bench.c")
 
 
@@ -33,7 +33,7 @@ class Layout:
 
     def head(self) -> list[str]:
         """What goes in front of a launcher."""
-        return [LAB, "exec"] if self.hosts > 1 else []
+        return [CLUSTER, "exec"] if self.hosts > 1 else []
 
     def pin(self) -> list[str]:
         """Launchers cannot know that their hosts share cores, so there the program takes one."""
@@ -46,10 +46,10 @@ def cluster(hosts: int) -> Iterator[None]:
     if os.geteuid() != 0:
         raise BenchError("several hosts are made of namespaces, which takes root")
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["LAB_DIR"] = f"{folder}/lab"
-        command, pipe = [LAB, "hold", str(hosts)], subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe) as lab:
-            if not (lab.stdout and lab.stdout.readline()):
+        os.environ["CLUSTER_DIR"] = f"{folder}/cluster"
+        command, pipe = [CLUSTER, "hold", str(hosts)], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe) as cluster:
+            if not (cluster.stdout and cluster.stdout.readline()):
                 raise BenchError("the hosts did not start; run scripts/install-test-deps")
             yield
 
@@ -136,7 +136,7 @@ class Libraries:
         program = [f"{self.peers}/torch/bin/python", str(ROOT / "benches/gloo_bench.py"), SOCKET]
         commands = []
         for host in range(layout.hosts):
-            place = [LAB, "on", str(host + 1)] if layout.hosts > 1 else []
+            place = [CLUSTER, "on", str(host + 1)] if layout.hosts > 1 else []
             numbers = [layout.ranks, host * layout.per_host, layout.per_host]
             commands.append([*place, *program, *map(str, numbers)])
         device = "eth0" if layout.hosts > 1 else "lo"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from comparison import ROOT, BenchError, output_of
 
-LAB = str(ROOT / "tests/lab/lab")
+CLUSTER = str(ROOT / "tests/cluster/cluster")
 LINE = b"x" * 99 + b"\n"
 PATIENCE = 120
 
@@ -38,12 +38,12 @@ class Bed:
         return str(program)
 
 
-class Lab:
+class Cluster:
     """Hosts made of namespaces, each with its own sshd and home."""
 
     def __init__(self, state: Path) -> None:
         self.state = state
-        self.on_head = ["env", f"LAB_DIR={state}", LAB, "exec"]
+        self.on_head = ["env", f"CLUSTER_DIR={state}", CLUSTER, "exec"]
         self.plain_config = (state / "skel/.ssh/config").read_text()
 
     def homes(self) -> list[Path]:
@@ -61,14 +61,14 @@ class Lab:
 
 
 @contextmanager
-def lab_of(hosts: int) -> Iterator[Lab]:
+def cluster_of(hosts: int) -> Iterator[Cluster]:
     # Each host has a /var/tmp of its own, so $TMPDIR may not be a place that all can see.
-    state = tempfile.mkdtemp(prefix="rcx-lab-", dir="/tmp")
-    command = [LAB, "hold", str(hosts), state]
+    state = tempfile.mkdtemp(prefix="rcx-cluster-", dir="/tmp")
+    command = [CLUSTER, "hold", str(hosts), state]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not (holder.stdout and holder.stdout.readline()):
             raise BenchError("the SSH hosts did not start; they need root and OpenSSH's server")
-        yield Lab(Path(state))
+        yield Cluster(Path(state))
 
 
 def host_list(count: int) -> str:

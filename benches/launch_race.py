@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from comparison import RCX, ROOT, BenchError
-from launch_bed import LINE, Bed, Lab, Run, host_list, run_once
+from launch_bed import LINE, Bed, Cluster, Run, host_list, run_once
 from report import table
 
 PEERS = ["Hydra", "Open MPI", "torchrun"]
@@ -51,12 +51,12 @@ def launchers(bed: Bed, ranks: int, hosts: int = 0, tags: bool = False) -> dict[
 
 
 def plain(
-    bed: Bed, title: str, ranks: int, lab: Lab | None = None, hosts: int = 0, lines: int = 0
+    bed: Bed, title: str, ranks: int, cluster: Cluster | None = None, hosts: int = 0, lines: int = 0
 ) -> Case:
     program = [bed.program(), *(["lines", str(lines)] if lines else ["start"])]
     commands = {
         name: [
-            *(lab.on_head if lab else []),
+            *(cluster.on_head if cluster else []),
             *line,
             *["--no-python"] * (name == "torchrun"),
             *program,
@@ -136,18 +136,18 @@ def local_rows(bed: Bed) -> list[list[str]]:
     return [row(case.title, race(case)) for case in cases]
 
 
-def ssh_rows(bed: Bed, lab: Lab) -> list[list[str]]:
+def ssh_rows(bed: Bed, cluster: Cluster) -> list[list[str]]:
     rows = []
     for hosts in (16, 64):
-        case = plain(bed, f"{hosts} SSH hosts", hosts, lab, hosts)
-        lab.forget_rcx()
+        case = plain(bed, f"{hosts} SSH hosts", hosts, cluster, hosts)
+        cluster.forget_rcx()
         first = run_once(case.commands[RCX], hosts)
         runs = race(case)
-        lab.use_key_exchange("curve25519-sha256")
+        cluster.use_key_exchange("curve25519-sha256")
         rows += [row(case.title, runs), row("... all with curve25519", race(case))]
-        lab.use_key_exchange(None)
+        cluster.use_key_exchange(None)
         rows.append(row("... rcx's first launch, which copies it", runs | {RCX: [first]}))
-    case = plain(bed, logs_title(" on 2 SSH hosts"), 4, lab, 2, LOG_LINES)
+    case = plain(bed, logs_title(" on 2 SSH hosts"), 4, cluster, 2, LOG_LINES)
     return [*rows, row(case.title, race(case))]
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from comparison import ROOT, BenchError, output_of
-from launch_bed import LINE, Bed, Lab, host_list, run_once
+from launch_bed import LINE, Bed, Cluster, host_list, run_once
 from report import table
 
 IDLE_SECONDS = 5
@@ -166,10 +166,10 @@ def local_growth(bed: Bed) -> list[list[str]]:
     return rows + growth(("100 MB of tagged lines", "1 GB of tagged lines"), *output)
 
 
-def ssh_growth(bed: Bed, lab: Lab) -> list[list[str]]:
+def ssh_growth(bed: Bed, cluster: Cluster) -> list[list[str]]:
     print("growth over SSH", file=sys.stderr)
     costs = (
-        job_cost(bed, 4 * hosts, lab.on_head, ["--hosts", host_list(hosts)]) for hosts in (6, 64)
+        job_cost(bed, 4 * hosts, cluster.on_head, ["--hosts", host_list(hosts)]) for hosts in (6, 64)
     )
     return growth(("24 ranks on 6 SSH hosts", "256 ranks on 64 SSH hosts"), *costs)
 
@@ -187,10 +187,10 @@ def growth_table(rows: list[list[str]]) -> str:
     return table([["Job", "Seconds", "MB", "Both, for 10x the size", "Remarks"], *rows])
 
 
-def idle_costs(bed: Bed, lab: Lab) -> str:
+def idle_costs(bed: Bed, cluster: Cluster) -> str:
     print("an idle job", file=sys.stderr)
     command = [
-        *lab.on_head,
+        *cluster.on_head,
         bed.rcx,
         "run",
         "-n",
@@ -230,9 +230,9 @@ def blocked_peak(command: list[str], hosts: int) -> float:
             return peak_megabytes(head.pid)
 
 
-def blocked_costs(bed: Bed, lab: Lab) -> str:
+def blocked_costs(bed: Bed, cluster: Cluster) -> str:
     print("a blocked reader", file=sys.stderr)
-    over_ssh = blocked_peak([*lab.on_head, bed.rcx, "run", "--hosts", host_list(64)], 64)
+    over_ssh = blocked_peak([*cluster.on_head, bed.rcx, "run", "--hosts", host_list(64)], 64)
     many = blocked_peak([bed.rcx, "run", "--hosts", "h[1-1024]", *HERE], 1024)
     return (
         f"With a blocked reader and endless lines on both streams of every rank, the head peaks at\n"

@@ -15,11 +15,11 @@ mod workload;
 
 use std::process::ExitCode;
 
-use crate::base::message;
+use crate::base::log;
 
 fn main() -> ExitCode {
     cli::run().unwrap_or_else(|error| {
-        message::say(&error);
+        log::say(&error);
         ExitCode::from(error.code())
     })
 }

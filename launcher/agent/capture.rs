@@ -8,8 +8,8 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-use super::link::Link;
-use crate::protocol::{Stream, ToHead, credit_cost};
+use super::conn::HeadConn;
+use crate::protocol::{OutputStream, ToHead, credit_cost};
 
 /// A pipe's usual capacity.
 const READ_SIZE: usize = 64 << 10;
@@ -22,7 +22,7 @@ const TAIL_BYTES: usize = 2048;
 const TAIL_LINES: usize = 5;
 
 pub struct Capture {
-    stream: Stream,
+    stream: OutputStream,
     /// Over `sources`, so that running out of credit silences them all at once.
     ready: Epoll,
     sources: BTreeMap<u32, Source>,
@@ -42,7 +42,7 @@ struct Source {
 }
 
 impl Capture {
-    pub fn new(stream: Stream) -> io::Result<Self> {
+    pub fn new(stream: OutputStream) -> io::Result<Self> {
         let ready = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let (sources, backlog, tails) = Default::default();
         Ok(Self {
@@ -93,8 +93,8 @@ impl Capture {
     }
 
     /// Forwards some of what is ready.
-    pub fn pump(&mut self, link: &mut Link) {
-        self.send_backlog(link);
+    pub fn pump(&mut self, head: &mut HeadConn) {
+        self.send_backlog(head);
         // No more events than the credit is sure to cover: epoll takes turns only among those it
         // returns, so a source that was returned and skipped could starve.
         let mut events = [EpollEvent::empty(); 16];
@@ -108,18 +108,18 @@ impl Capture {
             if self.credit <= 0 {
                 self.allowance = self.allowance.saturating_sub(length);
             }
-            self.send_backlog(link);
+            self.send_backlog(head);
         }
     }
 
     /// Forwards what is left once every writer has gone. Returns whether that was all.
-    pub fn drain(&mut self, link: &mut Link) -> bool {
-        self.send_backlog(link);
+    pub fn drain(&mut self, head: &mut HeadConn) -> bool {
+        self.send_backlog(head);
         while let Some(&rank) = self.sources.keys().next().filter(|_| self.credit > 0) {
             if self.read(rank) == 0 {
                 self.close(rank);
             }
-            self.send_backlog(link);
+            self.send_backlog(head);
         }
         self.sources.is_empty() && self.backlog.is_empty()
     }
@@ -151,7 +151,7 @@ impl Capture {
             }
         };
         source.bytes_read += bytes.len() as u64;
-        if self.stream == Stream::Stderr {
+        if self.stream == OutputStream::Stderr {
             let tail = self.tails.entry(rank).or_default();
             tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
             tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
@@ -167,7 +167,7 @@ impl Capture {
         }
     }
 
-    fn send_backlog(&mut self, link: &mut Link) {
+    fn send_backlog(&mut self, head: &mut HeadConn) {
         while self.credit > 0
             && let Some((rank, mut bytes)) = self.backlog.pop_front()
         {
@@ -176,7 +176,7 @@ impl Capture {
                 self.backlog.push_front((rank, bytes.split_off(self.credit as usize)));
             }
             self.credit -= credit_cost(&bytes) as i64;
-            link.send(&ToHead::Output { rank, stream: self.stream, bytes });
+            head.send(&ToHead::Output { rank, stream: self.stream, bytes });
         }
     }
 }

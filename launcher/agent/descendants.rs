@@ -1,6 +1,6 @@
 //! Finds and signals every process below this one.
 //!
-//! The agent and its guardian are subreapers, so whatever a rank starts stays their descendant,
+//! The agent and its reaper are subreapers, so whatever a rank starts stays their descendant,
 //! whichever session it moves to and whoever dies in between.
 
 use std::collections::HashMap;
@@ -14,7 +14,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 /// A process that outlasts SIGKILL by this much is stuck in the kernel, and is given up on.
-pub const KILL_PATIENCE: Duration = Duration::from_secs(4);
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// What /proc said of a process.
 #[derive(Clone, Debug)]

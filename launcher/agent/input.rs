@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags};
 
-use super::link::Link;
+use super::conn::HeadConn;
 use crate::protocol::ToHead;
 
 const END_OF_FILE: u8 = 0x04;
@@ -19,10 +19,10 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn connect(&mut self, destination: OwnedFd, is_terminal: bool, link: &mut Link) {
+    pub fn connect(&mut self, destination: OwnedFd, is_terminal: bool, head: &mut HeadConn) {
         self.destination = Some(destination);
         self.is_terminal = is_terminal;
-        link.send(&ToHead::WantInput);
+        head.send(&ToHead::WantInput);
     }
 
     /// Empty `bytes` are the end of the input.
@@ -40,7 +40,7 @@ impl Input {
         Some(PollFd::new(destination.as_fd(), PollFlags::POLLOUT))
     }
 
-    pub fn pump(&mut self, link: &mut Link) {
+    pub fn pump(&mut self, head: &mut HeadConn) {
         let Some(destination) = self.destination.as_ref().filter(|_| !self.pending.is_empty())
         else {
             return;
@@ -49,7 +49,7 @@ impl Input {
             Ok(written) => {
                 self.pending.drain(..written);
                 if self.pending.is_empty() {
-                    link.send(&ToHead::WantInput);
+                    head.send(&ToHead::WantInput);
                 }
             }
             Err(Errno::EAGAIN) => {}

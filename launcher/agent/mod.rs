@@ -3,27 +3,27 @@
 //! It is one loop that never blocks. It takes orders from the head, and decides only one thing by
 //! itself: to stop its ranks when the head has gone.
 
+mod blocked;
 mod capture;
-mod channel;
 pub mod checks;
+mod conn;
 mod descendants;
-mod desk;
-mod guardian;
-mod host;
+mod id;
 mod input;
-mod inspect;
-mod link;
-mod mark;
+mod monitor;
 pub mod pmi;
 mod preload;
 mod program;
+mod rank_socket;
 mod ranks;
+mod reaper;
 mod rendezvous;
 mod spawn;
 mod stack;
 pub mod stage;
-mod stillness;
+mod stdio;
 mod teardown;
+mod workspace;
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -35,49 +35,48 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rcx_runtime::UniqueId;
 
-use self::checks::Examiner;
+use self::checks::CheckRunner;
+use self::conn::HeadConn;
 use self::descendants::Reaped;
-use self::host::Host;
-use self::link::Link;
 use self::ranks::Ranks;
-use self::rendezvous::Meeting;
+use self::rendezvous::BootstrapRoot;
 use self::stack::Stacks;
 use self::teardown::Teardown;
+use self::workspace::Workspace;
 use crate::base::error::{Error, Result};
-use crate::protocol::{self, GREETING, Mark, ToAgent, ToHead};
+use crate::base::os;
+use crate::protocol::{self, AgentId, GREETING, ToAgent, ToHead};
 use crate::remote;
-
-use crate::base::system;
 
 /// How often the ranks' pages are read.
 const TICK: Duration = Duration::from_millis(250);
 const TRACE_TICK: Duration = Duration::from_millis(40);
 /// Until the head has said what the limit is.
 const FIRST_SILENCE_LIMIT: Duration = Duration::from_secs(60);
-const PROBE_LIMIT: Duration = Duration::from_secs(3);
+const RENDEZVOUS_PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn main() -> Result<ExitCode> {
     let cannot_start = |error: io::Error| Error::launch(format!("the agent cannot start: {error}"));
-    let mark = Mark::invent();
-    let host = Host::new(mark)?;
+    let agent_id = AgentId::generate();
+    let workspace = Workspace::new(agent_id)?;
     writeln!(io::stdout(), "{GREETING}").map_err(cannot_start)?;
-    guardian::split(host.scratch()).map_err(cannot_start)?;
-    mark.wear();
-    let mut agent = Agent::new(host, mark).map_err(cannot_start)?;
-    agent.link.send(&ToHead::Mark(mark));
+    reaper::split(workspace.scratch()).map_err(cannot_start)?;
+    agent_id.tag_processes();
+    let mut agent = Agent::new(workspace, agent_id).map_err(cannot_start)?;
+    agent.head.send(&ToHead::AgentId(agent_id));
     agent.run();
     Ok(ExitCode::SUCCESS)
 }
 
 struct Agent {
-    host: Host,
-    link: Link,
+    workspace: Workspace,
+    head: HeadConn,
     signals: SignalFd,
     ranks: Ranks,
-    stage: stage::Receiver,
+    stage: stage::StageReceiver,
     stacks: Stacks,
-    examiner: Examiner,
-    meeting: Option<Meeting>,
+    checks: CheckRunner,
+    bootstrap_root: Option<BootstrapRoot>,
     teardown: Option<Teardown>,
     /// For stopping the ranks without being told how.
     grace: Duration,
@@ -87,21 +86,21 @@ struct Agent {
     /// Counted in ticks, so that time for which this process was itself stopped is left out.
     silence: Duration,
     next_tick: Instant,
-    next_beat: Instant,
+    next_heartbeat: Instant,
 }
 
 impl Agent {
-    fn new(host: Host, mark: Mark) -> io::Result<Self> {
+    fn new(workspace: Workspace, agent_id: AgentId) -> io::Result<Self> {
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         Ok(Self {
-            stage: stage::Receiver::new(host.cache()),
-            host,
-            link: Link::new()?,
+            stage: stage::StageReceiver::new(workspace.cache()),
+            workspace,
+            head: HeadConn::new()?,
             signals: SignalFd::with_flags(&SigSet::all(), flags)?,
-            ranks: Ranks::new(mark)?,
+            ranks: Ranks::new(agent_id)?,
             stacks: Stacks::default(),
-            examiner: Examiner::default(),
-            meeting: None,
+            checks: CheckRunner::default(),
+            bootstrap_root: None,
             teardown: None,
             grace: Duration::ZERO,
             suspended: None,
@@ -109,40 +108,40 @@ impl Agent {
             silence_limit: Some(FIRST_SILENCE_LIMIT),
             silence: Duration::ZERO,
             next_tick: Instant::now(),
-            next_beat: Instant::now() + TICK,
+            next_heartbeat: Instant::now() + TICK,
         })
     }
 
     fn run(mut self) {
         let mut is_done = false;
-        while !is_done || self.link.is_busy() {
+        while !is_done || self.head.is_busy() {
             self.wait();
-            self.link.read();
-            while let Some(message) = self.link.message() {
+            self.head.read();
+            while let Some(message) = self.head.message() {
                 self.handle(message).unwrap_or_else(|error| self.fail(error));
             }
             self.take_signals();
             if self.next_tick <= Instant::now() {
                 self.tick();
             }
-            if self.link.is_closed() {
-                self.carry_on_alone();
+            if self.head.is_closed() {
+                self.on_head_lost();
             }
             if self.suspended.is_none() {
                 // One at a time, so that a long start still hears the head and serves the first.
-                let spawned = self.ranks.spawn_next(&self.host, &mut self.link);
+                let spawned = self.ranks.spawn_next(&self.workspace, &mut self.head);
                 spawned.unwrap_or_else(|error| self.fail(error));
             }
-            self.ranks.pump(&mut self.link);
-            self.examiner
-                .answers()
+            self.ranks.pump(&mut self.head);
+            self.checks
+                .results()
                 .into_iter()
-                .for_each(|it| self.link.send(&ToHead::Health(it.into())));
+                .for_each(|it| self.head.send(&ToHead::Health(it.into())));
             if !is_done && self.advance_teardown() {
-                self.link.send(&ToHead::Done);
+                self.head.send(&ToHead::Done);
                 is_done = true;
             }
-            self.link.flush();
+            self.head.flush();
         }
     }
 
@@ -156,8 +155,8 @@ impl Agent {
             }
         }
         let mut interests = vec![PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)];
-        interests.extend(self.link.interests().chain(self.ranks.interests()));
-        interests.extend(self.examiner.interest());
+        interests.extend(self.head.interests().chain(self.ranks.interests()));
+        interests.extend(self.checks.interest());
         // An error is only an early wake-up.
         let _ = ppoll(
             &mut interests,
@@ -173,36 +172,40 @@ impl Agent {
                 self.silence_limit = hello.host_timeout.filter(|_| !hello.is_local);
                 self.next_tick = Instant::now();
                 self.ranks.grant_both(hello.credit);
-                self.link.send(&ToHead::Ready(Box::new(self.host.prepare(hello)?)));
+                self.head.send(&ToHead::Ready(Box::new(self.workspace.prepare(hello)?)));
             }
             ToAgent::File { path, bytes } => match self.stage.receive(&path, &bytes) {
-                Some(answer) => self.link.send(&ToHead::Stage(answer)),
-                None => self.host.append(&path, &bytes)?,
+                Some(answer) => self.head.send(&ToHead::Stage(answer)),
+                None => self.workspace.append(&path, &bytes)?,
             },
             ToAgent::Stage(message, host_timeout) => {
                 self.host_timeout = host_timeout;
-                self.link.send(&ToHead::Stage(self.stage.hear(message)));
+                self.head.send(&ToHead::Stage(self.stage.handle(message)));
             }
-            ToAgent::Health(order, host_timeout) => {
+            ToAgent::Health(request, host_timeout) => {
                 self.host_timeout = host_timeout;
-                self.examiner.hear(*order)?;
+                self.checks.handle(*request)?;
             }
-            ToAgent::Mpi(message) => self.ranks.mpi.hear(message),
+            ToAgent::Mpi(message) => self.ranks.mpi.handle(message),
             ToAgent::OpenRendezvous { network, master_port } => {
-                let (meeting, answer) = Meeting::open(&network, master_port, self.host.name())?;
-                self.meeting = Some(meeting);
-                self.link.send(&answer);
+                let (bootstrap_root, answer) =
+                    BootstrapRoot::open(&network, master_port, self.workspace.name())?;
+                self.bootstrap_root = Some(bootstrap_root);
+                self.head.send(&answer);
             }
-            ToAgent::Probe(id) => {
-                let limit = self.host_timeout.map_or(PROBE_LIMIT, |it| PROBE_LIMIT.min(it / 2));
+            ToAgent::ProbeRendezvous(id) => {
+                let limit = self
+                    .host_timeout
+                    .map_or(RENDEZVOUS_PROBE_TIMEOUT, |it| RENDEZVOUS_PROBE_TIMEOUT.min(it / 2));
                 let address = UniqueId::from_bytes(id.into_array()).probe(limit);
-                self.link.send(&ToHead::Probed(address.map_err(|error| error.to_string())));
+                self.head
+                    .send(&ToHead::RendezvousProbed(address.map_err(|error| error.to_string())));
             }
             ToAgent::Start(start) if self.teardown.is_none() => {
                 self.grace = start.grace;
-                self.ranks.start(*start, &self.host)?;
+                self.ranks.start(*start, &self.workspace)?;
             }
-            ToAgent::Start(_) | ToAgent::Beat => {}
+            ToAgent::Start(_) | ToAgent::Heartbeat => {}
             ToAgent::Credit(stream, credit) => self.ranks.grant(stream, credit),
             ToAgent::Input(bytes) => self.ranks.input.push(bytes),
             ToAgent::Signal(number) => self.ranks.signal(number),
@@ -210,16 +213,20 @@ impl Agent {
             ToAgent::Suspend => self.suspend(),
             ToAgent::Resume => self.resume(),
             ToAgent::Stop { grace, spared } => self.stop(grace, &spared),
-            ToAgent::Survey(asked) => self.link.send(&ToHead::Survey(asked, self.ranks.survey())),
-            ToAgent::Visit(mark) => self.link.send(&ToHead::Visited(mark.visit(self.host.cache()))),
-            ToAgent::Recall(rank) => self.ranks.recall(rank),
-            ToAgent::Stack(rank) => self.stacks.take(rank, self.ranks.caller(rank), &mut self.link),
+            ToAgent::QueryRanks(asked) => {
+                self.head.send(&ToHead::RankStatuses(asked, self.ranks.statuses()))
+            }
+            ToAgent::ProbeAgent(agent_id) => {
+                self.head.send(&ToHead::AgentProbed(agent_id.probe(self.workspace.cache())))
+            }
+            ToAgent::QueryHistory(rank) => self.ranks.request_history(rank),
+            ToAgent::Stack(rank) => self.stacks.take(rank, self.ranks.client(rank), &mut self.head),
         }
         Ok(())
     }
 
     fn fail(&mut self, error: Error) {
-        self.link.send(&ToHead::Failed(error));
+        self.head.send(&ToHead::Failed(error));
         if self.teardown.is_none() {
             self.stop(self.grace, &[]);
         }
@@ -227,19 +234,19 @@ impl Agent {
 
     fn take_signals(&mut self) {
         while let Ok(Some(received)) = self.signals.read_signal() {
-            let name = self.host.name();
+            let name = self.workspace.name();
             let cause = match Signal::try_from(received.ssi_signo as i32) {
                 Ok(Signal::SIGCHLD) => {
                     self.reap();
                     continue;
                 }
-                Ok(guardian::DEATH_SIGNAL) => {
+                Ok(reaper::DEATH_SIGNAL) => {
                     format!("lost {name}: its agent's guardian was killed")
                 }
                 // Slurm has cancelled the job, or its time is up, and tells every process itself.
-                Ok(Signal::SIGTERM) if remote::is_slurms(received.ssi_pid) => {
+                Ok(Signal::SIGTERM) if remote::is_slurmstepd(received.ssi_pid) => {
                     self.ranks.note_terminated();
-                    self.link.send(&ToHead::Cancelled);
+                    self.head.send(&ToHead::Cancelled);
                     continue;
                 }
                 Ok(signal @ (Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP)) => {
@@ -256,8 +263,8 @@ impl Agent {
         loop {
             match descendants::reap(libc::WNOHANG) {
                 Reaped::Child(pid, status) => {
-                    self.ranks.ended(pid, status, &mut self.link);
-                    self.stacks.ended(pid, &mut self.link);
+                    self.ranks.ended(pid, status, &mut self.head);
+                    self.stacks.ended(pid, &mut self.head);
                 }
                 Reaped::StillRunning => return true,
                 Reaped::NoChildren => return false,
@@ -266,42 +273,42 @@ impl Agent {
     }
 
     fn tick(&mut self) {
-        let (now, beat) = (Instant::now(), protocol::beat_interval(self.host_timeout));
-        let tick = beat.min(if self.ranks.is_traced() { TRACE_TICK } else { TICK });
+        let (now, interval) = (Instant::now(), protocol::heartbeat_interval(self.host_timeout));
+        let tick = interval.min(if self.ranks.is_traced() { TRACE_TICK } else { TICK });
         self.next_tick = now + tick;
         if self.suspended.is_some() {
             return;
         }
-        self.count_silence(tick, beat);
+        self.count_silence(tick, interval);
         self.stacks.enforce_limit();
-        if let Some(limit) = system::exhausted_file_limit().filter(|_| self.teardown.is_none()) {
+        if let Some(limit) = os::exhausted_file_limit().filter(|_| self.teardown.is_none()) {
             // Ranks would wait for an answer that cannot come.
             self.fail(Error::launch(format!(
                 "the agent on {} has too many open files: its limit is {limit}\n\
                  Raise the limit there (ulimit -Hn), or run fewer ranks.",
-                self.host.name()
+                self.workspace.name()
             )));
         }
-        if !self.link.is_busy() {
-            self.ranks.send_traces(&mut self.link);
+        if !self.head.is_busy() {
+            self.ranks.send_traces(&mut self.head);
         }
-        self.host.keep_files();
-        let pulse = self.ranks.sample();
-        let is_news = pulse.mismatch.is_some() || !pulse.longest_wait.is_zero();
-        if is_news || self.next_beat <= now {
-            self.next_beat = now + beat - tick / 2;
-            self.link.send(&ToHead::Beat(pulse));
+        self.workspace.keep_files();
+        let heartbeat = self.ranks.sample();
+        let is_news = heartbeat.mismatch.is_some() || !heartbeat.longest_wait.is_zero();
+        if is_news || self.next_heartbeat <= now {
+            self.next_heartbeat = now + interval - tick / 2;
+            self.head.send(&ToHead::Heartbeat(heartbeat));
         }
     }
 
-    /// Leaves the head the time for a visit, since TCP may be slow to notice that a break is over.
-    fn count_silence(&mut self, tick: Duration, beat: Duration) {
-        let is_heard = self.link.take_heard() | self.ranks.desk.take_knock();
-        self.silence = if is_heard { Duration::ZERO } else { self.silence + tick };
+    /// Leaves the head the time for a probe, since TCP may be slow to notice that a break is over.
+    fn count_silence(&mut self, tick: Duration, interval: Duration) {
+        let has_received = self.head.take_has_received() | self.ranks.socket.take_was_probed();
+        self.silence = if has_received { Duration::ZERO } else { self.silence + tick };
         let Some(limit) = self.silence_limit else { return };
         match self.silence.checked_sub(limit) {
-            Some(over) if over < tick => self.link.send(&ToHead::Unheard),
-            Some(over) if over > protocol::visit_limit(limit) + 3 * beat => self.link.close(),
+            Some(over) if over < tick => self.head.send(&ToHead::HeadSilent),
+            Some(over) if over > protocol::probe_timeout(limit) + 3 * interval => self.head.close(),
             _ => {}
         }
     }
@@ -310,7 +317,7 @@ impl Agent {
         self.suspended.get_or_insert_with(Instant::now);
         // The second pass catches what was forked during the first.
         (0..2).for_each(|_| descendants::signal_all(Signal::SIGSTOP));
-        self.link.send(&ToHead::Suspended);
+        self.head.send(&ToHead::Suspended);
     }
 
     fn resume(&mut self) {
@@ -329,7 +336,7 @@ impl Agent {
     }
 
     /// The head has gone. Output is thrown away, so that no rank blocks on it.
-    fn carry_on_alone(&mut self) {
+    fn on_head_lost(&mut self) {
         self.ranks.grant_both(u64::MAX);
         self.ranks.input.disconnect();
         self.resume();
@@ -344,8 +351,8 @@ impl Agent {
             return false;
         }
         let has_children = self.reap();
-        let (ranks, link) = (&mut self.ranks, &mut self.link);
-        self.teardown.as_mut().is_some_and(|it| it.advance(ranks, has_children, link))
-            && ranks.drain(link)
+        let (ranks, head) = (&mut self.ranks, &mut self.head);
+        self.teardown.as_mut().is_some_and(|it| it.advance(ranks, has_children, head))
+            && ranks.drain(head)
     }
 }

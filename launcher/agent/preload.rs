@@ -4,14 +4,13 @@ use std::env;
 use std::ffi::OsString;
 use std::path::Path;
 
-use crate::protocol::Changes;
-use crate::protocol::Runtime;
+use crate::protocol::{EnvChanges, PreloadMode};
 
-impl Runtime {
+impl PreloadMode {
     /// The variables for ranks on a host whose libraries are in `lib_dir`.
-    pub fn variables(self, lib_dir: &Path) -> Changes {
+    pub fn variables(self, lib_dir: &Path) -> EnvChanges {
         let (name, libraries): (&str, &[&str]) = match self {
-            Self::Auto => return Changes::new(),
+            Self::Auto => return EnvChanges::new(),
             // The last two are empty but for their names, which keep the vendors' libraries out of
             // the process and lead a `dlopen` of either to the first.
             Self::Rcx => ("rcx", &["librcx.so", "preload/libnccl.so.2", "preload/librccl.so.1"]),

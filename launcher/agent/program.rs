@@ -6,17 +6,17 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::{env, iter};
 
-use super::host::{Host, prepend};
+use super::workspace::{Workspace, prepend};
 use crate::base::error::{Error, Result, code};
+use crate::base::os;
 use crate::base::program::{is_executable, is_path, is_python, on_path};
-use crate::base::system;
-use crate::protocol::{Changes, Presence, Program};
+use crate::protocol::{EnvChanges, Presence, ProgramSpec};
 
 pub struct Invocation {
     pub executable: PathBuf,
     /// From `argv[0]` on.
     pub arguments: Vec<OsString>,
-    pub environment: Changes,
+    pub environment: EnvChanges,
 }
 
 impl Invocation {
@@ -32,24 +32,24 @@ fn first_bytes(file: &Path) -> Vec<u8> {
 }
 
 pub fn find(
-    program: Program,
+    program: ProgramSpec,
     index: usize,
-    host: &Host,
+    workspace: &Workspace,
     in_wdir: bool,
 ) -> Result<(Invocation, Presence)> {
-    let Program { command: mut arguments, digest } = program;
+    let ProgramSpec { command: mut arguments, digest } = program;
     let name = PathBuf::from(&arguments[0]);
     let is_script = is_python(name.as_ref());
-    let mut environment = Changes::new();
+    let mut environment = EnvChanges::new();
     let mut presence = Presence::Present;
     let is_equal = |digest| {
         let is_usable = in_wdir && (is_script || is_executable(&name));
-        is_usable && system::file_digest(&name).is_ok_and(|found| found == digest)
+        is_usable && os::file_digest(&name).is_ok_and(|found| found == digest)
     };
     let file = if digest.is_some_and(|digest| !is_equal(digest)) {
         let path =
             Path::new(&format!("program-{index}")).join(name.file_name().unwrap_or_default());
-        let copy = host.scratch().join(&path);
+        let copy = workspace.scratch().join(&path);
         presence = Presence::Wanted { path: path.into(), differs: in_wdir && name.exists() };
         if is_script {
             // Python looks for a script's modules beside it.
@@ -58,7 +58,7 @@ pub fn find(
         }
         copy
     } else {
-        locate(&name, host.name())?
+        locate(&name, workspace.name())?
     };
     if !is_script {
         // Through the link, so that a rank that is rcx itself has rcx's name.
@@ -69,7 +69,7 @@ pub fn find(
         return Ok((Invocation { executable, arguments, environment }, presence));
     }
     let python = on_path("python").or_else(|| on_path("python3")).ok_or_else(|| {
-        let (name, host) = (name.display(), host.name());
+        let (name, host) = (name.display(), workspace.name());
         let remedy = "Activate an environment that every host can see.";
         Error::new(
             code::NOT_FOUND,
@@ -105,9 +105,7 @@ fn locate(name: &Path, host: &str) -> Result<PathBuf> {
                 "Check the path. A program given by a relative path is copied from this machine.";
             refuse(code::NOT_FOUND, &format!("not found{place}\n{remedy}"))
         }
-        Err(error) => {
-            refuse(code::CANNOT_RUN, &format!("{}\nCheck the path.", system::reason(&error)))
-        }
+        Err(error) => refuse(code::CANNOT_RUN, &format!("{}\nCheck the path.", os::reason(&error))),
         Ok(found) if found.is_dir() => {
             refuse(code::CANNOT_RUN, "it is a directory\nName the program in it.")
         }
@@ -131,7 +129,7 @@ pub fn explain(invocation: &Invocation, error: &io::Error, host: &str) -> Error 
             code::CANNOT_RUN,
             "it is no program for that host\nBuild it for that processor.".into(),
         ),
-        _ => (code::CANNOT_RUN, system::reason(error)),
+        _ => (code::CANNOT_RUN, os::reason(error)),
     };
     Error::new(code, format!("cannot run {} on {host}: {fault}", invocation.arguments[0].display()))
 }

@@ -13,31 +13,32 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use rcx_runtime::{UniqueId, pm};
 
+use super::blocked::Sockets;
 use super::capture::Capture;
-use super::channel::Channel;
+use super::conn::HeadConn;
 use super::descendants::Tree;
-use super::desk::Desk;
-use super::host::Host;
 use super::input::Input;
-use super::inspect::{MemoryKills, Observer};
-use super::link::Link;
-use super::stillness::Sockets;
+use super::monitor::{MemoryKills, RankMonitor};
+use super::rank_socket::RankSocket;
+use super::stdio::StdioPipe;
+use super::workspace::Workspace;
 use super::{pmi, program, spawn};
 use crate::base::error::Result;
 use crate::protocol::{
-    Changes, Exit, Mark, Pulse, RankStart, Start, Status, Stream, ToHead, View, Window,
+    AgentId, EnvChanges, Exit, HeartbeatStatus, OutputStream, RankStart, RankStatus, Start, ToHead,
+    WaitStatus, WindowSize,
 };
 
 pub struct Ranks {
     pub input: Input,
     pub mpi: pmi::Server,
-    pub desk: Desk,
+    pub socket: RankSocket,
     /// By stream.
     captures: [Capture; 2],
     id: UniqueId,
-    environment: Changes,
-    windows: [Option<Window>; 3],
-    unborn: VecDeque<RankStart>,
+    environment: EnvChanges,
+    windows: [Option<WindowSize>; 3],
+    pending: VecDeque<RankStart>,
     /// None of them has been reaped, so their pids are safe to signal.
     running: BTreeMap<u32, Rank>,
     rank_of: HashMap<Pid, u32>,
@@ -50,20 +51,20 @@ pub struct Ranks {
 struct Rank {
     pid: Pid,
     was_stopped: bool,
-    observer: Observer,
+    monitor: RankMonitor,
 }
 
 impl Ranks {
-    pub fn new(mark: Mark) -> io::Result<Self> {
+    pub fn new(agent_id: AgentId) -> io::Result<Self> {
         Ok(Self {
             input: Input::default(),
             mpi: pmi::Server::default(),
-            captures: [Capture::new(Stream::Stdout)?, Capture::new(Stream::Stderr)?],
-            desk: Desk::open(mark)?,
+            captures: [Capture::new(OutputStream::Stdout)?, Capture::new(OutputStream::Stderr)?],
+            socket: RankSocket::open(agent_id)?,
             id: UniqueId::from_bytes([0; UniqueId::BYTES]),
-            environment: Changes::new(),
+            environment: EnvChanges::new(),
             windows: [None; 3],
-            unborn: VecDeque::new(),
+            pending: VecDeque::new(),
             running: BTreeMap::new(),
             rank_of: HashMap::new(),
             memory_kills: MemoryKills::new(),
@@ -73,22 +74,26 @@ impl Ranks {
         })
     }
 
-    pub fn start(&mut self, start: Start, host: &Host) -> Result<()> {
+    pub fn start(&mut self, start: Start, workspace: &Workspace) -> Result<()> {
         let runs = start
             .ranks
             .chunk_by(|a, b| a.program == b.program)
-            .map(|it| host.program(it[0].program));
+            .map(|it| workspace.program(it[0].program));
         let programs: Vec<_> = runs.map(|it| (&*it.executable, &*it.arguments)).collect();
-        self.mpi.start(start.ranks.iter().map(|it| it.rank).collect(), &programs, host.name())?;
+        self.mpi.start(
+            start.ranks.iter().map(|it| it.rank).collect(),
+            &programs,
+            workspace.name(),
+        )?;
         self.id = UniqueId::from_bytes(start.id.into_array());
-        self.unborn = start.ranks.into();
+        self.pending = start.ranks.into();
         self.windows = start.windows;
         self.is_traced = start.is_traced;
         self.environment = start.environment;
-        self.environment.push((pm::AGENT_VARIABLE.into(), Some(self.desk.name().into())));
-        self.environment.extend(start.runtime.variables(host.lib_dir()));
+        self.environment.push((pm::AGENT_VARIABLE.into(), Some(self.socket.name().into())));
+        self.environment.extend(start.runtime.variables(workspace.lib_dir()));
         let copies: Vec<OsString> =
-            start.algorithms.iter().map(|it| host.scratch().join(it).into()).collect();
+            start.algorithms.iter().map(|it| workspace.scratch().join(it).into()).collect();
         if !copies.is_empty() {
             self.environment.push(("RCX_ALGO_DIR".into(), Some(copies.join(":".as_ref()))));
         }
@@ -96,33 +101,39 @@ impl Ranks {
     }
 
     pub fn is_starting(&self) -> bool {
-        !self.unborn.is_empty()
+        !self.pending.is_empty()
     }
 
-    pub fn spawn_next(&mut self, host: &Host, link: &mut Link) -> Result<()> {
-        let Some(mut start) = self.unborn.pop_front() else { return Ok(()) };
+    pub fn spawn_next(&mut self, workspace: &Workspace, head: &mut HeadConn) -> Result<()> {
+        let Some(mut start) = self.pending.pop_front() else { return Ok(()) };
         let inherited = self.mpi.admit(start.rank, &mut start.environment);
-        let explain = |error| program::explain(host.program(start.program), &error, host.name());
-        inherited.and_then(|_inherited| self.spawn(&start, host, link)).map_err(explain)
+        let explain =
+            |error| program::explain(workspace.program(start.program), &error, workspace.name());
+        inherited.and_then(|_inherited| self.spawn(&start, workspace, head)).map_err(explain)
     }
 
-    fn spawn(&mut self, start: &RankStart, host: &Host, link: &mut Link) -> io::Result<()> {
+    fn spawn(
+        &mut self,
+        start: &RankStart,
+        workspace: &Workspace,
+        head: &mut HeadConn,
+    ) -> io::Result<()> {
         let rank = start.rank;
         let mut streams = spawn::Streams::default();
         if rank == 0 {
-            let channel = Channel::to_rank(self.windows[0])?;
-            self.input.connect(channel.agent_end, channel.is_terminal, link);
-            streams[0] = Some(channel.rank_end);
+            let pipe = StdioPipe::to_rank(self.windows[0])?;
+            self.input.connect(pipe.agent_end, pipe.is_terminal, head);
+            streams[0] = Some(pipe.rank_end);
         }
         for (capture, descriptor) in self.captures.iter_mut().zip(1..) {
-            let channel = Channel::from_rank(self.windows[descriptor])?;
-            capture.add(rank, channel.agent_end)?;
-            streams[descriptor] = Some(channel.rank_end);
+            let pipe = StdioPipe::from_rank(self.windows[descriptor])?;
+            capture.add(rank, pipe.agent_end)?;
+            streams[descriptor] = Some(pipe.rank_end);
         }
-        let pid = spawn::rank(host.program(start.program), &self.environment, start, streams)?;
-        self.running.insert(rank, Rank { pid, was_stopped: false, observer: Observer::new(pid) });
+        let pid = spawn::rank(workspace.program(start.program), &self.environment, start, streams)?;
+        self.running.insert(rank, Rank { pid, was_stopped: false, monitor: RankMonitor::new(pid) });
         self.rank_of.insert(pid, rank);
-        link.send(&ToHead::Started { rank, pid: pid.as_raw() });
+        head.send(&ToHead::Started { rank, pid: pid.as_raw() });
         Ok(())
     }
 
@@ -130,27 +141,27 @@ impl Ranks {
         let captures = self.captures.iter().filter_map(Capture::interest);
         captures
             .chain(self.input.interest())
-            .chain(self.desk.interests())
+            .chain(self.socket.interests())
             .chain(self.mpi.interest())
     }
 
     /// Serves whatever [`Self::interests`] found ready.
-    pub fn pump(&mut self, link: &mut Link) {
-        for caller in self.desk.callers() {
-            let rank = self.running.get_mut(&caller.rank);
+    pub fn pump(&mut self, head: &mut HeadConn) {
+        for client in self.socket.clients() {
+            let rank = self.running.get_mut(&client.rank);
             if let Some(page) =
-                rank.and_then(|rank| rank.observer.attach(caller.pid, self.is_traced))
+                rank.and_then(|rank| rank.monitor.attach(client.pid, self.is_traced))
             {
                 // The rank reports a failure itself.
-                let _ = pm::answer_attach(caller.socket.as_fd(), &self.id, page);
+                let _ = pm::answer_attach(client.socket.as_fd(), &self.id, page);
             }
         }
-        self.mpi.pump().for_each(|news| link.send(&ToHead::Mpi(news)));
-        self.input.pump(link);
-        self.captures.iter_mut().for_each(|capture| capture.pump(link));
+        self.mpi.pump().for_each(|outbox| head.send(&ToHead::Mpi(outbox)));
+        self.input.pump(head);
+        self.captures.iter_mut().for_each(|capture| capture.pump(head));
     }
 
-    pub fn grant(&mut self, stream: Stream, credit: u64) {
+    pub fn grant(&mut self, stream: OutputStream, credit: u64) {
         self.captures[stream as usize].grant(credit);
     }
 
@@ -163,27 +174,27 @@ impl Ranks {
     }
 
     /// Sends what is left of the output. Returns whether that was all.
-    pub fn drain(&mut self, link: &mut Link) -> bool {
-        self.captures.each_mut().map(|capture| capture.drain(link)) == [true; 2]
+    pub fn drain(&mut self, head: &mut HeadConn) -> bool {
+        self.captures.each_mut().map(|capture| capture.drain(head)) == [true; 2]
     }
 
     /// A child has been reaped, which need not be a rank.
-    pub fn ended(&mut self, pid: Pid, status: i32, link: &mut Link) {
+    pub fn ended(&mut self, pid: Pid, status: i32, head: &mut HeadConn) {
         let found = self.rank_of.remove(&pid).and_then(|rank| self.running.remove_entry(&rank));
         let Some((number, mut rank)) = found else { return };
-        rank.observer.send_trace(number, link);
-        let status = Status::from(ExitStatus::from_raw(status));
-        let killed_by_another = status == Status::Signal(libc::SIGKILL) && !self.expects_kill;
+        rank.monitor.send_trace(number, head);
+        let status = WaitStatus::from(ExitStatus::from_raw(status));
+        let killed_by_another = status == WaitStatus::Signal(libc::SIGKILL) && !self.expects_kill;
         // A wrapper passes on its program's SIGKILL as this code.
         let may_be_memory = status.code() == 128 + libc::SIGKILL as u8 && !self.expects_kill;
         let exit = Exit {
             status,
             was_stopped: (rank.was_stopped || self.expects_kill) && !killed_by_another,
             out_of_memory: may_be_memory && self.memory_kills.is_recent(),
-            last_lines: self.captures[Stream::Stderr as usize].last_lines(number),
-            snapshot: rank.observer.snapshot(),
+            last_lines: self.captures[OutputStream::Stderr as usize].last_lines(number),
+            snapshot: rank.monitor.snapshot(),
         };
-        link.send(&ToHead::Exited(number, Box::new(exit)));
+        head.send(&ToHead::Exited(number, Box::new(exit)));
     }
 
     pub fn have_ended(&self) -> bool {
@@ -198,7 +209,7 @@ impl Ranks {
     /// Sends each rank one TERM, however often this is called. Only the rank gets it: its workers
     /// may be needed for a last checkpoint.
     pub fn terminate(&mut self, spared: &[u32]) {
-        self.unborn.clear();
+        self.pending.clear();
         for (number, rank) in &mut self.running {
             if !rank.was_stopped && !spared.contains(number) {
                 let _ = kill(rank.pid, Signal::SIGTERM);
@@ -225,17 +236,17 @@ impl Ranks {
     }
 
     /// The rank's process that uses the library, else the rank's own.
-    pub fn caller(&self, rank: u32) -> Option<Pid> {
-        Some(self.running.get(&rank)?.observer.caller())
+    pub fn client(&self, rank: u32) -> Option<Pid> {
+        Some(self.running.get(&rank)?.monitor.client())
     }
 
     /// Leaves a time for which the job was suspended out of the ranks' waits.
     pub fn discount(&mut self, time: Duration) {
-        self.running.values_mut().for_each(|rank| rank.observer.discount(time));
+        self.running.values_mut().for_each(|rank| rank.monitor.discount(time));
     }
 
     pub fn declare_lost(&self, lost: &[u32]) {
-        for page in self.running.values().filter_map(|rank| rank.observer.page()) {
+        for page in self.running.values().filter_map(|rank| rank.monitor.page()) {
             lost.iter().for_each(|&rank| page.declare_lost(rank));
         }
     }
@@ -244,29 +255,29 @@ impl Ranks {
         self.is_traced
     }
 
-    pub fn send_traces(&mut self, link: &mut Link) {
-        self.running.iter_mut().for_each(|(&number, rank)| rank.observer.send_trace(number, link));
+    pub fn send_traces(&mut self, head: &mut HeadConn) {
+        self.running.iter_mut().for_each(|(&number, rank)| rank.monitor.send_trace(number, head));
     }
 
-    pub fn sample(&mut self) -> Pulse {
+    pub fn sample(&mut self) -> HeartbeatStatus {
         self.memory_kills.sample();
-        let mut pulse = Pulse::default();
-        self.running.values_mut().for_each(|rank| rank.observer.sample(&mut pulse));
-        pulse
+        let mut heartbeat = HeartbeatStatus::default();
+        self.running.values_mut().for_each(|rank| rank.monitor.sample(&mut heartbeat));
+        heartbeat
     }
 
-    pub fn recall(&mut self, rank: u32) {
-        self.running.entry(rank).and_modify(|rank| rank.observer.recalls = true);
+    pub fn request_history(&mut self, rank: u32) {
+        self.running.entry(rank).and_modify(|rank| rank.monitor.wants_history = true);
     }
 
-    pub fn survey(&mut self) -> Vec<(u32, View)> {
+    pub fn statuses(&mut self) -> Vec<(u32, RankStatus)> {
         let (mut tree, sockets) = (Tree::read(), Sockets::default());
         let captures = &self.captures;
-        let view = |(&number, rank): (&u32, &mut Rank)| {
+        let status = |(&number, rank): (&u32, &mut Rank)| {
             let printed = captures.iter().map(|capture| capture.bytes_read(number)).sum();
             let is_held_up = captures.iter().any(|capture| capture.holds_up(number));
-            (number, rank.observer.view(&mut tree, &sockets, printed, is_held_up))
+            (number, rank.monitor.status(&mut tree, &sockets, printed, is_held_up))
         };
-        self.running.iter_mut().map(view).collect()
+        self.running.iter_mut().map(status).collect()
     }
 }

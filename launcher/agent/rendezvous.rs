@@ -9,20 +9,20 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use rcx_runtime::{ErrorKind, Rendezvous, SocketConfig};
 
 use crate::base::error::{Error, Result, code};
-use crate::base::system;
+use crate::base::os;
 use crate::protocol::{IdBytes, ToHead};
 
 /// Below the ports that the kernel gives to outgoing connections, one of which could otherwise
 /// take ours before rank 0 listens on it.
 const PORTS: RangeInclusive<u16> = 20_000..=29_499;
 
-pub struct Meeting {
+pub struct BootstrapRoot {
     _rendezvous: Rendezvous,
     /// Keeps other jobs from choosing the same port, which itself must stay free for rank 0.
     _claim: UnixDatagram,
 }
 
-impl Meeting {
+impl BootstrapRoot {
     pub fn open(
         network: &SocketConfig,
         master_port: Option<u16>,
@@ -39,7 +39,7 @@ impl Meeting {
                 Error::launch(format!(
                     "cannot use port {port} on {host} as MASTER_PORT: {}\n\
                      Name another, or none to get a free one.",
-                    system::reason(&error)
+                    os::reason(&error)
                 ))
             })?,
             None => free_port(network.ports.clone()).ok_or_else(|| {
@@ -57,7 +57,7 @@ impl Meeting {
 }
 
 fn free_port(allowed: Option<RangeInclusive<u16>>) -> Option<(u16, UnixDatagram)> {
-    let first = PORTS.start() + (system::random() % PORTS.len() as u64) as u16;
+    let first = PORTS.start() + (os::random() % PORTS.len() as u64) as u16;
     let anywhere = (first..=*PORTS.end()).chain(*PORTS.start()..first);
     // From the top, away from the ports that ranks take first.
     allowed.into_iter().flatten().rev().chain(anywhere).find_map(|port| claim(port).ok())

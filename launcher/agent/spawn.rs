@@ -18,7 +18,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 
 use super::program::Invocation;
-use crate::protocol::{Changes, RankStart};
+use crate::protocol::{EnvChanges, RankStart};
 
 const CHILD_STACK: usize = 64 << 10;
 const SHELL: &str = "/bin/sh";
@@ -30,7 +30,7 @@ pub type Streams = [Option<OwnedFd>; 3];
 /// Whoever calls this reaps the child.
 pub fn rank(
     program: &Invocation,
-    shared: &Changes,
+    shared: &EnvChanges,
     start: &RankStart,
     streams: Streams,
 ) -> io::Result<Pid> {
@@ -91,7 +91,7 @@ fn c_string(text: OsString) -> io::Result<CString> {
 impl Child {
     fn new(
         program: &Invocation,
-        changes: &[&Changes],
+        changes: &[&EnvChanges],
         streams: Streams,
         cpus: Option<CpuSet>,
     ) -> io::Result<Self> {
@@ -138,7 +138,7 @@ impl Child {
         // A group but no session: the scheduler may treat each session as a unit, and then a rank
         // that yields would not yield to its peers.
         setpgid(ITSELF, ITSELF)?;
-        // The last resort, for when the agent and its guardian are killed together.
+        // The last resort, for when the agent and its reaper are killed together.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         let [stdin, stdout, stderr] = &self.streams;
         dup2_stdin(stdin).and(dup2_stdout(stdout)).and(dup2_stderr(stderr))?;

@@ -9,11 +9,11 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
-use super::link::Link;
+use super::conn::HeadConn;
 use super::program::Invocation;
 use super::spawn;
 use crate::base::program::on_path;
-use crate::protocol::{STACK_LIMIT, ToHead};
+use crate::protocol::{STACK_TIMEOUT, ToHead};
 
 const FRAMES: usize = 8;
 const PY_SPY: &[&str] = &["py-spy", "dump", "--nonblocking", "--pid"];
@@ -44,28 +44,28 @@ struct Debugger {
 
 impl Stacks {
     /// The head gets an answer in any case, if only an empty one.
-    pub fn take(&mut self, rank: u32, process: Option<Pid>, link: &mut Link) {
+    pub fn take(&mut self, rank: u32, process: Option<Pid>, head: &mut HeadConn) {
         match process.and_then(start) {
             Some((pid, output)) => {
                 _ = self.0.insert(pid, Debugger { rank, output, started: Instant::now() })
             }
-            None => link.send(&ToHead::Stack(rank, Vec::new())),
+            None => head.send(&ToHead::Stack(rank, Vec::new())),
         }
     }
 
     pub fn enforce_limit(&self) {
         let overdue = self.0.iter().filter(|(_, debugger)| {
-            debugger.started.elapsed() > STACK_LIMIT - Duration::from_secs(1)
+            debugger.started.elapsed() > STACK_TIMEOUT - Duration::from_secs(1)
         });
         overdue.for_each(|(&pid, _)| _ = killpg(pid, Signal::SIGKILL));
     }
 
     /// A child has been reaped, which need not be a debugger.
-    pub fn ended(&mut self, pid: Pid, link: &mut Link) {
+    pub fn ended(&mut self, pid: Pid, head: &mut HeadConn) {
         let Some(Debugger { rank, mut output, .. }) = self.0.remove(&pid) else { return };
         let mut bytes = Vec::new();
         let _ = output.rewind().and_then(|()| output.take(1 << 20).read_to_end(&mut bytes));
-        link.send(&ToHead::Stack(rank, frames(&String::from_utf8_lossy(&bytes))));
+        head.send(&ToHead::Stack(rank, frames(&String::from_utf8_lossy(&bytes))));
     }
 }
 

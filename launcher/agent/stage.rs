@@ -12,16 +12,16 @@ use std::time::{Duration, UNIX_EPOCH};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-use crate::base::system;
+use crate::base::os;
 use crate::install::cache;
-use crate::protocol::stage::{Entry, FromReceiver, Stamp, ToReceiver};
+use crate::protocol::stage::{FromReceiver, StageEntry, Stamp, ToReceiver};
 
 /// The names under which staged files travel start with this.
 const PREFIX: &str = "stage:";
 
-pub struct Receiver {
-    ledger: Ledger,
-    wanted: HashMap<usize, (Entry, Stamp)>,
+pub struct StageReceiver {
+    records: StagingRecords,
+    wanted: HashMap<usize, (StageEntry, Stamp)>,
     /// Files come one after another.
     arriving: Option<Arrival>,
     /// What is still on its way after a failure would be taken for the start of a file.
@@ -35,20 +35,20 @@ enum Arrival {
     Comparing(File),
 }
 
-/// Facts about earlier stagings, each an empty file in the cache that is named by its hash.
-struct Ledger(PathBuf);
+/// Records of earlier stagings, each an empty file in the cache that is named by its hash.
+struct StagingRecords(PathBuf);
 
-impl Receiver {
+impl StageReceiver {
     pub fn new(cache: &Path) -> Self {
         Self {
-            ledger: Ledger(cache.join("staged")),
+            records: StagingRecords(cache.join("staged")),
             wanted: HashMap::new(),
             arriving: None,
             failure: None,
         }
     }
 
-    pub fn hear(&mut self, message: ToReceiver) -> FromReceiver {
+    pub fn handle(&mut self, message: ToReceiver) -> FromReceiver {
         self.unless_failed(|this| match message {
             ToReceiver::Offer { first, entries } => this.choose(first, entries),
             ToReceiver::Commit(index) => {
@@ -72,10 +72,10 @@ impl Receiver {
         work: impl FnOnce(&mut Self) -> Result<FromReceiver, String>,
     ) -> FromReceiver {
         let answer = self.failure.take().map_or_else(|| work(self), Err);
-        answer.unwrap_or_else(|words| FromReceiver::Failed(self.failure.insert(words).clone()))
+        answer.unwrap_or_else(|message| FromReceiver::Failed(self.failure.insert(message).clone()))
     }
 
-    fn choose(&mut self, first: usize, entries: Vec<Entry>) -> Result<FromReceiver, String> {
+    fn choose(&mut self, first: usize, entries: Vec<StageEntry>) -> Result<FromReceiver, String> {
         let mut wanted = Vec::new();
         for (index, entry) in (first..).zip(entries) {
             if let Some(stamp) = self.need(&entry).map_err(|error| explain(&entry, &error))? {
@@ -87,7 +87,7 @@ impl Receiver {
     }
 
     /// Makes a folder, or returns the stamp of a file that must be sent.
-    fn need(&self, entry: &Entry) -> io::Result<Option<Stamp>> {
+    fn need(&self, entry: &StageEntry) -> io::Result<Option<Stamp>> {
         let path = Path::new(&entry.destination);
         let Some(original) = entry.stamp else {
             return DirBuilder::new()
@@ -97,10 +97,10 @@ impl Receiver {
                 .map(|()| None);
         };
         match stamp(path)? {
-            Some(found) if found == original || self.ledger.has(path, &[found, original]) => {
+            Some(found) if found == original || self.records.has(path, &[found, original]) => {
                 self.follow_chmod(path, entry.mode).map(|()| None)
             }
-            Some(found) if found.size != original.size && !self.ledger.has(path, &[found]) => {
+            Some(found) if found.size != original.size && !self.records.has(path, &[found]) => {
                 Err(ErrorKind::AlreadyExists.into())
             }
             _ => Ok(Some(original)),
@@ -121,7 +121,7 @@ impl Receiver {
 
     /// Whether nothing at `path` is the user's own.
     fn is_free(&self, path: &Path) -> io::Result<bool> {
-        let is_ours = |found: Stamp| self.ledger.has(path, &[found]);
+        let is_ours = |found: Stamp| self.records.has(path, &[found]);
         Ok(!path.is_symlink() && stamp(path)?.is_none_or(is_ours))
     }
 
@@ -160,7 +160,7 @@ impl Receiver {
                 if found.size != original.size {
                     return Err(ErrorKind::AlreadyExists.into());
                 }
-                return self.ledger.add(path, &[found, *original]);
+                return self.records.add(path, &[found, *original]);
             }
             None => return Err(io::Error::other("it did not arrive")),
         };
@@ -173,10 +173,10 @@ impl Receiver {
             return Err(io::Error::other("it changed while it was being copied"));
         }
         // Noted first, so that a host that shares this folder never finds it unexplained.
-        self.ledger.add(path, &[written])?;
+        self.records.add(path, &[written])?;
         if written != *original {
             // This file system keeps coarser times.
-            self.ledger.add(path, &[written, *original])?;
+            self.records.add(path, &[written, *original])?;
         }
         match file.persist_noclobber(path) {
             Ok(_) => Ok(()),
@@ -191,14 +191,14 @@ impl Receiver {
     }
 }
 
-fn explain(entry: &Entry, error: &io::Error) -> String {
+fn explain(entry: &StageEntry, error: &io::Error) -> String {
     let path = entry.destination.display();
     if error.kind() == ErrorKind::AlreadyExists {
         format!(
             "has a {path} of its own, which differs\nrcx overwrites no such file. Move it away, or change --wdir."
         )
     } else {
-        let reason = system::reason(error);
+        let reason = os::reason(error);
         format!(
             "cannot take {path}: {reason}\nGive --wdir a directory there that you can write to and that has room."
         )
@@ -216,17 +216,17 @@ fn stamp(path: &Path) -> io::Result<Option<Stamp>> {
 
 /// One stamp says that rcx wrote this version of the file. Two say that the first version holds the
 /// same bytes as an original with the second.
-impl Ledger {
+impl StagingRecords {
     fn has(&self, path: &Path, stamps: &[Stamp]) -> bool {
-        self.fact(path, stamps).exists()
+        self.record(path, stamps).exists()
     }
 
     fn add(&self, path: &Path, stamps: &[Stamp]) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        File::create(self.fact(path, stamps)).map(drop)
+        File::create(self.record(path, stamps)).map(drop)
     }
 
-    fn fact(&self, path: &Path, stamps: &[Stamp]) -> PathBuf {
+    fn record(&self, path: &Path, stamps: &[Stamp]) -> PathBuf {
         let mut hash = Sha256::new_with_prefix(path.as_os_str().as_bytes());
         for Stamp { size, seconds, nanoseconds } in stamps {
             hash.update(format!("\0{size} {seconds} {nanoseconds}"));

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use super::descendants::{self, KILL_PATIENCE};
-use super::link::Link;
+use super::conn::HeadConn;
+use super::descendants::{self, KILL_TIMEOUT};
 use super::ranks::Ranks;
 use crate::protocol::ToHead;
 
@@ -16,24 +16,24 @@ const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
 const KILL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Teardown {
-    stage: Stage,
+    phase: TeardownPhase,
     kill_at: Instant,
 }
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum TeardownPhase {
     WaitingForRanks,
     /// The ranks have gone. What they left gets TERM at this time, unless it has had it.
     Leftovers(Option<Instant>),
     Killing {
         next: Instant,
     },
-    Swept,
+    CleanupDone,
 }
 
 impl Teardown {
     pub fn new(grace: Duration) -> Self {
-        Self { stage: Stage::WaitingForRanks, kill_at: Instant::now() + grace }
+        Self { phase: TeardownPhase::WaitingForRanks, kill_at: Instant::now() + grace }
     }
 
     pub fn shorten(&mut self, grace: Duration) {
@@ -45,51 +45,51 @@ impl Teardown {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        match self.stage {
-            Stage::WaitingForRanks | Stage::Leftovers(None) => Some(self.kill_at),
-            Stage::Leftovers(Some(at)) => Some(at.min(self.kill_at)),
-            Stage::Killing { next } => Some(next),
-            Stage::Swept => None,
+        match self.phase {
+            TeardownPhase::WaitingForRanks | TeardownPhase::Leftovers(None) => Some(self.kill_at),
+            TeardownPhase::Leftovers(Some(at)) => Some(at.min(self.kill_at)),
+            TeardownPhase::Killing { next } => Some(next),
+            TeardownPhase::CleanupDone => None,
         }
     }
 
     /// Returns whether there is nothing more to be done.
-    pub fn advance(&mut self, ranks: &mut Ranks, has_children: bool, link: &mut Link) -> bool {
+    pub fn advance(&mut self, ranks: &mut Ranks, has_children: bool, head: &mut HeadConn) -> bool {
         let now = Instant::now();
-        self.stage = match self.stage {
-            Stage::Swept => Stage::Swept,
+        self.phase = match self.phase {
+            TeardownPhase::CleanupDone => TeardownPhase::CleanupDone,
             _ if !has_children => {
-                link.send(&ToHead::Swept(Vec::new()));
-                Stage::Swept
+                head.send(&ToHead::CleanupDone(Vec::new()));
+                TeardownPhase::CleanupDone
             }
-            Stage::Killing { next } if now < next => self.stage,
-            Stage::Killing { .. } if now >= self.kill_at + KILL_PATIENCE => {
+            TeardownPhase::Killing { next } if now < next => self.phase,
+            TeardownPhase::Killing { .. } if now >= self.kill_at + KILL_TIMEOUT => {
                 let stuck = descendants::all().into_iter().map(|it| (it.pid.as_raw(), it.name));
-                link.send(&ToHead::Swept(stuck.collect()));
-                Stage::Swept
+                head.send(&ToHead::CleanupDone(stuck.collect()));
+                TeardownPhase::CleanupDone
             }
             _ if now >= self.kill_at => {
                 ranks.expect_kill();
                 descendants::signal_all(Signal::SIGKILL);
-                Stage::Killing { next: now + KILL_INTERVAL }
+                TeardownPhase::Killing { next: now + KILL_INTERVAL }
             }
-            Stage::WaitingForRanks if ranks.have_ended() => {
+            TeardownPhase::WaitingForRanks if ranks.have_ended() => {
                 // Behind a wrapper that TERM has ended, the real program still has its grace to use.
                 if !ranks.any_was_stopped() {
                     self.shorten(TIME_TO_FINISH + LEFTOVER_GRACE);
                 }
                 ranks.read_ahead();
-                Stage::Leftovers(Some(now + TIME_TO_FINISH))
+                TeardownPhase::Leftovers(Some(now + TIME_TO_FINISH))
             }
-            Stage::Leftovers(Some(at)) if now >= at => {
+            TeardownPhase::Leftovers(Some(at)) if now >= at => {
                 for process in descendants::all() {
                     process.signal(Signal::SIGTERM);
                     process.signal(Signal::SIGCONT);
                 }
-                Stage::Leftovers(None)
+                TeardownPhase::Leftovers(None)
             }
             unchanged => unchanged,
         };
-        matches!(self.stage, Stage::Swept)
+        matches!(self.phase, TeardownPhase::CleanupDone)
     }
 }

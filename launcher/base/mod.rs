@@ -2,9 +2,9 @@
 
 pub mod environment;
 pub mod error;
+pub mod format;
 pub mod full_screen;
-pub mod message;
+pub mod log;
+pub mod os;
 pub mod program;
 pub mod signals;
-pub mod system;
-pub mod words;

@@ -22,7 +22,7 @@ const HANDLED: [Signal; 8] = [
     Signal::SIGCONT,
 ];
 
-pub enum Request {
+pub enum SignalAction {
     Stop(Signal),
     Forward(Signal),
     Suspend,
@@ -31,7 +31,7 @@ pub enum Request {
 
 pub struct Signals {
     streams: Vec<(Signal, unix::Signal)>,
-    messenger: UnboundedSender<Signal>,
+    injector: UnboundedSender<Signal>,
     messages: UnboundedReceiver<Signal>,
 }
 
@@ -41,16 +41,16 @@ impl Signals {
         let wanted = HANDLED.into_iter().filter(|&signal| !is_ignored(signal));
         let streams =
             wanted.map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32))?)));
-        let (messenger, messages) = mpsc::unbounded_channel();
-        Ok(Self { streams: streams.collect::<io::Result<_>>()?, messenger, messages })
+        let (injector, messages) = mpsc::unbounded_channel();
+        Ok(Self { streams: streams.collect::<io::Result<_>>()?, injector, messages })
     }
 
     /// What is sent there counts as a signal, even one that is ignored.
-    pub fn messenger(&self) -> UnboundedSender<Signal> {
-        self.messenger.clone()
+    pub fn injector(&self) -> UnboundedSender<Signal> {
+        self.injector.clone()
     }
 
-    pub async fn next(&mut self) -> Request {
+    pub async fn next(&mut self) -> SignalAction {
         let signal = poll_fn(|context| {
             if let Poll::Ready(Some(signal)) = self.messages.poll_recv(context) {
                 return Poll::Ready(signal);
@@ -61,10 +61,10 @@ impl Signals {
             ready.next().map_or(Poll::Pending, Poll::Ready)
         });
         match signal.await {
-            signal @ (Signal::SIGUSR1 | Signal::SIGUSR2) => Request::Forward(signal),
-            Signal::SIGTSTP => Request::Suspend,
-            Signal::SIGCONT => Request::Resume,
-            signal => Request::Stop(signal),
+            signal @ (Signal::SIGUSR1 | Signal::SIGUSR2) => SignalAction::Forward(signal),
+            Signal::SIGTSTP => SignalAction::Suspend,
+            Signal::SIGCONT => SignalAction::Resume,
+            signal => SignalAction::Stop(signal),
         }
     }
 }

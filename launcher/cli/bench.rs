@@ -9,11 +9,11 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use rcx_runtime::{Collective, Communicator, DataType, Memory, Reduction};
 
 use crate::base::error::{Error, Result};
-use crate::head::{self, Settings, Shown};
+use crate::head::{self, OutputOptions, Settings};
 use crate::spec::{Cluster, Job, Timeout};
 use crate::tools::bench::Series;
 use crate::tools::bench::sizes::{Span, parse_size};
-use crate::workload::{Case, Place, REDUCTIONS, failed};
+use crate::workload::{BufferLocation, Case, REDUCTIONS, failed};
 
 const MEMORIES: [(&str, Option<Memory>); 3] =
     [("auto", None), ("host", Some(Memory::Host)), ("device", Some(Memory::Device))];
@@ -65,8 +65,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let command =
         [crate::base::program::ITSELF, "bench-rank"].map(OsString::from).into_iter().chain(flags);
     let job = Job::new(args.cluster, command.collect())?;
-    let shown = Shown { tags: Some(false), ..Shown::default() };
-    head::launch(job, &Settings { shown, ..Settings::default() }).map(ExitCode::from)
+    let output = OutputOptions { tags: Some(false), ..OutputOptions::default() };
+    head::launch(job, &Settings { output, ..Settings::default() }).map(ExitCode::from)
 }
 
 pub fn rank(args: Args) -> Result<ExitCode> {
@@ -75,10 +75,10 @@ pub fn rank(args: Args) -> Result<ExitCode> {
         // SAFETY: this process has no other thread yet.
         unsafe { env::set_var("RCX_HOST_ID", host) };
     }
-    let place = Place::open(args.memory)?;
+    let location = BufferLocation::open(args.memory)?;
     let world = Communicator::world().map_err(failed)?;
     args.check_root(world.size())?;
-    args.series()?.run(&world, &place)?;
+    args.series()?.run(&world, &location)?;
     world.finalize().map_err(failed).map(|()| ExitCode::SUCCESS)
 }
 

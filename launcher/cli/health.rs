@@ -8,10 +8,10 @@ use std::process::ExitCode;
 use rcx_runtime::SocketConfig;
 
 use crate::base::error::{Result, code};
-use crate::base::message;
+use crate::base::log;
 use crate::spec::{HostOptions, Timeout};
 use crate::tools::health::report::{Outputs, json, text};
-use crate::tools::health::{self, Status, Terms, screen};
+use crate::tools::health::{self, HealthOptions, Status, screen};
 
 #[derive(clap::Args)]
 #[command(mut_arg("host_timeout", |it| it.help("Limit for reaching a host, and for its silence [default: 8s]")))]
@@ -52,27 +52,28 @@ pub struct Args {
 }
 
 pub fn main(mut args: Args) -> Result<ExitCode> {
-    args.hosts.host_timeout.get_or_insert(Timeout(Some(Terms::HOST_TIMEOUT)));
-    let (hosts, reach) = args.hosts.resolve()?;
-    reach.reach_more_at_once();
+    args.hosts.host_timeout.get_or_insert(Timeout(Some(HealthOptions::HOST_TIMEOUT)));
+    let (hosts, connector) = args.hosts.resolve()?;
+    connector.raise_parallelism();
     let outputs = Outputs { hosts: args.write_hosts, html: args.html };
     outputs.check()?;
-    let mut terms = Terms::new(reach, SocketConfig { interface: args.iface, ports: args.ports });
-    (terms.is_deep, terms.checks_gpus) = (args.deep, !args.no_gpus);
+    let mut options =
+        HealthOptions::new(connector, SocketConfig { interface: args.iface, ports: args.ports });
+    (options.is_deep, options.checks_gpus) = (args.deep, !args.no_gpus);
     if let Some(Timeout(limit)) = args.gpu_timeout {
-        terms.gpu_timeout = limit.filter(|it| !it.is_zero());
+        options.gpu_timeout = limit.filter(|it| !it.is_zero());
     }
 
     let is_live = !(args.once || args.json || args.verbose) && screen::is_possible();
-    let (survey, signal) = match is_live {
-        true => screen::show(&hosts, &terms, outputs.hosts.clone())?,
-        false => (health::check(&hosts, &terms)?, None),
+    let (measurements, signal) = match is_live {
+        true => screen::show(&hosts, &options, outputs.hosts.clone())?,
+        false => (health::check(&hosts, &options)?, None),
     };
-    let verdict = health::judge(&survey);
+    let verdict = health::judge(&measurements);
     let report = match (is_live, args.json) {
-        (true, _) => text::conclusion(&survey, &verdict),
-        (_, true) => json::report(&survey, &verdict),
-        _ => text::report(&survey, &verdict, args.verbose),
+        (true, _) => text::conclusion(&measurements, &verdict),
+        (_, true) => json::report(&measurements, &verdict),
+        _ => text::report(&measurements, &verdict, args.verbose),
     };
     // A reader that has seen enough is no error.
     let _ = io::stdout().write_all(report.as_bytes());
@@ -80,10 +81,10 @@ pub fn main(mut args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::from(128 + signal as u8));
     }
     let mut has_passed =
-        survey.is_complete && verdict.status() < Status::Fail && !verdict.usable().is_empty();
-    for outcome in outputs.write(&survey, &verdict) {
+        measurements.is_complete && verdict.status() < Status::Fail && !verdict.usable().is_empty();
+    for outcome in outputs.write(&measurements, &verdict) {
         has_passed &= outcome.is_ok();
-        message::say(outcome.unwrap_or_else(|error| error.to_string()));
+        log::say(outcome.unwrap_or_else(|error| error.to_string()));
     }
     Ok(if has_passed { ExitCode::SUCCESS } else { ExitCode::from(code::FAILED) })
 }

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::base::error::{Error, Result, code};
-use crate::registry::{self, Line, Name, detach};
+use crate::registry::{self, ControlClient, Name, detach};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -29,7 +29,9 @@ pub fn main(Args { job, follow }: Args) -> Result<ExitCode> {
                 format!("{job} was not detached, so it prints where it was started"),
             )
         };
-        return Err(Line::open(&job).map_or_else(|| registry::unknown(&job), |_| attached()));
+        return Err(
+            ControlClient::open(&job).map_or_else(|| registry::unknown(&job), |_| attached())
+        );
     };
     match print(&directory, || follow && registry::running().contains(&job)) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {

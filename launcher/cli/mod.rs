@@ -61,7 +61,7 @@ enum Command {
     #[command(hide = true)]
     Agent,
     #[command(hide = true)]
-    Examine,
+    HealthWorker,
     #[command(hide = true)]
     Dial { addresses: Vec<std::net::SocketAddr> },
     #[command(hide = true)]
@@ -104,7 +104,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Dial { addresses } => crate::remote::dial(addresses),
         Command::Agent => crate::agent::main(),
         Command::Health(args) => health::main(*args),
-        Command::Examine => crate::agent::checks::child_main(),
+        Command::HealthWorker => crate::agent::checks::worker_main(),
         Command::Topo(args) => topo::main(*args),
         Command::Tune(args) => tune::main(*args),
         Command::TuneRank(args) => tune::rank(*args),

@@ -8,8 +8,8 @@ use std::time::Duration;
 use rcx_runtime::SocketConfig;
 
 use crate::base::error::Result;
-use crate::head::{self, RankSet, Settings, Shown};
-use crate::protocol::Runtime;
+use crate::head::{self, OutputOptions, RankSet, Settings};
+use crate::protocol::PreloadMode;
 use crate::registry::Name;
 use crate::spec::{self, Timeout};
 use crate::supervise::Policy;
@@ -31,7 +31,7 @@ pub struct Args {
     json: bool,
     /// Which library an NCCL or RCCL program uses
     #[arg(long, value_enum, value_name = "MODE", default_value_t, ignore_case = true)]
-    runtime: Runtime,
+    runtime: PreloadMode,
     /// The network interface for the ranks' traffic [default: what is proven to reach the peer]
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
@@ -114,7 +114,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         restarts: args.limits.restarts,
         network,
         preflight,
-        shown: Shown {
+        output: OutputOptions {
             tags: (tag || no_tag).then_some(tag),
             timestamps,
             ranks: show_ranks,
@@ -130,7 +130,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
 }
 
 impl Limits {
-    fn policy(&self, runtime: Runtime) -> Policy {
+    fn policy(&self, runtime: PreloadMode) -> Policy {
         let usual = Policy::default();
         // A limit of zero could never be met, and timeout(1) reads it as none.
         let time = |limit: Timeout| limit.0.filter(|time| !time.is_zero());

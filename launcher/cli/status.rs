@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use crate::base::error::Result;
-use crate::base::words::table;
-use crate::head::words::time;
-use crate::registry::{self, Line, Name, Overview, RankOverview, Stage, detach};
+use crate::base::format::table;
+use crate::head::time;
+use crate::registry::{self, ControlClient, JobPhase, Name, Overview, RankOverview, detach};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,22 +38,25 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
 fn overview(name: &Name) -> Option<Overview> {
     // It may have ended while it was being asked.
-    let silent = || Line::open(name).map(|_| Overview::bare(name, Stage::Silent));
+    let silent = || ControlClient::open(name).map(|_| Overview::bare(name, JobPhase::Silent));
     let ended = || {
         detach::directory(name)?;
-        Some(Overview { exit_code: detach::exit_code(name), ..Overview::bare(name, Stage::Ended) })
+        Some(Overview {
+            exit_code: detach::exit_code(name),
+            ..Overview::bare(name, JobPhase::Ended)
+        })
     };
-    Line::open(name).and_then(Line::overview).or_else(silent).or_else(ended)
+    ControlClient::open(name).and_then(ControlClient::overview).or_else(silent).or_else(ended)
 }
 
 fn describe(job: &Overview) -> String {
     let state = match (job.state, job.exit_code) {
-        (Stage::Starting, _) => "starting".into(),
-        (Stage::Running, _) => "running".into(),
-        (Stage::Stopping, _) => "stopping".into(),
-        (Stage::Silent, _) => "does not answer; it may be suspended".into(),
-        (Stage::Ended, Some(code)) => format!("ended with exit code {code}"),
-        (Stage::Ended, None) => "was killed, or runs on another machine".into(),
+        (JobPhase::Starting, _) => "starting".into(),
+        (JobPhase::Running, _) => "running".into(),
+        (JobPhase::Stopping, _) => "stopping".into(),
+        (JobPhase::Silent, _) => "does not answer; it may be suspended".into(),
+        (JobPhase::Ended, Some(code)) => format!("ended with exit code {code}"),
+        (JobPhase::Ended, None) => "was killed, or runs on another machine".into(),
     };
     let age = job.seconds.map_or(String::new(), |it| format!(", launched {} ago", seconds(it)));
     let header = ["rank", "host", "pid", "process", "idle", "call", ""].map(String::from);

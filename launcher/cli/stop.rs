@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use crate::base::error::Result;
-use crate::base::message;
-use crate::registry::{self, Line, Name, detach, request};
+use crate::base::log;
+use crate::registry::{self, ControlClient, Name, detach, request};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,9 +16,9 @@ pub struct Args {
 }
 
 pub fn main(Args { job, kill }: Args) -> Result<ExitCode> {
-    match Line::open(&job) {
-        Some(line) => line.stop(if kill { request::KILL } else { request::STOP }),
-        None if detach::directory(&job).is_some() => message::say(format!("{job} is not running")),
+    match ControlClient::open(&job) {
+        Some(client) => client.stop(if kill { request::KILL } else { request::STOP }),
+        None if detach::directory(&job).is_some() => log::say(format!("{job} is not running")),
         None => return Err(registry::unknown(&job)),
     }
     Ok(ExitCode::SUCCESS)

@@ -7,9 +7,8 @@ use rcx_runtime::topology::{Description, DirectoryChoice, HostTopology, Variable
 use serde_json::{Value, json};
 
 use crate::base::error::{Error, Result};
-use crate::base::message;
-use crate::base::program;
-use crate::base::words::counted;
+use crate::base::format::counted;
+use crate::base::{log, program};
 use crate::head::{self, Target};
 use crate::spec::{self, Cluster, Job};
 use crate::tools::topo;
@@ -32,9 +31,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
             let description: Description = Description::read(file).map_err(Error::usage)?;
             vec![description.host(&Variables::from_environment()); job.hosts.len()]
         }
-        None => head::topologies(&job.hosts, &job.reach, None)?,
+        None => head::topologies(&job.hosts, &job.connector, None)?,
     };
-    head::survey::warnings(&job.hosts, &topologies).iter().for_each(message::warn);
+    head::topology::warnings(&job.hosts, &topologies).iter().for_each(log::warn);
     let hosts = job.hosts.clone();
     job.hosts.truncate(needed);
 

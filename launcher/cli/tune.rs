@@ -8,13 +8,12 @@ use std::process::ExitCode;
 use rcx_runtime::{Collective, Communicator, Memory};
 
 use crate::base::error::{Error, Result};
-use crate::base::message;
-use crate::base::program;
+use crate::base::{log, program};
 use crate::head::{self, Target};
 use crate::spec::{self, Cluster, Job, Timeout};
 use crate::tools::bench::sizes::Span;
-use crate::tools::tune::{self, Course, Report, Store};
-use crate::workload::{Place, failed};
+use crate::tools::tune::{self, Report, Store, TuneConfig};
+use crate::workload::{BufferLocation, failed};
 
 /// `--check` fails if the selected algorithm takes more than this many times the best one's time.
 const TOLERANCE: f64 = 1.1;
@@ -47,9 +46,9 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    args.course()?;
+    args.config()?;
     let mut job: Job = Job::new(args.cluster, vec![program::ITSELF.into(), "tune-rank".into()])?;
-    let topologies = head::topologies(&job.hosts, &job.reach, job.topology.as_deref())?;
+    let topologies = head::topologies(&job.hosts, &job.connector, job.topology.as_deref())?;
     let placement = spec::place(&job, &topologies)?;
     let target: Target<'_> = Target::new(&placement, &topologies);
     if target.ranks() < 2 {
@@ -75,7 +74,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
     let noisy: usize = measurements.iter().filter(|it| it.is_noisy).count();
     if noisy * 4 > measurements.len() {
-        message::warn(format_args!(
+        log::warn(format_args!(
             "times varied widely in {noisy} of {} measurements; tune while the hosts are idle, or \
              raise --batch-time",
             measurements.len()
@@ -88,8 +87,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     );
     match store {
         None if slow > 0 => return Err(failed(format!("{finding}; run this without --check"))),
-        None => message::say(finding),
-        Some(store) => message::say(format_args!(
+        None => log::say(finding),
+        Some(store) => log::say(format_args!(
             "{finding}\nsaved the best in {}, which {}",
             store.path().display(),
             match args.out {
@@ -102,9 +101,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
 }
 
 pub fn rank(args: Args) -> Result<ExitCode> {
-    let place: Place = Place::open(args.memory.as_deref().map(memory_named))?;
+    let location: BufferLocation = BufferLocation::open(args.memory.as_deref().map(memory_named))?;
     let world: Communicator = Communicator::world().map_err(failed)?;
-    args.course()?.run(&world, &place)?;
+    args.config()?.run(&world, &location)?;
     world.finalize().map_err(failed).map(|()| ExitCode::SUCCESS)
 }
 
@@ -113,10 +112,10 @@ fn memory_named(name: &str) -> Memory {
 }
 
 impl Args {
-    fn course(&self) -> Result<Course> {
+    fn config(&self) -> Result<TuneConfig> {
         let is_wanted =
             |it: &Collective| self.collectives.is_empty() || self.collectives.contains(it);
-        Ok(Course {
+        Ok(TuneConfig {
             collectives: Collective::ALL.into_iter().filter(is_wanted).collect(),
             sizes: self.span.sizes()?,
             batch_seconds: self.batch_time.0.unwrap_or_default().as_secs_f64(),

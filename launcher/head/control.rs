@@ -12,16 +12,16 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::spawn_local;
 
-use crate::base::system;
-use crate::registry::{Name, Overview, RankOverview, Stage, request};
-use crate::supervise::{Roster, Stall, Standing};
+use crate::base::os;
+use crate::registry::{JobPhase, Name, Overview, RankOverview, request};
+use crate::supervise::{JobState, RankState, Stall};
 
 pub struct Control {
-    askers: UnboundedReceiver<Asker>,
+    requests: UnboundedReceiver<StatusRequest>,
 }
 
 /// Someone who waits for an overview.
-pub struct Asker {
+pub struct StatusRequest {
     name: Name,
     socket: UnixStream,
 }
@@ -36,77 +36,76 @@ impl Control {
         listen(listener, Backlog::MAXCONN)?;
         listener.set_nonblocking(true)?;
         let listener = tokio::net::UnixListener::from_std(listener.try_clone()?)?;
-        let (report, askers) = mpsc::unbounded_channel();
+        let (report, requests) = mpsc::unbounded_channel();
         spawn_local(accept(listener, name, report, stops));
-        Ok(Self { askers })
+        Ok(Self { requests })
     }
 
-    pub async fn next(&mut self) -> Option<Asker> {
-        self.askers.recv().await
+    pub async fn next(&mut self) -> Option<StatusRequest> {
+        self.requests.recv().await
     }
 }
 
 async fn accept(
     listener: tokio::net::UnixListener,
     name: Name,
-    report: UnboundedSender<Asker>,
+    report: UnboundedSender<StatusRequest>,
     stops: UnboundedSender<Signal>,
 ) {
     while let Ok((mut socket, _)) = listener.accept().await {
         let (name, report, stops) = (name.clone(), report.clone(), stops.clone());
         // One that asks for no overview is waiting for this process to end.
         spawn_local(async move {
-            system::own_peer(&socket)?;
+            os::own_peer(&socket)?;
             loop {
                 match socket.read_u8().await.ok()? {
                     request::STOP => stops.send(Signal::SIGTERM).ok()?,
                     request::KILL => stops.send(Signal::SIGQUIT).ok()?,
-                    _ => return report.send(Asker { name, socket }).ok(),
+                    _ => return report.send(StatusRequest { name, socket }).ok(),
                 }
             }
         });
     }
 }
 
-impl Asker {
-    pub fn answer(mut self, stage: Stage, now: Duration, roster: Option<&Roster>) {
-        let ranks = roster.map(ranks).unwrap_or_default();
+impl StatusRequest {
+    pub fn answer(mut self, phase: JobPhase, now: Duration, job: Option<&JobState>) {
+        let ranks = job.map(ranks).unwrap_or_default();
         let overview =
-            Overview { seconds: Some(seconds(now)), ranks, ..Overview::bare(&self.name, stage) };
+            Overview { seconds: Some(seconds(now)), ranks, ..Overview::bare(&self.name, phase) };
         let text = serde_json::to_vec(&overview).expect("an overview is plain data");
         spawn_local(async move { self.socket.write_all(&text).await });
     }
 }
 
-fn ranks(roster: &Roster) -> Vec<RankOverview> {
-    let slowest =
-        Stall::find(roster, Duration::ZERO).map(|stall| stall.culprits).unwrap_or_default();
+fn ranks(job: &JobState) -> Vec<RankOverview> {
+    let slowest = Stall::find(job, Duration::ZERO).map(|stall| stall.culprits).unwrap_or_default();
     let describe = |rank: u32| {
-        let standing = roster.exit(rank).map_or(roster.standing(rank), Standing::Ended);
-        let view = if let Standing::Running(view) = standing { Some(view) } else { None };
-        let communicators = view.map_or(&[][..], |view| &view.snapshot.communicators);
+        let rank_state = job.exit(rank).map_or(job.rank_state(rank), RankState::Ended);
+        let status = if let RankState::Running(status) = rank_state { Some(status) } else { None };
+        let communicators = status.map_or(&[][..], |status| &status.snapshot.communicators);
         RankOverview {
             rank,
-            host: roster.host_of(rank).name.clone(),
-            pid: roster.ranks[rank as usize].pid,
-            process: match standing {
-                Standing::Running(view) => view.activity.to_string(),
-                Standing::Ended(exit) => exit.status.to_string(),
-                Standing::Lost => "lost".into(),
-                Standing::Unknown => "unknown".into(),
+            host: job.host_of(rank).name.clone(),
+            pid: job.ranks[rank as usize].pid,
+            process: match rank_state {
+                RankState::Running(status) => status.activity.to_string(),
+                RankState::Ended(exit) => exit.status.to_string(),
+                RankState::Lost => "lost".into(),
+                RankState::Unknown => "unknown".into(),
             },
             current_call: communicators.iter().filter(|it| it.is_in_call()).find_map(current_call),
-            last_collective: standing
+            last_collective: rank_state
                 .snapshot()
                 .and_then(|it| it.last_call())
                 .map(|it| it.to_string()),
-            idle_seconds: view
+            idle_seconds: status
                 .filter(|_| !communicators.is_empty())
                 .map(|it| seconds(it.unchanged)),
             slowest: slowest.binary_search(&rank).is_ok(),
         }
     };
-    (0..roster.size()).map(describe).collect()
+    (0..job.size()).map(describe).collect()
 }
 
 fn current_call(state: &CommunicatorState) -> Option<String> {

@@ -6,12 +6,10 @@ use rcx_runtime::topology::format_cpu_list;
 use serde::Serialize;
 
 use super::Target;
-use super::shipment::Shipment;
-use super::survey;
-use super::survey::ask;
+use super::payload::Payload;
+use super::topology::{self, ask};
 use crate::base::error::Result;
-use crate::base::message;
-use crate::base::words;
+use crate::base::{format, log};
 use crate::spec::{self, Job};
 
 #[derive(Serialize)]
@@ -31,12 +29,12 @@ struct Row {
 }
 
 pub fn dry_run(job: &Job, as_json: bool) -> Result<()> {
-    let Shipment { environment, topology, algorithms, .. } = Shipment::new(job)?;
-    let topologies = ask(&job.hosts, &job.reach, environment, topology.as_ref())?;
+    let Payload { environment, topology, algorithms, .. } = Payload::new(job)?;
+    let topologies = ask(&job.hosts, &job.connector, environment, topology.as_ref())?;
     let placement = spec::place(job, &topologies)?;
-    survey::warnings(&job.hosts, &topologies).iter().for_each(message::warn);
-    placement.notes.iter().for_each(message::say);
-    placement.warnings.iter().for_each(message::warn);
+    topology::warnings(&job.hosts, &topologies).iter().for_each(log::warn);
+    placement.notes.iter().for_each(log::say);
+    placement.warnings.iter().for_each(log::warn);
     let row = |place: &spec::RankPlace| Row {
         rank: place.rank,
         host: job.hosts[place.host].name.clone(),
@@ -71,5 +69,5 @@ fn table(outline: &Outline) -> String {
         ]
     });
     let directory = outline.algorithm_dir.as_deref().unwrap_or("none; the cost model chooses");
-    words::table(header, rows) + &format!("algorithm directory: {directory}\n")
+    format::table(header, rows) + &format!("algorithm directory: {directory}\n")
 }

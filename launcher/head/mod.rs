@@ -2,17 +2,17 @@
 
 mod console;
 mod control;
-mod drive;
 mod dry_run;
+mod event_loop;
 mod input;
+mod payload;
 pub mod report;
 mod session;
 mod settings;
 mod setup;
-mod shipment;
 mod staging;
-pub mod survey;
 mod target;
+pub mod topology;
 mod trace;
 mod variables;
 
@@ -21,25 +21,25 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use self::control::Control;
-use self::drive::Driver;
 pub use self::dry_run::dry_run;
+use self::event_loop::EventLoop;
+use self::payload::Payload;
 use self::report::Record;
-pub use self::report::words;
+pub use self::report::format::time;
 use self::session::Session;
-pub use self::settings::{RankSet, Settings, Shown};
-use self::setup::{Setback, Setup};
-use self::shipment::Shipment;
-pub use self::survey::{topologies, users_algorithms};
+pub use self::settings::{OutputOptions, RankSet, Settings};
+use self::setup::{Setup, SetupError};
 pub use self::target::Target;
+pub use self::topology::{topologies, users_algorithms};
 use self::trace::Trace;
 use crate::base::error::{Error, Result};
 use crate::base::signals::Signals;
 use crate::registry::Name;
 use crate::registry::detach::{self, Background, Side};
 use crate::remote::block_on;
-use crate::remote::links::Links;
+use crate::remote::pool::AgentPool;
 use crate::spec::{Host, Job, Timeout};
-use crate::supervise::{Cause, Roster, Supervisor};
+use crate::supervise::{Cause, JobState, Supervisor};
 
 const REPORT: &str = "report.json";
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
@@ -48,8 +48,8 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 /// Runs the job to its end, says why if it failed, and returns the exit code. An error means that
 /// no rank was started.
 pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
-    let shipment = Shipment::new(&job)?;
-    let name = settings.name.clone().unwrap_or_else(|| Name::invent(&job.command(0)[0]));
+    let payload = Payload::new(&job)?;
+    let name = settings.name.clone().unwrap_or_else(|| Name::generate(&job.command(0)[0]));
     let socket = name.claim()?;
     if let Some(directory) = &settings.log_dir {
         fs::create_dir_all(directory).map_err(|error| {
@@ -74,12 +74,12 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
     let code = block_on(async {
         let signals = Signals::listen()
             .map_err(|error| Error::launch(format!("cannot handle signals: {error}")))?;
-        let control = Control::serve(name.clone(), &socket, signals.messenger())
+        let control = Control::serve(name.clone(), &socket, signals.injector())
             .map_err(|error| Error::launch(format!("cannot serve the job's socket: {error}")))?;
         let trace = settings.trace.clone().zip(trace).map(|(path, file)| Trace::start(path, file));
         let session = Session::start(settings, signals, control, trace);
         let (name, background) = (name.to_string(), background.as_mut());
-        Ok(Launch { job, settings, shipment, session, name, background, attempt: 0 }.run().await)
+        Ok(Launch { job, settings, payload, session, name, background, attempt: 0 }.run().await)
     })?;
     background.inspect(|it| it.ended(code));
     Ok(code)
@@ -88,7 +88,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
 struct Launch<'a> {
     job: Job,
     settings: &'a Settings,
-    shipment: Shipment,
+    payload: Payload,
     session: Session,
     name: String,
     background: Option<&'a mut Background>,
@@ -98,13 +98,13 @@ struct Launch<'a> {
 impl Launch<'_> {
     async fn run(mut self) -> u8 {
         loop {
-            let (cause, roster) = self.attempt().await;
-            let mut code = self.report(cause.as_ref(), &roster);
+            let (cause, job_state) = self.attempt().await;
+            let mut code = self.report(cause.as_ref(), &job_state);
             let may_restart =
                 self.attempt < self.settings.restarts && self.session.interrupt.is_none();
-            if let Some(cause) = cause.filter(|cause| may_restart && cause.may_pass()) {
-                let Err(cause) = self.prepare_restart(&cause, &roster).await else { continue };
-                code = self.report(Some(&cause), &self.roster([]));
+            if let Some(cause) = cause.filter(|cause| may_restart && cause.is_retryable()) {
+                let Err(cause) = self.prepare_restart(&cause, &job_state).await else { continue };
+                code = self.report(Some(&cause), &self.job_state([]));
             }
             if let Some(warning) = self.session.trace.take().and_then(Trace::finish) {
                 self.session.console.warn(warning);
@@ -114,45 +114,47 @@ impl Launch<'_> {
         }
     }
 
-    async fn attempt(&mut self) -> (Option<Cause>, Roster) {
-        let mut links = Links::open(&self.job.hosts, &self.job.reach);
-        let (job, settings, shipment) = (&self.job, self.settings, &self.shipment);
+    async fn attempt(&mut self) -> (Option<Cause>, JobState) {
+        let mut agents = AgentPool::open(&self.job.hosts, &self.job.connector);
+        let (job, settings, payload) = (&self.job, self.settings, &self.payload);
         let (name, attempt) = (self.name.as_str(), self.attempt);
         let setup = async |console: &_| {
-            Setup { job, settings, shipment, console, name, attempt }.run(&mut links).await
+            Setup { job, settings, payload, console, name, attempt }.run(&mut agents).await
         };
-        let (cause, roster) = match self.session.unless_stopped(setup).await {
+        let (cause, job_state) = match self.session.unless_stopped(setup).await {
             Ok(Ok(placement)) => {
                 self.background.as_deref_mut().map(Background::started);
-                let roster = self.roster(placement.ranks.iter().map(|place| place.host));
-                self.session.console.begin(roster.size(), self.log_dir().as_deref());
+                let job_state = self.job_state(placement.ranks.iter().map(|place| place.host));
+                self.session.console.begin(job_state.size(), self.log_dir().as_deref());
                 let mut supervisor =
-                    Supervisor::new(settings.policy.clone(), roster, self.session.clock.now());
-                Driver::new(&mut self.session, &mut links, &mut supervisor).run().await;
+                    Supervisor::new(settings.policy.clone(), job_state, self.session.clock.now());
+                EventLoop::new(&mut self.session, &mut agents, &mut supervisor).run().await;
                 self.session.console.end();
                 supervisor.finish()
             }
-            Ok(Err(Setback { host: Some(host), error })) => {
-                (Some(Cause::Host(host, error)), self.roster([]))
+            Ok(Err(SetupError { host: Some(host), error })) => {
+                (Some(Cause::Host(host, error)), self.job_state([]))
             }
-            Ok(Err(Setback { host: None, error })) => (Some(Cause::Setup(error)), self.roster([])),
+            Ok(Err(SetupError { host: None, error })) => {
+                (Some(Cause::Setup(error)), self.job_state([]))
+            }
             Err(cause) => {
-                if let Some(host) = links.first_unreached().map(|host| &job.hosts[host]) {
+                if let Some(host) = agents.first_unreached().map(|host| &job.hosts[host]) {
                     self.session
                         .console
                         .say(format!("no rank has started, since {host} has not answered yet"));
                 }
-                (Some(cause), self.roster([]))
+                (Some(cause), self.job_state([]))
             }
         };
-        links.finish().await;
+        agents.finish().await;
         // The report must come last, also where stdout and stderr meet again further on.
         let unprinted = self.session.flush().await;
-        (cause.or(unprinted), roster)
+        (cause.or(unprinted), job_state)
     }
 
-    fn roster(&self, host_of_rank: impl IntoIterator<Item = usize>) -> Roster {
-        Roster::new(self.job.hosts.iter().map(Host::to_string).collect(), host_of_rank)
+    fn job_state(&self, host_of_rank: impl IntoIterator<Item = usize>) -> JobState {
+        JobState::new(self.job.hosts.iter().map(Host::to_string).collect(), host_of_rank)
     }
 
     fn log_dir(&self) -> Option<PathBuf> {
@@ -164,16 +166,16 @@ impl Launch<'_> {
     }
 
     /// Returns the exit code.
-    fn report(&self, cause: Option<&Cause>, roster: &Roster) -> u8 {
-        let text = report::text(cause, roster);
+    fn report(&self, cause: Option<&Cause>, job_state: &JobState) -> u8 {
+        let text = report::text(cause, job_state);
         if !text.is_empty() {
             self.session.console.say(text);
         }
         if let Some(directory) = &self.settings.log_dir {
-            let record = Record::new(cause, roster, self.attempt, self.session.clock.now());
+            let record = Record::new(cause, job_state, self.attempt, self.session.clock.now());
             self.record(&record, directory);
         }
-        cause.map_or(0, |cause| cause.code(roster))
+        cause.map_or(0, |cause| cause.code(job_state))
     }
 
     /// `report.json` is always the latest attempt's. One of several is also kept under its number.
@@ -192,12 +194,12 @@ impl Launch<'_> {
     async fn prepare_restart(
         &mut self,
         cause: &Cause,
-        roster: &Roster,
+        job_state: &JobState,
     ) -> std::result::Result<(), Cause> {
         // A spare may have other slots, but the program was promised this many ranks.
-        self.job.ranks = self.job.ranks.or(Some(roster.size()).filter(|&size| size > 0));
-        let lost = (0..roster.hosts.len()).filter(|&host| {
-            roster.hosts[host].error.is_some()
+        self.job.ranks = self.job.ranks.or(Some(job_state.size()).filter(|&size| size > 0));
+        let lost = (0..job_state.hosts.len()).filter(|&host| {
+            job_state.hosts[host].error.is_some()
                 || matches!(cause, Cause::Host(blamed, _) if *blamed == host)
         });
         lost.for_each(|host| self.replace(host));

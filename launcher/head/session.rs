@@ -6,17 +6,17 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::Settings;
-use super::console::{Console, Trouble};
+use super::console::{Console, ConsoleError};
 use super::control::Control;
 use super::input::Input;
 use super::trace::Trace;
-use crate::base::signals::{Clock, Request, Signals};
-use crate::base::system;
-use crate::registry::Stage;
+use crate::base::os;
+use crate::base::signals::{Clock, SignalAction, Signals};
+use crate::registry::JobPhase;
 use crate::supervise::Cause;
 
 /// Once rcx has been told to stop, a reader that takes nothing for this long is not waited for.
-const READER_PATIENCE: Duration = Duration::from_secs(3);
+const READER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Session {
     pub console: Console,
@@ -40,7 +40,7 @@ impl Session {
     ) -> Self {
         Self {
             signals,
-            console: Console::new(settings.shown.clone()),
+            console: Console::new(settings.output.clone()),
             input: Input::new(settings.forwards_input),
             clock: Clock::start(),
             control,
@@ -60,31 +60,31 @@ impl Session {
         loop {
             tokio::select! {
                 result = &mut work => return Ok(result),
-                Some(asker) = self.control.next() => {
-                    asker.answer(Stage::Starting, self.clock.now(), None);
+                Some(request) = self.control.next() => {
+                    request.answer(JobPhase::Starting, self.clock.now(), None);
                 }
                 () = self.clock.until(self.timeout) => {
                     return Err(Cause::Timeout(self.timeout.unwrap_or_default(), None));
                 }
                 request = self.signals.next() => match request {
-                    Request::Stop(signal) => {
+                    SignalAction::Stop(signal) => {
                         self.interrupt = Some(signal);
                         return Err(Cause::Interrupt(signal));
                     }
-                    Request::Suspend => self.clock.suspend(),
-                    Request::Forward(_) | Request::Resume => {}
+                    SignalAction::Suspend => self.clock.suspend(),
+                    SignalAction::Forward(_) | SignalAction::Resume => {}
                 }
             }
         }
     }
 
     /// Returns the content of a [`Cause::CannotPrint`], if the job cannot go on.
-    pub fn cope(&mut self, trouble: Trouble) -> Option<Option<String>> {
-        match trouble {
-            Trouble::Output(error) => {
-                Some((error.kind() != ErrorKind::BrokenPipe).then(|| system::reason(&error)))
+    pub fn on_console_error(&mut self, error: ConsoleError) -> Option<Option<String>> {
+        match error {
+            ConsoleError::Output(error) => {
+                Some((error.kind() != ErrorKind::BrokenPipe).then(|| os::reason(&error)))
             }
-            Trouble::Logs(warning) => {
+            ConsoleError::Logs(warning) => {
                 if !std::mem::replace(&mut self.has_warned_of_logs, true) {
                     self.console.warn(warning);
                 }
@@ -94,39 +94,39 @@ impl Session {
     }
 
     pub fn abandons_output(&self) -> bool {
-        self.interrupt.is_some() && self.console.blocked_for() >= READER_PATIENCE
+        self.interrupt.is_some() && self.console.blocked_for() >= READER_TIMEOUT
     }
 
     /// When [`Self::abandons_output`] is next worth asking.
-    pub fn next_look(&self) -> Option<Duration> {
-        self.interrupt.map(|_| self.clock.now() + READER_PATIENCE / 10)
+    pub fn next_check(&self) -> Option<Duration> {
+        self.interrupt.map(|_| self.clock.now() + READER_TIMEOUT / 10)
     }
 
     /// Waits until all that has been printed is out. Returns why, if some never will be.
     pub async fn flush(&mut self) -> Option<Cause> {
         let mut flushed = std::pin::pin!(self.console.flushed());
         while !self.abandons_output() {
-            let next_look = self.next_look();
+            let next_check = self.next_check();
             tokio::select! {
-                () = &mut flushed => return self.last_troubles(),
-                () = self.clock.until(next_look) => {}
-                Some(asker) = self.control.next() => {
-                    asker.answer(Stage::Stopping, self.clock.now(), None);
+                () = &mut flushed => return self.drain_console_errors(),
+                () = self.clock.until(next_check) => {}
+                Some(request) = self.control.next() => {
+                    request.answer(JobPhase::Stopping, self.clock.now(), None);
                 }
                 request = self.signals.next() => match request {
-                    Request::Stop(signal) => self.interrupt = Some(signal),
-                    Request::Suspend => self.clock.suspend(),
-                    Request::Forward(_) | Request::Resume => {}
+                    SignalAction::Stop(signal) => self.interrupt = Some(signal),
+                    SignalAction::Suspend => self.clock.suspend(),
+                    SignalAction::Forward(_) | SignalAction::Resume => {}
                 }
             }
         }
         self.interrupt.map(Cause::Interrupt)
     }
 
-    fn last_troubles(&mut self) -> Option<Cause> {
+    fn drain_console_errors(&mut self) -> Option<Cause> {
         let mut cause = None;
-        while let Ok(trouble) = self.console.troubles.try_recv() {
-            cause = self.cope(trouble).map(Cause::CannotPrint).or(cause);
+        while let Ok(error) = self.console.errors.try_recv() {
+            cause = self.on_console_error(error).map(Cause::CannotPrint).or(cause);
         }
         cause
     }

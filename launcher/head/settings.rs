@@ -17,7 +17,7 @@ pub struct Settings {
     pub restarts: u32,
     pub network: SocketConfig,
     pub preflight: Option<crate::tools::health::Preflight>,
-    pub shown: Shown,
+    pub output: OutputOptions,
     pub log_dir: Option<PathBuf>,
     pub trace: Option<PathBuf>,
     /// `None` makes one up.
@@ -29,7 +29,7 @@ pub struct Settings {
 
 /// What the console shows of the ranks' output. Log files always get all of it, as it is.
 #[derive(Clone, Debug, Default)]
-pub struct Shown {
+pub struct OutputOptions {
     /// `None` tags when there are several ranks and stdout is a terminal.
     pub tags: Option<bool>,
     pub timestamps: bool,

@@ -7,31 +7,30 @@ use std::net::{IpAddr, Ipv4Addr};
 use rcx_runtime::topology::HostTopology;
 
 use super::console::Console;
-use super::shipment::{Algorithms, Shipment};
-use super::survey;
+use super::payload::{Algorithms, Payload};
 use super::variables::Shared;
-use super::{Settings, Target};
+use super::{Settings, Target, topology};
 use crate::base::error::{Error, code};
-use crate::protocol::mpi;
 use crate::protocol::{
-    Hello, IdBytes, Presence, RankStart, Ready, Start, Stream, ToAgent, ToHead, Window,
+    Hello, IdBytes, OutputStream, Presence, RankStart, Ready, Start, ToAgent, ToHead, WindowSize,
+    mpi,
 };
 use crate::remote;
-use crate::remote::links::{Frames, Links};
+use crate::remote::pool::{AgentPool, Frames};
 use crate::spec::{self, Host, Job, Placement, RankPlace};
 
 /// The output that may be on its way to the console, for each stream of all hosts together.
 const CREDIT: u64 = 2 << 20;
 
 /// Why the job cannot start, and the host at fault if another could take its place.
-pub struct Setback {
+pub struct SetupError {
     pub host: Option<usize>,
     pub error: Error,
 }
 
-pub type Result<T> = std::result::Result<T, Setback>;
+pub type Result<T> = std::result::Result<T, SetupError>;
 
-impl From<Error> for Setback {
+impl From<Error> for SetupError {
     fn from(error: Error) -> Self {
         Self { host: None, error }
     }
@@ -44,17 +43,17 @@ pub fn credit(hosts: usize) -> u64 {
 
 /// Sends `hello` to every agent and collects the answers.
 pub async fn greet(
-    links: &mut Links,
+    agents: &mut AgentPool,
     hosts: &[Host],
-    settings: &remote::Settings,
+    settings: &remote::Connector,
     hello: Hello,
     topology: Option<&Frames>,
 ) -> Result<Vec<Ready>> {
     let (credit, is_described) = (credit(hosts.len()), topology.is_some());
     let hello = Hello { host_timeout: settings.timeout, credit, is_described, ..hello };
     for (index, host) in hosts.iter().enumerate() {
-        topology.inspect(|file| links.to(index).send_frames(file));
-        links.to(index).send(&ToAgent::Hello(Hello {
+        topology.inspect(|file| agents.to(index).send_frames(file));
+        agents.to(index).send(&ToAgent::Hello(Hello {
             name: host.to_string(),
             is_local: host.is_local(),
             ..hello.clone()
@@ -62,7 +61,7 @@ pub async fn greet(
     }
     let mut answers = Vec::new();
     while answers.len() < hosts.len() {
-        if let (host, ToHead::Ready(ready)) = hear(links).await? {
+        if let (host, ToHead::Ready(ready)) = recv(agents).await? {
             answers.push((host, *ready));
         }
     }
@@ -70,9 +69,11 @@ pub async fn greet(
     Ok(answers.into_iter().map(|(_, ready)| ready).collect())
 }
 
-pub async fn hear(links: &mut Links) -> Result<(usize, ToHead)> {
-    match links.next().await {
-        (host, Err(error) | Ok(ToHead::Failed(error))) => Err(Setback { host: Some(host), error }),
+pub async fn recv(agents: &mut AgentPool) -> Result<(usize, ToHead)> {
+    match agents.next().await {
+        (host, Err(error) | Ok(ToHead::Failed(error))) => {
+            Err(SetupError { host: Some(host), error })
+        }
         (host, Ok(message)) => Ok((host, message)),
     }
 }
@@ -80,77 +81,76 @@ pub async fn hear(links: &mut Links) -> Result<(usize, ToHead)> {
 pub struct Setup<'a> {
     pub job: &'a Job,
     pub settings: &'a Settings,
-    pub shipment: &'a Shipment,
+    pub payload: &'a Payload,
     pub console: &'a Console,
     pub name: &'a str,
     pub attempt: u32,
 }
 
 /// The ranks of one host that has any.
-struct Share<'a> {
+struct HostRanks<'a> {
     host: usize,
     ranks: Vec<&'a RankPlace>,
 }
 
 impl Setup<'_> {
     /// Returns once every agent has been told to start its ranks.
-    pub async fn run(&self, links: &mut Links) -> Result<Placement> {
-        let (job, shipment) = (self.job, self.shipment);
-        super::staging::stage(links, job).await?.inspect(|note| self.console.say(note));
+    pub async fn run(&self, agents: &mut AgentPool) -> Result<Placement> {
+        let (job, payload) = (self.job, self.payload);
+        super::staging::stage(agents, job).await?.inspect(|note| self.console.say(note));
         let hello = Hello {
-            environment: shipment.environment.clone(),
+            environment: payload.environment.clone(),
             wdir: Some(job.wdir.clone().into()),
-            programs: shipment.programs.clone(),
+            programs: payload.programs.clone(),
             ..Hello::default()
         };
         let answers =
-            greet(links, &job.hosts, &job.reach, hello, shipment.topology.as_ref()).await?;
+            greet(agents, &job.hosts, &job.connector, hello, payload.topology.as_ref()).await?;
         let topologies: Vec<HostTopology> = answers.iter().map(|it| it.topology.clone()).collect();
         let placement = spec::place(job, &topologies)?;
 
-        let mut shares: Vec<Share<'_>> =
-            (0..answers.len()).map(|host| Share { host, ranks: Vec::new() }).collect();
-        placement.ranks.iter().for_each(|place| shares[place.host].ranks.push(place));
-        shares
-            .extract_if(.., |share| share.ranks.is_empty())
-            .for_each(|idle| links.close(idle.host));
-        let moved = self.check_directories(&shares, &answers)?;
-        let tuned = shipment.tuned(&Target::new(&placement, &topologies)).unwrap_or_else(|error| {
+        let mut host_ranks: Vec<HostRanks<'_>> =
+            (0..answers.len()).map(|host| HostRanks { host, ranks: Vec::new() }).collect();
+        placement.ranks.iter().for_each(|place| host_ranks[place.host].ranks.push(place));
+        host_ranks
+            .extract_if(.., |group| group.ranks.is_empty())
+            .for_each(|idle| agents.close(idle.host));
+        let moved = self.check_directories(&host_ranks, &answers)?;
+        let tuned = payload.tuned(&Target::new(&placement, &topologies)).unwrap_or_else(|error| {
             self.console.warn(format!("going on without what rcx tune saved: {error}"));
             None
         });
-        let algorithms: Vec<&Algorithms> = shipment.algorithms.iter().chain(&tuned).collect();
-        let staged = self.ship(links, &shares, &answers, &algorithms)?;
+        let algorithms: Vec<&Algorithms> = payload.algorithms.iter().chain(&tuned).collect();
+        let differing_note = self.send_files(agents, &host_ranks, &answers, &algorithms)?;
         if self.attempt == 0 {
             placement
                 .notes
                 .iter()
                 .chain(&moved)
-                .chain(&staged)
+                .chain(&differing_note)
                 .for_each(|note| self.console.say(note));
-            let detected = survey::warnings(&job.hosts, &topologies);
+            let detected = topology::warnings(&job.hosts, &topologies);
             detected.iter().chain(&placement.warnings).for_each(|it| self.console.warn(it));
         }
 
-        let (id, master) = self.open_rendezvous(links, &shares).await?;
+        let (id, master) = self.open_rendezvous(agents, &host_ranks).await?;
         let (settings, name, attempt) = (self.settings, self.name, self.attempt);
-        let (size, hosts) = (placement.ranks.len(), shares.len());
-        let host_timeout = job.reach.timeout;
-        let shared =
-            Shared { settings, shipment, name, attempt, host_timeout, size, hosts, master };
+        let (size, hosts) = (placement.ranks.len(), host_ranks.len());
+        let host_timeout = job.connector.timeout;
+        let shared = Shared { settings, payload, name, attempt, host_timeout, size, hosts, master };
         let windows = self.windows();
-        links.broadcast(&ToAgent::Mpi(mpi::ToServer::Layout(mpi_layout(job, &placement))));
-        for (number, share) in shares.iter().enumerate() {
+        agents.broadcast(&ToAgent::Mpi(mpi::ToServer::MpiLayout(mpi_layout(job, &placement))));
+        for (number, group) in host_ranks.iter().enumerate() {
             let rank = |place: &&RankPlace| RankStart {
                 rank: place.rank,
                 program: job.program_index(place.rank),
                 cpus: place.cpus.clone(),
-                environment: shared.for_rank(place, &topologies[share.host]),
+                environment: shared.for_rank(place, &topologies[group.host]),
             };
-            links.to(share.host).send(&ToAgent::Start(Box::new(Start {
+            agents.to(group.host).send(&ToAgent::Start(Box::new(Start {
                 id,
-                ranks: share.ranks.iter().map(rank).collect(),
-                environment: shared.for_host(number, share.ranks.len()),
+                ranks: group.ranks.iter().map(rank).collect(),
+                environment: shared.for_host(number, group.ranks.len()),
                 algorithms: algorithms.iter().map(|it| it.copy.clone().into()).collect(),
                 windows,
                 is_traced: settings.trace.is_some(),
@@ -162,9 +162,14 @@ impl Setup<'_> {
     }
 
     /// A directory that the user named must be there. The current one need not be, which gives a note.
-    fn check_directories(&self, shares: &[Share<'_>], answers: &[Ready]) -> Result<Option<String>> {
-        let mut faults =
-            shares.iter().filter_map(|it| Some((it.host, answers[it.host].wdir_fault.as_ref()?)));
+    fn check_directories(
+        &self,
+        host_ranks: &[HostRanks<'_>],
+        answers: &[Ready],
+    ) -> Result<Option<String>> {
+        let mut faults = host_ranks
+            .iter()
+            .filter_map(|it| Some((it.host, answers[it.host].wdir_fault.as_ref()?)));
         let Some((host, (reason, instead))) = faults.next() else { return Ok(None) };
         let (wdir, hosts) = (self.job.wdir.display(), self.hosts(host, faults.count()));
         if !self.job.wdir_is_given {
@@ -178,28 +183,28 @@ impl Setup<'_> {
     }
 
     /// Sends the programs that hosts lack, and the algorithms. Returns a note if a copy differed.
-    fn ship(
+    fn send_files(
         &self,
-        links: &Links,
-        shares: &[Share<'_>],
+        agents: &AgentPool,
+        host_ranks: &[HostRanks<'_>],
         answers: &[Ready],
         algorithms: &[&Algorithms],
     ) -> Result<Option<String>> {
         let mut differing = Vec::new();
-        for share in shares {
+        for group in host_ranks {
             let mut programs: Vec<usize> =
-                share.ranks.iter().map(|it| self.job.program_index(it.rank)).collect();
+                group.ranks.iter().map(|it| self.job.program_index(it.rank)).collect();
             programs.dedup();
             for index in programs {
                 let name = &self.job.programs[index].command[0];
                 if let Presence::Wanted { path, differs } =
-                    answers[share.host].programs[index].clone()?
+                    answers[group.host].programs[index].clone()?
                 {
-                    links.to(share.host).send_file(self.job.wdir.join(name), path);
-                    differing.extend(differs.then_some((share.host, name)));
+                    agents.to(group.host).send_file(self.job.wdir.join(name), path);
+                    differing.extend(differs.then_some((group.host, name)));
                 }
             }
-            algorithms.iter().for_each(|it| links.to(share.host).send_frames(&it.files));
+            algorithms.iter().for_each(|it| agents.to(group.host).send_frames(&it.files));
         }
         Ok(differing.first().map(|&(host, name)| {
             let hosts = self.hosts(host, differing.len() - 1);
@@ -215,24 +220,24 @@ impl Setup<'_> {
     /// Returns the unique ID, and where rank 0 can listen for the others.
     async fn open_rendezvous(
         &self,
-        links: &mut Links,
-        shares: &[Share<'_>],
+        agents: &mut AgentPool,
+        host_ranks: &[HostRanks<'_>],
     ) -> Result<(IdBytes, (IpAddr, u16))> {
-        let (first, last) = (shares[0].host, shares[shares.len() - 1].host);
+        let (first, last) = (host_ranks[0].host, host_ranks[host_ranks.len() - 1].host);
         let network = self.settings.network.clone();
-        links
+        agents
             .to(first)
-            .send(&ToAgent::OpenRendezvous { network, master_port: self.shipment.master_port });
+            .send(&ToAgent::OpenRendezvous { network, master_port: self.payload.master_port });
         let (id, addresses, port) = loop {
-            if let (_, ToHead::Rendezvous { id, addresses, master_port }) = hear(links).await? {
+            if let (_, ToHead::Rendezvous { id, addresses, master_port }) = recv(agents).await? {
                 break (id, addresses, master_port);
             }
         };
         let mut address = addresses.first().copied().filter(|_| first != last);
         if address.is_some() && addresses.len() > 1 {
-            links.to(last).send(&ToAgent::Probe(id));
+            agents.to(last).send(&ToAgent::ProbeRendezvous(id));
             let probed = loop {
-                if let (_, ToHead::Probed(probed)) = hear(links).await? {
+                if let (_, ToHead::RendezvousProbed(probed)) = recv(agents).await? {
                     break probed;
                 }
             };
@@ -247,18 +252,18 @@ impl Setup<'_> {
         Ok((id, (address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port)))
     }
 
-    fn windows(&self) -> [Option<Window>; 3] {
-        let [stdout, stderr] = Stream::BOTH.map(|stream| self.console.window(stream));
+    fn windows(&self) -> [Option<WindowSize>; 3] {
+        let [stdout, stderr] = OutputStream::BOTH.map(|stream| self.console.window(stream));
         let is_typed = self.settings.forwards_input && std::io::stdin().is_terminal();
         [
-            is_typed.then(|| stdout.or(stderr).unwrap_or(Window { rows: 24, columns: 80 })),
+            is_typed.then(|| stdout.or(stderr).unwrap_or(WindowSize { rows: 24, columns: 80 })),
             stdout,
             stderr,
         ]
     }
 }
 
-fn mpi_layout(job: &Job, placement: &Placement) -> mpi::Layout {
+fn mpi_layout(job: &Job, placement: &Placement) -> mpi::MpiLayout {
     let mut numbers: HashMap<usize, u32> = HashMap::new();
     let mut nodes: Vec<String> = Vec::new();
     let number = |place: &crate::spec::RankPlace| {
@@ -276,9 +281,9 @@ fn mpi_layout(job: &Job, placement: &Placement) -> mpi::Layout {
         nodes = nodes.iter().enumerate().map(distinct).collect();
     }
     let program_starts = job.programs.iter().map(|program| program.first_rank).collect();
-    mpi::Layout {
+    mpi::MpiLayout {
         mode: job.mpi,
-        id: crate::base::system::random(),
+        id: crate::base::os::random(),
         nodes,
         node_of_rank,
         program_starts,

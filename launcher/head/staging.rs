@@ -2,12 +2,12 @@
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::setup::{Result, hear};
+use super::setup::{Result, recv};
 use crate::base::error::Error;
-use crate::base::words::counted;
+use crate::base::format::counted;
 use crate::protocol::stage::{FromReceiver, ToReceiver};
 use crate::protocol::{ToAgent, ToHead};
-use crate::remote::links::Links;
+use crate::remote::pool::AgentPool;
 use crate::spec::Job;
 
 /// An agent looks at one offer's files without a pause, so that must not take long.
@@ -15,7 +15,7 @@ const OFFER_SIZE: usize = 256;
 const BAR: &str = "rcx: staging {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
 
 /// Returns a note if anything had to be copied.
-pub async fn stage(links: &mut Links, job: &Job) -> Result<Option<String>> {
+pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> {
     let manifest = &job.stage;
     if manifest.entries.is_empty() {
         return Ok(None);
@@ -23,7 +23,7 @@ pub async fn stage(links: &mut Links, job: &Job) -> Result<Option<String>> {
     let mut awaited: usize = 0;
     for (first, entries) in (0..).step_by(OFFER_SIZE).zip(manifest.entries.chunks(OFFER_SIZE)) {
         let offer = ToReceiver::Offer { first, entries: entries.into() };
-        links.broadcast(&ToAgent::Stage(offer, job.reach.timeout));
+        agents.broadcast(&ToAgent::Stage(offer, job.connector.timeout));
         awaited += job.hosts.len();
     }
     // It draws only on a terminal.
@@ -31,17 +31,17 @@ pub async fn stage(links: &mut Links, job: &Job) -> Result<Option<String>> {
     bar.set_style(ProgressStyle::with_template(BAR).expect("the template is valid"));
     let mut files: u64 = 0;
     while awaited > 0 {
-        let (host, ToHead::Stage(answer)) = hear(links).await? else { continue };
+        let (host, ToHead::Stage(answer)) = recv(agents).await? else { continue };
         match answer {
             FromReceiver::Wanted(wanted) => {
                 awaited = awaited + wanted.len() - 1;
                 for (index, name) in wanted {
                     files += 1;
                     bar.inc_length(manifest.entries[index].stamp.map_or(0, |it| it.size));
-                    links.to(host).send_file(manifest.sources[index].clone(), name);
-                    links
+                    agents.to(host).send_file(manifest.sources[index].clone(), name);
+                    agents
                         .to(host)
-                        .send(&ToAgent::Stage(ToReceiver::Commit(index), job.reach.timeout));
+                        .send(&ToAgent::Stage(ToReceiver::Commit(index), job.connector.timeout));
                 }
             }
             FromReceiver::Received(bytes) => bar.inc(bytes),

@@ -95,7 +95,7 @@ impl<'a> Target<'a> {
 }
 
 fn tuned_directories() -> Option<PathBuf> {
-    Some(crate::base::system::base_directory("XDG_DATA_HOME", ".local/share")?.join("rcx"))
+    Some(crate::base::os::base_directory("XDG_DATA_HOME", ".local/share")?.join("rcx"))
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! The private per-user cache, into which the binary unpacks its library and headers.
 //!
-//! reach/deploy.sh picks the same places by the same rules when it copies the binary to a host.
+//! remote/deploy.sh picks the same places by the same rules when it copies the binary to a host.
 
 use std::env;
 use std::fs::{self, DirBuilder, File};
@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 use super::embedded::{FILES, LIBRARY_DIGEST};
 use super::pruning;
 use crate::base::error::{Error, Result};
-use crate::base::system;
+use crate::base::os;
 
 /// A link to the installation that was used last.
 pub(super) const CURRENT: &str = "current";
@@ -84,9 +84,9 @@ pub fn key(digest: &[u8]) -> String {
 }
 
 fn places() -> Vec<PathBuf> {
-    let set = system::absolute_path;
+    let set = os::absolute_path;
     let own = format!("rcx-{}", geteuid());
-    let cache_home = system::base_directory("XDG_CACHE_HOME", ".cache");
+    let cache_home = os::base_directory("XDG_CACHE_HOME", ".cache");
     let mut places: Vec<PathBuf> = Vec::new();
     places
         .extend([set("RCX_CACHE_DIR"), cache_home].into_iter().flatten().map(|it| it.join("rcx")));

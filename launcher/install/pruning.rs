@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::cache::CURRENT;
-use crate::base::system;
+use crate::base::os;
 
 pub const DAY: Duration = Duration::from_secs(86_400);
 const KEPT_FOR: Duration = Duration::from_secs(30 * 86_400);
@@ -22,7 +22,7 @@ pub fn renew(entry: &Path) -> bool {
 }
 
 pub fn passing_name(root: &Path) -> PathBuf {
-    root.join(format!("{PASSING}{:016x}", system::random()))
+    root.join(format!("{PASSING}{:016x}", os::random()))
 }
 
 pub fn prune(root: &Path) {

@@ -27,7 +27,7 @@ pub struct Decoder {
     start: usize,
     end: usize,
     /// How much to ask for next. It grows only on a busy connection, as there may be thousands.
-    appetite: usize,
+    read_size: usize,
 }
 
 impl Decoder {
@@ -37,7 +37,7 @@ impl Decoder {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
-        let wanted = self.end + self.appetite.max(LEAST_READ);
+        let wanted = self.end + self.read_size.max(LEAST_READ);
         if self.end == 0 && self.buffer.len() > 2 * wanted {
             // A burst must not cost its size for the rest of the job.
             self.buffer = Vec::new();
@@ -50,7 +50,7 @@ impl Decoder {
 
     pub fn filled(&mut self, length: usize) {
         self.end += length;
-        self.appetite = (self.appetite - self.appetite / 8).max(2 * length).min(READ_SIZE);
+        self.read_size = (self.read_size - self.read_size / 8).max(2 * length).min(READ_SIZE);
     }
 
     /// The next message, if all of it has arrived.

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::frame::{Decoder, encode};
-use super::{Hello, Ready, Stream, ToAgent, ToHead};
+use super::{Hello, OutputStream, Ready, ToAgent, ToHead};
 
 fn fuzz_frames<T: Serialize + DeserializeOwned>(messages: &[T]) {
     let frame = |message| {
@@ -52,7 +52,7 @@ fn frames_for_the_head() {
     let topology = rcx_runtime::topology::from_file(described.as_ref()).unwrap();
     fuzz_frames(&[
         ToHead::Ready(Box::new(Ready { topology, wdir_fault: None, programs: Vec::new() })),
-        ToHead::Output { rank: 3, stream: Stream::Stdout, bytes: b"loss 0.5\n".into() },
+        ToHead::Output { rank: 3, stream: OutputStream::Stdout, bytes: b"loss 0.5\n".into() },
         ToHead::Stack(1, vec!["main".into()]),
     ]);
 }

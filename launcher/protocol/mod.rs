@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! head                       agent
-//!                        <-  Mark
+//!                        <-  AgentId
 //! Hello                  ->
 //!                        <-  Ready              the topology, and which programs are there
 //! File ...               ->
@@ -12,18 +12,18 @@
 //! Start                  ->
 //!                        <-  Started, Output, Exited ...
 //! Stop                   ->                     also after every rank has succeeded
-//!                        <-  Swept, Done
+//!                        <-  CleanupDone, Done
 //! ```
 //!
 //! Output travels against credit, so the head can always read on and nothing queues behind it.
 
-pub mod facts;
+pub mod checks;
 pub mod frame;
 #[cfg(test)]
 mod fuzz;
 pub mod mpi;
-pub mod orders;
 mod rank;
+pub mod readings;
 pub mod stage;
 
 use std::ffi::OsString;
@@ -35,20 +35,20 @@ use rcx_runtime::recorder::Event;
 use rcx_runtime::topology::HostTopology;
 use serde::{Deserialize, Serialize};
 
-use self::orders::{Answer, Order};
-pub use self::rank::{Activity, Exit, Status, View};
+use self::checks::{CheckRequest, CheckResult};
+pub use self::rank::{Activity, Exit, RankStatus, WaitStatus};
 use crate::base::error::Error;
 
 /// The line that an agent prints before anything else.
 pub const GREETING: &str = "rcx-agent: ready";
-/// Where shipped files go, under an agent's private directory.
+/// Where sent files go, under an agent's private directory.
 pub const TOPOLOGY_FILE: &str = "topology.xml";
 
 /// How long the head waits for a call stack.
-pub const STACK_LIMIT: Duration = Duration::from_secs(5);
+pub const STACK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Variables to set, or with `None` to remove.
-pub type Changes = Vec<(OsString, Option<OsString>)>;
+pub type EnvChanges = Vec<(OsString, Option<OsString>)>;
 /// A `UniqueId`.
 pub type IdBytes = serde_bytes::ByteArray<128>;
 
@@ -58,7 +58,7 @@ pub enum ToAgent {
     Stage(stage::ToReceiver, Option<Duration>),
     Mpi(mpi::ToServer),
     /// In place of `Hello`, which would wait for the GPU driver.
-    Health(Box<Order>, Option<Duration>),
+    Health(Box<CheckRequest>, Option<Duration>),
     Hello(Hello),
     /// Appends to a file under the agent's private directory.
     File {
@@ -71,9 +71,9 @@ pub enum ToAgent {
         master_port: Option<u16>,
     },
     /// Asks at which address this host reaches the rendezvous.
-    Probe(IdBytes),
+    ProbeRendezvous(IdBytes),
     Start(Box<Start>),
-    Credit(Stream, u64),
+    Credit(OutputStream, u64),
     /// Answers `WantInput`. Empty bytes end the input.
     Input(#[serde(with = "serde_bytes")] Vec<u8>),
     /// For every rank.
@@ -88,27 +88,27 @@ pub enum ToAgent {
         spared: Vec<u32>,
     },
     /// With the head's time, which the answer repeats.
-    Survey(Duration),
-    /// The next survey is to show all the calls that this watched rank's page still has.
-    Recall(u32),
+    QueryRanks(Duration),
+    /// The next query is to show all the calls that this watched rank's page still has.
+    QueryHistory(u32),
     /// Asks for a rank's call stack.
     Stack(u32),
-    /// Looks in on this host's agent that has the mark, and clears up after it if it is dead.
-    Visit(Mark),
-    Beat,
+    /// Looks in on this host's agent that has the ID, and clears up after it if it is dead.
+    ProbeAgent(AgentId),
+    Heartbeat,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToHead {
     Stage(stage::FromReceiver),
-    Mpi(mpi::ToRelay),
-    Health(Box<Answer>),
+    Mpi(mpi::ToCoordinator),
+    Health(Box<CheckResult>),
     /// An agent's first message.
-    Mark(Mark),
+    AgentId(AgentId),
     /// Whether that agent answered.
-    Visited(bool),
+    AgentProbed(bool),
     /// The agent has heard nothing for the host timeout, and will soon give up.
-    Unheard,
+    HeadSilent,
     /// From the head's own end of the connection: the agent has said nothing for this long.
     Silent(Duration),
     /// The scheduler is ending the job, and has sent TERM to the ranks.
@@ -121,7 +121,7 @@ pub enum ToHead {
         master_port: u16,
     },
     /// The address, `None` if the rendezvous is on this very machine, or the attempts.
-    Probed(Result<Option<IpAddr>, String>),
+    RendezvousProbed(Result<Option<IpAddr>, String>),
     /// The agent cannot go on with the job. It still cleans up.
     Failed(Error),
     Started {
@@ -131,7 +131,7 @@ pub enum ToHead {
     /// Empty bytes end the stream.
     Output {
         rank: u32,
-        stream: Stream,
+        stream: OutputStream,
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
@@ -139,7 +139,7 @@ pub enum ToHead {
     Exited(u32, Box<Exit>),
     Suspended,
     /// The ranks that are still running.
-    Survey(Duration, Vec<(u32, View)>),
+    RankStatuses(Duration, Vec<(u32, RankStatus)>),
     Trace {
         rank: u32,
         events: Vec<Event>,
@@ -147,15 +147,15 @@ pub enum ToHead {
     },
     Stack(u32, Vec<String>),
     /// No process is left, but for these pids and names that KILL did not end.
-    Swept(Vec<(i32, String)>),
+    CleanupDone(Vec<(i32, String)>),
     /// All output has been sent, and the agent exits.
     Done,
-    Beat(Pulse),
+    Heartbeat(HeartbeatStatus),
 }
 
 /// Names one agent's socket, directory and processes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Mark(pub u64);
+pub struct AgentId(pub u64);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
@@ -169,13 +169,13 @@ pub struct Hello {
     pub environment: Vec<(OsString, OsString)>,
     /// `None` if no rank will start.
     pub wdir: Option<OsString>,
-    pub programs: Vec<Program>,
+    pub programs: Vec<ProgramSpec>,
     /// [`TOPOLOGY_FILE`] has been sent, and replaces detection.
     pub is_described: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Program {
+pub struct ProgramSpec {
     pub command: Vec<OsString>,
     /// The SHA-256 of the head's copy, if that is to be sent where the host has no equal one.
     pub digest: Option<[u8; 32]>,
@@ -203,13 +203,13 @@ pub enum Presence {
 pub struct Start {
     pub id: IdBytes,
     pub ranks: Vec<RankStart>,
-    pub environment: Changes,
+    pub environment: EnvChanges,
     /// Under the agent's private directory.
     pub algorithms: Vec<OsString>,
     /// For stdin, stdout and stderr: the user's terminal, if it is one.
-    pub windows: [Option<Window>; 3],
+    pub windows: [Option<WindowSize>; 3],
     pub is_traced: bool,
-    pub runtime: Runtime,
+    pub runtime: PreloadMode,
     /// For when the agent has to stop the ranks without the head.
     pub grace: Duration,
 }
@@ -221,28 +221,28 @@ pub struct RankStart {
     pub program: usize,
     /// Empty if it may run anywhere.
     pub cpus: Vec<u32>,
-    pub environment: Changes,
+    pub environment: EnvChanges,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Stream {
+pub enum OutputStream {
     Stdout,
     Stderr,
 }
 
-impl Stream {
+impl OutputStream {
     pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Window {
+pub struct WindowSize {
     pub rows: u16,
     pub columns: u16,
 }
 
-/// Enough about a host's ranks for the head to tell whether a survey is called for.
+/// Enough about a host's ranks for the head to tell whether a query is called for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Pulse {
+pub struct HeartbeatStatus {
     pub uses_library: bool,
     /// The longest that a rank has been inside the library without progress.
     pub longest_wait: Duration,
@@ -256,18 +256,18 @@ pub fn credit_cost(bytes: &[u8]) -> u64 {
 }
 
 /// How long a new connection to a silent host may take.
-pub fn visit_limit(host_timeout: Duration) -> Duration {
+pub fn probe_timeout(host_timeout: Duration) -> Duration {
     (host_timeout / 10).clamp(Duration::from_secs(2), Duration::from_secs(10))
 }
 
 /// How often each side gives a sign of life, and looks for one.
-pub fn beat_interval(host_timeout: Option<Duration>) -> Duration {
+pub fn heartbeat_interval(host_timeout: Option<Duration>) -> Duration {
     let longest = Duration::from_secs(1);
     host_timeout.map_or(longest, |limit| (limit / 20).clamp(Duration::from_millis(5), longest))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-pub enum Runtime {
+pub enum PreloadMode {
     /// Nothing is preloaded
     #[default]
     Auto,

@@ -19,19 +19,19 @@ pub enum Mode {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToServer {
     /// Comes before the ranks start.
-    Layout(Layout),
+    MpiLayout(MpiLayout),
     /// With the data of all hosts.
     Fenced(Fence),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum ToRelay {
+pub enum ToCoordinator {
     /// The program links an MPI library, so it should call.
     Expected,
     /// The rank has called `MPI_Init`.
-    Joined(u32),
+    Initialized(u32),
     /// The rank has called `MPI_Finalize`.
-    Left(u32),
+    Finalized(u32),
     /// The rank has called `MPI_Abort` with this code, or MPI has for it.
     Aborted(u32, i32),
     /// All members on this host have arrived.
@@ -48,7 +48,7 @@ pub struct Fence {
 
 /// The whole job as MPI sees it. A node is a host that has ranks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Layout {
+pub struct MpiLayout {
     pub mode: Mode,
     /// Differs between jobs and between attempts.
     pub id: u64,
@@ -58,7 +58,7 @@ pub struct Layout {
     pub program_starts: Vec<u32>,
 }
 
-impl Layout {
+impl MpiLayout {
     pub fn size(&self) -> u32 {
         self.node_of_rank.len() as u32
     }

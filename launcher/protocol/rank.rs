@@ -10,14 +10,14 @@ use rcx_runtime::recorder::Snapshot;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Status {
+pub enum WaitStatus {
     Code(u8),
     Signal(i32),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Exit {
-    pub status: Status,
+    pub status: WaitStatus,
     /// rcx had told it to stop.
     pub was_stopped: bool,
     /// It died of a SIGKILL from elsewhere, just after the kernel had killed for lack of memory.
@@ -29,7 +29,7 @@ pub struct Exit {
 
 /// A running rank.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct View {
+pub struct RankStatus {
     pub snapshot: Snapshot,
     /// How long the snapshot has been the same.
     pub unchanged: Duration,
@@ -38,10 +38,10 @@ pub struct View {
     pub since_writing: Option<Duration>,
     /// Every thread of the program is blocked in the library or waits for another of them, and
     /// none of its data is on the way, so only another rank can make it move.
-    pub is_inert: bool,
+    pub all_threads_blocked: bool,
     /// The communicators whose calls have just looked for their peers in vain, while none of the
     /// rank's data was on the way.
-    pub held: Vec<u64>,
+    pub stuck_comms: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,7 +57,7 @@ pub enum Activity {
     HeldUp,
 }
 
-impl Status {
+impl WaitStatus {
     /// As a shell would report it.
     pub fn code(self) -> u8 {
         match self {
@@ -71,14 +71,14 @@ impl Status {
     }
 }
 
-impl From<ExitStatus> for Status {
+impl From<ExitStatus> for WaitStatus {
     fn from(status: ExitStatus) -> Self {
         status.signal().map_or(Self::Code(status.code().unwrap_or(0) as u8), Self::Signal)
     }
 }
 
 /// Completes "rank 3 …".
-impl fmt::Display for Status {
+impl fmt::Display for WaitStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Code(code) => write!(f, "exited with code {code}"),

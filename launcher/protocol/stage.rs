@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToReceiver {
     /// Some of the entries, numbered from `first`.
-    Offer { first: usize, entries: Vec<Entry> },
+    Offer { first: usize, entries: Vec<StageEntry> },
     /// All of this entry has been sent.
     Commit(usize),
 }
@@ -33,7 +33,7 @@ pub enum FromReceiver {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct StageEntry {
     /// Absolute.
     pub destination: OsString,
     /// `None` for a folder.

@@ -11,7 +11,7 @@ use nix::unistd::{ForkResult, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid
 
 use super::Name;
 use crate::base::error::{Error, Result, code};
-use crate::base::message;
+use crate::base::log;
 
 /// A job's stdout and stderr, in its directory.
 pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
@@ -29,7 +29,7 @@ pub struct Background {
 }
 
 fn root() -> Option<PathBuf> {
-    Some(crate::base::system::base_directory("XDG_STATE_HOME", ".local/state")?.join("rcx/jobs"))
+    Some(crate::base::os::base_directory("XDG_STATE_HOME", ".local/state")?.join("rcx/jobs"))
 }
 
 /// `None` unless a job of that name has been detached.
@@ -80,7 +80,7 @@ fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
         return Ok(Side::Foreground(exit_code(name).unwrap_or(code::LAUNCH)));
     }
     let _ = writeln!(io::stdout(), "{name}");
-    message::say(format!(
+    log::say(format!(
         "job {name} runs in the background; give that name to rcx status, logs or stop"
     ));
     Ok(Side::Foreground(0))

@@ -19,9 +19,9 @@ use std::{fmt, fs};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 
-pub use self::overview::{Overview, RankOverview, Stage};
+pub use self::overview::{JobPhase, Overview, RankOverview};
 use crate::base::error::{Error, Result, code};
-use crate::base::system;
+use crate::base::os;
 
 const LONGEST_NAME: usize = 64;
 /// A job answers within this time even if some of its hosts do not.
@@ -45,11 +45,11 @@ fn is_plain(character: char) -> bool {
 
 impl Name {
     /// Like `train-3f09a1`.
-    pub fn invent(program: &OsStr) -> Self {
+    pub fn generate(program: &OsStr) -> Self {
         let stem = Path::new(program).file_stem().unwrap_or_default().to_string_lossy();
         let stem: String = stem.chars().filter(char::is_ascii_alphanumeric).take(24).collect();
         let stem = if stem.is_empty() { "job" } else { &stem };
-        Self(format!("{stem}-{:06x}", system::random() >> 40))
+        Self(format!("{stem}-{:06x}", os::random() >> 40))
     }
 
     fn address(&self) -> io::Result<SocketAddr> {
@@ -102,16 +102,16 @@ pub fn unknown(name: &Name) -> Error {
 }
 
 /// A connection to a running job's head. It ends when the head does.
-pub struct Line {
+pub struct ControlClient {
     name: Name,
     socket: UnixStream,
     head: Pid,
 }
 
-impl Line {
+impl ControlClient {
     pub fn open(name: &Name) -> Option<Self> {
         let socket = UnixStream::connect_addr(&name.address().ok()?).ok()?;
-        Some(Self { name: name.clone(), head: system::own_peer(&socket)?, socket })
+        Some(Self { name: name.clone(), head: os::own_peer(&socket)?, socket })
     }
 
     /// `None` if the head does not answer, as when it is suspended.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Overview {
     pub name: String,
-    pub state: Stage,
+    pub state: JobPhase,
     /// Once it has ended, unless its head was killed.
     pub exit_code: Option<u8>,
     /// Since the launch.
@@ -15,7 +15,7 @@ pub struct Overview {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Stage {
+pub enum JobPhase {
     Starting,
     Running,
     Stopping,
@@ -41,7 +41,7 @@ pub struct RankOverview {
 }
 
 impl Overview {
-    pub fn bare(name: impl ToString, state: Stage) -> Self {
+    pub fn bare(name: impl ToString, state: JobPhase) -> Self {
         Self { name: name.to_string(), state, exit_code: None, seconds: None, ranks: Vec::new() }
     }
 }

@@ -11,7 +11,7 @@ use std::{env, io};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
-use super::{Connection, Failure, Settings};
+use super::{ConnectError, Connection, Connector};
 use crate::install::cache;
 use crate::protocol::GREETING;
 
@@ -35,7 +35,7 @@ pub enum Report {
 }
 
 impl Binary {
-    pub async fn shared(settings: &Settings) -> Result<Arc<Self>, Failure> {
+    pub async fn shared(connector: &Connector) -> Result<Arc<Self>, ConnectError> {
         let read = || -> io::Result<Arc<Self>> {
             // This link still works after an upgrade has replaced the file.
             let (mut file, mut hash) = (File::open("/proc/self/exe")?, Sha256::new());
@@ -43,8 +43,10 @@ impl Binary {
             Ok(Arc::new(Self { file, size, key: cache::key(&hash.finalize()) }))
         };
         let load = || async { tokio::task::spawn_blocking(read).await? };
-        let binary = settings.shared.binary.get_or_try_init(load).await;
-        binary.cloned().map_err(|error| Failure::Final(format!("cannot read rcx itself: {error}")))
+        let binary = connector.shared.binary.get_or_try_init(load).await;
+        binary
+            .cloned()
+            .map_err(|error| ConnectError::Final(format!("cannot read rcx itself: {error}")))
     }
 
     /// A piece that cannot be read is left as zeros, and the host then refuses the copy.
@@ -102,36 +104,37 @@ fn system() -> String {
 /// `shell` leads to a fresh `sh`.
 pub async fn start_agent(
     mut shell: Connection,
-    settings: &Settings,
-) -> Result<Connection, Failure> {
-    let binary = Binary::shared(settings).await?;
-    send(&mut shell, [binary.script("exec \"$rcx\" agent").into_bytes()], settings).await?;
-    await_greeting(shell, Some(&binary), settings).await
+    connector: &Connector,
+) -> Result<Connection, ConnectError> {
+    let binary = Binary::shared(connector).await?;
+    send(&mut shell, [binary.script("exec \"$rcx\" agent").into_bytes()], connector).await?;
+    await_greeting(shell, Some(&binary), connector).await
 }
 
 /// Skips whatever start-up files print, and leaves the reader just after the agent's greeting.
 pub async fn await_greeting(
     mut connection: Connection,
     binary: Option<&Binary>,
-    settings: &Settings,
-) -> Result<Connection, Failure> {
+    connector: &Connector,
+) -> Result<Connection, ConnectError> {
     let mut reader = BufReader::with_capacity(256, connection.reader);
     connection.reader = Box::new(tokio::io::empty());
     loop {
-        let next = settings.in_time(next_report(&mut reader, &connection.carrier.output)).await;
-        match next.map_err(|late| late.with_output(&connection.carrier))? {
+        let next =
+            connector.with_timeout(next_report(&mut reader, &connection.process.output)).await;
+        match next.map_err(|late| late.with_output(&connection.process))? {
             Next::Greeting => break,
             Next::Report(Report::Send) => {
                 if let Some(binary) = binary {
-                    send(&mut connection, binary.pieces(), settings).await?;
+                    send(&mut connection, binary.pieces(), connector).await?;
                 }
             }
             Next::Report(Report::Failed(why)) => {
-                return Err(Failure::Final(why).with_output(&connection.carrier));
+                return Err(ConnectError::Final(why).with_output(&connection.process));
             }
             Next::End => {
                 drop(connection.writer);
-                return Err(Failure::Ended(connection.carrier.last_words().await));
+                return Err(ConnectError::Ended(connection.process.stderr_tail().await));
             }
         }
     }
@@ -144,7 +147,7 @@ enum Next {
     End,
 }
 
-async fn next_report(reader: &mut BufReader<super::Reader>, output: &super::Output) -> Next {
+async fn next_report(reader: &mut BufReader<super::Reader>, output: &super::StderrBuffer) -> Next {
     let mut line = Vec::new();
     while let Ok(1..) = (&mut *reader).take(1 << 16).read_until(b'\n', &mut line).await {
         let text = String::from_utf8_lossy(&line);
@@ -165,11 +168,11 @@ async fn next_report(reader: &mut BufReader<super::Reader>, output: &super::Outp
 async fn send(
     to: &mut Connection,
     pieces: impl IntoIterator<Item = Vec<u8>>,
-    settings: &Settings,
-) -> Result<(), Failure> {
+    connector: &Connector,
+) -> Result<(), ConnectError> {
     for piece in pieces {
-        let sent = settings.in_time(to.writer.write_all(&piece)).await;
-        if sent.map_err(|late| late.with_output(&to.carrier))?.is_err() {
+        let sent = connector.with_timeout(to.writer.write_all(&piece)).await;
+        if sent.map_err(|late| late.with_output(&to.process))?.is_err() {
             break;
         }
     }

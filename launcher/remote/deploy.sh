@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# Finds or installs rcx on a host; launcher/cache/mod.rs has the same places and rules.
+# Finds or installs rcx on a host; launcher/install/cache.rs has the same places and rules.
 # The head sends this to a plain sh, followed by a line that calls find_rcx and starts the agent.
 # Lines with "rcx-deploy:" are for the head.
 

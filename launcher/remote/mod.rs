@@ -1,13 +1,13 @@
 //! Starts an agent on a host and connects to it.
 
-mod carrier;
+mod conn;
 mod deploy;
-mod failure;
-mod link;
-pub mod links;
+mod error;
+pub mod pool;
+mod probe;
+mod process;
 mod slurm;
 mod ssh;
-mod visit;
 
 use std::env;
 use std::hash::{BuildHasher, RandomState};
@@ -20,13 +20,13 @@ use tokio::process::Command;
 use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
-pub use self::carrier::Carrier;
-use self::carrier::{Output, Role};
-use self::failure::Failure;
+use self::error::ConnectError;
+pub use self::process::RemoteProcess;
+use self::process::{ChildRole, StderrBuffer};
 pub use self::slurm::dial::main as dial;
-pub use self::slurm::is_slurms;
+pub use self::slurm::is_slurmstepd;
 use crate::base::error::{Error, Result};
-use crate::base::system;
+use crate::base::os;
 use crate::spec::{Host, Timeout};
 
 /// How many hosts are being reached at any moment.
@@ -41,11 +41,11 @@ pub struct Connection {
     pub reader: Reader,
     /// The agent's stdin.
     pub writer: Writer,
-    pub carrier: Carrier,
+    pub process: RemoteProcess,
 }
 
 /// The way to hosts other than this machine.
-pub enum Route {
+pub enum LaunchMethod {
     Ssh,
     /// The words of `--rsh`.
     Command(Vec<String>),
@@ -54,25 +54,25 @@ pub enum Route {
 
 /// Clones share one bound on parallelism.
 #[derive(Clone)]
-pub struct Settings {
+pub struct Connector {
     pub timeout: Option<Duration>,
     may_ask: bool,
-    shared: Arc<Shared>,
+    shared: Arc<ConnectorState>,
 }
 
-struct Shared {
-    route: Route,
-    turns: Semaphore,
+struct ConnectorState {
+    method: LaunchMethod,
+    permits: Semaphore,
     binary: OnceCell<Arc<deploy::Binary>>,
     /// Held while the user is being asked something.
     questions: Mutex<ssh::Passphrases>,
 }
 
-impl Settings {
-    pub fn new(route: Route, timeout: Option<Duration>) -> Self {
-        let shared = Shared {
-            route,
-            turns: Semaphore::new(PARALLEL),
+impl Connector {
+    pub fn new(method: LaunchMethod, timeout: Option<Duration>) -> Self {
+        let shared = ConnectorState {
+            method,
+            permits: Semaphore::new(PARALLEL),
             binary: OnceCell::new(),
             questions: Mutex::default(),
         };
@@ -80,19 +80,22 @@ impl Settings {
     }
 
     /// For a command that must not take longer with each dead host that holds up a turn.
-    pub fn reach_more_at_once(&self) {
-        self.shared.turns.add_permits(3 * PARALLEL);
+    pub fn raise_parallelism(&self) {
+        self.shared.permits.add_permits(3 * PARALLEL);
     }
 
     /// For while the terminal belongs to the ranks.
-    pub fn without_questions(&self) -> Self {
+    pub fn without_prompts(&self) -> Self {
         Self { may_ask: false, ..self.clone() }
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = T>) -> std::result::Result<T, Failure> {
+    async fn with_timeout<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> std::result::Result<T, ConnectError> {
         let Some(limit) = self.timeout else { return Ok(work.await) };
         timeout(limit, work).await.map_err(|_| {
-            Failure::Final(format!(
+            ConnectError::Final(format!(
                 "no answer within {}.\n\
                  Check that it is up and that no firewall is in the way, or raise --host-timeout.",
                 Timeout(Some(limit))
@@ -102,17 +105,17 @@ impl Settings {
 }
 
 /// Gives up after the settings' timeout. Dropping the future ends whatever it has started.
-pub async fn connect(host: &Host, settings: &Settings) -> Result<Connection> {
+pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection> {
     // One srun starts all hosts together.
-    let is_bounded = !matches!(settings.shared.route, Route::Slurm(_));
-    let _turn = if is_bounded { settings.shared.turns.acquire().await.ok() } else { None };
+    let is_bounded = !matches!(connector.shared.method, LaunchMethod::Slurm(_));
+    let _permit = if is_bounded { connector.shared.permits.acquire().await.ok() } else { None };
     let start = Instant::now();
     let mut attempts = 1;
     loop {
-        let in_time = || settings.timeout.is_none_or(|limit| start.elapsed() < limit);
-        match attempt(host, settings).await {
+        let has_time = || connector.timeout.is_none_or(|limit| start.elapsed() < limit);
+        match attempt(host, connector).await {
             Ok(connection) => return Ok(connection),
-            Err(Failure::Dropped(_)) if attempts < ATTEMPTS && in_time() => {
+            Err(ConnectError::Dropped(_)) if attempts < ATTEMPTS && has_time() => {
                 sleep(back_off(attempts)).await;
                 attempts += 1;
             }
@@ -136,37 +139,40 @@ fn back_off(attempts: u32) -> Duration {
     Duration::from_millis(longest - RandomState::new().hash_one(attempts) % (longest / 2))
 }
 
-async fn attempt(host: &Host, settings: &Settings) -> std::result::Result<Connection, Failure> {
+async fn attempt(
+    host: &Host,
+    connector: &Connector,
+) -> std::result::Result<Connection, ConnectError> {
     if host.is_local() {
         let mut agent =
             Command::new(env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into()));
         agent.arg("agent");
-        return deploy::await_greeting(start(agent, Role::Agent)?, None, settings).await;
+        return deploy::await_greeting(start(agent, ChildRole::Agent)?, None, connector).await;
     }
-    match &settings.shared.route {
+    match &connector.shared.method {
         // The binary is read and hashed while the handshake is under way.
-        Route::Ssh => {
-            tokio::join!(ssh::connect(host, settings), deploy::Binary::shared(settings)).0
+        LaunchMethod::Ssh => {
+            tokio::join!(ssh::connect(host, connector), deploy::Binary::shared(connector)).0
         }
-        Route::Slurm(queue) => slurm::connect(host, queue, settings).await,
-        Route::Command(words) => {
-            let shell = start(rsh_command(words, host)?, Role::Transport)?;
-            let started = deploy::start_agent(shell, settings).await;
+        LaunchMethod::Slurm(queue) => slurm::connect(host, queue, connector).await,
+        LaunchMethod::Command(words) => {
+            let shell = start(rsh_command(words, host)?, ChildRole::Transport)?;
+            let started = deploy::start_agent(shell, connector).await;
             started.map_err(|failure| ssh::command::interpret(host, failure))
         }
     }
 }
 
-fn start(command: Command, role: Role) -> std::result::Result<Connection, Failure> {
+fn start(command: Command, role: ChildRole) -> std::result::Result<Connection, ConnectError> {
     let program = command.as_std().get_program().to_owned();
-    carrier::spawn(command, role)
-        .map_err(|error| Failure::Final(format!("cannot run {}: {error}", program.display())))
+    process::spawn(command, role)
+        .map_err(|error| ConnectError::Final(format!("cannot run {}: {error}", program.display())))
 }
 
-fn rsh_command(words: &[String], host: &Host) -> std::result::Result<Command, Failure> {
+fn rsh_command(words: &[String], host: &Host) -> std::result::Result<Command, ConnectError> {
     let uses = |field: &str| words.iter().any(|word| word.contains(field));
     if host.port.is_some() && !uses("{port}") {
-        return Err(Failure::Final(
+        return Err(ConnectError::Final(
             "--rsh would ignore its port. Put {port} in the command.".into(),
         ));
     }
@@ -183,7 +189,7 @@ fn rsh_command(words: &[String], host: &Host) -> std::result::Result<Command, Fa
 }
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    system::raise_open_file_limit();
+    os::raise_open_file_limit();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::launch(format!("cannot start: {error}")))?;
     let result = tokio::task::LocalSet::new().block_on(&runtime, work);

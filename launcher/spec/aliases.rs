@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use crate::base::error::{Error, Result};
-use crate::base::message;
+use crate::base::log;
 
 /// One of rcx's own flags, by its long name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -135,7 +135,7 @@ fn bind_to(unit: &OsStr) -> Result<Vec<Flag>> {
     match text.strip_suffix(":overload-allowed").unwrap_or(&text) {
         unit @ ("none" | "core" | "numa") => Ok(vec![flag("bind", unit)]),
         "socket" | "package" => {
-            message::say(format_args!("--bind-to {text} is taken as --bind numa"));
+            log::say(format_args!("--bind-to {text} is taken as --bind numa"));
             Ok(vec![flag("bind", "numa")])
         }
         _ => Err(refusal(&format!("--bind-to {text}"), "Use core, numa or none.")),

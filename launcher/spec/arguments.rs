@@ -12,7 +12,7 @@ use clap::{Arg, ArgAction, Command};
 use super::aliases::{self, Alias, Flag};
 use super::{file, hostlist};
 use crate::base::error::{Error, Result};
-use crate::base::message;
+use crate::base::log;
 
 /// `arguments` start with the name of rcx itself. Other subcommands pass unchanged.
 pub fn expand(
@@ -134,9 +134,7 @@ impl<'a> Line<'a> {
                 if values > 0 {
                     self.value(typed, joined)?;
                 }
-                message::say(format_args!(
-                    "{typed} has no meaning in rcx and is ignored: {reason}"
-                ));
+                log::say(format_args!("{typed} has no meaning in rcx and is ignored: {reason}"));
             }
             Alias::Refused(advice) => return Err(aliases::refusal(typed, advice)),
         }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use super::allocation::{self, Allocation};
 use super::{Host, HostOptions, hostlist};
 use crate::base::error::{Error, Result};
-use crate::base::{message, program, system};
-use crate::remote::{Route, Settings};
+use crate::base::{log, os, program};
+use crate::remote::{Connector, LaunchMethod};
 
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl HostOptions {
     /// Every host that may be used, in order, and how to reach them. Touches no network.
-    pub fn resolve(&self) -> Result<(Vec<Host>, Settings)> {
+    pub fn resolve(&self) -> Result<(Vec<Host>, Connector)> {
         let allocation = allocation::find();
         let mut hosts = match &self.hosts {
             Some(argument) => hostlist::from_argument("--hosts", argument)?,
@@ -25,20 +25,20 @@ impl HostOptions {
         if hosts.is_empty() {
             return Err(Error::usage("no host is left: each is excluded or has no slots"));
         }
-        let route = match &self.rsh {
-            Some(command) => Route::Command(rsh_words(command)?),
+        let method = match &self.rsh {
+            Some(command) => LaunchMethod::Command(rsh_words(command)?),
             None => {
                 mark_local(&mut hosts);
                 if allocation.ok().flatten().is_some_and(|it| suits_srun(&it, &hosts)) {
                     // Slurm must start every agent, to account for it and to give it its GPUs.
                     hosts.iter_mut().for_each(|host| host.local = false);
-                    Route::Slurm(Arc::default())
+                    LaunchMethod::Slurm(Arc::default())
                 } else {
-                    Route::Ssh
+                    LaunchMethod::Ssh
                 }
             }
         };
-        Ok((hosts, Settings::new(route, self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0))))
+        Ok((hosts, Connector::new(method, self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0))))
     }
 
     fn remove_excluded(&self, hosts: &mut Vec<Host>) -> Result<()> {
@@ -55,7 +55,7 @@ impl HostOptions {
             });
             if hosts.len() == before {
                 let argument = argument.display();
-                message::warn(format_args!("--exclude {argument} names none of the hosts"));
+                log::warn(format_args!("--exclude {argument} names none of the hosts"));
             }
         }
         Ok(())
@@ -84,7 +84,7 @@ fn rsh_words(command: &str) -> Result<Vec<String>> {
 fn mark_local(hosts: &mut [Host]) {
     let own = Host::this_machine().name;
     let short = own.split('.').next().unwrap_or(&own);
-    let addresses = system::own_addresses();
+    let addresses = os::own_addresses();
     for host in hosts.iter_mut().filter(|host| host.user.is_none() && host.port.is_none()) {
         host.local |=
             ["localhost", &own, short].iter().any(|it| host.name.eq_ignore_ascii_case(it))

@@ -31,7 +31,7 @@ pub use placement::{Placement, RankPlace, place};
 pub use rcx_runtime::Timeout;
 
 use crate::base::error::{Error, Result};
-use crate::base::message;
+use crate::base::log;
 use crate::protocol::mpi;
 use crate::remote;
 
@@ -45,7 +45,7 @@ pub struct Job {
     pub hosts: Vec<Host>,
     /// The rest of the list, which the job does not need.
     pub spares: Vec<Host>,
-    pub reach: remote::Settings,
+    pub connector: remote::Connector,
     /// `None` means every slot.
     pub ranks: Option<u32>,
     pub per_host: Option<u32>,
@@ -102,7 +102,7 @@ impl Job {
         if command.first().is_none_or(|program| program.is_empty()) {
             return Err(Error::usage("the program's name is empty"));
         }
-        let (mut hosts, reach) = cluster.hosts.resolve()?;
+        let (mut hosts, connector) = cluster.hosts.resolve()?;
         let wanted = cluster.nnodes.map_or(hosts.len(), |count| count as usize);
         if wanted > hosts.len() {
             return Err(Error::usage(format!(
@@ -115,7 +115,7 @@ impl Job {
         let mut job = Self {
             hosts,
             spares: Vec::new(),
-            reach,
+            connector,
             ranks: cluster.ranks,
             per_host: cluster.per_host,
             map_by: cluster.map_by,
@@ -161,7 +161,7 @@ fn variable(setting: &OsStr) -> Result<Option<(OsString, OsString)>> {
     let value = halves.next().map(OsString::from).or_else(|| env::var_os(key));
     if value.is_none() {
         let key = key.display();
-        message::warn(format_args!("-x {key} passes nothing on, since {key} is not set here"));
+        log::warn(format_args!("-x {key} passes nothing on, since {key} is not set here"));
     }
     Ok(value.map(|value| (key.into(), value)))
 }

@@ -12,8 +12,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
 use crate::base::error::{Error, Result};
-use crate::base::{message, system};
-use crate::protocol::stage::{Entry, Stamp};
+use crate::base::{log, os};
+use crate::protocol::stage::{StageEntry, Stamp};
 
 /// As for rsync, what comes before this in a path is left off at the destination.
 const CUT: &str = "/./";
@@ -21,7 +21,7 @@ const CUT: &str = "/./";
 /// Everything to be staged, with folders before what they hold.
 #[derive(Clone, Default)]
 pub struct Manifest {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<StageEntry>,
     /// Where each entry is on this machine.
     pub sources: Vec<PathBuf>,
 }
@@ -31,7 +31,7 @@ impl Manifest {
     pub fn new(paths: &[PathBuf], wdir: &Path) -> Result<Self> {
         let mut manifest = Self::default();
         if !paths.is_empty() {
-            manifest.push(wdir, Entry { destination: wdir.into(), stamp: None, mode: 0o777 });
+            manifest.push(wdir, StageEntry { destination: wdir.into(), stamp: None, mode: 0o777 });
         }
         for path in paths {
             let bytes = path.as_os_str().as_bytes();
@@ -82,7 +82,7 @@ impl Manifest {
             }
             _ => {
                 let source = source.display();
-                message::warn(format_args!(
+                log::warn(format_args!(
                     "--stage leaves out {source}: it is special, or a bad link"
                 ));
                 return Ok(());
@@ -91,7 +91,7 @@ impl Manifest {
         let stamp = found.is_file().then(|| Stamp::of(&found));
         self.push(
             source,
-            Entry { destination: destination.into(), stamp, mode: found.mode() & 0o777 },
+            StageEntry { destination: destination.into(), stamp, mode: found.mode() & 0o777 },
         );
         if found.is_dir() {
             ancestors.push(identity(&found));
@@ -104,16 +104,12 @@ impl Manifest {
         Ok(())
     }
 
-    fn push(&mut self, source: &Path, entry: Entry) {
+    fn push(&mut self, source: &Path, entry: StageEntry) {
         self.sources.push(source.into());
         self.entries.push(entry);
     }
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Error {
-    Error::usage(format!(
-        "cannot stage {}: {}\nCheck the path.",
-        path.display(),
-        system::reason(error)
-    ))
+    Error::usage(format!("cannot stage {}: {}\nCheck the path.", path.display(), os::reason(error)))
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::{Roster, Stall};
+use super::{JobState, Stall};
 use crate::base::error::{Error, code};
-use crate::protocol::{Exit, Status};
+use crate::protocol::{Exit, WaitStatus};
 
 /// Exits this close to the first may have been overtaken by it.
 const TOGETHER: Duration = Duration::from_secs(1);
@@ -36,20 +36,20 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub fn code(&self, roster: &Roster) -> u8 {
+    pub fn code(&self, job: &JobState) -> u8 {
         match self {
-            Self::Rank(rank) => roster.exit(*rank).map_or(code::FAILED, |exit| exit.status.code()),
+            Self::Rank(rank) => job.exit(*rank).map_or(code::FAILED, |exit| exit.status.code()),
             Self::Left { .. } | Self::Mismatch(_) | Self::Stall(_) => code::ENDED,
             Self::Timeout(..) | Self::Silence(..) => code::ENDED,
             Self::Host(_, error) | Self::Setup(error) => error.code(),
-            Self::Interrupt(signal) => Status::Signal(*signal as i32).code(),
-            Self::CannotPrint(None) => Status::Signal(libc::SIGPIPE).code(),
+            Self::Interrupt(signal) => WaitStatus::Signal(*signal as i32).code(),
+            Self::CannotPrint(None) => WaitStatus::Signal(libc::SIGPIPE).code(),
             Self::CannotPrint(Some(_)) => code::LAUNCH,
         }
     }
 
     /// Whether another attempt could go differently.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         match self {
             Self::Host(_, error) | Self::Setup(error) => error.code() == code::LAUNCH,
             Self::Timeout(..) | Self::Interrupt(_) | Self::CannotPrint(_) => false,
@@ -66,10 +66,10 @@ enum Evidence {
     Own,
     Departure,
     /// It blames a peer, but nothing is known to be wrong with that one.
-    Hearsay,
+    Unconfirmed,
 }
 
-impl Roster {
+impl JobState {
     /// The rank that this one's library blamed before it exited.
     pub fn blamed_by(&self, rank: u32) -> Option<u32> {
         let failure = self.exit(rank)?.snapshot.failure.as_ref()?;
@@ -78,35 +78,35 @@ impl Roster {
 }
 
 /// `None` if no rank has failed and no host is lost.
-pub fn cause(roster: &Roster) -> Option<Cause> {
+pub fn cause(job: &JobState) -> Option<Cause> {
     let mut seen = BTreeSet::new();
-    let first = roster.failures.first().map_or(Duration::ZERO, |&(_, at)| at);
-    let early = roster.failures.iter().take_while(|&&(_, at)| at <= first + TOGETHER);
-    let roots = early.filter_map(|&(rank, _)| root(roster, rank, &mut seen));
+    let first = job.failures.first().map_or(Duration::ZERO, |&(_, at)| at);
+    let early = job.failures.iter().take_while(|&&(_, at)| at <= first + TOGETHER);
+    let roots = early.filter_map(|&(rank, _)| root(job, rank, &mut seen));
     roots.min_by(|a, b| a.0.cmp(&b.0)).map(|(_, cause)| cause).or_else(|| {
         // Even if its ranks had all finished, some of their output may be missing.
-        (0..roster.size()).find_map(|rank| lost_host(roster, rank))
+        (0..job.size()).find_map(|rank| lost_host(job, rank))
     })
 }
 
 /// Ranks that failed ranks have lost, and that have not exited yet.
-pub fn suspects(roster: &Roster) -> Vec<u32> {
-    let blamed = roster.failures.iter().filter_map(|&(rank, _)| roster.blamed_by(rank));
-    let running: BTreeSet<u32> = blamed.filter(|&rank| roster.exit(rank).is_none()).collect();
+pub fn suspects(job: &JobState) -> Vec<u32> {
+    let blamed = job.failures.iter().filter_map(|&(rank, _)| job.blamed_by(rank));
+    let running: BTreeSet<u32> = blamed.filter(|&rank| job.exit(rank).is_none()).collect();
     running.into_iter().collect()
 }
 
 /// `None` if the chain joins one that has been followed before.
-fn root(roster: &Roster, failed: u32, seen: &mut BTreeSet<u32>) -> Option<(Evidence, Cause)> {
+fn root(job: &JobState, failed: u32, seen: &mut BTreeSet<u32>) -> Option<(Evidence, Cause)> {
     let mut chain = BTreeSet::new();
     let (mut rank, mut witness) = (failed, failed);
     while chain.insert(rank) {
         if !seen.insert(rank) {
             return None;
         }
-        let exit = roster.exit(rank);
+        let exit = job.exit(rank);
         if exit.is_none_or(|exit| exit.was_stopped)
-            && let Some(cause) = lost_host(roster, rank)
+            && let Some(cause) = lost_host(job, rank)
         {
             return Some((Evidence::Sudden, cause));
         }
@@ -114,7 +114,7 @@ fn root(roster: &Roster, failed: u32, seen: &mut BTreeSet<u32>) -> Option<(Evide
         if let Some(message) = exit.snapshot.mismatch() {
             return Some((Evidence::Own, Cause::Mismatch(message)));
         }
-        match roster.blamed_by(rank) {
+        match job.blamed_by(rank) {
             Some(peer) => (rank, witness) = (peer, rank),
             None if exit.was_stopped || exit.status.is_success() => {
                 return Some((Evidence::Departure, Cause::Left { rank, witness }));
@@ -122,16 +122,16 @@ fn root(roster: &Roster, failed: u32, seen: &mut BTreeSet<u32>) -> Option<(Evide
             None => return Some((evidence(exit), Cause::Rank(rank))),
         }
     }
-    Some((Evidence::Hearsay, Cause::Rank(failed)))
+    Some((Evidence::Unconfirmed, Cause::Rank(failed)))
 }
 
-fn lost_host(roster: &Roster, rank: u32) -> Option<Cause> {
-    Some(Cause::Host(roster.ranks[rank as usize].host, roster.host_of(rank).error.clone()?))
+fn lost_host(job: &JobState, rank: u32) -> Option<Cause> {
+    Some(Cause::Host(job.ranks[rank as usize].host, job.host_of(rank).error.clone()?))
 }
 
 fn evidence(exit: &Exit) -> Evidence {
     match exit.status {
-        Status::Code(_) | Status::Signal(libc::SIGABRT | libc::SIGPIPE) => Evidence::Own,
-        Status::Signal(_) => Evidence::Sudden,
+        WaitStatus::Code(_) | WaitStatus::Signal(libc::SIGABRT | libc::SIGPIPE) => Evidence::Own,
+        WaitStatus::Signal(_) => Evidence::Sudden,
     }
 }

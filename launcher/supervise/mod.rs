@@ -4,15 +4,15 @@
 //! Times count from the launch, less the time for which the job was suspended.
 
 mod blame;
-mod histories;
-mod order;
-pub mod relay;
-mod roster;
+mod call_history;
+mod deadlock;
+mod detector;
+pub mod fence;
 mod stall;
-mod terms;
+mod state;
 #[cfg(test)]
 mod tests;
-mod watch;
+mod types;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,24 +20,24 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 pub use self::blame::Cause;
-pub use self::histories::mismatch;
-pub use self::roster::{HostState, Roster, Standing};
+pub use self::call_history::mismatch;
+pub use self::detector::CHECKPOINT_FACTOR;
+use self::detector::{Detection, StallDetector};
 pub use self::stall::{Reason, Stall, Wait};
-pub use self::terms::{Action, Event, Policy};
-pub use self::watch::CHECKPOINT_FACTOR;
-use self::watch::{Verdict, Watch};
+pub use self::state::{HostState, JobState, RankState};
+pub use self::types::{Action, Event, Policy};
 use crate::base::error::Error;
 use crate::head::report;
-use crate::protocol::{Exit, STACK_LIMIT, ToAgent, ToHead};
+use crate::protocol::{Exit, STACK_TIMEOUT, ToAgent, ToHead};
 use crate::spec::Timeout;
 
 /// Ranks that fail together are given this long to show which failed first.
 const SETTLE: Duration = Duration::from_millis(100);
 /// A rank that its peers have lost may be on its way out, with an exit code that TERM would hide.
 const TIME_TO_DIE: Duration = Duration::from_secs(2);
-/// If rcx is in a hurry, a host that has not reported back this long after the grace is left to
+/// If rcx has been told to stop, or its time is up, a host that has not reported back this long after the grace is left to
 /// clean up by itself. Otherwise it has the host timeout, since its output is still wanted.
-const TIME_TO_SWEEP: Duration = Duration::from_secs(5);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A teardown that takes longer than this is announced.
 const QUICK_STOP: Duration = Duration::from_secs(1);
 const MOST_STACKS: usize = 2;
@@ -58,21 +58,21 @@ enum Timer {
 enum Phase {
     Running,
     /// The job will be stopped at [`Timer::Stop`], or sooner.
-    Doomed,
+    Failing,
     Stopping,
 }
 
 pub struct Supervisor {
     policy: Policy,
-    roster: Roster,
-    watch: Watch,
+    job: JobState,
+    detector: StallDetector,
     phase: Phase,
     /// Unless a rank's failure is the cause, which is worked out from the exits at the end.
     cause: Option<Cause>,
     awaited_stacks: BTreeSet<u32>,
     timers: BTreeSet<(Duration, Timer)>,
     /// rcx was told to stop, or its time is up.
-    is_in_a_hurry: bool,
+    is_urgent: bool,
     has_warned_of_silence: bool,
     last_output: Duration,
     now: Duration,
@@ -80,18 +80,18 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(policy: Policy, roster: Roster, now: Duration) -> Self {
+    pub fn new(policy: Policy, job: JobState, now: Duration) -> Self {
         let timeout = policy.timeout.map(|limit| (limit, Timer::Timeout));
         let silence = policy.silence_timeout.map(|limit| (now + limit, Timer::Silence));
         Self {
-            watch: Watch::new(&policy, now),
+            detector: StallDetector::new(&policy, now),
             timers: timeout.into_iter().chain(silence).collect(),
             policy,
-            roster,
+            job,
             phase: Phase::Running,
             cause: None,
             awaited_stacks: BTreeSet::new(),
-            is_in_a_hurry: false,
+            is_urgent: false,
             has_warned_of_silence: false,
             last_output: now,
             now,
@@ -99,8 +99,8 @@ impl Supervisor {
         }
     }
 
-    pub fn roster(&self) -> &Roster {
-        &self.roster
+    pub fn job(&self) -> &JobState {
+        &self.job
     }
 
     pub fn deadline(&self) -> Option<Duration> {
@@ -113,34 +113,34 @@ impl Supervisor {
 
     /// Whether every host has sent all its output, or is lost.
     pub fn is_over(&self) -> bool {
-        self.roster.count(HostState::Active) + self.roster.count(HostState::Swept) == 0
+        self.job.count(HostState::Active) + self.job.count(HostState::CleanupDone) == 0
     }
 
     /// What ended the job, or `None` if it succeeded.
-    pub fn finish(mut self) -> (Option<Cause>, Roster) {
+    pub fn finish(mut self) -> (Option<Cause>, JobState) {
         if let Some(Cause::Timeout(_, stall) | Cause::Silence(_, stall)) = &mut self.cause {
-            *stall = Stall::find(&self.roster, QUICK_STOP / 2);
+            *stall = Stall::find(&self.job, QUICK_STOP / 2);
         }
-        self.roster.last_stall = self.watch.last_stall;
-        let cause = self.cause.or_else(|| blame::cause(&self.roster));
+        self.job.last_stall = self.detector.last_stall;
+        let cause = self.cause.or_else(|| blame::cause(&self.job));
         // Another library may well finish mismatched calls, with wrong results.
-        (cause.or_else(|| report::mismatch(&self.roster).map(Cause::Mismatch)), self.roster)
+        (cause.or_else(|| report::mismatch(&self.job).map(Cause::Mismatch)), self.job)
     }
 
     pub fn handle(&mut self, now: Duration, event: Event) -> Vec<Action> {
         self.now = now;
         match event {
-            Event::Message(host, _) | Event::Lost(host, _) if !self.roster.is_heard(host) => {}
-            Event::Message(host, message) => self.hear(host, message),
+            Event::Message(host, _) | Event::Lost(host, _) if !self.job.is_connected(host) => {}
+            Event::Message(host, message) => self.on_message(host, message),
             Event::Lost(host, error) => {
-                self.roster.set_state(host, HostState::Lost);
+                self.job.set_state(host, HostState::Lost);
                 self.host_failed(host, error);
             }
-            Event::Hopeless(error) if self.phase == Phase::Running => {
+            Event::Fatal(error) if self.phase == Phase::Running => {
                 self.cause = Some(Cause::Setup(error));
                 self.stop(self.policy.grace_after_failure);
             }
-            Event::Hopeless(_) => {}
+            Event::Fatal(_) => {}
             Event::Output => self.last_output = now,
             Event::Interrupt(signal) => self.interrupt(signal),
             Event::CannotPrint(error) => {
@@ -153,79 +153,84 @@ impl Supervisor {
             self.timers.remove(&(at, timer));
             self.expire(timer);
         }
-        if self.roster.running() == 0 && self.phase != Phase::Stopping {
-            self.actions.extend(self.watch.unseen_calls());
+        if self.job.running() == 0 && self.phase != Phase::Stopping {
+            self.actions.extend(self.detector.unseen_calls());
             self.stop(self.policy.grace_after_failure);
         }
         std::mem::take(&mut self.actions)
     }
 
-    fn hear(&mut self, host: usize, message: ToHead) {
+    fn on_message(&mut self, host: usize, message: ToHead) {
         match message {
-            ToHead::Started { rank, pid } => self.roster.started(rank, pid),
+            ToHead::Started { rank, pid } => self.job.started(rank, pid),
             ToHead::Exited(rank, exit) => self.exited(rank, *exit),
             ToHead::Failed(error) => self.host_failed(host, error),
             // If the break is at the head, every host is silent.
             ToHead::Silent(limit) if !std::mem::replace(&mut self.has_warned_of_silence, true) => {
-                let (name, limit) = (&self.roster.hosts[host].name, Timeout(Some(limit)));
+                let (name, limit) = (&self.job.hosts[host].name, Timeout(Some(limit)));
                 let warning =
                     format!("{name} has been silent for {limit}; trying a new connection");
                 self.actions.push(Action::Warn(warning));
                 self.set(Timer::WarnAgain, QUICK_STOP);
             }
-            ToHead::Beat(pulse) if self.phase == Phase::Running => {
-                let verdict =
-                    self.watch.pulse(self.now, host, pulse, &self.roster, &mut self.actions);
-                self.act_on(verdict);
+            ToHead::Heartbeat(heartbeat) if self.phase == Phase::Running => {
+                let detection = self.detector.heartbeat(
+                    self.now,
+                    host,
+                    heartbeat,
+                    &self.job,
+                    &mut self.actions,
+                );
+                self.act_on(detection);
             }
-            ToHead::Survey(asked, views) => {
-                self.roster.surveyed(views);
+            ToHead::RankStatuses(asked, statuses) => {
+                self.job.update_statuses(statuses);
                 if self.phase == Phase::Running {
-                    let verdict =
-                        self.watch.answered(self.now, host, asked, &self.roster, &mut self.actions);
-                    self.act_on(verdict);
+                    let detection =
+                        self.detector.answered(self.now, host, asked, &self.job, &mut self.actions);
+                    self.act_on(detection);
                 }
             }
             ToHead::Stack(rank, frames) => {
-                self.roster.ranks[rank as usize].stack = frames;
+                self.job.ranks[rank as usize].stack = frames;
                 if self.awaited_stacks.remove(&rank) && self.awaited_stacks.is_empty() {
                     self.stop(self.policy.grace_after_failure);
                 }
             }
-            ToHead::Swept(stuck) => {
-                self.roster.set_state(host, HostState::Swept);
-                self.roster.hosts[host].stuck = stuck;
+            ToHead::CleanupDone(stuck) => {
+                self.job.set_state(host, HostState::CleanupDone);
+                self.job.hosts[host].stuck = stuck;
             }
-            ToHead::Done => self.roster.set_state(host, HostState::Done),
+            ToHead::Done => self.job.set_state(host, HostState::Done),
             _ => {}
         }
     }
 
     fn exited(&mut self, rank: u32, exit: Exit) {
-        self.watch.exited(&exit);
+        self.detector.exited(&exit);
         let is_mismatch = exit.snapshot.mismatch().is_some();
-        if !self.roster.exited(rank, exit, self.now) || self.phase != Phase::Running {
+        if !self.job.exited(rank, exit, self.now) || self.phase != Phase::Running {
             return;
         }
         if self.policy.keep_going {
-            let failure = report::ending(&self.roster, rank);
+            let failure = report::ending(&self.job, rank);
             self.actions.push(Action::Warn(format!("{failure}; the other ranks go on")));
         } else {
-            self.phase = Phase::Doomed;
-            self.set(Timer::Stop, if is_mismatch { watch::TIME_TO_REACT } else { SETTLE });
+            self.phase = Phase::Failing;
+            self.set(Timer::Stop, if is_mismatch { detector::TIME_TO_REACT } else { SETTLE });
         }
     }
 
     fn host_failed(&mut self, host: usize, error: Error) {
-        let is_news = self.roster.hosts[host].error.is_none();
-        self.roster.hosts[host].error.get_or_insert(error.clone());
-        self.watch.forget(host);
+        let is_news = self.job.hosts[host].error.is_none();
+        self.job.hosts[host].error.get_or_insert(error.clone());
+        self.detector.forget(host);
         if self.phase == Phase::Stopping || !is_news {
             return;
         }
-        if self.policy.keep_going && self.roster.hosts[host].state == HostState::Lost {
-            let is_there = |&rank: &u32| self.roster.ranks[rank as usize].host == host;
-            let lost = (0..self.roster.size()).filter(is_there).collect();
+        if self.policy.keep_going && self.job.hosts[host].state == HostState::Lost {
+            let is_there = |&rank: &u32| self.job.ranks[rank as usize].host == host;
+            let lost = (0..self.job.size()).filter(is_there).collect();
             self.actions.push(Action::Broadcast(ToAgent::Lost(lost)));
             return self.actions.push(Action::Warn(format!("{error}\nThe other ranks go on.")));
         }
@@ -236,10 +241,10 @@ impl Supervisor {
     fn interrupt(&mut self, signal: Signal) {
         let is_impatient = self.phase == Phase::Stopping && signal == Signal::SIGINT;
         if self.phase == Phase::Stopping {
-            self.set(Timer::GiveUp, self.roster.grace.0.unwrap_or_default() + TIME_TO_SWEEP);
+            self.set(Timer::GiveUp, self.job.grace.0.unwrap_or_default() + CLEANUP_TIMEOUT);
         }
-        self.is_in_a_hurry = true;
-        if self.phase == Phase::Running || blame::cause(&self.roster).is_none() {
+        self.is_urgent = true;
+        if self.phase == Phase::Running || blame::cause(&self.job).is_none() {
             self.cause.get_or_insert(Cause::Interrupt(signal));
         }
         if is_impatient || signal == Signal::SIGQUIT {
@@ -255,29 +260,29 @@ impl Supervisor {
         }
     }
 
-    fn act_on(&mut self, verdict: Option<Verdict>) {
-        match verdict {
+    fn act_on(&mut self, detection: Option<Detection>) {
+        match detection {
             None => {}
-            Some(Verdict::Mismatch(message)) => {
+            Some(Detection::Mismatch(message)) => {
                 self.cause = Some(Cause::Mismatch(message));
                 self.stop(self.policy.grace_after_failure);
             }
-            Some(Verdict::Stall(stall)) => {
+            Some(Detection::Stall(stall)) => {
                 let is_running =
-                    |&rank: &u32| matches!(self.roster.standing(rank), Standing::Running(_));
+                    |&rank: &u32| matches!(self.job.rank_state(rank), RankState::Running(_));
                 self.awaited_stacks =
                     stall.culprits.iter().copied().filter(is_running).take(MOST_STACKS).collect();
                 for &rank in &self.awaited_stacks {
                     self.actions.push(Action::Send(
-                        self.roster.ranks[rank as usize].host,
+                        self.job.ranks[rank as usize].host,
                         ToAgent::Stack(rank),
                     ));
                 }
                 self.cause = Some(Cause::Stall(stall));
-                self.phase = Phase::Doomed;
+                self.phase = Phase::Failing;
                 self.set(
                     Timer::Stop,
-                    if self.awaited_stacks.is_empty() { Duration::ZERO } else { STACK_LIMIT },
+                    if self.awaited_stacks.is_empty() { Duration::ZERO } else { STACK_TIMEOUT },
                 );
             }
         }
@@ -296,24 +301,23 @@ impl Supervisor {
             }
             Timer::Stop => self.stop(self.policy.grace_after_failure),
             Timer::StopSpared => self.order_stop(self.policy.grace_after_failure, Vec::new()),
-            Timer::Announce if self.roster.running() > 0 => {
-                let cause = self.cause.clone().or_else(|| blame::cause(&self.roster));
-                self.actions
-                    .extend(cause.map(|it| Action::Say(report::stopping(&it, &self.roster))));
+            Timer::Announce if self.job.running() > 0 => {
+                let cause = self.cause.clone().or_else(|| blame::cause(&self.job));
+                self.actions.extend(cause.map(|it| Action::Say(report::stopping(&it, &self.job))));
             }
             Timer::Announce => {}
             Timer::WarnAgain => self.has_warned_of_silence = false,
-            Timer::GiveUp if self.is_in_a_hurry => self.roster.give_up(),
+            Timer::GiveUp if self.is_urgent => self.job.give_up(),
             Timer::GiveUp => {}
         }
     }
 
     fn time_out(&mut self, cause: Cause) {
-        self.is_in_a_hurry = matches!(cause, Cause::Timeout(..));
+        self.is_urgent = matches!(cause, Cause::Timeout(..));
         self.cause = Some(cause);
-        self.actions.extend(self.watch.unseen_calls());
+        self.actions.extend(self.detector.unseen_calls());
         // A last look at the ranks, so that the report can say what they were waiting for.
-        self.actions.push(Action::Broadcast(ToAgent::Survey(self.now)));
+        self.actions.push(Action::Broadcast(ToAgent::QueryRanks(self.now)));
         self.stop(self.policy.grace_after_failure);
     }
 
@@ -321,18 +325,18 @@ impl Supervisor {
         if std::mem::replace(&mut self.phase, Phase::Stopping) == Phase::Stopping {
             return;
         }
-        let spared = if self.cause.is_none() { blame::suspects(&self.roster) } else { Vec::new() };
+        let spared = if self.cause.is_none() { blame::suspects(&self.job) } else { Vec::new() };
         if !spared.is_empty() {
             self.set(Timer::StopSpared, TIME_TO_DIE.min(grace / 2));
         }
         self.set(Timer::Announce, QUICK_STOP);
-        self.roster.grace = Timeout(Some(grace));
+        self.job.grace = Timeout(Some(grace));
         self.order_stop(grace, spared);
     }
 
     fn order_stop(&mut self, grace: Duration, spared: Vec<u32>) {
         self.actions.push(Action::Broadcast(ToAgent::Stop { grace, spared }));
-        self.set(Timer::GiveUp, grace + TIME_TO_SWEEP);
+        self.set(Timer::GiveUp, grace + CLEANUP_TIMEOUT);
     }
 
     fn set(&mut self, timer: Timer, after: Duration) {

@@ -1,4 +1,4 @@
-//! Works out who waits for whom, from one survey of all ranks.
+//! Works out who waits for whom, from one query of all ranks.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -6,14 +6,14 @@ use std::time::Duration;
 use rcx_runtime::Signature;
 use rcx_runtime::recorder::{CommunicatorState, Phase};
 
-use super::{Roster, Standing, histories};
-use crate::protocol::{Activity, View};
+use super::{JobState, RankState, call_history};
+use crate::protocol::{Activity, RankStatus};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stall {
     /// The ones that wait for a culprit come first.
     pub waits: Vec<Wait>,
-    /// Ranks that are waited for but wait for nobody. None if the waits form a circle.
+    /// Ranks that are waited for but wait for nobody. None if the waits form a cycle.
     pub culprits: Vec<u32>,
     /// The longest wait.
     pub waited: Duration,
@@ -48,11 +48,11 @@ type Members<'a> = Vec<(u32, &'a CommunicatorState)>;
 
 impl Stall {
     /// Counts a rank as waiting once its page has been the same for `quiet`.
-    pub fn find(roster: &Roster, quiet: Duration) -> Option<Self> {
-        let mut waits = waits(roster, quiet);
+    pub fn find(job: &JobState, quiet: Duration) -> Option<Self> {
+        let mut waits = waits(job, quiet);
         let waiters: BTreeSet<u32> = waits.iter().flat_map(|wait| &wait.waiters).copied().collect();
         let waited =
-            waiters.iter().filter_map(|&rank| view(roster, rank)).map(|it| it.unchanged).max()?;
+            waiters.iter().filter_map(|&rank| status(job, rank)).map(|it| it.unchanged).max()?;
         let awaited = waits.iter().flat_map(|wait| &wait.awaited).copied();
         let culprits: BTreeSet<u32> = awaited.filter(|rank| !waiters.contains(rank)).collect();
         let is_indirect = |wait: &Wait| !wait.awaited.iter().any(|rank| culprits.contains(rank));
@@ -63,8 +63,8 @@ impl Stall {
     }
 
     /// Narrows the stall to the ranks that wait for one that has exited, if there are any.
-    pub fn prove_by_exit(&self, roster: &Roster) -> Option<Self> {
-        let has_ended = |&rank: &u32| matches!(roster.standing(rank), Standing::Ended(_));
+    pub fn prove_by_exit(&self, job: &JobState) -> Option<Self> {
+        let has_ended = |&rank: &u32| matches!(job.rank_state(rank), RankState::Ended(_));
         let mut absences = self.waits.iter().filter(|wait| wait.reason == Reason::Absent);
         let wait = absences.find(|wait| wait.awaited.iter().any(has_ended))?;
         let culprits: Vec<u32> = wait.awaited.iter().copied().filter(has_ended).collect();
@@ -72,28 +72,30 @@ impl Stall {
         Some(Self { waits, culprits, waited: self.waited, is_deadlock: true })
     }
 
-    /// Narrows the stall to ranks that have been inert for `settled` and wait only for each other,
+    /// Narrows the stall to ranks that have been blocked for `settled` and wait only for each other,
     /// if there are any.
-    pub fn prove_by_circle(&self, roster: &Roster, settled: Duration) -> Option<Self> {
+    pub fn prove_by_cycle(&self, job: &JobState, settled: Duration) -> Option<Self> {
         // An init or a collective that all its ranks have entered will finish, however slowly.
         let may_last = |wait: &&Wait| {
             wait.reason == Reason::Absent || wait.call.is_some_and(|it| it.is_message())
         };
         let waiters: BTreeSet<u32> =
             self.waits.iter().filter(may_last).flat_map(|wait| &wait.waiters).copied().collect();
-        let may_move = |&rank: &u32| match roster.standing(rank) {
-            Standing::Running(view) => {
-                !(waiters.contains(&rank) && view.is_inert && view.unchanged >= settled)
+        let may_move = |&rank: &u32| match job.rank_state(rank) {
+            RankState::Running(status) => {
+                !(waiters.contains(&rank)
+                    && status.all_threads_blocked
+                    && status.unchanged >= settled)
             }
             // A wait for one that has gone ends in an error, or with its last message.
-            Standing::Ended(_) | Standing::Lost | Standing::Unknown => true,
+            RankState::Ended(_) | RankState::Lost | RankState::Unknown => true,
         };
         let mut waits_on: HashMap<u32, Vec<usize>> = HashMap::new();
         for (index, wait) in self.waits.iter().enumerate() {
             wait.awaited.iter().for_each(|&rank| waits_on.entry(rank).or_default().push(index));
         }
         // A rank that may move may free those that wait for it, and they in turn others.
-        let mut free: BTreeSet<u32> = (0..roster.size()).filter(may_move).collect();
+        let mut free: BTreeSet<u32> = (0..job.size()).filter(may_move).collect();
         let mut unvisited: Vec<u32> = free.iter().copied().collect();
         let mut ended = BTreeSet::new();
         while let Some(rank) = unvisited.pop() {
@@ -114,39 +116,39 @@ impl Stall {
     }
 }
 
-fn view(roster: &Roster, rank: u32) -> Option<&View> {
-    if let Standing::Running(view) = roster.standing(rank) { Some(view) } else { None }
+fn status(job: &JobState, rank: u32) -> Option<&RankStatus> {
+    if let RankState::Running(status) = job.rank_state(rank) { Some(status) } else { None }
 }
 
 /// A stopped rank's page says only what it was doing when it was stopped.
-pub(super) fn may_wait(roster: &Roster, rank: u32, quiet: Duration) -> bool {
-    view(roster, rank).is_some_and(|it| it.unchanged >= quiet && it.activity != Activity::Stopped)
+pub(super) fn may_wait(job: &JobState, rank: u32, quiet: Duration) -> bool {
+    status(job, rank).is_some_and(|it| it.unchanged >= quiet && it.activity != Activity::Stopped)
 }
 
-fn waits(roster: &Roster, quiet: Duration) -> Vec<Wait> {
+fn waits(job: &JobState, quiet: Duration) -> Vec<Wait> {
     let mut communicators: BTreeMap<u64, Members<'_>> = BTreeMap::new();
-    for rank in 0..roster.size() {
-        for state in roster.standing(rank).snapshot().into_iter().flat_map(|it| &it.communicators) {
+    for rank in 0..job.size() {
+        for state in job.rank_state(rank).snapshot().into_iter().flat_map(|it| &it.communicators) {
             communicators.entry(state.id).or_default().push((rank, state));
         }
     }
-    let may_wait = |rank| may_wait(roster, rank, quiet);
-    let mut waits = histories::waits(roster, may_wait);
+    let may_wait = |rank| may_wait(job, rank, quiet);
+    let mut waits = call_history::waits(job, may_wait);
     for members in communicators.values() {
         let waiting: Members<'_> = members
             .iter()
             .copied()
             .filter(|&(rank, state)| may_wait(rank) && state.is_in_call())
             .collect();
-        waits.extend(in_init(roster, members, &waiting));
-        waits.extend(in_collectives(roster, members, &waiting));
-        waits.extend(on_peers(roster, &waiting));
+        waits.extend(in_init(job, members, &waiting));
+        waits.extend(in_collectives(job, members, &waiting));
+        waits.extend(on_peers(job, &waiting));
     }
     waits.retain(|wait| !wait.waiters.is_empty() && !wait.awaited.is_empty());
     waits
 }
 
-fn in_init(roster: &Roster, members: &Members<'_>, waiting: &Members<'_>) -> Option<Wait> {
+fn in_init(job: &JobState, members: &Members<'_>, waiting: &Members<'_>) -> Option<Wait> {
     let waiters = ranks_where(waiting, |_, state| state.phase == Phase::Joining);
     let size = waiting.first().filter(|_| !waiters.is_empty())?.1.size;
     if members.len() >= size as usize {
@@ -154,8 +156,8 @@ fn in_init(roster: &Roster, members: &Members<'_>, waiting: &Members<'_>) -> Opt
         return Some(Wait { call: None, waiters, awaited, reason: Reason::Stuck });
     }
     let joined: BTreeSet<u32> = members.iter().map(|&(rank, _)| rank).collect();
-    let awaited = (0..roster.size()).filter(|rank| !joined.contains(rank)).collect();
-    let takes_all = size == roster.size() && joined.len() == members.len();
+    let awaited = (0..job.size()).filter(|rank| !joined.contains(rank)).collect();
+    let takes_all = size == job.size() && joined.len() == members.len();
     Some(Wait {
         call: None,
         waiters,
@@ -164,7 +166,7 @@ fn in_init(roster: &Roster, members: &Members<'_>, waiting: &Members<'_>) -> Opt
     })
 }
 
-fn in_collectives(roster: &Roster, members: &Members<'_>, waiting: &Members<'_>) -> Vec<Wait> {
+fn in_collectives(job: &JobState, members: &Members<'_>, waiting: &Members<'_>) -> Vec<Wait> {
     let mut calls: BTreeMap<u64, (Signature, Vec<u32>)> = BTreeMap::new();
     for (rank, call) in waiting.iter().filter_map(|(rank, state)| Some((*rank, state.current?))) {
         calls.entry(call.number()).or_insert((call, Vec::new())).1.push(rank);
@@ -177,7 +179,7 @@ fn in_collectives(roster: &Roster, members: &Members<'_>, waiting: &Members<'_>)
         }
         // Otherwise the call may only be queued on every GPU, behind long kernels.
         let is_stopped =
-            |rank| view(roster, rank).is_some_and(|it| it.activity == Activity::Stopped);
+            |rank| status(job, rank).is_some_and(|it| it.activity == Activity::Stopped);
         let awaited =
             ranks_where(members, |rank, state| state.finished < number && is_stopped(rank));
         Wait { call: Some(call), waiters, awaited, reason: Reason::Stuck }
@@ -185,11 +187,11 @@ fn in_collectives(roster: &Roster, members: &Members<'_>, waiting: &Members<'_>)
     calls.into_iter().map(wait).collect()
 }
 
-fn on_peers(roster: &Roster, waiting: &Members<'_>) -> impl Iterator<Item = Wait> {
+fn on_peers(job: &JobState, waiting: &Members<'_>) -> impl Iterator<Item = Wait> {
     let each =
         waiting.iter().flat_map(|&(rank, state)| state.awaited.iter().map(move |it| (rank, it)));
     each.filter_map(|(rank, awaited)| {
-        let peer = awaited.job_rank.filter(|&peer| peer < roster.size())?;
+        let peer = awaited.job_rank.filter(|&peer| peer < job.size())?;
         Some(Wait {
             call: awaited.call,
             waiters: vec![rank],

@@ -6,15 +6,15 @@ mod values;
 
 use std::fmt::Display;
 
-use rcx_runtime::{Call, CollectiveCall, Communicator, Operation, Reduction, Request};
-use rcx_runtime::{Collective, DataType};
+use rcx_runtime::{
+    Call, Collective, CollectiveCall, Communicator, DataType, Operation, Reduction, Request,
+};
 
 use self::buffer::Buffer;
-pub use self::buffer::Place;
+pub use self::buffer::BufferLocation;
 use self::timing::across_ranks;
 use self::values::Values;
-use crate::base::error::Result;
-use crate::base::error::{Error, code};
+use crate::base::error::{Error, Result, code};
 
 /// How much is copied to or from a buffer at a time, roughly.
 const PIECE_BYTES: usize = 1 << 20;
@@ -54,7 +54,7 @@ impl Case {
 pub struct Workload<'a> {
     case: Case,
     count: usize,
-    place: &'a Place,
+    location: &'a BufferLocation,
     /// The input and the output, or in place the larger of the two.
     buffers: Vec<Buffer<'a>>,
     input: Blocks,
@@ -75,9 +75,15 @@ impl<'a> Workload<'a> {
     }
 
     /// `count` is the elements in a block; see [`Case::count`].
-    pub fn new(world: &Communicator, place: &'a Place, case: Case, count: usize) -> Result<Self> {
+    pub fn new(
+        world: &Communicator,
+        location: &'a BufferLocation,
+        case: Case,
+        count: usize,
+    ) -> Result<Self> {
         let (collective, rank, ranks) = (case.collective, world.rank(), world.size());
-        let allocate = |blocks: usize| Buffer::new(place, blocks * count * case.data_type.size());
+        let allocate =
+            |blocks: usize| Buffer::new(location, blocks * count * case.data_type.size());
         let buffers = buffer_blocks(case, ranks).into_iter().map(allocate);
         let buffers = buffers.collect::<Result<Vec<_>>>()?;
         let blocks = |buffer: usize, count: u32, is_used: bool| Blocks {
@@ -94,7 +100,7 @@ impl<'a> Workload<'a> {
         let input = blocks(0, collective.input_blocks(ranks), collective.has_input(is_root));
         let last = buffers.len() - 1;
         let output = blocks(last, collective.output_blocks(ranks), collective.has_output(is_root));
-        Ok(Self { case, count, place, buffers, input, output })
+        Ok(Self { case, count, location, buffers, input, output })
     }
 
     pub fn request(&self) -> Request {
@@ -107,7 +113,7 @@ impl<'a> Workload<'a> {
         let Case { collective, data_type, reduction, root, .. } = self.case;
         let start = |it: &Blocks| self.buffers[it.buffer].at(it.first * self.block_bytes());
         let (input, output, stream) =
-            (start(&self.input), start(&self.output), self.place.stream());
+            (start(&self.input), start(&self.output), self.location.stream());
         let call = CollectiveCall { reduction, root, ..CollectiveCall::new(collective) };
         let submitted = (0..calls).try_for_each(|_| {
             let operation = Operation::Collective(call);
@@ -124,7 +130,7 @@ impl<'a> Workload<'a> {
                 })
             }
         });
-        self.place.synchronize()?;
+        self.location.synchronize()?;
         submitted.and_then(|()| world.check()).map_err(failed)
     }
 
@@ -219,7 +225,7 @@ mod tests {
             root: 0,
             in_place: false,
         };
-        let mut workload = Workload::new(&world, &Place::Host, case, 300_000).unwrap();
+        let mut workload = Workload::new(&world, &BufferLocation::Cpu, case, 300_000).unwrap();
         assert_eq!(workload.check(&world), Ok(0));
         workload.buffers[1].write(4 * 299_998, &[0; 8]).unwrap();
         assert_eq!(workload.wrong_elements(&world), Ok(2));

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lab, Run, rcx};
+use crate::support::{Cluster, Run, rcx};
 
 const QUICK: [&str; 5] = ["bench", "--memory", "host", "--batch-time", "0"];
 
@@ -90,9 +90,9 @@ fn bad_flags_are_refused_with_the_remedy() {
 
 #[test]
 fn hosts_that_have_only_sshd_can_be_measured() {
-    let lab = Lab::up(2);
+    let cluster = Cluster::up(2);
     let flags = ["--hosts", "host1:2,host2:1", "--sizes", "1M", "--json"];
-    let finished = lab.rcx().args(QUICK).args(flags).finish().success();
+    let finished = cluster.rcx().args(QUICK).args(flags).finish().success();
     let report: Value = serde_json::from_str(&finished.stdout).unwrap();
     assert_eq!((&report["ranks"], column(&report, "wrong")), (&json!(3), json!([0])));
 }

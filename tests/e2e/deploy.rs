@@ -4,88 +4,90 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::support::{Finished, Lab, RCX, REPOSITORY, Run, rcx, scratch};
+use crate::support::{Cluster, Finished, RCX, REPOSITORY, Run, rcx, scratch};
 
 /// Prints the directory from which the host's ranks get librcx.so.
-fn library_directory(lab: &Lab) -> Finished {
-    library_directory_with(lab, &[])
+fn library_directory(cluster: &Cluster) -> Finished {
+    library_directory_with(cluster, &[])
 }
 
-fn library_directory_with(lab: &Lab, flags: &[&str]) -> Finished {
-    let mut run = lab.rcx();
+fn library_directory_with(cluster: &Cluster, flags: &[&str]) -> Finished {
+    let mut run = cluster.rcx();
     run.args(["run", "-n1", "--hosts=host1"]).args(flags);
     run.args(["sh", "-c", "echo ${LD_LIBRARY_PATH%%:*}"]).finish()
 }
 
 #[test]
 fn the_binary_is_copied_once_and_again_if_it_is_damaged() {
-    let lab = Lab::bare(1);
-    lab.sh(1, &format!("test ! -e {RCX} && test ! -e {REPOSITORY}/Cargo.toml"));
-    assert!(library_directory(&lab).success().stdout.starts_with("/run/lab/home/.cache/rcx/"));
-    let copy = lab.home(1).join(lab.sh(1, "cd; echo .cache/rcx/*/rcx").trim());
+    let cluster = Cluster::bare(1);
+    cluster.sh(1, &format!("test ! -e {RCX} && test ! -e {REPOSITORY}/Cargo.toml"));
+    assert!(
+        library_directory(&cluster).success().stdout.starts_with("/run/cluster/home/.cache/rcx/")
+    );
+    let copy = cluster.home(1).join(cluster.sh(1, "cd; echo .cache/rcx/*/rcx").trim());
     let stamp =
         |path: &Path| fs::metadata(path).map(|it| (it.ino(), it.modified().unwrap())).unwrap();
     let first = stamp(&copy);
-    library_directory(&lab).success();
+    library_directory(&cluster).success();
     assert_eq!(stamp(&copy), first);
 
-    lab.wait_until_idle();
+    cluster.wait_until_idle();
     fs::write(&copy, "").unwrap();
-    library_directory(&lab).success();
+    library_directory(&cluster).success();
     assert!(fs::read(&copy).unwrap() == fs::read(RCX).unwrap());
 }
 
 #[test]
 fn an_unfit_home_gives_way_to_another_private_place() {
-    let lab = Lab::bare(1);
+    let cluster = Cluster::bare(1);
     let unfit = [
-        "mount -t tmpfs -o noexec,mode=700 lab ~/.cache",
-        "mount -t tmpfs -o ro,mode=700 lab ~/.cache",
-        "mount -t tmpfs -o size=64k,mode=700 lab ~/.cache",
-        "mount -t tmpfs -o mode=777 lab ~/.cache",
-        "mount -t tmpfs -o mode=700 lab ~/.cache; mkdir -m 700 ~/other; ln -s ~/other ~/.cache/rcx",
+        "mount -t tmpfs -o noexec,mode=700 cluster ~/.cache",
+        "mount -t tmpfs -o ro,mode=700 cluster ~/.cache",
+        "mount -t tmpfs -o size=64k,mode=700 cluster ~/.cache",
+        "mount -t tmpfs -o mode=777 cluster ~/.cache",
+        "mount -t tmpfs -o mode=700 cluster ~/.cache; mkdir -m 700 ~/other; ln -s ~/other ~/.cache/rcx",
     ];
     // The binary travels several times here, and a pipe is quicker than SSH.
-    let rsh = format!("sh -c 'exec \"$0\" on 1 sh' '{REPOSITORY}/tests/lab/lab'");
+    let rsh = format!("sh -c 'exec \"$0\" on 1 sh' '{REPOSITORY}/tests/cluster/cluster'");
     for change in unfit {
-        lab.sh(1, &format!("mkdir -p ~/.cache; {change}"));
-        let directory = library_directory_with(&lab, &["--rsh", &rsh]).success().stdout;
+        cluster.sh(1, &format!("mkdir -p ~/.cache; {change}"));
+        let directory = library_directory_with(&cluster, &["--rsh", &rsh]).success().stdout;
         assert!(directory.starts_with("/var/tmp/rcx-0/"), "{change}: {directory}");
-        assert_eq!(lab.sh(1, "find -L ~/.cache -name 'rcx*' -type f"), "", "{change}");
+        assert_eq!(cluster.sh(1, "find -L ~/.cache -name 'rcx*' -type f"), "", "{change}");
     }
 }
 
 #[test]
 fn any_login_shell_works_and_its_greeting_is_shown_only_on_failure() {
-    let lab = Lab::up(1);
+    let cluster = Cluster::up(1);
     let greet = "printf '\\033[1mWelcome\\033[0m'";
-    lab.sh(1, "mkdir -p ~/.config/fish");
+    cluster.sh(1, "mkdir -p ~/.config/fish");
     for file in [".bashrc", ".zshenv", ".cshrc", ".config/fish/config.fish"] {
-        fs::write(lab.home(1).join(file), format!("{greet}\n")).unwrap();
+        fs::write(cluster.home(1).join(file), format!("{greet}\n")).unwrap();
     }
     let run = |user: &str| {
         let host = format!("{user}@host1");
-        lab.rcx().args(["run", "-n1", "--hosts", &host, "echo", "it's $HOME!"]).finish()
+        cluster.rcx().args(["run", "-n1", "--hosts", &host, "echo", "it's $HOME!"]).finish()
     };
     for user in ["root", "dash", "zsh", "tcsh", "fish"] {
         let run = run(user).success();
         assert_eq!((&*run.stdout, &*run.stderr), ("it's $HOME!\n", ""), "{user}");
     }
-    fs::write(lab.home(1).join(".bashrc"), format!("{greet}; exit")).unwrap();
+    fs::write(cluster.home(1).join(".bashrc"), format!("{greet}; exit")).unwrap();
     run("root").exits(125).says("Welcome").says("start-up files");
 }
 
 #[test]
 fn a_host_on_which_the_binary_cannot_run_says_why() {
-    let lab = Lab::up(1);
-    fs::write(lab.home(1).join(".bashrc"), "PATH=~/bin:$PATH").unwrap();
-    lab.sh(1, "mkdir ~/bin; echo 'echo Linux riscv64' >~/bin/uname; chmod +x ~/bin/uname");
-    library_directory(&lab)
+    let cluster = Cluster::up(1);
+    fs::write(cluster.home(1).join(".bashrc"), "PATH=~/bin:$PATH").unwrap();
+    cluster.sh(1, "mkdir ~/bin; echo 'echo Linux riscv64' >~/bin/uname; chmod +x ~/bin/uname");
+    library_directory(&cluster)
         .exits(125)
         .says("host1: it runs Linux riscv64, and this rcx is built for");
 
     // A libgcc_s that wants a newer glibc than the host has. rcx loads it; the shell does not.
-    lab.sh(
+    cluster.sh(
         1,
         "rm ~/bin/uname; mkdir ~/lib; echo 'GLIBC_9.9 { newer; };' >versions
          echo 'void newer(void) {}' | cc -shared -nostdlib -xc - -o libc.so.6 \
@@ -94,11 +96,11 @@ fn a_host_on_which_the_binary_cannot_run_says_why() {
              cc -shared -fPIC -nostdlib -xc - -xnone libc.so.6 -o ~/lib/libgcc_s.so.1
          rm libc.so.6; echo 'export LD_LIBRARY_PATH=~/lib' >~/.bashrc",
     );
-    library_directory(&lab)
+    library_directory(&cluster)
         .exits(125)
         .says("GLIBC_9.9")
         .says("Build rcx on the oldest of the hosts");
-    lab.wait_until_idle();
+    cluster.wait_until_idle();
 }
 
 #[test]

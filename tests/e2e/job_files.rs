@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Finished, Lab, REPOSITORY, Run, compile, rcx, scratch};
+use crate::support::{Cluster, Finished, REPOSITORY, Run, compile, rcx, scratch};
 
 fn run_file(text: impl AsRef<[u8]>, flags: &[&str]) -> Finished {
     let folder = scratch();
@@ -93,16 +93,16 @@ fn a_command_may_span_lines_and_hold_any_brackets() {
 #[test]
 fn every_example_in_configs_runs() {
     let train = compile("train", &[Path::new(REPOSITORY).join("examples/train/train.c")]);
-    let lab = Lab::up(2);
-    lab.share(&train);
+    let cluster = Cluster::up(2);
+    cluster.share(&train);
     let mut copy = Command::new("cp");
     copy.current_dir(REPOSITORY)
         .args(["-r", "configs", "examples"])
-        .arg(lab.shared())
+        .arg(cluster.shared())
         .finish()
         .success();
 
-    let mut names: Vec<String> = (fs::read_dir(lab.shared().join("configs")).unwrap())
+    let mut names: Vec<String> = (fs::read_dir(cluster.shared().join("configs")).unwrap())
         .filter_map(|entry| {
             Some(entry.unwrap().file_name().to_str()?.strip_suffix(".yaml")?.into())
         })
@@ -111,7 +111,7 @@ fn every_example_in_configs_runs() {
     assert_eq!(names, ["local", "pytorch", "train"]);
     // Debian's Python is the one that has PyTorch.
     let run = |name: &str| {
-        let mut run = lab.rcx();
+        let mut run = cluster.rcx();
         run.env("PATH", "/usr/bin:/usr/sbin").args(["run", &format!("configs/{name}.yaml")]);
         run.finish().success().stdout
     };

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use crate::support::{Lab, RCX, REPOSITORY, Run};
+use crate::support::{Cluster, RCX, REPOSITORY, Run};
 
 /// Stands for rcx, and shortens what would measure for minutes. A tuning that short may not repeat.
 const BRIEF_RCX: &str = r#"#!/bin/bash
@@ -40,10 +40,10 @@ fn uses_rcx(line: &str) -> bool {
 
 #[test]
 fn every_rcx_command_in_the_manual_succeeds() {
-    let lab = Lab::up(1);
-    let (folder, root) = (lab.shared(), Path::new(REPOSITORY));
+    let cluster = Cluster::up(1);
+    let (folder, root) = (cluster.shared(), Path::new(REPOSITORY));
     // Every name that a page makes up is that one host.
-    lab.sh(0, "printf 'Host *\\nHostName host1\\n' >>~/.ssh/config");
+    cluster.sh(0, "printf 'Host *\\nHostName host1\\n' >>~/.ssh/config");
     for name in ["bin", "data", "models", "examples/pytorch", "examples/train"] {
         fs::create_dir_all(folder.join(name)).unwrap();
     }
@@ -66,7 +66,7 @@ fn every_rcx_command_in_the_manual_succeeds() {
     {
         fs::write(folder.join(name), text).unwrap();
     }
-    let mut first = lab.on(0, RCX);
+    let mut first = cluster.on(0, RCX);
     first.args(["cc", "sum.c", "-o", "train"]).finish().success();
 
     let mut count = 0;
@@ -74,7 +74,7 @@ fn every_rcx_command_in_the_manual_succeeds() {
         let lines = shell_blocks(&text).flat_map(str::lines);
         for line in lines.filter(|it| uses_rcx(it) || it.starts_with("mkdir ")) {
             eprintln!("{}: {line}", path.display());
-            let mut shell = lab.on(0, "bash");
+            let mut shell = cluster.on(0, "bash");
             shell.args([
                 "-ec",
                 &format!("REAL_RCX=$0; export REAL_RCX PATH=$PWD/bin:$PATH; {line}"),

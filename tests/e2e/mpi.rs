@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use crate::support::{Lab, RCX, REPOSITORY, Run, rcx, scratch};
+use crate::support::{Cluster, RCX, REPOSITORY, Run, rcx, scratch};
 
 #[derive(Clone, Copy, Debug)]
 enum Mpi {
@@ -42,9 +42,9 @@ impl Mpi {
     }
 }
 
-fn assert_one_job_across_hosts(lab: &Lab, mpi: Mpi) {
-    let program = mpi.build(&lab.shared());
-    let mut run = lab.rcx();
+fn assert_one_job_across_hosts(cluster: &Cluster, mpi: Mpi) {
+    let program = mpi.build(&cluster.shared());
+    let mut run = cluster.rcx();
     // MPICH's UCX transport can hang in MPI_Finalize over TCP, under its own launcher too.
     run.args(["run", "-genv", "MPIR_CVAR_CH4_NETMOD", "ofi", "-genv", "FI_PROVIDER", "tcp"]);
     run.args(["-H", "host1:2,host2:1", "-np", "1"]);
@@ -55,30 +55,31 @@ fn assert_one_job_across_hosts(lab: &Lab, mpi: Mpi) {
         "rank 2 of 3, program 1, sum 3, 1 on host2",
     ];
     assert_eq!(run.sorted_lines(), expected, "{mpi:?}: {}", run.stderr);
-    assert_eq!(lab.sh(1, "ls -A /dev/shm"), "");
+    assert_eq!(cluster.sh(1, "ls -A /dev/shm"), "");
 }
 
 #[test]
 fn mpich_programs_run_across_hosts() {
-    let lab = Lab::up(2);
-    assert_one_job_across_hosts(&lab, Mpi::Mpich5);
+    let cluster = Cluster::up(2);
+    assert_one_job_across_hosts(&cluster, Mpi::Mpich5);
 
     // Debian's build has only UCX, so it stays on one host.
-    let older = Mpi::Mpich4.build(&lab.shared());
-    let run = lab.rcx().args(["run", "-x", "UCX_TLS=self,sm", "-H", "host1:2"]).arg(older).finish();
+    let older = Mpi::Mpich4.build(&cluster.shared());
+    let run =
+        cluster.rcx().args(["run", "-x", "UCX_TLS=self,sm", "-H", "host1:2"]).arg(older).finish();
     assert_eq!(run.success().stdout.matches("of 2, program 0, sum 1, 2 on host1").count(), 2);
 }
 
 #[test]
 fn open_mpi_programs_run_across_hosts() {
-    let lab = Lab::up(2);
+    let cluster = Cluster::up(2);
     [Mpi::OpenMpi4, Mpi::OpenMpi5]
         .into_iter()
-        .for_each(|mpi| assert_one_job_across_hosts(&lab, mpi));
+        .for_each(|mpi| assert_one_job_across_hosts(&cluster, mpi));
 }
 
 #[test]
-fn a_rank_that_aborts_or_deserts_ends_the_job() {
+fn a_rank_that_aborts_or_skips_finalize_ends_the_job() {
     let folder = scratch();
     for mpi in [Mpi::Mpich5, Mpi::OpenMpi5] {
         let program = mpi.build(folder.path());

@@ -1,21 +1,21 @@
 //! Jobs inside an allocation of a real Slurm.
 
-use crate::support::{Lab, RCX, Run, program, wait_until};
+use crate::support::{Cluster, RCX, Run, program, wait_until};
 
 #[test]
 fn srun_starts_the_agents_and_jobs_end_as_they_do_elsewhere() {
     let sums = program("exact_sums");
-    let lab = Lab::bare(2);
-    let sums = lab.share(&sums);
-    lab.slurm();
+    let cluster = Cluster::bare(2);
+    let sums = cluster.share(&sums);
+    cluster.slurm();
     let salloc = |flags: &[&str]| {
-        let mut command = lab.in_slurm("salloc");
+        let mut command = cluster.in_slurm("salloc");
         command.args(["-Q", "-N2", "--ntasks-per-node=2", RCX, "run"]).args(flags);
         command
     };
 
     // One node now has the binary and the other has not.
-    let mut only_second = lab.in_slurm("salloc");
+    let mut only_second = cluster.in_slurm("salloc");
     // As after `--gpus=16`, which a step on one node could not get.
     only_second.args(["-Q", "-N2", "env", "SLURM_GPUS=16", RCX, "run", "--hosts=host2:1"]);
     let only_second = only_second.arg("hostname").finish().success();
@@ -31,13 +31,13 @@ fn srun_starts_the_agents_and_jobs_end_as_they_do_elsewhere() {
     let cancelled = salloc(&["sh", "-c", checkpoint]).start();
     cancelled.wait_for("job ", 4);
     let id = cancelled.stdout().split_whitespace().nth(1).unwrap().to_owned();
-    lab.in_slurm("scancel").arg(id).finish().success();
+    cluster.in_slurm("scancel").arg(id).finish().success();
     let cancelled = cancelled.finish().exits(143);
     assert!(!cancelled.stderr.contains("lost host"), "{}", cancelled.stderr);
     assert_eq!(cancelled.stdout.matches("saved").count(), 4, "{}", cancelled.stderr);
 
     let is_of_a_job =
         |line: &String| ["/rcx ", "sleep", "srun", "guardian"].iter().any(|it| line.contains(it));
-    wait_until("no process of a job is left", || !lab.processes().iter().any(is_of_a_job));
-    assert!(lab.ssh_clients(1).is_empty() && lab.ssh_clients(2).is_empty());
+    wait_until("no process of a job is left", || !cluster.processes().iter().any(is_of_a_job));
+    assert!(cluster.ssh_clients(1).is_empty() && cluster.ssh_clients(2).is_empty());
 }

@@ -4,141 +4,154 @@ use std::fs;
 use std::io::Write;
 use std::process::Stdio;
 
-use crate::support::{Finished, Lab, RCX, Run};
+use crate::support::{Cluster, Finished, RCX, Run};
 
-fn hostnames(lab: &Lab, hosts: &str) -> Finished {
-    lab.rcx().args(["run", "--per-host", "1", "--hosts", hosts, "hostname"]).finish()
+fn hostnames(cluster: &Cluster, hosts: &str) -> Finished {
+    cluster.rcx().args(["run", "--per-host", "1", "--hosts", hosts, "hostname"]).finish()
 }
 
 /// Replaces the head's SSH configuration.
-fn configure(lab: &Lab, lines: &str) {
-    fs::write(lab.home(0).join(".ssh/config"), lines).unwrap();
+fn configure(cluster: &Cluster, lines: &str) {
+    fs::write(cluster.home(0).join(".ssh/config"), lines).unwrap();
 }
 
-fn clients(lab: &Lab, host: u32) -> Vec<String> {
-    lab.ssh_clients(host).iter().map(|it| it.split('_').next().unwrap().into()).collect()
+fn clients(cluster: &Cluster, host: u32) -> Vec<String> {
+    cluster.ssh_clients(host).iter().map(|it| it.split('_').next().unwrap().into()).collect()
 }
 
 #[track_caller]
-fn assert_one_refusal(lab: &Lab, run: Finished, texts: &[&str]) {
+fn assert_one_refusal(cluster: &Cluster, run: Finished, texts: &[&str]) {
     let run = texts.iter().fold(run.exits(125), |run, text| run.says(text));
     assert_eq!(run.stderr.matches("cannot reach").count(), 1, "{}", run.stderr);
     assert!(run.stderr.lines().count() <= 4 && run.stdout.is_empty(), "{}", run.stderr);
-    lab.wait_until_idle();
+    cluster.wait_until_idle();
 }
 
 #[test]
 fn an_unreachable_host_is_named_with_the_remedy() {
-    let lab = Lab::up(2);
-    let closed = hostnames(&lab, "host1,host2 port=23");
-    assert_one_refusal(&lab, closed, &["host2 (port 23)", "refused", "listens on port 23"]);
-    assert_one_refusal(&lab, hostnames(&lab, "nowhere"), &["nowhere has no address", "spelling"]);
-    lab.cut(2);
-    let silent = lab.rcx().args(["run", "--host-timeout=300ms", "--hosts=host2", "true"]).finish();
-    assert_one_refusal(&lab, silent, &["host2: no answer within 300ms", "--host-timeout"]);
+    let cluster = Cluster::up(2);
+    let closed = hostnames(&cluster, "host1,host2 port=23");
+    assert_one_refusal(&cluster, closed, &["host2 (port 23)", "refused", "listens on port 23"]);
+    assert_one_refusal(
+        &cluster,
+        hostnames(&cluster, "nowhere"),
+        &["nowhere has no address", "spelling"],
+    );
+    cluster.cut(2);
+    let silent =
+        cluster.rcx().args(["run", "--host-timeout=300ms", "--hosts=host2", "true"]).finish();
+    assert_one_refusal(&cluster, silent, &["host2: no answer within 300ms", "--host-timeout"]);
 }
 
 #[test]
 fn a_refused_key_is_named_with_the_remedy() {
-    let lab = Lab::up(2);
-    fs::write(lab.home(2).join(".ssh/authorized_keys"), "").unwrap();
+    let cluster = Cluster::up(2);
+    fs::write(cluster.home(2).join(".ssh/authorized_keys"), "").unwrap();
     let texts = ["host2: it refused every key for root", ".ssh/id_ed25519", "ssh-copy-id"];
-    assert_one_refusal(&lab, hostnames(&lab, "host1,host2"), &texts);
-    assert_eq!(clients(&lab, 2), ["libssh2"]);
+    assert_one_refusal(&cluster, hostnames(&cluster, "host1,host2"), &texts);
+    assert_eq!(clients(&cluster, 2), ["libssh2"]);
 }
 
 #[test]
 fn a_changed_or_revoked_host_key_ends_the_job_and_ssh_gets_no_second_try() {
-    let lab = Lab::up(1);
-    lab.sh(0, "cd ~/.ssh; cp known_hosts good; echo host1 $(cat id_ed25519.pub) >known_hosts");
+    let cluster = Cluster::up(1);
+    cluster.sh(0, "cd ~/.ssh; cp known_hosts good; echo host1 $(cat id_ed25519.pub) >known_hosts");
     let texts = ["host1: its host key has changed", ".ssh/known_hosts:1", "-R 'host1'"];
     for strictness in ["yes", "ask", "accept-new"] {
-        configure(&lab, &format!("StrictHostKeyChecking {strictness}"));
-        assert_one_refusal(&lab, hostnames(&lab, "host1"), &texts);
+        configure(&cluster, &format!("StrictHostKeyChecking {strictness}"));
+        assert_one_refusal(&cluster, hostnames(&cluster, "host1"), &texts);
     }
-    lab.sh(0, "cp ~/.ssh/known_hosts relative");
-    configure(&lab, "StrictHostKeyChecking accept-new\nUserKnownHostsFile ~/absent relative");
-    assert_one_refusal(&lab, hostnames(&lab, "host1"), &["has changed", "relative:1"]);
-    configure(&lab, "StrictHostKeyChecking no");
-    hostnames(&lab, "host1").success().says("the host key of host1 has changed");
+    cluster.sh(0, "cp ~/.ssh/known_hosts relative");
+    configure(&cluster, "StrictHostKeyChecking accept-new\nUserKnownHostsFile ~/absent relative");
+    assert_one_refusal(&cluster, hostnames(&cluster, "host1"), &["has changed", "relative:1"]);
+    configure(&cluster, "StrictHostKeyChecking no");
+    hostnames(&cluster, "host1").success().says("the host key of host1 has changed");
 
-    lab.sh(0, "cd ~/.ssh; { cat good; echo @revoked $(cat good); } >known_hosts");
-    assert_one_refusal(&lab, hostnames(&lab, "host1"), &["revoked by", "known_hosts:2"]);
-    assert_eq!(clients(&lab, 1), ["libssh2"; 6]);
+    cluster.sh(0, "cd ~/.ssh; { cat good; echo @revoked $(cat good); } >known_hosts");
+    assert_one_refusal(&cluster, hostnames(&cluster, "host1"), &["revoked by", "known_hosts:2"]);
+    assert_eq!(clients(&cluster, 1), ["libssh2"; 6]);
 }
 
 #[test]
 fn a_new_host_key_is_stored_only_if_the_configuration_allows() {
-    let lab = Lab::up(1);
-    lab.sshd(1, &["-p", "2222"]);
-    lab.sh(0, "rm ~/.ssh/known_hosts");
+    let cluster = Cluster::up(1);
+    cluster.sshd(1, &["-p", "2222"]);
+    cluster.sh(0, "rm ~/.ssh/known_hosts");
     for strictness in ["yes", "ask\nBatchMode yes"] {
-        configure(&lab, &format!("StrictHostKeyChecking {strictness}"));
-        assert_one_refusal(&lab, hostnames(&lab, "host1"), &["not in known_hosts", "ssh-keyscan"]);
+        configure(&cluster, &format!("StrictHostKeyChecking {strictness}"));
+        assert_one_refusal(
+            &cluster,
+            hostnames(&cluster, "host1"),
+            &["not in known_hosts", "ssh-keyscan"],
+        );
     }
-    configure(&lab, "StrictHostKeyChecking accept-new\nHashKnownHosts yes");
-    hostnames(&lab, "host1 port=2222").success();
+    configure(&cluster, "StrictHostKeyChecking accept-new\nHashKnownHosts yes");
+    hostnames(&cluster, "host1 port=2222").success();
 
     // Both ssh and rcx must be able to read the hashed line that rcx wrote.
-    configure(&lab, "StrictHostKeyChecking yes");
-    assert!(lab.sh(0, "ssh-keygen -F '[host1]:2222'").contains("|1|"));
-    hostnames(&lab, "host1 port=2222").success();
-    hostnames(&lab, "host1").exits(125);
+    configure(&cluster, "StrictHostKeyChecking yes");
+    assert!(cluster.sh(0, "ssh-keygen -F '[host1]:2222'").contains("|1|"));
+    hostnames(&cluster, "host1 port=2222").success();
+    hostnames(&cluster, "host1").exits(125);
 }
 
 #[test]
 fn aliases_includes_and_matches_apply_and_the_known_kind_of_key_is_asked_for() {
-    let lab = Lab::up(1);
-    lab.sh(1, "ssh-keygen -q -t ecdsa -N '' -f second");
-    lab.sshd(1, &["-p", "2222", "-h", lab.shared().join("second").to_str().unwrap()]);
-    lab.sh(0, "echo stable $(cat second.pub) >second.known; mv ~/.ssh/id_ed25519 ~/host1.key");
-    lab.sh(0, "printf 'Host gpu\\nHostName host1\\nHostKeyAlias stable\\n' >~/.ssh/more");
-    let known = lab.shared().join("second.known");
+    let cluster = Cluster::up(1);
+    cluster.sh(1, "ssh-keygen -q -t ecdsa -N '' -f second");
+    cluster.sshd(1, &["-p", "2222", "-h", cluster.shared().join("second").to_str().unwrap()]);
+    cluster.sh(0, "echo stable $(cat second.pub) >second.known; mv ~/.ssh/id_ed25519 ~/host1.key");
+    cluster.sh(0, "printf 'Host gpu\\nHostName host1\\nHostKeyAlias stable\\n' >~/.ssh/more");
+    let known = cluster.shared().join("second.known");
     configure(
-        &lab,
+        &cluster,
         &format!(
             "Include more\nMatch host host1\nPort 2222\nIdentityFile ~/%h.key\n\
              StrictHostKeyChecking yes\nUserKnownHostsFile {}",
             known.display()
         ),
     );
-    assert_eq!(hostnames(&lab, "gpu").success().stdout, "host1\n");
-    assert_eq!(clients(&lab, 1), ["libssh2"]);
+    assert_eq!(hostnames(&cluster, "gpu").success().stdout, "host1\n");
+    assert_eq!(clients(&cluster, 1), ["libssh2"]);
 }
 
 #[test]
 fn every_key_of_the_agent_is_offered() {
-    let lab = Lab::up(1);
-    let mut agent = lab.on(0, "ssh-agent");
+    let cluster = Cluster::up(1);
+    let mut agent = cluster.on(0, "ssh-agent");
     let agent = agent.args(["-D", "-a", "/run/agent"]).start();
     agent.wait_for("SSH_AUTH_SOCK", 1);
-    lab.sh(
+    cluster.sh(
         0,
         "cd ~/.ssh; for key in a b; do ssh-keygen -q -t ed25519 -N '' -f $key; done
          SSH_AUTH_SOCK=/run/agent ssh-add -q a b id_ed25519; rm id_ed25519*",
     );
     let run = || {
         let command = ["SSH_AUTH_SOCK=/run/agent", RCX, "run", "-n1", "--hosts=host1", "true"];
-        lab.on(0, "env").args(command).finish()
+        cluster.on(0, "env").args(command).finish()
     };
     run().success();
-    configure(&lab, "IdentitiesOnly yes\nIdentityFile ~/.ssh/b\nBatchMode yes");
+    configure(&cluster, "IdentitiesOnly yes\nIdentityFile ~/.ssh/b\nBatchMode yes");
     run().exits(125).says("refused every key");
-    assert_eq!(clients(&lab, 1), ["libssh2"; 2]);
+    assert_eq!(clients(&cluster, 1), ["libssh2"; 2]);
 }
 
 #[test]
 fn questions_go_to_the_terminal_and_a_passphrase_is_asked_for_once() {
-    let lab = Lab::up(2);
-    lab.sh(0, "cd ~/.ssh; ssh-keygen -q -p -a 1 -N opensesame -f id_ed25519");
-    assert_one_refusal(&lab, hostnames(&lab, "host1"), &["needs its passphrase", "ssh-add"]);
+    let cluster = Cluster::up(2);
+    cluster.sh(0, "cd ~/.ssh; ssh-keygen -q -p -a 1 -N opensesame -f id_ed25519");
+    assert_one_refusal(
+        &cluster,
+        hostnames(&cluster, "host1"),
+        &["needs its passphrase", "ssh-add"],
+    );
 
-    lab.sh(0, "sed -i 's/host\\*/host1/' ~/.ssh/known_hosts");
-    configure(&lab, "CheckHostIP no");
+    cluster.sh(0, "sed -i 's/host\\*/host1/' ~/.ssh/known_hosts");
+    configure(&cluster, "CheckHostIP no");
     let on_terminal = |hosts: &str, dialogue: &[(&str, &str)]| {
         let line = format!("{RCX} run --per-host 1 --hosts {hosts} hostname");
         let mut run =
-            lab.on(0, "script").args(["-qec", &line, "/dev/null"]).start_with(Stdio::piped());
+            cluster.on(0, "script").args(["-qec", &line, "/dev/null"]).start_with(Stdio::piped());
         for (question, answer) in dialogue {
             run.wait_for(question, 1);
             writeln!(run.child.stdin.as_ref().unwrap(), "{answer}").unwrap();
@@ -152,96 +165,101 @@ fn questions_go_to_the_terminal_and_a_passphrase_is_asked_for_once() {
     assert!(!on_terminal("host2", &dialogue).contains("opensesame"));
     let screen = on_terminal("host1,host2", &[("passphrase for", "opensesame")]);
     assert_eq!(screen.matches("passphrase for").count(), 1, "{screen}");
-    assert!(clients(&lab, 2).iter().all(|client| client == "libssh2"));
+    assert!(clients(&cluster, 2).iter().all(|client| client == "libssh2"));
 }
 
 #[test]
 fn a_head_without_an_ssh_command_still_follows_the_configuration() {
-    let lab = Lab::up(1);
+    let cluster = Cluster::up(1);
     let run = || {
         let command = ["PATH=/nowhere", RCX, "run", "-n1", "--hosts=gpu", "/bin/hostname"];
-        lab.on(0, "env").args(command).finish()
+        cluster.on(0, "env").args(command).finish()
     };
-    configure(&lab, "Host gpu\n  HostName host1");
+    configure(&cluster, "Host gpu\n  HostName host1");
     assert_eq!(run().success().stdout, "host1\n");
     for algorithms in ["-ssh-ed*", "ecdsa-*"] {
-        configure(&lab, &format!("HostName host1\nHostKeyAlgorithms {algorithms}"));
+        configure(&cluster, &format!("HostName host1\nHostKeyAlgorithms {algorithms}"));
         run().exits(125);
     }
-    configure(&lab, "Host gpu\n  ProxyJump host1");
-    assert_one_refusal(&lab, run(), &["needs the ssh command (ProxyJump)"]);
+    configure(&cluster, "Host gpu\n  ProxyJump host1");
+    assert_one_refusal(&cluster, run(), &["needs the ssh command (ProxyJump)"]);
 }
 
 #[test]
 fn a_job_runs_through_a_jump_host() {
-    let lab = Lab::up(3);
-    lab.sh(2, "rm -r ~/.cache");
-    lab.sh(0, "for host in 2 3; do ip route add unreachable 10.77.0.$host; done");
-    hostnames(&lab, "host2").exits(125);
-    configure(&lab, "BatchMode yes\nHost host2 host3\n  ProxyJump host1");
-    assert_eq!(hostnames(&lab, "host[2-3]").success().sorted_lines(), ["host2", "host3"]);
-    lab.wait_until_idle();
+    let cluster = Cluster::up(3);
+    cluster.sh(2, "rm -r ~/.cache");
+    cluster.sh(0, "for host in 2 3; do ip route add unreachable 10.77.0.$host; done");
+    hostnames(&cluster, "host2").exits(125);
+    configure(&cluster, "BatchMode yes\nHost host2 host3\n  ProxyJump host1");
+    assert_eq!(hostnames(&cluster, "host[2-3]").success().sorted_lines(), ["host2", "host3"]);
+    cluster.wait_until_idle();
 
-    fs::write(lab.home(3).join(".ssh/authorized_keys"), "").unwrap();
-    assert_one_refusal(&lab, hostnames(&lab, "host3"), &["host3: the login was refused"]);
-    lab.sh(
+    fs::write(cluster.home(3).join(".ssh/authorized_keys"), "").unwrap();
+    assert_one_refusal(&cluster, hostnames(&cluster, "host3"), &["host3: the login was refused"]);
+    cluster.sh(
         0,
         "cd ~/.ssh; sed -i 's/host\\*/host1/' known_hosts; echo host2 $(cat *.pub) >>known_hosts",
     );
-    configure(&lab, "BatchMode yes\nCheckHostIP no\nHost host2\n  ProxyJump host1");
-    assert_one_refusal(&lab, hostnames(&lab, "host2"), &["host key has changed", "known_hosts:2"]);
+    configure(&cluster, "BatchMode yes\nCheckHostIP no\nHost host2\n  ProxyJump host1");
+    assert_one_refusal(
+        &cluster,
+        hostnames(&cluster, "host2"),
+        &["host key has changed", "known_hosts:2"],
+    );
 }
 
 #[test]
 fn certificates_of_users_and_hosts_work() {
-    let lab = Lab::up(1);
-    lab.sh(
+    let cluster = Cluster::up(1);
+    cluster.sh(
         0,
         "for key in authority server; do ssh-keygen -q -t ed25519 -N '' -f $key; done
          ssh-keygen -q -s authority -I me -n root ~/.ssh/id_ed25519.pub
          ssh-keygen -q -s authority -I host1 -h -n host1 server.pub",
     );
-    let at = |name: &str| lab.shared().join(name).display().to_string();
+    let at = |name: &str| cluster.shared().join(name).display().to_string();
     let users = format!("-oTrustedUserCAKeys={}", at("authority.pub"));
-    lab.sshd(1, &["-p2222", &users, "-oAuthorizedKeysFile=none"]);
-    lab.sshd(1, &["-p2223", "-h", &at("server"), "-c", &at("server-cert.pub")]);
-    hostnames(&lab, "host1 port=2222").success();
-    lab.sh(0, "echo '@cert-authority *' $(cat authority.pub) >~/.ssh/known_hosts");
-    hostnames(&lab, "host1 port=2223").success();
-    assert_eq!(clients(&lab, 1), ["libssh2", "OpenSSH"]);
+    cluster.sshd(1, &["-p2222", &users, "-oAuthorizedKeysFile=none"]);
+    cluster.sshd(1, &["-p2223", "-h", &at("server"), "-c", &at("server-cert.pub")]);
+    hostnames(&cluster, "host1 port=2222").success();
+    cluster.sh(0, "echo '@cert-authority *' $(cat authority.pub) >~/.ssh/known_hosts");
+    hostnames(&cluster, "host1 port=2223").success();
+    assert_eq!(clients(&cluster, 1), ["libssh2", "OpenSSH"]);
 }
 
 #[test]
 fn ssh_takes_over_when_the_server_offers_only_what_libssh2_lacks() {
-    let lab = Lab::up(1);
-    lab.sshd(1, &["-p2222", "-oKexAlgorithms=sntrup761x25519-sha512@openssh.com"]);
-    hostnames(&lab, "host1 port=2222").success();
-    assert_eq!(clients(&lab, 1), ["libssh2", "OpenSSH"]);
+    let cluster = Cluster::up(1);
+    cluster.sshd(1, &["-p2222", "-oKexAlgorithms=sntrup761x25519-sha512@openssh.com"]);
+    hostnames(&cluster, "host1 port=2222").success();
+    assert_eq!(clients(&cluster, 1), ["libssh2", "OpenSSH"]);
 }
 
 #[test]
 fn a_server_that_drops_connections_is_tried_again_and_no_rank_starts_twice() {
-    let lab = Lab::up(1);
-    lab.sshd(1, &["-p2222", "-oMaxStartups=1"]);
-    configure(&lab, "HostName host1\nPort 2222");
-    let mut run = lab.rcx();
+    let cluster = Cluster::up(1);
+    cluster.sshd(1, &["-p2222", "-oMaxStartups=1"]);
+    configure(&cluster, "HostName host1\nPort 2222");
+    let mut run = cluster.rcx();
     let run = run.args(["run", "--hosts", "alias[1-4]:2", "printenv", "RCX_RANK"]).finish();
     assert_eq!(run.success().sorted_lines(), ["0", "1", "2", "3", "4", "5", "6", "7"]);
 
     // An idle connection now takes the only place.
-    let mut idle = lab.on(0, "bash");
+    let mut idle = cluster.on(0, "bash");
     let idle = idle
         .args(["-c", "until exec 3<>/dev/tcp/host1/2222 && grep -m1 SSH- <&3; do :; done; read"]);
     let idle = idle.start_with(Stdio::piped());
     idle.wait_for("SSH-", 1);
-    let refused = lab.rcx().args(["run", "--host-timeout=1s", "--hosts=alias1", "true"]).finish();
+    let refused =
+        cluster.rcx().args(["run", "--host-timeout=1s", "--hosts=alias1", "true"]).finish();
     refused.exits(125).says("cannot reach alias1");
 }
 
 #[test]
 fn bulk_data_passes_both_ways_intact_while_the_session_changes_its_keys() {
-    let lab = Lab::up(1);
-    lab.sshd(1, &["-p2222", "-oRekeyLimit=2M"]);
+    let cluster = Cluster::up(1);
+    cluster.sshd(1, &["-p2222", "-oRekeyLimit=2M"]);
     let line = format!("{RCX} run -n1 --hosts 'host1 port=2222' cat <sent >echoed");
-    lab.sh(0, &format!("head -c 6000000 /dev/urandom >sent; {line}; cmp sent echoed"));
+    cluster.sh(0, &format!("head -c 6000000 /dev/urandom >sent; {line}; cmp sent echoed"));
 }

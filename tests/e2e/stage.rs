@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use crate::support::{Finished, Lab, RCX, Run, rcx, scratch};
+use crate::support::{Cluster, Finished, RCX, Run, rcx, scratch};
 
 #[test]
 fn staging_copies_what_changed_and_leaves_the_users_files_alone() {
-    let lab = Lab::up(2);
-    lab.sh(
+    let cluster = Cluster::up(2);
+    cluster.sh(
         0,
         "mkdir -p ~/job/data/empty; cd ~/job; head -c 3000000 /dev/urandom >data/big
          echo one >'data/a b'; ln -s . data/loop; : >data/nothing
@@ -15,36 +15,36 @@ fn staging_copies_what_changed_and_leaves_the_users_files_alone() {
     );
     let run = || {
         let line = "cd ~/job; exec \"$0\" run --per-host 1 -H host1,host2 --stage data --stage show ./show";
-        lab.on(0, "sh").args(["-c", line, RCX]).finish()
+        cluster.on(0, "sh").args(["-c", line, RCX]).finish()
     };
     let assert_copies_match = |run: Finished| {
-        let here = lab.sh(0, "cd ~/job; ./show; ./show");
+        let here = cluster.sh(0, "cd ~/job; ./show; ./show");
         let mut expected: Vec<&str> = here.lines().collect();
         expected.sort_unstable();
         assert_eq!(run.success().sorted_lines(), expected);
     };
     assert_copies_match(run().says("leaves out").says("staged "));
-    lab.sh(0, "rm ~/job/data/loop");
+    cluster.sh(0, "rm ~/job/data/loop");
     assert!(!run().success().stderr.contains("staged"));
 
-    lab.sh(0, "chmod +x ~/job/data/nothing");
+    cluster.sh(0, "chmod +x ~/job/data/nothing");
     run().success();
-    lab.sh(1, "test -x ~/job/data/nothing");
+    cluster.sh(1, "test -x ~/job/data/nothing");
 
-    lab.sh(0, "echo second >~/job/data/'a b'");
+    cluster.sh(0, "echo second >~/job/data/'a b'");
     assert_copies_match(run().says("staged 2 files (14 B)"));
 
     // An equal file of the user's is compared once, and then known.
-    lab.sh(2, "touch -d yesterday ~/job/data/big");
+    cluster.sh(2, "touch -d yesterday ~/job/data/big");
     assert_copies_match(run().says("staged 1 file"));
     assert!(!run().success().stderr.contains("staged"));
 
     for edit in ["edited", "edited again"] {
-        lab.sh(2, &format!("echo {edit} >~/job/data/'a b'"));
-        run().exits(125).says("host2 has a /run/lab/home/job/data/a b of its own");
-        assert_eq!(lab.sh(2, "cat ~/job/data/'a b'").trim(), edit);
+        cluster.sh(2, &format!("echo {edit} >~/job/data/'a b'"));
+        run().exits(125).says("host2 has a /run/cluster/home/job/data/a b of its own");
+        assert_eq!(cluster.sh(2, "cat ~/job/data/'a b'").trim(), edit);
     }
-    assert_eq!(lab.sh(2, "find ~/job -name '.rcx*'"), "");
+    assert_eq!(cluster.sh(2, "find ~/job -name '.rcx*'"), "");
 }
 
 #[test]

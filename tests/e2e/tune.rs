@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Lab, Run, rcx, scratch};
+use crate::support::{Cluster, Run, rcx, scratch};
 
 const QUICK: [&str; 3] = ["--batch-time", "0", "--json"];
 
@@ -74,9 +74,9 @@ fn later_jobs_on_the_same_topology_get_the_fastest_candidates() {
 
 #[test]
 fn remote_ranks_get_the_tuned_directory_with_its_files() {
-    let lab = Lab::up(2);
+    let cluster = Cluster::up(2);
     let tune = |extra: &[&str]| {
-        let mut command = lab.rcx();
+        let mut command = cluster.rcx();
         command.env_remove("XDG_DATA_HOME");
         command.args(["tune", "allreduce", "--hosts", "host1:2,host2:2", "-b", "4K", "-e", "1M"]);
         json(&command.args(["-f", "16"]).args(QUICK).args(extra).finish().stdout)
@@ -85,7 +85,7 @@ fn remote_ranks_get_the_tuned_directory_with_its_files() {
     let candidates = results(&tuning)[0]["candidates"].as_array().unwrap();
     assert!(candidates.iter().any(|it| original(it).ends_with(".xml")), "{candidates:?}");
     assert_the_best_is_selected(&tuning, &tune(&["--check"]));
-    lab.wait_until_idle();
+    cluster.wait_until_idle();
 }
 
 #[test]

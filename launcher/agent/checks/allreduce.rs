@@ -4,39 +4,40 @@ use std::time::Duration;
 
 use rcx_runtime::{Collective, Communicator, DataType, Reduction, UniqueId};
 
-use super::child::{Channel, Task};
-use crate::protocol::facts::Reduced;
-use crate::protocol::orders::Briefing;
-use crate::protocol::{Changes, IdBytes};
-use crate::workload::{Case, Place, Workload, failed, timing};
+use super::worker::{WorkerSocket, WorkerTask};
+use crate::protocol::checks::CheckConfig;
+use crate::protocol::readings::Reduced;
+use crate::protocol::{EnvChanges, IdBytes};
+use crate::workload::{BufferLocation, Case, Workload, failed, timing};
 
 const BYTES: u64 = 1 << 20;
 const DEEP_BYTES: u64 = 32 << 20;
 /// After this the library says which rank it is waiting for.
 const STALL_TIMEOUT: &str = "20s";
 const LIMIT: Duration = Duration::from_secs(300);
-/// They name files on the head, which only a job ships.
+/// They name files on the head, which only a job sends.
 const PATHS: [&str; 3] = ["RCX_ALGO_DIR", "MSCCL_ALGO_DIR", "RCX_TOPOLOGY"];
 
-pub fn run(briefing: &Briefing, id: IdBytes, rank: u32, size: u32) -> Result<Reduced, String> {
-    let bytes = if briefing.is_deep { DEEP_BYTES } else { BYTES };
-    let mut changes = library_settings(briefing);
+pub fn run(config: &CheckConfig, id: IdBytes, rank: u32, size: u32) -> Result<Reduced, String> {
+    let bytes = if config.is_deep { DEEP_BYTES } else { BYTES };
+    let mut changes = library_settings(config);
     changes.push(("RCX_STALL_TIMEOUT".into(), Some(STALL_TIMEOUT.into())));
-    let mut child = Channel::start(briefing, changes, &Task::Reduce { id, rank, size, bytes })
-        .map_err(|error| format!("cannot start a process: {error}"))?;
+    let mut child =
+        WorkerSocket::start(config, changes, &WorkerTask::Reduce { id, rank, size, bytes })
+            .map_err(|error| format!("cannot start a process: {error}"))?;
     child.receive("the allreduce", Some(LIMIT)).flatten()
 }
 
 /// For a child that makes a communicator.
-pub fn library_settings(briefing: &Briefing) -> Changes {
-    let network = &briefing.network;
+pub fn library_settings(config: &CheckConfig) -> EnvChanges {
+    let network = &config.network;
     let ports = network.ports.as_ref().map(|it| format!("{}-{}", it.start(), it.end()));
     let set = [("RCX_IFACE", network.interface.clone()), ("RCX_PORTS", ports)];
     let all = set.into_iter().chain(PATHS.map(|name| (name, None)));
     all.map(|(name, value)| (name.into(), value.map(Into::into))).collect()
 }
 
-pub fn report(parent: &Channel, id: IdBytes, rank: u32, size: u32, bytes: u64) {
+pub fn report(parent: &WorkerSocket, id: IdBytes, rank: u32, size: u32, bytes: u64) {
     let reduce = || {
         let id = UniqueId::from_bytes(id.into_array());
         let world = Communicator::new(&id, rank, size).map_err(failed)?;
@@ -47,7 +48,8 @@ pub fn report(parent: &Channel, id: IdBytes, rank: u32, size: u32, bytes: u64) {
             root: 0,
             in_place: false,
         };
-        let mut workload = Workload::new(&world, &Place::Host, case, case.count(bytes, size))?;
+        let mut workload =
+            Workload::new(&world, &BufferLocation::Cpu, case, case.count(bytes, size))?;
         let wrong = workload.check(&world)?;
         let time = Duration::from_secs_f64(timing::batch(&world, &workload, 1)?);
         drop(workload);

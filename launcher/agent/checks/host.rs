@@ -13,24 +13,24 @@ use nix::sys::utsname::uname;
 use nix::unistd::{SysconfVar, sysconf};
 use rcx_runtime::{SocketConfig, topology};
 
-use super::limit;
-use crate::protocol::facts::{Disk, Facts, Interface, Port, Room};
-use crate::protocol::orders::Briefing;
+use super::deadline;
+use crate::protocol::checks::CheckConfig;
+use crate::protocol::readings::{Capacity, Disk, HostInfo, Interface, Port};
 
 /// A network file system whose server is gone never answers.
 const DISK_LIMIT: Duration = Duration::from_secs(8);
 
-pub fn facts(briefing: &Briefing) -> Facts {
+pub fn info(config: &CheckConfig) -> HostInfo {
     let soft_limit = |resource| getrlimit(resource).map_or(RLIM_INFINITY, |(soft, _)| soft);
-    Facts {
+    HostInfo {
         kernel: uname().map(|it| it.release().to_string_lossy().into()).unwrap_or_default(),
         cpus: cpus(),
         load: load_field(0).unwrap_or(0.0),
         memory: memory(),
-        disks: disks(briefing.wdir.as_ref()),
+        disks: disks(config.wdir.as_ref()),
         open_files: soft_limit(Resource::RLIMIT_NOFILE),
         locked_memory: Some(soft_limit(Resource::RLIMIT_MEMLOCK)).filter(|&it| it != RLIM_INFINITY),
-        interfaces: interfaces(&briefing.network),
+        interfaces: interfaces(&config.network),
         ports: ports(Path::new("/sys/class/infiniband")),
     }
 }
@@ -49,9 +49,9 @@ fn load_field<T: FromStr>(index: usize) -> Option<T> {
 }
 
 /// The host's, or the control group's if that leaves less.
-pub fn memory() -> Room {
+pub fn memory() -> Capacity {
     let of_host = |key| keyed(Path::new("/proc/meminfo"), key).unwrap_or(0) << 10;
-    let host = Room { free: of_host("MemAvailable:"), total: of_host("MemTotal:") };
+    let host = Capacity { free: of_host("MemAvailable:"), total: of_host("MemTotal:") };
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
     let of_group = |group: &Path| {
@@ -59,7 +59,7 @@ pub fn memory() -> Room {
         let total: u64 = first_word(&group.join("memory.max"))?;
         // The rest is cached files, which give way.
         let held = ["anon ", "shmem "].map(|key| keyed(&group.join("memory.stat"), key));
-        Some(Room { free: total.saturating_sub(held.into_iter().flatten().sum()), total })
+        Some(Capacity { free: total.saturating_sub(held.into_iter().flatten().sum()), total })
     };
     let rooms = Path::new(own).ancestors().filter_map(of_group);
     rooms.fold(host, |least, room| if room.free < least.free { room } else { least })
@@ -71,17 +71,20 @@ fn disks(wdir: &Path) -> Vec<Disk> {
     let places = [wdir.into()].into_iter().chain(named).chain(["/tmp", "/dev/shm"].map(Into::into));
     let ask = |path: PathBuf| {
         let name = path.display().to_string();
-        (name, limit::start(move || Some((fs::metadata(&path).ok()?.dev(), statvfs(&path).ok()?))))
+        (
+            name,
+            deadline::start(move || Some((fs::metadata(&path).ok()?.dev(), statvfs(&path).ok()?))),
+        )
     };
     let asked: Vec<_> = places.map(ask).collect();
-    let (deadline, mut seen) = (limit::after(Some(DISK_LIMIT)), HashSet::new());
+    let (deadline, mut seen) = (deadline::after(Some(DISK_LIMIT)), HashSet::new());
     let disks = asked.into_iter().filter_map(|(path, asked)| {
         let Some(answer) = asked.wait(deadline) else {
             return Some(Disk { path, room: None, is_out_of_inodes: false });
         };
         let (device, state) = answer?;
         let bytes = |blocks: u64| blocks.saturating_mul(state.fragment_size());
-        let room = Room { free: bytes(state.blocks_available()), total: bytes(state.blocks()) };
+        let room = Capacity { free: bytes(state.blocks_available()), total: bytes(state.blocks()) };
         // Some file systems count no inodes, and some no blocks.
         let is_out_of_inodes = state.files() > 0 && state.files_available() == 0;
         (room.total > 0 && !state.flags().contains(FsFlags::ST_RDONLY) && seen.insert(device))
@@ -92,18 +95,20 @@ fn disks(wdir: &Path) -> Vec<Disk> {
 
 fn interfaces(network: &SocketConfig) -> Vec<Interface> {
     let offered = network.addresses().unwrap_or_default();
-    let place = |it: &topology::Interface| offered.iter().position(|at| it.addresses.contains(at));
+    let position =
+        |it: &topology::Interface| offered.iter().position(|at| it.addresses.contains(at));
     let mut all = topology::interfaces();
-    all.retain(|it| place(it).is_some());
-    all.sort_by_key(place);
+    all.retain(|it| position(it).is_some());
+    all.sort_by_key(position);
     let describe = |topology::Interface { name, addresses, megabits_per_second, .. }| {
         let directory = Path::new("/sys/class/net").join(&name);
-        let both_ways = |what: &str| {
-            let count =
-                |way| first_word::<u64>(&directory.join(format!("statistics/{way}_{what}")));
+        let both_directions = |what: &str| {
+            let count = |direction| {
+                first_word::<u64>(&directory.join(format!("statistics/{direction}_{what}")))
+            };
             ["rx", "tx"].into_iter().filter_map(count).sum()
         };
-        let (packets, errors) = (both_ways("packets"), both_ways("errors"));
+        let (packets, errors) = (both_directions("packets"), both_directions("errors"));
         let mtu = first_word(&directory.join("mtu"));
         Interface { name, addresses, megabits_per_second, mtu, packets, errors }
     };

@@ -5,25 +5,25 @@ use std::time::{Duration, Instant};
 
 use rcx_runtime::topology::{self, Gpu, GpuTelemetry, HostTopology};
 
-use super::child::{Channel, Task};
-use super::limit::{self, Started};
-use crate::protocol::facts::{Condition, Inventory, Reading};
-use crate::protocol::orders::Briefing;
+use super::deadline::{self, Started};
+use super::worker::{WorkerSocket, WorkerTask};
+use crate::protocol::checks::CheckConfig;
+use crate::protocol::readings::{Condition, Inventory, Reading};
 
 const STEP: &str = "the driver's list of GPUs";
 
-pub fn take(briefing: &Briefing) -> Result<Inventory, String> {
-    let limit = briefing.gpu_timeout;
-    let mut child = Channel::start(briefing, Vec::new(), &Task::Inventory { limit })
+pub fn take(config: &CheckConfig) -> Result<Inventory, String> {
+    let limit = config.gpu_timeout;
+    let mut child = WorkerSocket::start(config, Vec::new(), &WorkerTask::Inventory { limit })
         .map_err(|error| format!("cannot start a process: {error}"))?;
     let topology: HostTopology = child.receive(STEP, limit)?;
     // The child keeps to the limit itself.
-    let slack = limit.map(|it| it + super::PATIENCE);
+    let slack = limit.map(|it| it + super::CHECK_TIMEOUT);
     let (driver, conditions) = child.receive("reading the GPUs' condition", slack)?;
     Ok(Inventory { topology, driver, conditions })
 }
 
-pub fn report(parent: &Channel, limit: Option<Duration>) {
+pub fn report(parent: &WorkerSocket, limit: Option<Duration>) {
     let topology = topology::detect();
     let Some(vendor) = topology.gpus.first().map(|gpu| gpu.vendor) else {
         parent.send(&topology);
@@ -31,16 +31,16 @@ pub fn report(parent: &Channel, limit: Option<Duration>) {
     };
     let monitor = Arc::new(GpuTelemetry::open(vendor));
     parent.send(&topology);
-    let deadline = limit::after(limit);
+    let deadline = deadline::after(limit);
     let driver = ask(&monitor, &topology.gpus[0], |it, gpu| it.driver_version(gpu.vendor));
     let ask_all = |gpu: &Gpu| {
-        let tenants = ask(&monitor, gpu, GpuTelemetry::processes);
+        let processes = ask(&monitor, gpu, GpuTelemetry::processes);
         let memory_errors = ask(&monitor, gpu, GpuTelemetry::memory_errors);
         let throttling = ask(&monitor, gpu, GpuTelemetry::throttling);
         let pcie = ask(&monitor, gpu, GpuTelemetry::pcie_lanes);
         let links = ask(&monitor, gpu, GpuTelemetry::links);
         move || Condition {
-            tenants: read(tenants, deadline),
+            processes: read(processes, deadline),
             memory_errors: read(memory_errors, deadline),
             throttling: read(throttling, deadline),
             pcie: read(pcie, deadline),
@@ -58,7 +58,7 @@ fn ask<T: Send + 'static>(
     question: fn(&GpuTelemetry, &Gpu) -> Option<T>,
 ) -> Started<Option<T>> {
     let (monitor, gpu) = (Arc::clone(monitor), gpu.clone());
-    limit::start(move || question(&monitor, &gpu))
+    deadline::start(move || question(&monitor, &gpu))
 }
 
 fn read<T>(asked: Started<Option<T>>, deadline: Option<Instant>) -> Reading<T> {

@@ -1,14 +1,14 @@
-//! The agent's part in a health check. Each order runs on a thread, so the agent never blocks.
+//! The agent's part in a health check. Each request runs on a thread, so the agent never blocks.
 
 mod allreduce;
-mod child;
-mod exercise;
+mod deadline;
+mod gpu_test;
 mod host;
 mod inventory;
-mod limit;
+mod link_test;
 mod pattern;
 mod stress;
-mod wire;
+mod worker;
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
@@ -19,124 +19,131 @@ use std::{mem, thread};
 use nix::poll::{PollFd, PollFlags};
 use rcx_runtime::{ProbeListener, Rendezvous, UniqueId};
 
-pub use self::child::main as child_main;
+pub use self::worker::main as worker_main;
 use crate::base::error::{Error, Result};
-use crate::base::system;
+use crate::base::os;
 use crate::protocol::IdBytes;
-use crate::protocol::orders::{Answer, Briefing, Order};
+use crate::protocol::checks::{CheckConfig, CheckRequest, CheckResult};
 
 /// For work that takes a moment on a sound host, however busy.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// It costs nothing until the first order.
+/// It costs nothing until the first request.
 #[derive(Default)]
-pub struct Examiner(Option<(Arc<Desk>, PipeReader)>);
+pub struct CheckRunner(Option<(Arc<RunnerState>, PipeReader)>);
 
-/// What the orders' threads share.
-struct Desk {
-    briefing: OnceLock<Briefing>,
-    door: Mutex<Option<ProbeListener>>,
+/// What the requests' threads share.
+struct RunnerState {
+    config: OnceLock<CheckConfig>,
+    listener: Mutex<Option<ProbeListener>>,
     rendezvous: Mutex<Option<Rendezvous>>,
-    answers: Mutex<Vec<Answer>>,
+    results: Mutex<Vec<CheckResult>>,
     /// Holds one byte while there are answers.
-    bell: PipeWriter,
+    wakeup: PipeWriter,
 }
 
-impl Examiner {
-    pub fn hear(&mut self, order: Order) -> Result<()> {
-        self.start(order).map_err(|error| {
-            let reason = system::reason(&error);
+impl CheckRunner {
+    pub fn handle(&mut self, request: CheckRequest) -> Result<()> {
+        self.start(request).map_err(|error| {
+            let reason = os::reason(&error);
             Error::launch(format!(
                 "cannot start a check: {reason}\nRaise the limits on processes and open files there."
             ))
         })
     }
 
-    fn start(&mut self, order: Order) -> io::Result<()> {
-        let (desk, _) = match &self.0 {
+    fn start(&mut self, request: CheckRequest) -> io::Result<()> {
+        let (state, _) = match &self.0 {
             Some(open) => open,
-            None => self.0.insert(Desk::open()?),
+            None => self.0.insert(RunnerState::open()?),
         };
-        let desk = Arc::clone(desk);
-        thread::Builder::new().spawn(move || desk.post(desk.carry_out(order))).map(drop)
+        let state = Arc::clone(state);
+        thread::Builder::new().spawn(move || state.post(state.execute(request))).map(drop)
     }
 
     pub fn interest(&self) -> Option<PollFd<'_>> {
-        self.0.as_ref().map(|(_, bell)| PollFd::new(bell.as_fd(), PollFlags::POLLIN))
+        self.0.as_ref().map(|(_, wakeup)| PollFd::new(wakeup.as_fd(), PollFlags::POLLIN))
     }
 
-    pub fn answers(&mut self) -> Vec<Answer> {
-        let Some((desk, bell)) = &mut self.0 else { return Vec::new() };
-        let mut answers = lock(&desk.answers);
-        if !answers.is_empty() {
-            let _ = bell.read(&mut [0]);
+    pub fn results(&mut self) -> Vec<CheckResult> {
+        let Some((state, wakeup)) = &mut self.0 else { return Vec::new() };
+        let mut results = lock(&state.results);
+        if !results.is_empty() {
+            let _ = wakeup.read(&mut [0]);
         }
-        mem::take(&mut answers)
+        mem::take(&mut results)
     }
 }
 
-impl Desk {
+impl RunnerState {
     fn open() -> io::Result<(Arc<Self>, PipeReader)> {
-        let (heard, bell) = io::pipe()?;
-        let (briefing, door, rendezvous, answers) = Default::default();
-        Ok((Arc::new(Self { briefing, door, rendezvous, answers, bell }), heard))
+        let (heard, wakeup) = io::pipe()?;
+        let (config, listener, rendezvous, results) = Default::default();
+        Ok((Arc::new(Self { config, listener, rendezvous, results, wakeup }), heard))
     }
 
-    fn post(&self, answer: Answer) {
-        let mut answers = lock(&self.answers);
-        if answers.is_empty() {
-            let _ = (&self.bell).write(&[0]);
+    fn post(&self, result: CheckResult) {
+        let mut results = lock(&self.results);
+        if results.is_empty() {
+            let _ = (&self.wakeup).write(&[0]);
         }
-        answers.push(answer);
+        results.push(result);
     }
 
-    fn carry_out(self: &Arc<Self>, order: Order) -> Answer {
-        let briefing = match &order {
-            Order::Begin(briefing) => self.briefing.get_or_init(|| *briefing.clone()),
-            _ => self.briefing.wait(),
+    fn execute(self: &Arc<Self>, request: CheckRequest) -> CheckResult {
+        let config = match &request {
+            CheckRequest::Begin(config) => self.config.get_or_init(|| *config.clone()),
+            _ => self.config.wait(),
         };
-        match order {
-            Order::Begin(briefing) => {
-                let desk = Arc::clone(self);
-                in_time("reading its state", move || desk.begin(&briefing))
+        match request {
+            CheckRequest::Begin(config) => {
+                let state = Arc::clone(self);
+                in_time("reading its state", move || state.begin(&config))
             }
-            Order::Clock => Answer::Clock(SystemTime::now()),
-            Order::Stress => {
-                let is_deep = briefing.is_deep;
-                in_time("the compute test", move || Answer::Stressed(stress::run(is_deep)))
+            CheckRequest::Clock => CheckResult::Clock(SystemTime::now()),
+            CheckRequest::Stress => {
+                let is_deep = config.is_deep;
+                in_time("the compute test", move || CheckResult::Stressed(stress::run(is_deep)))
             }
-            Order::ListGpus => Answer::Gpus(inventory::take(briefing)),
-            Order::Exercise { gpu, shown } => {
-                Answer::Exercised(gpu, exercise::run(briefing, shown))
+            CheckRequest::ListGpus => CheckResult::Gpus(inventory::take(config)),
+            CheckRequest::GpuTest { gpu, shown } => {
+                CheckResult::GpuTested(gpu, gpu_test::run(config, shown))
             }
-            Order::Contact(call) => Answer::Contacted(call.peer, wire::contact(&call)),
-            Order::Time { call, window, enough } => {
-                Answer::Timed(call.peer, wire::time(&call, window, enough))
+            CheckRequest::Contact(test) => {
+                CheckResult::Contacted(test.peer, link_test::contact(&test))
             }
-            Order::Meet => {
+            CheckRequest::Time { test, window, enough } => {
+                CheckResult::Timed(test.peer, link_test::time(&test, window, enough))
+            }
+            CheckRequest::OpenRendezvous => {
                 // A narrow --ports may leave no room for both.
-                lock(&self.door).take();
-                let opened = Rendezvous::open(&briefing.network).map_err(|it| it.to_string());
-                Answer::Meeting(opened.map(|it| id_bytes(lock(&self.rendezvous).insert(it).id())))
+                lock(&self.listener).take();
+                let opened = Rendezvous::open(&config.network).map_err(|it| it.to_string());
+                CheckResult::Rendezvous(
+                    opened.map(|it| id_bytes(lock(&self.rendezvous).insert(it).id())),
+                )
             }
-            Order::Reduce { id, rank, size } => {
-                lock(&self.door).take();
-                Answer::Reduced(allreduce::run(briefing, id, rank, size))
+            CheckRequest::Reduce { id, rank, size } => {
+                lock(&self.listener).take();
+                CheckResult::Reduced(allreduce::run(config, id, rank, size))
             }
         }
     }
 
-    fn begin(&self, briefing: &Briefing) -> Answer {
-        let facts = host::facts(briefing);
+    fn begin(&self, config: &CheckConfig) -> CheckResult {
+        let info = host::info(config);
         let opened =
-            ProbeListener::open(&briefing.network, wire::admit).map_err(|it| it.to_string());
-        Answer::Begun(Box::new(facts), opened.map(|it| id_bytes(lock(&self.door).insert(it).id())))
+            ProbeListener::open(&config.network, link_test::on_accept).map_err(|it| it.to_string());
+        CheckResult::Begun(
+            Box::new(info),
+            opened.map(|it| id_bytes(lock(&self.listener).insert(it).id())),
+        )
     }
 }
 
-fn in_time(what: &str, work: impl FnOnce() -> Answer + Send + 'static) -> Answer {
-    limit::start(work).wait(limit::after(Some(PATIENCE))).unwrap_or_else(|| {
-        Answer::Stuck(format!(
+fn in_time(what: &str, work: impl FnOnce() -> CheckResult + Send + 'static) -> CheckResult {
+    deadline::start(work).wait(deadline::after(Some(CHECK_TIMEOUT))).unwrap_or_else(|| {
+        CheckResult::Stuck(format!(
             "{what} did not finish\nLook in its kernel log (dmesg), or restart it."
         ))
     })

@@ -9,7 +9,7 @@ use nix::time::ClockId;
 use nix::unistd::Pid;
 
 use super::{host, pattern};
-use crate::protocol::facts::Stress;
+use crate::protocol::readings::Stress;
 
 const SIDE: usize = 24;
 const THIS_THREAD: Pid = Pid::from_raw(0);

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-use crate::protocol::mpi::{Fence, Layout, ToRelay};
+use crate::protocol::mpi::{Fence, MpiLayout, ToCoordinator};
 
 const LONGEST_VALUE: usize = 1024;
 const LONGEST_LINE: usize = 8192;
@@ -30,7 +30,7 @@ struct Client {
 }
 
 impl Pmi {
-    pub fn new(layout: &Layout, local_size: usize) -> io::Result<Self> {
+    pub fn new(layout: &MpiLayout, local_size: usize) -> io::Result<Self> {
         // Without the mapping, MPICH compares host names instead.
         let mapping =
             Some(process_mapping(&layout.node_of_rank)).filter(|it| it.len() < LONGEST_VALUE);
@@ -54,11 +54,11 @@ impl Pmi {
         Ok(ranks_end.into())
     }
 
-    pub fn bell(&self) -> BorrowedFd<'_> {
+    pub fn wakeup(&self) -> BorrowedFd<'_> {
         self.readable.0.as_fd()
     }
 
-    pub fn pump(&mut self, layout: &Layout, news: &mut Vec<ToRelay>) {
+    pub fn pump(&mut self, layout: &MpiLayout, outbox: &mut Vec<ToCoordinator>) {
         let mut events = [EpollEvent::empty(); 64];
         let ready = self.readable.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
         for rank in events[..ready].iter().map(|event| event.data() as u32) {
@@ -67,7 +67,7 @@ impl Pmi {
                 continue;
             };
             for line in lines.lines() {
-                if let Some(reply) = self.answer(rank, line, layout, news) {
+                if let Some(reply) = self.answer(rank, line, layout, outbox) {
                     self.reply(rank, &reply);
                 }
             }
@@ -94,8 +94,8 @@ impl Pmi {
         &mut self,
         rank: u32,
         line: &str,
-        layout: &Layout,
-        news: &mut Vec<ToRelay>,
+        layout: &MpiLayout,
+        outbox: &mut Vec<ToCoordinator>,
     ) -> Option<String> {
         let field =
             |name: &str| line.split(' ').find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
@@ -103,7 +103,7 @@ impl Pmi {
         let command = if line == "endcmd" { "spawn" } else { field("cmd")? };
         Some(match command {
             "init" => {
-                news.push(ToRelay::Joined(rank));
+                outbox.push(ToCoordinator::Initialized(rank));
                 "response_to_init pmi_version=1 pmi_subversion=1 rc=0".into()
             }
             "get_maxes" => {
@@ -126,17 +126,17 @@ impl Pmi {
                 self.in_barrier.push(rank);
                 if self.in_barrier.len() == self.local_size {
                     let data = mem::take(&mut self.fresh).into();
-                    news.push(ToRelay::Fence(Fence { members: Vec::new(), data }));
+                    outbox.push(ToCoordinator::Fence(Fence { members: Vec::new(), data }));
                 }
                 return None;
             }
             "finalize" => {
-                news.push(ToRelay::Left(rank));
+                outbox.push(ToCoordinator::Finalized(rank));
                 "finalize_ack".into()
             }
             "abort" => {
                 let code = field("exitcode").and_then(|it| it.parse().ok());
-                news.push(ToRelay::Aborted(rank, code.unwrap_or(1)));
+                outbox.push(ToCoordinator::Aborted(rank, code.unwrap_or(1)));
                 return None;
             }
             other => {
@@ -188,16 +188,17 @@ mod tests {
     fn no_request_makes_the_server_panic_or_hang() {
         let session = "cmd=init pmi_version=1\ncmd=get_appnum\ncmd=put key=a value=1\ncmd=barrier_in\n\
                        cmd=get key=a\nmcmd=spawn\nendcmd\ncmd=abort exitcode=3\ncmd=finalize\n";
-        let layout = Layout { node_of_rank: vec![0], program_starts: vec![0], ..Layout::default() };
+        let layout =
+            MpiLayout { node_of_rank: vec![0], program_starts: vec![0], ..MpiLayout::default() };
         rcx_fuzz::fuzz(1000, &[session], |bytes| {
-            let (mut server, mut news) = (Pmi::new(&layout, 1).unwrap(), Vec::new());
+            let (mut server, mut outbox) = (Pmi::new(&layout, 1).unwrap(), Vec::new());
             let mut rank = UnixStream::from(server.admit(0).unwrap());
             rank.write_all(bytes).and_then(|()| rank.shutdown(std::net::Shutdown::Write)).unwrap();
             while !server.clients.is_empty() {
-                server.pump(&layout, &mut news);
+                server.pump(&layout, &mut outbox);
             }
             server.fenced(&Fence { members: Vec::new(), data: bytes.into() });
-            news.contains(&ToRelay::Joined(0))
+            outbox.contains(&ToCoordinator::Initialized(0))
         });
     }
 

@@ -11,8 +11,8 @@ use super::detect::{self, Family, PMIX_LIBRARY};
 use super::pmi1::Pmi;
 use super::pmix::Pmix;
 use crate::base::error::{Error, Result};
-use crate::protocol::Changes;
-use crate::protocol::mpi::{Layout, Mode, ToRelay, ToServer};
+use crate::protocol::EnvChanges;
+use crate::protocol::mpi::{Mode, MpiLayout, ToCoordinator, ToServer};
 
 /// An MPI that finds no server of its kind runs each rank as a job of its own, and exits 0. These
 /// values make it stop instead, with the remedy in its own error message. Scripts often choose
@@ -22,13 +22,13 @@ const STOPS_MPICH: (&str, &str) = ("PMI_PORT", "this_program_needs_rcx_run_--mpi
 
 #[derive(Default)]
 pub struct Server {
-    layout: Layout,
+    layout: MpiLayout,
     /// This host's ranks, ascending.
     ranks: Vec<u32>,
     service: Option<Service>,
     /// What the programs link.
     is_linked: bool,
-    news: Vec<ToRelay>,
+    outbox: Vec<ToCoordinator>,
 }
 
 enum Service {
@@ -37,9 +37,9 @@ enum Service {
 }
 
 impl Server {
-    pub fn hear(&mut self, message: ToServer) {
+    pub fn handle(&mut self, message: ToServer) {
         match (message, &mut self.service) {
-            (ToServer::Layout(layout), _) => self.layout = layout,
+            (ToServer::MpiLayout(layout), _) => self.layout = layout,
             (ToServer::Fenced(fence), Some(Service::Pmi(pmi))) => pmi.fenced(&fence),
             (ToServer::Fenced(fence), Some(Service::Pmix(pmix))) => pmix.fenced(fence),
             (ToServer::Fenced(_), None) => {}
@@ -61,7 +61,7 @@ impl Server {
         let linked = programs.iter().map(|(executable, _)| detect::linked(executable)).max();
         let linked = linked.unwrap_or(Family::Unknown);
         self.is_linked = linked != Family::Unknown;
-        self.news.extend(self.is_linked.then_some(ToRelay::Expected));
+        self.outbox.extend(self.is_linked.then_some(ToCoordinator::Expected));
         let has_script =
             programs.iter().any(|(file, arguments)| detect::is_script(file, arguments));
         let family = match (mode, linked) {
@@ -98,7 +98,7 @@ impl Server {
 
     /// Adds the rank's variables. The descriptor must stay open until the rank has been spawned,
     /// and no longer.
-    pub fn admit(&mut self, rank: u32, changes: &mut Changes) -> io::Result<Option<OwnedFd>> {
+    pub fn admit(&mut self, rank: u32, changes: &mut EnvChanges) -> io::Result<Option<OwnedFd>> {
         let (size, local_size) = (self.layout.size(), self.ranks.len());
         let local_rank = self.ranks.partition_point(|&other| other < rank);
         let mut set = |name: &str, value: &dyn ToString| {
@@ -138,21 +138,21 @@ impl Server {
     }
 
     pub fn interest(&self) -> Option<PollFd<'_>> {
-        let bell = match self.service.as_ref()? {
-            Service::Pmi(pmi) => pmi.bell(),
-            Service::Pmix(pmix) => pmix.bell(),
+        let wakeup = match self.service.as_ref()? {
+            Service::Pmi(pmi) => pmi.wakeup(),
+            Service::Pmix(pmix) => pmix.wakeup(),
         };
-        Some(PollFd::new(bell, PollFlags::POLLIN))
+        Some(PollFd::new(wakeup, PollFlags::POLLIN))
     }
 
     /// Answers the ranks, and returns what the head must hear.
-    pub fn pump(&mut self) -> impl Iterator<Item = ToRelay> {
+    pub fn pump(&mut self) -> impl Iterator<Item = ToCoordinator> {
         match &mut self.service {
-            Some(Service::Pmi(pmi)) => pmi.pump(&self.layout, &mut self.news),
-            Some(Service::Pmix(pmix)) => pmix.pump(&mut self.news),
+            Some(Service::Pmi(pmi)) => pmi.pump(&self.layout, &mut self.outbox),
+            Some(Service::Pmix(pmix)) => pmix.pump(&mut self.outbox),
             None => {}
         }
-        self.news.drain(..)
+        self.outbox.drain(..)
     }
 }
 
@@ -165,7 +165,7 @@ fn wrong_mode(host: &str, given: &str, needed: &str) -> Error {
 
 /// What mpirun would tell Open MPI. The user's own values win.
 fn open_mpi_settings(
-    layout: &Layout,
+    layout: &MpiLayout,
     directory: &Path,
     local_size: usize,
 ) -> [(&'static str, String); 8] {

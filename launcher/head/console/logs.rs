@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::merger::Source;
-use crate::protocol::Stream;
+use crate::protocol::OutputStream;
 
 /// Past this, files are closed and opened again when next needed.
 const MAX_OPEN: usize = 256;
@@ -25,7 +25,7 @@ impl Logs {
     pub fn create(directory: &Path, ranks: u32) -> io::Result<()> {
         fs::create_dir_all(directory)?;
         for rank in 0..ranks {
-            for stream in Stream::BOTH {
+            for stream in OutputStream::BOTH {
                 File::create(path(directory, (rank, stream)))?;
             }
         }
@@ -53,6 +53,6 @@ impl Logs {
 }
 
 fn path(directory: &Path, (rank, stream): Source) -> PathBuf {
-    let extension = if stream == Stream::Stdout { "out" } else { "err" };
+    let extension = if stream == OutputStream::Stdout { "out" } else { "err" };
     directory.join(format!("rank-{rank}.{extension}"))
 }

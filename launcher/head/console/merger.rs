@@ -12,15 +12,15 @@ use std::time::SystemTime;
 
 use memchr::{memchr, memchr_iter, memchr2_iter, memrchr};
 
-use crate::protocol::Stream;
+use crate::protocol::OutputStream;
 
 /// For all ranks together.
 const MAX_HELD: usize = 4 << 20;
 /// How many redraws a line that is too wide to be moved gets to find its end before it is shown.
-const PATIENCE: u32 = 40;
+const MAX_DEFERRALS: u32 = 40;
 const ERASE_LINE: &[u8] = b"\r\x1b[K";
 
-pub type Source = (u32, Stream);
+pub type Source = (u32, OutputStream);
 
 #[derive(Clone, Copy, Default)]
 pub struct Style {
@@ -40,7 +40,7 @@ pub struct Merger {
     held: BTreeMap<Source, Vec<u8>>,
     held_bytes: usize,
     /// Sources whose held bytes someone is waiting to see, and how many redraws they have sat out.
-    watched: BTreeMap<Source, u32>,
+    live: BTreeMap<Source, u32>,
     open: Option<Source>,
     /// The visible text of the open line, if it can be erased and drawn again further down.
     movable: Option<Vec<u8>>,
@@ -66,7 +66,7 @@ impl Merger {
             || self.open == Some(source)
             || memchr(b'\r', rest).is_some()
         {
-            self.watched.entry(source).or_default();
+            self.live.entry(source).or_default();
         }
         while self.held_bytes > MAX_HELD {
             let longest = self.held.iter().max_by_key(|(_, held)| held.len());
@@ -96,16 +96,16 @@ impl Merger {
         self.output.extend_from_slice(lines.as_bytes());
     }
 
-    /// Whether [`Self::show_watched`] has anything to do.
-    pub fn is_watched(&self) -> bool {
-        !self.watched.is_empty()
+    /// Whether [`Self::show_live_lines`] has anything to do.
+    pub fn has_live_lines(&self) -> bool {
+        !self.live.is_empty()
     }
 
     /// Shows the unfinished lines that should be seen live.
-    pub fn show_watched(&mut self) {
+    pub fn show_live_lines(&mut self) {
         let mut deferred = BTreeMap::new();
-        for (source, redraws) in mem::take(&mut self.watched) {
-            if redraws < PATIENCE && self.could_be_torn(source) {
+        for (source, redraws) in mem::take(&mut self.live) {
+            if redraws < MAX_DEFERRALS && self.could_be_torn(source) {
                 deferred.insert(source, redraws + 1);
                 continue;
             }
@@ -119,7 +119,7 @@ impl Merger {
             });
         }
         // Two idle prompts would otherwise displace each other for ever.
-        self.watched = deferred;
+        self.live = deferred;
     }
 
     /// Whether what is held is most likely an ordinary line that was read in two pieces, and could
@@ -141,7 +141,7 @@ impl Merger {
 
     /// Emits what is held for `source`, and returns it.
     fn release(&mut self, source: Source) -> Vec<u8> {
-        self.watched.remove(&source);
+        self.live.remove(&source);
         let held = self.held.remove(&source).unwrap_or_default();
         self.held_bytes -= held.len();
         self.emit(source, &held);
@@ -203,7 +203,7 @@ impl Merger {
             self.output.extend_from_slice(ERASE_LINE);
             self.held_bytes += text.len();
             self.held.entry(source).or_default().splice(..0, text);
-            self.watched.insert(source, 0);
+            self.live.insert(source, 0);
         } else {
             self.output.push(b'\n');
             self.closed_early.insert(source);
@@ -215,8 +215,8 @@ impl Merger {
 mod tests {
     use super::*;
 
-    const A: Source = (0, Stream::Stdout);
-    const B: Source = (1, Stream::Stdout);
+    const A: Source = (0, OutputStream::Stdout);
+    const B: Source = (1, OutputStream::Stdout);
 
     fn merger(tags: bool, columns: Option<usize>) -> Merger {
         Merger { style: Style { tags, columns, ..Style::default() }, ..Merger::default() }
@@ -238,8 +238,8 @@ mod tests {
             let rank = random.usize(..4);
             let (piece, rest) = left[rank].split_at(random.usize(..200).min(left[rank].len()));
             left[rank] = rest;
-            merger.push((rank as u32, Stream::Stdout), piece);
-            merger.show_watched();
+            merger.push((rank as u32, OutputStream::Stdout), piece);
+            merger.show_live_lines();
         }
         let output = taken(&mut merger);
         for (rank, text) in texts.iter().enumerate() {
@@ -263,7 +263,7 @@ mod tests {
     fn a_progress_bar_in_a_file_yields_to_other_ranks() {
         let mut merger = merger(true, None);
         merger.push(A, b"\r10%");
-        merger.show_watched();
+        merger.show_live_lines();
         merger.push(B, b"line\n");
         merger.push(A, b"\n");
         assert_eq!(taken(&mut merger), "[0] \r10%\n[1] line\n");
@@ -273,9 +273,9 @@ mod tests {
     fn a_prompt_on_a_terminal_moves_below_other_ranks_lines() {
         let mut merger = merger(true, Some(80));
         merger.push(A, b"name? ");
-        merger.show_watched();
+        merger.show_live_lines();
         merger.push(B, b"line\n");
-        merger.show_watched();
+        merger.show_live_lines();
         merger.push(A, b"ok\n");
         assert_eq!(taken(&mut merger), "[0] name? \r\x1b[K[1] line\n[0] name? ok\n");
     }
@@ -284,18 +284,19 @@ mod tests {
     fn a_line_wider_than_the_terminal_waits_for_its_end_but_not_for_ever() {
         let mut merger = merger(false, Some(4));
         merger.push(A, b"first ");
-        merger.show_watched();
+        merger.show_live_lines();
         merger.push(B, b"line\n");
         merger.push(A, b"half\nprompt? ");
         assert_eq!(taken(&mut merger), "line\nfirst half\n");
-        (0..=PATIENCE).for_each(|_| merger.show_watched());
+        (0..=MAX_DEFERRALS).for_each(|_| merger.show_live_lines());
         assert_eq!(taken(&mut merger), "prompt? ");
     }
 
     #[test]
     fn other_ranks_long_lines_do_not_tear_a_short_one() {
         let mut merger = merger(false, None);
-        (2..4).for_each(|rank| merger.push((rank, Stream::Stdout), &vec![b'x'; MAX_HELD / 2]));
+        (2..4)
+            .for_each(|rank| merger.push((rank, OutputStream::Stdout), &vec![b'x'; MAX_HELD / 2]));
         merger.push(A, b"half ");
         merger.push(B, b"line\n");
         merger.push(A, b"and half\n");

@@ -16,11 +16,11 @@ use tokio::sync::{mpsc, oneshot};
 use self::logs::Logs;
 use self::merger::Style;
 use self::writer::{Item, Writer};
-use super::Shown;
-use crate::base::message;
-use crate::protocol::{Stream, Window};
+use super::OutputOptions;
+use crate::base::log;
+use crate::protocol::{OutputStream, WindowSize};
 
-pub enum Trouble {
+pub enum ConsoleError {
     /// stdout or stderr takes no more.
     Output(io::Error),
     /// A log file takes no more.
@@ -30,34 +30,34 @@ pub enum Trouble {
 pub struct Console {
     /// By stream. They are one writer where both streams go to the same place.
     writers: [Writer; 2],
-    shown: Shown,
-    pub troubles: mpsc::UnboundedReceiver<Trouble>,
+    options: OutputOptions,
+    pub errors: mpsc::UnboundedReceiver<ConsoleError>,
 }
 
 impl Console {
-    pub fn new(shown: Shown) -> Self {
-        let (report, troubles) = mpsc::unbounded_channel();
-        let stdout = match shown.stdout.clone() {
+    pub fn new(options: OutputOptions) -> Self {
+        let (report, errors) = mpsc::unbounded_channel();
+        let stdout = match options.stdout.clone() {
             Some(pipe) => Writer::start(pipe, report.clone()),
             None => Writer::start(io::stdout(), report.clone()),
         };
         let stderr =
-            match shown.stdout.is_none() && identity(io::stdout()) == identity(io::stderr()) {
+            match options.stdout.is_none() && identity(io::stdout()) == identity(io::stderr()) {
                 true => stdout.clone(),
                 false => Writer::start(io::stderr(), report),
             };
-        Self { writers: [stdout, stderr], shown, troubles }
+        Self { writers: [stdout, stderr], options, errors }
     }
 
     /// The size of the terminal that `stream` goes to, if it is one.
-    pub fn window(&self, stream: Stream) -> Option<Window> {
+    pub fn window(&self, stream: OutputStream) -> Option<WindowSize> {
         let term = match stream {
-            Stream::Stdout if self.shown.stdout.is_some() => return None,
-            Stream::Stdout => console::Term::stdout(),
-            Stream::Stderr => console::Term::stderr(),
+            OutputStream::Stdout if self.options.stdout.is_some() => return None,
+            OutputStream::Stdout => console::Term::stdout(),
+            OutputStream::Stderr => console::Term::stderr(),
         };
         let (rows, columns) = term.is_term().then(|| term.size())?;
-        Some(Window { rows, columns })
+        Some(WindowSize { rows, columns })
     }
 
     /// Prepares for an attempt's output, with its logs in `directory`.
@@ -71,27 +71,28 @@ impl Console {
             };
             Logs::create(directory, ranks).inspect_err(warn).is_ok()
         });
-        let tags = self.shown.tags.unwrap_or(ranks > 1 && self.window(Stream::Stdout).is_some());
-        for stream in Stream::BOTH {
+        let tags =
+            self.options.tags.unwrap_or(ranks > 1 && self.window(OutputStream::Stdout).is_some());
+        for stream in OutputStream::BOTH {
             let columns = self.window(stream).map(|window| window.columns.into());
             let style =
-                Style { tags, timestamps: self.shown.timestamps, columns, alone: ranks == 1 };
+                Style { tags, timestamps: self.options.timestamps, columns, alone: ranks == 1 };
             self.send(stream, Item::Begin { style, logs: logs.map(Path::to_owned) });
         }
     }
 
-    pub fn output(&self, rank: u32, stream: Stream, bytes: Vec<u8>) {
-        let shown = self.shown.ranks.as_ref().is_none_or(|ranks| ranks.contains(rank));
+    pub fn output(&self, rank: u32, stream: OutputStream, bytes: Vec<u8>) {
+        let shown = self.options.ranks.as_ref().is_none_or(|ranks| ranks.contains(rank));
         self.send(stream, Item::Output { source: (rank, stream), bytes, shown });
     }
 
     /// Lets out what the attempt's ranks left unfinished.
     pub fn end(&self) {
-        Stream::BOTH.into_iter().for_each(|stream| self.send(stream, Item::End));
+        OutputStream::BOTH.into_iter().for_each(|stream| self.send(stream, Item::End));
     }
 
     pub fn say(&self, text: impl Display) {
-        self.send(Stream::Stderr, Item::Message(message::format(text)));
+        self.send(OutputStream::Stderr, Item::Message(log::format(text)));
     }
 
     pub fn warn(&self, text: impl Display) {
@@ -99,12 +100,12 @@ impl Console {
     }
 
     /// Runs `action` once all that was sent to `stream` has been written.
-    pub fn then(&self, stream: Stream, action: impl FnOnce() + Send + 'static) {
+    pub fn then(&self, stream: OutputStream, action: impl FnOnce() + Send + 'static) {
         self.send(stream, Item::Then(Box::new(action)));
     }
 
     pub fn flushed(&self) -> impl Future<Output = ()> + use<> {
-        let written = Stream::BOTH.map(|stream| {
+        let written = OutputStream::BOTH.map(|stream| {
             let (done, written) = oneshot::channel::<()>();
             self.then(stream, || drop(done));
             written
@@ -121,7 +122,7 @@ impl Console {
         self.writers[0].blocked_for().max(self.writers[1].blocked_for())
     }
 
-    fn send(&self, stream: Stream, item: Item) {
+    fn send(&self, stream: OutputStream, item: Item) {
         self.writers[stream as usize].send(item);
     }
 }

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::Trouble;
+use super::ConsoleError;
 use super::logs::Logs;
 use super::merger::{Merger, Source, Style};
 
@@ -48,14 +48,14 @@ pub struct Writer {
 impl Writer {
     pub fn start(
         destination: impl AsFd + Send + 'static,
-        troubles: UnboundedSender<Trouble>,
+        errors: UnboundedSender<ConsoleError>,
     ) -> Self {
         let (items, queue) = mpsc::channel();
         let writer = Self { items, writing: Arc::default() };
         let writing = Arc::clone(&writer.writing);
         thread::spawn(move || {
             let destination = Some(destination.as_fd());
-            Worker { destination, merger: Merger::default(), logs: None, writing, troubles }
+            Worker { destination, merger: Merger::default(), logs: None, writing, errors }
                 .run(&queue);
         });
         writer
@@ -78,7 +78,7 @@ struct Worker<'a> {
     merger: Merger,
     logs: Option<Logs>,
     writing: Arc<Mutex<Option<Instant>>>,
-    troubles: UnboundedSender<Trouble>,
+    errors: UnboundedSender<ConsoleError>,
 }
 
 impl Worker<'_> {
@@ -98,13 +98,13 @@ impl Worker<'_> {
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             if redraw.take_if(|at| *at <= Instant::now()).is_some() {
-                self.merger.show_watched();
+                self.merger.show_live_lines();
             }
             if self.merger.output.len() >= WRITE_SIZE {
                 self.flush();
             }
             let next = || redraw.unwrap_or_else(|| Instant::now() + REDRAW);
-            redraw = self.merger.is_watched().then(next);
+            redraw = self.merger.has_live_lines().then(next);
         }
     }
 
@@ -114,7 +114,7 @@ impl Worker<'_> {
             Item::Output { source, bytes, shown } => {
                 if let Some(Err(warning)) = self.logs.as_mut().map(|it| it.append(source, &bytes)) {
                     self.logs = None;
-                    let _ = self.troubles.send(Trouble::Logs(warning));
+                    let _ = self.errors.send(ConsoleError::Logs(warning));
                 }
                 if shown {
                     self.merger.push(source, &bytes);
@@ -136,7 +136,7 @@ impl Worker<'_> {
     fn flush(&mut self) {
         if let Err(error) = self.write() {
             self.destination = None;
-            let _ = self.troubles.send(Trouble::Output(error));
+            let _ = self.errors.send(ConsoleError::Output(error));
         }
         *self.writing.lock().unwrap() = None;
         self.merger.output.clear();

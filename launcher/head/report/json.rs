@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{Fate, culprit, explain, fate};
-use crate::protocol::Status;
-use crate::supervise::{Cause, Roster};
+use super::{RankOutcome, culprit, explain, outcome};
+use crate::protocol::WaitStatus;
+use crate::supervise::{Cause, JobState};
 
 const VERSION: u32 = 1;
 
@@ -35,7 +35,7 @@ struct RankRecord {
     rank: u32,
     host: String,
     pid: Option<i32>,
-    outcome: Fate,
+    outcome: RankOutcome,
     exit_code: Option<u8>,
     signal: Option<i32>,
     out_of_memory: bool,
@@ -43,14 +43,14 @@ struct RankRecord {
 }
 
 impl Record {
-    pub fn new(cause: Option<&Cause>, roster: &Roster, attempt: u32, elapsed: Duration) -> Self {
+    pub fn new(cause: Option<&Cause>, job: &JobState, attempt: u32, elapsed: Duration) -> Self {
         Self {
             version: VERSION,
             attempt,
-            exit_code: cause.map_or(0, |cause| cause.code(roster)),
+            exit_code: cause.map_or(0, |cause| cause.code(job)),
             seconds: elapsed.as_millis() as f64 / 1000.0,
-            cause: cause.map(|cause| describe(cause, roster)),
-            ranks: (0..roster.size()).map(|rank| describe_rank(roster, rank)).collect(),
+            cause: cause.map(|cause| describe(cause, job)),
+            ranks: (0..job.size()).map(|rank| describe_rank(job, rank)).collect(),
         }
     }
 
@@ -64,7 +64,7 @@ impl Record {
     }
 }
 
-fn describe(cause: &Cause, roster: &Roster) -> CauseRecord {
+fn describe(cause: &Cause, job: &JobState) -> CauseRecord {
     let kind = match cause {
         Cause::Rank(_) => "rank_failed",
         Cause::Left { .. } => "rank_left",
@@ -80,27 +80,27 @@ fn describe(cause: &Cause, roster: &Roster) -> CauseRecord {
     };
     let rank = culprit(cause);
     let host = match cause {
-        Cause::Host(host, _) => Some(&roster.hosts[*host]),
-        _ => rank.map(|rank| roster.host_of(rank)),
+        Cause::Host(host, _) => Some(&job.hosts[*host]),
+        _ => rank.map(|rank| job.host_of(rank)),
     };
     CauseRecord {
         kind,
         rank,
         host: host.map(|it| it.name.clone()),
-        message: explain(cause, roster).join("\n"),
+        message: explain(cause, job).join("\n"),
     }
 }
 
-fn describe_rank(roster: &Roster, rank: u32) -> RankRecord {
-    let exit = roster.exit(rank);
+fn describe_rank(job: &JobState, rank: u32) -> RankRecord {
+    let exit = job.exit(rank);
     let status = exit.map(|exit| exit.status);
     RankRecord {
         rank,
-        host: roster.host_of(rank).name.clone(),
-        pid: roster.ranks[rank as usize].pid,
-        outcome: fate(roster, rank),
-        exit_code: status.map(Status::code),
-        signal: if let Some(Status::Signal(signal)) = status { Some(signal) } else { None },
+        host: job.host_of(rank).name.clone(),
+        pid: job.ranks[rank as usize].pid,
+        outcome: outcome(job, rank),
+        exit_code: status.map(WaitStatus::code),
+        signal: if let Some(WaitStatus::Signal(signal)) = status { Some(signal) } else { None },
         out_of_memory: exit.is_some_and(|exit| exit.out_of_memory),
         last_stderr_lines: exit.map(|exit| exit.last_lines.clone()).unwrap_or_default(),
     }

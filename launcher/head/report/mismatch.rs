@@ -1,14 +1,14 @@
 //! Says how watched ranks' calls differ. Ranks on rcx's own library say that themselves.
 
-use super::words::placed;
-use crate::supervise::{self, Roster};
+use super::format::placed;
+use crate::supervise::{self, JobState};
 
-pub fn mismatch(roster: &Roster) -> Option<String> {
-    let found = supervise::mismatch(roster)?;
+pub fn mismatch(job: &JobState) -> Option<String> {
+    let found = supervise::mismatch(job)?;
     let [(odd, odd_ranks), .., (usual, usual_ranks)] = &found.sides[..] else {
         unreachable!("a mismatch has two sides")
     };
-    let (odd_ranks, usual_ranks) = (placed(roster, odd_ranks), placed(roster, usual_ranks));
+    let (odd_ranks, usual_ranks) = (placed(job, odd_ranks), placed(job, usual_ranks));
     let what = match (found.is_first(), odd.is_message()) {
         (true, true) => format!("{odd_ranks} sent {odd}, but {usual_ranks} expected {usual}"),
         (true, false) => format!("{odd_ranks} called {odd}, but {usual_ranks} called {usual}"),

@@ -1,28 +1,28 @@
 //! Puts a job's end into words: the cause first, then what became of the other ranks.
 
+pub mod format;
 mod json;
 mod mismatch;
 mod waits;
-pub mod words;
 
 use std::time::Duration;
 
 use serde::Serialize;
 
+use self::format::{agree, placed, process, ranks};
 pub use self::json::Record;
 pub use self::mismatch::mismatch;
-use self::words::{agree, placed, process, ranks};
 use crate::base::error::code;
-use crate::protocol::Status;
+use crate::protocol::WaitStatus;
 use crate::spec::Timeout;
-use crate::supervise::{CHECKPOINT_FACTOR, Cause, Roster, Stall};
+use crate::supervise::{CHECKPOINT_FACTOR, Cause, JobState, Stall};
 
 const MOST_HOSTS: usize = 3;
 
 /// What became of a rank.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Fate {
+enum RankOutcome {
     Succeeded,
     Failed,
     /// It failed because a peer had.
@@ -36,21 +36,21 @@ enum Fate {
 }
 
 /// Empty if there is nothing to tell.
-pub fn text(cause: Option<&Cause>, roster: &Roster) -> String {
-    let mut lines = cause.map(|cause| explain(cause, roster)).unwrap_or_default();
+pub fn text(cause: Option<&Cause>, job: &JobState) -> String {
+    let mut lines = cause.map(|cause| explain(cause, job)).unwrap_or_default();
     if !lines.is_empty() {
-        lines.extend(cause.into_iter().flat_map(|cause| background(cause, roster)));
-        lines.extend(cause.and_then(|cause| aftermath(cause, roster)));
+        lines.extend(cause.into_iter().flat_map(|cause| background(cause, job)));
+        lines.extend(cause.and_then(|cause| other_ranks(cause, job)));
     }
     // Hosts that cannot run the program all say the same, so only lost ones are news.
     let is_told = |error| matches!(cause, Some(Cause::Host(_, told)) if told == error);
-    let errors = roster.hosts.iter().filter_map(|host| host.error.as_ref());
+    let errors = job.hosts.iter().filter_map(|host| host.error.as_ref());
     let mut untold = errors.filter(|&error| error.code() == code::LAUNCH && !is_told(error));
     lines.extend(untold.by_ref().take(MOST_HOSTS).map(|error| format!("warning: {error}")));
     if let more @ 1.. = untold.count() {
         lines.push(format!("warning: {more} more hosts were lost"));
     }
-    for host in &roster.hosts {
+    for host in &job.hosts {
         lines.extend(host.stuck.iter().map(|(pid, name)| {
             format!(
                 "warning: cannot kill pid {pid} ({name:?}) on {}; check its GPU and file systems",
@@ -62,27 +62,24 @@ pub fn text(cause: Option<&Cause>, roster: &Roster) -> String {
 }
 
 /// One line on how a rank that has exited did so.
-pub fn ending(roster: &Roster, rank: u32) -> String {
-    let exit = roster.exit(rank).expect("only ranks that have exited are blamed");
+pub fn ending(job: &JobState, rank: u32) -> String {
+    let exit = job.exit(rank).expect("only ranks that have exited are blamed");
     let memory = if exit.out_of_memory { ", just as the kernel ran out of memory" } else { "" };
-    format!("{} {}{memory}", process(roster, rank), exit.status)
+    format!("{} {}{memory}", process(job, rank), exit.status)
 }
 
-pub fn stopping(cause: &Cause, roster: &Roster) -> String {
+pub fn stopping(cause: &Cause, job: &JobState) -> String {
     let why = match cause {
         Cause::Interrupt(signal) => format!("on {signal}"),
         Cause::Timeout(..) => "at its time limit".into(),
         _ => "after a failure".into(),
     };
-    format!(
-        "stopping the job {why}; ranks have {} to exit, and Ctrl-C kills them now",
-        roster.grace
-    )
+    format!("stopping the job {why}; ranks have {} to exit, and Ctrl-C kills them now", job.grace)
 }
 
 /// `limit` is `None` if rcx will let the stall last.
-pub fn stall_warning(stall: &Stall, roster: &Roster, limit: Option<Duration>) -> String {
-    let mut lines = waits::describe(stall, roster);
+pub fn stall_warning(stall: &Stall, job: &JobState, limit: Option<Duration>) -> String {
+    let mut lines = waits::describe(stall, job);
     let cap = Timeout(limit.map(|it| it * CHECKPOINT_FACTOR));
     lines.push(match Timeout(limit) {
         Timeout(None) => "rcx lets the job go on; --stall-timeout would end it.".into(),
@@ -91,33 +88,29 @@ pub fn stall_warning(stall: &Stall, roster: &Roster, limit: Option<Duration>) ->
     lines.join("\n")
 }
 
-fn explain(cause: &Cause, roster: &Roster) -> Vec<String> {
+fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
     let with_waits = |headline: String, stall: &Option<Stall>| {
-        [headline]
-            .into_iter()
-            .chain(stall.iter().flat_map(|it| waits::describe(it, roster)))
-            .collect()
+        [headline].into_iter().chain(stall.iter().flat_map(|it| waits::describe(it, job))).collect()
     };
     match cause {
         Cause::Rank(rank) => {
-            [ending(roster, *rank)].into_iter().chain(last_words(roster, *rank)).collect()
+            [ending(job, *rank)].into_iter().chain(stderr_tail(job, *rank)).collect()
         }
         Cause::Left { rank, witness } => {
-            let left = match roster.exit(*rank).filter(|exit| !exit.was_stopped) {
-                Some(_) => ending(roster, *rank),
-                None => format!(
-                    "{} closed its communicator or cannot be reached",
-                    process(roster, *rank)
-                ),
+            let left = match job.exit(*rank).filter(|exit| !exit.was_stopped) {
+                Some(_) => ending(job, *rank),
+                None => {
+                    format!("{} closed its communicator or cannot be reached", process(job, *rank))
+                }
             };
-            let headline = format!("{left} while {} still needed it", placed(roster, &[*witness]));
+            let headline = format!("{left} while {} still needed it", placed(job, &[*witness]));
             let error =
-                library_error(roster, *witness).map(|it| format!("  rank {witness} got: {it}"));
-            [headline].into_iter().chain(error).chain(last_words(roster, *rank)).collect()
+                library_error(job, *witness).map(|it| format!("  rank {witness} got: {it}"));
+            [headline].into_iter().chain(error).chain(stderr_tail(job, *rank)).collect()
         }
         Cause::Mismatch(message) => vec![format!("mismatched calls: {message}")],
         Cause::Stall(stall) => {
-            let mut lines = waits::describe(stall, roster);
+            let mut lines = waits::describe(stall, job);
             let (kind, remedy) = match stall.is_deadlock {
                 true => {
                     ("deadlock: ", "Check that the ranks make matching calls, in the same order.")
@@ -153,20 +146,20 @@ fn explain(cause: &Cause, roster: &Roster) -> Vec<String> {
 }
 
 /// What may have led a rank to fail.
-fn background(cause: &Cause, roster: &Roster) -> Vec<String> {
+fn background(cause: &Cause, job: &JobState) -> Vec<String> {
     let (Cause::Rank(rank) | Cause::Left { rank, .. }) = cause else { return Vec::new() };
-    match mismatch(roster) {
+    match mismatch(job) {
         Some(message) => vec![format!("before that, calls did not match: {message}")],
-        None => waits::last_wait(*rank, roster),
+        None => waits::last_wait(*rank, job),
     }
 }
 
-fn library_error(roster: &Roster, rank: u32) -> Option<String> {
-    Some(roster.exit(rank)?.snapshot.failure.as_ref()?.error.to_string())
+fn library_error(job: &JobState, rank: u32) -> Option<String> {
+    Some(job.exit(rank)?.snapshot.failure.as_ref()?.error.to_string())
 }
 
-fn last_words(roster: &Roster, rank: u32) -> Vec<String> {
-    let lines = roster.exit(rank).map_or(&[][..], |exit| &exit.last_lines);
+fn stderr_tail(job: &JobState, rank: u32) -> Vec<String> {
+    let lines = job.exit(rank).map_or(&[][..], |exit| &exit.last_lines);
     let heading = (!lines.is_empty()).then(|| "  its stderr ended with:".to_owned());
     heading.into_iter().chain(lines.iter().map(|line| format!("  | {line}"))).collect()
 }
@@ -179,41 +172,42 @@ fn culprit(cause: &Cause) -> Option<u32> {
     }
 }
 
-fn fate(roster: &Roster, rank: u32) -> Fate {
-    match roster.exit(rank) {
-        None => Fate::Unknown,
-        Some(exit) if exit.was_stopped && exit.status == Status::Signal(libc::SIGKILL) => {
-            Fate::Killed
+fn outcome(job: &JobState, rank: u32) -> RankOutcome {
+    match job.exit(rank) {
+        None => RankOutcome::Unknown,
+        Some(exit) if exit.was_stopped && exit.status == WaitStatus::Signal(libc::SIGKILL) => {
+            RankOutcome::Killed
         }
-        Some(exit) if exit.was_stopped => Fate::Stopped,
-        Some(exit) if exit.status.is_success() => Fate::Succeeded,
-        Some(exit) if roster.blamed_by(rank).is_some() || exit.snapshot.mismatch().is_some() => {
-            Fate::Followed
+        Some(exit) if exit.was_stopped => RankOutcome::Stopped,
+        Some(exit) if exit.status.is_success() => RankOutcome::Succeeded,
+        Some(exit) if job.blamed_by(rank).is_some() || exit.snapshot.mismatch().is_some() => {
+            RankOutcome::Followed
         }
-        Some(_) => Fate::Failed,
+        Some(_) => RankOutcome::Failed,
     }
 }
 
 /// All ranks but the one that has been described, in one line.
-fn aftermath(cause: &Cause, roster: &Roster) -> Option<String> {
+fn other_ranks(cause: &Cause, job: &JobState) -> Option<String> {
     let described = culprit(cause).filter(|_| !matches!(cause, Cause::Stall(_)));
-    let part = |wanted: Fate| {
-        let others = (0..roster.size()).filter(|&rank| Some(rank) != described);
-        let numbers: Vec<u32> = others.filter(|&rank| fate(roster, rank) == wanted).collect();
+    let part = |wanted: RankOutcome| {
+        let others = (0..job.size()).filter(|&rank| Some(rank) != described);
+        let numbers: Vec<u32> = others.filter(|&rank| outcome(job, rank) == wanted).collect();
         let named = (!numbers.is_empty()).then(|| ranks(&numbers))?;
         Some(match wanted {
-            Fate::Followed => format!("{named} failed only because of that"),
-            Fate::Failed => format!("{named} failed too"),
-            Fate::Killed => format!(
+            RankOutcome::Followed => format!("{named} failed only because of that"),
+            RankOutcome::Failed => format!("{named} failed too"),
+            RankOutcome::Killed => format!(
                 "{named} did not stop in time and {} killed",
                 agree(&numbers, "was", "were")
             ),
             _ => format!("rcx stopped {named}"),
         })
     };
-    let parts: Vec<String> = [Fate::Followed, Fate::Failed, Fate::Stopped, Fate::Killed]
-        .into_iter()
-        .filter_map(part)
-        .collect();
+    let parts: Vec<String> =
+        [RankOutcome::Followed, RankOutcome::Failed, RankOutcome::Stopped, RankOutcome::Killed]
+            .into_iter()
+            .filter_map(part)
+            .collect();
     (!parts.is_empty()).then(|| parts.join("; "))
 }

@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 
 use rcx_runtime::recorder::Snapshot;
 
-use super::words::{agree, placed, process, ranks, time};
+use super::format::{agree, placed, process, ranks, time};
 use crate::protocol::Activity;
-use crate::supervise::{Reason, Roster, Stall, Standing, Wait};
+use crate::supervise::{JobState, RankState, Reason, Stall, Wait};
 
 const MOST_LINES: usize = 4;
 
 /// The first line names the culprits; the rest say what they are doing.
-pub fn describe(stall: &Stall, roster: &Roster) -> Vec<String> {
+pub fn describe(stall: &Stall, job: &JobState) -> Vec<String> {
     if stall.culprits.is_empty() {
-        return circle(stall, roster);
+        return cycle(stall, job);
     }
     let first = &stall.waits[0];
     let culprits: Vec<u32> = first
@@ -22,7 +22,7 @@ pub fn describe(stall: &Stall, roster: &Roster) -> Vec<String> {
         .copied()
         .filter(|it| stall.culprits.binary_search(it).is_ok())
         .collect();
-    let (named, call) = (placed(roster, &culprits), call(first));
+    let (named, call) = (placed(job, &culprits), call(first));
     let fault = match first.reason {
         Reason::Absent => format!("{named} never entered {call}"),
         Reason::PerhapsAbsent => format!("init lacks some of {named}"),
@@ -38,37 +38,36 @@ pub fn describe(stall: &Stall, roster: &Roster) -> Vec<String> {
         time(stall.waited)
     )];
     // Among many that are merely late, one that has stopped or gone is the news.
-    let is_ordinary = |&rank: &u32| matches!(roster.standing(rank), Standing::Running(view) if view.activity != Activity::Stopped);
+    let is_ordinary = |&rank: &u32| matches!(job.rank_state(rank), RankState::Running(status) if status.activity != Activity::Stopped);
     let mut shown = stall.culprits.clone();
     shown.sort_by_key(is_ordinary);
     for &rank in shown.iter().take(MOST_LINES) {
-        lines.push(format!("  {}", doing(roster, rank)));
-        lines.extend(roster.ranks[rank as usize].stack.iter().map(|frame| format!("    {frame}")));
+        lines.push(format!("  {}", doing(job, rank)));
+        lines.extend(job.ranks[rank as usize].stack.iter().map(|frame| format!("    {frame}")));
     }
     lines
 }
 
 /// What a rank was still waiting for when it failed, as when a program's own watchdog gives up.
-pub fn last_wait(rank: u32, roster: &Roster) -> Vec<String> {
+pub fn last_wait(rank: u32, job: &JobState) -> Vec<String> {
     let calls = |snapshot: &Snapshot| -> Vec<_> {
         snapshot.communicators.iter().map(|it| (it.entered, it.finished, it.messages)).collect()
     };
-    let seen = &roster.ranks[rank as usize];
-    let has_not_moved = (seen.view.as_ref().zip(seen.exit.as_ref()))
-        .is_some_and(|(view, exit)| calls(&view.snapshot) == calls(&exit.snapshot));
-    let stall =
-        roster.last_stall.as_ref().filter(|it| has_not_moved && waiters(it).contains(&rank));
-    let mut lines = stall.map(|it| describe(it, roster)).unwrap_or_default();
+    let seen = &job.ranks[rank as usize];
+    let has_not_moved = (seen.status.as_ref().zip(seen.exit.as_ref()))
+        .is_some_and(|(status, exit)| calls(&status.snapshot) == calls(&exit.snapshot));
+    let stall = job.last_stall.as_ref().filter(|it| has_not_moved && waiters(it).contains(&rank));
+    let mut lines = stall.map(|it| describe(it, job)).unwrap_or_default();
     if let Some(first) = lines.first_mut() {
         first.insert_str(0, "it was waiting at the time: ");
     }
     lines
 }
 
-fn circle(stall: &Stall, roster: &Roster) -> Vec<String> {
+fn cycle(stall: &Stall, job: &JobState) -> Vec<String> {
     let all = waiters(stall);
     let whom = agree(&all, "has waited for itself", "have waited for each other");
-    let mut lines = vec![format!("{} {whom} for {}", placed(roster, &all), time(stall.waited))];
+    let mut lines = vec![format!("{} {whom} for {}", placed(job, &all), time(stall.waited))];
     let mut told = BTreeSet::new();
     let is_news = |wait: &&Wait| wait.waiters.iter().filter(|&&rank| told.insert(rank)).count() > 0;
     for wait in stall.waits.iter().filter(is_news).take(MOST_LINES) {
@@ -77,7 +76,7 @@ fn circle(stall: &Stall, roster: &Roster) -> Vec<String> {
             Reason::Queued => ", whose stream has another communicator's call first",
             Reason::Stuck | Reason::PerhapsAbsent => "",
         };
-        let (waiters, awaited) = (placed(roster, &wait.waiters), placed(roster, &wait.awaited));
+        let (waiters, awaited) = (placed(job, &wait.waiters), placed(job, &wait.awaited));
         let verb = agree(&wait.waiters, "waits", "wait");
         lines.push(format!("  {waiters} {verb} in {} for {awaited}{absence}", call(wait)));
     }
@@ -93,15 +92,15 @@ fn call(wait: &Wait) -> String {
     wait.call.map_or("init".into(), |call| call.to_string())
 }
 
-fn doing(roster: &Roster, rank: u32) -> String {
-    let standing = roster.standing(rank);
-    let state = match standing {
-        Standing::Running(view) => format!("is {}", view.activity),
-        Standing::Ended(exit) => exit.status.to_string(),
-        Standing::Lost => "was lost with its host".into(),
-        Standing::Unknown => "has not been heard from".into(),
+fn doing(job: &JobState, rank: u32) -> String {
+    let rank_state = job.rank_state(rank);
+    let state = match rank_state {
+        RankState::Running(status) => format!("is {}", status.activity),
+        RankState::Ended(exit) => exit.status.to_string(),
+        RankState::Lost => "was lost with its host".into(),
+        RankState::Unknown => "has not been heard from".into(),
     };
-    let last = standing.snapshot().and_then(|snapshot| snapshot.last_call());
+    let last = rank_state.snapshot().and_then(|snapshot| snapshot.last_call());
     let last = last.map_or(String::new(), |call| format!("; its last collective was {call}"));
-    format!("{} {state}{last}", process(roster, rank))
+    format!("{} {state}{last}", process(job, rank))
 }

@@ -24,7 +24,7 @@ use crate::base::error::{Error, Result};
 
 pub const SECRET_VARIABLE: &str = "RCX_DIAL_SECRET";
 const NODE_VARIABLE: &str = "SLURMD_NODENAME";
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const LONGEST_NAME: usize = 255;
 
 type Nonce = [u8; 32];
@@ -64,9 +64,9 @@ pub fn main(addresses: Vec<SocketAddr>) -> Result<ExitCode> {
 
 /// Returns a connection to a head that has proven itself, and the proof that it expects.
 fn call(address: SocketAddr, secret: &str) -> io::Result<(TcpStream, Vec<u8>)> {
-    let mut head = TcpStream::connect_timeout(&address, PATIENCE)?;
+    let mut head = TcpStream::connect_timeout(&address, TIMEOUT)?;
     head.set_nodelay(true)?;
-    head.set_read_timeout(Some(PATIENCE))?;
+    head.set_read_timeout(Some(TIMEOUT))?;
     let (ours, mut theirs, mut shown) = (random()?, [0; 32], [0; 32]);
     head.write_all(&ours)?;
     head.read_exact(&mut theirs).and_then(|()| head.read_exact(&mut shown))?;

@@ -17,14 +17,14 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::deploy::{self, Binary, Report};
-use super::failure::indented;
-use super::{Carrier, Connection, Failure, Output, Role, Settings, carrier};
-use crate::base::system;
+use super::error::indented;
+use super::{ChildRole, ConnectError, Connection, Connector, RemoteProcess, StderrBuffer, process};
+use crate::base::os;
 use crate::install::cache;
 use crate::spec::Host;
 
 /// Hosts that are asked for within this time share one `srun`.
-const GATHERING: Duration = Duration::from_millis(5);
+const BATCH_WINDOW: Duration = Duration::from_millis(5);
 /// The job's options for its own tasks, which would misshape a step of one agent a node.
 const TASK_VARIABLES: [&str; 8] = [
     "_PER_TASK",
@@ -40,7 +40,7 @@ const TASK_VARIABLES: [&str; 8] = [
 const REMEDY: &str = "Check that `srun hostname` works and that the nodes can connect to this \
                       machine, or use --rsh ssh.";
 
-type Reply = oneshot::Sender<Result<Connection, Failure>>;
+type Reply = oneshot::Sender<Result<Connection, ConnectError>>;
 
 /// The hosts that wait for the next `srun`, by name.
 #[derive(Default)]
@@ -49,63 +49,65 @@ pub struct Queue(Mutex<HashMap<String, Reply>>);
 pub async fn connect(
     host: &Host,
     queue: &Arc<Queue>,
-    settings: &Settings,
-) -> Result<Connection, Failure> {
+    connector: &Connector,
+) -> Result<Connection, ConnectError> {
     let (reply, answer) = oneshot::channel();
     let mut waiting = queue.0.lock().await;
     if waiting.is_empty() {
-        tokio::spawn(serve(Arc::clone(queue), settings.clone()));
+        tokio::spawn(serve(Arc::clone(queue), connector.clone()));
     }
     waiting.insert(host.name.clone(), reply);
     drop(waiting);
-    let connection = answer.await.map_err(|_| Failure::Final("srun was abandoned".into()))??;
-    deploy::await_greeting(connection, None, settings).await
+    let connection =
+        answer.await.map_err(|_| ConnectError::Final("srun was abandoned".into()))??;
+    deploy::await_greeting(connection, None, connector).await
 }
 
 /// Whether the process is the one through which Slurm signals a job.
-pub fn is_slurms(pid: u32) -> bool {
+pub fn is_slurmstepd(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with("slurmstepd"))
 }
 
-async fn serve(queue: Arc<Queue>, settings: Settings) {
-    sleep(GATHERING).await;
+async fn serve(queue: Arc<Queue>, connector: Connector) {
+    sleep(BATCH_WINDOW).await;
     let waiting = mem::take(&mut *queue.0.lock().await);
-    let mut step = Step { waiting, ended: watch::channel(()).0, output: Output::default() };
-    let failure = match Binary::shared(&settings).await {
-        Ok(binary) => match step.run(binary, &settings).await {
+    let mut step =
+        SrunStep { waiting, ended: watch::channel(()).0, output: StderrBuffer::default() };
+    let failure = match Binary::shared(&connector).await {
+        Ok(binary) => match step.run(binary, &connector).await {
             Ok(cause) => cause,
             Err(error) => format!("cannot run srun: {error}"),
         },
         Err(failure) => failure.explain(),
     };
     for reply in step.waiting.into_values() {
-        let _ = reply.send(Err(Failure::Final(failure.clone())));
+        let _ = reply.send(Err(ConnectError::Final(failure.clone())));
     }
 }
 
-struct Step {
+struct SrunStep {
     waiting: HashMap<String, Reply>,
     /// Dropped when `srun` has ended.
     ended: watch::Sender<()>,
     /// srun's stderr, which holds that of all agents.
-    output: Output,
+    output: StderrBuffer,
 }
 
-impl Step {
+impl SrunStep {
     /// Runs for as long as `srun` does. Returns what to tell the hosts that have not called.
-    async fn run(&mut self, binary: Arc<Binary>, settings: &Settings) -> io::Result<String> {
+    async fn run(&mut self, binary: Arc<Binary>, connector: &Connector) -> io::Result<String> {
         let (listener, addresses) = listen()?;
         let secret: Arc<str> = cache::key(&dial::random()?).into();
         let mut nodes = tempfile::NamedTempFile::new()?;
         self.waiting.keys().try_for_each(|name| writeln!(nodes, "{name}"))?;
-        let mut command = srun(self.waiting.len(), settings);
+        let mut command = srun(self.waiting.len(), connector);
         command.arg("--nodelist").arg(nodes.path()).env(dial::SECRET_VARIABLE, &*secret);
         // srun stops sending to all nodes if one stops reading, so `cat` takes what is not wanted.
         let last = format!("{{ cat <&3 >/dev/null & }} 3<&0; exec \"$rcx\" dial {addresses}");
         command.args(["/bin/sh", "-c", &binary.script(&last)]);
         // Killing srun would kill the agents before they have stopped their ranks.
-        let Connection { reader, mut writer, carrier } = carrier::spawn(command, Role::Agent)?;
-        self.output = carrier.output.clone();
+        let Connection { reader, mut writer, process } = process::spawn(command, ChildRole::Agent)?;
+        self.output = process.output.clone();
 
         // srun gives its input to every node, so one copy serves all that lack the binary.
         let (wanted, mut asked) = (Arc::new(Semaphore::new(0)), HashMap::<String, u32>::new());
@@ -130,8 +132,8 @@ impl Step {
                 }
                 line = lines.next_segment() => {
                     let Some(line) = line? else {
-                        let said = indented(&carrier.last_words().await);
-                        return Ok(format!("srun ended before rcx's agent called:\n{said}\n{REMEDY}"));
+                        let stderr = indented(&process.stderr_tail().await);
+                        return Ok(format!("srun ended before rcx's agent called:\n{stderr}\n{REMEDY}"));
                     };
                     match Report::parse(&String::from_utf8_lossy(&line)) {
                         Some((node, Report::Send)) => {
@@ -140,32 +142,35 @@ impl Step {
                             wanted.add_permits((*times > copies).into());
                             copies = copies.max(*times);
                         }
-                        Some((node, Report::Failed(why))) => self.reply(node, Err(Failure::Final(why))),
+                        Some((node, Report::Failed(why))) => self.reply(node, Err(ConnectError::Final(why))),
                         None => {}
                     }
                 }
-                Err(late) = settings.in_time(std::future::pending::<()>()) => {
-                    return Ok(format!("{}\n{REMEDY}", late.with_output(&carrier).explain()));
+                Err(late) = connector.with_timeout(std::future::pending::<()>()) => {
+                    return Ok(format!("{}\n{REMEDY}", late.with_output(&process).explain()));
                 }
             }
         }
         drop((listener, nodes, upload, callers));
         while lines.next_segment().await?.is_some() {}
-        Ok(carrier.last_words().await)
+        Ok(process.stderr_tail().await)
     }
 
     fn hand_over(&mut self, node: &str, stream: TcpStream) {
         let (reader, writer) = stream.into_split();
         let mut ended = self.ended.subscribe();
-        let carrier =
-            Carrier::new(self.output.clone(), async move { ended.changed().await.ok().and(None) });
+        let process =
+            RemoteProcess::new(
+                self.output.clone(),
+                async move { ended.changed().await.ok().and(None) },
+            );
         self.reply(
             node,
-            Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), carrier }),
+            Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), process }),
         );
     }
 
-    fn reply(&mut self, node: &str, result: Result<Connection, Failure>) {
+    fn reply(&mut self, node: &str, result: Result<Connection, ConnectError>) {
         if let Some(reply) = self.waiting.remove(node) {
             let _ = reply.send(result);
         }
@@ -173,7 +178,7 @@ impl Step {
 }
 
 /// One task on each node, with all of the job's resources there.
-fn srun(nodes: usize, settings: &Settings) -> Command {
+fn srun(nodes: usize, connector: &Connector) -> Command {
     let mut command = Command::new("srun");
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
@@ -192,7 +197,7 @@ fn srun(nodes: usize, settings: &Settings) -> Command {
     // What follows from a failure is for the head to decide.
     command.args(["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]);
     command.args(["--quiet", "--export=ALL", "--input=all", "--chdir=/"]);
-    command.args(settings.timeout.map(|limit| format!("--immediate={}", limit.as_secs().max(2))));
+    command.args(connector.timeout.map(|limit| format!("--immediate={}", limit.as_secs().max(2))));
     command
 }
 
@@ -210,7 +215,7 @@ fn listen() -> io::Result<(TcpListener, String)> {
         .or_else(|_| open(TcpSocket::new_v4(), Ipv4Addr::UNSPECIFIED.into()))?;
     let port = listener.local_addr()?.port();
     let is_routed = |it: &IpAddr| !matches!(it, IpAddr::V6(it) if it.is_unicast_link_local());
-    let own = system::own_addresses().into_iter().filter(is_routed);
+    let own = os::own_addresses().into_iter().filter(is_routed);
     let words: Vec<String> = own.map(|it| format!("'{}'", SocketAddr::new(it, port))).collect();
     Ok((listener, words.join(" ")))
 }

@@ -6,8 +6,8 @@ use tokio::process::Command;
 
 use super::config::Config;
 use super::terminal::Terminal;
-use crate::remote::failure::indented;
-use crate::remote::{Connection, Failure, Role, Settings, deploy, start};
+use crate::remote::error::indented;
+use crate::remote::{ChildRole, ConnectError, Connection, Connector, deploy, start};
 use crate::spec::Host;
 
 /// What a configuration may set up for logins but a job must not inherit.
@@ -45,54 +45,59 @@ pub fn may_prompt(config: &Config) -> bool {
 pub async fn connect(
     host: &Host,
     config: &Config,
-    settings: &Settings,
-) -> Result<Connection, Failure> {
-    let shell = |extra: &[&str], role: Role| {
+    connector: &Connector,
+) -> Result<Connection, ConnectError> {
+    let shell = |extra: &[&str], role: ChildRole| {
         let mut command = ssh(host, &[&PLAIN, extra].concat());
         command.arg(deploy::SHELL);
         start(command, role)
     };
     // All hosts first try without questions, which can then come one host at a time.
     let mut result =
-        deploy::start_agent(shell(&["-oBatchMode=yes"], Role::Transport)?, settings).await;
-    if matches!(&result, Err(Failure::Ended(said)) if needs_answers(said)) && may_prompt(config) {
-        let _turn = settings.shared.questions.lock().await;
+        deploy::start_agent(shell(&["-oBatchMode=yes"], ChildRole::Transport)?, connector).await;
+    if matches!(&result, Err(ConnectError::Ended(stderr)) if needs_answers(stderr))
+        && may_prompt(config)
+    {
+        let _permit = connector.shared.questions.lock().await;
         let _aside = crate::base::full_screen::step_aside();
-        let patient = Settings { timeout: None, ..settings.clone() };
-        result = deploy::start_agent(shell(&[], Role::Prompting)?, &patient).await;
+        let patient = Connector { timeout: None, ..connector.clone() };
+        result = deploy::start_agent(shell(&[], ChildRole::Prompting)?, &patient).await;
     }
     result.map_err(|failure| interpret(host, failure))
 }
 
-fn needs_answers(said: &str) -> bool {
-    (said.contains("Permission denied (") || said.contains("Host key verification failed"))
-        && !said.contains("HAS CHANGED")
-        && !said.contains("REVOKED")
+fn needs_answers(stderr: &str) -> bool {
+    (stderr.contains("Permission denied (") || stderr.contains("Host key verification failed"))
+        && !stderr.contains("HAS CHANGED")
+        && !stderr.contains("REVOKED")
 }
 
 /// Turns ssh's complaints into the cause and the remedy. Other failures pass unchanged.
-pub fn interpret(host: &Host, failure: Failure) -> Failure {
-    let Failure::Ended(said) = &failure else { return failure };
+pub fn interpret(host: &Host, failure: ConnectError) -> ConnectError {
+    let ConnectError::Ended(stderr) = &failure else { return failure };
     let lines_with = |words: &[&str]| -> Vec<&str> {
-        said.lines().filter(|line| words.iter().any(|word| line.contains(word))).collect()
+        stderr.lines().filter(|line| words.iter().any(|word| line.contains(word))).collect()
     };
     let report = |cause: &str, words: &[&str], remedy: &str| {
-        Failure::Final(format!("{cause}\n{}\n{remedy}", indented(&lines_with(words).join("\n"))))
+        ConnectError::Final(format!(
+            "{cause}\n{}\n{remedy}",
+            indented(&lines_with(words).join("\n"))
+        ))
     };
     let unreachable = ["ssh: ", "open failed", "timed out"];
-    if said.contains("HAS CHANGED") {
+    if stderr.contains("HAS CHANGED") {
         report(
             "a host key has changed:",
             &["Offending", "has changed"],
             "Someone may be intercepting the connection. If you know that the key was replaced, \
              remove the old one with ssh-keygen -R.",
         )
-    } else if said.contains("REVOKED") || said.contains("revoked by") {
+    } else if stderr.contains("REVOKED") || stderr.contains("revoked by") {
         report("a host key is revoked:", &["revoked"], "Have its administrator replace the key.")
-    } else if said.contains("Host key verification failed") {
+    } else if stderr.contains("Host key verification failed") {
         let remedy = format!("Run `ssh {}` once, to check the key and store it.", host.name);
         report("a host key is not trusted:", &["ost key", "Certificate"], &remedy)
-    } else if said.contains("Permission denied (") {
+    } else if stderr.contains("Permission denied (") {
         report(
             "the login was refused:",
             &["Permission denied"],
@@ -104,8 +109,8 @@ pub fn interpret(host: &Host, failure: Failure) -> Failure {
             &unreachable,
             "Check that it is up and runs an SSH server.",
         )
-    } else if said.contains(DROPPED[0]) && lines_with(&DROPPED).len() == said.lines().count() {
-        Failure::Dropped(said.replace('\n', "; "))
+    } else if stderr.contains(DROPPED[0]) && lines_with(&DROPPED).len() == stderr.lines().count() {
+        ConnectError::Dropped(stderr.replace('\n', "; "))
     } else {
         failure
     }

@@ -9,7 +9,7 @@ use std::process::Stdio;
 use nix::unistd::{User, getuid};
 
 use super::{command, config_files};
-use crate::remote::Failure;
+use crate::remote::ConnectError;
 use crate::spec::Host;
 
 /// Settings that only the `ssh` command can honour, unless they are off.
@@ -40,7 +40,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub async fn resolve(host: &Host) -> Result<Self, Failure> {
+    pub async fn resolve(host: &Host) -> Result<Self, ConnectError> {
         let mut ssh = command::ssh(host, &["-G"]);
         let (values, has_command) = match ssh.stdin(Stdio::null()).kill_on_drop(true).output().await
         {
@@ -53,15 +53,17 @@ impl Config {
                 (values, true)
             }
             Ok(output) => {
-                let said = String::from_utf8_lossy(&output.stderr);
-                let said = said.trim_end();
-                return Err(Failure::Final(format!("ssh rejects its configuration:\n{said}")));
+                let stderr = String::from_utf8_lossy(&output.stderr);
+                let stderr = stderr.trim_end();
+                return Err(ConnectError::Final(format!(
+                    "ssh rejects its configuration:\n{stderr}"
+                )));
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let files = [home().join(".ssh/config"), "/etc/ssh/ssh_config".into()];
-                (config_files::read(host, &files).map_err(Failure::Final)?, false)
+                (config_files::read(host, &files).map_err(ConnectError::Final)?, false)
             }
-            Err(error) => return Err(Failure::Final(format!("cannot run ssh -G: {error}"))),
+            Err(error) => return Err(ConnectError::Final(format!("cannot run ssh -G: {error}"))),
         };
         Ok(Self { alias: host.name.clone(), values, has_command })
     }

@@ -17,13 +17,13 @@ use super::pattern;
 /// The lines that apply to one name.
 #[derive(Default)]
 pub struct Known {
-    pub keys: Vec<Entry>,
-    revoked: Vec<Entry>,
+    pub keys: Vec<KnownKey>,
+    revoked: Vec<KnownKey>,
     pub has_authority: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct KnownKey {
     pub key: PublicKey,
     pub file: PathBuf,
     pub line: usize,
@@ -33,8 +33,8 @@ pub struct Entry {
 pub enum Verdict<'a> {
     Known,
     Unknown,
-    Changed(&'a Entry),
-    Revoked(&'a Entry),
+    Changed(&'a KnownKey),
+    Revoked(&'a KnownKey),
 }
 
 impl Known {
@@ -52,7 +52,7 @@ impl Known {
                 let kind = words.next().map(kind_of_key);
                 let key = words.next().and_then(PublicKey::from_base64);
                 let Some(key) = key.filter(|key| kind == Some(key.kind())) else { continue };
-                let entry = Entry { key, file: file.clone(), line };
+                let entry = KnownKey { key, file: file.clone(), line };
                 match marker {
                     None => known.keys.push(entry),
                     Some("@revoked") => known.revoked.push(entry),

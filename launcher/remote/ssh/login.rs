@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use ssh2::{ErrorCode, Session};
 
-use super::Obstacle;
+use super::SshError;
 use super::config::Config;
 use super::key::{KeyFile, PublicKey};
 
@@ -28,7 +28,7 @@ pub struct Refusal {
     pub takes_passwords: bool,
 }
 
-pub fn log_in(session: &Session, config: &Config, typed: &Passphrases) -> Result<(), Obstacle> {
+pub fn log_in(session: &Session, config: &Config, typed: &Passphrases) -> Result<(), SshError> {
     let user = config.user();
     let paths = config.all("identityfile").iter().map(|it| config.path(it));
     let files: Vec<KeyFile> = paths.filter_map(KeyFile::read).collect();
@@ -57,7 +57,7 @@ pub fn log_in(session: &Session, config: &Config, typed: &Passphrases) -> Result
         usable("gssapi", "gssapiauthentication") || usable("hostbased", "hostbasedauthentication");
     refusal.takes_passwords = usable("password", "passwordauthentication")
         || usable("keyboard-interactive", "kbdinteractiveauthentication");
-    Err(Obstacle::Refused(refusal))
+    Err(SshError::Refused(refusal))
 }
 
 /// Returns the keys that it offered.

@@ -24,13 +24,13 @@ use self::config::Config;
 use self::key::PublicKey;
 pub use self::login::Passphrases;
 use self::terminal::Terminal;
-use super::{Connection, Failure, Settings, deploy};
+use super::{ConnectError, Connection, Connector, deploy};
 use crate::spec::Host;
 
 /// Why libssh2 did not get to a shell.
-enum Obstacle {
+enum SshError {
     /// The `ssh` command must not try after this. A changed or revoked host key is one.
-    Failed(Failure),
+    Failed(ConnectError),
     /// What is needed that libssh2 lacks.
     Unsupported(String),
     /// The configuration says to ask about this host key.
@@ -38,99 +38,101 @@ enum Obstacle {
     Refused(login::Refusal),
 }
 
-impl Obstacle {
+impl SshError {
     fn fatal(text: impl Into<String>) -> Self {
-        Self::Failed(Failure::Final(text.into()))
+        Self::Failed(ConnectError::Final(text.into()))
     }
 }
 
-impl From<Failure> for Obstacle {
-    fn from(failure: Failure) -> Self {
+impl From<ConnectError> for SshError {
+    fn from(failure: ConnectError) -> Self {
         Self::Failed(failure)
     }
 }
 
-impl From<io::Error> for Obstacle {
+impl From<io::Error> for SshError {
     fn from(error: io::Error) -> Self {
         Self::fatal(format!("this machine could not open a connection: {error}"))
     }
 }
 
-pub async fn connect(host: &Host, settings: &Settings) -> Result<Connection, Failure> {
-    let mut config = settings.in_time(Config::resolve(host)).await??;
-    if !settings.may_ask {
+pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection, ConnectError> {
+    let mut config = connector.with_timeout(Config::resolve(host)).await??;
+    if !connector.may_ask {
         config.turn_on("batchmode");
     }
-    let obstacle = match config.beyond_libssh2() {
-        Some(setting) => Obstacle::Unsupported(setting.into()),
-        None => match open_shell(host, &config, settings).await {
-            Ok(shell) => return deploy::start_agent(shell, settings).await,
-            Err(obstacle) => obstacle,
+    let error = match config.beyond_libssh2() {
+        Some(setting) => SshError::Unsupported(setting.into()),
+        None => match open_shell(host, &config, connector).await {
+            Ok(shell) => return deploy::start_agent(shell, connector).await,
+            Err(error) => error,
         },
     };
     let may_prompt = || config.has_command && command::may_prompt(&config);
-    match obstacle {
-        Obstacle::Failed(failure) => return Err(failure),
-        Obstacle::Unsupported(what) if !config.has_command => {
-            return Err(Failure::Final(format!(
+    match error {
+        SshError::Failed(failure) => return Err(failure),
+        SshError::Unsupported(what) if !config.has_command => {
+            return Err(ConnectError::Final(format!(
                 "it needs the ssh command ({what}).\nInstall OpenSSH's client."
             )));
         }
-        Obstacle::Unsupported(_) => {}
+        SshError::Unsupported(_) => {}
         // With no terminal, ssh may still have a program to ask through.
-        Obstacle::UnknownKey(_) if may_prompt() => {}
-        Obstacle::UnknownKey(key) => return Err(Failure::Final(trust::unknown(&config, &key))),
-        Obstacle::Refused(refusal) => {
+        SshError::UnknownKey(_) if may_prompt() => {}
+        SshError::UnknownKey(key) => {
+            return Err(ConnectError::Final(trust::unknown(&config, &key)));
+        }
+        SshError::Refused(refusal) => {
             let askable = refusal.takes_passwords || refusal.locked.is_some();
             if !(refusal.ssh_may_succeed && config.has_command || askable && may_prompt()) {
-                return Err(Failure::Final(refusal.explain(&config)));
+                return Err(ConnectError::Final(refusal.explain(&config)));
             }
         }
     }
-    command::connect(host, &config, settings).await
+    command::connect(host, &config, connector).await
 }
 
 async fn open_shell(
     host: &Host,
     config: &Config,
-    settings: &Settings,
-) -> Result<Connection, Obstacle> {
-    let questions = &settings.shared.questions;
+    connector: &Connector,
+) -> Result<Connection, SshError> {
+    let questions = &connector.shared.questions;
     let terminal = || if config.is_on("batchmode") { None } else { Terminal::open() };
     let mut confirmed: Option<PublicKey> = None;
     loop {
         let typed = questions.lock().await.clone();
         let opening = session::open_shell(config, confirmed.clone(), typed.clone());
-        let obstacle = match settings.in_time(opening).await? {
-            Err(obstacle @ (Obstacle::UnknownKey(_) | Obstacle::Refused(_))) => obstacle,
+        let error = match connector.with_timeout(opening).await? {
+            Err(error @ (SshError::UnknownKey(_) | SshError::Refused(_))) => error,
             other => return other,
         };
         let mut latest = questions.lock().await;
-        let may_ask = !matches!(&obstacle, Obstacle::Refused(it) if it.locked.is_none());
+        let may_ask = !matches!(&error, SshError::Refused(it) if it.locked.is_none());
         let _aside =
             (may_ask && !config.is_on("batchmode")).then(crate::base::full_screen::step_aside);
-        match (&obstacle, terminal()) {
-            (Obstacle::UnknownKey(key), Some(terminal)) => {
+        match (&error, terminal()) {
+            (SshError::UnknownKey(key), Some(terminal)) => {
                 confirm(&terminal, host, key).await?;
                 confirmed = Some(key.clone());
             }
-            (Obstacle::Refused(login::Refusal { locked: Some(file), .. }), Some(terminal)) => {
+            (SshError::Refused(login::Refusal { locked: Some(file), .. }), Some(terminal)) => {
                 // Another host may have asked in the meantime.
                 if latest.get(file) == typed.get(file) {
                     ask_passphrase(terminal, file, &mut latest).await;
                 }
             }
-            _ => return Err(obstacle),
+            _ => return Err(error),
         }
     }
 }
 
-async fn confirm(terminal: &Terminal, host: &Host, key: &PublicKey) -> Result<(), Obstacle> {
+async fn confirm(terminal: &Terminal, host: &Host, key: &PublicKey) -> Result<(), SshError> {
     let question = format!("{host} is new, with key {}. Trust it (yes/no)?", key.fingerprint());
     if terminal.ask(&question).await.trim().eq_ignore_ascii_case("yes") {
         Ok(())
     } else {
-        Err(Obstacle::fatal("its host key was not accepted.\nAnswer yes if it is the right one."))
+        Err(SshError::fatal("its host key was not accepted.\nAnswer yes if it is the right one."))
     }
 }
 

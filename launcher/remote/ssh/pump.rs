@@ -11,7 +11,7 @@ use tokio::task::yield_now;
 use tokio::time::sleep;
 
 use super::session::Socket;
-use crate::remote::{Carrier, Connection, Output};
+use crate::remote::{Connection, RemoteProcess, StderrBuffer};
 
 const BUFFER: usize = 64 << 10;
 const SMALL_BUFFER: usize = 1 << 10;
@@ -24,15 +24,15 @@ pub fn start(socket: Socket, session: Session, channel: Channel) -> io::Result<C
     socket.0.set_nonblocking(true)?;
     session.set_blocking(false);
     let ((writer, from_head), (reader, to_head)) = (duplex(TO_HOST), duplex(BUFFER));
-    let output = Output::default();
+    let output = StderrBuffer::default();
     // SAFETY: `Socket` owns its descriptor, and closes it only when dropped.
     let socket = unsafe { AsyncFd::register(socket)? };
     let mut pump = Pump { socket, session, channel, output: output.clone() };
-    let carrier = Carrier::new(output, async move {
+    let process = RemoteProcess::new(output, async move {
         let ending = pump.run(from_head, to_head).await;
         ending.err().map(|error| format!("the SSH connection broke: {error}"))
     });
-    Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), carrier })
+    Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), process })
 }
 
 struct Pump {
@@ -40,7 +40,7 @@ struct Pump {
     socket: AsyncFd<Socket>,
     session: Session,
     channel: Channel,
-    output: Output,
+    output: StderrBuffer,
 }
 
 impl AsRawFd for Socket {

@@ -12,11 +12,11 @@ use super::config::Config;
 use super::key::PublicKey;
 use super::login::{self, Passphrases};
 use super::trust::Trust;
-use super::{Obstacle, pattern, pump};
-use crate::remote::{Connection, Failure, deploy};
+use super::{SshError, pattern, pump};
+use crate::remote::{ConnectError, Connection, deploy};
 
 /// How long one address may keep the host's other addresses waiting.
-const ADDRESS_PATIENCE: Duration = Duration::from_secs(5);
+const ADDRESS_TIMEOUT: Duration = Duration::from_secs(5);
 /// libssh2's codes for a peer that hung up: banner, send, disconnect and receive.
 const HUNG_UP: [i32; 5] = [-2, -3, -7, -13, -43];
 
@@ -33,10 +33,10 @@ pub async fn open_shell(
     config: &Config,
     confirmed: Option<PublicKey>,
     typed: Passphrases,
-) -> Result<Connection, Obstacle> {
+) -> Result<Connection, SshError> {
     let trust = Trust::load(config, confirmed);
     if trust.expects_certificate() && config.has_command {
-        return Err(Obstacle::Unsupported("a host certificate".into()));
+        return Err(SshError::Unsupported("a host certificate".into()));
     }
     let stream = connect(config).await?;
     let socket = Socket(stream.try_clone()?);
@@ -55,14 +55,14 @@ async fn on_thread<T: Send + 'static>(
     receiver.await.map_err(std::io::Error::other)
 }
 
-async fn connect(config: &Config) -> Result<TcpStream, Obstacle> {
+async fn connect(config: &Config) -> Result<TcpStream, SshError> {
     let (name, port) = (config.hostname().to_owned(), config.port());
     let found = on_thread(move || (name, port).to_socket_addrs()).await?;
     let family = config.get("addressfamily").unwrap_or("any");
     let allowed = |it: &SocketAddr| family != if it.is_ipv4() { "inet6" } else { "inet" };
     let addresses: Vec<SocketAddr> = found.into_iter().flatten().filter(allowed).collect();
     if addresses.is_empty() {
-        return Err(Obstacle::fatal(format!(
+        return Err(SshError::fatal(format!(
             "the name {} has no address.\nCheck its spelling, or list the host by its address.",
             config.hostname()
         )));
@@ -71,7 +71,7 @@ async fn connect(config: &Config) -> Result<TcpStream, Obstacle> {
     for (index, address) in addresses.iter().enumerate() {
         // TCP doubles the pauses between its tries, so the last address is tried afresh.
         let outcome = loop {
-            match timeout(ADDRESS_PATIENCE, tokio::net::TcpStream::connect(address)).await {
+            match timeout(ADDRESS_TIMEOUT, tokio::net::TcpStream::connect(address)).await {
                 Err(_) if index + 1 == addresses.len() => {}
                 outcome => break outcome,
             }
@@ -87,7 +87,7 @@ async fn connect(config: &Config) -> Result<TcpStream, Obstacle> {
             Err(_) => failures.push(format!("{address}: no answer")),
         }
     }
-    Err(Obstacle::fatal(format!(
+    Err(SshError::fatal(format!(
         "{}.\nCheck that it is up and that its SSH server listens on port {port}.",
         failures.join("; ")
     )))
@@ -98,19 +98,20 @@ fn establish(
     config: &Config,
     trust: &Trust,
     typed: &Passphrases,
-) -> Result<(Session, Channel), Obstacle> {
-    let unsupported = |error: ssh2::Error| Obstacle::Unsupported(error.message().into());
-    let address = stream.peer_addr().map_err(|error| Failure::Dropped(error.to_string()))?.ip();
+) -> Result<(Session, Channel), SshError> {
+    let unsupported = |error: ssh2::Error| SshError::Unsupported(error.message().into());
+    let address =
+        stream.peer_addr().map_err(|error| ConnectError::Dropped(error.to_string()))?.ip();
     let mut session = Session::new().map_err(unsupported)?;
     choose_algorithms(&session, config, trust).map_err(unsupported)?;
     session.set_tcp_stream(stream);
     session.handshake().map_err(|error| match error.code() {
         ErrorCode::Session(code) if HUNG_UP.contains(&code) => {
-            Failure::Dropped(error.message().into()).into()
+            ConnectError::Dropped(error.message().into()).into()
         }
         _ => unsupported(error),
     })?;
-    let (key, _) = session.host_key().ok_or_else(|| Obstacle::fatal("it showed no host key"))?;
+    let (key, _) = session.host_key().ok_or_else(|| SshError::fatal("it showed no host key"))?;
     trust.check(&PublicKey(key.into()), address)?;
     login::log_in(&session, config, typed)?;
 
@@ -119,7 +120,7 @@ fn establish(
         Ok(channel)
     });
     let channel = channel.map_err(|error| {
-        Obstacle::fatal(format!(
+        SshError::fatal(format!(
             "it let you in but would not run a command: {}.\nCheck that `ssh HOST true` works.",
             error.message()
         ))

@@ -3,11 +3,11 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use super::Obstacle;
+use super::SshError;
 use super::config::Config;
 use super::key::PublicKey;
-use super::known_hosts::{self, Entry, Known, Verdict};
-use crate::base::message;
+use super::known_hosts::{self, Known, KnownKey, Verdict};
+use crate::base::log;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Strictness {
@@ -60,10 +60,10 @@ impl Trust {
         });
     }
 
-    pub fn check(&self, key: &PublicKey, address: IpAddr) -> Result<(), Obstacle> {
+    pub fn check(&self, key: &PublicKey, address: IpAddr) -> Result<(), SshError> {
         let least_bits = self.config.get("requiredrsasize").and_then(|it| it.parse().ok());
         if let Some(bits) = key.rsa_bits().filter(|&bits| bits < least_bits.unwrap_or(1024)) {
-            return Err(Obstacle::fatal(format!(
+            return Err(SshError::fatal(format!(
                 "its RSA host key has only {bits} bits, fewer than RequiredRSASize.\n\
                  Give the host a stronger key."
             )));
@@ -78,7 +78,7 @@ impl Trust {
             Verdict::Unknown => self.check_unknown(key),
             Verdict::Changed(_) => {
                 let name = &self.name;
-                message::warn(format_args!(
+                log::warn(format_args!(
                     "the host key of {name} has changed; going on, since StrictHostKeyChecking is off"
                 ));
                 Ok(())
@@ -92,15 +92,15 @@ impl Trust {
         verdict: &Verdict,
         name: &str,
         key: &PublicKey,
-    ) -> Result<(), Obstacle> {
-        let place = |entry: &Entry| format!("{}:{}", entry.file.display(), entry.line);
+    ) -> Result<(), SshError> {
+        let place = |entry: &KnownKey| format!("{}:{}", entry.file.display(), entry.line);
         match verdict {
-            Verdict::Revoked(entry) => Err(Obstacle::fatal(format!(
+            Verdict::Revoked(entry) => Err(SshError::fatal(format!(
                 "its host key is revoked by {}.\nHave its administrator replace the key.",
                 place(entry)
             ))),
             Verdict::Changed(entry) if self.strictness != Strictness::No => {
-                Err(Obstacle::fatal(format!(
+                Err(SshError::fatal(format!(
                     "its host key has changed: {} is not the key in {}.\n\
                      Someone may be intercepting the connection. If you know that the key was \
                      replaced, run: ssh-keygen -f '{}' -R '{name}'",
@@ -113,16 +113,16 @@ impl Trust {
         }
     }
 
-    fn check_unknown(&self, key: &PublicKey) -> Result<(), Obstacle> {
+    fn check_unknown(&self, key: &PublicKey) -> Result<(), SshError> {
         match self.without_port().verdict(key) {
             Verdict::Known => return Ok(()),
             revoked @ Verdict::Revoked(_) => return self.refuse_if_bad(&revoked, &self.name, key),
             _ => {}
         }
         match self.strictness {
-            Strictness::Yes => return Err(Obstacle::fatal(unknown(&self.config, key))),
+            Strictness::Yes => return Err(SshError::fatal(unknown(&self.config, key))),
             Strictness::Ask if self.confirmed.as_ref() != Some(key) => {
-                return Err(Obstacle::UnknownKey(key.clone()));
+                return Err(SshError::UnknownKey(key.clone()));
             }
             _ => {}
         }
@@ -131,7 +131,7 @@ impl Trust {
             && let Err(error) = known_hosts::add(file, &self.name, key, hashed)
         {
             let (name, file) = (&self.name, file.display());
-            message::warn(format_args!("cannot add the host key of {name} to {file}: {error}"));
+            log::warn(format_args!("cannot add the host key of {name} to {file}: {error}"));
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ const MAX_COUNT_KEYS: [&str; 3] = ["max_slots", "max-slots", "maxslots"];
 const NO_NAMES: [&str; 6] = ["slots", "max_slots", "port", "user", "hostname", "hosts"];
 
 #[derive(Default)]
-pub struct Entry {
+pub struct HostEntry {
     pub names: Vec<String>,
     pub user: Option<String>,
     pub port: Option<u16>,
@@ -26,10 +26,10 @@ pub struct Entry {
 pub fn parse(
     line: &str,
     in_file: bool,
-    mut found: impl FnMut(Entry) -> Result<(), String>,
+    mut found: impl FnMut(HostEntry) -> Result<(), String>,
 ) -> Result<(), String> {
     let mut words = Words { rest: line };
-    let mut open: Option<Entry> = None;
+    let mut open: Option<HostEntry> = None;
     while let Some((word, after_comma)) = words.next() {
         let value = words.value();
         let is_count = word.bytes().all(|it| it.is_ascii_digit());
@@ -46,7 +46,7 @@ pub fn parse(
                     shown(word)
                 ));
             }
-            _ => open.replace(Entry::new(word)?).map_or(Ok(()), &mut found)?,
+            _ => open.replace(HostEntry::new(word)?).map_or(Ok(()), &mut found)?,
         }
     }
     open.map_or(Ok(()), found)
@@ -83,7 +83,7 @@ fn is_gap(it: char) -> bool {
     it.is_whitespace() || matches!(it, ',' | ';' | '"' | '\'' | '\u{feff}' | '\u{200b}')
 }
 
-impl Entry {
+impl HostEntry {
     /// `[user@]name[:count]`, or `ssh://[user@]name[:port]`.
     fn new(word: &str) -> Result<Self, String> {
         let mut entry = Self::default();

@@ -13,7 +13,7 @@ use std::path::Path;
 use self::lines::Lines;
 use super::{Host, MAX_HOSTS, MAX_RANKS, text};
 use crate::base::error::{Error, Result};
-use crate::base::message;
+use crate::base::log;
 
 /// Room for a line for every rank.
 const LARGEST_FILE_MIB: u64 = 32;
@@ -73,7 +73,7 @@ fn parse(label: &str, text: &str, in_file: bool) -> Result<Vec<Host>> {
         line::parse(line, in_file, |entry| list.add(entry)).map_err(|it| refuse(number, it))?;
     }
     if let Some(advice) = list.ignored {
-        message::warn(format_args!("{label}: {advice}"));
+        log::warn(format_args!("{label}: {advice}"));
     }
     if list.hosts.is_empty() {
         return Err(Error::usage(format!("{label} names no host; write one like gpu1:8")));
@@ -93,7 +93,7 @@ struct List {
 }
 
 impl List {
-    fn add(&mut self, entry: line::Entry) -> std::result::Result<(), String> {
+    fn add(&mut self, entry: line::HostEntry) -> std::result::Result<(), String> {
         let slots = entry.slots.or(entry.max_slots);
         if entry.max_slots.is_some_and(|most| Some(most) < slots) {
             return Err("max_slots is less than slots".into());

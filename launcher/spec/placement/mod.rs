@@ -7,7 +7,7 @@ use rcx_runtime::topology::{HostTopology, Vendor};
 
 use super::{Gpus, Host, Job, MAX_RANKS, MapBy, binding};
 use crate::base::error::{Error, Result};
-use crate::base::words::counted;
+use crate::base::format::counted;
 
 #[derive(Clone, Debug, Default)]
 pub struct Placement {

@@ -4,49 +4,49 @@ use super::*;
 
 #[test]
 fn a_job_whose_ranks_all_succeed_says_nothing() {
-    let mut play = Play::new();
-    (0..4).for_each(|rank| play.exit(rank, ended(Status::Code(0))));
-    assert_eq!(play.end(), (0, String::new()));
+    let mut sim = Simulation::new();
+    (0..4).for_each(|rank| sim.exit(rank, ended(WaitStatus::Code(0))));
+    assert_eq!(sim.end(), (0, String::new()));
 }
 
 #[test]
 fn blame_follows_lost_peers_rather_than_the_order_of_exits() {
-    let mut play = Play::new();
-    play.exit(0, lost(1));
-    play.exit(1, lost(3));
-    play.pass(0.1);
-    assert_eq!(play.stops(), [(5, vec![3])], "the suspect keeps its own exit status");
+    let mut sim = Simulation::new();
+    sim.exit(0, lost(1));
+    sim.exit(1, lost(3));
+    sim.pass(0.1);
+    assert_eq!(sim.stops(), [(5, vec![3])], "the suspect keeps its own exit status");
     let last_lines = vec!["loading shard 7".into(), "allocating 80 GB".into()];
-    play.exit(3, Exit { out_of_memory: true, last_lines, ..ended(KILLED) });
-    play.ends_as(137, "out_of_memory");
+    sim.exit(3, Exit { out_of_memory: true, last_lines, ..ended(KILLED) });
+    sim.ends_as(137, "out_of_memory");
 }
 
 #[test]
 fn a_suspect_that_does_not_exit_is_stopped_after_all() {
-    let mut play = Play::new();
-    play.exit(0, lost(3));
-    play.pass(3.0);
-    assert_eq!(play.stops(), [(5, vec![3]), (5, vec![])]);
-    play.ends_as(124, "closed_communicator");
+    let mut sim = Simulation::new();
+    sim.exit(0, lost(3));
+    sim.pass(3.0);
+    assert_eq!(sim.stops(), [(5, vec![3]), (5, vec![])]);
+    sim.ends_as(124, "closed_communicator");
 }
 
 #[test]
 fn without_pages_a_crash_is_blamed_before_an_error_exit_at_the_same_time() {
-    let mut play = Play::new();
-    play.exit(0, ended(Status::Code(1)));
-    play.exit(2, ended(Status::Signal(libc::SIGSEGV)));
-    play.pass(0.1);
-    play.exit(1, Exit { was_stopped: true, ..ended(KILLED) });
-    play.ends_as(139, "crash");
+    let mut sim = Simulation::new();
+    sim.exit(0, ended(WaitStatus::Code(1)));
+    sim.exit(2, ended(WaitStatus::Signal(libc::SIGSEGV)));
+    sim.pass(0.1);
+    sim.exit(1, Exit { was_stopped: true, ..ended(KILLED) });
+    sim.ends_as(139, "crash");
 }
 
 #[test]
 fn ranks_that_blame_each_other_still_give_a_cause() {
-    let mut play = Play::new();
-    play.exit(1, lost(2));
-    play.exit(2, lost(1));
-    play.pass(0.1);
-    let (code, text) = play.end();
+    let mut sim = Simulation::new();
+    sim.exit(1, lost(2));
+    sim.exit(2, lost(1));
+    sim.pass(0.1);
+    let (code, text) = sim.end();
     assert_eq!(
         (code, text.lines().next()),
         (1, Some("rank 1 on host1 (pid 101) exited with code 1"))
@@ -55,112 +55,119 @@ fn ranks_that_blame_each_other_still_give_a_cause() {
 
 #[test]
 fn a_rank_that_leaves_early_with_code_0_is_the_cause() {
-    let mut play = Play::new();
-    play.exit(2, ended(Status::Code(0)));
-    play.exit(0, lost(2));
-    play.pass(0.1);
-    play.ends_as(124, "left_early");
+    let mut sim = Simulation::new();
+    sim.exit(2, ended(WaitStatus::Code(0)));
+    sim.exit(0, lost(2));
+    sim.pass(0.1);
+    sim.ends_as(124, "left_early");
 }
 
 #[test]
 fn a_host_that_is_lost_late_is_still_blamed_for_its_ranks() {
-    let mut play = Play::new();
-    play.exit(0, lost(3));
-    play.pass(1.0);
-    play.feed(Event::Lost(1, Error::launch("lost host2: the connection closed")));
-    play.ends_as(125, "lost_host");
+    let mut sim = Simulation::new();
+    sim.exit(0, lost(3));
+    sim.pass(1.0);
+    sim.feed(Event::Lost(1, Error::launch("lost host2: the connection closed")));
+    sim.ends_as(125, "lost_host");
 }
 
 #[test]
 fn a_host_that_is_lost_after_its_ranks_finished_is_not_taken_for_success() {
-    let mut play = Play::new();
-    (0..4).for_each(|rank| play.exit(rank, ended(Status::Code(0))));
-    play.feed(Event::Lost(1, Error::launch("lost host2: the connection closed")));
-    assert_eq!(play.end().0, 125, "some of its output may be missing");
+    let mut sim = Simulation::new();
+    (0..4).for_each(|rank| sim.exit(rank, ended(WaitStatus::Code(0))));
+    sim.feed(Event::Lost(1, Error::launch("lost host2: the connection closed")));
+    assert_eq!(sim.end().0, 125, "some of its output may be missing");
 }
 
 #[test]
-fn a_host_that_never_confirms_the_teardown_is_given_up_only_in_a_hurry() {
-    let mut play = Play::new();
-    play.exit(0, ended(Status::Code(3)));
-    play.pass(0.1);
-    play.exit(1, Exit { was_stopped: true, ..ended(TERMINATED) });
-    play.tell(0, ToHead::Swept(vec![(77, "python".into())]));
-    play.tell(0, ToHead::Done);
-    play.pass(25.0);
-    assert!(!play.supervisor.is_over(), "it may be only a break in the network");
-    play.feed(Event::Interrupt(Signal::SIGTERM));
-    play.pass(10.0);
-    assert!(play.supervisor.is_over());
-    play.ends_as(3, "unfinished_teardown");
+fn a_host_that_never_confirms_the_teardown_is_given_up_only_after_a_signal() {
+    let mut sim = Simulation::new();
+    sim.exit(0, ended(WaitStatus::Code(3)));
+    sim.pass(0.1);
+    sim.exit(1, Exit { was_stopped: true, ..ended(TERMINATED) });
+    sim.emit(0, ToHead::CleanupDone(vec![(77, "python".into())]));
+    sim.emit(0, ToHead::Done);
+    sim.pass(25.0);
+    assert!(!sim.supervisor.is_over(), "it may be only a break in the network");
+    sim.feed(Event::Interrupt(Signal::SIGTERM));
+    sim.pass(10.0);
+    assert!(sim.supervisor.is_over());
+    sim.ends_as(3, "unfinished_teardown");
 }
 
 #[test]
 fn mismatched_ranks_get_a_moment_and_then_the_job_ends() {
-    let mut play = Play::new();
+    let mut sim = Simulation::new();
     let message = "allreduce 3: rank 0 passed count 4096, rank 1 passed 4094";
-    let pulse = Pulse { uses_library: true, mismatch: Some(message.into()), ..Pulse::default() };
-    play.tell(0, ToHead::Beat(pulse.clone()));
-    play.pass(1.0);
-    play.tell(0, ToHead::Beat(pulse.clone()));
-    assert_eq!(play.stops(), []);
-    play.exit(3, failed("Mismatch", message, None));
-    play.pass(2.0);
-    play.ends_as(124, "mismatch");
+    let heartbeat = HeartbeatStatus {
+        uses_library: true,
+        mismatch: Some(message.into()),
+        ..HeartbeatStatus::default()
+    };
+    sim.emit(0, ToHead::Heartbeat(heartbeat.clone()));
+    sim.pass(1.0);
+    sim.emit(0, ToHead::Heartbeat(heartbeat.clone()));
+    assert_eq!(sim.stops(), []);
+    sim.exit(3, failed("Mismatch", message, None));
+    sim.pass(2.0);
+    sim.ends_as(124, "mismatch");
 }
 
 #[test]
 fn term_gives_the_long_grace_and_only_ctrl_c_cuts_it_short() {
-    let mut play = Play::new();
-    play.feed(Event::Interrupt(Signal::SIGTERM));
-    play.feed(Event::Interrupt(Signal::SIGTERM));
-    assert_eq!(play.stops(), [(30, vec![])]);
-    play.feed(Event::Interrupt(Signal::SIGINT));
-    assert_eq!(play.stops(), [(30, vec![]), (0, vec![])]);
-    play.ends_as(143, "interrupted");
+    let mut sim = Simulation::new();
+    sim.feed(Event::Interrupt(Signal::SIGTERM));
+    sim.feed(Event::Interrupt(Signal::SIGTERM));
+    assert_eq!(sim.stops(), [(30, vec![])]);
+    sim.feed(Event::Interrupt(Signal::SIGINT));
+    assert_eq!(sim.stops(), [(30, vec![]), (0, vec![])]);
+    sim.ends_as(143, "interrupted");
 }
 
 #[test]
 fn a_timeout_says_who_was_waiting_for_whom() {
-    let mut play =
-        Play::with(Policy { timeout: Some(Duration::from_secs(30)), ..Policy::default() }, 4, 2);
-    play.pass(29.9);
-    assert_eq!(play.stops(), []);
-    play.pass(0.1);
-    play.answer(|rank| if rank == 1 { at(4, 6, 6) } else { at(4, 7, 6) });
-    play.ends_as(124, "timeout");
+    let mut sim = Simulation::with(
+        Policy { timeout: Some(Duration::from_secs(30)), ..Policy::default() },
+        4,
+        2,
+    );
+    sim.pass(29.9);
+    assert_eq!(sim.stops(), []);
+    sim.pass(0.1);
+    sim.answer(|rank| if rank == 1 { at(4, 6, 6) } else { at(4, 7, 6) });
+    sim.ends_as(124, "timeout");
 }
 
 #[test]
 fn output_puts_off_the_silence_limit() {
-    let mut play = Play::with(
+    let mut sim = Simulation::with(
         Policy { silence_timeout: Some(Duration::from_secs(60)), ..Policy::default() },
         4,
         2,
     );
-    play.pass(50.0);
-    play.feed(Event::Output);
-    play.pass(59.0);
-    assert_eq!(play.stops(), []);
-    play.pass(1.0);
-    play.ends_as(124, "silence");
+    sim.pass(50.0);
+    sim.feed(Event::Output);
+    sim.pass(59.0);
+    assert_eq!(sim.stops(), []);
+    sim.pass(1.0);
+    sim.ends_as(124, "silence");
 }
 
 #[test]
 fn with_keep_going_the_first_failure_still_decides_the_exit_code() {
-    let mut play = Play::with(Policy { keep_going: true, ..Policy::default() }, 4, 2);
-    play.exit(1, ended(Status::Code(9)));
-    play.pass(60.0);
-    play.exit(0, ended(KILLED));
-    assert_eq!((play.stops().len(), play.warnings().len()), (0, 2));
-    (2..4).for_each(|rank| play.exit(rank, ended(Status::Code(0))));
-    assert_eq!(play.end().0, 9);
+    let mut sim = Simulation::with(Policy { keep_going: true, ..Policy::default() }, 4, 2);
+    sim.exit(1, ended(WaitStatus::Code(9)));
+    sim.pass(60.0);
+    sim.exit(0, ended(KILLED));
+    assert_eq!((sim.stops().len(), sim.warnings().len()), (0, 2));
+    (2..4).for_each(|rank| sim.exit(rank, ended(WaitStatus::Code(0))));
+    assert_eq!(sim.end().0, 9);
 }
 
 #[test]
 fn a_chain_through_16384_ranks_folds_into_two_lines() {
-    let mut play = Play::with(Policy::default(), 16_384, 8);
-    (0..16_383).for_each(|rank| play.exit(rank, lost(rank + 1)));
-    play.exit(16_383, ended(KILLED));
-    play.ends_as(137, "large_job");
+    let mut sim = Simulation::with(Policy::default(), 16_384, 8);
+    (0..16_383).for_each(|rank| sim.exit(rank, lost(rank + 1)));
+    sim.exit(16_383, ended(KILLED));
+    sim.ends_as(137, "large_job");
 }

@@ -1,8 +1,8 @@
 //! Plays jobs against the supervisor, on a made-up clock. The snapshots are the reports that users
 //! read; `INSTA_UPDATE=always cargo test` writes them anew.
 
+mod deadlocks;
 mod endings;
-mod orders;
 mod stalls;
 mod watched;
 
@@ -11,19 +11,19 @@ use rcx_runtime::recorder::{Awaited, CommunicatorState, Failure, Phase, Snapshot
 use serde_json::json;
 
 use super::*;
-use crate::protocol::{Activity, Pulse, Status, View};
+use crate::protocol::{Activity, HeartbeatStatus, RankStatus, WaitStatus};
 
-const TERMINATED: Status = Status::Signal(libc::SIGTERM);
-const KILLED: Status = Status::Signal(libc::SIGKILL);
+const TERMINATED: WaitStatus = WaitStatus::Signal(libc::SIGTERM);
+const KILLED: WaitStatus = WaitStatus::Signal(libc::SIGKILL);
 
-struct Play {
+struct Simulation {
     supervisor: Supervisor,
     now: Duration,
     per_host: u32,
     actions: Vec<Action>,
 }
 
-impl Play {
+impl Simulation {
     /// Two hosts of two ranks.
     fn new() -> Self {
         Self::with(Policy::default(), 4, 2)
@@ -31,12 +31,12 @@ impl Play {
 
     fn with(policy: Policy, ranks: u32, per_host: u32) -> Self {
         let names = (1..=ranks / per_host).map(|host| format!("host{host}")).collect();
-        let roster = Roster::new(names, (0..ranks).map(|rank| (rank / per_host) as usize));
-        let supervisor = Supervisor::new(policy, roster, Duration::ZERO);
-        let mut play = Self { supervisor, now: Duration::ZERO, per_host, actions: Vec::new() };
+        let job = JobState::new(names, (0..ranks).map(|rank| (rank / per_host) as usize));
+        let supervisor = Supervisor::new(policy, job, Duration::ZERO);
+        let mut sim = Self { supervisor, now: Duration::ZERO, per_host, actions: Vec::new() };
         (0..ranks)
-            .for_each(|rank| play.tell(rank, ToHead::Started { rank, pid: 100 + rank as i32 }));
-        play
+            .for_each(|rank| sim.emit(rank, ToHead::Started { rank, pid: 100 + rank as i32 }));
+        sim
     }
 
     fn feed(&mut self, event: Event) {
@@ -44,7 +44,7 @@ impl Play {
     }
 
     /// A message from the host of `rank`.
-    fn tell(&mut self, rank: u32, message: ToHead) {
+    fn emit(&mut self, rank: u32, message: ToHead) {
         self.feed(Event::Message((rank / self.per_host) as usize, message));
     }
 
@@ -58,28 +58,33 @@ impl Play {
     }
 
     fn exit(&mut self, rank: u32, exit: Exit) {
-        self.tell(rank, ToHead::Exited(rank, Box::new(exit)));
+        self.emit(rank, ToHead::Exited(rank, Box::new(exit)));
     }
 
-    /// Lets `seconds` pass, in which the ranks' pages do not change, and answers any survey.
-    fn wait(&mut self, seconds: f64, view: impl Fn(u32) -> View) {
+    /// Lets `seconds` pass, in which the ranks' pages do not change, and answers any query.
+    fn wait(&mut self, seconds: f64, status: impl Fn(u32) -> RankStatus) {
         self.pass(seconds);
-        self.tell(
+        self.emit(
             0,
-            ToHead::Beat(Pulse { uses_library: true, longest_wait: self.now, mismatch: None }),
+            ToHead::Heartbeat(HeartbeatStatus {
+                uses_library: true,
+                longest_wait: self.now,
+                mismatch: None,
+            }),
         );
-        if self.actions.contains(&Action::Broadcast(ToAgent::Survey(self.now))) {
-            self.answer(view);
+        if self.actions.contains(&Action::Broadcast(ToAgent::QueryRanks(self.now))) {
+            self.answer(status);
         }
     }
 
-    fn answer(&mut self, view: impl Fn(u32) -> View) {
-        for first in (0..self.supervisor.roster.size()).step_by(self.per_host as usize) {
-            let running = (first..first + self.per_host)
-                .filter(|&it| self.supervisor.roster.exit(it).is_none());
-            let views =
-                running.map(|rank| (rank, View { unchanged: self.now, ..view(rank) })).collect();
-            self.tell(first, ToHead::Survey(self.now, views));
+    fn answer(&mut self, status: impl Fn(u32) -> RankStatus) {
+        for first in (0..self.supervisor.job.size()).step_by(self.per_host as usize) {
+            let running =
+                (first..first + self.per_host).filter(|&it| self.supervisor.job.exit(it).is_none());
+            let statuses = running
+                .map(|rank| (rank, RankStatus { unchanged: self.now, ..status(rank) }))
+                .collect();
+            self.emit(first, ToHead::RankStatuses(self.now, statuses));
         }
     }
 
@@ -104,16 +109,16 @@ impl Play {
     /// Lets the remaining ranks obey the order to stop. Returns the exit code and the report.
     fn end(mut self) -> (u8, String) {
         assert!(!self.stops().is_empty(), "the job has not been told to stop");
-        for rank in 0..self.supervisor.roster.size() {
-            if self.supervisor.roster.exit(rank).is_none() {
+        for rank in 0..self.supervisor.job.size() {
+            if self.supervisor.job.exit(rank).is_none() {
                 self.exit(rank, Exit { was_stopped: true, ..ended(TERMINATED) });
             }
         }
-        (0..self.supervisor.roster.hosts.len())
+        (0..self.supervisor.job.hosts.len())
             .for_each(|host| self.feed(Event::Message(host, ToHead::Done)));
         assert!(self.supervisor.is_over());
-        let (cause, roster) = self.supervisor.finish();
-        (cause.as_ref().map_or(0, |it| it.code(&roster)), report::text(cause.as_ref(), &roster))
+        let (cause, job) = self.supervisor.finish();
+        (cause.as_ref().map_or(0, |it| it.code(&job)), report::text(cause.as_ref(), &job))
     }
 
     #[track_caller]
@@ -126,7 +131,7 @@ impl Play {
     }
 }
 
-fn ended(status: Status) -> Exit {
+fn ended(status: WaitStatus) -> Exit {
     Exit {
         status,
         was_stopped: false,
@@ -142,7 +147,7 @@ fn failed(kind: &str, message: &str, culprit: Option<u32>) -> Exit {
         serde_json::from_value(json!({"kind": kind, "message": message, "culprit": null})).unwrap();
     let snapshot =
         Snapshot { communicators: Vec::new(), failure: Some(Failure { error, culprit }) };
-    Exit { snapshot, ..ended(Status::Code(1)) }
+    Exit { snapshot, ..ended(WaitStatus::Code(1)) }
 }
 
 fn lost(peer: u32) -> Exit {
@@ -155,7 +160,7 @@ fn call(number: u64) -> Signature {
 }
 
 /// A rank of a communicator of `size` that has entered one call and finished another.
-fn at(size: u32, entered: u64, finished: u64) -> View {
+fn at(size: u32, entered: u64, finished: u64) -> RankStatus {
     let state = CommunicatorState {
         id: 1,
         rank: 0,
@@ -170,11 +175,14 @@ fn at(size: u32, entered: u64, finished: u64) -> View {
         awaited: Vec::new(),
         history: None,
     };
-    View { snapshot: Snapshot { communicators: vec![state], failure: None }, ..View::default() }
+    RankStatus {
+        snapshot: Snapshot { communicators: vec![state], failure: None },
+        ..RankStatus::default()
+    }
 }
 
-fn awaiting(mut view: View, peer: u32) -> View {
-    let state = &mut view.snapshot.communicators[0];
+fn awaiting(mut status: RankStatus, peer: u32) -> RankStatus {
+    let state = &mut status.snapshot.communicators[0];
     state.awaited.push(Awaited { peer, job_rank: Some(peer), call: state.current });
-    view
+    status
 }

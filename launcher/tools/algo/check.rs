@@ -7,7 +7,7 @@ use rcx_algorithms::{AlgoSet, FileAlgorithm};
 
 use super::{print, summary};
 use crate::base::error::{Result, code};
-use crate::base::message;
+use crate::base::log;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,14 +25,14 @@ pub fn main(args: Args) -> Result<ExitCode> {
 }
 
 fn check_file(path: &Path) -> Result<bool> {
-    let Ok(file) = FileAlgorithm::load(path).map_err(message::say) else { return Ok(false) };
+    let Ok(file) = FileAlgorithm::load(path).map_err(log::say) else { return Ok(false) };
     print(format_args!("{file}: ok: {}\n", summary(&file)))?;
-    file.warnings().iter().for_each(message::warn);
+    file.warnings().iter().for_each(log::warn);
     Ok(true)
 }
 
 fn check_directory(path: &Path) -> Result<bool> {
-    let Ok(names) = AlgoSet::algorithm_names(path).map_err(message::say) else {
+    let Ok(names) = AlgoSet::algorithm_names(path).map_err(log::say) else {
         return Ok(false);
     };
     let mut all_correct = true;
@@ -43,10 +43,10 @@ fn check_directory(path: &Path) -> Result<bool> {
     if !all_correct {
         return Ok(false);
     }
-    let Ok(directory) = AlgoSet::load(path).map_err(message::say) else { return Ok(false) };
+    let Ok(directory) = AlgoSet::load(path).map_err(log::say) else { return Ok(false) };
     match directory.index().rules.len() {
         0 if names.is_empty() => {
-            message::say(format_args!("{} has no .xml file and no index", path.display()));
+            log::say(format_args!("{} has no .xml file and no index", path.display()));
             return Ok(false);
         }
         0 => {}

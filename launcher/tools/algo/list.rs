@@ -6,7 +6,7 @@ use rcx_algorithms::{AlgoSet, Collective, Generator, NodeMap, bundled};
 
 use super::{print, sizes, summary};
 use crate::base::error::{Error, Result};
-use crate::base::message;
+use crate::base::log;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +53,7 @@ fn list_directory(directory: &AlgoSet) -> Result<()> {
     let files = directory.files().map_err(Error::usage)?;
     let rules = &directory.index().rules;
     if files.is_empty() && rules.is_empty() {
-        message::say(format_args!("{} has no .xml file and no index", directory.label()));
+        log::say(format_args!("{} has no .xml file and no index", directory.label()));
     }
     for file in &files {
         print(format_args!("{}: {}\n", file.name(), summary(file)))?;

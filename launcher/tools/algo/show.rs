@@ -6,7 +6,7 @@ use rcx_algorithms::{Drawing, FileAlgorithm, parse_size};
 
 use super::{list, print, save, summary};
 use crate::base::error::{Error, Result};
-use crate::base::message;
+use crate::base::log;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +22,7 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<()> {
     let file = open(&args.file)?;
-    file.warnings().iter().for_each(message::warn);
+    file.warnings().iter().for_each(log::warn);
     if let Some(path) = &args.svg {
         save(path, Drawing::new(&file))?;
     }

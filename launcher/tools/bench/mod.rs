@@ -7,7 +7,7 @@ use rcx_runtime::Communicator;
 
 use self::report::{Measured, Report};
 use crate::base::error::{Error, Result};
-use crate::workload::{Case, Place, Workload, failed, timing};
+use crate::workload::{BufferLocation, Case, Workload, failed, timing};
 
 pub struct Series {
     pub case: Case,
@@ -19,20 +19,20 @@ pub struct Series {
 
 impl Series {
     /// Every rank calls this. Rank 0 prints, and fails if any rank had a wrong result.
-    pub fn run(&self, world: &Communicator, place: &Place) -> Result<()> {
+    pub fn run(&self, world: &Communicator, location: &BufferLocation) -> Result<()> {
         let ranks = world.size();
         let mut counts: Vec<usize> =
             self.sizes.iter().map(|&it| self.case.count(it, ranks)).collect();
         counts.dedup();
         if let Some(&largest) = counts.last() {
-            place.ensure_room(Workload::footprint(self.case, largest, ranks))?;
+            location.ensure_room(Workload::footprint(self.case, largest, ranks))?;
         }
         let begin =
-            || Report::begin(self.case, place.memory(), ranks, self.json).map_err(unprinted);
+            || Report::begin(self.case, location.memory(), ranks, self.json).map_err(unprinted);
         let mut report = (world.rank() == 0).then(begin).transpose()?;
         let mut wrong = 0;
         for count in counts {
-            let measured = self.measure(world, place, count)?;
+            let measured = self.measure(world, location, count)?;
             wrong += measured.wrong;
             report.as_mut().map(|it| it.add(measured)).transpose().map_err(unprinted)?;
         }
@@ -46,8 +46,13 @@ impl Series {
         }
     }
 
-    fn measure(&self, world: &Communicator, place: &Place, count: usize) -> Result<Measured> {
-        let mut workload = Workload::new(world, place, self.case, count)?;
+    fn measure(
+        &self,
+        world: &Communicator,
+        location: &BufferLocation,
+        count: usize,
+    ) -> Result<Measured> {
+        let mut workload = Workload::new(world, location, self.case, count)?;
         let mut wrong = workload.check(world)?;
         let timing = timing::measure(world, &workload, self.batch_seconds)?;
         // Calls that follow each other closely can go wrong where a lone one does not.
@@ -58,7 +63,7 @@ impl Series {
         Ok(Measured {
             bytes: request.bytes(world.size()) as usize,
             count,
-            algorithm: world.algorithm(place.memory(), &request).map_err(failed)?.to_string(),
+            algorithm: world.algorithm(location.memory(), &request).map_err(failed)?.to_string(),
             timing,
             wrong,
         })

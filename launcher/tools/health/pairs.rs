@@ -30,7 +30,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn small_fleets_test_every_pair_and_large_ones_a_bounded_mutual_sample() {
+    fn small_clusters_test_every_pair_and_large_ones_a_bounded_mutual_sample() {
         for hosts in (1..70).chain([1000, 4097]) {
             let distances = distances(hosts, 32);
             for host in [0, hosts / 3, hosts - 1] {

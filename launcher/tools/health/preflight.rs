@@ -5,10 +5,10 @@ use std::time::Duration;
 use rcx_runtime::SocketConfig;
 
 use super::report::text;
-use super::run::{Terms, check};
-use super::verdict::{Fate, Status, Verdict, judge};
+use super::run::{HealthOptions, check};
+use super::verdict::{Disposition, Status, Verdict, judge};
 use crate::base::error::{Error, Result};
-use crate::base::{message, words};
+use crate::base::{format, log};
 use crate::spec::{Gpus, Host, Job, Timeout};
 
 /// Some spares may be bad too, and each round may cost a whole time limit.
@@ -22,18 +22,18 @@ pub struct Preflight {
 impl Preflight {
     /// `host_timeout` is what the user gave.
     pub fn new(host_timeout: Option<Timeout>) -> Self {
-        Self { host_timeout: host_timeout.map_or(Some(Terms::HOST_TIMEOUT), |it| it.0) }
+        Self { host_timeout: host_timeout.map_or(Some(HealthOptions::HOST_TIMEOUT), |it| it.0) }
     }
 
     /// Afterwards the job's hosts have passed together, and no spare is known to be bad.
     pub fn run(&self, job: &mut Job, network: &SocketConfig) -> Result<()> {
-        let mut reach = job.reach.clone();
-        reach.timeout = self.host_timeout;
-        let terms = Terms {
+        let mut connector = job.connector.clone();
+        connector.timeout = self.host_timeout;
+        let options = HealthOptions {
             env: job.env.clone(),
             wdir: job.wdir.clone(),
             checks_gpus: job.gpus != Gpus::None,
-            ..Terms::new(reach, network.clone())
+            ..HealthOptions::new(connector, network.clone())
         };
         // A place is empty while its host is known to be bad and no spare has passed.
         let mut places: Vec<Option<Host>> = job.hosts.iter().cloned().map(Some).collect();
@@ -41,13 +41,13 @@ impl Preflight {
         let mut told = Vec::new();
         loop {
             let candidates: Vec<Host> = places.iter().flatten().chain(&spares).cloned().collect();
-            let survey = check(&candidates, &terms)?;
-            let verdict = judge(&survey);
+            let measurements = check(&candidates, &options)?;
+            let verdict = judge(&measurements);
             tell(&verdict, &mut told);
             if verdict.has_failed_as_a_whole() {
                 return Err(refusal("the hosts failed together"));
             }
-            let mut passed = verdict.hosts.iter().map(|it| it.fate == Fate::Usable);
+            let mut passed = verdict.hosts.iter().map(|it| it.disposition == Disposition::Usable);
             places.iter_mut().for_each(|place| _ = place.take_if(|_| passed.next() == Some(false)));
             spares.retain(|_| passed.next() == Some(true));
             for (index, place) in places.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
@@ -57,7 +57,7 @@ impl Preflight {
                 };
                 spares.remove(at);
                 let lost = &job.hosts[index];
-                message::say(format_args!("preflight: {spare} takes the place of {lost}"));
+                log::say(format_args!("preflight: {spare} takes the place of {lost}"));
                 *place = Some(spare);
             }
             let lacking: Vec<usize> =
@@ -65,8 +65,8 @@ impl Preflight {
             job.spares.splice(..0, spares);
             if lacking.is_empty() {
                 let (hosts, time) =
-                    (words::count(places.len(), "host"), words::time(survey.elapsed));
-                message::say(format_args!("preflight: {hosts} passed in {time}"));
+                    (format::count(places.len(), "host"), format::time(measurements.elapsed));
+                log::say(format_args!("preflight: {hosts} passed in {time}"));
                 job.hosts = places.into_iter().flatten().collect();
                 return Ok(());
             }
@@ -77,8 +77,8 @@ impl Preflight {
             spares = unchecked.extract_if(.., is_useful).take(wanted).collect();
             job.spares = unchecked;
             if spares.len() < lacking.len() {
-                let names = words::some_of(
-                    lacking.iter().map(|&it| words::plain(&job.hosts[it].to_string())),
+                let names = format::some_of(
+                    lacking.iter().map(|&it| format::plain(&job.hosts[it].to_string())),
                 );
                 return Err(refusal(&format!("there are too few spare hosts to replace {names}")));
             }
@@ -91,7 +91,7 @@ fn tell(verdict: &Verdict, told: &mut Vec<(String, Status)>) {
     let mut problems = text::problems(verdict);
     problems.retain(|it| !told.contains(&(it.subject.clone(), it.finding.status)));
     told.extend(problems.iter().map(|it| (it.subject.clone(), it.finding.status)));
-    text::describe(&problems).lines().for_each(|it| message::say(format_args!("preflight: {it}")));
+    text::describe(&problems).lines().for_each(|it| log::say(format_args!("preflight: {it}")));
 }
 
 fn refusal(why: &str) -> Error {

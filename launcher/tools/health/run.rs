@@ -1,4 +1,4 @@
-//! One check from start to end: the conductor's orders and the hosts' answers, over their links.
+//! One check from start to end: the scheduler's requests and the hosts' answers, over their connections.
 
 use std::env;
 use std::ffi::OsString;
@@ -7,20 +7,20 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rcx_runtime::SocketConfig;
 
-use super::conductor::Conductor;
-use super::survey::Survey;
+use super::measurements::Measurements;
+use super::scheduler::Scheduler;
 use crate::base::environment;
 use crate::base::error::Result;
-use crate::protocol::orders::{Briefing, Order};
+use crate::protocol::checks::{CheckConfig, CheckRequest};
 use crate::protocol::{ToAgent, ToHead};
 use crate::remote;
-use crate::remote::links::Links;
+use crate::remote::pool::AgentPool;
 use crate::spec::Host;
 
 /// How a check is made.
 #[derive(Clone)]
-pub struct Terms {
-    pub reach: remote::Settings,
+pub struct HealthOptions {
+    pub connector: remote::Connector,
     pub network: SocketConfig,
     /// Beyond what ranks inherit anyway.
     pub env: Vec<(OsString, OsString)>,
@@ -31,21 +31,21 @@ pub struct Terms {
 }
 
 pub struct Run {
-    conductor: Conductor,
-    links: Links,
-    /// The host of each link.
+    scheduler: Scheduler,
+    agents: AgentPool,
+    /// The host of each agent.
     hosts: Vec<usize>,
     host_timeout: Option<Duration>,
     start: Instant,
 }
 
-impl Terms {
+impl HealthOptions {
     /// Shorter than a job's, since the answer is wanted now and a miss costs little.
     pub const HOST_TIMEOUT: Duration = Duration::from_secs(8);
     /// Starting a driver with many GPUs, and compiling the kernel for them, can take this long.
     pub const GPU_TIMEOUT: Duration = Duration::from_secs(30);
 
-    fn briefing(&self) -> Briefing {
+    fn config(&self) -> CheckConfig {
         let mut environment = environment::portable();
         environment.extend(self.env.iter().cloned());
         let inherited = |name: &str| {
@@ -60,12 +60,12 @@ impl Terms {
         };
         let (wdir, is_deep, gpu_timeout) =
             (self.wdir.clone().into(), self.is_deep, self.gpu_timeout);
-        Briefing { environment, wdir, network, is_deep, gpu_timeout }
+        CheckConfig { environment, wdir, network, is_deep, gpu_timeout }
     }
 
-    pub fn new(reach: remote::Settings, network: SocketConfig) -> Self {
+    pub fn new(connector: remote::Connector, network: SocketConfig) -> Self {
         Self {
-            reach,
+            connector,
             network,
             env: Vec::new(),
             wdir: env::current_dir().unwrap_or_default(),
@@ -77,38 +77,39 @@ impl Terms {
 }
 
 /// Checks the hosts, to the end.
-pub fn check(hosts: &[Host], terms: &Terms) -> Result<Survey> {
+pub fn check(hosts: &[Host], options: &HealthOptions) -> Result<Measurements> {
     remote::block_on(async {
-        let mut run = Run::start(Survey::new(hosts.iter().map(|it| (it.clone(), false))), terms);
-        while !run.survey().is_complete {
+        let mut run =
+            Run::start(Measurements::new(hosts.iter().map(|it| (it.clone(), false))), options);
+        while !run.measurements().is_complete {
             run.step().await;
         }
-        let survey = run.survey().clone();
+        let measurements = run.measurements().clone();
         run.finish().await;
-        Ok(survey)
+        Ok(measurements)
     })
 }
 
 impl Run {
-    pub fn start(mut survey: Survey, terms: &Terms) -> Self {
-        survey.is_deep = terms.is_deep;
-        let included = survey.hosts.iter().enumerate().filter(|(_, it)| !it.is_excluded);
+    pub fn start(mut measurements: Measurements, options: &HealthOptions) -> Self {
+        measurements.is_deep = options.is_deep;
+        let included = measurements.hosts.iter().enumerate().filter(|(_, it)| !it.is_excluded);
         let (hosts, reached): (Vec<usize>, Vec<Host>) =
             included.map(|(index, record)| (index, record.host.clone())).unzip();
-        let begin = Order::Begin(Box::new(terms.briefing()));
+        let begin = CheckRequest::Begin(Box::new(options.config()));
         let mut run = Self {
-            conductor: Conductor::new(survey, &begin, terms.checks_gpus),
-            links: Links::open(&reached, &terms.reach),
+            scheduler: Scheduler::new(measurements, &begin, options.checks_gpus),
+            agents: AgentPool::open(&reached, &options.connector),
             hosts,
-            host_timeout: terms.reach.timeout,
+            host_timeout: options.connector.timeout,
             start: Instant::now(),
         };
-        run.send_orders();
+        run.send_requests();
         run
     }
 
-    pub fn survey(&self) -> &Survey {
-        &self.conductor.survey
+    pub fn measurements(&self) -> &Measurements {
+        &self.scheduler.measurements
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -117,28 +118,28 @@ impl Run {
 
     /// Takes in one answer. Dropping the future loses nothing.
     pub async fn step(&mut self) {
-        let (link, heard) = self.links.next().await;
-        let host = self.hosts[link];
-        self.conductor.survey.elapsed = self.elapsed();
-        match heard {
-            Ok(ToHead::Health(answer)) => self.conductor.hear(host, *answer, SystemTime::now()),
-            Err(error) | Ok(ToHead::Failed(error)) => self.conductor.lose(host, error.to_string()),
+        let (agent, event) = self.agents.next().await;
+        let host = self.hosts[agent];
+        self.scheduler.measurements.elapsed = self.elapsed();
+        match event {
+            Ok(ToHead::Health(answer)) => self.scheduler.handle(host, *answer, SystemTime::now()),
+            Err(error) | Ok(ToHead::Failed(error)) => self.scheduler.lose(host, error.to_string()),
             Ok(ToHead::Cancelled) => {
-                self.conductor.lose(host, "the scheduler ended the job".into())
+                self.scheduler.lose(host, "the scheduler ended the job".into())
             }
             Ok(_) => {}
         }
-        self.send_orders();
+        self.send_requests();
     }
 
     pub async fn finish(self) {
-        self.links.finish().await;
+        self.agents.finish().await;
     }
 
-    fn send_orders(&mut self) {
-        for (host, order) in self.conductor.take_orders() {
-            let link = self.hosts.partition_point(|&it| it < host);
-            self.links.to(link).send(&ToAgent::Health(Box::new(order), self.host_timeout));
+    fn send_requests(&mut self) {
+        for (host, request) in self.scheduler.take_requests() {
+            let agent = self.hosts.partition_point(|&it| it < host);
+            self.agents.to(agent).send(&ToAgent::Health(Box::new(request), self.host_timeout));
         }
     }
 }

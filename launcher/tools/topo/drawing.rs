@@ -6,11 +6,11 @@ use std::collections::BTreeSet;
 
 use rcx_runtime::topology::{Gpu, HostTopology, Interface, format_cpu_list};
 
-use crate::base::words::counted;
+use crate::base::format::counted;
 use crate::spec::Host;
 
 pub fn draw(hosts: &[Host], topologies: &[HostTopology]) -> String {
-    crate::head::survey::gather(hosts.iter().zip(topologies.iter().map(draw_host))).join("\n\n")
+    crate::head::topology::gather(hosts.iter().zip(topologies.iter().map(draw_host))).join("\n\n")
 }
 
 fn draw_host(host: &HostTopology) -> String {

@@ -2,7 +2,7 @@
 //!
 //! The ranks measure, and rank 0 writes [`Event`]s to its stdout, which the head reads.
 
-mod race;
+mod measure;
 mod report;
 mod rules;
 mod store;
@@ -15,11 +15,11 @@ use std::thread;
 use rcx_algorithms::{Choice, Collective, Memory};
 use serde::{Deserialize, Serialize};
 
-pub use self::race::Course;
+pub use self::measure::TuneConfig;
 pub use self::report::Report;
 pub use self::store::Store;
 use crate::base::error::{Error, Result};
-use crate::head::{self, Settings, Shown};
+use crate::head::{self, OutputOptions, Settings};
 use crate::spec::Job;
 
 #[derive(Serialize, Deserialize)]
@@ -78,13 +78,16 @@ impl Results {
     }
 }
 
-/// Runs a job whose ranks run a [`Course`]. Returns its exit code and what they measured.
+/// Runs a job whose ranks run a [`TuneConfig`]. Returns its exit code and what they measured.
 pub fn measure(job: Job, report: &mut Report) -> Result<(u8, Results)> {
     let (events, stdout) =
         io::pipe().map_err(|error| Error::launch(format!("cannot make a pipe: {error}")))?;
-    let shown: Shown =
-        Shown { tags: Some(false), stdout: Some(Arc::new(stdout)), ..Shown::default() };
-    let settings: Settings = Settings { shown, ..Settings::default() };
+    let output: OutputOptions = OutputOptions {
+        tags: Some(false),
+        stdout: Some(Arc::new(stdout)),
+        ..OutputOptions::default()
+    };
+    let settings: Settings = Settings { output, ..Settings::default() };
     thread::scope(|scope| {
         let listener = scope.spawn(|| listen(events, report));
         let code: Result<u8> = head::launch(job, &settings);

@@ -8,7 +8,7 @@ use rcx_algorithms::Memory;
 use serde_json::{Value, json};
 
 use super::{Measurement, Time};
-use crate::base::message;
+use crate::base::log;
 
 pub struct Report {
     as_json: bool,
@@ -51,7 +51,7 @@ impl Report {
     }
 
     pub(super) fn pass_on(&self, line: &str) {
-        self.bar.suspend(|| message::say(line));
+        self.bar.suspend(|| log::say(line));
     }
 
     pub fn finish(

@@ -7,15 +7,15 @@ use super::*;
 /// The promises are 10 s, and 10 s more. Other tests run beside these.
 const SLACK: Duration = Duration::from_secs(10);
 
-fn health(lab: &Lab, hosts: &str) -> std::process::Command {
-    let mut command = lab.rcx();
+fn health(cluster: &Cluster, hosts: &str) -> std::process::Command {
+    let mut command = cluster.rcx();
     command.args(["health", "--json", "--hosts", hosts]);
     command
 }
 
-fn slow_down(lab: &Lab, sender: u32, receivers: &str) {
+fn slow_down(cluster: &Cluster, sender: u32, receivers: &str) {
     let filter = format!("protocol ip u32 match ip dst {receivers} flowid 1:1");
-    lab.sh(
+    cluster.sh(
         sender,
         &format!(
             "tc qdisc add dev eth0 root handle 1: htb
@@ -33,18 +33,18 @@ fn failed_links(report: &Report) -> impl Iterator<Item = (String, &Value)> {
 
 #[test]
 fn each_planted_fault_is_blamed_on_its_host_or_link_and_the_written_list_passes() {
-    let lab = Lab::up(10);
-    lab.cut(2);
-    refuse_key(&lab, 3);
-    break_pair(&lab, 4, 5);
-    slow_down(&lab, 7, "10.77.0.6");
+    let cluster = Cluster::up(10);
+    cluster.cut(2);
+    refuse_key(&cluster, 3);
+    break_pair(&cluster, 4, 5);
+    slow_down(&cluster, 7, "10.77.0.6");
     // The switch's port for host8, and so SSH too, takes less than host8 sends to its peers.
-    lab.sh(0, "ip link set v8 mtu 1400; ip route add 10.77.0.8 dev eth0 mtu 1300");
-    fill_disk(&lab, 9);
-    lab.sh(10, "ip link set eth0 mtu 9000");
+    cluster.sh(0, "ip link set v8 mtu 1400; ip route add 10.77.0.8 dev eth0 mtu 1300");
+    fill_disk(&cluster, 9);
+    cluster.sh(10, "ip link set eth0 mtu 9000");
 
     let start = Instant::now();
-    let run = health(&lab, "host[1-10]:2").args(["--write-hosts", "good"]).finish().exits(1);
+    let run = health(&cluster, "host[1-10]:2").args(["--write-hosts", "good"]).finish().exits(1);
     assert!(start.elapsed() < Duration::from_secs(20) + SLACK);
     let report = Report::of(run);
     let failed = ["host2 reach", "host3 reach", "host8 links", "host9 disk"];
@@ -62,19 +62,19 @@ fn each_planted_fault_is_blamed_on_its_host_or_link_and_the_written_list_passes(
     assert_has(text(&own[1].1["reason"]), &["host7 sends to host6 at"]);
     assert!(of_hosts.len() == 7 && of_hosts.iter().all(|(_, link)| link["culprit"] == "host8"));
 
-    let list = fs::read_to_string(lab.shared().join("good")).unwrap();
+    let list = fs::read_to_string(cluster.shared().join("good")).unwrap();
     let kept: Vec<&str> = list.lines().map(|it| it.strip_suffix(" slots=2").unwrap()).collect();
     let one_of = |pair: [&str; 2]| pair.iter().filter(|it| kept.contains(it)).count() == 1;
     assert!(kept.len() == 4 && one_of(["host4", "host5"]) && one_of(["host6", "host7"]), "{list}");
-    health(&lab, "./good").finish().success();
-    lab.wait_until_idle();
+    health(&cluster, "./good").finish().success();
+    cluster.wait_until_idle();
 }
 
 #[test]
 fn a_host_that_sends_slowly_to_all_is_blamed_rather_than_its_links() {
-    let lab = Lab::up(3);
-    slow_down(&lab, 1, "10.77.0.0/25");
-    let report = Report::of(health(&lab, "host[1-3]").finish().exits(1));
+    let cluster = Cluster::up(3);
+    slow_down(&cluster, 1, "10.77.0.0/25");
+    let report = Report::of(health(&cluster, "host[1-3]").finish().exits(1));
     assert_eq!(report.failed_checks(), ["host1 links"]);
     assert!(failed_links(&report).all(|(_, link)| link["culprit"] == "host1"));
     assert_has(text(&report.list("checks")[0]["value"]), &["over 2 hosts"]);
@@ -82,9 +82,9 @@ fn a_host_that_sends_slowly_to_all_is_blamed_rather_than_its_links() {
 
 #[test]
 fn sixteen_healthy_hosts_have_every_pair_tested_in_time() {
-    let lab = Lab::up(16);
+    let cluster = Cluster::up(16);
     let start = Instant::now();
-    let report = Report::of(health(&lab, "host[1-16]").finish().success());
+    let report = Report::of(health(&cluster, "host[1-16]").finish().success());
     assert!(start.elapsed() < Duration::from_secs(10) + SLACK);
     assert_eq!((&report.0["version"], report.list("links").len()), (&1.into(), 120));
     for key in ["bytes_per_second", "bytes_per_second_back", "round_trip_seconds"] {
@@ -96,25 +96,26 @@ fn sixteen_healthy_hosts_have_every_pair_tested_in_time() {
 /// Few hosts are the harder case, since one lucky timing sets what is usual.
 #[test]
 fn twenty_runs_on_healthy_hosts_fail_nothing() {
-    let lab = Lab::up(3);
+    let cluster = Cluster::up(3);
     for run in 0..20 {
-        health(&lab, ["host[1-2]", "host[1-3]"][run % 2]).finish().success();
+        health(&cluster, ["host[1-2]", "host[1-3]"][run % 2]).finish().success();
     }
 }
 
 #[test]
 fn preflight_swaps_in_a_sound_spare_or_starts_nothing() {
-    let lab = Lab::up(4);
-    fill_disk(&lab, 1);
-    refuse_key(&lab, 3);
+    let cluster = Cluster::up(4);
+    fill_disk(&cluster, 1);
+    refuse_key(&cluster, 3);
     let run = |hosts: &str| {
         let report = "touch started; echo $RCX_RANK $(hostname)";
-        lab.rcx()
+        cluster
+            .rcx()
             .args(["run", "--preflight", "-n", "4", "--hosts", hosts, "sh", "-c", report])
             .finish()
     };
     run("host[1-3]:2").exits(125).says("host1 disk").says("too few spare hosts to replace host1");
-    assert!(!lab.shared().join("started").exists());
+    assert!(!cluster.shared().join("started").exists());
 
     let job =
         run("host[1-4]:2").success().says("host3 reach").says("host4 takes the place of host1");

@@ -9,7 +9,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Finished, Lab, Run, rcx, scratch};
+use crate::support::{Cluster, Finished, Run, rcx, scratch};
 
 /// What `--json` printed.
 struct Report(Value);
@@ -59,17 +59,18 @@ fn assert_has(text: &str, parts: &[&str]) {
 }
 
 /// Frames between the two go to an address that nobody has, so nothing says that they are lost.
-fn break_pair(lab: &Lab, first: u32, second: u32) {
+fn break_pair(cluster: &Cluster, first: u32, second: u32) {
     let entry = format!("10.77.0.{second} lladdr 02:77:00:00:01:01 dev eth0 nud permanent");
-    lab.sh(first, &format!("ip neigh replace {entry}"));
+    cluster.sh(first, &format!("ip neigh replace {entry}"));
 }
 
-fn refuse_key(lab: &Lab, host: u32) {
-    fs::write(lab.home(host).join(".ssh/authorized_keys"), "").unwrap();
+fn refuse_key(cluster: &Cluster, host: u32) {
+    fs::write(cluster.home(host).join(".ssh/authorized_keys"), "").unwrap();
 }
 
-fn fill_disk(lab: &Lab, host: u32) {
-    lab.sh(host, "mount -t tmpfs -o size=1m full /var/tmp; head -c 1M /dev/zero >/var/tmp/junk");
+fn fill_disk(cluster: &Cluster, host: u32) {
+    cluster
+        .sh(host, "mount -t tmpfs -o size=1m full /var/tmp; head -c 1M /dev/zero >/var/tmp/junk");
 }
 
 #[test]

@@ -25,11 +25,11 @@ fn cells(screen: &Screen) -> impl Iterator<Item = &Cell> {
 
 #[test]
 fn the_table_fills_in_and_every_key_does_its_work() {
-    let lab = Lab::up(4);
-    fill_disk(&lab, 2);
-    lab.sh(3, "ip route add unreachable 10.77.0.4; ip route flush cache");
-    lab.sh(4, "ip route add unreachable 10.77.0.3");
-    let mut command = lab.rcx();
+    let cluster = Cluster::up(4);
+    fill_disk(&cluster, 2);
+    cluster.sh(3, "ip route add unreachable 10.77.0.4; ip route flush cache");
+    cluster.sh(4, "ip route add unreachable 10.77.0.3");
+    let mut command = cluster.rcx();
     command.env_remove("NO_COLOR").args(["health", "--hosts", "host[1-4]"]);
     let mut terminal = Terminal::start(command, 24, 80);
 
@@ -57,9 +57,9 @@ fn the_table_fills_in_and_every_key_does_its_work() {
     terminal.shows(&["Not checked", "Verdict: 2 of 4"]);
     terminal.press("s\x15good\r");
     terminal.shows(&["excluded: host3", "wrote 2 hosts to good"]);
-    assert_eq!(fs::read_to_string(lab.shared().join("good")).unwrap(), "host1\nhost4\n");
+    assert_eq!(fs::read_to_string(cluster.shared().join("good")).unwrap(), "host1\nhost4\n");
 
-    lab.sh(2, "rm /var/tmp/junk");
+    cluster.sh(2, "rm /var/tmp/junk");
     terminal.press("r");
     terminal.shows(&["Verdict: 3 of 4 hosts are usable; excluded: host3"]);
     terminal.press("ds\r");
@@ -69,7 +69,7 @@ fn the_table_fills_in_and_every_key_does_its_work() {
     terminal.press("q");
     terminal.exits(0);
     terminal.shows(&["verdict: 3 of 4 hosts are usable"]);
-    lab.wait_until_idle();
+    cluster.wait_until_idle();
 }
 
 #[test]
@@ -142,9 +142,9 @@ fn the_terminal_is_restored_however_the_screen_is_left() {
 
 #[test]
 fn a_question_about_a_host_key_gets_the_terminal_for_a_while() {
-    let lab = Lab::up(1);
-    lab.sh(0, "rm ~/.ssh/known_hosts; echo 'StrictHostKeyChecking ask' >~/.ssh/config");
-    let mut command = lab.rcx();
+    let cluster = Cluster::up(1);
+    cluster.sh(0, "rm ~/.ssh/known_hosts; echo 'StrictHostKeyChecking ask' >~/.ssh/config");
+    let mut command = cluster.rcx();
     command.args(["health", "--hosts", "host1"]);
     let mut terminal = Terminal::start(command, 24, 200);
     terminal.shows(&["Trust it (yes/no)?"]);

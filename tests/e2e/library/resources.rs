@@ -1,7 +1,7 @@
 //! What communicators cost, and that they give it back.
 
 use super::scenario;
-use crate::support::{Lab, RCX, Run, program};
+use crate::support::{Cluster, RCX, Run, program};
 
 #[test]
 fn a_thousand_communicators_leak_no_descriptor_thread_or_memory() {
@@ -25,12 +25,12 @@ fn a_communicator_of_16_ranks_adds_at_most_32_mb_to_a_rank() {
 
 #[test]
 fn a_tiny_dev_shm_does_not_matter_and_stays_empty() {
-    let lab = Lab::up(1);
+    let cluster = Cluster::up(1);
     let library = program("library");
     let line = format!(
         "mount -o remount,size=4k /dev/shm
          LD_LIBRARY_PATH=$({RCX:?} cc --prefix)/lib RANKS=8 {library:?} footprint >/dev/null
          ls -A /dev/shm"
     );
-    assert_eq!(lab.sh(0, &line), "");
+    assert_eq!(cluster.sh(0, &line), "");
 }

@@ -23,7 +23,7 @@ fn no_descendant_survives_whichever_process_is_killed() {
         let mark = Mark::on(&mut command);
         let job = command.start();
         job.wait_for("ready", 2);
-        // The rank, its agent, the guardian or the head.
+        // The rank, its agent, the reaper or the head.
         kill((0..generation).fold(pid_of(&job, 1), |pid, _| parent(pid)), SIGKILL).unwrap();
         job.finish().exits(code).says(words);
         mark.wait_until_gone();
@@ -32,13 +32,13 @@ fn no_descendant_survives_whichever_process_is_killed() {
 }
 
 #[test]
-fn no_descendant_survives_an_agent_and_its_guardian_that_are_killed_together() {
+fn no_descendant_survives_an_agent_and_its_reaper_that_are_killed_together() {
     let bystander = shell("-n 1", IDLE).start();
     let line = "setsid -f env -i bash -c 'echo rank 1 pid $$; exec sleep 100 >&- 2>&-'; \
                 echo rank 0 pid $$; exec sleep 100";
     let job = shell("-n 1", line).start();
     let (rank, stray) = (pid_of(&job, 0), pid_of(&job, 1));
-    kill_agent_and_guardian(rank);
+    kill_agent_and_reaper(rank);
     job.finish().exits(125).says("rcx: lost ");
     assert_eq!([rank, stray, pid_of(&bystander, 0)].map(is_alive), [false, false, true]);
 }

@@ -15,7 +15,7 @@ use nix::sys::signal::kill;
 
 use super::hosts::run_on;
 use super::*;
-use crate::support::{Lab, Run};
+use crate::support::{Cluster, Run};
 
 const HOSTS: u32 = 2;
 const RANKS: u32 = 4;
@@ -36,7 +36,7 @@ const FAULTS: [Fault; 5] =
     [Fault::KillRank, Fault::StopRank, Fault::KillAgent, Fault::KillHead, Fault::CutHost];
 
 struct Bed {
-    lab: Lab,
+    cluster: Cluster,
     /// Each host's network namespace, from host1 on.
     namespaces: Vec<PathBuf>,
     /// From the launch until all ranks are in their loop.
@@ -61,16 +61,16 @@ fn every_fault_gets_the_right_culprit_and_leaves_nothing_behind() {
         bed.check_nothing_is_left();
     }
     println!("survivors had their TERM within {slowest:?} of a death");
-    bed.lab.wait_until_idle();
+    bed.cluster.wait_until_idle();
 }
 
 impl Bed {
     fn new() -> Self {
-        let lab = Lab::up(HOSTS);
-        let namespace = |host| lab.sh(host, "readlink /proc/self/ns/net").trim().into();
+        let cluster = Cluster::up(HOSTS);
+        let namespace = |host| cluster.sh(host, "readlink /proc/self/ns/net").trim().into();
         let mut bed = Self {
             namespaces: (1..=HOSTS).map(namespace).collect(),
-            lab,
+            cluster,
             start_up: Duration::ZERO,
         };
         // The first launch also deploys rcx.
@@ -84,11 +84,13 @@ impl Bed {
 
     /// Hosts cannot see the program, so each agent has a staged copy to clean up.
     fn launch(&self, flags: &str, mode: &str) -> Running {
-        let mut command =
-            run_on(&self.lab, &format!("-n {RANKS} --hosts host1,host2 -x PATH=/nowhere {flags}"));
+        let mut command = run_on(
+            &self.cluster,
+            &format!("-n {RANKS} --hosts host1,host2 -x PATH=/nowhere {flags}"),
+        );
         command
             .current_dir(program("misbehave").parent().unwrap())
-            .env("TERM_NOTES", self.lab.shared())
+            .env("TERM_NOTES", self.cluster.shared())
             .args(["./misbehave", mode, "0"])
             .start()
     }
@@ -96,7 +98,7 @@ impl Bed {
     /// Strikes at `moment`, or else once all ranks are in their loop. Returns how long after a
     /// death the last TERM came.
     fn round(&self, fault: Fault, victim: u32, moment: Option<Duration>) -> Duration {
-        let note = |rank: u32| self.lab.shared().join(rank.to_string());
+        let note = |rank: u32| self.cluster.shared().join(rank.to_string());
         WITNESSES.into_iter().for_each(|rank| _ = fs::remove_file(note(rank)));
         let host = host_of(victim);
         // Both limits must leave room for an ordinary start, however slow this machine is.
@@ -119,14 +121,14 @@ impl Bed {
             }
             Fault::KillHead => (job.pid(), 137, String::new()),
             Fault::CutHost => {
-                self.lab.cut(host);
+                self.cluster.cut(host);
                 let job = job.finish().exits(125);
                 let names = |verb: &str| job.stderr.contains(&format!("rcx: {verb} host{host}:"));
                 assert!(names("lost") || names("cannot reach"), "{}", job.stderr);
                 wait_until("the agent has cleaned up by itself", || {
                     self.named("misbehave").is_empty()
                 });
-                self.lab.mend(host);
+                self.cluster.mend(host);
                 return Duration::ZERO;
             }
         };
@@ -177,19 +179,19 @@ impl Bed {
     fn agent(&self, host: u32) -> Pid {
         let mut agent = None;
         wait_until("the agent has started", || {
-            let guardians: Vec<String> =
+            let reapers: Vec<String> =
                 self.named("job-guardian").iter().map(Pid::to_string).collect();
             agent = self
                 .processes(host)
                 .map(|it| it.0)
-                .find(|&pid| stat(pid).is_some_and(|it| guardians.contains(&it[1])));
+                .find(|&pid| stat(pid).is_some_and(|it| reapers.contains(&it[1])));
             agent.is_some()
         });
         agent.unwrap()
     }
 
     fn check_nothing_is_left(&self) {
-        // The lab's own. A session that was cut off lingers in sshd until TCP tries again.
+        // The cluster's own. A session that was cut off lingers in sshd until TCP tries again.
         let is_labs = |name: &str| name == "sleep" || name.starts_with("sshd");
         for host in 1..=HOSTS {
             wait_until("only sshd is left", || {
@@ -197,7 +199,7 @@ impl Bed {
             });
             let line =
                 "find ~ /var/tmp -name 'job-*'; ls -A /dev/shm; sed -n /@rcx/p /proc/net/unix";
-            assert_eq!(self.lab.sh(host, line), "");
+            assert_eq!(self.cluster.sh(host, line), "");
         }
     }
 }

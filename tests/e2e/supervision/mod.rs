@@ -65,7 +65,7 @@ fn parent(pid: Pid) -> Pid {
 }
 
 /// Both are stopped first, so that neither gets to see the other die.
-fn kill_agent_and_guardian(rank: Pid) {
+fn kill_agent_and_reaper(rank: Pid) {
     let both = [parent(rank), parent(parent(rank))];
     for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
         both.iter().for_each(|&pid| kill(pid, signal).unwrap());

@@ -1,6 +1,6 @@
 //! What the end-to-end tests share.
 
-mod lab;
+mod cluster;
 mod process;
 
 use std::io::{self, Write};
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-pub use lab::Lab;
+pub use cluster::Cluster;
 pub use process::{Finished, Run, Running, wait_until};
 
 pub const RCX: &str = env!("CARGO_BIN_EXE_rcx");

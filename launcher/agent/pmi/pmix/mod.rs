@@ -15,26 +15,26 @@ use nix::unistd::{getegid, geteuid};
 use tempfile::TempDir;
 
 use self::ffi::{Api, Attributes, Done, Gathered, OPERATION_SUCCEEDED, Process, SUCCESS};
-use self::requests::{Answer, MODULE, Request, Requests};
-use crate::protocol::mpi::{Fence, Layout, ToRelay};
+use self::requests::{MODULE, PmixRequest, Reply, RequestQueue};
+use crate::protocol::mpi::{Fence, MpiLayout, ToCoordinator};
 
 pub struct Pmix {
     api: Api,
-    requests: Requests,
+    requests: RequestQueue,
     name: String,
     /// For the server's files and MPI's shared memory, which a killed rank would leave behind.
     pub directory: TempDir,
-    fences: HashMap<Vec<u32>, VecDeque<Answer<Gathered>>>,
+    fences: HashMap<Vec<u32>, VecDeque<Reply<Gathered>>>,
 }
 
 impl Pmix {
     /// `ranks` are this node's, ascending.
-    pub fn start(library: &Path, layout: &Layout, ranks: &[u32]) -> io::Result<Self> {
+    pub fn start(library: &Path, layout: &MpiLayout, ranks: &[u32]) -> io::Result<Self> {
         let api = Api::load(library).map_err(io::Error::other)?;
         let mut private = tempfile::Builder::new();
         private.prefix("rcx-mpi-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let directory = private.tempdir_in("/dev/shm").or_else(|_| private.tempdir())?;
-        let (requests, name) = (Requests::open()?, layout.name());
+        let (requests, name) = (RequestQueue::open()?, layout.name());
         let server = Self { api, requests, name, directory, fences: HashMap::new() };
 
         let node = layout.node_of_rank[ranks[0] as usize];
@@ -88,7 +88,7 @@ impl Pmix {
         Ok(server)
     }
 
-    fn describe(&self, layout: &Layout, local: &[u32]) -> io::Result<Attributes> {
+    fn describe(&self, layout: &MpiLayout, local: &[u32]) -> io::Result<Attributes> {
         let mut job = Attributes::default();
         let mut ranks_of_node: Vec<Vec<u32>> = vec![Vec::new(); layout.nodes.len()];
         let mut processes: Vec<Attributes> = Vec::new();
@@ -139,27 +139,27 @@ impl Pmix {
         Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
     }
 
-    pub fn bell(&self) -> BorrowedFd<'_> {
-        self.requests.bell.as_fd()
+    pub fn wakeup(&self) -> BorrowedFd<'_> {
+        self.requests.wakeup.as_fd()
     }
 
-    pub fn pump(&mut self, news: &mut Vec<ToRelay>) {
-        news.extend(self.requests.take().into_iter().map(|request| match request {
-            Request::Joined(rank) => ToRelay::Joined(rank),
-            Request::Leaving(message, answer) => {
-                answer.give();
+    pub fn pump(&mut self, outbox: &mut Vec<ToCoordinator>) {
+        outbox.extend(self.requests.take().into_iter().map(|request| match request {
+            PmixRequest::Initialized(rank) => ToCoordinator::Initialized(rank),
+            PmixRequest::Exiting(message, reply) => {
+                reply.send();
                 message
             }
-            Request::Fence(fence, answer) => {
-                self.fences.entry(fence.members.clone()).or_default().push_back(answer);
-                ToRelay::Fence(fence)
+            PmixRequest::Fence(fence, reply) => {
+                self.fences.entry(fence.members.clone()).or_default().push_back(reply);
+                ToCoordinator::Fence(fence)
             }
         }));
     }
 
     pub fn fenced(&mut self, fence: Fence) {
-        if let Some(answer) = self.fences.get_mut(&fence.members).and_then(VecDeque::pop_front) {
-            answer.give(fence.data);
+        if let Some(reply) = self.fences.get_mut(&fence.members).and_then(VecDeque::pop_front) {
+            reply.send(fence.data);
         }
     }
 }

@@ -8,50 +8,52 @@ use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use super::ffi::{ALL_RANKS, Done, Gathered, Info, Module, OPERATION_SUCCEEDED, Process, SUCCESS};
-use crate::protocol::mpi::{Fence, ToRelay};
+use crate::protocol::mpi::{Fence, ToCoordinator};
 
 pub static MODULE: Module =
     Module { client_connected, client_finalized, abort, fence, others: [None; 60] };
 
 /// The callbacks get no context of ours, and a process has one server.
-static QUEUE: OnceLock<(Sender<Request>, UnixStream)> = OnceLock::new();
+static QUEUE: OnceLock<(Sender<PmixRequest>, UnixStream)> = OnceLock::new();
 
-pub enum Request {
-    Joined(u32),
+pub enum PmixRequest {
+    Initialized(u32),
     /// The rank waits for the answer, so the head hears of this before it hears of the exit.
-    Leaving(ToRelay, Answer<Option<Done>>),
-    Fence(Fence, Answer<Gathered>),
+    Exiting(ToCoordinator, Reply<Option<Done>>),
+    Fence(Fence, Reply<Gathered>),
 }
 
 /// libpmix's callback and its context. Any thread may call it, once.
-pub struct Answer<F>(F, *mut c_void);
+pub struct Reply<F>(F, *mut c_void);
 
 // SAFETY: the context is only handed back to libpmix, whose callbacks move to its own thread.
-unsafe impl<F: Send> Send for Answer<F> {}
+unsafe impl<F: Send> Send for Reply<F> {}
 
-pub struct Requests {
+pub struct RequestQueue {
     /// Readable while requests are waiting.
-    pub bell: UnixStream,
-    queue: Receiver<Request>,
+    pub wakeup: UnixStream,
+    queue: Receiver<PmixRequest>,
 }
 
-impl Requests {
+impl RequestQueue {
     pub fn open() -> io::Result<Self> {
-        let ((bell, rope), (sender, queue)) = (UnixStream::pair()?, mpsc::channel());
-        bell.set_nonblocking(true)?;
-        rope.set_nonblocking(true)?;
-        QUEUE.set((sender, rope)).map_err(|_| io::Error::other("a server is already running"))?;
-        Ok(Self { bell, queue })
+        let ((wakeup, wakeup_writer), (sender, queue)) = (UnixStream::pair()?, mpsc::channel());
+        wakeup.set_nonblocking(true)?;
+        wakeup_writer.set_nonblocking(true)?;
+        QUEUE
+            .set((sender, wakeup_writer))
+            .map_err(|_| io::Error::other("a server is already running"))?;
+        Ok(Self { wakeup, queue })
     }
 
-    pub fn take(&mut self) -> Vec<Request> {
-        let _ = self.bell.read(&mut [0; 4096]);
+    pub fn take(&mut self) -> Vec<PmixRequest> {
+        let _ = self.wakeup.read(&mut [0; 4096]);
         self.queue.try_iter().collect()
     }
 }
 
-impl Answer<Option<Done>> {
-    pub fn give(self) {
+impl Reply<Option<Done>> {
+    pub fn send(self) {
         if let Some(done) = self.0 {
             // SAFETY: libpmix gave this callback with this context, and `self` is used up.
             unsafe { done(SUCCESS, self.1) }
@@ -59,8 +61,8 @@ impl Answer<Option<Done>> {
     }
 }
 
-impl Answer<Gathered> {
-    pub fn give(self, data: Vec<u8>) {
+impl Reply<Gathered> {
+    pub fn send(self, data: Vec<u8>) {
         unsafe extern "C" fn release(data: *mut c_void) {
             // SAFETY: this is the box from below, which libpmix returns once.
             drop(unsafe { Box::from_raw(data.cast::<Vec<u8>>()) });
@@ -72,11 +74,11 @@ impl Answer<Gathered> {
     }
 }
 
-fn post(request: Request) {
-    if let Some((queue, rope)) = QUEUE.get() {
+fn post(request: PmixRequest) {
+    if let Some((queue, wakeup_writer)) = QUEUE.get() {
         let _ = queue.send(request);
         // A full socket rings already.
-        let _ = (&*rope).write(&[0]);
+        let _ = (&*wakeup_writer).write(&[0]);
     }
 }
 
@@ -86,7 +88,7 @@ extern "C" fn client_connected(
     _: Option<Done>,
     _: *mut c_void,
 ) -> c_int {
-    post(Request::Joined(client.rank));
+    post(PmixRequest::Initialized(client.rank));
     OPERATION_SUCCEEDED
 }
 
@@ -96,7 +98,7 @@ extern "C" fn client_finalized(
     done: Option<Done>,
     context: *mut c_void,
 ) -> c_int {
-    post(Request::Leaving(ToRelay::Left(client.rank), Answer(done, context)));
+    post(PmixRequest::Exiting(ToCoordinator::Finalized(client.rank), Reply(done, context)));
     SUCCESS
 }
 
@@ -110,7 +112,7 @@ extern "C" fn abort(
     done: Option<Done>,
     context: *mut c_void,
 ) -> c_int {
-    post(Request::Leaving(ToRelay::Aborted(client.rank, code), Answer(done, context)));
+    post(PmixRequest::Exiting(ToCoordinator::Aborted(client.rank, code), Reply(done, context)));
     SUCCESS
 }
 
@@ -131,7 +133,7 @@ unsafe extern "C" fn fence(
     if members.contains(&ALL_RANKS) {
         members.clear();
     }
-    post(Request::Fence(Fence { members, data: data.into() }, Answer(gathered, context)));
+    post(PmixRequest::Fence(Fence { members, data: data.into() }, Reply(gathered, context)));
     SUCCESS
 }
 

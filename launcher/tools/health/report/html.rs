@@ -4,21 +4,21 @@ use std::time::SystemTime;
 
 use super::heat::{self, Heat};
 use super::text;
-use crate::tools::health::survey::Survey;
+use crate::tools::health::measurements::Measurements;
 use crate::tools::health::verdict::{Finding, Status, Verdict};
 
 const STYLE: &str = include_str!("page.css");
 const MOST_CELLS: usize = 64;
 
-pub fn page(survey: &Survey, verdict: &Verdict) -> String {
-    let mut summary = text::summary(survey, verdict);
+pub fn page(measurements: &Measurements, verdict: &Verdict) -> String {
+    let mut summary = text::summary(measurements, verdict);
     let sentence = escape(&summary.pop().unwrap_or_default());
     let summary: String = summary.iter().map(|line| escape(line) + "<br>").collect();
     let problems = text::problems(verdict).into_iter().map(|it| {
         let (status, remedy) = (status(it.finding.status), escape(&it.finding.remedy));
         format!("<tr><td>{status}<td>{}<small>{remedy}</small>\n", escape(&it.statement()))
     });
-    let hosts = (0..verdict.hosts.len()).map(|host| details(survey, verdict, host));
+    let hosts = (0..verdict.hosts.len()).map(|host| details(measurements, verdict, host));
     format!(
         "<!doctype html>\n<html lang=en>\n<meta charset=utf-8>\n\
          <meta name=viewport content=\"width=device-width\">\n\
@@ -68,8 +68,8 @@ fn map(verdict: &Verdict) -> String {
     )
 }
 
-fn details(survey: &Survey, verdict: &Verdict, host: usize) -> String {
-    let [name, word, .., trouble] = text::row(survey, verdict, host).map(|it| escape(&it));
+fn details(measurements: &Measurements, verdict: &Verdict, host: usize) -> String {
+    let [name, word, .., trouble] = text::row(measurements, verdict, host).map(|it| escape(&it));
     let own = &verdict.hosts[host];
     let check = |it: &Finding| {
         let (status, title, statement) = (status(it.status), it.title(), escape(&it.statement()));

@@ -2,19 +2,19 @@
 
 use serde_json::{Value, json};
 
-use crate::tools::health::survey::Survey;
-use crate::tools::health::verdict::{Fate, Link, Verdict};
+use crate::tools::health::measurements::Measurements;
+use crate::tools::health::verdict::{Disposition, Link, Verdict};
 
 const VERSION: u32 = 1;
 
-pub fn report(survey: &Survey, verdict: &Verdict) -> String {
-    let name = |host: usize| survey.hosts[host].host.name.as_str();
-    let hosts = survey.hosts.iter().zip(&verdict.hosts).map(|(record, it)| {
+pub fn report(measurements: &Measurements, verdict: &Verdict) -> String {
+    let name = |host: usize| measurements.hosts[host].host.name.as_str();
+    let hosts = measurements.hosts.iter().zip(&verdict.hosts).map(|(record, it)| {
         json!({
             "name": record.host.name,
             "port": record.host.port,
             "status": it.status,
-            "usable": it.fate == Fate::Usable,
+            "usable": it.disposition == Disposition::Usable,
             "checks": it.findings,
         })
     });
@@ -37,12 +37,12 @@ pub fn report(survey: &Survey, verdict: &Verdict) -> String {
     let report = json!({
         "version": VERSION,
         "status": verdict.status(),
-        "seconds": survey.elapsed.as_secs_f64(),
-        "deep": survey.is_deep,
-        "sampled": survey.is_sampled,
+        "seconds": measurements.elapsed.as_secs_f64(),
+        "deep": measurements.is_deep,
+        "sampled": measurements.is_sampled,
         "hosts": Value::from_iter(hosts),
         "links": Value::from_iter(verdict.links.iter().map(link)),
-        "checks": verdict.fleet,
+        "checks": verdict.cluster,
     });
     format!("{report}\n")
 }

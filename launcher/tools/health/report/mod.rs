@@ -13,10 +13,10 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
-use super::survey::Survey;
+use super::measurements::Measurements;
 use super::verdict::Verdict;
 use crate::base::error::{Error, Result, code};
-use crate::base::{system, words};
+use crate::base::{format, os};
 
 /// The files that the user asked for.
 pub struct Outputs {
@@ -30,7 +30,7 @@ impl Outputs {
         for (flag, path) in [("--write-hosts", &self.hosts), ("--html", &self.html)] {
             let Some(path) = path else { continue };
             draft(path).map_err(|error| {
-                let (path, reason) = (path.display(), system::reason(&error));
+                let (path, reason) = (path.display(), os::reason(&error));
                 Error::usage(format!("cannot write {path} for {flag}: {reason}"))
             })?;
         }
@@ -38,21 +38,22 @@ impl Outputs {
     }
 
     /// Returns a line about each file.
-    pub fn write(&self, survey: &Survey, verdict: &Verdict) -> Vec<Result<String>> {
+    pub fn write(&self, measurements: &Measurements, verdict: &Verdict) -> Vec<Result<String>> {
         let page = self.html.iter().map(|path| {
-            replace(path, &html::page(survey, verdict))
+            replace(path, &html::page(measurements, verdict))
                 .map(|()| format!("wrote {}", path.display()))
         });
-        page.chain(self.hosts.iter().map(|path| write_hosts(path, survey, verdict))).collect()
+        page.chain(self.hosts.iter().map(|path| write_hosts(path, measurements, verdict))).collect()
     }
 }
 
 /// A list that cannot be vouched for is not written, since the file may be the user's only one.
-pub fn write_hosts(path: &Path, survey: &Survey, verdict: &Verdict) -> Result<String> {
+pub fn write_hosts(path: &Path, measurements: &Measurements, verdict: &Verdict) -> Result<String> {
     let usable = verdict.usable();
-    let was_tested =
-        |host| survey.allreduce.as_ref().is_some_and(|it| it.hosts.binary_search(host).is_ok());
-    let obstacle = if !survey.is_complete {
+    let was_tested = |host| {
+        measurements.allreduce.as_ref().is_some_and(|it| it.hosts.binary_search(host).is_ok())
+    };
+    let obstacle = if !measurements.is_complete {
         "the checks have not finished"
     } else if usable.is_empty() {
         "no host passed"
@@ -61,8 +62,8 @@ pub fn write_hosts(path: &Path, survey: &Survey, verdict: &Verdict) -> Result<St
     } else if !usable.iter().all(was_tested) {
         "these hosts have not been checked together"
     } else {
-        replace(path, &hosts::list(usable.iter().map(|&host| &survey.hosts[host].host)))?;
-        return Ok(format!("wrote {} to {}", words::count(usable.len(), "host"), path.display()));
+        replace(path, &hosts::list(usable.iter().map(|&host| &measurements.hosts[host].host)))?;
+        return Ok(format!("wrote {} to {}", format::count(usable.len(), "host"), path.display()));
     };
     Err(Error::new(code::FAILED, format!("{} was not written, since {obstacle}", path.display())))
 }
@@ -90,7 +91,7 @@ fn replace(path: &Path, text: &str) -> Result<()> {
         file.persist(real).map(drop).map_err(|it| it.error)
     };
     write().map_err(|error| {
-        let message = format!("cannot write {}: {}", path.display(), system::reason(&error));
+        let message = format!("cannot write {}: {}", path.display(), os::reason(&error));
         Error::new(code::FAILED, message)
     })
 }

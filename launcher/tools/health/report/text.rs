@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::base::words::{self, table};
-use crate::tools::health::survey::Survey;
-use crate::tools::health::verdict::{Fate, Finding, Status, Verdict, typical};
+use crate::base::format::{self, table};
+use crate::tools::health::measurements::Measurements;
+use crate::tools::health::verdict::{Disposition, Finding, Status, Verdict, typical};
 
 /// Of each status. JSON and the page have them all.
 const MOST_PROBLEMS: usize = 30;
@@ -19,24 +19,26 @@ pub struct Problem<'a> {
 }
 
 /// A single host has all its checks listed, as have any with `is_verbose`.
-pub fn report(survey: &Survey, verdict: &Verdict, is_verbose: bool) -> String {
+pub fn report(measurements: &Measurements, verdict: &Verdict, is_verbose: bool) -> String {
     let header = ["host", "status", "gpus", "sends", "round trip", "trouble"].map(String::from);
-    let mut text = table(header, (0..verdict.hosts.len()).map(|host| row(survey, verdict, host)));
+    let mut text =
+        table(header, (0..verdict.hosts.len()).map(|host| row(measurements, verdict, host)));
     for host in verdict.hosts.iter().filter(|_| is_verbose || verdict.hosts.len() == 1) {
         let rows =
             host.findings.iter().map(|it| [it.title(), it.status.to_string(), it.value.clone()]);
         text += "\n";
         text += &table([host.name.clone(), String::new(), String::new()], rows);
     }
-    text + "\n" + &conclusion(survey, verdict)
+    text + "\n" + &conclusion(measurements, verdict)
 }
 
 /// The name, the status, the GPUs, the median speed and round trip, and what is wrong.
-pub fn row(survey: &Survey, verdict: &Verdict, host: usize) -> [String; 6] {
+pub fn row(measurements: &Measurements, verdict: &Verdict, host: usize) -> [String; 6] {
     let (own, none) = (&verdict.hosts[host], || "-".to_owned());
-    let gpus = survey.hosts[host].gpus().map_or_else(none, |it| it.topology.gpus.len().to_string());
+    let gpus =
+        measurements.hosts[host].gpus().map_or_else(none, |it| it.topology.gpus.len().to_string());
     let [rate, round_trip] = typical(host, verdict.links_of(host))
-        .map_or_else(|| [none(), none()], |(rate, trip)| [words::rate(rate), words::time(trip)]);
+        .map_or_else(|| [none(), none()], |(rate, trip)| [format::rate(rate), format::time(trip)]);
     let mut bad: Vec<&Finding> = own.findings.iter().filter(|it| it.status > Status::Ok).collect();
     bad.sort_by_key(|it| std::cmp::Reverse(it.status));
     let mut trouble: Vec<String> = bad.into_iter().map(Finding::title).collect();
@@ -44,21 +46,21 @@ pub fn row(survey: &Survey, verdict: &Verdict, host: usize) -> [String; 6] {
     let peers = links.filter(|it| it.culprit.is_none()).map(|it| &verdict.hosts[it.peer_of(host)]);
     trouble.extend(peers.map(|peer| format!("link to {}", peer.name)));
     trouble.dedup();
-    let status = match own.fate {
-        Fate::Awaited => "...".into(),
-        Fate::Excluded => "out".into(),
+    let status = match own.disposition {
+        Disposition::Awaited => "...".into(),
+        Disposition::Excluded => "out".into(),
         _ => own.status.to_string(),
     };
-    [own.name.clone(), status, gpus, rate, round_trip, words::some_of(trouble)]
+    [own.name.clone(), status, gpus, rate, round_trip, format::some_of(trouble)]
 }
 
 /// The problems, and the verdict.
-pub fn conclusion(survey: &Survey, verdict: &Verdict) -> String {
+pub fn conclusion(measurements: &Measurements, verdict: &Verdict) -> String {
     let mut text = describe(&problems(verdict));
     if !text.is_empty() {
         text += "\n";
     }
-    text + &summary(survey, verdict).join("\n") + "\n"
+    text + &summary(measurements, verdict).join("\n") + "\n"
 }
 
 /// Failures first.
@@ -66,7 +68,7 @@ pub fn problems(verdict: &Verdict) -> Vec<Problem<'_>> {
     let problem = |subject, finding| Problem { subject, finding, likewise: Vec::new() };
     let mut all: Vec<Problem<'_>> = Vec::new();
     let mut warned: HashMap<(&str, &str), usize> = HashMap::new();
-    for host in verdict.hosts.iter().filter(|it| it.fate != Fate::Excluded) {
+    for host in verdict.hosts.iter().filter(|it| it.disposition != Disposition::Excluded) {
         for finding in host.findings.iter().filter(|it| it.status > Status::Ok) {
             let first = match finding.status {
                 Status::Warn if finding.gpu.is_none() && finding.check != "disk" => {
@@ -83,8 +85,8 @@ pub fn problems(verdict: &Verdict) -> Vec<Problem<'_>> {
     let links = verdict.links.iter().filter(|link| link.culprit.is_none());
     let bad = links.filter(|link| link.finding.status > Status::Ok);
     all.extend(bad.map(|it| problem(format!("link {}", verdict.link_name(it)), &it.finding)));
-    let fleet = verdict.fleet.iter().filter(|it| it.status > Status::Ok);
-    all.extend(fleet.map(|it| problem(it.title(), it)));
+    let cluster = verdict.cluster.iter().filter(|it| it.status > Status::Ok);
+    all.extend(cluster.map(|it| problem(it.title(), it)));
     all.sort_by_key(|it| std::cmp::Reverse(it.finding.status));
     all
 }
@@ -109,7 +111,7 @@ impl Problem<'_> {
     pub fn statement(&self) -> String {
         let mut text = format!("{}: {}", self.subject, self.finding.statement());
         if !self.likewise.is_empty() {
-            let others = words::some_of(self.likewise.iter().map(|&it| it.into()));
+            let others = format::some_of(self.likewise.iter().map(|&it| it.into()));
             text += &format!(" (likewise {others})");
         }
         text
@@ -121,45 +123,48 @@ fn tally(statuses: impl Iterator<Item = Status> + Clone) -> String {
     let counts = [Status::Ok, Status::Warn, Status::Fail]
         .map(|status| (statuses.clone().filter(|&it| it == status).count(), status));
     let present = counts.iter().filter(|(count, _)| *count > 0);
-    let text = words::some_of(present.map(|(count, status)| format!("{count} {status}")));
+    let text = format::some_of(present.map(|(count, status)| format!("{count} {status}")));
     if text.is_empty() { "none".into() } else { text }
 }
 
 /// `hosts: 14 ok, 2 fail; links: 91 ok`
-pub fn counts(survey: &Survey, verdict: &Verdict) -> String {
-    let judged =
-        verdict.hosts.iter().filter(|it| !matches!(it.fate, Fate::Awaited | Fate::Excluded));
+pub fn counts(measurements: &Measurements, verdict: &Verdict) -> String {
+    let judged = verdict
+        .hosts
+        .iter()
+        .filter(|it| !matches!(it.disposition, Disposition::Awaited | Disposition::Excluded));
     let links = tally(verdict.links.iter().map(|it| it.finding.status));
-    let sample = if survey.is_sampled { " (a sample)" } else { "" };
+    let sample = if measurements.is_sampled { " (a sample)" } else { "" };
     format!("hosts: {}; links{sample}: {links}", tally(judged.map(|it| it.status)))
 }
 
 /// The counts, the allreduce if it passed, and last the verdict.
-pub fn summary(survey: &Survey, verdict: &Verdict) -> Vec<String> {
-    let mut lines = vec![format!("{}; {}", counts(survey, verdict), words::time(survey.elapsed))];
-    let passed = verdict.fleet.iter().filter(|it| it.status == Status::Ok);
+pub fn summary(measurements: &Measurements, verdict: &Verdict) -> Vec<String> {
+    let mut lines =
+        vec![format!("{}; {}", counts(measurements, verdict), format::time(measurements.elapsed))];
+    let passed = verdict.cluster.iter().filter(|it| it.status == Status::Ok);
     lines.extend(passed.map(|it| format!("{}: {}, checked", it.check, it.value)));
-    lines.push(format!("verdict: {}", sentence(survey, verdict)));
+    lines.push(format!("verdict: {}", sentence(measurements, verdict)));
     lines
 }
 
-pub fn sentence(survey: &Survey, verdict: &Verdict) -> String {
+pub fn sentence(measurements: &Measurements, verdict: &Verdict) -> String {
     let (usable, all) = (verdict.usable().len(), verdict.hosts.len());
     let mut text = match (usable, all) {
-        _ if !survey.is_complete => return "none, since the checks did not finish".into(),
+        _ if !measurements.is_complete => return "none, since the checks did not finish".into(),
         _ if verdict.has_failed_as_a_whole() => return "the allreduce failed".into(),
         (0, _) => return "no host is usable".into(),
         (1, 1) => "the host is usable".into(),
         _ if usable == all => format!("all {all} hosts are usable"),
         _ => format!("{usable} of {all} hosts {} usable", if usable == 1 { "is" } else { "are" }),
     };
-    for (fate, what) in [
-        (Fate::Failed, "failed"),
-        (Fate::Avoided, "left out for a link"),
-        (Fate::Excluded, "excluded"),
+    for (disposition, what) in [
+        (Disposition::Failed, "failed"),
+        (Disposition::Avoided, "left out for a link"),
+        (Disposition::Excluded, "excluded"),
     ] {
-        let hosts = verdict.hosts.iter().filter(|it| it.fate == fate);
-        let names = words::some_of(hosts.map(|it| it.name.clone()));
+        let hosts = verdict.hosts.iter().filter(|it| it.disposition == disposition);
+        let names = format::some_of(hosts.map(|it| it.name.clone()));
         if !names.is_empty() {
             text += &format!("; {what}: {names}");
         }

@@ -18,11 +18,11 @@ use tokio::time::{MissedTickBehavior, interval};
 use self::paint::Paint;
 use self::state::{Action, State};
 use self::view::{Size, View};
-use super::run::{Run, Terms};
-use super::survey::Survey;
+use super::measurements::Measurements;
+use super::run::{HealthOptions, Run};
 use crate::base::error::{Error, Result};
 use crate::base::full_screen::{self, FullScreen};
-use crate::base::signals::{Request, Signals};
+use crate::base::signals::{SignalAction, Signals};
 use crate::remote;
 use crate::spec::Host;
 
@@ -44,23 +44,24 @@ fn is_in_background() -> bool {
     tcgetpgrp(io::stdin()).is_ok_and(|group| group != getpgrp())
 }
 
-/// Returns the last survey, and the signal that ended the screen if no key did.
+/// Returns the last measurements, and the signal that ended the screen if no key did.
 pub fn show(
     hosts: &[Host],
-    terms: &Terms,
+    options: &HealthOptions,
     hosts_file: Option<PathBuf>,
-) -> Result<(Survey, Option<Signal>)> {
+) -> Result<(Measurements, Option<Signal>)> {
     remote::block_on(async {
         let signals = Signals::listen()
             .map_err(|error| Error::launch(format!("cannot handle signals: {error}")))?;
         let has_colour = env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
-        let state = State::new(Survey::new(hosts.iter().map(|it| (it.clone(), false))), hosts_file);
+        let state =
+            State::new(Measurements::new(hosts.iter().map(|it| (it.clone(), false))), hosts_file);
         let mut screen = Screen {
             terminal: FullScreen::new(),
             view: View::new(Paint { has_colour }, size()),
-            run: Some(Run::start(state.blank(), terms)),
+            run: Some(Run::start(state.blank(), options)),
             state,
-            terms: terms.clone(),
+            options: options.clone(),
             next_refresh: Instant::now(),
         };
         let signal = screen.serve(signals).await;
@@ -69,7 +70,7 @@ pub fn show(
         if let Some(run) = run {
             run.finish().await;
         }
-        Ok((state.survey, signal))
+        Ok((state.measurements, signal))
     })
 }
 
@@ -77,7 +78,7 @@ struct Screen {
     terminal: FullScreen,
     view: View,
     state: State,
-    terms: Terms,
+    options: HealthOptions,
     /// While a check is under way.
     run: Option<Run>,
     next_refresh: Instant,
@@ -99,12 +100,12 @@ impl Screen {
                     Err(_) => return Some(Signal::SIGHUP),
                 },
                 request = signals.next() => match request {
-                    Request::Stop(signal) => return Some(signal),
-                    Request::Suspend => {
+                    SignalAction::Stop(signal) => return Some(signal),
+                    SignalAction::Suspend => {
                         let _aside = full_screen::step_aside();
                         let _ = raise(Signal::SIGSTOP);
                     }
-                    Request::Forward(_) | Request::Resume => {}
+                    SignalAction::Forward(_) | SignalAction::Resume => {}
                 },
             }
         }
@@ -122,9 +123,9 @@ impl Screen {
                 Some(Action::Redraw) => afresh = true,
                 Some(Action::Check { is_deep }) => {
                     self.end_run();
-                    self.terms.is_deep = is_deep;
-                    let run = self.run.insert(Run::start(self.state.blank(), &self.terms));
-                    self.state.show(run.survey().clone());
+                    self.options.is_deep = is_deep;
+                    let run = self.run.insert(Run::start(self.state.blank(), &self.options));
+                    self.state.show(run.measurements().clone());
                 }
                 None => {}
             }
@@ -138,11 +139,11 @@ impl Screen {
     /// Takes over what the check has found, if it is time to. Returns whether it was.
     fn refresh(&mut self) -> bool {
         let start = Instant::now();
-        let is_due = |run: &&Run| run.survey().is_complete || start >= self.next_refresh;
+        let is_due = |run: &&Run| run.measurements().is_complete || start >= self.next_refresh;
         let Some(run) = self.run.as_ref().filter(is_due) else { return false };
-        self.state.show(Survey { elapsed: run.elapsed(), ..run.survey().clone() });
+        self.state.show(Measurements { elapsed: run.elapsed(), ..run.measurements().clone() });
         self.next_refresh = Instant::now() + REFRESH.max(start.elapsed() * WORK_PER_JUDGEMENT);
-        if self.state.survey.is_complete {
+        if self.state.measurements.is_complete {
             self.end_run();
         }
         true

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::paint::{Paint, fit, wrap};
 use crate::tools::health::report::heat::Heat;
 use crate::tools::health::report::text;
-use crate::tools::health::verdict::{Fate, Finding, Status, Verdict};
+use crate::tools::health::verdict::{Disposition, Finding, Status, Verdict};
 
 const TITLE_WIDTH: usize = 16;
 const KEYS: [(&str, &str); 11] = [
@@ -33,7 +33,11 @@ const HEATS: [(Heat, &str); 5] = [
 pub fn host(verdict: &Verdict, host: usize, paint: Paint, width: usize) -> Vec<String> {
     let own = &verdict.hosts[host];
     if own.findings.is_empty() {
-        let why = if own.fate == Fate::Excluded { " Not checked." } else { " No answer yet." };
+        let why = if own.disposition == Disposition::Excluded {
+            " Not checked."
+        } else {
+            " No answer yet."
+        };
         return vec![fit(why, width)];
     }
     let links =

@@ -3,15 +3,15 @@
 use std::path::PathBuf;
 
 use super::keys::Key;
-use crate::base::words;
+use crate::base::format;
+use crate::tools::health::measurements::Measurements;
 use crate::tools::health::report;
-use crate::tools::health::survey::Survey;
-use crate::tools::health::verdict::{Fate, Status, Verdict, judge};
+use crate::tools::health::verdict::{Disposition, Status, Verdict, judge};
 
 const USUAL_FILE: &str = "healthy-hosts.txt";
 
 pub struct State {
-    pub survey: Survey,
+    pub measurements: Measurements,
     pub verdict: Verdict,
     pub selected: usize,
     pub page: Page,
@@ -39,10 +39,10 @@ pub enum Action {
 }
 
 impl State {
-    pub fn new(survey: Survey, hosts_file: Option<PathBuf>) -> Self {
+    pub fn new(measurements: Measurements, hosts_file: Option<PathBuf>) -> Self {
         Self {
-            verdict: judge(&survey),
-            survey,
+            verdict: judge(&measurements),
+            measurements,
             selected: 0,
             page: Page::Table,
             scroll: 0,
@@ -52,17 +52,19 @@ impl State {
         }
     }
 
-    /// The user's exclusions outlast the survey.
-    pub fn show(&mut self, mut survey: Survey) {
-        for (new, old) in survey.hosts.iter_mut().zip(&self.survey.hosts) {
+    /// The user's exclusions outlast the measurements.
+    pub fn show(&mut self, mut measurements: Measurements) {
+        for (new, old) in measurements.hosts.iter_mut().zip(&self.measurements.hosts) {
             new.is_excluded = old.is_excluded;
         }
-        (self.verdict, self.survey) = (judge(&survey), survey);
+        (self.verdict, self.measurements) = (judge(&measurements), measurements);
     }
 
-    /// An empty survey of the same hosts.
-    pub fn blank(&self) -> Survey {
-        Survey::new(self.survey.hosts.iter().map(|it| (it.host.clone(), it.is_excluded)))
+    /// Empty measurements of the same hosts.
+    pub fn blank(&self) -> Measurements {
+        Measurements::new(
+            self.measurements.hosts.iter().map(|it| (it.host.clone(), it.is_excluded)),
+        )
     }
 
     /// `leap` is how far a page key goes.
@@ -97,7 +99,7 @@ impl State {
 
     /// Drawing limits the scrolling, since only it knows how long a page is.
     fn go(&mut self, lines: isize) {
-        let last = self.survey.hosts.len() - 1;
+        let last = self.measurements.hosts.len() - 1;
         match self.page {
             Page::Table => self.selected = self.selected.saturating_add_signed(lines).min(last),
             _ => self.scroll = self.scroll.saturating_add_signed(lines),
@@ -122,9 +124,9 @@ impl State {
     }
 
     fn exclude(&mut self) {
-        self.survey.hosts[self.selected].is_excluded ^= true;
-        self.verdict = judge(&self.survey);
-        if self.verdict.hosts[self.selected].fate == Fate::Awaited {
+        self.measurements.hosts[self.selected].is_excluded ^= true;
+        self.verdict = judge(&self.measurements);
+        if self.verdict.hosts[self.selected].disposition == Disposition::Awaited {
             self.notice = Some("it counts once it has been checked; r checks again".into());
         }
     }
@@ -146,7 +148,7 @@ impl State {
         if name != self.hosts_file.display().to_string() {
             self.hosts_file = name.into();
         }
-        let outcome = report::write_hosts(&self.hosts_file, &self.survey, &self.verdict);
-        self.notice = Some(words::plain(&outcome.unwrap_or_else(|error| error.to_string())));
+        let outcome = report::write_hosts(&self.hosts_file, &self.measurements, &self.verdict);
+        self.notice = Some(format::plain(&outcome.unwrap_or_else(|error| error.to_string())));
     }
 }

@@ -5,9 +5,9 @@ use console::measure_text_width;
 use super::pages;
 use super::paint::{Paint, fit, fit_end};
 use super::state::{Page, State};
-use crate::base::words;
+use crate::base::format;
 use crate::tools::health::report::{heat, text};
-use crate::tools::health::verdict::{Fate, Status};
+use crate::tools::health::verdict::{Disposition, Status};
 
 const SMALLEST: Size = Size { rows: 8, columns: 40 };
 /// The title above, and the verdict and the keys below.
@@ -74,24 +74,24 @@ impl View {
     }
 
     fn title(&self, state: &State) -> String {
-        let survey = &state.survey;
+        let measurements = &state.measurements;
         let time = format!(
             "{}{:.1} s ",
-            if survey.is_deep { "deep, " } else { "" },
-            survey.elapsed.as_secs_f64()
+            if measurements.is_deep { "deep, " } else { "" },
+            measurements.elapsed.as_secs_f64()
         );
-        let counts = format!(" rcx health   {}", text::counts(survey, &state.verdict));
+        let counts = format!(" rcx health   {}", text::counts(measurements, &state.verdict));
         self.paint.bar(&(fit(&counts, self.size.columns - time.len() - 1) + " " + &time))
     }
 
     fn verdict(&self, state: &State) -> String {
-        let (survey, verdict) = (&state.survey, &state.verdict);
-        if survey.is_complete {
-            let sentence = format!(" Verdict: {}", text::sentence(survey, verdict));
+        let (measurements, verdict) = (&state.measurements, &state.verdict);
+        if measurements.is_complete {
+            let sentence = format!(" Verdict: {}", text::sentence(measurements, verdict));
             return self.paint.status(verdict.status(), &fit(&sentence, self.size.columns));
         }
-        let awaited = verdict.hosts.iter().filter(|it| it.fate == Fate::Awaited);
-        let names = words::some_of(awaited.map(|it| it.name.clone()));
+        let awaited = verdict.hosts.iter().filter(|it| it.disposition == Disposition::Awaited);
+        let names = format::some_of(awaited.map(|it| it.name.clone()));
         let waiting = if names.is_empty() { names } else { format!(" waiting for {names}") };
         self.paint.bold(&fit(&format!(" Checking...{waiting}"), self.size.columns))
     }
@@ -101,7 +101,7 @@ impl View {
         match (&state.typing, &state.notice) {
             (Some(name), _) => {
                 let question = " Enter saves the list as: ";
-                question.to_owned() + &fit_end(&(words::plain(name) + "_"), width - question.len())
+                question.to_owned() + &fit_end(&(format::plain(name) + "_"), width - question.len())
             }
             (_, Some(notice)) => self.paint.bold(&fit(&format!(" {notice}"), width)),
             _ => {
@@ -130,9 +130,10 @@ impl View {
         let map_title = if columns.map_width < map_title.len() { "" } else { &map_title };
         let mut lines = vec![paint.bold(&format!(" {}{map_title}", columns.fit(titles).concat()))];
         for host in self.top..self.top + shown {
-            let mut cells = columns.fit(text::row(&state.survey, &state.verdict, host));
+            let mut cells = columns.fit(text::row(&state.measurements, &state.verdict, host));
             let own = &state.verdict.hosts[host];
-            let has_status = !matches!(own.fate, Fate::Awaited | Fate::Excluded);
+            let has_status =
+                !matches!(own.disposition, Disposition::Awaited | Disposition::Excluded);
             let text = if host == state.selected {
                 paint.bar(&format!(">{}", cells.concat()))
             } else if has_status {
@@ -154,12 +155,12 @@ impl View {
 
 fn host_heading(state: &State) -> String {
     let (hosts, place) = (&state.verdict.hosts, state.selected);
-    let fate = match hosts[place].fate {
-        Fate::Avoided => ", left out to avoid a link",
-        Fate::Excluded => ", excluded",
+    let disposition = match hosts[place].disposition {
+        Disposition::Avoided => ", left out to avoid a link",
+        Disposition::Excluded => ", excluded",
         _ => "",
     };
-    format!("{} ({} of {}){fate}", hosts[place].name, place + 1, hosts.len())
+    format!("{} ({} of {}){disposition}", hosts[place].name, place + 1, hosts.len())
 }
 
 impl Columns {

@@ -1,4 +1,4 @@
-//! The conductor and the verdict on made-up fleets, whose answers come in any order.
+//! The scheduler and the verdict on made-up clusters, whose answers come in any order.
 
-mod fleets;
-mod world;
+mod fake;
+mod verdicts;

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The problem is NP-hard. After this many branches in one tangle the rest is chosen greedily.
+/// The problem is NP-hard. After this many branches in one component the rest is chosen greedily.
 const BRANCHES: u32 = 20_000;
 
-/// A set of the hosts of one tangle, by their places in it.
+/// A set of the hosts of one component, by their places in it.
 type Set = u128;
 
 /// Among equally few, it rather keeps hosts that are `flawless`, and then early ones.
@@ -18,15 +18,15 @@ pub fn fewest(links: &[[usize; 2]], flawless: impl Fn(usize) -> bool) -> BTreeSe
     let mut left: BTreeSet<usize> = peers.keys().copied().collect();
     let mut dropped = BTreeSet::new();
     while let Some(first) = left.pop_first() {
-        let (mut tangle, mut next) = (vec![first], 0);
-        while let Some(host) = tangle.get(next) {
-            tangle.extend(peers[host].iter().filter(|peer| left.remove(peer)));
+        let (mut component, mut next) = (vec![first], 0);
+        while let Some(host) = component.get(next) {
+            component.extend(peers[host].iter().filter(|peer| left.remove(peer)));
             next += 1;
         }
-        tangle.sort_unstable();
-        if tangle.len() > Set::BITS as usize {
-            tangle.sort_by_key(|host| peers[host].len());
-            for host in tangle {
+        component.sort_unstable();
+        if component.len() > Set::BITS as usize {
+            component.sort_by_key(|host| peers[host].len());
+            for host in component {
                 if !dropped.contains(&host) {
                     dropped.extend(&peers[&host]);
                 }
@@ -34,15 +34,15 @@ pub fn fewest(links: &[[usize; 2]], flawless: impl Fn(usize) -> bool) -> BTreeSe
             continue;
         }
         let set = |is_in: &dyn Fn(usize) -> bool| -> Set {
-            tangle.iter().enumerate().filter(|&(_, &it)| is_in(it)).map(|(at, _)| 1 << at).sum()
+            component.iter().enumerate().filter(|&(_, &it)| is_in(it)).map(|(at, _)| 1 << at).sum()
         };
         let mut search = Search {
-            peers: tangle.iter().map(|host| set(&|it| peers[host].contains(&it))).collect(),
+            peers: component.iter().map(|host| set(&|it| peers[host].contains(&it))).collect(),
             flawless: set(&flawless),
             branches: BRANCHES,
         };
         let all = set(&|_| true);
-        dropped.extend(members(all & !search.most(all)).map(|place| tangle[place]));
+        dropped.extend(members(all & !search.most(all)).map(|place| component[place]));
     }
     dropped
 }

@@ -2,21 +2,21 @@
 
 use rcx_runtime::topology::{Gpu, GpuProcess, Lanes, MemoryErrors, Throttling, Vendor};
 
-use super::norms::{ModelNorms, Norms, copy_rates, model};
+use super::baseline::{Baseline, ModelBaseline, copy_rates, model};
 use super::{FAR, Finding};
-use crate::base::words;
-use crate::protocol::facts::{Condition, Exercise, Inventory, Reading};
-use crate::tools::health::survey::{HostRecord, MEASUREMENTS};
+use crate::base::format;
+use crate::protocol::readings::{Condition, GpuTest, Inventory, Reading};
+use crate::tools::health::measurements::{HostRecord, MEASUREMENTS};
 
 const RESET: &str = "Look in dmesg there, and reset the GPU or restart the host.";
 const HUNG: &str =
     "Look in dmesg there, and reset the GPU; if it is only slow, raise --gpu-timeout.";
 const REPLACE: &str = "Take the GPU out of service.";
-const COPY_WAYS: [&str; 3] = ["in", "within", "out"];
+const COPY_DIRECTIONS: [&str; 3] = ["in", "within", "out"];
 /// A few corrected errors are normal. This many mean a cell that keeps failing.
 const MANY_CORRECTED: u64 = 1000;
 
-pub fn findings(record: &HostRecord, norms: &Norms) -> Vec<Finding> {
+pub fn findings(record: &HostRecord, baseline: &Baseline) -> Vec<Finding> {
     let inventory = match &record.inventory {
         Some(Ok(inventory)) if record.loss.is_none() => inventory,
         Some(Err(cause)) => {
@@ -24,31 +24,31 @@ pub fn findings(record: &HostRecord, norms: &Norms) -> Vec<Finding> {
         }
         _ => return Vec::new(),
     };
-    let mut all = vec![count(record, inventory, norms)];
+    let mut all = vec![count(record, inventory, baseline)];
     all.extend(inventory.driver.iter().map(|driver| {
         let remedy = "Install the same driver on all hosts.";
-        norms.driver.compare(Finding::new("driver", driver), driver, remedy)
+        baseline.driver.compare(Finding::new("driver", driver), driver, remedy)
     }));
     for (index, (gpu, state)) in
         inventory.topology.gpus.iter().zip(&inventory.conditions).enumerate()
     {
-        let usual = norms.models.get(&model(gpu));
-        let exercises = record.exercises.get(&index).map_or(&[][..], Vec::as_slice);
-        let own = condition(gpu, state, usual).chain(exercised(exercises, usual));
+        let usual = baseline.models.get(&model(gpu));
+        let gpu_tests = record.gpu_tests.get(&index).map_or(&[][..], Vec::as_slice);
+        let own = condition(gpu, state, usual).chain(gpu_test_findings(gpu_tests, usual));
         all.extend(own.map(|finding| Finding { gpu: Some(index), ..finding }));
     }
     all
 }
 
-fn count(record: &HostRecord, inventory: &Inventory, norms: &Norms) -> Finding {
+fn count(record: &HostRecord, inventory: &Inventory, baseline: &Baseline) -> Finding {
     let (gpus, notes) = (&inventory.topology.gpus, &inventory.topology.notes);
     let mut models: Vec<String> = gpus.iter().map(model).collect();
     models.sort();
     let kinds = models.chunk_by(|a, b| a == b).map(|same| format!("{} x {}", same.len(), same[0]));
-    let value = if gpus.is_empty() { "none".into() } else { words::some_of(kinds) };
-    let usual_model = norms.gpu_model.majority();
+    let value = if gpus.is_empty() { "none".into() } else { format::some_of(kinds) };
+    let usual_model = baseline.gpu_model.majority();
     let is_other_kind = usual_model.is_some_and(|usual| models.iter().any(|it| it != usual));
-    let usual = *norms.gpu_count.majority().unwrap_or(&gpus.len());
+    let usual = *baseline.gpu_count.majority().unwrap_or(&gpus.len());
     // A host list that gives it no more slots than it has GPUs shows that the user knows.
     let is_expected = record.host.slots.is_some_and(|slots| slots as usize <= gpus.len());
     let apart = "A job runs at the pace of its slowest rank; give such hosts a list of their own.";
@@ -66,11 +66,11 @@ fn count(record: &HostRecord, inventory: &Inventory, norms: &Norms) -> Finding {
 fn condition(
     gpu: &Gpu,
     state: &Condition,
-    usual: Option<&ModelNorms>,
+    usual: Option<&ModelBaseline>,
 ) -> impl Iterator<Item = Finding> {
     let fabric = if gpu.vendor == Vendor::Amd { "xgmi" } else { "nvlink" };
     let all = [
-        read("processes", &state.tenants, |check, it| Some(tenants(check, it))),
+        read("processes", &state.processes, |check, it| Some(processes(check, it))),
         read("ecc", &state.memory_errors, |check, it| Some(memory_errors(check, it))),
         read("throttling", &state.throttling, |check, it| Some(throttling(check, it))),
         read("pcie", &state.pcie, |check, &Lanes { up, all }| {
@@ -96,18 +96,18 @@ fn read<T>(
     }
 }
 
-fn tenants(check: &'static str, tenants: &[GpuProcess]) -> Finding {
+fn processes(check: &'static str, processes: &[GpuProcess]) -> Finding {
     let describe = |it: &GpuProcess| {
-        let held = it.bytes.map_or(String::new(), |it| format!(", {}", words::bytes(it)));
+        let held = it.bytes.map_or(String::new(), |it| format!(", {}", format::bytes(it)));
         format!("{} (pid {}{held})", it.name.as_deref().unwrap_or("a process"), it.pid)
     };
-    let value = if tenants.is_empty() {
+    let value = if processes.is_empty() {
         "none".into()
     } else {
-        words::some_of(tenants.iter().map(describe))
+        format::some_of(processes.iter().map(describe))
     };
     let remedy = "Wait for that, or end it if it is left over from a job.";
-    Finding::new(check, value).warn_if(!tenants.is_empty(), "a job would share the GPU", remedy)
+    Finding::new(check, value).warn_if(!processes.is_empty(), "a job would share the GPU", remedy)
 }
 
 fn memory_errors(check: &'static str, errors: &MemoryErrors) -> Finding {
@@ -134,53 +134,65 @@ fn throttling(check: &'static str, state: &Throttling) -> Finding {
 }
 
 /// A PCIe card without its bridge has all links down, and may well be meant to.
-fn links(check: &'static str, Lanes { up, all }: Lanes, norms: &ModelNorms) -> Option<Finding> {
-    let usual = *norms.links_up.majority().unwrap_or(&up);
+fn links(
+    check: &'static str,
+    Lanes { up, all }: Lanes,
+    baseline: &ModelBaseline,
+) -> Option<Finding> {
+    let usual = *baseline.links_up.majority().unwrap_or(&up);
     let reason = format!("most GPUs of this model have {usual} up");
     let remedy = "Reset the GPUs; check the bridges, or that the fabric manager runs.";
     (all > 0 || usual > 0).then(|| {
         Finding::new(
             check,
-            format_args!("{up} of {} up", words::count(all.max(usual) as usize, "link")),
+            format_args!("{up} of {} up", format::count(all.max(usual) as usize, "link")),
         )
         .warn_if(up < usual, &reason, remedy)
         .warn_if(up > 0 && up < all, "some are down", remedy)
-        .fail_if(up < usual && (up > 0 || norms.has_switches), &reason, remedy)
+        .fail_if(up < usual && (up > 0 || baseline.has_switches), &reason, remedy)
     })
 }
 
 /// The best rate of each way, and the first way that is far below its median, with that median.
 fn copy_speeds(
-    exercises: &[Exercise],
-    norms: Option<&ModelNorms>,
+    gpu_tests: &[GpuTest],
+    baseline: Option<&ModelBaseline>,
 ) -> ([f64; 3], Option<(usize, f64)>) {
-    let rates = || exercises.iter().filter_map(copy_rates);
-    let best = [0, 1, 2].map(|way| rates().map(|it| it[way]).fold(0.0, f64::max));
-    let missed = |way: usize| Some((way, norms?.copies[way].filter(|it| best[way] < it / FAR)?));
+    let rates = || gpu_tests.iter().filter_map(copy_rates);
+    let best = [0, 1, 2].map(|direction| rates().map(|it| it[direction]).fold(0.0, f64::max));
+    let missed = |direction: usize| {
+        Some((direction, baseline?.copies[direction].filter(|it| best[direction] < it / FAR)?))
+    };
     (best, (0..best.len()).find_map(missed))
 }
 
-pub fn suspect_gpu(record: &HostRecord, norms: &Norms) -> Option<usize> {
+pub fn suspect_gpu(record: &HostRecord, baseline: &Baseline) -> Option<usize> {
     let gpus = &record.gpus()?.topology.gpus;
-    let mut suspects = record.exercises.iter().filter(|&(&index, exercises)| {
+    let mut suspects = record.gpu_tests.iter().filter(|&(&index, gpu_tests)| {
         // Trying a GPU that hangs again would only cost the time limit again.
-        exercises.len() < MEASUREMENTS
-            && exercises
+        gpu_tests.len() < MEASUREMENTS
+            && gpu_tests
                 .iter()
-                .all(|it| matches!(it, Exercise::Ran { copies: Ok(_), kernel: Some(Ok(_)) }))
-            && copy_speeds(exercises, norms.models.get(&model(&gpus[index]))).1.is_some()
+                .all(|it| matches!(it, GpuTest::Ran { copies: Ok(_), kernel: Some(Ok(_)) }))
+            && copy_speeds(gpu_tests, baseline.models.get(&model(&gpus[index]))).1.is_some()
     });
     suspects.next().map(|(&index, _)| index)
 }
 
 /// Speeds are the best of all runs, and a fault in any of them counts.
-fn exercised(exercises: &[Exercise], norms: Option<&ModelNorms>) -> impl Iterator<Item = Finding> {
-    let (best, missed) = copy_speeds(exercises, norms);
-    let rates =
-        best.iter().zip(COPY_WAYS).map(|(&rate, way)| format!("{} {way}", words::rate(rate)));
-    let mut timed = Finding::new("copies", words::some_of(rates));
-    if let Some((way, usual)) = missed.filter(|_| exercises.len() >= MEASUREMENTS) {
-        let reason = format!("the median is {} {}", words::rate(usual), COPY_WAYS[way]);
+fn gpu_test_findings(
+    gpu_tests: &[GpuTest],
+    baseline: Option<&ModelBaseline>,
+) -> impl Iterator<Item = Finding> {
+    let (best, missed) = copy_speeds(gpu_tests, baseline);
+    let rates = best
+        .iter()
+        .zip(COPY_DIRECTIONS)
+        .map(|(&rate, direction)| format!("{} {direction}", format::rate(rate)));
+    let mut timed = Finding::new("copies", format::some_of(rates));
+    if let Some((direction, usual)) = missed.filter(|_| gpu_tests.len() >= MEASUREMENTS) {
+        let reason =
+            format!("the median is {} {}", format::rate(usual), COPY_DIRECTIONS[direction]);
         timed = timed.warn_if(true, reason, "Check its PCIe link, and what else uses the GPU.");
     }
     let broken = |check, cause: &String| {
@@ -188,10 +200,10 @@ fn exercised(exercises: &[Exercise], norms: Option<&ModelNorms>) -> impl Iterato
         Finding::new(check, "did not run").fail_if(true, cause, remedy)
     };
     let (mut copied, mut computed) = (Vec::new(), Vec::new());
-    for exercise in exercises {
-        let (copies, kernel) = match exercise {
-            Exercise::Ran { copies, kernel } => (copies, kernel),
-            Exercise::NoDriver(cause) => {
+    for test in gpu_tests {
+        let (copies, kernel) = match test {
+            GpuTest::Ran { copies, kernel } => (copies, kernel),
+            GpuTest::NoDriver(cause) => {
                 let remedy = "Put the driver's libraries on the library path there.";
                 copied.push(Finding::new("copies", "not tried").warn_if(true, cause, remedy));
                 continue;
@@ -201,7 +213,7 @@ fn exercised(exercises: &[Exercise], norms: Option<&ModelNorms>) -> impl Iterato
             |it| broken("copies", it),
             |it| {
                 let reason =
-                    format!("{} came back wrong", words::count(it.wrong_bytes as usize, "byte"));
+                    format!("{} came back wrong", format::count(it.wrong_bytes as usize, "byte"));
                 timed.clone().fail_if(it.wrong_bytes > 0, reason, REPLACE)
             },
         ));

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use rcx_runtime::topology::format_cpu_list;
 
-use super::norms::{Norms, active_ports, slowest_port};
+use super::baseline::{Baseline, active_ports, slowest_port};
 use super::{FAR, Finding};
-use crate::base::words;
-use crate::protocol::facts::{Disk, Facts, Interface, Room, Stress};
-use crate::tools::health::survey::{HostRecord, MEASUREMENTS, Skew};
+use crate::base::format;
+use crate::protocol::readings::{Capacity, Disk, HostInfo, Interface, Stress};
+use crate::tools::health::measurements::{HostRecord, MEASUREMENTS, Skew};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -17,30 +17,33 @@ const FEWEST_OPEN_FILES: u64 = 4096;
 const FEW_ERRORS: u64 = 10;
 const PACKETS_PER_ERROR: u64 = 100_000;
 
-pub fn findings(record: &HostRecord, norms: &Norms) -> Vec<Finding> {
+pub fn findings(record: &HostRecord, baseline: &Baseline) -> Vec<Finding> {
     if let Some(loss) = &record.loss {
         return vec![lost(record, loss)];
     }
-    let Some(facts) = &record.facts else { return Vec::new() };
-    let kernel = Finding::new("kernel", &facts.kernel);
+    let Some(info) = &record.info else { return Vec::new() };
+    let kernel = Finding::new("kernel", &info.kernel);
     let mut all = vec![
-        Finding::new("reach", format_args!("answered after {}", words::time(record.reached_after))),
-        norms.kernel.compare(kernel, &facts.kernel, "Boot the same kernel on all hosts."),
+        Finding::new(
+            "reach",
+            format_args!("answered after {}", format::time(record.reached_after)),
+        ),
+        baseline.kernel.compare(kernel, &info.kernel, "Boot the same kernel on all hosts."),
     ];
-    all.extend(record.clock.map(|skew| clock(skew, norms)));
-    all.extend([load(facts, norms), memory(facts.memory)]);
-    all.extend(facts.disks.iter().map(disk));
-    all.extend(limits(facts));
-    all.extend(record.door_fault.iter().map(|fault| {
+    all.extend(record.clock.map(|skew| clock(skew, baseline)));
+    all.extend([load(info, baseline), memory(info.memory)]);
+    all.extend(info.disks.iter().map(disk));
+    all.extend(limits(info));
+    all.extend(record.listener_fault.iter().map(|fault| {
         Finding::new("interface", "takes no calls").fail_if(
             true,
             fault,
             "Check --iface and --ports.",
         )
     }));
-    all.extend(record.interface().into_iter().flat_map(|it| interface(it, norms)));
-    all.extend(infiniband(facts, norms));
-    all.extend(stress(&record.stresses, norms).into_iter().flatten());
+    all.extend(record.interface().into_iter().flat_map(|it| interface(it, baseline)));
+    all.extend(infiniband(info, baseline));
+    all.extend(stress(&record.stresses, baseline).into_iter().flatten());
     all
 }
 
@@ -53,16 +56,16 @@ fn lost(record: &HostRecord, message: &str) -> Finding {
     if !printed.is_empty() {
         words.extend(["-", "it", "printed:"].into_iter().chain(printed.split_whitespace()));
     }
-    let value = if record.facts.is_some() { "lost" } else { "not reached" };
+    let value = if record.info.is_some() { "lost" } else { "not reached" };
     Finding::new("reach", value).fail_if(true, words.join(" "), remedy)
 }
 
 /// Beside the other hosts where there are enough, since the head may be a laptop.
-fn clock(skew: Skew, norms: &Norms) -> Finding {
-    let seconds = skew.seconds - norms.clock.unwrap_or(0.0);
-    let amount = words::time(Duration::from_secs_f64(seconds.abs()));
+fn clock(skew: Skew, baseline: &Baseline) -> Finding {
+    let seconds = skew.seconds - baseline.clock.unwrap_or(0.0);
+    let amount = format::time(Duration::from_secs_f64(seconds.abs()));
     let side = if seconds < 0.0 { "behind" } else { "ahead of" };
-    let others = if norms.clock.is_some() { "the median" } else { "this machine" };
+    let others = if baseline.clock.is_some() { "the median" } else { "this machine" };
     Finding::new("clock", format_args!("{amount} {side} {others}")).warn_if(
         seconds.abs() - skew.uncertainty > MOST_SKEW_SECONDS,
         "logs and file times will not line up",
@@ -70,22 +73,22 @@ fn clock(skew: Skew, norms: &Norms) -> Finding {
     )
 }
 
-fn load(facts: &Facts, norms: &Norms) -> Finding {
-    let cpus = f64::from(facts.cpus);
-    let expected = norms.load_per_cpu.map_or(cpus, |usual| ((usual + 0.25) * cpus).min(cpus));
-    let value = format!("{:.1} on {}", facts.load, words::count(facts.cpus as usize, "CPU"));
+fn load(info: &HostInfo, baseline: &Baseline) -> Finding {
+    let cpus = f64::from(info.cpus);
+    let expected = baseline.load_per_cpu.map_or(cpus, |usual| ((usual + 0.25) * cpus).min(cpus));
+    let value = format!("{:.1} on {}", info.load, format::count(info.cpus as usize, "CPU"));
     Finding::new("load", value).warn_if(
-        facts.load > expected + 2.0,
+        info.load > expected + 2.0,
         "something else is running there",
         "Find it with top; ranks there would hold up the rest.",
     )
 }
 
-fn free_of(room: Room) -> String {
-    format!("{} free of {}", words::bytes(room.free), words::bytes(room.total))
+fn free_of(room: Capacity) -> String {
+    format!("{} free of {}", format::bytes(room.free), format::bytes(room.total))
 }
 
-fn memory(room: Room) -> Finding {
+fn memory(room: Capacity) -> Finding {
     let remedy = "End what holds it; look in /dev/shm too.";
     Finding::new("memory", free_of(room))
         .warn_if(room.free < room.total / 10, "over nine tenths are in use", remedy)
@@ -107,31 +110,31 @@ fn disk(disk: &Disk) -> Finding {
         .fail_if(disk.is_out_of_inodes, "it has no inodes left", remedy)
 }
 
-fn limits(facts: &Facts) -> [Finding; 2] {
-    let locked = facts.locked_memory.map_or("no limit".into(), words::bytes);
+fn limits(info: &HostInfo) -> [Finding; 2] {
+    let locked = info.locked_memory.map_or("no limit".into(), format::bytes);
     [
-        Finding::new("open-files", facts.open_files).warn_if(
-            facts.open_files < FEWEST_OPEN_FILES,
+        Finding::new("open-files", info.open_files).warn_if(
+            info.open_files < FEWEST_OPEN_FILES,
             "data loaders and large jobs need more",
             "Raise nofile in /etc/security/limits.conf.",
         ),
         Finding::new("locked-memory", locked).warn_if(
-            !facts.ports.is_empty() && facts.locked_memory.is_some_and(|it| it < GIB),
+            !info.ports.is_empty() && info.locked_memory.is_some_and(|it| it < GIB),
             "RDMA has to lock its buffers",
             "Set memlock to unlimited in /etc/security/limits.conf.",
         ),
     ]
 }
 
-fn interface(it: &Interface, norms: &Norms) -> impl Iterator<Item = Finding> {
-    let speed = it.megabits_per_second.map_or("unknown speed".into(), words::megabits);
-    let errors = words::count(it.errors as usize, "error");
+fn interface(it: &Interface, baseline: &Baseline) -> impl Iterator<Item = Finding> {
+    let speed = it.megabits_per_second.map_or("unknown speed".into(), format::megabits);
+    let errors = format::count(it.errors as usize, "error");
     let remedy = "Check its cable and its switch port.";
-    let usual = norms.megabits.majority().copied().unwrap_or(0);
+    let usual = baseline.megabits.majority().copied().unwrap_or(0);
     let link = Finding::new("interface", format_args!("{}: {speed}, {errors}", it.name))
         .warn_if(
             it.megabits_per_second.is_some_and(|own| own < usual),
-            format_args!("most have {}", words::megabits(usual)),
+            format_args!("most have {}", format::megabits(usual)),
             remedy,
         )
         .warn_if(
@@ -141,28 +144,28 @@ fn interface(it: &Interface, norms: &Norms) -> impl Iterator<Item = Finding> {
         );
     let mtu = it.mtu.map(|mtu| {
         let finding = Finding::new("mtu", format_args!("{mtu} on {}", it.name));
-        norms.mtu.compare(finding, &mtu, "Give all hosts of a network the same MTU.")
+        baseline.mtu.compare(finding, &mtu, "Give all hosts of a network the same MTU.")
     });
     [link].into_iter().chain(mtu)
 }
 
 /// Spare ports without a cable are common, so a port that is down counts only beside other hosts.
-fn infiniband(facts: &Facts, norms: &Norms) -> Option<Finding> {
+fn infiniband(info: &HostInfo, baseline: &Baseline) -> Option<Finding> {
     let (active, usual) =
-        (active_ports(facts).count(), *norms.active_ports.majority().unwrap_or(&0));
-    if facts.ports.is_empty() && usual == 0 {
+        (active_ports(info).count(), *baseline.active_ports.majority().unwrap_or(&0));
+    if info.ports.is_empty() && usual == 0 {
         return None;
     }
-    let slowest = slowest_port(facts);
-    let mut value = format!("{active} of {} active", words::count(facts.ports.len(), "port"));
+    let slowest = slowest_port(info);
+    let mut value = format!("{active} of {} active", format::count(info.ports.len(), "port"));
     value.extend(slowest.map(|rate| format!(", the slowest at {rate} Gb/s")));
-    let idle = facts.ports.iter().filter(|port| port.state != "ACTIVE");
+    let idle = info.ports.iter().filter(|port| port.state != "ACTIVE");
     let states =
-        words::some_of(idle.clone().map(|port| format!("{} is {}", port.name, port.state)));
+        format::some_of(idle.clone().map(|port| format!("{} is {}", port.name, port.state)));
     if !states.is_empty() {
         value += &format!(" ({states})");
     }
-    let usual_rate = *norms.slowest_port.majority().unwrap_or(&0);
+    let usual_rate = *baseline.slowest_port.majority().unwrap_or(&0);
     let remedy = "Look at ibstat there, and check the cable and the switch port.";
     let finding = Finding::new("infiniband", value)
         .warn_if(
@@ -181,24 +184,24 @@ fn infiniband(facts: &Facts, norms: &Norms) -> Option<Finding> {
 }
 
 /// The best speed of the cores and of the memory, each with the median if it is far below that.
-fn speeds(stresses: &[Stress], norms: &Norms) -> [(f64, Option<f64>); 2] {
+fn speeds(stresses: &[Stress], baseline: &Baseline) -> [(f64, Option<f64>); 2] {
     let best = |speed: fn(&Stress) -> f64, usual: Option<f64>| {
         let best = stresses.iter().map(speed).fold(0.0, f64::max);
         (best, usual.filter(|usual| best < usual / FAR))
     };
     [
-        best(|it| it.operations_per_second, norms.operations_per_second),
-        best(|it| it.bytes_per_second, norms.memory_bytes_per_second),
+        best(|it| it.operations_per_second, baseline.operations_per_second),
+        best(|it| it.bytes_per_second, baseline.memory_bytes_per_second),
     ]
 }
 
-pub fn is_stress_suspect(record: &HostRecord, norms: &Norms) -> bool {
+pub fn is_stress_suspect(record: &HostRecord, baseline: &Baseline) -> bool {
     (1..MEASUREMENTS).contains(&record.stresses.len())
-        && speeds(&record.stresses, norms).iter().any(|(_, missed)| missed.is_some())
+        && speeds(&record.stresses, baseline).iter().any(|(_, missed)| missed.is_some())
 }
 
-fn stress(stresses: &[Stress], norms: &Norms) -> Option<[Finding; 2]> {
-    let [cores, memory] = speeds(stresses, norms);
+fn stress(stresses: &[Stress], baseline: &Baseline) -> Option<[Finding; 2]> {
+    let [cores, memory] = speeds(stresses, baseline);
     let judge = |check, (best, missed): (f64, Option<f64>), show: fn(f64) -> String| {
         Finding::new(check, format_args!("{} on one core", show(best))).warn_if(
             missed.is_some() && stresses.len() >= MEASUREMENTS,
@@ -210,14 +213,14 @@ fn stress(stresses: &[Stress], norms: &Norms) -> Option<[Finding; 2]> {
     let wrong_bytes: u64 = stresses.iter().map(|it| it.wrong_bytes).sum();
     let remedy = "Take it out of service: it would corrupt results without a sign.";
     Some([
-        judge("compute", cores, words::operations).fail_if(
+        judge("compute", cores, format::operations).fail_if(
             !wrong_cpus.is_empty(),
             format_args!("CPU {} computed a wrong result", format_cpu_list(wrong_cpus)),
             remedy,
         ),
-        judge("memory-test", memory, words::rate).fail_if(
+        judge("memory-test", memory, format::rate).fail_if(
             wrong_bytes > 0,
-            format_args!("{} read back wrong", words::count(wrong_bytes as usize, "byte")),
+            format_args!("{} read back wrong", format::count(wrong_bytes as usize, "byte")),
             remedy,
         ),
     ])

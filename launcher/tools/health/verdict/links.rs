@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::norms::median;
+use super::baseline::median;
 use super::{Finding, Status};
-use crate::base::words;
-use crate::protocol::facts::Fault;
-use crate::tools::health::survey::{MEASUREMENTS, Survey, Way};
+use crate::base::format;
+use crate::protocol::readings::Fault;
+use crate::tools::health::measurements::{Direction, MEASUREMENTS, Measurements};
 
 /// A direction is slow below the usual speed divided by the first, and fails below the second.
 const SLOW: f64 = 2.5;
@@ -32,7 +32,7 @@ pub struct Link {
     pub culprit: Option<usize>,
 }
 
-/// What a sound link of this fleet measures.
+/// What a sound link of this cluster measures.
 #[derive(Clone, Copy, Debug)]
 pub struct Usual {
     pub bytes_per_second: f64,
@@ -42,15 +42,15 @@ pub struct Usual {
 impl Usual {
     /// The median of the first timings. Among a few hosts one bad one has most of the links, so
     /// there it is the best that such a host cannot have spoilt.
-    pub fn of(survey: &Survey) -> Option<Self> {
-        let is_sound = sound_ends(survey);
-        let ways = survey.present_ways().filter(|&(ends, _)| is_sound(ends));
-        let firsts = ways.filter_map(|(_, way)| way.timings.first());
+    pub fn of(measurements: &Measurements) -> Option<Self> {
+        let is_sound = sound_ends(measurements);
+        let directions = measurements.present_directions().filter(|&(ends, _)| is_sound(ends));
+        let firsts = directions.filter_map(|(_, direction)| direction.timings.first());
         let (mut rates, mut trips): (Vec<f64>, Vec<Duration>) =
             firsts.map(|it| (it.bytes_per_second, it.round_trip)).unzip();
         let last = rates.len().checked_sub(1)?;
-        let spoilt = (2 * (survey.present().count() - 1)).min(last);
-        let place = if survey.present().count() <= 3 { spoilt } else { rates.len() / 2 };
+        let spoilt = (2 * (measurements.present().count() - 1)).min(last);
+        let place = if measurements.present().count() <= 3 { spoilt } else { rates.len() / 2 };
         Some(Self {
             bytes_per_second: *rates.select_nth_unstable_by(place, f64::total_cmp).1,
             round_trip: *trips.select_nth_unstable(last - place).1,
@@ -59,14 +59,15 @@ impl Usual {
 }
 
 /// Leaves out hosts that crawl with every peer, since a few of them have most of the links.
-fn sound_ends(survey: &Survey) -> impl Fn((usize, usize)) -> bool {
-    let (mut sent, mut received) = (vec![0.0; survey.hosts.len()], vec![0.0; survey.hosts.len()]);
-    for ((from, to), way) in survey.present_ways() {
-        let rate = way.timings.first().map_or(0.0, |it| it.bytes_per_second);
+fn sound_ends(measurements: &Measurements) -> impl Fn((usize, usize)) -> bool {
+    let (mut sent, mut received) =
+        (vec![0.0; measurements.hosts.len()], vec![0.0; measurements.hosts.len()]);
+    for ((from, to), direction) in measurements.present_directions() {
+        let rate = direction.timings.first().map_or(0.0, |it| it.bytes_per_second);
         (sent[from], received[to]) = (rate.max(sent[from]), rate.max(received[to]));
     }
     let bests = sent.iter().zip(&received).map(|(sent, received)| sent.min(*received));
-    let usual = median(bests.filter(|&it| it > 0.0)).filter(|_| survey.present().count() > 3);
+    let usual = median(bests.filter(|&it| it > 0.0)).filter(|_| measurements.present().count() > 3);
     let bar = usual.unwrap_or(0.0) / CRAWLING;
     move |(from, to)| sent[from] >= bar && received[to] >= bar
 }
@@ -83,10 +84,16 @@ struct Pace {
 }
 
 impl Pace {
-    fn of(survey: &Survey, (from, to): (usize, usize), way: &Way, usual: Usual) -> Option<Self> {
-        let (rate, round_trip) = (way.bytes_per_second()?, way.round_trip()?);
-        let leniency = if way.timings.iter().any(|it| it.was_crowded) { CROWDED } else { 1.0 };
-        let speed = |host: usize| survey.hosts[host].interface()?.megabits_per_second;
+    fn of(
+        measurements: &Measurements,
+        (from, to): (usize, usize),
+        direction: &Direction,
+        usual: Usual,
+    ) -> Option<Self> {
+        let (rate, round_trip) = (direction.bytes_per_second()?, direction.round_trip()?);
+        let leniency =
+            if direction.timings.iter().any(|it| it.was_crowded) { CROWDED } else { 1.0 };
+        let speed = |host: usize| measurements.hosts[host].interface()?.megabits_per_second;
         let floor = |megabits: u32| f64::from(megabits) * 125e3 * SHARE_OF_INTERFACE;
         let beside_others = usual.bytes_per_second / SLOW;
         let nominal = speed(from).min(speed(to)).filter(|&it| floor(it) > beside_others);
@@ -102,41 +109,46 @@ impl Pace {
 
 /// The directions that look slow but have not been measured enough, each with the speed that would
 /// clear it.
-pub fn suspect_ways(survey: &Survey) -> Vec<((usize, usize), f64)> {
-    let Some(usual) = Usual::of(survey) else { return Vec::new() };
-    let is_broken = |ends| survey.ways.get(&ends).is_some_and(|way| way.fault.is_some());
-    let suspects = survey.present_ways().filter_map(|((from, to), way)| {
-        let pace = Pace::of(survey, (from, to), way, usual)?;
-        let is_open =
-            way.timings.len() < MEASUREMENTS && way.fault.is_none() && !is_broken((to, from));
+pub fn suspect_directions(measurements: &Measurements) -> Vec<((usize, usize), f64)> {
+    let Some(usual) = Usual::of(measurements) else { return Vec::new() };
+    let is_broken = |ends| {
+        measurements.directions.get(&ends).is_some_and(|direction| direction.fault.is_some())
+    };
+    let suspects = measurements.present_directions().filter_map(|((from, to), direction)| {
+        let pace = Pace::of(measurements, (from, to), direction, usual)?;
+        let is_open = direction.timings.len() < MEASUREMENTS
+            && direction.fault.is_none()
+            && !is_broken((to, from));
         (is_open && (pace.rate < pace.bar || pace.is_late)).then_some(((from, to), pace.bar))
     });
     suspects.collect()
 }
 
-pub fn judge(survey: &Survey, usual: Option<Usual>) -> Vec<Link> {
-    let pairs: BTreeSet<[usize; 2]> =
-        survey.present_ways().map(|((from, to), _)| [from.min(to), from.max(to)]).collect();
-    pairs.into_iter().map(|ends| link(survey, ends, usual)).collect()
+pub fn judge(measurements: &Measurements, usual: Option<Usual>) -> Vec<Link> {
+    let pairs: BTreeSet<[usize; 2]> = measurements
+        .present_directions()
+        .map(|((from, to), _)| [from.min(to), from.max(to)])
+        .collect();
+    pairs.into_iter().map(|ends| link(measurements, ends, usual)).collect()
 }
 
-fn link(survey: &Survey, [first, second]: [usize; 2], usual: Option<Usual>) -> Link {
-    let directions = [(first, second), (second, first)];
-    let ways = directions.map(|ends| survey.ways.get(&ends));
-    let bytes_per_second = ways.map(|way| way?.bytes_per_second());
-    let round_trip = ways.iter().filter_map(|&way| way?.round_trip()).min();
+fn link(measurements: &Measurements, [first, second]: [usize; 2], usual: Option<Usual>) -> Link {
+    let both = [(first, second), (second, first)];
+    let directions = both.map(|ends| measurements.directions.get(&ends));
+    let bytes_per_second = directions.map(|direction| direction?.bytes_per_second());
+    let round_trip = directions.iter().filter_map(|&direction| direction?.round_trip()).min();
     let value = match (bytes_per_second, round_trip) {
         ([Some(there), Some(back)], Some(trip)) => {
-            let (there, back, trip) = (words::rate(there), words::rate(back), words::time(trip));
+            let (there, back, trip) = (format::rate(there), format::rate(back), format::time(trip));
             format!("{there} there, {back} back, round trip {trip}")
         }
         _ => "broken".into(),
     };
     let mut finding = Finding::new("link", value);
-    for ((from, to), way) in directions.into_iter().zip(ways) {
-        let Some(way) = way else { continue };
-        let names = [from, to].map(|host| survey.hosts[host].host.to_string());
-        if let Some(fault) = &way.fault {
+    for ((from, to), direction) in both.into_iter().zip(directions) {
+        let Some(direction) = direction else { continue };
+        let names = [from, to].map(|host| measurements.hosts[host].host.to_string());
+        if let Some(fault) = &direction.fault {
             let (reason, remedy) = explain(fault, &names);
             // Wrong data matters more than whatever else is wrong.
             if *fault == Fault::Corrupted {
@@ -144,15 +156,17 @@ fn link(survey: &Survey, [first, second]: [usize; 2], usual: Option<Usual>) -> L
             }
             finding.raise(Status::Fail, reason, remedy);
         }
-        let Some(usual) = usual.filter(|_| way.timings.len() >= MEASUREMENTS) else { continue };
-        let Some(pace) = Pace::of(survey, (from, to), way, usual) else { continue };
-        let expected = match pace.nominal {
-            Some(megabits) => format!("their interfaces do {}", words::megabits(megabits)),
-            None => format!("{} is usual", words::rate(usual.bytes_per_second)),
+        let Some(usual) = usual.filter(|_| direction.timings.len() >= MEASUREMENTS) else {
+            continue;
         };
-        let (rate, [from, to]) = (words::rate(pace.rate), names);
+        let Some(pace) = Pace::of(measurements, (from, to), direction, usual) else { continue };
+        let expected = match pace.nominal {
+            Some(megabits) => format!("their interfaces do {}", format::megabits(megabits)),
+            None => format!("{} is usual", format::rate(usual.bytes_per_second)),
+        };
+        let (rate, [from, to]) = (format::rate(pace.rate), names);
         let slow = format!("{from} sends to {to} at {rate}, and {expected}");
-        let late = format!("a round trip of {} is usual", words::time(usual.round_trip));
+        let late = format!("a round trip of {} is usual", format::time(usual.round_trip));
         let remedy =
             "Check the cables, switch ports and routes, and what other traffic they carry.";
         finding = finding

@@ -1,20 +1,20 @@
-//! From measurements to a verdict. It is a pure function of the survey, finished or not.
+//! From measurements to a verdict. It is a pure function of the measurements, finished or not.
 
+mod baseline;
 mod blame;
 mod cover;
 mod finding;
 mod gpu;
 mod host;
 mod links;
-mod norms;
 
+pub use self::baseline::Baseline;
 pub use self::finding::{Finding, Status};
 pub use self::gpu::suspect_gpu;
 pub use self::host::is_stress_suspect;
-pub use self::links::{Link, Usual, suspect_ways, typical};
-pub use self::norms::Norms;
-use super::survey::{Allreduce, Survey};
-use crate::base::words;
+pub use self::links::{Link, Usual, suspect_directions, typical};
+use super::measurements::{Allreduce, Measurements};
+use crate::base::format;
 
 /// A host or a GPU is slow if the median is this many times as fast.
 const FAR: f64 = 2.0;
@@ -25,7 +25,7 @@ pub struct Verdict {
     pub links: Vec<Link>,
     pub usual: Option<Usual>,
     /// What concerns no one host.
-    pub fleet: Vec<Finding>,
+    pub cluster: Vec<Finding>,
 }
 
 #[derive(Clone, Debug)]
@@ -36,11 +36,11 @@ pub struct HostVerdict {
     pub findings: Vec<Finding>,
     /// Places in the verdict's links.
     pub links: Vec<usize>,
-    pub fate: Fate,
+    pub disposition: Disposition,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Disposition {
     Usable,
     /// It has not answered yet.
     Awaited,
@@ -50,42 +50,43 @@ pub enum Fate {
     Excluded,
 }
 
-pub fn judge(survey: &Survey) -> Verdict {
-    let (norms, usual) = (Norms::of(survey), Usual::of(survey));
-    let mut links = links::judge(survey, usual);
-    let summaries = blame::blame(survey, &mut links);
-    let hosts = survey.hosts.iter().zip(summaries).map(|(record, summary)| {
-        let mut findings = host::findings(record, &norms);
-        findings.extend(summary.into_iter().chain(gpu::findings(record, &norms)));
+pub fn judge(measurements: &Measurements) -> Verdict {
+    let (baseline, usual) = (Baseline::of(measurements), Usual::of(measurements));
+    let mut links = links::judge(measurements, usual);
+    let summaries = blame::blame(measurements, &mut links);
+    let hosts = measurements.hosts.iter().zip(summaries).map(|(record, summary)| {
+        let mut findings = host::findings(record, &baseline);
+        findings.extend(summary.into_iter().chain(gpu::findings(record, &baseline)));
         let status = findings.iter().map(|it| it.status).max().unwrap_or_default();
-        let fate = match status {
-            _ if record.is_excluded => Fate::Excluded,
-            Status::Fail => Fate::Failed,
-            _ if record.is_present() => Fate::Usable,
-            _ => Fate::Awaited,
+        let disposition = match status {
+            _ if record.is_excluded => Disposition::Excluded,
+            Status::Fail => Disposition::Failed,
+            _ if record.is_present() => Disposition::Usable,
+            _ => Disposition::Awaited,
         };
-        let name = words::plain(&record.host.to_string());
-        HostVerdict { name, status, findings, links: Vec::new(), fate }
+        let name = format::plain(&record.host.to_string());
+        HostVerdict { name, status, findings, links: Vec::new(), disposition }
     });
     let mut hosts: Vec<HostVerdict> = hosts.collect();
     for (index, link) in links.iter().enumerate() {
         link.ends.iter().for_each(|&host| hosts[host].links.push(index));
     }
     let failed = links.iter().filter(|link| link.finding.status == Status::Fail).map(|it| it.ends);
-    let in_the_way: Vec<[usize; 2]> =
-        failed.filter(|ends| ends.iter().all(|&host| hosts[host].fate == Fate::Usable)).collect();
+    let in_the_way: Vec<[usize; 2]> = failed
+        .filter(|ends| ends.iter().all(|&host| hosts[host].disposition == Disposition::Usable))
+        .collect();
     for host in cover::fewest(&in_the_way, |host| hosts[host].status == Status::Ok) {
-        hosts[host].fate = Fate::Avoided;
+        hosts[host].disposition = Disposition::Avoided;
     }
-    let fleet = norms.splits().chain(survey.allreduce.iter().map(allreduce)).collect();
-    Verdict { hosts, links, usual, fleet }
+    let cluster = baseline.splits().chain(measurements.allreduce.iter().map(allreduce)).collect();
+    Verdict { hosts, links, usual, cluster }
 }
 
 fn allreduce(run: &Allreduce) -> Finding {
-    let hosts = words::count(run.hosts.len(), "host");
+    let hosts = format::count(run.hosts.len(), "host");
     match &run.outcome {
         Ok(it) => {
-            let (bytes, time) = (words::bytes(it.bytes), words::time(it.time));
+            let (bytes, time) = (format::bytes(it.bytes), format::time(it.time));
             Finding::new("allreduce", format_args!("{bytes} over {hosts} in {time}")).fail_if(
                 it.wrong > 0,
                 format_args!("{} elements were wrong", it.wrong),
@@ -103,18 +104,24 @@ fn allreduce(run: &Allreduce) -> Finding {
 impl Verdict {
     /// The hosts that a job can use together.
     pub fn usable(&self) -> Vec<usize> {
-        (0..self.hosts.len()).filter(|&host| self.hosts[host].fate == Fate::Usable).collect()
+        (0..self.hosts.len())
+            .filter(|&host| self.hosts[host].disposition == Disposition::Usable)
+            .collect()
     }
 
     pub fn status(&self) -> Status {
-        let hosts = self.hosts.iter().filter(|it| it.fate != Fate::Excluded).map(|it| it.status);
-        let others = self.links.iter().map(|link| &link.finding).chain(&self.fleet);
+        let hosts = self
+            .hosts
+            .iter()
+            .filter(|it| it.disposition != Disposition::Excluded)
+            .map(|it| it.status);
+        let others = self.links.iter().map(|link| &link.finding).chain(&self.cluster);
         hosts.chain(others.map(|it| it.status)).max().unwrap_or_default()
     }
 
     /// Whether the usable hosts failed together, so that even they cannot be vouched for.
     pub fn has_failed_as_a_whole(&self) -> bool {
-        self.fleet.iter().any(|it| it.status == Status::Fail)
+        self.cluster.iter().any(|it| it.status == Status::Fail)
     }
 
     pub fn links_of(&self, host: usize) -> impl Iterator<Item = &Link> + Clone {

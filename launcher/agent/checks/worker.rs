@@ -1,0 +1,115 @@
+//! `rcx health-worker`: work that loads a driver or the runtime, in a process that may hang or crash.
+//!
+//! Its standard input is a socket, on which it gets one task and sends its results. It exits when
+//! that socket closes, whatever its other threads are doing.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{allreduce, deadline, gpu_test, inventory};
+use crate::base::error::{Error, Result};
+use crate::base::{environment, program};
+use crate::protocol::checks::CheckConfig;
+use crate::protocol::frame::{self, Decoder};
+use crate::protocol::{EnvChanges, IdBytes};
+use crate::spec::Timeout;
+
+#[derive(Serialize, Deserialize)]
+pub enum WorkerTask {
+    Inventory { limit: Option<Duration> },
+    GpuTest { bytes: usize },
+    Reduce { id: IdBytes, rank: u32, size: u32, bytes: u64 },
+}
+
+/// One end of the socket.
+pub struct WorkerSocket {
+    socket: UnixStream,
+    decoder: Decoder,
+}
+
+impl WorkerSocket {
+    /// Starts a child in the ranks' environment. The agent reaps it.
+    pub fn start(config: &CheckConfig, changes: EnvChanges, task: &WorkerTask) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = Command::new(program::ITSELF);
+        command.arg("health-worker").stdin(OwnedFd::from(theirs));
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        for (name, _) in env::vars_os().filter(|(name, _)| environment::is_a_launchers(name)) {
+            command.env_remove(name);
+        }
+        command.envs(config.environment.iter().cloned());
+        for (name, value) in changes {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        command.spawn()?;
+        let channel = Self { socket: ours, decoder: Decoder::default() };
+        channel.send(task);
+        Ok(channel)
+    }
+
+    /// If the other end has gone, the next read says so.
+    pub fn send(&self, message: &impl Serialize) {
+        let mut bytes = Vec::new();
+        frame::encode(message, &mut bytes);
+        let _ = (&self.socket).write_all(&bytes);
+    }
+
+    /// `step` is what the child is doing, for the error.
+    pub fn receive<T: DeserializeOwned>(
+        &mut self,
+        step: &str,
+        limit: Option<Duration>,
+    ) -> std::result::Result<T, String> {
+        let deadline = deadline::after(limit);
+        let crashed = || format!("{step} crashed its process");
+        loop {
+            if let Some(message) = self.decoder.message().map_err(|_| crashed())? {
+                return Ok(message);
+            }
+            let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
+            if self.socket.set_read_timeout(left).is_err() {
+                return Err(format!("{step} did not return within {}", Timeout(limit)));
+            }
+            match self.socket.read(self.decoder.space()) {
+                Ok(length @ 1..) => self.decoder.filled(length),
+                Err(it) if matches!(it.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => {}
+                Ok(0) | Err(_) => return Err(crashed()),
+            }
+        }
+    }
+}
+
+pub fn main() -> Result<ExitCode> {
+    let socket = io::stdin().as_fd().try_clone_to_owned().map_err(Error::launch)?.into();
+    let mut channel = WorkerSocket { socket, decoder: Decoder::default() };
+    let task =
+        channel.receive("", None).map_err(|_| Error::usage("only rcx health runs this command"))?;
+    thread::spawn(|| {
+        let _ = io::stdin().read(&mut [0]);
+        leave()
+    });
+    match task {
+        WorkerTask::Inventory { limit } => inventory::report(&channel, limit),
+        WorkerTask::GpuTest { bytes } => gpu_test::report(&channel, bytes),
+        WorkerTask::Reduce { id, rank, size, bytes } => {
+            allreduce::report(&channel, id, rank, size, bytes)
+        }
+    }
+    leave()
+}
+
+/// Without the exit handlers, in which a driver would wait for its own hung call.
+fn leave() -> ! {
+    // SAFETY: it ends the process, which has nothing to flush.
+    unsafe { libc::_exit(0) }
+}

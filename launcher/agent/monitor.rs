@@ -1,0 +1,206 @@
+//! What a rank is doing, from its progress page and from /proc.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use rcx_runtime::recorder::{CommunicatorState, Page, Phase, Snapshot};
+
+use super::blocked::{BlockedEvidence, Sockets};
+use super::conn::HeadConn;
+use super::descendants::{Process, Tree, threads};
+use crate::protocol::{Activity, HeartbeatStatus, RankStatus, ToHead};
+
+/// Less than this between two looks is a library's own chatter, not a file being written.
+const WRITING_BYTES: u64 = 1024;
+/// Freeing a large process's memory takes a while, and its exit comes after.
+const MEMORY_KILL_WINDOW: Duration = Duration::from_secs(30);
+
+pub struct RankMonitor {
+    rank: Pid,
+    /// The process that last asked for the page. Behind a wrapper it is not the rank's own.
+    client: Pid,
+    page: Option<Page>,
+    /// The next event to be sent, if the rank is traced.
+    traced: Option<u64>,
+    /// The next status is to have a long snapshot.
+    pub wants_history: bool,
+    last: Snapshot,
+    changed: Instant,
+    blocked_evidence: BlockedEvidence,
+    /// The most that it has been seen to write, other than its output.
+    written: Option<u64>,
+    wrote: Option<Instant>,
+}
+
+impl RankMonitor {
+    pub fn new(rank: Pid) -> Self {
+        let (last, changed) = (Snapshot::default(), Instant::now());
+        Self {
+            rank,
+            client: rank,
+            page: None,
+            traced: None,
+            wants_history: false,
+            last,
+            changed,
+            blocked_evidence: BlockedEvidence::default(),
+            written: None,
+            wrote: None,
+        }
+    }
+
+    pub fn attach(&mut self, client: Pid, is_traced: bool) -> Option<&Page> {
+        self.client = client;
+        self.page = self.page.take().or_else(|| Page::create().ok());
+        let page = self.page.as_ref()?;
+        if is_traced {
+            page.start_trace();
+            self.traced.get_or_insert(0);
+        }
+        Some(page)
+    }
+
+    pub fn page(&self) -> Option<&Page> {
+        self.page.as_ref()
+    }
+
+    pub fn send_trace(&mut self, rank: u32, head: &mut HeadConn) {
+        let Some((page, next)) = self.page.as_ref().zip(self.traced.as_mut()) else { return };
+        let (events, lost) = page.trace(next);
+        if !events.is_empty() {
+            head.send(&ToHead::Trace { rank, events, lost });
+        }
+    }
+
+    /// Only while it is still one of the rank's processes, since its pid may have been reused.
+    pub fn client(&self) -> Pid {
+        let is_ours = || Tree::read().take_below(self.rank).iter().any(|it| it.pid == self.client);
+        if self.client != self.rank && is_ours() { self.client } else { self.rank }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.page.as_ref().map(Page::snapshot).unwrap_or_default()
+    }
+
+    pub fn discount(&mut self, time: Duration) {
+        self.changed += time;
+        self.wrote = self.wrote.map(|at| at + time);
+    }
+
+    pub fn sample(&mut self, heartbeat: &mut HeartbeatStatus) {
+        let unchanged = self.refresh();
+        heartbeat.uses_library |= self.page.is_some();
+        if self.last.communicators.iter().any(|it| it.has_failed && it.phase != Phase::Closed) {
+            heartbeat.mismatch = heartbeat.mismatch.take().or(self.last.mismatch());
+        }
+        if self.last.communicators.iter().any(CommunicatorState::is_in_call) {
+            heartbeat.longest_wait = heartbeat.longest_wait.max(unchanged);
+        }
+    }
+
+    /// Reads the page, and returns how long it has said the same.
+    fn refresh(&mut self) -> Duration {
+        self.page.iter().for_each(|page| self.blocked_evidence.sample(page));
+        let snapshot = self.snapshot();
+        if snapshot == self.last {
+            return self.changed.elapsed();
+        }
+        (self.last, self.changed) = (snapshot, Instant::now());
+        Duration::ZERO
+    }
+
+    /// `printed` is how much of its output the agent has read.
+    pub fn status(
+        &mut self,
+        tree: &mut Tree,
+        sockets: &Sockets,
+        printed: u64,
+        is_held_up: bool,
+    ) -> RankStatus {
+        let unchanged = self.refresh();
+        let processes: Vec<Process> =
+            Process::read(self.rank).into_iter().chain(tree.take_below(self.rank)).collect();
+        let states: Vec<char> =
+            processes.iter().flat_map(|it| threads(it.pid)).map(|it| it.state).collect();
+        let written = processes.iter().filter_map(|it| bytes_written(it.pid)).sum::<u64>();
+        let written = written.saturating_sub(printed);
+        let is_writing = self.written.is_some_and(|before| written >= before + WRITING_BYTES);
+        if is_writing || self.written.is_none() {
+            self.written = Some(written);
+        }
+        let client = processes.iter().find(|it| it.pid == self.client).or(processes.first());
+        let is_stopped = |process: &Process| matches!(process.state, 'T' | 't');
+        // Until it uses the library there is no telling which process behind a wrapper matters.
+        let activity = if client.is_some_and(is_stopped)
+            || (self.page.is_none() && processes.iter().any(is_stopped))
+        {
+            Activity::Stopped
+        } else if is_held_up {
+            Activity::HeldUp
+        } else if is_writing {
+            Activity::Writing
+        } else if states.contains(&'D') {
+            Activity::InIo
+        } else if states.contains(&'R') {
+            Activity::Running
+        } else {
+            Activity::Sleeping
+        };
+        if matches!(activity, Activity::HeldUp | Activity::Writing | Activity::InIo) {
+            self.wrote = Some(Instant::now());
+        }
+        let (all_threads_blocked, stuck_comms) = match client.zip(self.page.as_ref()) {
+            Some((client, page)) if !sockets.have_unacked_data(client.pid) => {
+                self.blocked_evidence.evaluate(client.pid, page)
+            }
+            _ => Default::default(),
+        };
+        let history_page = self.page.as_ref().filter(|_| std::mem::take(&mut self.wants_history));
+        RankStatus {
+            snapshot: history_page.map_or_else(|| self.last.clone(), Page::long_snapshot),
+            unchanged,
+            activity,
+            since_writing: self.wrote.map(|at| at.elapsed()),
+            all_threads_blocked,
+            stuck_comms,
+        }
+    }
+}
+
+fn bytes_written(pid: Pid) -> Option<u64> {
+    counter(&format!("/proc/{pid}/io"), "wchar:")
+}
+
+fn counter(file: &str, name: &str) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+}
+
+/// Notices when the kernel kills for lack of memory, on the host or in a control group.
+pub struct MemoryKills {
+    count: Option<u64>,
+    latest: Option<Instant>,
+}
+
+impl MemoryKills {
+    pub fn new() -> Self {
+        Self { count: Self::count(), latest: None }
+    }
+
+    fn count() -> Option<u64> {
+        counter("/proc/vmstat", "oom_kill ")
+    }
+
+    pub fn sample(&mut self) {
+        let count = Self::count();
+        if count > self.count {
+            (self.count, self.latest) = (count, Some(Instant::now()));
+        }
+    }
+
+    pub fn is_recent(&mut self) -> bool {
+        self.sample();
+        self.latest.is_some_and(|at| at.elapsed() < MEMORY_KILL_WINDOW)
+    }
+}

@@ -1,0 +1,247 @@
+//! Connects the supervisor to the world while ranks run: agents, signals, the console and the clock.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::console::ConsoleError;
+use super::control::StatusRequest;
+use super::session::Session;
+use super::setup::credit;
+use crate::base::error::Error;
+use crate::base::signals::SignalAction;
+use crate::protocol::mpi::ToServer;
+use crate::protocol::{OutputStream, ToAgent, ToHead, credit_cost};
+use crate::registry::{JobPhase, TIME_TO_ANSWER};
+use crate::remote::pool::{AgentEvent, AgentPool, Frames};
+use crate::supervise::fence::{FenceAction, FenceCoordinator};
+use crate::supervise::{Action, Event, HostState, Supervisor};
+
+/// How long rcx waits for the hosts to stop their ranks before it suspends itself.
+const TIME_TO_SUSPEND: Duration = Duration::from_secs(2);
+
+pub struct EventLoop<'a> {
+    session: &'a mut Session,
+    agents: &'a mut AgentPool,
+    supervisor: &'a mut Supervisor,
+    mpi: FenceCoordinator,
+    /// By host and stream: credit that has been used and not yet promised back.
+    owed: Vec<[u64; 2]>,
+    /// The host of rank 0, while it is ready for input.
+    wants_input: Option<usize>,
+    /// While the hosts stop their ranks.
+    suspending: Option<PendingQuery>,
+    /// While the hosts are queried for `rcx status`.
+    status_query: Option<(PendingQuery, Vec<StatusRequest>)>,
+}
+
+/// Something that all hosts were asked.
+struct PendingQuery {
+    began: Duration,
+    until: Duration,
+    pending: BTreeSet<usize>,
+}
+
+impl PendingQuery {
+    fn is_over(&self, now: Duration) -> bool {
+        self.pending.is_empty() || self.until <= now
+    }
+}
+
+impl<'a> EventLoop<'a> {
+    pub fn new(
+        session: &'a mut Session,
+        agents: &'a mut AgentPool,
+        supervisor: &'a mut Supervisor,
+    ) -> Self {
+        let owed = vec![[0; 2]; supervisor.job().hosts.len()];
+        let mpi =
+            FenceCoordinator::new(supervisor.job().ranks.iter().map(|rank| rank.host).collect());
+        Self {
+            session,
+            agents,
+            supervisor,
+            mpi,
+            owed,
+            wants_input: None,
+            suspending: None,
+            status_query: None,
+        }
+    }
+
+    pub async fn run(mut self) {
+        while !self.supervisor.is_over() {
+            let has_no_processes = self.supervisor.job().count(HostState::Active) == 0;
+            if has_no_processes && self.session.abandons_output() {
+                return;
+            }
+            let deadline = self.deadline();
+            let Session { signals, console, clock, input, control, .. } = &mut *self.session;
+            tokio::select! {
+                event = self.agents.next() => self.on_agent_event(event),
+                request = signals.next() => self.on_signal(request),
+                Some(error) = console.errors.recv() => self.on_console_error(error),
+                chunk = input.next(), if self.wants_input.is_some() => self.forward(chunk),
+                Some(request) = control.next() => self.on_status_request(request),
+                () = clock.until(deadline) => self.dispatch(Event::Tick),
+            }
+            self.finish_queries(self.session.clock.now());
+        }
+        self.answer_status_requests();
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        let queries =
+            self.suspending.iter().chain(self.status_query.iter().map(|(query, _)| query));
+        let others = self.supervisor.deadline().into_iter().chain(self.session.next_check());
+        queries.map(|query| query.until).chain(others).min()
+    }
+
+    fn begin_query(&self, limit: Duration) -> PendingQuery {
+        let began = self.session.clock.now();
+        PendingQuery {
+            began,
+            until: began + limit,
+            pending: self.supervisor.job().active_hosts().collect(),
+        }
+    }
+
+    fn finish_queries(&mut self, now: Duration) {
+        if self.status_query.as_ref().is_some_and(|(query, _)| query.is_over(now)) {
+            self.answer_status_requests();
+        }
+        if self.suspending.take_if(|query| query.is_over(now)).is_some() {
+            self.session.clock.suspend();
+            self.agents.broadcast(&ToAgent::Resume);
+        }
+    }
+
+    fn on_status_request(&mut self, request: StatusRequest) {
+        let (query, mut requests) = self.status_query.take().unwrap_or_else(|| {
+            let query = self.begin_query(TIME_TO_ANSWER);
+            self.agents.broadcast(&ToAgent::QueryRanks(query.began));
+            (query, Vec::new())
+        });
+        requests.push(request);
+        self.status_query = Some((query, requests));
+    }
+
+    fn answer_status_requests(&mut self) {
+        let phase =
+            if self.supervisor.is_stopping() { JobPhase::Stopping } else { JobPhase::Running };
+        for request in self.status_query.take().into_iter().flat_map(|(_, requests)| requests) {
+            request.answer(phase, self.session.clock.now(), Some(self.supervisor.job()));
+        }
+    }
+
+    fn forward(&mut self, input: Vec<u8>) {
+        if let Some(host) = self.wants_input.take() {
+            self.agents.to(host).send(&ToAgent::Input(input));
+        }
+    }
+
+    fn on_agent_event(&mut self, (host, event): AgentEvent) {
+        match event {
+            Ok(ToHead::Output { rank, stream, bytes }) => self.print(host, rank, stream, bytes),
+            Ok(ToHead::WantInput) => self.wants_input = Some(host),
+            Ok(ToHead::Suspended) => {
+                _ = self.suspending.as_mut().map(|it| it.pending.remove(&host))
+            }
+            Ok(ToHead::Trace { rank, events, lost }) => {
+                if let Some(trace) = &mut self.session.trace {
+                    trace.add(rank, &self.supervisor.job().hosts[host].name, events, lost);
+                }
+            }
+            Ok(reply @ ToHead::RankStatuses(asked, _)) => {
+                if let Some((query, _)) =
+                    self.status_query.as_mut().filter(|(it, _)| it.began <= asked)
+                {
+                    query.pending.remove(&host);
+                }
+                self.dispatch(Event::Message(host, reply));
+            }
+            Ok(ToHead::Cancelled) => {
+                self.on_signal(SignalAction::Stop(nix::sys::signal::Signal::SIGTERM))
+            }
+            Ok(ToHead::Mpi(message)) => {
+                let action = self.mpi.handle(host, message);
+                self.apply_fence_action(action);
+            }
+            Ok(ToHead::Exited(rank, exit)) => {
+                let action = self.mpi.exited(rank, exit.status.is_success() && !exit.was_stopped);
+                self.dispatch(Event::Message(host, ToHead::Exited(rank, exit)));
+                self.apply_fence_action(action);
+            }
+            Ok(message) => self.dispatch(Event::Message(host, message)),
+            Err(error) => self.dispatch(Event::Lost(host, error)),
+        }
+    }
+
+    fn apply_fence_action(&mut self, action: Option<FenceAction>) {
+        match action {
+            None => {}
+            Some(FenceAction::Release(hosts, fence)) => {
+                let frames = Frames::new([&ToAgent::Mpi(ToServer::Fenced(fence))]);
+                hosts.into_iter().for_each(|host| self.agents.to(host).send_frames(&frames));
+            }
+            Some(FenceAction::End { rank, code, deed }) => {
+                let host = &self.supervisor.job().host_of(rank).name;
+                self.dispatch(Event::Fatal(Error::new(
+                    code,
+                    format!("rank {rank} on {host} {deed}"),
+                )));
+            }
+            Some(FenceAction::Warn(text)) => self.session.console.warn(text),
+        }
+    }
+
+    fn print(&mut self, host: usize, rank: u32, stream: OutputStream, bytes: Vec<u8>) {
+        let batch = credit(self.owed.len()) / 4;
+        let owed = &mut self.owed[host][stream as usize];
+        *owed += credit_cost(&bytes);
+        self.session.console.output(rank, stream, bytes);
+        if *owed >= batch {
+            let (agent, credit) = (self.agents.to(host).clone(), std::mem::take(owed));
+            self.session.console.then(stream, move || agent.send(&ToAgent::Credit(stream, credit)));
+        }
+        self.dispatch(Event::Output);
+    }
+
+    fn on_signal(&mut self, request: SignalAction) {
+        match request {
+            SignalAction::Stop(signal) => {
+                self.session.interrupt = Some(signal);
+                self.dispatch(Event::Interrupt(signal));
+            }
+            SignalAction::Forward(signal) => self.agents.broadcast(&ToAgent::Signal(signal as i32)),
+            SignalAction::Suspend => {
+                self.agents.broadcast(&ToAgent::Suspend);
+                self.suspending = Some(self.begin_query(TIME_TO_SUSPEND));
+            }
+            SignalAction::Resume => {
+                self.suspending = None;
+                self.agents.broadcast(&ToAgent::Resume);
+            }
+        }
+    }
+
+    fn on_console_error(&mut self, error: ConsoleError) {
+        if let Some(cause) = self.session.on_console_error(error) {
+            self.dispatch(Event::CannotPrint(cause));
+        }
+    }
+
+    fn dispatch(&mut self, event: Event) {
+        // Ranks that cannot print are not silent by choice.
+        if matches!(event, Event::Tick) && !self.session.console.blocked_for().is_zero() {
+            self.dispatch(Event::Output);
+        }
+        for action in self.supervisor.handle(self.session.clock.now(), event) {
+            match action {
+                Action::Send(host, message) => self.agents.to(host).send(&message),
+                Action::Broadcast(message) => self.agents.broadcast(&message),
+                Action::Say(text) => self.session.console.say(text),
+                Action::Warn(text) => self.session.console.warn(text),
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What the head takes to every host. It is all read and checked before any host is touched.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use rcx_algorithms::AlgoSet;
+use rcx_runtime::topology::Description;
+
+use super::Target;
+use crate::base::error::{Error, Result};
+use crate::base::{environment, log, os, program};
+use crate::protocol::{ProgramSpec, TOPOLOGY_FILE, ToAgent};
+use crate::remote::pool::Frames;
+use crate::spec::Job;
+
+const ALGORITHM_LIST: &str = "RCX_ALGO_DIR";
+
+pub struct Payload {
+    pub environment: Vec<(OsString, OsString)>,
+    /// The one that the user asked for.
+    pub master_port: Option<u16>,
+    pub programs: Vec<ProgramSpec>,
+    pub topology: Option<Frames>,
+    /// The user's, in the order in which ranks search them.
+    pub algorithms: Vec<Algorithms>,
+}
+
+pub struct Algorithms {
+    /// On this machine.
+    pub source: PathBuf,
+    /// Under an agent's private directory. It keeps its name, which ranks print.
+    pub copy: PathBuf,
+    pub files: Frames,
+}
+
+impl Payload {
+    pub fn new(job: &Job) -> Result<Self> {
+        let mut environment = environment::portable();
+        environment.extend(job.env.iter().cloned());
+        let is_remote = job.hosts.iter().chain(&job.spares).any(|host| !host.is_local());
+        let programs = job.programs.iter().map(|program| {
+            let name = &program.command[0];
+            let may_be_sent = is_remote && program::is_path(name) && Path::new(name).is_relative();
+            let digest = may_be_sent.then(|| digest(&job.wdir.join(name))).flatten();
+            ProgramSpec { command: program.command.clone(), digest }
+        });
+        let programs = programs.collect();
+        let topology = job.topology.as_deref().map(topology).transpose()?;
+        let mut payload =
+            Self { environment, master_port: None, programs, topology, algorithms: Vec::new() };
+        payload.master_port = payload.variable("MASTER_PORT").map(port).transpose()?;
+        for (origin, directory) in payload.users_directories(job) {
+            if let Err(error) = directory.read_dir() {
+                return Err(Error::usage(format!(
+                    "cannot read {}, which {origin} names: {}\n\
+                     Name a directory of MSCCL files on this machine; rcx copies it to the hosts.",
+                    directory.display(),
+                    os::reason(&error)
+                )));
+            }
+            let position = payload.algorithms.len();
+            payload.algorithms.push(Algorithms::prove(directory, position)?);
+        }
+        Ok(payload)
+    }
+
+    /// Each with the flag or variable that names it. The variables are read as the library would.
+    fn users_directories(&self, job: &Job) -> Vec<(&'static str, PathBuf)> {
+        if let Some(directory) = &job.algo_dir {
+            return vec![("--algo-dir", directory.clone())];
+        }
+        let set = |name| Some((name, self.variable(name).filter(|it| !it.is_empty())?));
+        let Some((name, value)) = set(ALGORITHM_LIST).or_else(|| set("MSCCL_ALGO_DIR")) else {
+            return Vec::new();
+        };
+        if name != ALGORITHM_LIST || job.wdir.join(value).is_dir() {
+            return vec![(name, job.wdir.join(value))];
+        }
+        let listed = env::split_paths(value).filter(|it| !it.as_os_str().is_empty());
+        listed.map(|it| (name, job.wdir.join(it))).collect()
+    }
+
+    /// What `rcx tune` saved for the job, which comes after the user's directories.
+    pub fn tuned(&self, target: &Target<'_>) -> Result<Option<Algorithms>> {
+        let is_users = |path: &PathBuf| self.algorithms.iter().any(|it| it.source == *path);
+        let tuned = target.tuned().filter(|it| !is_users(it));
+        tuned.map(|it| Algorithms::prove(it, self.algorithms.len())).transpose()
+    }
+
+    /// The value that ranks will inherit.
+    pub fn variable(&self, name: &str) -> Option<&OsString> {
+        self.environment.iter().rfind(|(key, _)| key == name).map(|(_, value)| value)
+    }
+}
+
+impl Algorithms {
+    /// `position` keeps apart the copies of directories that have the same name.
+    fn prove(source: PathBuf, position: usize) -> Result<Self> {
+        let export = AlgoSet::load(&source).and_then(|directory| directory.export()).map_err(|error| {
+            Error::usage(format!(
+                "{error}\nCorrect it or take it out of the algorithm directory; `rcx algo check` tests files."
+            ))
+        })?;
+        export.warnings.iter().for_each(log::warn);
+        // Ranks get the copies as a list, which colons separate.
+        let name =
+            source.file_name().map_or("user".into(), |it| it.to_string_lossy().replace(':', "_"));
+        let copy = Path::new("algorithms").join(position.to_string()).join(name);
+        let file = |(name, bytes)| ToAgent::File { path: copy.join::<String>(name).into(), bytes };
+        let files: Vec<ToAgent> = export.files.into_iter().map(file).collect();
+        Ok(Self { source, files: Frames::new(&files), copy })
+    }
+}
+
+fn port(text: &OsString) -> Result<u16> {
+    let port = text.to_str().and_then(|text| text.parse().ok()).filter(|&port| port > 0);
+    port.ok_or_else(|| {
+        Error::usage(format!("MASTER_PORT is {text:?}; give a number from 1 to 65535"))
+    })
+}
+
+pub fn topology(file: &Path) -> Result<Frames> {
+    let bytes = Description::read(file).map_err(Error::usage)?.text().into();
+    Ok(Frames::new([&ToAgent::File { path: TOPOLOGY_FILE.into(), bytes }]))
+}
+
+/// `None` if there is nothing here that could run, in which case each host speaks for itself.
+fn digest(program: &Path) -> Option<[u8; 32]> {
+    let can_run = program::is_executable(program)
+        || (program.is_file() && program::is_python(program.as_ref()));
+    can_run.then(|| os::file_digest(program).ok()).flatten()
+}

@@ -1,0 +1,79 @@
+//! Looks at the hosts without starting a rank.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use rcx_runtime::topology::HostTopology;
+
+use super::payload::{self, Payload};
+use super::setup::greet;
+use crate::base::environment;
+use crate::base::error::Result;
+use crate::protocol::Hello;
+use crate::remote;
+use crate::remote::pool::{AgentPool, Frames};
+use crate::spec::{Host, Job};
+
+/// Each host's topology, or what the file `described` makes of it there.
+pub fn topologies(
+    hosts: &[Host],
+    settings: &remote::Connector,
+    described: Option<&Path>,
+) -> Result<Vec<HostTopology>> {
+    let described = described.map(payload::topology).transpose()?;
+    ask(hosts, settings, environment::portable(), described.as_ref())
+}
+
+pub(super) fn ask(
+    hosts: &[Host],
+    settings: &remote::Connector,
+    environment: Vec<(OsString, OsString)>,
+    described: Option<&Frames>,
+) -> Result<Vec<HostTopology>> {
+    crate::remote::block_on(async {
+        let mut agents = AgentPool::open(hosts, settings);
+        let answers = greet(
+            &mut agents,
+            hosts,
+            settings,
+            Hello { environment, ..Hello::default() },
+            described,
+        )
+        .await;
+        agents.finish().await;
+        Ok(answers.map_err(|it| it.error)?.into_iter().map(|ready| ready.topology).collect())
+    })
+}
+
+/// The first algorithm directory that the user named, once all are proven.
+pub fn users_algorithms(job: &Job) -> Result<Option<PathBuf>> {
+    Ok(Payload::new(job)?.algorithms.into_iter().next().map(|it| it.source))
+}
+
+/// What detection had to say, once for all hosts that said the same.
+pub fn warnings(hosts: &[Host], topologies: &[HostTopology]) -> Vec<String> {
+    let notes = hosts
+        .iter()
+        .zip(topologies)
+        .flat_map(|(host, topology)| topology.notes.iter().map(move |note| (host, note.clone())));
+    gather(notes)
+}
+
+/// `hosts: text` for each different text, in the order in which they first appear.
+pub fn gather<'a>(texts: impl Iterator<Item = (&'a Host, String)>) -> Vec<String> {
+    const MOST_NAMES: usize = 8;
+    let mut groups: Vec<(Vec<String>, String)> = Vec::new();
+    for (host, text) in texts {
+        match groups.iter_mut().find(|(_, known)| *known == text) {
+            Some((names, _)) => names.push(host.to_string()),
+            None => groups.push((vec![host.to_string()], text)),
+        }
+    }
+    let line = |(names, text): (Vec<String>, String)| match names.split_at_checked(MOST_NAMES) {
+        Some((named, more @ [_, ..])) => {
+            format!("{} and {} more: {text}", named.join(", "), more.len())
+        }
+        _ => format!("{}: {text}", names.join(", ")),
+    };
+    groups.into_iter().map(line).collect()
+}

@@ -1,0 +1,139 @@
+//! The head's connections to its agents: one task each, all reporting to one queue.
+
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use super::conn::AgentConn;
+use crate::base::error::Result;
+use crate::protocol::{ToAgent, ToHead, frame};
+use crate::remote;
+use crate::spec::Host;
+
+/// From which host, and what it said or why it will say no more.
+pub type AgentEvent = (usize, Result<ToHead>);
+
+/// Sends to one agent, from any thread. What is sent to one that has gone is dropped.
+#[derive(Clone)]
+pub struct AgentSender(UnboundedSender<Outgoing>);
+
+/// Encoded once, for any number of hosts.
+#[derive(Clone)]
+pub struct Frames(Arc<Vec<u8>>);
+
+pub enum Outgoing {
+    Frames(Frames),
+    /// Read as it is sent, however large it is.
+    File {
+        from: PathBuf,
+        to: OsString,
+    },
+}
+
+pub struct AgentPool {
+    senders: Vec<AgentSender>,
+    /// Dropping one closes its connection.
+    open: Vec<Option<oneshot::Sender<()>>>,
+    events: UnboundedReceiver<AgentEvent>,
+    /// The hosts that have not said anything yet.
+    unreached: BTreeSet<usize>,
+    tasks: JoinSet<()>,
+}
+
+impl Frames {
+    pub fn new<'a>(messages: impl IntoIterator<Item = &'a ToAgent>) -> Self {
+        let mut bytes = Vec::new();
+        messages.into_iter().for_each(|message| frame::encode(message, &mut bytes));
+        Self(Arc::new(bytes))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl AgentSender {
+    pub fn send(&self, message: &ToAgent) {
+        self.send_frames(&Frames::new([message]));
+    }
+
+    pub fn send_frames(&self, frames: &Frames) {
+        let _ = self.0.send(Outgoing::Frames(frames.clone()));
+    }
+
+    pub fn send_file(&self, from: PathBuf, to: OsString) {
+        let _ = self.0.send(Outgoing::File { from, to });
+    }
+}
+
+impl AgentPool {
+    /// Starts to reach the hosts. Messages may be sent at once.
+    pub fn open(hosts: &[Host], connector: &remote::Connector) -> Self {
+        let (event_sender, events) = mpsc::unbounded_channel();
+        let mut pool = Self {
+            senders: Vec::new(),
+            open: Vec::new(),
+            events,
+            unreached: (0..hosts.len()).collect(),
+            tasks: JoinSet::new(),
+        };
+        for (index, host) in hosts.iter().enumerate() {
+            let ((sender, outgoing), (open, closed)) =
+                (mpsc::unbounded_channel(), oneshot::channel());
+            let conn = AgentConn {
+                index,
+                host: host.clone(),
+                connector: connector.clone(),
+                events: event_sender.clone(),
+                agent_id: OnceCell::new(),
+            };
+            pool.tasks.spawn_local(conn.serve(outgoing, closed));
+            pool.senders.push(AgentSender(sender));
+            pool.open.push(Some(open));
+        }
+        pool
+    }
+
+    pub fn to(&self, host: usize) -> &AgentSender {
+        &self.senders[host]
+    }
+
+    pub fn broadcast(&self, message: &ToAgent) {
+        let frames = Frames::new([message]);
+        self.senders.iter().for_each(|sender| sender.send_frames(&frames));
+    }
+
+    pub async fn next(&mut self) -> AgentEvent {
+        loop {
+            match self.events.recv().await {
+                Some(event) if self.open[event.0].is_some() => {
+                    self.unreached.remove(&event.0);
+                    return event;
+                }
+                Some(_) => {}
+                None => std::future::pending().await,
+            }
+        }
+    }
+
+    pub fn first_unreached(&self) -> Option<usize> {
+        self.unreached.first().copied()
+    }
+
+    /// The agent cleans up and exits.
+    pub fn close(&mut self, host: usize) {
+        self.open[host] = None;
+    }
+
+    /// Closes all, and waits briefly for the agents to exit.
+    pub async fn finish(mut self) {
+        self.open.clear();
+        while self.tasks.join_next().await.is_some() {}
+    }
+}

@@ -1,0 +1,37 @@
+//! Looks in on an agent over a new connection, which starts a second agent beside it.
+//!
+//! TCP doubles its pauses during a break, so the old connection may stay silent for as long again
+//! once the network is back. A new one shows at once whether it is, and tells the agent too. If the
+//! agent has died, the second one ends what it left.
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::Connection;
+use super::pool::Frames;
+use crate::protocol::frame::Decoder;
+use crate::protocol::{AgentId, ToAgent, ToHead};
+use crate::remote;
+use crate::spec::Host;
+
+/// Whether the agent answered, or `None` if its host did not.
+pub async fn probe(host: &Host, connector: &remote::Connector, agent_id: AgentId) -> Option<bool> {
+    let Connection { mut reader, mut writer, process } =
+        remote::connect(host, &connector.without_prompts()).await.ok()?;
+    writer.write_all(Frames::new([&ToAgent::ProbeAgent(agent_id)]).bytes()).await.ok()?;
+    writer.flush().await.ok()?;
+    let mut decoder = Decoder::default();
+    loop {
+        match decoder.message().ok()? {
+            Some(ToHead::AgentProbed(has_answered)) => {
+                drop((reader, writer));
+                tokio::spawn(process.close());
+                return Some(has_answered);
+            }
+            Some(_) => {}
+            None => {
+                let length = reader.read(decoder.space()).await.ok().filter(|&it| it > 0)?;
+                decoder.filled(length);
+            }
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Decides when to query the ranks, and when a wait has become too long.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::{Action, JobState, Policy, RankState, Stall, call_history, stall};
+use crate::head::report;
+use crate::protocol::{Activity, Exit, HeartbeatStatus, PreloadMode, ToAgent};
+
+/// What ranks get, after a mismatch, to see their error and exit.
+pub const TIME_TO_REACT: Duration = Duration::from_secs(2);
+/// A cycle of waits is proof only once it is this old, and if the query took under half of it:
+/// then all the waits are known to have held at one moment.
+const SETTLED: Duration = Duration::from_secs(1);
+/// The same for ranks with threads that still run. It leaves a program's own watchdog a moment, and
+/// is far longer than an agent's evidence is old.
+const SETTLED_IN_ORDER: Duration = Duration::from_secs(4);
+/// A rank that writes a checkpoint is waited for up to this many times the stall timeout.
+pub const CHECKPOINT_FACTOR: u32 = 6;
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// A host that does not answer a query is usually declared lost before this.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a job may go without using the library before the user is told.
+const UNSEEN_AFTER: Duration = Duration::from_secs(30);
+/// The same for a preloaded program, which may take minutes to load its modules.
+const PRELOAD_UNSEEN_AFTER: Duration = Duration::from_secs(300);
+/// Watched ranks cannot tell that they wait, so they are queried all the time. Large jobs get this
+/// long for each rank between queries.
+const PAUSE_PER_WATCHED_RANK: Duration = Duration::from_millis(2);
+
+pub enum Detection {
+    Stall(Stall),
+    Mismatch(String),
+}
+
+pub struct StallDetector {
+    limit: Option<Duration>,
+    ends_stalls: bool,
+    keep_going: bool,
+    runtime: PreloadMode,
+    pub last_stall: Option<Stall>,
+    /// The query under way repeats the last, with more of some ranks' calls.
+    is_querying_history: bool,
+    /// The query under way: when it began, and the hosts that have not answered.
+    query: Option<(Duration, BTreeSet<usize>)>,
+    next_query: Duration,
+    /// By host: since when it has reported a mismatch.
+    mismatches: BTreeMap<usize, Duration>,
+    /// The culprits that each warning named.
+    warned: BTreeSet<Vec<u32>>,
+    /// When to say that no calls are seen, until one is.
+    unseen_at: Option<Duration>,
+}
+
+impl StallDetector {
+    pub fn new(policy: &Policy, now: Duration) -> Self {
+        let given = policy.stall_timeout.filter(|_| policy.stall_timeout_is_given);
+        let preloaded = (policy.runtime != PreloadMode::Auto).then_some(PRELOAD_UNSEEN_AFTER);
+        Self {
+            limit: policy.stall_timeout,
+            ends_stalls: policy.ends_stalls(),
+            runtime: policy.runtime,
+            last_stall: None,
+            is_querying_history: false,
+            keep_going: policy.keep_going,
+            query: None,
+            next_query: now,
+            mismatches: BTreeMap::new(),
+            warned: BTreeSet::new(),
+            unseen_at: preloaded.or(given.map(|limit| limit.min(UNSEEN_AFTER))).map(|it| now + it),
+        }
+    }
+
+    pub fn exited(&mut self, exit: &Exit) {
+        if !exit.snapshot.communicators.is_empty() {
+            self.unseen_at = None;
+        }
+    }
+
+    /// The query under way can no longer be completed.
+    pub fn forget(&mut self, host: usize) {
+        self.query.take_if(|(_, pending)| pending.contains(&host));
+    }
+
+    pub fn unseen_calls(&mut self) -> Option<Action> {
+        let warning = match self.runtime {
+            PreloadMode::Auto => {
+                "--stall-timeout cannot see this job's calls: no rank has used rcx's library so far\n\
+                 For an NCCL or RCCL program add --runtime watch. For any other, --silence-timeout \
+                 ends a job that stops printing."
+            }
+            PreloadMode::Rcx | PreloadMode::Watch => {
+                "--runtime has had no effect so far: no rank has called NCCL or RCCL through rcx\n\
+                 The program must link that library dynamically, and wrappers must keep LD_PRELOAD."
+            }
+        };
+        self.unseen_at.take().map(|_| Action::Warn(warning.into()))
+    }
+
+    pub fn heartbeat(
+        &mut self,
+        now: Duration,
+        host: usize,
+        heartbeat: HeartbeatStatus,
+        job: &JobState,
+        actions: &mut Vec<Action>,
+    ) -> Option<Detection> {
+        if heartbeat.uses_library {
+            self.unseen_at = None;
+        } else if self.unseen_at.is_some_and(|at| at <= now) {
+            actions.extend(self.unseen_calls());
+        }
+        if let Some(message) = heartbeat.mismatch {
+            let since = *self.mismatches.entry(host).or_insert(now);
+            return (now >= since + TIME_TO_REACT).then_some(Detection::Mismatch(message));
+        }
+        self.mismatches.remove(&host);
+        if let Some((began, _)) = self.query.take_if(|(began, _)| now > *began + QUERY_TIMEOUT) {
+            return self.judge(now, now - began, job, actions);
+        }
+        let waited = heartbeat.longest_wait;
+        let is_due = self.next_query <= now
+            && self.thresholds().any(|threshold| threshold <= waited)
+            && !waited.is_zero();
+        if is_due && self.query.is_none() {
+            let to_threshold =
+                self.thresholds().filter_map(|threshold| threshold.checked_sub(waited)).min();
+            self.next_query =
+                now + (waited / 4).min(to_threshold.unwrap_or(LONGEST_PAUSE)).min(LONGEST_PAUSE);
+            self.begin_query(now, job, actions);
+        }
+        let is_watched = self.runtime == PreloadMode::Watch && heartbeat.uses_library;
+        if is_watched && self.next_query <= now && self.query.is_none() {
+            let pause = self.limit.map_or(LONGEST_PAUSE, |limit| LONGEST_PAUSE.min(limit / 10));
+            self.next_query = now + pause.max(PAUSE_PER_WATCHED_RANK * job.size());
+            self.begin_query(now, job, actions);
+        }
+        None
+    }
+
+    fn begin_query(&mut self, now: Duration, job: &JobState, actions: &mut Vec<Action>) {
+        self.query = Some((now, job.active_hosts().collect()));
+        actions.push(Action::Broadcast(ToAgent::QueryRanks(now)));
+    }
+
+    pub fn answered(
+        &mut self,
+        now: Duration,
+        host: usize,
+        asked: Duration,
+        job: &JobState,
+        actions: &mut Vec<Action>,
+    ) -> Option<Detection> {
+        self.query.as_mut().filter(|(began, _)| *began <= asked)?.1.remove(&host);
+        let (began, _) = self.query.take_if(|(_, pending)| pending.is_empty())?;
+        self.judge(now, now - began, job, actions)
+    }
+
+    /// The lengths of wait at which something may have to be done.
+    fn thresholds(&self) -> impl Iterator<Item = Duration> + use<> {
+        let limits = self.limit.map(|limit| [limit / 10, limit, limit * CHECKPOINT_FACTOR]);
+        limits.into_iter().flatten().chain([SETTLED])
+    }
+
+    fn judge(
+        &mut self,
+        now: Duration,
+        took: Duration,
+        job: &JobState,
+        actions: &mut Vec<Action>,
+    ) -> Option<Detection> {
+        let quiet = self.thresholds().min()? / 2;
+        let wanted = call_history::ranks_to_query(job, |it| stall::may_wait(job, it, quiet));
+        self.is_querying_history = !self.is_querying_history && !wanted.is_empty();
+        if self.is_querying_history {
+            let ask =
+                |rank| Action::Send(job.ranks[rank as usize].host, ToAgent::QueryHistory(rank));
+            actions.extend(wanted.into_iter().map(ask));
+            self.begin_query(now, job, actions);
+            return None;
+        }
+        if let Some(message) = report::mismatch(job) {
+            return Some(Detection::Mismatch(message));
+        }
+        self.last_stall = Stall::find(job, quiet);
+        let stall = self.last_stall.clone()?;
+        // With --keep-going, such a collective fails and the ranks may shrink their communicator.
+        let is_final = |stall: &Stall| !self.keep_going || stall.waits[0].call.is_none();
+        let by_exit = stall.prove_by_exit(job).filter(is_final);
+        let by_cycle = || stall.prove_by_cycle(job, SETTLED.max(2 * took));
+        // With --keep-going, another thread may abort the communicator and the job go on.
+        let by_order =
+            || stall.prove_by_order(job, SETTLED_IN_ORDER + 2 * took).filter(|_| !self.keep_going);
+        if let Some(deadlock) = by_exit.or_else(by_cycle).or_else(by_order) {
+            return Some(Detection::Stall(deadlock));
+        }
+        let limit = self.limit?;
+        let is_writing = |&rank: &u32| match job.rank_state(rank) {
+            RankState::Running(status) if status.activity != Activity::Stopped => {
+                status.since_writing.is_some_and(|it| it < limit)
+            }
+            _ => false,
+        };
+        let allowed =
+            if stall.culprits.iter().any(is_writing) { limit * CHECKPOINT_FACTOR } else { limit };
+        if stall.waited >= allowed && self.ends_stalls {
+            return Some(Detection::Stall(stall));
+        }
+        if stall.waited >= limit / 10 && self.warned.insert(stall.culprits.clone()) {
+            let limit = self.ends_stalls.then_some(limit);
+            actions.push(Action::Warn(report::stall_warning(&stall, job, limit)));
+        }
+        None
+    }
+}

@@ -1,0 +1,140 @@
+//! The head's part: completes fences, and notices a job that MPI could never finish.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+use crate::base::error::code;
+use crate::protocol::mpi::{Fence, ToCoordinator};
+
+const NEVER_CALLED: &str = "the program links an MPI library, but no rank started MPI through rcx\n\
+    If it uses MPI, each rank ran as a job of its own; start it with that MPI's launcher.";
+
+pub enum FenceAction {
+    /// Send this fence to these hosts.
+    Release(Vec<usize>, Fence),
+    /// End the job, because of what this rank did.
+    End {
+        rank: u32,
+        code: u8,
+        deed: String,
+    },
+    Warn(&'static str),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum MpiState {
+    Uninitialized,
+    Initialized,
+    Finalized,
+}
+
+pub struct FenceCoordinator {
+    host_of_rank: Vec<usize>,
+    states: Vec<MpiState>,
+    fences: HashMap<Vec<u32>, PendingFence>,
+    running: usize,
+    is_expected: bool,
+    any_initialized: bool,
+    /// The first rank that exited 0 without having left.
+    unfinalized_rank: Option<u32>,
+    /// After a failure the supervisor ends the job, and has the better explanation.
+    has_failure: bool,
+}
+
+/// The fences of one set of ranks. They complete in the order in which each host enters them.
+struct PendingFence {
+    arrivals: HashMap<usize, VecDeque<Vec<u8>>>,
+    absent: usize,
+}
+
+impl FenceCoordinator {
+    pub fn new(host_of_rank: Vec<usize>) -> Self {
+        Self {
+            states: vec![MpiState::Uninitialized; host_of_rank.len()],
+            running: host_of_rank.len(),
+            host_of_rank,
+            fences: HashMap::new(),
+            is_expected: false,
+            any_initialized: false,
+            unfinalized_rank: None,
+            has_failure: false,
+        }
+    }
+
+    pub fn handle(&mut self, host: usize, message: ToCoordinator) -> Option<FenceAction> {
+        match message {
+            ToCoordinator::Expected => self.is_expected = true,
+            ToCoordinator::Initialized(rank) => {
+                self.states[rank as usize] = MpiState::Initialized;
+                self.any_initialized = true;
+            }
+            ToCoordinator::Finalized(rank) => self.states[rank as usize] = MpiState::Finalized,
+            ToCoordinator::Aborted(rank, given) => {
+                self.has_failure = true;
+                // An aborted job must not look like a success.
+                let code = Some(given as u8).filter(|&it| it != 0).unwrap_or(code::ENDED);
+                return Some(FenceAction::End {
+                    rank,
+                    code,
+                    deed: format!("aborted MPI with code {given}"),
+                });
+            }
+            ToCoordinator::Fence(fence) => return self.arrive(host, fence),
+        }
+        self.exited_without_finalize()
+    }
+
+    /// `ended_well` is false for a rank that failed or was told to stop.
+    pub fn exited(&mut self, rank: u32, ended_well: bool) -> Option<FenceAction> {
+        self.running -= 1;
+        self.has_failure |= !ended_well;
+        if self.states[rank as usize] != MpiState::Finalized {
+            self.unfinalized_rank.get_or_insert(rank);
+        }
+        let is_silent = self.is_expected && !self.any_initialized && self.states.len() > 1;
+        if self.running == 0 && is_silent && !self.has_failure {
+            return Some(FenceAction::Warn(NEVER_CALLED));
+        }
+        self.exited_without_finalize()
+    }
+
+    fn exited_without_finalize(&mut self) -> Option<FenceAction> {
+        let rank = self
+            .unfinalized_rank
+            .filter(|_| self.any_initialized && self.running > 0 && !self.has_failure)?;
+        self.has_failure = true;
+        let was_initialized = self.states[rank as usize] == MpiState::Initialized;
+        let call = if was_initialized { "MPI_Finalize" } else { "MPI_Init" };
+        let deed = format!(
+            "exited without calling {call}, so the other ranks cannot finish\n\
+             Every rank of an MPI job must call it."
+        );
+        Some(FenceAction::End { rank, code: code::ENDED, deed })
+    }
+
+    fn arrive(&mut self, host: usize, Fence { members, data }: Fence) -> Option<FenceAction> {
+        let fence = self.fences.entry(members.clone()).or_insert_with(|| {
+            let hosts: BTreeSet<&usize> = if members.is_empty() {
+                self.host_of_rank.iter().collect()
+            } else {
+                members.iter().filter_map(|&rank| self.host_of_rank.get(rank as usize)).collect()
+            };
+            let absent = hosts.len();
+            PendingFence {
+                arrivals: hosts.into_iter().map(|&it| (it, VecDeque::new())).collect(),
+                absent,
+            }
+        });
+        let queue = fence.arrivals.get_mut(&host)?;
+        fence.absent -= usize::from(queue.is_empty());
+        queue.push_back(data);
+        if fence.absent > 0 {
+            return None;
+        }
+        let data = fence.arrivals.values_mut().filter_map(VecDeque::pop_front).flatten().collect();
+        fence.absent = fence.arrivals.values().filter(|queue| queue.is_empty()).count();
+        Some(FenceAction::Release(
+            fence.arrivals.keys().copied().collect(),
+            Fence { members, data },
+        ))
+    }
+}

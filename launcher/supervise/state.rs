@@ -1,0 +1,191 @@
+//! What the head knows of each host and rank.
+
+use std::time::Duration;
+
+use rcx_runtime::recorder::Snapshot;
+
+use super::Stall;
+use crate::base::error::Error;
+use crate::protocol::{Exit, RankStatus};
+use crate::spec::Timeout;
+
+pub struct JobState {
+    pub hosts: Vec<HostRecord>,
+    pub ranks: Vec<RankRecord>,
+    /// The ranks that failed before rcx told them to stop, in the order of their exits.
+    pub failures: Vec<(u32, Duration)>,
+    /// What the ranks were given when they were told to stop.
+    pub grace: Timeout,
+    /// What the latest query found, once the job is over.
+    pub last_stall: Option<Stall>,
+    running: usize,
+    /// By state.
+    counts: [usize; 4],
+}
+
+pub struct HostRecord {
+    pub name: String,
+    pub state: HostState,
+    pub error: Option<Error>,
+    /// Pids and names of processes that KILL did not end.
+    pub stuck: Vec<(i32, String)>,
+    running: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostState {
+    Active,
+    /// Its processes have gone, but some of their output is still to come.
+    CleanupDone,
+    Done,
+    Lost,
+}
+
+#[derive(Default)]
+pub struct RankRecord {
+    pub host: usize,
+    pub pid: Option<i32>,
+    pub exit: Option<Exit>,
+    /// From the latest query that found it running.
+    pub status: Option<RankStatus>,
+    pub stack: Vec<String>,
+}
+
+/// A rank as it was before rcx stopped it.
+#[derive(Clone, Copy)]
+pub enum RankState<'a> {
+    Running(&'a RankStatus),
+    Ended(&'a Exit),
+    /// With its host.
+    Lost,
+    Unknown,
+}
+
+impl<'a> RankState<'a> {
+    pub fn snapshot(self) -> Option<&'a Snapshot> {
+        match self {
+            Self::Running(status) => Some(&status.snapshot),
+            Self::Ended(exit) => Some(&exit.snapshot),
+            Self::Lost | Self::Unknown => None,
+        }
+    }
+}
+
+impl JobState {
+    pub fn new(names: Vec<String>, host_of_rank: impl IntoIterator<Item = usize>) -> Self {
+        let ranks: Vec<RankRecord> = host_of_rank
+            .into_iter()
+            .map(|host| RankRecord { host, ..RankRecord::default() })
+            .collect();
+        let host = |name| HostRecord {
+            name,
+            state: HostState::Done,
+            error: None,
+            stuck: Vec::new(),
+            running: 0,
+        };
+        let hosts: Vec<HostRecord> = names.into_iter().map(host).collect();
+        let mut counts = [0; 4];
+        counts[HostState::Done as usize] = hosts.len();
+        let running = ranks.len();
+        let mut job = Self {
+            hosts,
+            ranks,
+            failures: Vec::new(),
+            grace: Timeout(None),
+            last_stall: None,
+            running,
+            counts,
+        };
+        for rank in 0..running {
+            let host = job.ranks[rank].host;
+            job.set_state(host, HostState::Active);
+            job.hosts[host].running += 1;
+        }
+        job
+    }
+
+    pub fn size(&self) -> u32 {
+        self.ranks.len() as u32
+    }
+
+    /// How many ranks have yet to end, on hosts that are still there.
+    pub fn running(&self) -> usize {
+        self.running
+    }
+
+    pub fn count(&self, state: HostState) -> usize {
+        self.counts[state as usize]
+    }
+
+    pub fn is_connected(&self, host: usize) -> bool {
+        matches!(self.hosts[host].state, HostState::Active | HostState::CleanupDone)
+    }
+
+    pub fn active_hosts(&self) -> impl Iterator<Item = usize> {
+        (0..self.hosts.len()).filter(|&host| self.hosts[host].state == HostState::Active)
+    }
+
+    pub fn host_of(&self, rank: u32) -> &HostRecord {
+        &self.hosts[self.ranks[rank as usize].host]
+    }
+
+    pub fn exit(&self, rank: u32) -> Option<&Exit> {
+        self.ranks.get(rank as usize)?.exit.as_ref()
+    }
+
+    pub fn rank_state(&self, rank: u32) -> RankState<'_> {
+        match &self.ranks[rank as usize] {
+            RankRecord { exit: Some(exit), .. } if !exit.was_stopped => RankState::Ended(exit),
+            _ if self.host_of(rank).state == HostState::Lost => RankState::Lost,
+            RankRecord { status: Some(status), .. } => RankState::Running(status),
+            _ => RankState::Unknown,
+        }
+    }
+
+    pub(super) fn set_state(&mut self, host: usize, state: HostState) {
+        let host = &mut self.hosts[host];
+        self.counts[host.state as usize] -= 1;
+        self.counts[state as usize] += 1;
+        host.state = state;
+        if state != HostState::Active {
+            self.running -= std::mem::take(&mut host.running);
+        }
+    }
+
+    pub(super) fn started(&mut self, rank: u32, pid: i32) {
+        self.ranks[rank as usize].pid = Some(pid);
+    }
+
+    /// Returns whether this is a failure.
+    pub(super) fn exited(&mut self, rank: u32, exit: Exit, now: Duration) -> bool {
+        let is_failure = !exit.was_stopped && !exit.status.is_success();
+        if is_failure {
+            self.failures.push((rank, now));
+        }
+        let rank = &mut self.ranks[rank as usize];
+        rank.exit = Some(exit);
+        if self.hosts[rank.host].state == HostState::Active {
+            self.hosts[rank.host].running -= 1;
+            self.running -= 1;
+        }
+        is_failure
+    }
+
+    pub(super) fn update_statuses(&mut self, statuses: Vec<(u32, RankStatus)>) {
+        for (rank, status) in statuses {
+            self.ranks[rank as usize].status = Some(status);
+        }
+    }
+
+    /// Stops waiting for the hosts that have not ended their processes.
+    pub(super) fn give_up(&mut self) {
+        for host in self.active_hosts().collect::<Vec<usize>>() {
+            self.set_state(host, HostState::Lost);
+            let HostRecord { name, error, .. } = &mut self.hosts[host];
+            error.get_or_insert(Error::launch(format!(
+                "lost {name}: it did not answer while the job was ending\nIts agent ends the ranks there by itself."
+            )));
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! What the supervisor is given, and what it answers.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use crate::base::error::Error;
+use crate::protocol::{PreloadMode, ToAgent, ToHead};
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub timeout: Option<Duration>,
+    pub stall_timeout: Option<Duration>,
+    /// The user asked for it, and should hear if it cannot work.
+    pub stall_timeout_is_given: bool,
+    pub silence_timeout: Option<Duration>,
+    pub grace: Duration,
+    pub grace_after_failure: Duration,
+    pub keep_going: bool,
+    pub runtime: PreloadMode,
+}
+
+impl Policy {
+    /// Preloaded programs have limits of their own, so by default their stalls only get a warning.
+    pub fn ends_stalls(&self) -> bool {
+        self.stall_timeout_is_given || self.runtime == PreloadMode::Auto
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            timeout: None,
+            stall_timeout: Some(Duration::from_secs(600)),
+            stall_timeout_is_given: false,
+            silence_timeout: None,
+            grace: Duration::from_secs(30),
+            grace_after_failure: Duration::from_secs(5),
+            keep_going: false,
+            runtime: PreloadMode::Auto,
+        }
+    }
+}
+
+pub enum Event {
+    Message(usize, ToHead),
+    Lost(usize, Error),
+    /// The job can never finish, though no rank has failed.
+    Fatal(Error),
+    /// A rank has printed something.
+    Output,
+    /// rcx was told to stop.
+    Interrupt(Signal),
+    /// rcx's output takes no more. The error is `None` if its reader has simply left.
+    CannotPrint(Option<String>),
+    /// The supervisor's deadline has come.
+    Tick,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Send(usize, ToAgent),
+    Broadcast(ToAgent),
+    Say(String),
+    Warn(String),
+}

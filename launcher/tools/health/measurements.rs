@@ -1,0 +1,114 @@
+//! All that one check has measured so far. The scheduler fills it in, and the verdict reads it.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::protocol::readings::{Fault, GpuTest, HostInfo, Inventory, Reduced, Stress, Timing};
+use crate::spec::Host;
+
+/// Nothing is called slow before it has been measured this often.
+pub const MEASUREMENTS: usize = 3;
+
+#[derive(Clone, Debug, Default)]
+pub struct Measurements {
+    pub hosts: Vec<HostRecord>,
+    /// By sender and receiver.
+    pub directions: BTreeMap<(usize, usize), Direction>,
+    pub is_sampled: bool,
+    pub is_deep: bool,
+    pub allreduce: Option<Allreduce>,
+    pub is_complete: bool,
+    pub elapsed: Duration,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct HostRecord {
+    pub host: Host,
+    /// By the user. It then counts for nothing.
+    pub is_excluded: bool,
+    /// Why it was not reached, or was lost: the cause, and on another line the remedy.
+    pub loss: Option<String>,
+    pub info: Option<HostInfo>,
+    pub reached_after: Duration,
+    /// Why peers cannot call it.
+    pub listener_fault: Option<String>,
+    pub clock: Option<Skew>,
+    pub stresses: Vec<Stress>,
+    pub inventory: Option<Result<Inventory, String>>,
+    /// By GPU.
+    pub gpu_tests: BTreeMap<usize, Vec<GpuTest>>,
+    /// Its end of the last connection that was timed.
+    pub address: Option<IpAddr>,
+}
+
+/// Seconds by which a host's clock is ahead of the head's.
+#[derive(Clone, Copy, Debug)]
+pub struct Skew {
+    pub seconds: f64,
+    pub uncertainty: f64,
+}
+
+/// One direction of a link.
+#[derive(Clone, Debug, Default)]
+pub struct Direction {
+    /// Of calls that the sender made, once confirmed.
+    pub fault: Option<Fault>,
+    pub timings: Vec<Timing>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Allreduce {
+    /// In rising order.
+    pub hosts: Vec<usize>,
+    pub outcome: Result<Reduced, String>,
+}
+
+impl Measurements {
+    pub fn new(hosts: impl IntoIterator<Item = (Host, bool)>) -> Self {
+        let record =
+            |(host, is_excluded)| HostRecord { host, is_excluded, ..HostRecord::default() };
+        Self { hosts: hosts.into_iter().map(record).collect(), ..Self::default() }
+    }
+
+    /// The hosts whose measurements count.
+    pub fn present(&self) -> impl Iterator<Item = (usize, &HostRecord)> + Clone {
+        self.hosts.iter().enumerate().filter(|(_, record)| record.is_present())
+    }
+
+    /// The directions between such hosts.
+    pub fn present_directions(&self) -> impl Iterator<Item = ((usize, usize), &Direction)> + Clone {
+        let directions = self.directions.iter().map(|(&ends, direction)| (ends, direction));
+        directions
+            .filter(|&((from, to), _)| self.hosts[from].is_present() && self.hosts[to].is_present())
+    }
+}
+
+impl HostRecord {
+    pub fn is_present(&self) -> bool {
+        self.info.is_some() && self.loss.is_none() && !self.is_excluded
+    }
+
+    pub fn gpus(&self) -> Option<&Inventory> {
+        self.inventory.as_ref()?.as_ref().ok()
+    }
+
+    /// The one that its links used, or else the likeliest.
+    pub fn interface(&self) -> Option<&crate::protocol::readings::Interface> {
+        let all = &self.info.as_ref()?.interfaces;
+        all.iter()
+            .find(|it| self.address.is_some_and(|at| it.addresses.contains(&at)))
+            .or(all.first())
+    }
+}
+
+impl Direction {
+    /// The best of its timings, since noise only ever slows one down.
+    pub fn bytes_per_second(&self) -> Option<f64> {
+        self.timings.iter().map(|it| it.bytes_per_second).reduce(f64::max)
+    }
+
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.timings.iter().map(|it| it.round_trip).min()
+    }
+}
