@@ -53,12 +53,13 @@ pub struct Args {
 
 pub fn main(mut args: Args) -> Result<ExitCode> {
     args.hosts.host_timeout.get_or_insert(Timeout(Some(HealthOptions::HOST_TIMEOUT)));
-    let (hosts, connector) = args.hosts.resolve()?;
-    connector.raise_parallelism();
+    let (hosts, mut remote) = args.hosts.resolve()?;
+    // A dead host holds its slot for the whole timeout, and this command expects some.
+    remote.parallelism *= 4;
     let outputs = Outputs { hosts: args.write_hosts, html: args.html };
     outputs.check()?;
     let mut options =
-        HealthOptions::new(connector, SocketConfig { interface: args.iface, ports: args.ports });
+        HealthOptions::new(remote, SocketConfig { interface: args.iface, ports: args.ports });
     (options.is_deep, options.checks_gpus) = (args.deep, !args.no_gpus);
     if let Some(Timeout(limit)) = args.gpu_timeout {
         options.gpu_timeout = limit.filter(|it| !it.is_zero());

@@ -31,7 +31,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             let description: Description = Description::read(file).map_err(Error::usage)?;
             vec![description.host(&Variables::from_environment()); job.hosts.len()]
         }
-        None => head::topologies(&job.hosts, &job.connector, None)?,
+        None => head::topologies(&job.hosts, &job.remote, None)?,
     };
     head::topology::warnings(&job.hosts, &topologies).iter().for_each(log::warn);
     let hosts = job.hosts.clone();

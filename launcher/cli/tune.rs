@@ -48,7 +48,7 @@ pub struct Args {
 pub fn main(args: Args) -> Result<ExitCode> {
     args.config()?;
     let mut job: Job = Job::new(args.cluster, vec![program::ITSELF.into(), "tune-rank".into()])?;
-    let topologies = head::topologies(&job.hosts, &job.connector, job.topology.as_deref())?;
+    let topologies = head::topologies(&job.hosts, &job.remote, job.topology.as_deref())?;
     let placement = spec::place(&job, &topologies)?;
     let target: Target<'_> = Target::new(&placement, &topologies);
     if target.ranks() < 2 {

@@ -30,7 +30,7 @@ struct Row {
 
 pub fn dry_run(job: &Job, as_json: bool) -> Result<()> {
     let Payload { environment, topology, algorithms, .. } = Payload::new(job)?;
-    let topologies = ask(&job.hosts, &job.connector, environment, topology.as_ref())?;
+    let topologies = ask(&job.hosts, &job.remote, environment, topology.as_ref())?;
     let placement = spec::place(job, &topologies)?;
     topology::warnings(&job.hosts, &topologies).iter().for_each(log::warn);
     placement.notes.iter().for_each(log::say);

@@ -115,7 +115,7 @@ impl Launch<'_> {
     }
 
     async fn attempt(&mut self) -> (Option<Cause>, JobState) {
-        let mut agents = AgentPool::open(&self.job.hosts, &self.job.connector);
+        let mut agents = AgentPool::open(&self.job.hosts, &self.job.remote);
         let (job, settings, payload) = (&self.job, self.settings, &self.payload);
         let (name, attempt) = (self.name.as_str(), self.attempt);
         let setup = async |console: &_| {

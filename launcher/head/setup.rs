@@ -15,8 +15,8 @@ use crate::protocol::{
     Hello, IdBytes, OutputStream, Presence, RankStart, Ready, Start, ToAgent, ToHead, WindowSize,
     mpi,
 };
-use crate::remote;
 use crate::remote::pool::{AgentPool, Frames};
+use crate::spec::RemoteOptions;
 use crate::spec::{self, Host, Job, Placement, RankPlace};
 
 /// The output that may be on its way to the console, for each stream of all hosts together.
@@ -45,12 +45,12 @@ pub fn credit(hosts: usize) -> u64 {
 pub async fn greet(
     agents: &mut AgentPool,
     hosts: &[Host],
-    settings: &remote::Connector,
+    remote: &RemoteOptions,
     hello: Hello,
     topology: Option<&Frames>,
 ) -> Result<Vec<Ready>> {
     let (credit, is_described) = (credit(hosts.len()), topology.is_some());
-    let hello = Hello { host_timeout: settings.timeout, credit, is_described, ..hello };
+    let hello = Hello { host_timeout: remote.timeout, credit, is_described, ..hello };
     for (index, host) in hosts.iter().enumerate() {
         topology.inspect(|file| agents.to(index).send_frames(file));
         agents.to(index).send(&ToAgent::Hello(Hello {
@@ -105,7 +105,7 @@ impl Setup<'_> {
             ..Hello::default()
         };
         let answers =
-            greet(agents, &job.hosts, &job.connector, hello, payload.topology.as_ref()).await?;
+            greet(agents, &job.hosts, &job.remote, hello, payload.topology.as_ref()).await?;
         let topologies: Vec<HostTopology> = answers.iter().map(|it| it.topology.clone()).collect();
         let placement = spec::place(job, &topologies)?;
 
@@ -136,7 +136,7 @@ impl Setup<'_> {
         let (id, master) = self.open_rendezvous(agents, &host_ranks).await?;
         let (settings, name, attempt) = (self.settings, self.name, self.attempt);
         let (size, hosts) = (placement.ranks.len(), host_ranks.len());
-        let host_timeout = job.connector.timeout;
+        let host_timeout = job.remote.timeout;
         let shared = Shared { settings, payload, name, attempt, host_timeout, size, hosts, master };
         let windows = self.windows();
         agents.broadcast(&ToAgent::Mpi(mpi::ToServer::MpiLayout(mpi_layout(job, &placement))));

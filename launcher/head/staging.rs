@@ -23,7 +23,7 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
     let mut awaited: usize = 0;
     for (first, entries) in (0..).step_by(OFFER_SIZE).zip(manifest.entries.chunks(OFFER_SIZE)) {
         let offer = ToReceiver::Offer { first, entries: entries.into() };
-        agents.broadcast(&ToAgent::Stage(offer, job.connector.timeout));
+        agents.broadcast(&ToAgent::Stage(offer, job.remote.timeout));
         awaited += job.hosts.len();
     }
     // It draws only on a terminal.
@@ -41,7 +41,7 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
                     agents.to(host).send_file(manifest.sources[index].clone(), name);
                     agents
                         .to(host)
-                        .send(&ToAgent::Stage(ToReceiver::Commit(index), job.connector.timeout));
+                        .send(&ToAgent::Stage(ToReceiver::Commit(index), job.remote.timeout));
                 }
             }
             FromReceiver::Received(bytes) => bar.inc(bytes),

@@ -10,36 +10,31 @@ use super::setup::greet;
 use crate::base::environment;
 use crate::base::error::Result;
 use crate::protocol::Hello;
-use crate::remote;
 use crate::remote::pool::{AgentPool, Frames};
+use crate::spec::RemoteOptions;
 use crate::spec::{Host, Job};
 
 /// Each host's topology, or what the file `described` makes of it there.
 pub fn topologies(
     hosts: &[Host],
-    settings: &remote::Connector,
+    remote: &RemoteOptions,
     described: Option<&Path>,
 ) -> Result<Vec<HostTopology>> {
     let described = described.map(payload::topology).transpose()?;
-    ask(hosts, settings, environment::portable(), described.as_ref())
+    ask(hosts, remote, environment::portable(), described.as_ref())
 }
 
 pub(super) fn ask(
     hosts: &[Host],
-    settings: &remote::Connector,
+    remote: &RemoteOptions,
     environment: Vec<(OsString, OsString)>,
     described: Option<&Frames>,
 ) -> Result<Vec<HostTopology>> {
     crate::remote::block_on(async {
-        let mut agents = AgentPool::open(hosts, settings);
-        let answers = greet(
-            &mut agents,
-            hosts,
-            settings,
-            Hello { environment, ..Hello::default() },
-            described,
-        )
-        .await;
+        let mut agents = AgentPool::open(hosts, remote);
+        let answers =
+            greet(&mut agents, hosts, remote, Hello { environment, ..Hello::default() }, described)
+                .await;
         agents.finish().await;
         Ok(answers.map_err(|it| it.error)?.into_iter().map(|ready| ready.topology).collect())
     })

@@ -20,7 +20,6 @@ use crate::base::error::{Error, Result};
 use crate::base::os;
 use crate::protocol::frame::Decoder;
 use crate::protocol::{AgentId, ToAgent, ToHead, heartbeat_interval, probe_timeout};
-use crate::remote;
 use crate::spec::{Host, Timeout};
 
 const FILE_CHUNK: u64 = 256 << 10;
@@ -33,7 +32,7 @@ const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct AgentConn {
     pub index: usize,
     pub host: Host,
-    pub connector: remote::Connector,
+    pub(super) connector: super::Connector,
     pub events: UnboundedSender<AgentEvent>,
     pub agent_id: OnceCell<AgentId>,
 }
@@ -53,7 +52,7 @@ impl AgentConn {
         mut closed: oneshot::Receiver<()>,
     ) {
         let connection = tokio::select! {
-            connection = Box::pin(remote::connect(&self.host, &self.connector)) => connection,
+            connection = Box::pin(super::connect(&self.host, &self.connector)) => connection,
             _ = &mut closed => return,
         };
         let Connection { reader, writer, process } = match connection {

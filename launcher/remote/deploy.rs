@@ -10,6 +10,7 @@ use std::{env, io};
 
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::OnceCell;
 
 use super::{ConnectError, Connection, Connector};
 use crate::install::cache;
@@ -35,7 +36,8 @@ pub enum Report {
 }
 
 impl Binary {
-    pub async fn shared(connector: &Connector) -> Result<Arc<Self>, ConnectError> {
+    pub async fn shared() -> Result<Arc<Self>, ConnectError> {
+        static BINARY: OnceCell<Arc<Binary>> = OnceCell::const_new();
         let read = || -> io::Result<Arc<Self>> {
             // This link still works after an upgrade has replaced the file.
             let (mut file, mut hash) = (File::open("/proc/self/exe")?, Sha256::new());
@@ -43,7 +45,7 @@ impl Binary {
             Ok(Arc::new(Self { file, size, key: cache::key(&hash.finalize()) }))
         };
         let load = || async { tokio::task::spawn_blocking(read).await? };
-        let binary = connector.shared.binary.get_or_try_init(load).await;
+        let binary = BINARY.get_or_try_init(load).await;
         binary
             .cloned()
             .map_err(|error| ConnectError::Final(format!("cannot read rcx itself: {error}")))
@@ -106,7 +108,7 @@ pub async fn start_agent(
     mut shell: Connection,
     connector: &Connector,
 ) -> Result<Connection, ConnectError> {
-    let binary = Binary::shared(connector).await?;
+    let binary = Binary::shared().await?;
     send(&mut shell, [binary.script("exec \"$rcx\" agent").into_bytes()], connector).await?;
     await_greeting(shell, Some(&binary), connector).await
 }

@@ -17,7 +17,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::process::Command;
-use tokio::sync::{Mutex, OnceCell, Semaphore};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::error::ConnectError;
@@ -28,9 +28,8 @@ pub use self::slurm::is_slurmstepd;
 use crate::base::error::{Error, Result};
 use crate::base::os;
 use crate::spec::{Host, Timeout};
+use crate::spec::{LaunchMethod, RemoteOptions};
 
-/// How many hosts are being reached at any moment.
-const PARALLEL: usize = 64;
 const ATTEMPTS: u32 = 10;
 
 pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
@@ -44,14 +43,6 @@ pub struct Connection {
     pub process: RemoteProcess,
 }
 
-/// The way to hosts other than this machine.
-pub enum LaunchMethod {
-    Ssh,
-    /// The words of `--rsh`.
-    Command(Vec<String>),
-    Slurm(Arc<slurm::Queue>),
-}
-
 /// Clones share one bound on parallelism.
 #[derive(Clone)]
 pub struct Connector {
@@ -63,25 +54,17 @@ pub struct Connector {
 struct ConnectorState {
     method: LaunchMethod,
     permits: Semaphore,
-    binary: OnceCell<Arc<deploy::Binary>>,
-    /// Held while the user is being asked something.
-    questions: Mutex<ssh::Passphrases>,
+    slurm: Arc<slurm::Queue>,
 }
 
 impl Connector {
-    pub fn new(method: LaunchMethod, timeout: Option<Duration>) -> Self {
+    pub fn new(options: &RemoteOptions) -> Self {
         let shared = ConnectorState {
-            method,
-            permits: Semaphore::new(PARALLEL),
-            binary: OnceCell::new(),
-            questions: Mutex::default(),
+            method: options.method.clone(),
+            permits: Semaphore::new(options.parallelism),
+            slurm: Arc::default(),
         };
-        Self { timeout, may_ask: true, shared: Arc::new(shared) }
-    }
-
-    /// For a command that must not take longer with each dead host that holds up a turn.
-    pub fn raise_parallelism(&self) {
-        self.shared.permits.add_permits(3 * PARALLEL);
+        Self { timeout: options.timeout, may_ask: true, shared: Arc::new(shared) }
     }
 
     /// For while the terminal belongs to the ranks.
@@ -105,9 +88,9 @@ impl Connector {
 }
 
 /// Gives up after the settings' timeout. Dropping the future ends whatever it has started.
-pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection> {
+async fn connect(host: &Host, connector: &Connector) -> Result<Connection> {
     // One srun starts all hosts together.
-    let is_bounded = !matches!(connector.shared.method, LaunchMethod::Slurm(_));
+    let is_bounded = !matches!(connector.shared.method, LaunchMethod::Slurm);
     let _permit = if is_bounded { connector.shared.permits.acquire().await.ok() } else { None };
     let start = Instant::now();
     let mut attempts = 1;
@@ -152,9 +135,9 @@ async fn attempt(
     match &connector.shared.method {
         // The binary is read and hashed while the handshake is under way.
         LaunchMethod::Ssh => {
-            tokio::join!(ssh::connect(host, connector), deploy::Binary::shared(connector)).0
+            tokio::join!(ssh::connect(host, connector), deploy::Binary::shared()).0
         }
-        LaunchMethod::Slurm(queue) => slurm::connect(host, queue, connector).await,
+        LaunchMethod::Slurm => slurm::connect(host, &connector.shared.slurm, connector).await,
         LaunchMethod::Command(words) => {
             let shell = start(rsh_command(words, host)?, ChildRole::Transport)?;
             let started = deploy::start_agent(shell, connector).await;

@@ -10,11 +10,12 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
+use super::Connector;
 use super::conn::AgentConn;
 use crate::base::error::Result;
 use crate::protocol::{ToAgent, ToHead, frame};
-use crate::remote;
 use crate::spec::Host;
+use crate::spec::RemoteOptions;
 
 /// From which host, and what it said or why it will say no more.
 pub type AgentEvent = (usize, Result<ToHead>);
@@ -74,7 +75,8 @@ impl AgentSender {
 
 impl AgentPool {
     /// Starts to reach the hosts. Messages may be sent at once.
-    pub fn open(hosts: &[Host], connector: &remote::Connector) -> Self {
+    pub fn open(hosts: &[Host], options: &RemoteOptions) -> Self {
+        let connector = Connector::new(options);
         let (event_sender, events) = mpsc::unbounded_channel();
         let mut pool = Self {
             senders: Vec::new(),

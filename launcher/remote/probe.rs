@@ -10,13 +10,12 @@ use super::Connection;
 use super::pool::Frames;
 use crate::protocol::frame::Decoder;
 use crate::protocol::{AgentId, ToAgent, ToHead};
-use crate::remote;
 use crate::spec::Host;
 
 /// Whether the agent answered, or `None` if its host did not.
-pub async fn probe(host: &Host, connector: &remote::Connector, agent_id: AgentId) -> Option<bool> {
+pub async fn probe(host: &Host, connector: &super::Connector, agent_id: AgentId) -> Option<bool> {
     let Connection { mut reader, mut writer, process } =
-        remote::connect(host, &connector.without_prompts()).await.ok()?;
+        super::connect(host, &connector.without_prompts()).await.ok()?;
     writer.write_all(Frames::new([&ToAgent::ProbeAgent(agent_id)]).bytes()).await.ok()?;
     writer.flush().await.ok()?;
     let mut decoder = Decoder::default();

@@ -1,20 +1,38 @@
 //! From the host flags to the hosts themselves.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::allocation::{self, Allocation};
 use super::{Host, HostOptions, hostlist};
 use crate::base::error::{Error, Result};
 use crate::base::{log, os, program};
-use crate::remote::{Connector, LaunchMethod};
 
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
+const PARALLELISM: usize = 64;
+
+/// How agents are started on hosts other than this machine.
+#[derive(Clone)]
+pub enum LaunchMethod {
+    Ssh,
+    /// The words of `--rsh`.
+    Command(Vec<String>),
+    Slurm,
+}
+
+/// How to connect to the hosts.
+#[derive(Clone)]
+pub struct RemoteOptions {
+    pub method: LaunchMethod,
+    /// `--host-timeout`.
+    pub timeout: Option<Duration>,
+    /// How many connections may be in set-up at once.
+    pub parallelism: usize,
+}
 
 impl HostOptions {
     /// Every host that may be used, in order, and how to reach them. Touches no network.
-    pub fn resolve(&self) -> Result<(Vec<Host>, Connector)> {
+    pub fn resolve(&self) -> Result<(Vec<Host>, RemoteOptions)> {
         let allocation = allocation::find();
         let mut hosts = match &self.hosts {
             Some(argument) => hostlist::from_argument("--hosts", argument)?,
@@ -32,13 +50,14 @@ impl HostOptions {
                 if allocation.ok().flatten().is_some_and(|it| suits_srun(&it, &hosts)) {
                     // Slurm must start every agent, to account for it and to give it its GPUs.
                     hosts.iter_mut().for_each(|host| host.local = false);
-                    LaunchMethod::Slurm(Arc::default())
+                    LaunchMethod::Slurm
                 } else {
                     LaunchMethod::Ssh
                 }
             }
         };
-        Ok((hosts, Connector::new(method, self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0))))
+        let timeout = self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0);
+        Ok((hosts, RemoteOptions { method, timeout, parallelism: PARALLELISM }))
     }
 
     fn remove_excluded(&self, hosts: &mut Vec<Host>) -> Result<()> {

@@ -26,6 +26,7 @@ use std::path::{self, Path, PathBuf};
 
 pub use arguments::expand;
 pub use host::Host;
+pub use hosts::{LaunchMethod, RemoteOptions};
 pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
 pub use placement::{Placement, RankPlace, place};
 pub use rcx_runtime::Timeout;
@@ -33,7 +34,6 @@ pub use rcx_runtime::Timeout;
 use crate::base::error::{Error, Result};
 use crate::base::log;
 use crate::protocol::mpi;
-use crate::remote;
 
 pub const MAX_HOSTS: usize = 65_536;
 pub const MAX_RANKS: u32 = 1_048_576;
@@ -45,7 +45,7 @@ pub struct Job {
     pub hosts: Vec<Host>,
     /// The rest of the list, which the job does not need.
     pub spares: Vec<Host>,
-    pub connector: remote::Connector,
+    pub remote: RemoteOptions,
     /// `None` means every slot.
     pub ranks: Option<u32>,
     pub per_host: Option<u32>,
@@ -102,7 +102,7 @@ impl Job {
         if command.first().is_none_or(|program| program.is_empty()) {
             return Err(Error::usage("the program's name is empty"));
         }
-        let (mut hosts, connector) = cluster.hosts.resolve()?;
+        let (mut hosts, remote) = cluster.hosts.resolve()?;
         let wanted = cluster.nnodes.map_or(hosts.len(), |count| count as usize);
         if wanted > hosts.len() {
             return Err(Error::usage(format!(
@@ -115,7 +115,7 @@ impl Job {
         let mut job = Self {
             hosts,
             spares: Vec::new(),
-            connector,
+            remote,
             ranks: cluster.ranks,
             per_host: cluster.per_host,
             map_by: cluster.map_by,

@@ -73,7 +73,7 @@ async fn serve(queue: Arc<Queue>, connector: Connector) {
     let waiting = mem::take(&mut *queue.0.lock().await);
     let mut step =
         SrunStep { waiting, ended: watch::channel(()).0, output: StderrBuffer::default() };
-    let failure = match Binary::shared(&connector).await {
+    let failure = match Binary::shared().await {
         Ok(binary) => match step.run(binary, &connector).await {
             Ok(cause) => cause,
             Err(error) => format!("cannot run srun: {error}"),

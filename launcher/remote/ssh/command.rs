@@ -58,7 +58,7 @@ pub async fn connect(
     if matches!(&result, Err(ConnectError::Ended(stderr)) if needs_answers(stderr))
         && may_prompt(config)
     {
-        let _permit = connector.shared.questions.lock().await;
+        let _permit = super::PROMPTS.lock().await;
         let _aside = crate::base::full_screen::step_aside();
         let patient = Connector { timeout: None, ..connector.clone() };
         result = deploy::start_agent(shell(&[], ChildRole::Prompting)?, &patient).await;

@@ -19,13 +19,19 @@ mod trust;
 
 use std::io;
 use std::path::Path;
+use std::sync::LazyLock;
+
+use tokio::sync::Mutex;
 
 use self::config::Config;
 use self::key::PublicKey;
-pub use self::login::Passphrases;
+use self::login::Passphrases;
 use self::terminal::Terminal;
 use super::{ConnectError, Connection, Connector, deploy};
 use crate::spec::Host;
+
+/// The passphrases typed so far. The lock is held during a prompt, since there is one terminal.
+static PROMPTS: LazyLock<Mutex<Passphrases>> = LazyLock::new(Mutex::default);
 
 /// Why libssh2 did not get to a shell.
 enum SshError {
@@ -97,17 +103,16 @@ async fn open_shell(
     config: &Config,
     connector: &Connector,
 ) -> Result<Connection, SshError> {
-    let questions = &connector.shared.questions;
     let terminal = || if config.is_on("batchmode") { None } else { Terminal::open() };
     let mut confirmed: Option<PublicKey> = None;
     loop {
-        let typed = questions.lock().await.clone();
+        let typed = PROMPTS.lock().await.clone();
         let opening = session::open_shell(config, confirmed.clone(), typed.clone());
         let error = match connector.with_timeout(opening).await? {
             Err(error @ (SshError::UnknownKey(_) | SshError::Refused(_))) => error,
             other => return other,
         };
-        let mut latest = questions.lock().await;
+        let mut latest = PROMPTS.lock().await;
         let may_ask = !matches!(&error, SshError::Refused(it) if it.locked.is_none());
         let _aside =
             (may_ask && !config.is_on("batchmode")).then(crate::base::full_screen::step_aside);

@@ -27,13 +27,13 @@ impl Preflight {
 
     /// Afterwards the job's hosts have passed together, and no spare is known to be bad.
     pub fn run(&self, job: &mut Job, network: &SocketConfig) -> Result<()> {
-        let mut connector = job.connector.clone();
-        connector.timeout = self.host_timeout;
+        let mut remote = job.remote.clone();
+        remote.timeout = self.host_timeout;
         let options = HealthOptions {
             env: job.env.clone(),
             wdir: job.wdir.clone(),
             checks_gpus: job.gpus != Gpus::None,
-            ..HealthOptions::new(connector, network.clone())
+            ..HealthOptions::new(remote, network.clone())
         };
         // A place is empty while its host is known to be bad and no spare has passed.
         let mut places: Vec<Option<Host>> = job.hosts.iter().cloned().map(Some).collect();

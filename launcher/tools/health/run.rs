@@ -16,11 +16,12 @@ use crate::protocol::{ToAgent, ToHead};
 use crate::remote;
 use crate::remote::pool::AgentPool;
 use crate::spec::Host;
+use crate::spec::RemoteOptions;
 
 /// How a check is made.
 #[derive(Clone)]
 pub struct HealthOptions {
-    pub connector: remote::Connector,
+    pub remote: RemoteOptions,
     pub network: SocketConfig,
     /// Beyond what ranks inherit anyway.
     pub env: Vec<(OsString, OsString)>,
@@ -63,9 +64,9 @@ impl HealthOptions {
         CheckConfig { environment, wdir, network, is_deep, gpu_timeout }
     }
 
-    pub fn new(connector: remote::Connector, network: SocketConfig) -> Self {
+    pub fn new(remote: RemoteOptions, network: SocketConfig) -> Self {
         Self {
-            connector,
+            remote,
             network,
             env: Vec::new(),
             wdir: env::current_dir().unwrap_or_default(),
@@ -99,9 +100,9 @@ impl Run {
         let begin = CheckRequest::Begin(Box::new(options.config()));
         let mut run = Self {
             scheduler: Scheduler::new(measurements, &begin, options.checks_gpus),
-            agents: AgentPool::open(&reached, &options.connector),
+            agents: AgentPool::open(&reached, &options.remote),
             hosts,
-            host_timeout: options.connector.timeout,
+            host_timeout: options.remote.timeout,
             start: Instant::now(),
         };
         run.send_requests();
