@@ -13,7 +13,7 @@ use crate::protocol::PreloadMode;
 use crate::registry::Name;
 use crate::spec::{self, Timeout};
 use crate::supervise::Policy;
-use crate::tools::health::Preflight;
+use crate::tools::health;
 
 /// What `--grace off` stands for.
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -101,11 +101,14 @@ struct Output {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let preflight = args.preflight.then(|| Preflight::new(args.job.cluster.hosts.host_timeout));
     let network = SocketConfig { interface: args.iface, ports: args.ports };
+    let preflight = args.preflight.then(|| -> head::Preflight {
+        let (network, timeout) = (network.clone(), args.job.cluster.hosts.host_timeout);
+        Box::new(move |job| health::preflight(job, &network, timeout))
+    });
     let mut job = args.job.into_job()?;
     if args.dry_run {
-        preflight.map_or(Ok(()), |it| it.run(&mut job, &network))?;
+        preflight.map_or(Ok(()), |check| check(&mut job))?;
         return head::dry_run(&job, args.json).map(|()| ExitCode::SUCCESS);
     }
     let Output { tag, no_tag, timestamps, show_ranks, log_dir, trace } = args.output;

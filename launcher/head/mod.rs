@@ -27,7 +27,7 @@ use self::payload::Payload;
 use self::report::Record;
 pub use self::report::format::time;
 use self::session::Session;
-pub use self::settings::{OutputOptions, RankSet, Settings};
+pub use self::settings::{OutputOptions, Preflight, RankSet, Settings};
 use self::setup::{Setup, SetupError};
 pub use self::target::Target;
 pub use self::topology::{topologies, users_algorithms};
@@ -65,9 +65,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
         None => None,
     };
     // After the fork, which must find no other thread.
-    if let Some(Err(error)) =
-        settings.preflight.as_ref().map(|it| it.run(&mut job, &settings.network))
-    {
+    if let Some(Err(error)) = settings.preflight.as_ref().map(|check| check(&mut job)) {
         background.inspect(|it| it.ended(error.code()));
         return Err(error);
     }

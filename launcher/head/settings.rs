@@ -9,14 +9,18 @@ use std::sync::Arc;
 use rcx_runtime::SocketConfig;
 
 use crate::registry::Name;
+use crate::spec::Job;
 use crate::supervise::Policy;
 
-#[derive(Clone, Debug, Default)]
+/// Checks the hosts before the first attempt, and may replace some with spares.
+pub type Preflight = Box<dyn Fn(&mut Job) -> crate::base::error::Result<()>>;
+
+#[derive(Default)]
 pub struct Settings {
     pub policy: Policy,
     pub restarts: u32,
     pub network: SocketConfig,
-    pub preflight: Option<crate::tools::health::Preflight>,
+    pub preflight: Option<Preflight>,
     pub output: OutputOptions,
     pub log_dir: Option<PathBuf>,
     pub trace: Option<PathBuf>,

@@ -14,6 +14,6 @@ pub mod screen;
 mod tests;
 mod verdict;
 
-pub use self::preflight::Preflight;
+pub use self::preflight::preflight;
 pub use self::run::{HealthOptions, check};
 pub use self::verdict::{Status, judge};

@@ -1,7 +1,5 @@
 //! `rcx run --preflight`: checks a job's hosts, and puts spares in the place of bad ones.
 
-use std::time::Duration;
-
 use rcx_runtime::SocketConfig;
 
 use super::report::text;
@@ -14,74 +12,65 @@ use crate::spec::{Gpus, Host, Job, Timeout};
 /// Some spares may be bad too, and each round may cost a whole time limit.
 const EXTRA_SPARES: usize = 2;
 
-#[derive(Clone, Debug)]
-pub struct Preflight {
-    host_timeout: Option<Duration>,
-}
-
-impl Preflight {
-    /// `host_timeout` is what the user gave.
-    pub fn new(host_timeout: Option<Timeout>) -> Self {
-        Self { host_timeout: host_timeout.map_or(Some(HealthOptions::HOST_TIMEOUT), |it| it.0) }
-    }
-
-    /// Afterwards the job's hosts have passed together, and no spare is known to be bad.
-    pub fn run(&self, job: &mut Job, network: &SocketConfig) -> Result<()> {
-        let mut remote = job.remote.clone();
-        remote.timeout = self.host_timeout;
-        let options = HealthOptions {
-            env: job.env.clone(),
-            wdir: job.wdir.clone(),
-            checks_gpus: job.gpus != Gpus::None,
-            ..HealthOptions::new(remote, network.clone())
-        };
-        // A place is empty while its host is known to be bad and no spare has passed.
-        let mut places: Vec<Option<Host>> = job.hosts.iter().cloned().map(Some).collect();
-        let mut spares: Vec<Host> = Vec::new();
-        let mut told = Vec::new();
-        loop {
-            let candidates: Vec<Host> = places.iter().flatten().chain(&spares).cloned().collect();
-            let measurements = check(&candidates, &options)?;
-            let verdict = judge(&measurements);
-            tell(&verdict, &mut told);
-            if verdict.has_failed_as_a_whole() {
-                return Err(refusal("the hosts failed together"));
-            }
-            let mut passed = verdict.hosts.iter().map(|it| it.disposition == Disposition::Usable);
-            places.iter_mut().for_each(|place| _ = place.take_if(|_| passed.next() == Some(false)));
-            spares.retain(|_| passed.next() == Some(true));
-            for (index, place) in places.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
-                let suited = |(at, spare)| Some((at, job.stand_in(spare, index)?));
-                let Some((at, spare)) = spares.iter().enumerate().find_map(suited) else {
-                    continue;
-                };
-                spares.remove(at);
-                let lost = &job.hosts[index];
-                log::say(format_args!("preflight: {spare} takes the place of {lost}"));
-                *place = Some(spare);
-            }
-            let lacking: Vec<usize> =
-                (0..places.len()).filter(|&it| places[it].is_none()).collect();
-            job.spares.splice(..0, spares);
-            if lacking.is_empty() {
-                let (hosts, time) =
-                    (format::count(places.len(), "host"), format::time(measurements.elapsed));
-                log::say(format_args!("preflight: {hosts} passed in {time}"));
-                job.hosts = places.into_iter().flatten().collect();
-                return Ok(());
-            }
-            let mut unchecked = std::mem::take(&mut job.spares);
-            let is_useful =
-                |it: &mut Host| lacking.iter().any(|&at| job.stand_in(it, at).is_some());
-            let wanted = lacking.len() + EXTRA_SPARES;
-            spares = unchecked.extract_if(.., is_useful).take(wanted).collect();
-            job.spares = unchecked;
-            if spares.len() < lacking.len() {
-                let names = format::some_of(
-                    lacking.iter().map(|&it| format::plain(&job.hosts[it].to_string())),
-                );
-                return Err(refusal(&format!("there are too few spare hosts to replace {names}")));
-            }
+/// Afterwards the job's hosts have passed together, and no spare is known to be bad.
+/// `host_timeout` is the flag's value, if the user gave it.
+pub fn preflight(
+    job: &mut Job,
+    network: &SocketConfig,
+    host_timeout: Option<Timeout>,
+) -> Result<()> {
+    let mut remote = job.remote.clone();
+    remote.timeout = host_timeout.map_or(Some(HealthOptions::HOST_TIMEOUT), |it| it.0);
+    let options = HealthOptions {
+        env: job.env.clone(),
+        wdir: job.wdir.clone(),
+        checks_gpus: job.gpus != Gpus::None,
+        ..HealthOptions::new(remote, network.clone())
+    };
+    // A place is empty while its host is known to be bad and no spare has passed.
+    let mut places: Vec<Option<Host>> = job.hosts.iter().cloned().map(Some).collect();
+    let mut spares: Vec<Host> = Vec::new();
+    let mut told = Vec::new();
+    loop {
+        let candidates: Vec<Host> = places.iter().flatten().chain(&spares).cloned().collect();
+        let measurements = check(&candidates, &options)?;
+        let verdict = judge(&measurements);
+        tell(&verdict, &mut told);
+        if verdict.has_failed_as_a_whole() {
+            return Err(refusal("the hosts failed together"));
+        }
+        let mut passed = verdict.hosts.iter().map(|it| it.disposition == Disposition::Usable);
+        places.iter_mut().for_each(|place| _ = place.take_if(|_| passed.next() == Some(false)));
+        spares.retain(|_| passed.next() == Some(true));
+        for (index, place) in places.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
+            let suited = |(at, spare)| Some((at, job.stand_in(spare, index)?));
+            let Some((at, spare)) = spares.iter().enumerate().find_map(suited) else {
+                continue;
+            };
+            spares.remove(at);
+            let lost = &job.hosts[index];
+            log::say(format_args!("preflight: {spare} takes the place of {lost}"));
+            *place = Some(spare);
+        }
+        let lacking: Vec<usize> = (0..places.len()).filter(|&it| places[it].is_none()).collect();
+        job.spares.splice(..0, spares);
+        if lacking.is_empty() {
+            let (hosts, time) =
+                (format::count(places.len(), "host"), format::time(measurements.elapsed));
+            log::say(format_args!("preflight: {hosts} passed in {time}"));
+            job.hosts = places.into_iter().flatten().collect();
+            return Ok(());
+        }
+        let mut unchecked = std::mem::take(&mut job.spares);
+        let is_useful = |it: &mut Host| lacking.iter().any(|&at| job.stand_in(it, at).is_some());
+        let wanted = lacking.len() + EXTRA_SPARES;
+        spares = unchecked.extract_if(.., is_useful).take(wanted).collect();
+        job.spares = unchecked;
+        if spares.len() < lacking.len() {
+            let names = format::some_of(
+                lacking.iter().map(|&it| format::plain(&job.hosts[it].to_string())),
+            );
+            return Err(refusal(&format!("there are too few spare hosts to replace {names}")));
         }
     }
 }
