@@ -7,13 +7,12 @@ use super::console::ConsoleError;
 use super::control::StatusRequest;
 use super::session::Session;
 use super::setup::credit;
-use crate::base::error::Error;
 use crate::base::signals::SignalAction;
-use crate::protocol::mpi::ToServer;
 use crate::protocol::{OutputStream, ToAgent, ToHead, credit_cost};
 use crate::registry::{JobPhase, TIME_TO_ANSWER};
 use crate::remote::pool::{AgentEvent, AgentPool, Frames};
-use crate::supervise::fence::{FenceAction, FenceCoordinator};
+
+use super::report;
 use crate::supervise::{Action, Event, HostState, Supervisor};
 
 /// How long rcx waits for the hosts to stop their ranks before it suspends itself.
@@ -23,7 +22,7 @@ pub struct EventLoop<'a> {
     session: &'a mut Session,
     agents: &'a mut AgentPool,
     supervisor: &'a mut Supervisor,
-    mpi: FenceCoordinator,
+
     /// By host and stream: credit that has been used and not yet promised back.
     owed: Vec<[u64; 2]>,
     /// The host of rank 0, while it is ready for input.
@@ -54,13 +53,11 @@ impl<'a> EventLoop<'a> {
         supervisor: &'a mut Supervisor,
     ) -> Self {
         let owed = vec![[0; 2]; supervisor.job().hosts.len()];
-        let mpi =
-            FenceCoordinator::new(supervisor.job().ranks.iter().map(|rank| rank.host).collect());
+
         Self {
             session,
             agents,
             supervisor,
-            mpi,
             owed,
             wants_input: None,
             suspending: None,
@@ -162,35 +159,8 @@ impl<'a> EventLoop<'a> {
             Ok(ToHead::Cancelled) => {
                 self.on_signal(SignalAction::Stop(nix::sys::signal::Signal::SIGTERM))
             }
-            Ok(ToHead::Mpi(message)) => {
-                let action = self.mpi.handle(host, message);
-                self.apply_fence_action(action);
-            }
-            Ok(ToHead::Exited(rank, exit)) => {
-                let action = self.mpi.exited(rank, exit.status.is_success() && !exit.was_stopped);
-                self.dispatch(Event::Message(host, ToHead::Exited(rank, exit)));
-                self.apply_fence_action(action);
-            }
             Ok(message) => self.dispatch(Event::Message(host, message)),
             Err(error) => self.dispatch(Event::Lost(host, error)),
-        }
-    }
-
-    fn apply_fence_action(&mut self, action: Option<FenceAction>) {
-        match action {
-            None => {}
-            Some(FenceAction::Release(hosts, fence)) => {
-                let frames = Frames::new([&ToAgent::Mpi(ToServer::Fenced(fence))]);
-                hosts.into_iter().for_each(|host| self.agents.to(host).send_frames(&frames));
-            }
-            Some(FenceAction::End { rank, code, deed }) => {
-                let host = &self.supervisor.job().host_of(rank).name;
-                self.dispatch(Event::Fatal(Error::new(
-                    code,
-                    format!("rank {rank} on {host} {deed}"),
-                )));
-            }
-            Some(FenceAction::Warn(text)) => self.session.console.warn(text),
         }
     }
 
@@ -239,8 +209,13 @@ impl<'a> EventLoop<'a> {
             match action {
                 Action::Send(host, message) => self.agents.to(host).send(&message),
                 Action::Broadcast(message) => self.agents.broadcast(&message),
-                Action::Say(text) => self.session.console.say(text),
-                Action::Warn(text) => self.session.console.warn(text),
+                Action::Multicast(hosts, message) => {
+                    let frames = Frames::new([&message]);
+                    hosts.into_iter().for_each(|host| self.agents.to(host).send_frames(&frames));
+                }
+                Action::Report(finding) => {
+                    self.session.console.say(report::finding(&finding, self.supervisor.job()))
+                }
             }
         }
     }

@@ -39,6 +39,7 @@ use crate::registry::detach::{self, Background, Side};
 use crate::remote::block_on;
 use crate::remote::pool::AgentPool;
 use crate::spec::{Host, Job, Timeout};
+use crate::supervise::HostFailure;
 use crate::supervise::{Cause, JobState, Supervisor};
 
 const REPORT: &str = "report.json";
@@ -131,7 +132,7 @@ impl Launch<'_> {
                 supervisor.finish()
             }
             Ok(Err(SetupError { host: Some(host), error })) => {
-                (Some(Cause::Host(host, error)), self.job_state([]))
+                (Some(Cause::Host(host, HostFailure::Error(error))), self.job_state([]))
             }
             Ok(Err(SetupError { host: None, error })) => {
                 (Some(Cause::Setup(error)), self.job_state([]))

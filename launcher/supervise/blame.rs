@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use super::{CallMismatch, HostFailure, MpiFailure};
 use super::{JobState, Stall};
 use crate::base::error::{Error, code};
 use crate::protocol::{Exit, WaitStatus};
@@ -23,9 +24,10 @@ pub enum Cause {
         rank: u32,
         witness: u32,
     },
-    Mismatch(String),
+    Mismatch(Mismatch),
+    Mpi(MpiFailure),
     Stall(Stall),
-    Host(usize, Error),
+    Host(usize, HostFailure),
     /// No rank was started.
     Setup(Error),
     /// The limit, and who was waiting for whom when it was reached.
@@ -35,13 +37,23 @@ pub enum Cause {
     CannotPrint(Option<String>),
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub enum Mismatch {
+    /// rcx's library noticed it, and gave the rank this error message.
+    Reported(String),
+    /// The head found it in the call histories of ranks under `--runtime watch`.
+    Found(CallMismatch),
+}
+
 impl Cause {
     pub fn code(&self, job: &JobState) -> u8 {
         match self {
             Self::Rank(rank) => job.exit(*rank).map_or(code::FAILED, |exit| exit.status.code()),
             Self::Left { .. } | Self::Mismatch(_) | Self::Stall(_) => code::ENDED,
             Self::Timeout(..) | Self::Silence(..) => code::ENDED,
-            Self::Host(_, error) | Self::Setup(error) => error.code(),
+            Self::Host(_, failure) => failure.code(),
+            Self::Mpi(failure) => failure.code(),
+            Self::Setup(error) => error.code(),
             Self::Interrupt(signal) => WaitStatus::Signal(*signal as i32).code(),
             Self::CannotPrint(None) => WaitStatus::Signal(libc::SIGPIPE).code(),
             Self::CannotPrint(Some(_)) => code::LAUNCH,
@@ -51,7 +63,9 @@ impl Cause {
     /// Whether another attempt could go differently.
     pub fn is_retryable(&self) -> bool {
         match self {
-            Self::Host(_, error) | Self::Setup(error) => error.code() == code::LAUNCH,
+            Self::Host(_, failure) => failure.code() == code::LAUNCH,
+            Self::Mpi(failure) => failure.code() == code::LAUNCH,
+            Self::Setup(error) => error.code() == code::LAUNCH,
             Self::Timeout(..) | Self::Interrupt(_) | Self::CannotPrint(_) => false,
             _ => true,
         }
@@ -112,7 +126,7 @@ fn root(job: &JobState, failed: u32, seen: &mut BTreeSet<u32>) -> Option<(Eviden
         }
         let Some(exit) = exit else { break };
         if let Some(message) = exit.snapshot.mismatch() {
-            return Some((Evidence::Own, Cause::Mismatch(message)));
+            return Some((Evidence::Own, Cause::Mismatch(Mismatch::Reported(message))));
         }
         match job.blamed_by(rank) {
             Some(peer) => (rank, witness) = (peer, rank),

@@ -18,12 +18,13 @@ struct Participant<'a> {
 }
 
 /// Calls that should have been the same.
-pub struct Mismatch {
+#[derive(Clone, Debug, PartialEq)]
+pub struct CallMismatch {
     /// The ranks that made each, the rarest call first. Of a message, the sender comes first.
     pub sides: Vec<(Signature, Vec<u32>)>,
 }
 
-impl Mismatch {
+impl CallMismatch {
     /// Otherwise they already differed in an earlier call, which the snapshots do not show.
     pub fn is_first(&self) -> bool {
         self.sides[0].0.has_the_past_of(&self.sides[1].0)
@@ -119,14 +120,14 @@ fn pairs(
 }
 
 /// A communicator that a rank has aborted does not count: the program knows, and may recover.
-pub fn mismatch(job: &JobState) -> Option<Mismatch> {
+pub fn mismatch(job: &JobState) -> Option<CallMismatch> {
     let at_exit = |rank| job.exit(rank).map(|exit| &exit.snapshot);
     communicators(job, |rank| at_exit(rank).or(job.rank_state(rank).snapshot()))
         .filter(|members| members.iter().all(|it| !it.state.has_failed))
         .find_map(|members| of_collectives(&members).or_else(|| of_messages(&members)))
 }
 
-fn of_collectives(members: &[Participant<'_>]) -> Option<Mismatch> {
+fn of_collectives(members: &[Participant<'_>]) -> Option<CallMismatch> {
     let calls = || members.iter().flat_map(|it| &it.history.collectives);
     let mut seen: HashMap<u64, &Signature> = HashMap::new();
     let odd = calls().filter(|&call| *seen.entry(call.number()).or_insert(call) != call);
@@ -142,13 +143,13 @@ fn of_collectives(members: &[Participant<'_>]) -> Option<Mismatch> {
         }
     }
     sides.sort_by_key(|(_, ranks)| ranks.len());
-    Some(Mismatch { sides })
+    Some(CallMismatch { sides })
 }
 
-fn of_messages(members: &[Participant<'_>]) -> Option<Mismatch> {
+fn of_messages(members: &[Participant<'_>]) -> Option<CallMismatch> {
     pairs(members, members).into_iter().find_map(|(sender, receiver, [sent, _], [_, received])| {
         let sides = vec![(sent, vec![sender]), (received, vec![receiver])];
-        (sent.number() == received.number() && sent != received).then_some(Mismatch { sides })
+        (sent.number() == received.number() && sent != received).then_some(CallMismatch { sides })
     })
 }
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Action, JobState, Policy, RankState, Stall, call_history, stall};
-use crate::head::report;
+
+use super::{Finding, Mismatch};
 use crate::protocol::{Activity, Exit, HeartbeatStatus, PreloadMode, ToAgent};
 
 /// What ranks get, after a mismatch, to see their error and exit.
@@ -30,7 +31,7 @@ const PAUSE_PER_WATCHED_RANK: Duration = Duration::from_millis(2);
 
 pub enum Detection {
     Stall(Stall),
-    Mismatch(String),
+    Mismatch(Mismatch),
 }
 
 pub struct StallDetector {
@@ -83,18 +84,7 @@ impl StallDetector {
     }
 
     pub fn unseen_calls(&mut self) -> Option<Action> {
-        let warning = match self.runtime {
-            PreloadMode::Auto => {
-                "--stall-timeout cannot see this job's calls: no rank has used rcx's library so far\n\
-                 For an NCCL or RCCL program add --runtime watch. For any other, --silence-timeout \
-                 ends a job that stops printing."
-            }
-            PreloadMode::Rcx | PreloadMode::Watch => {
-                "--runtime has had no effect so far: no rank has called NCCL or RCCL through rcx\n\
-                 The program must link that library dynamically, and wrappers must keep LD_PRELOAD."
-            }
-        };
-        self.unseen_at.take().map(|_| Action::Warn(warning.into()))
+        self.unseen_at.take().map(|_| Action::Report(Finding::NoCallsSeen(self.runtime)))
     }
 
     pub fn heartbeat(
@@ -112,7 +102,8 @@ impl StallDetector {
         }
         if let Some(message) = heartbeat.mismatch {
             let since = *self.mismatches.entry(host).or_insert(now);
-            return (now >= since + TIME_TO_REACT).then_some(Detection::Mismatch(message));
+            return (now >= since + TIME_TO_REACT)
+                .then_some(Detection::Mismatch(Mismatch::Reported(message)));
         }
         self.mismatches.remove(&host);
         if let Some((began, _)) = self.query.take_if(|(began, _)| now > *began + QUERY_TIMEOUT) {
@@ -179,8 +170,8 @@ impl StallDetector {
             self.begin_query(now, job, actions);
             return None;
         }
-        if let Some(message) = report::mismatch(job) {
-            return Some(Detection::Mismatch(message));
+        if let Some(found) = call_history::mismatch(job) {
+            return Some(Detection::Mismatch(Mismatch::Found(found)));
         }
         self.last_stall = Stall::find(job, quiet);
         let stall = self.last_stall.clone()?;
@@ -208,7 +199,7 @@ impl StallDetector {
         }
         if stall.waited >= limit / 10 && self.warned.insert(stall.culprits.clone()) {
             let limit = self.ends_stalls.then_some(limit);
-            actions.push(Action::Warn(report::stall_warning(&stall, job, limit)));
+            actions.push(Action::Report(Finding::Stall { stall, limit }));
         }
         None
     }

@@ -5,19 +5,37 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use crate::base::error::code;
 use crate::protocol::mpi::{Fence, ToCoordinator};
 
-const NEVER_CALLED: &str = "the program links an MPI library, but no rank started MPI through rcx\n\
-    If it uses MPI, each rank ran as a job of its own; start it with that MPI's launcher.";
-
 pub enum FenceAction {
-    /// Send this fence to these hosts.
+    /// Send the completed fence to these hosts.
     Release(Vec<usize>, Fence),
-    /// End the job, because of what this rank did.
-    End {
-        rank: u32,
-        code: u8,
-        deed: String,
-    },
-    Warn(&'static str),
+    Fail(MpiFailure),
+    /// All ranks have exited, and none called `MPI_Init` although the program links MPI.
+    WarnUnused,
+}
+
+/// What a rank did that keeps an MPI job from ever finishing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MpiFailure {
+    pub rank: u32,
+    pub kind: MpiFailureKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MpiFailureKind {
+    /// With the code that it gave to `MPI_Abort`.
+    Aborted(i32),
+    ExitedWithoutInit,
+    ExitedWithoutFinalize,
+}
+
+impl MpiFailure {
+    /// The job's exit code, which is never 0, even after `MPI_Abort(0)`.
+    pub fn code(&self) -> u8 {
+        match self.kind {
+            MpiFailureKind::Aborted(given) if given as u8 != 0 => given as u8,
+            _ => code::ENDED,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,13 +88,8 @@ impl FenceCoordinator {
             ToCoordinator::Finalized(rank) => self.states[rank as usize] = MpiState::Finalized,
             ToCoordinator::Aborted(rank, given) => {
                 self.has_failure = true;
-                // An aborted job must not look like a success.
-                let code = Some(given as u8).filter(|&it| it != 0).unwrap_or(code::ENDED);
-                return Some(FenceAction::End {
-                    rank,
-                    code,
-                    deed: format!("aborted MPI with code {given}"),
-                });
+                let kind = MpiFailureKind::Aborted(given);
+                return Some(FenceAction::Fail(MpiFailure { rank, kind }));
             }
             ToCoordinator::Fence(fence) => return self.arrive(host, fence),
         }
@@ -92,7 +105,7 @@ impl FenceCoordinator {
         }
         let is_silent = self.is_expected && !self.any_initialized && self.states.len() > 1;
         if self.running == 0 && is_silent && !self.has_failure {
-            return Some(FenceAction::Warn(NEVER_CALLED));
+            return Some(FenceAction::WarnUnused);
         }
         self.exited_without_finalize()
     }
@@ -102,13 +115,11 @@ impl FenceCoordinator {
             .unfinalized_rank
             .filter(|_| self.any_initialized && self.running > 0 && !self.has_failure)?;
         self.has_failure = true;
-        let was_initialized = self.states[rank as usize] == MpiState::Initialized;
-        let call = if was_initialized { "MPI_Finalize" } else { "MPI_Init" };
-        let deed = format!(
-            "exited without calling {call}, so the other ranks cannot finish\n\
-             Every rank of an MPI job must call it."
-        );
-        Some(FenceAction::End { rank, code: code::ENDED, deed })
+        let kind = match self.states[rank as usize] {
+            MpiState::Initialized => MpiFailureKind::ExitedWithoutFinalize,
+            _ => MpiFailureKind::ExitedWithoutInit,
+        };
+        Some(FenceAction::Fail(MpiFailure { rank, kind }))
     }
 
     fn arrive(&mut self, host: usize, Fence { members, data }: Fence) -> Option<FenceAction> {

@@ -7,7 +7,8 @@ mod blame;
 mod call_history;
 mod deadlock;
 mod detector;
-pub mod fence;
+mod fence;
+mod finding;
 mod stall;
 mod state;
 #[cfg(test)]
@@ -19,15 +20,19 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-pub use self::blame::Cause;
-pub use self::call_history::mismatch;
+pub use self::blame::{Cause, Mismatch};
+pub use self::call_history::{CallMismatch, mismatch};
 pub use self::detector::CHECKPOINT_FACTOR;
 use self::detector::{Detection, StallDetector};
+use self::fence::{FenceAction, FenceCoordinator};
+pub use self::fence::{MpiFailure, MpiFailureKind};
+pub use self::finding::Finding;
 pub use self::stall::{Reason, Stall, Wait};
-pub use self::state::{HostState, JobState, RankState};
+pub use self::state::{HostFailure, HostState, JobState, RankState};
 pub use self::types::{Action, Event, Policy};
 use crate::base::error::Error;
-use crate::head::report;
+use crate::protocol::mpi::ToServer;
+
 use crate::protocol::{Exit, STACK_TIMEOUT, ToAgent, ToHead};
 use crate::spec::Timeout;
 
@@ -66,6 +71,7 @@ pub struct Supervisor {
     policy: Policy,
     job: JobState,
     detector: StallDetector,
+    fences: FenceCoordinator,
     phase: Phase,
     /// Unless a rank's failure is the cause, which is worked out from the exits at the end.
     cause: Option<Cause>,
@@ -85,6 +91,7 @@ impl Supervisor {
         let silence = policy.silence_timeout.map(|limit| (now + limit, Timer::Silence));
         Self {
             detector: StallDetector::new(&policy, now),
+            fences: FenceCoordinator::new(job.ranks.iter().map(|rank| rank.host).collect()),
             timers: timeout.into_iter().chain(silence).collect(),
             policy,
             job,
@@ -124,7 +131,8 @@ impl Supervisor {
         self.job.last_stall = self.detector.last_stall;
         let cause = self.cause.or_else(|| blame::cause(&self.job));
         // Another library may well finish mismatched calls, with wrong results.
-        (cause.or_else(|| report::mismatch(&self.job).map(Cause::Mismatch)), self.job)
+        let mismatch = || mismatch(&self.job).map(Mismatch::Found).map(Cause::Mismatch);
+        (cause.or_else(mismatch), self.job)
     }
 
     pub fn handle(&mut self, now: Duration, event: Event) -> Vec<Action> {
@@ -136,11 +144,7 @@ impl Supervisor {
                 self.job.set_state(host, HostState::Lost);
                 self.host_failed(host, error);
             }
-            Event::Fatal(error) if self.phase == Phase::Running => {
-                self.cause = Some(Cause::Setup(error));
-                self.stop(self.policy.grace_after_failure);
-            }
-            Event::Fatal(_) => {}
+
             Event::Output => self.last_output = now,
             Event::Interrupt(signal) => self.interrupt(signal),
             Event::CannotPrint(error) => {
@@ -163,14 +167,20 @@ impl Supervisor {
     fn on_message(&mut self, host: usize, message: ToHead) {
         match message {
             ToHead::Started { rank, pid } => self.job.started(rank, pid),
-            ToHead::Exited(rank, exit) => self.exited(rank, *exit),
+            ToHead::Exited(rank, exit) => {
+                let action =
+                    self.fences.exited(rank, exit.status.is_success() && !exit.was_stopped);
+                self.exited(rank, *exit);
+                self.on_fence_action(action);
+            }
+            ToHead::Mpi(message) => {
+                let action = self.fences.handle(host, message);
+                self.on_fence_action(action);
+            }
             ToHead::Failed(error) => self.host_failed(host, error),
             // If the break is at the head, every host is silent.
             ToHead::Silent(limit) if !std::mem::replace(&mut self.has_warned_of_silence, true) => {
-                let (name, limit) = (&self.job.hosts[host].name, Timeout(Some(limit)));
-                let warning =
-                    format!("{name} has been silent for {limit}; trying a new connection");
-                self.actions.push(Action::Warn(warning));
+                self.report(Finding::HostSilent { host, timeout: limit });
                 self.set(Timer::WarnAgain, QUICK_STOP);
             }
             ToHead::Heartbeat(heartbeat) if self.phase == Phase::Running => {
@@ -206,6 +216,20 @@ impl Supervisor {
         }
     }
 
+    fn on_fence_action(&mut self, action: Option<FenceAction>) {
+        match action {
+            Some(FenceAction::Release(hosts, fence)) => {
+                self.actions.push(Action::Multicast(hosts, ToAgent::Mpi(ToServer::Fenced(fence))))
+            }
+            Some(FenceAction::Fail(failure)) if self.phase == Phase::Running => {
+                self.cause = Some(Cause::Mpi(failure));
+                self.stop(self.policy.grace_after_failure);
+            }
+            Some(FenceAction::WarnUnused) => self.report(Finding::MpiUnused),
+            Some(FenceAction::Fail(_)) | None => {}
+        }
+    }
+
     fn exited(&mut self, rank: u32, exit: Exit) {
         self.detector.exited(&exit);
         let is_mismatch = exit.snapshot.mismatch().is_some();
@@ -213,8 +237,7 @@ impl Supervisor {
             return;
         }
         if self.policy.keep_going {
-            let failure = report::ending(&self.job, rank);
-            self.actions.push(Action::Warn(format!("{failure}; the other ranks go on")));
+            self.report(Finding::RankFailed(rank));
         } else {
             self.phase = Phase::Failing;
             self.set(Timer::Stop, if is_mismatch { detector::TIME_TO_REACT } else { SETTLE });
@@ -223,7 +246,7 @@ impl Supervisor {
 
     fn host_failed(&mut self, host: usize, error: Error) {
         let is_news = self.job.hosts[host].error.is_none();
-        self.job.hosts[host].error.get_or_insert(error.clone());
+        self.job.hosts[host].error.get_or_insert(HostFailure::Error(error.clone()));
         self.detector.forget(host);
         if self.phase == Phase::Stopping || !is_news {
             return;
@@ -232,9 +255,9 @@ impl Supervisor {
             let is_there = |&rank: &u32| self.job.ranks[rank as usize].host == host;
             let lost = (0..self.job.size()).filter(is_there).collect();
             self.actions.push(Action::Broadcast(ToAgent::Lost(lost)));
-            return self.actions.push(Action::Warn(format!("{error}\nThe other ranks go on.")));
+            return self.report(Finding::HostLost(error));
         }
-        self.cause.get_or_insert(Cause::Host(host, error));
+        self.cause.get_or_insert(Cause::Host(host, HostFailure::Error(error)));
         self.stop(self.policy.grace_after_failure);
     }
 
@@ -263,8 +286,8 @@ impl Supervisor {
     fn act_on(&mut self, detection: Option<Detection>) {
         match detection {
             None => {}
-            Some(Detection::Mismatch(message)) => {
-                self.cause = Some(Cause::Mismatch(message));
+            Some(Detection::Mismatch(mismatch)) => {
+                self.cause = Some(Cause::Mismatch(mismatch));
                 self.stop(self.policy.grace_after_failure);
             }
             Some(Detection::Stall(stall)) => {
@@ -303,7 +326,7 @@ impl Supervisor {
             Timer::StopSpared => self.order_stop(self.policy.grace_after_failure, Vec::new()),
             Timer::Announce if self.job.running() > 0 => {
                 let cause = self.cause.clone().or_else(|| blame::cause(&self.job));
-                self.actions.extend(cause.map(|it| Action::Say(report::stopping(&it, &self.job))));
+                self.actions.extend(cause.map(Finding::Stopping).map(Action::Report));
             }
             Timer::Announce => {}
             Timer::WarnAgain => self.has_warned_of_silence = false,
@@ -337,6 +360,10 @@ impl Supervisor {
     fn order_stop(&mut self, grace: Duration, spared: Vec<u32>) {
         self.actions.push(Action::Broadcast(ToAgent::Stop { grace, spared }));
         self.set(Timer::GiveUp, grace + CLEANUP_TIMEOUT);
+    }
+
+    fn report(&mut self, finding: Finding) {
+        self.actions.push(Action::Report(finding));
     }
 
     fn set(&mut self, timer: Timer, after: Duration) {

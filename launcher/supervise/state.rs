@@ -6,6 +6,7 @@ use rcx_runtime::recorder::Snapshot;
 
 use super::Stall;
 use crate::base::error::Error;
+use crate::base::error::code;
 use crate::protocol::{Exit, RankStatus};
 use crate::spec::Timeout;
 
@@ -26,7 +27,7 @@ pub struct JobState {
 pub struct HostRecord {
     pub name: String,
     pub state: HostState,
-    pub error: Option<Error>,
+    pub error: Option<HostFailure>,
     /// Pids and names of processes that KILL did not end.
     pub stuck: Vec<(i32, String)>,
     running: usize,
@@ -39,6 +40,23 @@ pub enum HostState {
     CleanupDone,
     Done,
     Lost,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum HostFailure {
+    /// The agent, or the connection to it, failed with this error.
+    Error(Error),
+    /// The host did not confirm the teardown in time.
+    NoReply,
+}
+
+impl HostFailure {
+    pub fn code(&self) -> u8 {
+        match self {
+            Self::Error(error) => error.code(),
+            Self::NoReply => code::LAUNCH,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -182,10 +200,7 @@ impl JobState {
     pub(super) fn give_up(&mut self) {
         for host in self.active_hosts().collect::<Vec<usize>>() {
             self.set_state(host, HostState::Lost);
-            let HostRecord { name, error, .. } = &mut self.hosts[host];
-            error.get_or_insert(Error::launch(format!(
-                "lost {name}: it did not answer while the job was ending\nIts agent ends the ranks there by itself."
-            )));
+            self.hosts[host].error.get_or_insert(HostFailure::NoReply);
         }
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use super::Finding;
 use crate::base::error::Error;
 use crate::protocol::{PreloadMode, ToAgent, ToHead};
 
@@ -45,8 +46,7 @@ impl Default for Policy {
 pub enum Event {
     Message(usize, ToHead),
     Lost(usize, Error),
-    /// The job can never finish, though no rank has failed.
-    Fatal(Error),
+
     /// A rank has printed something.
     Output,
     /// rcx was told to stop.
@@ -60,7 +60,7 @@ pub enum Event {
 #[derive(Debug, PartialEq)]
 pub enum Action {
     Send(usize, ToAgent),
+    Multicast(Vec<usize>, ToAgent),
     Broadcast(ToAgent),
-    Say(String),
-    Warn(String),
+    Report(Finding),
 }

@@ -72,7 +72,7 @@ fn describe(cause: &Cause, job: &JobState) -> CauseRecord {
         Cause::Stall(stall) if stall.is_deadlock => "deadlock",
         Cause::Stall(_) => "stall",
         Cause::Host(..) => "host",
-        Cause::Setup(_) => "setup",
+        Cause::Setup(_) | Cause::Mpi(_) => "setup",
         Cause::Timeout(..) => "timeout",
         Cause::Silence(..) => "silence",
         Cause::Interrupt(_) => "signal",

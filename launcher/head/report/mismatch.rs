@@ -1,10 +1,10 @@
 //! Says how watched ranks' calls differ. Ranks on rcx's own library say that themselves.
 
 use super::format::placed;
-use crate::supervise::{self, JobState};
+use crate::supervise::CallMismatch;
+use crate::supervise::JobState;
 
-pub fn mismatch(job: &JobState) -> Option<String> {
-    let found = supervise::mismatch(job)?;
+pub fn describe(found: &CallMismatch, job: &JobState) -> String {
     let [(odd, odd_ranks), .., (usual, usual_ranks)] = &found.sides[..] else {
         unreachable!("a mismatch has two sides")
     };
@@ -14,5 +14,5 @@ pub fn mismatch(job: &JobState) -> Option<String> {
         (true, false) => format!("{odd_ranks} called {odd}, but {usual_ranks} called {usual}"),
         (false, _) => format!("{odd_ranks} and {usual_ranks} differed in a call before {odd}"),
     };
-    Some(format!("{what}; make the same calls in the same order on every rank"))
+    format!("{what}; make the same calls in the same order on every rank")
 }

@@ -1,21 +1,21 @@
 //! Puts a job's end into words: the cause first, then what became of the other ranks.
 
+mod findings;
 pub mod format;
 mod json;
 mod mismatch;
 mod waits;
 
-use std::time::Duration;
-
 use serde::Serialize;
 
+pub use self::findings::finding;
 use self::format::{agree, placed, process, ranks};
 pub use self::json::Record;
-pub use self::mismatch::mismatch;
 use crate::base::error::code;
 use crate::protocol::WaitStatus;
 use crate::spec::Timeout;
-use crate::supervise::{CHECKPOINT_FACTOR, Cause, JobState, Stall};
+use crate::supervise::{self, HostFailure, Mismatch, MpiFailure, MpiFailureKind};
+use crate::supervise::{Cause, JobState, Stall};
 
 const MOST_HOSTS: usize = 3;
 
@@ -43,10 +43,17 @@ pub fn text(cause: Option<&Cause>, job: &JobState) -> String {
         lines.extend(cause.and_then(|cause| other_ranks(cause, job)));
     }
     // Hosts that cannot run the program all say the same, so only lost ones are news.
-    let is_told = |error| matches!(cause, Some(Cause::Host(_, told)) if told == error);
-    let errors = job.hosts.iter().filter_map(|host| host.error.as_ref());
-    let mut untold = errors.filter(|&error| error.code() == code::LAUNCH && !is_told(error));
-    lines.extend(untold.by_ref().take(MOST_HOSTS).map(|error| format!("warning: {error}")));
+    let told = if let Some(Cause::Host(host, failure)) = cause {
+        Some(host_failure(job, *host, failure))
+    } else {
+        None
+    };
+    let failures = job.hosts.iter().enumerate().filter_map(|(host, record)| {
+        let failure = record.error.as_ref().filter(|it| it.code() == code::LAUNCH)?;
+        Some(host_failure(job, host, failure))
+    });
+    let mut untold = failures.filter(|text| Some(text) != told.as_ref());
+    lines.extend(untold.by_ref().take(MOST_HOSTS).map(|text| format!("warning: {text}")));
     if let more @ 1.. = untold.count() {
         lines.push(format!("warning: {more} more hosts were lost"));
     }
@@ -62,30 +69,10 @@ pub fn text(cause: Option<&Cause>, job: &JobState) -> String {
 }
 
 /// One line on how a rank that has exited did so.
-pub fn ending(job: &JobState, rank: u32) -> String {
+fn ending(job: &JobState, rank: u32) -> String {
     let exit = job.exit(rank).expect("only ranks that have exited are blamed");
     let memory = if exit.out_of_memory { ", just as the kernel ran out of memory" } else { "" };
     format!("{} {}{memory}", process(job, rank), exit.status)
-}
-
-pub fn stopping(cause: &Cause, job: &JobState) -> String {
-    let why = match cause {
-        Cause::Interrupt(signal) => format!("on {signal}"),
-        Cause::Timeout(..) => "at its time limit".into(),
-        _ => "after a failure".into(),
-    };
-    format!("stopping the job {why}; ranks have {} to exit, and Ctrl-C kills them now", job.grace)
-}
-
-/// `limit` is `None` if rcx will let the stall last.
-pub fn stall_warning(stall: &Stall, job: &JobState, limit: Option<Duration>) -> String {
-    let mut lines = waits::describe(stall, job);
-    let cap = Timeout(limit.map(|it| it * CHECKPOINT_FACTOR));
-    lines.push(match Timeout(limit) {
-        Timeout(None) => "rcx lets the job go on; --stall-timeout would end it.".into(),
-        limit => format!("The job ends if this lasts {limit} (--stall-timeout), or {cap} if an absent rank is writing."),
-    });
-    lines.join("\n")
 }
 
 fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
@@ -108,7 +95,13 @@ fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
                 library_error(job, *witness).map(|it| format!("  rank {witness} got: {it}"));
             [headline].into_iter().chain(error).chain(stderr_tail(job, *rank)).collect()
         }
-        Cause::Mismatch(message) => vec![format!("mismatched calls: {message}")],
+        Cause::Mismatch(Mismatch::Reported(message)) => {
+            vec![format!("mismatched calls: {message}")]
+        }
+        Cause::Mismatch(Mismatch::Found(found)) => {
+            vec![format!("mismatched calls: {}", mismatch::describe(found, job))]
+        }
+        Cause::Mpi(failure) => vec![mpi_failure(job, failure)],
         Cause::Stall(stall) => {
             let mut lines = waits::describe(stall, job);
             let (kind, remedy) = match stall.is_deadlock {
@@ -123,7 +116,8 @@ fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
             lines.push(remedy.into());
             lines
         }
-        Cause::Host(_, error) | Cause::Setup(error) => vec![error.to_string()],
+        Cause::Host(host, failure) => vec![host_failure(job, *host, failure)],
+        Cause::Setup(error) => vec![error.to_string()],
         Cause::Timeout(limit, stall) => with_waits(
             format!(
                 "the job timed out after {}; raise --timeout if it needs longer",
@@ -145,10 +139,34 @@ fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
     }
 }
 
+fn host_failure(job: &JobState, host: usize, failure: &HostFailure) -> String {
+    match failure {
+        HostFailure::Error(error) => error.to_string(),
+        HostFailure::NoReply => format!(
+            "lost {}: it did not answer while the job was ending\n\
+             Its agent ends the ranks there by itself.",
+            job.hosts[host].name
+        ),
+    }
+}
+
+fn mpi_failure(job: &JobState, &MpiFailure { rank, kind }: &MpiFailure) -> String {
+    let rank = placed(job, &[rank]);
+    let call = match kind {
+        MpiFailureKind::Aborted(code) => return format!("{rank} aborted MPI with code {code}"),
+        MpiFailureKind::ExitedWithoutInit => "MPI_Init",
+        MpiFailureKind::ExitedWithoutFinalize => "MPI_Finalize",
+    };
+    format!(
+        "{rank} exited without calling {call}, so the other ranks cannot finish\n\
+         Every rank of an MPI job must call it."
+    )
+}
+
 /// What may have led a rank to fail.
 fn background(cause: &Cause, job: &JobState) -> Vec<String> {
     let (Cause::Rank(rank) | Cause::Left { rank, .. }) = cause else { return Vec::new() };
-    match mismatch(job) {
+    match supervise::mismatch(job).map(|found| mismatch::describe(&found, job)) {
         Some(message) => vec![format!("before that, calls did not match: {message}")],
         None => waits::last_wait(*rank, job),
     }

@@ -11,6 +11,7 @@ use rcx_runtime::recorder::{Awaited, CommunicatorState, Failure, Phase, Snapshot
 use serde_json::json;
 
 use super::*;
+use crate::head::report;
 use crate::protocol::{Activity, HeartbeatStatus, RankStatus, WaitStatus};
 
 const TERMINATED: WaitStatus = WaitStatus::Signal(libc::SIGTERM);
@@ -99,11 +100,14 @@ impl Simulation {
         self.actions.iter().filter_map(stop).collect()
     }
 
-    fn warnings(&self) -> Vec<&str> {
-        self.actions
-            .iter()
-            .filter_map(|it| if let Action::Warn(text) = it { Some(&**text) } else { None })
-            .collect()
+    fn warnings(&self) -> Vec<String> {
+        let warning = |action: &Action| {
+            let Action::Report(finding) = action else { return None };
+            report::finding(finding, self.supervisor.job())
+                .strip_prefix("warning: ")
+                .map(Into::into)
+        };
+        self.actions.iter().filter_map(warning).collect()
     }
 
     /// Lets the remaining ranks obey the order to stop. Returns the exit code and the report.

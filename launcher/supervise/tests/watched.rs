@@ -27,7 +27,7 @@ fn by_default_a_preloaded_program_gets_one_warning_and_goes_on() {
     for (runtime, status) in statuses {
         let mut sim = preloaded(runtime, 4);
         (0..100).for_each(|_| sim.wait(60.0, status));
-        let [warning] = sim.warnings()[..] else { panic!("{:?}", sim.warnings()) };
+        let [warning] = &sim.warnings()[..] else { panic!("{:?}", sim.warnings()) };
         assert!(warning.starts_with("rank 3 on host2 never entered allreduce 42"), "{warning}");
         assert!(warning.ends_with("--stall-timeout would end it."), "{warning}");
         assert!(!sim.supervisor.is_stopping());

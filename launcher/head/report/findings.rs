@@ -1,0 +1,58 @@
+//! The text of what the supervisor finds while the job runs.
+
+use std::time::Duration;
+
+use super::{ending, waits};
+use crate::protocol::PreloadMode;
+use crate::spec::Timeout;
+use crate::supervise::{CHECKPOINT_FACTOR, Cause, Finding, JobState, Stall};
+
+pub fn finding(finding: &Finding, job: &JobState) -> String {
+    let warning = match finding {
+        Finding::Stopping(cause) => return stopping(cause, job),
+        Finding::HostSilent { host, timeout } => {
+            let (name, timeout) = (&job.hosts[*host].name, Timeout(Some(*timeout)));
+            format!("{name} has been silent for {timeout}; trying a new connection")
+        }
+        Finding::HostLost(error) => format!("{error}\nThe other ranks go on."),
+        Finding::RankFailed(rank) => format!("{}; the other ranks go on", ending(job, *rank)),
+        Finding::Stall { stall, limit } => stall_warning(stall, job, *limit),
+        Finding::NoCallsSeen(PreloadMode::Auto) => {
+            "--stall-timeout cannot see this job's calls: no rank has used rcx's library so far\n\
+             For an NCCL or RCCL program add --runtime watch. For any other, --silence-timeout \
+             ends a job that stops printing."
+                .into()
+        }
+        Finding::NoCallsSeen(PreloadMode::Rcx | PreloadMode::Watch) => {
+            "--runtime has had no effect so far: no rank has called NCCL or RCCL through rcx\n\
+             The program must link that library dynamically, and wrappers must keep LD_PRELOAD."
+                .into()
+        }
+        Finding::MpiUnused => {
+            "the program links an MPI library, but no rank started MPI through rcx\n\
+             If it uses MPI, each rank ran as a job of its own; start it with that MPI's launcher."
+                .into()
+        }
+    };
+    format!("warning: {warning}")
+}
+
+fn stopping(cause: &Cause, job: &JobState) -> String {
+    let why = match cause {
+        Cause::Interrupt(signal) => format!("on {signal}"),
+        Cause::Timeout(..) => "at its time limit".into(),
+        _ => "after a failure".into(),
+    };
+    format!("stopping the job {why}; ranks have {} to exit, and Ctrl-C kills them now", job.grace)
+}
+
+/// `limit` is `None` if rcx will let the stall last.
+fn stall_warning(stall: &Stall, job: &JobState, limit: Option<Duration>) -> String {
+    let mut lines = waits::describe(stall, job);
+    let cap = Timeout(limit.map(|it| it * CHECKPOINT_FACTOR));
+    lines.push(match Timeout(limit) {
+        Timeout(None) => "rcx lets the job go on; --stall-timeout would end it.".into(),
+        limit => format!("The job ends if this lasts {limit} (--stall-timeout), or {cap} if an absent rank is writing."),
+    });
+    lines.join("\n")
+}
