@@ -1,16 +1,10 @@
 //! `rcx logs`
 
-use std::fs::File;
-use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
-use std::thread;
-use std::time::Duration;
 
-use crate::base::error::{Error, Result, code};
-use crate::registry::{self, ControlClient, Name, detach};
-
-const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+use crate::base::error::Result;
+use crate::registry::Name;
+use crate::tools::logs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,37 +15,6 @@ pub struct Args {
     follow: bool,
 }
 
-pub fn main(Args { job, follow }: Args) -> Result<ExitCode> {
-    let Some(directory) = detach::directory(&job) else {
-        let attached = || {
-            Error::new(
-                code::FAILED,
-                format!("{job} was not detached, so it prints where it was started"),
-            )
-        };
-        return Err(
-            ControlClient::open(&job).map_or_else(|| registry::unknown(&job), |_| attached())
-        );
-    };
-    match print(&directory, || follow && registry::running().contains(&job)) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::new(code::FAILED, format!("cannot print {}: {error}", directory.display())))
-        }
-        _ => Ok(ExitCode::SUCCESS),
-    }
-}
-
-fn print(directory: &Path, may_grow: impl Fn() -> bool) -> io::Result<()> {
-    let [stdout, stderr] = detach::STREAMS.map(|stream| File::open(directory.join(stream)));
-    let (mut stdout, mut stderr) = (stdout?, stderr?);
-    loop {
-        let is_last = !may_grow();
-        io::copy(&mut stdout, &mut io::stdout())?;
-        io::stdout().flush()?;
-        io::copy(&mut stderr, &mut io::stderr())?;
-        if is_last {
-            return Ok(());
-        }
-        thread::sleep(FOLLOW_INTERVAL);
-    }
+pub fn main(args: Args) -> Result<ExitCode> {
+    logs::print(args.job, args.follow)
 }

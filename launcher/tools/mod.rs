@@ -3,5 +3,7 @@
 pub mod algo;
 pub mod bench;
 pub mod health;
+pub mod logs;
+pub mod status;
 pub mod topo;
 pub mod tune;

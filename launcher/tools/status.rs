@@ -1,0 +1,75 @@
+//! `rcx status`: asks the heads of running jobs for their state, and prints it.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use crate::base::error::Result;
+use crate::base::format::table;
+use crate::head::time;
+use crate::registry::{self, ControlClient, JobPhase, Name, Overview, RankOverview, detach};
+
+pub fn print(job: Option<&Name>, as_json: bool) -> Result<ExitCode> {
+    let jobs: Vec<Overview> = match job {
+        Some(name) => vec![overview(name).ok_or_else(|| registry::unknown(name))?],
+        None => {
+            let running = registry::running();
+            detach::all().difference(&running).chain(&running).filter_map(overview).collect()
+        }
+    };
+    let text = match (as_json, jobs.is_empty()) {
+        (true, _) => serde_json::json!({ "jobs": jobs }).to_string() + "\n",
+        (false, true) => "no jobs\n".into(),
+        (false, false) => jobs.iter().map(describe).collect(),
+    };
+    // A reader that has seen enough is no error.
+    let _ = io::stdout().write_all(text.as_bytes());
+    Ok(ExitCode::SUCCESS)
+}
+
+fn overview(name: &Name) -> Option<Overview> {
+    // It may have ended while it was being asked.
+    let silent = || ControlClient::open(name).map(|_| Overview::bare(name, JobPhase::Silent));
+    let ended = || {
+        detach::directory(name)?;
+        Some(Overview {
+            exit_code: detach::exit_code(name),
+            ..Overview::bare(name, JobPhase::Ended)
+        })
+    };
+    ControlClient::open(name).and_then(ControlClient::overview).or_else(silent).or_else(ended)
+}
+
+fn describe(job: &Overview) -> String {
+    let state = match (job.state, job.exit_code) {
+        (JobPhase::Starting, _) => "starting".into(),
+        (JobPhase::Running, _) => "running".into(),
+        (JobPhase::Stopping, _) => "stopping".into(),
+        (JobPhase::Silent, _) => "does not answer; it may be suspended".into(),
+        (JobPhase::Ended, Some(code)) => format!("ended with exit code {code}"),
+        (JobPhase::Ended, None) => "was killed, or runs on another machine".into(),
+    };
+    let age = job.seconds.map_or(String::new(), |it| format!(", launched {} ago", seconds(it)));
+    let header = ["rank", "host", "pid", "process", "idle", "call", ""].map(String::from);
+    let ranks =
+        if job.ranks.is_empty() { String::new() } else { table(header, job.ranks.iter().map(row)) };
+    format!("{}: {state}{age}\n{ranks}", job.name)
+}
+
+fn row(rank: &RankOverview) -> [String; 7] {
+    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+    let inside = rank.current_call.as_ref().map(|call| format!("in {call}"));
+    [
+        rank.rank.to_string(),
+        rank.host.clone(),
+        or_dash(rank.pid.map(|pid| pid.to_string())),
+        rank.process.clone(),
+        or_dash(rank.idle_seconds.map(seconds)),
+        or_dash(inside.or_else(|| Some(format!("after {}", rank.last_collective.as_ref()?)))),
+        if rank.slowest { "<- slowest".into() } else { String::new() },
+    ]
+}
+
+fn seconds(seconds: f64) -> String {
+    time(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
