@@ -10,6 +10,7 @@ mod health;
 mod help;
 mod hip;
 mod job_files;
+mod layers;
 mod library;
 mod limits;
 mod manual;
