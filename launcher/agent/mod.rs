@@ -167,12 +167,12 @@ impl Agent {
 
     fn handle(&mut self, message: ToAgent) -> Result<()> {
         match message {
-            ToAgent::Hello(hello) => {
-                self.host_timeout = hello.host_timeout;
-                self.silence_limit = hello.host_timeout.filter(|_| !hello.is_local);
+            ToAgent::Prepare(prepare) => {
+                self.host_timeout = prepare.host_timeout;
+                self.silence_limit = prepare.host_timeout.filter(|_| !prepare.is_local);
                 self.next_tick = Instant::now();
-                self.ranks.grant_both(hello.credit);
-                self.head.send(&ToHead::Ready(Box::new(self.workspace.prepare(hello)?)));
+                self.ranks.grant_both(prepare.credit);
+                self.head.send(&ToHead::Ready(Box::new(self.workspace.prepare(prepare)?)));
             }
             ToAgent::File { path, bytes } => match self.stage.receive(&path, &bytes) {
                 Some(answer) => self.head.send(&ToHead::Stage(answer)),

@@ -13,7 +13,7 @@ use super::program::{self, Invocation};
 use crate::base::error::{Error, Result};
 use crate::base::{environment, os};
 use crate::install::cache::{self, Installation};
-use crate::protocol::{AgentId, Hello, Ready, TOPOLOGY_FILE};
+use crate::protocol::{AgentId, Prepare, Ready, TOPOLOGY_FILE};
 
 pub struct Workspace {
     name: String,
@@ -58,17 +58,17 @@ impl Workspace {
 
     /// Takes on the ranks' environment and directory, so that they inherit both and so that
     /// detection sees what they will see. No other thread may have been started.
-    pub fn prepare(&mut self, hello: Hello) -> Result<Ready> {
-        self.name = hello.name;
+    pub fn prepare(&mut self, prepare: Prepare) -> Result<Ready> {
+        self.name = prepare.name;
         for (name, _) in env::vars_os().filter(|(name, _)| environment::is_a_launchers(name)) {
             set_variable(&name, None);
         }
-        hello.environment.iter().for_each(|(name, value)| set_variable(name, Some(value)));
+        prepare.environment.iter().for_each(|(name, value)| set_variable(name, Some(value)));
         let search = prepend(&self.installation.lib_dir, "LD_LIBRARY_PATH");
         set_variable("LD_LIBRARY_PATH".as_ref(), Some(&search));
 
-        let wdir_fault = hello.wdir.and_then(|wdir| enter(wdir.as_ref()));
-        let (invocations, programs) = (hello.programs.into_iter().enumerate())
+        let wdir_fault = prepare.wdir.and_then(|wdir| enter(wdir.as_ref()));
+        let (invocations, programs) = (prepare.programs.into_iter().enumerate())
             .map(|(index, wanted)| match program::find(wanted, index, self, wdir_fault.is_none()) {
                 Ok((invocation, presence)) => (Some(invocation), Ok(presence)),
                 Err(error) => (None, Err(error)),
@@ -76,7 +76,7 @@ impl Workspace {
             .unzip();
         self.programs = invocations;
 
-        let topology = if hello.is_described {
+        let topology = if prepare.is_described {
             let file = self.scratch.join(TOPOLOGY_FILE);
             set_variable("RCX_TOPOLOGY".as_ref(), Some(file.as_ref()));
             topology::from_file(&file).map_err(Error::usage)?

@@ -12,7 +12,7 @@ use super::variables::Shared;
 use super::{Settings, Target, topology};
 use crate::base::error::{Error, code};
 use crate::protocol::{
-    Hello, IdBytes, OutputStream, Presence, RankStart, Ready, Start, ToAgent, ToHead, WindowSize,
+    IdBytes, OutputStream, Prepare, Presence, RankStart, Ready, Start, ToAgent, ToHead, WindowSize,
     mpi,
 };
 use crate::remote::pool::{AgentPool, Frames};
@@ -41,22 +41,22 @@ pub fn credit(hosts: usize) -> u64 {
     (CREDIT / hosts as u64).clamp(1 << 10, 1 << 20)
 }
 
-/// Sends `hello` to every agent and collects the answers.
-pub async fn greet(
+/// Sends `prepare` to every agent and collects the answers.
+pub async fn prepare_agents(
     agents: &mut AgentPool,
     hosts: &[Host],
     remote: &RemoteOptions,
-    hello: Hello,
+    prepare: Prepare,
     topology: Option<&Frames>,
 ) -> Result<Vec<Ready>> {
     let (credit, is_described) = (credit(hosts.len()), topology.is_some());
-    let hello = Hello { host_timeout: remote.timeout, credit, is_described, ..hello };
+    let prepare = Prepare { host_timeout: remote.timeout, credit, is_described, ..prepare };
     for (index, host) in hosts.iter().enumerate() {
         topology.inspect(|file| agents.to(index).send_frames(file));
-        agents.to(index).send(&ToAgent::Hello(Hello {
+        agents.to(index).send(&ToAgent::Prepare(Prepare {
             name: host.to_string(),
             is_local: host.is_local(),
-            ..hello.clone()
+            ..prepare.clone()
         }));
     }
     let mut answers = Vec::new();
@@ -98,14 +98,15 @@ impl Setup<'_> {
     pub async fn run(&self, agents: &mut AgentPool) -> Result<Placement> {
         let (job, payload) = (self.job, self.payload);
         super::staging::stage(agents, job).await?.inspect(|note| self.console.say(note));
-        let hello = Hello {
+        let prepare = Prepare {
             environment: payload.environment.clone(),
             wdir: Some(job.wdir.clone().into()),
             programs: payload.programs.clone(),
-            ..Hello::default()
+            ..Prepare::default()
         };
         let answers =
-            greet(agents, &job.hosts, &job.remote, hello, payload.topology.as_ref()).await?;
+            prepare_agents(agents, &job.hosts, &job.remote, prepare, payload.topology.as_ref())
+                .await?;
         let topologies: Vec<HostTopology> = answers.iter().map(|it| it.topology.clone()).collect();
         let placement = spec::place(job, &topologies)?;
 

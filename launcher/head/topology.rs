@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use rcx_runtime::topology::HostTopology;
 
 use super::payload::{self, Payload};
-use super::setup::greet;
+use super::setup::prepare_agents;
 use crate::base::environment;
 use crate::base::error::Result;
-use crate::protocol::Hello;
+use crate::protocol::Prepare;
 use crate::remote::pool::{AgentPool, Frames};
 use crate::spec::RemoteOptions;
 use crate::spec::{Host, Job};
@@ -32,9 +32,14 @@ pub(super) fn ask(
 ) -> Result<Vec<HostTopology>> {
     crate::remote::block_on(async {
         let mut agents = AgentPool::open(hosts, remote);
-        let answers =
-            greet(&mut agents, hosts, remote, Hello { environment, ..Hello::default() }, described)
-                .await;
+        let answers = prepare_agents(
+            &mut agents,
+            hosts,
+            remote,
+            Prepare { environment, ..Prepare::default() },
+            described,
+        )
+        .await;
         agents.finish().await;
         Ok(answers.map_err(|it| it.error)?.into_iter().map(|ready| ready.topology).collect())
     })

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::frame::{Decoder, encode};
-use super::{Hello, OutputStream, Ready, ToAgent, ToHead};
+use super::{OutputStream, Prepare, Ready, ToAgent, ToHead};
 
 fn fuzz_frames<T: Serialize + DeserializeOwned>(messages: &[T]) {
     let frame = |message| {
@@ -40,7 +40,10 @@ fn decodes<T: DeserializeOwned>(bytes: &[u8]) -> bool {
 #[test]
 fn frames_for_an_agent() {
     fuzz_frames(&[
-        ToAgent::Hello(Hello { environment: vec![("A".into(), "1".into())], ..Hello::default() }),
+        ToAgent::Prepare(Prepare {
+            environment: vec![("A".into(), "1".into())],
+            ..Prepare::default()
+        }),
         ToAgent::File { path: "train".into(), bytes: vec![1; 50] },
         ToAgent::Stop { grace: Duration::from_secs(30), spared: vec![1, 2] },
     ]);

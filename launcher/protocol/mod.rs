@@ -54,12 +54,12 @@ pub type IdBytes = serde_bytes::ByteArray<128>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToAgent {
-    /// Comes before `Hello`, and so has the host timeout too.
+    /// Comes before `Prepare`, and so has the host timeout too.
     Stage(stage::ToReceiver, Option<Duration>),
     Mpi(mpi::ToServer),
-    /// In place of `Hello`, which would wait for the GPU driver.
+    /// In place of `Prepare`, which would wait for the GPU driver.
     Health(Box<CheckRequest>, Option<Duration>),
-    Hello(Hello),
+    Prepare(Prepare),
     /// Appends to a file under the agent's private directory.
     File {
         path: OsString,
@@ -158,7 +158,7 @@ pub enum ToHead {
 pub struct AgentId(pub u64);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Hello {
+pub struct Prepare {
     /// What the user calls this host.
     pub name: String,
     pub host_timeout: Option<Duration>,
@@ -217,7 +217,7 @@ pub struct Start {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RankStart {
     pub rank: u32,
-    /// An index into [`Hello::programs`].
+    /// An index into [`Prepare::programs`].
     pub program: usize,
     /// Empty if it may run anywhere.
     pub cpus: Vec<u32>,
