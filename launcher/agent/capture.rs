@@ -9,7 +9,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::conn::HeadConn;
-use crate::protocol::{OutputStream, ToHead, credit_cost};
+use crate::protocol::{IoReport, OutputStream, credit_cost};
 
 /// A pipe's usual capacity.
 const READ_SIZE: usize = 64 << 10;
@@ -176,7 +176,7 @@ impl Capture {
                 self.backlog.push_front((rank, bytes.split_off(self.credit as usize)));
             }
             self.credit -= credit_cost(&bytes) as i64;
-            head.send(&ToHead::Output { rank, stream: self.stream, bytes });
+            head.send(IoReport::Output { rank, stream: self.stream, bytes });
         }
     }
 }

@@ -74,9 +74,9 @@ impl HeadConn {
         })
     }
 
-    pub fn send(&mut self, message: &ToHead) {
+    pub fn send(&mut self, message: impl Into<ToHead>) {
         if !self.closed {
-            frame::encode(message, &mut self.outgoing);
+            frame::encode(&message.into(), &mut self.outgoing);
         }
     }
 

@@ -6,7 +6,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags};
 
 use super::conn::HeadConn;
-use crate::protocol::ToHead;
+use crate::protocol::IoReport;
 
 const END_OF_FILE: u8 = 0x04;
 
@@ -22,7 +22,7 @@ impl Input {
     pub fn connect(&mut self, destination: OwnedFd, is_terminal: bool, head: &mut HeadConn) {
         self.destination = Some(destination);
         self.is_terminal = is_terminal;
-        head.send(&ToHead::WantInput);
+        head.send(IoReport::WantInput);
     }
 
     /// Empty `bytes` are the end of the input.
@@ -49,7 +49,7 @@ impl Input {
             Ok(written) => {
                 self.pending.drain(..written);
                 if self.pending.is_empty() {
-                    head.send(&ToHead::WantInput);
+                    head.send(IoReport::WantInput);
                 }
             }
             Err(Errno::EAGAIN) => {}

@@ -45,13 +45,16 @@ use self::teardown::Teardown;
 use self::workspace::Workspace;
 use crate::base::error::{Error, Result};
 use crate::base::os;
-use crate::protocol::{self, AgentId, GREETING, ToAgent, ToHead};
+use crate::protocol::{
+    self, AgentId, ConnReport, ConnRequest, GREETING, Init, IoReport, RunReport, RunRequest,
+    SetupReply, SetupRequest, ToAgent, ToHead,
+};
 use crate::remote;
 
 /// How often the ranks' pages are read.
 const TICK: Duration = Duration::from_millis(250);
 const TRACE_TICK: Duration = Duration::from_millis(40);
-/// Until the head has said what the limit is.
+/// How long the head may be silent before `Prepare`. No rank depends on it yet, so this is lenient.
 const FIRST_SILENCE_LIMIT: Duration = Duration::from_secs(60);
 const RENDEZVOUS_PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -63,7 +66,7 @@ pub fn main() -> Result<ExitCode> {
     reaper::split(workspace.scratch()).map_err(cannot_start)?;
     agent_id.tag_processes();
     let mut agent = Agent::new(workspace, agent_id).map_err(cannot_start)?;
-    agent.head.send(&ToHead::AgentId(agent_id));
+    agent.head.send(ConnReport::AgentId(agent_id));
     agent.run();
     Ok(ExitCode::SUCCESS)
 }
@@ -82,6 +85,8 @@ struct Agent {
     grace: Duration,
     suspended: Option<Instant>,
     host_timeout: Option<Duration>,
+    /// The head runs on this machine.
+    is_local: bool,
     silence_limit: Option<Duration>,
     /// Counted in ticks, so that time for which this process was itself stopped is left out.
     silence: Duration,
@@ -105,6 +110,7 @@ impl Agent {
             grace: Duration::ZERO,
             suspended: None,
             host_timeout: None,
+            is_local: false,
             silence_limit: Some(FIRST_SILENCE_LIMIT),
             silence: Duration::ZERO,
             next_tick: Instant::now(),
@@ -133,12 +139,9 @@ impl Agent {
                 spawned.unwrap_or_else(|error| self.fail(error));
             }
             self.ranks.pump(&mut self.head);
-            self.checks
-                .results()
-                .into_iter()
-                .for_each(|it| self.head.send(&ToHead::Health(it.into())));
+            self.checks.results().into_iter().for_each(|result| self.head.send(result));
             if !is_done && self.advance_teardown() {
-                self.head.send(&ToHead::Done);
+                self.head.send(RunReport::Done);
                 is_done = true;
             }
             self.head.flush();
@@ -167,66 +170,86 @@ impl Agent {
 
     fn handle(&mut self, message: ToAgent) -> Result<()> {
         match message {
-            ToAgent::Prepare(prepare) => {
-                self.host_timeout = prepare.host_timeout;
-                self.silence_limit = prepare.host_timeout.filter(|_| !prepare.is_local);
-                self.next_tick = Instant::now();
-                self.ranks.grant_both(prepare.credit);
-                self.head.send(&ToHead::Ready(Box::new(self.workspace.prepare(prepare)?)));
-            }
-            ToAgent::File { path, bytes } => match self.stage.receive(&path, &bytes) {
-                Some(answer) => self.head.send(&ToHead::Stage(answer)),
-                None => self.workspace.append(&path, &bytes)?,
-            },
-            ToAgent::Stage(message, host_timeout) => {
-                self.host_timeout = host_timeout;
-                self.head.send(&ToHead::Stage(self.stage.handle(message)));
-            }
-            ToAgent::Health(request, host_timeout) => {
-                self.host_timeout = host_timeout;
-                self.checks.handle(*request)?;
-            }
-            ToAgent::Mpi(message) => self.ranks.mpi.handle(message),
-            ToAgent::OpenRendezvous { network, master_port } => {
-                let (bootstrap_root, answer) =
-                    BootstrapRoot::open(&network, master_port, self.workspace.name())?;
-                self.bootstrap_root = Some(bootstrap_root);
-                self.head.send(&answer);
-            }
-            ToAgent::ProbeRendezvous(id) => {
-                let limit = self
-                    .host_timeout
-                    .map_or(RENDEZVOUS_PROBE_TIMEOUT, |it| RENDEZVOUS_PROBE_TIMEOUT.min(it / 2));
-                let address = UniqueId::from_bytes(id.into_array()).probe(limit);
-                self.head
-                    .send(&ToHead::RendezvousProbed(address.map_err(|error| error.to_string())));
-            }
-            ToAgent::Start(start) if self.teardown.is_none() => {
-                self.grace = start.grace;
-                self.ranks.start(*start, &self.workspace)?;
-            }
-            ToAgent::Start(_) | ToAgent::Heartbeat => {}
-            ToAgent::Credit(stream, credit) => self.ranks.grant(stream, credit),
-            ToAgent::Input(bytes) => self.ranks.input.push(bytes),
-            ToAgent::Signal(number) => self.ranks.signal(number),
-            ToAgent::Lost(ranks) => self.ranks.declare_lost(&ranks),
-            ToAgent::Suspend => self.suspend(),
-            ToAgent::Resume => self.resume(),
-            ToAgent::Stop { grace, spared } => self.stop(grace, &spared),
-            ToAgent::QueryRanks(asked) => {
-                self.head.send(&ToHead::RankStatuses(asked, self.ranks.statuses()))
-            }
-            ToAgent::ProbeAgent(agent_id) => {
-                self.head.send(&ToHead::AgentProbed(agent_id.probe(self.workspace.cache())))
-            }
-            ToAgent::QueryHistory(rank) => self.ranks.request_history(rank),
-            ToAgent::Stack(rank) => self.stacks.take(rank, self.ranks.client(rank), &mut self.head),
+            ToAgent::Conn(request) => self.on_conn(request),
+            ToAgent::Setup(request) => self.on_setup(request)?,
+            ToAgent::Run(request) => self.on_run(request),
+            ToAgent::Check(request) => self.checks.handle(*request)?,
         }
         Ok(())
     }
 
+    fn on_conn(&mut self, request: ConnRequest) {
+        match request {
+            ConnRequest::Init(Init { name, host_timeout, is_local }) => {
+                self.workspace.set_name(name);
+                (self.host_timeout, self.is_local) = (host_timeout, is_local);
+                self.next_tick = Instant::now();
+            }
+            ConnRequest::Heartbeat => {}
+            ConnRequest::ProbeAgent(other) => {
+                self.head.send(ConnReport::AgentProbed(other.probe(self.workspace.cache())))
+            }
+        }
+    }
+
+    fn on_setup(&mut self, request: SetupRequest) -> Result<()> {
+        match request {
+            SetupRequest::Stage(message) => {
+                self.head.send(SetupReply::Stage(self.stage.handle(message)))
+            }
+            SetupRequest::File { path, bytes } => match self.stage.receive(&path, &bytes) {
+                Some(reply) => self.head.send(SetupReply::Stage(reply)),
+                None => self.workspace.append(&path, &bytes)?,
+            },
+            SetupRequest::Prepare(prepare) => {
+                self.silence_limit = self.host_timeout.filter(|_| !self.is_local);
+                self.ranks.grant_both(prepare.credit);
+                self.head.send(SetupReply::Ready(Box::new(self.workspace.prepare(prepare)?)));
+            }
+            SetupRequest::OpenRendezvous { network, master_port } => {
+                let (root, reply) =
+                    BootstrapRoot::open(&network, master_port, self.workspace.name())?;
+                self.bootstrap_root = Some(root);
+                self.head.send(reply);
+            }
+            SetupRequest::ProbeRendezvous(id) => {
+                let limit = RENDEZVOUS_PROBE_TIMEOUT;
+                let limit = self.host_timeout.map_or(limit, |it| limit.min(it / 2));
+                let address = UniqueId::from_bytes(id.into_array()).probe(limit);
+                self.head.send(SetupReply::RendezvousProbed(address.map_err(|it| it.to_string())));
+            }
+            SetupRequest::MpiLayout(layout) => self.ranks.mpi.set_layout(layout),
+            SetupRequest::Start(_) if self.teardown.is_some() => {}
+            SetupRequest::Start(start) => {
+                self.grace = start.grace;
+                self.ranks.start(*start, &self.workspace)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn on_run(&mut self, request: RunRequest) {
+        match request {
+            RunRequest::Credit(stream, credit) => self.ranks.grant(stream, credit),
+            RunRequest::Input(bytes) => self.ranks.input.push(bytes),
+            RunRequest::Signal(number) => self.ranks.signal(number),
+            RunRequest::Lost(ranks) => self.ranks.declare_lost(&ranks),
+            RunRequest::Suspend => self.suspend(),
+            RunRequest::Resume => self.resume(),
+            RunRequest::Stop { grace, spared } => self.stop(grace, &spared),
+            RunRequest::QueryRanks(asked) => {
+                self.head.send(RunReport::RankStatuses(asked, self.ranks.statuses()))
+            }
+            RunRequest::QueryHistory(rank) => self.ranks.request_history(rank),
+            RunRequest::Stack(rank) => {
+                self.stacks.take(rank, self.ranks.client(rank), &mut self.head)
+            }
+            RunRequest::Fenced(fence) => self.ranks.mpi.fenced(fence),
+        }
+    }
+
     fn fail(&mut self, error: Error) {
-        self.head.send(&ToHead::Failed(error));
+        self.head.send(ToHead::Failed(error));
         if self.teardown.is_none() {
             self.stop(self.grace, &[]);
         }
@@ -246,7 +269,7 @@ impl Agent {
                 // Slurm has cancelled the job, or its time is up, and tells every process itself.
                 Ok(Signal::SIGTERM) if remote::is_slurmstepd(received.ssi_pid) => {
                     self.ranks.note_terminated();
-                    self.head.send(&ToHead::Cancelled);
+                    self.head.send(ToHead::Cancelled);
                     continue;
                 }
                 Ok(signal @ (Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP)) => {
@@ -297,7 +320,7 @@ impl Agent {
         let is_news = heartbeat.mismatch.is_some() || !heartbeat.longest_wait.is_zero();
         if is_news || self.next_heartbeat <= now {
             self.next_heartbeat = now + interval - tick / 2;
-            self.head.send(&ToHead::Heartbeat(heartbeat));
+            self.head.send(RunReport::Heartbeat(heartbeat));
         }
     }
 
@@ -307,7 +330,7 @@ impl Agent {
         self.silence = if has_received { Duration::ZERO } else { self.silence + tick };
         let Some(limit) = self.silence_limit else { return };
         match self.silence.checked_sub(limit) {
-            Some(over) if over < tick => self.head.send(&ToHead::HeadSilent),
+            Some(over) if over < tick => self.head.send(ConnReport::HeadSilent),
             Some(over) if over > protocol::probe_timeout(limit) + 3 * interval => self.head.close(),
             _ => {}
         }
@@ -317,7 +340,7 @@ impl Agent {
         self.suspended.get_or_insert_with(Instant::now);
         // The second pass catches what was forked during the first.
         (0..2).for_each(|_| descendants::signal_all(Signal::SIGSTOP));
-        self.head.send(&ToHead::Suspended);
+        self.head.send(IoReport::Suspended);
     }
 
     fn resume(&mut self) {

@@ -9,7 +9,7 @@ use rcx_runtime::recorder::{CommunicatorState, Page, Phase, Snapshot};
 use super::blocked::{BlockedEvidence, Sockets};
 use super::conn::HeadConn;
 use super::descendants::{Process, Tree, threads};
-use crate::protocol::{Activity, HeartbeatStatus, RankStatus, ToHead};
+use crate::protocol::{Activity, HeartbeatStatus, IoReport, RankStatus};
 
 /// Less than this between two looks is a library's own chatter, not a file being written.
 const WRITING_BYTES: u64 = 1024;
@@ -69,7 +69,7 @@ impl RankMonitor {
         let Some((page, next)) = self.page.as_ref().zip(self.traced.as_mut()) else { return };
         let (events, lost) = page.trace(next);
         if !events.is_empty() {
-            head.send(&ToHead::Trace { rank, events, lost });
+            head.send(IoReport::Trace { rank, events, lost });
         }
     }
 

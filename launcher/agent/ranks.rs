@@ -25,8 +25,8 @@ use super::workspace::Workspace;
 use super::{pmi, program, spawn};
 use crate::base::error::Result;
 use crate::protocol::{
-    AgentId, EnvChanges, Exit, HeartbeatStatus, OutputStream, RankStart, RankStatus, Start, ToHead,
-    WaitStatus, WindowSize,
+    AgentId, EnvChanges, Exit, HeartbeatStatus, OutputStream, RankStart, RankStatus, RunReport,
+    Start, WaitStatus, WindowSize,
 };
 
 pub struct Ranks {
@@ -133,7 +133,7 @@ impl Ranks {
         let pid = spawn::rank(workspace.program(start.program), &self.environment, start, streams)?;
         self.running.insert(rank, Rank { pid, was_stopped: false, monitor: RankMonitor::new(pid) });
         self.rank_of.insert(pid, rank);
-        head.send(&ToHead::Started { rank, pid: pid.as_raw() });
+        head.send(RunReport::Started { rank, pid: pid.as_raw() });
         Ok(())
     }
 
@@ -156,7 +156,7 @@ impl Ranks {
                 let _ = pm::answer_attach(client.socket.as_fd(), &self.id, page);
             }
         }
-        self.mpi.pump().for_each(|outbox| head.send(&ToHead::Mpi(outbox)));
+        self.mpi.pump().for_each(|message| head.send(RunReport::Mpi(message)));
         self.input.pump(head);
         self.captures.iter_mut().for_each(|capture| capture.pump(head));
     }
@@ -194,7 +194,7 @@ impl Ranks {
             last_lines: self.captures[OutputStream::Stderr as usize].last_lines(number),
             snapshot: rank.monitor.snapshot(),
         };
-        head.send(&ToHead::Exited(number, Box::new(exit)));
+        head.send(RunReport::Exited(number, Box::new(exit)));
     }
 
     pub fn have_ended(&self) -> bool {

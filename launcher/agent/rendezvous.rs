@@ -10,7 +10,7 @@ use rcx_runtime::{ErrorKind, Rendezvous, SocketConfig};
 
 use crate::base::error::{Error, Result, code};
 use crate::base::os;
-use crate::protocol::{IdBytes, ToHead};
+use crate::protocol::{IdBytes, SetupReply};
 
 /// Below the ports that the kernel gives to outgoing connections, one of which could otherwise
 /// take ours before rank 0 listens on it.
@@ -27,7 +27,7 @@ impl BootstrapRoot {
         network: &SocketConfig,
         master_port: Option<u16>,
         host: &str,
-    ) -> Result<(Self, ToHead)> {
+    ) -> Result<(Self, SetupReply)> {
         let refused = |error: rcx_runtime::Error| {
             let code =
                 if error.kind() == ErrorKind::InvalidArgument { code::USAGE } else { code::LAUNCH };
@@ -47,7 +47,7 @@ impl BootstrapRoot {
             })?,
         };
         let id = IdBytes::new(*rendezvous.id().as_bytes());
-        let answer = ToHead::Rendezvous {
+        let answer = SetupReply::Rendezvous {
             id,
             addresses: network.addresses().map_err(refused)?,
             master_port,

@@ -13,7 +13,7 @@ use super::conn::HeadConn;
 use super::program::Invocation;
 use super::spawn;
 use crate::base::program::on_path;
-use crate::protocol::{STACK_TIMEOUT, ToHead};
+use crate::protocol::{RunReport, STACK_TIMEOUT};
 
 const FRAMES: usize = 8;
 const PY_SPY: &[&str] = &["py-spy", "dump", "--nonblocking", "--pid"];
@@ -49,7 +49,7 @@ impl Stacks {
             Some((pid, output)) => {
                 _ = self.0.insert(pid, Debugger { rank, output, started: Instant::now() })
             }
-            None => head.send(&ToHead::Stack(rank, Vec::new())),
+            None => head.send(RunReport::Stack(rank, Vec::new())),
         }
     }
 
@@ -65,7 +65,7 @@ impl Stacks {
         let Some(Debugger { rank, mut output, .. }) = self.0.remove(&pid) else { return };
         let mut bytes = Vec::new();
         let _ = output.rewind().and_then(|()| output.take(1 << 20).read_to_end(&mut bytes));
-        head.send(&ToHead::Stack(rank, frames(&String::from_utf8_lossy(&bytes))));
+        head.send(RunReport::Stack(rank, frames(&String::from_utf8_lossy(&bytes))));
     }
 }
 

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use super::conn::HeadConn;
 use super::descendants::{self, KILL_TIMEOUT};
 use super::ranks::Ranks;
-use crate::protocol::ToHead;
+use crate::protocol::RunReport;
 
 /// What ranks leave behind, such as a `tee`, may be about to finish.
 const TIME_TO_FINISH: Duration = Duration::from_millis(200);
@@ -59,13 +59,13 @@ impl Teardown {
         self.phase = match self.phase {
             TeardownPhase::CleanupDone => TeardownPhase::CleanupDone,
             _ if !has_children => {
-                head.send(&ToHead::CleanupDone(Vec::new()));
+                head.send(RunReport::CleanupDone(Vec::new()));
                 TeardownPhase::CleanupDone
             }
             TeardownPhase::Killing { next } if now < next => self.phase,
             TeardownPhase::Killing { .. } if now >= self.kill_at + KILL_TIMEOUT => {
                 let stuck = descendants::all().into_iter().map(|it| (it.pid.as_raw(), it.name));
-                head.send(&ToHead::CleanupDone(stuck.collect()));
+                head.send(RunReport::CleanupDone(stuck.collect()));
                 TeardownPhase::CleanupDone
             }
             _ if now >= self.kill_at => {

@@ -36,6 +36,10 @@ impl Workspace {
         &self.name
     }
 
+    pub fn set_name(&mut self, name: String) {
+        self.name = name;
+    }
+
     pub fn cache(&self) -> &Path {
         &self.installation.root
     }
@@ -59,7 +63,6 @@ impl Workspace {
     /// Takes on the ranks' environment and directory, so that they inherit both and so that
     /// detection sees what they will see. No other thread may have been started.
     pub fn prepare(&mut self, prepare: Prepare) -> Result<Ready> {
-        self.name = prepare.name;
         for (name, _) in env::vars_os().filter(|(name, _)| environment::is_a_launchers(name)) {
             set_variable(&name, None);
         }

@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
 use super::console::ConsoleError;
 use super::control::StatusRequest;
+use super::report;
 use super::session::Session;
 use super::setup::credit;
 use crate::base::signals::SignalAction;
-use crate::protocol::{OutputStream, ToAgent, ToHead, credit_cost};
+use crate::protocol::{IoReport, OutputStream, RunReport, RunRequest, ToHead, credit_cost};
 use crate::registry::{JobPhase, TIME_TO_ANSWER};
 use crate::remote::pool::{AgentEvent, AgentPool, Frames};
-
-use super::report;
 use crate::supervise::{Action, Event, HostState, Supervisor};
 
 /// How long rcx waits for the hosts to stop their ranks before it suspends itself.
@@ -74,7 +75,7 @@ impl<'a> EventLoop<'a> {
             let deadline = self.deadline();
             let Session { signals, console, clock, input, control, .. } = &mut *self.session;
             tokio::select! {
-                event = self.agents.next() => self.on_agent_event(event),
+                (host, event) = self.agents.next() => self.on_agent_event(host, event),
                 request = signals.next() => self.on_signal(request),
                 Some(error) = console.errors.recv() => self.on_console_error(error),
                 chunk = input.next(), if self.wants_input.is_some() => self.forward(chunk),
@@ -108,14 +109,14 @@ impl<'a> EventLoop<'a> {
         }
         if self.suspending.take_if(|query| query.is_over(now)).is_some() {
             self.session.clock.suspend();
-            self.agents.broadcast(&ToAgent::Resume);
+            self.agents.broadcast(RunRequest::Resume);
         }
     }
 
     fn on_status_request(&mut self, request: StatusRequest) {
         let (query, mut requests) = self.status_query.take().unwrap_or_else(|| {
             let query = self.begin_query(TIME_TO_ANSWER);
-            self.agents.broadcast(&ToAgent::QueryRanks(query.began));
+            self.agents.broadcast(RunRequest::QueryRanks(query.began));
             (query, Vec::new())
         });
         requests.push(request);
@@ -132,36 +133,46 @@ impl<'a> EventLoop<'a> {
 
     fn forward(&mut self, input: Vec<u8>) {
         if let Some(host) = self.wants_input.take() {
-            self.agents.to(host).send(&ToAgent::Input(input));
+            self.agents.to(host).send(RunRequest::Input(input));
         }
     }
 
-    fn on_agent_event(&mut self, (host, event): AgentEvent) {
+    fn on_agent_event(&mut self, host: usize, event: AgentEvent) {
         match event {
-            Ok(ToHead::Output { rank, stream, bytes }) => self.print(host, rank, stream, bytes),
-            Ok(ToHead::WantInput) => self.wants_input = Some(host),
-            Ok(ToHead::Suspended) => {
-                _ = self.suspending.as_mut().map(|it| it.pending.remove(&host))
+            AgentEvent::Message(ToHead::Io(report)) => self.on_io(host, report),
+            AgentEvent::Message(ToHead::Run(report)) => self.on_report(host, report),
+            AgentEvent::Message(ToHead::Cancelled) => {
+                self.on_signal(SignalAction::Stop(Signal::SIGTERM))
             }
-            Ok(ToHead::Trace { rank, events, lost }) => {
+            AgentEvent::Message(ToHead::Failed(error)) => self.dispatch(Event::Failed(host, error)),
+            // These answer requests that a running job does not make.
+            AgentEvent::Message(ToHead::Conn(_) | ToHead::Setup(_) | ToHead::Check(_)) => {}
+            AgentEvent::Silent(timeout) => self.dispatch(Event::Silent(host, timeout)),
+            AgentEvent::Lost(error) => self.dispatch(Event::Lost(host, error)),
+        }
+    }
+
+    fn on_io(&mut self, host: usize, report: IoReport) {
+        match report {
+            IoReport::Output { rank, stream, bytes } => self.print(host, rank, stream, bytes),
+            IoReport::WantInput => self.wants_input = Some(host),
+            IoReport::Suspended => _ = self.suspending.as_mut().map(|it| it.pending.remove(&host)),
+            IoReport::Trace { rank, events, lost } => {
                 if let Some(trace) = &mut self.session.trace {
                     trace.add(rank, &self.supervisor.job().hosts[host].name, events, lost);
                 }
             }
-            Ok(reply @ ToHead::RankStatuses(asked, _)) => {
-                if let Some((query, _)) =
-                    self.status_query.as_mut().filter(|(it, _)| it.began <= asked)
-                {
-                    query.pending.remove(&host);
-                }
-                self.dispatch(Event::Message(host, reply));
-            }
-            Ok(ToHead::Cancelled) => {
-                self.on_signal(SignalAction::Stop(nix::sys::signal::Signal::SIGTERM))
-            }
-            Ok(message) => self.dispatch(Event::Message(host, message)),
-            Err(error) => self.dispatch(Event::Lost(host, error)),
         }
+    }
+
+    fn on_report(&mut self, host: usize, report: RunReport) {
+        if let RunReport::RankStatuses(asked, _) = report
+            && let Some((query, _)) = &mut self.status_query
+            && query.began <= asked
+        {
+            query.pending.remove(&host);
+        }
+        self.dispatch(Event::Report(host, report));
     }
 
     fn print(&mut self, host: usize, rank: u32, stream: OutputStream, bytes: Vec<u8>) {
@@ -171,7 +182,9 @@ impl<'a> EventLoop<'a> {
         self.session.console.output(rank, stream, bytes);
         if *owed >= batch {
             let (agent, credit) = (self.agents.to(host).clone(), std::mem::take(owed));
-            self.session.console.then(stream, move || agent.send(&ToAgent::Credit(stream, credit)));
+            self.session
+                .console
+                .then(stream, move || agent.send(RunRequest::Credit(stream, credit)));
         }
         self.dispatch(Event::Output);
     }
@@ -182,14 +195,16 @@ impl<'a> EventLoop<'a> {
                 self.session.interrupt = Some(signal);
                 self.dispatch(Event::Interrupt(signal));
             }
-            SignalAction::Forward(signal) => self.agents.broadcast(&ToAgent::Signal(signal as i32)),
+            SignalAction::Forward(signal) => {
+                self.agents.broadcast(RunRequest::Signal(signal as i32))
+            }
             SignalAction::Suspend => {
-                self.agents.broadcast(&ToAgent::Suspend);
+                self.agents.broadcast(RunRequest::Suspend);
                 self.suspending = Some(self.begin_query(TIME_TO_SUSPEND));
             }
             SignalAction::Resume => {
                 self.suspending = None;
-                self.agents.broadcast(&ToAgent::Resume);
+                self.agents.broadcast(RunRequest::Resume);
             }
         }
     }
@@ -207,10 +222,10 @@ impl<'a> EventLoop<'a> {
         }
         for action in self.supervisor.handle(self.session.clock.now(), event) {
             match action {
-                Action::Send(host, message) => self.agents.to(host).send(&message),
-                Action::Broadcast(message) => self.agents.broadcast(&message),
+                Action::Send(host, message) => self.agents.to(host).send(message),
+                Action::Broadcast(message) => self.agents.broadcast(message),
                 Action::Multicast(hosts, message) => {
-                    let frames = Frames::new([&message]);
+                    let frames = Frames::new([message]);
                     hosts.into_iter().for_each(|host| self.agents.to(host).send_frames(&frames));
                 }
                 Action::Report(finding) => {

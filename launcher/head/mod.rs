@@ -39,8 +39,7 @@ use crate::registry::detach::{self, Background, Side};
 use crate::remote::block_on;
 use crate::remote::pool::AgentPool;
 use crate::spec::{Host, Job, Timeout};
-use crate::supervise::HostFailure;
-use crate::supervise::{Cause, JobState, Supervisor};
+use crate::supervise::{Cause, HostFailure, JobState, Supervisor};
 
 const REPORT: &str = "report.json";
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);

@@ -10,7 +10,7 @@ use rcx_runtime::topology::Description;
 use super::Target;
 use crate::base::error::{Error, Result};
 use crate::base::{environment, log, os, program};
-use crate::protocol::{ProgramSpec, TOPOLOGY_FILE, ToAgent};
+use crate::protocol::{ProgramSpec, SetupRequest, TOPOLOGY_FILE};
 use crate::remote::pool::Frames;
 use crate::spec::Job;
 
@@ -107,9 +107,10 @@ impl Algorithms {
         let name =
             source.file_name().map_or("user".into(), |it| it.to_string_lossy().replace(':', "_"));
         let copy = Path::new("algorithms").join(position.to_string()).join(name);
-        let file = |(name, bytes)| ToAgent::File { path: copy.join::<String>(name).into(), bytes };
-        let files: Vec<ToAgent> = export.files.into_iter().map(file).collect();
-        Ok(Self { source, files: Frames::new(&files), copy })
+        let file =
+            |(name, bytes)| SetupRequest::File { path: copy.join::<String>(name).into(), bytes };
+        let files = Frames::new(export.files.into_iter().map(file));
+        Ok(Self { source, files, copy })
     }
 }
 
@@ -122,7 +123,7 @@ fn port(text: &OsString) -> Result<u16> {
 
 pub fn topology(file: &Path) -> Result<Frames> {
     let bytes = Description::read(file).map_err(Error::usage)?.text().into();
-    Ok(Frames::new([&ToAgent::File { path: TOPOLOGY_FILE.into(), bytes }]))
+    Ok(Frames::new([SetupRequest::File { path: TOPOLOGY_FILE.into(), bytes }]))
 }
 
 /// `None` if there is nothing here that could run, in which case each host speaks for itself.

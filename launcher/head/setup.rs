@@ -12,12 +12,11 @@ use super::variables::Shared;
 use super::{Settings, Target, topology};
 use crate::base::error::{Error, code};
 use crate::protocol::{
-    IdBytes, OutputStream, Prepare, Presence, RankStart, Ready, Start, ToAgent, ToHead, WindowSize,
-    mpi,
+    IdBytes, OutputStream, Prepare, Presence, RankStart, Ready, SetupReply, SetupRequest, Start,
+    ToHead, WindowSize, mpi,
 };
-use crate::remote::pool::{AgentPool, Frames};
-use crate::spec::RemoteOptions;
-use crate::spec::{self, Host, Job, Placement, RankPlace};
+use crate::remote::pool::{AgentEvent, AgentPool, Frames};
+use crate::spec::{self, Job, Placement, RankPlace};
 
 /// The output that may be on its way to the console, for each stream of all hosts together.
 const CREDIT: u64 = 2 << 20;
@@ -41,41 +40,45 @@ pub fn credit(hosts: usize) -> u64 {
     (CREDIT / hosts as u64).clamp(1 << 10, 1 << 20)
 }
 
-/// Sends `prepare` to every agent and collects the answers.
+/// Sends `prepare`, and any described topology, to all `hosts` agents. Returns their replies in order.
 pub async fn prepare_agents(
     agents: &mut AgentPool,
-    hosts: &[Host],
-    remote: &RemoteOptions,
+    hosts: usize,
     prepare: Prepare,
     topology: Option<&Frames>,
 ) -> Result<Vec<Ready>> {
-    let (credit, is_described) = (credit(hosts.len()), topology.is_some());
-    let prepare = Prepare { host_timeout: remote.timeout, credit, is_described, ..prepare };
-    for (index, host) in hosts.iter().enumerate() {
-        topology.inspect(|file| agents.to(index).send_frames(file));
-        agents.to(index).send(&ToAgent::Prepare(Prepare {
-            name: host.to_string(),
-            is_local: host.is_local(),
-            ..prepare.clone()
-        }));
+    if let Some(file) = topology {
+        (0..hosts).for_each(|host| agents.to(host).send_frames(file));
     }
+    let (credit, is_described) = (credit(hosts), topology.is_some());
+    agents.broadcast(SetupRequest::Prepare(Prepare { credit, is_described, ..prepare }));
     let mut answers = Vec::new();
-    while answers.len() < hosts.len() {
-        if let (host, ToHead::Ready(ready)) = recv(agents).await? {
-            answers.push((host, *ready));
-        }
+    while answers.len() < hosts {
+        let (host, SetupReply::Ready(ready)) = recv(agents).await? else {
+            return Err(unexpected_reply());
+        };
+        answers.push((host, *ready));
     }
     answers.sort_by_key(|&(host, _)| host);
     Ok(answers.into_iter().map(|(_, ready)| ready).collect())
 }
 
-pub async fn recv(agents: &mut AgentPool) -> Result<(usize, ToHead)> {
-    match agents.next().await {
-        (host, Err(error) | Ok(ToHead::Failed(error))) => {
-            Err(SetupError { host: Some(host), error })
+/// The next reply from any agent. Heartbeats are passed over, and a lost host is an error.
+pub async fn recv(agents: &mut AgentPool) -> Result<(usize, SetupReply)> {
+    loop {
+        match agents.next().await {
+            (host, AgentEvent::Message(ToHead::Setup(reply))) => return Ok((host, reply)),
+            (host, AgentEvent::Message(ToHead::Failed(error)) | AgentEvent::Lost(error)) => {
+                return Err(SetupError { host: Some(host), error });
+            }
+            _ => {}
         }
-        (host, Ok(message)) => Ok((host, message)),
     }
+}
+
+/// Set-up awaits the replies to one kind of request at a time, so any other reply is a bug.
+pub fn unexpected_reply() -> SetupError {
+    Error::launch("an agent answered a request that it was not sent; this is a bug in rcx").into()
 }
 
 pub struct Setup<'a> {
@@ -105,8 +108,7 @@ impl Setup<'_> {
             ..Prepare::default()
         };
         let answers =
-            prepare_agents(agents, &job.hosts, &job.remote, prepare, payload.topology.as_ref())
-                .await?;
+            prepare_agents(agents, job.hosts.len(), prepare, payload.topology.as_ref()).await?;
         let topologies: Vec<HostTopology> = answers.iter().map(|it| it.topology.clone()).collect();
         let placement = spec::place(job, &topologies)?;
 
@@ -140,7 +142,7 @@ impl Setup<'_> {
         let host_timeout = job.remote.timeout;
         let shared = Shared { settings, payload, name, attempt, host_timeout, size, hosts, master };
         let windows = self.windows();
-        agents.broadcast(&ToAgent::Mpi(mpi::ToServer::MpiLayout(mpi_layout(job, &placement))));
+        agents.broadcast(SetupRequest::MpiLayout(mpi_layout(job, &placement)));
         for (number, group) in host_ranks.iter().enumerate() {
             let rank = |place: &&RankPlace| RankStart {
                 rank: place.rank,
@@ -148,7 +150,7 @@ impl Setup<'_> {
                 cpus: place.cpus.clone(),
                 environment: shared.for_rank(place, &topologies[group.host]),
             };
-            agents.to(group.host).send(&ToAgent::Start(Box::new(Start {
+            agents.to(group.host).send(SetupRequest::Start(Box::new(Start {
                 id,
                 ranks: group.ranks.iter().map(rank).collect(),
                 environment: shared.for_host(number, group.ranks.len()),
@@ -228,19 +230,16 @@ impl Setup<'_> {
         let network = self.settings.network.clone();
         agents
             .to(first)
-            .send(&ToAgent::OpenRendezvous { network, master_port: self.payload.master_port });
-        let (id, addresses, port) = loop {
-            if let (_, ToHead::Rendezvous { id, addresses, master_port }) = recv(agents).await? {
-                break (id, addresses, master_port);
-            }
+            .send(SetupRequest::OpenRendezvous { network, master_port: self.payload.master_port });
+        let (_, SetupReply::Rendezvous { id, addresses, master_port: port }) = recv(agents).await?
+        else {
+            return Err(unexpected_reply());
         };
         let mut address = addresses.first().copied().filter(|_| first != last);
         if address.is_some() && addresses.len() > 1 {
-            agents.to(last).send(&ToAgent::ProbeRendezvous(id));
-            let probed = loop {
-                if let (_, ToHead::RendezvousProbed(probed)) = recv(agents).await? {
-                    break probed;
-                }
+            agents.to(last).send(SetupRequest::ProbeRendezvous(id));
+            let (_, SetupReply::RendezvousProbed(probed)) = recv(agents).await? else {
+                return Err(unexpected_reply());
             };
             // The program may not need the network at all, so this alone does not end the job.
             let warn = |attempts: &String| {

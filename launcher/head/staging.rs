@@ -2,11 +2,11 @@
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::setup::{Result, recv};
+use super::setup::{Result, recv, unexpected_reply};
 use crate::base::error::Error;
 use crate::base::format::counted;
 use crate::protocol::stage::{FromReceiver, ToReceiver};
-use crate::protocol::{ToAgent, ToHead};
+use crate::protocol::{SetupReply, SetupRequest};
 use crate::remote::pool::AgentPool;
 use crate::spec::Job;
 
@@ -23,7 +23,7 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
     let mut awaited: usize = 0;
     for (first, entries) in (0..).step_by(OFFER_SIZE).zip(manifest.entries.chunks(OFFER_SIZE)) {
         let offer = ToReceiver::Offer { first, entries: entries.into() };
-        agents.broadcast(&ToAgent::Stage(offer, job.remote.timeout));
+        agents.broadcast(SetupRequest::Stage(offer));
         awaited += job.hosts.len();
     }
     // It draws only on a terminal.
@@ -31,7 +31,9 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
     bar.set_style(ProgressStyle::with_template(BAR).expect("the template is valid"));
     let mut files: u64 = 0;
     while awaited > 0 {
-        let (host, ToHead::Stage(answer)) = recv(agents).await? else { continue };
+        let (host, SetupReply::Stage(answer)) = recv(agents).await? else {
+            return Err(unexpected_reply());
+        };
         match answer {
             FromReceiver::Wanted(wanted) => {
                 awaited = awaited + wanted.len() - 1;
@@ -39,9 +41,7 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
                     files += 1;
                     bar.inc_length(manifest.entries[index].stamp.map_or(0, |it| it.size));
                     agents.to(host).send_file(manifest.sources[index].clone(), name);
-                    agents
-                        .to(host)
-                        .send(&ToAgent::Stage(ToReceiver::Commit(index), job.remote.timeout));
+                    agents.to(host).send(SetupRequest::Stage(ToReceiver::Commit(index)));
                 }
             }
             FromReceiver::Received(bytes) => bar.inc(bytes),

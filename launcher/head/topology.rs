@@ -11,8 +11,7 @@ use crate::base::environment;
 use crate::base::error::Result;
 use crate::protocol::Prepare;
 use crate::remote::pool::{AgentPool, Frames};
-use crate::spec::RemoteOptions;
-use crate::spec::{Host, Job};
+use crate::spec::{Host, Job, RemoteOptions};
 
 /// Each host's topology, or what the file `described` makes of it there.
 pub fn topologies(
@@ -34,8 +33,7 @@ pub(super) fn ask(
         let mut agents = AgentPool::open(hosts, remote);
         let answers = prepare_agents(
             &mut agents,
-            hosts,
-            remote,
+            hosts.len(),
             Prepare { environment, ..Prepare::default() },
             described,
         )

@@ -7,7 +7,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::frame::{Decoder, encode};
-use super::{OutputStream, Prepare, Ready, ToAgent, ToHead};
+use super::{
+    IoReport, OutputStream, Prepare, Ready, RunReport, RunRequest, SetupReply, SetupRequest,
+    ToAgent, ToHead,
+};
 
 fn fuzz_frames<T: Serialize + DeserializeOwned>(messages: &[T]) {
     let frame = |message| {
@@ -39,13 +42,14 @@ fn decodes<T: DeserializeOwned>(bytes: &[u8]) -> bool {
 
 #[test]
 fn frames_for_an_agent() {
-    fuzz_frames(&[
-        ToAgent::Prepare(Prepare {
+    fuzz_frames::<ToAgent>(&[
+        SetupRequest::Prepare(Prepare {
             environment: vec![("A".into(), "1".into())],
             ..Prepare::default()
-        }),
-        ToAgent::File { path: "train".into(), bytes: vec![1; 50] },
-        ToAgent::Stop { grace: Duration::from_secs(30), spared: vec![1, 2] },
+        })
+        .into(),
+        SetupRequest::File { path: "train".into(), bytes: vec![1; 50] }.into(),
+        RunRequest::Stop { grace: Duration::from_secs(30), spared: vec![1, 2] }.into(),
     ]);
 }
 
@@ -53,9 +57,11 @@ fn frames_for_an_agent() {
 fn frames_for_the_head() {
     let described = concat!(env!("CARGO_MANIFEST_DIR"), "/configs/topologies/bridged-4.xml");
     let topology = rcx_runtime::topology::from_file(described.as_ref()).unwrap();
-    fuzz_frames(&[
-        ToHead::Ready(Box::new(Ready { topology, wdir_fault: None, programs: Vec::new() })),
-        ToHead::Output { rank: 3, stream: OutputStream::Stdout, bytes: b"loss 0.5\n".into() },
-        ToHead::Stack(1, vec!["main".into()]),
+    fuzz_frames::<ToHead>(&[
+        SetupReply::Ready(Box::new(Ready { topology, wdir_fault: None, programs: Vec::new() }))
+            .into(),
+        IoReport::Output { rank: 3, stream: OutputStream::Stdout, bytes: b"loss 0.5\n".into() }
+            .into(),
+        RunReport::Stack(1, vec!["main".into()]).into(),
     ]);
 }

@@ -17,14 +17,6 @@ pub enum Mode {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum ToServer {
-    /// Comes before the ranks start.
-    MpiLayout(MpiLayout),
-    /// With the data of all hosts.
-    Fenced(Fence),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToCoordinator {
     /// The program links an MPI library, so it should call.
     Expected,

@@ -16,10 +16,13 @@ use tokio::time::{sleep, timeout};
 use super::pool::{AgentEvent, Frames, Outgoing};
 use super::probe::probe;
 use super::{Connection, Reader, Writer};
-use crate::base::error::{Error, Result};
+use crate::base::error::Error;
 use crate::base::os;
 use crate::protocol::frame::Decoder;
-use crate::protocol::{AgentId, ToAgent, ToHead, heartbeat_interval, probe_timeout};
+use crate::protocol::{
+    AgentId, ConnReport, ConnRequest, RunReport, SetupRequest, ToHead, heartbeat_interval,
+    probe_timeout,
+};
 use crate::spec::{Host, Timeout};
 
 const FILE_CHUNK: u64 = 256 << 10;
@@ -33,7 +36,7 @@ pub struct AgentConn {
     pub index: usize,
     pub host: Host,
     pub(super) connector: super::Connector,
-    pub events: UnboundedSender<AgentEvent>,
+    pub events: UnboundedSender<(usize, AgentEvent)>,
     pub agent_id: OnceCell<AgentId>,
 }
 
@@ -57,7 +60,7 @@ impl AgentConn {
         };
         let Connection { reader, writer, process } = match connection {
             Ok(connection) => connection,
-            Err(error) => return self.emit(Err(error)),
+            Err(error) => return self.emit(AgentEvent::Lost(error)),
         };
         let end = tokio::select! {
             end = self.read(reader) => end,
@@ -77,7 +80,7 @@ impl AgentConn {
             End::Broken(error) => {
                 let words = process.stderr_tail().await;
                 let reason = if words.is_empty() { os::reason(&error) } else { words };
-                self.emit(Err(Error::launch(format!(
+                self.emit(AgentEvent::Lost(Error::launch(format!(
                     "lost {host}: {reason}\n\
                      See whether it was restarted, ran out of memory or had the agent killed."
                 ))));
@@ -86,10 +89,10 @@ impl AgentConn {
                 return;
             }
         };
-        self.emit(Err(error));
+        self.emit(AgentEvent::Lost(error));
     }
 
-    fn emit(&self, event: Result<ToHead>) {
+    fn emit(&self, event: AgentEvent) {
         let _ = self.events.send((self.index, event));
     }
 
@@ -116,7 +119,7 @@ impl AgentConn {
                 break;
             }
             if probes == 0 {
-                self.emit(Ok(ToHead::Silent(limit)));
+                self.emit(AgentEvent::Silent(limit));
             }
             // The break may have begun this long after the agent's last heartbeat.
             sleep(interval).await;
@@ -141,18 +144,26 @@ impl AgentConn {
             }
             while let Some(message) = decoder.message().transpose() {
                 match message {
-                    Ok(ToHead::Done) => {
-                        self.emit(Ok(ToHead::Done));
+                    Ok(ToHead::Conn(report)) => self.on_report(report),
+                    Ok(done @ ToHead::Run(RunReport::Done)) => {
+                        self.emit(AgentEvent::Message(done));
                         return End::Closed;
                     }
-                    Ok(ToHead::AgentId(agent_id)) => _ = self.agent_id.set(agent_id),
-                    Ok(ToHead::HeadSilent) => {
-                        _ = self.connector.timeout.map(|limit| self.probe(probe_timeout(limit)))
-                    }
-                    Ok(message) => self.emit(Ok(message)),
+                    Ok(message) => self.emit(AgentEvent::Message(message)),
                     Err(error) => return End::Broken(error),
                 }
             }
+        }
+    }
+
+    fn on_report(&self, report: ConnReport) {
+        match report {
+            ConnReport::AgentId(agent_id) => _ = self.agent_id.set(agent_id),
+            ConnReport::HeadSilent => {
+                _ = self.connector.timeout.map(|limit| self.probe(probe_timeout(limit)))
+            }
+            // Only a probe's own connection gets this.
+            ConnReport::AgentProbed(_) => {}
         }
     }
 
@@ -173,7 +184,7 @@ impl AgentConn {
                         }
                     }
                 }
-                Err(_) => put(&mut writer, &Frames::new([&ToAgent::Heartbeat])).await,
+                Err(_) => put(&mut writer, &Frames::new([ConnRequest::Heartbeat])).await,
             };
             if !written {
                 // The reader has the agent's last messages still to deliver, and will then notice.
@@ -193,7 +204,8 @@ async fn put_file(writer: &mut Writer, from: &Path, to: OsString) -> io::Result<
     loop {
         let mut bytes = Vec::new();
         let is_last = (&file).take(FILE_CHUNK).read_to_end(&mut bytes)? < FILE_CHUNK as usize;
-        let written = put(writer, &Frames::new([&ToAgent::File { path: to.clone(), bytes }])).await;
+        let written =
+            put(writer, &Frames::new([SetupRequest::File { path: to.clone(), bytes }])).await;
         if is_last || !written {
             return Ok(written);
         }

@@ -27,8 +27,8 @@ pub use self::slurm::dial::main as dial;
 pub use self::slurm::is_slurmstepd;
 use crate::base::error::{Error, Result};
 use crate::base::os;
-use crate::spec::{Host, Timeout};
-use crate::spec::{LaunchMethod, RemoteOptions};
+use crate::protocol::{ConnRequest, Init};
+use crate::spec::{Host, LaunchMethod, RemoteOptions, Timeout};
 
 const ATTEMPTS: u32 = 10;
 
@@ -65,6 +65,15 @@ impl Connector {
             slurm: Arc::default(),
         };
         Self { timeout: options.timeout, may_ask: true, shared: Arc::new(shared) }
+    }
+
+    /// The first message on a connection to `host`.
+    fn init(&self, host: &Host) -> ConnRequest {
+        ConnRequest::Init(Init {
+            name: host.to_string(),
+            host_timeout: self.timeout,
+            is_local: host.is_local(),
+        })
     }
 
     /// For while the terminal belongs to the ranks.

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
@@ -12,13 +13,17 @@ use tokio::task::JoinSet;
 
 use super::Connector;
 use super::conn::AgentConn;
-use crate::base::error::Result;
+use crate::base::error::Error;
 use crate::protocol::{ToAgent, ToHead, frame};
-use crate::spec::Host;
-use crate::spec::RemoteOptions;
+use crate::spec::{Host, RemoteOptions};
 
-/// From which host, and what it said or why it will say no more.
-pub type AgentEvent = (usize, Result<ToHead>);
+pub enum AgentEvent {
+    Message(ToHead),
+    /// The agent has sent nothing for this long, and is being probed.
+    Silent(Duration),
+    /// The connection has ended, or could not be made. No event follows.
+    Lost(Error),
+}
 
 /// Sends to one agent, from any thread. What is sent to one that has gone is dropped.
 #[derive(Clone)]
@@ -41,16 +46,16 @@ pub struct AgentPool {
     senders: Vec<AgentSender>,
     /// Dropping one closes its connection.
     open: Vec<Option<oneshot::Sender<()>>>,
-    events: UnboundedReceiver<AgentEvent>,
+    events: UnboundedReceiver<(usize, AgentEvent)>,
     /// The hosts that have not said anything yet.
     unreached: BTreeSet<usize>,
     tasks: JoinSet<()>,
 }
 
 impl Frames {
-    pub fn new<'a>(messages: impl IntoIterator<Item = &'a ToAgent>) -> Self {
+    pub fn new(messages: impl IntoIterator<Item = impl Into<ToAgent>>) -> Self {
         let mut bytes = Vec::new();
-        messages.into_iter().for_each(|message| frame::encode(message, &mut bytes));
+        messages.into_iter().for_each(|message| frame::encode(&message.into(), &mut bytes));
         Self(Arc::new(bytes))
     }
 
@@ -60,7 +65,7 @@ impl Frames {
 }
 
 impl AgentSender {
-    pub fn send(&self, message: &ToAgent) {
+    pub fn send(&self, message: impl Into<ToAgent>) {
         self.send_frames(&Frames::new([message]));
     }
 
@@ -96,7 +101,9 @@ impl AgentPool {
                 agent_id: OnceCell::new(),
             };
             pool.tasks.spawn_local(conn.serve(outgoing, closed));
-            pool.senders.push(AgentSender(sender));
+            let sender = AgentSender(sender);
+            sender.send(connector.init(host));
+            pool.senders.push(sender);
             pool.open.push(Some(open));
         }
         pool
@@ -106,12 +113,12 @@ impl AgentPool {
         &self.senders[host]
     }
 
-    pub fn broadcast(&self, message: &ToAgent) {
+    pub fn broadcast(&self, message: impl Into<ToAgent>) {
         let frames = Frames::new([message]);
         self.senders.iter().for_each(|sender| sender.send_frames(&frames));
     }
 
-    pub async fn next(&mut self) -> AgentEvent {
+    pub async fn next(&mut self) -> (usize, AgentEvent) {
         loop {
             match self.events.recv().await {
                 Some(event) if self.open[event.0].is_some() => {

@@ -9,19 +9,20 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::Connection;
 use super::pool::Frames;
 use crate::protocol::frame::Decoder;
-use crate::protocol::{AgentId, ToAgent, ToHead};
+use crate::protocol::{AgentId, ConnReport, ConnRequest, ToHead};
 use crate::spec::Host;
 
 /// Whether the agent answered, or `None` if its host did not.
 pub async fn probe(host: &Host, connector: &super::Connector, agent_id: AgentId) -> Option<bool> {
     let Connection { mut reader, mut writer, process } =
         super::connect(host, &connector.without_prompts()).await.ok()?;
-    writer.write_all(Frames::new([&ToAgent::ProbeAgent(agent_id)]).bytes()).await.ok()?;
+    let requests = Frames::new([connector.init(host), ConnRequest::ProbeAgent(agent_id)]);
+    writer.write_all(requests.bytes()).await.ok()?;
     writer.flush().await.ok()?;
     let mut decoder = Decoder::default();
     loop {
         match decoder.message().ok()? {
-            Some(ToHead::AgentProbed(has_answered)) => {
+            Some(ToHead::Conn(ConnReport::AgentProbed(has_answered))) => {
                 drop((reader, writer));
                 tokio::spawn(process.close());
                 return Some(has_answered);

@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::{CallMismatch, HostFailure, MpiFailure};
-use super::{JobState, Stall};
+use super::{CallMismatch, HostFailure, JobState, MpiFailure, Stall};
 use crate::base::error::{Error, code};
 use crate::protocol::{Exit, WaitStatus};
 

@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Action, JobState, Policy, RankState, Stall, call_history, stall};
-
-use super::{Finding, Mismatch};
-use crate::protocol::{Activity, Exit, HeartbeatStatus, PreloadMode, ToAgent};
+use super::{Action, Finding, JobState, Mismatch, Policy, RankState, Stall, call_history, stall};
+use crate::protocol::{Activity, Exit, HeartbeatStatus, PreloadMode, RunRequest};
 
 /// What ranks get, after a mismatch, to see their error and exit.
 pub const TIME_TO_REACT: Duration = Duration::from_secs(2);
@@ -131,7 +129,7 @@ impl StallDetector {
 
     fn begin_query(&mut self, now: Duration, job: &JobState, actions: &mut Vec<Action>) {
         self.query = Some((now, job.active_hosts().collect()));
-        actions.push(Action::Broadcast(ToAgent::QueryRanks(now)));
+        actions.push(Action::Broadcast(RunRequest::QueryRanks(now)));
     }
 
     pub fn answered(
@@ -165,7 +163,7 @@ impl StallDetector {
         self.is_querying_history = !self.is_querying_history && !wanted.is_empty();
         if self.is_querying_history {
             let ask =
-                |rank| Action::Send(job.ranks[rank as usize].host, ToAgent::QueryHistory(rank));
+                |rank| Action::Send(job.ranks[rank as usize].host, RunRequest::QueryHistory(rank));
             actions.extend(wanted.into_iter().map(ask));
             self.begin_query(now, job, actions);
             return None;

@@ -31,9 +31,7 @@ pub use self::stall::{Reason, Stall, Wait};
 pub use self::state::{HostFailure, HostState, JobState, RankState};
 pub use self::types::{Action, Event, Policy};
 use crate::base::error::Error;
-use crate::protocol::mpi::ToServer;
-
-use crate::protocol::{Exit, STACK_TIMEOUT, ToAgent, ToHead};
+use crate::protocol::{Exit, RunReport, RunRequest, STACK_TIMEOUT};
 use crate::spec::Timeout;
 
 /// Ranks that fail together are given this long to show which failed first.
@@ -138,8 +136,20 @@ impl Supervisor {
     pub fn handle(&mut self, now: Duration, event: Event) -> Vec<Action> {
         self.now = now;
         match event {
-            Event::Message(host, _) | Event::Lost(host, _) if !self.job.is_connected(host) => {}
-            Event::Message(host, message) => self.on_message(host, message),
+            Event::Report(host, _)
+            | Event::Failed(host, _)
+            | Event::Silent(host, _)
+            | Event::Lost(host, _)
+                if !self.job.is_connected(host) => {}
+            Event::Report(host, report) => self.on_report(host, report),
+            Event::Failed(host, error) => self.host_failed(host, error),
+            // If the head's own network is down, every host falls silent at once. One warning will do.
+            Event::Silent(..) if self.has_warned_of_silence => {}
+            Event::Silent(host, timeout) => {
+                self.has_warned_of_silence = true;
+                self.report(Finding::HostSilent { host, timeout });
+                self.set(Timer::WarnAgain, QUICK_STOP);
+            }
             Event::Lost(host, error) => {
                 self.job.set_state(host, HostState::Lost);
                 self.host_failed(host, error);
@@ -164,26 +174,21 @@ impl Supervisor {
         std::mem::take(&mut self.actions)
     }
 
-    fn on_message(&mut self, host: usize, message: ToHead) {
-        match message {
-            ToHead::Started { rank, pid } => self.job.started(rank, pid),
-            ToHead::Exited(rank, exit) => {
+    fn on_report(&mut self, host: usize, report: RunReport) {
+        match report {
+            RunReport::Started { rank, pid } => self.job.started(rank, pid),
+            RunReport::Exited(rank, exit) => {
                 let action =
                     self.fences.exited(rank, exit.status.is_success() && !exit.was_stopped);
                 self.exited(rank, *exit);
                 self.on_fence_action(action);
             }
-            ToHead::Mpi(message) => {
+            RunReport::Mpi(message) => {
                 let action = self.fences.handle(host, message);
                 self.on_fence_action(action);
             }
-            ToHead::Failed(error) => self.host_failed(host, error),
-            // If the break is at the head, every host is silent.
-            ToHead::Silent(limit) if !std::mem::replace(&mut self.has_warned_of_silence, true) => {
-                self.report(Finding::HostSilent { host, timeout: limit });
-                self.set(Timer::WarnAgain, QUICK_STOP);
-            }
-            ToHead::Heartbeat(heartbeat) if self.phase == Phase::Running => {
+
+            RunReport::Heartbeat(heartbeat) if self.phase == Phase::Running => {
                 let detection = self.detector.heartbeat(
                     self.now,
                     host,
@@ -193,7 +198,8 @@ impl Supervisor {
                 );
                 self.act_on(detection);
             }
-            ToHead::RankStatuses(asked, statuses) => {
+            RunReport::Heartbeat(_) => {}
+            RunReport::RankStatuses(asked, statuses) => {
                 self.job.update_statuses(statuses);
                 if self.phase == Phase::Running {
                     let detection =
@@ -201,25 +207,24 @@ impl Supervisor {
                     self.act_on(detection);
                 }
             }
-            ToHead::Stack(rank, frames) => {
+            RunReport::Stack(rank, frames) => {
                 self.job.ranks[rank as usize].stack = frames;
                 if self.awaited_stacks.remove(&rank) && self.awaited_stacks.is_empty() {
                     self.stop(self.policy.grace_after_failure);
                 }
             }
-            ToHead::CleanupDone(stuck) => {
+            RunReport::CleanupDone(stuck) => {
                 self.job.set_state(host, HostState::CleanupDone);
                 self.job.hosts[host].stuck = stuck;
             }
-            ToHead::Done => self.job.set_state(host, HostState::Done),
-            _ => {}
+            RunReport::Done => self.job.set_state(host, HostState::Done),
         }
     }
 
     fn on_fence_action(&mut self, action: Option<FenceAction>) {
         match action {
             Some(FenceAction::Release(hosts, fence)) => {
-                self.actions.push(Action::Multicast(hosts, ToAgent::Mpi(ToServer::Fenced(fence))))
+                self.actions.push(Action::Multicast(hosts, RunRequest::Fenced(fence)))
             }
             Some(FenceAction::Fail(failure)) if self.phase == Phase::Running => {
                 self.cause = Some(Cause::Mpi(failure));
@@ -254,7 +259,7 @@ impl Supervisor {
         if self.policy.keep_going && self.job.hosts[host].state == HostState::Lost {
             let is_there = |&rank: &u32| self.job.ranks[rank as usize].host == host;
             let lost = (0..self.job.size()).filter(is_there).collect();
-            self.actions.push(Action::Broadcast(ToAgent::Lost(lost)));
+            self.actions.push(Action::Broadcast(RunRequest::Lost(lost)));
             return self.report(Finding::HostLost(error));
         }
         self.cause.get_or_insert(Cause::Host(host, HostFailure::Error(error)));
@@ -298,7 +303,7 @@ impl Supervisor {
                 for &rank in &self.awaited_stacks {
                     self.actions.push(Action::Send(
                         self.job.ranks[rank as usize].host,
-                        ToAgent::Stack(rank),
+                        RunRequest::Stack(rank),
                     ));
                 }
                 self.cause = Some(Cause::Stall(stall));
@@ -340,7 +345,7 @@ impl Supervisor {
         self.cause = Some(cause);
         self.actions.extend(self.detector.unseen_calls());
         // A last look at the ranks, so that the report can say what they were waiting for.
-        self.actions.push(Action::Broadcast(ToAgent::QueryRanks(self.now)));
+        self.actions.push(Action::Broadcast(RunRequest::QueryRanks(self.now)));
         self.stop(self.policy.grace_after_failure);
     }
 
@@ -358,7 +363,7 @@ impl Supervisor {
     }
 
     fn order_stop(&mut self, grace: Duration, spared: Vec<u32>) {
-        self.actions.push(Action::Broadcast(ToAgent::Stop { grace, spared }));
+        self.actions.push(Action::Broadcast(RunRequest::Stop { grace, spared }));
         self.set(Timer::GiveUp, grace + CLEANUP_TIMEOUT);
     }
 

@@ -5,8 +5,7 @@ use std::time::Duration;
 use rcx_runtime::recorder::Snapshot;
 
 use super::Stall;
-use crate::base::error::Error;
-use crate::base::error::code;
+use crate::base::error::{Error, code};
 use crate::protocol::{Exit, RankStatus};
 use crate::spec::Timeout;
 

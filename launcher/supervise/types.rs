@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 
 use super::Finding;
 use crate::base::error::Error;
-use crate::protocol::{PreloadMode, ToAgent, ToHead};
+use crate::protocol::{PreloadMode, RunReport, RunRequest};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -44,7 +44,12 @@ impl Default for Policy {
 }
 
 pub enum Event {
-    Message(usize, ToHead),
+    Report(usize, RunReport),
+    /// The host's agent cannot go on, but still cleans up and reports.
+    Failed(usize, Error),
+    /// The host has sent nothing for this long.
+    Silent(usize, Duration),
+    /// The connection to the host has ended.
     Lost(usize, Error),
 
     /// A rank has printed something.
@@ -59,8 +64,8 @@ pub enum Event {
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    Send(usize, ToAgent),
-    Multicast(Vec<usize>, ToAgent),
-    Broadcast(ToAgent),
+    Send(usize, RunRequest),
+    Multicast(Vec<usize>, RunRequest),
+    Broadcast(RunRequest),
     Report(Finding),
 }

@@ -12,7 +12,7 @@ use super::pmi1::Pmi;
 use super::pmix::Pmix;
 use crate::base::error::{Error, Result};
 use crate::protocol::EnvChanges;
-use crate::protocol::mpi::{Mode, MpiLayout, ToCoordinator, ToServer};
+use crate::protocol::mpi::{Fence, Mode, MpiLayout, ToCoordinator};
 
 /// An MPI that finds no server of its kind runs each rank as a job of its own, and exits 0. These
 /// values make it stop instead, with the remedy in its own error message. Scripts often choose
@@ -37,12 +37,16 @@ enum Service {
 }
 
 impl Server {
-    pub fn handle(&mut self, message: ToServer) {
-        match (message, &mut self.service) {
-            (ToServer::MpiLayout(layout), _) => self.layout = layout,
-            (ToServer::Fenced(fence), Some(Service::Pmi(pmi))) => pmi.fenced(&fence),
-            (ToServer::Fenced(fence), Some(Service::Pmix(pmix))) => pmix.fenced(fence),
-            (ToServer::Fenced(_), None) => {}
+    pub fn set_layout(&mut self, layout: MpiLayout) {
+        self.layout = layout;
+    }
+
+    /// Releases the ranks that wait in a fence which the head has completed.
+    pub fn fenced(&mut self, fence: Fence) {
+        match &mut self.service {
+            Some(Service::Pmi(pmi)) => pmi.fenced(&fence),
+            Some(Service::Pmix(pmix)) => pmix.fenced(fence),
+            None => {}
         }
     }
 

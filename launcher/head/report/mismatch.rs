@@ -1,8 +1,7 @@
 //! Says how watched ranks' calls differ. Ranks on rcx's own library say that themselves.
 
 use super::format::placed;
-use crate::supervise::CallMismatch;
-use crate::supervise::JobState;
+use crate::supervise::{CallMismatch, JobState};
 
 pub fn describe(found: &CallMismatch, job: &JobState) -> String {
     let [(odd, odd_ranks), .., (usual, usual_ranks)] = &found.sides[..] else {

@@ -14,8 +14,9 @@ pub use self::json::Record;
 use crate::base::error::code;
 use crate::protocol::WaitStatus;
 use crate::spec::Timeout;
-use crate::supervise::{self, HostFailure, Mismatch, MpiFailure, MpiFailureKind};
-use crate::supervise::{Cause, JobState, Stall};
+use crate::supervise::{
+    self, Cause, HostFailure, JobState, Mismatch, MpiFailure, MpiFailureKind, Stall,
+};
 
 const MOST_HOSTS: usize = 3;
 

@@ -85,8 +85,8 @@ fn a_host_that_never_confirms_the_teardown_is_given_up_only_after_a_signal() {
     sim.exit(0, ended(WaitStatus::Code(3)));
     sim.pass(0.1);
     sim.exit(1, Exit { was_stopped: true, ..ended(TERMINATED) });
-    sim.emit(0, ToHead::CleanupDone(vec![(77, "python".into())]));
-    sim.emit(0, ToHead::Done);
+    sim.emit(0, RunReport::CleanupDone(vec![(77, "python".into())]));
+    sim.emit(0, RunReport::Done);
     sim.pass(25.0);
     assert!(!sim.supervisor.is_over(), "it may be only a break in the network");
     sim.feed(Event::Interrupt(Signal::SIGTERM));
@@ -104,9 +104,9 @@ fn mismatched_ranks_get_a_moment_and_then_the_job_ends() {
         mismatch: Some(message.into()),
         ..HeartbeatStatus::default()
     };
-    sim.emit(0, ToHead::Heartbeat(heartbeat.clone()));
+    sim.emit(0, RunReport::Heartbeat(heartbeat.clone()));
     sim.pass(1.0);
-    sim.emit(0, ToHead::Heartbeat(heartbeat.clone()));
+    sim.emit(0, RunReport::Heartbeat(heartbeat.clone()));
     assert_eq!(sim.stops(), []);
     sim.exit(3, failed("Mismatch", message, None));
     sim.pass(2.0);

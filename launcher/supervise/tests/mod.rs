@@ -36,7 +36,7 @@ impl Simulation {
         let supervisor = Supervisor::new(policy, job, Duration::ZERO);
         let mut sim = Self { supervisor, now: Duration::ZERO, per_host, actions: Vec::new() };
         (0..ranks)
-            .for_each(|rank| sim.emit(rank, ToHead::Started { rank, pid: 100 + rank as i32 }));
+            .for_each(|rank| sim.emit(rank, RunReport::Started { rank, pid: 100 + rank as i32 }));
         sim
     }
 
@@ -45,8 +45,8 @@ impl Simulation {
     }
 
     /// A message from the host of `rank`.
-    fn emit(&mut self, rank: u32, message: ToHead) {
-        self.feed(Event::Message((rank / self.per_host) as usize, message));
+    fn emit(&mut self, rank: u32, message: RunReport) {
+        self.feed(Event::Report((rank / self.per_host) as usize, message));
     }
 
     fn pass(&mut self, seconds: f64) {
@@ -59,7 +59,7 @@ impl Simulation {
     }
 
     fn exit(&mut self, rank: u32, exit: Exit) {
-        self.emit(rank, ToHead::Exited(rank, Box::new(exit)));
+        self.emit(rank, RunReport::Exited(rank, Box::new(exit)));
     }
 
     /// Lets `seconds` pass, in which the ranks' pages do not change, and answers any query.
@@ -67,13 +67,13 @@ impl Simulation {
         self.pass(seconds);
         self.emit(
             0,
-            ToHead::Heartbeat(HeartbeatStatus {
+            RunReport::Heartbeat(HeartbeatStatus {
                 uses_library: true,
                 longest_wait: self.now,
                 mismatch: None,
             }),
         );
-        if self.actions.contains(&Action::Broadcast(ToAgent::QueryRanks(self.now))) {
+        if self.actions.contains(&Action::Broadcast(RunRequest::QueryRanks(self.now))) {
             self.answer(status);
         }
     }
@@ -85,14 +85,14 @@ impl Simulation {
             let statuses = running
                 .map(|rank| (rank, RankStatus { unchanged: self.now, ..status(rank) }))
                 .collect();
-            self.emit(first, ToHead::RankStatuses(self.now, statuses));
+            self.emit(first, RunReport::RankStatuses(self.now, statuses));
         }
     }
 
     /// The grace and the spared ranks of each order to stop.
     fn stops(&self) -> Vec<(u64, Vec<u32>)> {
         let stop = |action: &Action| match action {
-            Action::Broadcast(ToAgent::Stop { grace, spared }) => {
+            Action::Broadcast(RunRequest::Stop { grace, spared }) => {
                 Some((grace.as_secs(), spared.clone()))
             }
             _ => None,
@@ -119,7 +119,7 @@ impl Simulation {
             }
         }
         (0..self.supervisor.job.hosts.len())
-            .for_each(|host| self.feed(Event::Message(host, ToHead::Done)));
+            .for_each(|host| self.feed(Event::Report(host, RunReport::Done)));
         assert!(self.supervisor.is_over());
         let (cause, job) = self.supervisor.finish();
         (cause.as_ref().map_or(0, |it| it.code(&job)), report::text(cause.as_ref(), &job))

@@ -16,7 +16,7 @@ fn without_rank_3(
 /// Answers the requests for stacks.
 fn give_stacks(sim: &mut Simulation, frames: &[&str]) {
     for rank in sim.supervisor.awaited_stacks.clone() {
-        sim.emit(rank, ToHead::Stack(rank, frames.iter().map(|it| it.to_string()).collect()));
+        sim.emit(rank, RunReport::Stack(rank, frames.iter().map(|it| it.to_string()).collect()));
     }
     sim.pass(0.0);
 }

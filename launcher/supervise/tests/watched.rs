@@ -47,7 +47,7 @@ fn a_job_that_runs_on_after_a_mismatch_is_ended_though_no_rank_waits() {
     sim.pass(5.0);
     sim.emit(
         0,
-        ToHead::Heartbeat(HeartbeatStatus { uses_library: true, ..HeartbeatStatus::default() }),
+        RunReport::Heartbeat(HeartbeatStatus { uses_library: true, ..HeartbeatStatus::default() }),
     );
     // The ranks are read at different moments, and rank 2's hash of its earlier calls differs.
     let status = |rank: u32| {
@@ -56,7 +56,7 @@ fn a_job_that_runs_on_after_a_mismatch_is_ended_though_no_rank_waits() {
         made([milestone, call(600 + u64::from(rank) * 50)])
     };
     sim.answer(status);
-    assert!(sim.actions.contains(&Action::Send(1, ToAgent::QueryHistory(2))));
+    assert!(sim.actions.contains(&Action::Send(1, RunRequest::QueryHistory(2))));
     sim.answer(status);
     let (code, report) = sim.end();
     assert!(report.starts_with("mismatched calls: rank 2 on host2 and ranks 0-1 "), "{report}");

@@ -11,12 +11,11 @@ use super::measurements::Measurements;
 use super::scheduler::Scheduler;
 use crate::base::environment;
 use crate::base::error::Result;
+use crate::protocol::ToHead;
 use crate::protocol::checks::{CheckConfig, CheckRequest};
-use crate::protocol::{ToAgent, ToHead};
 use crate::remote;
-use crate::remote::pool::AgentPool;
-use crate::spec::Host;
-use crate::spec::RemoteOptions;
+use crate::remote::pool::{AgentEvent, AgentPool};
+use crate::spec::{Host, RemoteOptions};
 
 /// How a check is made.
 #[derive(Clone)]
@@ -36,7 +35,6 @@ pub struct Run {
     agents: AgentPool,
     /// The host of each agent.
     hosts: Vec<usize>,
-    host_timeout: Option<Duration>,
     start: Instant,
 }
 
@@ -102,7 +100,6 @@ impl Run {
             scheduler: Scheduler::new(measurements, &begin, options.checks_gpus),
             agents: AgentPool::open(&reached, &options.remote),
             hosts,
-            host_timeout: options.remote.timeout,
             start: Instant::now(),
         };
         run.send_requests();
@@ -123,12 +120,16 @@ impl Run {
         let host = self.hosts[agent];
         self.scheduler.measurements.elapsed = self.elapsed();
         match event {
-            Ok(ToHead::Health(answer)) => self.scheduler.handle(host, *answer, SystemTime::now()),
-            Err(error) | Ok(ToHead::Failed(error)) => self.scheduler.lose(host, error.to_string()),
-            Ok(ToHead::Cancelled) => {
+            AgentEvent::Message(ToHead::Check(result)) => {
+                self.scheduler.handle(host, *result, SystemTime::now())
+            }
+            AgentEvent::Message(ToHead::Failed(error)) | AgentEvent::Lost(error) => {
+                self.scheduler.lose(host, error.to_string())
+            }
+            AgentEvent::Message(ToHead::Cancelled) => {
                 self.scheduler.lose(host, "the scheduler ended the job".into())
             }
-            Ok(_) => {}
+            AgentEvent::Message(_) | AgentEvent::Silent(_) => {}
         }
         self.send_requests();
     }
@@ -140,7 +141,7 @@ impl Run {
     fn send_requests(&mut self) {
         for (host, request) in self.scheduler.take_requests() {
             let agent = self.hosts.partition_point(|&it| it < host);
-            self.agents.to(agent).send(&ToAgent::Health(Box::new(request), self.host_timeout));
+            self.agents.to(agent).send(request);
         }
     }
 }

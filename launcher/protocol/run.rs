@@ -1,0 +1,105 @@
+//! Messages from the start of the ranks to the end of the teardown.
+//!
+//! An agent sends output only against credit from the head, so the head can always keep reading and
+//! no other message queues behind output.
+
+use std::time::Duration;
+
+use rcx_runtime::recorder::Event;
+use serde::{Deserialize, Serialize};
+
+use super::mpi::{Fence, ToCoordinator};
+use super::{Exit, RankStatus};
+
+/// How long the head waits for a call stack.
+pub const STACK_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RunRequest {
+    /// Allows this many more bytes of output, as [`credit_cost`] counts them.
+    Credit(OutputStream, u64),
+    /// Answers `WantInput`. Empty bytes end the input.
+    Input(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Sends this signal to every rank.
+    Signal(i32),
+    /// The job goes on without these ranks, whose host is lost.
+    Lost(Vec<u32>),
+    Suspend,
+    Resume,
+    /// Sends TERM to all ranks but the spared ones, and KILL to everything after the grace.
+    Stop {
+        grace: Duration,
+        spared: Vec<u32>,
+    },
+    /// Asks for `RankStatuses`, which repeats this reading of the head's clock.
+    QueryRanks(Duration),
+    /// Makes the next status of this rank hold all calls that its recorder page still has.
+    QueryHistory(u32),
+    /// Asks for a rank's call stack.
+    Stack(u32),
+    /// Completes an MPI fence, with the data of all its hosts.
+    Fenced(Fence),
+}
+
+/// What the head's event loop handles itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum IoReport {
+    /// Empty bytes end the stream.
+    Output {
+        rank: u32,
+        stream: OutputStream,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// Rank 0 can take another chunk of standard input.
+    WantInput,
+    /// Answers `Suspend`.
+    Suspended,
+    /// A rank's calls for `--trace`, and how many events before them were overwritten.
+    Trace { rank: u32, events: Vec<Event>, lost: u64 },
+}
+
+/// What the head's event loop passes to the supervisor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RunReport {
+    Started {
+        rank: u32,
+        pid: i32,
+    },
+    Exited(u32, Box<Exit>),
+    Heartbeat(HeartbeatStatus),
+    /// Answers `QueryRanks`, for the ranks that are still running.
+    RankStatuses(Duration, Vec<(u32, RankStatus)>),
+    /// A rank's innermost frames, or none if no debugger could take them.
+    Stack(u32, Vec<String>),
+    Mpi(ToCoordinator),
+    /// No process is left, except these pids and names that KILL did not end.
+    CleanupDone(Vec<(i32, String)>),
+    /// All output has been sent, and the agent exits.
+    Done,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum OutputStream {
+    Stdout,
+    Stderr,
+}
+
+impl OutputStream {
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+}
+
+/// Enough about a host's ranks for the head to tell whether a query is called for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HeartbeatStatus {
+    pub uses_library: bool,
+    /// The longest that a rank has been inside the library without progress.
+    pub longest_wait: Duration,
+    /// The error of a communicator that mismatched calls have broken, while it is still open.
+    pub mismatch: Option<String>,
+}
+
+/// Counts the message too, so that a flood of tiny ones is bounded as well.
+pub fn credit_cost(bytes: &[u8]) -> u64 {
+    bytes.len() as u64 + 128
+}

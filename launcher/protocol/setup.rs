@@ -1,0 +1,131 @@
+//! Messages from the first contact until the ranks start: files, topology, rendezvous and placement.
+
+use std::ffi::OsString;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rcx_runtime::SocketConfig;
+use rcx_runtime::topology::HostTopology;
+use serde::{Deserialize, Serialize};
+
+use super::mpi::MpiLayout;
+use super::{EnvChanges, IdBytes, stage};
+use crate::base::error::Error;
+
+/// Where sent files go, under an agent's private directory.
+pub const TOPOLOGY_FILE: &str = "topology.xml";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SetupRequest {
+    Stage(stage::ToReceiver),
+    /// Appends to a staged file, or to a file in the agent's scratch directory.
+    File {
+        path: OsString,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    Prepare(Prepare),
+    OpenRendezvous {
+        network: SocketConfig,
+        master_port: Option<u16>,
+    },
+    /// Asks at which address this host can connect to the rendezvous.
+    ProbeRendezvous(IdBytes),
+    /// Apart from `Start`, so that it is encoded once for all hosts.
+    MpiLayout(MpiLayout),
+    Start(Box<Start>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SetupReply {
+    Stage(stage::FromReceiver),
+    Ready(Box<Ready>),
+    Rendezvous {
+        id: IdBytes,
+        /// The host's addresses other than loopback, the likeliest to work first.
+        addresses: Vec<IpAddr>,
+        master_port: u16,
+    },
+    /// The address that worked, or `None` if the rendezvous is on the same machine. The error
+    /// lists the attempts.
+    RendezvousProbed(Result<Option<IpAddr>, String>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Prepare {
+    /// For each stream.
+    pub credit: u64,
+    pub environment: Vec<(OsString, OsString)>,
+    /// `None` if no rank will start.
+    pub wdir: Option<OsString>,
+    pub programs: Vec<ProgramSpec>,
+    /// [`TOPOLOGY_FILE`] has been sent, and replaces detection.
+    pub is_described: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProgramSpec {
+    pub command: Vec<OsString>,
+    /// The SHA-256 of the head's copy, if that is to be sent where the host has no equal one.
+    pub digest: Option<[u8; 32]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ready {
+    pub topology: HostTopology,
+    /// Why the working directory cannot be used, and where ranks would start instead.
+    pub wdir_fault: Option<(String, String)>,
+    pub programs: Vec<Result<Presence, Error>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Presence {
+    Present,
+    /// The head must send its copy to this path.
+    Wanted {
+        path: OsString,
+        differs: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    pub id: IdBytes,
+    pub ranks: Vec<RankStart>,
+    pub environment: EnvChanges,
+    /// Under the agent's private directory.
+    pub algorithms: Vec<OsString>,
+    /// For stdin, stdout and stderr: the user's terminal, if it is one.
+    pub windows: [Option<WindowSize>; 3],
+    pub is_traced: bool,
+    pub runtime: PreloadMode,
+    /// For when the agent has to stop the ranks without the head.
+    pub grace: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankStart {
+    pub rank: u32,
+    /// An index into [`Prepare::programs`].
+    pub program: usize,
+    /// Empty if it may run anywhere.
+    pub cpus: Vec<u32>,
+    pub environment: EnvChanges,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum PreloadMode {
+    /// Nothing is preloaded
+    #[default]
+    Auto,
+    /// NCCL and RCCL programs use rcx's library
+    Rcx,
+    /// They keep their library, and rcx records their calls
+    Watch,
+}
