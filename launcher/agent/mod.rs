@@ -12,8 +12,8 @@ mod id;
 mod input;
 mod monitor;
 pub mod pmi;
-mod preload;
 mod program;
+mod rank_env;
 mod rank_socket;
 mod ranks;
 mod reaper;
@@ -221,7 +221,7 @@ impl Agent {
             SetupRequest::MpiLayout(layout) => self.ranks.mpi.set_layout(layout),
             SetupRequest::Start(_) if self.teardown.is_some() => {}
             SetupRequest::Start(start) => {
-                self.grace = start.grace;
+                self.grace = start.job.grace;
                 self.ranks.start(*start, &self.workspace)?;
             }
         }
@@ -241,9 +241,12 @@ impl Agent {
                 self.head.send(RunReport::RankStatuses(asked, self.ranks.statuses()))
             }
             RunRequest::QueryHistory(rank) => self.ranks.request_history(rank),
-            RunRequest::Stack(rank) => {
-                self.stacks.take(rank, self.ranks.client(rank), &mut self.head)
-            }
+            RunRequest::Stack(rank) => self.stacks.take(
+                rank,
+                self.ranks.client(rank),
+                self.workspace.env(),
+                &mut self.head,
+            ),
             RunRequest::Fenced(fence) => self.ranks.mpi.fenced(fence),
         }
     }

@@ -6,17 +6,18 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::{env, iter};
 
-use super::workspace::{Workspace, prepend};
+use super::workspace::Workspace;
 use crate::base::error::{Error, Result, code};
 use crate::base::os;
-use crate::base::program::{is_executable, is_path, is_python, on_path};
-use crate::protocol::{EnvChanges, Presence, ProgramSpec};
+use crate::base::program::{is_executable, is_path, is_python};
+use crate::protocol::{Presence, ProgramSpec};
 
 pub struct Invocation {
     pub executable: PathBuf,
     /// From `argv[0]` on.
     pub arguments: Vec<OsString>,
-    pub environment: EnvChanges,
+    /// Where the modules of a script that was copied into the scratch directory are.
+    pub python_path: Option<PathBuf>,
 }
 
 impl Invocation {
@@ -40,7 +41,7 @@ pub fn find(
     let ProgramSpec { command: mut arguments, digest } = program;
     let name = PathBuf::from(&arguments[0]);
     let is_script = is_python(name.as_ref());
-    let mut environment = EnvChanges::new();
+    let mut python_path = None;
     let mut presence = Presence::Present;
     let is_equal = |digest| {
         let is_usable = in_wdir && (is_script || is_executable(&name));
@@ -53,12 +54,11 @@ pub fn find(
         presence = Presence::Wanted { path: path.into(), differs: in_wdir && name.exists() };
         if is_script {
             // Python looks for a script's modules beside it.
-            let beside = Path::new(".").join(name.parent().unwrap_or(&name));
-            environment.push(("PYTHONPATH".into(), Some(prepend(&beside, "PYTHONPATH"))));
+            python_path = Some(Path::new(".").join(name.parent().unwrap_or(&name)));
         }
         copy
     } else {
-        locate(&name, workspace.name())?
+        locate(&name, workspace)?
     };
     if !is_script {
         // Through the link, so that a rank that is rcx itself has rcx's name.
@@ -66,9 +66,10 @@ pub fn find(
             .then(|| env::current_exe().ok())
             .flatten();
         let executable = itself.filter(|path| path.exists()).unwrap_or(file);
-        return Ok((Invocation { executable, arguments, environment }, presence));
+        return Ok((Invocation { executable, arguments, python_path }, presence));
     }
-    let python = on_path("python").or_else(|| on_path("python3")).ok_or_else(|| {
+    let env = workspace.env();
+    let python = env.which("python").or_else(|| env.which("python3")).ok_or_else(|| {
         let (name, host) = (name.display(), workspace.name());
         let remedy = "Activate an environment that every host can see.";
         Error::new(
@@ -77,15 +78,15 @@ pub fn find(
         )
     })?;
     arguments.splice(..1, iter::once(python.clone().into()).chain(["-u".into(), file.into()]));
-    Ok((Invocation { executable: python, arguments, environment }, presence))
+    Ok((Invocation { executable: python, arguments, python_path }, presence))
 }
 
-fn locate(name: &Path, host: &str) -> Result<PathBuf> {
-    let shown = name.display();
+fn locate(name: &Path, workspace: &Workspace) -> Result<PathBuf> {
+    let (shown, host) = (name.display(), workspace.name());
     let refuse =
         |code, fault: &str| Err(Error::new(code, format!("cannot run {shown} on {host}: {fault}")));
     if !is_path(name.as_ref()) {
-        return match on_path(name) {
+        return match workspace.env().which(name) {
             Some(file) => Ok(file),
             None if name.is_file() => refuse(
                 code::NOT_FOUND,

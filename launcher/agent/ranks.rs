@@ -1,7 +1,6 @@
 //! This host's ranks, from their start to their exit.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
@@ -19,14 +18,15 @@ use super::conn::HeadConn;
 use super::descendants::Tree;
 use super::input::Input;
 use super::monitor::{MemoryKills, RankMonitor};
+use super::rank_env::RankEnv;
 use super::rank_socket::RankSocket;
 use super::stdio::StdioPipe;
 use super::workspace::Workspace;
 use super::{pmi, program, spawn};
 use crate::base::error::Result;
 use crate::protocol::{
-    AgentId, EnvChanges, Exit, HeartbeatStatus, OutputStream, RankStart, RankStatus, RunReport,
-    Start, WaitStatus, WindowSize,
+    AgentId, Exit, HeartbeatStatus, OutputStream, RankStart, RankStatus, RunReport, Start,
+    WaitStatus, WindowSize,
 };
 
 pub struct Ranks {
@@ -36,7 +36,9 @@ pub struct Ranks {
     /// By stream.
     captures: [Capture; 2],
     id: UniqueId,
-    environment: EnvChanges,
+    /// The layers up to the job's.
+    env: RankEnv,
+    local_size: usize,
     windows: [Option<WindowSize>; 3],
     pending: VecDeque<RankStart>,
     /// None of them has been reaped, so their pids are safe to signal.
@@ -62,7 +64,8 @@ impl Ranks {
             captures: [Capture::new(OutputStream::Stdout)?, Capture::new(OutputStream::Stderr)?],
             socket: RankSocket::open(agent_id)?,
             id: UniqueId::from_bytes([0; UniqueId::BYTES]),
-            environment: EnvChanges::new(),
+            env: RankEnv::default(),
+            local_size: 0,
             windows: [None; 3],
             pending: VecDeque::new(),
             running: BTreeMap::new(),
@@ -80,23 +83,13 @@ impl Ranks {
             .chunk_by(|a, b| a.program == b.program)
             .map(|it| workspace.program(it[0].program));
         let programs: Vec<_> = runs.map(|it| (&*it.executable, &*it.arguments)).collect();
-        self.mpi.start(
-            start.ranks.iter().map(|it| it.rank).collect(),
-            &programs,
-            workspace.name(),
-        )?;
-        self.id = UniqueId::from_bytes(start.id.into_array());
+        self.mpi.start(start.ranks.iter().map(|it| it.rank).collect(), &programs, workspace)?;
+        self.env = workspace.env().clone().with_job(&start, workspace, self.socket.name());
+        self.local_size = start.ranks.len();
+        self.id = UniqueId::from_bytes(start.job.id.into_array());
+        self.windows = start.job.windows;
+        self.is_traced = start.job.is_traced;
         self.pending = start.ranks.into();
-        self.windows = start.windows;
-        self.is_traced = start.is_traced;
-        self.environment = start.environment;
-        self.environment.push((pm::AGENT_VARIABLE.into(), Some(self.socket.name().into())));
-        self.environment.extend(start.runtime.variables(workspace.lib_dir()));
-        let copies: Vec<OsString> =
-            start.algorithms.iter().map(|it| workspace.scratch().join(it).into()).collect();
-        if !copies.is_empty() {
-            self.environment.push(("RCX_ALGO_DIR".into(), Some(copies.join(":".as_ref()))));
-        }
         Ok(())
     }
 
@@ -105,11 +98,10 @@ impl Ranks {
     }
 
     pub fn spawn_next(&mut self, workspace: &Workspace, head: &mut HeadConn) -> Result<()> {
-        let Some(mut start) = self.pending.pop_front() else { return Ok(()) };
-        let inherited = self.mpi.admit(start.rank, &mut start.environment);
+        let Some(start) = self.pending.pop_front() else { return Ok(()) };
         let explain =
             |error| program::explain(workspace.program(start.program), &error, workspace.name());
-        inherited.and_then(|_inherited| self.spawn(&start, workspace, head)).map_err(explain)
+        self.spawn(&start, workspace, head).map_err(explain)
     }
 
     fn spawn(
@@ -119,6 +111,12 @@ impl Ranks {
         head: &mut HeadConn,
     ) -> io::Result<()> {
         let rank = start.rank;
+        let mut env = self.env.clone().with_rank(start, self.local_size, workspace);
+        // It may own a socket for the rank to inherit, so it must live until the spawn.
+        let mpi = self.mpi.admit(rank)?;
+        if let Some(mpi) = &mpi {
+            env = env.with_mpi(mpi);
+        }
         let mut streams = spawn::Streams::default();
         if rank == 0 {
             let pipe = StdioPipe::to_rank(self.windows[0])?;
@@ -130,7 +128,7 @@ impl Ranks {
             capture.add(rank, pipe.agent_end)?;
             streams[descriptor] = Some(pipe.rank_end);
         }
-        let pid = spawn::rank(workspace.program(start.program), &self.environment, start, streams)?;
+        let pid = spawn::rank(workspace.program(start.program), &env, &start.cpus, streams)?;
         self.running.insert(rank, Rank { pid, was_stopped: false, monitor: RankMonitor::new(pid) });
         self.rank_of.insert(pid, rank);
         head.send(RunReport::Started { rank, pid: pid.as_raw() });

@@ -4,12 +4,11 @@
 //! agent's page tables is a large part of starting a rank. So the child shares the agent's memory
 //! until its exec, as with `posix_spawn`.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::ffi::{CString, OsStr, OsString, c_char};
+use std::ffi::{CString, OsString, c_char};
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::{env, io, ptr};
+use std::{io, ptr};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, CpuSet, clone, sched_setaffinity};
@@ -18,7 +17,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 
 use super::program::Invocation;
-use crate::protocol::{EnvChanges, RankStart};
+use super::rank_env::RankEnv;
 
 const CHILD_STACK: usize = 64 << 10;
 const SHELL: &str = "/bin/sh";
@@ -30,12 +29,11 @@ pub type Streams = [Option<OwnedFd>; 3];
 /// Whoever calls this reaps the child.
 pub fn rank(
     program: &Invocation,
-    shared: &EnvChanges,
-    start: &RankStart,
+    env: &RankEnv,
+    cpus: &[u32],
     streams: Streams,
 ) -> io::Result<Pid> {
-    let changes = [shared, &program.environment, &start.environment];
-    let mut child = Child::new(program, &changes, streams, cpu_set(&start.cpus))?;
+    let mut child = Child::new(program, env, streams, cpu_set(cpus))?;
     match child.start() {
         // As in a shell, a script needs no first line that names its interpreter.
         Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) && program.is_text() => {
@@ -50,8 +48,8 @@ pub fn rank(
 }
 
 /// Whoever calls this reaps the child.
-pub fn tool(program: &Invocation, streams: Streams) -> io::Result<Pid> {
-    Child::new(program, &[&program.environment], streams, None)?.start()
+pub fn tool(program: &Invocation, env: &RankEnv, streams: Streams) -> io::Result<Pid> {
+    Child::new(program, env, streams, None)?.start()
 }
 
 fn cpu_set(cpus: &[u32]) -> Option<CpuSet> {
@@ -91,23 +89,11 @@ fn c_string(text: OsString) -> io::Result<CString> {
 impl Child {
     fn new(
         program: &Invocation,
-        changes: &[&EnvChanges],
+        env: &RankEnv,
         streams: Streams,
         cpus: Option<CpuSet>,
     ) -> io::Result<Self> {
-        let inherited: Vec<(OsString, OsString)> = env::vars_os().collect();
-        let mut variables: BTreeMap<&OsStr, Option<&OsStr>> =
-            inherited.iter().map(|(name, value)| (name.as_ref(), Some(value.as_ref()))).collect();
-        variables.extend(
-            changes
-                .iter()
-                .copied()
-                .flatten()
-                .map(|(name, value)| (name.as_ref(), value.as_deref())),
-        );
-        let settings = variables
-            .into_iter()
-            .filter_map(|(name, value)| Some([name, value?].join("=".as_ref())));
+        let settings = env.iter().map(|(name, value)| [name.as_os_str(), value].join("=".as_ref()));
         let null = || File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
         let [stdin, stdout, stderr] = streams.map(|stream| stream.map_or_else(null, Ok));
         Ok(Self {

@@ -11,8 +11,8 @@ use nix::unistd::Pid;
 
 use super::conn::HeadConn;
 use super::program::Invocation;
+use super::rank_env::RankEnv;
 use super::spawn;
-use crate::base::program::on_path;
 use crate::protocol::{RunReport, STACK_TIMEOUT};
 
 const FRAMES: usize = 8;
@@ -44,8 +44,8 @@ struct Debugger {
 
 impl Stacks {
     /// The head gets an answer in any case, if only an empty one.
-    pub fn take(&mut self, rank: u32, process: Option<Pid>, head: &mut HeadConn) {
-        match process.and_then(start) {
+    pub fn take(&mut self, rank: u32, process: Option<Pid>, env: &RankEnv, head: &mut HeadConn) {
+        match process.and_then(|pid| start(pid, env)) {
             Some((pid, output)) => {
                 _ = self.0.insert(pid, Debugger { rank, output, started: Instant::now() })
             }
@@ -69,16 +69,19 @@ impl Stacks {
     }
 }
 
-fn start(process: Pid) -> Option<(Pid, File)> {
+fn start(process: Pid, env: &RankEnv) -> Option<(Pid, File)> {
     let executable = fs::read_link(format!("/proc/{process}/exe")).ok()?;
     let is_python = executable.file_name()?.as_encoded_bytes().starts_with(b"python");
-    let py_spy = on_path("py-spy").filter(|_| is_python).map(|it| (it, PY_SPY));
-    let (executable, flags) = py_spy.or_else(|| Some((on_path("gdb")?, GDB)))?;
+    let py_spy = env.which("py-spy").filter(|_| is_python).map(|it| (it, PY_SPY));
+    let (executable, flags) = py_spy.or_else(|| Some((env.which("gdb")?, GDB)))?;
     let arguments = flags.iter().map(Into::into).chain([process.to_string().into()]).collect();
-    let environment = vec![("DEBUGINFOD_URLS".into(), None)];
+    let mut env = env.clone();
+    // gdb would otherwise download debug information.
+    env.change("DEBUGINFOD_URLS", None::<&str>);
     let output = memfd_create(c"rcx-stack", MFdFlags::MFD_CLOEXEC).ok()?;
     let streams = [None, Some(output.try_clone().ok()?), None];
-    let pid = spawn::tool(&Invocation { executable, arguments, environment }, streams).ok()?;
+    let pid = spawn::tool(&Invocation { executable, arguments, python_path: None }, &env, streams)
+        .ok()?;
     Some((pid, output.into()))
 }
 

@@ -1,17 +1,18 @@
 //! Makes this host ready for ranks: their environment, directory, programs and sent files.
 
 use std::env;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rcx_runtime::topology;
+use rcx_runtime::topology::{self, Description, HostTopology, Variables};
 
 use super::program::{self, Invocation};
+use super::rank_env::RankEnv;
 use crate::base::error::{Error, Result};
-use crate::base::{environment, os};
+use crate::base::os;
 use crate::install::cache::{self, Installation};
 use crate::protocol::{AgentId, Prepare, Ready, TOPOLOGY_FILE};
 
@@ -22,6 +23,9 @@ pub struct Workspace {
     scratch: PathBuf,
     /// `None` for a program that cannot run here.
     programs: Vec<Option<Invocation>>,
+    /// The layers up to the host's.
+    env: RankEnv,
+    topology: HostTopology,
 }
 
 impl Workspace {
@@ -29,7 +33,8 @@ impl Workspace {
         os::raise_open_file_limit();
         let installation = cache::install()?;
         let scratch = agent_id.directory(&installation.root);
-        Ok(Self { name: "this host".into(), installation, scratch, programs: Vec::new() })
+        let (programs, env, topology) = Default::default();
+        Ok(Self { name: "this host".into(), installation, scratch, programs, env, topology })
     }
 
     pub fn name(&self) -> &str {
@@ -60,17 +65,24 @@ impl Workspace {
         self.programs[index].as_ref().expect("the head starts only programs that were found")
     }
 
-    /// Takes on the ranks' environment and directory, so that they inherit both and so that
-    /// detection sees what they will see. No other thread may have been started.
-    pub fn prepare(&mut self, prepare: Prepare) -> Result<Ready> {
-        for (name, _) in env::vars_os().filter(|(name, _)| environment::is_a_launchers(name)) {
-            set_variable(&name, None);
-        }
-        prepare.environment.iter().for_each(|(name, value)| set_variable(name, Some(value)));
-        let search = prepend(&self.installation.lib_dir, "LD_LIBRARY_PATH");
-        set_variable("LD_LIBRARY_PATH".as_ref(), Some(&search));
+    pub fn env(&self) -> &RankEnv {
+        &self.env
+    }
 
-        let wdir_fault = prepare.wdir.and_then(|wdir| enter(wdir.as_ref()));
+    pub fn topology(&self) -> &HostTopology {
+        &self.topology
+    }
+
+    /// Enters the ranks' directory, and looks for programs and GPUs as their environment shows them.
+    pub fn prepare(&mut self, prepare: Prepare) -> Result<Ready> {
+        let (pwd, wdir_fault) = prepare.wdir.map(|wdir| enter(wdir.into())).unzip();
+        let wdir_fault = wdir_fault.flatten();
+        let described = prepare.is_described.then(|| self.scratch.join(TOPOLOGY_FILE));
+        self.env = RankEnv::new(&prepare.environment).with_host(
+            self.lib_dir(),
+            pwd.as_deref(),
+            described.as_deref(),
+        );
         let (invocations, programs) = (prepare.programs.into_iter().enumerate())
             .map(|(index, wanted)| match program::find(wanted, index, self, wdir_fault.is_none()) {
                 Ok((invocation, presence)) => (Some(invocation), Ok(presence)),
@@ -78,15 +90,12 @@ impl Workspace {
             })
             .unzip();
         self.programs = invocations;
-
-        let topology = if prepare.is_described {
-            let file = self.scratch.join(TOPOLOGY_FILE);
-            set_variable("RCX_TOPOLOGY".as_ref(), Some(file.as_ref()));
-            topology::from_file(&file).map_err(Error::usage)?
-        } else {
-            topology::detect()
+        let variables = Variables::from_lookup(|name| self.env.get(name).map(Into::into));
+        self.topology = match described {
+            Some(file) => Description::read(&file).map_err(Error::usage)?.host(&variables),
+            None => topology::detect_with(&variables),
         };
-        Ok(Ready { topology, wdir_fault, programs })
+        Ok(Ready { topology: self.topology.clone(), wdir_fault, programs })
     }
 
     /// Adds to a file under the private directory.
@@ -113,30 +122,10 @@ impl Drop for Workspace {
     }
 }
 
-/// The search path in `variable`, with `directory` put first.
-pub fn prepend(directory: &Path, variable: &str) -> OsString {
-    let mut search = OsString::from(directory);
-    if let Some(rest) = env::var_os(variable).filter(|rest| !rest.is_empty()) {
-        search.extend([":".as_ref(), rest.as_os_str()]);
-    }
-    search
-}
-
-/// On failure, returns the reason and the directory that the agent stays in.
-fn enter(wdir: &Path) -> Option<(String, String)> {
-    let entered = env::set_current_dir(wdir);
-    let now =
-        if entered.is_ok() { wdir.to_owned() } else { env::current_dir().unwrap_or_default() };
-    set_variable("PWD".as_ref(), Some(now.as_ref()));
-    entered.err().map(|error| (os::reason(&error), now.display().to_string()))
-}
-
-fn set_variable(name: &OsStr, value: Option<&OsStr>) {
-    // SAFETY: only `Workspace::prepare` gets here, while the agent still has one thread.
-    unsafe {
-        match value {
-            Some(value) => env::set_var(name, value),
-            None => env::remove_var(name),
-        }
-    }
+/// Returns the directory that the agent is in afterwards, and a `Ready::wdir_fault`.
+fn enter(wdir: PathBuf) -> (PathBuf, Option<(String, String)>) {
+    let Err(error) = env::set_current_dir(&wdir) else { return (wdir, None) };
+    let instead = env::current_dir().unwrap_or_default();
+    let fault = (os::reason(&error), instead.display().to_string());
+    (instead, Some(fault))
 }

@@ -32,6 +32,14 @@ const HOSTS: &[&str] = &[
 const DEVICES: &[&str] = &["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
 const SCHEDULERS: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
 
+/// Libraries inside the agent read these: libpmix, its hwloc, and the rendezvous. So the agent is
+/// started with the user's values.
+const AGENTS: &[&str] = &["PMIX_*", "HWLOC_*", "RCX_CONNECT_TIMEOUT"];
+
+pub fn for_agent(variables: &[(OsString, OsString)]) -> Vec<(OsString, OsString)> {
+    variables.iter().filter(|(name, _)| is_listed(name, AGENTS)).cloned().collect()
+}
+
 pub fn is_a_launchers(name: &OsStr) -> bool {
     is_listed(name, LAUNCHERS)
 }

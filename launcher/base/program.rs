@@ -18,9 +18,14 @@ pub fn is_path(program: &OsStr) -> bool {
     program.as_encoded_bytes().contains(&b'/') || is_python(program)
 }
 
+/// Finds a program on this process's `PATH`.
 pub fn on_path(name: impl AsRef<Path>) -> Option<PathBuf> {
-    let search = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-    env::split_paths(&search)
+    search(env::var_os("PATH").as_deref(), name)
+}
+
+/// Finds a program as a shell would with `path` as its `PATH`.
+pub fn search(path: Option<&OsStr>, name: impl AsRef<Path>) -> Option<PathBuf> {
+    env::split_paths(path.unwrap_or("/usr/bin:/bin".as_ref()))
         .map(|it| Path::new(".").join(it).join(&name))
         .find(|it| is_executable(it))
 }

@@ -14,7 +14,6 @@ mod staging;
 mod target;
 pub mod topology;
 mod trace;
-mod variables;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -89,7 +89,7 @@ impl Payload {
     }
 
     /// The value that ranks will inherit.
-    pub fn variable(&self, name: &str) -> Option<&OsString> {
+    fn variable(&self, name: &str) -> Option<&OsString> {
         self.environment.iter().rfind(|(key, _)| key == name).map(|(_, value)| value)
     }
 }

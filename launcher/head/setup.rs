@@ -2,18 +2,17 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::IsTerminal;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{Ipv4Addr, SocketAddr};
 
 use rcx_runtime::topology::HostTopology;
 
 use super::console::Console;
 use super::payload::{Algorithms, Payload};
-use super::variables::Shared;
 use super::{Settings, Target, topology};
 use crate::base::error::{Error, code};
 use crate::protocol::{
-    IdBytes, OutputStream, Prepare, Presence, RankStart, Ready, SetupReply, SetupRequest, Start,
-    ToHead, WindowSize, mpi,
+    IdBytes, JobInfo, OutputStream, Prepare, Presence, RankStart, Ready, SetupReply, SetupRequest,
+    Start, ToHead, WindowSize, mpi,
 };
 use crate::remote::pool::{AgentEvent, AgentPool, Frames};
 use crate::spec::{self, Job, Placement, RankPlace};
@@ -137,29 +136,36 @@ impl Setup<'_> {
         }
 
         let (id, master) = self.open_rendezvous(agents, &host_ranks).await?;
-        let (settings, name, attempt) = (self.settings, self.name, self.attempt);
-        let (size, hosts) = (placement.ranks.len(), host_ranks.len());
-        let host_timeout = job.remote.timeout;
-        let shared = Shared { settings, payload, name, attempt, host_timeout, size, hosts, master };
-        let windows = self.windows();
+        let settings = self.settings;
+        let info = JobInfo {
+            name: self.name.to_string(),
+            attempt: self.attempt,
+            max_restarts: settings.restarts,
+            size: placement.ranks.len(),
+            nodes: host_ranks.len(),
+            id,
+            master,
+            network: settings.network.clone(),
+            connect_timeout: job.remote.timeout,
+            algorithms: algorithms.iter().map(|it| it.copy.clone().into()).collect(),
+            windows: self.windows(),
+            is_traced: settings.trace.is_some(),
+            runtime: settings.policy.runtime,
+            grace: settings.policy.grace_after_failure,
+        };
         agents.broadcast(SetupRequest::MpiLayout(mpi_layout(job, &placement)));
-        for (number, group) in host_ranks.iter().enumerate() {
-            let rank = |place: &&RankPlace| RankStart {
-                rank: place.rank,
-                program: job.program_index(place.rank),
-                cpus: place.cpus.clone(),
-                environment: shared.for_rank(place, &topologies[group.host]),
-            };
-            agents.to(group.host).send(SetupRequest::Start(Box::new(Start {
-                id,
-                ranks: group.ranks.iter().map(rank).collect(),
-                environment: shared.for_host(number, group.ranks.len()),
-                algorithms: algorithms.iter().map(|it| it.copy.clone().into()).collect(),
-                windows,
-                is_traced: settings.trace.is_some(),
-                runtime: settings.policy.runtime,
-                grace: settings.policy.grace_after_failure,
-            })));
+        let rank_start = |place: &&RankPlace| RankStart {
+            rank: place.rank,
+            program: job.program_index(place.rank),
+            cpus: place.cpus.clone(),
+            local_rank: place.local_rank,
+            gpu: place.gpu,
+            visible_gpus: place.visible_gpus.clone(),
+        };
+        for (node, group) in host_ranks.iter().enumerate() {
+            let ranks = group.ranks.iter().map(rank_start).collect();
+            let start = Start { job: info.clone(), node, ranks };
+            agents.to(group.host).send(SetupRequest::Start(Box::new(start)));
         }
         Ok(placement)
     }
@@ -225,7 +231,7 @@ impl Setup<'_> {
         &self,
         agents: &mut AgentPool,
         host_ranks: &[HostRanks<'_>],
-    ) -> Result<(IdBytes, (IpAddr, u16))> {
+    ) -> Result<(IdBytes, SocketAddr)> {
         let (first, last) = (host_ranks[0].host, host_ranks[host_ranks.len() - 1].host);
         let network = self.settings.network.clone();
         agents
@@ -249,7 +255,7 @@ impl Setup<'_> {
             address =
                 probed.inspect_err(warn).ok().flatten().filter(|it| !it.is_loopback()).or(address);
         }
-        Ok((id, (address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port)))
+        Ok((id, SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port)))
     }
 
     fn windows(&self) -> [Option<WindowSize>; 3] {

@@ -115,8 +115,8 @@ mod tests {
         };
         let host = HostTopology { gpus: (0..4).map(gpu).collect(), ..HostTopology::default() };
         let place = |&(host, gpu)| {
-            let (cpus, env) = (vec![], vec![]);
-            RankPlace { rank: 0, host, local_rank: 0, local_size: 0, gpu: Some(gpu), cpus, env }
+            let (cpus, visible_gpus) = (vec![], vec![]);
+            RankPlace { rank: 0, host, local_rank: 0, gpu: Some(gpu), cpus, visible_gpus }
         };
         let ranks: Vec<RankPlace> = ranks.iter().map(place).collect();
         Target { ranks: &ranks, topologies: &[host.clone(), host] }.key()

@@ -1,7 +1,7 @@
 //! Messages from the first contact until the ranks start: files, topology, rendezvous and placement.
 
 use std::ffi::OsString;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rcx_runtime::SocketConfig;
@@ -9,7 +9,7 @@ use rcx_runtime::topology::HostTopology;
 use serde::{Deserialize, Serialize};
 
 use super::mpi::MpiLayout;
-use super::{EnvChanges, IdBytes, stage};
+use super::{IdBytes, stage};
 use crate::base::error::Error;
 
 /// Where sent files go, under an agent's private directory.
@@ -90,16 +90,35 @@ pub enum Presence {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
-    pub id: IdBytes,
+    pub job: JobInfo,
+    /// This host's index among the hosts that have ranks.
+    pub node: usize,
     pub ranks: Vec<RankStart>,
-    pub environment: EnvChanges,
-    /// Under the agent's private directory.
+}
+
+/// The part of [`Start`] that is the same for every host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobInfo {
+    pub name: String,
+    /// Counts from 0.
+    pub attempt: u32,
+    pub max_restarts: u32,
+    pub size: usize,
+    /// How many hosts have ranks.
+    pub nodes: usize,
+    pub id: IdBytes,
+    /// `MASTER_ADDR` and `MASTER_PORT`.
+    pub master: SocketAddr,
+    pub network: SocketConfig,
+    /// The ranks' limit for connecting to each other.
+    pub connect_timeout: Option<Duration>,
+    /// The algorithm directories, relative to the agent's scratch directory.
     pub algorithms: Vec<OsString>,
-    /// For stdin, stdout and stderr: the user's terminal, if it is one.
+    /// For stdin, stdout and stderr: the size of the user's terminal, if the stream is one.
     pub windows: [Option<WindowSize>; 3],
     pub is_traced: bool,
     pub runtime: PreloadMode,
-    /// For when the agent has to stop the ranks without the head.
+    /// The time from TERM to KILL if the agent has to stop the ranks without the head.
     pub grace: Duration,
 }
 
@@ -110,7 +129,10 @@ pub struct RankStart {
     pub program: usize,
     /// Empty if it may run anywhere.
     pub cpus: Vec<u32>,
-    pub environment: EnvChanges,
+    pub local_rank: u32,
+    /// The rank's GPU, and all that it may see, as indices into the host's topology.
+    pub gpu: Option<usize>,
+    pub visible_gpus: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

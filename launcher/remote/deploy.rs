@@ -63,9 +63,8 @@ impl Binary {
     /// A script that ends with `last`, in which `$rcx` is the binary. The shell reads all of it
     /// before it reads anything else.
     pub fn script(&self, last: &str) -> String {
-        let setting = env::var("RCX_CACHE_DIR").ok().and_then(|path| {
-            Some(format!("export RCX_CACHE_DIR={}; ", shlex::try_quote(&path).ok()?))
-        });
+        let setting =
+            env::var("RCX_CACHE_DIR").ok().and_then(|path| export("RCX_CACHE_DIR", &path));
         format!(
             "{SCRIPT}{}find_rcx '{}' {} {}; {last}\n",
             setting.unwrap_or_default(),
@@ -97,6 +96,13 @@ impl Report {
     }
 }
 
+/// `None` for a name that the shell would refuse.
+fn export(name: &str, value: &str) -> Option<String> {
+    let value = shlex::try_quote(value).ok()?;
+    let is_valid = name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
+    is_valid.then(|| format!("export {name}={value}; "))
+}
+
 /// As `uname -sm` prints it.
 fn system() -> String {
     let names = nix::sys::utsname::uname().expect("uname fails only for a bad pointer");
@@ -109,7 +115,13 @@ pub async fn start_agent(
     connector: &Connector,
 ) -> Result<Connection, ConnectError> {
     let binary = Binary::shared().await?;
-    send(&mut shell, [binary.script("exec \"$rcx\" agent").into_bytes()], connector).await?;
+    let exports = connector
+        .shared
+        .agent_env
+        .iter()
+        .filter_map(|(name, value)| export(name.to_str()?, value.to_str()?));
+    let last = String::from_iter(exports) + "exec \"$rcx\" agent";
+    send(&mut shell, [binary.script(&last).into_bytes()], connector).await?;
     await_greeting(shell, Some(&binary), connector).await
 }
 

@@ -10,6 +10,7 @@ mod slurm;
 mod ssh;
 
 use std::env;
+use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +27,7 @@ use self::process::{ChildRole, StderrBuffer};
 pub use self::slurm::dial::main as dial;
 pub use self::slurm::is_slurmstepd;
 use crate::base::error::{Error, Result};
-use crate::base::os;
+use crate::base::{environment, os};
 use crate::protocol::{ConnRequest, Init};
 use crate::spec::{Host, LaunchMethod, RemoteOptions, Timeout};
 
@@ -53,6 +54,7 @@ pub struct Connector {
 
 struct ConnectorState {
     method: LaunchMethod,
+    agent_env: Vec<(OsString, OsString)>,
     permits: Semaphore,
     slurm: Arc<slurm::Queue>,
 }
@@ -61,6 +63,7 @@ impl Connector {
     pub fn new(options: &RemoteOptions) -> Self {
         let shared = ConnectorState {
             method: options.method.clone(),
+            agent_env: options.agent_env.clone(),
             permits: Semaphore::new(options.parallelism),
             slurm: Arc::default(),
         };
@@ -74,6 +77,15 @@ impl Connector {
             host_timeout: self.timeout,
             is_local: host.is_local(),
         })
+    }
+
+    /// For a command whose environment the agent inherits. If rcx runs under another launcher, libpmix
+    /// in the agent must not see that launcher's variables.
+    fn set_agent_env(&self, command: &mut Command) {
+        for (name, _) in env::vars_os().filter(|(name, _)| environment::is_a_launchers(name)) {
+            command.env_remove(name);
+        }
+        command.envs(self.shared.agent_env.iter().cloned());
     }
 
     /// For while the terminal belongs to the ranks.
@@ -139,6 +151,7 @@ async fn attempt(
         let mut agent =
             Command::new(env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into()));
         agent.arg("agent");
+        connector.set_agent_env(&mut agent);
         return deploy::await_greeting(start(agent, ChildRole::Agent)?, None, connector).await;
     }
     match &connector.shared.method {

@@ -1,12 +1,13 @@
 //! From the host flags to the hosts themselves.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::time::Duration;
 
 use super::allocation::{self, Allocation};
 use super::{Host, HostOptions, hostlist};
 use crate::base::error::{Error, Result};
-use crate::base::{log, os, program};
+use crate::base::{environment, log, os, program};
 
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 const PARALLELISM: usize = 64;
@@ -28,6 +29,8 @@ pub struct RemoteOptions {
     pub timeout: Option<Duration>,
     /// How many connections may be in set-up at once.
     pub parallelism: usize,
+    /// Variables to start the agents with.
+    pub agent_env: Vec<(OsString, OsString)>,
 }
 
 impl HostOptions {
@@ -57,7 +60,8 @@ impl HostOptions {
             }
         };
         let timeout = self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0);
-        Ok((hosts, RemoteOptions { method, timeout, parallelism: PARALLELISM }))
+        let agent_env = environment::for_agent(&environment::portable());
+        Ok((hosts, RemoteOptions { method, timeout, parallelism: PARALLELISM, agent_env }))
     }
 
     fn remove_excluded(&self, hosts: &mut Vec<Host>) -> Result<()> {

@@ -32,7 +32,7 @@ pub use placement::{Placement, RankPlace, place};
 pub use rcx_runtime::Timeout;
 
 use crate::base::error::{Error, Result};
-use crate::base::log;
+use crate::base::{environment, log};
 use crate::protocol::mpi;
 
 pub const MAX_HOSTS: usize = 65_536;
@@ -86,6 +86,7 @@ impl Options {
         for setting in &self.env {
             job.env.extend(variable(setting)?);
         }
+        job.remote.agent_env.extend(environment::for_agent(&job.env));
         job.wdir_is_given = self.wdir.is_some();
         if let Some(wdir) = self.wdir.or(self.default_wdir) {
             job.wdir = absolute(&wdir)?;

@@ -6,16 +6,17 @@
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{ExitCode, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{allreduce, deadline, gpu_test, inventory};
+use crate::agent::rank_env::RankEnv;
 use crate::base::error::{Error, Result};
-use crate::base::{environment, program};
+use crate::base::program;
 use crate::protocol::checks::CheckConfig;
 use crate::protocol::frame::{self, Decoder};
 use crate::protocol::{EnvChanges, IdBytes};
@@ -38,19 +39,11 @@ impl WorkerSocket {
     /// Starts a child in the ranks' environment. The agent reaps it.
     pub fn start(config: &CheckConfig, changes: EnvChanges, task: &WorkerTask) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(program::ITSELF);
+        let mut env = RankEnv::new(&config.environment);
+        changes.into_iter().for_each(|(name, value)| env.change(name, value));
+        let mut command = env.command(program::ITSELF);
         command.arg("health-worker").stdin(OwnedFd::from(theirs));
         command.stdout(Stdio::null()).stderr(Stdio::null());
-        for (name, _) in env::vars_os().filter(|(name, _)| environment::is_a_launchers(name)) {
-            command.env_remove(name);
-        }
-        command.envs(config.environment.iter().cloned());
-        for (name, value) in changes {
-            match value {
-                Some(value) => command.env(name, value),
-                None => command.env_remove(name),
-            };
-        }
         command.spawn()?;
         let channel = Self { socket: ours, decoder: Decoder::default() };
         channel.send(task);

@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
-use crate::base::program::on_path;
+use crate::agent::rank_env::RankEnv;
 
 pub const PMIX_LIBRARY: &str = "libpmix.so.2";
 /// They run a script when their first argument is no option.
@@ -22,8 +22,8 @@ pub enum Family {
 }
 
 /// What the executable itself links.
-pub fn linked(executable: &Path) -> Family {
-    let libraries = libraries(executable);
+pub fn linked(executable: &Path, env: &RankEnv) -> Family {
+    let libraries = libraries(executable, env);
     let find = |start: &str| {
         let fits = |path: &&PathBuf| {
             path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(start.as_bytes()))
@@ -44,12 +44,12 @@ pub fn linked(executable: &Path) -> Family {
 }
 
 /// The MPI whose `mpiexec` the user would get.
-pub fn on_the_path() -> Family {
-    let Some(launcher) = on_path("mpiexec").or_else(|| on_path("mpirun")) else {
+pub fn on_the_path(env: &RankEnv) -> Family {
+    let Some(launcher) = env.which("mpiexec").or_else(|| env.which("mpirun")) else {
         return Family::Unknown;
     };
     let launcher = launcher.canonicalize().unwrap_or(launcher);
-    if launcher.to_string_lossy().contains("hydra") { Family::Pmi } else { linked(&launcher) }
+    if launcher.to_string_lossy().contains("hydra") { Family::Pmi } else { linked(&launcher, env) }
 }
 
 pub fn is_script(executable: &Path, arguments: &[OsString]) -> bool {
@@ -66,13 +66,13 @@ fn starts_with<const N: usize>(file: &Path, magic: &[u8; N]) -> bool {
 }
 
 /// Asks the loader, as `ldd` does, which runs none of the program's code.
-fn libraries(executable: &Path) -> Vec<PathBuf> {
+fn libraries(executable: &Path, env: &RankEnv) -> Vec<PathBuf> {
     let ask = || {
         let maps = fs::read_to_string("/proc/self/maps").ok()?;
         let mut mapped = maps.lines().filter_map(|line| line.split_whitespace().nth(5));
         let loader =
             mapped.find(|path| path.rsplit('/').next().is_some_and(|it| it.starts_with("ld-")))?;
-        let mut command = Command::new(loader);
+        let mut command = env.command(loader);
         command.arg("--list").arg(executable.canonicalize().ok()?);
         command.stdin(Stdio::null()).stderr(Stdio::null()).output().ok()
     };

@@ -8,4 +8,4 @@ mod pmi1;
 mod pmix;
 mod server;
 
-pub use self::server::Server;
+pub use self::server::{Endpoint, MpiRank, Server};

@@ -1,24 +1,18 @@
 //! The agent's part: chooses a protocol, tells each rank how to find it, and serves it.
 
 use std::ffi::OsString;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::Path;
-use std::{env, io, thread};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 
 use nix::poll::{PollFd, PollFlags};
 
 use super::detect::{self, Family, PMIX_LIBRARY};
 use super::pmi1::Pmi;
 use super::pmix::Pmix;
+use crate::agent::workspace::Workspace;
 use crate::base::error::{Error, Result};
-use crate::protocol::EnvChanges;
 use crate::protocol::mpi::{Fence, Mode, MpiLayout, ToCoordinator};
-
-/// An MPI that finds no server of its kind runs each rank as a job of its own, and exits 0. These
-/// values make it stop instead, with the remedy in its own error message. Scripts often choose
-/// Open MPI's `pml` or `btl`, but never its `bml`, of which there is only one.
-const STOPS_OPEN_MPI: (&str, &str) = ("OMPI_MCA_bml", "this_program_needs_rcx_run_--mpi_pmix");
-const STOPS_MPICH: (&str, &str) = ("PMI_PORT", "this_program_needs_rcx_run_--mpi_pmi");
 
 #[derive(Default)]
 pub struct Server {
@@ -34,6 +28,29 @@ pub struct Server {
 enum Service {
     Pmi(Pmi),
     Pmix(Pmix),
+}
+
+/// What a rank's MPI library needs to know, which `RankEnv` turns into variables.
+pub struct MpiRank {
+    pub endpoint: Endpoint,
+    pub rank: u32,
+    pub size: u32,
+    pub local_rank: usize,
+    pub local_size: usize,
+    /// The program links no MPI library, so one that it loads later may need the other protocol.
+    pub is_guessed: bool,
+}
+
+pub enum Endpoint {
+    /// The rank's end of its socket. Every child inherits it until it is dropped.
+    Pmi(OwnedFd),
+    Pmix {
+        /// From libpmix, for finding the server.
+        variables: Vec<(String, String)>,
+        /// Where Open MPI is to keep its shared-memory files.
+        directory: PathBuf,
+        job_id: u64,
+    },
 }
 
 impl Server {
@@ -55,14 +72,14 @@ impl Server {
         &mut self,
         ranks: Vec<u32>,
         programs: &[(&Path, &[OsString])],
-        host: &str,
+        workspace: &Workspace,
     ) -> Result<()> {
-        let mode = self.layout.mode;
+        let (mode, host, env) = (self.layout.mode, workspace.name(), workspace.env());
         self.ranks = ranks;
         if mode == Mode::None {
             return Ok(());
         }
-        let linked = programs.iter().map(|(executable, _)| detect::linked(executable)).max();
+        let linked = programs.iter().map(|(executable, _)| detect::linked(executable, env)).max();
         let linked = linked.unwrap_or(Family::Unknown);
         self.is_linked = linked != Family::Unknown;
         self.outbox.extend(self.is_linked.then_some(ToCoordinator::Expected));
@@ -71,11 +88,11 @@ impl Server {
         let family = match (mode, linked) {
             (Mode::Pmi, Family::Pmix(_)) => return Err(wrong_mode(host, "pmi", "pmix")),
             (Mode::Pmix, Family::Pmi) => return Err(wrong_mode(host, "pmix", "pmi")),
-            (Mode::Pmix, Family::Unknown) => match detect::on_the_path() {
+            (Mode::Pmix, Family::Unknown) => match detect::on_the_path(env) {
                 found @ Family::Pmix(_) => found,
                 _ => Family::Pmix(PMIX_LIBRARY.into()),
             },
-            (Mode::Auto, Family::Unknown) if has_script => detect::on_the_path(),
+            (Mode::Auto, Family::Unknown) if has_script => detect::on_the_path(env),
             (_, linked) => linked,
         };
         if let Family::Pmix(library) = family {
@@ -100,45 +117,25 @@ impl Server {
         Ok(())
     }
 
-    /// Adds the rank's variables. The descriptor must stay open until the rank has been spawned,
-    /// and no longer.
-    pub fn admit(&mut self, rank: u32, changes: &mut EnvChanges) -> io::Result<Option<OwnedFd>> {
-        let (size, local_size) = (self.layout.size(), self.ranks.len());
-        let local_rank = self.ranks.partition_point(|&other| other < rank);
-        let mut set = |name: &str, value: &dyn ToString| {
-            changes.push((name.into(), Some(value.to_string().into())))
+    /// Registers a rank that is about to be spawned. `None` under `--mpi none`.
+    pub fn admit(&mut self, rank: u32) -> io::Result<Option<MpiRank>> {
+        let endpoint = match &mut self.service {
+            None => return Ok(None),
+            Some(Service::Pmi(pmi)) => Endpoint::Pmi(pmi.admit(rank)?),
+            Some(Service::Pmix(pmix)) => Endpoint::Pmix {
+                variables: pmix.variables(rank)?,
+                directory: pmix.directory.path().into(),
+                job_id: self.layout.id,
+            },
         };
-        let may_be_other_kind = size > 1 && !self.is_linked;
-        match &mut self.service {
-            None => Ok(None),
-            Some(Service::Pmi(pmi)) => {
-                let socket = pmi.admit(rank)?;
-                set("PMI_FD", &socket.as_raw_fd());
-                set("PMI_RANK", &rank);
-                set("PMI_SIZE", &size);
-                set("MPI_LOCALRANKID", &local_rank);
-                set("MPI_LOCALNRANKS", &local_size);
-                if may_be_other_kind {
-                    set(STOPS_OPEN_MPI.0, &STOPS_OPEN_MPI.1);
-                }
-                Ok(Some(socket))
-            }
-            Some(Service::Pmix(pmix)) => {
-                pmix.variables(rank)?.iter().for_each(|(name, value)| set(name, value));
-                set("OMPI_COMM_WORLD_RANK", &rank);
-                set("OMPI_COMM_WORLD_SIZE", &size);
-                set("OMPI_COMM_WORLD_LOCAL_RANK", &local_rank);
-                set("OMPI_COMM_WORLD_NODE_RANK", &local_rank);
-                set("OMPI_COMM_WORLD_LOCAL_SIZE", &local_size);
-                if may_be_other_kind {
-                    set(STOPS_MPICH.0, &STOPS_MPICH.1);
-                }
-                let settings = open_mpi_settings(&self.layout, pmix.directory.path(), local_size);
-                let unset = settings.iter().filter(|(name, _)| env::var_os(name).is_none());
-                unset.for_each(|(name, value)| set(name, value));
-                Ok(None)
-            }
-        }
+        Ok(Some(MpiRank {
+            endpoint,
+            rank,
+            size: self.layout.size(),
+            local_rank: self.ranks.partition_point(|&other| other < rank),
+            local_size: self.ranks.len(),
+            is_guessed: !self.is_linked,
+        }))
     }
 
     pub fn interest(&self) -> Option<PollFd<'_>> {
@@ -165,26 +162,4 @@ fn wrong_mode(host: &str, given: &str, needed: &str) -> Error {
         "the program's MPI on {host} does not start through --mpi {given}, so each rank would run \
          as a job of its own.\nUse --mpi {needed}, or leave the option out."
     ))
-}
-
-/// What mpirun would tell Open MPI. The user's own values win.
-fn open_mpi_settings(
-    layout: &MpiLayout,
-    directory: &Path,
-    local_size: usize,
-) -> [(&'static str, String); 8] {
-    let is_crowded = thread::available_parallelism().is_ok_and(|cpus| local_size > cpus.get());
-    let directory = directory.display().to_string();
-    [
-        // Version 4 takes any launcher that it does not know for none at all.
-        ("OMPI_MCA_schizo", "ompi".into()),
-        ("OMPI_MCA_ess", "pmi".into()),
-        ("OMPI_MCA_orte_bound_at_launch", "1".into()),
-        ("OMPI_MCA_orte_precondition_transports", format!("{0:016x}-{0:016x}", layout.id)),
-        ("OMPI_MCA_mpi_oversubscribe", u8::from(is_crowded).to_string()),
-        ("OMPI_MCA_btl_vader_backing_directory", directory.clone()),
-        ("OMPI_MCA_btl_sm_backing_directory", directory),
-        // The other stores need the very same version of libpmix on both sides.
-        ("PMIX_MCA_gds", "hash".into()),
-    ]
 }

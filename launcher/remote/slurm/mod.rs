@@ -180,6 +180,7 @@ impl SrunStep {
 /// One task on each node, with all of the job's resources there.
 fn srun(nodes: usize, connector: &Connector) -> Command {
     let mut command = Command::new("srun");
+    connector.set_agent_env(&mut command);
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
         if ["SLURM_", "SRUN_"].iter().any(|it| text.starts_with(it))

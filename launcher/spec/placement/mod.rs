@@ -23,13 +23,13 @@ pub struct RankPlace {
     /// An index into the job's hosts.
     pub host: usize,
     pub local_rank: u32,
-    pub local_size: u32,
+
     /// An index into the host's GPUs.
     pub gpu: Option<usize>,
     /// Empty if the rank is not bound.
     pub cpus: Vec<u32>,
-    /// `RCX_DEVICE` and the visible-devices variables; `None` removes one.
-    pub env: Vec<(&'static str, Option<String>)>,
+    /// The GPUs that the rank may see, which include its own.
+    pub visible_gpus: Vec<usize>,
 }
 
 /// How many hosts from the front of the list may get a rank, as far as the list alone tells.
@@ -152,13 +152,8 @@ fn place_on_host(job: &Job, host: usize, count: u32, topology: &HostTopology) ->
         || topology.gpus.iter().any(|gpu| gpu.vendor == Vendor::Nvidia && gpu.partition.is_some());
     let cpus = binding::bind(job.bind, topology, &gpus);
     let places = (0..).zip(gpus).zip(cpus).map(|((local_rank, gpu), cpus)| {
-        let env = gpu.map_or_else(Vec::new, |gpu| {
-            let (shown, device) = if isolate { (&all[gpu..=gpu], 0) } else { (&all[..], gpu) };
-            let mut env = topology.show_only(shown);
-            env.push(("RCX_DEVICE", Some(device.to_string())));
-            env
-        });
-        RankPlace { rank: 0, host, local_rank, local_size: count, gpu, cpus, env }
+        let visible_gpus = if isolate { Vec::from_iter(gpu) } else { all.clone() };
+        RankPlace { rank: 0, host, local_rank, gpu, cpus, visible_gpus }
     });
     places.collect()
 }

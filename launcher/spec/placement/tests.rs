@@ -106,12 +106,9 @@ fn without_gpus_ranks_share_all_cores_fairly() {
 }
 
 #[test]
-fn the_published_device_is_valid_in_the_ranks_own_view() {
-    let second = |flags: &str| placed(flags, &[4, 5]).ranks[1].env.clone();
-    let view = |shown: &str, device: &str| {
-        [("CUDA_VISIBLE_DEVICES", Some(shown.into())), ("RCX_DEVICE", Some(device.into()))]
-    };
-    assert_eq!(second("-n 2"), view("4,5", "1"));
-    assert_eq!(second("-n 2 --gpus isolate"), view("5", "0"));
-    assert_eq!(second("-n 2 --gpus none"), []);
+fn a_rank_sees_all_gpus_or_only_its_own() {
+    let second = |flags: &str| placed(flags, &[4, 5]).ranks[1].visible_gpus.clone();
+    assert_eq!(second("-n 2"), [0, 1]);
+    assert_eq!(second("-n 2 --gpus isolate"), [1]);
+    assert_eq!(second("-n 2 --gpus none"), [0; 0]);
 }
