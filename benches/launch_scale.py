@@ -169,7 +169,8 @@ def local_growth(bed: Bed) -> list[list[str]]:
 def ssh_growth(bed: Bed, cluster: Cluster) -> list[list[str]]:
     print("growth over SSH", file=sys.stderr)
     costs = (
-        job_cost(bed, 4 * hosts, cluster.on_head, ["--hosts", host_list(hosts)]) for hosts in (6, 64)
+        job_cost(bed, 4 * hosts, cluster.on_head, ["--hosts", host_list(hosts)])
+        for hosts in (6, 64)
     )
     return growth(("24 ranks on 6 SSH hosts", "256 ranks on 64 SSH hosts"), *costs)
 
