@@ -1,5 +1,6 @@
 //! The signals that rcx receives, and the job's clock, which stands still while it is suspended.
 
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io;
 use std::mem::MaybeUninit;
@@ -30,9 +31,9 @@ pub enum SignalAction {
 }
 
 pub struct Signals {
-    streams: Vec<(Signal, unix::Signal)>,
+    streams: RefCell<Vec<(Signal, unix::Signal)>>,
     injector: UnboundedSender<Signal>,
-    messages: UnboundedReceiver<Signal>,
+    injected: RefCell<UnboundedReceiver<Signal>>,
 }
 
 impl Signals {
@@ -41,8 +42,9 @@ impl Signals {
         let wanted = HANDLED.into_iter().filter(|&signal| !is_ignored(signal));
         let streams =
             wanted.map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32))?)));
-        let (injector, messages) = mpsc::unbounded_channel();
-        Ok(Self { streams: streams.collect::<io::Result<_>>()?, injector, messages })
+        let streams = RefCell::new(streams.collect::<io::Result<_>>()?);
+        let (injector, injected) = mpsc::unbounded_channel();
+        Ok(Self { streams, injector, injected: injected.into() })
     }
 
     /// What is sent there counts as a signal, even one that is ignored.
@@ -50,12 +52,13 @@ impl Signals {
         self.injector.clone()
     }
 
-    pub async fn next(&mut self) -> SignalAction {
+    pub async fn next(&self) -> SignalAction {
         let signal = poll_fn(|context| {
-            if let Poll::Ready(Some(signal)) = self.messages.poll_recv(context) {
+            if let Poll::Ready(Some(signal)) = self.injected.borrow_mut().poll_recv(context) {
                 return Poll::Ready(signal);
             }
-            let mut ready = self.streams.iter_mut().filter_map(|(signal, stream)| {
+            let mut streams = self.streams.borrow_mut();
+            let mut ready = streams.iter_mut().filter_map(|(signal, stream)| {
                 stream.poll_recv(context).is_ready().then_some(*signal)
             });
             ready.next().map_or(Poll::Pending, Poll::Ready)
@@ -78,33 +81,32 @@ fn is_ignored(signal: Signal) -> bool {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Clock {
     /// The launch, moved on by the length of each suspension.
-    zero: Instant,
+    zero: Cell<Instant>,
 }
 
 impl Clock {
     pub fn start() -> Self {
-        Self { zero: Instant::now() }
+        Self { zero: Instant::now().into() }
     }
 
-    pub fn now(self) -> Duration {
-        self.zero.elapsed()
+    pub fn now(&self) -> Duration {
+        self.zero.get().elapsed()
     }
 
     /// With `None`, never.
-    pub async fn until(self, time: Option<Duration>) {
+    pub async fn until(&self, time: Option<Duration>) {
         match time {
-            Some(time) => sleep_until(self.zero + time).await,
+            Some(time) => sleep_until(self.zero.get() + time).await,
             None => std::future::pending().await,
         }
     }
 
     /// Stops this process, and returns when it has been continued.
-    pub fn suspend(&mut self) {
+    pub fn suspend(&self) {
         let since = Instant::now();
         let _ = raise(Signal::SIGSTOP);
-        self.zero += since.elapsed();
+        self.zero.update(|zero| zero + since.elapsed());
     }
 }

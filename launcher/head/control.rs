@@ -1,5 +1,7 @@
 //! Answers `rcx status` and `rcx stop` on the job's socket.
 
+use std::cell::RefCell;
+use std::future::poll_fn;
 use std::io;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
@@ -17,7 +19,7 @@ use crate::registry::{JobPhase, Name, Overview, RankOverview, request};
 use crate::supervise::{JobState, RankState, Stall};
 
 pub struct Control {
-    requests: UnboundedReceiver<StatusRequest>,
+    requests: RefCell<UnboundedReceiver<StatusRequest>>,
 }
 
 /// Someone who waits for an overview.
@@ -38,11 +40,11 @@ impl Control {
         let listener = tokio::net::UnixListener::from_std(listener.try_clone()?)?;
         let (report, requests) = mpsc::unbounded_channel();
         spawn_local(accept(listener, name, report, stops));
-        Ok(Self { requests })
+        Ok(Self { requests: requests.into() })
     }
 
-    pub async fn next(&mut self) -> Option<StatusRequest> {
-        self.requests.recv().await
+    pub async fn next(&self) -> Option<StatusRequest> {
+        poll_fn(|context| self.requests.borrow_mut().poll_recv(context)).await
     }
 }
 

@@ -7,23 +7,22 @@ use nix::sys::signal::Signal;
 
 use super::console::ConsoleError;
 use super::control::StatusRequest;
-use super::report;
-use super::session::Session;
 use super::setup::credit;
+use super::{Head, report};
 use crate::base::signals::SignalAction;
 use crate::protocol::{IoReport, OutputStream, RunReport, RunRequest, ToHead, credit_cost};
 use crate::registry::{JobPhase, TIME_TO_ANSWER};
 use crate::remote::pool::{AgentEvent, AgentPool, Frames};
-use crate::supervise::{Action, Event, HostState, Supervisor};
+use crate::supervise::{Action, Cause, Event, HostState, JobState, Supervisor};
 
 /// How long rcx waits for the hosts to stop their ranks before it suspends itself.
 const TIME_TO_SUSPEND: Duration = Duration::from_secs(2);
 
-pub struct EventLoop<'a> {
-    session: &'a mut Session,
+/// One attempt at a job, from the start of its ranks until every host has finished.
+pub struct EventLoop<'a, 'h> {
+    head: &'a mut Head<'h>,
     agents: &'a mut AgentPool,
-    supervisor: &'a mut Supervisor,
-
+    supervisor: Supervisor,
     /// By host and stream: credit that has been used and not yet promised back.
     owed: Vec<[u64; 2]>,
     /// The host of rank 0, while it is ready for input.
@@ -47,16 +46,12 @@ impl PendingQuery {
     }
 }
 
-impl<'a> EventLoop<'a> {
-    pub fn new(
-        session: &'a mut Session,
-        agents: &'a mut AgentPool,
-        supervisor: &'a mut Supervisor,
-    ) -> Self {
-        let owed = vec![[0; 2]; supervisor.job().hosts.len()];
-
+impl<'a, 'h> EventLoop<'a, 'h> {
+    pub fn new(head: &'a mut Head<'h>, agents: &'a mut AgentPool, job: JobState) -> Self {
+        let owed = vec![[0; 2]; job.hosts.len()];
+        let supervisor = Supervisor::new(head.settings.policy.clone(), job, head.clock.now());
         Self {
-            session,
+            head,
             agents,
             supervisor,
             owed,
@@ -66,14 +61,15 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    pub async fn run(mut self) {
+    /// Returns what ended the job, or `None` if it succeeded, and the final state.
+    pub async fn run(mut self) -> (Option<Cause>, JobState) {
         while !self.supervisor.is_over() {
             let has_no_processes = self.supervisor.job().count(HostState::Active) == 0;
-            if has_no_processes && self.session.abandons_output() {
-                return;
+            if has_no_processes && self.head.abandons_output() {
+                return self.supervisor.finish();
             }
             let deadline = self.deadline();
-            let Session { signals, console, clock, input, control, .. } = &mut *self.session;
+            let Head { signals, console, clock, input, control, .. } = &mut *self.head;
             tokio::select! {
                 (host, event) = self.agents.next() => self.on_agent_event(host, event),
                 request = signals.next() => self.on_signal(request),
@@ -82,20 +78,21 @@ impl<'a> EventLoop<'a> {
                 Some(request) = control.next() => self.on_status_request(request),
                 () = clock.until(deadline) => self.dispatch(Event::Tick),
             }
-            self.finish_queries(self.session.clock.now());
+            self.finish_queries(self.head.clock.now());
         }
         self.answer_status_requests();
+        self.supervisor.finish()
     }
 
     fn deadline(&self) -> Option<Duration> {
         let queries =
             self.suspending.iter().chain(self.status_query.iter().map(|(query, _)| query));
-        let others = self.supervisor.deadline().into_iter().chain(self.session.next_check());
+        let others = self.supervisor.deadline().into_iter().chain(self.head.next_check());
         queries.map(|query| query.until).chain(others).min()
     }
 
     fn begin_query(&self, limit: Duration) -> PendingQuery {
-        let began = self.session.clock.now();
+        let began = self.head.clock.now();
         PendingQuery {
             began,
             until: began + limit,
@@ -108,7 +105,7 @@ impl<'a> EventLoop<'a> {
             self.answer_status_requests();
         }
         if self.suspending.take_if(|query| query.is_over(now)).is_some() {
-            self.session.clock.suspend();
+            self.head.clock.suspend();
             self.agents.broadcast(RunRequest::Resume);
         }
     }
@@ -127,7 +124,7 @@ impl<'a> EventLoop<'a> {
         let phase =
             if self.supervisor.is_stopping() { JobPhase::Stopping } else { JobPhase::Running };
         for request in self.status_query.take().into_iter().flat_map(|(_, requests)| requests) {
-            request.answer(phase, self.session.clock.now(), Some(self.supervisor.job()));
+            request.answer(phase, self.head.clock.now(), Some(self.supervisor.job()));
         }
     }
 
@@ -158,7 +155,7 @@ impl<'a> EventLoop<'a> {
             IoReport::WantInput => self.wants_input = Some(host),
             IoReport::Suspended => _ = self.suspending.as_mut().map(|it| it.pending.remove(&host)),
             IoReport::Trace { rank, events, lost } => {
-                if let Some(trace) = &mut self.session.trace {
+                if let Some(trace) = &mut self.head.trace {
                     trace.add(rank, &self.supervisor.job().hosts[host].name, events, lost);
                 }
             }
@@ -179,12 +176,10 @@ impl<'a> EventLoop<'a> {
         let batch = credit(self.owed.len()) / 4;
         let owed = &mut self.owed[host][stream as usize];
         *owed += credit_cost(&bytes);
-        self.session.console.output(rank, stream, bytes);
+        self.head.console.output(rank, stream, bytes);
         if *owed >= batch {
             let (agent, credit) = (self.agents.to(host).clone(), std::mem::take(owed));
-            self.session
-                .console
-                .then(stream, move || agent.send(RunRequest::Credit(stream, credit)));
+            self.head.console.then(stream, move || agent.send(RunRequest::Credit(stream, credit)));
         }
         self.dispatch(Event::Output);
     }
@@ -192,7 +187,7 @@ impl<'a> EventLoop<'a> {
     fn on_signal(&mut self, request: SignalAction) {
         match request {
             SignalAction::Stop(signal) => {
-                self.session.interrupt = Some(signal);
+                self.head.interrupt.set(Some(signal));
                 self.dispatch(Event::Interrupt(signal));
             }
             SignalAction::Forward(signal) => {
@@ -210,17 +205,17 @@ impl<'a> EventLoop<'a> {
     }
 
     fn on_console_error(&mut self, error: ConsoleError) {
-        if let Some(cause) = self.session.on_console_error(error) {
+        if let Some(cause) = self.head.on_console_error(error) {
             self.dispatch(Event::CannotPrint(cause));
         }
     }
 
     fn dispatch(&mut self, event: Event) {
         // Ranks that cannot print are not silent by choice.
-        if matches!(event, Event::Tick) && !self.session.console.blocked_for().is_zero() {
+        if matches!(event, Event::Tick) && !self.head.console.blocked_for().is_zero() {
             self.dispatch(Event::Output);
         }
-        for action in self.supervisor.handle(self.session.clock.now(), event) {
+        for action in self.supervisor.handle(self.head.clock.now(), event) {
             match action {
                 Action::Send(host, message) => self.agents.to(host).send(message),
                 Action::Broadcast(message) => self.agents.broadcast(message),
@@ -229,7 +224,7 @@ impl<'a> EventLoop<'a> {
                     hosts.into_iter().for_each(|host| self.agents.to(host).send_frames(&frames));
                 }
                 Action::Report(finding) => {
-                    self.session.console.say(report::finding(&finding, self.supervisor.job()))
+                    self.head.console.say(report::finding(&finding, self.supervisor.job()))
                 }
             }
         }

@@ -7,38 +7,42 @@ mod event_loop;
 mod input;
 mod payload;
 pub mod report;
-mod session;
 mod settings;
 mod setup;
 mod staging;
 mod target;
 pub mod topology;
 mod trace;
+mod waiting;
 
+use std::cell::Cell;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
+use self::console::Console;
 use self::control::Control;
 pub use self::dry_run::dry_run;
 use self::event_loop::EventLoop;
+use self::input::Input;
 use self::payload::Payload;
 use self::report::Record;
 pub use self::report::format::time;
-use self::session::Session;
 pub use self::settings::{OutputOptions, Preflight, RankSet, Settings};
-use self::setup::{Setup, SetupError};
+use self::setup::SetupError;
 pub use self::target::Target;
 pub use self::topology::{topologies, users_algorithms};
 use self::trace::Trace;
 use crate::base::error::{Error, Result};
-use crate::base::signals::Signals;
+use crate::base::signals::{Clock, Signals};
 use crate::registry::Name;
 use crate::registry::detach::{self, Background, Side};
 use crate::remote::block_on;
 use crate::remote::pool::AgentPool;
 use crate::spec::{Host, Job, Timeout};
-use crate::supervise::{Cause, HostFailure, JobState, Supervisor};
+use crate::supervise::{Cause, HostFailure, JobState};
 
 const REPORT: &str = "report.json";
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
@@ -74,60 +78,81 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
         let control = Control::serve(name.clone(), &socket, signals.injector())
             .map_err(|error| Error::launch(format!("cannot serve the job's socket: {error}")))?;
         let trace = settings.trace.clone().zip(trace).map(|(path, file)| Trace::start(path, file));
-        let session = Session::start(settings, signals, control, trace);
-        let (name, background) = (name.to_string(), background.as_mut());
-        Ok(Launch { job, settings, payload, session, name, background, attempt: 0 }.run().await)
+        let head = Head {
+            job,
+            settings,
+            payload,
+            name,
+            attempt: 0,
+            background: background.as_mut(),
+            console: Console::new(settings.output.clone()),
+            input: Input::new(settings.forwards_input),
+            trace,
+            has_warned_of_logs: false,
+            signals,
+            control,
+            clock: Clock::start(),
+            interrupt: Cell::new(None),
+        };
+        Ok(head.run().await)
     })?;
     background.inspect(|it| it.ended(code));
     Ok(code)
 }
 
-struct Launch<'a> {
+/// All that lasts from the first attempt at a job to the last. What lasts for one attempt is in
+/// [`EventLoop`].
+struct Head<'a> {
     job: Job,
     settings: &'a Settings,
     payload: Payload,
-    session: Session,
-    name: String,
-    background: Option<&'a mut Background>,
+    name: Name,
+    /// Counts from 0.
     attempt: u32,
+    /// Under `--detach`.
+    background: Option<&'a mut Background>,
+
+    console: Console,
+    input: Input,
+    trace: Option<Trace>,
+    has_warned_of_logs: bool,
+
+    signals: Signals,
+    control: Control,
+    clock: Clock,
+    /// The signal that told rcx to stop, once one has.
+    interrupt: Cell<Option<Signal>>,
 }
 
-impl Launch<'_> {
+impl Head<'_> {
     async fn run(mut self) -> u8 {
         loop {
             let (cause, job_state) = self.attempt().await;
             let mut code = self.report(cause.as_ref(), &job_state);
             let may_restart =
-                self.attempt < self.settings.restarts && self.session.interrupt.is_none();
+                self.attempt < self.settings.restarts && self.interrupt.get().is_none();
             if let Some(cause) = cause.filter(|cause| may_restart && cause.is_retryable()) {
                 let Err(cause) = self.prepare_restart(&cause, &job_state).await else { continue };
                 code = self.report(Some(&cause), &self.job_state([]));
             }
-            if let Some(warning) = self.session.trace.take().and_then(Trace::finish) {
-                self.session.console.warn(warning);
+            if let Some(warning) = self.trace.take().and_then(Trace::finish) {
+                self.console.warn(warning);
             }
-            self.session.flush().await;
+            self.flush().await;
             return code;
         }
     }
 
     async fn attempt(&mut self) -> (Option<Cause>, JobState) {
         let mut agents = AgentPool::open(&self.job.hosts, &self.job.remote);
-        let (job, settings, payload) = (&self.job, self.settings, &self.payload);
-        let (name, attempt) = (self.name.as_str(), self.attempt);
-        let setup = async |console: &_| {
-            Setup { job, settings, payload, console, name, attempt }.run(&mut agents).await
-        };
-        let (cause, job_state) = match self.session.unless_stopped(setup).await {
+        let (cause, job_state) = match self.unless_stopped(self.start_ranks(&mut agents)).await {
             Ok(Ok(placement)) => {
                 self.background.as_deref_mut().map(Background::started);
                 let job_state = self.job_state(placement.ranks.iter().map(|place| place.host));
-                self.session.console.begin(job_state.size(), self.log_dir().as_deref());
-                let mut supervisor =
-                    Supervisor::new(settings.policy.clone(), job_state, self.session.clock.now());
-                EventLoop::new(&mut self.session, &mut agents, &mut supervisor).run().await;
-                self.session.console.end();
-                supervisor.finish()
+                self.console.begin(job_state.size(), self.log_dir().as_deref());
+                let outcome = EventLoop::new(self, &mut agents, job_state).run().await;
+                self.console.end();
+                outcome
             }
             Ok(Err(SetupError { host: Some(host), error })) => {
                 (Some(Cause::Host(host, HostFailure::Error(error))), self.job_state([]))
@@ -136,9 +161,8 @@ impl Launch<'_> {
                 (Some(Cause::Setup(error)), self.job_state([]))
             }
             Err(cause) => {
-                if let Some(host) = agents.first_unreached().map(|host| &job.hosts[host]) {
-                    self.session
-                        .console
+                if let Some(host) = agents.first_unreached().map(|host| &self.job.hosts[host]) {
+                    self.console
                         .say(format!("no rank has started, since {host} has not answered yet"));
                 }
                 (Some(cause), self.job_state([]))
@@ -146,7 +170,7 @@ impl Launch<'_> {
         };
         agents.finish().await;
         // The report must come last, also where stdout and stderr meet again further on.
-        let unprinted = self.session.flush().await;
+        let unprinted = self.flush().await;
         (cause.or(unprinted), job_state)
     }
 
@@ -166,10 +190,10 @@ impl Launch<'_> {
     fn report(&self, cause: Option<&Cause>, job_state: &JobState) -> u8 {
         let text = report::text(cause, job_state);
         if !text.is_empty() {
-            self.session.console.say(text);
+            self.console.say(text);
         }
         if let Some(directory) = &self.settings.log_dir {
-            let record = Record::new(cause, job_state, self.attempt, self.session.clock.now());
+            let record = Record::new(cause, job_state, self.attempt, self.clock.now());
             self.record(&record, directory);
         }
         cause.map_or(0, |cause| cause.code(job_state))
@@ -183,7 +207,7 @@ impl Launch<'_> {
             let file = directory.join(name);
             if let Err(error) = record.write(&file) {
                 let file = file.display();
-                return self.session.console.warn(format!("cannot write {file}: {error}"));
+                return self.console.warn(format!("cannot write {file}: {error}"));
             }
         }
     }
@@ -203,10 +227,8 @@ impl Launch<'_> {
         let pause = (FIRST_BACK_OFF * (1 << self.attempt.min(16))).min(LONGEST_BACK_OFF);
         self.attempt += 1;
         let (attempt, restarts) = (self.attempt, self.settings.restarts);
-        self.session
-            .console
-            .say(format!("restart {attempt} of {restarts} in {}", Timeout(Some(pause))));
-        self.session.unless_stopped(async |_| tokio::time::sleep(pause).await).await
+        self.console.say(format!("restart {attempt} of {restarts} in {}", Timeout(Some(pause))));
+        self.unless_stopped(tokio::time::sleep(pause)).await
     }
 
     /// Without a spare, the host is tried again.
@@ -216,7 +238,7 @@ impl Launch<'_> {
         if let Some((index, spare)) = found {
             self.job.spares.remove(index);
             let lost = &mut self.job.hosts[host];
-            self.session.console.say(format!("{spare} takes the place of {lost}"));
+            self.console.say(format!("{spare} takes the place of {lost}"));
             *lost = spare;
         }
     }

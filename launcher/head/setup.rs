@@ -6,9 +6,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use rcx_runtime::topology::HostTopology;
 
-use super::console::Console;
-use super::payload::{Algorithms, Payload};
-use super::{Settings, Target, topology};
+use super::payload::Algorithms;
+use super::{Head, Target, topology};
 use crate::base::error::{Error, code};
 use crate::protocol::{
     IdBytes, JobInfo, OutputStream, Prepare, Presence, RankStart, Ready, SetupReply, SetupRequest,
@@ -80,25 +79,16 @@ pub fn unexpected_reply() -> SetupError {
     Error::launch("an agent answered a request that it was not sent; this is a bug in rcx").into()
 }
 
-pub struct Setup<'a> {
-    pub job: &'a Job,
-    pub settings: &'a Settings,
-    pub payload: &'a Payload,
-    pub console: &'a Console,
-    pub name: &'a str,
-    pub attempt: u32,
-}
-
 /// The ranks of one host that has any.
 struct HostRanks<'a> {
     host: usize,
     ranks: Vec<&'a RankPlace>,
 }
 
-impl Setup<'_> {
+impl Head<'_> {
     /// Returns once every agent has been told to start its ranks.
-    pub async fn run(&self, agents: &mut AgentPool) -> Result<Placement> {
-        let (job, payload) = (self.job, self.payload);
+    pub async fn start_ranks(&self, agents: &mut AgentPool) -> Result<Placement> {
+        let (job, payload) = (&self.job, &self.payload);
         super::staging::stage(agents, job).await?.inspect(|note| self.console.say(note));
         let prepare = Prepare {
             environment: payload.environment.clone(),

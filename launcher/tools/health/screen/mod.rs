@@ -85,7 +85,7 @@ struct Screen {
 }
 
 impl Screen {
-    async fn serve(&mut self, mut signals: Signals) -> Option<Signal> {
+    async fn serve(&mut self, signals: Signals) -> Option<Signal> {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
