@@ -141,3 +141,13 @@ fn open_mpi_is_refused_on_a_host_without_libpmix() {
     run.args(["--mount", "sh", "-ec", hide, "-", RCX, "run", "-n", "2"]).arg(program);
     assert_eq!(run.finish().exits(125).says("needs a PMIx server").stdout, "");
 }
+
+#[test]
+fn a_remote_agent_starts_with_the_users_settings_for_libpmix_and_no_others() {
+    let cluster = Cluster::up(1);
+    let mut run = cluster.rcx();
+    run.env("PMIX_INHERITED", "a 'b'").env("OTHER", "1").env("PMIX_RANK", "7");
+    run.args(["run", "-n", "1", "--hosts", "host1", "-x", "PMIX_GIVEN=$c", "sh", "-c"]);
+    run.arg("grep -zE '^(PMIX_|OTHER=)' /proc/$PPID/environ | sort -z");
+    assert_eq!(run.finish().success().stdout, "PMIX_GIVEN=$c\0PMIX_INHERITED=a 'b'\0");
+}
