@@ -594,6 +594,9 @@ static void lifecycle(void)
     OK(ncclCommWindowRegister(comm, buffer, sizeof *buffer, &window, NCCL_WIN_DEFAULT));
     OK(ncclAllGather(&rank, buffer, 1, ncclInt, parts[0], NULL));
     REQUIRE(buffer[0] == ranks - 1 && buffer[ranks - 1] == 0);
+    void* in_window;
+    OK(ncclWinGetUserPtr(comm, window, &in_window));
+    REQUIRE(in_window == buffer);
     OK(ncclCommWindowDeregister(comm, window));
     OK(ncclCommDeregister(comm, registration));
     REQUIRE(ncclCommDeregister(comm, registration) == ncclInvalidArgument);

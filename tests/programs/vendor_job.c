@@ -23,7 +23,10 @@ static void hang(void) {
     for (;;) pause();
 }
 
+/* Odd ranks use the variant with a configuration, which must count as the same call. */
 static ncclResult_t allreduce(size_t count, ncclComm_t comm) {
+    ncclCollConfig_t hints = NCCL_COLLCONFIG_INITIALIZER;
+    if (rank % 2) return ncclAllReduceConfig(data, data, count, ncclFloat, ncclSum, comm, NULL, &hints);
     return ncclAllReduce(data, data, count, ncclFloat, ncclSum, comm, NULL);
 }
 

@@ -1,4 +1,4 @@
-/* The NCCL 2.28 and RCCL API, as librcx provides it. Needs neither CUDA nor ROCm.
+/* The NCCL 2.31 and RCCL API, as librcx provides it. Needs neither CUDA nor ROCm.
  *
  * With host buffers the stream is NULL, and a call is complete when it returns (or when its group
  * ends). With device buffers a call is enqueued on the stream.
@@ -25,12 +25,12 @@
 #endif
 
 #define NCCL_MAJOR 2
-#define NCCL_MINOR 28
-#define NCCL_PATCH 9
+#define NCCL_MINOR 31
+#define NCCL_PATCH 2
 #define NCCL_SUFFIX ""
 #define NCCL_VERSION(major, minor, patch) \
     ((major) * (((major) <= 2 && (minor) <= 8) ? 1000 : 10000) + (minor) * 100 + (patch))
-#define NCCL_VERSION_CODE 22809
+#define NCCL_VERSION_CODE 23102
 
 #ifdef __cplusplus
 extern "C" {
@@ -57,7 +57,8 @@ typedef enum {
     ncclInvalidUsage = 5,
     ncclRemoteError = 6,
     ncclInProgress = 7,
-    ncclNumResults = 8
+    ncclTimeout = 8, /* rcx reports a stall as ncclRemoteError */
+    ncclNumResults = 9
 } ncclResult_t;
 
 typedef enum {
@@ -101,8 +102,10 @@ typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarRes
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1
 #define NCCL_REVOKE_DEFAULT 0
+#define NCCL_SUSPEND_MEM 1
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
+#define NCCL_WIN_STRICT_ORDERING 2
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
 #define NCCL_CTA_POLICY_DEFAULT 0
 #define NCCL_CTA_POLICY_EFFICIENCY 1
@@ -112,7 +115,7 @@ typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarRes
 #define NCCL_UNDEF_FLOAT (-1.0f)
 
 /* Start from NCCL_CONFIG_INITIALIZER. rcx acts on blocking and maxCTAs, and accepts the rest. */
-typedef struct ncclConfig_v22800 {
+typedef struct ncclConfig_v23100 {
     size_t size;
     unsigned int magic;
     unsigned int version;
@@ -130,13 +133,51 @@ typedef struct ncclConfig_v22800 {
     int nvlsCTAs;
     int nChannelsPerNetPeer;
     int nvlinkCentricSched;
+    int graphUsageMode;
+    int numRmaCtx;
+    int maxP2pPeers;
+    int graphStreamOrdering;
+    int launchOrderImplicit;
+    int numRmaSig;
+    int rmaEagerInit;
+    int hostCftMode;
 } ncclConfig_t;
 
 #define NCCL_CONFIG_INITIALIZER                                                                  \
     {                                                                                            \
         sizeof(ncclConfig_t), 0xcafebeef, NCCL_VERSION_CODE, INT_MIN, INT_MIN, INT_MIN, INT_MIN, \
-            NULL, INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN   \
+            NULL, INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN,  \
+            INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN               \
     }
+
+/* Hints for one collective. Start from NCCL_COLLCONFIG_INITIALIZER. rcx accepts and ignores them. */
+typedef struct ncclCollConfig_v23100 {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    struct ncclConfigExt* ext;
+    int minCTAs;
+    int maxCTAs;
+    int nvlsCTAs;
+    int cgaClusterSize;
+    const char* algSelection;
+    int forceAlgSelection;
+    int CTAPolicy;
+    uint64_t userProfilerTag;
+} ncclCollConfig_t;
+
+#define NCCL_COLLCONFIG_INITIALIZER                                                               \
+    {                                                                                             \
+        sizeof(ncclCollConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NULL, INT_MIN, INT_MIN, INT_MIN, \
+            INT_MIN, NULL, 1, INT_MIN, 0                                                          \
+    }
+
+typedef enum {
+    ncclStatGpuMemSuspend = 0,
+    ncclStatGpuMemSuspended = 1,
+    ncclStatGpuMemPersist = 2,
+    ncclStatGpuMemTotal = 3
+} ncclCommMemStat_t;
 
 typedef struct ncclSimInfo_v22200 {
     size_t size;
@@ -181,6 +222,9 @@ RCX_API(ncclResult_t, ncclCommFinalize, ncclComm_t comm);
 RCX_API(ncclResult_t, ncclCommDestroy, ncclComm_t comm);
 RCX_API(ncclResult_t, ncclCommAbort, ncclComm_t comm);
 RCX_API(ncclResult_t, ncclCommRevoke, ncclComm_t comm, int flags);
+RCX_API(ncclResult_t, ncclCommSuspend, ncclComm_t comm, int flags);
+RCX_API(ncclResult_t, ncclCommResume, ncclComm_t comm);
+RCX_API(ncclResult_t, ncclCommMemStats, ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value);
 
 /* Memory. */
 RCX_API(ncclResult_t, ncclMemAlloc, void** buffer, size_t bytes);
@@ -191,6 +235,7 @@ RCX_API(ncclResult_t, ncclCommDeregister, const ncclComm_t comm, void* handle);
 RCX_API(ncclResult_t, ncclCommWindowRegister, ncclComm_t comm, void* buffer, size_t bytes,
         ncclWindow_t* window, int flags);
 RCX_API(ncclResult_t, ncclCommWindowDeregister, ncclComm_t comm, ncclWindow_t window);
+RCX_API(ncclResult_t, ncclWinGetUserPtr, ncclComm_t comm, ncclWindow_t window, void** buffer);
 
 /* Reductions. Counts are in elements; ncclReduceScatter's is what each rank receives. */
 RCX_API(ncclResult_t, ncclAllReduce, const void* input, void* output, size_t count,
@@ -227,6 +272,32 @@ RCX_API(ncclResult_t, ncclAllToAllv, const void* input, const size_t inputCounts
         const size_t inputOffsets[], void* output, const size_t outputCounts[],
         const size_t outputOffsets[], ncclDataType_t type, ncclComm_t comm, rcxStream_t stream);
 
+/* The same collectives with hints. A null config is allowed. */
+RCX_API(ncclResult_t, ncclAllReduceConfig, const void* input, void* output, size_t count,
+        ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, rcxStream_t stream,
+        const ncclCollConfig_t* config);
+RCX_API(ncclResult_t, ncclReduceConfig, const void* input, void* output, size_t count,
+        ncclDataType_t type, ncclRedOp_t op, int root, ncclComm_t comm, rcxStream_t stream,
+        const ncclCollConfig_t* config);
+RCX_API(ncclResult_t, ncclReduceScatterConfig, const void* input, void* output, size_t count,
+        ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, rcxStream_t stream,
+        const ncclCollConfig_t* config);
+RCX_API(ncclResult_t, ncclBroadcastConfig, const void* input, void* output, size_t count,
+        ncclDataType_t type, int root, ncclComm_t comm, rcxStream_t stream,
+        const ncclCollConfig_t* config);
+RCX_API(ncclResult_t, ncclAllGatherConfig, const void* input, void* output, size_t count,
+        ncclDataType_t type, ncclComm_t comm, rcxStream_t stream,
+        const ncclCollConfig_t* config);
+RCX_API(ncclResult_t, ncclGatherConfig, const void* input, void* output, size_t count,
+        ncclDataType_t type, int root, ncclComm_t comm, rcxStream_t stream,
+        const ncclCollConfig_t* config);
+RCX_API(ncclResult_t, ncclScatterConfig, const void* input, void* output, size_t count,
+        ncclDataType_t type, int root, ncclComm_t comm, rcxStream_t stream,
+        const ncclCollConfig_t* config);
+RCX_API(ncclResult_t, ncclAlltoAllConfig, const void* input, void* output, size_t count,
+        ncclDataType_t type, ncclComm_t comm, rcxStream_t stream,
+        const ncclCollConfig_t* config);
+
 /* Messages between two ranks match in order. */
 RCX_API(ncclResult_t, ncclSend, const void* input, size_t count, ncclDataType_t type, int peer,
         ncclComm_t comm, rcxStream_t stream);
@@ -246,6 +317,22 @@ RCX_API(ncclResult_t, mscclRunAlgo, const void* input, const size_t inputCounts[
         const size_t outputOffsets[], size_t count, ncclDataType_t type, int root, int peer,
         ncclRedOp_t op, mscclAlgoHandle_t handle, ncclComm_t comm, rcxStream_t stream);
 RCX_API(ncclResult_t, mscclUnloadAlgo, mscclAlgoHandle_t handle);
+
+/* These fail with ncclInvalidUsage. They are declared for programs that test NCCL_VERSION_CODE. */
+typedef struct {
+    int opCnt, peer, sigIdx, ctx;
+} ncclWaitSignalDesc_t;
+
+RCX_API(ncclResult_t, ncclCommGetUniqueId, ncclComm_t comm, ncclUniqueId* id);
+RCX_API(ncclResult_t, ncclCommGrow, ncclComm_t comm, int ranks, const ncclUniqueId* id, int rank,
+        ncclComm_t* grown, ncclConfig_t* config);
+RCX_API(ncclResult_t, ncclPutSignal, const void* input, size_t count, ncclDataType_t type, int peer,
+        ncclWindow_t window, size_t offset, int signal, int context, unsigned int flags,
+        ncclComm_t comm, rcxStream_t stream);
+RCX_API(ncclResult_t, ncclSignal, int peer, int signal, int context, unsigned int flags,
+        ncclComm_t comm, rcxStream_t stream);
+RCX_API(ncclResult_t, ncclWaitSignal, int count, ncclWaitSignalDesc_t* signals, ncclComm_t comm,
+        rcxStream_t stream);
 
 #undef RCX_API
 

@@ -144,11 +144,11 @@ static void* resolve(void** known, const char* name) {
 #define BUFFERS const void *input, void *output, size_t count, ncclDataType_t type
 #define QUEUE ncclComm_t comm, rcxStream_t stream
 
-/* And its twin in NCCL 2.32, which takes a configuration. */
+/* Defines a collective and its variant from NCCL 2.31, which also takes a configuration. */
 #define COLLECTIVE(name, extra_parameters, extra, kind, op, root)                              \
     CALL(name, (BUFFERS, LIST extra_parameters QUEUE),                                         \
          (input, output, count, type, LIST extra comm, stream), kind, count, op, root)         \
-    CALL(name##Config, (BUFFERS, LIST extra_parameters QUEUE, const void* config),             \
+    CALL(name##Config, (BUFFERS, LIST extra_parameters QUEUE, const ncclCollConfig_t* config), \
          (input, output, count, type, LIST extra comm, stream, config), kind, count, op, root)
 
 COLLECTIVE(ncclAllReduce, (ncclRedOp_t op, ), (op, ), ALL_REDUCE, op, 0)

@@ -8,6 +8,7 @@ mod engine;
 mod group;
 mod init;
 mod prepare;
+mod query;
 mod typed;
 
 pub use communicator::Communicator;

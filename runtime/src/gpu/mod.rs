@@ -145,6 +145,10 @@ impl GpuExecutor {
         }
     }
 
+    pub(crate) fn arena_bytes(&self) -> usize {
+        self.launcher.opened.resources.arena.bytes()
+    }
+
     pub(crate) fn announce(&self, registration: &Registration) {
         zero_copy::announce(&self.launcher.opened, registration);
     }

@@ -3,6 +3,7 @@
 mod api;
 mod faults;
 mod network;
+mod newest_nccl;
 mod own_files;
 mod profilers;
 mod resources;

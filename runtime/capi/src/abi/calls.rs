@@ -11,6 +11,7 @@ use rcx_runtime::{
     Result, Stream,
 };
 
+use super::config::{self, NcclCollConfig};
 use super::handles::{Entry, Handle};
 use super::{array, groups, require, store};
 use crate::profiler::Range;
@@ -94,10 +95,12 @@ impl Arguments {
         op: c_int,
         root: c_int,
         bias: *const u8,
+        config: *const NcclCollConfig,
     ) -> Result<bool> {
         // SAFETY: as the caller promises.
         unsafe {
             self.submit(op, |entry, data_type| {
+                config::check_collective(config)?;
                 let reduction = reduction(entry, op, data_type)?;
                 Ok(Operation::Collective(CollectiveCall {
                     collective,
@@ -166,9 +169,10 @@ unsafe fn pieces(entry: &Entry, arrays: [*const usize; 4]) -> Result<Operation> 
     Ok(Operation::AllToAllV(pieces.collect()))
 }
 
-/// Exports collectives whose arguments differ only in an op and a root.
+/// Exports collectives whose arguments differ only in an op and a root, each under its plain name
+/// and under the name that also takes an `ncclCollConfig_t`.
 macro_rules! collectives {
-    ($($name:ident($($extra:ident),*) => $collective:ident($op:expr, $root:expr);)*) => {
+    ($($name:ident, $configured:ident($($extra:ident),*) => $collective:ident($op:expr, $root:expr);)*) => {
         export! {$(
             fn $name(
                 input: *const u8, output: *mut u8, count: usize, data_type: c_int, $($extra: c_int,)*
@@ -176,22 +180,30 @@ macro_rules! collectives {
             ) {
                 let arguments = Arguments { input, output, count, data_type, handle, stream };
                 // SAFETY: the header states the buffers' sizes and lifetimes.
-                unsafe { arguments.collective(Collective::$collective, $op, $root, ptr::null()) }
+                unsafe { arguments.collective(Collective::$collective, $op, $root, ptr::null(), ptr::null()) }
+            }
+
+            fn $configured(
+                input: *const u8, output: *mut u8, count: usize, data_type: c_int, $($extra: c_int,)*
+                handle: Handle, stream: Stream, config: *const NcclCollConfig,
+            ) {
+                let arguments = Arguments { input, output, count, data_type, handle, stream };
+                // SAFETY: the header states the buffers' sizes and lifetimes.
+                unsafe { arguments.collective(Collective::$collective, $op, $root, ptr::null(), config) }
             }
         )*}
     };
 }
 
 collectives! {
-    ncclAllReduce(op) => AllReduce(op, 0);
-    ncclReduce(op, root) => Reduce(op, root);
-    ncclReduceScatter(op) => ReduceScatter(op, 0);
-    ncclAllGather() => AllGather(0, 0);
-    ncclAlltoAll() => AllToAll(0, 0);
-    ncclAllToAll() => AllToAll(0, 0);
-    ncclBroadcast(root) => Broadcast(0, root);
-    ncclGather(root) => Gather(0, root);
-    ncclScatter(root) => Scatter(0, root);
+    ncclAllReduce, ncclAllReduceConfig(op) => AllReduce(op, 0);
+    ncclReduce, ncclReduceConfig(op, root) => Reduce(op, root);
+    ncclReduceScatter, ncclReduceScatterConfig(op) => ReduceScatter(op, 0);
+    ncclAllGather, ncclAllGatherConfig() => AllGather(0, 0);
+    ncclAlltoAll, ncclAlltoAllConfig() => AllToAll(0, 0);
+    ncclBroadcast, ncclBroadcastConfig(root) => Broadcast(0, root);
+    ncclGather, ncclGatherConfig(root) => Gather(0, root);
+    ncclScatter, ncclScatterConfig(root) => Scatter(0, root);
 }
 
 macro_rules! all_to_all_v {
@@ -214,19 +226,26 @@ macro_rules! all_to_all_v {
 all_to_all_v!(ncclAlltoAllv, ncclAllToAllv);
 
 export! {
+    // RCCL's spelling.
+    fn ncclAllToAll(input: *const u8, output: *mut u8, count: usize, data_type: c_int, handle: Handle, stream: Stream) {
+        let arguments = Arguments { input, output, count, data_type, handle, stream };
+        // SAFETY: the header states the buffers' sizes and lifetimes.
+        unsafe { arguments.collective(Collective::AllToAll, 0, 0, ptr::null(), ptr::null()) }
+    }
+
     fn ncclAllReduceWithBias(
         input: *const u8, output: *mut u8, count: usize, data_type: c_int, op: c_int,
         handle: Handle, stream: Stream, bias: *const u8,
     ) {
         let arguments = Arguments { input, output, count, data_type, handle, stream };
         // SAFETY: the header states the buffers' sizes and lifetimes.
-        unsafe { arguments.collective(Collective::AllReduce, op, 0, bias) }
+        unsafe { arguments.collective(Collective::AllReduce, op, 0, bias, ptr::null()) }
     }
 
     fn ncclBcast(buffer: *mut u8, count: usize, data_type: c_int, root: c_int, handle: Handle, stream: Stream) {
         let arguments = Arguments { input: buffer, output: buffer, count, data_type, handle, stream };
         // SAFETY: the header states the buffer's size and lifetime.
-        unsafe { arguments.collective(Collective::Broadcast, 0, root, ptr::null()) }
+        unsafe { arguments.collective(Collective::Broadcast, 0, root, ptr::null(), ptr::null()) }
     }
 
     fn ncclSend(input: *const u8, count: usize, data_type: c_int, peer: c_int, handle: Handle, stream: Stream) {

@@ -4,12 +4,13 @@
 //! another thread, or uses a destroyed communicator, gets an error instead of freed memory.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use rcx_runtime::raw::{Comm, Registration};
+use rcx_runtime::raw::Comm;
 use rcx_runtime::{DataType, Error, Factor, Result};
 
+use super::memory::RegisteredBuffer;
 use super::scheduler::Scheduler;
 
 static ENTRIES: RwLock<BTreeMap<Handle, Arc<Entry>>> = RwLock::new(BTreeMap::new());
@@ -22,7 +23,9 @@ pub(super) struct Entry {
     pub(super) comm: Arc<Comm>,
     /// What `ncclRedOpCreatePreMulSum` made, by number.
     pub(super) ops: Mutex<BTreeMap<i32, (DataType, Factor)>>,
-    pub(super) registrations: Mutex<BTreeMap<Handle, Option<Registration>>>,
+    pub(super) registrations: Mutex<BTreeMap<Handle, RegisteredBuffer>>,
+    /// Whether `ncclCommSuspend` was called more recently than `ncclCommResume`.
+    pub(super) is_suspended: AtomicBool,
     /// With the number of calls that it was asked about.
     pub(super) scheduler: Option<(Arc<Scheduler>, AtomicU64)>,
 }
@@ -38,8 +41,13 @@ impl Handle {
     pub(super) fn insert(comm: Arc<Comm>) -> Result<Self> {
         let handle = Self::unique();
         let scheduler = Scheduler::shared()?.map(|it| (it, AtomicU64::new(0)));
-        let entry =
-            Entry { comm, ops: Mutex::default(), registrations: Mutex::default(), scheduler };
+        let entry = Entry {
+            comm,
+            ops: Mutex::default(),
+            registrations: Mutex::default(),
+            is_suspended: AtomicBool::new(false),
+            scheduler,
+        };
         ENTRIES.write().unwrap_or_else(PoisonError::into_inner).insert(handle, Arc::new(entry));
         Ok(handle)
     }

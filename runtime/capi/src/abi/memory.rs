@@ -2,11 +2,17 @@
 
 use std::ffi::c_int;
 
-use rcx_runtime::raw::{lock, memory};
+use rcx_runtime::raw::{Registration, lock, memory, settings};
 use rcx_runtime::{Error, Result};
 
 use super::handles::Handle;
 use super::{require, store};
+
+pub(super) struct RegisteredBuffer {
+    address: usize,
+    /// `None` for memory that peers cannot map, which calls stage like unregistered memory.
+    _registration: Option<Registration>,
+}
 
 /// # Safety
 /// `registration` is null or a place for the result.
@@ -23,7 +29,8 @@ unsafe fn register(
     // SAFETY: as the caller promises.
     unsafe { store(registration, new) }?;
     let shared = if bytes > 0 { entry.comm.register(buffer) } else { None };
-    lock(&entry.registrations).insert(new, shared);
+    lock(&entry.registrations)
+        .insert(new, RegisteredBuffer { address: buffer as usize, _registration: shared });
     Ok(())
 }
 
@@ -32,8 +39,12 @@ fn deregister(handle: Handle, registration: Handle) -> Result<()> {
         || lock(&handle.get()?.registrations).remove(&registration).is_some()
     {
         true => Ok(()),
-        false => Err(Error::argument("the registration is not this communicator's, or has ended")),
+        false => Err(unknown_registration()),
     }
+}
+
+fn unknown_registration() -> Error {
+    Error::argument("the registration is not this communicator's, or has ended")
 }
 
 export! {
@@ -62,6 +73,13 @@ export! {
     }
 
     fn ncclCommWindowRegister(handle: Handle, buffer: *const u8, bytes: usize, window: *mut Handle, _flags: c_int) {
+        if settings::stands_in_for_vendor() {
+            // A program built for NCCL passes a window to its kernels as a device pointer. Null
+            // is how NCCL tells it that the communicator has no symmetric memory.
+            handle.get()?;
+            // SAFETY: `window` is null or writable, as nccl.h requires of every result pointer.
+            return unsafe { store(window, Handle::NULL) };
+        }
         // SAFETY: the header asks for a place for the result.
         unsafe { register(handle, buffer, bytes, window) }
     }
@@ -72,5 +90,15 @@ export! {
 
     fn ncclCommWindowDeregister(handle: Handle, window: Handle) {
         deregister(handle, window)
+    }
+
+    fn ncclWinGetUserPtr(handle: Handle, window: Handle, buffer: *mut usize) {
+        let entry = handle.get()?;
+        let address = match window {
+            Handle::NULL => 0,
+            _ => lock(&entry.registrations).get(&window).ok_or_else(unknown_registration)?.address,
+        };
+        // SAFETY: `buffer` is null or writable, as nccl.h requires of every result pointer.
+        unsafe { store(buffer, address) }
     }
 }

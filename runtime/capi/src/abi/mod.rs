@@ -31,6 +31,7 @@ mod handles;
 mod lifecycle;
 mod memory;
 mod msccl;
+mod properties;
 mod scheduler;
 mod status;
 mod unsupported;

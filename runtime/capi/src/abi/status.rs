@@ -10,10 +10,12 @@ use rcx_runtime::{Error, ErrorKind, Result};
 use super::handles::Handle;
 use super::store;
 
-const VERSION: c_int = 22809;
+/// PyTorch accepts a configuration for a collective only from 2.31. From 2.32, XLA orders its
+/// streams by `launchCompletionEvent`, which rcx does not record.
+const VERSION: c_int = 23102;
 const SUCCESS: c_int = 0;
 const IN_PROGRESS: c_int = 7;
-const DESCRIPTIONS: [&CStr; 8] = [
+const DESCRIPTIONS: [&CStr; 9] = [
     c"success",
     c"the GPU driver failed; ncclGetLastError says how",
     c"a system call failed; ncclGetLastError says which",
@@ -22,6 +24,7 @@ const DESCRIPTIONS: [&CStr; 8] = [
     c"invalid usage; ncclGetLastError says how",
     c"another rank failed or did not come; ncclGetLastError says which",
     c"in progress",
+    c"timed out",
 ];
 
 /// Never moved or freed, because callers keep pointers to it. Its last byte stays 0.

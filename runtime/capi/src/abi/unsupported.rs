@@ -23,7 +23,9 @@ fn refuse(name: &str, family: &str) -> Result<()> {
 }
 
 const DEVICE_API: &str = "NCCL's device-side API";
-const NEWER_API: &str = "the API of NCCL after 2.28";
+const ONE_SIDED: &str = "NCCL's one-sided communication";
+const GROWING: &str = "adding ranks to a communicator";
+const PARAMETERS: &str = "NCCL's API for reading its own parameters";
 
 macro_rules! refused {
     ($family:expr => $($name:ident)*) => {
@@ -38,12 +40,19 @@ macro_rules! refused {
 }
 
 refused!(DEVICE_API => ncclDevCommCreate ncclDevCommDestroy ncclLsaBarrierCreateRequirement
-    ncclGinBarrierCreateRequirement ncclLLA2ACreateRequirement);
-refused!(DEVICE_API, returning Team::default(), Team => ncclTeamWorld ncclTeamLsa ncclTeamRail);
+    ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
+    ncclLLA2ACreateRequirement ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer
+    ncclGetMultimemDevicePointer ncclGetPeerDevicePointer ncclGetCftDeviceLeInfo
+    ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo);
+refused!(DEVICE_API, returning Team::default(), Team => ncclTeamWorld ncclTeamLsa ncclTeamRail
+    ncclTeamCft ncclTeamCftMultimem);
 refused!(DEVICE_API, returning -1, c_int => ncclTeamRankToWorld ncclTeamRankToLsa ncclLLA2ACalcSlots);
-refused!(NEWER_API => ncclCommQueryProperties ncclCommGetUniqueId ncclCommGrow ncclCommSuspend
-    ncclCommResume ncclCommMemStats ncclWinGetUserPtr ncclPutSignal ncclSignal ncclWaitSignal ncclAllReduceConfig ncclBroadcastConfig ncclReduceConfig ncclAllGatherConfig
-    ncclReduceScatterConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig);
+refused!(ONE_SIDED => ncclPutSignal ncclSignal ncclWaitSignal);
+refused!(GROWING => ncclCommGetUniqueId ncclCommGrow);
+refused!(PARAMETERS => ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter
+    ncclParamGetAllParameterKeys ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
+    ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64);
+refused!(PARAMETERS, returning (), () => ncclParamDumpAll);
 
 /// RCCL's C++ function `ncclCommDump`, which PyTorch for ROCm imports. It adds nothing to the map.
 #[unsafe(export_name = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_string\

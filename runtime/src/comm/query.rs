@@ -1,0 +1,18 @@
+//! Facts about a communicator that the C ABI reports to programs.
+
+use super::Comm;
+use crate::base::os::lock;
+
+impl Comm {
+    /// Returns a number that identifies the communicator, and is the same on all of its ranks.
+    pub fn id(&self) -> u64 {
+        self.shared().recorder.id()
+    }
+
+    /// Returns the size of this rank's GPU arena, or 0 if it has none.
+    pub fn gpu_bytes(&self) -> usize {
+        let engine = lock(&self.engine);
+        let device = engine.as_ref().and_then(|engine| engine.device.as_ref().ok());
+        device.map_or(0, |device| device.executor.arena_bytes())
+    }
+}
