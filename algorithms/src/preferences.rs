@@ -42,11 +42,7 @@ impl Preferences {
         "RCCL_ALL_TO_ALL_PIVOT_ENABLE",
     ];
 
-    /// Also returns a warning for each setting that it had to ignore.
-    pub fn from_env() -> (Self, Vec<String>) {
-        Self::from_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
-    }
-
+    /// Reads the settings through `lookup`. Also returns a warning for each that it had to ignore.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
         let mut reader = Reader { lookup: &lookup, warnings: Vec::new() };
         let algorithms = reader.exclusions("NCCL_ALGO", ALGORITHMS, algorithm_bits);

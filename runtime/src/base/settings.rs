@@ -1,12 +1,17 @@
-//! The environment variables that the library reads. docs/settings.md lists them.
+//! Reads the library's settings, from the environment and from NCCL's configuration files. Other
+//! modules ask for them by name. docs/settings.md lists them.
 
-use std::env;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::LazyLock;
 use std::time::Duration;
+use std::{env, fs};
 
+use rcx_algorithms::Preferences;
 use serde::{Deserialize, Serialize};
 
 use crate::base::timeout::Timeout;
@@ -14,6 +19,7 @@ use crate::{Error, Result};
 
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const SYSTEM_CONFIG_FILE: &str = "/etc/nccl.conf";
 
 /// Holds the name of the agent's socket in the abstract namespace, without the leading zero.
 pub const AGENT_VARIABLE: &str = "RCX_AGENT";
@@ -27,14 +33,62 @@ pub struct SocketConfig {
     pub ports: Option<RangeInclusive<u16>>,
 }
 
-/// The first of `names` that is set and not blank.
+/// The `NCCL_*` settings in NCCL's configuration files.
+pub(crate) struct ConfigFiles(BTreeMap<String, OsString>);
+
+impl ConfigFiles {
+    /// Reads the files that a process with this environment would read.
+    pub(crate) fn read(environment: impl Fn(&str) -> Option<OsString>) -> Self {
+        Self::read_with_system_file(environment, Path::new(SYSTEM_CONFIG_FILE))
+    }
+
+    /// Follows NCCL's rules, so that one file means the same to both libraries: a file that cannot
+    /// be read is skipped, nothing is unquoted, and the first value of a name wins.
+    fn read_with_system_file(
+        environment: impl Fn(&str) -> Option<OsString>,
+        system_file: &Path,
+    ) -> Self {
+        let named = environment("NCCL_CONF_FILE").filter(|path| !path.is_empty());
+        let in_home = || Some(Path::new(&environment("HOME")?).join(".nccl.conf"));
+        let user_file = named.map(PathBuf::from).or_else(in_home);
+        let mut settings = BTreeMap::new();
+        for path in user_file.as_deref().into_iter().chain([system_file]) {
+            let contents = fs::read(path).unwrap_or_default();
+            let lines = contents.split(|&byte| byte == b'\n');
+            for line in lines.filter(|line| line.starts_with(b"NCCL_")) {
+                let line = line.strip_suffix(b"\r").unwrap_or(line);
+                let Some(equals) = line.iter().position(|&byte| byte == b'=') else { continue };
+                let name = String::from_utf8_lossy(&line[..equals]).into_owned();
+                settings.entry(name).or_insert(OsStr::from_bytes(&line[equals + 1..]).into());
+            }
+        }
+        Self(settings)
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<OsString> {
+        self.0.get(name).cloned()
+    }
+}
+
+/// Returns a setting's value. A variable in the environment wins over the files, even if it is empty.
+fn value(name: &str) -> Option<OsString> {
+    static FILES: LazyLock<ConfigFiles> = LazyLock::new(|| ConfigFiles::read(|it| env::var_os(it)));
+    env::var_os(name).or_else(|| FILES.get(name))
+}
+
+/// Returns the settings that steer the choice of algorithm, and a warning for each that is ignored.
+pub fn preferences() -> (Preferences, Vec<String>) {
+    Preferences::from_variables(|name| Some(value(name)?.to_string_lossy().into_owned()))
+}
+
+/// Returns the value of the first of `names` that is set and not blank.
 pub fn text(names: &[&str]) -> Option<String> {
-    let values = names.iter().filter_map(|name| env::var(name).ok());
+    let values = names.iter().filter_map(|name| value(name)?.into_string().ok());
     values.map(|value| value.trim().to_owned()).find(|value| !value.is_empty())
 }
 
 pub fn path(names: &[&str]) -> Option<PathBuf> {
-    names.iter().filter_map(env::var_os).find(|value| !value.is_empty()).map(PathBuf::from)
+    names.iter().filter_map(|name| value(name)).find(|value| !value.is_empty()).map(PathBuf::from)
 }
 
 /// `form` completes "set it to …".
@@ -90,6 +144,36 @@ pub fn stands_in_for_vendor() -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn configuration_files_are_found_and_read_as_in_nccl() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = |name: &str, contents: &[u8]| {
+            fs::write(folder.path().join(name), contents).unwrap();
+            folder.path().join(name)
+        };
+        let system = file("system", b"NCCL_A=system\nNCCL_B==eth0\r\n");
+        let named = file("named", b"NCCL_A=named");
+        file(
+            ".nccl.conf",
+            b"# caf\xe9\n#NCCL_B=no\nNCCL_A=home\nNCCL_A=no\nNCCL_B =no\nNCCL_B\nRCX_C=no",
+        );
+        let read = |conf_file: &Path| {
+            let environment = |name: &str| match name {
+                "HOME" => Some(folder.path().into()),
+                _ => Some(conf_file.into()),
+            };
+            ConfigFiles::read_with_system_file(environment, &system)
+        };
+        for (conf_file, expected) in
+            [(Path::new(""), "home"), (&named, "named"), (Path::new("/nowhere"), "system")]
+        {
+            let files = read(conf_file);
+            assert_eq!(files.get("NCCL_A").unwrap(), expected);
+            assert_eq!(files.get("NCCL_B").unwrap(), "=eth0");
+            assert_eq!(files.get("RCX_C"), None);
+        }
+    }
 
     #[test]
     fn limits_take_the_launchers_units() {

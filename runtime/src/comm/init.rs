@@ -193,7 +193,7 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
 
 impl SelectionConfig {
     fn read(rank: u32) -> Result<Self> {
-        let (preferences, warnings) = Preferences::from_env();
+        let (preferences, warnings) = settings::preferences();
         if rank == 0 {
             warnings.iter().for_each(log::warn_once);
         }

@@ -1,6 +1,7 @@
 //! The library through its C ABI, without the launcher.
 
 mod api;
+mod config_files;
 mod faults;
 mod network;
 mod newest_nccl;

@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, Weak};
 
 use libloading::Library;
-use rcx_algorithms::{FileAlgorithm, Preferences};
+use rcx_algorithms::FileAlgorithm;
 use rcx_runtime::raw::{forks, lock, settings};
 use rcx_runtime::{Call, Collective, Error, Operation, Pieces, Result};
 
@@ -62,7 +62,7 @@ impl Scheduler {
     pub(super) fn shared() -> Result<Option<Arc<Self>>> {
         static RUNNING: Mutex<Weak<Scheduler>> = Mutex::new(Weak::new());
         let named = settings::path(&["MSCCL_SCHEDULER"]);
-        let Some(path) = named.filter(|_| Preferences::from_env().0.files_enabled()) else {
+        let Some(path) = named.filter(|_| settings::preferences().0.files_enabled()) else {
             return Ok(None);
         };
         let mut running = lock(&RUNNING);
