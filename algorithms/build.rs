@@ -17,7 +17,7 @@ fn main() {
     fs::write(out.join("bundled.rs"), format!("&[{table}]")).expect("OUT_DIR is writable");
 }
 
-/// None for a plain file.
+/// Returns `None` for a plain file.
 fn entries(directory: &Path) -> Vec<(String, PathBuf)> {
     let found = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut entries: Vec<_> =

@@ -31,7 +31,7 @@ impl Collective {
         Self::Scatter,
     ];
 
-    /// The spelling of MSCCL files and of rcx's messages.
+    /// Returns the name that MSCCL files and rcx's messages use.
     pub fn name(self) -> &'static str {
         match self {
             Self::AllReduce => "allreduce",
@@ -53,7 +53,7 @@ impl Collective {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
 
-    /// Blocks in the input buffer, on a rank that has one.
+    /// Returns the number of blocks in the input buffer, on a rank that has one.
     pub fn input_blocks(self, ranks: u32) -> u32 {
         match self {
             Self::ReduceScatter | Self::AllToAll | Self::Scatter => ranks,
@@ -61,7 +61,7 @@ impl Collective {
         }
     }
 
-    /// Blocks in the output buffer, on a rank that has one.
+    /// Returns the number of blocks in the output buffer, on a rank that has one.
     pub fn output_blocks(self, ranks: u32) -> u32 {
         match self {
             Self::AllGather | Self::AllToAll | Self::Gather => ranks,
@@ -69,17 +69,17 @@ impl Collective {
         }
     }
 
-    /// Blocks in the larger buffer, whose bytes are "the size" of a call.
+    /// Returns the number of blocks in the larger buffer, whose bytes are the size of a call.
     pub fn blocks(self, ranks: u32) -> u32 {
         self.input_blocks(ranks).max(self.output_blocks(ranks))
     }
 
-    /// False where the caller may pass a null input.
+    /// Returns false where the caller may pass a null input.
     pub fn has_input(self, is_root: bool) -> bool {
         is_root || !matches!(self, Self::Broadcast | Self::Scatter)
     }
 
-    /// False where the caller may pass a null output.
+    /// Returns false where the caller may pass a null output.
     pub fn has_output(self, is_root: bool) -> bool {
         is_root || !matches!(self, Self::Reduce | Self::Gather)
     }

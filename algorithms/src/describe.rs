@@ -1,4 +1,4 @@
-//! Steps in words, for refusals and listings.
+//! Formats a plan's steps as text, for the verifier's errors and for `rcx algo show`.
 
 use std::fmt;
 

@@ -1,4 +1,5 @@
-//! A schedule as an SVG picture: time runs to the right, and each lane is a row.
+//! Draws a schedule as an SVG picture for `rcx algo`. Time runs to the right, and each sequence is
+//! a row.
 
 use std::fmt;
 
@@ -23,11 +24,11 @@ const LEGEND: [(&str, &str); 5] = [
     ("wait", "#e4e4e4"),
 ];
 
-/// It displays as SVG.
+/// A picture of a file's schedule, which displays as SVG.
 pub struct Drawing<'a> {
     file: &'a FileAlgorithm,
     moments: Vec<Moment>,
-    /// Where each rank's rows start, and then where the last ends.
+    /// The top of each rank's rows, followed by the bottom of the last.
     tops: Vec<u32>,
 }
 
@@ -41,7 +42,7 @@ impl<'a> Drawing<'a> {
         Self { file, moments: timeline(file.schedule()).unwrap_or_default(), tops }
     }
 
-    /// The middle of a step's left edge.
+    /// Returns the middle of a step's left edge.
     fn anchor(&self, moment: &Moment) -> (u32, u32) {
         (
             LEFT + moment.time * COLUMN,

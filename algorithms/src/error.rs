@@ -1,6 +1,6 @@
-//! Why a file or a directory was refused.
+//! The errors with which the parser and the verifier refuse a file or a directory.
 
-/// Names the file, says what is wrong and where, and gives a remedy if there is a plain one.
+/// An error that names the file, says what is wrong and where, and gives a remedy if there is one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{path}: {kind}: {reason}")]
 pub struct Error {
@@ -31,7 +31,7 @@ impl Defect {
     }
 }
 
-/// What is wrong with a schedule, wherever it came from.
+/// An error in a schedule, before the name of its file is attached.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{kind}: {reason}")]
 pub struct Fault {

@@ -1,4 +1,5 @@
-//! An MSCCL file that has been proven. There is no way to make one that has not.
+//! Loads an MSCCL file: parses it, lowers it to plans and verifies them. The selector and the
+//! executors see only the result, so they never get an unproven file.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -17,10 +18,10 @@ use crate::schedule::steps;
 use crate::verify::{check_structure, timeline, verify};
 use crate::{Error, Header, NodeMap, Plan, Protocol, Request, Schedule, Shape, text};
 
-/// What may be spent on trying other roots than the likeliest, in [`Schedule::weight`].
+/// The budget for trying other roots than the likeliest, in units of [`Schedule::weight`].
 const ROOT_SEARCH_WEIGHT: usize = 1 << 21;
 
-/// Cheap to clone. Two are equal if their names and contents are.
+/// A proven MSCCL file. It is cheap to clone, and two are equal if their names and contents are.
 #[derive(Clone)]
 pub struct FileAlgorithm(Arc<Proven>);
 
@@ -45,7 +46,7 @@ impl Source {
     }
 }
 
-/// What the proof of a file worked out, with which another process can skip it.
+/// The results of a file's proof, with which another process can skip the proof.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ProofResult {
     pub root: u32,
@@ -93,27 +94,28 @@ impl FileAlgorithm {
         Ok(Self(Arc::new(Proven { source, header, schedule, warnings })))
     }
 
-    /// Without its directory.
+    /// Returns the file's name, without its directory.
     pub fn name(&self) -> &str {
         &self.0.source.name
     }
 
-    /// As they were read, so perhaps compressed.
+    /// Returns the bytes as they were read, which may be compressed.
     pub fn contents(&self) -> &[u8] {
         &self.0.source.contents
     }
 
-    /// Of the contents, for ranks to compare.
+    /// Returns the SHA-256 of the contents, which ranks compare at init.
     pub fn digest(&self) -> [u8; 32] {
         self.0.source.digest
     }
 
-    /// Enough of the digest to tell files apart in a call's signature.
+    /// Returns enough of the digest to tell files apart in a call's signature.
     pub fn fingerprint(&self) -> u64 {
         u64::from_le_bytes(*self.digest().first_chunk().expect("a digest has 32 bytes"))
     }
 
-    /// Whether it computes no collective, so that its steps alone say what the buffers hold.
+    /// Returns whether the file computes no collective, so that its steps alone say what the
+    /// buffers hold.
     pub fn is_custom(&self) -> bool {
         self.header().collective.is_none()
     }
@@ -134,12 +136,14 @@ impl FileAlgorithm {
         &self.schedule().plans[rank as usize]
     }
 
-    /// Each starts with the file's path. There are none if another process did the proving.
+    /// Returns the proof's warnings, each starting with the file's path. There are none if another
+    /// process did the proof.
     pub fn warnings(&self) -> &[String] {
         &self.0.warnings
     }
 
-    /// Whether the file computes this call, at whatever size, and the count divides into chunks.
+    /// Returns whether the file computes this call, at whatever size, and the count divides into
+    /// chunks.
     pub fn fits(&self, request: &Request) -> bool {
         let schedule = self.schedule();
         schedule.collective == Some(request.collective)
@@ -148,7 +152,7 @@ impl FileAlgorithm {
             && request.count.is_multiple_of(self.shape().chunks_per_block as usize)
     }
 
-    /// The file's own size range, as sizes of the larger buffer.
+    /// Returns the file's own size range, as sizes of the larger buffer.
     pub fn bytes(&self) -> RangeInclusive<u64> {
         let header = self.header();
         let blocks = header.collective.map_or(1, |it| it.blocks(header.ranks));
@@ -166,7 +170,8 @@ impl FileAlgorithm {
         }
     }
 
-    /// For the cost model. It takes the longest path to cross hosts as often as an average message.
+    /// Summarises the schedule for the cost model. It assumes that the longest path crosses hosts
+    /// as often as an average message does.
     pub(crate) fn summary(&self, nodes: &NodeMap) -> CostSummary {
         let (schedule, shape) = (self.schedule(), self.shape());
         let mut local = vec![(0, 0); schedule.plans.len()];

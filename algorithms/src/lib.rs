@@ -1,4 +1,5 @@
-//! Collective schedules: their one form, where they come from, and which one a call gets.
+//! Collective schedules: the plan that executors run, its generators, MSCCL files, the verifier,
+//! and the selection of an algorithm for a call. The runtime and the launcher both use it.
 
 #![forbid(unsafe_code)]
 

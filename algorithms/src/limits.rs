@@ -1,14 +1,15 @@
-//! What rcx accepts of an algorithm file. Each limit is well above every published file.
+//! The limits that the parser and the verifier put on an algorithm file, so that a bad one cannot
+//! exhaust time or memory. Each is well above every published file.
 
 use std::fmt::Display;
 
 use crate::error::{Defect, Fault};
 
-/// Of one file, after decompression.
+/// The size of one file, after decompression.
 pub const FILE_BYTES: u64 = 32 << 20;
 pub const DIRECTORY_BYTES: u64 = 128 << 20;
 pub const DIRECTORY_FILES: u64 = 1024;
-/// Of one index. Selection goes through them in turn.
+/// The rules in one index, which selection searches linearly.
 pub const RULES: u64 = 1 << 16;
 pub const RANKS: u64 = 1024;
 pub const CHANNELS: u64 = 1024;

@@ -1,4 +1,4 @@
-//! Where a communicator's ranks and buffers are.
+//! Describes which host each rank is on and which memory a call uses, for generators and selection.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -11,7 +11,7 @@ pub struct NodeMap {
 }
 
 impl NodeMap {
-    /// Takes any label for each rank's host. There must be at least one rank.
+    /// Builds the map from any label for each rank's host. There must be at least one rank.
     pub fn new(host_of_rank: Vec<u32>) -> Self {
         assert!(!host_of_rank.is_empty(), "a communicator has at least one rank");
         let mut nodes = Self { host_of_rank: Vec::new(), hosts: Vec::new() };
@@ -27,7 +27,7 @@ impl NodeMap {
         nodes
     }
 
-    /// Hosts of `per_host` consecutive ranks.
+    /// Returns a map of hosts with `per_host` consecutive ranks each.
     pub fn uniform(hosts: u32, per_host: u32) -> Self {
         Self::new((0..hosts * per_host).map(|rank| rank / per_host).collect())
     }
@@ -36,12 +36,12 @@ impl NodeMap {
         self.host_of_rank.len() as u32
     }
 
-    /// Each host's ranks, ascending. Hosts are in the order of their first ranks.
+    /// Returns each host's ranks, ascending. Hosts are in the order of their first ranks.
     pub fn hosts(&self) -> &[Vec<u32>] {
         &self.hosts
     }
 
-    /// An index into [`Self::hosts`].
+    /// Returns the index of the rank's host in [`Self::hosts`].
     pub fn host_of(&self, rank: u32) -> usize {
         self.host_of_rank[rank as usize]
     }
@@ -58,7 +58,7 @@ impl NodeMap {
         self.hosts.iter().map(|host| host.len() as u32).min().unwrap_or(1)
     }
 
-    /// The hosts, turned so that `first` leads its host and that host leads the others.
+    /// Returns the hosts, rotated so that `first` is first in its host and that host is first.
     pub(crate) fn hosts_from(&self, first: u32) -> Vec<Vec<u32>> {
         let mut hosts = self.hosts.clone();
         hosts.rotate_left(self.host_of(first));

@@ -1,13 +1,14 @@
-//! The environment variables that steer selection.
+//! Parses the settings that steer selection, such as `NCCL_ALGO`. The runtime supplies their
+//! values, and the selector consults the result.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Algorithm, Choice, Collective, Generator, Protocol};
 
-/// What the user asked of selection. All ranks of a communicator must have the same.
+/// The user's settings for selection. All ranks of a communicator must have the same.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Preferences {
-    /// `RCX_ALGO`: used for every call that it can serve.
+    /// The algorithm from `RCX_ALGO`, which is used for every call that it can serve.
     pub forced: Option<Choice>,
     /// `NCCL_ALGO` and `NCCL_PROTO`, as the bits that each collective may not use.
     excluded: [u32; Collective::ALL.len()],
@@ -68,12 +69,12 @@ impl Preferences {
         self.files_disabled |= self.files_need_own_process;
     }
 
-    /// False if MSCCL is switched off, which goes for a plug-in too.
+    /// Returns false if MSCCL is switched off, which applies to the scheduler plug-in too.
     pub fn files_enabled(&self) -> bool {
         !self.files_disabled
     }
 
-    /// Whether `NCCL_ALGO` leaves this kind of algorithm in.
+    /// Returns whether `NCCL_ALGO` allows this kind of algorithm.
     pub(crate) fn allows(&self, collective: Collective, algorithm: &Algorithm) -> bool {
         let bit = match algorithm {
             Algorithm::OneShot | Algorithm::TwoShot => DIRECT,
@@ -83,7 +84,7 @@ impl Preferences {
         self.excluded[collective as usize] & bit == 0
     }
 
-    /// Whether `NCCL_PROTO` leaves this wire format in.
+    /// Returns whether `NCCL_PROTO` allows this protocol.
     pub(crate) fn allows_protocol(&self, collective: Collective, protocol: Protocol) -> bool {
         let bits = if protocol == Protocol::LL { LL } else { LL128 | SIMPLE };
         self.excluded[collective as usize] & bits != bits

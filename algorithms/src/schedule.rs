@@ -1,4 +1,5 @@
-//! The plans of all ranks together, which is what can be proven, written and drawn.
+//! The plans of all ranks together. The verifier, the MSCCL writer and the drawing work on these,
+//! while an executor needs only its own rank's plan.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,16 +7,17 @@ use crate::{Action, Buffer, Collective, Place, Plan, Sequence, Shape, Step};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
-    /// None where there is no result to prove, as for MSCCL's `custom`.
+    /// This is `None` where there is no result to prove, as for MSCCL's `custom`.
     pub collective: Option<Collective>,
-    /// 0 where the collective has none.
+    /// The root is 0 where the collective has none.
     pub root: u32,
-    /// By rank.
+    /// The plan of each rank.
     pub plans: Vec<Plan>,
 }
 
 impl Schedule {
-    /// Takes the sizes in `shape` from the lanes, and the rest as it is.
+    /// Builds a schedule. The sizes in `shape` are measured from the sequences, and its other
+    /// fields are kept.
     pub(crate) fn measured(
         collective: Option<Collective>,
         root: u32,
@@ -42,15 +44,15 @@ impl Schedule {
         self.plans[0].shape
     }
 
-    /// The chunks in one of a rank's buffers: 0 if it has none. Without a collective, the caller's
-    /// buffers need to be only as long as the steps reach.
+    /// Returns the number of chunks in one of a rank's buffers, or 0 if the rank has none. Without
+    /// a collective, the caller's buffers need to be only as long as the steps reach.
     pub fn chunks_in(&self, rank: u32, buffer: Buffer) -> u32 {
         let (shape, is_root) = (self.shape(), rank == self.root);
         let reach_of = |buffer| reach(&self.plans[rank as usize].sequences, buffer);
         let blocks = match (self.collective, buffer) {
             (_, Buffer::Scratch) => return shape.scratch_chunks,
             (None, _) if shape.out_of_place => return reach_of(buffer),
-            // The two are one memory, whichever name the steps use for it.
+            // In place the input and the output are one memory, whichever name the steps use.
             (None, _) => return reach_of(Buffer::Input).max(reach_of(Buffer::Output)),
             (Some(it), Buffer::Input) if it.has_input(is_root) => it.input_blocks(self.ranks()),
             (Some(it), Buffer::Output) if it.has_output(is_root) => it.output_blocks(self.ranks()),
@@ -59,7 +61,8 @@ impl Schedule {
         blocks * shape.chunks_per_block
     }
 
-    /// The chunks that one rank sends to another, for each pair that talks.
+    /// Returns the number of chunks that one rank sends to another, for each pair that
+    /// communicates.
     pub fn link_chunks(&self) -> BTreeMap<(u32, u32), u64> {
         let mut links = BTreeMap::new();
         for (rank, plan) in (0..).zip(&self.plans) {
@@ -72,7 +75,8 @@ impl Schedule {
         links
     }
 
-    /// Roughly what a proof costs: it visits every lane, step, moved chunk and stored chunk.
+    /// Estimates the cost of a proof, which visits every sequence, step, moved chunk and stored
+    /// chunk.
     pub(crate) fn weight(&self) -> usize {
         let of_rank = |(rank, plan): (u32, &Plan)| {
             let moved: usize = steps(&plan.sequences).map(|step| 4 + step.chunks as usize).sum();
@@ -81,7 +85,7 @@ impl Schedule {
         (0..).zip(&self.plans).map(of_rank).sum()
     }
 
-    /// Where a rank's chunks lie in one memory that holds all its buffers.
+    /// Lays out all of a rank's buffers in one address space, so that in-place overlap shows.
     pub(crate) fn addresses(&self, rank: u32, in_place: bool) -> Addresses {
         let [input, output, scratch] =
             [Buffer::Input, Buffer::Output, Buffer::Scratch].map(|it| self.chunks_in(rank, it));
@@ -101,7 +105,7 @@ impl Schedule {
 pub(crate) struct Addresses {
     starts: [u32; 3],
     pub size: usize,
-    /// Whether input and output share memory.
+    /// True if the input and the output share memory.
     pub overlap: bool,
 }
 
@@ -110,7 +114,7 @@ impl Addresses {
         (self.starts[place.buffer as usize] + place.chunk) as usize
     }
 
-    /// Whether the action is a copy onto itself, which touches nothing.
+    /// Returns whether the action is a copy onto itself, which touches nothing.
     pub fn is_idle(&self, action: &Action) -> bool {
         matches!(*action, Action::Copy { source, target } if self.of(source) == self.of(target))
     }
@@ -120,7 +124,7 @@ pub(crate) fn steps(sequences: &[Sequence]) -> impl Iterator<Item = &Step> {
     sequences.iter().flat_map(|sequence| &sequence.steps)
 }
 
-/// One more than the last chunk of `buffer` that the lanes name.
+/// Returns one more than the last chunk of `buffer` that the sequences name.
 pub(crate) fn reach(sequences: &[Sequence], buffer: Buffer) -> u32 {
     let ends = steps(sequences).flat_map(|step| {
         let places = step.action.places().filter(move |place| place.buffer == buffer);

@@ -1,4 +1,5 @@
-//! A directory's index, which gives size ranges to its files and to built-in algorithms.
+//! Parses and writes a directory's `index.txt`, which assigns size ranges to its files and to
+//! built-in algorithms. `rcx tune` writes one, and the selector follows it.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -10,10 +11,10 @@ const FORMAT: &str = "rcx-index";
 const VERSION: &str = "1";
 const COLUMNS: &str = "collective ranks memory from to algorithm basis";
 
-/// It displays as the text of its file.
+/// An index, which displays as the text of its file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Index {
-    /// The first that applies, and whose algorithm can serve the call, wins.
+    /// The first rule that applies, and whose algorithm can serve the call, wins.
     pub rules: Vec<Rule>,
 }
 
@@ -22,7 +23,7 @@ pub struct Rule {
     pub collective: Collective,
     pub ranks: u32,
     pub memory: Memory,
-    /// Of the larger buffer.
+    /// The sizes of the larger buffer to which the rule applies.
     pub bytes: RangeInclusive<u64>,
     pub choice: Choice,
     pub basis: Basis,
@@ -38,7 +39,7 @@ pub enum Basis {
 impl Index {
     pub const FILE_NAME: &str = "index.txt";
 
-    /// None for a file that only happens to have an index's name.
+    /// Returns `None` for a file that only happens to have an index's name.
     pub(super) fn parse(text: &str) -> Result<Option<Self>, Fault> {
         let lines = (1..).zip(text.lines().flat_map(|line| line.split('\r')).map(str::trim));
         let mut lines = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
@@ -70,7 +71,7 @@ impl Index {
 }
 
 impl Rule {
-    /// A `#` starts a comment, unless it is part of a file's name.
+    /// Parses a rule. A `#` starts a comment, unless it is part of a file's name.
     fn parse(line: &str) -> Result<Self, String> {
         let mut ends = line.match_indices('#').take(2).map(|(at, _)| at).chain([line.len()]);
         let first = Self::from_columns(&line[..ends.next().unwrap_or(0)]);

@@ -1,4 +1,4 @@
-//! A directory of algorithm files, perhaps with an index.
+//! Loads a directory of algorithm files and its optional index, for the selector.
 //!
 //! Every rank loads it at every init, so loading reads only each file's first tag. The rest is
 //! parsed and proven once, when a communicator of that size needs it.
@@ -21,13 +21,13 @@ pub use index::{Basis, Index, Rule, parse_size};
 use proofs::Proofs;
 pub(crate) use size_rules::SizeRule;
 
-/// Cheap to clone, and clones share what has been proven.
+/// The algorithms of one directory. It is cheap to clone, and clones share what has been proven.
 #[derive(Clone)]
 pub struct AlgoSet(Arc<Contents>);
 
 struct Contents {
     label: String,
-    /// By name, so that the order on disk never matters.
+    /// The entries are sorted by name, so that the order on disk never matters.
     entries: Vec<Entry>,
     index: Index,
 }
@@ -52,14 +52,14 @@ pub struct Export {
     pub warnings: Vec<String>,
 }
 
-/// Hidden files are left out: editors and macOS leave such twins of real files behind.
+/// Hidden files are left out, because editors and macOS create such copies of real files.
 pub(crate) fn is_algorithm_file(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     !name.starts_with('.') && (name.ends_with(".xml") || name.ends_with(".xml.gz"))
 }
 
 impl AlgoSet {
-    /// Takes the `.xml` and `.xml.gz` files and the index, and ignores everything else.
+    /// Loads the `.xml` and `.xml.gz` files and the index, and ignores everything else.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let mut files = Vec::new();
         let mut bytes = 0;
@@ -73,7 +73,7 @@ impl AlgoSet {
         Self::from_files(&path.display().to_string(), files)
     }
 
-    /// The algorithm files that [`Self::load`] would read, by name.
+    /// Returns the sorted names of the algorithm files that [`Self::load`] would read.
     pub fn algorithm_names(path: &Path) -> Result<Vec<String>, Error> {
         Ok(Self::file_names(path)?.into_iter().filter(|name| is_algorithm_file(name)).collect())
     }
@@ -89,7 +89,7 @@ impl AlgoSet {
             let name = entry.file_name().to_string_lossy().into_owned();
             let is_wanted =
                 is_algorithm_file(&name) || name == Index::FILE_NAME || name == proofs::FILE_NAME;
-            // A broken link stays in, so that reading it says what is wrong.
+            // A broken symbolic link is kept, so that reading it reports the error.
             if is_wanted && fs::metadata(entry.path()).map_or(true, |it| it.is_file()) {
                 if entry.file_name().to_str().is_none() {
                     let fault = Defect::Unreadable.because("its name is not UTF-8; rename it");
@@ -104,7 +104,7 @@ impl AlgoSet {
         Ok(names)
     }
 
-    /// `label` stands for the directory in messages.
+    /// Loads files from memory. `label` stands for the directory in messages.
     pub fn from_files(label: &str, files: Vec<(String, Vec<u8>)>) -> Result<Self, Error> {
         Self::new(label, files.into_iter().map(|(name, bytes)| (name, bytes.into())).collect())
     }
@@ -146,12 +146,13 @@ impl AlgoSet {
         &self.0.label
     }
 
-    /// Empty if the directory has none.
+    /// Returns the index, which is empty if the directory has none.
     pub fn index(&self) -> &Index {
         &self.0.index
     }
 
-    /// Each file's name and first tag, by name. The files may yet prove to be bad.
+    /// Returns each file's name and first tag, sorted by name. The files have not necessarily been
+    /// proven.
     pub fn headers(&self) -> impl Iterator<Item = (&str, &Header)> {
         self.0.entries.iter().map(|entry| (entry.source.name.as_str(), &entry.header))
     }
@@ -161,7 +162,7 @@ impl AlgoSet {
         self.0.entries.iter().map(Entry::proven).collect()
     }
 
-    /// Covers all that selection depends on, and not where the directory is.
+    /// Returns a hash of all that selection depends on, which excludes the directory's path.
     pub fn digest(&self) -> [u8; 32] {
         let mut hash = Sha256::new_with_prefix(self.index().to_string());
         for Entry { source, .. } in &self.0.entries {
@@ -171,7 +172,7 @@ impl AlgoSet {
         hash.finalize().into()
     }
 
-    /// Proves every file afresh, and adds a note that spares the ranks from doing so.
+    /// Proves every file afresh, and adds the proof cache with which ranks skip doing so.
     pub fn export(&self) -> Result<Export, Error> {
         let fresh = |entry: &Entry| FileAlgorithm::new(entry.source.clone(), None);
         let proven = self.0.entries.iter().map(fresh).collect::<Result<Vec<_>, _>>()?;

@@ -1,7 +1,8 @@
-//! The note with which a launcher tells its ranks that it has proven their files.
+//! The proof cache, a file in which the launcher tells its ranks that it has proven their files.
 //!
-//! Each line has a checksum of rcx's version, the file's contents and the findings, so one that is
-//! stale, damaged or edited is merely unused. It is no signature: anyone can compute it.
+//! Each line has a checksum of rcx's version, the file's contents and the proof's results, so a
+//! line that is stale, damaged or edited is merely unused. The checksum does not authenticate:
+//! anyone can compute it.
 
 use std::collections::HashMap;
 

@@ -1,4 +1,4 @@
-//! What a directory has for one communicator.
+//! Turns a directory into the ordered rules that the selector applies for one communicator.
 
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
@@ -6,13 +6,13 @@ use std::ops::RangeInclusive;
 use super::{AlgoSet, Entry};
 use crate::{Choice, Collective, Error, FileAlgorithm, Generator, Memory, Preferences};
 
-/// An algorithm, and the calls that a directory would like to give it.
+/// An algorithm, and the calls that a directory assigns to it.
 #[derive(Clone, Debug)]
 pub(crate) struct SizeRule {
     pub collective: Collective,
     pub bytes: RangeInclusive<u64>,
     pub choice: Choice,
-    /// The directory's own file of that name: another directory may have one too.
+    /// The directory's own file of that name, since another directory may have one too.
     pub file: Option<FileAlgorithm>,
 }
 
@@ -34,7 +34,8 @@ impl AlgoSet {
         self.0.entries.iter().filter(is_usable).map(Entry::proven).collect()
     }
 
-    /// The index's rules, then the other files by name, each for the sizes that it states.
+    /// Returns the index's rules, then a rule for each other file with the sizes that the file
+    /// states.
     pub(crate) fn size_rules(
         &self,
         files: &[FileAlgorithm],
@@ -65,7 +66,8 @@ impl AlgoSet {
         if preferences.files_forced {
             return own.chain(indexed).collect();
         }
-        // A rule for the other memory counts too: a file that won there may be slow here.
+        // A rule for the other kind of memory counts too, since a file that was fastest there may
+        // be slow here.
         let named: HashSet<&Choice> = self.index().rules.iter().map(|rule| &rule.choice).collect();
         indexed.chain(own.filter(|it| !named.contains(&it.choice))).collect()
     }

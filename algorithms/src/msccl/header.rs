@@ -1,4 +1,4 @@
-//! The `<algo>` tag, which says what a file is for.
+//! Parses the `<algo>` tag, which says what a file is for. Loading a directory reads only this.
 
 use std::ops::RangeInclusive;
 
@@ -6,7 +6,7 @@ use super::xml::{Elements, attributes, excerpt_of};
 use crate::error::{Defect, Fault};
 use crate::{Collective, Protocol, limits};
 
-/// What Microsoft's executor assumes of a file that does not say.
+/// The `maxBytes` that Microsoft's executor assumes if a file has none.
 const DEFAULT_MAX_BYTES: u64 = 128 << 20;
 
 const WITHOUT_RESULT: [&str; 4] = ["custom", "send", "recv", "alltoallv"];
@@ -14,7 +14,7 @@ const WITHOUT_RESULT: [&str; 4] = ["custom", "send", "recv", "alltoallv"];
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {
     pub name: String,
-    /// None where there is no result to prove.
+    /// This is `None` where there is no result to prove.
     pub collective: Option<Collective>,
     /// The collective's name, or `custom`, `send`, `recv` or `alltoallv`.
     pub purpose: &'static str,
@@ -24,12 +24,12 @@ pub struct Header {
     pub in_place: bool,
     pub out_of_place: bool,
     pub protocol: Protocol,
-    /// The sizes that it asks to be chosen for.
+    /// The sizes for which the file asks to be selected.
     pub bytes: RangeInclusive<u64>,
 }
 
 impl Header {
-    /// Reads no further than the first tag.
+    /// Parses the first tag, and reads no further.
     pub(crate) fn parse(text: &str) -> Result<Self, Fault> {
         let mut elements = Elements::new(text);
         Self::read(&mut elements).map_err(|fault| elements.locate(fault))
@@ -61,7 +61,8 @@ impl Header {
             out_of_place: if out_of_place.is_present() { out_of_place.flag()? } else { !in_place },
             protocol: match proto.text().unwrap_or("Simple").to_ascii_lowercase().as_str() {
                 "ll" => Protocol::LL,
-                // LL128 files are written for megabytes, where rcx's flags would halve the speed.
+                // LL128 files are written for megabytes, where the flags of the LL protocol would
+                // halve the speed.
                 "simple" | "ll128" => Protocol::Simple,
                 _ => return Err(proto.is_not("Simple, LL or LL128")),
             },
@@ -87,7 +88,7 @@ impl Header {
     }
 }
 
-/// The blocks that `nchunksperloop`, `minBytes` and `maxBytes` count, as RCCL has it.
+/// Returns the number of blocks that `nchunksperloop`, `minBytes` and `maxBytes` count in RCCL.
 pub(super) fn blocks_per_loop(collective: Option<Collective>, ranks: u32) -> u32 {
     collective.filter(|it| !it.has_root()).map_or(1, |it| it.blocks(ranks))
 }

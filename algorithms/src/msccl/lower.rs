@@ -1,4 +1,5 @@
-//! Turns a file's lanes into plans that the executors can run on the buffers that callers have.
+//! Lowers a parsed file to plans that the executors can run on the buffers that callers really
+//! have. The verifier then proves those plans.
 
 use super::header::blocks_per_loop;
 use super::parse::{Document, Gpu};
@@ -9,7 +10,8 @@ use crate::{
 };
 
 impl Document {
-    /// No file names its root. The likeliest comes first: the rank that data flows from, or to.
+    /// Returns the ranks to try as the root, since no file names it. The likeliest comes first: the
+    /// rank that data flows from, or to.
     pub fn possible_roots(&self) -> Vec<u32> {
         let Some(collective) = self.header.collective.filter(|it| it.has_root()) else {
             return vec![0];
@@ -26,7 +28,7 @@ impl Document {
         roots
     }
 
-    /// The schedule, not yet proven and with a depth of 1.
+    /// Returns the schedule, not yet proven and with a depth of 1.
     pub fn lower(&self, root: u32) -> Result<Schedule, Fault> {
         let header = &self.header;
         let per_block = self.chunks_per_block(root);
@@ -72,7 +74,8 @@ impl Document {
         Ok(schedule)
     }
 
-    /// RCCL counts one block of a gather or a scatter in `nchunksperloop`, and msccl-tools all.
+    /// Returns the chunks in a block. For a gather or a scatter, RCCL counts one block in
+    /// `nchunksperloop`, and msccl-tools counts all.
     fn chunks_per_block(&self, root: u32) -> u32 {
         let (header, chunks) = (&self.header, self.header.chunks_per_loop);
         let single_block = match header.collective {
@@ -86,7 +89,7 @@ impl Document {
     }
 }
 
-/// Against what the file itself says, before any buffer is replaced.
+/// Checks the steps against the sizes that the file declares, before any buffer is replaced.
 fn check_bounds(rank: u32, sequences: &[Sequence], sizes: [u32; 3]) -> Result<(), Fault> {
     for (sequence, Sequence { steps }) in sequences.iter().enumerate() {
         for (index, step) in steps.iter().enumerate() {
@@ -106,18 +109,19 @@ fn check_bounds(rank: u32, sequences: &[Sequence], sizes: [u32; 3]) -> Result<()
     Ok(())
 }
 
-/// Adds a lane that runs before all others, leaving their numbers as the file has them.
+/// Adds a sequence that runs before all others. It gets the last number, so the file's numbers
+/// stay.
 fn prepend(sequences: &mut Vec<Sequence>, steps: Vec<Step>) {
     let Some(last) = steps.len().checked_sub(1) else { return };
     let done = Dependency { sequence: sequences.len() as u32, step: last as u32 };
-    // A lane that starts by waiting for another comes after that one's first step anyway.
+    // A sequence that starts by waiting for another already runs after that one's first step.
     for first in sequences.iter_mut().filter_map(|sequence| sequence.steps.first_mut()) {
         first.after.get_or_insert(done);
     }
     sequences.push(Sequence { steps });
 }
 
-/// Adds a lane that runs `step` after all others.
+/// Adds a sequence that runs `step` after all others.
 fn append(sequences: &mut Vec<Sequence>, step: Step) {
     let waits = (0..).zip(sequences.iter()).filter_map(|(sequence, Sequence { steps })| {
         let after = Some(Dependency { sequence, step: steps.len().checked_sub(1)? as u32 });
@@ -126,8 +130,8 @@ fn append(sequences: &mut Vec<Sequence>, step: Step) {
     sequences.push(Sequence { steps: waits.chain([step]).collect() });
 }
 
-/// A file may use both buffers on every rank, but only the root's caller has both, so scratch
-/// stands in for the other. In place the two are one memory, so they move to scratch together.
+/// Moves a non-root rank's absent buffer to scratch. A file may use both buffers on every rank, but
+/// only the root's caller has both. In place the two are one memory, so they move together.
 fn replace_absent_buffer(
     sequences: &mut Vec<Sequence>,
     collective: Collective,

@@ -1,4 +1,4 @@
-//! MSCCL's XML format, in and out.
+//! Reads MSCCL's XML format into schedules, and writes generated schedules in it.
 
 mod header;
 mod lower;

@@ -1,4 +1,4 @@
-//! Reads a whole file into lanes, as it stands.
+//! Parses a whole file into sequences, one for each thread block, without checking its meaning.
 
 use quick_xml::events::BytesStart;
 
@@ -86,7 +86,7 @@ impl Parser<'_> {
             let [index, fields @ ..] = attributes(&tag, names)?;
             steps.read(&index, |index| {
                 let mut step = step(fields, ports)?;
-                // A lane's own order already gives this.
+                // The order within a sequence already implies this dependency.
                 step.after.take_if(|it| it.sequence == sequence && it.step < index);
                 self.admit(step)
             })?;
@@ -111,7 +111,8 @@ struct Ports {
     from: Option<PeerChannel>,
 }
 
-/// Never looks at an operand that the type does not use: files put anything there.
+/// Parses a step. Operands that its type does not use are never read, because files put anything
+/// there.
 fn step(fields: [Attribute; 8], ports: Ports) -> Result<Step, Fault> {
     let [kind, source_buffer, source_chunk, target_buffer, target_chunk, chunks, sequence, step] =
         fields;

@@ -1,8 +1,8 @@
-//! Spreads a generator's one lane over thread blocks, which have one peer to send to and one to
-//! receive from.
+//! Spreads a generator's single sequence over MSCCL thread blocks, each of which has one peer to
+//! send to and one to receive from. The writer calls it.
 //!
-//! Steps keep their order only where they share a thread block or a chunk. Dropping the other
-//! waits cannot cause a deadlock.
+//! Steps keep their order only where they share a thread block or a chunk. Dropping the other waits
+//! cannot cause a deadlock.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -17,7 +17,7 @@ pub fn spread(steps: &[Step], in_place: Addresses, free_scratch: u32) -> Vec<Seq
     let mut hazards = Hazards::default();
     let mut sequence = 0;
     for &(mut step) in steps {
-        // A local step stays with the one before it.
+        // A local step goes to the same sequence as the step before it.
         sequence = owners.lane_of(&step.action).unwrap_or(sequence);
         let own_steps = &mut sequences[sequence as usize].steps;
         let mut waits = hazards.before(&step, sequence, in_place);
@@ -25,7 +25,7 @@ pub fn spread(steps: &[Step], in_place: Addresses, free_scratch: u32) -> Vec<Seq
         let wait = |after| Step { action: Action::Wait, chunks: 0, after: Some(after) };
         own_steps.extend(waits.into_iter().map(wait));
         hazards.record(&step, Dependency { sequence, step: own_steps.len() as u32 }, in_place);
-        // MSCCL has no step that only passes a message on.
+        // MSCCL has no step that only forwards a message, so it is stored in scratch too.
         if let Action::Receive { operand: None, target: target @ None, .. } = &mut step.action {
             *target = Some(Place { buffer: Buffer::Scratch, chunk: free_scratch + sequence });
         }
@@ -34,7 +34,7 @@ pub fn spread(steps: &[Step], in_place: Addresses, free_scratch: u32) -> Vec<Seq
     sequences
 }
 
-/// The lane that owns each end of a connection.
+/// The sequence that owns each end of a connection.
 #[derive(Default)]
 struct Owners {
     incoming: HashMap<PeerChannel, u32>,
@@ -46,11 +46,11 @@ impl Owners {
     fn new(steps: &[Step]) -> Self {
         let mut owners = Self::default();
         let ends = steps.iter().map(|it| (it.action.receives_from(), it.action.sends_to()));
-        // Generators relay from a peer to only one other, so these never conflict.
+        // Generators relay from a peer to only one other peer, so these claims never conflict.
         for (from, to) in ends.clone().filter_map(|(from, to)| from.zip(to)) {
             owners.claim(from, to);
         }
-        // Any other end shares a lane with the opposite direction, if that is still free.
+        // Any other end shares a sequence with the opposite direction, if that is still free.
         for (from, to) in ends {
             let from = from.filter(|port| !owners.incoming.contains_key(port));
             let to = to.filter(|port| !owners.outgoing.contains_key(port));
@@ -61,7 +61,7 @@ impl Owners {
         owners
     }
 
-    /// Opens a lane for whichever of the two ends has none.
+    /// Starts a sequence for whichever of the two ends has none.
     fn claim(&mut self, from: PeerChannel, to: PeerChannel) {
         let fresh = self.sequences;
         let sequences = [
@@ -77,7 +77,8 @@ impl Owners {
     }
 }
 
-/// Who last wrote each chunk, who has read it since, and what each lane has already waited for.
+/// The last writer of each chunk, its readers since then, and what each sequence has already waited
+/// for.
 #[derive(Default)]
 struct Hazards {
     writes: HashMap<usize, Dependency>,
@@ -86,7 +87,7 @@ struct Hazards {
 }
 
 impl Hazards {
-    /// The steps of other lanes that `step` must wait for.
+    /// Returns the steps of other sequences that `step` must wait for.
     fn before(&mut self, step: &Step, sequence: u32, addresses: Addresses) -> Vec<Dependency> {
         let (read, written) = touched(step, addresses);
         let writes = read.chain(written.clone()).filter_map(|chunk| self.writes.get(&chunk));
@@ -114,7 +115,7 @@ impl Hazards {
     }
 }
 
-/// What a step reads and writes.
+/// Returns the chunks that a step reads and those that it writes.
 fn touched(step: &Step, addresses: Addresses) -> (Range<usize>, Range<usize>) {
     let chunks = |place: Option<Place>| {
         place.map_or(0..0, |it| addresses.of(it)..addresses.of(it.plus(step.chunks)))

@@ -13,7 +13,7 @@ use crate::{
     Sequence, Step,
 };
 
-/// A file that is yet to be saved. It displays as its XML.
+/// A generated file that has not been saved yet. It displays as its XML.
 pub struct Draft {
     name: String,
     schedule: Schedule,
@@ -146,7 +146,7 @@ fn or_unset(number: Option<u32>) -> i64 {
 }
 
 impl Action {
-    /// The step's `type` in a file.
+    /// Returns the step's `type` attribute in a file.
     pub fn msccl_type(&self) -> &'static str {
         match self {
             Self::Wait => "nop",

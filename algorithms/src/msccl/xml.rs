@@ -1,4 +1,5 @@
-//! Just enough XML for MSCCL files: nested elements with attributes, and no text.
+//! Reads the subset of XML that MSCCL files use, on top of quick-xml: nested elements with
+//! attributes, and no text.
 
 use std::borrow::Cow;
 
@@ -12,7 +13,7 @@ pub struct Elements<'a> {
     text: &'a str,
     reader: Reader<&'a [u8]>,
     depth: usize,
-    /// Where the latest tag starts.
+    /// The offset at which the latest tag starts.
     position: usize,
 }
 
@@ -63,7 +64,7 @@ impl<'a> Elements<'a> {
         }
     }
 
-    /// Adds the line of the latest tag.
+    /// Adds the line number of the latest tag to an error.
     pub fn locate(&self, fault: Fault) -> Fault {
         let before = &self.text.as_bytes()[..self.position.min(self.text.len())];
         fault.at(format_args!("line {}", 1 + before.iter().filter(|&&it| it == b'\n').count()))
@@ -74,13 +75,13 @@ pub fn is_named(tag: &BytesStart, name: &str) -> bool {
     tag.name().into_inner() == name.as_bytes()
 }
 
-/// The attributes of a tag that have these names. Others are ignored.
+/// Returns the attributes of a tag that have these names. Others are ignored.
 pub fn attributes<'t, const N: usize>(
     tag: &'t BytesStart,
     names: [&'static str; N],
 ) -> Result<[Attribute<'t>; N], Fault> {
     let mut found = names.map(|name| Attribute { name, value: None });
-    // The reader's own search for repeats takes quadratic time.
+    // quick-xml's check for repeated attributes takes quadratic time.
     for attribute in tag.attributes().with_checks(false) {
         let attribute = attribute.map_err(|error| Defect::Malformed.because(error))?;
         let key = attribute.key.into_inner();
@@ -110,7 +111,8 @@ impl Attribute<'_> {
         Ok(str::from_utf8(value.trim_ascii()).unwrap_or_default())
     }
 
-    /// Saturates, so that an absurd value reads as too large rather than as no number.
+    /// Parses a number. It saturates, so that a huge value is reported as too large and not as
+    /// malformed.
     pub fn number(&self) -> Result<u64, Fault> {
         let text = self.text()?;
         if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_digit()) {
@@ -129,7 +131,7 @@ impl Attribute<'_> {
         Some(self.up_to(limit)?).filter(|&it| it > 0).ok_or_else(|| self.is_not("1 or more"))
     }
 
-    /// None where the attribute is absent or -1.
+    /// Returns `None` where the attribute is absent or -1.
     pub fn optional(&self, limit: u64) -> Result<Option<u32>, Fault> {
         let is_unset = !self.is_present() || self.text()? == "-1";
         if is_unset { Ok(None) } else { self.up_to(limit).map(Some) }
@@ -149,7 +151,7 @@ fn excerpt(bytes: &[u8]) -> String {
     excerpt_of(bytes, 40)
 }
 
-/// The start of a file's text, fit for a terminal.
+/// Returns the start of a text from a file, without control characters, for an error message.
 pub fn excerpt_of(bytes: &[u8], limit: usize) -> String {
     let start = String::from_utf8_lossy(&bytes[..bytes.len().min(limit)]);
     start.replace(char::is_control, " ") + if bytes.len() > limit { "..." } else { "" }

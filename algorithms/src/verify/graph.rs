@@ -1,4 +1,5 @@
-//! All steps in one list, each joined to those it waits for. Building it proves bounds and pairing.
+//! The dependency graph of all ranks' steps, on which the other proofs run. Building it proves that
+//! chunks are in bounds and that sends pair with receives.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,9 +9,9 @@ use crate::error::{Defect, Fault};
 use crate::{Buffer, PeerChannel, Schedule, Step};
 
 pub struct Graph {
-    /// Rank by rank, lane by lane.
+    /// The steps, ordered by rank and then by sequence.
     pub nodes: Vec<Node>,
-    /// Where each rank's nodes start, and then their number.
+    /// The index of each rank's first node, followed by the number of nodes.
     rank_starts: Vec<usize>,
     pub fifos: usize,
 }
@@ -49,7 +50,7 @@ impl Graph {
         self.rank_starts[rank as usize]..self.rank_starts[rank as usize + 1]
     }
 
-    /// The step before this one in its lane.
+    /// Returns the step before this one in its sequence.
     pub fn previous(&self, id: usize) -> Option<usize> {
         (self.nodes[id].index > 0).then(|| id - 1)
     }
@@ -89,7 +90,7 @@ impl Graph {
         Ok(())
     }
 
-    /// Messages match by order alone.
+    /// Pairs each send with its receive. Messages on a connection match by order alone.
     fn pair(&mut self) -> Result<(), Fault> {
         let mut fifos: BTreeMap<(u32, u32, u16), [Vec<usize>; 2]> = BTreeMap::new();
         for (id, node) in self.nodes.iter().enumerate() {

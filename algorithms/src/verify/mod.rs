@@ -1,4 +1,4 @@
-//! Proves a schedule under the executors' rules, and no others.
+//! The verifier, which proves a schedule under the rules that the executors really follow.
 //!
 //! One simulated pass shows that it finishes, and with what depth: a FIFO has one writer and one
 //! reader, so no other interleaving could get stuck. If no two steps race, every interleaving also
@@ -13,14 +13,14 @@ use crate::error::{Defect, Fault};
 use crate::{Buffer, Schedule, Step};
 use graph::Graph;
 
-/// What the proof of a schedule found out.
+/// The results of a schedule's proof.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Proof {
-    /// The least depth with which it finishes.
+    /// The least FIFO depth with which the schedule finishes.
     pub depth: u32,
     /// False if the two placements send different things, so that ranks must all use the same.
     pub placements_mix: bool,
-    /// Some steps are kept apart only by messages, which the low-latency wire cannot do.
+    /// True if some steps are ordered only by messages, which the LL protocol does not guarantee.
     pub needs_whole_messages: bool,
     /// A chunk of an allreduce, and a rank that reduces it in another order than rank 0.
     pub differing_order: Option<(u32, u32)>,
@@ -51,21 +51,21 @@ pub(crate) fn check_structure(schedule: &Schedule) -> Result<(), Fault> {
     Graph::new(schedule).map(drop)
 }
 
-/// A step, and when it can run at the earliest.
+/// A step, and the earliest time at which it can run.
 pub(crate) struct Moment {
     pub rank: u32,
     pub sequence: u32,
     pub index: u32,
     pub step: Step,
-    /// Steps that must run one after the other before this one.
+    /// The length of the longest chain of steps that must run before this one.
     pub time: u32,
-    /// Messages on the longest such path, this step's own included.
+    /// The messages on the longest such chain, including this step's own.
     pub hops: u32,
-    /// The moment that sends what this one receives.
+    /// The index of the step that sends what this one receives.
     pub sender: Option<usize>,
 }
 
-/// Every step of a schedule that finishes, rank by rank and lane by lane.
+/// Returns every step of a schedule that finishes, ordered by rank and then by sequence.
 pub(crate) fn timeline(schedule: &Schedule) -> Result<Vec<Moment>, Fault> {
     let graph = Graph::new(schedule)?;
     let moment = |node: &graph::Node| {

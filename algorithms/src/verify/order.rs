@@ -1,13 +1,15 @@
-//! Simulates one pass, to find an order in which all steps can run and the depth that it takes.
+//! Simulates one pass, to find an order in which all steps can run and the FIFO depth that this
+//! takes.
 
 use super::graph::Graph;
 use crate::error::{Defect, Fault};
 use crate::limits;
 
-/// Steps of a deadlock's cycle that its message lists.
+/// The number of steps of a deadlock's cycle that the error lists.
 const LISTED: usize = 4;
 
-/// Starts with room for one message, and adds more only when nothing else can move.
+/// Returns the order and the depth. It starts with a depth of 1, and raises that only when no step
+/// can run.
 pub fn simulate(graph: &Graph) -> Result<(Vec<usize>, u32), Fault> {
     let nodes = &graph.nodes;
     let mut depth = 1;
@@ -56,7 +58,7 @@ fn awaited(graph: &Graph, done: &[bool], id: usize) -> Option<usize> {
     [node.after, node.sender].into_iter().flatten().find(|&earlier| !done[earlier])
 }
 
-/// Follows the waits from lane to lane until they come round.
+/// Follows the waits from sequence to sequence until they form a cycle, and describes it.
 fn deadlock(graph: &Graph, done: &[bool], mut stuck: usize) -> Fault {
     let mut path: Vec<(usize, usize)> = Vec::new();
     let mut visited = vec![false; done.len()];

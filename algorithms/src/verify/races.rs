@@ -1,7 +1,7 @@
-//! Finds two steps of a rank that touch a chunk, one of them writing, in no fixed order.
+//! Finds races: two steps of a rank that touch a chunk, one of them writing, in no fixed order.
 //!
-//! Steps are ordered by their lane, by dependencies and by messages. A full FIFO orders nothing,
-//! since an executor may have more room than the schedule needs.
+//! Steps are ordered by their sequence, by dependencies and by messages. A full FIFO orders
+//! nothing, since an executor may have more room than the schedule needs.
 
 use super::graph::Graph;
 use super::placement;
@@ -13,10 +13,10 @@ use crate::{Place, Schedule, limits};
 const CLOCK_ENTRIES: u64 = 1 << 25;
 /// Bounds the time spent following messages, which takes a walk over all steps for each rank.
 const MESSAGE_WORK: u64 = 1 << 32;
-/// What a step costs on that walk, beside one unit for each of the rank's lanes.
+/// The cost of a step on that walk, besides one unit for each of the rank's sequences.
 const WORK_PER_STEP: usize = 64;
 
-/// Returns whether some steps are kept apart only by messages.
+/// Fails on a race. Returns whether some steps are ordered only by messages.
 pub fn check(
     schedule: &Schedule,
     graph: &Graph,
@@ -35,7 +35,7 @@ pub fn check(
                 .map_err(|fault| fault.at(placement(in_place)))
         })
     };
-    // A rank's own steps nearly always suffice, and are far fewer than everyone's.
+    // A rank's own dependencies nearly always suffice, and are far cheaper to follow than messages.
     let mut suspects = Vec::new();
     for rank in (0..schedule.ranks()).filter(|&rank| lanes_of(rank) > 1) {
         clocks.wind(rank, lanes_of(rank), &own_orders[rank as usize], false)?;
@@ -47,7 +47,8 @@ pub fn check(
     for &rank in &suspects {
         clocks.wind(rank, lanes_of(rank), order, true)?;
         search(&clocks, rank)?;
-        // After the first search, so that a large file with a race is still told of it.
+        // The limit is checked after the first search, so that a race in a large file is still
+        // reported.
         limits::check(
             per_step as u64 * order.len() as u64,
             MESSAGE_WORK,
@@ -57,11 +58,13 @@ pub fn check(
     Ok(!suspects.is_empty())
 }
 
-/// For each step, how many steps of each of one rank's lanes must have finished before it.
+/// Vector clocks: for each step, how many steps of each of one rank's sequences must have finished
+/// before it.
 struct Clocks<'a> {
     graph: &'a Graph,
     sequences: usize,
-    /// A step shares the row of the one before it unless it learns something new.
+    /// A step shares the row of the step before it unless a dependency or a message changes the
+    /// clock.
     rows: Vec<u16>,
     row_of: Vec<usize>,
 }

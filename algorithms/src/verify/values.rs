@@ -1,4 +1,5 @@
-//! Runs a pass on symbols instead of numbers, and compares each output with the collective's.
+//! Runs a pass on symbols instead of numbers, and compares each output with the collective's
+//! result.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -74,7 +75,7 @@ impl Algebra {
         })
     }
 
-    /// Says how `value` differs from the sum of `chunk` over `ranks`.
+    /// Fails with a description if `value` is not the sum of `chunk` over `ranks`.
     fn compare(&mut self, value: Value, ranks: Range<u32>, chunk: u32) -> Result<(), String> {
         let is_known = match ranks.len() {
             1 => value == self.input(ranks.start, chunk),
@@ -197,7 +198,7 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Where to start looking for the mistake.
+    /// Names the steps that write an output chunk, so that the user knows where to look.
     fn writer(&self, graph: &Graph, rank: u32, chunk: u32) -> String {
         let address = self.output_address(rank, chunk);
         let writers = graph.nodes[graph.nodes_of(rank)].iter().filter(|node| {
@@ -215,7 +216,7 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// The ranks whose inputs belong in an output chunk, and which chunk of theirs.
+/// Returns the ranks whose inputs belong in an output chunk, and which chunk of theirs.
 fn expected(
     schedule: &Schedule,
     collective: Collective,

@@ -76,7 +76,7 @@ fn an_export_spares_the_proof_of_exactly_the_files_that_were_proven() {
     assert_eq!(shipped.digest(), original.digest());
     assert_eq!(shipped.files().unwrap()[0].schedule(), original.files().unwrap()[0].schedule());
     assert_eq!(shipped.files().unwrap()[0].shape().depth, 2);
-    // Only a proof could have found what there is to warn of.
+    // Only a proof produces the warning, so it shows whether one ran.
     assert_eq!(selector(&original, 3).unwrap().warnings(), export.warnings);
     assert_eq!(selector(&shipped, 3).unwrap().warnings(), [""; 0]);
 

@@ -15,7 +15,7 @@ fn refused(text: impl Into<Vec<u8>>, kind: Defect, reason: &str) {
     assert!(error.to_string().starts_with("dir/my.xml: "), "{error}");
 }
 
-/// An allreduce whose second rank is right.
+/// Returns an allreduce whose second rank is correct.
 fn with_rank_0(sequences: &str) -> String {
     xml(ALLREDUCE, &[sequences, "0 0: s i0 -, rrc i0 o0"])
 }

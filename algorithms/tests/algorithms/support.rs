@@ -3,8 +3,8 @@ use rcx_algorithms::{
     Request,
 };
 
-/// Writes a file from shorthand. Each rank is thread blocks parted by `|`; each of those is
-/// `SEND RECV [CHAN]:` and steps parted by `,`; a step is `TYPE SRC DST [xCOUNT] [@TB.STEP]`.
+/// Writes a file from shorthand. Each rank is thread blocks separated by `|`; each of those is
+/// `SEND RECV [CHAN]:` and steps separated by `,`; a step is `TYPE SRC DST [xCOUNT] [@TB.STEP]`.
 pub fn xml(header: &str, ranks: &[&str]) -> String {
     let mut text = format!("<algo ngpus=\"{}\" {}>\n", ranks.len(), header.replace('\'', "\""));
     for (rank, sequences) in ranks.iter().enumerate() {
@@ -44,7 +44,7 @@ fn step(index: usize, shorthand: &str) -> String {
 
 pub const ALLREDUCE: &str = "coll='allreduce' nchunksperloop='1' inplace='0'";
 
-/// A right allreduce of two ranks, with more attributes.
+/// Returns a correct allreduce of two ranks, with more attributes.
 pub fn swap(attributes: &str) -> String {
     xml(&format!("{ALLREDUCE} {attributes}"), &["1 1: s i0 -, rrc i0 o0", "0 0: s i0 -, rrc i0 o0"])
 }
@@ -62,7 +62,7 @@ pub fn floats(collective: Collective, count: usize) -> Request {
     Request { collective, count, element_size: 4, root: 0 }
 }
 
-/// From settings such as `A=1 B=2`.
+/// Parses settings such as `A=1 B=2`.
 pub fn preferences(settings: &str) -> (Preferences, Vec<String>) {
     Preferences::from_variables(|name| {
         assert!(Preferences::VARIABLES.contains(&name));

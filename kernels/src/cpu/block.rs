@@ -1,4 +1,4 @@
-//! The runs of elements that one turn of a fold loads, combines and stores.
+//! The vectors of elements that one iteration of the reduction loop loads, combines and stores.
 
 use std::marker::PhantomData;
 
@@ -7,20 +7,20 @@ use super::number::Number;
 
 pub trait Block {
     type Element: Format;
-    /// The block as it lies in memory.
+    /// The vector as it lies in memory.
     type Stored: Copy;
     type Wide: Number;
 
     /// # Safety
-    /// The CPU has the instructions that this kind of block names, if any.
+    /// The CPU has the instructions that this kind of vector needs, if any.
     unsafe fn widen(stored: Self::Stored) -> Self::Wide;
 
     /// # Safety
-    /// As for [`Block::widen`].
+    /// The CPU has the instructions that this kind of vector needs, if any.
     unsafe fn narrow(wide: Self::Wide) -> Self::Stored;
 }
 
-/// Plain arrays, which the compiler turns into the vectors of the function they are inlined in.
+/// Plain arrays, which the compiler maps to the registers of the function that they are inlined in.
 pub struct Lanes<F, const COUNT: usize>(PhantomData<F>);
 
 impl<F: Format, const COUNT: usize> Block for Lanes<F, COUNT> {
@@ -65,7 +65,8 @@ impl Block for BF16Pairs {
     }
 }
 
-/// Unlike `array::map` this is certain to be inlined, and so to use the caller's instructions.
+/// Maps an array. Unlike `array::map` it is certain to be inlined, and so to use the caller's
+/// instructions.
 #[inline(always)]
 pub fn map<A: Copy, B: Copy + Default, const COUNT: usize>(
     from: [A; COUNT],

@@ -1,6 +1,7 @@
 //! The division that ends an average of integers.
 //!
-//! Vector units cannot divide integers, so each width has another way that is just as exact.
+//! Vector units cannot divide integers, so each width multiplies by a reciprocal in a way that is
+//! exact.
 
 use super::InstructionSet;
 #[cfg(target_arch = "x86_64")]
@@ -15,17 +16,17 @@ use crate::DataType;
 /// # Safety
 /// `data` is valid for `count` elements, at any alignment.
 pub unsafe fn divide(data_type: DataType, data: *mut u8, count: usize, divisor: u32) {
-    // SAFETY: as the caller promises.
+    // SAFETY: `data` is valid for `count` elements.
     unsafe { divide_using(InstructionSet::best(), data_type, data, count, divisor) }
 }
 
-/// [`divide`] with the instructions of `set`.
+/// Runs [`divide`] with the instructions of `set`.
 ///
 /// # Panics
-/// As [`divide`] does, and if this CPU lacks them.
+/// If the type is a float, `divisor` is 0, or this CPU lacks the instructions.
 ///
 /// # Safety
-/// As for [`divide`].
+/// `data` is valid for `count` elements, at any alignment.
 pub unsafe fn divide_using(
     set: InstructionSet,
     data_type: DataType,
@@ -34,7 +35,7 @@ pub unsafe fn divide_using(
     divisor: u32,
 ) {
     assert!(set.is_available(), "this CPU has no {set}");
-    // SAFETY: the CPU was checked, and the caller vouches for the buffer.
+    // SAFETY: the CPU was checked above, and `data` is valid for `count` elements.
     unsafe {
         match set {
             #[cfg(target_arch = "x86_64")]
@@ -46,10 +47,10 @@ pub unsafe fn divide_using(
     }
 }
 
-/// Takes the instructions of the function that it is inlined in.
+/// Divides with the instructions of the function that it is inlined in.
 ///
 /// # Safety
-/// As for [`divide`].
+/// `data` is valid for `count` elements, at any alignment.
 #[inline(always)]
 pub unsafe fn divide_all(data_type: DataType, data: *mut u8, count: usize, divisor: u32) {
     let by = Divisor::new(divisor);
@@ -61,7 +62,7 @@ pub unsafe fn divide_all(data_type: DataType, data: *mut u8, count: usize, divis
             })
         };
     }
-    // SAFETY: as the caller promises.
+    // SAFETY: `data` is valid for `count` elements, and each arm's type has the element's size.
     unsafe {
         match data_type {
             DataType::U8 => update(data, count, |it| by.of_u8(it)),
@@ -75,7 +76,8 @@ pub unsafe fn divide_all(data_type: DataType, data: *mut u8, count: usize, divis
     }
 }
 
-/// The floats from this one to its double are the whole numbers, so their low bits are an integer.
+/// 2⁵². The floats from this to its double are exactly the whole numbers, so their low bits are an
+/// integer.
 const WHOLE: f64 = (1u64 << 52) as f64;
 
 #[derive(Clone, Copy)]
@@ -101,7 +103,7 @@ impl Divisor {
         self.of_short(dividend.into()) as u32
     }
 
-    /// Long division, with digits so short that a remainder fits in front of each.
+    /// Divides by long division, with digits short enough that a remainder fits in front of each.
     #[inline(always)]
     fn of_u64(self, dividend: u64) -> u64 {
         let step = |part: u64| {
@@ -113,7 +115,7 @@ impl Divisor {
         high << 32 | middle << 16 | self.of_short(left << 16 | dividend & 0xffff)
     }
 
-    /// For a dividend below 2⁴⁸. With a half added, its quotient is too far from a whole number
+    /// Divides a dividend below 2⁴⁸. With a half added, its quotient is too far from a whole number
     /// for rounding errors to carry it across one.
     #[inline(always)]
     fn of_short(self, dividend: u64) -> u64 {
@@ -128,7 +130,7 @@ impl Divisor {
 #[inline(always)]
 unsafe fn update<T>(data: *mut u8, count: usize, change: impl Fn(T) -> T) {
     for index in 0..count {
-        // SAFETY: as the caller promises.
+        // SAFETY: `index` is below `count`, and the accesses are unaligned.
         unsafe {
             let at = data.cast::<T>().add(index);
             at.write_unaligned(change(at.read_unaligned()));

@@ -1,4 +1,5 @@
-//! The one loop behind every reduction, and the table of its instances.
+//! The one loop behind every reduction, and its instances for each type, operator and instruction
+//! set. [`super::Reducer`] picks one.
 
 use std::ops::Range;
 
@@ -7,7 +8,8 @@ use super::format::{E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, F32, F64, Format, Integ
 use super::number::{MAX, MIN, Number, PROD, SUM};
 use crate::{DataType, Operator};
 
-/// Takes the output, the first two inputs, any others, and the count of elements.
+/// An instance of the loop. It takes the output, the first two inputs, any others, and the count of
+/// elements.
 pub type Kernel = unsafe fn(*mut u8, *const u8, *const u8, &[*const u8], usize);
 
 /// An instruction set that the loop is compiled for.
@@ -69,7 +71,8 @@ fn float<T: Target, B: Block>(operator: Operator) -> Kernel {
 }
 
 /// # Safety
-/// As for [`super::Reducer::reduce`], and the CPU has the instructions that `B` needs.
+/// Every pointer is valid for `count` elements, `out` equals an input or overlaps none, and the CPU
+/// has the instructions that `V` needs.
 #[inline(always)]
 pub unsafe fn fold<B: Block, const OPERATOR: u8>(
     out: *mut u8,
@@ -80,7 +83,7 @@ pub unsafe fn fold<B: Block, const OPERATOR: u8>(
 ) {
     let bytes = count * size_of::<<B::Element as Format>::Stored>();
     let whole = bytes - bytes % size_of::<B::Stored>();
-    // SAFETY: the two ranges split the caller's buffers into whole blocks and whole elements.
+    // SAFETY: the two ranges split the buffers into whole vectors and whole elements.
     unsafe {
         fold_blocks::<B, OPERATOR>(out, first, second, others, 0..whole);
         if whole < bytes {
@@ -89,10 +92,11 @@ pub unsafe fn fold<B: Block, const OPERATOR: u8>(
     }
 }
 
-/// Kept out of line, so that all instruction sets share one copy.
+/// Reduces the elements after the last whole vector. It is not inlined, so that all instruction
+/// sets share one copy.
 ///
 /// # Safety
-/// As for [`fold_blocks`].
+/// `bytes` spans whole elements within every buffer.
 #[inline(never)]
 unsafe fn fold_elements<F: Format, const OPERATOR: u8>(
     out: *mut u8,
@@ -101,12 +105,13 @@ unsafe fn fold_elements<F: Format, const OPERATOR: u8>(
     others: &[*const u8],
     bytes: Range<usize>,
 ) {
-    // SAFETY: the caller's promise, and `Lanes` needs no particular instructions.
+    // SAFETY: a vector of one lane is one element, and needs no particular instructions.
     unsafe { fold_blocks::<Lanes<F, 1>, OPERATOR>(out, first, second, others, bytes) }
 }
 
 /// # Safety
-/// `bytes` spans whole blocks within every buffer, and the CPU has the instructions that `B` needs.
+/// `bytes` spans whole vectors within every buffer, and the CPU has the instructions that `V`
+/// needs.
 #[inline(always)]
 unsafe fn fold_blocks<B: Block, const OPERATOR: u8>(
     out: *mut u8,
@@ -117,7 +122,7 @@ unsafe fn fold_blocks<B: Block, const OPERATOR: u8>(
 ) {
     let mut at = bytes.start;
     while at < bytes.end {
-        // SAFETY: the block at `at` lies within every buffer. It is read from all inputs before it
+        // SAFETY: the vector at `at` lies within every buffer. It is read from all inputs before it
         // is written, so `out` may be one of them.
         unsafe {
             let mut total = load::<B>(first, at).combine::<OPERATOR>(load::<B>(second, at));
@@ -131,9 +136,9 @@ unsafe fn fold_blocks<B: Block, const OPERATOR: u8>(
 }
 
 /// # Safety
-/// As for [`fold_blocks`], for the one block at byte `at`.
+/// A whole vector lies at byte `at` of the input, and the CPU has the instructions that `V` needs.
 #[inline(always)]
 unsafe fn load<B: Block>(input: *const u8, at: usize) -> B::Wide {
-    // SAFETY: the caller's promise; a stored block is integers, so any bits are valid.
+    // SAFETY: the vector lies within the input, and is stored as integers, so any bits are valid.
     unsafe { B::widen(input.add(at).cast::<B::Stored>().read_unaligned()) }
 }

@@ -1,4 +1,4 @@
-//! How each element type is stored, and its conversion to and from the type it is folded in.
+//! How each element type is stored, and its conversion to and from the type that it is reduced in.
 //!
 //! The conversions compute every case and then select, so that they vectorise.
 
@@ -49,7 +49,8 @@ macro_rules! native_float {
                 <$float>::from_bits(stored)
             }
 
-            // Which NaN the hardware gives depends on the CPU and on the order of operands.
+            // NaNs are made canonical, because the hardware's depend on the CPU and on the order of
+            // operands.
             #[inline(always)]
             fn narrow(wide: $float) -> $bits {
                 if wide.is_nan() { <$bits>::MAX >> 1 } else { wide.to_bits() }
@@ -63,7 +64,7 @@ native_float!(F64, f64, u64);
 pub struct BF16;
 
 impl BF16 {
-    /// Rounds into the upper half of the word, and leaves rubbish in the lower.
+    /// Rounds into the upper half of the word, and leaves the lower half unspecified.
     #[inline(always)]
     pub fn round(wide: f32) -> u32 {
         if wide.is_nan() { NAN } else { round_off(wide.to_bits(), 16) }
@@ -85,7 +86,7 @@ impl Format for BF16 {
     }
 }
 
-/// Adds what makes cutting off the low `dropped` bits round to nearest, ties to even.
+/// Adds the bias after which cutting off the low `dropped` bits rounds to nearest, ties to even.
 #[inline(always)]
 fn round_off(bits: u32, dropped: u32) -> u32 {
     bits.wrapping_add((1 << (dropped - 1)) - 1).wrapping_add((bits >> dropped) & 1)
@@ -96,7 +97,7 @@ struct SmallFloat {
     bits: u32,
     mantissa_bits: u32,
     bias: u32,
-    /// The code of the magnitude that too large a result becomes.
+    /// The code of the magnitude to which an overflow is clamped.
     ceiling: u32,
     specials: Specials,
 }

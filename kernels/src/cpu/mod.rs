@@ -1,11 +1,11 @@
-//! Reductions on the CPU.
+//! SIMD reductions for the CPU executor.
 //!
 //! Hosts with different CPUs share a job, so a result's bits depend on the inputs and their order
 //! alone, never on the instruction set, the alignment or an element's position. The rules:
 //!
 //! - Integers wrap.
-//! - Floats narrower than `f32` are folded in `f32` and rounded once, to nearest even.
-//! - 8-bit floats saturate: whatever lies beyond the largest finite value, an infinity too, becomes it.
+//! - Floats narrower than `f32` are reduced in `f32` and rounded once, to nearest even.
+//! - 8-bit floats saturate at the largest finite value, and so does an infinity.
 //! - Min and Max prefer a number to NaN, and order -0 below +0.
 //! - A NaN result has every bit set but the sign; the fnuz types have only `0x80`.
 
@@ -35,10 +35,10 @@ pub enum InstructionSet {
 }
 
 impl InstructionSet {
-    /// Fastest first.
+    /// The fastest comes first.
     pub const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
 
-    /// The fastest that this CPU has.
+    /// Returns the fastest that this CPU has.
     #[inline]
     pub fn best() -> Self {
         Self::ALL.into_iter().find(|set| set.is_available()).unwrap_or(Self::Portable)
@@ -77,12 +77,12 @@ impl Reducer {
         Self { kernel: kernel(InstructionSet::best(), data_type, operator) }
     }
 
-    /// A reducer that uses `set`, if this CPU has it.
+    /// Returns a reducer that uses `set`, if this CPU has it.
     pub fn using(set: InstructionSet, data_type: DataType, operator: Operator) -> Option<Self> {
         set.is_available().then(|| Self { kernel: kernel(set, data_type, operator) })
     }
 
-    /// Folds two or more inputs from left to right into `out`, in one pass over memory.
+    /// Reduces two or more inputs from left to right into `out`, in one pass over memory.
     ///
     /// # Safety
     /// Every pointer is valid for `count` elements, at any alignment. `out` either equals an input
@@ -92,7 +92,8 @@ impl Reducer {
         let [first, second, others @ ..] = inputs else {
             panic!("a reduction needs two inputs or more");
         };
-        // SAFETY: the constructors checked the CPU, and the caller vouches for the buffers.
+        // SAFETY: the constructors checked the CPU, and every pointer is valid for `count`
+        // elements.
         unsafe { (self.kernel)(out, *first, *second, others, count) }
     }
 }

@@ -7,7 +7,7 @@ pub const PROD: u8 = Operator::Prod as u8;
 pub const MAX: u8 = Operator::Max as u8;
 pub const MIN: u8 = Operator::Min as u8;
 
-/// What a fold accumulates: a number, or an array of them that is combined lane by lane.
+/// The accumulator of a reduction: a number, or an array of them that is combined lane by lane.
 pub trait Number: Copy {
     fn combine<const OPERATOR: u8>(self, other: Self) -> Self;
 }
@@ -45,7 +45,8 @@ macro_rules! floats {
             #[inline(always)]
             fn combine<const OPERATOR: u8>(self, other: Self) -> Self {
                 let (mine, theirs) = (self.to_bits(), other.to_bits());
-                // Equal numbers differ in their bits only as the two zeros do, by the sign.
+                // The only equal numbers with different bits are the two zeros, so `tie` picks the
+                // sign.
                 let (wins, tie) = match OPERATOR {
                     SUM => return self + other,
                     PROD => return self * other,

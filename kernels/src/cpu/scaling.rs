@@ -1,4 +1,4 @@
-//! What averages and weighted sums do before their sum.
+//! Scales inputs before their sum, for averages of floats and for PreMulSum.
 
 use std::mem::MaybeUninit;
 
@@ -6,8 +6,8 @@ use super::Reducer;
 use super::format::{BF16, E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, F32, F64, Format};
 use crate::{DataType, Operator};
 
-/// `value` as one element, in the first bytes. Integers truncate and wrap; narrow floats round by
-/// way of `f32`, as NCCL's do.
+/// Returns `value` as one element, in the first bytes. Integers truncate and wrap; narrow floats
+/// round by way of `f32`, as NCCL's do.
 pub fn element(data_type: DataType, value: f64) -> [u8; 8] {
     fn padded<const SIZE: usize>(bytes: [u8; SIZE]) -> [u8; 8] {
         let mut element = [0; 8];
@@ -30,7 +30,7 @@ pub fn element(data_type: DataType, value: f64) -> [u8; 8] {
     }
 }
 
-/// The factor that makes a sum of `ranks` floats their average.
+/// Returns the factor that makes a sum of `ranks` floats their average.
 pub fn reciprocal(data_type: DataType, ranks: u32) -> [u8; 8] {
     element(data_type, 1.0 / f64::from(ranks))
 }
@@ -49,7 +49,7 @@ pub unsafe fn scale(
     const TILE: usize = 2048;
     let size = data_type.size();
     let bytes = count * size;
-    // A product with a tile of factors, which stays in cache, needs no kernels of its own.
+    // Multiplying by a tile of factors, which stays in cache, reuses the product kernels.
     let word: [u8; 8] = std::array::from_fn(|byte| factor[byte & (size - 1)]);
     let mut factors = [MaybeUninit::uninit(); TILE / 8];
     factors[..bytes.min(TILE).div_ceil(8)].fill(MaybeUninit::new(word));

@@ -1,4 +1,4 @@
-//! The fold compiled for AVX2 and AVX-512, with their f16 conversions.
+//! The reduction loop compiled for AVX2 and AVX-512, with their f16 conversions.
 
 use std::arch::x86_64::{
     __m128i, __m256, __m256i, __m512, _MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph,
@@ -41,7 +41,8 @@ macro_rules! target {
                     others: &[*const u8],
                     count: usize,
                 ) {
-                    // SAFETY: a kernel's caller vouches for the buffers and the CPU.
+                    // SAFETY: `Reducer` calls a kernel only with valid buffers, on a CPU that has
+                    // its features.
                     unsafe { fold::<B, OPERATOR>(out, first, second, others, count) }
                 }
                 kernel::<B, OPERATOR>
@@ -50,10 +51,10 @@ macro_rules! target {
 
         impl $name {
             /// # Safety
-            /// As for [`divide_all`], and the CPU has these instructions.
+            /// `data` is valid for `count` elements, and the CPU has these instructions.
             #[target_feature(enable = $features)]
             pub unsafe fn divide(data_type: DataType, data: *mut u8, count: usize, divisor: u32) {
-                // SAFETY: as the caller promises.
+                // SAFETY: `data` is valid for `count` elements.
                 unsafe { divide_all(data_type, data, count, divisor) }
             }
         }
@@ -68,15 +69,17 @@ macro_rules! target {
 
             #[inline(always)]
             unsafe fn widen([low, high]: Self::Stored) -> Self::Wide {
-                // SAFETY: the caller vouches for the CPU, and a register is its lanes.
+                // SAFETY: the CPU has these instructions, and a register has the layout of its
+                // lanes.
                 unsafe { transmute::<[$wide; 2], Self::Wide>([$widen(low), $widen(high)]) }
             }
 
             #[inline(always)]
             unsafe fn narrow([low, high]: Self::Wide) -> Self::Stored {
-                // The conversion turns f32's one NaN into f16's.
+                // The instruction turns the canonical NaN of f32 into that of f16.
                 let bits = [map(low, F32::narrow), map(high, F32::narrow)];
-                // SAFETY: the caller vouches for the CPU, and a register is its lanes.
+                // SAFETY: the CPU has these instructions, and a register has the layout of its
+                // lanes.
                 unsafe {
                     let [low, high] = transmute::<[[u32; _]; 2], [$wide; 2]>(bits);
                     [

@@ -43,12 +43,12 @@ struct hooks {
 
 typedef int (*describe_t)(ncclComm_t, int* rank, int* ranks);
 
-/* A name that every version has, and that this library does not take over. */
+/* Identifies the vendor's library: every version exports it, and this library does not. */
 #define LANDMARK "ncclCommCount"
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static void* vendor;
-/* Null where there is nothing to record in. */
+/* This is null where there is no recorder page to write to. */
 static const struct hooks* hooks;
 /* The vendors' libraries build some calls from others, which must not count. */
 static __thread int depth;
@@ -64,10 +64,11 @@ static int copy_nth_path(struct dl_phdr_info* object, size_t size, void* data) {
     return nth->left-- == 0 && snprintf(nth->path, sizeof nth->path, "%s", object->dlpi_name) >= 0;
 }
 
-/* Python loads its modules' libraries privately, where RTLD_NEXT does not look. */
+/* Finds the vendor's library among all loaded objects. Python loads its modules' libraries with
+ * RTLD_LOCAL, where RTLD_NEXT does not look. */
 static void* find_vendor(void) {
     for (int index = 1;; index++) {
-        /* One path at a time, because dlopen inside the callback can deadlock. */
+        /* The paths are fetched one at a time, because dlopen inside the callback can deadlock. */
         struct nth_object nth = {.left = index};
         if (!dl_iterate_phdr(copy_nth_path, &nth)) return NULL;
         void* object = dlopen(nth.path, RTLD_LAZY | RTLD_NOLOAD);
@@ -81,7 +82,7 @@ static void* lookup(const char* name) {
     return function || !vendor ? function : dlsym(vendor, name);
 }
 
-/* False unless the communicator is ready. */
+/* Gets the rank and the size. Returns 0 until the communicator's init has ended. */
 static int describe(ncclComm_t comm, int* rank, int* ranks) {
     __typeof__(&ncclCommGetAsyncError) get_state = lookup("ncclCommGetAsyncError");
     __typeof__(&ncclCommUserRank) get_rank = lookup("ncclCommUserRank");
@@ -120,7 +121,7 @@ static void* resolve(void** known, const char* name) {
     return function;
 }
 
-/* Defines a function that calls its namesake between two statements. The second sees `result`. */
+/* Defines a function that calls the vendor's between two statements. The second sees `result`. */
 #define WATCHED(name, parameters, arguments, before, after)      \
     ncclResult_t name parameters {                               \
         static void* known;                                      \
@@ -219,7 +220,8 @@ WATCHED(ncclCommInitAll, (ncclComm_t* places, int ranks, const int* devices), (p
 WATCHED(ncclCommGetAsyncError, (ncclComm_t comm, ncclResult_t* state), (comm, state), ,
         if (result == ncclSuccess && *state == ncclSuccess) hooks->polled(comm))
 
-/* Another thread may get the same handle before these return, and they may wait for earlier calls. */
+/* The record leaves the registry first, since another thread may get the same handle before these
+ * return. It is closed last, since they may wait for earlier calls. */
 WATCHED(ncclCommDestroy, (ncclComm_t comm), (comm), void* record = hooks->closing(comm),
         hooks->closed(record))
 WATCHED(ncclCommAbort, (ncclComm_t comm), (comm),

@@ -1,4 +1,5 @@
-//! What can go wrong, in words that name the cause.
+//! The error type of the whole runtime. It is serialisable, because a rank sends its failure to its
+//! peers and to its agent.
 
 use std::io;
 
@@ -11,7 +12,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     message: Box<str>,
-    /// The rank of the communicator that is to blame, where one is.
+    /// The rank of the communicator that caused the error, if one did.
     culprit: Option<u32>,
 }
 
@@ -22,13 +23,13 @@ pub struct Error {
 pub enum ErrorKind {
     InvalidArgument,
     InvalidUsage,
-    /// The operating system refused something.
+    /// A system call failed.
     System,
-    /// The GPU driver refused something.
+    /// A call to the GPU driver failed.
     Device,
-    /// A fault in rcx.
+    /// A bug in rcx.
     Internal,
-    /// Ranks made calls that do not belong together.
+    /// Ranks made calls that do not match.
     Mismatch,
     /// A peer died, left or cannot be reached.
     LostPeer,
@@ -58,7 +59,7 @@ impl Error {
         Self::new(ErrorKind::InvalidUsage, message)
     }
 
-    /// `attempt` completes "cannot …".
+    /// Describes a failed system call. `attempt` completes the sentence "cannot …".
     pub(crate) fn system(attempt: &str, cause: impl Into<io::Error>) -> Self {
         let cause: io::Error = cause.into();
         let remedy = match cause.raw_os_error() {

@@ -1,33 +1,34 @@
-//! What the lock-free protocols are made of. The model check, `tests/model`, compiles their files
-//! against its own version of this one, with checked accesses and small capacities.
+//! The atomics, cells and capacities that the shared-memory protocols use. The model check in
+//! `tests/model` compiles those protocols against its own version of this file, with checked
+//! accesses and small capacities.
 
 use std::cell::UnsafeCell;
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
 
-/// How many messages a ring holds, and how many bytes of them.
+/// The capacity of a shared-memory ring, in messages and in bytes.
 pub(crate) const RING_MESSAGES: usize = 64;
 pub(crate) const RING_BYTES: usize = 512 * 1024;
-/// What a rank can post in one round.
+/// The bytes that a rank can publish to all peers in one round of a shared-memory collective.
 pub(crate) const SLOT_BYTES: usize = 256 * 1024;
 
-/// A value in shared memory whose accesses some atomic puts in order.
+/// A plain value in shared memory. A separate atomic orders the accesses to it.
 #[repr(transparent)]
 pub(crate) struct Guarded<T>(UnsafeCell<T>);
 
 impl<T: Copy> Guarded<T> {
     /// # Safety
-    /// Nobody writes it meanwhile.
+    /// No thread or process writes the value during the call.
     #[inline]
     pub(crate) unsafe fn read(&self) -> T {
-        // SAFETY: as the caller promises.
+        // SAFETY: there is no concurrent write.
         unsafe { self.0.get().read() }
     }
 
     /// # Safety
-    /// Nobody reads or writes it meanwhile.
+    /// No thread or process reads or writes the value during the call.
     #[inline]
     pub(crate) unsafe fn write(&self, value: T) {
-        // SAFETY: as the caller promises.
+        // SAFETY: there is no concurrent access.
         unsafe { self.0.get().write(value) }
     }
 }

@@ -1,4 +1,4 @@
-//! The library's lines on stderr.
+//! Prints the library's messages on stderr, each as one line that starts with `rcx:`.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -9,7 +9,7 @@ use crate::Error;
 use crate::base::os::lock;
 use crate::base::settings;
 
-/// Whether the user asked what the library chooses.
+/// Returns whether the user asked for the library's choices to be logged.
 pub(crate) fn is_verbose() -> bool {
     settings::text(&["RCX_DEBUG", "NCCL_DEBUG"])
         .is_some_and(|level| ["info", "trace"].iter().any(|it| level.eq_ignore_ascii_case(it)))
@@ -25,12 +25,13 @@ pub fn warn(message: impl Display) {
     line(format_args!("warning: {message}"));
 }
 
-/// One write, so that lines of several ranks do not interleave. A closed stderr is no error.
+/// Prints with a single write, so that the lines of several ranks do not interleave. A closed
+/// stderr is ignored.
 pub(crate) fn line(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("rcx: {message}\n").as_bytes());
 }
 
-/// For what every communicator of a process would repeat.
+/// Prints a warning once in the process, where each communicator would otherwise repeat it.
 pub fn warn_once(message: impl Display) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if lock(&SAID).insert(message.to_string()) {
@@ -38,7 +39,8 @@ pub fn warn_once(message: impl Display) {
     }
 }
 
-/// Prints an error unless it is the one printed last: a failure is returned by every later call.
+/// Prints an error unless it is the one printed last, since every later call returns the same
+/// failure.
 pub fn failure(speaker: Option<&str>, error: &Error) {
     static LAST: Mutex<Option<Error>> = Mutex::new(None);
     if lock(&LAST).replace(error.clone()).as_ref() != Some(error) {

@@ -21,14 +21,14 @@ const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const SYSTEM_CONFIG_FILE: &str = "/etc/nccl.conf";
 
-/// Holds the name of the agent's socket in the abstract namespace, without the leading zero.
+/// The variable that names the agent's socket in the abstract namespace, without the leading zero.
 pub const AGENT_VARIABLE: &str = "RCX_AGENT";
 
-/// Limits on the ranks' traffic. The default is any interface and any port.
+/// The interfaces and ports that the ranks may use. The default allows any.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SocketConfig {
-    /// Names or their beginnings, with commas between them. As in `NCCL_SOCKET_IFNAME`, a leading
-    /// `^` excludes them and a leading `=` asks for whole names.
+    /// Interface names or prefixes, separated by commas. As in `NCCL_SOCKET_IFNAME`, a leading `^`
+    /// excludes them and a leading `=` asks for exact names.
     pub interface: Option<String>,
     pub ports: Option<RangeInclusive<u16>>,
 }
@@ -91,7 +91,7 @@ pub fn path(names: &[&str]) -> Option<PathBuf> {
     names.iter().filter_map(|name| value(name)).find(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-/// `form` completes "set it to …".
+/// Parses a setting, or returns `None` if it is unset. `form` completes the error's "set it to …".
 pub fn parsed<T>(
     name: &str,
     form: &str,
@@ -109,14 +109,15 @@ pub(crate) fn network() -> Result<SocketConfig> {
     })
 }
 
-/// `None` for no limit, which is the default under `rcx run`, where the head decides.
+/// Returns `None` for no limit. That is the default under `rcx run`, where the head detects stalls.
 pub(crate) fn stall_timeout() -> Result<Option<Duration>> {
     let given = parsed("RCX_STALL_TIMEOUT", "a time such as 30s or 10m, or off", parse_limit)?;
     let supervised = text(&[AGENT_VARIABLE]).is_some();
     Ok(given.unwrap_or((!supervised).then_some(DEFAULT_STALL_TIMEOUT)))
 }
 
-/// Read once, at the first init, since the service thread must not race the program's `setenv`.
+/// Returns the value that the first init read, since the service thread must not race with the
+/// program's `setenv`.
 pub(crate) fn connect_timeout() -> Result<Duration> {
     static LIMIT: LazyLock<Result<Duration>> = LazyLock::new(|| {
         let given =
@@ -126,7 +127,7 @@ pub(crate) fn connect_timeout() -> Result<Duration> {
     LIMIT.clone()
 }
 
-/// `A-B`, or a single number.
+/// Parses `A-B` or a single number.
 pub fn range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|it| !it.is_empty())
@@ -136,7 +137,8 @@ fn parse_limit(text: &str) -> Option<Option<Duration>> {
     text.parse().ok().map(|Timeout(limit)| limit.filter(|it| !it.is_zero()))
 }
 
-/// Whether the program was built for NCCL or RCCL, and has this library preloaded in their place.
+/// Returns whether the program was built for NCCL or RCCL, and has this library preloaded in their
+/// place.
 pub fn stands_in_for_vendor() -> bool {
     text(&["RCX_RUNTIME"]).is_some_and(|it| it == "rcx")
 }

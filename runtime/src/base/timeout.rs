@@ -1,4 +1,4 @@
-//! Time limits as users type them.
+//! Parses and prints time limits, for the library's settings and the launcher's flags.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,10 +7,11 @@ use std::time::Duration;
 /// Milliseconds in each unit, largest first.
 const UNITS: [(&str, u64); 5] =
     [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];
-/// Far beyond any job, and small enough to add to any clock.
+/// The longest limit. It is far beyond any job, and can be added to any clock without overflow.
 const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
 
-/// `500ms`, `30s`, `10m`, `2h`, `1h30m`, bare seconds, or `off`, which is `None`.
+/// A time limit, written as `500ms`, `30s`, `10m`, `2h`, `1h30m`, bare seconds, or `off` for
+/// `None`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timeout(pub Option<Duration>);
 

@@ -1,4 +1,5 @@
-//! Reaches an endpoint at whichever of its addresses proves to be the right one.
+//! Connects to a listener. It tries the endpoint's addresses in parallel, and keeps the first on
+//! which the handshake succeeds.
 
 use std::future::poll_fn;
 use std::io;
@@ -13,19 +14,19 @@ use super::listener::local_address;
 use super::{ControlSocket, Endpoint, Key, handshake};
 use crate::base::{settings, wait};
 
-/// How long an address has to itself before the next is tried beside it.
+/// How long an address is tried alone before the next is tried in parallel.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// TCP doubles the pauses between its tries, so after this long it is made to start over.
+/// TCP doubles the pause between its retries, so a connect is restarted after this long.
 const ATTEMPT: Duration = Duration::from_secs(4);
 const REDIALS: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Route {
-    /// The Unix socket, on this machine.
+    /// The Unix socket, within this network namespace.
     Local,
-    /// TCP on this machine, for ranks that were told to act as different hosts.
+    /// TCP on loopback, for ranks that were told to act as different hosts.
     Loopback,
-    /// An address that has reached this machine before.
+    /// An address at which a handshake with that host has succeeded before.
     Proven(IpAddr),
     Unknown,
 }
@@ -33,10 +34,10 @@ pub(crate) enum Route {
 #[derive(Debug, thiserror::Error)]
 #[error("{attempts}")]
 pub(crate) struct DialError {
-    /// The machine answered that nobody listens, as opposed to not answering.
+    /// True if the host answered that nobody listens, and false if it did not answer.
     pub(crate) refused: bool,
     attempts: String,
-    /// What this process ran out of, if that is why.
+    /// The errno, if this process ran out of descriptors or memory.
     shortage: Option<i32>,
 }
 
@@ -51,7 +52,7 @@ impl DialError {
         Self { refused, attempts: lines.join("; "), shortage }
     }
 
-    /// The cause, where it lies with the caller.
+    /// Returns the cause if it lies in this process and not in the peer.
     pub(crate) fn local_cause(&self) -> Option<io::Error> {
         self.shortage.map(io::Error::from_raw_os_error)
     }
@@ -70,11 +71,11 @@ pub(crate) async fn dial(
         Route::Loopback => vec![Ipv4Addr::LOCALHOST.into()],
         Route::Proven(address) => vec![address],
         Route::Unknown => {
-            // An address that this machine has too, such as Docker's bridge, would lead back here.
+            // An address that this host has too, such as Docker's bridge, would lead back here.
             let own = own_addresses();
             let foreign = |address: &&IpAddr| own.iter().all(|(_, it)| it != *address);
             match endpoint.addresses.iter().filter(foreign).copied().collect::<Vec<_>>() {
-                // Containers that share a network but not a host name look like two machines.
+                // Containers that share a network but not a host name look like two hosts.
                 none if none.is_empty() => vec![Ipv4Addr::LOCALHOST.into()],
                 some => some,
             }
@@ -123,7 +124,8 @@ async fn race(
     .await
 }
 
-/// Once connected it waits without limit, since the listener's process may only be stopped.
+/// Connects and authenticates. The handshake has no time limit, because the listener's process may
+/// only be stopped.
 async fn reach(address: impl SockaddrLike, key: &Key, route: Route) -> io::Result<ControlSocket> {
     let mut redials = 0;
     loop {
@@ -138,14 +140,15 @@ async fn reach(address: impl SockaddrLike, key: &Key, route: Route) -> io::Resul
     }
 }
 
-/// Outlasts any break in the network that is shorter than the time limit.
+/// Retries until the connect timeout, so that a shorter network outage is survived.
 async fn connect(address: &impl SockaddrLike, route: Route) -> io::Result<ControlSocket> {
     let (start, limit) = (Instant::now(), settings::connect_timeout().map_err(io::Error::other)?);
     loop {
         let is_last = start.elapsed() >= limit;
         let cause = match wait::timeout(ATTEMPT, ControlSocket::connect(address)).await {
             None => io::ErrorKind::TimedOut.into(),
-            // At an address that has never worked, this is how a wrong one shows.
+            // Only a proven address is retried. At any other, this error means that it is the wrong
+            // one.
             Some(Err(cause)) if matches!(route, Route::Proven(_)) && has_no_route(&cause) => {
                 wait::sleep(HEAD_START).await;
                 cause

@@ -1,4 +1,5 @@
-//! Where a listener can be reached, and which of this host's addresses to offer.
+//! Describes where a listener can be reached, and chooses which of this host's addresses it
+//! advertises.
 
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
@@ -12,26 +13,27 @@ use crate::{Error, Result, SocketConfig};
 pub(crate) struct Endpoint {
     /// See [`netns_id`].
     pub(crate) netns_id: u64,
-    /// Names the Unix socket, for callers on that machine.
+    /// The number in the name of the Unix socket, for callers in the same network namespace.
     pub(crate) socket: u64,
     pub(crate) port: u16,
-    /// Candidates for other machines, the likeliest first. Never loopback.
+    /// The addresses for other hosts to try, the likeliest first. Loopback is never among them.
     pub(crate) addresses: Vec<IpAddr>,
 }
 
-/// Equal for processes that share a kernel and a network namespace, and so can use Unix sockets.
+/// Returns an ID that is equal for processes that share a kernel and a network namespace, and so
+/// can use Unix sockets.
 pub(crate) fn netns_id() -> u64 {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::metadata("/proc/self/ns/net").map_or(0, |it| it.ino());
-    // Machines restored from one snapshot have one boot id.
+    // The host name is included because machines restored from one snapshot have one boot ID.
     super::fingerprint(&[&boot, &namespace.to_le_bytes(), crate::base::os::host_name().as_bytes()])
 }
 
-/// Bridges and tunnels that every host has, and that seldom lead to another.
+/// The prefixes of bridges and tunnels that many hosts have, and that seldom lead to another host.
 const HOST_ONLY: [&str; 7] = ["docker", "br-", "virbr", "veth", "cni", "flannel", "podman"];
 const MOST_ADDRESSES: usize = 16;
 
-/// The addresses of interfaces that are up, with their interfaces' names.
+/// Returns the addresses of the interfaces that are up, each with its interface's name.
 pub(super) fn own_addresses() -> Vec<(String, IpAddr)> {
     let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
     let up = interfaces.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP));
@@ -45,7 +47,7 @@ pub(super) fn own_addresses() -> Vec<(String, IpAddr)> {
 }
 
 impl SocketConfig {
-    /// The addresses that other machines should try, the likeliest first.
+    /// Returns the addresses that other hosts should try, the likeliest first.
     pub fn addresses(&self) -> Result<Vec<IpAddr>> {
         let speed = |name: &str| {
             let text = std::fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok()?;
@@ -89,7 +91,7 @@ fn is_selected(name: &str, pattern: &str, all_names: &[String]) -> bool {
     let (exclude, pattern) = pattern.strip_prefix('^').map_or((false, pattern), |it| (true, it));
     let (whole, pattern) = pattern.strip_prefix('=').map_or((false, pattern), |it| (true, it));
     let listed = pattern.split(',').map(str::trim).filter(|it| !it.is_empty()).any(|entry| {
-        // Asking for eth1 does not bring in eth10.
+        // An entry that names an interface exactly is no prefix, so eth1 does not select eth10.
         let whole = whole || (!exclude && all_names.iter().any(|it| it == entry));
         if whole { name == entry } else { name.starts_with(entry) }
     });

@@ -12,7 +12,8 @@ use sha2::Sha256;
 use super::ControlSocket;
 use crate::base::os::random_bytes;
 
-/// Its last byte changes with every message and shared-memory layout that ranks exchange.
+/// The last byte is a version. Raise it with any change to a message or a shared-memory layout that
+/// ranks exchange.
 pub(super) const MAGIC: [u8; 8] = *b"rcx-net2";
 const KNOWN: u8 = 1;
 const UNKNOWN: u8 = 2;
@@ -23,7 +24,7 @@ type Nonce = [u8; 16];
 
 #[derive(Clone, Copy)]
 pub(crate) struct Key {
-    /// Public, and particular to one listener: reaching the wrong host proves nothing.
+    /// The key's public ID. It differs for each listener, so a handshake with the wrong one fails.
     pub(crate) name: u64,
     pub(crate) secret: Secret,
 }
@@ -38,7 +39,7 @@ impl Key {
     }
 }
 
-/// Fails with `ConnectionRefused` if whoever answered does not hold `key`.
+/// Runs the caller's side. Fails with `ConnectionRefused` if the listener does not hold `key`.
 pub(super) async fn call(stream: &ControlSocket, key: &Key) -> io::Result<()> {
     let refused = |reason| io::Error::new(io::ErrorKind::ConnectionRefused, reason);
     let ours: Nonce = random_bytes().map_err(io::Error::other)?;
@@ -57,7 +58,8 @@ pub(super) async fn call(stream: &ControlSocket, key: &Key) -> io::Result<()> {
     stream.read_array::<1>().await.map(drop)
 }
 
-/// What `find` holds under the caller's key, if the caller proves it.
+/// Runs the listener's side. Returns what `find` holds under the caller's key, if the caller proves
+/// that it knows the secret.
 pub(super) async fn answer<T>(
     stream: &ControlSocket,
     find: impl FnOnce(u64) -> Option<(Secret, T)>,

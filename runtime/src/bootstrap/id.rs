@@ -1,4 +1,4 @@
-//! The unique ID: where the rendezvous listens, and the secret that admits a rank.
+//! Encodes the unique ID, which holds the rendezvous's addresses and the secret that admits a rank.
 
 use std::fmt;
 
@@ -7,7 +7,8 @@ use crate::{Error, Result};
 
 const MAGIC: &[u8; 4] = b"rcx1";
 
-/// What all ranks of a new communicator must share. It holds a secret: keep it out of logs.
+/// The ID that all ranks of a new communicator must share. It holds a secret, so keep it out of
+/// logs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UniqueId([u8; Self::BYTES]);
 

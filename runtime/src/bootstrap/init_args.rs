@@ -1,4 +1,4 @@
-//! What a rank needs in order to join a communicator.
+//! The validated arguments with which a rank joins a communicator.
 
 use crate::types::signature::MOST_RANKS;
 use crate::{Error, Result, UniqueId};
@@ -6,7 +6,7 @@ use crate::{Error, Result, UniqueId};
 #[derive(Clone, Copy)]
 pub struct InitArgs {
     pub(crate) id: UniqueId,
-    /// Tells apart the communicators that are made from one ID.
+    /// The round tells apart the communicators that are created from one ID.
     pub(crate) round: u64,
     pub(crate) rank: u32,
     pub(crate) size: u32,

@@ -1,4 +1,5 @@
-//! A rank's side of the rendezvous.
+//! A rank's side of the rendezvous: it sends its peer info, and gets every rank's from the root or
+//! from its parent in the broadcast tree.
 
 use std::fmt::Display;
 use std::io;
@@ -11,37 +12,39 @@ use super::{ControlSocket, Endpoint, Key, Route, TreeParent, UniqueId, dial, net
 use crate::base::{log, wait};
 use crate::{Error, ErrorKind, Result};
 
-/// A rendezvous that answers at all answers within this time after a rank's own limit.
+/// How much longer than its own limit a rank waits, so that it gets the root's error, which names
+/// the missing ranks.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(5);
-/// For getting the cards from another rank, before the rendezvous is asked after all.
+/// How long a rank waits for its tree parent before it asks the root instead.
 const TIME_TO_FETCH: Duration = Duration::from_secs(10);
 
-/// What a rank tells the rendezvous.
+/// The message with which a rank joins the rendezvous.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct JoinRequest {
-    /// Tells apart the communicators that are made from one ID.
+    /// The round tells apart the communicators that are created from one ID.
     pub(crate) round: u64,
     pub(crate) rank: u32,
     pub(crate) size: u32,
-    /// How long to wait for the others.
+    /// How long the root waits for the other ranks.
     pub(crate) limit: Option<Duration>,
-    /// In postcard's form. A rank that cannot start comes to say why, or the others would wait.
+    /// The peer info, encoded with postcard. A rank that cannot start sends its error instead, so
+    /// that the others do not wait for it.
     pub(crate) peer_info: Result<Vec<u8>>,
-    /// `None` if it can neither pass the cards on nor get them from another rank.
+    /// Where this rank serves as a tree parent, or `None` if it takes no part in the tree.
     pub(crate) source: Option<TreeParent>,
 }
 
-/// The rank from which to get the cards. With `None` they follow.
+/// The root's answer: the parent to get the peer table from, or `None` if the table follows.
 pub(super) type Answer = Result<Option<TreeParent>>;
-/// What a rank replies to a source. If it is false, the cards follow.
+/// A rank's reply after it has asked its parent. If this is false, the root sends the table.
 pub(super) type HasPeerInfos = bool;
 
 pub(super) fn route(endpoint: &Endpoint) -> Route {
     if endpoint.netns_id == netns_id() { Route::Local } else { Route::Unknown }
 }
 
-/// Applies at the rendezvous that `id` names, and returns every rank's card in rank order. `ask`
-/// gets them from another rank's service thread.
+/// Joins the rendezvous that `id` names, and returns every rank's peer info in rank order. `ask`
+/// fetches the table from a parent's service thread.
 pub(crate) async fn join<Info: DeserializeOwned>(
     id: &UniqueId,
     request: &JoinRequest,
@@ -52,7 +55,7 @@ pub(crate) async fn join<Info: DeserializeOwned>(
         let key = Key { name: key_name, secret: id.decode()?.0.secret };
         let fetch = async { ask(dial(&endpoint, &key, route(&endpoint)).await.ok()?).await.ok() };
         let peer_infos = wait::timeout(TIME_TO_FETCH, fetch).await.flatten();
-        // If the rendezvous has gone, that matters only to a rank that must still read from it.
+        // A failed send matters only to a rank that still needs the table, and its read then fails.
         let _ = stream.send(&(peer_infos.is_some() as HasPeerInfos)).await;
         if let Some(peer_infos) = peer_infos {
             return Ok(peer_infos);
@@ -62,7 +65,7 @@ pub(crate) async fn join<Info: DeserializeOwned>(
     within(request, async { stream.receive().await.map_err(lost) }).await
 }
 
-/// Returns once all ranks have come.
+/// Sends the request, and returns once all ranks have joined.
 pub(super) async fn apply(
     id: &UniqueId,
     request: &JoinRequest,

@@ -1,4 +1,5 @@
-//! Accepts connections from this machine and from others, and drops strangers.
+//! Accepts connections on a Unix socket and a TCP port, and drops those that fail the handshake.
+//! The rendezvous and the service thread each have one.
 
 use std::cell::Cell;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -20,10 +21,11 @@ use crate::base::wait::{self, Spawner};
 use crate::base::{log, settings};
 use crate::{Error, Result};
 
-/// A caller that is dropped for taking longer dials again.
+/// The time allowed for a handshake. A rank that is dropped for taking longer connects again.
 const TIME_TO_PROVE: Duration = Duration::from_secs(5);
 const TIME_TO_GREET: Duration = Duration::from_millis(250);
-/// Keeps strangers from using up the program's descriptors.
+/// Limits the connections that await authentication, so that they cannot use up the program's
+/// descriptors.
 const MOST_UNPROVEN: usize = 256;
 const PAUSE: Duration = Duration::from_millis(5);
 
@@ -47,7 +49,8 @@ impl Listener {
         Ok(Self { sockets: [local, remote], endpoint })
     }
 
-    /// Runs `serve` for each caller that proves a secret that `find` has under the name it gave.
+    /// Runs `serve` for each caller that proves the secret which `find` returns for the caller's
+    /// key ID.
     pub(crate) fn serve<T: 'static>(
         self,
         spawner: &Spawner,
@@ -80,7 +83,8 @@ impl Listener {
     }
 }
 
-/// In a crowd, a caller that has not even named a key makes room for those behind it.
+/// Runs the handshake. When many connections await authentication, it drops those that have not
+/// sent a known key ID within [`KEY_ID_TIMEOUT`].
 async fn screen<T>(
     stream: &ControlSocket,
     find: impl Fn(u64) -> Option<(Secret, T)>,

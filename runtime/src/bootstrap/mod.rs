@@ -1,4 +1,5 @@
-//! How ranks find each other and prove that they belong together.
+//! Brings the ranks of a new communicator together: the unique ID, the rendezvous that it names,
+//! and authenticated connections. Init calls it, and the control plane reuses its sockets.
 
 mod dial;
 mod endpoint;
@@ -32,7 +33,7 @@ pub use rendezvous::Rendezvous;
 
 use sha2::{Digest, Sha256};
 
-/// A short name for `parts` that reveals nothing about them.
+/// Returns a 64-bit hash of `parts`, from which they cannot be recovered.
 pub fn fingerprint(parts: &[&[u8]]) -> u64 {
     let mut hash = Sha256::new();
     for part in parts {

@@ -1,4 +1,5 @@
-//! Plain TCP connections by the route that ranks would take, for tools that test the network.
+//! Opens plain TCP connections by the route that ranks would take, for the network tests of `rcx
+//! health`.
 
 use std::net::TcpStream;
 use std::os::fd::AsFd;
@@ -11,14 +12,14 @@ use crate::base::os::random_bytes;
 use crate::base::wait::{self, Worker};
 use crate::{Error, ErrorKind, Result};
 
-/// Takes connections from those who have its ID, on a thread of its own, until it is dropped.
+/// Accepts connections from callers that have its ID, on a thread of its own, until it is dropped.
 pub struct ProbeListener {
     id: UniqueId,
     _worker: Worker,
 }
 
 impl ProbeListener {
-    /// `on_accept` gets each caller that has proven the secret, and must not block.
+    /// Starts listening. `on_accept` gets each authenticated connection, and must not block.
     pub fn open(
         network: &SocketConfig,
         on_accept: impl Fn(TcpStream) + Send + 'static,
@@ -39,7 +40,8 @@ impl ProbeListener {
         self.id
     }
 
-    /// Connects to the door with this ID, at whichever of its addresses first proves to be it.
+    /// Connects to the listener with this ID, at the first of its addresses that passes the
+    /// handshake.
     pub fn connect(id: &UniqueId, limit: Duration) -> Result<TcpStream> {
         let (key, endpoint) = id.decode()?;
         let dialled = wait::block_on(wait::timeout(limit, dial(&endpoint, &key, Route::Unknown)));

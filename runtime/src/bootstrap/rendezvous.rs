@@ -1,4 +1,5 @@
-//! The meeting point of a new communicator: each rank leaves a card and gets everyone's.
+//! The bootstrap root, which collects the peer info of a new communicator's ranks and sends them
+//! the whole table. It runs in rank 0's agent, or in the process that called `ncclGetUniqueId`.
 
 use std::cell::{Cell, RefCell};
 use std::collections::btree_map::{BTreeMap, Entry};
@@ -22,15 +23,17 @@ use crate::base::settings;
 use crate::base::wait::{self, Tasks, Worker};
 use crate::{Error, ErrorKind, Result};
 
-/// Room for what else the process has open, as under the usual limit.
+/// The descriptors to allow for the rest of the process when the limit is raised.
 const OTHER_FILES: u64 = 1024;
-/// Descriptors that the rendezvous leaves to the rest of its process.
+/// The rendezvous fails a round before it would take the process's last descriptors.
 const SPARE_FILES: u64 = 16;
 
-/// Those that [`UniqueId::new`] opened. An ended one stays until the next is opened.
+/// The rendezvous that [`UniqueId::new`] opened. One that has ended is removed when the next is
+/// opened.
 static SINGLE_USE: Mutex<Vec<Rendezvous>> = Mutex::new(Vec::new());
 
-/// Serves any number of communicators from a thread of its own, until it is dropped.
+/// A bootstrap root that serves any number of communicators from its own thread, until it is
+/// dropped.
 pub struct Rendezvous {
     id: UniqueId,
     worker: Worker,
@@ -64,7 +67,8 @@ impl Rendezvous {
 }
 
 impl UniqueId {
-    /// Opens a rendezvous in this process for one communicator. It closes once all ranks have met.
+    /// Opens a rendezvous in this process for one communicator. It closes once all ranks have
+    /// joined.
     pub fn new() -> Result<Self> {
         let rendezvous = Rendezvous::start(&settings::network()?, true)?;
         let id = rendezvous.id;
@@ -79,8 +83,8 @@ impl UniqueId {
         lock(&SINGLE_USE).retain(|it| it.id != *self);
     }
 
-    /// An address at which this machine reaches the rendezvous, proven by the secret. `None` if
-    /// the rendezvous is on this machine. An error lists the attempts.
+    /// Returns an address at which this host completes a handshake with the rendezvous, or `None`
+    /// if the rendezvous is on this host. An error lists the attempts.
     pub fn probe(&self, limit: Duration) -> Result<Option<IpAddr>> {
         let (key, endpoint) = self.decode()?;
         let stream = wait::block_on(wait::timeout(limit, dial(&endpoint, &key, route(&endpoint))));
@@ -103,9 +107,10 @@ struct RootState {
 struct Round {
     size: u32,
     arrived: BTreeMap<u32, (ControlSocket, JoinRequest)>,
-    /// Kept for ranks that arrive after the round has failed.
+    /// The error is kept for ranks that arrive after the round has failed.
     failure: Option<Error>,
-    /// Cleared when the round ends, so that a time limit cannot hit a later one of its number.
+    /// This is cleared when the round ends, so that its timeout cannot fail a later round with the
+    /// same number.
     open: Rc<Cell<bool>>,
 }
 
@@ -128,7 +133,7 @@ impl RootState {
         }
     }
 
-    /// The round, once this rank completes it.
+    /// Adds a rank to its round, and returns the round if that completes it.
     fn record(
         &self,
         stream: ControlSocket,
@@ -168,7 +173,8 @@ impl RootState {
             let source = referral.and_then(|rank| sources[rank].cloned());
             let (state, table, left) = (Rc::clone(self), Rc::clone(&table), Rc::clone(&left));
             self.tasks.spawner.spawn(async move {
-                // A rank that has gone is noticed by the first peer that needs it.
+                // Errors are ignored: a rank that has died is noticed by the first peer that needs
+                // it.
                 let _ = answer(&stream, source, &table).await;
                 if left.replace(left.get() - 1) == 1 {
                     state.end_round();
@@ -196,7 +202,8 @@ impl RootState {
 
 impl Round {
     fn new(size: u32) -> Self {
-        // Each rank's connection stays open until the last has come.
+        // Each rank's connection stays open until the last has joined, so the root needs that many
+        // descriptors.
         if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let wanted = hard.min(u64::from(size) + OTHER_FILES);
             if wanted > soft {
@@ -232,14 +239,15 @@ impl Round {
     }
 }
 
-/// Whether the stream took one of the last descriptors, which the kernel deals from the lowest.
+/// Returns an error if the stream took one of the last descriptors. The kernel always assigns the
+/// lowest free number, so the number shows how many are in use.
 fn shortage(stream: &ControlSocket, size: u32) -> Option<Error> {
     let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
     let attempt = || format!("let {size} ranks meet on {} with {limit} open files", host_name());
     (stream.number() + SPARE_FILES >= limit).then(|| Error::system(&attempt(), Errno::EMFILE))
 }
 
-/// A message that reads as a `Vec` of the cards.
+/// Builds the framed message that decodes as a `Vec` of the ranks' peer infos.
 fn table(peer_infos: &[&[u8]]) -> Vec<u8> {
     let count = postcard::to_stdvec(&peer_infos.len()).expect("a number is plain data");
     let body = [count, peer_infos.concat()].concat();

@@ -1,4 +1,5 @@
-//! A non-blocking connection that carries length-prefixed messages.
+//! A non-blocking socket that carries length-prefixed messages, for the rendezvous and the control
+//! plane.
 
 use std::future::poll_fn;
 use std::io;
@@ -17,9 +18,9 @@ use serde::de::DeserializeOwned;
 use crate::base::os::{Descriptor, passing};
 use crate::base::wait;
 
-/// Room for the roster of a million ranks. Only callers that proved the secret can send a length.
+/// This fits the peer table of a million ranks. Only authenticated callers can send a length.
 const LARGEST_MESSAGE: usize = 1 << 30;
-/// Beyond this, memory is taken only as the bytes arrive.
+/// A buffer grows beyond this only as bytes arrive, so a false length allocates little.
 const TAKEN_ON_TRUST: usize = 1 << 16;
 
 #[derive(Debug)]
@@ -30,7 +31,7 @@ pub(super) fn open_socket(family: AddressFamily) -> nix::Result<Descriptor> {
     Descriptor::open(|| socket::socket(family, SockType::Stream, flags, None))
 }
 
-/// Repeats `attempt` until it no longer would block. `wake` names what to sleep on.
+/// Repeats `attempt` until it would no longer block. `wake` registers the descriptor to sleep on.
 pub(super) async fn when_ready<T>(
     wake: impl Fn(),
     mut attempt: impl FnMut() -> nix::Result<T>,
@@ -47,7 +48,7 @@ pub(super) async fn when_ready<T>(
 
 impl ControlSocket {
     pub(super) fn new(socket: Descriptor) -> Self {
-        // Unix sockets refuse it and need none.
+        // A Unix socket refuses this option, and does not need it.
         let _ = socket::setsockopt(&socket, sockopt::TcpNoDelay, &true);
         Self(socket)
     }
@@ -67,7 +68,7 @@ impl ControlSocket {
         Ok(stream)
     }
 
-    /// `None` for a Unix socket.
+    /// Returns `None` for a Unix socket.
     pub(crate) fn peer_address(&self) -> Option<IpAddr> {
         let address: SockaddrStorage = socket::getpeername(self.0.as_raw_fd()).ok()?;
         let v6 = || address.as_sockaddr_in6().map(|it| it.ip().to_canonical());
@@ -137,7 +138,7 @@ impl ControlSocket {
     }
 }
 
-/// What [`ControlSocket::send`] writes, for a message that many will get.
+/// Encodes a message as [`ControlSocket::send`] does, so that it can be sent to many ranks.
 pub(super) fn frame(message: &impl Serialize) -> Vec<u8> {
     let mut bytes = postcard::to_extend(message, vec![0; 4]).expect("messages are plain data");
     let length = (bytes.len() - 4) as u32;

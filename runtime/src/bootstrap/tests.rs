@@ -1,4 +1,5 @@
-//! What strangers and garbled ranks can do to a rendezvous. All of it stays on loopback.
+//! Tests that unauthenticated callers and garbled messages cannot harm a rendezvous. All
+//! connections stay on loopback.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpStream};
@@ -36,7 +37,7 @@ fn a_crowd_of_silent_strangers_does_not_hold_up_a_rank() {
     let _crowd: Vec<TcpStream> = (0..560).map(|_| connect(&endpoint)).collect();
     let start = Instant::now();
     block_on(dial(&endpoint, &key, Route::Loopback)).unwrap();
-    // Giving each its whole time would take ten seconds.
+    // Waiting out the handshake timeout of each would take ten seconds.
     assert!(start.elapsed() < Duration::from_secs(4), "{:?}", start.elapsed());
 }
 
@@ -51,7 +52,7 @@ fn whoever_overheard_a_greeting_gets_no_further() {
         // The rendezvous may hang up at any point.
         let _ = stranger.write_all(bytes).and_then(|()| stranger.shutdown(Shutdown::Write));
         let _ = stranger.read_to_end(&mut answer);
-        // A verdict, a nonce and a proof, and no confirmation.
+        // The answer has at most a verdict, a nonce and a proof, and never the confirmation.
         assert!(answer.len() <= 1 + 16 + 32);
         answer.len() > 1
     });

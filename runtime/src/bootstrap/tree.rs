@@ -1,7 +1,7 @@
-//! Who gets the cards from whom. If the rendezvous sent all cards to all ranks, its traffic would
-//! grow with the square of their number.
+//! Arranges ranks in a tree along which the peer table is broadcast. If the root sent the table to
+//! every rank, its traffic would grow with the square of their number.
 //!
-//! So the first ranks of the machines form a tree, and the others ask their own machine's first.
+//! The first ranks of the hosts form the tree, and every other rank asks its own host's first.
 
 use std::collections::HashMap;
 
@@ -9,18 +9,20 @@ use serde::{Deserialize, Serialize};
 
 use super::Endpoint;
 
-/// Up to this many ranks, another connection costs more than it saves.
+/// Up to this many ranks the root serves all itself, since a second connection costs more than it
+/// saves.
 const MOST_SERVED: usize = 64;
 const BRANCHES: usize = 8;
 
-/// Where a rank passes the cards on.
+/// The listener at which a rank serves the peer table to its children.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TreeParent {
     pub(crate) endpoint: Endpoint,
     pub(crate) key_name: u64,
 }
 
-/// For each rank the earlier one to ask, or `None` for the rendezvous, which is on `home`.
+/// Returns each rank's parent, which is a lower rank, or `None` for the root. `root_netns` is the
+/// root's network namespace.
 pub(super) fn parents(sources: &[Option<&TreeParent>], home: u64) -> Vec<Option<usize>> {
     let (mut firsts, mut first_of) = (Vec::new(), HashMap::new());
     let refer = |(rank, source): (usize, &Option<&TreeParent>)| {

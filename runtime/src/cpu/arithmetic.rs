@@ -1,4 +1,5 @@
-//! What a call's type and op mean for the bytes that it moves.
+//! Applies a call's type and op to its bytes: scaling, reduction, division and bias. Every path of
+//! the CPU executor reaches the SIMD kernels through it.
 
 use std::ptr;
 
@@ -7,8 +8,9 @@ use rcx_kernels::cpu::{self, Reducer};
 
 use crate::types::call::{CollectiveCall, Factor, Reduction};
 
-/// Every input element passes through [`load`](Self::load) once if the op [`scales`](Self::scales),
-/// and every result through [`finish`](Self::finish). In between, the op is a plain operator.
+/// The arithmetic of one call. Every input element passes through [`load`](Self::load) once if the
+/// op [`scales`](Self::scales), and every result through [`finish`](Self::finish). In between, the
+/// op is a plain operator.
 pub(super) struct Arithmetic {
     data_type: DataType,
     reducer: Reducer,
@@ -27,7 +29,8 @@ impl Arithmetic {
             Reduction::PreMulSum(Factor::Value(value)) => (Some(value), None),
             Reduction::PreMulSum(Factor::At(address)) => {
                 let mut value = [0; 8];
-                // SAFETY: as the caller promises; no element is larger than the array.
+                // SAFETY: the address is valid for one element, and no element is larger than the
+                // array.
                 unsafe { ptr::copy(address as *const u8, value.as_mut_ptr(), data_type.size()) };
                 (Some(value), None)
             }
@@ -51,7 +54,7 @@ impl Arithmetic {
     /// Both are valid for `bytes`, and are equal or do not overlap.
     #[inline]
     pub(super) unsafe fn load(&self, target: *mut u8, input: *const u8, bytes: usize) {
-        // SAFETY: as the caller promises.
+        // SAFETY: both ranges are valid for `bytes`, and are equal or disjoint.
         unsafe {
             match self.factor {
                 Some(factor) => {
@@ -62,21 +65,23 @@ impl Arithmetic {
         }
     }
 
-    /// Folds two or more operands from left to right.
+    /// Reduces two or more operands from left to right.
     ///
     /// # Safety
     /// All are valid for `bytes`. The target equals an operand or does not overlap it.
     #[inline]
     pub(super) unsafe fn reduce(&self, target: *mut u8, operands: &[*const u8], bytes: usize) {
-        // SAFETY: as the caller promises.
+        // SAFETY: all ranges hold that many elements, and the target is an operand or disjoint.
         unsafe { self.reducer.reduce(target, operands, self.count(bytes)) };
     }
 
+    /// Divides an integer average, and then applies the bias.
+    ///
     /// # Safety
     /// The result, and the bias unless it is null, are valid for `bytes` and do not overlap.
     #[inline]
     pub(super) unsafe fn finish(&self, result: *mut u8, bias: *const u8, bytes: usize) {
-        // SAFETY: as the caller promises.
+        // SAFETY: the result and the bias hold that many elements, and are disjoint.
         unsafe {
             if let Some(divisor) = self.divisor {
                 cpu::divide(self.data_type, result, self.count(bytes), divisor);
@@ -97,7 +102,7 @@ impl Arithmetic {
 #[inline]
 pub(super) unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
     if !ptr::eq(target, source) {
-        // SAFETY: as the caller promises.
+        // SAFETY: both ranges are valid for `bytes`, and are disjoint since they are not equal.
         unsafe { ptr::copy_nonoverlapping(source, target, bytes) };
     }
 }

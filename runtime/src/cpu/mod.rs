@@ -1,4 +1,5 @@
-//! Runs calls on host memory, on the calling thread.
+//! The CPU executor, which runs calls on host memory on the calling thread. The communicator's
+//! engine gives it a call and an algorithm, and it uses shared memory and the transports.
 
 mod arithmetic;
 mod one_shot;
@@ -31,7 +32,8 @@ use passes::Workspace;
 use sequences::{Connections, Program};
 use shm_coll::ShmColl;
 
-/// Programs make few kinds of call, but a broadcast has a plan for every root.
+/// Bounds the cache of plans. Programs make few kinds of call, but a broadcast has a plan for every
+/// root.
 const MOST_PROGRAMS: usize = 256;
 
 /// A validated collective, as this rank sees it.
@@ -41,7 +43,7 @@ struct Task<'a> {
     root: u32,
     rank: u32,
     ranks: u32,
-    /// Null where the rank has none.
+    /// A buffer is null where this rank has none.
     input: *const u8,
     output: *mut u8,
     is_in_place: bool,
@@ -95,10 +97,10 @@ impl CpuExecutor {
             output: call.output,
             is_in_place: call.is_in_place(rank, ranks),
             block_bytes: call.block_bytes(),
-            // SAFETY: the caller vouches for a factor's address as for the buffers.
+            // SAFETY: the address of a validated call's factor is valid, like its buffers.
             arithmetic: unsafe { Arithmetic::new(call.data_type, collective, ranks) },
         };
-        // SAFETY: the task describes the buffers that the caller vouches for.
+        // SAFETY: the task describes the call's buffers, which stay valid until the future ends.
         unsafe {
             match (algorithm, &mut self.shm_coll) {
                 _ if ranks == 1 && !is_custom(algorithm) => {
@@ -106,7 +108,7 @@ impl CpuExecutor {
                 }
                 (Algorithm::OneShot, Some(shm_coll)) => one_shot::run(shm_coll, &task).await?,
                 (Algorithm::TwoShot, Some(shm_coll)) => two_shot::run(shm_coll, &task).await?,
-                // Boxed, so that the direct paths' future stays small.
+                // The future is boxed so that the direct paths' future stays small.
                 _ => Box::pin(self.run_plan(&task, algorithm)).await?,
             }
             if !task.output.is_null() {
@@ -131,7 +133,8 @@ impl CpuExecutor {
             }
             self.programs.insert(algorithm.clone(), program);
         }
-        // SAFETY: as the caller promises.
+        // SAFETY: the task's buffers are valid, and selection gives only plans proven for its
+        // collective.
         unsafe {
             passes::run(task, &self.programs[algorithm], &mut self.connections, &mut self.workspace)
         }
@@ -139,7 +142,7 @@ impl CpuExecutor {
     }
 }
 
-/// Whether the algorithm is a file that computes no collective.
+/// Returns whether the algorithm is a file that computes no collective.
 fn is_custom(algorithm: &Algorithm) -> bool {
     matches!(algorithm, Algorithm::File(file) if file.is_custom())
 }

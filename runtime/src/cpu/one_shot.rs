@@ -1,5 +1,6 @@
-//! The direct path with one round for each slice: a rank gives its input, and takes its share of
-//! everyone's. An allreduce reads every byte of every peer, so for that it suits small calls.
+//! The one-shot direct path, which takes one barrier round for each slice: a rank writes its input
+//! to shared memory, and reads what it needs of every peer's. An allreduce so reads every byte of
+//! every peer, which suits only small calls.
 
 use rcx_algorithms::Collective;
 
@@ -22,13 +23,13 @@ enum Route {
 struct Shot<'a> {
     task: &'a Task<'a>,
     route: Route,
-    /// The input has a block for each rank.
+    /// True if the input has a block for each rank.
     is_dealt: bool,
     giving: StoreMode,
     taking: StoreMode,
 }
 
-/// Some bytes of each block.
+/// The same range of bytes in each block.
 #[derive(Clone, Copy)]
 struct Part {
     in_block: usize,
@@ -41,11 +42,12 @@ struct Part {
 #[inline]
 pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result<()> {
     if task.block_bytes > TILE_BYTES {
-        // SAFETY: as the caller promises.
+        // SAFETY: the task's buffers are valid.
         return unsafe { run_in_slices(shm_coll, task) }.await;
     }
     let (shot, all) = (Shot::new(task), Part { in_block: 0, in_slice: 0, bytes: task.block_bytes });
-    // SAFETY: as the caller promises, and every route has room for a tile.
+    // SAFETY: the task's buffers are valid, the chosen buffer kind holds the whole block, and the
+    // barrier separates the writes from the reads.
     unsafe {
         shot.give(&shm_coll.barrier, all);
         shm_coll.meet(task.ctx).await?;
@@ -55,10 +57,11 @@ pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Resul
 }
 
 /// # Safety
-/// As for [`run`].
+/// The task's buffers are valid.
 async unsafe fn run_in_slices(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result<()> {
     let block = task.block_bytes;
-    // Lines that only go one way would have to be taken back from their readers each time.
+    // In a rooted collective data moves one way, and a cached store would first have to invalidate
+    // the readers' copies of each line.
     let giving = StoreMode::streamed_if(task.collective.has_root() && !task.arithmetic.scales());
     let shot = Shot { giving, taking: task.output_stores(), ..Shot::new(task) };
     let slice = match shot.route {
@@ -69,12 +72,12 @@ async unsafe fn run_in_slices(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result
         let in_block = (start + in_slice).min(block);
         Part { in_block, in_slice, bytes: most.min(slice - in_slice).min(block - in_block) }
     };
-    // In place, these write where peers are still reading.
+    // In place, these collectives would overwrite an input that peers are still reading.
     let overwrites = matches!(task.collective, Collective::AllReduce | Collective::AllToAll);
     shm_coll.zero_copy.offer(&shm_coll.barrier, task, !(task.is_in_place && overwrites));
     let gives = !shm_coll.zero_copy.is_lending();
     if gives {
-        // SAFETY: as the caller promises, and a part lies within a block and within its route.
+        // SAFETY: the task's buffers are valid, and a part lies within a block and a shared buffer.
         unsafe { shot.give(&shm_coll.barrier, part(0, 0, slice)) };
     }
     giving.settle();
@@ -85,7 +88,9 @@ async unsafe fn run_in_slices(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result
         let is_plain = shot.taking == StoreMode::Cached && !task.arithmetic.scales();
         let tile = if is_plain && (is_last || !gives) { slice } else { TILE_BYTES };
         for at in (0..slice.min(block - start)).step_by(tile) {
-            // SAFETY: as above. Only a plain take is longer than a tile.
+            // SAFETY: the task's buffers are valid, a part lies within a block and a shared buffer,
+            // and all ranks have written this slice. Only an unscaled, cached read is longer than a
+            // tile.
             unsafe {
                 shot.take(&shm_coll.barrier, Some(&shm_coll.zero_copy), part(start, at, tile));
                 if gives && !is_last {
@@ -95,7 +100,7 @@ async unsafe fn run_in_slices(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result
         }
         giving.settle();
         shot.taking.settle();
-        // A lender must hear that all have read its input.
+        // A rank whose input is read in place must learn that all peers have finished reading.
         if !is_last || has_loans {
             shm_coll.meet(task.ctx).await?;
         }
@@ -125,15 +130,18 @@ impl<'a> Shot<'a> {
         }
     }
 
+    /// Writes this rank's part of the input to shared memory.
+    ///
     /// # Safety
-    /// The task's buffers are valid, and the part lies within a block and within the route.
+    /// The task's buffers are valid, and the part lies within a block and a shared buffer.
     #[inline]
     unsafe fn give(&self, barrier: &ShmBarrier, part: Part) {
         let task = self.task;
         if task.input.is_null() {
             return;
         }
-        // SAFETY: as the caller promises. A note takes the whole input, which fits.
+        // SAFETY: the part lies within the input and the shared buffer. Inline data is chosen only
+        // if the whole input fits.
         let put = |place: *mut u8, index: usize, bytes: usize| unsafe {
             let input = task.input.add(index * task.block_bytes + part.in_block);
             match self.giving {
@@ -159,9 +167,12 @@ impl<'a> Shot<'a> {
         }
     }
 
+    /// Fills a part of the output from the peers' inputs and this rank's.
+    ///
     /// # Safety
-    /// As for [`Self::give`], and all have given the part. It is a tile at most, if the input is
-    /// scaled or the output streamed.
+    /// The task's buffers are valid, the part lies within a block and a shared buffer, and all
+    /// ranks have written it. It is at most a tile if the input is scaled or the output is
+    /// streamed.
     #[inline]
     unsafe fn take(&self, barrier: &ShmBarrier, zero_copy: Option<&ZeroCopy>, part: Part) {
         let (task, rank) = (self.task, self.task.rank as usize);
@@ -176,8 +187,8 @@ impl<'a> Shot<'a> {
             (_, Route::Slot) => barrier.slot_of(peer).wrapping_add(part.in_slice),
             (_, Route::Cells) => barrier.cell(peer).wrapping_add(part.in_slice),
         };
-        // SAFETY: all ranks made the same call, so each source holds this part. In place, a part of
-        // the output is the part of the input at that address, which has been given or is `own`.
+        // SAFETY: all ranks made the same call, so each source holds this part. In place, the
+        // output overwrites only input that has been copied to shared memory or is `own`.
         unsafe {
             let output = |index: usize| task.output.add(index * task.block_bytes + part.in_block);
             match task.collective {

@@ -1,4 +1,5 @@
-//! Sends and receives. Those of one peer and direction run in order, and all others side by side.
+//! Runs sends, receives and alltoallv on host memory, over the transports' connections. Messages of
+//! one peer and direction run in order, and all others progress together.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::future::poll_fn;
@@ -14,13 +15,13 @@ use crate::transport::{CallControl, Connection};
 use crate::types::call::{Call, Operation, Pieces};
 use crate::{Result, Signature};
 
-/// The links of one channel.
+/// The point-to-point connections of one channel, by peer.
 pub(crate) struct P2p {
     channel: u16,
     connections: HashMap<u32, Connection>,
 }
 
-/// What is left of one send or receive.
+/// The remainder of one send or receive.
 struct Transfer {
     signature: Signature,
     next: *mut u8,
@@ -35,7 +36,8 @@ struct Queues {
 
 impl Transfer {
     fn new(signature: Signature, start: *const u8, bytes: usize) -> Self {
-        // An empty message has no buffer, but copying nothing still takes a proper pointer.
+        // An empty message may have no buffer, but a copy of 0 bytes still needs a non-null
+        // pointer.
         let next = if bytes == 0 { NonNull::dangling().as_ptr() } else { start.cast_mut() };
         Self { signature, next, bytes }
     }
@@ -70,7 +72,7 @@ impl P2p {
                 _ => unreachable!("the caller passes only messages"),
             }
         }
-        // SAFETY: as the caller promises.
+        // SAFETY: the transfers are the calls' buffers, which stay valid until the future ends.
         unsafe { self.exchange(shared, peers) }.await
     }
 
@@ -91,7 +93,8 @@ impl P2p {
         let written = written.map(|it| transfer(call.output, it.output_offset, it.output_count));
         let first = written.clone().map(|it| it.next).min().unwrap_or_default();
         let end = written.map(|it| it.next.wrapping_add(it.bytes)).max().unwrap_or_default();
-        // Where the buffers overlap, a piece could arrive before the one at its address has left.
+        // Input that the output overlaps is copied first, since it could be overwritten before it
+        // is sent.
         let mut copies: Vec<Vec<u8>> = Vec::new();
         let mut peers = BTreeMap::new();
         for (peer, piece) in (0..).zip(pieces) {
@@ -106,7 +109,8 @@ impl P2p {
             let receive = transfer(call.output, piece.output_offset, piece.output_count);
             peers.insert(peer, Queues { sends: [send].into(), receives: [receive].into() });
         }
-        // SAFETY: as the caller promises, and the copies outlive the exchange.
+        // SAFETY: the transfers lie in the call's buffers or in `copies`, and both outlive the
+        // exchange.
         unsafe { self.exchange(ctx.shared, peers) }.await
     }
 
@@ -122,7 +126,7 @@ impl P2p {
         for (send, receive) in own.sends.iter().zip(&own.receives) {
             CallCtx { shared, signature: &receive.signature }
                 .check_signature(rank, &send.signature)?;
-            // SAFETY: equal signatures mean equal sizes, and the caller vouches for both buffers.
+            // SAFETY: both buffers are valid, and equal signatures mean equal sizes.
             unsafe { std::ptr::copy(send.next, receive.next, send.bytes) };
         }
         let channel = self.channel;
@@ -139,7 +143,7 @@ impl P2p {
                 None => connection
                     .insert(ctx.connector().open(PeerChannel { peer: *peer, channel }).await?),
             };
-            // SAFETY: as the caller promises.
+            // SAFETY: the transfers' buffers stay valid until the future ends.
             poll_fn(|_| match unsafe { queues.advance(connection, ctx) } {
                 Ok(false) => Poll::Pending,
                 done => Poll::Ready(done.map(drop)),
@@ -154,14 +158,14 @@ impl P2p {
 }
 
 impl Queues {
-    /// Whether all is done.
+    /// Moves what the connection is ready for, and returns whether all transfers have ended.
     ///
     /// # Safety
     /// The transfers' buffers are valid.
     unsafe fn advance(&mut self, connection: &mut Connection, first: CallCtx<'_>) -> Result<bool> {
         let (shared, piece) = (first.shared, connection.piece_bytes());
         loop {
-            // SAFETY: as the caller promises; `step` stays within the transfer.
+            // SAFETY: `step` passes only ranges within a transfer's buffer.
             let (sent, received) = unsafe {
                 (
                     step(&mut self.sends, shared, piece, |ctx, start, bytes| {
@@ -181,7 +185,7 @@ impl Queues {
     }
 }
 
-/// Moves the next piece of the oldest transfer, if the link is ready for it.
+/// Moves the next piece of the oldest transfer, if the connection is ready for it.
 fn step(
     queue: &mut VecDeque<Transfer>,
     shared: &CommShared,

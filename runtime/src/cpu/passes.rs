@@ -1,4 +1,4 @@
-//! Cuts a call into passes that stay in cache, and makes any call fit its plan.
+//! Cuts a call into passes that stay in cache, and runs a plan on each.
 //!
 //! A pass covers the same range of every block. It runs on the caller's buffers where it can, and
 //! on staging buffers where the range does not divide into chunks, the input must be scaled, or the
@@ -19,7 +19,8 @@ use crate::{Error, Result};
 const LINE: usize = 64;
 /// Limits scratch and staging memory, whatever the size of the call.
 const MOST_WORKSPACE: usize = 4 << 20;
-/// Below this, copying a ragged remainder costs less than a pass of its own for its last elements.
+/// Below this size, padding an uneven remainder in staging costs less than another pass for its
+/// last elements.
 const SMALL_PASS: usize = 64 << 10;
 
 #[derive(Default)]
@@ -89,7 +90,8 @@ pub(super) async unsafe fn run(
     .await
 }
 
-/// The slice that covers most of the `remaining` bytes of a block, or all of them with padding.
+/// Returns the slice size that covers most of the `remaining` bytes of a block, or all of them with
+/// padding.
 fn next_slice(task: &Task<'_>, remaining: usize, chunks: usize, longest: usize) -> usize {
     let element = task.arithmetic.element_bytes();
     let even = (remaining / chunks / element * element).min(longest);
@@ -98,10 +100,11 @@ fn next_slice(task: &Task<'_>, remaining: usize, chunks: usize, longest: usize) 
     if even == 0 || (padded <= longest && is_small) { padded } else { even }
 }
 
-/// Depends only on what all ranks share, since they must cut the call alike.
+/// Returns the largest slice size. It depends only on what all ranks share, since they must cut the
+/// call alike.
 fn longest_slice(task: &Task<'_>, shape: &Shape) -> Result<usize> {
     let element = task.arithmetic.element_bytes();
-    // Messages of half a link's size, which a depth of 1 would allow, are slower over TCP.
+    // A depth of 1 would allow messages of half a connection's buffer, which are slower over TCP.
     let on_wire = largest_message(shape.depth.max(2)) / shape.widest_message.max(1) as usize;
     if on_wire < element {
         return Err(Error::usage(format!(
@@ -124,7 +127,7 @@ struct Range {
     bytes: usize,
     /// `bytes`, rounded up to whole chunks.
     padded: usize,
-    /// From one block of the caller's buffers to the next.
+    /// The distance between blocks in the caller's buffers.
     stride: usize,
 }
 
@@ -133,7 +136,7 @@ impl Range {
         View { start: buffer.cast_mut().wrapping_add(self.offset), stride: self.stride }
     }
 
-    /// The input and output that the plan runs on, with the input filled.
+    /// Returns the input and output that the plan runs on, and copies the input if it is staged.
     ///
     /// # Safety
     /// The task's buffers are valid.
@@ -181,7 +184,7 @@ impl Range {
         };
         if has_input && (scales || input.start != own_input.start) {
             for block in 0..input_blocks {
-                // SAFETY: both hold the range. They are the same memory or apart.
+                // SAFETY: both views hold the range, and are the same memory or disjoint.
                 unsafe {
                     task.arithmetic.load(input.block(block), own_input.block(block), self.bytes)
                 };
@@ -190,13 +193,16 @@ impl Range {
         (input, output)
     }
 
+    /// Copies a staged output to the caller's buffer.
+    ///
     /// # Safety
-    /// `output` came from [`Self::stage`].
+    /// `output` came from [`Self::stage`], and the task's buffers are valid.
     unsafe fn unstage(&self, task: &Task<'_>, output: View) {
         let own = self.of(task.output);
         if !task.output.is_null() && output.start != own.start {
             for block in 0..task.collective.output_blocks(task.ranks) as usize {
-                // SAFETY: both hold the range, and staging is the library's own memory.
+                // SAFETY: both views hold the range, and staging memory is disjoint from the
+                // caller's.
                 unsafe { copy(own.block(block), output.block(block), self.bytes) };
             }
         }

@@ -1,4 +1,5 @@
-//! Runs one pass of a plan, interleaving its lanes on one thread.
+//! Runs one pass of a plan over the transports' connections, interleaving its sequences on one
+//! thread.
 
 use std::collections::{BTreeSet, HashMap};
 use std::future::poll_fn;
@@ -13,7 +14,7 @@ use crate::base::wait;
 use crate::control::CallCtx;
 use crate::transport::Connection;
 
-/// The links that plans have needed so far.
+/// The connections that plans have needed so far.
 pub(super) struct Connections {
     pub(super) scope: Scope,
     pub(super) open: Vec<Connection>,
@@ -26,10 +27,10 @@ impl Connections {
     }
 }
 
-/// A plan whose links are open.
+/// A plan whose connections are open.
 pub(super) struct Program {
     pub(super) shape: Shape,
-    /// It computes no collective, so its steps alone say what the buffers hold.
+    /// True if the plan computes no collective, so that its steps alone say what the buffers hold.
     pub(super) is_custom: bool,
     sequences: Vec<Vec<Instruction>>,
     outgoing: Vec<usize>,
@@ -37,7 +38,7 @@ pub(super) struct Program {
 
 struct Instruction {
     step: Step,
-    /// Indices into [`Connections`], where the step has such ports.
+    /// Indices into [`Connections`], valid if the step receives or sends.
     from: usize,
     to: usize,
 }
@@ -51,7 +52,7 @@ pub(super) struct Pass {
     pub(super) chunks_per_block: usize,
 }
 
-/// The slices of one block lie side by side, and blocks are `stride` bytes apart.
+/// A buffer in which the slices of one block are contiguous, and blocks are `stride` bytes apart.
 #[derive(Clone, Copy)]
 pub(super) struct View {
     pub(super) start: *mut u8,
@@ -65,7 +66,8 @@ impl View {
 }
 
 impl Pass {
-    /// The address `skipped` chunks after `place`, and how many chunks lie side by side from there.
+    /// Returns the address `skipped` chunks after `place`, and how many chunks are contiguous from
+    /// there.
     #[inline]
     fn locate(&self, place: Place, skipped: usize) -> (*mut u8, usize) {
         let chunk = place.chunk as usize + skipped;
@@ -80,13 +82,13 @@ impl Pass {
         (view.block(block).wrapping_add(within * self.slice_bytes), self.chunks_per_block - within)
     }
 
-    /// The address of `chunks` chunks, if they are in one piece.
+    /// Returns the address of `chunks` chunks, if they are contiguous.
     fn whole(&self, place: Place, chunks: usize) -> Option<*mut u8> {
         let (start, run) = self.locate(place, 0);
         (run >= chunks).then_some(start)
     }
 
-    /// Cuts a step into runs that are in one piece at both places. `visit` gets their addresses,
+    /// Cuts a step into runs that are contiguous at both places. `visit` gets their addresses,
     /// their offset in the message and their length.
     #[inline]
     fn for_each_run(
@@ -173,7 +175,8 @@ impl Program {
                 for (sequence, instructions) in self.sequences.iter().enumerate() {
                     while let Some(next) = instructions.get(finished[sequence])
                         && next.step.after.is_none_or(|it| finished[it.sequence as usize] > it.step as usize)
-                        // SAFETY: as the caller promises.
+                        // SAFETY: the step belongs to a proven plan, whose chunks are valid in
+                        // `pass`.
                         && unsafe { next.attempt(pass, arithmetic, &mut connections.open, ctx) }?
                     {
                         finished[sequence] += 1;
@@ -192,7 +195,7 @@ impl Program {
         .await
     }
 
-    /// Whether all that was sent is on its way.
+    /// Returns whether the connections have no queued data left.
     pub(super) fn flush(&self, connections: &mut Connections, ctx: CallCtx<'_>) -> Result<bool> {
         self.outgoing
             .iter()
@@ -201,10 +204,10 @@ impl Program {
 }
 
 impl Instruction {
-    /// Does the whole step, or returns false if a link is not ready for it.
+    /// Runs the whole step, or returns false if a connection is not ready for it.
     ///
     /// # Safety
-    /// As for [`Program::run_pass`].
+    /// Every chunk that the step names is valid in `pass`, and its plan is proven.
     #[inline]
     unsafe fn attempt(
         &self,
@@ -216,10 +219,10 @@ impl Instruction {
         let chunks = self.step.chunks as usize;
         let bytes = chunks * pass.slice_bytes;
         let action = self.step.action;
-        // SAFETY: places are valid as the caller promises, and the proof keeps them equal or apart.
-        // Messages and reserved room have `bytes` bytes in memory of their own.
+        // SAFETY: the step's chunks are valid in `pass`, and the proof keeps them equal or
+        // disjoint. A received message and reserved space each have `bytes` bytes of their own.
         unsafe {
-            // Straight between a socket and the buffer, where nothing else happens to the data.
+            // A plain send or receive moves data between the socket and the buffer with no copy.
             match action {
                 Action::Send { source, .. } => {
                     if let Some(source) = pass.whole(source, chunks) {
@@ -274,7 +277,7 @@ impl Instruction {
     }
 }
 
-/// What the action reads, and what it writes.
+/// Returns the places that the action reads and writes.
 fn places(action: Action) -> [Option<Place>; 2] {
     match action {
         Action::Wait => [None, None],

@@ -1,14 +1,16 @@
-//! The lock-free protocol by which all ranks of one host exchange data.
+//! The lock-free barrier through which all ranks of one host exchange data on the direct paths.
 //!
-//! Ranks go through *rounds* together. In each, a rank writes its data and posts, waits until all
-//! have posted, and then reads theirs. Whoever has posted a round has finished reading the one
-//! before, so two places are enough for everything. Data travels in one of three kinds:
+//! Ranks go through *rounds* together. In each, a rank writes its data, arrives, waits until all
+//! have arrived, and then reads their data. A rank that has arrived has finished reading the round
+//! before, so two copies of each buffer suffice. There are three kinds of buffer:
 //!
-//! - A *note* is a few bytes in the cache line that peers poll.
-//! - A *slot* is one rank's, for all others to read.
-//! - A *cell* is for one peer, and a pair of ranks swap their two cells in every round. A rank so
-//!   writes to the lines that it has just read, which its core holds. Writing to a slot must first
-//!   take each line back from the readers, and that costs as much again as the reading.
+//! - *Inline data* is a few bytes in the cache line that peers poll.
+//! - A *slot* is written by one rank, and read by all others.
+//! - A *pair buffer* is for one peer, and two ranks swap their two in every round.
+//!
+//! With pair buffers a rank writes to the lines that it has just read, which its core holds.
+//! Writing to a slot must first invalidate the readers' copies, which costs as much again as the
+//! reading.
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -21,17 +23,17 @@ pub(super) const NOTE_BYTES: usize = 32;
 /// Cores fetch lines in pairs.
 const TWO_LINES: usize = 128;
 
-/// Valid when zeroed.
+/// The cache line in which a rank announces a round. Zeroed memory is a valid value.
 #[repr(C, align(128))]
 struct RankFlag {
-    /// Storing it publishes the rest, and the round's slot and cells.
+    /// Storing the round publishes the other fields, and the round's slot and pair buffers.
     round: AtomicU64,
     signature: Guarded<Signature>,
     note: UnsafeCell<[u8; NOTE_BYTES]>,
 }
 
-/// One rank's view of the shared memory: the sleepers, two posts and two slots for each rank, and
-/// a square of cells.
+/// One rank's view of the shared memory: the sleep flags, two rank flags and two slots for each
+/// rank, and a square of pair buffers.
 pub(super) struct ShmBarrier {
     sleep_flags: *const SleepFlags,
     posts: *const RankFlag,
@@ -40,16 +42,16 @@ pub(super) struct ShmBarrier {
     cell_bytes: usize,
     rank: usize,
     ranks: usize,
-    /// The last that this rank posted.
+    /// The last round at which this rank arrived.
     round: u64,
 }
 
-// SAFETY: the memory belongs to no thread.
+// SAFETY: the shared memory belongs to no thread.
 unsafe impl Send for ShmBarrier {}
-// SAFETY: `&self` gives only addresses and atomic accesses, and reads what is published.
+// SAFETY: `&self` only gives out addresses, accesses atomics, and reads published data.
 unsafe impl Sync for ShmBarrier {}
 
-/// The ranks that have not been seen to post this round.
+/// A bit for each rank that has not been seen to arrive in this round.
 #[derive(Clone, Copy)]
 pub(super) struct Missing(u64);
 
@@ -62,7 +64,7 @@ impl ShmBarrier {
 
     /// # Safety
     /// `memory` is aligned, has [`Self::bytes`] bytes that began as zeros, and outlives the result.
-    /// Each of the 2 to 64 ranks has one view of it, and waits for all others between its posts.
+    /// Each of the 2 to 64 ranks has one view of it, and waits for all others after each arrival.
     pub(super) unsafe fn new(memory: *mut u8, rank: usize, ranks: usize) -> Self {
         let posts = memory.wrapping_add(size_of::<SleepFlags>());
         let slots = posts.wrapping_add(2 * ranks * size_of::<RankFlag>());
@@ -76,7 +78,8 @@ impl ShmBarrier {
         self.post_of(self.rank, self.round + 1).note.get().cast()
     }
 
-    /// A peer's note of the last round. Between two ranks that is the place of the next note.
+    /// Returns a peer's inline data of the last round. With two ranks, this rank's next inline data
+    /// goes to the same address.
     #[inline]
     pub(super) fn note_of(&self, peer: usize) -> *const u8 {
         self.post_of(peer, self.round).note.get().cast()
@@ -87,18 +90,19 @@ impl ShmBarrier {
         self.slots.wrapping_add((2 * self.rank + (self.round as usize + 1) % 2) * SLOT_BYTES)
     }
 
-    /// A peer's slot of the last round.
+    /// Returns a peer's slot of the last round.
     #[inline]
     pub(super) fn slot_of(&self, peer: usize) -> *const u8 {
         self.slots.wrapping_add((2 * peer + self.round as usize % 2) * SLOT_BYTES)
     }
 
-    /// Holds what `peer` gave this rank in the last round, and goes back to it in the next.
+    /// Returns the buffer that holds what `peer` wrote for this rank in the last round. This rank
+    /// writes its data for `peer` there in the next.
     #[inline]
     pub(super) fn cell(&self, peer: usize) -> *mut u8 {
         let (row, column) =
             if self.round.is_multiple_of(2) { (peer, self.rank) } else { (self.rank, peer) };
-        // The gap keeps the cells that a reduction reads together out of one set of the cache.
+        // The gap keeps the buffers that one reduction reads out of the same cache set.
         self.cells.wrapping_add((row * self.ranks + column) * (self.cell_bytes + TWO_LINES))
     }
 
@@ -107,18 +111,19 @@ impl ShmBarrier {
         self.cell_bytes
     }
 
-    /// Begins the next round. Nothing may be read or written until all have been seen to post it.
+    /// Arrives at the next round. No buffer may be read or written until all ranks have arrived.
     #[inline]
     pub(super) fn post(&mut self, signature: &Signature) -> Missing {
         self.round += 1;
         let own = self.post_of(self.rank, self.round);
-        // SAFETY: all peers have posted the round before, so none still reads this place.
+        // SAFETY: all peers have arrived at the round before, so none still reads this flag.
         unsafe { own.signature.write(*signature) };
         own.round.store(self.round, Release);
         Missing((u64::MAX >> (64 - self.ranks)) & !(1 << self.rank))
     }
 
-    /// Verifies the ranks that have posted since the last look. `None` while some are missing.
+    /// Checks the signatures of the ranks that have arrived since the last call. Returns `None`
+    /// while some are missing.
     #[inline]
     pub(super) fn try_wait<E>(
         &self,
@@ -128,7 +133,8 @@ impl ShmBarrier {
         for peer in missing.ranks() {
             let post = self.post_of(peer as usize, self.round);
             if post.round.load(Acquire) == self.round {
-                // SAFETY: the peer leaves it alone until this rank posts the next round.
+                // SAFETY: the peer does not write this signature again until this rank arrives at
+                // the next round.
                 if let Err(error) = verify(peer, &unsafe { post.signature.read() }) {
                     return Some(Err(error));
                 }
@@ -138,16 +144,17 @@ impl ShmBarrier {
         (missing.0 == 0).then_some(Ok(()))
     }
 
-    /// Ends a wait, or gives `None` and has this rank woken if it goes to sleep.
+    /// Calls `try_wait`, and on `None` arranges for this rank to be woken if it sleeps.
     ///
-    /// Sleepers can go on only once all have posted, so whoever sees that calls `wake` for each.
+    /// Sleeping ranks can continue only once all have arrived, so the rank that sees this calls
+    /// `wake` for each.
     #[inline]
     pub(super) fn look<T>(
         &self,
         try_wait: impl FnMut() -> Option<T>,
         wake: impl FnMut(usize),
     ) -> Option<T> {
-        // SAFETY: the memory starts with them, aligned and zeroed.
+        // SAFETY: the memory starts with the sleep flags, aligned and zeroed.
         let sleep_flags = unsafe { &*self.sleep_flags };
         sleep_flags.look(self.rank, try_wait).inspect(|_| sleep_flags.wake_others(self.rank, wake))
     }
@@ -156,14 +163,15 @@ impl ShmBarrier {
     fn post_of(&self, rank: usize, round: u64) -> &RankFlag {
         debug_assert!(rank < self.ranks);
         let turn = round as usize % 2;
-        // Two ranks have one reader each, so they swap their posts as they do their cells.
+        // With two ranks each flag has one reader, so they are swapped like the pair buffers.
         let index = if self.ranks == 2 { rank ^ turn } else { 2 * rank + turn };
-        // SAFETY: the memory has two zeroed posts a rank. All that changes is atomic or in cells.
+        // SAFETY: the memory has two zeroed flags for each rank, and all their fields are atomics
+        // or `UnsafeCell`s.
         unsafe { &*self.posts.add(index) }
     }
 }
 
-/// A rank's cells together are as large as its two slots.
+/// Returns the size of a pair buffer. A rank's pair buffers together are as large as its two slots.
 fn cell_bytes(ranks: usize) -> usize {
     (2 * SLOT_BYTES / ranks).next_multiple_of(TWO_LINES)
 }

@@ -1,4 +1,5 @@
-//! The memory that all ranks of one host share, for the direct paths. [`ShmBarrier`] is its protocol.
+//! The shared-memory segment of a communicator on one host, on which the direct paths run.
+//! [`ShmBarrier`] is its protocol.
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -13,9 +14,10 @@ use crate::control::CallCtx;
 use crate::control::{CommShared, PendingPeer};
 use crate::transport::{CallControl, SHM_COLL_CHANNEL};
 
-/// One for each bit of [`wait::SleepFlags`].
+/// The limit is the number of bits in [`wait::SleepFlags`].
 pub(super) const MOST_RANKS: usize = 64;
-/// About a microsecond. Going back through the waiter for each look would delay a short call.
+/// The barrier is polled this often, about a microsecond, before returning to the poll loop, whose
+/// overhead would delay a short call.
 const QUICK_LOOKS: u32 = 48;
 
 pub(super) struct ShmColl {
@@ -26,7 +28,7 @@ pub(super) struct ShmColl {
 }
 
 impl ShmColl {
-    /// `None` unless the communicator has one host, and few enough ranks.
+    /// Returns `None` unless the communicator has one host, and few enough ranks.
     pub(super) async fn open(shared: &CommShared, scope: &Scope) -> Result<Option<Self>> {
         let peers = shared.peers();
         let (rank, ranks) = (peers.rank as usize, peers.size() as usize);
@@ -38,13 +40,14 @@ impl ShmColl {
             .connector(None)
             .share_on_host(c"rcx-board", channel, ShmBarrier::bytes(ranks))
             .await?;
-        // SAFETY: the mapping is new, of that size, and kept beside the view. `meet` waits for all.
+        // SAFETY: the mapping is new, has that size and lives as long as the barrier. `sync` waits
+        // for all ranks after each arrival.
         let barrier = unsafe { ShmBarrier::new(memory.at(0), rank, ranks) };
         let quick_looks = if peers.spin_policy() == SpinPolicy::Spin { QUICK_LOOKS } else { 0 };
         Ok(Some(Self { barrier, zero_copy: ZeroCopy::new(ranks), quick_looks, _memory: memory }))
     }
 
-    /// Posts what this rank has written, and waits for all the others.
+    /// Publishes what this rank has written, and waits for all other ranks to do the same.
     #[inline]
     pub(super) fn meet(&mut self, ctx: CallCtx<'_>) -> impl Future<Output = Result<()>> {
         let CallCtx { shared, signature } = ctx;

@@ -1,6 +1,7 @@
-//! What both direct paths do to a *tile*: so few bytes that they stay in the first-level cache.
+//! The steps that both direct paths share. They work on *tiles*, which are small enough to stay in
+//! the L1 cache.
 //!
-//! Taking one slice and giving the next tile by tile keeps the core fetching from its peers and
+//! Reading one slice and writing the next tile by tile keeps the core fetching from its peers and
 //! from memory at once.
 
 use std::mem::MaybeUninit;
@@ -13,9 +14,9 @@ use super::store_mode::StoreMode;
 
 pub(super) const LINE: usize = 64;
 pub(super) const TILE_BYTES: usize = 4096;
-/// What a rank gives a peer in one round, at most, so that it stays in the second-level cache.
+/// The most that a rank writes for one peer in one round, so that it stays in the L2 cache.
 pub(super) const LONGEST_PIECE: usize = 128 << 10;
-/// The outputs of a host's ranks from which they would only push each other out of the cache.
+/// From this total size of a host's outputs, caching them would only evict other data.
 const BEYOND_CACHE: usize = 16 << 20;
 
 #[repr(align(64))]
@@ -34,7 +35,8 @@ impl Tile {
 }
 
 impl Task<'_> {
-    /// Each rank starts with another, so that they do not all turn to one at once.
+    /// Returns the other ranks, starting after this one, so that ranks do not all read from one at
+    /// once.
     #[inline]
     pub(super) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
         let (rank, ranks) = (self.rank as usize, self.ranks as usize);
@@ -48,11 +50,12 @@ impl Task<'_> {
         StoreMode::streamed_if(bytes >= BEYOND_CACHE / self.ranks as usize && !was_just_read)
     }
 
-    /// Folds this rank's input and what comes `from` each peer. The order is that of the ranks, so
+    /// Reduces this rank's input and the data `from` each peer. The order is that of the ranks, so
     /// every rank and every run gets the same bits.
     ///
     /// # Safety
-    /// As for [`Arithmetic::reduce`](super::Arithmetic::reduce), and `bytes` is a tile at most.
+    /// All pointers are valid for `bytes`, which is at most a tile if the input is scaled. The
+    /// target equals an operand or does not overlap it.
     #[inline]
     pub(super) unsafe fn fold(
         &self,
@@ -63,7 +66,7 @@ impl Task<'_> {
     ) {
         let mut scaled = Tile::new();
         if self.arithmetic.scales() {
-            // SAFETY: the tile has room, as the caller promises.
+            // SAFETY: `own` is valid for `bytes`, and a scaled input is at most a tile.
             unsafe { self.arithmetic.load(scaled.start(), own, bytes) };
             own = scaled.start();
         }
@@ -73,7 +76,7 @@ impl Task<'_> {
         for (rank, operand) in operands.iter_mut().enumerate() {
             operand.write(if rank == self.rank as usize { own } else { from(rank) });
         }
-        // SAFETY: the loop has filled the slice, and the caller vouches for what it points at.
+        // SAFETY: the loop has initialised the slice, and each operand is valid for `bytes`.
         unsafe { self.arithmetic.reduce(target, operands.assume_init_ref(), bytes) };
     }
 }

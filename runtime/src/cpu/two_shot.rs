@@ -1,8 +1,9 @@
-//! The direct path for large allreduces and reduces, in which each rank reduces a share.
+//! The two-shot direct path for large allreduces and reduces, in which each rank reduces a share.
 //!
-//! A slice has a piece for each rank. In one round the others give a rank their inputs for its
-//! piece, and in the next it gives the result back in the same lines. Each byte crosses twice,
-//! whatever the number of ranks. A cell holds two slices, so that each adds only one round.
+//! A slice has a piece for each rank. In one round the others write their inputs for a rank's piece
+//! to its pair buffers, and in the next it writes the result to the same lines. Each byte crosses
+//! twice, whatever the number of ranks. A pair buffer holds two slices, so that each slice adds
+//! only one round.
 
 use rcx_algorithms::Collective;
 
@@ -28,11 +29,12 @@ pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Resul
     let piece = block.div_ceil(ranks).next_multiple_of(LINE).min(longest);
     let slices = block.div_ceil(piece * ranks);
     let shot = Shot { task, piece, slices, taking: task.output_stores() };
-    // A piece of the output is written only after its owner has read that piece of the input.
+    // Zero-copy is safe in place, because a piece of the output is written only after its owner has
+    // read that piece of the input.
     shm_coll.zero_copy.offer(&shm_coll.barrier, task, true);
     let mut has_loans = false;
     for round in 0..slices + 2 {
-        // SAFETY: as the caller promises, and all ranks have posted the round before.
+        // SAFETY: the task's buffers are valid, and all ranks have arrived at the round before.
         unsafe { shot.work(shm_coll, round) };
         if round <= slices || has_loans {
             shm_coll.meet(task.ctx).await?;
@@ -45,7 +47,7 @@ pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Resul
 }
 
 impl Shot<'_> {
-    /// Takes the results of one slice, reduces the next, and gives the inputs of the one after.
+    /// Reads the results of one slice, reduces the next, and writes the inputs of the one after.
     ///
     /// # Safety
     /// The task's buffers are valid, and all ranks have done this for the earlier rounds.
@@ -65,8 +67,8 @@ impl Shot<'_> {
             };
             let cell =
                 |slice: usize, peer: usize| barrier.cell(peer).wrapping_add(slice % 2 * piece + at);
-            // SAFETY: extents lie within the block, and two pieces within a cell. A piece of the
-            // output is written only after the same piece of the input was given or reduced.
+            // SAFETY: extents lie within the block, and two pieces fit in a pair buffer. A piece of
+            // the output is written only after the same piece of the input was copied or reduced.
             unsafe {
                 for peer in task.peers() {
                     if takes {

@@ -1,8 +1,8 @@
-//! Lets peers read a rank's input where it lies, if that is in a buffer from `ncclMemAlloc`.
+//! Lets the direct paths read a peer's input in place, if it is in a buffer from `ncclMemAlloc`.
 //!
-//! Each rank decides alone, and says so in its note of a call's first round. Peers never write to a
-//! lent buffer, so a rank that has given up a call can use it at once. What they read may then be
-//! wrong, so a call with loans ends with one more round, which shows that every lender stayed.
+//! Each rank decides alone, and publishes its buffer in the inline data of a call's first round.
+//! Peers never write to it, so a rank that aborts can reuse the buffer at once. Peers may then read
+//! wrong data, so a zero-copy call ends with one more barrier, which confirms that no rank aborted.
 
 use std::collections::HashMap;
 
@@ -11,16 +11,16 @@ use super::shm_barrier::ShmBarrier;
 use crate::Result;
 use crate::base::os::{SharedMemory, buffers};
 
-/// Smaller blocks are copied in less time than a loan's last rounds take.
+/// Smaller blocks are copied in less time than the extra barriers take.
 const SMALLEST_BLOCK: usize = 16 << 10;
 
-/// A buffer's number, or 0 for no loan, and where in it the input starts.
+/// A buffer's number, or 0 for none, and the input's offset in it.
 type Offer = [u64; 2];
 
 pub(super) struct ZeroCopy {
     /// Each peer's buffers that this rank has mapped, by their numbers.
     mapped: Vec<HashMap<u64, SharedMemory>>,
-    /// For the running call: each rank's input, or null.
+    /// The address of each peer's input in the running call, or null if it is copied.
     inputs: Vec<*const u8>,
     is_lending: bool,
 }
@@ -34,7 +34,8 @@ impl ZeroCopy {
         Self { mapped, inputs: vec![std::ptr::null(); ranks], is_lending: false }
     }
 
-    /// Before a call's first round. `may_lend` says that the input is not overwritten too soon.
+    /// Publishes this rank's buffer before a call's first round. `may_share` is false if the call
+    /// would overwrite the input while peers read it.
     pub(super) fn offer(&mut self, barrier: &ShmBarrier, task: &Task<'_>, may_lend: bool) {
         self.is_lending = false;
         if task.block_bytes >= SMALLEST_BLOCK {
@@ -43,12 +44,13 @@ impl ZeroCopy {
             let found = is_usable.then(|| buffers::find(task.input, bytes)).flatten();
             self.is_lending = found.is_some();
             let offer: Offer = found.map_or([0, 0], |(number, offset)| [number, offset as u64]);
-            // SAFETY: a note is aligned, and has room for it.
+            // SAFETY: the inline data is aligned, and large enough for a `BufferRef`.
             unsafe { barrier.next_note().cast::<Offer>().write(offer) };
         }
     }
 
-    /// After that round. Whether any rank lends.
+    /// Maps the buffers that peers published in that round. Returns whether any rank shares its
+    /// input.
     pub(super) async fn accept(&mut self, barrier: &ShmBarrier, task: &Task<'_>) -> Result<bool> {
         let mut any = self.is_lending;
         for peer in task.peers() {
@@ -56,7 +58,7 @@ impl ZeroCopy {
             if task.block_bytes < SMALLEST_BLOCK {
                 continue;
             }
-            // SAFETY: the peer made the same call, so it wrote one.
+            // SAFETY: the peer made the same call, so it wrote a `BufferRef`.
             let [number, offset] = unsafe { barrier.note_of(peer).cast::<Offer>().read() };
             if number != 0 {
                 let mapped = &mut self.mapped[peer];

@@ -1,4 +1,5 @@
-//! What the page adds for a communicator of another library, whose calls rcx only watches.
+//! The extra records for a communicator of NCCL or RCCL under `--runtime watch`. Those libraries do
+//! not compare calls, so the head does, from these.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -9,24 +10,24 @@ use super::layout::Record;
 use crate::Signature;
 
 pub const PEERS_SHOWN: usize = 32;
-/// A snapshot also has the latest call whose number is a multiple of this, so that ranks that were
-/// read at different moments have one to compare.
+/// A snapshot includes the latest call whose number is a multiple of this, so that ranks that were
+/// read at different moments have a call in common.
 const MILESTONE: u64 = 512;
 
-/// A watched rank's calls. It is not known which of them have finished.
+/// The calls of an interposed communicator. It is not known which of them have finished.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
-    /// Some of the latest, oldest first.
+    /// Some of the latest collectives, oldest first.
     pub collectives: Vec<Signature>,
     pub messages: Vec<Messages>,
-    /// Otherwise `messages` leaves some out.
+    /// False if `messages` leaves some peers out.
     pub has_all_peers: bool,
 }
 
 /// The last send to a peer and the last receive from it. Number 0 means none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Messages {
-    /// Its rank in the communicator.
+    /// The peer's rank in the communicator.
     pub peer: u32,
     pub sent: Signature,
     pub received: Signature,
@@ -41,13 +42,13 @@ pub struct CallHistory {
 
 #[repr(C)]
 struct Slot {
-    /// 0 while it is unused, and odd while it is being written.
+    /// A sequence lock: 0 while the slot is unused, and odd while it is being written.
     version: AtomicU64,
     words: [AtomicU64; 7],
 }
 
 impl CallHistory {
-    /// Marks the communicator as watched.
+    /// Marks the communicator as interposed.
     pub fn open(&self) {
         self.is_open.store(true, Relaxed);
     }
@@ -59,12 +60,12 @@ impl CallHistory {
         }
     }
 
-    /// Comes before any peer loses its slot.
+    /// Records that not every peer has a slot. It must be called before a peer loses its slot.
     pub fn note_hidden_peer(&self) {
         self.hides_peers.store(true, Release);
     }
 
-    /// It has one writer at a time.
+    /// Writes a slot. Only one thread may call it at a time.
     pub fn show(&self, slot: usize, messages: &Messages) {
         let Messages { peer, sent: Signature([a, b, c]), received: Signature([d, e, f]) } =
             *messages;
@@ -79,7 +80,7 @@ impl CallHistory {
 }
 
 impl Slot {
-    /// `None` if it is being written.
+    /// Returns `None` if the slot is being written.
     fn read(&self) -> Option<Messages> {
         let version = self.version.load(Acquire);
         let [peer, a, b, c, d, e, f] = self.words.each_ref().map(|it| it.load(Acquire));
@@ -90,7 +91,8 @@ impl Slot {
 }
 
 impl History {
-    /// With up to `calls` collectives, the last being number `entered`. `None` if it is not watched.
+    /// Reads up to `calls` collectives, the last being number `entered`. Returns `None` unless the
+    /// communicator is interposed.
     pub(super) fn read(record: &Record, entered: u64, calls: u64) -> Option<Self> {
         let ledger = Some(&record.ledger).filter(|it| it.is_open.load(Relaxed))?;
         let first = entered.saturating_sub(calls) + 1;
@@ -105,7 +107,8 @@ impl History {
         })
     }
 
-    /// `None` if the snapshot does not say.
+    /// Returns the last messages exchanged with `peer`, or `None` if the snapshot left that peer
+    /// out.
     pub fn messages_with(&self, peer: u32) -> Option<Messages> {
         let none = self.has_all_peers.then(|| Messages { peer, ..Messages::default() });
         self.messages.iter().copied().find(|it| it.peer == peer).or(none)

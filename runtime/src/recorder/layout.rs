@@ -1,4 +1,5 @@
-//! The page's bytes. All zeros is a rank that has not used the library.
+//! The memory layout of the recorder page, which a rank and its agent share. A zeroed page
+//! describes a rank that has not used the library.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
@@ -10,7 +11,7 @@ use crate::types::signature::MOST_RANKS;
 
 /// Further communicators work, but the agent does not see them.
 const RECORDS: usize = 256;
-/// A GPU's stream holds about this many calls that have not started.
+/// This covers about as many calls as a GPU stream can queue.
 pub(super) const RECENT_CALLS: usize = 1024;
 
 #[repr(C)]
@@ -22,7 +23,7 @@ pub(super) struct Layout {
     pub(super) failure: SeqlockCell<2048>,
     pub(super) records: [Record; RECORDS],
     pub(super) trace: Ring,
-    /// A bit for each rank of the job whose host the head has given up. The agent sets them.
+    /// A bit for each rank of the job whose host the head has declared lost. The agent sets them.
     pub(super) lost: [AtomicU8; MOST_RANKS as usize / 8],
 }
 
@@ -32,7 +33,7 @@ impl Layout {
     }
 }
 
-/// One communicator.
+/// The state of one communicator.
 #[repr(C, align(64))]
 pub(super) struct Record {
     /// A `Phase`, or 0.
@@ -43,14 +44,14 @@ pub(super) struct Record {
     pub(super) id: AtomicU64,
     pub(super) entered: AtomicU64,
     pub(super) finished: AtomicU64,
-    /// Sends and receives that have finished.
+    /// The number of sends and receives that have finished.
     pub(super) messages: AtomicU64,
-    /// Changes while the wait that `awaited` describes is being looked at in vain.
+    /// Counts the polls of the wait in `awaited` that found nothing.
     pub(super) idle_polls: AtomicU64,
     pub(super) awaited: SeqlockCell<1024>,
     pub(super) ledger: CallHistory,
     recent: [[AtomicU64; 3]; RECENT_CALLS],
-    /// For recent collectives on a GPU: the number, and what names the stream.
+    /// The call number and the stream ID of each recent collective on a GPU.
     streams: [[AtomicU64; 2]; RECENT_CALLS],
 }
 
@@ -89,17 +90,18 @@ impl Record {
     }
 }
 
-/// A small serialised value that changes seldom. It has one writer at a time.
+/// A small serialised value that seldom changes, under a sequence lock. It has one writer at a
+/// time.
 #[repr(C)]
 pub(super) struct SeqlockCell<const BYTES: usize> {
-    /// Odd while a write is under way.
+    /// The version is odd while a write is under way.
     version: AtomicU32,
     length: AtomicU32,
     bytes: [AtomicU8; BYTES],
 }
 
 impl<const BYTES: usize> SeqlockCell<BYTES> {
-    /// A value that does not fit clears the note.
+    /// Stores the value, or empties the cell if the value does not fit.
     pub(super) fn write(&self, value: &impl serde::Serialize) {
         let mut buffer = [0; BYTES];
         let bytes = postcard::to_slice(value, &mut buffer).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The recorder page as one process maps it.
+//! Maps the recorder page into a rank or an agent.
 
 use std::os::fd::OwnedFd;
 

@@ -1,7 +1,8 @@
-//! The page that a rank writes and its agent reads, even when the rank is stopped or dead.
+//! The flight recorder: a shared page in which a rank records its calls and waits. Its agent reads
+//! the page, even when the rank is stopped or dead.
 //!
-//! It is all atomics, written with a few plain stores a call. A snapshot of a running rank may mix
-//! two moments; one of a rank that waits does not.
+//! The page is all atomics, and a call costs a few plain stores. A snapshot of a running rank may
+//! mix two moments; a snapshot of a waiting rank does not.
 
 pub(crate) mod call_history;
 mod layout;
@@ -24,7 +25,7 @@ use crate::Result;
 use crate::base::os::SharedMemory;
 use layout::{Layout, RECENT_CALLS};
 
-/// Of each watched communicator, in an ordinary snapshot.
+/// The collectives of each interposed communicator that an ordinary snapshot includes.
 const CALLS_SHOWN: u64 = 32;
 
 /// The agent's side of one rank's page.
@@ -44,18 +45,18 @@ impl Page {
         Snapshot::read(self.mapping.layout(), CALLS_SHOWN)
     }
 
-    /// A snapshot with all the calls that the page still has of watched communicators.
+    /// Returns a snapshot with every call of interposed communicators that the page still holds.
     pub fn long_snapshot(&self) -> Snapshot {
         Snapshot::read(self.mapping.layout(), RECENT_CALLS as u64)
     }
 
-    /// How many of the program's threads are asleep in a call.
+    /// Returns how many of the program's threads are asleep in a call.
     pub fn blocked_threads(&self) -> u32 {
         self.mapping.layout().blocked_threads.load(Relaxed)
     }
 
-    /// Each communicator's ID, with a number that changes only while its wait is looked at in vain.
-    /// That tells a rank that waits from one that would find its data if it ran.
+    /// Returns each communicator's ID and its count of polls that found nothing. A rising count
+    /// tells a rank that really waits from one that has not been scheduled since its data arrived.
     pub fn idle_polls(&self) -> impl Iterator<Item = (u64, u64)> {
         let records = self.mapping.layout().used_records().iter();
         records.map(|record| (record.id.load(Relaxed), record.idle_polls.load(Relaxed)))
@@ -69,17 +70,17 @@ impl Page {
         }
     }
 
-    /// Asks the rank to time its calls. It must not have been given the page yet.
+    /// Asks the rank to time its calls. This must be called before the rank gets the page.
     pub fn start_trace(&self) {
         self.mapping.layout().trace.is_wanted.store(true, Relaxed);
     }
 
-    /// The events from index `next` on, which is advanced past them, and how many have been lost.
+    /// Returns the events from index `next` on and the number that were lost, and advances `next`.
     pub fn trace(&self, next: &mut u64) -> (Vec<Event>, u64) {
         self.mapping.layout().trace.read(next)
     }
 
-    /// The shared memory, for a rank to map.
+    /// Returns the shared memory, for a rank to map.
     pub fn file(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }

@@ -1,4 +1,4 @@
-//! What a page says, as plain values.
+//! A copy of a recorder page as plain values, which the agent sends to the head.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -10,15 +10,15 @@ use crate::{Error, ErrorKind, Signature};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
-    /// Empty if the rank has not used the library.
+    /// This is empty if the rank has not used the library.
     pub communicators: Vec<CommunicatorState>,
-    /// The first failure of any of its communicators, since it last made a new one.
+    /// The first failure of any of the rank's communicators since it last created one.
     pub failure: Option<Failure>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommunicatorState {
-    /// The same on all of the communicator's ranks.
+    /// The ID is the same on all of the communicator's ranks.
     pub id: u64,
     pub rank: u32,
     pub size: u32,
@@ -30,26 +30,27 @@ pub struct CommunicatorState {
     pub finished: u64,
     /// The oldest collective that has not finished.
     pub current: Option<Signature>,
-    /// Names the stream of `current`, if that is known to be on one.
+    /// The ID of the stream that `current` is on, if that is known.
     pub stream: Option<u64>,
-    /// Sends and receives that have finished.
+    /// The number of sends and receives that have finished.
     pub messages: u64,
     /// Some of the peers that the rank has waited for, without any data moving, for a tenth of a
     /// second or more.
     pub awaited: Vec<Awaited>,
-    /// If rcx only watches its calls. They then count as finished once they are made.
+    /// This is set for an interposed communicator, whose calls count as finished once they are
+    /// made.
     pub history: Option<History>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(u32)]
 pub enum Phase {
-    /// Its ID, rank and size are not known yet. Snapshots leave it out.
+    /// The communicator's ID, rank and size are not known yet. Snapshots leave it out.
     Starting = 1,
-    /// In init.
+    /// Init is running.
     Joining,
     Ready,
-    /// Destroyed or aborted.
+    /// The communicator was destroyed or aborted.
     Closed,
 }
 
@@ -71,7 +72,7 @@ pub struct Failure {
 }
 
 impl CommunicatorState {
-    /// Whether the rank is in init, or has a call that has not finished.
+    /// Returns whether the rank is in init, or has a call that has not finished.
     pub fn is_in_call(&self) -> bool {
         let is_busy =
             self.phase == Phase::Joining || self.current.is_some() || !self.awaited.is_empty();
@@ -80,13 +81,13 @@ impl CommunicatorState {
 }
 
 impl Snapshot {
-    /// The error's text, if the failure was a mismatch.
+    /// Returns the error's text, if the failure was a mismatch.
     pub fn mismatch(&self) -> Option<String> {
         let error = &self.failure.as_ref()?.error;
         (error.kind() == ErrorKind::Mismatch).then(|| error.to_string())
     }
 
-    /// The latest collective of the communicator that has had the most.
+    /// Returns the latest collective of the communicator that has had the most.
     pub fn last_call(&self) -> Option<Signature> {
         self.communicators.iter().filter_map(|it| it.entered).max_by_key(Signature::number)
     }

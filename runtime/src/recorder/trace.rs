@@ -14,7 +14,7 @@ const SLOTS: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
-    /// Since 1970, by the rank's host.
+    /// The time since 1970, by the clock of the rank's host.
     pub nanoseconds: u64,
     pub communicator: u64,
     pub step: Step,
@@ -27,7 +27,7 @@ pub enum Step {
     Entered(Signature),
     /// The collectives up to this number have finished.
     Finished(u64),
-    /// To or from a rank of the communicator.
+    /// A message to or from this rank of the communicator has begun.
     Sending(u32, Signature),
     Receiving(u32, Signature),
     /// All sends and receives have finished.
@@ -70,7 +70,7 @@ impl Ring {
         slot.stamp.store(index + 1, Release);
     }
 
-    /// The events from index `next` on, which is advanced past them, and how many have been lost.
+    /// Returns the events from index `next` on and the number that were lost, and advances `next`.
     pub(super) fn read(&self, next: &mut u64) -> (Vec<Event>, u64) {
         let (first, written) = (*next, self.written.load(Acquire));
         let mut events = Vec::new();
@@ -79,7 +79,7 @@ impl Ring {
             match self.event(*next) {
                 Some(event) => events.push(event),
                 None if self.written.load(Acquire) > *next + SLOTS as u64 => {}
-                // It is still being written.
+                // The slot is still being written.
                 None => break,
             }
             *next += 1;

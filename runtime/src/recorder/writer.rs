@@ -1,4 +1,5 @@
-//! The rank's side of the page, for one communicator.
+//! Writes one communicator's state to the recorder page. The calling thread records calls, and the
+//! service thread records waits.
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -11,10 +12,10 @@ use crate::Signature;
 use crate::base::os::{forks, lock};
 use crate::base::wait;
 
-/// What fits the record's note.
+/// The most awaited peers that fit in a record.
 pub const MOST_AWAITED: usize = 16;
 
-/// The page's failure has one writer at a time.
+/// Serialises the writers of the page's failure, which all communicators share.
 static FAILURE_WRITER: Mutex<()> = Mutex::new(());
 
 pub struct Recorder {
@@ -26,7 +27,7 @@ pub struct Recorder {
 
 enum Place {
     InPage(&'static Record),
-    /// The library reads recent calls too, so it keeps them even where no agent looks.
+    /// The check for mismatches reads recent calls too, so they are recorded even without an agent.
     Private(Box<Record>),
 }
 
@@ -43,7 +44,7 @@ impl Recorder {
         Self { page, record, trace, forks: forks() }
     }
 
-    /// Times a step, if a trace was asked for.
+    /// Records a timed event, if the agent asked for a trace.
     #[inline]
     pub(crate) fn trace(&self, step: Step) {
         if let Some(ring) = self.trace {
@@ -72,12 +73,13 @@ impl Recorder {
         self.trace(Step::Joining);
     }
 
-    /// The same on all of the communicator's ranks.
+    /// Returns the communicator's ID, which is the same on all of its ranks.
     pub fn id(&self) -> u64 {
         self.record().id.load(Relaxed)
     }
 
-    /// A process that makes a new communicator has got over any earlier failure.
+    /// Records the end of init. That clears the page's failure, since a process that creates a new
+    /// communicator has recovered.
     pub fn ready(&self) {
         let _writing = lock(&FAILURE_WRITER);
         self.page.inspect(|page| page.failure.write(&()));
@@ -85,7 +87,7 @@ impl Recorder {
         self.trace(Step::Ready);
     }
 
-    /// A collective was called, or enqueued.
+    /// Records that a collective was called or enqueued.
     pub fn entered(&self, signature: &Signature) {
         let record = self.record();
         record.remember(signature);
@@ -93,8 +95,8 @@ impl Recorder {
         self.trace(Step::Entered(*signature));
     }
 
-    /// The collective is on a GPU's stream, and not in a graph. `stream` is the same for two
-    /// calls of this process only if one cannot start before the other has ended.
+    /// Records the stream of a collective that was enqueued outside a graph. `stream` is the same
+    /// for two calls of this process only if one cannot start before the other has ended.
     pub(crate) fn enqueued(&self, number: u64, stream: u64) {
         self.record().remember_stream(number, stream);
     }
@@ -117,7 +119,7 @@ impl Recorder {
         self.record().entered.load(Acquire)
     }
 
-    /// The collective with this number, if it was entered and is still recent.
+    /// Returns the collective with this number, if it was entered and is still recent.
     pub(crate) fn recall(&self, number: u64) -> Option<Signature> {
         self.record().recall(number).filter(|_| number <= self.last_entered())
     }
@@ -127,7 +129,7 @@ impl Recorder {
         byte.is_some_and(|byte| byte.load(Relaxed) >> (job_rank % 8) & 1 == 1)
     }
 
-    /// Only the service thread calls this.
+    /// Records the peers that the rank is waiting for. Only the service thread calls this.
     pub(crate) fn waits_for(&self, awaited: &[Awaited]) {
         self.record().awaited.write(&&awaited[..awaited.len().min(MOST_AWAITED)]);
     }
@@ -136,12 +138,13 @@ impl Recorder {
         self.record().idle_polls.store(idle_polls, Relaxed);
     }
 
-    /// The rank no longer waits for its unfinished calls.
+    /// Records that the rank no longer waits for its unfinished calls.
     pub fn abandoned(&self) {
         self.record().has_failed.store(1, Relaxed);
     }
 
-    /// The page keeps the process's first failure, since later ones tend to follow from it.
+    /// Records a failure. The page keeps only the process's first, since later ones tend to follow
+    /// from it.
     pub(crate) fn failed(&self, failure: &Failure) {
         self.abandoned();
         let _writing = lock(&FAILURE_WRITER);
@@ -159,7 +162,7 @@ impl Drop for Recorder {
     }
 }
 
-/// Takes a new record while there are any, so that closed ones can still be read.
+/// Claims a record. Unused ones are taken first, so that the agent can still read closed ones.
 fn claim(page: &'static Layout) -> Option<&'static Record> {
     let take = |record: &Record, from: u32| {
         record.phase.compare_exchange(from, Phase::Starting as u32, AcqRel, Relaxed).is_ok()

@@ -1,10 +1,10 @@
-//! PCI addresses, which drivers, sysfs and topology files each spell differently.
+//! Parses and prints PCI addresses, which drivers, sysfs and topology files each spell differently.
 
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// Prints as sysfs spells it: `0000:3b:00.0`.
+/// A PCI address. It prints as sysfs spells it: `0000:3b:00.0`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BusId {
     domain: u32,
@@ -29,7 +29,8 @@ impl BusId {
         Some(Self::new(hex(domain, u32::MAX)?, location as u16))
     }
 
-    /// The address of function 0. The partitions of an AMD card differ only in the function.
+    /// Returns the address of function 0. The partitions of an AMD card differ only in the
+    /// function.
     pub fn card(self) -> Self {
         Self::new(self.domain, self.location & !7)
     }

@@ -1,6 +1,6 @@
-//! The kernel's two ways to write a set of CPUs.
+//! Parses and prints sets of CPUs, in the kernel's list and mask formats.
 
-/// Linux supports no more.
+/// Linux supports at most this many CPUs.
 pub(super) const MAX_CPUS: u32 = 8192;
 
 /// Reads `0-3,8`.

@@ -1,4 +1,4 @@
-//! A topology file: it either stands for a whole host, or corrects what was detected.
+//! Applies a topology file, which either replaces detection or corrects what was detected.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -28,11 +28,11 @@ pub(super) struct DescribedNode {
 
 #[derive(Clone, Debug)]
 pub(super) struct DescribedDevice {
-    /// `None` where the file gives only an address.
+    /// This is `None` where the file gives only an address.
     pub is_gpu: Option<bool>,
-    /// The runtime's number for the GPU.
+    /// The GPU's number in CUDA or HIP.
     pub index: Option<u32>,
-    /// The target and count of each link of the switch class.
+    /// The target and count of each link to an NVSwitch.
     pub to_switches: Vec<(Option<BusId>, u32)>,
     pub gpu: Gpu,
 }
@@ -74,7 +74,7 @@ impl Description {
         Ok(Self { text, ..description })
     }
 
-    /// The file's content, to be written on other hosts.
+    /// Returns the file's content, for the launcher to send to other hosts.
     pub fn text(&self) -> &str {
         &self.text
     }
@@ -89,7 +89,8 @@ impl Description {
         self.devices.iter().filter(|device| device.is_gpu == Some(true))
     }
 
-    /// The described host. Files do not say which CPUs share a core, so each counts as one.
+    /// Returns the described host. Files do not say which CPUs share a core, so each CPU counts as
+    /// one.
     pub fn host(&self, variables: &Variables) -> HostTopology {
         let core = |(&cpu, &numa_node): (&u32, &u32)| Core { cpus: vec![cpu], numa_node };
         let mut cores: Vec<Core> = self.node_of_cpu.iter().map(core).collect();
@@ -118,7 +119,8 @@ impl Description {
         HostTopology { cores, interfaces, gpus, notes, ..HostTopology::default() }
     }
 
-    /// What the file says wins. It adds no device, since a host cannot use what it lacks.
+    /// Overrides detected values with the file's. It adds no device, since a host cannot use what
+    /// it lacks.
     pub(super) fn overlay(&self, host: &mut HostTopology) {
         for core in &mut host.cores {
             core.numa_node = *self.node_of_cpu.get(&core.cpus[0]).unwrap_or(&core.numa_node);

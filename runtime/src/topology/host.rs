@@ -1,4 +1,5 @@
-//! What one host offers a job.
+//! The result of detection: one host's cores, interfaces and GPUs. Agents send it to the head,
+//! which places ranks by it.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -10,8 +11,8 @@ use super::BusId;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostTopology {
     pub cpu_model: Option<String>,
-    /// The cores this process may use, ordered by NUMA node and then by first CPU. Empty only for
-    /// a description that names no CPUs.
+    /// The cores that this process may use, ordered by NUMA node and then by first CPU. This is
+    /// empty only for a topology file that names no CPUs.
     pub cores: Vec<Core>,
     /// The container's share of CPU time in whole CPUs, rounded up, if it has a limit.
     pub cpu_quota: Option<u32>,
@@ -19,7 +20,7 @@ pub struct HostTopology {
     pub interfaces: Vec<Interface>,
     /// The visible GPUs; a program's device `i` is `gpus[i]`.
     pub gpus: Vec<Gpu>,
-    /// What the user should know about how this came about, such as a driver that did not answer.
+    /// Warnings for the user about the detection, such as a driver that did not answer.
     pub notes: Vec<String>,
 }
 
@@ -50,16 +51,16 @@ pub enum Vendor {
 pub struct Gpu {
     pub vendor: Vendor,
     pub model: Option<String>,
-    /// `sm_90`, `gfx942`.
+    /// A name such as `sm_90` or `gfx942`.
     pub architecture: Option<String>,
     pub uuid: Option<String>,
     pub bus_id: BusId,
-    /// Which part of its card this is, if the card is partitioned.
+    /// The index of this partition, if the card is partitioned.
     pub partition: Option<u32>,
     pub numa_node: Option<u32>,
     /// NVLink or XGMI links to other GPUs, visible or not, ordered by peer.
     pub links: Vec<GpuLink>,
-    /// NVLinks to switches, which join all GPUs that have any.
+    /// The number of NVLinks to switches, which join all GPUs that have any.
     pub switch_links: u32,
     /// The entry that selects this GPU in its vendor's visible-devices variable.
     pub selector: String,
@@ -68,19 +69,19 @@ pub struct Gpu {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuLink {
     pub peer: BusId,
-    /// How many links run side by side.
+    /// The number of parallel links.
     pub count: u32,
 }
 
 impl HostTopology {
-    /// Every usable CPU, ascending.
+    /// Returns every usable CPU, ascending.
     pub fn cpus(&self) -> Vec<u32> {
         let mut cpus: Vec<u32> = self.cores.iter().flat_map(|core| &core.cpus).copied().collect();
         cpus.sort_unstable();
         cpus
     }
 
-    /// The NUMA nodes that have a usable core, ascending.
+    /// Returns the NUMA nodes that have a usable core, ascending.
     pub fn numa_nodes(&self) -> Vec<u32> {
         let mut nodes: Vec<u32> = self.cores.iter().map(|core| core.numa_node).collect();
         nodes.dedup();
@@ -98,15 +99,16 @@ impl HostTopology {
         if near.is_empty() { self.cores.iter().collect() } else { near }
     }
 
-    /// The variables to set, or with `None` to remove, so that a child sees exactly the GPUs at
-    /// these indices, in this order.
+    /// Returns the variables to set, or with `None` to remove, so that a child sees exactly the
+    /// GPUs at these indices, in this order.
     pub fn show_only(&self, indices: &[usize]) -> Vec<(&'static str, Option<String>)> {
         let shown = indices.iter().filter_map(|&index| self.gpus.get(index));
         let list: String = shown.map(|gpu| gpu.selector.as_str()).collect::<Vec<_>>().join(",");
         match self.gpus.first().map(|gpu| gpu.vendor) {
             None => Vec::new(),
             Some(Vendor::Nvidia) => vec![("CUDA_VISIBLE_DEVICES", Some(list))],
-            // The other two would index into what the first leaves.
+            // The other two variables are removed, because they would index into the first's
+            // result.
             Some(Vendor::Amd) => vec![
                 ("ROCR_VISIBLE_DEVICES", Some(list)),
                 ("HIP_VISIBLE_DEVICES", None),
@@ -117,7 +119,7 @@ impl HostTopology {
 }
 
 impl Gpu {
-    /// A GPU of which nothing else is known yet.
+    /// Returns a GPU of which only the vendor and the address are known.
     pub fn at(vendor: Vendor, bus_id: BusId) -> Self {
         Self {
             vendor,
@@ -133,12 +135,13 @@ impl Gpu {
         }
     }
 
-    /// How many links lead straight to `peer`.
+    /// Returns the number of direct links to `peer`.
     pub fn links_to(&self, peer: &Self) -> u32 {
         self.links.iter().find(|link| link.peer == peer.bus_id).map_or(0, |link| link.count)
     }
 
-    /// Adds to the links that already lead to that peer. Some files aim a link at its own GPU.
+    /// Adds to the links that already lead to that peer. A link to the GPU itself, which some files
+    /// have, is ignored.
     pub(super) fn add_link(&mut self, link: GpuLink) {
         match self.links.binary_search_by_key(&link.peer, |known| known.peer) {
             _ if link.peer == self.bus_id || link.count == 0 => {}

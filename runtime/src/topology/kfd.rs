@@ -1,4 +1,4 @@
-//! AMD GPUs and XGMI links, from the kernel's KFD topology.
+//! Detects AMD GPUs and XGMI links from the kernel's KFD topology.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -8,13 +8,13 @@ use super::{BusId, Gpu, GpuLink, Vendor};
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
 const PROCESSES: &str = "sys/class/kfd/kfd/proc";
 const XGMI: u64 = 11;
-/// Between GPUs, between partitions of one, and between partitions of two. Links of other weights
-/// are routes through a third GPU.
+/// The weights of direct links: between GPUs, between partitions of one, and between partitions of
+/// two. Other weights mark routes through a third GPU.
 const DIRECT_WEIGHTS: [u64; 3] = [15, 13, 41];
 
-/// In the runtime's order, which is that of the nodes and not of the bus.
+/// Returns the GPUs in ROCm's order, which is that of the KFD nodes and not of the bus.
 pub(super) fn gpus(root: &Root<'_>, notes: &mut Vec<String>) -> Vec<Gpu> {
-    // In a container, other people's nodes are listed but cannot be read.
+    // In a container, the nodes of other containers are listed but cannot be read.
     let read = |number: u64| Some((number, Properties::read(root, &format!("{NODES}/{number}"))?));
     let numbers = root.names_in(NODES).into_iter().filter_map(|name| name.parse().ok());
     let nodes: BTreeMap<u64, Properties> = numbers.filter_map(read).collect();
@@ -52,7 +52,7 @@ pub(super) fn gpus(root: &Root<'_>, notes: &mut Vec<String>) -> Vec<Gpu> {
     usable
 }
 
-/// The processes that hold memory on a GPU, with its bytes.
+/// Returns the processes that hold memory on a GPU, each with its bytes.
 pub(super) fn processes(root: &Root<'_>, gpu: BusId) -> Option<Vec<(u32, Option<u64>)>> {
     let mut nodes = root.names_in(NODES).into_iter().map(|name| format!("{NODES}/{name}"));
     let is_it = |node: Properties| node.get("simd_count") > 0 && node.bus_id() == gpu;
@@ -65,7 +65,7 @@ pub(super) fn processes(root: &Root<'_>, gpu: BusId) -> Option<Vec<(u32, Option<
     root.exists(PROCESSES).then(|| root.names_in(PROCESSES).into_iter().filter_map(held).collect())
 }
 
-/// Lines of `key number`. Which keys there are depends on the kernel.
+/// A KFD `properties` file, with lines of `key number`. Its keys depend on the kernel's version.
 struct Properties(HashMap<String, u64>);
 
 impl Properties {
@@ -102,7 +102,7 @@ impl Properties {
         self.get("type") == XGMI && DIRECT_WEIGHTS.contains(&self.get("weight"))
     }
 
-    /// The least bandwidth is that of one link.
+    /// Returns the number of parallel links. KFD gives the bandwidth of one as the minimum.
     fn parallel_links(&self) -> u32 {
         let count: Option<u64> = self.get("max_bandwidth").checked_div(self.get("min_bandwidth"));
         count.and_then(|count| u32::try_from(count).ok()).unwrap_or(1).max(1)

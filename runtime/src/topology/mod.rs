@@ -1,5 +1,6 @@
-//! What a host has (cores, NUMA nodes, interfaces, GPUs and their links), and the algorithm
-//! directory that this selects. Detection never fails: what cannot be read is left out, with a note.
+//! Detects a host's cores, NUMA nodes, interfaces, GPUs and GPU links, for the launcher's placement
+//! and for the choice of algorithms. Detection never fails: what cannot be read is left out, with a
+//! note.
 
 mod bus_id;
 mod cpu_list;
@@ -37,25 +38,26 @@ use crate::Result;
 
 const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
 const NVSWITCH_CLASS: u32 = 0x06_8000;
-/// Where NVIDIA's daemon describes a virtual machine.
+/// The file in which NVIDIA's daemon describes a virtual machine.
 const DEFAULT_OVERLAY: &str = "var/run/nvidia-topologyd/virtualTopology.xml";
 
-/// This host, as this process sees it.
+/// Detects this host as this process sees it.
 pub fn detect() -> HostTopology {
     detect_with(&Variables::from_environment())
 }
 
-/// This host, as a child with these variables would see it.
+/// Detects this host as a child with these variables would see it.
 pub fn detect_with(variables: &Variables) -> HostTopology {
     detect_under(&Root(Path::new("/")), NVML_LIBRARY.as_ref(), &sysfs::usable_cpus(), variables)
 }
 
-/// Only the interfaces, which needs no GPU driver.
+/// Detects only the interfaces, which needs no GPU driver.
 pub fn interfaces() -> Vec<Interface> {
     Root(Path::new("/")).interfaces()
 }
 
-/// The host that a topology XML file describes, less the GPUs that this process's variables hide.
+/// Returns the host that a topology XML file describes, without the GPUs that this process's
+/// variables hide.
 pub fn from_file(path: &Path) -> Result<HostTopology> {
     Ok(Description::read(path)?.host(&Variables::from_environment()))
 }
@@ -73,7 +75,7 @@ fn detect_under(
         interfaces: root.interfaces(),
         ..HostTopology::default()
     };
-    // A job uses one vendor's GPUs, and an AMD GPU beside NVIDIA's is mostly a processor's own.
+    // A job uses one vendor's GPUs, and an AMD GPU beside NVIDIA's is usually integrated graphics.
     let mut gpus: Vec<Gpu> = nvidia::gpus(root, nvml_library, variables, &mut host.notes);
     if gpus.is_empty() {
         gpus = kfd::gpus(root, &mut host.notes);
@@ -92,7 +94,7 @@ fn detect_under(
     host
 }
 
-/// Display controllers and processing accelerators.
+/// Returns whether the class is that of a display controller or a processing accelerator.
 fn is_gpu_class(pci_class: u32) -> bool {
     matches!(pci_class >> 16, 0x03 | 0x12)
 }

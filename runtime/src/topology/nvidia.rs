@@ -1,4 +1,5 @@
-//! NVIDIA GPUs and NVLinks, from NVML; without it, GPUs alone from the driver's files in /proc.
+//! Detects NVIDIA GPUs and NVLinks through NVML. Without NVML it finds only the GPUs, from the
+//! driver's files in /proc.
 
 use std::cmp::Reverse;
 use std::ffi::OsStr;
@@ -9,7 +10,7 @@ use super::{BusId, Gpu, GpuLink, NVSWITCH_CLASS, Variables, Vendor};
 
 const DRIVER_FILES: &str = "proc/driver/nvidia/gpus";
 
-/// In CUDA's order.
+/// Returns the GPUs in CUDA's order.
 pub(super) fn gpus(
     root: &Root<'_>,
     nvml_library: &OsStr,
@@ -36,7 +37,8 @@ pub(super) fn gpus(
     ranked.sort_by_key(|(capability, gpu)| (Reverse(capability.filter(|_| !by_bus)), gpu.bus_id));
     let mut gpus: Vec<Gpu> = ranked.into_iter().map(|(_, gpu)| gpu).collect();
 
-    // Indices where they are certain, since many programs expect numbers in the variable.
+    // Selectors are indices where those are certain, since many programs expect numbers in
+    // `CUDA_VISIBLE_DEVICES`.
     let order_is_known: bool = by_bus || gpus.iter().all(|gpu| gpu.model == gpus[0].model);
     let by_index: bool = order_is_known && gpus.iter().all(|gpu| gpu.partition.is_none());
     for gpu in &mut gpus {
@@ -46,7 +48,7 @@ pub(super) fn gpus(
     gpus
 }
 
-/// The card, or its MIG instances, each with its compute capability.
+/// Returns the card, or its MIG instances, each with its compute capability.
 fn from_nvml(root: &Root<'_>, card: Device<'_>) -> Vec<(Option<(u32, u32)>, Gpu)> {
     let Some(bus_id) = card.bus_id() else { return Vec::new() };
     let capability: Option<(u32, u32)> = card.compute_capability();

@@ -1,4 +1,8 @@
-//! The few calls of NVIDIA's management library that detection and monitoring need, loaded at run time.
+//! Loads NVIDIA's management library at run time, and binds the few functions that detection and
+//! telemetry call.
+//!
+//! The crate `nvml-wrapper` does not serve: it lacks the query for remapped rows, never reports the
+//! type of an NVLink's far end, and unloads the library.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
@@ -27,9 +31,9 @@ struct ProcessInfo {
     instances: [c_uint; 2],
 }
 
-/// Initialised for as long as it lives. NVML counts its users, so the program's own use is safe.
+/// NVML, initialised until this is dropped. NVML counts its inits, so the program may use it too.
 pub(super) struct Nvml {
-    /// Never unloaded: the library may have started threads.
+    /// The library is never unloaded, because it may have started threads.
     library: ManuallyDrop<Library>,
 }
 
@@ -41,13 +45,13 @@ pub(super) struct Device<'a> {
 
 /// The far end of an active NVLink.
 pub(super) struct FarEnd {
-    /// `None` if the driver does not say.
+    /// This is `None` if the driver does not say.
     pub is_switch: Option<bool>,
     pub bus_id: Option<BusId>,
 }
 
-/// Calls a function of the library, which must have these parameters. Gives its status, or `None`
-/// if this driver lacks it.
+/// Calls a function of the library, which must have these parameters. Evaluates to its status, or
+/// to `None` if this driver lacks it.
 macro_rules! call {
     ($nvml:expr, $name:ident($($value:expr => $type:ty),*)) => {{
         type Function = unsafe extern "C" fn($($type),*) -> c_int;
@@ -66,11 +70,12 @@ const MOST_PROCESSES: usize = 1024;
 pub(super) const MAX_LINKS: u32 = 36;
 
 impl Nvml {
-    /// The error is NVML's status if the library is there but does not start.
+    /// Loads and initialises NVML. The error holds NVML's status if the library loads but its init
+    /// fails.
     pub fn open(name: &std::ffi::OsStr) -> Result<Self, Option<c_int>> {
         // SAFETY: the library is the driver's, and is made to be loaded into any process.
         let library: Library = unsafe { Library::new(name) }.map_err(|_| None)?;
-        // Dropping would shut down what has not started.
+        // Dropping would call `nvmlShutdown` after a failed init.
         let nvml = ManuallyDrop::new(Self { library: ManuallyDrop::new(library) });
         // SAFETY: the signature is that of nvml.h.
         match unsafe { call!(nvml, nvmlInit_v2()) } {
@@ -79,14 +84,14 @@ impl Nvml {
         }
     }
 
-    /// Leaves out GPUs that this process may not open.
+    /// Returns the GPUs that this process may open.
     pub fn devices(&self) -> Vec<Device<'_>> {
         let mut count: c_uint = 0;
         // SAFETY: the signature is that of nvml.h, and the pointer is to a live value.
         unsafe { call!(self, nvmlDeviceGetCount_v2(&mut count => *mut c_uint)) };
         let device = |index: c_uint| {
             let mut handle: Handle = std::ptr::null_mut();
-            // SAFETY: as above.
+            // SAFETY: the signature is that of nvml.h, and the pointer is to a live value.
             let status = unsafe {
                 call!(self, nvmlDeviceGetHandleByIndex_v2(index => c_uint, &mut handle => *mut Handle))
             };
@@ -95,7 +100,7 @@ impl Nvml {
         (0..count).filter_map(device).collect()
     }
 
-    /// It touches no other GPU.
+    /// Returns the GPU at this address, without touching any other, which might hang.
     pub fn device_at(&self, bus_id: BusId) -> Option<Device<'_>> {
         let (text, mut handle) = (CString::new(bus_id.to_string()).ok()?, std::ptr::null_mut());
         // SAFETY: the signature is that of nvml.h, and both pointers are to live values.
@@ -143,7 +148,8 @@ macro_rules! ask {
 macro_rules! ask_text {
     ($device:expr, $name:ident) => {{
         let mut text = [0u8; 96];
-        // SAFETY: as in `ask`; these functions take a buffer and its length.
+        // SAFETY: the handle is NVML's own and NVML is initialised. Each use below names a function
+        // that takes a handle, a buffer and the buffer's length.
         let status = unsafe {
             call!($device.nvml, $name(
                 $device.handle => Handle, text.as_mut_ptr().cast() => *mut c_char, 96 => c_uint
@@ -157,7 +163,8 @@ macro_rules! ask_text {
 macro_rules! ask_pair {
     ($device:expr, $name:ident) => {{
         let (mut first, mut second): (c_uint, c_uint) = (0, 0);
-        // SAFETY: as in `ask`; these functions take two pointers to 32-bit integers.
+        // SAFETY: the handle is NVML's own and NVML is initialised. Each use below names a function
+        // that takes a handle and two pointers to 32-bit integers.
         let status = unsafe {
             call!($device.nvml, $name(
                 $device.handle => Handle, &mut first => *mut c_uint, &mut second => *mut c_uint
@@ -180,7 +187,7 @@ impl Device<'_> {
         ask!(self, nvmlDeviceGetPciInfo_v3() -> PciInfo)?.bus_id()
     }
 
-    /// Major and minor.
+    /// Returns the major and the minor version.
     pub fn compute_capability(self) -> Option<(u32, u32)> {
         ask_pair!(self, nvmlDeviceGetCudaComputeCapability)
     }
@@ -195,7 +202,7 @@ impl Device<'_> {
         })
     }
 
-    /// `None` unless the card is in MIG mode.
+    /// Returns the MIG instances, or `None` unless the card is in MIG mode.
     pub fn instances(self) -> Option<Vec<Self>> {
         ask_pair!(self, nvmlDeviceGetMigMode).filter(|&(current, _pending)| current != 0)?;
         let most: c_uint = ask!(self, nvmlDeviceGetMaxMigDeviceCount() -> c_uint)?;
@@ -204,15 +211,15 @@ impl Device<'_> {
     }
 }
 
-/// The card's condition.
+/// The queries for telemetry.
 impl Device<'_> {
-    /// Corrected and uncorrected.
+    /// Returns the counts of corrected and of uncorrected errors.
     pub fn ecc_errors(self) -> Option<(u64, u64)> {
         let count = |kind| ask!(self, nvmlDeviceGetTotalEccErrors(kind, SINCE_DRIVER_LOAD) -> u64);
         Some((count(CORRECTED)?, count(UNCORRECTED)?))
     }
 
-    /// Whether a row's remapping is pending, and whether one has failed.
+    /// Returns whether a row remapping is pending, and whether one has failed.
     pub fn row_repair(self) -> Option<(bool, bool)> {
         let [mut corrected, mut uncorrected, mut pending, mut failed]: [c_uint; 4] = [0; 4];
         // SAFETY: the signature is that of nvml.h, and the pointers are to live values.
@@ -225,7 +232,7 @@ impl Device<'_> {
         (status == SUCCESS).then_some((pending != 0, failed != 0))
     }
 
-    /// A bit for each reason why the clocks are low.
+    /// Returns a bit for each reason why the clocks are low.
     pub fn clock_reasons(self) -> Option<u64> {
         ask!(self, nvmlDeviceGetCurrentClocksEventReasons() -> u64)
             .or_else(|| ask!(self, nvmlDeviceGetCurrentClocksThrottleReasons() -> u64))
@@ -235,19 +242,19 @@ impl Device<'_> {
         ask!(self, nvmlDeviceGetTemperature(DIE_SENSOR) -> c_uint)
     }
 
-    /// The lanes in use, and the most that the card and the system allow.
+    /// Returns the PCIe lanes in use, and the most that the card and the system allow.
     pub fn pcie_width(self) -> Option<(u32, u32)> {
         let current = ask!(self, nvmlDeviceGetCurrPcieLinkWidth() -> c_uint)?;
         Some((current, ask!(self, nvmlDeviceGetMaxPcieLinkWidth() -> c_uint)?))
     }
 
-    /// How many are active, and how many the card has.
+    /// Returns how many NVLinks are active, and how many the card has.
     pub fn nvlinks(self) -> (u32, u32) {
         let state = |link: u32| ask!(self, nvmlDeviceGetNvLinkState(link) -> c_uint);
         (0..MAX_LINKS).filter_map(state).fold((0, 0), |(up, all), it| (up + it.min(1), all + 1))
     }
 
-    /// Each compute process, with the bytes that it holds.
+    /// Returns each compute process, with the bytes that it holds.
     pub fn processes(self) -> Option<Vec<(u32, Option<u64>)>> {
         let mut list = vec![ProcessInfo::default(); MOST_PROCESSES];
         let mut count = list.len() as c_uint;

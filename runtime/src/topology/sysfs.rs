@@ -1,4 +1,4 @@
-//! Cores, NUMA nodes and interfaces, as the kernel shows them to this process.
+//! Reads cores, NUMA nodes and interfaces from sysfs and /proc, as this process sees them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -31,7 +31,7 @@ impl Root<'_> {
         self.0.join(path).exists()
     }
 
-    /// Asks as `open` would, control groups included, but does not wake the device.
+    /// Checks permission as `open` would, control groups included, but does not wake the device.
     pub fn can_use(&self, device: &str) -> bool {
         access(&self.0.join(device), AccessFlags::R_OK | AccessFlags::W_OK).is_ok()
     }
@@ -57,7 +57,7 @@ impl Root<'_> {
         cpu_list::parse(&self.read(path)?)
     }
 
-    /// Stops at the first CPU, since the kernel is slow to describe hundreds.
+    /// Reads only the first CPU's entry, since the kernel is slow to describe hundreds.
     pub fn cpu_model(&self) -> Option<String> {
         let lines = BufReader::new(fs::File::open(self.0.join("proc/cpuinfo")).ok()?).lines();
         let mut first_cpu = lines.map_while(Result::ok).take_while(|line| !line.is_empty());
@@ -84,7 +84,7 @@ impl Root<'_> {
         cores
     }
 
-    /// The tightest limit on this process's control group or one above it.
+    /// Returns the tightest CPU limit of this process's control group and its ancestors.
     pub fn cpu_quota(&self) -> Option<u32> {
         let groups: String = self.read("proc/self/cgroup")?;
         let limits = groups.lines().filter_map(|line| {
@@ -115,7 +115,7 @@ impl Root<'_> {
         u32::try_from(quota.div_ceil(period.max(1))).ok()
     }
 
-    /// The list comes from the network namespace, which sysfs may not belong to.
+    /// Lists interfaces with `getifaddrs`, because sysfs may belong to another network namespace.
     pub fn interfaces(&self) -> Vec<Interface> {
         let mut addresses: BTreeMap<String, Vec<IpAddr>> = BTreeMap::new();
         for entry in getifaddrs().into_iter().flatten() {
@@ -149,9 +149,10 @@ fn routable_address(entry: &InterfaceAddress) -> Option<IpAddr> {
     }
 }
 
-/// The CPUs this thread may run on, which a container's cpuset and `taskset` both narrow.
+/// Returns the CPUs that this thread may run on, which a container's cpuset and `taskset` both
+/// narrow.
 pub(super) fn usable_cpus() -> Vec<u32> {
-    // Wider than `cpu_set_t`, which the kernel refuses on hosts with over 1,024 CPUs.
+    // The mask is wider than `cpu_set_t`, which the kernel refuses on hosts with over 1,024 CPUs.
     let mut mask = [0u64; cpu_list::MAX_CPUS as usize / 64];
     // SAFETY: the call writes at most the given number of bytes, and `mask` has that many.
     if unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) } != 0 {

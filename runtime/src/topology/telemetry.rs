@@ -1,6 +1,7 @@
-//! The condition of a GPU, from NVML or from amdgpu's files. `None` means that it does not say.
+//! Reads a GPU's errors, throttling, links and processes for `rcx health`, from NVML or from
+//! amdgpu's files. `None` means that the driver does not report the value.
 //!
-//! Any of these calls may hang on a sick GPU, so a caller that must go on gives each a thread.
+//! Any of these calls may hang on a faulty GPU, so a caller that must continue gives each a thread.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -20,7 +21,7 @@ pub struct GpuTelemetry {
     nvml: Option<Nvml>,
 }
 
-/// Since the driver was loaded.
+/// The ECC errors since the driver was loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemoryErrors {
     pub corrected: u64,
@@ -34,11 +35,11 @@ pub struct MemoryErrors {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Throttling {
     pub celsius: Option<u32>,
-    /// What holds the clocks down.
+    /// The fault that lowers the clocks, if there is one.
     pub cause: Option<String>,
 }
 
-/// PCIe lanes, or links to other GPUs.
+/// How many PCIe lanes, or links to other GPUs, are up and how many exist.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lanes {
     pub up: u32,
@@ -96,7 +97,8 @@ impl GpuTelemetry {
         Some(Throttling { celsius: device.celsius(), cause: cause.map(|(_, it)| (*it).into()) })
     }
 
-    /// The sensors are the edge, the hottest spot and the memory, each with its own limit.
+    /// Reads the sensors of the edge, the hottest spot and the memory, each of which has its own
+    /// limit.
     fn amd_throttling(&self, gpu: &Gpu) -> Option<Throttling> {
         let (root, card) = (self.root(), gpu.bus_id.card());
         let monitor = root.names_in(&format!("sys/bus/pci/devices/{card}/hwmon")).pop()?;
@@ -112,7 +114,8 @@ impl GpuTelemetry {
         Some(Throttling { celsius: Some(celsius), cause: is_hot.then(|| "heat".into()) })
     }
 
-    /// Not the generation, which an idle GPU lowers to save power.
+    /// Returns the PCIe width. The generation is not checked, because an idle GPU lowers it to save
+    /// power.
     pub fn pcie_lanes(&self, gpu: &Gpu) -> Option<Lanes> {
         let width = |name| self.root().pci_text(gpu.bus_id.card(), name)?.parse::<u32>().ok();
         let from_files = || Some((width("current_link_width")?, width("max_link_width")?));
@@ -121,7 +124,7 @@ impl GpuTelemetry {
         [up, all].iter().all(|it| (1..=32).contains(it)).then_some(Lanes { up, all })
     }
 
-    /// NVLinks or XGMI links. AMD's driver lists only those that are up.
+    /// Returns the NVLinks or XGMI links. AMD's driver lists only those that are up.
     pub fn links(&self, gpu: &Gpu) -> Option<Lanes> {
         let up = gpu.switch_links + gpu.links.iter().map(|link| link.count).sum::<u32>();
         match gpu.vendor {

@@ -1,4 +1,4 @@
-//! The environment variables that change what a host offers.
+//! The settings that change what detection finds: the visible devices and the overlay file.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

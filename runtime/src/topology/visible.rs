@@ -11,7 +11,8 @@ enum Repeat {
     IsSkipped,
 }
 
-/// `gpus` are in the runtime's own order. Gives each a selector if it has none.
+/// Returns the visible ones of `gpus`, which are in CUDA's or ROCm's order, and gives each a
+/// selector if it has none.
 pub(super) fn select(
     mut gpus: Vec<Gpu>,
     variables: &Variables,
@@ -44,7 +45,7 @@ fn filter(
     let mut chosen: Vec<(usize, &str)> = Vec::new();
     for entry in list.split(',').map(str::trim) {
         let Some(index) = resolve(&gpus, entry) else {
-            // The usual ways to say "none" and "no more" deserve no note.
+            // An empty entry and -1 are the usual ways to end the list, so they need no note.
             if !entry.is_empty() && entry != "-1" {
                 let count: usize = gpus.len();
                 notes.push(format!(
@@ -79,7 +80,7 @@ fn filter(
     chosen.into_iter().map(keep).collect()
 }
 
-/// An entry is an index, or a UUID or a prefix that only one has.
+/// Returns the GPU that an entry names: by index, by UUID, or by a unique prefix of a UUID.
 fn resolve(gpus: &[Gpu], entry: &str) -> Option<usize> {
     if let Ok(index) = entry.parse::<usize>() {
         // CUDA numbers cards, and a card in MIG mode stands for its first instance.

@@ -1,4 +1,5 @@
-//! Reads the topology XML of NCCL and RCCL. Only `numaid` and `busid` are always there.
+//! Parses the topology XML of NCCL and RCCL into a [`Description`]. Only `numaid` and `busid` are
+//! required.
 
 use std::collections::HashMap;
 
@@ -11,7 +12,7 @@ use super::{BusId, Gpu, GpuLink, Interface, NVSWITCH_CLASS, Vendor, cpu_list};
 const MAX_DEVICES: usize = 4096;
 const CPU_CLASS: u32 = 0x06_8001;
 
-/// The error starts with the line that it is about.
+/// Parses a file. An error starts with its line number.
 pub(super) fn parse(text: &str) -> Result<Description, String> {
     let mut reader = Reader::from_str(text);
     reader.config_mut().expand_empty_elements = true;
@@ -37,7 +38,7 @@ pub(super) fn parse(text: &str) -> Result<Description, String> {
     }
 }
 
-/// What the elements around the current one have said.
+/// The values that the current element inherits from those around it.
 #[derive(Clone, Copy, Default)]
 struct Scope {
     numa_node: Option<u32>,
@@ -135,7 +136,7 @@ fn describe_gpu(device: &mut DescribedDevice, element: &Element) -> Result<(), S
 
 fn add_link(device: &mut DescribedDevice, element: &Element) -> Result<(), String> {
     let count: u32 = element.number("count")?.unwrap_or(1);
-    // NCCL writes an address that is none for a far end that it cannot see.
+    // NCCL writes an invalid address for a far end that it cannot see.
     let target: Option<BusId> = BusId::parse(element.required("target")?);
     match (element.number("tclass")?, target) {
         (Some(NVSWITCH_CLASS), _) => device.to_switches.push((target, count)),
@@ -153,7 +154,7 @@ struct Element {
 impl Element {
     fn read(tag: &BytesStart<'_>) -> Result<Self, String> {
         let mut attributes: HashMap<Vec<u8>, String> = HashMap::new();
-        // The check for repeated attributes takes quadratic time.
+        // quick-xml's check for repeated attributes takes quadratic time.
         for attribute in tag.attributes().with_checks(false) {
             let attribute = attribute.map_err(|error| error.to_string())?;
             let value: String = String::from_utf8_lossy(&attribute.value).trim().to_owned();
@@ -162,7 +163,7 @@ impl Element {
         Ok(Self { name: String::from_utf8_lossy(tag.name().as_ref()).into_owned(), attributes })
     }
 
-    /// Generated files write `""` for what they do not know.
+    /// Returns an attribute unless it is empty, which is how generated files say unknown.
     fn text(&self, key: &str) -> Option<&str> {
         self.attributes.get(key.as_bytes()).map(String::as_str).filter(|text| !text.is_empty())
     }
@@ -171,7 +172,7 @@ impl Element {
         self.text(key).ok_or_else(|| format!("<{}> needs the attribute {key}", self.name))
     }
 
-    /// Decimal or `0x` hexadecimal; `-1` means unknown.
+    /// Parses a decimal or `0x` hexadecimal attribute, in which `-1` means unknown.
     fn number(&self, key: &str) -> Result<Option<u32>, String> {
         let Some(text) = self.text(key).filter(|&text| text != "-1") else { return Ok(None) };
         let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |digits| (digits, 16));

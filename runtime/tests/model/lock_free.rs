@@ -1,7 +1,7 @@
-//! Stands in for the library's module of this name.
+//! Replaces the library's module of this name with loom's checked types.
 //!
-//! The protocols live in zeroed memory, which loom's types cannot. So these keep the real layout,
-//! and each address is given one of loom's objects when it is first used.
+//! The protocols live in zeroed memory, which loom's types cannot. So these types keep the real
+//! layout, and each address is given one of loom's objects when it is first used.
 
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::collections::BTreeSet;
@@ -25,7 +25,7 @@ thread_local! {
     static WEAKENED: Cell<Option<RankLocality>> = const { Cell::new(None) };
 }
 
-/// Made before any rank starts, since loom takes making an object for a write.
+/// Loom objects that are created before any rank starts, because loom counts a creation as a write.
 struct Pool<T>(RefCell<Vec<(Option<usize>, Rc<T>)>>);
 
 impl<T: Default> Pool<T> {
@@ -51,7 +51,7 @@ pub fn begin_execution() {
     CELLS.with(|pool| pool.refill(16));
 }
 
-/// The places in the source at which `scenario` asks for more than `Relaxed`.
+/// Returns the source locations at which `scenario` uses an ordering stronger than `Relaxed`.
 pub fn ordered_sites(scenario: fn()) -> BTreeSet<RankLocality> {
     ORDERED.take();
     WEAKENED.set(None);
@@ -59,7 +59,7 @@ pub fn ordered_sites(scenario: fn()) -> BTreeSet<RankLocality> {
     ORDERED.take()
 }
 
-/// Returns what the scenario panicked with.
+/// Runs the scenario with the ordering at `site` weakened, and returns what it panicked with.
 pub fn weakening(site: RankLocality, scenario: fn()) -> std::thread::Result<()> {
     // Printing a backtrace would overflow the small stacks of loom's threads.
     static QUIET: Once = Once::new();
@@ -132,25 +132,26 @@ impl<T: Copy> Guarded<T> {
 
     pub unsafe fn write(&self, value: T) {
         lines(self.0.get().addr(), 1).for_each(|cell| cell.with_mut(|_| ()));
-        // SAFETY: as above.
+        // SAFETY: only one of the model's threads runs at a time.
         unsafe { self.0.get().write(value) }
     }
 }
 
-/// Writes a message of `bytes` times `mark`, in room that a protocol gave for it.
+/// Fills a buffer that a protocol has handed out with `bytes` copies of `mark`.
 pub fn fill(start: *mut u8, bytes: usize, mark: u64) {
     lines(start.addr(), bytes).for_each(|cell| cell.with_mut(|_| ()));
-    // SAFETY: the room is that large.
+    // SAFETY: the protocol's buffer holds `bytes`.
     unsafe { start.write_bytes(mark as u8, bytes) };
 }
 
 pub fn expect(start: *const u8, bytes: usize, mark: u64) {
     lines(start.addr(), bytes).for_each(|cell| cell.with(|_| ()));
-    // SAFETY: the message is that large.
+    // SAFETY: the protocol's message holds `bytes`.
     assert_eq!(unsafe { std::slice::from_raw_parts(start, bytes) }, vec![mark as u8; bytes]);
 }
 
-/// Two messages that overlap do so in whole lines, or start at the same byte.
+/// Returns a loom cell for each line. That suffices, because two messages that overlap do so in
+/// whole lines or start at the same byte.
 fn lines(start: usize, bytes: usize) -> impl Iterator<Item = Rc<loom::cell::UnsafeCell<()>>> {
     (start..start + bytes).step_by(LINE).map(|address| CELLS.with(|pool| pool.at(address)))
 }

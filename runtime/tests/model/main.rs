@@ -1,8 +1,8 @@
 //! A model check of the lock-free protocols, with loom.
 //!
-//! It compiles the library's own files. What they take from the rest of the crate is defined here:
-//! atomics and cells that loom watches, and capacities that a few messages exhaust. A data race, a
-//! wrong byte or a rank that sleeps for ever fails the check.
+//! It compiles the library's own files. What they import from the rest of the crate is defined
+//! here: atomics and cells that loom checks, and capacities that a few messages exhaust. A data
+//! race, a wrong byte or a rank that sleeps for ever fails the check.
 
 #[path = "../../src/transport/shm/ring.rs"]
 mod ring;
@@ -50,7 +50,7 @@ fn a_ring_takes_the_promised_depth_without_waiting() {
 
 #[test]
 fn two_ranks_reuse_their_slots_and_swap_their_notes_and_cells() {
-    // The third round is the first to reuse a place.
+    // The third round is the first to reuse a buffer.
     for routes in [&[Note; 3], &[Slot; 3], &[Cells; 3], &[Cells, Note, Cells]] {
         scenarios::barrier(2, routes);
     }
@@ -77,6 +77,7 @@ fn the_check_fails_when_any_one_ordering_is_weakened() {
             tried += 1;
         }
     }
-    // Four in the ring, two in the rounds, and the sleepers' two fences under each.
+    // There are four in the ring, two in the barrier, and the two fences of the sleep flags under
+    // each.
     assert_eq!(tried, 10);
 }

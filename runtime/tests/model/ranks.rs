@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use loom::thread::{self, Thread};
 
-/// How often a thread is interrupted in one execution, unless `LOOM_MAX_PREEMPTIONS` says.
+/// Returns how often a thread is preempted in one execution, unless `LOOM_MAX_PREEMPTIONS` is set.
 fn most_preemptions(ranks: usize) -> usize {
     if ranks == 2 { 3 } else { 1 }
 }
@@ -29,7 +29,7 @@ impl Host {
     }
 }
 
-/// Sleeps until the bell rings each time that `look` finds nothing.
+/// Polls `check`, and sleeps until notified each time that it finds nothing.
 pub fn wait_for<T>(mut look: impl FnMut() -> Option<T>) -> T {
     loop {
         match look() {

@@ -1,4 +1,4 @@
-//! What the ranks do. Each call checks every execution of one scenario.
+//! The scenarios of the model check. Each function checks every execution of one.
 
 use crate::lock_free::{SLOT_BYTES, expect, fill};
 use crate::ranks::{Host, check, wait_for};
@@ -12,7 +12,7 @@ struct Shared {
     rings: [Ring; 2],
 }
 
-/// Uses the rings and the sleepers as the library's link through shared memory does.
+/// Uses the rings and the sleep flags as the library's shared-memory connection does.
 struct Link<'a> {
     host: &'a Host,
     shared: &'a Shared,
@@ -23,7 +23,7 @@ struct Link<'a> {
 
 impl<'a> Link<'a> {
     fn new(host: &'a Host, side: usize) -> Self {
-        // SAFETY: the memory is aligned and zeroed, and all that changes in it is in cells.
+        // SAFETY: the memory is aligned and zeroed, and all that changes in it is in `UnsafeCell`s.
         let shared = unsafe { &*host.memory(size_of::<Shared>()).cast() };
         let (sender, receiver) = crate::ring::ends(0);
         Self { host, shared, side, sender, receiver }
@@ -89,7 +89,7 @@ pub fn acknowledged(depth: usize) {
     });
 }
 
-/// How a round's data travels.
+/// The kind of buffer that carries a round's data.
 #[derive(Clone, Copy)]
 pub enum Route {
     Note,
@@ -97,7 +97,7 @@ pub enum Route {
     Cells,
 }
 
-/// In each round every rank gives its peers something, and reads what they gave.
+/// In each round every rank writes data for its peers, and reads theirs.
 pub fn barrier(ranks: usize, routes: &'static [Route]) {
     check(ranks, move |host, rank| {
         // SAFETY: the memory is aligned, zeroed and large enough, and each rank waits for the others.

@@ -1,4 +1,5 @@
-//! One call that all ranks of a communicator make.
+//! Describes one call that all ranks of a communicator make. Every process derives the same
+//! description.
 
 use std::fmt;
 
@@ -42,7 +43,8 @@ impl Collective {
         }
     }
 
-    /// How many times `count` elements the input and the output hold. AllToAllv's hold up to that.
+    /// Returns how many times `count` elements the input and the output hold. An AllToAllv's hold
+    /// up to that.
     pub fn blocks(self, ranks: usize) -> (usize, usize) {
         match self {
             Self::ReduceScatter | Self::Scatter => (ranks, 1),
@@ -106,7 +108,7 @@ pub struct Call {
     /// Which of the job's communicators, and which of a rank's streams.
     pub communicator: usize,
     pub stream: usize,
-    /// Decides the values and every small choice, so that no two calls are alike.
+    /// The seed of the call's values and small choices, so that no two calls are alike.
     pub salt: u64,
 }
 
@@ -122,15 +124,15 @@ pub enum Choice {
 }
 
 impl Call {
-    /// Random bits that every process can work out alike.
+    /// Returns random bits that are the same in every process.
     pub fn random(&self, choice: Choice, rank: usize, index: usize) -> u64 {
         let mix = |seed: u64, next: usize| fastrand::Rng::with_seed(seed ^ next as u64).u64(..);
         [choice as usize, rank, index].into_iter().fold(self.salt, mix)
     }
 
-    /// The elements that `from` sends to `to` in an AllToAllv. Some pairs exchange none.
+    /// Returns how many elements `from` sends to `to` in an AllToAllv. Some pairs exchange none.
     pub fn exchanged(&self, from: usize, to: usize) -> usize {
-        // In place, what a rank receives takes the room of what it sent.
+        // In place the counts are symmetric, because received data replaces what was sent.
         let (from, to) = match self.placement {
             Placement::InPlace => (from.min(to), from.max(to)),
             Placement::OutOfPlace => (from, to),
@@ -139,13 +141,14 @@ impl Call {
         [0, self.count, random % (self.count + 1), random % (self.count + 1)][random >> 62]
     }
 
-    /// Where an AllToAllv's buffers keep the block of `peer`: in reverse order, with gaps.
+    /// Returns the offset of `peer`'s block in an AllToAllv's buffers, which are in reverse order
+    /// with gaps.
     pub fn displacement(&self, peer: usize) -> usize {
         (self.ranks - 1 - peer) * self.count
     }
 }
 
-/// A value as its flag spells it.
+/// Returns a value as its flag spells it.
 pub fn spelled(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! Fills an arena, and afterwards compares every byte of it with what it should hold.
+//! Fills a call's memory before the call, and afterwards compares every byte with the reference.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
@@ -44,7 +44,7 @@ impl Pattern {
         segment.bytes.clone().step_by(length).map(move |at| at..end.min(at + length))
     }
 
-    /// The index of the first element of a piece that is wrong, its bits, and the right ones.
+    /// Returns the index of the first wrong element of a piece, its bits, and the right bits.
     fn first_wrong(&self, call: &Call, actual: &[u8]) -> Option<(usize, u64, u64)> {
         if self.piece.starts_with(actual) {
             return None;
@@ -73,7 +73,8 @@ pub fn fill(pool: &mut Pool, call: &Call, layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// Gives a digest of the results if they are inexact, for comparing with other ranks and runs.
+/// Checks a call's memory. Returns a digest of inexact results, for comparing with other ranks and
+/// runs.
 pub fn check(pool: &Pool, call: &Call, layout: &Layout) -> Result<Option<u64>> {
     let mut digest = (call.data == Data::Inexact).then(DefaultHasher::new);
     let mut actual = Vec::new();
@@ -130,7 +131,7 @@ mod tests {
     use crate::element::Type;
     use crate::job::{Buffers, Memory};
 
-    /// The verdict on an allreduce of one rank, after `fault` has had its way with a right result.
+    /// Checks an allreduce of one rank after `fault` has overwritten part of a right result.
     fn verdict(data: Data, fault: impl Fn(&Layout) -> (usize, Vec<u8>)) -> Result<Option<u64>> {
         let call = Call {
             collective: Collective::AllReduce,

@@ -1,8 +1,9 @@
-//! NCCL's element types, converted the slow and obvious way. Nothing here comes from the library.
+//! Converts NCCL's element types for the reference, in the slow and obvious way. It shares no code
+//! with the library.
 
 use clap::ValueEnum;
 
-/// In the order of NCCL's numbers.
+/// The types, in the order of NCCL's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "lower")]
 pub enum Type {
@@ -34,7 +35,7 @@ impl Type {
         }
     }
 
-    /// `None` for integers.
+    /// Returns `None` for integers.
     pub fn float(self) -> Option<Float> {
         let (mantissa_bits, bias) = match self {
             Self::F16 => (10, 15),
@@ -49,7 +50,7 @@ impl Type {
         Some(Float { mantissa_bits, bias, sign })
     }
 
-    /// The integer that the low bytes of `bits` stand for.
+    /// Returns the integer that the low bytes of `bits` stand for.
     pub fn integer(self, bits: u64) -> i128 {
         match self {
             Self::I8 => (bits as i8).into(),
@@ -67,8 +68,8 @@ impl Type {
     }
 }
 
-/// A binary floating-point format. The bed's values stay far from overflow, so infinities read as
-/// large numbers, which match nothing.
+/// A binary floating-point format. The test's values stay far from overflow, so infinities are read
+/// as large numbers, which match nothing.
 #[derive(Clone, Copy)]
 pub struct Float {
     pub mantissa_bits: i32,
@@ -104,7 +105,7 @@ impl Float {
         self.decode(self.encode(value))
     }
 
-    /// The most that one rounding can change a value of this size.
+    /// Returns the most that one rounding can change a value of this size.
     pub fn error(self, size: f64) -> f64 {
         size.max(2f64.powi(1 - self.bias)) / 2f64.powi(self.mantissa_bits + 1)
     }

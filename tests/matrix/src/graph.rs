@@ -1,4 +1,5 @@
-//! Captures a rank's streams into a graph. The library never does, so its driver lacks these calls.
+//! Captures a rank's streams into a graph. The library never does that, so its driver table lacks
+//! these functions, and they are looked up here.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -9,7 +10,7 @@ use rcx_kernels::gpu::{Event, Gpu, Stream, Vendor};
 
 type Handle = *mut c_void;
 
-/// Other threads may go on using the driver.
+/// The capture mode in which other threads may go on using the driver.
 const THREAD_LOCAL: usize = 1;
 
 pub struct Capture<'a> {
@@ -18,7 +19,7 @@ pub struct Capture<'a> {
     event: Event,
 }
 
-/// It is never destroyed, since a job is short.
+/// An instantiated graph. It is never destroyed, since a job is short.
 pub struct Graph(usize);
 
 impl<'a> Capture<'a> {
@@ -73,14 +74,14 @@ impl Graph {
 /// Calls CUDA's function or HIP's, in the library that the GPU was opened with.
 ///
 /// # Safety
-/// It takes up to three integers or pointers, which are valid for it.
+/// The function takes up to three integers or pointers, and the arguments are valid for it.
 unsafe fn call(gpu: Gpu, [cuda, hip]: [&str; 2], [a, b, c]: [usize; 3]) -> Result<()> {
     let (name, files): (_, &[&str]) = match gpu.vendor() {
         Vendor::Amd => (hip, &["libamdhip64.so.7", "libamdhip64.so.6"]),
         _ => (cuda, &["libcuda.so.1"]),
     };
     let _entered = gpu.enter()?;
-    // SAFETY: the library is loaded already, and the caller vouches for the call.
+    // SAFETY: the library is loaded already, and the function takes these three words or fewer.
     let status = unsafe {
         let open = |file| Library::open(Some(file), RTLD_NOW | libc::RTLD_NOLOAD).ok();
         let library = files.iter().find_map(open).context("the GPU's driver is not loaded")?;

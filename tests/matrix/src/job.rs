@@ -1,4 +1,5 @@
-//! A set of ranks, and how they are spread over hosts, processes and threads.
+//! The configuration of one job: its ranks, and how they are spread over hosts, processes and
+//! threads.
 
 use std::fmt;
 
@@ -67,7 +68,7 @@ pub struct Job {
     pub graphs: Graphs,
     pub communicators: usize,
     pub algorithm: String,
-    /// Decides the job's calls.
+    /// The seed of the job's calls.
     pub seed: u64,
 }
 
@@ -84,7 +85,7 @@ impl Job {
             Memory::Host => &[Graphs::Off],
             Memory::Device => or_all(&axes.graphs),
         };
-        // Samples lean toward what most jobs use.
+        // The weights favour what real programs use most.
         Sampler::cases(options.jobs, options.seed, |sampler| Self {
             ranks: sampler.pick_weighted("ranks", &axes.ranks, |it| it.get().min(2)).get(),
             hosts: sampler.pick_weighted("hosts", or_all(&axes.hosts), |it| match it {
@@ -112,7 +113,7 @@ impl Job {
         }
     }
 
-    /// The ranks of each process.
+    /// Returns the ranks of each process.
     pub fn processes(&self) -> Vec<Vec<usize>> {
         let process = |rank: usize| match self.threading {
             Threading::Processes => rank,

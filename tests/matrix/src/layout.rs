@@ -9,7 +9,7 @@ const GUARD_BYTES: usize = 256;
 #[derive(Clone, Copy, Debug)]
 pub enum Source {
     Guard,
-    /// A party's input, from this element on.
+    /// The input of a rank or a bias, from this element on.
     Input(usize, usize),
     /// The reduction of all inputs as a rank gets it, from this element on.
     Reduced(usize, usize),
@@ -21,21 +21,21 @@ pub enum Source {
 pub struct Segment {
     pub bytes: Range<usize>,
     pub source: Source,
-    /// Where the source's first element lies, which a later segment may have covered.
+    /// The offset of the source's first element, which a later segment may have covered.
     pub origin: usize,
-    /// The buffer that this is part of, and where that starts.
+    /// The name and the offset of the buffer that this is part of.
     pub buffer: (&'static str, usize),
 }
 
-/// Offsets count from the start of the rank's pool.
+/// The layout of one call's buffers. Offsets count from the start of the rank's pool.
 pub struct Layout {
-    /// `None` where the call is given a null pointer.
+    /// A buffer is `None` where the call is given a null pointer.
     pub input: Option<usize>,
     pub output: Option<usize>,
     pub bias: usize,
     pub scalar: usize,
     pub end: usize,
-    /// Each covers the whole arena, guards included.
+    /// The contents before and after the call. Each covers the whole layout, guards included.
     pub before: Vec<Segment>,
     pub after: Vec<Segment>,
 }
@@ -102,7 +102,8 @@ impl Layout {
     }
 }
 
-/// What the call writes on `rank`: each part's first element in the output, its count and source.
+/// Returns what the call writes on `rank`: each part's first element in the output, its count and
+/// source.
 fn results(call: &Call, rank: usize) -> Vec<(usize, usize, Source)> {
     let Call { count, root, ranks, .. } = *call;
     let all = |source: Source| vec![(0, count, source)];

@@ -1,4 +1,5 @@
-//! The test matrix: the matrix of collectives against a plain reference. See docs/test-matrix.md.
+//! Checks a matrix of collectives against a plain reference, through the C ABI. The first process
+//! supervises, and starts copies of itself as the ranks. See docs/test-matrix.md.
 
 mod call;
 mod check;

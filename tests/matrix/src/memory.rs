@@ -75,7 +75,7 @@ impl Pool {
         Stream(self.device.as_ref().map_or(0, |it| it.streams[index].as_raw() as usize))
     }
 
-    /// Until it ends, what goes into either stream goes into a graph instead.
+    /// Starts a capture, during which the work of both streams goes into a graph.
     pub fn capture(&self) -> Result<Capture<'_>> {
         let device = self.device.as_ref().context("graphs need a GPU")?;
         Capture::begin(device.gpu, &device.streams)
@@ -106,11 +106,11 @@ impl Pool {
     /// Both pointers are valid for `bytes`, and the ranges do not overlap.
     unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
         let Some(Device { streams: [stream, _], .. }) = &self.device else {
-            // SAFETY: the caller's promise.
+            // SAFETY: both ranges are valid host memory, and are disjoint.
             unsafe { ptr::copy_nonoverlapping(from, to, bytes) };
             return Ok(());
         };
-        // SAFETY: the caller's promise, and the copy is over before this returns.
+        // SAFETY: both ranges are valid and disjoint, and the copy ends before this returns.
         unsafe { stream.as_ref().copy(to, from, bytes) }?;
         Ok(stream.synchronize()?)
     }

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::{ptr, thread};
 
 use anyhow::{Result, bail};
-// Nothing here names the crate, and without this its symbols would not be linked.
+// No Rust code names the crate, so without this its symbols would not be linked.
 use rcx_capi as _;
 
 const SUCCESS: c_int = 0;
@@ -75,7 +75,7 @@ impl Comm {
     pub unsafe fn wait(self) -> Result<()> {
         loop {
             let mut state = Status::SUCCESS;
-            // SAFETY: the caller's promise.
+            // SAFETY: the communicator has not been destroyed, and `state` is writable.
             unsafe { ncclCommGetAsyncError(self, ptr::from_mut(&mut state)) }.finished()?;
             if state.0 != IN_PROGRESS {
                 return state.finished();

@@ -1,6 +1,6 @@
-//! One process of a job: its threads, and the watch over them.
+//! One process of a job, which runs its ranks on threads and fails if a step times out.
 //!
-//! It reads the communicators' IDs from its input, and gives up when that input closes.
+//! It reads the communicators' IDs from stdin, and aborts when the supervisor closes that.
 
 use std::io::{self, Read};
 use std::mem::ManuallyDrop;
@@ -32,7 +32,8 @@ struct Process<'a> {
     options: &'a Options,
     job: &'a Job,
     ids: Vec<UniqueId>,
-    /// On a GPU, allocating and freeing wait for running kernels, which may wait for this thread.
+    /// Threads meet here after allocating and before freeing. On a GPU both wait for running
+    /// kernels, which may wait for this thread.
     idle: Barrier,
     in_use: Mutex<Vec<Comm>>,
 }
@@ -83,7 +84,8 @@ impl Process<'_> {
             pools.push((rank, Pool::new(self.options.memory, self.job.buffers, rank, bytes)?));
         }
         self.idle.wait();
-        // After a fault, dropping it would free memory that calls may still be using.
+        // This is not dropped after a fault, since that would free memory that calls may still be
+        // using.
         let mut own =
             ManuallyDrop::new(ThreadRanks::init(self.job, &self.ids, pools).context("init")?);
         self.in_use.lock().expect("no holder panics").extend(own.communicators());
@@ -92,7 +94,7 @@ impl Process<'_> {
             Report::Step(step.number).send();
             let is_captured = self.job.graphs == Graphs::On && step.number % 3 != 2;
             let graphs = own.run(step, is_captured)?;
-            // Any of the earlier graphs, and the same one on all ranks.
+            // The seed makes all ranks replay the same one of the earlier graphs.
             let pick =
                 Rng::with_seed(self.job.seed ^ step.number as u64).usize(..captured.len().max(1));
             if let Some((earlier, graphs)) = captured.get(pick) {
@@ -121,7 +123,8 @@ impl Process<'_> {
             });
             let _ = aborted.recv_timeout(Duration::from_secs(5));
         }
-        // SAFETY: it has no preconditions, and runs no exit handler under the other threads' feet.
+        // SAFETY: `_exit` has no preconditions, and runs no exit handler while other threads are
+        // running.
         unsafe { libc::_exit(1) }
     }
 }

@@ -26,10 +26,10 @@ impl Rank {
         }
     }
 
-    /// Makes the call. If it is not `in_group`, it is enqueued or complete on return.
+    /// Makes the call. Unless it is `in_group`, it is enqueued or complete on return.
     ///
     /// # Safety
-    /// The communicators are alive, and the arena lies in the pool and is left alone until the
+    /// The communicators are alive, and the layout lies in the pool, which is left alone until the
     /// call is complete.
     pub unsafe fn make(&self, call: &Call, layout: &Layout, in_group: bool) -> Result<()> {
         let comm = self.communicators[call.communicator];
@@ -40,7 +40,8 @@ impl Rank {
             _ => None,
         };
         let mut op = call.op as i32;
-        // SAFETY: the caller's promise, and an immediate scalar is copied at once.
+        // SAFETY: the communicator is alive, the buffers lie in the pool, and an immediate scalar
+        // is copied at once.
         unsafe {
             if let Some((scalar, residence)) = scalar {
                 ncclRedOpCreatePreMulSum(&mut op, scalar, call.element.number(), residence, comm)
@@ -56,7 +57,8 @@ impl Rank {
     }
 
     /// # Safety
-    /// As for [`Self::make`].
+    /// The communicators are alive, and the layout lies in the pool, which is left alone until the
+    /// call is complete.
     unsafe fn enqueue(&self, call: &Call, layout: &Layout, op: i32) -> Result<Status> {
         let (rank, ranks, count) = (self.number, call.ranks, call.count);
         let (comm, stream) = (self.communicators[call.communicator], self.pool.stream(call.stream));
@@ -64,7 +66,7 @@ impl Rank {
         let address = |offset: Option<usize>| offset.map_or(ptr::null_mut(), |it| self.pool.at(it));
         let (input, output) = (address(layout.input), address(layout.output));
         let rccl_spelling = call.random(Choice::Spelling, rank, 0) & 1 == 0;
-        // SAFETY: the arena has the buffers that this call needs, and the caller vouches for it.
+        // SAFETY: the communicator is alive, and the layout has the buffers that this call needs.
         unsafe {
             Ok(match call.collective {
                 Collective::AllReduce => {
@@ -95,7 +97,7 @@ impl Rank {
                 }
                 Collective::AllToAllv => {
                     let all_to_all = if rccl_spelling { ncclAllToAllv } else { ncclAlltoAllv };
-                    // These are gone before a group ends, so the library has to copy them.
+                    // These arrays are freed before a group ends, so the library has to copy them.
                     let sent: Vec<usize> = (0..ranks).map(|it| call.exchanged(rank, it)).collect();
                     let got: Vec<usize> = (0..ranks).map(|it| call.exchanged(it, rank)).collect();
                     let offsets: Vec<usize> = (0..ranks).map(|it| call.displacement(it)).collect();

@@ -14,7 +14,7 @@ pub const PERIOD: usize = 1021;
 
 pub struct Expected {
     pub bits: u64,
-    /// The values that are right too, for floats: the other zero, and other orders of rounding.
+    /// The range of floats that are right too: the other zero, and other orders of rounding.
     pub range: Option<(f64, f64)>,
 }
 
@@ -26,7 +26,7 @@ impl Call {
         }
     }
 
-    /// The factor of a PreMulSum.
+    /// Returns the factor of a PreMulSum.
     pub fn scalar(&self, rank: usize) -> u64 {
         let random = self.random(Choice::Scalar, rank, 0);
         let Some(float) = self.element.float() else { return random };
@@ -36,7 +36,7 @@ impl Call {
         })
     }
 
-    /// An element of the reduction, as `rank` must get it.
+    /// Returns an element of the reduction, as `rank` must get it.
     pub fn reduced(&self, rank: usize, index: usize) -> Expected {
         match self.element.float() {
             Some(float) => self.reduced_floats(float, rank, index % PERIOD),
@@ -58,7 +58,7 @@ impl Call {
         // Every whole number up to this one is exact.
         let limit: u64 = 2 << float.mantissa_bits;
         let parties = self.ranks + usize::from(self.has_bias());
-        // Where only some parties can have a say, they take turns from element to element.
+        // Where only some inputs can contribute exactly, they take turns from element to element.
         let turn = (party.min(self.ranks) + index) % parties;
         let full_mantissa = sign * (random % limit) as f64 / (limit << (random >> 56 & 3)) as f64;
         match self.op {

@@ -1,4 +1,5 @@
-//! What a job's processes tell the supervisor, as lines among whatever the library prints.
+//! The reports that a job's processes send to the supervisor, as lines on stderr among the
+//! library's.
 
 use std::io::{self, Write};
 
@@ -25,7 +26,8 @@ impl Report {
             }
             Self::Fault(fault) => format!("fault {}", fault.replace('\n', " ")),
         };
-        // One write keeps the line whole. If it fails, the supervisor is gone and so is our input.
+        // One write keeps the line whole. It fails only if the supervisor has exited, which closes
+        // stdin too.
         let _ = io::stderr().write_all(format!("{PREFIX}{text}\n").as_bytes());
     }
 

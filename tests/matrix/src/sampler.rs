@@ -1,4 +1,4 @@
-//! Walks a matrix of choices, wholly or by a sample that is spread over every axis.
+//! Enumerates a matrix of choices, wholly or as a sample that is spread over every axis.
 
 use std::collections::HashMap;
 
@@ -7,20 +7,20 @@ use fastrand::Rng;
 use crate::options::Amount;
 
 pub struct Sampler {
-    /// For what varies but is not an axis.
+    /// The source of choices that are not axes.
     pub random: Rng,
     mode: Mode,
 }
 
 enum Mode {
-    /// Each axis is a shuffled deck, so all of its values come up before any does again.
+    /// Values are drawn without replacement, so all of an axis's come up before any repeats.
     Sample { unused: HashMap<(&'static str, usize), Vec<usize>> },
-    /// An odometer: for each choice of the current case, the index taken and how many there are.
+    /// For each choice of the current case, the index taken and the number of values.
     Every { digits: Vec<(usize, usize)>, next: usize },
 }
 
 impl Sampler {
-    /// The cases that `make` builds from its choices, which may depend on each other.
+    /// Returns the cases that `make` builds from its choices, which may depend on each other.
     pub fn cases<T>(amount: Amount, seed: u64, mut make: impl FnMut(&mut Self) -> T) -> Vec<T> {
         let random = Rng::with_seed(seed);
         match amount {

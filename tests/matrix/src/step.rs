@@ -1,4 +1,5 @@
-//! A job's calls, dealt into steps. A step fills its buffers, makes its calls, and checks.
+//! Divides a job's calls into steps. A step fills its buffers, makes its calls, and checks the
+//! results.
 
 use std::fmt;
 
@@ -17,7 +18,7 @@ pub struct Step {
 }
 
 impl Step {
-    /// The supervisor and every rank work these out for themselves, from the same flags.
+    /// Returns the job's steps. The supervisor and every rank derive the same ones from the flags.
     pub fn all(options: &Options, job: &Job) -> Vec<Self> {
         let cases = Sampler::cases(options.calls, job.seed, |it| call(&options.call, job, it));
         let mut remaining = cases.into_iter().flatten().peekable();
@@ -42,7 +43,7 @@ impl Step {
         self.calls.iter().any(|call| call.data == Data::Inexact)
     }
 
-    /// One for each call, side by side in the rank's pool.
+    /// Returns a layout for each call, side by side in the rank's pool.
     pub fn layouts(&self, rank: usize) -> Vec<Layout> {
         let mut layouts: Vec<Layout> = Vec::new();
         for call in &self.calls {
@@ -52,12 +53,12 @@ impl Step {
     }
 }
 
-/// The size of a pool in which each of the steps fits.
+/// Returns the size of a pool in which each of the steps fits.
 pub fn pool_bytes(steps: &[Step], rank: usize) -> usize {
     steps.iter().flat_map(|step| step.layouts(rank)).map(|layout| layout.end).max().unwrap_or(0)
 }
 
-/// `None` where the choices make no call, such as an AllToAll in place.
+/// Returns `None` where the choices make no valid call, such as an AllToAll in place.
 fn call(axes: &CallAxes, job: &Job, sampler: &mut Sampler) -> Option<Call> {
     let ranks = job.ranks;
     let collective = sampler.pick_weighted("collective", or_all(&axes.collective), |it| match it {
@@ -102,7 +103,7 @@ fn call(axes: &CallAxes, job: &Job, sampler: &mut Sampler) -> Option<Call> {
     })
 }
 
-/// Sizes in bytes are those of the larger buffer, which has `blocks` blocks.
+/// Draws a count. Sizes in bytes are those of the larger buffer, which has `blocks` blocks.
 fn count(size: Size, element_size: usize, blocks: usize, random: &mut Rng) -> usize {
     let of_bytes = |bytes: usize, blocks: usize| bytes.div_ceil(element_size * blocks);
     match size {

@@ -1,5 +1,5 @@
-//! Runs one job in processes of its own, since the library reads its settings from the
-//! environment, and judges what they report.
+//! Runs one job in processes of its own, since the library reads its settings from the environment,
+//! and checks what they report.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
@@ -16,11 +16,11 @@ use crate::options::Options;
 use crate::report::Report;
 use crate::step::{Step, pool_bytes};
 
-/// By step, call and rank.
+/// The digests of inexact results, by step, call and rank.
 type Digests = BTreeMap<(usize, usize, usize), u64>;
 
 pub struct Failure {
-    /// `None` if it came before the first step, or belongs to none.
+    /// This is `None` if the failure came before the first step, or belongs to none.
     pub step: Option<usize>,
     pub description: String,
 }
@@ -29,7 +29,7 @@ pub struct Failure {
 #[derive(Default)]
 struct Outcome {
     digests: Digests,
-    /// The earliest first: the step, and what went wrong.
+    /// The step and the description of each fault, the earliest first.
     faults: Vec<(Option<usize>, String)>,
     log: Vec<String>,
 }
@@ -42,7 +42,8 @@ pub struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    /// An error is the test matrix's own; what is wrong with the library is a [`Failure`].
+    /// Returns a [`Failure`] if the library is wrong, and an error if the test itself could not
+    /// run.
     pub fn run_and_check(&self) -> Result<Option<Failure>> {
         self.ensure_room()?;
         let first = self.run(false)?;
@@ -79,7 +80,8 @@ impl Supervisor<'_> {
         })
     }
 
-    /// Without this the kernel would end whichever process it liked.
+    /// Fails if the job would not fit in memory, since the kernel would then kill an arbitrary
+    /// process.
     fn ensure_room(&self) -> Result<()> {
         let needed = pool_bytes(self.steps, 0) * self.job.ranks;
         let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
@@ -115,7 +117,7 @@ impl Supervisor<'_> {
         drop(sender);
         let mut all = Outcome::default();
         for (succeeded, outcome) in ends {
-            // Once the others have been dismissed, it is no news that they end badly.
+            // Closing the others' stdin makes them fail too, so only the first failure counts.
             if !succeeded && !inputs.is_empty() && outcome.faults.is_empty() {
                 all.faults.push((None, "a process gave up without a word".into()));
             }
@@ -146,7 +148,7 @@ impl Supervisor<'_> {
     }
 }
 
-/// Reads a process to its end, and tells whether it succeeded.
+/// Reads a process's reports until it exits, and returns whether it succeeded.
 fn follow(mut child: Child, name: &str, verbose: bool) -> (bool, Outcome) {
     let mut outcome = Outcome::default();
     let mut current = None;
@@ -178,7 +180,8 @@ fn follow(mut child: Child, name: &str, verbose: bool) -> (bool, Outcome) {
 
 impl Outcome {
     fn failure(&self) -> Option<Failure> {
-        // Ranks that ran ahead fail later, for want of the one that failed first.
+        // The earliest step is the cause: ranks that ran ahead fail later, because they lose that
+        // peer.
         let step = self.faults.iter().map(|(step, _)| *step).min()?;
         let faults = self.faults.iter().map(|(step, fault)| match step {
             Some(step) => format!("in step {step}, {fault}"),

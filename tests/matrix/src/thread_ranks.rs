@@ -1,4 +1,4 @@
-//! The ranks that one thread drives, from init to their end.
+//! The ranks that one thread drives, from init to finalize.
 
 use anyhow::{Context, Result};
 
@@ -13,14 +13,14 @@ use crate::rank::Rank;
 use crate::report::Report;
 use crate::step::Step;
 
-/// Its communicators are alive from [`ThreadRanks::init`] to [`ThreadRanks::finalize`].
+/// The communicators are alive from [`ThreadRanks::init`] to [`ThreadRanks::finalize`].
 pub struct ThreadRanks {
     ranks: Vec<Rank>,
     registrations: Vec<(Comm, usize)>,
 }
 
 impl ThreadRanks {
-    /// Takes each rank's number and pool, and an ID for each communicator.
+    /// Initialises the ranks, from each one's number and pool and an ID for each communicator.
     pub fn init(job: &Job, ids: &[UniqueId], pools: Vec<(usize, Pool)>) -> Result<Self> {
         let blocking = job.blocking;
         let ranks = pools.into_iter();
@@ -120,7 +120,8 @@ impl ThreadRanks {
     fn make_calls(&self, step: &Step, layouts: &[Vec<Layout>]) -> Result<()> {
         let make = |index: usize, call: usize, in_group: bool| {
             let rank = &self.ranks[index];
-            // SAFETY: the pool fits every step, and `run` completes the calls before it looks.
+            // SAFETY: the pool fits every step, and `run` completes the calls before it reads the
+            // pool.
             unsafe { rank.make(&step.calls[call], &layouts[index][call], in_group) }
                 .with_context(|| format!("rank {}, call {call}", rank.number))
         };
@@ -130,7 +131,8 @@ impl ThreadRanks {
                 self.on_each_rank(|index, _| make(index, call, ranks.len() > 1))?;
                 if ranks.len() > 1 { self.wait() } else { Ok(()) }
             })?,
-            // One rank's calls all come before the next rank's, and the other way round below.
+            // Here each rank makes all its calls in turn. In a nested group, each call is made by
+            // all ranks in turn.
             Grouping::Grouped => self.group(|| {
                 ranks
                     .clone()
@@ -171,7 +173,7 @@ impl ThreadRanks {
     fn group(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
         ncclGroupStart().finished()?;
         calls()?;
-        // SAFETY: those who made the calls vouched for their buffers.
+        // SAFETY: the buffers of the group's calls lie in the pools, which outlive the step.
         self.ranks[0].accept(unsafe { ncclGroupEnd() }).context("the end of a group")
     }
 

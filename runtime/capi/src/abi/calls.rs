@@ -1,4 +1,5 @@
-//! Collectives, sends and receives, and the ops that programs create.
+//! Exports the collectives, send and receive, and user-defined ops. Each call is converted to a
+//! [`Call`], validated by its communicator, and then run or added to the thread's open group.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -37,8 +38,11 @@ impl Arguments {
         Call { operation, data_type, input, output, count, stream }
     }
 
+    /// Validates the call with `prepare`, then runs it or adds it to the open group. Returns false
+    /// if it continues in the background.
+    ///
     /// # Safety
-    /// The buffers are as the header asks.
+    /// The buffers hold the call's counts, and stay valid until the call has completed.
     #[inline]
     pub(super) unsafe fn submit_with(
         self,
@@ -48,7 +52,8 @@ impl Arguments {
             prepare(&entry, data_type(&entry, self.data_type)?).map(|prepared| (entry, prepared))
         });
         let _range = prepared.as_ref().ok().map(|(_, it)| Range::new(|| title(&it.call)));
-        // SAFETY: as the caller promises.
+        // SAFETY: the buffers stay valid until the call has completed, which for a grouped call is
+        // after the group's end.
         unsafe {
             match prepared {
                 Ok((entry, prepared)) if !groups::is_open() => entry.comm.run_alone(prepared),
@@ -59,8 +64,10 @@ impl Arguments {
         }
     }
 
+    /// Submits the call, with the MSCCL file that the scheduler plug-in selects if there is one.
+    ///
     /// # Safety
-    /// The buffers are as the header asks.
+    /// The buffers hold the call's counts, and stay valid until the call has completed.
     #[inline]
     unsafe fn submit(
         self,
@@ -82,12 +89,13 @@ impl Arguments {
                 None => entry.comm.prepare(call),
             }
         };
-        // SAFETY: as the caller promises.
+        // SAFETY: `prepare` describes the same buffers, which stay valid until completion.
         unsafe { self.submit_with(prepare) }
     }
 
     /// # Safety
-    /// The buffers, and the bias unless it is null, are as the header asks.
+    /// The buffers, and the bias unless it is null, hold the call's counts and stay valid until the
+    /// call has completed. `config` is null or points at an `ncclCollConfig_t`.
     #[inline]
     unsafe fn collective(
         self,
@@ -97,7 +105,8 @@ impl Arguments {
         bias: *const u8,
         config: *const NcclCollConfig,
     ) -> Result<bool> {
-        // SAFETY: as the caller promises.
+        // SAFETY: the buffers stay valid until completion, and `config` is read only during this
+        // call.
         unsafe {
             self.submit(op, |entry, data_type| {
                 config::check_collective(config)?;
@@ -149,11 +158,13 @@ fn unknown_op(op: c_int) -> Error {
     Error::argument(format!("op {op} was not created for this communicator, or was destroyed"))
 }
 
+/// Copies an alltoallv's counts and offsets, which the program may free before its group ends.
+///
 /// # Safety
-/// The arrays are null or have an element for each rank.
+/// Each array is null or has an element for each rank.
 unsafe fn pieces(entry: &Entry, arrays: [*const usize; 4]) -> Result<Operation> {
     let ranks = entry.comm.place()?.1 as usize;
-    // SAFETY: as the caller promises.
+    // SAFETY: each array is null or has `ranks` elements.
     let [input_counts, input_offsets, output_counts, output_offsets] =
         arrays.map(|it| unsafe { array(it, ranks) });
     let (inputs, outputs) =
@@ -179,7 +190,8 @@ macro_rules! collectives {
                 handle: Handle, stream: Stream,
             ) {
                 let arguments = Arguments { input, output, count, data_type, handle, stream };
-                // SAFETY: the header states the buffers' sizes and lifetimes.
+                // SAFETY: NCCL's API requires buffers that hold the counts until the call
+                // completes.
                 unsafe { arguments.collective(Collective::$collective, $op, $root, ptr::null(), ptr::null()) }
             }
 
@@ -188,7 +200,8 @@ macro_rules! collectives {
                 handle: Handle, stream: Stream, config: *const NcclCollConfig,
             ) {
                 let arguments = Arguments { input, output, count, data_type, handle, stream };
-                // SAFETY: the header states the buffers' sizes and lifetimes.
+                // SAFETY: NCCL's API requires buffers that hold the counts until the call
+                // completes, and a config that is valid or null.
                 unsafe { arguments.collective(Collective::$collective, $op, $root, ptr::null(), config) }
             }
         )*}
@@ -216,7 +229,8 @@ macro_rules! all_to_all_v {
             ) {
                 let arguments = Arguments { input, output, count: 0, data_type, handle, stream };
                 let arrays = [input_counts, input_offsets, output_counts, output_offsets];
-                // SAFETY: the header states the sizes and lifetimes of the buffers and the arrays.
+                // SAFETY: RCCL's API requires an entry for each rank in each array, and buffers
+                // that hold those ranges until the call completes.
                 unsafe { arguments.submit(0, |entry, _| pieces(entry, arrays)) }
             }
         )*}
@@ -226,10 +240,10 @@ macro_rules! all_to_all_v {
 all_to_all_v!(ncclAlltoAllv, ncclAllToAllv);
 
 export! {
-    // RCCL's spelling.
+    // RCCL spells it with a capital T.
     fn ncclAllToAll(input: *const u8, output: *mut u8, count: usize, data_type: c_int, handle: Handle, stream: Stream) {
         let arguments = Arguments { input, output, count, data_type, handle, stream };
-        // SAFETY: the header states the buffers' sizes and lifetimes.
+        // SAFETY: RCCL's API requires buffers that hold the counts until the call completes.
         unsafe { arguments.collective(Collective::AllToAll, 0, 0, ptr::null(), ptr::null()) }
     }
 
@@ -238,25 +252,26 @@ export! {
         handle: Handle, stream: Stream, bias: *const u8,
     ) {
         let arguments = Arguments { input, output, count, data_type, handle, stream };
-        // SAFETY: the header states the buffers' sizes and lifetimes.
+        // SAFETY: RCCL's API requires buffers and a bias that hold the count until the call
+        // completes.
         unsafe { arguments.collective(Collective::AllReduce, op, 0, bias, ptr::null()) }
     }
 
     fn ncclBcast(buffer: *mut u8, count: usize, data_type: c_int, root: c_int, handle: Handle, stream: Stream) {
         let arguments = Arguments { input: buffer, output: buffer, count, data_type, handle, stream };
-        // SAFETY: the header states the buffer's size and lifetime.
+        // SAFETY: NCCL's API requires a buffer that holds the count until the call completes.
         unsafe { arguments.collective(Collective::Broadcast, 0, root, ptr::null(), ptr::null()) }
     }
 
     fn ncclSend(input: *const u8, count: usize, data_type: c_int, peer: c_int, handle: Handle, stream: Stream) {
         let arguments = Arguments { input, output: ptr::null_mut(), count, data_type, handle, stream };
-        // SAFETY: the header states the buffer's size and lifetime.
+        // SAFETY: NCCL's API requires a buffer that holds the count until the call completes.
         unsafe { arguments.submit(0, |_, _| Ok(Operation::Send { peer: peer as u32 })) }
     }
 
     fn ncclRecv(output: *mut u8, count: usize, data_type: c_int, peer: c_int, handle: Handle, stream: Stream) {
         let arguments = Arguments { input: ptr::null(), output, count, data_type, handle, stream };
-        // SAFETY: the header states the buffer's size and lifetime.
+        // SAFETY: NCCL's API requires a buffer that holds the count until the call completes.
         unsafe { arguments.submit(0, |_, _| Ok(Operation::Receive { peer: peer as u32 })) }
     }
 
@@ -268,7 +283,7 @@ export! {
             SCALAR_IN_MEMORY => Factor::At(scalar as usize),
             SCALAR_IMMEDIATE => {
                 let mut value = [0; 8];
-                // SAFETY: the header asks for one element of the type.
+                // SAFETY: an immediate scalar is one element of the type, in host memory.
                 value[..data_type.size()].copy_from_slice(unsafe { array(scalar, data_type.size()) }?);
                 Factor::Value(value)
             }
@@ -277,7 +292,7 @@ export! {
         let mut ops = lock(&entry.ops);
         let number = ops.keys().next_back().map_or(Reduction::BUILT_IN.len() as c_int, |last| last + 1);
         ops.insert(number, (data_type, factor));
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `op` is an output parameter, so it is writable.
         unsafe { store(op, number) }
     }
 

@@ -1,4 +1,5 @@
-//! The calling thread's open group.
+//! Collects a thread's calls between `ncclGroupStart` and the outermost `ncclGroupEnd`, and then
+//! hands them to the runtime's [`run_group`].
 
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
@@ -12,7 +13,8 @@ use crate::profiler::Range;
 const SIMULATION_MAGIC: u32 = 0x7468_5283;
 
 thread_local! {
-    // None has a destructor, so calls still work from exit handlers. A closed group owns nothing.
+    // These have no destructors, so calls still work from exit handlers. Nothing leaks, because a
+    // closed group owns no memory.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static MEMBERS: RefCell<ManuallyDrop<Result<Vec<GroupOp>>>> =
         const { RefCell::new(ManuallyDrop::new(Ok(Vec::new()))) };
@@ -33,14 +35,14 @@ pub(super) fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
-/// Adds work to the open group, or else runs it. False if it goes on in the background.
-/// An error in an open group cancels the group, and its end reports that again.
+/// Adds work to the open group, or runs it if none is open. Returns false if it continues in the
+/// background. An error cancels the open group, and `ncclGroupEnd` reports that error again.
 ///
 /// # Safety
-/// As for [`run_group`].
+/// The work's buffers stay valid until it has completed.
 pub(super) unsafe fn submit(work: Result<Vec<GroupOp>>) -> Result<bool> {
     if !is_open() {
-        // SAFETY: as the caller promises.
+        // SAFETY: the work's buffers stay valid until it has completed.
         return unsafe { run_group(work?) };
     }
     let outcome = work.as_ref().map(|_| true).map_err(Error::clone);
@@ -52,12 +54,12 @@ pub(super) unsafe fn submit(work: Result<Vec<GroupOp>>) -> Result<bool> {
     outcome
 }
 
-/// The outermost group's range, if it is about to be closed.
+/// Returns the outermost group's profiler range, if that group is about to be closed.
 fn take_range() -> Option<Range> {
     RANGE.with_borrow_mut(|range| range.take_if(|_| DEPTH.get() == 1))
 }
 
-/// The members, if this closes the outermost group.
+/// Closes the innermost group. Returns the collected work if it was the outermost.
 fn close() -> Result<Vec<GroupOp>> {
     let depth = DEPTH.get().checked_sub(1);
     DEPTH.set(
@@ -79,7 +81,8 @@ export! {
 
     fn ncclGroupEnd() {
         let _range = take_range();
-        // SAFETY: the header has callers keep their buffers until the group has run.
+        // SAFETY: NCCL's API requires the buffers of a group's calls to stay valid until those
+        // complete.
         unsafe { run_group(close()?) }
     }
 
@@ -87,7 +90,7 @@ export! {
         let _range = take_range();
         let work = close()?;
         require(info)?;
-        // SAFETY: the header asks for this structure.
+        // SAFETY: `info` is not null, and NCCL's API requires it to point at an `ncclSimInfo_t`.
         let info = unsafe { &mut *info };
         if info.magic != SIMULATION_MAGIC {
             return Err(Error::argument("the info is not initialised; start from NCCL_SIM_INFO_INITIALIZER"));

@@ -1,6 +1,6 @@
-//! What an `ncclComm_t` stands for.
+//! Maps each `ncclComm_t` to its communicator and to the state that only the C ABI keeps.
 //!
-//! It is a number that is never reused, not an address. So a call that races with an abort on
+//! A handle is a number that is never reused, not an address. So a call that races with an abort on
 //! another thread, or uses a destroyed communicator, gets an error instead of freed memory.
 
 use std::collections::BTreeMap;
@@ -21,12 +21,12 @@ pub(super) struct Handle(usize);
 
 pub(super) struct Entry {
     pub(super) comm: Arc<Comm>,
-    /// What `ncclRedOpCreatePreMulSum` made, by number.
+    /// The ops from `ncclRedOpCreatePreMulSum`, by number.
     pub(super) ops: Mutex<BTreeMap<i32, (DataType, Factor)>>,
     pub(super) registrations: Mutex<BTreeMap<Handle, RegisteredBuffer>>,
     /// Whether `ncclCommSuspend` was called more recently than `ncclCommResume`.
     pub(super) is_suspended: AtomicBool,
-    /// With the number of calls that it was asked about.
+    /// The MSCCL scheduler plug-in, and the number of this communicator's calls that it has seen.
     pub(super) scheduler: Option<(Arc<Scheduler>, AtomicU64)>,
 }
 

@@ -1,4 +1,5 @@
-//! Making, querying and ending communicators.
+//! Exports the functions that create, query and destroy communicators. Init and finalize are group
+//! operations, so that one thread can run them for several ranks.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -24,11 +25,12 @@ struct Recipe {
     kind: InitKind,
 }
 
-/// Starts a communicator for each recipe. The handles are stored before any waiting, so that
-/// another thread can abort, and are null again if this call fails. `None` discards them.
+/// Starts the init of each communicator. The handles are stored before any waiting, so that another
+/// thread can abort the init, and are set to null again if this call fails. With `None` they are
+/// discarded.
 ///
 /// # Safety
-/// `handles` is null or has a place for each recipe.
+/// `handles` is null or has a writable element for each communicator.
 unsafe fn make(
     handles: Option<*mut Handle>,
     recipes: impl FnOnce() -> Result<Vec<Recipe>>,
@@ -40,32 +42,34 @@ unsafe fn make(
             let comm = Comm::new(recipe.gpu, recipe.config)?;
             if let Some(handles) = handles {
                 stored.push(Handle::insert(Arc::clone(&comm))?);
-                // SAFETY: as the caller promises.
+                // SAFETY: `handles` is not null, and has an element for each communicator.
                 unsafe { handles.add(index).write(stored[index]) };
             }
             Ok(GroupOp::Init(comm, recipe.kind))
         };
         recipes()?.into_iter().enumerate().map(start).collect()
     });
-    // SAFETY: an init has no buffers.
+    // SAFETY: an init uses no buffers.
     unsafe { groups::submit(work) }.inspect_err(|_| {
         stored.iter().for_each(|handle| drop(handle.remove()));
         for index in 0..stored.len().max(1) {
-            // SAFETY: as the caller promises; `store` skips a null pointer.
+            // SAFETY: `handles` has at least this many elements, or is null, which `store` refuses.
             let _ =
                 handles.map(|handles| unsafe { store(handles.wrapping_add(index), Handle::NULL) });
         }
     })
 }
 
+/// Starts a communicator from a unique ID, on the calling thread's GPU.
+///
 /// # Safety
-/// `handle` is null or a place for the result, and `config` is as for [`config::read`].
+/// `handle` is null or writable, and `config` is null or points at an `ncclConfig_t`.
 unsafe fn join(
     handle: *mut Handle,
     config: *const NcclConfig,
     args: impl FnOnce() -> Result<InitArgs>,
 ) -> Result<bool> {
-    // SAFETY: as the caller promises.
+    // SAFETY: there is one communicator for the one handle, and `config` is valid or null.
     unsafe {
         make(Some(handle), || {
             default_to_first_gpu();
@@ -75,15 +79,17 @@ unsafe fn join(
     }
 }
 
+/// Starts a communicator from some ranks of `parent`, on the parent's GPU.
+///
 /// # Safety
-/// As for [`join`].
+/// `handle` is null or writable, and `config` is null or points at an `ncclConfig_t`.
 unsafe fn derive(
     parent: Handle,
     handle: Option<*mut Handle>,
     config: *const NcclConfig,
     kind: impl FnOnce(&Arc<Comm>) -> Result<InitKind>,
 ) -> Result<bool> {
-    // SAFETY: as the caller promises.
+    // SAFETY: there is one communicator for the one handle, and `config` is valid or null.
     unsafe {
         make(handle, || {
             let parent = &parent.get()?.comm;
@@ -99,26 +105,26 @@ fn args(id: NcclUniqueId, rank: c_int, ranks: c_int) -> Result<InitArgs> {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rcxCommInitWorld(handle: *mut Handle) -> c_int {
-    // SAFETY: the header asks for a place for the result.
+    // SAFETY: `handle` is an output parameter, so it is null or writable.
     super::status::report(|| unsafe { join(handle, std::ptr::null(), world) })
 }
 
 export! {
     fn ncclGetUniqueId(id: *mut NcclUniqueId) {
         require(id)?;
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `id` is an output parameter, so it is writable.
         unsafe { store(id, NcclUniqueId(*UniqueId::new()?.as_bytes())) }
     }
 
     fn ncclCommInitRank(handle: *mut Handle, ranks: c_int, id: NcclUniqueId, rank: c_int) {
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `handle` is an output parameter, so it is null or writable.
         unsafe { join(handle, std::ptr::null(), || args(id, rank, ranks)) }
     }
 
     fn ncclCommInitRankConfig(
         handle: *mut Handle, ranks: c_int, id: NcclUniqueId, rank: c_int, config: *const NcclConfig,
     ) {
-        // SAFETY: the header asks for a place for the result, and a config or null.
+        // SAFETY: `handle` is null or writable, and NCCL's API requires a valid config or null.
         unsafe { join(handle, config, || args(id, rank, ranks)) }
     }
 
@@ -126,13 +132,14 @@ export! {
         handle: *mut Handle, ranks: c_int, rank: c_int, id_count: c_int, ids: *const NcclUniqueId,
         config: *const NcclConfig,
     ) {
-        // SAFETY: the header asks for a place for the result, that many IDs, and a config or null.
+        // SAFETY: `handle` is null or writable, and NCCL's API requires `id_count` IDs and a valid
+        // config or null.
         unsafe {
             join(handle, config, || {
                 let Some((first, unused)) = array(ids, id_count.max(0) as usize)?.split_first() else {
                     return Err(Error::argument("ncclCommInitRankScalable needs at least one ID"));
                 };
-                // One rendezvous serves all ranks.
+                // One rendezvous serves all ranks, so the others are closed.
                 unused.iter().for_each(|id| UniqueId::from_bytes(id.0).close_if_made_here());
                 args(*first, rank, ranks)
             })
@@ -141,18 +148,18 @@ export! {
 
     fn ncclCommInitAll(handles: *mut Handle, ranks: c_int, devices: *const c_int) {
         let recipes = || {
-            // SAFETY: null is allowed.
+            // SAFETY: a null config is never dereferenced.
             let config = unsafe { config::read(std::ptr::null(), Config::default()) }?;
             let id = UniqueId::new()?;
             let recipe = |rank: c_int| {
                 let kind = InitKind::Given(args(NcclUniqueId(*id.as_bytes()), rank, ranks)?);
-                // SAFETY: the header asks for null or a device for each rank, and this is a rank.
+                // SAFETY: a list of devices has `ranks` elements, and `rank` is less than that.
                 let device = if devices.is_null() { rank } else { unsafe { *devices.add(rank as usize) } };
                 Ok(Recipe { gpu: Gpu::with_ordinal(device)?, config, kind })
             };
             (0..ranks.max(1)).map(recipe).collect::<Result<_>>().inspect_err(|_| id.close_if_made_here())
         };
-        // SAFETY: the header asks for a place for each rank.
+        // SAFETY: NCCL's API requires `handles` to have an element for each rank.
         unsafe { make(Some(handles), recipes) }
     }
 
@@ -160,7 +167,7 @@ export! {
         parent: Handle, color: c_int, key: c_int, handle: *mut Handle, config: *const NcclConfig,
     ) {
         let color = (color != NO_COLOR).then_some(color);
-        // SAFETY: the header asks for a place for the result, and a config or null.
+        // SAFETY: `handle` is null or writable, and NCCL's API requires a valid config or null.
         unsafe {
             store(handle, Handle::NULL)?;
             derive(parent, color.map(|_| handle), config, |parent| InitKind::split(parent, color, key))
@@ -171,7 +178,8 @@ export! {
         parent: Handle, excluded: *const u32, excluded_count: c_int, handle: *mut Handle,
         config: *const NcclConfig, flags: c_int,
     ) {
-        // SAFETY: the header asks for that many ranks, a place for the result, and a config or null.
+        // SAFETY: `handle` is null or writable, and NCCL's API requires `excluded_count` ranks and
+        // a valid config or null.
         unsafe {
             derive(parent, Some(handle), config, |parent| {
                 let kind = InitKind::shrink(parent, array(excluded, excluded_count.max(0) as usize)?)?;
@@ -191,7 +199,7 @@ export! {
         let work = handle.get().and_then(|entry| {
             entry.comm.place().map(|_| vec![GroupOp::Finalize(Arc::clone(&entry.comm))])
         });
-        // SAFETY: finalizing has no buffers.
+        // SAFETY: a finalize uses no buffers.
         unsafe { groups::submit(work) }
     }
 
@@ -214,17 +222,17 @@ export! {
     }
 
     fn ncclCommCount(handle: Handle, ranks: *mut c_int) {
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `ranks` is an output parameter, so it is null or writable.
         unsafe { store(ranks, handle.get()?.comm.place()?.1 as c_int) }
     }
 
     fn ncclCommUserRank(handle: Handle, rank: *mut c_int) {
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `rank` is an output parameter, so it is null or writable.
         unsafe { store(rank, handle.get()?.comm.place()?.0 as c_int) }
     }
 
     fn ncclCommCuDevice(handle: Handle, device: *mut c_int) {
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `device` is an output parameter, so it is null or writable.
         unsafe { store(device, handle.get()?.comm.gpu.as_ref().map_or(-1, Gpu::ordinal)) }
     }
 }

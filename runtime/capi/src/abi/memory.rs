@@ -1,4 +1,5 @@
-//! Buffers from the library, and registrations.
+//! Exports `ncclMemAlloc` and the registration of buffers and windows. A communicator's entry owns
+//! its registrations, so destroying it ends them.
 
 use std::ffi::c_int;
 
@@ -15,7 +16,7 @@ pub(super) struct RegisteredBuffer {
 }
 
 /// # Safety
-/// `registration` is null or a place for the result.
+/// `registration` is null or writable.
 unsafe fn register(
     handle: Handle,
     buffer: *const u8,
@@ -26,7 +27,7 @@ unsafe fn register(
     if bytes > 0 {
         require(buffer)?;
     }
-    // SAFETY: as the caller promises.
+    // SAFETY: `registration` is null or writable.
     unsafe { store(registration, new) }?;
     let shared = if bytes > 0 { entry.comm.register(buffer) } else { None };
     lock(&entry.registrations)
@@ -55,7 +56,7 @@ export! {
             0 => std::ptr::null_mut(),
             _ => memory::allocate(bytes)?,
         };
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `buffer` is an output parameter, so it is writable.
         unsafe { store(buffer, start) }
     }
 
@@ -68,7 +69,7 @@ export! {
     }
 
     fn ncclCommRegister(handle: Handle, buffer: *const u8, bytes: usize, registration: *mut Handle) {
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `registration` is an output parameter, so it is null or writable.
         unsafe { register(handle, buffer, bytes, registration) }
     }
 
@@ -77,10 +78,10 @@ export! {
             // A program built for NCCL passes a window to its kernels as a device pointer. Null
             // is how NCCL tells it that the communicator has no symmetric memory.
             handle.get()?;
-            // SAFETY: `window` is null or writable, as nccl.h requires of every result pointer.
+            // SAFETY: `window` is an output parameter, so it is null or writable.
             return unsafe { store(window, Handle::NULL) };
         }
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `window` is an output parameter, so it is null or writable.
         unsafe { register(handle, buffer, bytes, window) }
     }
 
@@ -98,7 +99,7 @@ export! {
             Handle::NULL => 0,
             _ => lock(&entry.registrations).get(&window).ok_or_else(unknown_registration)?.address,
         };
-        // SAFETY: `buffer` is null or writable, as nccl.h requires of every result pointer.
+        // SAFETY: `buffer` is an output parameter, so it is null or writable.
         unsafe { store(buffer, address) }
     }
 }

@@ -1,6 +1,8 @@
-//! The NCCL and RCCL C ABI. It converts arguments, catches panics and calls the communicator.
+//! The NCCL and RCCL C ABI. Each function converts its arguments, catches panics, and calls the
+//! runtime through `rcx_runtime::raw`.
 //!
-//! The headers in `include/` state each function's contract, which its `unsafe` blocks rely on.
+//! A C program is trusted to follow NCCL's API: the `unsafe` blocks rely on its pointers being null
+//! or valid for what the function does with them.
 
 #![allow(non_snake_case, reason = "the names are NCCL's")]
 
@@ -17,7 +19,8 @@ macro_rules! export {
         unsafe extern "C" fn $name($($argument: $type),*) -> $result $body
 
         const _: () = {
-            // The body again, since calling the first name would reach a profiler's wrapper.
+            // This repeats the body, because calling the plain name would reach a profiler's
+            // wrapper.
             #[unsafe(export_name = concat!("p", stringify!($name)))]
             unsafe extern "C" fn twin($($argument: $type),*) -> $result $body
         };
@@ -40,8 +43,8 @@ use rcx_kernels::gpu::Gpu;
 use rcx_runtime::raw::settings;
 use rcx_runtime::{Error, Result};
 
-/// A program that was written for NCCL may never select a GPU, and then means the first. PyTorch
-/// skips selecting that one.
+/// Selects GPU 0 for a program that was built for NCCL and has selected none, as the CUDA runtime
+/// would. PyTorch skips `cudaSetDevice` for that GPU.
 fn default_to_first_gpu() {
     if settings::stands_in_for_vendor() && Gpu::current().is_none() {
         // Without a GPU, calls on host memory still work.
@@ -49,13 +52,13 @@ fn default_to_first_gpu() {
     }
 }
 
-/// Writes through a pointer that the caller passed for a result.
+/// Writes an output parameter, and fails if it is null.
 ///
 /// # Safety
 /// `target` is null or valid for writing.
 unsafe fn store<T>(target: *mut T, value: T) -> Result<()> {
     require(target)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: `target` is not null, so it is valid for writing.
     unsafe { target.write_unaligned(value) };
     Ok(())
 }
@@ -73,6 +76,6 @@ unsafe fn array<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
     if count == 0 {
         return Ok(&[]);
     }
-    // SAFETY: as the caller promises.
+    // SAFETY: `start` is not null, so it is valid for `count` elements.
     require(start).map(|()| unsafe { std::slice::from_raw_parts(start, count) })
 }

@@ -1,4 +1,5 @@
-//! MSCCL files that the program loads and runs by itself.
+//! Exports RCCL's functions with which a program loads an MSCCL file and runs it by its handle,
+//! bypassing selection.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr, c_char, c_int};
@@ -30,7 +31,7 @@ export! {
     fn mscclLoadAlgo(path: *const c_char, algorithm: *mut c_int, rank: c_int) {
         static NEXT: AtomicI32 = AtomicI32::new(0);
         require(path).and(require(algorithm))?;
-        // SAFETY: the header asks for a string.
+        // SAFETY: `path` is not null, and RCCL's API requires a C string.
         let path = unsafe { CStr::from_ptr(path) };
         let file = FileAlgorithm::load(Path::new(OsStr::from_bytes(path.to_bytes())))?;
         if rank == 0 {
@@ -38,7 +39,7 @@ export! {
         }
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         lock(&LOADED).insert(number, file);
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `algorithm` is an output parameter, so it is writable.
         unsafe { store(algorithm, number) }
     }
 
@@ -54,7 +55,7 @@ export! {
         handle: Handle, stream: Stream,
     ) {
         let arguments = Arguments { input, output, count, data_type, handle, stream };
-        // SAFETY: the header states the buffers' sizes and lifetimes.
+        // SAFETY: RCCL's API requires buffers that hold the file's chunks until the call completes.
         unsafe {
             arguments.submit_with(|entry, data_type| {
                 let file = loaded(algorithm)?;

@@ -95,7 +95,7 @@ export! {
             PERSISTENT_BYTES | TOTAL_BYTES => entry.comm.gpu_bytes() as u64,
             _ => return Err(Error::argument(format!("{statistic} is no ncclCommMemStat_t"))),
         };
-        // SAFETY: `result` is null or writable, as nccl.h requires of every result pointer.
+        // SAFETY: `result` is an output parameter, so it is null or writable.
         unsafe { store(result, value) }
     }
 }

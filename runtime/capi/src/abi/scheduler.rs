@@ -1,4 +1,5 @@
-//! The `MSCCL_SCHEDULER` plug-in, which is asked before each call whether it has a file for it.
+//! Loads the plug-in that `MSCCL_SCHEDULER` names, and asks it before each call whether to run an
+//! MSCCL file that it has loaded.
 
 use std::ffi::{c_char, c_int};
 use std::path::Path;
@@ -47,10 +48,11 @@ struct Question {
 const _: () =
     assert!(size_of::<Question>() == 104 && std::mem::offset_of!(Question, algorithm) == 88);
 
-/// Initialised with the process's first communicator, and torn down with its last.
+/// The loaded plug-in. It is initialised with the process's first communicator, and torn down with
+/// the last.
 pub(super) struct Scheduler {
     path: String,
-    /// Locked, since plug-ins are not written for several threads.
+    /// A mutex guards it, because plug-ins are not thread-safe.
     select: Mutex<unsafe extern "C" fn(*mut Question) -> c_int>,
     teardown: unsafe extern "C" fn() -> c_int,
     forks: u32,
@@ -58,7 +60,7 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    /// `None` unless the user has named one.
+    /// Returns the process's plug-in, or `None` if the user has named none.
     pub(super) fn shared() -> Result<Option<Arc<Self>>> {
         static RUNNING: Mutex<Weak<Scheduler>> = Mutex::new(Weak::new());
         let named = settings::path(&["MSCCL_SCHEDULER"]);
@@ -89,7 +91,7 @@ impl Scheduler {
         else {
             return Err(refuse(format!("{path} leaves a function null")));
         };
-        // SAFETY: the plug-in's own function, called as its interface says.
+        // SAFETY: `init` takes no arguments, and its library is loaded.
         match unsafe { init() } {
             0 => Ok(Self {
                 path,
@@ -102,7 +104,8 @@ impl Scheduler {
         }
     }
 
-    /// The file that the plug-in has for the call. `op` is as the program passed it.
+    /// Returns the file that the plug-in selects for the call, if any. `op` is the program's
+    /// `ncclRedOp_t`.
     pub(super) fn select(
         &self,
         call: &Call,
@@ -144,7 +147,7 @@ impl Scheduler {
             algorithm: 0,
             earlier_calls,
         };
-        // SAFETY: the plug-in's own function; the question and its arrays outlive the call.
+        // SAFETY: the library is loaded, and the parameters and their arrays outlive the call.
         match unsafe { lock(&self.select)(&mut question) } {
             0 => (question.is_scheduled != 0).then(|| loaded(question.algorithm)).transpose(),
             code => Err(Error::usage(format!("the selectAlgo of {} returned {code}", self.path))),
@@ -155,13 +158,13 @@ impl Scheduler {
 impl Drop for Scheduler {
     fn drop(&mut self) {
         if self.forks == forks() {
-            // SAFETY: the plug-in's own function, once after its init; the library is still loaded.
+            // SAFETY: the library is still loaded, and this is the only teardown after its init.
             unsafe { (self.teardown)() };
         }
     }
 }
 
-/// `mscclFunc_t`.
+/// Returns the collective's `mscclFunc_t`.
 fn function(collective: Collective) -> c_int {
     match collective {
         Collective::Reduce => 0,

@@ -1,4 +1,5 @@
-//! Result codes, and the text of the last error.
+//! Turns the runtime's errors and panics into NCCL's result codes, and keeps the text that
+//! `ncclGetLastError` returns.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -27,10 +28,10 @@ const DESCRIPTIONS: [&CStr; 9] = [
     c"timed out",
 ];
 
-/// Never moved or freed, because callers keep pointers to it. Its last byte stays 0.
+/// The text is never moved or freed, because programs keep pointers to it. Its last byte stays 0.
 static LAST_ERROR: [AtomicU8; 2048] = [const { AtomicU8::new(0) }; 2048];
 
-/// What a function's body returns when it does not fail.
+/// A successful result of an exported function, which maps to a result code.
 pub(super) trait Outcome {
     fn code(self) -> c_int;
 }
@@ -41,7 +42,7 @@ impl Outcome for () {
     }
 }
 
-/// Whether the work has ended.
+/// False means that the work continues in the background.
 impl Outcome for bool {
     fn code(self) -> c_int {
         if self { SUCCESS } else { IN_PROGRESS }
@@ -82,16 +83,17 @@ fn remember(error: &Error) {
 
 export! {
     fn ncclGetVersion(version: *mut c_int) {
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `version` is an output parameter, so it is null or writable.
         unsafe { store(version, VERSION) }
     }
 
     fn ncclCommGetAsyncError(handle: Handle, state: *mut c_int) {
         let comm = &handle.get()?.comm;
-        // In this order, because a failure shows before its group ends.
+        // Background work records its failure before it ends, so reading in this order never
+        // reports success for work that failed.
         let has_ended = !comm.is_in_progress();
         let code = comm.check().map_or_else(|error| failed(&error), |()| has_ended.code());
-        // SAFETY: the header asks for a place for the result.
+        // SAFETY: `state` is an output parameter, so it is null or writable.
         unsafe { store(state, code) }
     }
 }

@@ -1,13 +1,15 @@
-//! Names that rcx exports only to refuse them.
+//! Exports the functions of NCCL that rcx does not implement. Each reports an error that names its
+//! feature.
 //!
 //! Programs import them whether or not they call them. If NCCL is loaded too, a name missing here
-//! would bind to it and hand it one of rcx's communicators. The arguments are never read.
+//! would bind to NCCL and hand it one of rcx's communicators. The arguments are never read, so only
+//! the return types must match NCCL's.
 
 use std::ffi::c_int;
 
 use rcx_runtime::{Error, Result};
 
-/// What NCCL's functions for teams return.
+/// `ncclTeam_t`, which is returned by value.
 #[derive(Default)]
 #[repr(C)]
 struct Team {

@@ -1,4 +1,5 @@
-//! Numbers one communicator's calls as librcx would, and writes them to the progress page.
+//! Numbers the calls on one of the vendor's communicators as rcx numbers its own, and writes them
+//! to the recorder page for the agent.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -13,11 +14,12 @@ use rcx_runtime::{
 
 use super::registry::Address;
 
-// Kinds below these are `Collective`'s numbers.
+// These follow the values of `Collective` in `enum kind` of `watch.c`.
 const ALL_TO_ALL_V: c_int = 8;
 const SEND: c_int = 9;
 
-/// Asks the program's library for the rank and the number of ranks. 0 unless it is ready.
+/// Asks the vendor's library for a communicator's rank and size. Returns 0 until its init has
+/// ended.
 pub(super) type Describe = unsafe extern "C" fn(Address, &mut c_int, &mut c_int) -> c_int;
 
 #[derive(Clone, Copy)]
@@ -33,14 +35,15 @@ pub(super) struct Observed {
 
 pub(super) struct InterposedComm {
     recorder: Recorder,
-    /// For a split or a shrink, whose rank and size only the library knows.
+    /// The ID of a communicator from a split or a shrink. It is recorded only when the vendor's
+    /// library can tell the rank and size.
     name_when_ready: Option<u64>,
-    /// This rank and the number of ranks, once it is ready.
+    /// This rank and the number of ranks, once init has ended.
     place: Option<(u32, u32)>,
     last_collective: Signature,
-    /// What the latest call replaced as the last of its kind.
+    /// The signature that the latest call replaced, kept so that a refused call can be undone.
     replaced: Signature,
-    /// With the slot in which the page shows them.
+    /// The last messages with each peer, and the page's slot for them if they have one.
     peers: BTreeMap<u32, (Messages, Option<usize>)>,
     /// The peer in each slot.
     shown: Vec<u32>,
@@ -73,10 +76,10 @@ impl InterposedComm {
         })
     }
 
-    /// Whether it is ready now.
+    /// Records the end of init if it has ended, and returns whether it has.
     pub(super) fn become_ready(&mut self, handle: Address, describe: Describe) -> bool {
         let (mut rank, mut ranks) = (0, 0);
-        // SAFETY: the program itself is using this handle, or has just been given it.
+        // SAFETY: the handle is valid, since the program is using it or has just received it.
         if self.place.is_none() && unsafe { describe(handle, &mut rank, &mut ranks) } != 0 {
             self.place = Some((rank as u32, ranks as u32));
             if let Some(name) = self.name_when_ready {
@@ -92,7 +95,7 @@ impl InterposedComm {
         self.advance(observed, |previous| Signature::after(previous, &call, true));
     }
 
-    /// Takes back the latest call, which the library has refused.
+    /// Undoes the record of the latest call, which the vendor's library has refused.
     pub(super) fn retract(&mut self, observed: &Observed) {
         let replaced = self.replaced;
         if self.place.is_some() {
@@ -100,13 +103,13 @@ impl InterposedComm {
         }
     }
 
-    /// Counts as a collective. Returns the name of the part with this colour.
+    /// Records a split as a collective. Returns the ID of the new communicator for `color`.
     pub(super) fn split(&mut self, color: c_int) -> u64 {
         self.enter(Signature::of_split(&self.last_collective));
         self.name_child(self.last_collective.number(), &[color])
     }
 
-    /// Returns the name of what is left.
+    /// Returns the ID of the communicator that the remaining ranks form.
     pub(super) fn shrink(&mut self, excluded: &[c_int]) -> u64 {
         let mut excluded = excluded.to_vec();
         excluded.sort_unstable();
@@ -114,7 +117,7 @@ impl InterposedComm {
         self.name_child(!earlier, &excluded)
     }
 
-    /// The program has abandoned its unfinished calls.
+    /// Records that the program no longer waits for its unfinished calls.
     pub(super) fn give_up(&self) {
         self.recorder.abandoned();
     }
@@ -124,7 +127,8 @@ impl InterposedComm {
         fingerprint(&[&self.recorder.id().to_le_bytes(), &number.to_le_bytes(), &choice])
     }
 
-    /// Replaces the last call of the sequence that `observed` belongs to.
+    /// Replaces the last signature of the sequence that `observed` belongs to: the collectives, or
+    /// the sends to one peer, or the receives from one.
     fn advance(&mut self, observed: &Observed, next: impl FnOnce(&Signature) -> Signature) {
         if observed.kind < SEND {
             // The vendors' libraries skip an empty collective, so ranks may differ in those.
@@ -152,8 +156,8 @@ impl InterposedComm {
         self.recorder.finished(signature.number());
     }
 
-    /// With too many peers the nearest are shown, so that two ranks mostly show each other and
-    /// every rank is shown by some.
+    /// Returns a slot of the page for `peer`. When all are taken the nearest peers keep theirs, so
+    /// that two ranks usually record each other and every rank is recorded by some.
     #[cold]
     fn find_slot(&mut self, peer: u32) -> Option<usize> {
         if self.shown.len() < PEERS_SHOWN {
@@ -177,7 +181,7 @@ fn page() -> Option<&'static Mapping> {
 }
 
 impl Observed {
-    /// As much of the call as its signature holds.
+    /// Converts to a `Call` with the fields that a signature covers, and no buffers.
     fn call(&self) -> Call {
         let peer = self.root_or_peer as u32;
         let operation = match (Collective::ALL.get(self.kind as usize), self.kind) {
@@ -194,7 +198,7 @@ impl Observed {
         };
         Call {
             operation,
-            // A type of a later NCCL passes as bytes.
+            // A type that a later NCCL has added is recorded as bytes.
             data_type: DataType::ALL.get(self.data_type as usize).map_or(DataType::U8, |it| *it),
             input: ptr::null(),
             output: ptr::null_mut(),

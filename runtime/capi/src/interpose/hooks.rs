@@ -1,4 +1,5 @@
-//! What `preload/watch.c` calls around the program's calls. Its declarations mirror these.
+//! The hooks that `preload/watch.c` calls before and after each of the program's NCCL calls. They
+//! update the [`registry`]. The declarations in that file must match these.
 
 use std::cell::RefCell;
 use std::ffi::c_int;
@@ -16,7 +17,8 @@ const IN_PROGRESS: c_int = 7;
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 
-/// A communicator's record, if it has one, during the call that makes or ends it.
+/// A communicator's record, if it has one. `watch.c` owns it during the call that creates or
+/// destroys the communicator.
 type Held = Option<Box<InterposedComm>>;
 
 #[repr(C)]
@@ -36,7 +38,8 @@ struct Hooks {
     closed: extern "C" fn(Held),
 }
 
-/// A group's calls count from its end, since until then they may still be dropped.
+/// The thread's open group. Its calls are recorded at its end, because until then it may be
+/// cancelled.
 struct Group {
     depth: usize,
     calls: Vec<Observed>,
@@ -44,13 +47,14 @@ struct Group {
 }
 
 thread_local! {
-    // No destructor, so that calls still work from exit handlers. A closed group owns nothing.
+    // This has no destructor, so calls still work from exit handlers. A closed group owns no
+    // memory.
     static GROUP: RefCell<ManuallyDrop<Group>> = const {
         RefCell::new(ManuallyDrop::new(Group { depth: 0, calls: Vec::new(), is_cancelled: false }))
     };
 }
 
-/// `None` unless `rcx run` started this process.
+/// Returns the hooks, or `None` unless `rcx run` started this process.
 #[unsafe(no_mangle)]
 extern "C" fn rcxWatchBegin(describe: Describe) -> Option<&'static Hooks> {
     let warn = |error: &_| log::warn(format_args!("this rank's calls go unwatched: {error}"));
@@ -118,9 +122,9 @@ extern "C" fn group_ended(result: c_int) {
 }
 
 /// # Safety
-/// `id` has that many bytes.
+/// `id` is valid for `bytes`.
 unsafe extern "C" fn join(id: *const u8, bytes: usize, rank: c_int, ranks: c_int) -> Held {
-    // SAFETY: as the caller promises.
+    // SAFETY: `watch.c` passes the address and the size of an ID that outlives this call.
     let name = fingerprint(&[b"watched", unsafe { slice::from_raw_parts(id, bytes) }]);
     (0..ranks).contains(&rank).then(|| InterposedComm::joining(name, rank as u32, ranks as u32))
 }
@@ -131,7 +135,7 @@ extern "C" fn split(parent: Address, color: c_int) -> Held {
 }
 
 /// # Safety
-/// `excluded` is null or has that many ranks.
+/// `excluded` is null or valid for `count` elements.
 unsafe extern "C" fn shrink(
     parent: Address,
     excluded: *const c_int,
@@ -139,7 +143,7 @@ unsafe extern "C" fn shrink(
     flags: c_int,
 ) -> Held {
     let count = usize::try_from(count).ok().filter(|_| !excluded.is_null())?;
-    // SAFETY: as the caller promises.
+    // SAFETY: `excluded` is not null, so it is valid for `count` elements.
     let excluded = unsafe { slice::from_raw_parts(excluded, count) };
     let name = registry().get(parent)?.shrink(excluded);
     if flags & SHRINK_ABORT != 0 {
@@ -148,7 +152,8 @@ unsafe extern "C" fn shrink(
     Some(InterposedComm::derived(name))
 }
 
-/// `handle` is what the call has left at `place`.
+/// Registers a new communicator. `handle` is what the call has stored at the program's
+/// `out_pointer`.
 extern "C" fn made(watched: Held, place: Address, handle: Address, result: c_int) {
     if let Some(watched) = watched.filter(|_| [SUCCESS, IN_PROGRESS].contains(&result)) {
         registry().add(watched, place, handle);

@@ -1,4 +1,5 @@
-//! The process's watched communicators, by the handles that the program's library gave them.
+//! Finds the record of a communicator from the handle that the vendor's library gave it. The hooks
+//! are its only callers.
 
 use std::collections::BTreeMap;
 use std::io::IoSliceMut;
@@ -10,16 +11,17 @@ use rcx_runtime::raw::lock;
 
 use super::communicator::{Describe, InterposedComm};
 
-/// An `ncclComm_t`, or the place of one.
+/// An `ncclComm_t`, or a pointer to one.
 pub(super) type Address = usize;
 
 pub(super) struct Registry {
     pub(super) describe: Option<Describe>,
     known: BTreeMap<Address, Box<InterposedComm>>,
-    /// By the place where the handle will appear: a split that is grouped or does not block stores
-    /// it after the call has returned.
+    /// Communicators without a handle yet, by the pointer at which it will appear. A grouped or
+    /// non-blocking split stores its handle after the call has returned.
     unborn: BTreeMap<Address, Box<InterposedComm>>,
-    /// What each thread has made in a group that is still open: the place, and the handle or 0.
+    /// The inits in groups that are still open: the thread, the output pointer, and the handle or
+    /// 0.
     unsettled: Vec<(Pid, Address, Address)>,
 }
 
@@ -42,7 +44,8 @@ impl Registry {
         self.unsettled.push((gettid(), place, handle));
     }
 
-    /// The calling thread's inits have run, or with `has_succeeded` false may go on or have failed.
+    /// Ends the calling thread's grouped inits. Unless the group `has_succeeded`, they may have
+    /// failed or still be running, so the library is not asked about them.
     pub(super) fn settle(&mut self, has_succeeded: bool) {
         if self.unsettled.is_empty() {
             return;
@@ -61,14 +64,16 @@ impl Registry {
         self.known.get_mut(&handle).map(Box::as_mut)
     }
 
-    /// For a handle that is known to be valid. `None` until the communicator is ready.
+    /// Returns the record for a handle that is known to be valid, or `None` until its init has
+    /// ended.
     pub(super) fn in_use(&mut self, handle: Address) -> Option<&mut InterposedComm> {
         let describe = self.describe?;
         let watched = self.get(handle)?;
         watched.become_ready(handle, describe).then_some(watched)
     }
 
-    /// The communicator has nothing in progress, so its splits have stored their handles.
+    /// Notes that the communicator has no work in progress, so its splits have stored their
+    /// handles.
     pub(super) fn polled(&mut self, handle: Address) {
         self.collect_handles();
         if self.unsettled.iter().all(|it| it.2 != handle) {
@@ -80,8 +85,8 @@ impl Registry {
         self.known.remove(&handle)
     }
 
-    /// The program may have reused a place by now, so what is found there is only ever compared
-    /// with the handles that it passes.
+    /// Reads the handles that have appeared. The program may have reused a pointer's memory by now,
+    /// so a value read there is only compared with the handles that the program passes.
     fn collect_handles(&mut self) {
         for (place, watched) in std::mem::take(&mut self.unborn) {
             match read(place) {
@@ -92,7 +97,7 @@ impl Registry {
     }
 }
 
-/// 0 if the memory is gone.
+/// Reads a handle through the kernel, so that unmapped memory gives 0 and no fault.
 fn read(place: Address) -> Address {
     let mut bytes = [0; size_of::<Address>()];
     let from = RemoteIoVec { base: place, len: bytes.len() };

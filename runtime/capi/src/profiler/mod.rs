@@ -1,4 +1,5 @@
-//! Shows calls as ranges on the timeline of NVIDIA's or AMD's profiler, if one is attached.
+//! Shows the ABI's calls as ranges on the timeline of NVIDIA's or AMD's profiler, if one is
+//! attached.
 
 mod nvtx;
 mod roctx;
@@ -6,7 +7,7 @@ mod roctx;
 use std::ffi::{CStr, CString};
 use std::sync::LazyLock;
 
-/// Each thread has a stack of ranges.
+/// A profiler, which keeps a stack of ranges for each thread.
 trait Profiler: Send + Sync {
     fn push(&self, title: &CStr);
     fn pop(&self);
@@ -15,12 +16,12 @@ trait Profiler: Send + Sync {
 static ATTACHED: LazyLock<Option<Box<dyn Profiler>>> =
     LazyLock::new(|| nvtx::attach().or_else(roctx::attach));
 
-/// It ends when it is dropped, which must be on the same thread.
+/// An open range. Dropping it ends the range, and must happen on the thread that opened it.
 #[must_use]
 pub(crate) struct Range(Option<&'static dyn Profiler>);
 
 impl Range {
-    /// Without a profiler it costs two loads, and `title` is not called.
+    /// Opens a range. Without a profiler this costs two loads, and `title` is not called.
     #[inline]
     pub(crate) fn new<T: Into<Vec<u8>>>(title: impl FnOnce() -> T) -> Self {
         let profiler = ATTACHED.as_deref();

@@ -18,7 +18,7 @@ use super::Profiler;
 const VERSION: u16 = 3;
 const CALLBACKS_TABLE: u32 = 1;
 const VERSION_TABLE: u32 = 3;
-/// For modules 1 and up. Slot 0 of each is unused.
+/// The size of the callback table of each module, from module 1. Slot 0 of each is unused.
 const SLOTS_BY_MODULE: [usize; 6] = [16, 9, 15, 7, 16, 7];
 const DOMAINS_MODULE: usize = 5;
 const PUSH_SLOT: usize = 4;
@@ -32,7 +32,7 @@ type Create = unsafe extern "C" fn(*const c_char) -> usize;
 type Push = unsafe extern "C" fn(usize, &Attributes) -> c_int;
 type Pop = unsafe extern "C" fn(usize) -> c_int;
 
-/// By module, with a null at each end.
+/// The callback table of each module, with a null at each end.
 static TABLES: LazyLock<[Vec<Option<&'static Slot>>; 6]> = LazyLock::new(|| {
     SLOTS_BY_MODULE.map(|slots| {
         let slot = |index| (1..slots).contains(&index).then(|| &*Box::leak(Box::<Slot>::default()));
@@ -92,7 +92,7 @@ pub(super) fn attach() -> Option<Box<dyn Profiler>> {
 /// `F` is the type of the function for that slot.
 unsafe fn filled<F>(slot: usize) -> Option<F> {
     let function = TABLES[DOMAINS_MODULE - 1][slot]?.load(Acquire);
-    // SAFETY: as the caller promises.
+    // SAFETY: the slot is not null, so it holds a function pointer of type `F`.
     (!function.is_null()).then(|| unsafe { std::mem::transmute_copy(&function) })
 }
 
@@ -136,12 +136,13 @@ impl Profiler for Nvtx {
             message_type: ASCII,
             message: title.as_ptr(),
         };
-        // SAFETY: the profiler's own function and domain. It copies what it keeps.
+        // SAFETY: the profiler's library is never unloaded, it created this domain, and it copies
+        // the attributes before it returns.
         unsafe { (self.push)(self.domain, &attributes) };
     }
 
     fn pop(&self) {
-        // SAFETY: the profiler's own function and domain.
+        // SAFETY: the profiler's library is never unloaded, and it created this domain.
         unsafe { (self.pop)(self.domain) };
     }
 }

@@ -1,4 +1,4 @@
-//! ROCTX. Each generation of AMD's profiler listens to a library of its own.
+//! Sends ranges to AMD's profilers through ROCTX. Each generation of profiler has its own library.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -13,7 +13,8 @@ struct Roctx {
     _library: Library,
 }
 
-/// PyTorch always loads ROCTX, so only a profiler's variables show that anyone listens.
+/// Loads ROCTX if a profiler's variables are set. That the library is already loaded proves
+/// nothing, because PyTorch always loads it.
 pub(super) fn attach() -> Option<Box<dyn Profiler>> {
     let name = if settings::text(&["ROCP_TOOL_LIBRARIES"]).is_some() {
         "librocprofiler-sdk-roctx.so.1"
@@ -34,12 +35,12 @@ pub(super) fn attach() -> Option<Box<dyn Profiler>> {
 
 impl Profiler for Roctx {
     fn push(&self, title: &CStr) {
-        // SAFETY: it copies the string.
+        // SAFETY: `self` keeps the library loaded, and ROCTX copies the string.
         unsafe { (self.push)(title.as_ptr()) };
     }
 
     fn pop(&self) {
-        // SAFETY: it takes nothing.
+        // SAFETY: `self` keeps the library loaded, and the function takes no arguments.
         unsafe { (self.pop)() };
     }
 }

@@ -1,4 +1,5 @@
-//! The host buffers that `ncclMemAlloc` gives out. Other ranks of the host can map the larger ones.
+//! Allocates the host buffers of `ncclMemAlloc`. The larger ones are shared memory, which the CPU
+//! executors of the host's other ranks map for zero-copy reads.
 
 use std::alloc::{Layout, alloc, dealloc};
 use std::collections::BTreeMap;
@@ -11,13 +12,13 @@ use crate::{Error, Result};
 
 const PAGE: usize = 4096;
 const SMALLEST_SHARED: usize = 16 << 10;
-/// Each keeps a descriptor open.
+/// Further buffers are private, because each shared one keeps a descriptor open.
 const MOST_SHARED: usize = 256;
 
 static BUFFERS: Mutex<Buffers> =
     Mutex::new(Buffers { private: BTreeMap::new(), shared: BTreeMap::new(), made: 0, forks: 0 });
 
-/// Both by their addresses.
+/// The live buffers, by address.
 struct Buffers {
     private: BTreeMap<usize, Layout>,
     shared: BTreeMap<usize, Shared>,
@@ -26,17 +27,17 @@ struct Buffers {
 }
 
 struct Shared {
-    /// From 1, and never reused.
+    /// Numbers start at 1, and are never reused.
     number: u64,
     memory: SharedMemory,
     file: Arc<Descriptor>,
 }
 
-/// What a peer needs to map a buffer.
+/// What a peer needs in order to map a buffer.
 pub(crate) struct Lendable {
     pub(crate) file: Arc<Descriptor>,
     pub(crate) bytes: usize,
-    /// The numbers of all buffers that have not been freed.
+    /// The numbers of all buffers that have not been freed, so that the peer can unmap the others.
     pub(crate) live: Vec<u64>,
 }
 
@@ -49,7 +50,7 @@ fn with_buffers<T>(use_them: impl FnOnce(&mut Buffers) -> T) -> T {
     use_them(&mut buffers)
 }
 
-/// `bytes` is not 0.
+/// Allocates page-aligned memory. `bytes` must not be 0.
 pub(crate) fn allocate(bytes: usize) -> Result<*mut u8> {
     with_buffers(|buffers| {
         if buffers.shared.len() < MOST_SHARED
@@ -73,32 +74,33 @@ pub(crate) fn allocate(bytes: usize) -> Result<*mut u8> {
 }
 
 fn shareable(bytes: usize) -> Option<(SharedMemory, Descriptor)> {
-    // Linux would grant a file of any size, but ends the process for one beyond its limit.
+    // Linux would create a file of any size, but kills a process that exceeds `RLIMIT_FSIZE`.
     let installed = nix::sys::sysinfo::sysinfo().ok()?.ram_total();
     let largest = getrlimit(Resource::RLIMIT_FSIZE).ok()?.0.min(installed);
     if bytes < SMALLEST_SHARED || bytes as u64 > largest {
         return None;
     }
     let (memory, file) = SharedMemory::create(c"rcx-buffer", bytes).ok()?;
-    // A child would otherwise write to its parent's buffer, and take it for a copy.
+    // A forked child expects a private copy, and would write to its parent's buffer.
     memory.hide_from_children().ok()?;
     Some((memory, Descriptor::open(|| Ok::<_, ()>(file)).ok()?))
 }
 
-/// False if the address is not one that [`allocate`] gave.
+/// Returns false if the address did not come from [`allocate`].
 pub(crate) fn free(start: *mut u8) -> bool {
     with_buffers(|buffers| {
         if let Some(layout) = buffers.private.remove(&(start as usize)) {
-            // SAFETY: it was allocated with this layout, and is no longer listed.
+            // SAFETY: the address was allocated with this layout, and has just been removed from
+            // the map.
             unsafe { dealloc(start, layout) };
             return true;
         }
-        // Peers may keep their mappings for long.
+        // Peers may keep their mappings for a long time, so the pages are released explicitly.
         buffers.shared.remove(&(start as usize)).map(|it| it.memory.release_pages()).is_some()
     })
 }
 
-/// The number of the shared buffer that holds these bytes, and their offset in it.
+/// Returns the number of the shared buffer that holds these bytes, and their offset in it.
 pub(crate) fn find(start: *const u8, bytes: usize) -> Option<(u64, usize)> {
     with_buffers(|buffers| {
         let (&address, buffer) = buffers.shared.range(..=start as usize).next_back()?;

@@ -1,7 +1,7 @@
-//! Sockets that a forked child does not keep open.
+//! Owns the library's file descriptors, and closes them in a forked child.
 //!
-//! Peers learn of a rank's death when its sockets close. Data loaders fork without exec, and
-//! their copies would keep a dead rank looking alive.
+//! Peers learn of a rank's death when its sockets close. Data loaders fork without exec, and their
+//! copies would keep a dead rank looking alive.
 
 use std::cell::UnsafeCell;
 use std::collections::BTreeSet;
@@ -21,8 +21,8 @@ struct HeldAcrossFork(UnsafeCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>>);
 // SAFETY: only the thread that holds `OPEN` touches the cell.
 unsafe impl Sync for HeldAcrossFork {}
 
-/// How many forks lie between this process and the one that loaded the library. Anything made
-/// under another value belongs to an ancestor.
+/// Returns the number of forks between the process that loaded the library and this one. An object
+/// that was created under another value belongs to an ancestor.
 pub fn forks() -> u32 {
     FORKS.load(Ordering::Relaxed)
 }
@@ -34,7 +34,8 @@ pub(crate) struct Descriptor {
 }
 
 impl Descriptor {
-    /// Runs `open` under the lock that a fork takes, so that no child can miss the result.
+    /// Runs `open` under the lock that the fork handler takes, so that every child closes the
+    /// result.
     pub(crate) fn open<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
         static HANDLERS: Once = Once::new();
         HANDLERS.call_once(|| {
@@ -50,11 +51,11 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        // In a child the fork closed it, and the number may be someone else's by now.
+        // In a child the fork handler has closed it, and the number may have been reused.
         if self.forks == forks() {
             let mut registered = lock(&OPEN);
             registered.remove(&self.fd.as_raw_fd());
-            // SAFETY: this is the only place that drops it.
+            // SAFETY: this is the only code that drops the descriptor, and it runs once.
             unsafe { ManuallyDrop::drop(&mut self.fd) };
         }
     }
@@ -87,10 +88,10 @@ extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     // SAFETY: this thread has held `OPEN` since `before_fork`, and is the only one left.
     let Some(mut registered) = (unsafe { (*HELD_ACROSS_FORK.0.get()).take() }) else { return };
-    // Leaked, because an allocator need not work yet in a fork handler.
+    // The set is leaked, because the allocator may not work yet in a fork handler.
     let inherited = ManuallyDrop::new(std::mem::take(&mut *registered));
     for &fd in inherited.iter() {
-        // SAFETY: its owner sees the new fork count and neither uses nor closes it.
+        // SAFETY: the descriptor's owner sees the new fork count, and neither uses nor closes it.
         unsafe { libc::close(fd) };
     }
 }

@@ -1,4 +1,5 @@
-//! Memory that several processes map. It has no name, so nothing outlives them.
+//! Shared memory for the transports, the CPU executor and the recorder. It is a memfd, so nothing
+//! outlives the processes that map it.
 
 use std::ffi::CStr;
 use std::num::NonZeroUsize;
@@ -18,11 +19,11 @@ pub(crate) struct SharedMemory {
 
 // SAFETY: the mapping belongs to no thread, and its users synchronise their accesses.
 unsafe impl Send for SharedMemory {}
-// SAFETY: as above.
+// SAFETY: `&self` only gives out addresses, and their users synchronise their accesses.
 unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
-    /// Zeroed memory, and the descriptor through which others map it.
+    /// Returns zeroed memory, and the descriptor through which other processes map it.
     pub(crate) fn create(label: &CStr, bytes: usize) -> Result<(Self, OwnedFd)> {
         let failed = |cause| Error::system(&format!("make {bytes} bytes of shared memory"), cause);
         let file = memfd_create(label, MFdFlags::MFD_CLOEXEC).map_err(failed)?;
@@ -51,19 +52,19 @@ impl SharedMemory {
         self.bytes
     }
 
-    /// A forked child does not get the mapping.
+    /// Keeps the mapping out of forked children.
     pub(crate) fn hide_from_children(&self) -> nix::Result<()> {
         // SAFETY: the range is this mapping, and the advice changes nothing in this process.
         unsafe { madvise(self.start.cast(), self.bytes, MmapAdvise::MADV_DONTFORK) }
     }
 
-    /// Gives the pages back, even while others map them. They then read zeros.
+    /// Frees the pages even while other processes map them. Those processes then read zeros.
     pub(crate) fn release_pages(self) {
         // SAFETY: the range is this mapping, which ends here.
         let _ = unsafe { madvise(self.start.cast(), self.bytes, MmapAdvise::MADV_REMOVE) };
     }
 
-    /// The address `offset` bytes in. The start is aligned to a page.
+    /// Returns the address at `offset`. The mapping starts on a page boundary.
     pub(crate) fn at<T>(&self, offset: usize) -> *mut T {
         debug_assert!(offset + size_of::<T>() <= self.bytes);
         self.start.as_ptr().wrapping_add(offset).cast()

@@ -1,4 +1,5 @@
-//! The operating system's parts, wrapped so that they behave inside another program's process.
+//! Wraps descriptors, shared memory and threads so that they are safe inside another program's
+//! process, which may fork and has its own signal handlers.
 
 pub(crate) mod buffers;
 mod descriptor;
@@ -27,7 +28,8 @@ pub(crate) fn random_number() -> Result<u64> {
     random_bytes().map(u64::from_le_bytes)
 }
 
-/// Locks even after a panic elsewhere, which was reported then and must not spread.
+/// Locks a mutex even if it is poisoned. The panic was reported when it happened, and must not
+/// spread.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! Hands a descriptor to another process over a Unix socket.
+//! Passes a descriptor to another process over a Unix socket, which is how memfds are shared.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -6,7 +6,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
-/// Sends `file` with one byte, since a stream carries nothing without data.
+/// Sends `file` with one byte of data, because a stream socket sends no control message without
+/// data.
 pub(crate) fn send(socket: BorrowedFd<'_>, file: BorrowedFd<'_>) -> nix::Result<()> {
     let rights = [file.as_raw_fd()];
     let control = [ControlMessage::ScmRights(&rights)];

@@ -1,4 +1,4 @@
-//! Threads that never take a signal meant for the program.
+//! Starts the library's threads with all signals blocked, so that the program's threads get them.
 
 use std::thread::{Builder, JoinHandle};
 
@@ -10,7 +10,7 @@ pub(crate) fn spawn_thread(
     name: &str,
     body: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>> {
-    // A thread inherits its mask, so blocking here leaves no moment at which it could take one.
+    // A new thread inherits its parent's mask, so it is never able to take a signal.
     let before = SigSet::all()
         .thread_swap_mask(SigmaskHow::SIG_SETMASK)
         .map_err(|cause| Error::system("block signals", cause))?;

@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 static COUNTER: OnceLock<&'static AtomicU32> = OnceLock::new();
 
-/// Says where the count is kept. Only the first call has an effect.
+/// Sets where the count is kept. Only the first call has an effect.
 pub(crate) fn count_blocked_threads_in(counter: &'static AtomicU32) {
     COUNTER.get_or_init(|| counter);
 }
 
-/// While it lives, the calling thread counts as blocked, unless it is one of the library's own.
+/// Counts the calling thread as blocked until it is dropped, unless the library started the thread.
 pub(super) struct Blocked(Option<&'static AtomicU32>);
 
 impl Blocked {

@@ -1,4 +1,4 @@
-//! Ways to run futures together, and against the clock.
+//! Timers and joins for the futures that [`block_on`](super::block_on) polls. They use no wakers.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -9,7 +9,7 @@ pub(crate) async fn sleep(duration: Duration) {
     timeout(duration, std::future::pending::<()>()).await;
 }
 
-/// For what no event announces. The longer it has taken, the less often it looks.
+/// Polls a condition that no descriptor signals, at an interval that grows with the time waited.
 pub(crate) async fn until<T>(mut look: impl FnMut() -> Option<T>) -> T {
     const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
     const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -22,7 +22,7 @@ pub(crate) async fn until<T>(mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// `None` if the time ran out first.
+/// Returns `None` if the time ran out first.
 pub(crate) async fn timeout<F: Future>(limit: Duration, future: F) -> Option<F::Output> {
     let deadline = Instant::now().checked_add(limit);
     let mut future = pin!(future);
@@ -38,7 +38,7 @@ pub(crate) async fn timeout<F: Future>(limit: Duration, future: F) -> Option<F::
     .await
 }
 
-/// Runs all to their ends, polling them in order.
+/// Runs all futures to completion, polling them in order.
 pub(crate) async fn join_all<F: Future>(futures: impl IntoIterator<Item = F>) -> Vec<F::Output> {
     let mut running: Vec<_> = futures.into_iter().map(Box::pin).enumerate().collect();
     let mut outputs: Vec<_> = running.iter().map(|_| None).collect();

@@ -1,7 +1,7 @@
-//! Wakes a sleeping thread of any process on this machine.
+//! Wakes a sleeping thread of any process on this host.
 //!
-//! A datagram socket rather than a futex, so that one sleep covers shared memory, TCP and several
-//! communicators; and rather than an eventfd, so that ringing takes only a number.
+//! A doorbell is a datagram socket. A futex could not share one sleep with TCP sockets and other
+//! communicators, and an eventfd would have to be passed to each peer.
 
 use std::os::fd::AsRawFd;
 
@@ -37,15 +37,16 @@ impl Doorbell {
 
     #[cold]
     pub(crate) fn notify_other(&self, number: u64) {
-        // A full queue has rung already, and a missing socket has nobody to wake.
+        // Errors are harmless: a full queue already wakes the sleeper, and a closed socket has
+        // none.
         let flags = MsgFlags::MSG_NOSIGNAL;
         let _ = socket::sendto(self.socket.as_raw_fd(), &[0], &address(number), flags);
     }
 
-    /// Forgets earlier rings, and ends the coming sleep at the next. Look at the awaited state
-    /// after this, never before.
+    /// Discards earlier notifications, and makes the next one end the coming sleep. The caller must
+    /// check its condition after this, or it could miss a notification.
     pub(crate) fn listen(&self) {
-        // Bounded, because any local process can keep ringing.
+        // The loop is bounded, because any local process can keep sending.
         for _ in 0..64 {
             if socket::recv(self.socket.as_raw_fd(), &mut [0], MsgFlags::empty()).is_err() {
                 break;

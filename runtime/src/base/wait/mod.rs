@@ -1,8 +1,8 @@
-//! Drives resumable work on the calling thread, without an async runtime.
+//! Runs futures on the calling thread, without an async runtime.
 //!
-//! Init, connects and calls are futures that ignore wakers. [`block_on`] polls its future in a
-//! loop. Before it sleeps it polls once more with [`about_to_sleep`] true, and whatever cannot
-//! proceed then names the descriptors and deadlines that should end the sleep.
+//! Init, connection set-up and calls are futures that ignore wakers. [`block_on`] polls its future
+//! in a loop. Before it sleeps it polls once more with [`about_to_sleep`] true, and each pending
+//! future then registers the descriptors and deadlines that should end the sleep.
 
 mod blocked;
 mod combine;
@@ -25,19 +25,20 @@ use std::time::{Duration, Instant};
 
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
 
-/// What to do between polls while a peer is expected at any moment.
+/// How a thread waits between polls while it expects a peer at any moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SpinPolicy {
     /// Sleep at once.
     None,
-    /// Spin, then yield, then sleep: every rank has a core.
+    /// Spin, then yield, then sleep. This suits ranks that each have a core.
     Spin,
-    /// Yield, then sleep: the peer may need this core.
+    /// Yield, then sleep, because the peer may need this core.
     Yield,
 }
 
 const POLLS_BETWEEN_CLOCK_READS: u32 = 8;
-/// A yield costs little, and another process may need the core even where every rank has one.
+/// The spin is short because a yield costs little, and another process may need the core even where
+/// every rank has one.
 const SPIN_FOR: Duration = Duration::from_micros(2);
 const YIELD_FOR: Duration = Duration::from_micros(500);
 
@@ -48,7 +49,7 @@ struct Waiter {
     wakers: RefCell<Wakers>,
 }
 
-/// What ends a sleep.
+/// The descriptors and the deadline that end a sleep.
 #[derive(Default)]
 struct Wakers {
     descriptors: Vec<libc::pollfd>,
@@ -65,7 +66,7 @@ fn with_waiter<T>(use_it: impl FnOnce(&Waiter) -> T) -> T {
     use_it(unsafe { CURRENT.get().as_ref() }.expect("futures are polled by a waiter"))
 }
 
-/// True in the last poll before a sleep.
+/// Returns true during the last poll before a sleep.
 pub(crate) fn about_to_sleep() -> bool {
     with_waiter(|waiter| waiter.about_to_sleep.get())
 }
@@ -74,12 +75,12 @@ pub(crate) fn set_spin_policy(spin_policy: SpinPolicy) {
     with_waiter(|waiter| waiter.spin_policy.set(waiter.spin_policy.get().max(spin_policy)));
 }
 
-/// Says that data moved, so the wait starts afresh.
+/// Records that data moved, which restarts the spin before the next sleep.
 pub(crate) fn note_progress() {
     with_waiter(|waiter| waiter.progress_count.set(waiter.progress_count.get() + 1));
 }
 
-/// Changes whenever [`note_progress`] is called.
+/// Returns a counter that [`note_progress`] increments.
 pub(crate) fn progress_count() -> u64 {
     with_waiter(|waiter| waiter.progress_count.get())
 }
@@ -175,7 +176,7 @@ impl Wakers {
         self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
     }
 
-    /// May return early, as after a signal.
+    /// Sleeps until a descriptor is ready or the deadline has passed. A signal may end it early.
     fn sleep(&mut self) {
         let limit = self.deadline.map(|deadline| {
             nix::sys::time::TimeSpec::from(deadline.saturating_duration_since(Instant::now()))

@@ -1,19 +1,20 @@
-//! Tells ranks that share memory which of them need their bell rung.
+//! Tells ranks that share memory which of them are asleep, so that a rank notifies a doorbell only
+//! when that is needed.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::base::lock_free::{AtomicU64, fence};
 
-/// A bit for each of up to 64 ranks. Valid when zeroed.
+/// A bit for each of up to 64 ranks. Zeroed memory is a valid value.
 ///
-/// The sleeper sets its bit and then looks; the other changes something and then reads the bits.
-/// With a fence between each pair, at least one of them sees what the other did.
+/// A sleeper sets its bit and then checks its condition. A writer changes the condition and then
+/// reads the bits. With a fence between each pair, at least one of them sees what the other did.
 #[repr(C, align(128))]
 pub(crate) struct SleepFlags(AtomicU64);
 
 impl SleepFlags {
-    /// Calls `look`. If it finds nothing in the last poll before a sleep, the next change wakes
-    /// this rank.
+    /// Calls `check`. If that finds nothing in the last poll before a sleep, this rank's bit is
+    /// set, so that the next change wakes it.
     #[inline]
     pub(crate) fn look<T>(&self, own: usize, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         look().or_else(|| super::about_to_sleep().then(|| self.last_look(own, look))?)
@@ -25,7 +26,8 @@ impl SleepFlags {
         look()
     }
 
-    /// To be called after a change that others may be waiting for.
+    /// Calls `wake` for each sleeping rank. It must follow every change that others may be waiting
+    /// for.
     #[inline]
     pub(crate) fn wake_others(&self, own: usize, mut wake: impl FnMut(usize)) {
         fence(SeqCst);

@@ -1,4 +1,5 @@
-//! A background thread that runs many small tasks, each polled only when it was woken.
+//! A background thread that runs many small futures, and polls each only when its descriptors or
+//! its deadline are ready. The service thread and the rendezvous run on it.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -11,7 +12,7 @@ use super::{BoxFuture, Doorbell, Waiter, Wakers};
 use crate::Result;
 use crate::base::os::{forks, spawn_thread};
 
-/// Adds tasks, from inside other tasks too.
+/// Adds tasks to a worker. Running tasks may use it too.
 #[derive(Clone, Default)]
 pub(crate) struct Spawner(Rc<RefCell<Vec<BoxFuture<'static, ()>>>>);
 
@@ -21,7 +22,7 @@ impl Spawner {
     }
 }
 
-/// What a worker's tasks share.
+/// The handle through which tasks spawn others and stop their worker.
 #[derive(Clone)]
 pub(crate) struct Tasks {
     pub(crate) spawner: Spawner,
@@ -68,7 +69,7 @@ impl Tasks {
         }
     }
 
-    /// Sleeps until some tasks can go on, and queues them.
+    /// Sleeps until some tasks are ready, and queues those.
     fn wake_some(&self, asleep: &mut Vec<(BoxFuture<'static, ()>, Wakers)>) {
         let mut all = Wakers::default();
         for (_, wakers) in asleep.iter() {
@@ -86,9 +87,9 @@ impl Tasks {
     }
 }
 
-/// The thread's owner. Dropping it stops the thread.
+/// Owns the thread, and stops it when dropped.
 pub(crate) struct Worker {
-    /// Weak, so that a thread that has ended holds no descriptor.
+    /// The reference is weak, so that a thread that has ended holds no descriptor.
     control: Weak<Control>,
     thread: Option<JoinHandle<()>>,
     forks: u32,
@@ -106,7 +107,7 @@ impl Worker {
         Ok(Self { control, thread: Some(thread), forks: forks() })
     }
 
-    /// Whether a task has stopped the thread.
+    /// Returns whether a task has stopped the thread.
     pub(crate) fn has_ended(&self) -> bool {
         self.control.strong_count() == 0
     }
@@ -116,7 +117,7 @@ impl Drop for Worker {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
         if self.forks != forks() {
-            // The thread exists only in an ancestor.
+            // This is a forked child, and the thread exists only in an ancestor.
             std::mem::forget(thread);
             return;
         }

@@ -1,7 +1,9 @@
-//! Both sides of the exchange in which a rank gets the unique ID and its progress page.
+//! Both sides of the exchange in which a rank gets the unique ID and its recorder page from its
+//! agent.
 //!
-//! It takes a socket, because wrappers close descriptors and loggers record environments. The rank
-//! connects and sends a [`Hello`]; the agent checks the caller's user and calls [`answer_attach`].
+//! It uses a socket, because wrappers close inherited descriptors and loggers record environments.
+//! The rank connects and sends a [`Hello`]; the agent checks the caller's user and calls
+//! [`answer_attach`].
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -17,25 +19,26 @@ use crate::base::settings::{self, AGENT_VARIABLE};
 use crate::recorder::{Mapping, Page};
 use crate::{Error, ErrorKind, Result, UniqueId};
 
-/// Its last byte changes with this exchange and with the page's layout.
+/// The last byte is a version. Raise it with any change to this exchange or to the page's layout.
 const MAGIC: [u8; 8] = *b"rcxrank2";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
-    /// In the job.
+    /// The caller's rank in the job.
     pub rank: u32,
 }
 
 impl Hello {
     pub const BYTES: usize = 12;
 
-    /// `None` if the caller is no rank, or has another version of the library.
+    /// Returns `None` if the caller is not a rank, or has another version of the library.
     pub fn decode(bytes: &[u8; Self::BYTES]) -> Option<Self> {
         Some(Self { rank: u32::from_le_bytes(bytes.strip_prefix(&MAGIC)?.try_into().ok()?) })
     }
 }
 
-/// Answers a [`Hello`]. The answer fits an empty socket, so a non-blocking one will do.
+/// Answers a [`Hello`]. The answer fits in an empty socket buffer, so the socket may be
+/// non-blocking.
 pub fn answer_attach(socket: BorrowedFd<'_>, id: &UniqueId, page: &Page) -> io::Result<()> {
     passing::send(socket, page.file())?;
     match send(socket.as_raw_fd(), id.as_bytes(), MsgFlags::MSG_NOSIGNAL)? {
@@ -50,7 +53,8 @@ pub(crate) struct AttachReply {
     pub(crate) page: Mapping,
 }
 
-/// `None` unless `rcx run` started this process. The agent is asked once.
+/// Returns the agent's answer, or `None` unless `rcx run` started this process. The agent is asked
+/// once.
 pub(crate) fn attach() -> Result<Option<&'static AttachReply>> {
     static REPLY: OnceLock<Result<Option<AttachReply>>> = OnceLock::new();
     let reply = REPLY.get_or_init(|| {
@@ -72,7 +76,7 @@ pub(crate) fn attach() -> Result<Option<&'static AttachReply>> {
 
 fn ask(name: &str, rank: u32) -> io::Result<AttachReply> {
     let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    // Anyone can take an abstract name once its owner has gone.
+    // The user is checked because anyone can bind an abstract name once its owner has exited.
     if getsockopt(&socket, sockopt::PeerCredentials)?.uid() != nix::unistd::geteuid().as_raw() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }

@@ -1,9 +1,10 @@
-//! Tells which of several launchers is the nearest, from the environments of a process's ancestors.
+//! Reads the environments of this process's ancestors, so that detection can tell which of several
+//! nested launchers is the nearest.
 
 use std::os::unix::ffi::OsStrExt;
 use std::{env, fs};
 
-/// The processes above this one, the parent first.
+/// Returns the PIDs of this process's ancestors, the parent first.
 pub(super) fn ancestors() -> impl Iterator<Item = u32> {
     let parent = |pid: &u32| {
         let status = fs::read(format!("/proc/{pid}/status")).ok()?;
@@ -14,7 +15,8 @@ pub(super) fn ancestors() -> impl Iterator<Item = u32> {
         .take_while(|&pid| pid != 0)
 }
 
-/// Through how many ancestors all these variables came down unchanged. 0 if the parent set one.
+/// Returns through how many ancestors all these variables were inherited unchanged, which is 0 if
+/// the parent set one of them.
 pub(super) fn generations(names: &[&str]) -> usize {
     let entry = |name: &&str| Some([name.as_bytes(), b"=", env::var_os(name)?.as_bytes()].concat());
     let entries: Vec<Vec<u8>> = names.iter().filter_map(entry).collect();

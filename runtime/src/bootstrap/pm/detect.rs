@@ -20,7 +20,7 @@ pub(super) struct RankAndSize {
 
 pub(super) struct Job {
     family: &'static Family,
-    /// `None` where the variables do not give the size.
+    /// This is `None` where the variables do not give the size.
     pub(super) place: Option<RankAndSize>,
     pub(super) method: BootstrapMethod,
 }
@@ -29,7 +29,7 @@ pub(super) struct Job {
 pub(super) enum BootstrapMethod {
     Agent,
     Pmi(RawFd),
-    /// `otherwise` serves where libpmix is not installed.
+    /// `otherwise` is used where libpmix is not installed.
     Pmix {
         otherwise: Option<Box<BootstrapMethod>>,
     },
@@ -39,7 +39,7 @@ pub(super) enum BootstrapMethod {
         run: String,
     },
     IdServer(IdServerAddr),
-    /// With the cause and the remedy.
+    /// No method is available. The text gives the cause and the remedy.
     Missing(&'static str),
 }
 
@@ -47,14 +47,16 @@ pub(super) enum BootstrapMethod {
 struct Family {
     rank: &'static str,
     size: Option<&'static str>,
-    /// Tells apart two launchers of this kind that give a process the same place.
+    /// A variable that tells apart two launchers of this kind which give a process the same rank
+    /// and size.
     mark: &'static str,
-    /// `None` if the variables describe no rank of this launcher after all.
+    /// Returns `None` if the variables turn out not to describe a rank of this launcher.
     method: fn() -> Result<Option<BootstrapMethod>>,
 }
 
-/// Where two were set at once the earlier counts. A launcher that crosses hosts sets its own
-/// variables along with the stale ones that it carries over, so those come before torchrun's.
+/// Where one process set two families, the earlier in this list wins. A launcher that crosses hosts
+/// sets its own variables along with the stale ones that it forwards, so those come before
+/// torchrun's.
 #[rustfmt::skip]
 static FAMILIES: [Family; 9] = [
     Family { rank: "RCX_RANK", size: Some("RCX_SIZE"), mark: AGENT_VARIABLE, method: rcx },
@@ -68,11 +70,11 @@ static FAMILIES: [Family; 9] = [
     Family { rank: "PALS_RANKID", size: None, mark: "PALS_APID", method: unknown },
 ];
 
-/// Slurm's numbers for a batch script, the shell of `salloc` and the like start here.
+/// Slurm's step IDs for a batch script, the shell of `salloc` and the like start here.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 const THIS_HOST: &str = "localhost";
 
-/// `None` for a job of one rank that needs no launcher.
+/// Returns `None` for a job of one rank, which needs no launcher.
 pub(super) fn job() -> Result<Option<Job>> {
     let mut present: Vec<&Family> = FAMILIES.iter().filter(|it| it.is_set()).collect();
     present.sort_by_cached_key(|it| ancestry::generations(&[it.rank, it.size(), it.mark]));
@@ -142,7 +144,8 @@ fn open_mpi() -> Result<Option<BootstrapMethod>> {
     }
     let on_one_host = value("OMPI_COMM_WORLD_LOCAL_SIZE") == value("OMPI_COMM_WORLD_SIZE");
     let names = ["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_orte_precondition_transports"];
-    // A rank's one connection is best left to the program, whose MPI may not be loaded yet.
+    // A rank gets only one PMIx connection, so it is left to the program where possible. The
+    // program's MPI may not be loaded yet.
     Ok(Some(if on_one_host {
         beacon(None, &names)
     } else {
@@ -151,7 +154,7 @@ fn open_mpi() -> Result<Option<BootstrapMethod>> {
 }
 
 fn pmi() -> Result<Option<BootstrapMethod>> {
-    // Slurm's server takes one greeting from each task, and the program's MPI will need that.
+    // Slurm's server accepts one PMI init from each task, and the program's MPI will need that.
     let slurm_step = format!("{}.{}", value("SLURM_JOB_ID"), value("SLURM_STEP_ID"));
     if value("PMI_JOBID") == slurm_step && !has("MPI_LOCALRANKID") {
         return Ok(None);
@@ -196,7 +199,7 @@ fn torch() -> Result<Option<BootstrapMethod>> {
     let host = host.trim_matches(['[', ']']).to_owned();
     Ok(Some(match value("TORCHELASTIC_USE_AGENT_STORE") == "True" {
         true => BootstrapMethod::TorchStore { host, port, run: value("TORCHELASTIC_RUN_ID") },
-        // Not MASTER_ADDR, which each host may spell in its own way.
+        // MASTER_ADDR is left out, because each host may spell it differently.
         false => beacon(Some(host), &["MASTER_PORT", "TORCHELASTIC_RUN_ID"]),
     }))
 }
@@ -208,7 +211,8 @@ fn unknown() -> Result<Option<BootstrapMethod>> {
     )))
 }
 
-/// `host` is rank 0's, unless all ranks share one. `names` have the same values on all ranks.
+/// Selects the ID server. `host` is rank 0's, or `None` if all ranks share one host. The variables
+/// in `names` identify the job, and have the same values on all ranks.
 fn beacon(host: Option<String>, names: &[&str]) -> BootstrapMethod {
     let job = names.iter().map(|name| format!("{name}={}\0", value(name))).collect();
     BootstrapMethod::IdServer(IdServerAddr {
@@ -218,7 +222,7 @@ fn beacon(host: Option<String>, names: &[&str]) -> BootstrapMethod {
     })
 }
 
-/// The first name of a list such as `r[0-1]n[08-11,15],login`.
+/// Returns the first name of a Slurm host list such as `r[0-1]n[08-11,15],login`.
 fn first_host(mut list: &str) -> String {
     let mut name = String::new();
     while let Some((before, after)) = list.split_once('[').filter(|it| !it.0.contains(',')) {

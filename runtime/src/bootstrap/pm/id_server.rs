@@ -1,7 +1,7 @@
-//! For launchers that offer no channel: rank 0 listens on a port that follows from the job's
-//! variables, and sends the ID to whoever connects, masked with those variables.
+//! Shares the ID under launchers that offer no key-value store. Rank 0 listens on a port derived
+//! from the job's variables, and sends every caller the ID, masked with those variables.
 //!
-//! Callers only read, so another service that has one of the ports is sent nothing.
+//! Callers only read, so nothing is sent to another service that has one of the ports.
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
@@ -15,22 +15,22 @@ use crate::base::{settings, wait};
 use crate::bootstrap::fingerprint;
 use crate::{Error, ErrorKind, Result, UniqueId};
 
-/// Below PyTorch's usual ports, and below those that Linux gives to outgoing connections.
+/// These lie below PyTorch's usual ports, and below Linux's ephemeral ports.
 const PORTS: RangeInclusive<u16> = 20000..=26999;
 const CANDIDATES: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 const SALT_BYTES: usize = 16;
-/// Zeros after the ID, by which a caller knows that it has the right mask.
+/// The ID is followed by this many zeros, by which a caller knows that it has the right mask.
 const CHECK_BYTES: usize = 8;
 type Message = [u8; SALT_BYTES + UniqueId::BYTES + CHECK_BYTES];
 
-/// Where a job's beacon is.
+/// The address of a job's ID server.
 pub(super) struct IdServerAddr {
     pub(super) host: String,
-    /// All ranks are on this host.
+    /// True if all ranks are on this host.
     pub(super) is_local: bool,
-    /// The same for all ranks of the job, and for no other job.
+    /// A string that is the same for all ranks of the job, and for no other job.
     pub(super) job: String,
 }
 
@@ -51,7 +51,7 @@ impl<'a> IdServer<'a> {
         Ok(Self { address, secret, ports, lit: None })
     }
 
-    /// Masking twice gives the original.
+    /// Masks or unmasks a message, which is the same operation.
     fn mask(&self, message: &mut Message) {
         let (salt, body) = message.split_at_mut(SALT_BYTES);
         for (index, word) in (0u8..).zip(body.chunks_mut(8)) {
@@ -98,7 +98,7 @@ impl IdStore for IdServer<'_> {
                 Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
                     return Err(Error::system(&format!("listen on port {port}"), cause));
                 }
-                // The two jobs' ranks could not tell them apart.
+                // The ranks of the two jobs could not tell their servers apart.
                 Err(_) if self.fetch("127.0.0.1", port, Deadline::after(None)).is_ok() => {
                     return Err(Error::usage(
                         "another rank 0 with the same variables is starting on this host; give \
@@ -115,9 +115,9 @@ impl IdStore for IdServer<'_> {
 
     fn attend(&mut self) {
         let Some((listener, message)) = &self.lit else { return };
-        // Bounded, so that a flood of callers cannot keep the wait from ending.
+        // The loop is bounded, so that a flood of callers cannot keep the wait from ending.
         for mut caller in listener.incoming().map_while(io::Result::ok).take(64) {
-            // It fits an empty socket. A rank that misses it calls again.
+            // The message fits in an empty socket buffer. A rank that misses it connects again.
             let _ = caller.write_all(message);
         }
         wait::wake_when_readable(listener);

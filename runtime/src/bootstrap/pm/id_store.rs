@@ -1,8 +1,9 @@
-//! Hands out the ID by leaving it where the other ranks keep looking.
+//! Shares the ID through a store that rank 0 writes and the other ranks poll: torchrun's, or the ID
+//! server.
 //!
-//! What they find may be left over from before a restart, so an ID counts only once all ranks have
-//! answered a roll call at its rendezvous. Rank 0 then takes it down. No rank's init ends before
-//! that, so the next program of the same script cannot find it.
+//! A stored ID may be left over from before a restart, so it counts only once all ranks have passed
+//! a barrier at its rendezvous. Rank 0 then deletes it. No rank's init ends before that, so the
+//! next program of the same script cannot find it.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -14,7 +15,8 @@ use crate::base::{log, wait};
 use crate::bootstrap::{self, JoinRequest};
 use crate::{ErrorKind, Result, UniqueId};
 
-/// Communicators count their rounds from 0.
+/// The barrier's round at the rendezvous. Communicators count theirs from 0, so none collides with
+/// it.
 const ROLL_CALL: u64 = u64::MAX;
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -23,12 +25,12 @@ const TIME_TO_WARN: Duration = Duration::from_secs(30);
 pub(super) trait IdStore {
     fn put(&mut self, id: UniqueId) -> Result<()>;
 
-    /// Rank 0 calls it in every poll of its wait for the others.
+    /// Serves pending readers. Rank 0 calls it in every poll of its wait for the others.
     fn attend(&mut self) {}
 
     fn delete(self);
 
-    /// The inner error says why there is no ID yet.
+    /// Reads the ID. The inner error says why there is none yet.
     fn read(&mut self, deadline: Deadline) -> Result<std::result::Result<UniqueId, String>>;
 }
 
@@ -57,7 +59,7 @@ fn lead(mut shm_coll: impl IdStore, place: RankAndSize, deadline: Deadline) -> R
         if let Some(outcome) = wait::timeout(TIME_TO_WARN, &mut attended).await {
             return outcome;
         }
-        // As in the shell of `srun -n 4 --pty bash`, where no other rank will ever come.
+        // This happens in the shell of `srun -n 4 --pty bash`, where no other rank will ever start.
         log::warn(format_args!(
             "rank 0 is still waiting for the rest of the {} ranks that its launcher announced",
             place.size

@@ -1,7 +1,9 @@
-//! What a rank learns from whatever started it.
+//! The clients of process managers, from which `rcxCommInitWorld` learns its rank, the job's size
+//! and a unique ID.
 //!
-//! `rcx run` hands every rank the ID of its rendezvous. Under another launcher rank 0 opens one, and
-//! its ID travels once, in the first call. docs/other-launchers.md lists the ways.
+//! `rcx run` gives every rank the ID of its rendezvous. Under another launcher rank 0 opens a
+//! rendezvous, and its ID is broadcast once, in the first call. docs/other-launchers.md lists the
+//! methods.
 
 mod agent;
 mod ancestry;
@@ -35,13 +37,13 @@ use crate::{Error, ErrorKind, Rendezvous, Result, UniqueId};
 struct World {
     id: UniqueId,
     place: RankAndSize,
-    /// On the rank that opened it.
+    /// Only the rank that opened the rendezvous has it.
     _rendezvous: Option<Rendezvous>,
 }
 
-/// This process's place in the next communicator of all the job's ranks.
+/// Returns this process's arguments for the next communicator of all the job's ranks.
 pub(crate) fn world() -> Result<InitArgs> {
-    // A failure is kept too, since it leaves the launcher's channel in an unknown state.
+    // A failure is kept too, since it leaves the connection to the launcher in an unknown state.
     static WORLD: OnceLock<Result<World>> = OnceLock::new();
     static ROUNDS: AtomicU64 = AtomicU64::new(0);
     let world = match WORLD.get() {
@@ -100,7 +102,8 @@ impl World {
         }
     }
 
-    /// `broadcast` takes a word on rank 0 only, and returns it on every rank.
+    /// Shares rank 0's ID through `broadcast`, which takes a string on rank 0 only and returns it
+    /// on every rank.
     fn by_broadcast(
         place: RankAndSize,
         broadcast: impl FnOnce(Option<String>) -> Result<String>,

@@ -1,8 +1,8 @@
 //! A PMI-1 client, on the connection that MPICH's mpiexec gives each rank.
 //!
 //! The program's MPI may use the same connection before and after. Every request here has one
-//! answer, which is read to its end and no further. The farewell closes the connection for both, so
-//! it waits until the process exits.
+//! answer, which is read to its end and no further. PMI's finalize closes the connection for both
+//! users, so it is sent only when the process exits.
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
@@ -18,10 +18,11 @@ const KEY: &str = "rcx-id";
 const LONGEST_LINE: usize = 4096;
 const TIME_FOR_FAREWELL: Duration = Duration::from_secs(10);
 
-/// With the process that it belongs to, since a forked child runs the exit hook too.
+/// The connection and its owner's PID, which is needed because a forked child runs the exit hook
+/// too.
 static IN_USE: OnceLock<(u32, OwnedFd)> = OnceLock::new();
 
-// Later than any `atexit` handler, from one of which MPICH says its own farewell.
+// This runs after all `atexit` handlers, from one of which MPICH sends its own finalize.
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = say_farewell;
@@ -40,7 +41,7 @@ impl Connection {
         Ok(Self(TimedSocket { socket, deadline }))
     }
 
-    /// Returns the word that rank 0 gives.
+    /// Returns the value that rank 0 passes.
     pub(super) fn broadcast(self, word: Option<String>) -> Result<String> {
         let word = self.exchange(word).map_err(|cause| match cause.kind() {
             io::ErrorKind::TimedOut => self.0.deadline.missed("them at mpiexec's barrier"),
@@ -86,10 +87,11 @@ fn field<'a>(line: &'a str, name: &str) -> io::Result<&'a str> {
     value.ok_or_else(|| io::Error::other(format!("an answer has no {name}")))
 }
 
-/// Once closed, the number may have gone to a file or socket of the program's. The launcher's is
-/// one of a pair that another process made.
+/// Duplicates the descriptor if it still leads to the launcher. Once closed, its number may have
+/// been reused by the program. The launcher's socket is one of a pair that another process created.
 fn copy_if_from_launcher(descriptor: RawFd) -> Option<OwnedFd> {
-    // SAFETY: it fails on a number that is not open, and else makes a descriptor that nobody owns.
+    // SAFETY: `fcntl` fails on a number that is not open, and otherwise returns a new descriptor
+    // that nothing else owns.
     let copy = unsafe {
         let copy = libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 3);
         (copy >= 0).then(|| OwnedFd::from_raw_fd(copy))?
@@ -100,12 +102,12 @@ fn copy_if_from_launcher(descriptor: RawFd) -> Option<OwnedFd> {
     (is_pair && maker != std::process::id() as i32).then_some(copy)
 }
 
-/// mpiexec kills the job when a rank that has spoken PMI exits without this.
+/// Sends PMI's finalize. mpiexec kills the job when a rank that has used PMI exits without it.
 extern "C" fn say_farewell() {
     let Some((owner, socket)) = IN_USE.get() else { return };
     if let (true, Ok(socket)) = (*owner == std::process::id(), socket.try_clone()) {
         let deadline = Deadline::after(Some(TIME_FOR_FAREWELL));
-        // It fails if the program's MPI has said it already.
+        // This fails harmlessly if the program's MPI has finalized already.
         let _ = Connection(TimedSocket { socket, deadline }).ask("finalize", "finalize_ack");
     }
 }

@@ -1,7 +1,7 @@
 //! A PMIx client, through the libpmix that the program or its launcher uses.
 //!
-//! The library counts its users, so the program's MPI may start before or after. rcx stays a user
-//! until the process exits, because Open MPI's launchers take no second connection from a rank.
+//! libpmix counts its inits, so the program's MPI may start before or after. rcx finalizes only
+//! when the process exits, because Open MPI's launchers accept no second connection from a rank.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::PathBuf;
@@ -24,7 +24,7 @@ const LIBRARY: &str = "libpmix.so.2";
 const KEY: &CStr = c"rcx.id";
 const TIME_FOR_FAREWELL: Duration = Duration::from_secs(10);
 
-/// With the process that connected, since a forked child runs the exit hook too.
+/// The client and its owner's PID, which is needed because a forked child runs the exit hook too.
 static IN_USE: OnceLock<(u32, Client)> = OnceLock::new();
 
 #[derive(Clone, Copy)]
@@ -52,7 +52,8 @@ pub(super) struct Client {
 }
 
 impl Pmix {
-    /// Prefers the copy that the program's MPI has loaded, or is likeliest to load later.
+    /// Loads libpmix, preferring the copy that the program's MPI has loaded or is likeliest to load
+    /// later.
     pub(super) fn load() -> Result<Self> {
         if let Some(chosen) = settings::path(&["RCX_PMIX_LIBRARY"]) {
             return Self::open(chosen, 0);
@@ -96,7 +97,7 @@ impl Pmix {
         in_background(deadline, "the launcher's PMIx server", move || {
             let session = Session::open();
             let mut own = Process::new("", 0);
-            // SAFETY: it fills `own`, and takes no further information.
+            // SAFETY: `own` is writable, and the array of options is empty.
             check("PMIx_Init", unsafe { (self.init)(&mut own, ptr::null_mut(), 0) })?;
             let size = self.get(Process { rank: ALL_RANKS, ..own }, c"pmix.job.size")?;
             let size = size.parse().map_err(|_| Error::usage("PMIx gave no size for the job"))?;
@@ -104,11 +105,11 @@ impl Pmix {
         })
     }
 
-    /// A string or a number, as text.
+    /// Returns a string or a number from the PMIx store, as text.
     fn get(self, owner: Process, key: &CStr) -> Result<String> {
         let mut value = ptr::null_mut();
-        // SAFETY: on success it stores a value whose kind names the union's member. The value and
-        // its string come from `malloc`, and are the caller's.
+        // SAFETY: on success `PMIx_Get` stores a value whose kind names the union's member. The
+        // value and its string come from `malloc`, and the caller must free them.
         unsafe {
             check("PMIx_Get", (self.get)(&owner, key.as_ptr(), ptr::null(), 0, &mut value))?;
             let text = match value.as_ref() {
@@ -127,7 +128,7 @@ impl Pmix {
 }
 
 impl Client {
-    /// Returns the word that rank 0 gives.
+    /// Returns the value that rank 0 passes.
     pub(super) fn broadcast(self, word: Option<String>, deadline: Deadline) -> Result<String> {
         let Self { pmix, own, .. } = self;
         let word = in_background(deadline, "them at the launcher's PMIx fence", move || {
@@ -153,14 +154,15 @@ impl Client {
     }
 }
 
-/// The libpmix that another process has loaded.
+/// Returns the path of the libpmix that another process has loaded.
 fn mapped(pid: u32) -> Option<PathBuf> {
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).ok()?;
     let mut paths = maps.lines().filter_map(|line| line.get(line.find('/')?..));
     paths.find(|path| path.contains(LIBRARY)).map(PathBuf::from)
 }
 
-/// The library's calls have no time limit, and the thread that it starts must not take signals.
+/// Runs `work` on a thread of its own, because PMIx calls have no time limit, and because the
+/// thread that libpmix starts must inherit a mask that blocks signals.
 fn in_background<T: Send + 'static>(
     deadline: Deadline,
     awaited: &str,
@@ -182,11 +184,11 @@ fn check(call: &str, status: c_int) -> Result<()> {
     Err(Error::new(ErrorKind::System, message))
 }
 
-/// mpirun fails the job when a client exits without this.
+/// Finalizes PMIx. mpirun fails the job when a client exits without that.
 extern "C" fn say_farewell() {
     if let Some(&(_, client)) = IN_USE.get().filter(|(owner, _)| *owner == std::process::id()) {
         let finalize = move || {
-            // SAFETY: it matches rcx's one `PMIx_Init`, and takes no further information.
+            // SAFETY: this matches rcx's one `PMIx_Init`, and the array of options is empty.
             unsafe { (client.pmix.finalize)(ptr::null(), 0) };
             client.session.into_iter().for_each(Session::close);
             Ok(())

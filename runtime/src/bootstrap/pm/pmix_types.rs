@@ -71,7 +71,7 @@ impl Info {
     }
 }
 
-/// Names are rcx's own, and leave room for the final zero.
+/// Copies a name into a C array. The names are rcx's own, and leave room for the final zero.
 fn padded<const N: usize>(text: &str) -> [u8; N] {
     let mut bytes = [0; N];
     bytes[..N - 1][..text.len()].copy_from_slice(text.as_bytes());

@@ -1,4 +1,4 @@
-//! Blocking talk with a launcher, up to a deadline.
+//! A blocking socket with a deadline, on which the clients talk to launchers and ID stores.
 
 use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
@@ -27,12 +27,12 @@ impl Deadline {
         self.limit.map_or(Duration::MAX, |limit| limit.saturating_sub(self.start.elapsed()))
     }
 
-    /// This deadline, or one that is `limit` from now if that is sooner.
+    /// Returns the earlier of this deadline and `limit` from now.
     pub(super) fn within(self, limit: Duration) -> Self {
         Self::after(Some(self.left().min(limit)))
     }
 
-    /// `awaited` completes "it waited 10m for …".
+    /// Returns the error for a missed deadline. `awaited` completes "it waited 10m for …".
     pub(super) fn missed(self, awaited: &str) -> Error {
         let limit = self.limit.unwrap_or_default();
         let message = format!(
@@ -43,14 +43,14 @@ impl Deadline {
     }
 }
 
-/// A connected socket. Its mode is left alone, because the program may share it.
+/// A connected socket. Its blocking mode is never changed, because the program may share it.
 pub(super) struct TimedSocket {
     pub(super) socket: OwnedFd,
     pub(super) deadline: Deadline,
 }
 
 impl TimedSocket {
-    /// Tries each of the host's addresses, for `spin_policy` at most.
+    /// Tries each of the host's addresses, for at most `timeout` each.
     pub(super) fn connect(
         host: &str,
         port: u16,
@@ -77,7 +77,7 @@ impl TimedSocket {
         Ok(())
     }
 
-    /// Takes nothing from the socket beyond what fills `bytes`.
+    /// Fills `bytes`, and reads nothing beyond them.
     pub(super) fn fill(&self, mut bytes: &mut [u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let attempt = || socket::recv(self.socket.as_raw_fd(), bytes, MsgFlags::MSG_DONTWAIT);
@@ -113,7 +113,7 @@ impl TimedSocket {
 
 #[cfg(test)]
 impl TimedSocket {
-    /// One that brings `bytes` and then ends, and its other end.
+    /// Returns a socket that yields `bytes` and then ends, and its other end.
     pub(super) fn answering(bytes: &[u8]) -> (Self, OwnedFd) {
         let (ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();
         io::Write::write_all(&mut theirs, bytes).unwrap();

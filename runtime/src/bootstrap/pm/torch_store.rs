@@ -1,6 +1,7 @@
 //! A client of the key-value store that torchrun's agent hosts, for one key.
 //!
-//! A request is a byte that names it, and strings, each after its length as a native `u64`.
+//! A request is a command byte followed by strings, each prefixed with its length as a native
+//! `u64`.
 
 use std::io;
 use std::time::Duration;
@@ -15,7 +16,8 @@ const TIME_TO_TAKE_DOWN: Duration = Duration::from_secs(5);
 /// The key's value while it holds no ID.
 const NO_ID: &[u8] = b"none";
 
-/// PyTorch 2.2 put a greeting first in the list of requests, which moved the others up.
+/// The command bytes of one version. PyTorch 2.2 put a validation command first in the list, which
+/// renumbered the others.
 #[derive(Clone, Copy)]
 struct Dialect {
     set: u8,
@@ -45,7 +47,7 @@ impl TorchStore {
             Err(_) => Ok((connect()?, WITHOUT_GREETING)),
         });
         let (socket, dialect) = greeted.map_err(|cause| unusable(&address, &cause))?;
-        // Without the count of restarts, on which the hosts' agents need not agree.
+        // The key leaves out the restart count, on which the hosts' agents need not agree.
         Ok(Self { socket, dialect, key: format!("/rcx/id/{run}"), address })
     }
 
@@ -58,13 +60,14 @@ impl TorchStore {
         self.socket.send(&bytes)
     }
 
-    /// Reads the value back, because setting has no answer.
+    /// Sets the value and reads it back, because the store does not acknowledge a set.
     fn set(&self, value: &[u8]) -> io::Result<()> {
         self.request(self.dialect.set, &[value])?;
         self.get().map(drop)
     }
 
-    /// The store's own "get" fails on a missing key. This changes nothing, and gives [`NO_ID`] then.
+    /// Returns the value, or [`NO_ID`]. It uses a compare-and-set that changes nothing, because the
+    /// store's own get fails on a missing key.
     fn get(&self) -> io::Result<Vec<u8>> {
         self.request(self.dialect.compare_and_set, &[NO_ID, NO_ID])?;
         let length = u64::from_ne_bytes(self.socket.receive()?);
@@ -76,8 +79,8 @@ impl TorchStore {
     }
 }
 
-/// An older store takes the magic number and the four requests for the length of a key. No such key
-/// fits in memory, so it hangs up.
+/// Sends the validation command, and fails on a store from before 2.2. Such a store reads the magic
+/// number and the four commands as the length of a key, which is too large, so it disconnects.
 fn greet(socket: &TimedSocket) -> io::Result<()> {
     socket.send(&[&[GREETING], &MAGIC.to_ne_bytes()[..], &[COUNT_KEYS; 4]].concat())?;
     socket.receive::<{ 4 * size_of::<u64>() }>().map(drop)
@@ -98,7 +101,7 @@ impl IdStore for TorchStore {
 
     fn delete(mut self) {
         self.socket.deadline = Deadline::after(Some(TIME_TO_TAKE_DOWN));
-        // If the store has gone, so has the ID.
+        // An error is harmless: if the store has gone, so has the ID.
         let _ = self.set(NO_ID);
     }
 
