@@ -5,7 +5,7 @@ use std::fmt;
 
 use quick_xml::escape::escape;
 
-use crate::verify::{Moment, timeline};
+use crate::verify::{TimedStep, timeline};
 use crate::{Action, FileAlgorithm};
 
 const LEFT: u32 = 120;
@@ -27,7 +27,7 @@ const LEGEND: [(&str, &str); 5] = [
 /// A picture of a file's schedule, which displays as SVG.
 pub struct Drawing<'a> {
     file: &'a FileAlgorithm,
-    moments: Vec<Moment>,
+    timed_steps: Vec<TimedStep>,
     /// The top of each rank's rows, followed by the bottom of the last.
     tops: Vec<u32>,
 }
@@ -39,14 +39,14 @@ impl<'a> Drawing<'a> {
             let rows = plan.sequences.len().max(1) as u32;
             tops.push(tops[tops.len() - 1] + rows * ROW + GAP_BETWEEN_RANKS);
         }
-        Self { file, moments: timeline(file.schedule()).unwrap_or_default(), tops }
+        Self { file, timed_steps: timeline(file.schedule()).unwrap_or_default(), tops }
     }
 
     /// Returns the middle of a step's left edge.
-    fn anchor(&self, moment: &Moment) -> (u32, u32) {
+    fn anchor(&self, timed: &TimedStep) -> (u32, u32) {
         (
-            LEFT + moment.time * COLUMN,
-            self.tops[moment.rank as usize] + moment.sequence * ROW + ROW / 2,
+            LEFT + timed.time * COLUMN,
+            self.tops[timed.rank as usize] + timed.sequence * ROW + ROW / 2,
         )
     }
 
@@ -82,17 +82,18 @@ impl<'a> Drawing<'a> {
 
     fn messages(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, r##"<g stroke="#35618f" stroke-opacity="0.45">"##)?;
-        for receiver in &self.moments {
+        for receiver in &self.timed_steps {
             let Some(sender) = receiver.sender else { continue };
-            let ((x1, y1), (x2, y2)) = (self.anchor(&self.moments[sender]), self.anchor(receiver));
+            let ((x1, y1), (x2, y2)) =
+                (self.anchor(&self.timed_steps[sender]), self.anchor(receiver));
             writeln!(out, r#"<line x1="{}" y1="{y1}" x2="{x2}" y2="{y2}"/>"#, x1 + BOX_WIDTH)?;
         }
         writeln!(out, "</g>")
     }
 
-    fn step(&self, out: &mut fmt::Formatter<'_>, moment: &Moment) -> fmt::Result {
-        let (x, y) = self.anchor(moment);
-        let action = moment.step.action;
+    fn step(&self, out: &mut fmt::Formatter<'_>, timed: &TimedStep) -> fmt::Result {
+        let (x, y) = self.anchor(timed);
+        let action = timed.step.action;
         let (_, colour) = LEGEND[match action {
             Action::Send { .. } => 0,
             Action::Receive { operand: None, .. } => 1,
@@ -107,8 +108,8 @@ impl<'a> Drawing<'a> {
                 r#"<rect x="{}" y="{}" width="{}" height="{}" rx="3" fill="{}"/>"#,
                 r#"<text x="{}" y="{}" text-anchor="middle">{}</text></g>"#
             ),
-            moment.index,
-            moment.step,
+            timed.index,
+            timed.step,
             x,
             y - BOX_HEIGHT / 2,
             BOX_WIDTH,
@@ -123,7 +124,7 @@ impl<'a> Drawing<'a> {
 
 impl fmt::Display for Drawing<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let columns = self.moments.iter().map(|moment| moment.time + 1).max().unwrap_or(0);
+        let columns = self.timed_steps.iter().map(|timed| timed.time + 1).max().unwrap_or(0);
         let (width, height) = (LEFT + columns.max(8) * COLUMN, self.tops[self.tops.len() - 1]);
         write!(out, r#"<svg xmlns="http://www.w3.org/2000/svg" "#)?;
         writeln!(
@@ -134,7 +135,7 @@ impl fmt::Display for Drawing<'_> {
         self.heading(out)?;
         self.rows(out)?;
         self.messages(out)?;
-        self.moments.iter().try_for_each(|moment| self.step(out, moment))?;
+        self.timed_steps.iter().try_for_each(|timed| self.step(out, timed))?;
         writeln!(out, "</svg>")
     }
 }

@@ -63,16 +63,16 @@ impl Schedule {
 
     /// Returns the number of chunks that one rank sends to another, for each pair that
     /// communicates.
-    pub fn link_chunks(&self) -> BTreeMap<(u32, u32), u64> {
-        let mut links = BTreeMap::new();
+    pub fn chunks_between_ranks(&self) -> BTreeMap<(u32, u32), u64> {
+        let mut pairs = BTreeMap::new();
         for (rank, plan) in (0..).zip(&self.plans) {
             for step in steps(&plan.sequences) {
-                if let Some(port) = step.action.sends_to() {
-                    *links.entry((rank, port.peer)).or_default() += u64::from(step.chunks);
+                if let Some(end) = step.action.sends_to() {
+                    *pairs.entry((rank, end.peer)).or_default() += u64::from(step.chunks);
                 }
             }
         }
-        links
+        pairs
     }
 
     /// Estimates the cost of a proof, which visits every sequence, step, moved chunk and stored
@@ -139,6 +139,6 @@ fn widest_message(sequences: &[Sequence]) -> u32 {
 }
 
 fn incoming(sequences: &[Sequence]) -> u32 {
-    let ports = steps(sequences).filter_map(|step| step.action.receives_from());
-    ports.collect::<BTreeSet<_>>().len() as u32
+    let peers = steps(sequences).filter_map(|step| step.action.receives_from());
+    peers.collect::<BTreeSet<_>>().len() as u32
 }

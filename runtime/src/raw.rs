@@ -49,7 +49,7 @@ pub mod memory {
 pub mod recording {
     use crate::Result;
     use crate::bootstrap::pm;
-    pub use crate::recorder::call_history::{CallHistory, PEERS_SHOWN};
+    pub use crate::recorder::call_history::{CallHistory, PEER_SLOTS};
     pub use crate::recorder::mapping::Mapping;
     pub use crate::recorder::writer::Recorder;
 

@@ -18,7 +18,7 @@ use crate::error::{Defect, Fault};
 use crate::file::{ProofResult, Source};
 use crate::{Choice, Error, FileAlgorithm, Header, limits, text};
 pub use index::{Basis, Index, Rule, parse_size};
-use proofs::Proofs;
+use proofs::ProofCache;
 pub(crate) use size_rules::SizeRule;
 
 /// The algorithms of one directory. It is cheap to clone, and clones share what has been proven.
@@ -124,7 +124,7 @@ impl AlgoSet {
         };
         let in_index = |fault: Fault| fault.in_file(path_of(Index::FILE_NAME));
         let index = Index::parse(&text_of(Index::FILE_NAME)).map_err(in_index)?.unwrap_or_default();
-        let proofs = Proofs::parse(&text_of(proofs::FILE_NAME));
+        let proofs = ProofCache::parse(&text_of(proofs::FILE_NAME));
 
         let mut entries = Vec::new();
         let mut bytes = 0;

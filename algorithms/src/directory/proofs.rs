@@ -14,9 +14,9 @@ use crate::{FileAlgorithm, limits};
 pub const FILE_NAME: &str = "rcx-proofs";
 const HEADING: &str = concat!("rcx-proofs ", env!("CARGO_PKG_VERSION"));
 
-pub struct Proofs(HashMap<String, ProofResult>);
+pub struct ProofCache(HashMap<String, ProofResult>);
 
-impl Proofs {
+impl ProofCache {
     pub fn parse(text: &str) -> Self {
         let mut lines = text.lines();
         let is_current = lines.next() == Some(HEADING);

@@ -75,17 +75,17 @@ impl Parser<'_> {
     fn sequence(&mut self, tag: &BytesStart, sequence: u32) -> Result<Sequence, Fault> {
         let [send, receive, channel] = attributes(tag, ["send", "recv", "chan"])?;
         let channel = channel.optional(limits::CHANNELS - 1)?.unwrap_or(0) as u16;
-        let port = |peer: &Attribute| {
+        let end = |peer: &Attribute| {
             Ok(peer.optional(limits::RANKS)?.map(|peer| PeerChannel { peer, channel }))
         };
-        let ports = Ports { to: port(&send)?, from: port(&receive)? };
+        let peers = BlockPeers { to: end(&send)?, from: end(&receive)? };
         let mut steps = Numbered::new("step", limits::STEPS_PER_SEQUENCE);
         while let Some(tag) = self.elements.child(&["step"])? {
             let names =
                 ["s", "type", "srcbuf", "srcoff", "dstbuf", "dstoff", "cnt", "depid", "deps"];
             let [index, fields @ ..] = attributes(&tag, names)?;
             steps.read(&index, |index| {
-                let mut step = step(fields, ports)?;
+                let mut step = step(fields, peers)?;
                 // The order within a sequence already implies this dependency.
                 step.after.take_if(|it| it.sequence == sequence && it.step < index);
                 self.admit(step)
@@ -106,14 +106,14 @@ impl Parser<'_> {
 }
 
 #[derive(Clone, Copy)]
-struct Ports {
+struct BlockPeers {
     to: Option<PeerChannel>,
     from: Option<PeerChannel>,
 }
 
 /// Parses a step. Operands that its type does not use are never read, because files put anything
 /// there.
-fn step(fields: [Attribute; 8], ports: Ports) -> Result<Step, Fault> {
+fn step(fields: [Attribute; 8], peers: BlockPeers) -> Result<Step, Fault> {
     let [kind, source_buffer, source_chunk, target_buffer, target_chunk, chunks, sequence, step] =
         fields;
     let source = || place(buffer(&source_buffer)?, &source_chunk);
@@ -121,10 +121,10 @@ fn step(fields: [Attribute; 8], ports: Ports) -> Result<Step, Fault> {
     let no_peer = |does: &str, attribute: &str| {
         Defect::Malformed.because(format!("it {does}, but its thread block has {attribute}=\"-1\""))
     };
-    let to = || ports.to.ok_or_else(|| no_peer("sends", "send"));
+    let to = || peers.to.ok_or_else(|| no_peer("sends", "send"));
     let receive = |reduces: bool, stores: bool, forwards: bool| -> Result<Action, Fault> {
         Ok(Action::Receive {
-            from: ports.from.ok_or_else(|| no_peer("receives", "recv"))?,
+            from: peers.from.ok_or_else(|| no_peer("receives", "recv"))?,
             operand: reduces.then(source).transpose()?,
             target: stores.then(target).transpose()?,
             forward: forwards.then(to).transpose()?,

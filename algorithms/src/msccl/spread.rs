@@ -18,7 +18,7 @@ pub fn spread(steps: &[Step], in_place: Addresses, free_scratch: u32) -> Vec<Seq
     let mut sequence = 0;
     for &(mut step) in steps {
         // A local step goes to the same sequence as the step before it.
-        sequence = owners.lane_of(&step.action).unwrap_or(sequence);
+        sequence = owners.sequence_of(&step.action).unwrap_or(sequence);
         let own_steps = &mut sequences[sequence as usize].steps;
         let mut waits = hazards.before(&step, sequence, in_place);
         step.after = waits.pop();
@@ -52,10 +52,10 @@ impl Owners {
         }
         // Any other end shares a sequence with the opposite direction, if that is still free.
         for (from, to) in ends {
-            let from = from.filter(|port| !owners.incoming.contains_key(port));
-            let to = to.filter(|port| !owners.outgoing.contains_key(port));
-            if let Some(port) = from.or(to) {
-                owners.claim(port, port);
+            let from = from.filter(|end| !owners.incoming.contains_key(end));
+            let to = to.filter(|end| !owners.outgoing.contains_key(end));
+            if let Some(end) = from.or(to) {
+                owners.claim(end, end);
             }
         }
         owners
@@ -71,9 +71,9 @@ impl Owners {
         self.sequences += u32::from(sequences.contains(&fresh));
     }
 
-    fn lane_of(&self, action: &Action) -> Option<u32> {
-        let receiving = action.receives_from().map(|port| self.incoming[&port]);
-        receiving.or_else(|| action.sends_to().map(|port| self.outgoing[&port]))
+    fn sequence_of(&self, action: &Action) -> Option<u32> {
+        let receiving = action.receives_from().map(|end| self.incoming[&end]);
+        receiving.or_else(|| action.sends_to().map(|end| self.outgoing[&end]))
     }
 }
 

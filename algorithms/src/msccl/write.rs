@@ -76,8 +76,8 @@ impl Draft {
         for (id, sequence) in (0..).zip(sequences) {
             let to = sequence.steps.iter().find_map(|step| step.action.sends_to());
             let from = sequence.steps.iter().find_map(|step| step.action.receives_from());
-            let [send, recv] = [to, from].map(|port| or_unset(port.map(|it| it.peer)));
-            let chan = to.or(from).map_or(0, |port| port.channel);
+            let [send, recv] = [to, from].map(|end| or_unset(end.map(|it| it.peer)));
+            let chan = to.or(from).map_or(0, |end| end.channel);
             writeln!(out, r#"  <tb id="{id}" send="{send}" recv="{recv}" chan="{chan}">"#)?;
             for (index, step) in (0..).zip(&sequence.steps) {
                 write_step(out, index, step, awaited.contains(&(id, index)))?;
@@ -91,9 +91,9 @@ impl Draft {
 impl fmt::Display for Draft {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (schedule, shape) = (&self.schedule, self.schedule.shape());
-        let ports = schedule.plans.iter().flat_map(|plan| steps(&plan.sequences));
+        let peers = schedule.plans.iter().flat_map(|plan| steps(&plan.sequences));
         let channels =
-            ports.filter_map(|step| step.action.sends_to().map(|it: PeerChannel| it.channel));
+            peers.filter_map(|step| step.action.sends_to().map(|it: PeerChannel| it.channel));
         writeln!(
             out,
             concat!(

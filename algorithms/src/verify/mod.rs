@@ -52,7 +52,7 @@ pub(crate) fn check_structure(schedule: &Schedule) -> Result<(), Fault> {
 }
 
 /// A step, and the earliest time at which it can run.
-pub(crate) struct Moment {
+pub(crate) struct TimedStep {
     pub rank: u32,
     pub sequence: u32,
     pub index: u32,
@@ -66,22 +66,22 @@ pub(crate) struct Moment {
 }
 
 /// Returns every step of a schedule that finishes, ordered by rank and then by sequence.
-pub(crate) fn timeline(schedule: &Schedule) -> Result<Vec<Moment>, Fault> {
+pub(crate) fn timeline(schedule: &Schedule) -> Result<Vec<TimedStep>, Fault> {
     let graph = Graph::new(schedule)?;
-    let moment = |node: &graph::Node| {
+    let timed = |node: &graph::Node| {
         let graph::Node { rank, sequence, index, step, sender, .. } = *node;
-        Moment { rank, sequence, index, step, time: 0, hops: 0, sender }
+        TimedStep { rank, sequence, index, step, time: 0, hops: 0, sender }
     };
-    let mut moments: Vec<Moment> = graph.nodes.iter().map(moment).collect();
+    let mut timed_steps: Vec<TimedStep> = graph.nodes.iter().map(timed).collect();
     for id in order::simulate(&graph)?.0 {
         let node = &graph.nodes[id];
         for earlier in [graph.previous(id), node.after, node.sender].into_iter().flatten() {
-            let hops = moments[earlier].hops + u32::from(node.sender == Some(earlier));
-            moments[id].time = moments[id].time.max(moments[earlier].time + 1);
-            moments[id].hops = moments[id].hops.max(hops);
+            let hops = timed_steps[earlier].hops + u32::from(node.sender == Some(earlier));
+            timed_steps[id].time = timed_steps[id].time.max(timed_steps[earlier].time + 1);
+            timed_steps[id].hops = timed_steps[id].hops.max(hops);
         }
     }
-    Ok(moments)
+    Ok(timed_steps)
 }
 
 fn placement(in_place: bool) -> &'static str {

@@ -28,7 +28,7 @@ pub fn check(
         own_orders[graph.nodes[id].rank as usize].push(id);
     }
     let mut clocks = Clocks { graph, sequences: 0, rows: Vec::new(), row_of: vec![0; order.len()] };
-    let lanes_of = |rank: u32| schedule.plans[rank as usize].sequences.len();
+    let sequences_of = |rank: u32| schedule.plans[rank as usize].sequences.len();
     let search = |clocks: &Clocks, rank: u32| {
         placements.iter().try_for_each(|&in_place| {
             find_race(clocks, &own_orders[rank as usize], schedule.addresses(rank, in_place))
@@ -37,15 +37,15 @@ pub fn check(
     };
     // A rank's own dependencies nearly always suffice, and are far cheaper to follow than messages.
     let mut suspects = Vec::new();
-    for rank in (0..schedule.ranks()).filter(|&rank| lanes_of(rank) > 1) {
-        clocks.wind(rank, lanes_of(rank), &own_orders[rank as usize], false)?;
+    for rank in (0..schedule.ranks()).filter(|&rank| sequences_of(rank) > 1) {
+        clocks.compute(rank, sequences_of(rank), &own_orders[rank as usize], false)?;
         if search(&clocks, rank).is_err() {
             suspects.push(rank);
         }
     }
-    let per_step: usize = suspects.iter().map(|&rank| lanes_of(rank) + WORK_PER_STEP).sum();
+    let per_step: usize = suspects.iter().map(|&rank| sequences_of(rank) + WORK_PER_STEP).sum();
     for &rank in &suspects {
-        clocks.wind(rank, lanes_of(rank), order, true)?;
+        clocks.compute(rank, sequences_of(rank), order, true)?;
         search(&clocks, rank)?;
         // The limit is checked after the first search, so that a race in a large file is still
         // reported.
@@ -70,7 +70,7 @@ struct Clocks<'a> {
 }
 
 impl Clocks<'_> {
-    fn wind(
+    fn compute(
         &mut self,
         rank: u32,
         sequences: usize,

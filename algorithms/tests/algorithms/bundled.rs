@@ -34,7 +34,7 @@ fn the_mi250_schedules_use_only_the_links_that_the_directory_requires() {
     let required: BTreeSet<_> = bundled::required_links("gpu-mi250-16").into_iter().collect();
     assert_eq!(required.len(), 28);
     for file in bundled::directory("gpu-mi250-16").unwrap().files().unwrap() {
-        let links = file.schedule().link_chunks().into_keys();
+        let links = file.schedule().chunks_between_ranks().into_keys();
         let used: BTreeSet<_> = links.map(|(from, to)| (from.min(to), from.max(to))).collect();
         assert_eq!(used, required, "{file}");
     }

@@ -175,7 +175,7 @@ fn a_file_without_a_result_gets_the_other_proofs_and_fits_no_call() {
 }
 
 #[test]
-fn a_file_that_leans_on_whole_messages_never_gets_the_low_latency_format() {
+fn a_file_that_needs_whole_messages_never_gets_the_ll_protocol() {
     // Passed on in pieces, the first chunk could land on the second before that is sent.
     let echo = |dependency: &str| {
         let first = format!("1 -1: s s0 - x2 | -1 1: r - s1 x2 {dependency}");

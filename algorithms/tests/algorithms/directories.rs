@@ -87,7 +87,7 @@ fn an_export_spares_the_proof_of_exactly_the_files_that_were_proven() {
 }
 
 #[test]
-fn an_edited_note_of_proofs_vouches_for_nothing() {
+fn an_edited_proof_cache_is_ignored() {
     let hex = |text: &str| format!("{:x}", Sha256::digest(text));
     let (right, wrong) = (swap(""), swap("").replace("rrc", "r"));
     let export = directory(&[("a.xml", &right)]).unwrap().export().unwrap();

@@ -69,7 +69,7 @@ fn every_generator_is_proven_right_for_1_to_64_ranks() {
 }
 
 #[test]
-fn a_generated_file_reads_back_as_the_same_collective_over_the_same_links() {
+fn a_generated_file_reads_back_as_the_same_collective_between_the_same_ranks() {
     let mut random = Rng::with_seed(2);
     for ranks in 1..=10 {
         for nodes in layouts(ranks, &mut random) {
@@ -83,7 +83,7 @@ fn a_generated_file_reads_back_as_the_same_collective_over_the_same_links() {
                     (written.collective, written.root),
                     "{case}"
                 );
-                assert_eq!(read.link_chunks(), written.link_chunks(), "{case}");
+                assert_eq!(read.chunks_between_ranks(), written.chunks_between_ranks(), "{case}");
                 assert!(file.shape().in_place && file.warnings().is_empty(), "{case}");
             }
         }
@@ -127,7 +127,7 @@ fn a_large_allreduce_sends_at_most_twice_the_buffer_out_of_any_host() {
         for nodes in &layouts(ranks, &mut random)[1..] {
             let schedule = chosen(nodes, Collective::AllReduce, 1 << 24);
             let mut leaving = vec![0; nodes.hosts().len()];
-            for ((from, to), chunks) in schedule.link_chunks() {
+            for ((from, to), chunks) in schedule.chunks_between_ranks() {
                 if nodes.host_of(from) != nodes.host_of(to) {
                     leaving[nodes.host_of(from)] += chunks;
                 }

@@ -70,7 +70,7 @@ fn steps_that_leave_their_buffers_or_have_no_partner_are_refused() {
 }
 
 #[test]
-fn a_deadlock_is_told_as_its_cycle() {
+fn a_deadlock_is_reported_as_its_cycle() {
     refused(
         xml(ALLREDUCE, &["1 1: rrc i0 o0, s i0 -", "0 0: rrc i0 o0, s i0 -"]),
         Defect::Deadlock,

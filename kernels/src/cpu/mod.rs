@@ -9,12 +9,12 @@
 //! - Min and Max prefer a number to NaN, and order -0 below +0.
 //! - A NaN result has every bit set but the sign; the fnuz types have only `0x80`.
 
-mod block;
 mod division;
-mod fold;
 mod format;
 mod number;
+mod reduce;
 mod scaling;
+mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -69,7 +69,7 @@ impl fmt::Display for InstructionSet {
 /// Combines buffers of one type with one operator.
 #[derive(Clone, Copy, Debug)]
 pub struct Reducer {
-    kernel: fold::Kernel,
+    kernel: reduce::Kernel,
 }
 
 impl Reducer {
@@ -98,12 +98,12 @@ impl Reducer {
     }
 }
 
-fn kernel(set: InstructionSet, data_type: DataType, operator: Operator) -> fold::Kernel {
+fn kernel(set: InstructionSet, data_type: DataType, operator: Operator) -> reduce::Kernel {
     match set {
         #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx512 => fold::kernel::<x86::Avx512>(data_type, operator),
+        InstructionSet::Avx512 => reduce::kernel::<x86::Avx512>(data_type, operator),
         #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx2 => fold::kernel::<x86::Avx2>(data_type, operator),
-        _ => fold::kernel::<fold::Portable>(data_type, operator),
+        InstructionSet::Avx2 => reduce::kernel::<x86::Avx2>(data_type, operator),
+        _ => reduce::kernel::<reduce::Portable>(data_type, operator),
     }
 }

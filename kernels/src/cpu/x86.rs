@@ -6,10 +6,10 @@ use std::arch::x86_64::{
 };
 use std::mem::transmute;
 
-use super::block::{Block, map};
 use super::division::divide_all;
-use super::fold::{Kernel, Target, fold};
 use super::format::{F16, F32, Format};
+use super::reduce::{Kernel, Target, reduce};
+use super::vector::{Vector, map};
 use crate::DataType;
 
 #[inline]
@@ -32,9 +32,9 @@ macro_rules! target {
         impl Target for $name {
             type F16 = $halves;
 
-            fn compile<B: Block, const OPERATOR: u8>() -> Kernel {
+            fn compile<V: Vector, const OPERATOR: u8>() -> Kernel {
                 #[target_feature(enable = $features)]
-                unsafe fn kernel<B: Block, const OPERATOR: u8>(
+                unsafe fn kernel<V: Vector, const OPERATOR: u8>(
                     out: *mut u8,
                     first: *const u8,
                     second: *const u8,
@@ -43,9 +43,9 @@ macro_rules! target {
                 ) {
                     // SAFETY: `Reducer` calls a kernel only with valid buffers, on a CPU that has
                     // its features.
-                    unsafe { fold::<B, OPERATOR>(out, first, second, others, count) }
+                    unsafe { reduce::<V, OPERATOR>(out, first, second, others, count) }
                 }
-                kernel::<B, OPERATOR>
+                kernel::<V, OPERATOR>
             }
         }
 
@@ -62,7 +62,7 @@ macro_rules! target {
         /// Two registers of f16, converted by the CPU.
         pub struct $halves;
 
-        impl Block for $halves {
+        impl Vector for $halves {
             type Element = F16;
             type Stored = [$stored; 2];
             type Wide = [[f32; size_of::<$wide>() / 4]; 2];

@@ -65,7 +65,7 @@ fn links(file: &FileAlgorithm, size: u64) -> String {
     let chunks_per_call = u128::from(blocks * file.shape().chunks_per_block);
     let mut text =
         format!("Bytes per link, in a call of {size} bytes\n from    to  chunks  bytes\n");
-    for ((from, to), chunks) in schedule.link_chunks() {
+    for ((from, to), chunks) in schedule.chunks_between_ranks() {
         let bytes = u128::from(chunks) * u128::from(size) / chunks_per_call;
         text += &format!("{from:5} {to:5} {chunks:7}  {bytes}\n");
     }

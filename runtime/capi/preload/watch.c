@@ -44,7 +44,7 @@ struct hooks {
 typedef int (*describe_t)(ncclComm_t, int* rank, int* ranks);
 
 /* Identifies the vendor's library: every version exports it, and this library does not. */
-#define LANDMARK "ncclCommCount"
+#define VENDOR_SYMBOL "ncclCommCount"
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static void* vendor;
@@ -72,7 +72,7 @@ static void* find_vendor(void) {
         struct nth_object nth = {.left = index};
         if (!dl_iterate_phdr(copy_nth_path, &nth)) return NULL;
         void* object = dlopen(nth.path, RTLD_LAZY | RTLD_NOLOAD);
-        if (object && dlsym(object, LANDMARK)) return object;
+        if (object && dlsym(object, VENDOR_SYMBOL)) return object;
         if (object) dlclose(object);
     }
 }
@@ -105,7 +105,7 @@ static void start(void) {
     const struct hooks* (*begin)(describe_t) = rcx ? dlsym(rcx, "rcxWatchBegin") : NULL;
     if (!begin) {
         fprintf(stderr, "rcx: warning: this rank's calls go unwatched: %s\n", dlerror());
-    } else if (dlsym(rcx, LANDMARK) != lookup(LANDMARK)) {
+    } else if (dlsym(rcx, VENDOR_SYMBOL) != lookup(VENDOR_SYMBOL)) {
         /* Otherwise the program runs on librcx.so, which records its own calls. */
         hooks = begin(describe);
     }
@@ -171,7 +171,7 @@ CALL(ncclSend, (const void* input, size_t count, ncclDataType_t type, int peer, 
 CALL(ncclRecv, (void* output, size_t count, ncclDataType_t type, int peer, QUEUE),
      (output, count, type, peer, comm, stream), RECEIVE, count, 0, peer)
 
-#define UNEVEN(name)                                                                            \
+#define ALLTOALLV(name)                                                                            \
     CALL(name,                                                                                  \
          (const void* input, const size_t input_counts[], const size_t input_offsets[],         \
           void* output, const size_t output_counts[], const size_t output_offsets[],            \
@@ -180,15 +180,15 @@ CALL(ncclRecv, (void* output, size_t count, ncclDataType_t type, int peer, QUEUE
           stream),                                                                              \
          ALL_TO_ALL_V, 0, 0, 0)
 
-UNEVEN(ncclAlltoAllv)
-UNEVEN(ncclAllToAllv)
+ALLTOALLV(ncclAlltoAllv)
+ALLTOALLV(ncclAllToAllv)
 
 WATCHED(ncclGroupStart, (void), (), , if (result == ncclSuccess) hooks->group_start())
 WATCHED(ncclGroupEnd, (void), (), hooks->group_end(1), hooks->group_ended(result))
 WATCHED(ncclGroupSimulateEnd, (ncclSimInfo_t* info), (info), hooks->group_end(0), )
 
-#define MAKES(name, parameters, arguments, birth)                \
-    WATCHED(name, parameters, arguments, void* made = birth,    \
+#define MAKES(name, parameters, arguments, new_record)                \
+    WATCHED(name, parameters, arguments, void* made = new_record,    \
             hooks->made(made, place, place ? *place : NULL, result))
 
 MAKES(ncclCommInitRank, (ncclComm_t* place, int ranks, ncclUniqueId id, int rank),

@@ -33,19 +33,19 @@ pub(crate) fn line(message: impl Display) {
 
 /// Prints a warning once in the process, where each communicator would otherwise repeat it.
 pub fn warn_once(message: impl Display) {
-    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if lock(&SAID).insert(message.to_string()) {
+    static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if lock(&PRINTED).insert(message.to_string()) {
         warn(message);
     }
 }
 
 /// Prints an error unless it is the one printed last, since every later call returns the same
 /// failure.
-pub fn failure(speaker: Option<&str>, error: &Error) {
+pub fn failure(prefix: Option<&str>, error: &Error) {
     static LAST: Mutex<Option<Error>> = Mutex::new(None);
     if lock(&LAST).replace(error.clone()).as_ref() != Some(error) {
-        match speaker {
-            Some(speaker) => line(format_args!("{speaker}: {error}")),
+        match prefix {
+            Some(prefix) => line(format_args!("{prefix}: {error}")),
             None => line(error),
         }
     }

@@ -50,8 +50,8 @@ pub(crate) async fn join<Info: DeserializeOwned>(
     request: &JoinRequest,
     ask: impl AsyncFnOnce(ControlSocket) -> io::Result<Vec<Info>>,
 ) -> Result<Vec<Info>> {
-    let (stream, source) = apply(id, request).await?;
-    if let Some(TreeParent { endpoint, key_name }) = source {
+    let (stream, parent) = register(id, request).await?;
+    if let Some(TreeParent { endpoint, key_name }) = parent {
         let key = Key { name: key_name, secret: id.decode()?.0.secret };
         let fetch = async { ask(dial(&endpoint, &key, route(&endpoint)).await.ok()?).await.ok() };
         let peer_infos = wait::timeout(TIME_TO_FETCH, fetch).await.flatten();
@@ -66,18 +66,18 @@ pub(crate) async fn join<Info: DeserializeOwned>(
 }
 
 /// Sends the request, and returns once all ranks have joined.
-pub(super) async fn apply(
+pub(super) async fn register(
     id: &UniqueId,
     request: &JoinRequest,
 ) -> Result<(ControlSocket, Option<TreeParent>)> {
     let (key, endpoint) = id.decode()?;
-    let meeting = async {
+    let exchange = async {
         let stream = dial(&endpoint, &key, route(&endpoint)).await.map_err(lost)?;
         stream.send(request).await.map_err(lost)?;
-        let source = stream.receive::<Answer>().await.map_err(lost)??;
-        Ok((stream, source))
+        let parent = stream.receive::<Answer>().await.map_err(lost)??;
+        Ok((stream, parent))
     };
-    within(request, meeting).await
+    within(request, exchange).await
 }
 
 async fn within<T>(request: &JoinRequest, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -22,11 +22,11 @@ use crate::base::{log, settings};
 use crate::{Error, Result};
 
 /// The time allowed for a handshake. A rank that is dropped for taking longer connects again.
-const TIME_TO_PROVE: Duration = Duration::from_secs(5);
-const TIME_TO_GREET: Duration = Duration::from_millis(250);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const KEY_ID_TIMEOUT: Duration = Duration::from_millis(250);
 /// Limits the connections that await authentication, so that they cannot use up the program's
 /// descriptors.
-const MOST_UNPROVEN: usize = 256;
+const MOST_UNAUTHENTICATED: usize = 256;
 const PAUSE: Duration = Duration::from_millis(5);
 
 pub(crate) struct Listener {
@@ -60,19 +60,20 @@ impl Listener {
         let handlers = Rc::new((find, serve));
         for socket in self.sockets {
             let (handlers, inner) = (Rc::clone(&handlers), spawner.clone());
-            let unproven = Rc::new(Cell::new(0));
+            let unauthenticated = Rc::new(Cell::new(0));
             spawner.spawn(async move {
                 loop {
-                    while unproven.get() >= MOST_UNPROVEN {
+                    while unauthenticated.get() >= MOST_UNAUTHENTICATED {
                         wait::sleep(PAUSE).await;
                     }
                     let stream = accept(&socket).await;
-                    let (handlers, unproven) = (Rc::clone(&handlers), Rc::clone(&unproven));
-                    unproven.set(unproven.get() + 1);
+                    let (handlers, unauthenticated) =
+                        (Rc::clone(&handlers), Rc::clone(&unauthenticated));
+                    unauthenticated.set(unauthenticated.get() + 1);
                     inner.spawn(async move {
                         let (find, serve) = &*handlers;
-                        let found = screen(&stream, find, &unproven).await;
-                        unproven.set(unproven.get() - 1);
+                        let found = authenticate(&stream, find, &unauthenticated).await;
+                        unauthenticated.set(unauthenticated.get() - 1);
                         if let Some(found) = found {
                             serve(stream, found).await;
                         }
@@ -85,17 +86,17 @@ impl Listener {
 
 /// Runs the handshake. When many connections await authentication, it drops those that have not
 /// sent a known key ID within [`KEY_ID_TIMEOUT`].
-async fn screen<T>(
+async fn authenticate<T>(
     stream: &ControlSocket,
     find: impl Fn(u64) -> Option<(Secret, T)>,
-    unproven: &Cell<usize>,
+    unauthenticated: &Cell<usize>,
 ) -> Option<T> {
     let has_named_key = Cell::new(false);
     let find = |name| find(name).inspect(|_| has_named_key.set(true));
     let mut proof = pin!(handshake::answer(stream, find));
-    match wait::timeout(TIME_TO_GREET, proof.as_mut()).await {
-        None if has_named_key.get() || unproven.get() < MOST_UNPROVEN / 2 => {
-            wait::timeout(TIME_TO_PROVE, proof).await.flatten()
+    match wait::timeout(KEY_ID_TIMEOUT, proof.as_mut()).await {
+        None if has_named_key.get() || unauthenticated.get() < MOST_UNAUTHENTICATED / 2 => {
+            wait::timeout(HANDSHAKE_TIMEOUT, proof).await.flatten()
         }
         outcome => outcome.flatten(),
     }

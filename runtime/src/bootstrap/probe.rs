@@ -27,7 +27,7 @@ impl ProbeListener {
         let listener = Listener::open(network)?;
         let key = rendezvous_key(random_bytes()?);
         let id = UniqueId::encode(key.secret, listener.endpoint.clone());
-        let worker = Worker::start("rcx/door", move |tasks| {
+        let worker = Worker::start("rcx/probe", move |tasks| {
             let find = move |name| (name == key.name).then_some((key.secret, ()));
             listener.serve(&tasks.spawner, find, async move |stream: ControlSocket, ()| {
                 let _ = blocking(stream).map(&on_accept);

@@ -53,8 +53,8 @@ impl Rendezvous {
         let key = rendezvous_key(random_bytes()?);
         let id = UniqueId::encode(key.secret, listener.endpoint.clone());
         let worker = Worker::start("rcx/rendezvous", move |tasks| {
-            let (netns_id, barrier) = (listener.endpoint.netns_id, RefCell::default());
-            let state = Rc::new(RootState { tasks: tasks.clone(), netns_id, single_use, barrier });
+            let (netns_id, rounds) = (listener.endpoint.netns_id, RefCell::default());
+            let state = Rc::new(RootState { tasks: tasks.clone(), netns_id, single_use, rounds });
             let find = move |name| (name == key.name).then_some((key.secret, ()));
             listener.serve(&tasks.spawner, find, async move |stream: ControlSocket, ()| {
                 if let Ok(request) = stream.receive().await {
@@ -101,7 +101,7 @@ struct RootState {
     tasks: Tasks,
     netns_id: u64,
     single_use: bool,
-    barrier: RefCell<BTreeMap<u64, Round>>,
+    rounds: RefCell<BTreeMap<u64, Round>>,
 }
 
 struct Round {
@@ -117,17 +117,17 @@ struct Round {
 impl RootState {
     async fn on_accept(self: &Rc<Self>, stream: ControlSocket, request: JoinRequest) {
         let (number, limit) = (request.round, request.limit);
-        let is_first = !self.barrier.borrow().contains_key(&number);
+        let is_first = !self.rounds.borrow().contains_key(&number);
         match self.record(stream, request) {
             Ok(None) => {}
-            Ok(Some(complete)) => return self.hand_out(complete).await,
+            Ok(Some(complete)) => return self.broadcast(complete).await,
             Err((stream, error)) => return self.fail(number, error, Some(stream)).await,
         }
         if let (true, Some(limit)) = (is_first, limit) {
-            let open = Rc::clone(&self.barrier.borrow()[&number].open);
+            let open = Rc::clone(&self.rounds.borrow()[&number].open);
             wait::sleep(limit).await;
             if open.get() {
-                let error = self.barrier.borrow()[&number].stalled(limit);
+                let error = self.rounds.borrow()[&number].stalled(limit);
                 self.fail(number, error, None).await;
             }
         }
@@ -140,8 +140,8 @@ impl RootState {
         request: JoinRequest,
     ) -> std::result::Result<Option<Round>, (ControlSocket, Error)> {
         let JoinRequest { round: number, rank, size, .. } = request;
-        let mut barrier = self.barrier.borrow_mut();
-        let round = barrier.entry(number).or_insert_with(|| Round::new(size));
+        let mut rounds = self.rounds.borrow_mut();
+        let round = rounds.entry(number).or_insert_with(|| Round::new(size));
         let fault = || round.disagreement(rank, size).or_else(|| shortage(&stream, size));
         if let Some(error) = round.failure.clone().or_else(fault) {
             return Err((stream, error));
@@ -152,14 +152,14 @@ impl RootState {
             return Err((stream, Error::new(ErrorKind::Mismatch, message)));
         };
         place.insert((stream, request));
-        Ok((round.arrived.len() == size as usize).then(|| barrier.remove(&number)).flatten())
+        Ok((round.arrived.len() == size as usize).then(|| rounds.remove(&number)).flatten())
     }
 
-    async fn hand_out(self: &Rc<Self>, round: Round) {
+    async fn broadcast(self: &Rc<Self>, round: Round) {
         round.open.set(false);
-        let (streams, applications): (Vec<_>, Vec<_>) = round.arrived.into_values().unzip();
+        let (streams, requests): (Vec<_>, Vec<_>) = round.arrived.into_values().unzip();
         let peer_infos: Result<Vec<&[u8]>> =
-            applications.iter().map(|it| it.peer_info.as_deref().map_err(Error::clone)).collect();
+            requests.iter().map(|it| it.peer_info.as_deref().map_err(Error::clone)).collect();
         let table: Rc<[u8]> = match peer_infos {
             Ok(peer_infos) => table(&peer_infos).into(),
             Err(error) => {
@@ -167,15 +167,15 @@ impl RootState {
                 return self.end_round();
             }
         };
-        let sources: Vec<_> = applications.iter().map(|it| it.source.as_ref()).collect();
+        let listeners: Vec<_> = requests.iter().map(|it| it.source.as_ref()).collect();
         let left = Rc::new(Cell::new(streams.len()));
-        for (stream, referral) in streams.into_iter().zip(parents(&sources, self.netns_id)) {
-            let source = referral.and_then(|rank| sources[rank].cloned());
+        for (stream, parent) in streams.into_iter().zip(parents(&listeners, self.netns_id)) {
+            let parent = parent.and_then(|rank| listeners[rank].cloned());
             let (state, table, left) = (Rc::clone(self), Rc::clone(&table), Rc::clone(&left));
             self.tasks.spawner.spawn(async move {
                 // Errors are ignored: a rank that has died is noticed by the first peer that needs
                 // it.
-                let _ = answer(&stream, source, &table).await;
+                let _ = answer(&stream, parent, &table).await;
                 if left.replace(left.get() - 1) == 1 {
                     state.end_round();
                 }
@@ -189,9 +189,9 @@ impl RootState {
         }
     }
 
-    async fn fail(&self, number: u64, error: Error, newcomer: Option<ControlSocket>) {
-        let mut streams = Vec::from_iter(newcomer);
-        if let Some(round) = self.barrier.borrow_mut().get_mut(&number) {
+    async fn fail(&self, number: u64, error: Error, latest: Option<ControlSocket>) {
+        let mut streams = Vec::from_iter(latest);
+        if let Some(round) = self.rounds.borrow_mut().get_mut(&number) {
             round.open.set(false);
             round.failure = Some(error.clone());
             streams.extend(std::mem::take(&mut round.arrived).into_values().map(|(it, _)| it));
@@ -256,12 +256,12 @@ fn table(peer_infos: &[&[u8]]) -> Vec<u8> {
 
 async fn answer(
     stream: &ControlSocket,
-    source: Option<TreeParent>,
+    parent: Option<TreeParent>,
     table: &[u8],
 ) -> io::Result<()> {
-    let is_referred = source.is_some();
-    stream.send(&Answer::Ok(source)).await?;
-    if is_referred && stream.receive::<HasPeerInfos>().await? {
+    let has_parent = parent.is_some();
+    stream.send(&Answer::Ok(parent)).await?;
+    if has_parent && stream.receive::<HasPeerInfos>().await? {
         return Ok(());
     }
     stream.write_all(table).await

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::join::{HasPeerInfos, apply};
+use super::join::{HasPeerInfos, register};
 use super::{Endpoint, JoinRequest, Rendezvous, TreeParent, UniqueId, join};
 use crate::SocketConfig;
 use crate::base::{settings, wait};
@@ -33,7 +33,7 @@ fn assert_complete(peer_infos: &[Info], size: u32) {
 
 /// Returns the rank to which it was referred, and pretends to have got the cards there.
 async fn meet(id: &UniqueId, rank: u32, size: u32, per_host: u32) -> Option<u32> {
-    let (stream, referral) = apply(id, &request(rank, size, per_host)).await.unwrap();
+    let (stream, referral) = register(id, &request(rank, size, per_host)).await.unwrap();
     let Some(referral) = referral else {
         assert_complete(&stream.receive::<Vec<Info>>().await.unwrap(), size);
         return None;

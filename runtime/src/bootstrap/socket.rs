@@ -21,7 +21,7 @@ use crate::base::wait;
 /// This fits the peer table of a million ranks. Only authenticated callers can send a length.
 const LARGEST_MESSAGE: usize = 1 << 30;
 /// A buffer grows beyond this only as bytes arrive, so a false length allocates little.
-const TAKEN_ON_TRUST: usize = 1 << 16;
+const FIRST_ALLOCATION: usize = 1 << 16;
 
 #[derive(Debug)]
 pub(crate) struct ControlSocket(Descriptor);
@@ -122,7 +122,7 @@ impl ControlSocket {
         let mut bytes = Vec::new();
         while bytes.len() < length {
             let filled = bytes.len();
-            bytes.resize(length.min(2 * filled + TAKEN_ON_TRUST), 0);
+            bytes.resize(length.min(2 * filled + FIRST_ALLOCATION), 0);
             self.read_exact(&mut bytes[filled..]).await?;
         }
         postcard::from_bytes(&bytes).map_err(|_| Errno::EPROTO.into())

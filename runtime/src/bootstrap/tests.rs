@@ -31,10 +31,10 @@ fn connect(endpoint: &Endpoint) -> TcpStream {
 }
 
 #[test]
-fn a_crowd_of_silent_strangers_does_not_hold_up_a_rank() {
+fn many_silent_connections_do_not_hold_up_a_rank() {
     let rendezvous = Rendezvous::open(&SocketConfig::default()).unwrap();
     let (key, endpoint) = rendezvous.id().decode().unwrap();
-    let _crowd: Vec<TcpStream> = (0..560).map(|_| connect(&endpoint)).collect();
+    let _idle: Vec<TcpStream> = (0..560).map(|_| connect(&endpoint)).collect();
     let start = Instant::now();
     block_on(dial(&endpoint, &key, Route::Loopback)).unwrap();
     // Waiting out the handshake timeout of each would take ten seconds.
@@ -42,16 +42,16 @@ fn a_crowd_of_silent_strangers_does_not_hold_up_a_rank() {
 }
 
 #[test]
-fn whoever_overheard_a_greeting_gets_no_further() {
+fn a_caller_that_knows_only_the_key_id_is_refused() {
     let rendezvous = Rendezvous::open(&SocketConfig::default()).unwrap();
     let (key, endpoint) = rendezvous.id().decode().unwrap();
-    let greeting = [&handshake::MAGIC[..], &key.name.to_le_bytes(), &[1; 16]].concat();
-    let attempt = [greeting, vec![2; 32], frame(&request(0, 0, 1))].concat();
+    let hello = [&handshake::MAGIC[..], &key.name.to_le_bytes(), &[1; 16]].concat();
+    let attempt = [hello, vec![2; 32], frame(&request(0, 0, 1))].concat();
     fuzz(500, &[attempt], |bytes| {
-        let (mut stranger, mut answer) = (connect(&endpoint), Vec::new());
+        let (mut caller, mut answer) = (connect(&endpoint), Vec::new());
         // The rendezvous may hang up at any point.
-        let _ = stranger.write_all(bytes).and_then(|()| stranger.shutdown(Shutdown::Write));
-        let _ = stranger.read_to_end(&mut answer);
+        let _ = caller.write_all(bytes).and_then(|()| caller.shutdown(Shutdown::Write));
+        let _ = caller.read_to_end(&mut answer);
         // The answer has at most a verdict, a nonce and a proof, and never the confirmation.
         assert!(answer.len() <= 1 + 16 + 32);
         answer.len() > 1
@@ -60,7 +60,7 @@ fn whoever_overheard_a_greeting_gets_no_further() {
 }
 
 #[test]
-fn garbled_applications_leave_the_rendezvous_serving() {
+fn garbled_join_requests_leave_the_rendezvous_serving() {
     let examples = [request(1, 0, 1), request(2, 0, 2), request(2, 1, 2)];
     let hasty = JoinRequest { limit: Some(Duration::ZERO), ..request(3, 1, 3) };
     let examples: Vec<_> =

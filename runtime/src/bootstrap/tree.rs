@@ -23,11 +23,11 @@ pub(crate) struct TreeParent {
 
 /// Returns each rank's parent, which is a lower rank, or `None` for the root. `root_netns` is the
 /// root's network namespace.
-pub(super) fn parents(sources: &[Option<&TreeParent>], home: u64) -> Vec<Option<usize>> {
+pub(super) fn parents(listeners: &[Option<&TreeParent>], root_netns: u64) -> Vec<Option<usize>> {
     let (mut firsts, mut first_of) = (Vec::new(), HashMap::new());
-    let refer = |(rank, source): (usize, &Option<&TreeParent>)| {
-        let netns_id = source.as_ref()?.endpoint.netns_id;
-        if sources.len() <= MOST_SERVED || netns_id == home {
+    let parent_of = |(rank, listener): (usize, &Option<&TreeParent>)| {
+        let netns_id = listener.as_ref()?.endpoint.netns_id;
+        if listeners.len() <= MOST_SERVED || netns_id == root_netns {
             return None;
         }
         let first = *first_of.entry(netns_id).or_insert(rank);
@@ -38,5 +38,5 @@ pub(super) fn parents(sources: &[Option<&TreeParent>], home: u64) -> Vec<Option<
         firsts.push(rank);
         parent
     };
-    sources.iter().enumerate().map(refer).collect()
+    listeners.iter().enumerate().map(parent_of).collect()
 }

@@ -36,7 +36,7 @@ pub(super) async fn serve(socket: ControlSocket, shared: &CommShared) -> io::Res
         }
         Request::PeerInfos => socket.send(&shared.peers().infos).await,
         Request::MapBuffer(number) => {
-            let Some(buffer) = buffers::lendable(number) else { return Ok(()) };
+            let Some(buffer) = buffers::export(number) else { return Ok(()) };
             socket.send(&(buffer.bytes, buffer.live)).await?;
             socket.send_file(buffer.file.as_fd()).await
         }

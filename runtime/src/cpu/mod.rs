@@ -124,7 +124,7 @@ impl CpuExecutor {
     async unsafe fn run_plan(&mut self, task: &Task<'_>, algorithm: &Algorithm) -> Result<()> {
         if !self.programs.contains_key(algorithm) {
             let nodes = self.connections.scope.nodes(task.ctx.shared.peers());
-            let plan = algorithm.plan(&nodes, task.rank).expect("direct paths need a board");
+            let plan = algorithm.plan(&nodes, task.rank).expect("direct paths need shared memory");
             let program =
                 Program::connect(plan, is_custom(algorithm), &mut self.connections, task.ctx)
                     .await?;

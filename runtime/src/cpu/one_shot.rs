@@ -5,7 +5,7 @@
 use rcx_algorithms::Collective;
 
 use super::Task;
-use super::shm_barrier::{NOTE_BYTES, ShmBarrier};
+use super::shm_barrier::{INLINE_BYTES, ShmBarrier};
 use super::shm_coll::ShmColl;
 use super::store_mode::StoreMode;
 use super::tiles::{LONGEST_PIECE, TILE_BYTES, Tile};
@@ -14,19 +14,19 @@ use crate::Result;
 use crate::base::lock_free::SLOT_BYTES;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Route {
-    Note,
+enum BufferKind {
+    Inline,
     Slot,
-    Cells,
+    Pair,
 }
 
-struct Shot<'a> {
+struct OneShot<'a> {
     task: &'a Task<'a>,
-    route: Route,
+    kind: BufferKind,
     /// True if the input has a block for each rank.
-    is_dealt: bool,
-    giving: StoreMode,
-    taking: StoreMode,
+    has_block_per_rank: bool,
+    input_stores: StoreMode,
+    output_stores: StoreMode,
 }
 
 /// The same range of bytes in each block.
@@ -45,13 +45,14 @@ pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Resul
         // SAFETY: the task's buffers are valid.
         return unsafe { run_in_slices(shm_coll, task) }.await;
     }
-    let (shot, all) = (Shot::new(task), Part { in_block: 0, in_slice: 0, bytes: task.block_bytes });
+    let (shot, all) =
+        (OneShot::new(task), Part { in_block: 0, in_slice: 0, bytes: task.block_bytes });
     // SAFETY: the task's buffers are valid, the chosen buffer kind holds the whole block, and the
     // barrier separates the writes from the reads.
     unsafe {
-        shot.give(&shm_coll.barrier, all);
-        shm_coll.meet(task.ctx).await?;
-        shot.take(&shm_coll.barrier, None, all);
+        shot.write_input(&shm_coll.barrier, all);
+        shm_coll.sync(task.ctx).await?;
+        shot.read_output(&shm_coll.barrier, None, all);
     }
     Ok(())
 }
@@ -62,10 +63,11 @@ async unsafe fn run_in_slices(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result
     let block = task.block_bytes;
     // In a rooted collective data moves one way, and a cached store would first have to invalidate
     // the readers' copies of each line.
-    let giving = StoreMode::streamed_if(task.collective.has_root() && !task.arithmetic.scales());
-    let shot = Shot { giving, taking: task.output_stores(), ..Shot::new(task) };
-    let slice = match shot.route {
-        Route::Cells => shm_coll.barrier.cell_bytes().min(LONGEST_PIECE),
+    let input_stores =
+        StoreMode::streamed_if(task.collective.has_root() && !task.arithmetic.scales());
+    let shot = OneShot { input_stores, output_stores: task.output_stores(), ..OneShot::new(task) };
+    let slice = match shot.kind {
+        BufferKind::Pair => shm_coll.barrier.pair_buf_bytes().min(LONGEST_PIECE),
         _ => SLOT_BYTES,
     };
     let part = |start: usize, in_slice: usize, most: usize| {
@@ -74,59 +76,63 @@ async unsafe fn run_in_slices(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result
     };
     // In place, these collectives would overwrite an input that peers are still reading.
     let overwrites = matches!(task.collective, Collective::AllReduce | Collective::AllToAll);
-    shm_coll.zero_copy.offer(&shm_coll.barrier, task, !(task.is_in_place && overwrites));
-    let gives = !shm_coll.zero_copy.is_lending();
-    if gives {
+    shm_coll.zero_copy.publish(&shm_coll.barrier, task, !(task.is_in_place && overwrites));
+    let writes = !shm_coll.zero_copy.is_sharing();
+    if writes {
         // SAFETY: the task's buffers are valid, and a part lies within a block and a shared buffer.
-        unsafe { shot.give(&shm_coll.barrier, part(0, 0, slice)) };
+        unsafe { shot.write_input(&shm_coll.barrier, part(0, 0, slice)) };
     }
-    giving.settle();
-    shm_coll.meet(task.ctx).await?;
-    let has_loans = shm_coll.zero_copy.accept(&shm_coll.barrier, task).await?;
+    input_stores.fence();
+    shm_coll.sync(task.ctx).await?;
+    let any_zero_copy = shm_coll.zero_copy.map_peers(&shm_coll.barrier, task).await?;
     for start in (0..block).step_by(slice) {
         let is_last = start + slice >= block;
-        let is_plain = shot.taking == StoreMode::Cached && !task.arithmetic.scales();
-        let tile = if is_plain && (is_last || !gives) { slice } else { TILE_BYTES };
+        let is_plain = shot.output_stores == StoreMode::Cached && !task.arithmetic.scales();
+        let tile = if is_plain && (is_last || !writes) { slice } else { TILE_BYTES };
         for at in (0..slice.min(block - start)).step_by(tile) {
             // SAFETY: the task's buffers are valid, a part lies within a block and a shared buffer,
             // and all ranks have written this slice. Only an unscaled, cached read is longer than a
             // tile.
             unsafe {
-                shot.take(&shm_coll.barrier, Some(&shm_coll.zero_copy), part(start, at, tile));
-                if gives && !is_last {
-                    shot.give(&shm_coll.barrier, part(start + slice, at, tile));
+                shot.read_output(
+                    &shm_coll.barrier,
+                    Some(&shm_coll.zero_copy),
+                    part(start, at, tile),
+                );
+                if writes && !is_last {
+                    shot.write_input(&shm_coll.barrier, part(start + slice, at, tile));
                 }
             }
         }
-        giving.settle();
-        shot.taking.settle();
+        input_stores.fence();
+        shot.output_stores.fence();
         // A rank whose input is read in place must learn that all peers have finished reading.
-        if !is_last || has_loans {
-            shm_coll.meet(task.ctx).await?;
+        if !is_last || any_zero_copy {
+            shm_coll.sync(task.ctx).await?;
         }
     }
-    if has_loans {
-        shm_coll.meet(task.ctx).await?;
+    if any_zero_copy {
+        shm_coll.sync(task.ctx).await?;
     }
     Ok(())
 }
 
-impl<'a> Shot<'a> {
+impl<'a> OneShot<'a> {
     #[inline]
     fn new(task: &'a Task<'a>) -> Self {
         let blocks = task.collective.input_blocks(task.ranks) as usize;
-        let route = match task.collective {
-            _ if task.block_bytes * blocks <= NOTE_BYTES => Route::Note,
-            Collective::Broadcast => Route::Slot,
-            Collective::AllReduce | Collective::AllGather if task.ranks > 2 => Route::Slot,
-            _ => Route::Cells,
+        let kind = match task.collective {
+            _ if task.block_bytes * blocks <= INLINE_BYTES => BufferKind::Inline,
+            Collective::Broadcast => BufferKind::Slot,
+            Collective::AllReduce | Collective::AllGather if task.ranks > 2 => BufferKind::Slot,
+            _ => BufferKind::Pair,
         };
         Self {
             task,
-            route,
-            is_dealt: blocks > 1,
-            giving: StoreMode::Cached,
-            taking: StoreMode::Cached,
+            kind,
+            has_block_per_rank: blocks > 1,
+            input_stores: StoreMode::Cached,
+            output_stores: StoreMode::Cached,
         }
     }
 
@@ -135,7 +141,7 @@ impl<'a> Shot<'a> {
     /// # Safety
     /// The task's buffers are valid, and the part lies within a block and a shared buffer.
     #[inline]
-    unsafe fn give(&self, barrier: &ShmBarrier, part: Part) {
+    unsafe fn write_input(&self, barrier: &ShmBarrier, part: Part) {
         let task = self.task;
         if task.input.is_null() {
             return;
@@ -144,24 +150,28 @@ impl<'a> Shot<'a> {
         // if the whole input fits.
         let put = |place: *mut u8, index: usize, bytes: usize| unsafe {
             let input = task.input.add(index * task.block_bytes + part.in_block);
-            match self.giving {
+            match self.input_stores {
                 StoreMode::Cached => task.arithmetic.load(place.add(part.in_slice), input, bytes),
                 stores => stores.copy(place.add(part.in_slice), input, bytes),
             }
         };
-        match (self.route, task.collective) {
-            (Route::Note, _) if self.is_dealt => {
-                put(barrier.next_note(), 0, part.bytes * task.ranks as usize);
+        match (self.kind, task.collective) {
+            (BufferKind::Inline, _) if self.has_block_per_rank => {
+                put(barrier.next_inline_data(), 0, part.bytes * task.ranks as usize);
             }
-            (Route::Note, _) => put(barrier.next_note(), 0, part.bytes),
-            (Route::Slot, _) => put(barrier.next_slot(), 0, part.bytes),
+            (BufferKind::Inline, _) => put(barrier.next_inline_data(), 0, part.bytes),
+            (BufferKind::Slot, _) => put(barrier.next_slot(), 0, part.bytes),
             (_, Collective::Reduce | Collective::Gather) if task.rank == task.root => {}
             (_, Collective::Reduce | Collective::Gather) => {
-                put(barrier.cell(task.root as usize), 0, part.bytes);
+                put(barrier.pair_buf(task.root as usize), 0, part.bytes);
             }
             _ => {
                 for peer in task.peers() {
-                    put(barrier.cell(peer), if self.is_dealt { peer } else { 0 }, part.bytes);
+                    put(
+                        barrier.pair_buf(peer),
+                        if self.has_block_per_rank { peer } else { 0 },
+                        part.bytes,
+                    );
                 }
             }
         }
@@ -174,18 +184,19 @@ impl<'a> Shot<'a> {
     /// ranks have written it. It is at most a tile if the input is scaled or the output is
     /// streamed.
     #[inline]
-    unsafe fn take(&self, barrier: &ShmBarrier, zero_copy: Option<&ZeroCopy>, part: Part) {
+    unsafe fn read_output(&self, barrier: &ShmBarrier, zero_copy: Option<&ZeroCopy>, part: Part) {
         let (task, rank) = (self.task, self.task.rank as usize);
         if task.output.is_null() {
             return;
         }
-        let in_input = part.in_block + if self.is_dealt { rank * task.block_bytes } else { 0 };
+        let in_input =
+            part.in_block + if self.has_block_per_rank { rank * task.block_bytes } else { 0 };
         let own = task.input.wrapping_add(in_input);
-        let from = |peer: usize| match (zero_copy.and_then(|it| it.input_of(peer)), self.route) {
+        let from = |peer: usize| match (zero_copy.and_then(|it| it.input_of(peer)), self.kind) {
             (Some(input), _) => input.wrapping_add(in_input),
-            (_, Route::Note) => barrier.note_of(peer).wrapping_add(in_input),
-            (_, Route::Slot) => barrier.slot_of(peer).wrapping_add(part.in_slice),
-            (_, Route::Cells) => barrier.cell(peer).wrapping_add(part.in_slice),
+            (_, BufferKind::Inline) => barrier.inline_data_of(peer).wrapping_add(in_input),
+            (_, BufferKind::Slot) => barrier.slot_of(peer).wrapping_add(part.in_slice),
+            (_, BufferKind::Pair) => barrier.pair_buf(peer).wrapping_add(part.in_slice),
         };
         // SAFETY: all ranks made the same call, so each source holds this part. In place, the
         // output overwrites only input that has been copied to shared memory or is `own`.
@@ -193,23 +204,23 @@ impl<'a> Shot<'a> {
             let output = |index: usize| task.output.add(index * task.block_bytes + part.in_block);
             match task.collective {
                 Collective::AllGather | Collective::AllToAll | Collective::Gather => {
-                    self.taking.copy(output(rank), own, part.bytes);
+                    self.output_stores.copy(output(rank), own, part.bytes);
                     for peer in task.peers() {
-                        self.taking.copy(output(peer), from(peer), part.bytes);
+                        self.output_stores.copy(output(peer), from(peer), part.bytes);
                     }
                 }
                 Collective::Broadcast | Collective::Scatter => {
                     let root = task.root as usize;
                     let source = if rank == root { own } else { from(root) };
-                    self.taking.copy(output(0), source, part.bytes);
+                    self.output_stores.copy(output(0), source, part.bytes);
                 }
-                _ if self.taking == StoreMode::Cached => {
-                    task.fold(output(0), own, from, part.bytes)
+                _ if self.output_stores == StoreMode::Cached => {
+                    task.reduce(output(0), own, from, part.bytes)
                 }
                 _ => {
                     let mut result = Tile::new();
-                    task.fold(result.start(), own, from, part.bytes);
-                    self.taking.copy(output(0), result.start(), part.bytes);
+                    task.reduce(result.start(), own, from, part.bytes);
+                    self.output_stores.copy(output(0), result.start(), part.bytes);
                 }
             }
         }

@@ -105,10 +105,10 @@ fn next_slice(task: &Task<'_>, remaining: usize, chunks: usize, longest: usize) 
 fn longest_slice(task: &Task<'_>, shape: &Shape) -> Result<usize> {
     let element = task.arithmetic.element_bytes();
     // A depth of 1 would allow messages of half a connection's buffer, which are slower over TCP.
-    let on_wire = largest_message(shape.depth.max(2)) / shape.widest_message.max(1) as usize;
-    if on_wire < element {
+    let in_message = largest_message(shape.depth.max(2)) / shape.widest_message.max(1) as usize;
+    if in_message < element {
         return Err(Error::usage(format!(
-            "the schedule needs {} messages of {} chunks in flight, more than a link holds; use \
+            "the schedule needs {} messages of {} chunks in flight, more than a connection holds; use \
              one with smaller steps",
             shape.depth, shape.widest_message
         )));
@@ -116,7 +116,7 @@ fn longest_slice(task: &Task<'_>, shape: &Shape) -> Result<usize> {
     let may_stage = task.arithmetic.scales() || !(shape.in_place && shape.out_of_place);
     let staged = task.collective.blocks(task.ranks) as usize * shape.chunks_per_block as usize;
     let in_workspace = (shape.scratch_chunks as usize).max(if may_stage { staged } else { 1 });
-    let bytes = on_wire.min((MOST_WORKSPACE / in_workspace).max(element));
+    let bytes = in_message.min((MOST_WORKSPACE / in_workspace).max(element));
     let unit = if bytes >= LINE { LINE } else { element };
     Ok(bytes / unit * unit)
 }

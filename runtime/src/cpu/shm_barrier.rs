@@ -19,7 +19,7 @@ use crate::Signature;
 use crate::base::lock_free::{AtomicU64, Guarded, SLOT_BYTES};
 use crate::base::wait::SleepFlags;
 
-pub(super) const NOTE_BYTES: usize = 32;
+pub(super) const INLINE_BYTES: usize = 32;
 /// Cores fetch lines in pairs.
 const TWO_LINES: usize = 128;
 
@@ -29,17 +29,17 @@ struct RankFlag {
     /// Storing the round publishes the other fields, and the round's slot and pair buffers.
     round: AtomicU64,
     signature: Guarded<Signature>,
-    note: UnsafeCell<[u8; NOTE_BYTES]>,
+    inline_data: UnsafeCell<[u8; INLINE_BYTES]>,
 }
 
 /// One rank's view of the shared memory: the sleep flags, two rank flags and two slots for each
 /// rank, and a square of pair buffers.
 pub(super) struct ShmBarrier {
     sleep_flags: *const SleepFlags,
-    posts: *const RankFlag,
+    flags: *const RankFlag,
     slots: *mut u8,
-    cells: *mut u8,
-    cell_bytes: usize,
+    pair_bufs: *mut u8,
+    pair_buf_bytes: usize,
     rank: usize,
     ranks: usize,
     /// The last round at which this rank arrived.
@@ -59,30 +59,31 @@ impl ShmBarrier {
     pub(super) fn bytes(ranks: usize) -> usize {
         size_of::<SleepFlags>()
             + 2 * ranks * (size_of::<RankFlag>() + SLOT_BYTES)
-            + ranks * ranks * (cell_bytes(ranks) + TWO_LINES)
+            + ranks * ranks * (pair_buf_bytes(ranks) + TWO_LINES)
     }
 
     /// # Safety
     /// `memory` is aligned, has [`Self::bytes`] bytes that began as zeros, and outlives the result.
     /// Each of the 2 to 64 ranks has one view of it, and waits for all others after each arrival.
     pub(super) unsafe fn new(memory: *mut u8, rank: usize, ranks: usize) -> Self {
-        let posts = memory.wrapping_add(size_of::<SleepFlags>());
-        let slots = posts.wrapping_add(2 * ranks * size_of::<RankFlag>());
-        let cells = slots.wrapping_add(2 * ranks * SLOT_BYTES);
-        let (sleep_flags, posts, cell_bytes) = (memory.cast(), posts.cast(), cell_bytes(ranks));
-        Self { sleep_flags, posts, slots, cells, cell_bytes, rank, ranks, round: 0 }
+        let flags = memory.wrapping_add(size_of::<SleepFlags>());
+        let slots = flags.wrapping_add(2 * ranks * size_of::<RankFlag>());
+        let pair_bufs = slots.wrapping_add(2 * ranks * SLOT_BYTES);
+        let (sleep_flags, flags, pair_buf_bytes) =
+            (memory.cast(), flags.cast(), pair_buf_bytes(ranks));
+        Self { sleep_flags, flags, slots, pair_bufs, pair_buf_bytes, rank, ranks, round: 0 }
     }
 
     #[inline]
-    pub(super) fn next_note(&self) -> *mut u8 {
-        self.post_of(self.rank, self.round + 1).note.get().cast()
+    pub(super) fn next_inline_data(&self) -> *mut u8 {
+        self.flag_of(self.rank, self.round + 1).inline_data.get().cast()
     }
 
     /// Returns a peer's inline data of the last round. With two ranks, this rank's next inline data
     /// goes to the same address.
     #[inline]
-    pub(super) fn note_of(&self, peer: usize) -> *const u8 {
-        self.post_of(peer, self.round).note.get().cast()
+    pub(super) fn inline_data_of(&self, peer: usize) -> *const u8 {
+        self.flag_of(peer, self.round).inline_data.get().cast()
     }
 
     #[inline]
@@ -99,23 +100,23 @@ impl ShmBarrier {
     /// Returns the buffer that holds what `peer` wrote for this rank in the last round. This rank
     /// writes its data for `peer` there in the next.
     #[inline]
-    pub(super) fn cell(&self, peer: usize) -> *mut u8 {
+    pub(super) fn pair_buf(&self, peer: usize) -> *mut u8 {
         let (row, column) =
             if self.round.is_multiple_of(2) { (peer, self.rank) } else { (self.rank, peer) };
         // The gap keeps the buffers that one reduction reads out of the same cache set.
-        self.cells.wrapping_add((row * self.ranks + column) * (self.cell_bytes + TWO_LINES))
+        self.pair_bufs.wrapping_add((row * self.ranks + column) * (self.pair_buf_bytes + TWO_LINES))
     }
 
     #[inline]
-    pub(super) fn cell_bytes(&self) -> usize {
-        self.cell_bytes
+    pub(super) fn pair_buf_bytes(&self) -> usize {
+        self.pair_buf_bytes
     }
 
     /// Arrives at the next round. No buffer may be read or written until all ranks have arrived.
     #[inline]
-    pub(super) fn post(&mut self, signature: &Signature) -> Missing {
+    pub(super) fn arrive(&mut self, signature: &Signature) -> Missing {
         self.round += 1;
-        let own = self.post_of(self.rank, self.round);
+        let own = self.flag_of(self.rank, self.round);
         // SAFETY: all peers have arrived at the round before, so none still reads this flag.
         unsafe { own.signature.write(*signature) };
         own.round.store(self.round, Release);
@@ -131,11 +132,11 @@ impl ShmBarrier {
         verify: impl Fn(u32, &Signature) -> Result<(), E>,
     ) -> Option<Result<(), E>> {
         for peer in missing.ranks() {
-            let post = self.post_of(peer as usize, self.round);
-            if post.round.load(Acquire) == self.round {
+            let flag = self.flag_of(peer as usize, self.round);
+            if flag.round.load(Acquire) == self.round {
                 // SAFETY: the peer does not write this signature again until this rank arrives at
                 // the next round.
-                if let Err(error) = verify(peer, &unsafe { post.signature.read() }) {
+                if let Err(error) = verify(peer, &unsafe { flag.signature.read() }) {
                     return Some(Err(error));
                 }
                 missing.0 &= !(1 << peer);
@@ -149,30 +150,30 @@ impl ShmBarrier {
     /// Sleeping ranks can continue only once all have arrived, so the rank that sees this calls
     /// `wake` for each.
     #[inline]
-    pub(super) fn look<T>(
+    pub(super) fn poll<T>(
         &self,
         try_wait: impl FnMut() -> Option<T>,
         wake: impl FnMut(usize),
     ) -> Option<T> {
         // SAFETY: the memory starts with the sleep flags, aligned and zeroed.
         let sleep_flags = unsafe { &*self.sleep_flags };
-        sleep_flags.look(self.rank, try_wait).inspect(|_| sleep_flags.wake_others(self.rank, wake))
+        sleep_flags.poll(self.rank, try_wait).inspect(|_| sleep_flags.wake_others(self.rank, wake))
     }
 
     #[inline]
-    fn post_of(&self, rank: usize, round: u64) -> &RankFlag {
+    fn flag_of(&self, rank: usize, round: u64) -> &RankFlag {
         debug_assert!(rank < self.ranks);
         let turn = round as usize % 2;
         // With two ranks each flag has one reader, so they are swapped like the pair buffers.
         let index = if self.ranks == 2 { rank ^ turn } else { 2 * rank + turn };
         // SAFETY: the memory has two zeroed flags for each rank, and all their fields are atomics
         // or `UnsafeCell`s.
-        unsafe { &*self.posts.add(index) }
+        unsafe { &*self.flags.add(index) }
     }
 }
 
 /// Returns the size of a pair buffer. A rank's pair buffers together are as large as its two slots.
-fn cell_bytes(ranks: usize) -> usize {
+fn pair_buf_bytes(ranks: usize) -> usize {
     (2 * SLOT_BYTES / ranks).next_multiple_of(TWO_LINES)
 }
 

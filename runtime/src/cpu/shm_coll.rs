@@ -18,12 +18,12 @@ use crate::transport::{CallControl, SHM_COLL_CHANNEL};
 pub(super) const MOST_RANKS: usize = 64;
 /// The barrier is polled this often, about a microsecond, before returning to the poll loop, whose
 /// overhead would delay a short call.
-const QUICK_LOOKS: u32 = 48;
+const QUICK_POLLS: u32 = 48;
 
 pub(super) struct ShmColl {
     pub(super) barrier: ShmBarrier,
     pub(super) zero_copy: ZeroCopy,
-    quick_looks: u32,
+    quick_polls: u32,
     _memory: SharedMemory,
 }
 
@@ -38,33 +38,33 @@ impl ShmColl {
         let channel = SHM_COLL_CHANNEL.wrapping_add(scope.first_channel);
         let memory = shared
             .connector(None)
-            .share_on_host(c"rcx-board", channel, ShmBarrier::bytes(ranks))
+            .share_on_host(c"rcx-shm-coll", channel, ShmBarrier::bytes(ranks))
             .await?;
         // SAFETY: the mapping is new, has that size and lives as long as the barrier. `sync` waits
         // for all ranks after each arrival.
         let barrier = unsafe { ShmBarrier::new(memory.at(0), rank, ranks) };
-        let quick_looks = if peers.spin_policy() == SpinPolicy::Spin { QUICK_LOOKS } else { 0 };
-        Ok(Some(Self { barrier, zero_copy: ZeroCopy::new(ranks), quick_looks, _memory: memory }))
+        let quick_polls = if peers.spin_policy() == SpinPolicy::Spin { QUICK_POLLS } else { 0 };
+        Ok(Some(Self { barrier, zero_copy: ZeroCopy::new(ranks), quick_polls, _memory: memory }))
     }
 
     /// Publishes what this rank has written, and waits for all other ranks to do the same.
     #[inline]
-    pub(super) fn meet(&mut self, ctx: CallCtx<'_>) -> impl Future<Output = Result<()>> {
+    pub(super) fn sync(&mut self, ctx: CallCtx<'_>) -> impl Future<Output = Result<()>> {
         let CallCtx { shared, signature } = ctx;
-        let mut missing = self.barrier.post(signature);
-        let (mut quick_looks, mut has_waited) = (self.quick_looks, false);
+        let mut missing = self.barrier.arrive(signature);
+        let (mut quick_polls, mut has_waited) = (self.quick_polls, false);
         poll_fn(move |_| {
             let verify = |peer, theirs: &_| ctx.check_signature(peer, theirs);
             let wake =
                 |rank: usize| shared.doorbell.notify_other(shared.peers().infos[rank].doorbell);
             let try_wait = || loop {
                 match self.barrier.try_wait(&mut missing, verify) {
-                    None if quick_looks > 0 => quick_looks -= 1,
+                    None if quick_polls > 0 => quick_polls -= 1,
                     outcome => break outcome,
                 }
                 std::hint::spin_loop();
             };
-            if let Some(outcome) = self.barrier.look(try_wait, wake) {
+            if let Some(outcome) = self.barrier.poll(try_wait, wake) {
                 return Poll::Ready(outcome);
             }
             if !std::mem::replace(&mut has_waited, true) {

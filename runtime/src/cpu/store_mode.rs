@@ -32,7 +32,7 @@ impl StoreMode {
 
     /// Orders the copies so far before all later stores.
     #[inline]
-    pub(super) fn settle(self) {
+    pub(super) fn fence(self) {
         #[cfg(target_arch = "x86_64")]
         if self == Self::Streamed {
             // SAFETY: every x86-64 CPU has `sfence`.

@@ -57,7 +57,7 @@ impl Task<'_> {
     /// All pointers are valid for `bytes`, which is at most a tile if the input is scaled. The
     /// target equals an operand or does not overlap it.
     #[inline]
-    pub(super) unsafe fn fold(
+    pub(super) unsafe fn reduce(
         &self,
         target: *mut u8,
         mut own: *const u8,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::layout::Record;
 use crate::Signature;
 
-pub const PEERS_SHOWN: usize = 32;
+pub const PEER_SLOTS: usize = 32;
 /// A snapshot includes the latest call whose number is a multiple of this, so that ranks that were
 /// read at different moments have a call in common.
 const MILESTONE: u64 = 512;
@@ -37,7 +37,7 @@ pub struct Messages {
 pub struct CallHistory {
     is_open: AtomicBool,
     hides_peers: AtomicBool,
-    slots: [Slot; PEERS_SHOWN],
+    slots: [Slot; PEER_SLOTS],
 }
 
 #[repr(C)]
@@ -66,14 +66,14 @@ impl CallHistory {
     }
 
     /// Writes a slot. Only one thread may call it at a time.
-    pub fn show(&self, slot: usize, messages: &Messages) {
+    pub fn write_slot(&self, slot: usize, messages: &Messages) {
         let Messages { peer, sent: Signature([a, b, c]), received: Signature([d, e, f]) } =
             *messages;
         let Slot { version, words } = &self.slots[slot];
         let before = version.load(Relaxed);
         version.store(before + 1, Relaxed);
-        for (place, word) in words.iter().zip([peer.into(), a, b, c, d, e, f]) {
-            place.store(word, Release);
+        for (cell, word) in words.iter().zip([peer.into(), a, b, c, d, e, f]) {
+            cell.store(word, Release);
         }
         version.store(before + 2, Release);
     }
@@ -94,15 +94,15 @@ impl History {
     /// Reads up to `calls` collectives, the last being number `entered`. Returns `None` unless the
     /// communicator is interposed.
     pub(super) fn read(record: &Record, entered: u64, calls: u64) -> Option<Self> {
-        let ledger = Some(&record.ledger).filter(|it| it.is_open.load(Relaxed))?;
+        let call_history = Some(&record.call_history).filter(|it| it.is_open.load(Relaxed))?;
         let first = entered.saturating_sub(calls) + 1;
         let milestone = Some(entered - entered % MILESTONE).filter(|&it| it < first);
         let numbers = milestone.into_iter().chain(first..=entered);
-        let used = ledger.slots.iter().take_while(|slot| slot.version.load(Relaxed) > 0);
+        let used = call_history.slots.iter().take_while(|slot| slot.version.load(Relaxed) > 0);
         let slots: Vec<Option<Messages>> = used.map(Slot::read).collect();
         Some(Self {
             collectives: numbers.filter_map(|number| record.recall(number)).collect(),
-            has_all_peers: !slots.contains(&None) && !ledger.hides_peers.load(Acquire),
+            has_all_peers: !slots.contains(&None) && !call_history.hides_peers.load(Acquire),
             messages: slots.into_iter().flatten().collect(),
         })
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use super::call_history::CallHistory;
-use super::trace::Ring;
+use super::trace::TraceRing;
 use crate::Signature;
 use crate::types::signature::MOST_RANKS;
 
@@ -22,7 +22,7 @@ pub(super) struct Layout {
     pub(super) blocked_threads: AtomicU32,
     pub(super) failure: SeqlockCell<2048>,
     pub(super) records: [Record; RECORDS],
-    pub(super) trace: Ring,
+    pub(super) trace: TraceRing,
     /// A bit for each rank of the job whose host the head has declared lost. The agent sets them.
     pub(super) lost: [AtomicU8; MOST_RANKS as usize / 8],
 }
@@ -49,7 +49,7 @@ pub(super) struct Record {
     /// Counts the polls of the wait in `awaited` that found nothing.
     pub(super) idle_polls: AtomicU64,
     pub(super) awaited: SeqlockCell<1024>,
-    pub(super) ledger: CallHistory,
+    pub(super) call_history: CallHistory,
     recent: [[AtomicU64; 3]; RECENT_CALLS],
     /// The call number and the stream ID of each recent collective on a GPU.
     streams: [[AtomicU64; 2]; RECENT_CALLS],

@@ -35,7 +35,7 @@ pub enum Step {
 }
 
 #[repr(C)]
-pub(super) struct Ring {
+pub(super) struct TraceRing {
     pub(super) is_wanted: AtomicBool,
     written: AtomicU64,
     slots: [Slot; SLOTS],
@@ -44,11 +44,11 @@ pub(super) struct Ring {
 #[repr(C)]
 struct Slot {
     /// The event's index plus one, or 0 while it is being written.
-    stamp: AtomicU64,
+    version: AtomicU64,
     words: [AtomicU64; 7],
 }
 
-impl Ring {
+impl TraceRing {
     #[cold]
     pub(super) fn push(&self, communicator: u64, step: Step) {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
@@ -63,11 +63,11 @@ impl Ring {
         };
         let index = self.written.fetch_add(1, Relaxed);
         let slot = &self.slots[index as usize % SLOTS];
-        slot.stamp.store(0, Relaxed);
-        for (place, word) in slot.words.iter().zip([now, communicator, kind, value, a, b, c]) {
-            place.store(word, Release);
+        slot.version.store(0, Relaxed);
+        for (cell, word) in slot.words.iter().zip([now, communicator, kind, value, a, b, c]) {
+            cell.store(word, Release);
         }
-        slot.stamp.store(index + 1, Release);
+        slot.version.store(index + 1, Release);
     }
 
     /// Returns the events from index `next` on and the number that were lost, and advances `next`.
@@ -90,7 +90,7 @@ impl Ring {
 
     fn event(&self, index: u64) -> Option<Event> {
         let slot = &self.slots[index as usize % SLOTS];
-        let before = slot.stamp.load(Acquire);
+        let before = slot.version.load(Acquire);
         let [nanoseconds, communicator, kind, value, call @ ..] =
             slot.words.each_ref().map(|it| it.load(Acquire));
         let step = match kind {
@@ -102,7 +102,7 @@ impl Ring {
             5 => Step::Receiving(value as u32, Signature(call)),
             _ => Step::Delivered,
         };
-        let is_whole = before == index + 1 && slot.stamp.load(Relaxed) == before;
+        let is_whole = before == index + 1 && slot.version.load(Relaxed) == before;
         is_whole.then_some(Event { nanoseconds, communicator, step })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::call_history::CallHistory;
 use super::layout::{Layout, Record};
-use super::trace::Ring;
+use super::trace::TraceRing;
 use super::{Awaited, Failure, Mapping, Phase, Step};
 use crate::Signature;
 use crate::base::os::{forks, lock};
@@ -20,12 +20,12 @@ static FAILURE_WRITER: Mutex<()> = Mutex::new(());
 
 pub struct Recorder {
     page: Option<&'static Layout>,
-    record: Place,
-    trace: Option<&'static Ring>,
+    record: Storage,
+    trace: Option<&'static TraceRing>,
     forks: u32,
 }
 
-enum Place {
+enum Storage {
     InPage(&'static Record),
     /// The check for mismatches reads recent calls too, so they are recorded even without an agent.
     Private(Box<Record>),
@@ -37,8 +37,8 @@ impl Recorder {
         page.inspect(|page| wait::count_blocked_threads_in(&page.blocked_threads));
         let record = page.and_then(claim).map_or_else(
             // SAFETY: a record is all atomics, for which zeros are valid.
-            || Place::Private(unsafe { Box::new_zeroed().assume_init() }),
-            Place::InPage,
+            || Storage::Private(unsafe { Box::new_zeroed().assume_init() }),
+            Storage::InPage,
         );
         let trace = page.map(|page| &page.trace).filter(|ring| ring.is_wanted.load(Relaxed));
         Self { page, record, trace, forks: forks() }
@@ -54,8 +54,8 @@ impl Recorder {
 
     fn record(&self) -> &Record {
         match &self.record {
-            Place::InPage(record) => record,
-            Place::Private(record) => record,
+            Storage::InPage(record) => record,
+            Storage::Private(record) => record,
         }
     }
 
@@ -111,8 +111,8 @@ impl Recorder {
         self.trace(Step::Delivered);
     }
 
-    pub fn ledger(&self) -> &CallHistory {
-        &self.record().ledger
+    pub fn call_history(&self) -> &CallHistory {
+        &self.record().call_history
     }
 
     pub(crate) fn last_entered(&self) -> u64 {
@@ -177,7 +177,7 @@ fn claim(page: &'static Layout) -> Option<&'static Record> {
     }
     record.has_failed.store(0, Relaxed);
     record.forget_streams();
-    record.ledger.clear();
+    record.call_history.clear();
     record.awaited.write(&Vec::<Awaited>::new());
     Some(record)
 }

@@ -15,14 +15,14 @@ pub const RING_BYTES: usize = 256;
 pub const SLOT_BYTES: usize = 64;
 const LINE: usize = 64;
 
-pub type RankLocality = &'static Location<'static>;
+pub type Site = &'static Location<'static>;
 
 // Loom runs all threads of a model on the one that started it.
 thread_local! {
     static ATOMICS: Pool<loom::sync::atomic::AtomicU64> = const { Pool::new() };
     static CELLS: Pool<loom::cell::UnsafeCell<()>> = const { Pool::new() };
-    static ORDERED: RefCell<BTreeSet<RankLocality>> = const { RefCell::new(BTreeSet::new()) };
-    static WEAKENED: Cell<Option<RankLocality>> = const { Cell::new(None) };
+    static ORDERED: RefCell<BTreeSet<Site>> = const { RefCell::new(BTreeSet::new()) };
+    static WEAKENED: Cell<Option<Site>> = const { Cell::new(None) };
 }
 
 /// Loom objects that are created before any rank starts, because loom counts a creation as a write.
@@ -52,7 +52,7 @@ pub fn begin_execution() {
 }
 
 /// Returns the source locations at which `scenario` uses an ordering stronger than `Relaxed`.
-pub fn ordered_sites(scenario: fn()) -> BTreeSet<RankLocality> {
+pub fn ordered_sites(scenario: fn()) -> BTreeSet<Site> {
     ORDERED.take();
     WEAKENED.set(None);
     scenario();
@@ -60,7 +60,7 @@ pub fn ordered_sites(scenario: fn()) -> BTreeSet<RankLocality> {
 }
 
 /// Runs the scenario with the ordering at `site` weakened, and returns what it panicked with.
-pub fn weakening(site: RankLocality, scenario: fn()) -> std::thread::Result<()> {
+pub fn weakening(site: Site, scenario: fn()) -> std::thread::Result<()> {
     // Printing a backtrace would overflow the small stacks of loom's threads.
     static QUIET: Once = Once::new();
     QUIET.call_once(|| {
@@ -81,7 +81,7 @@ pub fn weakening(site: RankLocality, scenario: fn()) -> std::thread::Result<()> 
 fn effective(ordering: Ordering, weaker: Ordering) -> Ordering {
     let site = Location::caller();
     if ordering != Relaxed {
-        ORDERED.with_borrow_mut(|localities| localities.insert(site));
+        ORDERED.with_borrow_mut(|sites| sites.insert(site));
     }
     if WEAKENED.get() == Some(site) { weaker } else { ordering }
 }

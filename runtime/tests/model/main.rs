@@ -15,7 +15,7 @@ pub(crate) mod lock_free;
 mod ranks;
 mod scenarios;
 
-use scenarios::Route::{Cells, Note, Slot};
+use scenarios::BufferKind::{Inline, Pair, Slot};
 
 type Signature = u64;
 
@@ -43,28 +43,28 @@ fn a_ring_delivers_messages_that_wrap_around_its_data_area() {
 }
 
 #[test]
-fn a_ring_takes_the_promised_depth_without_waiting() {
+fn a_ring_takes_its_stated_depth_without_waiting() {
     scenarios::acknowledged(1);
     scenarios::acknowledged(2);
 }
 
 #[test]
-fn two_ranks_reuse_their_slots_and_swap_their_notes_and_cells() {
+fn two_ranks_reuse_their_slots_and_swap_their_inline_data_and_pair_buffers() {
     // The third round is the first to reuse a buffer.
-    for routes in [&[Note; 3], &[Slot; 3], &[Cells; 3], &[Cells, Note, Cells]] {
-        scenarios::barrier(2, routes);
+    for kinds in [&[Inline; 3], &[Slot; 3], &[Pair; 3], &[Pair, Inline, Pair]] {
+        scenarios::barrier(2, kinds);
     }
 }
 
 #[test]
 fn three_ranks_wake_each_other() {
-    scenarios::barrier(3, &[Cells, Cells]);
+    scenarios::barrier(3, &[Pair, Pair]);
 }
 
 #[test]
 fn the_check_fails_when_any_one_ordering_is_weakened() {
     let scenarios: [fn(); 2] =
-        [|| scenarios::stream(&[8, 8, 8]), || scenarios::barrier(2, &[Cells, Cells])];
+        [|| scenarios::stream(&[8, 8, 8]), || scenarios::barrier(2, &[Pair, Pair])];
     let mut tried = 0;
     for scenario in scenarios {
         for site in lock_free::ordered_sites(scenario) {

@@ -24,15 +24,15 @@ impl Host {
         self.memory.get().cast()
     }
 
-    pub fn ring_bell(&self, rank: usize) {
+    pub fn notify(&self, rank: usize) {
         self.threads[rank].get().expect("only a rank that has started can sleep").unpark();
     }
 }
 
 /// Polls `check`, and sleeps until notified each time that it finds nothing.
-pub fn wait_for<T>(mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(mut check: impl FnMut() -> Option<T>) -> T {
     loop {
-        match look() {
+        match check() {
             Some(found) => return found,
             None => thread::park(),
         }

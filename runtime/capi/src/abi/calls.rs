@@ -13,7 +13,7 @@ use rcx_runtime::{
 };
 
 use super::config::{self, NcclCollConfig};
-use super::handles::{Entry, Handle};
+use super::handles::{CommEntry, Handle};
 use super::{array, groups, require, store};
 use crate::profiler::Range;
 
@@ -46,7 +46,7 @@ impl Arguments {
     #[inline]
     pub(super) unsafe fn submit_with(
         self,
-        prepare: impl FnOnce(&Entry, DataType) -> Result<Prepared>,
+        prepare: impl FnOnce(&CommEntry, DataType) -> Result<Prepared>,
     ) -> Result<bool> {
         let prepared = self.handle.get().and_then(|entry| {
             prepare(&entry, data_type(&entry, self.data_type)?).map(|prepared| (entry, prepared))
@@ -72,9 +72,9 @@ impl Arguments {
     unsafe fn submit(
         self,
         op: c_int,
-        operation: impl FnOnce(&Entry, DataType) -> Result<Operation>,
+        operation: impl FnOnce(&CommEntry, DataType) -> Result<Operation>,
     ) -> Result<bool> {
-        let prepare = |entry: &Entry, data_type| {
+        let prepare = |entry: &CommEntry, data_type| {
             let call = self.call(operation(entry, data_type)?, data_type);
             let Some((scheduler, asked)) = &entry.scheduler else {
                 return entry.comm.prepare(call);
@@ -130,7 +130,7 @@ fn title(call: &Call) -> String {
 }
 
 #[inline]
-fn data_type(entry: &Entry, number: c_int) -> Result<DataType> {
+fn data_type(entry: &CommEntry, number: c_int) -> Result<DataType> {
     let is_fnuz = || entry.comm.gpu.as_ref().is_some_and(|gpu| gpu.has_fnuz_floats);
     match DataType::ALL[..NCCL_TYPES].get(number as usize) {
         Some(DataType::F8E4M3) if is_fnuz() => Ok(DataType::F8E4M3Fnuz),
@@ -141,7 +141,7 @@ fn data_type(entry: &Entry, number: c_int) -> Result<DataType> {
 }
 
 #[inline]
-pub(super) fn reduction(entry: &Entry, op: c_int, data_type: DataType) -> Result<Reduction> {
+pub(super) fn reduction(entry: &CommEntry, op: c_int, data_type: DataType) -> Result<Reduction> {
     if let Some(&built_in) = Reduction::BUILT_IN.get(op as usize) {
         return Ok(built_in);
     }
@@ -162,7 +162,7 @@ fn unknown_op(op: c_int) -> Error {
 ///
 /// # Safety
 /// Each array is null or has an element for each rank.
-unsafe fn pieces(entry: &Entry, arrays: [*const usize; 4]) -> Result<Operation> {
+unsafe fn pieces(entry: &CommEntry, arrays: [*const usize; 4]) -> Result<Operation> {
     let ranks = entry.comm.place()?.1 as usize;
     // SAFETY: each array is null or has `ranks` elements.
     let [input_counts, input_offsets, output_counts, output_offsets] =

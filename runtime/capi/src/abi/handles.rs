@@ -13,13 +13,13 @@ use rcx_runtime::{DataType, Error, Factor, Result};
 use super::memory::RegisteredBuffer;
 use super::scheduler::Scheduler;
 
-static ENTRIES: RwLock<BTreeMap<Handle, Arc<Entry>>> = RwLock::new(BTreeMap::new());
+static ENTRIES: RwLock<BTreeMap<Handle, Arc<CommEntry>>> = RwLock::new(BTreeMap::new());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
 pub(super) struct Handle(usize);
 
-pub(super) struct Entry {
+pub(super) struct CommEntry {
     pub(super) comm: Arc<Comm>,
     /// The ops from `ncclRedOpCreatePreMulSum`, by number.
     pub(super) ops: Mutex<BTreeMap<i32, (DataType, Factor)>>,
@@ -41,7 +41,7 @@ impl Handle {
     pub(super) fn insert(comm: Arc<Comm>) -> Result<Self> {
         let handle = Self::unique();
         let scheduler = Scheduler::shared()?.map(|it| (it, AtomicU64::new(0)));
-        let entry = Entry {
+        let entry = CommEntry {
             comm,
             ops: Mutex::default(),
             registrations: Mutex::default(),
@@ -53,12 +53,12 @@ impl Handle {
     }
 
     #[inline]
-    pub(super) fn get(self) -> Result<Arc<Entry>> {
+    pub(super) fn get(self) -> Result<Arc<CommEntry>> {
         let entry = ENTRIES.read().unwrap_or_else(PoisonError::into_inner).get(&self).cloned();
         entry.ok_or_else(|| self.unknown())
     }
 
-    pub(super) fn remove(self) -> Result<Arc<Entry>> {
+    pub(super) fn remove(self) -> Result<Arc<CommEntry>> {
         let entry = ENTRIES.write().unwrap_or_else(PoisonError::into_inner).remove(&self);
         entry.ok_or_else(|| self.unknown())
     }

@@ -19,7 +19,7 @@ const SHRINK_ABORT: c_int = 1;
 #[repr(C)]
 struct NcclUniqueId([u8; UniqueId::BYTES]);
 
-struct Recipe {
+struct NewComm {
     gpu: Option<Gpu>,
     config: Config,
     kind: InitKind,
@@ -33,21 +33,21 @@ struct Recipe {
 /// `handles` is null or has a writable element for each communicator.
 unsafe fn make(
     handles: Option<*mut Handle>,
-    recipes: impl FnOnce() -> Result<Vec<Recipe>>,
+    new_comms: impl FnOnce() -> Result<Vec<NewComm>>,
 ) -> Result<bool> {
     let _range = Range::new(|| "init");
     let mut stored = Vec::new();
     let work = handles.map_or(Ok(()), |it| require(it)).and_then(|()| {
-        let start = |(index, recipe): (usize, Recipe)| {
-            let comm = Comm::new(recipe.gpu, recipe.config)?;
+        let start = |(index, new_comm): (usize, NewComm)| {
+            let comm = Comm::new(new_comm.gpu, new_comm.config)?;
             if let Some(handles) = handles {
                 stored.push(Handle::insert(Arc::clone(&comm))?);
                 // SAFETY: `handles` is not null, and has an element for each communicator.
                 unsafe { handles.add(index).write(stored[index]) };
             }
-            Ok(GroupOp::Init(comm, recipe.kind))
+            Ok(GroupOp::Init(comm, new_comm.kind))
         };
-        recipes()?.into_iter().enumerate().map(start).collect()
+        new_comms()?.into_iter().enumerate().map(start).collect()
     });
     // SAFETY: an init uses no buffers.
     unsafe { groups::submit(work) }.inspect_err(|_| {
@@ -74,7 +74,7 @@ unsafe fn join(
         make(Some(handle), || {
             default_to_first_gpu();
             let (gpu, config) = (Gpu::current()?, config::read(config, Config::default())?);
-            Ok(vec![Recipe { gpu, config, kind: InitKind::Given(args()?) }])
+            Ok(vec![NewComm { gpu, config, kind: InitKind::Given(args()?) }])
         })
     }
 }
@@ -94,7 +94,7 @@ unsafe fn derive(
         make(handle, || {
             let parent = &parent.get()?.comm;
             let config = config::read(config, parent.config)?;
-            Ok(vec![Recipe { gpu: parent.gpu.clone(), config, kind: kind(parent)? }])
+            Ok(vec![NewComm { gpu: parent.gpu.clone(), config, kind: kind(parent)? }])
         })
     }
 }
@@ -147,20 +147,20 @@ export! {
     }
 
     fn ncclCommInitAll(handles: *mut Handle, ranks: c_int, devices: *const c_int) {
-        let recipes = || {
+        let new_comms = || {
             // SAFETY: a null config is never dereferenced.
             let config = unsafe { config::read(std::ptr::null(), Config::default()) }?;
             let id = UniqueId::new()?;
-            let recipe = |rank: c_int| {
+            let new_comm = |rank: c_int| {
                 let kind = InitKind::Given(args(NcclUniqueId(*id.as_bytes()), rank, ranks)?);
                 // SAFETY: a list of devices has `ranks` elements, and `rank` is less than that.
                 let device = if devices.is_null() { rank } else { unsafe { *devices.add(rank as usize) } };
-                Ok(Recipe { gpu: Gpu::with_ordinal(device)?, config, kind })
+                Ok(NewComm { gpu: Gpu::with_ordinal(device)?, config, kind })
             };
-            (0..ranks.max(1)).map(recipe).collect::<Result<_>>().inspect_err(|_| id.close_if_made_here())
+            (0..ranks.max(1)).map(new_comm).collect::<Result<_>>().inspect_err(|_| id.close_if_made_here())
         };
         // SAFETY: NCCL's API requires `handles` to have an element for each rank.
-        unsafe { make(Some(handles), recipes) }
+        unsafe { make(Some(handles), new_comms) }
     }
 
     fn ncclCommSplit(

@@ -19,13 +19,13 @@ use super::msccl::loaded;
 struct Interface {
     name: *const c_char,
     init: Option<unsafe extern "C" fn() -> c_int>,
-    select: Option<unsafe extern "C" fn(*mut Question) -> c_int>,
+    select: Option<unsafe extern "C" fn(*mut SchedulerParam) -> c_int>,
     teardown: Option<unsafe extern "C" fn() -> c_int>,
 }
 
 /// `mscclSchedulerParam`.
 #[repr(C)]
-struct Question {
+struct SchedulerParam {
     input: *const u8,
     input_counts: *const usize,
     input_offsets: *const usize,
@@ -45,15 +45,16 @@ struct Question {
     earlier_calls: u64,
 }
 
-const _: () =
-    assert!(size_of::<Question>() == 104 && std::mem::offset_of!(Question, algorithm) == 88);
+const _: () = assert!(
+    size_of::<SchedulerParam>() == 104 && std::mem::offset_of!(SchedulerParam, algorithm) == 88
+);
 
 /// The loaded plug-in. It is initialised with the process's first communicator, and torn down with
 /// the last.
 pub(super) struct Scheduler {
     path: String,
     /// A mutex guards it, because plug-ins are not thread-safe.
-    select: Mutex<unsafe extern "C" fn(*mut Question) -> c_int>,
+    select: Mutex<unsafe extern "C" fn(*mut SchedulerParam) -> c_int>,
     teardown: unsafe extern "C" fn() -> c_int,
     forks: u32,
     _library: Library,
@@ -128,7 +129,7 @@ impl Scheduler {
         let arrays: [Vec<usize>; 4] = fields.map(|field| pieces.iter().map(field).collect());
         let [input_counts, input_offsets, output_counts, output_offsets] =
             arrays.each_ref().map(|it| if it.is_empty() { ptr::null() } else { it.as_ptr() });
-        let mut question = Question {
+        let mut param = SchedulerParam {
             input: call.input,
             input_counts,
             input_offsets,
@@ -148,8 +149,8 @@ impl Scheduler {
             earlier_calls,
         };
         // SAFETY: the library is loaded, and the parameters and their arrays outlive the call.
-        match unsafe { lock(&self.select)(&mut question) } {
-            0 => (question.is_scheduled != 0).then(|| loaded(question.algorithm)).transpose(),
+        match unsafe { lock(&self.select)(&mut param) } {
+            0 => (param.is_scheduled != 0).then(|| loaded(param.algorithm)).transpose(),
             code => Err(Error::usage(format!("the selectAlgo of {} returned {code}", self.path))),
         }
     }

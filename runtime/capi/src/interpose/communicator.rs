@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr;
 
-use rcx_runtime::raw::recording::{Mapping, PEERS_SHOWN, Recorder};
+use rcx_runtime::raw::recording::{Mapping, PEER_SLOTS, Recorder};
 use rcx_runtime::raw::{fingerprint, recording};
 use rcx_runtime::recorder::Messages;
 use rcx_runtime::{
@@ -24,7 +24,7 @@ pub(super) type Describe = unsafe extern "C" fn(Address, &mut c_int, &mut c_int)
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Observed {
+pub(super) struct InterposedCall {
     pub(super) communicator: Address,
     count: usize,
     kind: c_int,
@@ -37,7 +37,7 @@ pub(super) struct InterposedComm {
     recorder: Recorder,
     /// The ID of a communicator from a split or a shrink. It is recorded only when the vendor's
     /// library can tell the rank and size.
-    name_when_ready: Option<u64>,
+    id_when_ready: Option<u64>,
     /// This rank and the number of ranks, once init has ended.
     place: Option<(u32, u32)>,
     last_collective: Signature,
@@ -46,32 +46,32 @@ pub(super) struct InterposedComm {
     /// The last messages with each peer, and the page's slot for them if they have one.
     peers: BTreeMap<u32, (Messages, Option<usize>)>,
     /// The peer in each slot.
-    shown: Vec<u32>,
+    slot_peers: Vec<u32>,
     shrinks: BTreeMap<Vec<c_int>, u64>,
 }
 
 impl InterposedComm {
-    pub(super) fn joining(name: u64, rank: u32, ranks: u32) -> Box<Self> {
-        let watched = Self::new(page(), None);
-        watched.recorder.joining(name, rank, ranks);
-        watched
+    pub(super) fn joining(id: u64, rank: u32, ranks: u32) -> Box<Self> {
+        let record = Self::new(page(), None);
+        record.recorder.joining(id, rank, ranks);
+        record
     }
 
-    pub(super) fn derived(name: u64) -> Box<Self> {
-        Self::new(page(), Some(name))
+    pub(super) fn derived(id: u64) -> Box<Self> {
+        Self::new(page(), Some(id))
     }
 
-    fn new(page: Option<&'static Mapping>, name_when_ready: Option<u64>) -> Box<Self> {
+    fn new(page: Option<&'static Mapping>, id_when_ready: Option<u64>) -> Box<Self> {
         let recorder = Recorder::new(page);
-        recorder.ledger().open();
+        recorder.call_history().open();
         Box::new(Self {
             recorder,
-            name_when_ready,
+            id_when_ready,
             place: None,
             last_collective: Signature::default(),
             replaced: Signature::default(),
             peers: BTreeMap::new(),
-            shown: Vec::new(),
+            slot_peers: Vec::new(),
             shrinks: BTreeMap::new(),
         })
     }
@@ -82,31 +82,31 @@ impl InterposedComm {
         // SAFETY: the handle is valid, since the program is using it or has just received it.
         if self.place.is_none() && unsafe { describe(handle, &mut rank, &mut ranks) } != 0 {
             self.place = Some((rank as u32, ranks as u32));
-            if let Some(name) = self.name_when_ready {
-                self.recorder.joining(name, rank as u32, ranks as u32);
+            if let Some(id) = self.id_when_ready {
+                self.recorder.joining(id, rank as u32, ranks as u32);
             }
             self.recorder.ready();
         }
         self.place.is_some()
     }
 
-    pub(super) fn record(&mut self, observed: &Observed) {
-        let call = observed.call();
-        self.advance(observed, |previous| Signature::after(previous, &call, true));
+    pub(super) fn record(&mut self, interposed: &InterposedCall) {
+        let call = interposed.call();
+        self.advance(interposed, |previous| Signature::after(previous, &call, true));
     }
 
     /// Undoes the record of the latest call, which the vendor's library has refused.
-    pub(super) fn retract(&mut self, observed: &Observed) {
+    pub(super) fn retract(&mut self, interposed: &InterposedCall) {
         let replaced = self.replaced;
         if self.place.is_some() {
-            self.advance(observed, |_| replaced);
+            self.advance(interposed, |_| replaced);
         }
     }
 
     /// Records a split as a collective. Returns the ID of the new communicator for `color`.
     pub(super) fn split(&mut self, color: c_int) -> u64 {
         self.enter(Signature::of_split(&self.last_collective));
-        self.name_child(self.last_collective.number(), &[color])
+        self.child_id(self.last_collective.number(), &[color])
     }
 
     /// Returns the ID of the communicator that the remaining ranks form.
@@ -114,39 +114,40 @@ impl InterposedComm {
         let mut excluded = excluded.to_vec();
         excluded.sort_unstable();
         let earlier = *self.shrinks.entry(excluded.clone()).and_modify(|it| *it += 1).or_default();
-        self.name_child(!earlier, &excluded)
+        self.child_id(!earlier, &excluded)
     }
 
     /// Records that the program no longer waits for its unfinished calls.
-    pub(super) fn give_up(&self) {
+    pub(super) fn abandon(&self) {
         self.recorder.abandoned();
     }
 
-    fn name_child(&self, number: u64, choice: &[c_int]) -> u64 {
+    fn child_id(&self, number: u64, choice: &[c_int]) -> u64 {
         let choice: Vec<u8> = choice.iter().flat_map(|it| it.to_le_bytes()).collect();
         fingerprint(&[&self.recorder.id().to_le_bytes(), &number.to_le_bytes(), &choice])
     }
 
-    /// Replaces the last signature of the sequence that `observed` belongs to: the collectives, or
+    /// Replaces the last signature of the sequence that `interposed` belongs to: the collectives, or
     /// the sends to one peer, or the receives from one.
-    fn advance(&mut self, observed: &Observed, next: impl FnOnce(&Signature) -> Signature) {
-        if observed.kind < SEND {
+    fn advance(&mut self, interposed: &InterposedCall, next: impl FnOnce(&Signature) -> Signature) {
+        if interposed.kind < SEND {
             // The vendors' libraries skip an empty collective, so ranks may differ in those.
-            if observed.count > 0 || observed.kind == ALL_TO_ALL_V {
+            if interposed.count > 0 || interposed.kind == ALL_TO_ALL_V {
                 self.replaced = self.last_collective;
                 self.enter(next(&self.last_collective));
             }
             return;
         }
-        let peer = observed.root_or_peer as u32;
+        let peer = interposed.root_or_peer as u32;
         if !self.peers.contains_key(&peer) {
             let slot = self.find_slot(peer);
             self.peers.insert(peer, (Messages { peer, ..Messages::default() }, slot));
         }
         let Some((messages, slot)) = self.peers.get_mut(&peer) else { return };
-        let last = if observed.kind == SEND { &mut messages.sent } else { &mut messages.received };
+        let last =
+            if interposed.kind == SEND { &mut messages.sent } else { &mut messages.received };
         self.replaced = std::mem::replace(last, next(last));
-        slot.inspect(|&slot| self.recorder.ledger().show(slot, messages));
+        slot.inspect(|&slot| self.recorder.call_history().write_slot(slot, messages));
         self.recorder.finished_messages(1);
     }
 
@@ -160,18 +161,18 @@ impl InterposedComm {
     /// that two ranks usually record each other and every rank is recorded by some.
     #[cold]
     fn find_slot(&mut self, peer: u32) -> Option<usize> {
-        if self.shown.len() < PEERS_SHOWN {
-            self.shown.push(peer);
-            return Some(self.shown.len() - 1);
+        if self.slot_peers.len() < PEER_SLOTS {
+            self.slot_peers.push(peer);
+            return Some(self.slot_peers.len() - 1);
         }
-        self.recorder.ledger().note_hidden_peer();
+        self.recorder.call_history().note_hidden_peer();
         let (rank, ranks) = self.place?;
         let distance = |peer: u32| rank.abs_diff(peer).min(ranks.wrapping_sub(rank.abs_diff(peer)));
-        let slot = (0..PEERS_SHOWN).max_by_key(|&slot| distance(self.shown[slot]))?;
-        if distance(self.shown[slot]) <= distance(peer) {
+        let slot = (0..PEER_SLOTS).max_by_key(|&slot| distance(self.slot_peers[slot]))?;
+        if distance(self.slot_peers[slot]) <= distance(peer) {
             return None;
         }
-        self.peers.get_mut(&std::mem::replace(&mut self.shown[slot], peer))?.1 = None;
+        self.peers.get_mut(&std::mem::replace(&mut self.slot_peers[slot], peer))?.1 = None;
         Some(slot)
     }
 }
@@ -180,7 +181,7 @@ fn page() -> Option<&'static Mapping> {
     recording::page().ok().flatten()
 }
 
-impl Observed {
+impl InterposedCall {
     /// Converts to a `Call` with the fields that a signature covers, and no buffers.
     fn call(&self) -> Call {
         let peer = self.root_or_peer as u32;
@@ -222,14 +223,14 @@ mod tests {
     fn of_too_many_peers_the_nearest_are_shown_and_nothing_is_claimed_of_the_rest() {
         let page = Page::create().unwrap();
         let mapping = Mapping::open(page.file().try_clone_to_owned().unwrap()).unwrap();
-        let mut watched = InterposedComm::new(Some(Box::leak(Box::new(mapping))), Some(1));
-        assert!(watched.become_ready(1, rank_5_of_1000));
+        let mut record = InterposedComm::new(Some(Box::leak(Box::new(mapping))), Some(1));
+        assert!(record.become_ready(1, rank_5_of_1000));
         let history = || page.snapshot().communicators.remove(0).history.unwrap();
         assert_eq!(history().messages_with(500).map(|it| it.sent.number()), Some(0));
 
         for root_or_peer in (0..1000).chain(0..1000) {
             let (communicator, count, data_type, op) = (1, 8, 0, 0);
-            watched.record(&Observed {
+            record.record(&InterposedCall {
                 communicator,
                 count,
                 kind: SEND,

@@ -8,7 +8,7 @@ use std::slice;
 
 use rcx_runtime::raw::{fingerprint, log, recording};
 
-use super::communicator::{Describe, InterposedComm, Observed};
+use super::communicator::{Describe, InterposedCall, InterposedComm};
 use super::registry::{Address, registry};
 
 const SUCCESS: c_int = 0;
@@ -19,30 +19,30 @@ const SHRINK_ABORT: c_int = 1;
 
 /// A communicator's record, if it has one. `watch.c` owns it during the call that creates or
 /// destroys the communicator.
-type Held = Option<Box<InterposedComm>>;
+type OwnedRecord = Option<Box<InterposedComm>>;
 
 #[repr(C)]
 struct Hooks {
-    call: extern "C" fn(&Observed),
-    refused: extern "C" fn(&Observed, c_int),
+    call: extern "C" fn(&InterposedCall),
+    refused: extern "C" fn(&InterposedCall, c_int),
     group_start: extern "C" fn(),
     group_end: extern "C" fn(c_int),
     group_ended: extern "C" fn(c_int),
-    join: unsafe extern "C" fn(*const u8, usize, c_int, c_int) -> Held,
-    split: extern "C" fn(Address, c_int) -> Held,
-    shrink: unsafe extern "C" fn(Address, *const c_int, c_int, c_int) -> Held,
-    made: extern "C" fn(Held, Address, Address, c_int),
+    join: unsafe extern "C" fn(*const u8, usize, c_int, c_int) -> OwnedRecord,
+    split: extern "C" fn(Address, c_int) -> OwnedRecord,
+    shrink: unsafe extern "C" fn(Address, *const c_int, c_int, c_int) -> OwnedRecord,
+    made: extern "C" fn(OwnedRecord, Address, Address, c_int),
     polled: extern "C" fn(Address),
     broken: extern "C" fn(Address),
-    closing: extern "C" fn(Address) -> Held,
-    closed: extern "C" fn(Held),
+    closing: extern "C" fn(Address) -> OwnedRecord,
+    closed: extern "C" fn(OwnedRecord),
 }
 
 /// The thread's open group. Its calls are recorded at its end, because until then it may be
 /// cancelled.
 struct Group {
     depth: usize,
-    calls: Vec<Observed>,
+    calls: Vec<InterposedCall>,
     is_cancelled: bool,
 }
 
@@ -77,14 +77,14 @@ extern "C" fn rcxWatchBegin(describe: Describe) -> Option<&'static Hooks> {
     })
 }
 
-extern "C" fn call(call: &Observed) {
+extern "C" fn call(call: &InterposedCall) {
     GROUP.with_borrow_mut(|group| match group.depth {
         0 => _ = registry().in_use(call.communicator).map(|it| it.record(call)),
         _ => group.calls.push(*call),
     });
 }
 
-extern "C" fn refused(call: &Observed, result: c_int) {
+extern "C" fn refused(call: &InterposedCall, result: c_int) {
     GROUP.with_borrow_mut(|group| match (group.depth, result) {
         (_, IN_PROGRESS) => {}
         (0, INVALID_ARGUMENT) => _ = registry().get(call.communicator).map(|it| it.retract(call)),
@@ -117,19 +117,19 @@ extern "C" fn group_end(runs: c_int) {
 
 extern "C" fn group_ended(result: c_int) {
     if GROUP.with_borrow(|group| group.depth == 0) {
-        registry().settle(result == SUCCESS);
+        registry().end_grouped_inits(result == SUCCESS);
     }
 }
 
 /// # Safety
 /// `id` is valid for `bytes`.
-unsafe extern "C" fn join(id: *const u8, bytes: usize, rank: c_int, ranks: c_int) -> Held {
+unsafe extern "C" fn join(id: *const u8, bytes: usize, rank: c_int, ranks: c_int) -> OwnedRecord {
     // SAFETY: `watch.c` passes the address and the size of an ID that outlives this call.
     let name = fingerprint(&[b"watched", unsafe { slice::from_raw_parts(id, bytes) }]);
     (0..ranks).contains(&rank).then(|| InterposedComm::joining(name, rank as u32, ranks as u32))
 }
 
-extern "C" fn split(parent: Address, color: c_int) -> Held {
+extern "C" fn split(parent: Address, color: c_int) -> OwnedRecord {
     let name = registry().in_use(parent)?.split(color);
     (color != NO_COLOR).then(|| InterposedComm::derived(name))
 }
@@ -141,7 +141,7 @@ unsafe extern "C" fn shrink(
     excluded: *const c_int,
     count: c_int,
     flags: c_int,
-) -> Held {
+) -> OwnedRecord {
     let count = usize::try_from(count).ok().filter(|_| !excluded.is_null())?;
     // SAFETY: `excluded` is not null, so it is valid for `count` elements.
     let excluded = unsafe { slice::from_raw_parts(excluded, count) };
@@ -154,9 +154,9 @@ unsafe extern "C" fn shrink(
 
 /// Registers a new communicator. `handle` is what the call has stored at the program's
 /// `out_pointer`.
-extern "C" fn made(watched: Held, place: Address, handle: Address, result: c_int) {
-    if let Some(watched) = watched.filter(|_| [SUCCESS, IN_PROGRESS].contains(&result)) {
-        registry().add(watched, place, handle);
+extern "C" fn made(record: OwnedRecord, out_pointer: Address, handle: Address, result: c_int) {
+    if let Some(record) = record.filter(|_| [SUCCESS, IN_PROGRESS].contains(&result)) {
+        registry().add(record, out_pointer, handle);
         group_ended(result);
     }
 }
@@ -166,11 +166,11 @@ extern "C" fn polled(handle: Address) {
 }
 
 extern "C" fn broken(handle: Address) {
-    registry().get(handle).inspect(|it| it.give_up());
+    registry().get(handle).inspect(|it| it.abandon());
 }
 
-extern "C" fn closing(handle: Address) -> Held {
+extern "C" fn closing(handle: Address) -> OwnedRecord {
     registry().remove(handle)
 }
 
-extern "C" fn closed(_watched: Held) {}
+extern "C" fn closed(_record: OwnedRecord) {}

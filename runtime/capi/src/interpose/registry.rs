@@ -19,46 +19,51 @@ pub(super) struct Registry {
     known: BTreeMap<Address, Box<InterposedComm>>,
     /// Communicators without a handle yet, by the pointer at which it will appear. A grouped or
     /// non-blocking split stores its handle after the call has returned.
-    unborn: BTreeMap<Address, Box<InterposedComm>>,
+    awaiting_handle: BTreeMap<Address, Box<InterposedComm>>,
     /// The inits in groups that are still open: the thread, the output pointer, and the handle or
     /// 0.
-    unsettled: Vec<(Pid, Address, Address)>,
+    in_open_groups: Vec<(Pid, Address, Address)>,
 }
 
 pub(super) fn registry() -> MutexGuard<'static, Registry> {
     static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
         describe: None,
         known: BTreeMap::new(),
-        unborn: BTreeMap::new(),
-        unsettled: Vec::new(),
+        awaiting_handle: BTreeMap::new(),
+        in_open_groups: Vec::new(),
     });
     lock(&REGISTRY)
 }
 
 impl Registry {
-    pub(super) fn add(&mut self, watched: Box<InterposedComm>, place: Address, handle: Address) {
+    pub(super) fn add(
+        &mut self,
+        record: Box<InterposedComm>,
+        out_pointer: Address,
+        handle: Address,
+    ) {
         match handle {
-            0 => self.unborn.insert(place, watched),
-            _ => self.known.insert(handle, watched),
+            0 => self.awaiting_handle.insert(out_pointer, record),
+            _ => self.known.insert(handle, record),
         };
-        self.unsettled.push((gettid(), place, handle));
+        self.in_open_groups.push((gettid(), out_pointer, handle));
     }
 
     /// Ends the calling thread's grouped inits. Unless the group `has_succeeded`, they may have
     /// failed or still be running, so the library is not asked about them.
-    pub(super) fn settle(&mut self, has_succeeded: bool) {
-        if self.unsettled.is_empty() {
+    pub(super) fn end_grouped_inits(&mut self, has_succeeded: bool) {
+        if self.in_open_groups.is_empty() {
             return;
         }
         let thread = gettid();
-        let own: Vec<_> = self.unsettled.extract_if(.., |it| it.0 == thread).collect();
-        for (_, place, handle) in own.into_iter().filter(|_| has_succeeded) {
-            self.in_use(if handle == 0 { read(place) } else { handle });
+        let own: Vec<_> = self.in_open_groups.extract_if(.., |it| it.0 == thread).collect();
+        for (_, out_pointer, handle) in own.into_iter().filter(|_| has_succeeded) {
+            self.in_use(if handle == 0 { read(out_pointer) } else { handle });
         }
     }
 
     pub(super) fn get(&mut self, handle: Address) -> Option<&mut InterposedComm> {
-        if !self.unborn.is_empty() && !self.known.contains_key(&handle) {
+        if !self.awaiting_handle.is_empty() && !self.known.contains_key(&handle) {
             self.collect_handles();
         }
         self.known.get_mut(&handle).map(Box::as_mut)
@@ -68,15 +73,15 @@ impl Registry {
     /// ended.
     pub(super) fn in_use(&mut self, handle: Address) -> Option<&mut InterposedComm> {
         let describe = self.describe?;
-        let watched = self.get(handle)?;
-        watched.become_ready(handle, describe).then_some(watched)
+        let record = self.get(handle)?;
+        record.become_ready(handle, describe).then_some(record)
     }
 
     /// Notes that the communicator has no work in progress, so its splits have stored their
     /// handles.
     pub(super) fn polled(&mut self, handle: Address) {
         self.collect_handles();
-        if self.unsettled.iter().all(|it| it.2 != handle) {
+        if self.in_open_groups.iter().all(|it| it.2 != handle) {
             self.in_use(handle);
         }
     }
@@ -88,19 +93,19 @@ impl Registry {
     /// Reads the handles that have appeared. The program may have reused a pointer's memory by now,
     /// so a value read there is only compared with the handles that the program passes.
     fn collect_handles(&mut self) {
-        for (place, watched) in std::mem::take(&mut self.unborn) {
-            match read(place) {
-                0 => _ = self.unborn.insert(place, watched),
-                handle => _ = self.known.entry(handle).or_insert(watched),
+        for (out_pointer, record) in std::mem::take(&mut self.awaiting_handle) {
+            match read(out_pointer) {
+                0 => _ = self.awaiting_handle.insert(out_pointer, record),
+                handle => _ = self.known.entry(handle).or_insert(record),
             }
         }
     }
 }
 
 /// Reads a handle through the kernel, so that unmapped memory gives 0 and no fault.
-fn read(place: Address) -> Address {
+fn read(out_pointer: Address) -> Address {
     let mut bytes = [0; size_of::<Address>()];
-    let from = RemoteIoVec { base: place, len: bytes.len() };
+    let from = RemoteIoVec { base: out_pointer, len: bytes.len() };
     let _ = process_vm_readv(Pid::this(), &mut [IoSliceMut::new(&mut bytes)], &[from]);
     Address::from_ne_bytes(bytes)
 }

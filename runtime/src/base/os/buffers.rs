@@ -21,12 +21,12 @@ static BUFFERS: Mutex<Buffers> =
 /// The live buffers, by address.
 struct Buffers {
     private: BTreeMap<usize, Layout>,
-    shared: BTreeMap<usize, Shared>,
+    shared: BTreeMap<usize, SharedBuffer>,
     made: u64,
     forks: u32,
 }
 
-struct Shared {
+struct SharedBuffer {
     /// Numbers start at 1, and are never reused.
     number: u64,
     memory: SharedMemory,
@@ -34,7 +34,7 @@ struct Shared {
 }
 
 /// What a peer needs in order to map a buffer.
-pub(crate) struct Lendable {
+pub(crate) struct BufferExport {
     pub(crate) file: Arc<Descriptor>,
     pub(crate) bytes: usize,
     /// The numbers of all buffers that have not been freed, so that the peer can unmap the others.
@@ -58,7 +58,9 @@ pub(crate) fn allocate(bytes: usize) -> Result<*mut u8> {
         {
             buffers.made += 1;
             let (start, file) = (memory.at::<u8>(0), Arc::new(file));
-            buffers.shared.insert(start as usize, Shared { number: buffers.made, memory, file });
+            buffers
+                .shared
+                .insert(start as usize, SharedBuffer { number: buffers.made, memory, file });
             return Ok(start);
         }
         let refused = || Error::system(&format!("allocate {bytes} bytes"), nix::Error::ENOMEM);
@@ -109,10 +111,10 @@ pub(crate) fn find(start: *const u8, bytes: usize) -> Option<(u64, usize)> {
     })
 }
 
-pub(crate) fn lendable(number: u64) -> Option<Lendable> {
+pub(crate) fn export(number: u64) -> Option<BufferExport> {
     with_buffers(|buffers| {
         let buffer = buffers.shared.values().find(|it| it.number == number)?;
         let live = buffers.shared.values().map(|it| it.number).collect();
-        Some(Lendable { file: Arc::clone(&buffer.file), bytes: buffer.memory.bytes(), live })
+        Some(BufferExport { file: Arc::clone(&buffer.file), bytes: buffer.memory.bytes(), live })
     })
 }

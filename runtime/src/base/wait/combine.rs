@@ -10,12 +10,12 @@ pub(crate) async fn sleep(duration: Duration) {
 }
 
 /// Polls a condition that no descriptor signals, at an interval that grows with the time waited.
-pub(crate) async fn until<T>(mut look: impl FnMut() -> Option<T>) -> T {
+pub(crate) async fn until<T>(mut check: impl FnMut() -> Option<T>) -> T {
     const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
     const LONGEST_PAUSE: Duration = Duration::from_millis(100);
     let start = Instant::now();
     loop {
-        match look() {
+        match check() {
             Some(found) => return found,
             None => sleep((start.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await,
         }

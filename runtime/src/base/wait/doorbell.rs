@@ -57,5 +57,6 @@ impl Doorbell {
 }
 
 fn address(number: u64) -> UnixAddr {
-    UnixAddr::new_abstract(format!("rcx-bell-{number:016x}").as_bytes()).expect("the name is short")
+    UnixAddr::new_abstract(format!("rcx-doorbell-{number:016x}").as_bytes())
+        .expect("the name is short")
 }

@@ -16,14 +16,14 @@ impl SleepFlags {
     /// Calls `check`. If that finds nothing in the last poll before a sleep, this rank's bit is
     /// set, so that the next change wakes it.
     #[inline]
-    pub(crate) fn look<T>(&self, own: usize, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-        look().or_else(|| super::about_to_sleep().then(|| self.last_look(own, look))?)
+    pub(crate) fn poll<T>(&self, own: usize, mut check: impl FnMut() -> Option<T>) -> Option<T> {
+        check().or_else(|| super::about_to_sleep().then(|| self.last_check(own, check))?)
     }
 
-    fn last_look<T>(&self, own: usize, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    fn last_check<T>(&self, own: usize, mut check: impl FnMut() -> Option<T>) -> Option<T> {
         self.0.fetch_or(1 << own, Relaxed);
         fence(SeqCst);
-        look()
+        check()
     }
 
     /// Calls `wake` for each sleeping rank. It must follow every change that others may be waiting

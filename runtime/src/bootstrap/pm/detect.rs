@@ -49,7 +49,7 @@ struct Family {
     size: Option<&'static str>,
     /// A variable that tells apart two launchers of this kind which give a process the same rank
     /// and size.
-    mark: &'static str,
+    instance: &'static str,
     /// Returns `None` if the variables turn out not to describe a rank of this launcher.
     method: fn() -> Result<Option<BootstrapMethod>>,
 }
@@ -59,15 +59,15 @@ struct Family {
 /// torchrun's.
 #[rustfmt::skip]
 static FAMILIES: [Family; 9] = [
-    Family { rank: "RCX_RANK", size: Some("RCX_SIZE"), mark: AGENT_VARIABLE, method: rcx },
-    Family { rank: "OMPI_COMM_WORLD_RANK", size: Some("OMPI_COMM_WORLD_SIZE"), mark: "PMIX_NAMESPACE", method: open_mpi },
-    Family { rank: "PMI_RANK", size: Some("PMI_SIZE"), mark: "PMI_FD", method: pmi },
-    Family { rank: "PMI_ID", size: None, mark: "PMI_PORT", method: pmi_port },
-    Family { rank: "SLURM_PROCID", size: Some("SLURM_STEP_NUM_TASKS"), mark: "SLURM_STEP_ID", method: srun },
-    Family { rank: "PMIX_RANK", size: None, mark: "PMIX_NAMESPACE", method: pmix },
-    Family { rank: "RANK", size: Some("WORLD_SIZE"), mark: "TORCHELASTIC_RUN_ID", method: torch },
-    Family { rank: "MV2_COMM_WORLD_RANK", size: Some("MV2_COMM_WORLD_SIZE"), mark: "MPIRUN_ID", method: unknown },
-    Family { rank: "PALS_RANKID", size: None, mark: "PALS_APID", method: unknown },
+    Family { rank: "RCX_RANK", size: Some("RCX_SIZE"), instance: AGENT_VARIABLE, method: rcx },
+    Family { rank: "OMPI_COMM_WORLD_RANK", size: Some("OMPI_COMM_WORLD_SIZE"), instance: "PMIX_NAMESPACE", method: open_mpi },
+    Family { rank: "PMI_RANK", size: Some("PMI_SIZE"), instance: "PMI_FD", method: pmi },
+    Family { rank: "PMI_ID", size: None, instance: "PMI_PORT", method: pmi_port },
+    Family { rank: "SLURM_PROCID", size: Some("SLURM_STEP_NUM_TASKS"), instance: "SLURM_STEP_ID", method: srun },
+    Family { rank: "PMIX_RANK", size: None, instance: "PMIX_NAMESPACE", method: pmix },
+    Family { rank: "RANK", size: Some("WORLD_SIZE"), instance: "TORCHELASTIC_RUN_ID", method: torch },
+    Family { rank: "MV2_COMM_WORLD_RANK", size: Some("MV2_COMM_WORLD_SIZE"), instance: "MPIRUN_ID", method: unknown },
+    Family { rank: "PALS_RANKID", size: None, instance: "PALS_APID", method: unknown },
 ];
 
 /// Slurm's step IDs for a batch script, the shell of `salloc` and the like start here.
@@ -77,7 +77,7 @@ const THIS_HOST: &str = "localhost";
 /// Returns `None` for a job of one rank, which needs no launcher.
 pub(super) fn job() -> Result<Option<Job>> {
     let mut present: Vec<&Family> = FAMILIES.iter().filter(|it| it.is_set()).collect();
-    present.sort_by_cached_key(|it| ancestry::generations(&[it.rank, it.size(), it.mark]));
+    present.sort_by_cached_key(|it| ancestry::generations(&[it.rank, it.size(), it.instance]));
     let mut jobs = present.into_iter().filter_map(|family| family.job().transpose());
     let Some(mut job) = jobs.next().transpose()? else {
         return match has(AGENT_VARIABLE) {
@@ -98,7 +98,7 @@ pub(super) fn job() -> Result<Option<Job>> {
 
 impl Family {
     fn size(&self) -> &'static str {
-        self.size.unwrap_or(self.mark)
+        self.size.unwrap_or(self.instance)
     }
 
     fn is_set(&self) -> bool {
@@ -147,7 +147,7 @@ fn open_mpi() -> Result<Option<BootstrapMethod>> {
     // A rank gets only one PMIx connection, so it is left to the program where possible. The
     // program's MPI may not be loaded yet.
     Ok(Some(if on_one_host {
-        beacon(None, &names)
+        id_server(None, &names)
     } else {
         BootstrapMethod::Pmix { otherwise: None }
     }))
@@ -177,11 +177,11 @@ fn srun() -> Result<Option<BootstrapMethod>> {
     let nodes = value("SLURM_STEP_NODELIST");
     let host = (value("SLURM_STEP_NUM_NODES") != "1").then(|| first_host(&nodes));
     let names = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_SRUN_COMM_PORT"];
-    let beacon = beacon(host, &names);
+    let id_server = id_server(host, &names);
     let namespace = format!("slurm.pmix.{}.{}", value("SLURM_JOB_ID"), value("SLURM_STEP_ID"));
     Ok(Some(match value("PMIX_NAMESPACE") == namespace {
-        true => BootstrapMethod::Pmix { otherwise: Some(Box::new(beacon)) },
-        false => beacon,
+        true => BootstrapMethod::Pmix { otherwise: Some(Box::new(id_server)) },
+        false => id_server,
     }))
 }
 
@@ -200,7 +200,7 @@ fn torch() -> Result<Option<BootstrapMethod>> {
     Ok(Some(match value("TORCHELASTIC_USE_AGENT_STORE") == "True" {
         true => BootstrapMethod::TorchStore { host, port, run: value("TORCHELASTIC_RUN_ID") },
         // MASTER_ADDR is left out, because each host may spell it differently.
-        false => beacon(Some(host), &["MASTER_PORT", "TORCHELASTIC_RUN_ID"]),
+        false => id_server(Some(host), &["MASTER_PORT", "TORCHELASTIC_RUN_ID"]),
     }))
 }
 
@@ -213,7 +213,7 @@ fn unknown() -> Result<Option<BootstrapMethod>> {
 
 /// Selects the ID server. `host` is rank 0's, or `None` if all ranks share one host. The variables
 /// in `names` identify the job, and have the same values on all ranks.
-fn beacon(host: Option<String>, names: &[&str]) -> BootstrapMethod {
+fn id_server(host: Option<String>, names: &[&str]) -> BootstrapMethod {
     let job = names.iter().map(|name| format!("{name}={}\0", value(name))).collect();
     BootstrapMethod::IdServer(IdServerAddr {
         is_local: host.is_none(),

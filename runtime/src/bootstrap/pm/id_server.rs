@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result, UniqueId};
 /// These lie below PyTorch's usual ports, and below Linux's ephemeral ports.
 const PORTS: RangeInclusive<u16> = 20000..=26999;
 const CANDIDATES: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(2);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
 
 const SALT_BYTES: usize = 16;
 /// The ID is followed by this many zeros, by which a caller knows that it has the right mask.
@@ -38,7 +38,7 @@ pub(super) struct IdServer<'a> {
     address: &'a IdServerAddr,
     secret: String,
     ports: Vec<u16>,
-    lit: Option<(TcpListener, Message)>,
+    listening: Option<(TcpListener, Message)>,
 }
 
 impl<'a> IdServer<'a> {
@@ -48,7 +48,7 @@ impl<'a> IdServer<'a> {
         let first = fingerprint(&[b"beacon port", address.job.as_bytes()]) as usize % count;
         let ports = range.cycle().skip(first).take(CANDIDATES.min(count)).collect();
         let secret = settings::text(&["RCX_JOB_SECRET"]).unwrap_or_default();
-        Ok(Self { address, secret, ports, lit: None })
+        Ok(Self { address, secret, ports, listening: None })
     }
 
     /// Masks or unmasks a message, which is the same operation.
@@ -62,8 +62,8 @@ impl<'a> IdServer<'a> {
     }
 
     fn fetch(&self, host: &str, port: u16, deadline: Deadline) -> io::Result<UniqueId> {
-        let mut socket = TimedSocket::connect(host, port, PATIENCE, deadline)?;
-        socket.deadline = deadline.within(PATIENCE);
+        let mut socket = TimedSocket::connect(host, port, FETCH_TIMEOUT, deadline)?;
+        socket.deadline = deadline.within(FETCH_TIMEOUT);
         let mut message: Message = socket.receive()?;
         self.mask(&mut message);
         let id = message[SALT_BYTES..].strip_suffix(&[0; CHECK_BYTES]);
@@ -92,7 +92,7 @@ impl IdStore for IdServer<'_> {
         for &port in &self.ports {
             match self.listen(port) {
                 Ok(listener) => {
-                    self.lit = Some((listener, message));
+                    self.listening = Some((listener, message));
                     return Ok(());
                 }
                 Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
@@ -113,8 +113,8 @@ impl IdStore for IdServer<'_> {
         Err(Error::new(ErrorKind::System, message))
     }
 
-    fn attend(&mut self) {
-        let Some((listener, message)) = &self.lit else { return };
+    fn serve(&mut self) {
+        let Some((listener, message)) = &self.listening else { return };
         // The loop is bounded, so that a flood of callers cannot keep the wait from ending.
         for mut caller in listener.incoming().map_while(io::Result::ok).take(64) {
             // The message fits in an empty socket buffer. A rank that misses it connects again.

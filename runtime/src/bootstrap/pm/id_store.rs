@@ -17,7 +17,7 @@ use crate::{ErrorKind, Result, UniqueId};
 
 /// The barrier's round at the rendezvous. Communicators count theirs from 0, so none collides with
 /// it.
-const ROLL_CALL: u64 = u64::MAX;
+const BARRIER_ROUND: u64 = u64::MAX;
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const TIME_TO_WARN: Duration = Duration::from_secs(30);
@@ -26,7 +26,7 @@ pub(super) trait IdStore {
     fn put(&mut self, id: UniqueId) -> Result<()>;
 
     /// Serves pending readers. Rank 0 calls it in every poll of its wait for the others.
-    fn attend(&mut self) {}
+    fn serve(&mut self) {}
 
     fn delete(self);
 
@@ -34,29 +34,29 @@ pub(super) trait IdStore {
     fn read(&mut self, deadline: Deadline) -> Result<std::result::Result<UniqueId, String>>;
 }
 
-pub(super) fn meet(
-    shm_coll: impl IdStore,
+pub(super) fn share_id(
+    store: impl IdStore,
     place: RankAndSize,
     deadline: Deadline,
 ) -> Result<World> {
     if place.rank == 0 {
-        lead(shm_coll, place, deadline)
+        publish(store, place, deadline)
     } else {
-        follow(shm_coll, place, deadline)
+        poll_for_id(store, place, deadline)
     }
 }
 
-fn lead(mut shm_coll: impl IdStore, place: RankAndSize, deadline: Deadline) -> Result<World> {
+fn publish(mut store: impl IdStore, place: RankAndSize, deadline: Deadline) -> Result<World> {
     let rendezvous = open_rendezvous()?;
     let id = rendezvous.id();
-    shm_coll.put(id)?;
+    store.put(id)?;
     let outcome = wait::block_on(async {
-        let mut roll_call = pin!(answer_roll_call(id, place, deadline));
-        let mut attended = poll_fn(|context| {
-            shm_coll.attend();
-            roll_call.as_mut().poll(context)
+        let mut all_joined = pin!(barrier(id, place, deadline));
+        let mut serving = poll_fn(|context| {
+            store.serve();
+            all_joined.as_mut().poll(context)
         });
-        if let Some(outcome) = wait::timeout(TIME_TO_WARN, &mut attended).await {
+        if let Some(outcome) = wait::timeout(TIME_TO_WARN, &mut serving).await {
             return outcome;
         }
         // This happens in the shell of `srun -n 4 --pty bash`, where no other rank will ever start.
@@ -64,35 +64,35 @@ fn lead(mut shm_coll: impl IdStore, place: RankAndSize, deadline: Deadline) -> R
             "rank 0 is still waiting for the rest of the {} ranks that its launcher announced",
             place.size
         ));
-        attended.await
+        serving.await
     });
-    shm_coll.delete();
+    store.delete();
     outcome.map(|()| World { id, place, _rendezvous: Some(rendezvous) })
 }
 
-fn follow(mut shm_coll: impl IdStore, place: RankAndSize, deadline: Deadline) -> Result<World> {
+fn poll_for_id(mut store: impl IdStore, place: RankAndSize, deadline: Deadline) -> Result<World> {
     let mut pause = FIRST_PAUSE;
     loop {
-        let obstacle = match shm_coll.read(deadline)? {
-            Ok(id) => match wait::block_on(answer_roll_call(id, place, deadline)) {
+        let reason = match store.read(deadline)? {
+            Ok(id) => match wait::block_on(barrier(id, place, deadline)) {
                 Ok(()) => return Ok(World { id, place, _rendezvous: None }),
                 Err(error) if error.kind() == ErrorKind::LostPeer => error.to_string(),
                 Err(error) => return Err(error),
             },
-            Err(obstacle) => obstacle,
+            Err(reason) => reason,
         };
         std::thread::sleep(pause.min(deadline.left()));
         if deadline.left().is_zero() {
-            return Err(deadline.missed(&format!("rank 0 ({obstacle})")));
+            return Err(deadline.missed(&format!("rank 0 ({reason})")));
         }
         pause = LONGEST_PAUSE.min(pause * 2);
     }
 }
 
-async fn answer_roll_call(id: UniqueId, place: RankAndSize, deadline: Deadline) -> Result<()> {
+async fn barrier(id: UniqueId, place: RankAndSize, deadline: Deadline) -> Result<()> {
     let RankAndSize { rank, size } = place;
     let request = JoinRequest {
-        round: ROLL_CALL,
+        round: BARRIER_ROUND,
         rank,
         size,
         limit: deadline.limit,

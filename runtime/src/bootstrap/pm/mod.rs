@@ -93,10 +93,10 @@ impl World {
             },
             BootstrapMethod::TorchStore { host, port, run } => {
                 let store = TorchStore::connect(host, *port, run, deadline)?;
-                id_store::meet(store, known()?, deadline)
+                id_store::share_id(store, known()?, deadline)
             }
             BootstrapMethod::IdServer(address) => {
-                id_store::meet(id_server::IdServer::new(address)?, known()?, deadline)
+                id_store::share_id(id_server::IdServer::new(address)?, known()?, deadline)
             }
             BootstrapMethod::Missing(explanation) => Err(Error::usage(*explanation)),
         }
@@ -110,9 +110,9 @@ impl World {
     ) -> Result<Self> {
         let opened = (place.rank == 0).then(open_rendezvous);
         // Rank 0 takes part even if it has failed, or the others would wait for it.
-        let word =
+        let value =
             |it: &Result<Rendezvous>| it.as_ref().map_or("none".into(), |it| to_hex(it.id()));
-        let received = broadcast(opened.as_ref().map(word));
+        let received = broadcast(opened.as_ref().map(value));
         let rendezvous = opened.transpose()?;
         let id = from_hex(received?.as_bytes()).ok_or_else(|| {
             Error::new(ErrorKind::LostPeer, "rank 0 opened no rendezvous; its message says why")

@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 
 const KEY: &str = "rcx-id";
 const LONGEST_LINE: usize = 4096;
-const TIME_FOR_FAREWELL: Duration = Duration::from_secs(10);
+const FINALIZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The connection and its owner's PID, which is needed because a forked child runs the exit hook
 /// too.
@@ -25,7 +25,7 @@ static IN_USE: OnceLock<(u32, OwnedFd)> = OnceLock::new();
 // This runs after all `atexit` handlers, from one of which MPICH sends its own finalize.
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = say_farewell;
+static AT_EXIT: extern "C" fn() = finalize_at_exit;
 
 pub(super) struct Connection(TimedSocket);
 
@@ -42,8 +42,8 @@ impl Connection {
     }
 
     /// Returns the value that rank 0 passes.
-    pub(super) fn broadcast(self, word: Option<String>) -> Result<String> {
-        let word = self.exchange(word).map_err(|cause| match cause.kind() {
+    pub(super) fn broadcast(self, text: Option<String>) -> Result<String> {
+        let text = self.exchange(text).map_err(|cause| match cause.kind() {
             io::ErrorKind::TimedOut => self.0.deadline.missed("them at mpiexec's barrier"),
             _ => {
                 let message = format!(
@@ -54,14 +54,14 @@ impl Connection {
             }
         })?;
         IN_USE.get_or_init(|| (std::process::id(), self.0.socket));
-        Ok(word)
+        Ok(text)
     }
 
-    fn exchange(&self, word: Option<String>) -> io::Result<String> {
+    fn exchange(&self, text: Option<String>) -> io::Result<String> {
         self.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         let space = field(&self.ask("get_my_kvsname", "my_kvsname")?, "kvsname")?.to_owned();
-        if let Some(word) = word {
-            self.ask(&format!("put kvsname={space} key={KEY} value={word}"), "put_result")?;
+        if let Some(text) = text {
+            self.ask(&format!("put kvsname={space} key={KEY} value={text}"), "put_result")?;
         }
         self.ask("barrier_in", "barrier_out")?;
         let answer = self.ask(&format!("get kvsname={space} key={KEY}"), "get_result")?;
@@ -103,10 +103,10 @@ fn copy_if_from_launcher(descriptor: RawFd) -> Option<OwnedFd> {
 }
 
 /// Sends PMI's finalize. mpiexec kills the job when a rank that has used PMI exits without it.
-extern "C" fn say_farewell() {
+extern "C" fn finalize_at_exit() {
     let Some((owner, socket)) = IN_USE.get() else { return };
     if let (true, Ok(socket)) = (*owner == std::process::id(), socket.try_clone()) {
-        let deadline = Deadline::after(Some(TIME_FOR_FAREWELL));
+        let deadline = Deadline::after(Some(FINALIZE_TIMEOUT));
         // This fails harmlessly if the program's MPI has finalized already.
         let _ = Connection(TimedSocket { socket, deadline }).ask("finalize", "finalize_ack");
     }

@@ -22,7 +22,7 @@ use crate::{Error, ErrorKind, Result};
 
 const LIBRARY: &str = "libpmix.so.2";
 const KEY: &CStr = c"rcx.id";
-const TIME_FOR_FAREWELL: Duration = Duration::from_secs(10);
+const FINALIZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The client and its owner's PID, which is needed because a forked child runs the exit hook too.
 static IN_USE: OnceLock<(u32, Client)> = OnceLock::new();
@@ -129,12 +129,12 @@ impl Pmix {
 
 impl Client {
     /// Returns the value that rank 0 passes.
-    pub(super) fn broadcast(self, word: Option<String>, deadline: Deadline) -> Result<String> {
+    pub(super) fn broadcast(self, text: Option<String>, deadline: Deadline) -> Result<String> {
         let Self { pmix, own, .. } = self;
-        let word = in_background(deadline, "them at the launcher's PMIx fence", move || {
-            if let Some(word) = word.and_then(|it| CString::new(it).ok()) {
+        let text = in_background(deadline, "them at the launcher's PMIx fence", move || {
+            if let Some(text) = text.and_then(|it| CString::new(it).ok()) {
                 let mut value =
-                    Value { kind: STRING, data: Data { pointer: word.as_ptr().cast() } };
+                    Value { kind: STRING, data: Data { pointer: text.as_ptr().cast() } };
                 // SAFETY: the library is initialised, and copies the key and the value.
                 unsafe {
                     check("PMIx_Put", (pmix.put)(GLOBAL_SCOPE, KEY.as_ptr(), &mut value))?;
@@ -149,8 +149,8 @@ impl Client {
         })?;
         IN_USE.get_or_init(|| (std::process::id(), self));
         // SAFETY: the handler is a plain function of a library that is never unloaded.
-        unsafe { libc::atexit(say_farewell) };
-        Ok(word)
+        unsafe { libc::atexit(finalize_at_exit) };
+        Ok(text)
     }
 }
 
@@ -185,7 +185,7 @@ fn check(call: &str, status: c_int) -> Result<()> {
 }
 
 /// Finalizes PMIx. mpirun fails the job when a client exits without that.
-extern "C" fn say_farewell() {
+extern "C" fn finalize_at_exit() {
     if let Some(&(_, client)) = IN_USE.get().filter(|(owner, _)| *owner == std::process::id()) {
         let finalize = move || {
             // SAFETY: this matches rcx's one `PMIx_Init`, and the array of options is empty.
@@ -193,6 +193,6 @@ extern "C" fn say_farewell() {
             client.session.into_iter().for_each(Session::close);
             Ok(())
         };
-        let _ = in_background(Deadline::after(Some(TIME_FOR_FAREWELL)), "PMIx", finalize);
+        let _ = in_background(Deadline::after(Some(FINALIZE_TIMEOUT)), "PMIx", finalize);
     }
 }

@@ -13,7 +13,7 @@ impl Session {
     pub(super) fn open() -> Option<Self> {
         type Init = unsafe extern "C" fn(*mut c_void, *mut c_void, *mut usize) -> c_int;
         let (no_info, on_error) = (find(c"ompi_mpi_info_null")?, find(c"ompi_mpi_errors_return")?);
-        let init = find(c"MPI_Session_init").filter(|_| !ask(c"MPI_Initialized"))?;
+        let init = find(c"MPI_Session_init").filter(|_| !query(c"MPI_Initialized"))?;
         let mut session = 0;
         // SAFETY: `Init` is the signature in Open MPI, whose predefined handles are the addresses
         // of those two objects.
@@ -33,16 +33,16 @@ impl Session {
 }
 
 pub(super) fn has_ended() -> bool {
-    ask(c"MPI_Finalized")
+    query(c"MPI_Finalized")
 }
 
-fn ask(question: &CStr) -> bool {
-    type Question = unsafe extern "C" fn(*mut c_int) -> c_int;
+fn query(name: &CStr) -> bool {
+    type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
     let mut answer = 0;
-    if let Some(function) = find(question) {
+    if let Some(function) = find(name) {
         // SAFETY: `MPI_Initialized` and `MPI_Finalized` have this signature in every MPI, and may
         // be called at any time.
-        unsafe { std::mem::transmute::<*mut c_void, Question>(function)(&mut answer) };
+        unsafe { std::mem::transmute::<*mut c_void, Query>(function)(&mut answer) };
     }
     answer != 0
 }

@@ -54,12 +54,12 @@ impl TimedSocket {
     pub(super) fn connect(
         host: &str,
         port: u16,
-        spin_policy: Duration,
+        timeout: Duration,
         deadline: Deadline,
     ) -> io::Result<Self> {
         let mut failure = io::ErrorKind::TimedOut.into();
         for address in (host, port).to_socket_addrs()? {
-            let limit = deadline.left().min(spin_policy).max(Duration::from_millis(1));
+            let limit = deadline.left().min(timeout).max(Duration::from_millis(1));
             match TcpStream::connect_timeout(&address, limit) {
                 Ok(stream) => return Ok(Self { socket: stream.into(), deadline }),
                 Err(cause) => failure = cause,

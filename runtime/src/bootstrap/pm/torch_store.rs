@@ -12,7 +12,7 @@ use super::{from_hex, to_hex};
 use crate::{Error, ErrorKind, Result, UniqueId};
 
 const TIME_TO_CONNECT: Duration = Duration::from_secs(30);
-const TIME_TO_TAKE_DOWN: Duration = Duration::from_secs(5);
+const TIME_TO_DELETE: Duration = Duration::from_secs(5);
 /// The key's value while it holds no ID.
 const NO_ID: &[u8] = b"none";
 
@@ -24,9 +24,9 @@ struct Dialect {
     compare_and_set: u8,
 }
 
-const WITH_GREETING: Dialect = Dialect { set: 1, compare_and_set: 2 };
-const WITHOUT_GREETING: Dialect = Dialect { set: 0, compare_and_set: 1 };
-const GREETING: u8 = 0;
+const WITH_VALIDATION: Dialect = Dialect { set: 1, compare_and_set: 2 };
+const WITHOUT_VALIDATION: Dialect = Dialect { set: 0, compare_and_set: 1 };
+const VALIDATE: u8 = 0;
 const MAGIC: u32 = 0x3c85_f7ce;
 const COUNT_KEYS: u8 = 7;
 
@@ -41,12 +41,12 @@ impl TorchStore {
     pub(super) fn connect(host: &str, port: u16, run: &str, deadline: Deadline) -> Result<Self> {
         let address = format!("port {port} of {host}");
         let connect = || TimedSocket::connect(host, port, TIME_TO_CONNECT, deadline);
-        let greeted = connect().and_then(|socket| match greet(&socket) {
-            Ok(()) => Ok((socket, WITH_GREETING)),
+        let connected = connect().and_then(|socket| match validate(&socket) {
+            Ok(()) => Ok((socket, WITH_VALIDATION)),
             Err(cause) if cause.kind() == io::ErrorKind::TimedOut => Err(cause),
-            Err(_) => Ok((connect()?, WITHOUT_GREETING)),
+            Err(_) => Ok((connect()?, WITHOUT_VALIDATION)),
         });
-        let (socket, dialect) = greeted.map_err(|cause| unusable(&address, &cause))?;
+        let (socket, dialect) = connected.map_err(|cause| unusable(&address, &cause))?;
         // The key leaves out the restart count, on which the hosts' agents need not agree.
         Ok(Self { socket, dialect, key: format!("/rcx/id/{run}"), address })
     }
@@ -81,8 +81,8 @@ impl TorchStore {
 
 /// Sends the validation command, and fails on a store from before 2.2. Such a store reads the magic
 /// number and the four commands as the length of a key, which is too large, so it disconnects.
-fn greet(socket: &TimedSocket) -> io::Result<()> {
-    socket.send(&[&[GREETING], &MAGIC.to_ne_bytes()[..], &[COUNT_KEYS; 4]].concat())?;
+fn validate(socket: &TimedSocket) -> io::Result<()> {
+    socket.send(&[&[VALIDATE], &MAGIC.to_ne_bytes()[..], &[COUNT_KEYS; 4]].concat())?;
     socket.receive::<{ 4 * size_of::<u64>() }>().map(drop)
 }
 
@@ -100,7 +100,7 @@ impl IdStore for TorchStore {
     }
 
     fn delete(mut self) {
-        self.socket.deadline = Deadline::after(Some(TIME_TO_TAKE_DOWN));
+        self.socket.deadline = Deadline::after(Some(TIME_TO_DELETE));
         // An error is harmless: if the store has gone, so has the ID.
         let _ = self.set(NO_ID);
     }
@@ -125,7 +125,7 @@ mod tests {
         rcx_fuzz::fuzz(1000, &[answer], |bytes| {
             let (socket, _store) = TimedSocket::answering(bytes);
             let (key, address) = (String::new(), String::new());
-            let mut store = TorchStore { socket, dialect: WITH_GREETING, key, address };
+            let mut store = TorchStore { socket, dialect: WITH_VALIDATION, key, address };
             store.read(Deadline::after(None)).is_ok_and(|id| id.is_ok())
         });
     }

@@ -51,8 +51,8 @@ impl Ends {
     }
 
     #[inline]
-    fn look<T>(&self, ctx: impl CallControl, look: impl FnMut() -> Option<T>) -> Option<T> {
-        let found = self.shared().sleep_flags.look(self.side, look);
+    fn poll<T>(&self, ctx: impl CallControl, look: impl FnMut() -> Option<T>) -> Option<T> {
+        let found = self.shared().sleep_flags.poll(self.side, look);
         if found.is_none() {
             ctx.waiting_for(self.peer, false);
         }
@@ -85,7 +85,7 @@ impl ShmConnection {
         ctx: impl CallControl,
         bytes: usize,
     ) -> Result<Option<*const u8>> {
-        let found = self.ends.look(ctx, || self.receiver.peek(self.ends.incoming(), bytes));
+        let found = self.ends.poll(ctx, || self.receiver.peek(self.ends.incoming(), bytes));
         let Some((signature, message)) = found else { return Ok(None) };
         ctx.check_signature(self.ends.peer, &signature)?;
         Ok(Some(message))
@@ -114,7 +114,7 @@ impl ShmConnection {
         ctx: impl CallControl,
         bytes: usize,
     ) -> Result<Option<*mut u8>> {
-        Ok(self.ends.look(ctx, || self.sender.reserve(self.ends.outgoing(), bytes)))
+        Ok(self.ends.poll(ctx, || self.sender.reserve(self.ends.outgoing(), bytes)))
     }
 
     pub(super) fn commit(&mut self, ctx: impl CallControl, bytes: usize) -> Result<()> {

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::format::{BF16, Format};
 use super::number::Number;
 
-pub trait Block {
+pub trait Vector {
     type Element: Format;
     /// The vector as it lies in memory.
     type Stored: Copy;
@@ -23,7 +23,7 @@ pub trait Block {
 /// Plain arrays, which the compiler maps to the registers of the function that they are inlined in.
 pub struct Lanes<F, const COUNT: usize>(PhantomData<F>);
 
-impl<F: Format, const COUNT: usize> Block for Lanes<F, COUNT> {
+impl<F: Format, const COUNT: usize> Vector for Lanes<F, COUNT> {
     type Element = F;
     type Stored = [F::Stored; COUNT];
     type Wide = [F::Wide; COUNT];
@@ -42,7 +42,7 @@ impl<F: Format, const COUNT: usize> Block for Lanes<F, COUNT> {
 /// bf16 as the two halves of 32-bit words, which widen by a shift and a mask, with no shuffle.
 pub struct BF16Pairs;
 
-impl Block for BF16Pairs {
+impl Vector for BF16Pairs {
     type Element = BF16;
     type Stored = [u32; 16];
     type Wide = [[f32; 16]; 2];

@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use super::block::{BF16Pairs, Block, Lanes};
 use super::format::{E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, F32, F64, Format, Integer};
 use super::number::{MAX, MIN, Number, PROD, SUM};
+use super::vector::{BF16Pairs, Lanes, Vector};
 use crate::{DataType, Operator};
 
 /// An instance of the loop. It takes the output, the first two inputs, any others, and the count of
@@ -15,9 +15,9 @@ pub type Kernel = unsafe fn(*mut u8, *const u8, *const u8, &[*const u8], usize);
 /// An instruction set that the loop is compiled for.
 pub trait Target {
     /// f16 is the one type whose conversion some CPUs have instructions for.
-    type F16: Block;
+    type F16: Vector;
 
-    fn compile<B: Block, const OPERATOR: u8>() -> Kernel;
+    fn compile<V: Vector, const OPERATOR: u8>() -> Kernel;
 }
 
 pub struct Portable;
@@ -25,8 +25,8 @@ pub struct Portable;
 impl Target for Portable {
     type F16 = Lanes<F16, 8>;
 
-    fn compile<B: Block, const OPERATOR: u8>() -> Kernel {
-        fold::<B, OPERATOR>
+    fn compile<V: Vector, const OPERATOR: u8>() -> Kernel {
+        reduce::<V, OPERATOR>
     }
 }
 
@@ -61,12 +61,12 @@ fn integer<T: Target, Own: Number + Default, Unsigned: Number + Default, const L
     }
 }
 
-fn float<T: Target, B: Block>(operator: Operator) -> Kernel {
+fn float<T: Target, V: Vector>(operator: Operator) -> Kernel {
     match operator {
-        Operator::Sum => T::compile::<B, SUM>(),
-        Operator::Prod => T::compile::<B, PROD>(),
-        Operator::Max => T::compile::<B, MAX>(),
-        Operator::Min => T::compile::<B, MIN>(),
+        Operator::Sum => T::compile::<V, SUM>(),
+        Operator::Prod => T::compile::<V, PROD>(),
+        Operator::Max => T::compile::<V, MAX>(),
+        Operator::Min => T::compile::<V, MIN>(),
     }
 }
 
@@ -74,20 +74,20 @@ fn float<T: Target, B: Block>(operator: Operator) -> Kernel {
 /// Every pointer is valid for `count` elements, `out` equals an input or overlaps none, and the CPU
 /// has the instructions that `V` needs.
 #[inline(always)]
-pub unsafe fn fold<B: Block, const OPERATOR: u8>(
+pub unsafe fn reduce<V: Vector, const OPERATOR: u8>(
     out: *mut u8,
     first: *const u8,
     second: *const u8,
     others: &[*const u8],
     count: usize,
 ) {
-    let bytes = count * size_of::<<B::Element as Format>::Stored>();
-    let whole = bytes - bytes % size_of::<B::Stored>();
+    let bytes = count * size_of::<<V::Element as Format>::Stored>();
+    let whole = bytes - bytes % size_of::<V::Stored>();
     // SAFETY: the two ranges split the buffers into whole vectors and whole elements.
     unsafe {
-        fold_blocks::<B, OPERATOR>(out, first, second, others, 0..whole);
+        reduce_vectors::<V, OPERATOR>(out, first, second, others, 0..whole);
         if whole < bytes {
-            fold_elements::<B::Element, OPERATOR>(out, first, second, others, whole..bytes);
+            reduce_elements::<V::Element, OPERATOR>(out, first, second, others, whole..bytes);
         }
     }
 }
@@ -98,7 +98,7 @@ pub unsafe fn fold<B: Block, const OPERATOR: u8>(
 /// # Safety
 /// `bytes` spans whole elements within every buffer.
 #[inline(never)]
-unsafe fn fold_elements<F: Format, const OPERATOR: u8>(
+unsafe fn reduce_elements<F: Format, const OPERATOR: u8>(
     out: *mut u8,
     first: *const u8,
     second: *const u8,
@@ -106,14 +106,14 @@ unsafe fn fold_elements<F: Format, const OPERATOR: u8>(
     bytes: Range<usize>,
 ) {
     // SAFETY: a vector of one lane is one element, and needs no particular instructions.
-    unsafe { fold_blocks::<Lanes<F, 1>, OPERATOR>(out, first, second, others, bytes) }
+    unsafe { reduce_vectors::<Lanes<F, 1>, OPERATOR>(out, first, second, others, bytes) }
 }
 
 /// # Safety
 /// `bytes` spans whole vectors within every buffer, and the CPU has the instructions that `V`
 /// needs.
 #[inline(always)]
-unsafe fn fold_blocks<B: Block, const OPERATOR: u8>(
+unsafe fn reduce_vectors<V: Vector, const OPERATOR: u8>(
     out: *mut u8,
     first: *const u8,
     second: *const u8,
@@ -125,20 +125,20 @@ unsafe fn fold_blocks<B: Block, const OPERATOR: u8>(
         // SAFETY: the vector at `at` lies within every buffer. It is read from all inputs before it
         // is written, so `out` may be one of them.
         unsafe {
-            let mut total = load::<B>(first, at).combine::<OPERATOR>(load::<B>(second, at));
+            let mut total = load::<V>(first, at).combine::<OPERATOR>(load::<V>(second, at));
             for &input in others {
-                total = total.combine::<OPERATOR>(load::<B>(input, at));
+                total = total.combine::<OPERATOR>(load::<V>(input, at));
             }
-            out.add(at).cast::<B::Stored>().write_unaligned(B::narrow(total));
+            out.add(at).cast::<V::Stored>().write_unaligned(V::narrow(total));
         }
-        at += size_of::<B::Stored>();
+        at += size_of::<V::Stored>();
     }
 }
 
 /// # Safety
 /// A whole vector lies at byte `at` of the input, and the CPU has the instructions that `V` needs.
 #[inline(always)]
-unsafe fn load<B: Block>(input: *const u8, at: usize) -> B::Wide {
+unsafe fn load<V: Vector>(input: *const u8, at: usize) -> V::Wide {
     // SAFETY: the vector lies within the input, and is stored as integers, so any bits are valid.
-    unsafe { B::widen(input.add(at).cast::<B::Stored>().read_unaligned()) }
+    unsafe { V::widen(input.add(at).cast::<V::Stored>().read_unaligned()) }
 }
