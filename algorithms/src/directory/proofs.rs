@@ -24,7 +24,7 @@ impl ProofCache {
     }
 
     pub fn of(&self, digest: [u8; 32]) -> Option<ProofResult> {
-        self.0.get(&hex(digest)).copied()
+        self.0.get(&hex::encode(digest)).copied()
     }
 }
 
@@ -45,16 +45,13 @@ fn parse_line(line: &str) -> Option<(String, ProofResult)> {
 pub fn write(files: &[FileAlgorithm]) -> String {
     let lines = files.iter().map(|file| {
         let ProofResult { root, depth, in_place, low_latency } = file.proof_result();
-        let claim = format!("{} {root} {depth} {in_place} {low_latency}", hex(file.digest()));
+        let claim =
+            format!("{} {root} {depth} {in_place} {low_latency}", hex::encode(file.digest()));
         format!("{claim} {}\n", checksum(&claim))
     });
     format!("{HEADING}\n{}", lines.collect::<String>())
 }
 
 fn checksum(claim: &str) -> String {
-    hex(Sha256::new_with_prefix(HEADING).chain_update(claim).finalize().into())
-}
-
-fn hex(digest: [u8; 32]) -> String {
-    digest.map(|byte| format!("{byte:02x}")).concat()
+    hex::encode(Sha256::new_with_prefix(HEADING).chain_update(claim).finalize())
 }

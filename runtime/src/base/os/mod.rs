@@ -18,9 +18,7 @@ use crate::{Error, Result};
 
 pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|cause| {
-        Error::system("get random bytes", std::io::Error::other(cause.to_string()))
-    })?;
+    getrandom::fill(&mut bytes).map_err(|cause| Error::system("get random bytes", cause))?;
     Ok(bytes)
 }
 

@@ -126,11 +126,9 @@ fn open_rendezvous() -> Result<Rendezvous> {
 }
 
 fn to_hex(id: UniqueId) -> String {
-    id.as_bytes().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(id.as_bytes())
 }
 
 fn from_hex(text: &[u8]) -> Option<UniqueId> {
-    let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
-    let bytes: Vec<u8> = text.chunks(2).map(byte).collect::<Option<_>>()?;
-    bytes.try_into().ok().map(UniqueId::from_bytes)
+    hex::decode(text).ok()?.try_into().ok().map(UniqueId::from_bytes)
 }
