@@ -92,13 +92,6 @@ impl HostTopology {
         self.gpus.iter().find(|gpu| gpu.bus_id == bus_id)
     }
 
-    /// The cores on the GPU's NUMA node, or all cores if none there is usable.
-    pub fn cores_near(&self, gpu: &Gpu) -> Vec<&Core> {
-        let near: Vec<&Core> =
-            self.cores.iter().filter(|core| Some(core.numa_node) == gpu.numa_node).collect();
-        if near.is_empty() { self.cores.iter().collect() } else { near }
-    }
-
     /// Returns the variables to set, or with `None` to remove, so that a child sees exactly the
     /// GPUs at these indices, in this order.
     pub fn show_only(&self, indices: &[usize]) -> Vec<(&'static str, Option<String>)> {

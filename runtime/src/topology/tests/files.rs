@@ -29,7 +29,8 @@ fn a_file_gives_cpus_interfaces_and_gpus_in_their_own_order() {
     assert_eq!(buses(&host), ["3b", "2b"]);
     assert_eq!(links(&host.gpus[1]), ["0000:1b:00.0 x4"]);
     assert_eq!(host.gpus[1].switch_links, 2);
-    let near: Vec<u32> = host.cores_near(&host.gpus[0]).iter().map(|core| core.cpus[0]).collect();
+    let near = host.cores.iter().filter(|core| Some(core.numa_node) == host.gpus[0].numa_node);
+    let near: Vec<u32> = near.map(|core| core.cpus[0]).collect();
     assert_eq!(near, [1, 3, 32]);
     assert_eq!(host.interfaces[0].megabits_per_second, Some(200_000));
 }

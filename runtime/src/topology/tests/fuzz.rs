@@ -18,7 +18,6 @@ fn topology_files() {
         let path = machine.write("topology.xml", bytes);
         let Ok(description) = Description::read(&path) else { return false };
         let host = description.host(&Variables::default());
-        host.gpus.iter().for_each(|gpu| drop(host.cores_near(gpu)));
         let localities: Vec<RankLocality> =
             (0..host.gpus.len()).map(|at| RankLocality::new(&host, Some(at))).collect();
         directory_name(&vec![0; localities.len()], &localities, Memory::Device);
