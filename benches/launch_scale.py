@@ -121,14 +121,15 @@ def output_cost(bed: Bed, megabytes: int) -> Cost:
 
 
 def simulator() -> list[str]:
-    """The runtime's test program, as the ranks of one host."""
+    """Builds the program that simulates the ranks of one host."""
     # Cargo reads its configuration from the directory that it starts in.
-    build = ["env", "-C", str(ROOT), "cargo", "test", "--workspace", "--lib"]
-    messages = output_of([*build, "--no-run", "--message-format=json"], {}, 3600).splitlines()
+    build = ["env", "-C", str(ROOT), "cargo", "build", "-p", "rcx-runtime"]
+    build += ["--example", "simulated_rank", "--features", "simulation"]
+    messages = output_of([*build, "--message-format=json"], {}, 3600).splitlines()
     for message in map(json.loads, messages):
-        if message.get("executable") and message["target"]["name"] == "rcx_runtime":
-            return [message["executable"], "--ignored", "--nocapture", "the_ranks_of_one_host"]
-    raise BenchError("cargo built no test program for the runtime")
+        if message.get("executable"):
+            return [message["executable"]]
+    raise BenchError("cargo built no simulated rank")
 
 
 def simulated_cost(bed: Bed, program: list[str], hosts: int) -> Cost:

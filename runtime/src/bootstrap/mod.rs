@@ -11,8 +11,8 @@ mod listener;
 pub mod pm;
 mod probe;
 mod rendezvous;
-#[cfg(test)]
-mod simulation;
+#[cfg(any(test, feature = "simulation"))]
+pub mod simulation;
 mod socket;
 #[cfg(test)]
 mod tests;

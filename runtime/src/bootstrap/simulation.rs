@@ -1,14 +1,15 @@
-//! Ranks that do nothing but meet, each claiming a machine that it shares with a few others.
+//! Simulated ranks that only join a rendezvous, each claiming a host that it shares with a few
+//! others. They test the broadcast tree, and let a benchmark load the root with thousands of hosts.
 
 use std::net::Ipv4Addr;
+use std::ops::Range;
 
 use super::join::{HasPeerInfos, register};
-use super::{Endpoint, JoinRequest, Rendezvous, TreeParent, UniqueId, join};
-use crate::SocketConfig;
-use crate::base::{settings, wait};
+use super::{Endpoint, JoinRequest, TreeParent, UniqueId};
+use crate::base::wait;
 use crate::bootstrap::pm;
 
-/// About the size of a real one.
+/// A peer info of about the real size.
 type Info = (u32, String);
 
 fn source(rank: u32, per_host: u32) -> TreeParent {
@@ -31,50 +32,51 @@ fn assert_complete(peer_infos: &[Info], size: u32) {
     assert!(peer_infos.iter().map(|peer_info| peer_info.0).eq(0..size));
 }
 
-/// Returns the rank to which it was referred, and pretends to have got the cards there.
-async fn meet(id: &UniqueId, rank: u32, size: u32, per_host: u32) -> Option<u32> {
-    let (stream, referral) = register(id, &request(rank, size, per_host)).await.unwrap();
-    let Some(referral) = referral else {
+/// Joins as one rank. Returns its tree parent, from which it pretends to have got the peer table.
+async fn join_as_rank(id: &UniqueId, rank: u32, size: u32, per_host: u32) -> Option<u32> {
+    let (stream, listener) = register(id, &request(rank, size, per_host)).await.unwrap();
+    let Some(listener) = listener else {
         assert_complete(&stream.receive::<Vec<Info>>().await.unwrap(), size);
         return None;
     };
-    let parent = referral.key_name as u32;
-    assert!(parent < rank && referral == source(parent, per_host));
+    let parent = listener.key_name as u32;
+    assert!(parent < rank && listener == source(parent, per_host));
     stream.send(&(true as HasPeerInfos)).await.unwrap();
     Some(parent)
 }
 
-#[test]
-fn nobody_sends_the_cards_to_more_than_a_few() {
-    let (rendezvous, size) = (Rendezvous::open(&SocketConfig::default()).unwrap(), 400);
-    let id = rendezvous.id();
-    let parents = wait::block_on(wait::join_all((0..size).map(|rank| meet(&id, rank, size, 2))));
-    let served = |by: Option<u32>| parents.iter().filter(|&&it| it == by).count();
-    assert_eq!((served(None), (0..size).map(Some).map(served).max()), (8, Some(8 + 1)));
+/// Joins `ranks` to the rendezvous of the `rcx run` that started this process, as one host of a job
+/// with `size` ranks. Returns how many of them got the peer table from the root.
+pub fn join_as_host(ranks: Range<u32>, size: u32) -> usize {
+    let id = pm::attach().unwrap().expect("rcx run started this process").id;
+    let per_host = ranks.len() as u32;
+    let joins = ranks.map(|rank| join_as_rank(&id, rank, size, per_host));
+    wait::block_on(wait::join_all(joins)).iter().filter(|parent| parent.is_none()).count()
 }
 
-#[test]
-fn a_rank_whose_source_fails_gets_the_cards_from_the_rendezvous() {
-    let (id, size) = (UniqueId::new().unwrap(), 80);
-    let rank = async |rank| {
-        let ask = async |_| unreachable!("nobody listens there");
-        assert_complete(&join(&id, &request(rank, size, 4), ask).await.unwrap(), size);
-    };
-    wait::block_on(wait::join_all((0..size).map(&rank)));
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bootstrap::join;
+    use crate::{Rendezvous, SocketConfig};
 
-/// benches/compare_launcher.py runs this under `rcx run`. Each host's first rank plays them all.
-#[test]
-#[ignore = "it is a rank of a benchmark"]
-fn the_ranks_of_one_host() {
-    let number = |name| settings::text(&[name]).unwrap().parse::<u32>().unwrap();
-    let (first, size, per_host) =
-        (number("RCX_RANK"), number("RCX_SIZE"), number("RCX_LOCAL_SIZE"));
-    let mut parents = vec![Some(first)];
-    if number("RCX_LOCAL_RANK") == 0 {
-        let id = pm::attach().unwrap().unwrap().id;
-        let ranks = (first..first + per_host).map(|rank| meet(&id, rank, size, per_host));
-        parents = wait::block_on(wait::join_all(ranks));
+    #[test]
+    fn nobody_sends_the_peer_table_to_more_than_a_few() {
+        let (rendezvous, size) = (Rendezvous::open(&SocketConfig::default()).unwrap(), 400);
+        let id = rendezvous.id();
+        let parents =
+            wait::block_on(wait::join_all((0..size).map(|rank| join_as_rank(&id, rank, size, 2))));
+        let served = |by: Option<u32>| parents.iter().filter(|&&it| it == by).count();
+        assert_eq!((served(None), (0..size).map(Some).map(served).max()), (8, Some(8 + 1)));
     }
-    println!("rank {first} served {}", parents.iter().filter(|it| it.is_none()).count());
+
+    #[test]
+    fn a_rank_whose_parent_fails_gets_the_peer_table_from_the_root() {
+        let (id, size) = (UniqueId::new().unwrap(), 80);
+        let rank = async |rank| {
+            let ask = async |_| unreachable!("nobody listens there");
+            assert_complete(&join(&id, &request(rank, size, 4), ask).await.unwrap(), size);
+        };
+        wait::block_on(wait::join_all((0..size).map(&rank)));
+    }
 }
