@@ -38,5 +38,5 @@ pub use plan::{
 pub use preferences::Preferences;
 pub use schedule::Schedule;
 pub use select::Selector;
-pub use text::decode_text;
+pub use text::{NotText, decode_text};
 pub use verify::{Proof, verify};

@@ -1,4 +1,4 @@
-//! Text as people really save it.
+//! Reads files into text. The launcher and the runtime decode their files with this too.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -10,28 +10,29 @@ use flate2::read::MultiGzDecoder;
 use crate::error::{Defect, Fault};
 use crate::limits;
 
-/// Decodes UTF-8 or UTF-16, with or without a byte-order mark. Bad sequences become U+FFFD.
-pub fn decode_text(bytes: &[u8]) -> Cow<'_, str> {
-    // Without a mark, UTF-16 shows in the zero half of its first character.
-    let (unit, body): (fn([u8; 2]) -> u16, _) = match bytes {
-        [0xff, 0xfe, body @ ..] | body @ [1..=0x7f, 0, ..] => (u16::from_le_bytes, body),
-        [0xfe, 0xff, body @ ..] | body @ [0, 1..=0x7f, ..] => (u16::from_be_bytes, body),
-        [0xef, 0xbb, 0xbf, body @ ..] | body => {
-            return str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Cow::from);
-        }
-    };
-    let units = body.as_chunks().0.iter().copied().map(unit);
-    char::decode_utf16(units).map(|it| it.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it has zero bytes, so it is binary or UTF-16 without a byte-order mark; save it as UTF-8")]
+pub struct NotText;
+
+/// Decodes UTF-8, or the UTF-16 that a byte-order mark announces. Invalid bytes become U+FFFD, which
+/// is harmless in a comment and which parsers refuse elsewhere.
+pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    if text.contains('\0') { Err(NotText) } else { Ok(text) }
+}
+
+pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Fault> {
+    decode_text(bytes).map_err(|error| Defect::Malformed.because(error))
 }
 
 /// The text of a file that may be compressed.
 pub(crate) fn unpack(bytes: &[u8]) -> Result<Cow<'_, str>, Fault> {
     if bytes.starts_with(&[0x1f, 0x8b]) {
         let plain = read_within_limit(MultiGzDecoder::new(bytes))?;
-        return Ok(decode_text(&plain).into_owned().into());
+        return Ok(decode(&plain)?.into_owned().into());
     }
     limits::check(bytes.len() as u64, limits::FILE_BYTES, "bytes")?;
-    Ok(decode_text(bytes))
+    decode(bytes)
 }
 
 pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>, Fault> {

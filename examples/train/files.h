@@ -3,6 +3,7 @@
 #define TRAIN_FILES_H_
 
 #include <errno.h>
+#include <iconv.h>
 #include <sys/stat.h>
 
 #include "model.h"
@@ -20,28 +21,24 @@ typedef struct {
     size_t length;
 } Text;
 
-static Text from_utf16(Text raw, bool big_endian) {
-    Text text = {(unsigned char*)host_zeros(2 * raw.length), 0};
-    unsigned pending = 0; /* the first half of a surrogate pair */
-    for (size_t i = 0; i + 1 < raw.length; i += 2) {
-        unsigned code = raw.bytes[i + !big_endian] << 8 | raw.bytes[i + big_endian];
-        if ((code & 0xfc00) == 0xd800) {
-            pending = code & 0x3ff;
-            continue;
-        }
-        if ((code & 0xfc00) == 0xdc00) code = 0x10000 + (pending << 10 | (code & 0x3ff));
-        int tail = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-        text.bytes[text.length++] = (tail == 0 ? 0 : 0xff80 >> tail) | code >> 6 * tail;
-        while (tail-- > 0) text.bytes[text.length++] = 0x80 | (code >> 6 * tail & 0x3f);
-    }
-    free(raw.bytes);
-    return text;
+/* iconv takes the byte order from the mark. Returns false if the text is not valid UTF-16. */
+static bool from_utf16(Text* text) {
+    char* from = (char*)text->bytes;
+    size_t left = text->length, room = 2 * text->length;
+    unsigned char* converted = (unsigned char*)host_zeros(room);
+    char* to = (char*)converted;
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if (converter == (iconv_t)-1) return false;
+    iconv(converter, &from, &left, &to, &room);
+    iconv_close(converter);
+    free(text->bytes);
+    text->bytes = converted;
+    text->length = (unsigned char*)to - converted;
+    return left == 0;
 }
 
-/* The same text trains the same model, whichever editor saved it. */
+/* Drops a UTF-8 byte-order mark and unifies line ends, so that the editor makes no difference. */
 static Text normalize(Text text) {
-    bool big_endian = memcmp(text.bytes, "\xfe\xff", 2) == 0;
-    if (big_endian || memcmp(text.bytes, "\xff\xfe", 2) == 0) text = from_utf16(text, big_endian);
     size_t kept = 0;
     for (size_t i = memcmp(text.bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0; i < text.length; i++) {
         bool is_return = text.bytes[i] == '\r';
@@ -67,9 +64,13 @@ static bool read_text(const char* path, Text* text) {
     if (failure != 0) return refuse("cannot read %s: %s", path, strerror(failure));
     if (text->length > MAX_TEXT_BYTES)
         return refuse("%s is over %d MiB; train on a part of it", path, MAX_TEXT_BYTES >> 20);
+    bool is_utf16 = !memcmp(text->bytes, "\xff\xfe", 2) || !memcmp(text->bytes, "\xfe\xff", 2);
+    if (is_utf16 && !from_utf16(text))
+        return refuse("cannot convert %s from UTF-16; save it as UTF-8", path);
     *text = normalize(*text);
     if (memchr(text->bytes, '\0', text->length) != NULL)
-        return refuse("%s is not text, since it has zero bytes; save it as UTF-8", path);
+        return refuse("%s is not text, or is UTF-16 without a byte-order mark; save it as UTF-8",
+                      path);
     return text->length >= WINDOW || refuse("%s needs at least %d characters", path, WINDOW);
 }
 

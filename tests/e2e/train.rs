@@ -85,7 +85,7 @@ fn bad_input_is_named_before_training_and_harms_no_file() {
         (&["absent"][..], "cannot open absent"),
         (&["."], "cannot read ."),
         (&["short"], "short needs at least 7 characters"),
-        (&["binary"], "binary is not text"),
+        (&["binary"], "binary is not text, or is UTF-16 without a byte-order mark"),
         (&["--epochs", "3x"], "--epochs must be a whole number"),
         (&["--learning-rate", "nan"], "--learning-rate must be above 0"),
         (&["--epoch", "3"], "there is no option --epoch"),

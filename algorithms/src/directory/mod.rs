@@ -116,15 +116,13 @@ impl AlgoSet {
         files.sort_by(|left, right| left.0.cmp(&right.0));
         let path_of = |name: &str| format!("{}/{name}", label.trim_end_matches('/'));
         let text_of = |name: &str| {
-            files
-                .iter()
-                .find(|it| it.0 == name)
-                .map(|it| text::decode_text(&it.1))
-                .unwrap_or_default()
+            let bytes = files.iter().find(|it| it.0 == name).map_or(&[][..], |it| &it.1);
+            text::decode(bytes)
         };
         let in_index = |fault: Fault| fault.in_file(path_of(Index::FILE_NAME));
-        let index = Index::parse(&text_of(Index::FILE_NAME)).map_err(in_index)?.unwrap_or_default();
-        let proofs = ProofCache::parse(&text_of(proofs::FILE_NAME));
+        let index = text_of(Index::FILE_NAME).and_then(|text| Index::parse(&text));
+        let index = index.map_err(in_index)?.unwrap_or_default();
+        let proofs = ProofCache::parse(&text_of(proofs::FILE_NAME).unwrap_or_default());
 
         let mut entries = Vec::new();
         let mut bytes = 0;

@@ -17,7 +17,7 @@ fn a_file_means_the_same_however_it_was_saved() {
     let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
     gzip.write_all(clean.as_bytes()).unwrap();
     let prologue = "<?xml version=\"1.0\"?>\n<!-- a -- comment --->\n<!DOCTYPE algo>\n";
-    let variants: [Vec<u8>; 10] = [
+    let variants: [Vec<u8>; 9] = [
         format!("\u{feff}{clean}").into(),
         clean.replace('\n', "\r\n").into(),
         clean.replace('"', "'").replace("/>", " ></step>").into(),
@@ -26,9 +26,10 @@ fn a_file_means_the_same_however_it_was_saved() {
         [b"<!-- \xe9 -->", clean.as_bytes()].concat(),
         utf16(&format!("\u{feff}{clean}"), u16::to_le_bytes),
         utf16(&format!("\u{feff}{clean}"), u16::to_be_bytes),
-        utf16(&clean, u16::to_le_bytes),
         gzip.finish().unwrap(),
     ];
+    let unmarked: Vec<u8> = utf16(&clean, u16::to_le_bytes);
+    assert!(load(unmarked).unwrap_err().to_string().contains("UTF-16 without a byte-order mark"));
     let expected = load(clean).unwrap();
     for variant in variants {
         let file = load(variant).unwrap();

@@ -122,8 +122,8 @@ fn read_text(path: &Path) -> Result<Vec<u8>> {
     File::open(path)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is over {} MiB", MAX_TEXT_BYTES >> 20);
     let text: String =
-        rcx_algorithms::decode_text(&bytes).replace("\r\n", "\n").replace('\r', "\n");
-    ensure!(!text.contains('\0'), "it is not text, since it has zero bytes");
+        encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n");
+    ensure!(!text.contains('\0'), "it is not text, or is UTF-16 without a byte-order mark");
     ensure!(text.len() > CONTEXT, "it needs more than {CONTEXT} characters");
     Ok(text.into_bytes())
 }

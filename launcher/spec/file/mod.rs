@@ -70,7 +70,7 @@ pub fn read(path: &Path, run: &Command) -> Result<JobFile> {
 fn located(error: &serde_yaml::Error, text: &str) -> String {
     let Some(place) = error.location() else { return format!(": {error}") };
     let suffix = format!(" at line {} column {}", place.line(), place.column());
-    let line = text.lines().nth(place.line() - 1).unwrap_or_default();
+    let line = text::lines(text).nth(place.line() - 1).unwrap_or_default();
     let hint = if line.starts_with('\t') {
         "\nYAML needs spaces for indentation, not tabs."
     } else if line.contains('\u{a0}') {

@@ -1,7 +1,6 @@
 //! The one parser of host lists: Open MPI's, MPICH's, DeepSpeed's, PBS's, LSF's and Slurm's.
 
 mod line;
-mod lines;
 mod ranges;
 #[cfg(test)]
 mod tests;
@@ -10,7 +9,6 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::path::Path;
 
-use self::lines::Lines;
 use super::{Host, MAX_HOSTS, MAX_RANKS, text};
 use crate::base::error::{Error, Result};
 use crate::base::log;
@@ -63,9 +61,13 @@ fn parse(label: &str, text: &str, in_file: bool) -> Result<Vec<Host>> {
         let place = if in_file { format!(":{number}") } else { String::new() };
         Error::usage(format!("{label}{place}: {problem}"))
     };
-    let lines = Lines::new(text);
-    // Each line is at least one slot, and counting is far quicker than reading.
-    if let Some((number, _)) = lines.clone().nth(MAX_RANKS as usize) {
+    let lines = (1..).zip(text::lines(text)).filter_map(|(number, line)| {
+        let line = line.split('#').next()?.trim_start_matches([' ', '\t', ',', ';']);
+        (!line.is_empty()).then_some((number, line))
+    });
+    // Each line is at least one slot, so a list with too many is refused before any is parsed.
+    let lines: Vec<(usize, &str)> = lines.take(MAX_RANKS as usize + 1).collect();
+    if let Some(&(number, _)) = lines.get(MAX_RANKS as usize) {
         return Err(refuse(number, too_many_slots()));
     }
     let mut list = List::default();

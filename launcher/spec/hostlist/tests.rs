@@ -81,17 +81,21 @@ fn a_file_means_the_same_however_it_was_saved() {
     let utf16 =
         |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
     let marked = format!("\u{feff}{text}");
-    let forms: [Vec<u8>; 6] = [
+    let forms: [Vec<u8>; 5] = [
         marked.clone().into(),
         text.replace('\n', "").into(),
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(text, u16::to_le_bytes),
         [b"# caf\xe9\n", text.as_bytes()].concat(),
     ];
-    for bytes in forms {
+    let read = |bytes: Vec<u8>| {
         let saved = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&saved, bytes).unwrap();
-        assert_eq!(summary(&from_file(saved.path()).unwrap()), "a*2 b*3");
+        from_file(saved.path())
+    };
+    for bytes in forms {
+        assert_eq!(summary(&read(bytes).unwrap()), "a*2 b*3");
     }
+    let unmarked = read(utf16(text, u16::to_le_bytes)).unwrap_err().to_string();
+    assert!(unmarked.contains("UTF-16 without a byte-order mark"), "{unmarked}");
 }

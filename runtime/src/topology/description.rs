@@ -49,7 +49,8 @@ impl Description {
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(refuse(format!("it is over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
         }
-        Self::parse(decode_text(&bytes).into_owned()).map_err(|problem| {
+        let text = decode_text(&bytes).map_err(|error| refuse(error.to_string()))?;
+        Self::parse(text.into_owned()).map_err(|problem| {
             refuse(format!("{problem}; it must be topology XML as NCCL_TOPO_DUMP_FILE writes it"))
         })
     }

@@ -40,9 +40,11 @@ fn a_file_means_the_same_however_it_was_saved() {
     let marked = format!("\u{feff}{}", TWO_GPUS.replace('\n', "\r\n"));
     let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
-    for bytes in [marked.as_bytes(), &little, &big, &little[2..]] {
+    for bytes in [marked.as_bytes(), &little, &big] {
         assert_eq!(load(bytes), load(TWO_GPUS));
     }
+    let unmarked = load(&little[2..]).unwrap_err().to_string();
+    assert!(unmarked.contains("UTF-16 without a byte-order mark"), "{unmarked}");
 }
 
 #[test]
