@@ -1,40 +1,23 @@
-//! Bounds how deeply a file nests, before it is loaded.
+//! Limits how deeply a job file nests, before serde loads it.
 //!
-//! Loading takes time that grows with the square of the depth. Only the parser knows which brackets
-//! are text, and only through its own interface can it be stopped early.
+//! Loading takes time that grows with the square of the depth, and serde cannot be stopped early.
+//! Counting brackets would not do, since only a parser knows which of them are in strings.
 
-use std::mem::MaybeUninit;
-
-use libyaml_rs as yaml;
+use libyaml_safer::{EventData, Parser};
 
 pub const DEEPEST: usize = 32;
 
-/// The line on which the limit is passed. Mistakes of syntax are left for loading to report.
+/// The line on which the limit is passed, if it is. Syntax errors are left for the loader to report.
 pub fn too_deep(text: &str) -> Option<u64> {
-    let mut parser = MaybeUninit::<yaml::yaml_parser_t>::uninit();
-    let mut event = MaybeUninit::<yaml::yaml_event_t>::uninit();
-    let (parser, event) = (parser.as_mut_ptr(), event.as_mut_ptr());
-    let (mut depth, mut found): (usize, Option<u64>) = (0, None);
-    // SAFETY: the parser is initialised before use, never moves, and is deleted while `text` is
-    // still borrowed. An event is read only after a successful parse, and is deleted once.
-    unsafe {
-        if yaml::yaml_parser_initialize(parser).fail {
-            return None;
+    let (mut input, mut parser) = (text.as_bytes(), Parser::new());
+    parser.set_input_string(&mut input);
+    let mut depth = 0;
+    parser.map_while(Result::ok).find_map(|event| {
+        match event.data {
+            EventData::SequenceStart { .. } | EventData::MappingStart { .. } => depth += 1,
+            EventData::SequenceEnd | EventData::MappingEnd => depth -= 1,
+            _ => {}
         }
-        yaml::yaml_parser_set_encoding(parser, yaml::YAML_UTF8_ENCODING);
-        yaml::yaml_parser_set_input_string(parser, text.as_ptr(), text.len() as u64);
-        while found.is_none() && !yaml::yaml_parser_parse(parser, event).fail {
-            let (kind, line) = ((*event).type_, (*event).start_mark.line);
-            yaml::yaml_event_delete(event);
-            match kind {
-                yaml::YAML_SEQUENCE_START_EVENT | yaml::YAML_MAPPING_START_EVENT => depth += 1,
-                yaml::YAML_SEQUENCE_END_EVENT | yaml::YAML_MAPPING_END_EVENT => depth -= 1,
-                yaml::YAML_STREAM_END_EVENT => break,
-                _ => {}
-            }
-            found = (depth > DEEPEST).then_some(line + 1);
-        }
-        yaml::yaml_parser_delete(parser);
-    }
-    found
+        (depth > DEEPEST).then_some(event.start_mark.line + 1)
+    })
 }
