@@ -1,7 +1,6 @@
 //! Small things that both the head and the agent need from the operating system.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
@@ -41,9 +40,9 @@ pub fn base_directory(variable: &str, in_home: &str) -> Option<PathBuf> {
     absolute_path(variable).or_else(|| Some(absolute_path("HOME")?.join(in_home)))
 }
 
-/// For names that must differ, not for secrets.
+/// From the kernel, so that processes which start at the same moment get different values.
 pub fn random() -> u64 {
-    RandomState::new().hash_one(Pid::this())
+    getrandom::u64().expect("Linux has a source of random numbers")
 }
 
 /// The error's words, without its number.

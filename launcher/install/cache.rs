@@ -80,7 +80,7 @@ pub fn install() -> Result<Installation> {
 
 /// The first 128 bits of a SHA-256 digest, which name its contents in the cache.
 pub fn key(digest: &[u8]) -> String {
-    digest[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&digest[..16])
 }
 
 fn places() -> Vec<PathBuf> {

@@ -11,7 +11,6 @@ mod ssh;
 
 use std::env;
 use std::ffi::OsString;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -140,7 +139,7 @@ async fn connect(host: &Host, connector: &Connector) -> Result<Connection> {
 /// Doubles from about 50 ms to 3 s. The random part keeps hosts behind one gateway out of step.
 fn back_off(attempts: u32) -> Duration {
     let longest: u64 = 32 << attempts.min(7);
-    Duration::from_millis(longest - RandomState::new().hash_one(attempts) % (longest / 2))
+    Duration::from_millis(fastrand::u64(longest / 2..=longest))
 }
 
 async fn attempt(

@@ -1,5 +1,6 @@
 //! Puts one GPU to work: timed copies, and a run of rcx's own kernel. Both are checked.
 
+use std::error::Error;
 use std::slice;
 use std::time::Instant;
 
@@ -82,7 +83,7 @@ fn copy(gpu: Gpu, stream: &Stream, bytes: usize) -> gpu::Result<Copies> {
 }
 
 /// An allreduce of one rank that scales its input, so that the GPU has to compute each element.
-fn run_kernel(gpu: Gpu, stream: &Stream, bytes: usize) -> anyhow::Result<KernelRun> {
+fn run_kernel(gpu: Gpu, stream: &Stream, bytes: usize) -> Result<KernelRun, Box<dyn Error>> {
     let repeats = bytes.div_ceil(KERNEL_PERIOD * size_of::<f32>());
     let scaled = |factor: f32| {
         let period = (1..=KERNEL_PERIOD).flat_map(|it| (it as f32 * factor).to_le_bytes());

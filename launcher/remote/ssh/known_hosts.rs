@@ -3,7 +3,7 @@
 //! libssh2's own reader misses wildcards and certificate authorities, and accepts a revoked key.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -98,7 +98,7 @@ pub fn add(file: &Path, name: &str, key: &PublicKey, hashed: bool) -> io::Result
     let mut shown = name.to_owned();
     if hashed {
         let mut salt = [0; 20];
-        File::open("/dev/urandom")?.read_exact(&mut salt)?;
+        getrandom::fill(&mut salt)?;
         shown = format!("|1|{}|{}", BASE64_STANDARD.encode(salt), hash(&salt, name));
     }
     DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file))?;
