@@ -1,6 +1,5 @@
 //! What a rank is doing, from its progress page and from /proc.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
@@ -9,6 +8,7 @@ use rcx_runtime::recorder::{CommunicatorState, Page, Phase, Snapshot};
 use super::blocked::{BlockedEvidence, Sockets};
 use super::conn::HeadConn;
 use super::descendants::{Process, Tree, threads};
+use crate::base::os;
 use crate::protocol::{Activity, HeartbeatStatus, IoReport, RankStatus};
 
 /// Less than this between two looks is a library's own chatter, not a file being written.
@@ -169,12 +169,7 @@ impl RankMonitor {
 }
 
 fn bytes_written(pid: Pid) -> Option<u64> {
-    counter(&format!("/proc/{pid}/io"), "wchar:")
-}
-
-fn counter(file: &str, name: &str) -> Option<u64> {
-    let text = fs::read_to_string(file).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+    os::keyed_number(format!("/proc/{pid}/io"), "wchar:")
 }
 
 /// Notices when the kernel kills for lack of memory, on the host or in a control group.
@@ -189,7 +184,7 @@ impl MemoryKills {
     }
 
     fn count() -> Option<u64> {
-        counter("/proc/vmstat", "oom_kill ")
+        os::keyed_number("/proc/vmstat", "oom_kill ")
     }
 
     pub fn sample(&mut self) {

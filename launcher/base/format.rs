@@ -1,5 +1,6 @@
 //! How measurements and other people's text are written.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 const MOST_NAMES: usize = 4;
@@ -46,10 +47,6 @@ pub fn time(time: Duration) -> String {
     scaled(time.as_secs_f64() * 1e6, 1000.0, &["us", "ms", "s"])
 }
 
-pub fn count(count: usize, noun: &str) -> String {
-    counted(count as u64, noun)
-}
-
 /// `a, b, c, d and 5 more`
 pub fn some_of(names: impl IntoIterator<Item = String>) -> String {
     let mut names = names.into_iter();
@@ -60,8 +57,19 @@ pub fn some_of(names: impl IntoIterator<Item = String>) -> String {
     }
 }
 
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+/// `1 host`, `2 hosts`
+pub fn counted<N: Display + PartialEq + From<u8>>(count: N, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == N::from(1) { "" } else { "s" })
+}
+
+/// How long something has lasted, like `4.2s`, `17m` or `3h5m`.
+pub fn elapsed(time: Duration) -> String {
+    match time.as_secs() {
+        0..10 => format!("{:.1}s", time.as_secs_f64()),
+        seconds @ 10..120 => format!("{seconds}s"),
+        seconds @ 120..7200 => format!("{}m", seconds / 60),
+        seconds => format!("{}h{}m", seconds / 3600, seconds / 60 % 60),
+    }
 }
 
 /// Lines up the columns, on the left.

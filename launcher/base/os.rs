@@ -71,3 +71,9 @@ pub fn own_addresses() -> Vec<IpAddr> {
     };
     all.filter_map(ip).collect()
 }
+
+/// The number after `key`, in a file like /proc/meminfo that has one key on each line.
+pub fn keyed_number(file: impl AsRef<Path>, key: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
+}

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use clap_complete::Shell;
 
 use crate::base::error::Result;
+use crate::base::log;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,5 +16,5 @@ pub struct Args {
 pub fn main(args: Args) -> Result<ExitCode> {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut super::public_command(), "rcx", &mut script);
-    super::print_whole(&script)
+    log::print(script).map(|()| ExitCode::SUCCESS)
 }

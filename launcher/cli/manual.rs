@@ -9,11 +9,12 @@ use clap_mangen::roff::{Roff, bold, roman};
 
 use super::examples;
 use crate::base::error::Result;
+use crate::base::log;
 
 pub fn main() -> Result<ExitCode> {
     let mut page = Vec::new();
     write_page(&mut page).expect("a vector takes everything");
-    super::print_whole(&page)
+    log::print(page).map(|()| ExitCode::SUCCESS)
 }
 
 fn write_page(page: &mut Vec<u8>) -> io::Result<()> {

@@ -15,12 +15,11 @@ mod stop;
 mod topo;
 mod tune;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::base::error::{Error, Result, code};
+use crate::base::error::Result;
 use crate::tools::algo;
 
 #[derive(Parser)]
@@ -80,16 +79,6 @@ fn public_command() -> clap::Command {
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .subcommand_required(true)
         .subcommands(whole.get_subcommands().filter(|it| !it.is_hide_set()).cloned())
-}
-
-/// A reader that leaves early, as a pager may, is no error.
-fn print_whole(text: &[u8]) -> Result<ExitCode> {
-    match io::stdout().write_all(text) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::new(code::FAILED, format!("cannot write the output: {error}")))
-        }
-        _ => Ok(ExitCode::SUCCESS),
-    }
 }
 
 pub fn run() -> Result<ExitCode> {

@@ -51,7 +51,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         format!(
             "{}\n\nAlgorithm directory for {}: {}\n  because {reason}",
             topo::draw(&hosts, &topologies),
-            counted(target.ranks().into(), "rank"),
+            counted(target.ranks(), "rank"),
             name.as_deref().unwrap_or("none"),
         )
     };

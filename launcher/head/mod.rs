@@ -29,7 +29,6 @@ use self::event_loop::EventLoop;
 use self::input::Input;
 use self::payload::Payload;
 use self::report::Record;
-pub use self::report::format::time;
 pub use self::settings::{OutputOptions, Preflight, RankSet, Settings};
 use self::setup::SetupError;
 pub use self::target::Target;

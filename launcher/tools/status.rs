@@ -5,8 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use crate::base::error::Result;
-use crate::base::format::table;
-use crate::head::time;
+use crate::base::format::{elapsed, table};
 use crate::registry::{self, ControlClient, JobPhase, Name, Overview, RankOverview, detach};
 
 pub fn print(job: Option<&Name>, as_json: bool) -> Result<ExitCode> {
@@ -71,5 +70,5 @@ fn row(rank: &RankOverview) -> [String; 7] {
 }
 
 fn seconds(seconds: f64) -> String {
-    time(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+    elapsed(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }

@@ -1,4 +1,4 @@
-//! How calls are timed. benches/mpi_bench.c does the same, so that the figures compare.
+//! How calls are timed. benches/cpu_bench.c does the same, so that the figures compare.
 
 use std::time::Instant;
 

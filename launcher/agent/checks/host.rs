@@ -14,6 +14,7 @@ use nix::unistd::{SysconfVar, sysconf};
 use rcx_runtime::{SocketConfig, topology};
 
 use super::deadline;
+use crate::base::os;
 use crate::protocol::checks::CheckConfig;
 use crate::protocol::readings::{Capacity, Disk, HostInfo, Interface, Port};
 
@@ -50,7 +51,7 @@ fn load_field<T: FromStr>(index: usize) -> Option<T> {
 
 /// The host's, or the control group's if that leaves less.
 pub fn memory() -> Capacity {
-    let of_host = |key| keyed(Path::new("/proc/meminfo"), key).unwrap_or(0) << 10;
+    let of_host = |key| os::keyed_number("/proc/meminfo", key).unwrap_or(0) << 10;
     let host = Capacity { free: of_host("MemAvailable:"), total: of_host("MemTotal:") };
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
@@ -58,7 +59,7 @@ pub fn memory() -> Capacity {
         let group = Path::new("/sys/fs/cgroup").join(group);
         let total: u64 = first_word(&group.join("memory.max"))?;
         // The rest is cached files, which give way.
-        let held = ["anon ", "shmem "].map(|key| keyed(&group.join("memory.stat"), key));
+        let held = ["anon ", "shmem "].map(|key| os::keyed_number(group.join("memory.stat"), key));
         Some(Capacity { free: total.saturating_sub(held.into_iter().flatten().sum()), total })
     };
     let rooms = Path::new(own).ancestors().filter_map(of_group);
@@ -136,12 +137,6 @@ fn ports(adapters: &Path) -> Vec<Port> {
 
 fn first_word<T: FromStr>(file: &Path) -> Option<T> {
     fs::read_to_string(file).ok()?.split_whitespace().next()?.parse().ok()
-}
-
-/// The number on the line that starts with `key`.
-fn keyed(file: &Path, key: &str) -> Option<u64> {
-    let text = fs::read_to_string(file).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
 }
 
 #[cfg(test)]

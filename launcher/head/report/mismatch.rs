@@ -1,6 +1,6 @@
 //! Says how watched ranks' calls differ. Ranks on rcx's own library say that themselves.
 
-use super::format::placed;
+use super::names::placed;
 use crate::supervise::{CallMismatch, JobState};
 
 pub fn describe(found: &CallMismatch, job: &JobState) -> String {

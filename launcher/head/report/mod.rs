@@ -1,16 +1,16 @@
 //! Puts a job's end into words: the cause first, then what became of the other ranks.
 
 mod findings;
-pub mod format;
 mod json;
 mod mismatch;
+mod names;
 mod waits;
 
 use serde::Serialize;
 
 pub use self::findings::finding;
-use self::format::{agree, placed, process, ranks};
 pub use self::json::Record;
+use self::names::{agree, placed, process, ranks};
 use crate::base::error::code;
 use crate::protocol::WaitStatus;
 use crate::spec::Timeout;

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use rcx_runtime::recorder::Snapshot;
 
-use super::format::{agree, placed, process, ranks, time};
+use super::names::{agree, placed, process, ranks};
+use crate::base::format::elapsed;
 use crate::protocol::Activity;
 use crate::supervise::{JobState, RankState, Reason, Stall, Wait};
 
@@ -35,7 +36,7 @@ pub fn describe(stall: &Stall, job: &JobState) -> Vec<String> {
     let mut lines = vec![format!(
         "{fault}; {} {have} waited {} for {them}",
         ranks(&waiters),
-        time(stall.waited)
+        elapsed(stall.waited)
     )];
     // Among many that are merely late, one that has stopped or gone is the news.
     let is_ordinary = |&rank: &u32| matches!(job.rank_state(rank), RankState::Running(status) if status.activity != Activity::Stopped);
@@ -67,7 +68,7 @@ pub fn last_wait(rank: u32, job: &JobState) -> Vec<String> {
 fn cycle(stall: &Stall, job: &JobState) -> Vec<String> {
     let all = waiters(stall);
     let whom = agree(&all, "has waited for itself", "have waited for each other");
-    let mut lines = vec![format!("{} {whom} for {}", placed(job, &all), time(stall.waited))];
+    let mut lines = vec![format!("{} {whom} for {}", placed(job, &all), elapsed(stall.waited))];
     let mut told = BTreeSet::new();
     let is_news = |wait: &&Wait| wait.waiters.iter().filter(|&&rank| told.insert(rank)).count() > 0;
     for wait in stall.waits.iter().filter(is_news).take(MOST_LINES) {

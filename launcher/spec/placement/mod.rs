@@ -51,7 +51,7 @@ pub(super) fn hosts_needed(job: &Job) -> Result<usize> {
         return Err(Error::usage(format!(
             "{ranks} ranks do not fit: {limit} leaves room for {room} on {}. \
              Lower -n, raise {limit} or add hosts.",
-            counted(hosts.len() as u64, "host")
+            counted(hosts.len(), "host")
         )));
     }
     let mut placed = 0;
@@ -164,12 +164,12 @@ fn shared_gpu_warning(job: &Job, counts: &[u32], topologies: &[HostTopology]) ->
     let first = crowded.next()?;
     let others = match crowded.count() {
         0 => String::new(),
-        more => format!(", and likewise on {}", counted(more as u64, "more host")),
+        more => format!(", and likewise on {}", counted(more, "more host")),
     };
     Some(format!(
         "{} ranks share {} on {}{others}",
         counts[first],
-        counted(gpus(first).into(), "GPU"),
+        counted(gpus(first), "GPU"),
         job.hosts[first]
     ))
 }

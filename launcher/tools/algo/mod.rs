@@ -6,14 +6,14 @@ mod list;
 mod show;
 
 use std::fmt::Display;
-use std::io::{self, Write};
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::process::ExitCode;
 
 use rcx_algorithms::{FileAlgorithm, Protocol};
 
-use crate::base::error::{Error, Result, code};
+use crate::base::error::{Error, Result};
+use crate::base::log;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,14 +43,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// A reader that has seen enough, as `head` does, is no failure.
 fn print(text: impl Display) -> Result<()> {
-    match io::stdout().write_all(text.to_string().as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::new(code::FAILED, format!("cannot write to standard output: {error}")))
-        }
-        _ => Ok(()),
-    }
+    log::print(text.to_string())
 }
 
 fn save(path: &Path, text: impl Display) -> Result<()> {

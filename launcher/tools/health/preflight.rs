@@ -56,7 +56,7 @@ pub fn preflight(
         job.spares.splice(..0, spares);
         if lacking.is_empty() {
             let (hosts, time) =
-                (format::count(places.len(), "host"), format::time(measurements.elapsed));
+                (format::counted(places.len(), "host"), format::time(measurements.elapsed));
             log::say(format_args!("preflight: {hosts} passed in {time}"));
             job.hosts = places.into_iter().flatten().collect();
             return Ok(());

@@ -28,14 +28,12 @@ fn draw_host(host: &HostTopology) -> String {
 }
 
 fn summary(host: &HostTopology) -> String {
-    let mut parts: Vec<String> = vec![counted(host.gpus.len() as u64, "GPU")];
+    let mut parts: Vec<String> = vec![counted(host.gpus.len(), "GPU")];
     if !host.cores.is_empty() {
-        parts.push(counted(host.cores.len() as u64, "core"));
+        parts.push(counted(host.cores.len(), "core"));
     }
     parts.extend(host.cpu_model.clone());
-    parts.extend(
-        host.cpu_quota.map(|it| format!("limited to the time of {}", counted(it.into(), "CPU"))),
-    );
+    parts.extend(host.cpu_quota.map(|it| format!("limited to the time of {}", counted(it, "CPU"))));
     parts.join(", ")
 }
 

@@ -63,7 +63,11 @@ pub fn write_hosts(path: &Path, measurements: &Measurements, verdict: &Verdict) 
         "these hosts have not been checked together"
     } else {
         replace(path, &hosts::list(usable.iter().map(|&host| &measurements.hosts[host].host)))?;
-        return Ok(format!("wrote {} to {}", format::count(usable.len(), "host"), path.display()));
+        return Ok(format!(
+            "wrote {} to {}",
+            format::counted(usable.len(), "host"),
+            path.display()
+        ));
     };
     Err(Error::new(code::FAILED, format!("{} was not written, since {obstacle}", path.display())))
 }

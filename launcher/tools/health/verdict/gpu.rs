@@ -143,13 +143,10 @@ fn links(
     let reason = format!("most GPUs of this model have {usual} up");
     let remedy = "Reset the GPUs; check the bridges, or that the fabric manager runs.";
     (all > 0 || usual > 0).then(|| {
-        Finding::new(
-            check,
-            format_args!("{up} of {} up", format::count(all.max(usual) as usize, "link")),
-        )
-        .warn_if(up < usual, &reason, remedy)
-        .warn_if(up > 0 && up < all, "some are down", remedy)
-        .fail_if(up < usual && (up > 0 || baseline.has_switches), &reason, remedy)
+        Finding::new(check, format_args!("{up} of {} up", format::counted(all.max(usual), "link")))
+            .warn_if(up < usual, &reason, remedy)
+            .warn_if(up > 0 && up < all, "some are down", remedy)
+            .fail_if(up < usual && (up > 0 || baseline.has_switches), &reason, remedy)
     })
 }
 
@@ -212,8 +209,7 @@ fn gpu_test_findings(
         copied.push(copies.as_ref().map_or_else(
             |it| broken("copies", it),
             |it| {
-                let reason =
-                    format!("{} came back wrong", format::count(it.wrong_bytes as usize, "byte"));
+                let reason = format!("{} came back wrong", format::counted(it.wrong_bytes, "byte"));
                 timed.clone().fail_if(it.wrong_bytes > 0, reason, REPLACE)
             },
         ));

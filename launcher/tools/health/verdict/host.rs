@@ -76,7 +76,7 @@ fn clock(skew: Skew, baseline: &Baseline) -> Finding {
 fn load(info: &HostInfo, baseline: &Baseline) -> Finding {
     let cpus = f64::from(info.cpus);
     let expected = baseline.load_per_cpu.map_or(cpus, |usual| ((usual + 0.25) * cpus).min(cpus));
-    let value = format!("{:.1} on {}", info.load, format::count(info.cpus as usize, "CPU"));
+    let value = format!("{:.1} on {}", info.load, format::counted(info.cpus, "CPU"));
     Finding::new("load", value).warn_if(
         info.load > expected + 2.0,
         "something else is running there",
@@ -128,7 +128,7 @@ fn limits(info: &HostInfo) -> [Finding; 2] {
 
 fn interface(it: &Interface, baseline: &Baseline) -> impl Iterator<Item = Finding> {
     let speed = it.megabits_per_second.map_or("unknown speed".into(), format::megabits);
-    let errors = format::count(it.errors as usize, "error");
+    let errors = format::counted(it.errors, "error");
     let remedy = "Check its cable and its switch port.";
     let usual = baseline.megabits.majority().copied().unwrap_or(0);
     let link = Finding::new("interface", format_args!("{}: {speed}, {errors}", it.name))
@@ -157,7 +157,7 @@ fn infiniband(info: &HostInfo, baseline: &Baseline) -> Option<Finding> {
         return None;
     }
     let slowest = slowest_port(info);
-    let mut value = format!("{active} of {} active", format::count(info.ports.len(), "port"));
+    let mut value = format!("{active} of {} active", format::counted(info.ports.len(), "port"));
     value.extend(slowest.map(|rate| format!(", the slowest at {rate} Gb/s")));
     let idle = info.ports.iter().filter(|port| port.state != "ACTIVE");
     let states =
@@ -220,7 +220,7 @@ fn stress(stresses: &[Stress], baseline: &Baseline) -> Option<[Finding; 2]> {
         ),
         judge("memory-test", memory, format::rate).fail_if(
             wrong_bytes > 0,
-            format_args!("{} read back wrong", format::count(wrong_bytes as usize, "byte")),
+            format_args!("{} read back wrong", format::counted(wrong_bytes, "byte")),
             remedy,
         ),
     ])

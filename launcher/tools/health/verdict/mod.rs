@@ -83,7 +83,7 @@ pub fn judge(measurements: &Measurements) -> Verdict {
 }
 
 fn allreduce(run: &Allreduce) -> Finding {
-    let hosts = format::count(run.hosts.len(), "host");
+    let hosts = format::counted(run.hosts.len(), "host");
     match &run.outcome {
         Ok(it) => {
             let (bytes, time) = (format::bytes(it.bytes), format::time(it.time));

@@ -1,6 +1,4 @@
-//! How ranks and times are written.
-
-use std::time::Duration;
+//! How reports name ranks: by number, host and pid.
 
 use rcx_runtime::topology::format_cpu_list;
 
@@ -41,14 +39,4 @@ pub fn process(job: &JobState, rank: u32) -> String {
 /// The word that goes with this many ranks.
 pub fn agree<'a>(numbers: &[u32], one: &'a str, several: &'a str) -> &'a str {
     if numbers.len() == 1 { one } else { several }
-}
-
-/// A measured time, as exactly as anyone needs it.
-pub fn time(time: Duration) -> String {
-    match time.as_secs() {
-        0..10 => format!("{:.1}s", time.as_secs_f64()),
-        seconds @ 10..120 => format!("{seconds}s"),
-        seconds @ 120..7200 => format!("{}m", seconds / 60),
-        seconds => format!("{}h{}m", seconds / 3600, seconds / 60 % 60),
-    }
 }
