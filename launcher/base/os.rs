@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
@@ -60,16 +59,6 @@ pub fn file_digest(path: &Path) -> io::Result<[u8; 32]> {
 pub fn own_peer(socket: &impl AsFd) -> Option<Pid> {
     let peer = getsockopt(socket, sockopt::PeerCredentials).ok()?;
     (peer.uid() == geteuid().as_raw()).then(|| Pid::from_raw(peer.pid()))
-}
-
-/// The addresses of all of this machine's interfaces, loopback included.
-pub fn own_addresses() -> Vec<IpAddr> {
-    let all = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|it| it.address);
-    let ip = |address: nix::sys::socket::SockaddrStorage| {
-        let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
-        v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
-    };
-    all.filter_map(ip).collect()
 }
 
 /// The number after `key`, in a file like /proc/meminfo that has one key on each line.

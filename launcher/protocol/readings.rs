@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rcx_runtime::topology::{GpuProcess, HostTopology, Lanes, MemoryErrors, Throttling};
+use rcx_runtime::topology::{GpuProcess, HostTopology, Lanes, MemoryErrors, RdmaPort, Throttling};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ pub struct HostInfo {
     pub locked_memory: Option<u64>,
     /// Those that ranks would offer to their peers, the likeliest first.
     pub interfaces: Vec<Interface>,
-    pub ports: Vec<Port>,
+    pub ports: Vec<RdmaPort>,
 }
 
 /// In bytes.
@@ -47,15 +47,6 @@ pub struct Interface {
     /// Both ways, since it came up.
     pub packets: u64,
     pub errors: u64,
-}
-
-/// Of an InfiniBand or RoCE adapter.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Port {
-    pub name: String,
-    /// `ACTIVE`, `INIT`, `ARMED` or `DOWN`.
-    pub state: String,
-    pub gigabits_per_second: u32,
 }
 
 /// The short test of the cores and the memory. Speeds leave out time that other processes took.

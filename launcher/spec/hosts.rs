@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::allocation::{self, Allocation};
 use super::{Host, HostOptions, hostlist};
 use crate::base::error::{Error, Result};
-use crate::base::{environment, log, os, program};
+use crate::base::{environment, log, program};
 
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 const PARALLELISM: usize = 64;
@@ -107,10 +108,13 @@ fn rsh_words(command: &str) -> Result<Vec<String>> {
 fn mark_local(hosts: &mut [Host]) {
     let own = Host::this_machine().name;
     let short = own.split('.').next().unwrap_or(&own);
-    let addresses = os::own_addresses();
+    let addresses = rcx_runtime::own_addresses();
     for host in hosts.iter_mut().filter(|host| host.user.is_none() && host.port.is_none()) {
         host.local |=
             ["localhost", &own, short].iter().any(|it| host.name.eq_ignore_ascii_case(it))
-                || host.name.parse().is_ok_and(|address| addresses.contains(&address));
+                || host
+                    .name
+                    .parse()
+                    .is_ok_and(|address: IpAddr| addresses.iter().any(|(_, own)| *own == address));
     }
 }

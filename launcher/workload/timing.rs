@@ -1,4 +1,4 @@
-//! How calls are timed. benches/cpu_bench.c does the same, so that the figures compare.
+//! Times batches of calls, as the slowest rank sees them.
 
 use std::time::Instant;
 

@@ -17,7 +17,7 @@ pub use base::settings::{SocketConfig, range};
 pub use base::timeout::Timeout;
 #[cfg(any(test, feature = "simulation"))]
 pub use bootstrap::simulation;
-pub use bootstrap::{ProbeListener, Rendezvous, UniqueId, pm};
+pub use bootstrap::{ProbeListener, Rendezvous, UniqueId, own_addresses, pm};
 pub use comm::{Communicator, Element, F8E4M3, F8E5M2, Pending, group};
 pub use half::{bf16, f16};
 pub use rcx_algorithms::{Algorithm, Collective, Memory, Request};

@@ -16,7 +16,7 @@ use rcx_runtime::{SocketConfig, topology};
 use super::deadline;
 use crate::base::os;
 use crate::protocol::checks::CheckConfig;
-use crate::protocol::readings::{Capacity, Disk, HostInfo, Interface, Port};
+use crate::protocol::readings::{Capacity, Disk, HostInfo, Interface};
 
 /// A network file system whose server is gone never answers.
 const DISK_LIMIT: Duration = Duration::from_secs(8);
@@ -32,7 +32,7 @@ pub fn info(config: &CheckConfig) -> HostInfo {
         open_files: soft_limit(Resource::RLIMIT_NOFILE),
         locked_memory: Some(soft_limit(Resource::RLIMIT_MEMLOCK)).filter(|&it| it != RLIM_INFINITY),
         interfaces: interfaces(&config.network),
-        ports: ports(Path::new("/sys/class/infiniband")),
+        ports: topology::rdma_ports(),
     }
 }
 
@@ -116,47 +116,6 @@ fn interfaces(network: &SocketConfig) -> Vec<Interface> {
     all.into_iter().map(describe).collect()
 }
 
-/// `state` reads like `4: ACTIVE`, and `rate` like `200 Gb/sec (4X HDR)`.
-fn ports(adapters: &Path) -> Vec<Port> {
-    let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut ports: Vec<Port> = Vec::new();
-    for adapter in entries(adapters) {
-        ports.extend(entries(&adapter.path().join("ports")).filter_map(|port| {
-            let state = fs::read_to_string(port.path().join("state")).ok()?;
-            let rate: f64 = first_word(&port.path().join("rate")).unwrap_or(0.0);
-            Some(Port {
-                name: format!("{}:{}", adapter.file_name().display(), port.file_name().display()),
-                state: state.split_whitespace().last()?.into(),
-                gigabits_per_second: rate as u32,
-            })
-        }));
-    }
-    ports.sort_by(|a, b| a.name.cmp(&b.name));
-    ports
-}
-
 fn first_word<T: FromStr>(file: &Path) -> Option<T> {
     fs::read_to_string(file).ok()?.split_whitespace().next()?.parse().ok()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ports_are_read_as_the_kernel_writes_them() {
-        let adapters = tempfile::tempdir().unwrap();
-        for (name, state, rate) in [
-            ("mlx5_1", "1: DOWN\n", "2.5 Gb/sec (1X SDR)\n"),
-            ("mlx5_0", "4: ACTIVE\n", "400 Gb/sec (4X NDR)\n"),
-        ] {
-            let port = adapters.path().join(name).join("ports/1");
-            fs::create_dir_all(&port).unwrap();
-            fs::write(port.join("state"), state).unwrap();
-            fs::write(port.join("rate"), rate).unwrap();
-        }
-        let found = ports(adapters.path());
-        let found = found.iter().map(|it| (&*it.name, &*it.state, it.gigabits_per_second));
-        assert_eq!(Vec::from_iter(found), [("mlx5_0:1", "ACTIVE", 400), ("mlx5_1:1", "DOWN", 2)]);
-    }
 }

@@ -19,7 +19,6 @@ use tokio::time::sleep;
 use super::deploy::{self, Binary, Report};
 use super::error::indented;
 use super::{ChildRole, ConnectError, Connection, Connector, RemoteProcess, StderrBuffer, process};
-use crate::base::os;
 use crate::install::cache;
 use crate::spec::Host;
 
@@ -216,7 +215,8 @@ fn listen() -> io::Result<(TcpListener, String)> {
         .or_else(|_| open(TcpSocket::new_v4(), Ipv4Addr::UNSPECIFIED.into()))?;
     let port = listener.local_addr()?.port();
     let is_routed = |it: &IpAddr| !matches!(it, IpAddr::V6(it) if it.is_unicast_link_local());
-    let own = os::own_addresses().into_iter().filter(is_routed);
+    let own =
+        rcx_runtime::own_addresses().into_iter().map(|(_, address)| address).filter(is_routed);
     let words: Vec<String> = own.map(|it| format!("'{}'", SocketAddr::new(it, port))).collect();
     Ok((listener, words.join(" ")))
 }

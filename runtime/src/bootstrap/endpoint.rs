@@ -34,7 +34,7 @@ const HOST_ONLY: [&str; 7] = ["docker", "br-", "virbr", "veth", "cni", "flannel"
 const MOST_ADDRESSES: usize = 16;
 
 /// Returns the addresses of the interfaces that are up, each with its interface's name.
-pub(super) fn own_addresses() -> Vec<(String, IpAddr)> {
+pub fn own_addresses() -> Vec<(String, IpAddr)> {
     let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
     let up = interfaces.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP));
     up.filter_map(|interface| {

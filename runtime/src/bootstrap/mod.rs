@@ -26,6 +26,7 @@ pub(crate) use listener::Listener;
 pub(crate) use socket::ControlSocket;
 pub(crate) use tree::TreeParent;
 
+pub use endpoint::own_addresses;
 pub use id::UniqueId;
 pub use init_args::InitArgs;
 pub use probe::ProbeListener;

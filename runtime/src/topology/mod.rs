@@ -30,6 +30,7 @@ pub use directory::{DirectoryChoice, choose_directory, directory_name};
 pub use host::{Core, Gpu, GpuLink, HostTopology, Interface, Vendor};
 pub use locality::RankLocality;
 pub(crate) use rdma::rdma_network;
+pub use rdma::{RdmaPort, rdma_ports};
 pub use telemetry::{GpuProcess, GpuTelemetry, Lanes, MemoryErrors, Throttling};
 pub use variables::Variables;
 

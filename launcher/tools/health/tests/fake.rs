@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::time::{Duration, SystemTime};
 
-use rcx_runtime::topology::{BusId, Gpu, HostTopology, Vendor};
+use rcx_runtime::topology::{BusId, Gpu, HostTopology, RdmaPort, Vendor};
 
 use crate::protocol::IdBytes;
 use crate::protocol::checks::{CheckConfig, CheckRequest, CheckResult};
@@ -57,8 +57,10 @@ impl FakeCluster {
                 mtu: Some(1500),
                 ..Interface::default()
             }],
-            ports: vec![Port {
-                name: "p".into(),
+            ports: vec![RdmaPort {
+                adapter: "mlx5_0".into(),
+                number: "1".into(),
+                link_layer: None,
                 state: "ACTIVE".into(),
                 gigabits_per_second: 400,
             }],

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use rcx_runtime::topology::Gpu;
+use rcx_runtime::topology::{Gpu, RdmaPort};
 
 use super::Finding;
 use crate::base::format;
-use crate::protocol::readings::{GpuTest, HostInfo, Port};
+use crate::protocol::readings::{GpuTest, HostInfo};
 use crate::tools::health::measurements::{HostRecord, Measurements};
 
 /// Among fewer, a median says nothing about which is the odd one.
@@ -152,7 +152,7 @@ pub fn copy_rates(test_gpu: &GpuTest) -> Option<[f64; 3]> {
     Some(copies.bytes_per_second)
 }
 
-pub fn active_ports(info: &HostInfo) -> impl Iterator<Item = &Port> {
+pub fn active_ports(info: &HostInfo) -> impl Iterator<Item = &RdmaPort> {
     info.ports.iter().filter(|port| port.state == "ACTIVE")
 }
 

@@ -160,8 +160,9 @@ fn infiniband(info: &HostInfo, baseline: &Baseline) -> Option<Finding> {
     let mut value = format!("{active} of {} active", format::counted(info.ports.len(), "port"));
     value.extend(slowest.map(|rate| format!(", the slowest at {rate} Gb/s")));
     let idle = info.ports.iter().filter(|port| port.state != "ACTIVE");
-    let states =
-        format::some_of(idle.clone().map(|port| format!("{} is {}", port.name, port.state)));
+    let states = format::some_of(
+        idle.clone().map(|port| format!("{}:{} is {}", port.adapter, port.number, port.state)),
+    );
     if !states.is_empty() {
         value += &format!(" ({states})");
     }
