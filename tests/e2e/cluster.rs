@@ -35,9 +35,10 @@ fn sixteen_ranks_train_on_four_hosts_over_libssh2_with_the_detected_directory() 
 }
 
 #[test]
-fn sixteen_ranks_on_four_hosts_sum_exactly_with_rccls_own_ring() {
+#[ignore = "not run: it needs the corpus, with which scripts/test runs it"]
+fn sixteen_ranks_on_four_hosts_sum_exactly_with_rccls_ring_from_the_corpus() {
     const RING: &str = "rccl-all-reduce-ring-simple.xml.gz";
-    let Some(corpus) = corpus("16 ranks on RCCL's ring") else { return };
+    let corpus = corpus();
     let sums = program("exact_sums");
     let cluster = Cluster::up(4);
     let algorithms = cluster.home(0).join("rings");

@@ -110,8 +110,9 @@ const XML_SAMPLES: [[&str; 4]; 21] = [
 ];
 
 #[test]
-fn every_public_topology_file_gets_its_gpus_links_directory_and_pinning() {
-    let Some(corpus) = corpus("the public topology files") else { return };
+#[ignore = "not run: it needs the corpus, with which scripts/test runs it"]
+fn every_corpus_topology_file_gets_its_gpus_links_directory_and_pinning() {
+    let corpus = corpus();
     for [name, gpus, directory, pinned] in XML_SAMPLES {
         let file = corpus.join(format!("topology/{name}.xml"));
         let (report, placement) = (json(topo(&file).arg("--json")), json(&mut dry_run(&file, &[])));
@@ -141,8 +142,9 @@ fn with_kfd(sample: &Path, cpus: &[u32]) -> Command {
 }
 
 #[test]
-fn every_public_kfd_sample_gets_its_gpus_links_directory_and_pinning() {
-    let Some(corpus) = corpus("the public KFD samples") else { return };
+#[ignore = "not run: it needs the corpus, with which scripts/test runs it"]
+fn every_corpus_kfd_sample_gets_its_gpus_links_directory_and_pinning() {
+    let corpus = corpus();
     let cpus = rcx_runtime::topology::detect().cpus();
     for (name, architecture, nodes, links, partitions, directory) in [
         ("mi210-two-hives", "gfx90a", [4, 4], 8 * 3, 0, "gpu-pcie-8"),
@@ -197,8 +199,9 @@ fn the_directory_follows_the_links_between_the_ranks() {
 }
 
 #[test]
-fn mi250_dies_in_another_order_do_not_get_schedules_that_need_their_links() {
-    let Some(corpus) = corpus("reordered MI250 dies") else { return };
+#[ignore = "not run: it needs the corpus, with which scripts/test runs it"]
+fn the_corpus_mi250_dies_in_another_order_get_no_schedule_that_needs_their_links() {
+    let corpus = corpus();
     let mut command = topo(&corpus.join("topology/rccl-topo_16p1h.xml"));
     command.env("ROCR_VISIBLE_DEVICES", "15,1,2,3,4,5,6,7,8,9,10,11,12,13,14,0").arg("--json");
     assert_eq!(json(&mut command)["algorithm_dir"], Value::Null);

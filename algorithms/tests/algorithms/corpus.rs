@@ -1,20 +1,17 @@
 //! Public files, against the verdicts of their manifest.
 
 use std::collections::HashMap;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{env, fs};
 
 use rcx_algorithms::{Defect, FileAlgorithm};
 
 #[test]
-fn every_public_file_gets_its_manifests_verdict() {
-    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/corpus");
-    let corpus = env::var_os("RCX_CORPUS").map_or_else(beside, PathBuf::from).join("msccl");
-    let Ok(manifest) = fs::read_to_string(corpus.join("MANIFEST.tsv")) else {
-        let notice = "not run: the MSCCL verdicts: they need the corpus, which RCX_CORPUS names";
-        return writeln!(io::stderr(), "{notice}").unwrap();
-    };
+#[ignore = "not run: it needs the corpus, with which scripts/test runs it"]
+fn every_corpus_file_gets_its_manifests_verdict() {
+    let corpus = env::var_os("RCX_CORPUS").expect("RCX_CORPUS must name the corpus");
+    let corpus = Path::new(&corpus).join("msccl");
+    let manifest = fs::read_to_string(corpus.join("MANIFEST.tsv")).unwrap();
     let mut lines = manifest.lines().map(|line| line.split('\t'));
     let columns = lines.next().unwrap();
     let (mut files, mut warned) = (0, 0);

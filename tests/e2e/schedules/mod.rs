@@ -30,8 +30,9 @@ fn run_all(files: Vec<FileAlgorithm>) {
 }
 
 #[test]
-fn every_correct_public_file_computes_its_collective() {
-    let Some(corpus) = corpus("running the public MSCCL files") else { return };
+#[ignore = "not run: it needs the corpus, with which scripts/test runs it"]
+fn every_correct_corpus_file_computes_its_collective() {
+    let corpus = corpus();
     let names = AlgoSet::algorithm_names(&corpus.join("msccl")).unwrap();
     let load = |name: &String| FileAlgorithm::load(&corpus.join("msccl").join(name)).ok();
     let correct: Vec<_> = names.iter().filter_map(load).collect();

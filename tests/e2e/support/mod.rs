@@ -77,14 +77,11 @@ pub fn compile(name: &str, sources: &[PathBuf]) -> PathBuf {
     program
 }
 
-/// The public MSCCL and topology files. If they are absent, says that `test` was not run.
-pub fn corpus(test: &str) -> Option<PathBuf> {
-    let beside = || Path::new(REPOSITORY).join("../shared/corpus");
-    let corpus = env::var_os("RCX_CORPUS").map_or_else(beside, PathBuf::from);
-    if !corpus.is_dir() {
-        not_run(test, "it needs the corpus, which RCX_CORPUS names");
-    }
-    corpus.canonicalize().ok()
+/// The public MSCCL and topology files, which are not in the repository. A test that calls this is
+/// `#[ignore]`d and has "corpus" in its name, by which scripts/test runs it if the files are there.
+pub fn corpus() -> PathBuf {
+    let corpus = env::var_os("RCX_CORPUS").expect("RCX_CORPUS must name the corpus");
+    fs::canonicalize(corpus).unwrap()
 }
 
 /// Writes past the harness, which hides `eprintln!` in tests that pass.
