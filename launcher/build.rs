@@ -49,7 +49,7 @@ fn main() {
     link_c_library(&out, WATCH, &[&watch.to_string_lossy(), "-pthread", "-ldl"]);
 }
 
-/// Hashing the library at every start would take a tenth of a launch.
+/// Stores the hash, since computing it at every start would take a tenth of a launch.
 fn write_digest(library: &Path) {
     let digest = Sha256::digest(fs::read(library).expect("it was just written"));
     fs::write(library.with_extension("sha256"), digest).expect("OUT_DIR is writable");

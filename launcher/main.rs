@@ -1,4 +1,5 @@
-//! The `rcx` command.
+//! The `rcx` command. One binary is the head, the agent and every tool; docs/architecture.md shows
+//! the layers.
 
 mod agent;
 mod base;

@@ -1,4 +1,5 @@
-//! Evidence that a rank cannot go on by itself, from which the head proves a deadlock.
+//! Collects evidence that a rank cannot make progress by itself. `monitor` puts it in the rank's
+//! status, from which the supervisor proves a deadlock.
 
 use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
@@ -11,16 +12,17 @@ use rcx_runtime::recorder::Page;
 
 use super::descendants::{Process, threads};
 
-/// A wait that has not been looked at for this long may be over without the rank knowing.
+/// A wait that the rank has not polled for this long may have ended without the rank noticing.
 const RECENTLY: Duration = Duration::from_secs(1);
 /// How long a thread must have slept without a break to count as parked.
 const PARKED_FOR: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct BlockedEvidence {
-    /// By communicator: the page's count of looks, and when it last changed.
+    /// By communicator: the recorder page's count of idle polls, and when it last changed.
     idle_polls: HashMap<u64, (u64, Option<Instant>)>,
-    /// Threads that only another thread can wake: their count of turns, and since when.
+    /// Threads that only another thread can wake: their count of context switches, and since when
+    /// it has been the same.
     parked: HashMap<Pid, (u64, Instant)>,
 }
 
@@ -34,12 +36,12 @@ impl BlockedEvidence {
         self.idle_polls = page.idle_polls().map(entry).collect();
     }
 
-    /// A status's `all_threads_blocked` and `stuck_comms`.
+    /// Returns `all_threads_blocked` and `stuck_comms` for the rank's status.
     pub fn evaluate(&mut self, pid: Pid, page: &Page) -> (bool, Vec<u64>) {
-        // The library names its own threads, with a slash that no program's name has.
+        // The library's threads have a slash in their names, which no program's name can have.
         let (program_threads, library_threads): (Vec<Process>, Vec<Process>) =
             threads(pid).partition(|thread| thread.pid == pid || !thread.name.starts_with("rcx/"));
-        // On a crowded host a thread that has been woken may wait long for its turn.
+        // A runnable thread is not blocked, even if an oversubscribed host keeps it off the CPU.
         let are_asleep = |threads: &[Process]| threads.iter().all(|thread| thread.state == 'S');
         if !are_asleep(&library_threads) {
             return (false, Vec::new());
@@ -55,7 +57,8 @@ impl BlockedEvidence {
         (all_threads_blocked, stuck_comms.collect())
     }
 
-    /// Threads are not all read at one moment, so only those count that have not run in between.
+    /// Counts the threads that have slept on a futex for [`PARKED_FOR`]. /proc is not read
+    /// atomically, so a thread counts only if it has not run between two readings.
     fn count_parked(&mut self, pid: Pid, threads: &[Process]) -> usize {
         let earlier = std::mem::take(&mut self.parked);
         let entry = |thread: &Process| {
@@ -88,7 +91,7 @@ fn context_switches(status: &str) -> Option<u64> {
     counts.map(|(_, count)| count.trim().parse::<u64>().ok()).reduce(|a, b| Some(a? + b?))?
 }
 
-/// The host's TCP sockets that wait for an acknowledgement, as in a break in the network.
+/// The host's TCP sockets that have unacknowledged data, as during a network outage.
 pub struct Sockets(LazyCell<HashSet<PathBuf>>);
 
 impl Default for Sockets {

@@ -1,4 +1,5 @@
-//! Reads one stream of all this host's ranks, as fast as the head grants credit.
+//! Reads stdout or stderr of all this host's ranks and sends it to the head, no faster than the
+//! head grants credit.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -14,16 +15,18 @@ use crate::protocol::{IoReport, OutputStream, credit_cost};
 /// A pipe's usual capacity.
 const READ_SIZE: usize = 64 << 10;
 const LEAST_READ: usize = 4 << 10;
-/// More than the pipes and buffers of a few filters can hold.
+/// How much is read from each rank without credit at teardown. It exceeds what the pipes and
+/// buffers of a few filters can hold.
 const READ_AHEAD: usize = 512 << 10;
-/// What may be sent beyond the credit, rather than leave a scrap for later.
+/// A chunk may exceed the credit by this many bytes, which avoids sending a tiny remainder.
 const OVERDRAFT: usize = 256;
 const TAIL_BYTES: usize = 2048;
 const TAIL_LINES: usize = 5;
 
 pub struct Capture {
     stream: OutputStream,
-    /// Over `sources`, so that running out of credit silences them all at once.
+    /// An epoll set of `sources`, so that the agent's loop can stop polling all of them when the
+    /// credit runs out.
     ready: Epoll,
     sources: BTreeMap<u32, Source>,
     /// Read but not yet sent. Empty bytes stand for the end of a source.
@@ -92,11 +95,11 @@ impl Capture {
         self.credit <= 0 && self.sources.get(&rank).is_some_and(has_data)
     }
 
-    /// Forwards some of what is ready.
+    /// Reads from the sources that are ready, and sends as much as the credit allows.
     pub fn pump(&mut self, head: &mut HeadConn) {
         self.send_backlog(head);
-        // No more events than the credit is sure to cover: epoll takes turns only among those it
-        // returns, so a source that was returned and skipped could starve.
+        // Ask for no more events than the credit covers. epoll rotates only the sources that it
+        // returns, so one that was returned and then skipped could starve.
         let mut events = [EpollEvent::empty(); 16];
         let wanted = self.room().div_ceil(READ_SIZE).min(events.len());
         if wanted == 0 {
@@ -112,7 +115,7 @@ impl Capture {
         }
     }
 
-    /// Forwards what is left once every writer has gone. Returns whether that was all.
+    /// Sends what is left once every writer has exited. Returns whether everything has been sent.
     pub fn drain(&mut self, head: &mut HeadConn) -> bool {
         self.send_backlog(head);
         while let Some(&rank) = self.sources.keys().next().filter(|_| self.credit > 0) {
@@ -124,9 +127,9 @@ impl Capture {
         self.sources.is_empty() && self.backlog.is_empty()
     }
 
-    /// The last lines of a rank that has ended. This does not wait for credit.
+    /// Returns the last lines of a rank that has exited, without waiting for credit.
     pub fn last_lines(&mut self, rank: u32) -> Vec<String> {
-        // Its children may still be writing, so there has to be a limit.
+        // The rank's children may still be writing, so the reading is bounded.
         let mut total = 0;
         while let length @ 1.. = self.read(rank) {
             total += length;
@@ -144,7 +147,7 @@ impl Capture {
         let bytes = match nix::unistd::read(&source.file, &mut self.buffer[..wanted]) {
             Ok(length @ 1..) => &self.buffer[..length],
             Err(Errno::EAGAIN) => return 0,
-            // A terminal ends with an error.
+            // A pty reports its end as EIO.
             Ok(0) | Err(_) => {
                 self.close(rank);
                 return 0;
@@ -171,7 +174,8 @@ impl Capture {
         while self.credit > 0
             && let Some((rank, mut bytes)) = self.backlog.pop_front()
         {
-            // With thousands of hosts, what each overdraws would be most of the head's memory.
+            // Split the chunk: with thousands of hosts, whole chunks beyond the credit would fill
+            // the head's memory.
             if bytes.len() > self.credit as usize + OVERDRAFT {
                 self.backlog.push_front((rank, bytes.split_off(self.credit as usize)));
             }

@@ -1,4 +1,4 @@
-//! The agent's end of the connection: frames on stdin and stdout, never blocking.
+//! The agent's end of its connection to the head: frames on stdin and stdout. No call blocks.
 
 use std::io::{self, Stdin, Stdout};
 use std::os::fd::AsFd;
@@ -16,7 +16,7 @@ pub struct HeadConn {
     stdout: Stdout,
     incoming: Decoder,
     outgoing: Vec<u8>,
-    /// How much of `outgoing` has gone.
+    /// How much of `outgoing` has been written.
     written: usize,
     closed: bool,
     has_received: bool,
@@ -32,7 +32,7 @@ impl HeadConn {
         let (stdin, stdout) = (io::stdin(), io::stdout());
         make_nonblocking(&stdin)?;
         make_nonblocking(&stdout)?;
-        // Only for speed, and it need not be a pipe.
+        // A larger pipe is only faster, and stdout may be a socket, so failure is ignored.
         let _ = fcntl(&stdout, FcntlArg::F_SETPIPE_SZ(1 << 20));
         let (incoming, outgoing) = Default::default();
         Ok(Self {
@@ -52,7 +52,7 @@ impl HeadConn {
         reading.into_iter().chain(writing)
     }
 
-    /// Takes in what has arrived, for [`Self::message`] to return.
+    /// Reads what has arrived, for [`Self::message`] to decode.
     pub fn read(&mut self) {
         match read(&self.stdin, self.incoming.space()) {
             Ok(length @ 1..) => {

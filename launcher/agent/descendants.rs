@@ -1,7 +1,7 @@
-//! Finds and signals every process below this one.
+//! Finds, signals and reaps every process below this one. The agent and its reaper both use it.
 //!
-//! The agent and its reaper are subreapers, so whatever a rank starts stays their descendant,
-//! whichever session it moves to and whoever dies in between.
+//! Both are subreapers, so whatever a rank starts stays their descendant, even if it changes its
+//! session or its parent dies.
 
 use std::collections::HashMap;
 use std::fs;
@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-/// A process that outlasts SIGKILL by this much is stuck in the kernel, and is given up on.
+/// A process that survives SIGKILL for this long is stuck in the kernel, and is left behind.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// What /proc said of a process.
@@ -24,7 +24,7 @@ pub struct Process {
     /// As `ps` shows it.
     pub state: char,
     parent: Pid,
-    /// With the pid, this names a process even after the pid has been reused.
+    /// The start time. With the pid, it identifies a process even after the pid has been reused.
     born: u64,
 }
 
@@ -51,7 +51,7 @@ impl Process {
 
     /// Does nothing if the pid now belongs to another process.
     pub fn signal(&self, signal: Signal) {
-        // SAFETY: the call takes two integers.
+        // SAFETY: `pidfd_open` takes no pointers.
         let opened = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, self.pid, 0) });
         // SAFETY: the descriptor is new, so nothing else owns it.
         let handle = opened.map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor as i32) });
@@ -60,7 +60,7 @@ impl Process {
         }
         let sent = handle.and_then(|handle| {
             let (descriptor, no_info) = (handle.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
-            // SAFETY: the descriptor is open, and the signal's information may be null.
+            // SAFETY: `handle` keeps the descriptor open, and the call accepts a null `siginfo`.
             Errno::result(unsafe {
                 libc::syscall(libc::SYS_pidfd_send_signal, descriptor, signal, no_info, 0)
             })
@@ -129,10 +129,10 @@ pub enum Reaped {
     NoChildren,
 }
 
-/// Collects one child. nix's `waitpid` would lose one that died of a real-time signal.
+/// Reaps one child. nix's `waitpid` would lose one that died of a real-time signal.
 pub fn reap(flags: i32) -> Reaped {
     let mut status = 0;
-    // SAFETY: the pointer is to a live integer.
+    // SAFETY: `status` is valid for writes during the call.
     match Errno::result(unsafe { libc::waitpid(-1, &mut status, flags | libc::__WALL) }) {
         Ok(0) | Err(Errno::EINTR) => Reaped::StillRunning,
         Ok(pid) => Reaped::Child(Pid::from_raw(pid), status),

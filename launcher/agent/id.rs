@@ -1,7 +1,8 @@
-//! What an agent leaves on its host, named so that another agent can find it.
+//! An agent's ID names its socket and scratch directory and tags its processes, so that a second
+//! agent on the host can probe it and clean up after it.
 //!
-//! Processes carry the ID as their soft limit on file locks. Linux has not enforced that limit
-//! since 2.4, and it is inherited through `setsid`, `env -i` and the closing of descriptors.
+//! The tag is the soft `RLIMIT_LOCKS`. Linux has not enforced that limit since 2.4, and unlike a
+//! variable or a descriptor it survives `setsid`, `env -i` and closing all files.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use crate::base::os;
 use crate::protocol::AgentId;
 
 impl AgentId {
-    /// Too large to be anyone's real limit, and never infinity.
+    /// The value is too large to be a real limit, and is never `RLIM_INFINITY`.
     pub(super) fn generate() -> Self {
         Self(os::random() >> 2 | 1 << 62)
     }
@@ -37,7 +38,8 @@ impl AgentId {
         }
     }
 
-    /// Returns whether the agent answered. If it is dead, removes what it left.
+    /// Returns whether the agent with this ID answered. If it is dead, kills its processes and
+    /// removes its directory.
     pub(super) fn probe(self, cache: &Path) -> bool {
         let answer = rank_socket::probe_agent(self);
         if answer == ProbeResult::Gone {
@@ -61,7 +63,7 @@ impl AgentId {
 
     fn is_tag_of(self, pid: Pid) -> bool {
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        // SAFETY: with no new limit, the call only fills in the live structure.
+        // SAFETY: the new limit is null, and `limit` is valid for writes during the call.
         unsafe { libc::prlimit(pid.as_raw(), libc::RLIMIT_LOCKS, ptr::null(), &mut limit) };
         limit.rlim_cur == self.0
     }

@@ -1,4 +1,4 @@
-//! Passes the head's standard input on to rank 0, one chunk at a time.
+//! Writes the standard input that the head forwards to rank 0, and asks for one chunk at a time.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -12,7 +12,7 @@ const END_OF_FILE: u8 = 0x04;
 
 #[derive(Default)]
 pub struct Input {
-    /// `None` before rank 0 has started, and once it can take no more.
+    /// `None` before rank 0 has started, and once its input is closed.
     destination: Option<OwnedFd>,
     is_terminal: bool,
     pending: Vec<u8>,
@@ -29,7 +29,8 @@ impl Input {
     pub fn push(&mut self, bytes: Vec<u8>) {
         match (bytes.is_empty(), self.is_terminal) {
             (false, _) => self.pending = bytes,
-            // Closing a terminal is a hang-up. Twice, as the first may only end a line.
+            // Closing a pty would be a hang-up, so send Ctrl-D. The first may only flush a partial
+            // line.
             (true, true) => self.pending = vec![END_OF_FILE; 2],
             (true, false) => self.destination = None,
         }

@@ -1,7 +1,8 @@
-//! `rcx agent`: one per host. It starts, pins, captures and reaps that host's ranks.
+//! `rcx agent`: the process on each host that spawns, pins, captures and reaps that host's ranks.
+//! It talks to the head over stdin and stdout, and to its ranks over a Unix socket.
 //!
-//! It is one loop that never blocks. It takes orders from the head, and decides only one thing by
-//! itself: to stop its ranks when the head has gone.
+//! It is one poll loop that never blocks. The head makes all decisions but one: the agent stops its
+//! ranks by itself when the head has gone.
 
 mod blocked;
 mod capture;
@@ -51,7 +52,7 @@ use crate::protocol::{
 };
 use crate::remote;
 
-/// How often the ranks' pages are read.
+/// How often the ranks' recorder pages are read.
 const TICK: Duration = Duration::from_millis(250);
 const TRACE_TICK: Duration = Duration::from_millis(40);
 /// How long the head may be silent before `Prepare`. No rank depends on it yet, so this is lenient.
@@ -81,14 +82,15 @@ struct Agent {
     checks: CheckRunner,
     bootstrap_root: Option<BootstrapRoot>,
     teardown: Option<Teardown>,
-    /// For stopping the ranks without being told how.
+    /// The time from TERM to KILL if the agent has to stop the ranks without the head.
     grace: Duration,
     suspended: Option<Instant>,
     host_timeout: Option<Duration>,
     /// The head runs on this machine.
     is_local: bool,
     silence_limit: Option<Duration>,
-    /// Counted in ticks, so that time for which this process was itself stopped is left out.
+    /// How long the head has sent nothing. It is counted in ticks, which leaves out any time for
+    /// which the agent was itself stopped.
     silence: Duration,
     next_tick: Instant,
     next_heartbeat: Instant,
@@ -134,7 +136,8 @@ impl Agent {
                 self.on_head_lost();
             }
             if self.suspended.is_none() {
-                // One at a time, so that a long start still hears the head and serves the first.
+                // Spawn one rank per iteration, so that the head and the first ranks are served
+                // meanwhile.
                 let spawned = self.ranks.spawn_next(&self.workspace, &mut self.head);
                 spawned.unwrap_or_else(|error| self.fail(error));
             }
@@ -160,7 +163,7 @@ impl Agent {
         let mut interests = vec![PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)];
         interests.extend(self.head.interests().chain(self.ranks.interests()));
         interests.extend(self.checks.interest());
-        // An error is only an early wake-up.
+        // An error such as EINTR only ends the wait early.
         let _ = ppoll(
             &mut interests,
             Some(wake.saturating_duration_since(Instant::now()).into()),
@@ -269,7 +272,7 @@ impl Agent {
                 Ok(reaper::DEATH_SIGNAL) => {
                     format!("lost {name}: its agent's guardian was killed")
                 }
-                // Slurm has cancelled the job, or its time is up, and tells every process itself.
+                // Slurm has cancelled the job or its time is up. It signals the ranks itself.
                 Ok(Signal::SIGTERM) if remote::is_slurmstepd(received.ssi_pid) => {
                     self.ranks.note_terminated();
                     self.head.send(ToHead::Cancelled);
@@ -284,7 +287,7 @@ impl Agent {
         }
     }
 
-    /// Returns whether any child is left.
+    /// Reaps every child that has exited. Returns whether any child is left.
     fn reap(&mut self) -> bool {
         loop {
             match descendants::reap(libc::WNOHANG) {
@@ -308,7 +311,7 @@ impl Agent {
         self.count_silence(tick, interval);
         self.stacks.enforce_limit();
         if let Some(limit) = os::exhausted_file_limit().filter(|_| self.teardown.is_none()) {
-            // Ranks would wait for an answer that cannot come.
+            // The agent could not accept the ranks' connections, and they would wait for ever.
             self.fail(Error::launch(format!(
                 "the agent on {} has too many open files: its limit is {limit}\n\
                  Raise the limit there (ulimit -Hn), or run fewer ranks.",
@@ -327,7 +330,8 @@ impl Agent {
         }
     }
 
-    /// Leaves the head the time for a probe, since TCP may be slow to notice that a break is over.
+    /// After the host timeout, asks the head for a probe and waits for it before giving up, since
+    /// TCP may be slow to recover from an outage.
     fn count_silence(&mut self, tick: Duration, interval: Duration) {
         let has_received = self.head.take_has_received() | self.ranks.socket.take_was_probed();
         self.silence = if has_received { Duration::ZERO } else { self.silence + tick };
@@ -361,7 +365,7 @@ impl Agent {
         self.teardown.get_or_insert_with(|| Teardown::new(grace)).shorten(grace);
     }
 
-    /// The head has gone. Output is thrown away, so that no rank blocks on it.
+    /// Stops the ranks. Their output is discarded from now on, so that none blocks on a full pipe.
     fn on_head_lost(&mut self) {
         self.ranks.grant_both(u64::MAX);
         self.ranks.input.disconnect();

@@ -1,4 +1,5 @@
-//! What a rank is doing, from its progress page and from /proc.
+//! Reads what a rank is doing from its recorder page and from /proc, for the heartbeats and
+//! statuses that the agent sends to the supervisor.
 
 use std::time::{Duration, Instant};
 
@@ -11,24 +12,26 @@ use super::descendants::{Process, Tree, threads};
 use crate::base::os;
 use crate::protocol::{Activity, HeartbeatStatus, IoReport, RankStatus};
 
-/// Less than this between two looks is a library's own chatter, not a file being written.
+/// Fewer bytes than this between two samples are taken for a library's wake-ups, not for a file
+/// being written.
 const WRITING_BYTES: u64 = 1024;
-/// Freeing a large process's memory takes a while, and its exit comes after.
+/// An OOM kill explains an exit up to this much later, since freeing a large process takes time.
 const MEMORY_KILL_WINDOW: Duration = Duration::from_secs(30);
 
 pub struct RankMonitor {
     rank: Pid,
-    /// The process that last asked for the page. Behind a wrapper it is not the rank's own.
+    /// The process that last asked for the page. Behind a wrapper it is a descendant of `rank`.
     client: Pid,
     page: Option<Page>,
-    /// The next event to be sent, if the rank is traced.
+    /// The index of the next trace event to send, if the rank is traced.
     traced: Option<u64>,
-    /// The next status is to have a long snapshot.
+    /// The next status is to hold the page's whole call history.
     pub wants_history: bool,
     last: Snapshot,
     changed: Instant,
     blocked_evidence: BlockedEvidence,
-    /// The most that it has been seen to write, other than its output.
+    /// The bytes that the rank had written when it was last seen writing, less its stdout and
+    /// stderr.
     written: Option<u64>,
     wrote: Option<Instant>,
 }
@@ -73,7 +76,8 @@ impl RankMonitor {
         }
     }
 
-    /// Only while it is still one of the rank's processes, since its pid may have been reused.
+    /// The process that uses the library. Its pid may have been reused, so this returns the rank's
+    /// own unless it is still a descendant.
     pub fn client(&self) -> Pid {
         let is_ours = || Tree::read().take_below(self.rank).iter().any(|it| it.pid == self.client);
         if self.client != self.rank && is_ours() { self.client } else { self.rank }
@@ -99,7 +103,7 @@ impl RankMonitor {
         }
     }
 
-    /// Reads the page, and returns how long it has said the same.
+    /// Reads the page, and returns how long it has been unchanged.
     fn refresh(&mut self) -> Duration {
         self.page.iter().for_each(|page| self.blocked_evidence.sample(page));
         let snapshot = self.snapshot();
@@ -131,7 +135,7 @@ impl RankMonitor {
         }
         let client = processes.iter().find(|it| it.pid == self.client).or(processes.first());
         let is_stopped = |process: &Process| matches!(process.state, 'T' | 't');
-        // Until it uses the library there is no telling which process behind a wrapper matters.
+        // Until a process uses the library, any stopped process behind a wrapper counts.
         let activity = if client.is_some_and(is_stopped)
             || (self.page.is_none() && processes.iter().any(is_stopped))
         {

@@ -1,4 +1,5 @@
-//! Finds PROGRAM on this host, before any rank starts.
+//! Finds the job's programs on this host, so that the head learns of a missing one before any rank
+//! starts.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -61,7 +62,7 @@ pub fn find(
         locate(&name, workspace)?
     };
     if !is_script {
-        // Through the link, so that a rank that is rcx itself has rcx's name.
+        // Resolve /proc/self/exe, so that `ps` shows such a rank as rcx and not as "exe".
         let itself = (file == Path::new(crate::base::program::ITSELF))
             .then(|| env::current_exe().ok())
             .flatten();
@@ -115,7 +116,7 @@ fn locate(name: &Path, workspace: &Workspace) -> Result<PathBuf> {
     }
 }
 
-/// Why the kernel would not start a file that is there.
+/// Turns the error of a failed spawn into its cause and remedy.
 pub fn explain(invocation: &Invocation, error: &io::Error, host: &str) -> Error {
     let (code, fault) = match error.raw_os_error() {
         Some(libc::ENOENT) => (code::CANNOT_RUN, missing_interpreter(&invocation.executable)),

@@ -1,5 +1,5 @@
-//! The Unix socket at which ranks collect the unique ID and their progress page, and at which
-//! another agent probes this one for a head whose own connection has gone quiet.
+//! The agent's local socket. Ranks fetch the unique ID and their recorder page here, and a second
+//! agent uses it to check that this one is alive.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -20,7 +20,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct RankSocket {
     name: String,
     listener: UnixListener,
-    /// They have connected, but not said who they are.
+    /// Clients that have connected but not yet sent their hello.
     waiting: Vec<(UnixStream, Pid)>,
     was_probed: bool,
 }
@@ -34,7 +34,7 @@ pub struct RankClient {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ProbeResult {
     Alive,
-    /// It may only be stopped.
+    /// The socket is open, but the agent did not reply. It may only be stopped.
     NoAnswer,
     Gone,
 }
@@ -77,7 +77,8 @@ impl RankSocket {
         sockets.chain([self.listener.as_fd()]).map(|it| PollFd::new(it, PollFlags::POLLIN))
     }
 
-    /// Those who are ready for an answer. Other users and strangers are dropped.
+    /// Returns the ranks that have sent their hello. Other users' connections and invalid hellos
+    /// are dropped.
     pub fn clients(&mut self) -> Vec<RankClient> {
         // Bounded, so that a stream of connections cannot hold up the agent.
         for socket in self.listener.incoming().map_while(Result::ok).take(64) {
@@ -87,7 +88,7 @@ impl RankSocket {
         }
         let mut clients = Vec::new();
         for (mut socket, pid) in std::mem::take(&mut self.waiting) {
-            // A rank writes its hello in one piece, and a Unix socket keeps it so.
+            // A rank sends its hello in one write, and a Unix socket does not split one so small.
             let mut bytes = [0; Hello::BYTES];
             match socket.read(&mut bytes) {
                 Ok(Hello::BYTES) if bytes == PROBE => {

@@ -1,4 +1,5 @@
-//! This host's ranks, from their start to their exit.
+//! This host's ranks from spawn to exit: their streams, their recorder pages and their MPI server.
+//! The agent's loop drives it, and it reports to the head.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
@@ -36,7 +37,7 @@ pub struct Ranks {
     /// By stream.
     captures: [Capture; 2],
     id: UniqueId,
-    /// The layers up to the job's.
+    /// The ranks' environment, up to the job layer.
     env: RankEnv,
     local_size: usize,
     windows: [Option<WindowSize>; 3],
@@ -150,7 +151,7 @@ impl Ranks {
             if let Some(page) =
                 rank.and_then(|rank| rank.monitor.attach(client.pid, self.is_traced))
             {
-                // The rank reports a failure itself.
+                // If this fails, the rank's init fails and reports it.
                 let _ = pm::answer_attach(client.socket.as_fd(), &self.id, page);
             }
         }
@@ -171,19 +172,19 @@ impl Ranks {
         self.captures.iter_mut().for_each(Capture::read_ahead);
     }
 
-    /// Sends what is left of the output. Returns whether that was all.
+    /// Sends what is left of the output. Returns whether everything has been sent.
     pub fn drain(&mut self, head: &mut HeadConn) -> bool {
         self.captures.each_mut().map(|capture| capture.drain(head)) == [true; 2]
     }
 
-    /// A child has been reaped, which need not be a rank.
+    /// Reports the exit of a reaped child to the head, if that child is a rank.
     pub fn ended(&mut self, pid: Pid, status: i32, head: &mut HeadConn) {
         let found = self.rank_of.remove(&pid).and_then(|rank| self.running.remove_entry(&rank));
         let Some((number, mut rank)) = found else { return };
         rank.monitor.send_trace(number, head);
         let status = WaitStatus::from(ExitStatus::from_raw(status));
         let killed_by_another = status == WaitStatus::Signal(libc::SIGKILL) && !self.expects_kill;
-        // A wrapper passes on its program's SIGKILL as this code.
+        // A shell wrapper exits with this code when its program gets SIGKILL.
         let may_be_memory = status.code() == 128 + libc::SIGKILL as u8 && !self.expects_kill;
         let exit = Exit {
             status,
@@ -218,7 +219,7 @@ impl Ranks {
         }
     }
 
-    /// The ranks have had their TERM from someone else.
+    /// Records that someone else, such as Slurm, has sent TERM to the ranks.
     pub fn note_terminated(&mut self) {
         self.running.values_mut().for_each(|rank| rank.was_stopped = true);
         self.any_was_stopped = true;
@@ -228,7 +229,7 @@ impl Ranks {
         self.any_was_stopped
     }
 
-    /// From now on a SIGKILL is the agent's own.
+    /// Records that any SIGKILL from now on comes from the agent.
     pub fn expect_kill(&mut self) {
         self.expects_kill = true;
     }
@@ -238,7 +239,7 @@ impl Ranks {
         Some(self.running.get(&rank)?.monitor.client())
     }
 
-    /// Leaves a time for which the job was suspended out of the ranks' waits.
+    /// Subtracts the length of a suspension from the ranks' waiting times.
     pub fn discount(&mut self, time: Duration) {
         self.running.values_mut().for_each(|rank| rank.monitor.discount(time));
     }

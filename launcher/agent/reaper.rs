@@ -1,4 +1,5 @@
-//! The agent's parent, which cleans up if the agent is killed.
+//! The agent's parent process, a subreaper that kills the ranks and their descendants if the agent
+//! is killed. `ps` shows it as `job-guardian`.
 
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
@@ -15,16 +16,18 @@ use nix::unistd::{ForkResult, Pid, fork, getppid, setsid};
 use super::descendants::{self, KILL_TIMEOUT, Reaped};
 use crate::protocol::WaitStatus;
 
-/// Without "rcx" in it, so that killing rcx by name leaves the reaper to do its work.
+/// The name lacks "rcx", so that `pkill rcx` leaves the reaper alive to clean up.
 const NAME: &std::ffi::CStr = c"job-guardian";
 /// What the agent receives if its reaper is killed.
 pub const DEATH_SIGNAL: Signal = Signal::SIGPWR;
 
-/// Splits the process in two, and returns in the half that is to be the agent, with every signal
-/// blocked. `scratch` is the directory that the agent may create. There must be no other thread.
+/// Forks. The parent becomes the reaper, and the child returns with every signal blocked. `scratch`
+/// is the directory to remove at the end. The process must have only one thread.
 pub fn split(scratch: &Path) -> io::Result<()> {
     SigSet::all().thread_block()?;
-    // SAFETY: this installs no handler. If SIGCHLD were ignored, exit statuses would be lost.
+    // If SIGCHLD were ignored, exit statuses would be lost.
+    //
+    // SAFETY: the default action installs no handler.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
     prctl::set_child_subreaper(true)?;
     let reaper = Pid::this();
@@ -56,7 +59,7 @@ fn guard(agent: Pid, scratch: &Path) -> ! {
     }
     let _ = fs::remove_dir_all(scratch);
     if status.signal().is_some() {
-        // The head shows what the connection's stderr said last.
+        // The head shows the end of this stderr as the reason for the lost host.
         let _ = writeln!(io::stderr(), "its agent {}", WaitStatus::from(status));
     }
     process::exit(WaitStatus::from(status).code().into());

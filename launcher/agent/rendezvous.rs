@@ -1,4 +1,5 @@
-//! What rank 0's host opens for the job: the rendezvous, and a free port for `MASTER_PORT`.
+//! What the agent on rank 0's host opens for the job: the bootstrap rendezvous, and a free port for
+//! `MASTER_PORT`.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
@@ -12,13 +13,14 @@ use crate::base::error::{Error, Result, code};
 use crate::base::os;
 use crate::protocol::{IdBytes, SetupReply};
 
-/// Below the ports that the kernel gives to outgoing connections, one of which could otherwise
-/// take ours before rank 0 listens on it.
+/// Below the ephemeral range, where an outgoing connection could take the port before rank 0
+/// listens on it.
 const PORTS: RangeInclusive<u16> = 20_000..=29_499;
 
 pub struct BootstrapRoot {
     _rendezvous: Rendezvous,
-    /// Keeps other jobs from choosing the same port, which itself must stay free for rank 0.
+    /// An abstract socket named after the port. It keeps other jobs from choosing that port, which
+    /// must itself stay free for rank 0.
     _claim: UnixDatagram,
 }
 
@@ -59,7 +61,7 @@ impl BootstrapRoot {
 fn free_port(allowed: Option<RangeInclusive<u16>>) -> Option<(u16, UnixDatagram)> {
     let first = PORTS.start() + (os::random() % PORTS.len() as u64) as u16;
     let anywhere = (first..=*PORTS.end()).chain(*PORTS.start()..first);
-    // From the top, away from the ports that ranks take first.
+    // Try --ports from the top, since ranks take theirs from the bottom.
     allowed.into_iter().flatten().rev().chain(anywhere).find_map(|port| claim(port).ok())
 }
 

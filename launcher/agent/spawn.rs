@@ -1,8 +1,8 @@
-//! Starts the agent's children.
+//! Spawns ranks and debuggers for the agent.
 //!
-//! `std::process::Command` would fork, because of what must happen before the exec, and copying the
-//! agent's page tables is a large part of starting a rank. So the child shares the agent's memory
-//! until its exec, as with `posix_spawn`.
+//! `std::process::Command` forks when it has work to do before the exec, and copying the agent's
+//! page tables is a large part of starting a rank. So the child shares the agent's memory until its
+//! exec, as with `posix_spawn`.
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsString, c_char};
@@ -26,7 +26,7 @@ const ITSELF: Pid = Pid::from_raw(0);
 /// For stdin, stdout and stderr. `None` is /dev/null.
 pub type Streams = [Option<OwnedFd>; 3];
 
-/// Whoever calls this reaps the child.
+/// Spawns a rank, bound to `cpus` unless that is empty. The caller must reap it.
 pub fn rank(
     program: &Invocation,
     env: &RankEnv,
@@ -35,7 +35,7 @@ pub fn rank(
 ) -> io::Result<Pid> {
     let mut child = Child::new(program, env, streams, cpu_set(cpus))?;
     match child.start() {
-        // As in a shell, a script needs no first line that names its interpreter.
+        // As a shell does, run a text file that has no `#!` line with sh.
         Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) && program.is_text() => {
             let script = [SHELL.into(), program.executable.clone().into()];
             child.executable = c_string(SHELL.into())?;
@@ -47,7 +47,7 @@ pub fn rank(
     }
 }
 
-/// Whoever calls this reaps the child.
+/// Spawns a helper such as gdb. The caller must reap it.
 pub fn tool(program: &Invocation, env: &RankEnv, streams: Streams) -> io::Result<Pid> {
     Child::new(program, env, streams, None)?.start()
 }
@@ -113,33 +113,37 @@ impl Child {
             1
         });
         let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
-        // SAFETY: this thread stands still until the child has called exec or exited. Meanwhile the
-        // child makes only system calls, on a stack of its own, and the agent has no signal handler
-        // that could run in it.
+        // SAFETY: `CLONE_VFORK` suspends this thread until the child has called exec or exited.
+        // Meanwhile the child makes only system calls, on its own stack, and the agent has no
+        // signal handler that could run in it.
         let pid = unsafe { clone(child, &mut [0; CHILD_STACK], flags, Some(libc::SIGCHLD)) }?;
         failure.map_or(Ok(pid), |error| Err(error.into()))
     }
 
     fn exec(&self) -> nix::Result<Infallible> {
-        // A group but no session: the scheduler may treat each session as a unit, and then a rank
-        // that yields would not yield to its peers.
+        // A new process group but no new session: with autogroups the kernel schedules each session
+        // as a unit, and a rank's `sched_yield` would not yield to its peers.
         setpgid(ITSELF, ITSELF)?;
-        // The last resort, for when the agent and its reaper are killed together.
+        // Ends the rank even if the agent and its reaper are killed together.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         let [stdin, stdout, stderr] = &self.streams;
         dup2_stdin(stdin).and(dup2_stdout(stdout)).and(dup2_stderr(stderr))?;
         if let Some(cpus) = &self.cpus {
-            // This fails only for a described topology, none of whose CPUs this host has.
+            // This fails only with --topology, if the host has none of the described CPUs.
             let _ = sched_setaffinity(ITSELF, cpus);
         }
-        // SAFETY: this installs no handler. Rust programs ignore the signal, and exec would keep that.
+        // Rust ignores SIGPIPE, and the rank would inherit that.
+        //
+        // SAFETY: the default action installs no handler.
         unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }?;
-        // SAFETY: the request takes one integer. It lets the agent's debugger take a stack on hosts
-        // where only ancestors may attach.
+        // Lets the agent's debugger attach on hosts where Yama allows only ancestors.
+        //
+        // SAFETY: this request takes no pointers.
         unsafe { libc::prctl(libc::PR_SET_PTRACER, self.agent.as_raw() as libc::c_ulong) };
         SigSet::empty().thread_set_mask()?;
         let (arguments, environment) = (&self.arguments.pointers, &self.environment.pointers);
-        // SAFETY: the strings and both arrays are terminated, and `self` keeps them alive.
+        // SAFETY: the strings end in NUL and both arrays in a null pointer, and `self` keeps them
+        // alive.
         unsafe { libc::execve(self.executable.as_ptr(), arguments.as_ptr(), environment.as_ptr()) };
         Err(Errno::last())
     }

@@ -1,4 +1,4 @@
-//! Takes a rank's call stack with py-spy or gdb, where one is installed.
+//! Takes a rank's call stack for the head's stall report, with py-spy or gdb if one is installed.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -17,8 +17,8 @@ use crate::protocol::{RunReport, STACK_TIMEOUT};
 
 const FRAMES: usize = 8;
 const PY_SPY: &[&str] = &["py-spy", "dump", "--nonblocking", "--pid"];
-/// Without start-up files, without scripts that come with the program, and without the values of
-/// arguments: they may be secrets, and reports get passed around.
+/// gdb loads no start-up files or scripts, and prints no arguments: they may be secrets, and
+/// reports get shared.
 const GDB: &[&str] = &[
     "gdb",
     "-nx",
@@ -43,7 +43,8 @@ struct Debugger {
 }
 
 impl Stacks {
-    /// The head gets an answer in any case, if only an empty one.
+    /// Starts a debugger on `process`. The head always gets a reply, which is empty if none can
+    /// run.
     pub fn take(&mut self, rank: u32, process: Option<Pid>, env: &RankEnv, head: &mut HeadConn) {
         match process.and_then(|pid| start(pid, env)) {
             Some((pid, output)) => {
@@ -60,7 +61,7 @@ impl Stacks {
         overdue.for_each(|(&pid, _)| _ = killpg(pid, Signal::SIGKILL));
     }
 
-    /// A child has been reaped, which need not be a debugger.
+    /// Sends the stack to the head, if the reaped child is a debugger.
     pub fn ended(&mut self, pid: Pid, head: &mut HeadConn) {
         let Some(Debugger { rank, mut output, .. }) = self.0.remove(&pid) else { return };
         let mut bytes = Vec::new();

@@ -1,4 +1,5 @@
-//! The agent's part of staging. It replaces only files that an earlier staging wrote.
+//! The agent's side of `--stage`: tells the head which files it lacks, and writes them. It replaces
+//! only files that an earlier staging wrote, never the user's own.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -16,22 +17,23 @@ use crate::base::os;
 use crate::install::cache;
 use crate::protocol::stage::{FromReceiver, StageEntry, Stamp, ToReceiver};
 
-/// The names under which staged files travel start with this.
+/// A `File` message whose path starts with this is a staged file. The rest is the entry's index.
 const PREFIX: &str = "stage:";
 
 pub struct StageReceiver {
     records: StagingRecords,
     wanted: HashMap<usize, (StageEntry, Stamp)>,
-    /// Files come one after another.
+    /// The file being received. The head sends one at a time.
     arriving: Option<Arrival>,
-    /// What is still on its way after a failure would be taken for the start of a file.
+    /// Once set, it answers every later message: the rest of a failed file would otherwise be taken
+    /// for the start of one.
     failure: Option<String>,
 }
 
 enum Arrival {
-    /// Beside its destination, and removed unless it is completed.
+    /// A temporary file beside the destination, which is removed unless it is committed.
     Writing(NamedTempFile),
-    /// The user's own file is there, and must turn out to be the same.
+    /// The user's own file is at the destination. The incoming bytes must equal it.
     Comparing(File),
 }
 
@@ -86,7 +88,7 @@ impl StageReceiver {
         Ok(FromReceiver::Wanted(wanted))
     }
 
-    /// Makes a folder, or returns the stamp of a file that must be sent.
+    /// Creates the entry if it is a directory. For a file, returns its stamp if it must be sent.
     fn need(&self, entry: &StageEntry) -> io::Result<Option<Stamp>> {
         let path = Path::new(&entry.destination);
         let Some(original) = entry.stamp else {
@@ -107,7 +109,8 @@ impl StageReceiver {
         }
     }
 
-    /// `chmod +x` changes neither size nor time, yet must reach the copy.
+    /// Adds execute permission to an unchanged copy, since `chmod +x` changes neither size nor
+    /// time.
     fn follow_chmod(&self, path: &Path, mode: u32) -> io::Result<()> {
         if mode & 0o111 == 0 {
             return Ok(());
@@ -119,7 +122,7 @@ impl StageReceiver {
         fs::set_permissions(path, Permissions::from_mode(found | mode & 0o111))
     }
 
-    /// Whether nothing at `path` is the user's own.
+    /// Whether `path` is absent or holds a file that staging wrote.
     fn is_free(&self, path: &Path) -> io::Result<bool> {
         let is_ours = |found: Stamp| self.records.has(path, &[found]);
         Ok(!path.is_symlink() && stamp(path)?.is_none_or(is_ours))
@@ -172,10 +175,11 @@ impl StageReceiver {
         if written.size != original.size {
             return Err(io::Error::other("it changed while it was being copied"));
         }
-        // Noted first, so that a host that shares this folder never finds it unexplained.
+        // Record it before the rename, or another host on a shared file system could take it for
+        // the user's own.
         self.records.add(path, &[written])?;
         if written != *original {
-            // This file system keeps coarser times.
+            // The file system has rounded the modification time.
             self.records.add(path, &[written, *original])?;
         }
         match file.persist_noclobber(path) {
@@ -214,8 +218,8 @@ fn stamp(path: &Path) -> io::Result<Option<Stamp>> {
     }
 }
 
-/// One stamp says that rcx wrote this version of the file. Two say that the first version holds the
-/// same bytes as an original with the second.
+/// A record of one stamp says that rcx wrote that version of the file. A record of two says that
+/// the version with the first stamp has the same bytes as a source with the second.
 impl StagingRecords {
     fn has(&self, path: &Path, stamps: &[Stamp]) -> bool {
         self.record(path, stamps).exists()

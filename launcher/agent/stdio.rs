@@ -1,4 +1,5 @@
-//! What a rank's standard streams are connected to: pipes, or terminals where the user has one.
+//! Opens what connects a rank's standard stream to the agent: a pipe, or a pty if the user's stream
+//! is a terminal.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
@@ -28,7 +29,7 @@ impl StdioPipe {
     }
 
     fn open(window: Option<WindowSize>, to_rank: bool) -> io::Result<Self> {
-        // A host has only so many terminals, and a pipe is better than no job.
+        // A host has a limited number of ptys. If none is left, use a pipe.
         let pipe = match window.map(terminal) {
             Some(Ok(pipe)) => pipe,
             _ => {
@@ -52,14 +53,14 @@ fn terminal(window: WindowSize) -> io::Result<StdioPipe> {
     let mut options = fs::File::options();
     let slave =
         options.read(true).write(true).custom_flags(libc::O_NOCTTY).open(ptsname_r(&master)?)?;
-    // The user's own terminal already echoes, and turns newlines into two bytes.
+    // The user's own terminal already echoes, and turns LF into CRLF.
     let mut modes = tcgetattr(&slave)?;
     modes.output_flags.remove(OutputFlags::OPOST);
     modes.local_flags.remove(LocalFlags::ECHO | LocalFlags::ISIG);
     tcsetattr(&slave, SetArg::TCSANOW, &modes)?;
     let size =
         libc::winsize { ws_row: window.rows, ws_col: window.columns, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: the descriptor is open, and the request only reads the structure that it is given.
+    // SAFETY: `slave` is open, and `TIOCSWINSZ` only reads the `winsize` that it is given.
     unsafe { libc::ioctl(slave.as_raw_fd(), libc::TIOCSWINSZ, &size) };
     Ok(StdioPipe { agent_end: master.into(), rank_end: slave.into(), is_terminal: true })
 }

@@ -1,4 +1,5 @@
-//! Ends everything below the agent, once the ranks have been told to stop or have finished.
+//! Ends every process below the agent once the ranks have been told to stop or have finished, and
+//! tells the head when none is left.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use super::descendants::{self, KILL_TIMEOUT};
 use super::ranks::Ranks;
 use crate::protocol::RunReport;
 
-/// What ranks leave behind, such as a `tee`, may be about to finish.
+/// How long processes that ranks left behind, such as a `tee`, get to finish before TERM.
 const TIME_TO_FINISH: Duration = Duration::from_millis(200);
 const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
 /// KILL is repeated, since a process may fork between being listed and being killed.
@@ -23,7 +24,8 @@ pub struct Teardown {
 #[derive(Clone, Copy)]
 enum TeardownPhase {
     WaitingForRanks,
-    /// The ranks have gone. What they left gets TERM at this time, unless it has had it.
+    /// The ranks have exited. Their leftover processes get TERM at this time, or have had it if
+    /// `None`.
     Leftovers(Option<Instant>),
     Killing {
         next: Instant,
@@ -53,7 +55,7 @@ impl Teardown {
         }
     }
 
-    /// Returns whether there is nothing more to be done.
+    /// Takes the next step if it is due. Returns whether the teardown is complete.
     pub fn advance(&mut self, ranks: &mut Ranks, has_children: bool, head: &mut HeadConn) -> bool {
         let now = Instant::now();
         self.phase = match self.phase {
@@ -74,7 +76,8 @@ impl Teardown {
                 TeardownPhase::Killing { next: now + KILL_INTERVAL }
             }
             TeardownPhase::WaitingForRanks if ranks.have_ended() => {
-                // Behind a wrapper that TERM has ended, the real program still has its grace to use.
+                // If ranks were told to stop, a leftover may be the real program behind a wrapper
+                // that TERM ended, so it keeps the whole grace.
                 if !ranks.any_was_stopped() {
                     self.shorten(TIME_TO_FINISH + LEFTOVER_GRACE);
                 }

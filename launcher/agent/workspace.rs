@@ -1,4 +1,5 @@
-//! Makes this host ready for ranks: their environment, directory, programs and sent files.
+//! What ranks need on this host: the unpacked library, a scratch directory for files from the head,
+//! their programs, their working directory and the topology.
 
 use std::env;
 use std::ffi::OsStr;
@@ -23,7 +24,7 @@ pub struct Workspace {
     scratch: PathBuf,
     /// `None` for a program that cannot run here.
     programs: Vec<Option<Invocation>>,
-    /// The layers up to the host's.
+    /// The ranks' environment, up to the host layer.
     env: RankEnv,
     topology: HostTopology,
 }
@@ -73,7 +74,8 @@ impl Workspace {
         &self.topology
     }
 
-    /// Enters the ranks' directory, and looks for programs and GPUs as their environment shows them.
+    /// Enters the ranks' directory, and looks for programs and GPUs as their environment shows
+    /// them.
     pub fn prepare(&mut self, prepare: Prepare) -> Result<Ready> {
         let (pwd, wdir_fault) = prepare.wdir.map(|wdir| enter(wdir.into())).unzip();
         let wdir_fault = wdir_fault.flatten();
@@ -98,7 +100,7 @@ impl Workspace {
         Ok(Ready { topology: self.topology.clone(), wdir_fault, programs })
     }
 
-    /// Adds to a file under the private directory.
+    /// Appends to a file in the scratch directory.
     pub fn append(&self, path: &OsStr, bytes: &[u8]) -> Result<()> {
         let path = self.scratch.join(path);
         let write = || -> io::Result<()> {

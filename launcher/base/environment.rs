@@ -1,10 +1,11 @@
-//! Which of the user's variables ranks do not inherit. A `*` ends a prefix.
+//! Classifies environment variables: which the head forwards to the hosts, and which `RankEnv`
+//! removes. In the lists, a trailing `*` matches any suffix.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
 
-/// They describe the process that some launcher started, or a service that it offers. In a rank of
-/// ours they would be false, and libraries believe them.
+/// Variables that another launcher sets for its own ranks. In an rcx rank their values would be
+/// wrong, and libraries would act on them.
 #[rustfmt::skip]
 const LAUNCHERS: &[&str] = &[
     "RCX_RANK", "RCX_SIZE", "RCX_LOCAL_*", "RCX_DEVICE", "RCX_AGENT", "RCX_ATTEMPT", "RCX_JOB",
@@ -19,7 +20,7 @@ const LAUNCHERS: &[&str] = &[
     "SLURM_GTIDS", "SLURM_TASK_PID", "SLURM_STEP*",
 ];
 
-/// A rank gets its own host's value of these, if there is one.
+/// Variables that describe a host or a login. A rank gets its own host's values.
 #[rustfmt::skip]
 const HOSTS: &[&str] = &[
     "HOSTNAME", "HOST", "HOME", "USER", "LOGNAME", "SHELL", "MAIL", "TMPDIR", "PWD", "OLDPWD",
@@ -28,7 +29,7 @@ const HOSTS: &[&str] = &[
     "SLURMD_NODENAME", "RCX_HOST_ID",
 ];
 
-/// The user's choice for every host, unless a scheduler set them for this one.
+/// These are forwarded unless rcx runs under a scheduler, which sets them for each host.
 const DEVICES: &[&str] = &["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
 const SCHEDULERS: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
 
@@ -44,7 +45,7 @@ pub fn is_a_launchers(name: &OsStr) -> bool {
     is_listed(name, LAUNCHERS)
 }
 
-/// The variables of this process that mean the same on every host.
+/// The variables of this process that the head forwards to every host.
 pub fn portable() -> Vec<(OsString, OsString)> {
     let is_scheduled = SCHEDULERS.iter().any(|name| env::var_os(name).is_some());
     let stays = |name: &OsStr| {

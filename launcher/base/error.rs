@@ -1,4 +1,4 @@
-//! Why a command ends early, and the exit code that goes with it.
+//! The error type of every command: a message for the user, and the exit code that goes with it.
 
 use serde::{Deserialize, Serialize};
 
@@ -36,7 +36,7 @@ impl Error {
         Self::new(code::USAGE, message)
     }
 
-    /// A host, or this machine, would not do what a job needs.
+    /// A host, or this machine, could not do what a job needs.
     pub fn launch(message: impl ToString) -> Self {
         Self::new(code::LAUNCH, message)
     }

@@ -1,11 +1,12 @@
-//! How measurements and other people's text are written.
+//! Formats quantities, lists and tables for the reports of every command.
 
 use std::fmt::Display;
 use std::time::Duration;
 
 const MOST_NAMES: usize = 4;
 
-/// One line that a terminal only shows. Hosts supply names and messages, and may supply anything.
+/// Escapes control characters and joins lines. Names and messages come from other hosts, and must
+/// not be able to drive the terminal.
 pub fn plain(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
@@ -18,7 +19,7 @@ pub fn plain(text: &str) -> String {
     shown
 }
 
-/// With two or three digits.
+/// Formats `value` with two or three digits, in the unit that suits it.
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= 999.5 && unit + 1 < units.len() {
@@ -72,7 +73,7 @@ pub fn elapsed(time: Duration) -> String {
     }
 }
 
-/// Lines up the columns, on the left.
+/// Left-aligned columns under a header.
 pub fn table<const N: usize>(
     header: [String; N],
     rows: impl Iterator<Item = [String; N]>,

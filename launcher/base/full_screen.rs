@@ -1,5 +1,5 @@
-//! The terminal while a command draws on all of it. Whatever else needs the terminal (a question,
-//! a message, a panic, the shell) gets it back as it was.
+//! Takes over the terminal for the live screen of `rcx health`, and restores it for whatever else
+//! needs it: an SSH prompt, a log line, a panic or the shell.
 
 use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
@@ -9,7 +9,7 @@ use nix::sys::termios::{
     LocalFlags, SetArg, SpecialCharacterIndices, Termios, tcgetattr, tcsetattr,
 };
 
-/// The second screen, without a cursor and without wrapping.
+/// Switches to the alternate screen, hides the cursor and turns off wrapping.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
 const LEAVE: &str = "\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l";
 
@@ -17,22 +17,22 @@ static STATE: Mutex<State> =
     Mutex::new(State { modes: None, lines: Vec::new(), asides: 0, messages: String::new() });
 
 struct State {
-    /// The user's, while the terminal is taken.
+    /// The terminal's original modes, while the full screen is shown.
     modes: Option<Termios>,
-    /// What it shows.
+    /// The lines on the screen.
     lines: Vec<String>,
     asides: usize,
     messages: String,
 }
 
-/// Gives the terminal back when dropped.
+/// Restores the terminal when dropped.
 pub struct FullScreen(());
 
-/// While one lives, nothing is drawn and no key is taken.
+/// While one exists, the full screen draws nothing and reads no keys.
 pub struct Aside(());
 
 impl FullScreen {
-    /// The terminal is taken at the first drawing.
+    /// The terminal is taken over at the first `draw`.
     pub fn new() -> Self {
         static HOOK: Once = Once::new();
         HOOK.call_once(|| {
@@ -45,7 +45,7 @@ impl FullScreen {
         Self(())
     }
 
-    /// Whether it is on the terminal, whose keys are then the command's.
+    /// Whether the full screen is on the terminal, and so may read keys.
     pub fn is_shown(&self) -> bool {
         state().modes.is_some()
     }
@@ -82,7 +82,7 @@ impl Drop for FullScreen {
     }
 }
 
-/// Lends the terminal out, if it is taken.
+/// Restores the terminal until the result is dropped.
 pub fn step_aside() -> Aside {
     let mut state = state();
     state.asides += 1;
@@ -96,14 +96,15 @@ impl Drop for Aside {
     }
 }
 
-/// Keeps text for stderr until the terminal is given back. False if it is not taken.
+/// Keeps text for stderr until the terminal is restored. Returns false if the full screen is not
+/// shown.
 pub fn hold(text: &str) -> bool {
     let mut state = state();
     state.modes.is_some().then(|| state.messages += text).is_some()
 }
 
 impl State {
-    /// Errors mean that the terminal has gone.
+    /// Restores the terminal. Errors are ignored, since they mean that it has gone.
     fn leave(&mut self) {
         let Some(modes) = self.modes.take() else { return };
         self.lines.clear();
@@ -113,7 +114,8 @@ impl State {
     }
 }
 
-/// Keys arrive one by one and unseen, and Ctrl-C and Ctrl-Z stay signals. Returns the old modes.
+/// Turns off line buffering and echo, but keeps Ctrl-C and Ctrl-Z as signals. Returns the old
+/// modes.
 fn take_keys() -> io::Result<Termios> {
     let modes = tcgetattr(io::stdin())?;
     let mut direct = modes.clone();

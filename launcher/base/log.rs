@@ -1,4 +1,5 @@
-//! rcx's own lines: they go to stderr and start with `rcx:`.
+//! Prints for the user: rcx's own messages, which go to stderr and start with `rcx:`, and commands'
+//! results.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -13,7 +14,7 @@ pub fn format(message: impl Display) -> String {
 pub fn say(message: impl Display) {
     let text = format(message);
     if !super::full_screen::hold(&text) {
-        // With stderr closed there is nobody left to tell.
+        // If stderr is closed, there is nowhere to report that.
         let _ = io::stderr().write_all(text.as_bytes());
     }
 }

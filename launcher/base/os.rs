@@ -1,4 +1,4 @@
-//! Small things that both the head and the agent need from the operating system.
+//! Small calls to the operating system that the head and the agent share.
 
 use std::fs::File;
 use std::io;
@@ -11,7 +11,8 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Pid, geteuid};
 use sha2::{Digest, Sha256};
 
-/// Not the hard limit itself: that may be a billion, and some programs close every descriptor.
+/// The soft limit to ask for. The hard limit may be a billion, and some programs close every
+/// descriptor up to their limit.
 const OPEN_FILES: u64 = 65_536;
 const SPARE_FILES: u64 = 8;
 
@@ -22,14 +23,15 @@ pub fn raise_open_file_limit() {
     }
 }
 
-/// The limit on open files, if hardly any are left. The kernel deals them from the lowest number.
+/// Returns the limit on open files if it is nearly reached. The kernel assigns the lowest free
+/// number, so a new descriptor shows how many are in use.
 pub fn exhausted_file_limit() -> Option<u64> {
     let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
     let next = io::stderr().as_fd().try_clone_to_owned().map(|file| file.as_raw_fd() as u64);
     next.ok().is_none_or(|next| next + SPARE_FILES >= limit).then_some(limit)
 }
 
-/// A variable's path. A relative one counts as unset, as XDG has it.
+/// The path in an environment variable. As XDG specifies, a relative one counts as unset.
 pub fn absolute_path(variable: &str) -> Option<PathBuf> {
     std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
 }
@@ -44,7 +46,7 @@ pub fn random() -> u64 {
     getrandom::u64().expect("Linux has a source of random numbers")
 }
 
-/// The error's words, without its number.
+/// The error's description, without "(os error N)".
 pub fn reason(error: &io::Error) -> String {
     error.raw_os_error().map_or_else(|| error.to_string(), |it| Errno::from_raw(it).desc().into())
 }

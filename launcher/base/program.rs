@@ -1,4 +1,4 @@
-//! What a program's name means, alike on the head and on the hosts.
+//! Interprets a program's name, in the same way on the head and on the hosts.
 
 use std::env;
 use std::ffi::OsStr;

@@ -1,4 +1,4 @@
-//! The signals that rcx receives, and the job's clock, which stands still while it is suspended.
+//! The signals that the head receives, and the job's clock, which stops while the job is suspended.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -37,7 +37,8 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// A signal that rcx was started ignoring, as under nohup or in a script's background, stays so.
+    /// A signal that was ignored when rcx started, as under nohup or in a script's background job,
+    /// stays ignored.
     pub fn listen() -> io::Result<Self> {
         let wanted = HANDLED.into_iter().filter(|&signal| !is_ignored(signal));
         let streams =
@@ -47,7 +48,7 @@ impl Signals {
         Ok(Self { streams, injector, injected: injected.into() })
     }
 
-    /// What is sent there counts as a signal, even one that is ignored.
+    /// A signal sent on this channel is handled as if it had been received, even if it is ignored.
     pub fn injector(&self) -> UnboundedSender<Signal> {
         self.injector.clone()
     }
@@ -74,7 +75,8 @@ impl Signals {
 
 fn is_ignored(signal: Signal) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
-    // SAFETY: with no new action the call only fills in the old one, and zeros are a valid one.
+    // SAFETY: the new action is null, `action` is valid for writes, and all zeros are a valid
+    // `sigaction` if the call fails.
     unsafe {
         libc::sigaction(signal as i32, std::ptr::null(), action.as_mut_ptr());
         action.assume_init().sa_sigaction == libc::SIG_IGN
@@ -82,7 +84,7 @@ fn is_ignored(signal: Signal) -> bool {
 }
 
 pub struct Clock {
-    /// The launch, moved on by the length of each suspension.
+    /// The time of the launch, plus the length of every suspension.
     zero: Cell<Instant>,
 }
 
@@ -95,7 +97,7 @@ impl Clock {
         self.zero.get().elapsed()
     }
 
-    /// With `None`, never.
+    /// Sleeps until the clock reads `time`, or for ever if that is `None`.
     pub async fn until(&self, time: Option<Duration>) {
         match time {
             Some(time) => sleep_until(self.zero.get() + time).await,

@@ -60,7 +60,7 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<ExitCode> {
     args.series()?;
-    // The ranks read the same flags.
+    // The ranks parse the same flags as this process.
     let flags = env::args_os().skip_while(|word| word != "bench").skip(1);
     let command =
         [crate::base::program::ITSELF, "bench-rank"].map(OsString::from).into_iter().chain(flags);
@@ -114,7 +114,7 @@ impl Args {
     }
 }
 
-/// Reads a name into its value, and lets clap list the names.
+/// A clap parser that maps names to values, and lists the names in the help.
 fn named<T: Copy + Send + Sync + 'static, const COUNT: usize>(
     values: [(&'static str, T); COUNT],
 ) -> impl TypedValueParser<Value = T> {

@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode};
 use crate::base::error::{Error, Result, code};
 use crate::install::cache::{self, Installation};
 
-/// With any of these the compiler does not link, and some warn about linker flags.
+/// With any of these the compiler does not link, and some compilers would warn about linker flags.
 const NO_LINK: [&str; 6] = ["-c", "-S", "-E", "-M", "-MM", "-fsyntax-only"];
 
 #[derive(clap::Args)]

@@ -1,4 +1,4 @@
-//! `rcx completions`
+//! `rcx completions`: prints a shell's completion script.
 
 use std::process::ExitCode;
 

@@ -39,7 +39,7 @@ const EXAMPLES: &[(&str, &str, &str)] = &[
     ("manual", "Print the page, for man -l - to show", "rcx manual"),
 ];
 
-/// What each does, and its command line.
+/// The purpose and the command line of each example of a subcommand.
 pub fn of(subcommand: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
     EXAMPLES.iter().filter(move |it| it.0 == subcommand).map(|&(_, purpose, line)| (purpose, line))
 }

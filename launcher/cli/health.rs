@@ -1,4 +1,4 @@
-//! `rcx health`
+//! The flags of `rcx health`. `tools::health` does the work.
 
 use std::io::{self, Write};
 use std::ops::RangeInclusive;
@@ -76,7 +76,7 @@ pub fn main(mut args: Args) -> Result<ExitCode> {
         (_, true) => json::report(&measurements, &verdict),
         _ => text::report(&measurements, &verdict, args.verbose),
     };
-    // A reader that has seen enough is no error.
+    // A closed pipe is not an error.
     let _ = io::stdout().write_all(report.as_bytes());
     if let Some(signal) = signal {
         return Ok(ExitCode::from(128 + signal as u8));

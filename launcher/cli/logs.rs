@@ -1,4 +1,4 @@
-//! `rcx logs`
+//! The flags of `rcx logs`. `tools::logs` does the work.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! The command line: one file per subcommand.
+//! The command line: one file of flags for each subcommand, which calls into `head` or `tools`.
 //!
 //! Each has a clap `Args` and `pub fn main(args: Args) -> Result<ExitCode>`.
 
@@ -71,7 +71,7 @@ pub fn command() -> clap::Command {
     examples::attach(Cli::command())
 }
 
-/// Without the subcommands that only rcx itself uses.
+/// The command without its hidden subcommands, which only rcx itself runs.
 fn public_command() -> clap::Command {
     let whole = command();
     clap::Command::new("rcx")

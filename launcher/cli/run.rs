@@ -1,4 +1,4 @@
-//! `rcx run`
+//! The flags of `rcx run`, and their translation into the head's settings.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;

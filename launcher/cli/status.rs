@@ -1,4 +1,4 @@
-//! `rcx status`
+//! The flags of `rcx status`. `tools::status` does the work.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! `rcx stop`
+//! `rcx stop`: asks a job's head to stop, through the job's control socket.
 
 use std::process::ExitCode;
 

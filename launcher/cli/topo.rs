@@ -1,4 +1,4 @@
-//! `rcx topo`
+//! The flags of `rcx topo`. The head fetches the topologies, and `tools::topo` draws them.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -55,7 +55,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             name.as_deref().unwrap_or("none"),
         )
     };
-    // A reader that has seen enough is no error.
+    // A closed pipe is not an error.
     let _ = writeln!(io::stdout(), "{text}");
     Ok(ExitCode::SUCCESS)
 }

@@ -59,7 +59,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let path = || args.out.clone().or_else(|| target.tuned_path()).ok_or_else(no_home);
     let store: Option<Store> = (!args.check).then(|| Store::open(path()?)).transpose()?;
 
-    // The ranks read the same flags, and are told the memory since they must agree on it.
+    // The ranks parse the same flags. The memory is made explicit, since they must agree on it.
     let command: &mut Vec<OsString> = &mut job.programs[0].command;
     command.extend(args.memory.is_none().then(|| format!("--memory={memory}").into()));
     command.extend(env::args_os().skip_while(|word| word != "tune").skip(1));

@@ -1,4 +1,5 @@
-//! Answers `rcx status` and `rcx stop` on the job's socket.
+//! The head's side of the job's control socket: answers `rcx status` and `rcx stop`. `registry` has
+//! the client.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -22,7 +23,7 @@ pub struct Control {
     requests: RefCell<UnboundedReceiver<StatusRequest>>,
 }
 
-/// Someone who waits for an overview.
+/// An `rcx status` that waits for its answer.
 pub struct StatusRequest {
     name: Name,
     socket: UnixStream,
@@ -34,7 +35,8 @@ impl Control {
         listener: &UnixListener,
         stops: UnboundedSender<Signal>,
     ) -> io::Result<Self> {
-        // Callers learn the pid of whoever listened last, which after a fork must be this process.
+        // A client's `SO_PEERCRED` gives the pid that last called `listen`. After the fork of
+        // --detach that must be this process.
         listen(listener, Backlog::MAXCONN)?;
         listener.set_nonblocking(true)?;
         let listener = tokio::net::UnixListener::from_std(listener.try_clone()?)?;
@@ -56,7 +58,7 @@ async fn accept(
 ) {
     while let Ok((mut socket, _)) = listener.accept().await {
         let (name, report, stops) = (name.clone(), report.clone(), stops.clone());
-        // One that asks for no overview is waiting for this process to end.
+        // A client that sent a stop keeps its connection open, to wait for this process to exit.
         spawn_local(async move {
             os::own_peer(&socket)?;
             loop {

@@ -1,4 +1,5 @@
-//! `rcx run --dry-run`
+//! `rcx run --dry-run`: fetches the hosts' topologies and prints the placement, without starting a
+//! rank.
 
 use std::io::{self, Write};
 
@@ -51,7 +52,7 @@ pub fn dry_run(job: &Job, as_json: bool) -> Result<()> {
     let outline = Outline { ranks: placement.ranks.iter().map(row).collect(), algorithm_dir };
     let text =
         if as_json { serde_json::json!(outline).to_string() + "\n" } else { table(&outline) };
-    // A reader that has seen enough is no error.
+    // A closed pipe is not an error.
     let _ = io::stdout().write_all(text.as_bytes());
     Ok(())
 }

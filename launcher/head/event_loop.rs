@@ -1,4 +1,5 @@
-//! Connects the supervisor to the world while ranks run: agents, signals, the console and the clock.
+//! The head's loop while ranks run. It turns agents' messages, signals and timers into events for
+//! the supervisor and carries out its actions. Output and input it handles itself.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -23,17 +24,17 @@ pub struct EventLoop<'a, 'h> {
     head: &'a mut Head<'h>,
     agents: &'a mut AgentPool,
     supervisor: Supervisor,
-    /// By host and stream: credit that has been used and not yet promised back.
+    /// By host and stream: credit that the agent has used and that is not yet queued for return.
     owed: Vec<[u64; 2]>,
     /// The host of rank 0, while it is ready for input.
     wants_input: Option<usize>,
-    /// While the hosts stop their ranks.
+    /// Set while the agents suspend their ranks.
     suspending: Option<PendingQuery>,
-    /// While the hosts are queried for `rcx status`.
+    /// Set while the agents are queried for `rcx status`.
     status_query: Option<(PendingQuery, Vec<StatusRequest>)>,
 }
 
-/// Something that all hosts were asked.
+/// A request to all agents, and the hosts that have yet to reply.
 struct PendingQuery {
     began: Duration,
     until: Duration,
@@ -211,7 +212,7 @@ impl<'a, 'h> EventLoop<'a, 'h> {
     }
 
     fn dispatch(&mut self, event: Event) {
-        // Ranks that cannot print are not silent by choice.
+        // Ranks that are blocked by a slow reader must not trip --silence-timeout.
         if matches!(event, Event::Tick) && !self.head.console.blocked_for().is_zero() {
             self.dispatch(Event::Output);
         }

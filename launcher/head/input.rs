@@ -1,4 +1,5 @@
-//! Reads rcx's standard input for rank 0, no faster than that takes it.
+//! Reads the head's standard input on a thread, one chunk each time that rank 0's agent asks for
+//! more.
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -10,11 +11,12 @@ use nix::sys::signal::{SigSet, Signal};
 use tokio::sync::mpsc;
 
 const CHUNK: usize = 128 << 10;
-/// How often a job in the background looks whether it has been given the terminal.
+/// How often a background job retries reading the terminal.
 const BACKGROUND_RETRY: Duration = Duration::from_millis(200);
 
 pub struct Input {
-    /// Until reading starts, which waits for rank 0: SSH may first have to ask for a passphrase.
+    /// Taken when reading starts. That waits until rank 0 runs, since SSH may first prompt for a
+    /// passphrase.
     sender: Option<mpsc::Sender<Vec<u8>>>,
     chunks: mpsc::Receiver<Vec<u8>>,
 }
@@ -25,7 +27,7 @@ impl Input {
         Self { sender: is_forwarded.then_some(sender), chunks }
     }
 
-    /// Empty at the end of the input.
+    /// Returns the next chunk, which is empty at the end of the input.
     pub async fn next(&mut self) -> Vec<u8> {
         if let Some(sender) = self.sender.take() {
             thread::spawn(move || read(&sender));
@@ -35,8 +37,8 @@ impl Input {
 }
 
 fn read(chunks: &mpsc::Sender<Vec<u8>>) {
-    // Reading the terminal from the background now fails, rather than stopping a job that may never
-    // want any input.
+    // With SIGTTIN blocked, a read from the background fails with EIO. Otherwise it would stop a
+    // job that may never want input.
     let _ = SigSet::from(Signal::SIGTTIN).thread_block();
     let stdin = io::stdin();
     let mut buffer = vec![0; CHUNK];

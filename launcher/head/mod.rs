@@ -1,4 +1,5 @@
-//! The process that the user started. It reaches the hosts, runs the job and says how it ended.
+//! The head: the process that the user started. It connects to the agents through `remote`, starts
+//! the ranks, runs the supervisor, restarts a failed job and reports how it ended.
 
 mod console;
 mod control;
@@ -57,7 +58,8 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
         fs::create_dir_all(directory).map_err(|error| {
             Error::usage(format!("cannot create {} for --log-dir: {error}", directory.display()))
         })?;
-        // If this process is killed, an earlier job's success must not pass for this one's.
+        // Remove an earlier job's report, which would pass for this one's if this process were
+        // killed.
         let _ = fs::remove_file(directory.join(REPORT));
     }
     let trace = settings.trace.as_deref().map(Trace::create).transpose()?;
@@ -66,7 +68,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
         Some(Side::Background(background)) => Some(background),
         None => None,
     };
-    // After the fork, which must find no other thread.
+    // Preflight starts threads, so it must come after the fork of --detach.
     if let Some(Err(error)) = settings.preflight.as_ref().map(|check| check(&mut job)) {
         background.inspect(|it| it.ended(error.code()));
         return Err(error);
@@ -168,7 +170,8 @@ impl Head<'_> {
             }
         };
         agents.finish().await;
-        // The report must come last, also where stdout and stderr meet again further on.
+        // Flush both streams first, so that the report comes last even if they are merged further
+        // on.
         let unprinted = self.flush().await;
         (cause.or(unprinted), job_state)
     }
@@ -185,7 +188,7 @@ impl Head<'_> {
         })
     }
 
-    /// Returns the exit code.
+    /// Prints and records how an attempt ended, and returns the exit code.
     fn report(&self, cause: Option<&Cause>, job_state: &JobState) -> u8 {
         let text = report::text(cause, job_state);
         if !text.is_empty() {
@@ -198,7 +201,8 @@ impl Head<'_> {
         cause.map_or(0, |cause| cause.code(job_state))
     }
 
-    /// `report.json` is always the latest attempt's. One of several is also kept under its number.
+    /// Writes `report.json`. With `--restarts`, each attempt's report is also kept under its
+    /// number.
     fn record(&self, record: &Record, directory: &Path) {
         let numbered =
             (self.settings.restarts > 0).then(|| format!("report-{}.json", self.attempt));
@@ -216,7 +220,7 @@ impl Head<'_> {
         cause: &Cause,
         job_state: &JobState,
     ) -> std::result::Result<(), Cause> {
-        // A spare may have other slots, but the program was promised this many ranks.
+        // A spare may have other slots, but a restart must have the same number of ranks.
         self.job.ranks = self.job.ranks.or(Some(job_state.size()).filter(|&size| size > 0));
         let lost = (0..job_state.hosts.len()).filter(|&host| {
             job_state.hosts[host].error.is_some()
@@ -230,7 +234,7 @@ impl Head<'_> {
         self.unless_stopped(tokio::time::sleep(pause)).await
     }
 
-    /// Without a spare, the host is tried again.
+    /// Replaces a host with a spare. If there is none, the host is tried again.
     fn replace(&mut self, host: usize) {
         let mut spares = self.job.spares.iter().enumerate();
         let found = spares.find_map(|(index, it)| Some((index, self.job.stand_in(it, host)?)));

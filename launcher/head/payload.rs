@@ -1,4 +1,5 @@
-//! What the head takes to every host. It is all read and checked before any host is touched.
+//! What the head sends to every agent: the environment, programs, algorithms and a described
+//! topology. All of it is read and checked before any host is contacted.
 
 use std::env;
 use std::ffi::OsString;
@@ -18,18 +19,19 @@ const ALGORITHM_LIST: &str = "RCX_ALGO_DIR";
 
 pub struct Payload {
     pub environment: Vec<(OsString, OsString)>,
-    /// The one that the user asked for.
+    /// The user's `MASTER_PORT`.
     pub master_port: Option<u16>,
     pub programs: Vec<ProgramSpec>,
     pub topology: Option<Frames>,
-    /// The user's, in the order in which ranks search them.
+    /// The user's algorithm directories, in the order in which ranks search them.
     pub algorithms: Vec<Algorithms>,
 }
 
 pub struct Algorithms {
-    /// On this machine.
+    /// The directory on this machine.
     pub source: PathBuf,
-    /// Under an agent's private directory. It keeps its name, which ranks print.
+    /// The copy's path in an agent's scratch directory. It keeps the last component, which ranks
+    /// print.
     pub copy: PathBuf,
     pub files: Frames,
 }
@@ -65,7 +67,8 @@ impl Payload {
         Ok(payload)
     }
 
-    /// Each with the flag or variable that names it. The variables are read as the library would.
+    /// The user's algorithm directories, each with the flag or variable that names it. The
+    /// variables are interpreted as the library would.
     fn users_directories(&self, job: &Job) -> Vec<(&'static str, PathBuf)> {
         if let Some(directory) = &job.algo_dir {
             return vec![("--algo-dir", directory.clone())];
@@ -88,14 +91,15 @@ impl Payload {
         tuned.map(|it| Algorithms::prove(it, self.algorithms.len())).transpose()
     }
 
-    /// The value that ranks will inherit.
+    /// The value of a variable that the head forwards.
     fn variable(&self, name: &str) -> Option<&OsString> {
         self.environment.iter().rfind(|(key, _)| key == name).map(|(_, value)| value)
     }
 }
 
 impl Algorithms {
-    /// `position` keeps apart the copies of directories that have the same name.
+    /// Verifies a directory and encodes its files. `position` keeps apart directories that have the
+    /// same name.
     fn prove(source: PathBuf, position: usize) -> Result<Self> {
         let export = AlgoSet::load(&source).and_then(|directory| directory.export()).map_err(|error| {
             Error::usage(format!(
@@ -103,7 +107,7 @@ impl Algorithms {
             ))
         })?;
         export.warnings.iter().for_each(log::warn);
-        // Ranks get the copies as a list, which colons separate.
+        // `RCX_ALGO_DIR` is a colon-separated list, so the name may not contain a colon.
         let name =
             source.file_name().map_or("user".into(), |it| it.to_string_lossy().replace(':', "_"));
         let copy = Path::new("algorithms").join(position.to_string()).join(name);
@@ -126,7 +130,7 @@ pub fn topology(file: &Path) -> Result<Frames> {
     Ok(Frames::new([SetupRequest::File { path: TOPOLOGY_FILE.into(), bytes }]))
 }
 
-/// `None` if there is nothing here that could run, in which case each host speaks for itself.
+/// `None` if this machine has no runnable file at that path. Each host then looks for its own.
 fn digest(program: &Path) -> Option<[u8; 32]> {
     let can_run = program::is_executable(program)
         || (program.is_file() && program::is_python(program.as_ref()));

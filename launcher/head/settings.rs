@@ -1,4 +1,5 @@
-//! How a job is supervised and shown, as opposed to what it is and where it runs.
+//! The options that `cli` and `tools` give to the head: how a job is supervised and shown. What it
+//! runs and where is in `spec::Job`.
 
 use std::io::PipeWriter;
 use std::ops::RangeInclusive;
@@ -24,17 +25,17 @@ pub struct Settings {
     pub output: OutputOptions,
     pub log_dir: Option<PathBuf>,
     pub trace: Option<PathBuf>,
-    /// `None` makes one up.
+    /// If `None`, a name is generated.
     pub name: Option<Name>,
     pub detaches: bool,
-    /// Otherwise rank 0 finds its input empty, like the other ranks.
+    /// Whether rank 0 gets the head's standard input. Otherwise its input is empty.
     pub forwards_input: bool,
 }
 
-/// What the console shows of the ranks' output. Log files always get all of it, as it is.
+/// What the console shows of the ranks' output. Log files always get all of it, unmodified.
 #[derive(Clone, Debug, Default)]
 pub struct OutputOptions {
-    /// `None` tags when there are several ranks and stdout is a terminal.
+    /// If `None`, lines are tagged when there are several ranks and stdout is a terminal.
     pub tags: Option<bool>,
     pub timestamps: bool,
     pub ranks: Option<RankSet>,

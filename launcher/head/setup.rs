@@ -1,4 +1,5 @@
-//! From open connections to started ranks: greet the agents, place the ranks, open the rendezvous.
+//! The set-up phase of an attempt: prepares the agents, places the ranks, sends files, opens the
+//! rendezvous and tells the agents to start.
 
 use std::collections::{HashMap, HashSet};
 use std::io::IsTerminal;
@@ -16,7 +17,7 @@ use crate::protocol::{
 use crate::remote::pool::{AgentEvent, AgentPool, Frames};
 use crate::spec::{self, Job, Placement, RankPlace};
 
-/// The output that may be on its way to the console, for each stream of all hosts together.
+/// How many bytes of each stream may be in flight to the console, from all hosts together.
 const CREDIT: u64 = 2 << 20;
 
 /// Why the job cannot start, and the host at fault if another could take its place.
@@ -33,12 +34,13 @@ impl From<Error> for SetupError {
     }
 }
 
-/// For each stream of each host.
+/// One host's credit for one stream.
 pub fn credit(hosts: usize) -> u64 {
     (CREDIT / hosts as u64).clamp(1 << 10, 1 << 20)
 }
 
-/// Sends `prepare`, and any described topology, to all `hosts` agents. Returns their replies in order.
+/// Sends `prepare`, and any described topology, to all `hosts` agents. Returns their replies in
+/// order.
 pub async fn prepare_agents(
     agents: &mut AgentPool,
     hosts: usize,
@@ -160,7 +162,8 @@ impl Head<'_> {
         Ok(placement)
     }
 
-    /// A directory that the user named must be there. The current one need not be, which gives a note.
+    /// Fails if a host lacks the directory that `--wdir` names. If it only lacks the current
+    /// directory, returns a note.
     fn check_directories(
         &self,
         host_ranks: &[HostRanks<'_>],
@@ -216,7 +219,7 @@ impl Head<'_> {
         if more == 0 { first.to_string() } else { format!("{first} and {more} more") }
     }
 
-    /// Returns the unique ID, and where rank 0 can listen for the others.
+    /// Returns the unique ID, and `MASTER_ADDR` with `MASTER_PORT`.
     async fn open_rendezvous(
         &self,
         agents: &mut AgentPool,

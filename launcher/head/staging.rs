@@ -1,4 +1,5 @@
-//! The head's part of `--stage`: offers the files, sends the wanted ones and shows the progress.
+//! The head's side of `--stage`: offers the files to the agents, sends those that they want and
+//! shows the progress.
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -10,7 +11,7 @@ use crate::protocol::{SetupReply, SetupRequest};
 use crate::remote::pool::AgentPool;
 use crate::spec::Job;
 
-/// An agent looks at one offer's files without a pause, so that must not take long.
+/// Files in one offer. An agent checks a whole offer before it polls again, so this is kept small.
 const OFFER_SIZE: usize = 256;
 const BAR: &str = "rcx: staging {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
 
@@ -26,7 +27,7 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
         agents.broadcast(SetupRequest::Stage(offer));
         awaited += job.hosts.len();
     }
-    // It draws only on a terminal.
+    // The bar draws only on a terminal.
     let bar = ProgressBar::new(0).with_finish(ProgressFinish::AndClear);
     bar.set_style(ProgressStyle::with_template(BAR).expect("the template is valid"));
     let mut files: u64 = 0;

@@ -1,4 +1,5 @@
-//! A placed job, as far as the choice of algorithms depends on it.
+//! Chooses the algorithm directory for a placed job. Set-up, `--dry-run`, `rcx topo` and `rcx tune`
+//! all ask here.
 
 use std::path::{Path, PathBuf};
 
@@ -30,7 +31,7 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// The first directory that calls are offered to.
+    /// The directory that ranks search first.
     pub fn directory(&self, users: Option<&Path>) -> DirectoryChoice {
         let at = |path: &Path, reason: &str| DirectoryChoice {
             name: Some(path.display().to_string()),
@@ -55,7 +56,7 @@ impl<'a> Target<'a> {
 
     /// The directory that `rcx tune` saved for jobs like this one.
     pub fn tuned(&self) -> Option<PathBuf> {
-        // Spares users who never tuned the work of the key.
+        // Skip computing the key for users who have never tuned.
         tuned_directories().filter(|all| all.is_dir())?;
         self.tuned_path().filter(|own| own.join(Index::FILE_NAME).exists())
     }
@@ -65,8 +66,8 @@ impl<'a> Target<'a> {
         Some(tuned_directories()?.join(self.key()))
     }
 
-    /// The same for the same layout on the same kind of hardware, whatever the names and addresses.
-    /// A change to what it hashes orphans every saved directory.
+    /// Names a tuned directory by the layout and the kind of hardware, not by host names or
+    /// addresses. Changing what it hashes orphans every saved directory.
     fn key(&self) -> String {
         let mut hash: Sha256 = Sha256::new();
         let mut earlier_gpus: Vec<Vec<&Gpu>> = vec![Vec::new(); self.topologies.len()];

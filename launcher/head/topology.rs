@@ -1,4 +1,5 @@
-//! Looks at the hosts without starting a rank.
+//! Asks the agents for their hosts' topologies without starting a rank, for `--dry-run`, `rcx topo`
+//! and `rcx tune`.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,8 @@ use crate::protocol::Prepare;
 use crate::remote::pool::{AgentPool, Frames};
 use crate::spec::{Host, Job, RemoteOptions};
 
-/// Each host's topology, or what the file `described` makes of it there.
+/// Each host's detected topology, or the one in the file `described` as that host's variables
+/// filter it.
 pub fn topologies(
     hosts: &[Host],
     remote: &RemoteOptions,
@@ -43,12 +45,12 @@ pub(super) fn ask(
     })
 }
 
-/// The first algorithm directory that the user named, once all are proven.
+/// Verifies the user's algorithm directories, and returns the first.
 pub fn users_algorithms(job: &Job) -> Result<Option<PathBuf>> {
     Ok(Payload::new(job)?.algorithms.into_iter().next().map(|it| it.source))
 }
 
-/// What detection had to say, once for all hosts that said the same.
+/// The warnings of topology detection, each once for all hosts that gave it.
 pub fn warnings(hosts: &[Host], topologies: &[HostTopology]) -> Vec<String> {
     let notes = hosts
         .iter()

@@ -19,7 +19,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::base::error::{Error, Result};
 
-/// Events that may wait for the disk. Further ones are left out, so that the head never waits.
+/// How many events may be queued for the writer thread. Further ones are dropped, so that the head
+/// never waits for the disk.
 const ROOM: usize = 300_000;
 
 pub struct Trace {
@@ -40,7 +41,7 @@ struct Batch {
 }
 
 impl Trace {
-    /// Starts no thread, so the process may still fork.
+    /// Only creates the file. It starts no thread, so that --detach can still fork.
     pub fn create(path: &Path) -> Result<File> {
         File::create(path).map_err(|error| {
             Error::usage(format!("cannot write {} for --trace: {error}", path.display()))
@@ -94,7 +95,7 @@ struct Timeline {
 #[derive(Default)]
 struct Tracks {
     rank: u32,
-    /// The collectives' track; the messages' is the next.
+    /// The number of the collectives' track. The messages' track is the next.
     number: usize,
     collectives: VecDeque<Span>,
     messages: Vec<Span>,
@@ -145,7 +146,7 @@ impl Timeline {
                 self.add(tracks, event)?;
             }
         }
-        // What never finished is what the reader of a hung job's trace is looking for.
+        // Include the calls that never finished, since they show where a job hung.
         for tracks in ranks.values().flat_map(BTreeMap::values) {
             for span in tracks.collectives.iter().chain(&tracks.messages) {
                 self.span(tracks, span, None)?;
@@ -190,7 +191,7 @@ impl Timeline {
         write!(self.file, ",\n{event}")
     }
 
-    /// Written by hand, as there may be millions; nothing in it needs escaping.
+    /// Writes one span. There may be millions and none needs escaping, so this bypasses serde.
     fn span(&mut self, tracks: &Tracks, span: &Span, end: Option<u64>) -> io::Result<()> {
         let (name, peer) = match span.step {
             Step::Sending(peer, _) => ("send", Some(peer)),
@@ -199,8 +200,8 @@ impl Timeline {
         };
         let start = if peer.is_some() { span.start } else { span.start.max(tracks.busy_until) };
         let (pid, tid) = (process(tracks.rank), tracks.number + usize::from(peer.is_some()));
-        // Perfetto truncates a start and a length apart, and drops a span that then juts out of
-        // another. Eighths of a microsecond are exact in binary.
+        // Perfetto truncates a start and a duration separately, and drops a span that then overlaps
+        // another. Multiples of 1/8 microsecond are exact in binary, which avoids that.
         let microseconds = |from: u64, to: u64| (to / 125).saturating_sub(from / 125) as f64 / 8.0;
         let file = &mut self.file;
         write!(
@@ -229,7 +230,7 @@ impl Span {
     }
 }
 
-/// Viewers take pid 0 for the idle task.
+/// The pid for a rank in the trace. Viewers treat pid 0 as the idle task.
 fn process(rank: u32) -> u32 {
     rank + 1
 }

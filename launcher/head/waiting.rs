@@ -11,11 +11,11 @@ use crate::base::signals::SignalAction;
 use crate::registry::JobPhase;
 use crate::supervise::Cause;
 
-/// Once rcx has been told to stop, a reader that takes nothing for this long is not waited for.
+/// Once rcx has been told to stop, it abandons output that has been blocked for this long.
 const READER_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Head<'_> {
-    /// Does `work`, for which no rank is running, unless a signal or the time limit comes first.
+    /// Awaits `work` while no rank runs. A signal or `--timeout` ends the wait with its cause.
     pub async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T, Cause> {
         let (mut work, timeout) = (std::pin::pin!(work), self.settings.policy.timeout);
         loop {
@@ -58,12 +58,12 @@ impl Head<'_> {
         self.interrupt.get().is_some() && self.console.blocked_for() >= READER_TIMEOUT
     }
 
-    /// When [`Self::abandons_output`] is next worth asking.
+    /// When to check [`Self::abandons_output`] again.
     pub fn next_check(&self) -> Option<Duration> {
         self.interrupt.get().map(|_| self.clock.now() + READER_TIMEOUT / 10)
     }
 
-    /// Waits until all that has been printed is out. Returns why, if some never will be.
+    /// Waits until all queued output has been written. Returns the cause if some never will be.
     pub async fn flush(&mut self) -> Option<Cause> {
         let mut flushed = std::pin::pin!(self.console.flushed());
         while !self.abandons_output() {

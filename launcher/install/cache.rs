@@ -18,9 +18,9 @@ use super::pruning;
 use crate::base::error::{Error, Result};
 use crate::base::os;
 
-/// A link to the installation that was used last.
+/// A symlink to the installation that was used last.
 pub(super) const CURRENT: &str = "current";
-/// How files of root appear inside a user namespace.
+/// The owner that root's files appear to have inside a user namespace.
 const NOBODY: u32 = 65534;
 
 pub struct Installation {
@@ -36,7 +36,7 @@ pub struct Installation {
 impl Installation {
     fn new(root: PathBuf, version: PathBuf) -> Self {
         let (lib_dir, include_dir) = (version.join("lib"), version.join("include"));
-        // On a host, rcx itself is in the cache.
+        // On a remote host the binary itself is in the cache, and must not be pruned.
         let own = env::current_exe().ok().and_then(|it| Some(it.parent()?.to_owned()));
         let used = own.filter(|it| it.parent() == Some(&root)).into_iter().chain([version]);
         let used: Vec<PathBuf> = used.collect();
@@ -46,13 +46,13 @@ impl Installation {
         Self { root, lib_dir, include_dir, used, renewed: Instant::now() }
     }
 
-    /// Holds `lib` and `include` of whichever version ran last, so it outlasts upgrades.
+    /// A prefix that survives upgrades: it links to the version that ran last.
     pub fn lasting_prefix(&self) -> PathBuf {
         self.root.join(CURRENT)
     }
 
-    /// Keeps it, and the entry `also`, from being pruned. A process that may run for weeks calls
-    /// this often.
+    /// Keeps this installation and the entry `also` from being pruned. A process that may run for
+    /// weeks calls this regularly.
     pub fn keep(&mut self, also: &Path) {
         if self.renewed.elapsed() > pruning::DAY {
             self.renewed = Instant::now();
@@ -95,11 +95,11 @@ fn places() -> Vec<PathBuf> {
     places
 }
 
-/// Makes `place` if need be, and returns its real path if nobody else can change what it holds.
+/// Creates `place` if needed, and returns its real path if no other user can change its contents.
 fn private_directory(place: &Path) -> io::Result<PathBuf> {
     DirBuilder::new().recursive(true).mode(0o700).create(place)?;
     let user = geteuid().as_raw();
-    // The checks apply to the real path, since a link on the way could change after them.
+    // Check the real path, since a symlink on the way could be changed after the checks.
     let root = place.canonicalize()?;
     let found = fs::symlink_metadata(&root)?;
     if place.is_symlink() || !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
@@ -144,7 +144,7 @@ fn unpack(root: &Path) -> io::Result<PathBuf> {
         }
     }
     let link = pruning::passing_name(root);
-    // Failing only costs the next start its short cut, and leaves an older version current.
+    // A failure is harmless: the next start repeats the hash, and an older version stays current.
     let _ = symlink(&name, &link).and_then(|()| fs::rename(&link, root.join(CURRENT)));
     pruning::prune(root);
     Ok(version)
@@ -167,7 +167,7 @@ fn write_whole(path: &Path, contents: &[u8]) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(contents)?;
-    // On a shared home, replacing a good copy would pull it from under another host's ranks.
+    // Never replace a good copy: on a shared home, another host's ranks may have it mapped.
     match file.persist_noclobber(path) {
         Err(_) if holds(path, contents) => Ok(()),
         Err(damaged) => damaged.file.persist(path).map(drop).map_err(|it| it.error),

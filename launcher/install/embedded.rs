@@ -1,4 +1,4 @@
-//! The library and headers that travel inside the binary.
+//! The libraries and headers that build.rs embeds in the binary, for `cache` to unpack.
 
 macro_rules! header {
     ($name:literal) => {
@@ -15,13 +15,13 @@ macro_rules! library {
     };
 }
 
-/// Of the first of [`FILES`], which is far larger than the rest.
+/// The SHA-256 of librcx.so, the first of [`FILES`]. It is too large to hash at every start.
 pub const LIBRARY_DIGEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/librcx.sha256"));
 
 /// Each file's path under an installation's root, and its contents.
 pub static FILES: &[(&str, &[u8])] = &[
     library!("lib", "librcx.so"),
-    // Apart, because ranks have `lib` on their search path whatever --runtime says.
+    // These are in a subdirectory, because `lib` is on every rank's search path.
     library!("lib/preload", "libnccl.so.2"),
     library!("lib/preload", "librccl.so.1"),
     library!("lib/preload", "librcx-watch.so"),

@@ -1,7 +1,7 @@
-//! Removes entries of the cache that nothing has used for a month.
+//! Removes cache entries that nothing has used for a month.
 //!
-//! Use is the time of an entry's directory, which agents renew while they run. Locks would not do:
-//! hosts may share the cache, on file systems where a lock fails or hangs.
+//! An entry's last use is its modification time, which running agents renew. Locks would not do:
+//! hosts may share the cache on a file system where locking fails or hangs.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -12,10 +12,10 @@ use crate::base::os;
 
 pub const DAY: Duration = Duration::from_secs(86_400);
 const KEPT_FOR: Duration = Duration::from_secs(30 * 86_400);
-/// Starts the names of files that should last only a moment.
+/// The prefix of temporary names in the cache.
 const PASSING: &str = ".passing-";
 
-/// Notes that `entry` is in use. True if nobody had for a day.
+/// Marks `entry` as in use. Returns true if it had not been renewed for a day.
 pub fn renew(entry: &Path) -> bool {
     let note = || File::open(entry)?.set_modified(SystemTime::now());
     is_older_than(DAY, entry) && note().is_ok()
@@ -33,7 +33,7 @@ pub fn prune(root: &Path) {
         .collect();
     spare_mapped(&mut old);
     for entry in old {
-        // It vanishes at once and whole, unless somebody renewed it in the meantime.
+        // Rename it first, so that it vanishes atomically. Put it back if it was renewed meanwhile.
         let aside = passing_name(root);
         if fs::rename(&entry, &aside).is_ok() {
             let _ = match is_older_than(KEPT_FOR, &aside) {
@@ -44,7 +44,7 @@ pub fn prune(root: &Path) {
     }
 }
 
-/// Versions of rcx, and what killed processes left behind.
+/// Whether the entry may be pruned: an installation, or something that a killed process left.
 fn expires(entry: &Path) -> bool {
     let name = entry.file_name().unwrap_or_default().to_string_lossy();
     let is_key = name.len() == 32 && name.bytes().all(|it| it.is_ascii_hexdigit());
@@ -56,7 +56,8 @@ fn is_older_than(age: Duration, entry: &Path) -> bool {
     modified.is_ok_and(|time| time.elapsed().is_ok_and(|it| it > age))
 }
 
-/// A program that runs without an agent renews nothing, but has the library mapped.
+/// Keeps the entries that a process has mapped, since a program that runs without an agent renews
+/// nothing.
 fn spare_mapped(old: &mut Vec<PathBuf>) {
     for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
         if old.is_empty() {

@@ -1,4 +1,5 @@
-//! What the head asks of a host's check runner. Each request gets one answer, in a bounded time.
+//! What `rcx health` asks of an agent's check runner. Each request gets one result, in bounded
+//! time.
 
 use std::ffi::OsString;
 use std::time::{Duration, SystemTime};
@@ -11,19 +12,19 @@ use super::{EnvChanges, IdBytes};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CheckRequest {
-    /// Comes first.
+    /// The first request. The agent reads the host's state and opens a listener for link tests.
     Begin(Box<CheckConfig>),
     Clock,
     Stress,
     ListGpus,
-    /// `shown` makes that GPU the only visible one.
+    /// `shown` holds the variables that make this GPU the only visible one.
     GpuTest {
         gpu: usize,
         shown: EnvChanges,
     },
     /// Connects to a peer, and exchanges a small and a full-size packet.
     Contact(LinkTest),
-    /// Has a peer send for `window`, or until the link has proven to carry `enough` bytes a second.
+    /// Receives from a peer for `window`, or until the link has reached `enough` bytes per second.
     Time {
         test: LinkTest,
         window: Duration,
@@ -52,13 +53,13 @@ pub struct CheckConfig {
 pub struct LinkTest {
     pub peer: usize,
     pub listener: IdBytes,
-    /// For each step.
+    /// The timeout for each step of the test.
     pub limit: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CheckResult {
-    /// With the listener at which peers can call, or why it did not open.
+    /// The host's state, and the ID of its listener or why that did not open.
     Begun(Box<HostInfo>, Result<IdBytes, String>),
     Clock(SystemTime),
     Stressed(Stress),
@@ -68,6 +69,6 @@ pub enum CheckResult {
     Timed(usize, Result<Timing, Fault>),
     Rendezvous(Result<IdBytes, String>),
     Reduced(Result<Reduced, String>),
-    /// The host cannot carry out a request at all: the cause, and on another line the remedy.
+    /// The host cannot carry out a request. The text is the cause, and on a second line the remedy.
     Stuck(String),
 }

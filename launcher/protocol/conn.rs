@@ -33,16 +33,16 @@ pub struct Init {
     pub is_local: bool,
 }
 
-/// Names one agent's socket, directory and processes.
+/// Identifies an agent on its host; see `agent::id`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AgentId(pub u64);
 
-/// How long a new connection to a silent host may take.
+/// How long a probe of a silent host may take.
 pub fn probe_timeout(host_timeout: Duration) -> Duration {
     (host_timeout / 10).clamp(Duration::from_secs(2), Duration::from_secs(10))
 }
 
-/// How often each side gives a sign of life, and looks for one.
+/// How often each side sends a heartbeat and checks for one.
 pub fn heartbeat_interval(host_timeout: Option<Duration>) -> Duration {
     let longest = Duration::from_secs(1);
     host_timeout.map_or(longest, |limit| (limit / 20).clamp(Duration::from_millis(5), longest))

@@ -1,4 +1,5 @@
-//! A frame is four bytes of length, little-endian, and then one message.
+//! Framing for the head's and the agents' streams: a four-byte little-endian length, then one
+//! postcard message.
 
 use std::io;
 
@@ -6,7 +7,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const HEADER: usize = 4;
-/// Far above any real message, so that stray bytes are noticed rather than waited for.
+/// Far above any real message, so that stray text on the stream is an error and not an endless
+/// wait.
 const MAX_LENGTH: usize = 512 << 20;
 const LEAST_READ: usize = 1 << 10;
 const READ_SIZE: usize = 64 << 10;
@@ -26,12 +28,13 @@ pub struct Decoder {
     buffer: Vec<u8>,
     start: usize,
     end: usize,
-    /// How much to ask for next. It grows only on a busy connection, as there may be thousands.
+    /// How much to read next. It grows only on a busy connection, since the head may have
+    /// thousands.
     read_size: usize,
 }
 
 impl Decoder {
-    /// Room to read into. Report how much was used with [`Self::filled`].
+    /// Returns a buffer to read into. Report how much was used with [`Self::filled`].
     pub fn space(&mut self) -> &mut [u8] {
         if self.start > 0 {
             self.buffer.copy_within(self.start..self.end, 0);
@@ -39,7 +42,7 @@ impl Decoder {
         }
         let wanted = self.end + self.read_size.max(LEAST_READ);
         if self.end == 0 && self.buffer.len() > 2 * wanted {
-            // A burst must not cost its size for the rest of the job.
+            // Free the memory that a burst took.
             self.buffer = Vec::new();
         }
         if self.buffer.len() < wanted {

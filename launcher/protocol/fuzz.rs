@@ -19,7 +19,7 @@ fn fuzz_frames<T: Serialize + DeserializeOwned>(messages: &[T]) {
         bytes
     };
     fuzz(4000, &messages.iter().map(frame).collect::<Vec<_>>(), |bytes| {
-        // As it is, and with a length that fits, which gets any body as far as its message.
+        // Also try it with a correct length, so that mutated bodies reach the deserialiser.
         let body = bytes.get(4..).unwrap_or_default();
         decodes::<T>(bytes) | decodes::<T>(&[&(body.len() as u32).to_le_bytes(), body].concat())
     });

@@ -18,21 +18,21 @@ pub enum Mode {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToCoordinator {
-    /// The program links an MPI library, so it should call.
+    /// The program links an MPI library, so its ranks should call `MPI_Init`.
     Expected,
     /// The rank has called `MPI_Init`.
     Initialized(u32),
     /// The rank has called `MPI_Finalize`.
     Finalized(u32),
-    /// The rank has called `MPI_Abort` with this code, or MPI has for it.
+    /// The rank, or its MPI library, has called `MPI_Abort` with this code.
     Aborted(u32, i32),
-    /// All members on this host have arrived.
+    /// All of the fence's members on this host have entered it.
     Fence(Fence),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fence {
-    /// Ascending. Empty for all ranks.
+    /// The ranks in ascending order, or empty for all ranks.
     pub members: Vec<u32>,
     #[serde(with = "serde_bytes")]
     pub data: Vec<u8>,

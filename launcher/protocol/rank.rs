@@ -1,4 +1,4 @@
-//! What an agent can tell about one rank.
+//! What an agent reports to the supervisor about one rank, running or exited.
 
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
@@ -22,7 +22,7 @@ pub struct Exit {
     pub was_stopped: bool,
     /// It died of a SIGKILL from elsewhere, just after the kernel had killed for lack of memory.
     pub out_of_memory: bool,
-    /// Of its stderr.
+    /// The last lines of its stderr.
     pub last_lines: Vec<String>,
     pub snapshot: Snapshot,
 }
@@ -36,11 +36,11 @@ pub struct RankStatus {
     pub activity: Activity,
     /// How long ago it was last seen to write to a file, or to wait for one.
     pub since_writing: Option<Duration>,
-    /// Every thread of the program is blocked in the library or waits for another of them, and
-    /// none of its data is on the way, so only another rank can make it move.
+    /// Every thread is blocked in the library or waits for another thread, and no data is in
+    /// flight, so only another rank can unblock it.
     pub all_threads_blocked: bool,
-    /// The communicators whose calls have just looked for their peers in vain, while none of the
-    /// rank's data was on the way.
+    /// The communicators that have just polled their peers without progress, while none of the
+    /// rank's data was in flight.
     pub stuck_comms: Vec<u64>,
 }
 
@@ -58,7 +58,7 @@ pub enum Activity {
 }
 
 impl WaitStatus {
-    /// As a shell would report it.
+    /// The exit code as a shell would report it.
     pub fn code(self) -> u8 {
         match self {
             Self::Code(code) => code,

@@ -1,4 +1,4 @@
-//! What check runners measure. Nothing here is a judgement.
+//! The raw measurements that an agent's check runner returns. `tools::health::verdict` judges them.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -9,16 +9,16 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HostInfo {
     pub kernel: String,
-    /// Online, whether or not this user may run on them.
+    /// The online CPUs, whether or not this user may run on them.
     pub cpus: u32,
-    /// Over the last minute.
+    /// The load average over the last minute.
     pub load: f64,
     pub memory: Capacity,
     pub disks: Vec<Disk>,
     pub open_files: u64,
     /// `None` for no limit.
     pub locked_memory: Option<u64>,
-    /// Those that ranks would offer to their peers, the likeliest first.
+    /// The interfaces that ranks would offer to their peers, the preferred one first.
     pub interfaces: Vec<Interface>,
     pub ports: Vec<RdmaPort>,
 }
@@ -44,15 +44,15 @@ pub struct Interface {
     pub addresses: Vec<IpAddr>,
     pub megabits_per_second: Option<u32>,
     pub mtu: Option<u32>,
-    /// Both ways, since it came up.
+    /// Received and sent, since the interface came up.
     pub packets: u64,
     pub errors: u64,
 }
 
-/// The short test of the cores and the memory. Speeds leave out time that other processes took.
+/// The result of the short test of cores and memory. Speeds are per second of CPU time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stress {
-    /// Of the median core.
+    /// The speed of the median core.
     pub operations_per_second: f64,
     pub wrong_cpus: Vec<u32>,
     pub bytes_per_second: f64,
@@ -113,15 +113,15 @@ pub struct KernelRun {
 pub struct Timing {
     pub round_trip: Duration,
     pub bytes_per_second: f64,
-    /// The caller's end of the connection, and the peer's.
+    /// The receiver's address, and the sender's.
     pub addresses: [IpAddr; 2],
-    /// More threads wanted to run than there are CPUs, so the link may not have been the limit.
+    /// The host had more runnable threads than CPUs, so the link may not have been the limit.
     pub was_crowded: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Fault {
-    /// With the attempts.
+    /// The text lists the addresses that were tried.
     NoConnection(String),
     /// Small packets arrive, and those with this many bytes of data do not.
     LargePacketsVanish(u32),
@@ -133,7 +133,7 @@ pub enum Fault {
 pub struct Reduced {
     pub bytes: u64,
     pub time: Duration,
-    /// Elements, on all ranks.
+    /// The number of wrong elements on all ranks together.
     pub wrong: u64,
 }
 

@@ -89,7 +89,7 @@ impl OutputStream {
     pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
 }
 
-/// Enough about a host's ranks for the head to tell whether a query is called for.
+/// A summary of a host's ranks, from which the supervisor decides whether to query them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HeartbeatStatus {
     pub uses_library: bool,
@@ -99,7 +99,8 @@ pub struct HeartbeatStatus {
     pub mismatch: Option<String>,
 }
 
-/// Counts the message too, so that a flood of tiny ones is bounded as well.
+/// The credit that a chunk of output uses. Each message has a fixed cost, which bounds a flood of
+/// tiny ones.
 pub fn credit_cost(bytes: &[u8]) -> u64 {
     bytes.len() as u64 + 128
 }

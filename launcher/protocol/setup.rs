@@ -1,4 +1,5 @@
-//! Messages from the first contact until the ranks start: files, topology, rendezvous and placement.
+//! Messages from the first contact until the ranks start: files, topology, rendezvous and
+//! placement.
 
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
@@ -12,7 +13,7 @@ use super::mpi::MpiLayout;
 use super::{IdBytes, stage};
 use crate::base::error::Error;
 
-/// Where sent files go, under an agent's private directory.
+/// The name of the `--topology` file in an agent's scratch directory.
 pub const TOPOLOGY_FILE: &str = "topology.xml";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,7 +54,7 @@ pub enum SetupReply {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Prepare {
-    /// For each stream.
+    /// The initial credit for each output stream.
     pub credit: u64,
     pub environment: Vec<(OsString, OsString)>,
     /// `None` if no rank will start.
@@ -66,7 +67,7 @@ pub struct Prepare {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProgramSpec {
     pub command: Vec<OsString>,
-    /// The SHA-256 of the head's copy, if that is to be sent where the host has no equal one.
+    /// The SHA-256 of the head's copy, if the head is to send it to a host that has no equal file.
     pub digest: Option<[u8; 32]>,
 }
 
@@ -127,7 +128,7 @@ pub struct RankStart {
     pub rank: u32,
     /// An index into [`Prepare::programs`].
     pub program: usize,
-    /// Empty if it may run anywhere.
+    /// The CPUs to bind the rank to, or empty for no binding.
     pub cpus: Vec<u32>,
     pub local_rank: u32,
     /// The rank's GPU, and all that it may see, as indices into the host's topology.

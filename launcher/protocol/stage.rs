@@ -28,15 +28,15 @@ pub enum FromReceiver {
     Wanted(Vec<(usize, OsString)>),
     Received(u64),
     Committed,
-    /// What is wrong, in words that follow the host's name.
+    /// An error message that is to follow the host's name.
     Failed(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StageEntry {
-    /// Absolute.
+    /// An absolute path.
     pub destination: OsString,
-    /// `None` for a folder.
+    /// `None` for a directory.
     pub stamp: Option<Stamp>,
     pub mode: u32,
 }

@@ -1,4 +1,5 @@
-//! Jobs in the background, and the directories that hold their output.
+//! `--detach`: forks the head into the background, and keeps its output and exit code in a
+//! directory that `rcx status` and `rcx logs` read.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
@@ -37,7 +38,7 @@ pub fn directory(name: &Name) -> Option<PathBuf> {
     Some(root()?.join(name.to_string())).filter(|it| it.is_dir())
 }
 
-/// Those that have ended too.
+/// The names of all detached jobs, including those that have ended.
 pub fn all() -> BTreeSet<Name> {
     let entries = root().and_then(|root| root.read_dir().ok()).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
@@ -47,8 +48,8 @@ pub fn exit_code(name: &Name) -> Option<u8> {
     fs::read_to_string(directory(name)?.join(EXIT_CODE)).ok()?.trim().parse().ok()
 }
 
-/// Returns twice. The foreground returns once the job has started its ranks, or has failed to.
-/// There must be no other thread.
+/// Forks, and returns in both processes. The foreground returns once the job has started its ranks
+/// or has failed to. The process must have only one thread.
 pub fn split(name: &Name) -> Result<Side> {
     let root =
         root().ok_or_else(|| Error::usage("--detach needs HOME or XDG_STATE_HOME to be set"))?;
@@ -87,13 +88,13 @@ fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
 }
 
 impl Background {
-    /// Lets the foreground go.
+    /// Tells the foreground process that the ranks have started, so that it exits.
     pub fn started(&mut self) {
         self.foreground.take().map(|mut pipe| pipe.write_all(b"!"));
     }
 
     pub fn ended(&self, code: u8) {
-        // Without it, `rcx status` says only that the job has ended.
+        // If this fails, `rcx status` says only that the job has ended.
         let _ = fs::write(self.directory.join(EXIT_CODE), format!("{code}\n"));
     }
 }

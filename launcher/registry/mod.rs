@@ -1,7 +1,7 @@
-//! The user's jobs on this machine, by name.
+//! Finds the user's jobs on this machine by name, for `rcx status`, `logs` and `stop`.
 //!
-//! A running job holds a Unix socket in the abstract namespace, which leaves no file behind however
-//! the job ends. A detached job also has a directory for its output.
+//! A running job's head holds a Unix socket in the abstract namespace, which leaves no file behind
+//! however the job ends. A detached job also has a directory for its output.
 
 pub mod detach;
 mod overview;
@@ -27,7 +27,7 @@ const LONGEST_NAME: usize = 64;
 /// A job answers within this time even if some of its hosts do not.
 pub const TIME_TO_ANSWER: Duration = Duration::from_secs(3);
 
-/// What a head can be asked on its socket. A signal would not do for stopping it: a job that a
+/// The one-byte requests on a head's socket. Stopping is not done with a signal, since a job that a
 /// script started in the background ignores QUIT.
 pub mod request {
     pub const OVERVIEW: u8 = b'?';
@@ -35,7 +35,7 @@ pub mod request {
     pub const KILL: u8 = b'k';
 }
 
-/// Fit for a file's name and a socket's.
+/// A job's name, which is safe to use in the names of files and sockets.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Name(String);
 
@@ -123,13 +123,15 @@ impl ControlClient {
 
     /// Sends the head [`request::STOP`] or [`request::KILL`], and waits until it has gone.
     pub fn stop(mut self, request: u8) {
-        // This fails only if it has gone already.
+        // This fails only if the head has exited already.
         let is_sent = self.socket.write_all(&[request]).is_ok();
-        // The kernel gives 0 for a process in another pid namespace, and 0 means our own group.
+        // Wake a suspended head. The pid is 0 if it is in another pid namespace, and `kill` would
+        // take that for our own group.
         if is_sent && self.head.as_raw() > 0 {
             let _ = kill(self.head, Signal::SIGCONT);
         }
-        // The head hangs up a moment before it records its exit code and gives up its name.
+        // The head closes the connection just before it records its exit code and releases its
+        // name.
         loop {
             let _ = self.socket.read_to_end(&mut Vec::new());
             match Self::open(&self.name) {

@@ -1,4 +1,4 @@
-//! What a job says of itself to `rcx status`, which prints it as it is for `--json`.
+//! A head's answer to `rcx status`. `--json` prints it as it is, so the field names are public.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 pub struct Overview {
     pub name: String,
     pub state: JobPhase,
-    /// Once it has ended, unless its head was killed.
+    /// Set once the job has ended, unless its head was killed.
     pub exit_code: Option<u8>,
-    /// Since the launch.
+    /// The time since the launch.
     pub seconds: Option<f64>,
     pub ranks: Vec<RankOverview>,
 }
@@ -34,7 +34,7 @@ pub struct RankOverview {
     /// The call that it is in, or `init`.
     pub current_call: Option<String>,
     pub last_collective: Option<String>,
-    /// Since it last entered or finished a call.
+    /// The time since it last entered or finished a call.
     pub idle_seconds: Option<f64>,
     /// Others wait for it, and it waits for nobody.
     pub slowest: bool,

@@ -1,4 +1,5 @@
-//! One connection to an agent, from reaching its host to the reason for its end.
+//! The task behind one connection of the agent pool: connects, reads and writes frames, sends
+//! heartbeats, and decides when a silent host is lost.
 
 use std::cell::OnceCell;
 use std::ffi::OsString;
@@ -26,10 +27,10 @@ use crate::protocol::{
 use crate::spec::{Host, Timeout};
 
 const FILE_CHUNK: u64 = 256 << 10;
-/// After a break, TCP's next try comes within about as long again. A connection that stays silent
-/// through more probes than this is dead, though its host is not.
+/// After an outage, TCP retransmits within about the outage's length. A connection that stays
+/// silent through more successful probes than this is dead, although its host is up.
 const MAX_PROBES: u32 = 2;
-/// For reaching a host whose agent has died, and ending what that left.
+/// The limit for the probe that cleans up after a dead agent.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct AgentConn {
@@ -41,7 +42,7 @@ pub struct AgentConn {
 }
 
 enum End {
-    /// As it should.
+    /// The agent finished, or the head closed the connection.
     Closed,
     Silent(Duration),
     Broken(io::Error),
@@ -84,7 +85,7 @@ impl AgentConn {
                     "lost {host}: {reason}\n\
                      See whether it was restarted, ran out of memory or had the agent killed."
                 ))));
-                // Its reaper may have been killed with it.
+                // The reaper may have been killed too, so have a second agent clean up.
                 let _ = self.probe(CLEANUP_TIMEOUT).await;
                 return;
             }
@@ -96,7 +97,8 @@ impl AgentConn {
         let _ = self.events.send((self.index, event));
     }
 
-    /// It goes on even if nobody waits for it, since the agent may need it too.
+    /// Probes the agent in a task that outlives this call, since a probe also tells the agent that
+    /// the head is alive.
     fn probe(&self, limit: Duration) -> JoinHandle<bool> {
         let (host, connector, agent_id) =
             (self.host.clone(), self.connector.clone(), self.agent_id.get().copied());
@@ -106,12 +108,14 @@ impl AgentConn {
         })
     }
 
-    /// Returns the host timeout, once silence from now on must mean that the host is lost.
+    /// Completes, with the host timeout, once the host must be taken for lost. The caller drops it
+    /// whenever data arrives.
     async fn wait_for_silence(&self) -> Duration {
         let Some(limit) = self.connector.timeout else { return std::future::pending().await };
         let interval = heartbeat_interval(Some(limit));
         for probes in 0..=MAX_PROBES {
-            // Counted in heartbeat intervals, so that time for which this process was itself stopped is left out.
+            // Sleep in short steps, so that time for which this process was stopped counts as only
+            // one.
             for _ in 0..limit.as_nanos().div_ceil(interval.as_nanos()) {
                 sleep(interval).await;
             }
@@ -121,7 +125,7 @@ impl AgentConn {
             if probes == 0 {
                 self.emit(AgentEvent::Silent(limit));
             }
-            // The break may have begun this long after the agent's last heartbeat.
+            // The outage may have begun up to one interval after the agent's last heartbeat.
             sleep(interval).await;
             if !self.probe(probe_timeout(limit)).await.unwrap_or(false) {
                 break;
@@ -187,7 +191,8 @@ impl AgentConn {
                 Err(_) => put(&mut writer, &Frames::new([ConnRequest::Heartbeat])).await,
             };
             if !written {
-                // The reader has the agent's last messages still to deliver, and will then notice.
+                // Leave it to the reader to report the end, after it has delivered the agent's last
+                // messages.
                 outgoing.close();
                 return std::future::pending().await;
             }

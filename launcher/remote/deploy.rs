@@ -1,6 +1,7 @@
-//! Turns a shell on a host into a running agent, copying the binary there if need be.
+//! Turns a shell on a host into a running agent, and copies the binary there first if needed.
+//! deploy.sh is the host's side.
 //!
-//! The only command that a login shell ever sees is `sh`, which every shell reads alike. The script
+//! The login shell is only asked to run `sh`, which is the same in every shell's syntax. The script
 //! follows on its standard input.
 
 use std::fs::File;
@@ -19,10 +20,10 @@ use crate::protocol::GREETING;
 pub const SHELL: &str = "sh";
 const SCRIPT: &str = include_str!("deploy.sh");
 const PREFIX: &str = "rcx-deploy: ";
-/// The time limit applies to each piece, so a slow link only has to keep moving.
+/// The host timeout applies to each piece of the binary, so a slow link only has to keep moving.
 const PIECE: u64 = 32 << 10;
 
-/// This very program, hashed once for all hosts.
+/// The running rcx binary, hashed once for all hosts.
 pub struct Binary {
     file: File,
     size: u64,
@@ -51,7 +52,7 @@ impl Binary {
             .map_err(|error| ConnectError::Final(format!("cannot read rcx itself: {error}")))
     }
 
-    /// A piece that cannot be read is left as zeros, and the host then refuses the copy.
+    /// A piece that cannot be read is sent as zeros, so the host's hash check refuses the copy.
     pub fn pieces(&self) -> impl Iterator<Item = Vec<u8>> {
         (0..self.size).step_by(PIECE as usize).map(|offset| {
             let mut piece = vec![0; PIECE.min(self.size - offset) as usize];
@@ -60,8 +61,8 @@ impl Binary {
         })
     }
 
-    /// A script that ends with `last`, in which `$rcx` is the binary. The shell reads all of it
-    /// before it reads anything else.
+    /// Returns the deploy script followed by `last`, in which `$rcx` is the binary's path. The
+    /// shell reads all of it before the script reads the binary.
     pub fn script(&self, last: &str) -> String {
         let setting =
             env::var("RCX_CACHE_DIR").ok().and_then(|path| export("RCX_CACHE_DIR", &path));
@@ -103,13 +104,13 @@ fn export(name: &str, value: &str) -> Option<String> {
     is_valid.then(|| format!("export {name}={value}; "))
 }
 
-/// As `uname -sm` prints it.
+/// This machine's system, as `uname -sm` prints it.
 fn system() -> String {
     let names = nix::sys::utsname::uname().expect("uname fails only for a bad pointer");
     format!("Linux {}", names.machine().display())
 }
 
-/// `shell` leads to a fresh `sh`.
+/// `shell` is connected to a new `sh` on the host.
 pub async fn start_agent(
     mut shell: Connection,
     connector: &Connector,
@@ -178,7 +179,7 @@ async fn next_report(reader: &mut BufReader<super::Reader>, output: &super::Stde
     Next::End
 }
 
-/// A closed connection is no error here: reading it next gives the better message.
+/// Ignores a closed connection, since the next read gives a better message.
 async fn send(
     to: &mut Connection,
     pieces: impl IntoIterator<Item = Vec<u8>>,

@@ -44,7 +44,7 @@ receive() (
     # When the disk fills, the rest must still be read, or the next place would get it.
     head -c "$rcx_size" | { cat >"$part" || cat >/dev/null; }
     is_intact "$part" || exit 1
-    # On a shared home, replacing a good copy would pull it from under another host's agent.
+    # Never replace a good copy: on a shared home, another host's agent may be running it.
     ln "$part" "$rcx" 2>/dev/null || is_whole "$rcx" || mv -f "$part" "$rcx"
 )
 

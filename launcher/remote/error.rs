@@ -1,18 +1,19 @@
-//! Why one attempt to reach a host failed.
+//! Why one attempt to connect to a host failed, and the message for the user.
 
 use super::RemoteProcess;
 
 pub enum ConnectError {
     /// The cause and the remedy.
     Final(String),
-    /// The server hung up before it knew who was calling, as a busy one does. Worth another try.
+    /// The SSH server closed the connection before the login, as a busy one does. It is worth
+    /// retrying.
     Dropped(String),
-    /// The far side ended before an agent greeted, with this on its stderr.
+    /// The remote command exited before the agent's greeting, with this on its stderr.
     Ended(String),
 }
 
 impl ConnectError {
-    /// Adds what the far side has printed, which often is the cause.
+    /// Appends what the remote command has printed, which often is the cause.
     pub fn with_output(self, process: &RemoteProcess) -> Self {
         match process.diagnostics() {
             stderr if stderr.is_empty() => self,
@@ -36,7 +37,7 @@ impl ConnectError {
     }
 }
 
-/// Reads the complaints of the loader and the shell.
+/// Chooses a remedy from the error messages of the loader and the shell.
 fn remedy(stderr: &str) -> &'static str {
     if stderr.contains("version `GLIBC_") {
         "Its glibc is older than the one rcx was built with. Build rcx on the oldest of the hosts."

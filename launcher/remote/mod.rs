@@ -1,4 +1,5 @@
-//! Starts an agent on a host and connects to it.
+//! Starts agents on hosts, locally or through SSH, `--rsh` or Slurm, and holds the connections to
+//! them. The head and `rcx health` use it through [`pool::AgentPool`].
 
 mod conn;
 mod deploy;
@@ -43,7 +44,7 @@ pub struct Connection {
     pub process: RemoteProcess,
 }
 
-/// Clones share one bound on parallelism.
+/// Makes the connections of one pool. Its clones share the limit on parallel set-ups.
 #[derive(Clone)]
 pub struct Connector {
     pub timeout: Option<Duration>,
@@ -78,8 +79,8 @@ impl Connector {
         })
     }
 
-    /// For a command whose environment the agent inherits. If rcx runs under another launcher, libpmix
-    /// in the agent must not see that launcher's variables.
+    /// For a command whose environment the agent inherits. If rcx runs under another launcher,
+    /// libpmix in the agent must not see that launcher's variables.
     fn set_agent_env(&self, command: &mut Command) {
         for (name, _) in env::vars_os().filter(|(name, _)| environment::is_a_launchers(name)) {
             command.env_remove(name);
@@ -87,7 +88,7 @@ impl Connector {
         command.envs(self.shared.agent_env.iter().cloned());
     }
 
-    /// For while the terminal belongs to the ranks.
+    /// For connections made while ranks run, when the terminal is theirs.
     pub fn without_prompts(&self) -> Self {
         Self { may_ask: false, ..self.clone() }
     }
@@ -107,7 +108,8 @@ impl Connector {
     }
 }
 
-/// Gives up after the settings' timeout. Dropping the future ends whatever it has started.
+/// Starts an agent on `host`, and retries if the server drops the connection. Dropping the future
+/// ends whatever it has started.
 async fn connect(host: &Host, connector: &Connector) -> Result<Connection> {
     // One srun starts all hosts together.
     let is_bounded = !matches!(connector.shared.method, LaunchMethod::Slurm);
@@ -124,7 +126,8 @@ async fn connect(host: &Host, connector: &Connector) -> Result<Connection> {
             }
             Err(failure) => {
                 let mut why = failure.explain();
-                // It can strike at any step, in words that are not ours.
+                // Running out of descriptors can fail any step, with an error text from any
+                // library.
                 if why.contains(Errno::EMFILE.desc()) {
                     why = "rcx has too many open files, as each host takes up to four.\n\
                            Raise the limit on this machine (ulimit -Hn)."
@@ -136,7 +139,7 @@ async fn connect(host: &Host, connector: &Connector) -> Result<Connection> {
     }
 }
 
-/// Doubles from about 50 ms to 3 s. The random part keeps hosts behind one gateway out of step.
+/// Doubles from about 50 ms to 3 s. The jitter spreads out the retries of hosts behind one gateway.
 fn back_off(attempts: u32) -> Duration {
     let longest: u64 = 32 << attempts.min(7);
     Duration::from_millis(fastrand::u64(longest / 2..=longest))
@@ -197,7 +200,7 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::launch(format!("cannot start: {error}")))?;
     let result = tokio::task::LocalSet::new().block_on(&runtime, work);
-    // A name lookup that nobody wants any more may still be waiting for its server.
+    // Do not wait for blocking tasks, such as an abandoned name lookup.
     runtime.shutdown_background();
     result
 }

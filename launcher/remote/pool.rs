@@ -25,17 +25,17 @@ pub enum AgentEvent {
     Lost(Error),
 }
 
-/// Sends to one agent, from any thread. What is sent to one that has gone is dropped.
+/// Sends to one agent, from any thread. Messages for an agent that has gone are dropped.
 #[derive(Clone)]
 pub struct AgentSender(UnboundedSender<Outgoing>);
 
-/// Encoded once, for any number of hosts.
+/// Messages that are encoded once and can be sent to any number of agents.
 #[derive(Clone)]
 pub struct Frames(Arc<Vec<u8>>);
 
 pub enum Outgoing {
     Frames(Frames),
-    /// Read as it is sent, however large it is.
+    /// A file that is read piece by piece as it is sent.
     File {
         from: PathBuf,
         to: OsString,
@@ -44,7 +44,7 @@ pub enum Outgoing {
 
 pub struct AgentPool {
     senders: Vec<AgentSender>,
-    /// Dropping one closes its connection.
+    /// By host. Dropping one closes its connection.
     open: Vec<Option<oneshot::Sender<()>>>,
     events: UnboundedReceiver<(usize, AgentEvent)>,
     /// The hosts that have not said anything yet.
@@ -79,7 +79,7 @@ impl AgentSender {
 }
 
 impl AgentPool {
-    /// Starts to reach the hosts. Messages may be sent at once.
+    /// Starts connecting to the hosts. Messages may be queued at once.
     pub fn open(hosts: &[Host], options: &RemoteOptions) -> Self {
         let connector = Connector::new(options);
         let (event_sender, events) = mpsc::unbounded_channel();
@@ -135,12 +135,12 @@ impl AgentPool {
         self.unreached.first().copied()
     }
 
-    /// The agent cleans up and exits.
+    /// Closes one connection, upon which its agent cleans up and exits.
     pub fn close(&mut self, host: usize) {
         self.open[host] = None;
     }
 
-    /// Closes all, and waits briefly for the agents to exit.
+    /// Closes all connections, and waits briefly for the agents to exit.
     pub async fn finish(mut self) {
         self.open.clear();
         while self.tasks.join_next().await.is_some() {}

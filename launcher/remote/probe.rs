@@ -1,8 +1,8 @@
-//! Looks in on an agent over a new connection, which starts a second agent beside it.
+//! Checks on an agent over a new connection, which starts a second agent on its host.
 //!
-//! TCP doubles its pauses during a break, so the old connection may stay silent for as long again
-//! once the network is back. A new one shows at once whether it is, and tells the agent too. If the
-//! agent has died, the second one ends what it left.
+//! TCP doubles its retransmission timeout during an outage, so the old connection may stay silent
+//! for as long again afterwards. A new connection shows at once that the network is back, to the
+//! head and to the agent. If the agent has died, the second one kills what it left.
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 

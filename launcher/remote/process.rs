@@ -1,4 +1,5 @@
-//! What carries a connection: a child process, or the task that drives an SSH session.
+//! What is behind a connection's streams: a child process, or the task that drives an SSH session.
+//! It keeps the end of their stderr for error messages.
 
 use std::io;
 use std::process::Stdio;
@@ -15,29 +16,29 @@ use tokio::time::timeout;
 
 use super::Connection;
 
-/// How long an agent may take to leave once its streams are closed.
+/// How long an agent may take to exit once its streams are closed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const KEPT_OUTPUT: usize = 4096;
 
 /// Dropping it cuts the connection. The agent then cleans up by itself.
 pub struct RemoteProcess {
     pub(super) output: StderrBuffer,
-    /// Ends with the far side, and says how if that is worth telling.
+    /// Completes when the remote end does, with its exit status or error if there is one.
     task: JoinHandle<Option<String>>,
 }
 
-/// The end of what the far side wrote outside the protocol.
+/// The last bytes that the remote end wrote outside the protocol.
 #[derive(Clone, Default)]
 pub struct StderrBuffer(Arc<Mutex<Vec<u8>>>);
 
-/// How a child process stands to rcx's terminal and life.
+/// Decides whether a child keeps the terminal, and whether it dies with rcx.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ChildRole {
-    /// It outlives rcx for as long as it takes to stop its ranks.
+    /// An agent or srun. It outlives rcx for as long as it takes to stop the ranks.
     Agent,
-    /// It leads to a host. It has no terminal, so it cannot ask questions and Ctrl-C misses it.
+    /// A command such as ssh, without a terminal: it cannot prompt, and Ctrl-C does not reach it.
     Transport,
-    /// It leads to a host, and may ask questions on the terminal.
+    /// An ssh that may prompt on the terminal.
     Prompting,
 }
 
@@ -62,7 +63,7 @@ impl RemoteProcess {
         self.stderr_tail().await;
     }
 
-    /// Like `close`, and returns the diagnostics and how the far side ended.
+    /// Like `close`, and returns the remote end's stderr, or its exit status if that is empty.
     pub async fn stderr_tail(mut self) -> String {
         let ending =
             timeout(EXIT_TIMEOUT, &mut self.task).await.ok().and_then(Result::ok).flatten();
@@ -93,7 +94,7 @@ impl StderrBuffer {
 /// Connects to the standard streams of a new process.
 pub fn spawn(mut command: Command, role: ChildRole) -> io::Result<Connection> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    // SAFETY: `detach` makes only system calls, which are safe between fork and exec.
+    // SAFETY: `detach` makes only async-signal-safe system calls.
     unsafe { command.pre_exec(move || Ok(detach(role)?)) };
     let mut child = command.spawn()?;
     let streams = (child.stdin.take(), child.stdout.take(), child.stderr.take());
@@ -111,7 +112,7 @@ pub fn spawn(mut command: Command, role: ChildRole) -> io::Result<Connection> {
             }
         };
         tokio::pin!(draining);
-        // The process may leave its stderr to a child that lives on.
+        // A child of the process may keep its stderr open, so do not wait long for the end of that.
         let status = tokio::select! {
             () = &mut draining => process.wait().await,
             status = process.wait() => {
@@ -126,7 +127,7 @@ pub fn spawn(mut command: Command, role: ChildRole) -> io::Result<Connection> {
 
 fn detach(role: ChildRole) -> nix::Result<()> {
     if role == ChildRole::Prompting {
-        // The terminal's signals are for rcx, which needs this connection to stop the job.
+        // Ctrl-C must reach only rcx, which needs this connection to stop the job.
         for key in [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTSTP, Signal::SIGHUP] {
             // SAFETY: ignoring a signal installs no handler.
             unsafe { signal(key, SigHandler::SigIgn)? };
@@ -150,7 +151,7 @@ impl ChildGuard {
 
 impl Drop for ChildGuard {
     fn drop(&mut self) {
-        // There is an id only until the child is reaped, so it cannot be another process's.
+        // tokio returns the pid only until the child is reaped, so it cannot have been reused.
         let Some(pid) = self.child.id().map(|id| Pid::from_raw(id as i32)) else { return };
         let _ = match self.role {
             ChildRole::Agent => Ok(()),

@@ -1,4 +1,5 @@
-//! The flags of mpirun, mpiexec and torchrun, and what each becomes here.
+//! The flags of mpirun, mpiexec and torchrun, and the rcx flags that `arguments` replaces them
+//! with.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -25,9 +26,9 @@ pub enum Alias {
     Variable(&'static str),
     /// It asks for what rcx does anyway.
     Redundant,
-    /// It takes this many values and can be passed over, for this reason.
+    /// A flag with this many values that is ignored, with a message that gives this reason.
     Ignored(usize, &'static str),
-    /// Passing over it would change the job. The text says what to do.
+    /// A flag that cannot be ignored without changing the job. The text is the remedy.
     Refused(&'static str),
 }
 

@@ -1,4 +1,4 @@
-//! The hosts that a scheduler has granted to this process.
+//! Reads the hosts that Slurm, PBS or LSF has allocated, which are the default host list.
 
 use std::env;
 use std::path::Path;
@@ -21,7 +21,7 @@ pub fn find() -> Result<Option<Allocation>> {
         && let Some(hosts) = listed("SLURM_JOB_NODELIST").or_else(|| listed("SLURM_NODELIST"))
     {
         let mut hosts = hosts?;
-        // Without a task count, Slurm counts CPUs even where the job is about its GPUs.
+        // Without a task count, Slurm gives one task per CPU even in a job that asked for GPUs.
         let has_gpus =
             ["SLURM_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_JOB_GPUS"]
                 .into_iter()

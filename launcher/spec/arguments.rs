@@ -1,6 +1,7 @@
 //! Rewrites the command line of `rcx run`, so that clap sees only rcx's own flags.
 //!
-//! Other launchers' spellings are translated, and a job file is replaced by the flags it stands for.
+//! Other launchers' spellings are translated, and a job file is replaced by the flags it stands
+//! for.
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
@@ -87,7 +88,7 @@ impl<'a> Line<'a> {
             {
                 self.read_own(own, &typed, Some(OsStr::from_bytes(value).into()))?;
             } else if word.len() > 2 && !word.as_bytes().starts_with(b"--") {
-                // clap would take it for a run of letters.
+                // clap would read it as a cluster of short flags.
                 return Err(Error::usage(format!("there is no flag {typed}; see rcx run --help")));
             } else {
                 self.words.push_front(word);
@@ -150,7 +151,8 @@ impl<'a> Line<'a> {
         self.words = words.into_iter().chain(self.words.drain(..)).collect();
     }
 
-    /// The file's name is the next word. Flags may follow it too, and all win over the file.
+    /// Reads the job file that the next word names. Flags may follow it too, and all flags override
+    /// the file.
     fn read_job_file(&mut self) -> Result<End> {
         let path = self.words.pop_front().unwrap_or_default();
         let end = self.read_flags()?;

@@ -1,4 +1,4 @@
-//! Which cores each rank of one host runs on.
+//! Chooses the cores for each rank of one host, for `placement`.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,8 @@ pub fn bind(mode: Bind, host: &HostTopology, gpus: &[Option<usize>]) -> Vec<Vec<
     }
     let nodes = host.numa_nodes();
     let near = |gpu: &Option<usize>| host.gpus[(*gpu)?].numa_node.filter(|it| nodes.contains(it));
-    // Ranks of one NUMA node share its cores. Where a rank has no such home, all share all.
+    // Ranks whose GPUs are on one NUMA node share its cores. If any rank has no such node, all
+    // ranks share all cores.
     let mut homes: Vec<Option<u32>> = gpus.iter().map(near).collect();
     if mode == Bind::Numa {
         for (rank, home) in homes.iter_mut().enumerate() {
@@ -35,7 +36,7 @@ pub fn bind(mode: Bind, host: &HostTopology, gpus: &[Option<usize>]) -> Vec<Vec<
             let share = match mode {
                 Bind::Core => &cores[index % cores.len()..][..1],
                 Bind::Auto if ranks.len() <= cores.len() => &cores[start(index)..start(index + 1)],
-                // With too few cores to go round, the kernel balances better than a fixed split.
+                // With fewer cores than ranks, the kernel balances better than a fixed split.
                 _ => &cores[..],
             };
             bound[rank] = share.iter().flat_map(|core| &core.cpus).copied().collect();

@@ -1,4 +1,4 @@
-//! One host of a job.
+//! One host of a job, as the host list describes it.
 
 use std::fmt;
 
@@ -21,7 +21,7 @@ impl Host {
         Self { name: name.unwrap_or_else(|| "localhost".into()), local: true, ..Self::default() }
     }
 
-    /// Whether its agent is simply a child of this process.
+    /// Whether its agent is started directly, as a child of this process.
     pub fn is_local(&self) -> bool {
         self.local
     }

@@ -1,4 +1,5 @@
-//! From the host flags to the hosts themselves.
+//! Resolves the host flags and the scheduler's allocation into hosts, and the options with which
+//! `remote` connects to them.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -86,7 +87,8 @@ impl HostOptions {
     }
 }
 
-/// Whether the hosts are all Slurm's, and more than the one on which this process already runs.
+/// Whether to start the agents with srun: all hosts are in the allocation, and they are not just
+/// the node on which this process runs.
 fn suits_srun(allocation: &Allocation, hosts: &[Host]) -> bool {
     let granted: HashSet<&str> = allocation.hosts.iter().map(|host| &*host.name).collect();
     let is_granted =
@@ -104,7 +106,7 @@ fn rsh_words(command: &str) -> Result<Vec<String>> {
         .ok_or_else(|| Error::usage(format!("--rsh {command:?} is empty or has an unclosed quote")))
 }
 
-/// A user or a port asks for SSH, even to this machine.
+/// Marks the hosts that are this machine. One with a user or a port still goes through SSH.
 fn mark_local(hosts: &mut [Host]) {
     let own = Host::this_machine().name;
     let short = own.split('.').next().unwrap_or(&own);

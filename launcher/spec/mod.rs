@@ -1,6 +1,7 @@
-//! Flags and host lists become one checked [`Job`], and then a [`Placement`].
+//! Turns flags, job files and host lists into a checked [`Job`], and that and the hosts' topologies
+//! into a [`Placement`]. `cli` builds the job, and the head runs it.
 //!
-//! Nothing here touches the network, so every mistake that it finds costs no host anything.
+//! Nothing here uses the network, so mistakes are found before any host is contacted.
 
 mod aliases;
 mod allocation;
@@ -40,13 +41,13 @@ pub const MAX_RANKS: u32 = 1_048_576;
 
 #[derive(Clone)]
 pub struct Job {
-    /// The hosts to reach. Where a list mixes names with and without counts, the last of them may
-    /// turn out to get no rank.
+    /// The hosts to connect to. If the list mixes names with and without counts, the last ones may
+    /// get no rank.
     pub hosts: Vec<Host>,
     /// The rest of the list, which the job does not need.
     pub spares: Vec<Host>,
     pub remote: RemoteOptions,
-    /// `None` means every slot.
+    /// The number of ranks, or `None` for one on every slot.
     pub ranks: Option<u32>,
     pub per_host: Option<u32>,
     pub map_by: MapBy,
@@ -54,9 +55,9 @@ pub struct Job {
     pub bind: Bind,
     /// Variables that the user set or named; they win over inherited ones.
     pub env: Vec<(OsString, OsString)>,
-    /// If so, it must exist on every host.
+    /// Whether `wdir` comes from `--wdir`, and so must exist on every host.
     pub wdir_is_given: bool,
-    /// Absolute, like the two below.
+    /// An absolute path, like the two below.
     pub wdir: PathBuf,
     pub topology: Option<PathBuf>,
     pub algo_dir: Option<PathBuf>,
@@ -68,7 +69,7 @@ pub struct Job {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Program {
-    /// It runs on the ranks from here to the next program's first.
+    /// The program runs on the ranks from this one up to the next program's first.
     pub first_rank: u32,
     /// Never empty.
     pub command: Vec<OsString>,

@@ -1,9 +1,10 @@
-//! Which spare can take a host's place.
+//! Decides whether a spare can replace a host, for restarts and `--preflight`.
 
 use super::{Host, Job, MapBy};
 
 impl Job {
-    /// The spare as it would stand in for the host at `index`, if it has room for that one's ranks.
+    /// Returns the spare with the slots of the host at `index`, if it has room for that host's
+    /// ranks.
     pub fn stand_in(&self, spare: &Host, index: usize) -> Option<Host> {
         let needed = self.slots_in_use(index);
         let slots = self.per_host.or(spare.slots);
@@ -15,7 +16,7 @@ impl Job {
         })
     }
 
-    /// `None` where that depends on what the host has.
+    /// The number of ranks on a host, or `None` if that depends on its topology.
     fn slots_in_use(&self, index: usize) -> Option<u32> {
         let slots = |host: &Host| self.per_host.or(host.slots);
         let before = self.hosts[..index].iter().map(|it| slots(it).unwrap_or(1));

@@ -1,4 +1,4 @@
-//! `--stage`: copies files and folders to the hosts before the job starts.
+//! Lists the files and directories that `--stage` names, for the head to offer to the agents.
 //!
 //! A file counts as unchanged if it has the size and time of the original, so an unchanged data set
 //! costs one `stat` a file, and a shared file system costs no copy.
@@ -15,7 +15,7 @@ use crate::base::error::{Error, Result};
 use crate::base::{log, os};
 use crate::protocol::stage::{StageEntry, Stamp};
 
-/// As for rsync, what comes before this in a path is left off at the destination.
+/// As with rsync, the part of a path before this is dropped at the destination.
 const CUT: &str = "/./";
 
 /// Everything to be staged, with folders before what they hold.
@@ -27,7 +27,7 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// An absolute path keeps its place, and a relative one its place relative to `wdir`.
+    /// An absolute path has the same path on the hosts, and a relative one goes under `wdir`.
     pub fn new(paths: &[PathBuf], wdir: &Path) -> Result<Self> {
         let mut manifest = Self::default();
         if !paths.is_empty() {
@@ -66,7 +66,8 @@ impl Manifest {
         Ok(())
     }
 
-    /// Links are followed. `ancestors` are the folders being walked, by device and inode.
+    /// Adds a file or a tree, following symlinks. `ancestors` holds the device and inode of the
+    /// directories being walked, to detect loops.
     fn add(
         &mut self,
         source: &Path,

@@ -1,7 +1,7 @@
-//! Finds the failure that the others followed from.
+//! Finds the root cause among several failures, for the supervisor.
 //!
 //! The order of exits is a poor guide, since survivors often exit before the rank that failed. But
-//! their pages say which rank they lost, and the end of that chain is the cause.
+//! their recorder pages say which rank they lost, and the end of that chain is the cause.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -12,7 +12,8 @@ use super::{CallMismatch, HostFailure, JobState, MpiFailure, Stall};
 use crate::base::error::{Error, code};
 use crate::protocol::{Exit, WaitStatus};
 
-/// Exits this close to the first may have been overtaken by it.
+/// Failures this close to the first count as simultaneous, since exits may be reported out of
+/// order.
 const TOGETHER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,14 +72,14 @@ impl Cause {
     }
 }
 
-/// How convincing a cause is, the most convincing first.
+/// How strongly a failure points to its own rank, the strongest first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Evidence {
-    /// No program dies like this because a peer has.
+    /// A signal such as SIGSEGV or SIGKILL, or a lost host, which a peer's failure cannot cause.
     Sudden,
     Own,
     Departure,
-    /// It blames a peer, but nothing is known to be wrong with that one.
+    /// The rank blames a peer, but nothing is known to be wrong with that peer.
     Unconfirmed,
 }
 
@@ -90,26 +91,28 @@ impl JobState {
     }
 }
 
-/// `None` if no rank has failed and no host is lost.
+/// The most likely root cause, or `None` if no rank has failed and no host is lost.
 pub fn cause(job: &JobState) -> Option<Cause> {
     let mut seen = BTreeSet::new();
     let first = job.failures.first().map_or(Duration::ZERO, |&(_, at)| at);
     let early = job.failures.iter().take_while(|&&(_, at)| at <= first + TOGETHER);
     let roots = early.filter_map(|&(rank, _)| root(job, rank, &mut seen));
     roots.min_by(|a, b| a.0.cmp(&b.0)).map(|(_, cause)| cause).or_else(|| {
-        // Even if its ranks had all finished, some of their output may be missing.
+        // A lost host counts even if its ranks had finished, since some of their output may be
+        // missing.
         (0..job.size()).find_map(|rank| lost_host(job, rank))
     })
 }
 
-/// Ranks that failed ranks have lost, and that have not exited yet.
+/// The ranks that failed ranks blame and that are still running.
 pub fn suspects(job: &JobState) -> Vec<u32> {
     let blamed = job.failures.iter().filter_map(|&(rank, _)| job.blamed_by(rank));
     let running: BTreeSet<u32> = blamed.filter(|&rank| job.exit(rank).is_none()).collect();
     running.into_iter().collect()
 }
 
-/// `None` if the chain joins one that has been followed before.
+/// Follows the chain of blame from `failed`. Returns `None` if it joins a chain that was followed
+/// before.
 fn root(job: &JobState, failed: u32, seen: &mut BTreeSet<u32>) -> Option<(Evidence, Cause)> {
     let mut chain = BTreeSet::new();
     let (mut rank, mut witness) = (failed, failed);

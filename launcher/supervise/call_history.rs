@@ -1,6 +1,8 @@
-//! Finds waits and mismatches among watched ranks, which only say which calls they have made.
+//! Finds waits and mismatches under `--runtime watch`, where ranks record only which calls they
+//! have made.
 //!
-//! A rank that has made a call waits for the ranks that have not, whether on its CPU or its GPU.
+//! A rank that has made a call is taken to wait, on its CPU or its GPU, for the ranks that have
+//! not.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -20,12 +22,14 @@ struct Participant<'a> {
 /// Calls that should have been the same.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CallMismatch {
-    /// The ranks that made each, the rarest call first. Of a message, the sender comes first.
+    /// Each variant of the call with the ranks that made it, the rarest first. For a send and a
+    /// receive, the send comes first.
     pub sides: Vec<(Signature, Vec<u32>)>,
 }
 
 impl CallMismatch {
-    /// Otherwise they already differed in an earlier call, which the snapshots do not show.
+    /// Whether this is the first call that differs. Otherwise an earlier one did, which the
+    /// snapshots no longer show.
     pub fn is_first(&self) -> bool {
         self.sides[0].0.has_the_past_of(&self.sides[1].0)
     }
@@ -36,7 +40,7 @@ impl Participant<'_> {
         self.state.entered.map_or(0, |call| call.number())
     }
 
-    /// The oldest that the snapshot has, of the calls after this one.
+    /// The oldest recorded call with a number above `number`.
     fn call_after(&self, number: u64) -> Option<Signature> {
         self.history.collectives.iter().copied().find(|call| call.number() > number)
     }
@@ -82,7 +86,8 @@ fn in_collective(members: &[Participant<'_>], waiting: &[Participant<'_>]) -> Op
         call: Some(call),
         waiters: ranks(waiting.iter().filter(|it| it.entered() > reached)),
         awaited: ranks(members.iter().filter(|it| it.entered() == reached)),
-        // A root may get by without the others, so their exit must not count as proof of a hang.
+        // A root may finish without the other ranks, so their exit must not count as proof of a
+        // hang.
         reason: if call.hears_from_all() { Reason::Absent } else { Reason::Stuck },
     })
 }
@@ -103,7 +108,7 @@ fn in_messages(members: &[Participant<'_>], waiting: &[Participant<'_>]) -> Vec<
     waits
 }
 
-/// Each of `some` with each peer of which both sides' last send and receive are known.
+/// Pairs each of `some` with each peer, where the last send and receive of both sides are known.
 fn pairs(
     members: &[Participant<'_>],
     some: &[Participant<'_>],
@@ -119,7 +124,8 @@ fn pairs(
     pairs.collect()
 }
 
-/// A communicator that a rank has aborted does not count: the program knows, and may recover.
+/// Finds calls that differ between ranks. A communicator that a rank has aborted is skipped, since
+/// the program knows and may recover.
 pub fn mismatch(job: &JobState) -> Option<CallMismatch> {
     let at_exit = |rank| job.exit(rank).map(|exit| &exit.snapshot);
     communicators(job, |rank| at_exit(rank).or(job.rank_state(rank).snapshot()))
@@ -153,10 +159,11 @@ fn of_messages(members: &[Participant<'_>]) -> Option<CallMismatch> {
     })
 }
 
-/// A few ranks whose earlier calls would show where ranks differ, or which call they wait in.
+/// Chooses a few ranks whose full history would show the first call that differs, or the call that
+/// they wait in.
 pub fn ranks_to_query(job: &JobState, may_wait: impl Fn(u32) -> bool) -> BTreeSet<u32> {
     let sides = mismatch(job).filter(|it| !it.is_first()).into_iter().flat_map(|it| it.sides);
-    // Two of a side, so that the odd one out still shows.
+    // Two ranks from each side, so that the minority stays recognisable.
     let some = sides.take(2).flat_map(|(_, ranks)| ranks.into_iter().take(2));
     let mut wanted: BTreeSet<u32> = some.collect();
     for members in communicators(job, |rank| job.rank_state(rank).snapshot()) {

@@ -1,7 +1,8 @@
-//! Proves a deadlock from the order of calls, whatever the programs' other threads may do.
+//! Proves a deadlock from the order of calls, for the stall detector. The proof holds whatever the
+//! programs' other threads do.
 //!
-//! A rank runs one communicator's calls one after another, and a GPU does the same with one
-//! stream's. So a call that waits holds up all behind it, and no new call can help.
+//! A rank runs a communicator's calls in order, and a GPU does the same for a stream. So a call
+//! that waits blocks all calls behind it, and no new call can help.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -15,7 +16,7 @@ use crate::protocol::RankStatus;
 /// A rank, and one of its communicators.
 type RankComm = (u32, u64);
 
-/// Why a place's oldest call does not end.
+/// Why the oldest call of a [`RankComm`] cannot finish.
 enum WaitEdge {
     /// These calls wait for these ranks.
     Waits(Vec<(Signature, u32)>),
@@ -24,8 +25,8 @@ enum WaitEdge {
 }
 
 impl Stall {
-    /// Narrows the stall to calls that have stood for `settled` and wait only for each other, if
-    /// there are any.
+    /// Narrows the stall to calls that have been blocked for `settled` and wait only for each
+    /// other, if there are any.
     pub fn prove_by_order(&self, job: &JobState, settled: Duration) -> Option<Self> {
         let mut edges = edges(job, settled);
         let mut needed_by: BTreeMap<RankComm, Vec<RankComm>> = BTreeMap::new();
@@ -48,10 +49,11 @@ impl Stall {
                 }
             }
         }
-        // A call that may move may free those that wait for it, and they in turn others.
+        // A call that can progress may unblock those that wait for it, and so on transitively.
         let free = with_dependents(free, &needed_by);
         edges.retain(|node, _| !free.contains(node));
-        // A collective that all its ranks are in will finish, however slowly.
+        // A collective that all its ranks have entered will finish, however slowly, so each
+        // remaining call must depend on a crossed one.
         let deadlocked = with_dependents(crossed, &needed_by);
         if edges.is_empty() || !edges.keys().all(|node| deadlocked.contains(node)) {
             return None;
@@ -62,11 +64,11 @@ impl Stall {
 }
 
 impl WaitEdge {
-    /// Whether this keeps its rank from a peer's `call`: false if it is in that very collective,
-    /// and `None` if the call may get its turn regardless.
+    /// Whether this wait keeps its rank from matching a peer's `call`. Returns false if the rank is
+    /// in that same collective, and `None` if the call may run regardless.
     fn shuts_out(&self, call: &Signature) -> Option<bool> {
         match self {
-            // Messages from before it may be on another stream.
+            // Earlier sends and receives may be on another stream.
             Self::Queued { call: own, .. } => {
                 let is_behind = !call.is_message() && call.number() >= own.number();
                 (call.is_on_device() && is_behind).then_some(true)
@@ -74,7 +76,7 @@ impl WaitEdge {
             Self::Waits(waits) => {
                 let mut calls = waits.iter().map(|(own, _)| own);
                 let is_same = |own: &Signature| !own.is_message() && own.number() == call.number();
-                // The host and the GPU do not wait for each other.
+                // Calls on CPU buffers and calls on GPU buffers do not block each other.
                 let is_in_line = calls.clone().all(|own| own.is_on_device() == call.is_on_device());
                 is_in_line.then(|| call.is_message() || !calls.any(is_same))
             }
@@ -95,7 +97,7 @@ fn edges(job: &JobState, settled: Duration) -> BTreeMap<RankComm, WaitEdge> {
     edges
 }
 
-/// `None` unless all that the communicator waits for is known.
+/// The calls that a communicator waits in, with their peers, or `None` unless all are known.
 fn waits(status: &RankStatus, state: &CommunicatorState) -> Option<Vec<(Signature, u32)>> {
     let is_known =
         status.stuck_comms.contains(&state.id) && (1..MOST_AWAITED).contains(&state.awaited.len());

@@ -1,4 +1,5 @@
-//! Decides when to query the ranks, and when a wait has become too long.
+//! The supervisor's stall detector. From heartbeats it decides when to query the ranks, and from
+//! their statuses whether to warn or to end the job.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -6,13 +7,13 @@ use std::time::Duration;
 use super::{Action, Finding, JobState, Mismatch, Policy, RankState, Stall, call_history, stall};
 use crate::protocol::{Activity, Exit, HeartbeatStatus, PreloadMode, RunRequest};
 
-/// What ranks get, after a mismatch, to see their error and exit.
+/// How long ranks get after a mismatch to see their error and exit by themselves.
 pub const TIME_TO_REACT: Duration = Duration::from_secs(2);
-/// A cycle of waits is proof only once it is this old, and if the query took under half of it:
-/// then all the waits are known to have held at one moment.
+/// A cycle of waits is proof only if it is this old and the query took less than half as long. Then
+/// all its waits held at the same moment.
 const SETTLED: Duration = Duration::from_secs(1);
-/// The same for ranks with threads that still run. It leaves a program's own watchdog a moment, and
-/// is far longer than an agent's evidence is old.
+/// Like [`SETTLED`], for ranks that have running threads. It gives a program's own watchdog time to
+/// act, and far exceeds the age of an agent's evidence.
 const SETTLED_IN_ORDER: Duration = Duration::from_secs(4);
 /// A rank that writes a checkpoint is waited for up to this many times the stall timeout.
 pub const CHECKPOINT_FACTOR: u32 = 6;
@@ -23,8 +24,8 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
 const UNSEEN_AFTER: Duration = Duration::from_secs(30);
 /// The same for a preloaded program, which may take minutes to load its modules.
 const PRELOAD_UNSEEN_AFTER: Duration = Duration::from_secs(300);
-/// Watched ranks cannot tell that they wait, so they are queried all the time. Large jobs get this
-/// long for each rank between queries.
+/// Under `--runtime watch` ranks cannot report that they wait, so they are queried regularly. The
+/// pause grows by this much for each rank.
 const PAUSE_PER_WATCHED_RANK: Duration = Duration::from_millis(2);
 
 pub enum Detection {
@@ -38,16 +39,16 @@ pub struct StallDetector {
     keep_going: bool,
     runtime: PreloadMode,
     pub last_stall: Option<Stall>,
-    /// The query under way repeats the last, with more of some ranks' calls.
+    /// The current query repeats the last one, with the full history of some ranks.
     is_querying_history: bool,
-    /// The query under way: when it began, and the hosts that have not answered.
+    /// The current query: when it began, and the hosts that have not answered.
     query: Option<(Duration, BTreeSet<usize>)>,
     next_query: Duration,
     /// By host: since when it has reported a mismatch.
     mismatches: BTreeMap<usize, Duration>,
     /// The culprits that each warning named.
     warned: BTreeSet<Vec<u32>>,
-    /// When to say that no calls are seen, until one is.
+    /// When to warn that no calls have been seen. `None` once one has.
     unseen_at: Option<Duration>,
 }
 
@@ -76,7 +77,7 @@ impl StallDetector {
         }
     }
 
-    /// The query under way can no longer be completed.
+    /// Abandons the current query if it still awaits this lost host.
     pub fn forget(&mut self, host: usize) {
         self.query.take_if(|(_, pending)| pending.contains(&host));
     }
@@ -145,7 +146,7 @@ impl StallDetector {
         self.judge(now, now - began, job, actions)
     }
 
-    /// The lengths of wait at which something may have to be done.
+    /// The waiting times at which a warning or a verdict may become due.
     fn thresholds(&self) -> impl Iterator<Item = Duration> + use<> {
         let limits = self.limit.map(|limit| [limit / 10, limit, limit * CHECKPOINT_FACTOR]);
         limits.into_iter().flatten().chain([SETTLED])
@@ -177,7 +178,7 @@ impl StallDetector {
         let is_final = |stall: &Stall| !self.keep_going || stall.waits[0].call.is_none();
         let by_exit = stall.prove_by_exit(job).filter(is_final);
         let by_cycle = || stall.prove_by_cycle(job, SETTLED.max(2 * took));
-        // With --keep-going, another thread may abort the communicator and the job go on.
+        // With --keep-going, another thread may abort the communicator and let the job go on.
         let by_order =
             || stall.prove_by_order(job, SETTLED_IN_ORDER + 2 * took).filter(|_| !self.keep_going);
         if let Some(deadlock) = by_exit.or_else(by_cycle).or_else(by_order) {

@@ -1,4 +1,5 @@
-//! The head's part: completes fences, and notices a job that MPI could never finish.
+//! Completes MPI fences across the agents' PMI servers, and notices when a rank's exit or abort
+//! keeps an MPI job from finishing. The supervisor drives it.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
@@ -52,9 +53,10 @@ pub struct FenceCoordinator {
     running: usize,
     is_expected: bool,
     any_initialized: bool,
-    /// The first rank that exited 0 without having left.
+    /// The first rank that exited without `MPI_Finalize`.
     unfinalized_rank: Option<u32>,
-    /// After a failure the supervisor ends the job, and has the better explanation.
+    /// Once a rank has failed, nothing more is reported here: the supervisor has the better
+    /// explanation.
     has_failure: bool,
 }
 

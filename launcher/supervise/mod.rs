@@ -1,5 +1,5 @@
-//! Decides what becomes of a running job. Events go in and actions come out; there is no I/O and no
-//! clock here, so tests can play any job at any size.
+//! Decides what becomes of a running job. The head's event loop feeds it events and carries out the
+//! actions that it returns. It has no I/O and no clock, so tests can simulate any job at any size.
 //!
 //! Times count from the launch, less the time for which the job was suspended.
 
@@ -36,10 +36,12 @@ use crate::spec::Timeout;
 
 /// Ranks that fail together are given this long to show which failed first.
 const SETTLE: Duration = Duration::from_millis(100);
-/// A rank that its peers have lost may be on its way out, with an exit code that TERM would hide.
+/// A rank that its peers blame may be exiting already. It is spared TERM for this long, which would
+/// hide its own exit code.
 const TIME_TO_DIE: Duration = Duration::from_secs(2);
-/// If rcx has been told to stop, or its time is up, a host that has not reported back this long after the grace is left to
-/// clean up by itself. Otherwise it has the host timeout, since its output is still wanted.
+/// After a stop signal or `--timeout`, a host that has not confirmed its teardown this long after
+/// the grace is left to clean up by itself. Otherwise the head waits for the host timeout, since
+/// the output is still wanted.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A teardown that takes longer than this is announced.
 const QUICK_STOP: Duration = Duration::from_secs(1);
@@ -49,7 +51,7 @@ const MOST_STACKS: usize = 2;
 enum Timer {
     Timeout,
     Silence,
-    /// Failures have settled, or stacks are overdue.
+    /// Simultaneous failures have had time to arrive, or the wait for stacks is over.
     Stop,
     StopSpared,
     Announce,
@@ -71,7 +73,7 @@ pub struct Supervisor {
     detector: StallDetector,
     fences: FenceCoordinator,
     phase: Phase,
-    /// Unless a rank's failure is the cause, which is worked out from the exits at the end.
+    /// Why the job ends, unless a rank failed: that cause is worked out from the exits at the end.
     cause: Option<Cause>,
     awaited_stacks: BTreeSet<u32>,
     timers: BTreeSet<(Duration, Timer)>,
@@ -128,7 +130,7 @@ impl Supervisor {
         }
         self.job.last_stall = self.detector.last_stall;
         let cause = self.cause.or_else(|| blame::cause(&self.job));
-        // Another library may well finish mismatched calls, with wrong results.
+        // The vendor's library may finish mismatched calls, with wrong results.
         let mismatch = || mismatch(&self.job).map(Mismatch::Found).map(Cause::Mismatch);
         (cause.or_else(mismatch), self.job)
     }
@@ -143,7 +145,8 @@ impl Supervisor {
                 if !self.job.is_connected(host) => {}
             Event::Report(host, report) => self.on_report(host, report),
             Event::Failed(host, error) => self.host_failed(host, error),
-            // If the head's own network is down, every host falls silent at once. One warning will do.
+            // If the head's own network is down, every host falls silent at once. One warning will
+            // do.
             Event::Silent(..) if self.has_warned_of_silence => {}
             Event::Silent(host, timeout) => {
                 self.has_warned_of_silence = true;
@@ -344,7 +347,7 @@ impl Supervisor {
         self.is_urgent = matches!(cause, Cause::Timeout(..));
         self.cause = Some(cause);
         self.actions.extend(self.detector.unseen_calls());
-        // A last look at the ranks, so that the report can say what they were waiting for.
+        // Query the ranks once more, so that the report can say what they were waiting for.
         self.actions.push(Action::Broadcast(RunRequest::QueryRanks(self.now)));
         self.stop(self.policy.grace_after_failure);
     }

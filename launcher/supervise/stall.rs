@@ -1,4 +1,5 @@
-//! Works out who waits for whom, from one query of all ranks.
+//! Works out which ranks wait for which, from one query of all ranks, for the stall detector and
+//! `rcx status`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -11,9 +12,9 @@ use crate::protocol::{Activity, RankStatus};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stall {
-    /// The ones that wait for a culprit come first.
+    /// The waits for a culprit come first.
     pub waits: Vec<Wait>,
-    /// Ranks that are waited for but wait for nobody. None if the waits form a cycle.
+    /// Ranks that are waited for but wait for nobody. Empty if the waits form a cycle.
     pub culprits: Vec<u32>,
     /// The longest wait.
     pub waited: Duration,
@@ -21,7 +22,7 @@ pub struct Stall {
     pub is_deadlock: bool,
 }
 
-/// Ranks that are held up in one call by the same ranks.
+/// Ranks that wait in one call for the same ranks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wait {
     /// `None` in init.
@@ -39,11 +40,11 @@ pub enum Reason {
     Stuck,
     /// Some of them have not entered an init that takes only some of the job's ranks.
     PerhapsAbsent,
-    /// They have put the call on a stream behind one of another communicator.
+    /// They have enqueued the call on a stream, behind a call of another communicator.
     Queued,
 }
 
-/// The job's ranks that have a communicator, and what each says of it.
+/// The job's ranks that are in one communicator, each with its state of it.
 type Members<'a> = Vec<(u32, &'a CommunicatorState)>;
 
 impl Stall {
@@ -72,8 +73,8 @@ impl Stall {
         Some(Self { waits, culprits, waited: self.waited, is_deadlock: true })
     }
 
-    /// Narrows the stall to ranks that have been blocked for `settled` and wait only for each other,
-    /// if there are any.
+    /// Narrows the stall to ranks that have been blocked for `settled` and wait only for each
+    /// other, if there are any.
     pub fn prove_by_cycle(&self, job: &JobState, settled: Duration) -> Option<Self> {
         // An init or a collective that all its ranks have entered will finish, however slowly.
         let may_last = |wait: &&Wait| {
@@ -87,14 +88,15 @@ impl Stall {
                     && status.all_threads_blocked
                     && status.unchanged >= settled)
             }
-            // A wait for one that has gone ends in an error, or with its last message.
+            // A wait for a rank that has gone ends by itself, with an error or that rank's last
+            // message.
             RankState::Ended(_) | RankState::Lost | RankState::Unknown => true,
         };
         let mut waits_on: HashMap<u32, Vec<usize>> = HashMap::new();
         for (index, wait) in self.waits.iter().enumerate() {
             wait.awaited.iter().for_each(|&rank| waits_on.entry(rank).or_default().push(index));
         }
-        // A rank that may move may free those that wait for it, and they in turn others.
+        // A rank that can progress may unblock those that wait for it, and so on transitively.
         let mut free: BTreeSet<u32> = (0..job.size()).filter(may_move).collect();
         let mut unvisited: Vec<u32> = free.iter().copied().collect();
         let mut ended = BTreeSet::new();
@@ -120,7 +122,7 @@ fn status(job: &JobState, rank: u32) -> Option<&RankStatus> {
     if let RankState::Running(status) = job.rank_state(rank) { Some(status) } else { None }
 }
 
-/// A stopped rank's page says only what it was doing when it was stopped.
+/// Whether a rank may count as waiting. A stopped rank does not, since its page is out of date.
 pub(super) fn may_wait(job: &JobState, rank: u32, quiet: Duration) -> bool {
     status(job, rank).is_some_and(|it| it.unchanged >= quiet && it.activity != Activity::Stopped)
 }
@@ -177,7 +179,8 @@ fn in_collectives(job: &JobState, members: &Members<'_>, waiting: &Members<'_>) 
         if !absent.is_empty() {
             return Wait { call: Some(call), waiters, awaited: absent, reason: Reason::Absent };
         }
-        // Otherwise the call may only be queued on every GPU, behind long kernels.
+        // All ranks have entered the call, so blame only a stopped one: the call may just be queued
+        // behind long kernels on every GPU.
         let is_stopped =
             |rank| status(job, rank).is_some_and(|it| it.activity == Activity::Stopped);
         let awaited =

@@ -1,4 +1,4 @@
-//! What the head knows of each host and rank.
+//! What the supervisor knows of each host and rank. The report and `rcx status` read it too.
 
 use std::time::Duration;
 
@@ -14,12 +14,12 @@ pub struct JobState {
     pub ranks: Vec<RankRecord>,
     /// The ranks that failed before rcx told them to stop, in the order of their exits.
     pub failures: Vec<(u32, Duration)>,
-    /// What the ranks were given when they were told to stop.
+    /// The grace that the ranks were given when they were told to stop.
     pub grace: Timeout,
     /// What the latest query found, once the job is over.
     pub last_stall: Option<Stall>,
     running: usize,
-    /// By state.
+    /// The number of hosts in each state.
     counts: [usize; 4],
 }
 
@@ -35,7 +35,7 @@ pub struct HostRecord {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HostState {
     Active,
-    /// Its processes have gone, but some of their output is still to come.
+    /// Its processes have exited, but some of their output is still to come.
     CleanupDone,
     Done,
     Lost,
@@ -68,12 +68,12 @@ pub struct RankRecord {
     pub stack: Vec<String>,
 }
 
-/// A rank as it was before rcx stopped it.
+/// A rank's last state before rcx told it to stop.
 #[derive(Clone, Copy)]
 pub enum RankState<'a> {
     Running(&'a RankStatus),
     Ended(&'a Exit),
-    /// With its host.
+    /// Its host is lost.
     Lost,
     Unknown,
 }
@@ -126,7 +126,7 @@ impl JobState {
         self.ranks.len() as u32
     }
 
-    /// How many ranks have yet to end, on hosts that are still there.
+    /// How many ranks have yet to exit, on hosts that are not lost.
     pub fn running(&self) -> usize {
         self.running
     }
@@ -174,7 +174,7 @@ impl JobState {
         self.ranks[rank as usize].pid = Some(pid);
     }
 
-    /// Returns whether this is a failure.
+    /// Records an exit, and returns whether it is a failure.
     pub(super) fn exited(&mut self, rank: u32, exit: Exit, now: Duration) -> bool {
         let is_failure = !exit.was_stopped && !exit.status.is_success();
         if is_failure {

@@ -1,4 +1,5 @@
-//! What the supervisor is given, and what it answers.
+//! The supervisor's interface: its policy, the events that it takes and the actions that it
+//! returns.
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::protocol::{PreloadMode, RunReport, RunRequest};
 pub struct Policy {
     pub timeout: Option<Duration>,
     pub stall_timeout: Option<Duration>,
-    /// The user asked for it, and should hear if it cannot work.
+    /// The user gave `--stall-timeout`, and so is warned if it cannot work.
     pub stall_timeout_is_given: bool,
     pub silence_timeout: Option<Duration>,
     pub grace: Duration,
@@ -56,7 +57,7 @@ pub enum Event {
     Output,
     /// rcx was told to stop.
     Interrupt(Signal),
-    /// rcx's output takes no more. The error is `None` if its reader has simply left.
+    /// A write to rcx's output failed. The error is `None` for a closed pipe.
     CannotPrint(Option<String>),
     /// The supervisor's deadline has come.
     Tick,

@@ -21,13 +21,13 @@ pub fn print(job: Option<&Name>, as_json: bool) -> Result<ExitCode> {
         (false, true) => "no jobs\n".into(),
         (false, false) => jobs.iter().map(describe).collect(),
     };
-    // A reader that has seen enough is no error.
+    // A closed pipe is not an error.
     let _ = io::stdout().write_all(text.as_bytes());
     Ok(ExitCode::SUCCESS)
 }
 
 fn overview(name: &Name) -> Option<Overview> {
-    // It may have ended while it was being asked.
+    // The job may have ended during the request, so connect again before calling it silent.
     let silent = || ControlClient::open(name).map(|_| Overview::bare(name, JobPhase::Silent));
     let ended = || {
         detach::directory(name)?;

@@ -1,4 +1,4 @@
-//! Buffers in host or device memory, behind one interface.
+//! A workload's buffers in CPU or GPU memory, behind one interface.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::{env, ptr};
@@ -50,7 +50,7 @@ impl BufferLocation {
         }
     }
 
-    /// Linux grants more host memory than it has, and then ends whichever process it likes.
+    /// Refuses sizes beyond the host's RAM. Linux would grant them, and later kill any process.
     pub fn ensure_room(&self, bytes_per_rank: usize) -> Result<()> {
         let needed = bytes_per_rank as u64 * u64::from(variable("RCX_LOCAL_SIZE").unwrap_or(1));
         let installed = nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |it| it.ram_total());
@@ -82,7 +82,7 @@ impl<'a> Buffer<'a> {
         }
         let refused = || failed(format!("cannot allocate {bytes} bytes; lower the size with -e"));
         let layout = Layout::from_size_align(bytes.max(1), PAGE).map_err(|_| refused())?;
-        // SAFETY: the layout is not empty.
+        // SAFETY: the layout's size is at least 1.
         let start = unsafe { alloc_zeroed(layout) };
         if start.is_null() { Err(refused()) } else { Ok(Self::Cpu(start, layout)) }
     }

@@ -1,4 +1,5 @@
-//! One call at one size, with its buffers: to make, and to check.
+//! One collective call with its buffers, which can be run, timed and checked. `rcx bench`, `rcx
+//! tune` and the allreduce of `rcx health` use it.
 
 mod buffer;
 pub mod timing;
@@ -27,7 +28,7 @@ pub const REDUCTIONS: [(&str, Reduction); 5] = [
     ("avg", Reduction::Avg),
 ];
 
-/// A call, but for its size.
+/// The arguments of a call other than its size.
 #[derive(Clone, Copy)]
 pub struct Case {
     pub collective: Collective,
@@ -141,7 +142,7 @@ impl<'a> Workload<'a> {
         self.fill(&self.input, |block| values.input(rank, block))?;
         self.run(world, 1)?;
         let wrong = self.wrong_elements(world)?;
-        // Results that are fed back again and again would grow, or shrink to slow subnormals.
+        // Repeated in-place reductions would overflow or shrink to slow subnormals, so time zeros.
         if self.case.in_place && self.case.collective.reduces() {
             self.fill(&self.input, |_| vec![0])?;
         }

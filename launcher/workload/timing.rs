@@ -17,7 +17,7 @@ pub struct Timing {
 
 /// Times batches of back-to-back calls, each at least `batch_seconds` long.
 pub fn measure(world: &Communicator, workload: &Workload, batch_seconds: f64) -> Result<Timing> {
-    // Finding the batch's length is also the warm-up. It must be long twice running, or one
+    // Finding the batch's length is also the warm-up. It must be long enough twice in a row, or one
     // preemption would leave it too short to time.
     let mut calls = 1;
     while batch(world, workload, calls)? < batch_seconds

@@ -1,4 +1,5 @@
-//! Inputs whose results are exact in any order and in every type, and those results.
+//! A workload's inputs and expected outputs. The results are exact in every type and in any order
+//! of reduction.
 
 use rcx_kernels::cpu;
 use rcx_runtime::{Collective, DataType, Reduction};
@@ -18,7 +19,7 @@ impl Values {
         Self { case, ranks: ranks as usize, count }
     }
 
-    /// What block number `block` of a rank's input repeats.
+    /// The pattern that fills block `block` of a rank's input.
     pub fn input(&self, rank: usize, block: usize) -> Vec<u8> {
         self.period(|index| match self.case.collective.reduces() {
             true => cpu::element(self.case.data_type, self.operand(rank, block, index)),
@@ -26,7 +27,7 @@ impl Values {
         })
     }
 
-    /// What block number `block` of a rank's output must repeat.
+    /// The pattern that must fill block `block` of a rank's output.
     pub fn output(&self, rank: usize, block: usize) -> Vec<u8> {
         let root = self.case.root as usize;
         match self.case.collective {
@@ -39,14 +40,16 @@ impl Values {
         }
     }
 
-    /// Its length is odd, so that misplaced data shows, and gives every rank a turn.
+    /// Builds a pattern. Its length is odd, so that misplaced data shows, and long enough for every
+    /// rank to contribute.
     fn period(&self, element: impl Fn(usize) -> [u8; 8]) -> Vec<u8> {
         let size = self.case.data_type.size();
         let length = self.count.min((self.ranks | 1).max(1021));
         (0..length).flat_map(|index| element(index).into_iter().take(size)).collect()
     }
 
-    /// 1, 2 or 4 from as many ranks as can add up exactly; the others, in turns, change nothing.
+    /// At each index, as many ranks as can add up exactly contribute 1, 2 or 4. The others
+    /// contribute a value that leaves the result unchanged.
     fn operand(&self, rank: usize, block: usize, index: usize) -> f64 {
         let largest_exact_sum = match self.case.data_type {
             DataType::BF16 | DataType::F16 => 256,

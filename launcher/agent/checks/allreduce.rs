@@ -1,4 +1,5 @@
-//! One rank of the last check: an allreduce over the hosts that passed, through the runtime.
+//! The last health check: one rank of an allreduce over the hosts that passed. `run` is called in
+//! the agent, and `report` in the worker process.
 
 use std::time::Duration;
 
@@ -12,10 +13,10 @@ use crate::workload::{BufferLocation, Case, Workload, failed, timing};
 
 const BYTES: u64 = 1 << 20;
 const DEEP_BYTES: u64 = 32 << 20;
-/// After this the library says which rank it is waiting for.
+/// After this long the library fails the call and names the rank that it waited for.
 const STALL_TIMEOUT: &str = "20s";
 const LIMIT: Duration = Duration::from_secs(300);
-/// They name files on the head, which only a job sends.
+/// These variables name files on the head, which a health check does not send to the hosts.
 const PATHS: [&str; 3] = ["RCX_ALGO_DIR", "MSCCL_ALGO_DIR", "RCX_TOPOLOGY"];
 
 pub fn run(config: &CheckConfig, id: IdBytes, rank: u32, size: u32) -> Result<Reduced, String> {
@@ -28,7 +29,7 @@ pub fn run(config: &CheckConfig, id: IdBytes, rank: u32, size: u32) -> Result<Re
     child.receive("the allreduce", Some(LIMIT)).flatten()
 }
 
-/// For a child that makes a communicator.
+/// The variables for a worker that creates a communicator.
 pub fn library_settings(config: &CheckConfig) -> EnvChanges {
     let network = &config.network;
     let ports = network.ports.as_ref().map(|it| format!("{}-{}", it.start(), it.end()));

@@ -1,4 +1,5 @@
-//! Calls that may never return. Each gets a thread, which is abandoned if it is late.
+//! Runs calls that may never return, such as a driver query or a `statvfs` on a dead mount. Each
+//! gets a thread, which is abandoned at the deadline.
 
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
@@ -8,7 +9,7 @@ pub struct Started<T>(Receiver<T>);
 
 pub fn start<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Started<T> {
     let (sender, receiver) = mpsc::channel();
-    // Without a thread the sender is dropped, which reads as no answer.
+    // If no thread can start, the sender is dropped and `wait` returns `None`.
     let _ = thread::Builder::new().spawn(move || sender.send(work()).is_ok());
     Started(receiver)
 }

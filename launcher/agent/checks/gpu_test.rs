@@ -1,4 +1,5 @@
-//! Puts one GPU to work: timed copies, and a run of rcx's own kernel. Both are checked.
+//! Tests one GPU with timed copies and a run of rcx's kernel, and checks the results of both. `run`
+//! is called in the agent, and `report` in the worker process.
 
 use std::error::Error;
 use std::slice;
@@ -22,7 +23,7 @@ const FACTOR: f32 = 3.0;
 /// The kernel's input repeats after this prime number of elements.
 const KERNEL_PERIOD: usize = 65_521;
 
-/// Why the GPU did not open, and whether that is for want of a driver.
+/// The error says whether the driver is missing, and why the GPU did not open.
 type Opened = Result<(), (bool, String)>;
 
 pub fn run(config: &CheckConfig, mut changes: EnvChanges) -> GpuTest {
@@ -57,21 +58,22 @@ pub fn report(parent: &WorkerSocket, bytes: usize) {
     parent.send(&run_kernel(gpu, &stream, bytes / 8).map_err(|error| error.to_string()));
 }
 
-/// Takes the pattern to the GPU, across it and back.
+/// Copies the pattern to the GPU, within it and back, and times each direction.
 fn copy(gpu: Gpu, stream: &Stream, bytes: usize) -> gpu::Result<Copies> {
     let (host, first, second) =
         (gpu.allocate_pinned(bytes)?, gpu.allocate(bytes)?, gpu.allocate(bytes)?);
     let rate = |to: &Buffer, from: &Buffer| {
         (0..TIMINGS).try_fold(0.0, |best: f64, _| {
             let start = Instant::now();
-            // SAFETY: all three buffers have that many bytes, and outlive the wait.
+            // SAFETY: both buffers have `bytes` bytes, and outlive the `synchronize` below.
             unsafe { stream.as_ref().copy(to.as_ptr(), from.as_ptr(), bytes) }?;
             stream.synchronize()?;
             Ok(best.max(bytes as f64 / start.elapsed().as_secs_f64()))
         })
     };
     let on_host = |visit: &mut dyn FnMut(&mut [u8])| {
-        // SAFETY: the CPU may use pinned memory, any bytes are valid, and no copy is under way.
+        // SAFETY: `host` is `bytes` bytes of pinned memory, and no copy is in flight while the
+        // slice exists.
         visit(unsafe { slice::from_raw_parts_mut(host.as_ptr(), bytes) })
     };
     on_host(&mut |memory| pattern::fill(memory, 0));

@@ -1,4 +1,4 @@
-//! Reads the host's state from the kernel.
+//! Reads the host's load, memory, disks, limits and interfaces from the kernel, for `rcx health`.
 
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
@@ -18,7 +18,7 @@ use crate::base::os;
 use crate::protocol::checks::CheckConfig;
 use crate::protocol::readings::{Capacity, Disk, HostInfo, Interface};
 
-/// A network file system whose server is gone never answers.
+/// `statvfs` never returns on a network file system whose server is down.
 const DISK_LIMIT: Duration = Duration::from_secs(8);
 
 pub fn info(config: &CheckConfig) -> HostInfo {
@@ -49,7 +49,7 @@ fn load_field<T: FromStr>(index: usize) -> Option<T> {
     fs::read_to_string("/proc/loadavg").ok()?.split([' ', '/']).nth(index)?.parse().ok()
 }
 
-/// The host's, or the control group's if that leaves less.
+/// The host's memory, or the control group's if that has less free.
 pub fn memory() -> Capacity {
     let of_host = |key| os::keyed_number("/proc/meminfo", key).unwrap_or(0) << 10;
     let host = Capacity { free: of_host("MemAvailable:"), total: of_host("MemTotal:") };
@@ -58,7 +58,7 @@ pub fn memory() -> Capacity {
     let of_group = |group: &Path| {
         let group = Path::new("/sys/fs/cgroup").join(group);
         let total: u64 = first_word(&group.join("memory.max"))?;
-        // The rest is cached files, which give way.
+        // The group's other memory is page cache, which the kernel can reclaim.
         let held = ["anon ", "shmem "].map(|key| os::keyed_number(group.join("memory.stat"), key));
         Some(Capacity { free: total.saturating_sub(held.into_iter().flatten().sum()), total })
     };
@@ -86,7 +86,7 @@ fn disks(wdir: &Path) -> Vec<Disk> {
         let (device, state) = answer?;
         let bytes = |blocks: u64| blocks.saturating_mul(state.fragment_size());
         let room = Capacity { free: bytes(state.blocks_available()), total: bytes(state.blocks()) };
-        // Some file systems count no inodes, and some no blocks.
+        // Some file systems report 0 inodes in total, and some 0 blocks.
         let is_out_of_inodes = state.files() > 0 && state.files_available() == 0;
         (room.total > 0 && !state.flags().contains(FsFlags::ST_RDONLY) && seen.insert(device))
             .then_some(Disk { path, room: Some(room), is_out_of_inodes })

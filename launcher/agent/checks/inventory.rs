@@ -1,4 +1,5 @@
-//! Lists the GPUs and reads their condition, so that a call which hangs costs only its own reading.
+//! Lists the GPUs and reads their condition, in a worker process. Each driver query has its own
+//! thread, so one that hangs loses only its own reading.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ pub fn take(config: &CheckConfig) -> Result<Inventory, String> {
     let mut child = WorkerSocket::start(config, Vec::new(), &WorkerTask::Inventory { limit })
         .map_err(|error| format!("cannot start a process: {error}"))?;
     let topology: HostTopology = child.receive(STEP, limit)?;
-    // The child keeps to the limit itself.
+    // The worker applies `limit` itself, so this only catches a worker that hangs altogether.
     let slack = limit.map(|it| it + super::CHECK_TIMEOUT);
     let (driver, conditions) = child.receive("reading the GPUs' condition", slack)?;
     Ok(Inventory { topology, driver, conditions })

@@ -1,8 +1,8 @@
-//! Both ends of a link test.
+//! Both ends of a TCP test between two agents.
 //!
-//! The caller sends messages that start with their length, and gets each back. The length `FLOOD`
-//! instead asks for the pattern, until the caller hangs up. So the receiver decides when a timing
-//! ends, and a slow link costs no more time than a fast one.
+//! The client sends length-prefixed messages, and the server echoes each. The length `FLOOD`
+//! instead makes the server send the pattern until the client closes. So the receiver decides when
+//! a timing ends, and a slow link takes no longer to test than a fast one.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -21,13 +21,13 @@ const HEADER: usize = 4;
 const FLOOD: u32 = u32::MAX;
 const SMALL: usize = 16;
 const PINGS: usize = 16;
-/// A timing may end after this, if the link has proven fast enough.
+/// A timing may end after this long if the link has already shown the required speed.
 const SHORTEST: Duration = Duration::from_millis(25);
 /// TCP needs this many round trips to get up to speed.
 const RAMP: u32 = 30;
 
 pub fn on_accept(stream: TcpStream) {
-    // Without a thread the connection closes, which the caller reports.
+    // If no thread can start, the connection closes and the client reports that.
     let _ = thread::Builder::new().spawn(move || serve(stream));
 }
 
@@ -49,8 +49,8 @@ fn serve(mut stream: TcpStream) -> io::Result<()> {
     }
 }
 
-/// The large message fills exactly one packet. A longer one could be handed on unsplit, and slip
-/// past a virtual switch's MTU.
+/// Connects and echoes a small and a large message. The large one fills exactly one packet:
+/// segmentation offload could carry a longer one past a virtual switch's MTU.
 pub fn contact(test: &LinkTest) -> Result<(), Fault> {
     let mut stream = dial(test)?;
     echo(&mut stream, SMALL, broke_off)?;
@@ -98,11 +98,11 @@ fn echo(
     if received == sent { Ok(()) } else { Err(Fault::Corrupted) }
 }
 
-/// Returns the bytes a second.
+/// Receives the pattern, checks it, and returns the bytes per second.
 fn measure_receive(stream: &mut TcpStream, window: Duration, enough: f64) -> Result<f64, Fault> {
     let (mut buffer, mut received) = (vec![0; pattern::PERIOD], 0);
     stream.write_all(&FLOOD.to_le_bytes()).map_err(broke_off)?;
-    // From the first byte, so that the time which the sender takes to wake is left out.
+    // Timing starts at the first byte, which leaves out the sender's wake-up time.
     let mut start = None;
     loop {
         let length = match stream.read(&mut buffer) {

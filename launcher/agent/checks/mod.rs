@@ -1,4 +1,5 @@
-//! The agent's part in a health check. Each request runs on a thread, so the agent never blocks.
+//! The agent's side of `rcx health`: carries out the head's `CheckRequest`s and returns
+//! `CheckResult`s. Each request runs on a thread, so the agent's loop never blocks.
 
 mod allreduce;
 mod deadline;
@@ -25,10 +26,10 @@ use crate::base::os;
 use crate::protocol::IdBytes;
 use crate::protocol::checks::{CheckConfig, CheckRequest, CheckResult};
 
-/// For work that takes a moment on a sound host, however busy.
+/// The limit for work that takes a moment on a healthy host, however busy.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// It costs nothing until the first request.
+/// Opens nothing until the first request, since most agents never get one.
 #[derive(Default)]
 pub struct CheckRunner(Option<(Arc<RunnerState>, PipeReader)>);
 
@@ -38,7 +39,7 @@ struct RunnerState {
     listener: Mutex<Option<ProbeListener>>,
     rendezvous: Mutex<Option<Rendezvous>>,
     results: Mutex<Vec<CheckResult>>,
-    /// Holds one byte while there are answers.
+    /// Holds one byte while there are results, which wakes the agent's loop.
     wakeup: PipeWriter,
 }
 
@@ -116,7 +117,7 @@ impl RunnerState {
                 CheckResult::Timed(test.peer, link_test::time(&test, window, enough))
             }
             CheckRequest::OpenRendezvous => {
-                // A narrow --ports may leave no room for both.
+                // Close the listener first, since a narrow --ports may have no second port.
                 lock(&self.listener).take();
                 let opened = Rendezvous::open(&config.network).map_err(|it| it.to_string());
                 CheckResult::Rendezvous(

@@ -1,18 +1,18 @@
-//! Known bytes to send, store and copy, and the count of those that came back wrong.
+//! A fixed byte pattern that the memory, GPU and link tests write and then compare against.
 
 use std::sync::LazyLock;
 
-/// A prime, so that data which lands a power of two away from its place does not match.
+/// A prime, so that data which is displaced by a power of two does not match.
 pub const PERIOD: usize = 262_139;
 
-/// Two periods, so that one can be had from any offset.
+/// Two periods, so that a whole period can be sliced from any offset.
 static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut bytes = vec![0; PERIOD];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     bytes.repeat(2)
 });
 
-/// One period of the endless pattern.
+/// One period of the pattern, starting at `offset`.
 pub fn from(offset: usize) -> &'static [u8] {
     &BYTES[offset % PERIOD..][..PERIOD]
 }

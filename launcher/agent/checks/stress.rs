@@ -1,4 +1,4 @@
-//! A short test of every core and of some memory, with results that can be checked.
+//! A short test of every core and of some memory for `rcx health`, with results that are checked.
 
 use std::hint::black_box;
 use std::thread;
@@ -33,7 +33,7 @@ pub fn run(is_deep: bool) -> Stress {
     let wrong = cpus.iter().zip(&results).filter(|(_, (_, is_right))| !is_right);
     let mut speeds: Vec<f64> = results.iter().map(|&(speed, _)| speed).collect();
     speeds.sort_by(f64::total_cmp);
-    // The test must not be what runs a host out of memory.
+    // Use only a part of the free memory, so that the test cannot exhaust it.
     let (bytes_per_second, wrong_bytes) = sweep(bytes.min(host::memory().free / 8) as usize);
     Stress {
         operations_per_second: speeds[speeds.len() / 2],
@@ -43,7 +43,7 @@ pub fn run(is_deep: bool) -> Stress {
     }
 }
 
-/// Returns the operations a second, and whether every product was right.
+/// Returns the operations per second, and whether every product was right.
 fn multiply_on(cpu: usize, time: Duration) -> (f64, bool) {
     let mut only = CpuSet::new();
     let _ = only.set(cpu).and_then(|()| sched_setaffinity(THIS_THREAD, &only));
@@ -68,7 +68,7 @@ fn multiply(left: &Matrix, right: &Matrix) -> Matrix {
     })
 }
 
-/// Compares the rows' sums, by another route and in integers. All values are exact in both.
+/// Checks the product's row sums against integer arithmetic. All values are exact in `f64`.
 fn is_product(product: &Matrix, left: &Matrix, right: &Matrix) -> bool {
     let sums = right.map(|row| row.iter().map(|&it| it as i64).sum::<i64>());
     product.iter().zip(left).all(|(row, factors)| {
@@ -77,7 +77,7 @@ fn is_product(product: &Matrix, left: &Matrix, right: &Matrix) -> bool {
     })
 }
 
-/// Writes and reads memory. Returns the bytes a second, and how many were wrong.
+/// Writes and reads memory. Returns the bytes per second, and how many bytes were wrong.
 fn sweep(bytes: usize) -> (f64, u64) {
     let mut memory = vec![0; bytes.max(pattern::PERIOD)];
     let (mut best, mut wrong) = (0.0, 0);
@@ -92,7 +92,7 @@ fn sweep(bytes: usize) -> (f64, u64) {
     (best, wrong)
 }
 
-/// The time for which this thread has run, which a busy host does not stretch.
+/// This thread's CPU time, which other load on the host does not inflate.
 fn own_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("every thread has this clock").into()
 }

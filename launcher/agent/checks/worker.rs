@@ -1,7 +1,8 @@
-//! `rcx health-worker`: work that loads a driver or the runtime, in a process that may hang or crash.
+//! `rcx health-worker`: a child of the agent for checks that load a GPU driver or the runtime, and
+//! so may hang or crash.
 //!
-//! Its standard input is a socket, on which it gets one task and sends its results. It exits when
-//! that socket closes, whatever its other threads are doing.
+//! Its standard input is a socket, on which it receives one task and sends its results. It exits
+//! when that socket closes, whatever its other threads are doing.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -36,7 +37,7 @@ pub struct WorkerSocket {
 }
 
 impl WorkerSocket {
-    /// Starts a child in the ranks' environment. The agent reaps it.
+    /// Starts a worker in the ranks' environment. The agent's loop reaps it.
     pub fn start(config: &CheckConfig, changes: EnvChanges, task: &WorkerTask) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut env = RankEnv::new(&config.environment);
@@ -50,14 +51,14 @@ impl WorkerSocket {
         Ok(channel)
     }
 
-    /// If the other end has gone, the next read says so.
+    /// Ignores errors: if the other end has closed, the next `receive` reports it.
     pub fn send(&self, message: &impl Serialize) {
         let mut bytes = Vec::new();
         frame::encode(message, &mut bytes);
         let _ = (&self.socket).write_all(&bytes);
     }
 
-    /// `step` is what the child is doing, for the error.
+    /// `step` names what the worker is doing, for the error message.
     pub fn receive<T: DeserializeOwned>(
         &mut self,
         step: &str,
@@ -101,8 +102,8 @@ pub fn main() -> Result<ExitCode> {
     leave()
 }
 
-/// Without the exit handlers, in which a driver would wait for its own hung call.
+/// Exits without running exit handlers, in which a driver would wait for its own hung call.
 fn leave() -> ! {
-    // SAFETY: it ends the process, which has nothing to flush.
+    // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(0) }
 }

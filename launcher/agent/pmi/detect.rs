@@ -1,4 +1,4 @@
-//! Which start-up protocol a program speaks, judged by the libraries that it would load.
+//! Tells `server` whether a program needs PMI-1 or PMIx, from the libraries that it would load.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -9,19 +9,19 @@ use std::process::Stdio;
 use crate::agent::rank_env::RankEnv;
 
 pub const PMIX_LIBRARY: &str = "libpmix.so.2";
-/// They run a script when their first argument is no option.
+/// These run a script when their first argument is not an option.
 const SHELLS: [&str; 4] = ["sh", "bash", "dash", "zsh"];
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Family {
-    /// No MPI is in sight.
+    /// No MPI library was found.
     Unknown,
     Pmi,
-    /// With the libpmix that belongs to that MPI, or else just the library's name.
+    /// The path of that MPI's own libpmix, or else the bare soname.
     Pmix(PathBuf),
 }
 
-/// What the executable itself links.
+/// The family of the MPI library that the executable links.
 pub fn linked(executable: &Path, env: &RankEnv) -> Family {
     let libraries = libraries(executable, env);
     let find = |start: &str| {
@@ -43,7 +43,7 @@ pub fn linked(executable: &Path, env: &RankEnv) -> Family {
     }
 }
 
-/// The MPI whose `mpiexec` the user would get.
+/// The family of the `mpiexec` on the ranks' `PATH`.
 pub fn on_the_path(env: &RankEnv) -> Family {
     let Some(launcher) = env.which("mpiexec").or_else(|| env.which("mpirun")) else {
         return Family::Unknown;
@@ -65,7 +65,8 @@ fn starts_with<const N: usize>(file: &Path, magic: &[u8; N]) -> bool {
     File::open(file).and_then(|mut it| it.read_exact(&mut start)).is_ok() && start == *magic
 }
 
-/// Asks the loader, as `ldd` does, which runs none of the program's code.
+/// Lists the shared libraries through the dynamic loader, as `ldd` does. None of the program's code
+/// runs.
 fn libraries(executable: &Path, env: &RankEnv) -> Vec<PathBuf> {
     let ask = || {
         let maps = fs::read_to_string("/proc/self/maps").ok()?;

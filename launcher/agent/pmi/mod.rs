@@ -1,7 +1,8 @@
-//! Starts MPI programs on their own libraries: MPICH's family through PMI-1, Open MPI through PMIx.
+//! Lets MPI programs start on their own libraries: MPICH's family through PMI-1, and Open MPI
+//! through PMIx.
 //!
-//! Each agent has a [`Server`] for its ranks. Both protocols need only one thing of the head: a
-//! fence that hands every host what all hosts have put into it. The [`FenceCoordinator`] does that.
+//! Each agent has a [`Server`] for its ranks. Both protocols need only one thing from the head: a
+//! fence that gives every host the data of all hosts. `supervise::fence` does that.
 
 mod detect;
 mod pmi1;

@@ -84,7 +84,8 @@ impl Pmi {
     }
 
     fn reply(&mut self, rank: u32, reply: &str) {
-        // A rank waits for each reply, so there is room. One that has gone needs none.
+        // A rank waits for each reply, so the socket has room. An error means that the rank has
+        // exited.
         if let Some(client) = self.clients.get_mut(&rank) {
             let _ = client.socket.write_all(format!("cmd={reply}\n").as_bytes());
         }
@@ -161,7 +162,8 @@ impl Client {
     }
 }
 
-/// Blocks of (first node, nodes, ranks on each). A pattern that is too short repeats.
+/// `PMI_process_mapping`: blocks of (first node, nodes, ranks on each). MPICH repeats a pattern
+/// that is shorter than the job.
 fn process_mapping(node_of_rank: &[u32]) -> String {
     let mut blocks: Vec<(u32, u32, usize)> = Vec::new();
     for run in node_of_rank.chunk_by(PartialEq::eq) {

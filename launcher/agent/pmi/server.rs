@@ -1,4 +1,4 @@
-//! The agent's part: chooses a protocol, tells each rank how to find it, and serves it.
+//! Chooses PMI-1 or PMIx for this host's ranks, serves it, and passes fences to and from the head.
 
 use std::ffi::OsString;
 use std::io;
@@ -20,7 +20,7 @@ pub struct Server {
     /// This host's ranks, ascending.
     ranks: Vec<u32>,
     service: Option<Service>,
-    /// What the programs link.
+    /// Whether a program links an MPI library.
     is_linked: bool,
     outbox: Vec<ToCoordinator>,
 }
@@ -98,7 +98,8 @@ impl Server {
         if let Family::Pmix(library) = family {
             match Pmix::start(&library, &self.layout, &self.ranks) {
                 Ok(pmix) => self.service = Some(Service::Pmix(pmix)),
-                // The script may not use MPI at all, and is stopped if it does.
+                // The script may not use MPI at all. If it does, `RankEnv` makes its MPI fail with
+                // the remedy.
                 Err(_) if mode == Mode::Auto && !self.is_linked => {}
                 Err(error) => {
                     return Err(Error::launch(format!(
@@ -146,7 +147,7 @@ impl Server {
         Some(PollFd::new(wakeup, PollFlags::POLLIN))
     }
 
-    /// Answers the ranks, and returns what the head must hear.
+    /// Answers the ranks, and returns the messages for the head.
     pub fn pump(&mut self) -> impl Iterator<Item = ToCoordinator> {
         match &mut self.service {
             Some(Service::Pmi(pmi)) => pmi.pump(&self.layout, &mut self.outbox),

@@ -1,4 +1,5 @@
-//! Each rank's exact output, in files under `--log-dir`.
+//! Writes each rank's unmodified output to files under `--log-dir`, on the console's writer
+//! threads.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::merger::Source;
 use crate::protocol::OutputStream;
 
-/// Past this, files are closed and opened again when next needed.
+/// When this many files are open, all are closed, and each is reopened when it is next needed.
 const MAX_OPEN: usize = 256;
 
 pub struct Logs {
@@ -32,7 +33,7 @@ impl Logs {
         Ok(())
     }
 
-    /// Fails with a warning for the user.
+    /// The error is a warning for the user.
     pub fn append(&mut self, source: Source, bytes: &[u8]) -> Result<(), String> {
         self.write(source, bytes).map_err(|error| {
             let path = path(&self.directory, source);

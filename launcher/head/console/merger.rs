@@ -1,9 +1,9 @@
-//! Joins many ranks' output into one stream of whole lines.
+//! Merges many ranks' output into one stream of whole lines, for a console writer. It does no I/O.
 //!
-//! A rank's unfinished line is held back until its newline arrives, with three exceptions: it is
-//! too long to hold, its rank has ended, or someone is watching it grow (a progress bar, a prompt).
-//! The line is then *open* in the output, and is closed only if another rank needs its turn. So
-//! while one rank alone writes, the output is exactly its bytes.
+//! A rank's unfinished line is held until its newline arrives, unless it is too long, its rank has
+//! ended, or it should be seen live (a progress bar, a prompt). It is then *open* in the output,
+//! and gets a newline only if another rank writes. So while only one rank writes, the output is
+//! exactly its bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -14,9 +14,9 @@ use memchr::{memchr, memchr_iter, memchr2_iter, memrchr};
 
 use crate::protocol::OutputStream;
 
-/// For all ranks together.
+/// The limit on held bytes, for all ranks together.
 const MAX_HELD: usize = 4 << 20;
-/// How many redraws a line that is too wide to be moved gets to find its end before it is shown.
+/// A line that is too wide to be erased waits this many redraws for its end before it is shown.
 const MAX_DEFERRALS: u32 = 40;
 const ERASE_LINE: &[u8] = b"\r\x1b[K";
 
@@ -28,7 +28,7 @@ pub struct Style {
     pub timestamps: bool,
     /// The width of the terminal, if the output is one.
     pub columns: Option<usize>,
-    /// There is only one rank, so nobody can interrupt its lines.
+    /// The job has only one rank, so nothing can interrupt its lines.
     pub alone: bool,
 }
 
@@ -39,12 +39,13 @@ pub struct Merger {
     pub output: Vec<u8>,
     held: BTreeMap<Source, Vec<u8>>,
     held_bytes: usize,
-    /// Sources whose held bytes someone is waiting to see, and how many redraws they have sat out.
+    /// Sources whose unfinished line should be shown live, and for how many redraws it has been
+    /// deferred.
     live: BTreeMap<Source, u32>,
     open: Option<Source>,
     /// The visible text of the open line, if it can be erased and drawn again further down.
     movable: Option<Vec<u8>>,
-    /// Sources whose line was closed for them, so that their own newline would be one too many.
+    /// Sources whose open line was ended for them. Their own next newline is dropped.
     closed_early: BTreeSet<Source>,
     prefix: Vec<u8>,
 }
@@ -74,7 +75,7 @@ impl Merger {
         }
     }
 
-    /// The source will write no more.
+    /// Releases what is held for a source that has ended.
     pub fn close(&mut self, source: Source) {
         self.release(source);
         self.closed_early.remove(&source);
@@ -118,12 +119,13 @@ impl Merger {
                 self.fits(&line, columns).then_some(line)
             });
         }
-        // Two idle prompts would otherwise displace each other for ever.
+        // Sources that were displaced above are dropped, or two idle prompts would displace each
+        // other for ever.
         self.live = deferred;
     }
 
-    /// Whether what is held is most likely an ordinary line that was read in two pieces, and could
-    /// not be taken back from the terminal.
+    /// Whether the held bytes are probably the first half of an ordinary line, and too wide to be
+    /// erased if another rank interrupts.
     fn could_be_torn(&mut self, source: Source) -> bool {
         self.set_prefix(source.0);
         let Some((held, columns)) = self.held.get(&source).zip(self.style.columns) else {

@@ -1,4 +1,5 @@
-//! Everything that a running job prints: the ranks' output and rcx's lines among it.
+//! Prints a running job's output and rcx's messages in order. The head queues items here, and
+//! writer threads write them.
 
 mod logs;
 mod merger;
@@ -21,14 +22,14 @@ use crate::base::log;
 use crate::protocol::{OutputStream, WindowSize};
 
 pub enum ConsoleError {
-    /// stdout or stderr takes no more.
+    /// A write to stdout or stderr failed.
     Output(io::Error),
-    /// A log file takes no more.
+    /// A write to a log file failed. The text is a warning for the user.
     Logs(String),
 }
 
 pub struct Console {
-    /// By stream. They are one writer where both streams go to the same place.
+    /// By stream. Both are the same writer if stdout and stderr go to the same file.
     writers: [Writer; 2],
     options: OutputOptions,
     pub errors: mpsc::UnboundedReceiver<ConsoleError>,
@@ -86,7 +87,7 @@ impl Console {
         self.send(stream, Item::Output { source: (rank, stream), bytes, shown });
     }
 
-    /// Lets out what the attempt's ranks left unfinished.
+    /// Prints the lines that the attempt's ranks left unfinished.
     pub fn end(&self) {
         OutputStream::BOTH.into_iter().for_each(|stream| self.send(stream, Item::End));
     }
@@ -117,7 +118,7 @@ impl Console {
         }
     }
 
-    /// How long a reader has been taking nothing.
+    /// How long the current write has been blocked.
     pub fn blocked_for(&self) -> Duration {
         self.writers[0].blocked_for().max(self.writers[1].blocked_for())
     }

@@ -1,4 +1,5 @@
-//! The thread that writes to one destination, so that a slow reader blocks nothing else.
+//! The console's thread for one destination, so that a slow reader cannot block the head's event
+//! loop.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
@@ -32,7 +33,7 @@ pub enum Item {
         style: Style,
         logs: Option<PathBuf>,
     },
-    /// Its ranks will write no more.
+    /// The attempt's ranks will write no more.
     End,
     /// Runs once all that came before has been written.
     Then(Box<dyn FnOnce() + Send>),
@@ -62,7 +63,7 @@ impl Writer {
     }
 
     pub fn send(&self, item: Item) {
-        // The thread outlives every sender.
+        // This cannot fail, since the thread runs until every sender is dropped.
         let _ = self.items.send(item);
     }
 

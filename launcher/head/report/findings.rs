@@ -1,4 +1,4 @@
-//! The text of what the supervisor finds while the job runs.
+//! Renders the supervisor's findings as text, for the console.
 
 use std::time::Duration;
 

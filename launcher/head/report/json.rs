@@ -1,4 +1,5 @@
-//! `report.json`. Later versions add keys; one that changes or drops a key has a new `version`.
+//! Renders a job's end as `report.json`. Later versions may add keys; changing or dropping one
+//! raises `version`.
 
 use std::io;
 use std::path::Path;
@@ -54,7 +55,7 @@ impl Record {
         }
     }
 
-    /// A reader never sees half a file.
+    /// Replaces the file atomically.
     pub fn write(&self, file: &Path) -> io::Result<()> {
         let draft = file.with_extension("json.part");
         let written = std::fs::write(&draft, serde_json::to_string_pretty(self)? + "\n");

@@ -1,4 +1,5 @@
-//! Says how watched ranks' calls differ. Ranks on rcx's own library say that themselves.
+//! Renders a mismatch that the supervisor found under `--runtime watch`. rcx's own library words
+//! its mismatches itself.
 
 use super::names::placed;
 use crate::supervise::{CallMismatch, JobState};

@@ -1,4 +1,5 @@
-//! Puts a job's end into words: the cause first, then what became of the other ranks.
+//! Renders the supervisor's `Cause` for the user: the cause first, then what became of the other
+//! ranks.
 
 mod findings;
 mod json;
@@ -36,14 +37,14 @@ enum RankOutcome {
     Unknown,
 }
 
-/// Empty if there is nothing to tell.
+/// The final report, which is empty if there is nothing to tell.
 pub fn text(cause: Option<&Cause>, job: &JobState) -> String {
     let mut lines = cause.map(|cause| explain(cause, job)).unwrap_or_default();
     if !lines.is_empty() {
         lines.extend(cause.into_iter().flat_map(|cause| background(cause, job)));
         lines.extend(cause.and_then(|cause| other_ranks(cause, job)));
     }
-    // Hosts that cannot run the program all say the same, so only lost ones are news.
+    // Hosts that cannot run the program all give the same error, so only lost hosts are added.
     let told = if let Some(Cause::Host(host, failure)) = cause {
         Some(host_failure(job, *host, failure))
     } else {
@@ -69,7 +70,7 @@ pub fn text(cause: Option<&Cause>, job: &JobState) -> String {
     lines.join("\n")
 }
 
-/// One line on how a rank that has exited did so.
+/// One line on how a rank exited.
 fn ending(job: &JobState, rank: u32) -> String {
     let exit = job.exit(rank).expect("only ranks that have exited are blamed");
     let memory = if exit.out_of_memory { ", just as the kernel ran out of memory" } else { "" };
@@ -135,7 +136,7 @@ fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
         ),
         Cause::Interrupt(signal) => vec![format!("the job was stopped by {signal}")],
         Cause::CannotPrint(Some(error)) => vec![format!("cannot write the job's output: {error}")],
-        // Like any command whose reader has left.
+        // Like other commands, say nothing about a closed pipe.
         Cause::CannotPrint(None) => Vec::new(),
     }
 }
@@ -164,7 +165,7 @@ fn mpi_failure(job: &JobState, &MpiFailure { rank, kind }: &MpiFailure) -> Strin
     )
 }
 
-/// What may have led a rank to fail.
+/// A mismatch or a wait that may have led the blamed rank to fail.
 fn background(cause: &Cause, job: &JobState) -> Vec<String> {
     let (Cause::Rank(rank) | Cause::Left { rank, .. }) = cause else { return Vec::new() };
     match supervise::mismatch(job).map(|found| mismatch::describe(&found, job)) {
@@ -206,7 +207,7 @@ fn outcome(job: &JobState, rank: u32) -> RankOutcome {
     }
 }
 
-/// All ranks but the one that has been described, in one line.
+/// One line on the outcomes of all ranks but the blamed one.
 fn other_ranks(cause: &Cause, job: &JobState) -> Option<String> {
     let described = culprit(cause).filter(|_| !matches!(cause, Cause::Stall(_)));
     let part = |wanted: RankOutcome| {

@@ -36,7 +36,7 @@ pub fn process(job: &JobState, rank: u32) -> String {
     placed(job, &[rank]) + &pid
 }
 
-/// The word that goes with this many ranks.
+/// Chooses the singular or the plural for this many ranks.
 pub fn agree<'a>(numbers: &[u32], one: &'a str, several: &'a str) -> &'a str {
     if numbers.len() == 1 { one } else { several }
 }

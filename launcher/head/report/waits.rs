@@ -1,4 +1,4 @@
-//! Says who waits for whom.
+//! Renders a `Stall`: which ranks wait for which, in what call, and what those are doing.
 
 use std::collections::BTreeSet;
 
@@ -38,7 +38,7 @@ pub fn describe(stall: &Stall, job: &JobState) -> Vec<String> {
         ranks(&waiters),
         elapsed(stall.waited)
     )];
-    // Among many that are merely late, one that has stopped or gone is the news.
+    // List stopped and exited ranks first, since they explain more than ranks that are only late.
     let is_ordinary = |&rank: &u32| matches!(job.rank_state(rank), RankState::Running(status) if status.activity != Activity::Stopped);
     let mut shown = stall.culprits.clone();
     shown.sort_by_key(is_ordinary);
@@ -49,7 +49,8 @@ pub fn describe(stall: &Stall, job: &JobState) -> Vec<String> {
     lines
 }
 
-/// What a rank was still waiting for when it failed, as when a program's own watchdog gives up.
+/// Describes what a rank was still waiting for when it failed, as when the program's own watchdog
+/// gave up.
 pub fn last_wait(rank: u32, job: &JobState) -> Vec<String> {
     let calls = |snapshot: &Snapshot| -> Vec<_> {
         snapshot.communicators.iter().map(|it| (it.entered, it.finished, it.messages)).collect()

@@ -1,4 +1,5 @@
-//! How a host that `srun` started calls the head, and how each proves the job's secret to the other.
+//! How a host that `srun` started calls the head, and how each proves the job's secret to the
+//! other.
 //!
 //! ```text
 //! host: its nonce
@@ -76,14 +77,14 @@ fn call(address: SocketAddr, secret: &str) -> io::Result<(TcpStream, Vec<u8>)> {
     Ok((head, proof(secret, "host", &ours, &theirs).finalize().into_bytes().to_vec()))
 }
 
-/// Returns only with the reason for a failure.
+/// Execs the agent with `head` as its stdin and stdout. Returns only if that fails.
 fn become_agent(head: TcpStream) -> io::Result<io::Error> {
     let head = OwnedFd::from(head);
     let mut agent = Command::new(env::current_exe()?);
     Ok(agent.arg("agent").env_remove(SECRET_VARIABLE).stdin(head.try_clone()?).stdout(head).exec())
 }
 
-/// The head's side. Returns the caller's node name, or `None` for a stranger.
+/// The head's side of the handshake. Returns the node's name, or `None` if it lacks the secret.
 pub async fn answer(host: &mut tokio::net::TcpStream, secret: &str) -> Option<String> {
     host.set_nodelay(true).ok()?;
     let (ours, mut theirs, mut shown) = (random().ok()?, [0; 32], [0; 32]);

@@ -1,4 +1,5 @@
-//! Inside a Slurm allocation, one `srun` starts all agents, and they call the head back.
+//! Starts all agents in a Slurm allocation with one `srun`. They connect back to the head through
+//! `dial`.
 
 pub mod dial;
 
@@ -22,9 +23,10 @@ use super::{ChildRole, ConnectError, Connection, Connector, RemoteProcess, Stder
 use crate::install::cache;
 use crate::spec::Host;
 
-/// Hosts that are asked for within this time share one `srun`.
+/// Connections that are requested within this time share one `srun`.
 const BATCH_WINDOW: Duration = Duration::from_millis(5);
-/// The job's options for its own tasks, which would misshape a step of one agent a node.
+/// The allocation's options for its own tasks. They must not apply to the step with one agent on
+/// each node.
 const TASK_VARIABLES: [&str; 8] = [
     "_PER_TASK",
     "SLURM_NTASKS",
@@ -62,7 +64,7 @@ pub async fn connect(
     deploy::await_greeting(connection, None, connector).await
 }
 
-/// Whether the process is the one through which Slurm signals a job.
+/// Whether `pid` is slurmstepd, through which Slurm signals a job.
 pub fn is_slurmstepd(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with("slurmstepd"))
 }
@@ -93,7 +95,7 @@ struct SrunStep {
 }
 
 impl SrunStep {
-    /// Runs for as long as `srun` does. Returns what to tell the hosts that have not called.
+    /// Runs until `srun` exits. Returns the error for the hosts that have not connected.
     async fn run(&mut self, binary: Arc<Binary>, connector: &Connector) -> io::Result<String> {
         let (listener, addresses) = listen()?;
         let secret: Arc<str> = cache::key(&dial::random()?).into();
@@ -101,7 +103,7 @@ impl SrunStep {
         self.waiting.keys().try_for_each(|name| writeln!(nodes, "{name}"))?;
         let mut command = srun(self.waiting.len(), connector);
         command.arg("--nodelist").arg(nodes.path()).env(dial::SECRET_VARIABLE, &*secret);
-        // srun stops sending to all nodes if one stops reading, so `cat` takes what is not wanted.
+        // srun stops sending input to all nodes if one stops reading, so `cat` discards the rest.
         let last = format!("{{ cat <&3 >/dev/null & }} 3<&0; exec \"$rcx\" dial {addresses}");
         command.args(["/bin/sh", "-c", &binary.script(&last)]);
         // Killing srun would kill the agents before they have stopped their ranks.
@@ -188,13 +190,13 @@ fn srun(nodes: usize, connector: &Connector) -> Command {
             command.env_remove(name);
         }
     }
-    // A total for the whole job, which a step on fewer nodes could not get.
+    // This is the total for the whole job, which a step on fewer nodes could not get.
     command.env_remove("SLURM_GPUS");
-    // As variables, these two are ignored by versions that lack them.
+    // These are variables and not flags, because older versions of srun would refuse the flags.
     command.env("SLURM_OVERLAP", "1").env("SLURM_WHOLE", "1");
     command.args([format!("--nodes={nodes}"), format!("--ntasks={nodes}")]);
     command.args(["--ntasks-per-node=1", "--cpu-bind=none", "--mpi=none", "--job-name=rcx"]);
-    // What follows from a failure is for the head to decide.
+    // The head decides what follows from a failure, not srun.
     command.args(["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]);
     command.args(["--quiet", "--export=ALL", "--input=all", "--chdir=/"]);
     command.args(connector.timeout.map(|limit| format!("--immediate={}", limit.as_secs().max(2))));

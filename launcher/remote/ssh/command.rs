@@ -1,4 +1,4 @@
-//! The `ssh` command, for what libssh2 cannot do.
+//! Connects through the `ssh` command, for what libssh2 cannot do.
 
 use std::env;
 
@@ -10,7 +10,7 @@ use crate::remote::error::indented;
 use crate::remote::{ChildRole, ConnectError, Connection, Connector, deploy, start};
 use crate::spec::Host;
 
-/// What a configuration may set up for logins but a job must not inherit.
+/// Turns off settings that suit interactive logins but not a job.
 const PLAIN: [&str; 5] = [
     "-oClearAllForwardings=yes",
     "-oControlMaster=no",
@@ -18,7 +18,7 @@ const PLAIN: [&str; 5] = [
     "-oPermitLocalCommand=no",
     "-oRemoteCommand=none",
 ];
-/// How ssh and sshd word a connection that was dropped before the login.
+/// The messages of ssh and sshd for a connection that was dropped before the login.
 const DROPPED: [&str; 4] = [
     "_exchange_identification",
     "Connection closed by",
@@ -36,7 +36,7 @@ pub fn ssh(host: &Host, options: &[&str]) -> Command {
     command
 }
 
-/// Whether ssh could get an answer out of the user.
+/// Whether ssh has a way to prompt the user.
 pub fn may_prompt(config: &Config) -> bool {
     !config.is_on("batchmode")
         && (Terminal::open().is_some() || env::var_os("SSH_ASKPASS").is_some())
@@ -52,7 +52,7 @@ pub async fn connect(
         command.arg(deploy::SHELL);
         start(command, role)
     };
-    // All hosts first try without questions, which can then come one host at a time.
+    // Try without prompts first, in parallel. Hosts that need one then prompt one at a time.
     let mut result =
         deploy::start_agent(shell(&["-oBatchMode=yes"], ChildRole::Transport)?, connector).await;
     if matches!(&result, Err(ConnectError::Ended(stderr)) if needs_answers(stderr))
@@ -72,7 +72,7 @@ fn needs_answers(stderr: &str) -> bool {
         && !stderr.contains("REVOKED")
 }
 
-/// Turns ssh's complaints into the cause and the remedy. Other failures pass unchanged.
+/// Turns ssh's error messages into a cause and a remedy. Other failures pass unchanged.
 pub fn interpret(host: &Host, failure: ConnectError) -> ConnectError {
     let ConnectError::Ended(stderr) = &failure else { return failure };
     let lines_with = |words: &[&str]| -> Vec<&str> {

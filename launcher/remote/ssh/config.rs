@@ -35,7 +35,7 @@ pub struct Config {
     /// The name in the host list.
     alias: String,
     values: Values,
-    /// Whether there is an `ssh` command to turn to.
+    /// Whether the `ssh` command is installed.
     pub has_command: bool,
 }
 
@@ -97,7 +97,7 @@ impl Config {
         self.get("user").map_or_else(local_user, String::from)
     }
 
-    /// The setting that calls for the `ssh` command, if any does.
+    /// The setting that requires the `ssh` command, if any does.
     pub fn beyond_libssh2(&self) -> Option<&'static str> {
         if let Some(name) = BEYOND_LIBSSH2.into_iter().find(|it| self.is_on(&it.to_lowercase())) {
             return Some(name);
@@ -111,7 +111,7 @@ impl Config {
             .then_some("a login without keys")
     }
 
-    /// The files of a key that lists several on one line.
+    /// Splits a setting that lists several files on one line.
     pub fn files(&self, key: &str) -> Vec<PathBuf> {
         let mut paths: Vec<String> = Vec::new();
         for word in
@@ -168,7 +168,7 @@ fn account() -> Option<User> {
     User::from_uid(getuid()).ok().flatten()
 }
 
-/// Like ssh, this believes the password database before `$HOME`.
+/// Like ssh, this prefers the password database to `$HOME`.
 pub fn home() -> PathBuf {
     account().map(|user| user.dir).or_else(env::home_dir).unwrap_or_default()
 }

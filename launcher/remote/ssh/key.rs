@@ -1,4 +1,5 @@
-//! Public keys in SSH's wire form, and what a private key file shows without its passphrase.
+//! Reads SSH public keys, and what a private key file shows without its passphrase, for `login` and
+//! `trust`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -45,7 +46,7 @@ impl PublicKey {
 pub struct KeyFile {
     pub path: PathBuf,
     pub public: Option<PublicKey>,
-    /// False where only the public half is here, to pick a key from ssh-agent.
+    /// False if only the public key is here, which then selects a key in ssh-agent.
     pub is_private: bool,
     pub is_encrypted: bool,
     pub certificate: Option<PathBuf>,

@@ -1,4 +1,4 @@
-//! What `known_hosts` files say about a name.
+//! Reads and appends to `known_hosts` files, for `trust`.
 //!
 //! libssh2's own reader misses wildcards and certificate authorities, and accepts a revoked key.
 
@@ -14,7 +14,7 @@ use sha1::Sha1;
 use super::key::PublicKey;
 use super::pattern;
 
-/// The lines that apply to one name.
+/// The entries that apply to one host name.
 #[derive(Default)]
 pub struct Known {
     pub keys: Vec<KnownKey>,
@@ -75,7 +75,7 @@ impl Known {
     }
 }
 
-/// RSA keys serve several algorithms.
+/// The key type that a signature algorithm uses. RSA keys serve several algorithms.
 pub fn kind_of_key(algorithm: &str) -> &str {
     if algorithm.starts_with("rsa-") { "ssh-rsa" } else { algorithm }
 }
@@ -104,7 +104,8 @@ pub fn add(file: &Path, name: &str, key: &PublicKey, hashed: bool) -> io::Result
     DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file))?;
     let unfinished = fs::read(file).is_ok_and(|bytes| bytes.last().is_some_and(|&it| it != b'\n'));
     let line = format!("{}{shown} {}\n", if unfinished { "\n" } else { "" }, key.text());
-    // One write, so that the lines of hosts that are added together stay apart.
+    // Append in one write, so that lines for hosts that are added at the same time do not
+    // interleave.
     File::options().append(true).create(true).open(file)?.write_all(line.as_bytes())
 }
 

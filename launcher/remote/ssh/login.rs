@@ -1,4 +1,4 @@
-//! Proves who the user is: with ssh-agent's keys, then with key files.
+//! Authenticates a libssh2 session: with ssh-agent's keys, then with key files.
 
 use std::collections::HashMap;
 use std::env;
@@ -15,7 +15,7 @@ const REFUSED: ErrorCode = ErrorCode::Session(-18);
 const UNREADABLE: [ErrorCode; 2] = [ErrorCode::Session(-16), ErrorCode::Session(-48)];
 const PASSPHRASE_TRIES: usize = 3;
 
-/// What the user has typed for each key file. An empty answer passes over the file.
+/// The passphrases that the user has typed for each key file. An empty one skips the file.
 pub type Passphrases = HashMap<PathBuf, Vec<String>>;
 
 pub struct Refusal {
@@ -23,7 +23,7 @@ pub struct Refusal {
     tried: Vec<String>,
     /// A key file whose passphrase is still to be asked for.
     pub locked: Option<PathBuf>,
-    /// Whether ssh has a key or a method that needs no answers and that libssh2 lacks.
+    /// Whether the `ssh` command has a key or a method that libssh2 lacks and that needs no prompt.
     pub ssh_may_succeed: bool,
     pub takes_passwords: bool,
 }

@@ -1,7 +1,8 @@
-//! Reaches a host as `ssh` would: through libssh2 where that is enough, else through the command.
+//! Connects to a host as `ssh` would: through libssh2 where that is enough, else through the
+//! command.
 //!
-//! A question to the user ends the attempt that raised it, so typing never counts against the time
-//! limit. The next attempt starts with the answer.
+//! A prompt ends the attempt that raised it, so typing never counts against the host timeout. The
+//! next attempt starts with the answer.
 
 pub mod command;
 mod config;
@@ -35,9 +36,9 @@ static PROMPTS: LazyLock<Mutex<Passphrases>> = LazyLock::new(Mutex::default);
 
 /// Why libssh2 did not get to a shell.
 enum SshError {
-    /// The `ssh` command must not try after this. A changed or revoked host key is one.
+    /// The `ssh` command must not be tried after this, as after a changed or revoked host key.
     Failed(ConnectError),
-    /// What is needed that libssh2 lacks.
+    /// The host needs this feature, which libssh2 lacks.
     Unsupported(String),
     /// The configuration says to ask about this host key.
     UnknownKey(PublicKey),
@@ -83,7 +84,7 @@ pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection, C
             )));
         }
         SshError::Unsupported(_) => {}
-        // With no terminal, ssh may still have a program to ask through.
+        // Without a terminal, ssh may still prompt through `SSH_ASKPASS`.
         SshError::UnknownKey(_) if may_prompt() => {}
         SshError::UnknownKey(key) => {
             return Err(ConnectError::Final(trust::unknown(&config, &key)));
@@ -122,7 +123,7 @@ async fn open_shell(
                 confirmed = Some(key.clone());
             }
             (SshError::Refused(login::Refusal { locked: Some(file), .. }), Some(terminal)) => {
-                // Another host may have asked in the meantime.
+                // The user may have typed it for another host in the meantime.
                 if latest.get(file) == typed.get(file) {
                     ask_passphrase(terminal, file, &mut latest).await;
                 }

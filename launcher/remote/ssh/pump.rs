@@ -1,4 +1,5 @@
-//! The one owner of an open session, which moves bytes between its channel and the head.
+//! The task that owns an open libssh2 session, and copies bytes between its channel and the
+//! connection's streams.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
@@ -15,9 +16,10 @@ use crate::remote::{Connection, RemoteProcess, StderrBuffer};
 
 const BUFFER: usize = 64 << 10;
 const SMALL_BUFFER: usize = 1 << 10;
-/// Little is sent but files, and the pipe keeps whatever room it has once needed.
+/// Smaller than `BUFFER`: the head sends little except files, and a pipe never frees its memory.
 const TO_HOST: usize = 16 << 10;
-/// A read can take in the packet that a waiting write needs, and then no event announces it.
+/// A blocked write is retried after this long. A read may consume the window adjustment that it
+/// waits for, and then no event would wake it.
 const WRITE_RETRY: Duration = Duration::from_millis(10);
 
 pub fn start(socket: Socket, session: Session, channel: Channel) -> io::Result<Connection> {
@@ -36,7 +38,8 @@ pub fn start(socket: Socket, session: Session, channel: Channel) -> io::Result<C
 }
 
 struct Pump {
-    /// Dropped first, so that libssh2 cannot wait on the network while it frees the rest.
+    /// Declared first so that it is closed first, or libssh2 could block on the network while it
+    /// frees the rest.
     socket: AsyncFd<Socket>,
     session: Session,
     channel: Channel,
@@ -70,7 +73,7 @@ impl Pump {
             self.collect_stderr().await?;
             if undelivered.is_empty() {
                 let received = self.call(|it| it.read(&mut incoming)).await?;
-                // The second round collects the stderr that arrived together with the end.
+                // Loop once more after the end, to collect any stderr that arrived with it.
                 if received == Some(0) && drained {
                     return Ok(());
                 }
@@ -87,7 +90,8 @@ impl Pump {
                     head_closed = unsent.is_empty();
                 }
                 written = to_head.write(&incoming[undelivered.clone()]), if !undelivered.is_empty() => {
-                    // A head that has stopped reading may still be waiting for the agent's exit.
+                    // If the head has stopped reading, discard the data: it may still wait for the
+                    // agent's exit.
                     undelivered.start += written.unwrap_or(undelivered.len());
                 }
                 ready = self.socket.readable() => ready?.clear_ready(),
@@ -105,8 +109,8 @@ impl Pump {
         Ok(())
     }
 
-    /// `None` if the call must wait for the host. libssh2 needs the very same call repeated until a
-    /// half-sent packet is out, so this waits for that itself.
+    /// Returns `None` if the call must wait for data from the host. After a partly sent packet
+    /// libssh2 requires the same call again, so this retries that case itself.
     async fn call<T>(
         &mut self,
         mut call: impl FnMut(&mut Channel) -> io::Result<T>,
@@ -126,7 +130,7 @@ impl Pump {
     }
 }
 
-/// Sizes a buffer by the read that it has just taken, as there may be thousands of sessions.
+/// Grows or shrinks a buffer to suit its last read, since the head may have thousands of sessions.
 fn fit(buffer: &mut Vec<u8>, used: usize) {
     if used == buffer.len() {
         buffer.resize(BUFFER.min(2 * used), 0);

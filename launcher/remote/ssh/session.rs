@@ -1,4 +1,5 @@
-//! From a name to a shell on that host, through libssh2.
+//! Opens a libssh2 session to a host: resolves, connects, checks the host key, logs in and starts
+//! `sh`.
 
 use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread;
@@ -15,7 +16,7 @@ use super::trust::Trust;
 use super::{SshError, pattern, pump};
 use crate::remote::{ConnectError, Connection, deploy};
 
-/// How long one address may keep the host's other addresses waiting.
+/// How long to try one of a host's addresses before the next.
 const ADDRESS_TIMEOUT: Duration = Duration::from_secs(5);
 /// libssh2's codes for a peer that hung up: banner, send, disconnect and receive.
 const HUNG_UP: [i32; 5] = [-2, -3, -7, -13, -43];
@@ -69,7 +70,7 @@ async fn connect(config: &Config) -> Result<TcpStream, SshError> {
     }
     let mut failures: Vec<String> = Vec::new();
     for (index, address) in addresses.iter().enumerate() {
-        // TCP doubles the pauses between its tries, so the last address is tried afresh.
+        // TCP doubles the time between SYNs, so retry the last address with new connections.
         let outcome = loop {
             match timeout(ADDRESS_TIMEOUT, tokio::net::TcpStream::connect(address)).await {
                 Err(_) if index + 1 == addresses.len() => {}

@@ -1,4 +1,4 @@
-//! Questions to the user, on the terminal, so that standard input stays rank 0's.
+//! Prompts the user on /dev/tty, which leaves standard input to rank 0.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -9,7 +9,7 @@ use nix::unistd::{getpgrp, tcgetpgrp};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// Puts the terminal's modes back when dropped, also if the question is abandoned.
+/// Restores the terminal's modes when dropped, also if the prompt is abandoned.
 pub struct Terminal {
     file: AsyncFd<File>,
     modes: Termios,

@@ -1,4 +1,4 @@
-//! Whether to go on with the key that a host shows, by OpenSSH's rules.
+//! Decides by OpenSSH's rules whether to accept the key that a host presents.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -51,8 +51,8 @@ impl Trust {
         self.known.has_authority || self.without_port().has_authority
     }
 
-    /// Puts first the algorithms for which there is a key on file, as ssh does. Otherwise a host
-    /// with several keys would show one that looks changed.
+    /// Sorts first the algorithms for which a key is on file, as ssh does. Otherwise a host with
+    /// several keys could present one that looks changed.
     pub fn order(&self, algorithms: &mut [&str]) {
         algorithms.sort_by_key(|&algorithm| {
             let kind = known_hosts::kind_of_key(algorithm);
@@ -136,7 +136,7 @@ impl Trust {
         Ok(())
     }
 
-    /// On another port, ssh also accepts what is on file for the bare name.
+    /// For a port other than 22, ssh also accepts the entries for the bare name.
     fn without_port(&self) -> Known {
         if self.name.starts_with('[') && self.known.keys.is_empty() {
             Known::load(&self.files, &self.config.hostname().to_lowercase())

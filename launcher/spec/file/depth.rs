@@ -7,7 +7,8 @@ use libyaml_safer::{EventData, Parser};
 
 pub const DEEPEST: usize = 32;
 
-/// The line on which the limit is passed, if it is. Syntax errors are left for the loader to report.
+/// The line on which the limit is passed, if it is. Syntax errors are left for the loader to
+/// report.
 pub fn too_deep(text: &str) -> Option<u64> {
     let (mut input, mut parser) = (text.as_bytes(), Parser::new());
     parser.set_input_string(&mut input);

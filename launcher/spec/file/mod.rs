@@ -1,4 +1,5 @@
-//! YAML job files. Their keys are clap's flags of `rcx run`, so the two cannot drift apart.
+//! Turns a YAML job file into flags, for `arguments`. Its keys are derived from clap's flags of
+//! `rcx run`, so the two cannot drift apart.
 
 mod depth;
 #[cfg(test)]
@@ -20,7 +21,7 @@ use super::{hostlist, text};
 use crate::base::error::{Error, Result};
 
 const LARGEST_MIB: u64 = 1;
-/// What checking a key, and a host that a range stands for, take from the budget.
+/// What one key, and one host of a range, cost against the [`Budget`].
 const KEY_COST: usize = 8192;
 const HOST_COST: usize = 32;
 const SHELL_OPERATORS: [&str; 6] = ["|", "||", "&", "&&", ";", "<"];
@@ -180,14 +181,14 @@ impl Keys<'_> {
     fn path(&self, text: &str) -> PathBuf {
         match text.strip_prefix("~/").zip(std::env::home_dir()) {
             Some((rest, home)) => home.join(rest),
-            // Staging leaves off what comes before the lone dot.
+            // --stage drops what comes before "/./", so the destination stays relative.
             None => self.folder.join(".").join(text),
         }
     }
 
     fn host(&self, text: &str) -> Checked<String> {
         self.budget.spend(hostlist::check(text)? * HOST_COST)?;
-        // The comma keeps a file of the same name from standing in for it.
+        // With the comma, it cannot be taken for the name of a file.
         Ok(format!("{text},"))
     }
 
@@ -231,7 +232,7 @@ fn words(line: &str) -> Checked<Vec<String>> {
 
 /// Whether a later line, outside quotes, starts with anything but an option.
 fn has_second_command(lines: &str) -> bool {
-    // A job file's text holds no NUL, so that can stand for a line end.
+    // A job file has no NUL, so NUL can mark the line ends.
     let marked = lines.replace('\n', "\n\0 ");
     let words = shlex::split(&marked).unwrap_or_default();
     let starts = words.split(|word| word == "\0").filter_map(<[String]>::first);

@@ -11,7 +11,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 
 pub type Checked<T> = Result<T, String>;
 
-/// Bounds what aliases can make of a small file.
+/// Limits how far aliases can expand a small file.
 pub struct Budget(Cell<usize>);
 
 impl Budget {
@@ -23,7 +23,7 @@ impl Budget {
         Self(Cell::new(Self::BYTES))
     }
 
-    /// Work that is not the copying of text is charged as some bytes too.
+    /// Charges `bytes` plus a fixed cost, so that many empty values count too.
     pub fn spend(&self, bytes: usize) -> Checked<()> {
         let left = self.0.get().checked_sub(bytes + Self::BYTES_PER_VALUE);
         self.0.set(left.ok_or("the file expands to more than the limit of 8 MiB")?);
@@ -182,7 +182,7 @@ impl<'de> Visitor<'de> for Several<'_> {
         Ok(Vec::new())
     }
 
-    /// `true` and `false` are programs too.
+    /// YAML reads `command: true` as a boolean, but it names a program.
     fn visit_bool<E: de::Error>(self, value: bool) -> Result<Vec<String>, E> {
         self.visit_str(&value.to_string())
     }

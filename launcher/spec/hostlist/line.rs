@@ -18,11 +18,11 @@ pub struct HostEntry {
     pub port: Option<u16>,
     pub slots: Option<u32>,
     pub max_slots: Option<u32>,
-    /// Advice about words that mean something only to another launcher.
+    /// A warning about keys that only another launcher uses.
     pub ignored: Option<&'static str>,
 }
 
-/// Calls `found` with each entry. In a file, two names need more than a space between them.
+/// Calls `found` with each entry. In a file, a space alone does not separate two names.
 pub fn parse(
     line: &str,
     in_file: bool,
@@ -78,7 +78,7 @@ impl<'a> Words<'a> {
     }
 }
 
-/// Spreadsheets add the quotes, and web pages the invisible characters.
+/// Quotes come from spreadsheets, and the invisible characters from web pages.
 fn is_gap(it: char) -> bool {
     it.is_whitespace() || matches!(it, ',' | ';' | '"' | '\'' | '\u{feff}' | '\u{200b}')
 }
@@ -115,7 +115,7 @@ impl HostEntry {
             return Ok(entry);
         }
         entry.names = ranges::expand(name)?;
-        // Ranges add only digits, so one name speaks for all.
+        // Ranges add only digits, so checking one name checks them all.
         let first = &entry.names[0];
         let numeric = first.bytes().all(|it| it.is_ascii_digit());
         if numeric || !is_word(first, b"._-+") {

@@ -13,12 +13,12 @@ use super::{Host, MAX_HOSTS, MAX_RANKS, text};
 use crate::base::error::{Error, Result};
 use crate::base::log;
 
-/// Room for a line for every rank.
+/// Large enough for a line for each rank.
 const LARGEST_FILE_MIB: u64 = 32;
 const FILE_ENDINGS: [&str; 7] =
     [".txt", ".csv", ".hosts", ".list", "hosts", "hostfile", "nodefile"];
 
-/// Reads what a flag was given: the name of a file, or else the list itself.
+/// Reads a flag's value, which is the name of a file or else the list itself.
 pub fn from_argument(flag: &str, argument: &OsStr) -> Result<Vec<Host>> {
     match argument.to_str() {
         Some(list) if !names_file(list, Path::new(list)) => from_text(flag, list),
@@ -26,7 +26,7 @@ pub fn from_argument(flag: &str, argument: &OsStr) -> Result<Vec<Host>> {
     }
 }
 
-/// Whether `argument`, which would be found at `path`, is meant as a file, be it there or not.
+/// Whether `argument`, which resolves to `path`, is meant as a file, even if none exists.
 pub fn names_file(argument: &str, path: &Path) -> bool {
     path.metadata().is_ok_and(|it| !it.is_dir())
         || (argument.contains('/') && !argument.contains("ssh://"))
@@ -45,8 +45,8 @@ pub fn from_text(label: &str, list: &str) -> Result<Vec<Host>> {
     parse(label, list, false)
 }
 
-/// Looks for mistakes in one line, for a caller that knows better where it came from.
-/// Returns how many names it stands for.
+/// Checks one line of a job file's hosts, and returns how many names it stands for. The caller adds
+/// the location to the error.
 pub fn check(line: &str) -> std::result::Result<usize, String> {
     let (mut list, mut names) = (List::default(), 0);
     line::parse(line, false, |entry| {
@@ -86,10 +86,11 @@ fn parse(label: &str, text: &str, in_file: bool) -> Result<Vec<Host>> {
 #[derive(Default)]
 struct List {
     hosts: Vec<Host>,
-    /// For each host, how often it came without a count.
+    /// For each host, how often it was listed without a count.
     bare: Vec<u32>,
     index: HashMap<(String, Option<u16>), usize>,
-    /// Every mention counts at least one, which bounds the work that a list can cause.
+    /// The slots so far. Every entry counts at least one, which bounds the work that a list can
+    /// cause.
     slots: u64,
     ignored: Option<&'static str>,
 }
@@ -158,7 +159,7 @@ fn too_many_hosts() -> String {
     format!("the list has more than the limit of {MAX_HOSTS} hosts")
 }
 
-/// Quotes the start of a word, with anything that a terminal would act on escaped.
+/// Quotes the start of a word for an error message, with control characters escaped.
 fn shown(word: &str) -> String {
     format!("{:?}", word.chars().take(60).collect::<String>())
 }

@@ -1,3 +1,5 @@
+//! Host lists in every launcher's spelling, and the mistakes that are refused.
+
 use super::*;
 
 fn summary(hosts: &[Host]) -> String {

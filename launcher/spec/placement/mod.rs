@@ -1,4 +1,4 @@
-//! Which host, GPU and cores each rank gets.
+//! Assigns each rank its host, GPU and cores, once the head has the hosts' topologies.
 
 #[cfg(test)]
 mod tests;
@@ -32,7 +32,7 @@ pub struct RankPlace {
     pub visible_gpus: Vec<usize>,
 }
 
-/// How many hosts from the front of the list may get a rank, as far as the list alone tells.
+/// How many hosts from the front of the list may get a rank, judged without their topologies.
 pub(super) fn hosts_needed(job: &Job) -> Result<usize> {
     let hosts = &job.hosts;
     if let Some(each) = job.per_host
@@ -120,7 +120,7 @@ pub(super) fn check_size(ranks: u64) -> Result<u32> {
     })
 }
 
-/// Returns the ranks that found no room.
+/// Fills each host before the next, and returns the number of ranks that found no slot.
 fn fill_in_order(counts: &mut [u32], limits: &[u32], mut ranks: u32) -> u32 {
     for (count, &limit) in counts.iter_mut().zip(limits) {
         *count = limit.min(ranks);
@@ -129,7 +129,7 @@ fn fill_in_order(counts: &mut [u32], limits: &[u32], mut ranks: u32) -> u32 {
     ranks
 }
 
-/// Deals ranks in turn to the hosts that have room, and returns those that found none.
+/// Assigns ranks round-robin to the hosts that have room, and returns the number that found none.
 fn spread(counts: &mut [u32], limits: &[u32], mut ranks: u32) -> u32 {
     let mut open: Vec<usize> = (0..counts.len()).collect();
     while ranks > 0 && !open.is_empty() {

@@ -1,3 +1,5 @@
+//! Placement of ranks on hosts, GPUs and cores, from flags and a fake topology.
+
 use clap::Parser;
 use rcx_runtime::topology::{BusId, Core, Gpu, Vendor};
 

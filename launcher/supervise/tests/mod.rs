@@ -1,5 +1,5 @@
-//! Plays jobs against the supervisor, on a made-up clock. The snapshots are the reports that users
-//! read; `INSTA_UPDATE=always cargo test` writes them anew.
+//! Simulates jobs against the supervisor, on a fake clock. The snapshots are the reports that users
+//! read; `INSTA_UPDATE=always cargo test` rewrites them.
 
 mod deadlocks;
 mod endings;

@@ -1,4 +1,4 @@
-//! Waits that last.
+//! Stalls: when they get a warning, and when they end the job.
 
 use super::*;
 

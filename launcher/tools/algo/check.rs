@@ -1,4 +1,4 @@
-//! `rcx algo check`: a verdict for every file, however many are bad.
+//! `rcx algo check`: verifies each file, and goes on after a bad one.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -39,7 +39,7 @@ fn check_directory(path: &Path) -> Result<bool> {
     for name in &names {
         all_correct &= check_file(&path.join(name))?;
     }
-    // Loading checks the index, but would only repeat the complaint about a bad file.
+    // Loading the directory checks its index, but would only repeat the error of a bad file.
     if !all_correct {
         return Ok(false);
     }

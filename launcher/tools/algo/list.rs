@@ -1,4 +1,4 @@
-//! `rcx algo list`: what there is to choose from.
+//! `rcx algo list`: prints the built-in algorithms, or the files and rules of a directory.
 
 use std::path::{Path, PathBuf};
 
@@ -21,7 +21,7 @@ pub fn main(args: Args) -> Result<()> {
     }
 }
 
-/// What is on disk comes before what is bundled.
+/// Opens a directory on disk, or else the bundled one of that name.
 pub fn open(path: &Path) -> Result<AlgoSet> {
     let name = path.strip_prefix("bundled").unwrap_or(path).to_string_lossy();
     match bundled::directory(&name).filter(|_| !path.exists()) {

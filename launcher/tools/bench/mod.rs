@@ -1,4 +1,5 @@
-//! The ranks' side of `rcx bench`: checked timings of one collective at a series of sizes.
+//! The ranks' side of `rcx bench`: times one collective at a series of sizes through `workload`,
+//! and checks its results.
 
 mod report;
 pub mod sizes;
@@ -55,7 +56,7 @@ impl Series {
         let mut workload = Workload::new(world, location, self.case, count)?;
         let mut wrong = workload.check(world)?;
         let timing = timing::measure(world, &workload, self.batch_seconds)?;
-        // Calls that follow each other closely can go wrong where a lone one does not.
+        // Check again, since back-to-back calls can go wrong where a single one does not.
         if !self.case.in_place {
             wrong = wrong.max(workload.wrong_elements(world)?);
         }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::workload::Case;
 use crate::workload::timing::Timing;
 
-/// Raised only when a field is removed or changes its meaning.
+/// The JSON's version, which is raised only when a field is removed or changes its meaning.
 const VERSION: u32 = 1;
 
 #[derive(Serialize)]
@@ -41,7 +41,7 @@ struct Row {
     wrong: u64,
 }
 
-/// One size's findings.
+/// The result for one size.
 pub struct Measured {
     pub bytes: usize,
     pub count: usize,

@@ -1,4 +1,4 @@
-//! The sizes to measure.
+//! The flags that choose the sizes for `rcx bench` and `rcx tune`.
 
 use crate::base::error::{Error, Result};
 

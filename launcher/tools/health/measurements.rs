@@ -25,13 +25,13 @@ pub struct Measurements {
 #[derive(Clone, Debug, Default)]
 pub struct HostRecord {
     pub host: Host,
-    /// By the user. It then counts for nothing.
+    /// The user has excluded it on the live screen, so its measurements are ignored.
     pub is_excluded: bool,
     /// Why it was not reached, or was lost: the cause, and on another line the remedy.
     pub loss: Option<String>,
     pub info: Option<HostInfo>,
     pub reached_after: Duration,
-    /// Why peers cannot call it.
+    /// Why its listener for link tests did not open.
     pub listener_fault: Option<String>,
     pub clock: Option<Skew>,
     pub stresses: Vec<Stress>,
@@ -52,7 +52,7 @@ pub struct Skew {
 /// One direction of a link.
 #[derive(Clone, Debug, Default)]
 pub struct Direction {
-    /// Of calls that the sender made, once confirmed.
+    /// The confirmed fault of connections that the sender opened.
     pub fault: Option<Fault>,
     pub timings: Vec<Timing>,
 }
@@ -71,12 +71,12 @@ impl Measurements {
         Self { hosts: hosts.into_iter().map(record).collect(), ..Self::default() }
     }
 
-    /// The hosts whose measurements count.
+    /// The hosts that have answered and are neither lost nor excluded.
     pub fn present(&self) -> impl Iterator<Item = (usize, &HostRecord)> + Clone {
         self.hosts.iter().enumerate().filter(|(_, record)| record.is_present())
     }
 
-    /// The directions between such hosts.
+    /// The directions between present hosts.
     pub fn present_directions(&self) -> impl Iterator<Item = ((usize, usize), &Direction)> + Clone {
         let directions = self.directions.iter().map(|(&ends, direction)| (ends, direction));
         directions
@@ -93,7 +93,7 @@ impl HostRecord {
         self.inventory.as_ref()?.as_ref().ok()
     }
 
-    /// The one that its links used, or else the likeliest.
+    /// The interface that its link tests used, or else its preferred one.
     pub fn interface(&self) -> Option<&crate::protocol::readings::Interface> {
         let all = &self.info.as_ref()?.interfaces;
         all.iter()

@@ -1,7 +1,8 @@
-//! `rcx health`: finds the bad host or link before a job does.
+//! `rcx health`: finds a bad host or link before a job does.
 //!
-//! The scheduler gives requests to a check runner in each host's agent, and keeps the answers in the
-//! measurements. The verdict is drawn from that, for the reports, the live screen and `--preflight`.
+//! The scheduler sends requests to the check runner in each host's agent, and collects the results
+//! as `Measurements`. The verdict is a pure function of those, which the reports, the live screen
+//! and `--preflight` render.
 
 mod measurements;
 mod pairs;

@@ -1,4 +1,4 @@
-//! Which pairs of hosts are tested.
+//! Chooses the pairs of hosts whose links the scheduler tests.
 
 use std::collections::BTreeSet;
 
@@ -7,10 +7,10 @@ pub fn all_pairs_limit(is_deep: bool) -> usize {
     if is_deep { 128 } else { 32 }
 }
 
-/// A host's peers lie these numbers of places before and after it in the list, which is a ring.
+/// The distances at which a host's peers lie before and after it, with the host list as a ring.
 ///
-/// The distances grow by a constant factor, so each host meets both its neighbours, which a ring
-/// algorithm uses, and hosts that are behind other switches.
+/// They grow by a constant factor, so each host is tested with both its neighbours, which a ring
+/// algorithm uses, and with hosts behind other switches.
 pub fn distances(hosts: usize, limit: usize) -> BTreeSet<usize> {
     let farthest = hosts / 2;
     if hosts <= limit {

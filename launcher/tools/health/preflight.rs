@@ -9,11 +9,12 @@ use crate::base::error::{Error, Result};
 use crate::base::{format, log};
 use crate::spec::{Gpus, Host, Job, Timeout};
 
-/// Some spares may be bad too, and each round may cost a whole time limit.
+/// Each round checks this many more spares than it needs, since some may be bad too and a round may
+/// take a whole host timeout.
 const EXTRA_SPARES: usize = 2;
 
-/// Afterwards the job's hosts have passed together, and no spare is known to be bad.
-/// `host_timeout` is the flag's value, if the user gave it.
+/// Checks the hosts in rounds until all have passed together. `host_timeout` is the flag's value,
+/// if the user gave it.
 pub fn preflight(
     job: &mut Job,
     network: &SocketConfig,
@@ -27,7 +28,7 @@ pub fn preflight(
         checks_gpus: job.gpus != Gpus::None,
         ..HealthOptions::new(remote, network.clone())
     };
-    // A place is empty while its host is known to be bad and no spare has passed.
+    // An entry is `None` while its host has failed and no spare has passed.
     let mut places: Vec<Option<Host>> = job.hosts.iter().cloned().map(Some).collect();
     let mut spares: Vec<Host> = Vec::new();
     let mut told = Vec::new();
@@ -75,7 +76,7 @@ pub fn preflight(
     }
 }
 
-/// Says each problem once, however many rounds find it.
+/// Prints each problem once, however many rounds find it.
 fn tell(verdict: &Verdict, told: &mut Vec<(String, Status)>) {
     let mut problems = text::problems(verdict);
     problems.retain(|it| !told.contains(&(it.subject.clone(), it.finding.status)));

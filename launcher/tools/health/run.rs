@@ -1,4 +1,5 @@
-//! One check from start to end: the scheduler's requests and the hosts' answers, over their connections.
+//! Runs one health check: sends the scheduler's requests through the agent pool, and feeds it the
+//! results.
 
 use std::env;
 use std::ffi::OsString;
@@ -17,12 +18,12 @@ use crate::remote;
 use crate::remote::pool::{AgentEvent, AgentPool};
 use crate::spec::{Host, RemoteOptions};
 
-/// How a check is made.
+/// The options of one health check.
 #[derive(Clone)]
 pub struct HealthOptions {
     pub remote: RemoteOptions,
     pub network: SocketConfig,
-    /// Beyond what ranks inherit anyway.
+    /// The `-x` variables of the job that is being checked.
     pub env: Vec<(OsString, OsString)>,
     pub wdir: PathBuf,
     pub is_deep: bool,
@@ -39,7 +40,7 @@ pub struct Run {
 }
 
 impl HealthOptions {
-    /// Shorter than a job's, since the answer is wanted now and a miss costs little.
+    /// Shorter than a job's, since the user is waiting and a false alarm costs little.
     pub const HOST_TIMEOUT: Duration = Duration::from_secs(8);
     /// Starting a driver with many GPUs, and compiling the kernel for them, can take this long.
     pub const GPU_TIMEOUT: Duration = Duration::from_secs(30);
@@ -51,7 +52,7 @@ impl HealthOptions {
             let (_, value) = environment.iter().rfind(|(key, _)| key == name)?;
             Some(value.to_str()?.trim().to_owned()).filter(|it| !it.is_empty())
         };
-        // As the ranks of a job would read them.
+        // Resolve the interface and ports as the ranks of a job would.
         let SocketConfig { interface, ports } = self.network.clone();
         let network = SocketConfig {
             interface: interface.or(inherited("RCX_IFACE")).or(inherited("NCCL_SOCKET_IFNAME")),
@@ -75,7 +76,7 @@ impl HealthOptions {
     }
 }
 
-/// Checks the hosts, to the end.
+/// Runs a whole check.
 pub fn check(hosts: &[Host], options: &HealthOptions) -> Result<Measurements> {
     remote::block_on(async {
         let mut run =
@@ -114,7 +115,7 @@ impl Run {
         self.start.elapsed()
     }
 
-    /// Takes in one answer. Dropping the future loses nothing.
+    /// Waits for one event from an agent and handles it. It is cancel-safe.
     pub async fn step(&mut self) {
         let (agent, event) = self.agents.next().await;
         let host = self.hosts[agent];

@@ -1,8 +1,9 @@
-//! Decides what is measured when. It turns answers into requests, and has no I/O of its own.
+//! Decides what `rcx health` measures when. It turns results into further requests, and has no I/O
+//! of its own.
 //!
-//! A host joins in as soon as it answers, so the wait for a dead host, the wait for a broken link
-//! and the timing of sound links all overlap. Contacts run all at once. Timings run between
-//! disjoint pairs: a host is in at most one at any moment.
+//! A host joins as soon as it answers, so the timeouts of dead hosts and broken links overlap with
+//! the timing of healthy ones. Contact tests all run at once. Timings run between disjoint pairs,
+//! so a host is in at most one at any moment.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -16,12 +17,12 @@ use crate::protocol::IdBytes;
 use crate::protocol::checks::{CheckRequest, CheckResult, LinkTest};
 use crate::protocol::readings::{Fault, Reduced, Timing};
 
-/// For a call, and for the second one that confirms a fault. Each outlasts a lost SYN.
+/// The timeouts of a link test, and of the retry that confirms a fault. Each outlasts a lost SYN.
 const CONTACT_TIMEOUTS: [Duration; 2] = [Duration::from_millis(3500), Duration::from_millis(4000)];
 const WINDOW: Duration = Duration::from_millis(25);
 const DEEP_WINDOW: Duration = Duration::from_millis(250);
-/// A host's suspect links share this in each round: many confirm each other, and a lone one needs
-/// long enough to rule out noise.
+/// The time that one host's suspect links share in each round. Many slow links confirm each other,
+/// whereas a single one needs a long timing to rule out noise.
 const RETEST_BUDGET: Duration = Duration::from_millis(500);
 const CLOCK_SAMPLES: u32 = 3;
 
@@ -32,14 +33,14 @@ pub struct Scheduler {
     /// The hosts that take part, in the order in which they are paired.
     ring: Vec<usize>,
     distances: BTreeSet<usize>,
-    /// By caller and peer.
+    /// By connecting host and peer.
     contacts: HashMap<(usize, usize), ContactState>,
     /// Timings that are queued or running.
     timings: usize,
     has_new_timings: bool,
     /// Requests without an answer, on all hosts.
     unanswered: usize,
-    /// The allreduce's hosts, once it has begun.
+    /// The hosts of the final allreduce, once it has begun.
     ranks: Option<Vec<usize>>,
     requests: Vec<(usize, CheckRequest)>,
 }
@@ -50,13 +51,13 @@ struct Progress {
     listener: Option<IdBytes>,
     clock_samples: u32,
     clock_asked: Option<SystemTime>,
-    /// Its own checks no longer disturb its links.
+    /// Its stress test is over, so that cannot disturb the timing of its links.
     is_ready: bool,
     peers: BTreeSet<usize>,
-    /// What it is to receive.
+    /// The timings in which it is to be the receiver.
     queue: VecDeque<Wanted>,
     partner: Option<usize>,
-    /// What it is receiving.
+    /// The timing in which it is the receiver now.
     receiving: Option<Wanted>,
 }
 
@@ -70,7 +71,7 @@ struct Wanted {
 #[derive(Default)]
 struct ContactState {
     has_contact: bool,
-    /// In a row.
+    /// The number of consecutive failures.
     failures: usize,
 }
 
@@ -183,7 +184,8 @@ impl Scheduler {
         self.request(host, CheckRequest::Clock);
     }
 
-    /// The host read its clock at some moment between the question and the answer.
+    /// Estimates the host's clock skew. It read its clock at some moment between the request and
+    /// the result.
     fn read_clock(&mut self, host: usize, theirs: SystemTime, now: SystemTime) {
         let ahead_of = |ours| match theirs.duration_since(ours) {
             Ok(ahead) => ahead.as_secs_f64(),
@@ -211,7 +213,8 @@ impl Scheduler {
         self.request(host, CheckRequest::GpuTest { gpu, shown });
     }
 
-    /// Has the host call each of its peers that is ready, and be called by it.
+    /// Starts contact tests in both directions between the host and each of its peers that is
+    /// ready.
     fn start_contacts(&mut self, host: usize) {
         if self.hosts[host].is_ready || self.hosts[host].listener.is_none() {
             return;
@@ -240,14 +243,15 @@ impl Scheduler {
         }
     }
 
-    /// Returns whether the call is to be made again. Wrong data needs no confirmation.
+    /// Records a failed test, and returns whether to repeat it. Corrupted data needs no
+    /// confirmation.
     fn note_fault(&mut self, caller: usize, peer: usize, fault: Fault) -> bool {
         let failures = &mut self.contacts.entry((caller, peer)).or_default().failures;
         *failures += 1;
         let is_certain = fault == Fault::Corrupted || *failures >= CONTACT_TIMEOUTS.len();
         if is_certain {
             self.measurements.directions.entry((caller, peer)).or_default().fault = Some(fault);
-            // If the peer has died, the verdict must wait for that to show.
+            // Ping the peer. If it has died, the verdict must wait until it is reported lost.
             self.request(peer, CheckRequest::Clock);
         }
         !is_certain
@@ -366,7 +370,8 @@ impl Scheduler {
         suspects.into_iter().for_each(|((_, receiver), _)| self.pair_up(receiver));
     }
 
-    /// One GPU of a host at a time, since neighbours may share their way to it.
+    /// Repeats the tests that looked slow, on one GPU of a host at a time since GPUs may share a
+    /// PCIe switch.
     fn test_suspect_hosts(&mut self) {
         let baseline = Baseline::of(&self.measurements);
         let suspects = self.measurements.present().map(|(host, record)| {

@@ -1,4 +1,4 @@
-//! Hosts' topologies: how they are shown, and the algorithm directory that a job on them gets.
+//! Renders hosts' topologies for `rcx topo`, as a drawing or as JSON.
 
 mod drawing;
 mod json;

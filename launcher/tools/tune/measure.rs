@@ -1,4 +1,5 @@
-//! The ranks' side. Candidates take turns, so that a disturbance hits them all alike.
+//! The ranks' side of `rcx tune`: times each candidate algorithm. Candidates take turns, so that a
+//! disturbance affects them all alike.
 //!
 //! Every time is the slowest rank's and is known to all, so all ranks take the same decisions.
 
@@ -147,7 +148,7 @@ impl TuneConfig {
         }
         let is_short = |calls: u64| batch(world, workload, calls).map(|it| it < self.batch_seconds);
         let mut calls_per_batch: u64 = 1;
-        // Asked twice, or one preemption would leave the batch too short to time.
+        // Measure twice, or one preemption would leave the batch too short to time.
         while is_short(calls_per_batch)? || is_short(calls_per_batch)? {
             calls_per_batch *= 2;
         }

@@ -40,7 +40,7 @@ pub struct Measurement {
     #[serde(with = "by_name")]
     collective: Collective,
     bytes: u64,
-    /// The first is for the algorithm that the call gets at present.
+    /// The first is the algorithm that is selected at present.
     times: Vec<Time>,
     pub is_noisy: bool,
 }
@@ -60,7 +60,7 @@ impl Measurement {
         self.times.iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap_or(self.selected())
     }
 
-    /// How many times as long as the best the selected algorithm takes.
+    /// The selected algorithm's time divided by the best one's.
     pub fn slowdown(&self) -> f64 {
         self.selected().seconds / self.best().seconds
     }

@@ -1,4 +1,4 @@
-//! What the user sees: a row for each measurement under a progress bar, or JSON at the end.
+//! What `rcx tune` prints: a row for each measurement under a progress bar, or JSON at the end.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -95,7 +95,7 @@ impl Report {
     }
 }
 
-/// A reader that has seen enough must not cost the user the measurements.
+/// Ignores errors, so that a closed pipe does not lose the measurements.
 fn print(line: impl std::fmt::Display) {
     let _ = writeln!(io::stdout(), "{line}");
 }

@@ -6,8 +6,8 @@ use rcx_algorithms::{Basis, Choice, Memory, Rule};
 
 use super::{Measurement, Time};
 
-/// The winner of the size before keeps its place if it is this close to the best, so that noise
-/// does not cut a range to pieces.
+/// The previous size's winner stays if it is within this factor of the best, so that noise does not
+/// fragment a range.
 const TIE: f64 = 1.03;
 
 /// `measurements` are grouped by collective, with ascending sizes.
@@ -19,7 +19,8 @@ pub fn from_measurements(measurements: &[Measurement], ranks: u32, memory: Memor
             Rule { collective, ranks, memory, bytes, choice, basis: Basis::Measured }
         };
         let mut first: Vec<Rule> = winners(series, |_| true).into_iter().map(rule).collect();
-        // A file serves only some counts and roots, so the best built-in stands behind it.
+        // A file serves only some counts and roots, so add the best built-in algorithm as its
+        // fallback.
         let is_file = |choice: &Choice| matches!(choice, Choice::File(_));
         if first.iter().any(|rule| is_file(&rule.choice)) {
             first.extend(winners(series, |it| !is_file(it)).into_iter().map(rule));

@@ -1,4 +1,4 @@
-//! The directory that tuning writes.
+//! Writes the algorithm directory that `rcx tune` saves and that later jobs load.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 use super::rules;
 use crate::base::error::{Error, Result};
 
-/// Marks the files that tuning copied, and so may remove again.
+/// The prefix of the files that tuning copied, and so may remove again.
 fn copy_prefix(contents: &[u8]) -> String {
     let digits: String = format!("{:x}", Sha256::digest(contents));
     format!("tuned-{digits:.8}-")
@@ -24,7 +24,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Finds out before measuring whether the result can be kept.
+    /// Checks before measuring that the result can be saved.
     pub fn open(path: PathBuf) -> Result<Self> {
         let store: Self = Self { path };
         let probe =
@@ -84,7 +84,8 @@ impl Store {
         Ok(directory.index().rules.clone())
     }
 
-    /// Returns the name that it got, which no other content has.
+    /// Copies a file into the directory, and returns its name there, which is unique to its
+    /// contents.
     fn add_copy(&self, name: &str, contents: &[u8]) -> Result<String> {
         if fs::read(self.path.join(name)).is_ok_and(|present| present == contents) {
             return Ok(name.to_owned());
@@ -93,7 +94,7 @@ impl Store {
         self.write(&name, contents).map(|()| name)
     }
 
-    /// A job that starts meanwhile sees the old file or the new one.
+    /// Replaces a file atomically, since a job may start meanwhile.
     fn write(&self, name: &str, contents: &[u8]) -> Result<()> {
         let replace = || -> io::Result<()> {
             let mut builder = tempfile::Builder::new();

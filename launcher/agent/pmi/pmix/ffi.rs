@@ -1,4 +1,4 @@
-//! The part of libpmix's server interface that rcx uses.
+//! Bindings to the part of libpmix's server interface that rcx uses, loaded at run time.
 
 use std::any::Any;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -13,7 +13,7 @@ pub type Release = unsafe extern "C" fn(context: *mut c_void);
 pub type Gathered =
     unsafe extern "C" fn(c_int, *const u8, usize, *mut c_void, Release, *mut c_void);
 
-/// `pmix_server_module_t`. What is `None` is reported to clients as not supported.
+/// `pmix_server_module_t`. libpmix reports a `None` callback to clients as not supported.
 #[repr(C)]
 pub struct Module {
     pub client_connected:
@@ -40,7 +40,7 @@ pub struct Module {
         Gathered,
         *mut c_void,
     ) -> c_int,
-    /// With room for those that later versions add.
+    /// The remaining callbacks, with room for those that later versions add.
     pub others: [Option<extern "C" fn()>; 60],
 }
 

@@ -1,4 +1,5 @@
-//! A PMIx server. PMIx fixes an interface but no wire format, so this loads a libpmix to do the talking.
+//! A PMIx server for this host's ranks. PMIx defines an API but no wire format, so this loads the
+//! MPI's libpmix, which talks to the ranks.
 
 mod ffi;
 mod requests;
@@ -72,7 +73,8 @@ impl Pmix {
             let (client, user, group) =
                 (Process::new(&server.name, rank), geteuid().as_raw(), getegid().as_raw());
             wait_for("PMIx_server_register_client", |done, context| {
-                // SAFETY: `client` outlives the wait for the callback.
+                // SAFETY: `client` outlives the wait for the callback, and the server object may be
+                // null.
                 unsafe {
                     (server.api.register_client)(
                         &client,
@@ -124,7 +126,7 @@ impl Pmix {
     /// The variables through which a rank finds the server.
     pub fn variables(&self, rank: u32) -> io::Result<Vec<(String, String)>> {
         let mut list: *mut *mut c_char = ptr::null_mut();
-        // SAFETY: a null list is an empty one, which the call extends.
+        // SAFETY: `list` is valid for writes, and the call accepts a null list as an empty one.
         let status =
             unsafe { (self.api.client_variables)(&Process::new(&self.name, rank), &mut list) };
         check("PMIx_server_setup_fork", status)?;
@@ -174,7 +176,7 @@ fn check(call: &str, status: c_int) -> io::Result<()> {
 /// Makes a call that ends with a callback, and waits for that.
 fn wait_for(name: &str, call: impl FnOnce(Done, *mut c_void) -> c_int) -> io::Result<()> {
     unsafe extern "C" fn done(status: c_int, sender: *mut c_void) {
-        // SAFETY: this is the box from below, which libpmix returns once.
+        // SAFETY: `sender` is the box that `wait_for` leaked, and libpmix calls back only once.
         let _ = unsafe { Box::from_raw(sender.cast::<Sender<c_int>>()) }.send(status);
     }
     let (sender, result) = mpsc::channel::<c_int>();
@@ -184,25 +186,26 @@ fn wait_for(name: &str, call: impl FnOnce(Done, *mut c_void) -> c_int) -> io::Re
     }
 }
 
-/// A list in the form that this libpmix reads back.
+/// Encodes a list of nodes or ranks in the form that this libpmix expects.
 fn encode(
     generate: unsafe extern "C" fn(*const c_char, *mut *mut c_char) -> c_int,
     list: &str,
 ) -> io::Result<String> {
     let mut encoded: *mut c_char = ptr::null_mut();
     let input = CString::new(list)?;
-    // SAFETY: the input is a C string, and the output is a place for one.
+    // SAFETY: `input` is NUL-terminated, and `encoded` is valid for writes.
     check("encoding the layout", unsafe { generate(input.as_ptr(), &mut encoded) })?;
     // SAFETY: the call succeeded, so this is a string that is ours to free.
     let encoded = unsafe { take_string(encoded) };
-    // A compressed list is no string. Every version that compresses also reads a plain one.
+    // A compressed list is binary, so it cannot be passed as a string. Every version that
+    // compresses also reads the raw form.
     Ok(if encoded.starts_with("blob:") { format!("raw:{list}") } else { encoded })
 }
 
 /// # Safety
 /// `string` comes from `malloc`, ends with a zero and is not used again.
 unsafe fn take_string(string: *mut c_char) -> String {
-    // SAFETY: as the caller promises.
+    // SAFETY: `string` is NUL-terminated and from `malloc`, and is copied before it is freed.
     unsafe {
         let text = CStr::from_ptr(string).to_string_lossy().into_owned();
         libc::free(string.cast());

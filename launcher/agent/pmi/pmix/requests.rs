@@ -1,4 +1,5 @@
-//! What libpmix asks of rcx. It calls on its own thread, so requests queue for the agent's loop.
+//! The callbacks through which libpmix reports what ranks do. They run on libpmix's thread, so they
+//! queue requests for the agent's loop.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::io::{self, Read, Write};
@@ -13,12 +14,13 @@ use crate::protocol::mpi::{Fence, ToCoordinator};
 pub static MODULE: Module =
     Module { client_connected, client_finalized, abort, fence, others: [None; 60] };
 
-/// The callbacks get no context of ours, and a process has one server.
+/// A static, since the callbacks take no context argument. A process has only one server.
 static QUEUE: OnceLock<(Sender<PmixRequest>, UnixStream)> = OnceLock::new();
 
 pub enum PmixRequest {
     Initialized(u32),
-    /// The rank waits for the answer, so the head hears of this before it hears of the exit.
+    /// A finalize or an abort. The rank waits for the reply, so the head learns of this before it
+    /// learns of the exit.
     Exiting(ToCoordinator, Reply<Option<Done>>),
     Fence(Fence, Reply<Gathered>),
 }
@@ -26,7 +28,8 @@ pub enum PmixRequest {
 /// libpmix's callback and its context. Any thread may call it, once.
 pub struct Reply<F>(F, *mut c_void);
 
-// SAFETY: the context is only handed back to libpmix, whose callbacks move to its own thread.
+// SAFETY: rcx never dereferences the context, and libpmix's callbacks may be called from any
+// thread.
 unsafe impl<F: Send> Send for Reply<F> {}
 
 pub struct RequestQueue {
@@ -55,7 +58,8 @@ impl RequestQueue {
 impl Reply<Option<Done>> {
     pub fn send(self) {
         if let Some(done) = self.0 {
-            // SAFETY: libpmix gave this callback with this context, and `self` is used up.
+            // SAFETY: libpmix gave this callback with this context, and taking `self` makes this
+            // the only call.
             unsafe { done(SUCCESS, self.1) }
         }
     }
@@ -64,7 +68,7 @@ impl Reply<Option<Done>> {
 impl Reply<Gathered> {
     pub fn send(self, data: Vec<u8>) {
         unsafe extern "C" fn release(data: *mut c_void) {
-            // SAFETY: this is the box from below, which libpmix returns once.
+            // SAFETY: `data` is the box that `send` leaked, and libpmix releases it only once.
             drop(unsafe { Box::from_raw(data.cast::<Vec<u8>>()) });
         }
         let start = if data.is_empty() { std::ptr::null() } else { data.as_ptr() };
@@ -77,7 +81,7 @@ impl Reply<Gathered> {
 fn post(request: PmixRequest) {
     if let Some((queue, wakeup_writer)) = QUEUE.get() {
         let _ = queue.send(request);
-        // A full socket rings already.
+        // If the socket is full, the agent's loop will wake anyway.
         let _ = (&*wakeup_writer).write(&[0]);
     }
 }
@@ -140,6 +144,6 @@ unsafe extern "C" fn fence(
 /// # Safety
 /// `start` is null, or points to `length` elements that outlive the slice.
 unsafe fn array<'a, T>(start: *const T, length: usize) -> &'a [T] {
-    // SAFETY: as the caller promises.
+    // SAFETY: a non-null `start` points to `length` elements that outlive `'a`.
     if start.is_null() { &[] } else { unsafe { slice::from_raw_parts(start, length) } }
 }

@@ -1,4 +1,5 @@
-//! The heat map: a row for each sender, and a column for each receiver or for several.
+//! The heat map of the screen and the HTML report: a row for each sender, and a column for one or
+//! more receivers.
 
 use crate::tools::health::verdict::{Status, Verdict};
 
@@ -8,13 +9,13 @@ pub enum Heat {
     Untested,
     Itself,
     Usual,
-    /// Under four fifths of the usual speed, which is still sound.
+    /// Below 80% of the usual speed, which is still healthy.
     Lower,
     Slow,
     Failed,
 }
 
-/// How many hosts share a column if there is room for so many columns.
+/// How many hosts share a column if there is room for `cells` columns.
 pub fn hosts_per_cell(hosts: usize, cells: usize) -> usize {
     hosts.div_ceil(cells.max(1)).max(1)
 }
@@ -38,7 +39,7 @@ pub fn row(verdict: &Verdict, host: usize, per_cell: usize) -> Vec<Heat> {
 }
 
 impl Heat {
-    /// It says as much without colour.
+    /// The character for a cell, which makes the map readable without colour.
     pub fn mark(self) -> char {
         match self {
             Self::Untested => ' ',

@@ -1,4 +1,4 @@
-//! A host list that rcx reads back as the same hosts.
+//! Renders the host list of `--write-hosts`, which rcx reads back as the same hosts.
 
 use crate::spec::Host;
 
@@ -7,7 +7,7 @@ pub fn list<'a>(hosts: impl Iterator<Item = &'a Host>) -> String {
 }
 
 fn line(host: &Host) -> String {
-    // This machine's own name can be anything, also what no list may hold.
+    // This machine's hostname may contain characters that a host list does not allow.
     let is_plain = host.name.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it));
     let mut line =
         if host.is_local() && !is_plain { "localhost".into() } else { host.name.clone() };

@@ -1,4 +1,4 @@
-//! One page to share. It has no script, and loads nothing.
+//! Renders the verdict as one HTML page for `--html`. It has no script and loads nothing.
 
 use std::time::SystemTime;
 

@@ -1,4 +1,4 @@
-//! The verdict for programs. Keys may be added; any other change raises the version.
+//! Renders the verdict for `--json`. Keys may be added; any other change raises the version.
 
 use serde_json::{Value, json};
 

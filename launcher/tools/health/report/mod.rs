@@ -1,4 +1,4 @@
-//! The forms that a verdict takes outside the live screen.
+//! Renders a verdict outside the live screen, and writes the files that the user asked for.
 
 pub mod heat;
 mod hosts;
@@ -25,7 +25,7 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    /// Finds a wrong path before any host is touched.
+    /// Checks that the paths are writable, before any host is contacted.
     pub fn check(&self) -> Result<()> {
         for (flag, path) in [("--write-hosts", &self.hosts), ("--html", &self.html)] {
             let Some(path) = path else { continue };
@@ -37,7 +37,7 @@ impl Outputs {
         Ok(())
     }
 
-    /// Returns a line about each file.
+    /// Writes the files, and returns a message about each.
     pub fn write(&self, measurements: &Measurements, verdict: &Verdict) -> Vec<Result<String>> {
         let page = self.html.iter().map(|path| {
             replace(path, &html::page(measurements, verdict))
@@ -47,7 +47,8 @@ impl Outputs {
     }
 }
 
-/// A list that cannot be vouched for is not written, since the file may be the user's only one.
+/// Writes the list only if its hosts have passed together, since it may replace the user's only
+/// list.
 pub fn write_hosts(path: &Path, measurements: &Measurements, verdict: &Verdict) -> Result<String> {
     let usable = verdict.usable();
     let was_tested = |host| {
@@ -72,7 +73,8 @@ pub fn write_hosts(path: &Path, measurements: &Measurements, verdict: &Verdict) 
     Err(Error::new(code::FAILED, format!("{} was not written, since {obstacle}", path.display())))
 }
 
-/// A new file beside the real one, and that one's path. `None` for a device or a pipe.
+/// Returns a temporary file beside the real one, and the real one's path. `None` for a device or a
+/// pipe.
 fn draft(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
     let found = fs::metadata(path).ok();
     match &found {
@@ -87,7 +89,7 @@ fn draft(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
     Ok(Some((tempfile::Builder::new().permissions(mode).tempfile_in(folder)?, real)))
 }
 
-/// All of the text, or the old file untouched.
+/// Replaces the file atomically.
 fn replace(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let Some((mut file, real)) = draft(path)? else { return fs::write(path, text) };

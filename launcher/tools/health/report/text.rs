@@ -1,4 +1,4 @@
-//! The plain report.
+//! Renders the verdict as plain text. The screen and the HTML page reuse its parts.
 
 use std::collections::HashMap;
 
@@ -6,10 +6,11 @@ use crate::base::format::{self, table};
 use crate::tools::health::measurements::Measurements;
 use crate::tools::health::verdict::{Disposition, Finding, Status, Verdict, typical};
 
-/// Of each status. JSON and the page have them all.
+/// The limit for each status. The JSON and the HTML page list all problems.
 const MOST_PROBLEMS: usize = 30;
 
-/// Something to act on. A link that is its host's fault is none.
+/// Something for the user to act on. A bad link that is blamed on its host is not listed
+/// separately.
 pub struct Problem<'a> {
     /// `host3 disk`
     pub subject: String,
@@ -18,7 +19,7 @@ pub struct Problem<'a> {
     pub likewise: Vec<&'a str>,
 }
 
-/// A single host has all its checks listed, as have any with `is_verbose`.
+/// Lists every check if there is only one host, or with `is_verbose`.
 pub fn report(measurements: &Measurements, verdict: &Verdict, is_verbose: bool) -> String {
     let header = ["host", "status", "gpus", "sends", "round trip", "trouble"].map(String::from);
     let mut text =
@@ -63,7 +64,7 @@ pub fn conclusion(measurements: &Measurements, verdict: &Verdict) -> String {
     text + &summary(measurements, verdict).join("\n") + "\n"
 }
 
-/// Failures first.
+/// All problems, failures first.
 pub fn problems(verdict: &Verdict) -> Vec<Problem<'_>> {
     let problem = |subject, finding| Problem { subject, finding, likewise: Vec::new() };
     let mut all: Vec<Problem<'_>> = Vec::new();

@@ -1,4 +1,4 @@
-//! What the user types. `console` reads keys only by blocking, which a live screen cannot do.
+//! Reads keys for the live screen without blocking, which the `console` crate cannot do.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -1,4 +1,5 @@
-//! The live screen: it shows a check as it runs, and takes keys.
+//! The live screen of `rcx health`: runs a check, draws its verdict as results arrive, and handles
+//! keys.
 
 mod keys;
 mod pages;
@@ -29,10 +30,11 @@ use crate::spec::Host;
 /// How often keys and the terminal's size are looked at.
 const TICK: Duration = Duration::from_millis(20);
 const REFRESH: Duration = Duration::from_millis(100);
-/// Judging thousands of hosts takes long, and must leave most of the time to the check.
+/// The time between refreshes is at least this many times what one takes, since judging thousands
+/// of hosts is slow.
 const WORK_PER_JUDGEMENT: u32 = 5;
 
-/// Whether someone is there to see a screen and to type.
+/// Whether rcx runs in the foreground of a capable terminal.
 pub fn is_possible() -> bool {
     io::stdin().is_terminal()
         && io::stdout().is_terminal()
@@ -111,7 +113,7 @@ impl Screen {
         }
     }
 
-    /// Returns whether to go on.
+    /// Handles keys and redraws. Returns false when the user quits.
     fn tick(&mut self) -> io::Result<bool> {
         let is_shown = self.terminal.is_shown();
         let keys = if is_shown { keys::typed()? } else { Vec::new() };
@@ -136,7 +138,7 @@ impl Screen {
         Ok(true)
     }
 
-    /// Takes over what the check has found, if it is time to. Returns whether it was.
+    /// Copies the current measurements to the screen if that is due, and returns whether it was.
     fn refresh(&mut self) -> bool {
         let start = Instant::now();
         let is_due = |run: &&Run| run.measurements().is_complete || start >= self.next_refresh;

@@ -1,4 +1,4 @@
-//! Text that fits its cells, in colour or without.
+//! Fits text into terminal cells for the live screen, with or without colour.
 
 use console::{Alignment, Style, measure_text_width, pad_str};
 
@@ -24,7 +24,7 @@ impl Paint {
         self.colour(Style::new().color256(245), text)
     }
 
-    /// Bars and the selection need no colour.
+    /// Reverse video, which works without colour too.
     pub fn bar(self, text: &str) -> String {
         Style::new().reverse().force_styling(true).apply_to(text).to_string()
     }
@@ -53,7 +53,7 @@ impl Paint {
     }
 }
 
-/// Exactly `width` cells.
+/// Pads or truncates `text` to exactly `width` cells.
 pub fn fit(text: &str, width: usize) -> String {
     let cut = if measure_text_width(text) > width && width > 0 {
         start_of(text, width - 1).to_owned() + "~"

@@ -52,7 +52,7 @@ impl State {
         }
     }
 
-    /// The user's exclusions outlast the measurements.
+    /// Shows new measurements, and keeps the user's exclusions.
     pub fn show(&mut self, mut measurements: Measurements) {
         for (new, old) in measurements.hosts.iter_mut().zip(&self.measurements.hosts) {
             new.is_excluded = old.is_excluded;
@@ -97,7 +97,8 @@ impl State {
         None
     }
 
-    /// Drawing limits the scrolling, since only it knows how long a page is.
+    /// Moves the selection or scrolls. `View` clamps the scroll position, since only it knows a
+    /// page's length.
     fn go(&mut self, lines: isize) {
         let last = self.measurements.hosts.len() - 1;
         match self.page {
@@ -144,7 +145,7 @@ impl State {
     }
 
     fn save(&mut self, name: String) {
-        // A name that is no UTF-8 survives only if it was left alone.
+        // Keep the original path unless it was edited, since it may not be valid UTF-8.
         if name != self.hosts_file.display().to_string() {
             self.hosts_file = name.into();
         }

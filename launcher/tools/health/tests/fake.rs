@@ -24,7 +24,7 @@ pub struct FakeHost {
     pub driver: &'static str,
     pub copy_speed: f64,
     pub clock_ahead: Duration,
-    /// It is lost in place of this answer.
+    /// The host is lost after this many results.
     pub results: usize,
 }
 
@@ -35,7 +35,8 @@ pub struct FakeCluster {
     pub faults: BTreeMap<(usize, usize), Fault>,
     /// By sender and receiver.
     pub speeds: BTreeMap<(usize, usize), f64>,
-    /// The first measurement of everything may be a hundred times too slow, and the first call fail.
+    /// The first measurement of everything may be a hundred times too slow, and the first call
+    /// fail.
     pub is_noisy: bool,
     pub breaks_allreduce: bool,
     /// The hosts that took part in the allreduce.

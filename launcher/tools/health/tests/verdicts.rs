@@ -1,3 +1,5 @@
+//! Faults planted in a fake cluster, and whom the verdict blames for each.
+
 use std::time::Duration;
 
 use super::fake::{FakeCluster, FakeHost, SPEED};

@@ -1,4 +1,5 @@
-//! What is usual in the cluster: the majority's settings and the medians.
+//! What is normal in the cluster, as majorities and medians. The verdict compares each host with
+//! it.
 
 use std::collections::BTreeMap;
 
@@ -9,10 +10,10 @@ use crate::base::format;
 use crate::protocol::readings::{GpuTest, HostInfo};
 use crate::tools::health::measurements::{HostRecord, Measurements};
 
-/// Among fewer, a median says nothing about which is the odd one.
+/// With fewer values than this, a median cannot show which one is the outlier.
 const FEWEST: usize = 3;
 
-/// How many have each value.
+/// Counts how often each value occurs.
 pub struct Tally<T>(BTreeMap<T, usize>);
 
 pub struct Baseline {
@@ -40,7 +41,8 @@ pub struct ModelBaseline {
 }
 
 impl Baseline {
-    /// Speeds are first measurements, so that measuring a suspect again does not move the bar.
+    /// Speeds come from first measurements only, so that retesting a suspect does not move the
+    /// baseline.
     pub fn of(measurements: &Measurements) -> Self {
         let records = || measurements.present().map(|(_, record)| record);
         let info = || records().filter_map(|it| it.info.as_ref());
@@ -75,7 +77,7 @@ impl Baseline {
         }
     }
 
-    /// Differences in which no value has a majority, so that no host is the odd one.
+    /// Warnings for the settings in which hosts differ and no value has a majority.
     pub fn splits(&self) -> impl Iterator<Item = Finding> {
         let splits = [
             ("kernel", self.kernel.split()),
@@ -110,7 +112,7 @@ impl ModelBaseline {
 }
 
 impl<T: Ord + ToString> Tally<T> {
-    /// What more than half have.
+    /// The value that more than half have.
     pub fn majority(&self) -> Option<&T> {
         let all: usize = self.0.values().sum();
         self.0.iter().find(|&(_, &count)| 2 * count > all).map(|(value, _)| value)

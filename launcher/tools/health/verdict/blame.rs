@@ -1,4 +1,4 @@
-//! Tells a bad host from a bad link.
+//! Decides for the verdict whether bad links are the fault of one of their hosts.
 
 use super::links::{Link, typical};
 use super::{Finding, Status};

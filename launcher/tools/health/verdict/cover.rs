@@ -1,14 +1,15 @@
-//! The fewest hosts to drop so that no failed link is left: a minimum vertex cover.
+//! Chooses the fewest hosts to drop so that no failed link is left, for the verdict's usable hosts.
+//! That is a minimum vertex cover.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The problem is NP-hard. After this many branches in one component the rest is chosen greedily.
 const BRANCHES: u32 = 20_000;
 
-/// A set of the hosts of one component, by their places in it.
+/// A bit set of the hosts of one connected component.
 type Set = u128;
 
-/// Among equally few, it rather keeps hosts that are `flawless`, and then early ones.
+/// Among covers of equal size, prefers to keep `flawless` hosts, and then those early in the list.
 pub fn fewest(links: &[[usize; 2]], flawless: impl Fn(usize) -> bool) -> BTreeSet<usize> {
     let mut peers: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
     for &[first, second] in links {
@@ -54,7 +55,7 @@ struct Search {
 }
 
 impl Search {
-    /// The best subset without a failed link inside it.
+    /// The best subset of `among` that has no failed link inside it.
     fn most(&mut self, among: Set) -> Set {
         let near = |host: usize| self.peers[host] & among;
         // Keeping a host with at most one failed link is never worse than keeping its peer.

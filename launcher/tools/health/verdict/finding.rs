@@ -13,11 +13,11 @@ pub enum Status {
     Ok,
     /// A job will run, but perhaps worse.
     Warn,
-    /// A job would fail, hang or crawl.
+    /// A job would fail, hang or run very slowly.
     Fail,
 }
 
-/// Its texts are safe to print.
+/// Its texts have been escaped for the terminal.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     pub check: &'static str,
@@ -44,7 +44,7 @@ impl Finding {
         }
     }
 
-    /// Does nothing if it is already as bad.
+    /// Worsens the status. Does nothing if it is already as bad.
     pub fn raise(&mut self, status: Status, reason: impl Display, remedy: impl Display) {
         if status > self.status {
             self.status = status;

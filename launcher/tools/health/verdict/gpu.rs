@@ -1,4 +1,4 @@
-//! Judges a host's GPUs.
+//! Judges a host's GPUs against the baseline.
 
 use rcx_runtime::topology::{Gpu, GpuProcess, Lanes, MemoryErrors, Throttling, Vendor};
 
@@ -49,7 +49,7 @@ fn count(record: &HostRecord, inventory: &Inventory, baseline: &Baseline) -> Fin
     let usual_model = baseline.gpu_model.majority();
     let is_other_kind = usual_model.is_some_and(|usual| models.iter().any(|it| it != usual));
     let usual = *baseline.gpu_count.majority().unwrap_or(&gpus.len());
-    // A host list that gives it no more slots than it has GPUs shows that the user knows.
+    // If the host list gives it no more slots than it has GPUs, the user knows the count.
     let is_expected = record.host.slots.is_some_and(|slots| slots as usize <= gpus.len());
     let apart = "A job runs at the pace of its slowest rank; give such hosts a list of their own.";
     Finding::new("gpus", value)
@@ -133,7 +133,7 @@ fn throttling(check: &'static str, state: &Throttling) -> Finding {
     )
 }
 
-/// A PCIe card without its bridge has all links down, and may well be meant to.
+/// Judges NVLink or xGMI. A PCIe card without a bridge has all links down, which may be intended.
 fn links(
     check: &'static str,
     Lanes { up, all }: Lanes,
@@ -150,7 +150,8 @@ fn links(
     })
 }
 
-/// The best rate of each way, and the first way that is far below its median, with that median.
+/// The best rate in each direction, and the first direction that is far below its median, with that
+/// median.
 fn copy_speeds(
     gpu_tests: &[GpuTest],
     baseline: Option<&ModelBaseline>,
@@ -166,7 +167,7 @@ fn copy_speeds(
 pub fn suspect_gpu(record: &HostRecord, baseline: &Baseline) -> Option<usize> {
     let gpus = &record.gpus()?.topology.gpus;
     let mut suspects = record.gpu_tests.iter().filter(|&(&index, gpu_tests)| {
-        // Trying a GPU that hangs again would only cost the time limit again.
+        // Do not retest a GPU that hung, which would only cost the timeout again.
         gpu_tests.len() < MEASUREMENTS
             && gpu_tests
                 .iter()

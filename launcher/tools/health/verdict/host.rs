@@ -1,4 +1,4 @@
-//! Judges a host by itself and beside the others, leaving out its GPUs and links.
+//! Judges a host by fixed limits and against the baseline, apart from its GPUs and links.
 
 use std::time::Duration;
 
@@ -47,7 +47,8 @@ pub fn findings(record: &HostRecord, baseline: &Baseline) -> Vec<Finding> {
     all
 }
 
-/// The launcher's messages name the host and the cause, and mostly end with a line of remedy.
+/// Splits a connection error into a reason and a remedy. Such errors name the host and the cause,
+/// and most end with a line of remedy.
 fn lost(record: &HostRecord, message: &str) -> Finding {
     let cause = message.split_once(&format!("{}: ", record.host)).map_or(message, |(_, it)| it);
     let (cause, printed) = cause.split_once("\nIt printed:").unwrap_or((cause, ""));
@@ -60,7 +61,8 @@ fn lost(record: &HostRecord, message: &str) -> Finding {
     Finding::new("reach", value).fail_if(true, words.join(" "), remedy)
 }
 
-/// Beside the other hosts where there are enough, since the head may be a laptop.
+/// Compares with the other hosts if there are enough, since the head may be a laptop with a poor
+/// clock.
 fn clock(skew: Skew, baseline: &Baseline) -> Finding {
     let seconds = skew.seconds - baseline.clock.unwrap_or(0.0);
     let amount = format::time(Duration::from_secs_f64(seconds.abs()));
@@ -102,7 +104,7 @@ fn disk(disk: &Disk) -> Finding {
         return Finding::new("disk", &disk.path).fail_if(true, reason, remedy);
     };
     let remedy = "Delete files there, or logs and checkpoints will be lost.";
-    // A small file system that is mostly empty was made that way.
+    // Also require nine tenths to be used, so that a small, empty file system passes.
     let is_below = |bytes: u64| room.free < bytes.min(room.total / 10);
     Finding::new("disk", format_args!("{}: {}", disk.path, free_of(room)))
         .warn_if(is_below(GIB), "it is nearly full", remedy)
@@ -149,7 +151,8 @@ fn interface(it: &Interface, baseline: &Baseline) -> impl Iterator<Item = Findin
     [link].into_iter().chain(mtu)
 }
 
-/// Spare ports without a cable are common, so a port that is down counts only beside other hosts.
+/// Unused ports are common, so a port that is down counts only if other hosts have more active
+/// ones.
 fn infiniband(info: &HostInfo, baseline: &Baseline) -> Option<Finding> {
     let (active, usual) =
         (active_ports(info).count(), *baseline.active_ports.majority().unwrap_or(&0));

@@ -1,4 +1,4 @@
-//! Judges the links.
+//! Judges each link between two hosts against the cluster's usual speed and round trip.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,10 +9,11 @@ use crate::base::format;
 use crate::protocol::readings::Fault;
 use crate::tools::health::measurements::{Direction, MEASUREMENTS, Measurements};
 
-/// A direction is slow below the usual speed divided by the first, and fails below the second.
+/// A direction gets a warning below the usual speed divided by `SLOW`, and fails below it divided
+/// by `CRAWLING`.
 const SLOW: f64 = 2.5;
 const CRAWLING: f64 = 10.0;
-/// Both are this much more lenient for a timing during which the CPUs were overbooked.
+/// Both limits are divided by this for a timing during which the CPUs were oversubscribed.
 const CROWDED: f64 = 4.0;
 /// One TCP stream does not fill a fast interface, but it gets more than this share.
 const SHARE_OF_INTERFACE: f64 = 1.0 / 50.0;
@@ -25,14 +26,14 @@ pub struct Link {
     /// The earlier host of the list first.
     pub ends: [usize; 2],
     pub finding: Finding,
-    /// From each end.
+    /// The speed at which each end sends.
     pub bytes_per_second: [Option<f64>; 2],
     pub round_trip: Option<Duration>,
     /// The host whose fault this is, if it is not the link's own.
     pub culprit: Option<usize>,
 }
 
-/// What a sound link of this cluster measures.
+/// The speed and round trip of a healthy link in this cluster.
 #[derive(Clone, Copy, Debug)]
 pub struct Usual {
     pub bytes_per_second: f64,
@@ -40,8 +41,8 @@ pub struct Usual {
 }
 
 impl Usual {
-    /// The median of the first timings. Among a few hosts one bad one has most of the links, so
-    /// there it is the best that such a host cannot have spoilt.
+    /// The median of the first timings. With up to three hosts, one bad host has most of the links,
+    /// so this takes a timing better than all that such a host could affect.
     pub fn of(measurements: &Measurements) -> Option<Self> {
         let is_sound = sound_ends(measurements);
         let directions = measurements.present_directions().filter(|&(ends, _)| is_sound(ends));
@@ -58,7 +59,8 @@ impl Usual {
     }
 }
 
-/// Leaves out hosts that crawl with every peer, since a few of them have most of the links.
+/// Returns a filter that leaves out hosts which are very slow with every peer, since a few such
+/// hosts have most of the links.
 fn sound_ends(measurements: &Measurements) -> impl Fn((usize, usize)) -> bool {
     let (mut sent, mut received) =
         (vec![0.0; measurements.hosts.len()], vec![0.0; measurements.hosts.len()]);
@@ -75,7 +77,7 @@ fn sound_ends(measurements: &Measurements) -> impl Fn((usize, usize)) -> bool {
 /// How one direction's timings compare with what is expected of it.
 struct Pace {
     rate: f64,
-    /// It is slow below this.
+    /// The speed below which the direction counts as slow.
     bar: f64,
     /// The speed of the slower interface, if that is what set the bar.
     nominal: Option<u32>,

@@ -1,4 +1,5 @@
-//! From measurements to a verdict. It is a pure function of the measurements, finished or not.
+//! Judges the measurements of `rcx health`. The verdict is a pure function of them, complete or
+//! not.
 
 mod baseline;
 mod blame;
@@ -24,17 +25,17 @@ pub struct Verdict {
     pub hosts: Vec<HostVerdict>,
     pub links: Vec<Link>,
     pub usual: Option<Usual>,
-    /// What concerns no one host.
+    /// The findings that concern no single host.
     pub cluster: Vec<Finding>,
 }
 
 #[derive(Clone, Debug)]
 pub struct HostVerdict {
-    /// Safe to print.
+    /// The name, escaped for the terminal.
     pub name: String,
     pub status: Status,
     pub findings: Vec<Finding>,
-    /// Places in the verdict's links.
+    /// Indices into the verdict's links.
     pub links: Vec<usize>,
     pub disposition: Disposition,
 }
@@ -45,7 +46,7 @@ pub enum Disposition {
     /// It has not answered yet.
     Awaited,
     Failed,
-    /// It is sound, but leaving it out avoids a failed link.
+    /// It is healthy, but leaving it out avoids a failed link.
     Avoided,
     Excluded,
 }
@@ -119,7 +120,7 @@ impl Verdict {
         hosts.chain(others.map(|it| it.status)).max().unwrap_or_default()
     }
 
-    /// Whether the usable hosts failed together, so that even they cannot be vouched for.
+    /// Whether the final allreduce failed, so that not even the usable hosts can be trusted.
     pub fn has_failed_as_a_whole(&self) -> bool {
         self.cluster.iter().any(|it| it.status == Status::Fail)
     }
