@@ -18,9 +18,13 @@ pub use base::timeout::Timeout;
 #[cfg(any(test, feature = "simulation"))]
 pub use bootstrap::simulation;
 pub use bootstrap::{ProbeListener, Rendezvous, UniqueId, own_addresses, pm};
-pub use comm::{Communicator, Element, F8E4M3, F8E5M2, Pending, group};
+pub use comm::{
+    CommConfig, Communicator, DeviceBuffer, Element, F8E4M3, F8E5M2, HostBuffer, InFlight, Pending,
+    PendingInit, estimate_group, group, start,
+};
+pub use gpu::Registration;
 pub use half::{bf16, f16};
-pub use rcx_algorithms::{Algorithm, Collective, Memory, Request};
+pub use rcx_algorithms::{Algorithm, Collective, FileAlgorithm, Memory, Request};
 pub use rcx_kernels::DataType;
 pub use types::call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
 pub use types::signature::Signature;

@@ -23,7 +23,9 @@ pub mod log {
 
 /// Settings by name.
 pub mod settings {
-    pub use crate::base::settings::{parsed, path, preferences, stands_in_for_vendor, text};
+    pub use crate::base::settings::{
+        max_ctas, parsed, path, preferences, stands_in_for_vendor, text,
+    };
 }
 
 /// The allocator behind `ncclMemAlloc`.

@@ -127,6 +127,12 @@ pub(crate) fn connect_timeout() -> Result<Duration> {
     LIMIT.clone()
 }
 
+/// Returns `NCCL_MAX_CTAS`. NCCL ignores a value below 1, and job scripts use 0 to mean unset.
+pub fn max_ctas() -> Result<Option<u32>> {
+    let given = parsed("NCCL_MAX_CTAS", "a number", |text| text.parse::<i32>().ok())?;
+    Ok(given.filter(|&limit| limit > 0).map(i32::cast_unsigned))
+}
+
 /// Parses `A-B` or a single number.
 pub fn range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));

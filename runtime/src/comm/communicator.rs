@@ -1,16 +1,14 @@
-//! The Rust API's communicator: its life, and calls on raw addresses.
+//! The Rust API's communicator: queries, calls on raw addresses, and its end. It wraps the same
+//! [`Comm`] as the C ABI does.
 
 use std::sync::Arc;
 
-use rcx_algorithms::{Algorithm, Memory, Request};
+use rcx_algorithms::{Algorithm, FileAlgorithm, Memory, Request};
 
 use super::algo_cache::AlgoCache;
-use super::{Comm, Config, GroupOp, InitKind, Pending, run_group};
+use super::{Comm, CommConfig, Pending};
 use crate::base::os::lock;
-use crate::bootstrap::InitArgs;
-use crate::bootstrap::pm;
-use crate::gpu::Gpu;
-use crate::{Call, Error, Result, UniqueId};
+use crate::{Call, Error, Registration, Result, UniqueId};
 
 /// One rank's handle on a set of ranks. All of them make the same collectives in the same order.
 ///
@@ -30,34 +28,30 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    /// All ranks of the job. A program that no launcher started is a job of one rank.
-    /// Select the GPU first, if any.
+    /// Joins all ranks of the job. A program that no launcher started is a job of one rank.
+    /// Select the GPU first, if any, or name it in a [`CommConfig`].
     pub fn world() -> Result<Self> {
-        Self::make_one(Gpu::current()?, InitKind::Given(pm::world()?))
+        CommConfig::default().world().run()
     }
 
     /// Waits until all `size` ranks have passed the same ID.
     pub fn new(id: &UniqueId, rank: u32, size: u32) -> Result<Self> {
-        Self::make_one(Gpu::current()?, InitKind::Given(InitArgs::new(*id, 0, rank, size)?))
+        CommConfig::default().join(id, rank, size).run()
     }
 
-    /// All `size` ranks, for one process to drive, each with the calling thread's GPU if any.
+    /// Creates all `size` ranks for one process to drive, each with the calling thread's GPU if any.
     pub fn new_all(size: u32) -> Result<Vec<Self>> {
-        let id = UniqueId::new()?;
-        let kind = |rank| InitArgs::new(id, 0, rank, size).map(InitKind::Given);
-        let kinds = (0..size.max(1)).map(kind).collect::<Result<_>>()?;
-        make(Gpu::current()?, kinds)?.into_iter().map(Self::wrap).collect()
+        CommConfig::all(std::iter::repeat_n(CommConfig::default(), size as usize)).run()
     }
 
-    /// The ranks that pass the same colour, ordered by key and then by their present ranks.
+    /// Joins the ranks that pass the same colour, ordered by key and then by their present ranks.
     pub fn split(&self, color: Option<i32>, key: i32) -> Result<Option<Self>> {
-        let mut made = make(self.comm.gpu.clone(), vec![InitKind::split(&self.comm, color, key)?])?;
-        made.pop().filter(|_| color.is_some()).map(Self::wrap).transpose()
+        CommConfig::default().split(self, color, key).run()
     }
 
-    /// All but the excluded ranks, which do not call it. It works after a failure too.
+    /// Joins all but the excluded ranks, which do not call it. It works after a failure too.
     pub fn shrink(&self, excluded: &[u32]) -> Result<Self> {
-        Self::make_one(self.comm.gpu.clone(), InitKind::shrink(&self.comm, excluded)?)
+        CommConfig::default().shrink(self, excluded).run()
     }
 
     pub fn rank(&self) -> u32 {
@@ -68,7 +62,23 @@ impl Communicator {
         self.size
     }
 
-    /// The communicator's failure, which for a call on a GPU shows only after it was enqueued.
+    /// Returns the ordinal of this rank's GPU, if it has one.
+    pub fn gpu(&self) -> Option<u32> {
+        self.comm.gpu.as_ref().map(|gpu| gpu.ordinal() as u32)
+    }
+
+    /// Returns the size of this rank's GPU arena, or 0 if it has none.
+    pub fn gpu_bytes(&self) -> usize {
+        self.comm.gpu_bytes()
+    }
+
+    /// Lets peers use the GPU allocation that holds `address` in place, until the result is dropped.
+    /// Returns `None` for memory that they cannot map, which calls stage as usual.
+    pub fn register(&self, address: *const u8) -> Option<Registration> {
+        self.comm.register(address)
+    }
+
+    /// Returns the communicator's failure, which for a call on a GPU shows only after it was enqueued.
     pub fn check(&self) -> Result<()> {
         self.comm.check()
     }
@@ -90,7 +100,7 @@ impl Communicator {
     /// its output, until it has returned or its stream has run it.
     #[inline]
     pub unsafe fn submit(&self, call: Call) -> Result<()> {
-        // SAFETY: as the caller promises.
+        // SAFETY: the call's buffers stay valid until it has returned or its stream has run it.
         unsafe { self.comm.run_alone(self.comm.prepare(call)?) }.map(drop)
     }
 
@@ -102,12 +112,21 @@ impl Communicator {
         Pending::new(self, self.comm.prepare(call))
     }
 
-    /// The algorithm that such a call gets.
+    /// Like [`Self::prepare`], but `file` runs the call, whatever its size range.
+    ///
+    /// # Safety
+    /// As for [`Self::submit`], whenever the result is run. For a file that computes no collective,
+    /// each buffer holds the chunks that this rank's steps name.
+    pub unsafe fn prepare_with_file(&self, file: FileAlgorithm, call: Call) -> Pending<'_> {
+        Pending::new(self, self.comm.prepare_with(file, call, false))
+    }
+
+    /// Returns the algorithm that such a call gets.
     pub fn algorithm(&self, memory: Memory, request: &Request) -> Result<Algorithm> {
         self.with_algo_cache(memory, |algo_cache| algo_cache.predict(request))
     }
 
-    /// Every algorithm that could carry out such a call.
+    /// Returns every algorithm that could carry out such a call.
     pub fn candidates(&self, memory: Memory, request: &Request) -> Result<Vec<Algorithm>> {
         self.with_algo_cache(memory, |algo_cache| algo_cache.selector.candidates(request))
     }
@@ -127,21 +146,9 @@ impl Communicator {
         engine.algo_cache(memory).map(use_it)
     }
 
-    fn make_one(gpu: Option<Gpu>, kind: InitKind) -> Result<Self> {
-        Self::wrap(make(gpu, vec![kind])?.remove(0))
-    }
-
-    fn wrap(comm: Arc<Comm>) -> Result<Self> {
+    pub(super) fn wrap(comm: Arc<Comm>) -> Result<Self> {
         comm.place().map(|(rank, size)| Self { comm, rank, size })
     }
-}
-
-fn make(gpu: Option<Gpu>, kinds: Vec<InitKind>) -> Result<Vec<Arc<Comm>>> {
-    let comms = kinds.iter().map(|_| Comm::new(gpu.clone(), Config::default()));
-    let comms = comms.collect::<Result<Vec<_>>>()?;
-    let work = comms.iter().cloned().zip(kinds).map(|(comm, kind)| GroupOp::Init(comm, kind));
-    // SAFETY: an init has no buffers.
-    unsafe { run_group(work.collect()) }.map(|_| comms)
 }
 
 impl Drop for Communicator {

@@ -20,7 +20,7 @@ pub enum GroupOp {
 
 impl GroupOp {
     /// A split occupies its parent as well.
-    fn comms(&self) -> impl Iterator<Item = &Arc<Comm>> {
+    pub(super) fn comms(&self) -> impl Iterator<Item = &Arc<Comm>> {
         let (Self::Call(comm, ..) | Self::Init(comm, _) | Self::Finalize(comm)) = self;
         let parent = match self {
             Self::Init(_, InitKind::Split(split)) => Some(&split.parent),
@@ -158,10 +158,10 @@ fn check_messages_to_self(work: &[GroupOp]) -> Result<()> {
     }
 }
 
-struct InProgress(Arc<Comm>);
+pub(super) struct InProgress(Arc<Comm>);
 
 impl InProgress {
-    fn new(comm: &Arc<Comm>) -> Self {
+    pub(super) fn new(comm: &Arc<Comm>) -> Self {
         comm.background.fetch_add(1, Ordering::AcqRel);
         Self(Arc::clone(comm))
     }

@@ -1,23 +1,29 @@
 //! Communicators: making them, checking and numbering their calls, and running groups.
 
 mod algo_cache;
+mod buffer;
 mod communicator;
+mod config;
 mod derive;
 mod element;
 mod engine;
 mod group;
+mod in_flight;
 mod init;
 mod prepare;
 mod query;
 mod typed;
 
+pub use buffer::{DeviceBuffer, HostBuffer};
 pub use communicator::Communicator;
+pub use config::{CommConfig, PendingInit};
 pub use element::{Element, F8E4M3, F8E5M2};
 pub(crate) use engine::{BootstrapColl, Scheduled};
 pub use group::{GroupOp, estimate, run_group};
+pub use in_flight::InFlight;
 pub use init::InitKind;
 pub use prepare::Prepared;
-pub use typed::{Pending, group};
+pub use typed::{Pending, estimate_group, group, start};
 
 use std::collections::HashMap;
 use std::future::poll_fn;

@@ -1,12 +1,13 @@
-//! The safe calls, on slices in host memory.
+//! The Rust API's safe calls on slices in host memory, and the ways to run calls as a group.
 
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rcx_algorithms::{Collective, Memory};
 
-use super::{Communicator, Element, GroupOp, Prepared, run_group};
+use super::{Communicator, Element, GroupOp, InFlight, Prepared, estimate, run_group};
 use crate::types::call::{
     Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream, in_place_blocks,
 };
@@ -26,7 +27,8 @@ impl<'a> Pending<'a> {
     }
 
     pub fn run(self) -> Result<()> {
-        // SAFETY: the buffers are borrowed, or vouched for, and the communicator blocks.
+        // SAFETY: the communicator blocks, so the call ends within 'a. Its buffers are borrowed for
+        // 'a, or came from an unsafe function whose contract keeps them valid.
         unsafe { self.communicator.comm.run_alone(self.call?) }.map(drop)
     }
 }
@@ -43,12 +45,33 @@ impl<'a> Pending<'a> {
 /// # Ok::<(), rcx_runtime::Error>(())
 /// ```
 pub fn group<'a>(calls: impl IntoIterator<Item = Pending<'a>>) -> Result<()> {
-    let work = |pending: Pending<'a>| {
+    // SAFETY: the communicators block, so the calls end within 'a. Their buffers are borrowed for
+    // 'a, or came from an unsafe function whose contract keeps them valid.
+    unsafe { run_group(operations(calls)?) }.map(drop)
+}
+
+/// Starts calls as a [`group`] in the background, and returns at once.
+///
+/// # Safety
+/// The result is waited for or dropped, and not leaked: until then the calls use their buffers.
+pub unsafe fn start<'a>(calls: impl IntoIterator<Item = Pending<'a>>) -> Result<InFlight<'a, ()>> {
+    let work = operations(calls)?;
+    let comms = work.iter().flat_map(GroupOp::comms).cloned().collect();
+    // SAFETY: the result keeps the buffers borrowed, and ends only after the work has.
+    unsafe { InFlight::start(work, comms, |_| Ok(())) }
+}
+
+/// Returns the time that the cost model expects of a group's collectives, without running them.
+pub fn estimate_group<'a>(calls: impl IntoIterator<Item = Pending<'a>>) -> Result<Duration> {
+    Ok(Duration::from_secs_f64(estimate(&operations(calls)?) / 1e6))
+}
+
+fn operations<'a>(calls: impl IntoIterator<Item = Pending<'a>>) -> Result<Vec<GroupOp>> {
+    let operation = |pending: Pending<'a>| {
         let comm = Arc::clone(&pending.communicator.comm);
         pending.call.map(|prepared| GroupOp::Call(comm, prepared))
     };
-    // SAFETY: the buffers are borrowed for 'a, or vouched for, and the communicators block.
-    unsafe { run_group(calls.into_iter().map(work).collect::<Result<_>>()?) }.map(drop)
+    calls.into_iter().map(operation).collect()
 }
 
 fn reducing(collective: Collective, reduction: Reduction) -> CollectiveCall {

@@ -1,8 +1,12 @@
 //! The safe API, with one thread driving every rank.
 
+mod background;
+mod gpu;
+
 use rcx_runtime::{
-    Algorithm, Collective, CollectiveCall, Communicator, Element, ErrorKind, Memory, Pieces,
-    Reduction, Request, group,
+    Algorithm, Call, Collective, CollectiveCall, Communicator, DataType, Element, ErrorKind,
+    FileAlgorithm, HostBuffer, Memory, Operation, Pieces, Reduction, Request, Stream,
+    estimate_group, group,
 };
 
 fn input(rank: u32, length: usize) -> Vec<i64> {
@@ -168,4 +172,54 @@ fn ranks_that_force_different_algorithms_get_an_error() {
         .zip(&mut buffers)
         .map(|(comm, it)| comm.all_reduce_in_place(it, Reduction::Sum));
     assert_eq!(group(calls).unwrap_err().kind(), ErrorKind::Mismatch);
+}
+
+#[test]
+fn buffers_from_the_library_start_as_zeros_and_serve_as_slices() {
+    let comms = Communicator::new_all(2).unwrap();
+    // The last is large enough for peers to read it in place.
+    for length in [0, 5, 100_000] {
+        let mut buffers = [(); 2].map(|()| HostBuffer::<i32>::zeroed(length).unwrap());
+        assert!(buffers[0].iter().all(|&it| it == 0) && buffers[0].len() == length);
+        buffers[1].fill(7);
+        let calls = comms.iter().zip(&mut buffers);
+        group(calls.map(|(comm, it)| comm.all_reduce_in_place(it, Reduction::Sum))).unwrap();
+        assert!(buffers[0].iter().all(|&it| it == 7));
+    }
+    assert!(HostBuffer::<f64>::zeroed(usize::MAX / 2).is_err());
+}
+
+#[test]
+fn an_estimate_grows_with_the_call_and_runs_nothing() {
+    let comms = Communicator::new_all(2).unwrap();
+    let estimate = |length| {
+        estimate_group([comms[0].all_reduce_in_place(&mut vec![1; length], Reduction::Sum)])
+            .unwrap()
+    };
+    assert!(estimate(1) < estimate(1 << 20));
+}
+
+#[test]
+fn a_named_file_runs_only_the_collective_that_it_computes() {
+    let path = "../algorithms/bundled/gpu-pcie-2/allreduce-ring.xml";
+    let file = FileAlgorithm::load(path.as_ref()).unwrap();
+    let comms = Communicator::new_all(2).unwrap();
+    let mut buffers = [[1_u8; 8], [2; 8]];
+    let mut run = |collective| {
+        group(comms.iter().zip(&mut buffers).map(|(comm, buffer)| {
+            let call = Call {
+                operation: Operation::Collective(CollectiveCall::new(collective)),
+                data_type: DataType::U8,
+                input: buffer.as_mut_ptr(),
+                output: buffer.as_mut_ptr(),
+                count: 8,
+                stream: Stream::NULL,
+            };
+            // SAFETY: the buffer has 8 bytes, and outlives the group.
+            unsafe { comm.prepare_with_file(file.clone(), call) }
+        }))
+    };
+    assert!(run(Collective::Broadcast).unwrap_err().to_string().contains("it is for allreduce"));
+    run(Collective::AllReduce).unwrap();
+    assert_eq!(buffers, [[3; 8]; 2]);
 }

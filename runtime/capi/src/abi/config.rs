@@ -89,10 +89,11 @@ pub(super) unsafe fn read(given: *const NcclConfig, inherited: Config) -> Result
             }
         }
     }
-    // NCCL ignores a variable that is out of range, and job scripts use 0 or -1 to mean unset.
-    let number = |name| settings::parsed(name, "a number", |text| text.parse::<c_int>().ok());
-    let blocking_override = number("NCCL_COMM_BLOCKING")?.filter(|it| matches!(it, 0 | 1));
-    let max_ctas_override = number("NCCL_MAX_CTAS")?.filter(|&it| it > 0);
+    let blocking_override =
+        settings::parsed("NCCL_COMM_BLOCKING", "a number", |it| it.parse().ok())?;
+    // NCCL ignores any other number.
+    let blocking_override = blocking_override.filter(|it: &c_int| matches!(it, 0 | 1));
+    let max_ctas_override = settings::max_ctas()?.map(u32::cast_signed);
     let is_blocking = match blocking_override.unwrap_or(blocking) {
         UNSET => inherited.is_blocking,
         value @ (0 | 1) => value == 1,
