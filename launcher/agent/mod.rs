@@ -323,8 +323,8 @@ impl Agent {
         }
         self.workspace.keep_files();
         let heartbeat = self.ranks.sample();
-        let is_news = heartbeat.mismatch.is_some() || !heartbeat.longest_wait.is_zero();
-        if is_news || self.next_heartbeat <= now {
+        let is_urgent = heartbeat.mismatch.is_some() || !heartbeat.longest_wait.is_zero();
+        if is_urgent || self.next_heartbeat <= now {
             self.next_heartbeat = now + interval - tick / 2;
             self.head.send(RunReport::Heartbeat(heartbeat));
         }

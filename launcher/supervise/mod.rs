@@ -253,10 +253,10 @@ impl Supervisor {
     }
 
     fn host_failed(&mut self, host: usize, error: Error) {
-        let is_news = self.job.hosts[host].error.is_none();
+        let is_new = self.job.hosts[host].error.is_none();
         self.job.hosts[host].error.get_or_insert(HostFailure::Error(error.clone()));
         self.detector.forget(host);
-        if self.phase == Phase::Stopping || !is_news {
+        if self.phase == Phase::Stopping || !is_new {
             return;
         }
         if self.policy.keep_going && self.job.hosts[host].state == HostState::Lost {

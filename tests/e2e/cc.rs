@@ -96,10 +96,10 @@ fn pruning_takes_only_what_is_old_and_unused() {
     let home = scratch();
     let home = home.path();
     let (unused, root) = (outdate(home, "a"), home.join(".cache/rcx"));
-    let [mapped, recent, leftover, ledger] =
+    let [mapped, recent, leftover, staged] =
         ["b".repeat(32), "c".repeat(32), "job-0123".into(), "staged".into()]
             .map(|it| root.join(it));
-    for entry in [&mapped, &recent, &leftover, &ledger] {
+    for entry in [&mapped, &recent, &leftover, &staged] {
         fs::create_dir(entry).unwrap();
     }
     fs::copy(unused.join("lib/librcx.so"), mapped.join("librcx.so")).unwrap();
@@ -107,11 +107,11 @@ fn pruning_takes_only_what_is_old_and_unused() {
     user.env("LD_PRELOAD", mapped.join("librcx.so")).args(["-c", "echo started; read -r line"]);
     let user = user.start_with(Stdio::piped());
     user.wait_for("started", 1);
-    [&mapped, &leftover, &ledger].into_iter().for_each(|it| make_old(it));
+    [&mapped, &leftover, &staged].into_iter().for_each(|it| make_old(it));
 
     let current = installation(home);
     assert!(!unused.exists() && !leftover.exists());
-    assert!(mapped.exists() && recent.exists() && ledger.exists());
+    assert!(mapped.exists() && recent.exists() && staged.exists());
 
     // The version in use is renewed however old it is, and that prunes again.
     drop(user);

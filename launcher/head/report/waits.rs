@@ -71,8 +71,8 @@ fn cycle(stall: &Stall, job: &JobState) -> Vec<String> {
     let whom = agree(&all, "has waited for itself", "have waited for each other");
     let mut lines = vec![format!("{} {whom} for {}", placed(job, &all), elapsed(stall.waited))];
     let mut told = BTreeSet::new();
-    let is_news = |wait: &&Wait| wait.waiters.iter().filter(|&&rank| told.insert(rank)).count() > 0;
-    for wait in stall.waits.iter().filter(is_news).take(MOST_LINES) {
+    let is_new = |wait: &&Wait| wait.waiters.iter().filter(|&&rank| told.insert(rank)).count() > 0;
+    for wait in stall.waits.iter().filter(is_new).take(MOST_LINES) {
         let absence = match wait.reason {
             Reason::Absent => ", which never entered it",
             Reason::Queued => ", whose stream has another communicator's call first",

@@ -235,7 +235,7 @@ impl Scheduler {
 
     fn test(&mut self, caller: usize, peer: usize) -> LinkTest {
         let failures = self.contacts.entry((caller, peer)).or_default().failures;
-        let listener = self.hosts[peer].listener.expect("only hosts with a door are introduced");
+        let listener = self.hosts[peer].listener.expect("only hosts with a listener are tested");
         LinkTest {
             peer,
             listener,
