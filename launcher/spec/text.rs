@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::mem;
 use std::path::Path;
 
 pub fn read(path: &Path, most_mib: u64) -> io::Result<String> {
@@ -18,5 +19,8 @@ pub fn read(path: &Path, most_mib: u64) -> io::Result<String> {
 
 /// Splits at LF, CRLF and CR.
 pub fn lines(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().flat_map(|line| line.split('\r'))
+    let mut follows_cr = false;
+    text.split_inclusive(['\n', '\r'])
+        .filter(move |line| !(mem::replace(&mut follows_cr, line.ends_with('\r')) && *line == "\n"))
+        .map(|line| line.trim_end_matches(['\n', '\r']))
 }

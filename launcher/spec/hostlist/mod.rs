@@ -62,8 +62,9 @@ fn parse(label: &str, text: &str, in_file: bool) -> Result<Vec<Host>> {
         Error::usage(format!("{label}{place}: {problem}"))
     };
     let lines = (1..).zip(text::lines(text)).filter_map(|(number, line)| {
-        let line = line.split('#').next()?.trim_start_matches([' ', '\t', ',', ';']);
-        (!line.is_empty()).then_some((number, line))
+        let line = line.trim_start_matches([' ', '\t', ',', ';']);
+        let has_content = !line.is_empty() && !line.starts_with('#');
+        has_content.then(|| (number, line.split_once('#').map_or(line, |(content, _)| content)))
     });
     // Each line is at least one slot, so a list with too many is refused before any is parsed.
     let lines: Vec<(usize, &str)> = lines.take(MAX_RANKS as usize + 1).collect();
