@@ -15,6 +15,8 @@ pub struct Request {
     /// Elements in one block.
     pub count: usize,
     pub element_size: usize,
+    /// Sums of floats depend on their order, so not every proven file may serve them.
+    pub is_float: bool,
     /// Ignored where the collective has none.
     pub root: u32,
 }

@@ -29,6 +29,7 @@ struct Proven {
     source: Arc<Source>,
     header: Header,
     schedule: Schedule,
+    same_order: bool,
     warnings: Vec<String>,
 }
 
@@ -53,6 +54,8 @@ pub(crate) struct ProofResult {
     pub depth: u32,
     pub in_place: bool,
     pub low_latency: bool,
+    /// All ranks sum each chunk in the same order.
+    pub same_order: bool,
 }
 
 impl FileAlgorithm {
@@ -87,11 +90,12 @@ impl FileAlgorithm {
                     plan.shape.protocol = Protocol::Simple;
                 }
             }
-            Ok((document.header, schedule))
+            Ok((document.header, schedule, proof_result.same_order))
         };
-        let (header, schedule) = read().map_err(|fault: Fault| fault.in_file(&source.path))?;
+        let (header, schedule, same_order) =
+            read().map_err(|fault: Fault| fault.in_file(&source.path))?;
         let warnings = warnings.iter().map(|it| format!("{}: {it}", source.path)).collect();
-        Ok(Self(Arc::new(Proven { source, header, schedule, warnings })))
+        Ok(Self(Arc::new(Proven { source, header, schedule, same_order, warnings })))
     }
 
     /// Returns the file's name, without its directory.
@@ -152,6 +156,12 @@ impl FileAlgorithm {
             && request.count.is_multiple_of(self.shape().chunks_per_block as usize)
     }
 
+    /// Returns whether selection may choose the file by itself: it fits, and gives all ranks the
+    /// same bits.
+    pub(crate) fn is_selectable(&self, request: &Request) -> bool {
+        self.fits(request) && (self.0.same_order || !request.is_float)
+    }
+
     /// Returns the file's own size range, as sizes of the larger buffer.
     pub fn bytes(&self) -> RangeInclusive<u64> {
         let header = self.header();
@@ -167,6 +177,7 @@ impl FileAlgorithm {
             depth: shape.depth,
             in_place: shape.in_place,
             low_latency: shape.protocol == Protocol::LL,
+            same_order: self.0.same_order,
         }
     }
 
@@ -226,8 +237,8 @@ fn prove(
     })?;
     if let Some((chunk, rank)) = proof.differing_order {
         warnings.push(format!(
-            "ranks 0 and {rank} sum chunk {chunk} in different orders, so floating-point results \
-             may differ between ranks in their last bits"
+            "ranks 0 and {rank} sum chunk {chunk} in different orders, which would give them \
+             different floats, so it is chosen only for integers"
         ));
     }
     if document.header.bytes.is_empty() {
@@ -248,6 +259,7 @@ fn prove(
         depth: proof.depth,
         in_place: proof.placements_mix,
         low_latency,
+        same_order: proof.differing_order.is_none(),
     };
     Ok((schedule, proof_result))
 }

@@ -102,7 +102,7 @@ impl Selector {
             .expect("pairwise serves every collective")
     }
 
-    /// Everything that could carry out the call, whatever the size ranges and the cost model say.
+    /// Everything that could be chosen for the call, whatever the size ranges and the cost model say.
     pub fn candidates(&self, request: &Request) -> Vec<Algorithm> {
         let candidates_for = self.candidates_for(request);
         let protocols: &[Protocol] = match self.memory {
@@ -113,7 +113,7 @@ impl Selector {
             protocols.iter().map(move |&protocol| Choice::Generated(generator, Some(protocol)))
         });
         let built_in = [Choice::OneShot, Choice::TwoShot].into_iter().chain(generated);
-        let files = candidates_for.files.iter().filter(|file| file.fits(request));
+        let files = candidates_for.files.iter().filter(|file| file.is_selectable(request));
         built_in
             .filter_map(|choice| self.named(&choice, request))
             .chain(files.cloned().map(Algorithm::File))
@@ -155,7 +155,7 @@ impl Selector {
         let size_rules =
             self.candidates_for(request).size_rules.iter().filter(|it| it.bytes.contains(&bytes));
         let mut offered = size_rules.filter_map(|rule| match &rule.file {
-            Some(file) => file.fits(request).then(|| Algorithm::File(file.clone())),
+            Some(file) => file.is_selectable(request).then(|| Algorithm::File(file.clone())),
             None => self.named(&rule.choice, request),
         });
         offered

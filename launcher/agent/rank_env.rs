@@ -92,11 +92,10 @@ impl RankEnv {
             self.set(&["RCX_PORTS"], format_args!("{}-{}", ports.start(), ports.end()));
         }
         if !job.algorithms.is_empty() {
-            self.variables.remove(OsStr::new("RCX_ALGO_DIR"));
-            self.prepend(
-                "RCX_ALGO_DIR",
-                job.algorithms.iter().map(|it| workspace.scratch().join(it)),
-            );
+            for name in ["RCX_ALGO_DIR", "RCX_ALGO_PROVEN"] {
+                self.variables.remove(OsStr::new(name));
+                self.prepend(name, job.algorithms.iter().map(|it| workspace.scratch().join(it)));
+            }
         }
         self.preload(job.runtime, workspace.lib_dir());
         self

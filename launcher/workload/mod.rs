@@ -106,7 +106,13 @@ impl<'a> Workload<'a> {
 
     pub fn request(&self) -> Request {
         let Case { collective, data_type, root, .. } = self.case;
-        Request { collective, count: self.count, element_size: data_type.size(), root }
+        Request {
+            collective,
+            count: self.count,
+            element_size: data_type.size(),
+            is_float: !data_type.is_integer(),
+            root,
+        }
     }
 
     /// Makes the call `calls` times without a pause, and waits for the last.

@@ -118,7 +118,7 @@ impl Topology {
         let mut rules: Vec<Rule> = Vec::new();
         for bytes in (6..=30).map(|exponent| 1u64 << exponent) {
             let count = (bytes / u64::from(collective.blocks(ranks))) as usize;
-            let request = Request { collective, count, element_size: 1, root: 0 };
+            let request = Request { collective, count, element_size: 1, is_float: true, root: 0 };
             let built_in = model.choose(&request).choice();
             let file_wins = match self.fabric {
                 Fabric::Network(_) => {

@@ -61,9 +61,20 @@ pub(crate) fn is_algorithm_file(name: &str) -> bool {
 impl AlgoSet {
     /// Loads the `.xml` and `.xml.gz` files and the index, and ignores everything else.
     pub fn load(path: &Path) -> Result<Self, Error> {
+        let mut names = Self::file_names(path)?;
+        names.retain(|name| name != proofs::FILE_NAME);
+        Self::read(path, names)
+    }
+
+    /// Loads what the launcher wrote from an [`Export`], and trusts its proofs.
+    pub fn load_exported(path: &Path) -> Result<Self, Error> {
+        Self::read(path, Self::file_names(path)?)
+    }
+
+    fn read(path: &Path, names: Vec<String>) -> Result<Self, Error> {
         let mut files = Vec::new();
         let mut bytes = 0;
-        for name in Self::file_names(path)? {
+        for name in names {
             let file = path.join(&name);
             let contents = text::read_file(&file).map_err(|it| it.in_file(file.display()))?;
             bytes += contents.len() as u64;
@@ -104,7 +115,8 @@ impl AlgoSet {
         Ok(names)
     }
 
-    /// Loads files from memory. `label` stands for the directory in messages.
+    /// Loads files from memory, and trusts a proof cache among them. `label` stands for the
+    /// directory in messages.
     pub fn from_files(label: &str, files: Vec<(String, Vec<u8>)>) -> Result<Self, Error> {
         Self::new(label, files.into_iter().map(|(name, bytes)| (name, bytes.into())).collect())
     }

@@ -2,7 +2,7 @@
 //!
 //! Each line has a checksum of rcx's version, the file's contents and the proof's results, so a
 //! line that is stale, damaged or edited is merely unused. The checksum does not authenticate:
-//! anyone can compute it.
+//! anyone can compute it. So the file is read only from the launcher's own copy of a directory.
 
 use std::collections::HashMap;
 
@@ -30,7 +30,7 @@ impl ProofCache {
 
 fn parse_line(line: &str) -> Option<(String, ProofResult)> {
     let (claim, _) = line.rsplit_once(' ').filter(|(claim, sum)| checksum(claim) == *sum)?;
-    let [digest, root, depth, in_place, low_latency] =
+    let [digest, root, depth, in_place, low_latency, same_order] =
         claim.split(' ').collect::<Vec<_>>().try_into().ok()?;
     let depth = depth.parse().ok().filter(|it| (1..=limits::DEPTH as u32).contains(it))?;
     let proof_result = ProofResult {
@@ -38,15 +38,16 @@ fn parse_line(line: &str) -> Option<(String, ProofResult)> {
         depth,
         in_place: in_place.parse().ok()?,
         low_latency: low_latency.parse().ok()?,
+        same_order: same_order.parse().ok()?,
     };
     Some((digest.to_owned(), proof_result))
 }
 
 pub fn write(files: &[FileAlgorithm]) -> String {
     let lines = files.iter().map(|file| {
-        let ProofResult { root, depth, in_place, low_latency } = file.proof_result();
-        let claim =
-            format!("{} {root} {depth} {in_place} {low_latency}", hex::encode(file.digest()));
+        let ProofResult { root, depth, in_place, low_latency, same_order } = file.proof_result();
+        let digest = hex::encode(file.digest());
+        let claim = format!("{digest} {root} {depth} {in_place} {low_latency} {same_order}");
         format!("{claim} {}\n", checksum(&claim))
     });
     format!("{HEADING}\n{}", lines.collect::<String>())

@@ -49,7 +49,13 @@ fn choose(
 ) -> Algorithm {
     let (direct, directories) = (nodes.hosts().len() == 1, vec![bundled::directory(name).unwrap()]);
     let selector = Selector::new(nodes, memory, direct, directories, Preferences::default());
-    selector.unwrap().choose(&Request { collective, count, element_size: 4, root: 0 })
+    selector.unwrap().choose(&Request {
+        collective,
+        count,
+        element_size: 4,
+        is_float: true,
+        root: 0,
+    })
 }
 
 #[test]

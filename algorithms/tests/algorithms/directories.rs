@@ -59,16 +59,20 @@ fn the_digest_follows_names_contents_and_rules_but_not_order_or_place() {
     assert_ne!(base, digest(&[("a.xml", &first), ("b.xml", &second), ("index.txt", index)]));
 }
 
-#[test]
-fn an_export_spares_the_proof_of_exactly_the_files_that_were_proven() {
+/// A correct allreduce of three ranks, each of which adds its next neighbour's input first.
+pub fn differently_ordered() -> String {
     let rank = |me: usize| {
         let (next, last) = ((me + 1) % 3, (me + 2) % 3);
         format!(
             "{next} {next}: s i0 -, s i0 -, r - s0, rrc i0 o0 | {last} {last}: s i0 -, s i0 -, r - s1, rrc o0 o0 @0.3"
         )
     };
-    let original =
-        directory(&[("a.xml", &xml(ALLREDUCE, &[&rank(0), &rank(1), &rank(2)]))]).unwrap();
+    xml(ALLREDUCE, &[&rank(0), &rank(1), &rank(2)])
+}
+
+#[test]
+fn an_export_spares_the_proof_of_exactly_the_files_that_were_proven() {
+    let original = directory(&[("a.xml", &differently_ordered())]).unwrap();
     let export = original.export().unwrap();
     assert_eq!(export.warnings.len(), 1);
 
@@ -84,6 +88,18 @@ fn an_export_spares_the_proof_of_exactly_the_files_that_were_proven() {
     edited[0].1 = String::from_utf8_lossy(&edited[0].1).replace("rrc", "r").into();
     let edited = AlgoSet::from_files("cache", edited).unwrap();
     assert_eq!(selector(&edited, 3).unwrap_err().kind, Defect::WrongResult);
+}
+
+#[test]
+fn a_proof_cache_in_the_users_directory_spares_no_proof() {
+    let export = directory(&[("a.xml", &differently_ordered())]).unwrap().export().unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    for (name, bytes) in &export.files {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    let warnings = |set: Result<AlgoSet, Error>| selector(&set.unwrap(), 3).unwrap().warnings();
+    assert_eq!(warnings(AlgoSet::load(folder.path())).len(), 1);
+    assert_eq!(warnings(AlgoSet::load_exported(folder.path())).len(), 0);
 }
 
 #[test]

@@ -93,7 +93,13 @@ fn a_generated_file_reads_back_as_the_same_collective_between_the_same_ranks() {
 fn chosen(nodes: &NodeMap, collective: Collective, count: usize) -> Schedule {
     let selector =
         Selector::new(nodes.clone(), Memory::Host, false, vec![], Preferences::default());
-    match selector.unwrap().choose(&Request { collective, count, element_size: 4, root: 0 }) {
+    match selector.unwrap().choose(&Request {
+        collective,
+        count,
+        element_size: 4,
+        is_float: true,
+        root: 0,
+    }) {
         Algorithm::Generated(generated) => generated.schedule(nodes),
         other => panic!("{other} needs a file or a direct path"),
     }

@@ -1,9 +1,9 @@
 //! Which algorithm a call gets.
 
 use rcx_algorithms::Collective::{AllGather, AllReduce, AllToAll, Broadcast};
-use rcx_algorithms::{AlgoSet, Collective, Generator, Memory, NodeMap, Selector, bundled};
+use rcx_algorithms::{AlgoSet, Collective, Generator, Memory, NodeMap, Request, Selector, bundled};
 
-use crate::directories::directory;
+use crate::directories::{differently_ordered, directory};
 use crate::support::{floats, generated, preferences, swap};
 
 fn on_one_host(ranks: u32, directories: &[AlgoSet], settings: &str) -> Selector {
@@ -28,6 +28,24 @@ fn a_file_is_chosen_by_collective_ranks_size_and_divisibility() {
     assert_eq!(served(AllGather), [2]);
     assert_eq!(served(Broadcast), []);
     assert_eq!(name(&on_one_host(6, &files, ""), AllReduce, 12), "one-shot");
+}
+
+#[test]
+fn a_file_that_gives_ranks_different_bits_serves_floats_only_by_name() {
+    let text = differently_ordered();
+    let index = "rcx-index 1\nallreduce 3 device 0 - a.xml measured";
+    let plain = directory(&[("a.xml", &text)]).unwrap();
+    let indexed = directory(&[("a.xml", &text), ("index.txt", index)]).unwrap();
+    let shipped = AlgoSet::from_files("cache", plain.export().unwrap().files).unwrap();
+    for files in [[plain], [indexed], [shipped]] {
+        let (selector, request) = (on_one_host(3, &files, ""), floats(AllReduce, 8));
+        assert_eq!(name(&selector, AllReduce, 8), "one-shot");
+        assert!(selector.candidates(&request).iter().all(|it| it.choice().to_string() != "a.xml"));
+        let for_integers = selector.choose(&Request { is_float: false, ..request });
+        assert_eq!(for_integers.choice().to_string(), "a.xml");
+        assert!(selector.can_run(&for_integers, &request));
+        assert_eq!(name(&on_one_host(3, &files, "RCX_ALGO=a.xml"), AllReduce, 8), "a.xml");
+    }
 }
 
 #[test]

@@ -59,7 +59,7 @@ pub fn generated(generator: Generator, collective: Collective, ranks: u32, root:
 }
 
 pub fn floats(collective: Collective, count: usize) -> Request {
-    Request { collective, count, element_size: 4, root: 0 }
+    Request { collective, count, element_size: 4, is_float: true, root: 0 }
 }
 
 /// Parses settings such as `A=1 B=2`.

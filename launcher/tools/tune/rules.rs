@@ -134,6 +134,7 @@ mod tests {
             collective: Collective::AllReduce,
             count: bytes as usize / 4,
             element_size: 4,
+            is_float: true,
             root: 0,
         };
         for spread in [0.05, 0.2, 3.0] {

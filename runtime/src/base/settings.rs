@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 use std::{env, fs};
 
-use rcx_algorithms::Preferences;
+use rcx_algorithms::{AlgoSet, Preferences};
 use serde::{Deserialize, Serialize};
 
 use crate::base::timeout::Timeout;
@@ -79,6 +79,13 @@ fn value(name: &str) -> Option<OsString> {
 /// Returns the settings that steer the choice of algorithm, and a warning for each that is ignored.
 pub fn preferences() -> (Preferences, Vec<String>) {
     Preferences::from_variables(|name| Some(value(name)?.to_string_lossy().into_owned()))
+}
+
+/// Loads an algorithm directory. Its proof cache counts only where `rcx run` has written it.
+pub(crate) fn algorithms(directory: &Path) -> Result<AlgoSet> {
+    let proven = path(&["RCX_ALGO_PROVEN"]).unwrap_or_default();
+    let is_proven = env::split_paths(&proven).any(|it| it == directory);
+    Ok(if is_proven { AlgoSet::load_exported(directory) } else { AlgoSet::load(directory) }?)
 }
 
 /// Returns the value of the first of `names` that is set and not blank.

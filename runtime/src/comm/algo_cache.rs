@@ -23,6 +23,7 @@ pub(super) fn request(call: &Call, collective: &CollectiveCall) -> Request {
         collective: collective.collective,
         count: call.count,
         element_size: call.data_type.size(),
+        is_float: !call.data_type.is_integer(),
         root: collective.root,
     }
 }

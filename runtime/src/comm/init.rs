@@ -204,7 +204,7 @@ impl SelectionConfig {
             false => std::env::split_paths(&list).filter(|it| !it.as_os_str().is_empty()).collect(),
         };
         let directories =
-            paths.iter().map(|path| Ok(AlgoSet::load(path)?)).collect::<Result<_>>()?;
+            paths.iter().map(|path| settings::algorithms(path)).collect::<Result<_>>()?;
         Ok(Self { directories, preferences })
     }
 

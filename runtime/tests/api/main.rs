@@ -71,7 +71,8 @@ fn every_collective_is_right_by_every_algorithm() {
         for (collective, count) in
             Collective::ALL.into_iter().flat_map(|it| counts.map(|count| (it, count)))
         {
-            let request = Request { collective, count, element_size: 8, root: ranks - 1 };
+            let request =
+                Request { collective, count, element_size: 8, is_float: false, root: ranks - 1 };
             for algorithm in comms[0].candidates(Memory::Host, &request).unwrap() {
                 for comm in &comms {
                     comm.force(Memory::Host, Some(algorithm.clone())).unwrap();

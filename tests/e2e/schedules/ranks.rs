@@ -16,7 +16,7 @@ impl Ranks {
     /// Runs the file in place, out of place, and with the ranks divided between the two.
     pub fn check(&self, file: &FileAlgorithm, count: usize, random: &mut Rng) {
         let (collective, root) = (file.header().collective.unwrap(), file.schedule().root);
-        let request = Request { collective, count, element_size: 4, root };
+        let request = Request { collective, count, element_size: 4, is_float: false, root };
         let algorithm = Algorithm::File(file.clone());
         for rank in &self.0 {
             rank.force(Memory::Host, Some(algorithm.clone())).unwrap();
