@@ -6,7 +6,7 @@
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, ptr, thread};
+use std::{ptr, thread};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
@@ -44,7 +44,7 @@ impl AgentId {
         let answer = rank_socket::probe_agent(self);
         if answer == ProbeResult::Gone {
             self.kill_tagged();
-            let _ = fs::remove_dir_all(self.directory(cache));
+            crate::install::scratch::clear(&self.directory(cache));
         }
         answer == ProbeResult::Alive
     }

@@ -11,6 +11,7 @@ mod conn;
 mod descendants;
 mod id;
 mod input;
+mod leftovers;
 mod monitor;
 pub mod pmi;
 mod program;
@@ -22,6 +23,7 @@ mod rendezvous;
 mod spawn;
 mod stack;
 pub mod stage;
+mod stage_records;
 mod stdio;
 mod teardown;
 mod workspace;
@@ -144,6 +146,9 @@ impl Agent {
             self.ranks.pump(&mut self.head);
             self.checks.results().into_iter().for_each(|result| self.head.send(result));
             if !is_done && self.advance_teardown() {
+                if let Some(note) = self.workspace.clear() {
+                    self.head.send(IoReport::Note(note));
+                }
                 self.head.send(RunReport::Done);
                 is_done = true;
             }
@@ -381,8 +386,8 @@ impl Agent {
             return false;
         }
         let has_children = self.reap();
-        let (ranks, head) = (&mut self.ranks, &mut self.head);
-        self.teardown.as_mut().is_some_and(|it| it.advance(ranks, has_children, head))
+        let (ranks, host, head) = (&mut self.ranks, self.workspace.name(), &mut self.head);
+        self.teardown.as_mut().is_some_and(|it| it.advance(ranks, has_children, host, head))
             && ranks.drain(head)
     }
 }

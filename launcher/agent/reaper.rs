@@ -57,7 +57,7 @@ fn guard(agent: Pid, scratch: &Path) -> ! {
     if !status.success() {
         kill_descendants();
     }
-    let _ = fs::remove_dir_all(scratch);
+    crate::install::scratch::clear(scratch);
     if status.signal().is_some() {
         // The head shows the end of this stderr as the reason for the lost host.
         let _ = writeln!(io::stderr(), "its agent {}", WaitStatus::from(status));

@@ -3,18 +3,16 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
+use super::stage_records::{Fact, StagingRecords};
 use crate::base::os;
-use crate::install::cache;
 use crate::protocol::stage::{FromReceiver, StageEntry, Stamp, ToReceiver};
 
 /// A `File` message whose path starts with this is a staged file. The rest is the entry's index.
@@ -30,20 +28,19 @@ pub struct StageReceiver {
     failure: Option<String>,
 }
 
-enum Arrival {
-    /// A temporary file beside the destination, which is removed unless it is committed.
-    Writing(NamedTempFile),
-    /// The user's own file is at the destination. The incoming bytes must equal it.
-    Comparing(File),
+/// At least one of the two is there.
+struct Arrival {
+    /// A temporary file beside the destination, which is removed unless it is committed. `None` if
+    /// the user's own file is at the destination.
+    draft: Option<NamedTempFile>,
+    /// The file at the destination, for as long as the incoming bytes equal it.
+    equal: Option<File>,
 }
-
-/// Records of earlier stagings, each an empty file in the cache that is named by its hash.
-struct StagingRecords(PathBuf);
 
 impl StageReceiver {
     pub fn new(cache: &Path) -> Self {
         Self {
-            records: StagingRecords(cache.join("staged")),
+            records: StagingRecords::new(cache),
             wanted: HashMap::new(),
             arriving: None,
             failure: None,
@@ -92,40 +89,42 @@ impl StageReceiver {
     fn need(&self, entry: &StageEntry) -> io::Result<Option<Stamp>> {
         let path = Path::new(&entry.destination);
         let Some(original) = entry.stamp else {
-            return DirBuilder::new()
-                .recursive(true)
-                .mode(entry.mode | 0o700)
-                .create(path)
-                .map(|()| None);
+            return self.make_directory(path, entry.mode).map(|()| None);
         };
         match stamp(path)? {
-            Some(found) if found == original || self.records.has(path, &[found, original]) => {
-                self.follow_chmod(path, entry.mode).map(|()| None)
-            }
-            Some(found) if found.size != original.size && !self.records.has(path, &[found]) => {
+            Some(found) if found == original => Ok(None),
+            Some(found) if self.records.has(path, Fact::Equals(found, original)) => Ok(None),
+            Some(found) if found.size != original.size && !self.is_ours(path, found) => {
                 Err(ErrorKind::AlreadyExists.into())
             }
             _ => Ok(Some(original)),
         }
     }
 
-    /// Adds execute permission to an unchanged copy, since `chmod +x` changes neither size nor
-    /// time.
-    fn follow_chmod(&self, path: &Path, mode: u32) -> io::Result<()> {
-        if mode & 0o111 == 0 {
-            return Ok(());
+    /// A directory that staging made follows its original's mode, until the user changes it.
+    fn make_directory(&self, path: &Path, mode: Option<u32>) -> io::Result<()> {
+        let Some(mode) = mode.map(|it| it | 0o700) else { return fs::create_dir_all(path) };
+        let is_new = !path.exists();
+        DirBuilder::new().recursive(true).mode(mode).create(path)?;
+        let found = fs::metadata(path)?;
+        let made = |mode: u32| Fact::Directory { inode: found.ino(), mode: mode & 0o777 };
+        if is_new || (found.mode() & 0o777 != mode && self.records.has(path, made(found.mode()))) {
+            // The set-group-ID bit is inherited from the parent, and must stay.
+            fs::set_permissions(path, Permissions::from_mode(found.mode() & 0o7000 | mode))?;
+            self.records.add(path, made(mode))?;
         }
-        let found = fs::metadata(path)?.permissions().mode();
-        if found & 0o111 != 0 || !self.is_free(path)? {
-            return Ok(());
-        }
-        fs::set_permissions(path, Permissions::from_mode(found | mode & 0o111))
+        Ok(())
+    }
+
+    /// Whether staging wrote this file, and nobody has changed it since.
+    fn is_ours(&self, path: &Path, found: Stamp) -> bool {
+        let has = |fact| self.records.has(path, fact);
+        has(Fact::Wrote(found)) && (has(Fact::Left(found)) || !has(Fact::Inode(found)))
     }
 
     /// Whether `path` is absent or holds a file that staging wrote.
     fn is_free(&self, path: &Path) -> io::Result<bool> {
-        let is_ours = |found: Stamp| self.records.has(path, &[found]);
-        Ok(!path.is_symlink() && stamp(path)?.is_none_or(is_ours))
+        Ok(!path.is_symlink() && stamp(path)?.is_none_or(|found| self.is_ours(path, found)))
     }
 
     fn append(&mut self, index: usize, bytes: &[u8]) -> io::Result<()> {
@@ -135,19 +134,20 @@ impl StageReceiver {
             None if self.is_free(path)? => {
                 let folder = path.parent().unwrap_or(path);
                 fs::create_dir_all(folder)?;
-                Arrival::Writing(NamedTempFile::with_prefix_in(".rcx-stage-", folder)?)
+                let draft = NamedTempFile::with_prefix_in(".rcx-stage-", folder)?;
+                Arrival { draft: Some(draft), equal: File::open(path).ok() }
             }
-            None => Arrival::Comparing(File::open(path)?),
+            None => Arrival { draft: None, equal: Some(File::open(path)?) },
         };
-        match &mut arrival {
-            Arrival::Writing(file) => file.as_file().write_all(bytes)?,
-            Arrival::Comparing(file) => {
-                let mut found = Vec::new();
-                file.take(bytes.len() as u64).read_to_end(&mut found)?;
-                if found != bytes {
-                    return Err(ErrorKind::AlreadyExists.into());
-                }
-            }
+        if let Some(file) = &arrival.equal {
+            let mut found = Vec::new();
+            file.take(bytes.len() as u64).read_to_end(&mut found)?;
+            arrival.equal.take_if(|_| found != bytes);
+        }
+        match &arrival.draft {
+            Some(draft) => draft.as_file().write_all(bytes)?,
+            None if arrival.equal.is_none() => return Err(ErrorKind::AlreadyExists.into()),
+            None => {}
         }
         self.arriving = Some(arrival);
         Ok(())
@@ -156,38 +156,45 @@ impl StageReceiver {
     fn commit(&mut self, index: usize) -> io::Result<()> {
         let (entry, original) = &self.wanted[&index];
         let path = Path::new(&entry.destination);
-        let file = match self.arriving.take() {
-            Some(Arrival::Writing(file)) => file,
-            Some(Arrival::Comparing(file)) => {
-                let found = Stamp::of(&file.metadata()?);
-                if found.size != original.size {
-                    return Err(ErrorKind::AlreadyExists.into());
-                }
-                return self.records.add(path, &[found, *original]);
-            }
-            None => return Err(io::Error::other("it did not arrive")),
+        let Arrival { draft, equal } =
+            self.arriving.take().ok_or_else(|| io::Error::other("it did not arrive"))?;
+        let equal = equal.map(|it| it.metadata()).transpose()?;
+        let equal = equal.filter(|found| found.len() == original.size);
+        let Some(draft) = draft else {
+            let found = equal.ok_or(ErrorKind::AlreadyExists)?;
+            return self.records.add(path, Fact::Equals(Stamp::of(&found), *original));
         };
-        let since_epoch =
-            Duration::new(original.seconds.max(0) as u64, original.nanoseconds as u32);
-        file.as_file().set_permissions(Permissions::from_mode(entry.mode))?;
-        file.as_file().set_modified(UNIX_EPOCH + since_epoch)?;
-        let written = Stamp::of(&file.as_file().metadata()?);
-        if written.size != original.size {
+        let (seconds, nanoseconds) = original.modified;
+        let since_epoch = Duration::new(seconds.max(0) as u64, nanoseconds as u32);
+        draft.as_file().set_permissions(Permissions::from_mode(entry.mode.unwrap_or(0o600)))?;
+        draft.as_file().set_modified(UNIX_EPOCH + since_epoch)?;
+        let written = draft.as_file().metadata()?;
+        if written.len() != original.size {
             return Err(io::Error::other("it changed while it was being copied"));
         }
+        // Hosts that share this file would otherwise replace each other's copy in every job.
+        let shown = |file: &Metadata| (file.mode(), Stamp::of(file).modified);
+        let kept = match equal.filter(|found| shown(found) == shown(&written)) {
+            Some(found) => Stamp::of(&found),
+            None => self.replace(path, draft)?,
+        };
+        self.records.add(path, Fact::Equals(kept, *original))
+    }
+
+    /// Returns the stamp that the draft has in its place.
+    fn replace(&self, path: &Path, draft: NamedTempFile) -> io::Result<Stamp> {
         // Record it before the rename, or another host on a shared file system could take it for
         // the user's own.
-        self.records.add(path, &[written])?;
-        if written != *original {
-            // The file system has rounded the modification time.
-            self.records.add(path, &[written, *original])?;
-        }
-        match file.persist_noclobber(path) {
-            Ok(_) => Ok(()),
-            Err(_) if stamp(path)? == Some(written) => Ok(()),
-            Err(taken) if self.is_free(path)? => Ok(taken.file.persist(path).map(drop)?),
-            Err(taken) => Err(taken.error),
-        }
+        self.records.add(path, Fact::Wrote(Stamp::of(&draft.as_file().metadata()?)))?;
+        let file = match draft.persist_noclobber(path) {
+            Ok(file) => file,
+            Err(taken) if self.is_free(path)? => taken.file.persist(path)?,
+            Err(taken) => return Err(taken.error),
+        };
+        let placed = Stamp::of(&file.metadata()?);
+        self.records.add(path, Fact::Left(placed))?;
+        self.records.add(path, Fact::Inode(placed))?;
+        Ok(placed)
     }
 
     fn explain(&self, index: usize, error: &io::Error) -> String {
@@ -215,26 +222,5 @@ fn stamp(path: &Path) -> io::Result<Option<Stamp>> {
         Ok(_) => Err(ErrorKind::AlreadyExists.into()),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error),
-    }
-}
-
-/// A record of one stamp says that rcx wrote that version of the file. A record of two says that
-/// the version with the first stamp has the same bytes as a source with the second.
-impl StagingRecords {
-    fn has(&self, path: &Path, stamps: &[Stamp]) -> bool {
-        self.record(path, stamps).exists()
-    }
-
-    fn add(&self, path: &Path, stamps: &[Stamp]) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        File::create(self.record(path, stamps)).map(drop)
-    }
-
-    fn record(&self, path: &Path, stamps: &[Stamp]) -> PathBuf {
-        let mut hash = Sha256::new_with_prefix(path.as_os_str().as_bytes());
-        for Stamp { size, seconds, nanoseconds } in stamps {
-            hash.update(format!("\0{size} {seconds} {nanoseconds}"));
-        }
-        self.0.join(cache::key(&hash.finalize()))
     }
 }

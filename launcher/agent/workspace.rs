@@ -3,9 +3,6 @@
 
 use std::env;
 use std::ffi::OsStr;
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rcx_runtime::topology::{self, Description, HostTopology, Variables};
@@ -13,14 +10,15 @@ use rcx_runtime::topology::{self, Description, HostTopology, Variables};
 use super::program::{self, Invocation};
 use super::rank_env::RankEnv;
 use crate::base::error::{Error, Result};
-use crate::base::os;
+use crate::base::{format, os};
 use crate::install::cache::{self, Installation};
+use crate::install::scratch;
 use crate::protocol::{AgentId, Prepare, Ready, TOPOLOGY_FILE};
 
 pub struct Workspace {
     name: String,
     installation: Installation,
-    /// Private, made only if a file is sent, and removed at the end.
+    /// Private, made only if a file is sent, and cleared at the end.
     scratch: PathBuf,
     /// `None` for a program that cannot run here.
     programs: Vec<Option<Invocation>>,
@@ -102,25 +100,30 @@ impl Workspace {
 
     /// Appends to a file in the scratch directory.
     pub fn append(&self, path: &OsStr, bytes: &[u8]) -> Result<()> {
-        let path = self.scratch.join(path);
-        let write = || -> io::Result<()> {
-            DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&path))?;
-            File::options().append(true).create(true).mode(0o700).open(&path)?.write_all(bytes)
-        };
-        write().map_err(|error| {
+        scratch::append(&self.scratch, path, bytes).map_err(|error| {
             Error::launch(format!(
                 "cannot write {} on {}: {error}\n\
                  Free some space there, or set RCX_CACHE_DIR in that host's login environment.",
-                path.display(),
+                self.scratch.join(path).display(),
                 self.name
             ))
         })
+    }
+
+    /// Removes the files that the head sent. Returns a note if the job left its own among them.
+    pub fn clear(&self) -> Option<String> {
+        let kept = scratch::clear(&self.scratch)?;
+        Some(format!(
+            "what the job wrote beside its copied program is on {}, in {}",
+            self.name,
+            format::plain(&kept.to_string_lossy())
+        ))
     }
 }
 
 impl Drop for Workspace {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.scratch);
+        self.clear();
     }
 }
 

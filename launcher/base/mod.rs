@@ -6,5 +6,6 @@ pub mod format;
 pub mod full_screen;
 pub mod log;
 pub mod os;
+pub mod output_file;
 pub mod program;
 pub mod signals;

@@ -155,6 +155,7 @@ impl<'a, 'h> EventLoop<'a, 'h> {
             IoReport::Output { rank, stream, bytes } => self.print(host, rank, stream, bytes),
             IoReport::WantInput => self.wants_input = Some(host),
             IoReport::Suspended => _ = self.suspending.as_mut().map(|it| it.pending.remove(&host)),
+            IoReport::Note(text) => self.head.console.say(text),
             IoReport::Trace { rank, events, lost } => {
                 if let Some(trace) = &mut self.head.trace {
                     trace.add(rank, &self.supervisor.job().hosts[host].name, events, lost);

@@ -6,6 +6,7 @@ mod control;
 mod dry_run;
 mod event_loop;
 mod input;
+mod log_dir;
 mod payload;
 pub mod report;
 mod settings;
@@ -17,7 +18,6 @@ mod trace;
 mod waiting;
 
 use std::cell::Cell;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -54,15 +54,8 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
     let payload = Payload::new(&job)?;
     let name = settings.name.clone().unwrap_or_else(|| Name::generate(&job.command(0)[0]));
     let socket = name.claim()?;
-    if let Some(directory) = &settings.log_dir {
-        fs::create_dir_all(directory).map_err(|error| {
-            Error::usage(format!("cannot create {} for --log-dir: {error}", directory.display()))
-        })?;
-        // Remove an earlier job's report, which would pass for this one's if this process were
-        // killed.
-        let _ = fs::remove_file(directory.join(REPORT));
-    }
     let trace = settings.trace.as_deref().map(Trace::create).transpose()?;
+    let _log_dir_lock = settings.log_dir.as_deref().map(log_dir::claim).transpose()?;
     let mut background = match settings.detaches.then(|| detach::split(&name)).transpose()? {
         Some(Side::Foreground(code)) => return Ok(code),
         Some(Side::Background(background)) => Some(background),
@@ -79,6 +72,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
         let control = Control::serve(name.clone(), &socket, signals.injector())
             .map_err(|error| Error::launch(format!("cannot serve the job's socket: {error}")))?;
         let trace = settings.trace.clone().zip(trace).map(|(path, file)| Trace::start(path, file));
+        let trace = trace.transpose()?;
         let head = Head {
             job,
             settings,
@@ -149,6 +143,7 @@ impl Head<'_> {
         let (cause, job_state) = match self.unless_stopped(self.start_ranks(&mut agents)).await {
             Ok(Ok(placement)) => {
                 self.background.as_deref_mut().map(Background::started);
+                self.trace.iter().for_each(Trace::begin);
                 let job_state = self.job_state(placement.ranks.iter().map(|place| place.host));
                 self.console.begin(job_state.size(), self.log_dir().as_deref());
                 let outcome = EventLoop::new(self, &mut agents, job_state).run().await;

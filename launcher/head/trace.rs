@@ -18,6 +18,7 @@ use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::base::error::{Error, Result};
+use crate::base::output_file;
 
 /// How many events may be queued for the writer thread. Further ones are dropped, so that the head
 /// never waits for the disk.
@@ -26,6 +27,7 @@ const ROOM: usize = 300_000;
 pub struct Trace {
     path: PathBuf,
     batches: Sender<Batch>,
+    begun: Sender<()>,
     room: Arc<Semaphore>,
     writer: JoinHandle<io::Result<()>>,
     lost: u64,
@@ -41,19 +43,34 @@ struct Batch {
 }
 
 impl Trace {
-    /// Only creates the file. It starts no thread, so that --detach can still fork.
+    /// Only opens the file. It starts no thread, so that --detach can still fork.
     pub fn create(path: &Path) -> Result<File> {
-        File::create(path).map_err(|error| {
+        output_file::check("--trace", path, &heading())?;
+        File::options().append(true).create(true).open(path).map_err(|error| {
             Error::usage(format!("cannot write {} for --trace: {error}", path.display()))
         })
     }
 
-    pub fn start(path: PathBuf, file: File) -> Self {
-        let (batches, queue) = mpsc::channel();
+    pub fn start(path: PathBuf, file: File) -> Result<Self> {
+        let ((batches, queue), (begun, beginning)) = (mpsc::channel(), mpsc::channel());
         let zero = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let timeline = Timeline { file: BufWriter::new(file), zero };
-        let writer = thread::spawn(move || timeline.write(queue));
-        Self { path, batches, room: Arc::new(Semaphore::new(ROOM)), writer, lost: 0 }
+        let write = move || {
+            // An earlier trace stays if no rank ever starts.
+            if file.metadata()?.len() > 0 {
+                let Ok(()) = beginning.recv() else { return Ok(()) };
+                file.set_len(0)?;
+            }
+            Timeline { file: BufWriter::new(file), zero }.write(queue)
+        };
+        let writer = thread::Builder::new().spawn(write).map_err(|error| {
+            Error::launch(format!("cannot start a thread for --trace: {error}\nRaise ulimit -u."))
+        })?;
+        Ok(Self { path, batches, begun, room: Arc::new(Semaphore::new(ROOM)), writer, lost: 0 })
+    }
+
+    /// Lets the trace replace an earlier one, now that ranks are starting.
+    pub fn begin(&self) {
+        let _ = self.begun.send(());
     }
 
     pub fn add(&mut self, rank: u32, host: &str, events: Vec<Event>, lost: u64) {
@@ -74,7 +91,7 @@ impl Trace {
 
     /// Returns a warning if the file is not complete.
     pub fn finish(self) -> Option<String> {
-        drop(self.batches);
+        drop((self.batches, self.begun));
         let (path, lost) = (self.path.display(), self.lost);
         match self.writer.join() {
             Ok(Err(error)) => Some(format!("cannot write {path}: {error}")),
@@ -84,6 +101,11 @@ impl Trace {
             _ => None,
         }
     }
+}
+
+/// How every trace starts.
+fn heading() -> String {
+    format!("[{}", json!({"ph": "M", "name": "rcx", "pid": 0, "args": {"version": 1}}))
 }
 
 struct Timeline {
@@ -110,11 +132,7 @@ struct Span {
 
 impl Timeline {
     fn write(mut self, queue: Receiver<Batch>) -> io::Result<()> {
-        write!(
-            self.file,
-            "[{}",
-            json!({"ph": "M", "name": "rcx", "pid": 0, "args": {"version": 1}})
-        )?;
+        self.file.write_all(heading().as_bytes())?;
         let mut ranks: BTreeMap<u32, BTreeMap<u64, Tracks>> = BTreeMap::new();
         for Batch { rank, host, events, follows_gap, _room } in queue {
             let communicators = ranks.entry(rank).or_default();

@@ -3,3 +3,4 @@
 pub mod cache;
 mod embedded;
 mod pruning;
+pub mod scratch;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::cache::CURRENT;
+use super::scratch;
 use crate::base::os;
 
 pub const DAY: Duration = Duration::from_secs(86_400);
@@ -33,6 +34,10 @@ pub fn prune(root: &Path) {
         .collect();
     spare_mapped(&mut old);
     for entry in old {
+        if entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"job-")) {
+            scratch::clear(&entry);
+            continue;
+        }
         // Rename it first, so that it vanishes atomically. Put it back if it was renewed meanwhile.
         let aside = passing_name(root);
         if fs::rename(&entry, &aside).is_ok() {

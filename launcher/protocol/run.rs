@@ -55,6 +55,8 @@ pub enum IoReport {
     WantInput,
     /// Answers `Suspend`.
     Suspended,
+    /// A message for the user, which names its host.
+    Note(String),
     /// A rank's calls for `--trace`, and how many events before them were overwritten.
     Trace { rank: u32, events: Vec<Event>, lost: u64 },
 }

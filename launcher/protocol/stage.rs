@@ -38,18 +38,28 @@ pub struct StageEntry {
     pub destination: OsString,
     /// `None` for a directory.
     pub stamp: Option<Stamp>,
-    pub mode: u32,
+    /// `None` for the working directory, which has no original.
+    pub mode: Option<u32>,
 }
 
+/// Identifies one version of one file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub size: u64,
-    pub seconds: i64,
-    pub nanoseconds: i64,
+    /// Seconds and nanoseconds.
+    pub modified: (i64, i64),
+    /// The inode's change time, which no program can set back.
+    pub changed: (i64, i64),
+    pub inode: u64,
 }
 
 impl Stamp {
     pub fn of(file: &Metadata) -> Self {
-        Self { size: file.len(), seconds: file.mtime(), nanoseconds: file.mtime_nsec() }
+        Self {
+            size: file.len(),
+            modified: (file.mtime(), file.mtime_nsec()),
+            changed: (file.ctime(), file.ctime_nsec()),
+            inode: file.ino(),
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Lists the files and directories that `--stage` names, for the head to offer to the agents.
 //!
-//! A file counts as unchanged if it has the size and time of the original, so an unchanged data set
-//! costs one `stat` a file, and a shared file system costs no copy.
+//! A file counts as unchanged while its [`Stamp`] is, so an unchanged data set costs one `stat` a
+//! file, and a shared file system costs no copy.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -31,7 +31,7 @@ impl Manifest {
     pub fn new(paths: &[PathBuf], wdir: &Path) -> Result<Self> {
         let mut manifest = Self::default();
         if !paths.is_empty() {
-            manifest.push(wdir, StageEntry { destination: wdir.into(), stamp: None, mode: 0o777 });
+            manifest.push(wdir, StageEntry { destination: wdir.into(), stamp: None, mode: None });
         }
         for path in paths {
             let bytes = path.as_os_str().as_bytes();
@@ -92,7 +92,7 @@ impl Manifest {
         let stamp = found.is_file().then(|| Stamp::of(&found));
         self.push(
             source,
-            StageEntry { destination: destination.into(), stamp, mode: found.mode() & 0o777 },
+            StageEntry { destination: destination.into(), stamp, mode: Some(found.mode() & 0o777) },
         );
         if found.is_dir() {
             ancestors.push(identity(&found));

@@ -172,7 +172,9 @@ impl Supervisor {
         }
         if self.job.running() == 0 && self.phase != Phase::Stopping {
             self.actions.extend(self.detector.unseen_calls());
-            self.stop(self.policy.grace_after_failure);
+            // Successful ranks may have left a save running in the background.
+            let Policy { grace, grace_after_failure, .. } = self.policy;
+            self.stop(if self.phase == Phase::Running { grace } else { grace_after_failure });
         }
         std::mem::take(&mut self.actions)
     }

@@ -17,6 +17,7 @@ mod manual;
 mod migrating;
 mod mpi;
 mod other_launchers;
+mod own_files;
 mod preload;
 mod schedules;
 mod security;

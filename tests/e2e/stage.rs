@@ -4,6 +4,10 @@ use std::fs;
 
 use crate::support::{Cluster, Finished, RCX, Run, rcx, scratch};
 
+fn same_size_and_time(text: &str) -> String {
+    format!("cd ~/job; touch -r data/a* old; echo {text} >'data/a b'; touch -r old data/a*")
+}
+
 #[test]
 fn staging_copies_what_changed_and_leaves_the_users_files_alone() {
     let cluster = Cluster::up(2);
@@ -31,6 +35,11 @@ fn staging_copies_what_changed_and_leaves_the_users_files_alone() {
     run().success();
     cluster.sh(1, "test -x ~/job/data/nothing");
 
+    cluster.sh(0, "cd ~/job/data; chmod 600 nothing; chmod 700 empty");
+    cluster.sh(0, &same_size_and_time("two"));
+    assert_copies_match(run());
+    assert_eq!(cluster.sh(1, "cd ~/job/data; stat -c %a nothing empty"), "600\n700\n");
+
     cluster.sh(0, "echo second >~/job/data/'a b'");
     assert_copies_match(run().says("staged 2 files (14 B)"));
 
@@ -39,6 +48,8 @@ fn staging_copies_what_changed_and_leaves_the_users_files_alone() {
     assert_copies_match(run().says("staged 1 file"));
     assert!(!run().success().stderr.contains("staged"));
 
+    cluster.sh(2, &same_size_and_time("sekond"));
+    run().exits(125).says("host2 has a /run/cluster/home/job/data/a b of its own");
     for edit in ["edited", "edited again"] {
         cluster.sh(2, &format!("echo {edit} >~/job/data/'a b'"));
         run().exits(125).says("host2 has a /run/cluster/home/job/data/a b of its own");

@@ -24,6 +24,7 @@ pub fn main(args: Args) -> Result<()> {
     let file = open(&args.file)?;
     file.warnings().iter().for_each(log::warn);
     if let Some(path) = &args.svg {
+        crate::base::output_file::check("--svg", path, "<svg ")?;
         save(path, Drawing::new(&file))?;
     }
     print(format_args!(

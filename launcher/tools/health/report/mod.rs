@@ -16,7 +16,7 @@ use tempfile::NamedTempFile;
 use super::measurements::Measurements;
 use super::verdict::Verdict;
 use crate::base::error::{Error, Result, code};
-use crate::base::{format, os};
+use crate::base::{format, os, output_file};
 
 /// The files that the user asked for.
 pub struct Outputs {
@@ -34,7 +34,7 @@ impl Outputs {
                 Error::usage(format!("cannot write {path} for {flag}: {reason}"))
             })?;
         }
-        Ok(())
+        self.html.iter().try_for_each(|path| output_file::check("--html", path, "<!doctype html>"))
     }
 
     /// Writes the files, and returns a message about each.
