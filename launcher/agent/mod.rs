@@ -13,6 +13,7 @@ mod id;
 mod input;
 mod leftovers;
 mod monitor;
+mod pbs;
 pub mod pmi;
 mod program;
 mod rank_env;
@@ -26,6 +27,7 @@ pub mod stage;
 mod stage_records;
 mod stdio;
 mod teardown;
+mod virtual_env;
 mod workspace;
 
 use std::io::{self, Write};

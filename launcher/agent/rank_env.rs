@@ -25,6 +25,7 @@ use std::{env, thread};
 use rcx_runtime::pm;
 use rcx_runtime::topology::HostTopology;
 
+use super::pbs;
 use super::pmi::{Endpoint, MpiRank};
 use super::workspace::Workspace;
 use crate::base::{environment, program};
@@ -64,6 +65,16 @@ impl RankEnv {
             self.variables.extend(path.map(|path| (name.into(), path.into())));
         }
         self
+    }
+
+    /// Puts `directory` into `PATH`, right after `entry`.
+    pub fn search_after(&mut self, entry: &Path, directory: &Path) {
+        let mut entries: Vec<OsString> = Vec::new();
+        for found in env::split_paths(self.get("PATH").unwrap_or_default()) {
+            let added = (found == entry).then(|| directory.into());
+            entries.extend([found.into()].into_iter().chain(added));
+        }
+        self.change("PATH", Some(entries.join(":".as_ref())));
     }
 
     /// Sets rcx's own variables and torchrun's. `socket` names the agent's socket for ranks.
@@ -124,9 +135,10 @@ impl RankEnv {
                 self.change(name, value);
             }
         }
-        if local_size > 1 {
+        let granted = pbs::cpus(&self);
+        if local_size > 1 || granted.is_some() {
             let threads = threads(&rank.cpus, local_size, workspace.topology());
-            self.set_default("OMP_NUM_THREADS", threads);
+            self.set_default("OMP_NUM_THREADS", threads.min(granted.unwrap_or(threads)));
         }
         if let Some(modules) = &workspace.program(rank.program).python_path {
             self.prepend("PYTHONPATH", [modules.clone()]);
@@ -217,7 +229,8 @@ impl RankEnv {
         self.variables.extend(names.iter().map(|name| (name.into(), value.to_string().into())));
     }
 
-    fn set_default(&mut self, name: &str, value: impl Display) {
+    /// Sets a variable unless the user has.
+    pub fn set_default(&mut self, name: &str, value: impl Display) {
         if !self.users.contains(OsStr::new(name)) {
             self.set(&[name], value);
         }

@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 
 use rcx_runtime::topology::{self, Description, HostTopology, Variables};
 
+use super::pbs;
 use super::program::{self, Invocation};
 use super::rank_env::RankEnv;
+use super::virtual_env::MissingEnv;
 use crate::base::error::{Error, Result};
 use crate::base::{format, os};
 use crate::install::cache::{self, Installation};
 use crate::install::scratch;
-use crate::protocol::{AgentId, Prepare, Ready, TOPOLOGY_FILE};
+use crate::protocol::{AgentId, Prepare, ProgramSpec, Ready, TOPOLOGY_FILE};
 
 pub struct Workspace {
     name: String,
@@ -83,8 +85,18 @@ impl Workspace {
             pwd.as_deref(),
             described.as_deref(),
         );
-        let (invocations, programs) = (prepare.programs.into_iter().enumerate())
-            .map(|(index, wanted)| match program::find(wanted, index, self, wdir_fault.is_none()) {
+        let pbs_warning = pbs::join_job(&mut self.env, &self.name)?;
+        let missing = prepare.virtual_env.and_then(MissingEnv::find);
+        if let Some(missing) = &missing {
+            let stand_ins = missing.write_stand_ins(self)?;
+            self.env.search_after(&missing.bin, &stand_ins);
+        }
+        let find = |(index, wanted): (usize, ProgramSpec)| {
+            missing.iter().try_for_each(|it| it.check(&wanted.command[0], &self.name))?;
+            program::find(wanted, index, self, wdir_fault.is_none())
+        };
+        let (invocations, programs) = (prepare.programs.into_iter().enumerate().map(find))
+            .map(|found| match found {
                 Ok((invocation, presence)) => (Some(invocation), Ok(presence)),
                 Err(error) => (None, Err(error)),
             })
@@ -95,6 +107,7 @@ impl Workspace {
             Some(file) => Description::read(&file).map_err(Error::usage)?.host(&variables),
             None => topology::detect_with(&variables),
         };
+        self.topology.notes.extend(pbs_warning);
         Ok(Ready { topology: self.topology.clone(), wdir_fault, programs })
     }
 

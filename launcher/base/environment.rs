@@ -31,7 +31,7 @@ const HOSTS: &[&str] = &[
 
 /// These are forwarded unless rcx runs under a scheduler, which sets them for each host.
 const DEVICES: &[&str] = &["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
-const SCHEDULERS: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
+const SCHEDULERS: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE"];
 
 /// Libraries inside the agent read these: libpmix, its hwloc, and the rendezvous. So the agent is
 /// started with the user's values.

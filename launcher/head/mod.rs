@@ -15,6 +15,7 @@ mod staging;
 mod target;
 pub mod topology;
 mod trace;
+mod virtual_env;
 mod waiting;
 
 use std::cell::Cell;

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use rcx_algorithms::AlgoSet;
 use rcx_runtime::topology::Description;
 
-use super::Target;
+use super::{Target, virtual_env};
 use crate::base::error::{Error, Result};
 use crate::base::{environment, log, os, program};
-use crate::protocol::{ProgramSpec, SetupRequest, TOPOLOGY_FILE};
+use crate::protocol::{ProgramSpec, SetupRequest, TOPOLOGY_FILE, VirtualEnv};
 use crate::remote::pool::Frames;
 use crate::spec::Job;
 
@@ -22,6 +22,7 @@ pub struct Payload {
     /// The user's `MASTER_PORT`.
     pub master_port: Option<u16>,
     pub programs: Vec<ProgramSpec>,
+    pub virtual_env: Option<VirtualEnv>,
     pub topology: Option<Frames>,
     /// The user's algorithm directories, in the order in which ranks search them.
     pub algorithms: Vec<Algorithms>,
@@ -39,6 +40,12 @@ pub struct Algorithms {
 impl Payload {
     pub fn new(job: &Job) -> Result<Self> {
         let mut environment = environment::portable();
+        // PBS sets this to the CPUs of a whole host, which its ranks must share.
+        if env::var_os("PBS_JOBID").is_some() {
+            let cpus = env::var_os("NCPUS");
+            environment
+                .retain(|(name, value)| name != "OMP_NUM_THREADS" || Some(value) != cpus.as_ref());
+        }
         environment.extend(job.env.iter().cloned());
         let is_remote = job.hosts.iter().chain(&job.spares).any(|host| !host.is_local());
         let programs = job.programs.iter().map(|program| {
@@ -49,8 +56,15 @@ impl Payload {
         });
         let programs = programs.collect();
         let topology = job.topology.as_deref().map(topology).transpose()?;
-        let mut payload =
-            Self { environment, master_port: None, programs, topology, algorithms: Vec::new() };
+        let mut payload = Self {
+            environment,
+            master_port: None,
+            programs,
+            virtual_env: None,
+            topology,
+            algorithms: Vec::new(),
+        };
+        payload.virtual_env = virtual_env::find(payload.variable("PATH").map(|it| &**it), job);
         payload.master_port = payload.variable("MASTER_PORT").map(port).transpose()?;
         for (origin, directory) in payload.users_directories(job) {
             if let Err(error) = directory.read_dir() {

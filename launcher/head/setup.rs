@@ -96,6 +96,7 @@ impl Head<'_> {
             environment: payload.environment.clone(),
             wdir: Some(job.wdir.clone().into()),
             programs: payload.programs.clone(),
+            virtual_env: payload.virtual_env.clone(),
             ..Prepare::default()
         };
         let answers =

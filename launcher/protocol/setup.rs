@@ -62,6 +62,16 @@ pub struct Prepare {
     pub programs: Vec<ProgramSpec>,
     /// [`TOPOLOGY_FILE`] has been sent, and replaces detection.
     pub is_described: bool,
+    pub virtual_env: Option<VirtualEnv>,
+}
+
+/// The virtual environment or conda environment that gives the head its Python.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VirtualEnv {
+    /// Its entry in `PATH`.
+    pub bin: OsString,
+    /// The interpreters there, and those of the job's programs that are there.
+    pub programs: Vec<OsString>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -22,11 +22,14 @@ pub enum Alias {
     Fixed(&'static str, &'static str),
     /// Its value is turned into flags.
     Convert(fn(&OsStr) -> Result<Vec<Flag>>),
-    /// `KEY VALUE`, which sets the variable with this prefix.
-    Variable(&'static str),
+    /// `KEY VALUE`, which sets that variable.
+    Variable,
+    /// `KEY VALUE`, one of Open MPI's parameters.
+    Mca,
     /// It asks for what rcx does anyway.
     Redundant,
-    /// A flag with this many values that is ignored, with a message that gives this reason.
+    /// A flag with this many values that changes neither what runs nor where. It is ignored, with a
+    /// message that gives this reason.
     Ignored(usize, &'static str),
     /// A flag that cannot be ignored without changing the job. The text is the remedy.
     Refused(&'static str),
@@ -56,19 +59,18 @@ pub fn find(name: &str) -> Option<Alias> {
         "genvlist" | "envlist" => Convert(variable_list),
         "master-port" => Convert(|port| Ok(vec![variable("MASTER_PORT", port)])),
         "node-rank" => Convert(node_rank),
-        "genv" => Variable(""),
-        "mca" | "gmca" => Variable("OMPI_MCA_"),
+        "genv" => Variable,
+        "mca" | "gmca" => Mca,
+        "prefix" => Convert(prefix),
+        "launcher" | "bootstrap" => Convert(launcher),
         "oversubscribe" | "allow-run-as-root" | "standalone" | "no-python" | "genvall"
         | "envall" => Redundant,
         "master-addr" | "rdzv-endpoint" | "rdzv-backend" | "rdzv-id" | "rdzv-conf" => {
             Ignored(1, RENDEZVOUS)
         }
         "report-bindings" | "display-map" => Ignored(0, "--dry-run shows the placement"),
-        "tee" | "redirects" | "outfile-pattern" | "errfile-pattern" => {
-            Ignored(1, "--log-dir keeps each rank's output")
-        }
-        "prefix" => Ignored(1, "ranks inherit your PATH and LD_LIBRARY_PATH"),
-        "launcher" | "bootstrap" => Ignored(1, "--rsh chooses how hosts are reached"),
+        "tee" | "redirects" => Ignored(1, "--log-dir keeps each rank's output"),
+        "outfile-pattern" | "errfile-pattern" => Refused("Use --log-dir."),
         "monitor-interval" | "start-method" => Ignored(1, "rcx watches its ranks itself"),
         "rankfile" | "rf" | "rankmap" | "rank-by" => {
             Refused("Use counts in --hosts, with --map-by and --bind.")
@@ -93,7 +95,7 @@ pub fn variable(key: impl Into<OsString>, value: &OsStr) -> Flag {
     flag("env", setting)
 }
 
-fn host_file(path: &OsStr) -> Result<Vec<Flag>> {
+pub fn host_file(path: &OsStr) -> Result<Vec<Flag>> {
     // The slash keeps a missing file from being read as a host's name.
     Ok(vec![flag("hosts", Path::new(".").join(path))])
 }
@@ -116,7 +118,7 @@ fn node_count(count: &OsStr) -> Result<Vec<Flag>> {
     }
 }
 
-fn map_by(policy: &OsStr) -> Result<Vec<Flag>> {
+pub fn map_by(policy: &OsStr) -> Result<Vec<Flag>> {
     let text = policy.to_string_lossy().to_lowercase();
     let parts: Vec<&str> = text.split(':').filter(|&part| part != "oversubscribe").collect();
     match parts[..] {
@@ -131,7 +133,7 @@ fn map_by(policy: &OsStr) -> Result<Vec<Flag>> {
     }
 }
 
-fn bind_to(unit: &OsStr) -> Result<Vec<Flag>> {
+pub fn bind_to(unit: &OsStr) -> Result<Vec<Flag>> {
     let text = unit.to_string_lossy().to_lowercase();
     match text.strip_suffix(":overload-allowed").unwrap_or(&text) {
         unit @ ("none" | "core" | "numa") => Ok(vec![flag("bind", unit)]),
@@ -145,6 +147,28 @@ fn bind_to(unit: &OsStr) -> Result<Vec<Flag>> {
 
 fn variable_list(names: &OsStr) -> Result<Vec<Flag>> {
     Ok(names.to_string_lossy().split(',').map(|name| flag("env", name)).collect())
+}
+
+/// Puts an MPI installation first in the ranks' search paths.
+fn prefix(root: &OsStr) -> Result<Vec<Flag>> {
+    let put_first = |(name, folder): (&str, &str)| {
+        let mut list: OsString = Path::new(root).join(folder).into();
+        let rest = std::env::var_os(name).filter(|it| !it.is_empty());
+        list.extend(rest.iter().flat_map(|rest| [":".as_ref(), rest.as_os_str()]));
+        variable(name, &list)
+    };
+    Ok([("PATH", "bin"), ("LD_LIBRARY_PATH", "lib")].map(put_first).into())
+}
+
+pub fn launcher(name: &OsStr) -> Result<Vec<Flag>> {
+    match name.to_str() {
+        // No arguments, but they make rcx use the command even inside an allocation.
+        Some("ssh") => Ok(vec![flag("mpi-rsh-args", "")]),
+        Some("rsh") => Ok(vec![flag("mpi-rsh-agent", "rsh")]),
+        // rcx uses these inside their allocations, and nobody can elsewhere.
+        Some("slurm" | "pbs" | "tm" | "lsf" | "sge") => Ok(Vec::new()),
+        _ => Err(refusal(&format!("the launcher {}", name.display()), "Use --hosts and --rsh.")),
+    }
 }
 
 fn node_rank(index: &OsStr) -> Result<Vec<Flag>> {

@@ -1,15 +1,36 @@
-//! Reads the hosts that Slurm, PBS or LSF has allocated, which are the default host list.
+//! Reads the hosts that Slurm, PBS, LSF or Grid Engine has allocated, which are the default host
+//! list.
 
 use std::env;
 use std::path::Path;
 
-use super::{Host, MAX_HOSTS, hostlist};
+use super::{Host, MAX_HOSTS, hostlist, text};
 use crate::base::error::{Error, Result};
 
 #[derive(Clone)]
 pub struct Allocation {
     pub hosts: Vec<Host>,
-    pub is_slurm: bool,
+    pub scheduler: Scheduler,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scheduler {
+    Slurm,
+    Pbs,
+    Lsf,
+    GridEngine,
+}
+
+impl Scheduler {
+    /// The command with which it starts a process inside the job, in the manner of ssh.
+    pub fn remote_shell(self) -> Option<&'static [&'static str]> {
+        match self {
+            Self::Lsf => Some(&["blaunch"]),
+            Self::GridEngine => Some(&["qrsh", "-inherit"]),
+            // One srun starts all agents. Under PBS, an agent joins the job by itself.
+            Self::Slurm | Self::Pbs => None,
+        }
+    }
 }
 
 pub fn find() -> Result<Option<Allocation>> {
@@ -34,16 +55,30 @@ pub fn find() -> Result<Option<Allocation>> {
         {
             hosts.iter_mut().zip(counts).for_each(|(host, count)| host.slots = Some(count));
         }
-        return Ok(Some(Allocation { hosts, is_slurm: true }));
+        return Ok(Some(Allocation { hosts, scheduler: Scheduler::Slurm }));
     }
+    let scheduler = if set("PBS_NODEFILE").is_some() { Scheduler::Pbs } else { Scheduler::Lsf };
     let hosts = filed("PBS_NODEFILE")
         .or_else(|| listed("LSB_MCPU_HOSTS"))
         .or_else(|| filed("LSB_DJOB_HOSTFILE"))
         .or_else(|| listed("LSB_HOSTS"));
-    let Some(mut hosts) = hosts.transpose()? else { return Ok(None) };
+    let Some(mut hosts) = hosts.transpose()? else {
+        return set("PE_HOSTFILE").map(|path| grid_engine(Path::new(&path))).transpose();
+    };
     // These schedulers name a host once for each slot.
     hosts.iter_mut().for_each(|host| host.slots = host.slots.or(Some(1)));
-    Ok(Some(Allocation { hosts, is_slurm: false }))
+    Ok(Some(Allocation { hosts, scheduler }))
+}
+
+/// Each line is a host, its slots in one queue, that queue and a binding.
+fn grid_engine(file: &Path) -> Result<Allocation> {
+    let text = text::read(file, hostlist::LARGEST_FILE_MIB).map_err(|error| {
+        Error::usage(format!("cannot read {}, which PE_HOSTFILE names: {error}", file.display()))
+    })?;
+    let entry = |line: &str| line.split_whitespace().take(2).collect::<Vec<_>>().join(" ") + "\n";
+    let list: String = text::lines(&text).map(entry).collect();
+    let hosts = hostlist::from_text("PE_HOSTFILE", &list)?;
+    Ok(Allocation { hosts, scheduler: Scheduler::GridEngine })
 }
 
 /// `2(x3),1` is 2, 2, 2, 1.

@@ -11,7 +11,7 @@ use std::path::Path;
 use clap::{Arg, ArgAction, Command};
 
 use super::aliases::{self, Alias, Flag};
-use super::{file, hostlist};
+use super::{file, hostlist, mca};
 use crate::base::error::{Error, Result};
 use crate::base::log;
 
@@ -120,9 +120,16 @@ impl<'a> Line<'a> {
                 let value = self.value(typed, joined)?;
                 self.flags.extend(convert(&value)?);
             }
-            Alias::Variable(prefix) => {
-                let mut key = OsString::from(prefix);
-                key.push(self.value(typed, joined)?);
+            Alias::Mca => {
+                let key = self.value(typed, joined)?.to_string_lossy().into_owned();
+                let (key, value) = match key.split_once('=') {
+                    Some((key, value)) => (key, value.into()),
+                    None => (&*key, self.value(typed, None)?),
+                };
+                self.flags.extend(mca::flags(key, &value)?);
+            }
+            Alias::Variable => {
+                let key = self.value(typed, joined)?;
                 let flag = if key.as_bytes().contains(&b'=') {
                     aliases::flag("env", key)
                 } else {

@@ -3,10 +3,10 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::net::IpAddr;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use super::allocation::{self, Allocation};
+use super::allocation::{self, Allocation, Scheduler};
 use super::{Host, HostOptions, hostlist};
 use crate::base::error::{Error, Result};
 use crate::base::{environment, log, program};
@@ -18,7 +18,7 @@ const PARALLELISM: usize = 64;
 #[derive(Clone)]
 pub enum LaunchMethod {
     Ssh,
-    /// The words of `--rsh`.
+    /// The words of `--rsh`, or of a scheduler's like command.
     Command(Vec<String>),
     Slurm,
 }
@@ -36,7 +36,7 @@ pub struct RemoteOptions {
 }
 
 impl HostOptions {
-    /// Every host that may be used, in order, and how to reach them. Touches no network.
+    /// Every host that may be used, in order, and how to reach them. Contacts no host.
     pub fn resolve(&self) -> Result<(Vec<Host>, RemoteOptions)> {
         let allocation = allocation::find();
         let mut hosts = match &self.hosts {
@@ -52,18 +52,25 @@ impl HostOptions {
             Some(command) => LaunchMethod::Command(rsh_words(command)?),
             None => {
                 mark_local(&mut hosts);
-                if allocation.ok().flatten().is_some_and(|it| suits_srun(&it, &hosts)) {
-                    // Slurm must start every agent, to account for it and to give it its GPUs.
-                    hosts.iter_mut().for_each(|host| host.local = false);
-                    LaunchMethod::Slurm
-                } else {
-                    LaunchMethod::Ssh
+                match (self.mpi_rsh()?, allocation.ok().flatten()) {
+                    (Some(words), _) => LaunchMethod::Command(words),
+                    (None, Some(allocation)) => method_in(&allocation, &mut hosts),
+                    (None, None) => LaunchMethod::Ssh,
                 }
             }
         };
         let timeout = self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0);
         let agent_env = environment::for_agent(&environment::portable());
         Ok((hosts, RemoteOptions { method, timeout, parallelism: PARALLELISM, agent_env }))
+    }
+
+    /// The command that an mpirun line has asked for. Unlike `--rsh`, it is for other hosts only.
+    fn mpi_rsh(&self) -> Result<Option<Vec<String>>> {
+        if self.mpi_rsh_agent.is_none() && self.mpi_rsh_args.is_empty() {
+            return Ok(None);
+        }
+        let agent = self.mpi_rsh_agent.as_deref().unwrap_or("ssh");
+        rsh_words(&format!("{agent} {}", self.mpi_rsh_args.join(" "))).map(Some)
     }
 
     fn remove_excluded(&self, hosts: &mut Vec<Host>) -> Result<()> {
@@ -87,17 +94,36 @@ impl HostOptions {
     }
 }
 
-/// Whether to start the agents with srun: all hosts are in the allocation, and they are not just
-/// the node on which this process runs.
-fn suits_srun(allocation: &Allocation, hosts: &[Host]) -> bool {
+/// Lets the scheduler start the agents if all hosts are in the allocation, so that it accounts for
+/// them and gives them their GPUs.
+fn method_in(allocation: &Allocation, hosts: &mut [Host]) -> LaunchMethod {
     let granted: HashSet<&str> = allocation.hosts.iter().map(|host| &*host.name).collect();
     let is_granted =
         |host: &Host| host.user.is_none() && host.port.is_none() && granted.contains(&*host.name);
-    let is_here = hosts.iter().all(Host::is_local) && std::env::var_os("SLURMD_NODENAME").is_some();
-    allocation.is_slurm
-        && hosts.iter().all(is_granted)
-        && !is_here
-        && program::on_path("srun").is_some()
+    if !hosts.iter().all(is_granted) {
+        return LaunchMethod::Ssh;
+    }
+    let is_here = hosts.iter().all(Host::is_local);
+    if allocation.scheduler == Scheduler::Slurm {
+        let is_inside = is_here && std::env::var_os("SLURMD_NODENAME").is_some();
+        if !is_inside && program::on_path("srun").is_some() {
+            hosts.iter_mut().for_each(|host| host.local = false);
+            return LaunchMethod::Slurm;
+        }
+    }
+    match allocation.scheduler.remote_shell().filter(|_| !is_here) {
+        Some(words) if program::on_path(words[0]).is_some() => {
+            LaunchMethod::Command(words.iter().map(|&word| word.into()).collect())
+        }
+        Some(words) => {
+            log::warn(format_args!(
+                "ranks on other hosts run outside the scheduler's job, since {} is not on the PATH",
+                words[0]
+            ));
+            LaunchMethod::Ssh
+        }
+        None => LaunchMethod::Ssh,
+    }
 }
 
 fn rsh_words(command: &str) -> Result<Vec<String>> {
@@ -111,12 +137,17 @@ fn mark_local(hosts: &mut [Host]) {
     let own = Host::this_machine().name;
     let short = own.split('.').next().unwrap_or(&own);
     let addresses = rcx_runtime::own_addresses();
+    let is_own = |address: IpAddr| addresses.iter().any(|(_, own)| *own == address);
+    // A scheduler may add a domain that the host leaves out. Another domain may have the name too.
+    let is_own_with_domain = |name: &str| {
+        name.split_once('.').is_some_and(|(first, _)| first.eq_ignore_ascii_case(short))
+            && (name, 0).to_socket_addrs().is_ok_and(|mut found| {
+                found.any(|address| address.ip().is_loopback() || is_own(address.ip()))
+            })
+    };
     for host in hosts.iter_mut().filter(|host| host.user.is_none() && host.port.is_none()) {
         host.local |=
             ["localhost", &own, short].iter().any(|it| host.name.eq_ignore_ascii_case(it))
-                || host
-                    .name
-                    .parse()
-                    .is_ok_and(|address: IpAddr| addresses.iter().any(|(_, own)| *own == address));
+                || host.name.parse().map_or_else(|_| is_own_with_domain(&host.name), is_own);
     }
 }

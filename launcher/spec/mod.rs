@@ -1,7 +1,7 @@
 //! Turns flags, job files and host lists into a checked [`Job`], and that and the hosts' topologies
 //! into a [`Placement`]. `cli` builds the job, and the head runs it.
 //!
-//! Nothing here uses the network, so mistakes are found before any host is contacted.
+//! Nothing here contacts a host, so mistakes are found before any rank could start.
 
 mod aliases;
 mod allocation;
@@ -13,6 +13,7 @@ mod fuzz;
 mod host;
 mod hostlist;
 mod hosts;
+mod mca;
 mod options;
 mod placement;
 mod programs;
@@ -20,6 +21,7 @@ mod spares;
 pub mod stage;
 mod text;
 
+use std::collections::HashMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -84,8 +86,10 @@ impl Options {
         if let Some((programs, _)) = several {
             job.programs = programs;
         }
+        // `env::var_os` would search all variables for each name.
+        let own: HashMap<OsString, OsString> = env::vars_os().collect();
         for setting in &self.env {
-            job.env.extend(variable(setting)?);
+            job.env.extend(variable(setting, &own)?);
         }
         job.remote.agent_env.extend(environment::for_agent(&job.env));
         job.wdir_is_given = self.wdir.is_some();
@@ -155,12 +159,15 @@ fn absolute(path: &Path) -> Result<PathBuf> {
 }
 
 /// `KEY=VALUE`, or `KEY` for the value that it has here.
-fn variable(setting: &OsStr) -> Result<Option<(OsString, OsString)>> {
+fn variable(
+    setting: &OsStr,
+    own: &HashMap<OsString, OsString>,
+) -> Result<Option<(OsString, OsString)>> {
     let mut halves = setting.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
     let Some(key) = halves.next().filter(|key| !key.is_empty()) else {
         return Err(Error::usage(format!("-x {setting:?} has no name; write -x KEY=VALUE")));
     };
-    let value = halves.next().map(OsString::from).or_else(|| env::var_os(key));
+    let value = halves.next().map(OsString::from).or_else(|| own.get(key).cloned());
     if value.is_none() {
         let key = key.display();
         log::warn(format_args!("-x {key} passes nothing on, since {key} is not set here"));

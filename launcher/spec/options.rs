@@ -25,6 +25,12 @@ pub struct HostOptions {
     /// Limit for reaching a host, and for silence from a host or from the head [default: 30s]
     #[arg(long, value_name = "TIME")]
     pub host_timeout: Option<Timeout>,
+    /// Set by `expand` from another launcher's options
+    #[arg(long, hide = true)]
+    pub mpi_rsh_agent: Option<String>,
+    /// Set by `expand` from another launcher's options
+    #[arg(long, hide = true)]
+    pub mpi_rsh_args: Vec<String>,
 }
 
 /// How many ranks, and on which hosts, GPUs and cores.

@@ -60,6 +60,10 @@ fn a_mistake_is_shown_with_its_file_line_and_key() {
             "stal_timeout: 2m",
             "job.yaml:2: unknown key \"stal_timeout\"; did you mean stall_timeout?",
         ),
+        ("nproc_per_node: 2", "did you mean per_host?"),
+        ("args: [a]", "put the arguments in command"),
+        ("NCCL_DEBUG: INFO", "\"NCCL_DEBUG\"; a variable goes under env"),
+        ("epochs: 3", "\"epochs\"; the keys are command and the options"),
         ("command: [ls]", "job.yaml:2: command is given twice"),
         ("env:\n  A: 1\n  A: 2", "job.yaml:4: env: A is given twice"),
         ("timeout: soon", "job.yaml:2: timeout: \"soon\" is not valid: write it like 500ms"),
@@ -79,6 +83,12 @@ fn a_mistake_is_shown_with_its_file_line_and_key() {
     run_file("command: ls 2>out", &[]).exits(2).says("2>out needs a shell");
     run_file("command: |\n  cd a\n  ls\n", &[]).exits(2).says("several commands need a shell");
     run_file("- command: [ls]\n- command: [id]", &[]).exits(2).says("expected keys and values");
+}
+
+#[test]
+fn a_list_of_hosts_or_variables_may_hold_pairs() {
+    let text = "hosts:\n- localhost: 2\nenv:\n- A: 3.10\n- B=no\ncommand: [printenv, A, B]";
+    assert_eq!(run_file(text, &[]).success().sorted_lines(), ["3.10", "3.10", "no", "no"]);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use serde::de::{Deserializer, MapAccess};
 
 use self::depth::{DEEPEST, too_deep};
 use self::values::{Budget, Checked, Fields, Mapping, Several, Text};
-use super::aliases::{Flag, flag};
+use super::aliases::{self, Alias, Flag, flag};
 use super::{hostlist, text};
 use crate::base::error::{Error, Result};
 
@@ -24,6 +24,8 @@ const LARGEST_MIB: u64 = 1;
 /// What one key, and one host of a range, cost against the [`Budget`].
 const KEY_COST: usize = 8192;
 const HOST_COST: usize = 32;
+/// A key that is less like a known one than this is no misspelling of it.
+const LEAST_LIKENESS: f64 = 0.85;
 const SHELL_OPERATORS: [&str; 6] = ["|", "||", "&", "&&", ";", "<"];
 const REDIRECTIONS: [&str; 4] = [">", "1>", "2>", "&>"];
 
@@ -108,17 +110,17 @@ impl Fields for Keys<'_> {
         }
         self.budget.spend(KEY_COST)?;
         let key = typed.to_lowercase().replace('-', "_");
-        let names =
-            options(self.run).map(|(name, _)| name).chain(["command".into(), "version".into()]);
-        let start: String = key.chars().take(40).collect();
-        let likeness = |name: &String| strsim::jaro_winkler(name, &start);
-        let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
-        let nearest = if matches!(&*key, "n" | "np") { "ranks".into() } else { nearest };
-        if nearest == key {
-            Ok(Some(key))
-        } else {
-            Err(format!("unknown key {start:?}; did you mean {nearest}?"))
+        let own = options(self.run).map(|(name, _)| name);
+        let names: Vec<String> = own.chain(["command".into(), "version".into()]).collect();
+        if names.contains(&key) {
+            return Ok(Some(key));
         }
+        let start: String = typed.chars().take(40).collect();
+        let likeness = |name: &String| strsim::jaro_winkler(name, &start.to_lowercase());
+        let nearest = names.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+        let near = nearest.filter(|name| likeness(name) > LEAST_LIKENESS);
+        let hint = hint(&start, near.map(String::as_str));
+        Err(format!("unknown key {start:?}; {hint}"))
     }
 
     fn value<'de, A: MapAccess<'de>>(
@@ -196,6 +198,30 @@ impl Keys<'_> {
         let path = self.path(text);
         let is_file = hostlist::names_file(text, &path);
         Ok(vec![if is_file { path.to_string_lossy().into() } else { self.host(text)? }])
+    }
+}
+
+/// What to write in place of an unknown key. `near` is the known key that it resembles.
+fn hint(typed: &str, near: Option<&str>) -> String {
+    let name = typed.to_lowercase().replace('_', "-");
+    let renamed = match (&*name, aliases::find(&name)) {
+        (_, Some(Alias::Same(own) | Alias::Fixed(own, _))) => Some(own),
+        ("n" | "world-size" | "num-processes", _) => Some("ranks"),
+        ("nproc-per-node" | "ntasks-per-node", _) => Some("per-host"),
+        ("hostfile" | "machinefile", _) => Some("hosts"),
+        ("nodes" | "num-nodes" | "num-machines", _) => Some("nnodes"),
+        ("cmd" | "program" | "script", _) => Some("command"),
+        ("cwd" | "workdir", _) => Some("wdir"),
+        ("args" | "arguments", _) => {
+            return "put the arguments in command, like [./train, --epochs, 3]".into();
+        }
+        _ => None,
+    };
+    let is_variable = typed.contains('_') && !typed.contains(char::is_lowercase);
+    match renamed.or(near) {
+        _ if is_variable => format!("a variable goes under env, like env: {{{typed}: value}}"),
+        Some(key) => format!("did you mean {}?", key.replace('-', "_")),
+        None => "the keys are command and the options of rcx run --help".into(),
     }
 }
 

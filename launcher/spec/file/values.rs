@@ -192,8 +192,18 @@ impl<'de> Visitor<'de> for Several<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<String>, A::Error> {
-        let next = || list.next_element_seed(Text(self.budget, self.element)).transpose();
-        std::iter::from_fn(next).collect()
+        if self.joint.is_none() {
+            let next = || list.next_element_seed(Text(self.budget, self.element)).transpose();
+            return std::iter::from_fn(next).collect();
+        }
+        // An element may be a mapping too, as in `- gpu1: 8`.
+        let scalar = |text: &str| Ok(vec![(self.element)(text)?]);
+        let mut elements = Vec::new();
+        while let Some(more) = list.next_element_seed(Several { scalar: &scalar, ..self })? {
+            self.budget.spend(0).map_err(de::Error::custom)?;
+            elements.extend(more);
+        }
+        Ok(elements)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Vec<String>, A::Error> {

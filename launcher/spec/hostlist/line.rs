@@ -34,7 +34,12 @@ pub fn parse(
         let value = words.value();
         let is_count = word.bytes().all(|it| it.is_ascii_digit());
         match (&mut open, value) {
-            (Some(entry), Some(value)) => entry.set(&word.to_ascii_lowercase(), value)?,
+            (Some(entry), Some(value)) => {
+                entry.set(&word.to_ascii_lowercase(), value)?;
+                if word.eq_ignore_ascii_case("binding") {
+                    words.skip_numbers();
+                }
+            }
             (Some(entry), None) if is_count => entry.set("slots", word)?,
             (None, value) if is_count || value.is_some() => {
                 return Err(format!("{} must come after a host name", shown(word)));
@@ -69,6 +74,18 @@ impl<'a> Words<'a> {
         let end = rest.char_indices().find(ends).map_or(rest.len(), |(at, _)| at);
         self.rest = &rest[end..];
         Some((&rest[..end], gap.contains([',', ';'])))
+    }
+
+    /// Passes over the rest of a list of CPUs, as in `binding=user:0,1+2`.
+    fn skip_numbers(&mut self) {
+        let is_listed = |it: char| it.is_ascii_digit() || matches!(it, '+' | '-');
+        while let Some(after) = self.rest.strip_prefix(',') {
+            let rest = after.trim_start_matches(is_listed);
+            if rest.len() == after.len() || rest.starts_with(|it| !is_gap(it)) {
+                return;
+            }
+            self.rest = rest;
+        }
     }
 
     /// What follows the `=`, if one comes next.

@@ -14,7 +14,7 @@ use crate::base::error::{Error, Result};
 use crate::base::log;
 
 /// Large enough for a line for each rank.
-const LARGEST_FILE_MIB: u64 = 32;
+pub const LARGEST_FILE_MIB: u64 = 32;
 const FILE_ENDINGS: [&str; 7] =
     [".txt", ".csv", ".hosts", ".list", "hosts", "hostfile", "nodefile"];
 

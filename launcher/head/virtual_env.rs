@@ -1,0 +1,33 @@
+//! Finds the Python environment that the job's `PATH` selects on this machine, so that agents can
+//! check that their hosts have it too.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+
+use crate::base::program::{is_executable, is_path, search};
+use crate::protocol::VirtualEnv;
+use crate::spec::Job;
+
+/// What venv and virtualenv, and what conda and its likes, leave in an environment's root.
+const MARKERS: [&str; 2] = ["pyvenv.cfg", "conda-meta"];
+
+pub fn find(path: Option<&OsStr>, job: &Job) -> Option<VirtualEnv> {
+    let python = search(path, "python").or_else(|| search(path, "python3"))?;
+    let bin = python.parent()?;
+    let root = bin.parent().filter(|_| bin.is_absolute())?;
+    MARKERS.iter().find(|marker| root.join(marker).exists())?;
+    let is_interpreter = |name: &OsString| {
+        let version = name.as_encoded_bytes().strip_prefix(b"python");
+        version.is_some_and(|it| it.iter().all(|byte| b"0123456789.".contains(byte)))
+    };
+    let names = fs::read_dir(bin).ok()?.flatten().map(|entry| entry.file_name());
+    let mut programs: Vec<OsString> = names.filter(is_interpreter).collect();
+    programs.retain(|name| is_executable(&bin.join(name)));
+    for name in job.programs.iter().map(|program| &program.command[0]) {
+        if !is_path(name) && search(path, name) == Some(bin.join(name)) && !programs.contains(name)
+        {
+            programs.push(name.clone());
+        }
+    }
+    Some(VirtualEnv { bin: bin.into(), programs })
+}
