@@ -1,25 +1,27 @@
-//! The agent's end of its connection to the head: frames on stdin and stdout. No call blocks.
+//! The connection to the head, as the agent's loop uses it. While that loop is held up, as by a slow
+//! disk, a second thread keeps the connection answered.
 
-use std::io::{self, Stdin, Stdout};
 use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+use std::{io, mem, thread};
 
-use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::{PollFd, PollFlags};
-use nix::unistd::{read, write};
 
-use crate::protocol::frame::{self, Decoder};
-use crate::protocol::{ToAgent, ToHead};
+use super::link::{HeadState, Link};
+use crate::protocol::{self, AgentId, Init, IoReport, ToAgent, ToHead, frame};
+
+/// With this many bytes unacknowledged, messages that can be done without are not sent.
+const BUSY: u64 = 4 << 20;
+/// Once the lease has run out, ranks print without credit. Output beyond this is dropped.
+const MOST_KEPT: u64 = 64 << 20;
 
 pub struct HeadConn {
-    stdin: Stdin,
-    stdout: Stdout,
-    incoming: Decoder,
+    link: Arc<Mutex<Link>>,
+    /// When the agent's loop last read from the link.
+    served: Arc<Mutex<Instant>>,
     outgoing: Vec<u8>,
-    /// How much of `outgoing` has been written.
-    written: usize,
-    closed: bool,
-    has_received: bool,
+    drops_output: bool,
 }
 
 pub fn make_nonblocking(file: impl AsFd) -> io::Result<()> {
@@ -27,90 +29,68 @@ pub fn make_nonblocking(file: impl AsFd) -> io::Result<()> {
     Ok(())
 }
 
+fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl HeadConn {
-    pub fn new() -> io::Result<Self> {
-        let (stdin, stdout) = (io::stdin(), io::stdout());
-        make_nonblocking(&stdin)?;
-        make_nonblocking(&stdout)?;
-        // A larger pipe is only faster, and stdout may be a socket, so failure is ignored.
-        let _ = fcntl(&stdout, FcntlArg::F_SETPIPE_SZ(1 << 20));
-        let (incoming, outgoing) = Default::default();
-        Ok(Self {
-            stdin,
-            stdout,
-            incoming,
-            outgoing,
-            written: 0,
-            closed: false,
-            has_received: false,
-        })
+    pub fn new(agent_id: AgentId, init: &Init) -> io::Result<Self> {
+        let link = Arc::new(Mutex::new(Link::new(agent_id, init)?));
+        let served = Arc::new(Mutex::new(Instant::now()));
+        let shared = (Arc::clone(&link), Arc::clone(&served));
+        let pause = protocol::heartbeat_interval(init.host_timeout) / 2;
+        thread::Builder::new().name("heartbeats".into()).stack_size(256 << 10).spawn(
+            move || {
+                loop {
+                    thread::sleep(pause);
+                    if lock(&shared.1).elapsed() > pause {
+                        let mut link = lock(&shared.0);
+                        link.receive();
+                        link.transmit();
+                    }
+                }
+            },
+        )?;
+        Ok(Self { link, served, outgoing: Vec::new(), drops_output: false })
     }
 
-    pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let reading = (!self.closed).then(|| PollFd::new(self.stdin.as_fd(), PollFlags::POLLIN));
-        let writing = self.is_busy().then(|| PollFd::new(self.stdout.as_fd(), PollFlags::POLLOUT));
-        reading.into_iter().chain(writing)
+    /// Hold it only for calls that cannot block, or to wait for its own events.
+    pub fn link(&self) -> MutexGuard<'_, Link> {
+        lock(&self.link)
     }
 
-    /// Reads what has arrived, for [`Self::message`] to decode.
+    /// Reads what has arrived, for [`Self::message`] to return.
     pub fn read(&mut self) {
-        match read(&self.stdin, self.incoming.space()) {
-            Ok(length @ 1..) => {
-                self.incoming.filled(length);
-                self.has_received = true;
-            }
-            Err(Errno::EAGAIN | Errno::EINTR) => {}
-            Ok(0) | Err(_) => self.close(),
-        }
+        self.link().receive();
+        *lock(&self.served) = Instant::now();
     }
 
     pub fn message(&mut self) -> Option<ToAgent> {
-        if self.closed {
-            return None;
-        }
-        self.incoming.message().unwrap_or_else(|_| {
-            self.close();
-            None
-        })
+        self.link().message()
     }
 
     pub fn send(&mut self, message: impl Into<ToHead>) {
-        if !self.closed {
-            frame::encode(&message.into(), &mut self.outgoing);
+        let message = message.into();
+        if !(self.drops_output && matches!(message, ToHead::Io(IoReport::Output { .. }))) {
+            frame::encode(&message, &mut self.outgoing);
         }
     }
 
     pub fn flush(&mut self) {
-        while self.is_busy() {
-            match write(&self.stdout, &self.outgoing[self.written..]) {
-                Ok(length) => self.written += length,
-                Err(Errno::EAGAIN | Errno::EINTR) => break,
-                Err(_) => self.close(),
-            }
+        let (mut link, chunk) = (lock(&self.link), mem::take(&mut self.outgoing));
+        if link.state != HeadState::Gone {
+            link.outbox.push(Arc::new(chunk));
         }
-        if self.written >= self.outgoing.len() / 2 {
-            self.outgoing.drain(..self.written);
-            self.written = 0;
-        }
+        link.transmit();
+        self.drops_output = link.state != HeadState::Present && link.outbox.backlog() > MOST_KEPT;
     }
 
-    /// Whether something is still waiting to go out.
+    /// Whether the head is far behind with what it has been sent.
     pub fn is_busy(&self) -> bool {
-        self.written < self.outgoing.len()
+        self.link().outbox.backlog() > BUSY
     }
 
-    /// Whether anything has arrived since this was last asked.
-    pub fn take_has_received(&mut self) -> bool {
-        std::mem::take(&mut self.has_received)
-    }
-
-    pub fn close(&mut self) {
-        self.closed = true;
-        self.outgoing.clear();
-        self.written = 0;
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.closed
+    pub fn state(&self) -> HeadState {
+        self.link().state
     }
 }

@@ -1,5 +1,5 @@
 //! An agent's ID names its socket and scratch directory and tags its processes, so that a second
-//! agent on the host can probe it and clean up after it.
+//! agent on the host can reach it and clean up after it.
 //!
 //! The tag is the soft `RLIMIT_LOCKS`. Linux has not enforced that limit since 2.4, and unlike a
 //! variable or a descriptor it survives `setsid`, `env -i` and closing all files.
@@ -13,7 +13,6 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::descendants::{KILL_TIMEOUT, Tree};
-use super::rank_socket::{self, ProbeResult};
 use crate::base::os;
 use crate::protocol::AgentId;
 
@@ -38,15 +37,10 @@ impl AgentId {
         }
     }
 
-    /// Returns whether the agent with this ID answered. If it is dead, kills its processes and
-    /// removes its directory.
-    pub(super) fn probe(self, cache: &Path) -> bool {
-        let answer = rank_socket::probe_agent(self);
-        if answer == ProbeResult::Gone {
-            self.kill_tagged();
-            crate::install::scratch::clear(&self.directory(cache));
-        }
-        answer == ProbeResult::Alive
+    /// Kills the agent with this ID and its processes, and clears its directory.
+    pub(super) fn clean_up(self, cache: &Path) {
+        self.kill_tagged();
+        crate::install::scratch::clear(&self.directory(cache));
     }
 
     fn kill_tagged(self) {

@@ -1,17 +1,19 @@
 //! `rcx agent`: the process on each host that spawns, pins, captures and reaps that host's ranks.
 //! It talks to the head over stdin and stdout, and to its ranks over a Unix socket.
 //!
-//! It is one poll loop that never blocks. The head makes all decisions but one: the agent stops its
-//! ranks by itself when the head has gone.
+//! It is one poll loop. The head makes all decisions but one: the agent stops its ranks by itself
+//! when the head has gone or its lease has run out.
 
 mod blocked;
 mod capture;
 pub mod checks;
 mod conn;
 mod descendants;
+mod handover;
 mod id;
 mod input;
 mod leftovers;
+mod link;
 mod monitor;
 mod pbs;
 pub mod pmi;
@@ -30,6 +32,7 @@ mod teardown;
 mod virtual_env;
 mod workspace;
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
@@ -43,6 +46,7 @@ use rcx_runtime::UniqueId;
 use self::checks::CheckRunner;
 use self::conn::HeadConn;
 use self::descendants::Reaped;
+use self::link::HeadState;
 use self::ranks::Ranks;
 use self::rendezvous::BootstrapRoot;
 use self::stack::Stacks;
@@ -51,16 +55,14 @@ use self::workspace::Workspace;
 use crate::base::error::{Error, Result};
 use crate::base::os;
 use crate::protocol::{
-    self, AgentId, ConnReport, ConnRequest, GREETING, Init, IoReport, RunReport, RunRequest,
-    SetupReply, SetupRequest, ToAgent, ToHead,
+    self, AgentId, ConnRequest, GREETING, Init, IoReport, RunReport, RunRequest, SetupReply,
+    SetupRequest, ToAgent, ToHead, frame,
 };
 use crate::remote;
 
 /// How often the ranks' recorder pages are read.
 const TICK: Duration = Duration::from_millis(250);
 const TRACE_TICK: Duration = Duration::from_millis(40);
-/// How long the head may be silent before `Prepare`. No rank depends on it yet, so this is lenient.
-const FIRST_SILENCE_LIMIT: Duration = Duration::from_secs(60);
 const RENDEZVOUS_PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn main() -> Result<ExitCode> {
@@ -68,12 +70,29 @@ pub fn main() -> Result<ExitCode> {
     let agent_id = AgentId::generate();
     let workspace = Workspace::new(agent_id)?;
     writeln!(io::stdout(), "{GREETING}").map_err(cannot_start)?;
-    reaper::split(workspace.scratch()).map_err(cannot_start)?;
+    // Unbuffered, since what follows the first frame may be for another process.
+    let mut input = File::from(io::stdin().as_fd().try_clone_to_owned().map_err(cannot_start)?);
+    let result = match frame::read(&mut input) {
+        Ok(ToAgent::Conn(ConnRequest::Init(init))) => {
+            drop(input);
+            serve(workspace, agent_id, init)
+        }
+        Ok(ToAgent::Conn(ConnRequest::Resume(it))) => {
+            handover::resume(it, workspace.cache(), input)
+        }
+        Ok(ToAgent::Conn(ConnRequest::Kill(other))) => handover::kill(other, workspace.cache()),
+        // The head has dropped this connection unused.
+        _ => Ok(()),
+    };
+    result.map(|()| ExitCode::SUCCESS).map_err(cannot_start)
+}
+
+fn serve(mut workspace: Workspace, agent_id: AgentId, init: Init) -> io::Result<()> {
+    workspace.set_name(init.name.clone());
+    reaper::split(workspace.scratch())?;
     agent_id.tag_processes();
-    let mut agent = Agent::new(workspace, agent_id).map_err(cannot_start)?;
-    agent.head.send(ConnReport::AgentId(agent_id));
-    agent.run();
-    Ok(ExitCode::SUCCESS)
+    Agent::new(workspace, agent_id, &init)?.run(agent_id);
+    Ok(())
 }
 
 struct Agent {
@@ -90,23 +109,18 @@ struct Agent {
     grace: Duration,
     suspended: Option<Instant>,
     host_timeout: Option<Duration>,
-    /// The head runs on this machine.
-    is_local: bool,
-    silence_limit: Option<Duration>,
-    /// How long the head has sent nothing. It is counted in ticks, which leaves out any time for
-    /// which the agent was itself stopped.
-    silence: Duration,
+    has_ranks: bool,
     next_tick: Instant,
     next_heartbeat: Instant,
 }
 
 impl Agent {
-    fn new(workspace: Workspace, agent_id: AgentId) -> io::Result<Self> {
+    fn new(workspace: Workspace, agent_id: AgentId, init: &Init) -> io::Result<Self> {
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         Ok(Self {
             stage: stage::StageReceiver::new(workspace.cache()),
             workspace,
-            head: HeadConn::new()?,
+            head: HeadConn::new(agent_id, init)?,
             signals: SignalFd::with_flags(&SigSet::all(), flags)?,
             ranks: Ranks::new(agent_id)?,
             stacks: Stacks::default(),
@@ -115,18 +129,16 @@ impl Agent {
             teardown: None,
             grace: Duration::ZERO,
             suspended: None,
-            host_timeout: None,
-            is_local: false,
-            silence_limit: Some(FIRST_SILENCE_LIMIT),
-            silence: Duration::ZERO,
+            host_timeout: init.host_timeout,
+            has_ranks: false,
             next_tick: Instant::now(),
             next_heartbeat: Instant::now() + TICK,
         })
     }
 
-    fn run(mut self) {
+    fn run(mut self, agent_id: AgentId) {
         let mut is_done = false;
-        while !is_done || self.head.is_busy() {
+        while !is_done || self.awaits_head() {
             self.wait();
             self.head.read();
             while let Some(message) = self.head.message() {
@@ -136,8 +148,10 @@ impl Agent {
             if self.next_tick <= Instant::now() {
                 self.tick();
             }
-            if self.head.is_closed() {
-                self.on_head_lost();
+            match self.head.state() {
+                HeadState::Present => {}
+                HeadState::Overdue => self.on_lease_end(),
+                HeadState::Gone => self.on_head_lost(),
             }
             if self.suspended.is_none() {
                 // Spawn one rank per iteration, so that the head and the first ranks are served
@@ -156,6 +170,24 @@ impl Agent {
             }
             self.head.flush();
         }
+        if self.head.state() == HeadState::Overdue && self.has_finished() {
+            let _ = self.head.link().remains().store(agent_id, self.workspace.cache());
+        }
+    }
+
+    /// Whether the head may still fetch the last messages.
+    fn awaits_head(&self) -> bool {
+        match self.head.state() {
+            HeadState::Present => true,
+            HeadState::Overdue => self.has_finished() && self.head.link().is_connected(),
+            HeadState::Gone => false,
+        }
+    }
+
+    /// Whether this host's ranks have all exited by themselves.
+    fn has_finished(&self) -> bool {
+        let ranks = &self.ranks;
+        self.has_ranks && !ranks.is_starting() && ranks.have_ended() && !ranks.any_was_stopped()
     }
 
     fn wait(&self) {
@@ -167,8 +199,12 @@ impl Agent {
                 return;
             }
         }
+        let link = self.head.link();
+        if link.has_messages() {
+            return;
+        }
         let mut interests = vec![PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)];
-        interests.extend(self.head.interests().chain(self.ranks.interests()));
+        interests.extend(link.interests().chain(self.ranks.interests()));
         interests.extend(self.checks.interest());
         // An error such as EINTR only ends the wait early.
         let _ = ppoll(
@@ -180,26 +216,13 @@ impl Agent {
 
     fn handle(&mut self, message: ToAgent) -> Result<()> {
         match message {
-            ToAgent::Conn(request) => self.on_conn(request),
+            // The link handles these itself.
+            ToAgent::Conn(_) => {}
             ToAgent::Setup(request) => self.on_setup(request)?,
             ToAgent::Run(request) => self.on_run(request),
             ToAgent::Check(request) => self.checks.handle(*request)?,
         }
         Ok(())
-    }
-
-    fn on_conn(&mut self, request: ConnRequest) {
-        match request {
-            ConnRequest::Init(Init { name, host_timeout, is_local }) => {
-                self.workspace.set_name(name);
-                (self.host_timeout, self.is_local) = (host_timeout, is_local);
-                self.next_tick = Instant::now();
-            }
-            ConnRequest::Heartbeat => {}
-            ConnRequest::ProbeAgent(other) => {
-                self.head.send(ConnReport::AgentProbed(other.probe(self.workspace.cache())))
-            }
-        }
     }
 
     fn on_setup(&mut self, request: SetupRequest) -> Result<()> {
@@ -212,7 +235,6 @@ impl Agent {
                 None => self.workspace.append(&path, &bytes)?,
             },
             SetupRequest::Prepare(prepare) => {
-                self.silence_limit = self.host_timeout.filter(|_| !self.is_local);
                 self.ranks.grant_both(prepare.credit);
                 self.head.send(SetupReply::Ready(Box::new(self.workspace.prepare(prepare)?)));
             }
@@ -231,7 +253,7 @@ impl Agent {
             SetupRequest::MpiLayout(layout) => self.ranks.mpi.set_layout(layout),
             SetupRequest::Start(_) if self.teardown.is_some() => {}
             SetupRequest::Start(start) => {
-                self.grace = start.job.grace;
+                (self.grace, self.has_ranks) = (start.job.grace, true);
                 self.ranks.start(*start, &self.workspace)?;
             }
         }
@@ -315,7 +337,6 @@ impl Agent {
         if self.suspended.is_some() {
             return;
         }
-        self.count_silence(tick, interval);
         self.stacks.enforce_limit();
         if let Some(limit) = os::exhausted_file_limit().filter(|_| self.teardown.is_none()) {
             // The agent could not accept the ranks' connections, and they would wait for ever.
@@ -331,22 +352,9 @@ impl Agent {
         self.workspace.keep_files();
         let heartbeat = self.ranks.sample();
         let is_urgent = heartbeat.mismatch.is_some() || !heartbeat.longest_wait.is_zero();
-        if is_urgent || self.next_heartbeat <= now {
+        if (is_urgent || self.next_heartbeat <= now) && !self.head.is_busy() {
             self.next_heartbeat = now + interval - tick / 2;
             self.head.send(RunReport::Heartbeat(heartbeat));
-        }
-    }
-
-    /// After the host timeout, asks the head for a probe and waits for it before giving up, since
-    /// TCP may be slow to recover from an outage.
-    fn count_silence(&mut self, tick: Duration, interval: Duration) {
-        let has_received = self.head.take_has_received() | self.ranks.socket.take_was_probed();
-        self.silence = if has_received { Duration::ZERO } else { self.silence + tick };
-        let Some(limit) = self.silence_limit else { return };
-        match self.silence.checked_sub(limit) {
-            Some(over) if over < tick => self.head.send(ConnReport::HeadSilent),
-            Some(over) if over > protocol::probe_timeout(limit) + 3 * interval => self.head.close(),
-            _ => {}
         }
     }
 
@@ -367,15 +375,27 @@ impl Agent {
     }
 
     fn stop(&mut self, grace: Duration, spared: &[u32]) {
+        // A rank that has just exited must not count as stopped.
+        self.reap();
         self.ranks.terminate(spared);
         self.resume();
         self.teardown.get_or_insert_with(|| Teardown::new(grace)).shorten(grace);
     }
 
-    /// Stops the ranks. Their output is discarded from now on, so that none blocks on a full pipe.
+    fn on_lease_end(&mut self) {
+        if self.teardown.is_none() && !self.has_finished() {
+            self.fail(Error::launch(format!(
+                "lost {}: it could not hear from rcx for too long, and ended its ranks\n\
+                 Check the network and that this machine stays awake, or raise --host-timeout.",
+                self.workspace.name()
+            )));
+        }
+        self.on_head_lost();
+    }
+
+    /// Stops the ranks. Their output needs no credit from now on, so that none blocks on a full pipe.
     fn on_head_lost(&mut self) {
         self.ranks.grant_both(u64::MAX);
-        self.ranks.input.disconnect();
         self.resume();
         if self.teardown.is_none() {
             self.stop(self.grace, &[]);

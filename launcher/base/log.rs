@@ -3,8 +3,16 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use super::error::{Error, Result, code};
+
+static REDIRECTED: OnceLock<fn(String)> = OnceLock::new();
+
+/// From now on, gives each message to `sink` in place of stderr.
+pub fn redirect(sink: fn(String)) {
+    REDIRECTED.get_or_init(|| sink);
+}
 
 /// Puts `rcx: ` before each line of `message`, and a newline after it.
 pub fn format(message: impl Display) -> String {
@@ -12,6 +20,9 @@ pub fn format(message: impl Display) -> String {
 }
 
 pub fn say(message: impl Display) {
+    if let Some(sink) = REDIRECTED.get() {
+        return sink(message.to_string());
+    }
     let text = format(message);
     if !super::full_screen::hold(&text) {
         // If stderr is closed, there is nowhere to report that.

@@ -60,6 +60,8 @@ enum Command {
     #[command(hide = true)]
     Agent,
     #[command(hide = true)]
+    Relay,
+    #[command(hide = true)]
     HealthWorker,
     #[command(hide = true)]
     Dial { addresses: Vec<std::net::SocketAddr> },
@@ -91,6 +93,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Logs(args) => logs::main(args),
         Command::Stop(args) => stop::main(args),
         Command::Dial { addresses } => crate::remote::dial(addresses),
+        Command::Relay => crate::remote::relay(),
         Command::Agent => crate::agent::main(),
         Command::Health(args) => health::main(*args),
         Command::HealthWorker => crate::agent::checks::worker_main(),

@@ -23,6 +23,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use tokio::time::Instant;
 
 use self::console::Console;
 use self::control::Control;
@@ -48,6 +49,8 @@ use crate::supervise::{Cause, HostFailure, JobState};
 const REPORT: &str = "report.json";
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
+/// How long after the grace a cut-off host's ranks are taken to be dead.
+const TIME_TO_KILL: Duration = Duration::from_secs(1);
 
 /// Runs the job to its end, says why if it failed, and returns the exit code. An error means that
 /// no rank was started.
@@ -80,6 +83,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
             payload,
             name,
             attempt: 0,
+            last_lease: None,
             background: background.as_mut(),
             console: Console::new(settings.output.clone()),
             input: Input::new(settings.forwards_input),
@@ -105,6 +109,8 @@ struct Head<'a> {
     name: Name,
     /// Counts from 0.
     attempt: u32,
+    /// The cut-off host of the last attempt whose lease runs out last, and when.
+    last_lease: Option<(Instant, String)>,
     /// Under `--detach`.
     background: Option<&'a mut Background>,
 
@@ -165,6 +171,9 @@ impl Head<'_> {
                 (Some(cause), self.job_state([]))
             }
         };
+        let hosts = job_state.ranks.iter().map(|rank| rank.host);
+        let leases = hosts.filter_map(|host| Some((agents.lease_end(host)?, host)));
+        self.last_lease = leases.max().map(|(end, host)| (end, self.job.hosts[host].to_string()));
         agents.finish().await;
         // Flush both streams first, so that the report comes last even if they are merged further
         // on.
@@ -224,9 +233,19 @@ impl Head<'_> {
         });
         lost.for_each(|host| self.replace(host));
         let pause = (FIRST_BACK_OFF * (1 << self.attempt.min(16))).min(LONGEST_BACK_OFF);
+        // Two attempts must never run at once, since they write to the same files.
+        let grace = self.settings.policy.grace_after_failure + TIME_TO_KILL;
+        let old_ranks = self.last_lease.take().map(|(end, host)| {
+            let left = (end + grace).saturating_duration_since(Instant::now());
+            let reason = format!(", when the ranks on {host} will have been ended");
+            (Duration::from_secs(left.as_secs_f64().ceil() as u64), reason)
+        });
+        let (pause, reason) =
+            old_ranks.filter(|&(left, _)| left > pause).unwrap_or((pause, String::new()));
         self.attempt += 1;
-        let (attempt, restarts) = (self.attempt, self.settings.restarts);
-        self.console.say(format!("restart {attempt} of {restarts} in {}", Timeout(Some(pause))));
+        let (attempt, restarts, shown) =
+            (self.attempt, self.settings.restarts, Timeout(Some(pause)));
+        self.console.say(format!("restart {attempt} of {restarts} in {shown}{reason}"));
         self.unless_stopped(tokio::time::sleep(pause)).await
     }
 

@@ -1,27 +1,35 @@
-//! Messages that set up and monitor the connection itself. On the head, only `remote` sees them.
+//! Messages that set up, monitor and resume the connection itself. On the head, only `remote` sees
+//! them. Unlike all other messages they are not numbered, and never sent twice; see `resume`.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+/// How long an agent waits for a new connection after the old one has closed.
+pub const CLOSED_LEASE: Duration = Duration::from_secs(10);
+
+/// A connection starts with `Init`, `Resume` or `Kill`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ConnRequest {
-    /// The head's first message, whatever it wants of the agent.
     Init(Init),
-    /// Sent when the head has had nothing else to send for a heartbeat interval.
-    Heartbeat,
-    /// Asks whether another agent on this host is alive, and cleans up after it if it is not.
-    ProbeAgent(AgentId),
+    /// Hands this connection to an agent that already runs on the host.
+    Resume(Resume),
+    /// Kills an agent that does not answer, with all its processes.
+    Kill(AgentId),
+    Heartbeat(Heartbeat),
+    /// The head wants nothing more, so the agent cleans up and exits at once.
+    Close,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ConnReport {
-    /// The agent's first message.
+    /// Answers `Init`.
     AgentId(AgentId),
-    /// Whether the probed agent answered.
-    AgentProbed(bool),
-    /// The agent has received nothing for the host timeout, and will soon stop its ranks.
-    HeadSilent,
+    /// Answers `Resume`, with the offset from which the head must send again.
+    Resumed(u64),
+    /// Answers `Resume` or `Kill`: the agent is dead, and so are its processes.
+    Gone,
+    Heartbeat(Heartbeat),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,17 +37,39 @@ pub struct Init {
     /// The host's name in the host list, for error messages.
     pub name: String,
     pub host_timeout: Option<Duration>,
-    /// The head is on the same machine, so its silence is no sign that it has gone.
+    /// The head is on the same machine, so it has gone exactly when the connection closes.
     pub is_local: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resume {
+    pub agent: AgentId,
+    /// Counts the connections to the agent, so that a delayed one cannot replace a newer one.
+    pub serial: u32,
+    /// The offset from which the agent must send again.
+    pub received: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    /// Acknowledges the numbered frames up to this offset.
+    pub received: u64,
+    /// False if the sender has received nothing lately.
+    pub hears_peer: bool,
 }
 
 /// Identifies an agent on its host; see `agent::id`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AgentId(pub u64);
 
-/// How long a probe of a silent host may take.
-pub fn probe_timeout(host_timeout: Duration) -> Duration {
+/// How long the head's last try to reach a silent host may take. It starts at the host timeout.
+pub fn last_try(host_timeout: Duration) -> Duration {
     (host_timeout / 10).clamp(Duration::from_secs(2), Duration::from_secs(10))
+}
+
+/// For how long of a silence an agent keeps its ranks running. It covers the head's last try.
+pub fn lease(host_timeout: Duration) -> Duration {
+    host_timeout + last_try(host_timeout) + 3 * heartbeat_interval(Some(host_timeout))
 }
 
 /// How often each side sends a heartbeat and checks for one.

@@ -1,7 +1,7 @@
 //! Framing for the head's and the agents' streams: a four-byte little-endian length, then one
 //! postcard message.
 
-use std::io;
+use std::io::{self, Read};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,6 +20,23 @@ pub fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) {
     postcard::to_io(message, &mut *buffer).expect("messages hold only plain data");
     let length = (buffer.len() - start - HEADER) as u32;
     buffer[start..start + HEADER].copy_from_slice(&length.to_le_bytes());
+}
+
+/// Reads one frame from a blocking stream, and not a byte more.
+pub fn read<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
+    let mut header = [0; HEADER];
+    stream.read_exact(&mut header)?;
+    let mut body = vec![0; body_length(header)?];
+    stream.read_exact(&mut body)?;
+    postcard::from_bytes(&body).map_err(|_| garbled())
+}
+
+fn body_length(header: [u8; HEADER]) -> io::Result<usize> {
+    Some(u32::from_le_bytes(header) as usize).filter(|&it| it <= MAX_LENGTH).ok_or_else(garbled)
+}
+
+fn garbled() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "garbled data arrived")
 }
 
 /// Turns a stream of bytes, cut anywhere, back into messages.
@@ -58,17 +75,19 @@ impl Decoder {
 
     /// The next message, if all of it has arrived.
     pub fn message<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
-        let garbled = || io::Error::new(io::ErrorKind::InvalidData, "garbled data arrived");
+        Ok(self.sized()?.map(|(message, _)| message))
+    }
+
+    /// Like [`Self::message`], with the length of the frame.
+    pub fn sized<T: DeserializeOwned>(&mut self) -> io::Result<Option<(T, u64)>> {
         let Some((header, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {
             return Ok(None);
         };
-        let length = u32::from_le_bytes(*header) as usize;
-        if length > MAX_LENGTH {
-            return Err(garbled());
-        }
+        let length = body_length(*header)?;
         let Some(body) = rest.get(..length) else { return Ok(None) };
         self.start += HEADER + length;
-        postcard::from_bytes(body).map(Some).map_err(|_| garbled())
+        let message = postcard::from_bytes(body).map_err(|_| garbled())?;
+        Ok(Some((message, (HEADER + length) as u64)))
     }
 }
 

@@ -15,6 +15,7 @@
 //! run                      <-  Started, Output, Exited ...
 //!         Stop             ->                 also after every rank has succeeded
 //!                          <-  CleanupDone, Done
+//! conn    Close            ->
 //! ```
 //!
 //! `rcx health` sends `Check` requests after `Init`, and nothing else.
@@ -27,6 +28,7 @@ mod fuzz;
 pub mod mpi;
 mod rank;
 pub mod readings;
+pub mod resume;
 mod run;
 mod setup;
 pub mod stage;
@@ -44,6 +46,8 @@ use crate::base::error::Error;
 
 /// The line that an agent prints before its first frame.
 pub const GREETING: &str = "rcx-agent: ready";
+/// How the line starts that an agent's reaper prints on stderr, after it has killed the ranks.
+pub const AGENT_KILLED: &str = "its agent was killed";
 
 /// Variables to set, or with `None` to remove.
 pub type EnvChanges = Vec<(OsString, Option<OsString>)>;

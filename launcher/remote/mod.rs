@@ -5,9 +5,10 @@ mod conn;
 mod deploy;
 mod error;
 pub mod pool;
-mod probe;
 mod process;
+mod relay;
 mod slurm;
+mod source;
 mod ssh;
 
 use std::env;
@@ -19,19 +20,22 @@ use nix::errno::Errno;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::process::Command;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use self::error::ConnectError;
 pub use self::process::RemoteProcess;
 use self::process::{ChildRole, StderrBuffer};
+pub use self::relay::main as relay;
 pub use self::slurm::dial::main as dial;
 pub use self::slurm::is_slurmstepd;
 use crate::base::error::{Error, Result};
 use crate::base::{environment, os};
-use crate::protocol::{ConnRequest, Init};
+use crate::protocol::resume::Liveness;
+use crate::protocol::{self, CLOSED_LEASE, ConnRequest, Init};
 use crate::spec::{Host, LaunchMethod, RemoteOptions, Timeout};
 
 const ATTEMPTS: u32 = 10;
+const TIMEOUT_STEPS: u32 = 10;
 
 pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
@@ -79,6 +83,17 @@ impl Connector {
         })
     }
 
+    /// The longest that an agent keeps its ranks running after the head last heard from it.
+    fn longest_lease(&self) -> Duration {
+        let lag = Liveness::LAG * protocol::heartbeat_interval(self.timeout);
+        self.timeout.map_or(CLOSED_LEASE, protocol::lease) + lag
+    }
+
+    /// Whether the stderr of a connection may hold other hosts' lines.
+    fn shares_stderr(&self) -> bool {
+        matches!(self.shared.method, LaunchMethod::Slurm)
+    }
+
     /// For a command whose environment the agent inherits. If rcx runs under another launcher,
     /// libpmix in the agent must not see that launcher's variables.
     fn set_agent_env(&self, command: &mut Command) {
@@ -98,13 +113,21 @@ impl Connector {
         work: impl Future<Output = T>,
     ) -> std::result::Result<T, ConnectError> {
         let Some(limit) = self.timeout else { return Ok(work.await) };
-        timeout(limit, work).await.map_err(|_| {
-            ConnectError::Final(format!(
+        let late = async {
+            // Sleep in steps, so that time for which this process was stopped counts as only one.
+            for _ in 0..TIMEOUT_STEPS {
+                sleep(limit / TIMEOUT_STEPS).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            result = work => Ok(result),
+            () = late => Err(ConnectError::Final(format!(
                 "no answer within {}.\n\
                  Check that it is up and that no firewall is in the way, or raise --host-timeout.",
                 Timeout(Some(limit))
-            ))
-        })
+            ))),
+        }
     }
 }
 

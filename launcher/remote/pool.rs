@@ -1,54 +1,74 @@
-//! The head's connections to its agents: one task each, all reporting to one queue.
+//! The head's connections to its agents, all reporting to one queue. It serves an agent on this
+//! machine itself, and all others through a `relay`.
 
-use std::cell::OnceCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
-use super::Connector;
-use super::conn::AgentConn;
+use super::conn::{AgentConn, Context};
+use super::source::Source;
+use super::{Connector, relay};
 use crate::base::error::Error;
+use crate::protocol::resume::Chunk;
 use crate::protocol::{ToAgent, ToHead, frame};
 use crate::spec::{Host, RemoteOptions};
 
+#[derive(Serialize, Deserialize)]
 pub enum AgentEvent {
     Message(ToHead),
-    /// The agent has sent nothing for this long, and is being probed.
+    /// The agent has been out of reach for this long, and new connections are being tried.
     Silent(Duration),
-    /// The connection has ended, or could not be made. No event follows.
+    /// The agent is dead or cannot be reached. No event follows.
     Lost(Error),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Notice {
+    pub host: usize,
+    pub event: AgentEvent,
+    /// For a lost host: how much longer its agent may keep its ranks running.
+    pub lease: Duration,
 }
 
 /// Sends to one agent, from any thread. Messages for an agent that has gone are dropped.
 #[derive(Clone)]
-pub struct AgentSender(UnboundedSender<Outgoing>);
+pub struct AgentSender {
+    host: usize,
+    queue: UnboundedSender<(usize, Request)>,
+}
 
 /// Messages that are encoded once and can be sent to any number of agents.
 #[derive(Clone)]
-pub struct Frames(Arc<Vec<u8>>);
+pub struct Frames(pub(super) Chunk);
 
-pub enum Outgoing {
-    Frames(Frames),
+#[derive(Serialize, Deserialize)]
+pub enum Request<F = Frames> {
+    Frames(F),
     /// A file that is read piece by piece as it is sent.
     File {
-        from: PathBuf,
+        from: OsString,
         to: OsString,
     },
+    /// Takes effect at once, whatever is queued before it.
+    Close,
 }
 
 pub struct AgentPool {
     senders: Vec<AgentSender>,
-    /// By host. Dropping one closes its connection.
-    open: Vec<Option<oneshot::Sender<()>>>,
-    events: UnboundedReceiver<(usize, AgentEvent)>,
+    is_open: Vec<bool>,
+    notices: UnboundedReceiver<Notice>,
     /// The hosts that have not said anything yet.
     unreached: BTreeSet<usize>,
+    /// The lost hosts whose agents may still live, and when their leases run out.
+    leases: HashMap<usize, Instant>,
     tasks: JoinSet<()>,
 }
 
@@ -59,8 +79,18 @@ impl Frames {
         Self(Arc::new(bytes))
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        &self.0
+    pub(super) fn into_chunk(self) -> Chunk {
+        self.0
+    }
+}
+
+impl<F> Request<F> {
+    pub(super) fn map<G>(self, convert: impl FnOnce(F) -> G) -> Request<G> {
+        match self {
+            Self::Frames(frames) => Request::Frames(convert(frames)),
+            Self::File { from, to } => Request::File { from, to },
+            Self::Close => Request::Close,
+        }
     }
 }
 
@@ -70,43 +100,46 @@ impl AgentSender {
     }
 
     pub fn send_frames(&self, frames: &Frames) {
-        let _ = self.0.send(Outgoing::Frames(frames.clone()));
+        self.request(Request::Frames(frames.clone()));
     }
 
     pub fn send_file(&self, from: PathBuf, to: OsString) {
-        let _ = self.0.send(Outgoing::File { from, to });
+        self.request(Request::File { from: from.into(), to });
+    }
+
+    fn request(&self, request: Request) {
+        let _ = self.queue.send((self.host, request));
     }
 }
 
 impl AgentPool {
     /// Starts connecting to the hosts. Messages may be queued at once.
     pub fn open(hosts: &[Host], options: &RemoteOptions) -> Self {
-        let connector = Connector::new(options);
-        let (event_sender, events) = mpsc::unbounded_channel();
-        let mut pool = Self {
-            senders: Vec::new(),
-            open: Vec::new(),
-            events,
-            unreached: (0..hosts.len()).collect(),
-            tasks: JoinSet::new(),
+        let (report, notices) = mpsc::unbounded_channel();
+        let ((to_local, for_local), (to_relay, for_relay)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let sender = |(host, record): (usize, &Host)| AgentSender {
+            host,
+            queue: if record.is_local() { &to_local } else { &to_relay }.clone(),
         };
-        for (index, host) in hosts.iter().enumerate() {
-            let ((sender, outgoing), (open, closed)) =
-                (mpsc::unbounded_channel(), oneshot::channel());
-            let conn = AgentConn {
-                index,
-                host: host.clone(),
-                connector: connector.clone(),
-                events: event_sender.clone(),
-                agent_id: OnceCell::new(),
-            };
-            pool.tasks.spawn_local(conn.serve(outgoing, closed));
-            let sender = AgentSender(sender);
-            sender.send(connector.init(host));
-            pool.senders.push(sender);
-            pool.open.push(Some(open));
+        let senders = hosts.iter().enumerate().map(sender).collect();
+        let (local, remote): (Vec<_>, Vec<_>) =
+            hosts.iter().cloned().enumerate().partition(|(_, host)| host.is_local());
+        let mut tasks = JoinSet::new();
+        if !remote.is_empty() {
+            tasks.spawn_local(relay::start(remote, options.clone(), for_relay, report.clone()));
         }
-        pool
+        let connector = Connector::new(options);
+        let context = Context { connector, notices: report, is_backed_up: Default::default() };
+        tasks.spawn_local(serve(local, context, for_local));
+        Self {
+            senders,
+            is_open: vec![true; hosts.len()],
+            notices,
+            unreached: (0..hosts.len()).collect(),
+            leases: HashMap::new(),
+            tasks,
+        }
     }
 
     pub fn to(&self, host: usize) -> &AgentSender {
@@ -120,10 +153,14 @@ impl AgentPool {
 
     pub async fn next(&mut self) -> (usize, AgentEvent) {
         loop {
-            match self.events.recv().await {
-                Some(event) if self.open[event.0].is_some() => {
-                    self.unreached.remove(&event.0);
-                    return event;
+            match self.notices.recv().await {
+                Some(Notice { host, event, lease }) if self.is_open[host] => {
+                    self.unreached.remove(&host);
+                    self.is_open[host] = !matches!(event, AgentEvent::Lost(_));
+                    if !lease.is_zero() {
+                        self.leases.insert(host, Instant::now() + lease);
+                    }
+                    return (host, event);
                 }
                 Some(_) => {}
                 None => std::future::pending().await,
@@ -135,14 +172,46 @@ impl AgentPool {
         self.unreached.first().copied()
     }
 
+    /// For a lost host whose agent may still live: when that agent stops its ranks by itself.
+    pub fn lease_end(&self, host: usize) -> Option<Instant> {
+        self.leases.get(&host).copied()
+    }
+
     /// Closes one connection, upon which its agent cleans up and exits.
     pub fn close(&mut self, host: usize) {
-        self.open[host] = None;
+        self.is_open[host] = false;
+        self.senders[host].request(Request::Close);
     }
 
     /// Closes all connections, and waits briefly for the agents to exit.
     pub async fn finish(mut self) {
-        self.open.clear();
+        (0..self.senders.len()).for_each(|host| self.close(host));
         while self.tasks.join_next().await.is_some() {}
+    }
+}
+
+/// Serves the agents of `hosts` until each has ended. The end of `requests` closes them all.
+pub(super) async fn serve(
+    hosts: Vec<(usize, Host)>,
+    context: Context,
+    mut requests: UnboundedReceiver<(usize, Request)>,
+) {
+    let (mut open, mut tasks, count) = (HashMap::new(), JoinSet::new(), hosts.len());
+    for (index, host) in hosts {
+        let ((queue, queued), (keep_open, closed)) =
+            (mpsc::unbounded_channel(), oneshot::channel::<()>());
+        let conn = AgentConn::new(index, host, context.clone());
+        tasks.spawn_local(conn.serve(Source::new(queued, count), closed));
+        open.insert(index, (queue, keep_open));
+    }
+    while !tasks.is_empty() {
+        tokio::select! {
+            _ = tasks.join_next() => {}
+            request = requests.recv(), if !open.is_empty() => match request {
+                Some((host, Request::Close)) => _ = open.remove(&host),
+                Some((host, request)) => _ = open.get(&host).map(|(queue, _)| queue.send(request)),
+                None => open.clear(),
+            }
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
-use nix::unistd::{Pid, setsid};
+use nix::unistd::{Pid, setpgid, setsid};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
@@ -94,8 +94,9 @@ impl StderrBuffer {
 /// Connects to the standard streams of a new process.
 pub fn spawn(mut command: Command, role: ChildRole) -> io::Result<Connection> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let group = super::relay::head_group().filter(|_| role == ChildRole::Prompting);
     // SAFETY: `detach` makes only async-signal-safe system calls.
-    unsafe { command.pre_exec(move || Ok(detach(role)?)) };
+    unsafe { command.pre_exec(move || Ok(detach(role, group)?)) };
     let mut child = command.spawn()?;
     let streams = (child.stdin.take(), child.stdout.take(), child.stderr.take());
     let (Some(writer), Some(reader), Some(mut stderr)) = streams else {
@@ -125,13 +126,15 @@ pub fn spawn(mut command: Command, role: ChildRole) -> io::Result<Connection> {
     Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), process })
 }
 
-fn detach(role: ChildRole) -> nix::Result<()> {
-    if role == ChildRole::Prompting {
+/// `group` is the head's process group, for a child that needs the terminal.
+fn detach(role: ChildRole, group: Option<Pid>) -> nix::Result<()> {
+    if let Some(group) = group {
         // Ctrl-C must reach only rcx, which needs this connection to stop the job.
         for key in [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTSTP, Signal::SIGHUP] {
             // SAFETY: ignoring a signal installs no handler.
             unsafe { signal(key, SigHandler::SigIgn)? };
         }
+        setpgid(Pid::from_raw(0), group)?;
     } else {
         setsid()?;
     }

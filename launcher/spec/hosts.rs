@@ -15,7 +15,7 @@ const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 const PARALLELISM: usize = 64;
 
 /// How agents are started on hosts other than this machine.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub enum LaunchMethod {
     Ssh,
     /// The words of `--rsh`, or of a scheduler's like command.
@@ -24,7 +24,7 @@ pub enum LaunchMethod {
 }
 
 /// How to connect to the hosts.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct RemoteOptions {
     pub method: LaunchMethod,
     /// `--host-timeout`.

@@ -98,9 +98,9 @@ pub fn cause(job: &JobState) -> Option<Cause> {
     let early = job.failures.iter().take_while(|&&(_, at)| at <= first + TOGETHER);
     let roots = early.filter_map(|&(rank, _)| root(job, rank, &mut seen));
     roots.min_by(|a, b| a.0.cmp(&b.0)).map(|(_, cause)| cause).or_else(|| {
-        // A lost host counts even if its ranks had finished, since some of their output may be
-        // missing.
-        (0..job.size()).find_map(|rank| lost_host(job, rank))
+        (0..job.size())
+            .filter(|&rank| !job.has_finished(rank))
+            .find_map(|rank| lost_host(job, rank))
     })
 }
 

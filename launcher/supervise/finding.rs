@@ -9,7 +9,7 @@ use crate::protocol::PreloadMode;
 /// Something to tell the user at once. What ends the job is a [`Cause`].
 #[derive(Debug, PartialEq)]
 pub enum Finding {
-    /// The host has sent nothing for the host timeout, and is being probed.
+    /// The host has been out of reach for half the host timeout.
     HostSilent { host: usize, timeout: Duration },
     /// A host is lost, and the job goes on under `--keep-going`.
     HostLost(Error),

@@ -129,6 +129,13 @@ impl Supervisor {
             *stall = Stall::find(&self.job, QUICK_STOP / 2);
         }
         self.job.last_stall = self.detector.last_stall;
+        // The head may learn of the exits late, as after it was frozen.
+        let has_succeeded = self.job.failures.is_empty()
+            && (0..self.job.size()).all(|rank| self.job.has_finished(rank));
+        self.cause.take_if(|cause| {
+            has_succeeded
+                && matches!(cause, Cause::Timeout(..) | Cause::Silence(..) | Cause::Host(..))
+        });
         let cause = self.cause.or_else(|| blame::cause(&self.job));
         // The vendor's library may finish mismatched calls, with wrong results.
         let mismatch = || mismatch(&self.job).map(Mismatch::Found).map(Cause::Mismatch);
@@ -258,12 +265,11 @@ impl Supervisor {
         let is_new = self.job.hosts[host].error.is_none();
         self.job.hosts[host].error.get_or_insert(HostFailure::Error(error.clone()));
         self.detector.forget(host);
-        if self.phase == Phase::Stopping || !is_new {
+        if self.phase == Phase::Stopping || !is_new || self.job.host_has_finished(host) {
             return;
         }
         if self.policy.keep_going && self.job.hosts[host].state == HostState::Lost {
-            let is_there = |&rank: &u32| self.job.ranks[rank as usize].host == host;
-            let lost = (0..self.job.size()).filter(is_there).collect();
+            let lost = self.job.ranks_on(host).collect();
             self.actions.push(Action::Broadcast(RunRequest::Lost(lost)));
             return self.report(Finding::HostLost(error));
         }

@@ -151,6 +151,19 @@ impl JobState {
         self.ranks.get(rank as usize)?.exit.as_ref()
     }
 
+    /// Whether the rank exited before rcx told it to stop.
+    pub fn has_finished(&self, rank: u32) -> bool {
+        self.exit(rank).is_some_and(|exit| !exit.was_stopped)
+    }
+
+    pub fn ranks_on(&self, host: usize) -> impl Iterator<Item = u32> {
+        (0..self.size()).filter(move |&rank| self.ranks[rank as usize].host == host)
+    }
+
+    pub fn host_has_finished(&self, host: usize) -> bool {
+        self.hosts[host].running == 0 && self.ranks_on(host).all(|rank| self.has_finished(rank))
+    }
+
     pub fn rank_state(&self, rank: u32) -> RankState<'_> {
         match &self.ranks[rank as usize] {
             RankRecord { exit: Some(exit), .. } if !exit.was_stopped => RankState::Ended(exit),

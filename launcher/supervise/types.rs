@@ -50,7 +50,7 @@ pub enum Event {
     Failed(usize, Error),
     /// The host has sent nothing for this long.
     Silent(usize, Duration),
-    /// The connection to the host has ended.
+    /// The agent is dead, or cannot be reached.
     Lost(usize, Error),
 
     /// A rank has printed something.

@@ -16,7 +16,7 @@ use crate::base::error::code;
 use crate::protocol::WaitStatus;
 use crate::spec::Timeout;
 use crate::supervise::{
-    self, Cause, HostFailure, JobState, Mismatch, MpiFailure, MpiFailureKind, Stall,
+    self, Cause, HostFailure, HostState, JobState, Mismatch, MpiFailure, MpiFailureKind, Stall,
 };
 
 const MOST_HOSTS: usize = 3;
@@ -52,7 +52,10 @@ pub fn text(cause: Option<&Cause>, job: &JobState) -> String {
     };
     let failures = job.hosts.iter().enumerate().filter_map(|(host, record)| {
         let failure = record.error.as_ref().filter(|it| it.code() == code::LAUNCH)?;
-        Some(host_failure(job, host, failure))
+        let is_cut_short =
+            record.state == HostState::Lost && job.size() > 0 && job.host_has_finished(host);
+        let note = "\nIts ranks had finished, but the end of their output may be missing.";
+        Some(host_failure(job, host, failure) + if is_cut_short { note } else { "" })
     });
     let mut untold = failures.filter(|text| Some(text) != told.as_ref());
     lines.extend(untold.by_ref().take(MOST_HOSTS).map(|text| format!("warning: {text}")));

@@ -7,7 +7,7 @@ use tokio::process::Command;
 use super::config::Config;
 use super::terminal::Terminal;
 use crate::remote::error::indented;
-use crate::remote::{ChildRole, ConnectError, Connection, Connector, deploy, start};
+use crate::remote::{ChildRole, ConnectError, Connection, Connector, deploy, relay, start};
 use crate::spec::Host;
 
 /// Turns off settings that suit interactive logins but not a job.
@@ -39,7 +39,8 @@ pub fn ssh(host: &Host, options: &[&str]) -> Command {
 /// Whether ssh has a way to prompt the user.
 pub fn may_prompt(config: &Config) -> bool {
     !config.is_on("batchmode")
-        && (Terminal::open().is_some() || env::var_os("SSH_ASKPASS").is_some())
+        && (relay::head_group().is_some_and(Terminal::is_held_by)
+            || env::var_os("SSH_ASKPASS").is_some())
 }
 
 pub async fn connect(
@@ -59,7 +60,7 @@ pub async fn connect(
         && may_prompt(config)
     {
         let _permit = super::PROMPTS.lock().await;
-        let _aside = crate::base::full_screen::step_aside();
+        let _aside = relay::step_aside().await;
         let patient = Connector { timeout: None, ..connector.clone() };
         result = deploy::start_agent(shell(&[], ChildRole::Prompting)?, &patient).await;
     }

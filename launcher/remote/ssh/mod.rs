@@ -19,15 +19,15 @@ mod terminal;
 mod trust;
 
 use std::io;
-use std::path::Path;
 use std::sync::LazyLock;
 
 use tokio::sync::Mutex;
 
 use self::config::Config;
 use self::key::PublicKey;
-use self::login::Passphrases;
-use self::terminal::Terminal;
+pub use self::login::Passphrases;
+pub use self::terminal::Terminal;
+use super::relay::{self, Question};
 use super::{ConnectError, Connection, Connector, deploy};
 use crate::spec::Host;
 
@@ -61,6 +61,11 @@ impl From<io::Error> for SshError {
     fn from(error: io::Error) -> Self {
         Self::fatal(format!("this machine could not open a connection: {error}"))
     }
+}
+
+/// Starts with the passphrases that the user has typed before.
+pub async fn remember(passphrases: Passphrases) {
+    *PROMPTS.lock().await = passphrases;
 }
 
 pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection, ConnectError> {
@@ -104,7 +109,6 @@ async fn open_shell(
     config: &Config,
     connector: &Connector,
 ) -> Result<Connection, SshError> {
-    let terminal = || if config.is_on("batchmode") { None } else { Terminal::open() };
     let mut confirmed: Option<PublicKey> = None;
     loop {
         let typed = PROMPTS.lock().await.clone();
@@ -114,36 +118,31 @@ async fn open_shell(
             other => return other,
         };
         let mut latest = PROMPTS.lock().await;
-        let may_ask = !matches!(&error, SshError::Refused(it) if it.locked.is_none());
-        let _aside =
-            (may_ask && !config.is_on("batchmode")).then(crate::base::full_screen::step_aside);
-        match (&error, terminal()) {
-            (SshError::UnknownKey(key), Some(terminal)) => {
-                confirm(&terminal, host, key).await?;
+        match &error {
+            _ if config.is_on("batchmode") => return Err(error),
+            SshError::UnknownKey(key) => {
+                let text =
+                    format!("{host} is new, with key {}. Trust it (yes/no)?", key.fingerprint());
+                let Some(answer) = relay::ask(Question::Text(text)).await else {
+                    return Err(error);
+                };
+                if !answer.trim().eq_ignore_ascii_case("yes") {
+                    return Err(SshError::fatal(
+                        "its host key was not accepted.\nAnswer yes if it is the right one.",
+                    ));
+                }
                 confirmed = Some(key.clone());
             }
-            (SshError::Refused(login::Refusal { locked: Some(file), .. }), Some(terminal)) => {
+            SshError::Refused(login::Refusal { locked: Some(file), .. }) => {
                 // The user may have typed it for another host in the meantime.
                 if latest.get(file) == typed.get(file) {
-                    ask_passphrase(terminal, file, &mut latest).await;
+                    let Some(answer) = relay::ask(Question::Passphrase(file.clone())).await else {
+                        return Err(error);
+                    };
+                    latest.entry(file.clone()).or_default().push(answer);
                 }
             }
             _ => return Err(error),
         }
     }
-}
-
-async fn confirm(terminal: &Terminal, host: &Host, key: &PublicKey) -> Result<(), SshError> {
-    let question = format!("{host} is new, with key {}. Trust it (yes/no)?", key.fingerprint());
-    if terminal.ask(&question).await.trim().eq_ignore_ascii_case("yes") {
-        Ok(())
-    } else {
-        Err(SshError::fatal("its host key was not accepted.\nAnswer yes if it is the right one."))
-    }
-}
-
-async fn ask_passphrase(terminal: Terminal, file: &Path, typed: &mut Passphrases) {
-    let answers = typed.entry(file.into()).or_default();
-    let again = if answers.is_empty() { "" } else { "that was wrong; " };
-    answers.push(terminal.ask_secret(&format!("{again}passphrase for {}:", file.display())).await);
 }

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 
 use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
-use nix::unistd::{getpgrp, tcgetpgrp};
+use nix::unistd::{Pid, getpgrp, tcgetpgrp};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -16,6 +16,11 @@ pub struct Terminal {
 }
 
 impl Terminal {
+    /// Whether there is a terminal, with `group` in its foreground.
+    pub fn is_held_by(group: Pid) -> bool {
+        File::open("/dev/tty").is_ok_and(|file| tcgetpgrp(&file) == Ok(group))
+    }
+
     /// `None` without a terminal, and in the background, where reading it would stop rcx.
     pub fn open() -> Option<Self> {
         let mut options = File::options();

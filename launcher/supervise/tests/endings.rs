@@ -72,11 +72,24 @@ fn a_host_that_is_lost_late_is_still_blamed_for_its_ranks() {
 }
 
 #[test]
-fn a_host_that_is_lost_after_its_ranks_finished_is_not_taken_for_success() {
+fn a_host_that_is_lost_after_its_ranks_finished_neither_ends_nor_fails_the_job() {
     let mut sim = Simulation::new();
-    (0..4).for_each(|rank| sim.exit(rank, ended(WaitStatus::Code(0))));
+    (2..4).for_each(|rank| sim.exit(rank, ended(WaitStatus::Code(0))));
     sim.feed(Event::Lost(1, Error::launch("lost host2: the connection closed")));
-    assert_eq!(sim.end().0, 125, "some of its output may be missing");
+    sim.pass(60.0);
+    assert_eq!(sim.stops(), []);
+    (0..2).for_each(|rank| sim.exit(rank, ended(WaitStatus::Code(0))));
+    let (code, text) = sim.end();
+    assert!(code == 0 && text.contains("lost host2") && text.contains("may be missing"), "{text}");
+}
+
+#[test]
+fn a_job_that_had_finished_when_its_time_ran_out_has_succeeded() {
+    let timeout = Some(Duration::from_secs(30));
+    let mut sim = Simulation::with(Policy { timeout, ..Policy::default() }, 4, 2);
+    sim.pass(30.0);
+    (0..4).for_each(|rank| sim.exit(rank, ended(WaitStatus::Code(0))));
+    assert_eq!(sim.end(), (0, String::new()));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Jobs on several hosts, each with its own sshd.
 
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
@@ -74,12 +74,7 @@ fn a_break_of_nearly_the_host_timeout_costs_nothing() {
     cluster.cut(2);
     thread::sleep(Duration::from_millis(3700));
     cluster.mend(2);
-    // Now and then a retry falls just after the break, and there is nothing to warn of.
-    let mended = Instant::now();
-    wait_until("the timeout has passed", || {
-        job.stderr().contains("warning: host2 has been silent for 4500ms")
-            || mended.elapsed() > Duration::from_secs(3)
-    });
+    job.wait_for("warning: host2 has been silent for 2250ms", 1);
     wait_until("host2 answers again", || {
         let status = cluster.rcx().arg("status").finish().success().stdout;
         assert!(status.contains(": running"), "{status}{}", job.stderr());

@@ -1,5 +1,6 @@
 //! `rcx run`: starting ranks, their streams, stopping them, and saying why.
 
+mod connections;
 mod control;
 mod diagnosis;
 mod faults;

@@ -1,0 +1,200 @@
+//! The agent's end of its connections to the head: it reads and writes frames, sends heartbeats,
+//! takes over a new connection and keeps the lease. No call blocks. `conn` shares it between threads.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::poll::{PollFd, PollFlags};
+use nix::unistd::{read, write};
+
+use super::conn::make_nonblocking;
+use super::handover::{Handover, HandoverSocket, Remains};
+use crate::protocol::frame::Decoder;
+use crate::protocol::resume::{Liveness, Outbox};
+use crate::protocol::{
+    self, AgentId, CLOSED_LEASE, ConnReport, ConnRequest, Init, ToAgent, ToHead,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum HeadState {
+    Present,
+    /// The lease has run out. The head may still come back for the results.
+    Overdue,
+    /// The head has closed the connection for good.
+    Gone,
+}
+
+pub struct Link {
+    pub outbox: Outbox,
+    pub state: HeadState,
+    /// `None` while there is no connection.
+    streams: Option<Streams>,
+    closed_at: Instant,
+    serial: u32,
+    socket: HandoverSocket,
+    /// Each message with the length of its frame.
+    inbox: VecDeque<(ToAgent, u64)>,
+    /// Counts only what has left the inbox, so a slow disk here holds back the head's files.
+    received: u64,
+    liveness: Liveness,
+    lease: Option<Duration>,
+    is_local: bool,
+}
+
+struct Streams {
+    input: OwnedFd,
+    output: OwnedFd,
+    decoder: Decoder,
+    /// The process that handed over the streams exits when this closes.
+    _helper: Option<OwnedFd>,
+}
+
+impl Streams {
+    fn new([input, output]: [OwnedFd; 2], helper: Option<OwnedFd>) -> io::Result<Self> {
+        make_nonblocking(&input)?;
+        make_nonblocking(&output)?;
+        // A larger pipe is only faster, and the output may be a socket, so failure is ignored.
+        let _ = fcntl(&output, FcntlArg::F_SETPIPE_SZ(1 << 20));
+        Ok(Self { input, output, decoder: Decoder::default(), _helper: helper })
+    }
+}
+
+impl Link {
+    /// Starts on stdin and stdout.
+    pub fn new(agent_id: AgentId, init: &Init) -> io::Result<Self> {
+        let stdio =
+            [io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?];
+        let mut outbox = Outbox::default();
+        outbox.push_unnumbered(&ToHead::Conn(ConnReport::AgentId(agent_id)));
+        Ok(Self {
+            outbox,
+            state: HeadState::Present,
+            streams: Some(Streams::new(stdio, None)?),
+            closed_at: Instant::now(),
+            serial: 0,
+            socket: HandoverSocket::open(agent_id)?,
+            inbox: VecDeque::new(),
+            received: 0,
+            liveness: Liveness::new(protocol::heartbeat_interval(init.host_timeout)),
+            lease: init.host_timeout.filter(|_| !init.is_local).map(protocol::lease),
+            is_local: init.is_local,
+        })
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let streams = self.streams.as_ref();
+        let reading = streams.map(|it| PollFd::new(it.input.as_fd(), PollFlags::POLLIN));
+        let writing = (streams.filter(|_| self.outbox.has_unwritten()))
+            .map(|it| PollFd::new(it.output.as_fd(), PollFlags::POLLOUT));
+        reading.into_iter().chain(writing).chain(self.socket.interests())
+    }
+
+    /// Takes any new connection, reads what has arrived and checks the lease.
+    pub fn receive(&mut self) {
+        while let Some(handover) = self.socket.next() {
+            self.take_over(handover);
+        }
+        while self.read() {}
+        let is_silent = self.lease.is_some_and(|lease| self.liveness.silence() > lease);
+        let is_abandoned = self.streams.is_none() && self.closed_at.elapsed() > CLOSED_LEASE;
+        if self.state == HeadState::Present && (is_abandoned || is_silent) {
+            self.state = HeadState::Overdue;
+        }
+    }
+
+    /// Returns whether to read again. The head bounds what it sends without an acknowledgement.
+    fn read(&mut self) -> bool {
+        let Some(Streams { input, decoder, .. }) = &mut self.streams else { return false };
+        let space = decoder.space();
+        let (room, result) = (space.len(), read(&*input, space));
+        match result {
+            Ok(length @ 1..) => decoder.filled(length),
+            Err(Errno::EAGAIN | Errno::EINTR) => return false,
+            Ok(0) | Err(_) => {
+                self.disconnect();
+                return false;
+            }
+        }
+        let mut is_heard = None;
+        while let Some(frame) = self.streams.as_mut().and_then(|it| it.decoder.sized().transpose())
+        {
+            match frame {
+                Ok((ToAgent::Conn(ConnRequest::Heartbeat(heartbeat)), _)) => {
+                    self.outbox.acknowledge(heartbeat.received);
+                    is_heard = Some(heartbeat.hears_peer);
+                }
+                Ok((ToAgent::Conn(ConnRequest::Close), _)) => {
+                    self.state = HeadState::Gone;
+                    self.disconnect();
+                }
+                Ok((ToAgent::Conn(_), _)) | Err(_) => self.disconnect(),
+                Ok(numbered) => self.inbox.push_back(numbered),
+            }
+        }
+        self.liveness.received(is_heard);
+        result == Ok(room)
+    }
+
+    fn take_over(&mut self, Handover { resume, streams, helper }: Handover) {
+        if resume.serial > self.serial
+            && self.state != HeadState::Gone
+            && let Ok(streams) = Streams::new(streams, Some(helper))
+        {
+            (self.streams, self.serial) = (Some(streams), resume.serial);
+            self.inbox.clear();
+            self.outbox.disconnect();
+            self.outbox.push_unnumbered(&ToHead::Conn(ConnReport::Resumed(self.received)));
+            self.outbox.resume(resume.received);
+            self.liveness.received(Some(true));
+        }
+    }
+
+    pub fn has_messages(&self) -> bool {
+        !self.inbox.is_empty()
+    }
+
+    pub fn message(&mut self) -> Option<ToAgent> {
+        let (message, length) = self.inbox.pop_front()?;
+        self.received += length;
+        Some(message)
+    }
+
+    /// Writes what the connection takes, with a heartbeat if one is due.
+    pub fn transmit(&mut self) {
+        if let Some(heartbeat) = self.liveness.heartbeat(self.received, &self.outbox) {
+            self.outbox.push_unnumbered(&ToHead::Conn(ConnReport::Heartbeat(heartbeat)));
+        }
+        while let Some(streams) = self.streams.as_ref().filter(|_| self.outbox.has_unwritten()) {
+            match write(&streams.output, self.outbox.unwritten()) {
+                Ok(length) => self.outbox.wrote(length),
+                Err(Errno::EAGAIN | Errno::EINTR) => break,
+                Err(_) => {
+                    // The head may have said `Close` before it left.
+                    while self.read() {}
+                    self.disconnect();
+                }
+            }
+        }
+    }
+
+    fn disconnect(&mut self) {
+        (self.streams, self.closed_at) = (None, Instant::now());
+        self.outbox.disconnect();
+        if self.is_local {
+            self.state = HeadState::Gone;
+        }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.streams.is_some()
+    }
+
+    pub fn remains(&self) -> Remains {
+        let (start, frames) = self.outbox.to_bytes();
+        Remains { received: self.received, start, frames }
+    }
+}

@@ -1,0 +1,172 @@
+//! A job outlives its connections, and its outcome does not depend on them.
+
+use std::process::Stdio;
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTSTP};
+
+use super::hosts::run_on;
+use super::*;
+use crate::support::{Cluster, Run};
+
+/// Prints its pid, and exits once the file `go` exists.
+const GATED: &str = "echo rank $RANK pid $$; until [ -e go ]; do sleep 0.02; done; echo done $RANK";
+
+fn open_gate(cluster: &Cluster) {
+    fs::write(cluster.shared().join("go"), "").unwrap();
+}
+
+fn relay(job: &Running) -> Pid {
+    let is_child = |&pid: &Pid| stat(pid).is_some_and(|it| it[1] == job.pid().to_string());
+    all_processes().find(is_child).unwrap()
+}
+
+/// Kills the SSH server's process for each session on the host, which breaks its connection.
+fn break_connections(cluster: &Cluster, host: u32) {
+    let start = format!("host{host} ");
+    for line in cluster.processes().iter().filter(|it| it.contains("sshd") && it.contains("@notty"))
+    {
+        let pid = line.strip_prefix(&start).and_then(|it| it.split(' ').next()?.parse().ok());
+        pid.map(|pid| kill(Pid::from_raw(pid), SIGKILL));
+    }
+}
+
+#[test]
+fn broken_connections_are_resumed_with_no_byte_lost_or_doubled() {
+    let cluster = Cluster::up(1);
+    let mut numbers = Command::new("sh")
+        .args(["-c", "n=0; until [ -e go ]; do seq $((n + 1)) $((n += 5000)); done"])
+        .current_dir(cluster.shared())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let job = run_on(&cluster, "-n 1 --hosts host1 cat").start_with(numbers.stdout.take().unwrap());
+    for breaks in 0..3 {
+        wait_until("it has connected", || cluster.ssh_clients(1).len() > breaks);
+        let before = job.stdout().len();
+        wait_until("output flows", || job.stdout().len() > before);
+        break_connections(&cluster, 1);
+    }
+    open_gate(&cluster);
+    let job = job.finish().success();
+    assert!(numbers.wait().unwrap().success() && job.stderr.is_empty(), "{}", job.stderr);
+    let count = job.stdout.lines().count();
+    assert!(
+        count.is_multiple_of(5000)
+            && job.stdout.lines().map(|it| it.parse()).eq((1..=count).map(Ok))
+    );
+    cluster.wait_until_idle();
+}
+
+#[test]
+fn a_connection_that_a_firewall_drops_in_either_direction_is_replaced() {
+    let cluster = Cluster::up(2);
+    let job =
+        run_on(&cluster, "-n 2 --hosts host1,host2 --host-timeout 3s sh -c").arg(GATED).start();
+    job.wait_for("pid", 2);
+    let port = "$(ss -Htn state established sport = :22 | sed 's/.*://')";
+    cluster.sh(1, &format!("ip rule add blackhole ipproto tcp dport {port}"));
+    let port = "$(ss -Htn state established dst host2 | sed -E 's/[^:]*:([0-9]+).*/\\1/')";
+    cluster.sh(0, &format!("ip rule add blackhole ipproto tcp sport {port}"));
+    wait_until("both are new", || [1, 2].iter().all(|&it| cluster.ssh_clients(it).len() > 1));
+    open_gate(&cluster);
+    assert_eq!(job.finish().success().stdout.matches("done").count(), 2);
+}
+
+#[test]
+fn a_stopped_head_keeps_its_connections_answered_in_every_phase() {
+    let cluster = Cluster::up(2);
+    cluster.sshd(1, &["-p2222", "-oClientAliveInterval=1", "-oClientAliveCountMax=1"]);
+    cluster.sh(2, "echo 'touch ~/entered; until [ -e ~/leave ]; do sleep 0.02; done' > ~/.bashrc");
+    let launch = |flags: &str, hosts: &str| {
+        run_on(&cluster, &format!("--per-host 1 {flags} --hosts"))
+            .args([hosts, "sh", "-c", GATED])
+            .start()
+    };
+    let running = [SIGTSTP, SIGSTOP].map(|signal| {
+        let job = launch("--host-timeout 2s", "host1 port=2222");
+        job.wait_for("pid", 1);
+        job.signal(signal);
+        job
+    });
+    let starting = launch("--host-timeout 2s", "head,host1 port=2222,host2");
+    wait_until("host2 logs in", || cluster.home(2).join("entered").exists());
+    starting.signal(SIGTSTP);
+    fs::write(cluster.home(2).join("leave"), "").unwrap();
+    // Longer than the agents' lease, and than the SSH server's patience.
+    sleep(Duration::from_secs(5));
+    open_gate(&cluster);
+    for job in running.into_iter().chain([starting]) {
+        job.signal(SIGCONT);
+        assert_eq!(job.finish().success().stderr, "");
+    }
+    assert_eq!(cluster.ssh_clients(1).len(), 3);
+}
+
+#[test]
+fn a_job_that_finishes_while_this_machine_sleeps_has_succeeded() {
+    let cluster = Cluster::up(2);
+    let flags = "-n 2 --hosts host1,host2 --host-timeout 2s --restarts 1 sh -c";
+    let job = run_on(&cluster, flags).arg(GATED).start();
+    let ranks = [pid_of(&job, 0), pid_of(&job, 1)];
+    let (agent, frozen) = (parent(ranks[1]), [job.pid(), relay(&job)]);
+    frozen.iter().for_each(|&pid| kill(pid, SIGSTOP).unwrap());
+    break_connections(&cluster, 2);
+    open_gate(&cluster);
+    wait_until("the agent without a connection has left", || !is_alive(agent));
+    frozen.iter().for_each(|&pid| kill(pid, SIGCONT).unwrap());
+    let job = job.finish().success();
+    assert_eq!((job.stdout.matches("done").count(), &*job.stderr), (2, ""));
+    cluster.wait_until_idle();
+    assert_eq!(cluster.sh(2, "find ~ -name 'job-*'"), "");
+}
+
+#[test]
+fn a_restart_waits_until_the_ranks_of_a_cut_off_or_frozen_agent_are_dead() {
+    let cluster = Cluster::up(3);
+    let line = "[ $RCX_ATTEMPT = 1 ] && exec flock -n $0 true; \
+                exec 3>$0; flock 3; trap '' TERM; echo rank 0 pid $$; exec sleep 100";
+    let jobs = ["host1", "host2"].map(|host| {
+        let flags =
+            format!("-n 1 --hosts {host}:1,host3:1 --restarts 1 --host-timeout 2s --grace 1s");
+        run_on(&cluster, &flags).args(["sh", "-c", line, host]).start()
+    });
+    let ranks = jobs.each_ref().map(|job| pid_of(job, 0));
+    cluster.cut(1);
+    kill(parent(ranks[1]), SIGSTOP).unwrap();
+    let [cut, frozen] = jobs.map(|job| job.finish().success().says("host3 takes the place of"));
+    cut.says("when the ranks on host1 will have been ended");
+    frozen.says("lost host2: it has been silent for 2s");
+}
+
+#[test]
+fn a_file_system_that_hangs_on_either_side_only_delays_the_job() {
+    let cluster = Cluster::up(1);
+    let library = cluster.shared().join("slow_open.so");
+    let source = Path::new(crate::support::REPOSITORY).join("tests/programs/slow_open.c");
+    Command::new("cc")
+        .args(["-shared", "-fPIC", "-o"])
+        .args([&library, &source])
+        .finish()
+        .success();
+    cluster.sh(
+        1,
+        &format!("echo 'export LD_PRELOAD={} SLOW_FILE=program' > ~/.bashrc", library.display()),
+    );
+    fs::copy("/bin/true", cluster.shared().join("program")).unwrap();
+    let slow_here = run_on(&cluster, "-n 1 --hosts host1 --host-timeout 2s --log-dir logs true")
+        .env("LD_PRELOAD", &library)
+        .env("SLOW_FILE", "rank-0.out")
+        .start();
+    let slow_there = run_on(&cluster, "-n 1 --hosts host1 --host-timeout 2s ./program").start();
+    for job in [slow_here, slow_there] {
+        assert_eq!(job.finish().success().stderr, "");
+    }
+    for name in ["rank-0.out", "program"] {
+        assert!(
+            Path::new(&format!("{}.{name}", library.display())).exists(),
+            "{name} was not slow"
+        );
+    }
+}
