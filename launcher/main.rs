@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use crate::base::log;
 
 fn main() -> ExitCode {
-    cli::run().unwrap_or_else(|error| {
+    base::limits::guard().and_then(|()| cli::run()).unwrap_or_else(|error| {
         log::say(&error);
         ExitCode::from(error.code())
     })

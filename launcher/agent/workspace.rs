@@ -12,7 +12,7 @@ use super::program::{self, Invocation};
 use super::rank_env::RankEnv;
 use super::virtual_env::MissingEnv;
 use crate::base::error::{Error, Result};
-use crate::base::{format, os};
+use crate::base::{format, limits, os};
 use crate::install::cache::{self, Installation};
 use crate::install::scratch;
 use crate::protocol::{AgentId, Prepare, ProgramSpec, Ready, TOPOLOGY_FILE};
@@ -77,6 +77,7 @@ impl Workspace {
     /// Enters the ranks' directory, and looks for programs and GPUs as their environment shows
     /// them.
     pub fn prepare(&mut self, prepare: Prepare) -> Result<Ready> {
+        limits::raise_to(&prepare.limits);
         let (pwd, wdir_fault) = prepare.wdir.map(|wdir| enter(wdir.into())).unzip();
         let wdir_fault = wdir_fault.flatten();
         let described = prepare.is_described.then(|| self.scratch.join(TOPOLOGY_FILE));

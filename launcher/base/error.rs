@@ -38,7 +38,7 @@ impl Error {
 
     /// A host, or this machine, could not do what a job needs.
     pub fn launch(message: impl ToString) -> Self {
-        Self::new(code::LAUNCH, message)
+        Self::new(code::LAUNCH, super::limits::with_remedy(message.to_string()))
     }
 
     pub fn code(&self) -> u8 {

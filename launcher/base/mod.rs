@@ -4,6 +4,7 @@ pub mod environment;
 pub mod error;
 pub mod format;
 pub mod full_screen;
+pub mod limits;
 pub mod log;
 pub mod os;
 pub mod output_file;

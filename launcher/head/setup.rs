@@ -10,6 +10,7 @@ use rcx_runtime::topology::HostTopology;
 use super::payload::Algorithms;
 use super::{Head, Target, topology};
 use crate::base::error::{Error, code};
+use crate::base::{limits, program};
 use crate::protocol::{
     IdBytes, JobInfo, OutputStream, Prepare, Presence, RankStart, Ready, SetupReply, SetupRequest,
     Start, ToHead, WindowSize, mpi,
@@ -96,6 +97,7 @@ impl Head<'_> {
             environment: payload.environment.clone(),
             wdir: Some(job.wdir.clone().into()),
             programs: payload.programs.clone(),
+            limits: limits::soft(),
             virtual_env: payload.virtual_env.clone(),
             ..Prepare::default()
         };

@@ -63,7 +63,7 @@ impl Trace {
             Timeline { file: BufWriter::new(file), zero }.write(queue)
         };
         let writer = thread::Builder::new().spawn(write).map_err(|error| {
-            Error::launch(format!("cannot start a thread for --trace: {error}\nRaise ulimit -u."))
+            Error::launch(format!("cannot start a thread for --trace: {error}"))
         })?;
         Ok(Self { path, batches, begun, room: Arc::new(Semaphore::new(ROOM)), writer, lost: 0 })
     }

@@ -63,6 +63,8 @@ pub struct Prepare {
     /// [`TOPOLOGY_FILE`] has been sent, and replaces detection.
     pub is_described: bool,
     pub virtual_env: Option<VirtualEnv>,
+    /// The head's soft resource limits.
+    pub limits: Vec<u64>,
 }
 
 /// The virtual environment or conda environment that gives the head its Python.

@@ -29,3 +29,4 @@ mod support;
 mod topology;
 mod train;
 mod tune;
+mod ulimits;

@@ -64,7 +64,11 @@ impl Error {
         let cause: io::Error = cause.into();
         let remedy = match cause.raw_os_error() {
             Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
-            Some(libc::ENOMEM | libc::ENOSPC) => "; free some memory or run fewer ranks here",
+            Some(libc::EFBIG) => "; raise the limit on the size of files (ulimit -f)",
+            Some(libc::EAGAIN) => "; raise the limit on processes (ulimit -u) or memory (-v, -d)",
+            Some(libc::ENOMEM | libc::ENOSPC) => {
+                "; free some memory, raise its limit (ulimit -v) or run fewer ranks here"
+            }
             _ => "",
         };
         Self::new(ErrorKind::System, format!("cannot {attempt}: {cause}{remedy}"))

@@ -6,8 +6,10 @@ use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 
+use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
+use nix::sys::resource::{Resource, getrlimit};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -26,6 +28,10 @@ impl SharedMemory {
     /// Returns zeroed memory, and the descriptor through which other processes map it.
     pub(crate) fn create(label: &CStr, bytes: usize) -> Result<(Self, OwnedFd)> {
         let failed = |cause| Error::system(&format!("make {bytes} bytes of shared memory"), cause);
+        // The limit on files applies to a memfd too, and the kernel would enforce it with a signal.
+        if getrlimit(Resource::RLIMIT_FSIZE).is_ok_and(|(limit, _)| limit < bytes as u64) {
+            return Err(failed(Errno::EFBIG));
+        }
         let file = memfd_create(label, MFdFlags::MFD_CLOEXEC).map_err(failed)?;
         nix::unistd::ftruncate(&file, bytes as libc::off_t).map_err(failed)?;
         Ok((Self::map(&file, bytes)?, file))

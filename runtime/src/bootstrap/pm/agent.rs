@@ -63,6 +63,10 @@ pub(crate) fn attach() -> Result<Option<&'static AttachReply>> {
         let rank =
             rank.ok_or_else(|| Error::usage("RCX_RANK is not set; pass on rcx's variables"))?;
         ask(&name, rank).map(Some).map_err(|cause| {
+            // The agent has this process's limits, and hangs up if they leave no room for a page.
+            if let Err(error) = Page::create() {
+                return error;
+            }
             let message = format!(
                 "rank {rank} got no answer from its rcx agent: {cause}; run it as the same user, \
                  in the same network namespace and with the librcx.so that rcx provides, or unset \
