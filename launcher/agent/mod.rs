@@ -19,6 +19,7 @@ mod pbs;
 pub mod pmi;
 mod program;
 mod rank_env;
+mod rank_network;
 mod rank_socket;
 mod ranks;
 mod reaper;

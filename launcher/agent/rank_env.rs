@@ -1,4 +1,5 @@
-//! Builds a rank's environment. Every variable that rcx gives to a rank is set in this file.
+//! Builds a rank's environment. Every variable that rcx gives to a rank is set in this file, or
+//! for other libraries' network settings in `rank_network`.
 //!
 //! There are six layers, and a later one overrides an earlier one:
 //!
@@ -25,9 +26,10 @@ use std::{env, thread};
 use rcx_runtime::pm;
 use rcx_runtime::topology::HostTopology;
 
-use super::pbs;
 use super::pmi::{Endpoint, MpiRank};
 use super::workspace::Workspace;
+use super::{pbs, rank_network};
+use crate::base::error::Result;
 use crate::base::{environment, program};
 use crate::protocol::{PreloadMode, RankStart, Start};
 
@@ -78,7 +80,7 @@ impl RankEnv {
     }
 
     /// Sets rcx's own variables and torchrun's. `socket` names the agent's socket for ranks.
-    pub fn with_job(mut self, start: &Start, workspace: &Workspace, socket: &str) -> Self {
+    pub fn with_job(mut self, start: &Start, workspace: &Workspace, socket: &str) -> Result<Self> {
         let job = &start.job;
         self.set(&["RCX_SIZE", "WORLD_SIZE", "ROLE_WORLD_SIZE"], job.size);
         self.set(&["RCX_LOCAL_SIZE", "LOCAL_WORLD_SIZE"], start.ranks.len());
@@ -108,8 +110,12 @@ impl RankEnv {
                 self.prepend(name, job.algorithms.iter().map(|it| workspace.scratch().join(it)));
             }
         }
+        let runs = start.ranks.chunk_by(|a, b| a.program == b.program);
+        let programs: Vec<&Path> =
+            runs.map(|run| &*workspace.program(run[0].program).executable).collect();
+        rank_network::configure(&mut self, job, &programs, workspace.name())?;
         self.preload(job.runtime, workspace.lib_dir());
-        self
+        Ok(self)
     }
 
     fn preload(&mut self, mode: PreloadMode, lib_dir: &Path) {

@@ -85,7 +85,7 @@ impl Ranks {
             .map(|it| workspace.program(it[0].program));
         let programs: Vec<_> = runs.map(|it| (&*it.executable, &*it.arguments)).collect();
         self.mpi.start(start.ranks.iter().map(|it| it.rank).collect(), &programs, workspace)?;
-        self.env = workspace.env().clone().with_job(&start, workspace, self.socket.name());
+        self.env = workspace.env().clone().with_job(&start, workspace, self.socket.name())?;
         self.local_size = start.ranks.len();
         self.id = UniqueId::from_bytes(start.job.id.into_array());
         self.windows = start.job.windows;

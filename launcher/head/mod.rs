@@ -8,6 +8,7 @@ mod event_loop;
 mod input;
 mod log_dir;
 mod payload;
+mod rendezvous;
 pub mod report;
 mod settings;
 mod setup;

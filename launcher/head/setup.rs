@@ -3,17 +3,16 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::IsTerminal;
-use std::net::{Ipv4Addr, SocketAddr};
 
 use rcx_runtime::topology::HostTopology;
 
 use super::payload::Algorithms;
 use super::{Head, Target, topology};
 use crate::base::error::{Error, code};
-use crate::base::{limits, program};
+use crate::base::limits;
 use crate::protocol::{
-    IdBytes, JobInfo, OutputStream, Prepare, Presence, RankStart, Ready, SetupReply, SetupRequest,
-    Start, ToHead, WindowSize, mpi,
+    JobInfo, OutputStream, Prepare, Presence, RankStart, Ready, SetupReply, SetupRequest, Start,
+    ToHead, WindowSize, mpi,
 };
 use crate::remote::pool::{AgentEvent, AgentPool, Frames};
 use crate::spec::{self, Job, Placement, RankPlace};
@@ -130,7 +129,8 @@ impl Head<'_> {
             detected.iter().chain(&placement.warnings).for_each(|it| self.console.warn(it));
         }
 
-        let (id, master) = self.open_rendezvous(agents, &host_ranks).await?;
+        let hosts: Vec<usize> = host_ranks.iter().map(|group| group.host).collect();
+        let (id, masters) = self.open_rendezvous(agents, &hosts).await?;
         let settings = self.settings;
         let info = JobInfo {
             name: self.name.to_string(),
@@ -139,7 +139,7 @@ impl Head<'_> {
             size: placement.ranks.len(),
             nodes: host_ranks.len(),
             id,
-            master,
+            master: masters[0],
             network: settings.network.clone(),
             connect_timeout: job.remote.timeout,
             algorithms: algorithms.iter().map(|it| it.copy.clone().into()).collect(),
@@ -159,7 +159,8 @@ impl Head<'_> {
         };
         for (node, group) in host_ranks.iter().enumerate() {
             let ranks = group.ranks.iter().map(rank_start).collect();
-            let start = Start { job: info.clone(), node, ranks };
+            let start =
+                Start { job: JobInfo { master: masters[node], ..info.clone() }, node, ranks };
             agents.to(group.host).send(SetupRequest::Start(Box::new(start)));
         }
         Ok(placement)
@@ -217,41 +218,9 @@ impl Head<'_> {
         }))
     }
 
-    fn hosts(&self, first: usize, more: usize) -> String {
+    pub fn hosts(&self, first: usize, more: usize) -> String {
         let first = &self.job.hosts[first];
         if more == 0 { first.to_string() } else { format!("{first} and {more} more") }
-    }
-
-    /// Returns the unique ID, and `MASTER_ADDR` with `MASTER_PORT`.
-    async fn open_rendezvous(
-        &self,
-        agents: &mut AgentPool,
-        host_ranks: &[HostRanks<'_>],
-    ) -> Result<(IdBytes, SocketAddr)> {
-        let (first, last) = (host_ranks[0].host, host_ranks[host_ranks.len() - 1].host);
-        let network = self.settings.network.clone();
-        agents
-            .to(first)
-            .send(SetupRequest::OpenRendezvous { network, master_port: self.payload.master_port });
-        let (_, SetupReply::Rendezvous { id, addresses, master_port: port }) = recv(agents).await?
-        else {
-            return Err(unexpected_reply());
-        };
-        let mut address = addresses.first().copied().filter(|_| first != last);
-        if address.is_some() && addresses.len() > 1 {
-            agents.to(last).send(SetupRequest::ProbeRendezvous(id));
-            let (_, SetupReply::RendezvousProbed(probed)) = recv(agents).await? else {
-                return Err(unexpected_reply());
-            };
-            // The program may not need the network at all, so this alone does not end the job.
-            let warn = |attempts: &String| {
-                let (from, to) = (&self.job.hosts[last], &self.job.hosts[first]);
-                self.console.warn(format!("{from} cannot reach {to} ({attempts})\nCheck the firewall, --iface and --ports."));
-            };
-            address =
-                probed.inspect_err(warn).ok().flatten().filter(|it| !it.is_loopback()).or(address);
-        }
-        Ok((id, SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port)))
     }
 
     fn windows(&self) -> [Option<WindowSize>; 3] {

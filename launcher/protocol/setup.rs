@@ -109,7 +109,7 @@ pub struct Start {
     pub ranks: Vec<RankStart>,
 }
 
-/// The part of [`Start`] that is the same for every host.
+/// The part of [`Start`] that describes the whole job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobInfo {
     pub name: String,
@@ -120,7 +120,7 @@ pub struct JobInfo {
     /// How many hosts have ranks.
     pub nodes: usize,
     pub id: IdBytes,
-    /// `MASTER_ADDR` and `MASTER_PORT`.
+    /// `MASTER_ADDR` and `MASTER_PORT`, as this host reaches rank 0's.
     pub master: SocketAddr,
     pub network: SocketConfig,
     /// The ranks' limit for connecting to each other.

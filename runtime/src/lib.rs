@@ -13,7 +13,7 @@ mod transport;
 mod types;
 
 pub use base::error::{Error, ErrorKind, Result};
-pub use base::settings::{SocketConfig, range};
+pub use base::settings::{SocketConfig, nccl_setting, range};
 pub use base::timeout::Timeout;
 #[cfg(any(test, feature = "simulation"))]
 pub use bootstrap::simulation;

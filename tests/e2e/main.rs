@@ -1,5 +1,6 @@
 //! End-to-end tests, through the binary and the C ABI. One test binary links faster than many.
 
+mod addresses;
 mod algo;
 mod bench;
 mod cc;

@@ -79,6 +79,33 @@ fn open_mpi_programs_run_across_hosts() {
 }
 
 #[test]
+fn both_mpis_keep_to_the_interface_that_works_and_to_the_open_ports() {
+    let cluster = Cluster::up(2);
+    for host in [1, 2] {
+        crate::addresses::add_dead_end(&cluster, host);
+        // Routing rules stand in for a firewall.
+        cluster.sh(
+            host,
+            "for ports in 'sport 22' 'sport 40000-40019' 'dport 40000-40019'; do
+                 ip rule add pref 10 ipproto tcp $ports lookup main
+             done
+             ip rule add pref 20 ipproto tcp prohibit",
+        );
+    }
+    for mpi in [Mpi::OpenMpi5, Mpi::Mpich5] {
+        let mut run = cluster.rcx();
+        run.envs([
+            ("MPIR_CVAR_CH4_NETMOD", "ofi"),
+            ("FI_PROVIDER", "tcp"),
+            ("OMPI_MCA_pml", "ob1"),
+        ]);
+        run.args(["run", "-H", "host1:1,host2:1", "--ports", "40000-40019", "--timeout", "30"]);
+        let run = run.arg(mpi.build(&cluster.shared())).finish().success();
+        assert_eq!(run.stdout.matches("of 2, program 0, sum 1").count(), 2, "{mpi:?}");
+    }
+}
+
+#[test]
 fn a_rank_that_aborts_or_skips_finalize_ends_the_job() {
     let folder = scratch();
     for mpi in [Mpi::Mpich5, Mpi::OpenMpi5] {

@@ -43,6 +43,14 @@ pub fn linked(executable: &Path, env: &RankEnv) -> Family {
     }
 }
 
+/// Where the Open MPI that the executable links is installed.
+pub fn open_mpi_prefix(executable: &Path, env: &RankEnv) -> Option<PathBuf> {
+    let is_core = |path: &PathBuf| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libopen-pal"))
+    };
+    Some(libraries(executable, env).into_iter().find(is_core)?.parent()?.parent()?.into())
+}
+
 /// The family of the `mpiexec` on the ranks' `PATH`.
 pub fn on_the_path(env: &RankEnv) -> Family {
     let Some(launcher) = env.which("mpiexec").or_else(|| env.which("mpirun")) else {

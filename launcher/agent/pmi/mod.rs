@@ -9,4 +9,5 @@ mod pmi1;
 mod pmix;
 mod server;
 
+pub use self::detect::open_mpi_prefix;
 pub use self::server::{Endpoint, MpiRank, Server};

@@ -70,6 +70,14 @@ impl ConfigFiles {
     }
 }
 
+/// Returns the value that NCCL would find for a setting, in a process with this environment.
+pub fn nccl_setting(
+    name: &str,
+    environment: impl Fn(&str) -> Option<OsString>,
+) -> Option<OsString> {
+    environment(name).or_else(|| ConfigFiles::read(environment).get(name))
+}
+
 /// Returns a setting's value. A variable in the environment wins over the files, even if it is empty.
 fn value(name: &str) -> Option<OsString> {
     static FILES: LazyLock<ConfigFiles> = LazyLock::new(|| ConfigFiles::read(|it| env::var_os(it)));
@@ -110,8 +118,12 @@ pub fn parsed<T>(
 }
 
 pub(crate) fn network() -> Result<SocketConfig> {
+    // What `rcx run` chose for NCCL is no limit for this library, which proves an address for each
+    // peer.
+    let chosen = text(&["RCX_NCCL_IFNAME"]);
+    let users = text(&["NCCL_SOCKET_IFNAME"]).filter(|it| Some(it) != chosen.as_ref());
     Ok(SocketConfig {
-        interface: text(&["RCX_IFACE", "NCCL_SOCKET_IFNAME"]),
+        interface: text(&["RCX_IFACE"]).or(users),
         ports: parsed("RCX_PORTS", "a range such as 40000-40100", range)?,
     })
 }

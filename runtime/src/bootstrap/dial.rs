@@ -63,12 +63,15 @@ pub(crate) async fn dial(
     key: &Key,
     route: Route,
 ) -> Result<ControlSocket, DialError> {
-    let addresses = match route {
+    // A listener that is limited to some interfaces does not answer on loopback.
+    let on_this_host =
+        || [Ipv4Addr::LOCALHOST.into()].iter().chain(&endpoint.addresses).copied().collect();
+    let addresses: Vec<IpAddr> = match route {
         Route::Local => {
             let stream = reach(local_address(endpoint.socket), key, route).await;
             return stream.map_err(|cause| DialError::new(&[("local socket".into(), cause)]));
         }
-        Route::Loopback => vec![Ipv4Addr::LOCALHOST.into()],
+        Route::Loopback => on_this_host(),
         Route::Proven(address) => vec![address],
         Route::Unknown => {
             // An address that this host has too, such as Docker's bridge, would lead back here.
@@ -76,7 +79,7 @@ pub(crate) async fn dial(
             let foreign = |address: &&IpAddr| own.iter().all(|(_, it)| it != *address);
             match endpoint.addresses.iter().filter(foreign).copied().collect::<Vec<_>>() {
                 // Containers that share a network but not a host name look like two hosts.
-                none if none.is_empty() => vec![Ipv4Addr::LOCALHOST.into()],
+                none if none.is_empty() => on_this_host(),
                 some => some,
             }
         }

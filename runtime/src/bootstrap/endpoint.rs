@@ -56,6 +56,11 @@ impl SocketConfig {
         self.choose(own_addresses(), speed)
     }
 
+    /// Returns whether an interface is one of the bridges that seldom lead to another host.
+    pub fn is_host_only(interface: &str) -> bool {
+        HOST_ONLY.iter().any(|prefix| interface.starts_with(prefix))
+    }
+
     fn choose(
         &self,
         mut own: Vec<(String, IpAddr)>,
@@ -80,8 +85,7 @@ impl SocketConfig {
                 && !matches!(address, IpAddr::V6(it) if it.is_unicast_link_local())
         });
         own.sort_by_cached_key(|(name, address)| {
-            let host_only = HOST_ONLY.iter().any(|prefix| name.starts_with(prefix));
-            (host_only, address.is_ipv6(), std::cmp::Reverse(megabits(name)))
+            (Self::is_host_only(name), address.is_ipv6(), std::cmp::Reverse(megabits(name)))
         });
         Ok(own.into_iter().map(|(_, address)| address).take(MOST_ADDRESSES).collect())
     }

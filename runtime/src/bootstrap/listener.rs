@@ -2,7 +2,7 @@
 //! The rendezvous and the service thread each have one.
 
 use std::cell::Cell;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::pin::pin;
 use std::rc::Rc;
@@ -27,10 +27,11 @@ const KEY_ID_TIMEOUT: Duration = Duration::from_millis(250);
 /// Limits the connections that await authentication, so that they cannot use up the program's
 /// descriptors.
 const MOST_UNAUTHENTICATED: usize = 256;
+const ANY_PORT_TRIES: usize = 64;
 const PAUSE: Duration = Duration::from_millis(5);
 
 pub(crate) struct Listener {
-    sockets: [Descriptor; 2],
+    sockets: Vec<Descriptor>,
     pub(crate) endpoint: Endpoint,
 }
 
@@ -44,9 +45,10 @@ impl Listener {
         let addresses = network.addresses()?;
         let name = random_number()?;
         let local = listen_locally(name).map_err(|it| Error::system("open a local socket", it))?;
-        let (remote, port) = listen_on_a_free_port(network)?;
+        let (mut sockets, port) = listen_on_a_free_port(network, &addresses)?;
+        sockets.push(local);
         let endpoint = Endpoint { netns_id: netns_id(), socket: name, port, addresses };
-        Ok(Self { sockets: [local, remote], endpoint })
+        Ok(Self { sockets, endpoint })
     }
 
     /// Runs `serve` for each caller that proves the secret which `find` returns for the caller's
@@ -131,11 +133,21 @@ fn listen_locally(name: u64) -> nix::Result<Descriptor> {
     Ok(socket)
 }
 
-fn listen_on_a_free_port(network: &SocketConfig) -> Result<(Descriptor, u16)> {
+fn listen_on_a_free_port(
+    network: &SocketConfig,
+    addresses: &[IpAddr],
+) -> Result<(Vec<Descriptor>, u16)> {
     let ports = network.ports.clone().unwrap_or(0..=0);
-    for port in ports.clone() {
-        match listen_on(port) {
-            Err(Errno::EADDRINUSE) if port != 0 => {}
+    let listen = |port| match (&network.interface, addresses) {
+        (None, _) => listen_everywhere(port).map(|(socket, port)| (vec![socket], port)),
+        (Some(_), []) => listen_at_each(&[Ipv4Addr::LOCALHOST.into()], port),
+        (Some(_), _) => listen_at_each(addresses, port),
+    };
+    // A port that the kernel chose for one address may be in use at the next.
+    let tries = if network.ports.is_none() { ANY_PORT_TRIES } else { 1 };
+    for port in std::iter::repeat_n(ports.clone(), tries).flatten() {
+        match listen(port) {
+            Err(Errno::EADDRINUSE) => {}
             result => {
                 return result.map_err(|cause| Error::system("listen for other ranks", cause));
             }
@@ -149,7 +161,25 @@ fn listen_on_a_free_port(network: &SocketConfig) -> Result<(Descriptor, u16)> {
     )))
 }
 
-fn listen_on(port: u16) -> nix::Result<(Descriptor, u16)> {
+/// Listens on one port at all of the addresses.
+fn listen_at_each(addresses: &[IpAddr], mut port: u16) -> nix::Result<(Vec<Descriptor>, u16)> {
+    let mut sockets = Vec::new();
+    for &address in addresses {
+        let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        match listen_at(open_socket(family)?, (address, port).into()) {
+            Ok((socket, bound)) => {
+                sockets.push(socket);
+                port = bound;
+            }
+            // An IPv6 address cannot be used while it is being checked for duplicates.
+            Err(Errno::EADDRNOTAVAIL) => {}
+            Err(cause) => return Err(cause),
+        }
+    }
+    if sockets.is_empty() { Err(Errno::EADDRNOTAVAIL) } else { Ok((sockets, port)) }
+}
+
+fn listen_everywhere(port: u16) -> nix::Result<(Descriptor, u16)> {
     let both_families = open_socket(AddressFamily::Inet6).and_then(|socket| {
         socket::setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
         Ok((socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port))))
@@ -158,8 +188,12 @@ fn listen_on(port: u16) -> nix::Result<(Descriptor, u16)> {
         Ok(pair) => pair,
         Err(_) => (open_socket(AddressFamily::Inet)?, (Ipv4Addr::UNSPECIFIED, port).into()),
     };
+    listen_at(socket, address)
+}
+
+fn listen_at(socket: Descriptor, address: SocketAddr) -> nix::Result<(Descriptor, u16)> {
     // Connections of the last job may linger on a port that the user fixed.
-    socket::setsockopt(&socket, sockopt::ReuseAddr, &(port != 0))?;
+    socket::setsockopt(&socket, sockopt::ReuseAddr, &(address.port() != 0))?;
     socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(address))?;
     socket::listen(&socket, Backlog::MAXALLOWABLE)?;
     let bound: SockaddrStorage = socket::getsockname(socket.as_raw_fd())?;
