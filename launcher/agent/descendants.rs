@@ -23,6 +23,8 @@ pub struct Process {
     pub name: String,
     /// As `ps` shows it.
     pub state: char,
+    /// Minor and major page faults.
+    pub faults: u64,
     parent: Pid,
     /// The start time. With the pid, it identifies a process even after the pid has been reused.
     born: u64,
@@ -44,6 +46,7 @@ impl Process {
             pid: Pid::from_raw(pid.parse().ok()?),
             state: rest.chars().next()?,
             name: name.to_owned(),
+            faults: fields.get(7)?.parse::<u64>().ok()? + fields.get(9)?.parse::<u64>().ok()?,
             parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
             born: fields.get(19)?.parse().ok()?,
         })

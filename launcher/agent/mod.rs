@@ -18,6 +18,7 @@ mod monitor;
 mod pbs;
 pub mod pmi;
 mod program;
+mod progress;
 mod rank_env;
 mod rank_network;
 mod rank_socket;

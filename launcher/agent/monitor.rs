@@ -1,6 +1,7 @@
 //! Reads what a rank is doing from its recorder page and from /proc, for the heartbeats and
 //! statuses that the agent sends to the supervisor.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
@@ -9,12 +10,10 @@ use rcx_runtime::recorder::{CommunicatorState, Page, Phase, Snapshot};
 use super::blocked::{BlockedEvidence, Sockets};
 use super::conn::HeadConn;
 use super::descendants::{Process, Tree, threads};
+use super::progress::Progress;
 use crate::base::os;
 use crate::protocol::{Activity, HeartbeatStatus, IoReport, RankStatus};
 
-/// Fewer bytes than this between two samples are taken for a library's wake-ups, not for a file
-/// being written.
-const WRITING_BYTES: u64 = 1024;
 /// An OOM kill explains an exit up to this much later, since freeing a large process takes time.
 const MEMORY_KILL_WINDOW: Duration = Duration::from_secs(30);
 
@@ -30,10 +29,8 @@ pub struct RankMonitor {
     last: Snapshot,
     changed: Instant,
     blocked_evidence: BlockedEvidence,
-    /// The bytes that the rank had written when it was last seen writing, less its stdout and
-    /// stderr.
-    written: Option<u64>,
-    wrote: Option<Instant>,
+    progress: Progress,
+    progressed: Option<Instant>,
 }
 
 impl RankMonitor {
@@ -48,8 +45,8 @@ impl RankMonitor {
             last,
             changed,
             blocked_evidence: BlockedEvidence::default(),
-            written: None,
-            wrote: None,
+            progress: Progress::default(),
+            progressed: None,
         }
     }
 
@@ -89,7 +86,7 @@ impl RankMonitor {
 
     pub fn discount(&mut self, time: Duration) {
         self.changed += time;
-        self.wrote = self.wrote.map(|at| at + time);
+        self.progressed = self.progressed.map(|at| at + time);
     }
 
     pub fn sample(&mut self, heartbeat: &mut HeartbeatStatus) {
@@ -119,6 +116,7 @@ impl RankMonitor {
         &mut self,
         tree: &mut Tree,
         sockets: &Sockets,
+        traffic: &HashMap<u64, u64>,
         printed: u64,
         is_held_up: bool,
     ) -> RankStatus {
@@ -127,12 +125,7 @@ impl RankMonitor {
             Process::read(self.rank).into_iter().chain(tree.take_below(self.rank)).collect();
         let states: Vec<char> =
             processes.iter().flat_map(|it| threads(it.pid)).map(|it| it.state).collect();
-        let written = processes.iter().filter_map(|it| bytes_written(it.pid)).sum::<u64>();
-        let written = written.saturating_sub(printed);
-        let is_writing = self.written.is_some_and(|before| written >= before + WRITING_BYTES);
-        if is_writing || self.written.is_none() {
-            self.written = Some(written);
-        }
+        let progress = self.progress.sample(&processes, printed, traffic);
         let client = processes.iter().find(|it| it.pid == self.client).or(processes.first());
         let is_stopped = |process: &Process| matches!(process.state, 'T' | 't');
         // Until a process uses the library, any stopped process behind a wrapper counts.
@@ -142,8 +135,8 @@ impl RankMonitor {
             Activity::Stopped
         } else if is_held_up {
             Activity::HeldUp
-        } else if is_writing {
-            Activity::Writing
+        } else if let Some(activity) = progress {
+            activity
         } else if states.contains(&'D') {
             Activity::InIo
         } else if states.contains(&'R') {
@@ -151,8 +144,8 @@ impl RankMonitor {
         } else {
             Activity::Sleeping
         };
-        if matches!(activity, Activity::HeldUp | Activity::Writing | Activity::InIo) {
-            self.wrote = Some(Instant::now());
+        if !matches!(activity, Activity::Stopped | Activity::Running | Activity::Sleeping) {
+            self.progressed = Some(Instant::now());
         }
         let (all_threads_blocked, stuck_comms) = match client.zip(self.page.as_ref()) {
             Some((client, page)) if !sockets.have_unacked_data(client.pid) => {
@@ -165,15 +158,11 @@ impl RankMonitor {
             snapshot: history_page.map_or_else(|| self.last.clone(), Page::long_snapshot),
             unchanged,
             activity,
-            since_writing: self.wrote.map(|at| at.elapsed()),
+            since_progress: self.progressed.map(|at| at.elapsed()),
             all_threads_blocked,
             stuck_comms,
         }
     }
-}
-
-fn bytes_written(pid: Pid) -> Option<u64> {
-    os::keyed_number(format!("/proc/{pid}/io"), "wchar:")
 }
 
 /// Notices when the kernel kills for lack of memory, on the host or in a control group.

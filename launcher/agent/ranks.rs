@@ -23,7 +23,7 @@ use super::rank_env::RankEnv;
 use super::rank_socket::RankSocket;
 use super::stdio::StdioPipe;
 use super::workspace::Workspace;
-use super::{pmi, program, spawn};
+use super::{pmi, program, progress, spawn};
 use crate::base::error::Result;
 use crate::protocol::{
     AgentId, Exit, HeartbeatStatus, OutputStream, RankStart, RankStatus, RunReport, Start,
@@ -270,12 +270,13 @@ impl Ranks {
     }
 
     pub fn statuses(&mut self) -> Vec<(u32, RankStatus)> {
-        let (mut tree, sockets) = (Tree::read(), Sockets::default());
+        let (mut tree, sockets, traffic) =
+            (Tree::read(), Sockets::default(), progress::tcp_traffic());
         let captures = &self.captures;
         let status = |(&number, rank): (&u32, &mut Rank)| {
             let printed = captures.iter().map(|capture| capture.bytes_read(number)).sum();
             let is_held_up = captures.iter().any(|capture| capture.holds_up(number));
-            (number, rank.monitor.status(&mut tree, &sockets, printed, is_held_up))
+            (number, rank.monitor.status(&mut tree, &sockets, &traffic, printed, is_held_up))
         };
         self.running.iter_mut().map(status).collect()
     }

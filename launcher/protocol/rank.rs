@@ -34,10 +34,10 @@ pub struct RankStatus {
     /// How long the snapshot has been the same.
     pub unchanged: Duration,
     pub activity: Activity,
-    /// How long ago it was last seen to write to a file, or to wait for one.
-    pub since_writing: Option<Duration>,
-    /// Every thread is blocked in the library or waits for another thread, and no data is in
-    /// flight, so only another rank can unblock it.
+    /// How long ago it was last seen to move data, or to wait for a file or a reader.
+    pub since_progress: Option<Duration>,
+    /// Every thread is blocked in the library, and no data is in flight, so only
+    /// another rank can unblock it.
     pub all_threads_blocked: bool,
     /// The communicators that have just polled their peers without progress, while none of the
     /// rank's data was in flight.
@@ -53,6 +53,8 @@ pub enum Activity {
     Stopped,
     InIo,
     Writing,
+    /// It prints, reads, uses the network or fills memory, as through a mapped file.
+    Working,
     /// Nobody reads rcx's output, so the rank cannot print.
     HeldUp,
 }
@@ -99,6 +101,7 @@ impl fmt::Display for Activity {
             Self::Stopped => "stopped",
             Self::InIo => "in I/O",
             Self::Writing => "writing to a file",
+            Self::Working => "moving data",
             Self::HeldUp => "waiting for rcx's output to be read",
         })
     }

@@ -15,7 +15,7 @@ const SETTLED: Duration = Duration::from_secs(1);
 /// Like [`SETTLED`], for ranks that have running threads. It gives a program's own watchdog time to
 /// act, and far exceeds the age of an agent's evidence.
 const SETTLED_IN_ORDER: Duration = Duration::from_secs(4);
-/// A rank that writes a checkpoint is waited for up to this many times the stall timeout.
+/// A rank that moves data, as for a checkpoint, is waited for up to this many times the stall timeout.
 pub const CHECKPOINT_FACTOR: u32 = 6;
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A host that does not answer a query is usually declared lost before this.
@@ -185,14 +185,14 @@ impl StallDetector {
             return Some(Detection::Stall(deadlock));
         }
         let limit = self.limit?;
-        let is_writing = |&rank: &u32| match job.rank_state(rank) {
+        let is_working = |&rank: &u32| match job.rank_state(rank) {
             RankState::Running(status) if status.activity != Activity::Stopped => {
-                status.since_writing.is_some_and(|it| it < limit)
+                status.since_progress.is_some_and(|it| it < limit)
             }
             _ => false,
         };
         let allowed =
-            if stall.culprits.iter().any(is_writing) { limit * CHECKPOINT_FACTOR } else { limit };
+            if stall.culprits.iter().any(is_working) { limit * CHECKPOINT_FACTOR } else { limit };
         if stall.waited >= allowed && self.ends_stalls {
             return Some(Detection::Stall(stall));
         }

@@ -1,11 +1,15 @@
 /* A job in which one rank, the victim, goes wrong in a chosen way: misbehave MODE VICTIM */
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <pthread.h>
 #include <rcx.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 static const char* mode;
@@ -54,12 +58,40 @@ static void start_workers(void) {
     }
 }
 
+/* Each of these is two seconds of work that shows in only one way. */
+enum { PIECES = 100, PIECE = 256 << 10, PAUSE = 20000 };
+
 static void write_checkpoint(void) {
     FILE* file = tmpfile();
-    for (int piece = 0; piece < 100; piece++) {
+    for (int piece = 0; piece < PIECES; piece++, usleep(PAUSE))
         if (!file || write(fileno(file), data, sizeof data) < 0) exit(2);
-        usleep(20000);
+}
+
+static void map_checkpoint(void) {
+    FILE* file = tmpfile();
+    if (!file || ftruncate(fileno(file), PIECES * PIECE) != 0) exit(2);
+    char* map = mmap(NULL, PIECES * PIECE, PROT_WRITE, MAP_SHARED, fileno(file), 0);
+    for (int piece = 0; piece < PIECES; piece++, usleep(PAUSE)) memset(map + piece * PIECE, 1, PIECE);
+}
+
+static void upload(void) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t length = sizeof address;
+    struct sockaddr* named = (struct sockaddr*)&address;
+    int listener = socket(AF_INET, SOCK_STREAM, 0), client = socket(AF_INET, SOCK_STREAM, 0);
+    if (bind(listener, named, length) || listen(listener, 1)) exit(2);
+    if (getsockname(listener, named, &length) || connect(client, named, length)) exit(2);
+    int server = accept(listener, NULL, NULL);
+    for (int piece = 0; piece < PIECES; piece++, usleep(PAUSE)) {
+        for (int part = 0; part < 4; part++) {
+            send(client, data, sizeof data, 0);
+            recv(server, data, sizeof data, MSG_WAITALL);
+        }
     }
+}
+
+static void evaluate(void) {
+    for (int piece = 0; piece < PIECES; piece++, usleep(PAUSE)) puts("batch");
 }
 
 static void pass_around(void) {
@@ -83,30 +115,39 @@ static void* keep_busy(void* unused) {
     return unused;
 }
 
-static void* join_main(void* main_thread) {
-    pthread_join((pthread_t)main_thread, NULL);
-    return NULL;
+static sem_t rung;
+
+static void ring(int unused) {
+    (void)unused;
+    sem_post(&rung);
 }
 
 static void* send_late(void* unused) {
-    sleep(6);
+    while (sem_wait(&rung) != 0) continue;
     check(ncclSend(data, 1, ncclFloat, 1, second, NULL));
     return unused;
 }
 
 static pthread_t beside(void* (*work)(void*)) {
     pthread_t thread;
-    if (pthread_create(&thread, NULL, work, (void*)pthread_self()) != 0) exit(2);
+    if (pthread_create(&thread, NULL, work, NULL) != 0) exit(2);
     return thread;
 }
 
-/* Ranks 0 and 1 wait for each other in different communicators, unless a thread of 0 steps in. */
+/* Ranks 0 and 1 wait for each other in different communicators, until a signal wakes a thread of 0. */
 static void cross(void) {
     check(rcxCommInitWorld(&second));
-    pthread_t thread = beside(victim_is("cross-late") ? send_late : join_main);
-    check(ncclRecv(data + 1, 1, ncclFloat, 1 - rank, rank ? second : comm, NULL));
-    if (rank == 1) check(ncclSend(data, 1, ncclFloat, 0, comm, NULL));
-    if (rank == 0) pthread_join(thread, NULL);
+    if (rank == 1) {
+        check(ncclRecv(data + 1, 1, ncclFloat, 0, second, NULL));
+        check(ncclSend(data, 1, ncclFloat, 0, comm, NULL));
+        return;
+    }
+    sem_init(&rung, 0, 0);
+    signal(SIGALRM, ring);
+    alarm(7);
+    pthread_t thread = beside(send_late);
+    check(ncclRecv(data + 1, 1, ncclFloat, 1, comm, NULL));
+    pthread_join(thread, NULL);
 }
 
 int main(int argc, char** argv) {
@@ -132,6 +173,9 @@ int main(int argc, char** argv) {
     if (victim_is("leave")) return 0;
     if (victim_is("shrink")) raise(SIGKILL);
     if (victim_is("checkpoint")) write_checkpoint();
+    if (victim_is("mapped-checkpoint")) map_checkpoint();
+    if (victim_is("upload")) upload();
+    if (victim_is("evaluate")) evaluate();
     if (victim_is("die-slowly")) {
         ncclCommAbort(comm);
         fputs("bad batch\n", stderr);
@@ -140,7 +184,7 @@ int main(int argc, char** argv) {
     }
     if (victim_is("outlive")) hang();
     if (is("shrink") || is("outlive")) go_on_without_the_victim();
-    if (is("cross") || is("cross-late")) cross();
+    if (is("cross-late")) cross();
     if (is("busy-deadlock")) beside(keep_busy);
     if (is("deadlock") || is("busy-deadlock"))
         check(ncclRecv(data, 1, ncclFloat, (rank + 1) % size, comm, NULL));

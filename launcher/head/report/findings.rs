@@ -52,7 +52,7 @@ fn stall_warning(stall: &Stall, job: &JobState, limit: Option<Duration>) -> Stri
     let cap = Timeout(limit.map(|it| it * CHECKPOINT_FACTOR));
     lines.push(match Timeout(limit) {
         Timeout(None) => "rcx lets the job go on; --stall-timeout would end it.".into(),
-        limit => format!("The job ends if this lasts {limit} (--stall-timeout), or {cap} if an absent rank is writing."),
+        limit => format!("The job ends if this lasts {limit} (--stall-timeout), or {cap} if an absent rank is moving data."),
     });
     lines.join("\n")
 }

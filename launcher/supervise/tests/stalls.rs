@@ -5,10 +5,10 @@ use super::*;
 /// All ranks but 3 are in call 42.
 fn without_rank_3(
     activity: Activity,
-    since_writing: Option<Duration>,
+    since_progress: Option<Duration>,
 ) -> impl Fn(u32) -> RankStatus + Copy {
     move |rank| match rank {
-        3 => RankStatus { activity, since_writing, ..at(4, 41, 41) },
+        3 => RankStatus { activity, since_progress, ..at(4, 41, 41) },
         _ => awaiting(at(4, 42, 41), (rank + 1) % 4),
     }
 }

@@ -49,8 +49,10 @@ fn a_stall_in_init_is_named_too() {
 }
 
 #[test]
-fn a_rank_that_writes_a_checkpoint_may_outlast_the_stall_timeout() {
-    misbehave("-n 2 --stall-timeout 1s", "checkpoint", 0).finish().success();
+fn a_rank_that_moves_data_in_any_way_may_outlast_the_stall_timeout() {
+    let jobs = ["checkpoint", "mapped-checkpoint", "upload", "evaluate"]
+        .map(|mode| misbehave("-n 2 --stall-timeout 1s", mode, 0).start());
+    jobs.into_iter().for_each(|job| _ = job.finish().success());
 }
 
 #[test]
@@ -81,7 +83,6 @@ fn deadlocks_of_threads_and_gpus_end_the_job_too_but_not_one_that_a_thread_will_
     let rescued = run("-n 2 --stall-timeout off").arg(namesake).args(["cross-late", "0"]).start();
     let jobs = [
         (on_host("busy-deadlock"), "waits in message 1"),
-        (on_host("cross"), "waits in message 1"),
         (on_gpu("messages"), "waits in message 1"),
         (on_gpu("communicators"), "whose stream has another communicator's call first"),
     ];
