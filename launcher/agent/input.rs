@@ -1,11 +1,15 @@
-//! Writes the standard input that the head forwards to rank 0, and asks for one chunk at a time.
+//! Writes the standard input that the head forwards to rank 0. It asks for the next chunk only when
+//! the last has been read, since the head leaves unread input to whoever reads after rcx.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags};
+use nix::unistd::Pid;
 
 use super::conn::HeadConn;
+use crate::base::os;
 use crate::protocol::IoReport;
 
 const END_OF_FILE: u8 = 0x04;
@@ -15,50 +19,68 @@ pub struct Input {
     /// `None` before rank 0 has started, and once its input is closed.
     destination: Option<OwnedFd>,
     is_terminal: bool,
-    pending: Vec<u8>,
+    /// The current chunk, until all of it has been read, and how much of it has been written.
+    chunk: Vec<u8>,
+    written: usize,
+    /// Rank 0 has closed its end.
+    is_refused: bool,
 }
 
 impl Input {
     pub fn connect(&mut self, destination: OwnedFd, is_terminal: bool, head: &mut HeadConn) {
-        self.destination = Some(destination);
-        self.is_terminal = is_terminal;
+        if !is_terminal {
+            // `poll` cannot wait for an empty pipe, but SIGIO wakes the agent after each read.
+            //
+            // SAFETY: this request takes no pointers.
+            unsafe { libc::fcntl(destination.as_raw_fd(), libc::F_SETOWN, Pid::this().as_raw()) };
+            let _ = fcntl(&destination, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_ASYNC));
+        }
+        *self = Self { destination: Some(destination), is_terminal, ..Self::default() };
         head.send(IoReport::WantInput);
     }
 
     /// Empty `bytes` are the end of the input.
     pub fn push(&mut self, bytes: Vec<u8>) {
         match (bytes.is_empty(), self.is_terminal) {
-            (false, _) => self.pending = bytes,
+            (false, _) => self.chunk = bytes,
             // Closing a pty would be a hang-up, so send Ctrl-D. The first may only flush a partial
             // line.
-            (true, true) => self.pending = vec![END_OF_FILE; 2],
+            (true, true) => self.chunk = vec![END_OF_FILE; 2],
             (true, false) => self.destination = None,
         }
     }
 
+    fn writable(&self) -> Option<&OwnedFd> {
+        self.destination.as_ref().filter(|_| self.written < self.chunk.len() && !self.is_refused)
+    }
+
     pub fn interest(&self) -> Option<PollFd<'_>> {
-        let destination = self.destination.as_ref().filter(|_| !self.pending.is_empty())?;
-        Some(PollFd::new(destination.as_fd(), PollFlags::POLLOUT))
+        Some(PollFd::new(self.writable()?.as_fd(), PollFlags::POLLOUT))
     }
 
     pub fn pump(&mut self, head: &mut HeadConn) {
-        let Some(destination) = self.destination.as_ref().filter(|_| !self.pending.is_empty())
-        else {
-            return;
-        };
-        match nix::unistd::write(destination, &self.pending) {
-            Ok(written) => {
-                self.pending.drain(..written);
-                if self.pending.is_empty() {
-                    head.send(IoReport::WantInput);
-                }
-            }
-            Err(Errno::EAGAIN) => {}
-            Err(_) => self.disconnect(),
+        match self.writable().map(|it| nix::unistd::write(it, &self.chunk[self.written..])) {
+            Some(Ok(length)) => self.written += length,
+            Some(Err(Errno::EAGAIN)) | None => {}
+            Some(Err(_)) => self.is_refused = true,
+        }
+        if !self.chunk.is_empty() && self.bytes_read() == self.chunk.len() {
+            (self.chunk, self.written) = Default::default();
+            head.send(IoReport::WantInput);
         }
     }
 
-    pub fn disconnect(&mut self) {
+    /// How much of the chunk has been read. What is typed counts as read at once.
+    fn bytes_read(&self) -> usize {
+        let pipe = self.destination.as_ref().filter(|_| !self.is_terminal);
+        self.written.saturating_sub(pipe.map_or(0, os::bytes_in_pipe))
+    }
+
+    /// Call this once no process is left that could read.
+    pub fn finish(&mut self, head: &mut HeadConn) {
+        if let length @ 1.. = self.bytes_read() {
+            head.send(IoReport::InputRead(length as u64));
+        }
         *self = Self::default();
     }
 }

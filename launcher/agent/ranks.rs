@@ -174,6 +174,7 @@ impl Ranks {
 
     /// Sends what is left of the output. Returns whether everything has been sent.
     pub fn drain(&mut self, head: &mut HeadConn) -> bool {
+        self.input.finish(head);
         self.captures.each_mut().map(|capture| capture.drain(head)) == [true; 2]
     }
 

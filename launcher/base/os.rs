@@ -57,6 +57,14 @@ pub fn file_digest(path: &Path) -> io::Result<[u8; 32]> {
     Ok(hash.finalize().into())
 }
 
+/// How many bytes wait in a pipe. Either end will do.
+pub fn bytes_in_pipe(pipe: &impl AsFd) -> usize {
+    let mut count: libc::c_int = 0;
+    // SAFETY: the descriptor is open, and `FIONREAD` writes one `int`.
+    unsafe { libc::ioctl(pipe.as_fd().as_raw_fd(), libc::FIONREAD, &mut count) };
+    count as usize
+}
+
 /// The process at the other end of a Unix socket, unless it is another user's.
 pub fn own_peer(socket: &impl AsFd) -> Option<Pid> {
     let peer = getsockopt(socket, sockopt::PeerCredentials).ok()?;

@@ -2,6 +2,7 @@
 //! the supervisor and carries out its actions. Output and input it handles itself.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -10,6 +11,8 @@ use super::console::ConsoleError;
 use super::control::StatusRequest;
 use super::setup::credit;
 use super::{Head, report};
+use crate::base::error::Error;
+use crate::base::os;
 use crate::base::signals::SignalAction;
 use crate::protocol::{IoReport, OutputStream, RunReport, RunRequest, ToHead, credit_cost};
 use crate::registry::{JobPhase, TIME_TO_ANSWER};
@@ -129,10 +132,25 @@ impl<'a, 'h> EventLoop<'a, 'h> {
         }
     }
 
-    fn forward(&mut self, input: Vec<u8>) {
-        if let Some(host) = self.wants_input.take() {
-            self.agents.to(host).send(RunRequest::Input(input));
+    fn forward(&mut self, input: io::Result<Vec<u8>>) {
+        let Some(host) = self.wants_input.take() else { return };
+        match input {
+            Ok(bytes) => self.agents.to(host).send(RunRequest::Input(bytes)),
+            Err(error) => self.on_input_error(host, &error),
         }
+    }
+
+    fn on_input_read(&mut self, host: usize, length: Option<u64>) {
+        match self.head.input.was_read(length) {
+            Ok(()) => self.wants_input = length.is_none().then_some(host),
+            Err(error) => self.on_input_error(host, &error),
+        }
+    }
+
+    /// Ends the job, since rank 0 must not take part of its input for all of it.
+    fn on_input_error(&mut self, host: usize, error: &io::Error) {
+        let message = format!("cannot read standard input: {}", os::reason(error));
+        self.dispatch(Event::Failed(host, Error::usage(message)));
     }
 
     fn on_agent_event(&mut self, host: usize, event: AgentEvent) {
@@ -153,7 +171,8 @@ impl<'a, 'h> EventLoop<'a, 'h> {
     fn on_io(&mut self, host: usize, report: IoReport) {
         match report {
             IoReport::Output { rank, stream, bytes } => self.print(host, rank, stream, bytes),
-            IoReport::WantInput => self.wants_input = Some(host),
+            IoReport::WantInput => self.on_input_read(host, None),
+            IoReport::InputRead(length) => self.on_input_read(host, Some(length)),
             IoReport::Suspended => _ = self.suspending.as_mut().map(|it| it.pending.remove(&host)),
             IoReport::Note(text) => self.head.console.say(text),
             IoReport::Trace { rank, events, lost } => {

@@ -87,7 +87,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
             last_lease: None,
             background: background.as_mut(),
             console: Console::new(settings.output.clone()),
-            input: Input::new(settings.forwards_input),
+            input: Input::new(settings.forwards_input, settings.restarts > 0),
             trace,
             has_warned_of_logs: false,
             signals,
@@ -134,7 +134,9 @@ impl Head<'_> {
             let mut code = self.report(cause.as_ref(), &job_state);
             let may_restart =
                 self.attempt < self.settings.restarts && self.interrupt.get().is_none();
-            if let Some(cause) = cause.filter(|cause| may_restart && cause.is_retryable()) {
+            if let Some(cause) = cause.filter(|cause| may_restart && cause.is_retryable())
+                && self.rewind_input()
+            {
                 let Err(cause) = self.prepare_restart(&cause, &job_state).await else { continue };
                 code = self.report(Some(&cause), &self.job_state([]));
             }
@@ -219,6 +221,17 @@ impl Head<'_> {
                 return self.console.warn(format!("cannot write {file}: {error}"));
             }
         }
+    }
+
+    /// Returns whether another attempt would get all of the standard input.
+    fn rewind_input(&mut self) -> bool {
+        let say = |why: &String| {
+            self.console.say(format!(
+                "the job is not restarted, since rank 0 could not get its input again: {why}\n\
+                 Give it a file in place of the pipe."
+            ));
+        };
+        self.input.rewind().inspect_err(say).is_ok()
     }
 
     async fn prepare_restart(

@@ -51,8 +51,10 @@ pub enum IoReport {
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
-    /// Rank 0 can take another chunk of standard input.
+    /// Rank 0 has read all of its standard input so far.
     WantInput,
+    /// Rank 0 has ended after reading only this many bytes of the last chunk.
+    InputRead(u64),
     /// Answers `Suspend`.
     Suspended,
     /// A message for the user, which names its host.

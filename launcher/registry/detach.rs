@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, PipeWriter, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::PathBuf;
 
 use nix::sys::wait::waitpid;
@@ -66,7 +67,7 @@ fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
     DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
     let _ = fs::remove_file(directory.join(EXIT_CODE));
     let [stdout, stderr] = STREAMS.map(|stream| File::create(directory.join(stream)));
-    let (stdin, stdout, stderr) = (File::open("/dev/null")?, stdout?, stderr?);
+    let (stdin, stdout, stderr) = (kept_input()?, stdout?, stderr?);
     let (mut started, foreground) = io::pipe()?;
     // SAFETY: the process has one thread, so the child may do anything.
     let ForkResult::Parent { child } = unsafe { fork() }? else {
@@ -85,6 +86,13 @@ fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
         "job {name} runs in the background; give that name to rcx status, logs or stop"
     ));
     Ok(Side::Foreground(0))
+}
+
+/// A file or a pipe stays the job's input. A terminal or a socket ends with the user's session.
+fn kept_input() -> io::Result<File> {
+    let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let kind = input.metadata()?.file_type();
+    if kind.is_file() || kind.is_fifo() { Ok(input) } else { File::open("/dev/null") }
 }
 
 impl Background {

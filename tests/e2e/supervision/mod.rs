@@ -5,6 +5,7 @@ mod control;
 mod diagnosis;
 mod faults;
 mod hosts;
+mod input;
 mod output;
 mod starting;
 mod terminal;

@@ -1,5 +1,4 @@
-//! Reads the head's standard input on a thread, one chunk each time that rank 0's agent asks for
-//! more.
+//! Standard input that is neither a file nor a pipe. A thread reads it, a little ahead of rank 0.
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -14,14 +13,14 @@ const CHUNK: usize = 128 << 10;
 /// How often a background job retries reading the terminal.
 const BACKGROUND_RETRY: Duration = Duration::from_millis(200);
 
-pub struct Input {
+pub struct Stream {
     /// Taken when reading starts. That waits until rank 0 runs, since SSH may first prompt for a
     /// passphrase.
     sender: Option<mpsc::Sender<Vec<u8>>>,
     chunks: mpsc::Receiver<Vec<u8>>,
 }
 
-impl Input {
+impl Stream {
     pub fn new(is_forwarded: bool) -> Self {
         let (sender, chunks) = mpsc::channel(1);
         Self { sender: is_forwarded.then_some(sender), chunks }

@@ -1,0 +1,48 @@
+//! Standard input: rank 0 gets all of a file or pipe, and rcx consumes no more than rank 0 reads.
+
+use super::*;
+use crate::support::{RCX, Run, scratch};
+
+/// Runs `line` with 300,000 numbered lines as its input, from a file and from a pipe, and with the
+/// ranks here and on another host. `run` is `rcx run`.
+#[track_caller]
+fn assert_prints(line: &str, expected: &str) {
+    let folder = scratch();
+    fs::write(folder.path().join("rsh"), "exec sh").unwrap();
+    for place in ["", "--hosts elsewhere --rsh 'sh rsh'"] {
+        for script in ["seq 300000 >in; job <in", "seq 300000 | job"] {
+            let script = format!(
+                "run() {{ {RCX} run -n 1 {place} \"$@\"; }}; job() {{ {line}; }}; {script}"
+            );
+            let mut command = crate::support::without_settings("bash");
+            command.args(["-c", &script]).current_dir(&folder).env("XDG_STATE_HOME", folder.path());
+            assert_eq!(command.finish().stdout, expected, "{script}");
+        }
+    }
+}
+
+#[test]
+fn what_rank_0_does_not_read_is_left_for_the_next_command() {
+    let line = "read a; run true; read b; run sh -c 'read c; echo $c'; run head -c 1000001 >/dev/null; \
+                read d; echo $a $b $d; wc -l";
+    assert_prints(line, "3\n1 2 8731\n141269\n");
+}
+
+#[test]
+fn every_attempt_gets_all_of_the_input() {
+    let line = "read a; run --restarts 1 sh -c '[ $RCX_ATTEMPT = 1 ] && exec cksum; head -c 200000 >/dev/null; false' \
+                | cmp - <(seq 2 300000 | cksum) && echo same";
+    assert_prints(line, "same\n");
+}
+
+#[test]
+fn a_detached_job_gets_its_input() {
+    assert_prints(&format!("{RCX} logs --follow $(run --detach wc -l)"), "300000\n");
+}
+
+#[test]
+fn a_job_whose_input_cannot_be_replayed_is_not_restarted() {
+    let line = "echo hi | TMPDIR=/absent $0 run -n 1 --restarts 1 sh -c 'cat; exit 3'";
+    let job = Command::new("sh").args(["-c", line, RCX]).finish().exits(3);
+    assert_eq!(job.says("not restarted").says("cannot write in /absent").stdout, "hi\n");
+}
