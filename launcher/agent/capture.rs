@@ -154,13 +154,26 @@ impl Capture {
             }
         };
         source.bytes_read += bytes.len() as u64;
+        let (length, bytes) = (bytes.len(), bytes.to_vec());
+        self.push(rank, bytes);
+        length
+    }
+
+    /// Adds text as if the rank had written it, unless its stream has ended.
+    pub fn insert(&mut self, rank: u32, text: Vec<u8>) {
+        self.read(rank);
+        if !text.is_empty() && self.sources.contains_key(&rank) {
+            self.push(rank, text);
+        }
+    }
+
+    fn push(&mut self, rank: u32, bytes: Vec<u8>) {
         if self.stream == OutputStream::Stderr {
             let tail = self.tails.entry(rank).or_default();
             tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
             tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
         }
-        self.backlog.push_back((rank, bytes.to_vec()));
-        bytes.len()
+        self.backlog.push_back((rank, bytes));
     }
 
     fn close(&mut self, rank: u32) {

@@ -84,7 +84,7 @@ impl Ranks {
             .chunk_by(|a, b| a.program == b.program)
             .map(|it| workspace.program(it[0].program));
         let programs: Vec<_> = runs.map(|it| (&*it.executable, &*it.arguments)).collect();
-        self.mpi.start(start.ranks.iter().map(|it| it.rank).collect(), &programs, workspace)?;
+        self.mpi.start(&start.ranks, &programs, workspace)?;
         self.env = workspace.env().clone().with_job(&start, workspace, self.socket.name())?;
         self.local_size = start.ranks.len();
         self.id = UniqueId::from_bytes(start.job.id.into_array());
@@ -156,6 +156,9 @@ impl Ranks {
             }
         }
         self.mpi.pump().for_each(|message| head.send(RunReport::Mpi(message)));
+        for (rank, stream, text) in self.mpi.messages.drain(..) {
+            self.captures[stream as usize].insert(rank, text);
+        }
         self.input.pump(head);
         self.captures.iter_mut().for_each(|capture| capture.pump(head));
     }

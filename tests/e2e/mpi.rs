@@ -16,8 +16,12 @@ enum Mpi {
 }
 
 impl Mpi {
-    /// Debian has the older two, and `benches/install-peers` the newer.
     fn build(self, folder: &Path) -> PathBuf {
+        self.compile("mpi_sum", folder)
+    }
+
+    /// Debian has the older two, and `benches/install-peers` the newer.
+    fn compile(self, source: &str, folder: &Path) -> PathBuf {
         let peer = |name: &str| {
             let peers = Command::new(Path::new(REPOSITORY).join("benches/install-peers")).finish();
             let prefix = Path::new(peers.success().stdout.trim()).join(name);
@@ -34,7 +38,7 @@ impl Mpi {
         let program = folder.join(format!("{self:?}"));
         compiler.env("OMPI_CC", "cc").env("MPICH_CC", "cc").args(["-Wall", "-Wextra", "-Werror"]);
         compiler
-            .arg(Path::new(REPOSITORY).join("tests/programs/mpi_sum.c"))
+            .arg(Path::new(REPOSITORY).join(format!("tests/programs/{source}.c")))
             .arg("-o")
             .arg(&program);
         compiler.finish().success();
@@ -115,6 +119,34 @@ fn a_rank_that_aborts_or_skips_finalize_ends_the_job() {
         let run = |what: &str| rcx().args(flags).arg(&program).arg(what).finish();
         run("abort").exits(7).says("rank 1 on");
         run("desert").exits(124).says("exited without calling MPI_Finalize");
+    }
+}
+
+#[test]
+fn open_mpis_own_messages_are_shown_and_its_ranks_know_their_socket() {
+    let folder = scratch();
+    let program = Mpi::OpenMpi5.build(folder.path());
+    let flags = ["run", "-n", "2", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"];
+    let failed = rcx().args(flags).arg("--tag").arg(&program).arg("misaddress").finish();
+    let failed = failed.exits(6).says("MPI_ERR_RANK");
+    assert!(failed.stderr.lines().any(|it| it.starts_with("[1] ") && it.contains("in MPI_Send")));
+
+    // On one CPU, the ranks are sure to share a socket.
+    let mut pinned = crate::support::without_settings("sh");
+    pinned.args(["-c", "exec taskset -c $(cut -d' ' -f39 /proc/self/stat) \"$@\"", "-", RCX]);
+    pinned.args(flags).arg(&program);
+    assert_eq!(pinned.arg("sockets").finish().success().stdout, "2\n2\n");
+}
+
+#[test]
+fn open_mpi_sessions_make_communicators_within_and_across_hosts() {
+    let cluster = Cluster::up(2);
+    let program = Mpi::OpenMpi5.compile("mpi_session", &cluster.shared());
+    for hosts in ["host1:3", "host1:2,host2:1"] {
+        let mut run = cluster.rcx();
+        run.args(["run", "--mca", "pml", "ob1", "-H", hosts]).arg(&program);
+        let expected = ["rank 0: -1 3", "rank 1: 1 3", "rank 2: 1 3"];
+        assert_eq!(run.finish().success().sorted_lines(), expected);
     }
 }
 

@@ -54,16 +54,33 @@ pub fn memory() -> Capacity {
     let of_host = |key| os::keyed_number("/proc/meminfo", key).unwrap_or(0) << 10;
     let host = Capacity { free: of_host("MemAvailable:"), total: of_host("MemTotal:") };
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let of_group = |group: &Path| {
-        let group = Path::new("/sys/fs/cgroup").join(group);
-        let total: u64 = first_word(&group.join("memory.max"))?;
+    let rooms = group_rooms(&groups, Path::new("/sys/fs/cgroup"));
+    rooms.into_iter().fold(host, |least, room| if room.free < least.free { room } else { least })
+}
+
+/// The memory of each control group that `groups`, as in /proc/self/cgroup, puts this process in.
+fn group_rooms(groups: &str, root: &Path) -> Vec<Capacity> {
+    let mut rooms = Vec::new();
+    for line in groups.lines() {
+        let [_, controllers, own] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
         // The group's other memory is page cache, which the kernel can reclaim.
-        let held = ["anon ", "shmem "].map(|key| os::keyed_number(group.join("memory.stat"), key));
-        Some(Capacity { free: total.saturating_sub(held.into_iter().flatten().sum()), total })
-    };
-    let rooms = Path::new(own).ancestors().filter_map(of_group);
-    rooms.fold(host, |least, room| if room.free < least.free { room } else { least })
+        let (mount, limit, held) = match controllers {
+            "" => (root.into(), "memory.max", ["anon ", "shmem "]),
+            _ if controllers.split(',').any(|it| it == "memory") => {
+                (root.join("memory"), "memory.limit_in_bytes", ["total_rss ", "total_shmem "])
+            }
+            _ => continue,
+        };
+        for group in Path::new(own.trim_start_matches('/')).ancestors().map(|it| mount.join(it)) {
+            let Some(total): Option<u64> = first_word(&group.join(limit)) else { continue };
+            let held = held.map(|key| os::keyed_number(group.join("memory.stat"), key));
+            rooms.push(Capacity {
+                free: total.saturating_sub(held.into_iter().flatten().sum()),
+                total,
+            });
+        }
+    }
+    rooms
 }
 
 /// The writable file systems that a job is likely to need, each once.
@@ -118,4 +135,31 @@ fn interfaces(network: &SocketConfig) -> Vec<Interface> {
 
 fn first_word<T: FromStr>(file: &Path) -> Option<T> {
     fs::read_to_string(file).ok()?.split_whitespace().next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_versions_of_control_groups_limit_the_memory() {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [
+            ("job/memory.max", "900"),
+            ("job/memory.stat", "anon 100\nshmem 20"),
+            ("memory/job/memory.limit_in_bytes", "500"),
+            ("memory/job/memory.stat", "rss 1\ntotal_rss 100\ntotal_shmem 20"),
+        ] {
+            fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
+            fs::write(root.path().join(name), text).unwrap();
+        }
+        let rooms = |groups| {
+            group_rooms(groups, root.path())
+                .iter()
+                .map(|it| (it.free, it.total))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(rooms("0::/job/step"), [(780, 900)]);
+        assert_eq!(rooms("5:cpu:/job\n4:memory:/job/step"), [(380, 500)]);
+    }
 }

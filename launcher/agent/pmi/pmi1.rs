@@ -12,6 +12,9 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use crate::protocol::mpi::{Fence, MpiLayout, ToCoordinator};
 
 const LONGEST_VALUE: usize = 1024;
+/// MPICH up to 4.1 takes the other fields of a line off the longest value, and crashes on a mapping
+/// that does not fit in the rest.
+const LONGEST_MAPPING: usize = LONGEST_VALUE - 256 - 64 - 30 - 1;
 const LONGEST_LINE: usize = 8192;
 
 pub struct Pmi {
@@ -33,7 +36,7 @@ impl Pmi {
     pub fn new(layout: &MpiLayout, local_size: usize) -> io::Result<Self> {
         // Without the mapping, MPICH compares host names instead.
         let mapping =
-            Some(process_mapping(&layout.node_of_rank)).filter(|it| it.len() < LONGEST_VALUE);
+            Some(process_mapping(&layout.node_of_rank)).filter(|it| it.len() <= LONGEST_MAPPING);
         Ok(Self {
             readable: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             clients: HashMap::new(),
@@ -202,6 +205,17 @@ mod tests {
             server.fenced(&Fence { members: Vec::new(), data: bytes.into() });
             outbox.contains(&ToCoordinator::Initialized(0))
         });
+    }
+
+    #[test]
+    fn a_mapping_that_would_crash_older_mpich_is_left_out() {
+        let is_served = |hosts: u32| {
+            let node_of_rank = (0..hosts).flat_map(|it| vec![it; 1 + it as usize % 2]).collect();
+            let layout = MpiLayout { node_of_rank, ..MpiLayout::default() };
+            let length = process_mapping(&layout.node_of_rank).len();
+            (length, Pmi::new(&layout, 1).unwrap().values.contains_key("PMI_process_mapping"))
+        };
+        assert_eq!([75, 76].map(is_served), [(673, true), (682, false)]);
     }
 
     #[test]

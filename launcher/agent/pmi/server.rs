@@ -9,9 +9,10 @@ use nix::poll::{PollFd, PollFlags};
 
 use super::detect::{self, Family, PMIX_LIBRARY};
 use super::pmi1::Pmi;
-use super::pmix::Pmix;
+use super::pmix::{Message, Pmix};
 use crate::agent::workspace::Workspace;
 use crate::base::error::{Error, Result};
+use crate::protocol::RankStart;
 use crate::protocol::mpi::{Fence, Mode, MpiLayout, ToCoordinator};
 
 #[derive(Default)]
@@ -23,6 +24,8 @@ pub struct Server {
     /// Whether a program links an MPI library.
     is_linked: bool,
     outbox: Vec<ToCoordinator>,
+    /// What the ranks' MPI library has asked to be shown.
+    pub messages: Vec<Message>,
 }
 
 enum Service {
@@ -70,12 +73,12 @@ impl Server {
     /// `programs` are the executables and arguments that `ranks` will run.
     pub fn start(
         &mut self,
-        ranks: Vec<u32>,
+        ranks: &[RankStart],
         programs: &[(&Path, &[OsString])],
         workspace: &Workspace,
     ) -> Result<()> {
         let (mode, host, env) = (self.layout.mode, workspace.name(), workspace.env());
-        self.ranks = ranks;
+        self.ranks = ranks.iter().map(|it| it.rank).collect();
         if mode == Mode::None {
             return Ok(());
         }
@@ -96,7 +99,7 @@ impl Server {
             (_, linked) => linked,
         };
         if let Family::Pmix(library) = family {
-            match Pmix::start(&library, &self.layout, &self.ranks) {
+            match Pmix::start(&library, &self.layout, ranks) {
                 Ok(pmix) => self.service = Some(Service::Pmix(pmix)),
                 // The script may not use MPI at all. If it does, `RankEnv` makes its MPI fail with
                 // the remedy.
@@ -151,7 +154,7 @@ impl Server {
     pub fn pump(&mut self) -> impl Iterator<Item = ToCoordinator> {
         match &mut self.service {
             Some(Service::Pmi(pmi)) => pmi.pump(&self.layout, &mut self.outbox),
-            Some(Service::Pmix(pmix)) => pmix.pump(&mut self.outbox),
+            Some(Service::Pmix(pmix)) => pmix.pump(&mut self.outbox, &mut self.messages),
             None => {}
         }
         self.outbox.drain(..)

@@ -2,10 +2,13 @@
 //! MPI's libpmix, which talks to the ranks.
 
 mod ffi;
+mod group;
 mod requests;
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::iter::StepBy;
+use std::ops::RangeFrom;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -13,10 +16,14 @@ use std::sync::mpsc::{self, Sender};
 use std::{io, ptr};
 
 use nix::unistd::{getegid, geteuid};
+use rcx_runtime::topology::format_cpu_list;
 use tempfile::TempDir;
 
-use self::ffi::{Api, Attributes, Done, Gathered, OPERATION_SUCCEEDED, Process, SUCCESS};
+use self::ffi::{Api, Attributes, CpuSet, Done, Gathered, OPERATION_SUCCEEDED, Process, SUCCESS};
+use self::group::GroupCall;
+pub use self::requests::Message;
 use self::requests::{MODULE, PmixRequest, Reply, RequestQueue};
+use crate::protocol::RankStart;
 use crate::protocol::mpi::{Fence, MpiLayout, ToCoordinator};
 
 pub struct Pmix {
@@ -25,20 +32,30 @@ pub struct Pmix {
     name: String,
     /// For the server's files and MPI's shared memory, which a killed rank would leave behind.
     pub directory: TempDir,
-    fences: HashMap<Vec<u32>, VecDeque<Reply<Gathered>>>,
+    fences: HashMap<Vec<u32>, VecDeque<Waiting>>,
+    /// The context IDs that this node may propose for groups, and no other node does.
+    proposals: StepBy<RangeFrom<u64>>,
+}
+
+/// What the completion of a fence releases.
+enum Waiting {
+    Fence(Reply<Gathered>),
+    Group(GroupCall),
 }
 
 impl Pmix {
-    /// `ranks` are this node's, ascending.
-    pub fn start(library: &Path, layout: &MpiLayout, ranks: &[u32]) -> io::Result<Self> {
+    /// `starts` are this node's ranks, ascending.
+    pub fn start(library: &Path, layout: &MpiLayout, starts: &[RankStart]) -> io::Result<Self> {
+        let ranks: Vec<u32> = starts.iter().map(|it| it.rank).collect();
         let api = Api::load(library).map_err(io::Error::other)?;
         let mut private = tempfile::Builder::new();
         private.prefix("rcx-mpi-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let directory = private.tempdir_in("/dev/shm").or_else(|_| private.tempdir())?;
         let (requests, name) = (RequestQueue::open()?, layout.name());
-        let server = Self { api, requests, name, directory, fences: HashMap::new() };
-
         let node = layout.node_of_rank[ranks[0] as usize];
+        let proposals = (u64::from(node) + 1..).step_by(layout.nodes.len());
+        let server = Self { api, requests, name, directory, fences: HashMap::new(), proposals };
+
         let folder = server.directory.path().as_os_str().as_bytes();
         let mut settings = Attributes::default();
         settings.text("pmix.srvr.tmpdir", folder).text("pmix.sys.tmpdir", folder);
@@ -51,7 +68,7 @@ impl Pmix {
             unsafe { (server.api.init)(&MODULE, settings.list.as_ptr(), settings.list.len()) };
         check("PMIx_server_init", status)?;
 
-        let job = server.describe(layout, ranks)?;
+        let job = server.describe(layout, starts)?;
         let (namespace, local_size) =
             (Process::new(&server.name, 0).namespace, ranks.len() as c_int);
         wait_for("PMIx_server_register_nspace", |done, context| {
@@ -69,7 +86,7 @@ impl Pmix {
             }
         })?;
         // A fence counts the local members, so all must be known before the first one starts.
-        for &rank in ranks {
+        for rank in ranks {
             let (client, user, group) =
                 (Process::new(&server.name, rank), geteuid().as_raw(), getegid().as_raw());
             wait_for("PMIx_server_register_client", |done, context| {
@@ -90,7 +107,8 @@ impl Pmix {
         Ok(server)
     }
 
-    fn describe(&self, layout: &MpiLayout, local: &[u32]) -> io::Result<Attributes> {
+    fn describe(&self, layout: &MpiLayout, starts: &[RankStart]) -> io::Result<Attributes> {
+        let local: Vec<u32> = starts.iter().map(|it| it.rank).collect();
         let mut job = Attributes::default();
         let mut ranks_of_node: Vec<Vec<u32>> = vec![Vec::new(); layout.nodes.len()];
         let mut processes: Vec<Attributes> = Vec::new();
@@ -113,14 +131,33 @@ impl Pmix {
         job.number("pmix.job.napps", layout.program_starts.len() as u32);
         job.text("pmix.nmap", encode(self.api.node_map, &layout.nodes.join(","))?);
         job.text("pmix.pmap", encode(self.api.rank_map, &by_node.join(";"))?);
-        job.text("pmix.lpeers", listed(local)).rank("pmix.lldr", local[0]);
+        job.text("pmix.lpeers", listed(&local)).rank("pmix.lldr", local[0]);
         job.number("pmix.local.size", local.len() as u32)
             .number("pmix.node.size", local.len() as u32);
         job.text("pmix.tmpdir", folder).text("pmix.nsdir", folder).flag("pmix.tdir.rmclean", true);
+        for start in starts {
+            if let Some(locality) = self.locality(&start.cpus) {
+                processes[start.rank as usize].text("pmix.locstr", locality);
+            }
+        }
         for process in processes {
             job.nested("pmix.pdata", process);
         }
         Ok(job)
+    }
+
+    /// Names the socket, caches and cores of a bound rank, by which MPI splits a host's ranks.
+    fn locality(&self, cpus: &[u32]) -> Option<String> {
+        let api = self.api.recent.filter(|_| !cpus.is_empty())?;
+        let list = CString::new(format!("hwloc:{}", format_cpu_list(cpus))).ok()?;
+        let (mut set, mut text) = (CpuSet::default(), ptr::null_mut());
+        // SAFETY: the set is used only once it is filled. The text stays null, or is ours to free.
+        unsafe {
+            check("parsing CPUs", (api.parse_cpus)(list.as_ptr(), &mut set)).ok()?;
+            (api.locality)(&set, &mut text);
+            (api.free_cpus)(&mut set);
+            (!text.is_null()).then(|| take_string(text))
+        }
     }
 
     /// The variables through which a rank finds the server.
@@ -145,23 +182,42 @@ impl Pmix {
         self.requests.wakeup.as_fd()
     }
 
-    pub fn pump(&mut self, outbox: &mut Vec<ToCoordinator>) {
-        outbox.extend(self.requests.take().into_iter().map(|request| match request {
-            PmixRequest::Initialized(rank) => ToCoordinator::Initialized(rank),
-            PmixRequest::Exiting(message, reply) => {
-                reply.send();
-                message
+    pub fn pump(&mut self, outbox: &mut Vec<ToCoordinator>, messages: &mut Vec<Message>) {
+        for request in self.requests.take() {
+            match request {
+                PmixRequest::Initialized(rank) => outbox.push(ToCoordinator::Initialized(rank)),
+                PmixRequest::Exiting(message, reply) => {
+                    reply.send();
+                    outbox.push(message);
+                }
+                PmixRequest::Log(more, reply) => {
+                    reply.send();
+                    messages.extend(more);
+                }
+                PmixRequest::Fence(fence, reply) => {
+                    outbox.push(self.enter(fence, Waiting::Fence(reply)))
+                }
+                PmixRequest::Group(call) => match self.api.recent.zip(self.proposals.next()) {
+                    Some((api, proposal)) => {
+                        outbox.push(self.enter(call.fence(api, proposal), Waiting::Group(call)))
+                    }
+                    None => call.refuse(),
+                },
             }
-            PmixRequest::Fence(fence, reply) => {
-                self.fences.entry(fence.members.clone()).or_default().push_back(reply);
-                ToCoordinator::Fence(fence)
-            }
-        }));
+        }
+    }
+
+    fn enter(&mut self, fence: Fence, waiting: Waiting) -> ToCoordinator {
+        self.fences.entry(fence.members.clone()).or_default().push_back(waiting);
+        ToCoordinator::Fence(fence)
     }
 
     pub fn fenced(&mut self, fence: Fence) {
-        if let Some(reply) = self.fences.get_mut(&fence.members).and_then(VecDeque::pop_front) {
-            reply.send(fence.data);
+        let waiting = self.fences.get_mut(&fence.members).and_then(VecDeque::pop_front);
+        match (waiting, self.api.recent) {
+            (Some(Waiting::Fence(reply)), _) => reply.send(fence.data),
+            (Some(Waiting::Group(call)), Some(api)) => call.finish(api, &fence.data),
+            _ => {}
         }
     }
 }

@@ -1,18 +1,35 @@
 //! The callbacks through which libpmix reports what ranks do. They run on libpmix's thread, so they
 //! queue requests for the agent's loop.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::slice;
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, Sender};
 
-use super::ffi::{ALL_RANKS, Done, Gathered, Info, Module, OPERATION_SUCCEEDED, Process, SUCCESS};
+use rcx_runtime::pm::pmix_types::kind;
+
+use super::ffi::{
+    ALL_RANKS, Done, Gathered, Grouped, Info, Module, OPERATION_SUCCEEDED, Process, SUCCESS,
+};
+use super::group::GroupCall;
+use crate::protocol::OutputStream;
 use crate::protocol::mpi::{Fence, ToCoordinator};
 
-pub static MODULE: Module =
-    Module { client_connected, client_finalized, abort, fence, others: [None; 60] };
+pub static MODULE: Module = Module {
+    client_connected,
+    client_finalized,
+    abort,
+    fence,
+    before_log: [None; 13],
+    log,
+    before_group: [None; 7],
+    group,
+    others: [None; 38],
+};
+
+const GROUP_CONSTRUCT: c_int = 0;
 
 /// A static, since the callbacks take no context argument. A process has only one server.
 static QUEUE: OnceLock<(Sender<PmixRequest>, UnixStream)> = OnceLock::new();
@@ -23,10 +40,16 @@ pub enum PmixRequest {
     /// learns of the exit.
     Exiting(ToCoordinator, Reply<Option<Done>>),
     Fence(Fence, Reply<Gathered>),
+    Group(GroupCall),
+    /// Messages of a rank's MPI library. Replying from within the callback would hang libpmix.
+    Log(Vec<Message>, Reply<Option<Done>>),
 }
 
+/// Text to show as if the rank had written it.
+pub type Message = (u32, OutputStream, Vec<u8>);
+
 /// libpmix's callback and its context. Any thread may call it, once.
-pub struct Reply<F>(F, *mut c_void);
+pub struct Reply<F>(pub F, pub *mut c_void);
 
 // SAFETY: rcx never dereferences the context, and libpmix's callbacks may be called from any
 // thread.
@@ -131,19 +154,76 @@ unsafe extern "C" fn fence(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: libpmix passes arrays of these lengths, or null, and keeps them during the call.
-    let (members, data) = unsafe { (array(members, count), array(data, length)) };
-    let mut members: Vec<u32> = members.iter().map(|member| member.rank).collect();
-    members.sort_unstable();
-    if members.contains(&ALL_RANKS) {
-        members.clear();
+    let (members, copy) = unsafe { (ranks_of(array(members, count)), array(data, length).into()) };
+    // SAFETY: the data is null or from `malloc`, and is the server's to free.
+    unsafe { libc::free(data.cast_mut().cast()) };
+    post(PmixRequest::Fence(Fence { members, data: copy }, Reply(gathered, context)));
+    SUCCESS
+}
+
+/// As [`Fence::members`] lists them.
+pub fn ranks_of(members: &[Process]) -> Vec<u32> {
+    let mut ranks: Vec<u32> = members.iter().map(|member| member.rank).collect();
+    ranks.sort_unstable();
+    if ranks.contains(&ALL_RANKS) {
+        ranks.clear();
     }
-    post(PmixRequest::Fence(Fence { members, data: data.into() }, Reply(gathered, context)));
+    ranks
+}
+
+/// Open MPI 5 sends its errors and warnings this way.
+unsafe extern "C" fn log(
+    client: &Process,
+    entries: *const Info,
+    count: usize,
+    _: *const Info,
+    _: usize,
+    done: Option<Done>,
+    context: *mut c_void,
+) {
+    let message = |entry: &Info| {
+        let streams =
+            [("pmix.log.stdout", OutputStream::Stdout), ("pmix.log.stderr", OutputStream::Stderr)];
+        let (_, stream) = streams.into_iter().find(|(key, _)| entry.has_key(key))?;
+        // SAFETY: a value of this kind is null or a C string, which lasts for the call.
+        let text = (entry.value.kind == kind::STRING).then(|| unsafe {
+            Some(CStr::from_ptr(entry.value.data.pointer.cast::<c_char>().as_ref()?))
+        });
+        Some((client.rank, stream, text??.to_bytes().into()))
+    };
+    // SAFETY: libpmix passes an array of this length, or null, and keeps it during the call.
+    let messages = unsafe { array(entries, count) }.iter().filter_map(message).collect();
+    post(PmixRequest::Log(messages, Reply(done, context)));
+}
+
+unsafe extern "C" fn group(
+    operation: c_int,
+    _: *const c_char,
+    members: *const Process,
+    count: usize,
+    directives: *const Info,
+    directive_count: usize,
+    grouped: Grouped,
+    context: *mut c_void,
+) -> c_int {
+    // rcx keeps nothing of a group, so there is nothing to destruct. A later reply would also make
+    // libpmix 5.0 ask twice, and then use the call after freeing it.
+    if operation != GROUP_CONSTRUCT {
+        return OPERATION_SUCCEEDED;
+    }
+    // SAFETY: libpmix passes arrays of these lengths, or null. It keeps the first during the call,
+    // and the second until the reply.
+    let call = unsafe {
+        let directives = array(directives, directive_count);
+        GroupCall::new(array(members, count), directives, Reply(grouped, context))
+    };
+    post(PmixRequest::Group(call));
     SUCCESS
 }
 
 /// # Safety
 /// `start` is null, or points to `length` elements that outlive the slice.
-unsafe fn array<'a, T>(start: *const T, length: usize) -> &'a [T] {
+pub unsafe fn array<'a, T>(start: *const T, length: usize) -> &'a [T] {
     // SAFETY: a non-null `start` points to `length` elements that outlive `'a`.
     if start.is_null() { &[] } else { unsafe { slice::from_raw_parts(start, length) } }
 }

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 pub const SUCCESS: c_int = 0;
 /// The work is already done, and no callback will come.
 pub const OPERATION_SUCCEEDED: c_int = -157;
+pub const NOT_SUPPORTED: c_int = -47;
 pub const ALL_RANKS: u32 = u32::MAX - 1;
 pub const GLOBAL_SCOPE: u8 = 3;
 
@@ -12,9 +13,12 @@ pub const GLOBAL_SCOPE: u8 = 3;
 pub mod kind {
     pub const BOOL: u16 = 1;
     pub const STRING: u16 = 3;
+    pub const SIZE: u16 = 4;
     pub const UINT16: u16 = 13;
     pub const UINT32: u16 = 14;
+    pub const PROC: u16 = 22;
     pub const INFO: u16 = 24;
+    pub const BYTE_OBJECT: u16 = 27;
     pub const DATA_ARRAY: u16 = 39;
     pub const PROC_RANK: u16 = 40;
 }
@@ -40,7 +44,16 @@ pub union Data {
     pub short: u16,
     pub number: u32,
     pub pointer: *const c_void,
+    pub bytes: Bytes,
     _largest: [usize; 3],
+}
+
+/// `pmix_byte_object_t`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Bytes {
+    pub start: *const u8,
+    pub length: usize,
 }
 
 /// `pmix_info_t`
@@ -48,7 +61,7 @@ pub union Data {
 pub struct Info {
     key: [u8; 512],
     flags: u32,
-    value: Value,
+    pub value: Value,
 }
 
 /// `pmix_data_array_t`
@@ -56,7 +69,7 @@ pub struct Info {
 pub struct Array {
     pub kind: u16,
     pub length: usize,
-    pub elements: *const Info,
+    pub elements: *const c_void,
 }
 
 impl Process {
@@ -68,6 +81,10 @@ impl Process {
 impl Info {
     pub fn new(key: &str, kind: u16, data: Data) -> Self {
         Self { key: padded(key), flags: 0, value: Value { kind, data } }
+    }
+
+    pub fn has_key(&self, key: &str) -> bool {
+        self.key.split(|&byte| byte == 0).next() == Some(key.as_bytes())
     }
 }
 
@@ -90,6 +107,11 @@ mod tests {
         let facts: [(&str, i64); _] = [
             ("PMIX_SUCCESS", SUCCESS as _),
             ("PMIX_OPERATION_SUCCEEDED", OPERATION_SUCCEEDED as _),
+            ("PMIX_ERR_NOT_SUPPORTED", NOT_SUPPORTED as _),
+            ("PMIX_SIZE", kind::SIZE as _),
+            ("PMIX_PROC", kind::PROC as _),
+            ("PMIX_BYTE_OBJECT", kind::BYTE_OBJECT as _),
+            ("offsetof(pmix_byte_object_t, size)", offset_of!(Bytes, length) as _),
             ("PMIX_RANK_WILDCARD", ALL_RANKS as _),
             ("PMIX_GLOBAL", GLOBAL_SCOPE as _),
             ("PMIX_BOOL", kind::BOOL as _),
