@@ -4,6 +4,7 @@
 //! all ranks rank the candidates alike.
 
 use crate::generate::{CostSummary, Task};
+use crate::pipeline::MOST_SPLIT_MESSAGES;
 use crate::{Collective, Memory, Request};
 
 /// The bytes of one FIFO, which bound a pass.
@@ -44,6 +45,14 @@ const SHARED_MEMORY: LinkCost =
     LinkCost { per_hop: 0.5, per_message: 0.2, bytes_per_microsecond: 6e3 };
 const GPU_PEERS: LinkCost = LinkCost { per_hop: 2.0, per_message: 1.0, bytes_per_microsecond: 1e5 };
 const NETWORK: LinkCost = LinkCost { per_hop: 10.0, per_message: 5.0, bytes_per_microsecond: 2e3 };
+/// Between GPUs without peer access, through pinned memory.
+const PINNED_MEMORY: LinkCost =
+    LinkCost { per_hop: 4.0, per_message: 0.3, bytes_per_microsecond: 15e3 };
+/// Through one rank's proxy. A host's ranks add up, to the speed of its link.
+const PROXY: LinkCost = LinkCost { per_hop: 20.0, per_message: 4.0, bytes_per_microsecond: 4e3 };
+const HOST_LINK_BYTES_PER_MICROSECOND: f64 = 12e3;
+/// What the CTAs of a plan take of each chunk in one pass.
+const GPU_PASS_BYTES: f64 = 512.0 * 1024.0;
 const KERNEL_LAUNCH: f64 = 3.0;
 /// One way, over PCIe 4 x16 or one XGMI link.
 const SINGLE_LINK_BYTES_PER_MICROSECOND: f64 = 25e3;
@@ -56,8 +65,33 @@ fn machine(memory: Memory) -> (LinkCost, f64) {
     }
 }
 
-/// Microseconds for a schedule.
-pub(crate) fn of_schedule(summary: &CostSummary, memory: Memory, request: &Request) -> f64 {
+/// Microseconds for a schedule on GPUs.
+pub(crate) fn on_gpus(summary: &CostSummary, has_peer_access: bool, request: &Request) -> f64 {
+    let block = request.block_bytes() as f64;
+    let message = block * f64::from(summary.widest_message) / f64::from(summary.chunks_per_block);
+    let rate = f64::from(summary.rails) * PROXY.bytes_per_microsecond;
+    let network =
+        LinkCost { bytes_per_microsecond: rate.min(HOST_LINK_BYTES_PER_MICROSECOND), ..PROXY };
+    // The kernel posts and polls the messages of an op together.
+    let peers = LinkCost { per_message: PINNED_MEMORY.per_message, ..GPU_PEERS };
+    let inside = if has_peer_access { peers } else { PINNED_MEMORY };
+    let [local, remote] = [(inside, summary.local), (network, summary.remote)].map(|(link, it)| {
+        let latency = f64::from(it.hops) * link.per_hop + f64::from(it.messages) * link.per_message;
+        (latency, it.blocks * block / link.bytes_per_microsecond)
+    });
+    let passes = (message / GPU_PASS_BYTES).ceil().max(1.0);
+    let (latency, shorter, longer) =
+        (local.0 + remote.0, local.1.min(remote.1), local.1.max(remote.1));
+    KERNEL_LAUNCH
+        + longer
+        + match summary.overlaps || summary.most_messages <= MOST_SPLIT_MESSAGES {
+            true => latency + shorter / passes,
+            false => latency * passes + shorter,
+        }
+}
+
+/// Microseconds for a schedule on CPUs.
+pub(crate) fn on_cpus(summary: &CostSummary, request: &Request) -> f64 {
     let block = request.block_bytes() as f64;
     let chunk = block / f64::from(summary.chunks_per_block);
     let slice = FIFO_BYTES / f64::from((summary.depth + 1) * summary.widest_message);
@@ -74,8 +108,10 @@ pub(crate) fn of_schedule(summary: &CostSummary, memory: Memory, request: &Reque
         path + f64::from(traffic.messages) * link.per_message * passes
             + traffic.blocks * block / link.bytes_per_microsecond
     };
-    let (local, start) = machine(memory);
-    start + time_on(&local, &summary.local) + time_on(&NETWORK, &summary.remote)
+    let (local, start) = machine(Memory::Host);
+    // The ranks of a host take turns in its network stack.
+    let turns = f64::from((summary.rails - 1) * summary.remote.hops.min(1)) * NETWORK.per_message;
+    start + turns + time_on(&local, &summary.local) + time_on(&NETWORK, &summary.remote)
 }
 
 /// Microseconds for a direct path of one shot or two.

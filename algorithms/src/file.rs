@@ -187,11 +187,13 @@ impl FileAlgorithm {
         let (schedule, shape) = (self.schedule(), self.shape());
         let mut local = vec![(0, 0); schedule.plans.len()];
         let mut remote = vec![(0, 0); nodes.hosts().len()];
+        let mut rails = vec![std::collections::HashSet::new(); nodes.hosts().len()];
         for (rank, plan) in (0..).zip(&schedule.plans) {
             for step in steps(&plan.sequences) {
                 let Some(to) = step.action.sends_to() else { continue };
                 let host = nodes.host_of(rank);
                 let is_local = nodes.host_of(to.peer) == host;
+                rails[host].extend((!is_local).then_some(rank));
                 let sent = if is_local { &mut local[rank as usize] } else { &mut remote[host] };
                 *sent = (sent.0 + 1, sent.1 + step.chunks);
             }
@@ -210,6 +212,10 @@ impl FileAlgorithm {
             widest_message: shape.widest_message,
             depth: shape.depth,
             most_incoming: shape.most_incoming,
+            most_channels: shape.most_channels,
+            most_messages: shape.most_messages,
+            rails: rails.into_iter().map(|it| it.len() as u32).max().unwrap_or(0).max(1),
+            overlaps: shape.most_sequences > 1,
             local: traffic(&local),
             remote: traffic(&remote),
         }

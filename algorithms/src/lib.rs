@@ -16,6 +16,7 @@ mod generate;
 pub mod limits;
 mod msccl;
 mod node_map;
+pub mod pipeline;
 mod plan;
 mod preferences;
 mod schedule;

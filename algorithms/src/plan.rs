@@ -1,17 +1,17 @@
 //! The one form of a schedule, which both executors run.
 //!
 //! Every block of a call is cut into [`Shape::chunks_per_block`] equal *chunks*. An executor runs
-//! the plan in *passes*, each on one *slice* of every chunk, and a rank finishes a pass before it
-//! starts the next. Within a pass these rules hold, and the verifier assumes no others:
+//! the plan in *passes*, each on one *slice* of every chunk, and a rank may finish a pass before
+//! it starts the next. Within a pass these rules hold, and the verifier assumes no others:
 //!
-//! - A lane's steps run in order. Lanes run concurrently.
+//! - A sequence's steps run in order. Sequences run concurrently.
 //! - A step sends or receives one message of all its chunks. It starts once its dependency has
 //!   finished, its message has arrived and there is room for the one it sends; then it is atomic.
 //! - With [`Protocol::LL`] a message is passed on piece by piece, while its sender still runs.
-//!   So only lanes and dependencies may keep two steps off one chunk; with [`Protocol::Simple`] a chain
-//!   of messages does too.
+//!   So only sequences and dependencies may keep two steps off one chunk; with
+//!   [`Protocol::Simple`] a chain of messages does too.
 //! - The messages from one rank to another on one channel form a FIFO with room for
-//!   [`Shape::depth`] of them. One lane owns each end.
+//!   [`Shape::depth`] of them. One sequence owns each end.
 //! - What a step reads and what it writes are the same memory or do not overlap. A copy onto
 //!   itself, which a plan for both placements makes in place, touches nothing.
 
@@ -34,10 +34,14 @@ pub struct Shape {
     pub widest_message: u32,
     /// Messages that each FIFO must hold for the schedule to finish.
     pub depth: u32,
-    /// At least the lanes of any rank.
+    /// At least the sequences of any rank.
     pub most_sequences: u32,
     /// At least the FIFOs that end at any one rank.
     pub most_incoming: u32,
+    /// At least the channels on which any rank sends to any other.
+    pub most_channels: u32,
+    /// At least the messages that any rank sends to any other in a pass.
+    pub most_messages: u32,
     /// Right when input and output overlap as the collective's in-place form has it.
     pub in_place: bool,
     /// Right with separate buffers, and never writes to the input.
@@ -115,7 +119,7 @@ pub struct PeerChannel {
     pub channel: u16,
 }
 
-/// A step of another lane of the same rank.
+/// A step of another sequence of the same rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dependency {
     pub sequence: u32,

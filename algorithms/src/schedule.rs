@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Action, Buffer, Collective, Place, Plan, Sequence, Shape, Step};
+use crate::{Action, Buffer, Collective, PeerChannel, Place, Plan, Sequence, Shape, Step};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
@@ -30,6 +30,8 @@ impl Schedule {
             widest_message: most(widest_message).max(1),
             most_sequences: most(|sequences| sequences.len() as u32).max(1),
             most_incoming: most(incoming).max(1),
+            most_channels: most(|it| most_to_one_peer(BTreeSet::from_iter(sends(it)))),
+            most_messages: most(|it| most_to_one_peer(sends(it))),
             ..shape
         };
         let plans = ranks.into_iter().map(|sequences| Plan { shape, sequences }).collect();
@@ -136,6 +138,16 @@ pub(crate) fn reach(sequences: &[Sequence], buffer: Buffer) -> u32 {
 fn widest_message(sequences: &[Sequence]) -> u32 {
     let sending = steps(sequences).filter(|step| step.action.sends_to().is_some());
     sending.map(|step| step.chunks).max().unwrap_or(0)
+}
+
+fn sends(sequences: &[Sequence]) -> impl Iterator<Item = PeerChannel> {
+    steps(sequences).filter_map(|step| step.action.sends_to())
+}
+
+fn most_to_one_peer(sends: impl IntoIterator<Item = PeerChannel>) -> u32 {
+    let mut counts: BTreeMap<u32, u32> = BTreeMap::new();
+    sends.into_iter().for_each(|to| *counts.entry(to.peer).or_default() += 1);
+    counts.into_values().max().unwrap_or(1)
 }
 
 fn incoming(sequences: &[Sequence]) -> u32 {

@@ -10,8 +10,8 @@ use crate::{
 /// The largest block that a generated schedule sends between GPUs with flags inside the data.
 const LOW_LATENCY_LIMIT: u64 = 32 * 1024;
 
-/// Links cost memory, so the model takes a schedule with more only if there is no other.
-const MOST_LINKS: u32 = 64;
+/// Connections cost memory, so the model takes a schedule with more only if there is no other.
+const MOST_CONNECTIONS: u32 = 64;
 
 /// Chooses for one communicator and one kind of memory.
 #[derive(Clone, Debug)]
@@ -19,6 +19,7 @@ pub struct Selector {
     nodes: NodeMap,
     memory: Memory,
     direct: bool,
+    has_peer_access: bool,
     preferences: Preferences,
     /// By collective.
     by_collective: [Candidates; Collective::ALL.len()],
@@ -78,7 +79,20 @@ impl Selector {
             let reason = why_unusable(name, &directories, ranks);
             warnings.push(format!("RCX_ALGO is ignored: {reason}"));
         }
-        Ok(Self { nodes, memory, direct, preferences, by_collective, warnings })
+        Ok(Self {
+            nodes,
+            memory,
+            direct,
+            has_peer_access: true,
+            preferences,
+            by_collective,
+            warnings,
+        })
+    }
+
+    /// Says whether the GPUs of each host reach each other directly, which is assumed otherwise.
+    pub fn with_peer_access(self, has_peer_access: bool) -> Self {
+        Self { has_peer_access, ..self }
     }
 
     pub fn nodes(&self) -> &NodeMap {
@@ -141,7 +155,14 @@ impl Selector {
                 it.generator.summary(&Task::new(it.collective, &self.nodes, it.root))
             }
         };
-        cost::of_schedule(&summary, self.memory, request)
+        self.cost(&summary, request)
+    }
+
+    fn cost(&self, summary: &CostSummary, request: &Request) -> f64 {
+        match self.memory {
+            Memory::Host => cost::on_cpus(summary, request),
+            Memory::Device => cost::on_gpus(summary, self.has_peer_access, request),
+        }
     }
 
     fn candidates_for(&self, request: &Request) -> &Candidates {
@@ -190,8 +211,8 @@ impl Selector {
     ) -> Option<Algorithm> {
         let generators = self.candidates_for(request).generators.iter();
         let priced = generators.filter(|(it, _)| *it != Generator::Pivot).map(|(it, summary)| {
-            let time = cost::of_schedule(summary, self.memory, request);
-            (summary.most_incoming > MOST_LINKS, time, self.generated(*it, None, request))
+            let time = self.cost(summary, request);
+            (summary.most_incoming > MOST_CONNECTIONS, time, self.generated(*it, None, request))
         });
         priced
             .filter(|(.., algorithm)| usable(algorithm))

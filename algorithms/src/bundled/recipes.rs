@@ -121,10 +121,11 @@ impl Topology {
             let request = Request { collective, count, element_size: 1, is_float: true, root: 0 };
             let built_in = model.choose(&request).choice();
             let file_wins = match self.fabric {
-                Fabric::Network(_) => {
+                // A GPU runs the generator's own plan faster, since it can fuse more of its steps.
+                Fabric::Network(Memory::Device) | Fabric::Full => false,
+                Fabric::Network(Memory::Host) => {
                     built_in == Choice::Generated(generator, Some(Protocol::Simple))
                 }
-                Fabric::Full => false,
                 Fabric::Pcie | Fabric::Mi250 => cost::rings_beat_direct_paths(task, &request),
             };
             let choice = match built_in {

@@ -36,24 +36,25 @@ fn write(task: &Task, program: &mut Program) {
     let hosts = task.nodes.hosts();
     let neighbours = Team::new(&hosts[task.nodes.host_of(program.rank)], program.rank);
     if hosts.len() == 1 {
-        return all_reduce(program, neighbours, input(0));
+        return all_reduce(program, neighbours, input(0), output(0));
     }
     let node = Node::binomial(neighbours);
     let value = node.reduce_up(program, output(0));
     if node.parent.is_none() {
         let leaders: Vec<u32> = hosts.iter().map(|host| host[0]).collect();
-        all_reduce(program, Team::new(&leaders, program.rank), value);
+        all_reduce(program, Team::new(&leaders, program.rank), value, output(0));
     }
     node.broadcast_down(program, output(0));
 }
 
-fn all_reduce(program: &mut Program, team: Team, source: Place) {
-    Cube::all_reduce_with(program, team, source, output(0), 1, |program, cube, mut value| {
+/// Reduces one chunk.
+pub fn all_reduce(program: &mut Program, team: Team, source: Place, target: Place) {
+    Cube::all_reduce_with(program, team, source, target, 1, |program, cube, mut value| {
         for distance in cube.distances() {
             program.send(value, cube.partner(distance), 1);
-            program.combine(cube.partner(distance), value, output(0), 1);
-            value = output(0);
+            program.combine(cube.partner(distance), value, target, 1);
+            value = target;
         }
-        program.copy(value, output(0), 1);
+        program.copy(value, target, 1);
     });
 }

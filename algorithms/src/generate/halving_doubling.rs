@@ -37,6 +37,8 @@ fn summary(task: &Task) -> CostSummary {
         scratch_chunks: if task.collective == ReduceScatter { ranks } else { 0 },
         widest_message: if ranks.is_power_of_two() { chunks.div_ceil(2) } else { chunks },
         most_incoming: rounds_to_reach(ranks),
+        most_messages: if is_allreduce { 2 } else { 1 },
+        rails: task.nodes.largest_host(),
         local: if hosts == 1 { local } else { Traffic::NONE },
         remote: if hosts == 1 { Traffic::NONE } else { remote },
         ..CostSummary::PLAIN

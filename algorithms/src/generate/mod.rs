@@ -1,6 +1,6 @@
 //! The built-in schedules.
 //!
-//! A generator writes one rank's steps as a single lane that is right in both placements. Every
+//! A generator writes one rank's steps as a single sequence that is right in both placements. Every
 //! chunk of a result is reduced in one order, so all ranks end with the same bits.
 
 mod doubling;
@@ -86,6 +86,8 @@ impl Generator {
             depth: summary.depth,
             most_sequences: 1,
             most_incoming: summary.most_incoming.max(1),
+            most_channels: summary.most_channels,
+            most_messages: summary.most_messages.max(1),
             in_place: true,
             out_of_place: true,
             protocol,
@@ -152,6 +154,13 @@ pub(crate) struct CostSummary {
     pub widest_message: u32,
     pub depth: u32,
     pub most_incoming: u32,
+    pub most_channels: u32,
+    pub most_messages: u32,
+    /// The ranks of a host that share its traffic with other hosts.
+    pub rails: u32,
+    /// Whether the traffic inside hosts and between them overlaps on a GPU even if channels carry
+    /// many messages.
+    pub overlaps: bool,
     /// Between the ranks of a host.
     pub local: Traffic,
     /// Between hosts.
@@ -166,6 +175,10 @@ impl CostSummary {
         widest_message: 1,
         depth: 1,
         most_incoming: 1,
+        most_channels: 1,
+        most_messages: 1,
+        rails: 1,
+        overlaps: false,
         local: Traffic::NONE,
         remote: Traffic::NONE,
     };

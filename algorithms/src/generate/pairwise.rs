@@ -24,6 +24,8 @@ fn summary(task: &Task) -> CostSummary {
     CostSummary {
         chunks_per_block: chunks,
         most_incoming: if matches!(task.collective, Broadcast | Scatter) { 1 } else { ranks - 1 },
+        most_messages: rounds,
+        rails: senders,
         local: traffic(largest - 1, 1),
         remote: traffic(ranks - largest, senders),
         ..CostSummary::PLAIN

@@ -24,6 +24,8 @@ fn summary(task: &Task) -> CostSummary {
         chunks_per_block: rings,
         depth: 2,
         most_incoming: 2 * rings,
+        most_channels: rings,
+        most_messages: ranks * ranks * rings,
         local: traffic,
         remote: if task.nodes.host_count() > 1 { traffic } else { Traffic::NONE },
         ..CostSummary::PLAIN

@@ -33,6 +33,8 @@ fn summary(task: &Task) -> CostSummary {
         // A relay holds its incoming message while it waits for room, and so does its neighbour.
         depth: if is_chain { 1 } else { 2 },
         most_incoming: rings,
+        most_channels: rings,
+        most_messages: messages * rings,
         local: Traffic::new(hops - remote.hops, messages, blocks),
         remote,
         ..CostSummary::PLAIN

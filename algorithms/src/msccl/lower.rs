@@ -64,6 +64,8 @@ impl Document {
             depth: 1,
             most_sequences: 1,
             most_incoming: 1,
+            most_channels: 1,
+            most_messages: 1,
             in_place: header.in_place,
             out_of_place: header.out_of_place,
             protocol: header.protocol,

@@ -9,7 +9,7 @@ use rcx_algorithms::{
 };
 
 /// One host; equal hosts where the number allows; and unequal hosts with their ranks shuffled.
-fn layouts(ranks: u32, random: &mut Rng) -> [NodeMap; 3] {
+pub fn layouts(ranks: u32, random: &mut Rng) -> [NodeMap; 3] {
     let divisors = (2..=ranks).filter(|&hosts| ranks.is_multiple_of(hosts)).collect::<Vec<_>>();
     let equal = random.choice(divisors).unwrap_or(1);
     let hosts = random.u32(1..=ranks.min(9));
@@ -17,7 +17,7 @@ fn layouts(ranks: u32, random: &mut Rng) -> [NodeMap; 3] {
     [NodeMap::uniform(1, ranks), NodeMap::uniform(equal, ranks / equal), NodeMap::new(unequal)]
 }
 
-fn everything_for(nodes: &NodeMap, random: &mut Rng) -> Vec<Generated> {
+pub fn everything_for(nodes: &NodeMap, random: &mut Rng) -> Vec<Generated> {
     let pairs =
         Generator::ALL.iter().flat_map(|&it| Collective::ALL.map(|collective| (it, collective)));
     pairs
@@ -43,6 +43,12 @@ fn check(generated: &Generated, nodes: &NodeMap) {
             steps.iter().filter_map(|it| it.action.receives_from()).collect();
         assert_eq!(plan.shape, shape, "{case}");
         assert!(incoming.len() as u32 <= shape.most_incoming, "{case}");
+        let sends: Vec<_> = steps.iter().filter_map(|it| it.action.sends_to()).collect();
+        for peer in BTreeSet::from_iter(sends.iter().map(|it| it.peer)) {
+            let to_peer = || sends.iter().filter(|it| it.peer == peer);
+            assert!(to_peer().count() as u32 <= shape.most_messages, "{case}");
+            assert!(BTreeSet::from_iter(to_peer()).len() as u32 <= shape.most_channels, "{case}");
+        }
         for step in steps {
             assert!(
                 step.action.sends_to().is_none() || step.chunks <= shape.widest_message,
@@ -132,14 +138,40 @@ fn a_large_allreduce_sends_at_most_twice_the_buffer_out_of_any_host() {
     for ranks in 2..=64 {
         for nodes in &layouts(ranks, &mut random)[1..] {
             let schedule = chosen(nodes, Collective::AllReduce, 1 << 24);
-            let mut leaving = vec![0; nodes.hosts().len()];
-            for ((from, to), chunks) in schedule.chunks_between_ranks() {
-                if nodes.host_of(from) != nodes.host_of(to) {
-                    leaving[nodes.host_of(from)] += chunks;
-                }
-            }
-            let twice = 2 * u64::from(schedule.shape().chunks_per_block);
-            assert!(leaving.iter().all(|&it| it <= twice), "{leaving:?} on {:?}", nodes.hosts());
+            assert!(most_leaving(&schedule, nodes) <= 2.0, "{:?}", nodes.hosts());
+        }
+    }
+}
+
+/// The blocks that leave the busiest host.
+fn most_leaving(schedule: &Schedule, nodes: &NodeMap) -> f64 {
+    let mut leaving = vec![0; nodes.hosts().len()];
+    for ((from, to), chunks) in schedule.chunks_between_ranks() {
+        leaving[nodes.host_of(from)] +=
+            chunks * u64::from(nodes.host_of(from) != nodes.host_of(to));
+    }
+    leaving.into_iter().max().unwrap() as f64 / f64::from(schedule.shape().chunks_per_block)
+}
+
+#[test]
+fn large_calls_on_gpus_cross_the_network_no_more_often_than_they_must() {
+    for (hosts, per_host) in [(2, 1), (2, 2), (2, 8), (3, 8), (4, 8), (6, 4), (16, 8)] {
+        let (nodes, others) = (NodeMap::uniform(hosts, per_host), f64::from(hosts - 1));
+        let selector =
+            Selector::new(nodes.clone(), Memory::Device, false, vec![], Preferences::default());
+        for (collective, least) in [
+            (Collective::AllReduce, 2.0 * others / f64::from(hosts)),
+            (Collective::AllGather, others * f64::from(per_host)),
+            (Collective::ReduceScatter, others * f64::from(per_host)),
+            (Collective::AllToAll, others * f64::from(per_host * per_host)),
+            (Collective::Broadcast, 1.0),
+        ] {
+            let request = Request { collective, count: 1 << 26, element_size: 2, root: 1 };
+            let Algorithm::Generated(chosen) = selector.as_ref().unwrap().choose(&request) else {
+                panic!("no file and no direct path was offered");
+            };
+            let leaving = most_leaving(&chosen.schedule(&nodes), &nodes);
+            assert!(leaving <= least + 1e-9, "{chosen:?} on {hosts}x{per_host}: {leaving}");
         }
     }
 }

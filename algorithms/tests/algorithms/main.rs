@@ -6,6 +6,7 @@ mod dialects;
 mod directories;
 mod fuzz;
 mod generators;
+mod pipelines;
 mod refusals;
 mod selection;
 mod support;

@@ -97,6 +97,8 @@ mod tests {
             depth: 1,
             most_sequences: 2,
             most_incoming: 0,
+            most_channels: 1,
+            most_messages: 1,
             in_place: true,
             out_of_place: true,
             protocol: Protocol::Simple,
