@@ -50,6 +50,8 @@ const PINNED_MEMORY: LinkCost =
     LinkCost { per_hop: 4.0, per_message: 0.3, bytes_per_microsecond: 15e3 };
 /// Through one rank's proxy. A host's ranks add up, to the speed of its link.
 const PROXY: LinkCost = LinkCost { per_hop: 20.0, per_message: 4.0, bytes_per_microsecond: 4e3 };
+/// A call waits for the slowest of its rails, which each further one makes later.
+const PER_FURTHER_RAIL: f64 = 3.0;
 const HOST_LINK_BYTES_PER_MICROSECOND: f64 = 12e3;
 /// What the CTAs of a plan take of each chunk in one pass.
 const GPU_PASS_BYTES: f64 = 512.0 * 1024.0;
@@ -83,6 +85,7 @@ pub(crate) fn on_gpus(summary: &CostSummary, has_peer_access: bool, request: &Re
     let (latency, shorter, longer) =
         (local.0 + remote.0, local.1.min(remote.1), local.1.max(remote.1));
     KERNEL_LAUNCH
+        + f64::from((summary.rails - 1) * summary.remote.hops.min(1)) * PER_FURTHER_RAIL
         + longer
         + match summary.overlaps || summary.most_messages <= MOST_SPLIT_MESSAGES {
             true => latency + shorter / passes,

@@ -30,6 +30,8 @@ pub struct Selector {
 struct Candidates {
     /// What the directories say, in order of precedence.
     size_rules: Vec<SizeRule>,
+    /// How many of those, at the end, are from bundled directories.
+    bundled_rules: usize,
     files: Vec<FileAlgorithm>,
     generators: Vec<(Generator, CostSummary)>,
 }
@@ -61,7 +63,9 @@ impl Selector {
         for directory in &directories {
             let files = directory.usable_files(ranks, &preferences)?;
             for rule in directory.size_rules(&files, ranks, memory, &preferences) {
-                by_collective[rule.collective as usize].size_rules.push(rule);
+                let candidates = &mut by_collective[rule.collective as usize];
+                candidates.bundled_rules += usize::from(bundled::contains(directory));
+                candidates.size_rules.push(rule);
             }
             for file in files {
                 warnings.extend_from_slice(file.warnings());
@@ -91,7 +95,13 @@ impl Selector {
     }
 
     /// Says whether the GPUs of each host reach each other directly, which is assumed otherwise.
-    pub fn with_peer_access(self, has_peer_access: bool) -> Self {
+    pub fn with_peer_access(mut self, has_peer_access: bool) -> Self {
+        // The bundled ranges were computed for peer access.
+        if !has_peer_access && !self.preferences.files_forced {
+            for it in &mut self.by_collective {
+                it.size_rules.truncate(it.size_rules.len() - std::mem::take(&mut it.bundled_rules));
+            }
+        }
         Self { has_peer_access, ..self }
     }
 

@@ -8,6 +8,13 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
+// abi.h, which is generated from Rust, uses these names.
+using AtomicU64 = u64;
+template <class T>
+using MaybeUninit = T;
+using BytePtr = u8*;
+using WordPtr = u64*;
+
 // What a thread moves with one instruction.
 using Vector = u32 __attribute__((vector_size(16)));
 
@@ -15,18 +22,20 @@ using Vector = u32 __attribute__((vector_size(16)));
 
 #define INLINE static __attribute__((device, always_inline)) inline
 #define METHOD __attribute__((device, always_inline))
+// A lambda that is not inlined would take the registers that it captures to the stack.
+#define INLINED __attribute__((always_inline))
 #define OUTLINED static __attribute__((device, noinline))
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
-#define PER_BLOCK(Type, name)                           \
+#define PER_CTA(Type, name)                           \
     static __attribute__((shared)) Type name##_storage; \
     INLINE Type& name() { return name##_storage; }
 
-constexpr u32 THREADS = 256;
-// Polls between two looks at the abort flag, which is in host memory and so slow to read.
-constexpr u32 PATIENCE = 4096;
-// Packets are wiped this often, long before their 32-bit stamps repeat.
-constexpr u64 WIPE_PERIOD = 1ull << 30;
+constexpr u32 THREADS = 512;
+// Polls between two reads of the abort flag, which is in host memory and so slow to read.
+constexpr u32 POLLS_PER_CHECK = 4096;
+// Flags are cleared after this many messages, long before their 32 bits repeat.
+constexpr u64 CLEAR_PERIOD = 1ull << 30;
 
 template <class T>
 INLINE auto* in_global(T* pointer) {
@@ -52,10 +61,20 @@ INLINE bool claim(u32* flag) {
     return !__scoped_atomic_exchange_n(in_global(flag), 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
 
-// Adds to a number in this GPU's own memory, and returns the sum. It acquires and releases.
-INLINE u32 count_up(u32* number, u32 step) {
-    return __scoped_atomic_add_fetch(in_global(number), step, __ATOMIC_ACQ_REL,
-                                     __MEMORY_SCOPE_DEVICE);
+// Sets bits of a word in this GPU's own memory, and returns what it was.
+INLINE u32 set_bits(u32* word, u32 bits) {
+    return __scoped_atomic_fetch_or(in_global(word), bits, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
+
+// Adds to two adjacent words in this GPU's own memory as one number, and returns what that was.
+INLINE u64 add_to_pair(u32* pair, u64 step) {
+    return __scoped_atomic_fetch_add(in_global((u64*)pair), step, __ATOMIC_RELAXED,
+                                     __MEMORY_SCOPE_SYSTEM);
+}
+
+// Adds to a number in the CTA's shared memory, and returns what it was.
+INLINE u32 add_in_cta(u32* number, u32 step) {
+    return __scoped_atomic_fetch_add(number, step, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
 }
 
 // Orders a store before a later load, for every GPU and the host.
@@ -67,35 +86,55 @@ INLINE void release_in_gpu() {
 
 #if defined(__NVPTX__)
 
-#define KERNEL extern "C" __attribute__((global, launch_bounds(THREADS, 2)))
+#define KERNEL extern "C" __attribute__((global, launch_bounds(THREADS, 1)))
 #define IN_PLACE __attribute__((grid_constant))
 constexpr u32 WARP = 32;
 
 INLINE void relax() {}
 
-// Where a launch may start before the stream's last one has ended, the loader removes the prefix.
-INLINE void await_earlier_kernels() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
+// From sm_90 on, a launch may start before the stream's last one has ended.
+INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 INLINE void prefetch(const u8* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
 
 INLINE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
-INLINE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
+INLINE u32 cta_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 
-// A barrier of the block's threads, or of the warp's. True if all of them passed true.
-INLINE bool block_all(bool vote) { return __nvvm_bar0_and(vote); }
+// A barrier of the CTA's threads, or of the warp's. True if all of them passed true.
+INLINE bool cta_all(bool vote) { return __nvvm_bar0_and(vote); }
 INLINE bool warp_all(bool vote) {
     __nvvm_bar_warp_sync(~0u);
     return __nvvm_vote_all_sync(~0u, vote);
 }
 
-// Flags between the warps of a block.
-INLINE u32 load_in_block(const u32* flag) {
-    u32 value;
-    asm volatile("ld.acquire.cta.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
-    return value;
+// Adds to a number in this GPU's own memory, and returns the sum. It acquires and releases, which
+// clang's own atomic addition does not do for PTX.
+INLINE u32 count_up(u32* number, u32 step) {
+    u32 old;
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(old)
+                 : "l"(number), "r"(step)
+                 : "memory");
+    return old + step;
 }
-INLINE void store_in_block(u32* flag, u32 value) {
-    asm volatile("st.release.cta.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+
+#if __CUDA_ARCH__ >= 800
+#define RCX_NARROWS_PAIRS
+// Both round to nearest even, and give 0x7fff for every NaN.
+INLINE u32 narrow_bf16_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
 }
+INLINE u32 narrow_f16_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+#endif
 
 #define VECTOR_ACCESS(name, load, store)                                                        \
     INLINE Vector load_##name(const u8* from) {                                                 \
@@ -106,7 +145,7 @@ INLINE void store_in_block(u32* flag, u32 value) {
                      : "memory");                                                               \
         return Vector{v[0], v[1], v[2], v[3]};                                                  \
     }                                                                                           \
-    INLINE void store_##name(u8* to, Vector v) {                                                \
+    [[maybe_unused]] INLINE void store_##name(u8* to, Vector v) {                               \
         asm volatile(store ".v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(v[0]), "r"(v[1]), "r"(v[2]), \
                      "r"(v[3]), "l"(to)                                                         \
                      : "memory");                                                               \
@@ -115,6 +154,8 @@ INLINE void store_in_block(u32* flag, u32 value) {
 VECTOR_ACCESS(streaming, "ld.global.cs", "st.global.cs")
 // Data that should stay in L2 until it is read.
 VECTOR_ACCESS(cached, "ld.global.cg", "st.global.cg")
+// Data that another GPU or the host may have written since this GPU last read it.
+VECTOR_ACCESS(shared, "ld.volatile.global", "st.volatile.global")
 
 // Each 8-byte half is one relaxed atomic access.
 INLINE Vector load_packet(const u8* from) {
@@ -133,7 +174,7 @@ INLINE void store_packet(u8* to, Vector v) {
 
 #elif defined(__AMDGCN__)
 
-// Two waves on each of a compute unit's four SIMDs make two blocks.
+// Two waves on each of a compute unit's four SIMDs make a CTA.
 #define KERNEL \
     extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS),                \
                               amdgpu_waves_per_eu(2)))
@@ -147,7 +188,7 @@ INLINE void await_earlier_kernels() {}
 INLINE void prefetch(const u8*) {}
 
 INLINE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
-INLINE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+INLINE u32 cta_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
 INLINE bool warp_all(bool vote) {
     __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "workgroup");
@@ -163,7 +204,7 @@ INLINE void barrier() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-INLINE bool block_all(bool vote) {
+INLINE bool cta_all(bool vote) {
     static __attribute__((shared)) bool votes[THREADS / WARP];
     votes[thread_index() / WARP] = warp_all(vote);
     barrier();
@@ -173,13 +214,9 @@ INLINE bool block_all(bool vote) {
     return all;
 }
 
-INLINE u32 load_in_block(const u32* flag) {
-    return __scoped_atomic_load_n(flag, __ATOMIC_ACQUIRE, __MEMORY_SCOPE_WRKGRP);
-}
-INLINE void store_in_block(u32* flag, u32 value) {
-    // As in the barrier: the wave that sees the flag may release this one's stores to a peer.
-    __builtin_amdgcn_s_waitcnt(0);
-    __scoped_atomic_store_n(flag, value, __ATOMIC_RELEASE, __MEMORY_SCOPE_WRKGRP);
+INLINE u32 count_up(u32* number, u32 step) {
+    return __scoped_atomic_add_fetch(in_global(number), step, __ATOMIC_ACQ_REL,
+                                     __MEMORY_SCOPE_DEVICE);
 }
 
 INLINE Vector load_streaming(const u8* from) {
@@ -189,6 +226,7 @@ INLINE void store_streaming(u8* to, Vector v) {
     __builtin_nontemporal_store(v, in_global((Vector*)to));
 }
 INLINE Vector load_cached(const u8* from) { return *in_global((const Vector*)from); }
+INLINE Vector load_shared(const u8* from) { return load_cached(from); }
 INLINE void store_cached(u8* to, Vector v) { *in_global((Vector*)to) = v; }
 
 INLINE Vector load_packet(const u8* from) {

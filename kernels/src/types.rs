@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use bytemuck::NoUninit;
+
 /// An element type. The first twelve numbers are NCCL's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, NoUninit)]
 #[repr(u8)]
 pub enum DataType {
     I8,
@@ -86,7 +88,7 @@ impl fmt::Display for DataType {
 /// with scaling before or after it.
 ///
 /// [`Sum`]: Operator::Sum
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, NoUninit)]
 #[repr(u8)]
 pub enum Operator {
     Sum,

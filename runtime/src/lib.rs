@@ -6,6 +6,7 @@ mod comm;
 mod control;
 mod cpu;
 mod gpu;
+mod proxy;
 pub mod raw;
 pub mod recorder;
 pub mod topology;

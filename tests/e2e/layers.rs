@@ -12,6 +12,10 @@ const CRATES: &[(&str, &[&str])] = &[
         "base", "protocol", "spec", "install", "workload", "remote", "agent", "supervise",
         "registry", "head", "tools", "cli",
     ]),
+    ("runtime/src/lib.rs", &[
+        "base", "types", "topology", "recorder", "bootstrap", "transport", "control", "cpu",
+        "proxy", "gpu", "comm", "raw",
+    ]),
 ];
 
 #[test]

@@ -15,7 +15,7 @@ fn train(ranks: u32, folder: &Path, arguments: &[&str]) -> Finished {
     rcx().args(["run", "-n", &ranks]).arg(program()).args(arguments).current_dir(folder).finish()
 }
 
-fn losses(run: &Finished) -> Vec<f64> {
+pub fn losses(run: &Finished) -> Vec<f64> {
     let lines = run.stdout.lines().filter_map(|line| line.split_once(": loss "));
     lines.map(|(_, loss)| loss.parse().unwrap()).collect()
 }

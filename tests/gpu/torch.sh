@@ -33,14 +33,15 @@ part_torch() {
     torch_job 'no false alarm' 0 'hsdp passed' watch 4 --stall-timeout 60s -- "${torch_cases[@]}" hsdp
 }
 
-part_torch_speed() {
-    check 'a DDP step is no slower than on NCCL' 0 '' \
-        "$root/benches/compare_torch.py" --rcx "$rcx" ${RCX_TEST_NCCL:+--nccl "$RCX_TEST_NCCL"}
+part_torch_hosts() {
+    torch_job 'the same on 2 hosts' 0 'hsdp passed' rcx 4 "${two_hosts[@]}" -- "${torch_cases[@]}" hsdp
+    RCX_DEBUG=info torch_job 'FSDP2 on 2 hosts' 0 'directory gpu-2x8.*fsdp2 passed' rcx 16 "${two_hosts[@]}" -- fsdp2
 }
 
 # Ranks are killed in waiting kernels here, after which MPS can refuse new clients. So they avoid it.
 part_torch_failures() {
     local -x CUDA_MPS_PIPE_DIRECTORY=$work/no-mps
+    torch_job 'no step after a lost rank' 137 'the stream is held' rcx 2 -- killed
     local runtime absent='rank 1 on [^ ]* never entered allreduce [0-9]+ \(1010 f32, sum\)'
     for runtime in rcx watch; do
         torch_job 'a straggler is named' 124 "stall: $absent" $runtime 3 --stall-timeout 10s -- straggler

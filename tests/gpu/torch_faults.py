@@ -1,5 +1,6 @@
 """Jobs in which rank 1 goes wrong."""
 
+import os
 import signal
 import time
 
@@ -24,6 +25,24 @@ def mismatch() -> None:
     torch.cuda.synchronize()
 
 
+def killed() -> None:
+    """Rank 1 dies before an allreduce. Rank 0 outlives SIGTERM, as trainers do, and must not step."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    weights, gradient = torch.zeros(4096, device="cuda"), torch.ones(4096, device="cuda")
+    dist.all_reduce(gradient)
+    weights += gradient
+    torch.cuda.synchronize()
+    if dist.get_rank() == 1:
+        time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.all_reduce(gradient)
+    weights += gradient
+    stepped = torch.cuda.current_stream().record_event()
+    time.sleep(0.8)
+    print("the step ran" if stepped.query() else "the stream is held", flush=True)
+    signal.pause()
+
+
 def abort() -> None:
     """An abort frees the GPU from a call that rank 1 never makes, and other groups go on."""
     rank, size = place()
@@ -46,4 +65,4 @@ def abort() -> None:
     same(tensor, total(range(size), 70_001))
 
 
-CASES = [straggler, mismatch, abort]
+CASES = [straggler, mismatch, killed, abort]

@@ -4,6 +4,7 @@
  *
  * Each scenario checks itself, on a real GPU or on the stand-in driver.
  */
+#include <math.h>
 #include <rccl/rccl.h>
 #include <rcx.h>
 #include <string.h>
@@ -68,6 +69,15 @@ static int holds(const float *buffer, size_t count, int first, int slope)
 static int holds_sum(const float *buffer, size_t count, int round)
 {
     return holds(buffer, count, ranks * (ranks - 1) / 2 + ranks * round, ranks);
+}
+
+static int holds_nan(const float *buffer, size_t count)
+{
+    cu_copy(host, buffer, count * sizeof(float), stream);
+    for (size_t i = 0; i < count; i++)
+        if (!isnan(host[i]))
+            return 0;
+    return 1;
 }
 
 static ncclResult_t sum(const float *input, float *output, size_t count, void *on)
@@ -280,8 +290,9 @@ static void custom_file(void)
 static void mismatch(void)
 {
     float *buffer = on_device(2 * LARGE);
-    sum(buffer, buffer, rank == 0 ? 4096 : 4094, stream);
+    ncclResult_t result = sum(buffer, buffer, rank == 0 ? 4096 : 4094, stream);
     fails_with(ncclInvalidUsage, "its count is 4096 on rank 0 but 4094");
+    EXPECT(result != ncclSuccess || holds_nan(buffer, 4094));
     start_over();
     sum(buffer, buffer, rank == 0 ? SMALL : LARGE, stream);
     fails_with(ncclInvalidUsage, "call 2 does not match");
@@ -326,14 +337,107 @@ static void lost_peer(void)
     if (rank == ranks - 1)
         _exit(0);
     double start = now();
-    sum(buffer, buffer, LARGE, stream);
+    ncclResult_t result = sum(buffer, buffer, LARGE, stream);
     char text[32];
     snprintf(text, sizeof text, "lost rank %d", ranks - 1);
     fails_with(ncclRemoteError, text);
     EXPECT(now() - start < 5);
+    EXPECT(result != ncclSuccess || holds_nan(buffer, LARGE));
     EXPECT(holds(fill(buffer, LARGE, 3), LARGE, 3, 1));
     OK(ncclCommAbort(comm));
     exit(0);
+}
+
+/* A call that is still queued behind other work when its communicator is aborted. */
+static void abort_queued(void)
+{
+    float *buffer = on_device(LARGE), *message = on_device(SMALL);
+    ncclComm_t spare;
+    OK(ncclCommSplit(comm, 0, rank, &spare, NULL));
+    OK(ncclAllReduce(buffer, buffer, LARGE, ncclFloat, ncclSum, spare, stream));
+    fill(buffer, LARGE, 5);
+    if (rank == 0)
+        OK(ncclRecv(message, SMALL, ncclFloat, 1, comm, stream));
+    if (rank == 0)
+        OK(ncclAllReduce(buffer, buffer, LARGE, ncclFloat, ncclSum, spare, stream));
+    OK(sum(host, host, 1, NULL));
+    OK(ncclCommAbort(spare));
+    OK(sum(host, host, 1, NULL));
+    if (rank == 1)
+        OK(ncclSend(message, SMALL, ncclFloat, 0, comm, stream));
+    EXPECT(holds(buffer, LARGE, 5, 1));
+}
+
+/* Where rcx stands in for NCCL: the call fails, and what follows it on the stream does not run. */
+static void expect_held(ncclComm_t on, float *buffer, size_t count, ncclResult_t wanted)
+{
+    float *after;
+    CU(cuMemHostAlloc, &after, sizeof(float), 3);
+    *after = -1;
+    ncclResult_t state = ncclAllReduce(buffer, buffer, count, ncclFloat, ncclSum, on, stream);
+    if (state == wanted)
+        return;
+    CU(cuMemcpyAsync, after, buffer, sizeof(float), stream);
+    while (state == ncclSuccess && usleep(1000) == 0)
+        OK(ncclCommGetAsyncError(on, &state));
+    EXPECT(state == wanted);
+    usleep(300 * 1000);
+    EXPECT(*(volatile float *)after == -1);
+}
+
+static void held_by_mismatch(void)
+{
+    float *buffer = on_device(LARGE);
+    for (int ending = 0; ending < 3; ending++) {
+        ncclComm_t spare;
+        OK(ncclCommSplit(comm, 0, rank, &spare, NULL));
+        expect_held(spare, buffer, rank == 0 ? 4096 : 4094, ncclInvalidUsage);
+        OK(sum(host, host, 1, NULL));
+        if (ending == 2)
+            ncclCommRevoke(spare, 0);
+        else
+            ending == 1 ? ncclCommDestroy(spare) : ncclCommAbort(spare);
+        sums_in(buffer, stream);
+        if (ending == 2)
+            OK(ncclCommAbort(spare));
+    }
+}
+
+/* The exit must not wait for the held stream. */
+static void held_by_lost_peer(void)
+{
+    float *buffer = on_device(LARGE);
+    sums_in(buffer, stream);
+    if (rank == ranks - 1)
+        _exit(0);
+    expect_held(comm, buffer, LARGE, ncclRemoteError);
+    exit(0);
+}
+
+/* A rank whose stream has finished owes its peers nothing more. */
+static void exit_at_once(void)
+{
+    float *input = fill(on_device(LARGE), LARGE, rank), *output = on_device(LARGE);
+    if (rank > 0)
+        OK(ncclRecv(output, LARGE, ncclFloat, previous, comm, stream));
+    if (next > 0)
+        OK(ncclSend(input, LARGE, ncclFloat, next, comm, stream));
+    CU(cuStreamSynchronize, stream);
+    EXPECT(rank == 0 || holds(output, LARGE, previous, 1));
+    _exit(0);
+}
+
+/* What a step of data-parallel training calls, and short enough for hundreds of ranks. */
+static void step(void)
+{
+    enum { SHARE = 7 * 4 };
+    float *all = on_device(SHARE * ranks), *share = on_device(SHARE);
+    OK(sum(fill(all, SHARE * ranks, rank), all, SHARE * ranks, stream));
+    EXPECT(holds_sum(all, SHARE * ranks, 0));
+    fill(all, SHARE * ranks, rank);
+    OK(ncclReduceScatter(all, share, SHARE, ncclFloat, ncclSum, comm, stream));
+    OK(ncclAllGather(share, all, SHARE, ncclFloat, comm, stream));
+    EXPECT(holds_sum(all, SHARE * ranks, 0));
 }
 
 /* For the launcher to name. */
@@ -477,7 +581,12 @@ int main(int argc, char **argv)
         {"long-group", long_group},
         {"mismatch", mismatch},
         {"abort", abort_waiting},
+        {"abort-queued", abort_queued},
         {"lost-peer", lost_peer},
+        {"held-by-mismatch", held_by_mismatch},
+        {"held-by-lost-peer", held_by_lost_peer},
+        {"exit-at-once", exit_at_once},
+        {"step", step},
         {"straggler", straggler},
         {"sum", one_sum},
         {"registered", registered},

@@ -11,12 +11,17 @@ use recipes::TOPOLOGIES;
 /// Each file's directory, name and contents, from the build script.
 static FILES: &[(&str, &str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/bundled.rs"));
 
+static LOADED: [OnceLock<AlgoSet>; TOPOLOGIES.len()] = [const { OnceLock::new() }; _];
+
 pub fn names() -> Vec<&'static str> {
     TOPOLOGIES.iter().map(|topology| topology.name).collect()
 }
 
+pub(crate) fn contains(directory: &AlgoSet) -> bool {
+    LOADED.iter().filter_map(OnceLock::get).any(|it| it.is_same_as(directory))
+}
+
 pub fn directory(name: &str) -> Option<AlgoSet> {
-    static LOADED: [OnceLock<AlgoSet>; TOPOLOGIES.len()] = [const { OnceLock::new() }; _];
     let position = TOPOLOGIES.iter().position(|topology| topology.name == name)?;
     let directory = LOADED[position].get_or_init(|| {
         let files = FILES.iter().filter(|file| file.0 == name);

@@ -156,6 +156,11 @@ impl AlgoSet {
         &self.0.label
     }
 
+    /// Whether it is a clone of `other`.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Returns the index, which is empty if the directory has none.
     pub fn index(&self) -> &Index {
         &self.0.index

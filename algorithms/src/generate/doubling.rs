@@ -1,14 +1,18 @@
 //! Recursive doubling: the allreduce with the fewest hops.
 //!
 //! In each of log2(n) rounds, partners swap and reduce the whole buffer. Where there are several
-//! hosts, only their first ranks do so, between a tree's way up and its way down.
+//! hosts, only their first ranks do so, for their whole hosts.
 
 use super::halving_doubling::Cube;
+use super::pairwise::Owners;
 use super::program::{Program, Team, input, output};
 use super::tree::Node;
 use super::{CostSummary, Recipe, Task, rounds_to_reach};
 use crate::cost::Traffic;
 use crate::{Collective, Place};
+
+/// On hosts of up to this many ranks, each talks straight to the first. Larger ones use a tree.
+const LARGEST_FLAT_HOST: u32 = 8;
 
 pub const RECIPE: Recipe = Recipe {
     name: "doubling",
@@ -20,12 +24,18 @@ pub const RECIPE: Recipe = Recipe {
 fn summary(task: &Task) -> CostSummary {
     let hops = |members: u32| members.ilog2() + if members.is_power_of_two() { 0 } else { 2 };
     let (hosts, largest) = (task.nodes.host_count(), task.nodes.largest_host());
-    let local_hops = if hosts == 1 { hops(largest) } else { 2 * rounds_to_reach(largest) };
-    let mut local = Traffic::whole_blocks(local_hops);
+    let peers = largest - 1;
+    let (mut local, neighbours) = match hosts {
+        1 => (Traffic::whole_blocks(hops(largest)), rounds_to_reach(largest)),
+        _ if largest <= LARGEST_FLAT_HOST => {
+            (Traffic::new(2 * peers.min(1), 2 * peers, f64::from(2 * peers)), peers)
+        }
+        _ => (Traffic::whole_blocks(2 * rounds_to_reach(largest)), rounds_to_reach(largest)),
+    };
     // Partners both reduce the whole buffer, where other schedules would each reduce half.
     local.blocks += f64::from(if hosts == 1 { largest } else { hosts }.ilog2()) / 2.0;
     CostSummary {
-        most_incoming: rounds_to_reach(largest) + rounds_to_reach(hosts),
+        most_incoming: neighbours + rounds_to_reach(hosts),
         local,
         remote: Traffic::whole_blocks(hops(hosts)),
         ..CostSummary::PLAIN
@@ -38,11 +48,20 @@ fn write(task: &Task, program: &mut Program) {
     if hosts.len() == 1 {
         return all_reduce(program, neighbours, input(0), output(0));
     }
+    let across_hosts = |program: &mut Program, value| {
+        let leaders: Vec<u32> = hosts.iter().map(|host| host[0]).collect();
+        all_reduce(program, Team::new(&leaders, program.rank), value, output(0));
+    };
+    if task.nodes.largest_host() <= LARGEST_FLAT_HOST {
+        let leader = Owners { team: neighbours, count: 1, chunks: 1 };
+        let value = leader.reduce(program, |_| input(0), output(0));
+        value.inspect(|&value| across_hosts(program, value));
+        return leader.share(program, value.and(Some(output(0))), |_| output(0));
+    }
     let node = Node::binomial(neighbours);
     let value = node.reduce_up(program, output(0));
     if node.parent.is_none() {
-        let leaders: Vec<u32> = hosts.iter().map(|host| host[0]).collect();
-        all_reduce(program, Team::new(&leaders, program.rank), value, output(0));
+        across_hosts(program, value);
     }
     node.broadcast_down(program, output(0));
 }

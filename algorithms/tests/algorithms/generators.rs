@@ -119,7 +119,9 @@ fn a_small_reduction_takes_a_logarithmic_number_of_steps() {
             let schedule = chosen(&nodes, collective, 2);
             let longest =
                 schedule.plans.iter().map(|plan| plan.sequences[0].steps.len()).max().unwrap();
-            let bound = 2 * nodes.ranks().ilog2() as usize + 4;
+            // The first rank of a small host talks to each neighbour itself, which takes one hop.
+            let neighbours = if per_host <= 8 { per_host as usize - 1 } else { 0 };
+            let bound = 2 * (nodes.ranks().ilog2() as usize).max(neighbours + 2) + 4;
             assert!((1..=bound).contains(&longest), "{collective}, {hosts}x{per_host}: {longest}");
             let reducers = schedule.plans.iter().filter(|plan| {
                 plan.sequences[0]

@@ -7,7 +7,7 @@ use std::ptr;
 
 use libloading::os::unix::Library;
 
-use super::{IpcHandle, hip};
+use super::{IpcHandle, hip, vmm};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -20,6 +20,8 @@ pub enum Error {
     Refused { attempt: String, cause: String, vendor: Vendor, code: i32 },
     #[error("rcx has no kernel for the {architecture} GPU, only for {supported}")]
     NoKernel { architecture: String, supported: String },
+    #[error("the memory is on another vendor's GPU")]
+    OtherVendor,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,15 +97,18 @@ macro_rules! functions {
         #[derive(Debug)]
         pub(super) struct Driver {
             pub vendor: Vendor,
+            /// `None` for HIP, whose uncached memory cannot be made that way.
+            pub vmm: Option<vmm::Functions>,
             $(pub $field: unsafe extern "C" fn($($argument),*) -> Status,)*
         }
 
         impl Driver {
             /// The library is never unloaded.
             pub fn cuda(library: Library) -> std::result::Result<Self, libloading::Error> {
+                let vmm = Some(vmm::Functions::find(&library)?);
                 // SAFETY: each type below is that of the named function in cuda.h.
                 let driver = unsafe {
-                    Self { vendor: Vendor::Nvidia, $($field: *library.get($cuda.as_bytes())?,)* }
+                    Self { vendor: Vendor::Nvidia, vmm, $($field: *library.get($cuda.as_bytes())?,)* }
                 };
                 std::mem::forget(library);
                 Ok(driver)

@@ -1,22 +1,29 @@
 //! The compiled kernel that suits a GPU. `device/build` writes the files.
 
-use std::sync::LazyLock;
+use std::io::Read;
+
+use flate2::read::GzDecoder;
 
 use super::driver::{COMPUTE_CAPABILITY_MAJOR, Vendor};
 use super::{Error, Gpu, Result, hip};
 
-/// The driver compiles it for the GPU at hand.
-const PTX: &str = concat!(include_str!("../../device/kernels.ptx"), "\0");
+/// By major compute capability. A cubin loads at once, on any GPU with that major number.
+const CUBINS: [(u32, &[u8]); 3] = [
+    (8, include_bytes!("../../device/images/sm_80.cubin.gz")),
+    (9, include_bytes!("../../device/images/sm_90.cubin.gz")),
+    (10, include_bytes!("../../device/images/sm_100.cubin.gz")),
+];
 
-static PTX_FOR_SM_90: LazyLock<String> = LazyLock::new(|| {
-    PTX.replacen(".version 7.7\n.target sm_70", ".version 7.8\n.target sm_90", 1)
-        .replace("// sm_90: ", "")
-});
+/// For other GPUs, by the least major compute capability. The driver compiles it, which takes seconds.
+const PTX: [(u32, &[u8]); 2] = [
+    (9, include_bytes!("../../device/images/sm_90.ptx.gz")),
+    (0, include_bytes!("../../device/images/sm_70.ptx.gz")),
+];
 
 const CODE_OBJECTS: [(&str, &[u8]); 3] = [
-    ("gfx90a", include_bytes!("../../device/gfx90a.co")),
-    ("gfx942", include_bytes!("../../device/gfx942.co")),
-    ("gfx950", include_bytes!("../../device/gfx950.co")),
+    ("gfx90a", include_bytes!("../../device/images/gfx90a.co.gz")),
+    ("gfx942", include_bytes!("../../device/images/gfx942.co.gz")),
+    ("gfx950", include_bytes!("../../device/images/gfx950.co.gz")),
 ];
 
 /// Whether the kernel itself waits for the one before it, so that its launch may overlap that one.
@@ -27,12 +34,15 @@ pub(super) fn can_start_early(gpu: &Gpu) -> Result<bool> {
 /// What to give the driver, which may go on reading it for as long as the process lives.
 pub(super) fn image_for(gpu: &Gpu) -> Result<&'static [u8]> {
     if gpu.driver.vendor == Vendor::Nvidia {
-        return Ok(if can_start_early(gpu)? { &PTX_FOR_SM_90 } else { PTX }.as_bytes());
+        let major = gpu.attribute(COMPUTE_CAPABILITY_MAJOR)?;
+        let cubin = CUBINS.iter().find(|(it, _)| major == *it);
+        let ptx = PTX.iter().find(|(least, _)| major >= *least);
+        let (_, image) = cubin.or(ptx).expect("the last PTX suits all");
+        return Ok(unpack(image).leak());
     }
     let architecture = hip::architecture(gpu)?;
     match CODE_OBJECTS.iter().find(|(name, _)| *name == architecture) {
-        // On the heap the ELF file is aligned, and HIP does not try to open the file that holds it.
-        Some((_, code)) => Ok(code.to_vec().leak()),
+        Some((_, code)) => Ok(unpack(code).leak()),
         None => {
             let supported = CODE_OBJECTS.map(|(name, _)| name).join(", ");
             Err(Error::NoKernel { architecture, supported })
@@ -40,13 +50,32 @@ pub(super) fn image_for(gpu: &Gpu) -> Result<&'static [u8]> {
     }
 }
 
+/// Adds the zero that must end PTX.
+fn unpack(packed: &[u8]) -> Vec<u8> {
+    let mut image = Vec::new();
+    GzDecoder::new(packed).read_to_end(&mut image).expect("the build packed it");
+    image.push(0);
+    image
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn instructions(packed: &[u8]) -> Vec<String> {
+        let ptx = String::from_utf8(unpack(packed)).unwrap();
+        ptx.lines().filter_map(|line| line.split_whitespace().next()).map(str::to_owned).collect()
+    }
+
     #[test]
     fn a_kernel_that_may_start_early_waits_for_the_one_before() {
-        let has = |line: &str| PTX_FOR_SM_90.lines().any(|it| it.trim() == line);
-        assert!(has(".target sm_90") && has("griddepcontrol.wait;"));
+        assert!(instructions(PTX[0].1).contains(&"griddepcontrol.wait;".into()));
+    }
+
+    #[test]
+    fn the_count_of_ended_ctas_acquires_and_releases() {
+        for (_, ptx) in PTX {
+            assert!(instructions(ptx).contains(&"atom.acq_rel.gpu.global.add.u32".into()));
+        }
     }
 }

@@ -1,12 +1,12 @@
-//! Loads and launches the kernel that `device/kernels.cc` defines.
+//! Loads and launches the kernel that `device/kernel.cc` defines.
 
 use std::collections::BTreeMap;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
+use super::abi::KernelArgs;
 use super::driver::{self, Handle, Launch, LaunchAttribute, Vendor};
 use super::image::{can_start_early, image_for};
-use super::layout::Batch;
 use super::{Gpu, Result, StreamRef, hip};
 
 /// The kernel, ready to run on one GPU.
@@ -14,11 +14,11 @@ use super::{Gpu, Result, StreamRef, hip};
 pub struct Kernel {
     function: usize,
     can_start_early: bool,
-    pub threads_per_block: u32,
-    pub warps_per_block: u32,
+    pub threads_per_cta: u32,
+    pub warps_per_cta: u32,
     pub multiprocessors: u32,
-    /// How many blocks the GPU can run at once.
-    pub resident_blocks: u32,
+    /// How many CTAs the GPU can run at once.
+    pub resident_ctas: u32,
 }
 
 impl Kernel {
@@ -47,8 +47,9 @@ impl Kernel {
         let (function, threads, per_multiprocessor) = unsafe {
             let module: Handle =
                 gpu.get(attempt, |out| (driver.load_module)(out, image.as_ptr()))?;
-            let function: Handle = gpu
-                .get(attempt, |out| (driver.module_function)(out, module, c"rcx_batch".as_ptr()))?;
+            let function: Handle = gpu.get(attempt, |out| {
+                (driver.module_function)(out, module, c"rcx_kernel".as_ptr())
+            })?;
             let threads = gpu.get(attempt, |out| {
                 (driver.function_attribute)(out, driver::MAX_THREADS_PER_BLOCK, function)
             })?;
@@ -62,10 +63,10 @@ impl Kernel {
         Ok(Self {
             function: function as usize,
             can_start_early: can_start_early(gpu)?,
-            threads_per_block: threads as u32,
-            warps_per_block: threads as u32 / gpu.attribute(driver::WARP_SIZE)?,
+            threads_per_cta: threads as u32,
+            warps_per_cta: threads as u32 / gpu.attribute(driver::WARP_SIZE)?,
             multiprocessors,
-            resident_blocks: per_multiprocessor as u32 * multiprocessors,
+            resident_ctas: per_multiprocessor as u32 * multiprocessors,
         })
     }
 
@@ -73,18 +74,23 @@ impl Kernel {
     /// for a launch that overlaps the last.
     ///
     /// # Safety
-    /// The stream is on the kernel's GPU. The batch follows the rules in [`super::layout`], and all
+    /// The stream is on the kernel's GPU. The argument follows the rules in [`super::abi`], and all
     /// that it points to stays valid until it has run.
-    pub unsafe fn launch(&self, batch: &Batch, stream: StreamRef, is_eager: bool) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        args: &KernelArgs,
+        stream: StreamRef,
+        is_eager: bool,
+    ) -> Result<()> {
         let (bytes, end) = match stream.gpu.driver.vendor {
             // Passing only the part in use keeps a lone call's launch cheap.
-            Vendor::Nvidia => (batch.bytes_in_use(), driver::LAUNCH_END),
+            Vendor::Nvidia => (args.bytes_in_use(), driver::LAUNCH_END),
             // HIP reads the whole argument, from a graph's copy of it too.
-            Vendor::Amd => (size_of::<Batch>(), hip::LAUNCH_END),
+            Vendor::Amd => (size_of::<KernelArgs>(), hip::LAUNCH_END),
         };
         let arguments = [
             driver::LAUNCH_BUFFER,
-            &raw const *batch as usize,
+            &raw const *args as usize,
             driver::LAUNCH_BUFFER_SIZE,
             &raw const bytes as usize,
             end,
@@ -92,8 +98,8 @@ impl Kernel {
         let (id, value) = (driver::PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0, 0, 0, 0, 0, 0]);
         let overlap = LaunchAttribute { id, value };
         let shape = Launch {
-            blocks: [batch.blocks(), 1, 1],
-            threads: [self.threads_per_block, 1, 1],
+            blocks: [args.ctas(), 1, 1],
+            threads: [self.threads_per_cta, 1, 1],
             shared_bytes: 0,
             stream: stream.handle,
             attributes: &overlap,

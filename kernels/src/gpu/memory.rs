@@ -3,7 +3,8 @@
 use std::ffi::c_uint;
 
 use super::driver::{self, Driver};
-use super::{Gpu, IpcHandle, Result, Stream, StreamRef};
+use super::vmm::Mapping;
+use super::{Export, Gpu, Result, Stream, StreamRef};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryKind {
@@ -37,13 +38,14 @@ impl MemoryKind {
     }
 }
 
-/// An allocation. Dropping it waits for all of the GPU's kernels.
+/// An allocation. Dropping it may wait for all of the GPU's kernels.
 #[derive(Debug)]
 pub struct Buffer {
     gpu: Gpu,
     start: usize,
     bytes: usize,
     pinned: bool,
+    mapping: Option<Mapping>,
 }
 
 /// Host memory that is somebody else's, and that GPUs can use until this is dropped. Dropping it
@@ -63,8 +65,13 @@ impl Gpu {
     }
 
     /// Uninitialised device memory in which running kernels of different GPUs see each other's
-    /// stores. On AMD's GPUs it bypasses the caches, so it is slow to compute in.
+    /// stores. On AMD's GPUs it bypasses the caches, so it is slow to compute in. It may be
+    /// larger than asked for, and no kernel may be using it when it is dropped.
     pub fn allocate_coherent(&self, bytes: usize) -> Result<Buffer> {
+        if let Some(mapping) = Mapping::allocate(*self, bytes).transpose()? {
+            let Mapping { start, bytes, .. } = mapping;
+            return Ok(Buffer { gpu: *self, start, bytes, pinned: false, mapping: Some(mapping) });
+        }
         self.buffer(bytes, false, |out, bytes| {
             // SAFETY: it writes one pointer.
             unsafe { (self.driver.allocate_coherent)(out, bytes) }
@@ -113,7 +120,7 @@ impl Gpu {
         // The driver refuses an empty allocation.
         let start =
             self.despite_capture(|| self.get(&attempt, |out| allocate(out, bytes.max(1))))?;
-        Ok(Buffer { gpu: *self, start: start as usize, bytes, pinned })
+        Ok(Buffer { gpu: *self, start: start as usize, bytes, pinned, mapping: None })
     }
 }
 
@@ -155,8 +162,11 @@ impl Buffer {
         stream.synchronize()
     }
 
-    pub fn export(&self) -> Result<IpcHandle> {
-        self.gpu.export(self.as_ptr())
+    pub fn export(&self) -> Result<Export> {
+        match &self.mapping {
+            Some(mapping) => mapping.export().map(Export::File),
+            None => self.gpu.export(self.as_ptr()).map(Export::Handle),
+        }
     }
 
     fn range(&self, offset: usize, bytes: usize) -> *mut u8 {
@@ -177,6 +187,9 @@ unsafe fn copy_and_wait(to: *mut u8, from: *const u8, bytes: usize, stream: &Str
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if self.mapping.is_some() {
+            return;
+        }
         let driver = self.gpu.driver;
         let free = if self.pinned { driver.free_pinned } else { driver.free };
         // SAFETY: the buffer owns the allocation.

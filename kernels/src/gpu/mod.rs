@@ -9,22 +9,22 @@
 //! # }
 //! ```
 
-mod batch;
+pub mod abi;
 mod device;
 mod driver;
 mod hip;
 mod image;
 mod kernel;
-pub mod layout;
 mod loading;
 mod memory;
 mod sharing;
 mod stream;
+mod vmm;
 
 pub use device::{Entered, Gpu};
 pub use driver::{Error, Result, Vendor};
 pub use kernel::Kernel;
 pub use loading::{is_driver_known, look_for_driver};
 pub use memory::{Buffer, MemoryKind, Pinned};
-pub use sharing::{Allocation, Imported, IpcHandle};
+pub use sharing::{Allocation, Export, Imported, IpcHandle};
 pub use stream::{Event, Stream, StreamRef};

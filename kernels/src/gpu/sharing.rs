@@ -1,7 +1,9 @@
 //! Sharing device memory between the processes of a host.
 
 use std::ffi::c_uint;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
+use super::vmm::Mapping;
 use super::{Gpu, Result, driver};
 
 /// A whole allocation of the driver's. Frameworks cut many tensors out of one.
@@ -21,11 +23,21 @@ pub struct Allocation {
 #[repr(transparent)]
 pub struct IpcHandle(pub [u8; 64]);
 
-/// Another process's allocation.
+/// What another rank needs to map a [`Buffer`](super::Buffer).
+#[derive(Debug)]
+pub enum Export {
+    /// For [`Gpu::import_file`], in any process of the host.
+    File(OwnedFd),
+    /// For [`Gpu::import`], in other processes only.
+    Handle(IpcHandle),
+}
+
+/// Another rank's allocation.
 #[derive(Debug)]
 pub struct Imported {
     gpu: Gpu,
     start: usize,
+    mapping: Option<Mapping>,
 }
 
 impl Gpu {
@@ -69,7 +81,13 @@ impl Gpu {
                 unsafe { (self.driver.import)(out, handle, driver::LAZY_PEER_ACCESS) }
             })
         })?;
-        Ok(Imported { gpu: *self, start: start as usize })
+        Ok(Imported { gpu: *self, start: start as usize, mapping: None })
+    }
+
+    /// Maps a buffer of this size, which may be on another GPU.
+    pub fn import_file(&self, file: BorrowedFd<'_>, bytes: usize) -> Result<Imported> {
+        let mapping = Mapping::import(*self, file, bytes)?;
+        Ok(Imported { gpu: *self, start: mapping.start, mapping: Some(mapping) })
     }
 }
 
@@ -81,6 +99,9 @@ impl Imported {
 
 impl Drop for Imported {
     fn drop(&mut self) {
+        if self.mapping.is_some() {
+            return;
+        }
         // SAFETY: this value owns the mapping.
         self.gpu.release(|| unsafe { (self.gpu.driver.close_import)(self.as_ptr()) });
     }

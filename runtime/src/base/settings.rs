@@ -14,6 +14,7 @@ use std::{env, fs};
 use rcx_algorithms::{AlgoSet, Preferences};
 use serde::{Deserialize, Serialize};
 
+use crate::base::os::linking;
 use crate::base::timeout::Timeout;
 use crate::{Error, Result};
 
@@ -162,10 +163,26 @@ fn parse_limit(text: &str) -> Option<Option<Duration>> {
     text.parse().ok().map(|Timeout(limit)| limit.filter(|it| !it.is_zero()))
 }
 
-/// Returns whether the program was built for NCCL or RCCL, and has this library preloaded in their
-/// place.
+/// The proxy's threads, if the user has chosen how many.
+pub(crate) fn proxy_threads() -> Result<Option<u32>> {
+    let count = |text: &str| text.parse().ok().filter(|it| (1..=64).contains(it));
+    parsed("RCX_PROXY_THREADS", "a number from 1 to 64", count)
+}
+
+/// Whether the program was built for NCCL or RCCL, and has this library in their place. Under other
+/// launchers no variable says so, but only a program that was built for rcx links its library.
 pub fn stands_in_for_vendor() -> bool {
-    text(&["RCX_RUNTIME"]).is_some_and(|it| it == "rcx")
+    static BY_LINKING: LazyLock<bool> = LazyLock::new(|| {
+        let objects = linking::loaded_objects();
+        let is_vendors =
+            |name: &String| ["libnccl.so", "librccl.so"].iter().any(|it| name.starts_with(it));
+        let is_rcx = |name: &String| name == "librcx.so";
+        let needed =
+            || objects.iter().filter(|it| !is_vendors(&it.soname)).flat_map(|it| &it.needed);
+        objects.iter().any(|it| is_rcx(&it.soname))
+            && (needed().any(is_vendors) || !needed().any(is_rcx))
+    });
+    text(&["RCX_RUNTIME"]).is_some_and(|it| it == "rcx") || *BY_LINKING
 }
 
 #[cfg(test)]

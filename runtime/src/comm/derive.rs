@@ -39,6 +39,10 @@ impl InitKind {
                 *bad as i32
             )));
         }
+        if parent.check().is_err() {
+            // The program has seen the failure, so its streams need not be held any longer.
+            parent.shared().release_streams();
+        }
         let mut excluded = excluded.to_vec();
         excluded.sort_unstable();
         excluded.dedup();

@@ -11,29 +11,15 @@ use rcx_kernels::DataType;
 use super::Prepared;
 use super::algo_cache::{AlgoCache, request};
 use crate::base::wait::{self, BoxFuture};
-use crate::control::CallCtx;
-use crate::control::{CommShared, PendingPeer};
+use crate::control::{CallCtx, CommShared, PendingPeer};
 use crate::cpu::{CpuExecutor, P2p};
-use crate::gpu::GpuExecutor;
+use crate::gpu::{Allgather, GpuExecutor};
 use crate::recorder::Step;
-use crate::transport::{ALL_TO_ALL_V_CHANNEL, Connection, MESSAGE_CHANNEL};
+use crate::transport::Connection;
 use crate::types::call::{Call, CollectiveCall, Operation, Stream};
+use crate::types::channel::ChannelId;
+use crate::types::scheduled::Scheduled;
 use crate::{Error, Result, Signature};
-
-/// A validated call with its number.
-pub(crate) struct Scheduled<'a> {
-    pub(crate) call: &'a Call,
-    pub(crate) signature: Signature,
-    /// For `Operation::Collective`, unless its count is 0 and there is nothing to do.
-    pub(crate) algorithm: Option<Algorithm>,
-}
-
-impl Scheduled<'_> {
-    /// Whether it is a collective with nothing to do.
-    pub(crate) fn is_empty(&self) -> bool {
-        matches!(self.call.operation, Operation::Collective(_)) && self.call.count == 0
-    }
-}
 
 pub(super) struct Engine {
     pub(super) host: CpuEngine,
@@ -59,12 +45,12 @@ pub(super) struct GpuEngine {
 impl Engine {
     pub(super) fn new(executor: CpuExecutor, algo_cache: AlgoCache) -> Self {
         Self {
-            host: CpuEngine { executor, algo_cache, uneven: P2p::new(ALL_TO_ALL_V_CHANNEL) },
+            host: CpuEngine { executor, algo_cache, uneven: P2p::new(ChannelId::AllToAllV) },
             device: Err(Error::usage(
                 "a call on device memory needs a GPU on every rank; select one before making the \
                  communicator",
             )),
-            host_messages: P2p::new(MESSAGE_CHANNEL),
+            host_messages: P2p::new(ChannelId::P2p),
             last_collective: Signature::default(),
             message_counts: HashMap::new(),
         }
@@ -93,6 +79,22 @@ impl Engine {
         unsafe { self.host.run(shared, &scheduled) }.await
     }
 
+    /// Allocates what the calls will need on the GPU, without numbering them.
+    pub(super) async fn prepare_gpu(
+        &mut self,
+        shared: &CommShared,
+        calls: &[Prepared],
+    ) -> Result<()> {
+        let Ok(GpuEngine { executor, algo_cache }) = &mut self.device else { return Ok(()) };
+        for prepared in calls.iter().filter(|it| it.memory == Memory::Device) {
+            let (call, algorithm) = (&prepared.call, choose(algo_cache, prepared));
+            executor
+                .prepare(&Scheduled { call, signature: Signature::default(), algorithm }, shared)
+                .await?;
+        }
+        Ok(())
+    }
+
     /// Runs this communicator's part of a group.
     ///
     /// # Safety
@@ -113,8 +115,11 @@ impl Engine {
             }
         }
         if let Some(device) = self.device.as_mut().ok().filter(|_| !on_device.is_empty()) {
-            // SAFETY: as the caller promises.
-            unsafe { device.executor.launch(&on_device, shared) }?;
+            for scheduled in &on_device {
+                device.executor.prepare(scheduled, shared).await?;
+            }
+            // SAFETY: the calls are validated, and their buffers stay valid until they have run.
+            unsafe { device.executor.enqueue(&on_device, shared) }?;
         }
         if collectives.is_empty() && messages.is_empty() {
             return Ok(());
@@ -163,8 +168,8 @@ impl Engine {
                 .chain(self.host_messages.connections())
         };
         poll_fn(|_| {
-            let ferried = || self.device.as_ref().ok()?.executor.unsent_to();
-            let Some(peer) = connections().find_map(Connection::unsent_to).or_else(ferried) else {
+            let proxied = || self.device.as_ref().ok()?.executor.unsent_to();
+            let Some(peer) = connections().find_map(Connection::unsent_to).or_else(proxied) else {
                 return Poll::Ready(Ok(()));
             };
             shared.waiting_for(PendingPeer {
@@ -186,13 +191,7 @@ impl Engine {
     ) -> Result<Scheduled<'a>> {
         let Prepared { call, memory, file, .. } = prepared;
         let algo_cache = self.algo_cache(*memory)?;
-        let algorithm = match (&call.operation, file) {
-            _ if call.count == 0 => None,
-            (Operation::Collective(it), None) => Some(algo_cache.choose(request(call, it)).clone()),
-            (Operation::Collective(it), Some(file)) => Some(Algorithm::File(file.clone()))
-                .inspect(|file| algo_cache.announce(&request(call, it), file)),
-            _ => None,
-        };
+        let algorithm = choose(algo_cache, prepared);
         // Each rank chose such an algorithm alone, so they have to be compared.
         let choice =
             file.as_ref().map(FileAlgorithm::fingerprint).or(algo_cache.forced_fingerprint());
@@ -224,6 +223,17 @@ impl Engine {
         self.last_collective = signature;
         shared.recorder.entered(&signature);
         signature
+    }
+}
+
+#[inline]
+fn choose(algo_cache: &mut AlgoCache, Prepared { call, file, .. }: &Prepared) -> Option<Algorithm> {
+    match (&call.operation, file) {
+        _ if call.count == 0 => None,
+        (Operation::Collective(it), None) => Some(algo_cache.choose(request(call, it)).clone()),
+        (Operation::Collective(it), Some(file)) => Some(Algorithm::File(file.clone()))
+            .inspect(|file| algo_cache.announce(&request(call, it), file)),
+        _ => None,
     }
 }
 
@@ -263,13 +273,6 @@ impl<'a> BootstrapColl<'a> {
         Self { host, shared, signature: Signature::default() }
     }
 
-    /// All ranks' bytes, in rank order. Each passes as many.
-    pub(crate) async fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
-        let mut all = vec![0; own.len() * self.shared.peers().size() as usize];
-        self.run(Collective::AllGather, own, &mut all).await?;
-        Ok(all)
-    }
-
     pub(crate) async fn barrier(&mut self) -> Result<()> {
         self.run(Collective::AllReduce, &[0], &mut [0]).await
     }
@@ -289,5 +292,13 @@ impl<'a> BootstrapColl<'a> {
             CallCtx { shared: self.shared, signature: &self.signature.with_count(call.count) };
         // SAFETY: the future borrows both slices, whose sizes the two callers fit to the collective.
         unsafe { self.host.executor.run(ctx, &call, &collective, &algorithm) }.await
+    }
+}
+
+impl Allgather for BootstrapColl<'_> {
+    async fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
+        let mut all = vec![0; own.len() * self.shared.peers().size() as usize];
+        self.run(Collective::AllGather, own, &mut all).await?;
+        Ok(all)
     }
 }

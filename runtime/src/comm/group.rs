@@ -51,7 +51,6 @@ impl Comm {
         if is_collective && prepared.memory == Memory::Host && self.config.is_blocking {
             let run = async |engine: &mut super::Engine| {
                 // SAFETY: as the caller promises.
-
                 unsafe { engine.run_host_collective(self.shared(), &prepared) }.await
             };
             return wait::block_on(self.with_engine(run)).map(|()| true);
@@ -125,10 +124,17 @@ unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
     }
     // Launches that share a stream run one after another, so all ranks need the same order.
     calls.sort_by_key(|(comm, _)| comm.shared().recorder.id());
+    if calls.len() > 1 {
+        // Allocating can wait for a GPU's kernels, and one rank's would wait for the next rank's.
+        let prepares = calls.iter().map(|(comm, calls)| {
+            comm.with_engine(async |engine| engine.prepare_gpu(comm.shared(), calls).await)
+        });
+        // A failure stays with its communicator, whose calls return it below.
+        wait::block_on(wait::join_all(prepares));
+    }
     let calls = calls.into_iter().map(|(comm, calls)| -> BoxFuture<'_, _> {
         Box::pin(async move {
             // SAFETY: as the caller promises.
-
             comm.with_engine(async |engine| unsafe { engine.run(comm.shared(), &calls) }.await)
                 .await
         })

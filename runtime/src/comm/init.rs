@@ -17,7 +17,7 @@ use crate::base::{log, settings};
 use crate::bootstrap::pm;
 use crate::bootstrap::{self, InitArgs, JoinRequest, TreeParent, fingerprint};
 use crate::control::{PeerInfo, PeerTable, fetch_peer_infos};
-use crate::cpu::{CpuExecutor, Scope};
+use crate::cpu::CpuExecutor;
 use crate::gpu::{Gpu, GpuExecutor};
 use crate::topology::{RankLocality, directory_name, rdma_network};
 use crate::{Error, ErrorKind, Result};
@@ -171,16 +171,21 @@ fn warn_of_unused_rdma(peers: &PeerTable) {
 
 async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine> {
     let (shared, peers) = (comm.shared(), comm.shared().peers());
-    let executor = CpuExecutor::open(shared, Scope::default()).await?;
+    let executor = CpuExecutor::open(shared).await?;
     let algo_cache =
-        selection.algo_cache(peers, Memory::Host, (Memory::Host, executor.has_direct_paths()))?;
+        selection.algo_cache(peers, Memory::Host, executor.has_direct_paths(), true)?;
     let mut engine = Engine::new(executor, algo_cache);
     let mut exchange = BootstrapColl::in_init(&mut engine.host, shared);
     if let Some(gpu) = comm.gpu.as_ref().filter(|_| peers.infos.iter().all(|it| it.has_gpu)) {
         engine.device =
             match GpuExecutor::open(gpu, shared, &mut exchange, comm.config.most_blocks).await? {
                 Ok(executor) => Ok(GpuEngine {
-                    algo_cache: selection.algo_cache(peers, Memory::Device, executor.medium())?,
+                    algo_cache: selection.algo_cache(
+                        peers,
+                        Memory::Device,
+                        executor.has_direct_paths(),
+                        executor.has_peer_access(),
+                    )?,
                     executor,
                 }),
                 Err(error) => Err(error),
@@ -208,30 +213,34 @@ impl SelectionConfig {
         Ok(Self { directories, preferences })
     }
 
-    /// For calls on `buffers`, whose algorithms run in `memory`.
     fn algo_cache(
         &self,
         peers: &PeerTable,
-        buffers: Memory,
-        (memory, direct): (Memory, bool),
+        memory: Memory,
+        has_direct_paths: bool,
+        has_peer_access: bool,
     ) -> Result<AlgoCache> {
         let hosts: Vec<u32> =
             (0..peers.size()).map(|rank| peers.nodes.host_of(rank) as u32).collect();
         let localities: Vec<RankLocality> =
             peers.infos.iter().map(|it| it.locality.clone()).collect();
-        let detected =
-            directory_name(&hosts, &localities, memory).and_then(|name| bundled::directory(&name));
+        let name = directory_name(&hosts, &localities, memory);
+        if let Some(name) = name.as_ref().filter(|_| peers.rank == 0) {
+            log::info(format_args!("calls on {memory} memory use the bundled directory {name}"));
+        }
+        let detected = name.and_then(|name| bundled::directory(&name));
         let directories = self.directories.iter().cloned().chain(detected).collect();
         let selector = Selector::new(
             peers.nodes.clone(),
             memory,
-            direct,
+            has_direct_paths,
             directories,
             self.preferences.clone(),
-        )?;
+        )?
+        .with_peer_access(has_peer_access);
         if peers.rank == 0 {
             selector.warnings().iter().for_each(log::warn_once);
         }
-        Ok(AlgoCache::new(selector, buffers, peers.rank))
+        Ok(AlgoCache::new(selector, memory, peers.rank))
     }
 }

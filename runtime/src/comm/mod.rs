@@ -18,7 +18,6 @@ pub use buffer::{DeviceBuffer, HostBuffer};
 pub use communicator::Communicator;
 pub use config::{CommConfig, PendingInit};
 pub use element::{Element, F8E4M3, F8E5M2};
-pub(crate) use engine::{BootstrapColl, Scheduled};
 pub use group::{GroupOp, estimate, run_group};
 pub use in_flight::InFlight;
 pub use init::InitKind;
@@ -131,15 +130,24 @@ impl Comm {
         if let Ok(engine) = self.engine.try_lock()
             && let Some(Ok(device)) = engine.as_ref().map(|it| &it.device)
         {
-            device.executor.announce(&registration);
+            device.executor.publish(&registration);
         }
         Some(registration)
+    }
+
+    /// The first half of [`Self::abort`], which does not wait. One communicator's kernels may be
+    /// queued behind another's, so a group of aborts does this for all before it waits for any.
+    pub fn interrupt(&self) {
+        if self.service.is_in_own_process() {
+            self.shared().abort();
+            self.shared().release_streams();
+        }
     }
 
     /// Ends running calls and kernels, and returns once none touches the caller's buffers.
     pub fn abort(&self) {
         if self.service.is_in_own_process() {
-            self.shared().abort();
+            self.interrupt();
             let engine = lock(&self.engine).take();
             drop(engine);
         }

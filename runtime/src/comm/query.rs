@@ -9,10 +9,10 @@ impl Comm {
         self.shared().recorder.id()
     }
 
-    /// Returns the size of this rank's GPU arena, or 0 if it has none.
+    /// Returns the GPU memory that this rank's part of the communicator has allocated.
     pub fn gpu_bytes(&self) -> usize {
         let engine = lock(&self.engine);
         let device = engine.as_ref().and_then(|engine| engine.device.as_ref().ok());
-        device.map_or(0, |device| device.executor.arena_bytes())
+        device.map_or(0, |device| device.executor.gpu_bytes())
     }
 }

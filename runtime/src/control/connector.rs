@@ -9,8 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::task::Poll;
 
-use rcx_algorithms::PeerChannel;
-
+use super::gpu_connector::SharedFifos;
 use super::request::{Request, ask};
 use super::wait_tracker::WaitTracker;
 use super::{PeerTable, PendingPeer};
@@ -18,6 +17,7 @@ use crate::base::os::{Descriptor, SharedMemory, lock};
 use crate::base::wait;
 use crate::bootstrap::ControlSocket;
 use crate::transport::{Connection, SHM_BYTES};
+use crate::types::channel::ChannelId;
 use crate::{Error, ErrorKind, Result, Signature};
 
 pub(super) enum ConnectHandle {
@@ -27,7 +27,7 @@ pub(super) enum ConnectHandle {
 }
 
 /// What peers have connected and this rank has not yet accepted. `None` after a failure.
-pub(super) struct PendingAccepts(Mutex<Option<HashMap<PeerChannel, ConnectHandle>>>);
+pub(super) struct PendingAccepts(Mutex<Option<HashMap<(u32, ChannelId), ConnectHandle>>>);
 
 impl Default for PendingAccepts {
     fn default() -> Self {
@@ -36,8 +36,8 @@ impl Default for PendingAccepts {
 }
 
 impl PendingAccepts {
-    pub(super) fn insert(&self, from: PeerChannel, handle: ConnectHandle) {
-        lock(&self.0).as_mut().map(|it| it.insert(from, handle));
+    pub(super) fn insert(&self, from: u32, channel: ChannelId, handle: ConnectHandle) {
+        lock(&self.0).as_mut().map(|it| it.insert((from, channel), handle));
     }
 
     /// Nobody will accept them, and an open socket would keep its peer waiting.
@@ -45,8 +45,8 @@ impl PendingAccepts {
         *lock(&self.0) = None;
     }
 
-    fn take(&self, from: PeerChannel) -> Option<ConnectHandle> {
-        lock(&self.0).as_mut()?.remove(&from)
+    pub(super) fn take(&self, from: u32, channel: ChannelId) -> Option<ConnectHandle> {
+        lock(&self.0).as_mut()?.remove(&(from, channel))
     }
 }
 
@@ -62,26 +62,27 @@ pub(crate) struct PeerMapping {
 pub(crate) struct Connector<'a> {
     pub(super) peers: &'a PeerTable,
     pub(super) accepts: &'a PendingAccepts,
+    pub(super) fifos: &'a SharedFifos,
     pub(super) waits: &'a WaitTracker,
     pub(super) call: Option<Signature>,
 }
 
 impl Connector<'_> {
     /// Opens a connection for the CPU executor. The lower rank connects, and the higher accepts.
-    pub(crate) async fn open(self, to: PeerChannel) -> Result<Connection> {
-        let (rank, doorbell) = (self.peers.rank, self.peers.info(to.peer).doorbell);
-        let shm = |memory| Connection::shm(memory, rank, to, doorbell);
-        if rank > to.peer {
-            Ok(match self.accept(to).await {
+    pub(crate) async fn open(self, peer: u32, channel: ChannelId) -> Result<Connection> {
+        let (rank, doorbell) = (self.peers.rank, self.peers.info(peer).doorbell);
+        let shm = |memory| Connection::shm(memory, rank, (peer, channel), doorbell);
+        if rank > peer {
+            Ok(match self.accept_from(peer, channel).await {
                 ConnectHandle::File(file) => shm(SharedMemory::map(file, SHM_BYTES)?),
-                ConnectHandle::Socket(socket) => Connection::tcp(socket, to.peer),
+                ConnectHandle::Socket(socket) => Connection::tcp(socket, peer),
             })
-        } else if self.peers.shares_memory_with(to.peer) {
+        } else if self.peers.shares_memory_with(peer) {
             let (memory, file) = SharedMemory::create(c"rcx-link", SHM_BYTES)?;
-            self.connect(to, Some(file.as_fd())).await?;
+            self.connect_to(peer, channel, Some(file.as_fd())).await?;
             Ok(shm(memory))
         } else {
-            Ok(Connection::tcp(self.connect(to, None).await?.into_socket(), to.peer))
+            Ok(Connection::tcp(self.connect_to(peer, channel, None).await?.into_socket(), peer))
         }
     }
 
@@ -89,22 +90,35 @@ impl Connector<'_> {
     pub(crate) async fn share_on_host(
         self,
         label: &CStr,
-        channel: u16,
+        channel: ChannelId,
         bytes: usize,
     ) -> Result<SharedMemory> {
         let PeerTable { nodes, rank, .. } = self.peers;
         let ranks = &nodes.hosts()[nodes.host_of(*rank)];
-        let to = |peer| PeerChannel { peer, channel };
         if *rank == ranks[0] {
             let (memory, file) = SharedMemory::create(label, bytes)?;
-            let connect = async |&peer| self.connect(to(peer), Some(file.as_fd())).await.map(drop);
+            let connect = async |&peer| self.send_file(peer, channel, file.as_fd()).await;
             wait::try_join(ranks[1..].iter().map(&connect)).await?;
             return Ok(memory);
         }
-        match self.accept(to(ranks[0])).await {
-            ConnectHandle::File(file) => SharedMemory::map(file, bytes),
+        SharedMemory::map(self.receive_file(ranks[0], channel).await?, bytes)
+    }
+
+    /// Gives a peer on this host a file, which it takes with [`Self::receive_file`].
+    pub(crate) async fn send_file(
+        self,
+        peer: u32,
+        channel: ChannelId,
+        file: BorrowedFd<'_>,
+    ) -> Result<()> {
+        self.connect_to(peer, channel, Some(file)).await.map(drop)
+    }
+
+    pub(crate) async fn receive_file(self, peer: u32, channel: ChannelId) -> Result<OwnedFd> {
+        match self.accept_from(peer, channel).await {
+            ConnectHandle::File(file) => Ok(file),
             ConnectHandle::Socket(_) => {
-                Err(Error::new(ErrorKind::Internal, "memory came over TCP"))
+                Err(Error::new(ErrorKind::Internal, "a file came as a socket"))
             }
         }
     }
@@ -120,9 +134,20 @@ impl Connector<'_> {
     }
 
     /// `file` is for a peer on this host, and only for it.
-    async fn connect(self, to: PeerChannel, file: Option<BorrowedFd<'_>>) -> Result<ControlSocket> {
-        self.with_peer(to.peer, async |socket| {
-            socket.send(&Request::Connect { from: self.peers.rank, channel: to.channel }).await?;
+    pub(super) async fn connect_to(
+        self,
+        peer: u32,
+        channel: ChannelId,
+        file: Option<BorrowedFd<'_>>,
+    ) -> Result<ControlSocket> {
+        self.with_peer(peer, async |socket| {
+            socket
+                .send(&Request::Connect {
+                    from: self.peers.rank,
+                    channel,
+                    has_file: file.is_some(),
+                })
+                .await?;
             if let Some(file) = file {
                 socket.send_file(file).await?;
             }
@@ -132,13 +157,13 @@ impl Connector<'_> {
         .await
     }
 
-    async fn accept(self, from: PeerChannel) -> ConnectHandle {
-        let poll = || self.accepts.take(from).map_or(Poll::Pending, Poll::Ready);
-        poll_fn(|_| self.note_wait(from.peer, poll())).await
+    async fn accept_from(self, peer: u32, channel: ChannelId) -> ConnectHandle {
+        let poll = || self.accepts.take(peer, channel).map_or(Poll::Pending, Poll::Ready);
+        poll_fn(|_| self.note_wait(peer, poll())).await
     }
 
     /// Runs an exchange with a peer's service thread.
-    async fn with_peer<T>(
+    pub(super) async fn with_peer<T>(
         self,
         peer: u32,
         exchange: impl AsyncFnOnce(ControlSocket) -> io::Result<T>,

@@ -10,6 +10,7 @@ mod call_checker;
 mod call_ctx;
 mod connector;
 mod finalize;
+mod gpu_connector;
 mod id_exchange;
 mod peer_table;
 mod request;

@@ -46,6 +46,7 @@ pub(crate) struct PeerTable {
     pub(crate) infos: Vec<PeerInfo>,
     pub(crate) nodes: NodeMap,
     pub(super) ranks_per_core: u32,
+    pub(crate) cores_per_rank: u32,
     secret: Secret,
     /// The address that has worked, by network namespace.
     proven: Mutex<HashMap<u64, IpAddr>>,
@@ -56,8 +57,20 @@ impl PeerTable {
         let mut first_ranks = HashMap::new();
         let hosts = (0..).zip(&infos).map(|(rank, it)| *first_ranks.entry(it.host).or_insert(rank));
         let nodes = NodeMap::new(hosts.collect());
-        let ranks_per_core = ranks_per_core(&infos[rank as usize], &infos);
-        Self { rank, infos, nodes, ranks_per_core, secret, proven: Mutex::default() }
+        let shares = core_shares(&infos[rank as usize], &infos);
+        let ranks_per_core =
+            shares.iter().fold(1, |most, (ranks, cores)| ranks.div_ceil(*cores).max(most));
+        let cores_per_rank =
+            shares.iter().fold(u32::MAX, |least, (ranks, cores)| (cores / ranks).min(least));
+        Self {
+            rank,
+            infos,
+            nodes,
+            ranks_per_core,
+            cores_per_rank,
+            secret,
+            proven: Mutex::default(),
+        }
     }
 
     /// Spinning only pays while the ranks of this machine have a core each.
@@ -154,8 +167,8 @@ pub(super) fn describe(call: Option<&Signature>) -> String {
     call.filter(|it| it.number() > 0).map_or("init".into(), Signature::to_string)
 }
 
-/// The ranks for each core on this rank's machine or on its own cores, whichever are more crowded; rounded up.
-fn ranks_per_core(own: &PeerInfo, infos: &[PeerInfo]) -> u32 {
+/// Returns the ranks and the cores of this rank's machine, and then of the cores that it may use.
+fn core_shares(own: &PeerInfo, infos: &[PeerInfo]) -> [(u32, u32); 2] {
     let mut all_cores = Vec::new();
     let (mut neighbours, mut on_same_cores) = (0u32, 0u32);
     for info in infos.iter().filter(|it| it.endpoint.netns_id == own.endpoint.netns_id) {
@@ -165,5 +178,5 @@ fn ranks_per_core(own: &PeerInfo, infos: &[PeerInfo]) -> u32 {
         all_cores.iter_mut().zip(&info.cores).for_each(|(all, word)| *all |= word);
     }
     let count = |cores: &[u64]| cores.iter().map(|word| word.count_ones()).sum::<u32>().max(1);
-    neighbours.div_ceil(count(&all_cores)).max(on_same_cores.div_ceil(count(&own.cores)))
+    [(neighbours, count(&all_cores)), (on_same_cores, count(&own.cores))]
 }

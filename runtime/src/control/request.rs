@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::finalize::FinalizeSummary;
 use super::{PeerInfo, PeerTable};
 use crate::bootstrap::ControlSocket;
+use crate::types::channel::{ChannelId, NetFifoId, Traffic};
 use crate::{Error, Signature};
 
 /// How long to wait for an answer that is not essential. A stopped peer never gives one.
@@ -16,8 +17,12 @@ pub(super) const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
-    /// Opens a connection. On a Unix socket a file follows; a TCP socket becomes the connection.
-    Connect { from: u32, channel: u16 },
+    /// Hands over the file that follows, or else this socket.
+    Connect { from: u32, channel: ChannelId, has_file: bool },
+    /// The answer is a handle for each of the FIFOs' connections, which the caller then connects.
+    Listen { from: u32, id: NetFifoId },
+    /// The answer says whether the file of the FIFOs from the caller follows.
+    SharedFifos { from: u32, traffic: Traffic, bytes: usize },
     /// The caller's latest collectives. The answer is a [`PeerStatus`].
     Compare { from: u32, calls: Vec<Signature> },
     /// The caller has made its last call. The answer is a [`PeerStatus`].

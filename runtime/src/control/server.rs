@@ -3,15 +3,14 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use rcx_algorithms::PeerChannel;
-
 use super::CommShared;
 use super::connector::ConnectHandle;
+use super::gpu_connector::on_listen;
 use super::request::{PeerStatus, Request};
 use crate::base::os::buffers;
 use crate::base::wait;
 use crate::bootstrap::ControlSocket;
-use crate::transport::MESSAGE_CHANNEL;
+use crate::types::channel::ChannelId;
 use crate::{Error, ErrorKind};
 
 pub(super) async fn serve(socket: ControlSocket, shared: &CommShared) -> io::Result<()> {
@@ -21,7 +20,15 @@ pub(super) async fn serve(socket: ControlSocket, shared: &CommShared) -> io::Res
         wait::until(|| shared.peers.get()).await;
     }
     match request {
-        Request::Connect { from, channel } => on_connect(socket, shared, from, channel).await,
+        Request::Connect { from, channel, has_file } => {
+            on_connect(socket, shared, (from, channel), has_file).await
+        }
+        Request::Listen { from, id } => on_listen(socket, shared, from, id).await,
+        Request::SharedFifos { from, traffic, bytes } => {
+            let file = shared.fifos.take_or_create(from, traffic, bytes);
+            socket.send(&file.as_ref().map(drop)).await?;
+            socket.send_file(file.map_err(io::Error::other)?.as_fd()).await
+        }
         Request::Compare { from, calls } => {
             send_status(&socket, shared, shared.checker().first_difference(from, &calls)).await
         }
@@ -50,25 +57,25 @@ pub(super) async fn serve(socket: ControlSocket, shared: &CommShared) -> io::Res
 async fn on_connect(
     socket: ControlSocket,
     shared: &CommShared,
-    from: u32,
-    channel: u16,
+    (from, channel): (u32, ChannelId),
+    has_file: bool,
 ) -> io::Result<()> {
-    let file = match socket.peer_address() {
-        Some(_) => None,
-        None => match socket.receive_file().await {
+    let file = match has_file {
+        false => None,
+        true => match socket.receive_file().await {
             Ok(file) => Some(file),
             Err(cause) => {
                 return socket.send(&Some(Error::system("accept a connection", cause))).await;
             }
         },
     };
-    if channel == MESSAGE_CHANNEL && !shared.finalize.accepts_messages_from(from) {
+    if channel == ChannelId::P2p && !shared.finalize.accepts_messages_from(from) {
         return socket.send(&Some(Error::usage("it has ended the communicator"))).await;
     }
     socket.send(&None::<Error>).await?;
     let handle =
         file.map_or_else(|| ConnectHandle::Socket(socket.into_socket()), ConnectHandle::File);
-    shared.accepts.insert(PeerChannel { peer: from, channel }, handle);
+    shared.accepts.insert(from, channel, handle);
     shared.doorbell.notify();
     Ok(())
 }

@@ -18,6 +18,7 @@ use super::abort::AbortState;
 use super::call_checker::CallChecker;
 use super::connector::{Connector, PendingAccepts};
 use super::finalize::{FinalizeState, MessageCounts};
+use super::gpu_connector::{NetAccepts, SharedFifos};
 use super::id_exchange::IdExchange;
 use super::request::{self, TIME_TO_ANSWER};
 use super::wait_tracker::WaitTracker;
@@ -27,6 +28,7 @@ use crate::base::wait::{self, Doorbell};
 use crate::base::{log, settings};
 use crate::bootstrap::{Secret, pm};
 use crate::recorder::{Failure, Recorder};
+use crate::transport::NetTransport;
 use crate::{Error, ErrorKind, Result, Signature};
 
 /// The longest that a wait sleeps without polling, before the back-off multiplies it.
@@ -51,6 +53,9 @@ pub(crate) struct CommShared {
     pub(super) error: AbortState,
     pub(super) waits: WaitTracker,
     pub(super) accepts: PendingAccepts,
+    pub(super) fifos: SharedFifos,
+    pub(super) transport: OnceLock<Arc<dyn NetTransport>>,
+    pub(super) net_accepts: Arc<NetAccepts>,
     pub(super) finalize: FinalizeState,
     mismatch_peer: Mutex<Option<(u32, Signature)>>,
     is_closed: AtomicBool,
@@ -73,6 +78,9 @@ impl CommShared {
             error: AbortState::default(),
             waits: WaitTracker::default(),
             accepts: PendingAccepts::default(),
+            fifos: SharedFifos::default(),
+            transport: OnceLock::new(),
+            net_accepts: Arc::default(),
             finalize: FinalizeState::default(),
             mismatch_peer: Mutex::default(),
             is_closed: AtomicBool::new(false),
@@ -99,9 +107,19 @@ impl CommShared {
         self.kernels.get_or_init(|| kernels);
     }
 
+    /// From now on, peers can connect their GPUs' FIFOs to this rank.
+    pub(crate) fn attach_transport(&self, transport: Arc<dyn NetTransport>) {
+        self.transport.get_or_init(|| transport);
+    }
+
+    pub(crate) fn net_accepts(&self) -> Arc<NetAccepts> {
+        Arc::clone(&self.net_accepts)
+    }
+
     /// Sets up connections for `call`, which is `None` in init.
     pub(crate) fn connector(&self, call: Option<Signature>) -> Connector<'_> {
-        Connector { peers: self.peers(), accepts: &self.accepts, waits: &self.waits, call }
+        let Self { accepts, fifos, waits, .. } = self;
+        Connector { peers: self.peers(), accepts, fifos, waits, call }
     }
 
     pub(crate) fn checker(&self) -> CallChecker<'_> {
@@ -126,10 +144,15 @@ impl CommShared {
         self.error.check()
     }
 
-    /// Ends this rank's waits and kernels. Peers find out if and when they need the rank.
+    /// Fails the communicator on this rank alone. Peers find out if and when they need the rank.
     pub(crate) fn abort(&self) {
         self.error.set(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
         self.publish_error();
+    }
+
+    /// Lets the streams of a failed communicator go on.
+    pub(crate) fn release_streams(&self) {
+        self.kernels.get().inspect(|it| it.release());
     }
 
     /// Runs `work` until it ends or the communicator fails. Its own error fails the communicator.
@@ -208,8 +231,9 @@ impl CommShared {
         self.error.publish();
         self.doorbell.notify();
         self.accepts.close();
+        self.net_accepts.clear();
         if let Some(kernels) = self.kernels.get() {
-            kernels.abort();
+            kernels.on_failure();
         }
     }
 

@@ -32,8 +32,11 @@ pub(crate) trait KernelStatus: Send + Sync {
     /// Called up to ten times a second. Must not call the driver.
     fn report(&self) -> KernelReport;
 
-    /// Makes running and future kernels leave.
-    fn abort(&self);
+    /// Called once the program can see that the communicator has failed.
+    fn on_failure(&self);
+
+    /// Makes running and future kernels leave, so that their streams go on.
+    fn release(&self);
 }
 
 #[derive(Clone, Debug, Default)]
@@ -44,6 +47,8 @@ pub(crate) struct KernelReport {
     /// A peer, this rank's signature and the peer's. The kernel that saw them waits for the abort,
     /// so that its stream cannot finish before the error shows.
     pub(crate) mismatch: Option<(u32, Signature, Signature)>,
+    /// A peer whose connection to the proxy has broken, and how.
+    pub(crate) broken: Option<(u32, String)>,
 }
 
 /// The wait of the thread that runs the communicator's call.

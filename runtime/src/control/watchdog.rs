@@ -79,6 +79,11 @@ impl Watchdog {
         if let Some((peer, ours, theirs)) = &gpu.mismatch {
             return Some(shared.checker().mismatch(*peer, ours, theirs));
         }
+        if let Some((peer, how)) = &gpu.broken {
+            let call = gpu.waiting.needs.iter().find_map(|it| it.call);
+            let call = call.or_else(|| shared.recorder.recall(shared.recorder.last_entered()));
+            return Some(shared.peers().lost(*peer, call.as_ref(), how));
+        }
         if std::mem::replace(&mut self.finished_on_gpu, gpu.finished) != gpu.finished {
             shared.recorder.finished(gpu.finished);
         }

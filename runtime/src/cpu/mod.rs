@@ -5,7 +5,6 @@ mod arithmetic;
 mod one_shot;
 mod p2p;
 mod passes;
-mod scope;
 mod sequences;
 mod shm_barrier;
 mod shm_coll;
@@ -15,7 +14,6 @@ mod two_shot;
 mod zero_copy;
 
 pub(crate) use p2p::P2p;
-pub(crate) use scope::Scope;
 
 use std::collections::HashMap;
 
@@ -59,10 +57,10 @@ pub(crate) struct CpuExecutor {
 }
 
 impl CpuExecutor {
-    pub(crate) async fn open(shared: &CommShared, scope: Scope) -> Result<Self> {
+    pub(crate) async fn open(shared: &CommShared) -> Result<Self> {
         Ok(Self {
-            shm_coll: ShmColl::open(shared, &scope).await?,
-            connections: Connections::new(scope),
+            shm_coll: ShmColl::open(shared).await?,
+            connections: Connections::default(),
             programs: HashMap::new(),
             workspace: Workspace::default(),
         })
@@ -86,7 +84,7 @@ impl CpuExecutor {
         collective: &CollectiveCall,
         algorithm: &Algorithm,
     ) -> Result<()> {
-        let (rank, ranks) = self.connections.scope.place(ctx.shared.peers());
+        let (rank, ranks) = (ctx.shared.peers().rank, ctx.shared.peers().size());
         let task = Task {
             ctx,
             collective: collective.collective,
@@ -123,8 +121,8 @@ impl CpuExecutor {
     /// The task's buffers are valid.
     async unsafe fn run_plan(&mut self, task: &Task<'_>, algorithm: &Algorithm) -> Result<()> {
         if !self.programs.contains_key(algorithm) {
-            let nodes = self.connections.scope.nodes(task.ctx.shared.peers());
-            let plan = algorithm.plan(&nodes, task.rank).expect("direct paths need shared memory");
+            let nodes = &task.ctx.shared.peers().nodes;
+            let plan = algorithm.plan(nodes, task.rank).expect("direct paths need shared memory");
             let program =
                 Program::connect(plan, is_custom(algorithm), &mut self.connections, task.ctx)
                     .await?;

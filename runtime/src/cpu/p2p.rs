@@ -6,18 +6,17 @@ use std::future::poll_fn;
 use std::ptr::NonNull;
 use std::task::Poll;
 
-use rcx_algorithms::PeerChannel;
-
 use crate::base::wait;
 use crate::control::CallCtx;
 use crate::control::CommShared;
 use crate::transport::{CallControl, Connection};
 use crate::types::call::{Call, Operation, Pieces};
+use crate::types::channel::ChannelId;
 use crate::{Result, Signature};
 
 /// The point-to-point connections of one channel, by peer.
 pub(crate) struct P2p {
-    channel: u16,
+    channel: ChannelId,
     connections: HashMap<u32, Connection>,
 }
 
@@ -44,7 +43,7 @@ impl Transfer {
 }
 
 impl P2p {
-    pub(crate) fn new(channel: u16) -> Self {
+    pub(crate) fn new(channel: ChannelId) -> Self {
         Self { channel, connections: HashMap::new() }
     }
 
@@ -140,8 +139,7 @@ impl P2p {
             let ctx = CallCtx { shared, signature };
             let connection = match connection {
                 Some(connection) => connection,
-                None => connection
-                    .insert(ctx.connector().open(PeerChannel { peer: *peer, channel }).await?),
+                None => connection.insert(ctx.connector().open(*peer, channel).await?),
             };
             // SAFETY: the transfers' buffers stay valid until the future ends.
             poll_fn(|_| match unsafe { queues.advance(connection, ctx) } {

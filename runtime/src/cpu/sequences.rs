@@ -7,24 +7,18 @@ use std::task::Poll;
 
 use rcx_algorithms::{Action, Buffer, PeerChannel, Place, Plan, Shape, Step};
 
-use super::Scope;
 use super::arithmetic::{Arithmetic, copy};
 use crate::Result;
 use crate::base::wait;
 use crate::control::CallCtx;
 use crate::transport::Connection;
+use crate::types::channel::ChannelId;
 
 /// The connections that plans have needed so far.
+#[derive(Default)]
 pub(super) struct Connections {
-    pub(super) scope: Scope,
     pub(super) open: Vec<Connection>,
     by_port: HashMap<PeerChannel, usize>,
-}
-
-impl Connections {
-    pub(super) fn new(scope: Scope) -> Self {
-        Self { scope, open: Vec::new(), by_port: HashMap::new() }
-    }
 }
 
 /// A plan whose connections are open.
@@ -126,7 +120,7 @@ impl Program {
         let mut opened: Vec<_> = new.into_iter().map(|port| (port, None)).collect();
         wait::try_join(opened.iter_mut().map(async |(port, connection)| {
             ctx.connector()
-                .open(connections.scope.port(*port))
+                .open(port.peer, ChannelId::Plan(port.channel))
                 .await
                 .map(|it| *connection = Some(it))
         }))

@@ -4,7 +4,6 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-use super::Scope;
 use super::shm_barrier::ShmBarrier;
 use super::zero_copy::ZeroCopy;
 use crate::Result;
@@ -12,7 +11,8 @@ use crate::base::os::SharedMemory;
 use crate::base::wait::{self, SpinPolicy};
 use crate::control::CallCtx;
 use crate::control::{CommShared, PendingPeer};
-use crate::transport::{CallControl, SHM_COLL_CHANNEL};
+use crate::transport::CallControl;
+use crate::types::channel::ChannelId;
 
 /// The limit is the number of bits in [`wait::SleepFlags`].
 pub(super) const MOST_RANKS: usize = 64;
@@ -29,16 +29,15 @@ pub(super) struct ShmColl {
 
 impl ShmColl {
     /// Returns `None` unless the communicator has one host, and few enough ranks.
-    pub(super) async fn open(shared: &CommShared, scope: &Scope) -> Result<Option<Self>> {
+    pub(super) async fn open(shared: &CommShared) -> Result<Option<Self>> {
         let peers = shared.peers();
         let (rank, ranks) = (peers.rank as usize, peers.size() as usize);
         if peers.nodes.hosts().len() > 1 || !(2..=MOST_RANKS).contains(&ranks) {
             return Ok(None);
         }
-        let channel = SHM_COLL_CHANNEL.wrapping_add(scope.first_channel);
         let memory = shared
             .connector(None)
-            .share_on_host(c"rcx-shm-coll", channel, ShmBarrier::bytes(ranks))
+            .share_on_host(c"rcx-shm-coll", ChannelId::ShmColl, ShmBarrier::bytes(ranks))
             .await?;
         // SAFETY: the mapping is new, has that size and lives as long as the barrier. `sync` waits
         // for all ranks after each arrival.

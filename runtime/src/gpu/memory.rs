@@ -55,7 +55,7 @@ impl Drop for Registration {
         self.0 = None;
         lock(&EXPORTS).retain(|_, it| it.strong_count() > 0);
         ENDED.fetch_add(1, Ordering::Release);
-        Resources::for_each(Resources::withdraw_listings);
+        Resources::for_each(Resources::withdraw_registrations);
     }
 }
 
@@ -98,7 +98,7 @@ pub(crate) fn allocate(bytes: usize) -> Result<Option<*mut u8>> {
 
 /// False if `allocate` did not return `start`.
 pub(crate) fn free(start: *mut u8) -> bool {
-    // Freeing waits for the kernels that use the buffer, so its listings can be withdrawn at once.
+    // Freeing waits for the kernels that use the buffer, so its entries can be withdrawn at once.
     let allocated = lock(&ALLOCATED).remove(&(start as usize));
     allocated.is_some()
 }

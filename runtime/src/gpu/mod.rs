@@ -1,53 +1,46 @@
-//! Enqueues calls on device memory. `kernels/device` holds the other side.
+//! The GPU executor: it sets up a rank's GPU, and enqueues calls on device memory. The kernel is in
+//! `kernels/device`.
 
-mod batches;
-mod commons;
-mod ferry;
-mod fusion;
-mod geometry;
-mod launch;
-mod listings;
+mod abort;
+mod arena;
+mod config;
+mod conns;
+mod executor;
+mod launches;
 mod locate;
 mod memory;
-mod messages;
-mod open;
-mod order;
-mod page;
-mod parking;
-mod program;
-mod programs;
+mod node_page;
+mod p2p;
+mod peer_access;
+mod pinned;
+mod plan_store;
+mod plan_tables;
+mod plans;
+mod reg_table;
+mod region;
 mod resources;
-mod spare;
-mod store;
-mod tables;
-mod terms;
-mod watch;
+mod routes;
+mod scratch;
+mod setup;
+mod slicing;
+mod status;
+mod stream_order;
+mod time_sliced;
 mod work;
 mod zero_copy;
 
+pub(crate) use executor::GpuExecutor;
 pub(crate) use locate::locate;
 pub use memory::Registration;
 pub(crate) use memory::{allocate, free};
+pub(crate) use setup::Allgather;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicBool;
 
-use rcx_algorithms::Memory;
 use rcx_kernels::gpu;
 
-use crate::base::{log, wait};
-use crate::comm::{BootstrapColl, Scheduled};
-use crate::control::{CommShared, KernelStatus};
 use crate::{Error, ErrorKind, Result};
-use ferry::Ferry;
-use launch::Launcher;
-use open::Failure;
-use watch::Watch;
-
-const POLL: Duration = Duration::from_micros(200);
-/// For kernels to leave after an abort. Those that have not even started are not waited for.
-const TIME_TO_LEAVE: Duration = Duration::from_millis(500);
 
 impl From<gpu::Error> for Error {
     fn from(error: gpu::Error) -> Self {
@@ -102,98 +95,5 @@ impl Gpu {
 
     pub(crate) fn bus_id(&self) -> String {
         self.bus_id.clone()
-    }
-}
-
-pub(crate) struct GpuExecutor {
-    launcher: Launcher,
-    watch: Arc<Watch>,
-}
-
-impl GpuExecutor {
-    /// All ranks call it together, at init. The inner error is the same on all of them, and leaves
-    /// the communicator usable for host memory.
-    pub(crate) async fn open(
-        gpu: &Gpu,
-        shared: &Arc<CommShared>,
-        exchange: &mut BootstrapColl<'_>,
-        most_blocks: Option<u32>,
-    ) -> Result<Result<Self>> {
-        let opened = match open::open(gpu.device, shared, exchange, most_blocks).await {
-            Ok(opened) => opened,
-            Err(Failure::Unavailable(reason)) => {
-                return Ok(Err(Error::new(ErrorKind::Device, reason)));
-            }
-            Err(Failure::Broken(error)) => return Err(error),
-        };
-        let peers = shared.peers();
-        if peers.rank == 0 {
-            log::info(format_args!("{}", opened.geometry));
-        }
-        let ferry = if opened.ferries() { Some(Ferry::open(&opened, shared).await?) } else { None };
-        let watch = Arc::new(Watch::new(&opened));
-        let launcher = Launcher::new(opened, ferry, peers.nodes.clone())?;
-        shared.attach_kernels(Arc::clone(&watch) as Arc<dyn KernelStatus>);
-        Ok(Ok(Self { launcher, watch }))
-    }
-
-    /// The memory in which algorithms run, and whether it has direct paths.
-    pub(crate) fn medium(&self) -> (Memory, bool) {
-        match &self.launcher.ferry {
-            Some(ferry) => (Memory::Host, ferry.has_direct_paths),
-            None => (Memory::Device, self.launcher.opened.geometry.has_direct_paths()),
-        }
-    }
-
-    pub(crate) fn arena_bytes(&self) -> usize {
-        self.launcher.opened.resources.arena.bytes()
-    }
-
-    pub(crate) fn announce(&self, registration: &Registration) {
-        zero_copy::announce(&self.launcher.opened, registration);
-    }
-
-    /// A peer that has had no room for all that was sent to it, after [`Self::drain`].
-    pub(crate) fn unsent_to(&self) -> Option<u32> {
-        self.launcher.ferry.as_ref()?.unsent_to()
-    }
-
-    /// Enqueues one communicator's part of a group, in order.
-    ///
-    /// # Safety
-    /// The calls are validated, and their buffers stay valid until their streams have run them.
-    pub(crate) unsafe fn launch(
-        &mut self,
-        calls: &[Scheduled<'_>],
-        shared: &CommShared,
-    ) -> Result<()> {
-        // SAFETY: as the caller promises.
-        unsafe { self.launcher.launch(calls, &shared.recorder) }
-    }
-
-    /// Waits until all that was enqueued has finished.
-    pub(crate) async fn drain(&mut self) -> Result<()> {
-        let resources = &self.launcher.opened.resources;
-        while !resources.progress.is_finished(resources.status())? {
-            wait::sleep(POLL).await;
-        }
-        resources.was_drained.store(true, Ordering::Relaxed);
-        let call = resources.status().last_zero_copy.swap(0, Ordering::Relaxed);
-        if call > 0 && self.launcher.opened.rank == 0 {
-            log::info(format_args!("call {call} was the last to take the zero-copy path"));
-        }
-        Ok(())
-    }
-}
-
-impl Drop for GpuExecutor {
-    fn drop(&mut self) {
-        let opened = &self.launcher.opened;
-        self.watch.abort();
-        let deadline = Instant::now() + TIME_TO_LEAVE;
-        while !opened.resources.is_idle() && Instant::now() < deadline {
-            std::thread::sleep(POLL);
-        }
-        self.watch.detach();
     }
 }

@@ -1,111 +1,119 @@
 //! The GPU memory of one rank of one communicator, and when it is safe to free.
 //!
 //! Freeing waits for every kernel on the GPU, and a kernel of another communicator may be waiting
-//! for a call that this very thread has yet to make. So memory is retired first, and freed once
+//! for a call that this very thread has yet to make. So freeing is deferred until
 //! none of rcx's kernels in the process is unfinished. It also waits for the program's own kernels,
-//! which an abort must not do; what that retires is freed by the next init or destroy.
+//! which an abort must not do; what an abort leaves is freed by the next init or destroy.
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 
-use rcx_kernels::gpu::layout::Status;
-use rcx_kernels::gpu::{Buffer, Gpu, Imported};
+use rcx_kernels::gpu::abi::Status;
+use rcx_kernels::gpu::{Buffer, Gpu, Imported, Stream};
 
-use super::commons::Commons;
-use super::geometry::Geometry;
-use super::listings::Listings;
-use super::order::Progress;
-use super::page::HostPage;
-use super::spare::Spare;
-use super::store::Store;
+use super::node_page::NodeSharedPage;
+use super::pinned::PinnedMemory;
+use super::plan_store::PlanStore;
+use super::reg_table::RegTable;
+use super::scratch::ScratchBuf;
+use super::stream_order::LaunchTracker;
 use crate::Result;
 use crate::base::os::lock;
 
-/// A hold on a rank's resources. Those that lose their last hold are retired.
+/// A counted reference to a rank's resources. When the last is dropped, their freeing is deferred.
 #[derive(Clone)]
-pub(super) struct Lease(Option<Arc<Resources>>);
+pub(super) struct ResourceRef(Option<Arc<Resources>>);
 
 #[derive(Default)]
-struct Retired {
+struct DeferredFree {
     resources: Vec<Arc<Resources>>,
     imports: Vec<Imported>,
 }
 
 static ALIVE: Mutex<Vec<Weak<Resources>>> = Mutex::new(Vec::new());
-static RETIRED: Mutex<Retired> = Mutex::new(Retired { resources: Vec::new(), imports: Vec::new() });
+static DEFERRED: Mutex<DeferredFree> =
+    Mutex::new(DeferredFree { resources: Vec::new(), imports: Vec::new() });
 /// Shared by launches, so that none slips in between finding the GPU idle and freeing.
 static FREEING: RwLock<()> = RwLock::new(());
 
 pub(super) struct Resources {
     pub arena: Buffer,
-    pub store: Mutex<Store>,
+    pub plan_store: Mutex<PlanStore>,
+    pub plan_scratch: Mutex<ScratchBuf>,
     /// For messages that overflow a launch, and for input that its call overwrites.
-    pub stash: Mutex<Spare>,
-    pub saved_input: Mutex<Spare>,
+    pub spilled_args: Mutex<ScratchBuf>,
+    pub saved_input: Mutex<ScratchBuf>,
     /// The arenas of ranks in other processes.
     pub imports: Mutex<Vec<Imported>>,
-    pub commons: Option<Commons>,
+    pub node_page: Option<NodeSharedPage>,
     /// Set where calls can take the zero-copy path.
-    pub listings: OnceLock<Mutex<Listings>>,
-    /// Set where calls go through host memory.
-    pub dock: OnceLock<HostPage>,
-    pub progress: Progress,
-    /// This rank's part of the blocks that the communicator may keep resident on the GPU.
-    pub reserved_blocks: u32,
+    pub reg_table: OnceLock<Mutex<RegTable>>,
+    /// That of the FIFOs to peers without peer access.
+    pub fifo_memory: Mutex<Vec<PinnedMemory>>,
+    /// The states of the connections for which the arena has no room.
+    pub more_states: Mutex<Vec<Buffer>>,
+    /// For the library's own copies, which must not queue behind the program's work.
+    pub side_stream: Stream,
+    pub launches: LaunchTracker,
+    /// This rank's part of the CTAs that the communicator may keep resident on the GPU.
+    pub reserved_ctas: u32,
     /// The communicator ended in good order.
     pub was_drained: AtomicBool,
     /// A graph may start a kernel at any moment, which waits for another rank of this process.
     pub may_replay_with_neighbours: AtomicBool,
-    pub status_page: HostPage,
+    pub status_page: PinnedMemory,
 }
 
 impl Resources {
-    pub fn lease(
+    pub fn create(
         gpu: Gpu,
-        geometry: &Geometry,
-        reserved_blocks: u32,
-        commons: Option<Commons>,
-    ) -> Result<Lease> {
+        arena_bytes: usize,
+        reserved_ctas: u32,
+        node_page: Option<NodeSharedPage>,
+    ) -> Result<ResourceRef> {
         let resources = Arc::new(Self {
-            arena: gpu.allocate_coherent(geometry.arena_bytes)?,
-            store: Mutex::new(Store::new(gpu)),
-            stash: Mutex::default(),
+            arena: gpu.allocate_coherent(arena_bytes)?,
+            plan_store: Mutex::new(PlanStore::new(gpu)),
+            plan_scratch: Mutex::default(),
+            spilled_args: Mutex::default(),
             saved_input: Mutex::default(),
             imports: Mutex::default(),
-            commons,
-            listings: OnceLock::new(),
-            dock: OnceLock::new(),
-            progress: Progress::new(gpu)?,
-            reserved_blocks,
+            node_page,
+            reg_table: OnceLock::new(),
+            fifo_memory: Mutex::default(),
+            more_states: Mutex::default(),
+            side_stream: gpu.stream()?,
+            launches: LaunchTracker::new(gpu)?,
+            reserved_ctas,
             was_drained: AtomicBool::new(false),
             may_replay_with_neighbours: AtomicBool::new(false),
-            status_page: HostPage::new(gpu, size_of::<Status>())?,
+            status_page: PinnedMemory::new(gpu, size_of::<Status>() + size_of::<u32>())?,
         });
         let mut alive = lock(&ALIVE);
         alive.retain(|it| it.strong_count() > 0);
         alive.push(Arc::downgrade(&resources));
-        Ok(Lease(Some(resources)))
+        Ok(ResourceRef(Some(resources)))
     }
 
     /// The resources of a rank in this process. A peer holds them while its kernels may use them.
-    pub fn with_arena_at(address: u64) -> Option<Lease> {
-        let _retired = lock(&RETIRED);
+    pub fn with_arena_at(address: u64) -> Option<ResourceRef> {
+        let _retired = lock(&DEFERRED);
         let found = alive().into_iter().find(|it| it.arena.as_ptr() as u64 == address);
-        found.map(|it| Lease(Some(it)))
+        found.map(|it| ResourceRef(Some(it)))
     }
 
     pub fn for_each(visit: impl Fn(&Self)) {
-        let _retired = lock(&RETIRED);
+        let _retired = lock(&DEFERRED);
         alive().iter().for_each(|it| visit(it));
     }
 
-    /// The blocks that this process's communicators may keep resident on a GPU, after those that
+    /// The CTAs that this process's communicators may keep resident on a GPU, after those that
     /// have ended gave theirs back.
-    pub fn blocks_reserved_on(gpu: Gpu) -> u32 {
-        free_if_idle(lock(&RETIRED), std::mem::take);
-        let _retired = lock(&RETIRED);
-        alive().iter().filter(|it| it.arena.gpu() == gpu).map(|it| it.reserved_blocks).sum()
+    pub fn ctas_reserved_on(gpu: Gpu) -> u32 {
+        free_if_idle(lock(&DEFERRED), std::mem::take);
+        let _retired = lock(&DEFERRED);
+        alive().iter().filter(|it| it.arena.gpu() == gpu).map(|it| it.reserved_ctas).sum()
     }
 
     pub fn hold_off_freeing() -> RwLockReadGuard<'static, ()> {
@@ -117,32 +125,56 @@ impl Resources {
         unsafe { &*self.status_page.at(0) }
     }
 
-    /// A GPU that reports an error runs nothing any more.
-    pub fn is_idle(&self) -> bool {
-        self.progress.is_finished(self.status()).unwrap_or(true)
+    /// A pinned word for the side stream's copies.
+    pub fn side_word(&self) -> &AtomicU32 {
+        // SAFETY: the page has room for it after the status, and any bytes are a valid atomic.
+        unsafe { &*self.status_page.at(size_of::<Status>()) }
     }
 
-    pub fn withdraw_listings(&self) {
-        if let (Some(listings), Some(commons)) = (self.listings.get(), &self.commons) {
-            lock(listings).withdraw(commons.contents(), || self.is_idle());
+    /// Returns a test of whether a kernel may be running. The test does not call the driver, and
+    /// holds no GPU memory, so that the proxy's threads can keep it.
+    pub fn activity(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let (counts, page) =
+            (Arc::clone(&self.launches.counts), Arc::clone(&self.status_page.mapping));
+        // SAFETY: the page is aligned and holds the status, and any bytes are valid atomics.
+        move || counts.may_be_running(unsafe { &*page.at(0) })
+    }
+
+    pub fn gpu_bytes(&self) -> usize {
+        let scratch =
+            [&self.plan_scratch, &self.spilled_args, &self.saved_input].map(|it| lock(it).bytes());
+        let states = lock(&self.more_states).iter().map(Buffer::bytes).sum::<usize>();
+        self.arena.bytes() + lock(&self.plan_store).bytes() + scratch.iter().sum::<usize>() + states
+    }
+
+    /// A GPU that reports an error runs nothing any more.
+    pub fn is_idle(&self) -> bool {
+        self.launches.is_finished(self.status()).unwrap_or(true)
+    }
+
+    pub fn withdraw_registrations(&self) {
+        if let (Some(reg_table), Some(node_page)) = (self.reg_table.get(), &self.node_page) {
+            lock(reg_table).withdraw(node_page.contents(), || self.is_idle());
         }
     }
 
     /// Maps what peers have registered since the last call. What they have withdrawn stays
     /// allocated until it is unmapped here, so that is done at the first idle moment.
-    pub fn follow_listings(&self) {
-        let (Some(listings), Some(commons)) = (self.listings.get(), &self.commons) else { return };
-        self.withdraw_listings();
-        let withdrawn = lock(listings).follow_peers(commons.contents());
-        let mut retired = lock(&RETIRED);
-        retired.imports.extend(withdrawn);
-        if !retired.imports.is_empty() {
-            free_if_idle(retired, |it| std::mem::take(&mut it.imports));
+    pub fn follow_registrations(&self) {
+        let (Some(reg_table), Some(node_page)) = (self.reg_table.get(), &self.node_page) else {
+            return;
+        };
+        self.withdraw_registrations();
+        let withdrawn = lock(reg_table).follow_peers(node_page.contents());
+        let mut deferred = lock(&DEFERRED);
+        deferred.imports.extend(withdrawn);
+        if !deferred.imports.is_empty() {
+            free_if_idle(deferred, |it| std::mem::take(&mut it.imports));
         }
     }
 }
 
-impl Deref for Lease {
+impl Deref for ResourceRef {
     type Target = Resources;
 
     fn deref(&self) -> &Resources {
@@ -150,34 +182,37 @@ impl Deref for Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for ResourceRef {
     fn drop(&mut self) {
-        let mut retired = lock(&RETIRED);
+        let mut deferred = lock(&DEFERRED);
         let Some(last) = self.0.take().filter(|it| Arc::strong_count(it) == 1) else { return };
         let may_wait = last.was_drained.load(Ordering::Relaxed);
-        retired.resources.push(last);
+        deferred.resources.push(last);
         if may_wait {
-            free_if_idle(retired, std::mem::take);
+            free_if_idle(deferred, std::mem::take);
         }
     }
 }
 
 /// Drops what `take` gives, unless a kernel of rcx's is unfinished. That may wait for the program's
 /// kernels, so the lock, which an abort needs, is released first.
-fn free_if_idle<T>(mut retired: MutexGuard<'_, Retired>, take: impl FnOnce(&mut Retired) -> T) {
+fn free_if_idle<T>(
+    mut deferred: MutexGuard<'_, DeferredFree>,
+    take: impl FnOnce(&mut DeferredFree) -> T,
+) {
     let Ok(_no_launches) = FREEING.try_write() else { return };
     let is_quiet = |it: &Arc<Resources>| {
-        let is_retired = retired.resources.iter().any(|retired| Arc::ptr_eq(retired, it));
-        it.is_idle() && (is_retired || !it.may_replay_with_neighbours.load(Ordering::Relaxed))
+        let is_deferred = deferred.resources.iter().any(|deferred| Arc::ptr_eq(deferred, it));
+        it.is_idle() && (is_deferred || !it.may_replay_with_neighbours.load(Ordering::Relaxed))
     };
     if alive().iter().all(is_quiet) {
-        let freed = take(&mut retired);
-        drop(retired);
+        let freed = take(&mut deferred);
+        drop(deferred);
         drop(freed);
     }
 }
 
-/// Call it with `RETIRED` locked, so that no lease mistakes these holds for leases.
+/// Call it with `DEFERRED` locked, so that no `ResourceRef` counts these references.
 fn alive() -> Vec<Arc<Resources>> {
     lock(&ALIVE).iter().filter_map(Weak::upgrade).collect()
 }

@@ -1,53 +1,38 @@
 //! Describes a collective to the kernel, and shapes it for the direct paths.
 
 use rcx_algorithms::Collective;
-use rcx_kernels::gpu::layout::{CELLS, NONE, Path, Scaling, Sends, Takes, Work};
-use rcx_kernels::{Operator, cpu};
+use rcx_kernels::gpu::abi::{
+    self, DevWork, NONE, Path, RecvPattern, Scaling, SendPattern, TILE_ROWS,
+};
+use rcx_kernels::{DataType, cpu};
 
-use super::batches::Footprint;
-use super::geometry::Geometry;
+use super::arena::{ArenaLayout, ctas_for};
+use super::launches::Footprint;
+use super::setup::DeviceComm;
 use crate::{Call, CollectiveCall, Factor, Reduction, Signature};
 
-/// A call that only compares signatures.
-pub(super) fn greeting(call: &Call, signature: Signature) -> Work {
-    Work {
-        input: 0,
-        output: 0,
-        bias: 0,
-        factor: 0,
-        bytes: 0,
-        signature: signature.0,
-        program: 0,
-        chunk_bytes: 0,
-        unstaged_bytes: 0,
-        listed: Default::default(),
-        blocks: 1,
-        divisor: 0,
-        round: NONE,
-        root: u16::MAX,
-        crews: 0,
-        slice_shift: 0,
-        path: Path::Greeting,
-        sends: Sends::Nothing,
-        takes: Takes::Nothing,
-        data_type: call.data_type,
-        operator: Operator::Sum,
-        scaling: Scaling::None,
-        slot_each: false,
-        offers: false,
-        ends_call: true,
-        unused: [0; 6],
+pub(super) fn for_kernel(Signature([number, count, fields]): Signature) -> abi::Signature {
+    abi::Signature { number, count, fields }
+}
+
+/// Returns the byte of which a NaN of this type can be made, or 0 if a failed call leaves its output
+/// alone. A program that was built for NCCL never gets to read that output.
+pub(super) fn poison_byte(comm: &DeviceComm, data_type: DataType) -> u8 {
+    match data_type {
+        _ if comm.stands_in_for_vendor || data_type.is_integer() => 0,
+        DataType::F8E4M3Fnuz | DataType::F8E5M2Fnuz => 0x80,
+        _ => 0xff,
     }
 }
 
 /// The buffers and the arithmetic, which do not depend on the algorithm.
 pub(super) fn describe(
+    comm: &DeviceComm,
     call: &Call,
     details: &CollectiveCall,
     signature: Signature,
-    ranks: u32,
-) -> Work {
-    let data_type = call.data_type;
+) -> DevWork {
+    let (data_type, collective, ranks) = (call.data_type, details.collective, comm.layout.ranks);
     let immediate = |element| (Scaling::Immediate, u64::from_le_bytes(element), 0);
     let (scaling, factor, divisor) = match details.reduction {
         Reduction::Avg if data_type.is_integer() => (Scaling::None, 0, ranks),
@@ -56,21 +41,44 @@ pub(super) fn describe(
         Reduction::PreMulSum(Factor::At(address)) => (Scaling::Indirect, address as u64, 0),
         _ => (Scaling::None, 0, 0),
     };
-    Work {
+    let bytes = call.block_bytes() as u64;
+    let output_blocks = if call.output.is_null() { 0 } else { collective.output_blocks(ranks) };
+    let kept_block = match collective {
+        _ if collective.reduces() || !call.is_in_place(comm.rank, ranks) => NONE,
+        Collective::Broadcast | Collective::Scatter => 0,
+        _ => comm.rank,
+    };
+    DevWork {
         input: call.input as u64,
         output: call.output as u64,
         bias: details.bias as u64,
         factor,
-        bytes: call.block_bytes() as u64,
+        bytes,
+        signature: for_kernel(signature),
+        plan: Default::default(),
+        registered: Default::default(),
+        output_bytes: bytes * u64::from(output_blocks),
+        kept_block,
+        ctas: 1,
         divisor,
-        root: if details.collective.has_root() { details.root as u16 } else { u16::MAX },
-        operator: details.reduction.operator(),
+        round: NONE,
+        root: if collective.has_root() { details.root } else { NONE },
+        slot_shift: 0,
+        path: Path::Plan,
+        sends: SendPattern::Nothing,
+        receives: RecvPattern::Nothing,
+        data_type,
+        op: details.reduction.operator(),
         scaling,
-        ..greeting(call, signature)
+        slot_each: false,
+        is_registered: false,
+        ends_call: true,
+        poison: poison_byte(comm, data_type),
+        padding: 0,
     }
 }
 
-pub(super) fn footprint(work: &Work, collective: Collective, ranks: u32) -> Footprint {
+pub(super) fn footprint(work: &DevWork, collective: Collective, ranks: u32) -> Footprint {
     let range = |start: u64, bytes: u64| if start == 0 { 0..0 } else { start..start + bytes };
     let factor = if work.scaling == Scaling::Indirect { work.factor } else { 0 };
     Footprint {
@@ -79,58 +87,53 @@ pub(super) fn footprint(work: &Work, collective: Collective, ranks: u32) -> Foot
             range(work.bias, work.bytes),
             range(factor, work.data_type.size() as u64),
         ],
-        writes: range(work.output, work.bytes * u64::from(collective.output_blocks(ranks))),
+        writes: range(work.output, work.output_bytes),
     }
 }
 
 pub(super) fn shape_one_shot(
-    work: &mut Work,
+    work: &mut DevWork,
     collective: Collective,
     is_root: bool,
-    geometry: &Geometry,
+    layout: &ArenaLayout,
 ) {
     work.slot_each = matches!(
         collective,
         Collective::ReduceScatter | Collective::AllToAll | Collective::Scatter
     );
     work.sends = match collective.has_input(is_root) {
-        false => Sends::Nothing,
-        true if work.slot_each => Sends::Each,
-        true => Sends::Same,
+        false => SendPattern::Nothing,
+        true if work.slot_each => SendPattern::Each,
+        true => SendPattern::Same,
     };
-    work.takes = match collective {
-        _ if !collective.has_output(is_root) => Takes::Nothing,
-        _ if collective.reduces() => Takes::Fold,
-        Collective::Broadcast | Collective::Scatter => Takes::Root,
-        _ => Takes::Each,
+    work.receives = match collective {
+        _ if !collective.has_output(is_root) => RecvPattern::Nothing,
+        _ if collective.reduces() => RecvPattern::Reduce,
+        Collective::Broadcast | Collective::Scatter => RecvPattern::Root,
+        _ => RecvPattern::Each,
     };
-    if work.bytes <= u64::from(geometry.packet_blocks * geometry.row_bytes()) {
-        work.path = Path::Packets;
-        work.blocks =
-            Geometry::blocks_for(work.bytes, geometry.row_bytes(), geometry.packet_blocks);
+    if work.bytes <= u64::from(layout.ll_ctas * layout.row_bytes) {
+        work.path = Path::OneShotLL;
+        work.ctas = ctas_for(work.bytes, layout.row_bytes, layout.ll_ctas);
     } else {
         work.path = Path::OneShot;
-        let slots = if collective == Collective::Broadcast { 1 } else { geometry.ranks.max(2) };
-        shape_rounds(work, slots, 1, geometry);
+        let slots = if collective == Collective::Broadcast { 1 } else { layout.ranks.max(2) };
+        shape_rounds(work, slots, 1, layout);
     }
 }
 
-pub(super) fn shape_two_shot(work: &mut Work, has_output: bool, geometry: &Geometry) {
+pub(super) fn shape_two_shot(work: &mut DevWork, has_output: bool, layout: &ArenaLayout) {
     work.path = Path::TwoShot;
-    work.sends = Sends::Each;
-    work.takes = if has_output { Takes::Each } else { Takes::Nothing };
-    shape_rounds(work, geometry.ranks.max(2), geometry.ranks, geometry);
+    work.sends = SendPattern::Each;
+    work.receives = if has_output { RecvPattern::Each } else { RecvPattern::Nothing };
+    shape_rounds(work, layout.ranks.max(2), layout.ranks, layout);
 }
 
-/// The cells are dealt to `slots`, and a round moves on by `shares` of those in a block of data.
-fn shape_rounds(work: &mut Work, slots: u32, shares: u32, geometry: &Geometry) {
-    let most_rows = 1 << (CELLS / slots).ilog2();
-    let rows = Geometry::blocks_for(
-        work.bytes,
-        geometry.blocks * shares * geometry.row_bytes(),
-        most_rows,
-    );
-    let slot_bytes = rows.next_power_of_two() * geometry.row_bytes();
-    work.slice_shift = slot_bytes.ilog2() as u8;
-    work.blocks = Geometry::blocks_for(work.bytes, slot_bytes * shares, geometry.blocks);
+/// A tile's rows are dealt to `slots`, and a round moves on by `shares` of those in a block.
+fn shape_rounds(work: &mut DevWork, slots: u32, shares: u32, layout: &ArenaLayout) {
+    let most_rows = 1 << (TILE_ROWS / slots).ilog2();
+    let rows = ctas_for(work.bytes, layout.direct_ctas * shares * layout.row_bytes, most_rows);
+    let slot_bytes = rows.next_power_of_two() * layout.row_bytes;
+    work.slot_shift = slot_bytes.ilog2() as u8;
+    work.ctas = ctas_for(work.bytes, slot_bytes * shares, layout.direct_ctas);
 }

@@ -1,28 +1,28 @@
-//! Decides whether a rank offers a call's buffers to its peers. `kernels/device/zero_copy.h` has
+//! Decides whether a rank lets its peers use a call's buffers. `kernels/device/coll/zero_copy.h` has
 //! the rest, and needs no agreement between the ranks.
 
 use std::ops::Range;
 
 use rcx_algorithms::Collective;
-use rcx_kernels::gpu::layout::{Listed, Path, VECTOR, Work};
+use rcx_kernels::gpu::abi::{DevWork, Path, RegRef, VECTOR};
 
-use super::batches::Footprint;
+use super::launches::Footprint;
 use super::memory::{self, Registration};
-use super::open::Opened;
+use super::setup::DeviceComm;
 use crate::base::os::lock;
 use crate::{CollectiveCall, Reduction};
 
-/// Smaller calls would lose more to the offers than they gain, in rows of all ranks' blocks.
-const FEWEST_ROWS: u64 = 1024;
+/// Smaller calls would lose more to the exchange of addresses than they gain. It counts all ranks' blocks.
+const FEWEST_ROWS: u64 = 512;
 
-/// Completes a work that has its shape. Only the bulk direct paths offer.
-pub(super) fn offer(
-    opened: &Opened,
-    work: &mut Work,
+/// Completes a work that has its shape. Only the bulk direct paths use registered buffers.
+pub(super) fn use_if_registered(
+    comm: &DeviceComm,
+    work: &mut DevWork,
     details: &CollectiveCall,
     footprint: &Footprint,
 ) {
-    let geometry = &opened.geometry;
+    let layout = &comm.layout;
     // Peers apply no factor, divisor or bias of this rank's, and would overwrite what others read.
     let is_shareable = match (work.path, details.collective) {
         (Path::OneShot, Collective::AllReduce) => false,
@@ -30,40 +30,40 @@ pub(super) fn offer(
         (path, _) => matches!(path, Path::OneShot | Path::TwoShot),
     } && !matches!(details.reduction, Reduction::PreMulSum(_))
         && (u64::from(work.divisor) | work.bias) == 0;
-    if geometry.has_zero_copy()
+    if comm.has_zero_copy()
         && is_shareable
-        && work.bytes * u64::from(geometry.ranks) >= FEWEST_ROWS * u64::from(geometry.row_bytes())
+        && work.bytes * u64::from(layout.ranks) >= FEWEST_ROWS * u64::from(layout.row_bytes)
         && (work.input | work.output | work.bytes).is_multiple_of(VECTOR.into())
         && memory::has_exports()
-        && let Some(input) = listed(opened, &footprint.reads[0])
+        && let Some(input) = find(comm, &footprint.reads[0])
         && let Some(output) =
-            listed(opened, if work.path == Path::TwoShot { &footprint.writes } else { &(0..0) })
+            find(comm, if work.path == Path::TwoShot { &footprint.writes } else { &(0..0) })
     {
-        (work.listed, work.offers) = ([input, output], true);
+        (work.registered, work.is_registered) = ([input, output], true);
     }
 }
 
-/// Lists the memory now, so that peers have mapped it by the time of its first call.
-pub(super) fn announce(opened: &Opened, registration: &Registration) {
-    if let (Some(listings), Some(commons)) =
-        (opened.resources.listings.get(), &opened.resources.commons)
+/// Publishes the memory now, so that peers have mapped it by the time of its first call.
+pub(super) fn publish(comm: &DeviceComm, registration: &Registration) {
+    if let (Some(reg_table), Some(node_page)) =
+        (comm.resources.reg_table.get(), &comm.resources.node_page)
     {
-        lock(listings).list(commons.contents(), registration.export());
-        opened.resources.follow_listings();
+        lock(reg_table).publish(node_page.contents(), registration.export());
+        comm.resources.follow_registrations();
     }
 }
 
-fn listed(opened: &Opened, buffer: &Range<u64>) -> Option<Listed> {
+fn find(comm: &DeviceComm, buffer: &Range<u64>) -> Option<RegRef> {
     if buffer.is_empty() {
-        return Some(Listed::default());
+        return Some(RegRef::default());
     }
-    let (listings, commons) =
-        (opened.resources.listings.get()?, opened.resources.commons.as_ref()?);
+    let (reg_table, node_page) =
+        (comm.resources.reg_table.get()?, comm.resources.node_page.as_ref()?);
     let export = memory::export_of(
-        opened.gpu(),
+        comm.gpu(),
         buffer.start as *const u8,
         (buffer.end - buffer.start) as usize,
     )?;
-    let listed = lock(listings).list(commons.contents(), &export)?;
-    Some(Listed { offset: buffer.start - export.allocation.start as u64, ..listed })
+    let found = lock(reg_table).publish(node_page.contents(), &export)?;
+    Some(RegRef { offset: buffer.start - export.allocation.start as u64, ..found })
 }

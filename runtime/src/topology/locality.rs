@@ -29,6 +29,10 @@ impl RankLocality {
         Self { gpu: gpu.and_then(|index| host.gpus.get(index)).map(GpuLocality::of) }
     }
 
+    pub(crate) fn bus_id(&self) -> Option<BusId> {
+        self.gpu.as_ref().map(|it| it.bus_id)
+    }
+
     /// The calling rank, given the PCI address of its GPU. Without one, nothing is detected.
     pub fn of_rank(gpu_bus_id: Option<&str>) -> Self {
         let Some(bus_id) = gpu_bus_id.and_then(BusId::parse) else { return Self::default() };

@@ -1,30 +1,20 @@
 //! Ordered messages between two ranks, through shared memory or TCP.
 
+pub(crate) mod net;
 mod shm;
 mod tcp;
 
-use rcx_algorithms::PeerChannel;
-
 use crate::base::os::{Descriptor, SharedMemory};
+use crate::types::channel::ChannelId;
 use crate::{Error, Result, Signature};
+pub(crate) use net::{Completion, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker};
 pub(crate) use shm::BYTES as SHM_BYTES;
 use shm::ShmConnection;
 use tcp::TcpConnection;
+pub(crate) use tcp::TcpTransport;
 
-/// Plans use the channels below these.
-pub(crate) const MESSAGE_CHANNEL: u16 = u16::MAX;
-pub(crate) const ALL_TO_ALL_V_CHANNEL: u16 = u16::MAX - 1;
-pub(crate) const SHM_COLL_CHANNEL: u16 = u16::MAX - 2;
-pub(crate) const FERRY_MESSAGE_CHANNEL: u16 = u16::MAX - 8;
-pub(crate) const FERRY_UNEVEN_CHANNEL: u16 = u16::MAX - 9;
-pub(crate) const COMMONS_CHANNEL: u16 = u16::MAX - 10;
-/// The first channels of the executors that serve GPU calls through host memory.
-pub(crate) const FERRY_CHANNELS: u16 = 1 << 14;
-pub(crate) const RAIL_CHANNELS: u16 = 2 << 14;
-
-/// A rank may have links to all its neighbours on these channels, so their rings are smaller.
-const PAIR_CHANNELS: [u16; 4] =
-    [MESSAGE_CHANNEL, ALL_TO_ALL_V_CHANNEL, FERRY_MESSAGE_CHANNEL, FERRY_UNEVEN_CHANNEL];
+/// A rank may have connections for sends and receives to all its neighbours, so their rings are
+/// halved this often.
 const PAIR_HALVINGS: u32 = 2;
 /// Enough for both sides to copy at once.
 const PIECES_IN_FLIGHT: u32 = 3;
@@ -69,9 +59,14 @@ macro_rules! either {
 
 impl Connection {
     /// `memory` has [`SHM_BYTES`], and `doorbell` is the peer's.
-    pub(crate) fn shm(memory: SharedMemory, rank: u32, to: PeerChannel, doorbell: u64) -> Self {
-        let halvings = if PAIR_CHANNELS.contains(&to.channel) { PAIR_HALVINGS } else { 0 };
-        Self::Memory(ShmConnection::new(memory, rank, to.peer, doorbell, halvings))
+    pub(crate) fn shm(
+        memory: SharedMemory,
+        rank: u32,
+        (peer, channel): (u32, ChannelId),
+        doorbell: u64,
+    ) -> Self {
+        let halvings = if matches!(channel, ChannelId::Plan(_)) { 0 } else { PAIR_HALVINGS };
+        Self::Memory(ShmConnection::new(memory, rank, peer, doorbell, halvings))
     }
 
     pub(crate) fn tcp(socket: Descriptor, peer: u32) -> Self {

@@ -4,8 +4,9 @@
 // can hang or break a library: freeing waits for every stream, a process cannot open its own
 // handle, and work needs a context. With STAND_IN_NO_PEER_ACCESS set, its GPUs cannot map each
 // other's memory. With STAND_IN_NO_MPS set, it has one GPU, on which processes take turns.
-// STAND_IN_HANGS and STAND_IN_CORRUPTS name a CUDA_VISIBLE_DEVICES under which kernels never end,
-// or each copy flips a bit.
+// With STAND_IN_LOSES_PEER_STORES set, a mapping of another GPU's memory succeeds, but stores to it
+// never arrive, as behind ACS. STAND_IN_HANGS and STAND_IN_CORRUPTS name a CUDA_VISIBLE_DEVICES
+// under which kernels never end, or each copy flips a bit.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -16,10 +17,12 @@
 #include <cstdio>
 #include <cstring>
 #include <deque>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <thread>
 
 #include "kernel.h"
@@ -71,6 +74,8 @@ struct Allocation {
     int file, gpu;
     bool imported = false;
     size_t id = 0;
+    // Then the addresses and the file are released by calls of their own.
+    bool is_virtual = false;
 };
 
 struct IpcHandle {
@@ -155,9 +160,11 @@ Status note(char* start, Allocation allocation) {
     return state.allocations.emplace(start, allocation).second ? SUCCESS : INVALID_VALUE;
 }
 
-Status map(char** out, Allocation allocation) {
+Status map(char** out, Allocation allocation, char* reserved = nullptr) {
+    const bool loses_stores = allocation.gpu != gpu() && getenv("STAND_IN_LOSES_PEER_STORES");
+    const int flags = (loses_stores ? MAP_PRIVATE : MAP_SHARED) | (reserved ? MAP_FIXED : 0);
     void* start =
-        mmap(nullptr, allocation.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, allocation.file, 0);
+        mmap(reserved, allocation.bytes, PROT_READ | PROT_WRITE, flags, allocation.file, 0);
     if (start == MAP_FAILED) return close(allocation.file), OUT_OF_MEMORY;
     return note(*out = static_cast<char*>(start), allocation);
 }
@@ -176,7 +183,7 @@ Status release(char* start) {
     state.changed.wait(lock, [] { return state.unfinished_tasks[gpu()] == 0; });
     auto node = state.allocations.extract(start);
     if (!node) return INVALID_VALUE;
-    if (node.mapped().file < 0) return SUCCESS;
+    if (node.mapped().file < 0 || node.mapped().is_virtual) return SUCCESS;
     munmap(start, node.mapped().bytes);
     close(node.mapped().file);
     return SUCCESS;
@@ -294,6 +301,44 @@ API cuIpcOpenMemHandle_v2(char** out, IpcHandle handle, unsigned) {
     int file = open(path, O_RDWR | O_CLOEXEC);
     return file < 0 ? INVALID_VALUE : map(out, {handle.bytes, DEVICE, file, handle.gpu, true});
 }
+
+// Virtual memory management. A handle is a file, whose name holds the number of its GPU.
+struct Properties {
+    int kind, handle_types, location_kind, gpu;
+};
+API cuMemGetAllocationGranularity(size_t* out, const Properties*, unsigned) {
+    return answer(out, 2 << 20);
+}
+API cuMemCreate(size_t* out, size_t bytes, const Properties* properties, size_t) {
+    if (bytes % (2 << 20)) return INVALID_VALUE;
+    if (bytes > CAPACITY) return OUT_OF_MEMORY;
+    const int file = memfd_create(std::to_string(properties->gpu).c_str(), MFD_CLOEXEC);
+    return ftruncate(file, bytes) ? OUT_OF_MEMORY : answer(out, file);
+}
+API cuMemRelease(size_t handle) { return close(handle) ? INVALID_VALUE : SUCCESS; }
+API cuMemExportToShareableHandle(int* out, size_t handle, int, size_t) {
+    return answer(out, fcntl(handle, F_DUPFD_CLOEXEC, 0));
+}
+API cuMemImportFromShareableHandle(size_t* out, size_t file, int) {
+    return answer(out, fcntl(file, F_DUPFD_CLOEXEC, 0));
+}
+API cuMemAddressReserve(void** out, size_t bytes, size_t, size_t, size_t) {
+    return answer(out, mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+}
+API cuMemAddressFree(void* start, size_t bytes) {
+    return start && !munmap(start, bytes) ? SUCCESS : INVALID_VALUE;
+}
+API cuMemMap(char* start, size_t bytes, size_t, size_t handle, size_t) {
+    const std::string name = std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(handle));
+    const int owner = std::stoi(name.substr(strlen("/memfd:")));
+    if (size_t(lseek(handle, 0, SEEK_END)) != bytes) return INVALID_VALUE;
+    return map(&start, {bytes, DEVICE, int(handle), owner, true, 0, true}, start);
+}
+API cuMemSetAccess(char* start, size_t, const void*, size_t) {
+    Lock lock(state.mutex);
+    return reaches(state.allocations.at(start).gpu) ? SUCCESS : PEER_ACCESS_UNSUPPORTED;
+}
+API cuMemUnmap(char* start, size_t) { return release(start); }
 
 API cuStreamCreate(Stream** out, unsigned) {
     return current ? answer(out, new Stream) : INVALID_CONTEXT;

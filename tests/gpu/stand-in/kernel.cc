@@ -22,20 +22,21 @@
 #define RCX_OWN_PLATFORM
 #define INLINE static inline
 #define METHOD
+#define INLINED
 #define OUTLINED static
 #define UNROLL
 #define ROLLED
 #define KERNEL static
 #define IN_PLACE
-#define PER_BLOCK(Type, name) \
+#define PER_CTA(Type, name) \
     static Type& name() { return *static_cast<Type*>(running->block->shared.get()); }
 
 #include "../../../kernels/device/platform.h"
 
 constexpr u32 THREADS = THREADS_PER_BLOCK;
 constexpr u32 WARP = WARP_SIZE;
-constexpr u32 PATIENCE = 64;
-constexpr u64 WIPE_PERIOD = 16;
+constexpr u32 POLLS_PER_CHECK = 64;
+constexpr u64 CLEAR_PERIOD = 16;
 
 struct Barrier {
     u32 arrived = 0, generation = 0;
@@ -78,8 +79,8 @@ static bool arrive(Barrier& barrier, u32 members, bool vote) {
 }
 
 static u32 thread_index() { return running->number % THREADS; }
-static u32 block_index() { return running->number / THREADS; }
-static bool block_all(bool vote) { return arrive(running->block->barrier, THREADS, vote); }
+static u32 cta_index() { return running->number / THREADS; }
+static bool cta_all(bool vote) { return arrive(running->block->barrier, THREADS, vote); }
 static bool warp_all(bool vote) {
     return arrive(running->block->warp_barriers[thread_index() / WARP], WARP, vote);
 }
@@ -95,6 +96,12 @@ static void store_release(u64* flag, u64 value) {
 static u64 load_relaxed(const u64* flag) { return load_acquire(flag); }
 static void store_relaxed(u64* flag, u64 value) { store_release(flag, value); }
 static bool claim(u32* flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_RELAXED); }
+static u32 set_bits(u32* word, u32 bits) { return __atomic_fetch_or(word, bits, __ATOMIC_RELAXED); }
+static u64 add_to_pair(u32* pair, u64 step) {
+    touch(pair, 8);
+    return __atomic_fetch_add((u64*)pair, step, __ATOMIC_SEQ_CST);
+}
+static u32 add_in_cta(u32* number, u32 step) { return (*number += step) - step; }
 // Inlined, GCC 12 doubles the old value where the sum replaces the step.
 [[gnu::noinline]] static u32 count_up(u32* number, u32 step) {
     touch(number, 4);
@@ -104,8 +111,6 @@ static void await_earlier_kernels() {}
 static void prefetch(const u8*) {}
 static void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 static void release_in_gpu() { fence(); }
-static u32 load_in_block(const u32* flag) { return *(const volatile u32*)flag; }
-static void store_in_block(u32* flag, u32 value) { *(volatile u32*)flag = value; }
 
 static Vector load_cached(const u8* from) {
     touch(from, 16);
@@ -116,6 +121,7 @@ static void store_cached(u8* to, Vector v) {
     stored = true;
     *(Vector*)to = v;
 }
+static Vector load_shared(const u8* from) { return load_cached(from); }
 static Vector load_streaming(const u8* from) { return load_cached(from); }
 static void store_streaming(u8* to, Vector v) { store_cached(to, v); }
 
@@ -129,14 +135,14 @@ static void store_packet(u8* to, Vector v) {
     store_release((u64*)to + 1, v[2] | u64(v[3]) << 32);
 }
 
-#include "../../../kernels/device/kernels.cc"
+#include "../../../kernels/device/kernel.cc"
 
-const unsigned long ARGUMENT_BYTES = sizeof(Batch);
-static thread_local Batch argument;
+const unsigned long ARGUMENT_BYTES = sizeof(KernelArgs);
+static thread_local KernelArgs argument;
 
 static void fiber_main() {
     for (;;) {
-        rcx_batch(argument);
+        rcx_kernel(argument);
         running->done = true;
         relax();
     }
@@ -160,7 +166,7 @@ void run_kernel(unsigned blocks, const std::vector<char>& arguments) {
     static thread_local std::deque<Fiber> fibers;
     static thread_local std::deque<BlockState> states;
     memcpy(&argument, arguments.data(), std::min(arguments.size(), sizeof argument));
-    while (states.size() < blocks) states.emplace_back().shared = std::make_shared<Block>();
+    while (states.size() < blocks) states.emplace_back().shared = std::make_shared<Cta>();
     while (fibers.size() < blocks * THREADS) fibers.emplace_back();
     for (u32 i = 0; i < blocks * THREADS; i++) {
         fibers[i].block = &states[i / THREADS];
@@ -168,7 +174,7 @@ void run_kernel(unsigned blocks, const std::vector<char>& arguments) {
         fibers[i].done = false;
     }
     // A GPU leaves rubbish in shared memory too.
-    for (u32 i = 0; i < blocks; i++) memset(states[i].shared.get(), 0xa5, sizeof(Block));
+    for (u32 i = 0; i < blocks; i++) memset(states[i].shared.get(), 0xa5, sizeof(Cta));
 
     for (u32 idle_sweeps = 0, unfinished = 1; unfinished;) {
         unfinished = stored = false;

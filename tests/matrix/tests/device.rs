@@ -36,6 +36,11 @@ fn calls_across_hosts_match_the_reference() {
 }
 
 #[test]
+fn pairs_without_peer_access_match_the_reference() {
+    check(CUDA, "routes");
+}
+
+#[test]
 fn processes_that_take_turns_on_a_gpu_match_the_reference() {
     check(CUDA, "turns");
 }

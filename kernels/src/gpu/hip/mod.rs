@@ -50,6 +50,7 @@ pub(super) fn driver(library: Library) -> Result<Driver, String> {
     let (hip, _) = LOADED.get_or_init(|| (found, library));
     Ok(Driver {
         vendor: Vendor::Amd,
+        vmm: None,
         init: devices::init,
         error_text: hip.hipDrvGetErrorString,
 

@@ -3,8 +3,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
-use rcx_runtime::raw::{GroupOp, estimate, run_group};
+use rcx_runtime::raw::{Comm, GroupOp, estimate, run_group};
 use rcx_runtime::{Error, Result};
 
 use super::require;
@@ -18,6 +19,8 @@ thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static MEMBERS: RefCell<ManuallyDrop<Result<Vec<GroupOp>>>> =
         const { RefCell::new(ManuallyDrop::new(Ok(Vec::new()))) };
+    static ABORTED: RefCell<ManuallyDrop<Vec<Arc<Comm>>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
     static RANGE: RefCell<ManuallyDrop<Option<Range>>> =
         const { RefCell::new(ManuallyDrop::new(None)) };
 }
@@ -54,6 +57,11 @@ pub(super) unsafe fn submit(work: Result<Vec<GroupOp>>) -> Result<bool> {
     outcome
 }
 
+/// Aborts the communicator when the outermost group closes, even if an error cancels that group.
+pub(super) fn abort(comm: Arc<Comm>) {
+    if is_open() { ABORTED.with_borrow_mut(|aborted| aborted.push(comm)) } else { comm.abort() }
+}
+
 /// Returns the outermost group's profiler range, if that group is about to be closed.
 fn take_range() -> Option<Range> {
     RANGE.with_borrow_mut(|range| range.take_if(|_| DEPTH.get() == 1))
@@ -68,6 +76,8 @@ fn close() -> Result<Vec<GroupOp>> {
     if is_open() {
         return Ok(Vec::new());
     }
+    let aborted = ABORTED.with_borrow_mut(|aborted| std::mem::take(&mut **aborted));
+    aborted.iter().for_each(|comm| comm.abort());
     MEMBERS.with_borrow_mut(|members| std::mem::replace(&mut **members, Ok(Vec::new())))
 }
 

@@ -214,7 +214,15 @@ export! {
 
     fn ncclCommAbort(handle: Handle) {
         let _range = Range::new(|| "abort");
-        if handle == Handle::NULL { Ok(()) } else { handle.remove().map(|entry| entry.comm.abort()) }
+        if handle == Handle::NULL {
+            return Ok(());
+        }
+        let comm = Arc::clone(&handle.remove()?.comm);
+        // Freeing one communicator's memory may wait for another's kernels. So a group first stops
+        // the kernels of all that it aborts.
+        comm.interrupt();
+        groups::abort(comm);
+        Ok(())
     }
 
     fn ncclCommRevoke(handle: Handle, _flags: c_int) {

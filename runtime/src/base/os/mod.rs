@@ -3,6 +3,7 @@
 
 pub(crate) mod buffers;
 mod descriptor;
+pub(crate) mod linking;
 mod memory;
 pub(crate) mod passing;
 mod thread;

@@ -46,13 +46,24 @@ impl Doorbell {
     /// Discards earlier notifications, and makes the next one end the coming sleep. The caller must
     /// check its condition after this, or it could miss a notification.
     pub(crate) fn listen(&self) {
+        self.drain();
+        super::wake_when_readable(&self.socket);
+    }
+
+    /// Discards earlier notifications.
+    pub(crate) fn drain(&self) {
         // The loop is bounded, because any local process can keep sending.
         for _ in 0..64 {
             if socket::recv(self.socket.as_raw_fd(), &mut [0], MsgFlags::empty()).is_err() {
                 break;
             }
         }
-        super::wake_when_readable(&self.socket);
+    }
+}
+
+impl AsRawFd for Doorbell {
+    fn as_raw_fd(&self) -> std::os::fd::RawFd {
+        self.socket.as_raw_fd()
     }
 }
 

@@ -1,0 +1,193 @@
+//! What the ranks' GPUs allow: who may map whose memory, how kernels wait, and on how many CTAs.
+//!
+//! It is a pure function of what all ranks have told each other, so all come to the same config.
+
+use std::collections::HashMap;
+
+use rcx_algorithms::NodeMap;
+use serde::{Deserialize, Serialize};
+
+use crate::topology::{Distance, PciPlace};
+
+/// A larger host is cut into several teams, between which data goes through pinned memory.
+pub(super) const LARGEST_TEAM: usize = 64;
+/// The fewest and the most CTAs for a rank with a GPU to itself. Programs make many communicators
+/// and keep few of them busy at once, so late ones are not starved.
+const CTAS_ALONE: (u32, u32) = (8, 32);
+/// For ranks that share one, where the limit is the memory's speed and not a link's.
+const CTAS_SHARED: (u32, u32) = (1, 64);
+/// For all ranks on a GPU together, in a program that expects NCCL's modest share of it. Frameworks
+/// compute during their collectives, and a matrix product cannot use a multiprocessor with a CTA.
+const CTAS_BESIDE_COMPUTE: u32 = 32;
+/// Where data crosses PCIe, which these few fill.
+const CTAS_OVER_PCIE: u32 = 4;
+/// Launches that suspend need not be resident, and every round costs a change of process.
+const TIME_SLICED_WAVES: u32 = 8;
+
+/// What a rank tells the others about its GPU.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct GpuInfo {
+    pub uuid: [u8; 16],
+    pub process: u64,
+    /// Whether other processes' kernels can run beside this one's.
+    pub is_concurrent: bool,
+    pub multiprocessors: u32,
+    pub resident_ctas: u32,
+    pub reserved_ctas: u32,
+    pub max_ctas: Option<u32>,
+    pub stands_in_for_vendor: bool,
+    pub pci: Option<PciPlace>,
+    /// The farthest GPU with which it uses peer access. `None` if that is disabled.
+    pub p2p_level: Option<Distance>,
+    pub is_shm_disabled: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct KernelConfig {
+    /// The ranks of this host, this one among them, whose arenas have room for each other.
+    pub team: Vec<u32>,
+    /// Those of them with which this rank tries peer access.
+    pub p2p_peers: Vec<u32>,
+    /// Whether all ranks of the communicator try peer access with each other.
+    pub is_one_team: bool,
+    pub is_shm_disabled: bool,
+    /// Whether processes share a GPU without running at the same time.
+    pub is_time_sliced: bool,
+    /// The CTAs that must be resident at once.
+    pub ctas: u32,
+    /// How many times as many a direct path may launch.
+    pub waves: u32,
+    /// The ranks on this GPU whose kernels run beside this rank's, for each in its process.
+    pub ranks_per_gpu: u32,
+}
+
+/// Returns the team of `rank`.
+pub(super) fn team_of(nodes: &NodeMap, rank: u32) -> &[u32] {
+    let mut teams = nodes.hosts()[nodes.host_of(rank)].chunks(LARGEST_TEAM);
+    teams.find(|team| team.contains(&rank)).expect("a rank is on its own host")
+}
+
+impl KernelConfig {
+    /// `distance` is that between the GPUs of two ranks of a host, if it is known.
+    pub fn new(
+        infos: &[GpuInfo],
+        nodes: &NodeMap,
+        rank: u32,
+        distance: impl Fn(u32, u32) -> Option<Distance>,
+    ) -> Self {
+        let mut first_on_gpu = HashMap::new();
+        let is_time_sliced = infos.iter().any(|info| {
+            let first = *first_on_gpu.entry(info.uuid).or_insert(info);
+            first.process != info.process && !(first.is_concurrent && info.is_concurrent)
+        });
+        let place = |info: &GpuInfo| (info.uuid, is_time_sliced.then_some(info.process));
+        let mut sharers: HashMap<_, u32> = HashMap::new();
+        infos.iter().for_each(|info| *sharers.entry(place(info)).or_default() += 1);
+        let ctas = infos.iter().map(|it| cta_budget(it, sharers[&place(it)])).min().unwrap_or(1);
+
+        // Init proves each pair, so an unknown PCIe distance counts as the nearest.
+        let tries = |a: u32, b: u32| {
+            let level = infos[a as usize].p2p_level.min(infos[b as usize].p2p_level);
+            a != b && level.is_some_and(|level| distance(a, b).unwrap_or(Distance::Pix) <= level)
+        };
+        let (team, own) = (team_of(nodes, rank), &infos[rank as usize]);
+        let is_one_team = team.len() == infos.len()
+            && team.iter().all(|&a| team.iter().all(|&b| a == b || tries(a, b)));
+        let is_limited = infos.iter().any(|it| it.max_ctas.is_some());
+        let here = infos.iter().filter(|it| (it.uuid, it.process) == (own.uuid, own.process));
+        Self {
+            team: team.to_vec(),
+            p2p_peers: team.iter().copied().filter(|&peer| tries(rank, peer)).collect(),
+            is_one_team,
+            is_shm_disabled: infos.iter().any(|it| it.is_shm_disabled),
+            is_time_sliced,
+            ctas: if is_one_team { ctas } else { ctas.min(CTAS_OVER_PCIE) },
+            waves: if is_time_sliced && !is_limited { TIME_SLICED_WAVES } else { 1 },
+            ranks_per_gpu: sharers[&place(own)].div_ceil(here.count() as u32),
+        }
+    }
+}
+
+/// Kernels that wait for each other must all fit on their GPUs at once, beside those of other
+/// communicators. So each communicator takes three quarters of what is left, at most.
+fn cta_budget(info: &GpuInfo, sharers: u32) -> u32 {
+    let free = info.resident_ctas.saturating_sub(info.reserved_ctas);
+    let (least, most) = if sharers == 1 { CTAS_ALONE } else { CTAS_SHARED };
+    let least = least.min(info.resident_ctas / 8);
+    let usual = info.stands_in_for_vendor.then_some(CTAS_BESIDE_COMPUTE / sharers);
+    let most = info.max_ctas.or(usual).map_or(most, |limit| limit.min(most));
+    (free * 3 / 4 / sharers).max(least).min(most).min(leaving_room(info, sharers)).max(1)
+}
+
+/// On a shared GPU, the ranks that wait must leave some multiprocessors to the one that computes.
+fn leaving_room(info: &GpuInfo, sharers: u32) -> u32 {
+    // A fifth of what is reserved is for messages, which seldom wait beside a large collective.
+    let waiting = info.reserved_ctas * 4 / 5 / sharers * (sharers - 1);
+    let room = (info.multiprocessors * 15 / 16).saturating_sub(waiting);
+    (room * 15 / 16).checked_div(sharers - 1).unwrap_or(u32::MAX)
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    pub fn infos(gpus: impl IntoIterator<Item = u8>, is_concurrent: bool) -> Vec<GpuInfo> {
+        let info = |(process, gpu)| GpuInfo {
+            uuid: [gpu; 16],
+            process,
+            is_concurrent,
+            multiprocessors: 132,
+            resident_ctas: 132,
+            reserved_ctas: 0,
+            max_ctas: None,
+            stands_in_for_vendor: false,
+            pci: None,
+            p2p_level: Some(Distance::Pxb),
+            is_shm_disabled: false,
+        };
+        (0..).zip(gpus).map(info).collect()
+    }
+
+    #[test]
+    fn only_processes_on_one_gpu_without_mps_are_time_sliced() {
+        let is_time_sliced = |gpus: [u8; 3], mps| {
+            KernelConfig::new(&infos(gpus, mps), &NodeMap::uniform(1, 3), 0, |_, _| None)
+                .is_time_sliced
+        };
+        assert!(!is_time_sliced([0, 1, 2], false) && !is_time_sliced([0, 1, 1], true));
+        assert!(is_time_sliced([0, 1, 1], false));
+    }
+
+    #[test]
+    fn ranks_that_wait_in_two_communicators_leave_multiprocessors_empty() {
+        for sharers in 2..=8 {
+            let mut info = infos([0], true).remove(0);
+            let first = cta_budget(&info, sharers);
+            info.reserved_ctas = (first + first.div_ceil(4)) * sharers;
+            let waiting = (first + cta_budget(&info, sharers)) * (sharers - 1);
+            assert!(first >= 12 && waiting <= 132 - 8, "{sharers}: {first}, {waiting}");
+        }
+    }
+
+    #[test]
+    fn a_program_for_nccl_gets_fewer_ctas_unless_it_asks() {
+        let info = GpuInfo { stands_in_for_vendor: true, ..infos([0], true).remove(0) };
+        assert_eq!([1, 2].map(|sharers| cta_budget(&info, sharers)), [32, 16]);
+        assert_eq!(cta_budget(&GpuInfo { max_ctas: Some(40), ..info }, 2), 40);
+    }
+
+    #[test]
+    fn a_pair_tries_peer_access_if_both_allow_its_distance() {
+        let mut infos = infos(0..5, false);
+        let nodes = NodeMap::new(vec![0, 0, 0, 0, 1]);
+        let distance = |a: u32, b: u32| {
+            Some([Distance::Nvl, Distance::Pxb, Distance::Phb][(a + b) as usize % 3])
+        };
+        let peers = |infos: &[GpuInfo]| KernelConfig::new(infos, &nodes, 0, distance).p2p_peers;
+        assert_eq!(peers(&infos), [1, 3]);
+        infos.iter_mut().for_each(|it| it.p2p_level = Some(Distance::Sys));
+        assert_eq!(peers(&infos), [1, 2, 3]);
+        (infos[1].p2p_level, infos[3].p2p_level) = (Some(Distance::Nvl), None);
+        assert_eq!(peers(&infos), [2]);
+    }
+}

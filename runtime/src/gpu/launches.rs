@@ -1,0 +1,156 @@
+//! Packs a group's calls into as few launches as keep their order.
+//!
+//! The CTAs of one launch do not wait for each other, so a collective that touches what an earlier
+//! one in the launch writes, or writes what it reads, starts the next launch. So does one on
+//! registered buffers.
+
+use std::ops::Range;
+
+use rcx_kernels::gpu::abi::{DevWork, ITEM_WORDS, KernelArgs, P2pArgs};
+use rcx_kernels::gpu::{Result, StreamRef};
+
+use super::setup::DeviceComm;
+use super::time_sliced;
+use crate::base::os::lock;
+
+/// Launches that move more than this always write their number to host memory as they end. Smaller
+/// ones may leave that to the next launch.
+const LARGEST_BRIEF: u64 = 1 << 20;
+
+#[expect(clippy::large_enum_variant, reason = "nearly every item is a work")]
+pub(super) enum Item {
+    /// A collective, with its plan's place in the store.
+    Work { work: DevWork, stored: Option<usize>, footprint: Footprint },
+    /// Sends and receives, which run beside the works before them.
+    Messages(P2pArgs),
+    /// Messages that need a launch to themselves, and the number of the collective that they end.
+    Alone(P2pArgs, Option<u64>),
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Footprint {
+    pub reads: [Range<u64>; 3],
+    pub writes: Range<u64>,
+}
+
+impl Footprint {
+    /// For a collective that must have a launch to itself.
+    pub const EVERYTHING: Self = Self { reads: [0..0, 0..0, 0..0], writes: 0..u64::MAX };
+
+    pub fn overwrites_input(&self) -> bool {
+        self.reads.iter().any(|it| self.writes_to(it))
+    }
+
+    fn disturbs(&self, other: &Self) -> bool {
+        self.writes.end == u64::MAX
+            || self.writes_to(&other.writes)
+            || other.reads.iter().any(|it| self.writes_to(it))
+    }
+
+    fn writes_to(&self, range: &Range<u64>) -> bool {
+        range.start.max(self.writes.start) < range.end.min(self.writes.end)
+    }
+}
+
+/// Only [`enqueue`] makes one, so that function's contract covers every launch.
+pub(super) struct Packer<'a> {
+    pub comm: &'a DeviceComm,
+    pub stream: StreamRef<'a>,
+    pub args: KernelArgs,
+    footprints: Vec<&'a Footprint>,
+    /// What the launch's collectives move.
+    bytes: u64,
+}
+
+/// # Safety
+/// The items were made for this communicator, and their buffers stay valid until the stream has run
+/// them.
+pub(super) unsafe fn enqueue(comm: &DeviceComm, items: &[Item], stream: StreamRef) -> Result<()> {
+    let mut packer =
+        Packer { comm, stream, args: empty_args(comm), footprints: Vec::new(), bytes: 0 };
+    for item in items {
+        match item {
+            Item::Work { work, .. } if comm.suspends => {
+                time_sliced::launch_work(&mut packer, work)?
+            }
+            Item::Work { work, footprint, .. } => packer.push_work(work, footprint)?,
+            Item::Messages(p2p) => packer.launch_messages(p2p, 0)?,
+            Item::Alone(p2p, ends_call) => {
+                packer.flush()?;
+                packer.launch_messages(p2p, ends_call.unwrap_or(0))?;
+            }
+        }
+    }
+    packer.flush()
+}
+
+fn empty_args(comm: &DeviceComm) -> KernelArgs {
+    KernelArgs::new(comm.arena(), comm.arena() + u64::from(comm.layout.areas.counters.offset))
+}
+
+impl<'a> Packer<'a> {
+    fn push_work(&mut self, work: &DevWork, footprint: &'a Footprint) -> Result<()> {
+        let conflicts = |it: &&Footprint| it.disturbs(footprint) || footprint.disturbs(it);
+        if work.is_registered || self.footprints.iter().any(conflicts) {
+            self.flush()?;
+        }
+        while !self.args.push_work(*work) {
+            self.flush()?;
+        }
+        self.footprints.push(footprint);
+        self.bytes += work.bytes;
+        Ok(())
+    }
+
+    /// However many they are they share one launch, since a peer may need the last one first.
+    fn launch_messages(&mut self, p2p: &P2pArgs, ends_call: u64) -> Result<()> {
+        let DeviceComm { resources, kernel, .. } = self.comm;
+        // Beside collectives, they get only the CTAs that the communicator has reserved for that.
+        let ctas =
+            if self.args.ctas() > 0 { p2p.ctas.min(self.comm.ctas_beside_works) } else { p2p.ctas };
+        if !self.args.set_p2p(p2p, ctas) {
+            let words = p2p.words();
+            let address =
+                lock(&resources.spilled_args).room(self.comm.gpu(), 8 * words.len())?.start;
+            for (part, place) in words.chunks(ITEM_WORDS).zip((address..).step_by(8 * ITEM_WORDS)) {
+                // SAFETY: it writes only that scratch buffer, which lives as long as the arena.
+                unsafe { kernel.launch(&KernelArgs::spill(part, place), self.stream, false) }?;
+            }
+            self.args.set_spilled(address);
+        }
+        if self.comm.suspends {
+            time_sliced::launch_messages(self, p2p)?;
+        }
+        self.args.ends_call = ends_call;
+        self.flush()
+    }
+
+    /// Launches the argument, and keeps it.
+    pub fn launch(&mut self) -> Result<()> {
+        let DeviceComm { resources, kernel, suspends, .. } = self.comm;
+        let status = resources.status();
+        let is_brief = !suspends && (1..=LARGEST_BRIEF).contains(&self.bytes);
+        if self.bytes == 0 {
+            // It might not say which collective has finished.
+            resources.launches.end_run();
+        }
+        resources.launches.with_number(status, |number, is_in_queue| {
+            self.args.launch_seq = number;
+            if is_brief && is_in_queue {
+                self.args.followed = resources.status_page.on_gpu(&status.followed);
+            }
+            // SAFETY: the contract of `enqueue` keeps all that the argument points to valid.
+            unsafe { kernel.launch(&self.args, self.stream, number != 0) }
+        })
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        if self.args.ctas() > 0 {
+            self.launch()?;
+            self.args = empty_args(self.comm);
+        }
+        self.footprints.clear();
+        self.bytes = 0;
+        Ok(())
+    }
+}

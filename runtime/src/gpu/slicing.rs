@@ -1,0 +1,124 @@
+//! How a plan uses FIFOs, and how a call is cut into its passes.
+//!
+//! Both ends of every FIFO must agree on all of it. So it depends only on the plan's shape and the
+//! size of the call, and never on a rank's own steps or buffers.
+
+use rcx_algorithms::pipeline::{Pipeline, WINDOW};
+use rcx_algorithms::{Algorithm, Protocol, Shape};
+use rcx_kernels::gpu::abi::VECTOR;
+
+use super::arena::ArenaLayout;
+use super::region::Division;
+use crate::types::channel::{NetFifoShape, Traffic};
+
+/// A message of this many rows costs TCP no more for each byte than a longer one.
+const NET_SLOT_ROWS: u32 = 32;
+/// A shorter message costs more in system calls than sending it beside the others saves.
+pub(super) const LEAST_NET_ROWS: u32 = 8;
+/// The connections from one rank to another that keep the proxy's threads busy.
+const NET_CONNECTIONS: u32 = 8;
+/// The rows of a message with the LL protocol, at most.
+const LL_NET_ROWS: u32 = 4;
+/// With more FIFOs than this, a rank's are kept small and few.
+const FEW_FIFOS: u32 = 16;
+/// The rows of scratch for all CTAs together: of a plan's own, and with a copy of the buffers.
+const SCRATCH_ROWS: (u32, u32) = (2048, 8192);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Slicing {
+    /// `None` if the FIFOs fit no region.
+    pub division: Option<Division>,
+    pub net: NetFifoShape,
+    pub uses_network: bool,
+    most_ctas: u32,
+    /// The bounds on a slice, in bytes.
+    least: u32,
+    most: u32,
+    /// The passes that each CTA should get, so that stages overlap.
+    passes: u32,
+}
+
+/// Returns the shape of FIFOs through the proxy, for a rank that has this many at most each way.
+pub(super) fn net_shape(
+    layout: &ArenaLayout,
+    most_ctas: u32,
+    fifos: u32,
+    least_depth: u32,
+) -> NetFifoShape {
+    let has_few = fifos <= FEW_FIFOS;
+    let ctas = most_ctas.min(8 * FEW_FIFOS / fifos.max(1)).max(1);
+    let (rows, stripes) = match has_few {
+        true => (NET_SLOT_ROWS, (NET_CONNECTIONS / ctas).clamp(1, 4)),
+        false => (NET_SLOT_ROWS / 2, 1),
+    };
+    // The kernel fills one slot of a stripe while the other is sent.
+    let depth = (2 * stripes).max(4).max(least_depth).next_power_of_two();
+    NetFifoShape { ctas, depth, slot_bytes: rows * layout.row_bytes, stripes, is_ll: false }
+}
+
+impl Slicing {
+    /// `has_net_routes` says whether any pair of ranks has the proxy as its route.
+    pub fn new(
+        algorithm: &Algorithm,
+        shape: &Shape,
+        layout: &ArenaLayout,
+        has_net_routes: bool,
+    ) -> Self {
+        let (row, width) = (layout.row_bytes, shape.widest_message);
+        let region = layout.region(Traffic::Collectives);
+        let least_depth = shape.pipeline_depth().next_power_of_two();
+        let division = |is_ll, depth| Division { fifos: shape.pipeline_fifos(), depth, is_ll };
+        let holds = |division, bytes: u32| region.capacity(division) >= bytes.max(width * VECTOR);
+        // Deeper FIFOs let a sender run further ahead, as long as their slots stay large.
+        let choices = [(true, 4, row / 2), (true, 1, 0), (false, 4, 16 * row), (false, 1, 0)];
+        let division = (choices.into_iter())
+            .filter(|(is_ll, ..)| !is_ll || shape.protocol == Protocol::LL)
+            .map(|(is_ll, depth, bytes)| (division(is_ll, least_depth.max(depth)), bytes))
+            .find_map(|(division, bytes)| holds(division, bytes).then_some(division));
+        let uses_network = has_net_routes || (layout.has_local_peers && division.is_none());
+
+        let mut net = net_shape(layout, layout.plan_ctas, shape.most_incoming, least_depth);
+        if shape.protocol == Protocol::LL {
+            let (ctas, slot_bytes) = (net.ctas.min(2), LL_NET_ROWS * row);
+            let depth = least_depth.max(2);
+            net = NetFifoShape { ctas, depth, slot_bytes, stripes: 1, is_ll: true };
+        }
+        net.slot_bytes = net.slot_bytes.max(width * VECTOR);
+        let most_ctas = if uses_network { net.ctas } else { layout.plan_ctas };
+        let in_region = division.filter(|_| layout.has_local_peers).map(|it| region.capacity(it));
+        let message = in_region.into_iter().chain(uses_network.then_some(net.slot_bytes)).min();
+        let in_scratch = |rows: u32, chunks: u32| rows / most_ctas * row / (WINDOW * chunks).max(1);
+        let most = (message.unwrap_or(NET_SLOT_ROWS * row) / width)
+            .min(in_scratch(SCRATCH_ROWS.0, shape.scratch_chunks))
+            .min(in_scratch(SCRATCH_ROWS.1, Pipeline::most_scratch_chunks(algorithm, shape)));
+        let least = match uses_network {
+            true => LEAST_NET_ROWS * row / width,
+            false => row / (width * shape.most_sequences).min(64),
+        };
+        let most = whole_units(most);
+        let passes = if uses_network { 2 } else { 1 };
+        Self {
+            division,
+            net,
+            uses_network,
+            most_ctas,
+            least: least.clamp(VECTOR, most),
+            most,
+            passes,
+        }
+    }
+
+    /// Returns the bytes in a slice, the passes and the CTAs for chunks of this size.
+    pub fn cut(&self, chunk_bytes: u64) -> (u32, u32, u32) {
+        let even = chunk_bytes.div_ceil((self.most_ctas * self.passes).into());
+        let slice = even.max(self.least.into()).next_power_of_two().min(self.most.into());
+        let passes = chunk_bytes.div_ceil(slice) as u32;
+        (slice as u32, passes, passes.min(self.most_ctas))
+    }
+}
+
+/// Rounds down to whole cache lines, or else whole vectors, but to one vector at least.
+fn whole_units(bytes: u32) -> u32 {
+    let unit = if bytes >= 128 { 128 } else { VECTOR };
+    (bytes / unit * unit).max(VECTOR)
+}

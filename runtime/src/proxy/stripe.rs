@@ -1,0 +1,160 @@
+//! A stripe: one connection of the transport, which carries every nth message of one FIFO.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use super::ProxyStatus;
+use super::fifo::{ProxyFifos, SIGNATURE_BYTES};
+use crate::transport::{Completion, NetComm};
+
+/// Returns the connection once the sender has made it.
+pub(super) type Accept = Box<dyn FnMut() -> Option<Box<dyn NetComm>> + Send>;
+
+enum End {
+    /// With each of the FIFO's stripes' oldest message that has not been sent.
+    Sending(Box<dyn NetComm>, Arc<[AtomicU64]>),
+    Accepting(Accept),
+    Receiving(Box<dyn NetComm>),
+    Ended,
+}
+
+pub(super) struct Stripe {
+    end: End,
+    pub peer: u32,
+    fifos: ProxyFifos,
+    cta: u32,
+    /// The number of the next message to post, and of the oldest whose request has not ended.
+    next: u64,
+    oldest: u64,
+    status: Arc<ProxyStatus>,
+}
+
+impl Stripe {
+    /// Returns the stripes of all CTAs. There is a connection for each.
+    pub fn senders(
+        fifos: &ProxyFifos,
+        peer: u32,
+        comms: Vec<Box<dyn NetComm>>,
+        status: &Arc<ProxyStatus>,
+    ) -> io::Result<Vec<Self>> {
+        let (shape, mut unsent) = (fifos.shape, Arc::default());
+        let stripe = |(index, mut comm): (u32, Box<dyn NetComm>)| {
+            if index % shape.stripes == 0 {
+                unsent = (1..=shape.stripes.into()).map(AtomicU64::new).collect();
+            }
+            comm.register(&fifos.memory)?;
+            Ok(Self::new(End::Sending(comm, Arc::clone(&unsent)), fifos, peer, index, status))
+        };
+        (0..).zip(comms).map(stripe).collect()
+    }
+
+    /// `index` counts the stripes of all CTAs.
+    pub fn receiver(
+        fifos: &ProxyFifos,
+        peer: u32,
+        index: u32,
+        accept: Accept,
+        status: &Arc<ProxyStatus>,
+    ) -> Self {
+        Self::new(End::Accepting(accept), fifos, peer, index, status)
+    }
+
+    fn new(end: End, fifos: &ProxyFifos, peer: u32, index: u32, status: &Arc<ProxyStatus>) -> Self {
+        let (cta, first) =
+            (index / fifos.shape.stripes, u64::from(index % fifos.shape.stripes) + 1);
+        Self {
+            end,
+            peer,
+            fifos: fifos.clone(),
+            cta,
+            next: first,
+            oldest: first,
+            status: Arc::clone(status),
+        }
+    }
+
+    /// Returns `None` if nothing happened, and otherwise about how many bytes it moved.
+    pub fn progress(&mut self) -> Option<usize> {
+        let moved = match self.try_progress() {
+            Ok(Completion::Pending(0)) => return None,
+            Ok(Completion::Pending(bytes) | Completion::Done(bytes)) => bytes,
+            Ok(Completion::Closed) => {
+                self.status.note_closed(self.peer);
+                self.close();
+                0
+            }
+            Err(cause) => {
+                self.status.note_failure(self.peer, &cause);
+                self.close();
+                0
+            }
+        };
+        self.status.note_progress();
+        Some(moved)
+    }
+
+    pub fn close(&mut self) {
+        self.end = End::Ended;
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        matches!(&self.end, End::Sending(comm, _) if comm.has_unsent())
+    }
+
+    fn try_progress(&mut self) -> io::Result<Completion> {
+        let Self { end, fifos, cta, next, oldest, .. } = self;
+        let (cta, step) = (*cta, u64::from(fifos.shape.stripes));
+        match end {
+            End::Sending(comm, unsent) => {
+                // SAFETY: the kernel hands a slot over only after its last message was released, and
+                // leaves it alone until this one is released below.
+                unsafe {
+                    while let Some(message) = fifos.take_message(cta, *next) {
+                        comm.post(message);
+                        *next += step;
+                    }
+                }
+                let completion = if oldest < next { comm.test()? } else { Completion::Pending(0) };
+                if let Completion::Done(_) = completion {
+                    *oldest += step;
+                    // Of two stripes that end a request at once, at least one sees both stores.
+                    unsent[((*oldest - 1) % step) as usize].store(*oldest, SeqCst);
+                    let first = unsent.iter().fold(*oldest, |first, it| first.min(it.load(SeqCst)));
+                    fifos.released(cta).fetch_max(first - 1, Release);
+                }
+                Ok(completion)
+            }
+            End::Accepting(accept) => {
+                let Some(mut comm) = accept() else { return Ok(Completion::Pending(0)) };
+                comm.register(&fifos.memory)?;
+                self.status.note_accepted(self.peer);
+                self.end = End::Receiving(comm);
+                Ok(Completion::Done(0))
+            }
+            End::Receiving(comm) => {
+                while *next <= fifos.released(cta).load(Acquire) + u64::from(fifos.shape.depth) {
+                    // SAFETY: the kernel has released the slot, and reads it only after its header.
+                    unsafe { comm.post(fifos.message(cta, *next, u32::MAX)) };
+                    *next += step;
+                }
+                let completion = comm.test()?;
+                if let Completion::Done(bytes) = completion {
+                    let (header, flag) = (fifos.header(cta, *oldest), *oldest << 32);
+                    // SAFETY: the request has ended, and the kernel never touches these bytes.
+                    let signature = unsafe { fifos.signature(cta, *oldest).read() };
+                    for (word, half) in header.signature.iter().zip(signature) {
+                        word.store(flag | u64::from(half), Relaxed);
+                    }
+                    header
+                        .bytes
+                        .store(flag | bytes.saturating_sub(SIGNATURE_BYTES) as u64, Release);
+                    *oldest += step;
+                }
+                Ok(completion)
+            }
+            End::Ended => Ok(Completion::Pending(0)),
+        }
+    }
+}
