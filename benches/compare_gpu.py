@@ -1,21 +1,21 @@
 #!/usr/bin/env python3
-"""Times collectives on f32 in device memory with rcx and NCCL, on this machine.
+"""Times collectives on bf16 in device memory with rcx and NCCL, on this machine.
 
-One program, nccl_bench.c, is linked to each library in turn. NCCL runs at several block counts, and
+One program, nccl_bench.c, is linked to each library in turn. NCCL runs at several settings, and
 its best median counts. Ranks that share a GPU need NCCL 2.30 or later, and tests/gpu/with-mps in
 front of this command. Exits with 2 if something could not be measured.
 """
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from comparison import ROOT, BenchError, output_of, release_build
+from gpu_routes import across_hosts, without_peer_access
+from gpu_runs import MOST_SHARED_BLOCKS, Bench, Run, best_nccl, blocks, cells
 from report import plot, size_label, table, write_block
 
 K, M = 1 << 10, 1 << 20
@@ -30,71 +30,7 @@ FILES = [
     ("rccl-allreduce-allpairs-8n-ll-32tb-op.xml.gz", 8, "allreduce", 16 * K),
     ("rccl-allreduce-allpairs-8n-simple-op.xml.gz", 8, "allreduce", 4 * M),
 ]
-# NCCL hangs if the blocks of ranks that share a GPU do not all fit on it at once.
-MOST_SHARED_BLOCKS = 128
-MOST_CHANNELS = 64
-PARTS = ["collectives", "turns", "init", "files"]
-
-Times = dict[str, float]
-
-
-@dataclass
-class Run:
-    program: Path
-    cases: list[str]
-    environment: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass
-class Bench:
-    rcx: Path
-    nccl: Path
-    gpus: list[str]
-    rounds: int
-    folder: Path
-
-    def medians(self, ranks: int, runs: dict[str, Run]) -> dict[str, Times]:
-        """The microseconds of each run's cases. The runs take turns."""
-        samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for _ in range(self.rounds):
-            for name, run in runs.items():
-                print(f"{ranks} ranks, {name}", file=sys.stderr, flush=True)
-                command = [str(run.program), str(ranks), *run.cases]
-                environment = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} | run.environment
-                lines = map(str.split, output_of(command, environment, 90).splitlines())
-                for case, time in (it for it in lines if it and it[0] in ["init", *run.cases]):
-                    samples[name][case].append(float(time))
-        return {
-            name: {case: statistics.median(times) for case, times in cases.items()}
-            for name, cases in samples.items()
-        }
-
-    def block_counts(self, ranks: int) -> list[int]:
-        sharers = -(-ranks // len(self.gpus))
-        most = min(MOST_CHANNELS, MOST_SHARED_BLOCKS // sharers)
-        return [most, most // 2]
-
-    def nccl_runs(self, ranks: int, cases: list[str]) -> dict[str, Run]:
-        runs = {
-            f"NCCL {count}": Run(self.nccl, cases, blocks(count))
-            for count in self.block_counts(ranks)
-        }
-        if ranks <= len(self.gpus):
-            runs["NCCL default"] = Run(self.nccl, cases)
-        return runs
-
-
-def blocks(count: int) -> dict[str, str]:
-    return {"NCCL_MIN_CTAS": str(count), "NCCL_MAX_CTAS": str(count)}
-
-
-def best_nccl(times: dict[str, Times], case: str) -> tuple[float, str]:
-    """The microseconds and the block count."""
-    return min((it[case], name.split()[1]) for name, it in times.items() if "NCCL" in name)
-
-
-def cells(ours: float, theirs: float) -> list[str]:
-    return [f"{ours:,.1f}", f"{theirs:,.1f}", f"{theirs / ours:.2f}x"]
+PARTS = ["hosts", "no-p2p", "collectives", "turns", "init", "files"]
 
 
 def collectives(bench: Bench, rank_counts: list[int], draws: bool) -> str:
@@ -207,7 +143,8 @@ def main() -> None:
     chosen = options()
     with tempfile.TemporaryDirectory() as folder:
         bench = prepare(chosen, Path(folder))
-        for name, measure in zip(PARTS, [collectives, turns, init, files]):
+        measures = [across_hosts, without_peer_access, collectives, turns, init, files]
+        for name, measure in zip(PARTS, measures):
             if name in (chosen.parts or PARTS):
                 method = f"{len(bench.gpus)} x {bench.gpus[0]}, `--rounds {bench.rounds}`."
                 text = f"{measure(bench, chosen.ranks, chosen.write)}\n\n{method}"

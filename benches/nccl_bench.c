@@ -1,17 +1,21 @@
-/* Times collectives on float32 in device memory, with whichever NCCL or librcx it is linked to.
+/* Times collectives on bfloat16 in device memory, with whichever NCCL or librcx it is linked to.
  *
  *   cc -O2 -Iruntime/capi/include -o nccl_bench benches/nccl_bench.c /path/to/libnccl.so.2 -ldl
- *   ./nccl_bench RANKS OP:BYTES[:registered]...
+ *   ./nccl_bench [HOSTSx]RANKS OP:BYTES[:registered]...
  *
- * It forks its own ranks, and prints each case with its median in microseconds. BYTES is the size of
- * a rank's larger buffer. A batch of calls starts at a barrier, and ends when the last rank's stream
- * has finished. The OP "copy" is the floor of an allreduce: each rank copies its input to its
- * output. The first line, "init", is the time from asking for the unique ID to the result of a first
- * small allreduce.
+ * It forks its own ranks, and prints each case with its median in microseconds. With "2x4" it makes
+ * up 2 hosts of 4 ranks, and gives each host half of the cores. BYTES is the size of a rank's larger
+ * buffer. A batch of calls starts at a barrier, and ends when the last rank's stream has finished.
+ * In the OP "ring", each rank sends to the next. "copy" is the floor of an allreduce: each rank
+ * copies its input to its output. The first line, "init", is the time from asking for the unique ID
+ * to the result of a first small allreduce.
  */
+#define _GNU_SOURCE
 #include <nccl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
+#include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -24,17 +28,21 @@
 #define BATCHES 7
 #define BATCH_SECONDS 0.008
 #define MOST_RANKS 64
+/* Inputs repeat after this many elements. It is prime, so that a misplaced piece shows. */
+#define PERIOD 251
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
-enum op { ALLREDUCE, INPLACE, ALLGATHER, ALLTOALL, REDUCE_SCATTER, BROADCAST, COPY };
+enum op { ALLREDUCE, INPLACE, ALLGATHER, ALLTOALL, REDUCE_SCATTER, BROADCAST, RING, COPY };
 static const char *const OP_NAMES[] = {"allreduce",     "inplace",   "allgather", "alltoall",
-                                       "reducescatter", "broadcast", "copy"};
+                                       "reducescatter", "broadcast", "ring",      "copy"};
+
+typedef uint16_t bf16;
 
 struct job {
     enum op op;
-    size_t count; /* floats in the larger buffer */
-    size_t block; /* floats per peer */
-    float *in, *out;
+    size_t count; /* elements in the larger buffer */
+    size_t block; /* elements per peer */
+    bf16 *in, *out;
 };
 
 static struct {
@@ -42,7 +50,7 @@ static struct {
     ncclUniqueId id;
     double seconds[MOST_RANKS];
 } *shared;
-static int rank, ranks;
+static int rank, ranks, hosts = 1;
 static ncclComm_t comm;
 static void *stream;
 
@@ -62,45 +70,79 @@ static ncclResult_t call(const struct job *j)
 {
     switch (j->op) {
     case ALLREDUCE:
-        return ncclAllReduce(j->in, j->out, j->count, ncclFloat, ncclSum, comm, stream);
+        return ncclAllReduce(j->in, j->out, j->count, ncclBfloat16, ncclSum, comm, stream);
     case INPLACE:
-        return ncclAllReduce(j->out, j->out, j->count, ncclFloat, ncclSum, comm, stream);
+        return ncclAllReduce(j->out, j->out, j->count, ncclBfloat16, ncclSum, comm, stream);
     case ALLGATHER:
-        return ncclAllGather(j->in, j->out, j->block, ncclFloat, comm, stream);
+        return ncclAllGather(j->in, j->out, j->block, ncclBfloat16, comm, stream);
     case ALLTOALL:
-        return ncclAlltoAll(j->in, j->out, j->block, ncclFloat, comm, stream);
+        return ncclAlltoAll(j->in, j->out, j->block, ncclBfloat16, comm, stream);
     case REDUCE_SCATTER:
-        return ncclReduceScatter(j->in, j->out, j->block, ncclFloat, ncclSum, comm, stream);
+        return ncclReduceScatter(j->in, j->out, j->block, ncclBfloat16, ncclSum, comm, stream);
+    case RING:
+        must(ncclGroupStart());
+        must(ncclSend(j->in, j->count, ncclBfloat16, (rank + 1) % ranks, comm, stream));
+        must(ncclRecv(j->out, j->count, ncclBfloat16, (rank + ranks - 1) % ranks, comm, stream));
+        return ncclGroupEnd();
     case COPY:
-        CU(cuMemcpyAsync, j->out, j->in, j->count * sizeof(float), stream);
+        CU(cuMemcpyAsync, j->out, j->in, j->count * sizeof(bf16), stream);
         return ncclSuccess;
     default:
-        return ncclBcast(j->out, j->count, ncclFloat, 0, comm, stream);
+        return ncclBcast(j->out, j->count, ncclBfloat16, 0, comm, stream);
     }
 }
 
-/* Small whole numbers, so that sums are exact in any order. */
-static float input(size_t of_rank, size_t i)
+/* Each rank's inputs, and their sums. Whole numbers up to 256 are exact in any order. */
+static bf16 inputs[MOST_RANKS][PERIOD], sums[PERIOD];
+
+static bf16 to_bf16(float value)
 {
-    return (float)(of_rank + 1 + i % 251);
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits >> 16;
 }
 
-static float expected(const struct job *j, size_t i)
+static void choose_inputs(void)
 {
-    if (j->op == ALLGATHER)
+    for (int i = 0; i < PERIOD; i++) {
+        int sum = 0;
+        for (int of_rank = 0; of_rank < ranks; of_rank++) {
+            int value = rand() % (256 / ranks);
+            inputs[of_rank][i] = to_bf16(value);
+            sum += value;
+        }
+        sums[i] = to_bf16(sum);
+    }
+}
+
+static bf16 input(size_t of_rank, size_t i)
+{
+    return inputs[of_rank][i % PERIOD];
+}
+
+static bf16 expected(const struct job *j, size_t i)
+{
+    switch (j->op) {
+    case ALLGATHER:
         return input(i / j->block, i % j->block);
-    if (j->op == ALLTOALL)
+    case ALLTOALL:
         return input(i / j->block, rank * j->block + i % j->block);
-    if (j->op == BROADCAST || j->op == COPY)
-        return input(j->op == COPY ? rank : 0, i);
-    if (j->op == REDUCE_SCATTER)
-        i += rank * j->block;
-    return ranks * input(0, i) + ranks * (ranks - 1) / 2;
+    case BROADCAST:
+        return input(0, i);
+    case RING:
+        return input((rank + ranks - 1) % ranks, i);
+    case COPY:
+        return input(rank, i);
+    case REDUCE_SCATTER:
+        return sums[(rank * j->block + i) % PERIOD];
+    default:
+        return sums[i % PERIOD];
+    }
 }
 
-static float *host_buffer(const struct job *j)
+static bf16 *host_buffer(const struct job *j)
 {
-    float *host = malloc(j->count * sizeof(float));
+    bf16 *host = malloc(j->count * sizeof(bf16));
     if (!host)
         fail("out of memory");
     return host;
@@ -108,18 +150,18 @@ static float *host_buffer(const struct job *j)
 
 static void fill(const struct job *j)
 {
-    float *host = host_buffer(j);
+    bf16 *host = host_buffer(j);
     for (size_t i = 0; i < j->count; i++)
         host[i] = input(rank, i);
-    cu_copy(j->in, host, j->count * sizeof(float), stream);
-    cu_copy(j->out, j->in, j->count * sizeof(float), stream);
+    cu_copy(j->in, host, j->count * sizeof(bf16), stream);
+    cu_copy(j->out, j->in, j->count * sizeof(bf16), stream);
     free(host);
 }
 
 static void check(const struct job *j)
 {
-    size_t bytes = j->count * sizeof(float);
-    float *host = host_buffer(j);
+    size_t bytes = j->count * sizeof(bf16);
+    bf16 *host = host_buffer(j);
     cu_copy(j->out, j->in, bytes, stream);
     must(call(j));
     cu_copy(host, j->out, bytes, stream);
@@ -179,13 +221,14 @@ static struct job parse(const char *text)
 {
     char name[16];
     long bytes;
-    if (sscanf(text, "%15[a-z]:%ld", name, &bytes) != 2 || bytes < (long)sizeof(float))
-        fail("a case is OP:BYTES or OP:BYTES:registered, with at least 4 bytes");
+    if (sscanf(text, "%15[a-z]:%ld", name, &bytes) != 2 || bytes < (long)sizeof(bf16))
+        fail("a case is OP:BYTES or OP:BYTES:registered, with at least 2 bytes");
     int op = ALLREDUCE;
     while (strcmp(name, OP_NAMES[op]) != 0)
         if (++op == LENGTH(OP_NAMES))
-            fail("OP: allreduce, inplace, allgather, alltoall, reducescatter, broadcast or copy");
-    struct job j = {.op = op, .count = bytes / sizeof(float)};
+            fail("OP is allreduce, inplace, allgather, alltoall, reducescatter, broadcast, ring or "
+                 "copy");
+    struct job j = {.op = op, .count = bytes / sizeof(bf16)};
     if (op == ALLGATHER || op == ALLTOALL || op == REDUCE_SCATTER) {
         j.block = j.count < (size_t)ranks ? 1 : j.count / ranks;
         j.count = j.block * ranks;
@@ -196,12 +239,12 @@ static struct job parse(const char *text)
 static void measure(const char *text)
 {
     struct job j = parse(text);
-    float **buffers[] = {&j.in, &j.out};
+    bf16 **buffers[] = {&j.in, &j.out};
     void *registrations[] = {NULL, NULL};
     for (int i = 0; i < 2; i++) {
-        CU(cuMemAlloc_v2, buffers[i], j.count * sizeof(float));
+        CU(cuMemAlloc_v2, (float **)buffers[i], j.count * sizeof(bf16));
         if (strstr(text, ":registered"))
-            must(ncclCommRegister(comm, *buffers[i], j.count * sizeof(float), &registrations[i]));
+            must(ncclCommRegister(comm, *buffers[i], j.count * sizeof(bf16), &registrations[i]));
     }
     fill(&j);
 
@@ -219,17 +262,37 @@ static void measure(const char *text)
     for (int i = 0; i < 2; i++) {
         if (registrations[i])
             must(ncclCommDeregister(comm, registrations[i]));
-        CU(cuMemFree_v2, *buffers[i]);
+        CU(cuMemFree_v2, (float *)*buffers[i]);
     }
+}
+
+static void join_made_up_host(void)
+{
+    int host = rank / (ranks / hosts);
+    char name[32];
+    snprintf(name, sizeof name, "host%d", host);
+    setenv("RCX_HOST_ID", name, 1);
+    setenv("NCCL_HOSTID", name, 1);
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof cores, &cores);
+    for (int core = 0, index = 0, count = CPU_COUNT(&cores); core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &cores) && index++ * hosts / count != host)
+            CPU_CLR(core, &cores);
+    if (sched_setaffinity(0, sizeof cores, &cores) != 0)
+        fail("there are fewer cores than hosts");
 }
 
 static void run_rank(char **cases)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (hosts > 1)
+        join_made_up_host();
     cu_select_for(rank);
     stream = cu_stream();
     struct job first = {.op = INPLACE, .count = 256};
-    CU(cuMemAlloc_v2, &first.out, first.count * sizeof(float));
+    CU(cuMemAlloc_v2, (float **)&first.out, first.count * sizeof(bf16));
 
     double start = start_together();
     if (rank == 0)
@@ -247,8 +310,12 @@ static void run_rank(char **cases)
 int main(int argc, char **argv)
 {
     int status;
-    if (argc < 2 || (ranks = atoi(argv[1])) < 1 || ranks > MOST_RANKS)
-        fail("usage: nccl_bench RANKS OP:BYTES[:registered]...");
+    if (argc > 1 && sscanf(argv[1], "%dx%d", &hosts, &ranks) == 1)
+        ranks = hosts, hosts = 1;
+    if (hosts < 1 || ranks < 1 || ranks > MOST_RANKS / hosts)
+        fail("usage: nccl_bench [HOSTSx]RANKS OP:BYTES[:registered]...");
+    ranks *= hosts;
+    choose_inputs();
 
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shared == MAP_FAILED)

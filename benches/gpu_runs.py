@@ -1,0 +1,74 @@
+"""Runs nccl_bench.c with each library, and takes medians."""
+
+import statistics
+import sys
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from comparison import output_of
+
+# NCCL hangs if the blocks of ranks that share a GPU do not all fit on it at once.
+MOST_SHARED_BLOCKS = 128
+MOST_CHANNELS = 64
+
+Times = dict[str, float]
+
+
+@dataclass
+class Run:
+    program: Path
+    cases: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Bench:
+    rcx: Path
+    nccl: Path
+    gpus: list[str]
+    rounds: int
+    folder: Path
+
+    def medians(self, ranks: int | str, runs: dict[str, Run]) -> dict[str, Times]:
+        """The microseconds of each run's cases. The runs take turns."""
+        samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for _ in range(self.rounds):
+            for name, run in runs.items():
+                print(f"{ranks} ranks, {name}", file=sys.stderr, flush=True)
+                command = [str(run.program), str(ranks), *run.cases]
+                environment = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} | run.environment
+                lines = map(str.split, output_of(command, environment, 90).splitlines())
+                for case, time in (it for it in lines if it and it[0] in ["init", *run.cases]):
+                    samples[name][case].append(float(time))
+        return {
+            name: {case: statistics.median(times) for case, times in cases.items()}
+            for name, cases in samples.items()
+        }
+
+    def block_counts(self, ranks: int) -> list[int]:
+        sharers = -(-ranks // len(self.gpus))
+        most = min(MOST_CHANNELS, MOST_SHARED_BLOCKS // sharers)
+        return [most, most // 2]
+
+    def nccl_runs(self, ranks: int, cases: list[str]) -> dict[str, Run]:
+        runs = {
+            f"NCCL {count}": Run(self.nccl, cases, blocks(count))
+            for count in self.block_counts(ranks)
+        }
+        if ranks <= len(self.gpus):
+            runs["NCCL default"] = Run(self.nccl, cases)
+        return runs
+
+
+def blocks(count: int) -> dict[str, str]:
+    return {"NCCL_MIN_CTAS": str(count), "NCCL_MAX_CTAS": str(count)}
+
+
+def best_nccl(times: dict[str, Times], case: str) -> tuple[float, str]:
+    """The microseconds and the block count."""
+    return min((it[case], name.split()[1]) for name, it in times.items() if "NCCL" in name)
+
+
+def cells(ours: float, theirs: float) -> list[str]:
+    return [f"{ours:,.1f}", f"{theirs:,.1f}", f"{theirs / ours:.2f}x"]
