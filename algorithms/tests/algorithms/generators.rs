@@ -168,7 +168,8 @@ fn large_calls_on_gpus_cross_the_network_no_more_often_than_they_must() {
             (Collective::AllToAll, others * f64::from(per_host * per_host)),
             (Collective::Broadcast, 1.0),
         ] {
-            let request = Request { collective, count: 1 << 26, element_size: 2, root: 1 };
+            let request =
+                Request { collective, count: 1 << 26, element_size: 2, is_float: true, root: 1 };
             let Algorithm::Generated(chosen) = selector.as_ref().unwrap().choose(&request) else {
                 panic!("no file and no direct path was offered");
             };
