@@ -1,6 +1,7 @@
 /* A job in which one rank, the victim, goes wrong in a chosen way: misbehave MODE VICTIM */
 #include <fcntl.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <pthread.h>
 #include <rcx.h>
 #include <semaphore.h>
@@ -150,6 +151,28 @@ static void cross(void) {
     pthread_join(thread, NULL);
 }
 
+enum { LAST_WORDS = 200 << 10 };
+
+static void receive_late(void) {
+    static char message[LAST_WORDS];
+    struct pollfd input = {.fd = 0, .events = POLLIN};
+    check(ncclRecv(message, 1, ncclChar, 1, comm, NULL));
+    poll(&input, 1, -1);
+    check(ncclRecv(message, sizeof message, ncclChar, 1, comm, NULL));
+    printf("received %d\n", message[sizeof message - 1]);
+}
+
+/* Rank 1 sends more than the receiver's socket holds, and exits. Rank 0 receives it in an exit
+ * handler, once it has input. */
+static int last_words(void) {
+    static char message[LAST_WORDS] = {[LAST_WORDS - 1] = 7};
+    if (rank == 0) return 0;
+    check(ncclSend(message, 1, ncclChar, 0, comm, NULL));
+    check(ncclSend(message, sizeof message, ncclChar, 0, comm, NULL));
+    puts("sent");
+    return 0;
+}
+
 int main(int argc, char** argv) {
     if (argc != 3) return 2;
     mode = argv[1];
@@ -160,6 +183,7 @@ int main(int argc, char** argv) {
     printf("rank %d pid %d\n", rank, getpid());
 
     if (is("loop")) start_workers();
+    if (is("last-words") && rank == 0) atexit(receive_late);
     become_a_witness();
     if (victim_is("exit-before-init")) return 0;
     if (victim_is("hang-before-init")) hang();
@@ -169,6 +193,8 @@ int main(int argc, char** argv) {
     check(allreduce(1));
     puts("ready");
 
+    if (is("two-roots")) return ncclBcast(data, 16, ncclFloat, rank, comm, NULL) != ncclSuccess;
+    if (is("last-words")) return last_words();
     if (victim_is("hang")) hang();
     if (victim_is("leave")) return 0;
     if (victim_is("shrink")) raise(SIGKILL);

@@ -158,6 +158,11 @@ impl Engine {
         if let Ok(device) = &mut self.device {
             device.executor.drain().await?;
         }
+        self.finalize_on_host(shared).await
+    }
+
+    /// The part of [`Self::finalize`] that makes no call to the GPU's driver.
+    pub(super) async fn finalize_on_host(&mut self, shared: &CommShared) -> Result<()> {
         shared.finalize_check(&self.message_counts).await?;
         let connections = || {
             self.host

@@ -7,6 +7,7 @@ mod config;
 mod derive;
 mod element;
 mod engine;
+mod exit;
 mod group;
 mod in_flight;
 mod init;
@@ -80,6 +81,7 @@ impl Comm {
             background: AtomicUsize::new(0),
             shrinks: Mutex::default(),
         }))
+        .inspect(exit::register)
     }
 
     fn shared(&self) -> &Arc<CommShared> {

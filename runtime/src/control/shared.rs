@@ -41,6 +41,13 @@ const TIME_IN_INIT: Duration = Duration::from_millis(250);
 /// How long a rank that has lost a peer waits for the error broadcast that says why.
 pub(super) const TIME_TO_SETTLE: Duration = Duration::from_millis(150);
 
+static HAS_RETURNED_MISMATCH: AtomicBool = AtomicBool::new(false);
+
+#[cold]
+fn note_returned(error: &Error) {
+    HAS_RETURNED_MISMATCH.fetch_or(error.kind() == ErrorKind::Mismatch, Ordering::Relaxed);
+}
+
 pub(crate) struct CommShared {
     pub(crate) key_name: u64,
     pub(crate) doorbell: Doorbell,
@@ -141,7 +148,12 @@ impl CommShared {
     /// Returns the communicator's failure, if it has one.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.error.check()
+        self.error.check().inspect_err(note_returned)
+    }
+
+    /// Whether any communicator of this process has given its caller a mismatch.
+    pub(crate) fn has_returned_mismatch() -> bool {
+        HAS_RETURNED_MISMATCH.load(Ordering::Relaxed)
     }
 
     /// Fails the communicator on this rank alone. Peers find out if and when they need the rank.
@@ -182,13 +194,13 @@ impl CommShared {
         .await;
         match result {
             Ok(value) => Ok(value),
-            Err(error) => Err(Box::pin(self.fail(error)).await),
+            Err(error) => Err(Box::pin(self.fail(error)).await).inspect_err(note_returned),
         }
     }
 
     /// Fails the communicator on all ranks. Returns its first failure, which may be another.
     pub(crate) async fn fail(&self, error: Error) -> Error {
-        let published = || wait::until(|| self.check().err());
+        let published = || wait::until(|| self.error.check().err());
         let better = match (error.kind(), self.peers.get()) {
             (ErrorKind::Mismatch, Some(_)) => self.checker().explain().await,
             (ErrorKind::LostPeer, Some(_)) => wait::timeout(TIME_TO_SETTLE, published()).await,

@@ -1,7 +1,9 @@
 //! Real ranks that go wrong, and what rcx says of them.
 
+use std::process::Stdio;
+
 use super::*;
-use crate::support::{REPOSITORY, Run, not_run, scratch};
+use crate::support::{Cluster, REPOSITORY, Run, not_run, scratch};
 
 #[test]
 fn ranks_that_exit_right_after_init_give_their_own_code_every_time() {
@@ -127,6 +129,30 @@ fn mismatched_calls_end_a_job_that_ignores_the_error() {
     let report =
         job.stderr.lines().find(|line| line.starts_with("rcx: mismatched calls: ")).unwrap();
     assert!(report.contains("4096") && report.contains("4094"), "{report}");
+}
+
+#[test]
+fn a_mismatched_last_call_fails_the_job_though_no_rank_destroys_its_communicator() {
+    misbehave("-n 2", "two-roots", 0).finish().exits(124).says("mismatched calls: call 3 ");
+}
+
+#[test]
+fn a_rank_that_exits_without_finalize_stays_until_its_data_has_left() {
+    let cluster = Cluster::up(2);
+    // The message then fits the sender's socket, but not the receiver's.
+    cluster.sh(1, "echo 4096 4096 4096 > /proc/sys/net/ipv4/tcp_rmem");
+    cluster.sh(2, "echo 1048576 1048576 1048576 > /proc/sys/net/ipv4/tcp_wmem");
+    let mut job = super::hosts::run_on(&cluster, "-n 2 --hosts host1,host2")
+        .args([&cluster.share(&program("misbehave")), "last-words", "0"])
+        .start_with(Stdio::piped());
+    job.wait_for("sent", 1);
+    let threads = format!("/proc/{}/task", pid_of(&job, 1));
+    wait_until("the sender waits in its exit", || {
+        let mut threads = fs::read_dir(&threads).expect("the sender has gone").flatten();
+        threads.any(|it| fs::read(it.path().join("comm")).is_ok_and(|it| it == b"rcx/exit\n"))
+    });
+    drop(job.child.stdin.take());
+    assert!(job.finish().success().stdout.contains("received 7"));
 }
 
 #[test]
