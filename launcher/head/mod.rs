@@ -86,7 +86,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
             attempt: 0,
             last_lease: None,
             background: background.as_mut(),
-            console: Console::new(settings.output.clone()),
+            console: Console::new(settings.output.clone(), settings.detaches),
             input: Input::new(settings.forwards_input, settings.restarts > 0),
             trace,
             has_warned_of_logs: false,

@@ -143,7 +143,7 @@ impl Head<'_> {
             network: settings.network.clone(),
             connect_timeout: job.remote.timeout,
             algorithms: algorithms.iter().map(|it| it.copy.clone().into()).collect(),
-            windows: self.windows(),
+            windows: self.windows(placement.ranks.len() as u32),
             is_traced: settings.trace.is_some(),
             runtime: settings.policy.runtime,
             grace: settings.policy.grace_after_failure,
@@ -223,8 +223,9 @@ impl Head<'_> {
         if more == 0 { first.to_string() } else { format!("{first} and {more} more") }
     }
 
-    fn windows(&self) -> [Option<WindowSize>; 3] {
-        let [stdout, stderr] = OutputStream::BOTH.map(|stream| self.console.window(stream));
+    fn windows(&self, ranks: u32) -> [Option<WindowSize>; 3] {
+        let [stdout, stderr] =
+            OutputStream::BOTH.map(|stream| self.console.rank_window(stream, ranks));
         let is_typed = self.settings.forwards_input && std::io::stdin().is_terminal();
         [
             is_typed.then(|| stdout.or(stderr).unwrap_or(WindowSize { rows: 24, columns: 80 })),

@@ -6,7 +6,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
@@ -65,7 +65,9 @@ pub fn split(name: &Name) -> Result<Side> {
 
 fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
     DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
-    let _ = fs::remove_file(directory.join(EXIT_CODE));
+    move_aside(&directory)?;
+    // This takes the room for the code now, since the disk may be full at the end.
+    fs::write(directory.join(EXIT_CODE), "   \n")?;
     let [stdout, stderr] = STREAMS.map(|stream| File::create(directory.join(stream)));
     let (stdin, stdout, stderr) = (kept_input()?, stdout?, stderr?);
     let (mut started, foreground) = io::pipe()?;
@@ -88,6 +90,18 @@ fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
     Ok(Side::Foreground(0))
 }
 
+/// Moves the files of an earlier job of the same name to `earlier-N/`.
+fn move_aside(directory: &Path) -> io::Result<()> {
+    let mut old =
+        STREAMS.into_iter().chain([EXIT_CODE]).filter(|it| directory.join(it).exists()).peekable();
+    let mut places = (1..u32::MAX).map(|number| directory.join(format!("earlier-{number}")));
+    let Some(place) = old.peek().and_then(|_| places.find(|it| !it.exists())) else {
+        return Ok(());
+    };
+    fs::create_dir(&place)?;
+    old.try_for_each(|name| fs::rename(directory.join(name), place.join(name)))
+}
+
 /// A file or a pipe stays the job's input. A terminal or a socket ends with the user's session.
 fn kept_input() -> io::Result<File> {
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -103,6 +117,7 @@ impl Background {
 
     pub fn ended(&self, code: u8) {
         // If this fails, `rcx status` says only that the job has ended.
-        let _ = fs::write(self.directory.join(EXIT_CODE), format!("{code}\n"));
+        let file = File::options().write(true).open(self.directory.join(EXIT_CODE));
+        let _ = file.and_then(|mut file| file.write_all(format!("{code:<3}\n").as_bytes()));
     }
 }

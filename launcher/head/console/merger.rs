@@ -32,6 +32,18 @@ pub struct Style {
     pub alone: bool,
 }
 
+impl Style {
+    /// Appends what precedes each line of `rank`.
+    pub fn write_prefix(&self, rank: u32, text: &mut Vec<u8>) {
+        if self.timestamps {
+            let _ = write!(text, "{} ", humantime::format_rfc3339_millis(SystemTime::now()));
+        }
+        if self.tags {
+            let _ = write!(text, "[{rank}] ");
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Merger {
     pub style: Style,
@@ -191,12 +203,7 @@ impl Merger {
 
     fn set_prefix(&mut self, rank: u32) {
         self.prefix.clear();
-        if self.style.timestamps {
-            let _ = write!(self.prefix, "{} ", humantime::format_rfc3339_millis(SystemTime::now()));
-        }
-        if self.style.tags {
-            let _ = write!(self.prefix, "[{rank}] ");
-        }
+        self.style.write_prefix(rank, &mut self.prefix);
     }
 
     fn close_open_line(&mut self) {

@@ -1,6 +1,7 @@
 //! Prints a running job's output and rcx's messages in order. The head queues items here, and
 //! writer threads write them.
 
+mod backlog;
 mod logs;
 mod merger;
 mod writer;
@@ -36,22 +37,23 @@ pub struct Console {
 }
 
 impl Console {
-    pub fn new(options: OutputOptions) -> Self {
+    /// The streams of a detached job are rcx's own files, so a full disk there must not end it.
+    pub fn new(options: OutputOptions, is_detached: bool) -> Self {
         let (report, errors) = mpsc::unbounded_channel();
         let stdout = match options.stdout.clone() {
-            Some(pipe) => Writer::start(pipe, report.clone()),
-            None => Writer::start(io::stdout(), report.clone()),
+            Some(pipe) => Writer::start(pipe, false, report.clone()),
+            None => Writer::start(io::stdout(), is_detached, report.clone()),
         };
         let stderr =
             match options.stdout.is_none() && identity(io::stdout()) == identity(io::stderr()) {
                 true => stdout.clone(),
-                false => Writer::start(io::stderr(), report),
+                false => Writer::start(io::stderr(), is_detached, report),
             };
         Self { writers: [stdout, stderr], options, errors }
     }
 
     /// The size of the terminal that `stream` goes to, if it is one.
-    pub fn window(&self, stream: OutputStream) -> Option<WindowSize> {
+    fn window(&self, stream: OutputStream) -> Option<WindowSize> {
         let term = match stream {
             OutputStream::Stdout if self.options.stdout.is_some() => return None,
             OutputStream::Stdout => console::Term::stdout(),
@@ -59,6 +61,24 @@ impl Console {
         };
         let (rows, columns) = term.is_term().then(|| term.size())?;
         Some(WindowSize { rows, columns })
+    }
+
+    /// The part of that terminal which is left to each of `ranks` ranks, beside the prefix.
+    pub fn rank_window(&self, stream: OutputStream, ranks: u32) -> Option<WindowSize> {
+        let (window, mut widest) = (self.window(stream)?, Vec::new());
+        self.style(stream, ranks).write_prefix(ranks - 1, &mut widest);
+        let taken = widest.len() as u16;
+        Some(WindowSize { columns: window.columns.saturating_sub(taken).max(1), ..window })
+    }
+
+    fn style(&self, stream: OutputStream, ranks: u32) -> Style {
+        let is_terminal = self.window(OutputStream::Stdout).is_some();
+        Style {
+            tags: self.options.tags.unwrap_or(ranks > 1 && is_terminal),
+            timestamps: self.options.timestamps,
+            columns: self.window(stream).map(|window| window.columns.into()),
+            alone: ranks == 1,
+        }
     }
 
     /// Prepares for an attempt's output, with its logs in `directory`.
@@ -72,12 +92,8 @@ impl Console {
             };
             Logs::create(directory, ranks).inspect_err(warn).is_ok()
         });
-        let tags =
-            self.options.tags.unwrap_or(ranks > 1 && self.window(OutputStream::Stdout).is_some());
         for stream in OutputStream::BOTH {
-            let columns = self.window(stream).map(|window| window.columns.into());
-            let style =
-                Style { tags, timestamps: self.options.timestamps, columns, alone: ranks == 1 };
+            let style = self.style(stream, ranks);
             self.send(stream, Item::Begin { style, logs: logs.map(Path::to_owned) });
         }
     }

@@ -13,6 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::ConsoleError;
+use super::backlog::Backlog;
 use super::logs::Logs;
 use super::merger::{Merger, Source, Style};
 
@@ -47,8 +48,10 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// With `keeps_trying`, a failed write is no error, and is tried again later.
     pub fn start(
         destination: impl AsFd + Send + 'static,
+        keeps_trying: bool,
         errors: UnboundedSender<ConsoleError>,
     ) -> Self {
         let (items, queue) = mpsc::channel();
@@ -56,7 +59,8 @@ impl Writer {
         let writing = Arc::clone(&writer.writing);
         thread::spawn(move || {
             let destination = Some(destination.as_fd());
-            Worker { destination, merger: Merger::default(), logs: None, writing, errors }
+            let backlog = keeps_trying.then(Backlog::default);
+            Worker { destination, backlog, merger: Merger::default(), logs: None, writing, errors }
                 .run(&queue);
         });
         writer
@@ -76,6 +80,7 @@ impl Writer {
 struct Worker<'a> {
     /// `None` once a write has failed.
     destination: Option<BorrowedFd<'a>>,
+    backlog: Option<Backlog>,
     merger: Merger,
     logs: Option<Logs>,
     writing: Arc<Mutex<Option<Instant>>>,
@@ -135,7 +140,16 @@ impl Worker<'_> {
     }
 
     fn flush(&mut self) {
-        if let Err(error) = self.write() {
+        if let Some(mut backlog) = self.backlog.take() {
+            // The old bytes go first, which may make room for the new.
+            for more in [&[][..], &self.merger.output] {
+                backlog.push(more);
+                let mut rest = backlog.bytes.as_slice();
+                let _ = self.write(&mut rest);
+                backlog.bytes.drain(..backlog.bytes.len() - rest.len());
+            }
+            self.backlog = Some(backlog);
+        } else if let Err(error) = self.write(&mut self.merger.output.as_slice()) {
             self.destination = None;
             let _ = self.errors.send(ConsoleError::Output(error));
         }
@@ -144,13 +158,13 @@ impl Worker<'_> {
         self.merger.output.shrink_to(4 * WRITE_SIZE);
     }
 
-    fn write(&self) -> io::Result<()> {
+    /// Leaves in `rest` what it could not write.
+    fn write(&self, rest: &mut &[u8]) -> io::Result<()> {
         let Some(destination) = self.destination else { return Ok(()) };
-        let mut rest = self.merger.output.as_slice();
         while !rest.is_empty() {
             *self.writing.lock().unwrap() = Some(Instant::now());
             match nix::unistd::write(destination, &rest[..rest.len().min(WRITE_SIZE)]) {
-                Ok(written) => rest = &rest[written..],
+                Ok(written) => *rest = &rest[written..],
                 Err(Errno::EINTR) => {}
                 // Whoever shares the descriptor may have made it non-blocking.
                 Err(Errno::EAGAIN) => {

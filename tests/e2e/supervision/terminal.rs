@@ -30,6 +30,15 @@ fn ranks_see_a_terminal_where_rcx_has_one_and_their_lines_are_tagged() {
 }
 
 #[test]
+fn ranks_are_told_the_width_that_their_prefix_leaves() {
+    for (flags, size) in [("-n 1", "30 100"), ("-n 11", "30 95"), ("-n 2 --timestamps", "30 71")] {
+        let line = format!("stty rows 30 cols 100; $R run {flags} sh -c 'stty size <&1'");
+        let screen = on_terminal(&line).finish().success().stdout;
+        assert!(screen.contains(&format!("{size}\r\n")), "{flags}: {screen:?}");
+    }
+}
+
+#[test]
 fn a_prompt_is_shown_and_answered_and_ctrl_c_stops_the_job() {
     let mut job =
         on_terminal("$R run -n 1 bash -c 'read -p \"name? \" it; echo hello $it; exec sleep 100'");
