@@ -177,11 +177,10 @@ impl AgentConn {
                     AgentEvent::Lost(error),
                     lease.saturating_sub(self.last_contact.elapsed()),
                 );
-                // If the network comes back, `Close` arrives with the delayed heartbeats, which
-                // would otherwise renew the lease.
-                return drop(self.close().await);
             }
         }
+        // A host that is cut off needs this too: if the network comes back, the delayed heartbeats
+        // would renew its lease.
         if let Some(process) = self.close().await {
             process.close().await;
         }
