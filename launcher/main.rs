@@ -19,6 +19,7 @@ use std::process::ExitCode;
 use crate::base::log;
 
 fn main() -> ExitCode {
+    base::signals::reset_inherited();
     base::limits::guard().and_then(|()| cli::run()).unwrap_or_else(|error| {
         log::say(&error);
         ExitCode::from(error.code())

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use nix::sys::prctl;
-use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{ForkResult, Pid, fork, getppid, setsid};
 
 use super::descendants::{self, KILL_TIMEOUT, Reaped};
@@ -25,10 +25,6 @@ pub const DEATH_SIGNAL: Signal = Signal::SIGPWR;
 /// is the directory to remove at the end. The process must have only one thread.
 pub fn split(scratch: &Path) -> io::Result<()> {
     SigSet::all().thread_block()?;
-    // If SIGCHLD were ignored, exit statuses would be lost.
-    //
-    // SAFETY: the default action installs no handler.
-    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
     prctl::set_child_subreaper(true)?;
     let reaper = Pid::this();
     // SAFETY: the process has one thread, so the child may do anything.

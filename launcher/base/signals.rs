@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::task::Poll;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, raise};
+use nix::sys::signal::{SigHandler, SigSet, Signal, raise, signal};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, sleep_until};
@@ -71,6 +71,14 @@ impl Signals {
             signal => SignalAction::Stop(signal),
         }
     }
+}
+
+/// Undoes what survives `exec` and would break rcx: with SIGCHLD ignored no child has an exit status,
+/// and a blocked signal never arrives. Call it before any thread starts.
+pub fn reset_inherited() {
+    // SAFETY: the default action installs no handler.
+    let _ = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) };
+    let _ = SigSet::empty().thread_set_mask();
 }
 
 fn is_ignored(signal: Signal) -> bool {

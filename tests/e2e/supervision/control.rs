@@ -176,6 +176,49 @@ fn a_detached_job_can_be_watched_read_and_stopped() {
 }
 
 #[test]
+fn a_detached_job_outlives_a_full_disk_and_keeps_an_earlier_jobs_output() {
+    let (state, name) = (scratch(), format!("test-{:x}", fastrand::u64(..)));
+    let script = r#"mount -t tmpfs -o size=4m small $2; cd $2; export XDG_STATE_HOME=$2
+        $0 logs --follow $($0 run -n 1 --detach --name $1 echo first)
+        $0 run -n 1 --detach --name $1 sh -c 'cat /dev/zero >full; seq 400000; rm full; exit 3' >&2
+        $0 logs --follow $1 | tail -n 1; rm rcx/jobs/$1/stdout
+        $0 logs --follow $($0 run -n 1 --detach --name $1 sh -c 'cat /dev/zero >full; seq 9999; exit 4') >&2
+        $0 status $1; cat rcx/jobs/$1/earlier-1/stdout rcx/jobs/$1/earlier-2/exit-code"#;
+    let mut command = Command::new("unshare");
+    let job = command.args(["--mount", "sh", "-c", script, RCX, &name]).arg(state.path()).finish();
+    assert_eq!(
+        job.stdout,
+        format!("first\n400000\n{name}: ended with exit code 4\nfirst\n3  \n"),
+        "{}",
+        job.stderr
+    );
+}
+
+#[test]
+fn signals_that_rcxs_parent_blocked_and_an_ignored_sigchld_do_no_harm() {
+    let cache = scratch();
+    let hosts = ["--hosts", "localhost:1,elsewhere:1", "--rsh", "sh -c 'exec sh'"];
+    for state in ["--ignore-signal=CHLD", "--block-signal"] {
+        let start = |line: &str| {
+            let mut command = Command::new("env");
+            command.env("RCX_CACHE_DIR", cache.path()).args([
+                "--default-signal",
+                state,
+                RCX,
+                "run",
+            ]);
+            command.args(hosts).args(["sh", "-c", line]).start()
+        };
+        let job = start("exec grep -E '^Sig(Blk|Ign)' /proc/self/status").finish().success();
+        assert_eq!(job.stdout.matches("0000000\n").count(), 4, "{}", job.stdout);
+        let job = start(IDLE);
+        job.wait_for("pid", 2);
+        job.signal(SIGTERM);
+        job.finish().exits(143);
+    }
+}
+
+#[test]
 fn a_detached_job_that_cannot_start_says_so_in_the_foreground() {
     let state = scratch();
     run("--detach absent")
