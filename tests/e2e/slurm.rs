@@ -27,6 +27,14 @@ fn srun_starts_the_agents_and_jobs_end_as_they_do_elsewhere() {
         .exits(9)
         .says("rank 3 on host2");
 
+    // A firewall forgets the connection, and a second step resumes it.
+    let line = "echo up; until [ -e go ]; do sleep 0.02; done; echo done";
+    let resumed = salloc(&["--hosts=host2:1", "--host-timeout=4s", "sh", "-c", line]).start();
+    resumed.wait_for("up", 1);
+    let port = "$(ss -Htnp state established | sed -En '/\"rcx\"/s/^ *([0-9]+ +){2}[^ ]*:([0-9]+) .*/\\2/p')";
+    cluster.sh(2, &format!("ip rule add blackhole ipproto tcp sport {port}; touch go"));
+    assert_eq!(resumed.finish().success().stdout, "up\ndone\n");
+
     let checkpoint = "trap 'trap : TERM; echo saved; exit' TERM; echo job $SLURM_JOB_ID; while :; do sleep 1; done";
     let cancelled = salloc(&["sh", "-c", checkpoint]).start();
     cancelled.wait_for("job ", 4);

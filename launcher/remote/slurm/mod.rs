@@ -2,6 +2,7 @@
 //! `dial`.
 
 pub mod dial;
+mod tunnel;
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -10,17 +11,17 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, mem};
 
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, duplex};
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::process::Command;
 use tokio::sync::{Mutex, Semaphore, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use self::tunnel::{Secret, Tunnel};
 use super::deploy::{self, Binary, Report};
 use super::error::indented;
 use super::{ChildRole, ConnectError, Connection, Connector, RemoteProcess, StderrBuffer, process};
-use crate::install::cache;
 use crate::spec::Host;
 
 /// Connections that are requested within this time share one `srun`.
@@ -37,6 +38,8 @@ const TASK_VARIABLES: [&str; 8] = [
     "SLURM_EXACT",
     "SLURM_LABELIO",
 ];
+
+const BUFFER: usize = 32 << 10;
 
 const REMEDY: &str = "Check that `srun hostname` works and that the nodes can connect to this \
                       machine, or use --rsh ssh.";
@@ -98,11 +101,12 @@ impl SrunStep {
     /// Runs until `srun` exits. Returns the error for the hosts that have not connected.
     async fn run(&mut self, binary: Arc<Binary>, connector: &Connector) -> io::Result<String> {
         let (listener, addresses) = listen()?;
-        let secret: Arc<str> = cache::key(&dial::random()?).into();
+        let mut secret = Secret::default();
+        getrandom::fill(&mut secret)?;
         let mut nodes = tempfile::NamedTempFile::new()?;
         self.waiting.keys().try_for_each(|name| writeln!(nodes, "{name}"))?;
         let mut command = srun(self.waiting.len(), connector);
-        command.arg("--nodelist").arg(nodes.path()).env(dial::SECRET_VARIABLE, &*secret);
+        command.arg("--nodelist").arg(nodes.path()).env(dial::SECRET_VARIABLE, hex::encode(secret));
         // srun stops sending input to all nodes if one stops reading, so `cat` discards the rest.
         let last = format!("{{ cat <&3 >/dev/null & }} 3<&0; exec \"$rcx\" dial {addresses}");
         command.args(["/bin/sh", "-c", &binary.script(&last)]);
@@ -124,12 +128,11 @@ impl SrunStep {
         let (mut lines, mut callers) = (BufReader::new(reader).split(b'\n'), JoinSet::new());
         while !self.waiting.is_empty() {
             tokio::select! {
-                Ok((mut stream, _)) = listener.accept() => {
-                    let secret = Arc::clone(&secret);
-                    callers.spawn(async move { Some((dial::answer(&mut stream, &secret).await?, stream)) });
+                Ok((stream, _)) = listener.accept() => {
+                    callers.spawn(async move { Tunnel::answer(stream, &secret).await });
                 }
                 Some(caller) = callers.join_next() => {
-                    caller.into_iter().flatten().for_each(|(node, stream)| self.hand_over(&node, stream));
+                    caller.into_iter().flatten().for_each(|(node, tunnel)| self.hand_over(&node, tunnel));
                 }
                 line = lines.next_segment() => {
                     let Some(line) = line? else {
@@ -157,14 +160,13 @@ impl SrunStep {
         Ok(process.stderr_tail().await)
     }
 
-    fn hand_over(&mut self, node: &str, stream: TcpStream) {
-        let (reader, writer) = stream.into_split();
+    fn hand_over(&mut self, node: &str, tunnel: Tunnel) {
+        let ((writer, input), (reader, output)) = (duplex(BUFFER), duplex(BUFFER));
         let mut ended = self.ended.subscribe();
-        let process =
-            RemoteProcess::new(
-                self.output.clone(),
-                async move { ended.changed().await.ok().and(None) },
-            );
+        let process = RemoteProcess::new(self.output.clone(), async move {
+            tunnel.carry(input, output).await;
+            ended.changed().await.ok().and(None)
+        });
         self.reply(
             node,
             Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), process }),
