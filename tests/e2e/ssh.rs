@@ -137,6 +137,76 @@ fn every_key_of_the_agent_is_offered() {
 }
 
 #[test]
+fn the_users_limits_on_login_keys_are_kept() {
+    let cluster = Cluster::up(1);
+    cluster.sshd(1, &["-p2222", "-oPubkeyAcceptedAlgorithms=rsa-sha2-256"]);
+    cluster.sh(
+        0,
+        "ssh-keygen -q -t rsa -b 1024 -N '' -f ~/rsa; cp ~/rsa.pub .; install -m644 ~/rsa ~/open",
+    );
+    cluster.sh(1, "cat rsa.pub >>~/.ssh/authorized_keys");
+    let agent = cluster.on(0, "ssh-agent").args(["-D", "-a", "/run/agent"]).start();
+    agent.wait_for("SSH_AUTH_SOCK", 1);
+    cluster.sh(0, "SSH_AUTH_SOCK=/run/agent ssh-add -q ~/rsa");
+    let cases = [
+        ("IdentityFile ~/rsa\nPubkeyAcceptedAlgorithms rsa-sha2-512", None),
+        (
+            "IdentityFile ~/.ssh/id_ed25519\nPubkeyAcceptedAlgorithms rsa-sha2-512",
+            Some("is not in Pubkey"),
+        ),
+        ("IdentityFile ~/rsa\nPubkeyAcceptedAlgorithms rsa-sha2-512\nPort 2222", Some("refused")),
+        ("IdentityFile ~/rsa\nRequiredRSASize 3072", Some("rsa is shorter than RequiredRSASize")),
+        ("IdentityFile ~/absent\nIdentityAgent /run/agent", None),
+        (
+            "IdentityFile ~/absent\nIdentityAgent /run/agent\nRequiredRSASize 3072",
+            Some("is shorter"),
+        ),
+        ("IdentityFile ~/open", Some("open is open to other users")),
+    ];
+    for (lines, refusal) in cases {
+        configure(&cluster, &format!("BatchMode yes\n{lines}"));
+        let run = hostnames(&cluster, "host1");
+        match refusal {
+            Some(words) => run.exits(125).says(words),
+            None => run.success(),
+        };
+    }
+}
+
+#[test]
+fn a_locked_key_that_the_server_does_not_want_needs_no_passphrase() {
+    let cluster = Cluster::up(1);
+    cluster.sh(0, "ssh-keygen -q -a 1 -t ed25519 -N opensesame -f ~/other");
+    configure(&cluster, "BatchMode yes\nIdentityFile ~/other");
+    assert_one_refusal(
+        &cluster,
+        hostnames(&cluster, "host1"),
+        &["refused every key", "ssh-copy-id"],
+    );
+}
+
+#[test]
+fn settings_for_retries_input_and_the_agent_are_followed() {
+    let cluster = Cluster::up(1);
+    configure(&cluster, "ConnectionAttempts 60\nPort 2222");
+    let late = cluster.rcx().args(["run", "-n1", "--hosts=host1", "true"]).start();
+    let resets = "awk '/^Tcp: [0-9]/ { print $15 }' /proc/net/snmp";
+    crate::support::wait_until("it has been refused once", || cluster.sh(1, resets) != "0\n");
+    cluster.sshd(1, &["-p2222", "-oMaxAuthTries=2"]);
+    late.finish().success();
+
+    let agent = cluster.on(0, "ssh-agent").args(["-D", "-a", "/run/agent"]).start();
+    agent.wait_for("SSH_AUTH_SOCK", 1);
+    let keys = "for key in a b c; do ssh-keygen -q -t ed25519 -N '' -f $key; done";
+    cluster.sh(0, &format!("{keys}; SSH_AUTH_SOCK=/run/agent ssh-add -q a b c"));
+    configure(&cluster, "BatchMode yes\nIdentityAgent /run/agent\nForwardAgent yes\nStdinNull yes");
+    let listed = cluster.rcx().args(["run", "-n1", "--hosts=host1", "ssh-add", "-l"]).finish();
+    assert_eq!(listed.success().stdout.lines().count(), 3);
+    configure(&cluster, "BatchMode yes\nIdentityAgent /run/agent\nPort 2222");
+    hostnames(&cluster, "host1").exits(125).says("IdentitiesOnly");
+}
+
+#[test]
 fn questions_go_to_the_terminal_and_a_passphrase_is_asked_for_once() {
     let cluster = Cluster::up(2);
     cluster.sh(0, "cd ~/.ssh; ssh-keygen -q -p -a 1 -N opensesame -f id_ed25519");

@@ -49,7 +49,9 @@ pub async fn connect(
     connector: &Connector,
 ) -> Result<Connection, ConnectError> {
     let shell = |extra: &[&str], role: ChildRole| {
-        let mut command = ssh(host, &[&PLAIN, extra].concat());
+        // An ssh that lacks this setting would refuse it.
+        let stdin: &[&str] = if config.is_on("stdinnull") { &["-oStdinNull=no"] } else { &[] };
+        let mut command = ssh(host, &[&PLAIN, stdin, extra].concat());
         command.arg(deploy::SHELL);
         start(command, role)
     };
@@ -98,6 +100,12 @@ pub fn interpret(host: &Host, failure: ConnectError) -> ConnectError {
     } else if stderr.contains("Host key verification failed") {
         let remedy = format!("Run `ssh {}` once, to check the key and store it.", host.name);
         report("a host key is not trusted:", &["ost key", "Certificate"], &remedy)
+    } else if stderr.contains("Too many authentication failures") {
+        report(
+            "it allows fewer keys than were offered:",
+            &["Too many"],
+            "Name the right key with IdentityFile, and set IdentitiesOnly yes.",
+        )
     } else if stderr.contains("Permission denied (") {
         report(
             "the login was refused:",

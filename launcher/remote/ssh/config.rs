@@ -106,6 +106,9 @@ impl Config {
         if self.has_command && self.get("controlpath").is_some_and(|it| self.path(it).exists()) {
             return Some("ControlPath");
         }
+        if self.has_command && self.is_on("forwardagent") {
+            return Some("ForwardAgent");
+        }
         let preferred = self.get("preferredauthentications").unwrap_or("publickey");
         (!self.is_on("pubkeyauthentication") || !preferred.contains("publickey"))
             .then_some("a login without keys")

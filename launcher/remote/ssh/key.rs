@@ -26,9 +26,13 @@ impl PublicKey {
 
     pub fn rsa_bits(&self) -> Option<u32> {
         let rest = &mut &self.0[..];
-        let [b"ssh-rsa", _exponent, modulus] = [field(rest)?, field(rest)?, field(rest)?] else {
-            return None;
-        };
+        match field(rest)? {
+            b"ssh-rsa" => {}
+            // A certificate starts with a nonce.
+            b"ssh-rsa-cert-v01@openssh.com" => _ = field(rest)?,
+            _ => return None,
+        }
+        let [_exponent, modulus] = [field(rest)?, field(rest)?];
         let first = modulus.iter().position(|&byte| byte != 0)?;
         Some(8 * (modulus.len() - first) as u32 - modulus[first].leading_zeros())
     }

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::env;
 use std::path::PathBuf;
 
-use ssh2::{ErrorCode, Session};
+use ssh2::{ErrorCode, MethodType, Session};
 
 use super::SshError;
 use super::config::Config;
 use super::key::{KeyFile, PublicKey};
+use super::policy::{self, KeyPolicy};
 
 /// libssh2's codes for a key that the server does not want, and for a file that it cannot read.
 const REFUSED: ErrorCode = ErrorCode::Session(-18);
@@ -21,6 +22,8 @@ pub type Passphrases = HashMap<PathBuf, Vec<String>>;
 pub struct Refusal {
     /// The keys that were offered.
     tried: Vec<String>,
+    /// The keys that must not be offered, each with the reason.
+    withheld: Vec<String>,
     /// A key file whose passphrase is still to be asked for.
     pub locked: Option<PathBuf>,
     /// Whether the `ssh` command has a key or a method that libssh2 lacks and that needs no prompt.
@@ -32,8 +35,13 @@ pub fn log_in(session: &Session, config: &Config, typed: &Passphrases) -> Result
     let user = config.user();
     let paths = config.all("identityfile").iter().map(|it| config.path(it));
     let files: Vec<KeyFile> = paths.filter_map(KeyFile::read).collect();
-    let mut refusal =
-        Refusal { tried: Vec::new(), locked: None, ssh_may_succeed: false, takes_passwords: false };
+    let mut refusal = Refusal {
+        tried: Vec::new(),
+        withheld: Vec::new(),
+        locked: None,
+        ssh_may_succeed: false,
+        takes_passwords: false,
+    };
 
     let offered = offer_agent_keys(session, config, &files, &mut refusal);
     for file in files.iter().filter(|file| file.is_private) {
@@ -43,7 +51,7 @@ pub fn log_in(session: &Session, config: &Config, typed: &Passphrases) -> Result
         if file.certificate.is_some()
             || !file.public.as_ref().is_some_and(|it| offered.contains(it))
         {
-            offer_file(session, &user, file, typed, &mut refusal);
+            offer_file(session, config, file, typed, &mut refusal);
         }
     }
     // This also tries the method "none", which some servers accept.
@@ -93,44 +101,86 @@ fn offer_agent_keys(
 
     let mut offered: Vec<PublicKey> = Vec::new();
     for identity in identities {
+        let (key, name) =
+            (PublicKey(identity.blob().into()), format!("ssh-agent's {}", identity.comment()));
+        if !admit(session, config, &key, &name, refusal) {
+            continue;
+        }
         let Err(error) = agent.userauth(&config.user(), &identity) else { break };
-        let key = PublicKey(identity.blob().into());
         refusal.ssh_may_succeed |= error.code() != REFUSED || key.kind().ends_with("@openssh.com");
-        refusal.tried.push(format!("ssh-agent's {}", identity.comment()));
+        refusal.tried.push(name);
         offered.push(key);
     }
     offered
 }
 
+/// Returns whether the user's settings allow the key, and holds libssh2 to them for its signature.
+fn admit(
+    session: &Session,
+    config: &Config,
+    key: &PublicKey,
+    name: &str,
+    refusal: &mut Refusal,
+) -> bool {
+    let policy = KeyPolicy::new(config);
+    if let Err(why) = policy.check(key) {
+        refusal.withheld.push(format!("{name} {why}"));
+        return false;
+    }
+    key.rsa_bits().is_none()
+        || session.method_pref(MethodType::SignAlgo, &policy.rsa_algorithms(key).join(",")).is_ok()
+}
+
 fn offer_file(
     session: &Session,
-    user: &str,
+    config: &Config,
     file: &KeyFile,
     typed: &Passphrases,
     refusal: &mut Refusal,
 ) {
+    let (user, name) = (config.user(), file.path.display().to_string());
     let answers = typed.get(&file.path).map_or(&[][..], Vec::as_slice);
     let passphrase = answers.last().map(String::as_str);
-    let mut locked = file.is_encrypted && passphrase.is_none();
+    if policy::is_open_to_others(file) {
+        return refusal.withheld.push(format!("{name} is open to other users (chmod 600)"));
+    }
+    if file.public.is_none() && KeyPolicy::new(config).has_limits() {
+        refusal.ssh_may_succeed = true;
+        return refusal.withheld.push(format!("{name} has no .pub file to show its type"));
+    }
     if passphrase == Some("") {
         return;
     }
-    if !locked {
-        let certificate = file.certificate.as_deref();
-        for public in certificate.map(Some).into_iter().chain([None]) {
-            let Err(error) = session.userauth_pubkey_file(user, public, &file.path, passphrase)
-            else {
-                return;
-            };
-            locked = file.is_encrypted && UNREADABLE.contains(&error.code());
-            refusal.ssh_may_succeed |= error.code() != REFUSED && !locked || certificate.is_some();
+    let (mut is_tried, mut is_locked) = (false, false);
+    for certificate in file.certificate.as_deref().map(Some).into_iter().chain([None]) {
+        let key = certificate.map_or(file.public.clone(), PublicKey::from_file);
+        if key.as_ref().is_some_and(|key| !admit(session, config, key, &name, refusal)) {
+            continue;
         }
+        is_tried = true;
+        if file.is_encrypted && passphrase.is_none() {
+            is_locked |= key.is_none_or(|key| is_wanted(session, &user, &key));
+            continue;
+        }
+        let Err(error) = session.userauth_pubkey_file(&user, certificate, &file.path, passphrase)
+        else {
+            return;
+        };
+        is_locked = file.is_encrypted && UNREADABLE.contains(&error.code());
+        refusal.ssh_may_succeed |=
+            error.code() != REFUSED && !is_locked || file.certificate.is_some();
     }
-    if !locked {
-        refusal.tried.push(file.path.display().to_string());
-    } else if answers.len() < PASSPHRASE_TRIES {
+    if is_locked && answers.len() < PASSPHRASE_TRIES {
         refusal.locked.get_or_insert(file.path.clone());
+    } else if is_tried && !is_locked {
+        refusal.tried.push(name);
     }
+}
+
+/// Whether the server would take the key. libssh2 asks that before it reads the private half.
+fn is_wanted(session: &Session, user: &str, key: &PublicKey) -> bool {
+    let result = session.userauth_pubkey_memory(user, Some(&key.text()), "none", None);
+    result.is_err_and(|error| error.code() != REFUSED)
 }
 
 impl Refusal {
@@ -145,10 +195,14 @@ impl Refusal {
                 "Add your public key to ~/.ssh/authorized_keys of {user} there, as ssh-copy-id does."
             ),
         };
+        let withheld: String = self.withheld.iter().map(|it| format!("The key {it}.\n")).collect();
         if self.tried.is_empty() {
-            format!("there is no SSH key to log in with as {user}.\n{remedy}")
+            format!("there is no SSH key to log in with as {user}.\n{withheld}{remedy}")
         } else {
-            format!("it refused every key for {user}: {}.\n{remedy}", self.tried.join(", "))
+            format!(
+                "it refused every key for {user}: {}.\n{withheld}{remedy}",
+                self.tried.join(", ")
+            )
         }
     }
 }

@@ -13,6 +13,7 @@ mod key;
 mod known_hosts;
 mod login;
 mod pattern;
+mod policy;
 mod pump;
 mod session;
 mod terminal;

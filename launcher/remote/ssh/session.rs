@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ssh2::{Channel, ErrorCode, MethodType, Session};
 use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::config::Config;
 use super::key::PublicKey;
@@ -39,7 +39,15 @@ pub async fn open_shell(
     if trust.expects_certificate() && config.has_command {
         return Err(SshError::Unsupported("a host certificate".into()));
     }
-    let stream = connect(config).await?;
+    let attempts = config.get("connectionattempts").and_then(|it| it.parse().ok()).unwrap_or(1_u16);
+    let mut stream = connect(config).await;
+    for _ in 1..attempts {
+        if stream.is_err() {
+            sleep(Duration::from_secs(1)).await;
+            stream = connect(config).await;
+        }
+    }
+    let stream = stream?;
     let socket = Socket(stream.try_clone()?);
     let config = config.clone();
     let (session, channel) =
