@@ -29,6 +29,7 @@ use std::path::{self, Path, PathBuf};
 
 pub use arguments::expand;
 pub use host::Host;
+pub use hostlist::from_text as parse_hosts;
 pub use hosts::{LaunchMethod, RemoteOptions};
 pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
 pub use placement::{Placement, RankPlace, place};

@@ -16,10 +16,19 @@ fn srun_starts_the_agents_and_jobs_end_as_they_do_elsewhere() {
 
     // One node now has the binary and the other has not.
     let mut only_second = cluster.in_slurm("salloc");
-    // As after `--gpus=16`, which a step on one node could not get.
-    only_second.args(["-Q", "-N2", "env", "SLURM_GPUS=16", RCX, "run", "--hosts=host2:1"]);
+    // A step on one node could not get the job's total of GPUs.
+    only_second.args(["-Q", "-N2", "--gpus=8", RCX, "run", "--hosts=host2:1"]);
     let only_second = only_second.arg("hostname").finish().success();
     assert_eq!(only_second.stdout, "host2\n");
+    for (request, expected) in [
+        ("--ntasks-per-node=2 --gpus-per-task=1", ["0,1", "0,1"]),
+        ("--ntasks=5 --gpus-per-task=1", ["0", "0,1,2,3"]),
+    ] {
+        let mut job = cluster.in_slurm("salloc");
+        job.args(["-Q", "-N2"]).args(request.split(' ')).args([RCX, "run", "--per-host=1"]);
+        let job = job.args(["--gpus=none", "printenv", "CUDA_VISIBLE_DEVICES"]).finish().success();
+        assert_eq!(job.sorted_lines(), expected, "{request}");
+    }
     let run = salloc(&[&sums, "1000"]).finish().success();
     assert_eq!(run.stdout.matches(" of 4\n").count(), 4, "{}", run.stdout);
     salloc(&["sh", "-c", "[ $RCX_RANK = 3 ] && exit 9; exec sleep 600"])

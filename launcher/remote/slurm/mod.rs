@@ -2,6 +2,7 @@
 //! `dial`.
 
 pub mod dial;
+mod gpus;
 mod tunnel;
 
 use std::collections::HashMap;
@@ -75,8 +76,27 @@ pub fn is_slurmstepd(pid: u32) -> bool {
 async fn serve(queue: Arc<Queue>, connector: Connector) {
     sleep(BATCH_WINDOW).await;
     let waiting = mem::take(&mut *queue.0.lock().await);
+    let counts =
+        connector.with_timeout(gpus::counts()).await.unwrap_or_else(|late| Err(late.explain()));
+    let counts = match counts {
+        Ok(counts) => counts,
+        Err(failure) => return refuse(waiting, &failure),
+    };
+    let gpus = counts.values().next().copied();
+    if counts.values().all(|&count| Some(count) == gpus) {
+        return serve_step(waiting, gpus, connector).await;
+    }
+    // Slurm 22.05 refuses a count by node that other nodes of the job lack, and does not divide a
+    // total as the job has it. So each node gets a step of its own.
+    for (node, reply) in waiting {
+        let gpus = counts.get(&node).copied();
+        tokio::spawn(serve_step(HashMap::from([(node, reply)]), gpus, connector.clone()));
+    }
+}
+
+async fn serve_step(waiting: HashMap<String, Reply>, gpus: Option<u32>, connector: Connector) {
     let mut step =
-        SrunStep { waiting, ended: watch::channel(()).0, output: StderrBuffer::default() };
+        SrunStep { waiting, gpus, ended: watch::channel(()).0, output: StderrBuffer::default() };
     let failure = match Binary::shared().await {
         Ok(binary) => match step.run(binary, &connector).await {
             Ok(cause) => cause,
@@ -84,13 +104,19 @@ async fn serve(queue: Arc<Queue>, connector: Connector) {
         },
         Err(failure) => failure.explain(),
     };
-    for reply in step.waiting.into_values() {
-        let _ = reply.send(Err(ConnectError::Final(failure.clone())));
+    refuse(step.waiting, &failure);
+}
+
+fn refuse(waiting: HashMap<String, Reply>, failure: &str) {
+    for reply in waiting.into_values() {
+        let _ = reply.send(Err(ConnectError::Final(failure.into())));
     }
 }
 
 struct SrunStep {
     waiting: HashMap<String, Reply>,
+    /// The GPUs to ask for on each node, unless the job's own request will do.
+    gpus: Option<u32>,
     /// Dropped when `srun` has ended.
     ended: watch::Sender<()>,
     /// srun's stderr, which holds that of all agents.
@@ -106,6 +132,7 @@ impl SrunStep {
         let mut nodes = tempfile::NamedTempFile::new()?;
         self.waiting.keys().try_for_each(|name| writeln!(nodes, "{name}"))?;
         let mut command = srun(self.waiting.len(), connector);
+        self.gpus.inspect(|&count| gpus::request(&mut command, count, self.waiting.len()));
         command.arg("--nodelist").arg(nodes.path()).env(dial::SECRET_VARIABLE, hex::encode(secret));
         // srun stops sending input to all nodes if one stops reading, so `cat` discards the rest.
         let last = format!("{{ cat <&3 >/dev/null & }} 3<&0; exec \"$rcx\" dial {addresses}");
