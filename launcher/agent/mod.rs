@@ -8,6 +8,7 @@ mod blocked;
 mod capture;
 pub mod checks;
 mod conn;
+mod cores;
 mod descendants;
 mod handover;
 mod id;
@@ -254,7 +255,8 @@ impl Agent {
             }
             SetupRequest::MpiLayout(layout) => self.ranks.mpi.set_layout(layout),
             SetupRequest::Start(_) if self.teardown.is_some() => {}
-            SetupRequest::Start(start) => {
+            SetupRequest::Start(mut start) => {
+                self.workspace.claim_cores(&mut start);
                 (self.grace, self.has_ranks) = (start.job.grace, true);
                 self.ranks.start(*start, &self.workspace)?;
             }

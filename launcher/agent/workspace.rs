@@ -3,19 +3,20 @@
 
 use std::env;
 use std::ffi::OsStr;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
 use rcx_runtime::topology::{self, Description, HostTopology, Variables};
 
-use super::pbs;
 use super::program::{self, Invocation};
 use super::rank_env::RankEnv;
 use super::virtual_env::MissingEnv;
+use super::{cores, pbs};
 use crate::base::error::{Error, Result};
 use crate::base::{format, limits, os};
 use crate::install::cache::{self, Installation};
 use crate::install::scratch;
-use crate::protocol::{AgentId, Prepare, ProgramSpec, Ready, TOPOLOGY_FILE};
+use crate::protocol::{AgentId, Prepare, ProgramSpec, Ready, Start, TOPOLOGY_FILE};
 
 pub struct Workspace {
     name: String,
@@ -27,6 +28,7 @@ pub struct Workspace {
     /// The ranks' environment, up to the host layer.
     env: RankEnv,
     topology: HostTopology,
+    core_claims: Vec<UnixDatagram>,
 }
 
 impl Workspace {
@@ -34,8 +36,16 @@ impl Workspace {
         os::raise_open_file_limit();
         let installation = cache::install()?;
         let scratch = agent_id.directory(&installation.root);
-        let (programs, env, topology) = Default::default();
-        Ok(Self { name: "this host".into(), installation, scratch, programs, env, topology })
+        let (programs, env, topology, core_claims) = Default::default();
+        Ok(Self {
+            name: "this host".into(),
+            installation,
+            scratch,
+            programs,
+            env,
+            topology,
+            core_claims,
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -110,6 +120,12 @@ impl Workspace {
         };
         self.topology.notes.extend(pbs_warning);
         Ok(Ready { topology: self.topology.clone(), wdir_fault, programs })
+    }
+
+    pub fn claim_cores(&mut self, start: &mut Start) {
+        if start.job.claims_cores {
+            self.core_claims = cores::claim(&mut start.ranks, &self.topology);
+        }
     }
 
     /// Appends to a file in the scratch directory.

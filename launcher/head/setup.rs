@@ -145,6 +145,7 @@ impl Head<'_> {
             algorithms: algorithms.iter().map(|it| it.copy.clone().into()).collect(),
             windows: self.windows(placement.ranks.len() as u32),
             is_traced: settings.trace.is_some(),
+            claims_cores: job.bind == spec::Bind::Core && job.topology.is_none(),
             runtime: settings.policy.runtime,
             grace: settings.policy.grace_after_failure,
         };

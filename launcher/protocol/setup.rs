@@ -130,6 +130,8 @@ pub struct JobInfo {
     /// For stdin, stdout and stderr: the size of the user's terminal, if the stream is one.
     pub windows: [Option<WindowSize>; 3],
     pub is_traced: bool,
+    /// Each rank has one core, which its agent may exchange for one that no other job has.
+    pub claims_cores: bool,
     pub runtime: PreloadMode,
     /// The time from TERM to KILL if the agent has to stop the ranks without the head.
     pub grace: Duration,

@@ -5,6 +5,7 @@ mod algo;
 mod bench;
 mod cc;
 mod cluster;
+mod cores;
 mod deploy;
 mod gpu;
 mod health;
