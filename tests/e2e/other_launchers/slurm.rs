@@ -14,10 +14,19 @@ fn ranks_meet_under_srun_and_a_batch_script_is_one_rank() {
         let mut srun = cluster.in_slurm("srun");
         // The plug-in makes a folder on each host, and the hosts share /tmp.
         srun.env("SLURM_PMIX_TMPDIR", "/var/tmp");
-        srun.args(["-N2", "-n3", "--mpi", plugin, "sh", "-c", line]).finish()
+        srun.args(["-N2", "-n3", "--mpi", plugin, "sh", "-c", &format!("HOME=$PWD; {line}")])
+            .finish()
     };
+    // Each host has a home of its own.
+    let apart = cluster.in_slurm("srun").args(["-N2", "-n2", "-K", "./world", "rcx"]).finish();
+    assert_ne!(apart.says("host2 does not share ~/.rcx-key with rank 0 on host1").code, 0);
+    assert_eq!(cluster.sh(1, "stat -c %a ~/.rcx-key*"), "600\n");
+    added_up(srun("none", "HOME=/nowhere RCX_JOB_SECRET=text ./world rcx"), 3, 1);
     added_up(srun("none", "./world rcx rcx && ./world rcx"), 3, 3);
     added_up(srun("pmix", "./world rcx rcx"), 3, 2);
+    cluster.sh(0, "chmod 644 .rcx-key");
+    srun("none", "./world rcx").exits(3).says("it is not yours alone");
+    cluster.sh(0, "rm .rcx-key");
     added_up(srun("pmi2", "./world rcx"), 3, 1);
     added_up(srun("none", "RANK=$SLURM_PROCID WORLD_SIZE=3 ./world rcx; exit"), 3, 1);
 

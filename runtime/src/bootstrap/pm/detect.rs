@@ -147,7 +147,7 @@ fn open_mpi() -> Result<Option<BootstrapMethod>> {
     // A rank gets only one PMIx connection, so it is left to the program where possible. The
     // program's MPI may not be loaded yet.
     Ok(Some(if on_one_host {
-        id_server(None, &names)
+        id_server(None, &names, true)
     } else {
         BootstrapMethod::Pmix { otherwise: None }
     }))
@@ -177,7 +177,7 @@ fn srun() -> Result<Option<BootstrapMethod>> {
     let nodes = value("SLURM_STEP_NODELIST");
     let host = (value("SLURM_STEP_NUM_NODES") != "1").then(|| first_host(&nodes));
     let names = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_SRUN_COMM_PORT"];
-    let id_server = id_server(host, &names);
+    let id_server = id_server(host, &names, true);
     let namespace = format!("slurm.pmix.{}.{}", value("SLURM_JOB_ID"), value("SLURM_STEP_ID"));
     Ok(Some(match value("PMIX_NAMESPACE") == namespace {
         true => BootstrapMethod::Pmix { otherwise: Some(Box::new(id_server)) },
@@ -199,8 +199,9 @@ fn torch() -> Result<Option<BootstrapMethod>> {
     let host = host.trim_matches(['[', ']']).to_owned();
     Ok(Some(match value("TORCHELASTIC_USE_AGENT_STORE") == "True" {
         true => BootstrapMethod::TorchStore { host, port, run: value("TORCHELASTIC_RUN_ID") },
-        // MASTER_ADDR is left out, because each host may spell it differently.
-        false => id_server(Some(host), &["MASTER_PORT", "TORCHELASTIC_RUN_ID"]),
+        // MASTER_ADDR is left out, because each host may spell it differently. Such hosts seldom
+        // share a home, and so a key.
+        false => id_server(Some(host), &["MASTER_PORT", "TORCHELASTIC_RUN_ID"], false),
     }))
 }
 
@@ -213,12 +214,13 @@ fn unknown() -> Result<Option<BootstrapMethod>> {
 
 /// Selects the ID server. `host` is rank 0's, or `None` if all ranks share one host. The variables
 /// in `names` identify the job, and have the same values on all ranks.
-fn id_server(host: Option<String>, names: &[&str]) -> BootstrapMethod {
+fn id_server(host: Option<String>, names: &[&str], uses_key: bool) -> BootstrapMethod {
     let job = names.iter().map(|name| format!("{name}={}\0", value(name))).collect();
     BootstrapMethod::IdServer(IdServerAddr {
         is_local: host.is_none(),
         host: host.unwrap_or(THIS_HOST.into()),
         job,
+        uses_key,
     })
 }
 

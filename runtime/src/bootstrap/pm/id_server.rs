@@ -1,5 +1,5 @@
 //! Shares the ID under launchers that offer no key-value store. Rank 0 listens on a port derived
-//! from the job's variables, and sends every caller the ID, masked with those variables.
+//! from the job's variables, and sends every caller the ID, masked with them and with a secret.
 //!
 //! Callers only read, so nothing is sent to another service that has one of the ports.
 
@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use super::id_store::IdStore;
 use super::timed_socket::{Deadline, TimedSocket};
-use crate::base::os::random_bytes;
+use super::user_key;
+use crate::base::os::{host_name, random_bytes};
 use crate::base::{settings, wait};
 use crate::bootstrap::fingerprint;
 use crate::{Error, ErrorKind, Result, UniqueId};
@@ -20,10 +21,15 @@ const PORTS: RangeInclusive<u16> = 20000..=26999;
 const CANDIDATES: usize = 8;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
 
+const WRONG_SECRET: io::ErrorKind = io::ErrorKind::InvalidData;
+
 const SALT_BYTES: usize = 16;
 /// The ID is followed by this many zeros, by which a caller knows that it has the right mask.
 const CHECK_BYTES: usize = 8;
-type Message = [u8; SALT_BYTES + UniqueId::BYTES + CHECK_BYTES];
+/// A hash of the job's variables, by which a caller tells a wrong secret from another job.
+const TAG_BYTES: usize = 8;
+const HEAD_BYTES: usize = SALT_BYTES + TAG_BYTES;
+type Message = [u8; HEAD_BYTES + UniqueId::BYTES + CHECK_BYTES];
 
 /// The address of a job's ID server.
 pub(super) struct IdServerAddr {
@@ -32,11 +38,14 @@ pub(super) struct IdServerAddr {
     pub(super) is_local: bool,
     /// A string that is the same for all ranks of the job, and for no other job.
     pub(super) job: String,
+    /// Without `RCX_JOB_SECRET`, the secret is the user's private key.
+    pub(super) uses_key: bool,
 }
 
 pub(super) struct IdServer<'a> {
     address: &'a IdServerAddr,
     secret: String,
+    secret_is_key: bool,
     ports: Vec<u16>,
     listening: Option<(TcpListener, Message)>,
 }
@@ -47,13 +56,19 @@ impl<'a> IdServer<'a> {
         let count = range.len();
         let first = fingerprint(&[b"beacon port", address.job.as_bytes()]) as usize % count;
         let ports = range.cycle().skip(first).take(CANDIDATES.min(count)).collect();
-        let secret = settings::text(&["RCX_JOB_SECRET"]).unwrap_or_default();
-        Ok(Self { address, secret, ports, listening: None })
+        let given = settings::text(&["RCX_JOB_SECRET"]);
+        let secret_is_key = given.is_none() && address.uses_key;
+        let secret = if secret_is_key { user_key::load()? } else { given.unwrap_or_default() };
+        Ok(Self { address, secret, secret_is_key, ports, listening: None })
+    }
+
+    fn tag(&self, salt: &[u8]) -> [u8; TAG_BYTES] {
+        fingerprint(&[b"job tag", self.address.job.as_bytes(), salt]).to_le_bytes()
     }
 
     /// Masks or unmasks a message, which is the same operation.
     fn mask(&self, message: &mut Message) {
-        let (salt, body) = message.split_at_mut(SALT_BYTES);
+        let (salt, body) = message.split_at_mut(HEAD_BYTES);
         for (index, word) in (0u8..).zip(body.chunks_mut(8)) {
             let parts = [self.secret.as_bytes(), self.address.job.as_bytes(), salt, &[index]];
             let mask = fingerprint(&parts).to_le_bytes();
@@ -66,9 +81,14 @@ impl<'a> IdServer<'a> {
         socket.deadline = deadline.within(FETCH_TIMEOUT);
         let mut message: Message = socket.receive()?;
         self.mask(&mut message);
-        let id = message[SALT_BYTES..].strip_suffix(&[0; CHECK_BYTES]);
+        let id = message[HEAD_BYTES..].strip_suffix(&[0; CHECK_BYTES]);
         let id = id.and_then(|it| it.try_into().ok()).map(UniqueId::from_bytes);
-        id.ok_or_else(|| io::Error::other("it serves another job, or another RCX_JOB_SECRET"))
+        id.ok_or_else(|| {
+            match message[SALT_BYTES..HEAD_BYTES] == self.tag(&message[..SALT_BYTES]) {
+                true => io::Error::new(WRONG_SECRET, "it has another RCX_JOB_SECRET"),
+                false => io::Error::other("it serves another job"),
+            }
+        })
     }
 
     fn listen(&self, port: u16) -> io::Result<TcpListener> {
@@ -86,8 +106,9 @@ impl<'a> IdServer<'a> {
 impl IdStore for IdServer<'_> {
     fn put(&mut self, id: UniqueId) -> Result<()> {
         let mut message: Message = [0; _];
-        message[..SALT_BYTES].copy_from_slice(&random_bytes::<SALT_BYTES>()?);
-        message[SALT_BYTES..][..UniqueId::BYTES].copy_from_slice(id.as_bytes());
+        let salt = random_bytes::<SALT_BYTES>()?;
+        message[..HEAD_BYTES].copy_from_slice(&[&salt[..], &self.tag(&salt)].concat());
+        message[HEAD_BYTES..][..UniqueId::BYTES].copy_from_slice(id.as_bytes());
         self.mask(&mut message);
         for &port in &self.ports {
             match self.listen(port) {
@@ -130,6 +151,16 @@ impl IdStore for IdServer<'_> {
         for &port in &self.ports {
             match self.fetch(&self.address.host, port, deadline) {
                 Ok(id) => return Ok(Ok(id)),
+                Err(cause) if cause.kind() == WRONG_SECRET && self.secret_is_key => {
+                    return Err(Error::usage(format!(
+                        "{} does not share ~/{} with rank 0 on {}; copy one such file to all hosts, \
+                         or {}",
+                        host_name(),
+                        user_key::FILE_NAME,
+                        self.address.host,
+                        user_key::REMEDY
+                    )));
+                }
                 Err(cause) => first_failure.get_or_insert_with(|| {
                     format!("expected on {} at port {port}: {cause}", self.address.host)
                 }),

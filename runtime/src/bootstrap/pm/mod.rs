@@ -17,6 +17,7 @@ pub mod pmix_types;
 mod program_mpi;
 mod timed_socket;
 mod torch_store;
+mod user_key;
 
 pub use crate::base::settings::AGENT_VARIABLE;
 pub(crate) use agent::attach;
