@@ -483,6 +483,22 @@ static void leaks(void)
     printf("%ld\n", (long)(mallinfo2().uordblks - before));
 }
 
+/* IDs that wait to be used share a thread and its descriptors, and each stays good. */
+static void unused_ids(void)
+{
+    ncclUniqueId first, other;
+    ncclComm_t comm;
+    OK(ncclGetUniqueId(&first));
+    int threads = entries("/proc/self/task"), descriptors = entries("/proc/self/fd");
+    for (int made = 0; made < 300; made++)
+        OK(ncclGetUniqueId(&other));
+    REQUIRE(entries("/proc/self/task") == threads && entries("/proc/self/fd") == descriptors);
+    OK(ncclCommInitRank(&comm, 1, other, 0));
+    OK(ncclCommDestroy(comm));
+    OK(ncclCommInitRank(&comm, 1, first, 0));
+    OK(ncclCommDestroy(comm));
+}
+
 static long resident_kilobytes(void)
 {
     long pages = 0;
@@ -621,7 +637,7 @@ static const struct {
     SCENARIO(forks),    SCENARIO(non_blocking), SCENARIO(interrupted),    SCENARIO(paused),
     SCENARIO(leaks),    SCENARIO(footprint),    SCENARIO(bad_arguments),  SCENARIO(lifecycle),
     SCENARIO(revoked),  SCENARIO(abandoned),    SCENARIO(shifted_pieces), SCENARIO(late_receiver),
-    SCENARIO(surplus), SCENARIO(withdrawn_loan),
+    SCENARIO(surplus), SCENARIO(withdrawn_loan), SCENARIO(unused_ids),
 };
 
 int main(int argc, char** argv)

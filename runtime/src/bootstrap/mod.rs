@@ -13,6 +13,7 @@ mod probe;
 mod rendezvous;
 #[cfg(any(test, feature = "simulation"))]
 pub mod simulation;
+mod single_use;
 mod socket;
 #[cfg(test)]
 mod tests;

@@ -6,7 +6,6 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use std::io;
 use std::net::IpAddr;
 use std::rc::Rc;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -18,8 +17,7 @@ use super::socket::frame;
 use super::tree::{TreeParent, parents};
 use super::{ControlSocket, Listener, UniqueId, dial};
 use crate::SocketConfig;
-use crate::base::os::{host_name, lock, random_bytes};
-use crate::base::settings;
+use crate::base::os::{host_name, random_bytes};
 use crate::base::wait::{self, Tasks, Worker};
 use crate::{Error, ErrorKind, Result};
 
@@ -28,61 +26,32 @@ const OTHER_FILES: u64 = 1024;
 /// The rendezvous fails a round before it would take the process's last descriptors.
 const SPARE_FILES: u64 = 16;
 
-/// The rendezvous that [`UniqueId::new`] opened. One that has ended is removed when the next is
-/// opened.
-static SINGLE_USE: Mutex<Vec<Rendezvous>> = Mutex::new(Vec::new());
-
 /// A bootstrap root that serves any number of communicators from its own thread, until it is
 /// dropped.
 pub struct Rendezvous {
     id: UniqueId,
-    worker: Worker,
+    _worker: Worker,
 }
 
 impl Rendezvous {
     pub fn open(network: &SocketConfig) -> Result<Self> {
-        Self::start(network, false)
+        let listener = Listener::open(network)?;
+        let key = rendezvous_key(random_bytes()?);
+        let id = UniqueId::encode(key.secret, listener.endpoint.clone());
+        let worker = Worker::start("rcx/rendezvous", move |tasks| {
+            let state = RootState::new(tasks, listener.endpoint.netns_id, || {});
+            let find = move |name| (name == key.name).then(|| (key.secret, Rc::clone(&state)));
+            listener.serve(&tasks.spawner, find, RootState::serve);
+        })?;
+        Ok(Self { id, _worker: worker })
     }
 
     pub fn id(&self) -> UniqueId {
         self.id
     }
-
-    fn start(network: &SocketConfig, single_use: bool) -> Result<Self> {
-        let listener = Listener::open(network)?;
-        let key = rendezvous_key(random_bytes()?);
-        let id = UniqueId::encode(key.secret, listener.endpoint.clone());
-        let worker = Worker::start("rcx/rendezvous", move |tasks| {
-            let (netns_id, rounds) = (listener.endpoint.netns_id, RefCell::default());
-            let state = Rc::new(RootState { tasks: tasks.clone(), netns_id, single_use, rounds });
-            let find = move |name| (name == key.name).then_some((key.secret, ()));
-            listener.serve(&tasks.spawner, find, async move |stream: ControlSocket, ()| {
-                if let Ok(request) = stream.receive().await {
-                    state.on_accept(stream, request).await;
-                }
-            });
-        })?;
-        Ok(Self { id, worker })
-    }
 }
 
 impl UniqueId {
-    /// Opens a rendezvous in this process for one communicator. It closes once all ranks have
-    /// joined.
-    pub fn new() -> Result<Self> {
-        let rendezvous = Rendezvous::start(&settings::network()?, true)?;
-        let id = rendezvous.id;
-        let mut open = lock(&SINGLE_USE);
-        open.retain(|it| !it.worker.has_ended());
-        open.push(rendezvous);
-        Ok(id)
-    }
-
-    /// Closes the rendezvous of an ID that will not be used.
-    pub fn close_if_made_here(&self) {
-        lock(&SINGLE_USE).retain(|it| it.id != *self);
-    }
-
     /// Returns an address at which this host completes a handshake with the rendezvous, or `None`
     /// if the rendezvous is on this host. An error lists the attempts.
     pub fn probe(&self, limit: Duration) -> Result<Option<IpAddr>> {
@@ -97,10 +66,13 @@ impl UniqueId {
     }
 }
 
-struct RootState {
+/// The rounds of one ID.
+pub(super) struct RootState {
     tasks: Tasks,
     netns_id: u64,
-    single_use: bool,
+    /// Runs when all ranks of a round have their answer.
+    on_round_end: Box<dyn Fn()>,
+    is_closed: Cell<bool>,
     rounds: RefCell<BTreeMap<u64, Round>>,
 }
 
@@ -115,6 +87,26 @@ struct Round {
 }
 
 impl RootState {
+    pub(super) fn new(tasks: &Tasks, netns_id: u64, on_round_end: impl Fn() + 'static) -> Rc<Self> {
+        let (tasks, on_round_end) = (tasks.clone(), Box::new(on_round_end));
+        let (is_closed, rounds) = Default::default();
+        Rc::new(Self { tasks, netns_id, on_round_end, is_closed, rounds })
+    }
+
+    pub(super) async fn serve(stream: ControlSocket, state: Rc<Self>) {
+        if let Ok(request) = stream.receive().await
+            && !state.is_closed.get()
+        {
+            state.on_accept(stream, request).await;
+        }
+    }
+
+    /// Hangs up on the ranks that wait, and on those that are about to.
+    pub(super) fn close(&self) {
+        self.is_closed.set(true);
+        self.rounds.take().values().for_each(|round| round.open.set(false));
+    }
+
     async fn on_accept(self: &Rc<Self>, stream: ControlSocket, request: JoinRequest) {
         let (number, limit) = (request.round, request.limit);
         let is_first = !self.rounds.borrow().contains_key(&number);
@@ -164,7 +156,7 @@ impl RootState {
             Ok(peer_infos) => table(&peer_infos).into(),
             Err(error) => {
                 refuse(&streams, error).await;
-                return self.end_round();
+                return (self.on_round_end)();
             }
         };
         let listeners: Vec<_> = requests.iter().map(|it| it.source.as_ref()).collect();
@@ -177,15 +169,9 @@ impl RootState {
                 // it.
                 let _ = answer(&stream, parent, &table).await;
                 if left.replace(left.get() - 1) == 1 {
-                    state.end_round();
+                    (state.on_round_end)();
                 }
             });
-        }
-    }
-
-    fn end_round(&self) {
-        if self.single_use {
-            self.tasks.stop();
         }
     }
 

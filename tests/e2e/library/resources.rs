@@ -15,6 +15,11 @@ fn a_thousand_communicators_leak_no_descriptor_thread_or_memory() {
 }
 
 #[test]
+fn unused_ids_cost_no_thread_or_port_each() {
+    scenario(1, 1, &["unused_ids"]).finish().success();
+}
+
+#[test]
 fn a_communicator_of_16_ranks_adds_at_most_32_mb_to_a_rank() {
     for hosts in [1, 4] {
         let finished = scenario(16, hosts, &["footprint"]).finish().success();

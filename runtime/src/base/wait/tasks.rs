@@ -106,11 +106,6 @@ impl Worker {
         })?;
         Ok(Self { control, thread: Some(thread), forks: forks() })
     }
-
-    /// Returns whether a task has stopped the thread.
-    pub(crate) fn has_ended(&self) -> bool {
-        self.control.strong_count() == 0
-    }
 }
 
 impl Drop for Worker {
