@@ -10,8 +10,8 @@ use tokio::process::Command;
 
 use crate::spec::parse_hosts;
 
-/// Slurm sets one of these for such a request.
-const NOT_BY_NODE: [&str; 5] = [
+/// Slurm sets one of these for such a request. srun must not see them.
+pub const NOT_BY_NODE: [&str; 5] = [
     "SLURM_GPUS",
     "SLURM_GPUS_PER_TASK",
     "SLURM_GPUS_PER_SOCKET",
@@ -40,16 +40,16 @@ pub async fn counts() -> Result<HashMap<String, u32>, String> {
     ))
 }
 
-/// Makes the step take `count` GPUs on each of its `nodes`.
-pub fn request(srun: &mut Command, count: u32, nodes: usize) {
-    for name in NOT_BY_NODE {
-        srun.env_remove(name);
+/// The options of a step on nodes that each have `count` GPUs.
+pub fn options(count: u32, counts: &HashMap<String, u32>) -> Vec<String> {
+    if count == 0 {
+        return vec!["--gres=none".into()];
     }
-    srun.arg(match (count, nodes) {
-        (0, _) => "--gres=none".into(),
-        (_, 1) => format!("--gpus={count}"),
-        _ => format!("--gpus-per-node={count}"),
-    });
+    // Slurm 22.05 refuses the step if other nodes of the job have fewer, unless they are excluded.
+    let smaller = counts.iter().filter(|&(_, &other)| other < count);
+    let smaller: Vec<&str> = smaller.map(|(node, _)| node.as_str()).collect();
+    let exclude = (!smaller.is_empty()).then(|| format!("--exclude={}", smaller.join(",")));
+    [format!("--gpus-per-node={count}")].into_iter().chain(exclude).collect()
 }
 
 /// Reads lines like `Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:2(IDX:0,3),nic:1(IDX:0)`.

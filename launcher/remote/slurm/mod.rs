@@ -1,5 +1,5 @@
-//! Starts all agents in a Slurm allocation with one `srun`. They connect back to the head through
-//! `dial`.
+//! Starts all agents in a Slurm allocation with one `srun`, or one for each number of GPUs that
+//! its nodes have. They connect back to the head through `dial`.
 
 pub mod dial;
 mod gpus;
@@ -82,21 +82,28 @@ async fn serve(queue: Arc<Queue>, connector: Connector) {
         Ok(counts) => counts,
         Err(failure) => return refuse(waiting, &failure),
     };
-    let gpus = counts.values().next().copied();
-    if counts.values().all(|&count| Some(count) == gpus) {
-        return serve_step(waiting, gpus, connector).await;
-    }
-    // Slurm 22.05 refuses a count by node that other nodes of the job lack, and does not divide a
-    // total as the job has it. So each node gets a step of its own.
+    // A step asks for the same number of GPUs on each of its nodes.
+    let mut steps: HashMap<Option<u32>, HashMap<String, Reply>> = HashMap::new();
     for (node, reply) in waiting {
-        let gpus = counts.get(&node).copied();
-        tokio::spawn(serve_step(HashMap::from([(node, reply)]), gpus, connector.clone()));
+        steps.entry(counts.get(&node).copied()).or_default().insert(node, reply);
+    }
+    for (count, waiting) in steps {
+        let options = count.map(|count| gpus::options(count, &counts)).unwrap_or_default();
+        tokio::spawn(serve_step(waiting, options, connector.clone()));
     }
 }
 
-async fn serve_step(waiting: HashMap<String, Reply>, gpus: Option<u32>, connector: Connector) {
-    let mut step =
-        SrunStep { waiting, gpus, ended: watch::channel(()).0, output: StderrBuffer::default() };
+async fn serve_step(
+    waiting: HashMap<String, Reply>,
+    gpu_options: Vec<String>,
+    connector: Connector,
+) {
+    let mut step = SrunStep {
+        waiting,
+        gpu_options,
+        ended: watch::channel(()).0,
+        output: StderrBuffer::default(),
+    };
     let failure = match Binary::shared().await {
         Ok(binary) => match step.run(binary, &connector).await {
             Ok(cause) => cause,
@@ -115,8 +122,8 @@ fn refuse(waiting: HashMap<String, Reply>, failure: &str) {
 
 struct SrunStep {
     waiting: HashMap<String, Reply>,
-    /// The GPUs to ask for on each node, unless the job's own request will do.
-    gpus: Option<u32>,
+    /// Empty if the job's own request for GPUs will do.
+    gpu_options: Vec<String>,
     /// Dropped when `srun` has ended.
     ended: watch::Sender<()>,
     /// srun's stderr, which holds that of all agents.
@@ -132,7 +139,7 @@ impl SrunStep {
         let mut nodes = tempfile::NamedTempFile::new()?;
         self.waiting.keys().try_for_each(|name| writeln!(nodes, "{name}"))?;
         let mut command = srun(self.waiting.len(), connector);
-        self.gpus.inspect(|&count| gpus::request(&mut command, count, self.waiting.len()));
+        command.args(&self.gpu_options);
         command.arg("--nodelist").arg(nodes.path()).env(dial::SECRET_VARIABLE, hex::encode(secret));
         // srun stops sending input to all nodes if one stops reading, so `cat` discards the rest.
         let last = format!("{{ cat <&3 >/dev/null & }} 3<&0; exec \"$rcx\" dial {addresses}");
@@ -219,8 +226,9 @@ fn srun(nodes: usize, connector: &Connector) -> Command {
             command.env_remove(name);
         }
     }
-    // This is the total for the whole job, which a step on fewer nodes could not get.
-    command.env_remove("SLURM_GPUS");
+    for name in gpus::NOT_BY_NODE {
+        command.env_remove(name);
+    }
     // These are variables and not flags, because older versions of srun would refuse the flags.
     command.env("SLURM_OVERLAP", "1").env("SLURM_WHOLE", "1");
     command.args([format!("--nodes={nodes}"), format!("--ntasks={nodes}")]);
