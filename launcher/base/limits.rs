@@ -4,7 +4,7 @@
 use std::{panic, process};
 
 use nix::sys::resource::Resource::{self, *};
-use nix::sys::resource::{getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::error::{Error, Result, code};
@@ -46,6 +46,12 @@ pub fn guard() -> Result<()> {
         }
         report_panic(info);
     }));
+    if getrlimit(RLIMIT_AS).is_ok_and(|(soft, _)| soft != RLIM_INFINITY) {
+        // glibc would reserve 64 MiB of the address space for each thread's heap.
+        //
+        // SAFETY: this takes no pointers, and no other thread is allocating yet.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
     for (resource, flag, least) in LEAST {
         let found = getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft) >> 10;
         if found < least {

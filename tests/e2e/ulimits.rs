@@ -19,6 +19,8 @@ fn a_limit_that_is_too_low_is_named() {
         limited(limit).args(["-n1", "true"]).finish().exits(125).says(&format!("ulimit {flag}"));
     }
     let program = program("exact_sums");
+    limited("--as=200000000").arg("-n2").arg(&program).arg("1").finish().success();
+    limited("--as=200000000").arg("-n16").arg(&program).arg("1").finish().says("ulimit -v");
     let job =
         limited("--fsize=2000000").arg("-n2").arg(program).arg("1").finish().says("ulimit -f");
     assert!(job.code != 0 && !job.stderr.contains("same user"), "{}", job.stderr);

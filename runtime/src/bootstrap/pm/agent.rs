@@ -12,6 +12,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::OnceLock;
 
 use nix::errno::Errno;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::socket::{MsgFlags, getsockopt, send, sockopt};
 
 use crate::base::os::passing;
@@ -67,8 +68,11 @@ pub(crate) fn attach() -> Result<Option<&'static AttachReply>> {
             if let Err(error) = Page::create() {
                 return error;
             }
+            // It also maps the pages of all its ranks.
+            let is_limited = getrlimit(Resource::RLIMIT_AS).is_ok_and(|it| it.0 != RLIM_INFINITY);
+            let limit = if is_limited { "raise ulimit -v, or " } else { "" };
             let message = format!(
-                "rank {rank} got no answer from its rcx agent: {cause}; run it as the same user, \
+                "rank {rank} got no answer from its rcx agent: {cause}; {limit}run it as the same user, \
                  in the same network namespace and with the librcx.so that rcx provides, or unset \
                  {AGENT_VARIABLE} if it is no rank"
             );
