@@ -142,7 +142,9 @@ fn offer_file(
     let answers = typed.get(&file.path).map_or(&[][..], Vec::as_slice);
     let passphrase = answers.last().map(String::as_str);
     if policy::is_open_to_others(file) {
-        return refusal.withheld.push(format!("{name} is open to other users (chmod 600)"));
+        return refusal
+            .withheld
+            .push(format!("{name} is open to other users (its mode must be 600)"));
     }
     if file.public.is_none() && KeyPolicy::new(config).has_limits() {
         refusal.ssh_may_succeed = true;
