@@ -33,7 +33,9 @@ pub struct Link {
     pub state: HeadState,
     /// `None` while there is no connection.
     streams: Option<Streams>,
-    closed_at: Instant,
+    /// When the connection's input ended. Its output may still work: sshd closes only the input if
+    /// the agent's reaper is killed.
+    closed_at: Option<Instant>,
     serial: u32,
     socket: HandoverSocket,
     /// Each message with the length of its frame.
@@ -74,7 +76,7 @@ impl Link {
             outbox,
             state: HeadState::Present,
             streams: Some(Streams::new(stdio, None)?),
-            closed_at: Instant::now(),
+            closed_at: None,
             serial: 0,
             socket: HandoverSocket::open(agent_id)?,
             inbox: VecDeque::new(),
@@ -87,7 +89,9 @@ impl Link {
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
         let streams = self.streams.as_ref();
-        let reading = streams.map(|it| PollFd::new(it.input.as_fd(), PollFlags::POLLIN));
+        let reading = streams
+            .filter(|_| self.is_connected())
+            .map(|it| PollFd::new(it.input.as_fd(), PollFlags::POLLIN));
         let writing = (streams.filter(|_| self.outbox.has_unwritten()))
             .map(|it| PollFd::new(it.output.as_fd(), PollFlags::POLLOUT));
         reading.into_iter().chain(writing).chain(self.socket.interests())
@@ -100,7 +104,7 @@ impl Link {
         }
         while self.read() {}
         let is_silent = self.lease.is_some_and(|lease| self.liveness.silence() > lease);
-        let is_abandoned = self.streams.is_none() && self.closed_at.elapsed() > CLOSED_LEASE;
+        let is_abandoned = self.closed_at.is_some_and(|at| at.elapsed() > CLOSED_LEASE);
         if self.state == HeadState::Present && (is_abandoned || is_silent) {
             self.state = HeadState::Overdue;
         }
@@ -115,7 +119,7 @@ impl Link {
             Ok(length @ 1..) => decoder.filled(length),
             Err(Errno::EAGAIN | Errno::EINTR) => return false,
             Ok(0) | Err(_) => {
-                self.disconnect();
+                self.close_input();
                 return false;
             }
         }
@@ -144,7 +148,7 @@ impl Link {
             && self.state != HeadState::Gone
             && let Ok(streams) = Streams::new(streams, Some(helper))
         {
-            (self.streams, self.serial) = (Some(streams), resume.serial);
+            (self.streams, self.closed_at, self.serial) = (Some(streams), None, resume.serial);
             self.inbox.clear();
             self.outbox.disconnect();
             self.outbox.push_unnumbered(&ToHead::Conn(ConnReport::Resumed(self.received)));
@@ -182,15 +186,20 @@ impl Link {
     }
 
     fn disconnect(&mut self) {
-        (self.streams, self.closed_at) = (None, Instant::now());
+        self.streams = None;
         self.outbox.disconnect();
+        self.close_input();
+    }
+
+    fn close_input(&mut self) {
+        self.closed_at.get_or_insert_with(Instant::now);
         if self.is_local {
             self.state = HeadState::Gone;
         }
     }
 
     pub fn is_connected(&self) -> bool {
-        self.streams.is_some()
+        self.closed_at.is_none()
     }
 
     pub fn remains(&self) -> Remains {

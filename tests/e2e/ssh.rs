@@ -236,6 +236,11 @@ fn questions_go_to_the_terminal_and_a_passphrase_is_asked_for_once() {
     let screen = on_terminal("host1,host2", &[("passphrase for", "opensesame")]);
     assert_eq!(screen.matches("passphrase for").count(), 1, "{screen}");
     assert!(clients(&cluster, 2).iter().all(|client| client == "libssh2"));
+
+    // The ssh command asks by itself.
+    configure(&cluster, "BindAddress 10.77.0.254");
+    let screen = on_terminal("host1", &[("Enter passphrase", "opensesame")]);
+    assert!(screen.ends_with("host1\r\n"), "{screen}");
 }
 
 #[test]

@@ -141,6 +141,22 @@ fn a_restart_waits_until_the_ranks_of_a_cut_off_or_frozen_agent_are_dead() {
 }
 
 #[test]
+fn a_killed_reaper_or_relay_is_named() {
+    let cluster = Cluster::up(1);
+    let start =
+        || run_on(&cluster, "-n 1 --hosts host1 --host-timeout 2s sh -c").arg(GATED).start();
+    let (first, second) = (start(), start());
+    let ranks = [pid_of(&first, 0), pid_of(&second, 0)];
+    for pid in [parent(parent(ranks[0])), relay(&second)] {
+        kill(pid, SIGKILL).unwrap();
+    }
+    first.finish().exits(125).says("guardian was killed").says("rcx stopped rank 0");
+    second.finish().exits(125).says("relay on this machine was killed");
+    cluster.wait_until_idle();
+    assert_eq!(cluster.ssh_clients(1).len(), 2);
+}
+
+#[test]
 fn a_file_system_that_hangs_on_either_side_only_delays_the_job() {
     let cluster = Cluster::up(1);
     let library = cluster.shared().join("slow_open.so");
