@@ -1,0 +1,226 @@
+//! The task that serves one agent, over one connection after another: it reads and writes frames,
+//! and sends heartbeats.
+
+mod outage;
+mod wire;
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot;
+use tokio::time::{MissedTickBehavior, interval, timeout};
+
+use self::outage::{Outage, finished};
+use self::wire::{Transfer, Wire, transfer};
+use super::pool::{AgentEvent, Notice};
+use super::source::Source;
+use super::{Connector, RemoteProcess};
+use crate::base::error::Error;
+use crate::base::os;
+use crate::protocol::resume::{Liveness, Outbox};
+use crate::protocol::{
+    AgentId, ConnReport, ConnRequest, RunReport, ToAgent, ToHead, heartbeat_interval,
+};
+use crate::spec::Host;
+
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What the agents of one process share.
+#[derive(Clone)]
+pub struct Context {
+    pub connector: Connector,
+    pub notices: UnboundedSender<Notice>,
+    /// Set while the head does not take the notices. Nothing is acknowledged meanwhile, so the
+    /// agents hold back.
+    pub is_backed_up: Rc<Cell<bool>>,
+}
+
+pub struct AgentConn {
+    index: usize,
+    host: Host,
+    context: Context,
+    agent_id: Option<AgentId>,
+    outbox: Outbox,
+    received: u64,
+    acknowledged: u64,
+    liveness: Liveness,
+    /// When anything last came from the host. The agent's lease cannot have been renewed much later.
+    last_contact: Instant,
+    serial: u32,
+    wire: Option<Wire>,
+    /// A silent connection stays open until the next has been resumed, or the agent's lease would
+    /// be cut short.
+    replaced: Option<Wire>,
+    outage: Outage,
+}
+
+enum End {
+    /// The agent finished, or the head closed the connection.
+    Closed,
+    /// The agent and its processes are dead.
+    Dead(Error),
+    /// The agent may live on until its lease runs out.
+    Unreachable(Error),
+}
+
+impl AgentConn {
+    pub fn new(index: usize, host: Host, context: Context) -> Self {
+        Self {
+            liveness: Liveness::new(heartbeat_interval(context.connector.timeout)),
+            index,
+            host,
+            context,
+            agent_id: None,
+            outbox: Outbox::default(),
+            received: 0,
+            acknowledged: 0,
+            last_contact: Instant::now(),
+            serial: 0,
+            wire: None,
+            replaced: None,
+            outage: Outage::default(),
+        }
+    }
+
+    pub async fn serve(mut self, mut source: Source, mut closed: oneshot::Receiver<()>) {
+        let connection = tokio::select! {
+            connection = Box::pin(super::connect(&self.host, &self.context.connector)) => connection,
+            _ = &mut closed => return,
+        };
+        match connection {
+            Ok(connection) => self.wire = Some(Wire::new(connection, false)),
+            Err(error) => return self.emit(AgentEvent::Lost(error), Duration::ZERO),
+        }
+        self.liveness.received(None);
+        self.last_contact = Instant::now();
+        self.outbox.push_unnumbered(&ToAgent::Conn(self.context.connector.init(&self.host)));
+        let end = tokio::select! {
+            end = self.run(&mut source) => end,
+            _ = closed => End::Closed,
+        };
+        match end {
+            End::Closed => {}
+            End::Dead(error) => self.emit(AgentEvent::Lost(error), Duration::ZERO),
+            End::Unreachable(error) => {
+                let lease = self.context.connector.longest_lease();
+                self.emit(
+                    AgentEvent::Lost(error),
+                    lease.saturating_sub(self.last_contact.elapsed()),
+                );
+            }
+        }
+        // A host that is cut off needs this too: if the network comes back, the delayed heartbeats
+        // would renew its lease.
+        if let Some(process) = self.close().await {
+            process.close().await;
+        }
+    }
+
+    fn emit(&self, event: AgentEvent, lease: Duration) {
+        let _ = self.context.notices.send(Notice { host: self.index, event, lease });
+    }
+
+    async fn run(&mut self, source: &mut Source) -> End {
+        let mut ticks = interval(heartbeat_interval(self.context.connector.timeout));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let backlog = self.outbox.backlog();
+            let end = tokio::select! {
+                transfer = transfer(&mut self.wire, &mut self.outbox) => self.on_transfer(transfer).await,
+                chunk = source.next(backlog) => match chunk {
+                    Ok(chunk) => {
+                        self.outbox.push(chunk);
+                        None
+                    }
+                    Err(error) => Some(End::Dead(error)),
+                },
+                connection = finished(&mut self.outage.connecting) => {
+                    self.on_connection(connection);
+                    None
+                }
+                reason = finished(&mut self.outage.ending) => self.on_last_words(reason),
+                _ = ticks.tick() => self.check_silence().await,
+            };
+            if let Some(end) = end {
+                return end;
+            }
+            if !self.context.is_backed_up.get() {
+                self.acknowledged = self.received;
+            }
+            if let Some(heartbeat) = self.liveness.heartbeat(self.acknowledged, &self.outbox) {
+                self.outbox.push_unnumbered(&ToAgent::Conn(ConnRequest::Heartbeat(heartbeat)));
+            }
+        }
+    }
+
+    async fn on_transfer(&mut self, transfer: Transfer) -> Option<End> {
+        let wire = self.wire.as_mut()?;
+        match transfer {
+            Transfer::Wrote(Ok(length)) => self.outbox.wrote(length),
+            Transfer::Wrote(Err(_)) => wire.writer = None,
+            Transfer::Read(Ok(0)) => self.on_break("the connection closed".into()),
+            Transfer::Read(Err(error)) => self.on_break(os::reason(&error)),
+            Transfer::Read(Ok(length)) => {
+                wire.decoder.filled(length);
+                return self.decode().await;
+            }
+        }
+        None
+    }
+
+    async fn decode(&mut self) -> Option<End> {
+        self.last_contact = Instant::now();
+        let mut is_heard = None;
+        while let Some(frame) = self.wire.as_mut()?.decoder.sized().transpose() {
+            match frame {
+                Ok((ToHead::Conn(ConnReport::AgentId(agent_id)), _)) => {
+                    self.agent_id = Some(agent_id)
+                }
+                Ok((ToHead::Conn(ConnReport::Heartbeat(heartbeat)), _)) => {
+                    self.outbox.acknowledge(heartbeat.received);
+                    is_heard = Some(heartbeat.hears_peer);
+                }
+                Ok((ToHead::Conn(ConnReport::Resumed(offset)), _)) => {
+                    self.outbox.resume(offset);
+                    self.wire.as_mut()?.is_resuming = false;
+                    (self.replaced, is_heard) = (None, Some(true));
+                }
+                Ok((ToHead::Conn(ConnReport::Gone), _)) => return Some(self.on_gone().await),
+                Ok((message, length)) => {
+                    self.received += length;
+                    let is_last = matches!(message, ToHead::Run(RunReport::Done));
+                    self.emit(AgentEvent::Message(message), Duration::ZERO);
+                    if is_last {
+                        return Some(End::Closed);
+                    }
+                }
+                Err(error) => self.on_break(error.to_string()),
+            }
+        }
+        if !self.wire.as_ref()?.is_resuming && self.liveness.received(is_heard) {
+            self.outage = Outage::default();
+        }
+        None
+    }
+
+    /// Tells the agent not to wait for another connection, and closes the streams.
+    async fn close(&mut self) -> Option<RemoteProcess> {
+        self.outage = Outage::default();
+        self.outbox.pause();
+        self.outbox.push_unnumbered(&ToAgent::Conn(ConnRequest::Close));
+        let Wire { writer, process, .. } = self.wire.take()?;
+        let write = async {
+            let mut writer = writer?;
+            while self.outbox.has_unwritten() {
+                let length = writer.write(self.outbox.unwritten()).await.ok()?;
+                self.outbox.wrote(length);
+            }
+            Some(())
+        };
+        let _ = timeout(CLOSE_TIMEOUT, write).await;
+        Some(process)
+    }
+}
