@@ -92,9 +92,10 @@ impl RankMonitor {
     pub fn sample(&mut self, heartbeat: &mut HeartbeatStatus) {
         let unchanged = self.refresh();
         heartbeat.uses_library |= self.page.is_some();
-        if self.last.communicators.iter().any(|it| it.has_failed && it.phase != Phase::Closed) {
-            heartbeat.mismatch = heartbeat.mismatch.take().or(self.last.mismatch());
-        }
+        let broken =
+            self.last.communicators.iter().find(|it| it.has_failed && it.phase != Phase::Closed);
+        let mismatch = || Some((broken?.id, self.last.mismatch()?));
+        heartbeat.mismatch = heartbeat.mismatch.take().or_else(mismatch);
         if self.last.communicators.iter().any(CommunicatorState::is_in_call) {
             heartbeat.longest_wait = heartbeat.longest_wait.max(unchanged);
         }

@@ -99,8 +99,8 @@ pub struct HeartbeatStatus {
     pub uses_library: bool,
     /// The longest that a rank has been inside the library without progress.
     pub longest_wait: Duration,
-    /// The error of a communicator that mismatched calls have broken, while it is still open.
-    pub mismatch: Option<String>,
+    /// The ID and error of a communicator that mismatched calls have broken, while it is still open.
+    pub mismatch: Option<(u64, String)>,
 }
 
 /// The credit that a chunk of output uses. Each message has a fixed cost, which bounds a flood of

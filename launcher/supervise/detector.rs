@@ -44,8 +44,8 @@ pub struct StallDetector {
     /// The current query: when it began, and the hosts that have not answered.
     query: Option<(Duration, BTreeSet<usize>)>,
     next_query: Duration,
-    /// By host: since when it has reported a mismatch.
-    mismatches: BTreeMap<usize, Duration>,
+    /// By host: the communicator for which it reports a mismatch, and since when.
+    mismatches: BTreeMap<usize, (u64, Duration)>,
     /// The culprits that each warning named.
     warned: BTreeSet<Vec<u32>>,
     /// When to warn that no calls have been seen. `None` once one has.
@@ -99,8 +99,10 @@ impl StallDetector {
         } else if self.unseen_at.is_some_and(|at| at <= now) {
             actions.extend(self.unseen_calls());
         }
-        if let Some(message) = heartbeat.mismatch {
-            let since = *self.mismatches.entry(host).or_insert(now);
+        if let Some((id, message)) = heartbeat.mismatch {
+            let same = self.mismatches.get(&host).filter(|&&(earlier, _)| earlier == id);
+            let since = same.map_or(now, |&(_, since)| since);
+            self.mismatches.insert(host, (id, since));
             return (now >= since + TIME_TO_REACT)
                 .then_some(Detection::Mismatch(Mismatch::Reported(message)));
         }

@@ -114,7 +114,7 @@ fn mismatched_ranks_get_a_moment_and_then_the_job_ends() {
     let message = "allreduce 3: rank 0 passed count 4096, rank 1 passed 4094";
     let heartbeat = HeartbeatStatus {
         uses_library: true,
-        mismatch: Some(message.into()),
+        mismatch: Some((1, message.into())),
         ..HeartbeatStatus::default()
     };
     sim.emit(0, RunReport::Heartbeat(heartbeat.clone()));
@@ -124,6 +124,17 @@ fn mismatched_ranks_get_a_moment_and_then_the_job_ends() {
     sim.exit(3, failed("Mismatch", message, None));
     sim.pass(2.0);
     sim.ends_as(124, "mismatch");
+}
+
+#[test]
+fn a_program_that_handles_one_mismatch_after_another_goes_on() {
+    let mut sim = Simulation::new();
+    for id in 0..5 {
+        let mismatch = Some((id, "call 1 does not match".into()));
+        sim.emit(0, RunReport::Heartbeat(HeartbeatStatus { mismatch, ..Default::default() }));
+        sim.pass(1.0);
+    }
+    assert_eq!(sim.stops(), []);
 }
 
 #[test]
