@@ -35,7 +35,7 @@ part_torch() {
 
 part_torch_hosts() {
     torch_job 'the same on 2 hosts' 0 'hsdp passed' rcx 4 "${two_hosts[@]}" -- "${torch_cases[@]}" hsdp
-    RCX_DEBUG=info torch_job 'FSDP2 on 2 hosts' 0 'directory gpu-2x8.*fsdp2 passed' rcx 16 "${two_hosts[@]}" -- fsdp2
+    RCX_DEBUG=info torch_job 'FSDP2 on 2 hosts' 0 'directory gpu-2x8.*fsdp2 passed' rcx 16 "${two_hosts[@]}" -- moves fsdp2
 }
 
 # Ranks are killed in waiting kernels here, after which MPS can refuse new clients. So they avoid it.

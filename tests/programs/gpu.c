@@ -286,6 +286,54 @@ static void custom_file(void)
     }
 }
 
+/* For two ranks: a file that keeps a value in another chunk than its own, at a count that leaves that
+ * chunk short. It first copies more often than one move of the kernel can. */
+static void odd_file(void)
+{
+    char path[] = "/tmp/rcx-odd-XXXXXX";
+    FILE *file = fdopen(mkstemp(path), "w");
+    fputs("<algo coll='allreduce' proto='Simple' nchannels='1' nchunksperloop='2' ngpus='2' "
+          "inplace='0' outofplace='1'>", file);
+    for (int r = 0; r < 2; r++) {
+        int step = 0;
+        fprintf(file, "<gpu id='%d' i_chunks='2' o_chunks='2' s_chunks='300'>"
+                      "<tb id='0' send='%d' recv='%d' chan='0'>", r, 1 - r, 1 - r);
+#define STEP(type, from, from_chunk, to, to_chunk)                                                 \
+    fprintf(file, "<step s='%d' type='%s' srcbuf='%s' srcoff='%d' dstbuf='%s' dstoff='%d' cnt='1'" \
+                  " depid='-1' deps='-1' hasdep='0'/>", step++, type, from, from_chunk, to, to_chunk)
+        for (int chunk = 0; chunk < 300; chunk++)
+            STEP("cpy", "i", 0, "s", chunk);
+        STEP("s", "i", 0, "o", 1);
+        STEP("r", "i", 0, "o", 1);
+        STEP("cpy", "s", 299, "o", 0);
+        STEP("re", "o", 1, "o", 0);
+        STEP("s", "i", 1, "o", 1);
+        STEP("rrc", "i", 1, "o", 1);
+        fputs("</tb></gpu>", file);
+    }
+    fputs("</algo>", file);
+    fclose(file);
+    mscclAlgoHandle_t odd;
+    OK(mscclLoadAlgo(path, &odd, rank));
+    unlink(path);
+
+    float *input = fill(on_device(SMALL), SMALL, rank), *output = on_device(SMALL);
+    for (int count = SMALL - 1; count <= SMALL; count++) {
+        OK(mscclRunAlgo(input, NULL, NULL, fill(output, SMALL, 99), NULL, NULL, count, ncclFloat, 0,
+                        0, ncclSum, odd, comm, stream));
+        EXPECT(holds_sum(output, count, 0));
+    }
+}
+
+/* The proxy has gone to sleep by the second call. */
+static void after_a_pause(void)
+{
+    float *buffer = on_device(LARGE);
+    sums_in(buffer, stream);
+    usleep(50 * 1000);
+    sums_in(buffer, stream);
+}
+
 /* A call may report the failure itself if another rank has already found it. */
 static void mismatch(void)
 {
@@ -587,6 +635,8 @@ int main(int argc, char **argv)
         {"held-by-lost-peer", held_by_lost_peer},
         {"exit-at-once", exit_at_once},
         {"step", step},
+        {"odd-file", odd_file},
+        {"after-a-pause", after_a_pause},
         {"straggler", straggler},
         {"sum", one_sum},
         {"registered", registered},

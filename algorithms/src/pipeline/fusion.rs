@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::operands::Operands;
-use super::{After, FifoEnd, MOST_MOVES, MOST_SOURCES, Message, Move, Op, Operand};
+use super::{After, FifoEnd, MOST_MOVES, MOST_SOURCES, MOST_TARGETS, Message, Move, Op, Operand};
 use crate::{Action, PeerChannel, Plan, Step};
 
 /// A warp polls an op's messages at once.
@@ -162,7 +162,12 @@ impl Fuser<'_> {
         let all = || sources.iter().chain(&targets).map(|&it| self.addresses(it, chunks));
         let is_shifted = |target: Range<u64>| all().any(|it| it != target && overlap(&it, &target));
         let is_safe = !targets.iter().any(|&it| is_shifted(self.addresses(it, chunks)));
-        is_safe.then_some(Move { chunks, sources, targets, finishes: false })
+        (is_safe && targets.len() <= MOST_TARGETS).then_some(Move {
+            chunks,
+            sources,
+            targets,
+            finishes: false,
+        })
     }
 
     fn are_independent(&self, a: &Move, b: &Move) -> bool {

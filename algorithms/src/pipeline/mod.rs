@@ -21,6 +21,7 @@ use operands::Operands;
 /// The copies of the scratch buffer, and so the passes that a plan with one has under way at most.
 pub const WINDOW: u32 = 4;
 pub const MOST_SOURCES: usize = 8;
+pub const MOST_TARGETS: usize = u8::MAX as usize;
 pub const MOST_MOVES: usize = 16;
 /// Where no two ranks exchange more messages than this in a pass, each message gets a FIFO to
 /// itself. A sequence can then be cut between any two ops.
@@ -45,6 +46,9 @@ pub struct Variant {
     pub scales: bool,
     /// The result is divided, or has a bias added.
     pub finishes: bool,
+    /// The count does not divide into a file's chunks. A file may keep a value in another chunk than
+    /// its own, which could be too short for it in the caller's buffer.
+    pub has_short_chunks: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,7 +1,8 @@
 //! Where a plan's places lie in one call.
 //!
 //! Most plans run on the caller's buffers, and scale the input as they read it. A file that was
-//! written for the other placement, or that overwrites its input, runs on a copy in scratch.
+//! written for the other placement, that overwrites its input, or whose chunks do not divide the
+//! count, runs on a copy in scratch.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -66,6 +67,7 @@ impl Operands {
         if is_custom
             || (suits_placement
                 && !spoils_input
+                && !variant.has_short_chunks
                 && (!variant.scales || direct.can_scale_reads(plan)))
         {
             return direct;

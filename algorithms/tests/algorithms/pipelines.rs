@@ -109,7 +109,7 @@ fn check(
     let new_rank = |rank: u32| {
         let has_input = collective.has_input(rank == root);
         let in_place = has_input && collective.has_output(rank == root) && random.bool();
-        let variant = Variant { in_place, scales, finishes };
+        let variant = Variant { in_place, scales, finishes, has_short_chunks: false };
         let pipeline = Pipeline::new(algorithm, (collective, root), nodes, rank, variant).unwrap();
         let most_scratch = Pipeline::most_scratch_chunks(algorithm, &pipeline.shape);
         assert!(pipeline.scratch_chunks <= most_scratch, "{case}");
@@ -204,7 +204,8 @@ fn the_pipelines_of_files_finish_with_the_right_result_in_any_placement() {
 #[test]
 fn a_two_level_plan_on_two_hosts_is_a_few_stages_of_one_op_each() {
     let nodes = NodeMap::uniform(2, 8);
-    let variant = Variant { in_place: false, scales: false, finishes: false };
+    let variant =
+        Variant { in_place: false, scales: false, finishes: false, has_short_chunks: false };
     for collective in
         Collective::ALL.into_iter().filter(|&it| Generator::Hierarchical.serves(it, &nodes))
     {

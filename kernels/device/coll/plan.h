@@ -63,14 +63,14 @@ struct PlanRunner {
         cta().is_running[index] = fits;
     }
 
-    // Calls `action(conn, bytes)` for each message of the ops that this warp found ready, which
-    // `counted` says are in their stages' progress already.
+    // Calls `action(conn, bytes)` for each message of the ops that this warp found ready, before
+    // their moves or after them.
     template <class Action>
-    METHOD void for_each_running(bool counted, Action action) const {
+    METHOD void for_each_running(bool has_run, Action action) const {
         ROLLED for (u32 index = warp_index(); index < work().plan.stages; index += WARPS) {
             if (!cta().is_running[index]) continue;
             const Span stage = tables.stage(index);
-            const u32 started = cta().progress[index] - counted, pass = started / stage.count;
+            const u32 started = cta().progress[index] - has_run, pass = started / stage.count;
             const Span messages = tables.op(stage.first + started - pass * stage.count).messages;
             ROLLED for (u32 i = lane_index(); i < messages.count; i += WARP) {
                 const OpMessage message = tables.message(messages.first + i);
@@ -79,7 +79,7 @@ struct PlanRunner {
             warp_all(true);
             if (lane_index() != 0) continue;
             // No warp polls until the moves have ended, so the count may rise before they start.
-            counted ? void(cta().is_running[index] = false) : void(cta().progress[index]++);
+            has_run ? void(cta().is_running[index] = false) : void(cta().progress[index]++);
         }
     }
 
@@ -101,7 +101,7 @@ struct PlanRunner {
             if (moves) {
                 for_each_running(false, [&](const Conn& conn, u32 bytes) INLINED {
                     if (!conn.is_send || !conn.is_ll) return;
-                    // Without a fence, the proxy could not tell a late signature from none.
+                    // LL has no fence, so the proxy waits for a signature with every message.
                     post(conn, conn.number, bytes,
                          conn.is_proxied ? &work().signature : signature_if_first(conn));
                 });

@@ -70,7 +70,7 @@ pub(super) async fn init(comm: Arc<Comm>, kind: InitKind) -> Result<()> {
     result
 }
 
-/// Installs the roster.
+/// Joins the rendezvous, and installs the [`PeerTable`].
 async fn exchange_peer_info(comm: &Comm, args: &InitArgs) -> Result<SelectionConfig> {
     let &InitArgs { id, round, rank, size } = args;
     let (shared, secret) = (comm.shared(), id.decode()?.0.secret);

@@ -169,7 +169,7 @@ impl Comm {
         self.with_engine(async |engine| engine.finalize(self.shared()).await).await
     }
 
-    /// Runs `work` under the station's guard, with the engine to itself.
+    /// Runs `work` under the communicator's failure guard, with the engine to itself.
     #[inline]
     #[expect(
         clippy::await_holding_lock,

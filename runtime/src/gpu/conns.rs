@@ -73,7 +73,7 @@ impl Conns {
         request: FifoRequest,
     ) -> Result<()> {
         let FifoRequest { peer, is_send, traffic, .. } = request;
-        let (route, memory) = locate(comm, shared, request);
+        let (route, memory) = route_and_memory(comm, shared, request);
         if self.open.contains_key(&(peer, is_send, memory)) {
             return Ok(());
         }
@@ -120,14 +120,17 @@ impl Conns {
         request: FifoRequest,
     ) -> DevConn {
         let FifoRequest { peer, is_send, traffic, index, division, .. } = request;
-        let (place, state) = &self.open[&(peer, is_send, locate(comm, shared, request).1)];
+        let (place, state) =
+            &self.open[&(peer, is_send, route_and_memory(comm, shared, request).1)];
         let conn = DevConn { state: *state, peer, is_send, ..DevConn::default() };
         match (place, division) {
             (Place::Regions(regions), Some(division)) => {
                 comm.layout.region(traffic).describe(division, *regions, DevConn { index, ..conn })
             }
             (Place::Proxied(fifos, start), _) => fifos.describe(*start, conn),
-            (Place::Regions(_), None) => unreachable!("`locate` gives such a FIFO to the proxy"),
+            (Place::Regions(_), None) => {
+                unreachable!("`route_and_memory` gives such a FIFO to the proxy")
+            }
         }
     }
 
@@ -153,7 +156,11 @@ impl Conns {
     }
 }
 
-fn locate(comm: &DeviceComm, shared: &CommShared, request: FifoRequest) -> (Route, Memory) {
+fn route_and_memory(
+    comm: &DeviceComm,
+    shared: &CommShared,
+    request: FifoRequest,
+) -> (Route, Memory) {
     let FifoRequest { peer, traffic, index, division, net, .. } = request;
     match comm.routes.to(shared.peers(), peer) {
         route @ (Route::P2p(_) | Route::Shm) if division.is_some() => {

@@ -176,8 +176,11 @@ impl GpuExecutor {
             // SAFETY: the items were made for this communicator, from calls whose buffers stay valid.
             unsafe { launches::enqueue(comm, &items, stream) }
         };
-        let enqueued = order.around(&comm.resources, (stream, capture), others, enqueue);
+        let is_launching = &comm.resources.launches.counts.is_launching;
+        is_launching.store(true, Ordering::Release);
         self.conns.proxy.as_ref().inspect(|proxy| proxy.wake());
+        let enqueued = order.around(&comm.resources, (stream, capture), others, enqueue);
+        is_launching.store(false, Ordering::Release);
         enqueued?;
         if let Some(stream) = stream.identity().filter(|_| capture.is_none()) {
             let collectives =

@@ -131,7 +131,7 @@ impl<'a> Packer<'a> {
         let status = resources.status();
         let is_brief = !suspends && (1..=LARGEST_BRIEF).contains(&self.bytes);
         if self.bytes == 0 {
-            // It might not say which collective has finished.
+            // A launch of messages alone may report no collective, so the one before it must.
             resources.launches.end_run();
         }
         resources.launches.with_number(status, |number, is_in_queue| {

@@ -17,7 +17,7 @@ pub(super) fn encode(pipeline: &Pipeline, conns: &[DevConn], rounds_each: bool) 
             chunks: it.chunks,
             first_operand: append(&mut operands, all().map(|&it| encode_operand(it))).first,
             sources: it.sources.len() as u8,
-            targets: it.targets.len() as u8,
+            targets: it.targets.len().try_into().expect("fusion limits them"),
             has_ll: all()
                 .any(|it| matches!(*it, Operand::Fifo(fifo) if conns[fifo as usize].is_ll)),
             finishes: it.finishes,

@@ -62,6 +62,8 @@ impl PlanKey {
             in_place: call.is_in_place(comm.rank, comm.layout.ranks),
             scales: !divides && details.reduction != details.reduction.without_scaling(),
             finishes: divides || !details.bias.is_null(),
+            has_short_chunks: matches!(algorithm, Algorithm::File(file)
+                if !call.count.is_multiple_of(file.shape().chunks_per_block as usize)),
         };
         Some(Self {
             algorithm: algorithm.clone(),
@@ -149,8 +151,8 @@ impl GpuPlan {
     /// Completes a work whose buffers and arithmetic are set. It may allocate scratch.
     pub fn shape_work(&self, work: &mut DevWork, comm: &DeviceComm) -> Result<()> {
         let (chunks, vector) = (u64::from(self.shape.chunks_per_block), u64::from(VECTOR));
-        // Chunks of whole vectors leave only a block's last ones short. The generators keep every
-        // value at its place in a block, and so cannot notice. A file may, but its count divides.
+        // Chunks of whole vectors leave a block's last ones short. That is safe for the generators,
+        // which never keep a value in another chunk than its own.
         let unit = if self.is_file { work.data_type.size() as u64 } else { vector };
         let chunk_bytes = work.bytes.div_ceil(chunks).next_multiple_of(unit);
         let (slice_bytes, passes, ctas) = self.slicing.cut(chunk_bytes);

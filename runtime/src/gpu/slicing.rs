@@ -32,10 +32,10 @@ pub(super) struct Slicing {
     pub uses_network: bool,
     most_ctas: u32,
     /// The bounds on a slice, in bytes.
-    least: u32,
-    most: u32,
+    least_slice: u32,
+    most_slice: u32,
     /// The passes that each CTA should get, so that stages overlap.
-    passes: u32,
+    passes_per_cta: u32,
 }
 
 /// Returns the shape of FIFOs through the proxy, for a rank that has this many at most each way.
@@ -102,16 +102,17 @@ impl Slicing {
             net,
             uses_network,
             most_ctas,
-            least: least.clamp(VECTOR, most),
-            most,
-            passes,
+            least_slice: least.clamp(VECTOR, most),
+            most_slice: most,
+            passes_per_cta: passes,
         }
     }
 
     /// Returns the bytes in a slice, the passes and the CTAs for chunks of this size.
     pub fn cut(&self, chunk_bytes: u64) -> (u32, u32, u32) {
-        let even = chunk_bytes.div_ceil((self.most_ctas * self.passes).into());
-        let slice = even.max(self.least.into()).next_power_of_two().min(self.most.into());
+        let even = chunk_bytes.div_ceil((self.most_ctas * self.passes_per_cta).into());
+        let slice =
+            even.max(self.least_slice.into()).next_power_of_two().min(self.most_slice.into());
         let passes = chunk_bytes.div_ceil(slice) as u32;
         (slice as u32, passes, passes.min(self.most_ctas))
     }

@@ -34,12 +34,16 @@ pub(super) struct LaunchTracker {
 pub(super) struct LaunchCounts {
     last_number: AtomicU64,
     uses_events: AtomicBool,
+    /// A launch may not return until its kernel has run, as under `CUDA_LAUNCH_BLOCKING`.
+    pub is_launching: AtomicBool,
 }
 
 impl LaunchCounts {
     /// Once events are in use, a graph may start a kernel at any moment.
     pub fn may_be_running(&self, status: &Status) -> bool {
-        self.uses_events.load(Acquire) || self.unfinished_number(status).is_some()
+        self.is_launching.load(Acquire)
+            || self.uses_events.load(Acquire)
+            || self.unfinished_number(status).is_some()
     }
 
     fn unfinished_number(&self, status: &Status) -> Option<u64> {

@@ -93,7 +93,7 @@ impl ProxyClient {
         self.proxy.note_new_stripes();
     }
 
-    /// To be called after a launch.
+    /// To be called before a launch, once `may_be_running` says so.
     pub(crate) fn wake(&self) {
         self.proxy.wake();
     }

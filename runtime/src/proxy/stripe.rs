@@ -13,7 +13,7 @@ use crate::transport::{Completion, NetComm};
 pub(super) type Accept = Box<dyn FnMut() -> Option<Box<dyn NetComm>> + Send>;
 
 enum End {
-    /// With each of the FIFO's stripes' oldest message that has not been sent.
+    /// With the oldest unfinished send of each of the FIFO's stripes. The least bounds the credit.
     Sending(Box<dyn NetComm>, Arc<[AtomicU64]>),
     Accepting(Accept),
     Receiving(Box<dyn NetComm>),

@@ -110,7 +110,7 @@ impl Proxy {
         self.wake();
     }
 
-    /// To be called after a launch.
+    /// To be called before a launch, once `may_be_running` says so.
     pub fn wake(&self) {
         if self.shared.is_first_asleep.swap(false, SeqCst) {
             self.shared.doorbell.notify();
@@ -183,14 +183,15 @@ impl Poller {
         let is_helper = self.index > 0;
         let mut last_work = Instant::now();
         while !self.shared.should_stop.load(Relaxed) {
-            match self.sweep() {
+            let (moved, idle_for) = (self.sweep(), last_work.elapsed());
+            match moved {
                 Some(bytes) if bytes >= LARGE_MESSAGE || !is_helper => last_work = Instant::now(),
-                _ if is_helper && last_work.elapsed() > HELPERS_SPIN_FOR => {
+                _ if is_helper && idle_for > HELPERS_SPIN_FOR => {
                     self.shared.sleep_as_helper();
                     last_work = Instant::now();
                 }
-                _ if last_work.elapsed() < SPIN_FOR => std::thread::yield_now(),
-                _ if self.shared.sleep_as_first(last_work.elapsed()) => last_work = Instant::now(),
+                _ if idle_for < SPIN_FOR => std::thread::yield_now(),
+                _ if self.shared.sleep_as_first(idle_for) => last_work = Instant::now(),
                 _ => {}
             }
         }

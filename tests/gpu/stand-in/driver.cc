@@ -441,7 +441,8 @@ API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigne
     if (blocks == 0) return INVALID_VALUE;
     if (has_fault("STAND_IN_HANGS")) return enqueue(stream, pause);
     std::vector<char> arguments(extra[1], extra[1] + *reinterpret_cast<size_t*>(extra[3]));
-    return enqueue(stream, [=] { run_kernel(blocks, arguments); });
+    const Status status = enqueue(stream, [=] { run_kernel(blocks, arguments); });
+    return status || !getenv("CUDA_LAUNCH_BLOCKING") ? status : cuStreamSynchronize(stream);
 }
 
 struct Launch {
