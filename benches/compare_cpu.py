@@ -63,7 +63,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("--sizes", type=sizes, default=SIZES, help=f"default: {SIZES}")
     parser.add_argument("--rounds", type=int, default=21, help="default: 21")
     parser.add_argument("--rcx", type=Path, help="default: a release build of this checkout")
-    parser.add_argument("--write", action="store_true", help="all cases, into docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="all cases, into the pages of results")
     chosen = parser.parse_args()
     if unknown := set(chosen.ops) - {*OPS, "buffers", "types"}:
         parser.error(f"there is no op {min(unknown)}; use {', '.join(OPS)}, buffers or types")

@@ -120,7 +120,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("-n", dest="ranks", type=numbers, default="2,4,8", help="default: 2,4,8")
     parser.add_argument("--rounds", type=int, default=3, help="default: 3")
     parser.add_argument("--rcx", type=Path, help="default: a release build of this checkout")
-    parser.add_argument("--write", action="store_true", help="put it into docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="put it into the pages of results")
     chosen = parser.parse_args()
     if min(chosen.ranks) < 2 or chosen.rounds < 1 or not set(chosen.parts) <= set(PARTS):
         parser.error(f"it takes at least 2 ranks and 1 round, and parts from {', '.join(PARTS)}")

@@ -1,4 +1,4 @@
-"""Puts tables and plots into docs/performance.md."""
+"""Puts tables and plots into docs/performance.md and benches/results.md."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PAGE = DOCS / "performance.md"
+PAGES = [DOCS / "performance.md", DOCS.parent / "benches" / "results.md"]
 UNITS = {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10, "": 1}
 # Distinct to colour-blind readers too.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
@@ -38,14 +38,18 @@ def hardware() -> str:
 
 
 def write_block(name: str, markdown: str) -> None:
-    """Replaces what the page has between `<!-- NAME -->` and `<!-- /NAME -->`."""
+    """Replaces the text between `<!-- NAME -->` and `<!-- /NAME -->`, in the page that has them."""
     opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, _, rest = PAGE.read_text(encoding="utf-8").partition(opening)
-    _, found, after = rest.partition(closing)
-    if not found:
-        raise LookupError(f"{PAGE} has no place for {name}; add the lines {opening} and {closing}")
-    block = f"{opening}\n\n{markdown.strip()}\n\n{closing}"
-    PAGE.write_text(before + block + after, encoding="utf-8")
+    for page in PAGES:
+        before, _, rest = page.read_text(encoding="utf-8").partition(opening)
+        _, found, after = rest.partition(closing)
+        if found:
+            plots = os.path.relpath(DOCS / "plots", page.parent)
+            text = markdown.strip().replace("](plots/", f"]({plots}/")
+            page.write_text(f"{before}{opening}\n\n{text}\n\n{closing}{after}", encoding="utf-8")
+            return
+    pages = " or ".join(map(str, PAGES))
+    raise LookupError(f"there is no place for {name}; add {opening} and {closing} to {pages}")
 
 
 def plot(name: str, title: str, series: dict[str, dict[int, float]]) -> str:

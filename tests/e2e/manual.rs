@@ -1,4 +1,4 @@
-//! The commands and links in the README and in docs/.
+//! The commands and links in the README, docs/ and benches/results.md.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -26,7 +26,8 @@ const WRAPPER: &str =
 fn pages() -> Vec<(PathBuf, String)> {
     let root = Path::new(REPOSITORY);
     let docs = fs::read_dir(root.join("docs")).unwrap().map(|it| it.unwrap().path());
-    let paths = docs.filter(|it| it.is_file()).chain([root.join("README.md")]);
+    let others = ["README.md", "benches/results.md"].map(|it| root.join(it));
+    let paths = docs.filter(|it| it.is_file()).chain(others);
     paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
 

@@ -1,5 +1,5 @@
 //! Checks a matrix of collectives against a plain reference, through the C ABI. The first process
-//! supervises, and starts copies of itself as the ranks. See docs/test-matrix.md.
+//! supervises, and starts copies of itself as the ranks. See docs/contributing.md.
 
 mod call;
 mod check;

@@ -2,7 +2,7 @@
 //! and a unique ID.
 //!
 //! `rcx run` gives every rank the ID of its rendezvous. Under another launcher rank 0 opens a
-//! rendezvous, and its ID is broadcast once, in the first call. docs/other-launchers.md lists the
+//! rendezvous, and its ID is broadcast once, in the first call. docs/library.md lists the
 //! methods.
 
 mod agent;
