@@ -190,7 +190,7 @@ impl Agent {
     /// Whether this host's ranks have all exited by themselves.
     fn has_finished(&self) -> bool {
         let ranks = &self.ranks;
-        self.has_ranks && !ranks.is_starting() && ranks.have_ended() && !ranks.any_was_stopped()
+        self.has_ranks && !ranks.is_starting() && ranks.have_ended() && !ranks.any_was_terminated()
     }
 
     fn wait(&self) {
@@ -258,7 +258,7 @@ impl Agent {
             SetupRequest::Start(mut start) => {
                 self.workspace.claim_cores(&mut start);
                 (self.grace, self.has_ranks) = (start.job.grace, true);
-                self.ranks.start(*start, &self.workspace)?;
+                self.ranks.queue(*start, &self.workspace)?;
             }
         }
         Ok(())

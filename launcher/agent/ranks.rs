@@ -47,13 +47,13 @@ pub struct Ranks {
     rank_of: HashMap<Pid, u32>,
     memory_kills: MemoryKills,
     is_traced: bool,
-    any_was_stopped: bool,
+    any_was_terminated: bool,
     expects_kill: bool,
 }
 
 struct Rank {
     pid: Pid,
-    was_stopped: bool,
+    was_terminated: bool,
     monitor: RankMonitor,
 }
 
@@ -73,12 +73,12 @@ impl Ranks {
             rank_of: HashMap::new(),
             memory_kills: MemoryKills::new(),
             is_traced: false,
-            any_was_stopped: false,
+            any_was_terminated: false,
             expects_kill: false,
         })
     }
 
-    pub fn start(&mut self, start: Start, workspace: &Workspace) -> Result<()> {
+    pub fn queue(&mut self, start: Start, workspace: &Workspace) -> Result<()> {
         let runs = start
             .ranks
             .chunk_by(|a, b| a.program == b.program)
@@ -130,7 +130,8 @@ impl Ranks {
             streams[descriptor] = Some(pipe.rank_end);
         }
         let pid = spawn::rank(workspace.program(start.program), &env, &start.cpus, streams)?;
-        self.running.insert(rank, Rank { pid, was_stopped: false, monitor: RankMonitor::new(pid) });
+        self.running
+            .insert(rank, Rank { pid, was_terminated: false, monitor: RankMonitor::new(pid) });
         self.rank_of.insert(pid, rank);
         head.send(RunReport::Started { rank, pid: pid.as_raw() });
         Ok(())
@@ -192,7 +193,7 @@ impl Ranks {
         let may_be_memory = status.code() == 128 + libc::SIGKILL as u8 && !self.expects_kill;
         let exit = Exit {
             status,
-            was_stopped: (rank.was_stopped || self.expects_kill) && !killed_by_another,
+            was_terminated: (rank.was_terminated || self.expects_kill) && !killed_by_another,
             out_of_memory: may_be_memory && self.memory_kills.is_recent(),
             last_lines: self.captures[OutputStream::Stderr as usize].last_lines(number),
             snapshot: rank.monitor.snapshot(),
@@ -214,23 +215,23 @@ impl Ranks {
     pub fn terminate(&mut self, spared: &[u32]) {
         self.pending.clear();
         for (number, rank) in &mut self.running {
-            if !rank.was_stopped && !spared.contains(number) {
+            if !rank.was_terminated && !spared.contains(number) {
                 let _ = kill(rank.pid, Signal::SIGTERM);
                 let _ = killpg(rank.pid, Signal::SIGCONT);
-                rank.was_stopped = true;
-                self.any_was_stopped = true;
+                rank.was_terminated = true;
+                self.any_was_terminated = true;
             }
         }
     }
 
     /// Records that someone else, such as Slurm, has sent TERM to the ranks.
     pub fn note_terminated(&mut self) {
-        self.running.values_mut().for_each(|rank| rank.was_stopped = true);
-        self.any_was_stopped = true;
+        self.running.values_mut().for_each(|rank| rank.was_terminated = true);
+        self.any_was_terminated = true;
     }
 
-    pub fn any_was_stopped(&self) -> bool {
-        self.any_was_stopped
+    pub fn any_was_terminated(&self) -> bool {
+        self.any_was_terminated
     }
 
     /// Records that any SIGKILL from now on comes from the agent.

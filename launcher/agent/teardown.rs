@@ -93,7 +93,7 @@ impl Teardown {
             TeardownPhase::WaitingForRanks if ranks.have_ended() => {
                 // If ranks were told to stop, a leftover may be the real program behind a wrapper
                 // that TERM ended, so it keeps the whole grace.
-                if !ranks.any_was_stopped() {
+                if !ranks.any_was_terminated() {
                     self.activity = Some(Activity::new());
                     self.announce_at = Some(now + IDLE_AFTER + LEFTOVER_GRACE);
                 }

@@ -84,7 +84,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
             payload,
             name,
             attempt: 0,
-            last_lease: None,
+            old_ranks_stop: None,
             background: background.as_mut(),
             console: Console::new(settings.output.clone(), settings.detaches),
             input: Input::new(settings.forwards_input, settings.restarts > 0),
@@ -110,8 +110,9 @@ struct Head<'a> {
     name: Name,
     /// Counts from 0.
     attempt: u32,
-    /// The cut-off host of the last attempt whose lease runs out last, and when.
-    last_lease: Option<(Instant, String)>,
+    /// When every host that the last attempt lost will have stopped its ranks, and the host that
+    /// takes longest.
+    old_ranks_stop: Option<(Instant, String)>,
     /// Under `--detach`.
     background: Option<&'a mut Background>,
 
@@ -176,7 +177,8 @@ impl Head<'_> {
         };
         let hosts = job_state.ranks.iter().map(|rank| rank.host);
         let leases = hosts.filter_map(|host| Some((agents.lease_end(host)?, host)));
-        self.last_lease = leases.max().map(|(end, host)| (end, self.job.hosts[host].to_string()));
+        self.old_ranks_stop =
+            leases.max().map(|(end, host)| (end, self.job.hosts[host].to_string()));
         agents.finish().await;
         // Flush both streams first, so that the report comes last even if they are merged further
         // on.
@@ -249,7 +251,7 @@ impl Head<'_> {
         let pause = (FIRST_BACK_OFF * (1 << self.attempt.min(16))).min(LONGEST_BACK_OFF);
         // Two attempts must never run at once, since they write to the same files.
         let grace = self.settings.policy.grace_after_failure + TIME_TO_KILL;
-        let old_ranks = self.last_lease.take().map(|(end, host)| {
+        let old_ranks = self.old_ranks_stop.take().map(|(end, host)| {
             let left = (end + grace).saturating_duration_since(Instant::now());
             let reason = format!(", when the ranks on {host} will have been ended");
             (Duration::from_secs(left.as_secs_f64().ceil() as u64), reason)
@@ -266,7 +268,8 @@ impl Head<'_> {
     /// Replaces a host with a spare. If there is none, the host is tried again.
     fn replace(&mut self, host: usize) {
         let mut spares = self.job.spares.iter().enumerate();
-        let found = spares.find_map(|(index, it)| Some((index, self.job.stand_in(it, host)?)));
+        let found =
+            spares.find_map(|(index, it)| Some((index, self.job.replacement_for(it, host)?)));
         if let Some((index, spare)) = found {
             self.job.spares.remove(index);
             let lost = &mut self.job.hosts[host];

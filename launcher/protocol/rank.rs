@@ -19,7 +19,7 @@ pub enum WaitStatus {
 pub struct Exit {
     pub status: WaitStatus,
     /// rcx had told it to stop.
-    pub was_stopped: bool,
+    pub was_terminated: bool,
     /// It died of a SIGKILL from elsewhere, just after the kernel had killed for lack of memory.
     pub out_of_memory: bool,
     /// The last lines of its stderr.

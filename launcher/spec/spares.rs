@@ -5,7 +5,7 @@ use super::{Host, Job, MapBy};
 impl Job {
     /// Returns the spare with the slots of the host at `index`, if it has room for that host's
     /// ranks.
-    pub fn stand_in(&self, spare: &Host, index: usize) -> Option<Host> {
+    pub fn replacement_for(&self, spare: &Host, index: usize) -> Option<Host> {
         let needed = self.slots_in_use(index);
         let slots = self.per_host.or(spare.slots);
         let has_room = [slots, spare.max_slots].iter().all(|it| it.is_none() || *it >= needed);

@@ -121,7 +121,7 @@ fn root(job: &JobState, failed: u32, seen: &mut BTreeSet<u32>) -> Option<(Eviden
             return None;
         }
         let exit = job.exit(rank);
-        if exit.is_none_or(|exit| exit.was_stopped)
+        if exit.is_none_or(|exit| exit.was_terminated)
             && let Some(cause) = lost_host(job, rank)
         {
             return Some((Evidence::Sudden, cause));
@@ -132,7 +132,7 @@ fn root(job: &JobState, failed: u32, seen: &mut BTreeSet<u32>) -> Option<(Eviden
         }
         match job.blamed_by(rank) {
             Some(peer) => (rank, witness) = (peer, rank),
-            None if exit.was_stopped || exit.status.is_success() => {
+            None if exit.was_terminated || exit.status.is_success() => {
                 return Some((Evidence::Departure, Cause::Left { rank, witness }));
             }
             None => return Some((evidence(exit), Cause::Rank(rank))),

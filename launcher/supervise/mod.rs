@@ -191,7 +191,7 @@ impl Supervisor {
             RunReport::Started { rank, pid } => self.job.started(rank, pid),
             RunReport::Exited(rank, exit) => {
                 let action =
-                    self.fences.exited(rank, exit.status.is_success() && !exit.was_stopped);
+                    self.fences.exited(rank, exit.status.is_success() && !exit.was_terminated);
                 self.exited(rank, *exit);
                 self.on_fence_action(action);
             }

@@ -153,7 +153,7 @@ impl JobState {
 
     /// Whether the rank exited before rcx told it to stop.
     pub fn has_finished(&self, rank: u32) -> bool {
-        self.exit(rank).is_some_and(|exit| !exit.was_stopped)
+        self.exit(rank).is_some_and(|exit| !exit.was_terminated)
     }
 
     pub fn ranks_on(&self, host: usize) -> impl Iterator<Item = u32> {
@@ -166,7 +166,7 @@ impl JobState {
 
     pub fn rank_state(&self, rank: u32) -> RankState<'_> {
         match &self.ranks[rank as usize] {
-            RankRecord { exit: Some(exit), .. } if !exit.was_stopped => RankState::Ended(exit),
+            RankRecord { exit: Some(exit), .. } if !exit.was_terminated => RankState::Ended(exit),
             _ if self.host_of(rank).state == HostState::Lost => RankState::Lost,
             RankRecord { status: Some(status), .. } => RankState::Running(status),
             _ => RankState::Unknown,
@@ -189,7 +189,7 @@ impl JobState {
 
     /// Records an exit, and returns whether it is a failure.
     pub(super) fn exited(&mut self, rank: u32, exit: Exit, now: Duration) -> bool {
-        let is_failure = !exit.was_stopped && !exit.status.is_success();
+        let is_failure = !exit.was_terminated && !exit.status.is_success();
         if is_failure {
             self.failures.push((rank, now));
         }

@@ -89,7 +89,7 @@ fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
             [ending(job, *rank)].into_iter().chain(stderr_tail(job, *rank)).collect()
         }
         Cause::Left { rank, witness } => {
-            let left = match job.exit(*rank).filter(|exit| !exit.was_stopped) {
+            let left = match job.exit(*rank).filter(|exit| !exit.was_terminated) {
                 Some(_) => ending(job, *rank),
                 None => {
                     format!("{} closed its communicator or cannot be reached", process(job, *rank))
@@ -198,10 +198,10 @@ fn culprit(cause: &Cause) -> Option<u32> {
 fn outcome(job: &JobState, rank: u32) -> RankOutcome {
     match job.exit(rank) {
         None => RankOutcome::Unknown,
-        Some(exit) if exit.was_stopped && exit.status == WaitStatus::Signal(libc::SIGKILL) => {
+        Some(exit) if exit.was_terminated && exit.status == WaitStatus::Signal(libc::SIGKILL) => {
             RankOutcome::Killed
         }
-        Some(exit) if exit.was_stopped => RankOutcome::Stopped,
+        Some(exit) if exit.was_terminated => RankOutcome::Stopped,
         Some(exit) if exit.status.is_success() => RankOutcome::Succeeded,
         Some(exit) if job.blamed_by(rank).is_some() || exit.snapshot.mismatch().is_some() => {
             RankOutcome::Followed

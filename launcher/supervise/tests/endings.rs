@@ -36,7 +36,7 @@ fn without_pages_a_crash_is_blamed_before_an_error_exit_at_the_same_time() {
     sim.exit(0, ended(WaitStatus::Code(1)));
     sim.exit(2, ended(WaitStatus::Signal(libc::SIGSEGV)));
     sim.pass(0.1);
-    sim.exit(1, Exit { was_stopped: true, ..ended(KILLED) });
+    sim.exit(1, Exit { was_terminated: true, ..ended(KILLED) });
     sim.ends_as(139, "crash");
 }
 
@@ -97,7 +97,7 @@ fn a_host_that_never_confirms_the_teardown_is_given_up_only_after_a_signal() {
     let mut sim = Simulation::new();
     sim.exit(0, ended(WaitStatus::Code(3)));
     sim.pass(0.1);
-    sim.exit(1, Exit { was_stopped: true, ..ended(TERMINATED) });
+    sim.exit(1, Exit { was_terminated: true, ..ended(TERMINATED) });
     sim.emit(0, RunReport::CleanupDone(vec![(77, "python".into())]));
     sim.emit(0, RunReport::Done);
     sim.pass(25.0);

@@ -115,7 +115,7 @@ impl Simulation {
         assert!(!self.stops().is_empty(), "the job has not been told to stop");
         for rank in 0..self.supervisor.job.size() {
             if self.supervisor.job.exit(rank).is_none() {
-                self.exit(rank, Exit { was_stopped: true, ..ended(TERMINATED) });
+                self.exit(rank, Exit { was_terminated: true, ..ended(TERMINATED) });
             }
         }
         (0..self.supervisor.job.hosts.len())
@@ -138,7 +138,7 @@ impl Simulation {
 fn ended(status: WaitStatus) -> Exit {
     Exit {
         status,
-        was_stopped: false,
+        was_terminated: false,
         out_of_memory: false,
         last_lines: Vec::new(),
         snapshot: Snapshot::default(),

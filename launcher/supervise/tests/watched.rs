@@ -80,7 +80,7 @@ fn a_crash_after_a_mismatch_is_reported_with_it() {
     let odd = serde_json::from_value(json!([2, 1000, 0])).unwrap();
     for rank in 0..4 {
         let snapshot = made([call(1), if rank == 1 { odd } else { call(2) }]).snapshot;
-        sim.exit(rank, Exit { snapshot, was_stopped: rank > 0, ..ended(WaitStatus::Code(3)) });
+        sim.exit(rank, Exit { snapshot, was_terminated: rank > 0, ..ended(WaitStatus::Code(3)) });
     }
     sim.ends_as(3, "crash_after_mismatch");
 }

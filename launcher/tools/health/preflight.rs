@@ -44,7 +44,7 @@ pub fn preflight(
         places.iter_mut().for_each(|place| _ = place.take_if(|_| passed.next() == Some(false)));
         spares.retain(|_| passed.next() == Some(true));
         for (index, place) in places.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
-            let suited = |(at, spare)| Some((at, job.stand_in(spare, index)?));
+            let suited = |(at, spare)| Some((at, job.replacement_for(spare, index)?));
             let Some((at, spare)) = spares.iter().enumerate().find_map(suited) else {
                 continue;
             };
@@ -63,7 +63,8 @@ pub fn preflight(
             return Ok(());
         }
         let mut unchecked = std::mem::take(&mut job.spares);
-        let is_useful = |it: &mut Host| lacking.iter().any(|&at| job.stand_in(it, at).is_some());
+        let is_useful =
+            |it: &mut Host| lacking.iter().any(|&at| job.replacement_for(it, at).is_some());
         let wanted = lacking.len() + EXTRA_SPARES;
         spares = unchecked.extract_if(.., is_useful).take(wanted).collect();
         job.spares = unchecked;
