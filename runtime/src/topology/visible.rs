@@ -29,7 +29,7 @@ pub(super) fn select(
         Some(Vendor::Nvidia) => filter(gpus, cuda, Repeat::HidesAll, notes),
         Some(Vendor::Amd) => {
             let left: Vec<Gpu> = filter(gpus, rocr, Repeat::EndsList, notes);
-            let second = if hip.1.is_some_and(|list| !list.is_empty()) { hip } else { cuda };
+            let second = if hip.1.is_some() { hip } else { cuda };
             filter(left, second, Repeat::IsSkipped, notes)
         }
     }

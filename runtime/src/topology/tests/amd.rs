@@ -68,7 +68,8 @@ fn hips_list_indexes_into_what_rocrs_leaves() {
         (&[(rocr, "")], &[]),
         (&[(hip, "1,1,2")], &["1", "2"]),
         (&[(hip, "0"), (cuda, "2")], &["0"]),
-        (&[(hip, ""), (cuda, "2")], &["2"]),
+        (&[(hip, ""), (cuda, "2")], &[]),
+        (&[(cuda, "2")], &["2"]),
     ] {
         assert_eq!(selectors(&machine.detect(set)), physical, "{set:?}");
     }
