@@ -18,8 +18,11 @@ fn ranks_meet_under_srun_and_a_batch_script_is_one_rank() {
             .finish()
     };
     // Each host has a home of its own.
-    let apart = cluster.in_slurm("srun").args(["-N2", "-n2", "-K", "./world", "rcx"]).finish();
-    assert_ne!(apart.says("host2 does not share ~/.rcx-key with rank 0 on host1").code, 0);
+    let apart = cluster.in_slurm("srun").args(["-N2", "-n3", "./world", "rcx"]).finish().exits(3);
+    let apart = apart.says("host2 does not share ~/.rcx-key with rank 0 on host1");
+    apart.says("SLURM_PROCID=0 and SLURM_STEP_NUM_TASKS=3 cannot find the other ranks: rank");
+    let homeless = "[ $SLURM_PROCID = 1 ] && HOME=/nowhere; ./world rcx";
+    srun("none", homeless).exits(3).says("cannot use /nowhere/.rcx-key").says("rank 1 does not");
     assert_eq!(cluster.sh(1, "stat -c %a ~/.rcx-key*"), "600\n");
     added_up(srun("none", "HOME=/nowhere RCX_JOB_SECRET=text ./world rcx"), 3, 1);
     added_up(srun("none", "./world rcx rcx && ./world rcx"), 3, 3);

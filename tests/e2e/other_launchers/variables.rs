@@ -73,3 +73,26 @@ fn a_process_that_is_no_rank_of_several_runs_alone() {
         added_up(with(variables), 1, 1);
     }
 }
+
+#[test]
+fn with_an_interface_rank_0_listens_there_and_where_its_name_leads() {
+    let cluster = cluster(2);
+    for host in [1, 2] {
+        cluster.sh(
+            host,
+            &format!(
+                "ip link add link eth0 name fast type macvlan mode bridge
+                 ip address add 10.78.0.{host}/24 dev fast; ip link set fast up"
+            ),
+        );
+    }
+    for (interface, expected) in [("eth0", "10.77.0.1\n"), ("fast", "10.77.0.1\n10.78.0.1\n")] {
+        let start = |host| rank(&cluster, host, host - 1).env("RCX_IFACE", interface).start();
+        let first = start(1);
+        let line = "ss -Hltn 'sport >= 20000 and sport < 27000' | awk '{ print $4 }'";
+        let listeners = || cluster.sh(1, &format!("{line} | sed 's/:[0-9]*$//' | sort"));
+        crate::support::wait_until("rank 0 listens only there", || listeners() == expected);
+        let (second, first) = (start(2).finish().success(), first.finish());
+        added_up(Finished { stdout: second.stdout + &first.stdout, ..first }, 2, 1);
+    }
+}

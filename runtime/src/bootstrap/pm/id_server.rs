@@ -1,10 +1,11 @@
 //! Shares the ID under launchers that offer no key-value store. Rank 0 listens on a port derived
 //! from the job's variables, and sends every caller the ID, masked with them and with a secret.
 //!
-//! Callers only read, so nothing is sent to another service that has one of the ports.
+//! Callers only read, so nothing is sent to another service that has one of the ports. Only a rank
+//! that has recognized its job, and lacks the key, answers: with its number.
 
-use std::io::{self, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -12,14 +13,16 @@ use super::id_store::IdStore;
 use super::timed_socket::{Deadline, TimedSocket};
 use super::user_key;
 use crate::base::os::{host_name, random_bytes};
-use crate::base::{settings, wait};
-use crate::bootstrap::fingerprint;
-use crate::{Error, ErrorKind, Result, UniqueId};
+use crate::base::{log, settings, wait};
+use crate::bootstrap::{fingerprint, own_addresses};
+use crate::{Error, ErrorKind, Result, SocketConfig, UniqueId};
 
 /// These lie below PyTorch's usual ports, and below Linux's ephemeral ports.
 const PORTS: RangeInclusive<u16> = 20000..=26999;
 const CANDIDATES: usize = 8;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
+/// How many callers may still answer at once. Each takes a descriptor.
+const MOST_CALLERS: usize = 256;
 
 const WRONG_SECRET: io::ErrorKind = io::ErrorKind::InvalidData;
 
@@ -44,22 +47,31 @@ pub(super) struct IdServerAddr {
 
 pub(super) struct IdServer<'a> {
     address: &'a IdServerAddr,
+    rank: u32,
     secret: String,
-    secret_is_key: bool,
+    network: SocketConfig,
     ports: Vec<u16>,
-    listening: Option<(TcpListener, Message)>,
+    listening: Option<(Vec<TcpListener>, Message)>,
+    /// Those that have the message and have not hung up yet.
+    callers: Vec<TcpStream>,
 }
 
 impl<'a> IdServer<'a> {
-    pub(super) fn new(address: &'a IdServerAddr) -> Result<Self> {
-        let range = settings::network()?.ports.unwrap_or(PORTS);
+    pub(super) fn new(address: &'a IdServerAddr, rank: u32) -> Result<Self> {
+        let network = settings::network()?;
+        let range = network.ports.clone().unwrap_or(PORTS);
         let count = range.len();
         let first = fingerprint(&[b"beacon port", address.job.as_bytes()]) as usize % count;
         let ports = range.cycle().skip(first).take(CANDIDATES.min(count)).collect();
-        let given = settings::text(&["RCX_JOB_SECRET"]);
-        let secret_is_key = given.is_none() && address.uses_key;
-        let secret = if secret_is_key { user_key::load()? } else { given.unwrap_or_default() };
-        Ok(Self { address, secret, secret_is_key, ports, listening: None })
+        let secret = match settings::text(&["RCX_JOB_SECRET"]) {
+            // A rank without a key goes on with a wrong one, so that all ranks fail and none waits.
+            None if address.uses_key => user_key::load().or_else(|error| {
+                log::warn(error);
+                random_bytes::<SALT_BYTES>().map(hex::encode)
+            })?,
+            given => given.unwrap_or_default(),
+        };
+        Ok(Self { address, rank, secret, network, ports, listening: None, callers: Vec::new() })
     }
 
     fn tag(&self, salt: &[u8]) -> [u8; TAG_BYTES] {
@@ -84,23 +96,70 @@ impl<'a> IdServer<'a> {
         let id = message[HEAD_BYTES..].strip_suffix(&[0; CHECK_BYTES]);
         let id = id.and_then(|it| it.try_into().ok()).map(UniqueId::from_bytes);
         id.ok_or_else(|| {
-            match message[SALT_BYTES..HEAD_BYTES] == self.tag(&message[..SALT_BYTES]) {
-                true => io::Error::new(WRONG_SECRET, "it has another RCX_JOB_SECRET"),
-                false => io::Error::other("it serves another job"),
+            if message[SALT_BYTES..HEAD_BYTES] != self.tag(&message[..SALT_BYTES]) {
+                return io::Error::other("it serves another job");
             }
+            if self.address.uses_key {
+                let _ = socket.send(&self.rank.to_le_bytes());
+            }
+            io::Error::new(WRONG_SECRET, "it has another RCX_JOB_SECRET")
         })
     }
 
-    fn listen(&self, port: u16) -> io::Result<TcpListener> {
-        let listener = match self.address.is_local {
-            true => TcpListener::bind((Ipv4Addr::LOCALHOST, port)),
-            false => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).or_else(|cause| {
-                let is_taken = cause.kind() == io::ErrorKind::AddrInUse;
-                if is_taken { Err(cause) } else { TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)) }
-            }),
-        }?;
-        listener.set_nonblocking(true).map(|()| listener)
+    /// Where to listen, or `None` for every interface. A chosen interface may not be the one that
+    /// rank 0's name leads to, and the other ranks know only that name.
+    fn own_addresses(&self) -> Result<Option<Vec<IpAddr>>> {
+        let IdServerAddr { host, is_local, .. } = self.address;
+        if *is_local {
+            return Ok(Some(vec![Ipv4Addr::LOCALHOST.into()]));
+        }
+        if self.network.interface.is_none() {
+            return Ok(None);
+        }
+        let own = own_addresses();
+        let is_own = |it: &IpAddr| it.is_loopback() || own.iter().any(|(_, own)| own == it);
+        let resolved = (host.as_str(), 0).to_socket_addrs().into_iter().flatten();
+        let named: Vec<IpAddr> = resolved.map(|it| it.ip()).filter(is_own).collect();
+        // Debian maps a host's own name to loopback, which hides the address that others find.
+        let means_loopback = host == "localhost" || host.parse::<IpAddr>().is_ok();
+        let mut addresses = self.network.addresses()?;
+        let is_known = |it: &IpAddr| !it.is_loopback() || means_loopback || addresses.is_empty();
+        if !named.iter().any(is_known) {
+            return Ok(None);
+        }
+        addresses.extend(named);
+        addresses.sort();
+        addresses.dedup();
+        Ok(Some(addresses))
     }
+
+    fn unshared_key(&self, whose: &str) -> Error {
+        Error::usage(format!(
+            "{whose} does not share ~/{} with rank 0 on {}; copy one such file to all hosts, or {}",
+            user_key::FILE_NAME,
+            self.address.host,
+            user_key::REMEDY
+        ))
+    }
+}
+
+fn listen(addresses: Option<&[IpAddr]>, port: u16) -> io::Result<Vec<TcpListener>> {
+    let bind = |address: IpAddr| {
+        let listener = TcpListener::bind((address, port))?;
+        listener.set_nonblocking(true).map(|()| listener)
+    };
+    let Some(addresses) = addresses else {
+        let listener = bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|cause| {
+            let is_taken = cause.kind() == io::ErrorKind::AddrInUse;
+            if is_taken { Err(cause) } else { bind(Ipv4Addr::UNSPECIFIED.into()) }
+        });
+        return Ok(vec![listener?]);
+    };
+    // An IPv6 address cannot be used while it is being checked for duplicates.
+    let is_usable = |it: &io::Result<TcpListener>| {
+        !it.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::AddrNotAvailable)
+    };
+    addresses.iter().copied().map(bind).filter(is_usable).collect()
 }
 
 impl IdStore for IdServer<'_> {
@@ -110,17 +169,19 @@ impl IdStore for IdServer<'_> {
         message[..HEAD_BYTES].copy_from_slice(&[&salt[..], &self.tag(&salt)].concat());
         message[HEAD_BYTES..][..UniqueId::BYTES].copy_from_slice(id.as_bytes());
         self.mask(&mut message);
+        let addresses = self.own_addresses()?;
+        let here = if addresses.is_some() { self.address.host.as_str() } else { "127.0.0.1" };
         for &port in &self.ports {
-            match self.listen(port) {
-                Ok(listener) => {
-                    self.listening = Some((listener, message));
+            match listen(addresses.as_deref(), port) {
+                Ok(listeners) => {
+                    self.listening = Some((listeners, message));
                     return Ok(());
                 }
                 Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
                     return Err(Error::system(&format!("listen on port {port}"), cause));
                 }
                 // The ranks of the two jobs could not tell their servers apart.
-                Err(_) if self.fetch("127.0.0.1", port, Deadline::after(None)).is_ok() => {
+                Err(_) if self.fetch(here, port, Deadline::after(None)).is_ok() => {
                     return Err(Error::usage(
                         "another rank 0 with the same variables is starting on this host; give \
                          each job its own MASTER_PORT",
@@ -134,14 +195,27 @@ impl IdStore for IdServer<'_> {
         Err(Error::new(ErrorKind::System, message))
     }
 
-    fn serve(&mut self) {
-        let Some((listener, message)) = &self.listening else { return };
-        // The loop is bounded, so that a flood of callers cannot keep the wait from ending.
-        for mut caller in listener.incoming().map_while(io::Result::ok).take(64) {
-            // The message fits in an empty socket buffer. A rank that misses it connects again.
-            let _ = caller.write_all(message);
+    fn serve(&mut self) -> Vec<(u32, Error)> {
+        let Some((listeners, message)) = &self.listening else { return Vec::new() };
+        for listener in listeners {
+            // The loop is bounded, so that a flood of callers cannot keep the wait from ending.
+            for mut caller in listener.incoming().map_while(io::Result::ok).take(64) {
+                // The message fits in an empty socket buffer. A rank that misses it connects again.
+                let sent = caller.write_all(message).and_then(|()| caller.set_nonblocking(true));
+                self.callers.extend((sent.is_ok() && self.address.uses_key).then_some(caller));
+            }
+            wait::wake_when_readable(listener);
         }
-        wait::wake_when_readable(listener);
+        let mut ranks = Vec::new();
+        self.callers.retain_mut(|caller| {
+            let mut number = [0; 4];
+            let answer = caller.read_exact(&mut number);
+            ranks.extend(answer.is_ok().then(|| u32::from_le_bytes(number)));
+            answer.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+        });
+        self.callers.drain(..self.callers.len().saturating_sub(MOST_CALLERS));
+        self.callers.iter().for_each(wait::wake_when_readable);
+        ranks.into_iter().map(|rank| (rank, self.unshared_key(&format!("rank {rank}")))).collect()
     }
 
     fn delete(self) {}
@@ -151,15 +225,8 @@ impl IdStore for IdServer<'_> {
         for &port in &self.ports {
             match self.fetch(&self.address.host, port, deadline) {
                 Ok(id) => return Ok(Ok(id)),
-                Err(cause) if cause.kind() == WRONG_SECRET && self.secret_is_key => {
-                    return Err(Error::usage(format!(
-                        "{} does not share ~/{} with rank 0 on {}; copy one such file to all hosts, \
-                         or {}",
-                        host_name(),
-                        user_key::FILE_NAME,
-                        self.address.host,
-                        user_key::REMEDY
-                    )));
+                Err(cause) if cause.kind() == WRONG_SECRET && self.address.uses_key => {
+                    return Err(self.unshared_key(&host_name().to_string()));
                 }
                 Err(cause) => first_failure.get_or_insert_with(|| {
                     format!("expected on {} at port {port}: {cause}", self.address.host)

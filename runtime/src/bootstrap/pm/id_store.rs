@@ -13,7 +13,7 @@ use super::timed_socket::Deadline;
 use super::{RankAndSize, World, open_rendezvous};
 use crate::base::{log, wait};
 use crate::bootstrap::{self, JoinRequest};
-use crate::{ErrorKind, Result, UniqueId};
+use crate::{Error, ErrorKind, Result, UniqueId};
 
 /// The barrier's round at the rendezvous. Communicators count theirs from 0, so none collides with
 /// it.
@@ -25,8 +25,11 @@ const TIME_TO_WARN: Duration = Duration::from_secs(30);
 pub(super) trait IdStore {
     fn put(&mut self, id: UniqueId) -> Result<()>;
 
-    /// Serves pending readers. Rank 0 calls it in every poll of its wait for the others.
-    fn serve(&mut self) {}
+    /// Serves pending readers, and returns the ranks that cannot use the ID, each with its error.
+    /// Rank 0 calls it in every poll of its wait for the others.
+    fn serve(&mut self) -> Vec<(u32, Error)> {
+        Vec::new()
+    }
 
     fn delete(self);
 
@@ -51,9 +54,17 @@ fn publish(mut store: impl IdStore, place: RankAndSize, deadline: Deadline) -> R
     let id = rendezvous.id();
     store.put(id)?;
     let outcome = wait::block_on(async {
-        let mut all_joined = pin!(barrier(id, place, deadline));
+        let mut all_joined = pin!(barrier(id, place, deadline, None));
+        let mut failed = Vec::new();
         let mut serving = poll_fn(|context| {
-            store.serve();
+            // Rank 0 joins for a rank that cannot, so that the barrier gives every rank the error.
+            for (rank, error) in store.serve() {
+                if (1..place.size).contains(&rank) {
+                    let place = RankAndSize { rank, ..place };
+                    failed.push(Box::pin(barrier(id, place, deadline, Some(error))));
+                }
+            }
+            failed.retain_mut(|it| it.as_mut().poll(context).is_pending());
             all_joined.as_mut().poll(context)
         });
         if let Some(outcome) = wait::timeout(TIME_TO_WARN, &mut serving).await {
@@ -74,7 +85,7 @@ fn poll_for_id(mut store: impl IdStore, place: RankAndSize, deadline: Deadline) 
     let mut pause = FIRST_PAUSE;
     loop {
         let reason = match store.read(deadline)? {
-            Ok(id) => match wait::block_on(barrier(id, place, deadline)) {
+            Ok(id) => match wait::block_on(barrier(id, place, deadline, None)) {
                 Ok(()) => return Ok(World { id, place, _rendezvous: None }),
                 Err(error) if error.kind() == ErrorKind::LostPeer => error.to_string(),
                 Err(error) => return Err(error),
@@ -89,14 +100,19 @@ fn poll_for_id(mut store: impl IdStore, place: RankAndSize, deadline: Deadline) 
     }
 }
 
-async fn barrier(id: UniqueId, place: RankAndSize, deadline: Deadline) -> Result<()> {
+async fn barrier(
+    id: UniqueId,
+    place: RankAndSize,
+    deadline: Deadline,
+    failure: Option<Error>,
+) -> Result<()> {
     let RankAndSize { rank, size } = place;
     let request = JoinRequest {
         round: BARRIER_ROUND,
         rank,
         size,
         limit: deadline.limit,
-        peer_info: Ok(Vec::new()),
+        peer_info: failure.map_or(Ok(Vec::new()), Err),
         source: None,
     };
     bootstrap::join::<()>(&id, &request, async |_| Ok(Vec::new())).await.map(drop)

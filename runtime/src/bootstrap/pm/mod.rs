@@ -97,7 +97,8 @@ impl World {
                 id_store::share_id(store, known()?, deadline)
             }
             BootstrapMethod::IdServer(address) => {
-                id_store::share_id(id_server::IdServer::new(address)?, known()?, deadline)
+                let place = known()?;
+                id_store::share_id(id_server::IdServer::new(address, place.rank)?, place, deadline)
             }
             BootstrapMethod::Missing(explanation) => Err(Error::usage(*explanation)),
         }
