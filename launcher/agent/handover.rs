@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::os;
 use crate::install::scratch;
-use crate::protocol::{AgentId, ConnReport, ConnRequest, Resume, ToAgent, ToHead, frame};
+use crate::protocol::{AgentId, ConnReport, ConnRequest, IoReport, Resume, ToAgent, ToHead, frame};
 
 const REMAINS: &str = "frames";
 
@@ -116,13 +116,19 @@ pub fn resume(resume: Resume, cache: &Path, input: File) -> io::Result<()> {
 
 /// The helper's work for `Kill`, and for an agent that has died.
 pub fn kill(agent_id: AgentId, cache: &Path) -> io::Result<()> {
-    agent_id.clean_up(cache);
+    // Without an answer the head tries again, and in the end waits out the lease.
+    if !agent_id.is_from_here() {
+        return Ok(());
+    }
+    if let Some(note) = agent_id.clean_up(cache) {
+        answer(IoReport::Note(note), &[])?;
+    }
     answer(ConnReport::Gone, &[])
 }
 
-fn answer(report: ConnReport, frames: &[u8]) -> io::Result<()> {
+fn answer(report: impl Into<ToHead>, frames: &[u8]) -> io::Result<()> {
     let mut bytes = Vec::new();
-    frame::encode(&ToHead::Conn(report), &mut bytes);
+    frame::encode(&report.into(), &mut bytes);
     io::stdout().write_all(&[&bytes, frames].concat()).and_then(|()| io::stdout().flush())
 }
 

@@ -4,22 +4,43 @@
 //! The tag is the soft `RLIMIT_LOCKS`. Linux has not enforced that limit since 2.4, and unlike a
 //! variable or a descriptor it survives `setsid`, `env -i` and closing all files.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{ptr, thread};
+use std::{fs, ptr, thread};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, gethostname};
 
 use super::descendants::{KILL_TIMEOUT, Tree};
+use super::workspace;
 use crate::base::os;
 use crate::protocol::AgentId;
+
+/// The bits of an ID that say where it was made.
+const PLACE: u64 = 0xffff;
+
+/// A hash of this boot and network namespace, within which an agent's sockets can be reached.
+fn place() -> u64 {
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
+    let namespace = fs::metadata("/proc/self/ns/net").ok().map(|it| it.ino());
+    let mut hasher = DefaultHasher::new();
+    (boot, namespace).hash(&mut hasher);
+    hasher.finish() & PLACE
+}
 
 impl AgentId {
     /// The value is too large to be a real limit, and is never `RLIM_INFINITY`.
     pub(super) fn generate() -> Self {
-        Self(os::random() >> 2 | 1 << 62)
+        Self((os::random() >> 2 & !PLACE) | place() | 1 << 62)
+    }
+
+    /// One name may lead to several machines or containers. An agent that was started in another
+    /// cannot be found from here, even if it lives.
+    pub(super) fn is_from_here(self) -> bool {
+        self.0 & PLACE == place()
     }
 
     pub(super) fn socket(self) -> String {
@@ -37,10 +58,14 @@ impl AgentId {
         }
     }
 
-    /// Kills the agent with this ID and its processes, and clears its directory.
-    pub(super) fn clean_up(self, cache: &Path) {
+    /// Kills the agent with this ID and its processes, and clears its directory. Returns a note if
+    /// the job left files there.
+    pub(super) fn clean_up(self, cache: &Path) -> Option<String> {
         self.kill_tagged();
-        crate::install::scratch::clear(&self.directory(cache));
+        workspace::clear(
+            &self.directory(cache),
+            &gethostname().unwrap_or_default().to_string_lossy(),
+        )
     }
 
     fn kill_tagged(self) {

@@ -26,6 +26,7 @@ mod rank_socket;
 mod ranks;
 mod reaper;
 mod rendezvous;
+mod scripts;
 mod spawn;
 mod stack;
 pub mod stage;
@@ -92,7 +93,7 @@ pub fn main() -> Result<ExitCode> {
 
 fn serve(mut workspace: Workspace, agent_id: AgentId, init: Init) -> io::Result<()> {
     workspace.set_name(init.name.clone());
-    reaper::split(workspace.scratch())?;
+    reaper::split(&workspace)?;
     agent_id.tag_processes();
     Agent::new(workspace, agent_id, &init)?.run(agent_id);
     Ok(())

@@ -12,14 +12,16 @@ use crate::base::program::is_executable;
 
 const ATTACH: &str = "pbs_attach";
 
-/// Does nothing outside a PBS job. Returns a warning if this host has no means to join it.
-pub fn join_job(env: &mut RankEnv, host: &str) -> Result<Option<String>> {
+/// Does nothing outside a PBS job.
+pub fn join_job(env: &mut RankEnv, host: &str) -> Result<()> {
     // An agent that has the variable itself was started inside the job.
     let job = env.get("PBS_JOBID").filter(|&id| env::var_os("PBS_JOBID").is_none_or(|it| it != id));
-    let Some(job) = job else { return Ok(None) };
+    let Some(job) = job else { return Ok(()) };
     let Some(attach) = env.which(ATTACH).or_else(|| installed(env)) else {
-        return Ok(Some(format!(
-            "ranks run outside the PBS job, since {ATTACH} is not on the PATH"
+        return Err(Error::launch(format!(
+            "cannot join PBS job {} on {host}: {ATTACH} is not on the PATH\n\
+             Add it, or unset PBS_JOBID if the job has its hosts to itself.",
+            job.display()
         )));
     };
     // PBS follows the session of this process, and the ranks stay in it.
@@ -43,7 +45,7 @@ pub fn join_job(env: &mut RankEnv, host: &str) -> Result<Option<String>> {
     for (name, value) in settings.lines().filter_map(|line| line.split_once('=')) {
         env.set_default(name, value);
     }
-    Ok(None)
+    Ok(())
 }
 
 /// The CPUs that PBS has granted to one process, if this is a PBS job.

@@ -111,8 +111,7 @@ impl RankEnv {
             }
         }
         let runs = start.ranks.chunk_by(|a, b| a.program == b.program);
-        let programs: Vec<&Path> =
-            runs.map(|run| &*workspace.program(run[0].program).executable).collect();
+        let programs: Vec<_> = runs.map(|run| workspace.program(run[0].program)).collect();
         rank_network::configure(&mut self, job, &programs, workspace.name())?;
         self.preload(job.runtime, workspace.lib_dir());
         Ok(self)

@@ -1,17 +1,19 @@
 //! The part of `rank_env`'s job layer that tells other libraries which interface and ports to use.
 //! Left alone, they go by the host's name or by the first interface, and either may lead nowhere.
 //!
-//! A library gets nothing that the user has set already, in a variable or in its own files.
+//! A library gets nothing that the user has set already, in a variable, in its own files or in the
+//! script that the ranks run.
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rcx_runtime::{SocketConfig, nccl_setting, own_addresses};
 
-use super::pmi;
+use super::program::Invocation;
 use super::rank_env::RankEnv;
+use super::{pmi, scripts};
 use crate::base::error::{Error, Result};
 use crate::protocol::JobInfo;
 
@@ -24,8 +26,13 @@ struct Interfaces {
     are_given: bool,
 }
 
-/// `programs` are the executables of this host's ranks.
-pub fn configure(env: &mut RankEnv, job: &JobInfo, programs: &[&Path], host: &str) -> Result<()> {
+/// `programs` are those of this host's ranks.
+pub fn configure(
+    env: &mut RankEnv,
+    job: &JobInfo,
+    programs: &[&Invocation],
+    host: &str,
+) -> Result<()> {
     let interfaces = Interfaces::find(job)
         .map_err(|error| Error::usage(format!("cannot use --iface on {host}: {error}")))?;
     if let Some(interfaces) = &interfaces {
@@ -37,8 +44,12 @@ pub fn configure(env: &mut RankEnv, job: &JobInfo, programs: &[&Path], host: &st
     let interfaces = interfaces.filter(|it| it.are_given || it.all.len() > 1);
     let (names, ports) = (interfaces.as_ref().map(|it| &*it.chosen), job.network.ports.as_ref());
     if names.is_some() || ports.is_some() {
-        configure_open_mpi(env, programs, names, ports);
-        configure_mpich(env, names, ports);
+        // Each MPI refuses two of its settings together, so rcx's would break a script that sets
+        // the other.
+        let texts = scripts::texts(programs, env);
+        let unless = |rival: &str| names.filter(|_| !texts.iter().any(|it| it.contains(rival)));
+        configure_open_mpi(env, programs, unless("btl_tcp_if_exclude"), ports);
+        configure_mpich(env, unless("_INTERFACE_HOSTNAME"), ports);
     }
     Ok(())
 }
@@ -101,7 +112,7 @@ fn configure_nccl(env: &mut RankEnv, Interfaces { chosen, all, are_given }: &Int
 
 fn configure_open_mpi(
     env: &mut RankEnv,
-    programs: &[&Path],
+    programs: &[&Invocation],
     interfaces: Option<&[String]>,
     ports: Option<&RangeInclusive<u16>>,
 ) {
@@ -120,10 +131,10 @@ fn configure_open_mpi(
 }
 
 /// The names of Open MPI's variables, and the lines of its files, each of which starts with a name.
-fn open_mpi_settings(env: &RankEnv, programs: &[&Path]) -> Vec<String> {
+fn open_mpi_settings(env: &RankEnv, programs: &[&Invocation]) -> Vec<String> {
     let path = |name: &str| env.get(name).map(PathBuf::from);
     let launcher = env.which("mpirun");
-    let linked = programs.iter().copied().chain(launcher.as_deref());
+    let linked = programs.iter().map(|it| &*it.executable).chain(launcher.as_deref());
     let prefixes = linked.filter_map(|it| pmi::open_mpi_prefix(it, env)).chain(path("OPAL_PREFIX"));
     let folders = prefixes.map(|it| it.join("etc")).chain(["/etc/openmpi".into()]);
     let mut files: Vec<PathBuf> = folders.map(|it| it.join("openmpi-mca-params.conf")).collect();

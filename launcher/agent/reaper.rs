@@ -4,7 +4,6 @@
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::{self, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -14,6 +13,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{ForkResult, Pid, fork, getppid, setsid};
 
 use super::descendants::{self, KILL_TIMEOUT, Reaped};
+use super::workspace::Workspace;
 use crate::protocol::WaitStatus;
 
 /// The name lacks "rcx", so that `pkill rcx` leaves the reaper alive to clean up.
@@ -21,15 +21,15 @@ const NAME: &std::ffi::CStr = c"job-guardian";
 /// What the agent receives if its reaper is killed.
 pub const DEATH_SIGNAL: Signal = Signal::SIGPWR;
 
-/// Forks. The parent becomes the reaper, and the child returns with every signal blocked. `scratch`
-/// is the directory to remove at the end. The process must have only one thread.
-pub fn split(scratch: &Path) -> io::Result<()> {
+/// Forks. The parent becomes the reaper, and the child returns with every signal blocked. The
+/// reaper clears `workspace` at the end. The process must have only one thread.
+pub fn split(workspace: &Workspace) -> io::Result<()> {
     SigSet::all().thread_block()?;
     prctl::set_child_subreaper(true)?;
     let reaper = Pid::this();
     // SAFETY: the process has one thread, so the child may do anything.
     if let ForkResult::Parent { child } = unsafe { fork() }? {
-        guard(child, scratch);
+        guard(child, workspace);
     }
     prctl::set_child_subreaper(true)?;
     prctl::set_pdeathsig(DEATH_SIGNAL)?;
@@ -41,7 +41,7 @@ pub fn split(scratch: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn guard(agent: Pid, scratch: &Path) -> ! {
+fn guard(agent: Pid, workspace: &Workspace) -> ! {
     rename();
     let status = loop {
         match descendants::reap(0) {
@@ -53,10 +53,10 @@ fn guard(agent: Pid, scratch: &Path) -> ! {
     if !status.success() {
         kill_descendants();
     }
-    crate::install::scratch::clear(scratch);
+    let note = workspace.clear().unwrap_or_default();
     if status.signal().is_some() {
         // The head shows the end of this stderr as the reason for the lost host.
-        let _ = writeln!(io::stderr(), "its agent {}", WaitStatus::from(status));
+        let _ = writeln!(io::stderr(), "its agent {}\n{note}", WaitStatus::from(status));
     }
     process::exit(WaitStatus::from(status).code().into());
 }

@@ -96,7 +96,7 @@ impl Workspace {
             pwd.as_deref(),
             described.as_deref(),
         );
-        let pbs_warning = pbs::join_job(&mut self.env, &self.name)?;
+        pbs::join_job(&mut self.env, &self.name)?;
         let missing = prepare.virtual_env.and_then(MissingEnv::find);
         if let Some(missing) = &missing {
             let stand_ins = missing.write_stand_ins(self)?;
@@ -118,7 +118,6 @@ impl Workspace {
             Some(file) => Description::read(&file).map_err(Error::usage)?.host(&variables),
             None => topology::detect_with(&variables),
         };
-        self.topology.notes.extend(pbs_warning);
         Ok(Ready { topology: self.topology.clone(), wdir_fault, programs })
     }
 
@@ -142,13 +141,14 @@ impl Workspace {
 
     /// Removes the files that the head sent. Returns a note if the job left its own among them.
     pub fn clear(&self) -> Option<String> {
-        let kept = scratch::clear(&self.scratch)?;
-        Some(format!(
-            "what the job wrote beside its copied program is on {}, in {}",
-            self.name,
-            format::plain(&kept.to_string_lossy())
-        ))
+        clear(&self.scratch, &self.name)
     }
+}
+
+/// [`Workspace::clear`] for any agent's scratch directory.
+pub fn clear(directory: &Path, host: &str) -> Option<String> {
+    let kept = format::plain(&scratch::clear(directory)?.to_string_lossy());
+    Some(format!("what the job wrote beside its copied program is on {host}, in {kept}"))
 }
 
 impl Drop for Workspace {

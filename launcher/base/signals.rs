@@ -81,6 +81,15 @@ pub fn reset_inherited() {
     let _ = SigSet::empty().thread_set_mask();
 }
 
+/// Puts off Ctrl-Z until `work` has returned, for work that would take the pause for a fault.
+pub fn unsuspended<T>(work: impl FnOnce() -> T) -> T {
+    let suspension = SigSet::from(Signal::SIGTSTP);
+    let _ = suspension.thread_block();
+    let result = work();
+    let _ = suspension.thread_unblock();
+    result
+}
+
 fn is_ignored(signal: Signal) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: the new action is null, `action` is valid for writes, and all zeros are a valid

@@ -56,6 +56,7 @@ pub fn main(mut args: Args) -> Result<ExitCode> {
     let (hosts, mut remote) = args.hosts.resolve()?;
     // A dead host holds its slot for the whole timeout, and this command expects some.
     remote.parallelism *= 4;
+    remote.interface.clone_from(&args.iface);
     let outputs = Outputs { hosts: args.write_hosts, html: args.html };
     outputs.check()?;
     let mut options =

@@ -107,6 +107,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Box::new(move |job| health::preflight(job, &network, timeout))
     });
     let mut job = args.job.into_job()?;
+    job.remote.interface.clone_from(&network.interface);
     if args.dry_run {
         preflight.map_or(Ok(()), |check| check(&mut job))?;
         return head::dry_run(&job, args.json).map(|()| ExitCode::SUCCESS);

@@ -4,8 +4,12 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use super::report::Record;
 use crate::base::error::{Error, Result};
 use crate::base::{log, os};
+
+/// Goes before a report's name if another file has that name.
+const REPORT_PREFIX: &str = "rcx-";
 
 /// Creates the directory and moves an earlier job's files aside. No other job can claim it while
 /// the returned file is open.
@@ -27,6 +31,14 @@ pub fn claim(directory: &Path) -> Result<File> {
         log::say(format_args!("the last job's logs are now in {}", place.display()));
     }
     Ok(lock)
+}
+
+/// Where to write the report `name` without replacing anything but a report.
+pub fn report_path(directory: &Path, mut name: String) -> PathBuf {
+    while directory.join(&name).is_file() && !Record::is_in(&directory.join(&name)) {
+        name.insert_str(0, REPORT_PREFIX);
+    }
+    directory.join(name)
 }
 
 /// Returns the new directory, unless there was nothing to move.
@@ -51,10 +63,12 @@ fn move_aside(directory: &Path) -> io::Result<Option<PathBuf>> {
 
 /// A pipe or a device stays: the user put it there to receive this job's output.
 fn is_a_jobs(name: &str, path: &Path) -> bool {
-    let files = [("rank-", ".out"), ("rank-", ".err"), ("report-", ".json")];
-    if name == super::REPORT || files.iter().any(|(start, end)| number(name, start, end).is_some())
-    {
+    if [".out", ".err"].iter().any(|end| number(name, "rank-", end).is_some()) {
         return path.is_file();
+    }
+    let name = name.trim_start_matches(REPORT_PREFIX);
+    if name == super::REPORT || number(name, "report-", ".json").is_some() {
+        return Record::is_in(path);
     }
     number(name, "attempt-", "").is_some() && path.join("rank-0.out").is_file()
 }

@@ -39,7 +39,7 @@ pub use self::target::Target;
 pub use self::topology::{topologies, users_algorithms};
 use self::trace::Trace;
 use crate::base::error::{Error, Result};
-use crate::base::signals::{Clock, Signals};
+use crate::base::signals::{Clock, Signals, unsuspended};
 use crate::registry::Name;
 use crate::registry::detach::{self, Background, Side};
 use crate::remote::block_on;
@@ -67,7 +67,9 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
         None => None,
     };
     // Preflight starts threads, so it must come after the fork of --detach.
-    if let Some(Err(error)) = settings.preflight.as_ref().map(|check| check(&mut job)) {
+    if let Some(Err(error)) =
+        settings.preflight.as_ref().map(|check| unsuspended(|| check(&mut job)))
+    {
         background.inspect(|it| it.ended(error.code()));
         return Err(error);
     }
@@ -217,7 +219,11 @@ impl Head<'_> {
         let numbered =
             (self.settings.restarts > 0).then(|| format!("report-{}.json", self.attempt));
         for name in numbered.into_iter().chain([REPORT.into()]) {
-            let file = directory.join(name);
+            let file = log_dir::report_path(directory, name.clone());
+            if !file.ends_with(&name) {
+                let file = file.display();
+                self.console.say(format!("the report is in {file}, since {name} is not rcx's"));
+            }
             if let Err(error) = record.write(&file) {
                 let file = file.display();
                 return self.console.warn(format!("cannot write {file}: {error}"));

@@ -59,6 +59,7 @@ pub struct Connector {
 struct ConnectorState {
     method: LaunchMethod,
     agent_env: Vec<(OsString, OsString)>,
+    interface: Option<String>,
     permits: Semaphore,
     slurm: Arc<slurm::Queue>,
 }
@@ -68,6 +69,7 @@ impl Connector {
         let shared = ConnectorState {
             method: options.method.clone(),
             agent_env: options.agent_env.clone(),
+            interface: options.interface.clone(),
             permits: Semaphore::new(options.parallelism),
             slurm: Arc::default(),
         };

@@ -33,6 +33,8 @@ pub struct RemoteOptions {
     pub parallelism: usize,
     /// Variables to start the agents with.
     pub agent_env: Vec<(OsString, OsString)>,
+    /// `--iface`, for the port that agents call under Slurm.
+    pub interface: Option<String>,
 }
 
 impl HostOptions {
@@ -54,14 +56,17 @@ impl HostOptions {
                 mark_local(&mut hosts);
                 match (self.mpi_rsh()?, allocation.ok().flatten()) {
                     (Some(words), _) => LaunchMethod::Command(words),
-                    (None, Some(allocation)) => method_in(&allocation, &mut hosts),
+                    (None, Some(allocation)) => method_in(&allocation, &mut hosts)?,
                     (None, None) => LaunchMethod::Ssh,
                 }
             }
         };
         let timeout = self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0);
         let agent_env = environment::for_agent(&environment::portable());
-        Ok((hosts, RemoteOptions { method, timeout, parallelism: PARALLELISM, agent_env }))
+        Ok((
+            hosts,
+            RemoteOptions { method, timeout, parallelism: PARALLELISM, agent_env, interface: None },
+        ))
     }
 
     /// The command that an mpirun line has asked for. Unlike `--rsh`, it is for other hosts only.
@@ -96,34 +101,39 @@ impl HostOptions {
 
 /// Lets the scheduler start the agents if all hosts are in the allocation, so that it accounts for
 /// them and gives them their GPUs.
-fn method_in(allocation: &Allocation, hosts: &mut [Host]) -> LaunchMethod {
+fn method_in(allocation: &Allocation, hosts: &mut [Host]) -> Result<LaunchMethod> {
     let granted: HashSet<&str> = allocation.hosts.iter().map(|host| &*host.name).collect();
     let is_granted =
         |host: &Host| host.user.is_none() && host.port.is_none() && granted.contains(&*host.name);
     if !hosts.iter().all(is_granted) {
-        return LaunchMethod::Ssh;
+        return Ok(LaunchMethod::Ssh);
     }
     let is_here = hosts.iter().all(Host::is_local);
     if allocation.scheduler == Scheduler::Slurm {
         let is_inside = is_here && std::env::var_os("SLURMD_NODENAME").is_some();
         if !is_inside && program::on_path("srun").is_some() {
             hosts.iter_mut().for_each(|host| host.local = false);
-            return LaunchMethod::Slurm;
+            return Ok(LaunchMethod::Slurm);
+        }
+        if !is_here {
+            return Err(missing("srun"));
         }
     }
     match allocation.scheduler.remote_shell().filter(|_| !is_here) {
         Some(words) if program::on_path(words[0]).is_some() => {
-            LaunchMethod::Command(words.iter().map(|&word| word.into()).collect())
+            Ok(LaunchMethod::Command(words.iter().map(|&word| word.into()).collect()))
         }
-        Some(words) => {
-            log::warn(format_args!(
-                "ranks on other hosts run outside the scheduler's job, since {} is not on the PATH",
-                words[0]
-            ));
-            LaunchMethod::Ssh
-        }
-        None => LaunchMethod::Ssh,
+        Some(words) => Err(missing(words[0])),
+        None => Ok(LaunchMethod::Ssh),
     }
+}
+
+/// Plain SSH would put ranks outside the job, on GPUs that may be another's.
+fn missing(command: &str) -> Error {
+    Error::usage(format!(
+        "cannot start ranks inside the scheduler's job, since {command} is not on the PATH\n\
+         Add it, or give --rsh ssh if the job has its hosts to itself."
+    ))
 }
 
 fn rsh_words(command: &str) -> Result<Vec<String>> {

@@ -50,6 +50,20 @@ fn other_libraries_are_told_the_interface_unless_the_user_has_chosen() {
     let given = run("--iface eth0 -x GLOO_SOCKET_IFNAME=mine").success();
     assert_eq!(given.sorted_lines(), ["0 mine,=eth0,eth0", "1 mine,=eth0,eth0"]);
 
+    // Open MPI would refuse the script's setting beside rcx's.
+    let script = "echo $RANK ${OMPI_MCA_btl_tcp_if_include:-unset}";
+    fs::create_dir(cluster.shared().join("bin")).unwrap();
+    let wrapper = format!(". \"$(dirname $0)/site\"\n{script}");
+    fs::write(cluster.shared().join("bin/wrapper"), wrapper).unwrap();
+    for (site, expected) in [("", "1 eth0"), ("export OMPI_MCA_btl_tcp_if_exclude=lo", "1 unset")] {
+        fs::write(cluster.shared().join("bin/site"), site).unwrap();
+        for command in [["--", "bin/wrapper"], ["-c", &format!("{site}\n{script}")]] {
+            let job =
+                cluster.rcx().args(["run", "-H", "host1:1,host2:1", "sh"]).args(command).finish();
+            assert_eq!(job.success().sorted_lines(), ["0 unset", expected]);
+        }
+    }
+
     fs::write(cluster.home(2).join(".nccl.conf"), "NCCL_SOCKET_IFNAME=mine").unwrap();
     cluster
         .sh(2, "mkdir ~/.openmpi; echo 'btl_tcp_if_exclude = dead0' >~/.openmpi/mca-params.conf");

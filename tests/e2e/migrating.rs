@@ -134,6 +134,7 @@ fn lsf_and_grid_engine_start_the_agents_inside_their_jobs() {
         run.current_dir(&folder).env("PATH", path).env(name, value).arg("run");
         run.args(["sh", "-c", "echo \"$RCX_RANK $WHERE\""]);
         assert_eq!(run.finish().success().sorted_lines(), ["0 ", &format!("1{expected}")]);
+        run.env("PATH", "/nowhere").finish().exits(2).says(&format!("{command} is not on the"));
     }
 }
 
@@ -158,6 +159,8 @@ fn under_pbs_an_agent_joins_the_job_and_takes_its_hosts_gpus() {
     };
     assert_eq!(run("7.pbs").success().sorted_lines(), ["0 4,5", "1 6,7 1", "2 6,7 1"]);
     run("8.pbs").exits(125).says("cannot join PBS job 8.pbs on host1: no such job");
+    cluster.sh(0, "find . -name pbs_attach -delete");
+    run("7.pbs").exits(125).says("on host1: pbs_attach is not on the PATH");
 }
 
 #[test]

@@ -96,3 +96,29 @@ fn a_save_in_the_background_gets_the_grace_and_what_is_ended_is_named() {
     idle.finish().success().says("ended what the ranks left running").says("sleep (pid ");
     endless.finish().success().says("what the ranks left running").says("sh (pid ");
 }
+
+#[test]
+fn a_programs_own_report_in_the_log_directory_is_neither_replaced_nor_moved() {
+    let folder = scratch();
+    let read = |name: &str| fs::read_to_string(folder.path().join(name)).unwrap();
+    fs::write(folder.path().join("report-2024.json"), "input").unwrap();
+    for line in ["echo scores >report.json", "cat report-2024.json report.json"] {
+        let job = run_in(folder.path(), "-n 1 --log-dir . sh -c").arg(line).finish();
+        job.success().says("the report is in ./rcx-report.json");
+    }
+    assert_eq!(read("rank-0.out"), "inputscores\n");
+    assert!(read("earlier-1/rcx-report.json").contains("\"exit_code\": 0"));
+}
+
+#[test]
+fn what_a_job_saved_is_named_even_if_its_agent_is_killed() {
+    let cluster = Cluster::up(1);
+    let script = r#"echo weights >"${0%/*}/model"; reaper=$(ps -o ppid= $PPID)
+        [ -z "$1" ] || kill -STOP $reaper; kill -KILL $PPID ${1:+$reaper}; exec sleep 100"#;
+    cluster.sh(0, &format!("cd; echo '{script}' >train; chmod +x train"));
+    for argument in ["", "with-its-reaper"] {
+        let line = "cd; exec \"$0\" run -H host1:1 ./train $1";
+        let job = cluster.on(0, "sh").args(["-c", line, RCX, argument]).finish();
+        job.exits(125).says("beside its copied program is on host1, in /");
+    }
+}

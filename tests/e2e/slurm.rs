@@ -36,6 +36,12 @@ fn srun_starts_the_agents_and_jobs_end_as_they_do_elsewhere() {
         .exits(9)
         .says("rank 3 on host2");
 
+    // The head's arguments for the hosts are the addresses at which it listens.
+    let line =
+        "tr '\\0' '\\n' </proc/$(ps -o ppid= $(ps -o ppid= $PPID) | tr -d ' ')/cmdline | grep :";
+    let called = salloc(&["--hosts=host2:1", "--iface=eth0", "sh", "-c", line]).finish().success();
+    assert!(called.stdout.starts_with("10.77.") && called.stdout.lines().count() == 1);
+
     // A firewall forgets the connection, and a second step resumes it.
     let line = "echo up; until [ -e go ]; do sleep 0.02; done; echo done";
     let resumed = salloc(&["--hosts=host2:1", "--host-timeout=4s", "sh", "-c", line]).start();

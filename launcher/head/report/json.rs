@@ -1,7 +1,8 @@
 //! Renders a job's end as `report.json`. Later versions may add keys; changing or dropping one
 //! raises `version`.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::Duration;
 
@@ -53,6 +54,15 @@ impl Record {
             cause: cause.map(|cause| describe(cause, job)),
             ranks: (0..job.size()).map(|rank| describe_rank(job, rank)).collect(),
         }
+    }
+
+    /// Whether the file is a report, and not something that a program wrote under that name.
+    pub fn is_in(file: &Path) -> bool {
+        let start = format!("{{\n  \"version\": {VERSION},\n  \"attempt\": ");
+        let mut found = vec![0; start.len()];
+        file.is_file()
+            && File::open(file).and_then(|mut it| it.read_exact(&mut found)).is_ok()
+            && found == start.as_bytes()
     }
 
     /// Replaces the file atomically.

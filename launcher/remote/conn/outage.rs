@@ -60,6 +60,8 @@ impl AgentConn {
             self.outage.ending = Some(Box::pin(async move {
                 Some(process.stderr_tail().await).filter(|it| !it.is_empty()).unwrap_or(error)
             }));
+        } else {
+            self.outage.reason.get_or_insert_with(|| "it fell silent".into());
         }
         if self.outage.connecting.is_none() {
             self.reconnect();
@@ -171,7 +173,7 @@ impl AgentConn {
         let mut request = Vec::new();
         frame::encode(&ToAgent::Conn(ConnRequest::Kill(self.agent_id?)), &mut request);
         connection.writer.write_all(&request).await.ok()?;
-        // The only answer is `Gone`.
+        // It answers only once the agent is dead.
         connection.reader.read_u8().await.ok().map(drop)
     }
 }

@@ -20,7 +20,8 @@ use crate::remote::block_on;
 
 pub const SECRET_VARIABLE: &str = "RCX_DIAL_SECRET";
 const NODE_VARIABLE: &str = "SLURMD_NODENAME";
-const TIMEOUT: Duration = Duration::from_secs(20);
+/// The limit for a call and its handshake.
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 /// How long the last messages of an agent that has exited may take to leave.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 

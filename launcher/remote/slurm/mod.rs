@@ -3,22 +3,22 @@
 
 pub mod dial;
 mod gpus;
+mod port;
 mod tunnel;
 
 use std::collections::HashMap;
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, mem};
 
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, duplex};
-use tokio::net::{TcpListener, TcpSocket};
 use tokio::process::Command;
 use tokio::sync::{Mutex, Semaphore, oneshot, watch};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
+use self::port::Port;
 use self::tunnel::{Secret, Tunnel};
 use super::deploy::{self, Binary, Report};
 use super::error::indented;
@@ -133,7 +133,8 @@ struct SrunStep {
 impl SrunStep {
     /// Runs until `srun` exits. Returns the error for the hosts that have not connected.
     async fn run(&mut self, binary: Arc<Binary>, connector: &Connector) -> io::Result<String> {
-        let (listener, addresses) = listen()?;
+        let port = Port::open(connector.shared.interface.clone())?;
+        let addresses = Vec::from_iter(port.addresses.iter().map(|it| format!("'{it}'"))).join(" ");
         let mut secret = Secret::default();
         getrandom::fill(&mut secret)?;
         let mut nodes = tempfile::NamedTempFile::new()?;
@@ -162,8 +163,9 @@ impl SrunStep {
         let (mut lines, mut callers) = (BufReader::new(reader).split(b'\n'), JoinSet::new());
         while !self.waiting.is_empty() {
             tokio::select! {
-                Ok((stream, _)) = listener.accept() => {
-                    callers.spawn(async move { Tunnel::answer(stream, &secret).await });
+                Ok(stream) = port.accept() => {
+                    // A stranger that says nothing must not keep a descriptor.
+                    callers.spawn(async move { timeout(dial::TIMEOUT, Tunnel::answer(stream, &secret)).await? });
                 }
                 Some(caller) = callers.join_next() => {
                     caller.into_iter().flatten().for_each(|(node, tunnel)| self.hand_over(&node, tunnel));
@@ -189,7 +191,7 @@ impl SrunStep {
                 }
             }
         }
-        drop((listener, nodes, upload, callers));
+        drop((port, nodes, upload, callers));
         while lines.next_segment().await?.is_some() {}
         Ok(process.stderr_tail().await)
     }
@@ -238,24 +240,4 @@ fn srun(nodes: usize, connector: &Connector) -> Command {
     command.args(["--quiet", "--export=ALL", "--input=all", "--chdir=/"]);
     command.args(connector.timeout.map(|limit| format!("--immediate={}", limit.as_secs().max(2))));
     command
-}
-
-/// Listens on every interface, and lists the addresses for `rcx dial`.
-fn listen() -> io::Result<(TcpListener, String)> {
-    let open = |socket: io::Result<TcpSocket>, any: IpAddr| {
-        let socket = socket?;
-        if any.is_ipv6() {
-            nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::Ipv6V6Only, &false)?;
-        }
-        socket.bind((any, 0).into())?;
-        socket.listen(4096)
-    };
-    let listener = open(TcpSocket::new_v6(), Ipv6Addr::UNSPECIFIED.into())
-        .or_else(|_| open(TcpSocket::new_v4(), Ipv4Addr::UNSPECIFIED.into()))?;
-    let port = listener.local_addr()?.port();
-    let is_routed = |it: &IpAddr| !matches!(it, IpAddr::V6(it) if it.is_unicast_link_local());
-    let own =
-        rcx_runtime::own_addresses().into_iter().map(|(_, address)| address).filter(is_routed);
-    let words: Vec<String> = own.map(|it| format!("'{}'", SocketAddr::new(it, port))).collect();
-    Ok((listener, words.join(" ")))
 }

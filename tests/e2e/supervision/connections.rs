@@ -186,3 +186,22 @@ fn a_file_system_that_hangs_on_either_side_only_delays_the_job() {
         );
     }
 }
+
+#[test]
+fn a_new_connection_that_reaches_another_machine_does_not_prove_the_agent_dead() {
+    let folder = crate::support::scratch();
+    // The second login lands in another network namespace, as behind a load balancer.
+    let rsh = "echo >>logins; case $(wc -l <logins) in
+               1) mkfifo in; exec 3<&0; cat <&3 >in & echo $! >carrier; sh <in | cat;;
+               2) exec unshare --net sh;;
+               *) exec sh;; esac";
+    fs::write(folder.path().join("rsh"), rsh).unwrap();
+    let mut job = run("-n 1 --hosts elsewhere --host-timeout 4s --rsh");
+    let job = job.args(["sh rsh", "sh", "-c", GATED]).current_dir(&folder).start();
+    job.wait_for("pid", 1);
+    let read = |name: &str| fs::read_to_string(folder.path().join(name)).unwrap();
+    kill(Pid::from_raw(read("carrier").trim().parse().unwrap()), SIGKILL).unwrap();
+    wait_until("the second login is over", || read("logins").len() > 2 || !is_alive(job.pid()));
+    fs::write(folder.path().join("go"), "").unwrap();
+    assert!(job.finish().success().stdout.ends_with("done 0\n"));
+}
