@@ -128,7 +128,7 @@ impl Job {
             map_by: cluster.map_by,
             gpus: cluster.gpus,
             bind: cluster.bind,
-            env: Vec::new(),
+            env: Vec::from_iter(cluster.net.map(|net| ("RCX_NET".into(), net.into()))),
             wdir_is_given: false,
             wdir: absolute(Path::new("."))?,
             topology: cluster.topology.as_deref().map(absolute).transpose()?,

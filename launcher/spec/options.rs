@@ -63,6 +63,9 @@ pub struct Cluster {
     /// A described topology instead of the detected one
     #[arg(long, value_name = "FILE")]
     pub topology: Option<PathBuf>,
+    /// The transport of rcx's library between hosts [default: auto, the best that is proven to work]
+    #[arg(long, value_name = "TRANSPORT", value_parser = ["auto", "verbs", "tcp"])]
+    pub net: Option<String>,
 }
 
 #[derive(Args, Clone, Debug)]

@@ -21,6 +21,7 @@ mod mpi;
 mod other_launchers;
 mod own_files;
 mod preload;
+mod rdma;
 mod schedules;
 mod security;
 mod slurm;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::LazyLock;
 use std::time::Duration;
-use std::{env, fs};
+use std::{env, fmt, fs};
 
 use rcx_algorithms::{AlgoSet, Preferences};
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,20 @@ pub struct SocketConfig {
     /// excludes them and a leading `=` asks for exact names.
     pub interface: Option<String>,
     pub ports: Option<RangeInclusive<u16>>,
+}
+
+/// The transport between hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Net {
+    Auto,
+    Verbs,
+    Tcp,
+}
+
+impl fmt::Display for Net {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// The `NCCL_*` settings in NCCL's configuration files.
@@ -127,6 +141,24 @@ pub(crate) fn network() -> Result<SocketConfig> {
         interface: text(&["RCX_IFACE"]).or(users),
         ports: parsed("RCX_PORTS", "a range such as 40000-40100", range)?,
     })
+}
+
+pub(crate) fn net() -> Result<Net> {
+    let named = |text: &str| {
+        [Net::Auto, Net::Verbs, Net::Tcp]
+            .into_iter()
+            .find(|it| text.eq_ignore_ascii_case(&it.to_string()))
+    };
+    let for_nccl = || match text(&["NCCL_NET"]).map(|it| it.to_lowercase()).as_deref() {
+        Some("socket") => Net::Tcp,
+        Some("ib") => Net::Verbs,
+        _ => Net::Auto,
+    };
+    Ok(parsed("RCX_NET", "auto, verbs or tcp", named)?.unwrap_or_else(for_nccl))
+}
+
+pub(crate) fn is_verbs_disabled() -> bool {
+    text(&["NCCL_IB_DISABLE"]).is_some_and(|it| it == "1")
 }
 
 /// Returns `None` for no limit. That is the default under `rcx run`, where the head detects stalls.

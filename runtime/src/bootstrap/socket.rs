@@ -47,7 +47,7 @@ pub(super) async fn when_ready<T>(
 }
 
 impl ControlSocket {
-    pub(super) fn new(socket: Descriptor) -> Self {
+    pub(crate) fn new(socket: Descriptor) -> Self {
         // A Unix socket refuses this option, and does not need it.
         let _ = socket::setsockopt(&socket, sockopt::TcpNoDelay, &true);
         Self(socket)

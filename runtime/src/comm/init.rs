@@ -8,18 +8,18 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use rcx_algorithms::{AlgoSet, Memory, Preferences, Selector, bundled};
 
-use super::Comm;
 use super::algo_cache::AlgoCache;
 use super::derive::{Shrink, Split};
 use super::engine::{BootstrapColl, Engine, GpuEngine};
+use super::{Comm, network};
 use crate::base::os::{host_name, lock};
 use crate::base::{log, settings};
 use crate::bootstrap::pm;
 use crate::bootstrap::{self, InitArgs, JoinRequest, TreeParent, fingerprint};
-use crate::control::{PeerInfo, PeerTable, fetch_peer_infos};
+use crate::control::{NetOffer, PeerInfo, PeerTable, fetch_peer_infos};
 use crate::cpu::CpuExecutor;
 use crate::gpu::{Gpu, GpuExecutor};
-use crate::topology::{RankLocality, directory_name, rdma_network};
+use crate::topology::{RankLocality, directory_name};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a rank learns its place.
@@ -33,6 +33,7 @@ pub enum InitKind {
 struct SelectionConfig {
     directories: Vec<AlgoSet>,
     preferences: Preferences,
+    net: NetOffer,
 }
 
 pub(super) async fn init(comm: Arc<Comm>, kind: InitKind) -> Result<()> {
@@ -100,7 +101,6 @@ async fn exchange_peer_info(comm: &Comm, args: &InitArgs) -> Result<SelectionCon
     let peers = shared.install(PeerTable::new(rank, members?, secret));
 
     check_agreement(peers)?;
-    warn_of_unused_rdma(peers);
     if peers.infos.iter().map(PeerInfo::process).collect::<HashSet<_>>().len() < size as usize {
         selection.preferences.note_shared_process();
     }
@@ -123,6 +123,7 @@ fn local_peer_info(comm: &Comm, selection: &SelectionConfig) -> PeerInfo {
         cores: own_cores(),
         locality: RankLocality::of_rank(comm.gpu.as_ref().map(Gpu::bus_id).as_deref()),
         has_gpu: comm.gpu.is_some(),
+        net: selection.net.clone(),
         directories: fingerprint(&[digests.as_flattened()]),
         preferences: fingerprint(&[&preferences]),
     }
@@ -154,27 +155,24 @@ fn check_agreement(peers: &PeerTable) -> Result<()> {
     Ok(())
 }
 
-/// One rank speaks for the job.
-fn warn_of_unused_rdma(peers: &PeerTable) {
-    let own = peers.info(peers.rank);
-    if own.job_rank.unwrap_or(peers.rank) == 0
-        && peers.infos.iter().any(|it| it.host != own.host)
-        && let Some(network) = rdma_network()
-    {
-        log::warn_once(format_args!(
-            "{} has {network}, but between hosts rcx's library uses TCP, which is far slower; \
-             `rcx run --runtime watch` keeps NCCL or RCCL and still explains hangs",
-            own.host_name
-        ));
-    }
-}
-
 async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine> {
     let (shared, peers) = (comm.shared(), comm.shared().peers());
     let executor = CpuExecutor::open(shared).await?;
     let algo_cache =
         selection.algo_cache(peers, Memory::Host, executor.has_direct_paths(), true)?;
     let mut engine = Engine::new(executor, algo_cache);
+    let chosen =
+        network::choose(shared, &mut BootstrapColl::in_init(&mut engine.host, shared)).await?;
+    if let Some(transport) = chosen {
+        log::info(format_args!(
+            "{} reaches other hosts by {}",
+            peers.name(peers.rank),
+            transport.name()
+        ));
+        shared.rdma.get_or_init(|| transport);
+        // The connections so far are TCP's.
+        engine = Engine::new(CpuExecutor::open(shared).await?, engine.host.algo_cache);
+    }
     let mut exchange = BootstrapColl::in_init(&mut engine.host, shared);
     if let Some(gpu) = comm.gpu.as_ref().filter(|_| peers.infos.iter().all(|it| it.has_gpu)) {
         engine.device =
@@ -210,7 +208,7 @@ impl SelectionConfig {
         };
         let directories =
             paths.iter().map(|path| settings::algorithms(path)).collect::<Result<_>>()?;
-        Ok(Self { directories, preferences })
+        Ok(Self { directories, preferences, net: network::offer()? })
     }
 
     fn algo_cache(

@@ -11,6 +11,7 @@ mod exit;
 mod group;
 mod in_flight;
 mod init;
+mod network;
 mod prepare;
 mod query;
 mod typed;

@@ -12,11 +12,12 @@ use std::task::Poll;
 use super::gpu_connector::SharedFifos;
 use super::request::{Request, ask};
 use super::wait_tracker::WaitTracker;
-use super::{PeerTable, PendingPeer};
+use super::{CommShared, PeerTable, PendingPeer};
 use crate::base::os::{Descriptor, SharedMemory, lock};
+use crate::base::settings::Net;
 use crate::base::wait;
 use crate::bootstrap::ControlSocket;
-use crate::transport::{Connection, SHM_BYTES};
+use crate::transport::{Connection, NetConnection, NetTransport, SHM_BYTES};
 use crate::types::channel::ChannelId;
 use crate::{Error, ErrorKind, Result, Signature};
 
@@ -24,6 +25,16 @@ pub(super) enum ConnectHandle {
     /// Memory that a peer on this host shares.
     File(OwnedFd),
     Socket(Descriptor),
+    Net(NetConnection),
+}
+
+impl ConnectHandle {
+    pub(super) fn into_socket(self) -> Result<Descriptor> {
+        match self {
+            Self::Socket(socket) => Ok(socket),
+            _ => Err(Error::new(ErrorKind::Internal, "a socket came as a file")),
+        }
+    }
 }
 
 /// What peers have connected and this rank has not yet accepted. `None` after a failure.
@@ -64,6 +75,7 @@ pub(crate) struct Connector<'a> {
     pub(super) accepts: &'a PendingAccepts,
     pub(super) fifos: &'a SharedFifos,
     pub(super) waits: &'a WaitTracker,
+    pub(super) rdma: Option<&'a dyn NetTransport>,
     pub(super) call: Option<Signature>,
 }
 
@@ -76,14 +88,48 @@ impl Connector<'_> {
             Ok(match self.accept_from(peer, channel).await {
                 ConnectHandle::File(file) => shm(SharedMemory::map(file, SHM_BYTES)?),
                 ConnectHandle::Socket(socket) => Connection::tcp(socket, peer),
+                ConnectHandle::Net(connection) => Connection::Net(connection),
             })
         } else if self.peers.shares_memory_with(peer) {
             let (memory, file) = SharedMemory::create(c"rcx-link", SHM_BYTES)?;
             self.connect_to(peer, channel, Some(file.as_fd())).await?;
             Ok(shm(memory))
+        } else if let Some(transport) = self.rdma {
+            let open = async |socket: ControlSocket| {
+                ask::<Result<()>>(&socket, &Request::ConnectNet { from: rank, channel })
+                    .await?
+                    .map_err(io::Error::other)?;
+                Ok(NetConnection::open(transport, &self, peer, &socket).await)
+            };
+            self.with_peer(peer, open).await?.map(Connection::Net)
         } else {
             Ok(Connection::tcp(self.connect_to(peer, channel, None).await?.into_socket(), peer))
         }
+    }
+
+    /// Swaps a checked message with the peer, which calls this too.
+    pub(crate) async fn prove(
+        self,
+        transport: &dyn NetTransport,
+        net: Net,
+        peer: u32,
+    ) -> Result<()> {
+        let channel = ChannelId::NetProof(net as u8);
+        let socket = match self.peers.rank < peer {
+            true => self.connect_to(peer, channel, None).await?,
+            false => ControlSocket::new(self.accept_from(peer, channel).await.into_socket()?),
+        };
+        let mut connection = NetConnection::open(transport, &self, peer, &socket).await?;
+        let outcome = connection.prove().await;
+        // The peer's sends may not have ended yet, and closing would fail them.
+        if outcome.is_ok() && socket.send(&()).await.is_ok() {
+            let _ = socket.receive::<()>().await;
+        }
+        outcome.map_err(|cause| {
+            let [own, other] = [self.peers.rank, peer].map(|it| self.peers.name(it));
+            let message = format!("{} fails between {own} and {other}: {cause}", transport.name());
+            Error::new(ErrorKind::System, message)
+        })
     }
 
     /// Returns zeroed memory that all ranks of this host map. They all call this, on one channel.
@@ -117,9 +163,7 @@ impl Connector<'_> {
     pub(crate) async fn receive_file(self, peer: u32, channel: ChannelId) -> Result<OwnedFd> {
         match self.accept_from(peer, channel).await {
             ConnectHandle::File(file) => Ok(file),
-            ConnectHandle::Socket(_) => {
-                Err(Error::new(ErrorKind::Internal, "a file came as a socket"))
-            }
+            _ => Err(Error::new(ErrorKind::Internal, "a file came as a socket")),
         }
     }
 
@@ -188,4 +232,23 @@ impl Connector<'_> {
         }
         poll
     }
+}
+
+/// The service thread's side of [`Connector::open`] with RDMA. The caller hears of a failure.
+pub(super) async fn on_connect_net(
+    socket: ControlSocket,
+    shared: &CommShared,
+    from: u32,
+    channel: ChannelId,
+) -> io::Result<()> {
+    let transport = wait::until(|| shared.rdma.get()).await;
+    if channel == ChannelId::P2p && !shared.finalize.accepts_messages_from(from) {
+        return socket.send(&Err::<(), _>(Error::usage("it has ended the communicator"))).await;
+    }
+    socket.send(&Ok::<_, Error>(())).await?;
+    let connection =
+        NetConnection::open(&**transport, &shared.connector(None), from, &socket).await;
+    shared.accepts.insert(from, channel, ConnectHandle::Net(connection.map_err(io::Error::other)?));
+    shared.doorbell.notify();
+    Ok(())
 }

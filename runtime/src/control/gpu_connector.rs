@@ -7,14 +7,14 @@ use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
 use super::CommShared;
-use super::connector::{ConnectHandle, Connector};
+use super::connector::Connector;
 use super::request::{Request, ask};
 use crate::base::os::{Descriptor, SharedMemory, lock};
 use crate::base::wait::{self, BoxFuture};
 use crate::bootstrap::ControlSocket;
 use crate::transport::{NetComm, NetHandle, NetTransport, SocketBroker};
 use crate::types::channel::{ChannelId, NetFifoId, Traffic};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 type NetComms = HashMap<(u32, NetFifoId, u32), Box<dyn NetComm>>;
 
@@ -100,14 +100,7 @@ impl SocketBroker for Connector<'_> {
 
     fn accept(&self, peer: u32, number: u64) -> BoxFuture<'_, Result<Descriptor>> {
         let arrival = wait::until(move || self.accepts.take(peer, ChannelId::NetSocket(number)));
-        Box::pin(async {
-            match arrival.await {
-                ConnectHandle::Socket(socket) => Ok(socket),
-                ConnectHandle::File(_) => {
-                    Err(Error::new(ErrorKind::Internal, "a socket came as a file"))
-                }
-            }
-        })
+        Box::pin(async { arrival.await.into_socket() })
     }
 }
 
@@ -123,11 +116,14 @@ pub(super) async fn on_listen(
     socket.send(&handles).await?;
     drop(socket);
     let connector = shared.connector(None);
-    for (index, handle) in (0..).zip(&handles.unwrap_or_default()) {
-        match transport.accept(&connector, from, handle).await {
-            Ok(comm) => drop(lock(&shared.net_accepts.0).insert((from, id, index), comm)),
-            Err(error) => shared.broadcast_error(error).await,
-        }
+    let (handles, connector) = (handles.unwrap_or_default(), &connector);
+    let accepts = (0..).zip(&handles).map(async |(index, handle)| {
+        let comm = transport.accept(connector, from, handle).await?;
+        lock(&shared.net_accepts.0).insert((from, id, index), comm);
+        Ok(())
+    });
+    if let Err(error) = wait::try_join(accepts).await {
+        shared.broadcast_error(error).await;
     }
     Ok(())
 }

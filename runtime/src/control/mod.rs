@@ -21,7 +21,7 @@ mod wait_tracker;
 mod watchdog;
 
 pub(crate) use call_ctx::CallCtx;
-pub(crate) use peer_table::{PeerInfo, PeerTable};
+pub(crate) use peer_table::{NetOffer, PeerInfo, PeerTable};
 pub(crate) use request::fetch_peer_infos;
 pub(crate) use service::ServiceRegistration;
 pub(crate) use shared::CommShared;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::log;
 use crate::base::os::lock;
+use crate::base::settings::Net;
 use crate::base::wait::SpinPolicy;
 use crate::bootstrap::{ControlSocket, DialError, Endpoint, Key, Route, Secret, dial};
 use crate::topology::RankLocality;
@@ -28,9 +29,17 @@ pub(crate) struct PeerInfo {
     pub(crate) cores: Vec<u64>,
     pub(crate) locality: RankLocality,
     pub(crate) has_gpu: bool,
+    pub(crate) net: NetOffer,
     /// Fingerprints of what selection depends on.
     pub(crate) directories: u64,
     pub(crate) preferences: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct NetOffer {
+    pub(crate) choice: Net,
+    /// Under `auto`, the RDMA transports that the rank's host seems to have.
+    pub(crate) present: Vec<Net>,
 }
 
 impl PeerInfo {

@@ -19,6 +19,8 @@ pub(super) const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 pub(super) enum Request {
     /// Hands over the file that follows, or else this socket.
     Connect { from: u32, channel: ChannelId, has_file: bool },
+    /// Both ends then open the CPU executor's connection over the communicator's RDMA transport.
+    ConnectNet { from: u32, channel: ChannelId },
     /// The answer is a handle for each of the FIFOs' connections, which the caller then connects.
     Listen { from: u32, id: NetFifoId },
     /// The answer says whether the file of the FIFOs from the caller follows.

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use super::CommShared;
-use super::connector::ConnectHandle;
+use super::connector::{ConnectHandle, on_connect_net};
 use super::gpu_connector::on_listen;
 use super::request::{PeerStatus, Request};
 use crate::base::os::buffers;
@@ -22,6 +22,9 @@ pub(super) async fn serve(socket: ControlSocket, shared: &CommShared) -> io::Res
     match request {
         Request::Connect { from, channel, has_file } => {
             on_connect(socket, shared, (from, channel), has_file).await
+        }
+        Request::ConnectNet { from, channel } => {
+            on_connect_net(socket, shared, from, channel).await
         }
         Request::Listen { from, id } => on_listen(socket, shared, from, id).await,
         Request::SharedFifos { from, traffic, bytes } => {

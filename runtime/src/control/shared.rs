@@ -62,6 +62,8 @@ pub(crate) struct CommShared {
     pub(super) accepts: PendingAccepts,
     pub(super) fifos: SharedFifos,
     pub(super) transport: OnceLock<Arc<dyn NetTransport>>,
+    /// The transport between hosts, unless that is TCP.
+    pub(crate) rdma: OnceLock<Arc<dyn NetTransport>>,
     pub(super) net_accepts: Arc<NetAccepts>,
     pub(super) finalize: FinalizeState,
     mismatch_peer: Mutex<Option<(u32, Signature)>>,
@@ -87,6 +89,7 @@ impl CommShared {
             accepts: PendingAccepts::default(),
             fifos: SharedFifos::default(),
             transport: OnceLock::new(),
+            rdma: OnceLock::new(),
             net_accepts: Arc::default(),
             finalize: FinalizeState::default(),
             mismatch_peer: Mutex::default(),
@@ -126,7 +129,14 @@ impl CommShared {
     /// Sets up connections for `call`, which is `None` in init.
     pub(crate) fn connector(&self, call: Option<Signature>) -> Connector<'_> {
         let Self { accepts, fifos, waits, .. } = self;
-        Connector { peers: self.peers(), accepts, fifos, waits, call }
+        Connector {
+            peers: self.peers(),
+            accepts,
+            fifos,
+            waits,
+            rdma: self.rdma.get().map(|it| &**it),
+            call,
+        }
     }
 
     pub(crate) fn checker(&self) -> CallChecker<'_> {

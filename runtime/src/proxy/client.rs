@@ -11,6 +11,7 @@ use super::threads::{CommStripes, Proxy};
 use crate::base::os::lock;
 use crate::base::settings;
 use crate::control::CommShared;
+use crate::transport::NetTransport;
 use crate::types::channel::NetFifoId;
 use crate::{Error, Result, Signature};
 
@@ -20,6 +21,7 @@ const MOST_THREADS: u32 = 8;
 /// Dropping it closes the communicator's connections.
 pub(crate) struct ProxyClient {
     proxy: Arc<Proxy>,
+    transport: Arc<dyn NetTransport>,
     comm: Arc<CommStripes>,
     status: Arc<ProxyStatus>,
 }
@@ -43,20 +45,25 @@ impl ProxyClient {
         // One core is left to the program's own thread.
         let spare_cores = shared.peers().cores_per_rank.saturating_sub(1).clamp(1, MOST_THREADS);
         let proxy = Proxy::shared(settings::proxy_threads()?.unwrap_or(spare_cores))?;
-        shared.attach_transport(Arc::clone(proxy.transport()));
+        let transport = shared.rdma.get().cloned().unwrap_or_else(|| Arc::clone(proxy.tcp()) as _);
+        shared.attach_transport(Arc::clone(&transport));
         let comm = Arc::new(CommStripes {
             stripes: Mutex::default(),
+            uses_tcp: shared.rdma.get().is_none(),
             may_be_running: Box::new(may_be_running),
         });
         proxy.add(&comm);
-        Ok(Self { proxy, comm, status })
+        Ok(Self { proxy, transport, comm, status })
     }
 
     /// For example "TCP, by up to 3 proxy threads".
     pub(crate) fn describe(&self) -> String {
+        if !self.comm.uses_tcp {
+            return self.transport.name();
+        }
         let threads = self.proxy.threads();
         let unit = if threads == 1 { "thread" } else { "threads" };
-        format!("{}, by up to {threads} proxy {unit}", self.proxy.transport().name())
+        format!("{}, by up to {threads} proxy {unit}", self.transport.name())
     }
 
     /// Connects FIFOs that the kernel fills. It waits for the peer's service thread, but not for the
@@ -68,7 +75,7 @@ impl ProxyClient {
         (peer, id): (u32, NetFifoId),
         fifos: &ProxyFifos,
     ) -> Result<()> {
-        let comms = shared.connector(call).connect_net(&**self.proxy.transport(), peer, id).await?;
+        let comms = shared.connector(call).connect_net(&*self.transport, peer, id).await?;
         let stripes = Stripe::senders(fifos, peer, comms, &self.status);
         self.add(stripes.map_err(|cause| Error::system("register memory", cause))?);
         Ok(())

@@ -56,7 +56,7 @@ impl ProxyFifos {
         let packet_slots = if has_packets { shape.depth as usize } else { 0 };
         let stride = shape.first_packet_slot() + packet_slots * shape.packet_slot_bytes();
         let (mapping, file) = SharedMemory::create(c"rcx-proxy", shape.ctas as usize * stride)?;
-        let memory = Arc::new(NetMemory { mapping: Arc::new(mapping), file });
+        let memory = Arc::new(NetMemory { mapping: Arc::new(mapping), file: Some(file) });
         Ok(Self { memory, shape, has_packets, stride })
     }
 

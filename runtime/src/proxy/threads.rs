@@ -15,7 +15,7 @@ use super::stripe::Stripe;
 use crate::Result;
 use crate::base::os::{forks, lock, spawn_thread};
 use crate::base::wait::Doorbell;
-use crate::transport::{NetTransport, TcpTransport};
+use crate::transport::TcpTransport;
 
 /// After its last message, a thread polls for this long before it sleeps.
 const SPIN_FOR: Duration = Duration::from_millis(1);
@@ -28,6 +28,7 @@ const LARGE_MESSAGE: usize = 32 << 10;
 /// One communicator's part of the proxy's work.
 pub(super) struct CommStripes {
     pub stripes: Mutex<Vec<Arc<Mutex<Stripe>>>>,
+    pub uses_tcp: bool,
     /// False only if no kernel of the communicator can run before [`Proxy::wake`] is called.
     pub may_be_running: Box<dyn Fn() -> bool + Send + Sync>,
 }
@@ -39,7 +40,7 @@ pub(super) struct Proxy {
 }
 
 struct Shared {
-    transport: Arc<dyn NetTransport>,
+    tcp: Arc<TcpTransport>,
     comms: Mutex<Vec<Arc<CommStripes>>>,
     /// Rises whenever a stripe is added or removed.
     version: AtomicU64,
@@ -61,7 +62,7 @@ impl Proxy {
             return Ok(proxy);
         }
         let shared = Arc::new(Shared {
-            transport: Arc::new(TcpTransport::new()?),
+            tcp: Arc::new(TcpTransport::new()?),
             comms: Mutex::default(),
             version: AtomicU64::new(0),
             should_stop: AtomicBool::new(false),
@@ -76,6 +77,7 @@ impl Proxy {
             let poller = Poller {
                 shared: Arc::clone(&proxy.shared),
                 stripes: Vec::new(),
+                uses_tcp: false,
                 version: 0,
                 index,
                 threads,
@@ -87,8 +89,8 @@ impl Proxy {
         Ok(proxy)
     }
 
-    pub fn transport(&self) -> &Arc<dyn NetTransport> {
-        &self.shared.transport
+    pub fn tcp(&self) -> &Arc<TcpTransport> {
+        &self.shared.tcp
     }
 
     pub fn threads(&self) -> usize {
@@ -159,7 +161,7 @@ impl Shared {
         let nap = nix::sys::time::TimeSpec::from((idle_for / 1000).clamp(NAPS.0, NAPS.1));
         let limit =
             if may_be_running { std::ptr::from_ref(nap.as_ref()) } else { std::ptr::null() };
-        let mut sources = [self.doorbell.as_raw_fd(), self.transport.events().as_raw_fd()]
+        let mut sources = [self.doorbell.as_raw_fd(), self.tcp.events().as_raw_fd()]
             .map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
         if !self.should_stop.load(SeqCst) {
             // SAFETY: the array and the time limit outlive the call.
@@ -173,6 +175,8 @@ struct Poller {
     shared: Arc<Shared>,
     /// Those of all communicators, as they were at `version`.
     stripes: Vec<Arc<Mutex<Stripe>>>,
+    /// RDMA needs neither system calls nor helpers.
+    uses_tcp: bool,
     version: u64,
     index: u32,
     threads: u32,
@@ -185,7 +189,9 @@ impl Poller {
         while !self.shared.should_stop.load(Relaxed) {
             let (moved, idle_for) = (self.sweep(), last_work.elapsed());
             match moved {
-                Some(bytes) if bytes >= LARGE_MESSAGE || !is_helper => last_work = Instant::now(),
+                Some(bytes) if (bytes >= LARGE_MESSAGE && self.uses_tcp) || !is_helper => {
+                    last_work = Instant::now()
+                }
                 _ if is_helper && idle_for > HELPERS_SPIN_FOR => {
                     self.shared.sleep_as_helper();
                     last_work = Instant::now();
@@ -199,19 +205,22 @@ impl Poller {
 
     /// Polls each stripe that no other thread has. Returns the most bytes that one moved, if any did.
     fn sweep(&mut self) -> Option<usize> {
-        let Self { shared, stripes, .. } = self;
+        let Self { shared, stripes, uses_tcp, .. } = self;
         let version = shared.version.load(Acquire);
         if std::mem::replace(&mut self.version, version) != version {
-            *stripes =
-                lock(&shared.comms).iter().flat_map(|it| lock(&it.stripes).clone()).collect();
+            let comms = lock(&shared.comms);
+            *stripes = comms.iter().flat_map(|it| lock(&it.stripes).clone()).collect();
+            *uses_tcp = comms.iter().any(|it| it.uses_tcp);
         }
-        shared.transport.progress();
+        if *uses_tcp {
+            shared.tcp.progress();
+        }
         // Threads start at different places, so that they seldom meet.
         let (before, after) =
             stripes.split_at(stripes.len() * self.index as usize / self.threads as usize);
         let progress = |stripe: &Arc<Mutex<Stripe>>| {
             let bytes = stripe.try_lock().ok()?.progress()?;
-            if bytes >= LARGE_MESSAGE && shared.sleeping_helpers.load(Relaxed) > 0 {
+            if bytes >= LARGE_MESSAGE && *uses_tcp && shared.sleeping_helpers.load(Relaxed) > 0 {
                 shared.wake_helpers(1);
             }
             Some(bytes)

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use rcx_algorithms::decode_text;
 
-use super::{BusId, Core, Gpu, HostTopology, Interface, Variables, Vendor, visible, xml};
+use super::{BusId, Core, Gpu, HostTopology, Interface, PciPlace, Variables, Vendor, visible, xml};
 use crate::{Error, Result};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -35,6 +35,8 @@ pub(super) struct DescribedDevice {
     /// The target and count of each link to an NVSwitch.
     pub to_switches: Vec<(Option<BusId>, u32)>,
     pub gpu: Gpu,
+    /// The outermost and the innermost PCI switch around it.
+    pub switches: Option<[BusId; 2]>,
 }
 
 impl Description {
@@ -84,6 +86,11 @@ impl Description {
         for cpu in node.cpus {
             self.node_of_cpu.entry(cpu).or_insert(node.number);
         }
+    }
+
+    pub(super) fn place_of(&self, bus_id: BusId) -> Option<PciPlace> {
+        let device = self.devices.iter().find(|device| device.gpu.bus_id == bus_id)?;
+        Some(PciPlace::described(device.switches, device.gpu.numa_node))
     }
 
     fn gpus(&self) -> impl Iterator<Item = &DescribedDevice> {

@@ -1,4 +1,5 @@
-//! How far apart two GPUs of a host are, in NCCL's terms. That decides whether they use peer access.
+//! How far apart two devices of a host are, in NCCL's terms. That decides whether GPUs use peer
+//! access, and which adapters they use.
 
 use std::fs;
 use std::path::Path;
@@ -9,7 +10,7 @@ use super::{BusId, RankLocality};
 
 /// From near to far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Distance {
+pub enum Distance {
     /// The same GPU.
     Loc,
     /// NVLink or XGMI.
@@ -75,7 +76,7 @@ impl PciPlace {
         Self::under(Path::new("/sys"), BusId::parse(bus_id)?.card())
     }
 
-    fn under(sysfs: &Path, bus_id: BusId) -> Option<Self> {
+    pub(super) fn under(sysfs: &Path, bus_id: BusId) -> Option<Self> {
         let path = fs::canonicalize(sysfs.join(format!("bus/pci/devices/{bus_id}"))).ok()?;
         let bridges = path.parent()?.iter().filter_map(|it| BusId::parse(it.to_str()?));
         let bridges: Vec<BusId> = bridges.collect();
@@ -84,7 +85,13 @@ impl PciPlace {
         Some(Self { root_port: bridges.first().copied(), switch, numa_node })
     }
 
-    fn distance_to(&self, other: &Self) -> Distance {
+    /// A topology file has one element for each switch, and leaves out root ports.
+    pub(super) fn described(switches: Option<[BusId; 2]>, numa_node: Option<u32>) -> Self {
+        let [root_port, switch] = [0, 1].map(|end| switches.map(|it| it[end]));
+        Self { root_port, switch, numa_node: format!("{numa_node:?}") }
+    }
+
+    pub(super) fn distance_to(&self, other: &Self) -> Distance {
         match self {
             Self { switch: Some(_), .. } if self.switch == other.switch => Distance::Pix,
             Self { root_port: Some(_), .. } if self.root_port == other.root_port => Distance::Pxb,

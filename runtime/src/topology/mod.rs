@@ -10,6 +10,7 @@ mod distance;
 mod host;
 mod kfd;
 mod locality;
+mod nic;
 mod nvidia;
 mod nvml;
 mod rdma;
@@ -22,16 +23,17 @@ mod visible;
 mod xml;
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use bus_id::BusId;
 pub use cpu_list::format_cpu_list;
 pub use description::Description;
 pub use directory::{DirectoryChoice, choose_directory, directory_name};
-pub(crate) use distance::{Distance, PciPlace};
+pub use distance::Distance;
+pub(crate) use distance::PciPlace;
 pub use host::{Core, Gpu, GpuLink, HostTopology, Interface, Vendor};
 pub use locality::RankLocality;
-pub(crate) use rdma::rdma_network;
+pub use nic::NicChoice;
 pub use rdma::{RdmaPort, rdma_ports};
 pub use telemetry::{GpuProcess, GpuTelemetry, Lanes, MemoryErrors, Throttling};
 pub use variables::Variables;
@@ -85,8 +87,7 @@ fn detect_under(
     }
     host.gpus = visible::select(gpus, variables, &mut host.notes);
 
-    let default_overlay = || Some(root.0.join(DEFAULT_OVERLAY)).filter(|path| path.exists());
-    match variables.overlay.clone().or_else(default_overlay).map(|path| Description::read(&path)) {
+    match overlay_path(root, variables).map(|path| Description::read(&path)) {
         Some(Ok(description)) => description.overlay(&mut host),
         // Cloud images set the variable for everyone, also in containers that lack the file.
         Some(Err(error)) => {
@@ -95,6 +96,11 @@ fn detect_under(
         None => {}
     }
     host
+}
+
+fn overlay_path(root: &Root<'_>, variables: &Variables) -> Option<PathBuf> {
+    let default = || Some(root.0.join(DEFAULT_OVERLAY)).filter(|path| path.exists());
+    variables.overlay.clone().or_else(default)
 }
 
 /// Returns whether the class is that of a display controller or a processing accelerator.

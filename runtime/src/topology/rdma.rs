@@ -1,15 +1,20 @@
 //! The ports of this host's InfiniBand and RoCE adapters.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::BusId;
 use super::sysfs::Root;
+
+const ADAPTERS: &str = "/sys/class/infiniband";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RdmaPort {
     pub adapter: String,
-    pub number: String,
+    pub number: u8,
+    pub bus_id: Option<BusId>,
     /// `ACTIVE`, `INIT`, `ARMED` or `DOWN`.
     pub state: String,
     /// `InfiniBand` or `Ethernet`.
@@ -17,14 +22,43 @@ pub struct RdmaPort {
     pub gigabits_per_second: u32,
 }
 
-/// In the order of their names.
+impl RdmaPort {
+    /// The adapter's, with the port's number unless that is 1.
+    pub fn name(&self) -> String {
+        match self.number {
+            1 => self.adapter.clone(),
+            number => format!("{}:{number}", self.adapter),
+        }
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.state.contains("ACTIVE")
+    }
+
+    pub(crate) fn is_ethernet(&self) -> bool {
+        self.link_layer.as_deref() == Some("Ethernet")
+    }
+
+    /// False for EFA, which needs a plug-in.
+    pub fn has_verbs(&self) -> bool {
+        self.is_ethernet() || self.link_layer.as_deref() == Some("InfiniBand")
+    }
+
+    pub(crate) fn directory(&self) -> PathBuf {
+        Path::new(ADAPTERS).join(format!("{}/ports/{}", self.adapter, self.number))
+    }
+}
+
+/// In the order of their PCI addresses, which hosts of one kind agree on.
 pub fn rdma_ports() -> Vec<RdmaPort> {
-    ports_under(&Root(Path::new("/sys/class/infiniband")))
+    ports_under(&Root(Path::new(ADAPTERS)))
 }
 
 fn ports_under(root: &Root<'_>) -> Vec<RdmaPort> {
     let mut ports = Vec::new();
     for adapter in root.names_in("") {
+        let device = fs::canonicalize(root.0.join(&adapter).join("device")).ok();
+        let bus_id = device.and_then(|it| BusId::parse(it.file_name()?.to_str()?));
         ports.extend(root.names_in(&format!("{adapter}/ports")).into_iter().filter_map(|number| {
             // `state` reads like `4: ACTIVE`, and `rate` like `200 Gb/sec (4X HDR)`.
             let word = |file: &str, index: usize| {
@@ -34,30 +68,22 @@ fn ports_under(root: &Root<'_>) -> Vec<RdmaPort> {
             let rate: f64 = word("rate", 0).and_then(|it| it.parse().ok()).unwrap_or(0.0);
             let (state, link_layer) = (word("state", 1)?, word("link_layer", 0));
             let (adapter, gigabits_per_second) = (adapter.clone(), rate as u32);
-            Some(RdmaPort { adapter, number, state, link_layer, gigabits_per_second })
+            Some(RdmaPort {
+                adapter,
+                number: number.parse().ok()?,
+                bus_id,
+                state,
+                link_layer,
+                gigabits_per_second,
+            })
         }));
     }
-    ports.sort_by(|a, b| (&a.adapter, &a.number).cmp(&(&b.adapter, &b.number)));
+    ports.sort_by(|a, b| (a.bus_id, &a.adapter, a.number).cmp(&(b.bus_id, &b.adapter, b.number)));
     ports
-}
-
-/// The first adapter with an active port, as in "InfiniBand (mlx5_0)". NCCL and RCCL can use it, and
-/// rcx's library cannot.
-pub(crate) fn rdma_network() -> Option<String> {
-    rdma_ports().into_iter().filter(|port| port.state.contains("ACTIVE")).find_map(|port| {
-        let kind = match port.link_layer.as_deref()? {
-            "InfiniBand" => "InfiniBand",
-            "Ethernet" => "RoCE",
-            _ => "RDMA",
-        };
-        Some(format!("{kind} ({})", port.adapter))
-    })
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     #[test]

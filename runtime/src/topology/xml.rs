@@ -101,7 +101,11 @@ impl Parser {
             Some(id) => Vendor::from_pci_id(id),
         };
         let class: Option<u32> = element.number("class")?;
+        let switches = scope.device.map(|index| &devices[index]).map(|parent| {
+            [parent.switches.map_or(parent.gpu.bus_id, |it| it[0]), parent.gpu.bus_id]
+        });
         devices.push(DescribedDevice {
+            switches,
             is_gpu: class.map(|class| vendor.is_some() && super::is_gpu_class(class)),
             index: None,
             to_switches: Vec::new(),

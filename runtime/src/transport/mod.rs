@@ -1,17 +1,22 @@
-//! Ordered messages between two ranks, through shared memory or TCP.
+//! Ordered messages between two ranks, through shared memory, TCP or RDMA.
 
+mod monitor;
 pub(crate) mod net;
+mod net_connection;
 mod shm;
 mod tcp;
+mod verbs;
 
 use crate::base::os::{Descriptor, SharedMemory};
 use crate::types::channel::ChannelId;
 use crate::{Error, Result, Signature};
 pub(crate) use net::{Completion, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker};
+pub(crate) use net_connection::NetConnection;
 pub(crate) use shm::BYTES as SHM_BYTES;
 use shm::ShmConnection;
 use tcp::TcpConnection;
 pub(crate) use tcp::TcpTransport;
+pub(crate) use verbs::VerbsTransport;
 
 /// A rank may have connections for sends and receives to all its neighbours, so their rings are
 /// halved this often.
@@ -46,6 +51,7 @@ pub(crate) trait CallControl: Copy {
 pub(crate) enum Connection {
     Memory(ShmConnection),
     Tcp(TcpConnection),
+    Net(NetConnection),
 }
 
 macro_rules! either {
@@ -53,6 +59,7 @@ macro_rules! either {
         match $self {
             Self::Memory(connection) => connection.$($call)*,
             Self::Tcp(connection) => connection.$($call)*,
+            Self::Net(connection) => connection.$($call)*,
         }
     };
 }
@@ -77,7 +84,7 @@ impl Connection {
     pub(crate) fn piece_bytes(&self) -> usize {
         match self {
             Self::Memory(_) => largest_message(PIECES_IN_FLIGHT) >> PAIR_HALVINGS,
-            Self::Tcp(_) => largest_message(PIECES_IN_FLIGHT),
+            Self::Tcp(_) | Self::Net(_) => largest_message(PIECES_IN_FLIGHT),
         }
     }
 
@@ -85,7 +92,7 @@ impl Connection {
     /// data up a few minutes after the socket is closed.
     pub(crate) fn unsent_to(&self) -> Option<u32> {
         match self {
-            Self::Memory(_) => None,
+            Self::Memory(_) | Self::Net(_) => None,
             Self::Tcp(connection) => connection.unsent_to(),
         }
     }
@@ -153,6 +160,7 @@ impl Connection {
         match self {
             Self::Memory(_) => Ok(true),
             Self::Tcp(connection) => connection.flush(ctx),
+            Self::Net(connection) => connection.flush(ctx),
         }
     }
 }

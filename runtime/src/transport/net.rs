@@ -1,28 +1,55 @@
-//! The interface through which the proxy moves bytes between hosts.
+//! The interface through which the proxy, and with RDMA the CPU executor, move bytes between hosts.
 //!
 //! It has the shape of NCCL's net plug-ins. A connection is one-way: the receiver listens, and its
 //! handle travels to the sender, which connects. Buffers are registered, and then sent and received
 //! by requests that end in the order in which they were posted. No method blocks.
 
+use std::future::poll_fn;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
 use crate::base::os::{Descriptor, SharedMemory};
-use crate::base::wait::BoxFuture;
+use crate::base::wait::{self, BoxFuture};
+use crate::{Error, ErrorKind, Result};
 
 /// What a sender needs to connect to one listener. Only its transport can read it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct NetHandle(pub(super) Vec<u8>);
+pub(crate) struct NetHandle(Vec<u8>);
+
+impl NetHandle {
+    pub(super) fn new(contents: &impl Serialize) -> Self {
+        Self(postcard::to_stdvec(contents).expect("a handle is plain data"))
+    }
+
+    /// Returns the contents, or their first part.
+    pub(super) fn read<T: DeserializeOwned>(&self) -> Result<T> {
+        postcard::from_bytes(&self.0).map_err(|_| Error::new(ErrorKind::Internal, "a bad handle"))
+    }
+}
+
+/// Waits for a step of set-up that no descriptor signals, and that only polling advances.
+pub(super) async fn poll_often<T>(mut check: impl FnMut() -> Option<T>) -> T {
+    const PAUSES: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(2));
+    let start = Instant::now();
+    poll_fn(|_| {
+        wait::wake_at(Instant::now() + (start.elapsed() / 64).clamp(PAUSES.0, PAUSES.1));
+        check().map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
+}
 
 /// Memory that connections can register.
 pub(crate) struct NetMemory {
     pub(crate) mapping: Arc<SharedMemory>,
-    pub(crate) file: OwnedFd,
+    /// TCP sends large messages from it.
+    pub(crate) file: Option<OwnedFd>,
 }
 
 /// Gives a transport authenticated sockets to the other ranks of a communicator.
@@ -34,7 +61,11 @@ pub(crate) trait SocketBroker {
 }
 
 pub(crate) trait NetTransport: Send + Sync {
-    fn name(&self) -> &'static str;
+    /// For example "verbs on mlx5_0".
+    fn name(&self) -> String;
+
+    /// The connections to one peer that it takes to use all of this rank's adapters.
+    fn stripes(&self) -> usize;
 
     fn listen(&self) -> Result<NetHandle>;
 
@@ -51,12 +82,6 @@ pub(crate) trait NetTransport: Send + Sync {
         peer: u32,
         handle: &'a NetHandle,
     ) -> BoxFuture<'a, Result<Box<dyn NetComm>>>;
-
-    /// Takes in the events of all connections. Requests end only if some thread keeps calling it.
-    fn progress(&self);
-
-    /// It is readable while [`Self::progress`] has events to take in.
-    fn events(&self) -> BorrowedFd<'_>;
 }
 
 /// The sending end of a connection, or the receiving end.

@@ -13,8 +13,10 @@ pub(crate) enum ChannelId {
     ShmColl,
     NodeSharedPage,
     GpuArena,
-    /// The socket that a handle of the TCP transport names.
+    /// The socket that a transport's handle names.
     NetSocket(u64),
+    /// The trial of an RDMA transport at init.
+    NetProof(u8),
 }
 
 /// What a GPU's FIFOs are for. Sends may be pending during a collective, so they have their own.

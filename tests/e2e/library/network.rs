@@ -48,13 +48,13 @@ fn an_unknown_interface_is_refused_with_the_choices() {
 }
 
 #[test]
-fn a_job_between_hosts_is_told_once_that_it_leaves_their_rdma_unused() {
+fn a_job_between_hosts_is_told_once_that_their_rdma_cannot_be_used() {
     let with_port = r#"port=/sys/class/infiniband/mlx5_0/ports/1
         mount -t tmpfs none /sys/class && mkdir -p $port &&
         echo "$1" >$port/state && echo "$2" >$port/link_layer && shift 2 && exec "$@""#;
     for (state, layer, identity, warning) in [
-        ("4: ACTIVE", "InfiniBand", "$RANK", Some("has InfiniBand (mlx5_0), but")),
-        ("4: ACTIVE", "Ethernet", "$RANK", Some("has RoCE (mlx5_0), but")),
+        ("4: ACTIVE", "InfiniBand", "$RANK", Some("'s mlx5_0: ")),
+        ("4: ACTIVE", "Ethernet", "$RANK", Some("'s mlx5_0: ")),
         ("4: ACTIVE", "InfiniBand", "one", None),
         ("1: DOWN", "InfiniBand", "$RANK", None),
     ] {
@@ -62,7 +62,10 @@ fn a_job_between_hosts_is_told_once_that_it_leaves_their_rdma_unused() {
         job.args(["--mount", "sh", "-c", with_port, "sh", state, layer, RCX, "run", "-n", "2"]);
         job.args(["sh", "-c", &format!("RCX_HOST_ID={identity} exec $0 none 0")]);
         let job = job.arg(program("misbehave")).finish().success();
-        assert_eq!(job.stderr.matches("--runtime watch").count(), warning.iter().count());
+        assert_eq!(
+            job.stderr.matches("Between hosts rcx uses TCP").count(),
+            warning.iter().count()
+        );
         job.says(warning.unwrap_or_default());
     }
 }

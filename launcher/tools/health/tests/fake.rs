@@ -60,7 +60,8 @@ impl FakeCluster {
             }],
             ports: vec![RdmaPort {
                 adapter: "mlx5_0".into(),
-                number: "1".into(),
+                number: 1,
+                bus_id: None,
                 link_layer: None,
                 state: "ACTIVE".into(),
                 gigabits_per_second: 400,

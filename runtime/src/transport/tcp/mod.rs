@@ -18,9 +18,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::net::{NetComm, NetHandle, NetTransport, SocketBroker};
+use crate::Result;
 use crate::base::os::random_number;
 use crate::base::wait::BoxFuture;
-use crate::{Error, ErrorKind, Result};
 use receiver::TcpReceiver;
 use sender::TcpSender;
 use socket::{Poller, Socket};
@@ -35,22 +35,31 @@ impl TcpTransport {
     pub(crate) fn new() -> Result<Self> {
         Poller::new().map(|it| Self(Arc::new(it)))
     }
-}
 
-/// A handle is the number under which the receiver's service thread takes the socket, so a process
-/// needs no further port.
-fn number_in(handle: &NetHandle) -> Result<u64> {
-    let bytes = handle.0.as_slice().try_into();
-    bytes.map(u64::from_le_bytes).map_err(|_| Error::new(ErrorKind::Internal, "a bad TCP handle"))
+    /// Takes in the events of all connections. Requests end only if some thread keeps calling it.
+    pub(crate) fn progress(&self) {
+        self.0.poll();
+    }
+
+    /// It is readable while [`Self::progress`] has events to take in.
+    pub(crate) fn events(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }
 
 impl NetTransport for TcpTransport {
-    fn name(&self) -> &'static str {
-        "TCP"
+    fn name(&self) -> String {
+        "TCP".into()
     }
 
+    fn stripes(&self) -> usize {
+        1
+    }
+
+    /// A handle is the number under which the receiver's service thread takes the socket, so a
+    /// process needs no further port.
     fn listen(&self) -> Result<NetHandle> {
-        random_number().map(|it| NetHandle(it.to_le_bytes().into()))
+        random_number().map(|it| NetHandle::new(&it))
     }
 
     fn connect<'a>(
@@ -60,7 +69,7 @@ impl NetTransport for TcpTransport {
         handle: &'a NetHandle,
     ) -> BoxFuture<'a, Result<Box<dyn NetComm>>> {
         Box::pin(async move {
-            let socket = Socket::new(sockets.connect(peer, number_in(handle)?).await?, &self.0)?;
+            let socket = Socket::new(sockets.connect(peer, handle.read()?).await?, &self.0)?;
             Ok(Box::new(TcpSender::new(socket)) as _)
         })
     }
@@ -72,16 +81,8 @@ impl NetTransport for TcpTransport {
         handle: &'a NetHandle,
     ) -> BoxFuture<'a, Result<Box<dyn NetComm>>> {
         Box::pin(async move {
-            let socket = Socket::new(sockets.accept(peer, number_in(handle)?).await?, &self.0)?;
+            let socket = Socket::new(sockets.accept(peer, handle.read()?).await?, &self.0)?;
             Ok(Box::new(TcpReceiver::new(socket)) as _)
         })
-    }
-
-    fn progress(&self) {
-        self.0.poll();
-    }
-
-    fn events(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }

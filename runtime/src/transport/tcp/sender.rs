@@ -47,7 +47,8 @@ impl TcpSender {
                 } else if !header.is_empty() {
                     send_parts(socket, [header, &[]], libc::MSG_MORE)
                 } else {
-                    let (file, mut offset) = (memory.file.as_raw_fd(), start as libc::off_t);
+                    let file = memory.file.as_ref().expect("the proxy keeps its files");
+                    let (file, mut offset) = (file.as_raw_fd(), start as libc::off_t);
                     // SAFETY: the call writes only the offset. It can raise SIGPIPE, which the
                     // library's threads block.
                     unsafe { libc::sendfile(socket, file, &mut offset, range.end - start) }

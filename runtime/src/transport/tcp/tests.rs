@@ -41,7 +41,7 @@ fn connected() -> (TcpTransport, End, End) {
     };
     let end = |mut comm: Box<dyn NetComm>| {
         let (mapping, file) = SharedMemory::create(c"test", SLOTS * SLOT).unwrap();
-        let memory = Arc::new(NetMemory { mapping: Arc::new(mapping), file });
+        let memory = Arc::new(NetMemory { mapping: Arc::new(mapping), file: Some(file) });
         comm.register(&memory).unwrap();
         End { comm, memory }
     };

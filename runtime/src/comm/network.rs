@@ -1,0 +1,143 @@
+//! Chooses a communicator's transport between hosts. All ranks take the same.
+//!
+//! No RDMA transport is trusted until each rank has swapped a checked message over it with a rank of
+//! the next host. The ranks agree on the outcome over TCP.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use crate::base::settings::{self, Net};
+use crate::base::{log, wait};
+use crate::control::{CommShared, NetOffer, PeerTable};
+use crate::gpu::Allgather;
+use crate::transport::{NetTransport, VerbsTransport};
+use crate::{Error, ErrorKind, Result};
+
+/// From best to worst.
+const CANDIDATES: [Net; 1] = [Net::Verbs];
+/// A host with eight silent rails takes most of this to name them.
+const TIME_TO_PROVE: Duration = Duration::from_secs(60);
+
+/// The candidates that `auto` has given up, so that later communicators do not wait for them again.
+static HAS_FAILED: [AtomicBool; CANDIDATES.len()] = [const { AtomicBool::new(false) }; _];
+
+/// What this rank tells the others. It starts no transport, since all ranks may be on one host.
+pub(super) fn offer() -> Result<NetOffer> {
+    let choice = settings::net()?;
+    let is_present = |&(net, has_failed): &(Net, &AtomicBool)| {
+        choice == Net::Auto
+            && !has_failed.load(Ordering::Relaxed)
+            && match net {
+                Net::Verbs => !settings::is_verbs_disabled() && VerbsTransport::is_present(),
+                _ => false,
+            }
+    };
+    let present =
+        CANDIDATES.into_iter().zip(&HAS_FAILED).filter(is_present).map(|it| it.0).collect();
+    Ok(NetOffer { choice, present })
+}
+
+/// Returns `None` for TCP.
+pub(super) async fn choose(
+    shared: &CommShared,
+    ranks: &mut impl Allgather,
+) -> Result<Option<Arc<dyn NetTransport>>> {
+    let peers = shared.peers();
+    if peers.nodes.hosts().len() == 1 {
+        return Ok(None);
+    }
+    let choice = peers.info(0).net.choice;
+    if let Some(other) = peers.infos.iter().position(|it| it.net.choice != choice) {
+        let [first, other] = [0, other as u32].map(|it| peers.name(it));
+        let message = format!(
+            "{first} and {other} ask for different transports; give every rank the same RCX_NET"
+        );
+        return Err(Error::new(ErrorKind::Mismatch, message));
+    }
+    for (net, has_failed) in CANDIDATES.into_iter().zip(&HAS_FAILED) {
+        if net != choice && peers.infos.iter().all(|it| !it.net.present.contains(&net)) {
+            continue;
+        }
+        match try_candidate(net, shared, ranks).await? {
+            Ok(()) => return open(net, peers, choice == Net::Auto).map(Some),
+            Err(Some(problem)) if net == choice => {
+                let message = format!("--net {net} (RCX_NET) cannot be used: {problem}");
+                return Err(Error::new(ErrorKind::System, message));
+            }
+            // The rank with the problem is about to fail the communicator.
+            Err(None) if net == choice => std::future::pending().await,
+            Err(problem) => {
+                has_failed.store(true, Ordering::Relaxed);
+                let next = if net == Net::Verbs {
+                    "TCP, which is far slower"
+                } else {
+                    "another transport"
+                };
+                problem.inspect(|it| {
+                    log::warn_once(format_args!("{it}. Between hosts rcx uses {next}"))
+                });
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn open(net: Net, peers: &PeerTable, may_use_tcp: bool) -> Result<Arc<dyn NetTransport>> {
+    let gpu = peers.info(peers.rank).locality.bus_id();
+    match net {
+        Net::Verbs => Ok(Arc::new(VerbsTransport::open(gpu, peers.rank, may_use_tcp)?)),
+        _ => unreachable!("it is no candidate"),
+    }
+}
+
+/// All ranks get an error or none does. Only the first that had a problem gets that.
+type Outcome<T> = std::result::Result<T, Option<Error>>;
+
+async fn try_candidate(
+    net: Net,
+    shared: &CommShared,
+    ranks: &mut impl Allgather,
+) -> Result<Outcome<()>> {
+    let peers = shared.peers();
+    let transport = match agree(open(net, peers, false), peers, ranks).await? {
+        Ok(transport) => transport,
+        Err(problem) => return Ok(Err(problem)),
+    };
+    let prove = async |peer: u32| {
+        let proof =
+            wait::timeout(TIME_TO_PROVE, shared.connector(None).prove(&*transport, net, peer));
+        proof.await.unwrap_or_else(|| {
+            let [own, other] = [peers.rank, peer].map(|it| peers.name(it));
+            let message = format!(
+                "no message passed between {own} and {other} by {} in {TIME_TO_PROVE:?}; run `rcx health`",
+                transport.name()
+            );
+            Err(Error::new(ErrorKind::System, message))
+        })
+    };
+    let proofs = wait::join_all(partners(peers).into_iter().map(&prove)).await;
+    agree(proofs.into_iter().collect(), peers, ranks).await
+}
+
+async fn agree<T>(
+    own: Result<T>,
+    peers: &PeerTable,
+    ranks: &mut impl Allgather,
+) -> Result<Outcome<T>> {
+    let failures = ranks.all_gather(&[own.is_err().into()]).await?;
+    Ok(match failures.iter().position(|&it| it != 0) {
+        None => own.map_err(Some),
+        Some(first) => Err(own.err().filter(|_| first == peers.rank as usize)),
+    })
+}
+
+/// The rank in this one's place on the next host, and those of the host before that have this one.
+fn partners(peers: &PeerTable) -> BTreeSet<u32> {
+    let (hosts, own) = (peers.nodes.hosts(), peers.nodes.host_of(peers.rank));
+    let [before, here, next] = [hosts.len() - 1, 0, 1].map(|it| &hosts[(own + it) % hosts.len()]);
+    let place = here.partition_point(|&it| it < peers.rank);
+    let callers = before.iter().skip(place).step_by(here.len());
+    callers.chain([&next[place % next.len()]]).copied().collect()
+}

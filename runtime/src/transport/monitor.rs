@@ -1,0 +1,139 @@
+//! The thread that serves RDMA connections while nothing else polls them.
+//!
+//! A sender may need its receiver's help to move to another rail, or a plug-in's receiver to be
+//! polled, while the receiving program computes. The thread also reads the adapters' events.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+
+use super::net::{Completion, NetComm, NetMemory};
+use crate::base::os::{Descriptor, forks, lock, spawn_thread};
+use crate::{Error, Result};
+
+const TICK_MILLIS: u8 = 50;
+
+pub(super) trait Source: Send + Sync {
+    /// Called at each tick, and after each event on its descriptor, which it must then drain.
+    fn serve(&self, has_event: bool);
+}
+
+/// An end of a connection that is a [`Source`].
+pub(super) trait MonitoredEnd: NetComm + 'static {
+    fn socket(&self) -> &Descriptor;
+
+    fn serve(&mut self, has_event: bool);
+}
+
+pub(super) struct Monitor {
+    epoll: Epoll,
+    sources: Mutex<HashMap<u64, Weak<dyn Source>>>,
+    added: AtomicU64,
+    forks: u32,
+}
+
+impl Monitor {
+    /// The thread runs until the process ends.
+    pub fn shared() -> Result<&'static Self> {
+        static RUNNING: Mutex<Option<&'static Monitor>> = Mutex::new(None);
+        let mut running = lock(&RUNNING);
+        if let Some(monitor) = running.filter(|it| it.forks == forks()) {
+            return Ok(monitor);
+        }
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC);
+        let epoll = epoll.map_err(|cause| Error::system("watch sockets", cause))?;
+        let monitor =
+            Self { epoll, sources: Mutex::default(), added: AtomicU64::new(0), forks: forks() };
+        let monitor: &'static Self = Box::leak(Box::new(monitor));
+        spawn_thread("rcx/monitor", || monitor.run())?;
+        Ok(running.insert(monitor))
+    }
+
+    pub fn add(&self, file: BorrowedFd<'_>, source: Weak<dyn Source>) -> Result<()> {
+        let number = self.added.fetch_add(1, Ordering::Relaxed);
+        lock(&self.sources).insert(number, source);
+        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
+        let added = self.epoll.add(file, EpollEvent::new(flags, number));
+        added.map_err(|cause| Error::system("watch a socket", cause))
+    }
+
+    pub fn watch<T: MonitoredEnd>(&self, end: T) -> Result<Monitored<T>> {
+        let monitored = Monitored { end: Arc::new(Mutex::new(Some(end))), forks: forks() };
+        let source = Arc::downgrade(&monitored.end);
+        monitored.with(|end| self.add(end.socket().as_fd(), source))?;
+        Ok(monitored)
+    }
+
+    fn run(&self) {
+        let (mut events, mut last_tick) = ([EpollEvent::empty(); 64], Instant::now());
+        loop {
+            let count = self.epoll.wait(&mut events, TICK_MILLIS).unwrap_or(0);
+            for event in &events[..count] {
+                let source = lock(&self.sources).get(&event.data()).and_then(Weak::upgrade);
+                source.inspect(|it| it.serve(true));
+            }
+            if last_tick.elapsed() >= Duration::from_millis(TICK_MILLIS.into()) {
+                let mut live = Vec::new();
+                lock(&self.sources).retain(|_, it| it.upgrade().map(|it| live.push(it)).is_some());
+                live.iter().for_each(|it| it.serve(false));
+                last_tick = Instant::now();
+            }
+        }
+    }
+}
+
+/// An end that its owner shares with the monitor. Dropping it closes the end at once.
+pub(super) struct Monitored<T> {
+    end: Arc<Mutex<Option<T>>>,
+    forks: u32,
+}
+
+impl<T> Monitored<T> {
+    pub fn with<R>(&self, use_it: impl FnOnce(&mut T) -> R) -> R {
+        use_it(lock(&self.end).as_mut().expect("only the drop takes it"))
+    }
+}
+
+impl<T: MonitoredEnd> Source for Mutex<Option<T>> {
+    fn serve(&self, has_event: bool) {
+        if let Some(end) = &mut *lock(self) {
+            end.serve(has_event);
+        }
+    }
+}
+
+impl<T: MonitoredEnd> NetComm for Monitored<T> {
+    fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()> {
+        self.with(|end| end.register(memory))
+    }
+
+    unsafe fn post(&mut self, range: Range<usize>) {
+        // SAFETY: as the caller promises.
+        self.with(|end| unsafe { end.post(range) });
+    }
+
+    fn test(&mut self) -> io::Result<Completion> {
+        self.with(T::test)
+    }
+
+    fn has_unsent(&self) -> bool {
+        self.with(|end| end.has_unsent())
+    }
+}
+
+impl<T> Drop for Monitored<T> {
+    fn drop(&mut self) {
+        if self.forks == forks() {
+            *lock(&self.end) = None;
+        } else {
+            // A forked child would destroy its parent's queues.
+            std::mem::forget(Arc::clone(&self.end));
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! InfiniBand and RoCE, through libibverbs.
+//!
+//! The receiver writes where it wants its next messages into the sender's memory, and each message
+//! is then one RDMA write with its size as immediate data. A connection uses one rail at a time. If
+//! that fails it moves to another, or to the socket that it keeps beside it, and later moves back.
+
+mod abi;
+mod config;
+mod device;
+mod gid;
+mod notes;
+mod pairing;
+mod queue_pair;
+mod receiver;
+mod search;
+mod sender;
+mod socket;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use nix::sys::resource::{Resource, getrlimit};
+
+use super::monitor::Monitor;
+use super::net::{NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
+use crate::base::os::{SharedMemory, forks, host_name, lock, random_number};
+use crate::base::wait::BoxFuture;
+use crate::topology::{BusId, NicChoice, RdmaPort, rdma_ports};
+use crate::{Error, ErrorKind, Result};
+use config::{Config, DeviceFilter};
+use device::{Device, Rail};
+use pairing::{HostPorts, Port};
+use queue_pair::QueuePair;
+use receiver::Receiver;
+use search::{Outages, Search};
+use sender::Sender;
+
+const NO_ANSWER: &str = "its packets get no answer; check the switches between the two, and \
+                         NCCL_IB_HCA and NCCL_IB_GID_INDEX";
+/// The FIFOs of a few peers take this much. A lower limit would pass init, and fail in a large call.
+const LEAST_LOCKED_BYTES: u64 = 64 << 20;
+
+enum Route {
+    None,
+    Rail(QueuePair),
+    Socket,
+}
+
+/// What all communicators of the process share.
+struct Adapters {
+    config: Config,
+    rails: Vec<Arc<Rail>>,
+    outages: Outages,
+    monitor: &'static Monitor,
+}
+
+/// The ports that the user allows.
+fn allowed_ports(filter: &DeviceFilter) -> Vec<RdmaPort> {
+    let mut ports = rdma_ports();
+    ports.retain(|it| it.has_verbs() && filter.allows(&it.adapter, it.number));
+    ports
+}
+
+fn unusable(problem: String) -> Error {
+    Error::new(ErrorKind::System, problem)
+}
+
+impl Adapters {
+    fn shared() -> Result<&'static Self> {
+        static OPEN: Mutex<Option<(u32, Result<&'static Adapters>)>> = Mutex::new(None);
+        let mut open = lock(&OPEN);
+        open.take_if(|it| it.0 != forks());
+        open.get_or_insert_with(|| (forks(), Self::open().map(|it| &*Box::leak(Box::new(it)))))
+            .1
+            .clone()
+    }
+
+    fn open() -> Result<Self> {
+        let (config, host) = (Config::read()?, host_name());
+        let ports = allowed_ports(&config.devices);
+        if ports.is_empty() {
+            let others =
+                Vec::from_iter(allowed_ports(&DeviceFilter::default()).iter().map(RdmaPort::name));
+            return Err(unusable(match others.is_empty() {
+                true => format!("{host} has no InfiniBand or RoCE port; EFA needs its net plug-in"),
+                false => format!(
+                    "NCCL_IB_HCA={} leaves {host} no port; choose from {}",
+                    config.devices.0,
+                    others.join(", ")
+                ),
+            }));
+        }
+        let verbs = abi::Functions::load().map_err(|cause| {
+            unusable(format!("{host} cannot load {}: {cause}; install libibverbs", abi::LIBRARY))
+        })?;
+        let verbs: &'static abi::Functions = Box::leak(Box::new(verbs));
+        // On old kernels a fork would move the queues' pages. It fails only if another library has
+        // registered memory without it.
+        // SAFETY: the call has no preconditions.
+        unsafe { (verbs.fork_init)() };
+        let (monitor, mut rails, mut problem) = (Monitor::shared()?, Vec::<Arc<Rail>>::new(), None);
+        for ports in ports.chunk_by(|a, b| a.adapter == b.adapter) {
+            // A container's sysfs also shows the adapters of other containers.
+            match Device::open(verbs, &ports[0].adapter).map(Arc::new) {
+                Ok(device) => {
+                    monitor.add(device.event_file(), Arc::downgrade(&device) as _)?;
+                    rails.extend(
+                        ports.iter().map(|it| Arc::new(Rail::new(Arc::clone(&device), it.clone()))),
+                    );
+                }
+                Err(cause) => {
+                    _ = problem.get_or_insert(format!("{host}'s {}: {cause}", ports[0].adapter))
+                }
+            }
+        }
+        let Some(first) = rails.first() else { return Err(unusable(problem.unwrap_or_default())) };
+        // Only a registration shows whether the limit binds this process.
+        if let Ok((limit @ ..LEAST_LOCKED_BYTES, _)) = getrlimit(Resource::RLIMIT_MEMLOCK) {
+            let (memory, _) = SharedMemory::create(c"rcx-verbs", limit as usize + 4096)?;
+            let registered = first.device.register(&Arc::new(memory), abi::ACCESS_LOCAL_WRITE);
+            registered
+                .map_err(|cause| unusable(format!("{host}'s {}: {cause}", first.port.name())))?;
+        }
+        Ok(Self { config, rails, outages: Outages::default(), monitor })
+    }
+}
+
+/// One rank's use of the adapters.
+pub(crate) struct VerbsTransport {
+    adapters: &'static Adapters,
+    own: HostPorts,
+    choice: NicChoice,
+    /// Connections take the nearest rails in turns.
+    turn: AtomicUsize,
+    may_use_tcp: bool,
+}
+
+impl VerbsTransport {
+    /// Whether this host has any active RDMA port, so that TCP would deserve a warning.
+    pub(crate) fn is_present() -> bool {
+        rdma_ports().iter().any(RdmaPort::is_active)
+    }
+
+    pub(crate) fn open(gpu: Option<BusId>, rank: u32, may_use_tcp: bool) -> Result<Self> {
+        let (adapters, host) = (Adapters::shared()?, host_name());
+        let Adapters { rails, config, .. } = adapters;
+        let gids: Vec<_> = rails.iter().map(|it| it.query(config).map(|it| it.1)).collect();
+        if let (Err(cause), true) = (&gids[0], gids.iter().all(|it| it.is_err())) {
+            // A port that is down is often one that is not meant to be used.
+            let telling = rails.iter().zip(&gids).find_map(|(rail, gid)| {
+                Some((rail, gid.as_ref().err().filter(|&it| it != device::PORT_IS_DOWN)?))
+            });
+            let (rail, cause) = telling.unwrap_or((&rails[0], cause));
+            return Err(unusable(format!("{host}'s {}: {cause}", rail.port.name())));
+        }
+        let nics = rails.iter().zip(&gids).map(|(rail, gid)| {
+            (rail.port.bus_id, gid.is_ok().then_some(rail.port.gigabits_per_second))
+        });
+        let choice = NicChoice::on_this_host(gpu, nics);
+        let ports = rails.iter().zip(gids).map(|(rail, gid)| Port {
+            name: rail.port.name(),
+            is_ethernet: rail.port.is_ethernet(),
+            gid: gid.ok(),
+            rail: config.devices.rail(&rail.port.adapter, rail.port.number),
+        });
+        let own = HostPorts { host, ports: ports.collect() };
+        Ok(Self { adapters, own, choice, turn: AtomicUsize::new(rank as usize), may_use_tcp })
+    }
+}
+
+impl NetTransport for VerbsTransport {
+    fn name(&self) -> String {
+        let nearest = self.choice.nearest().iter().map(|&it| &*self.own.ports[it].name);
+        format!("verbs on {}", Vec::from_iter(nearest).join(" and "))
+    }
+
+    fn stripes(&self) -> usize {
+        self.choice.nearest().len() * self.adapters.config.queue_pairs
+    }
+
+    fn listen(&self) -> Result<NetHandle> {
+        Ok(NetHandle::new(&(random_number()?, &self.own)))
+    }
+
+    fn connect<'a>(
+        &'a self,
+        sockets: &'a dyn SocketBroker,
+        peer: u32,
+        handle: &'a NetHandle,
+    ) -> BoxFuture<'a, Result<Box<dyn NetComm>>> {
+        Box::pin(async move {
+            let (number, theirs): (u64, HostPorts) = handle.read()?;
+            let order = self.choice.order_for(self.turn.fetch_add(1, Ordering::Relaxed));
+            let pairs = Vec::from_iter(order.filter_map(|own| self.own.pair(own, &theirs)));
+            if pairs.is_empty() && !self.may_use_tcp {
+                return Err(unusable(format!(
+                    "of {} and {}, one has only InfiniBand and the other only RoCE; check NCCL_IB_HCA",
+                    self.own.host, theirs.host
+                )));
+            }
+            let search = Search::new(self.adapters, pairs, self.may_use_tcp);
+            let sender = Sender::new(self.adapters, sockets.connect(peer, number).await?, search);
+            let sender = self.adapters.monitor.watch(sender)?;
+            poll_often(|| sender.with(Sender::try_connect)).await.map_err(unusable)?;
+            Ok(Box::new(sender) as _)
+        })
+    }
+
+    fn accept<'a>(
+        &'a self,
+        sockets: &'a dyn SocketBroker,
+        peer: u32,
+        handle: &'a NetHandle,
+    ) -> BoxFuture<'a, Result<Box<dyn NetComm>>> {
+        Box::pin(async move {
+            let receiver =
+                Receiver::new(self.adapters, sockets.accept(peer, handle.read()?).await?);
+            Ok(Box::new(self.adapters.monitor.watch(receiver)?) as _)
+        })
+    }
+}

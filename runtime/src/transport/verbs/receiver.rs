@@ -1,0 +1,232 @@
+//! The receiving end of a verbs connection.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::device::PORT_IS_DOWN;
+use super::notes::{FromReceiver, FromSender};
+use super::queue_pair::{Address, Event, QueuePair, Targets, WINDOW};
+use super::socket::NoteSocket;
+use super::{Adapters, Route, abi};
+use crate::base::os::Descriptor;
+use crate::transport::monitor::MonitoredEnd;
+use crate::transport::net::{Completion, NetComm, NetMemory};
+
+const ACCESS: u32 = abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE;
+
+pub(super) struct Receiver {
+    adapters: &'static Adapters,
+    socket: NoteSocket,
+    route: Route,
+    route_number: u32,
+    offered: Option<(u32, QueuePair)>,
+    memory: Option<Arc<NetMemory>>,
+    /// The requests whose messages have not arrived, and the sizes of those that have but that
+    /// `test` has not returned.
+    requests: VecDeque<Range<usize>>,
+    sizes: VecDeque<usize>,
+    /// Counts of messages: those that have arrived, and those that the sender may send.
+    arrived: u64,
+    credit: u64,
+    /// The count of arrivals that the sender was last told on the socket.
+    acknowledged: u64,
+    credits_on_the_way: u64,
+    is_closed: bool,
+    failure: Option<&'static str>,
+}
+
+impl Receiver {
+    pub fn new(adapters: &'static Adapters, socket: Descriptor) -> Self {
+        Self {
+            adapters,
+            socket: NoteSocket::new(socket),
+            route: Route::None,
+            route_number: 0,
+            offered: None,
+            memory: None,
+            requests: VecDeque::new(),
+            sizes: VecDeque::new(),
+            arrived: 0,
+            credit: 0,
+            acknowledged: 0,
+            credits_on_the_way: 0,
+            is_closed: false,
+            failure: None,
+        }
+    }
+
+    fn note_arrival(&mut self, bytes: usize) {
+        match self.requests.pop_front() {
+            Some(range) if bytes <= range.len() => self.sizes.push_back(bytes),
+            _ => self.failure = Some("it sent a message that is too large"),
+        }
+        self.arrived += 1;
+    }
+
+    fn read_notes(&mut self) {
+        self.socket.flush();
+        while !self.is_closed {
+            let (mut bytes, target) = (0, self.requests.front().zip(self.memory.as_ref()));
+            let note = self.socket.receive(|payload| {
+                bytes = payload.len();
+                if let Some((range, memory)) = target.filter(|it| (1..=it.0.len()).contains(&bytes))
+                {
+                    // SAFETY: `post` checked the range, which nothing else uses until its request ends.
+                    unsafe {
+                        memory.mapping.at::<u8>(range.start).copy_from(payload.as_ptr(), bytes)
+                    };
+                }
+            });
+            match note {
+                Ok(None) => return,
+                Ok(Some(FromSender::Message)) => self.note_arrival(bytes),
+                Ok(Some(FromSender::Withdraw)) => self.offered = None,
+                Ok(Some(FromSender::Offer { route, rail, address })) => {
+                    let answer = self.take_offer(rail, &address);
+                    let address = answer.as_ref().map(|it| it.address).map_err(String::clone);
+                    self.offered = answer.ok().map(|it| (route, it));
+                    self.socket.send(&FromReceiver::Answer { route, address }, &[]);
+                }
+                Ok(Some(FromSender::Use { route })) => self.switch_to(route),
+                Err(_) => {
+                    self.leave_route();
+                    (self.offered, self.is_closed) = (None, true);
+                }
+            }
+        }
+    }
+
+    fn take_offer(&self, rail: usize, sender: &Address) -> Result<QueuePair, String> {
+        let Adapters { rails, config, .. } = self.adapters;
+        let mut pair = QueuePair::new(rails.get(rail).ok_or("it has no such port")?, config)?;
+        if let Some(memory) = &self.memory {
+            pair.register(&memory.mapping, ACCESS, config)?;
+        }
+        pair.connect(sender, config.traffic_classes[1], config).map(|()| pair)
+    }
+
+    fn switch_to(&mut self, route: u32) {
+        self.leave_route();
+        let offered = self.offered.take().filter(|it| it.0 == route);
+        self.route = offered.map_or(Route::Socket, |it| Route::Rail(it.1));
+        (self.route_number, self.credit, self.credits_on_the_way) = (route, self.arrived, 0);
+        self.socket.send(&FromReceiver::Resume { route, arrived: self.arrived }, &[]);
+    }
+
+    fn leave_route(&mut self) {
+        if let Route::Rail(pair) = std::mem::replace(&mut self.route, Route::None) {
+            pair.close().into_iter().for_each(|bytes| self.note_arrival(bytes as usize));
+        }
+    }
+
+    fn advance(&mut self) {
+        let posted = self.arrived + WINDOW.min(self.requests.len() as u64);
+        if let Route::Socket = self.route
+            && (posted, self.arrived) != (self.credit, self.acknowledged)
+        {
+            (self.credit, self.acknowledged) = (posted, self.arrived);
+            self.socket.send(&FromReceiver::Counts { posted, arrived: self.arrived }, &[]);
+        }
+        if let Err(cause) = self.advance_on_rail() {
+            self.leave_route();
+            self.socket.send(&FromReceiver::Broken { route: self.route_number, cause }, &[]);
+        }
+    }
+
+    fn advance_on_rail(&mut self) -> Result<(), String> {
+        while let Route::Rail(pair) = &self.route {
+            if pair.rail.has_gone_down() {
+                return Err(PORT_IS_DOWN.into());
+            }
+            match pair.poll()? {
+                Some(Event::Received(bytes)) => self.note_arrival(bytes as usize),
+                Some(Event::Written(_)) => self.credits_on_the_way -= 1,
+                None => return self.give_credit(),
+            }
+        }
+        Ok(())
+    }
+
+    /// One write covers many receives, since it waits until it at least doubles the sender's credit.
+    fn give_credit(&mut self) -> Result<(), String> {
+        let (Route::Rail(pair), Some(memory)) = (&mut self.route, &self.memory) else {
+            return Ok(());
+        };
+        let (left, open) = (self.credit - self.arrived, WINDOW.min(self.requests.len() as u64));
+        if open == left || open < 2 * left || self.credits_on_the_way == WINDOW {
+            return Ok(());
+        }
+        if pair.data.is_none() {
+            pair.register(&memory.mapping, ACCESS, &self.adapters.config)?;
+        }
+        let (targets, start) =
+            (pair.targets(), pair.data.as_ref().expect("it is registered").remote());
+        // SAFETY: the adapter only reads the table, and the sender has no more use for the entries
+        // that change.
+        unsafe {
+            (*targets).memory = start;
+            for (number, range) in
+                (self.arrived..).zip(&self.requests).take(open as usize).skip(left as usize)
+            {
+                (*targets).ranges[(number % WINDOW) as usize] =
+                    [range.start as u32, range.len() as u32];
+            }
+        }
+        self.credit = self.arrived + open;
+        self.credits_on_the_way += 1;
+        pair.write_control(0..size_of::<Targets>(), Some(self.credit as u32))
+    }
+}
+
+impl NetComm for Receiver {
+    fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()> {
+        u32::try_from(memory.mapping.bytes()).map_err(io::Error::other)?;
+        self.memory = Some(Arc::clone(memory));
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, range: Range<usize>) {
+        assert!(self.memory.as_ref().is_some_and(|it| range.end <= it.mapping.bytes()));
+        self.requests.push_back(range);
+        self.advance();
+    }
+
+    fn test(&mut self) -> io::Result<Completion> {
+        if !matches!(self.route, Route::Rail(_)) {
+            self.read_notes();
+        }
+        self.advance();
+        match (self.failure, self.sizes.pop_front()) {
+            (Some(failure), _) => Err(io::Error::other(failure)),
+            (None, Some(bytes)) => Ok(Completion::Done(bytes)),
+            (None, None) if self.is_closed => Ok(Completion::Closed),
+            (None, None) => Ok(Completion::Pending(0)),
+        }
+    }
+
+    fn has_unsent(&self) -> bool {
+        false
+    }
+}
+
+impl MonitoredEnd for Receiver {
+    fn socket(&self) -> &Descriptor {
+        self.socket.descriptor()
+    }
+
+    fn serve(&mut self, has_event: bool) {
+        if has_event {
+            self.read_notes();
+        }
+        self.advance();
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        self.leave_route();
+        self.socket.send(&FromReceiver::Closing { arrived: self.arrived }, &[]);
+    }
+}

@@ -1,0 +1,290 @@
+//! The sending end of a verbs connection.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::abi::{Remote, Sge};
+use super::device::PORT_IS_DOWN;
+use super::notes::{FromReceiver, FromSender};
+use super::queue_pair::{Event, QueuePair, WINDOW};
+use super::search::{Search, Side};
+use super::socket::NoteSocket;
+use super::{Adapters, Route};
+use crate::base::log;
+use crate::base::os::Descriptor;
+use crate::transport::monitor::MonitoredEnd;
+use crate::transport::net::{Completion, NetComm, NetMemory};
+
+/// The socket's end may overtake the acknowledgement of the last message.
+const TIME_TO_ACKNOWLEDGE: Duration = Duration::from_millis(200);
+
+pub(super) struct Sender {
+    adapters: &'static Adapters,
+    socket: NoteSocket,
+    search: Search,
+    route: Route,
+    route_number: u32,
+    /// Whether the receiver has said where to go on from.
+    is_resumed: bool,
+    memory: Option<Arc<NetMemory>>,
+    /// The requests that have not ended.
+    requests: VecDeque<Range<usize>>,
+    /// Counts of messages, each at least the one before it.
+    ended: u64,
+    arrived: u64,
+    sent: u64,
+    credit: u64,
+    closed_at: Option<Instant>,
+    failure: Option<String>,
+}
+
+impl Sender {
+    pub fn new(adapters: &'static Adapters, socket: Descriptor, search: Search) -> Self {
+        Self {
+            adapters,
+            socket: NoteSocket::new(socket),
+            search,
+            route: Route::None,
+            route_number: 0,
+            is_resumed: false,
+            memory: None,
+            requests: VecDeque::new(),
+            ended: 0,
+            arrived: 0,
+            sent: 0,
+            credit: 0,
+            closed_at: None,
+            failure: None,
+        }
+    }
+
+    /// Returns `None` until the first route is proven, or all have failed.
+    pub fn try_connect(&mut self) -> Option<Result<(), String>> {
+        self.serve(true);
+        self.failure().map(Err).or(self.is_resumed.then_some(Ok(())))
+    }
+
+    fn failure(&self) -> Option<String> {
+        let is_closed = self.closed_at.is_some_and(|it| it.elapsed() >= TIME_TO_ACKNOWLEDGE);
+        self.failure.clone().or_else(|| is_closed.then(|| "it closed the connection".into()))
+    }
+
+    fn read_notes(&mut self) {
+        self.socket.flush();
+        while self.closed_at.is_none() {
+            match self.socket.receive(|_| {}) {
+                Ok(None) => return,
+                Ok(Some(note)) => self.take_note(note),
+                Err(_) => self.closed_at = Some(Instant::now()),
+            }
+        }
+    }
+
+    fn take_note(&mut self, note: FromReceiver) {
+        match note {
+            FromReceiver::Answer { route, address } => {
+                self.search.take_answer(route, address, &mut self.socket)
+            }
+            FromReceiver::Resume { route, arrived } if route == self.route_number => {
+                if !(self.arrived..=self.sent).contains(&arrived) {
+                    self.failure =
+                        Some("its adapter has lost messages that it acknowledged".into());
+                    return;
+                }
+                self.note_arrivals(arrived);
+                (self.sent, self.credit, self.is_resumed) = (arrived, arrived, true);
+            }
+            FromReceiver::Broken { route, cause } if route == self.route_number => {
+                self.abandon_rail(Side::Receiver, &cause)
+            }
+            FromReceiver::Counts { posted, arrived } if self.is_resumed => {
+                self.note_arrivals(arrived);
+                self.credit = posted;
+            }
+            FromReceiver::Closing { arrived } => self.note_arrivals(arrived),
+            _ => {}
+        }
+    }
+
+    fn note_arrivals(&mut self, arrived: u64) {
+        if arrived > self.arrived {
+            self.arrived = arrived;
+            self.search.note_progress();
+        }
+    }
+
+    fn abandon_rail(&mut self, side: Side, cause: &str) {
+        if let Route::Rail(_) = self.route {
+            (self.route, self.is_resumed) = (Route::None, false);
+            self.search.note_break(side, cause, self.posted() > self.arrived);
+        }
+    }
+
+    fn posted(&self) -> u64 {
+        self.ended + self.requests.len() as u64
+    }
+
+    fn find_route(&mut self) {
+        if self.closed_at.is_some() || self.failure.is_some() {
+            return;
+        }
+        match self.search.advance(&mut self.socket, self.memory.as_deref()) {
+            Ok(None) => {}
+            Ok(Some((number, route))) => {
+                // This destroys the old queue pair, so nothing more leaves on it.
+                (self.route, self.route_number, self.is_resumed) = (route, number, false);
+                self.socket.send(&FromSender::Use { route: number }, &[]);
+            }
+            Err(problem) => self.failure = Some(problem),
+        }
+    }
+
+    fn advance(&mut self) {
+        match &self.route {
+            _ if !self.is_resumed || self.failure.is_some() => {}
+            Route::Socket => self.advance_on_socket(),
+            _ => {
+                if let Err(cause) = self.advance_on_rail() {
+                    self.abandon_rail(Side::Sender, &cause);
+                }
+            }
+        }
+    }
+
+    fn advance_on_socket(&mut self) {
+        let Some(memory) = &self.memory else { return };
+        while self.sent < self.credit.min(self.posted()) && self.socket.flush() {
+            let range = &self.requests[(self.sent - self.ended) as usize];
+            // SAFETY: `post` checked the range, which nothing writes until the request ends.
+            let message =
+                unsafe { std::slice::from_raw_parts(memory.mapping.at(range.start), range.len()) };
+            self.socket.send(&FromSender::Message, message);
+            self.sent += 1;
+        }
+    }
+
+    /// Writes come first, since they are what a peer waits for.
+    fn advance_on_rail(&mut self) -> Result<(), String> {
+        while let Route::Rail(pair) = &mut self.route {
+            let posted = self.ended + self.requests.len() as u64;
+            while self.sent < posted.min(self.credit).min(self.arrived + WINDOW) {
+                let range = &self.requests[(self.sent - self.ended) as usize];
+                let memory = self.memory.as_ref().expect("`post` has checked it");
+                if !write_message(pair, self.sent, range, memory, self.adapters)? {
+                    self.failure = Some("it has no room for a message of this size".into());
+                    return Ok(());
+                }
+                self.sent += 1;
+            }
+            match pair.poll() {
+                Ok(Some(Event::Written(count))) => self.note_arrivals(count),
+                Ok(Some(Event::Received(credit))) => {
+                    self.credit += u64::from(credit.wrapping_sub(self.credit as u32))
+                }
+                _ if pair.rail.has_gone_down() => return Err(PORT_IS_DOWN.into()),
+                outcome => return outcome.map(drop),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Returns false if the message is too large for its target.
+fn write_message(
+    pair: &mut QueuePair,
+    number: u64,
+    range: &Range<usize>,
+    memory: &NetMemory,
+    adapters: &Adapters,
+) -> Result<bool, String> {
+    let (config, targets) = (&adapters.config, pair.targets());
+    if pair.data.is_none() {
+        pair.register(&memory.mapping, 0, config)?;
+    }
+    // SAFETY: the table is in the control memory. A credit has shown that this entry is there, and
+    // later credits write the same values to it.
+    let (start, [offset, room]) = unsafe {
+        let entry = &raw const (*targets).ranges[(number % WINDOW) as usize];
+        ((&raw const (*targets).memory).read_volatile(), entry.read_volatile())
+    };
+    let mut source = pair.data.as_ref().expect("it is registered").local(range);
+    let (bytes, target) =
+        (source.length, Remote { remote_addr: start.remote_addr + u64::from(offset), ..start });
+    if bytes > room {
+        return Ok(false);
+    }
+    // Switches route only plain writes adaptively. The empty write completes after all of it.
+    let is_adaptive = config.has_adaptive_routing.unwrap_or(!pair.rail.port.is_ethernet());
+    if is_adaptive && range.len() > config.adaptive_routing_bytes {
+        let rest = Sge { length: 0, ..source };
+        pair.write(std::mem::replace(&mut source, rest), target, None, None)?;
+    }
+    pair.write(source, target, Some(bytes), Some(number + 1)).map(|()| true)
+}
+
+impl NetComm for Sender {
+    fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()> {
+        self.memory = Some(Arc::clone(memory));
+        if let Route::Rail(pair) = &mut self.route
+            && let Err(cause) = pair.register(&memory.mapping, 0, &self.adapters.config)
+        {
+            self.abandon_rail(Side::Sender, &cause);
+        }
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, range: Range<usize>) {
+        assert!(self.memory.as_ref().is_some_and(|it| range.end <= it.mapping.bytes()));
+        self.requests.push_back(range);
+        self.advance();
+    }
+
+    fn test(&mut self) -> io::Result<Completion> {
+        if !self.is_resumed || !matches!(self.route, Route::Rail(_)) {
+            self.read_notes();
+            self.find_route();
+        }
+        self.advance();
+        if self.ended < self.arrived {
+            self.ended += 1;
+            return Ok(Completion::Done(self.requests.pop_front().map_or(0, |it| it.len())));
+        }
+        self.failure().map_or(Ok(Completion::Pending(0)), |it| Err(io::Error::other(it)))
+    }
+
+    fn has_unsent(&self) -> bool {
+        false
+    }
+}
+
+impl MonitoredEnd for Sender {
+    fn socket(&self) -> &Descriptor {
+        self.socket.descriptor()
+    }
+
+    fn serve(&mut self, has_event: bool) {
+        if has_event {
+            self.read_notes();
+        }
+        self.advance();
+        self.find_route();
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        if let Route::Rail(pair) = &self.route
+            && self.adapters.config.is_verbose
+            && self.ended > 0
+        {
+            let (route, messages, requests) =
+                (self.search.describe(), self.ended, pair.work_requests);
+            log::line(format_args!(
+                "{route} carried {messages} messages in {requests} work requests"
+            ));
+        }
+    }
+}

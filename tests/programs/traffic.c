@@ -1,0 +1,83 @@
+/* Makes checked calls of many sizes until a file appears, and prints a line for each round.
+ *
+ *   traffic STOP-FILE [BYTES CALLS]
+ *
+ * With BYTES and CALLS it makes just those allreduces. Between rounds it forks, as data loaders do.
+ */
+#include <rcx.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define REQUIRE(condition)                                                                      \
+    do {                                                                                        \
+        if (!(condition)) {                                                                     \
+            fprintf(stderr, "line %d: %s: %s\n", __LINE__, #condition, ncclGetLastError(NULL)); \
+            exit(1);                                                                            \
+        }                                                                                       \
+    } while (0)
+#define OK(call) REQUIRE((call) == ncclSuccess)
+#define ROOM (4 << 20)
+
+static unsigned input[ROOM], output[ROOM];
+static int rank, ranks;
+static ncclComm_t comm;
+
+/* A message that is lost, repeated or out of place gives other numbers. */
+static void fill(size_t count, unsigned round)
+{
+    for (size_t i = 0; i < count; i++) input[i] = (unsigned)i * 7 + round * 1000003 + rank;
+    memset(output, 0, count * sizeof *output);
+}
+
+static void sum(size_t count, unsigned round)
+{
+    fill(count, round);
+    OK(ncclAllReduce(input, output, count, ncclUint32, ncclSum, comm, NULL));
+    for (size_t i = 0; i < count; i++)
+        REQUIRE(output[i] == (input[i] - rank) * ranks + ranks * (ranks - 1) / 2);
+}
+
+static void shift(size_t count, unsigned round)
+{
+    int before = (rank + ranks - 1) % ranks;
+    fill(count, round);
+    OK(ncclGroupStart());
+    OK(ncclSend(input, count, ncclUint32, (rank + 1) % ranks, comm, NULL));
+    OK(ncclRecv(output, count, ncclUint32, before, comm, NULL));
+    OK(ncclGroupEnd());
+    for (size_t i = 0; i < count; i++) REQUIRE(output[i] == input[i] - rank + before);
+}
+
+static void fork_a_child(void)
+{
+    int status;
+    pid_t child = fork();
+    if (child == 0) {
+        ncclCommAbort(comm);
+        exit(0);
+    }
+    REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+}
+
+int main(int count, char** arguments)
+{
+    OK(rcxCommInitWorld(&comm));
+    OK(ncclCommUserRank(comm, &rank));
+    OK(ncclCommCount(comm, &ranks));
+    for (int call = 0; count == 4 && call < atoi(arguments[3]); call++)
+        sum(atoi(arguments[2]) / sizeof *input, call);
+    for (unsigned round = 0, stops = count == 4; !stops; round++) {
+        sum(1 + rand() % (1 << rand() % 18), round);
+        shift(rand() % (1 << rand() % 18), round);
+        if (round % 16 == 1) fork_a_child();
+        stops = round > 2 && access(arguments[1], F_OK) == 0;
+        OK(ncclAllReduce(&stops, &stops, 1, ncclUint32, ncclMax, comm, NULL));
+        printf("round %u\n", round);
+        fflush(stdout);
+    }
+    OK(ncclCommDestroy(comm));
+    return 0;
+}
