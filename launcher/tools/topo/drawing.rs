@@ -4,9 +4,9 @@
 
 use std::collections::BTreeSet;
 
-use rcx_runtime::topology::{Gpu, HostTopology, Interface, format_cpu_list};
+use rcx_runtime::topology::{Gpu, HostTopology, Interface, Nic, format_cpu_list};
 
-use crate::base::format::counted;
+use crate::base::format::{self, counted};
 use crate::spec::Host;
 
 pub fn draw(hosts: &[Host], topologies: &[HostTopology]) -> String {
@@ -24,6 +24,7 @@ fn draw_host(host: &HostTopology) -> String {
     branches.extend(devices(host, None));
     lines.extend(tree(branches));
     lines.extend(link_table(&host.gpus));
+    lines.extend(nic_table(host));
     lines.join("\n")
 }
 
@@ -103,5 +104,31 @@ fn link_table(gpus: &[Gpu]) -> Vec<String> {
         row("", &|to| to.to_string()),
     ];
     lines.extend((0..gpus.len()).map(|from| row(&from.to_string(), &|to| cell(from, to))));
+    lines
+}
+
+fn nic_table(host: &HostTopology) -> Vec<String> {
+    let label = |nic: &Nic| match nic.megabits_per_second {
+        _ if !nic.is_up => format!("{}: down", nic.name),
+        Some(speed) => format!("{}: {}", nic.name, format::megabits(speed)),
+        None => nic.name.clone(),
+    };
+    let Some(width) = host.nics.iter().map(|nic| label(nic).len()).max() else { return Vec::new() };
+    let choices = Vec::from_iter((0..host.gpus.len()).map(|gpu| host.nic_choice(gpu)));
+    let row = |label: &str, cell: &dyn Fn(usize) -> String| {
+        let cells: String = (0..choices.len()).map(|gpu| format!(" {:4}", cell(gpu))).collect();
+        format!("  {label:width$} {cells}").trim_end().to_owned()
+    };
+    let mut lines: Vec<String> = vec![String::new(), "RDMA adapters".to_owned()];
+    if !choices.is_empty() {
+        lines[1] += ", and their distances from each GPU (*: the GPU uses it)";
+        lines.push(row("", &|gpu| gpu.to_string()));
+    }
+    lines.extend(host.nics.iter().enumerate().map(|(index, nic)| {
+        row(&label(nic), &|gpu| {
+            let distance = nic.distances[gpu].map_or("?".to_owned(), |it| it.to_string());
+            distance + if nic.is_up && choices[gpu].nearest().contains(&index) { "*" } else { "" }
+        })
+    }));
     lines
 }

@@ -14,6 +14,15 @@ pub fn describe(name: &str, host: &HostTopology) -> Value {
             "numa_node": interface.numa_node,
         })
     });
+    let nics = host.nics.iter().map(|nic| {
+        json!({
+            "name": nic.name,
+            "bus_id": nic.bus_id,
+            "up": nic.is_up,
+            "megabits_per_second": nic.megabits_per_second,
+            "distances": nic.distances.iter().map(|it| it.map(|it| it.to_string())).collect::<Value>(),
+        })
+    });
     json!({
         "name": name,
         "cpu_model": host.cpu_model,
@@ -21,6 +30,7 @@ pub fn describe(name: &str, host: &HostTopology) -> Value {
         "cores": cores.collect::<Value>(),
         "interfaces": interfaces.collect::<Value>(),
         "gpus": host.gpus.iter().enumerate().map(|(index, it)| gpu(host, index, it)).collect::<Value>(),
+        "nics": nics.collect::<Value>(),
         "notes": host.notes,
     })
 }
@@ -40,6 +50,7 @@ fn gpu(host: &HostTopology, index: usize, gpu: &Gpu) -> Value {
         "partition": gpu.partition,
         "numa_node": gpu.numa_node,
         "links": links.collect::<Value>(),
+        "nics": host.nic_choice(index).nearest(),
         "switch_links": gpu.switch_links,
     })
 }

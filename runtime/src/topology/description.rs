@@ -7,7 +7,10 @@ use std::path::Path;
 
 use rcx_algorithms::decode_text;
 
-use super::{BusId, Core, Gpu, HostTopology, Interface, PciPlace, Variables, Vendor, visible, xml};
+use super::nic::PciMap;
+use super::{
+    BusId, Core, Gpu, HostTopology, Interface, Nic, PciPlace, Variables, Vendor, visible, xml,
+};
 use crate::{Error, Result};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -18,6 +21,7 @@ pub struct Description {
     node_of_cpu: BTreeMap<u32, u32>,
     pub(super) devices: Vec<DescribedDevice>,
     pub(super) interfaces: Vec<Interface>,
+    pub(super) nics: Vec<Nic>,
     text: String,
 }
 
@@ -124,7 +128,12 @@ impl Description {
         }
         let gpus: Vec<Gpu> = visible::select(gpus, variables, &mut notes);
         let interfaces: Vec<Interface> = self.interfaces.clone();
-        HostTopology { cores, interfaces, gpus, notes, ..HostTopology::default() }
+        let mut nics: Vec<Nic> = self.nics.clone();
+        nics.sort_by_key(|nic| nic.bus_id);
+        let mut host =
+            HostTopology { cores, interfaces, gpus, nics, notes, ..HostTopology::default() };
+        PciMap { sysfs: None, description: Some(self) }.measure(&mut host);
+        host
     }
 
     /// Overrides detected values with the file's. It adds no device, since a host cannot use what

@@ -1,8 +1,8 @@
 //! How far apart two devices of a host are, in NCCL's terms. That decides whether GPUs use peer
 //! access, and which adapters they use.
 
-use std::fs;
 use std::path::Path;
+use std::{fmt, fs};
 
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,12 @@ pub enum Distance {
     Phb,
     /// The link between two CPUs.
     Sys,
+}
+
+impl fmt::Display for Distance {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(&format!("{self:?}").to_uppercase())
+    }
 }
 
 impl Distance {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::BusId;
+use super::{BusId, Nic};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostTopology {
@@ -20,6 +20,8 @@ pub struct HostTopology {
     pub interfaces: Vec<Interface>,
     /// The visible GPUs; a program's device `i` is `gpus[i]`.
     pub gpus: Vec<Gpu>,
+    /// In the order of their PCI addresses.
+    pub nics: Vec<Nic>,
     /// Warnings for the user about the detection, such as a driver that did not answer.
     pub notes: Vec<String>,
 }

@@ -33,11 +33,12 @@ pub use distance::Distance;
 pub(crate) use distance::PciPlace;
 pub use host::{Core, Gpu, GpuLink, HostTopology, Interface, Vendor};
 pub use locality::RankLocality;
-pub use nic::NicChoice;
+pub use nic::{Nic, NicChoice};
 pub use rdma::{RdmaPort, rdma_ports};
 pub use telemetry::{GpuProcess, GpuTelemetry, Lanes, MemoryErrors, Throttling};
 pub use variables::Variables;
 
+use self::nic::PciMap;
 use self::sysfs::Root;
 use crate::Result;
 
@@ -78,6 +79,10 @@ fn detect_under(
         cores: root.cores(usable_cpus),
         cpu_quota: root.cpu_quota(),
         interfaces: root.interfaces(),
+        nics: rdma::ports_under(&Root(&root.0.join("sys/class/infiniband")))
+            .into_iter()
+            .map(Nic::from)
+            .collect(),
         ..HostTopology::default()
     };
     // A job uses one vendor's GPUs, and an AMD GPU beside NVIDIA's is usually integrated graphics.
@@ -87,7 +92,8 @@ fn detect_under(
     }
     host.gpus = visible::select(gpus, variables, &mut host.notes);
 
-    match overlay_path(root, variables).map(|path| Description::read(&path)) {
+    let overlay = overlay_path(root, variables).map(|path| Description::read(&path));
+    match &overlay {
         Some(Ok(description)) => description.overlay(&mut host),
         // Cloud images set the variable for everyone, also in containers that lack the file.
         Some(Err(error)) => {
@@ -95,6 +101,8 @@ fn detect_under(
         }
         None => {}
     }
+    let description = overlay.as_ref().and_then(|it| it.as_ref().ok());
+    PciMap { sysfs: Some(&root.0.join("sys")), description }.measure(&mut host);
     host
 }
 

@@ -1,9 +1,11 @@
-//! Which of a host's RDMA adapters a rank uses.
+//! A host's RDMA adapters, their distances from its GPUs, and which of them a rank uses.
 
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 use super::sysfs::Root;
-use super::{BusId, Description, Distance, PciPlace, Variables};
+use super::{BusId, Description, Distance, HostTopology, PciPlace, RdmaPort, Variables};
 
 /// Where devices lie in the PCI tree. A topology file corrects sysfs, which in a virtual machine
 /// shows no tree.
@@ -12,14 +14,65 @@ pub(super) struct PciMap<'a> {
     pub description: Option<&'a Description>,
 }
 
+/// A device's place as it is described, and as sysfs shows it.
+type Places = [Option<PciPlace>; 2];
+
 impl PciMap<'_> {
-    pub fn distance(&self, gpu: BusId, nic: BusId) -> Option<Distance> {
-        let between = |place: &dyn Fn(BusId) -> Option<PciPlace>| {
-            let find = |it: BusId| place(it).or_else(|| place(it.card()));
-            Some(find(gpu)?.distance_to(&find(nic)?))
+    fn places(&self, bus_id: Option<BusId>) -> Places {
+        let find = |place: &dyn Fn(BusId) -> Option<PciPlace>| {
+            place(bus_id?).or_else(|| place(bus_id?.card()))
         };
-        between(&|it| self.description?.place_of(it))
-            .or_else(|| between(&|it| PciPlace::under(self.sysfs?, it)))
+        [find(&|it| self.description?.place_of(it)), find(&|it| PciPlace::under(self.sysfs?, it))]
+    }
+
+    /// Fills in the distances between the host's adapters and its GPUs.
+    pub fn measure(&self, host: &mut HostTopology) {
+        let gpus = Vec::from_iter(host.gpus.iter().map(|it| self.places(Some(it.bus_id))));
+        for nic in &mut host.nics {
+            let own = self.places(nic.bus_id);
+            nic.distances = gpus.iter().map(|gpu| distance(gpu, &own)).collect();
+        }
+    }
+}
+
+fn distance(a: &Places, b: &Places) -> Option<Distance> {
+    a.iter().zip(b).find_map(|(a, b)| Some(a.as_ref()?.distance_to(b.as_ref()?)))
+}
+
+/// A port of an RDMA adapter.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Nic {
+    pub name: String,
+    pub bus_id: Option<BusId>,
+    pub is_up: bool,
+    pub megabits_per_second: Option<u32>,
+    /// From each of the host's GPUs.
+    pub distances: Vec<Option<Distance>>,
+}
+
+impl From<RdmaPort> for Nic {
+    fn from(port: RdmaPort) -> Self {
+        let megabits_per_second = Some(port.gigabits_per_second * 1000).filter(|&it| it > 0);
+        Self {
+            name: port.name(),
+            bus_id: port.bus_id,
+            is_up: port.is_active(),
+            megabits_per_second,
+            distances: Vec::new(),
+        }
+    }
+}
+
+impl HostTopology {
+    /// The adapters that a rank with `gpus[gpu]` takes, unless its settings exclude some.
+    pub fn nic_choice(&self, gpu: usize) -> NicChoice {
+        let merits = |it: &Nic| {
+            (
+                it.distances.get(gpu).copied().flatten(),
+                it.is_up.then_some(it.megabits_per_second.unwrap_or(0)),
+            )
+        };
+        NicChoice::new(&Vec::from_iter(self.nics.iter().map(merits)))
     }
 }
 
@@ -34,7 +87,7 @@ pub struct NicChoice {
 impl NicChoice {
     /// Each adapter has its distance from the rank's GPU, and its speed unless it is down. One with
     /// less than half the best speed is taken to be for management, however near it is.
-    pub fn new(nics: &[(Option<Distance>, Option<u32>)]) -> Self {
+    fn new(nics: &[(Option<Distance>, Option<u32>)]) -> Self {
         let fastest = nics.iter().filter_map(|it| it.1).max().unwrap_or(0);
         let drawbacks = |&index: &usize| {
             let (distance, speed) = nics[index];
@@ -55,8 +108,10 @@ impl NicChoice {
         let path = crate::base::settings::path(&["RCX_TOPOLOGY"]).or_else(overlay);
         let description = path.and_then(|it| Description::read(&it).ok());
         let map = PciMap { sysfs: Some(Path::new("/sys")), description: description.as_ref() };
-        let distance = |nic: Option<BusId>| map.distance(gpu?, nic?);
-        Self::new(&Vec::from_iter(nics.map(|(bus_id, speed)| (distance(bus_id), speed))))
+        let gpu = map.places(gpu);
+        Self::new(&Vec::from_iter(
+            nics.map(|(nic, speed)| (distance(&gpu, &map.places(nic)), speed)),
+        ))
     }
 
     pub fn nearest(&self) -> &[usize] {

@@ -54,7 +54,7 @@ pub fn rdma_ports() -> Vec<RdmaPort> {
     ports_under(&Root(Path::new(ADAPTERS)))
 }
 
-fn ports_under(root: &Root<'_>) -> Vec<RdmaPort> {
+pub(super) fn ports_under(root: &Root<'_>) -> Vec<RdmaPort> {
     let mut ports = Vec::new();
     for adapter in root.names_in("") {
         let device = fs::canonicalize(root.0.join(&adapter).join("device")).ok();

@@ -7,9 +7,10 @@ use quick_xml::Reader;
 use quick_xml::events::{BytesStart, Event};
 
 use super::description::{DescribedDevice, DescribedNode, Description};
-use super::{BusId, Gpu, GpuLink, Interface, NVSWITCH_CLASS, Vendor, cpu_list};
+use super::{BusId, Gpu, GpuLink, Interface, NVSWITCH_CLASS, Nic, Vendor, cpu_list};
 
 const MAX_DEVICES: usize = 4096;
+const NETWORK_CLASSES: u32 = 0x02;
 const CPU_CLASS: u32 = 0x06_8001;
 
 /// Parses a file. An error starts with its line number.
@@ -65,12 +66,7 @@ impl Parser {
             "pci" => scope.device = Some(self.add_device(element, scope)?),
             "gpu" => describe_gpu(self.device(element, scope)?, element)?,
             "xgmi" | "nvlink" => add_link(self.device(element, scope)?, element)?,
-            "net" => self.description.interfaces.push(Interface {
-                name: element.required("name")?.to_owned(),
-                addresses: Vec::new(),
-                megabits_per_second: element.number("speed")?.filter(|&speed| speed > 0),
-                numa_node: scope.numa_node,
-            }),
+            "net" => self.add_net(element, scope)?,
             _ => {}
         }
         self.open.push(scope);
@@ -101,6 +97,9 @@ impl Parser {
             Some(id) => Vendor::from_pci_id(id),
         };
         let class: Option<u32> = element.number("class")?;
+        if class.is_some_and(|it| it >> 16 == NETWORK_CLASSES) {
+            self.description.nics.push(nic(bus_id.to_string(), bus_id, None));
+        }
         let switches = scope.device.map(|index| &devices[index]).map(|parent| {
             [parent.switches.map_or(parent.gpu.bus_id, |it| it[0]), parent.gpu.bus_id]
         });
@@ -117,10 +116,31 @@ impl Parser {
         Ok(devices.len() - 1)
     }
 
+    fn add_net(&mut self, element: &Element, scope: Scope) -> Result<(), String> {
+        let Description { interfaces, nics, devices, .. } = &mut self.description;
+        let name: String = element.required("name")?.to_owned();
+        let megabits_per_second: Option<u32> = element.number("speed")?.filter(|&speed| speed > 0);
+        if let Some(bus_id) = scope.device.map(|index| devices[index].gpu.bus_id) {
+            if nics.len() >= MAX_DEVICES {
+                return Err(format!("there are more than {MAX_DEVICES} adapters"));
+            }
+            // The `<pci>` around it has been listed under its address.
+            nics.pop_if(|it| it.name == bus_id.to_string());
+            nics.push(nic(name.clone(), bus_id, megabits_per_second));
+        }
+        let (addresses, numa_node) = (Vec::new(), scope.numa_node);
+        interfaces.push(Interface { name, addresses, megabits_per_second, numa_node });
+        Ok(())
+    }
+
     fn device(&mut self, element: &Element, scope: Scope) -> Result<&mut DescribedDevice, String> {
         let index = scope.device.ok_or_else(|| format!("<{}> is outside <pci>", element.name))?;
         Ok(&mut self.description.devices[index])
     }
+}
+
+fn nic(name: String, bus_id: BusId, megabits_per_second: Option<u32>) -> Nic {
+    Nic { name, bus_id: Some(bus_id), is_up: true, megabits_per_second, distances: Vec::new() }
 }
 
 fn describe_gpu(device: &mut DescribedDevice, element: &Element) -> Result<(), String> {

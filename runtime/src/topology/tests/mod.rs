@@ -4,6 +4,7 @@ mod amd;
 mod cores;
 mod files;
 mod fuzz;
+mod nics;
 mod nvidia;
 
 use std::fs;
