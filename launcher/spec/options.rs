@@ -64,7 +64,7 @@ pub struct Cluster {
     #[arg(long, value_name = "FILE")]
     pub topology: Option<PathBuf>,
     /// The transport of rcx's library between hosts [default: auto, the best that is proven to work]
-    #[arg(long, value_name = "TRANSPORT", value_parser = ["auto", "verbs", "tcp"])]
+    #[arg(long, value_name = "TRANSPORT", value_parser = ["auto", "plugin", "verbs", "tcp"])]
     pub net: Option<String>,
 }
 

@@ -38,6 +38,7 @@ pub struct SocketConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Net {
     Auto,
+    Plugin,
     Verbs,
     Tcp,
 }
@@ -145,16 +146,17 @@ pub(crate) fn network() -> Result<SocketConfig> {
 
 pub(crate) fn net() -> Result<Net> {
     let named = |text: &str| {
-        [Net::Auto, Net::Verbs, Net::Tcp]
+        [Net::Auto, Net::Plugin, Net::Verbs, Net::Tcp]
             .into_iter()
             .find(|it| text.eq_ignore_ascii_case(&it.to_string()))
     };
     let for_nccl = || match text(&["NCCL_NET"]).map(|it| it.to_lowercase()).as_deref() {
         Some("socket") => Net::Tcp,
         Some("ib") => Net::Verbs,
-        _ => Net::Auto,
+        Some(_) => Net::Plugin,
+        None => Net::Auto,
     };
-    Ok(parsed("RCX_NET", "auto, verbs or tcp", named)?.unwrap_or_else(for_nccl))
+    Ok(parsed("RCX_NET", "auto, plugin, verbs or tcp", named)?.unwrap_or_else(for_nccl))
 }
 
 pub(crate) fn is_verbs_disabled() -> bool {

@@ -77,7 +77,7 @@ async fn exchange_peer_info(comm: &Comm, args: &InitArgs) -> Result<SelectionCon
     let (shared, secret) = (comm.shared(), id.decode()?.0.secret);
     shared.admit_callers_with(secret);
 
-    let selection = SelectionConfig::read(rank);
+    let selection = SelectionConfig::read(rank, size);
     let peer_info = match &selection {
         Ok(selection) => {
             Ok(postcard::to_stdvec(&local_peer_info(comm, selection)).expect("it is plain data"))
@@ -195,7 +195,7 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
 }
 
 impl SelectionConfig {
-    fn read(rank: u32) -> Result<Self> {
+    fn read(rank: u32, size: u32) -> Result<Self> {
         let (preferences, warnings) = settings::preferences();
         if rank == 0 {
             warnings.iter().for_each(log::warn_once);
@@ -208,7 +208,7 @@ impl SelectionConfig {
         };
         let directories =
             paths.iter().map(|path| settings::algorithms(path)).collect::<Result<_>>()?;
-        Ok(Self { directories, preferences, net: network::offer()? })
+        Ok(Self { directories, preferences, net: network::offer(size)? })
     }
 
     fn algo_cache(

@@ -12,11 +12,11 @@ use crate::base::settings::{self, Net};
 use crate::base::{log, wait};
 use crate::control::{CommShared, NetOffer, PeerTable};
 use crate::gpu::Allgather;
-use crate::transport::{NetTransport, VerbsTransport};
+use crate::transport::{NetTransport, PluginTransport, VerbsTransport};
 use crate::{Error, ErrorKind, Result};
 
 /// From best to worst.
-const CANDIDATES: [Net; 1] = [Net::Verbs];
+const CANDIDATES: [Net; 2] = [Net::Plugin, Net::Verbs];
 /// A host with eight silent rails takes most of this to name them.
 const TIME_TO_PROVE: Duration = Duration::from_secs(60);
 
@@ -24,14 +24,15 @@ const TIME_TO_PROVE: Duration = Duration::from_secs(60);
 static HAS_FAILED: [AtomicBool; CANDIDATES.len()] = [const { AtomicBool::new(false) }; _];
 
 /// What this rank tells the others. It starts no transport, since all ranks may be on one host.
-pub(super) fn offer() -> Result<NetOffer> {
+pub(super) fn offer(ranks: u32) -> Result<NetOffer> {
     let choice = settings::net()?;
     let is_present = |&(net, has_failed): &(Net, &AtomicBool)| {
         choice == Net::Auto
+            && ranks > 1
             && !has_failed.load(Ordering::Relaxed)
             && match net {
                 Net::Verbs => !settings::is_verbs_disabled() && VerbsTransport::is_present(),
-                _ => false,
+                _ => PluginTransport::is_present(),
             }
     };
     let present =
@@ -56,10 +57,9 @@ pub(super) async fn choose(
         );
         return Err(Error::new(ErrorKind::Mismatch, message));
     }
-    for (net, has_failed) in CANDIDATES.into_iter().zip(&HAS_FAILED) {
-        if net != choice && peers.infos.iter().all(|it| !it.net.present.contains(&net)) {
-            continue;
-        }
+    let is_tried =
+        |net: Net| net == choice || peers.infos.iter().any(|it| it.net.present.contains(&net));
+    for (net, has_failed) in CANDIDATES.into_iter().zip(&HAS_FAILED).filter(|it| is_tried(it.0)) {
         match try_candidate(net, shared, ranks).await? {
             Ok(()) => return open(net, peers, choice == Net::Auto).map(Some),
             Err(Some(problem)) if net == choice => {
@@ -70,14 +70,10 @@ pub(super) async fn choose(
             Err(None) if net == choice => std::future::pending().await,
             Err(problem) => {
                 has_failed.store(true, Ordering::Relaxed);
-                let next = if net == Net::Verbs {
-                    "TCP, which is far slower"
-                } else {
-                    "another transport"
-                };
-                problem.inspect(|it| {
-                    log::warn_once(format_args!("{it}. Between hosts rcx uses {next}"))
-                });
+                let is_last = net == Net::Verbs || !is_tried(Net::Verbs);
+                let next = if is_last { "uses TCP, which is far slower" } else { "tries verbs" };
+                problem
+                    .inspect(|it| log::warn_once(format_args!("{it}. Between hosts rcx {next}")));
             }
         }
     }
@@ -88,7 +84,7 @@ fn open(net: Net, peers: &PeerTable, may_use_tcp: bool) -> Result<Arc<dyn NetTra
     let gpu = peers.info(peers.rank).locality.bus_id();
     match net {
         Net::Verbs => Ok(Arc::new(VerbsTransport::open(gpu, peers.rank, may_use_tcp)?)),
-        _ => unreachable!("it is no candidate"),
+        _ => Ok(Arc::new(PluginTransport::open(gpu, peers.rank)?)),
     }
 }
 

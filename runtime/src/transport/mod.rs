@@ -3,6 +3,7 @@
 mod monitor;
 pub(crate) mod net;
 mod net_connection;
+mod plugin;
 mod shm;
 mod tcp;
 mod verbs;
@@ -12,6 +13,7 @@ use crate::types::channel::ChannelId;
 use crate::{Error, Result, Signature};
 pub(crate) use net::{Completion, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker};
 pub(crate) use net_connection::NetConnection;
+pub(crate) use plugin::PluginTransport;
 pub(crate) use shm::BYTES as SHM_BYTES;
 use shm::ShmConnection;
 use tcp::TcpConnection;

@@ -29,11 +29,17 @@ pub(super) trait MonitoredEnd: NetComm + 'static {
     fn socket(&self) -> &Descriptor;
 
     fn serve(&mut self, has_event: bool);
+
+    /// Returns whether it may be dropped. Until it does, the monitor serves it and asks again.
+    fn try_close(&mut self) -> bool {
+        true
+    }
 }
 
 pub(super) struct Monitor {
     epoll: Epoll,
     sources: Mutex<HashMap<u64, Weak<dyn Source>>>,
+    closing: Mutex<Vec<Box<dyn Fn() -> bool + Send>>>,
     added: AtomicU64,
     forks: u32,
 }
@@ -48,8 +54,13 @@ impl Monitor {
         }
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC);
         let epoll = epoll.map_err(|cause| Error::system("watch sockets", cause))?;
-        let monitor =
-            Self { epoll, sources: Mutex::default(), added: AtomicU64::new(0), forks: forks() };
+        let monitor = Self {
+            epoll,
+            sources: Mutex::default(),
+            closing: Mutex::default(),
+            added: AtomicU64::new(0),
+            forks: forks(),
+        };
         let monitor: &'static Self = Box::leak(Box::new(monitor));
         spawn_thread("rcx/monitor", || monitor.run())?;
         Ok(running.insert(monitor))
@@ -63,8 +74,8 @@ impl Monitor {
         added.map_err(|cause| Error::system("watch a socket", cause))
     }
 
-    pub fn watch<T: MonitoredEnd>(&self, end: T) -> Result<Monitored<T>> {
-        let monitored = Monitored { end: Arc::new(Mutex::new(Some(end))), forks: forks() };
+    pub fn watch<T: MonitoredEnd>(&'static self, end: T) -> Result<Monitored<T>> {
+        let monitored = Monitored { end: Arc::new(Mutex::new(Some(end))), monitor: self };
         let source = Arc::downgrade(&monitored.end);
         monitored.with(|end| self.add(end.socket().as_fd(), source))?;
         Ok(monitored)
@@ -82,19 +93,20 @@ impl Monitor {
                 let mut live = Vec::new();
                 lock(&self.sources).retain(|_, it| it.upgrade().map(|it| live.push(it)).is_some());
                 live.iter().for_each(|it| it.serve(false));
+                lock(&self.closing).retain(|try_close| !try_close());
                 last_tick = Instant::now();
             }
         }
     }
 }
 
-/// An end that its owner shares with the monitor. Dropping it closes the end at once.
-pub(super) struct Monitored<T> {
+/// An end that its owner shares with the monitor.
+pub(super) struct Monitored<T: MonitoredEnd> {
     end: Arc<Mutex<Option<T>>>,
-    forks: u32,
+    monitor: &'static Monitor,
 }
 
-impl<T> Monitored<T> {
+impl<T: MonitoredEnd> Monitored<T> {
     pub fn with<R>(&self, use_it: impl FnOnce(&mut T) -> R) -> R {
         use_it(lock(&self.end).as_mut().expect("only the drop takes it"))
     }
@@ -127,13 +139,16 @@ impl<T: MonitoredEnd> NetComm for Monitored<T> {
     }
 }
 
-impl<T> Drop for Monitored<T> {
+impl<T: MonitoredEnd> Drop for Monitored<T> {
     fn drop(&mut self) {
-        if self.forks == forks() {
-            *lock(&self.end) = None;
-        } else {
+        let end = Arc::clone(&self.end);
+        if self.monitor.forks != forks() {
             // A forked child would destroy its parent's queues.
-            std::mem::forget(Arc::clone(&self.end));
+            return std::mem::forget(end);
+        }
+        let try_close = move || lock(&end).take_if(T::try_close).is_some();
+        if !try_close() {
+            lock(&self.monitor.closing).push(Box::new(try_close));
         }
     }
 }

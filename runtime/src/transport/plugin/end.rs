@@ -1,0 +1,201 @@
+//! One end of a plug-in's connection.
+//!
+//! A plug-in can neither cancel a request nor tell that a peer has gone, and closing a connection
+//! with open requests may break the process's others. So an end that is done tells the other on a
+//! socket how many requests it has made, and the sender ends the open receives with empty messages.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, recv, send};
+
+use super::library::{Object, Plugin};
+use crate::base::os::Descriptor;
+use crate::transport::monitor::MonitoredEnd;
+use crate::transport::net::{Completion, NetComm, NetMemory};
+
+/// The interface allows 32. NCCL itself makes 8 on a connection, so that is what plug-ins have met.
+const MOST_OPEN: usize = 8;
+/// The end of a process's socket may overtake its last messages.
+const TIME_TO_ARRIVE: Duration = Duration::from_secs(1);
+
+pub(super) struct End {
+    plugin: Plugin,
+    comm: Object,
+    is_send: bool,
+    socket: Descriptor,
+    memory: Option<(Arc<NetMemory>, Object)>,
+    /// Requests in their three stages. The size of an open one is `None` if it only ends a receive.
+    waiting: VecDeque<Range<usize>>,
+    open: VecDeque<(Object, Option<usize>)>,
+    sizes: VecDeque<usize>,
+    /// The requests that the plug-in has taken here, and at the other end once that is done.
+    made: u64,
+    made_by_peer: Option<u64>,
+    peer_left_at: Option<Instant>,
+    is_closing: bool,
+    failure: Option<String>,
+    failed_at: Instant,
+}
+
+// SAFETY: a plug-in's connection belongs to no thread.
+unsafe impl Send for End {}
+
+impl End {
+    pub fn new(plugin: Plugin, comm: Object, is_send: bool, socket: Descriptor) -> Self {
+        Self {
+            plugin,
+            comm,
+            is_send,
+            socket,
+            memory: None,
+            waiting: VecDeque::new(),
+            open: VecDeque::new(),
+            sizes: VecDeque::new(),
+            made: 0,
+            made_by_peer: None,
+            peer_left_at: None,
+            is_closing: false,
+            failure: None,
+            failed_at: Instant::now(),
+        }
+    }
+
+    fn advance(&mut self) {
+        if self.failure.is_none()
+            && let Err(failure) = self.try_advance()
+        {
+            (self.failure, self.failed_at) = (Some(failure), Instant::now());
+        }
+    }
+
+    fn try_advance(&mut self) -> Result<(), String> {
+        loop {
+            while self.open.len() < MOST_OPEN && self.start_next()? {}
+            let Some(&(request, bytes)) = self.open.front() else { return Ok(()) };
+            // SAFETY: a request leaves the queue when it ends.
+            let Some(received) = unsafe { self.plugin.test(request) }? else { return Ok(()) };
+            self.open.pop_front();
+            self.sizes.extend(bytes.map(|it| if self.is_send { it } else { received }));
+        }
+    }
+
+    /// Returns whether the plug-in has taken a request.
+    fn start_next(&mut self) -> Result<bool, String> {
+        let is_filler = self.is_send && self.made_by_peer.is_some();
+        let next = match self.made_by_peer {
+            Some(count) if self.made >= count => None,
+            _ if is_filler => Some(0..0),
+            _ => self.waiting.front().filter(|_| !self.is_closing).cloned(),
+        };
+        let (Some(range), Some((memory, region))) = (next, &self.memory) else { return Ok(false) };
+        let start = memory.mapping.at::<u8>(0).wrapping_add(range.start);
+        // SAFETY: `post` checked the range, which nothing else uses until the request ends.
+        let request = unsafe {
+            match self.is_send {
+                true => self.plugin.send(self.comm, *region, start, range.len()),
+                false => self.plugin.receive(self.comm, *region, start, range.len()),
+            }
+        }?;
+        if !request.is_null() {
+            let bytes = (!is_filler).then(|| self.waiting.pop_front()).flatten().map(|it| it.len());
+            self.open.push_back((request, bytes));
+            self.made += 1;
+        }
+        Ok(!request.is_null())
+    }
+
+    /// Whether no more of the owner's requests can end.
+    fn is_cut_off(&self) -> bool {
+        let oldest = self.made - self.open.len() as u64;
+        self.made_by_peer.is_some_and(|count| oldest >= count)
+            || self.peer_left_at.is_some_and(|it| it.elapsed() >= TIME_TO_ARRIVE)
+    }
+}
+
+impl NetComm for End {
+    fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()> {
+        // SAFETY: the connection is open, and this end keeps the memory.
+        let region = unsafe {
+            self.plugin.register(self.comm, memory.mapping.at(0), memory.mapping.bytes())
+        };
+        self.memory = Some((Arc::clone(memory), region.map_err(io::Error::other)?));
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, range: Range<usize>) {
+        assert!(self.memory.as_ref().is_some_and(|it| range.end <= it.0.mapping.bytes()));
+        self.waiting.push_back(range);
+        self.advance();
+    }
+
+    fn test(&mut self) -> io::Result<Completion> {
+        self.advance();
+        match (self.sizes.pop_front(), &self.failure) {
+            (Some(bytes), _) => Ok(Completion::Done(bytes)),
+            // A plug-in may fail the open receives of a peer that has merely finished and exited.
+            (None, Some(_)) if !self.is_send && self.is_cut_off() => Ok(Completion::Closed),
+            (None, Some(_)) if !self.is_send && self.failed_at.elapsed() < 2 * TIME_TO_ARRIVE => {
+                Ok(Completion::Pending(0))
+            }
+            (None, Some(failure)) => Err(io::Error::other(failure.clone())),
+            (None, None) if !self.is_cut_off() => Ok(Completion::Pending(0)),
+            (None, None) if self.is_send => Err(io::Error::other("it closed the connection")),
+            (None, None) => Ok(Completion::Closed),
+        }
+    }
+
+    fn has_unsent(&self) -> bool {
+        false
+    }
+}
+
+impl MonitoredEnd for End {
+    fn socket(&self) -> &Descriptor {
+        &self.socket
+    }
+
+    fn serve(&mut self, has_event: bool) {
+        let mut count = [0; 8];
+        while has_event && self.peer_left_at.is_none() {
+            match recv(self.socket.as_raw_fd(), &mut count, MsgFlags::empty()) {
+                Ok(8) => self.made_by_peer = Some(u64::from_le_bytes(count)),
+                Err(Errno::EAGAIN) => break,
+                _ => self.peer_left_at = Some(Instant::now()),
+            }
+        }
+        self.advance();
+    }
+
+    fn try_close(&mut self) -> bool {
+        if !std::mem::replace(&mut self.is_closing, true) {
+            let _ = send(self.socket.as_raw_fd(), &self.made.to_le_bytes(), MsgFlags::MSG_NOSIGNAL);
+        }
+        self.advance();
+        let has_filled = !self.is_send
+            || self.memory.is_none()
+            || self.made_by_peer.is_some_and(|it| self.made >= it);
+        (has_filled && self.open.is_empty())
+            || self.failure.is_some()
+            || self.peer_left_at.is_some_and(|it| it.elapsed() >= TIME_TO_ARRIVE)
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        if self.open.is_empty() {
+            // SAFETY: no request is open, and this is the only code that closes it.
+            unsafe {
+                self.plugin.close(self.comm, self.memory.as_ref().map(|it| it.1), self.is_send)
+            };
+        } else {
+            // The peer has gone without ending them, and the plug-in may still use their memory.
+            std::mem::forget(self.memory.take());
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! NCCL's net plug-ins, which is how EFA and Slingshot are reached.
+
+mod end;
+mod library;
+mod logger;
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::monitor::Monitor;
+use super::net::{NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
+use crate::base::os::{forks, host_name, lock, random_number};
+use crate::base::wait::BoxFuture;
+use crate::topology::{BusId, NicChoice};
+use crate::{Error, ErrorKind, Result};
+use end::End;
+use library::{Handle, Nic, Object, Plugin};
+
+/// A plug-in takes one small step of a connection in each call, and may need thousands.
+const CALLS_IN_A_ROW: usize = 64;
+
+type Started = (Plugin, Vec<Nic>);
+
+/// One rank's use of the process's plug-in.
+pub(crate) struct PluginTransport {
+    plugin: Plugin,
+    nics: &'static [Nic],
+    choice: NicChoice,
+    /// Listeners and senders each take the nearest devices in turns.
+    turns: [AtomicUsize; 2],
+    listeners: Mutex<HashMap<u64, Listener>>,
+}
+
+struct Listener(Plugin, Object, u32);
+
+// SAFETY: a plug-in's listener belongs to no thread.
+unsafe impl Send for Listener {}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if self.2 == forks() {
+            // SAFETY: this is the only code that closes it.
+            unsafe { self.0.close_listener(self.1) };
+        }
+    }
+}
+
+fn failed(problem: String) -> Error {
+    Error::new(ErrorKind::System, format!("{problem}, on {}", host_name()))
+}
+
+/// Returns the first plug-in that starts. It runs until the process ends.
+fn started() -> Result<&'static Started> {
+    static STARTED: Mutex<Option<Result<&'static Started>>> = Mutex::new(None);
+    let start = || {
+        let mut problem = None;
+        for found in Plugin::found() {
+            let start = |it: Plugin| {
+                it.start().map_err(|cause| format!("{} does not start: {cause}", it.name()))
+            };
+            match found.clone().and_then(start) {
+                Ok(started) => return Ok(&*Box::leak(Box::new(started))),
+                Err(cause) => _ = problem.get_or_insert(cause),
+            }
+        }
+        let problem = problem.unwrap_or(
+            "put libnccl-net.so on LD_LIBRARY_PATH, or name one in NCCL_NET_PLUGIN".into(),
+        );
+        Err(Error::new(
+            ErrorKind::System,
+            format!("{} has no net plug-in that works: {problem}", host_name()),
+        ))
+    };
+    lock(&STARTED).get_or_insert_with(start).clone()
+}
+
+async fn when_connected(
+    mut attempt: impl FnMut() -> std::result::Result<Object, String>,
+) -> Result<Object> {
+    let is_final = |outcome: &std::result::Result<Object, String>| {
+        !outcome.as_ref().is_ok_and(|it| it.is_null())
+    };
+    poll_often(|| (0..CALLS_IN_A_ROW).map(|_| attempt()).find(is_final)).await.map_err(failed)
+}
+
+impl PluginTransport {
+    /// Whether a plug-in is installed or named. It loads it, but does not start it.
+    pub(crate) fn is_present() -> bool {
+        !Plugin::found().is_empty()
+    }
+
+    pub(crate) fn open(gpu: Option<BusId>, rank: u32) -> Result<Self> {
+        let (plugin, nics) = started()?;
+        let choice = NicChoice::on_this_host(
+            gpu,
+            nics.iter().map(|it| (it.bus_id, Some(it.megabits_per_second))),
+        );
+        let turns = [(); 2].map(|()| AtomicUsize::new(rank as usize));
+        Ok(Self { plugin: *plugin, nics, choice, turns, listeners: Mutex::default() })
+    }
+
+    fn next_device(&self, is_send: bool) -> usize {
+        let nearest = self.choice.nearest();
+        nearest[self.turns[usize::from(is_send)].fetch_add(1, Ordering::Relaxed) % nearest.len()]
+    }
+}
+
+impl NetTransport for PluginTransport {
+    fn name(&self) -> String {
+        let nearest = Vec::from_iter(self.choice.nearest().iter().map(|&it| &*self.nics[it].name));
+        format!(
+            "the plug-in {} (v{}) on {}",
+            self.plugin.name(),
+            self.plugin.version,
+            nearest.join(" and ")
+        )
+    }
+
+    fn stripes(&self) -> usize {
+        self.choice.nearest().len()
+    }
+
+    fn listen(&self) -> Result<NetHandle> {
+        let (number, device) = (random_number()?, self.next_device(false));
+        let (listener, handle) = self.plugin.listen(device).map_err(failed)?;
+        lock(&self.listeners).insert(number, Listener(self.plugin, listener, forks()));
+        Ok(NetHandle::new(&(number, device, handle)))
+    }
+
+    fn connect<'a>(
+        &'a self,
+        sockets: &'a dyn SocketBroker,
+        peer: u32,
+        handle: &'a NetHandle,
+    ) -> BoxFuture<'a, Result<Box<dyn NetComm>>> {
+        Box::pin(async move {
+            let (number, theirs, mut handle): (u64, usize, Handle) = handle.read()?;
+            let socket = sockets.connect(peer, number).await?;
+            // Like devices are on one rail.
+            let device = if self.choice.nearest().contains(&theirs) {
+                theirs
+            } else {
+                self.next_device(true)
+            };
+            let comm = when_connected(|| self.plugin.connect(device, &mut handle)).await?;
+            Ok(Box::new(Monitor::shared()?.watch(End::new(self.plugin, comm, true, socket))?) as _)
+        })
+    }
+
+    fn accept<'a>(
+        &'a self,
+        sockets: &'a dyn SocketBroker,
+        peer: u32,
+        handle: &'a NetHandle,
+    ) -> BoxFuture<'a, Result<Box<dyn NetComm>>> {
+        Box::pin(async move {
+            let number = handle.read()?;
+            let listener =
+                lock(&self.listeners).remove(&number).expect("a handle is accepted once");
+            let socket = sockets.accept(peer, number).await?;
+            // SAFETY: the listener is open, and is not asked again once it has given a connection.
+            let comm = when_connected(|| unsafe { self.plugin.accept(listener.1) }).await?;
+            Ok(Box::new(Monitor::shared()?.watch(End::new(self.plugin, comm, false, socket))?) as _)
+        })
+    }
+}

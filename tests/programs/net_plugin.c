@@ -1,0 +1,273 @@
+/* A net plug-in over Unix sockets that is strict about NCCL's rules, and as awkward as they allow.
+ *
+ * Build it with -DVERSION=8 to 12. It aborts when a rule is broken. It often answers "later", moves
+ * data only inside test, and ends a send only after the receiver has taken it. PLUGIN_FAULT makes
+ * it fail in init, refuse to connect, or corrupt what it receives.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define RULE(condition)                                                  \
+    do {                                                                 \
+        if (!(condition)) {                                              \
+            fprintf(stderr, "a plug-in's rule is broken: " #condition "\n"); \
+            abort();                                                     \
+        }                                                                \
+    } while (0)
+#define MOST_OPEN 32
+#define SYSTEM_ERROR 2
+
+#if VERSION == 8
+typedef int Size;
+#else
+typedef size_t Size;
+#endif
+#if VERSION >= 10
+#define FROM_V10(...) __VA_ARGS__,
+#else
+#define FROM_V10(...)
+#endif
+#if VERSION >= 11
+#define CONTEXT void *context,
+#define CHECK_CONTEXT RULE(context == &logger)
+#else
+#define CONTEXT
+#define CHECK_CONTEXT
+#endif
+
+typedef void (*Logger)(int level, unsigned long flags, const char* file, int line, const char* format, ...);
+typedef struct {
+    char *name, *pci_path;
+    uint64_t guid;
+    int pointers, is_global;
+#if VERSION >= 9
+    int forces_flush;
+#endif
+    int speed, port;
+    float latency;
+    int most_comms, most_receives, device_type, device_version;
+} Properties;
+typedef struct {
+    struct sockaddr address;
+    socklen_t length;
+    int calls;
+    void* first_seen_at;
+} Handle;
+typedef struct Comm Comm;
+typedef struct {
+    Comm* comm;
+    char* data;
+    int room, size;
+    /* Of the size and the data together. */
+    size_t moved;
+} Request;
+struct Comm {
+    int socket, is_send;
+    char *start, *end;
+    unsigned long made, moved, acknowledged, ended;
+    Request requests[MOST_OPEN];
+};
+
+static Logger logger;
+
+static int has_fault(const char* name)
+{
+    return getenv("PLUGIN_FAULT") && !strcmp(getenv("PLUGIN_FAULT"), name);
+}
+
+static int is_later(void)
+{
+    static atomic_uint calls;
+    return calls++ * 2654435761u >> 30 == 0;
+}
+
+#if VERSION >= 11
+static int init(void** context, uint64_t id, int* traffic_class, Logger log, void* profile)
+#elif VERSION == 10
+static int init(Logger log, void* profile)
+#else
+static int init(Logger log)
+#endif
+{
+    RULE(!logger);
+    logger = log;
+#if VERSION >= 11
+    RULE(*traffic_class == -1);
+    *context = &logger;
+#endif
+    log(3, 0, __FILE__, __LINE__, "%.1f Gb/s on %s", 1.5, "a float's far side");
+    if (!has_fault("init")) return 0;
+    log(2, 0, __FILE__, __LINE__, "no %s among %d of %zu %s", "provider", 3, (size_t)4, "devices");
+    return SYSTEM_ERROR;
+}
+
+static int devices(int* count)
+{
+    RULE(logger);
+    *count = 2;
+    return 0;
+}
+
+static int get_properties(int device, Properties* properties)
+{
+    *properties = (Properties){.name = device ? "nic1" : "nic0", .pointers = 1, .port = 1, .latency = 1,
+                               .most_comms = 1000, .most_receives = 1, .device_version = 7};
+    return 0;
+}
+
+static int listen_(CONTEXT int device, Handle* handle, void** listener)
+{
+    CHECK_CONTEXT;
+    RULE(device == 0 || device == 1);
+    int file = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    memset(handle, 0, 128);
+    handle->address.sa_family = AF_UNIX;
+    handle->length = sizeof handle->address;
+    /* The kernel chooses a short abstract name. */
+    RULE(!bind(file, &handle->address, sizeof(sa_family_t)) && !listen(file, 1));
+    getsockname(file, &handle->address, &handle->length);
+    *listener = (void*)(intptr_t)file;
+    return 0;
+}
+
+static Comm* new_comm(int file, int is_send)
+{
+    Comm* comm = calloc(1, sizeof *comm);
+    comm->socket = file;
+    comm->is_send = is_send;
+    return comm;
+}
+
+#if VERSION == 10
+static int connect_(int device, int* traffic_class, Handle* handle, Comm** comm, void** on_gpu)
+#else
+static int connect_(CONTEXT int device, Handle* handle, Comm** comm, void** on_gpu)
+#endif
+{
+    CHECK_CONTEXT;
+    RULE((device == 0 || device == 1) && on_gpu);
+    if (has_fault("connect")) return SYSTEM_ERROR;
+    if (!handle->calls++) handle->first_seen_at = handle;
+    RULE(handle->first_seen_at == handle);
+    *comm = NULL;
+    if (handle->calls < 2000) return 0;
+    int file = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (connect(file, &handle->address, handle->length)) return close(file), SYSTEM_ERROR;
+    *comm = new_comm(file, 1);
+    return 0;
+}
+
+static int accept_(void* listener, Comm** comm, void** on_gpu)
+{
+    RULE(on_gpu);
+    int file = is_later() ? -1 : accept4((intptr_t)listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    *comm = file < 0 ? NULL : new_comm(file, 0);
+    return 0;
+}
+
+static int register_(Comm* comm, char* data, size_t size, int type, void** region)
+{
+    RULE(type == 1 && !comm->start && (uintptr_t)data % 4096 == 0);
+    comm->start = data;
+    comm->end = data + size;
+    *region = &comm->start;
+    return 0;
+}
+
+static int deregister(Comm* comm, void* region)
+{
+    RULE(region == &comm->start && comm->made == comm->ended);
+    comm->start = NULL;
+    return 0;
+}
+
+static int start(Comm* comm, char* data, Size size, void* region, Request** request)
+{
+    RULE(region == &comm->start && comm->start <= data && data + size <= comm->end);
+    RULE(!*request && comm->made - comm->ended < MOST_OPEN);
+    if (is_later()) return 0;
+    *request = &comm->requests[comm->made++ % MOST_OPEN];
+    **request = (Request){comm, data, size, size, 0};
+    if (!comm->is_send) memset(data, 0xee, size < 64 ? size : 64);
+    return 0;
+}
+
+static int isend(Comm* comm, char* data, Size size, int tag, void* region, FROM_V10(void* profiled) Request** request)
+{
+    RULE(comm->is_send && tag == 0);
+    return start(comm, data, size, region, request);
+}
+
+static int irecv(Comm* comm, int count, char** data, Size* sizes, int* tags, void** regions,
+                 FROM_V10(void** profiled) Request** request)
+{
+    RULE(!comm->is_send && count == 1 && tags[0] == 0);
+    return start(comm, data[0], sizes[0], regions[0], request);
+}
+
+/* Returns 0 once the socket would block, and -1 at its end. */
+static int move(Comm* comm)
+{
+    while (comm->moved < comm->made) {
+        Request* it = &comm->requests[comm->moved % MOST_OPEN];
+        int in_size = it->moved < sizeof(int);
+        char* at = in_size ? (char*)&it->size + it->moved : it->data + it->moved - sizeof(int);
+        size_t left = sizeof(int) + (in_size ? 0 : it->size) - it->moved;
+        if (left == 0) {
+            comm->moved++;
+            if (comm->is_send) continue;
+            if (it->size > 100 && has_fault("corrupt")) it->data[100]++;
+            send(comm->socket, "", 1, MSG_NOSIGNAL);
+            comm->acknowledged++;
+            continue;
+        }
+        RULE(in_size || it->size <= it->room);
+        ssize_t count = comm->is_send ? send(comm->socket, at, left, MSG_NOSIGNAL) : recv(comm->socket, at, left, 0);
+        if (count <= 0) return count < 0 && errno == EAGAIN ? 0 : -1;
+        it->moved += count;
+    }
+    return 0;
+}
+
+static int test(Request* request, int* is_done, int* sizes)
+{
+    Comm* comm = request->comm;
+    RULE(comm && request == &comm->requests[comm->ended % MOST_OPEN]);
+    int is_broken = move(comm);
+    char marks[MOST_OPEN];
+    ssize_t count = comm->is_send ? recv(comm->socket, marks, sizeof marks, 0) : -1;
+    if (count > 0) comm->acknowledged += count;
+    *is_done = comm->ended < comm->acknowledged;
+    if (!*is_done) return is_broken || count == 0 ? SYSTEM_ERROR : 0;
+    if (!comm->is_send) sizes[0] = request->size;
+    request->comm = NULL;
+    comm->ended++;
+    return 0;
+}
+
+static int close_comm(Comm* comm, int is_send)
+{
+    RULE(comm->is_send == is_send && comm->made == comm->ended && !comm->start);
+    close(comm->socket);
+    free(comm);
+    return 0;
+}
+
+static int close_send(Comm* comm) { return close_comm(comm, 1); }
+static int close_receive(Comm* comm) { return close_comm(comm, 0); }
+static int close_listener(void* listener) { return close((intptr_t)listener); }
+
+#define SYMBOL_OF(version) ncclNetPlugin_v##version
+#define SYMBOL(version) SYMBOL_OF(version)
+const void* SYMBOL(VERSION)[22] = {
+    "Awkward", init, devices, get_properties, listen_, connect_, accept_, register_, NULL /* regMrDmaBuf */,
+    deregister, isend, irecv, NULL /* iflush */, test, close_send, close_receive, close_listener,
+};
