@@ -18,7 +18,7 @@
 #define RULE(condition)                                                  \
     do {                                                                 \
         if (!(condition)) {                                              \
-            fprintf(stderr, "a plug-in's rule is broken: " #condition "\n"); \
+            fprintf(stderr, "a rule is broken: %s\n", #condition); \
             abort();                                                     \
         }                                                                \
     } while (0)

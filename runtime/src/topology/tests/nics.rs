@@ -56,5 +56,7 @@ fn real_machines_of_the_corpus_get_their_rails() {
         let description = Description::read(&corpus.join(format!("topology/{name}.xml"))).unwrap();
         nearest(&description.host(&Variables::default()))
     });
-    assert_eq!(found, ["0 1 2 3 4 5 6 7", "", "0 0 1 1 2 2 3 3", "0 1 2 3 4 5 6 7", ""]);
+    let (one_each, two_for_two) = ("0 1 2 3 4 5 6 7", "0+1 0+1 2+3 2+3 4+5 4+5 6+7 6+7");
+    let two_for_four = "2+3 2+3 2+3 2+3 0+1 0+1 0+1 0+1 6+7 6+7 6+7 6+7 4+5 4+5 4+5 4+5";
+    assert_eq!(found, [one_each, two_for_two, "0 0 1 1 2 2 3 3", one_each, two_for_four]);
 }
