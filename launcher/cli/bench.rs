@@ -73,7 +73,10 @@ pub fn rank(args: Args) -> Result<ExitCode> {
     if args.tcp {
         let host = format!("rank {}", env::var("RCX_RANK").unwrap_or_default());
         // SAFETY: this process has no other thread yet.
-        unsafe { env::set_var("RCX_HOST_ID", host) };
+        unsafe {
+            env::set_var("RCX_HOST_ID", host);
+            env::set_var("RCX_NET", "tcp");
+        }
     }
     let location = BufferLocation::open(args.memory)?;
     let world = Communicator::world().map_err(failed)?;

@@ -30,12 +30,14 @@ pub enum CheckRequest {
         window: Duration,
         enough: f64,
     },
-    /// Opens the allreduce's rendezvous.
+    /// Opens the rendezvous of an allreduce, and closes that of the one before.
     OpenRendezvous,
     Reduce {
         id: IdBytes,
         rank: u32,
         size: u32,
+        /// The only RDMA port to use, as `adapter:number`.
+        rail: Option<String>,
     },
 }
 

@@ -21,6 +21,8 @@ pub struct HostInfo {
     /// The interfaces that ranks would offer to their peers, the preferred one first.
     pub interfaces: Vec<Interface>,
     pub ports: Vec<RdmaPort>,
+    /// Those of the ports that the ranks' settings leave to verbs.
+    pub rails: Vec<RdmaPort>,
 }
 
 /// In bytes.

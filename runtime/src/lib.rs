@@ -27,5 +27,6 @@ pub use gpu::Registration;
 pub use half::{bf16, f16};
 pub use rcx_algorithms::{Algorithm, Collective, FileAlgorithm, Memory, Request};
 pub use rcx_kernels::DataType;
+pub use transport::verbs_ports;
 pub use types::call::{Call, CollectiveCall, Factor, Operation, Pieces, Reduction, Stream};
 pub use types::signature::Signature;

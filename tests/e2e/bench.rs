@@ -43,7 +43,7 @@ fn json_has_a_version_and_the_bandwidths_follow_from_the_time() {
     assert!(figure("min_time_us") <= figure("time_us"));
     let expected = json!({
         "version": 1, "collective": "reducescatter", "ranks": 3, "type": "bf16", "op": "max",
-        "root": null, "in_place": true, "memory": "host",
+        "root": null, "in_place": true, "memory": "host", "transport": null,
     });
     assert_eq!(report, expected);
 }
@@ -70,7 +70,9 @@ fn every_collective_and_op_passes_its_check() {
 #[test]
 fn tcp_rules_out_the_direct_paths() {
     assert_eq!(column(&report("-n 2 --sizes 8"), "algorithm"), json!(["one-shot"]));
-    assert_ne!(column(&report("-n 2 --sizes 8 --tcp"), "algorithm"), json!(["one-shot"]));
+    let by_tcp = report("-n 2 --sizes 8 --tcp");
+    assert_ne!(column(&by_tcp, "algorithm"), json!(["one-shot"]));
+    assert_eq!(by_tcp["transport"], "TCP");
 }
 
 #[test]

@@ -1,5 +1,5 @@
-//! The last health check: one rank of an allreduce over the hosts that passed. `run` is called in
-//! the agent, and `report` in the worker process.
+//! One rank of an allreduce: over one rail between two hosts, or at last over the hosts that passed.
+//! `run` is called in the agent, and `report` in the worker process.
 
 use std::time::Duration;
 
@@ -13,16 +13,28 @@ use crate::workload::{BufferLocation, Case, Workload, failed, timing};
 
 const BYTES: u64 = 1 << 20;
 const DEEP_BYTES: u64 = 32 << 20;
+/// The best counts, since noise only ever slows one down.
+const TIMINGS: u32 = 3;
 /// After this long the library fails the call and names the rank that it waited for.
 const STALL_TIMEOUT: &str = "20s";
 const LIMIT: Duration = Duration::from_secs(300);
 /// These variables name files on the head, which a health check does not send to the hosts.
 const PATHS: [&str; 3] = ["RCX_ALGO_DIR", "MSCCL_ALGO_DIR", "RCX_TOPOLOGY"];
 
-pub fn run(config: &CheckConfig, id: IdBytes, rank: u32, size: u32) -> Result<Reduced, String> {
+pub fn run(
+    config: &CheckConfig,
+    id: IdBytes,
+    rank: u32,
+    size: u32,
+    rail: Option<String>,
+) -> Result<Reduced, String> {
     let bytes = if config.is_deep { DEEP_BYTES } else { BYTES };
     let mut changes = library_settings(config);
     changes.push(("RCX_STALL_TIMEOUT".into(), Some(STALL_TIMEOUT.into())));
+    if let Some(port) = rail {
+        changes.push(("RCX_NET".into(), Some("verbs".into())));
+        changes.push(("NCCL_IB_HCA".into(), Some(format!("={port}").into())));
+    }
     let mut child =
         WorkerSocket::start(config, changes, &WorkerTask::Reduce { id, rank, size, bytes })
             .map_err(|error| format!("cannot start a process: {error}"))?;
@@ -52,7 +64,10 @@ pub fn report(parent: &WorkerSocket, id: IdBytes, rank: u32, size: u32, bytes: u
         let mut workload =
             Workload::new(&world, &BufferLocation::Cpu, case, case.count(bytes, size))?;
         let wrong = workload.check(&world)?;
-        let time = Duration::from_secs_f64(timing::batch(&world, &workload, 1)?);
+        let mut time = Duration::MAX;
+        for _ in 0..TIMINGS {
+            time = time.min(Duration::from_secs_f64(timing::batch(&world, &workload, 1)?));
+        }
         drop(workload);
         world.finalize().map_err(failed).map(|()| Reduced { bytes, time, wrong })
     };

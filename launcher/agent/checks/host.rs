@@ -33,6 +33,10 @@ pub fn info(config: &CheckConfig) -> HostInfo {
         locked_memory: Some(soft_limit(Resource::RLIMIT_MEMLOCK)).filter(|&it| it != RLIM_INFINITY),
         interfaces: interfaces(&config.network),
         ports: topology::rdma_ports(),
+        rails: rcx_runtime::verbs_ports(|name| {
+            let given = config.environment.iter().rfind(|(key, _)| key == name);
+            given.map(|(_, value)| value.clone()).or_else(|| std::env::var_os(name))
+        }),
     }
 }
 

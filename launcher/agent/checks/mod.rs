@@ -124,9 +124,9 @@ impl RunnerState {
                     opened.map(|it| id_bytes(lock(&self.rendezvous).insert(it).id())),
                 )
             }
-            CheckRequest::Reduce { id, rank, size } => {
+            CheckRequest::Reduce { id, rank, size, rail } => {
                 lock(&self.listener).take();
-                CheckResult::Reduced(allreduce::run(config, id, rank, size))
+                CheckResult::Reduced(allreduce::run(config, id, rank, size, rail))
             }
         }
     }

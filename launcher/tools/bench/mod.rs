@@ -29,7 +29,7 @@ impl Series {
             location.ensure_room(Workload::footprint(self.case, largest, ranks))?;
         }
         let begin =
-            || Report::begin(self.case, location.memory(), ranks, self.json).map_err(unprinted);
+            || Report::begin(self.case, location.memory(), world, self.json).map_err(unprinted);
         let mut report = (world.rank() == 0).then(begin).transpose()?;
         let mut wrong = 0;
         for count in counts {

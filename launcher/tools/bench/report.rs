@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use rcx_runtime::{Collective, Memory};
+use rcx_runtime::{Collective, Communicator, Memory};
 use serde::Serialize;
 
 use crate::workload::Case;
@@ -22,6 +22,8 @@ pub struct Report {
     root: Option<u32>,
     in_place: bool,
     memory: String,
+    /// Rank 0's, between hosts.
+    transport: Option<String>,
     results: Vec<Row>,
     #[serde(skip)]
     bus_factor: f64,
@@ -51,8 +53,13 @@ pub struct Measured {
 }
 
 impl Report {
-    pub fn begin(case: Case, memory: Memory, ranks: u32, as_json: bool) -> io::Result<Self> {
-        let Case { collective, in_place, .. } = case;
+    pub fn begin(
+        case: Case,
+        memory: Memory,
+        world: &Communicator,
+        as_json: bool,
+    ) -> io::Result<Self> {
+        let (Case { collective, in_place, .. }, ranks) = (case, world.size());
         let report = Self {
             version: VERSION,
             collective: collective.name(),
@@ -62,6 +69,7 @@ impl Report {
             root: collective.has_root().then_some(case.root),
             in_place,
             memory: memory.to_string(),
+            transport: world.transport(),
             results: Vec::new(),
             bus_factor: bus_factor(collective, ranks),
             as_json,
@@ -75,10 +83,15 @@ impl Report {
     fn print_heading(&self) -> io::Result<()> {
         let Self { collective, ranks, memory, .. } = self;
         let plural = if *ranks == 1 { "" } else { "s" };
+        let transport = self
+            .transport
+            .as_ref()
+            .map(|it| format!(", between hosts by {it}"))
+            .unwrap_or_default();
         let placement = if self.in_place { "in place" } else { "out of place" };
         writeln!(
             io::stdout(),
-            "# {collective} on {ranks} rank{plural}, {placement}, {memory} memory\n\
+            "# {collective} on {ranks} rank{plural}, {placement}, {memory} memory{transport}\n\
              #       size       count    type  redop  root       time    algbw    busbw  #wrong  algorithm\n\
              #        (B)  (elements)                            (us)   (GB/s)   (GB/s)"
         )

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use rcx_runtime::topology::RdmaPort;
+
 use crate::protocol::readings::{Fault, GpuTest, HostInfo, Inventory, Reduced, Stress, Timing};
 use crate::spec::Host;
 
@@ -17,6 +19,7 @@ pub struct Measurements {
     pub directions: BTreeMap<(usize, usize), Direction>,
     pub is_sampled: bool,
     pub is_deep: bool,
+    pub rail_tests: Vec<RailTest>,
     pub allreduce: Option<Allreduce>,
     pub is_complete: bool,
     pub elapsed: Duration,
@@ -55,6 +58,15 @@ pub struct Direction {
     /// The confirmed fault of connections that the sender opened.
     pub fault: Option<Fault>,
     pub timings: Vec<Timing>,
+}
+
+/// An allreduce between two hosts, on one RDMA port of each.
+#[derive(Clone, Debug)]
+pub struct RailTest {
+    pub hosts: [usize; 2],
+    pub ports: [RdmaPort; 2],
+    /// In the order in which the hosts answered.
+    pub outcomes: Vec<Result<Reduced, String>>,
 }
 
 #[derive(Clone, Debug)]

@@ -7,6 +7,7 @@
 mod measurements;
 mod pairs;
 mod preflight;
+mod rails;
 pub mod report;
 mod run;
 mod scheduler;

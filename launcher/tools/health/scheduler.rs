@@ -12,6 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use super::measurements::{Allreduce, Measurements, Skew};
 use super::pairs;
+use super::rails::RailTests;
 use super::verdict::{self, Baseline};
 use crate::protocol::IdBytes;
 use crate::protocol::checks::{CheckRequest, CheckResult, LinkTest};
@@ -40,6 +41,8 @@ pub struct Scheduler {
     has_new_timings: bool,
     /// Requests without an answer, on all hosts.
     unanswered: usize,
+    /// Set once all other tests have ended.
+    rails: Option<RailTests>,
     /// The hosts of the final allreduce, once it has begun.
     ranks: Option<Vec<usize>>,
     requests: Vec<(usize, CheckRequest)>,
@@ -93,6 +96,7 @@ impl Scheduler {
             timings: 0,
             has_new_timings: false,
             unanswered: 0,
+            rails: None,
             ranks: None,
             requests: Vec::new(),
         };
@@ -132,11 +136,14 @@ impl Scheduler {
             CheckResult::GpuTested(gpu, it) => record.gpu_tests.entry(gpu).or_default().push(it),
             CheckResult::Contacted(peer, outcome) => self.contacted(host, peer, outcome),
             CheckResult::Timed(peer, outcome) => self.timed(host, peer, outcome),
+            CheckResult::Rendezvous(_) | CheckResult::Reduced(_) if self.ranks.is_none() => {
+                self.take_rail_result(host, result)
+            }
             CheckResult::Rendezvous(Ok(id)) => {
                 let ranks = self.ranks.clone().unwrap_or_default();
                 let size = ranks.len() as u32;
                 (0..).zip(ranks).for_each(|(rank, it)| {
-                    self.request(it, CheckRequest::Reduce { id, rank, size })
+                    self.request(it, CheckRequest::Reduce { id, rank, size, rail: None })
                 });
             }
             CheckResult::Rendezvous(Err(why)) | CheckResult::Reduced(Err(why)) => {
@@ -159,6 +166,7 @@ impl Scheduler {
         if self.ranks.as_ref().is_some_and(|ranks| ranks.contains(&host)) {
             return self.finish(Err(format!("{} was lost", self.measurements.hosts[host].host)));
         }
+        self.rails.iter_mut().for_each(|it| it.abandon(host));
         let lost = &mut self.hosts[host];
         lost.is_ready = false;
         self.unanswered -= mem::take(&mut lost.unanswered);
@@ -338,16 +346,39 @@ impl Scheduler {
         self.release(receiver);
     }
 
+    fn take_rail_result(&mut self, host: usize, result: CheckResult) {
+        let Some(rails) = &mut self.rails else { return };
+        match result {
+            CheckResult::Rendezvous(Ok(id)) => {
+                rails.join(host, id).into_iter().for_each(|(host, it)| self.request(host, it))
+            }
+            CheckResult::Reduced(outcome) => {
+                self.measurements.rail_tests.extend(rails.note(host, outcome))
+            }
+            // The final allreduce reports a rendezvous that does not open.
+            _ => rails.abandon(host),
+        }
+    }
+
     fn advance(&mut self) {
         if self.ranks.is_some() {
             return;
         }
-        if self.timings == 0 && (mem::take(&mut self.has_new_timings) || self.unanswered == 0) {
+        if self.rails.is_none()
+            && self.timings == 0
+            && (mem::take(&mut self.has_new_timings) || self.unanswered == 0)
+        {
             self.time_suspect_links();
         }
-        if self.unanswered == 0 {
+        if self.rails.is_none() && self.unanswered == 0 {
             self.test_suspect_hosts();
         }
+        if self.rails.is_none() && self.unanswered == 0 {
+            let usable = verdict::judge(&self.measurements).usable();
+            self.rails = Some(RailTests::among(&usable, &self.measurements));
+        }
+        let firsts = self.rails.as_mut().map(|it| it.start(&self.measurements));
+        firsts.into_iter().flatten().for_each(|it| self.request(it, CheckRequest::OpenRendezvous));
         if self.unanswered == 0 {
             let usable = verdict::judge(&self.measurements).usable();
             match usable.first() {

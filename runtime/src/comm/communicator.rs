@@ -67,6 +67,14 @@ impl Communicator {
         self.comm.gpu.as_ref().map(|gpu| gpu.ordinal() as u32)
     }
 
+    /// Returns what carries this rank's data to other hosts, such as "verbs on mlx5_0", if it has
+    /// peers there.
+    pub fn transport(&self) -> Option<String> {
+        let shared = self.comm.shared();
+        let name = || shared.rdma.get().map_or("TCP".into(), |it| it.name());
+        (shared.peers().nodes.hosts().len() > 1).then(name)
+    }
+
     /// Returns the size of this rank's GPU arena, or 0 if it has none.
     pub fn gpu_bytes(&self) -> usize {
         self.comm.gpu_bytes()

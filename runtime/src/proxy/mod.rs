@@ -7,6 +7,8 @@
 
 mod client;
 mod fifo;
+#[cfg(test)]
+mod speed;
 mod stripe;
 mod threads;
 

@@ -19,6 +19,7 @@ use shm::ShmConnection;
 use tcp::TcpConnection;
 pub(crate) use tcp::TcpTransport;
 pub(crate) use verbs::VerbsTransport;
+pub use verbs::verbs_ports;
 
 /// A rank may have connections for sends and receives to all its neighbours, so their rings are
 /// halved this often.

@@ -23,6 +23,8 @@ pub struct FakeHost {
     pub gpus: usize,
     pub driver: &'static str,
     pub copy_speed: f64,
+    /// Of an allreduce on its rail. At 0 that fails.
+    pub rail_speed: f64,
     pub clock_ahead: Duration,
     /// The host is lost after this many results.
     pub results: usize,
@@ -47,7 +49,7 @@ pub struct FakeCluster {
 impl FakeCluster {
     pub fn of(hosts: usize) -> Self {
         let room = Capacity { free: 1 << 38, total: 1 << 39 };
-        let info = HostInfo {
+        let mut info = HostInfo {
             kernel: "6.8".into(),
             cpus: 64,
             memory: room,
@@ -68,6 +70,7 @@ impl FakeCluster {
             }],
             ..HostInfo::default()
         };
+        info.rails.clone_from(&info.ports);
         let machine = FakeHost {
             info,
             stress: Stress {
@@ -78,6 +81,7 @@ impl FakeCluster {
             gpus: 2,
             driver: "580",
             copy_speed: SPEED,
+            rail_speed: SPEED,
             clock_ahead: Duration::from_secs(60),
             results: usize::MAX,
         };
@@ -145,7 +149,7 @@ impl FakeCluster {
         random: &mut fastrand::Rng,
     ) -> CheckResult {
         let Self { machines, faults, seen, is_noisy, .. } = self;
-        let (own, id) = (&machines[host], IdBytes::new([0; 128]));
+        let (own, id) = (&machines[host], IdBytes::new([host as u8; 128]));
         let mut luck = |kind: u8, other: usize| match seen.insert((kind, host, other)) {
             true if *is_noisy && random.u8(..8) == 0 => 0.01,
             _ => 0.8 + random.f64() * 0.4,
@@ -190,6 +194,14 @@ impl FakeCluster {
                 CheckResult::Timed(test.peer, reach(test.peer).map(|()| timing))
             }
             CheckRequest::OpenRendezvous => CheckResult::Rendezvous(Ok(id)),
+            CheckRequest::Reduce { id, rail: Some(_), .. } => {
+                // The ID names the host that opened the rendezvous.
+                let speed =
+                    own.rail_speed.min(machines[usize::from(id.into_array()[0])].rail_speed);
+                let reduced =
+                    Reduced { bytes: speed as u64, time: Duration::from_secs(1), wrong: 0 };
+                CheckResult::Reduced(if speed > 0.0 { Ok(reduced) } else { Err("silence".into()) })
+            }
             CheckRequest::Reduce { .. } => {
                 self.ranks.insert(host);
                 let wrong = self.breaks_allreduce.into();

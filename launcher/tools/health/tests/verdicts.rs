@@ -36,7 +36,7 @@ fn one_bad_measurement_or_one_failed_call_blames_nothing() {
 #[test]
 fn each_oddity_of_a_host_is_its_own_problem() {
     type Change = fn(&mut FakeHost);
-    let cases: [(&str, Change); 22] = [
+    let cases: [(&str, Change); 24] = [
         ("warn h2 kernel", |it| it.info.kernel = "5.15".into()),
         ("warn h2 clock", |it| it.clock_ahead = Duration::ZERO),
         ("warn h2 load", |it| it.info.load = 30.0),
@@ -50,6 +50,8 @@ fn each_oddity_of_a_host_is_its_own_problem() {
         ("warn h2 interface", |it| it.info.interfaces[0].errors = 500),
         ("warn h2 mtu", |it| it.info.interfaces[0].mtu = Some(9000)),
         ("warn h2 infiniband", |it| it.info.ports[0].gigabits_per_second = 100),
+        ("warn h2 rdma", |it| it.rail_speed /= 5.0),
+        ("fail h2 rdma", |it| it.rail_speed = 0.0),
         ("fail h2 infiniband", |it| it.info.ports[0].state = "DOWN".into()),
         ("warn h2 compute", |it| it.stress.operations_per_second /= 4.0),
         ("fail h2 compute", |it| it.stress.wrong_cpus = vec![7]),

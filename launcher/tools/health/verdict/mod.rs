@@ -8,6 +8,7 @@ mod finding;
 mod gpu;
 mod host;
 mod links;
+mod rails;
 
 pub use self::baseline::Baseline;
 pub use self::finding::{Finding, Status};
@@ -55,19 +56,22 @@ pub fn judge(measurements: &Measurements) -> Verdict {
     let (baseline, usual) = (Baseline::of(measurements), Usual::of(measurements));
     let mut links = links::judge(measurements, usual);
     let summaries = blame::blame(measurements, &mut links);
-    let hosts = measurements.hosts.iter().zip(summaries).map(|(record, summary)| {
-        let mut findings = host::findings(record, &baseline);
-        findings.extend(summary.into_iter().chain(gpu::findings(record, &baseline)));
-        let status = findings.iter().map(|it| it.status).max().unwrap_or_default();
-        let disposition = match status {
-            _ if record.is_excluded => Disposition::Excluded,
-            Status::Fail => Disposition::Failed,
-            _ if record.is_present() => Disposition::Usable,
-            _ => Disposition::Awaited,
-        };
-        let name = format::plain(&record.host.to_string());
-        HostVerdict { name, status, findings, links: Vec::new(), disposition }
-    });
+    let mut rails = rails::findings(measurements);
+    let hosts =
+        measurements.hosts.iter().zip(summaries).enumerate().map(|(host, (record, summary))| {
+            let mut findings = host::findings(record, &baseline);
+            findings.extend(summary.into_iter().chain(gpu::findings(record, &baseline)));
+            findings.extend(rails.remove(&host));
+            let status = findings.iter().map(|it| it.status).max().unwrap_or_default();
+            let disposition = match status {
+                _ if record.is_excluded => Disposition::Excluded,
+                Status::Fail => Disposition::Failed,
+                _ if record.is_present() => Disposition::Usable,
+                _ => Disposition::Awaited,
+            };
+            let name = format::plain(&record.host.to_string());
+            HostVerdict { name, status, findings, links: Vec::new(), disposition }
+        });
     let mut hosts: Vec<HostVerdict> = hosts.collect();
     for (index, link) in links.iter().enumerate() {
         link.ends.iter().for_each(|&host| hosts[host].links.push(index));

@@ -16,6 +16,7 @@ mod search;
 mod sender;
 mod socket;
 
+use std::ffi::OsString;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -26,7 +27,7 @@ use super::net::{NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
 use crate::base::os::{SharedMemory, forks, host_name, lock, random_number};
 use crate::base::wait::BoxFuture;
 use crate::topology::{BusId, NicChoice, RdmaPort, rdma_ports};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, nccl_setting};
 use config::{Config, DeviceFilter};
 use device::{Device, Rail};
 use pairing::{HostPorts, Port};
@@ -59,6 +60,23 @@ fn allowed_ports(filter: &DeviceFilter) -> Vec<RdmaPort> {
     let mut ports = rdma_ports();
     ports.retain(|it| it.has_verbs() && filter.allows(&it.adapter, it.number));
     ports
+}
+
+/// The ports that verbs would use in a process with this environment, active or not.
+pub fn verbs_ports(environment: impl Fn(&str) -> Option<OsString>) -> Vec<RdmaPort> {
+    let text = |name| {
+        nccl_setting(name, &environment).unwrap_or_default().to_string_lossy().trim().to_lowercase()
+    };
+    let is_off = match &*text("RCX_NET") {
+        "" | "auto" => text("NCCL_IB_DISABLE") == "1" || text("NCCL_NET") == "socket",
+        named => named != "verbs",
+    };
+    let list = nccl_setting("NCCL_IB_HCA", &environment).unwrap_or_default();
+    if is_off {
+        Vec::new()
+    } else {
+        allowed_ports(&DeviceFilter(list.to_string_lossy().trim().into()))
+    }
 }
 
 fn unusable(problem: String) -> Error {

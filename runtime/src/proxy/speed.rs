@@ -1,0 +1,78 @@
+//! The proxy's own cost, over a transport that moves no data. One thread plays the kernels too, so
+//! the figures include their part.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::ProxyFifos;
+use super::stripe::Stripe;
+use crate::transport::{Completion, NetComm, NetMemory};
+use crate::types::channel::NetFifoShape;
+
+const BYTES: u32 = 512 << 10;
+const SHAPE: NetFifoShape =
+    NetFifoShape { ctas: 8, depth: 4, slot_bytes: BYTES, stripes: 1, is_ll: false };
+
+/// An end whose sends end at once, and leave only their sizes for the other.
+struct Empty {
+    sizes: Arc<Mutex<Vec<usize>>>,
+    sent: Option<Vec<usize>>,
+}
+
+impl NetComm for Empty {
+    fn register(&mut self, _: &Arc<NetMemory>) -> io::Result<()> {
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, range: Range<usize>) {
+        if let Some(sent) = &mut self.sent {
+            sent.push(range.len());
+            self.sizes.lock().unwrap().push(range.len());
+        }
+    }
+
+    fn test(&mut self) -> io::Result<Completion> {
+        let size = self.sent.as_mut().map_or_else(|| self.sizes.lock().unwrap().pop(), Vec::pop);
+        Ok(size.map_or(Completion::Pending(0), Completion::Done))
+    }
+
+    fn has_unsent(&self) -> bool {
+        false
+    }
+}
+
+/// Returns the seconds for a message to leave and arrive, one at a time, while all 16 stripes are polled.
+fn time_of_message(bytes: u32, messages: u64) -> f64 {
+    let [from, to] = [true, false].map(|is_send| ProxyFifos::new(SHAPE, is_send).unwrap());
+    let (status, wires) = (Arc::default(), Vec::from_iter((0..SHAPE.ctas).map(|_| Arc::default())));
+    let end = |sizes, sent| Box::new(Empty { sizes: Arc::clone(sizes), sent }) as Box<dyn NetComm>;
+    let senders = wires.iter().map(|it| end(it, Some(Vec::new()))).collect();
+    let mut stripes = Stripe::senders(&from, 1, senders, &status).unwrap();
+    for (index, wire) in (0..).zip(&wires) {
+        let mut receiver = Some(end(wire, None));
+        stripes.push(Stripe::receiver(&to, 0, index, Box::new(move || receiver.take()), &status));
+    }
+    let (stripes, start) = (Vec::from_iter(stripes.into_iter().map(Mutex::new)), Instant::now());
+    for number in 1..=messages {
+        let word = number << 32 | u64::from(bytes);
+        from.header(0, number).bytes.store(word, Release);
+        while to.header(0, number).bytes.load(Acquire) >> 32 != number {
+            stripes.iter().for_each(|it| _ = it.try_lock().unwrap().progress());
+        }
+        assert_eq!(to.header(0, number).bytes.load(Acquire), word);
+        to.released(0).store(number, Release);
+    }
+    assert_eq!(from.released(0).load(Acquire), messages);
+    start.elapsed().as_secs_f64() / messages as f64
+}
+
+#[test]
+#[ignore = "a benchmark: cargo test --release -p rcx-runtime proxy::speed -- --ignored --nocapture"]
+fn one_thread_drives_messages() {
+    let [small, large] = [8, BYTES].map(|bytes| time_of_message(bytes, 1_000_000));
+    let gigabits = f64::from(BYTES) * 8.0 / large / 1e9;
+    println!("{:.2} µs for a small message; {gigabits:.0} Gb/s at 512 KiB", small * 1e6);
+}
