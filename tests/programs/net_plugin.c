@@ -77,6 +77,14 @@ struct Comm {
 };
 
 static Logger logger;
+static atomic_int has_ended;
+
+/* Takes long, as a real one's destructors may. */
+static void end(void)
+{
+    has_ended = 1;
+    usleep(120000);
+}
 
 static int has_fault(const char* name)
 {
@@ -99,6 +107,7 @@ static int init(Logger log)
 {
     RULE(!logger);
     logger = log;
+    atexit(end);
 #if VERSION >= 11
     RULE(*traffic_class == -1);
     *context = &logger;
@@ -240,7 +249,7 @@ static int move(Comm* comm)
 static int test(Request* request, int* is_done, int* sizes)
 {
     Comm* comm = request->comm;
-    RULE(comm && request == &comm->requests[comm->ended % MOST_OPEN]);
+    RULE(!has_ended && comm && request == &comm->requests[comm->ended % MOST_OPEN]);
     int is_broken = move(comm);
     char marks[MOST_OPEN];
     ssize_t count = comm->is_send ? recv(comm->socket, marks, sizeof marks, 0) : -1;

@@ -8,7 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
@@ -41,6 +41,8 @@ pub(super) struct Monitor {
     sources: Mutex<HashMap<u64, Weak<dyn Source>>>,
     closing: Mutex<Vec<Box<dyn Fn() -> bool + Send>>>,
     added: AtomicU64,
+    /// The thread holds it while it serves.
+    is_stopped: Mutex<bool>,
     forks: u32,
 }
 
@@ -59,11 +61,25 @@ impl Monitor {
             sources: Mutex::default(),
             closing: Mutex::default(),
             added: AtomicU64::new(0),
+            is_stopped: Mutex::new(false),
             forks: forks(),
         };
         let monitor: &'static Self = Box::leak(Box::new(monitor));
         spawn_thread("rcx/monitor", || monitor.run())?;
         Ok(running.insert(monitor))
+    }
+
+    /// Keeps the thread out of a library that has just been started, once that one's destructors run.
+    pub fn stop_at_exit(&'static self) {
+        static STOPPED: OnceLock<&'static Monitor> = OnceLock::new();
+        extern "C" fn stop() {
+            if let Some(monitor) = STOPPED.get().filter(|it| it.forks == forks()) {
+                *lock(&monitor.is_stopped) = true;
+            }
+        }
+        STOPPED.get_or_init(|| self);
+        // SAFETY: the handler is a plain function of a library that is never unloaded.
+        unsafe { libc::atexit(stop) };
     }
 
     pub fn add(&self, file: BorrowedFd<'_>, source: Weak<dyn Source>) -> Result<()> {
@@ -85,6 +101,10 @@ impl Monitor {
         let (mut events, mut last_tick) = ([EpollEvent::empty(); 64], Instant::now());
         loop {
             let count = self.epoll.wait(&mut events, TICK_MILLIS).unwrap_or(0);
+            let is_stopped = lock(&self.is_stopped);
+            if *is_stopped {
+                return;
+            }
             for event in &events[..count] {
                 let source = lock(&self.sources).get(&event.data()).and_then(Weak::upgrade);
                 source.inspect(|it| it.serve(true));

@@ -60,7 +60,10 @@ fn started() -> Result<&'static Started> {
                 it.start().map_err(|cause| format!("{} does not start: {cause}", it.name()))
             };
             match found.clone().and_then(start) {
-                Ok(started) => return Ok(&*Box::leak(Box::new(started))),
+                Ok(started) => {
+                    Monitor::shared()?.stop_at_exit();
+                    return Ok(&*Box::leak(Box::new(started)));
+                }
                 Err(cause) => _ = problem.get_or_insert(cause),
             }
         }
