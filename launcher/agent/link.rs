@@ -16,7 +16,7 @@ use super::handover::{Handover, HandoverSocket, Remains};
 use crate::protocol::frame::Decoder;
 use crate::protocol::resume::{Liveness, Outbox};
 use crate::protocol::{
-    self, AgentId, CLOSED_LEASE, ConnReport, ConnRequest, Init, ToAgent, ToHead,
+    self, AgentId, ConnReport, ConnRequest, Init, RECONNECT_FOR, ToAgent, ToHead,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -104,7 +104,9 @@ impl Link {
         }
         while self.read() {}
         let is_silent = self.lease.is_some_and(|lease| self.liveness.silence() > lease);
-        let is_abandoned = self.closed_at.is_some_and(|at| at.elapsed() > CLOSED_LEASE);
+        // A closed connection counts as a silent one: a head that leaves says so through its relay.
+        let is_abandoned = self.lease.is_none()
+            && self.closed_at.is_some_and(|at| at.elapsed() > protocol::lease(RECONNECT_FOR));
         if self.state == HeadState::Present && (is_abandoned || is_silent) {
             self.state = HeadState::Overdue;
         }

@@ -231,6 +231,7 @@ impl Agent {
 
     fn on_setup(&mut self, request: SetupRequest) -> Result<()> {
         match request {
+            SetupRequest::Inherit(earlier) => self.workspace.inherit(earlier),
             SetupRequest::Stage(message) => {
                 self.head.send(SetupReply::Stage(self.stage.handle(message)))
             }

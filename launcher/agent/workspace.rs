@@ -1,10 +1,10 @@
 //! What ranks need on this host: the unpacked library, a scratch directory for files from the head,
 //! their programs, their working directory and the topology.
 
-use std::env;
 use std::ffi::OsStr;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use rcx_runtime::topology::{self, Description, HostTopology, Variables};
 
@@ -84,10 +84,20 @@ impl Workspace {
         &self.topology
     }
 
+    /// Lets a copied script find the checkpoints that it saved beside itself before a restart.
+    pub fn inherit(&self, earlier: AgentId) {
+        let directory = earlier.directory(self.cache());
+        if scratch::clear(&directory).is_some() {
+            // This fails if a later attempt's files are there already.
+            let _ = fs::rename(directory, &self.scratch);
+        }
+    }
+
     /// Enters the ranks' directory, and looks for programs and GPUs as their environment shows
     /// them.
     pub fn prepare(&mut self, prepare: Prepare) -> Result<Ready> {
         limits::raise_to(&prepare.limits);
+        limits::add_to_umask(prepare.umask);
         let (pwd, wdir_fault) = prepare.wdir.map(|wdir| enter(wdir.into())).unzip();
         let wdir_fault = wdir_fault.flatten();
         let described = prepare.is_described.then(|| self.scratch.join(TOPOLOGY_FILE));

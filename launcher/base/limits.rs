@@ -1,11 +1,12 @@
 //! The resource limits that rcx inherits: it names one that is in its way, and passes raised ones
 //! on to the hosts.
 
-use std::{panic, process};
+use std::{fs, panic, process};
 
 use nix::sys::resource::Resource::{self, *};
 use nix::sys::resource::{RLIM_INFINITY, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
+use nix::sys::stat::{self, Mode};
 
 use super::error::{Error, Result, code};
 use super::log;
@@ -84,4 +85,17 @@ pub fn raise_to(wanted: &[u64]) {
             let _ = setrlimit(resource, soft.max(wanted.min(hard)), hard);
         }
     }
+}
+
+/// This process's umask. The system call could read it only by changing it.
+pub fn umask() -> u32 {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let digits = status.lines().find_map(|line| line.strip_prefix("Umask:"));
+    digits.and_then(|it| u32::from_str_radix(it.trim(), 8).ok()).unwrap_or(0)
+}
+
+/// Makes new files at least as private as `mask` does.
+pub fn add_to_umask(mask: u32) {
+    let mask = Mode::from_bits_truncate(mask);
+    stat::umask(stat::umask(mask) | mask);
 }

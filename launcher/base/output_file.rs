@@ -1,7 +1,7 @@
 //! Keeps a flag that names an output file from destroying a file of another kind.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use super::error::{Error, Result};
@@ -20,4 +20,29 @@ pub fn check(flag: &str, path: &Path, start: &str) -> Result<()> {
         "{flag} would overwrite {}, which it did not write\nName a new file after {flag}.",
         path.display()
     )))
+}
+
+/// Appends to a file that was empty, until another process writes to it: that one's bytes come first.
+pub struct Exclusive {
+    file: File,
+    written: u64,
+}
+
+impl Exclusive {
+    pub fn new(file: File) -> Self {
+        Self { file, written: 0 }
+    }
+}
+
+impl Write for Exclusive {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.file.metadata().is_ok_and(|it| it.is_file() && it.len() != self.written) {
+            return Err(io::Error::other("another program has written to it; name a new file"));
+        }
+        self.file.write(bytes).inspect(|&length| self.written += length as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
 }

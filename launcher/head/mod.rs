@@ -40,6 +40,7 @@ pub use self::topology::{topologies, users_algorithms};
 use self::trace::Trace;
 use crate::base::error::{Error, Result};
 use crate::base::signals::{Clock, Signals, unsuspended};
+use crate::protocol::{AgentId, SetupRequest};
 use crate::registry::Name;
 use crate::registry::detach::{self, Background, Side};
 use crate::remote::block_on;
@@ -59,8 +60,8 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
     let payload = Payload::new(&job)?;
     let name = settings.name.clone().unwrap_or_else(|| Name::generate(&job.command(0)[0]));
     let socket = name.claim()?;
-    let trace = settings.trace.as_deref().map(Trace::create).transpose()?;
     let _log_dir_lock = settings.log_dir.as_deref().map(log_dir::claim).transpose()?;
+    let trace = settings.trace.as_deref().map(Trace::create).transpose()?;
     let mut background = match settings.detaches.then(|| detach::split(&name)).transpose()? {
         Some(Side::Foreground(code)) => return Ok(code),
         Some(Side::Background(background)) => Some(background),
@@ -87,6 +88,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
             name,
             attempt: 0,
             old_ranks_stop: None,
+            earlier_agents: Vec::new(),
             background: background.as_mut(),
             console: Console::new(settings.output.clone(), settings.detaches),
             input: Input::new(settings.forwards_input, settings.restarts > 0),
@@ -115,6 +117,8 @@ struct Head<'a> {
     /// When every host that the last attempt lost will have stopped its ranks, and the host that
     /// takes longest.
     old_ranks_stop: Option<(Instant, String)>,
+    /// The agents of earlier attempts, each with the index of its host.
+    earlier_agents: Vec<(usize, AgentId)>,
     /// Under `--detach`.
     background: Option<&'a mut Background>,
 
@@ -153,6 +157,9 @@ impl Head<'_> {
 
     async fn attempt(&mut self) -> (Option<Cause>, JobState) {
         let mut agents = AgentPool::open(&self.job.hosts, &self.job.remote);
+        for &(host, agent) in self.earlier_agents.iter().rev() {
+            agents.to(host).send(SetupRequest::Inherit(agent));
+        }
         let (cause, job_state) = match self.unless_stopped(self.start_ranks(&mut agents)).await {
             Ok(Ok(placement)) => {
                 self.background.as_deref_mut().map(Background::started);
@@ -181,6 +188,7 @@ impl Head<'_> {
         let leases = hosts.filter_map(|host| Some((agents.lease_end(host)?, host)));
         self.old_ranks_stop =
             leases.max().map(|(end, host)| (end, self.job.hosts[host].to_string()));
+        self.earlier_agents.append(&mut agents.ids);
         agents.finish().await;
         // Flush both streams first, so that the report comes last even if they are merged further
         // on.
@@ -231,7 +239,7 @@ impl Head<'_> {
         }
     }
 
-    /// Returns whether another attempt would get all of the standard input.
+    /// Returns whether another attempt would get all of its input.
     fn rewind_input(&mut self) -> bool {
         let say = |why: &String| {
             self.console.say(format!(
@@ -239,7 +247,9 @@ impl Head<'_> {
                  Give it a file in place of the pipe."
             ));
         };
-        self.input.rewind().inspect_err(say).is_ok()
+        let arguments = self.job.programs.iter().flat_map(|it| &it.command);
+        let named = input::inherited_pipe(arguments).map(|it| format!("{it} is a pipe"));
+        named.map_or_else(|| self.input.rewind(), Err).inspect_err(say).is_ok()
     }
 
     async fn prepare_restart(

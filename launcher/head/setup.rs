@@ -97,6 +97,7 @@ impl Head<'_> {
             wdir: Some(job.wdir.clone().into()),
             programs: payload.programs.clone(),
             limits: limits::soft(),
+            umask: limits::umask(),
             virtual_env: payload.virtual_env.clone(),
             ..Prepare::default()
         };

@@ -18,7 +18,7 @@ use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::base::error::{Error, Result};
-use crate::base::output_file;
+use crate::base::output_file::{self, Exclusive};
 
 /// How many events may be queued for the writer thread. Further ones are dropped, so that the head
 /// never waits for the disk.
@@ -60,7 +60,7 @@ impl Trace {
                 let Ok(()) = beginning.recv() else { return Ok(()) };
                 file.set_len(0)?;
             }
-            Timeline { file: BufWriter::new(file), zero }.write(queue)
+            Timeline { file: BufWriter::new(Exclusive::new(file)), zero }.write(queue)
         };
         let writer = thread::Builder::new().spawn(write).map_err(|error| {
             Error::launch(format!("cannot start a thread for --trace: {error}"))
@@ -109,7 +109,7 @@ fn heading() -> String {
 }
 
 struct Timeline {
-    file: BufWriter<File>,
+    file: BufWriter<Exclusive>,
     zero: u64,
 }
 

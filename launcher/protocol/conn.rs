@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// How long an agent waits for a new connection after the old one has closed.
-pub const CLOSED_LEASE: Duration = Duration::from_secs(10);
+/// Without a host timeout, how long the head tries to replace a broken connection.
+pub const RECONNECT_FOR: Duration = Duration::from_secs(30);
 
 /// A connection starts with `Init`, `Resume` or `Kill`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use rcx_runtime::topology::HostTopology;
 use serde::{Deserialize, Serialize};
 
 use super::mpi::MpiLayout;
-use super::{IdBytes, stage};
+use super::{AgentId, IdBytes, stage};
 use crate::base::error::Error;
 
 /// The name of the `--topology` file in an agent's scratch directory.
@@ -18,6 +18,8 @@ pub const TOPOLOGY_FILE: &str = "topology.xml";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SetupRequest {
+    /// Takes over what the job saved in the scratch directory of an earlier attempt's agent.
+    Inherit(AgentId),
     Stage(stage::ToReceiver),
     /// Appends to a staged file, or to a file in the agent's scratch directory.
     File {
@@ -65,6 +67,8 @@ pub struct Prepare {
     pub virtual_env: Option<VirtualEnv>,
     /// The head's soft resource limits.
     pub limits: Vec<u64>,
+    /// The head's, which is added to the host's own.
+    pub umask: u32,
 }
 
 /// The virtual environment or conda environment that gives the head its Python.

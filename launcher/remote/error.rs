@@ -5,8 +5,8 @@ use super::RemoteProcess;
 pub enum ConnectError {
     /// The cause and the remedy.
     Final(String),
-    /// The SSH server closed the connection before the login, as a busy one does. It is worth
-    /// retrying.
+    /// The connection broke before the agent had started, as a busy SSH server makes it do. It is
+    /// worth retrying.
     Dropped(String),
     /// The remote command exited before the agent's greeting, with this on its stderr.
     Ended(String),

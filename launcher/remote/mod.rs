@@ -31,7 +31,7 @@ pub use self::slurm::is_slurmstepd;
 use crate::base::error::{Error, Result};
 use crate::base::{environment, os};
 use crate::protocol::resume::Liveness;
-use crate::protocol::{self, CLOSED_LEASE, ConnRequest, Init};
+use crate::protocol::{self, ConnRequest, Init, RECONNECT_FOR};
 use crate::spec::{Host, LaunchMethod, RemoteOptions, Timeout};
 
 const ATTEMPTS: u32 = 10;
@@ -88,7 +88,7 @@ impl Connector {
     /// The longest that an agent keeps its ranks running after the head last heard from it.
     fn longest_lease(&self) -> Duration {
         let lag = Liveness::LAG * protocol::heartbeat_interval(self.timeout);
-        self.timeout.map_or(CLOSED_LEASE, protocol::lease) + lag
+        protocol::lease(self.timeout.unwrap_or(RECONNECT_FOR)) + lag
     }
 
     /// Whether the stderr of a connection may hold other hosts' lines.

@@ -18,7 +18,7 @@ use super::source::Source;
 use super::{Connector, relay};
 use crate::base::error::Error;
 use crate::protocol::resume::Chunk;
-use crate::protocol::{ToAgent, ToHead, frame};
+use crate::protocol::{AgentId, ConnReport, ToAgent, ToHead, frame};
 use crate::spec::{Host, RemoteOptions};
 
 #[derive(Serialize, Deserialize)]
@@ -62,6 +62,8 @@ pub enum Request<F = Frames> {
 }
 
 pub struct AgentPool {
+    /// The agents that have answered, each with its host.
+    pub ids: Vec<(usize, AgentId)>,
     senders: Vec<AgentSender>,
     is_open: Vec<bool>,
     notices: UnboundedReceiver<Notice>,
@@ -133,6 +135,7 @@ impl AgentPool {
         let context = Context { connector, notices: report, is_backed_up: Default::default() };
         tasks.spawn_local(serve(local, context, for_local));
         Self {
+            ids: Vec::new(),
             senders,
             is_open: vec![true; hosts.len()],
             notices,
@@ -156,6 +159,10 @@ impl AgentPool {
             match self.notices.recv().await {
                 Some(Notice { host, event, lease }) if self.is_open[host] => {
                     self.unreached.remove(&host);
+                    if let AgentEvent::Message(ToHead::Conn(ConnReport::AgentId(id))) = event {
+                        self.ids.push((host, id));
+                        continue;
+                    }
                     self.is_open[host] = !matches!(event, AgentEvent::Lost(_));
                     if !lease.is_zero() {
                         self.leases.insert(host, Instant::now() + lease);

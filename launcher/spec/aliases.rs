@@ -61,7 +61,7 @@ pub fn find(name: &str) -> Option<Alias> {
         "node-rank" => Convert(node_rank),
         "genv" => Variable,
         "mca" | "gmca" => Mca,
-        "prefix" => Convert(prefix),
+        "prefix" => Convert(|root| Ok(vec![flag("mpi-prefix", root)])),
         "launcher" | "bootstrap" => Convert(launcher),
         "oversubscribe" | "allow-run-as-root" | "standalone" | "no-python" | "genvall"
         | "envall" => Redundant,
@@ -147,17 +147,6 @@ pub fn bind_to(unit: &OsStr) -> Result<Vec<Flag>> {
 
 fn variable_list(names: &OsStr) -> Result<Vec<Flag>> {
     Ok(names.to_string_lossy().split(',').map(|name| flag("env", name)).collect())
-}
-
-/// Puts an MPI installation first in the ranks' search paths.
-fn prefix(root: &OsStr) -> Result<Vec<Flag>> {
-    let put_first = |(name, folder): (&str, &str)| {
-        let mut list: OsString = Path::new(root).join(folder).into();
-        let rest = std::env::var_os(name).filter(|it| !it.is_empty());
-        list.extend(rest.iter().flat_map(|rest| [":".as_ref(), rest.as_os_str()]));
-        variable(name, &list)
-    };
-    Ok([("PATH", "bin"), ("LD_LIBRARY_PATH", "lib")].map(put_first).into())
 }
 
 pub fn launcher(name: &OsStr) -> Result<Vec<Flag>> {

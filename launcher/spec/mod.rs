@@ -83,6 +83,7 @@ impl Options {
         let split = || programs::split(&self.command, self.cluster.ranks);
         let several = self.split_at_colons.then(split).transpose()?.flatten();
         self.cluster.ranks = several.as_ref().map(|(_, size)| *size).or(self.cluster.ranks);
+        let prefix = self.cluster.hosts.mpi_prefix.take();
         let mut job = Job::new(self.cluster, self.command)?;
         if let Some((programs, _)) = several {
             job.programs = programs;
@@ -91,6 +92,16 @@ impl Options {
         let own: HashMap<OsString, OsString> = env::vars_os().collect();
         for setting in &self.env {
             job.env.extend(variable(setting, &own)?);
+        }
+        // mpirun's `--prefix` comes first, also in a list that `-x` gives.
+        for (name, folder) in [("PATH", "bin"), ("LD_LIBRARY_PATH", "lib")] {
+            let Some(mut list) = prefix.as_ref().map(|it| it.join(folder).into_os_string()) else {
+                break;
+            };
+            let given = job.env.iter().rfind(|(key, _)| key == name).map(|(_, value)| value);
+            let rest = given.or(own.get(OsStr::new(name))).filter(|it| !it.is_empty());
+            list.extend(rest.iter().flat_map(|rest| [":".as_ref(), rest.as_os_str()]));
+            job.env.push((name.into(), list));
         }
         job.remote.agent_env.extend(environment::for_agent(&job.env));
         job.wdir_is_given = self.wdir.is_some();

@@ -31,6 +31,9 @@ pub struct HostOptions {
     /// Set by `expand` from another launcher's options
     #[arg(long, hide = true)]
     pub mpi_rsh_args: Vec<String>,
+    /// Set by `expand` from another launcher's options
+    #[arg(long, hide = true)]
+    pub mpi_prefix: Option<PathBuf>,
 }
 
 /// How many ranks, and on which hosts, GPUs and cores.

@@ -116,7 +116,15 @@ fn mpiruns_ssh_arguments_reach_ssh_and_its_prefix_the_ranks() {
     cluster.sh(0, "echo 'HostKeyAlias host1' >>~/.ssh/config");
     let mut run = cluster.rcx();
     run.args(["run", "-H", "head:1,host1:1", "-mca", "plm_rsh_args", "-p 12345"]);
-    run.args(["--prefix", "/mpi", "sh", "-c", "echo $RANK ${PATH%%:*} ${SSH_CONNECTION##* }"]);
+    run.args([
+        "--prefix",
+        "/mpi",
+        "-x",
+        "PATH",
+        "sh",
+        "-c",
+        "echo $RANK ${PATH%%:*} ${SSH_CONNECTION##* }",
+    ]);
     let run = run.env_remove("SSH_CONNECTION").finish().success();
     assert_eq!(run.sorted_lines(), ["0 /mpi/bin", "1 /mpi/bin 12345"]);
 }

@@ -88,11 +88,11 @@ fn a_save_in_the_background_gets_the_grace_and_what_is_ended_is_named() {
     let folder = scratch();
     let run =
         |flags: &str, line: &str| run_in(folder.path(), flags).args(["sh", "-c", line]).start();
-    let saving = run("-n 1", "for part in 1 2 3 4; do sleep 0.5; echo $part; done >model &");
+    let saving = run("-n 1", "for pause in 0.5 3; do sleep $pause; echo $pause; done >model &");
     let idle = run("-n 1 --grace off", "sleep 600 &");
     let endless = run("-n 1 --grace 2s", "while :; do sleep 0.1; done &");
     assert!(!saving.finish().success().stderr.contains("ended"));
-    assert_eq!(fs::read_to_string(folder.path().join("model")).unwrap(), "1\n2\n3\n4\n");
+    assert_eq!(fs::read_to_string(folder.path().join("model")).unwrap(), "0.5\n3\n");
     idle.finish().success().says("ended what the ranks left running").says("sleep (pid ");
     endless.finish().success().says("what the ranks left running").says("sh (pid ");
 }
@@ -121,4 +121,22 @@ fn what_a_job_saved_is_named_even_if_its_agent_is_killed() {
         let job = cluster.on(0, "sh").args(["-c", line, RCX, argument]).finish();
         job.exits(125).says("beside its copied program is on host1, in /");
     }
+}
+
+#[test]
+fn a_trace_may_lie_in_a_new_log_directory_and_gives_way_to_the_jobs_own_file() {
+    let folder = scratch();
+    let mut job = run_in(folder.path(), "-n 1 --log-dir new --trace new/t sh -c");
+    job.arg("echo results >new/t").finish().success().says("another program has written to it");
+    assert_eq!(fs::read_to_string(folder.path().join("new/t")).unwrap(), "results\n");
+}
+
+#[test]
+fn a_copied_script_finds_its_checkpoint_after_a_restart_and_keeps_it_private() {
+    let cluster = Cluster::up(1);
+    let script = r#"cd "${0%/*}"; echo $RCX_ATTEMPT >>steps; [ $RCX_ATTEMPT = 2 ] && stat -c %a steps && cat steps"#;
+    cluster.sh(0, &format!("cd; echo '{script}' >train; chmod +x train"));
+    let line = "cd; umask 077; exec \"$0\" run -H host1:1 --restarts 2 ./train";
+    let job = cluster.on(0, "sh").args(["-c", line, RCX]).finish().success();
+    assert_eq!(job.stdout, "600\n0\n1\n2\n");
 }

@@ -1,4 +1,4 @@
-//! The output of a detached job that its disk has refused. The job goes on, and the writer tries
+//! The output that a full disk has refused. The job goes on, and the writer tries
 //! again with each flush.
 
 /// What does not fit in this many bytes is dropped.
@@ -8,6 +8,7 @@ const LIMIT: usize = 16 << 20;
 pub struct Backlog {
     pub bytes: Vec<u8>,
     dropped: usize,
+    pub has_gap: bool,
 }
 
 impl Backlog {
@@ -21,6 +22,7 @@ impl Backlog {
         }
         if self.dropped > 0 || !self.bytes.is_empty() && self.bytes.len() + more.len() > LIMIT {
             self.dropped += more.len();
+            self.has_gap = true;
         } else {
             self.bytes.extend_from_slice(more);
         }

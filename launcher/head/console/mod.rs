@@ -37,7 +37,7 @@ pub struct Console {
 }
 
 impl Console {
-    /// The streams of a detached job are rcx's own files, so a full disk there must not end it.
+    /// The streams of a detached job are rcx's own files, so no fault there may fail it.
     pub fn new(options: OutputOptions, is_detached: bool) -> Self {
         let (report, errors) = mpsc::unbounded_channel();
         let stdout = match options.stdout.clone() {

@@ -20,6 +20,8 @@ use super::merger::{Merger, Source, Style};
 /// How often progress bars and prompts are brought up to date.
 const REDRAW: Duration = Duration::from_millis(50);
 const WRITE_SIZE: usize = 64 << 10;
+const NO_ROOM: [io::ErrorKind; 3] =
+    [io::ErrorKind::StorageFull, io::ErrorKind::QuotaExceeded, io::ErrorKind::FileTooLarge];
 
 pub enum Item {
     /// Empty `bytes` end the source.
@@ -48,7 +50,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// With `keeps_trying`, a failed write is no error, and is tried again later.
+    /// What a full disk refuses is tried again later, and is an error only if some is missing at the
+    /// end of an attempt. With `keeps_trying` that holds for every failed write, and none is an error.
     pub fn start(
         destination: impl AsFd + Send + 'static,
         keeps_trying: bool,
@@ -59,9 +62,16 @@ impl Writer {
         let writing = Arc::clone(&writer.writing);
         thread::spawn(move || {
             let destination = Some(destination.as_fd());
-            let backlog = keeps_trying.then(Backlog::default);
-            Worker { destination, backlog, merger: Merger::default(), logs: None, writing, errors }
-                .run(&queue);
+            Worker {
+                destination,
+                keeps_trying,
+                backlog: None,
+                merger: Merger::default(),
+                logs: None,
+                writing,
+                errors,
+            }
+            .run(&queue);
         });
         writer
     }
@@ -80,7 +90,9 @@ impl Writer {
 struct Worker<'a> {
     /// `None` once a write has failed.
     destination: Option<BorrowedFd<'a>>,
-    backlog: Option<Backlog>,
+    keeps_trying: bool,
+    /// Set once a write has failed that is worth trying again, with its error.
+    backlog: Option<(Backlog, io::ErrorKind)>,
     merger: Merger,
     logs: Option<Logs>,
     writing: Arc<Mutex<Option<Instant>>>,
@@ -131,7 +143,15 @@ impl Worker<'_> {
                 self.merger.style = style;
                 self.logs = logs.map(Logs::new);
             }
-            Item::End => self.merger.close_all(),
+            Item::End => {
+                self.merger.close_all();
+                self.flush();
+                if let Some((backlog, cause)) = self.backlog.as_ref().filter(|_| !self.keeps_trying)
+                    && (backlog.has_gap || !backlog.bytes.is_empty())
+                {
+                    let _ = self.errors.send(ConsoleError::Output((*cause).into()));
+                }
+            }
             Item::Then(action) => {
                 self.flush();
                 action();
@@ -140,7 +160,7 @@ impl Worker<'_> {
     }
 
     fn flush(&mut self) {
-        if let Some(mut backlog) = self.backlog.take() {
+        if let Some((mut backlog, cause)) = self.backlog.take() {
             // The old bytes go first, which may make room for the new.
             for more in [&[][..], &self.merger.output] {
                 backlog.push(more);
@@ -148,10 +168,19 @@ impl Worker<'_> {
                 let _ = self.write(&mut rest);
                 backlog.bytes.drain(..backlog.bytes.len() - rest.len());
             }
-            self.backlog = Some(backlog);
-        } else if let Err(error) = self.write(&mut self.merger.output.as_slice()) {
-            self.destination = None;
-            let _ = self.errors.send(ConsoleError::Output(error));
+            self.backlog = Some((backlog, cause));
+        } else {
+            let mut rest = self.merger.output.as_slice();
+            match self.write(&mut rest) {
+                Ok(()) => {}
+                Err(error) if self.keeps_trying || NO_ROOM.contains(&error.kind()) => {
+                    self.backlog.insert((Backlog::default(), error.kind())).0.push(rest);
+                }
+                Err(error) => {
+                    self.destination = None;
+                    let _ = self.errors.send(ConsoleError::Output(error));
+                }
+            }
         }
         *self.writing.lock().unwrap() = None;
         self.merger.output.clear();

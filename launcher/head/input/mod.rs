@@ -6,10 +6,11 @@
 mod pipe;
 mod stream;
 
-use std::fs::File;
+use std::ffi::OsString;
+use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 
 use nix::fcntl::{FcntlArg, fcntl};
 
@@ -86,6 +87,19 @@ impl Input {
         self.chunk = (0, 0);
         if let Source::Pipe(pipe) = &self.source { pipe.can_replay() } else { Ok(()) }
     }
+}
+
+/// A pipe to read from that an argument names, as the shell's `<(...)` does. Ranks on this machine
+/// inherit it, and what they read is gone.
+pub fn inherited_pipe<'a>(arguments: impl Iterator<Item = &'a OsString>) -> Option<String> {
+    let pieces = arguments.filter_map(|it| it.to_str()).flat_map(|it| it.split("/fd/").skip(1));
+    let numbers = pieces.filter_map(|it| it.split(|c: char| !c.is_ascii_digit()).next());
+    let numbers = numbers.flat_map(str::parse::<u32>).filter(|&number| number > 2);
+    numbers.map(|number| format!("/dev/fd/{number}")).find(|path| {
+        // The link's own mode shows how the descriptor was opened.
+        fs::symlink_metadata(path).is_ok_and(|link| link.mode() & libc::S_IRUSR != 0)
+            && fs::metadata(path).is_ok_and(|it| it.file_type().is_fifo())
+    })
 }
 
 fn read_at(file: &File, offset: u64, most: usize) -> io::Result<Vec<u8>> {

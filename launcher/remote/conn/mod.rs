@@ -177,7 +177,11 @@ impl AgentConn {
         while let Some(frame) = self.wire.as_mut()?.decoder.sized().transpose() {
             match frame {
                 Ok((ToHead::Conn(ConnReport::AgentId(agent_id)), _)) => {
-                    self.agent_id = Some(agent_id)
+                    self.agent_id = Some(agent_id);
+                    self.emit(
+                        AgentEvent::Message(ConnReport::AgentId(agent_id).into()),
+                        Duration::ZERO,
+                    );
                 }
                 Ok((ToHead::Conn(ConnReport::Heartbeat(heartbeat)), _)) => {
                     self.outbox.acknowledge(heartbeat.received);

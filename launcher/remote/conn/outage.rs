@@ -12,7 +12,7 @@ use super::wire::Wire;
 use super::{AgentConn, End};
 use crate::base::error::{Error, Result};
 use crate::protocol::{
-    AGENT_KILLED, ConnRequest, Resume, ToAgent, frame, heartbeat_interval, last_try,
+    AGENT_KILLED, ConnRequest, RECONNECT_FOR, Resume, ToAgent, frame, heartbeat_interval, last_try,
 };
 use crate::remote::pool::AgentEvent;
 use crate::remote::{Connection, connect};
@@ -21,8 +21,6 @@ use crate::spec::Timeout;
 /// TCP doubles its retransmission timeout during an outage, and a firewall may drop one connection
 /// for good. So after this much silence a new connection is tried beside the old one.
 const RECONNECT_AFTER: Duration = Duration::from_secs(5);
-/// Without a host timeout, how long a broken connection is tried again.
-const RECONNECT_FOR: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// The limit for the connection that kills a frozen agent.

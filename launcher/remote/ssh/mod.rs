@@ -77,7 +77,16 @@ pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection, C
     let error = match config.beyond_libssh2() {
         Some(setting) => SshError::Unsupported(setting.into()),
         None => match open_shell(host, &config, connector).await {
-            Ok(shell) => return deploy::start_agent(shell, connector).await,
+            Ok(shell) => {
+                return deploy::start_agent(shell, connector).await.map_err(
+                    |failure| match failure {
+                        ConnectError::Ended(why) if why.contains(pump::BROKE) => {
+                            ConnectError::Dropped(why)
+                        }
+                        other => other,
+                    },
+                );
+            }
             Err(error) => error,
         },
     };

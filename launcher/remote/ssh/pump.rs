@@ -14,6 +14,7 @@ use tokio::time::sleep;
 use super::session::Socket;
 use crate::remote::{Connection, RemoteProcess, StderrBuffer};
 
+pub const BROKE: &str = "the SSH connection broke";
 const BUFFER: usize = 64 << 10;
 const SMALL_BUFFER: usize = 1 << 10;
 /// Smaller than `BUFFER`: the head sends little except files, and a pipe never frees its memory.
@@ -32,7 +33,7 @@ pub fn start(socket: Socket, session: Session, channel: Channel) -> io::Result<C
     let mut pump = Pump { socket, session, channel, output: output.clone() };
     let process = RemoteProcess::new(output, async move {
         let ending = pump.run(from_head, to_head).await;
-        ending.err().map(|error| format!("the SSH connection broke: {error}"))
+        ending.err().map(|error| format!("{BROKE}: {error}"))
     });
     Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), process })
 }

@@ -113,6 +113,7 @@ fn establish(
         stream.peer_addr().map_err(|error| ConnectError::Dropped(error.to_string()))?.ip();
     let mut session = Session::new().map_err(unsupported)?;
     choose_algorithms(&session, config, trust).map_err(unsupported)?;
+    let socket = stream.try_clone()?;
     session.set_tcp_stream(stream);
     session.handshake().map_err(|error| match error.code() {
         ErrorCode::Session(code) if HUNG_UP.contains(&code) => {
@@ -129,6 +130,10 @@ fn establish(
         Ok(channel)
     });
     let channel = channel.map_err(|error| {
+        // A connection that was reset has no peer any more.
+        if let Err(cause) = socket.peer_addr() {
+            return ConnectError::Dropped(cause.to_string()).into();
+        }
         SshError::fatal(format!(
             "it let you in but would not run a command: {}.\nCheck that `ssh HOST true` works.",
             error.message()

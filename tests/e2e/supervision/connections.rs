@@ -205,3 +205,14 @@ fn a_new_connection_that_reaches_another_machine_does_not_prove_the_agent_dead()
     fs::write(folder.path().join("go"), "").unwrap();
     assert!(job.finish().success().stdout.ends_with("done 0\n"));
 }
+
+#[test]
+fn a_reset_before_the_agent_has_started_is_tried_again() {
+    let cluster = Cluster::up(1);
+    cluster
+        .sh(1, "echo '[ -e ~/entered ] || { touch ~/entered; cat >/dev/null; exit; }' >~/.bashrc");
+    let job = run_on(&cluster, "-n 1 --hosts host1 echo started").start();
+    wait_until("it logs in", || cluster.home(1).join("entered").exists());
+    break_connections(&cluster, 1);
+    assert_eq!(job.finish().success().stdout, "started\n");
+}

@@ -46,3 +46,13 @@ fn a_job_whose_input_cannot_be_replayed_is_not_restarted() {
     let job = Command::new("sh").args(["-c", line, RCX]).finish().exits(3);
     assert_eq!(job.says("not restarted").says("cannot write in /absent").stdout, "hi\n");
 }
+
+#[test]
+fn a_job_that_reads_an_inherited_pipe_is_not_restarted() {
+    let run = |pipe: &str| {
+        let line = format!("$0 run -n 1 --restarts 1 sh -c 'exit $((1 - RCX_ATTEMPT))' {pipe}");
+        Command::new("bash").args(["-c", &line, RCX]).finish()
+    };
+    run("--data=<(seq 3)").exits(1).says("not restarted").says("is a pipe");
+    run(">(cat)").success();
+}
