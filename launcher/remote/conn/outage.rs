@@ -21,6 +21,8 @@ use crate::spec::Timeout;
 /// TCP doubles its retransmission timeout during an outage, and a firewall may drop one connection
 /// for good. So after this much silence a new connection is tried beside the old one.
 const RECONNECT_AFTER: Duration = Duration::from_secs(5);
+/// How often an agent is started again whose connection broke before its first answer.
+const NEW_STARTS: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// The limit for the connection that kills a frozen agent.
@@ -69,7 +71,8 @@ impl AgentConn {
     pub(super) fn on_last_words(&mut self, reason: String) -> Option<End> {
         // The reaper says this once it has killed the ranks. Under Slurm it may be another host's.
         let is_dead = reason.contains(AGENT_KILLED) && !self.context.connector.shares_stderr();
-        let end = (is_dead || self.agent_id.is_none()).then(|| {
+        let may_start_anew = self.serial < NEW_STARTS && !self.host.is_local();
+        let end = (is_dead || (self.agent_id.is_none() && !may_start_anew)).then(|| {
             End::Dead(Error::launch(format!(
                 "lost {}: {reason}\n\
                  See whether it was restarted, ran out of memory or had the agent killed.",
@@ -77,6 +80,9 @@ impl AgentConn {
             )))
         });
         self.outage.reason = Some(reason);
+        if self.wire.is_none() && self.outage.connecting.is_none() {
+            self.reconnect();
+        }
         end
     }
 
@@ -95,7 +101,7 @@ impl AgentConn {
     }
 
     fn reconnect(&mut self) {
-        if self.agent_id.is_none() {
+        if self.agent_id.is_none() && self.outage.reason.is_none() {
             return;
         }
         let pause = (FIRST_PAUSE * ((1 << self.outage.tries.min(8)) - 1)).min(LONGEST_PAUSE);
@@ -108,19 +114,28 @@ impl AgentConn {
     }
 
     pub(super) fn on_connection(&mut self, connection: Result<Connection>) {
-        let (connection, agent) = match (connection, self.agent_id) {
-            (Ok(connection), Some(agent)) => (connection, agent),
-            (failure, _) => {
-                self.outage.refusal = failure.err();
+        let connection = match connection {
+            Ok(connection) => connection,
+            Err(error) => {
+                self.outage.refusal = Some(error);
                 return self.reconnect();
             }
         };
-        let old = self.wire.replace(Wire::new(connection, true));
+        let old = self.wire.replace(Wire::new(connection, self.agent_id.is_some()));
         self.replaced = self.replaced.take().or(old);
         (self.serial, self.last_contact) = (self.serial + 1, Instant::now());
-        let resume = Resume { agent, serial: self.serial, received: self.received };
         self.outbox.disconnect();
-        self.outbox.push_unnumbered(&ToAgent::Conn(ConnRequest::Resume(resume)));
+        let request = match self.agent_id {
+            Some(agent) => {
+                ConnRequest::Resume(Resume { agent, serial: self.serial, received: self.received })
+            }
+            // An agent that never answered has no ranks, so a new one can start from the beginning.
+            None => {
+                self.outbox.resume(0);
+                self.context.connector.init(&self.host)
+            }
+        };
+        self.outbox.push_unnumbered(&ToAgent::Conn(request));
     }
 
     pub(super) async fn check_silence(&mut self) -> Option<End> {

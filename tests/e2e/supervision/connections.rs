@@ -216,3 +216,19 @@ fn a_reset_before_the_agent_has_started_is_tried_again() {
     break_connections(&cluster, 1);
     assert_eq!(job.finish().success().stdout, "started\n");
 }
+
+#[test]
+fn an_agent_whose_connection_breaks_before_its_first_answer_is_started_again() {
+    let folder = crate::support::scratch();
+    let run = |breaks: u32| {
+        let rsh = format!(
+            "echo >>logins{breaks}; [ $(wc -l <logins{breaks}) -gt {breaks} ] && exec sh
+             echo 'rcx-agent: ready'; echo cut off >&2"
+        );
+        fs::write(folder.path().join("rsh"), rsh).unwrap();
+        let mut job = run("-n 1 --hosts elsewhere --rsh");
+        job.args(["sh rsh", "echo", "started"]).current_dir(&folder).finish()
+    };
+    assert_eq!(run(2).success().stdout, "started\n");
+    run(1000).exits(125).says("lost elsewhere: cut off");
+}
