@@ -78,6 +78,15 @@ fn a_named_transport_that_is_missing_is_an_error() {
 }
 
 #[test]
+fn a_sample_of_the_matrix_matches_the_reference_through_a_plug_in() {
+    let folder = scratch();
+    let mut matrix = without_settings(Path::new(RCX).with_file_name("rcx-matrix"));
+    matrix.args(["--ranks", "2,3,4", "--hosts", "each,unequal", "--jobs", "3", "--calls", "12"]);
+    matrix.env("RCX_NET", "plugin").env("NCCL_NET_PLUGIN", plugin(folder.path(), 10));
+    matrix.finish().success();
+}
+
+#[test]
 fn a_plug_in_carries_the_gpu_path() {
     let folder = scratch();
     let mut check = without_settings(Path::new(REPOSITORY).join("tests/gpu/check"));

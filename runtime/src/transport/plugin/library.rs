@@ -173,6 +173,8 @@ impl Plugin {
             }?;
             call!(self, Devices(&mut count => *mut c_int))?;
         }
+        // A plug-in warns of what it has tried in vain, which explains no later error.
+        logger::take_warning();
         match (0..count).map(|it| self.nic(it)).collect::<Result<Vec<_>, _>>()? {
             nics if nics.is_empty() => Err("it finds no device".into()),
             nics => Ok((self, nics)),

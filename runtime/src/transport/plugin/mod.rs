@@ -111,7 +111,9 @@ impl PluginTransport {
 
 impl NetTransport for PluginTransport {
     fn name(&self) -> String {
-        let nearest = Vec::from_iter(self.choice.nearest().iter().map(|&it| &*self.nics[it].name));
+        let mut nearest =
+            Vec::from_iter(self.choice.nearest().iter().map(|&it| &*self.nics[it].name));
+        nearest.dedup();
         format!(
             "the plug-in {} (v{}) on {}",
             self.plugin.name(),

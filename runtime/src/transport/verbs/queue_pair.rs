@@ -1,5 +1,6 @@
 //! A reliable queue pair on one rail, with its own completion queue.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::sync::Arc;
@@ -65,6 +66,8 @@ pub(super) struct QueuePair {
     pub data: Option<Arc<Region>>,
     peer_control: Remote,
     pub work_requests: u64,
+    /// Receives complete in order, so none succeeds after the first that has failed.
+    has_failed_receive: Cell<bool>,
 }
 
 // SAFETY: libibverbs lets any thread use a queue pair and a completion queue.
@@ -120,6 +123,7 @@ impl QueuePair {
             data: None,
             peer_control: Remote::default(),
             work_requests: 0,
+            has_failed_receive: Cell::new(false),
         };
         // SAFETY: the pointer is null or a new queue pair.
         this.address.number =
@@ -297,7 +301,12 @@ impl QueuePair {
         // SAFETY: the queue lives, and the call fills one completion at most.
         match unsafe { (self.operations().poll_cq)(self.completions, 1, &mut completion) } {
             0 => Ok(None),
-            1 => Ok(Some(completion)),
+            1 => {
+                if completion.wr_id == RECEIVE_ID && completion.status != abi::WC_SUCCESS {
+                    self.has_failed_receive.set(true);
+                }
+                Ok(Some(completion))
+            }
             _ => Err("its completion queue has failed".into()),
         }
     }
@@ -307,19 +316,19 @@ impl QueuePair {
         let is_stopped =
             self.modify(QpAttr { qp_state: abi::QPS_ERR, ..QpAttr::default() }, 0).is_ok();
         let (start, mut arrivals) = (Instant::now(), Vec::new());
-        // Receives complete in order, so none succeeds after the first that is flushed.
-        loop {
+        while !self.has_failed_receive.get() {
             match self.next_completion() {
-                Ok(Some(it)) if it.wr_id != RECEIVE_ID => {}
-                Ok(Some(it)) if it.status == abi::WC_SUCCESS => {
+                Ok(Some(it)) if it.wr_id == RECEIVE_ID && it.status == abi::WC_SUCCESS => {
                     arrivals.push(u32::from_be(it.imm_data))
                 }
+                Ok(Some(_)) => {}
                 Ok(None) if is_stopped && start.elapsed() < TIME_TO_FLUSH => {
                     std::thread::yield_now()
                 }
-                _ => return arrivals,
+                _ => break,
             }
         }
+        arrivals
     }
 
     fn operations(&self) -> &abi::ContextOps {
