@@ -33,4 +33,5 @@ ACROSS_HOSTS = [
     Setting(8),
     Setting(8, 2, 1),
 ]
-THROUGH_HOST_MEMORY = [Setting(), Setting(4), Setting(8)]
+# With its default, NCCL has hung on a shared GPU.
+THROUGH_HOST_MEMORY = [Setting(2), Setting(4), Setting(8)]

@@ -47,11 +47,13 @@ const GPU_PEERS: LinkCost = LinkCost { per_hop: 2.0, per_message: 1.0, bytes_per
 const NETWORK: LinkCost = LinkCost { per_hop: 10.0, per_message: 5.0, bytes_per_microsecond: 2e3 };
 /// Between GPUs without peer access, through pinned memory.
 const PINNED_MEMORY: LinkCost =
-    LinkCost { per_hop: 4.0, per_message: 0.3, bytes_per_microsecond: 15e3 };
+    LinkCost { per_hop: 8.0, per_message: 0.3, bytes_per_microsecond: 12e3 };
+/// The share of that speed which a rank gets if it receives from several peers at once.
+const WITH_SEVERAL_PEERS: f64 = 0.85;
 /// Through one rank's proxy. A host's ranks add up, to the speed of its link.
 const PROXY: LinkCost = LinkCost { per_hop: 20.0, per_message: 4.0, bytes_per_microsecond: 4e3 };
 /// A call waits for the slowest of its rails, which each further one makes later.
-const PER_FURTHER_RAIL: f64 = 3.0;
+const PER_FURTHER_RAIL: f64 = 1.0;
 const HOST_LINK_BYTES_PER_MICROSECOND: f64 = 12e3;
 /// What the CTAs of a plan take of each chunk in one pass.
 const GPU_PASS_BYTES: f64 = 512.0 * 1024.0;
@@ -76,7 +78,10 @@ pub(crate) fn on_gpus(summary: &CostSummary, has_peer_access: bool, request: &Re
         LinkCost { bytes_per_microsecond: rate.min(HOST_LINK_BYTES_PER_MICROSECOND), ..PROXY };
     // The kernel posts and polls the messages of an op together.
     let peers = LinkCost { per_message: PINNED_MEMORY.per_message, ..GPU_PEERS };
-    let inside = if has_peer_access { peers } else { PINNED_MEMORY };
+    let share = if summary.most_incoming > 1 { WITH_SEVERAL_PEERS } else { 1.0 };
+    let bytes_per_microsecond = share * PINNED_MEMORY.bytes_per_microsecond;
+    let inside =
+        if has_peer_access { peers } else { LinkCost { bytes_per_microsecond, ..PINNED_MEMORY } };
     let [local, remote] = [(inside, summary.local), (network, summary.remote)].map(|(link, it)| {
         let latency = f64::from(it.hops) * link.per_hop + f64::from(it.messages) * link.per_message;
         (latency, it.blocks * block / link.bytes_per_microsecond)
@@ -88,7 +93,8 @@ pub(crate) fn on_gpus(summary: &CostSummary, has_peer_access: bool, request: &Re
         + f64::from((summary.rails - 1) * summary.remote.hops.min(1)) * PER_FURTHER_RAIL
         + longer
         + match summary.overlaps || summary.most_messages <= MOST_SPLIT_MESSAGES {
-            true => latency + shorter / passes,
+            // The same CTAs serve both kinds of link, so only about half is hidden.
+            true => latency + shorter / passes.min(2.0),
             false => latency * passes + shorter,
         }
 }

@@ -27,6 +27,8 @@ constexpr static const u32 MAX_STAGES = 1026;
 
 constexpr static const u32 WINDOW = 4;
 
+constexpr static const u32 MAX_SOURCES = 8;
+
 constexpr static const u32 CACHED_CONNS = 128;
 
 constexpr static const u32 CONN_BYTES = 120;

@@ -8,7 +8,8 @@ constexpr u32 WARPS = THREADS / WARP;
 constexpr u32 ROW = THREADS * VECTOR, WARP_ROW = WARP * VECTOR;
 // The moves or pieces that a CTA runs between two polls, at most.
 constexpr u32 MAX_READY = 128;
-constexpr u32 CACHED_TABLE_BYTES = 24 << 10;
+constexpr u32 CACHED_TABLE_BYTES = 22 << 10;
+constexpr u32 CACHED_PLACES = 12;
 
 // What a row of a direct path's tile can be read from or written to in a round.
 enum class Access { Input, Publish, Operand, Result, Share, Collect, Output, Count };
@@ -35,6 +36,14 @@ struct ReadyMove {
     u32 index, pass;
 };
 
+// Where an operand of a move has its slice of a chunk.
+struct alignas(16) Place {
+    u8* data;
+    // The bytes there, or NONE for a slot with LL packets.
+    u32 room;
+    u32 operand;
+};
+
 struct Piece {
     u8* to;
     const u8* from;
@@ -59,6 +68,8 @@ struct Cta {
             u32 progress[MAX_STAGES];
             bool is_running[MAX_STAGES];
             ReadyMove moves[MAX_READY];
+            // The first operands of the move that each warp runs, in its first chunk.
+            Place places[WARPS][CACHED_PLACES];
             Conn conns[CACHED_CONNS];
             u64 tables[CACHED_TABLE_BYTES / 8];
         };

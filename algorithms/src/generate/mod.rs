@@ -4,6 +4,7 @@
 //! chunk of a result is reduced in one order, so all ranks end with the same bits.
 
 mod doubling;
+mod flat;
 mod halving_doubling;
 mod hierarchical;
 mod pairwise;
@@ -30,10 +31,11 @@ pub enum Generator {
     Hierarchical,
     HierarchicalRing,
     Pivot,
+    Flat,
 }
 
 impl Generator {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Ring,
         Self::Tree,
         Self::Doubling,
@@ -42,6 +44,7 @@ impl Generator {
         Self::Hierarchical,
         Self::HierarchicalRing,
         Self::Pivot,
+        Self::Flat,
     ];
 
     pub fn name(self) -> &'static str {
@@ -63,6 +66,7 @@ impl Generator {
             Self::Hierarchical => &hierarchical::HALVING,
             Self::HierarchicalRing => &hierarchical::RING,
             Self::Pivot => &pivot::RECIPE,
+            Self::Flat => &flat::RECIPE,
         }
     }
 

@@ -47,15 +47,22 @@ struct Pass {
 INLINE OperandKind kind_of(u32 operand) { return OperandKind(operand >> KIND_SHIFT); }
 INLINE u32 index_of(u32 operand) { return operand % (1 << KIND_SHIFT); }
 
+OUTLINED Place locate_operand(Tables tables, ReadyMove ready, u32 index, u32 chunk);
+
 // One move in one pass.
 struct Mover {
     Tables tables;
+    ReadyMove ready;
     Move move;
     u64 offset;
     u32 bytes, padded_bytes, scratch_copy;
 
     METHOD u32 source(u32 i) const { return tables.operand(move.first_operand + i); }
     METHOD u32 target(u32 i) const { return source(move.sources + i); }
+
+    METHOD bool has_equal_chunks() const {
+        return work().plan.chunk_bytes * tables.plan->chunks_per_block == work().bytes;
+    }
 
     // The slice of a chunk. `room` gets its bytes, which the end of a block may cut short.
     METHOD u8* locate(u32 operand, u32 chunk, u32& room) const {
@@ -73,8 +80,7 @@ struct Mover {
         u8* buffer = kind == OperandKind::Output ? w.output : w.input;
         const u32 chunks = tables.plan->chunks_per_block;
         room = bytes;
-        if (w.plan.chunk_bytes * chunks == w.bytes)
-            return buffer + chunk * w.plan.chunk_bytes + offset;
+        if (has_equal_chunks()) return buffer + chunk * w.plan.chunk_bytes + offset;
         const u64 in_block = chunk % chunks * w.plan.chunk_bytes + offset;
         room = in_block < w.bytes ? smaller<u64>(w.bytes - in_block, bytes) : 0;
         return buffer + chunk / chunks * w.bytes + in_block;
@@ -84,6 +90,38 @@ struct Mover {
         u32 room;
         return locate(operand, chunk, room);
     }
+
+    // `index` counts the sources and then the targets.
+    METHOD Place find_place(u32 index, u32 chunk) const {
+        Place it{nullptr, 0, source(index)};
+        it.data = locate(it.operand, chunk, it.room);
+        if (kind_of(it.operand) == OperandKind::Fifo && conn_of(it).is_ll) it.room = NONE;
+        return it;
+    }
+
+    // Finding a place takes about a hundred instructions, which would be most of a short move's time
+    // if each thread found all. So the lanes of a warp find one each.
+    METHOD void cache_places() const {
+        const u32 count = smaller<u32>(move.sources + move.targets, CACHED_PLACES);
+        ROLLED for (u32 i = lane_index(); i < count; i += WARP)
+            cta().places[warp_index()][i] = find_place(i, 0);
+        warp_all(true);
+    }
+
+    METHOD Place place(u32 index, u32 chunk) const {
+        const PlanWork& w = work().plan;
+        if (index >= CACHED_PLACES || (chunk && !has_equal_chunks()))
+            return locate_operand(tables, ready, index, chunk);
+        Place it = cta().places[warp_index()][index];
+        if (chunk == 0) return it;
+        const OperandKind kind = kind_of(it.operand);
+        it.data += chunk * (kind == OperandKind::Fifo      ? padded_bytes
+                            : kind == OperandKind::Scratch ? w.slice_bytes
+                                                           : w.chunk_bytes);
+        return it;
+    }
+
+    METHOD const Conn& conn_of(const Place& it) const { return tables.conns[index_of(it.operand)]; }
 
     // `end` and `at`, the thread's first vector, count from the start of the slice.
     template <u32 ROWS>
@@ -124,8 +162,8 @@ struct Mover {
 
     // Adds source `index`, whose value is `v`.
     template <class R>
-    METHOD void accumulate(typename R::Partial& partial, u32 index, Vector v) const {
-        if (kind_of(source(index)) == OperandKind::ScaledInput) v = R::scale(v);
+    METHOD void accumulate(typename R::Partial& partial, u32 index, Vector v, bool is_scaled) const {
+        if (is_scaled) v = R::scale(v);
         if (index > 1 && tables.plan->rounds_each) partial = R::widen(R::narrow(partial));
         partial = index == 0 ? R::widen(v) : R::combine(partial, R::widen(v));
     }
@@ -140,45 +178,44 @@ struct Mover {
             ROLLED for (u32 s = 0; s < move.sources; s++) {
                 UNROLL for (u32 i = 0; i < ROWS; i++) v[i] = next[i];
                 if (s + 1 < move.sources) load_tile(next, source(s + 1), chunk, at, end);
-                UNROLL for (u32 i = 0; i < ROWS; i++) accumulate<R>(partial[i], s, v[i]);
+                const bool is_scaled = kind_of(source(s)) == OperandKind::ScaledInput;
+                UNROLL for (u32 i = 0; i < ROWS; i++) accumulate<R>(partial[i], s, v[i], is_scaled);
             }
             UNROLL for (u32 i = 0; i < ROWS; i++) v[i] = R::narrow(partial[i]);
             store_tile(v, chunk, at, end);
         });
     }
 
-    // The connection, if the operand is a FIFO with the LL protocol.
-    METHOD const Conn* ll_conn(u32 operand) const {
-        if (!move.has_ll || kind_of(operand) != OperandKind::Fifo) return nullptr;
-        const Conn* conn = tables.conns + index_of(operand);
-        return conn->is_ll ? conn : nullptr;
-    }
-
-    // Loads the sources from `first` on, as many as fit. Returns false after an abort.
-    METHOD bool load_vectors(Vector (&v)[SOURCES_IN_FLIGHT], u32 first, u32 chunk, u32 at) const {
+    // Loads the sources from `first` on, as many as fit, and sets a bit of `scaled` for each that is
+    // to be scaled. Returns false after an abort.
+    METHOD bool load_vectors(Vector (&v)[SOURCES_IN_FLIGHT], u32& scaled, u32 first, u32 chunk,
+                             u32 at) const {
         Vector high[SOURCES_IN_FLIGHT] = {};
+        u32 in_packets = 0;
         UNROLL for (u32 i = 0; i < SOURCES_IN_FLIGHT; i++) {
             if (first + i >= move.sources) break;
-            u32 room;
-            const u8* from = locate(source(first + i), chunk, room) + at;
-            if (const Conn* conn = ll_conn(source(first + i))) {
-                v[i] = load_packet(from), high[i] = load_packet(from + conn->slot_bytes / 2);
+            const Place it = place(first + i, chunk);
+            const u8* from = it.data + at;
+            scaled |= u32(kind_of(it.operand) == OperandKind::ScaledInput) << i;
+            if (it.room == NONE) {
+                v[i] = load_packet(from), high[i] = load_packet(from + conn_of(it).slot_bytes / 2);
+                in_packets |= 1 << i;
             } else {
-                room = bytes_before(room, at);
+                const u32 room = bytes_before(it.room, at);
                 const bool is_whole = room == VECTOR && is_aligned(from);
                 v[i] = is_whole ? load_shared(from) : load_ragged(from, room);
             }
         }
         bool ok = true;
         UNROLL for (u32 i = 0; i < SOURCES_IN_FLIGHT; i++) {
-            if (!move.has_ll || first + i >= move.sources) break;
-            const Conn* conn = ll_conn(source(first + i));
-            if (!conn) continue;
-            const u8* from = conn->slot + chunk * padded_bytes + at;
+            if (!(in_packets >> i & 1)) continue;
+            static_assert(CACHED_PLACES >= MAX_SOURCES);
+            const Conn& conn = conn_of(cta().places[warp_index()][first + i]);
             // The header came first, so the sender is writing the rest and waits for nothing.
-            for (Spin spin; ok && !unpack(v[i], high[i], conn->number, v[i]);) {
-                ok = spin.again(work().signature, Awaits::Data, conn->peer);
-                v[i] = load_packet(from), high[i] = load_packet(from + conn->slot_bytes / 2);
+            for (Spin spin; ok && !unpack(v[i], high[i], conn.number, v[i]);) {
+                ok = spin.again(work().signature, Awaits::Data, conn.peer);
+                const u8* from = conn.slot + chunk * padded_bytes + at;
+                v[i] = load_packet(from), high[i] = load_packet(from + conn.slot_bytes / 2);
             }
         }
         return ok;
@@ -186,11 +223,11 @@ struct Mover {
 
     METHOD void store_vector(Vector v, u32 chunk, u32 at) const {
         ROLLED for (u32 t = 0; t < move.targets; t++) {
-            u32 room;
-            u8* to = locate(target(t), chunk, room) + at;
-            room = bytes_before(room, at);
-            if (const Conn* conn = ll_conn(target(t))) {
-                send_packets(to, conn->slot_bytes / 2, conn->number, v);
+            const Place it = place(move.sources + t, chunk);
+            u8* to = it.data + at;
+            const u32 room = bytes_before(it.room, at);
+            if (it.room == NONE) {
+                send_packets(to, conn_of(it).slot_bytes / 2, conn_of(it).number, v);
             } else if (move.finishes) {
                 store_ragged(to, room, finished(v, to - work().output, room));
             } else {
@@ -209,30 +246,39 @@ struct Mover {
     METHOD bool move_vectors(u32 share, u32 start) const {
         const u32 length = padded_bytes - start;
         const u32 shift = length <= VECTOR ? 4 : 32 - __builtin_clz(length - 1);
-        ROLLED for (u32 i = share * WARP_ROW + lane_index() * VECTOR; i < move.chunks << shift;
+        if (share * WARP_ROW >= move.chunks << shift) return true;
+        cache_places();
+        bool ok = true;
+        ROLLED for (u32 i = share * WARP_ROW + lane_index() * VECTOR; ok && i < move.chunks << shift;
                     i += work().plan.warps_per_move * WARP_ROW) {
             const u32 chunk = i >> shift, at = start + i - (chunk << shift);
             if (at >= padded_bytes) continue;
             typename R::Partial partial{};
-            ROLLED for (u32 first = 0; first < move.sources; first += SOURCES_IN_FLIGHT) {
+            ROLLED for (u32 first = 0; ok && first < move.sources; first += SOURCES_IN_FLIGHT) {
                 Vector v[SOURCES_IN_FLIGHT] = {};
-                if (!load_vectors(v, first, chunk, at)) return false;
+                u32 scaled = 0;
+                ok = load_vectors(v, scaled, first, chunk, at);
                 const u32 end = smaller<u32>(first + SOURCES_IN_FLIGHT, move.sources);
-                ROLLED for (u32 s = first; s < end; s++) {
-                    accumulate<R>(partial, s, v[0]);
+                ROLLED for (u32 s = first; s < end; s++, scaled >>= 1) {
+                    accumulate<R>(partial, s, v[0], scaled & 1);
                     UNROLL for (u32 k = 1; k < SOURCES_IN_FLIGHT; k++) v[k - 1] = v[k];
                 }
             }
-            store_vector(R::narrow(partial), chunk, at);
+            if (ok) store_vector(R::narrow(partial), chunk, at);
         }
-        return true;
+        // No lane may cache the next move's places while another still reads these.
+        return warp_all(ok);
     }
 };
 
 INLINE Mover mover_of(Tables tables, ReadyMove ready) {
     const Pass pass{ready.pass};
-    return {tables,       tables.move(ready.index), pass.offset(),
-            pass.bytes(), pass.padded_bytes(),      pass.index % WINDOW};
+    const Move move = tables.move(ready.index);
+    return {tables, ready, move, pass.offset(), pass.bytes(), pass.padded_bytes(), pass.index % WINDOW};
+}
+
+OUTLINED Place locate_operand(Tables tables, ReadyMove ready, u32 index, u32 chunk) {
+    return mover_of(tables, ready).find_place(index, chunk);
 }
 
 // Each loop is a function of its own, so that it has all registers to itself.
@@ -251,7 +297,7 @@ OUTLINED bool move_vectors(Tables tables, ReadyMove ready, u32 share, u32 start)
 }
 
 // Runs one warp's share of a move. Returns false after an abort.
-INLINE bool run_move(Tables tables, ReadyMove ready, u32 share) {
+OUTLINED bool run_move(Tables tables, ReadyMove ready, u32 share) {
     const Mover mover = mover_of(tables, ready);
     const u64 aligned = work().plan.aligned_bytes;
     u32 tiled = aligned > mover.offset ? smaller<u64>(aligned - mover.offset, mover.bytes) : 0;

@@ -7,6 +7,11 @@
 
 #include "move.h"
 
+// Most stages have one op, and a division is slow.
+INLINE u32 pass_of(u32 started, Span stage) {
+    return stage.count == 1 ? started : started / stage.count;
+}
+
 struct PlanRunner {
     Tables tables;
     // This CTA's.
@@ -39,7 +44,7 @@ struct PlanRunner {
     // For a whole warp. Lists the moves of the stage's next op if it is ready. It clears `ok` after
     // an abort.
     METHOD void poll_stage(u32 index, Span stage, u32& listed, bool reports, bool& ok) const {
-        const u32 started = cta().progress[index], pass = started / stage.count;
+        const u32 started = cta().progress[index], pass = pass_of(started, stage);
         const Op& op = tables.op(stage.first + started - pass * stage.count);
         bool is_ready = true;
         ROLLED for (u32 i = lane_index(); i < op.after.count; i += WARP)
@@ -70,7 +75,7 @@ struct PlanRunner {
         ROLLED for (u32 index = warp_index(); index < work().plan.stages; index += WARPS) {
             if (!cta().is_running[index]) continue;
             const Span stage = tables.stage(index);
-            const u32 started = cta().progress[index] - has_run, pass = started / stage.count;
+            const u32 started = cta().progress[index] - has_run, pass = pass_of(started, stage);
             const Span messages = tables.op(stage.first + started - pass * stage.count).messages;
             ROLLED for (u32 i = lane_index(); i < messages.count; i += WARP) {
                 const OpMessage message = tables.message(messages.first + i);
@@ -83,48 +88,76 @@ struct PlanRunner {
         }
     }
 
-    METHOD bool run_rounds() const {
-        IdleRounds idle;
-        for (u32 round = 0;; round++) {
-            u32& listed = cta().ready[round % 2];
-            bool ok = true, has_finished = true;
-            ROLLED for (u32 index = warp_index(); index < work().plan.stages; index += WARPS) {
-                const Span stage = tables.stage(index);
-                if (cta().progress[index] == passes * stage.count) continue;
-                has_finished = false;
-                poll_stage(index, stage, listed, idle.is_time_to_report(), ok);
-            }
-            if (cta_all(has_finished)) return true;
-
-            const u32 moves = smaller(listed, MAX_READY), shares = work().plan.warps_per_move;
-            if (thread_index() == 0) cta().ready[1 - round % 2] = 0;
-            if (moves) {
-                for_each_running(false, [&](const Conn& conn, u32 bytes) INLINED {
-                    if (!conn.is_send || !conn.is_ll) return;
-                    // LL has no fence, so the proxy waits for a signature with every message.
-                    post(conn, conn.number, bytes,
-                         conn.is_proxied ? &work().signature : signature_if_first(conn));
-                });
-            }
-            ROLLED for (u32 i = warp_index(); ok && i < moves * shares; i += WARPS) {
-                const ReadyMove move = cta().moves[i / shares];
-                // Turning the shares evens out moves whose tiles do not divide among the warps.
-                if (move.index != NONE) ok = run_move(tables, move, (i + i / shares) % shares);
-            }
-            if (!cta_all(ok)) return false;
-
-            if (moves) {
-                for_each_running(true, [&](const Conn& conn, u32 bytes) INLINED {
-                    if (!conn.is_send)
-                        release(conn, conn.number);
-                    else if (!conn.is_ll)
-                        post(conn, conn.number, bytes, signature_if_first(conn));
-                });
-            }
-            idle.end_round(moves);
+    // For a finished stage. The call must see that the proxy has sent its last messages, which costs
+    // a read over PCIe unless it happens while other stages wait.
+    METHOD void poll_proxy(Span stage) const {
+        const Span messages = tables.op(stage.first + stage.count - 1).messages;
+        ROLLED for (u32 i = lane_index(); i < messages.count; i += WARP) {
+            Conn& conn = tables.conns[tables.message(messages.first + i).fifo];
+            if (conn.is_send && conn.is_proxied && conn.granted < conn.number + conn.depth)
+                conn.granted = read_credit(conn) + conn.depth;
         }
     }
 };
+
+enum class Polled : u32 { Finished, Unfinished, Aborted };
+
+// The three parts of a round are functions of their own, so that little stays in registers across
+// the moves. What is spilled comes back from L2, since each acquire empties L1.
+OUTLINED Polled poll_stages(PlanRunner runner, u32 round, bool reports) {
+    bool ok = true, has_finished = true;
+    ROLLED for (u32 index = warp_index(); index < work().plan.stages; index += WARPS) {
+        const Span stage = runner.tables.stage(index);
+        if (cta().progress[index] == runner.passes * stage.count) {
+            runner.poll_proxy(stage);
+        } else {
+            has_finished = false;
+            runner.poll_stage(index, stage, cta().ready[round % 2], reports, ok);
+        }
+    }
+    return !warp_all(ok) ? Polled::Aborted : has_finished ? Polled::Finished : Polled::Unfinished;
+}
+
+OUTLINED void post_before_moves(PlanRunner runner) {
+    runner.for_each_running(false, [&](const Conn& conn, u32 bytes) INLINED {
+        if (!conn.is_send || !conn.is_ll) return;
+        // LL has no fence, so the proxy waits for a signature with every message.
+        post(conn, conn.number, bytes,
+             conn.is_proxied ? &work().signature : runner.signature_if_first(conn));
+    });
+}
+
+OUTLINED void post_after_moves(PlanRunner runner) {
+    runner.for_each_running(true, [&](const Conn& conn, u32 bytes) INLINED {
+        if (!conn.is_send)
+            release(conn, conn.number);
+        else if (!conn.is_ll)
+            post(conn, conn.number, bytes, runner.signature_if_first(conn));
+    });
+}
+
+INLINE bool run_rounds(PlanRunner runner) {
+    IdleRounds idle;
+    for (u32 round = 0;; round++) {
+        const Polled polled = poll_stages(runner, round, idle.is_time_to_report());
+        if (cta_all(polled == Polled::Finished)) return true;
+
+        const u32 moves = smaller(cta().ready[round % 2], MAX_READY);
+        if (thread_index() == 0) cta().ready[1 - round % 2] = 0;
+        if (moves) post_before_moves(runner);
+        bool ok = polled != Polled::Aborted;
+        ROLLED for (u32 i = warp_index(); ok && i < moves * work().plan.warps_per_move; i += WARPS) {
+            const u32 shares = work().plan.warps_per_move, entry = i >> __builtin_ctz(shares);
+            const ReadyMove move = cta().moves[entry];
+            // Turning the shares evens out moves whose tiles do not divide among the warps.
+            if (move.index != NONE) ok = run_move(runner.tables, move, (i + entry) & (shares - 1));
+        }
+        if (!cta_all(ok)) return false;
+
+        if (moves) post_after_moves(runner);
+        idle.end_round(moves);
+    }
+}
 
 INLINE bool open_conn(Conn& conn, const DevConn& first) {
     static_cast<DevConn&>(conn) = fifo_of_cta(first, cta_index());
@@ -145,7 +178,7 @@ INLINE bool close_conn(const Conn& conn, u32 passes) {
     if (!conn.is_send && conn.drained) store_relaxed(conn.drained, count);
     if (!conn.is_send || !conn.is_proxied) return true;
     state.credits[0] = count;
-    return await_proxy(conn, count, work().signature);
+    return conn.granted >= count + conn.depth || await_proxy(conn, count, work().signature);
 }
 
 OUTLINED bool run_plan() {
@@ -167,7 +200,7 @@ OUTLINED bool run_plan() {
     if (!cta_all(ok)) return false;
 
     const u32 passes = (w.passes - cta_index() + work().ctas - 1) / work().ctas;
-    if (!PlanRunner{tables, passes}.run_rounds()) return false;
+    if (!run_rounds({tables, passes})) return false;
     ROLLED for (u32 i = thread_index(); ok && i < w.fifos; i += THREADS)
         ok = close_conn(tables.conns[i], passes);
     return cta_all(ok);

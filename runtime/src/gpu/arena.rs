@@ -33,8 +33,8 @@ pub(super) struct ArenaLayout {
     pub plan_ctas: u32,
     /// For a launch of sends and receives alone.
     pub p2p_ctas: u32,
-    /// Whether any host has several ranks.
-    pub has_local_peers: bool,
+    /// The ranks in the largest team.
+    pub team_size: u32,
     pub areas: Areas,
     /// The owner's token, and then a word for each rank of the team to copy it to.
     pub probe_offset: u32,
@@ -106,7 +106,7 @@ impl ArenaLayout {
             ll_ctas,
             plan_ctas,
             p2p_ctas,
-            has_local_peers: team > 1,
+            team_size: team,
             areas,
             probe_offset,
             states_offset,

@@ -6,6 +6,7 @@ use rcx_algorithms::pipeline::{self, Operand, Pipeline};
 use rcx_kernels::gpu::abi::{self, DevConn, DevPlan, KIND_SHIFT, OperandKind, Span};
 
 const _: () = assert!(abi::WINDOW == pipeline::WINDOW);
+const _: () = assert!(abi::MAX_SOURCES as usize == pipeline::MOST_SOURCES);
 const _: () = assert!(abi::MAX_STAGES as u64 == rcx_algorithms::limits::SEQUENCES_PER_RANK + 2);
 
 /// Returns the [`DevPlan`] with its tables, in whole words. `conns` are the pipeline's FIFOs.

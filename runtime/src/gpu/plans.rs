@@ -11,7 +11,7 @@ use super::conns::{Conns, FifoRequest};
 use super::plan_store::Stored;
 use super::plan_tables;
 use super::setup::DeviceComm;
-use super::slicing::Slicing;
+use super::slicing::{LARGEST_SMALL_CALL, Slicing};
 use crate::base::log;
 use crate::base::os::lock;
 use crate::control::CommShared;
@@ -24,6 +24,7 @@ pub(super) struct PlanKey {
     collective: Collective,
     root: u32,
     variant: Variant,
+    is_small: bool,
 }
 
 pub(super) struct GpuPlan {
@@ -70,6 +71,7 @@ impl PlanKey {
             collective: details.collective,
             root: details.root,
             variant,
+            is_small: call.count * call.data_type.size() <= LARGEST_SMALL_CALL,
         })
     }
 }
@@ -88,13 +90,18 @@ impl Plans {
         shared: &CommShared,
         call: Option<Signature>,
     ) -> Result<&GpuPlan> {
-        let PlanKey { algorithm, collective, root, variant } = &key;
+        let PlanKey { algorithm, collective, root, variant, is_small } = &key;
         let peers = shared.peers();
         let pipeline =
             Pipeline::new(algorithm, (*collective, *root), &peers.nodes, peers.rank, *variant);
         let pipeline = pipeline.expect("a direct path has no key");
-        let slicing =
-            Slicing::new(algorithm, &pipeline.shape, &comm.layout, comm.routes.uses_network(peers));
+        let slicing = Slicing::new(
+            algorithm,
+            &pipeline.shape,
+            &comm.layout,
+            comm.routes.uses_network(peers),
+            *is_small,
+        );
         if slicing.uses_network && conns.proxy.is_none() {
             conns.proxy = Some(comm.start_proxy(shared)?);
             if peers.rank == 0 {

@@ -11,14 +11,17 @@ use super::arena::ArenaLayout;
 use super::region::Division;
 use crate::types::channel::{NetFifoShape, Traffic};
 
-/// A message of this many rows costs TCP no more for each byte than a longer one.
-const NET_SLOT_ROWS: u32 = 32;
+/// The rows of a message to the proxy, and the connections from one rank to another. A host with
+/// few ranks needs more of both to keep its cores busy; one with many is faster with less.
+const NET_SIZES: (u32, u32) = (64, 8);
+const NET_SIZES_ON_FULL_HOST: (u32, u32) = (32, 4);
+const FULL_HOST: u32 = 4;
 /// A shorter message costs more in system calls than sending it beside the others saves.
 pub(super) const LEAST_NET_ROWS: u32 = 8;
-/// The connections from one rank to another that keep the proxy's threads busy.
-const NET_CONNECTIONS: u32 = 8;
 /// The rows of a message with the LL protocol, at most.
-const LL_NET_ROWS: u32 = 4;
+const LL_NET_ROWS: u32 = 2;
+/// Beyond this, a fence costs less than the proxy's unpacking of LL packets.
+pub(super) const LARGEST_SMALL_CALL: usize = 16 << 10;
 /// With more FIFOs than this, a rank's are kept small and few.
 const FEW_FIFOS: u32 = 16;
 /// The rows of scratch for all CTAs together: of a plan's own, and with a copy of the buffers.
@@ -47,9 +50,11 @@ pub(super) fn net_shape(
 ) -> NetFifoShape {
     let has_few = fifos <= FEW_FIFOS;
     let ctas = most_ctas.min(8 * FEW_FIFOS / fifos.max(1)).max(1);
+    let (rows, connections) =
+        if layout.team_size >= FULL_HOST { NET_SIZES_ON_FULL_HOST } else { NET_SIZES };
     let (rows, stripes) = match has_few {
-        true => (NET_SLOT_ROWS, (NET_CONNECTIONS / ctas).clamp(1, 4)),
-        false => (NET_SLOT_ROWS / 2, 1),
+        true => (rows, (connections / ctas).clamp(1, 4)),
+        false => (NET_SIZES_ON_FULL_HOST.0 / 2, 1),
     };
     // The kernel fills one slot of a stripe while the other is sent.
     let depth = (2 * stripes).max(4).max(least_depth).next_power_of_two();
@@ -57,12 +62,14 @@ pub(super) fn net_shape(
 }
 
 impl Slicing {
-    /// `has_net_routes` says whether any pair of ranks has the proxy as its route.
+    /// `has_net_routes` says whether any pair of ranks has the proxy as its route, and `is_small`
+    /// that the call has at most [`LARGEST_SMALL_CALL`] bytes in a block.
     pub fn new(
         algorithm: &Algorithm,
         shape: &Shape,
         layout: &ArenaLayout,
         has_net_routes: bool,
+        is_small: bool,
     ) -> Self {
         let (row, width) = (layout.row_bytes, shape.widest_message);
         let region = layout.region(Traffic::Collectives);
@@ -75,20 +82,20 @@ impl Slicing {
             .filter(|(is_ll, ..)| !is_ll || shape.protocol == Protocol::LL)
             .map(|(is_ll, depth, bytes)| (division(is_ll, least_depth.max(depth)), bytes))
             .find_map(|(division, bytes)| holds(division, bytes).then_some(division));
-        let uses_network = has_net_routes || (layout.has_local_peers && division.is_none());
+        let uses_network = has_net_routes || (layout.team_size > 1 && division.is_none());
 
         let mut net = net_shape(layout, layout.plan_ctas, shape.most_incoming, least_depth);
-        if shape.protocol == Protocol::LL {
+        if shape.protocol == Protocol::LL && is_small {
             let (ctas, slot_bytes) = (net.ctas.min(2), LL_NET_ROWS * row);
             let depth = least_depth.max(2);
             net = NetFifoShape { ctas, depth, slot_bytes, stripes: 1, is_ll: true };
         }
         net.slot_bytes = net.slot_bytes.max(width * VECTOR);
         let most_ctas = if uses_network { net.ctas } else { layout.plan_ctas };
-        let in_region = division.filter(|_| layout.has_local_peers).map(|it| region.capacity(it));
+        let in_region = division.filter(|_| layout.team_size > 1).map(|it| region.capacity(it));
         let message = in_region.into_iter().chain(uses_network.then_some(net.slot_bytes)).min();
         let in_scratch = |rows: u32, chunks: u32| rows / most_ctas * row / (WINDOW * chunks).max(1);
-        let most = (message.unwrap_or(NET_SLOT_ROWS * row) / width)
+        let most = (message.unwrap_or(net.slot_bytes) / width)
             .min(in_scratch(SCRATCH_ROWS.0, shape.scratch_chunks))
             .min(in_scratch(SCRATCH_ROWS.1, Pipeline::most_scratch_chunks(algorithm, shape)));
         let least = match uses_network {

@@ -44,7 +44,10 @@ impl ProxyClient {
     ) -> Result<Self> {
         // One core is left to the program's own thread.
         let spare_cores = shared.peers().cores_per_rank.saturating_sub(1).clamp(1, MOST_THREADS);
-        let proxy = Proxy::shared(settings::proxy_threads()?.unwrap_or(spare_cores))?;
+        let proxy = Proxy::shared(
+            settings::proxy_threads()?.unwrap_or(spare_cores),
+            shared.peers().cores_per_rank,
+        )?;
         let transport = shared.rdma.get().cloned().unwrap_or_else(|| Arc::clone(proxy.tcp()) as _);
         shared.attach_transport(Arc::clone(&transport));
         let comm = Arc::new(CommStripes {

@@ -45,6 +45,8 @@ struct Shared {
     /// Rises whenever a stripe is added or removed.
     version: AtomicU64,
     should_stop: AtomicBool,
+    /// Whether the rank has a core for each thread, and one more.
+    has_own_cores: bool,
     doorbell: Doorbell,
     is_first_asleep: AtomicBool,
     /// The helpers that sleep, and the wake-ups that none of them has taken yet.
@@ -55,7 +57,7 @@ struct Shared {
 
 impl Proxy {
     /// Returns the process's proxy. It starts with this many threads if there is none.
-    pub fn shared(threads: u32) -> Result<Arc<Self>> {
+    pub fn shared(threads: u32, cores: u32) -> Result<Arc<Self>> {
         static RUNNING: Mutex<Weak<Proxy>> = Mutex::new(Weak::new());
         let mut running = lock(&RUNNING);
         if let Some(proxy) = running.upgrade().filter(|it| it.forks == forks()) {
@@ -66,6 +68,7 @@ impl Proxy {
             comms: Mutex::default(),
             version: AtomicU64::new(0),
             should_stop: AtomicBool::new(false),
+            has_own_cores: threads < cores,
             doorbell: Doorbell::new()?,
             is_first_asleep: AtomicBool::new(false),
             sleeping_helpers: AtomicU32::new(0),
@@ -196,6 +199,8 @@ impl Poller {
                     self.shared.sleep_as_helper();
                     last_work = Instant::now();
                 }
+                // A yield to a thread that spins in the GPU's driver loses a whole time slice.
+                _ if idle_for < SPIN_FOR && self.shared.has_own_cores => std::hint::spin_loop(),
                 _ if idle_for < SPIN_FOR => std::thread::yield_now(),
                 _ if self.shared.sleep_as_first(idle_for) => last_work = Instant::now(),
                 _ => {}

@@ -6,6 +6,8 @@ use bytemuck::NoUninit;
 pub const MAX_STAGES: u32 = 1026;
 /// The copies of the scratch buffer.
 pub const WINDOW: u32 = 4;
+/// The sources of a move, at most.
+pub const MAX_SOURCES: u32 = 8;
 /// The FIFOs whose state fits into a CTA's shared memory.
 pub const CACHED_CONNS: u32 = 128;
 /// The room that a CTA needs for the state of each FIFO of a plan with more.

@@ -111,7 +111,7 @@ pub struct PlanWork {
     pub scratch_stride: u32,
     /// What a pass takes of each chunk: whole vectors.
     pub slice_bytes: u32,
-    /// The warps among which a move is divided.
+    /// The warps among which a move is divided: a power of two.
     pub warps_per_move: u32,
     /// The passes of all CTAs together.
     pub passes: u32,
