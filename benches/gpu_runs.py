@@ -35,12 +35,14 @@ class Bench:
         samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for _ in range(self.rounds):
             for name, run in runs.items():
-                print(f"{ranks} ranks, {name}", file=sys.stderr, flush=True)
+                print(f"{ranks} ranks, {name}:", end="", file=sys.stderr, flush=True)
                 command = [str(run.program), str(ranks), *run.cases]
                 environment = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} | run.environment
-                lines = map(str.split, output_of(command, environment, 90).splitlines())
+                lines = map(str.split, output_of(command, environment, 40).splitlines())
                 for case, time in (it for it in lines if it and it[0] in ["init", *run.cases]):
                     samples[name][case].append(float(time))
+                    print(f" {float(time):.1f}", end="", file=sys.stderr)
+                print(file=sys.stderr)
         return {
             name: {case: statistics.median(times) for case, times in cases.items()}
             for name, cases in samples.items()
