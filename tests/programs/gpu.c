@@ -462,6 +462,22 @@ static void held_by_lost_peer(void)
     exit(0);
 }
 
+/* The last rank runs out of data and exits with 0. The others never ask for errors. */
+static void uneven_data(void)
+{
+    float *buffer = on_device(LARGE);
+    sums_in(buffer, stream);
+    if (rank == ranks - 1)
+        _exit(0);
+    OK(sum(buffer, buffer, LARGE, stream));
+    CU(cuStreamSynchronize, stream);
+}
+
+static void exit_undestroyed(void)
+{
+    exit(0);
+}
+
 /* A rank whose stream has finished owes its peers nothing more. */
 static void exit_at_once(void)
 {
@@ -634,6 +650,8 @@ int main(int argc, char **argv)
         {"held-by-mismatch", held_by_mismatch},
         {"held-by-lost-peer", held_by_lost_peer},
         {"exit-at-once", exit_at_once},
+        {"uneven-data", uneven_data},
+        {"exit", exit_undestroyed},
         {"step", step},
         {"odd-file", odd_file},
         {"after-a-pause", after_a_pause},

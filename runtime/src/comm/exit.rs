@@ -1,5 +1,5 @@
 //! Finalizes the communicators that a process still has when it exits with code 0, so that all that
-//! it sent arrives, and mismatched last calls do not pass for success.
+//! it sent arrives, and mismatched or failed last calls do not pass for success.
 
 use std::ffi::{c_int, c_void};
 use std::pin::pin;
@@ -56,11 +56,13 @@ extern "C" fn finalize_all() {
     }
     // A program that has been told of a mismatch has chosen its exit code in that knowledge.
     let was_told = CommShared::has_returned_mismatch();
+    let has_unreported_failure = open.iter().any(|it| it.shared().has_unreported_failure());
     // This thread's thread-locals have been destroyed.
     let thread = spawn_thread("rcx/exit", || {
         wait::block_on(wait::join_all(open.iter().map(|comm| finalize(comm))));
     });
-    if thread.is_ok_and(|it| it.join().is_ok()) && !was_told && CommShared::has_returned_mismatch()
+    let has_finalized = thread.is_ok_and(|it| it.join().is_ok());
+    if has_unreported_failure || (has_finalized && !was_told && CommShared::has_returned_mismatch())
     {
         // No call is left that could return the error, which has been logged.
         //

@@ -156,11 +156,13 @@ impl Comm {
         }
     }
 
-    /// Finalizes a communicator that is about to be dropped. Fails only with news.
+    /// Finalizes a communicator that is about to be dropped. It does not repeat a failure that an
+    /// earlier function has returned.
     pub fn close(&self) -> Result<()> {
+        let is_unreported = self.shared().has_unreported_failure();
         if self.place().is_err() || self.check().is_err() {
             self.abort();
-            return Ok(());
+            return if is_unreported { self.check() } else { Ok(()) };
         }
         wait::block_on(self.finalize())
     }

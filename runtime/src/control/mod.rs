@@ -25,4 +25,4 @@ pub(crate) use peer_table::{NetOffer, PeerInfo, PeerTable};
 pub(crate) use request::fetch_peer_infos;
 pub(crate) use service::ServiceRegistration;
 pub(crate) use shared::CommShared;
-pub(crate) use wait_tracker::{KernelReport, KernelStatus, PendingPeer, WaitState};
+pub(crate) use wait_tracker::{FailedCalls, KernelReport, KernelStatus, PendingPeer, WaitState};

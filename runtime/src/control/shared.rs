@@ -22,7 +22,7 @@ use super::gpu_connector::{NetAccepts, SharedFifos};
 use super::id_exchange::IdExchange;
 use super::request::{self, TIME_TO_ANSWER};
 use super::wait_tracker::WaitTracker;
-use super::{KernelStatus, PeerTable, PendingPeer};
+use super::{FailedCalls, KernelStatus, PeerTable, PendingPeer};
 use crate::base::os::random_number;
 use crate::base::wait::{self, Doorbell};
 use crate::base::{log, settings};
@@ -43,11 +43,6 @@ pub(super) const TIME_TO_SETTLE: Duration = Duration::from_millis(150);
 
 static HAS_RETURNED_MISMATCH: AtomicBool = AtomicBool::new(false);
 
-#[cold]
-fn note_returned(error: &Error) {
-    HAS_RETURNED_MISMATCH.fetch_or(error.kind() == ErrorKind::Mismatch, Ordering::Relaxed);
-}
-
 pub(crate) struct CommShared {
     pub(crate) key_name: u64,
     pub(crate) doorbell: Doorbell,
@@ -67,6 +62,9 @@ pub(crate) struct CommShared {
     pub(super) net_accepts: Arc<NetAccepts>,
     pub(super) finalize: FinalizeState,
     mismatch_peer: Mutex<Option<(u32, Signature)>>,
+    /// Whether calls that had already returned were unfinished on the GPU at the failure.
+    has_failed_calls: AtomicBool,
+    has_returned_failure: AtomicBool,
     is_closed: AtomicBool,
     opened: Instant,
 }
@@ -93,6 +91,8 @@ impl CommShared {
             net_accepts: Arc::default(),
             finalize: FinalizeState::default(),
             mismatch_peer: Mutex::default(),
+            has_failed_calls: AtomicBool::new(false),
+            has_returned_failure: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             opened: Instant::now(),
         })
@@ -158,7 +158,19 @@ impl CommShared {
     /// Returns the communicator's failure, if it has one.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.error.check().inspect_err(note_returned)
+        self.error.check().inspect_err(|it| self.note_returned(it))
+    }
+
+    #[cold]
+    fn note_returned(&self, error: &Error) {
+        self.has_returned_failure.store(true, Ordering::Relaxed);
+        HAS_RETURNED_MISMATCH.fetch_or(error.kind() == ErrorKind::Mismatch, Ordering::Relaxed);
+    }
+
+    /// Whether calls on the GPU have failed, and no function has told the program so.
+    pub(crate) fn has_unreported_failure(&self) -> bool {
+        self.has_failed_calls.load(Ordering::Acquire)
+            && !self.has_returned_failure.load(Ordering::Relaxed)
     }
 
     /// Whether any communicator of this process has given its caller a mismatch.
@@ -175,6 +187,7 @@ impl CommShared {
     /// Lets the streams of a failed communicator go on.
     pub(crate) fn release_streams(&self) {
         self.kernels.get().inspect(|it| it.release());
+        self.recorder.released();
     }
 
     /// Runs `work` until it ends or the communicator fails. Its own error fails the communicator.
@@ -204,7 +217,9 @@ impl CommShared {
         .await;
         match result {
             Ok(value) => Ok(value),
-            Err(error) => Err(Box::pin(self.fail(error)).await).inspect_err(note_returned),
+            Err(error) => {
+                Err(Box::pin(self.fail(error)).await).inspect_err(|it| self.note_returned(it))
+            }
         }
     }
 
@@ -254,8 +269,15 @@ impl CommShared {
         self.doorbell.notify();
         self.accepts.close();
         self.net_accepts.clear();
-        if let Some(kernels) = self.kernels.get() {
-            kernels.on_failure();
+        let Some(kernels) = self.kernels.get() else { return };
+        let kind = self.error.cause().map(|it| it.kind());
+        // This comes first, since the program may go on as soon as its kernels leave.
+        self.has_failed_calls.store(kind != Some(ErrorKind::Aborted), Ordering::Release);
+        match kernels.on_failure() {
+            FailedCalls::None => self.has_failed_calls.store(false, Ordering::Release),
+            // The launcher ends a job for a mismatch by itself.
+            FailedCalls::Held if kind != Some(ErrorKind::Mismatch) => self.recorder.held(),
+            FailedCalls::Held | FailedCalls::Released => {}
         }
     }
 

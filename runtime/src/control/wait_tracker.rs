@@ -33,10 +33,19 @@ pub(crate) trait KernelStatus: Send + Sync {
     fn report(&self) -> KernelReport;
 
     /// Called once the program can see that the communicator has failed.
-    fn on_failure(&self);
+    fn on_failure(&self) -> FailedCalls;
 
     /// Makes running and future kernels leave, so that their streams go on.
     fn release(&self);
+}
+
+/// What has become of the calls on a GPU that may have been unfinished at a failure.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FailedCalls {
+    None,
+    /// They hold their streams until the program ends the communicator.
+    Held,
+    Released,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -3,7 +3,10 @@
 use std::collections::HashMap;
 
 use super::config::KernelConfig;
+use crate::Result;
+use crate::base::settings;
 use crate::control::PeerTable;
+use crate::topology::Distance;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Route {
@@ -13,6 +16,26 @@ pub(super) enum Route {
     Shm,
     /// The proxies.
     Net,
+}
+
+/// What NCCL's settings say.
+#[derive(Clone, Copy)]
+pub(super) struct AllowedRoutes {
+    pub p2p: bool,
+    pub p2p_level: Option<Distance>,
+    pub shm: bool,
+}
+
+impl AllowedRoutes {
+    pub fn read() -> Result<Self> {
+        let is_off = |name| settings::parsed(name, "0 or 1", |it| it.parse::<u8>().ok());
+        let levels = "LOC, NVL, PIX, PXB, PHB or SYS";
+        Ok(Self {
+            p2p: is_off("NCCL_P2P_DISABLE")? != Some(1),
+            p2p_level: settings::parsed("NCCL_P2P_LEVEL", levels, Distance::parse)?,
+            shm: is_off("NCCL_SHM_DISABLE")? != Some(1),
+        })
+    }
 }
 
 pub(super) struct Routes {

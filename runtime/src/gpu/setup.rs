@@ -19,7 +19,7 @@ use super::node_page::NodeSharedPage;
 use super::peer_access::{Mapped, Team};
 use super::reg_table::RegTable;
 use super::resources::{ResourceRef, Resources};
-use super::routes::Routes;
+use super::routes::{AllowedRoutes, Routes};
 use crate::base::os::lock;
 use crate::base::{log, settings};
 use crate::control::{CommShared, PeerTable};
@@ -76,8 +76,9 @@ pub(super) async fn open(
     max_ctas: Option<u32>,
 ) -> std::result::Result<DeviceComm, SetupError> {
     let (peers, device) = (shared.peers(), gpu.device);
+    let allowed = AllowedRoutes::read()?;
     let kernel = Kernel::load(&device).map_err(Error::from);
-    let info = kernel.clone().and_then(|kernel| describe(gpu, &kernel, peers, max_ctas));
+    let info = kernel.clone().and_then(|kernel| describe(gpu, &kernel, peers, max_ctas, allowed));
     let (infos, kernel) = (exchange(info, peers, ranks).await?, kernel?);
     let distance = |a: u32, b: u32| {
         let pci = [a, b].map(|it| infos[it as usize].pci.as_ref());
@@ -150,10 +151,8 @@ fn describe(
     kernel: &Kernel,
     peers: &PeerTable,
     max_ctas: Option<u32>,
+    allowed: AllowedRoutes,
 ) -> Result<GpuInfo> {
-    let is_set = |name| settings::text(&[name]).is_some_and(|it| it == "1");
-    let level =
-        settings::parsed("NCCL_P2P_LEVEL", "LOC, NVL, PIX, PXB, PHB or SYS", Distance::parse)?;
     let usual_level = || {
         let neighbours = &peers.nodes.hosts()[peers.nodes.host_of(peers.rank)];
         let gpus: HashSet<_> =
@@ -170,8 +169,8 @@ fn describe(
         max_ctas,
         stands_in_for_vendor: settings::stands_in_for_vendor(),
         pci: PciPlace::of(&gpu.bus_id),
-        p2p_level: (!is_set("NCCL_P2P_DISABLE")).then(|| level.unwrap_or_else(usual_level)),
-        is_shm_disabled: is_set("NCCL_SHM_DISABLE"),
+        p2p_level: allowed.p2p.then(|| allowed.p2p_level.unwrap_or_else(usual_level)),
+        is_shm_disabled: !allowed.shm,
     })
 }
 

@@ -15,7 +15,7 @@ use super::resources::{ResourceRef, Resources};
 use super::setup::DeviceComm;
 use crate::Signature;
 use crate::base::os::{forks, lock};
-use crate::control::{KernelReport, KernelStatus, PendingPeer, WaitState};
+use crate::control::{FailedCalls, KernelReport, KernelStatus, PendingPeer, WaitState};
 use crate::proxy::ProxyStatus;
 
 /// A GPU that other processes use too may not run a waiting kernel between two reports. A wait
@@ -175,7 +175,14 @@ impl KernelStatus for StatusReader {
         }
     }
 
-    fn on_failure(&self) {
+    fn on_failure(&self) -> FailedCalls {
+        let calls = match lock(&self.state).as_ref().map(|it| &it.resources) {
+            Some(it) if it.launches.counts.may_be_running(it.status()) => {
+                let is_held = self.holds_after_failure && it.status().abort.load(Relaxed) == 0;
+                if is_held { FailedCalls::Held } else { FailedCalls::Released }
+            }
+            _ => FailedCalls::None,
+        };
         if self.holds_after_failure {
             let mut held = lock(&HELD);
             held.retain(|it| it.strong_count() > 0);
@@ -184,6 +191,7 @@ impl KernelStatus for StatusReader {
         if !self.holds_after_failure || IS_EXITING.load(SeqCst) {
             self.release();
         }
+        calls
     }
 
     fn release(&self) {

@@ -23,6 +23,7 @@ pub struct CommunicatorState {
     pub rank: u32,
     pub size: u32,
     pub phase: Phase,
+    /// False while a failed call holds its stream, since the rank then still waits.
     pub has_failed: bool,
     /// The last collective that was called. On a GPU it may not have started.
     pub entered: Option<Signature>,
@@ -109,7 +110,7 @@ fn read_record(record: &Record, calls_shown: u64) -> Option<CommunicatorState> {
         rank: record.rank.load(Relaxed),
         size: record.size.load(Relaxed),
         phase,
-        has_failed: record.has_failed.load(Relaxed) != 0,
+        has_failed: record.has_failed.load(Relaxed) == 1,
         entered: record.recall(entered),
         finished,
         current: (finished < entered).then(|| record.recall(finished + 1)).flatten(),

@@ -12,6 +12,9 @@ use crate::Signature;
 use crate::base::os::{forks, lock};
 use crate::base::wait;
 
+/// A value of `has_failed` that readers take for no failure.
+const FAILED_AND_HELD: u32 = 2;
+
 /// The most awaited peers that fit in a record.
 pub const MOST_AWAITED: usize = 16;
 
@@ -141,6 +144,15 @@ impl Recorder {
     /// Records that the rank no longer waits for its unfinished calls.
     pub fn abandoned(&self) {
         self.record().has_failed.store(1, Relaxed);
+    }
+
+    /// Records that a failed call holds its stream, so that the rank counts as waiting in it.
+    pub(crate) fn held(&self) {
+        self.record().has_failed.store(FAILED_AND_HELD, Relaxed);
+    }
+
+    pub(crate) fn released(&self) {
+        let _ = self.record().has_failed.compare_exchange(FAILED_AND_HELD, 1, Relaxed, Relaxed);
     }
 
     /// Records a failure. The page keeps only the process's first, since later ones tend to follow
