@@ -20,6 +20,8 @@ pub struct Selector {
     memory: Memory,
     direct: bool,
     has_peer_access: bool,
+    /// Where there are no direct paths, one-shot still serves blocks of up to this many bytes.
+    one_shot_limit: u64,
     preferences: Preferences,
     /// By collective.
     by_collective: [Candidates; Collective::ALL.len()],
@@ -88,6 +90,7 @@ impl Selector {
             memory,
             direct,
             has_peer_access: true,
+            one_shot_limit: 0,
             preferences,
             by_collective,
             warnings,
@@ -103,6 +106,11 @@ impl Selector {
             }
         }
         Self { has_peer_access, ..self }
+    }
+
+    /// Allows one-shot for blocks of up to this size, even if the ranks have no direct paths.
+    pub fn with_one_shot_up_to(self, bytes: u64) -> Self {
+        Self { one_shot_limit: bytes, ..self }
     }
 
     pub fn nodes(&self) -> &NodeMap {
@@ -234,7 +242,10 @@ impl Selector {
     fn named(&self, choice: &Choice, request: &Request) -> Option<Algorithm> {
         let candidates_for = self.candidates_for(request);
         match choice {
-            Choice::OneShot => self.direct.then_some(Algorithm::OneShot),
+            Choice::OneShot => {
+                let is_small = (1..=self.one_shot_limit).contains(&request.block_bytes());
+                (self.direct || is_small).then_some(Algorithm::OneShot)
+            }
             Choice::TwoShot => {
                 (self.direct && has_two_shot(request.collective)).then_some(Algorithm::TwoShot)
             }

@@ -4,7 +4,6 @@
 //! chunk of a result is reduced in one order, so all ranks end with the same bits.
 
 mod doubling;
-mod flat;
 mod halving_doubling;
 mod hierarchical;
 mod pairwise;
@@ -31,11 +30,10 @@ pub enum Generator {
     Hierarchical,
     HierarchicalRing,
     Pivot,
-    Flat,
 }
 
 impl Generator {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 8] = [
         Self::Ring,
         Self::Tree,
         Self::Doubling,
@@ -44,7 +42,6 @@ impl Generator {
         Self::Hierarchical,
         Self::HierarchicalRing,
         Self::Pivot,
-        Self::Flat,
     ];
 
     pub fn name(self) -> &'static str {
@@ -66,7 +63,6 @@ impl Generator {
             Self::Hierarchical => &hierarchical::HALVING,
             Self::HierarchicalRing => &hierarchical::RING,
             Self::Pivot => &pivot::RECIPE,
-            Self::Flat => &flat::RECIPE,
         }
     }
 

@@ -79,11 +79,6 @@ impl Program {
         }
     }
 
-    /// `target = target ⊕ source`.
-    pub fn reduce(&mut self, source: Place, target: Place, chunks: u32) {
-        self.push(Action::Reduce { source, target }, chunks);
-    }
-
     pub fn send(&mut self, source: Place, to: u32, chunks: u32) {
         self.push(Action::Send { source, to: self.port(to) }, chunks);
     }

@@ -218,21 +218,3 @@ fn a_two_level_plan_on_two_hosts_is_a_few_stages_of_one_op_each() {
         assert!(lengths.iter().all(|&it| it == 1), "{collective}: {lengths:?}");
     }
 }
-
-/// A GPU rounds only at the end of a move, so ranks that cut the sum differently would differ.
-#[test]
-fn every_rank_of_a_flat_allreduce_sums_in_one_move() {
-    let (collective, generator) = (Collective::AllReduce, Generator::Flat);
-    let flat = Generated { generator, collective, root: 0, protocol: Protocol::LL };
-    for (ranks, flags) in (3..=8).flat_map(|ranks| (0..4).map(move |flags| (ranks, flags))) {
-        let (in_place, scales) = (flags & 1 == 1, flags & 2 == 2);
-        let variant = Variant { in_place, scales, finishes: false, has_short_chunks: false };
-        let (algorithm, nodes) = (Algorithm::Generated(flat), NodeMap::uniform(1, ranks));
-        for rank in 0..ranks {
-            let it = Pipeline::new(&algorithm, (collective, 0), &nodes, rank, variant).unwrap();
-            let moves = it.stages.iter().flatten().flat_map(|op| &op.moves);
-            let sums = Vec::from_iter(moves.map(|it| it.sources.len()).filter(|&it| it > 1));
-            assert_eq!(sums, [ranks as usize], "rank {rank} of {ranks}, {variant:?}");
-        }
-    }
-}

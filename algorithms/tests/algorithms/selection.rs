@@ -170,7 +170,7 @@ fn every_candidate_can_be_forced_by_its_name() {
             assert_eq!(forced.choose(&request), candidate);
             assert!(on_one_host(4, &[], "").can_run(&candidate, &request));
             let is_file = candidate.choice().to_string().ends_with(".xml");
-            assert_eq!(on_one_host(3, &[], "").can_run(&candidate, &request), !is_file);
+            assert_eq!(on_one_host(2, &[], "").can_run(&candidate, &request), !is_file);
         }
     }
 }

@@ -79,6 +79,9 @@ async fn finalize(comm: &Comm) {
         && let Ok(mut engine) = comm.engine.try_lock()
         && let Some(engine) = engine.as_mut()
     {
+        if let Ok(device) = &engine.device {
+            device.executor.stop_receiving();
+        }
         let _ = comm.shared().guard(pin!(engine.finalize_on_host(comm.shared()))).await;
     }
 }

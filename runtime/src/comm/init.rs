@@ -159,7 +159,7 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
     let (shared, peers) = (comm.shared(), comm.shared().peers());
     let executor = CpuExecutor::open(shared).await?;
     let algo_cache =
-        selection.algo_cache(peers, Memory::Host, executor.has_direct_paths(), true)?;
+        selection.algo_cache(peers, Memory::Host, executor.has_direct_paths(), None)?;
     let mut engine = Engine::new(executor, algo_cache);
     let chosen =
         network::choose(shared, &mut BootstrapColl::in_init(&mut engine.host, shared)).await?;
@@ -182,7 +182,7 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
                         peers,
                         Memory::Device,
                         executor.has_direct_paths(),
-                        executor.has_peer_access(),
+                        Some(&executor),
                     )?,
                     executor,
                 }),
@@ -216,7 +216,7 @@ impl SelectionConfig {
         peers: &PeerTable,
         memory: Memory,
         has_direct_paths: bool,
-        has_peer_access: bool,
+        gpu: Option<&GpuExecutor>,
     ) -> Result<AlgoCache> {
         let hosts: Vec<u32> =
             (0..peers.size()).map(|rank| peers.nodes.host_of(rank) as u32).collect();
@@ -235,7 +235,8 @@ impl SelectionConfig {
             directories,
             self.preferences.clone(),
         )?
-        .with_peer_access(has_peer_access);
+        .with_peer_access(gpu.is_none_or(GpuExecutor::has_peer_access))
+        .with_one_shot_up_to(gpu.map_or(0, GpuExecutor::pinned_one_shot_bytes));
         if peers.rank == 0 {
             selector.warnings().iter().for_each(log::warn_once);
         }

@@ -79,6 +79,17 @@ impl GpuExecutor {
         self.comm.routes.has_peer_access
     }
 
+    /// The largest block that one-shot serves through pinned memory, or 0.
+    pub(crate) fn pinned_one_shot_bytes(&self) -> u64 {
+        self.comm.pinned_arenas.as_ref().map_or(0, |it| it.largest_block)
+    }
+
+    /// For a process that exits. Its kernels may never take what arrives, and a peer that exits too
+    /// would wait for that.
+    pub(crate) fn stop_receiving(&self) {
+        self.conns.proxy.as_ref().inspect(|it| it.stop_receiving());
+    }
+
     pub(crate) fn gpu_bytes(&self) -> usize {
         self.comm.resources.gpu_bytes()
     }

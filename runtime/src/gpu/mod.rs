@@ -13,6 +13,7 @@ mod node_page;
 mod p2p;
 mod peer_access;
 mod pinned;
+mod pinned_arenas;
 mod plan_store;
 mod plan_tables;
 mod plans;

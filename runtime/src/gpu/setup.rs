@@ -17,6 +17,7 @@ use super::arena::ArenaLayout;
 use super::config::{GpuInfo, KernelConfig, LARGEST_TEAM};
 use super::node_page::NodeSharedPage;
 use super::peer_access::{Mapped, Team};
+use super::pinned_arenas::PinnedArenas;
 use super::reg_table::RegTable;
 use super::resources::{ResourceRef, Resources};
 use super::routes::{AllowedRoutes, Routes};
@@ -44,6 +45,7 @@ pub(super) struct DeviceComm {
     pub layout: ArenaLayout,
     pub routes: Routes,
     pub has_direct_paths: bool,
+    pub pinned_arenas: Option<PinnedArenas>,
     /// Whether launches end instead of waiting, as time-sliced ranks with peer access do.
     pub suspends: bool,
     pub stands_in_for_vendor: bool,
@@ -120,6 +122,11 @@ pub(super) async fn open(
     let has_peer_access = keep_proven(&mut mapped, &config, &arrivals, peers);
 
     let is_one_team = config.is_one_team && has_peer_access;
+    let (resources, mut layout) = (resources?, layout);
+    let pinned_arenas = match is_one_team {
+        true => None,
+        false => PinnedArenas::open(&config, &mut layout, &resources, shared).await?,
+    };
     let own_process = peers.info(peers.rank).process();
     let is_here: Vec<bool> = peers.infos.iter().map(|it| it.process() == own_process).collect();
     let comm = DeviceComm {
@@ -133,7 +140,8 @@ pub(super) async fn open(
         shares_process: is_here.iter().filter(|&&it| it).count() > 1,
         ctas_beside_works,
         proxy_status: Arc::default(),
-        resources: resources?,
+        pinned_arenas,
+        resources,
         _neighbours: mapped.neighbours,
     };
     if comm.has_zero_copy() {
@@ -245,8 +253,10 @@ impl DeviceComm {
     fn for_kernel(&self) -> DevComm {
         let Self { resources, rank, .. } = self;
         let page_if = |is_used: bool| resources.node_page.as_ref().filter(|_| is_used);
-        let arena_of =
-            |peer: usize| self.routes.arenas.get(&(peer as u32)).copied().unwrap_or(self.arena());
+        let arena_of = |peer: usize| match &self.pinned_arenas {
+            Some(pinned) => pinned.of_rank(peer),
+            None => self.routes.arenas.get(&(peer as u32)).copied().unwrap_or(self.arena()),
+        };
         DevComm {
             arena: self.arena(),
             arenas: std::array::from_fn(arena_of),

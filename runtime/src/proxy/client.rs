@@ -108,6 +108,13 @@ impl ProxyClient {
         self.proxy.wake();
     }
 
+    /// Closes the receiving ends, so that no peer finds data [unsent](Self::unsent_to) to this rank.
+    pub(crate) fn stop_receiving(&self) {
+        if self.comm.uses_tcp {
+            lock(&self.comm.stripes).iter().for_each(|it| lock(it).close_unless_sending());
+        }
+    }
+
     /// Returns a peer that has had no room yet for all that was sent to it.
     pub(crate) fn unsent_to(&self) -> Option<u32> {
         let unsent = |stripe: &Stripe| stripe.has_unsent().then_some(stripe.peer);

@@ -99,6 +99,12 @@ impl Stripe {
         self.end = End::Ended;
     }
 
+    pub fn close_unless_sending(&mut self) {
+        if !matches!(self.end, End::Sending(..)) {
+            self.close();
+        }
+    }
+
     pub fn has_unsent(&self) -> bool {
         matches!(&self.end, End::Sending(comm, _) if comm.has_unsent())
     }

@@ -9,7 +9,8 @@ pub(crate) enum ChannelId {
     Plan(u16),
     P2p,
     AllToAllV,
-    /// These three only hand over memory.
+    /// These four only hand over memory.
+    PinnedArenas,
     ShmColl,
     NodeSharedPage,
     GpuArena,
