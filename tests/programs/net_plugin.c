@@ -5,6 +5,7 @@
  * it fail in init, refuse to connect, or corrupt what it receives.
  */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -91,6 +92,14 @@ static int has_fault(const char* name)
     return getenv("PLUGIN_FAULT") && !strcmp(getenv("PLUGIN_FAULT"), name);
 }
 
+/* aws-ofi-nccl allocates on the calling thread's GPU, in a process that uses CUDA. */
+static int lacks_gpu_context(void)
+{
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), *context = NULL;
+    int (*current)(void**) = cuda ? dlsym(cuda, "cuCtxGetCurrent") : NULL;
+    return current && current(&context) == 0 && !context;
+}
+
 static int is_later(void)
 {
     static atomic_uint calls;
@@ -136,6 +145,7 @@ static int listen_(CONTEXT int device, Handle* handle, void** listener)
 {
     CHECK_CONTEXT;
     RULE(device == 0 || device == 1);
+    RULE(!lacks_gpu_context());
     int file = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     memset(handle, 0, 128);
     handle->address.sa_family = AF_UNIX;

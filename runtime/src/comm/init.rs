@@ -161,8 +161,12 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
     let algo_cache =
         selection.algo_cache(peers, Memory::Host, executor.has_direct_paths(), None)?;
     let mut engine = Engine::new(executor, algo_cache);
-    let chosen =
-        network::choose(shared, &mut BootstrapColl::in_init(&mut engine.host, shared)).await?;
+    let chosen = network::choose(
+        shared,
+        comm.gpu.as_ref().map(Gpu::device),
+        &mut BootstrapColl::in_init(&mut engine.host, shared),
+    )
+    .await?;
     if let Some(transport) = chosen {
         log::info(format_args!(
             "{} reaches other hosts by {}",

@@ -8,6 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rcx_kernels::gpu::Gpu;
+
 use crate::base::settings::{self, Net};
 use crate::base::{log, wait};
 use crate::control::{CommShared, NetOffer, PeerTable};
@@ -19,6 +22,8 @@ use crate::{Error, ErrorKind, Result};
 const CANDIDATES: [Net; 2] = [Net::Plugin, Net::Verbs];
 /// A host with eight silent rails takes most of this to name them.
 const TIME_TO_PROVE: Duration = Duration::from_secs(60);
+const OTHER_FILES: u64 = 1024;
+const FILES_PER_PEER: u64 = 64;
 
 /// The candidates that `auto` has given up, so that later communicators do not wait for them again.
 static HAS_FAILED: [AtomicBool; CANDIDATES.len()] = [const { AtomicBool::new(false) }; _];
@@ -43,6 +48,7 @@ pub(super) fn offer(ranks: u32) -> Result<NetOffer> {
 /// Returns `None` for TCP.
 pub(super) async fn choose(
     shared: &CommShared,
+    gpu: Option<Gpu>,
     ranks: &mut impl Allgather,
 ) -> Result<Option<Arc<dyn NetTransport>>> {
     let peers = shared.peers();
@@ -60,8 +66,8 @@ pub(super) async fn choose(
     let is_tried =
         |net: Net| net == choice || peers.infos.iter().any(|it| it.net.present.contains(&net));
     for (net, has_failed) in CANDIDATES.into_iter().zip(&HAS_FAILED).filter(|it| is_tried(it.0)) {
-        match try_candidate(net, shared, ranks).await? {
-            Ok(()) => return open(net, peers, choice == Net::Auto).map(Some),
+        match try_candidate(net, shared, gpu, ranks).await? {
+            Ok(()) => return open(net, peers, gpu, choice == Net::Auto).map(Some),
             Err(Some(problem)) if net == choice => {
                 let message = format!("--net {net} (RCX_NET) cannot be used: {problem}");
                 return Err(Error::new(ErrorKind::System, message));
@@ -80,11 +86,21 @@ pub(super) async fn choose(
     Ok(None)
 }
 
-fn open(net: Net, peers: &PeerTable, may_use_tcp: bool) -> Result<Arc<dyn NetTransport>> {
-    let gpu = peers.info(peers.rank).locality.bus_id();
+fn open(
+    net: Net,
+    peers: &PeerTable,
+    gpu: Option<Gpu>,
+    may_use_tcp: bool,
+) -> Result<Arc<dyn NetTransport>> {
+    // Each stripe to each peer keeps a socket, and other launchers may leave the limit at 1,024.
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let wanted = OTHER_FILES + FILES_PER_PEER * u64::from(peers.size());
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(wanted)), hard);
+    }
+    let bus_id = peers.info(peers.rank).locality.bus_id();
     match net {
-        Net::Verbs => Ok(Arc::new(VerbsTransport::open(gpu, peers.rank, may_use_tcp)?)),
-        _ => Ok(Arc::new(PluginTransport::open(gpu, peers.rank)?)),
+        Net::Verbs => Ok(Arc::new(VerbsTransport::open(bus_id, peers.rank, may_use_tcp)?)),
+        _ => Ok(Arc::new(PluginTransport::open(gpu, bus_id, peers.rank)?)),
     }
 }
 
@@ -94,10 +110,11 @@ type Outcome<T> = std::result::Result<T, Option<Error>>;
 async fn try_candidate(
     net: Net,
     shared: &CommShared,
+    gpu: Option<Gpu>,
     ranks: &mut impl Allgather,
 ) -> Result<Outcome<()>> {
     let peers = shared.peers();
-    let transport = match agree(open(net, peers, false), peers, ranks).await? {
+    let transport = match agree(open(net, peers, gpu, false), peers, ranks).await? {
         Ok(transport) => transport,
         Err(problem) => return Ok(Err(problem)),
     };

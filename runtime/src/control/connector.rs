@@ -99,7 +99,7 @@ impl Connector<'_> {
                 ask::<Result<()>>(&socket, &Request::ConnectNet { from: rank, channel })
                     .await?
                     .map_err(io::Error::other)?;
-                Ok(NetConnection::open(transport, &self, peer, &socket).await)
+                Ok(NetConnection::open(transport, &self, peer, &socket, false).await)
             };
             self.with_peer(peer, open).await?.map(Connection::Net)
         } else {
@@ -119,7 +119,7 @@ impl Connector<'_> {
             true => self.connect_to(peer, channel, None).await?,
             false => ControlSocket::new(self.accept_from(peer, channel).await.into_socket()?),
         };
-        let mut connection = NetConnection::open(transport, &self, peer, &socket).await?;
+        let mut connection = NetConnection::open(transport, &self, peer, &socket, true).await?;
         let outcome = connection.prove().await;
         // The peer's sends may not have ended yet, and closing would fail them.
         if outcome.is_ok() && socket.send(&()).await.is_ok() {
@@ -247,7 +247,7 @@ pub(super) async fn on_connect_net(
     }
     socket.send(&Ok::<_, Error>(())).await?;
     let connection =
-        NetConnection::open(&**transport, &shared.connector(None), from, &socket).await;
+        NetConnection::open(&**transport, &shared.connector(None), from, &socket, false).await;
     shared.accepts.insert(from, channel, ConnectHandle::Net(connection.map_err(io::Error::other)?));
     shared.doorbell.notify();
     Ok(())

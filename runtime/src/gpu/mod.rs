@@ -94,6 +94,10 @@ impl Gpu {
         self.device.ordinal() as i32
     }
 
+    pub(crate) fn device(&self) -> gpu::Gpu {
+        self.device
+    }
+
     pub(crate) fn bus_id(&self) -> String {
         self.bus_id.clone()
     }

@@ -19,6 +19,9 @@ use crate::base::os::{Descriptor, SharedMemory};
 use crate::base::wait::{self, BoxFuture};
 use crate::{Error, ErrorKind, Result};
 
+/// The FIFOs of a few peers take this much. A lower limit would pass init, and fail in a large call.
+pub(super) const LEAST_LOCKED_BYTES: u64 = 64 << 20;
+
 /// What a sender needs to connect to one listener. Only its transport can read it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct NetHandle(Vec<u8>);

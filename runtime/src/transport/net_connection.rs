@@ -10,9 +10,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, ptr};
 
+use nix::sys::resource::{Resource, getrlimit};
+
 use super::CallControl;
 use super::net::{
-    Completion, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker, poll_often,
+    Completion, LEAST_LOCKED_BYTES, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker,
+    poll_often,
 };
 use super::shm::ring::DATA_BYTES;
 use crate::base::os::SharedMemory;
@@ -68,6 +71,7 @@ impl NetConnection {
         sockets: &dyn SocketBroker,
         peer: u32,
         socket: &ControlSocket,
+        is_proof: bool,
     ) -> Result<Self> {
         let lost = |cause| {
             Error::new(ErrorKind::LostPeer, format!("lost rank {peer} while connecting: {cause}"))
@@ -92,7 +96,7 @@ impl NetConnection {
             let outcome = wait::try_join(finishes).await.and_then(|()| {
                 let mut receivers: Vec<_> = ends.drain(..).flatten().collect();
                 let senders = receivers.split_off(own.len());
-                Self::new(peer, senders, receivers).map(|it| connection = Some(it))
+                Self::new(peer, senders, receivers, is_proof).map(|it| connection = Some(it))
             });
             let told = socket.send(&outcome).await;
             outcome.and(told.map_err(lost))
@@ -105,6 +109,7 @@ impl NetConnection {
         peer: u32,
         mut senders: Vec<Box<dyn NetComm>>,
         mut receivers: Vec<Box<dyn NetComm>>,
+        is_proof: bool,
     ) -> Result<Self> {
         let registered = |stripes: &mut [Box<dyn NetComm>], bytes| {
             let (mapping, _) = SharedMemory::create(c"rcx-net", bytes)?;
@@ -112,7 +117,13 @@ impl NetConnection {
             let outcome = stripes.iter_mut().try_for_each(|it| it.register(&memory));
             outcome.map(|()| memory).map_err(|cause| Error::system("register memory", cause))
         };
-        let memory = registered(&mut senders, RING_BYTES)?;
+        // A low limit would pass a small proof and fail a large call. Only a registration shows
+        // whether it binds.
+        let least_bytes = match getrlimit(Resource::RLIMIT_MEMLOCK) {
+            Ok((limit @ ..LEAST_LOCKED_BYTES, _)) if is_proof => limit as usize + 4096,
+            _ => 0,
+        };
+        let memory = registered(&mut senders, RING_BYTES.max(least_bytes))?;
         let outgoing = Outgoing {
             stripes: senders,
             memory,

@@ -7,7 +7,8 @@ use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
-use libloading::Library;
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use rcx_kernels::gpu::{Entered, Gpu};
 
 use super::logger::{self, Logger};
 use crate::base::os::random_number;
@@ -68,6 +69,8 @@ pub(super) struct Plugin {
     pub version: u32,
     /// From v11 on, what `init` has made.
     context: Object,
+    /// The rank's. Plug-ins allocate on the calling thread's GPU, which rcx's own threads lack.
+    pub gpu: Option<Gpu>,
 }
 
 // SAFETY: the table never changes, and NCCL too calls a plug-in from several threads.
@@ -132,8 +135,11 @@ impl Plugin {
     /// Returns `None` if none of the files exists. A library stays loaded for good.
     fn load(files: &[String]) -> Option<Result<Self, String>> {
         files.iter().find_map(|file| {
+            // With lazy binding, a missing function would end the process at its first use.
+            //
             // SAFETY: the user or the site has put the library there to be loaded.
-            let library = match unsafe { Library::new(file) }.map_err(|it| it.to_string()) {
+            let library = unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) };
+            let library = match library.map_err(|it| it.to_string()) {
                 Ok(library) => std::mem::ManuallyDrop::new(library),
                 Err(cause) if cause.starts_with(&format!("{file}: cannot open shared object")) => {
                     return None;
@@ -144,12 +150,17 @@ impl Plugin {
                 // SAFETY: a symbol of this name is an `ncclNet_t` of that version.
                 let table =
                     *unsafe { library.get(format!("ncclNetPlugin_v{version}").as_bytes()) }.ok()?;
-                Some(Self { table, version, context: null_mut() })
+                Some(Self { table, version, context: null_mut(), gpu: None })
             });
             Some(newest.ok_or_else(|| {
                 format!("{file} has none of the interfaces v8 to v12; install a newer one")
             }))
         })
+    }
+
+    /// If the driver refuses, the plug-in's own call reports that.
+    fn enter_gpu(&self) -> Option<Entered> {
+        self.gpu?.enter().ok()
     }
 
     pub fn name(&self) -> String {
@@ -159,6 +170,7 @@ impl Plugin {
 
     /// Returns the started plug-in, and its devices.
     pub fn start(mut self) -> Result<(Self, Vec<Nic>), String> {
+        let _entered = self.enter_gpu();
         let (log, id) = (logger::log as Logger, random_number().map_err(|it| it.to_string())?);
         let (config, mut count) = (Box::leak(Box::new(NO_TRAFFIC_CLASS)), 0);
         let profile = logger::profile as *mut c_void;
@@ -197,6 +209,7 @@ impl Plugin {
     }
 
     pub fn listen(&self, device: usize) -> Result<(Object, Handle), String> {
+        let _entered = self.enter_gpu();
         let (mut listener, mut handle, device) = (null_mut(), Handle::default(), device as c_int);
         // SAFETY: the arguments are those of the plug-in's version.
         unsafe {
@@ -214,6 +227,7 @@ impl Plugin {
 
     /// Returns null for "later". The plug-in keeps its progress in the handle.
     pub fn connect(&self, device: usize, handle: &mut Handle) -> Result<Object, String> {
+        let _entered = self.enter_gpu();
         let (mut comm, mut on_gpu, mut config, device) =
             (null_mut(), null_mut(), NO_TRAFFIC_CLASS, device as c_int);
         // SAFETY: the arguments are those of the plug-in's version.
@@ -238,6 +252,7 @@ impl Plugin {
     /// # Safety
     /// The listener is open, and has given no connection yet.
     pub unsafe fn accept(&self, listener: Object) -> Result<Object, String> {
+        let _entered = self.enter_gpu();
         let (mut comm, mut on_gpu) = (null_mut(), null_mut());
         // SAFETY: as the caller promises.
         unsafe { call!(self, Accept(listener => Object, &mut comm => *mut Object, &mut on_gpu => *mut Object)) }.map(|()| comm)
@@ -251,6 +266,7 @@ impl Plugin {
         start: *mut u8,
         bytes: usize,
     ) -> Result<Object, String> {
+        let _entered = self.enter_gpu();
         let mut region = null_mut();
         // SAFETY: as the caller promises.
         unsafe { call!(self, RegMr(comm => Object, start => *mut u8, bytes => usize, HOST_MEMORY => c_int, &mut region => *mut Object)) }.map(|()| region)
@@ -332,6 +348,7 @@ impl Plugin {
     /// # Safety
     /// The connection has no open request, and is not used again.
     pub unsafe fn close(&self, comm: Object, region: Option<Object>, is_send: bool) {
+        let _entered = self.enter_gpu();
         // SAFETY: as the caller promises.
         unsafe {
             let _ = region.map(|it| call!(self, DeregMr(comm => Object, it => Object)));
@@ -346,6 +363,7 @@ impl Plugin {
     /// # Safety
     /// The listener is not used again.
     pub unsafe fn close_listener(&self, listener: Object) {
+        let _entered = self.enter_gpu();
         // SAFETY: as the caller promises.
         let _ = unsafe { call!(self, CloseListen(listener => Object)) };
     }

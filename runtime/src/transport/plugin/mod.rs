@@ -8,6 +8,8 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use rcx_kernels::gpu::Gpu;
+
 use super::monitor::Monitor;
 use super::net::{NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
 use crate::base::os::{forks, host_name, lock, random_number};
@@ -51,12 +53,13 @@ fn failed(problem: String) -> Error {
 }
 
 /// Returns the first plug-in that starts. It runs until the process ends.
-fn started() -> Result<&'static Started> {
+fn started(gpu: Option<Gpu>) -> Result<&'static Started> {
     static STARTED: Mutex<Option<Result<&'static Started>>> = Mutex::new(None);
     let start = || {
         let mut problem = None;
         for found in Plugin::found() {
-            let start = |it: Plugin| {
+            let start = |mut it: Plugin| {
+                it.gpu = gpu;
                 it.start().map_err(|cause| format!("{} does not start: {cause}", it.name()))
             };
             match found.clone().and_then(start) {
@@ -93,14 +96,15 @@ impl PluginTransport {
         !Plugin::found().is_empty()
     }
 
-    pub(crate) fn open(gpu: Option<BusId>, rank: u32) -> Result<Self> {
-        let (plugin, nics) = started()?;
+    pub(crate) fn open(gpu: Option<Gpu>, bus_id: Option<BusId>, rank: u32) -> Result<Self> {
+        let &(mut plugin, ref nics) = started(gpu)?;
+        plugin.gpu = gpu;
         let choice = NicChoice::on_this_host(
-            gpu,
+            bus_id,
             nics.iter().map(|it| (it.bus_id, Some(it.megabits_per_second))),
         );
         let turns = [(); 2].map(|()| AtomicUsize::new(rank as usize));
-        Ok(Self { plugin: *plugin, nics, choice, turns, listeners: Mutex::default() })
+        Ok(Self { plugin, nics, choice, turns, listeners: Mutex::default() })
     }
 
     fn next_device(&self, is_send: bool) -> usize {
@@ -142,12 +146,8 @@ impl NetTransport for PluginTransport {
         Box::pin(async move {
             let (number, theirs, mut handle): (u64, usize, Handle) = handle.read()?;
             let socket = sockets.connect(peer, number).await?;
-            // Like devices are on one rail.
-            let device = if self.choice.nearest().contains(&theirs) {
-                theirs
-            } else {
-                self.next_device(true)
-            };
+            // Like devices are on one rail, and rails may not meet. So a farther device is better.
+            let device = if theirs < self.nics.len() { theirs } else { self.next_device(true) };
             let comm = when_connected(|| self.plugin.connect(device, &mut handle)).await?;
             Ok(Box::new(Monitor::shared()?.watch(End::new(self.plugin, comm, true, socket))?) as _)
         })

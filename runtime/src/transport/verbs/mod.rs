@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex};
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::monitor::Monitor;
-use super::net::{NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
+use super::net::{LEAST_LOCKED_BYTES, NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
 use crate::base::os::{SharedMemory, forks, host_name, lock, random_number};
 use crate::base::wait::BoxFuture;
 use crate::topology::{BusId, NicChoice, RdmaPort, rdma_ports};
@@ -38,8 +38,6 @@ use sender::Sender;
 
 const NO_ANSWER: &str = "its packets get no answer; check the switches between the two, and \
                          NCCL_IB_HCA and NCCL_IB_GID_INDEX";
-/// The FIFOs of a few peers take this much. A lower limit would pass init, and fail in a large call.
-const LEAST_LOCKED_BYTES: u64 = 64 << 20;
 
 enum Route {
     None,
