@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
+use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 
 /// A process that survives SIGKILL for this long is stuck in the kernel, and is left behind.
@@ -50,6 +51,12 @@ impl Process {
             parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
             born: fields.get(19)?.parse().ok()?,
         })
+    }
+
+    pub fn age(&self) -> Option<Duration> {
+        // /proc counts in hundredths of a second since the boot.
+        let now = Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?);
+        Some(now.saturating_sub(Duration::from_millis(self.born * 10)))
     }
 
     /// Does nothing if the pid now belongs to another process.

@@ -9,13 +9,14 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use serde::{Deserialize, Serialize};
 
+use super::results;
 use crate::base::os;
 use crate::install::scratch;
 use crate::protocol::{AgentId, ConnReport, ConnRequest, IoReport, Resume, ToAgent, ToHead, frame};
@@ -47,6 +48,11 @@ pub struct Remains {
 
 fn address(agent_id: AgentId) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(agent_id.socket() + "-head")
+}
+
+pub fn is_listening(agent_id: AgentId) -> bool {
+    let socket = address(agent_id).and_then(|it| UnixStream::connect_addr(&it));
+    socket.is_ok_and(|socket| os::own_peer(&socket).is_some())
 }
 
 impl HandoverSocket {
@@ -133,18 +139,14 @@ fn answer(report: impl Into<ToHead>, frames: &[u8]) -> io::Result<()> {
 }
 
 impl Remains {
-    /// The cache's pruning clears it, if the head never comes back.
-    fn directory(agent_id: AgentId, cache: &Path) -> PathBuf {
-        agent_id.directory(cache).with_extension("results")
-    }
-
     pub fn store(&self, agent_id: AgentId, cache: &Path) -> io::Result<()> {
         let bytes = postcard::to_stdvec(self).map_err(io::Error::other)?;
-        scratch::append(&Self::directory(agent_id, cache), REMAINS.as_ref(), &bytes)
+        scratch::append(&results::directory(agent_id, cache), REMAINS.as_ref(), &bytes)
     }
 
     fn load(agent_id: AgentId, cache: &Path) -> Option<Self> {
-        postcard::from_bytes(&fs::read(Self::directory(agent_id, cache).join(REMAINS)).ok()?).ok()
+        postcard::from_bytes(&fs::read(results::directory(agent_id, cache).join(REMAINS)).ok()?)
+            .ok()
     }
 
     /// Answers as the agent would have, and removes the file once the head has everything.
@@ -152,7 +154,7 @@ impl Remains {
         let unsent = &self.frames[(resume.received - self.start) as usize..];
         answer(ConnReport::Resumed(self.received), unsent)?;
         while frame::read::<ToAgent>(&mut input)? != ConnRequest::Close.into() {}
-        scratch::clear(&Self::directory(resume.agent, cache));
+        results::clear(resume.agent, cache);
         Ok(())
     }
 }

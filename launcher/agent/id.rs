@@ -68,7 +68,7 @@ impl AgentId {
         )
     }
 
-    fn kill_tagged(self) {
+    pub(super) fn kill_tagged(self) {
         let start = Instant::now();
         while start.elapsed() < KILL_TIMEOUT {
             let found = Tree::read().take_families(|pid| self.is_tag_of(pid));

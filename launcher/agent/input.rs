@@ -1,16 +1,19 @@
-//! Writes the standard input that the head forwards to rank 0. It asks for the next chunk only when
-//! the last has been read, since the head leaves unread input to whoever reads after rcx.
+//! Gives rank 0 the head's standard input, as a file or in chunks. It asks for the next chunk only
+//! when the last has been read, since the head leaves unread input to whoever reads after rcx.
 
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 
 use super::conn::HeadConn;
 use crate::base::os;
-use crate::protocol::IoReport;
+use crate::protocol::{InputFile, IoReport};
 
 const END_OF_FILE: u8 = 0x04;
 
@@ -24,9 +27,30 @@ pub struct Input {
     written: usize,
     /// Rank 0 has closed its end.
     is_refused: bool,
+    /// In place of all the above: a file whose offset rank 0 shares, and where that started.
+    file: Option<(File, u64)>,
 }
 
 impl Input {
+    /// Returns rank 0's descriptor. After an error, [`Self::connect`] still works.
+    pub fn open(&mut self, input: InputFile) -> io::Result<OwnedFd> {
+        let (mut file, start) = match input {
+            InputFile::Original { path, start } => (File::open(path)?, start),
+            InputFile::Shared { path, start, stamp } if stamp == fs::metadata(&path)?.into() => {
+                (File::open(path)?, start)
+            }
+            InputFile::Shared { .. } => return Err(io::ErrorKind::NotFound.into()),
+            InputFile::Copy(bytes) => {
+                let mut copy = File::from(memfd_create(c"stdin", MFdFlags::MFD_CLOEXEC)?);
+                copy.write_all(&bytes)?;
+                (copy, 0)
+            }
+        };
+        file.seek(SeekFrom::Start(start))?;
+        self.file = Some((file.try_clone()?, start));
+        Ok(file.into())
+    }
+
     pub fn connect(&mut self, destination: OwnedFd, is_terminal: bool, head: &mut HeadConn) {
         if !is_terminal {
             // `poll` cannot wait for an empty pipe, but SIGIO wakes the agent after each read.
@@ -70,8 +94,11 @@ impl Input {
         }
     }
 
-    /// How much of the chunk has been read. What is typed counts as read at once.
+    /// How much of the chunk or the file has been read. What is typed counts as read at once.
     fn bytes_read(&self) -> usize {
+        if let Some((file, start)) = &self.file {
+            return (&*file).stream_position().map_or(0, |it| it.saturating_sub(*start) as usize);
+        }
         let pipe = self.destination.as_ref().filter(|_| !self.is_terminal);
         self.written.saturating_sub(pipe.map_or(0, os::bytes_in_pipe))
     }

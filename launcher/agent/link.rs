@@ -137,6 +137,10 @@ impl Link {
                     self.state = HeadState::Gone;
                     self.disconnect();
                 }
+                Ok((ToAgent::Conn(ConnRequest::Abandon), _)) => {
+                    self.state = HeadState::Overdue;
+                    self.disconnect();
+                }
                 Ok((ToAgent::Conn(_), _)) | Err(_) => self.disconnect(),
                 Ok(numbered) => self.inbox.push_back(numbered),
             }

@@ -26,6 +26,7 @@ mod rank_socket;
 mod ranks;
 mod reaper;
 mod rendezvous;
+mod results;
 mod scripts;
 mod spawn;
 mod stack;
@@ -114,6 +115,8 @@ struct Agent {
     suspended: Option<Instant>,
     host_timeout: Option<Duration>,
     has_ranks: bool,
+    /// The job may be restarted, and the ranks' exits are not in the cache yet.
+    must_store_exits: bool,
     next_tick: Instant,
     next_heartbeat: Instant,
 }
@@ -135,6 +138,7 @@ impl Agent {
             suspended: None,
             host_timeout: init.host_timeout,
             has_ranks: false,
+            must_store_exits: false,
             next_tick: Instant::now(),
             next_heartbeat: Instant::now() + TICK,
         })
@@ -172,10 +176,16 @@ impl Agent {
                 self.head.send(RunReport::Done);
                 is_done = true;
             }
+            if self.must_store_exits && self.has_finished() {
+                self.must_store_exits = false;
+                results::store(agent_id, self.workspace.cache(), self.ranks.exits());
+            }
             self.head.flush();
         }
         if self.head.state() == HeadState::Overdue && self.has_finished() {
             let _ = self.head.link().remains().store(agent_id, self.workspace.cache());
+        } else {
+            results::clear(agent_id, self.workspace.cache());
         }
     }
 
@@ -232,6 +242,13 @@ impl Agent {
     fn on_setup(&mut self, request: SetupRequest) -> Result<()> {
         match request {
             SetupRequest::Inherit(earlier) => self.workspace.inherit(earlier),
+            SetupRequest::Settle(lost) => {
+                let (cache, name) = (self.workspace.cache(), self.workspace.name());
+                let exits = results::settle(lost, cache);
+                let note =
+                    exits.as_ref().and_then(|_| workspace::clear(&lost.directory(cache), name));
+                self.head.send(SetupReply::Settled { exits, note });
+            }
             SetupRequest::Stage(message) => {
                 self.head.send(SetupReply::Stage(self.stage.handle(message)))
             }
@@ -260,6 +277,7 @@ impl Agent {
             SetupRequest::Start(mut start) => {
                 self.workspace.claim_cores(&mut start);
                 (self.grace, self.has_ranks) = (start.job.grace, true);
+                self.must_store_exits = start.job.attempt < start.job.max_restarts;
                 self.ranks.queue(*start, &self.workspace)?;
             }
         }

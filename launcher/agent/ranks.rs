@@ -26,8 +26,8 @@ use super::workspace::Workspace;
 use super::{pmi, program, progress, spawn};
 use crate::base::error::Result;
 use crate::protocol::{
-    AgentId, Exit, HeartbeatStatus, OutputStream, RankStart, RankStatus, RunReport, Start,
-    WaitStatus, WindowSize,
+    AgentId, Exit, HeartbeatStatus, InputFile, OutputStream, RankStart, RankStatus, RunReport,
+    Start, WaitStatus, WindowSize,
 };
 
 pub struct Ranks {
@@ -42,9 +42,11 @@ pub struct Ranks {
     local_size: usize,
     windows: [Option<WindowSize>; 3],
     pending: VecDeque<RankStart>,
+    input_file: Option<InputFile>,
     /// None of them has been reaped, so their pids are safe to signal.
     running: BTreeMap<u32, Rank>,
     rank_of: HashMap<Pid, u32>,
+    exits: Vec<(u32, Exit)>,
     memory_kills: MemoryKills,
     is_traced: bool,
     any_was_terminated: bool,
@@ -69,8 +71,10 @@ impl Ranks {
             local_size: 0,
             windows: [None; 3],
             pending: VecDeque::new(),
+            input_file: None,
             running: BTreeMap::new(),
             rank_of: HashMap::new(),
+            exits: Vec::new(),
             memory_kills: MemoryKills::new(),
             is_traced: false,
             any_was_terminated: false,
@@ -91,6 +95,7 @@ impl Ranks {
         self.windows = start.job.windows;
         self.is_traced = start.job.is_traced;
         self.pending = start.ranks.into();
+        self.input_file = start.input;
         Ok(())
     }
 
@@ -120,6 +125,9 @@ impl Ranks {
         }
         let mut streams = spawn::Streams::default();
         if rank == 0 {
+            streams[0] = self.input_file.take().and_then(|file| self.input.open(file).ok());
+        }
+        if rank == 0 && streams[0].is_none() {
             let pipe = StdioPipe::to_rank(self.windows[0])?;
             self.input.connect(pipe.agent_end, pipe.is_terminal, head);
             streams[0] = Some(pipe.rank_end);
@@ -198,7 +206,12 @@ impl Ranks {
             last_lines: self.captures[OutputStream::Stderr as usize].last_lines(number),
             snapshot: rank.monitor.snapshot(),
         };
+        self.exits.push((number, exit.clone()));
         head.send(RunReport::Exited(number, Box::new(exit)));
+    }
+
+    pub fn exits(&self) -> &[(u32, Exit)] {
+        &self.exits
     }
 
     pub fn have_ended(&self) -> bool {

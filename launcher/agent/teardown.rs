@@ -3,7 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
 
 use super::conn::HeadConn;
 use super::descendants::{self, KILL_TIMEOUT};
@@ -80,7 +81,12 @@ impl Teardown {
             }
             TeardownPhase::Killing { next } if now < next => self.phase,
             TeardownPhase::Killing { .. } if now >= self.kill_at + KILL_TIMEOUT => {
-                let stuck = descendants::all().into_iter().map(|it| (it.pid.as_raw(), it.name));
+                let left = descendants::all();
+                if left.iter().any(|it| it.state != 'Z' && kill(it.pid, None) == Err(Errno::EPERM))
+                {
+                    head.send(RunReport::Survivor);
+                }
+                let stuck = left.into_iter().map(|it| (it.pid.as_raw(), it.name));
                 head.send(RunReport::CleanupDone(stuck.collect()));
                 TeardownPhase::CleanupDone
             }
@@ -116,11 +122,11 @@ impl Teardown {
         matches!(self.phase, TeardownPhase::CleanupDone)
     }
 
-    /// Whether the leftovers are working, and the grace leaves them time for it.
+    /// Whether the leftovers may have work to do, and the grace leaves them time for it.
     fn keeps_waiting(&mut self, host: &str, head: &mut HeadConn) -> bool {
         let now = Instant::now();
         let left = self.kill_at.saturating_duration_since(now + LEFTOVER_GRACE);
-        if left.is_zero() || self.activity.as_mut().is_none_or(Activity::is_idle) {
+        if left.is_zero() || self.activity.as_mut().is_none_or(|it| it.is_idle(left)) {
             return false;
         }
         if self.announce_at.take_if(|at| *at <= now).is_some()

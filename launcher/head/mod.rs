@@ -7,6 +7,7 @@ mod dry_run;
 mod event_loop;
 mod input;
 mod log_dir;
+mod lost_hosts;
 mod payload;
 mod rendezvous;
 pub mod report;
@@ -31,6 +32,7 @@ use self::control::Control;
 pub use self::dry_run::dry_run;
 use self::event_loop::EventLoop;
 use self::input::Input;
+use self::lost_hosts::{Unsettled, Verdict};
 use self::payload::Payload;
 use self::report::Record;
 pub use self::settings::{OutputOptions, Preflight, RankSet, Settings};
@@ -89,6 +91,7 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
             attempt: 0,
             old_ranks_stop: None,
             earlier_agents: Vec::new(),
+            cut_off: Vec::new(),
             background: background.as_mut(),
             console: Console::new(settings.output.clone(), settings.detaches),
             input: Input::new(settings.forwards_input, settings.restarts > 0),
@@ -119,6 +122,8 @@ struct Head<'a> {
     old_ranks_stop: Option<(Instant, String)>,
     /// The agents of earlier attempts, each with the index of its host.
     earlier_agents: Vec<(usize, AgentId)>,
+    /// Those of the last attempt that had ranks, were lost, and may have lived on.
+    cut_off: Vec<(usize, AgentId)>,
     /// Under `--detach`.
     background: Option<&'a mut Background>,
 
@@ -136,22 +141,57 @@ struct Head<'a> {
 
 impl Head<'_> {
     async fn run(mut self) -> u8 {
+        let code = self.run_attempts().await;
+        if let Some(warning) = self.trace.take().and_then(Trace::finish) {
+            self.console.warn(warning);
+        }
+        self.flush().await;
+        code
+    }
+
+    async fn run_attempts(&mut self) -> u8 {
+        let (mut cause, mut job_state) = self.attempt().await;
+        let mut unsettled: Option<Unsettled> = None;
         loop {
-            let (cause, job_state) = self.attempt().await;
-            let mut code = self.report(cause.as_ref(), &job_state);
+            let code = self.report(cause.as_ref(), &job_state);
             let may_restart =
                 self.attempt < self.settings.restarts && self.interrupt.get().is_none();
-            if let Some(cause) = cause.filter(|cause| may_restart && cause.is_retryable())
-                && self.rewind_input()
-            {
-                let Err(cause) = self.prepare_restart(&cause, &job_state).await else { continue };
-                code = self.report(Some(&cause), &self.job_state([]));
+            let failure =
+                cause.filter(|it| may_restart && it.is_retryable() && self.rewind_input());
+            let Some(failure) = failure else { return code };
+            if let Some(host) = job_state.hosts.iter().find(|it| it.has_survivor) {
+                self.console.say(format!(
+                    "the job is not restarted, since a process of it still runs on {} as another user\n\
+                     End that process before you start the job again.",
+                    host.name
+                ));
+                return code;
             }
-            if let Some(warning) = self.trace.take().and_then(Trace::finish) {
-                self.console.warn(warning);
-            }
-            self.flush().await;
-            return code;
+            unsettled = unsettled.or_else(|| self.unsettled(&failure, &job_state));
+            let verdict = match (self.prepare_restart(&failure, &job_state).await, &mut unsettled) {
+                (Ok(()), Some(unsettled)) => self.unless_stopped(self.settle(unsettled)).await,
+                (waited, _) => waited.map(|()| Verdict::Restart),
+            };
+            (cause, job_state) = match verdict {
+                Ok(Verdict::Restart) => {
+                    unsettled = None;
+                    self.attempt().await
+                }
+                Ok(Verdict::Succeeded(attempt, job_state)) => {
+                    self.console.say("the job is not restarted, since all its ranks had succeeded");
+                    self.attempt = attempt;
+                    (None, job_state)
+                }
+                Ok(Verdict::MayOverlap(host)) => {
+                    self.console.say(format!(
+                        "the job is not restarted, since its ranks may still run on {host}\n\
+                         With --host-timeout off they do not end by themselves. See that they have \
+                         gone before you start it again."
+                    ));
+                    return code;
+                }
+                Ok(Verdict::Unreachable(cause)) | Err(cause) => (Some(cause), self.job_state([])),
+            };
         }
     }
 
@@ -186,8 +226,12 @@ impl Head<'_> {
         };
         let hosts = job_state.ranks.iter().map(|rank| rank.host);
         let leases = hosts.filter_map(|host| Some((agents.lease_end(host)?, host)));
-        self.old_ranks_stop =
-            leases.max().map(|(end, host)| (end, self.job.hosts[host].to_string()));
+        let last = leases.max().filter(|_| self.has_leases());
+        self.old_ranks_stop = last.map(|(end, host)| (end, self.job.hosts[host].to_string()));
+        let is_cut_off = |&(host, _): &(usize, AgentId)| {
+            agents.lease_end(host).is_some() && job_state.ranks_on(host).next().is_some()
+        };
+        self.cut_off = agents.ids.iter().copied().filter(is_cut_off).collect();
         self.earlier_agents.append(&mut agents.ids);
         agents.finish().await;
         // Flush both streams first, so that the report comes last even if they are merged further

@@ -161,8 +161,11 @@ impl Head<'_> {
         };
         for (node, group) in host_ranks.iter().enumerate() {
             let ranks = group.ranks.iter().map(rank_start).collect();
-            let start =
-                Start { job: JobInfo { master: masters[node], ..info.clone() }, node, ranks };
+            let has_rank_0 = group.ranks.iter().any(|it| it.rank == 0);
+            let is_local = job.hosts[group.host].is_local();
+            let input = has_rank_0.then(|| self.input.as_file(is_local)).flatten();
+            let job = JobInfo { master: masters[node], ..info.clone() };
+            let start = Start { job, node, ranks, input };
             agents.to(group.host).send(SetupRequest::Start(Box::new(start)));
         }
         Ok(placement)

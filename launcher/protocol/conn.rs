@@ -19,6 +19,8 @@ pub enum ConnRequest {
     Heartbeat(Heartbeat),
     /// The head wants nothing more, so the agent cleans up and exits at once.
     Close,
+    /// The head has given the host up, so the agent acts as if its lease had run out.
+    Abandon,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

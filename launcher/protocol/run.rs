@@ -53,7 +53,7 @@ pub enum IoReport {
     },
     /// Rank 0 has read all of its standard input so far.
     WantInput,
-    /// Rank 0 has ended after reading only this many bytes of the last chunk.
+    /// Rank 0 has ended after reading only this many bytes of the last chunk, or of its file.
     InputRead(u64),
     /// Answers `Suspend`.
     Suspended,
@@ -77,6 +77,8 @@ pub enum RunReport {
     /// A rank's innermost frames, or none if no debugger could take them.
     Stack(u32, Vec<String>),
     Mpi(ToCoordinator),
+    /// The agent may not signal a process of the job, which therefore goes on running.
+    Survivor,
     /// No process is left, except these pids and names that KILL did not end.
     CleanupDone(Vec<(i32, String)>),
     /// All output has been sent, and the agent exits.

@@ -2,7 +2,9 @@
 //! placement.
 
 use std::ffi::OsString;
+use std::fs::Metadata;
 use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use rcx_runtime::SocketConfig;
@@ -10,7 +12,7 @@ use rcx_runtime::topology::HostTopology;
 use serde::{Deserialize, Serialize};
 
 use super::mpi::MpiLayout;
-use super::{AgentId, IdBytes, stage};
+use super::{AgentId, Exit, IdBytes, stage};
 use crate::base::error::Error;
 
 /// The name of the `--topology` file in an agent's scratch directory.
@@ -20,6 +22,8 @@ pub const TOPOLOGY_FILE: &str = "topology.xml";
 pub enum SetupRequest {
     /// Takes over what the job saved in the scratch directory of an earlier attempt's agent.
     Inherit(AgentId),
+    /// Kills what is left of a lost agent on this host, and asks how its ranks ended.
+    Settle(AgentId),
     Stage(stage::ToReceiver),
     /// Appends to a staged file, or to a file in the agent's scratch directory.
     File {
@@ -41,6 +45,13 @@ pub enum SetupRequest {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SetupReply {
+    Settled {
+        /// Empty unless all of the lost agent's ranks ended by themselves. `None` if they may
+        /// still run.
+        exits: Option<Vec<(u32, Exit)>>,
+        /// Where the files are that they saved beside a copied program.
+        note: Option<String>,
+    },
     Stage(stage::FromReceiver),
     Ready(Box<Ready>),
     Rendezvous {
@@ -111,6 +122,30 @@ pub struct Start {
     /// This host's index among the hosts that have ranks.
     pub node: usize,
     pub ranks: Vec<RankStart>,
+    /// Only for the host of rank 0.
+    pub input: Option<InputFile>,
+}
+
+/// A regular file on the head's standard input. Rank 0 gets it as a file, so that it can seek back
+/// over what it has read ahead.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum InputFile {
+    /// On the head's machine: where to open it, and the offset at which the input starts.
+    Original { path: OsString, start: u64 },
+    /// The same on another host, where the file at that path counts only if it has this stamp.
+    Shared { path: OsString, start: u64, stamp: FileStamp },
+    /// All of the input.
+    Copy(#[serde(with = "serde_bytes")] Vec<u8>),
+}
+
+/// What is the same for a file on every host that mounts it: its inode, size and time of change.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileStamp(u64, u64, i64, i64);
+
+impl From<Metadata> for FileStamp {
+    fn from(file: Metadata) -> Self {
+        Self(file.ino(), file.size(), file.ctime(), file.ctime_nsec())
+    }
 }
 
 /// The part of [`Start`] that describes the whole job.

@@ -225,6 +225,7 @@ impl Supervisor {
                     self.stop(self.policy.grace_after_failure);
                 }
             }
+            RunReport::Survivor => self.job.hosts[host].has_survivor = true,
             RunReport::CleanupDone(stuck) => {
                 self.job.set_state(host, HostState::CleanupDone);
                 self.job.hosts[host].stuck = stuck;

@@ -9,6 +9,7 @@ use crate::base::error::{Error, code};
 use crate::protocol::{Exit, RankStatus};
 use crate::spec::Timeout;
 
+#[derive(Clone)]
 pub struct JobState {
     pub hosts: Vec<HostRecord>,
     pub ranks: Vec<RankRecord>,
@@ -23,12 +24,15 @@ pub struct JobState {
     counts: [usize; 4],
 }
 
+#[derive(Clone)]
 pub struct HostRecord {
     pub name: String,
     pub state: HostState,
     pub error: Option<HostFailure>,
     /// Pids and names of processes that KILL did not end.
     pub stuck: Vec<(i32, String)>,
+    /// One of them is another user's, so it is not merely slow to die.
+    pub has_survivor: bool,
     running: usize,
 }
 
@@ -58,7 +62,7 @@ impl HostFailure {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RankRecord {
     pub host: usize,
     pub pid: Option<i32>,
@@ -99,6 +103,7 @@ impl JobState {
             state: HostState::Done,
             error: None,
             stuck: Vec::new(),
+            has_survivor: false,
             running: 0,
         };
         let hosts: Vec<HostRecord> = names.into_iter().map(host).collect();

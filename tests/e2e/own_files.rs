@@ -89,12 +89,36 @@ fn a_save_in_the_background_gets_the_grace_and_what_is_ended_is_named() {
     let run =
         |flags: &str, line: &str| run_in(folder.path(), flags).args(["sh", "-c", line]).start();
     let saving = run("-n 1", "for pause in 0.5 3; do sleep $pause; echo $pause; done >model &");
-    let idle = run("-n 1 --grace off", "sleep 600 &");
+    let idle = run("-n 1 --grace 500s", "sleep 600 | cat & ssh-agent -a socket");
     let endless = run("-n 1 --grace 2s", "while :; do sleep 0.1; done &");
     assert!(!saving.finish().success().stderr.contains("ended"));
     assert_eq!(fs::read_to_string(folder.path().join("model")).unwrap(), "0.5\n3\n");
     idle.finish().success().says("ended what the ranks left running").says("sleep (pid ");
     endless.finish().success().says("what the ranks left running").says("sh (pid ");
+}
+
+#[test]
+fn a_save_in_the_background_may_block_or_sleep_for_all_of_the_grace() {
+    let folder = scratch();
+    nix::unistd::mkfifo(&folder.path().join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let open = |name: &str| {
+        fs::File::options().read(true).append(true).create(true).open(folder.path().join(name))
+    };
+    let (lock, mut pipe) = (open("lock").unwrap(), open("pipe").unwrap());
+    lock.lock().unwrap();
+    let waits = ["flock lock true", "head -n1 pipe", "sleep 25 & echo $! >sleeper; wait"];
+    let jobs = waits.map(|wait| {
+        let line = format!("({wait}; echo saved >>model) &");
+        run_in(folder.path(), "-n 1 --grace 60s sh -c").arg(line).start()
+    });
+    jobs.iter().for_each(|job| job.wait_for("waiting up to", 1));
+    drop(lock);
+    std::io::Write::write_all(&mut pipe, b"\n").unwrap();
+    let read = |name: &str| fs::read_to_string(folder.path().join(name)).unwrap();
+    let sleeper = nix::unistd::Pid::from_raw(read("sleeper").trim().parse().unwrap());
+    nix::sys::signal::kill(sleeper, nix::sys::signal::SIGTERM).unwrap();
+    jobs.into_iter().for_each(|job| assert!(!job.finish().success().stderr.contains("ended")));
+    assert_eq!(read("model"), "saved\n".repeat(3));
 }
 
 #[test]

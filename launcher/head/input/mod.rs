@@ -1,4 +1,4 @@
-//! The head's standard input, which goes to rank 0 one chunk at a time.
+//! The head's standard input, which goes to rank 0 as a file or one chunk at a time.
 //!
 //! Of a file or a pipe, rcx consumes only what rank 0 has read, and a restart gets all of it again.
 //! Anything else, such as a terminal or a socket, is read ahead.
@@ -9,13 +9,14 @@ mod stream;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 
 use nix::fcntl::{FcntlArg, fcntl};
 
 use self::pipe::Pipe;
 use self::stream::Stream;
+use crate::protocol::InputFile;
 
 /// The first chunk is small, since most programs never read it.
 const FIRST_CHUNK: usize = 64 << 10;
@@ -51,6 +52,21 @@ impl Input {
         let source = is_forwarded.then(exact).flatten();
         let source = source.unwrap_or_else(|| Source::Stream(Stream::new(is_forwarded)));
         Self { source, chunk: (0, 0), consumed: 0 }
+    }
+
+    /// How rank 0's host may get the input as a file. If it cannot, it asks for chunks.
+    pub fn as_file(&self, is_local: bool) -> Option<InputFile> {
+        let Source::File(file, start) = &self.source else { return None };
+        let path = fs::canonicalize("/proc/self/fd").ok()?.join(file.as_raw_fd().to_string());
+        if is_local {
+            return Some(InputFile::Original { path: path.into(), start: *start });
+        }
+        let bytes = read_at(file, *start, CHUNK).ok()?;
+        if read_at(file, start + bytes.len() as u64, 1).ok()?.is_empty() {
+            return Some(InputFile::Copy(bytes));
+        }
+        let (path, stamp) = (fs::read_link(path).ok()?.into(), file.metadata().ok()?.into());
+        Some(InputFile::Shared { path, start: *start, stamp })
     }
 
     /// Returns the next chunk, which is empty at the end of the input. Call [`Self::was_read`] for

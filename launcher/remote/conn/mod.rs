@@ -101,6 +101,10 @@ impl AgentConn {
             end = self.run(&mut source) => end,
             _ = closed => End::Closed,
         };
+        let request = match end {
+            End::Unreachable(_) => ConnRequest::Abandon,
+            End::Closed | End::Dead(_) => ConnRequest::Close,
+        };
         match end {
             End::Closed => {}
             End::Dead(error) => self.emit(AgentEvent::Lost(error), Duration::ZERO),
@@ -114,7 +118,7 @@ impl AgentConn {
         }
         // A host that is cut off needs this too: if the network comes back, the delayed heartbeats
         // would renew its lease.
-        if let Some(process) = self.close().await {
+        if let Some(process) = self.close(request).await {
             process.close().await;
         }
     }
@@ -211,10 +215,10 @@ impl AgentConn {
     }
 
     /// Tells the agent not to wait for another connection, and closes the streams.
-    async fn close(&mut self) -> Option<RemoteProcess> {
+    async fn close(&mut self, request: ConnRequest) -> Option<RemoteProcess> {
         self.outage = Outage::default();
         self.outbox.pause();
-        self.outbox.push_unnumbered(&ToAgent::Conn(ConnRequest::Close));
+        self.outbox.push_unnumbered(&ToAgent::Conn(request));
         let Wire { writer, process, .. } = self.wire.take()?;
         let write = async {
             let mut writer = writer?;

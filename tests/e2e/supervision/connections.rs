@@ -141,6 +141,64 @@ fn a_restart_waits_until_the_ranks_of_a_cut_off_or_frozen_agent_are_dead() {
 }
 
 #[test]
+fn a_job_that_succeeded_while_its_host_was_cut_off_is_not_restarted() {
+    let cluster = Cluster::up(3);
+    let jobs = ["host1:1", "host2:1,host3:1"].map(|hosts| {
+        let flags = format!("-n 1 --hosts {hosts} --restarts 1 --host-timeout 2s --grace 1s sh -c");
+        run_on(&cluster, &flags).arg(format!("{GATED}; echo $RCX_ATTEMPT >>attempts")).start()
+    });
+    jobs.iter().for_each(|job| job.wait_for("pid", 1));
+    [1, 2].into_iter().for_each(|host| cluster.cut(host));
+    open_gate(&cluster);
+    for (job, host) in jobs.iter().zip(1..) {
+        job.wait_for("restart 1 of 1", 1);
+        cluster.mend(host);
+    }
+    for job in jobs {
+        job.finish().success().says("all its ranks had succeeded").says("output may be missing");
+    }
+    assert_eq!(fs::read_to_string(cluster.shared().join("attempts")).unwrap(), "0\n0\n");
+    cluster.wait_until_idle();
+    assert_eq!(cluster.sh(1, "find ~ -name 'job-*'"), "");
+}
+
+#[test]
+fn without_a_host_timeout_a_restart_needs_proof_that_the_old_ranks_are_dead() {
+    let folder = crate::support::scratch();
+    let line = "[ $RCX_ATTEMPT = 1 ] && exec flock -n lock true; \
+                exec 3>lock; flock 3; echo rank 0 pid $$; exec sleep 100";
+    let lose_host = |later_logins: &str| {
+        fs::write(folder.path().join("rsh"), "exec sh").unwrap();
+        let mut job = run("-n 1 --hosts elsewhere --host-timeout off --restarts 1 --rsh");
+        let job = job.args(["sh rsh", "sh", "-c", line]).current_dir(&folder).start();
+        let agent = parent(pid_of(&job, 0));
+        fs::write(folder.path().join("rsh"), later_logins).unwrap();
+        kill(relay(&job), SIGKILL).unwrap();
+        (job.finish(), agent)
+    };
+    lose_host("exec sh").0.success().says("restart 1 of 1");
+    let (job, agent) = lose_host("echo no route >&2; exit 1");
+    kill(agent, SIGKILL).unwrap();
+    job.exits(125).says("not restarted, since its ranks may still run on elsewhere");
+}
+
+#[test]
+fn a_job_is_not_restarted_beside_a_process_that_it_may_not_kill() {
+    let folder = crate::support::scratch();
+    let library = folder.path().join("unkillable.so");
+    let source = Path::new(crate::support::REPOSITORY).join("tests/programs/unkillable.c");
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-o"]).args([&library, &source]).finish().success();
+    let line =
+        "sleep 20 & until grep -q sleep /proc/$!/comm; do :; done; echo rank 1 pid $!; exit 3";
+    let job = shell("-n 1 --restarts 1 --grace 100ms", line).env("LD_PRELOAD", library).start();
+    let survivor = pid_of(&job, 1);
+    job.wait_for("not restarted, since a process of it still runs", 1);
+    kill(survivor, SIGKILL).unwrap();
+    job.finish().exits(3);
+}
+
+#[test]
 fn a_killed_reaper_or_relay_is_named() {
     let cluster = Cluster::up(1);
     let start =

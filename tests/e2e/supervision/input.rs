@@ -29,6 +29,32 @@ fn what_rank_0_does_not_read_is_left_for_the_next_command() {
 }
 
 #[test]
+fn what_rank_0_reads_ahead_in_a_file_and_gives_back_is_left_too() {
+    let folder = scratch();
+    fs::write(folder.path().join("rsh"), "exec sh").unwrap();
+    let elsewhere = "--hosts elsewhere --rsh 'sh rsh'";
+    for (place, lines) in [("", 300_000), (elsewhere, 5), (elsewhere, 300_000)] {
+        let run = format!("$0 run -n 1 {place} head -n1");
+        let script = format!("seq {lines} >in; {{ read a; {run}; {run}; wc -l; }} <in");
+        let mut command = crate::support::without_settings("bash");
+        let job = command.args(["-c", &script, RCX]).current_dir(&folder).finish().success();
+        assert_eq!(job.stdout, format!("2\n3\n{}\n", lines - 3), "{script}");
+    }
+}
+
+#[test]
+fn another_file_at_the_inputs_path_is_not_taken_for_it() {
+    let folder = scratch();
+    fs::write(folder.path().join("rsh"), "exec sh").unwrap();
+    // This is the path that the kernel shows for the removed file.
+    let script = "seq 300000 >in; echo other >'in (deleted)'; \
+                  { rm in; $0 run -n 1 --hosts elsewhere --rsh 'sh rsh' wc -l; } <in";
+    let mut command = crate::support::without_settings("bash");
+    let job = command.args(["-c", script, RCX]).current_dir(&folder).finish().success();
+    assert_eq!(job.stdout, "300000\n");
+}
+
+#[test]
 fn every_attempt_gets_all_of_the_input() {
     let line = "read a; run --restarts 1 sh -c '[ $RCX_ATTEMPT = 1 ] && exec cksum; head -c 200000 >/dev/null; false' \
                 | cmp - <(seq 2 300000 | cksum) && echo same";
