@@ -94,7 +94,7 @@ pub fn nccl_setting(
     environment(name).or_else(|| ConfigFiles::read(environment).get(name))
 }
 
-/// Returns a setting's value. A variable in the environment wins over the files, even if it is empty.
+/// Returns a setting's value. The environment wins over the files, even if its variable is empty.
 fn value(name: &str) -> Option<OsString> {
     static FILES: LazyLock<ConfigFiles> = LazyLock::new(|| ConfigFiles::read(|it| env::var_os(it)));
     env::var_os(name).or_else(|| FILES.get(name))
@@ -134,8 +134,8 @@ pub fn parsed<T>(
 }
 
 pub(crate) fn network() -> Result<SocketConfig> {
-    // What `rcx run` chose for NCCL is no limit for this library, which proves an address for each
-    // peer.
+    // An interface that `rcx run` chose for NCCL does not restrict this library, which finds a
+    // working address for each peer by itself.
     let chosen = text(&["RCX_NCCL_IFNAME"]);
     let users = text(&["NCCL_SOCKET_IFNAME"]).filter(|it| Some(it) != chosen.as_ref());
     Ok(SocketConfig {
@@ -197,14 +197,14 @@ fn parse_limit(text: &str) -> Option<Option<Duration>> {
     text.parse().ok().map(|Timeout(limit)| limit.filter(|it| !it.is_zero()))
 }
 
-/// The proxy's threads, if the user has chosen how many.
+/// Returns the number of proxy threads, if the user has set it.
 pub(crate) fn proxy_threads() -> Result<Option<u32>> {
     let count = |text: &str| text.parse().ok().filter(|it| (1..=64).contains(it));
     parsed("RCX_PROXY_THREADS", "a number from 1 to 64", count)
 }
 
-/// Whether the program was built for NCCL or RCCL, and has this library in their place. Under other
-/// launchers no variable says so, but only a program that was built for rcx links its library.
+/// Returns whether the program was built for NCCL or RCCL, and has this library in their place.
+/// Under other launchers no variable says so, but only a program built for rcx links `librcx`.
 pub fn stands_in_for_vendor() -> bool {
     static BY_LINKING: LazyLock<bool> = LazyLock::new(|| {
         let objects = linking::loaded_objects();

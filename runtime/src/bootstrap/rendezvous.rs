@@ -66,7 +66,7 @@ impl UniqueId {
     }
 }
 
-/// The rounds of one ID.
+/// The root's state for one unique ID: a round for each communicator that is being created from it.
 pub(super) struct RootState {
     tasks: Tasks,
     netns_id: u64,
@@ -101,7 +101,7 @@ impl RootState {
         }
     }
 
-    /// Hangs up on the ranks that wait, and on those that are about to.
+    /// Closes the connections of the ranks that wait, and of those that are about to join.
     pub(super) fn close(&self) {
         self.is_closed.set(true);
         self.rounds.take().values().for_each(|round| round.open.set(false));

@@ -19,21 +19,22 @@ use crate::base::settings;
 use crate::base::wait::{Doorbell, Tasks, Worker};
 use crate::{Result, SocketConfig};
 
-/// More than one only if the settings or the host's addresses have changed.
+/// The running servers. There are several only if the settings or the host's addresses have
+/// changed.
 static SERVERS: Mutex<Vec<Server>> = Mutex::new(Vec::new());
 
 struct Server {
-    /// A forked child has a copy of this, but no thread.
+    /// The owner's PID. A forked child has a copy of the server, but not its thread.
     process: u32,
     network: SocketConfig,
     endpoint: Endpoint,
-    /// The thread owns them.
+    /// The reference is weak, because the server's thread owns the IDs.
     ids: Weak<OpenIds>,
     _worker: Worker,
 }
 
 struct OpenIds {
-    /// By the key's name. Once this is empty it stays so, and the thread ends.
+    /// The open IDs' secrets, by key ID. Once the map is empty it stays so, and the thread ends.
     secrets: Mutex<HashMap<u64, Secret>>,
     closed: Doorbell,
 }

@@ -1,4 +1,4 @@
-//! Remembers and announces what the selector chooses.
+//! Caches the selector's latest choice of algorithm for the engine, and logs each new choice.
 
 use std::collections::HashSet;
 
@@ -11,10 +11,10 @@ use crate::types::call::{Call, CollectiveCall};
 pub(super) struct AlgoCache {
     pub(super) selector: Selector,
     memory: Memory,
-    /// Overrides the selector, for tuning. With a fingerprint of it.
+    /// The algorithm that overrides the selector during tuning, and its fingerprint.
     forced: Option<(Algorithm, u64)>,
     last: Option<(Request, Algorithm)>,
-    /// `None` on ranks that say nothing.
+    /// The choices that have been logged. `None` except on rank 0 with verbose logging.
     announced: Option<HashSet<(Collective, Algorithm)>>,
 }
 
@@ -47,7 +47,7 @@ impl AlgoCache {
         self.forced.as_ref().map(|it| it.1)
     }
 
-    /// What a call would get.
+    /// Returns the algorithm that such a call would get, without caching or logging it.
     pub(super) fn predict(&self, request: &Request) -> Algorithm {
         let forced =
             self.forced.as_ref().map(|it| &it.0).filter(|it| self.selector.can_run(it, request));

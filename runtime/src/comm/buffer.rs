@@ -9,8 +9,8 @@ use super::Element;
 use crate::base::os::buffers;
 use crate::{Error, Result, gpu};
 
-/// A slice in host memory. From 16 KiB, the host's other ranks read it in place when it is the input
-/// of a collective. A forked child does not get such a buffer.
+/// A slice in host memory. From 16 KiB, the host's other ranks read it in place when it is the
+/// input of a collective. A forked child does not get such a buffer.
 pub struct HostBuffer<T: Element>(NonNull<[T]>);
 
 // SAFETY: the buffer owns its elements, which are plain numbers, as a `Box<[T]>` would.

@@ -39,7 +39,7 @@ impl Communicator {
         CommConfig::default().join(id, rank, size).run()
     }
 
-    /// Creates all `size` ranks for one process to drive, each with the calling thread's GPU if any.
+    /// Creates all `size` ranks for one process to drive, each on the calling thread's GPU if any.
     pub fn new_all(size: u32) -> Result<Vec<Self>> {
         CommConfig::all(std::iter::repeat_n(CommConfig::default(), size as usize)).run()
     }
@@ -80,13 +80,13 @@ impl Communicator {
         self.comm.gpu_bytes()
     }
 
-    /// Lets peers use the GPU allocation that holds `address` in place, until the result is dropped.
-    /// Returns `None` for memory that they cannot map, which calls stage as usual.
+    /// Lets peers use the GPU allocation that holds `address` in place, until the result is
+    /// dropped. Returns `None` for memory that they cannot map, which calls stage as usual.
     pub fn register(&self, address: *const u8) -> Option<Registration> {
         self.comm.register(address)
     }
 
-    /// Returns the communicator's failure, which for a call on a GPU shows only after it was enqueued.
+    /// Returns the communicator's failure. A call on a GPU may fail after it has been enqueued.
     pub fn check(&self) -> Result<()> {
         self.comm.check()
     }

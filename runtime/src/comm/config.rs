@@ -74,7 +74,8 @@ impl CommConfig {
     }
 
     /// Joins the ranks of `parent` that pass the same colour, ordered by key and then by their
-    /// present ranks. All of the parent's ranks must call it, and those without a colour get `None`.
+    /// present ranks. All of the parent's ranks must call it, and those without a colour get
+    /// `None`.
     pub fn split(
         self,
         parent: &Communicator,

@@ -1,5 +1,5 @@
-//! New communicators from the ranks of an old one. The new rank 0 makes an ID, the others fetch it
-//! from its service thread, and init goes on as usual.
+//! Split and shrink, which give init the arguments for a communicator of some of a parent's ranks.
+//! The new rank 0 creates a unique ID, and the others fetch it from its service thread.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result, UniqueId};
 
 pub struct Split {
     pub(super) parent: Arc<Comm>,
-    /// `None` for a rank that joins no part.
+    /// `None` for a rank that joins no new communicator (`NCCL_SPLIT_NOCOLOR`).
     color: Option<i32>,
     key: i32,
 }
@@ -20,7 +20,7 @@ pub struct Split {
 pub struct Shrink {
     parent: Arc<Comm>,
     members: Vec<u32>,
-    /// What the ID is published under.
+    /// The key under which the new rank 0 publishes the unique ID.
     number: u64,
 }
 
@@ -30,7 +30,7 @@ impl InitKind {
         Ok(Self::Split(Split { parent: Arc::clone(parent), color, key }))
     }
 
-    /// The excluded ranks take no part, so it works after they have failed.
+    /// Prepares a shrink. The excluded ranks take no part, so it works after they have failed.
     pub fn shrink(parent: &Arc<Comm>, excluded: &[u32]) -> Result<Self> {
         let (rank, ranks) = parent.place_after_init()?;
         if let Some(bad) = excluded.iter().find(|&&it| it >= ranks || it == rank) {
@@ -84,11 +84,13 @@ impl Shrink {
     }
 }
 
-/// `members` are ranks of the parent in their new order, this one among them.
+/// Gets the new unique ID to all `members`, which are ranks of the parent in their new order and
+/// include this rank.
 async fn share_id(parent: &Comm, child: &Comm, members: &[u32], number: u64) -> Result<InitArgs> {
     let (shared, peers) = (parent.shared(), parent.shared().peers());
     let rank = members.iter().position(|&it| it == peers.rank).expect("the caller is a member");
-    // Already now, so that the launcher sees who is missing from this wait too.
+    // The init is recorded before the ID arrives, so that the launcher can report which rank is
+    // missing from this wait too.
     let name = [shared.recorder.id(), number, members[0].into()].map(u64::to_le_bytes);
     child.shared().recorder.joining(
         fingerprint(&[name.as_flattened()]),

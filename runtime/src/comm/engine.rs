@@ -1,4 +1,5 @@
-//! Numbers a communicator's calls, chooses their algorithms and hands them to the executors.
+//! A communicator's engine. It takes validated calls from a group, numbers them, chooses their
+//! algorithms, and hands them to the CPU or the GPU executor.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -23,11 +24,11 @@ use crate::{Error, Result, Signature};
 
 pub(super) struct Engine {
     pub(super) host: CpuEngine,
-    /// Or why calls on device memory cannot be served.
+    /// The GPU side, or the error that every call on device memory returns.
     pub(super) device: Result<GpuEngine>,
     host_messages: P2p,
     last_collective: Signature,
-    /// By peer, and whether they were sent.
+    /// The number of messages so far, keyed by peer and direction (true for sends).
     message_counts: HashMap<(u32, bool), u64>,
 }
 
@@ -64,7 +65,7 @@ impl Engine {
         }
     }
 
-    /// [`Self::run`] for the commonest group, which needs no allocation.
+    /// Like [`Self::run`] for a single collective on host memory, which needs no allocation.
     ///
     /// # Safety
     /// As for [`Self::run`].
@@ -75,7 +76,8 @@ impl Engine {
         prepared: &Prepared,
     ) -> Result<()> {
         let scheduled = self.schedule(shared, prepared)?;
-        // SAFETY: as the caller promises.
+        // SAFETY: the call is validated. Its buffers stay valid until this future ends, and until
+        // then nothing else writes to them or reads the output.
         unsafe { self.host.run(shared, &scheduled) }.await
     }
 
@@ -98,8 +100,8 @@ impl Engine {
     /// Runs this communicator's part of a group.
     ///
     /// # Safety
-    /// The calls are validated. Their buffers stay valid, and are left alone, until the future ends
-    /// or, on a device, until their streams have run them.
+    /// The calls are validated. Their buffers stay valid, and nothing else writes to them or reads
+    /// the outputs, until the future ends or, on a GPU, until their streams have run the calls.
     pub(super) async unsafe fn run(
         &mut self,
         shared: &CommShared,
@@ -118,7 +120,8 @@ impl Engine {
             for scheduled in &on_device {
                 device.executor.prepare(scheduled, shared).await?;
             }
-            // SAFETY: the calls are validated, and their buffers stay valid until they have run.
+            // SAFETY: the calls are validated, and their device buffers stay valid until their
+            // streams have run them.
             unsafe { device.executor.enqueue(&on_device, shared) }?;
         }
         if collectives.is_empty() && messages.is_empty() {
@@ -126,14 +129,16 @@ impl Engine {
         }
         let in_order = async {
             for scheduled in &collectives {
-                // SAFETY: as the caller promises.
+                // SAFETY: the call is validated, and its host buffers are valid and reserved for it
+                // until the future of `run` ends. This future is joined before that.
                 unsafe { self.host.run(shared, scheduled) }.await?;
             }
             Ok(())
         };
         let beside_them = async {
             let calls = messages.iter().map(|it| (it.call, it.signature));
-            // SAFETY: as the caller promises.
+            // SAFETY: these are validated sends and receives, whose host buffers are valid and
+            // reserved for them until the future of `run` ends. This future is joined first.
             unsafe { self.host_messages.messages(shared, calls) }.await?;
             shared.recorder.finished_messages(messages.len());
             Ok(())
@@ -141,7 +146,8 @@ impl Engine {
         wait::try_join::<Error>([Box::pin(in_order) as BoxFuture<_>, Box::pin(beside_them)]).await
     }
 
-    /// Every rank's bytes, for a split. It counts as a collective.
+    /// Allgathers `own` for a split, which counts as a collective. Returns that collective's number
+    /// and every rank's bytes.
     pub(super) async fn gather_for_split(
         &mut self,
         shared: &CommShared,
@@ -197,7 +203,8 @@ impl Engine {
         let Prepared { call, memory, file, .. } = prepared;
         let algo_cache = self.algo_cache(*memory)?;
         let algorithm = choose(algo_cache, prepared);
-        // Each rank chose such an algorithm alone, so they have to be compared.
+        // A file or a forced algorithm is each rank's own choice, so its fingerprint goes into the
+        // signature, where peers compare it.
         let choice =
             file.as_ref().map(FileAlgorithm::fingerprint).or(algo_cache.forced_fingerprint());
         let on_device = *memory == Memory::Device;
@@ -207,7 +214,8 @@ impl Engine {
                 let count = self.message_counts.entry((peer, is_send)).or_default();
                 *count += 1;
                 let signature = Signature::of_message(*count, call, on_device);
-                // Nothing reports when a GPU has finished one.
+                // Only host messages are traced, because nothing reports when a GPU has finished
+                // one.
                 if !on_device {
                     let step = if is_send { Step::Sending } else { Step::Receiving };
                     shared.recorder.trace(step(peer, signature));
@@ -249,7 +257,8 @@ impl CpuEngine {
     async unsafe fn run(&mut self, shared: &CommShared, scheduled: &Scheduled<'_>) -> Result<()> {
         let Scheduled { call, signature, algorithm } = scheduled;
         let ctx = CallCtx { shared, signature };
-        // SAFETY: as the caller promises.
+        // SAFETY: the call is validated, and only a collective that is not empty has an algorithm.
+        // Its host buffers are valid and reserved for it until this future ends.
         unsafe {
             match (&call.operation, algorithm) {
                 (Operation::Collective(it), Some(algorithm)) => {
@@ -266,7 +275,7 @@ impl CpuEngine {
     }
 }
 
-/// The library's own collectives, which the program neither sees nor counts.
+/// Runs the library's own collectives, in init and in a split, on the CPU executor.
 pub(crate) struct BootstrapColl<'a> {
     host: &'a mut CpuEngine,
     shared: &'a CommShared,
@@ -295,7 +304,8 @@ impl<'a> BootstrapColl<'a> {
         let algorithm = self.host.algo_cache.selector.choose(&request(&call, &collective));
         let ctx =
             CallCtx { shared: self.shared, signature: &self.signature.with_count(call.count) };
-        // SAFETY: the future borrows both slices, whose sizes the two callers fit to the collective.
+        // SAFETY: the future borrows both slices, and `barrier` and `all_gather` size them for
+        // their collectives.
         unsafe { self.host.executor.run(ctx, &call, &collective, &algorithm) }.await
     }
 }

@@ -1,5 +1,5 @@
-//! Finalizes the communicators that a process still has when it exits with code 0, so that all that
-//! it sent arrives, and mismatched or failed last calls do not pass for success.
+//! An exit hook that finalizes the communicators still open when the process exits with code 0.
+//! That delivers all sent data, and keeps mismatched or failed last calls from passing for success.
 
 use std::ffi::{c_int, c_void};
 use std::pin::pin;
@@ -49,15 +49,15 @@ extern "C" fn finalize_all() {
     {
         return;
     }
-    // They are never dropped, since the GPU's driver may have shut down.
+    // The communicators are leaked, since the GPU driver may have shut down.
     let open = Vec::from_iter(lock(&OPEN).iter().filter_map(Weak::upgrade)).leak();
     if open.is_empty() {
         return;
     }
-    // A program that has been told of a mismatch has chosen its exit code in that knowledge.
+    // If a call has returned a mismatch already, the program's own exit code stands.
     let was_told = CommShared::has_returned_mismatch();
     let has_unreported_failure = open.iter().any(|it| it.shared().has_unreported_failure());
-    // This thread's thread-locals have been destroyed.
+    // A new thread does the work, because this thread's thread-locals have been destroyed.
     let thread = spawn_thread("rcx/exit", || {
         wait::block_on(wait::join_all(open.iter().map(|comm| finalize(comm))));
     });
@@ -66,7 +66,8 @@ extern "C" fn finalize_all() {
     {
         // No call is left that could return the error, which has been logged.
         //
-        // SAFETY: glibc lets an exit handler call `exit`. It flushes the streams, and uses this code.
+        // SAFETY: glibc lets an exit handler call `exit` again. It then flushes stdio, and exits
+        // with the new code.
         unsafe { libc::exit(MISMATCH_CODE) };
     }
 }

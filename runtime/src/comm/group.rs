@@ -1,4 +1,5 @@
-//! Runs the members of a group together. A lone call is a group of one.
+//! Runs the calls, inits and finalizes of a group concurrently, on their communicators' engines.
+//! The C ABI and the Rust API both end here. A lone call is a group of one.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -19,7 +20,7 @@ pub enum GroupOp {
 }
 
 impl GroupOp {
-    /// A split occupies its parent as well.
+    /// Returns the communicators that the operation keeps busy, which include a split's parent.
     pub(super) fn comms(&self) -> impl Iterator<Item = &Arc<Comm>> {
         let (Self::Call(comm, ..) | Self::Init(comm, _) | Self::Finalize(comm)) = self;
         let parent = match self {
@@ -33,7 +34,7 @@ impl GroupOp {
         self.comms().any(|comm| comm.config.is_blocking)
     }
 
-    /// Whether it may have to wait for a peer on a communicator that must not block.
+    /// Returns whether the operation may wait for a peer on a non-blocking communicator.
     fn needs_background(&self) -> bool {
         !self.is_blocking()
             && !matches!(self, Self::Call(_, Prepared { memory: Memory::Device, .. }))
@@ -41,7 +42,7 @@ impl GroupOp {
 }
 
 impl Comm {
-    /// Runs a prepared call by itself. False if it goes on in the background.
+    /// Runs a prepared call outside a group. Returns false if it continues in the background.
     ///
     /// # Safety
     /// As for [`run_group`].
@@ -50,25 +51,28 @@ impl Comm {
         let is_collective = matches!(prepared.call.operation, Operation::Collective(_));
         if is_collective && prepared.memory == Memory::Host && self.config.is_blocking {
             let run = async |engine: &mut super::Engine| {
-                // SAFETY: as the caller promises.
+                // SAFETY: `prepare` has validated the call. Its host buffers are valid and reserved
+                // for it until `run_alone` returns, and `block_on` ends the future first.
                 unsafe { engine.run_host_collective(self.shared(), &prepared) }.await
             };
             return wait::block_on(self.with_engine(run)).map(|()| true);
         }
-        // SAFETY: as the caller promises.
+        // SAFETY: the group is this one call, whose buffers are valid and reserved for it until it
+        // has ended or, on a GPU, until its stream has run it.
         unsafe { run_group(vec![GroupOp::Call(Arc::clone(self), prepared)]) }
     }
 }
 
-/// Returns the first error, or false if the group goes on in the background.
+/// Runs a group. Returns its first error, or false if it continues in the background.
 ///
 /// # Safety
-/// The calls' buffers stay valid, and are left alone, until the group has ended or, on a device,
-/// until their streams have run them.
+/// The calls' buffers stay valid, and nothing else writes to them or reads the outputs, until the
+/// group has ended or, on a GPU, until their streams have run the calls.
 pub unsafe fn run_group(work: Vec<GroupOp>) -> Result<bool> {
     check_messages_to_self(&work)?;
     if !work.iter().any(GroupOp::needs_background) {
-        // SAFETY: as the caller promises.
+        // SAFETY: host buffers are valid and reserved for the calls until the group ends, which is
+        // when `run_here` returns. Device buffers are so until their streams have run the calls.
         return unsafe { run_here(work) }.map(|()| true);
     }
     if work.iter().any(GroupOp::is_blocking) {
@@ -79,15 +83,19 @@ pub unsafe fn run_group(work: Vec<GroupOp>) -> Result<bool> {
     let in_progress: Vec<InProgress> =
         work.iter().flat_map(GroupOp::comms).map(InProgress::new).collect();
     spawn_thread("rcx/group", move || {
-        // SAFETY: as the caller promises. A failure stays with its communicator for the query.
+        // The result is dropped, since a communicator keeps its failure for the program to query.
+        //
+        // SAFETY: host buffers are valid and reserved for the calls until the group ends, which the
+        // program sees only when `in_progress` is dropped below. Device buffers are so until their
+        // streams have run the calls.
         let _ = unsafe { run_here(work) };
-        // Backwards, so that whoever sees a split's parent ready finds the new communicator ready.
+        // In reverse, so that a split's new communicator is ready by the time its parent is.
         in_progress.into_iter().rev().for_each(drop);
     })?;
     Ok(false)
 }
 
-/// The microseconds that the cost model expects of a group's collectives.
+/// Returns the time in microseconds that the cost model predicts for a group's collectives.
 pub fn estimate(work: &[GroupOp]) -> f64 {
     let one = |work: &GroupOp| {
         let GroupOp::Call(comm, Prepared { call, memory, .. }) = work else { return None };
@@ -125,16 +133,19 @@ unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
     // Launches that share a stream run one after another, so all ranks need the same order.
     calls.sort_by_key(|(comm, _)| comm.shared().recorder.id());
     if calls.len() > 1 {
-        // Allocating can wait for a GPU's kernels, and one rank's would wait for the next rank's.
+        // An allocation may wait for a GPU's running kernels, which may wait for a rank that this
+        // thread has yet to enqueue. So all ranks allocate before any enqueues.
         let prepares = calls.iter().map(|(comm, calls)| {
             comm.with_engine(async |engine| engine.prepare_gpu(comm.shared(), calls).await)
         });
-        // A failure stays with its communicator, whose calls return it below.
+        // Errors are dropped here: a communicator keeps its failure, and its calls return it below.
         wait::block_on(wait::join_all(prepares));
     }
     let calls = calls.into_iter().map(|(comm, calls)| -> BoxFuture<'_, _> {
         Box::pin(async move {
-            // SAFETY: as the caller promises.
+            // SAFETY: `prepare` has validated the calls. Host buffers are valid and reserved for
+            // them until `block_on` below returns, and device buffers until their streams have run
+            // them.
             comm.with_engine(async |engine| unsafe { engine.run(comm.shared(), &calls) }.await)
                 .await
         })
@@ -142,7 +153,8 @@ unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
     wait::block_on(wait::join_all(calls.chain(others))).into_iter().collect()
 }
 
-/// Nothing else could ever match them.
+/// Fails unless each send of a rank to itself has its receive in this group. No later call could
+/// match it.
 fn check_messages_to_self(work: &[GroupOp]) -> Result<()> {
     let mut unmatched: Vec<(&Arc<Comm>, Memory, i64)> = Vec::new();
     for member in work {

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Work that runs in the background. Its communicators refuse other calls until it has ended.
 ///
-/// Dropping it before then aborts those communicators, and waits until the work has let go of its
+/// Dropping it before then aborts those communicators, and waits until the work no longer uses its
 /// buffers.
 #[must_use = "dropping unfinished work aborts its communicators"]
 pub struct InFlight<'a, T> {
@@ -31,8 +31,8 @@ impl<T> InFlight<'_, T> {
     /// Starts `work` on the blocking communicators `comms`, from which `finish` makes the result.
     ///
     /// # Safety
-    /// The work's buffers stay valid, and are left alone, until it has ended or, on a GPU, until
-    /// their streams have run it.
+    /// The work's buffers stay valid, and nothing else writes to them or reads the outputs, until
+    /// the work has ended or, on a GPU, until their streams have run it.
     pub(super) unsafe fn start(
         work: Vec<GroupOp>,
         comms: Vec<Arc<Comm>>,
@@ -44,7 +44,8 @@ impl<T> InFlight<'_, T> {
             work.iter().flat_map(GroupOp::comms).map(InProgress::new).collect();
         let (sender, receiver) = mpsc::channel();
         let run = move || {
-            // SAFETY: the buffers stay valid until the outcome has been sent.
+            // SAFETY: host buffers are valid and reserved for the work until the outcome is sent
+            // below, and device buffers until their streams have run it.
             let outcome = unsafe { run_group(work) };
             // Whoever sees the outcome must find the communicators ready for the next call.
             drop(in_progress);
@@ -84,7 +85,8 @@ impl<T> InFlight<'_, T> {
 impl<T> Drop for InFlight<'_, T> {
     fn drop(&mut self) {
         if !self.ends_within(Duration::ZERO) {
-            // One abort may wait for a call that waits for another of these communicators.
+            // All are flagged first, since an abort may wait for a call that waits on another of
+            // them.
             self.comms.iter().for_each(|comm| comm.shared().abort());
             while !self.ends_within(Duration::MAX) {}
             self.comms.iter().for_each(|comm| comm.abort());

@@ -1,4 +1,5 @@
-//! Init: ranks meet, check that they will choose alike, and set up their executors.
+//! Initialises a communicator. The ranks exchange peer info through the bootstrap root, check that
+//! their settings select the same algorithms, and set up the transport and the executors.
 
 use std::collections::HashSet;
 use std::pin::pin;
@@ -22,14 +23,14 @@ use crate::gpu::{Gpu, GpuExecutor};
 use crate::topology::{RankLocality, directory_name};
 use crate::{Error, ErrorKind, Result};
 
-/// Where a rank learns its place.
+/// How a new communicator gets its unique ID, rank and size.
 pub enum InitKind {
     Given(InitArgs),
     Split(Split),
     Shrink(Shrink),
 }
 
-/// What the environment says about selection.
+/// The settings that steer the choice of algorithms and of the transport.
 struct SelectionConfig {
     directories: Vec<AlgoSet>,
     preferences: Preferences,
@@ -62,7 +63,8 @@ pub(super) async fn init(comm: Arc<Comm>, kind: InitKind) -> Result<()> {
     if let (Err(ErrorKind::Aborted), Some(id)) = (result.as_ref().map_err(Error::kind), id) {
         id.close_if_made_here();
     }
-    // Its peers have a split in this place, which this rank may have left half done or not begun.
+    // To the peers a split is a collective on the parent. This rank may have aborted before
+    // finishing it, so the parent is aborted too.
     if let (Err(ErrorKind::Aborted), InitKind::Split(split), None) =
         (result.as_ref().map_err(Error::kind), &kind, id)
     {
@@ -174,7 +176,7 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
             transport.name()
         ));
         shared.rdma.get_or_init(|| transport);
-        // The connections so far are TCP's.
+        // The executor is reopened, because its connections so far use TCP.
         engine = Engine::new(CpuExecutor::open(shared).await?, engine.host.algo_cache);
     }
     let mut exchange = BootstrapColl::in_init(&mut engine.host, shared);
@@ -193,7 +195,8 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
                 Err(error) => Err(error),
             };
     }
-    // The process that holds the rendezvous may exit after this, and a blocked port shows now.
+    // After this barrier the bootstrap root's process may exit. It also makes a blocked port fail
+    // init instead of the first call.
     exchange.barrier().await?;
     Ok(engine)
 }

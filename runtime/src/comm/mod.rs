@@ -1,4 +1,5 @@
-//! Communicators: making them, checking and numbering their calls, and running groups.
+//! Communicators: init, the validation and numbering of calls, and groups. The Rust API and the C
+//! ABI call this module, and it drives the bootstrap, the control plane and the executors.
 
 mod algo_cache;
 mod buffer;
@@ -43,9 +44,9 @@ use engine::Engine;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
-    /// Otherwise, whatever would wait for a peer goes on in the background.
+    /// If false, work that would wait for a peer runs on a background thread.
     pub is_blocking: bool,
-    /// A limit on the blocks of each GPU kernel.
+    /// The most CTAs that one GPU kernel may use.
     pub most_blocks: Option<u32>,
 }
 
@@ -55,7 +56,7 @@ impl Default for Config {
     }
 }
 
-/// One rank of a communicator, from before its init until its last user lets go.
+/// One rank's state of a communicator. It exists from before init until the last reference drops.
 pub struct Comm {
     /// `None` until init has ended, and after an abort.
     engine: Mutex<Option<Engine>>,
@@ -64,14 +65,14 @@ pub struct Comm {
     pub config: Config,
     /// This rank and the number of ranks, once init has ended.
     place: OnceLock<(u32, u32)>,
-    /// Groups that are running in the background.
+    /// The number of this communicator's operations that are running in the background.
     background: AtomicUsize,
-    /// How often the communicator was shrunk by each set of ranks.
+    /// The number of earlier shrinks, keyed by the fingerprint of the excluded ranks.
     shrinks: Mutex<HashMap<u64, u64>>,
 }
 
 impl Comm {
-    /// It is usable once [`GroupOp::Init`] has run.
+    /// Creates a communicator, which is usable once [`GroupOp::Init`] has run.
     pub fn new(gpu: Option<Gpu>, config: Config) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             engine: Mutex::new(None),
@@ -89,7 +90,8 @@ impl Comm {
         &self.service.shared
     }
 
-    /// This rank and the number of ranks. Fails unless the communicator can take a call now.
+    /// Returns this rank and the number of ranks. Fails unless the communicator can take a call
+    /// now.
     #[inline]
     pub fn place(&self) -> Result<(u32, u32)> {
         if !self.service.is_in_own_process() {
@@ -103,13 +105,13 @@ impl Comm {
         }
     }
 
-    /// Like [`Self::place`], whatever is still running.
+    /// Like [`Self::place`], but succeeds while background work is running.
     fn place_after_init(&self) -> Result<(u32, u32)> {
         let known = self.place.get().filter(|_| self.service.is_in_own_process());
         known.map_or_else(|| self.place(), |&place| Ok(place))
     }
 
-    /// Fails while work that may yet succeed runs in the background.
+    /// Fails while background work is running, unless the communicator has failed already.
     pub fn check_idle(&self) -> Result<()> {
         let is_busy =
             self.is_in_progress() && self.service.is_in_own_process() && self.check().is_ok();
@@ -120,7 +122,7 @@ impl Comm {
         self.background.load(Ordering::Acquire) > 0
     }
 
-    /// The failure, if the communicator has one.
+    /// Returns the communicator's failure, if it has one.
     pub fn check(&self) -> Result<()> {
         self.shared().check()
     }
@@ -129,7 +131,7 @@ impl Comm {
     pub fn register(&self, address: *const u8) -> Option<Registration> {
         let registration =
             self.gpu.as_ref().filter(|_| self.service.is_in_own_process())?.register(address)?;
-        // Otherwise the first call on it does this.
+        // If the engine is busy, the first call on the buffer publishes the registration instead.
         if let Ok(engine) = self.engine.try_lock()
             && let Some(Ok(device)) = engine.as_ref().map(|it| &it.device)
         {
@@ -167,7 +169,7 @@ impl Comm {
         wait::block_on(self.finalize())
     }
 
-    /// Waits for enqueued work, and checks the last calls against the neighbours'.
+    /// Waits for enqueued work, and compares this rank's last calls with its neighbours'.
     async fn finalize(&self) -> Result<()> {
         self.with_engine(async |engine| engine.finalize(self.shared()).await).await
     }
@@ -189,7 +191,7 @@ impl Comm {
         result
     }
 
-    /// An earlier member of this thread's group may hold the engine, so waiting must not block.
+    /// Locks the engine without blocking, since another future of this thread's group may hold it.
     #[inline]
     fn try_engine(&self) -> Poll<MutexGuard<'_, Option<Engine>>> {
         match self.engine.try_lock() {
@@ -210,8 +212,8 @@ fn not_ready() -> Error {
     )
 }
 
-/// A call that is left half done, by a panic or by the abort of the split that it serves, leaves
-/// links and slots in a state that no later call may build on.
+/// Aborts the communicator if a call is dropped half done, by a panic or by the abort of its split.
+/// Such a call leaves connections and shared buffers in a state that no later call can use.
 struct AbortOnDrop<'a>(&'a CommShared);
 
 impl Drop for AbortOnDrop<'_> {

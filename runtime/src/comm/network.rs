@@ -1,7 +1,7 @@
-//! Chooses a communicator's transport between hosts. All ranks take the same.
+//! Chooses the transport between hosts during init. All ranks of a communicator use the same one.
 //!
-//! No RDMA transport is trusted until each rank has swapped a checked message over it with a rank of
-//! the next host. The ranks agree on the outcome over TCP.
+//! An RDMA transport is used only after each rank has exchanged a test message over it with a rank
+//! of the next host. The ranks agree on the outcome over TCP.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -18,9 +18,9 @@ use crate::gpu::Allgather;
 use crate::transport::{NetTransport, PluginTransport, VerbsTransport};
 use crate::{Error, ErrorKind, Result};
 
-/// From best to worst.
+/// The RDMA transports, in order of preference.
 const CANDIDATES: [Net; 2] = [Net::Plugin, Net::Verbs];
-/// A host with eight silent rails takes most of this to name them.
+/// The time limit of the test. A host with eight unresponsive NICs needs most of it to report them.
 const TIME_TO_PROVE: Duration = Duration::from_secs(60);
 const OTHER_FILES: u64 = 1024;
 const FILES_PER_PEER: u64 = 64;
@@ -28,7 +28,8 @@ const FILES_PER_PEER: u64 = 64;
 /// The candidates that `auto` has given up, so that later communicators do not wait for them again.
 static HAS_FAILED: [AtomicBool; CANDIDATES.len()] = [const { AtomicBool::new(false) }; _];
 
-/// What this rank tells the others. It starts no transport, since all ranks may be on one host.
+/// Returns the transports that this rank lists in its peer info. It starts none, since all ranks
+/// may turn out to be on one host.
 pub(super) fn offer(ranks: u32) -> Result<NetOffer> {
     let choice = settings::net()?;
     let is_present = |&(net, has_failed): &(Net, &AtomicBool)| {
@@ -45,7 +46,7 @@ pub(super) fn offer(ranks: u32) -> Result<NetOffer> {
     Ok(NetOffer { choice, present })
 }
 
-/// Returns `None` for TCP.
+/// Returns the RDMA transport that all ranks will use, or `None` for TCP.
 pub(super) async fn choose(
     shared: &CommShared,
     gpu: Option<Gpu>,
@@ -104,7 +105,8 @@ fn open(
     }
 }
 
-/// All ranks get an error or none does. Only the first that had a problem gets that.
+/// The agreed result of a step: it fails on all ranks or on none. Only the lowest rank that failed
+/// holds the cause, so that it is reported once.
 type Outcome<T> = std::result::Result<T, Option<Error>>;
 
 async fn try_candidate(
@@ -146,7 +148,8 @@ async fn agree<T>(
     })
 }
 
-/// The rank in this one's place on the next host, and those of the host before that have this one.
+/// Returns this rank's partners in the test: the rank with the same local index on the next host
+/// (modulo its ranks), and the ranks of the previous host that pick this one by that rule.
 fn partners(peers: &PeerTable) -> BTreeSet<u32> {
     let (hosts, own) = (peers.nodes.hosts(), peers.nodes.host_of(peers.rank));
     let [before, here, next] = [hosts.len() - 1, 0, 1].map(|it| &hosts[(own + it) % hosts.len()]);

@@ -1,4 +1,5 @@
-//! Everything about a call that one rank can settle alone, before it joins a group.
+//! Validates a call and finds out which memory its buffers are in. This needs no peer, and happens
+//! before the call joins a group.
 
 use rcx_algorithms::{Buffer, Collective, FileAlgorithm, Memory};
 
@@ -10,7 +11,7 @@ use crate::{Error, Result, gpu};
 pub struct Prepared {
     pub call: Call,
     pub(crate) memory: Memory,
-    /// What the program or a plug-in chose, in place of selection.
+    /// The MSCCL file that the program or the scheduler plug-in chose, which bypasses selection.
     pub(crate) file: Option<FileAlgorithm>,
 }
 
@@ -24,8 +25,9 @@ impl Comm {
         Ok(Prepared { call, memory, file: None })
     }
 
-    /// Prepares a call to be run by `file`, whatever the file's size range. With a custom file the
-    /// buffers are as long as its steps need, unless they are known to be `as_called`.
+    /// Prepares a call to be run by `file`, whatever the file's size range. A custom file's buffers
+    /// are assumed to be as long as its steps need. With `as_called` they have the sizes that the
+    /// call implies, and those are checked.
     pub fn prepare_with(
         &self,
         file: FileAlgorithm,
@@ -60,8 +62,8 @@ impl Comm {
     }
 }
 
-/// The executors take a custom file as an allreduce whose count is cut into the file's chunks.
-/// `room` is the bytes in the input and the output, where they are known.
+/// Converts a call of a custom file to the form that the executors take: an allreduce whose count
+/// is cut into the file's chunks. `room` is the bytes in the input and the output, if known.
 fn custom_call(
     file: &FileAlgorithm,
     call: &Call,

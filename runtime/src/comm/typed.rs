@@ -82,8 +82,8 @@ fn rooted(collective: Collective, root: u32) -> CollectiveCall {
     CollectiveCall { root, ..CollectiveCall::new(collective) }
 }
 
-/// Where a buffer has a block for each rank, they are equally long and in rank order. A buffer that
-/// only the root uses may be empty on the other ranks.
+/// The safe calls. Where a buffer has a block for each rank, the blocks are equally long and in
+/// rank order. A buffer that only the root uses may be empty on the other ranks.
 impl Communicator {
     pub fn all_reduce<'a, T: Element>(
         &'a self,
@@ -102,7 +102,7 @@ impl Communicator {
         self.in_place(reducing(Collective::AllReduce, reduction), buffer)
     }
 
-    /// `bias` joins the result once.
+    /// An allreduce that also reduces `bias` into the result, once.
     pub fn all_reduce_with_bias<'a, T: Element>(
         &'a self,
         input: &'a [T],
@@ -181,8 +181,8 @@ impl Communicator {
         self.collective(rooted(Collective::Scatter, root), input, output)
     }
 
-    /// Any collective in its in-place form. `buffer` is the larger of its two, and the smaller is
-    /// this rank's block of that.
+    /// Any collective in its in-place form. `buffer` is the larger of the input and the output, and
+    /// the smaller is this rank's block of it.
     pub fn in_place<'a, T: Element>(
         &'a self,
         call: CollectiveCall,

@@ -1,4 +1,5 @@
-//! Finds the call in which two ranks differ, and says how.
+//! Finds the first call in which two ranks differ, and builds the mismatch error. It reads this
+//! rank's calls from the recorder, and has the peer's service thread compare them.
 
 use std::sync::Mutex;
 
@@ -9,14 +10,14 @@ use crate::base::wait;
 use crate::recorder::Recorder;
 use crate::{Error, ErrorKind, Signature};
 
-/// How many calls a rank shows a peer.
+/// How many recent calls a rank sends to a peer for comparison.
 const CALLS_SHOWN: u64 = 32;
 
 #[derive(Clone, Copy)]
 pub(crate) struct CallChecker<'a> {
     pub(super) peers: &'a PeerTable,
     pub(super) recorder: &'a Recorder,
-    /// A peer whose call history may turn a vague mismatch into a precise one.
+    /// The peer to ask when the signatures show only that some earlier call differed.
     pub(super) mismatch_peer: &'a Mutex<Option<(u32, Signature)>>,
 }
 
@@ -33,7 +34,7 @@ impl CallChecker<'_> {
         })
     }
 
-    /// After a vague mismatch, asks the peer in which call the two first differed.
+    /// Asks `mismatch_peer`, if it is set, in which call the two ranks first differed.
     pub(super) async fn explain(&self) -> Option<Error> {
         let (peer, call) = lock(self.mismatch_peer).take()?;
         match wait::timeout(TIME_TO_ANSWER, self.compare(peer, call.number())).await? {
@@ -64,7 +65,7 @@ impl CallChecker<'_> {
 
     fn difference(&self, peer: u32, ours: &Signature, theirs: &Signature) -> Option<Error> {
         let peers = self.peers;
-        // The lower rank comes first, so that both sides say the same.
+        // The lower rank comes first, so that both ranks report the same text.
         let mut sides = [(peers.rank, ours), (peer, theirs)];
         sides.sort_by_key(|&(rank, _)| rank);
         let [(low, low_call), (high, high_call)] = sides;

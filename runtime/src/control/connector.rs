@@ -1,5 +1,5 @@
-//! Connection set-up. One rank connects to the other's service thread, which keeps the connection
-//! until that rank accepts it.
+//! Sets up connections for the executors. One rank connects to the other's service thread, which
+//! holds the connection until its own rank accepts it.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
@@ -37,7 +37,8 @@ impl ConnectHandle {
     }
 }
 
-/// What peers have connected and this rank has not yet accepted. `None` after a failure.
+/// The connections that peers have opened and this rank has not yet accepted. `None` after a
+/// failure.
 pub(super) struct PendingAccepts(Mutex<Option<HashMap<(u32, ChannelId), ConnectHandle>>>);
 
 impl Default for PendingAccepts {
@@ -51,7 +52,7 @@ impl PendingAccepts {
         lock(&self.0).as_mut().map(|it| it.insert((from, channel), handle));
     }
 
-    /// Nobody will accept them, and an open socket would keep its peer waiting.
+    /// Drops all pending connections, since an open socket would keep its peer waiting.
     pub(super) fn close(&self) {
         *lock(&self.0) = None;
     }
@@ -68,7 +69,7 @@ pub(crate) struct PeerMapping {
     pub(crate) live: Vec<u64>,
 }
 
-/// Its waits show as waits for the peer in `call`.
+/// Opens connections to peers. The watchdog sees its waits as waits for the peer in `call`.
 #[derive(Clone, Copy)]
 pub(crate) struct Connector<'a> {
     pub(super) peers: &'a PeerTable,
@@ -107,7 +108,7 @@ impl Connector<'_> {
         }
     }
 
-    /// Swaps a checked message with the peer, which calls this too.
+    /// Tests an RDMA transport by exchanging a checked message with the peer, which calls this too.
     pub(crate) async fn prove(
         self,
         transport: &dyn NetTransport,
@@ -150,7 +151,7 @@ impl Connector<'_> {
         SharedMemory::map(self.receive_file(ranks[0], channel).await?, bytes)
     }
 
-    /// Gives a peer on this host a file, which it takes with [`Self::receive_file`].
+    /// Passes a descriptor to a peer on this host, which takes it with [`Self::receive_file`].
     pub(crate) async fn send_file(
         self,
         peer: u32,
@@ -167,7 +168,7 @@ impl Connector<'_> {
         }
     }
 
-    /// Maps a buffer that a peer on this host has offered.
+    /// Maps a peer's buffer from `ncclMemAlloc`, by the number that the peer published.
     pub(crate) async fn map_buffer(self, peer: u32, number: u64) -> Result<PeerMapping> {
         self.with_peer(peer, async |socket| {
             let (bytes, live) = ask(&socket, &Request::MapBuffer(number)).await?;
@@ -177,7 +178,8 @@ impl Connector<'_> {
         .await?
     }
 
-    /// `file` is for a peer on this host, and only for it.
+    /// Connects to the peer's service thread for `channel`. `file` passes shared memory, so only a
+    /// peer on this host can take one.
     pub(super) async fn connect_to(
         self,
         peer: u32,
@@ -222,7 +224,8 @@ impl Connector<'_> {
         poll_fn(|context| self.note_wait(peer, work.as_mut().poll(context))).await
     }
 
-    /// It asks for no spinning, since the peer's service thread needs a core to answer.
+    /// Tells the watchdog of a wait. It does not spin, since the peer's service thread needs a core
+    /// to answer.
     fn note_wait<T>(self, peer: u32, poll: Poll<T>) -> Poll<T> {
         match poll {
             Poll::Pending => {
@@ -234,7 +237,7 @@ impl Connector<'_> {
     }
 }
 
-/// The service thread's side of [`Connector::open`] with RDMA. The caller hears of a failure.
+/// The service thread's side of [`Connector::open`] with RDMA. A failure is sent to the peer.
 pub(super) async fn on_connect_net(
     socket: ControlSocket,
     shared: &CommShared,

@@ -1,9 +1,10 @@
-//! Catches last calls that no later one will show to be wrong: a broadcast or a send that only one
-//! rank makes, or two roots of a broadcast.
+//! The check at finalize. It catches mismatched last calls, which no later call would expose: a
+//! broadcast or a send that only one rank makes, or two roots of a broadcast.
 //!
-//! A rank that finalizes sends a summary of its calls to its two neighbours, and to those
-//! that it has had messages with. If any ranks differ in their collectives then two neighbours do.
-//! Of each pair, the one that finalizes second compares, so nobody waits for a peer to get here.
+//! A rank that finalizes sends a summary of its calls to the service threads of its two neighbours,
+//! and of the peers that it exchanged messages with. If any ranks differ in their collectives then
+//! two neighbours do. Of each pair, the one that finalizes second compares, so no rank waits for a
+//! peer to finalize.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
@@ -16,10 +17,10 @@ use crate::base::os::lock;
 use crate::base::wait;
 use crate::{Error, ErrorKind, Result, Signature};
 
-/// Requests that run at once. Each takes a socket.
+/// The most requests that run at once, since each takes a socket.
 const MOST_AT_ONCE: usize = 16;
 
-/// By peer, and whether they were sent.
+/// The number of messages, keyed by peer and direction (true for sends).
 pub(super) type MessageCounts = HashMap<(u32, bool), u64>;
 
 /// What one rank tells another when it finalizes.
@@ -27,7 +28,7 @@ pub(super) type MessageCounts = HashMap<(u32, bool), u64>;
 pub(super) struct FinalizeSummary {
     /// Its latest collectives, oldest first.
     calls: Vec<Signature>,
-    /// Its messages to and from the other.
+    /// The numbers of messages that it has sent to the other rank, and received from it.
     sent: u64,
     received: u64,
 }
@@ -40,7 +41,7 @@ struct Summaries {
     /// Set once this rank has begun to finalize.
     own: Option<MessageCounts>,
     of_peers: HashMap<u32, FinalizeSummary>,
-    /// Those that opened a connection for messages, of which this rank may never have taken one.
+    /// The peers that opened a point-to-point connection, even if this rank never received on it.
     callers: BTreeSet<u32>,
 }
 
@@ -79,7 +80,8 @@ impl FinalizeState {
         Ok(())
     }
 
-    /// Keeps a peer's summary for later, and returns the mismatch that it shows already.
+    /// Handles a peer's summary, and returns any mismatch that it shows. If this rank has not begun
+    /// to finalize, the summary is kept until it does.
     pub(super) fn on_peer(
         &self,
         calls: CallChecker<'_>,
@@ -95,7 +97,8 @@ impl FinalizeState {
         mismatch
     }
 
-    /// False once this rank has begun to finalize, since the peer would get no summary.
+    /// Notes a peer's point-to-point connection. Returns false once this rank has begun to
+    /// finalize, since the peer would get no summary.
     pub(super) fn accepts_messages_from(&self, peer: u32) -> bool {
         let mut finalize = lock(&self.0);
         finalize.callers.insert(peer);
@@ -109,7 +112,7 @@ fn summary(calls: CallChecker<'_>, peer: u32, counts: &MessageCounts) -> Finaliz
     FinalizeSummary { calls, sent: count(true), received: count(false) }
 }
 
-/// What one of two ranks did and the other did not, now that both have made their last calls.
+/// Returns the mismatch between two ranks that have both made their last calls, if there is one.
 fn leftover(
     calls: CallChecker<'_>,
     peer: u32,
@@ -124,7 +127,7 @@ fn leftover(
     })
 }
 
-/// A call of one rank that lacks its counterpart on the other.
+/// Describes a call of one rank that has no counterpart on the other.
 fn surplus(
     (name, own): &(String, &FinalizeSummary),
     (other_name, other): &(String, &FinalizeSummary),

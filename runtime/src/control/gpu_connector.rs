@@ -1,5 +1,5 @@
-//! Connection set-up for GPUs. The sender asks the receiver's service thread, which never calls the
-//! GPU's driver. So enqueuing a call does not wait until the peer has made its own.
+//! Sets up connections for the GPU executor. The sender asks the receiver's service thread, which
+//! never calls the GPU driver. So a rank can enqueue a call before its peer has made the same call.
 
 use std::collections::HashMap;
 use std::io;
@@ -32,7 +32,8 @@ impl NetAccepts {
     }
 }
 
-/// The memory of FIFOs from peers on this host, from when one end has asked for it until the other has.
+/// The shared memory of FIFOs from peers on this host. The first end to ask creates it, and it is
+/// kept here until the other end takes it.
 #[derive(Default)]
 pub(super) struct SharedFifos(Mutex<HashMap<(u32, Traffic), OwnedFd>>);
 

@@ -9,7 +9,7 @@ use super::request::{Request, ask};
 use crate::base::os::lock;
 use crate::{Result, UniqueId};
 
-/// The IDs by their numbers, each with how many ranks have yet to fetch it.
+/// The published IDs by key, each with the number of ranks that have yet to fetch it.
 #[derive(Default)]
 pub(crate) struct IdExchange(Mutex<HashMap<u64, (UniqueId, usize)>>);
 

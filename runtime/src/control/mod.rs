@@ -1,9 +1,9 @@
-//! The control plane: who the peers are, connection set-up, the watchdog, the error broadcast and
-//! the checks at finalize.
+//! The control plane: the peer table, connection set-up, the watchdog, the error broadcast and the
+//! check at finalize.
 //!
 //! One service thread serves all communicators of the process. It accepts peers' connections,
-//! answers their requests, and looks into waits that last. [`CommShared`] is what it shares with
-//! the threads that make calls.
+//! answers their requests, and probes the peers of long waits. [`CommShared`] is what it shares
+//! with the threads that make calls.
 
 mod abort;
 mod call_checker;

@@ -1,4 +1,5 @@
-//! Who is in a communicator, and how to reach each of them.
+//! The table of a communicator's ranks, which init builds from their peer info. The control plane
+//! uses it to connect to a peer's service thread, and to name peers in errors.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -21,16 +22,17 @@ pub(crate) struct PeerInfo {
     pub(crate) endpoint: Endpoint,
     pub(crate) key_name: u64,
     pub(crate) doorbell: u64,
-    /// Equal for ranks that share memory.
+    /// A host ID, which is equal for ranks that can share memory.
     pub(crate) host: u64,
     pub(crate) host_name: String,
     pub(crate) job_rank: Option<u32>,
-    /// The cores that it may run on, a bit each.
+    /// The rank's CPU affinity mask.
     pub(crate) cores: Vec<u64>,
     pub(crate) locality: RankLocality,
     pub(crate) has_gpu: bool,
     pub(crate) net: NetOffer,
-    /// Fingerprints of what selection depends on.
+    /// Fingerprints of the algorithm directories and the selection settings, which must be equal on
+    /// all ranks.
     pub(crate) directories: u64,
     pub(crate) preferences: u64,
 }
@@ -43,7 +45,7 @@ pub(crate) struct NetOffer {
 }
 
 impl PeerInfo {
-    /// Equal for ranks of one process.
+    /// Returns an ID that is equal for ranks of one process.
     pub(crate) fn process(&self) -> u64 {
         self.endpoint.socket
     }
@@ -57,7 +59,7 @@ pub(crate) struct PeerTable {
     pub(super) ranks_per_core: u32,
     pub(crate) cores_per_rank: u32,
     secret: Secret,
-    /// The address that has worked, by network namespace.
+    /// The address at which a handshake has succeeded, by the peer's network namespace.
     proven: Mutex<HashMap<u64, IpAddr>>,
 }
 
@@ -82,7 +84,7 @@ impl PeerTable {
         }
     }
 
-    /// Spinning only pays while the ranks of this machine have a core each.
+    /// Returns how to wait. Spinning pays only while the ranks of this host have a core each.
     pub(crate) fn spin_policy(&self) -> SpinPolicy {
         if self.ranks_per_core > 1 { SpinPolicy::Yield } else { SpinPolicy::Spin }
     }
@@ -99,7 +101,7 @@ impl PeerTable {
         self.info(peer).host == self.info(self.rank).host
     }
 
-    /// "rank 3 on host2", with the rank in the job where that differs.
+    /// Returns a name such as "rank 3 on host2", with the rank in the job where that differs.
     pub(crate) fn name(&self, rank: u32) -> String {
         let info = self.info(rank);
         match info.job_rank.filter(|&it| it != rank) {
@@ -120,7 +122,7 @@ impl PeerTable {
         Error::new(ErrorKind::LostPeer, message).caused_by(peer)
     }
 
-    /// To its peers, a rank with a problem of its own is a lost rank.
+    /// Converts this rank's error for the broadcast. Peers see a local problem as a lost rank.
     pub(super) fn error_for_peers(&self, error: &Error) -> Error {
         if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::LostPeer | ErrorKind::Stalled) {
             return error.clone();
@@ -149,7 +151,8 @@ impl PeerTable {
         })
     }
 
-    /// An authenticated connection to the peer's service thread: a Unix socket if they share memory.
+    /// Opens an authenticated connection to the peer's service thread, over a Unix socket if they
+    /// share memory.
     pub(super) async fn dial(&self, peer: u32) -> Result<ControlSocket, DialError> {
         let PeerInfo { endpoint, key_name, .. } = self.info(peer);
         let route = if self.shares_memory_with(peer) {
@@ -176,7 +179,8 @@ pub(super) fn describe(call: Option<&Signature>) -> String {
     call.filter(|it| it.number() > 0).map_or("init".into(), Signature::to_string)
 }
 
-/// Returns the ranks and the cores of this rank's machine, and then of the cores that it may use.
+/// Returns two pairs of (ranks, cores): for all ranks in this network namespace, and for those with
+/// this rank's affinity mask.
 fn core_shares(own: &PeerInfo, infos: &[PeerInfo]) -> [(u32, u32); 2] {
     let mut all_cores = Vec::new();
     let (mut neighbours, mut on_same_cores) = (0u32, 0u32);

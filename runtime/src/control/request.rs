@@ -1,4 +1,4 @@
-//! What one rank can ask of another's service thread. `server.rs` has the answers.
+//! The requests that one rank sends to another's service thread. `server.rs` answers them.
 
 use std::io;
 use std::time::Duration;
@@ -17,13 +17,14 @@ pub(super) const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
-    /// Hands over the file that follows, or else this socket.
+    /// Opens a channel, on the shared memory whose descriptor follows or else on this socket.
     Connect { from: u32, channel: ChannelId, has_file: bool },
     /// Both ends then open the CPU executor's connection over the communicator's RDMA transport.
     ConnectNet { from: u32, channel: ChannelId },
     /// The answer is a handle for each of the FIFOs' connections, which the caller then connects.
     Listen { from: u32, id: NetFifoId },
-    /// The answer says whether the file of the FIFOs from the caller follows.
+    /// Asks for the shared memory of the FIFOs from the caller. The answer says whether its
+    /// descriptor follows.
     SharedFifos { from: u32, traffic: Traffic, bytes: usize },
     /// The caller's latest collectives. The answer is a [`PeerStatus`].
     Compare { from: u32, calls: Vec<Signature> },
@@ -31,12 +32,12 @@ pub(super) enum Request {
     Finalize { from: u32, summary: FinalizeSummary },
     /// The communicator has failed.
     ErrorBroadcast(Error),
-    /// The answer is the ID that is, or will be, published under this number.
+    /// Asks for the unique ID of a split or a shrink, and waits until it is published.
     FetchId(u64),
-    /// The answer is every rank's info, for a child of this rank in the bootstrap tree.
+    /// Asks for the peer table, for a child of this rank in the bootstrap tree.
     PeerInfos,
-    /// The answer is the size of the buffer with this number and the numbers of all that are live,
-    /// and then its file.
+    /// Asks for a buffer from `ncclMemAlloc`. The answer is its size and the numbers of all live
+    /// buffers, and then its descriptor.
     MapBuffer(u64),
 }
 

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind};
 
 pub(super) async fn serve(socket: ControlSocket, shared: &CommShared) -> io::Result<()> {
     let request = socket.receive().await?;
-    // The caller may have got the peer info sooner than this rank.
+    // The peer may have received the peer table before this rank has.
     if !matches!(request, Request::Connect { .. }) {
         wait::until(|| shared.peers.get()).await;
     }
@@ -83,7 +83,7 @@ async fn on_connect(
     Ok(())
 }
 
-/// `mismatch` is what the caller's request has shown.
+/// Sends this rank's status. `mismatch` is the error that the peer's request revealed, if any.
 async fn send_status(
     socket: &ControlSocket,
     shared: &CommShared,

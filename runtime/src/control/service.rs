@@ -1,4 +1,5 @@
-//! The process's one service thread, which runs for as long as the process has a communicator.
+//! The process's one service thread, which accepts peers' requests and runs the watchdog. It runs
+//! for as long as the process has a communicator.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -10,7 +11,7 @@ use crate::base::settings;
 use crate::base::wait::Worker;
 use crate::bootstrap::{Endpoint, Listener};
 
-/// The communicators of the process, by the names of their keys.
+/// The communicators of the process, by key ID.
 pub(super) type SharedByKey = Arc<Mutex<HashMap<u64, Arc<CommShared>>>>;
 
 struct Service {

@@ -1,4 +1,4 @@
-//! One rank of one communicator, as its calling threads and the service thread share it.
+//! The state of one rank of a communicator that its calling threads and the service thread share.
 //!
 //! It holds the parts of the control plane, and does what involves several of them: guarding a
 //! wait, and failing the communicator.
@@ -33,9 +33,9 @@ use crate::{Error, ErrorKind, Result, Signature};
 
 /// The longest that a wait sleeps without polling, before the back-off multiplies it.
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
-/// The agent trusts a wait only if the rank polled it in the last second.
+/// Caps the back-off, because the agent trusts a wait only if the rank polled in the last second.
 pub(super) const MOST_BACKOFF: u32 = 8;
-/// Each of these adds one to the back-off.
+/// The back-off grows by one for every this many ranks on a core.
 const RANKS_PER_CORE: u32 = 32;
 const TIME_IN_INIT: Duration = Duration::from_millis(250);
 /// How long a rank that has lost a peer waits for the error broadcast that says why.
@@ -98,7 +98,7 @@ impl CommShared {
         })
     }
 
-    /// From now on, peers that know the secret can reach this rank.
+    /// Sets the secret with which peers authenticate to this rank's service thread.
     pub(crate) fn admit_callers_with(&self, secret: Secret) {
         self.secret.get_or_init(|| secret);
     }
@@ -117,7 +117,7 @@ impl CommShared {
         self.kernels.get_or_init(|| kernels);
     }
 
-    /// From now on, peers can connect their GPUs' FIFOs to this rank.
+    /// Sets the transport over which peers connect their GPUs' FIFOs to this rank.
     pub(crate) fn attach_transport(&self, transport: Arc<dyn NetTransport>) {
         self.transport.get_or_init(|| transport);
     }
@@ -144,7 +144,7 @@ impl CommShared {
         CallChecker { peers: self.peers(), recorder, mismatch_peer }
     }
 
-    /// Whatever returns `Pending` for want of a peer calls this.
+    /// Tells the watchdog of an awaited peer. Every future that is pending on a peer calls this.
     pub(crate) fn waiting_for(&self, pending: PendingPeer) {
         wait::set_spin_policy(self.peers().spin_policy());
         self.waits.add(pending);
@@ -167,13 +167,13 @@ impl CommShared {
         HAS_RETURNED_MISMATCH.fetch_or(error.kind() == ErrorKind::Mismatch, Ordering::Relaxed);
     }
 
-    /// Whether calls on the GPU have failed, and no function has told the program so.
+    /// Returns whether calls on the GPU have failed, and no function has returned that failure yet.
     pub(crate) fn has_unreported_failure(&self) -> bool {
         self.has_failed_calls.load(Ordering::Acquire)
             && !self.has_returned_failure.load(Ordering::Relaxed)
     }
 
-    /// Whether any communicator of this process has given its caller a mismatch.
+    /// Returns whether any communicator of this process has returned a mismatch to the program.
     pub(crate) fn has_returned_mismatch() -> bool {
         HAS_RETURNED_MISMATCH.load(Ordering::Relaxed)
     }
@@ -184,7 +184,7 @@ impl CommShared {
         self.publish_error();
     }
 
-    /// Lets the streams of a failed communicator go on.
+    /// Makes a failed communicator's kernels exit, so that their streams continue.
     pub(crate) fn release_streams(&self) {
         self.kernels.get().inspect(|it| it.release());
         self.recorder.released();
@@ -223,7 +223,7 @@ impl CommShared {
         }
     }
 
-    /// Fails the communicator on all ranks. Returns its first failure, which may be another.
+    /// Fails the communicator on all ranks. Returns its first failure, which may be an earlier one.
     pub(crate) async fn fail(&self, error: Error) -> Error {
         let published = || wait::until(|| self.error.check().err());
         let better = match (error.kind(), self.peers.get()) {
@@ -235,7 +235,7 @@ impl CommShared {
         published().await
     }
 
-    /// Like [`Self::fail`], without looking for a better explanation.
+    /// Like [`Self::fail`], but broadcasts `error` as it is, without looking for its root cause.
     pub(super) async fn broadcast_error(&self, error: Error) {
         /// Publishes the failure even if the future is dropped half way.
         struct Publish<'a>(&'a CommShared);
@@ -271,7 +271,7 @@ impl CommShared {
         self.net_accepts.clear();
         let Some(kernels) = self.kernels.get() else { return };
         let kind = self.error.cause().map(|it| it.kind());
-        // This comes first, since the program may go on as soon as its kernels leave.
+        // The flag is set first, since the program may continue as soon as its kernels exit.
         self.has_failed_calls.store(kind != Some(ErrorKind::Aborted), Ordering::Release);
         match kernels.on_failure() {
             FailedCalls::None => self.has_failed_calls.store(false, Ordering::Release),

@@ -1,4 +1,5 @@
-//! What a rank waits for, as the watchdog gets to see it.
+//! Tracks which peers a rank waits for. Calling threads and GPU kernels report their waits through
+//! these types, and the watchdog reads them.
 
 use std::sync::Mutex;
 
@@ -9,7 +10,7 @@ use crate::base::wait;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PendingPeer {
     pub(crate) peer: u32,
-    /// `None` in init.
+    /// The call that needs the peer, or `None` in init.
     pub(crate) call: Option<Signature>,
     /// The wait is on a TCP connection. Data may still be on its way after the peer has left,
     /// and the connection itself reports the end.
@@ -18,7 +19,7 @@ pub(crate) struct PendingPeer {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct WaitState {
-    /// Empty unless the rank is blocked.
+    /// The awaited peers. It is empty unless the rank is blocked.
     pub(crate) needs: Vec<PendingPeer>,
     /// Changes whenever data has moved.
     pub(crate) progress_count: u64,
@@ -29,13 +30,13 @@ pub(crate) struct WaitState {
 
 /// The service thread's view of a communicator's GPU kernels.
 pub(crate) trait KernelStatus: Send + Sync {
-    /// Called up to ten times a second. Must not call the driver.
+    /// Reads the kernels' status. It runs up to ten times a second, and must not call the driver.
     fn report(&self) -> KernelReport;
 
     /// Called once the program can see that the communicator has failed.
     fn on_failure(&self) -> FailedCalls;
 
-    /// Makes running and future kernels leave, so that their streams go on.
+    /// Makes running and future kernels exit, so that their streams continue.
     fn release(&self);
 }
 
@@ -67,7 +68,7 @@ pub(super) struct WaitTracker(Mutex<CpuWait>);
 #[derive(Default)]
 struct CpuWait {
     shown: WaitState,
-    /// Gathered during the last poll before a sleep.
+    /// The awaited peers that futures have added during the last poll before a sleep.
     gathered: Vec<PendingPeer>,
 }
 
@@ -81,7 +82,7 @@ impl WaitTracker {
         }
     }
 
-    /// Shows what the poll has gathered. Returns whether the watchdog now sees a wait.
+    /// Publishes the awaited peers of this poll. Returns whether the watchdog now sees a wait.
     #[cold]
     pub(super) fn end_poll(&self, about_to_sleep: bool, has_moved: bool) -> bool {
         let CpuWait { shown, gathered } = &mut *lock(&self.0);

@@ -38,7 +38,8 @@ pub(super) async fn watch(by_key: SharedByKey, spawner: Spawner) {
             }
             watchdogs.insert(shared.key_name, watchdog);
         }
-        // Kernels wait unseen, and must be released within a second.
+        // A kernel does not announce its wait, and must be released within a second of a failure.
+        // So a communicator with kernels never counts as idle.
         let is_idle = watchdogs.values().all(|it| it.wait.is_none())
             && open.iter().all(|it| it.kernels.get().is_none());
         let poll_backoff = open.iter().map(|it| it.poll_backoff()).min().unwrap_or(1);
@@ -64,7 +65,7 @@ struct LongWait {
 enum PeerProbe {
     Open,
     Answered(Instant),
-    /// With the rank's idle polls as they stood afterwards.
+    /// The peer has left: when that was seen, and this rank's `idle_polls` just afterwards.
     Gone(Instant, Option<u64>),
 }
 

@@ -35,6 +35,9 @@ use shm_coll::ShmColl;
 const MOST_PROGRAMS: usize = 256;
 
 /// A validated collective, as this rank sees it.
+///
+/// A task's buffers are *valid* if each that is not null holds the collective's blocks, and nothing
+/// else writes to them or reads the output until the call ends.
 struct Task<'a> {
     ctx: CallCtx<'a>,
     collective: Collective,
@@ -75,8 +78,8 @@ impl CpuExecutor {
     }
 
     /// # Safety
-    /// The call is validated and not empty, and its buffers stay valid and are left alone until the
-    /// future ends or is dropped.
+    /// The call is validated and not empty. Its buffers stay valid, and nothing else writes to them
+    /// or reads the output, until the future ends or is dropped.
     pub(crate) async unsafe fn run(
         &mut self,
         ctx: CallCtx<'_>,
@@ -95,7 +98,8 @@ impl CpuExecutor {
             output: call.output,
             is_in_place: call.is_in_place(rank, ranks),
             block_bytes: call.block_bytes(),
-            // SAFETY: the address of a validated call's factor is valid, like its buffers.
+            // SAFETY: a factor's address points at one element in host memory, which stays readable
+            // for as long as the call's buffers do.
             arithmetic: unsafe { Arithmetic::new(call.data_type, collective, ranks) },
         };
         // SAFETY: the task describes the call's buffers, which stay valid until the future ends.

@@ -42,7 +42,8 @@ struct Part {
 #[inline]
 pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result<()> {
     if task.block_bytes > TILE_BYTES {
-        // SAFETY: the task's buffers are valid.
+        // SAFETY: the task's buffers hold its blocks, and are reserved for it until this future
+        // ends.
         return unsafe { run_in_slices(shm_coll, task) }.await;
     }
     let (shot, all) =

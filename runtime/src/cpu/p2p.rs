@@ -163,7 +163,8 @@ impl Queues {
     unsafe fn advance(&mut self, connection: &mut Connection, first: CallCtx<'_>) -> Result<bool> {
         let (shared, piece) = (first.shared, connection.piece_bytes());
         loop {
-            // SAFETY: `step` passes only ranges within a transfer's buffer.
+            // SAFETY: `step` passes only ranges within a transfer's buffer, which stays valid and
+            // is used by nothing else until the exchange ends.
             let (sent, received) = unsafe {
                 (
                     step(&mut self.sends, shared, piece, |ctx, start, bytes| {

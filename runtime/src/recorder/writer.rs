@@ -12,7 +12,7 @@ use crate::Signature;
 use crate::base::os::{forks, lock};
 use crate::base::wait;
 
-/// A value of `has_failed` that readers take for no failure.
+/// The value of `has_failed` while a failed call holds its stream. Readers treat it as not failed.
 const FAILED_AND_HELD: u32 = 2;
 
 /// The most awaited peers that fit in a record.

@@ -1,4 +1,4 @@
-//! Names the bundled algorithm directory that fits a communicator's ranks.
+//! Chooses the bundled algorithm directory that fits a communicator, from its ranks' localities.
 
 use std::collections::BTreeSet;
 
@@ -12,11 +12,11 @@ const MI250: &str = "gpu-mi250-16";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DirectoryChoice {
     pub name: Option<String>,
-    /// What about the ranks decided it.
+    /// The property of the ranks that decided the choice.
     pub reason: String,
 }
 
-/// Rank `r` runs on host `hosts[r]`, at `localities[r]`.
+/// Returns the directory for a communicator whose rank `r` is on `hosts[r]`, at `localities[r]`.
 pub fn directory_name(
     hosts: &[u32],
     localities: &[RankLocality],
@@ -84,14 +84,14 @@ fn classify(
     }
 }
 
-/// By the links between ranks, not by the model's name: in another order, the same dies would
-/// send over links that they lack.
+/// Returns whether the ranks' GPUs are linked as on an MI250 host. The model's name is not enough:
+/// with the dies in another rank order, the algorithms would send over links that do not exist.
 fn has_mi250_links(gpus: &[&GpuLocality]) -> bool {
     let linked = |&(a, b): &(u32, u32)| gpus[a as usize].is_linked_to(gpus[b as usize]);
     gpus.len() == 16 && bundled::required_links(MI250).iter().all(linked)
 }
 
-/// `Some` if every host has as many ranks as the others, all in a row.
+/// Returns the ranks on each host, if all hosts have equally many and those are consecutive.
 fn ranks_per_host(hosts: &[u32]) -> Option<usize> {
     let per_host: usize = hosts.chunk_by(|a, b| a == b).next()?.len();
     let mut seen: BTreeSet<u32> = BTreeSet::new();

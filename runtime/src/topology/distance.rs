@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BusId, RankLocality};
 
-/// From near to far.
+/// The path between two devices, ordered from nearest to farthest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Distance {
     /// The same GPU.
@@ -32,7 +32,8 @@ impl fmt::Display for Distance {
 }
 
 impl Distance {
-    /// Reads a value of `NCCL_P2P_LEVEL`. A level that rcx has no paths of counts as the next nearer.
+    /// Parses a value of `NCCL_P2P_LEVEL`. A level that rcx does not model counts as the next
+    /// nearer.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         const BY_NUMBER: [Distance; 4] =
             [Distance::Loc, Distance::Pix, Distance::Pxb, Distance::Phb];
@@ -47,15 +48,16 @@ impl Distance {
         })
     }
 
-    /// The farthest at which NCCL uses peer access by default. Beyond a PCIe switch, many CPUs pass
-    /// such traffic on slowly. AMD's do well with two GPUs, and RCCL allows any distance.
+    /// Returns the greatest distance at which NCCL uses peer access by default. Beyond a PCIe
+    /// switch, many CPUs forward such traffic slowly. AMD's do well with two GPUs, and RCCL allows
+    /// any distance.
     pub(crate) fn default_for_peer_access(has_amd_gpus: bool, gpus_on_host: usize) -> Self {
         let has_amd_cpu =
             || fs::read_to_string("/proc/cpuinfo").is_ok_and(|it| it.contains("AuthenticAMD"));
         if has_amd_gpus || (gpus_on_host <= 2 && has_amd_cpu()) { Self::Sys } else { Self::Pxb }
     }
 
-    /// `None` where sysfs does not show one of the GPUs.
+    /// Returns the distance between two GPUs, or `None` if sysfs does not show one of them.
     pub(crate) fn between(
         [a, b]: [&RankLocality; 2],
         [a_pci, b_pci]: [Option<&PciPlace>; 2],
@@ -71,7 +73,7 @@ impl Distance {
 /// Where a device lies in the PCI tree.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PciPlace {
-    /// The CPU's port that leads to it, and the upstream port of the switch that it is plugged into.
+    /// The root port that leads to the device, and the upstream port of its PCIe switch.
     root_port: Option<BusId>,
     switch: Option<BusId>,
     numa_node: String,

@@ -1,4 +1,5 @@
-//! Where a rank sits, as it tells the other ranks at init.
+//! A rank's GPU and its links, which the rank sends in its peer info. The choice of an algorithm
+//! directory depends on them.
 
 use std::env;
 use std::path::Path;
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BusId, Gpu, HostTopology};
 
-/// The default is a rank without a GPU.
+/// A rank's place in its host's topology. The default is a rank without a GPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankLocality {
     pub(super) gpu: Option<GpuLocality>,
@@ -24,7 +25,7 @@ pub(super) struct GpuLocality {
 }
 
 impl RankLocality {
-    /// A rank that owns `host.gpus[gpu]`, if any.
+    /// Returns the locality of a rank that uses `host.gpus[gpu]`, or no GPU.
     pub fn new(host: &HostTopology, gpu: Option<usize>) -> Self {
         Self { gpu: gpu.and_then(|index| host.gpus.get(index)).map(GpuLocality::of) }
     }
@@ -33,7 +34,8 @@ impl RankLocality {
         self.gpu.as_ref().map(|it| it.bus_id)
     }
 
-    /// The calling rank, given the PCI address of its GPU. Without one, nothing is detected.
+    /// Returns this rank's locality from the PCI address of its GPU. Without one, nothing is
+    /// detected.
     pub fn of_rank(gpu_bus_id: Option<&str>) -> Self {
         let Some(bus_id) = gpu_bus_id.and_then(BusId::parse) else { return Self::default() };
         // Starting NVML takes long, and a program may make many communicators.
@@ -41,7 +43,8 @@ impl RankLocality {
         let described: Option<HostTopology> =
             env::var_os("RCX_TOPOLOGY").and_then(|path| super::from_file(Path::new(&path)).ok());
         let own: Option<&Gpu> = match &described {
-            // A description need not have this host's addresses, and then the number decides.
+            // A topology file need not have this host's PCI addresses. `RCX_DEVICE` then picks the
+            // GPU.
             Some(host) => host
                 .gpu_at(bus_id)
                 .or_else(|| host.gpus.get(env::var("RCX_DEVICE").ok()?.parse::<usize>().ok()?)),
@@ -63,7 +66,7 @@ impl GpuLocality {
         }
     }
 
-    /// Whether data gets to `other`, on the same host, without crossing PCIe.
+    /// Returns whether data reaches `other`, on the same host, without crossing PCIe.
     pub fn is_linked_to(&self, other: &Self) -> bool {
         self.bus_id.card() == other.bus_id.card()
             || (self.on_switch && other.on_switch)

@@ -14,7 +14,7 @@ pub(super) struct PciMap<'a> {
     pub description: Option<&'a Description>,
 }
 
-/// A device's place as it is described, and as sysfs shows it.
+/// A device's PCI position in the topology file, and in sysfs.
 type Places = [Option<PciPlace>; 2];
 
 impl PciMap<'_> {
@@ -46,7 +46,7 @@ pub struct Nic {
     pub bus_id: Option<BusId>,
     pub is_up: bool,
     pub megabits_per_second: Option<u32>,
-    /// From each of the host's GPUs.
+    /// The distance from each of the host's GPUs.
     pub distances: Vec<Option<Distance>>,
 }
 
@@ -64,7 +64,7 @@ impl From<RdmaPort> for Nic {
 }
 
 impl HostTopology {
-    /// The adapters that a rank with `gpus[gpu]` takes, unless its settings exclude some.
+    /// Returns the adapters that a rank with `gpus[gpu]` uses, unless its settings exclude some.
     pub fn nic_choice(&self, gpu: usize) -> NicChoice {
         let merits = |it: &Nic| {
             (
@@ -80,7 +80,7 @@ impl HostTopology {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NicChoice {
     order: Vec<usize>,
-    /// This many are equally good, and the rank stripes over them.
+    /// How many of the first adapters are equally good. The rank stripes over those.
     nearest: usize,
 }
 
@@ -99,7 +99,7 @@ impl NicChoice {
         Self { order, nearest }
     }
 
-    /// For a rank with this GPU, given each adapter's address and speed.
+    /// Ranks the adapters for this GPU, given each adapter's PCI address and speed.
     pub(crate) fn on_this_host(
         gpu: Option<BusId>,
         nics: impl Iterator<Item = (Option<BusId>, Option<u32>)>,
@@ -118,7 +118,7 @@ impl NicChoice {
         &self.order[..self.nearest]
     }
 
-    /// The order in which a rank's connection of this number tries the adapters.
+    /// Returns the order in which the rank's connection number `turn` tries the adapters.
     pub(crate) fn order_for(&self, turn: usize) -> impl Iterator<Item = usize> {
         let (nearest, others) = self.order.split_at(self.nearest);
         let (later, first) = nearest.split_at(turn % nearest.len().max(1));

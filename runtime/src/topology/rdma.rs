@@ -1,4 +1,4 @@
-//! The ports of this host's InfiniBand and RoCE adapters.
+//! Reads the ports of this host's InfiniBand and RoCE adapters from sysfs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,7 @@ pub struct RdmaPort {
 }
 
 impl RdmaPort {
-    /// The adapter's, with the port's number unless that is 1.
+    /// Returns the adapter's name, with the port's number unless that is 1.
     pub fn name(&self) -> String {
         match self.number {
             1 => self.adapter.clone(),
@@ -39,7 +39,7 @@ impl RdmaPort {
         self.link_layer.as_deref() == Some("Ethernet")
     }
 
-    /// False for EFA, which needs a plug-in.
+    /// Returns false for EFA, which needs a network plug-in.
     pub fn has_verbs(&self) -> bool {
         self.is_ethernet() || self.link_layer.as_deref() == Some("InfiniBand")
     }
@@ -49,7 +49,7 @@ impl RdmaPort {
     }
 }
 
-/// In the order of their PCI addresses, which hosts of one kind agree on.
+/// Returns the ports in the order of their PCI addresses, which is the same on hosts of one kind.
 pub fn rdma_ports() -> Vec<RdmaPort> {
     ports_under(&Root(Path::new(ADAPTERS)))
 }

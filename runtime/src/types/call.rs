@@ -1,4 +1,5 @@
-//! One call, as the caller made it.
+//! Describes one collective, send or receive, and validates its arguments. The C ABI and the Rust
+//! API build these, and the executors read them.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -31,13 +32,14 @@ pub struct Call {
     pub stream: Stream,
 }
 
-// SAFETY: a call only holds addresses. Whoever submits it vouches for them on any thread.
+// SAFETY: a call holds addresses and a stream handle, which belong to no thread. It never
+// dereferences them: only the unsafe functions that run a call do.
 unsafe impl Send for Call {}
 
 #[derive(Clone, Debug)]
 pub enum Operation {
     Collective(CollectiveCall),
-    /// A piece for and from each rank.
+    /// The ranges to send to and receive from each rank, in rank order.
     AllToAllV(Box<[Pieces]>),
     Send {
         peer: u32,
@@ -54,7 +56,7 @@ pub struct CollectiveCall {
     pub reduction: Reduction,
     /// Ignored unless the collective has a root.
     pub root: u32,
-    /// Null, or a block that joins an allreduce's result once.
+    /// Null, or `count` elements that are reduced into an allreduce's result once.
     pub bias: *const u8,
 }
 
@@ -89,7 +91,7 @@ pub enum Reduction {
 /// One element of the call's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Factor {
-    /// In the first bytes.
+    /// The element itself, in the first bytes of the array.
     Value([u8; 8]),
     /// Read from this address when the call runs, in the same kind of memory as its buffers.
     At(usize),
@@ -99,7 +101,7 @@ impl Reduction {
     /// In the order of `ncclRedOp_t`.
     pub const BUILT_IN: [Self; 5] = [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
 
-    /// For values that were scaled already.
+    /// Returns the op to apply to inputs that have been scaled already.
     pub(crate) fn without_scaling(self) -> Self {
         if matches!(self, Self::Avg | Self::PreMulSum(_)) { Self::Sum } else { self }
     }
@@ -124,7 +126,7 @@ impl Call {
         }
     }
 
-    /// Bytes in one block. Validation rules out overflow.
+    /// Returns the bytes in one block. Validation rules out overflow.
     pub(crate) fn block_bytes(&self) -> usize {
         self.count * self.data_type.size()
     }
@@ -229,7 +231,7 @@ impl Call {
     }
 }
 
-/// In place, these blocks of the input and of the output are the same memory.
+/// Returns the indices of the input's and the output's block that are the same memory in place.
 pub(crate) fn in_place_blocks(collective: Collective, rank: u32, ranks: u32) -> (usize, usize) {
     match collective.input_blocks(ranks).cmp(&collective.output_blocks(ranks)) {
         std::cmp::Ordering::Less => (0, rank as usize),
@@ -246,7 +248,7 @@ fn in_place_form(collective: Collective) -> &'static str {
     }
 }
 
-/// Where the last piece ends, unless that overflows.
+/// Returns the end of the farthest piece in elements, or `None` if that overflows.
 fn extent(pieces: impl Iterator<Item = (usize, usize)>) -> Option<usize> {
     let mut used = pieces.filter(|&(_, count)| count > 0);
     used.try_fold(0, |end: usize, (offset, count)| Some(end.max(offset.checked_add(count)?)))

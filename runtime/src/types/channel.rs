@@ -1,4 +1,4 @@
-//! Names for the connections between two ranks.
+//! Identifies the connections between two ranks, for the control plane and the transports.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,14 +9,14 @@ pub(crate) enum ChannelId {
     Plan(u16),
     P2p,
     AllToAllV,
-    /// These four only hand over memory.
+    /// This channel and the next three carry no data. They only share memory during set-up.
     PinnedArenas,
     ShmColl,
     NodeSharedPage,
     GpuArena,
-    /// The socket that a transport's handle names.
+    /// A socket that a network transport opens, by the number in its connection handle.
     NetSocket(u64),
-    /// The trial of an RDMA transport at init.
+    /// The test of an RDMA transport at init.
     NetProof(u8),
 }
 
@@ -31,7 +31,7 @@ pub(crate) enum Traffic {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct NetFifoId {
     pub(crate) traffic: Traffic,
-    /// Among the FIFOs that one plan has between the two ranks.
+    /// The index among the FIFOs that one plan has between the two ranks.
     pub(crate) index: u32,
     pub(crate) shape: NetFifoShape,
 }
@@ -41,9 +41,11 @@ pub(crate) struct NetFifoShape {
     pub(crate) ctas: u32,
     pub(crate) depth: u32,
     pub(crate) slot_bytes: u32,
-    /// The connections that take a FIFO's messages in turn, so that threads can share its work.
+    /// The number of connections that take a FIFO's messages in turn, so that proxy threads can
+    /// share its work.
     pub(crate) stripes: u32,
-    /// Whether the sender's kernel writes LL packets, which spares it a fence. The proxy unpacks them.
+    /// Whether the sender's kernel writes LL packets, which spares it a fence. The proxy unpacks
+    /// them.
     pub(crate) is_ll: bool,
 }
 

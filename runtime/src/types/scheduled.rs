@@ -1,4 +1,5 @@
-//! A call on its way from the communicator to an executor.
+//! A call with its signature and its algorithm, as the communicator's engine gives it to an
+//! executor.
 
 use rcx_algorithms::Algorithm;
 
@@ -8,7 +9,7 @@ use crate::{Call, Operation, Signature};
 pub(crate) struct Scheduled<'a> {
     pub(crate) call: &'a Call,
     pub(crate) signature: Signature,
-    /// For `Operation::Collective`, unless its count is 0 and there is nothing to do.
+    /// This is set for an `Operation::Collective`, unless its count is 0.
     pub(crate) algorithm: Option<Algorithm>,
 }
 

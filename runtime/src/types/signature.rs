@@ -1,4 +1,5 @@
-//! What ranks must agree on for one call. It rides with the call's messages.
+//! A call's signature: the arguments on which ranks must agree. It is sent with the call's data, so
+//! that the receiver detects a mismatch.
 
 use std::fmt;
 
@@ -79,12 +80,12 @@ impl Signature {
         Self([previous.number() + 1, count, fields | past << PAST.shift])
     }
 
-    /// For one pair's piece of an `AllToAllV`.
+    /// Returns a copy with another count, such as that of one peer's piece of an `AllToAllV`.
     pub(crate) fn with_count(self, count: usize) -> Self {
         Self([self.0[0], count as u64, self.0[2]])
     }
 
-    /// With the fingerprint of an algorithm that did not come from selection, or 0.
+    /// Returns a copy with the fingerprint of an algorithm that bypassed selection, or 0 for none.
     pub(crate) fn with_choice(self, fingerprint: u64) -> Self {
         Self([self.0[0], self.0[1], self.0[2] ^ fingerprint << PAST.shift])
     }
@@ -93,7 +94,7 @@ impl Signature {
         self.0[0]
     }
 
-    /// "allreduce", for example, or "message" for a send or a receive.
+    /// Returns the operation's name, such as "allreduce", or "message" for a send or a receive.
     pub fn name(&self) -> &'static str {
         match self.collective() {
             Some(collective) => collective.name(),
@@ -116,12 +117,12 @@ impl Signature {
         self.collective().is_none_or(|it| !it.has_root() && self.0[1] > 0)
     }
 
-    /// Whether the same calls came before both.
+    /// Returns whether the same collectives came before both calls.
     pub fn has_the_past_of(&self, other: &Self) -> bool {
         self.get(PAST) == other.get(PAST)
     }
 
-    /// The first argument that differs, with this call's value and the other's.
+    /// Returns the first argument that differs, with this call's value and the other's.
     pub(crate) fn difference(&self, other: &Self) -> Option<(&'static str, String, String)> {
         let mut pairs = self.arguments().into_iter().zip(other.arguments());
         pairs

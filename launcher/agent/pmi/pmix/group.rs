@@ -121,7 +121,8 @@ impl Results {
     /// `T` is the C type of `kind`, and all that `value` points to is valid.
     unsafe fn load<T>(&mut self, key: &CStr, value: &T, kind: u16) {
         let mut info = blank();
-        // SAFETY: the caller vouches for the value, which the call copies.
+        // SAFETY: `value` has the C type of `kind`, and what it points to is readable during the
+        // call, which copies all of it into `info`.
         unsafe { (self.0.load_info)(&mut info, key.as_ptr(), ptr::from_ref(value).cast(), kind) };
         self.1.push(info);
     }

@@ -127,8 +127,8 @@ impl InterposedComm {
         fingerprint(&[&self.recorder.id().to_le_bytes(), &number.to_le_bytes(), &choice])
     }
 
-    /// Replaces the last signature of the sequence that `interposed` belongs to: the collectives, or
-    /// the sends to one peer, or the receives from one.
+    /// Replaces the last signature of the sequence that `interposed` belongs to: the collectives,
+    /// or the sends to one peer, or the receives from one.
     fn advance(&mut self, interposed: &InterposedCall, next: impl FnOnce(&Signature) -> Signature) {
         if interposed.kind < SEND {
             // The vendors' libraries skip an empty collective, so ranks may differ in those.

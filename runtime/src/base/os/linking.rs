@@ -1,4 +1,5 @@
-//! What the program and its libraries were linked against.
+//! Lists the loaded objects and the libraries that each was linked against, from the dynamic
+//! loader. The settings use it to tell a program built for NCCL from one built for rcx.
 
 use std::ffi::{CStr, c_int, c_void};
 

@@ -19,9 +19,10 @@ pub(crate) struct SharedMemory {
     bytes: usize,
 }
 
-// SAFETY: the mapping belongs to no thread, and its users synchronise their accesses.
+// SAFETY: the mapping is process-wide, so any thread may use it and unmap it.
 unsafe impl Send for SharedMemory {}
-// SAFETY: `&self` only gives out addresses, and their users synchronise their accesses.
+// SAFETY: `&self` never accesses the mapped bytes. It gives out raw pointers, and the code that
+// dereferences them orders its own accesses.
 unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
@@ -79,7 +80,8 @@ impl SharedMemory {
 
 impl Drop for SharedMemory {
     fn drop(&mut self) {
-        // SAFETY: this is the whole mapping, and whatever pointed into it borrowed `self`.
+        // SAFETY: this is the whole mapping, and it is unmapped only here. The pointers from `at`
+        // are valid only while `self` lives.
         let _ = unsafe { munmap(self.start.cast(), self.bytes) };
     }
 }

@@ -10,7 +10,7 @@ pub(crate) fn spawn_thread(
     name: &str,
     body: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>> {
-    // A new thread inherits its parent's mask, so it is never able to take a signal.
+    // A new thread inherits this mask, so there is no moment at which it could take a signal.
     let before = SigSet::all()
         .thread_swap_mask(SigmaskHow::SIG_SETMASK)
         .map_err(|cause| Error::system("block signals", cause))?;

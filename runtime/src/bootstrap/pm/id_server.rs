@@ -1,8 +1,8 @@
 //! Shares the ID under launchers that offer no key-value store. Rank 0 listens on a port derived
 //! from the job's variables, and sends every caller the ID, masked with them and with a secret.
 //!
-//! Callers only read, so nothing is sent to another service that has one of the ports. Only a rank
-//! that has recognized its job, and lacks the key, answers: with its number.
+//! Callers only read, so nothing is sent to another service that has one of the ports. The one
+//! exception is a rank that recognises its job but lacks the key: it replies with its rank.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
@@ -21,7 +21,7 @@ use crate::{Error, ErrorKind, Result, SocketConfig, UniqueId};
 const PORTS: RangeInclusive<u16> = 20000..=26999;
 const CANDIDATES: usize = 8;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
-/// How many callers may still answer at once. Each takes a descriptor.
+/// The most connections that are kept open for such a reply. Each takes a descriptor.
 const MOST_CALLERS: usize = 256;
 
 const WRONG_SECRET: io::ErrorKind = io::ErrorKind::InvalidData;
@@ -52,7 +52,8 @@ pub(super) struct IdServer<'a> {
     network: SocketConfig,
     ports: Vec<u16>,
     listening: Option<(Vec<TcpListener>, Message)>,
-    /// Those that have the message and have not hung up yet.
+    /// The connections that have been sent the ID and are still open, on which a rank may yet
+    /// reply.
     callers: Vec<TcpStream>,
 }
 
@@ -106,8 +107,8 @@ impl<'a> IdServer<'a> {
         })
     }
 
-    /// Where to listen, or `None` for every interface. A chosen interface may not be the one that
-    /// rank 0's name leads to, and the other ranks know only that name.
+    /// Returns the addresses to listen on, or `None` for every interface. A chosen interface may
+    /// not be the one that rank 0's host name resolves to, and the other ranks know only that name.
     fn own_addresses(&self) -> Result<Option<Vec<IpAddr>>> {
         let IdServerAddr { host, is_local, .. } = self.address;
         if *is_local {

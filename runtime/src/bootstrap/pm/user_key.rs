@@ -43,8 +43,8 @@ fn read(path: &Path) -> io::Result<String> {
     Ok(key.trim().into())
 }
 
-/// Ranks on many hosts do this at once. A hard link appears whole and replaces nothing, also on NFS,
-/// so the first wins.
+/// Creates the key file, which ranks on many hosts may do at once. A hard link appears whole and
+/// replaces nothing, also on NFS, so the first wins.
 fn create(path: &Path) -> io::Result<()> {
     let key = hex::encode(random_bytes::<KEY_BYTES>().map_err(io::Error::other)?);
     let draft = path.with_extension(format!("{:x}", random_number().map_err(io::Error::other)?));

@@ -1,6 +1,8 @@
+//! Tests the detection of AMD GPUs, on made-up KFD trees.
+
 use super::*;
 
-/// Nodes 8 to 11, so that sorting their names as text would be wrong, in a ring.
+/// Returns four GPUs in a ring. They are KFD nodes 8 to 11, so sorting the names as text fails.
 fn four_gpus() -> Machine {
     let machine = Machine::new();
     let nodes = "sys/class/kfd/kfd/topology/nodes";

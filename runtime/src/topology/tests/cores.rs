@@ -1,3 +1,5 @@
+//! Tests the detection of cores and NUMA nodes, on made-up sysfs trees.
+
 use super::*;
 
 fn cores(host: &HostTopology) -> Vec<(u32, &[u32])> {

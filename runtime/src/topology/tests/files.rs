@@ -1,3 +1,5 @@
+//! Tests the reading of topology files.
+
 use super::*;
 
 const TWO_GPUS: &str = r#"<!------ dashes -- and all ------>

@@ -1,3 +1,5 @@
+//! Tests which RDMA adapters are nearest to each GPU.
+
 use std::os::unix::fs::symlink;
 
 use super::*;

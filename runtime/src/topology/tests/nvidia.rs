@@ -1,3 +1,5 @@
+//! Tests the detection of NVIDIA GPUs.
+
 use std::process::Command;
 
 use super::*;
