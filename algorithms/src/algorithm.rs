@@ -1,4 +1,5 @@
-//! What a call asks for, what it can be given, and the names of those.
+//! The selector's input and output: a call's request, the algorithms that can serve it, and their
+//! names.
 
 use std::fmt;
 use std::str::FromStr;
@@ -81,7 +82,7 @@ impl fmt::Display for Algorithm {
 pub enum Choice {
     OneShot,
     TwoShot,
-    /// Without a wire format, the size of the call picks one.
+    /// Without a protocol, the size of the call picks one.
     Generated(Generator, Option<Protocol>),
     File(String),
 }

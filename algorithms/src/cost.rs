@@ -1,4 +1,4 @@
-//! The cost model: how long a schedule should take, from its hops, messages and bytes.
+//! The selector's cost model: how long a schedule should take, from its hops, messages and bytes.
 //!
 //! It uses only the four basic operations on floats, which give the same bits on every machine, so
 //! all ranks rank the candidates alike.
@@ -52,7 +52,7 @@ const PINNED_MEMORY: LinkCost =
 const WITH_SEVERAL_PEERS: f64 = 0.85;
 /// Through one rank's proxy. A host's ranks add up, to the speed of its link.
 const PROXY: LinkCost = LinkCost { per_hop: 20.0, per_message: 4.0, bytes_per_microsecond: 4e3 };
-/// A call waits for the slowest of its rails, which each further one makes later.
+/// A call waits for its slowest rail, so each further rail adds this much latency.
 const PER_FURTHER_RAIL: f64 = 1.0;
 const HOST_LINK_BYTES_PER_MICROSECOND: f64 = 12e3;
 /// What the CTAs of a plan take of each chunk in one pass.
@@ -148,8 +148,9 @@ pub(crate) fn one_shot_limit(ranks: u32, memory: Memory) -> u64 {
     }
 }
 
-/// Over a link the root of a broadcast can run ahead, where a direct path keeps ranks in step. With
-/// more ranks the direct path makes up for that by writing the data only once.
+/// Whether a plan beats the direct path. In a plan the root of a broadcast can run ahead, where a
+/// direct path keeps ranks in step. With more ranks the direct path makes up for that by writing
+/// the data only once.
 pub(crate) fn link_beats_direct_path(ranks: u32, memory: Memory, request: &Request) -> bool {
     (request.collective, memory, ranks) == (Collective::Broadcast, Memory::Host, 2)
         && request.block_bytes() > 4 * 1024

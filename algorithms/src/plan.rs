@@ -28,19 +28,19 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     pub chunks_per_block: u32,
-    /// At least the scratch chunks that any rank uses.
+    /// An upper bound on the scratch chunks that any rank uses.
     pub scratch_chunks: u32,
-    /// At least the chunks in any rank's largest message.
+    /// An upper bound on the chunks in any rank's largest message.
     pub widest_message: u32,
     /// Messages that each FIFO must hold for the schedule to finish.
     pub depth: u32,
-    /// At least the sequences of any rank.
+    /// An upper bound on the sequences of any rank.
     pub most_sequences: u32,
-    /// At least the FIFOs that end at any one rank.
+    /// An upper bound on the FIFOs that end at any one rank.
     pub most_incoming: u32,
-    /// At least the channels on which any rank sends to any other.
+    /// An upper bound on the channels on which any rank sends to any other.
     pub most_channels: u32,
-    /// At least the messages that any rank sends to any other in a pass.
+    /// An upper bound on the messages that any rank sends to any other in a pass.
     pub most_messages: u32,
     /// Right when input and output overlap as the collective's in-place form has it.
     pub in_place: bool,

@@ -1,4 +1,5 @@
-//! Which algorithm a call gets: a pure function of the call and of what the ranks agreed at init.
+//! The selector, which the runtime asks for each call's algorithm. Its choice is a pure function of
+//! the call and of what the ranks agreed at init, so all ranks choose alike.
 
 use crate::directory::SizeRule;
 use crate::generate::{CostSummary, Task};
@@ -117,7 +118,8 @@ impl Selector {
         &self.nodes
     }
 
-    /// What the user should hear once. It leaves out what a launcher has said of the files.
+    /// Returns the warnings to print once, without those that the launcher has printed for the
+    /// files.
     pub fn warnings(&self) -> Vec<String> {
         self.warnings.clone()
     }
@@ -134,7 +136,7 @@ impl Selector {
             .expect("pairwise serves every collective")
     }
 
-    /// Everything that could be chosen for the call, whatever the size ranges and the cost model say.
+    /// Returns every algorithm that could serve the call, ignoring size ranges and the cost model.
     pub fn candidates(&self, request: &Request) -> Vec<Algorithm> {
         let candidates_for = self.candidates_for(request);
         let protocols: &[Protocol] = match self.memory {
@@ -213,7 +215,7 @@ impl Selector {
         self.named(&Choice::Generated(Generator::Pivot, None), request)
     }
 
-    /// The faster one first.
+    /// Returns the direct paths that can serve the call, the faster one first.
     fn direct_paths(&self, request: &Request) -> impl Iterator<Item = Algorithm> {
         let mut paths = [Choice::OneShot, Choice::TwoShot];
         if request.block_bytes() > cost::one_shot_limit(self.nodes.ranks(), self.memory) {
@@ -282,7 +284,7 @@ impl Selector {
 
     fn protocol_is_allowed(&self, algorithm: &Algorithm, collective: Collective) -> bool {
         let protocol = match algorithm {
-            // Where it is the only direct path, it stands for both formats.
+            // Where it is the only direct path, it stands for both protocols.
             Algorithm::OneShot if !has_two_shot(collective) => return true,
             Algorithm::OneShot => Protocol::LL,
             Algorithm::TwoShot => Protocol::Simple,

@@ -14,8 +14,8 @@ use crate::limits;
 #[error("it has zero bytes, so it is binary or UTF-16 without a byte-order mark; save it as UTF-8")]
 pub struct NotText;
 
-/// Decodes UTF-8, or the UTF-16 that a byte-order mark announces. Invalid bytes become U+FFFD, which
-/// is harmless in a comment and which parsers refuse elsewhere.
+/// Decodes UTF-8, or the UTF-16 that a byte-order mark announces. Invalid bytes become U+FFFD,
+/// which is harmless in a comment and which parsers refuse elsewhere.
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\0') { Err(NotText) } else { Ok(text) }

@@ -1,4 +1,5 @@
-//! The arithmetic of collectives, on the CPU and on GPUs.
+//! The arithmetic of collectives: SIMD reductions for the runtime's CPU executor, and the driver
+//! bindings and kernel for its GPU executor.
 
 pub mod cpu;
 pub mod gpu;

@@ -1,4 +1,4 @@
-//! Element types and reduction operators.
+//! Element types and reduction operators, which the runtime and both kinds of kernel share.
 
 use std::fmt;
 

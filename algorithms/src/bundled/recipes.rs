@@ -1,4 +1,5 @@
-//! What each bundled directory holds, and for which sizes.
+//! The recipes from which the bundled directories are generated: their files, and the sizes for
+//! each.
 
 use crate::Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
 use crate::generate::Task;
@@ -23,7 +24,8 @@ pub const TOPOLOGIES: [Topology; 13] = [
     Topology::new("gpu-pcie-8", 1, 8, Fabric::Pcie),
 ];
 
-/// Between them they use all 28 linked pairs of dies, and share only pairs with several links.
+/// Two rings that together use all 28 linked pairs of dies, and share only pairs with several
+/// links.
 const MI250_CYCLES: [[u32; 16]; 2] = [
     [0, 1, 2, 3, 7, 6, 13, 5, 14, 15, 11, 10, 9, 8, 12, 4],
     [0, 2, 6, 14, 10, 8, 12, 13, 9, 11, 15, 7, 3, 1, 5, 4],
@@ -99,7 +101,7 @@ impl Topology {
         let mut task = Task::new(collective, nodes, 0);
         if !self.cycles().is_empty() {
             task.rings = self.cycles().iter().map(|cycle| cycle.to_vec()).collect();
-            // A pivot goes both ways by itself.
+            // The pivot alltoall already uses both directions of a ring.
             if generator == Generator::Ring {
                 let reversed = self.cycles().iter().map(|it| it.iter().rev().copied().collect());
                 task.rings.extend(reversed);

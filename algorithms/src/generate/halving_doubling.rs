@@ -45,7 +45,7 @@ fn summary(task: &Task) -> CostSummary {
     }
 }
 
-/// The largest power of two among `members`.
+/// Returns the largest power of two that is at most `members`: the corners of the hypercube.
 pub fn corners(members: u32) -> u32 {
     1 << members.ilog2()
 }

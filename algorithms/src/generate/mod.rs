@@ -1,7 +1,7 @@
-//! The built-in schedules.
+//! The generators of the built-in schedules, among which the selector chooses.
 //!
-//! A generator writes one rank's steps as a single sequence that is right in both placements. Every
-//! chunk of a result is reduced in one order, so all ranks end with the same bits.
+//! A generator writes one rank's steps as a single sequence that is right both in place and out of
+//! place. Every chunk of a result is reduced in one order, so all ranks end with the same bits.
 
 mod doubling;
 mod halving_doubling;

@@ -1,7 +1,8 @@
-//! Every chunk goes straight to the rank that needs it: one hop, or two for an allreduce.
+//! Pairwise exchange: every chunk goes straight to the rank that needs it, in one hop, or two for
+//! an allreduce.
 //!
 //! A rank posts all its sends before its first receive, which also makes an alltoall right in
-//! place. The price is a link to each of the n-1 peers.
+//! place. The price is a connection to each of the n-1 peers.
 
 use super::program::{Program, Team, input, output};
 use super::{CostSummary, Recipe, Task};

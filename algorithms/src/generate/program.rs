@@ -1,4 +1,4 @@
-//! The vocabulary in which generators write a rank's steps.
+//! The builder with which generators write a rank's steps.
 
 use crate::{Action, Buffer, PeerChannel, Place, Step};
 

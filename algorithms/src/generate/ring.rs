@@ -1,4 +1,5 @@
-//! Chunks travel from neighbour to neighbour: the fewest bytes and links, and the most hops.
+//! Ring schedules. Chunks travel from neighbour to neighbour: the fewest bytes and connections, and
+//! the most hops.
 //!
 //! With n ranks, an allreduce takes 2(n-1) hops and sends 2(n-1)/n of the buffer over each link.
 //! Broadcast and reduce use the ring as a chain, which successive passes keep full.

@@ -158,7 +158,8 @@ impl Fuser<'_> {
             }
             _ => return None,
         };
-        // A thread reads all sources at an offset before it writes there, but knows no other offset.
+        // A thread reads all sources at an offset before it writes there, but different offsets are
+        // not ordered.
         let all = || sources.iter().chain(&targets).map(|&it| self.addresses(it, chunks));
         let is_shifted = |target: Range<u64>| all().any(|it| it != target && overlap(&it, &target));
         let is_safe = !targets.iter().any(|&it| is_shifted(self.addresses(it, chunks)));
@@ -181,7 +182,7 @@ impl Fuser<'_> {
         !disturbs(a, b) && !disturbs(b, a)
     }
 
-    /// A message has none, since only one move uses it.
+    /// Returns an operand's addresses. A message has none, since only one move uses it.
     fn addresses(&self, operand: Operand, chunks: u32) -> Range<u64> {
         match operand {
             Operand::Place(place) | Operand::Scaled(place) => {

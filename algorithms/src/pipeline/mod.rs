@@ -1,4 +1,4 @@
-//! Rewrites a plan into the form in which a GPU runs it.
+//! Rewrites a plan into the form in which the GPU executor runs it.
 //!
 //! A kernel pays microseconds for each wait and each fence, so consecutive steps are fused into
 //! *ops*, which wait once. A sequence is then cut into *stages*. Within a pass the stages keep the
@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 use crate::{Algorithm, Collective, NodeMap, PeerChannel, Place, Shape};
 use operands::Operands;
 
-/// The copies of the scratch buffer, and so the passes that a plan with one has under way at most.
+/// The copies of the scratch buffer, which bound the passes in flight of a plan that uses scratch.
 pub const WINDOW: u32 = 4;
 pub const MOST_SOURCES: usize = 8;
 pub const MOST_TARGETS: usize = u8::MAX as usize;
@@ -46,8 +46,8 @@ pub struct Variant {
     pub scales: bool,
     /// The result is divided, or has a bias added.
     pub finishes: bool,
-    /// The count does not divide into a file's chunks. A file may keep a value in another chunk than
-    /// its own, which could be too short for it in the caller's buffer.
+    /// The count does not divide into a file's chunks. A file may keep a value in another chunk
+    /// than its own, which could be too short for it in the caller's buffer.
     pub has_short_chunks: bool,
 }
 
@@ -60,8 +60,8 @@ pub struct FifoEnd {
     pub messages_per_pass: u32,
 }
 
-/// It starts when its messages have arrived, those that it sends have room, and `after` holds. Its
-/// moves then run in any order.
+/// Fused steps. An op starts when its messages have arrived, those that it sends have room, and
+/// `after` holds. Its moves then run in any order.
 #[derive(Clone, Debug, Default)]
 pub struct Op {
     pub moves: Vec<Move>,
@@ -111,7 +111,7 @@ impl Shape {
         self.most_messages <= MOST_SPLIT_MESSAGES
     }
 
-    /// At least the FIFOs that a pipeline has from any rank to any other.
+    /// Returns an upper bound on the FIFOs that a pipeline has from any rank to any other.
     pub fn pipeline_fifos(&self) -> u32 {
         if self.splits_channels() { self.most_messages } else { self.most_channels }
     }
@@ -153,7 +153,7 @@ impl Pipeline {
         Some(Self { shape, fifos, stages, scratch_chunks: operands.scratch_chunks })
     }
 
-    /// At least the scratch chunks of any rank's pipeline, whatever its variant.
+    /// Returns an upper bound on the scratch chunks of any rank's pipeline, whatever its variant.
     pub fn most_scratch_chunks(algorithm: &Algorithm, shape: &Shape) -> u32 {
         shape.scratch_chunks + operands::most_staged_chunks(algorithm)
     }

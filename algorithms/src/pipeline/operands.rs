@@ -1,4 +1,4 @@
-//! Where a plan's places lie in one call.
+//! Maps a plan's chunks to the memory of one call, for the pipeline.
 //!
 //! Most plans run on the caller's buffers, and scale the input as they read it. A file that was
 //! written for the other placement, that overwrites its input, or whose chunks do not divide the
@@ -82,7 +82,8 @@ impl Operands {
         }
     }
 
-    /// Whether the plan reads the caller's values under the input's name, and nothing else under it.
+    /// Whether the plan reads the caller's values under the input's name, and nothing else under
+    /// it.
     fn can_scale_reads(&self, plan: &Plan) -> bool {
         if !self.variant.in_place {
             return true;

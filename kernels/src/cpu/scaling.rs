@@ -38,7 +38,8 @@ pub fn reciprocal(data_type: DataType, ranks: u32) -> [u8; 8] {
 /// Multiplies `count` elements by the one in the first bytes of `factor`.
 ///
 /// # Safety
-/// Both pointers are valid for `count` elements, at any alignment. They are equal or do not overlap.
+/// Both pointers are valid for `count` elements, at any alignment. They are equal or do not
+/// overlap.
 pub unsafe fn scale(
     data_type: DataType,
     out: *mut u8,

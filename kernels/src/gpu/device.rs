@@ -1,4 +1,5 @@
-//! One GPU, and the context through which this process uses it.
+//! One GPU, and the driver context through which this process uses it. The other modules make their
+//! driver calls through it.
 
 use std::ffi::{CStr, c_int};
 
@@ -25,7 +26,7 @@ impl Gpu {
     pub fn current() -> Option<Self> {
         let driver = Driver::loaded()?;
         let context = current_context(driver).ok().filter(|context| !context.is_null())?;
-        // SAFETY: it writes one int.
+        // SAFETY: `out` points to a live int, which is all that the driver writes.
         let ordinal = driver.get("find the GPU", |out| unsafe { (driver.context_device)(out) });
         Some(Self { driver, context: context as usize, ordinal: ordinal.ok()? })
     }
@@ -33,7 +34,7 @@ impl Gpu {
     /// The GPUs that this process can see. It loads and starts the driver.
     pub fn count() -> Result<u32> {
         let driver = Driver::started()?;
-        // SAFETY: it writes one int.
+        // SAFETY: `out` points to a live int, which is all that the driver writes.
         let count = driver.get("count the GPUs", |out| unsafe { (driver.device_count)(out) })?;
         Ok(count as u32)
     }
@@ -42,7 +43,7 @@ impl Gpu {
     pub fn open(ordinal: u32) -> Result<Self> {
         let (driver, ordinal) = (Driver::started()?, ordinal as c_int);
         let context: Handle = driver.get(&format!("open GPU {ordinal}"), |out| {
-            // SAFETY: it writes one handle, and checks the number.
+            // SAFETY: `out` points to a live handle, and the driver rejects an invalid ordinal.
             unsafe { (driver.retain_context)(out, ordinal) }
         })?;
         Ok(Self { driver, context: context as usize, ordinal })
@@ -54,7 +55,7 @@ impl Gpu {
         gpu.make_current().map(|()| gpu)
     }
 
-    /// Makes this the calling thread's GPU until the result is dropped.
+    /// Makes this the calling thread's GPU until the returned guard is dropped.
     pub fn enter(&self) -> Result<Entered> {
         let previous = current_context(self.driver)?;
         let switches = previous != self.context();
@@ -66,7 +67,7 @@ impl Gpu {
     }
 
     fn make_current(&self) -> Result<()> {
-        // SAFETY: the driver gave out this context.
+        // SAFETY: the handle came from the driver, and rcx never releases a context.
         self.driver.check("select the GPU", unsafe { (self.driver.set_context)(self.context()) })
     }
 
@@ -79,7 +80,7 @@ impl Gpu {
         self.driver.vendor
     }
 
-    /// Whether its 8-bit floats are the kind without infinities and negative zero.
+    /// Whether its 8-bit floats are the fnuz formats, which lack infinities and negative zero.
     pub fn has_fnuz_floats(&self) -> Result<bool> {
         Ok(self.vendor() == Vendor::Amd
             && matches!(
@@ -91,16 +92,16 @@ impl Gpu {
     /// Its PCI address, such as `0000:3b:00.0`.
     pub fn bus_id(&self) -> Result<String> {
         let text: [u8; 32] = self.driver.get("read the GPU's bus id", |out| {
-            // SAFETY: the length is the array's, less a final zero.
+            // SAFETY: `out` points to 32 bytes, of which the driver writes at most 31.
             unsafe { (self.driver.device_bus_id)(<*mut [u8; 32]>::cast(out), 31, self.ordinal) }
         })?;
         let text = CStr::from_bytes_until_nul(&text).unwrap_or_default();
         Ok(text.to_string_lossy().to_lowercase())
     }
 
-    /// The same in every process, and different for each partition of a card.
+    /// Returns the UUID, which is the same in every process and differs between a GPU's partitions.
     pub fn uuid(&self) -> Result<[u8; 16]> {
-        // SAFETY: it writes 16 bytes.
+        // SAFETY: `out` points to the 16 bytes that the driver writes.
         self.get("read the GPU's UUID", |out| unsafe {
             (self.driver.device_uuid)(out, self.ordinal)
         })
@@ -115,7 +116,7 @@ impl Gpu {
     /// Lets kernels here use memory that this process allocated on `peer`.
     pub fn enable_access_to(&self, peer: &Self) -> Result<()> {
         self.call(&format!("give GPU {} access to GPU {}", self.ordinal, peer.ordinal), || {
-            // SAFETY: the driver gave out that context.
+            // SAFETY: the peer's context came from the driver, and rcx never releases a context.
             match unsafe { (self.driver.enable_peer_access)(peer.context(), 0) } {
                 driver::PEER_ACCESS_ALREADY_ENABLED => driver::SUCCESS,
                 status => status,
@@ -127,7 +128,7 @@ impl Gpu {
     /// freeing and waiting on every thread.
     pub fn despite_capture<T>(&self, action: impl FnOnce() -> T) -> T {
         let mut mode = driver::CAPTURE_RELAXED;
-        // SAFETY: it swaps one int with the thread's setting.
+        // SAFETY: the driver only swaps the local `mode` with this thread's capture mode.
         let mut swap = || unsafe { (self.driver.exchange_capture_mode)(&mut mode) };
         swap();
         let result = action();
@@ -141,7 +142,7 @@ impl Gpu {
 
     pub(super) fn attribute(&self, attribute: c_int) -> Result<u32> {
         let value = self.driver.get("describe the GPU", |out| {
-            // SAFETY: it writes one int.
+            // SAFETY: `out` points to a live int, which is all that the driver writes.
             unsafe { (self.driver.device_attribute)(out, attribute, self.ordinal) }
         })?;
         Ok(value as u32)
@@ -161,7 +162,8 @@ impl Gpu {
         self.driver.get(attempt, call)
     }
 
-    /// Gives something back. A failure means that the context or the driver is gone, and it too.
+    /// Frees a driver resource. Errors are ignored: they mean that the context or the driver is
+    /// gone, and the resource with it.
     pub(super) fn release(&self, call: impl FnOnce() -> Status) {
         let _ = self.despite_capture(|| self.call("release it", call));
     }
@@ -177,13 +179,13 @@ pub struct Entered {
 impl Drop for Entered {
     fn drop(&mut self) {
         if let Some(previous) = self.previous {
-            // SAFETY: it was this thread's context, or null for none.
+            // SAFETY: `previous` was this thread's context before `enter`, or null for none.
             unsafe { (self.driver.set_context)(previous) };
         }
     }
 }
 
 fn current_context(driver: &Driver) -> Result<Handle> {
-    // SAFETY: it writes one handle.
+    // SAFETY: `out` points to a live handle, which is all that the driver writes.
     driver.get("find the thread's GPU", |out| unsafe { (driver.current_context)(out) })
 }

@@ -1,6 +1,6 @@
 //! The vendor's driver as one table of functions, so that one binary starts on every machine.
 //!
-//! The shapes and numbers are CUDA's. [`super::hip`] fills the same table for AMD's GPUs.
+//! The signatures and constants are CUDA's. [`super::hip`] fills the same table for AMD's GPUs.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
@@ -43,7 +43,7 @@ impl Vendor {
 pub(super) type Handle = *mut c_void;
 pub(super) type Status = c_int;
 
-// The numbers that the table's functions take, as cuda.h has them.
+// The constants that the table's functions take, with their values from cuda.h.
 pub(super) const SUCCESS: Status = 0;
 pub(super) const NOT_READY: Status = 600;
 pub(super) const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
@@ -97,13 +97,13 @@ macro_rules! functions {
         #[derive(Debug)]
         pub(super) struct Driver {
             pub vendor: Vendor,
-            /// `None` for HIP, whose uncached memory cannot be made that way.
+            /// `None` for HIP, where virtual memory management cannot allocate uncached memory.
             pub vmm: Option<vmm::Functions>,
             $(pub $field: unsafe extern "C" fn($($argument),*) -> Status,)*
         }
 
         impl Driver {
-            /// The library is never unloaded.
+            /// Fills the table from libcuda, which is never unloaded.
             pub fn cuda(library: Library) -> std::result::Result<Self, libloading::Error> {
                 let vmm = Some(vmm::Functions::find(&library)?);
                 // SAFETY: each type below is that of the named function in cuda.h.
@@ -172,7 +172,7 @@ functions! {
 }
 
 impl Driver {
-    /// `attempt` completes "cannot …".
+    /// Turns a status into a result. `attempt` completes the error's "cannot …".
     pub fn check(&self, attempt: &str, code: Status) -> Result<()> {
         if code == SUCCESS {
             return Ok(());
@@ -181,7 +181,7 @@ impl Driver {
             hip::forget(code);
         }
         let mut text = ptr::null();
-        // SAFETY: the driver leaves null there, or a string that it never frees.
+        // SAFETY: the driver leaves `text` null, or points it to a C string that it never frees.
         let text = unsafe {
             (self.error_text)(code, &mut text);
             if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }

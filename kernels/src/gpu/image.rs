@@ -1,4 +1,5 @@
-//! The compiled kernel that suits a GPU. `device/build` writes the files.
+//! Selects the embedded kernel image for a GPU, for the kernel loader. `device/build` writes the
+//! files.
 
 use std::io::Read;
 
@@ -14,7 +15,8 @@ const CUBINS: [(u32, &[u8]); 3] = [
     (10, include_bytes!("../../device/images/sm_100.cubin.gz")),
 ];
 
-/// For other GPUs, by the least major compute capability. The driver compiles it, which takes seconds.
+/// PTX for other GPUs, by the least major compute capability. The driver takes seconds to compile
+/// it.
 const PTX: [(u32, &[u8]); 2] = [
     (9, include_bytes!("../../device/images/sm_90.ptx.gz")),
     (0, include_bytes!("../../device/images/sm_70.ptx.gz")),
@@ -31,7 +33,7 @@ pub(super) fn can_start_early(gpu: &Gpu) -> Result<bool> {
     Ok(gpu.driver.vendor == Vendor::Nvidia && gpu.attribute(COMPUTE_CAPABILITY_MAJOR)? >= 9)
 }
 
-/// What to give the driver, which may go on reading it for as long as the process lives.
+/// Returns the image to load. It is static, since the driver may go on reading it at any time.
 pub(super) fn image_for(gpu: &Gpu) -> Result<&'static [u8]> {
     if gpu.driver.vendor == Vendor::Nvidia {
         let major = gpu.attribute(COMPUTE_CAPABILITY_MAJOR)?;
@@ -50,7 +52,7 @@ pub(super) fn image_for(gpu: &Gpu) -> Result<&'static [u8]> {
     }
 }
 
-/// Adds the zero that must end PTX.
+/// Decompresses an image, and adds the NUL that must end PTX.
 fn unpack(packed: &[u8]) -> Vec<u8> {
     let mut image = Vec::new();
     GzDecoder::new(packed).read_to_end(&mut image).expect("the build packed it");

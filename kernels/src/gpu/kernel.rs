@@ -1,4 +1,4 @@
-//! Loads and launches the kernel that `device/kernel.cc` defines.
+//! Loads and launches the kernel that `device/kernel.cc` defines, for the runtime's GPU executor.
 
 use std::collections::BTreeMap;
 use std::ptr::null_mut;
@@ -22,10 +22,11 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Loads it once for each context and never unloads it, since both wait for running kernels.
+    /// Loads the kernel once for each context and never unloads it, since loading and unloading
+    /// both wait for running kernels.
     pub fn load(gpu: &Gpu) -> Result<Self> {
         static LOADED: Mutex<BTreeMap<u64, Kernel>> = Mutex::new(BTreeMap::new());
-        // SAFETY: it writes one number.
+        // SAFETY: the context came from the driver, which writes only the `u64` at `out`.
         let id =
             gpu.get("use the GPU", |out| unsafe { (gpu.driver.context_id)(gpu.context(), out) })?;
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
@@ -43,7 +44,8 @@ impl Kernel {
             Vendor::Nvidia => "load rcx's kernel, which needs compute capability 7.0 or later",
             Vendor::Amd => "load rcx's kernel",
         };
-        // SAFETY: the image is whole, the name ends in zero, and each call writes one handle or int.
+        // SAFETY: the image is complete and static, the name is NUL-terminated, and each call
+        // writes only the handle or int at `out`.
         let (function, threads, per_multiprocessor) = unsafe {
             let module: Handle =
                 gpu.get(attempt, |out| (driver.load_module)(out, image.as_ptr()))?;
@@ -70,8 +72,8 @@ impl Kernel {
         })
     }
 
-    /// `is_eager` says that the stream is not being captured, which early drivers could not do
-    /// for a launch that overlaps the last.
+    /// `is_eager` says that the stream is not being captured. Only then may the launch overlap the
+    /// previous one, since early drivers cannot capture such a launch.
     ///
     /// # Safety
     /// The stream is on the kernel's GPU. The argument follows the rules in [`super::abi`], and all
@@ -83,7 +85,7 @@ impl Kernel {
         is_eager: bool,
     ) -> Result<()> {
         let (bytes, end) = match stream.gpu.driver.vendor {
-            // Passing only the part in use keeps a lone call's launch cheap.
+            // Passing only the bytes in use keeps the launch of a single call cheap.
             Vendor::Nvidia => (args.bytes_in_use(), driver::LAUNCH_END),
             // HIP reads the whole argument, from a graph's copy of it too.
             Vendor::Amd => (size_of::<KernelArgs>(), hip::LAUNCH_END),
@@ -107,7 +109,9 @@ impl Kernel {
         };
         let (function, launch) = (self.function as Handle, stream.gpu.driver.launch);
         stream.gpu.call("launch rcx's kernel on the stream", || {
-            // SAFETY: the driver copies the arguments, and the caller vouches for the rest.
+            // SAFETY: the function is never unloaded, and the driver copies `shape` and `args`
+            // before it returns. The memory that `args` points to stays valid until the kernel has
+            // run.
             unsafe { launch(&shape, function, null_mut(), arguments.as_ptr()) }
         })
     }

@@ -1,4 +1,4 @@
-//! Finds the vendor's library, and chooses between two of them.
+//! Loads the vendor's driver library into the function table, and chooses between CUDA and HIP.
 
 use std::ffi::{OsStr, c_int};
 use std::sync::OnceLock;
@@ -12,7 +12,7 @@ const CUDA_LIBRARY: &str = "libcuda.so.1";
 
 static CHOSEN: OnceLock<Driver> = OnceLock::new();
 
-/// Whether an earlier call has found or loaded a driver. It costs one load.
+/// Whether an earlier call has found or loaded a driver. It costs one atomic load.
 #[inline]
 pub fn is_driver_known() -> bool {
     Driver::known().is_some()
@@ -36,7 +36,7 @@ impl Driver {
         }
         let cuda = cuda(libc::RTLD_NOLOAD).ok();
         // An MPI library may load both. CUDA counts GPUs only once the program has started it.
-        // SAFETY: it writes one int.
+        // SAFETY: the call writes only a temporary int.
         let is_used = |it: &Self| unsafe { (it.device_count)(&mut 0) } == SUCCESS;
         let driver = match cuda {
             Some(cuda) if is_used(&cuda) => cuda,
@@ -57,7 +57,7 @@ impl Driver {
                 (Error::NoDriver(nvidia), Error::NoDriver(amd)) => {
                     Error::NoDriver(format!("{nvidia}; {amd}"))
                 }
-                // The one that is installed has more to say.
+                // Report the error of the driver that is installed.
                 (Error::NoDriver(_), refused) | (refused, _) => refused,
             })
         })?;
@@ -65,7 +65,7 @@ impl Driver {
     }
 
     fn start(&self) -> Result<()> {
-        // SAFETY: it takes no pointers, and may be called again.
+        // SAFETY: the call takes no pointers, and both drivers allow repeated initialisation.
         self.check("start the GPU driver", unsafe { (self.init)(0) })
     }
 }
@@ -79,7 +79,7 @@ fn cuda(flags: c_int) -> Result<Driver> {
         .map_err(|error| Error::NoDriver(format!("CUDA is older than 12.0 ({error})")))
 }
 
-/// From the first of the libraries that loads.
+/// Fills the table from the first of the HIP libraries that loads.
 fn hip(names: impl IntoIterator<Item = impl AsRef<OsStr>>, flags: c_int) -> Result<Driver> {
     let mut attempts = names.into_iter().map(|name| open(name, flags));
     let first = attempts.next().expect("there are names");

@@ -1,4 +1,4 @@
-//! Memory that a GPU can reach.
+//! Allocates, pins and classifies the memory that a GPU can access, for the runtime.
 
 use std::ffi::c_uint;
 
@@ -13,7 +13,7 @@ pub enum MemoryKind {
     /// Host memory that GPUs can use too.
     Pinned,
     Device,
-    /// Moves to whichever side touches it.
+    /// Unified memory, which migrates to the CPU or GPU that touches it.
     Managed,
 }
 
@@ -48,8 +48,8 @@ pub struct Buffer {
     mapping: Option<Mapping>,
 }
 
-/// Host memory that is somebody else's, and that GPUs can use until this is dropped. Dropping it
-/// may wait for all of the GPU's kernels.
+/// A registration of existing host memory, which GPUs can use until this is dropped. It does not
+/// own the memory. Dropping it may wait for all of the GPU's kernels.
 #[derive(Debug)]
 pub struct Pinned {
     gpu: Gpu,
@@ -60,7 +60,7 @@ pub struct Pinned {
 impl Gpu {
     /// Uninitialised device memory.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        // SAFETY: it writes one pointer.
+        // SAFETY: `out` points to a live pointer, which is all that the driver writes.
         self.buffer(bytes, false, |out, bytes| unsafe { (self.driver.allocate)(out, bytes) })
     }
 
@@ -73,14 +73,14 @@ impl Gpu {
             return Ok(Buffer { gpu: *self, start, bytes, pinned: false, mapping: Some(mapping) });
         }
         self.buffer(bytes, false, |out, bytes| {
-            // SAFETY: it writes one pointer.
+            // SAFETY: `out` points to a live pointer, which is all that the driver writes.
             unsafe { (self.driver.allocate_coherent)(out, bytes) }
         })
     }
 
     pub fn allocate_managed(&self, bytes: usize) -> Result<Buffer> {
         self.buffer(bytes, false, |out, bytes| {
-            // SAFETY: it writes one pointer.
+            // SAFETY: `out` points to a live pointer, which is all that the driver writes.
             unsafe { (self.driver.allocate_managed)(out, bytes, driver::ATTACH_GLOBAL) }
         })
     }
@@ -88,7 +88,7 @@ impl Gpu {
     /// Host memory that has the same address on every GPU.
     pub fn allocate_pinned(&self, bytes: usize) -> Result<Buffer> {
         self.buffer(bytes, true, |out, bytes| {
-            // SAFETY: it writes one pointer.
+            // SAFETY: `out` points to a live pointer, which is all that the driver writes.
             unsafe { (self.driver.allocate_pinned)(out, bytes, driver::PORTABLE_AND_MAPPED) }
         })
     }
@@ -99,11 +99,11 @@ impl Gpu {
     /// The range is mapped and writable, and stays so until the result is dropped.
     pub unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<Pinned> {
         let attempt = format!("pin {bytes} bytes of host memory for GPU {}", self.ordinal());
-        // SAFETY: the caller vouches for the range.
+        // SAFETY: the range is mapped and writable until the `Pinned`, which unpins it, is dropped.
         let pin = || unsafe { (self.driver.pin)(start, bytes, driver::PORTABLE_AND_MAPPED) };
         self.despite_capture(|| self.call(&attempt, pin))?;
         let mut pinned = Pinned { gpu: *self, on_host: start as usize, on_gpu: 0 };
-        // SAFETY: it writes one pointer.
+        // SAFETY: `start` has just been pinned, and the driver writes only the pointer at `out`.
         let on_gpu =
             self.get(&attempt, |out| unsafe { (self.driver.pinned_address)(out, start, 0) });
         pinned.on_gpu = on_gpu? as usize;
@@ -142,21 +142,24 @@ impl Buffer {
     /// # Panics
     /// If the range is not inside the buffer.
     pub fn upload(&self, offset: usize, data: &[u8], stream: &Stream) -> Result<()> {
-        // SAFETY: both ranges are valid.
+        // SAFETY: `range` has checked the target against this buffer, and `data` is borrowed until
+        // the copy has ended.
         unsafe { copy_and_wait(self.range(offset, data.len()), data.as_ptr(), data.len(), stream) }
     }
 
     /// The reverse of [`Self::upload`].
     pub fn download(&self, offset: usize, data: &mut [u8], stream: &Stream) -> Result<()> {
         let from = self.range(offset, data.len());
-        // SAFETY: both ranges are valid.
+        // SAFETY: `range` has checked the source against this buffer, and `data` is borrowed
+        // exclusively until the copy has ended.
         unsafe { copy_and_wait(data.as_mut_ptr(), from, data.len(), stream) }
     }
 
     /// Sets the first `bytes` to `value`, and waits for the stream.
     pub fn fill(&self, value: u8, bytes: usize, stream: &Stream) -> Result<()> {
         self.gpu.call("fill GPU memory", || {
-            // SAFETY: the range is valid.
+            // SAFETY: `range` checks the bounds, and the buffer is borrowed until the stream has
+            // finished.
             unsafe { (self.gpu.driver.fill)(self.range(0, bytes), value, bytes, stream.as_raw()) }
         })?;
         stream.synchronize()
@@ -180,7 +183,7 @@ impl Buffer {
 unsafe fn copy_and_wait(to: *mut u8, from: *const u8, bytes: usize, stream: &Stream) -> Result<()> {
     // A copy of ordinary memory that waits inside the driver can hold up other threads' launches.
     stream.synchronize()?;
-    // SAFETY: the caller vouches for the ranges, and the copy is over before this returns.
+    // SAFETY: both pointers are valid for `bytes` during this call, which waits for the copy.
     unsafe { StreamRef::copy(&stream.as_ref(), to, from, bytes) }?;
     stream.synchronize()
 }
@@ -198,7 +201,7 @@ impl Drop for Buffer {
 }
 
 impl Pinned {
-    /// Where kernels and streams find the memory, which need not be where the CPU does.
+    /// Returns the address for kernels and streams, which may differ from the CPU's.
     pub fn device_address(&self) -> *mut u8 {
         self.on_gpu as *mut u8
     }

@@ -1,4 +1,5 @@
-//! Sharing device memory between the processes of a host.
+//! Exports and imports device memory between the processes of a host, for the runtime's arenas and
+//! registered buffers.
 
 use std::ffi::c_uint;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -6,12 +7,12 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use super::vmm::Mapping;
 use super::{Gpu, Result, driver};
 
-/// A whole allocation of the driver's. Frameworks cut many tensors out of one.
+/// A whole driver allocation. Frameworks place many tensors in one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocation {
     pub start: usize,
     pub bytes: usize,
-    /// Unlike the address, it does not come back after the memory is freed.
+    /// Unlike the address, the id is not reused after the memory is freed.
     pub id: u64,
     /// Whether [`Gpu::export`] takes it. Managed, pooled and mapped virtual memory do not qualify,
     /// and nor does any on AMD's GPUs, where peers would read stale data from it.
@@ -67,7 +68,7 @@ impl Gpu {
     /// A handle for the allocation that begins at `start`, whoever made it.
     pub fn export(&self, start: *const u8) -> Result<IpcHandle> {
         let mut handle = IpcHandle([0; 64]);
-        // SAFETY: it writes one handle, and only looks the address up.
+        // SAFETY: the driver writes only the local `handle`, and does not dereference the address.
         let export = || unsafe { (self.driver.export)(&mut handle, start.addr()) };
         self.despite_capture(|| self.call("share GPU memory with other processes", export))?;
         Ok(handle)
@@ -77,7 +78,7 @@ impl Gpu {
     pub fn import(&self, handle: IpcHandle) -> Result<Imported> {
         let start: *mut u8 = self.despite_capture(|| {
             self.get("map another process's GPU memory", |out| {
-                // SAFETY: it writes one pointer, and checks the handle.
+                // SAFETY: the driver validates the handle, and writes only the pointer at `out`.
                 unsafe { (self.driver.import)(out, handle, driver::LAZY_PEER_ACCESS) }
             })
         })?;

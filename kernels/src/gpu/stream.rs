@@ -1,4 +1,4 @@
-//! Streams, and the events that order them.
+//! Wraps the driver's streams and events, on which the runtime enqueues and orders its GPU work.
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
@@ -14,7 +14,7 @@ pub struct Stream {
     handle: usize,
 }
 
-/// Somebody's stream.
+/// A borrowed stream, which is either the program's or a [`Stream`].
 #[derive(Clone, Copy, Debug)]
 pub struct StreamRef<'a> {
     pub(super) gpu: Gpu,
@@ -22,7 +22,7 @@ pub struct StreamRef<'a> {
     owner: PhantomData<&'a Stream>,
 }
 
-/// A point in a stream.
+/// A CUDA or HIP event, which marks a point in a stream.
 #[derive(Debug)]
 pub struct Event {
     gpu: Gpu,
@@ -32,7 +32,7 @@ pub struct Event {
 impl Gpu {
     pub fn stream(&self) -> Result<Stream> {
         let handle: Handle = self.get("create a stream", |out| {
-            // SAFETY: it writes one handle.
+            // SAFETY: `out` points to a live handle, which is all that the driver writes.
             unsafe { (self.driver.create_stream)(out, driver::NON_BLOCKING) }
         })?;
         Ok(Stream { gpu: *self, handle: handle as usize })
@@ -40,7 +40,7 @@ impl Gpu {
 
     pub fn event(&self) -> Result<Event> {
         let handle: Handle = self.get("create an event", |out| {
-            // SAFETY: it writes one handle.
+            // SAFETY: `out` points to a live handle, which is all that the driver writes.
             unsafe { (self.driver.create_event)(out, driver::DISABLE_TIMING) }
         })?;
         Ok(Event { gpu: *self, handle: handle as usize })
@@ -76,22 +76,23 @@ impl StreamRef<'_> {
         Self { gpu, handle, owner: PhantomData }
     }
 
-    /// Equal within this process only for one and the same stream. `None` for a thread's own.
+    /// Returns a key that differs between the live streams of this process. `None` for the
+    /// per-thread default stream.
     pub fn identity(&self) -> Option<u64> {
         match self.handle as usize {
-            // Each context has its own default stream, under two names.
+            // Each context has its own default stream: both null and `CU_STREAM_LEGACY` name it.
             0 | 1 => Some(self.gpu.context() as u64),
             2 => None,
             handle => Some(handle as u64),
         }
     }
 
-    /// Unlike the handle, it never comes back as another stream's. `None` on AMD's GPUs.
+    /// Returns the stream's id, which unlike its handle is never reused. `None` on AMD's GPUs.
     pub fn id(&self) -> Result<Option<u64>> {
         if self.gpu.vendor() == Vendor::Amd {
             return Ok(None);
         }
-        // SAFETY: the stream is alive, and it writes one number.
+        // SAFETY: the stream outlives `self`, and the driver writes only the `u64` at `out`.
         let id = |out| unsafe { (self.gpu.driver.stream_id)(self.handle, out) };
         self.gpu.get("use the stream", id).map(Some)
     }
@@ -119,7 +120,8 @@ impl StreamRef<'_> {
     /// # Safety
     /// Both pointers are valid for `bytes` until the copy has run.
     pub unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the ranges.
+        // SAFETY: the stream outlives `self`, and `from` stays readable and `to` writable for
+        // `bytes` until the copy has run.
         let copy = || unsafe { (self.gpu.driver.copy)(to, from, bytes, self.handle) };
         if bytes == 0 { Ok(()) } else { self.gpu.call("copy GPU memory", copy) }
     }
@@ -133,23 +135,26 @@ impl StreamRef<'_> {
     pub unsafe fn wait_value(&self, address: *const u64, value: u64) -> Result<()> {
         let wait = self.gpu.driver.wait_value;
         self.gpu.call("make a stream wait for a flag", || {
-            // SAFETY: the stream is alive, and the caller vouches for the address.
+            // SAFETY: the stream outlives `self`, and `address` is an aligned word of device or
+            // pinned memory that stays allocated until the wait is over.
             unsafe { wait(self.handle, address, value, driver::WAIT_UNTIL_AT_LEAST) }
         })
     }
 
-    /// Enqueues a store, which shows only after all that the stream wrote before.
+    /// Enqueues a store, which becomes visible only after the stream's earlier writes.
     ///
     /// # Safety
     /// The address is aligned, in device or pinned memory, and valid until the store has run.
     pub unsafe fn write_value(&self, address: *mut u64, value: u64) -> Result<()> {
         self.gpu.call("make a stream set a flag", || {
-            // SAFETY: the stream is alive, and the caller vouches for the address.
+            // SAFETY: the stream outlives `self`, and `address` is an aligned word of device or
+            // pinned memory that stays allocated until the store has run.
             unsafe { (self.gpu.driver.write_value)(self.handle, address, value, 0) }
         })
     }
 
-    /// Moves the event to the stream's end. During a capture, `at_replay` does so at each replay.
+    /// Records the event after the stream's work so far. During a capture, `at_replay` records it
+    /// anew at each replay.
     pub fn record(&self, event: &Event, at_replay: bool) -> Result<()> {
         self.gpu.call("record an event", || {
             // SAFETY: the stream and the event are alive.
@@ -157,8 +162,8 @@ impl StreamRef<'_> {
         })
     }
 
-    /// Holds later work back until the event. During a capture, `at_replay` means wherever the
-    /// event is at each replay.
+    /// Makes later work wait for the event. During a capture, `at_replay` makes each replay wait
+    /// for the event's latest recording.
     pub fn wait_for(&self, event: &Event, at_replay: bool) -> Result<()> {
         self.gpu.call("order two streams", || {
             // SAFETY: the stream and the event are alive.

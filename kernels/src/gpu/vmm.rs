@@ -93,24 +93,26 @@ impl Mapping {
             unused: [0; 2],
         };
         Some(gpu.despite_capture(|| {
-            // SAFETY: it reads the properties and writes one number.
+            // SAFETY: the driver only reads the local `properties`, and writes the value at `out`.
             let page: usize =
                 gpu.get(&attempt, |out| unsafe { (functions.granularity)(out, &properties, 0) })?;
             let bytes = bytes.next_multiple_of(page);
-            // SAFETY: it reads the properties and writes one handle.
+            // SAFETY: the driver only reads the local `properties`, and writes the value at `out`.
             let handle =
                 gpu.get(&attempt, |out| unsafe { (functions.create)(out, bytes, &properties, 0) })?;
             Self { gpu, functions, handle, start: 0, bytes }.map(&attempt)
         }))
     }
 
-    /// Maps what [`Self::export`] gave, in this process or another. `bytes` is its whole size.
+    /// Maps a descriptor from [`Self::export`], in this process or another. `bytes` is the whole
+    /// allocation's size.
     pub fn import(gpu: Gpu, file: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
         let attempt = "map another rank's GPU memory";
         let functions = gpu.driver.vmm.as_ref().ok_or(super::Error::OtherVendor)?;
         gpu.despite_capture(|| {
             let file = file.as_raw_fd() as usize;
-            // SAFETY: it checks the descriptor, keeps it open, and writes one handle.
+            // SAFETY: `file` is borrowed for the call, and the driver validates it and does not
+            // close it. The driver writes only the handle at `out`.
             let handle =
                 gpu.get(attempt, |out| unsafe { (functions.import)(out, file, FILE_HANDLE) })?;
             Self { gpu, functions, handle, start: 0, bytes }.map(attempt)
@@ -119,21 +121,22 @@ impl Mapping {
 
     pub fn export(&self) -> Result<OwnedFd> {
         let file = self.gpu.get("share GPU memory with other ranks", |out| {
-            // SAFETY: the handle is this value's, and it writes one descriptor.
+            // SAFETY: this value owns the handle, and the driver writes only the descriptor at
+            // `out`.
             unsafe { (self.functions.export)(out, self.handle, FILE_HANDLE, 0) }
         })?;
-        // SAFETY: the driver has just opened it, and leaves closing it to the caller.
+        // SAFETY: the driver has just opened the descriptor, and nothing else owns or closes it.
         Ok(unsafe { OwnedFd::from_raw_fd(file) })
     }
 
     fn map(mut self, attempt: &str) -> Result<Self> {
         let Self { gpu, functions, handle, bytes, .. } = self;
-        // SAFETY: it writes one address.
+        // SAFETY: `out` points to a live address, which is all that the driver writes.
         self.start = gpu.get(attempt, |out| unsafe { (functions.reserve)(out, bytes, 0, 0, 0) })?;
         // SAFETY: the range was just reserved, and the handle is this value's.
         gpu.call(attempt, || unsafe { (functions.map)(self.start, bytes, 0, handle, 0) })?;
         let access = Access { location: location(gpu), flags: READ_WRITE };
-        // SAFETY: the range was just mapped, and it reads one description.
+        // SAFETY: the range was just mapped, and the driver reads only the one local `access`.
         gpu.call(attempt, || unsafe { (functions.set_access)(self.start, bytes, &access, 1) })?;
         Ok(self)
     }

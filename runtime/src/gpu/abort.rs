@@ -1,8 +1,9 @@
-//! Makes sure that no kernel of a communicator touches the program's memory again.
+//! Stops a communicator's kernels when its executor is dropped, so that none touches the program's
+//! memory again.
 //!
-//! Kernels that wait have been told to give up. But a launch may still be queued behind the
-//! program's own work, for any time. So the host marks the communicator in device memory, where every
-//! CTA reads the mark as it counts itself in, and then waits only for those that were counted.
+//! Waiting kernels have already been told to give up. But a launch may still be queued behind the
+//! program's own work, for any time. So the host sets `is_aborted` in device memory, which every
+//! CTA reads as it adds itself to `running_ctas`, and then waits only for that count to reach zero.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,7 +15,7 @@ use rcx_kernels::gpu::abi::DevComm;
 use super::resources::Resources;
 
 const POLL: Duration = Duration::from_micros(200);
-/// Most kernels have left by then, and the mark, whose copy may itself have to queue, is not needed.
+/// Most kernels have exited by then, which saves setting `is_aborted`: that copy may have to queue.
 const TIME_TO_LEAVE: Duration = Duration::from_millis(100);
 
 pub(super) fn stop_kernels(resources: &Resources) {
@@ -35,7 +36,8 @@ fn mark_and_wait(resources: &Resources) -> Result<()> {
         [offset_of!(DevComm, is_aborted), offset_of!(DevComm, running_ctas)]
             .map(|offset| resources.arena.as_ptr().wrapping_add(offset));
     let copy = |to: *mut u8, from: *mut u8| {
-        // SAFETY: both words belong to the resources, and the copy ends before this returns.
+        // SAFETY: one word is in the arena and the other in the status page. `resources` keeps
+        // both, and the copy ends before this returns.
         unsafe { stream.copy(to, from, size_of::<u32>()) }?;
         stream.synchronize()
     };

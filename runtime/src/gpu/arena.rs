@@ -1,7 +1,8 @@
-//! How many CTAs a communicator's kernels use, and how its arena is divided among them.
+//! How many CTAs a communicator's kernels use, and how its arena is divided among them. The arena
+//! is the device memory that a rank allocates at init and that its peers map.
 //!
-//! Sizes count rows, so that they follow the size of a CTA. Nothing here grows with the
-//! communicator: the regions of a team share a fixed budget.
+//! Sizes count *rows*, one vector for each thread of a CTA, so that they follow the size of a CTA.
+//! Nothing here grows with the communicator: the regions of a team share a fixed budget.
 
 use rcx_algorithms::NodeMap;
 use rcx_kernels::gpu::abi::{
@@ -18,10 +19,10 @@ const LINE: u32 = 128;
 const PAGE: u32 = 2 << 20;
 /// The LL buffer grows with its CTAs times the ranks.
 const MOST_LL_CTAS_TIMES_RANKS: u32 = 128;
-/// The states of connections that fit into the arena.
+/// How many connection states fit into the arena.
 pub(super) const CONN_STATES: u32 = 4096;
 
-/// The same on all ranks.
+/// The offsets and sizes within an arena, which are the same on all ranks.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ArenaLayout {
     pub ranks: u32,
@@ -36,13 +37,14 @@ pub(super) struct ArenaLayout {
     /// The ranks in the largest team.
     pub team_size: u32,
     pub areas: Areas,
-    /// The owner's token, and then a word for each rank of the team to copy it to.
+    /// The offset of the peer-access test: the owner's token, then a word for each rank of the team
+    /// to copy it to.
     pub probe_offset: u32,
     pub states_offset: u32,
     /// An arena that no peer maps ends here.
     pub private_bytes: u32,
     pub bytes: u32,
-    /// By [`Traffic`]: its region, and where the first lies.
+    /// For each kind of [`Traffic`]: the shape of its regions, and the offset of the first.
     regions: [(Region, u32); 2],
 }
 
@@ -136,7 +138,7 @@ impl ArenaLayout {
     }
 }
 
-/// The CTAs for `bytes` at `each` a CTA: at least one, and at most `most`.
+/// Returns the CTAs for `bytes`, at `each` bytes per CTA: at least one, and at most `most`.
 pub(super) fn ctas_for(bytes: u64, each: u32, most: u32) -> u32 {
     bytes.div_ceil(each.into()).clamp(1, most.into()) as u32
 }

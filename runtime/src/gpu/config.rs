@@ -1,4 +1,5 @@
-//! What the ranks' GPUs allow: who may map whose memory, how kernels wait, and on how many CTAs.
+//! Decides at set-up what the ranks' GPUs allow: who may map whose memory, how kernels wait, and on
+//! how many CTAs.
 //!
 //! It is a pure function of what all ranks have told each other, so all come to the same config.
 
@@ -9,19 +10,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::topology::{Distance, PciPlace};
 
-/// A larger host is cut into several teams, between which data goes through pinned memory.
+/// A *team* is the ranks of a host that may map each other's arenas. A host with more ranks than
+/// this is cut into several, between which data goes through pinned memory.
 pub(super) const LARGEST_TEAM: usize = 64;
 /// The fewest and the most CTAs for a rank with a GPU to itself. Programs make many communicators
 /// and keep few of them busy at once, so late ones are not starved.
 const CTAS_ALONE: (u32, u32) = (8, 32);
-/// For ranks that share one, where the limit is the memory's speed and not a link's.
+/// The same for ranks that share a GPU, where the limit is the memory's speed and not a link's.
 const CTAS_SHARED: (u32, u32) = (1, 64);
 /// For all ranks on a GPU together, in a program that expects NCCL's modest share of it. Frameworks
 /// compute during their collectives, and a matrix product cannot use a multiprocessor with a CTA.
 const CTAS_BESIDE_COMPUTE: u32 = 32;
-/// Where data crosses PCIe, which these few fill.
+/// This many CTAs saturate PCIe.
 const CTAS_OVER_PCIE: u32 = 4;
-/// Launches that suspend need not be resident, and every round costs a change of process.
+/// Launches that end instead of waiting need not be resident together, and every round costs a
+/// context switch, so they use this many times the CTAs.
 const TIME_SLICED_WAVES: u32 = 8;
 
 /// What a rank tells the others about its GPU.
@@ -55,7 +58,7 @@ pub(super) struct KernelConfig {
     pub is_time_sliced: bool,
     /// The CTAs that must be resident at once.
     pub ctas: u32,
-    /// How many times as many a direct path may launch.
+    /// A direct path may launch this many times `ctas`.
     pub waves: u32,
     /// The ranks on this GPU whose kernels run beside this rank's, for each in its process.
     pub ranks_per_gpu: u32,

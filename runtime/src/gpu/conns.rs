@@ -1,5 +1,5 @@
-//! A rank's connections. Each is made when a call first needs it, so they grow with the peers that
-//! the rank talks to.
+//! The GPU executor's connections to a rank's peers. Each is made when a call first needs it, so
+//! their memory grows only with the peers that the rank talks to.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub(super) struct FifoRequest {
     pub peer: u32,
     pub is_send: bool,
     pub traffic: Traffic,
-    /// Among the call's FIFOs in this direction between the two ranks.
+    /// The FIFO's index among the call's FIFOs in this direction between the two ranks.
     pub index: u32,
     /// For a peer on this host. `None` if the FIFOs fit no region, and so need the proxy.
     pub division: Option<Division>,

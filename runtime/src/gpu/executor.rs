@@ -1,4 +1,5 @@
-//! Turns one communicator's part of a group into kernel launches, nearly always one.
+//! The GPU executor's entry point. A communicator gives it its part of a group, which it turns into
+//! kernel launches, nearly always one.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -35,8 +36,8 @@ pub(crate) struct GpuExecutor {
 }
 
 impl GpuExecutor {
-    /// All ranks call it together, at init. The inner error is the same on all of them, and leaves
-    /// the communicator usable for host memory.
+    /// Sets up the executor. All ranks call it together, at init. The inner error is the same on
+    /// all of them, and leaves the communicator usable for host memory.
     pub(crate) async fn open(
         gpu: &Gpu,
         shared: &CommShared,
@@ -84,8 +85,8 @@ impl GpuExecutor {
         self.comm.pinned_arenas.as_ref().map_or(0, |it| it.largest_block)
     }
 
-    /// For a process that exits. Its kernels may never take what arrives, and a peer that exits too
-    /// would wait for that.
+    /// Closes the proxy's receiving ends when the process exits. Its kernels may never consume what
+    /// arrives, and a peer that exits too would wait for that.
     pub(crate) fn stop_receiving(&self) {
         self.conns.proxy.as_ref().inspect(|it| it.stop_receiving());
     }
@@ -180,11 +181,13 @@ impl GpuExecutor {
         let enqueue = || {
             for item in &items {
                 if let Item::Work { stored: Some(index), .. } = item {
-                    // SAFETY: the store is freed only after the launch that follows this.
+                    // SAFETY: the plan store is freed only after the launch that follows this
+                    // upload.
                     unsafe { plans.stored[*index].upload(stream, capture.is_some()) }?;
                 }
             }
-            // SAFETY: the items were made for this communicator, from calls whose buffers stay valid.
+            // SAFETY: the items were made for this communicator, from calls whose buffers stay
+            // valid until they have run.
             unsafe { launches::enqueue(comm, &items, stream) }
         };
         let is_launching = &comm.resources.launches.counts.is_launching;
@@ -201,7 +204,7 @@ impl GpuExecutor {
         Ok(())
     }
 
-    /// Returns the collectives in order, and the sends and receives beside the last of them.
+    /// Returns the collectives in order, then the sends and receives, which run alongside the last.
     fn items(
         &self,
         calls: &[Scheduled],
@@ -262,8 +265,8 @@ impl GpuExecutor {
         Ok(Item::Work { work, stored: None, footprint })
     }
 
-    /// In an alltoallv in place, a piece could arrive before the one at its address has left. So the
-    /// pieces are sent from a copy, which the returned item makes.
+    /// In an in-place alltoallv, a piece could arrive before the one at its address has been sent.
+    /// So the pieces are sent from a copy, which the returned item makes.
     fn save_input(&self, transfers: &mut [p2p::Transfer]) -> Result<Option<Item>> {
         let from = p2p::extent(transfers, true);
         let footprint =

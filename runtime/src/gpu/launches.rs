@@ -1,4 +1,4 @@
-//! Packs a group's calls into as few launches as keep their order.
+//! Packs the executor's items for a group into as few kernel launches as keep their order.
 //!
 //! The CTAs of one launch do not wait for each other, so a collective that touches what an earlier
 //! one in the launch writes, or writes what it reads, starts the next launch. So does one on
@@ -21,7 +21,7 @@ const LARGEST_BRIEF: u64 = 1 << 20;
 pub(super) enum Item {
     /// A collective, with its plan's place in the store.
     Work { work: DevWork, stored: Option<usize>, footprint: Footprint },
-    /// Sends and receives, which run beside the works before them.
+    /// Sends and receives, which share a launch with the collectives before them.
     Messages(P2pArgs),
     /// Messages that need a launch to themselves, and the number of the collective that they end.
     Alone(P2pArgs, Option<u64>),
@@ -52,13 +52,14 @@ impl Footprint {
     }
 }
 
-/// Only [`enqueue`] makes one, so that function's contract covers every launch.
+/// Builds up one launch. Only [`enqueue`] makes one, so that function's contract covers every
+/// launch.
 pub(super) struct Packer<'a> {
     pub comm: &'a DeviceComm,
     pub stream: StreamRef<'a>,
     pub args: KernelArgs,
     footprints: Vec<&'a Footprint>,
-    /// What the launch's collectives move.
+    /// The bytes that the launch's collectives move.
     bytes: u64,
 }
 
@@ -102,7 +103,7 @@ impl<'a> Packer<'a> {
         Ok(())
     }
 
-    /// However many they are they share one launch, since a peer may need the last one first.
+    /// Puts all sends and receives in one launch, since a peer may need the last one first.
     fn launch_messages(&mut self, p2p: &P2pArgs, ends_call: u64) -> Result<()> {
         let DeviceComm { resources, kernel, .. } = self.comm;
         // Beside collectives, they get only the CTAs that the communicator has reserved for that.
@@ -113,7 +114,8 @@ impl<'a> Packer<'a> {
             let address =
                 lock(&resources.spilled_args).room(self.comm.gpu(), 8 * words.len())?.start;
             for (part, place) in words.chunks(ITEM_WORDS).zip((address..).step_by(8 * ITEM_WORDS)) {
-                // SAFETY: it writes only that scratch buffer, which lives as long as the arena.
+                // SAFETY: the launch writes only the `spilled_args` buffer, which has room for all
+                // the words and lives as long as the arena.
                 unsafe { kernel.launch(&KernelArgs::spill(part, place), self.stream, false) }?;
             }
             self.args.set_spilled(address);
@@ -125,7 +127,7 @@ impl<'a> Packer<'a> {
         self.flush()
     }
 
-    /// Launches the argument, and keeps it.
+    /// Launches the kernel with `args`, and keeps them for a relaunch.
     pub fn launch(&mut self) -> Result<()> {
         let DeviceComm { resources, kernel, suspends, .. } = self.comm;
         let status = resources.status();
@@ -139,7 +141,8 @@ impl<'a> Packer<'a> {
             if is_brief && is_in_queue {
                 self.args.followed = resources.status_page.on_gpu(&status.followed);
             }
-            // SAFETY: the contract of `enqueue` keeps all that the argument points to valid.
+            // SAFETY: `args` points to the communicator's resources, which are freed only once its
+            // kernels have ended, and to the calls' buffers, which stay valid until they have run.
             unsafe { kernel.launch(&self.args, self.stream, number != 0) }
         })
     }

@@ -1,4 +1,5 @@
-//! Decides whether a call runs on the CPU or on the GPU.
+//! Decides for the communicator whether a call runs on the CPU or the GPU executor, from its stream
+//! and the kinds of its buffers.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -15,7 +16,8 @@ pub(super) fn note_no_gpu() {
     SHOULD_LOOK_FOR_DRIVER.store(true, Ordering::Relaxed);
 }
 
-/// Where a validated call runs. `given` are its buffers before validation cleared those of no size.
+/// Returns where a validated call runs. `given` are its buffers before validation set the empty
+/// ones to null.
 #[inline]
 pub(crate) fn locate(gpu: Option<&Gpu>, call: &Call, given: [*const u8; 2]) -> Result<Memory> {
     let may_be_on_gpu =
@@ -58,7 +60,7 @@ fn locate_by_kinds(gpu: Option<&Gpu>, call: &Call, given: [*const u8; 2]) -> Res
     if !on_gpu {
         // A null stream also names the default one, whose copies may still be filling the buffers.
         if let Some(gpu) = gpu.filter(|_| has(MemoryKind::Pinned)) {
-            // SAFETY: null is the default stream.
+            // SAFETY: a null handle names the default stream, which is never destroyed.
             unsafe { StreamRef::from_raw(gpu.device, std::ptr::null_mut()) }.synchronize()?;
         }
         Ok(Memory::Host)

@@ -12,7 +12,7 @@ use crate::base::os::lock;
 
 static ALLOCATED: Mutex<BTreeMap<usize, (Buffer, Option<Registration>)>> =
     Mutex::new(BTreeMap::new());
-/// By the allocation's id, since a freed address comes back as other memory.
+/// Keyed by the allocation's id, since a freed address may be reused for other memory.
 static EXPORTS: Mutex<BTreeMap<u64, Weak<Export>>> = Mutex::new(BTreeMap::new());
 static ENDED: AtomicU64 = AtomicU64::new(0);
 
@@ -29,7 +29,7 @@ impl Export {
     }
 }
 
-/// One reason to share an allocation.
+/// One registration of an allocation, which keeps it exported.
 pub struct Registration(Option<Arc<Export>>);
 
 impl Registration {
@@ -59,7 +59,8 @@ impl Drop for Registration {
     }
 }
 
-/// Peers would keep memory allocated that was freed without being deregistered.
+/// Ends the exports of memory that was freed without being deregistered, which peers would
+/// otherwise keep allocated.
 fn end_freed(gpu: Gpu, exports: &BTreeMap<u64, Weak<Export>>) {
     for export in exports.values().filter_map(Weak::upgrade).filter(|it| it.is_in_use()) {
         let Allocation { start, id, .. } = export.allocation;

@@ -54,14 +54,15 @@ impl From<gpu::Error> for Error {
 pub struct Gpu {
     device: gpu::Gpu,
     bus_id: String,
-    /// Then NCCL's numbers for 8-bit floats name the fnuz formats, as they do in RCCL.
+    /// If set, NCCL's numbers for 8-bit floats name the fnuz formats, as they do in RCCL.
     pub has_fnuz_floats: bool,
-    /// Where the last call with buffers ran. One without any follows it.
+    /// Whether the last call with buffers ran on the CPU. A call without any runs in the same
+    /// place.
     last_ran_on_host: Arc<AtomicBool>,
 }
 
 impl Gpu {
-    /// The calling thread's, if the program uses one.
+    /// Returns the calling thread's GPU, if the program uses one.
     pub fn current() -> Result<Option<Self>> {
         let device = gpu::Gpu::current();
         if device.is_none() {

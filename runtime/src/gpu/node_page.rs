@@ -1,4 +1,5 @@
-//! The host memory that all ranks of a one-team communicator share with each other and their kernels.
+//! Pinned memory that all ranks and their kernels share, where the communicator is one team. It
+//! holds the registered-buffer table and the stream wait flags.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;

@@ -22,7 +22,7 @@ pub(super) struct Transfer {
     pub message: Message,
 }
 
-/// Returns none for a collective other than an alltoallv.
+/// Returns a call's sends and receives: none for a collective other than an alltoallv.
 pub(super) fn transfers(comm: &DeviceComm, call: &Call, signature: Signature) -> Vec<Transfer> {
     let size = call.data_type.size();
     let one = |peer, is_send: bool, offset: usize, count: usize, signature| {
@@ -86,7 +86,7 @@ pub(super) fn copy(comm: &DeviceComm, from: Range<u64>, to: u64) -> P2pArgs {
     P2pArgs { queues: Vec::new(), messages: vec![at(to), at(from.start)], self_copies: 1, ctas }
 }
 
-/// The transfers' FIFOs must be connected.
+/// Builds the kernel's queues for the transfers, whose FIFOs must be connected.
 pub(super) fn queue_up(
     comm: &DeviceComm,
     conns: &Conns,

@@ -1,4 +1,6 @@
-//! Maps the arenas of a rank's team, and proves that peer access works.
+//! Maps the arenas of a rank's team during set-up, and tests that peer access works. A team is the
+//! ranks of a host, up to `LARGEST_TEAM`, and an arena is the device memory that a rank's peers
+//! map.
 //!
 //! A driver may grant a mapping through which nothing arrives, as with ACS or an IOMMU. So each
 //! rank's kernel reads a token from each peer's arena and writes it back beside it, where the peer
@@ -24,7 +26,7 @@ use crate::types::channel::ChannelId;
 
 const TOKEN: u64 = u64::from_le_bytes(*b"rcx peer");
 const POLL: Duration = Duration::from_micros(100);
-/// Each takes a socket.
+/// Each descriptor in transit takes a socket.
 const FILES_AT_ONCE: usize = 16;
 
 /// What a rank tells the others about its arena.
@@ -32,7 +34,7 @@ const FILES_AT_ONCE: usize = 16;
 pub(super) struct ArenaInfo {
     address: u64,
     bytes: usize,
-    /// A legacy IPC handle. Without one, the peers get a file.
+    /// A legacy IPC handle. Without one, the peers get a file descriptor.
     handle: Option<Vec<u8>>,
 }
 
@@ -43,7 +45,7 @@ pub(super) struct Team<'a> {
     pub shared: &'a CommShared,
 }
 
-/// Where this GPU finds each arena that it could map, and why it could not map the first other.
+/// This GPU's address for each arena that it could map, and the first failure to map one.
 #[derive(Default)]
 pub(super) struct Mapped {
     pub arenas: HashMap<u32, u64>,

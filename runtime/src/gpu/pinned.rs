@@ -1,4 +1,4 @@
-//! Host memory that kernels use too.
+//! Pinned host memory, which the GPU executor's threads share with kernels.
 
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ impl PinnedMemory {
         self.mapping.at(offset)
     }
 
-    /// Returns where the GPU finds something that lies in this memory.
+    /// Returns the device address of `place`, which lies in this memory.
     pub fn on_gpu<T>(&self, place: *const T) -> u64 {
         (self.pinned.device_address().addr() + (place.addr() - self.at::<u8>(0).addr())) as u64
     }

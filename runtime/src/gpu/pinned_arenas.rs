@@ -21,7 +21,7 @@ const LINE: u32 = 128;
 const MOST_ROWS_SENT: u32 = 4;
 
 pub(super) struct PinnedArenas {
-    /// Where this GPU finds the first rank's, and the bytes from one to the next.
+    /// This GPU's address for the first rank's arena, and the bytes from one arena to the next.
     start: u64,
     stride: u32,
     pub largest_block: u64,

@@ -1,4 +1,4 @@
-//! Keeps plans in device memory for as long as a captured graph might run them.
+//! Keeps the executor's plans in device memory for as long as a captured graph might run them.
 
 use rcx_kernels::gpu::{Buffer, Gpu, Result, StreamRef};
 
@@ -51,13 +51,15 @@ impl PlanStore {
 }
 
 impl Stored {
-    /// Enqueues the upload, unless one is known to come first. One in a graph may never run.
+    /// Enqueues the upload, unless an earlier one is sure to have run. A captured one may never
+    /// run.
     ///
     /// # Safety
     /// The store outlives the stream's work.
     pub unsafe fn upload(&mut self, stream: StreamRef, captured: bool) -> Result<()> {
         if !self.uploaded {
-            // SAFETY: both ranges belong to the store.
+            // SAFETY: both ranges lie in the store's slabs, which outlive the stream's work, and
+            // the pinned original never changes.
             unsafe {
                 stream.copy(self.address as *mut u8, self.original as *const u8, self.bytes)
             }?;

@@ -1,4 +1,5 @@
-//! The plans that a rank has made ready for its kernel. It builds only its own part of each.
+//! The executor's cache of plans that are ready for the kernel. A rank builds only its own part of
+//! each.
 
 use std::collections::HashMap;
 
@@ -155,7 +156,7 @@ impl Plans {
 }
 
 impl GpuPlan {
-    /// Completes a work whose buffers and arithmetic are set. It may allocate scratch.
+    /// Completes a work item whose buffers and arithmetic are set. It may allocate scratch.
     pub fn shape_work(&self, work: &mut DevWork, comm: &DeviceComm) -> Result<()> {
         let (chunks, vector) = (u64::from(self.shape.chunks_per_block), u64::from(VECTOR));
         // Chunks of whole vectors leave a block's last ones short. That is safe for the generators,

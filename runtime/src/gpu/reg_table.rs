@@ -1,8 +1,9 @@
-//! How ranks come to map each other's registered memory, with no call that all must make.
+//! The registered-buffer table, through which ranks map each other's memory for zero-copy calls
+//! without a collective registration.
 //!
 //! An owner publishes an allocation in the page that the ranks share. Each peer maps it at its own
-//! next call, and writes its address into the entry. Kernels read the entry as they run, so a call that was
-//! enqueued earlier takes the zero-copy path if all have mapped it by then.
+//! next call, and writes its address into the entry. Kernels read the entry as they run, so a call
+//! that was enqueued earlier takes the zero-copy path if all have mapped it by then.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,7 +16,7 @@ use rcx_kernels::gpu::{Gpu, Imported, IpcHandle};
 use super::memory::{self, Export};
 use super::node_page::Contents;
 
-/// One rank's side.
+/// One rank's view of the table.
 pub(super) struct RegTable {
     gpu: Gpu,
     rank: usize,
@@ -43,7 +44,8 @@ impl RegTable {
         }
     }
 
-    /// Returns the start of the export, which it publishes unless it has already. `None` if there is no room.
+    /// Publishes the export, unless it is published already, and returns its start. `None` if the
+    /// table is full.
     pub fn publish(&mut self, node_page: &Contents, export: &Arc<Export>) -> Option<RegRef> {
         let is_it = |it: &Option<Weak<Export>>| {
             it.as_ref().is_some_and(|it| it.as_ptr() == Arc::as_ptr(export))
@@ -71,7 +73,8 @@ impl RegTable {
         Some(index)
     }
 
-    /// Withdraws what is no longer registered, unless a kernel may already have given its peers the address.
+    /// Withdraws what is no longer registered, unless a kernel may already have given its peers the
+    /// address.
     pub fn withdraw(&mut self, node_page: &Contents, is_idle: impl FnOnce() -> bool) {
         let endings = memory::endings();
         if endings == self.endings_seen || !is_idle() {

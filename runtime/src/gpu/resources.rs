@@ -34,14 +34,15 @@ struct DeferredFree {
 static ALIVE: Mutex<Vec<Weak<Resources>>> = Mutex::new(Vec::new());
 static DEFERRED: Mutex<DeferredFree> =
     Mutex::new(DeferredFree { resources: Vec::new(), imports: Vec::new() });
-/// Shared by launches, so that none slips in between finding the GPU idle and freeing.
+/// Launches hold it for reading, so that none starts between finding the GPU idle and freeing.
 static FREEING: RwLock<()> = RwLock::new(());
 
 pub(super) struct Resources {
     pub arena: Buffer,
     pub plan_store: Mutex<PlanStore>,
     pub plan_scratch: Mutex<ScratchBuf>,
-    /// For messages that overflow a launch, and for input that its call overwrites.
+    /// Scratch for send/recv arguments that overflow a launch, and for input that its call
+    /// overwrites.
     pub spilled_args: Mutex<ScratchBuf>,
     pub saved_input: Mutex<ScratchBuf>,
     /// The arenas of ranks in other processes.
@@ -49,7 +50,7 @@ pub(super) struct Resources {
     pub node_page: Option<NodeSharedPage>,
     /// Set where calls can take the zero-copy path.
     pub reg_table: OnceLock<Mutex<RegTable>>,
-    /// That of the FIFOs to peers without peer access.
+    /// The memory of the FIFOs to peers without peer access.
     pub fifo_memory: Mutex<Vec<PinnedMemory>>,
     /// The states of the connections for which the arena has no room.
     pub more_states: Mutex<Vec<Buffer>>,
@@ -58,7 +59,7 @@ pub(super) struct Resources {
     pub launches: LaunchTracker,
     /// This rank's part of the CTAs that the communicator may keep resident on the GPU.
     pub reserved_ctas: u32,
-    /// The communicator ended in good order.
+    /// Whether all enqueued work was waited for, so that freeing may block.
     pub was_drained: AtomicBool,
     /// A graph may start a kernel at any moment, which waits for another rank of this process.
     pub may_replay_with_neighbours: AtomicBool,
@@ -147,7 +148,8 @@ impl Resources {
         self.arena.bytes() + lock(&self.plan_store).bytes() + scratch.iter().sum::<usize>() + states
     }
 
-    /// A GPU that reports an error runs nothing any more.
+    /// Whether no kernel is unfinished. A GPU that reports an error counts as idle: it runs nothing
+    /// more.
     pub fn is_idle(&self) -> bool {
         self.launches.is_finished(self.status()).unwrap_or(true)
     }
@@ -194,8 +196,8 @@ impl Drop for ResourceRef {
     }
 }
 
-/// Drops what `take` gives, unless a kernel of rcx's is unfinished. That may wait for the program's
-/// kernels, so the lock, which an abort needs, is released first.
+/// Drops what `take` gives, unless a kernel of rcx's is unfinished. Freeing may wait for the
+/// program's kernels, so the lock, which an abort needs, is released first.
 fn free_if_idle<T>(
     mut deferred: MutexGuard<'_, DeferredFree>,
     take: impl FnOnce(&mut DeferredFree) -> T,

@@ -1,4 +1,5 @@
-//! The route from this rank to each peer. Both ends of a pair come to the same.
+//! The route from this rank to each peer, which decides where a connection's FIFOs lie. Both ranks
+//! of a pair choose the same.
 
 use std::collections::HashMap;
 
@@ -10,11 +11,11 @@ use crate::topology::Distance;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Route {
-    /// Peer access, with where this GPU finds the peer's arena.
+    /// Peer access, with this GPU's address for the peer's arena.
     P2p(u64),
     /// Pinned memory that both ranks map.
     Shm,
-    /// The proxies.
+    /// The network, through both ranks' proxies.
     Net,
 }
 
@@ -65,7 +66,7 @@ impl Routes {
         }
     }
 
-    /// The place of a rank in the team.
+    /// Returns a rank's index in the team.
     pub fn member(&self, rank: u32) -> usize {
         self.team.partition_point(|&it| it < rank)
     }

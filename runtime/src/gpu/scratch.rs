@@ -1,4 +1,4 @@
-//! Device memory that grows with what calls need.
+//! Device scratch memory for the executor, which grows with what calls need.
 
 use std::ops::Range;
 
@@ -9,7 +9,8 @@ use rcx_kernels::gpu::{Buffer, Gpu, Result};
 pub(super) struct ScratchBuf(Vec<Buffer>);
 
 impl ScratchBuf {
-    /// Returns the addresses of at least `bytes`, which the next caller gets too.
+    /// Returns a range of at least `bytes`. Later calls get the same memory while it is large
+    /// enough.
     pub fn room(&mut self, gpu: Gpu, bytes: usize) -> Result<Range<u64>> {
         let largest = self.0.last().map_or(0, Buffer::bytes);
         if self.0.is_empty() || largest < bytes {

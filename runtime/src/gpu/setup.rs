@@ -34,7 +34,7 @@ const OUTCOME_BYTES: usize = 320;
 
 /// The library's own allgather on host memory.
 pub(crate) trait Allgather {
-    /// Returns all ranks' bytes, in rank order. Each passes as many.
+    /// Returns all ranks' bytes, in rank order. Every rank passes the same length.
     async fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>>;
 }
 
@@ -60,7 +60,7 @@ pub(super) struct DeviceComm {
 }
 
 pub(super) enum SetupError {
-    /// What all ranks have heard from the first that could not go on.
+    /// The reason from the first rank that could not set up its GPU, which all ranks have received.
     Unavailable(String),
     Broken(Error),
 }
@@ -198,7 +198,7 @@ fn keep_proven(
         format!("stores to the GPU of rank {peer} do not arrive, which ACS or an IOMMU can cause")
     });
     if let Some(problem) = mapped.problem.take().or(lost) {
-        // Only the first rank with a problem speaks for its team.
+        // Only the first rank with a problem reports it for its team.
         let is_whole =
             |&rank: &u32| config.p2p_peers.iter().all(|&at| at == rank || has_arrived(rank, at));
         if config.team.iter().take_while(|&&it| it < peers.rank).all(is_whole) {

@@ -1,8 +1,8 @@
-//! Reads what the kernels write to their status for the watchdog, and releases them after a failure.
+//! Reads the kernels' status page for the watchdog, and releases waiting kernels after a failure.
 //!
-//! A program that was built for NCCL expects a failed call to hold its stream, since frameworks look
-//! for errors only from another thread. So its kernels go on waiting until it ends the communicator
-//! or exits. Any other program's kernels leave as soon as the error shows.
+//! A program that was built for NCCL expects a failed call to hold its stream, since frameworks
+//! look for errors only from another thread. So its kernels go on waiting until it ends the
+//! communicator or exits. Any other program's kernels exit as soon as the error is set.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -18,8 +18,8 @@ use crate::base::os::{forks, lock};
 use crate::control::{FailedCalls, KernelReport, KernelStatus, PendingPeer, WaitState};
 use crate::proxy::ProxyStatus;
 
-/// A GPU that other processes use too may not run a waiting kernel between two reports. A wait
-/// counts as over after this many without word from it.
+/// A GPU that other processes use too may not run a waiting kernel between two reports. So a wait
+/// counts as over only after this many reports without it.
 const QUIET_REPORTS: u32 = 5;
 const MOST_REMEMBERED: usize = 4096;
 
@@ -44,7 +44,7 @@ struct State {
     waiting: WaitState,
     quiet_reports: u32,
     finished: u64,
-    /// CTAs may wait in different calls for good, so only a wait not seen before is progress.
+    /// CTAs may be stuck in different calls, so only a wait not seen before counts as progress.
     seen: HashSet<(u32, [u64; 3])>,
 }
 
@@ -95,8 +95,8 @@ impl StatusReader {
         *lock(&self.state) = None;
     }
 
-    /// Returns the waits since the last report. If a rank has not entered a collective, the others
-    /// that owe data are waiting for it too.
+    /// Returns the waits since the last report. Ranks that have not entered a collective hide those
+    /// that owe data, which are waiting for them too.
     fn take_needs(&self, status: &Status) -> Vec<PendingPeer> {
         let take = |Wait { call, peer }: &Wait| {
             let number = Some(call[0].swap(0, Acquire)).filter(|&it| it > 0)?;
@@ -147,7 +147,8 @@ impl KernelStatus for StatusReader {
         let latest = status.finished.swap(0, Relaxed);
         let has_progressed =
             self.proxy.take_progress() | ((latest | status.has_progressed.swap(0, Relaxed)) != 0);
-        // A launch may have left it to the one that now waits to report.
+        // A launch may leave its report to the next, so a wait in a call implies that earlier ones
+        // ended.
         let awaited = needs.iter().filter_map(|it| it.call).filter(|it| !it.is_message());
         let before_awaited = awaited.map(|it| it.number().saturating_sub(1)).min();
         *finished = latest.max(*finished).max(before_awaited.unwrap_or(0));

@@ -19,8 +19,8 @@ use super::resources::Resources;
 /// At least one launch in this many reports, so that the host sees a long run move.
 const LONGEST_SILENCE: u64 = 64;
 
-/// The address of the [`LaunchTracker`] that launched last. A launch behind another communicator's may
-/// never start, so it cannot report for an earlier one.
+/// The address of the [`LaunchTracker`] that launched last. A launch behind another communicator's
+/// may never start, so it cannot report for an earlier one.
 static LAST_LAUNCHER: AtomicUsize = AtomicUsize::new(0);
 
 /// How far the launches have got. Any thread may ask.
@@ -57,7 +57,8 @@ impl LaunchTracker {
         Ok(Self { counts: Arc::default(), first_of_run: AtomicU64::new(1), last_launch })
     }
 
-    /// Gives `launch` its number, or 0 for none, and whether it joins a queue that may well grow.
+    /// Calls `launch` with its number, or 0 once events are in use, and with whether it queues
+    /// behind an unfinished launch of its run and so may leave its report to the next.
     pub fn with_number(
         &self,
         status: &Status,
@@ -80,12 +81,12 @@ impl LaunchTracker {
         Ok(())
     }
 
-    /// The last launch so far will report.
+    /// Ends the run, so that the last launch so far writes its own number.
     pub fn end_run(&self) {
         self.first_of_run.store(self.counts.last_number.load(Relaxed) + 1, Relaxed);
     }
 
-    /// Fails if the GPU has.
+    /// Whether all launches have ended. Fails if the GPU reports an error.
     pub fn is_finished(&self, status: &Status) -> Result<bool> {
         Ok(self.last_launch.is_reached()? && self.counts.unfinished_number(status).is_none())
     }
@@ -96,7 +97,7 @@ pub(super) struct StreamOrder {
     join: Event,
     /// The id of the stream that has the last numbered launch.
     last_stream: Option<u64>,
-    /// After the latest launch that was captured, and the id of that capture.
+    /// An event after the latest captured launch, and the id of that capture.
     last_captured: (Event, Option<u64>),
 }
 

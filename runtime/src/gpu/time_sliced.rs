@@ -1,5 +1,5 @@
-//! Cuts a call into launches that end where they would wait, and has the stream wait between them.
-//! `kernels/device/time_sliced.h` says why.
+//! For ranks that time-slice a GPU: cuts a call into launches that end where a kernel would spin,
+//! and has the stream wait between them. `kernels/device/time_sliced.h` says why.
 
 use std::sync::atomic::AtomicU64;
 
@@ -8,7 +8,8 @@ use rcx_kernels::gpu::abi::{DevWork, P2pArgs, Path, Queue, StreamWaitFlags, Susp
 
 use super::launches::Packer;
 
-/// Those that turn out to be needless cost some microseconds each. The last launch spins instead.
+/// Bounds the relaunches, since a needless one costs some microseconds. The last launch spins
+/// instead.
 const MOST_RETRIES: u64 = 128;
 
 pub(super) fn launch_work(packer: &mut Packer, work: &DevWork) -> Result<()> {
@@ -31,7 +32,7 @@ pub(super) fn launch_work(packer: &mut Packer, work: &DevWork) -> Result<()> {
     packer.flush()
 }
 
-/// Launches the packer's messages as often as they may block, and leaves it the last launch.
+/// Launches the packer's messages as often as they may block. The caller makes the last launch.
 pub(super) fn launch_messages(packer: &mut Packer, p2p: &P2pArgs) -> Result<()> {
     // Each time that a peer fills or empties a FIFO, it sets the flag.
     let laps = |queue: &Queue| {
@@ -59,7 +60,8 @@ fn launch_and_wait<'a>(
     let page = packer.comm.resources.node_page.as_ref().expect("time-sliced ranks share a page");
     let flag =
         page.0.on_gpu(which(&page.contents().wait_flags[packer.comm.rank as usize])) as *mut u64;
-    // SAFETY: the page is freed only after the launch that follows the wait.
+    // SAFETY: the flag is an aligned word of the pinned node page, which is freed only after the
+    // launch that follows the wait.
     unsafe {
         packer.stream.write_value(flag, 0)?;
         launch(packer)?;

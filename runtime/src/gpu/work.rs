@@ -1,4 +1,4 @@
-//! Describes a collective to the kernel, and shapes it for the direct paths.
+//! Builds the kernel's work item for a collective, and divides it among CTAs for the direct paths.
 
 use rcx_algorithms::Collective;
 use rcx_kernels::gpu::abi::{
@@ -15,8 +15,8 @@ pub(super) fn for_kernel(Signature([number, count, fields]): Signature) -> abi::
     abi::Signature { number, count, fields }
 }
 
-/// Returns the byte of which a NaN of this type can be made, or 0 if a failed call leaves its output
-/// alone. A program that was built for NCCL never gets to read that output.
+/// Returns the byte that, repeated, makes a NaN of this type, or 0 if a failed call leaves its
+/// output alone. A program that was built for NCCL never gets to read that output.
 pub(super) fn poison_byte(comm: &DeviceComm, data_type: DataType) -> u8 {
     match data_type {
         _ if comm.stands_in_for_vendor || data_type.is_integer() => 0,

@@ -1,5 +1,5 @@
-//! Decides whether a rank lets its peers use a call's buffers. `kernels/device/coll/zero_copy.h` has
-//! the rest, and needs no agreement between the ranks.
+//! Decides whether a rank lets its peers use a call's buffers. `kernels/device/coll/zero_copy.h`
+//! has the rest, and needs no agreement between the ranks.
 
 use std::ops::Range;
 
@@ -12,10 +12,12 @@ use super::setup::DeviceComm;
 use crate::base::os::lock;
 use crate::{CollectiveCall, Reduction};
 
-/// Smaller calls would lose more to the exchange of addresses than they gain. It counts all ranks' blocks.
+/// Smaller calls would lose more to the exchange of addresses than they gain. The size counts all
+/// ranks' blocks.
 const FEWEST_ROWS: u64 = 512;
 
-/// Completes a work that has its shape. Only the bulk direct paths use registered buffers.
+/// Marks a shaped work item for zero-copy if its buffers are registered. Only the direct paths
+/// without LL use registered buffers.
 pub(super) fn use_if_registered(
     comm: &DeviceComm,
     work: &mut DevWork,

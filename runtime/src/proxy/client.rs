@@ -1,4 +1,5 @@
-//! One communicator's use of the proxy.
+//! One communicator's handle on the proxy, through which the GPU executor connects its network
+//! FIFOs.
 
 use std::collections::HashSet;
 use std::io;
@@ -69,8 +70,8 @@ impl ProxyClient {
         format!("{}, by up to {threads} proxy {unit}", self.transport.name())
     }
 
-    /// Connects FIFOs that the kernel fills. It waits for the peer's service thread, but not for the
-    /// peer's own call.
+    /// Connects FIFOs that the kernel fills. It waits for the peer's service thread, but not for
+    /// the peer's own call.
     pub(crate) async fn send(
         &self,
         shared: &CommShared,
@@ -103,12 +104,13 @@ impl ProxyClient {
         self.proxy.note_new_stripes();
     }
 
-    /// To be called before a launch, once `may_be_running` says so.
+    /// Wakes the proxy. Call it before a launch, once `may_be_running` returns true.
     pub(crate) fn wake(&self) {
         self.proxy.wake();
     }
 
-    /// Closes the receiving ends, so that no peer finds data [unsent](Self::unsent_to) to this rank.
+    /// Closes the receiving ends, so that no peer finds data [unsent](Self::unsent_to) to this
+    /// rank.
     pub(crate) fn stop_receiving(&self) {
         if self.comm.uses_tcp {
             lock(&self.comm.stripes).iter().for_each(|it| lock(it).close_unless_sending());

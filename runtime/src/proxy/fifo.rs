@@ -2,7 +2,7 @@
 //!
 //! Each CTA's FIFO has its credit, its headers and its slots. The bytes just before a slot take the
 //! signature while it travels, so that a message is one range. A sender with the LL protocol has a
-//! second set of slots, for packets.
+//! second set of slots, for LL packets: 4 bytes of data and a 4-byte flag each.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ pub(crate) struct ProxyFifos {
     pub(crate) memory: Arc<NetMemory>,
     pub(super) shape: NetFifoShape,
     has_packets: bool,
-    /// From one CTA's FIFO to the next.
+    /// The bytes from one CTA's FIFO to the next.
     stride: usize,
 }
 
@@ -86,7 +86,8 @@ impl ProxyFifos {
 
     pub(super) fn header(&self, cta: u32, number: u64) -> &SlotHeader {
         let offset = LINE + self.slot_of(number) * size_of::<SlotHeader>();
-        // SAFETY: the header is inside the mapping and aligned, and all of it that changes is atomic.
+        // SAFETY: the header is inside the mapping and aligned, and all of it that the kernel or
+        // the proxy changes is atomic.
         unsafe { &*self.memory.mapping.at(cta as usize * self.stride + offset) }
     }
 
@@ -118,7 +119,8 @@ impl ProxyFifos {
         let signature = signature.each_ref().map(|it| it.load(Relaxed));
         if self.has_packets {
             let halves = (message.len() - SIGNATURE_BYTES) / size_of::<u32>();
-            // SAFETY: the range is inside the slot, which only the proxy writes if there are packets.
+            // SAFETY: the range is inside the data slot. With LL the kernel writes only the packet
+            // slots, and no request has this one.
             let data = unsafe {
                 let start = self.memory.mapping.at(message.start + SIGNATURE_BYTES);
                 std::slice::from_raw_parts_mut(start, halves)
@@ -133,7 +135,8 @@ impl ProxyFifos {
         Some(message)
     }
 
-    /// Returns whether all packets have arrived. A vector's two lie half a slot apart.
+    /// Copies the data out of a slot's LL packets, and returns whether all have arrived. A vector's
+    /// two halves lie half a slot apart.
     fn unpack(&self, cta: u32, number: u64, data: &mut [u32]) -> bool {
         let bytes = self.shape.packet_slot_bytes();
         let start = cta as usize * self.stride

@@ -16,7 +16,7 @@ const BYTES: u32 = 512 << 10;
 const SHAPE: NetFifoShape =
     NetFifoShape { ctas: 8, depth: 4, slot_bytes: BYTES, stripes: 1, is_ll: false };
 
-/// An end whose sends end at once, and leave only their sizes for the other.
+/// A connection end whose sends complete at once, and pass only their sizes to the other end.
 struct Empty {
     sizes: Arc<Mutex<Vec<usize>>>,
     sent: Option<Vec<usize>>,
@@ -44,7 +44,8 @@ impl NetComm for Empty {
     }
 }
 
-/// Returns the seconds for a message to leave and arrive, one at a time, while all 16 stripes are polled.
+/// Returns the seconds for a message to leave and arrive, one at a time, while all 16 stripes are
+/// polled.
 fn time_of_message(bytes: u32, messages: u64) -> f64 {
     let [from, to] = [true, false].map(|is_send| ProxyFifos::new(SHAPE, is_send).unwrap());
     let (status, wires) = (Arc::default(), Vec::from_iter((0..SHAPE.ctas).map(|_| Arc::default())));

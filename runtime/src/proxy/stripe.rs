@@ -1,4 +1,5 @@
-//! A stripe: one connection of the transport, which carries every nth message of one FIFO.
+//! A stripe: one connection of the transport, which carries every nth message of one FIFO. The
+//! proxy's threads poll it.
 
 use std::io;
 use std::sync::Arc;
@@ -13,7 +14,8 @@ use crate::transport::{Completion, NetComm};
 pub(super) type Accept = Box<dyn FnMut() -> Option<Box<dyn NetComm>> + Send>;
 
 enum End {
-    /// With the oldest unfinished send of each of the FIFO's stripes. The least bounds the credit.
+    /// With the oldest unfinished send of each of the FIFO's stripes. The kernel gets credit only
+    /// for the messages before the least of those.
     Sending(Box<dyn NetComm>, Arc<[AtomicU64]>),
     Accepting(Accept),
     Receiving(Box<dyn NetComm>),

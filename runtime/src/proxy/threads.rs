@@ -1,4 +1,4 @@
-//! The proxy's threads.
+//! The proxy's threads, which poll the stripes of all communicators in the process.
 //!
 //! The first one polls every stripe, and alone serves small messages. Copying through a socket
 //! takes a whole core, so whoever moves a large message wakes a helper, which then takes any stripe
@@ -115,7 +115,7 @@ impl Proxy {
         self.wake();
     }
 
-    /// To be called before a launch, once `may_be_running` says so.
+    /// Wakes the first thread. Call it before a launch, once `may_be_running` returns true.
     pub fn wake(&self) {
         if self.shared.is_first_asleep.swap(false, SeqCst) {
             self.shared.doorbell.notify();
@@ -126,7 +126,7 @@ impl Proxy {
 impl Drop for Proxy {
     fn drop(&mut self) {
         if self.forks != forks() {
-            // The threads exist only in an ancestor.
+            // This is a forked child, which has none of the threads to join.
             return std::mem::forget(std::mem::take(&mut self.threads));
         }
         self.shared.should_stop.store(true, SeqCst);
@@ -208,7 +208,8 @@ impl Poller {
         }
     }
 
-    /// Polls each stripe that no other thread has. Returns the most bytes that one moved, if any did.
+    /// Polls each stripe that no other thread has. Returns the most bytes that one moved, if any
+    /// made progress.
     fn sweep(&mut self) -> Option<usize> {
         let Self { shared, stripes, uses_tcp, .. } = self;
         let version = shared.version.load(Acquire);
@@ -220,7 +221,7 @@ impl Poller {
         if *uses_tcp {
             shared.tcp.progress();
         }
-        // Threads start at different places, so that they seldom meet.
+        // Threads start at different stripes, so that they seldom contend for one.
         let (before, after) =
             stripes.split_at(stripes.len() * self.index as usize / self.threads as usize);
         let progress = |stripe: &Arc<Mutex<Stripe>>| {

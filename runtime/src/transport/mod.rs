@@ -1,4 +1,5 @@
-//! Ordered messages between two ranks, through shared memory, TCP or RDMA.
+//! Ordered messages between two ranks, through shared memory, TCP, verbs or a net plug-in. The CPU
+//! executor uses [`Connection`], and the proxy uses [`NetTransport`].
 
 mod monitor;
 pub(crate) mod net;
@@ -21,14 +22,14 @@ pub(crate) use tcp::TcpTransport;
 pub(crate) use verbs::VerbsTransport;
 pub use verbs::verbs_ports;
 
-/// A rank may have connections for sends and receives to all its neighbours, so their rings are
-/// halved this often.
+/// A rank may have send/recv connections to every peer on its host, so their rings are halved this
+/// many times to save memory.
 const PAIR_HALVINGS: u32 = 2;
-/// Enough for both sides to copy at once.
+/// Enough pieces for the sender and the receiver to copy at the same time.
 const PIECES_IN_FLIGHT: u32 = 3;
 
-/// The size up to which a plan's link is sure to hold `depth` messages that nobody has received yet.
-/// 0 if it cannot hold that many.
+/// Returns the largest size at which a plan's connection is sure to hold `depth` unreceived
+/// messages, or 0 if it cannot hold that many.
 pub(crate) fn largest_message(depth: u32) -> usize {
     shm::ring::largest_message(depth as usize)
 }
@@ -91,8 +92,8 @@ impl Connection {
         }
     }
 
-    /// The peer, if the kernel holds data that the peer has had no room for. The kernel gives such
-    /// data up a few minutes after the socket is closed.
+    /// Returns the peer if the socket's send buffer holds data that the peer has had no room for.
+    /// Linux discards such data a few minutes after the socket is closed.
     pub(crate) fn unsent_to(&self) -> Option<u32> {
         match self {
             Self::Memory(_) | Self::Net(_) => None,
@@ -125,7 +126,8 @@ impl Connection {
         target: *mut u8,
         bytes: usize,
     ) -> Result<bool> {
-        // SAFETY: as the caller promises.
+        // SAFETY: `target` is writable for `bytes` until the message is complete. Each kind of
+        // connection writes only that range, and only during this call.
         unsafe { either!(self.receive(ctx, target, bytes)) }
     }
 
@@ -154,7 +156,8 @@ impl Connection {
         source: *const u8,
         bytes: usize,
     ) -> Result<bool> {
-        // SAFETY: as the caller promises.
+        // SAFETY: `source` is readable for `bytes` during this call, and no kind of connection
+        // keeps the pointer.
         unsafe { either!(self.send(ctx, source, bytes)) }
     }
 

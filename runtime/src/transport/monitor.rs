@@ -1,4 +1,5 @@
-//! The thread that serves RDMA connections while nothing else polls them.
+//! The monitor thread, which serves verbs and plug-in connections while neither the proxy nor the
+//! CPU executor polls them.
 //!
 //! A sender may need its receiver's help to move to another rail, or a plug-in's receiver to be
 //! polled, while the receiving program computes. The thread also reads the adapters' events.
@@ -41,13 +42,13 @@ pub(super) struct Monitor {
     sources: Mutex<HashMap<u64, Weak<dyn Source>>>,
     closing: Mutex<Vec<Box<dyn Fn() -> bool + Send>>>,
     added: AtomicU64,
-    /// The thread holds it while it serves.
+    /// The thread holds this lock while it serves, so the exit handler waits for it.
     is_stopped: Mutex<bool>,
     forks: u32,
 }
 
 impl Monitor {
-    /// The thread runs until the process ends.
+    /// Returns the process's monitor, whose thread runs until the process ends.
     pub fn shared() -> Result<&'static Self> {
         static RUNNING: Mutex<Option<&'static Monitor>> = Mutex::new(None);
         let mut running = lock(&RUNNING);
@@ -69,7 +70,8 @@ impl Monitor {
         Ok(running.insert(monitor))
     }
 
-    /// Keeps the thread out of a library that has just been started, once that one's destructors run.
+    /// Stops the thread at exit, before the destructors of a plug-in that has just been started.
+    /// The thread must not call into the plug-in after those.
     pub fn stop_at_exit(&'static self) {
         static STOPPED: OnceLock<&'static Monitor> = OnceLock::new();
         extern "C" fn stop() {
@@ -146,7 +148,8 @@ impl<T: MonitoredEnd> NetComm for Monitored<T> {
     }
 
     unsafe fn post(&mut self, range: Range<usize>) {
-        // SAFETY: as the caller promises.
+        // SAFETY: the range goes unchanged to the inner end. Until its request ends, nothing else
+        // writes it, or reads it if it is a receive.
         self.with(|end| unsafe { end.post(range) });
     }
 

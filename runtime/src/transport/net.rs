@@ -19,7 +19,8 @@ use crate::base::os::{Descriptor, SharedMemory};
 use crate::base::wait::{self, BoxFuture};
 use crate::{Error, ErrorKind, Result};
 
-/// The FIFOs of a few peers take this much. A lower limit would pass init, and fail in a large call.
+/// The least `RLIMIT_MEMLOCK` for RDMA: the FIFOs of a few peers take this much. A lower limit
+/// would pass init, and fail in a large call.
 pub(super) const LEAST_LOCKED_BYTES: u64 = 64 << 20;
 
 /// What a sender needs to connect to one listener. Only its transport can read it.
@@ -51,7 +52,7 @@ pub(super) async fn poll_often<T>(mut check: impl FnMut() -> Option<T>) -> T {
 /// Memory that connections can register.
 pub(crate) struct NetMemory {
     pub(crate) mapping: Arc<SharedMemory>,
-    /// TCP sends large messages from it.
+    /// The mapping's file, from which TCP sends large messages with `sendfile`.
     pub(crate) file: Option<OwnedFd>,
 }
 
@@ -67,7 +68,7 @@ pub(crate) trait NetTransport: Send + Sync {
     /// For example "verbs on mlx5_0".
     fn name(&self) -> String;
 
-    /// The connections to one peer that it takes to use all of this rank's adapters.
+    /// Returns how many connections to one peer it takes to use all of this rank's adapters.
     fn stripes(&self) -> usize;
 
     fn listen(&self) -> Result<NetHandle>;
@@ -89,7 +90,7 @@ pub(crate) trait NetTransport: Send + Sync {
 
 /// The sending end of a connection, or the receiving end.
 pub(crate) trait NetComm: Send {
-    /// Comes before the first request, whose ranges are all in this memory.
+    /// Registers the memory that holds the ranges of all requests. Call it before the first `post`.
     fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()>;
 
     /// Starts to send the range, or to receive a message of at most its size into it.

@@ -34,14 +34,15 @@ const SLOTS: usize = 16;
 const SPARE_SLOTS: usize = (DATA_BYTES / 2 + HEADER).div_ceil(FRAGMENT) - 1;
 /// One core cannot feed more.
 const MOST_STRIPES: usize = 4;
-/// No descriptor tells of a message, so a wait naps for a part of its length, within these bounds.
+/// No descriptor signals a message, so a wait sleeps for 1/64 of its idle time, within these
+/// bounds.
 const NAPS: (Duration, Duration) = (Duration::from_micros(30), Duration::from_millis(2));
 
 pub(crate) struct NetConnection {
     peer: u32,
     outgoing: Outgoing,
     incoming: Incoming,
-    /// When it first napped, and the count of fragments then.
+    /// When the connection first slept, and the count of completed fragments then.
     idle_since: Option<(Instant, usize)>,
 }
 
@@ -50,7 +51,7 @@ struct Outgoing {
     memory: Arc<NetMemory>,
     /// The bytes of the ring passed so far, on all laps.
     position: usize,
-    /// Where each fragment that is on its way begins, in such bytes.
+    /// The `position` at which each fragment in flight begins.
     on_the_way: VecDeque<usize>,
     ended: usize,
 }
@@ -65,7 +66,8 @@ struct Incoming {
 }
 
 impl NetConnection {
-    /// Both ranks call it, with the ends of one socket. If it fails on one, the other gets that error.
+    /// Connects to the peer. Both ranks call it, with the two ends of one socket. If it fails on
+    /// one, the other gets that error.
     pub(crate) async fn open(
         transport: &dyn NetTransport,
         sockets: &dyn SocketBroker,
@@ -117,8 +119,8 @@ impl NetConnection {
             let outcome = stripes.iter_mut().try_for_each(|it| it.register(&memory));
             outcome.map(|()| memory).map_err(|cause| Error::system("register memory", cause))
         };
-        // A low limit would pass a small proof and fail a large call. Only a registration shows
-        // whether it binds.
+        // A low `RLIMIT_MEMLOCK` would pass the small test at init and fail a large call. Only a
+        // registration above the limit shows whether the limit is enforced.
         let least_bytes = match getrlimit(Resource::RLIMIT_MEMLOCK) {
             Ok((limit @ ..LEAST_LOCKED_BYTES, _)) if is_proof => limit as usize + 4096,
             _ => 0,
@@ -138,19 +140,20 @@ impl NetConnection {
         Ok(Self { peer, outgoing, incoming, idle_since: None })
     }
 
-    /// Swaps a known message with the peer, over every stripe, and checks what arrives.
+    /// Exchanges a known message with the peer, over every stripe, and checks what arrives.
     pub(crate) async fn prove(&mut self) -> io::Result<()> {
         let message: Vec<u8> =
             (0..MOST_STRIPES * FRAGMENT - HEADER).map(|it| (it % 251) as u8).collect();
         let room = self.outgoing.reserve(message.len()).expect("the ring is empty");
-        // SAFETY: the room has this size.
+        // SAFETY: `reserve` has returned this many bytes of the ring, which no request uses.
         unsafe { room.copy_from(message.as_ptr(), message.len()) };
         self.outgoing.commit(&Signature::default(), message.len());
         let mut swap = || -> io::Result<bool> {
             Ok(self.outgoing.flush()? & self.incoming.has(MOST_STRIPES)?)
         };
         poll_often(|| swap().map(|is_done| is_done.then_some(())).transpose()).await?;
-        // SAFETY: the whole message has arrived, in the first slots.
+        // SAFETY: the whole message has arrived in the first slots, which are not posted again
+        // while the slice lives.
         let arrived = unsafe {
             std::slice::from_raw_parts(self.incoming.memory.mapping.at::<u8>(HEADER), message.len())
         };
@@ -171,7 +174,8 @@ impl NetConnection {
             return Ok(None);
         }
         let start = self.incoming.memory.mapping.at::<u8>(slot(self.incoming.released).start);
-        // SAFETY: the fragment has arrived, and starts with a signature.
+        // SAFETY: the fragment has arrived and is not released, so no request writes its slot. The
+        // slot is aligned and starts with a signature.
         ctx.check_signature(self.peer, &unsafe { start.cast::<Signature>().read() })?;
         if !self.poll(ctx, |it| it.incoming.has(fragments(bytes)))? {
             return Ok(None);
@@ -197,7 +201,8 @@ impl NetConnection {
         bytes: usize,
     ) -> Result<bool> {
         let Some(message) = self.peek(ctx, bytes)? else { return Ok(false) };
-        // SAFETY: the caller vouches for the target, which is not the connection's memory.
+        // SAFETY: `message` has `bytes` in the receive slots until `release`. `target` is writable
+        // for `bytes`, and lies outside the connection's memory.
         unsafe { ptr::copy_nonoverlapping(message, target, bytes) };
         self.release(ctx, bytes);
         Ok(true)
@@ -226,7 +231,8 @@ impl NetConnection {
         bytes: usize,
     ) -> Result<bool> {
         let Some(room) = self.reserve(ctx, bytes)? else { return Ok(false) };
-        // SAFETY: the caller vouches for the source, which is not the connection's memory.
+        // SAFETY: `room` has `bytes` of the ring that no request uses until `commit`. `source` is
+        // readable for `bytes`, and lies outside the connection's memory.
         unsafe { ptr::copy_nonoverlapping(source, room, bytes) };
         self.commit(ctx, bytes).map(|()| true)
     }
@@ -235,7 +241,7 @@ impl NetConnection {
         self.poll(ctx, |it| it.outgoing.flush())
     }
 
-    /// Arranges for the wait if `is_ready` returns false.
+    /// Calls `is_ready`. If it returns false, tells the watchdog and schedules the next poll.
     fn poll(
         &mut self,
         ctx: impl CallControl,
@@ -291,7 +297,7 @@ impl Outgoing {
     fn commit(&mut self, signature: &Signature, bytes: usize) {
         let start = self.place(bytes);
         let (end, count) = (start + HEADER + bytes, self.stripes.len());
-        // SAFETY: the room is reserved and aligned.
+        // SAFETY: `reserve` found this aligned part of the ring free of fragments in flight.
         unsafe { self.memory.mapping.at::<Signature>(start % RING_BYTES).write(*signature) };
         for position in (start..end).step_by(FRAGMENT) {
             let (offset, stripe) =
@@ -320,7 +326,8 @@ impl Outgoing {
 impl Incoming {
     fn post(&mut self, fragment: usize) {
         let stripe = fragment % self.stripes.len();
-        // SAFETY: the slot's earlier fragment is released, and it is read only after this one arrives.
+        // SAFETY: the slot's earlier fragment is released, and nothing reads the slot until this
+        // one has arrived.
         unsafe { self.stripes[stripe].post(slot(fragment)) };
     }
 
@@ -337,13 +344,14 @@ impl Incoming {
         Ok(true)
     }
 
-    /// Makes the next message, which has arrived, lie in one piece.
+    /// Makes the next message, which has arrived, contiguous if it wraps around the slots.
     fn unwrap_message(&mut self, bytes: usize) {
         let wrapped = (slot(self.released).start + HEADER + bytes).saturating_sub(SLOTS * FRAGMENT);
         if wrapped > 0 && !std::mem::replace(&mut self.is_unwrapped, true) {
             assert!(wrapped <= SPARE_SLOTS * FRAGMENT);
             let mapping = &self.memory.mapping;
-            // SAFETY: the first slots hold the rest of this message, and no request has the spare ones.
+            // SAFETY: the first slots hold the rest of this message until it is released. The spare
+            // slots fit it, as asserted, and are never posted.
             unsafe {
                 mapping.at::<u8>(SLOTS * FRAGMENT).copy_from_nonoverlapping(mapping.at(0), wrapped)
             };

@@ -34,7 +34,7 @@ fn dropping_an_init_gives_up_on_a_rank_that_never_joins() {
 fn a_started_call_keeps_other_calls_out_until_it_has_ended() {
     let ranks = Communicator::new_all(2).unwrap();
     let (mut first, mut second) = ([1, 2], [10, 20]);
-    // SAFETY: the result is waited for.
+    // SAFETY: `call` is not leaked: it is waited for before `first` is used again.
     let mut call =
         unsafe { start([ranks[0].all_reduce_in_place(&mut first, Reduction::Sum)]) }.unwrap();
     assert!(!call.ends_within(A_WHILE));
@@ -51,7 +51,7 @@ fn a_started_call_keeps_other_calls_out_until_it_has_ended() {
 fn dropping_an_unfinished_call_aborts_its_communicator() {
     let ranks = Communicator::new_all(2).unwrap();
     let mut never_sent = [0];
-    // SAFETY: the result is dropped.
+    // SAFETY: the result is dropped at once, which ends the receive while `never_sent` is alive.
     drop(unsafe { start([ranks[0].receive(&mut never_sent, 1)]) }.unwrap());
     assert_eq!(ranks[0].check().unwrap_err().kind(), ErrorKind::Aborted);
 }

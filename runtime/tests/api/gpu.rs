@@ -63,7 +63,7 @@ fn ranks_reduce_on_the_gpus_that_their_configurations_name() {
         // SAFETY: the buffer has 4 bytes, and is next used on the same stream.
         unsafe { ranks[rank].prepare(call) }
     };
-    // SAFETY: the result is waited for.
+    // SAFETY: the result is waited for at once and not leaked, and the buffers outlive the calls.
     unsafe { start([call(0), call(1)]) }.unwrap().wait().unwrap();
     for (rank, buffer) in buffers.iter().enumerate() {
         let mut sum = [0; 4];

@@ -100,7 +100,8 @@ pub enum BufferKind {
 /// In each round every rank writes data for its peers, and reads theirs.
 pub fn barrier(ranks: usize, kinds: &'static [BufferKind]) {
     check(ranks, move |host, rank| {
-        // SAFETY: the memory is aligned, zeroed and large enough, and each rank waits for the others.
+        // SAFETY: the memory is aligned, zeroed and large enough, and each rank waits for the
+        // others.
         let mut barrier =
             unsafe { ShmBarrier::new(host.memory(ShmBarrier::bytes(ranks)), rank, ranks) };
         assert!(barrier.pair_buf_bytes() >= SLOT_BYTES);

@@ -1,7 +1,8 @@
 //! The two-level broadcast.
 //!
-//! The root deals a chunk to each rail. A rail passes its chunk from host to host, and on each host
-//! its rank gives the chunk to the neighbours. So the buffer enters and leaves a host once at most.
+//! The root sends one chunk to each rail. A rail passes its chunk from host to host, and on each
+//! host its rank gives the chunk to the neighbours. So the buffer enters and leaves a host once at
+//! most.
 
 use super::rails;
 use crate::NodeMap;

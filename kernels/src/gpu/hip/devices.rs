@@ -1,4 +1,5 @@
-//! Devices. HIP has no contexts to speak of, so a device's number plus one stands for its context.
+//! HIP adapters for the driver table's device functions. HIP's contexts are deprecated, so a
+//! device's ordinal plus one stands for its context.
 
 use std::ffi::{CStr, c_int, c_uint};
 
@@ -10,7 +11,7 @@ use crate::gpu::{Gpu, Result};
 /// The GPU's instruction set, such as `gfx942`.
 pub fn architecture(gpu: &Gpu) -> Result<String> {
     let properties: Properties = gpu.get("describe the GPU", |out| {
-        // SAFETY: it writes one such structure.
+        // SAFETY: `out` points to a `Properties`, which has the size and alignment of HIP's struct.
         unsafe { (hip().hipGetDevicePropertiesR0600)(out, gpu.ordinal() as c_int) }
     })?;
     let name = CStr::from_bytes_until_nul(&properties.gcnArchName).unwrap_or_default();
@@ -26,9 +27,9 @@ fn ordinal_of(context: Handle) -> c_int {
     context as usize as c_int - 1
 }
 
-/// Counting comes first, since it names the usual problem: there is no device.
+/// Counts the devices first, since that call's error names the usual problem: there is none.
 pub unsafe extern "C" fn init(flags: c_uint) -> Status {
-    // SAFETY: the first writes one int, and the second takes no pointers.
+    // SAFETY: the first call writes one temporary int, and the second takes no pointers.
     unsafe {
         match (hip().hipGetDeviceCount)(&mut 0) {
             SUCCESS => (hip().hipInit)(flags),
@@ -43,20 +44,22 @@ pub unsafe extern "C" fn attribute(out: *mut c_int, attribute: c_int, ordinal: c
         driver::MULTIPROCESSOR_COUNT => api::hipDeviceAttributeMultiprocessorCount,
         // Each process has hardware queues of its own, which run side by side.
         driver::MPS_ENABLED => {
-            // SAFETY: the caller gives a place for the result.
+            // SAFETY: `out` is writable for one int during this call, as for
+            // `cuDeviceGetAttribute`.
             unsafe { out.write(1) };
             return SUCCESS;
         }
         _ => return api::hipErrorInvalidValue,
     };
-    // SAFETY: the caller gives a place for the result.
+    // SAFETY: `out` is writable for one int during this call, as for `cuDeviceGetAttribute`.
     unsafe { (hip().hipDeviceGetAttribute)(out, attribute, ordinal) }
 }
 
-/// A card's partitions can share a UUID, and some cards have none, so the bus id is mixed in.
+/// A GPU's partitions can share a UUID, and some GPUs have none, so the bus id is mixed in.
 pub unsafe extern "C" fn uuid(out: *mut [u8; 16], ordinal: c_int) -> Status {
     let mut bus_id = [0u8; 16];
-    // SAFETY: the length is the array's, and the caller gives a place for the result.
+    // SAFETY: `out` points to 16 initialised bytes that only this call uses, and `bus_id` has the
+    // 16 bytes that HIP is told of.
     unsafe {
         let status = match (hip().hipDeviceGetUuid)(out, ordinal) {
             SUCCESS => (hip().hipDeviceGetPCIBusId)(bus_id.as_mut_ptr().cast(), 16, ordinal),
@@ -68,7 +71,8 @@ pub unsafe extern "C" fn uuid(out: *mut [u8; 16], ordinal: c_int) -> Status {
 }
 
 pub unsafe extern "C" fn retain_context(out: *mut Handle, ordinal: c_int) -> Status {
-    // SAFETY: the caller gives a place for the result. The question only checks the number.
+    // SAFETY: `out` is writable for one handle during this call. The attribute query, which only
+    // validates the ordinal, writes a temporary.
     unsafe {
         out.write(context_of(ordinal));
         attribute(&mut 0, driver::WARP_SIZE, ordinal)
@@ -77,7 +81,7 @@ pub unsafe extern "C" fn retain_context(out: *mut Handle, ordinal: c_int) -> Sta
 
 pub unsafe extern "C" fn current_context(out: *mut Handle) -> Status {
     let mut ordinal = 0;
-    // SAFETY: it writes one int, and the caller gives a place for the result.
+    // SAFETY: HIP writes only the local `ordinal`, and `out` is writable for one handle.
     unsafe {
         let status = (hip().hipGetDevice)(&mut ordinal);
         out.write(context_of(ordinal));
@@ -86,17 +90,17 @@ pub unsafe extern "C" fn current_context(out: *mut Handle) -> Status {
 }
 
 pub unsafe extern "C" fn set_context(context: Handle) -> Status {
-    // SAFETY: it checks the number.
+    // SAFETY: the call takes no pointers, and HIP rejects an invalid ordinal.
     unsafe { (hip().hipSetDevice)(ordinal_of(context)) }
 }
 
 pub unsafe extern "C" fn context_id(context: Handle, out: *mut u64) -> Status {
-    // SAFETY: the caller gives a place for the result.
+    // SAFETY: `out` is writable for one `u64` during this call, as for `cuCtxGetId`.
     unsafe { out.write(context as u64) };
     SUCCESS
 }
 
 pub unsafe extern "C" fn enable_peer_access(peer: Handle, flags: c_uint) -> Status {
-    // SAFETY: it checks the number.
+    // SAFETY: the call takes no pointers, and HIP rejects an invalid ordinal.
     forget(unsafe { (hip().hipDeviceEnablePeerAccess)(ordinal_of(peer), flags) })
 }

@@ -1,7 +1,7 @@
 //! AMD GPUs: fills the [`Driver`] table from HIP 6 or 7.
 //!
-//! Most of HIP's functions fit the table as they are. The others have an adapter, which gives them
-//! the shape and the behaviour of their CUDA twin and so has that twin's safety contract.
+//! Most of HIP's functions fit the table as they are. The others have an adapter, which has the
+//! signature, behaviour and safety contract of the corresponding CUDA function.
 
 mod api;
 mod devices;
@@ -29,18 +29,18 @@ pub(super) const LIBRARIES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6",
 /// The library is never unloaded.
 static LOADED: OnceLock<(Api, Library)> = OnceLock::new();
 
-/// Where ROCm's packages put the library, which the loader often has not been told.
+/// Returns the paths at which ROCm installs the library, which the loader often does not search.
 pub(super) fn installed_libraries() -> [PathBuf; 3] {
     let root = PathBuf::from(env::var_os("ROCM_PATH").unwrap_or_else(|| "/opt/rocm".into()));
     LIBRARIES.map(|name| root.join("lib").join(name))
 }
 
-/// The error says what is wrong with the library.
+/// Fills the driver table from HIP. The error says what is wrong with the library.
 pub(super) fn driver(library: Library) -> Result<Driver, String> {
     let found =
         Api::find(&library).map_err(|error| format!("HIP is older than version 6 ({error})"))?;
     let mut version: c_int = 0;
-    // SAFETY: it writes one int.
+    // SAFETY: the call writes only the local `version`.
     let status = unsafe { (found.hipRuntimeGetVersion)(&mut version) };
     let major = version / 10_000_000;
     // Without a GPU some versions refuse to answer, and `init` will say why.
@@ -105,14 +105,15 @@ pub(super) fn driver(library: Library) -> Result<Driver, String> {
     })
 }
 
-/// HIP has no attributes for a launch.
+/// Adapts `cuLaunchKernelEx`. HIP has no launch attributes, so they are ignored.
 unsafe extern "C" fn launch(
     launch: *const Launch,
     function: Handle,
     arguments: Handle,
     extra: *const usize,
 ) -> Status {
-    // SAFETY: the caller gives a whole description, and vouches for the rest.
+    // SAFETY: as for `cuLaunchKernelEx`, `launch` and the argument lists are readable during this
+    // call, the function is loaded, and the stream is alive.
     unsafe {
         let Launch { blocks: [a, b, c], threads: [x, y, z], shared_bytes, stream, .. } = *launch;
         let launch = hip().hipModuleLaunchKernel;
@@ -124,11 +125,11 @@ fn hip() -> &'static Api {
     &LOADED.get().expect("adapters are reached only through a filled table").0
 }
 
-/// rcx shares the thread's "last error" with the program, which would take a failure that rcx has
-/// dealt with for one of its own.
+/// Clears HIP's per-thread last error after a failure. The program shares it, and would take a
+/// failure that rcx has handled for one of its own.
 pub(super) fn forget(status: Status) -> Status {
     if status != SUCCESS {
-        // SAFETY: it takes no arguments.
+        // SAFETY: the call takes no arguments, and only resets this thread's last error.
         unsafe { (hip().hipGetLastError)() };
     }
     status

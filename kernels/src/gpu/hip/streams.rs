@@ -1,4 +1,5 @@
-//! Streams and events, where HIP differs from CUDA while a graph is being captured.
+//! HIP adapters for the driver table's stream and event functions, which differ from CUDA's during
+//! graph capture.
 //!
 //! HIP counts an event as captured whenever the stream that last recorded it is capturing, even if
 //! it was recorded long before.
@@ -11,7 +12,7 @@ use crate::gpu::driver::{self, Handle, SUCCESS, Status};
 
 type AddNode = unsafe extern "C" fn(*mut Handle, Handle, *const Handle, usize, Handle) -> Status;
 
-/// Where a stream's capture has got to.
+/// The graph that a stream is capturing, and the nodes that its next node will depend on.
 struct Capture {
     graph: Handle,
     last_nodes: *const Handle,
@@ -24,20 +25,21 @@ unsafe fn capture_of(stream: Handle) -> Result<Option<Capture>, Status> {
     let (mut state, mut it) = (0, Capture { graph: null_mut(), last_nodes: null(), count: 0 });
     let (graph, nodes, count) = (&raw mut it.graph, &raw mut it.last_nodes, &raw mut it.count);
     let info = hip().hipStreamGetCaptureInfo_v2;
-    // SAFETY: each result has a place of its type.
+    // SAFETY: the stream is alive, and each output points to a local of the type that HIP writes.
     match unsafe { info(stream, &mut state, &mut 0, graph.cast(), nodes.cast(), count.cast()) } {
         SUCCESS => Ok((state == driver::CAPTURE_ACTIVE).then_some(it)),
         failure => Err(failure),
     }
 }
 
-/// Does what CUDA's "external" flag does, which HIP 6 lacks.
+/// Adds an event node to the captured graph, as CUDA's "external" flag does. HIP 6 lacks that flag.
 ///
 /// # Safety
 /// The stream and the event are alive.
 unsafe fn capture_node(stream: Handle, add: AddNode, event: Handle) -> Status {
     let mut node = null_mut();
-    // SAFETY: the list of nodes is valid until the stream is next used.
+    // SAFETY: the stream and the event are alive, and HIP keeps the list of nodes valid until the
+    // stream is next used, which is after `add`.
     unsafe {
         let added = match capture_of(stream) {
             Ok(Some(it)) => add(&mut node, it.graph, it.last_nodes, it.count, event),
@@ -52,19 +54,20 @@ unsafe fn capture_node(stream: Handle, add: AddNode, event: Handle) -> Status {
     }
 }
 
-/// HIP 6 has none.
+/// HIP 6 has no stream ids.
 pub extern "C" fn id(_stream: Handle, _out: *mut u64) -> Status {
     api::hipErrorNotSupported
 }
 
-/// With timing, which `query_event` needs.
+/// Creates the event with timing enabled, which `query_event` needs.
 pub unsafe extern "C" fn create_event(out: *mut Handle, _flags: c_uint) -> Status {
-    // SAFETY: the caller gives a place for the result.
+    // SAFETY: `out` is writable for one handle during this call, and HIP writes nothing else.
     unsafe { (hip().hipEventCreateWithFlags)(out, api::hipEventDefault) }
 }
 
 pub unsafe extern "C" fn record_event(event: Handle, stream: Handle, flags: c_uint) -> Status {
-    // SAFETY: the caller vouches for both.
+    // SAFETY: the stream and the event are alive: the `StreamRef` method that calls this borrows
+    // both.
     unsafe {
         match flags {
             driver::EXTERNAL => capture_node(stream, hip().hipGraphAddEventRecordNode, event),
@@ -74,7 +77,8 @@ pub unsafe extern "C" fn record_event(event: Handle, stream: Handle, flags: c_ui
 }
 
 pub unsafe extern "C" fn wait_for_event(stream: Handle, event: Handle, flags: c_uint) -> Status {
-    // SAFETY: the caller vouches for both.
+    // SAFETY: the stream and the event are alive: the `StreamRef` method that calls this borrows
+    // both.
     unsafe {
         if flags == driver::EXTERNAL {
             return capture_node(stream, hip().hipGraphAddEventWaitNode, event);
@@ -86,10 +90,11 @@ pub unsafe extern "C" fn wait_for_event(stream: Handle, event: Handle, flags: c_
     }
 }
 
-/// `hipEventQuery` looks at the event's stream: it ruins a capture that has begun there since, and
-/// reads freed memory if the program has destroyed the stream. Asking for a time does neither.
+/// Avoids `hipEventQuery`, which looks at the event's stream: it invalidates a capture that has
+/// begun there since, and reads freed memory if the program has destroyed the stream.
+/// `hipEventElapsedTime` does neither.
 pub unsafe extern "C" fn query_event(event: Handle) -> Status {
-    // SAFETY: the caller vouches for the event, and it writes one float.
+    // SAFETY: an `Event` keeps the handle alive during this call, and HIP writes only a temporary.
     match forget(unsafe { (hip().hipEventElapsedTime)(&mut 0.0, event, event) }) {
         // It was never recorded.
         api::hipErrorInvalidHandle => SUCCESS,
@@ -97,13 +102,13 @@ pub unsafe extern "C" fn query_event(event: Handle) -> Status {
     }
 }
 
-/// HIP does not capture waits for values and stores of them. It would run them at once, and never
-/// in a replay.
+/// Fails if the stream is capturing. HIP does not capture stream waits and writes of a value: it
+/// would run them at once, and never in a replay.
 ///
 /// # Safety
 /// The stream is alive.
 unsafe fn unless_capturing(stream: Handle, enqueue: impl FnOnce() -> Status) -> Status {
-    // SAFETY: as the caller promises.
+    // SAFETY: the stream is alive during this call, which is all that `capture_of` needs.
     match unsafe { capture_of(stream) } {
         Ok(None) => enqueue(),
         Ok(Some(_)) => api::hipErrorStreamCaptureUnsupported,
@@ -112,11 +117,13 @@ unsafe fn unless_capturing(stream: Handle, enqueue: impl FnOnce() -> Status) -> 
 }
 
 pub unsafe extern "C" fn wait_value(on: Handle, at: *const u64, value: u64, how: c_uint) -> Status {
-    // SAFETY: the caller vouches for the stream and the address.
+    // SAFETY: the stream is alive, and `at` is an aligned word of device or pinned memory that
+    // stays allocated until the wait is over.
     unsafe { unless_capturing(on, || (hip().hipStreamWaitValue64)(on, at, value, how, u64::MAX)) }
 }
 
 pub unsafe extern "C" fn write_value(on: Handle, at: *mut u64, value: u64, how: c_uint) -> Status {
-    // SAFETY: the caller vouches for the stream and the address.
+    // SAFETY: the stream is alive, and `at` is an aligned word of device or pinned memory that
+    // stays allocated until the store has run.
     unsafe { unless_capturing(on, || (hip().hipStreamWriteValue64)(on, at, value, how)) }
 }

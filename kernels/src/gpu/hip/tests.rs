@@ -183,7 +183,7 @@ fn the_real_library_has_every_function_and_explains_itself() {
     let library = unsafe { Library::new(installed_hip().join("6/lib/libamdhip64.so.6")) };
     let driver = super::driver(library.unwrap()).unwrap();
     let mut context: *mut c_void = std::ptr::null_mut();
-    // SAFETY: it writes one handle, and checks the number.
+    // SAFETY: the call writes only the local `context`, and HIP rejects an invalid ordinal.
     let status = unsafe { (driver.retain_context)(&mut context, 1000) };
     let Err(Error::Refused { cause, vendor: Vendor::Amd, .. }) = driver.check("open it", status)
     else {

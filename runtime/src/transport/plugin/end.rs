@@ -1,4 +1,4 @@
-//! One end of a plug-in's connection.
+//! One end of a plug-in's connection. Its owner and the monitor thread both poll it.
 //!
 //! A plug-in can neither cancel a request nor tell that a peer has gone, and closing a connection
 //! with open requests may break the process's others. So an end that is done tells the other on a
@@ -19,9 +19,10 @@ use crate::base::os::Descriptor;
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
 
-/// The interface allows 32. NCCL itself makes 8 on a connection, so that is what plug-ins have met.
+/// The interface allows 32 open requests. NCCL makes 8 on a connection, so plug-ins are tested with
+/// that many.
 const MOST_OPEN: usize = 8;
-/// The end of a process's socket may overtake its last messages.
+/// A peer's socket may close before its last messages have arrived.
 const TIME_TO_ARRIVE: Duration = Duration::from_secs(1);
 
 pub(super) struct End {
@@ -30,11 +31,12 @@ pub(super) struct End {
     is_send: bool,
     socket: Descriptor,
     memory: Option<(Arc<NetMemory>, Object)>,
-    /// Requests in their three stages. The size of an open one is `None` if it only ends a receive.
+    /// Requests that wait for the plug-in, those that it has taken, and the sizes of those that
+    /// have ended. An open request has no size if it is an empty message that only ends a receive.
     waiting: VecDeque<Range<usize>>,
     open: VecDeque<(Object, Option<usize>)>,
     sizes: VecDeque<usize>,
-    /// The requests that the plug-in has taken here, and at the other end once that is done.
+    /// How many requests the plug-in has taken at this end, and at the other once that is closing.
     made: u64,
     made_by_peer: Option<u64>,
     peer_left_at: Option<Instant>,
@@ -43,7 +45,7 @@ pub(super) struct End {
     failed_at: Instant,
 }
 
-// SAFETY: a plug-in's connection belongs to no thread.
+// SAFETY: a plug-in's connection is not tied to a thread, and only this `End` uses it.
 unsafe impl Send for End {}
 
 impl End {
@@ -78,7 +80,7 @@ impl End {
         loop {
             while self.open.len() < MOST_OPEN && self.start_next()? {}
             let Some(&(request, bytes)) = self.open.front() else { return Ok(()) };
-            // SAFETY: a request leaves the queue when it ends.
+            // SAFETY: the request has not ended before, since it leaves `open` as soon as it does.
             let Some(received) = unsafe { self.plugin.test(request) }? else { return Ok(()) };
             self.open.pop_front();
             self.sizes.extend(bytes.map(|it| if self.is_send { it } else { received }));
@@ -120,7 +122,8 @@ impl End {
 
 impl NetComm for End {
     fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()> {
-        // SAFETY: the connection is open, and this end keeps the memory.
+        // SAFETY: the connection is open, and `self.memory` keeps the mapping while it is
+        // registered.
         let region = unsafe {
             self.plugin.register(self.comm, memory.mapping.at(0), memory.mapping.bytes())
         };
@@ -194,7 +197,8 @@ impl Drop for End {
                 self.plugin.close(self.comm, self.memory.as_ref().map(|it| it.1), self.is_send)
             };
         } else {
-            // The peer has gone without ending them, and the plug-in may still use their memory.
+            // The peer has gone with requests open, so the plug-in may still use the memory: leak
+            // it.
             std::mem::forget(self.memory.take());
         }
     }

@@ -26,7 +26,7 @@ const HOST_MEMORY: c_int = 1;
 /// The only member of `ncclNetCommConfig_t` is a traffic class, and this leaves it to the plug-in.
 const NO_TRAFFIC_CLASS: c_int = -1;
 
-/// The places in `ncclNet_t`, after its name.
+/// The index of each function in `ncclNet_t`, whose entry 0 is the name.
 #[derive(Clone, Copy, Debug)]
 enum Function {
     Init = 1,
@@ -53,7 +53,7 @@ struct Properties {
     pci_path: *const c_char,
     _guid: u64,
     _memory: [c_int; 2],
-    /// From v9 on `forceFlush`, and then the speed, port, latency, two limits and the device's type.
+    /// From v9 on `forceFlush`, and then the speed, port, latency, two limits and the device type.
     rest: [c_int; 32],
 }
 
@@ -67,18 +67,19 @@ pub(super) struct Nic {
 pub(super) struct Plugin {
     table: *const *const c_void,
     pub version: u32,
-    /// From v11 on, what `init` has made.
+    /// From v11 on, the context that `init` returned.
     context: Object,
-    /// The rank's. Plug-ins allocate on the calling thread's GPU, which rcx's own threads lack.
+    /// The rank's GPU. Plug-ins allocate on the calling thread's GPU, and rcx's own threads have
+    /// none.
     pub gpu: Option<Gpu>,
 }
 
 // SAFETY: the table never changes, and NCCL too calls a plug-in from several threads.
 unsafe impl Send for Plugin {}
-// SAFETY: as above.
+// SAFETY: `&self` only reads the table, and plug-ins take calls from several threads at once.
 unsafe impl Sync for Plugin {}
 
-/// Calls a function, whose type follows from the arguments'.
+/// Calls a function of the plug-in's table. Its C type follows from the arguments' types.
 macro_rules! call {
     ($plugin:expr, $function:ident($($value:expr => $type:ty),*)) => {{
         let address = *$plugin.table.add(Function::$function as usize);
@@ -99,7 +100,7 @@ fn failure(function: Function, code: c_int) -> String {
 /// # Safety
 /// The pointer is null or a C string.
 unsafe fn text(pointer: *const c_char) -> String {
-    // SAFETY: as the caller promises.
+    // SAFETY: the pointer is not null here, so it is a NUL-terminated string. It is copied at once.
     let found = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) });
     found.unwrap_or_default().to_string_lossy().into_owned()
 }
@@ -158,13 +159,13 @@ impl Plugin {
         })
     }
 
-    /// If the driver refuses, the plug-in's own call reports that.
+    /// Selects the rank's GPU. A failure is ignored, since the plug-in's own call will report it.
     fn enter_gpu(&self) -> Option<Entered> {
         self.gpu?.enter().ok()
     }
 
     pub fn name(&self) -> String {
-        // SAFETY: the table starts with the name.
+        // SAFETY: the table, which is never unloaded, starts with the name: null or a C string.
         unsafe { text((*self.table).cast()) }
     }
 
@@ -174,7 +175,8 @@ impl Plugin {
         let (log, id) = (logger::log as Logger, random_number().map_err(|it| it.to_string())?);
         let (config, mut count) = (Box::leak(Box::new(NO_TRAFFIC_CLASS)), 0);
         let profile = logger::profile as *mut c_void;
-        // SAFETY: the arguments are those of the plug-in's version.
+        // SAFETY: each arm has the signature of its ABI version, and every output pointer is to a
+        // live value of the type that the plug-in writes.
         unsafe {
             match self.version {
                 ..10 => call!(self, Init(log => Logger)),
@@ -185,7 +187,7 @@ impl Plugin {
             }?;
             call!(self, Devices(&mut count => *mut c_int))?;
         }
-        // A plug-in warns of what it has tried in vain, which explains no later error.
+        // Discard the warnings from start-up, which would explain no later error.
         logger::take_warning();
         match (0..count).map(|it| self.nic(it)).collect::<Result<Vec<_>, _>>()? {
             nics if nics.is_empty() => Err("it finds no device".into()),
@@ -195,7 +197,8 @@ impl Plugin {
 
     fn nic(&self, device: c_int) -> Result<Nic, String> {
         let mut properties = Properties::default();
-        // SAFETY: the struct is larger than any version's, and its strings are null or the plug-in's.
+        // SAFETY: the struct is larger than any version's, and the plug-in leaves its strings null
+        // or pointing to C strings of its own.
         let (name, pci_path) = unsafe {
             call!(self, GetProperties(device => c_int, &mut properties => *mut Properties))?;
             (text(properties.name), text(properties.pci_path))
@@ -211,7 +214,8 @@ impl Plugin {
     pub fn listen(&self, device: usize) -> Result<(Object, Handle), String> {
         let _entered = self.enter_gpu();
         let (mut listener, mut handle, device) = (null_mut(), Handle::default(), device as c_int);
-        // SAFETY: the arguments are those of the plug-in's version.
+        // SAFETY: each arm has the signature of its ABI version, and every output pointer is to a
+        // live value of the type that the plug-in writes.
         unsafe {
             match self.version {
                 ..11 => {
@@ -225,12 +229,14 @@ impl Plugin {
         Ok((listener, handle))
     }
 
-    /// Returns null for "later". The plug-in keeps its progress in the handle.
+    /// Returns null if the connection is not ready yet: call again with the same handle, in which
+    /// the plug-in keeps its progress.
     pub fn connect(&self, device: usize, handle: &mut Handle) -> Result<Object, String> {
         let _entered = self.enter_gpu();
         let (mut comm, mut on_gpu, mut config, device) =
             (null_mut(), null_mut(), NO_TRAFFIC_CLASS, device as c_int);
-        // SAFETY: the arguments are those of the plug-in's version.
+        // SAFETY: each arm has the signature of its ABI version, and every output pointer is to a
+        // live value of the type that the plug-in writes.
         unsafe {
             match self.version {
                 ..10 => {
@@ -247,14 +253,14 @@ impl Plugin {
         Ok(comm)
     }
 
-    /// Returns null for "later".
+    /// Returns null if no connection is ready yet.
     ///
     /// # Safety
     /// The listener is open, and has given no connection yet.
     pub unsafe fn accept(&self, listener: Object) -> Result<Object, String> {
         let _entered = self.enter_gpu();
         let (mut comm, mut on_gpu) = (null_mut(), null_mut());
-        // SAFETY: as the caller promises.
+        // SAFETY: the listener is open and has given no connection yet. The outputs are locals.
         unsafe { call!(self, Accept(listener => Object, &mut comm => *mut Object, &mut on_gpu => *mut Object)) }.map(|()| comm)
     }
 
@@ -268,14 +274,16 @@ impl Plugin {
     ) -> Result<Object, String> {
         let _entered = self.enter_gpu();
         let mut region = null_mut();
-        // SAFETY: as the caller promises.
+        // SAFETY: `comm` is open, and `start` has `bytes` of host memory that stay mapped until
+        // `close` deregisters them.
         unsafe { call!(self, RegMr(comm => Object, start => *mut u8, bytes => usize, HOST_MEMORY => c_int, &mut region => *mut Object)) }.map(|()| region)
     }
 
-    /// Returns null for "later".
+    /// Returns the request, or null if the plug-in cannot take one yet.
     ///
     /// # Safety
-    /// The bytes lie in the region, which is this connection's, and stay unchanged until the request ends.
+    /// The bytes lie in the region, which is this connection's, and stay unchanged until the
+    /// request ends.
     pub unsafe fn send(
         &self,
         comm: Object,
@@ -284,7 +292,8 @@ impl Plugin {
         bytes: usize,
     ) -> Result<Object, String> {
         let mut request = null_mut();
-        // SAFETY: as the caller promises, with the arguments of the plug-in's version.
+        // SAFETY: the bytes lie in `region`, which is registered with `comm`, and nothing writes
+        // them until the request ends. Each arm has the signature of its ABI version.
         unsafe {
             match self.version {
                 8 => {
@@ -301,10 +310,11 @@ impl Plugin {
         Ok(request)
     }
 
-    /// Returns null for "later".
+    /// Returns the request, or null if the plug-in cannot take one yet.
     ///
     /// # Safety
-    /// The bytes lie in the region, which is this connection's, and are left alone until the request ends.
+    /// The bytes lie in the region, which is this connection's, and nothing else uses them until
+    /// the request ends.
     pub unsafe fn receive(
         &self,
         comm: Object,
@@ -314,7 +324,8 @@ impl Plugin {
     ) -> Result<Object, String> {
         let (mut request, mut tag, mut profiled, mut size) =
             (null_mut(), 0, null_mut(), bytes as c_int);
-        // SAFETY: as the caller promises, with the arguments of the plug-in's version.
+        // SAFETY: the bytes lie in `region`, which is registered with `comm`, and nothing else uses
+        // them until the request ends. Each arm has the signature of its ABI version.
         unsafe {
             match self.version {
                 8 => {
@@ -336,9 +347,10 @@ impl Plugin {
     /// # Safety
     /// The request has not ended before.
     pub unsafe fn test(&self, request: Object) -> Result<Option<usize>, String> {
-        // A plug-in may report as many sizes as it could group.
+        // A plug-in may write one size for each receive that it can group.
         let (mut is_done, mut sizes) = (0, [0; 8]);
-        // SAFETY: as the caller promises.
+        // SAFETY: the request has not ended, so the plug-in has not freed it. The outputs are
+        // locals.
         unsafe {
             call!(self, Test(request => Object, &mut is_done => *mut c_int, sizes.as_mut_ptr() => *mut c_int))
         }?;
@@ -349,7 +361,7 @@ impl Plugin {
     /// The connection has no open request, and is not used again.
     pub unsafe fn close(&self, comm: Object, region: Option<Object>, is_send: bool) {
         let _entered = self.enter_gpu();
-        // SAFETY: as the caller promises.
+        // SAFETY: no request is open on `comm` or uses the region, and neither is used after this.
         unsafe {
             let _ = region.map(|it| call!(self, DeregMr(comm => Object, it => Object)));
             let _ = if is_send {
@@ -364,7 +376,7 @@ impl Plugin {
     /// The listener is not used again.
     pub unsafe fn close_listener(&self, listener: Object) {
         let _entered = self.enter_gpu();
-        // SAFETY: as the caller promises.
+        // SAFETY: the listener came from this plug-in's `listen`, and is not used after this.
         let _ = unsafe { call!(self, CloseListen(listener => Object)) };
     }
 }

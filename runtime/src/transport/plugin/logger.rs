@@ -1,4 +1,4 @@
-//! The functions through which a plug-in logs and profiles.
+//! The logging and profiling callbacks that rcx passes to a net plug-in's `init`.
 
 use std::ffi::{CStr, c_char, c_int, c_ulong};
 use std::sync::{LazyLock, Mutex};
@@ -28,13 +28,14 @@ pub(super) type Logger = unsafe extern "C" fn(
 
 static LAST_WARNING: Mutex<Option<String>> = Mutex::new(None);
 
-/// A plug-in explains an error in a warning just before it.
+/// Takes the plug-in's last warning, which usually explains the error that follows it.
 pub(super) fn take_warning() -> Option<String> {
     lock(&LAST_WARNING).take()
 }
 
-/// The plug-in calls it like `printf`. Stable Rust cannot define such a function, but on Linux a
-/// variadic call passes integers and pointers as any other does, so this takes eight and passes them on.
+/// The plug-in calls this like `printf`. Stable Rust cannot define a variadic function, but on
+/// Linux a variadic call passes integers and pointers as any other does, so this takes eight and
+/// passes them on.
 ///
 /// # Safety
 /// `format` is a C string, which the arguments fit.
@@ -58,8 +59,9 @@ pub(super) unsafe extern "C" fn log(
         return;
     }
     let mut buffer = [0u8; 1024];
-    // SAFETY: as the caller promises. The call writes at most the buffer, and reads no more
-    // arguments than it gets.
+    // SAFETY: `format` is a C string whose conversions match the arguments, and `are_all_passed_on`
+    // checks that it needs only these eight. `snprintf` writes at most the buffer, and ends it with
+    // a NUL.
     let text = unsafe {
         let unformatted = CStr::from_ptr(format);
         if are_all_passed_on(unformatted.to_bytes()) {

@@ -1,4 +1,4 @@
-//! NCCL's net plug-ins, which is how EFA and Slingshot are reached.
+//! A [`NetTransport`] over an NCCL net plug-in, which is how rcx reaches EFA and Slingshot.
 
 mod end;
 mod library;
@@ -36,13 +36,13 @@ pub(crate) struct PluginTransport {
 
 struct Listener(Plugin, Object, u32);
 
-// SAFETY: a plug-in's listener belongs to no thread.
+// SAFETY: a plug-in's listener is not tied to a thread, and only this value holds it.
 unsafe impl Send for Listener {}
 
 impl Drop for Listener {
     fn drop(&mut self) {
         if self.2 == forks() {
-            // SAFETY: this is the only code that closes it.
+            // SAFETY: this value owns the listener, so nothing uses it after the drop.
             unsafe { self.0.close_listener(self.1) };
         }
     }
@@ -146,7 +146,8 @@ impl NetTransport for PluginTransport {
         Box::pin(async move {
             let (number, theirs, mut handle): (u64, usize, Handle) = handle.read()?;
             let socket = sockets.connect(peer, number).await?;
-            // Like devices are on one rail, and rails may not meet. So a farther device is better.
+            // Devices with the same index share a rail, and rails may not be connected to each
+            // other. So the receiver's index is better than a nearer device.
             let device = if theirs < self.nics.len() { theirs } else { self.next_device(true) };
             let comm = when_connected(|| self.plugin.connect(device, &mut handle)).await?;
             Ok(Box::new(Monitor::shared()?.watch(End::new(self.plugin, comm, true, socket))?) as _)

@@ -1,4 +1,5 @@
-//! A link through shared memory: a ring each way, and a flag for each side's sleep.
+//! The CPU executor's connection between two ranks of a host: a shared-memory ring each way, and a
+//! flag for each side that says it is asleep.
 
 pub(super) mod ring;
 #[cfg(test)]
@@ -17,7 +18,7 @@ pub(crate) const BYTES: usize = size_of::<Shared>();
 #[repr(C)]
 struct Shared {
     sleep_flags: SleepFlags,
-    /// By the sender's side.
+    /// Indexed by the sender's `side`.
     rings: [Ring; 2],
 }
 
@@ -103,7 +104,8 @@ impl ShmConnection {
         bytes: usize,
     ) -> Result<bool> {
         let Some(message) = self.peek(ctx, bytes)? else { return Ok(false) };
-        // SAFETY: the caller vouches for the target, which is not the link's memory.
+        // SAFETY: the peer leaves the message's `bytes` alone until `release`. `target` is writable
+        // for `bytes`, and lies outside the ring.
         unsafe { ptr::copy_nonoverlapping(message, target, bytes) };
         self.release(ctx, bytes);
         Ok(true)
@@ -130,7 +132,8 @@ impl ShmConnection {
         bytes: usize,
     ) -> Result<bool> {
         let Some(room) = self.reserve(ctx, bytes)? else { return Ok(false) };
-        // SAFETY: the caller vouches for the source, which is not the link's memory.
+        // SAFETY: the peer does not read the `bytes` at `room` until `commit`. `source` is readable
+        // for `bytes`, and lies outside the ring.
         unsafe { ptr::copy_nonoverlapping(source, room, bytes) };
         self.commit(ctx, bytes).map(|()| true)
     }

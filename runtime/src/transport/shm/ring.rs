@@ -1,9 +1,10 @@
-//! The lock-free protocol of one direction of a shared-memory link.
+//! The lock-free protocol of one direction of a shared-memory connection.
 //!
 //! The sender fills the next envelope and then stores its number, so the receiver polls a single
-//! cache line, which also holds a tiny message. Larger messages lie in a circular data area, each in
-//! one piece; both sides work out the same places from the sizes. The receiver counts the messages
-//! that it is done with, and the sender reads that count only when it seems to be out of room.
+//! cache line, which also holds a tiny message. Larger messages lie in a circular data area, each
+//! in one piece; both sides compute the same offsets from the sizes. The receiver counts the
+//! messages that it has released, and the sender reads that count only when it seems to be out of
+//! room.
 
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
@@ -17,7 +18,8 @@ const ENVELOPES: usize = RING_MESSAGES;
 pub(crate) const DATA_BYTES: usize = RING_BYTES;
 const INLINE_BYTES: usize = 32;
 
-/// Skipping the end of the data area wastes less than one message.
+/// Returns the largest size at which `depth` messages always fit. It allows for one more, since
+/// skipping the end of the data area wastes less than one message.
 pub(crate) fn largest_message(depth: usize) -> usize {
     if depth > ENVELOPES { 0 } else { DATA_BYTES / (depth.max(1) + 1) / LINE * LINE }
 }
@@ -41,7 +43,8 @@ struct Envelope {
 /// Where the next message goes.
 #[derive(Clone, Copy, Default)]
 struct Cursor {
-    /// How often the data area is halved, on both sides, for a link that should take less memory.
+    /// How many times both sides halve the data area, for a connection that should take less
+    /// memory.
     halvings: u32,
     messages: u64,
     /// Bytes of the data area passed so far, on all laps.
@@ -116,7 +119,8 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    /// The address is right only if the signature is the expected one, which implies the size.
+    /// Returns the next message, if it has arrived. Its address is right only if the signature is
+    /// the expected one, which implies the size.
     pub(super) fn peek(&self, ring: &Ring, bytes: usize) -> Option<(Signature, *const u8)> {
         let envelope = self.cursor.envelope(ring);
         (envelope.number.load(Acquire) == self.cursor.messages + 1).then(|| {

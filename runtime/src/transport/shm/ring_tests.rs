@@ -1,4 +1,5 @@
-//! The ring at its real size. They are not in its file, which the model check compiles too.
+//! Tests of the ring at its real size. They are not in `ring.rs`, which the model check compiles
+//! too.
 
 use std::collections::VecDeque;
 use std::slice;

@@ -1,7 +1,8 @@
 //! The CPU executor's connection over TCP. Each message is its signature and then its bytes.
 //!
-//! The kernel promises no amount of buffering, so what it does not take waits in a backlog as large
-//! as a shared-memory ring. Plans then cannot tell the two kinds of connection apart.
+//! Linux guarantees no amount of socket buffering, so what the socket does not take waits in a
+//! backlog as large as a shared-memory ring. Plans then cannot tell the two kinds of connection
+//! apart.
 
 use std::os::fd::AsRawFd;
 use std::ptr;
@@ -106,7 +107,8 @@ impl TcpConnection {
             None if !self.check_header(ctx, 0)? => return Ok(false),
             None => {
                 let early = bytes.min(self.arrived.len() - HEADER);
-                // SAFETY: the caller vouches for the target, which is not the connection's memory.
+                // SAFETY: `early` is at most what has arrived, and at most the `bytes` for which
+                // `target` is writable. The target lies outside the connection's queue.
                 unsafe {
                     ptr::copy_nonoverlapping(
                         self.arrived.contents()[HEADER..].as_ptr(),
@@ -119,7 +121,7 @@ impl TcpConnection {
             }
         };
         while done < bytes {
-            // SAFETY: the caller vouches for the target.
+            // SAFETY: `target` is writable for `bytes`, and `done` is less than that.
             match unsafe { self.read(ctx, target.add(done), bytes - done) }? {
                 0 => break,
                 count => done += count,
@@ -154,7 +156,7 @@ impl TcpConnection {
         if !self.has_room(ctx, bytes)? {
             return Ok(false);
         }
-        // SAFETY: the caller vouches for the source, and nothing writes to it during this call.
+        // SAFETY: `source` is readable for `bytes`, and nothing writes to it during this call.
         let parts =
             [&header(ctx.signature())[..], unsafe { std::slice::from_raw_parts(source, bytes) }];
         let mut written = if self.flush(ctx)? { self.write(ctx, parts)? } else { 0 };
@@ -188,7 +190,8 @@ impl TcpConnection {
         Ok(self.backlog.len() + HEADER + bytes <= MOST_BACKLOG)
     }
 
-    /// False until the header is here. On the way it reads up to `wanted` bytes.
+    /// Checks the next message's signature, and returns false until it has arrived. It reads ahead
+    /// up to `wanted` bytes.
     fn check_header(&mut self, ctx: impl CallControl, wanted: usize) -> Result<bool> {
         if !self.fill(ctx, HEADER, wanted)? {
             return Ok(false);
@@ -212,19 +215,19 @@ impl TcpConnection {
         Ok(true)
     }
 
-    /// 0 if nothing has arrived.
+    /// Reads from the socket, and returns the count of bytes: 0 if nothing has arrived.
     ///
     /// # Safety
     /// `target` is valid for writing `count` bytes.
     unsafe fn read(&self, ctx: impl CallControl, target: *mut u8, count: usize) -> Result<usize> {
-        // SAFETY: as the caller promises.
+        // SAFETY: `target` is writable for `count` bytes, and `recv` writes no more.
         match unsafe { libc::recv(self.socket.as_raw_fd(), target.cast(), count, 0) } {
             0 => Err(self.lost(ctx, "it closed the connection")),
             result => self.outcome(ctx, result, wait::wake_when_readable),
         }
     }
 
-    /// 0 if the kernel has no room.
+    /// Writes to the socket, and returns the count of bytes: 0 if its buffer is full.
     fn write(&self, ctx: impl CallControl, parts: [&[u8]; 2]) -> Result<usize> {
         let result = send_parts(self.socket.as_raw_fd(), parts, 0);
         self.outcome(ctx, result, wait::wake_when_writable)

@@ -29,7 +29,8 @@ impl TcpReceiver {
         Self { socket, memory: None, requests, ahead, message: None, owed_acknowledgements: 0 }
     }
 
-    /// A sender that has gone needs none, and its last messages may still be readable.
+    /// Sends an acknowledgement that is owed. Errors are ignored: a sender that has gone needs
+    /// none, and its last messages may still be readable.
     fn acknowledge(&mut self) {
         if self.owed_acknowledgements > 0 {
             let sent =

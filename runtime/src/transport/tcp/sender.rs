@@ -14,10 +14,10 @@ pub(super) struct TcpSender {
     socket: Socket,
     memory: Option<Arc<NetMemory>>,
     requests: VecDeque<Range<usize>>,
-    /// How many of the requests are wholly in the socket, and how much of the next, with its header.
+    /// How many requests are wholly in the socket, and how many bytes of the next, with its header.
     written: usize,
     written_bytes: usize,
-    /// Those that have arrived for requests that have not ended.
+    /// Acknowledgements that have been read, but not yet matched with their requests.
     acknowledgements: usize,
 }
 

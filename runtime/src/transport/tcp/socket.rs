@@ -1,5 +1,5 @@
-//! Non-blocking sockets that are tried again only after an event, so that polling many idle ones
-//! costs one system call and not one each.
+//! Non-blocking sockets for the proxy's TCP ends. One that would block is tried again only after an
+//! epoll event, so polling many idle sockets costs one system call in all.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -12,7 +12,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use crate::base::os::Descriptor;
 use crate::{Error, Result};
 
-/// Sockets that share a counter only cause each other a needless try.
+/// Sockets share this many event counters. A collision only causes a needless system call.
 const COUNTERS: usize = 1024;
 
 pub(super) struct Poller {
@@ -113,7 +113,7 @@ pub(super) fn has_unsent(socket: &Descriptor) -> bool {
 pub(super) fn send_parts(socket: RawFd, parts: [&[u8]; 2], flags: libc::c_int) -> isize {
     let mut parts =
         parts.map(|it| libc::iovec { iov_base: it.as_ptr().cast_mut().cast(), iov_len: it.len() });
-    // SAFETY: zeros are a message without address or control data.
+    // SAFETY: an all-zero `msghdr` is valid, and has no address or control data.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
     (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
     // SAFETY: the message points at two live slices, which the call only reads.

@@ -84,8 +84,8 @@ impl Config {
     }
 }
 
-/// `NCCL_IB_HCA`: a list of `name[:port[:rail]]`. A leading `^` excludes, and `=` makes the names
-/// whole ones, where they would be beginnings.
+/// `NCCL_IB_HCA`: a list of `name[:port[:rail]]`. A leading `^` excludes the listed ports. Names
+/// are prefixes, unless a leading `=` makes them exact.
 #[derive(Default)]
 pub(super) struct DeviceFilter(pub String);
 

@@ -31,7 +31,8 @@ pub(super) struct Device {
 
 // SAFETY: libibverbs lets any thread use a context and a protection domain.
 unsafe impl Send for Device {}
-// SAFETY: as above, and also several threads at once.
+// SAFETY: libibverbs lets several threads use a context and a protection domain at once, and the
+// other fields are immutable, atomic or locked.
 unsafe impl Sync for Device {}
 
 /// Describes the failure of a call that has set `errno`.
@@ -107,7 +108,8 @@ impl Device {
             return Ok(known);
         }
         let (start, bytes) = (memory.at::<u8>(0).cast::<c_void>(), memory.bytes());
-        // SAFETY: the range is a mapping, which the region keeps.
+        // SAFETY: the range is a whole mapping, which the `Region` keeps until it has deregistered
+        // it.
         let handle = unsafe {
             match self.verbs.reg_mr_iova2 {
                 Some(register) => register(self.domain, start, bytes, start as u64, access),
@@ -174,7 +176,7 @@ impl Region {
         }
     }
 
-    /// Its start, as a peer names it.
+    /// Returns the address and key with which a peer writes to the region's start.
     pub fn remote(&self) -> Remote {
         // SAFETY: the registration lives as long as `self`.
         Remote { remote_addr: self.memory.at::<u8>(0) as u64, rkey: unsafe { (*self.handle).rkey } }
@@ -192,7 +194,7 @@ impl Drop for Region {
 pub(super) struct Rail {
     pub device: Arc<Device>,
     pub port: RdmaPort,
-    /// With the adapter's count of events when it was chosen.
+    /// The chosen GID, with the adapter's count of events at that time.
     gid: Mutex<Option<(u64, Gid)>>,
 }
 

@@ -1,4 +1,4 @@
-//! InfiniBand and RoCE, through libibverbs.
+//! A [`NetTransport`] for InfiniBand and RoCE, through libibverbs.
 //!
 //! The receiver writes where it wants its next messages into the sender's memory, and each message
 //! is then one RDMA write with its size as immediate data. A connection uses one rail at a time. If
@@ -110,8 +110,8 @@ impl Adapters {
             unusable(format!("{host} cannot load {}: {cause}; install libibverbs", abi::LIBRARY))
         })?;
         let verbs: &'static abi::Functions = Box::leak(Box::new(verbs));
-        // On old kernels a fork would move the queues' pages. It fails only if another library has
-        // registered memory without it.
+        // Without this, a fork on old kernels makes registered pages copy-on-write. The call fails
+        // only if another library has already registered memory.
         // SAFETY: the call has no preconditions.
         unsafe { (verbs.fork_init)() };
         let (monitor, mut rails, mut problem) = (Monitor::shared()?, Vec::<Arc<Rail>>::new(), None);
@@ -130,7 +130,7 @@ impl Adapters {
             }
         }
         let Some(first) = rails.first() else { return Err(unusable(problem.unwrap_or_default())) };
-        // Only a registration shows whether the limit binds this process.
+        // Only a registration above `RLIMIT_MEMLOCK` shows whether the limit is enforced here.
         if let Ok((limit @ ..LEAST_LOCKED_BYTES, _)) = getrlimit(Resource::RLIMIT_MEMLOCK) {
             let (memory, _) = SharedMemory::create(c"rcx-verbs", limit as usize + 4096)?;
             let registered = first.device.register(&Arc::new(memory), abi::ACCESS_LOCAL_WRITE);
@@ -162,7 +162,7 @@ impl VerbsTransport {
         let Adapters { rails, config, .. } = adapters;
         let gids: Vec<_> = rails.iter().map(|it| it.query(config).map(|it| it.1)).collect();
         if let (Err(cause), true) = (&gids[0], gids.iter().all(|it| it.is_err())) {
-            // A port that is down is often one that is not meant to be used.
+            // Prefer another error to "port is down", since such a port is often unused on purpose.
             let telling = rails.iter().zip(&gids).find_map(|(rail, gid)| {
                 Some((rail, gid.as_ref().err().filter(|&it| it != device::PORT_IS_DOWN)?))
             });

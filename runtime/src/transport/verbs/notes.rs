@@ -1,4 +1,4 @@
-//! What the ends of a connection tell each other on their socket.
+//! The control messages ("notes") that the two ends of a verbs connection exchange on their socket.
 //!
 //! The sender chooses the route. It offers a queue pair, gets the receiver's, and probes them. Then
 //! it leaves the old route and says `Use`. The receiver closes the old route too, and answers how
@@ -40,7 +40,7 @@ pub(super) enum FromReceiver {
         posted: u64,
         arrived: u64,
     },
-    /// The acknowledgements of its last messages may never leave the adapter.
+    /// The receiver's final count, since its adapter may never acknowledge the last messages.
     Closing {
         arrived: u64,
     },

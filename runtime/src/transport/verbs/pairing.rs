@@ -1,4 +1,5 @@
-//! Pairs each of a sender's ports with the receiver's port on the same rail. Rails need not meet.
+//! Pairs each of a sender's ports with the receiver's port on the same rail, since different rails
+//! may not be connected. The route search tries these pairs.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,5 @@
-//! A reliable queue pair on one rail, with its own completion queue.
+//! A reliable-connected queue pair on one rail, with its own completion queue. The sending and the
+//! receiving end each use one as their route.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
@@ -19,7 +20,7 @@ use crate::base::os::{SharedMemory, random_number};
 pub(super) const WINDOW: u64 = 32;
 /// A message may take two work requests.
 const SEND_QUEUE: u32 = 2 * WINDOW as u32;
-/// One more than can be used up, so that closing always flushes one.
+/// One more receive than the peer can consume, so that closing always flushes one.
 const RECEIVE_QUEUE: u32 = WINDOW as u32 + 1;
 const RECEIVE_ID: u64 = u64::MAX;
 /// The part of the control memory that probes write. It fills a packet of any MTU.
@@ -87,12 +88,12 @@ impl QueuePair {
                 || u32::from(port.flags) & abi::QPF_GRH_REQUIRED != 0,
             mtu: port.active_mtu,
             number: 0,
-            // A late packet for an earlier queue pair of the same number must not fit.
+            // A random PSN rejects late packets for an earlier queue pair with the same number.
             first_packet: random_number().map_err(|it| it.to_string())? as u32 >> 8,
             control: control.remote(),
         };
         let (null, entries) = (ptr::null_mut(), (SEND_QUEUE + RECEIVE_QUEUE) as i32);
-        // SAFETY: the context is open.
+        // SAFETY: the context is never closed, and the two pointer arguments may be null.
         let completions =
             unsafe { (device.verbs.create_cq)(device.context, entries, null, null, 0) };
         if completions.is_null() {
@@ -112,7 +113,7 @@ impl QueuePair {
             qp_type: abi::QPT_RC,
             ..Default::default()
         };
-        // SAFETY: the domain and the queue are this adapter's.
+        // SAFETY: the protection domain and the completion queue are alive, and of one context.
         let handle = unsafe { (device.verbs.create_qp)(device.domain, &mut wanted) };
         let mut this = Self {
             handle,
@@ -261,10 +262,11 @@ impl QueuePair {
         })
     }
 
-    /// The first error ends the queue pair's use. Those after it are only its echoes.
+    /// Returns the next event. The first error ends the queue pair's use; later ones only follow
+    /// from it.
     pub fn poll(&self) -> Result<Option<Event>, String> {
         let Some(mut completion) = self.next_completion()? else { return Ok(None) };
-        // Receives may be flushed before the write that caused it is reported.
+        // Receives may be flushed before the write that caused the flush is reported.
         while completion.status == abi::WC_WR_FLUSH_ERR
             && completion.wr_id == RECEIVE_ID
             && let Some(next) = self.next_failure()
@@ -347,7 +349,8 @@ fn posted(code: i32) -> Result<(), String> {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         let verbs = self.rail.device.verbs;
-        // SAFETY: each is destroyed once, and the queue after the only pair that uses it.
+        // SAFETY: this value owns both, and destroys the completion queue after its only queue
+        // pair.
         unsafe {
             if !self.handle.is_null() {
                 (verbs.destroy_qp)(self.handle);

@@ -1,4 +1,5 @@
-//! The receiving end of a verbs connection.
+//! The receiving end of a verbs connection. It gives the sender credits, and follows its choice of
+//! route.
 
 use std::collections::VecDeque;
 use std::io;
@@ -149,7 +150,8 @@ impl Receiver {
         Ok(())
     }
 
-    /// One write covers many receives, since it waits until it at least doubles the sender's credit.
+    /// Tells the sender of newly posted receives. It waits until that at least doubles the sender's
+    /// credit, so that one write covers many receives.
     fn give_credit(&mut self) -> Result<(), String> {
         let (Route::Rail(pair), Some(memory)) = (&mut self.route, &self.memory) else {
             return Ok(());
@@ -163,8 +165,8 @@ impl Receiver {
         }
         let (targets, start) =
             (pair.targets(), pair.data.as_ref().expect("it is registered").remote());
-        // SAFETY: the adapter only reads the table, and the sender has no more use for the entries
-        // that change.
+        // SAFETY: the table lies in the queue pair's control memory, where the adapter only reads
+        // it. The entries that change are those of messages that have arrived.
         unsafe {
             (*targets).memory = start;
             for (number, range) in

@@ -20,7 +20,7 @@ const SMALL_PROBE_BYTES: usize = 8;
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(500);
 /// The bounds on how long a failed pair is left alone. The time doubles with each failure.
 const PAUSES: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(64));
-/// A flap is ridden out for at least this long, where there is no other route.
+/// Where there is no other route, a port that flaps is waited for at least this long.
 const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 /// Routes that pass their probes and yet carry no message are given up after this many.
 const MOST_BREAKS: u32 = 16;
@@ -65,7 +65,7 @@ pub(super) struct Search {
     routes: u32,
     broken_at: Option<Instant>,
     breaks: u32,
-    /// The first since the last route was found.
+    /// The first failure since the last route was found.
     problem: Option<String>,
 }
 

@@ -1,4 +1,5 @@
-//! The sending end of a verbs connection.
+//! The sending end of a verbs connection. It writes messages as the receiver's credits allow, and
+//! moves to another route when its rail fails.
 
 use std::collections::VecDeque;
 use std::io;
@@ -18,7 +19,7 @@ use crate::base::os::Descriptor;
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
 
-/// The socket's end may overtake the acknowledgement of the last message.
+/// The socket may close before the acknowledgement of the last message has arrived.
 const TIME_TO_ACKNOWLEDGE: Duration = Duration::from_millis(200);
 
 pub(super) struct Sender {
@@ -27,7 +28,7 @@ pub(super) struct Sender {
     search: Search,
     route: Route,
     route_number: u32,
-    /// Whether the receiver has said where to go on from.
+    /// Whether the receiver has said from which message to resume on this route.
     is_resumed: bool,
     memory: Option<Arc<NetMemory>>,
     /// The requests that have not ended.
@@ -166,7 +167,7 @@ impl Sender {
         }
     }
 
-    /// Writes come first, since they are what a peer waits for.
+    /// Posts writes before it polls for completions, since the peer is waiting for the writes.
     fn advance_on_rail(&mut self) -> Result<(), String> {
         while let Route::Rail(pair) = &mut self.route {
             let posted = self.ended + self.requests.len() as u64;
@@ -216,7 +217,8 @@ fn write_message(
     if bytes > room {
         return Ok(false);
     }
-    // Switches route only plain writes adaptively. The empty write completes after all of it.
+    // Switches route only writes without immediate data adaptively. So the data goes in a plain
+    // write, and an empty write that completes after it carries the size.
     let is_adaptive = config.has_adaptive_routing.unwrap_or(!pair.rail.port.is_ethernet());
     if is_adaptive && range.len() > config.adaptive_routing_bytes {
         let rest = Sge { length: 0, ..source };

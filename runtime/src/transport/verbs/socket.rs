@@ -1,5 +1,5 @@
-//! The socket beside each connection. The ends agree on a rail through it, its end tells that the
-//! peer has gone, and it carries the messages when no rail does.
+//! The socket beside each verbs connection. The two ends agree on a rail through it, its closing
+//! tells that the peer has gone, and it carries the messages when no rail works.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -60,7 +60,8 @@ impl NoteSocket {
         true
     }
 
-    /// Returns the next note, whose payload goes to `take_payload`. An error is the socket's end.
+    /// Returns the next note, whose payload goes to `take_payload`. An error means that the socket
+    /// has closed.
     pub fn receive<T: DeserializeOwned>(
         &mut self,
         take_payload: impl FnOnce(&[u8]),
