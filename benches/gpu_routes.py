@@ -4,7 +4,7 @@ import os
 from statistics import geometric_mean
 
 from comparison import ROOT, output_of
-from gpu_runs import Bench, Run, cells
+from gpu_runs import Bench, Run, blocks, cells
 from gpu_settings import ACROSS_HOSTS, THROUGH_HOST_MEMORY, Setting
 from report import size_label, table
 
@@ -32,7 +32,7 @@ def compare(
             for it in settings
         }
         runs["rcx"] = Run(bench.rcx, CASES, for_both)
-        runs["rcx limited"] = Run(bench.rcx, CASES, for_both | Setting(FEWEST_BLOCKS).environment())
+        runs["rcx limited"] = Run(bench.rcx, CASES, for_both | blocks(FEWEST_BLOCKS))
         times = bench.medians(layout, runs)
         for (name, size), case in zip(CALLS, CASES):
             best = min(settings, key=lambda it: times[str(it)][case])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from comparison import output_of
+from gpu_settings import Setting
 
 # NCCL hangs if the blocks of ranks that share a GPU do not all fit on it at once.
 MOST_SHARED_BLOCKS = 128
@@ -64,7 +65,7 @@ class Bench:
 
 
 def blocks(count: int) -> dict[str, str]:
-    return {"NCCL_MIN_CTAS": str(count), "NCCL_MAX_CTAS": str(count)}
+    return Setting(count).environment()
 
 
 def best_nccl(times: dict[str, Times], case: str) -> tuple[float, str]:

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, getrlimit};
 
 use super::id::rendezvous_key;
 use super::join::{Answer, HasPeerInfos, JoinRequest, route};
@@ -17,7 +17,7 @@ use super::socket::frame;
 use super::tree::{TreeParent, parents};
 use super::{ControlSocket, Listener, UniqueId, dial};
 use crate::SocketConfig;
-use crate::base::os::{host_name, random_bytes};
+use crate::base::os::{host_name, raise_open_file_limit, random_bytes};
 use crate::base::wait::{self, Tasks, Worker};
 use crate::{Error, ErrorKind, Result};
 
@@ -190,12 +190,7 @@ impl Round {
     fn new(size: u32) -> Self {
         // Each rank's connection stays open until the last has joined, so the root needs that many
         // descriptors.
-        if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-            let wanted = hard.min(u64::from(size) + OTHER_FILES);
-            if wanted > soft {
-                let _ = setrlimit(Resource::RLIMIT_NOFILE, wanted, hard);
-            }
-        }
+        raise_open_file_limit(u64::from(size) + OTHER_FILES);
         Self { size, arrived: BTreeMap::new(), failure: None, open: Rc::new(Cell::new(true)) }
     }
 

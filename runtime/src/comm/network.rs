@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rcx_kernels::gpu::Gpu;
 
+use crate::base::os::raise_open_file_limit;
 use crate::base::settings::{self, Net};
 use crate::base::{log, wait};
 use crate::control::{CommShared, NetOffer, PeerTable};
@@ -94,10 +94,7 @@ fn open(
     may_use_tcp: bool,
 ) -> Result<Arc<dyn NetTransport>> {
     // Each stripe to each peer keeps a socket, and other launchers may leave the limit at 1,024.
-    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let wanted = OTHER_FILES + FILES_PER_PEER * u64::from(peers.size());
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(wanted)), hard);
-    }
+    raise_open_file_limit(OTHER_FILES + FILES_PER_PEER * u64::from(peers.size()));
     let bus_id = peers.info(peers.rank).locality.bus_id();
     match net {
         Net::Verbs => Ok(Arc::new(VerbsTransport::open(bus_id, peers.rank, may_use_tcp)?)),

@@ -126,9 +126,17 @@ impl Connection {
         target: *mut u8,
         bytes: usize,
     ) -> Result<bool> {
-        // SAFETY: `target` is writable for `bytes` until the message is complete. Each kind of
-        // connection writes only that range, and only during this call.
-        unsafe { either!(self.receive(ctx, target, bytes)) }
+        // A socket is read straight into the target, which saves a copy.
+        if let Self::Tcp(connection) = self {
+            // SAFETY: `target` is writable for `bytes` until the message is complete.
+            return unsafe { connection.receive(ctx, target, bytes) };
+        }
+        let Some(message) = self.peek(ctx, bytes)? else { return Ok(false) };
+        // SAFETY: nothing writes the message's `bytes` until `release`. `target` is writable for
+        // `bytes`, and lies outside the connection's memory.
+        unsafe { target.copy_from_nonoverlapping(message, bytes) };
+        self.release(ctx, bytes);
+        Ok(true)
     }
 
     /// Room for a message, which the caller fills and then [`commit`](Self::commit)s.
@@ -156,9 +164,16 @@ impl Connection {
         source: *const u8,
         bytes: usize,
     ) -> Result<bool> {
-        // SAFETY: `source` is readable for `bytes` during this call, and no kind of connection
-        // keeps the pointer.
-        unsafe { either!(self.send(ctx, source, bytes)) }
+        // A socket is written straight from the source, which saves a copy.
+        if let Self::Tcp(connection) = self {
+            // SAFETY: `source` is readable for `bytes` during this call, which keeps no pointer.
+            return unsafe { connection.send(ctx, source, bytes) };
+        }
+        let Some(room) = self.reserve(ctx, bytes)? else { return Ok(false) };
+        // SAFETY: nothing else uses the `bytes` at `room` until `commit`. `source` is readable for
+        // `bytes`, and lies outside the connection's memory.
+        unsafe { room.copy_from_nonoverlapping(source, bytes) };
+        self.commit(ctx, bytes).map(|()| true)
     }
 
     /// True once the peer can get all that was sent without further help from this rank.

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{Resource, getrlimit};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +22,14 @@ use crate::{Error, ErrorKind, Result};
 
 /// The least `RLIMIT_MEMLOCK` for RDMA: the FIFOs of a few peers take this much. A lower limit
 /// would pass init, and fail in a large call.
-pub(super) const LEAST_LOCKED_BYTES: u64 = 64 << 20;
+const LEAST_LOCKED_BYTES: u64 = 64 << 20;
+
+/// Returns a size above `RLIMIT_MEMLOCK`, if that limit is too low. Only a registration of this
+/// size shows whether the limit is enforced.
+pub(super) fn size_above_low_memlock() -> Option<usize> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    (limit < LEAST_LOCKED_BYTES).then(|| limit as usize + 4096)
+}
 
 /// What a sender needs to connect to one listener. Only its transport can read it.
 #[derive(Clone, Debug, Serialize, Deserialize)]

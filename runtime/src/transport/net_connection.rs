@@ -5,17 +5,15 @@
 //! the stripes in turns and land in consecutive slots, where the executor reads them.
 
 use std::collections::VecDeque;
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, ptr};
-
-use nix::sys::resource::{Resource, getrlimit};
 
 use super::CallControl;
 use super::net::{
-    Completion, LEAST_LOCKED_BYTES, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker,
-    poll_often,
+    Completion, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker, poll_often,
+    size_above_low_memlock,
 };
 use super::shm::ring::DATA_BYTES;
 use crate::base::os::SharedMemory;
@@ -119,12 +117,7 @@ impl NetConnection {
             let outcome = stripes.iter_mut().try_for_each(|it| it.register(&memory));
             outcome.map(|()| memory).map_err(|cause| Error::system("register memory", cause))
         };
-        // A low `RLIMIT_MEMLOCK` would pass the small test at init and fail a large call. Only a
-        // registration above the limit shows whether the limit is enforced.
-        let least_bytes = match getrlimit(Resource::RLIMIT_MEMLOCK) {
-            Ok((limit @ ..LEAST_LOCKED_BYTES, _)) if is_proof => limit as usize + 4096,
-            _ => 0,
-        };
+        let least_bytes = is_proof.then(size_above_low_memlock).flatten().unwrap_or(0);
         let memory = registered(&mut senders, RING_BYTES.max(least_bytes))?;
         let outgoing = Outgoing {
             stripes: senders,
@@ -194,20 +187,6 @@ impl NetConnection {
         wait::note_progress();
     }
 
-    pub(super) unsafe fn receive(
-        &mut self,
-        ctx: impl CallControl,
-        target: *mut u8,
-        bytes: usize,
-    ) -> Result<bool> {
-        let Some(message) = self.peek(ctx, bytes)? else { return Ok(false) };
-        // SAFETY: `message` has `bytes` in the receive slots until `release`. `target` is writable
-        // for `bytes`, and lies outside the connection's memory.
-        unsafe { ptr::copy_nonoverlapping(message, target, bytes) };
-        self.release(ctx, bytes);
-        Ok(true)
-    }
-
     pub(super) fn reserve(
         &mut self,
         ctx: impl CallControl,
@@ -222,19 +201,6 @@ impl NetConnection {
         self.outgoing.commit(ctx.signature(), bytes);
         wait::note_progress();
         self.poll(ctx, |it| it.outgoing.flush().map(|_| true)).map(drop)
-    }
-
-    pub(super) unsafe fn send(
-        &mut self,
-        ctx: impl CallControl,
-        source: *const u8,
-        bytes: usize,
-    ) -> Result<bool> {
-        let Some(room) = self.reserve(ctx, bytes)? else { return Ok(false) };
-        // SAFETY: `room` has `bytes` of the ring that no request uses until `commit`. `source` is
-        // readable for `bytes`, and lies outside the connection's memory.
-        unsafe { ptr::copy_nonoverlapping(source, room, bytes) };
-        self.commit(ctx, bytes).map(|()| true)
     }
 
     pub(super) fn flush(&mut self, ctx: impl CallControl) -> Result<bool> {

@@ -15,6 +15,8 @@ pub(crate) use thread::spawn_thread;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
 use crate::{Error, Result};
 
 pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
@@ -31,6 +33,15 @@ pub(crate) fn random_number() -> Result<u64> {
 /// spread.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Raises the soft limit on open files to `wanted`, as far as the hard limit allows.
+pub(crate) fn raise_open_file_limit(wanted: u64) {
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
+        && wanted.min(hard) > soft
+    {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, wanted.min(hard), hard);
+    }
 }
 
 pub(crate) fn host_name() -> String {

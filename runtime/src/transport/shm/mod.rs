@@ -5,8 +5,6 @@ pub(super) mod ring;
 #[cfg(test)]
 mod ring_tests;
 
-use std::ptr;
-
 use self::ring::{Receiver, Ring, Sender};
 use super::CallControl;
 use crate::Result;
@@ -97,20 +95,6 @@ impl ShmConnection {
         self.ends.changed(ctx);
     }
 
-    pub(super) unsafe fn receive(
-        &mut self,
-        ctx: impl CallControl,
-        target: *mut u8,
-        bytes: usize,
-    ) -> Result<bool> {
-        let Some(message) = self.peek(ctx, bytes)? else { return Ok(false) };
-        // SAFETY: the peer leaves the message's `bytes` alone until `release`. `target` is writable
-        // for `bytes`, and lies outside the ring.
-        unsafe { ptr::copy_nonoverlapping(message, target, bytes) };
-        self.release(ctx, bytes);
-        Ok(true)
-    }
-
     pub(super) fn reserve(
         &mut self,
         ctx: impl CallControl,
@@ -123,18 +107,5 @@ impl ShmConnection {
         self.sender.commit(self.ends.outgoing(), ctx.signature(), bytes);
         self.ends.changed(ctx);
         Ok(())
-    }
-
-    pub(super) unsafe fn send(
-        &mut self,
-        ctx: impl CallControl,
-        source: *const u8,
-        bytes: usize,
-    ) -> Result<bool> {
-        let Some(room) = self.reserve(ctx, bytes)? else { return Ok(false) };
-        // SAFETY: the peer does not read the `bytes` at `room` until `commit`. `source` is readable
-        // for `bytes`, and lies outside the ring.
-        unsafe { ptr::copy_nonoverlapping(source, room, bytes) };
-        self.commit(ctx, bytes).map(|()| true)
     }
 }

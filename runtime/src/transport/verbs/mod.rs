@@ -20,10 +20,10 @@ use std::ffi::OsString;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use nix::sys::resource::{Resource, getrlimit};
-
 use super::monitor::Monitor;
-use super::net::{LEAST_LOCKED_BYTES, NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
+use super::net::{
+    NetComm, NetHandle, NetTransport, SocketBroker, poll_often, size_above_low_memlock,
+};
 use crate::base::os::{SharedMemory, forks, host_name, lock, random_number};
 use crate::base::wait::BoxFuture;
 use crate::topology::{BusId, NicChoice, RdmaPort, rdma_ports};
@@ -130,9 +130,8 @@ impl Adapters {
             }
         }
         let Some(first) = rails.first() else { return Err(unusable(problem.unwrap_or_default())) };
-        // Only a registration above `RLIMIT_MEMLOCK` shows whether the limit is enforced here.
-        if let Ok((limit @ ..LEAST_LOCKED_BYTES, _)) = getrlimit(Resource::RLIMIT_MEMLOCK) {
-            let (memory, _) = SharedMemory::create(c"rcx-verbs", limit as usize + 4096)?;
+        if let Some(bytes) = size_above_low_memlock() {
+            let (memory, _) = SharedMemory::create(c"rcx-verbs", bytes)?;
             let registered = first.device.register(&Arc::new(memory), abi::ACCESS_LOCAL_WRITE);
             registered
                 .map_err(|cause| unusable(format!("{host}'s {}: {cause}", first.port.name())))?;
