@@ -1,4 +1,4 @@
-//! Gives rank 0 the head's standard input, as a file or in chunks. It asks for the next chunk only
+//! Gives one rank the head's standard input, as a file or in chunks. It asks for the next chunk only
 //! when the last has been read, since the head leaves unread input to whoever reads after rcx.
 
 use std::fs::{self, File};
@@ -19,20 +19,20 @@ const END_OF_FILE: u8 = 0x04;
 
 #[derive(Default)]
 pub struct Input {
-    /// `None` before rank 0 has started, and once its input is closed.
+    /// `None` before the rank has started, and once its input is closed.
     destination: Option<OwnedFd>,
     is_terminal: bool,
     /// The current chunk, until all of it has been read, and how much of it has been written.
     chunk: Vec<u8>,
     written: usize,
-    /// Rank 0 has closed its end.
+    /// The rank has closed its end.
     is_refused: bool,
-    /// In place of all the above: a file whose offset rank 0 shares, and where that started.
+    /// In place of all the above: a file whose offset the rank shares, and where that started.
     file: Option<(File, u64)>,
 }
 
 impl Input {
-    /// Returns rank 0's descriptor. After an error, [`Self::connect`] still works.
+    /// Returns the rank's descriptor. After an error, [`Self::connect`] still works.
     pub fn open(&mut self, input: InputFile) -> io::Result<OwnedFd> {
         let (mut file, start) = match input {
             InputFile::Original { path, start } => (File::open(path)?, start),

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -45,6 +45,10 @@ pub struct Link {
     liveness: Liveness,
     lease: Option<Duration>,
     is_local: bool,
+    host_timeout: Option<Duration>,
+    /// When [`Self::receive`] last ran. Only the wall clock counts a host's sleep.
+    last_run: SystemTime,
+    freeze: Option<Duration>,
 }
 
 struct Streams {
@@ -84,6 +88,9 @@ impl Link {
             liveness: Liveness::new(protocol::heartbeat_interval(init.host_timeout)),
             lease: init.host_timeout.filter(|_| !init.is_local).map(protocol::lease),
             is_local: init.is_local,
+            host_timeout: init.host_timeout,
+            last_run: SystemTime::now(),
+            freeze: None,
         })
     }
 
@@ -99,6 +106,9 @@ impl Link {
 
     /// Takes any new connection, reads what has arrived and checks the lease.
     pub fn receive(&mut self) {
+        let gap = std::mem::replace(&mut self.last_run, SystemTime::now()).elapsed().ok();
+        let is_freeze = |gap: &Duration| self.host_timeout.is_some_and(|limit| *gap > limit);
+        self.freeze = gap.filter(is_freeze).filter(|_| !self.is_local).or(self.freeze);
         while let Some(handover) = self.socket.next() {
             self.take_over(handover);
         }
@@ -161,6 +171,11 @@ impl Link {
             self.outbox.resume(resume.received);
             self.liveness.received(Some(true));
         }
+    }
+
+    /// For how long this process did not run, if that was longer than the host timeout.
+    pub fn take_freeze(&mut self) -> Option<Duration> {
+        self.freeze.take()
     }
 
     pub fn has_messages(&self) -> bool {

@@ -10,6 +10,7 @@ pub mod checks;
 mod conn;
 mod cores;
 mod descendants;
+mod freeze;
 mod handover;
 mod id;
 mod input;
@@ -20,6 +21,7 @@ mod pbs;
 pub mod pmi;
 mod program;
 mod progress;
+mod prompts;
 mod rank_env;
 mod rank_network;
 mod rank_socket;
@@ -149,6 +151,7 @@ impl Agent {
         while !is_done || self.awaits_head() {
             self.wait();
             self.head.read();
+            self.check_for_freeze();
             while let Some(message) = self.head.message() {
                 self.handle(message).unwrap_or_else(|error| self.fail(error));
             }
@@ -288,6 +291,8 @@ impl Agent {
         match request {
             RunRequest::Credit(stream, credit) => self.ranks.grant(stream, credit),
             RunRequest::Input(bytes) => self.ranks.input.push(bytes),
+            RunRequest::Prompt(id, request) => self.ranks.prompts.answer(id, request),
+            RunRequest::HoldLimits(holds) => self.ranks.hold_limits(holds),
             RunRequest::Signal(number) => self.ranks.signal(number),
             RunRequest::Lost(ranks) => self.ranks.declare_lost(&ranks),
             RunRequest::Suspend => self.suspend(),

@@ -85,7 +85,7 @@ impl RankMonitor {
     }
 
     pub fn discount(&mut self, time: Duration) {
-        self.changed += time;
+        self.changed = (self.changed + time).min(Instant::now());
         self.progressed = self.progressed.map(|at| at + time);
     }
 

@@ -1,4 +1,5 @@
-//! The agent's local socket. Ranks fetch the unique ID and their recorder page here.
+//! The agent's local socket. Ranks fetch the unique ID and their recorder page here, and their
+//! debuggers ask for input.
 
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -12,6 +13,9 @@ use rcx_runtime::pm::Hello;
 use crate::base::os;
 use crate::protocol::AgentId;
 
+/// What a debugger sends in place of a [`Hello`], followed by its rank in four bytes.
+const DEBUGGER: &[u8; 8] = b"rcxdebug";
+
 pub struct RankSocket {
     name: String,
     listener: UnixListener,
@@ -23,6 +27,7 @@ pub struct RankClient {
     pub rank: u32,
     pub pid: Pid,
     pub socket: UnixStream,
+    pub is_debugger: bool,
 }
 
 impl RankSocket {
@@ -57,11 +62,11 @@ impl RankSocket {
             let mut bytes = [0; Hello::BYTES];
             match socket.read(&mut bytes) {
                 Ok(Hello::BYTES) => {
-                    clients.extend(Hello::decode(&bytes).map(|Hello { rank }| RankClient {
-                        rank,
-                        pid,
-                        socket,
-                    }));
+                    let debugger = bytes.strip_prefix(DEBUGGER).and_then(|it| it.try_into().ok());
+                    let is_debugger = debugger.is_some();
+                    let rank = debugger.map(u32::from_le_bytes);
+                    let rank = rank.or_else(|| Some(Hello::decode(&bytes)?.rank));
+                    clients.extend(rank.map(|rank| RankClient { rank, pid, socket, is_debugger }));
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     self.waiting.push((socket, pid))

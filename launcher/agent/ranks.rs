@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::poll::PollFd;
 use nix::sys::signal::{Signal, kill, killpg};
@@ -19,6 +19,7 @@ use super::conn::HeadConn;
 use super::descendants::Tree;
 use super::input::Input;
 use super::monitor::{MemoryKills, RankMonitor};
+use super::prompts::Prompts;
 use super::rank_env::RankEnv;
 use super::rank_socket::RankSocket;
 use super::stdio::StdioPipe;
@@ -32,6 +33,7 @@ use crate::protocol::{
 
 pub struct Ranks {
     pub input: Input,
+    pub prompts: Prompts,
     pub mpi: pmi::Server,
     pub socket: RankSocket,
     /// By stream.
@@ -42,7 +44,10 @@ pub struct Ranks {
     local_size: usize,
     windows: [Option<WindowSize>; 3],
     pending: VecDeque<RankStart>,
+    input_rank: u32,
     input_file: Option<InputFile>,
+    /// Set while waiting times stand still: up to when they have been discounted.
+    held_until: Option<Instant>,
     /// None of them has been reaped, so their pids are safe to signal.
     running: BTreeMap<u32, Rank>,
     rank_of: HashMap<Pid, u32>,
@@ -63,6 +68,7 @@ impl Ranks {
     pub fn new(agent_id: AgentId) -> io::Result<Self> {
         Ok(Self {
             input: Input::default(),
+            prompts: Prompts::default(),
             mpi: pmi::Server::default(),
             captures: [Capture::new(OutputStream::Stdout)?, Capture::new(OutputStream::Stderr)?],
             socket: RankSocket::open(agent_id)?,
@@ -71,7 +77,9 @@ impl Ranks {
             local_size: 0,
             windows: [None; 3],
             pending: VecDeque::new(),
+            input_rank: 0,
             input_file: None,
+            held_until: None,
             running: BTreeMap::new(),
             rank_of: HashMap::new(),
             exits: Vec::new(),
@@ -95,7 +103,7 @@ impl Ranks {
         self.windows = start.job.windows;
         self.is_traced = start.job.is_traced;
         self.pending = start.ranks.into();
-        self.input_file = start.input;
+        (self.input_rank, self.input_file) = (start.input_rank, start.input);
         Ok(())
     }
 
@@ -124,10 +132,10 @@ impl Ranks {
             env = env.with_mpi(mpi);
         }
         let mut streams = spawn::Streams::default();
-        if rank == 0 {
+        if rank == self.input_rank {
             streams[0] = self.input_file.take().and_then(|file| self.input.open(file).ok());
         }
-        if rank == 0 && streams[0].is_none() {
+        if rank == self.input_rank && streams[0].is_none() {
             let pipe = StdioPipe::to_rank(self.windows[0])?;
             self.input.connect(pipe.agent_end, pipe.is_terminal, head);
             streams[0] = Some(pipe.rank_end);
@@ -149,6 +157,7 @@ impl Ranks {
         let captures = self.captures.iter().filter_map(Capture::interest);
         captures
             .chain(self.input.interest())
+            .chain(self.prompts.interests())
             .chain(self.socket.interests())
             .chain(self.mpi.interest())
     }
@@ -156,6 +165,12 @@ impl Ranks {
     /// Serves whatever [`Self::interests`] found ready.
     pub fn pump(&mut self, head: &mut HeadConn) {
         for client in self.socket.clients() {
+            if client.is_debugger {
+                if self.running.contains_key(&client.rank) {
+                    self.prompts.add(client.rank, client.socket, head);
+                }
+                continue;
+            }
             let rank = self.running.get_mut(&client.rank);
             if let Some(page) =
                 rank.and_then(|rank| rank.monitor.attach(client.pid, self.is_traced))
@@ -170,6 +185,8 @@ impl Ranks {
         }
         self.input.pump(head);
         self.captures.iter_mut().for_each(|capture| capture.pump(head));
+        // After the output, so that a debugger's last words count as part of its prompt.
+        self.prompts.pump(head);
     }
 
     pub fn grant(&mut self, stream: OutputStream, credit: u64) {
@@ -262,6 +279,13 @@ impl Ranks {
         self.running.values_mut().for_each(|rank| rank.monitor.discount(time));
     }
 
+    /// Stops the ranks' waiting times, or lets them run on.
+    pub fn hold_limits(&mut self, holds: bool) {
+        if let Some(since) = std::mem::replace(&mut self.held_until, holds.then(Instant::now)) {
+            self.discount(since.elapsed());
+        }
+    }
+
     pub fn declare_lost(&self, lost: &[u32]) {
         for page in self.running.values().filter_map(|rank| rank.monitor.page()) {
             lost.iter().for_each(|&rank| page.declare_lost(rank));
@@ -277,6 +301,7 @@ impl Ranks {
     }
 
     pub fn sample(&mut self) -> HeartbeatStatus {
+        self.hold_limits(self.held_until.is_some());
         self.memory_kills.sample();
         let mut heartbeat = HeartbeatStatus::default();
         self.running.values_mut().for_each(|rank| rank.monitor.sample(&mut heartbeat));

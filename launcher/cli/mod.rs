@@ -2,6 +2,7 @@
 //!
 //! Each has a clap `Args` and `pub fn main(args: Args) -> Result<ExitCode>`.
 
+mod attach;
 mod bench;
 mod cc;
 mod completions;
@@ -14,6 +15,7 @@ mod status;
 mod stop;
 mod topo;
 mod tune;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -43,6 +45,10 @@ enum Command {
     Status(status::Args),
     /// Print a detached job's output
     Logs(logs::Args),
+    /// Show a job's output from now on, and type to its ranks
+    Attach(attach::Args),
+    /// Wait until a job has ended, and exit with its code
+    Wait(wait::Args),
     /// Stop a job, and wait until it has ended
     Stop(stop::Args),
     /// Check, write, list and draw algorithms
@@ -91,6 +97,8 @@ pub fn run() -> Result<ExitCode> {
         Command::Run(args) => run::main(*args),
         Command::Status(args) => status::main(args),
         Command::Logs(args) => logs::main(args),
+        Command::Attach(args) => attach::main(args),
+        Command::Wait(args) => wait::main(args),
         Command::Stop(args) => stop::main(args),
         Command::Dial { addresses } => crate::remote::dial(addresses),
         Command::Relay => crate::remote::relay(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rcx_runtime::SocketConfig;
 
 use crate::base::error::Result;
-use crate::head::{self, OutputOptions, RankSet, Settings};
+use crate::head::{self, OutputOptions, RankSet, Settings, Stdin};
 use crate::protocol::PreloadMode;
 use crate::registry::Name;
 use crate::spec::{self, Timeout};
@@ -78,7 +78,7 @@ struct Limits {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Output")]
+#[command(next_help_heading = "Input and output")]
 struct Output {
     /// Start each line with its rank [default: with several ranks, on a terminal]
     #[arg(long, overrides_with = "no_tag")]
@@ -92,6 +92,9 @@ struct Output {
     /// Show only these ranks' output, like 0,4-7
     #[arg(long, value_name = "RANKS")]
     show_ranks: Option<RankSet>,
+    /// The rank that reads standard input, or none [default: 0]
+    #[arg(long, value_name = "RANK")]
+    stdin: Option<Stdin>,
     /// Keep each rank's output, and report.json, in this directory
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
@@ -112,7 +115,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         preflight.map_or(Ok(()), |check| check(&mut job))?;
         return head::dry_run(&job, args.json).map(|()| ExitCode::SUCCESS);
     }
-    let Output { tag, no_tag, timestamps, show_ranks, log_dir, trace } = args.output;
+    let Output { tag, no_tag, timestamps, show_ranks, stdin, log_dir, trace } = args.output;
     let settings = Settings {
         policy: args.limits.policy(args.runtime),
         restarts: args.limits.restarts,
@@ -128,7 +131,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         trace,
         name: args.name,
         detaches: args.detach,
-        forwards_input: true,
+        stdin: stdin.unwrap_or(Stdin::Usual),
     };
     head::launch(job, &settings).map(ExitCode::from)
 }

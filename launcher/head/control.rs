@@ -1,27 +1,34 @@
-//! The head's side of the job's control socket: answers `rcx status` and `rcx stop`. `registry` has
-//! the client.
+//! The head's side of the job's control socket: answers `rcx status`, `stop` and `wait`, and
+//! passes `rcx attach` on. `registry` has the client.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::net::UnixListener;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nix::sys::socket::{Backlog, listen};
 use rcx_runtime::recorder::{CommunicatorState, Phase};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::spawn_local;
 
+use super::input::Clients;
 use crate::base::os;
 use crate::registry::{JobPhase, Name, Overview, RankOverview, request};
 use crate::supervise::{JobState, RankState, Stall};
 
 pub struct Control {
     requests: RefCell<UnboundedReceiver<StatusRequest>>,
+    listener: UnixListener,
+    waiting: Waiting,
 }
+
+/// The connections that may be waiting for the exit code.
+type Waiting = Rc<RefCell<Vec<Weak<UnixStream>>>>;
 
 /// An `rcx status` that waits for its answer.
 pub struct StatusRequest {
@@ -30,19 +37,32 @@ pub struct StatusRequest {
 }
 
 impl Control {
+    /// Clients that connect again at once must not keep the head from exiting.
+    const MOST_UNACCEPTED: usize = 256;
+
     pub fn serve(
         name: Name,
         listener: &UnixListener,
         stops: UnboundedSender<Signal>,
+        clients: Clients,
     ) -> io::Result<Self> {
         // A client's `SO_PEERCRED` gives the pid that last called `listen`. After the fork of
         // --detach that must be this process.
         listen(listener, Backlog::MAXCONN)?;
         listener.set_nonblocking(true)?;
-        let listener = tokio::net::UnixListener::from_std(listener.try_clone()?)?;
-        let (report, requests) = mpsc::unbounded_channel();
-        spawn_local(accept(listener, name, report, stops));
-        Ok(Self { requests: requests.into() })
+        let accepting = tokio::net::UnixListener::from_std(listener.try_clone()?)?;
+        let ((report, requests), waiting) = (mpsc::unbounded_channel(), Waiting::default());
+        spawn_local(accept(accepting, name, report, stops, clients, Rc::clone(&waiting)));
+        Ok(Self { requests: requests.into(), listener: listener.try_clone()?, waiting })
+    }
+
+    /// Sends the code to every `rcx wait`, also to one whose request has not been read yet.
+    pub fn announce_exit(&self, code: u8) {
+        for socket in self.waiting.take().iter().filter_map(Weak::upgrade) {
+            let _ = nix::unistd::write(&*socket, &[code]);
+        }
+        let unaccepted = self.listener.incoming().map_while(Result::ok).take(Self::MOST_UNACCEPTED);
+        unaccepted.filter(|it| os::own_peer(it).is_some()).for_each(|mut it| _ = it.write(&[code]));
     }
 
     pub async fn next(&self) -> Option<StatusRequest> {
@@ -55,21 +75,48 @@ async fn accept(
     name: Name,
     report: UnboundedSender<StatusRequest>,
     stops: UnboundedSender<Signal>,
+    clients: Clients,
+    waiting: Waiting,
 ) {
-    while let Ok((mut socket, _)) = listener.accept().await {
-        let (name, report, stops) = (name.clone(), report.clone(), stops.clone());
-        // A client that sent a stop keeps its connection open, to wait for this process to exit.
+    for number in 1.. {
+        let Ok((socket, _)) = listener.accept().await else { return };
+        if os::own_peer(&socket).is_none() {
+            continue;
+        }
+        let (name, report, stops, clients) =
+            (name.clone(), report.clone(), stops.clone(), clients.clone());
+        let socket = Rc::new(socket);
+        waiting.borrow_mut().retain(|it| it.strong_count() > 0);
+        waiting.borrow_mut().push(Rc::downgrade(&socket));
+        // A client that stops or waits keeps its connection open until this process exits.
         spawn_local(async move {
-            os::own_peer(&socket)?;
             loop {
-                match socket.read_u8().await.ok()? {
+                match next_request(&socket).await? {
                     request::STOP => stops.send(Signal::SIGTERM).ok()?,
                     request::KILL => stops.send(Signal::SIGQUIT).ok()?,
-                    _ => return report.send(StatusRequest { name, socket }).ok(),
+                    request::WAIT => {}
+                    request::ATTACH => {
+                        let socket = Rc::into_inner(socket)?.into_std().ok()?;
+                        return socket
+                            .set_nonblocking(false)
+                            .ok()
+                            .map(|()| clients.add(number, socket));
+                    }
+                    _ => {
+                        let socket = Rc::into_inner(socket)?;
+                        return report.send(StatusRequest { name, socket }).ok();
+                    }
                 }
             }
         });
     }
+}
+
+/// `None` once the client has left.
+async fn next_request(socket: &UnixStream) -> Option<u8> {
+    let mut byte = [0];
+    let read = || Ok(nix::unistd::read(socket, &mut byte)?);
+    (socket.async_io(Interest::READABLE, read).await.ok()? == 1).then_some(byte[0])
 }
 
 impl StatusRequest {

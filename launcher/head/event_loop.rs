@@ -2,13 +2,13 @@
 //! the supervisor and carries out its actions. Output and input it handles itself.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
 use super::console::ConsoleError;
 use super::control::StatusRequest;
+use super::input::Effect;
 use super::setup::credit;
 use super::{Head, report};
 use crate::base::error::Error;
@@ -29,8 +29,6 @@ pub struct EventLoop<'a, 'h> {
     supervisor: Supervisor,
     /// By host and stream: credit that the agent has used and that is not yet queued for return.
     owed: Vec<[u64; 2]>,
-    /// The host of rank 0, while it is ready for input.
-    wants_input: Option<usize>,
     /// Set while the agents suspend their ranks.
     suspending: Option<PendingQuery>,
     /// Set while the agents are queried for `rcx status`.
@@ -53,16 +51,9 @@ impl PendingQuery {
 impl<'a, 'h> EventLoop<'a, 'h> {
     pub fn new(head: &'a mut Head<'h>, agents: &'a mut AgentPool, job: JobState) -> Self {
         let owed = vec![[0; 2]; job.hosts.len()];
+        head.input.begin(job.size());
         let supervisor = Supervisor::new(head.settings.policy.clone(), job, head.clock.now());
-        Self {
-            head,
-            agents,
-            supervisor,
-            owed,
-            wants_input: None,
-            suspending: None,
-            status_query: None,
-        }
+        Self { head, agents, supervisor, owed, suspending: None, status_query: None }
     }
 
     /// Returns what ended the job, or `None` if it succeeded, and the final state.
@@ -72,13 +63,14 @@ impl<'a, 'h> EventLoop<'a, 'h> {
             if has_no_processes && self.head.abandons_output() {
                 return self.supervisor.finish();
             }
+            self.route_input();
             let deadline = self.deadline();
             let Head { signals, console, clock, input, control, .. } = &mut *self.head;
             tokio::select! {
                 (host, event) = self.agents.next() => self.on_agent_event(host, event),
                 request = signals.next() => self.on_signal(request),
                 Some(error) = console.errors.recv() => self.on_console_error(error),
-                chunk = input.next(), if self.wants_input.is_some() => self.forward(chunk),
+                arrival = input.next() => self.head.input.handle(arrival, &self.head.console),
                 Some(request) = control.next() => self.on_status_request(request),
                 () = clock.until(deadline) => self.dispatch(Event::Tick),
             }
@@ -92,6 +84,7 @@ impl<'a, 'h> EventLoop<'a, 'h> {
         let queries =
             self.suspending.iter().chain(self.status_query.iter().map(|(query, _)| query));
         let others = self.supervisor.deadline().into_iter().chain(self.head.next_check());
+        let others = others.chain(self.head.input.deadline(self.head.clock.now()));
         queries.map(|query| query.until).chain(others).min()
     }
 
@@ -132,25 +125,21 @@ impl<'a, 'h> EventLoop<'a, 'h> {
         }
     }
 
-    fn forward(&mut self, input: io::Result<Vec<u8>>) {
-        let Some(host) = self.wants_input.take() else { return };
-        match input {
-            Ok(bytes) => self.agents.to(host).send(RunRequest::Input(bytes)),
-            Err(error) => self.on_input_error(host, &error),
+    fn route_input(&mut self) {
+        for effect in self.head.input.effects(self.head.clock.now(), &self.head.console) {
+            let host_of = |rank: u32| self.supervisor.job().ranks[rank as usize].host;
+            match effect {
+                Effect::Send(rank, request) => self.agents.to(host_of(rank)).send(request),
+                Effect::HoldLimits(holds) => {
+                    self.agents.broadcast(RunRequest::HoldLimits(holds));
+                    self.dispatch(Event::Output);
+                }
+                Effect::Failed(rank, error) => {
+                    let message = format!("cannot read standard input: {}", os::reason(&error));
+                    self.dispatch(Event::Failed(host_of(rank), Error::usage(message)));
+                }
+            }
         }
-    }
-
-    fn on_input_read(&mut self, host: usize, length: Option<u64>) {
-        match self.head.input.was_read(length) {
-            Ok(()) => self.wants_input = length.is_none().then_some(host),
-            Err(error) => self.on_input_error(host, &error),
-        }
-    }
-
-    /// Ends the job, since rank 0 must not take part of its input for all of it.
-    fn on_input_error(&mut self, host: usize, error: &io::Error) {
-        let message = format!("cannot read standard input: {}", os::reason(error));
-        self.dispatch(Event::Failed(host, Error::usage(message)));
     }
 
     fn on_agent_event(&mut self, host: usize, event: AgentEvent) {
@@ -164,15 +153,22 @@ impl<'a, 'h> EventLoop<'a, 'h> {
             // These answer requests that a running job does not make.
             AgentEvent::Message(ToHead::Conn(_) | ToHead::Setup(_) | ToHead::Check(_)) => {}
             AgentEvent::Silent(timeout) => self.dispatch(Event::Silent(host, timeout)),
-            AgentEvent::Lost(error) => self.dispatch(Event::Lost(host, error)),
+            AgentEvent::Lost(error) => {
+                let ranks = &self.supervisor.job().ranks;
+                self.head.input.forget(|rank| ranks[rank as usize].host == host);
+                self.dispatch(Event::Lost(host, error));
+            }
         }
     }
 
     fn on_io(&mut self, host: usize, report: IoReport) {
         match report {
             IoReport::Output { rank, stream, bytes } => self.print(host, rank, stream, bytes),
-            IoReport::WantInput => self.on_input_read(host, None),
-            IoReport::InputRead(length) => self.on_input_read(host, Some(length)),
+            IoReport::WantInput => self.head.input.on_read(None),
+            IoReport::InputRead(length) => self.head.input.on_read(Some(length)),
+            IoReport::Prompt(id, report) => {
+                self.head.input.on_prompt(id, report, self.head.clock.now())
+            }
             IoReport::Suspended => _ = self.suspending.as_mut().map(|it| it.pending.remove(&host)),
             IoReport::Note(text) => self.head.console.say(text),
             IoReport::Trace { rank, events, lost } => {
@@ -197,7 +193,7 @@ impl<'a, 'h> EventLoop<'a, 'h> {
         let batch = credit(self.owed.len()) / 4;
         let owed = &mut self.owed[host][stream as usize];
         *owed += credit_cost(&bytes);
-        self.head.console.output(rank, stream, bytes);
+        self.head.console.output(rank, stream, bytes, self.head.input.is_prompting(rank));
         if *owed >= batch {
             let (agent, credit) = (self.agents.to(host).clone(), std::mem::take(owed));
             self.head.console.then(stream, move || agent.send(RunRequest::Credit(stream, credit)));
@@ -232,8 +228,10 @@ impl<'a, 'h> EventLoop<'a, 'h> {
     }
 
     fn dispatch(&mut self, event: Event) {
-        // Ranks that are blocked by a slow reader must not trip --silence-timeout.
-        if matches!(event, Event::Tick) && !self.head.console.blocked_for().is_zero() {
+        // Ranks that are blocked by a slow reader or a debugger must not trip --silence-timeout.
+        if matches!(event, Event::Tick)
+            && (!self.head.console.blocked_for().is_zero() || self.head.input.holds_limits())
+        {
             self.dispatch(Event::Output);
         }
         for action in self.supervisor.handle(self.head.clock.now(), event) {

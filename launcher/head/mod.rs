@@ -27,15 +27,15 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio::time::Instant;
 
-use self::console::Console;
+pub use self::console::Console;
 use self::control::Control;
 pub use self::dry_run::dry_run;
 use self::event_loop::EventLoop;
-use self::input::Input;
+use self::input::{Input, Router};
 use self::lost_hosts::{Unsettled, Verdict};
 use self::payload::Payload;
 use self::report::Record;
-pub use self::settings::{OutputOptions, Preflight, RankSet, Settings};
+pub use self::settings::{OutputOptions, Preflight, RankSet, Settings, Stdin};
 use self::setup::SetupError;
 pub use self::target::Target;
 pub use self::topology::{topologies, users_algorithms};
@@ -79,7 +79,10 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
     let code = block_on(async {
         let signals = Signals::listen()
             .map_err(|error| Error::launch(format!("cannot handle signals: {error}")))?;
-        let control = Control::serve(name.clone(), &socket, signals.injector())
+        let input = Router::new(Input::new(settings), name.clone(), settings.policy.stall_timeout);
+        let detached = background.as_ref().map(|it| it.directory.as_path());
+        let console = Console::new(settings.output.clone(), detached);
+        let control = Control::serve(name.clone(), &socket, signals.injector(), input.clients())
             .map_err(|error| Error::launch(format!("cannot serve the job's socket: {error}")))?;
         let trace = settings.trace.clone().zip(trace).map(|(path, file)| Trace::start(path, file));
         let trace = trace.transpose()?;
@@ -93,8 +96,8 @@ pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
             earlier_agents: Vec::new(),
             cut_off: Vec::new(),
             background: background.as_mut(),
-            console: Console::new(settings.output.clone(), settings.detaches),
-            input: Input::new(settings.forwards_input, settings.restarts > 0),
+            console,
+            input,
             trace,
             has_warned_of_logs: false,
             signals,
@@ -128,7 +131,7 @@ struct Head<'a> {
     background: Option<&'a mut Background>,
 
     console: Console,
-    input: Input,
+    input: Router,
     trace: Option<Trace>,
     has_warned_of_logs: bool,
 
@@ -145,7 +148,9 @@ impl Head<'_> {
         if let Some(warning) = self.trace.take().and_then(Trace::finish) {
             self.console.warn(warning);
         }
+        self.console.close();
         self.flush().await;
+        self.control.announce_exit(code);
         code
     }
 
@@ -258,9 +263,13 @@ impl Head<'_> {
         if !text.is_empty() {
             self.console.say(text);
         }
+        let record = || Record::new(cause, job_state, self.attempt, self.clock.now());
         if let Some(directory) = &self.settings.log_dir {
-            let record = Record::new(cause, job_state, self.attempt, self.clock.now());
-            self.record(&record, directory);
+            self.record(&record(), directory);
+        }
+        if let Some(background) = &self.background {
+            // On a full disk, `rcx status` gives only the exit code.
+            let _ = record().write(&background.directory.join(crate::registry::detach::REPORT));
         }
         cause.map_or(0, |cause| cause.code(job_state))
     }
@@ -287,13 +296,13 @@ impl Head<'_> {
     fn rewind_input(&mut self) -> bool {
         let say = |why: &String| {
             self.console.say(format!(
-                "the job is not restarted, since rank 0 could not get its input again: {why}\n\
+                "the job is not restarted, since a rank could not get its input again: {why}\n\
                  Give it a file in place of the pipe."
             ));
         };
         let arguments = self.job.programs.iter().flat_map(|it| &it.command);
         let named = input::inherited_pipe(arguments).map(|it| format!("{it} is a pipe"));
-        named.map_or_else(|| self.input.rewind(), Err).inspect_err(say).is_ok()
+        named.map_or_else(|| self.input.stdin.rewind(), Err).inspect_err(say).is_ok()
     }
 
     async fn prepare_restart(

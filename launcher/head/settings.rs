@@ -28,8 +28,28 @@ pub struct Settings {
     /// If `None`, a name is generated.
     pub name: Option<Name>,
     pub detaches: bool,
-    /// Whether rank 0 gets the head's standard input. Otherwise its input is empty.
-    pub forwards_input: bool,
+    pub stdin: Stdin,
+}
+
+/// Who reads the head's standard input. The other ranks find theirs empty.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Stdin {
+    #[default]
+    Nobody,
+    /// Rank 0, without the user's having said so.
+    Usual,
+    Rank(u32),
+}
+
+impl FromStr for Stdin {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "none" => Ok(Self::Nobody),
+            rank => rank.parse().map(Self::Rank).or(Err("write a rank's number, or none")),
+        }
+    }
 }
 
 /// What the console shows of the ranks' output. Log files always get all of it, unmodified.

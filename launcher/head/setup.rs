@@ -2,10 +2,10 @@
 //! rendezvous and tells the agents to start.
 
 use std::collections::{HashMap, HashSet};
-use std::io::IsTerminal;
 
 use rcx_runtime::topology::HostTopology;
 
+use super::input;
 use super::payload::Algorithms;
 use super::{Head, Target, topology};
 use crate::base::error::{Error, code};
@@ -105,6 +105,7 @@ impl Head<'_> {
             prepare_agents(agents, job.hosts.len(), prepare, payload.topology.as_ref()).await?;
         let topologies: Vec<HostTopology> = answers.iter().map(|it| it.topology.clone()).collect();
         let placement = spec::place(job, &topologies)?;
+        self.input.stdin.check_rank(placement.ranks.len())?;
 
         let mut host_ranks: Vec<HostRanks<'_>> =
             (0..answers.len()).map(|host| HostRanks { host, ranks: Vec::new() }).collect();
@@ -161,11 +162,12 @@ impl Head<'_> {
         };
         for (node, group) in host_ranks.iter().enumerate() {
             let ranks = group.ranks.iter().map(rank_start).collect();
-            let has_rank_0 = group.ranks.iter().any(|it| it.rank == 0);
+            let input_rank = self.input.stdin.rank;
+            let reads_input = group.ranks.iter().any(|it| it.rank == input_rank);
             let is_local = job.hosts[group.host].is_local();
-            let input = has_rank_0.then(|| self.input.as_file(is_local)).flatten();
+            let input = reads_input.then(|| self.input.stdin.as_file(is_local)).flatten();
             let job = JobInfo { master: masters[node], ..info.clone() };
-            let start = Start { job, node, ranks, input };
+            let start = Start { job, node, ranks, input_rank, input };
             agents.to(group.host).send(SetupRequest::Start(Box::new(start)));
         }
         Ok(placement)
@@ -231,7 +233,7 @@ impl Head<'_> {
     fn windows(&self, ranks: u32) -> [Option<WindowSize>; 3] {
         let [stdout, stderr] =
             OutputStream::BOTH.map(|stream| self.console.rank_window(stream, ranks));
-        let is_typed = self.settings.forwards_input && std::io::stdin().is_terminal();
+        let is_typed = self.input.stdin.kind == input::Kind::Terminal;
         [
             is_typed.then(|| stdout.or(stderr).unwrap_or(WindowSize { rows: 24, columns: 80 })),
             stdout,

@@ -26,6 +26,7 @@ pub mod frame;
 #[cfg(test)]
 mod fuzz;
 pub mod mpi;
+mod prompt;
 mod rank;
 pub mod readings;
 pub mod resume;
@@ -39,6 +40,7 @@ use serde::{Deserialize, Serialize};
 
 use self::checks::{CheckRequest, CheckResult};
 pub use self::conn::*;
+pub use self::prompt::*;
 pub use self::rank::*;
 pub use self::run::*;
 pub use self::setup::*;

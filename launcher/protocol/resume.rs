@@ -76,6 +76,11 @@ impl Outbox {
         self.end - self.start
     }
 
+    /// The offsets up to which frames have been acknowledged, and pushed.
+    pub fn offsets(&self) -> (u64, u64) {
+        (self.start, self.end)
+    }
+
     pub fn acknowledge(&mut self, offset: u64) {
         while let Some(chunk) =
             self.unacknowledged.pop_front_if(|chunk| self.start + chunk.len() as u64 <= offset)

@@ -9,7 +9,7 @@ use rcx_runtime::recorder::Event;
 use serde::{Deserialize, Serialize};
 
 use super::mpi::{Fence, ToCoordinator};
-use super::{Exit, RankStatus};
+use super::{Exit, PromptId, PromptReport, PromptRequest, RankStatus};
 
 /// How long the head waits for a call stack.
 pub const STACK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -20,6 +20,9 @@ pub enum RunRequest {
     Credit(OutputStream, u64),
     /// Answers `WantInput`. Empty bytes end the input.
     Input(#[serde(with = "serde_bytes")] Vec<u8>),
+    Prompt(PromptId, PromptRequest),
+    /// While this is set, the ranks' waiting times stand still, since someone is debugging them.
+    HoldLimits(bool),
     /// Sends this signal to every rank.
     Signal(i32),
     /// The job goes on without these ranks, whose host is lost.
@@ -51,16 +54,21 @@ pub enum IoReport {
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
-    /// Rank 0 has read all of its standard input so far.
+    /// The rank has read all of its standard input so far.
     WantInput,
-    /// Rank 0 has ended after reading only this many bytes of the last chunk, or of its file.
+    /// The rank has ended after reading only this many bytes of the last chunk, or of its file.
     InputRead(u64),
+    Prompt(PromptId, PromptReport),
     /// Answers `Suspend`.
     Suspended,
     /// A message for the user, which names its host.
     Note(String),
     /// A rank's calls for `--trace`, and how many events before them were overwritten.
-    Trace { rank: u32, events: Vec<Event>, lost: u64 },
+    Trace {
+        rank: u32,
+        events: Vec<Event>,
+        lost: u64,
+    },
 }
 
 /// What the head's event loop passes to the supervisor.

@@ -122,11 +122,13 @@ pub struct Start {
     /// This host's index among the hosts that have ranks.
     pub node: usize,
     pub ranks: Vec<RankStart>,
-    /// Only for the host of rank 0.
+    /// The rank that reads standard input.
+    pub input_rank: u32,
+    /// Only for the host of that rank.
     pub input: Option<InputFile>,
 }
 
-/// A regular file on the head's standard input. Rank 0 gets it as a file, so that it can seek back
+/// A regular file on the head's standard input. A rank gets it as a file, so that it can seek back
 /// over what it has read ahead.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum InputFile {

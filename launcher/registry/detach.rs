@@ -12,11 +12,12 @@ use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
 
 use super::Name;
+use super::output::{ORDER, STREAMS, rest_of};
 use crate::base::error::{Error, Result, code};
 use crate::base::log;
 
-/// A job's stdout and stderr, in its directory.
-pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
+/// How the job's last attempt ended, in the form that `--log-dir` has.
+pub const REPORT: &str = "report.json";
 const EXIT_CODE: &str = "exit-code";
 
 pub enum Side {
@@ -26,7 +27,7 @@ pub enum Side {
 }
 
 pub struct Background {
-    directory: PathBuf,
+    pub directory: PathBuf,
     foreground: Option<PipeWriter>,
 }
 
@@ -68,6 +69,7 @@ fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
     move_aside(&directory)?;
     // This takes the room for the code now, since the disk may be full at the end.
     fs::write(directory.join(EXIT_CODE), "   \n")?;
+    File::create(directory.join(ORDER))?;
     let [stdout, stderr] = STREAMS.map(|stream| File::create(directory.join(stream)));
     let (stdin, stdout, stderr) = (kept_input()?, stdout?, stderr?);
     let (mut started, foreground) = io::pipe()?;
@@ -85,21 +87,23 @@ fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
     }
     let _ = writeln!(io::stdout(), "{name}");
     log::say(format!(
-        "job {name} runs in the background; give that name to rcx status, logs or stop"
+        "job {name} runs in the background; give that name to rcx status, logs, attach, wait or stop"
     ));
     Ok(Side::Foreground(0))
 }
 
 /// Moves the files of an earlier job of the same name to `earlier-N/`.
 fn move_aside(directory: &Path) -> io::Result<()> {
-    let mut old =
-        STREAMS.into_iter().chain([EXIT_CODE]).filter(|it| directory.join(it).exists()).peekable();
+    let outputs = STREAMS.into_iter().chain([ORDER]).map(Path::new);
+    let names =
+        outputs.flat_map(|it| [it.into(), rest_of(it)]).chain([EXIT_CODE.into(), REPORT.into()]);
+    let mut old = names.filter(|it| directory.join(it).symlink_metadata().is_ok()).peekable();
     let mut places = (1..u32::MAX).map(|number| directory.join(format!("earlier-{number}")));
     let Some(place) = old.peek().and_then(|_| places.find(|it| !it.exists())) else {
         return Ok(());
     };
     fs::create_dir(&place)?;
-    old.try_for_each(|name| fs::rename(directory.join(name), place.join(name)))
+    old.try_for_each(|name| fs::rename(directory.join(&name), place.join(&name)))
 }
 
 /// A file or a pipe stays the job's input. A terminal or a socket ends with the user's session.

@@ -1,9 +1,13 @@
-//! Finds the user's jobs on this machine by name, for `rcx status`, `logs` and `stop`.
+//! Finds the user's jobs on this machine by name, for `rcx status`, `logs`, `attach`, `wait` and
+//! `stop`.
 //!
 //! A running job's head holds a Unix socket in the abstract namespace, which leaves no file behind
 //! however the job ends. A detached job also has a directory for its output.
 
+pub mod attach;
 pub mod detach;
+mod job_end;
+pub mod output;
 mod overview;
 
 use std::collections::BTreeSet;
@@ -19,9 +23,11 @@ use std::{fmt, fs};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 
+pub use self::job_end::JobEnd;
 pub use self::overview::{JobPhase, Overview, RankOverview};
 use crate::base::error::{Error, Result, code};
 use crate::base::os;
+use crate::protocol::frame;
 
 const LONGEST_NAME: usize = 64;
 /// A job answers within this time even if some of its hosts do not.
@@ -33,6 +39,9 @@ pub mod request {
     pub const OVERVIEW: u8 = b'?';
     pub const STOP: u8 = b's';
     pub const KILL: u8 = b'k';
+    /// The head answers with its exit code, in one byte.
+    pub const WAIT: u8 = b'w';
+    pub const ATTACH: u8 = b'a';
 }
 
 /// A job's name, which is safe to use in the names of files and sockets.
@@ -119,6 +128,13 @@ impl ControlClient {
         self.socket.set_read_timeout(Some(2 * TIME_TO_ANSWER)).ok()?;
         self.socket.write_all(&[request::OVERVIEW]).ok()?;
         serde_json::from_reader(io::BufReader::new(self.socket)).ok()
+    }
+
+    /// Returns the connection for the messages of [`attach`], or `None` if the head has exited.
+    pub fn attach(mut self, rank: Option<u32>) -> Option<UnixStream> {
+        let mut request = vec![request::ATTACH];
+        frame::encode(&rank, &mut request);
+        self.socket.write_all(&request).ok().map(|()| self.socket)
     }
 
     /// Sends the head [`request::STOP`] or [`request::KILL`], and waits until it has gone.

@@ -1,46 +1,78 @@
-//! `rcx logs`: prints the files in which a detached job's head writes its output.
+//! `rcx logs`: prints a detached job's stored output, each stream to its like.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
 use crate::base::error::{Error, Result, code};
-use crate::registry::{self, ControlClient, Name, detach};
+use crate::head::RankSet;
+use crate::protocol::OutputStream;
+use crate::registry::output::OutputReader;
+use crate::registry::{self, ControlClient, JobEnd, Name, detach};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
-pub fn print(job: Name, follow: bool) -> Result<ExitCode> {
-    let Some(directory) = detach::directory(&job) else {
-        let attached = || {
-            Error::new(
-                code::FAILED,
-                format!("{job} was not detached, so it prints where it was started"),
-            )
-        };
-        return Err(
-            ControlClient::open(&job).map_or_else(|| registry::unknown(&job), |_| attached())
-        );
-    };
-    match copy(&directory, || follow && registry::running().contains(&job)) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::new(code::FAILED, format!("cannot print {}: {error}", directory.display())))
-        }
-        _ => Ok(ExitCode::SUCCESS),
+pub struct Selection {
+    pub last_lines: Option<u64>,
+    /// rcx's own messages are printed whichever ranks are chosen.
+    pub ranks: Option<RankSet>,
+}
+
+impl Selection {
+    fn includes(&self, author: Option<u32>) -> bool {
+        self.ranks.as_ref().zip(author).is_none_or(|(ranks, rank)| ranks.contains(rank))
     }
 }
 
-fn copy(directory: &Path, may_grow: impl Fn() -> bool) -> io::Result<()> {
-    let [stdout, stderr] = detach::STREAMS.map(|stream| File::open(directory.join(stream)));
-    let (mut stdout, mut stderr) = (stdout?, stderr?);
+/// With `follow` it prints until the job ends, and returns the job's exit code.
+pub fn print(job: &Name, selection: &Selection, follow: bool) -> Result<ExitCode> {
+    let Some(directory) = detach::directory(job) else {
+        let advice =
+            format!("{job} was not detached; `rcx attach {job}` shows its output from now on");
+        let attached = ControlClient::open(job).map(|_| Error::new(code::FAILED, advice));
+        return Err(attached.unwrap_or_else(|| registry::unknown(job)));
+    };
+    let end = follow.then(|| JobEnd::watch(job)).map(|end| thread::spawn(|| end.code()));
+    let mut reader = OutputReader::open(&directory).map_err(|it| unreadable(&directory, &it))?;
+    if selection.ranks.is_some() && !reader.knows_ranks() {
+        return Err(Error::usage(format!(
+            "{job} was started by an earlier rcx, which did not record its lines' ranks; leave out --ranks"
+        )));
+    }
+    match copy(&mut reader, selection, || end.as_ref().is_some_and(|it| !it.is_finished())) {
+        Ok(()) => end.map_or(Ok(0), |it| it.join().expect("it does not panic")).map(ExitCode::from),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(ExitCode::SUCCESS),
+        Err(error) => Err(unreadable(&directory, &error)),
+    }
+}
+
+fn unreadable(directory: &Path, error: &io::Error) -> Error {
+    Error::new(code::FAILED, format!("cannot print {}: {error}", directory.display()))
+}
+
+fn copy(
+    reader: &mut OutputReader,
+    selection: &Selection,
+    may_grow: impl Fn() -> bool,
+) -> io::Result<()> {
+    if let Some(lines) = selection.last_lines {
+        reader.skip_to_last(lines, |author| selection.includes(author))?;
+    }
+    let (mut stdout, mut stderr) = (BufWriter::new(io::stdout()), io::stderr());
     loop {
-        let is_last = !may_grow();
-        io::copy(&mut stdout, &mut io::stdout())?;
-        io::stdout().flush()?;
-        io::copy(&mut stderr, &mut io::stderr())?;
-        if is_last {
+        let may_grow = may_grow();
+        reader.refresh()?;
+        while let Some(piece) = reader.next_piece(may_grow)? {
+            match piece.stream {
+                _ if !selection.includes(piece.rank) => {}
+                OutputStream::Stdout => reader.copy(&piece, &mut stdout)?,
+                OutputStream::Stderr => stdout.flush().and(reader.copy(&piece, &mut stderr))?,
+            }
+        }
+        stdout.flush()?;
+        if !may_grow {
             return Ok(());
         }
         thread::sleep(FOLLOW_INTERVAL);

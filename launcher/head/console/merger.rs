@@ -8,6 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::mem;
+use std::ops::Range;
 use std::time::SystemTime;
 
 use memchr::{memchr, memchr_iter, memchr2_iter, memrchr};
@@ -49,6 +50,8 @@ pub struct Merger {
     pub style: Style,
     /// What is ready to be written; the owner takes it.
     pub output: Vec<u8>,
+    /// Where in `output` the author changes, and to which rank. `None` is rcx.
+    authors: Vec<(usize, Option<u32>)>,
     held: BTreeMap<Source, Vec<u8>>,
     held_bytes: usize,
     /// Sources whose unfinished line should be shown live, and for how many redraws it has been
@@ -106,7 +109,34 @@ impl Merger {
     /// Adds whole lines of rcx's own.
     pub fn message(&mut self, lines: &str) {
         self.close_open_line();
+        self.set_author(None);
         self.output.extend_from_slice(lines.as_bytes());
+    }
+
+    /// Has the unfinished line of `source` shown without waiting for its end.
+    pub fn make_live(&mut self, source: Source) {
+        if self.held.contains_key(&source) {
+            self.live.entry(source).or_default();
+        }
+    }
+
+    /// The parts of [`Self::output`], each with the rank that wrote it.
+    pub fn authors(&self) -> impl Iterator<Item = (Option<u32>, Range<usize>)> {
+        let ends = self.authors.iter().skip(1).map(|it| it.0).chain([self.output.len()]);
+        self.authors.iter().zip(ends).map(|(&(start, rank), end)| (rank, start..end))
+    }
+
+    /// Keeps at most `capacity` bytes of memory for the next output.
+    pub fn clear_output(&mut self, capacity: usize) {
+        self.authors.clear();
+        self.output.clear();
+        self.output.shrink_to(capacity);
+    }
+
+    fn set_author(&mut self, rank: Option<u32>) {
+        if self.authors.last().is_none_or(|&(_, last)| last != rank) {
+            self.authors.push((self.output.len(), rank));
+        }
     }
 
     /// Whether [`Self::show_live_lines`] has anything to do.
@@ -171,6 +201,7 @@ impl Merger {
         if !continues {
             self.close_open_line();
         }
+        self.set_author(Some(source.0));
         self.set_prefix(source.0);
         if !continues {
             self.output.extend_from_slice(&self.prefix);
@@ -208,6 +239,7 @@ impl Merger {
 
     fn close_open_line(&mut self) {
         let Some(source) = self.open.take() else { return };
+        self.set_author(Some(source.0));
         if let Some(text) = self.movable.take() {
             self.output.extend_from_slice(ERASE_LINE);
             self.held_bytes += text.len();

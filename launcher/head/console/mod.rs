@@ -2,13 +2,17 @@
 //! writer threads write them.
 
 mod backlog;
+mod destination;
 mod logs;
 mod merger;
+mod viewers;
 mod writer;
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
@@ -17,10 +21,13 @@ use tokio::sync::{mpsc, oneshot};
 
 use self::logs::Logs;
 use self::merger::Style;
-use self::writer::{Item, Writer};
+pub use self::viewers::ClientSender;
+use self::viewers::Viewers;
+use self::writer::{Item, Shown, Writer};
 use super::OutputOptions;
 use crate::base::log;
 use crate::protocol::{OutputStream, WindowSize};
+use crate::registry::attach::ToClient;
 
 pub enum ConsoleError {
     /// A write to stdout or stderr failed.
@@ -33,23 +40,28 @@ pub struct Console {
     /// By stream. Both are the same writer if stdout and stderr go to the same file.
     writers: [Writer; 2],
     options: OutputOptions,
+    viewers: RefCell<Viewers>,
     pub errors: mpsc::UnboundedReceiver<ConsoleError>,
 }
 
 impl Console {
-    /// The streams of a detached job are rcx's own files, so no fault there may fail it.
-    pub fn new(options: OutputOptions, is_detached: bool) -> Self {
+    /// `detached` is the directory of a detached job, in which stdout and stderr are files.
+    pub fn new(options: OutputOptions, detached: Option<&Path>) -> Self {
         let (report, errors) = mpsc::unbounded_channel();
-        let stdout = match options.stdout.clone() {
-            Some(pipe) => Writer::start(pipe, false, report.clone()),
-            None => Writer::start(io::stdout(), is_detached, report.clone()),
+        let stdout = match (detached, options.stdout.clone()) {
+            (Some(directory), _) => Writer::start_detached(directory, report.clone()),
+            (None, Some(pipe)) => Writer::start(pipe, report.clone()),
+            (None, None) => Writer::start(io::stdout(), report.clone()),
         };
-        let stderr =
-            match options.stdout.is_none() && identity(io::stdout()) == identity(io::stderr()) {
-                true => stdout.clone(),
-                false => Writer::start(io::stderr(), is_detached, report),
-            };
-        Self { writers: [stdout, stderr], options, errors }
+        let is_shared = detached.is_some()
+            || options.stdout.is_none() && identity(io::stdout()) == identity(io::stderr());
+        let stderr = if is_shared { stdout.clone() } else { Writer::start(io::stderr(), report) };
+        Self { writers: [stdout, stderr], options, viewers: RefCell::default(), errors }
+    }
+
+    /// Copies all later output to an `rcx attach`.
+    pub fn add_viewer(&self, socket: UnixStream) -> ClientSender {
+        self.viewers.borrow_mut().add(socket)
     }
 
     /// The size of the terminal that `stream` goes to, if it is one.
@@ -92,14 +104,24 @@ impl Console {
             };
             Logs::create(directory, ranks).inspect_err(warn).is_ok()
         });
+        self.viewers.borrow_mut().send(|| ToClient::Begin(ranks));
         for stream in OutputStream::BOTH {
             let style = self.style(stream, ranks);
             self.send(stream, Item::Begin { style, logs: logs.map(Path::to_owned) });
         }
     }
 
-    pub fn output(&self, rank: u32, stream: OutputStream, bytes: Vec<u8>) {
-        let shown = self.options.ranks.as_ref().is_none_or(|ranks| ranks.contains(rank));
+    /// `is_prompt` says that the rank is in a debugger, which is shown whatever the options say.
+    pub fn output(&self, rank: u32, stream: OutputStream, bytes: Vec<u8>, is_prompt: bool) {
+        let shown = match &self.options.ranks {
+            _ if is_prompt => Shown::AtOnce,
+            Some(ranks) if !ranks.contains(rank) => Shown::No,
+            _ => Shown::InLines,
+        };
+        if shown != Shown::No {
+            let copy = || ToClient::Output { rank, stream, bytes: bytes.clone(), is_prompt };
+            self.viewers.borrow_mut().send(copy);
+        }
         self.send(stream, Item::Output { source: (rank, stream), bytes, shown });
     }
 
@@ -109,7 +131,19 @@ impl Console {
     }
 
     pub fn say(&self, text: impl Display) {
-        self.send(OutputStream::Stderr, Item::Message(log::format(text)));
+        self.print_message(log::format(text));
+    }
+
+    /// `lines` are from [`log::format`].
+    pub fn print_message(&self, lines: String) {
+        self.viewers.borrow_mut().send(|| ToClient::Message(lines.clone()));
+        self.send(OutputStream::Stderr, Item::Message(lines));
+    }
+
+    /// Ends all output. What a full disk still refuses is saved elsewhere.
+    pub fn close(&self) {
+        OutputStream::BOTH.into_iter().for_each(|stream| self.send(stream, Item::Close));
+        self.viewers.borrow_mut().close();
     }
 
     pub fn warn(&self, text: impl Display) {
@@ -134,13 +168,22 @@ impl Console {
         }
     }
 
+    /// Like [`Self::flushed`], outside a runtime.
+    pub fn wait_until_flushed(&self) {
+        for stream in OutputStream::BOTH {
+            let (done, written) = oneshot::channel::<()>();
+            self.then(stream, || drop(done));
+            let _ = written.blocking_recv();
+        }
+    }
+
     /// How long the current write has been blocked.
     pub fn blocked_for(&self) -> Duration {
         self.writers[0].blocked_for().max(self.writers[1].blocked_for())
     }
 
     fn send(&self, stream: OutputStream, item: Item) {
-        self.writers[stream as usize].send(item);
+        self.writers[stream as usize].send(stream, item);
     }
 }
 

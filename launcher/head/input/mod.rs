@@ -1,28 +1,69 @@
-//! The head's standard input, which goes to rank 0 as a file or one chunk at a time.
+//! The head's standard input, which goes to one rank as a file or one chunk at a time.
 //!
-//! Of a file or a pipe, rcx consumes only what rank 0 has read, and a restart gets all of it again.
+//! Of a file or a pipe, rcx consumes only what the rank has read, and a restart gets all of it again.
 //! Anything else, such as a terminal or a socket, is read ahead.
 
+mod inherited;
 mod pipe;
+mod router;
 mod stream;
+mod typing;
 
-use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom};
+use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 
 use nix::fcntl::{FcntlArg, fcntl};
 
+use self::inherited::InheritedFiles;
+pub use self::inherited::inherited_pipe;
 use self::pipe::Pipe;
+pub use self::router::{Clients, Effect, Router};
 use self::stream::Stream;
+use super::{Settings, Stdin};
+use crate::base::error::Error;
 use crate::protocol::InputFile;
 
 /// The first chunk is small, since most programs never read it.
 const FIRST_CHUNK: usize = 64 << 10;
 const CHUNK: usize = 1 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Empty,
+    /// A file, a pipe or a socket.
+    Data,
+    Terminal,
+    /// It stays open for what is typed into `rcx attach`.
+    Attached,
+}
+
+impl Kind {
+    fn of(settings: &Settings) -> Self {
+        let is_null = || {
+            let device = |path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+            device("/proc/self/fd/0") == device("/dev/null")
+        };
+        match settings.stdin {
+            Stdin::Nobody => Self::Empty,
+            _ if io::stdin().is_terminal() => Self::Terminal,
+            Stdin::Rank(_) if settings.detaches && is_null() => Self::Attached,
+            _ if is_null() => Self::Empty,
+            _ => Self::Data,
+        }
+    }
+
+    fn is_typed(self) -> bool {
+        matches!(self, Self::Terminal | Self::Attached)
+    }
+}
+
 pub struct Input {
+    /// The rank that reads it.
+    pub rank: u32,
+    pub kind: Kind,
+    inherited: InheritedFiles,
     source: Source,
     /// Where the chunk that was sent last starts and ends, in this attempt.
     chunk: (u64, u64),
@@ -38,7 +79,9 @@ enum Source {
 }
 
 impl Input {
-    pub fn new(is_forwarded: bool, may_restart: bool) -> Self {
+    pub fn new(settings: &Settings) -> Self {
+        let (kind, may_restart) = (Kind::of(settings), settings.restarts > 0);
+        let is_forwarded = matches!(kind, Kind::Data | Kind::Terminal);
         let exact = || {
             let mut file = File::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
             let mode = fcntl(&file, FcntlArg::F_GETFL).ok()? & libc::O_ACCMODE;
@@ -51,10 +94,19 @@ impl Input {
         };
         let source = is_forwarded.then(exact).flatten();
         let source = source.unwrap_or_else(|| Source::Stream(Stream::new(is_forwarded)));
-        Self { source, chunk: (0, 0), consumed: 0 }
+        let rank = if let Stdin::Rank(rank) = settings.stdin { rank } else { 0 };
+        Self { rank, kind, inherited: InheritedFiles::note(), source, chunk: (0, 0), consumed: 0 }
     }
 
-    /// How rank 0's host may get the input as a file. If it cannot, it asks for chunks.
+    pub fn check_rank(&self, ranks: usize) -> Result<(), Error> {
+        if (self.rank as usize) < ranks {
+            return Ok(());
+        }
+        let (rank, last) = (self.rank, ranks - 1);
+        Err(Error::usage(format!("--stdin names rank {rank}, but the job's ranks are 0 to {last}")))
+    }
+
+    /// How the rank's host may get the input as a file. If it cannot, it asks for chunks.
     pub fn as_file(&self, is_local: bool) -> Option<InputFile> {
         let Source::File(file, start) = &self.source else { return None };
         let path = fs::canonicalize("/proc/self/fd").ok()?.join(file.as_raw_fd().to_string());
@@ -71,7 +123,7 @@ impl Input {
 
     /// Returns the next chunk, which is empty at the end of the input. Call [`Self::was_read`] for
     /// the last one first. It is cancel-safe.
-    pub async fn next(&mut self) -> io::Result<Vec<u8>> {
+    async fn next(&mut self) -> io::Result<Vec<u8>> {
         let offset = self.chunk.1;
         let most = if offset == 0 { FIRST_CHUNK } else { CHUNK };
         let bytes = match &mut self.source {
@@ -84,8 +136,8 @@ impl Input {
         Ok(bytes)
     }
 
-    /// Consumes what rank 0 has read of the last chunk: `length` bytes, or else all of it.
-    pub fn was_read(&mut self, length: Option<u64>) -> io::Result<()> {
+    /// Consumes what the rank has read of the last chunk: `length` bytes, or else all of it.
+    fn was_read(&mut self, length: Option<u64>) -> io::Result<()> {
         let end = length.map_or(self.chunk.1, |length| self.chunk.0 + length);
         let more = end.saturating_sub(self.consumed);
         self.consumed += more;
@@ -101,21 +153,9 @@ impl Input {
     /// Goes back to the start, for a new attempt. The error says why that is not possible.
     pub fn rewind(&mut self) -> Result<(), String> {
         self.chunk = (0, 0);
+        self.inherited.rewind();
         if let Source::Pipe(pipe) = &self.source { pipe.can_replay() } else { Ok(()) }
     }
-}
-
-/// A pipe to read from that an argument names, as the shell's `<(...)` does. Ranks on this machine
-/// inherit it, and what they read is gone.
-pub fn inherited_pipe<'a>(arguments: impl Iterator<Item = &'a OsString>) -> Option<String> {
-    let pieces = arguments.filter_map(|it| it.to_str()).flat_map(|it| it.split("/fd/").skip(1));
-    let numbers = pieces.filter_map(|it| it.split(|c: char| !c.is_ascii_digit()).next());
-    let numbers = numbers.flat_map(str::parse::<u32>).filter(|&number| number > 2);
-    numbers.map(|number| format!("/dev/fd/{number}")).find(|path| {
-        // The link's own mode shows how the descriptor was opened.
-        fs::symlink_metadata(path).is_ok_and(|link| link.mode() & libc::S_IRUSR != 0)
-            && fs::metadata(path).is_ok_and(|it| it.file_type().is_fifo())
-    })
 }
 
 fn read_at(file: &File, offset: u64, most: usize) -> io::Result<Vec<u8>> {

@@ -1,4 +1,4 @@
-//! Standard input that is neither a file nor a pipe. A thread reads it, a little ahead of rank 0.
+//! Standard input that is neither a file nor a pipe. A thread reads it, a little ahead of the rank.
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -14,7 +14,7 @@ const CHUNK: usize = 128 << 10;
 const BACKGROUND_RETRY: Duration = Duration::from_millis(200);
 
 pub struct Stream {
-    /// Taken when reading starts. That waits until rank 0 runs, since SSH may first prompt for a
+    /// Taken when reading starts. That waits until the rank runs, since SSH may first prompt for a
     /// passphrase.
     sender: Option<mpsc::Sender<Vec<u8>>>,
     chunks: mpsc::Receiver<Vec<u8>>,

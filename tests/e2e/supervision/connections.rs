@@ -141,6 +141,38 @@ fn a_restart_waits_until_the_ranks_of_a_cut_off_or_frozen_agent_are_dead() {
 }
 
 #[test]
+fn a_host_that_thaws_after_a_restart_kills_its_ranks_before_they_can_save() {
+    let cluster = Cluster::up(2);
+    let line = "[ $RCX_ATTEMPT = 1 ] && exit; trap 'echo stale >saved; exit' TERM; \
+                echo rank 0 pid $$; sleep 100 & wait";
+    let flags = "-n 1 --hosts host1:1,host2:1 --restarts 1 --host-timeout 2s --grace 1s sh -c";
+    let job = run_on(&cluster, flags).arg(line).start();
+    let rank = pid_of(&job, 0);
+    let host = [parent(parent(rank)), parent(rank), rank];
+    cluster.cut(1);
+    host.iter().for_each(|&pid| kill(pid, SIGSTOP).unwrap());
+    job.finish().success().says("host2 takes the place of");
+    host.iter().rev().for_each(|&pid| kill(pid, Signal::SIGCONT).unwrap());
+    wait_until("the old rank has gone", || !is_alive(rank));
+    assert!(!cluster.shared().join("saved").exists());
+}
+
+#[test]
+fn a_job_that_was_frozen_as_a_whole_goes_on() {
+    let cluster = Cluster::up(1);
+    let flags = "-n 1 --hosts host1:1 --restarts 1 --host-timeout 3s sh -c";
+    let job = run_on(&cluster, flags).arg(format!("{GATED}; echo attempt $RCX_ATTEMPT")).start();
+    let all = [job.pid(), relay(&job), parent(pid_of(&job, 0))];
+    all.iter().for_each(|&pid| kill(pid, SIGSTOP).unwrap());
+    // The length of the freeze is what is tested.
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    all.iter().for_each(|&pid| kill(pid, Signal::SIGCONT).unwrap());
+    job.wait_for("host1 was frozen or asleep", 1);
+    open_gate(&cluster);
+    assert!(job.finish().success().stdout.contains("attempt 0"));
+}
+
+#[test]
 fn a_job_that_succeeded_while_its_host_was_cut_off_is_not_restarted() {
     let cluster = Cluster::up(3);
     let jobs = ["host1:1", "host2:1,host3:1"].map(|hosts| {

@@ -185,7 +185,9 @@ fn a_detached_job_outlives_a_full_disk_and_keeps_an_earlier_jobs_output() {
         $0 logs --follow $($0 run -n 1 --detach --name $1 sh -c 'cat /dev/zero >full; seq 9999; exit 4') >&2
         $0 status $1; cat rcx/jobs/$1/earlier-1/stdout rcx/jobs/$1/earlier-2/exit-code"#;
     let mut command = Command::new("unshare");
-    let job = command.args(["--mount", "sh", "-c", script, RCX, &name]).arg(state.path()).finish();
+    let job = command.args(["--mount", "sh", "-c", script, RCX, &name]).arg(state.path());
+    let spare = scratch();
+    let job = job.env("TMPDIR", spare.path()).finish();
     assert_eq!(
         job.stdout,
         format!("first\n400000\n{name}: ended with exit code 4\nfirst\n3  \n"),

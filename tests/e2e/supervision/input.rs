@@ -62,6 +62,23 @@ fn every_attempt_gets_all_of_the_input() {
 }
 
 #[test]
+fn stdin_chooses_the_rank_that_reads() {
+    let count = "sh -c 'echo $RANK $(wc -l)' | sort";
+    assert_prints(&format!("run -n 3 --stdin 2 {count}"), "0 0\n1 0\n2 300000\n");
+    assert_prints(&format!("run --stdin none {count}; wc -l"), "0 0\n300000\n");
+    run("-n 2 --stdin 2 true").finish().exits(2).says("ranks are 0 to 1");
+}
+
+#[test]
+fn every_attempt_gets_all_of_an_inherited_file() {
+    let folder = scratch();
+    let script =
+        "seq 5 >in; { read a <&3; $0 run -n 1 --restarts 1 sh -c 'wc -l <&3; false'; } 3<in";
+    let mut command = crate::support::without_settings("bash");
+    assert_eq!(command.args(["-c", script, RCX]).current_dir(&folder).finish().stdout, "4\n4\n");
+}
+
+#[test]
 fn a_detached_job_gets_its_input() {
     assert_prints(&format!("{RCX} logs --follow $(run --detach wc -l)"), "300000\n");
 }

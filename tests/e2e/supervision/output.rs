@@ -164,6 +164,10 @@ fn a_slow_reader_costs_no_line_of_what_a_rank_left_behind() {
 #[test]
 fn a_full_disk_under_the_output_lets_the_job_finish_and_then_is_an_error() {
     let line = "$0 run -n 1 --restarts 1 sh -c 'seq 1000000 && echo finished >&2' >/dev/full";
-    let job = Command::new("sh").args(["-c", line, crate::support::RCX]).finish().exits(125);
-    assert_eq!(job.says("cannot write the job's output").stderr.matches("finished").count(), 1);
+    let (mut command, spare) = (Command::new("sh"), scratch());
+    command.args(["-c", line, crate::support::RCX]).env("TMPDIR", spare.path());
+    let job = command.finish().exits(125).says("cannot write the job's output");
+    assert_eq!(job.stderr.matches("finished").count(), 1);
+    let kept = job.stderr.trim_end().rsplit_once("could not be written is in ").unwrap().1;
+    assert_eq!(fs::read_to_string(kept).unwrap().lines().count(), 1_000_000);
 }
