@@ -109,6 +109,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         let (network, timeout) = (network.clone(), args.job.cluster.hosts.host_timeout);
         Box::new(move |job| health::preflight(job, &network, timeout))
     });
+    let check_hosts = Some(health::recheck(network.clone(), args.job.cluster.hosts.host_timeout));
     let mut job = args.job.into_job()?;
     job.remote.interface.clone_from(&network.interface);
     if args.dry_run {
@@ -121,6 +122,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         restarts: args.limits.restarts,
         network,
         preflight,
+        check_hosts,
         output: OutputOptions {
             tags: (tag || no_tag).then_some(tag),
             timestamps,
@@ -150,6 +152,7 @@ impl Limits {
             grace: grace.unwrap_or(usual.grace),
             grace_after_failure: grace.unwrap_or(usual.grace_after_failure),
             keep_going: self.keep_going,
+            may_restart: self.restarts > 0,
             runtime,
         }
     }

@@ -4,17 +4,23 @@
 use std::io::PipeWriter;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use rcx_runtime::SocketConfig;
 
+use super::Health;
 use crate::registry::Name;
-use crate::spec::Job;
+use crate::spec::{Host, Job};
 use crate::supervise::Policy;
 
 /// Checks the hosts before the first attempt, and may replace some with spares.
 pub type Preflight = Box<dyn Fn(&mut Job) -> crate::base::error::Result<()>>;
+
+/// Checks some hosts before a restart, and their links to one of the job's good hosts.
+pub type HostCheck =
+    Box<dyn Fn(&Job, &[Host], Option<&Host>) -> Pin<Box<dyn Future<Output = Vec<Health>>>>>;
 
 #[derive(Default)]
 pub struct Settings {
@@ -22,6 +28,7 @@ pub struct Settings {
     pub restarts: u32,
     pub network: SocketConfig,
     pub preflight: Option<Preflight>,
+    pub check_hosts: Option<HostCheck>,
     pub output: OutputOptions,
     pub log_dir: Option<PathBuf>,
     pub trace: Option<PathBuf>,

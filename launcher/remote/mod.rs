@@ -22,6 +22,7 @@ use tokio::process::Command;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
+pub use self::conn::is_heads_fault;
 use self::error::ConnectError;
 pub use self::process::RemoteProcess;
 use self::process::{ChildRole, StderrBuffer};

@@ -131,8 +131,7 @@ impl AgentPool {
         if !remote.is_empty() {
             tasks.spawn_local(relay::start(remote, options.clone(), for_relay, report.clone()));
         }
-        let connector = Connector::new(options);
-        let context = Context { connector, notices: report, is_backed_up: Default::default() };
+        let context = Context::new(Connector::new(options), report);
         tasks.spawn_local(serve(local, context, for_local));
         Self {
             ids: Vec::new(),

@@ -53,7 +53,6 @@ pub fn find(name: &str) -> Option<Alias> {
         "byslot" => Fixed("map-by", "slot"),
         "hostfile" | "machinefile" | "f" => Convert(host_file),
         "nproc-per-node" => Convert(processes_per_node),
-        "nnodes" => Convert(node_count),
         "map-by" => Convert(map_by),
         "bind-to" => Convert(bind_to),
         "genvlist" | "envlist" => Convert(variable_list),
@@ -106,16 +105,6 @@ fn processes_per_node(count: &OsStr) -> Result<Vec<Flag>> {
         Some("cpu") => vec![flag("gpus", "none")],
         _ => vec![flag("per-host", count)],
     })
-}
-
-fn node_count(count: &OsStr) -> Result<Vec<Flag>> {
-    match count.to_string_lossy().split_once(':') {
-        None => Ok(vec![flag("nnodes", count)]),
-        Some((least, most)) if least == most => Ok(vec![flag("nnodes", least)]),
-        Some(_) => {
-            Err(refusal("--nnodes MIN:MAX", "Give one number; --restarts replaces lost hosts."))
-        }
-    }
 }
 
 pub fn map_by(policy: &OsStr) -> Result<Vec<Flag>> {

@@ -23,6 +23,11 @@ impl Host {
         Self { name: name.unwrap_or_else(|| "localhost".into()), local: true, ..Self::default() }
     }
 
+    /// Whether both name the same login, whatever their slots.
+    pub fn is(&self, other: &Self) -> bool {
+        (&self.name, &self.user, self.port) == (&other.name, &other.user, other.port)
+    }
+
     /// Whether its agent is started directly, as a child of this process.
     pub fn is_local(&self) -> bool {
         self.local

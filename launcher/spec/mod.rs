@@ -34,6 +34,7 @@ pub use hosts::{LaunchMethod, RemoteOptions};
 pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
 pub use placement::{Placement, RankPlace, place};
 pub use rcx_runtime::Timeout;
+pub use spares::HostCount;
 
 use crate::base::error::{Error, Result};
 use crate::base::{environment, log};
@@ -49,6 +50,8 @@ pub struct Job {
     pub hosts: Vec<Host>,
     /// The rest of the list, which the job does not need.
     pub spares: Vec<Host>,
+    /// Set if the number of hosts, and so of ranks, may change between attempts.
+    pub elastic: Option<HostCount>,
     pub remote: RemoteOptions,
     /// The number of ranks, or `None` for one on every slot.
     pub ranks: Option<u32>,
@@ -121,18 +124,12 @@ impl Job {
             return Err(Error::usage("the program's name is empty"));
         }
         let (mut hosts, remote) = cluster.hosts.resolve()?;
-        let wanted = cluster.nnodes.map_or(hosts.len(), |count| count as usize);
-        if wanted > hosts.len() {
-            return Err(Error::usage(format!(
-                "--nnodes {wanted} is more hosts than the {} at hand.\n\
-                 Run rcx once, on one machine, and name all hosts with --hosts.",
-                hosts.len()
-            )));
-        }
-        let unwanted = hosts.split_off(wanted);
+        let wanted = cluster.nnodes.map(|it| it.of(hosts.len(), cluster.ranks)).transpose()?;
+        let unwanted = hosts.split_off(wanted.unwrap_or(hosts.len()));
         let mut job = Self {
             hosts,
             spares: Vec::new(),
+            elastic: cluster.nnodes.filter(|it| it.least < it.most),
             remote,
             ranks: cluster.ranks,
             per_host: cluster.per_host,

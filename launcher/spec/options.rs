@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
 
-use super::{MAX_RANKS, Timeout};
+use super::{HostCount, MAX_RANKS, Timeout};
 
 /// Which hosts, and how to reach them.
 #[derive(Args, Clone, Debug)]
@@ -45,9 +45,9 @@ pub struct Cluster {
     pub ranks: Option<u32>,
     #[command(flatten)]
     pub hosts: HostOptions,
-    /// Use only the first N hosts
-    #[arg(long, value_name = "N", value_parser = rank_count())]
-    pub nnodes: Option<u32>,
+    /// Use only the first N hosts, or in each attempt as many good ones as MIN:MAX allows
+    #[arg(long, value_name = "N|MIN:MAX")]
+    pub nnodes: Option<HostCount>,
     /// Ranks on each host
     #[arg(long, value_name = "K", value_parser = rank_count())]
     pub per_host: Option<u32>,

@@ -1,8 +1,70 @@
-//! Decides whether a spare can replace a host, for restarts and `--preflight`.
+//! How a job's hosts may change, for restarts and `--preflight`: whether a spare can replace a host,
+//! and the bounds of `--nnodes`.
 
-use super::{Host, Job, MapBy};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Host, Job, MAX_RANKS, MapBy};
+use crate::base::error::{Error, Result};
+
+/// `--nnodes N` or `--nnodes MIN:MAX`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostCount {
+    pub least: usize,
+    pub most: usize,
+}
+
+impl FromStr for HostCount {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        let (least, most) = text.split_once(':').unwrap_or((text, text));
+        match (least.parse(), most.parse()) {
+            (Ok(least @ 1..), Ok(most)) if least <= most && most <= MAX_RANKS as usize => {
+                Ok(Self { least, most })
+            }
+            _ => Err("write a number of hosts like 4, or the least and the most like 2:4"),
+        }
+    }
+}
+
+impl HostCount {
+    /// How many of the `listed` hosts the first attempt takes.
+    pub(super) fn of(self, listed: usize, ranks: Option<u32>) -> Result<usize> {
+        let Self { least, most } = self;
+        if least > listed {
+            return Err(Error::usage(format!(
+                "--nnodes {least} is more hosts than the {listed} at hand.\n\
+                 Run rcx once, on one machine, and name all hosts with --hosts."
+            )));
+        }
+        if least < most && ranks.is_some() {
+            return Err(Error::usage(format!(
+                "--nnodes {least}:{most} lets the number of ranks change, and -n fixes it\n\
+                 Give --per-host in place of -n, or one number of hosts."
+            )));
+        }
+        Ok(most.min(listed))
+    }
+}
 
 impl Job {
+    /// Whether `--nnodes MIN:MAX` allows one host less.
+    pub fn may_shrink(&self) -> bool {
+        self.elastic.is_some_and(|it| self.hosts.len() > it.least)
+    }
+
+    /// How many more hosts `--nnodes MIN:MAX` allows.
+    pub fn room(&self) -> usize {
+        self.elastic.map_or(0, |it| it.most - self.hosts.len())
+    }
+
+    /// Like [`Self::replacement_for`], but a job whose size may change takes a smaller spare too.
+    pub fn in_place_of(&self, spare: &Host, index: usize) -> Option<Host> {
+        self.elastic.map_or_else(|| self.replacement_for(spare, index), |_| Some(spare.clone()))
+    }
+
     /// Returns the spare with the slots of the host at `index`, if it has room for that host's
     /// ranks.
     pub fn replacement_for(&self, spare: &Host, index: usize) -> Option<Host> {

@@ -31,7 +31,7 @@ pub use self::stall::{Reason, Stall, Wait};
 pub use self::state::{HostFailure, HostState, JobState, RankState};
 pub use self::types::{Action, Event, Policy};
 use crate::base::error::Error;
-use crate::protocol::{Exit, RunReport, RunRequest, STACK_TIMEOUT};
+use crate::protocol::{Exit, RunReport, RunRequest, STACK_TIMEOUT, WaitStatus};
 use crate::spec::Timeout;
 
 /// Ranks that fail together are given this long to show which failed first.
@@ -251,11 +251,16 @@ impl Supervisor {
     fn exited(&mut self, rank: u32, exit: Exit) {
         self.detector.exited(&exit);
         let is_mismatch = exit.snapshot.mismatch().is_some();
+        // No later exit can be a likelier cause than this one, so a restart need not wait for any.
+        let is_hurried =
+            self.policy.may_restart && exit.status == WaitStatus::Signal(libc::SIGKILL);
         if !self.job.exited(rank, exit, self.now) || self.phase != Phase::Running {
             return;
         }
         if self.policy.keep_going {
             self.report(Finding::RankFailed(rank));
+        } else if is_hurried {
+            self.stop(self.policy.grace_after_failure);
         } else {
             self.phase = Phase::Failing;
             self.set(Timer::Stop, if is_mismatch { detector::TIME_TO_REACT } else { SETTLE });

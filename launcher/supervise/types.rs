@@ -19,6 +19,8 @@ pub struct Policy {
     pub grace: Duration,
     pub grace_after_failure: Duration,
     pub keep_going: bool,
+    /// Another attempt may follow, and waits for the end of this one.
+    pub may_restart: bool,
     pub runtime: PreloadMode,
 }
 
@@ -39,6 +41,7 @@ impl Default for Policy {
             grace: Duration::from_secs(30),
             grace_after_failure: Duration::from_secs(5),
             keep_going: false,
+            may_restart: false,
             runtime: PreloadMode::Auto,
         }
     }

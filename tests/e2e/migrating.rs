@@ -49,7 +49,9 @@ fn a_flag_that_has_no_meaning_here_says_so() {
     run("--rankfile r true").exits(2).says("--rankfile has no meaning in rcx");
     run("--map-by ppr:2:socket true").exits(2).says("Use slot, node or ppr:K:node");
     run("--nnodes 2 true").exits(2).says("name all hosts with --hosts");
-    run("--nnodes 1:4 true").exits(2).says("--nnodes MIN:MAX has no meaning");
+    run("--nnodes 1:4 true").success();
+    run("--nnodes 1:4 -n 2 true").exits(2).says("Give --per-host in place of -n");
+    run("--nnodes 4:1 true").exits(2).says("like 2:4");
     run("--hostfile absent true").exits(2).says("cannot read the host list ./absent");
     run("--hostfile f -H a true").exits(2).says("cannot be combined with other hosts");
     run("--mca rmaps seq true").exits(2).says("--mca rmaps has no meaning in rcx");

@@ -1,6 +1,7 @@
 //! The task that serves one agent, over one connection after another: it reads and writes frames,
 //! and sends heartbeats.
 
+mod isolation;
 mod outage;
 mod wire;
 
@@ -13,6 +14,8 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
+use self::isolation::Isolation;
+pub use self::isolation::is_heads_fault;
 use self::outage::{Outage, finished};
 use self::wire::{Transfer, Wire, transfer};
 use super::pool::{AgentEvent, Notice};
@@ -36,6 +39,14 @@ pub struct Context {
     /// Set while the head does not take the notices. Nothing is acknowledged meanwhile, so the
     /// agents hold back.
     pub is_backed_up: Rc<Cell<bool>>,
+    isolation: Rc<Isolation>,
+}
+
+impl Context {
+    pub fn new(connector: Connector, notices: UnboundedSender<Notice>) -> Self {
+        let isolation = Rc::new(Isolation::new(connector.timeout, isolation::now()));
+        Self { connector, notices, is_backed_up: Rc::default(), isolation }
+    }
 }
 
 pub struct AgentConn {
@@ -94,6 +105,7 @@ impl AgentConn {
             Ok(connection) => self.wire = Some(Wire::new(connection, false)),
             Err(error) => return self.emit(AgentEvent::Lost(error), Duration::ZERO),
         }
+        self.context.isolation.connected(self.index, isolation::now());
         self.liveness.received(None);
         self.last_contact = Instant::now();
         self.outbox.push_unnumbered(&ToAgent::Conn(self.context.connector.init(&self.host)));
@@ -116,6 +128,7 @@ impl AgentConn {
                 );
             }
         }
+        self.context.isolation.closed(self.index, isolation::now());
         // A host that is cut off needs this too: if the network comes back, the delayed heartbeats
         // would renew its lease.
         if let Some(process) = self.close(request).await {
@@ -124,6 +137,14 @@ impl AgentConn {
     }
 
     fn emit(&self, event: AgentEvent, lease: Duration) {
+        let explain = |error| self.context.isolation.explain(&self.host, error, isolation::now());
+        let event = match event {
+            AgentEvent::Lost(error) if self.agent_id.is_some() => AgentEvent::Lost(explain(error)),
+            AgentEvent::Message(ToHead::Failed(error)) => {
+                AgentEvent::Message(ToHead::Failed(explain(error)))
+            }
+            other => other,
+        };
         let _ = self.context.notices.send(Notice { host: self.index, event, lease });
     }
 

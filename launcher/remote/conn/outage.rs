@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
 use super::wire::Wire;
-use super::{AgentConn, End};
+use super::{AgentConn, End, isolation};
 use crate::base::error::{Error, Result};
 use crate::protocol::{
     AGENT_KILLED, ConnRequest, RECONNECT_FOR, Resume, ToAgent, frame, heartbeat_interval, last_try,
@@ -94,7 +94,7 @@ impl AgentConn {
         }
         End::Dead(Error::launch(format!(
             "lost {}: {}, and its agent has gone\n\
-             See whether it was restarted or ran out of memory, or whether this machine was asleep.",
+             See whether it was restarted or ran out of memory.",
             self.host,
             self.outage.reason.as_deref().unwrap_or("it fell silent")
         )))
@@ -139,12 +139,14 @@ impl AgentConn {
     }
 
     pub(super) async fn check_silence(&mut self) -> Option<End> {
+        self.context.isolation.tick(isolation::now());
         let (silence, limit) = (self.liveness.silence(), self.context.connector.timeout);
         let half = limit.map_or(Duration::MAX, |limit| limit / 2);
         if silence >= half.min(RECONNECT_AFTER) && self.outage.tries == 0 {
             self.reconnect();
         }
         if silence >= half && !std::mem::replace(&mut self.outage.has_warned, true) {
+            self.context.isolation.fell_silent(self.index, isolation::now());
             self.emit(AgentEvent::Silent(half), Duration::ZERO);
         }
         let limit = limit.or(self.outage.reason.as_ref().map(|_| RECONNECT_FOR))?;

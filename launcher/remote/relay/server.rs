@@ -54,10 +54,9 @@ async fn serve() -> io::Result<()> {
 
     let ((queue, requests), (notices, noticed)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-    let is_backed_up = Rc::new(Cell::new(false));
+    let context = Context::new(Connector::new(&options), notices);
     spawn_local(read(reader, queue));
-    let writing = spawn_local(write(writer, noticed, messages, Rc::clone(&is_backed_up)));
-    let context = Context { connector: Connector::new(&options), notices, is_backed_up };
+    let writing = spawn_local(write(writer, noticed, messages, Rc::clone(&context.is_backed_up)));
     pool::serve(hosts, context, requests).await;
     writing.await?
 }

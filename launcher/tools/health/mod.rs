@@ -8,6 +8,7 @@ mod measurements;
 mod pairs;
 mod preflight;
 mod rails;
+mod recheck;
 pub mod report;
 mod run;
 mod scheduler;
@@ -17,5 +18,6 @@ mod tests;
 mod verdict;
 
 pub use self::preflight::preflight;
+pub use self::recheck::recheck;
 pub use self::run::{HealthOptions, check};
 pub use self::verdict::{Status, judge};

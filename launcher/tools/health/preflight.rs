@@ -7,7 +7,7 @@ use super::run::{HealthOptions, check};
 use super::verdict::{Disposition, Status, Verdict, judge};
 use crate::base::error::{Error, Result};
 use crate::base::{format, log};
-use crate::spec::{Gpus, Host, Job, Timeout};
+use crate::spec::{Host, Job, Timeout};
 
 /// Each round checks this many more spares than it needs, since some may be bad too and a round may
 /// take a whole host timeout.
@@ -20,14 +20,7 @@ pub fn preflight(
     network: &SocketConfig,
     host_timeout: Option<Timeout>,
 ) -> Result<()> {
-    let mut remote = job.remote.clone();
-    remote.timeout = host_timeout.map_or(Some(HealthOptions::HOST_TIMEOUT), |it| it.0);
-    let options = HealthOptions {
-        env: job.env.clone(),
-        wdir: job.wdir.clone(),
-        checks_gpus: job.gpus != Gpus::None,
-        ..HealthOptions::new(remote, network.clone())
-    };
+    let options = HealthOptions::for_job(job, network, host_timeout);
     // An entry is `None` while its host has failed and no spare has passed.
     let mut places: Vec<Option<Host>> = job.hosts.iter().cloned().map(Some).collect();
     let mut spares: Vec<Host> = Vec::new();

@@ -16,7 +16,7 @@ use crate::protocol::ToHead;
 use crate::protocol::checks::{CheckConfig, CheckRequest};
 use crate::remote;
 use crate::remote::pool::{AgentEvent, AgentPool};
-use crate::spec::{Host, RemoteOptions};
+use crate::spec::{Gpus, Host, Job, RemoteOptions, Timeout};
 
 /// The options of one health check.
 #[derive(Clone)]
@@ -63,6 +63,18 @@ impl HealthOptions {
         CheckConfig { environment, wdir, network, is_deep, gpu_timeout }
     }
 
+    /// `host_timeout` is the flag's value, if the user gave it.
+    pub fn for_job(job: &Job, network: &SocketConfig, host_timeout: Option<Timeout>) -> Self {
+        let mut remote = job.remote.clone();
+        remote.timeout = host_timeout.map_or(Some(Self::HOST_TIMEOUT), |it| it.0);
+        Self {
+            env: job.env.clone(),
+            wdir: job.wdir.clone(),
+            checks_gpus: job.gpus != Gpus::None,
+            ..Self::new(remote, network.clone())
+        }
+    }
+
     pub fn new(remote: RemoteOptions, network: SocketConfig) -> Self {
         Self {
             remote,
@@ -78,16 +90,8 @@ impl HealthOptions {
 
 /// Runs a whole check.
 pub fn check(hosts: &[Host], options: &HealthOptions) -> Result<Measurements> {
-    remote::block_on(async {
-        let mut run =
-            Run::start(Measurements::new(hosts.iter().map(|it| (it.clone(), false))), options);
-        while !run.measurements().is_complete {
-            run.step().await;
-        }
-        let measurements = run.measurements().clone();
-        run.finish().await;
-        Ok(measurements)
-    })
+    let measurements = Measurements::new(hosts.iter().map(|it| (it.clone(), false)));
+    remote::block_on(async { Ok(Run::start(measurements, options).complete().await) })
 }
 
 impl Run {
@@ -133,6 +137,15 @@ impl Run {
             AgentEvent::Message(_) | AgentEvent::Silent(_) => {}
         }
         self.send_requests();
+    }
+
+    pub async fn complete(mut self) -> Measurements {
+        while !self.measurements().is_complete {
+            self.step().await;
+        }
+        let measurements = self.measurements().clone();
+        self.finish().await;
+        measurements
     }
 
     pub async fn finish(self) {

@@ -17,13 +17,13 @@ fn open_gate(cluster: &Cluster) {
     fs::write(cluster.shared().join("go"), "").unwrap();
 }
 
-fn relay(job: &Running) -> Pid {
+pub fn relay(job: &Running) -> Pid {
     let is_child = |&pid: &Pid| stat(pid).is_some_and(|it| it[1] == job.pid().to_string());
     all_processes().find(is_child).unwrap()
 }
 
 /// Kills the SSH server's process for each session on the host, which breaks its connection.
-fn break_connections(cluster: &Cluster, host: u32) {
+pub fn break_connections(cluster: &Cluster, host: u32) {
     let start = format!("host{host} ");
     for line in cluster.processes().iter().filter(|it| it.contains("sshd") && it.contains("@notty"))
     {

@@ -8,6 +8,7 @@ mod faults;
 mod hosts;
 mod input;
 mod output;
+mod recovery;
 mod starting;
 mod terminal;
 

@@ -3,13 +3,13 @@
 
 use std::time::Duration;
 
-use super::Head;
-use super::setup::{self, SetupError};
 use crate::base::error::Error;
+use crate::head::Head;
+use crate::head::setup::{self, SetupError};
 use crate::protocol::{AgentId, RECONNECT_FOR, SetupReply, SetupRequest};
 use crate::remote::pool::AgentPool;
 use crate::spec::Host;
-use crate::supervise::{self, Cause, HostFailure, JobState};
+use crate::supervise::{self, Cause, JobState};
 
 /// How long a restart waits for a login to a host that it does not need.
 const TIME_FOR_REPLACED: Duration = Duration::from_secs(10);
@@ -25,11 +25,10 @@ pub struct Unsettled {
 }
 
 pub enum Verdict {
-    Restart,
+    /// With the hosts that are still out of reach, and so were not asked.
+    Restart(Vec<(Host, Error)>),
     /// The attempt with this number succeeded after all.
     Succeeded(u32, JobState),
-    /// The job needs this host, which is still out of reach.
-    Unreachable(Cause),
     /// The ranks on this host may still run.
     MayOverlap(String),
 }
@@ -37,13 +36,14 @@ pub enum Verdict {
 impl Head<'_> {
     /// Call this before spares replace the lost hosts. Returns `None` if no answer could matter.
     pub fn unsettled(&self, cause: &Cause, job_state: &JobState) -> Option<Unsettled> {
-        let is_cut_off = |host: usize| self.cut_off.iter().any(|&(it, _)| it == host);
+        let cut_off = &self.restarts.cut_off;
+        let is_cut_off = |host: usize| cut_off.iter().any(|&(it, _)| it == host);
         let may_have_succeeded = matches!(cause, Cause::Host(..))
             && job_state.failures.is_empty()
             && (job_state.ranks.iter().zip(0..))
                 .all(|(rank, number)| job_state.has_finished(number) || is_cut_off(rank.host));
         let hosts: Vec<(Host, AgentId)> =
-            self.cut_off.iter().map(|&(host, id)| (self.job.hosts[host].clone(), id)).collect();
+            cut_off.iter().map(|&(host, id)| (self.job.hosts[host].clone(), id)).collect();
         (!hosts.is_empty() && (may_have_succeeded || !self.has_leases())).then(|| Unsettled {
             attempt: self.attempt,
             job_state: job_state.clone(),
@@ -57,8 +57,9 @@ impl Head<'_> {
         self.job.remote.timeout.is_some()
     }
 
-    pub async fn settle(&self, unsettled: &mut Unsettled) -> Verdict {
-        let failures = self.ask(unsettled).await;
+    /// `is_needed` if the job has no way to go on without the lost hosts.
+    pub async fn settle(&self, unsettled: &mut Unsettled, is_needed: bool) -> Verdict {
+        let failures = self.ask(unsettled, is_needed).await;
         let Unsettled { attempt, job_state, hosts, may_have_succeeded } = unsettled;
         let has_succeeded = |rank| {
             job_state.exit(rank).is_some_and(|it| !it.was_terminated && it.status.is_success())
@@ -72,22 +73,13 @@ impl Head<'_> {
         if let Some((host, _)) = hosts.first().filter(|_| !self.has_leases()) {
             return Verdict::MayOverlap(host.to_string());
         }
-        // A second login that worked would start the ranks without having asked.
-        let needed = failures.into_iter().find_map(|(host, error)| {
-            Some(Cause::Host(self.index_of(&host)?, HostFailure::Error(error)))
-        });
-        needed.map_or(Verdict::Restart, Verdict::Unreachable)
-    }
-
-    fn index_of(&self, host: &Host) -> Option<usize> {
-        self.job.hosts.iter().position(|it| it == host)
+        Verdict::Restart(failures)
     }
 
     /// Records the answers in `unsettled`, and returns the hosts that could not be reached.
-    async fn ask(&self, unsettled: &mut Unsettled) -> Vec<(Host, Error)> {
+    async fn ask(&self, unsettled: &mut Unsettled, is_needed: bool) -> Vec<(Host, Error)> {
         let (hosts, ids): (Vec<Host>, Vec<AgentId>) = unsettled.hosts.iter().cloned().unzip();
         let mut options = self.job.remote.clone();
-        let is_needed = hosts.iter().any(|host| self.index_of(host).is_some());
         let longest = if is_needed { Duration::MAX } else { TIME_FOR_REPLACED };
         options.timeout = Some(options.timeout.unwrap_or(RECONNECT_FOR).min(longest));
         let (mut agents, mut failures) = (AgentPool::open(&hosts, &options), Vec::new());

@@ -1,0 +1,249 @@
+//! Runs one attempt at a job after another: decides whether and when to restart, and on which
+//! hosts. Two attempts never overlap, and a job that has finished never runs again.
+
+mod lost_hosts;
+mod roster;
+mod suspects;
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use self::lost_hosts::{Unsettled, Verdict};
+pub use self::roster::Health;
+use self::roster::{Roster, Trouble};
+use super::{Head, input};
+use crate::protocol::{AgentId, SetupRequest};
+use crate::remote::is_heads_fault;
+use crate::remote::pool::AgentPool;
+use crate::spec::{Host, Timeout};
+use crate::supervise::{Cause, HostFailure, JobState};
+
+/// The pause after the second short attempt in a row. There is none after the first.
+const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
+/// Ranks that ran for less than this may be failing in a loop.
+const SHORT_ATTEMPT: Duration = Duration::from_secs(60);
+/// How long after the grace a cut-off host's ranks are taken to be dead.
+const TIME_TO_KILL: Duration = Duration::from_secs(1);
+
+/// What earlier attempts leave for the next one.
+#[derive(Default)]
+pub struct Restarts {
+    roster: Roster,
+    /// When the last attempt began, on the job's clock.
+    began: Duration,
+    /// How many attempts in a row were short.
+    short_attempts: u32,
+    /// When every host that the last attempt lost will have stopped its ranks, and the host that
+    /// takes longest.
+    old_ranks_stop: Option<(Instant, String)>,
+    /// The agents of earlier attempts, each with its host and that host's index.
+    earlier_agents: Vec<(usize, Host, AgentId)>,
+    /// Those of the last attempt that had ranks, were lost, and may have lived on.
+    cut_off: Vec<(usize, AgentId)>,
+}
+
+impl Head<'_> {
+    /// Returns the job's exit code.
+    pub async fn run_attempts(&mut self) -> u8 {
+        let (mut cause, mut job_state) = self.attempt().await;
+        let mut unsettled: Option<Unsettled> = None;
+        loop {
+            let code = self.report(cause.as_ref(), &job_state);
+            let Some(failure) = cause.filter(|it| it.is_retryable()) else { return code };
+            if self.interrupt.get().is_some() {
+                return code;
+            }
+            let trouble = self.trouble(&failure, &job_state);
+            if unsettled.is_none() && self.can_start_without(&trouble, &job_state) {
+                let chosen = self.choose_hosts(Trouble { takes_back: false, ..trouble }).await;
+                (cause, job_state) = match chosen {
+                    Ok(()) => self.attempt().await,
+                    Err(cause) => (Some(cause), self.job_state([])),
+                };
+                continue;
+            }
+            if self.attempt >= self.settings.restarts || !self.can_restart(&job_state) {
+                return code;
+            }
+            unsettled = unsettled.or_else(|| self.unsettled(&failure, &job_state));
+            // A spare may have other slots, but a restart must have the same number of ranks.
+            if self.job.elastic.is_none() {
+                self.job.ranks = self.job.ranks.or(Some(job_state.size()).filter(|&it| it > 0));
+            }
+            (cause, job_state) = match self.prepare_restart(trouble, unsettled.as_mut()).await {
+                Ok(Verdict::Restart(_)) => {
+                    unsettled = None;
+                    self.attempt().await
+                }
+                Ok(Verdict::Succeeded(attempt, job_state)) => {
+                    self.console.say("the job is not restarted, since all its ranks had succeeded");
+                    self.attempt = attempt;
+                    (None, job_state)
+                }
+                Ok(Verdict::MayOverlap(host)) => {
+                    self.console.say(format!(
+                        "the job is not restarted, since its ranks may still run on {host}\n\
+                         With --host-timeout off they do not end by themselves. See that they have \
+                         gone before you start it again."
+                    ));
+                    return code;
+                }
+                Err(cause) => (Some(cause), self.job_state([])),
+            };
+        }
+    }
+
+    /// Starts an attempt's agents, and has them take over what the job saved in earlier ones.
+    pub fn open_agents(&mut self) -> AgentPool {
+        self.restarts.began = self.clock.now();
+        let (agents, hosts) = (AgentPool::open(&self.job.hosts, &self.job.remote), &self.job.hosts);
+        for (index, host, agent) in self.restarts.earlier_agents.iter().rev() {
+            // The host that has taken another's place may share its cache.
+            let same_place = hosts.get(*index).map(|_| *index);
+            let own = same_place.filter(|&it| hosts[it].is(host));
+            let own = own.or_else(|| hosts.iter().position(|it| it.is(host)));
+            own.or(same_place).inspect(|&it| agents.to(it).send(SetupRequest::Inherit(*agent)));
+        }
+        agents
+    }
+
+    /// Closes an attempt's connections, and notes which of its agents may live on.
+    pub async fn close_agents(&mut self, agents: AgentPool, job_state: &JobState) {
+        let (hosts, has_leases) = (&self.job.hosts, self.has_leases());
+        let with_ranks = job_state.ranks.iter().map(|rank| rank.host);
+        let leases = with_ranks.filter_map(|host| Some((agents.lease_end(host)?, host)));
+        let last = leases.max().filter(|_| has_leases);
+        self.restarts.old_ranks_stop = last.map(|(end, host)| (end, hosts[host].to_string()));
+        let is_cut_off = |&(host, _): &(usize, AgentId)| {
+            agents.lease_end(host).is_some() && job_state.ranks_on(host).next().is_some()
+        };
+        self.restarts.cut_off = agents.ids.iter().copied().filter(is_cut_off).collect();
+        let with_host = |&(index, id): &(usize, AgentId)| (index, hosts[index].clone(), id);
+        self.restarts.earlier_agents.extend(agents.ids.iter().map(with_host));
+        agents.finish().await;
+    }
+
+    fn trouble(&self, cause: &Cause, job_state: &JobState) -> Trouble {
+        let failure = |host: usize| match cause {
+            Cause::Host(blamed, failure) if *blamed == host => Some(failure),
+            _ => job_state.hosts[host].error.as_ref(),
+        };
+        let lost: Vec<usize> =
+            (0..job_state.hosts.len()).filter(|&host| failure(host).is_some()).collect();
+        let blames_head = |&host: &usize| matches!(failure(host), Some(HostFailure::Error(it)) if is_heads_fault(it));
+        Trouble {
+            unreachable: if job_state.size() == 0 { lost.clone() } else { Vec::new() },
+            was_head_cut_off: lost.iter().any(blames_head),
+            lost,
+            origin: suspects::origin(cause, job_state),
+            lasted: self.clock.now().saturating_sub(self.restarts.began),
+            takes_back: true,
+        }
+    }
+
+    /// Whether no rank has started, and `--nnodes MIN:MAX` allows leaving out the host at fault.
+    /// That costs no restart.
+    fn can_start_without(&self, trouble: &Trouble, job_state: &JobState) -> bool {
+        job_state.size() == 0 && !trouble.lost.is_empty() && self.job.may_shrink()
+    }
+
+    /// Says why not, if another attempt would lack its input or run beside this one.
+    fn can_restart(&mut self, job_state: &JobState) -> bool {
+        if !self.rewind_input() {
+            return false;
+        }
+        let survivor = job_state.hosts.iter().find(|it| it.has_survivor);
+        let say = |host: &str| {
+            self.console.say(format!(
+                "the job is not restarted, since a process of it still runs on {host} as another user\n\
+                 End that process before you start the job again."
+            ));
+        };
+        survivor.inspect(|it| say(&it.name)).is_none()
+    }
+
+    /// Returns whether another attempt would get all of its input.
+    fn rewind_input(&mut self) -> bool {
+        let say = |why: &String| {
+            self.console.say(format!(
+                "the job is not restarted, since a rank could not get its input again: {why}\n\
+                 Give it a file in place of the pipe."
+            ));
+        };
+        let arguments = self.job.programs.iter().flat_map(|it| &it.command);
+        let named = input::inherited_pipe(arguments).map(|it| format!("{it} is a pipe"));
+        named.map_or_else(|| self.input.stdin.rewind(), Err).inspect_err(say).is_ok()
+    }
+
+    /// Waits until the old ranks have gone, asks the lost hosts, and chooses the next ones.
+    async fn prepare_restart(
+        &mut self,
+        mut trouble: Trouble,
+        unsettled: Option<&mut Unsettled>,
+    ) -> Result<Verdict, Cause> {
+        self.pause(trouble.lasted).await?;
+        let verdict = match unsettled {
+            Some(unsettled) => {
+                let is_needed = !self.restarts.roster.has_alternative(&self.job);
+                self.unless_stopped(self.settle(unsettled, is_needed)).await?
+            }
+            None => Verdict::Restart(Vec::new()),
+        };
+        let Verdict::Restart(unasked) = &verdict else { return Ok(verdict) };
+        trouble.unreachable.extend(unasked.iter().filter_map(|(host, _)| self.index_of(host)));
+        self.choose_hosts(trouble).await?;
+        // A second login that worked would start the ranks without having asked.
+        let needed = unasked.iter().find_map(|(host, error)| {
+            Some(Cause::Host(self.index_of(host)?, HostFailure::Error(error.clone())))
+        });
+        needed.map_or(Ok(verdict), Err)
+    }
+
+    fn index_of(&self, host: &Host) -> Option<usize> {
+        self.job.hosts.iter().position(|it| it.is(host))
+    }
+
+    /// Counts and announces the restart, and waits for its time.
+    async fn pause(&mut self, lasted: Duration) -> Result<(), Cause> {
+        let short = &mut self.restarts.short_attempts;
+        *short = if lasted < SHORT_ATTEMPT { *short + 1 } else { 0 };
+        let doubled = short.checked_sub(2).map(|times| FIRST_BACK_OFF * (1 << times.min(16)));
+        let pause = doubled.unwrap_or_default().min(LONGEST_BACK_OFF);
+        // Two attempts must never run at once, since they write to the same files.
+        let grace = self.settings.policy.grace_after_failure + TIME_TO_KILL;
+        let old_ranks = self.restarts.old_ranks_stop.take().map(|(end, host)| {
+            let left = (end + grace).saturating_duration_since(Instant::now());
+            let reason = format!(", when the ranks on {host} will have been ended");
+            (Duration::from_secs(left.as_secs_f64().ceil() as u64), reason)
+        });
+        let (pause, reason) =
+            old_ranks.filter(|&(left, _)| left > pause).unwrap_or((pause, String::new()));
+        self.attempt += 1;
+        let restart = format!("restart {} of {}", self.attempt, self.settings.restarts);
+        if pause.is_zero() {
+            self.console.say(restart);
+            return Ok(());
+        }
+        self.console.say(format!("{restart} in {}{reason}", Timeout(Some(pause))));
+        self.unless_stopped(tokio::time::sleep(pause)).await
+    }
+
+    async fn choose_hosts(&mut self, trouble: Trouble) -> Result<(), Cause> {
+        let lost: Vec<Host> = trouble.lost.iter().map(|&it| self.job.hosts[it].clone()).collect();
+        let choice = self.restarts.roster.begin(&mut self.job, trouble);
+        let hosts = &choice.to_check;
+        let results = match self.settings.check_hosts.as_ref().filter(|_| !hosts.is_empty()) {
+            Some(check) => {
+                let is_good = |it: &&Host| !lost.iter().chain(hosts).any(|other| other.is(it));
+                let partner = self.job.hosts.iter().find(is_good);
+                self.unless_stopped(check(&self.job, hosts, partner)).await?
+            }
+            None => vec![Health::Passed; hosts.len()],
+        };
+        let notes = self.restarts.roster.finish(&mut self.job, choice, &results);
+        notes.into_iter().for_each(|note| self.console.say(note));
+        Ok(())
+    }
+}
