@@ -101,7 +101,9 @@ fn edges(job: &JobState, settled: Duration) -> BTreeMap<RankComm, WaitEdge> {
 fn waits(status: &RankStatus, state: &CommunicatorState) -> Option<Vec<(Signature, u32)>> {
     let is_known =
         status.stuck_comms.contains(&state.id) && (1..MOST_AWAITED).contains(&state.awaited.len());
-    is_known.then(|| state.awaited.iter().map(|it| it.call.zip(it.job_rank)).collect())?
+    // A tagged message keeps no order with other calls, so another thread may still match it.
+    let in_order = |call: Option<Signature>| call.filter(|it| !it.is_tagged());
+    is_known.then(|| state.awaited.iter().map(|it| in_order(it.call).zip(it.job_rank)).collect())?
 }
 
 fn queued(status: &RankStatus, state: &CommunicatorState) -> Option<WaitEdge> {

@@ -20,8 +20,8 @@ pub use base::timeout::Timeout;
 pub use bootstrap::simulation;
 pub use bootstrap::{ProbeListener, Rendezvous, UniqueId, own_addresses, pm};
 pub use comm::{
-    CommConfig, Communicator, DeviceBuffer, Element, F8E4M3, F8E5M2, HostBuffer, InFlight, Pending,
-    PendingInit, estimate_group, group, start,
+    CommConfig, Communicator, DeviceBuffer, Direction, Element, F8E4M3, F8E5M2, HostBuffer,
+    InFlight, Message, Pending, PendingInit, Received, estimate_group, group, start,
 };
 pub use gpu::Registration;
 pub use half::{bf16, f16};

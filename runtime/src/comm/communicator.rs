@@ -2,12 +2,12 @@
 //! [`Comm`] as the C ABI does.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rcx_algorithms::{Algorithm, FileAlgorithm, Memory, Request};
 
 use super::algo_cache::AlgoCache;
 use super::{Comm, CommConfig, Pending};
-use crate::base::os::lock;
 use crate::{Call, Error, Registration, Result, UniqueId};
 
 /// One rank's handle on a set of ranks. All of them make the same collectives in the same order.
@@ -91,13 +91,28 @@ impl Communicator {
         self.comm.check()
     }
 
+    /// Changes the limit of [`CommConfig::timeout`].
+    pub fn set_timeout(&self, limit: Duration) {
+        self.comm.shared().set_stall_timeout(limit);
+    }
+
     /// Makes running and later calls fail. It is meant for another thread.
     pub fn abort(&self) {
         self.comm.abort();
     }
 
+    /// The first half of [`Self::abort`]: calls may still use their buffers until they return.
+    pub fn interrupt(&self) {
+        self.comm.interrupt();
+    }
+
     /// Like dropping it, but returns a failure that no call has reported.
     pub fn finalize(self) -> Result<()> {
+        self.close()
+    }
+
+    /// Like [`Self::finalize`], for a communicator that is shared. Later calls fail.
+    pub fn close(&self) -> Result<()> {
         self.check().and_then(|()| self.comm.close()).inspect(|()| self.abort())
     }
 
@@ -149,7 +164,7 @@ impl Communicator {
         memory: Memory,
         use_it: impl FnOnce(&mut AlgoCache) -> T,
     ) -> Result<T> {
-        let mut engine = lock(&self.comm.engine);
+        let mut engine = self.comm.lock_engine();
         let engine = engine.as_mut().ok_or_else(|| Error::usage("the communicator was aborted"))?;
         engine.algo_cache(memory).map(use_it)
     }

@@ -3,6 +3,7 @@
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Comm, Communicator, Config, GroupOp, InFlight, InitKind, run_group};
 use crate::base::settings;
@@ -22,7 +23,9 @@ use crate::{Error, Result, UniqueId};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CommConfig {
     gpu: Option<u32>,
+    is_without_gpu: bool,
     max_ctas: Option<NonZeroU32>,
+    timeout: Option<Duration>,
 }
 
 /// An init that has not started. `T` is the communicator, or several, or an optional one.
@@ -38,6 +41,19 @@ impl CommConfig {
     #[must_use]
     pub fn gpu(self, ordinal: u32) -> Self {
         Self { gpu: Some(ordinal), ..self }
+    }
+
+    /// Uses no GPU, even if the calling thread has selected one.
+    #[must_use]
+    pub fn without_gpu(self) -> Self {
+        Self { gpu: None, is_without_gpu: true, ..self }
+    }
+
+    /// Fails the communicator when its init or a call has waited this long for a peer.
+    /// `RCX_STALL_TIMEOUT` overrides it.
+    #[must_use]
+    pub fn timeout(self, limit: Duration) -> Self {
+        Self { timeout: Some(limit), ..self }
     }
 
     /// Limits the CTAs of each GPU kernel. `NCCL_MAX_CTAS` overrides it, and without either a split
@@ -104,22 +120,26 @@ impl CommConfig {
 
     fn new_comm(self) -> Result<Arc<Comm>> {
         let gpu = match self.gpu {
+            None if self.is_without_gpu => None,
             None => Gpu::current()?,
             Some(ordinal) => Some(Gpu::with_ordinal(ordinal as i32)?.ok_or_else(|| {
                 Error::argument(format!("there is no GPU {ordinal}; this process sees none"))
             })?),
         };
-        Comm::new(gpu, self.over(Config::default())?)
+        self.comm_on(gpu, Config::default())
     }
 
     fn child(self, parent: &Communicator, kind: InitKind) -> Result<(Arc<Comm>, InitKind)> {
-        Ok((Comm::new(parent.comm.gpu.clone(), self.over(parent.comm.config)?)?, kind))
+        Ok((self.comm_on(parent.comm.gpu.clone(), parent.comm.config)?, kind))
     }
 
     /// The result always blocks, because the safe calls end their borrows when they return.
-    fn over(self, inherited: Config) -> Result<Config> {
+    fn comm_on(self, gpu: Option<Gpu>, inherited: Config) -> Result<Arc<Comm>> {
         let limit = settings::max_ctas()?.or(self.max_ctas.map(NonZeroU32::get));
-        Ok(Config { is_blocking: true, most_blocks: limit.or(inherited.most_blocks) })
+        let config = Config { is_blocking: true, most_blocks: limit.or(inherited.most_blocks) };
+        let comm = Comm::new(gpu, config)?;
+        self.timeout.inspect(|&limit| comm.shared().set_stall_timeout(limit));
+        Ok(comm)
     }
 }
 

@@ -100,7 +100,7 @@ async fn share_id(parent: &Comm, child: &Comm, members: &[u32], number: u64) -> 
     let id = if rank == 0 {
         UniqueId::new().inspect(|&id| shared.ids.publish(number, id, members.len() - 1))?
     } else {
-        let limit = shared.stall_timeout.unwrap_or(Duration::MAX);
+        let limit = shared.stall_timeout().unwrap_or(Duration::MAX);
         wait::timeout(limit, shared.ids.fetch(peers, members[0], number)).await.ok_or_else(|| {
             let message = format!(
                 "waited {limit:?} for {} to start the new communicator; make the same call there, \

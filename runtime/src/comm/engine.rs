@@ -11,6 +11,7 @@ use rcx_kernels::DataType;
 
 use super::Prepared;
 use super::algo_cache::{AlgoCache, request};
+use super::mailbox::Mailbox;
 use crate::base::wait::{self, BoxFuture};
 use crate::control::{CallCtx, CommShared, PendingPeer};
 use crate::cpu::{CpuExecutor, P2p};
@@ -160,15 +161,19 @@ impl Engine {
         Ok((signature.number(), all))
     }
 
-    pub(super) async fn finalize(&mut self, shared: &CommShared) -> Result<()> {
+    pub(super) async fn finalize(&mut self, shared: &CommShared, mailbox: &Mailbox) -> Result<()> {
         if let Ok(device) = &mut self.device {
             device.executor.drain().await?;
         }
-        self.finalize_on_host(shared).await
+        self.finalize_on_host(shared, mailbox).await
     }
 
     /// The part of [`Self::finalize`] that makes no call to the GPU's driver.
-    pub(super) async fn finalize_on_host(&mut self, shared: &CommShared) -> Result<()> {
+    pub(super) async fn finalize_on_host(
+        &mut self,
+        shared: &CommShared,
+        mailbox: &Mailbox,
+    ) -> Result<()> {
         shared.finalize_check(&self.message_counts).await?;
         let connections = || {
             self.host
@@ -180,7 +185,8 @@ impl Engine {
         };
         poll_fn(|_| {
             let proxied = || self.device.as_ref().ok()?.executor.unsent_to();
-            let Some(peer) = connections().find_map(Connection::unsent_to).or_else(proxied) else {
+            let on_host = connections().find_map(Connection::unsent_to);
+            let Some(peer) = on_host.or_else(|| mailbox.unsent_to()).or_else(proxied) else {
                 return Poll::Ready(Ok(()));
             };
             shared.waiting_for(PendingPeer {

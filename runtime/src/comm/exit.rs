@@ -59,6 +59,7 @@ extern "C" fn finalize_all() {
     let has_unreported_failure = open.iter().any(|it| it.shared().has_unreported_failure());
     // A new thread does the work, because this thread's thread-locals have been destroyed.
     let thread = spawn_thread("rcx/exit", || {
+        open.iter().filter(|it| it.place().is_ok()).for_each(|comm| comm.end_requests());
         wait::block_on(wait::join_all(open.iter().map(|comm| finalize(comm))));
     });
     let has_finalized = thread.is_ok_and(|it| it.join().is_ok());
@@ -83,6 +84,7 @@ async fn finalize(comm: &Comm) {
         if let Ok(device) = &engine.device {
             device.executor.stop_receiving();
         }
-        let _ = comm.shared().guard(pin!(engine.finalize_on_host(comm.shared()))).await;
+        let _ =
+            comm.shared().guard(pin!(engine.finalize_on_host(comm.shared(), &comm.mailbox))).await;
     }
 }

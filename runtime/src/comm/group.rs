@@ -1,17 +1,22 @@
 //! Runs the calls, inits and finalizes of a group concurrently, on their communicators' engines.
 //! The C ABI and the Rust API both end here. A lone call is a group of one.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::Poll;
+use std::time::Instant;
 
 use rcx_algorithms::Memory;
 
 use super::algo_cache::request;
+use super::outcome::BETWEEN_INTERRUPT_CHECKS;
 use super::{Comm, InitKind, Prepared, init};
-use crate::base::os::{lock, spawn_thread};
+use crate::base::os::spawn_thread;
 use crate::base::wait::{self, BoxFuture};
 use crate::types::call::Operation;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 pub enum GroupOp {
     Call(Arc<Comm>, Prepared),
@@ -48,6 +53,7 @@ impl Comm {
     /// As for [`run_group`].
     #[inline]
     pub unsafe fn run_alone(self: &Arc<Self>, prepared: Prepared) -> Result<bool> {
+        self.queue.drain();
         let is_collective = matches!(prepared.call.operation, Operation::Collective(_));
         if is_collective && prepared.memory == Memory::Host && self.config.is_blocking {
             let run = async |engine: &mut super::Engine| {
@@ -61,6 +67,48 @@ impl Comm {
         // has ended or, on a GPU, until its stream has run it.
         unsafe { run_group(vec![GroupOp::Call(Arc::clone(self), prepared)]) }
     }
+
+    /// Like [`Self::run_alone`] on a blocking communicator. While a collective on host memory waits, it
+    /// asks `is_interrupted` now and then, and aborts the communicator if that returns true.
+    ///
+    /// # Safety
+    /// As for [`run_group`].
+    pub(super) unsafe fn run_unless(
+        self: &Arc<Self>,
+        prepared: Prepared,
+        is_interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        let interrupted = || Error::new(ErrorKind::Aborted, "the call was interrupted");
+        if !self.queue.drain_unless(is_interrupted) {
+            self.interrupt();
+            return Err(interrupted());
+        }
+        let is_message =
+            matches!(prepared.call.operation, Operation::Send { .. } | Operation::Receive { .. });
+        if prepared.memory == Memory::Device || is_message {
+            // SAFETY: the buffers are valid and reserved for the call until it has ended or, on a
+            // GPU, until its stream has run it.
+            return unsafe { self.run_alone(prepared) }.map(drop);
+        }
+        // SAFETY: `prepare` has validated the call. Its buffers are valid and reserved for it until
+        // this function returns, and the future is dropped first.
+        let mut call = pin!(self.with_engine(async |engine| unsafe {
+            engine.run_host_collective(self.shared(), &prepared).await
+        }));
+        let mut asked = None;
+        wait::block_on(poll_fn(|context| {
+            if wait::about_to_sleep()
+                && asked.get_or_insert_with(Instant::now).elapsed() >= BETWEEN_INTERRUPT_CHECKS
+            {
+                if is_interrupted() {
+                    self.interrupt();
+                    return Poll::Ready(Err(interrupted()));
+                }
+                asked = Some(Instant::now());
+            }
+            call.as_mut().poll(context)
+        }))
+    }
 }
 
 /// Runs a group. Returns its first error, or false if it continues in the background.
@@ -70,6 +118,7 @@ impl Comm {
 /// group has ended or, on a GPU, until their streams have run the calls.
 pub unsafe fn run_group(work: Vec<GroupOp>) -> Result<bool> {
     check_messages_to_self(&work)?;
+    work.iter().flat_map(GroupOp::comms).for_each(|comm| comm.queue.drain());
     if !work.iter().any(GroupOp::needs_background) {
         // SAFETY: host buffers are valid and reserved for the calls until the group ends, which is
         // when `run_here` returns. Device buffers are so until their streams have run the calls.
@@ -100,7 +149,7 @@ pub fn estimate(work: &[GroupOp]) -> f64 {
     let one = |work: &GroupOp| {
         let GroupOp::Call(comm, Prepared { call, memory, .. }) = work else { return None };
         let Operation::Collective(collective) = &call.operation else { return None };
-        let mut engine = lock(&comm.engine);
+        let mut engine = comm.lock_engine();
         Some(
             engine
                 .as_mut()?
@@ -115,7 +164,7 @@ pub fn estimate(work: &[GroupOp]) -> f64 {
 
 /// # Safety
 /// As for [`run_group`].
-unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
+pub(super) unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
     let mut calls: Vec<(Arc<Comm>, Vec<Prepared>)> = Vec::new();
     let mut others: Vec<BoxFuture<'_, Result<()>>> = Vec::new();
     for member in work {
@@ -155,7 +204,7 @@ unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
 
 /// Fails unless each send of a rank to itself has its receive in this group. No later call could
 /// match it.
-fn check_messages_to_self(work: &[GroupOp]) -> Result<()> {
+pub(super) fn check_messages_to_self(work: &[GroupOp]) -> Result<()> {
     let mut unmatched: Vec<(&Arc<Comm>, Memory, i64)> = Vec::new();
     for member in work {
         let GroupOp::Call(comm, Prepared { call, memory, .. }) = member else { continue };
@@ -176,10 +225,10 @@ fn check_messages_to_self(work: &[GroupOp]) -> Result<()> {
     }
 }
 
-pub(super) struct InProgress(Arc<Comm>);
+struct InProgress(Arc<Comm>);
 
 impl InProgress {
-    pub(super) fn new(comm: &Arc<Comm>) -> Self {
+    fn new(comm: &Arc<Comm>) -> Self {
         comm.background.fetch_add(1, Ordering::AcqRel);
         Self(Arc::clone(comm))
     }

@@ -1,34 +1,40 @@
-//! Runs a group or an init of the Rust API on a thread of its own, as the C ABI does for a
-//! non-blocking communicator.
+//! The Rust API's handle on a request: a group, an init or a tagged message that runs in the
+//! background.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use rcx_algorithms::Memory;
 
-use super::group::InProgress;
-use super::{Comm, GroupOp, Prepared, run_group};
-use crate::base::os::spawn_thread;
-use crate::{Error, ErrorKind, Result};
+use super::group::check_messages_to_self;
+use super::outcome::Outcome;
+use super::{Comm, GroupOp, Prepared, Received, queue, run_group};
+use crate::Result;
 
-/// Work that runs in the background. Its communicators refuse other calls until it has ended.
+/// A request that runs in the background. A communicator may have any number of them.
 ///
-/// Dropping it before then aborts those communicators, and waits until the work no longer uses its
-/// buffers.
+/// Dropping it before it has ended aborts its communicators, and waits until the request no longer
+/// uses its buffers.
 #[must_use = "dropping unfinished work aborts its communicators"]
 pub struct InFlight<'a, T> {
-    receiver: Receiver<Result<()>>,
-    /// This is `None` until the work has ended.
-    outcome: Option<Result<()>>,
+    outcome: Arc<Outcome>,
     comms: Vec<Arc<Comm>>,
     finish: fn(Vec<Arc<Comm>>) -> Result<T>,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
 impl<T> InFlight<'_, T> {
-    /// Starts `work` on the blocking communicators `comms`, from which `finish` makes the result.
+    /// `finish` makes the result from `comms`, once the request has succeeded.
+    pub(super) fn new(
+        outcome: Arc<Outcome>,
+        comms: Vec<Arc<Comm>>,
+        finish: fn(Vec<Arc<Comm>>) -> Result<T>,
+    ) -> Self {
+        Self { outcome, comms, finish, buffers: PhantomData }
+    }
+
+    /// Starts `work` on blocking communicators, among which are `comms`.
     ///
     /// # Safety
     /// The work's buffers stay valid, and nothing else writes to them or reads the outputs, until
@@ -40,55 +46,56 @@ impl<T> InFlight<'_, T> {
     ) -> Result<Self> {
         let only_enqueues = (work.iter())
             .all(|it| matches!(it, GroupOp::Call(_, Prepared { memory: Memory::Device, .. })));
-        let in_progress: Vec<_> =
-            work.iter().flat_map(GroupOp::comms).map(InProgress::new).collect();
-        let (sender, receiver) = mpsc::channel();
-        let run = move || {
-            // SAFETY: host buffers are valid and reserved for the work until the outcome is sent
-            // below, and device buffers until their streams have run it.
-            let outcome = unsafe { run_group(work) };
-            // Whoever sees the outcome must find the communicators ready for the next call.
-            drop(in_progress);
-            let _ = sender.send(outcome.map(drop));
-        };
         // An enqueue waits for no peer, and must keep its place among the caller's stream work.
         if only_enqueues {
-            run();
-        } else {
-            spawn_thread("rcx/group", run)?;
+            let outcome = Arc::<Outcome>::default();
+            // SAFETY: the buffers are valid and reserved until their streams have run the calls.
+            outcome.set(unsafe { run_group(work) }.map(|_| None));
+            return Ok(Self::new(outcome, comms, finish));
         }
-        Ok(Self { receiver, outcome: None, comms, finish, buffers: PhantomData })
+        check_messages_to_self(&work)?;
+        let used: Vec<_> = work.iter().flat_map(GroupOp::comms).cloned().collect();
+        // SAFETY: the buffers are valid and reserved until the work has ended, which the caller
+        // learns from the outcome.
+        Ok(Self::new(unsafe { queue::push(work, &used) }?, comms, finish))
     }
 
-    /// Waits for at most `limit`, which may be zero, and returns whether the work has ended.
-    pub fn ends_within(&mut self, limit: Duration) -> bool {
-        if self.outcome.is_none() {
-            self.outcome = match self.receiver.recv_timeout(limit) {
-                Ok(outcome) => Some(outcome),
-                Err(RecvTimeoutError::Timeout) => None,
-                Err(RecvTimeoutError::Disconnected) => {
-                    Some(Err(Error::new(ErrorKind::Internal, "rcx panicked; stderr says where")))
-                }
-            };
-        }
-        self.outcome.is_some()
+    /// Returns whether the request has ended, or its error. It does not wait.
+    pub fn test(&self) -> Result<bool> {
+        self.outcome.get().cloned().transpose().map(|it| it.is_some())
     }
 
-    /// Waits until the work has ended. A call on a GPU has then been enqueued.
+    /// Waits for at most `limit`, which may be zero, and returns whether the request has ended.
+    pub fn ends_within(&self, limit: Duration) -> bool {
+        self.ends_unless(limit, || false)
+    }
+
+    /// Like [`Self::ends_within`], but it also stops waiting when `is_interrupted` returns true,
+    /// which it asks about every 50 ms. The request goes on, and may be waited for again.
+    pub fn ends_unless(&self, limit: Duration, mut is_interrupted: impl FnMut() -> bool) -> bool {
+        self.outcome.wait(limit, &mut is_interrupted)
+    }
+
+    /// Returns the sender and the count of a tagged receive that has succeeded.
+    pub fn received(&self) -> Option<Received> {
+        *self.outcome.get()?.as_ref().ok()?
+    }
+
+    /// Waits until the request has ended. A call on a GPU has then been enqueued.
     pub fn wait(mut self) -> Result<T> {
-        while !self.ends_within(Duration::MAX) {}
-        self.outcome.clone().transpose()?;
+        self.ends_within(Duration::MAX);
+        self.test()?;
         (self.finish)(std::mem::take(&mut self.comms))
     }
 }
 
 impl<T> Drop for InFlight<'_, T> {
     fn drop(&mut self) {
-        if !self.ends_within(Duration::ZERO) {
+        if self.outcome.get().is_none() {
             // All are flagged first, since an abort may wait for a call that waits on another of
             // them.
             self.comms.iter().for_each(|comm| comm.shared().abort());
-            while !self.ends_within(Duration::MAX) {}
+            self.ends_within(Duration::MAX);
             self.comms.iter().for_each(|comm| comm.abort());
         }
     }

@@ -94,7 +94,7 @@ async fn exchange_peer_info(comm: &Comm, args: &InitArgs) -> Result<SelectionCon
         round,
         rank,
         size,
-        limit: shared.stall_timeout,
+        limit: shared.stall_timeout(),
         peer_info,
         source: Some(source),
     };

@@ -12,9 +12,13 @@ mod exit;
 mod group;
 mod in_flight;
 mod init;
+mod mailbox;
+mod message;
 mod network;
+mod outcome;
 mod prepare;
 mod query;
+mod queue;
 mod typed;
 
 pub use buffer::{DeviceBuffer, HostBuffer};
@@ -24,23 +28,26 @@ pub use element::{Element, F8E4M3, F8E5M2};
 pub use group::{GroupOp, estimate, run_group};
 pub use in_flight::InFlight;
 pub use init::InitKind;
+pub use message::{Direction, Message, Received};
 pub use prepare::Prepared;
 pub use typed::{Pending, estimate_group, group, start};
 
 use std::collections::HashMap;
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use crate::base::os::lock;
-use crate::base::wait;
+use crate::base::wait::{self, SpinPolicy};
 use crate::control::{CommShared, ServiceRegistration};
 use crate::gpu::{Gpu, Registration};
 use crate::{Error, ErrorKind, Result};
 use engine::Engine;
+use mailbox::Mailbox;
+use queue::Queue;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -60,6 +67,8 @@ impl Default for Config {
 pub struct Comm {
     /// `None` until init has ended, and after an abort.
     engine: Mutex<Option<Engine>>,
+    queue: Arc<Queue>,
+    mailbox: Mailbox,
     service: ServiceRegistration,
     pub gpu: Option<Gpu>,
     pub config: Config,
@@ -76,6 +85,8 @@ impl Comm {
     pub fn new(gpu: Option<Gpu>, config: Config) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             engine: Mutex::new(None),
+            queue: Arc::default(),
+            mailbox: Mailbox::default(),
             service: ServiceRegistration::new()?,
             gpu,
             config,
@@ -161,6 +172,9 @@ impl Comm {
     /// Finalizes a communicator that is about to be dropped. It does not repeat a failure that an
     /// earlier function has returned.
     pub fn close(&self) -> Result<()> {
+        if self.service.is_in_own_process() {
+            self.end_requests();
+        }
         let is_unreported = self.shared().has_unreported_failure();
         if self.place().is_err() || self.check().is_err() {
             self.abort();
@@ -171,7 +185,7 @@ impl Comm {
 
     /// Waits for enqueued work, and compares this rank's last calls with its neighbours'.
     async fn finalize(&self) -> Result<()> {
-        self.with_engine(async |engine| engine.finalize(self.shared()).await).await
+        self.with_engine(async |engine| engine.finalize(self.shared(), &self.mailbox).await).await
     }
 
     /// Runs `work` under the communicator's failure guard, with the engine to itself.
@@ -181,27 +195,58 @@ impl Comm {
         reason = "futures stay on one thread, and nothing blocks on it but abort"
     )]
     async fn with_engine<T>(&self, work: impl AsyncFnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-        let mut engine = poll_fn(|_| self.try_engine()).await;
+        let mut engine = match self.try_engine() {
+            Some(engine) => engine,
+            None => Box::pin(self.wait_for_engine()).await,
+        };
         let Some(engine) = engine.as_mut() else {
             return self.check().and(Err(Error::new(ErrorKind::Internal, "init has not ended")));
         };
         let unfinished = AbortOnDrop(self.shared());
-        let result = self.shared().guard(pin!(work(engine))).await;
+        let result = self.guard(pin!(work(engine))).await;
         std::mem::forget(unfinished);
         result
     }
 
-    /// Locks the engine without blocking, since another future of this thread's group may hold it.
+    /// Runs `work` under the failure guard, and moves tagged messages meanwhile. The caller holds
+    /// the engine.
     #[inline]
-    fn try_engine(&self) -> Poll<MutexGuard<'_, Option<Engine>>> {
-        match self.engine.try_lock() {
-            Ok(engine) => Poll::Ready(engine),
-            Err(TryLockError::Poisoned(poisoned)) => Poll::Ready(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => {
-                wait::wake_at(Instant::now() + Duration::from_millis(1));
-                Poll::Pending
+    async fn guard<T>(&self, mut work: Pin<&mut impl Future<Output = Result<T>>>) -> Result<T> {
+        let both = poll_fn(|context| {
+            if self.mailbox.is_active() {
+                self.mailbox.poll(self.shared(), context)?;
             }
+            work.as_mut().poll(context)
+        });
+        self.shared().guard(pin!(both)).await
+    }
+
+    #[inline]
+    fn try_engine(&self) -> Option<MutexGuard<'_, Option<Engine>>> {
+        match self.engine.try_lock() {
+            Ok(engine) => Some(engine),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
         }
+    }
+
+    /// Locks the engine without blocking, since another future of this thread's group may hold it.
+    async fn wait_for_engine(&self) -> MutexGuard<'_, Option<Engine>> {
+        let _contender = self.contend();
+        poll_fn(|_| {
+            wait::set_spin_policy(SpinPolicy::Yield);
+            wait::wake_at(Instant::now() + Duration::from_millis(1));
+            self.try_engine().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// Locks the engine outside a future.
+    fn lock_engine(&self) -> MutexGuard<'_, Option<Engine>> {
+        self.try_engine().unwrap_or_else(|| {
+            let _contender = self.contend();
+            lock(&self.engine)
+        })
     }
 }
 
@@ -224,9 +269,11 @@ impl Drop for AbortOnDrop<'_> {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        if !self.service.is_in_own_process() {
-            // A forked child must not free the GPU memory of its parent.
-            std::mem::forget(lock(&self.engine).take());
+        if self.service.is_in_own_process() {
+            self.queue.close();
+        } else {
+            // A forked child must not free the GPU memory or the connections of its parent.
+            std::mem::forget((lock(&self.engine).take(), std::mem::take(&mut self.mailbox)));
         }
     }
 }

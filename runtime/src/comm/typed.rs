@@ -31,6 +31,14 @@ impl<'a> Pending<'a> {
         // 'a, or came from an unsafe function whose contract keeps them valid.
         unsafe { self.communicator.comm.run_alone(self.call?) }.map(drop)
     }
+
+    /// Like [`Self::run`], but a collective that waits asks `is_interrupted` about every 50 ms, and
+    /// aborts the communicator if that returns true. It must not call into this communicator.
+    pub fn run_unless(self, mut is_interrupted: impl FnMut() -> bool) -> Result<()> {
+        // SAFETY: the communicator blocks, so the call ends within 'a. Its buffers are borrowed for
+        // 'a, or came from an unsafe function whose contract keeps them valid.
+        unsafe { self.communicator.comm.run_unless(self.call?, &mut is_interrupted) }
+    }
 }
 
 /// Runs calls together, so that none waits for another. They may be of several communicators.
@@ -50,7 +58,8 @@ pub fn group<'a>(calls: impl IntoIterator<Item = Pending<'a>>) -> Result<()> {
     unsafe { run_group(operations(calls)?) }.map(drop)
 }
 
-/// Starts calls as a [`group`] in the background, and returns at once.
+/// Starts calls as a [`group`] in the background, and returns at once. Each communicator runs its
+/// groups in the order in which they were started, and its later calls after them.
 ///
 /// # Safety
 /// The result is waited for or dropped, and not leaked: until then the calls use their buffers.

@@ -75,12 +75,17 @@ pub(crate) struct Connector<'a> {
     pub(super) peers: &'a PeerTable,
     pub(super) accepts: &'a PendingAccepts,
     pub(super) fifos: &'a SharedFifos,
-    pub(super) waits: &'a WaitTracker,
+    pub(super) waits: Option<&'a WaitTracker>,
     pub(super) rdma: Option<&'a dyn NetTransport>,
     pub(super) call: Option<Signature>,
 }
 
 impl Connector<'_> {
+    /// Returns a connector whose waits the watchdog does not see.
+    pub(crate) fn unwatched(self) -> Self {
+        Self { waits: None, ..self }
+    }
+
     /// Opens a connection for the CPU executor. The lower rank connects, and the higher accepts.
     pub(crate) async fn open(self, peer: u32, channel: ChannelId) -> Result<Connection> {
         let (rank, doorbell) = (self.peers.rank, self.peers.info(peer).doorbell);
@@ -229,7 +234,8 @@ impl Connector<'_> {
     fn note_wait<T>(self, peer: u32, poll: Poll<T>) -> Poll<T> {
         match poll {
             Poll::Pending => {
-                self.waits.add(PendingPeer { peer, call: self.call, is_on_socket: false })
+                let pending = PendingPeer { peer, call: self.call, is_on_socket: false };
+                self.waits.inspect(|it| it.add(pending));
             }
             Poll::Ready(_) => wait::note_progress(),
         }

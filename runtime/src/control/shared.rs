@@ -23,7 +23,7 @@ use super::id_exchange::IdExchange;
 use super::request::{self, TIME_TO_ANSWER};
 use super::wait_tracker::WaitTracker;
 use super::{FailedCalls, KernelStatus, PeerTable, PendingPeer};
-use crate::base::os::random_number;
+use crate::base::os::{lock, random_number};
 use crate::base::wait::{self, Doorbell};
 use crate::base::{log, settings};
 use crate::bootstrap::{Secret, pm};
@@ -47,7 +47,6 @@ pub(crate) struct CommShared {
     pub(crate) key_name: u64,
     pub(crate) doorbell: Doorbell,
     pub(crate) recorder: Recorder,
-    pub(crate) stall_timeout: Option<Duration>,
     pub(crate) ids: IdExchange,
     pub(super) secret: OnceLock<Secret>,
     pub(super) peers: OnceLock<PeerTable>,
@@ -61,6 +60,7 @@ pub(crate) struct CommShared {
     pub(crate) rdma: OnceLock<Arc<dyn NetTransport>>,
     pub(super) net_accepts: Arc<NetAccepts>,
     pub(super) finalize: FinalizeState,
+    stall_timeout: Mutex<Option<Duration>>,
     mismatch_peer: Mutex<Option<(u32, Signature)>>,
     /// Whether calls that had already returned were unfinished on the GPU at the failure.
     has_failed_calls: AtomicBool,
@@ -77,7 +77,7 @@ impl CommShared {
             key_name: random_number()?,
             doorbell: Doorbell::new()?,
             recorder: Recorder::new(page),
-            stall_timeout: settings::stall_timeout()?,
+            stall_timeout: Mutex::new(settings::stall_timeout()?),
             ids: IdExchange::default(),
             secret: OnceLock::new(),
             peers: OnceLock::new(),
@@ -96,6 +96,17 @@ impl CommShared {
             is_closed: AtomicBool::new(false),
             opened: Instant::now(),
         })
+    }
+
+    pub(crate) fn stall_timeout(&self) -> Option<Duration> {
+        *lock(&self.stall_timeout)
+    }
+
+    /// Sets the program's own limit, which `RCX_STALL_TIMEOUT` overrides.
+    pub(crate) fn set_stall_timeout(&self, limit: Duration) {
+        if settings::text(&["RCX_STALL_TIMEOUT"]).is_none() {
+            *lock(&self.stall_timeout) = Some(limit);
+        }
     }
 
     /// Sets the secret with which peers authenticate to this rank's service thread.
@@ -133,7 +144,7 @@ impl CommShared {
             peers: self.peers(),
             accepts,
             fifos,
-            waits,
+            waits: Some(waits),
             rdma: self.rdma.get().map(|it| &**it),
             call,
         }

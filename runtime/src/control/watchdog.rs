@@ -160,7 +160,7 @@ impl LongWait {
                 return Some(shared.peers().lost(need.peer, need.call.as_ref(), how));
             }
         }
-        let limit = shared.stall_timeout.filter(|&limit| self.age >= limit)?;
+        let limit = shared.stall_timeout().filter(|&limit| self.age >= limit)?;
         let (need, peers) = (waiting.needs.first()?, shared.peers());
         let message = format!(
             "{} waited {limit:?} for {} in {}; find out what holds that rank up, or raise \

@@ -9,6 +9,7 @@ pub(crate) enum ChannelId {
     Plan(u16),
     P2p,
     AllToAllV,
+    Tagged,
     /// This channel and the next three carry no data. They only share memory during set-up.
     PinnedArenas,
     ShmColl,

@@ -28,6 +28,8 @@ const KIND: Field = Field { shift: 0, bits: 4 };
 const TYPE: Field = Field { shift: 4, bits: 4 };
 const REDUCTION: Field = Field { shift: 8, bits: 3 };
 const BIAS: Field = Field { shift: 11, bits: 1 };
+/// A message has no bias, so that bit marks a tagged one.
+const TAGGED: Field = BIAS;
 const DEVICE: Field = Field { shift: 12, bits: 1 };
 const ROOT: Field = Field { shift: 13, bits: 20 };
 /// A hash of all earlier collectives.
@@ -70,6 +72,12 @@ impl Signature {
         Self::after(&Self([number - 1, 0, 0]), call, on_device)
     }
 
+    /// The signature of a tagged message. Its number stands for the tag.
+    pub(crate) fn of_tagged(tag: u32, count: usize, data_type: DataType) -> Self {
+        let fields = MESSAGE << KIND.shift | (data_type as u64) << TYPE.shift | 1 << TAGGED.shift;
+        Self([u64::from(tag) + 1, count as u64, fields])
+    }
+
     pub fn of_split(previous: &Self) -> Self {
         Self::chain(previous, 0, SPLIT << KIND.shift)
     }
@@ -106,6 +114,20 @@ impl Signature {
 
     pub fn is_message(&self) -> bool {
         self.get(KIND) == MESSAGE
+    }
+
+    /// Whether this is a message that holds up no other call of its rank.
+    pub fn is_tagged(&self) -> bool {
+        self.is_message() && self.get(TAGGED) == 1
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.0[1] as usize
+    }
+
+    /// Returns the bytes in one block.
+    pub(crate) fn bytes(&self) -> usize {
+        self.count() * DataType::ALL.get(self.get(TYPE) as usize).map_or(0, |it| it.size())
     }
 
     pub fn is_on_device(&self) -> bool {
@@ -164,7 +186,10 @@ impl Signature {
 /// For example "allreduce 1042 (4096 f32, sum)".
 impl fmt::Display for Signature {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} {}", self.name(), self.number())?;
+        match self.is_tagged() {
+            true => write!(formatter, "a message with tag {}", self.number() - 1)?,
+            false => write!(formatter, "{} {}", self.name(), self.number())?,
+        }
         if self.get(KIND) == SPLIT {
             return Ok(());
         }

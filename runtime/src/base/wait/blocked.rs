@@ -13,10 +13,10 @@ pub(crate) fn count_blocked_threads_in(counter: &'static AtomicU32) {
 }
 
 /// Counts the calling thread as blocked until it is dropped, unless the library started the thread.
-pub(super) struct Blocked(Option<&'static AtomicU32>);
+pub(crate) struct Blocked(Option<&'static AtomicU32>);
 
 impl Blocked {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let is_programs =
             || nix::sys::prctl::get_name().is_ok_and(|it| !it.to_bytes().starts_with(b"rcx/"));
         let counter = COUNTER.get().copied().filter(|_| is_programs());

@@ -10,7 +10,7 @@ mod doorbell;
 mod sleep_flags;
 mod tasks;
 
-pub(crate) use blocked::count_blocked_threads_in;
+pub(crate) use blocked::{Blocked, count_blocked_threads_in};
 pub(crate) use combine::{join_all, sleep, timeout, try_join, until};
 pub(crate) use doorbell::Doorbell;
 pub(crate) use sleep_flags::SleepFlags;
@@ -128,7 +128,7 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
             continue;
         }
         if let Some(mut wakers) = wakers {
-            blocked.get_or_insert_with(blocked::Blocked::new);
+            blocked.get_or_insert_with(Blocked::new);
             wakers.sleep();
             continue;
         }
