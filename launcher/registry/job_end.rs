@@ -8,7 +8,7 @@ use super::{ControlClient, Name, detach, request};
 use crate::base::error::{Error, Result, code};
 
 /// How soon a head that closed the connection, and is still there, is asked again.
-const RETRY: Duration = Duration::from_millis(20);
+const RETRY: Duration = Duration::from_millis(200);
 
 pub struct JobEnd {
     name: Name,
@@ -33,6 +33,7 @@ impl JobEnd {
             let _ = client.socket.read_to_end(&mut answer);
             match answer[..] {
                 [code] => sent = Some(code),
+                _ if sent.is_some() => thread::yield_now(),
                 _ => thread::sleep(RETRY),
             }
             self = Self::watch(&name);

@@ -153,9 +153,11 @@ impl Typing {
     /// Call this after every change.
     pub fn advance(&mut self, now: Duration) -> Vec<Action> {
         let mut actions = Vec::new();
-        self.pass_lines(now, &mut actions);
-        (0..self.prompts.len()).for_each(|index| self.find_keyboard(index, now, &mut actions));
-        self.pass_lines(now, &mut actions);
+        // The second round is for a debugger whose keyboard the first found to have ended.
+        for _ in 0..2 {
+            (0..self.prompts.len()).for_each(|index| self.find_keyboard(index, now, &mut actions));
+            self.pass_lines(now, &mut actions);
+        }
         self.prompts.retain(|prompt| {
             let waited = prompt.unattended_since.map(|since| now.saturating_sub(since));
             let is_over = waited.zip(self.patience).is_some_and(|(waited, limit)| waited >= limit);

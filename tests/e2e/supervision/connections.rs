@@ -162,7 +162,7 @@ fn a_job_that_was_frozen_as_a_whole_goes_on() {
     let cluster = Cluster::up(1);
     let flags = "-n 1 --hosts host1:1 --restarts 1 --host-timeout 3s sh -c";
     let job = run_on(&cluster, flags).arg(format!("{GATED}; echo attempt $RCX_ATTEMPT")).start();
-    let all = [job.pid(), relay(&job), parent(pid_of(&job, 0))];
+    let all = [parent(pid_of(&job, 0)), job.pid(), relay(&job)];
     all.iter().for_each(|&pid| kill(pid, SIGSTOP).unwrap());
     // The length of the freeze is what is tested.
     std::thread::sleep(std::time::Duration::from_secs(4));
