@@ -13,6 +13,7 @@ use crate::head::{self, OutputOptions, Settings};
 use crate::spec::{Cluster, Job, Timeout};
 use crate::tools::bench::Series;
 use crate::tools::bench::sizes::{Span, parse_size};
+use crate::workload::vendor::LibraryChoice;
 use crate::workload::{BufferLocation, Case, REDUCTIONS, failed};
 
 const MEMORIES: [(&str, Option<Memory>); 3] =
@@ -48,6 +49,9 @@ pub struct Args {
     /// Use TCP even between ranks on one host
     #[arg(long)]
     tcp: bool,
+    /// Also measure the hosts' own library, on GPU memory: nccl, rccl, or its path
+    #[arg(long, value_name = "LIBRARY", value_parser = LibraryChoice::parse, conflicts_with = "tcp")]
+    compare: Option<LibraryChoice>,
     /// The least time that each of a size's seven batches of calls takes
     #[arg(long, value_name = "TIME", default_value = "40ms")]
     batch_time: Timeout,
@@ -78,7 +82,14 @@ pub fn rank(args: Args) -> Result<ExitCode> {
             env::set_var("RCX_NET", "tcp");
         }
     }
-    let location = BufferLocation::open(args.memory)?;
+    let location = match args.compare {
+        None => BufferLocation::open(args.memory)?,
+        Some(_) => BufferLocation::open(Some(Memory::Device)).map_err(|cause| {
+            Error::usage(format!(
+                "--compare needs a GPU, since NCCL runs on no other memory: {cause}"
+            ))
+        })?,
+    };
     let world = Communicator::world().map_err(failed)?;
     args.check_root(world.size())?;
     args.series()?.run(&world, &location)?;
@@ -91,6 +102,9 @@ impl Args {
         if in_place && collective == Collective::AllToAll {
             return Err(Error::usage("an alltoall has no in-place form; leave out --in-place"));
         }
+        if self.compare.is_some() && self.memory == Some(Memory::Host) {
+            return Err(Error::usage("NCCL runs only on GPU memory; leave out --memory host"));
+        }
         self.cluster.ranks.map_or(Ok(()), |ranks| self.check_root(ranks))?;
         let mut sizes = self.sizes.clone();
         sizes.sort_unstable();
@@ -102,6 +116,7 @@ impl Args {
             sizes,
             batch_seconds: self.batch_time.0.unwrap_or(Duration::ZERO).as_secs_f64(),
             json: self.json,
+            compare: self.compare.clone(),
         })
     }
 

@@ -4,6 +4,7 @@
 mod buffer;
 pub mod timing;
 mod values;
+pub mod vendor;
 
 use std::fmt::Display;
 
@@ -15,6 +16,7 @@ use self::buffer::Buffer;
 pub use self::buffer::BufferLocation;
 use self::timing::across_ranks;
 use self::values::Values;
+use self::vendor::VendorComm;
 use crate::base::error::{Error, Result, code};
 
 /// How much is copied to or from a buffer at a time, roughly.
@@ -60,6 +62,8 @@ pub struct Workload<'a> {
     buffers: Vec<Buffer<'a>>,
     input: Blocks,
     output: Blocks,
+    /// If this is set, it makes the calls, and rcx only synchronises the ranks and adds up.
+    pub vendor: Option<&'a VendorComm>,
 }
 
 /// The blocks of the input or of the output on this rank.
@@ -101,7 +105,7 @@ impl<'a> Workload<'a> {
         let input = blocks(0, collective.input_blocks(ranks), collective.has_input(is_root));
         let last = buffers.len() - 1;
         let output = blocks(last, collective.output_blocks(ranks), collective.has_output(is_root));
-        Ok(Self { case, count, location, buffers, input, output })
+        Ok(Self { case, count, location, buffers, input, output, vendor: None })
     }
 
     pub fn request(&self) -> Request {
@@ -124,21 +128,18 @@ impl<'a> Workload<'a> {
         let call = CollectiveCall { reduction, root, ..CollectiveCall::new(collective) };
         let submitted = (0..calls).try_for_each(|_| {
             let operation = Operation::Collective(call);
+            let call = Call { operation, data_type, input, output, count: self.count, stream };
             // SAFETY: the buffers have the blocks that the collective needs, and nothing else uses
             // them until the stream has been waited for.
             unsafe {
-                world.submit(Call {
-                    operation,
-                    data_type,
-                    input,
-                    output,
-                    count: self.count,
-                    stream,
-                })
+                match self.vendor {
+                    Some(vendor) => vendor.submit(&call),
+                    None => world.submit(call).map_err(failed),
+                }
             }
         });
         self.location.synchronize()?;
-        submitted.and_then(|()| world.check()).map_err(failed)
+        submitted.and_then(|()| world.check().map_err(failed))
     }
 
     /// Fills the buffers, makes the call once, and counts the wrong elements on all ranks.

@@ -1,8 +1,13 @@
 //! `rcx bench`.
 
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
 use serde_json::{Value, json};
 
-use crate::support::{Cluster, Run, rcx};
+use crate::preload::vendors_library;
+use crate::support::{Cluster, REPOSITORY, Run, rcx, scratch};
 
 const QUICK: [&str; 5] = ["bench", "--memory", "host", "--batch-time", "0"];
 
@@ -84,6 +89,8 @@ fn bad_flags_are_refused_with_the_remedy() {
         ("-e 1.5M", "not a size such as 8, 64K"),
         ("broadcast -n 2 --root 2", "--root 2 is no rank; use 0 to 1"),
         ("alltoall --in-place", "leave out --in-place"),
+        ("--compare nccl", "leave out --memory host"),
+        ("--compare mpi", "use nccl, rccl, or the library's path"),
         ("-n 8 -e 1024G", "lower it with -e"),
     ] {
         rcx().args(QUICK).args(flags.split(' ')).finish().exits(2).says(message);
@@ -97,4 +104,85 @@ fn hosts_that_have_only_sshd_can_be_measured() {
     let finished = cluster.rcx().args(QUICK).args(flags).finish().success();
     let report: Value = serde_json::from_str(&finished.stdout).unwrap();
     assert_eq!((&report["ranks"], column(&report, "wrong")), (&json!(3), json!([0])));
+}
+
+/// `rcx bench` on two ranks of the stand-in driver, with `libraries` on the loader's path too.
+fn on_stand_in(libraries: &Path, flags: &str) -> Command {
+    let driver = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
+    let build = Path::new(REPOSITORY).join("tests/gpu/stand-in/build");
+    Command::new(build).arg(&driver).finish().success();
+    let mut command = rcx();
+    command.args(["bench", "-n", "2", "--batch-time", "0"]).args(flags.split(' '));
+    command.env("LD_LIBRARY_PATH", format!("{}:{}", libraries.display(), driver.display()));
+    command
+}
+
+/// Holds a copy of librcx as libnccl.so.2, in which the `renamed` functions have other names.
+fn vendors_folder(renamed: &[(&str, &str)]) -> tempfile::TempDir {
+    let (folder, mut bytes) = (scratch(), vendors_library());
+    for (old, new) in renamed {
+        let places: Vec<usize> = memchr::memmem::find_iter(&bytes, old).collect();
+        places.into_iter().for_each(|at| bytes[at..][..new.len()].copy_from_slice(new.as_bytes()));
+    }
+    fs::write(folder.path().join("libnccl.so.2"), bytes).unwrap();
+    folder
+}
+
+#[test]
+fn compare_measures_and_checks_the_vendors_library_too() {
+    let folder = vendors_folder(&[]);
+    let mut table = on_stand_in(folder.path(), "--compare nccl --sizes 64 --type bf16");
+    let table = table.finish().success().stdout;
+    let row = table.lines().find(|it| !it.starts_with('#')).unwrap();
+    let row: Vec<&str> = row.split_whitespace().collect();
+    assert!(row[8] == "0" && row[12] == "0" && row[13].ends_with('x'), "{table}");
+    assert!(table.contains(" NCCL 2.") && table.contains("# Speed-up over NCCL"), "{table}");
+
+    // NCCL before 2.28 has none of these three.
+    let old = vendors_folder(&[
+        ("ncclAlltoAll", "x"),
+        ("ncclAllToAll", "x"),
+        ("ncclGather", "x"),
+        ("ncclScatter", "x"),
+    ]);
+    let cases =
+        ["reducescatter --op max", "reduce --root 1", "broadcast --root 1", "allgather --in-place"];
+    let grouped = ["alltoall", "gather --root 1", "scatter --root 1"];
+    let all = cases.iter().chain(&grouped[..1]).map(|it| (it, &folder));
+    for (case, folder) in all.chain(grouped.iter().map(|it| (it, &old))) {
+        let flags =
+            format!("{case} --sizes 800 --json --compare {}/libnccl.so.2", folder.path().display());
+        let printed = on_stand_in(Path::new("/nowhere"), &flags).finish().success().stdout;
+        let report: Value = serde_json::from_str(&printed).unwrap();
+        let row = &report["results"][0];
+        let ratio = row["compared"]["time_us"].as_f64().unwrap() / row["time_us"].as_f64().unwrap();
+        assert!((row["speedup"].as_f64().unwrap() / ratio - 1.0).abs() < 1e-9, "{printed}");
+        assert_eq!(
+            (&row["compared"]["wrong"], &report["compared_with"]["name"]),
+            (&json!(0), &json!("NCCL"))
+        );
+    }
+}
+
+#[test]
+fn compare_says_what_is_missing_or_wrong() {
+    let folder = scratch();
+    let run = |flags: &str| on_stand_in(folder.path(), &format!("--sizes 8 {flags}")).finish();
+    run("--compare /nowhere/libnccl.so.2").exits(2).says("cannot load NCCL: /nowhere/libnccl.so.2");
+
+    // This library's allreduce does nothing.
+    let source = "int ncclGetVersion(int* it) { *it = 2708; return 0; } int ncclAllReduce() { return 0; }
+        int ncclGetUniqueId() { return 0; } int ncclCommInitRank() { return 0; } int ncclCommDestroy() { return 0; }";
+    fs::write(folder.path().join("idle.c"), source).unwrap();
+    let mut cc = Command::new("cc");
+    cc.current_dir(folder.path()).args(["-shared", "-fPIC", "idle.c", "-o", "libnccl.so.2"]);
+    cc.finish().success();
+    let wrong = run("--compare nccl").exits(1).says("4 elements were wrong: a fault in NCCL");
+    assert!(wrong.stdout.contains("NCCL 2.7.8"), "{}", wrong.stdout);
+    run("reduce --compare nccl").exits(2).says("undefined symbol: ncclReduce");
+    run("--compare nccl --type f8e4m3fnuz").exits(2).says("NCCL has no f8e4m3fnuz on this GPU");
+
+    let mut without_gpu = rcx();
+    without_gpu.args(["bench", "-n", "1", "--gpus", "none", "--compare", "nccl"]);
+    without_gpu.env("CUDA_VISIBLE_DEVICES", "").finish().exits(2).says("--compare needs a GPU");
 }

@@ -26,7 +26,7 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 /// librcx without a soname, and deaf to its agent. All that rcx learns then comes from watching.
-fn vendors_library() -> Vec<u8> {
+pub fn vendors_library() -> Vec<u8> {
     let flags = rcx().args(["cc", "--show"]).finish().success().stdout;
     let folder = flags.split_whitespace().find_map(|flag| flag.strip_prefix("-L")).unwrap();
     let mut bytes = fs::read(Path::new(folder).join("librcx.so")).unwrap();
