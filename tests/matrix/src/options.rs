@@ -37,6 +37,9 @@ pub struct Options {
     /// Seconds that one step may take
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     pub timeout: u64,
+    /// Shell words that start a process on the host numbered $HOST, and pass on its environment
+    #[arg(long, value_name = "WORDS", default_value = "", hide_default_value = true)]
+    pub on_host: String,
     /// Go on to the next job after a failure
     #[arg(long)]
     pub keep_going: bool,

@@ -132,7 +132,9 @@ impl Supervisor<'_> {
     }
 
     fn spawn(&self, process: usize, host: usize, second_run: bool) -> Result<Child> {
-        let mut command = Command::new(env::current_exe()?);
+        let mut command = Command::new("sh");
+        let script = format!("exec {} \"$@\"", self.options.on_host);
+        command.args(["-c", &script, "sh"]).arg(env::current_exe()?).env("HOST", host.to_string());
         command.args(env::args_os().skip(1)).args(second_run.then_some("--second-run"));
         command.arg(format!("--only-job={}", self.number)).arg(format!("--process={process}"));
         command.env("RCX_HOST_ID", format!("host{host}"));
