@@ -50,6 +50,8 @@ pub(super) const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
 pub(super) const WARP_SIZE: c_int = 10;
 pub(super) const MULTIPROCESSOR_COUNT: c_int = 16;
 pub(super) const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+pub(super) const RDMA_SUPPORTED: c_int = 116;
+pub(super) const DMA_BUF_SUPPORTED: c_int = 124;
 pub(super) const MPS_ENABLED: c_int = 133;
 pub(super) const MAX_THREADS_PER_BLOCK: c_int = 0;
 pub(super) const POINTER_MEMORY_TYPE: c_int = 2;
@@ -60,6 +62,7 @@ pub(super) const POINTER_BUFFER_ID: c_int = 7;
 pub(super) const POINTER_CAN_EXPORT: c_int = 10;
 pub(super) const POINTER_RANGE_START: c_int = 11;
 pub(super) const POINTER_RANGE_SIZE: c_int = 12;
+pub(super) const DMA_BUF_HANDLE: c_int = 1;
 pub(super) const WAIT_UNTIL_AT_LEAST: c_uint = 0;
 pub(super) const ATTACH_GLOBAL: c_uint = 1;
 pub(super) const PORTABLE_AND_MAPPED: c_uint = 1 | 2;
@@ -148,6 +151,7 @@ functions! {
     export = "cuIpcGetMemHandle"(*mut IpcHandle, usize);
     import = "cuIpcOpenMemHandle_v2"(*mut *mut u8, IpcHandle, c_uint);
     close_import = "cuIpcCloseMemHandle"(*mut u8);
+    export_range = "cuMemGetHandleForAddressRange"(*mut c_int, usize, usize, c_int, u64);
 
     create_stream = "cuStreamCreate"(*mut Handle, c_uint);
     destroy_stream = "cuStreamDestroy_v2"(Handle);

@@ -110,7 +110,7 @@ impl Gpu {
         Ok(pinned)
     }
 
-    fn buffer(
+    pub(super) fn buffer(
         &self,
         bytes: usize,
         pinned: bool,

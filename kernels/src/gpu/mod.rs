@@ -17,6 +17,7 @@ mod image;
 mod kernel;
 mod loading;
 mod memory;
+mod rdma;
 mod sharing;
 mod stream;
 mod vmm;

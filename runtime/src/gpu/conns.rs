@@ -7,13 +7,14 @@ use std::sync::Arc;
 use rcx_kernels::gpu::abi::{ConnState, DevConn};
 
 use super::arena::CONN_STATES;
+use super::gpudirect::GpuDirect;
 use super::pinned::PinnedMemory;
 use super::region::Division;
 use super::routes::Route;
 use super::setup::DeviceComm;
 use crate::base::os::lock;
 use crate::control::CommShared;
-use crate::proxy::{ProxyClient, ProxyFifos};
+use crate::proxy::{ProxyClient, ProxyFifos, Slots};
 use crate::types::channel::{NetFifoId, NetFifoShape, Traffic};
 use crate::{Result, Signature};
 
@@ -50,13 +51,21 @@ pub(super) struct Conns {
     /// Zeroed device memory that no connection has yet: its address, and the states that fit.
     free_states: (u64, u32),
     pub proxy: Option<ProxyClient>,
+    gpudirect: Option<GpuDirect>,
     pub pinned_bytes: usize,
+    /// Of the slots that GPUDirect keeps in device memory.
+    pub gpu_bytes: usize,
 }
 
 impl Conns {
-    pub fn new(comm: &DeviceComm, proxy: Option<ProxyClient>) -> Self {
+    pub fn new(
+        comm: &DeviceComm,
+        proxy: Option<ProxyClient>,
+        gpudirect: Option<GpuDirect>,
+    ) -> Self {
         let states = comm.arena() + u64::from(comm.layout.states_offset);
-        Self { open: HashMap::new(), free_states: (states, CONN_STATES), proxy, pinned_bytes: 0 }
+        let (open, free_states) = (HashMap::new(), (states, CONN_STATES));
+        Self { open, free_states, proxy, gpudirect, pinned_bytes: 0, gpu_bytes: 0 }
     }
 
     /// The peers to which it has any connection.
@@ -80,7 +89,10 @@ impl Conns {
         let regions = comm.layout.regions_per_peer(traffic);
         let (place, fifos) = match (memory, route) {
             (Memory::Proxied(id), _) => {
-                let fifos = ProxyFifos::new(id.shape, is_send)?;
+                let slots = |it: &GpuDirect| it.slots(comm.gpu(), peer, is_send, id.shape);
+                let slots = self.gpudirect.as_ref().map_or(Slots::Pinned, slots);
+                let fifos = ProxyFifos::new(id.shape, is_send, slots)?;
+                self.gpu_bytes += fifos.gpu_bytes();
                 let start = self
                     .pin(comm, PinnedMemory::of(comm.gpu(), Arc::clone(&fifos.memory.mapping))?);
                 let proxy = self.proxy.as_ref().expect("a plan that needs the proxy starts it");

@@ -9,6 +9,7 @@ use rcx_algorithms::Algorithm;
 use rcx_kernels::gpu::StreamRef;
 
 use super::conns::Conns;
+use super::gpudirect::GpuDirect;
 use super::launches::{self, Footprint, Item};
 use super::plans::{PlanKey, Plans};
 use super::resources::Resources;
@@ -51,23 +52,25 @@ impl GpuExecutor {
             }
             Err(SetupError::Broken(error)) => return Err(error),
         };
-        let peers = shared.peers();
+        let (peers, gpudirect) =
+            (shared.peers(), GpuDirect::open(gpu.device, shared, ranks).await?);
         let proxy =
             comm.routes.uses_network(peers).then(|| comm.start_proxy(shared)).transpose()?;
         if peers.rank == 0 {
             log::info(&comm);
         }
         if peers.size() > 1 && log::is_verbose() {
-            let network = proxy.as_ref().map(|it| it.describe()).unwrap_or_default();
+            let network = proxy.iter().map(|it| it.describe());
+            let network = Vec::from_iter(network.chain(gpudirect.iter().map(GpuDirect::describe)));
             log::line(format_args!(
                 "the GPU of {} reaches {}",
                 peers.name(peers.rank),
-                comm.routes.describe(peers, &network)
+                comm.routes.describe(peers, &network.join(", "))
             ));
         }
         let status = StatusReader::new(&comm);
         shared.attach_kernels(Arc::clone(&status) as Arc<dyn KernelStatus>);
-        let (conns, order) = (Conns::new(&comm, proxy), StreamOrder::new(comm.gpu())?);
+        let (conns, order) = (Conns::new(&comm, proxy, gpudirect), StreamOrder::new(comm.gpu())?);
         Ok(Ok(Self { conns, comm, plans: Plans::default(), order, status }))
     }
 
@@ -92,7 +95,7 @@ impl GpuExecutor {
     }
 
     pub(crate) fn gpu_bytes(&self) -> usize {
-        self.comm.resources.gpu_bytes()
+        self.comm.resources.gpu_bytes() + self.conns.gpu_bytes
     }
 
     pub(crate) fn publish(&self, registration: &Registration) {
@@ -299,7 +302,7 @@ impl GpuExecutor {
             "rank 0 has {} plans, connections to {} peers, {} KiB of GPU memory and {} KiB of pinned memory",
             self.plans.stored.len(),
             self.conns.peer_count(),
-            resources.gpu_bytes() >> 10,
+            self.gpu_bytes() >> 10,
             self.conns.pinned_bytes >> 10,
         ));
         Ok(())

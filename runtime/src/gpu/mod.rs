@@ -6,6 +6,8 @@ mod arena;
 mod config;
 mod conns;
 mod executor;
+mod gpudirect;
+mod gpudirect_proof;
 mod launches;
 mod locate;
 mod memory;

@@ -20,6 +20,7 @@ use super::scratch::ScratchBuf;
 use super::stream_order::LaunchTracker;
 use crate::Result;
 use crate::base::os::lock;
+use crate::transport::GpuMemory;
 
 /// A counted reference to a rank's resources. When the last is dropped, their freeing is deferred.
 #[derive(Clone)]
@@ -211,6 +212,7 @@ fn free_if_idle<T>(
         let freed = take(&mut deferred);
         drop(deferred);
         drop(freed);
+        GpuMemory::free_unused();
     }
 }
 

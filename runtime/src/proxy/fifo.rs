@@ -1,9 +1,13 @@
-//! The pinned memory of the FIFOs between a kernel and the proxy.
+//! The memory of the FIFOs between a kernel and the proxy.
 //!
 //! Each CTA's FIFO has its credit, its headers and its slots. The bytes just before a slot take the
 //! signature while it travels, so that a message is one range. A sender with the LL protocol has a
 //! second set of slots, for LL packets: 4 bytes of data and a 4-byte flag each.
+//!
+//! All of that is pinned memory, except that GPUDirect puts the slots in device memory. If either
+//! rank may do so, the signature and the data travel as two requests.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -13,7 +17,7 @@ use rcx_kernels::gpu::abi::{DevConn, SlotHeader, VECTOR};
 
 use crate::Result;
 use crate::base::os::SharedMemory;
-use crate::transport::NetMemory;
+use crate::transport::{GPU_OFFSET, GpuMemory, NetComm, NetMemory};
 use crate::types::channel::NetFifoShape;
 
 const LINE: usize = 128;
@@ -22,11 +26,22 @@ pub(super) const SIGNATURE_BYTES: usize = 24;
 /// the numbers have wrapped.
 const RENEWAL_PERIOD: u64 = 1 << 30;
 
+/// Where one end has its slots. Either both ends have `Pinned`, or neither has.
+#[derive(Clone)]
+pub(crate) enum Slots {
+    Pinned,
+    /// Pinned too, but the signature travels apart from the data.
+    PinnedApart,
+    /// It has [`NetFifoShape::gpu_bytes`].
+    OnGpu(Arc<GpuMemory>),
+}
+
 /// One direction of one rank's FIFOs to a peer.
 #[derive(Clone)]
 pub(crate) struct ProxyFifos {
     pub(crate) memory: Arc<NetMemory>,
     pub(super) shape: NetFifoShape,
+    slots: Slots,
     has_packets: bool,
     /// The bytes from one CTA's FIFO to the next.
     stride: usize,
@@ -41,6 +56,16 @@ impl NetFifoShape {
         (self.slot_bytes as usize).next_multiple_of(LINE) + LINE
     }
 
+    /// The kernel steps through slots and headers by one stride. So device memory has all CTAs'
+    /// first slots, then all their second ones, and the pinned memory is only one slot for each CTA.
+    fn stride_on_gpu(&self) -> usize {
+        self.slot_stride().max(self.first_slot() + self.depth as usize * LINE)
+    }
+
+    pub(crate) fn gpu_bytes(&self) -> usize {
+        (self.depth * self.ctas) as usize * self.stride_on_gpu()
+    }
+
     fn first_packet_slot(&self) -> usize {
         self.first_slot() + self.depth as usize * self.slot_stride()
     }
@@ -51,25 +76,49 @@ impl NetFifoShape {
 }
 
 impl ProxyFifos {
-    pub(crate) fn new(shape: NetFifoShape, is_send: bool) -> Result<Self> {
+    pub(crate) fn new(shape: NetFifoShape, is_send: bool, slots: Slots) -> Result<Self> {
         let has_packets = shape.is_ll && is_send;
         let packet_slots = if has_packets { shape.depth as usize } else { 0 };
-        let stride = shape.first_packet_slot() + packet_slots * shape.packet_slot_bytes();
+        let stride = match slots {
+            Slots::OnGpu(_) => shape.stride_on_gpu(),
+            _ => shape.first_packet_slot() + packet_slots * shape.packet_slot_bytes(),
+        };
         let (mapping, file) = SharedMemory::create(c"rcx-proxy", shape.ctas as usize * stride)?;
         let memory = Arc::new(NetMemory { mapping: Arc::new(mapping), file: Some(file) });
-        Ok(Self { memory, shape, has_packets, stride })
+        Ok(Self { memory, shape, slots, has_packets, stride })
+    }
+
+    pub(crate) fn gpu_bytes(&self) -> usize {
+        if let Slots::OnGpu(memory) = &self.slots { memory.bytes() } else { 0 }
+    }
+
+    pub(super) fn register_with(&self, comm: &mut dyn NetComm) -> io::Result<()> {
+        comm.register(&self.memory)?;
+        let Slots::OnGpu(memory) = &self.slots else { return Ok(()) };
+        comm.register_gpu(memory).map_err(|cause| {
+            io::Error::other(format!("{cause}; NCCL_NET_GDR_LEVEL=LOC turns GPUDirect off"))
+        })
+    }
+
+    /// Whether a message is two requests: its signature, and then its data.
+    pub(super) fn is_in_two_parts(&self) -> bool {
+        !matches!(self.slots, Slots::Pinned)
     }
 
     /// Fills in the memory of a connection, given where the GPU finds its start.
     pub(crate) fn describe(&self, start: u64, conn: DevConn) -> DevConn {
-        let (slots, slot_bytes) = match self.has_packets {
-            true => (self.shape.first_packet_slot(), self.shape.packet_slot_bytes()),
-            false => (self.shape.first_slot(), self.shape.slot_stride()),
+        let shape = &self.shape;
+        let (slots, slot_bytes) = match &self.slots {
+            Slots::OnGpu(memory) => (memory.address(), shape.ctas as usize * self.stride),
+            _ if self.has_packets => {
+                (start + shape.first_packet_slot() as u64, shape.packet_slot_bytes())
+            }
+            _ => (start + shape.first_slot() as u64, shape.slot_stride()),
         };
         DevConn {
             released: start,
             headers: start + LINE as u64,
-            slots: start + slots as u64,
+            slots,
             stride: self.stride as u32,
             slot_bytes: slot_bytes as u32,
             is_ll: self.has_packets,
@@ -91,38 +140,56 @@ impl ProxyFifos {
         unsafe { &*self.memory.mapping.at(cta as usize * self.stride + offset) }
     }
 
-    /// The signature and the first `bytes` of a message's slot.
-    pub(super) fn message(&self, cta: u32, number: u64, bytes: u32) -> Range<usize> {
-        let shape = &self.shape;
-        let slot = cta as usize * self.stride
-            + shape.first_slot()
-            + self.slot_of(number) * shape.slot_stride();
-        slot - SIGNATURE_BYTES..slot + bytes.min(shape.slot_bytes) as usize
+    /// Returns where a message's signature ends. A pinned slot starts there.
+    fn after_signature(&self, cta: u32, number: u64) -> usize {
+        let step = if let Slots::OnGpu(_) = self.slots { LINE } else { self.shape.slot_stride() };
+        cta as usize * self.stride + self.shape.first_slot() + self.slot_of(number) * step
+    }
+
+    /// Posts a message's signature and the first `bytes` of its slot.
+    ///
+    /// # Safety
+    /// Until the requests end, nothing else writes the slot, or reads it if they are receives.
+    pub(super) unsafe fn post(&self, comm: &mut dyn NetComm, cta: u32, number: u64, bytes: u32) {
+        let (slot, bytes) = (self.after_signature(cta, number), bytes.min(self.shape.slot_bytes));
+        let data = |start: usize| -> Range<usize> { start..start + bytes as usize };
+        let (first, second) = match self.slots {
+            Slots::Pinned => (data(slot).end, None),
+            Slots::PinnedApart => (slot, Some(data(slot))),
+            Slots::OnGpu(_) => {
+                let index = self.slot_of(number) * self.shape.ctas as usize + cta as usize;
+                (slot, Some(data(GPU_OFFSET + index * self.stride)))
+            }
+        };
+        for range in std::iter::once(slot - SIGNATURE_BYTES..first).chain(second) {
+            // SAFETY: the caller has the slot to itself, and the signature's bytes go with it.
+            unsafe { comm.post(range) };
+        }
     }
 
     /// Where a message's signature lies while it travels, as the halves of its words.
     pub(super) fn signature(&self, cta: u32, number: u64) -> *mut [u32; 6] {
-        self.memory.mapping.at(self.message(cta, number, 0).start)
+        self.memory.mapping.at(self.after_signature(cta, number) - SIGNATURE_BYTES)
     }
 
-    /// Returns a message that the kernel has finished, with its signature in place.
+    /// Returns the size of a message that the kernel has finished, with its signature in place.
     ///
     /// # Safety
     /// No request of the transport has the message's slot, and the message is not released yet.
-    pub(super) unsafe fn take_message(&self, cta: u32, number: u64) -> Option<Range<usize>> {
+    pub(super) unsafe fn take_message(&self, cta: u32, number: u64) -> Option<u32> {
         let header = self.header(cta, number);
         let word = header.bytes.load(Acquire);
         if !has_flag(word, number) {
             return None;
         }
-        let (message, signature) = (self.message(cta, number, word as u32), &header.signature);
-        let signature = signature.each_ref().map(|it| it.load(Relaxed));
+        let bytes = (word as u32).min(self.shape.slot_bytes);
+        let signature = header.signature.each_ref().map(|it| it.load(Relaxed));
         if self.has_packets {
-            let halves = (message.len() - SIGNATURE_BYTES) / size_of::<u32>();
+            let halves = bytes as usize / size_of::<u32>();
             // SAFETY: the range is inside the data slot. With LL the kernel writes only the packet
             // slots, and no request has this one.
             let data = unsafe {
-                let start = self.memory.mapping.at(message.start + SIGNATURE_BYTES);
+                let start = self.memory.mapping.at(self.after_signature(cta, number));
                 std::slice::from_raw_parts_mut(start, halves)
             };
             let is_signed = signature.iter().all(|&it| has_flag(it, number));
@@ -132,7 +199,7 @@ impl ProxyFifos {
         }
         // SAFETY: the kernel never touches these bytes, and no request has them.
         unsafe { self.signature(cta, number).write(signature.map(|it| it as u32)) };
-        Some(message)
+        Some(bytes)
     }
 
     /// Copies the data out of a slot's LL packets, and returns whether all have arrived. A vector's

@@ -13,4 +13,4 @@ mod stripe;
 mod threads;
 
 pub(crate) use client::{ProxyClient, ProxyStatus};
-pub(crate) use fifo::ProxyFifos;
+pub(crate) use fifo::{ProxyFifos, Slots};

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::ProxyFifos;
 use super::stripe::Stripe;
+use super::{ProxyFifos, Slots};
 use crate::transport::{Completion, NetComm, NetMemory};
 use crate::types::channel::NetFifoShape;
 
@@ -47,7 +47,8 @@ impl NetComm for Empty {
 /// Returns the seconds for a message to leave and arrive, one at a time, while all 16 stripes are
 /// polled.
 fn time_of_message(bytes: u32, messages: u64) -> f64 {
-    let [from, to] = [true, false].map(|is_send| ProxyFifos::new(SHAPE, is_send).unwrap());
+    let [from, to] =
+        [true, false].map(|is_send| ProxyFifos::new(SHAPE, is_send, Slots::Pinned).unwrap());
     let (status, wires) = (Arc::default(), Vec::from_iter((0..SHAPE.ctas).map(|_| Arc::default())));
     let end = |sizes, sent| Box::new(Empty { sizes: Arc::clone(sizes), sent }) as Box<dyn NetComm>;
     let senders = wires.iter().map(|it| end(it, Some(Vec::new()))).collect();

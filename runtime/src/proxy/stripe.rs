@@ -30,6 +30,8 @@ pub(super) struct Stripe {
     /// The number of the next message to post, and of the oldest whose request has not ended.
     next: u64,
     oldest: u64,
+    /// Whether that one is in two parts, of which the signature's has ended.
+    has_first_part: bool,
     status: Arc<ProxyStatus>,
 }
 
@@ -46,7 +48,7 @@ impl Stripe {
             if index % shape.stripes == 0 {
                 unsent = (1..=shape.stripes.into()).map(AtomicU64::new).collect();
             }
-            comm.register(&fifos.memory)?;
+            fifos.register_with(&mut *comm)?;
             Ok(Self::new(End::Sending(comm, Arc::clone(&unsent)), fifos, peer, index, status))
         };
         (0..).zip(comms).map(stripe).collect()
@@ -73,6 +75,7 @@ impl Stripe {
             cta,
             next: first,
             oldest: first,
+            has_first_part: false,
             status: Arc::clone(status),
         }
     }
@@ -112,19 +115,37 @@ impl Stripe {
     }
 
     fn try_progress(&mut self) -> io::Result<Completion> {
-        let Self { end, fifos, cta, next, oldest, .. } = self;
+        let Self { end, fifos, cta, next, oldest, has_first_part, .. } = self;
         let (cta, step) = (*cta, u64::from(fifos.shape.stripes));
+        // A message is done when its last part is, and then has the size of both.
+        let mut test = |comm: &mut dyn NetComm| -> io::Result<Completion> {
+            let mut completion = comm.test()?;
+            if fifos.is_in_two_parts()
+                && !*has_first_part
+                && matches!(completion, Completion::Done(_))
+            {
+                *has_first_part = true;
+                completion = comm.test()?;
+            }
+            Ok(match completion {
+                Completion::Done(bytes) if std::mem::take(has_first_part) => {
+                    Completion::Done(SIGNATURE_BYTES + bytes)
+                }
+                other => other,
+            })
+        };
         match end {
             End::Sending(comm, unsent) => {
                 // SAFETY: the kernel hands a slot over only after its last message was released, and
                 // leaves it alone until this one is released below.
                 unsafe {
-                    while let Some(message) = fifos.take_message(cta, *next) {
-                        comm.post(message);
+                    while let Some(bytes) = fifos.take_message(cta, *next) {
+                        fifos.post(&mut **comm, cta, *next, bytes);
                         *next += step;
                     }
                 }
-                let completion = if oldest < next { comm.test()? } else { Completion::Pending(0) };
+                let completion =
+                    if oldest < next { test(&mut **comm)? } else { Completion::Pending(0) };
                 if let Completion::Done(_) = completion {
                     *oldest += step;
                     // Of two stripes that end a request at once, at least one sees both stores.
@@ -136,7 +157,7 @@ impl Stripe {
             }
             End::Accepting(accept) => {
                 let Some(mut comm) = accept() else { return Ok(Completion::Pending(0)) };
-                comm.register(&fifos.memory)?;
+                fifos.register_with(&mut *comm)?;
                 self.status.note_accepted(self.peer);
                 self.end = End::Receiving(comm);
                 Ok(Completion::Done(0))
@@ -144,10 +165,10 @@ impl Stripe {
             End::Receiving(comm) => {
                 while *next <= fifos.released(cta).load(Acquire) + u64::from(fifos.shape.depth) {
                     // SAFETY: the kernel has released the slot, and reads it only after its header.
-                    unsafe { comm.post(fifos.message(cta, *next, u32::MAX)) };
+                    unsafe { fifos.post(&mut **comm, cta, *next, u32::MAX) };
                     *next += step;
                 }
-                let completion = comm.test()?;
+                let completion = test(&mut **comm)?;
                 if let Completion::Done(bytes) = completion {
                     let (header, flag) = (fifos.header(cta, *oldest), *oldest << 32);
                     // SAFETY: the request has ended, and the kernel never touches these bytes.

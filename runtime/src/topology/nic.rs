@@ -82,6 +82,8 @@ pub struct NicChoice {
     order: Vec<usize>,
     /// How many of the first adapters are equally good. The rank stripes over those.
     nearest: usize,
+    /// Each adapter's distance from the GPU, and its speed unless it is down.
+    nics: Vec<(Option<Distance>, Option<u32>)>,
 }
 
 impl NicChoice {
@@ -96,7 +98,7 @@ impl NicChoice {
         let mut order = Vec::from_iter(0..nics.len());
         order.sort_by_key(drawbacks);
         let nearest = order.iter().take_while(|it| drawbacks(it) == drawbacks(&order[0])).count();
-        Self { order, nearest }
+        Self { order, nearest, nics: nics.to_vec() }
     }
 
     /// Ranks the adapters for this GPU, given each adapter's PCI address and speed.
@@ -116,6 +118,18 @@ impl NicChoice {
 
     pub fn nearest(&self) -> &[usize] {
         &self.order[..self.nearest]
+    }
+
+    /// Returns the adapters that are up and not for management, from near to far.
+    pub(crate) fn fast(&self) -> impl Iterator<Item = usize> {
+        let fastest = self.nics.iter().filter_map(|it| it.1).max().unwrap_or(0);
+        let is_fast = move |&it: &usize| self.nics[it].1.is_some_and(|it| it >= fastest / 2);
+        self.order.iter().copied().filter(is_fast)
+    }
+
+    /// An unknown distance counts as the greatest.
+    pub(crate) fn distance(&self, nic: usize) -> Distance {
+        self.nics[nic].0.unwrap_or(Distance::Sys)
     }
 
     /// Returns the order in which the rank's connection number `turn` tries the adapters.
@@ -142,6 +156,7 @@ mod tests {
         ];
         let choice = NicChoice::new(&nics);
         assert_eq!(choice.nearest(), [3, 4]);
+        assert_eq!(Vec::from_iter(choice.fast()), [3, 4, 2]);
         assert_eq!(Vec::from_iter(choice.order_for(0)), [3, 4, 2, 1, 0]);
         assert_eq!(Vec::from_iter(choice.order_for(1)), [4, 3, 2, 1, 0]);
     }

@@ -1,10 +1,12 @@
 //! Ordered messages between two ranks, through shared memory, TCP, verbs or a net plug-in. The CPU
 //! executor uses [`Connection`], and the proxy uses [`NetTransport`].
 
+mod gpu_memory;
 mod monitor;
 pub(crate) mod net;
 mod net_connection;
 mod plugin;
+mod rails;
 mod shm;
 mod tcp;
 mod verbs;
@@ -12,9 +14,11 @@ mod verbs;
 use crate::base::os::{Descriptor, SharedMemory};
 use crate::types::channel::ChannelId;
 use crate::{Error, Result, Signature};
+pub(crate) use gpu_memory::{GPU_OFFSET, GpuMapping, GpuMemory, GpuRoute};
 pub(crate) use net::{Completion, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker};
 pub(crate) use net_connection::NetConnection;
 pub(crate) use plugin::PluginTransport;
+pub(crate) use rails::Rails;
 pub(crate) use shm::BYTES as SHM_BYTES;
 use shm::ShmConnection;
 use tcp::TcpConnection;

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
+use super::gpu_memory::GpuMemory;
 use super::net::{Completion, NetComm, NetMemory};
 use crate::base::os::{Descriptor, forks, lock, spawn_thread};
 use crate::{Error, Result};
@@ -145,6 +146,10 @@ impl<T: MonitoredEnd> Source for Mutex<Option<T>> {
 impl<T: MonitoredEnd> NetComm for Monitored<T> {
     fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()> {
         self.with(|end| end.register(memory))
+    }
+
+    fn register_gpu(&mut self, memory: &Arc<GpuMemory>) -> io::Result<()> {
+        self.with(|end| end.register_gpu(memory))
     }
 
     unsafe fn post(&mut self, range: Range<usize>) {

@@ -16,6 +16,8 @@ use nix::sys::resource::{Resource, getrlimit};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::gpu_memory::GpuMemory;
+use super::rails::Rails;
 use crate::base::os::{Descriptor, SharedMemory};
 use crate::base::wait::{self, BoxFuture};
 use crate::{Error, ErrorKind, Result};
@@ -47,7 +49,7 @@ impl NetHandle {
 }
 
 /// Waits for a step of set-up that no descriptor signals, and that only polling advances.
-pub(super) async fn poll_often<T>(mut check: impl FnMut() -> Option<T>) -> T {
+pub(crate) async fn poll_often<T>(mut check: impl FnMut() -> Option<T>) -> T {
     const PAUSES: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(2));
     let start = Instant::now();
     poll_fn(|_| {
@@ -79,6 +81,11 @@ pub(crate) trait NetTransport: Send + Sync {
     /// Returns how many connections to one peer it takes to use all of this rank's adapters.
     fn stripes(&self) -> usize;
 
+    /// `None` for TCP.
+    fn rails(&self) -> Option<&dyn Rails> {
+        None
+    }
+
     fn listen(&self) -> Result<NetHandle>;
 
     fn connect<'a>(
@@ -100,6 +107,12 @@ pub(crate) trait NetTransport: Send + Sync {
 pub(crate) trait NetComm: Send {
     /// Registers the memory that holds the ranges of all requests. Call it before the first `post`.
     fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()>;
+
+    /// Also registers device memory, for the ranges from [`GPU_OFFSET`](super::GPU_OFFSET) on. Call
+    /// it before the first `post`. A receive into it ends only once the GPU can read the data.
+    fn register_gpu(&mut self, _: &Arc<GpuMemory>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Starts to send the range, or to receive a message of at most its size into it.
     ///

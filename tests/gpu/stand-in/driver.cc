@@ -7,6 +7,9 @@
 // With STAND_IN_LOSES_PEER_STORES set, a mapping of another GPU's memory succeeds, but stores to it
 // never arrive, as behind ACS. STAND_IN_HANGS and STAND_IN_CORRUPTS name a CUDA_VISIBLE_DEVICES
 // under which kernels never end, or each copy flips a bit.
+//
+// With STAND_IN_GPUDIRECT set to a compute capability's major number, adapters can register device
+// memory. From then on the CPU cannot touch that memory, as on a real GPU.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -76,6 +79,8 @@ struct Allocation {
     size_t id = 0;
     // Then the addresses and the file are released by calls of their own.
     bool is_virtual = false;
+    // A second mapping, for kernels and copies.
+    char* for_gpu = nullptr;
 };
 
 struct IpcHandle {
@@ -98,6 +103,7 @@ struct State {
 using Lock = std::unique_lock<std::mutex>;
 std::atomic<bool> initialized;
 thread_local Context* current;
+const bool has_gpudirect = getenv("STAND_IN_GPUDIRECT");
 
 int gpu() { return current - state.contexts; }
 Stream& resolve(Stream* stream) { return size_t(stream) <= 2 ? current->default_stream : *stream; }
@@ -174,7 +180,10 @@ Status allocate(char** out, size_t bytes, Kind kind) {
     if (bytes > CAPACITY) return OUT_OF_MEMORY;
     int file = memfd_create("stand-in", MFD_CLOEXEC);
     if (ftruncate(file, bytes)) return OUT_OF_MEMORY;
-    return map(out, {bytes, kind, file, gpu()});
+    Allocation allocation{bytes, kind, file, gpu()};
+    if (kind == DEVICE && has_gpudirect)
+        allocation.for_gpu = (char*)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    return map(out, allocation);
 }
 
 Status release(char* start) {
@@ -185,6 +194,7 @@ Status release(char* start) {
     if (!node) return INVALID_VALUE;
     if (node.mapped().file < 0 || node.mapped().is_virtual) return SUCCESS;
     munmap(start, node.mapped().bytes);
+    if (node.mapped().for_gpu) munmap(node.mapped().for_gpu, node.mapped().bytes);
     close(node.mapped().file);
     return SUCCESS;
 }
@@ -205,6 +215,16 @@ Status answer(T* out, Value value) {
 
 }  // namespace
 
+char* as_seen_by_gpu(const char* address) {
+    char* same = const_cast<char*>(address);
+    if (!has_gpudirect) return same;
+    Lock lock(state.mutex);
+    auto found = state.allocations.upper_bound(same);
+    if (found == state.allocations.begin()) return same;
+    const auto& [start, it] = *--found;
+    return it.for_gpu && same < start + it.bytes ? it.for_gpu + (same - start) : same;
+}
+
 #define API extern "C" int
 
 API cuInit(unsigned) { return initialized = true, SUCCESS; }
@@ -217,6 +237,9 @@ API cuGetErrorString(int status, const char** text) {
 API cuDeviceGetCount(int* out) { return answer(out, getenv("STAND_IN_NO_MPS") ? 1 : GPUS); }
 API cuDeviceGetAttribute(int* out, int attribute, int) {
     if (attribute == 133) return answer(out, !getenv("STAND_IN_NO_MPS"));
+    if (attribute == 116 || attribute == 124) return answer(out, has_gpudirect);
+    if (const char* generation = getenv("STAND_IN_GPUDIRECT"); generation && attribute == 75)
+        return answer(out, atoi(generation));
     return answer(out, attribute == 10 ? WARP_SIZE : 12);
 }
 API cuDeviceGetPCIBusId(char* out, int length, int gpu) {
@@ -247,6 +270,7 @@ API cuMemHostGetDevicePointer_v2(char** out, char* start, unsigned) { return ans
 API cuMemHostUnregister(char* start) { return release(start); }
 API cuIpcCloseMemHandle(char* start) { return release(start); }
 API cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) {
+    to = as_seen_by_gpu(to), from = as_seen_by_gpu(from);
     if (has_fault("STAND_IN_CORRUPTS"))
         return enqueue(stream, [=] { *static_cast<char*>(memcpy(to, from, bytes)) ^= 1; });
     return enqueue(stream, [=] { memcpy(to, from, bytes); });
@@ -300,6 +324,28 @@ API cuIpcOpenMemHandle_v2(char** out, IpcHandle handle, unsigned) {
     snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.process, handle.file);
     int file = open(path, O_RDWR | O_CLOEXEC);
     return file < 0 ? INVALID_VALUE : map(out, {handle.bytes, DEVICE, file, handle.gpu, true});
+}
+
+// The allocation's own file stands for the dma-buf.
+API cuMemGetHandleForAddressRange(int* out, char* start, size_t bytes, int kind, size_t flags) {
+    if (!current) return INVALID_CONTEXT;
+    Lock lock(state.mutex);
+    auto found = state.allocations.find(start);
+    if (kind != 1 || flags || found == state.allocations.end()) return INVALID_VALUE;
+    const Allocation& it = found->second;
+    if (it.kind != DEVICE || bytes != it.bytes || bytes % 4096) return INVALID_VALUE;
+    if (it.for_gpu) mprotect(start, bytes, PROT_NONE);
+    return answer(out, fcntl(it.file, F_DUPFD_CLOEXEC, 0));
+}
+
+// For the stand-ins of adapters, in the place of nvidia-peermem. Returns where they reach the
+// allocation, or null if the address is not of device memory.
+extern "C" char* stand_in_pin_for_adapter(char* start) {
+    Lock lock(state.mutex);
+    auto found = state.allocations.find(start);
+    if (found == state.allocations.end() || !found->second.for_gpu) return nullptr;
+    mprotect(start, found->second.bytes, PROT_NONE);
+    return found->second.for_gpu;
 }
 
 // Virtual memory management. A handle is a file, whose name holds the number of its GPU.

@@ -130,6 +130,13 @@ hipError_t hipExtMallocWithFlags(void** out, size_t bytes, unsigned flags) {
     return status;
 }
 
+// The HSA runtime's, which the real library brings with it.
+extern "C" int hsa_amd_portable_export_dmabuf(void* start, size_t bytes, int* out, uint64_t* offset) {
+    insist(locked([&] { return coherent.count(start); }), "kernels miss an adapter's writes to ordinary memory");
+    *offset = 0;
+    return cuMemGetHandleForAddressRange(out, static_cast<char*>(start), bytes, 1, 0);
+}
+
 hipError_t hipMallocManaged(void** out, size_t bytes, unsigned flags) {
     RETURN(flags == hipMemAttachGlobal ? cuMemAllocManaged(of(out), bytes, flags) : INVALID_VALUE);
 }

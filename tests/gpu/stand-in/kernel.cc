@@ -135,6 +135,14 @@ static void store_packet(u8* to, Vector v) {
     store_release((u64*)to + 1, v[2] | u64(v[3]) << 32);
 }
 
+// A FIFO's slots may be closed to the CPU, and so to this build of the kernel.
+#define slot_of slot_at_device_address
+#include "../../../kernels/device/proto/conn.h"
+#undef slot_of
+static u8* slot_of(const DevConn& conn, u64 number) {
+    return (u8*)as_seen_by_gpu((char*)slot_at_device_address(conn, number));
+}
+
 #include "../../../kernels/device/kernel.cc"
 
 const unsigned long ARGUMENT_BYTES = sizeof(KernelArgs);

@@ -14,3 +14,6 @@ extern const unsigned long ARGUMENT_BYTES;
 
 // Runs the kernel to its end on the calling thread.
 void run_kernel(unsigned blocks, const std::vector<char>& arguments);
+
+// Returns where the GPU finds an address. It differs for memory that adapters may register.
+char* as_seen_by_gpu(const char* address);

@@ -19,6 +19,7 @@ use libloading::os::unix::Library;
 
 pub(super) use api::HIP_LAUNCH_PARAM_END as LAUNCH_END;
 pub(super) use devices::architecture;
+pub(super) use memory::has_dma_buf;
 
 use super::driver::{Driver, Handle, Launch, SUCCESS, Status, Vendor};
 use api::Api;
@@ -81,6 +82,7 @@ pub(super) fn driver(library: Library) -> Result<Driver, String> {
         export: hip.hipIpcGetMemHandle,
         import: hip.hipIpcOpenMemHandle,
         close_import: hip.hipIpcCloseMemHandle,
+        export_range: memory::export_range,
 
         create_stream: hip.hipStreamCreateWithFlags,
         destroy_stream: hip.hipStreamDestroy,

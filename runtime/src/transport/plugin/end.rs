@@ -16,6 +16,7 @@ use nix::sys::socket::{MsgFlags, recv, send};
 
 use super::library::{Object, Plugin};
 use crate::base::os::Descriptor;
+use crate::transport::gpu_memory::{GpuMemory, is_registered, on_gpu};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
 
@@ -31,16 +32,21 @@ pub(super) struct End {
     is_send: bool,
     socket: Descriptor,
     memory: Option<(Arc<NetMemory>, Object)>,
+    gpu: Option<(Arc<GpuMemory>, Object)>,
     /// Requests that wait for the plug-in, those that it has taken, and the sizes of those that
-    /// have ended. An open request has no size if it is an empty message that only ends a receive.
+    /// have ended. An open request has no range if it is an empty message that only ends a receive.
     waiting: VecDeque<Range<usize>>,
-    open: VecDeque<(Object, Option<usize>)>,
+    open: VecDeque<(Object, Option<Range<usize>>)>,
     sizes: VecDeque<usize>,
+    /// Between those two, the messages that wait for a flush: their own unless that is null, and
+    /// those of earlier messages.
+    flushing: VecDeque<(Object, usize)>,
     /// How many requests the plug-in has taken at this end, and at the other once that is closing.
     made: u64,
     made_by_peer: Option<u64>,
     peer_left_at: Option<Instant>,
     is_closing: bool,
+    has_failed_flush: bool,
     failure: Option<String>,
     failed_at: Instant,
 }
@@ -56,13 +62,16 @@ impl End {
             is_send,
             socket,
             memory: None,
+            gpu: None,
             waiting: VecDeque::new(),
             open: VecDeque::new(),
             sizes: VecDeque::new(),
+            flushing: VecDeque::new(),
             made: 0,
             made_by_peer: None,
             peer_left_at: None,
             is_closing: false,
+            has_failed_flush: false,
             failure: None,
             failed_at: Instant::now(),
         }
@@ -74,17 +83,63 @@ impl End {
         {
             (self.failure, self.failed_at) = (Some(failure), Instant::now());
         }
+        // The receives that a peer left open may fail while its last messages are being flushed.
+        if self.failure.is_some() && !self.has_failed_flush {
+            let _ = self.end_flushes();
+        }
     }
 
     fn try_advance(&mut self) -> Result<(), String> {
         loop {
             while self.open.len() < MOST_OPEN && self.start_next()? {}
-            let Some(&(request, bytes)) = self.open.front() else { return Ok(()) };
+            self.end_flushes()?;
+            let oldest = self.open.front().filter(|_| self.flushing.len() < MOST_OPEN);
+            let Some((request, range)) = oldest.cloned() else { return Ok(()) };
             // SAFETY: the request has not ended before, since it leaves `open` as soon as it does.
             let Some(received) = unsafe { self.plugin.test(request) }? else { return Ok(()) };
             self.open.pop_front();
-            self.sizes.extend(bytes.map(|it| if self.is_send { it } else { received }));
+            match range {
+                Some(range) if self.is_send => self.sizes.push_back(range.len()),
+                Some(range) => {
+                    let flush = self.start_flush(range.start..range.start + received)?;
+                    self.flushing.push_back((flush, received));
+                }
+                None => {}
+            }
         }
+    }
+
+    /// Returns null if the message needs no flush.
+    fn start_flush(&self, message: Range<usize>) -> Result<Object, String> {
+        match on_gpu(&message).zip(self.gpu.as_ref()) {
+            Some((range, (memory, region))) if memory.route.needs_flush && !range.is_empty() => {
+                let start = (memory.address() as usize + range.start) as *mut u8;
+                // SAFETY: the message has arrived in this region.
+                unsafe { self.plugin.flush(self.comm, *region, start, range.len()) }
+            }
+            _ => Ok(std::ptr::null_mut()),
+        }
+    }
+
+    fn end_flushes(&mut self) -> Result<(), String> {
+        while let Some(&(request, bytes)) = self.flushing.front() {
+            // SAFETY: the request has not ended before, since it leaves `flushing` when it does.
+            match (!request.is_null()).then(|| unsafe { self.plugin.test(request) }) {
+                Some(Ok(None)) => break,
+                Some(Err(cause)) => {
+                    self.has_failed_flush = true;
+                    return Err(cause);
+                }
+                _ => {}
+            }
+            self.flushing.pop_front();
+            self.sizes.push_back(bytes);
+        }
+        Ok(())
+    }
+
+    fn has_requests(&self) -> bool {
+        !self.open.is_empty() || !self.flushing.is_empty()
     }
 
     /// Returns whether the plug-in has taken a request.
@@ -96,7 +151,10 @@ impl End {
             _ => self.waiting.front().filter(|_| !self.is_closing).cloned(),
         };
         let (Some(range), Some((memory, region))) = (next, &self.memory) else { return Ok(false) };
-        let start = memory.mapping.at::<u8>(0).wrapping_add(range.start);
+        let (start, region) = match on_gpu(&range).zip(self.gpu.as_ref()) {
+            Some((range, (gpu, region))) => ((gpu.address() as usize + range.start) as _, region),
+            None => (memory.mapping.at::<u8>(0).wrapping_add(range.start), region),
+        };
         // SAFETY: `post` checked the range, which nothing else uses until the request ends.
         let request = unsafe {
             match self.is_send {
@@ -105,8 +163,8 @@ impl End {
             }
         }?;
         if !request.is_null() {
-            let bytes = (!is_filler).then(|| self.waiting.pop_front()).flatten().map(|it| it.len());
-            self.open.push_back((request, bytes));
+            let range = (!is_filler).then(|| self.waiting.pop_front()).flatten();
+            self.open.push_back((request, range));
             self.made += 1;
         }
         Ok(!request.is_null())
@@ -131,8 +189,16 @@ impl NetComm for End {
         Ok(())
     }
 
+    fn register_gpu(&mut self, memory: &Arc<GpuMemory>) -> io::Result<()> {
+        // SAFETY: the connection is open, and `self.gpu` keeps the memory while it is registered.
+        let region = unsafe { self.plugin.register_gpu(self.comm, memory) };
+        self.gpu = Some((Arc::clone(memory), region.map_err(io::Error::other)?));
+        Ok(())
+    }
+
     unsafe fn post(&mut self, range: Range<usize>) {
-        assert!(self.memory.as_ref().is_some_and(|it| range.end <= it.0.mapping.bytes()));
+        let (host, gpu) = (self.memory.as_ref(), self.gpu.as_ref());
+        assert!(is_registered(&range, host.map(|it| &*it.0), gpu.map(|it| &*it.0)));
         self.waiting.push_back(range);
         self.advance();
     }
@@ -141,6 +207,9 @@ impl NetComm for End {
         self.advance();
         match (self.sizes.pop_front(), &self.failure) {
             (Some(bytes), _) => Ok(Completion::Done(bytes)),
+            (None, _) if !self.flushing.is_empty() && !self.has_failed_flush => {
+                Ok(Completion::Pending(0))
+            }
             // A plug-in may fail the open receives of a peer that has merely finished and exited.
             (None, Some(_)) if !self.is_send && self.is_cut_off() => Ok(Completion::Closed),
             (None, Some(_)) if !self.is_send && self.failed_at.elapsed() < 2 * TIME_TO_ARRIVE => {
@@ -183,7 +252,7 @@ impl MonitoredEnd for End {
         let has_filled = !self.is_send
             || self.memory.is_none()
             || self.made_by_peer.is_some_and(|it| self.made >= it);
-        (has_filled && self.open.is_empty())
+        (has_filled && !self.has_requests())
             || self.failure.is_some()
             || self.peer_left_at.is_some_and(|it| it.elapsed() >= TIME_TO_ARRIVE)
     }
@@ -191,15 +260,14 @@ impl MonitoredEnd for End {
 
 impl Drop for End {
     fn drop(&mut self) {
-        if self.open.is_empty() {
+        if !self.has_requests() {
+            let regions = [self.memory.as_ref().map(|it| it.1), self.gpu.as_ref().map(|it| it.1)];
             // SAFETY: no request is open, and this is the only code that closes it.
-            unsafe {
-                self.plugin.close(self.comm, self.memory.as_ref().map(|it| it.1), self.is_send)
-            };
+            unsafe { self.plugin.close(self.comm, regions, self.is_send) };
         } else {
             // The peer has gone with requests open, so the plug-in may still use the memory: leak
             // it.
-            std::mem::forget(self.memory.take());
+            std::mem::forget((self.memory.take(), self.gpu.take()));
         }
     }
 }

@@ -3,6 +3,7 @@
 //! All those versions have the same functions in the same places, with different arguments.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
@@ -14,6 +15,7 @@ use super::logger::{self, Logger};
 use crate::base::os::random_number;
 use crate::base::settings;
 use crate::topology::BusId;
+use crate::transport::GpuMemory;
 
 /// One of the plug-in's objects.
 pub(super) type Object = *mut c_void;
@@ -22,7 +24,10 @@ pub(super) type Handle = [u64; 16];
 
 const VERSIONS: [u32; 5] = [12, 11, 10, 9, 8];
 const PREFIXES: [&str; 2] = ["libnccl-net", "librccl-net"];
+/// The kinds of memory, as bits of a device's `ptrSupport`.
 const HOST_MEMORY: c_int = 1;
+const GPU_MEMORY: c_int = 2;
+const DMA_BUF: c_int = 4;
 /// The only member of `ncclNetCommConfig_t` is a traffic class, and this leaves it to the plug-in.
 const NO_TRAFFIC_CLASS: c_int = -1;
 
@@ -36,10 +41,12 @@ enum Function {
     Connect,
     Accept,
     RegMr,
-    DeregMr = 9,
+    RegMrDmaBuf,
+    DeregMr,
     Isend,
     Irecv,
-    Test = 13,
+    Iflush,
+    Test,
     CloseSend,
     CloseRecv,
     CloseListen,
@@ -52,7 +59,8 @@ struct Properties {
     name: *const c_char,
     pci_path: *const c_char,
     _guid: u64,
-    _memory: [c_int; 2],
+    memory_kinds: c_int,
+    _is_global: c_int,
     /// From v9 on `forceFlush`, and then the speed, port, latency, two limits and the device type.
     rest: [c_int; 32],
 }
@@ -61,6 +69,9 @@ pub(super) struct Nic {
     pub name: String,
     pub bus_id: Option<BusId>,
     pub megabits_per_second: u32,
+    pub takes_gpu_addresses: bool,
+    pub takes_dma_buf: bool,
+    pub forces_flush: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -208,7 +219,20 @@ impl Plugin {
             return Err("it needs code in NCCL's own kernels".into());
         }
         let bus_id = Path::new(&pci_path).file_name().and_then(|it| BusId::parse(it.to_str()?));
-        Ok(Nic { name, bus_id, megabits_per_second: rest[0].try_into().unwrap_or(0) })
+        let takes = |kind| properties.memory_kinds & kind != 0;
+        Ok(Nic {
+            name,
+            bus_id,
+            megabits_per_second: rest[0].try_into().unwrap_or(0),
+            takes_gpu_addresses: takes(GPU_MEMORY),
+            takes_dma_buf: takes(DMA_BUF) && self.has(Function::RegMrDmaBuf),
+            forces_flush: self.version > 8 && properties.rest[0] == 1,
+        })
+    }
+
+    fn has(&self, function: Function) -> bool {
+        // SAFETY: every version's table has this entry, and is never unloaded.
+        !unsafe { *self.table.add(function as usize) }.is_null()
     }
 
     pub fn listen(&self, device: usize) -> Result<(Object, Handle), String> {
@@ -277,6 +301,50 @@ impl Plugin {
         // SAFETY: `comm` is open, and `start` has `bytes` of host memory that stay mapped until
         // `close` deregisters them.
         unsafe { call!(self, RegMr(comm => Object, start => *mut u8, bytes => usize, HOST_MEMORY => c_int, &mut region => *mut Object)) }.map(|()| region)
+    }
+
+    /// # Safety
+    /// The connection is open, and the memory outlives the registration.
+    pub unsafe fn register_gpu(&self, comm: Object, memory: &GpuMemory) -> Result<Object, String> {
+        let _entered = self.enter_gpu();
+        let (start, bytes, mut region) = (memory.address() as *mut u8, memory.bytes(), null_mut());
+        // SAFETY: `comm` is open, and the device memory stays allocated until `close` deregisters
+        // it. The memory has a dma-buf only if the plug-in has the function for one.
+        unsafe {
+            match &memory.dma_buf {
+                Some(file) => {
+                    call!(self, RegMrDmaBuf(comm => Object, start => *mut u8, bytes => usize, GPU_MEMORY => c_int, 0 => u64, file.as_raw_fd() => c_int, &mut region => *mut Object))
+                }
+                None => {
+                    call!(self, RegMr(comm => Object, start => *mut u8, bytes => usize, GPU_MEMORY => c_int, &mut region => *mut Object))
+                }
+            }?;
+        }
+        Ok(region)
+    }
+
+    /// Makes received bytes visible to the GPU. Returns the request, or null if they are already.
+    ///
+    /// # Safety
+    /// The bytes lie in the region, which is device memory of this connection.
+    pub unsafe fn flush(
+        &self,
+        comm: Object,
+        mut region: Object,
+        mut start: *mut u8,
+        bytes: usize,
+    ) -> Result<Object, String> {
+        // Some plug-ins flush through the driver.
+        let _entered = self.enter_gpu();
+        let (mut request, mut size) = (null_mut(), bytes as c_int);
+        if self.has(Function::Iflush) {
+            // SAFETY: the bytes lie in `region`, which is registered with `comm`. All versions have
+            // this signature.
+            unsafe {
+                call!(self, Iflush(comm => Object, 1 => c_int, &mut start => *mut *mut u8, &mut size => *mut c_int, &mut region => *mut Object, &mut request => *mut Object))
+            }?;
+        }
+        Ok(request)
     }
 
     /// Returns the request, or null if the plug-in cannot take one yet.
@@ -359,11 +427,13 @@ impl Plugin {
 
     /// # Safety
     /// The connection has no open request, and is not used again.
-    pub unsafe fn close(&self, comm: Object, region: Option<Object>, is_send: bool) {
+    pub unsafe fn close(&self, comm: Object, regions: [Option<Object>; 2], is_send: bool) {
         let _entered = self.enter_gpu();
-        // SAFETY: no request is open on `comm` or uses the region, and neither is used after this.
+        // SAFETY: no request is open on `comm` or uses the regions, and none of them is used after this.
         unsafe {
-            let _ = region.map(|it| call!(self, DeregMr(comm => Object, it => Object)));
+            for region in regions.into_iter().flatten() {
+                let _ = call!(self, DeregMr(comm => Object, region => Object));
+            }
             let _ = if is_send {
                 call!(self, CloseSend(comm => Object))
             } else {

@@ -4,16 +4,19 @@ mod end;
 mod library;
 mod logger;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rcx_kernels::gpu::Gpu;
 
+use super::gpu_memory::GpuMapping;
 use super::monitor::Monitor;
 use super::net::{NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
+use super::rails::{Rails, socket_pair};
 use crate::base::os::{forks, host_name, lock, random_number};
-use crate::base::wait::BoxFuture;
+use crate::base::wait::{self, BoxFuture};
 use crate::topology::{BusId, NicChoice};
 use crate::{Error, ErrorKind, Result};
 use end::End;
@@ -113,6 +116,61 @@ impl PluginTransport {
     }
 }
 
+impl Rails for PluginTransport {
+    fn choice(&self) -> &NicChoice {
+        &self.choice
+    }
+
+    fn adapter_name(&self, adapter: usize) -> &str {
+        &self.nics[adapter].name
+    }
+
+    fn takes(&self, adapter: usize, mapping: GpuMapping) -> bool {
+        match mapping {
+            GpuMapping::DmaBuf => self.nics[adapter].takes_dma_buf,
+            GpuMapping::PeerMemory => self.nics[adapter].takes_gpu_addresses,
+        }
+    }
+
+    fn forces_flush(&self, adapter: usize) -> bool {
+        self.nics[adapter].forces_flush
+    }
+
+    fn summary(&self) -> NetHandle {
+        NetHandle::new(&self.choice.nearest())
+    }
+
+    /// The receiver chooses the rail.
+    fn adapters_for(&self, peer: &NetHandle, is_send: bool) -> Result<Vec<usize>> {
+        if is_send { peer.read() } else { Ok(self.choice.nearest().to_vec()) }
+    }
+
+    fn loop_back(&self, adapter: usize) -> BoxFuture<'_, Result<[Box<dyn NetComm>; 2]>> {
+        Box::pin(async move {
+            let (listener, mut handle) = self.plugin.listen(adapter).map_err(failed)?;
+            let (listener, mut ends) = (Listener(self.plugin, listener, forks()), [None, None]);
+            let mut attempt = |is_send| match is_send {
+                true => self.plugin.connect(adapter, &mut handle),
+                // SAFETY: the listener is open, and is not asked again once it has given a
+                // connection.
+                false => unsafe { self.plugin.accept(listener.1) },
+            };
+            // Each end needs the other's steps, so they take turns.
+            let attempt = RefCell::new(&mut attempt);
+            let sides = [true, false].into_iter().zip(socket_pair()?).zip(&mut ends);
+            wait::try_join(sides.map(async |((is_send, socket), end)| {
+                let comm = when_connected(|| attempt.borrow_mut()(is_send)).await?;
+                let made =
+                    Monitor::shared()?.watch(End::new(self.plugin, comm, is_send, socket))?;
+                *end = Some(Box::new(made) as Box<dyn NetComm>);
+                Ok::<_, Error>(())
+            }))
+            .await?;
+            Ok(ends.map(|it| it.expect("both have connected")))
+        })
+    }
+}
+
 impl NetTransport for PluginTransport {
     fn name(&self) -> String {
         let mut nearest =
@@ -128,6 +186,10 @@ impl NetTransport for PluginTransport {
 
     fn stripes(&self) -> usize {
         self.choice.nearest().len()
+    }
+
+    fn rails(&self) -> Option<&dyn Rails> {
+        Some(self)
     }
 
     fn listen(&self) -> Result<NetHandle> {

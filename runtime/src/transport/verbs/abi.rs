@@ -17,7 +17,8 @@ macro_rules! constants {
 }
 
 constants! {
-    ACCESS_LOCAL_WRITE = 1, ACCESS_REMOTE_WRITE = 2, ACCESS_RELAXED_ORDERING = 1 << 20,
+    ACCESS_LOCAL_WRITE = 1, ACCESS_REMOTE_WRITE = 2, ACCESS_REMOTE_READ = 4,
+    ACCESS_RELAXED_ORDERING = 1 << 20,
     EVENT_DEVICE_FATAL = 8, EVENT_PORT_ACTIVE = 9, EVENT_PORT_ERR = 10,
     LINK_LAYER_ETHERNET = 2, PORT_ACTIVE = 4, QPF_GRH_REQUIRED = 1,
     QPS_INIT = 1, QPS_RTR = 2, QPS_RTS = 3, QPS_ERR = 6, QPT_RC = 2,
@@ -26,7 +27,7 @@ constants! {
     QP_RNR_RETRY = 1 << 11, QP_RQ_PSN = 1 << 12, QP_MAX_QP_RD_ATOMIC = 1 << 13,
     QP_MIN_RNR_TIMER = 1 << 15, QP_SQ_PSN = 1 << 16, QP_MAX_DEST_RD_ATOMIC = 1 << 17,
     QP_DEST_QPN = 1 << 20,
-    SEND_SIGNALED = 2, WR_RDMA_WRITE = 0, WR_RDMA_WRITE_WITH_IMM = 1,
+    SEND_SIGNALED = 2, WR_RDMA_WRITE = 0, WR_RDMA_WRITE_WITH_IMM = 1, WR_RDMA_READ = 4,
     WC_SUCCESS = 0, WC_WR_FLUSH_ERR = 5, WC_RETRY_EXC_ERR = 12,
 }
 
@@ -118,6 +119,8 @@ macro_rules! functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             /// The only form that takes relaxed ordering. Old libraries lack it.
             pub reg_mr_iova2: Option<unsafe extern "C" fn(Handle, Handle, usize, u64, c_uint) -> *mut Mr>,
+            /// It takes an offset, a size, the address for work requests, a descriptor and flags.
+            pub reg_dmabuf_mr: Option<unsafe extern "C" fn(Handle, u64, usize, u64, c_int, c_uint) -> *mut Mr>,
         }
 
         impl Functions {
@@ -130,6 +133,7 @@ macro_rules! functions {
                     Ok(Self {
                         $($name: *library.get(concat!("ibv_", stringify!($name)).as_bytes())?,)*
                         reg_mr_iova2: library.get(b"ibv_reg_mr_iova2").ok().map(|it| *it),
+                        reg_dmabuf_mr: library.get(b"ibv_reg_dmabuf_mr").ok().map(|it| *it),
                     })
                 }
             }

@@ -3,19 +3,21 @@
 use std::ffi::{CStr, c_void};
 use std::io;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::abi::{self, Functions, Remote, Sge};
 use super::config::Config;
 use super::gid::Gid;
-use crate::base::os::{SharedMemory, lock};
+use crate::base::os::{Descriptor, SharedMemory, lock};
 use crate::topology::RdmaPort;
+use crate::transport::gpu_memory::GpuMemory;
 use crate::transport::monitor::Source;
 
 pub(super) struct Device {
@@ -100,34 +102,62 @@ impl Device {
     /// Connections that share memory share its registration. That holds the mapping, so its address
     /// cannot be reused meanwhile.
     pub fn register(&self, memory: &Arc<SharedMemory>, access: u32) -> Result<Arc<Region>, String> {
+        let start = memory.at::<u8>(0) as u64;
+        self.register_range(Arc::clone(memory) as _, (start, memory.bytes()), None, access)
+    }
+
+    pub fn register_gpu(
+        &self,
+        memory: &Arc<GpuMemory>,
+        access: u32,
+    ) -> Result<Arc<Region>, String> {
+        let (range, dma_buf) = ((memory.address(), memory.bytes()), memory.dma_buf.as_ref());
+        self.register_range(Arc::clone(memory) as _, range, dma_buf, access)
+    }
+
+    /// `owner` keeps the range allocated.
+    fn register_range(
+        &self,
+        owner: Arc<dyn Send + Sync>,
+        (start, bytes): (u64, usize),
+        dma_buf: Option<&Descriptor>,
+        access: u32,
+    ) -> Result<Arc<Region>, String> {
         let mut regions = lock(&self.regions);
         regions.retain(|it| it.strong_count() > 0);
         let mut live = regions.iter().filter_map(Weak::upgrade);
-        if let Some(known) = live.find(|it| Arc::ptr_eq(&it.memory, memory) && it.access == access)
-        {
+        if let Some(known) = live.find(|it| Arc::ptr_eq(&it.owner, &owner) && it.access == access) {
             return Ok(known);
         }
-        let (start, bytes) = (memory.at::<u8>(0).cast::<c_void>(), memory.bytes());
-        // SAFETY: the range is a whole mapping, which the `Region` keeps until it has deregistered
-        // it.
+        let (Functions { reg_mr, reg_mr_iova2, reg_dmabuf_mr, .. }, domain) =
+            (self.verbs, self.domain);
+        // SAFETY: the `Region` keeps the range's owner until it has deregistered the range.
         let handle = unsafe {
-            match self.verbs.reg_mr_iova2 {
-                Some(register) => register(self.domain, start, bytes, start as u64, access),
-                None => (self.verbs.reg_mr)(
-                    self.domain,
-                    start,
-                    bytes,
-                    access & !abi::ACCESS_RELAXED_ORDERING,
-                ),
+            match (dma_buf.zip(*reg_dmabuf_mr), reg_mr_iova2) {
+                (Some((file, register)), _) => {
+                    register(domain, 0, bytes, start, file.as_raw_fd(), access)
+                }
+                (None, Some(register)) => register(domain, start as _, bytes, start, access),
+                (None, None) => {
+                    reg_mr(domain, start as _, bytes, access & !abi::ACCESS_RELAXED_ORDERING)
+                }
             }
         };
         if handle.is_null() {
             return Err(failure("register memory"));
         }
-        let region =
-            Arc::new(Region { verbs: self.verbs, handle, access, memory: Arc::clone(memory) });
+        let region = Arc::new(Region { verbs: self.verbs, handle, access, start, owner });
         regions.push(Arc::downgrade(&region));
         Ok(region)
+    }
+
+    /// An adapter that knows dma-buf refuses the descriptor -1, and any other refuses the call.
+    pub fn takes_dma_buf(&self) -> bool {
+        self.verbs.reg_dmabuf_mr.is_some_and(|register| {
+            // SAFETY: without a descriptor the call fails, and touches no memory.
+            unsafe { register(self.domain, 0, 0, 0, -1, 0) };
+            !matches!(Errno::last(), Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT)
+        })
     }
 }
 
@@ -157,7 +187,8 @@ pub(super) struct Region {
     verbs: &'static Functions,
     handle: *mut abi::Mr,
     access: u32,
-    pub memory: Arc<SharedMemory>,
+    pub start: u64,
+    owner: Arc<dyn Send + Sync>,
 }
 
 // SAFETY: a registration belongs to no thread.
@@ -179,7 +210,7 @@ impl Region {
     /// Returns the address and key with which a peer writes to the region's start.
     pub fn remote(&self) -> Remote {
         // SAFETY: the registration lives as long as `self`.
-        Remote { remote_addr: self.memory.at::<u8>(0) as u64, rkey: unsafe { (*self.handle).rkey } }
+        Remote { remote_addr: self.start, rkey: unsafe { (*self.handle).rkey } }
     }
 }
 

@@ -8,6 +8,7 @@ mod abi;
 mod config;
 mod device;
 mod gid;
+mod gpu_path;
 mod notes;
 mod pairing;
 mod queue_pair;
@@ -20,17 +21,19 @@ use std::ffi::OsString;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::gpu_memory::GpuMapping;
 use super::monitor::Monitor;
 use super::net::{
     NetComm, NetHandle, NetTransport, SocketBroker, poll_often, size_above_low_memlock,
 };
-use crate::base::os::{SharedMemory, forks, host_name, lock, random_number};
+use super::rails::{Rails, socket_pair};
+use crate::base::os::{Descriptor, SharedMemory, forks, host_name, lock, random_number};
 use crate::base::wait::BoxFuture;
 use crate::topology::{BusId, NicChoice, RdmaPort, rdma_ports};
 use crate::{Error, ErrorKind, Result, nccl_setting};
 use config::{Config, DeviceFilter};
 use device::{Device, Rail};
-use pairing::{HostPorts, Port};
+use pairing::{HostPorts, Pair, Port};
 use queue_pair::QueuePair;
 use receiver::Receiver;
 use search::{Outages, Search};
@@ -169,7 +172,7 @@ impl VerbsTransport {
             return Err(unusable(format!("{host}'s {}: {cause}", rail.port.name())));
         }
         let nics = rails.iter().zip(&gids).map(|(rail, gid)| {
-            (rail.port.bus_id, gid.is_ok().then_some(rail.port.gigabits_per_second))
+            (rail.port.bus_id, gid.is_ok().then_some(rail.port.gigabits_per_second * 1000))
         });
         let choice = NicChoice::on_this_host(gpu, nics);
         let ports = rails.iter().zip(gids).map(|(rail, gid)| Port {
@@ -181,6 +184,56 @@ impl VerbsTransport {
         let own = HostPorts { host, ports: ports.collect() };
         Ok(Self { adapters, own, choice, turn: AtomicUsize::new(rank as usize), may_use_tcp })
     }
+
+    async fn start_sender(&self, socket: Descriptor, search: Search) -> Result<Box<dyn NetComm>> {
+        let sender = self.adapters.monitor.watch(Sender::new(self.adapters, socket, search))?;
+        poll_often(|| sender.with(Sender::try_connect)).await.map_err(unusable)?;
+        Ok(Box::new(sender))
+    }
+}
+
+impl Rails for VerbsTransport {
+    fn choice(&self) -> &NicChoice {
+        &self.choice
+    }
+
+    fn adapter_name(&self, adapter: usize) -> &str {
+        &self.own.ports[adapter].name
+    }
+
+    fn takes(&self, adapter: usize, mapping: GpuMapping) -> bool {
+        match mapping {
+            GpuMapping::DmaBuf => self.adapters.rails[adapter].device.takes_dma_buf(),
+            GpuMapping::PeerMemory => gpu_path::has_peer_memory(),
+        }
+    }
+
+    fn forces_flush(&self, _: usize) -> bool {
+        false
+    }
+
+    fn summary(&self) -> NetHandle {
+        NetHandle::new(&(self.choice.nearest(), &self.own))
+    }
+
+    /// The sender chooses the rail.
+    fn adapters_for(&self, peer: &NetHandle, is_send: bool) -> Result<Vec<usize>> {
+        if is_send {
+            return Ok(self.choice.nearest().to_vec());
+        }
+        let (nearest, theirs): (Vec<usize>, HostPorts) = peer.read()?;
+        Ok(nearest.iter().filter_map(|&it| Some(theirs.pair(it, &self.own)?.theirs)).collect())
+    }
+
+    fn loop_back(&self, adapter: usize) -> BoxFuture<'_, Result<[Box<dyn NetComm>; 2]>> {
+        Box::pin(async move {
+            let [to_receiver, to_sender] = socket_pair()?;
+            let receiver = self.adapters.monitor.watch(Receiver::new(self.adapters, to_sender))?;
+            let pair = self.own.pair(adapter, &self.own).map(|it| Pair { theirs: adapter, ..it });
+            let search = Search::new(self.adapters, Vec::from_iter(pair), false);
+            Ok([self.start_sender(to_receiver, search).await?, Box::new(receiver)])
+        })
+    }
 }
 
 impl NetTransport for VerbsTransport {
@@ -191,6 +244,10 @@ impl NetTransport for VerbsTransport {
 
     fn stripes(&self) -> usize {
         self.choice.nearest().len() * self.adapters.config.queue_pairs
+    }
+
+    fn rails(&self) -> Option<&dyn Rails> {
+        Some(self)
     }
 
     fn listen(&self) -> Result<NetHandle> {
@@ -214,10 +271,7 @@ impl NetTransport for VerbsTransport {
                 )));
             }
             let search = Search::new(self.adapters, pairs, self.may_use_tcp);
-            let sender = Sender::new(self.adapters, sockets.connect(peer, number).await?, search);
-            let sender = self.adapters.monitor.watch(sender)?;
-            poll_often(|| sender.with(Sender::try_connect)).await.map_err(unusable)?;
-            Ok(Box::new(sender) as _)
+            self.start_sender(sockets.connect(peer, number).await?, search).await
         })
     }
 

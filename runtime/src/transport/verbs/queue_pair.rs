@@ -14,6 +14,7 @@ use super::abi::{self, AhAttr, GlobalRoute, QpAttr, Remote, Sge};
 use super::config::Config;
 use super::device::{PORT_IS_DOWN, Rail, Region, failure};
 use super::gid::Gid;
+use super::gpu_path::GpuPath;
 use crate::base::os::{SharedMemory, random_number};
 
 /// The messages that may be on their way at once.
@@ -33,7 +34,8 @@ const TIME_TO_FLUSH: Duration = Duration::from_secs(1);
 /// control memory, and its count of posted receives goes in the immediate data.
 #[repr(C)]
 pub(super) struct Targets {
-    pub memory: Remote,
+    /// Host memory, and device memory for the offsets from `GPU_OFFSET` on.
+    pub memory: [Remote; 2],
     /// The offset and the room, by the message's number.
     pub ranges: [[u32; 2]; WINDOW as usize],
 }
@@ -65,6 +67,7 @@ pub(super) struct QueuePair {
     pub control: Arc<Region>,
     /// The connection's memory, once it has some.
     pub data: Option<Arc<Region>>,
+    pub gpu: Option<GpuPath>,
     peer_control: Remote,
     pub work_requests: u64,
     /// Receives complete in order, so none succeeds after the first that has failed.
@@ -122,6 +125,7 @@ impl QueuePair {
             address,
             control,
             data: None,
+            gpu: None,
             peer_control: Remote::default(),
             work_requests: 0,
             has_failed_receive: Cell::new(false),
@@ -133,7 +137,7 @@ impl QueuePair {
             qp_state: abi::QPS_INIT,
             pkey_index: config.pkey_index,
             port_num: rail.port.number,
-            qp_access_flags: abi::ACCESS_REMOTE_WRITE,
+            qp_access_flags: abi::ACCESS_REMOTE_WRITE | abi::ACCESS_REMOTE_READ,
             ..QpAttr::default()
         };
         this.modify(init, abi::QP_PKEY_INDEX | abi::QP_PORT | abi::QP_ACCESS_FLAGS).map_err(
@@ -210,7 +214,7 @@ impl QueuePair {
     }
 
     pub fn targets(&self) -> *mut Targets {
-        self.control.memory.at(0)
+        self.control.start as *mut Targets
     }
 
     /// Writes a part of the control memory to the same place in the peer's.
@@ -249,6 +253,23 @@ impl QueuePair {
         };
         self.work_requests += 1;
         // SAFETY: the call copies the request, and the regions outlive the queue pair.
+        posted(unsafe {
+            (self.operations().post_send)(self.handle, &mut request, &mut ptr::null_mut())
+        })
+    }
+
+    /// Reads one of the peer's bytes and discards it. That gives an [`Event::Written`].
+    pub fn read_byte(&mut self, source: Remote) -> Result<(), String> {
+        let mut target = self.control.local(&(PROBE.start..PROBE.start + 1));
+        let mut request = abi::SendWr {
+            num_sge: 1,
+            sg_list: &raw mut target,
+            opcode: abi::WR_RDMA_READ,
+            send_flags: abi::SEND_SIGNALED,
+            wr: source,
+            ..abi::SendWr::default()
+        };
+        // SAFETY: the call copies the request, and the control memory outlives the queue pair.
         posted(unsafe {
             (self.operations().post_send)(self.handle, &mut request, &mut ptr::null_mut())
         })

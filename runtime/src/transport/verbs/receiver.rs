@@ -7,11 +7,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::device::PORT_IS_DOWN;
+use super::gpu_path::{Arrival, GpuPath};
 use super::notes::{FromReceiver, FromSender};
 use super::queue_pair::{Address, Event, QueuePair, Targets, WINDOW};
 use super::socket::NoteSocket;
 use super::{Adapters, Route, abi};
 use crate::base::os::Descriptor;
+use crate::transport::gpu_memory::{GPU_OFFSET, GpuMemory, is_registered, on_gpu};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
 
@@ -24,10 +26,16 @@ pub(super) struct Receiver {
     route_number: u32,
     offered: Option<(u32, QueuePair)>,
     memory: Option<Arc<NetMemory>>,
+    gpu: Option<Arc<GpuMemory>>,
     /// The requests whose messages have not arrived, and the sizes of those that have but that
     /// `test` has not returned.
     requests: VecDeque<Range<usize>>,
     sizes: VecDeque<usize>,
+    /// How many of the last `sizes` wait for a flush, how many of those the running flush covers,
+    /// and the last message in device memory among them.
+    unflushed: usize,
+    flushing: usize,
+    last_unflushed: Range<usize>,
     /// Counts of messages: those that have arrived, and those that the sender may send.
     arrived: u64,
     credit: u64,
@@ -35,7 +43,7 @@ pub(super) struct Receiver {
     acknowledged: u64,
     credits_on_the_way: u64,
     is_closed: bool,
-    failure: Option<&'static str>,
+    failure: Option<String>,
 }
 
 impl Receiver {
@@ -47,8 +55,12 @@ impl Receiver {
             route_number: 0,
             offered: None,
             memory: None,
+            gpu: None,
             requests: VecDeque::new(),
             sizes: VecDeque::new(),
+            unflushed: 0,
+            flushing: 0,
+            last_unflushed: 0..0,
             arrived: 0,
             credit: 0,
             acknowledged: 0,
@@ -58,12 +70,24 @@ impl Receiver {
         }
     }
 
-    fn note_arrival(&mut self, bytes: usize) {
-        match self.requests.pop_front() {
-            Some(range) if bytes <= range.len() => self.sizes.push_back(bytes),
-            _ => self.failure = Some("it sent a message that is too large"),
-        }
+    fn note_arrival(&mut self, bytes: usize, arrival: Arrival) {
         self.arrived += 1;
+        let Some(range) = self.requests.pop_front().filter(|it| bytes <= it.len()) else {
+            return self.failure = Some("it sent a message that is too large".into());
+        };
+        self.sizes.push_back(bytes);
+        let message = on_gpu(&(range.start..range.start + bytes)).filter(|_| bytes > 0);
+        match (message.zip(self.gpu.as_ref()), arrival) {
+            (Some((message, _)), Arrival::NeedsFlush) => {
+                (self.last_unflushed, self.unflushed) = (message, self.unflushed + 1)
+            }
+            (Some((message, gpu)), Arrival::NeedsUpload) => {
+                // SAFETY: the message has arrived, and its range is not posted again before `test`.
+                self.failure = self.failure.take().or(unsafe { gpu.stage(message, false) }.err());
+            }
+            // Requests end in order, so this one waits behind those that need a flush.
+            _ => self.unflushed += usize::from(self.unflushed > 0),
+        }
     }
 
     fn read_notes(&mut self) {
@@ -72,17 +96,25 @@ impl Receiver {
             let (mut bytes, target) = (0, self.requests.front().zip(self.memory.as_ref()));
             let note = self.socket.receive(|payload| {
                 bytes = payload.len();
-                if let Some((range, memory)) = target.filter(|it| (1..=it.0.len()).contains(&bytes))
-                {
-                    // SAFETY: `post` checked the range, which nothing else uses until its request ends.
-                    unsafe {
+                let Some((range, memory)) = target.filter(|it| (1..=it.0.len()).contains(&bytes))
+                else {
+                    return;
+                };
+                match on_gpu(range).zip(self.gpu.as_ref()) {
+                    Some((range, gpu)) => {
+                        self.failure =
+                            self.failure.take().or(gpu.upload(range.start, payload).err())
+                    }
+                    // SAFETY: `post` checked the range, which nothing else uses until its request
+                    // ends.
+                    None => unsafe {
                         memory.mapping.at::<u8>(range.start).copy_from(payload.as_ptr(), bytes)
-                    };
+                    },
                 }
             });
             match note {
                 Ok(None) => return,
-                Ok(Some(FromSender::Message)) => self.note_arrival(bytes),
+                Ok(Some(FromSender::Message)) => self.note_arrival(bytes, Arrival::Complete),
                 Ok(Some(FromSender::Withdraw)) => self.offered = None,
                 Ok(Some(FromSender::Offer { route, rail, address })) => {
                     let answer = self.take_offer(rail, &address);
@@ -105,6 +137,9 @@ impl Receiver {
         if let Some(memory) = &self.memory {
             pair.register(&memory.mapping, ACCESS, config)?;
         }
+        if let Some(memory) = &self.gpu {
+            GpuPath::of(&mut pair, memory, ACCESS, self.adapters)?;
+        }
         pair.connect(sender, config.traffic_classes[1], config).map(|()| pair)
     }
 
@@ -117,9 +152,19 @@ impl Receiver {
     }
 
     fn leave_route(&mut self) {
-        if let Route::Rail(pair) = std::mem::replace(&mut self.route, Route::None) {
-            pair.close().into_iter().for_each(|bytes| self.note_arrival(bytes as usize));
+        let Route::Rail(mut pair) = std::mem::replace(&mut self.route, Route::None) else { return };
+        let path = pair.gpu.take();
+        let arrival = path.as_ref().map_or(Arrival::Complete, GpuPath::arrival);
+        pair.close().into_iter().for_each(|bytes| self.note_arrival(bytes as usize, arrival));
+        // The sender will not repeat these messages, so they need their flush even if the adapter
+        // has failed. A copy by the driver is also ordered after the adapter's writes.
+        if let Some((mut path, gpu)) = path.zip(self.gpu.as_ref()).filter(|_| self.unflushed > 0)
+            && !path.flush(&self.last_unflushed)
+            && let Err(cause) = gpu.download(self.last_unflushed.start, &mut [0])
+        {
+            self.failure = Some(cause);
         }
+        (self.unflushed, self.flushing) = (0, 0);
     }
 
     fn advance(&mut self) {
@@ -141,10 +186,26 @@ impl Receiver {
             if pair.rail.has_gone_down() {
                 return Err(PORT_IS_DOWN.into());
             }
+            let arrival = pair.gpu.as_ref().map_or(Arrival::Complete, GpuPath::arrival);
             match pair.poll()? {
-                Some(Event::Received(bytes)) => self.note_arrival(bytes as usize),
+                Some(Event::Received(bytes)) => self.note_arrival(bytes as usize, arrival),
                 Some(Event::Written(_)) => self.credits_on_the_way -= 1,
-                None => return self.give_credit(),
+                None => return self.flush().and_then(|()| self.give_credit()),
+            }
+        }
+        Ok(())
+    }
+
+    /// One flush covers all that arrived before it began.
+    fn flush(&mut self) -> Result<(), String> {
+        if let Route::Rail(QueuePair { gpu: Some(path), .. }) = &mut self.route
+            && self.unflushed > 0
+            && path.has_flushed()?
+        {
+            self.unflushed -= self.flushing;
+            self.flushing = self.unflushed;
+            if self.flushing > 0 {
+                path.start_flush(&self.last_unflushed)?;
             }
         }
         Ok(())
@@ -163,12 +224,16 @@ impl Receiver {
         if pair.data.is_none() {
             pair.register(&memory.mapping, ACCESS, &self.adapters.config)?;
         }
+        let on_gpu = match &self.gpu {
+            Some(memory) => GpuPath::of(pair, memory, ACCESS, self.adapters)?.region.remote(),
+            None => abi::Remote::default(),
+        };
         let (targets, start) =
             (pair.targets(), pair.data.as_ref().expect("it is registered").remote());
         // SAFETY: the table lies in the queue pair's control memory, where the adapter only reads
         // it. The entries that change are those of messages that have arrived.
         unsafe {
-            (*targets).memory = start;
+            (*targets).memory = [start, on_gpu];
             for (number, range) in
                 (self.arrived..).zip(&self.requests).take(open as usize).skip(left as usize)
             {
@@ -184,13 +249,23 @@ impl Receiver {
 
 impl NetComm for Receiver {
     fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()> {
-        u32::try_from(memory.mapping.bytes()).map_err(io::Error::other)?;
+        if memory.mapping.bytes() >= GPU_OFFSET {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         self.memory = Some(Arc::clone(memory));
         Ok(())
     }
 
+    fn register_gpu(&mut self, memory: &Arc<GpuMemory>) -> io::Result<()> {
+        if let Route::Rail(pair) = &mut self.route {
+            GpuPath::of(pair, memory, ACCESS, self.adapters).map_err(io::Error::other)?;
+        }
+        self.gpu = Some(Arc::clone(memory));
+        Ok(())
+    }
+
     unsafe fn post(&mut self, range: Range<usize>) {
-        assert!(self.memory.as_ref().is_some_and(|it| range.end <= it.mapping.bytes()));
+        assert!(is_registered(&range, self.memory.as_deref(), self.gpu.as_deref()));
         self.requests.push_back(range);
         self.advance();
     }
@@ -200,8 +275,9 @@ impl NetComm for Receiver {
             self.read_notes();
         }
         self.advance();
-        match (self.failure, self.sizes.pop_front()) {
-            (Some(failure), _) => Err(io::Error::other(failure)),
+        let size = if self.sizes.len() > self.unflushed { self.sizes.pop_front() } else { None };
+        match (&self.failure, size) {
+            (Some(failure), _) => Err(io::Error::other(failure.clone())),
             (None, Some(bytes)) => Ok(Completion::Done(bytes)),
             (None, None) if self.is_closed => Ok(Completion::Closed),
             (None, None) => Ok(Completion::Pending(0)),
@@ -228,6 +304,8 @@ impl MonitoredEnd for Receiver {
 
 impl Drop for Receiver {
     fn drop(&mut self) {
+        // Nobody reads the last arrivals, so they need no flush or copy.
+        self.gpu = None;
         self.leave_route();
         self.socket.send(&FromReceiver::Closing { arrived: self.arrived }, &[]);
     }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::abi::{Remote, Sge};
 use super::device::PORT_IS_DOWN;
+use super::gpu_path::GpuPath;
 use super::notes::{FromReceiver, FromSender};
 use super::queue_pair::{Event, QueuePair, WINDOW};
 use super::search::{Search, Side};
@@ -16,6 +17,7 @@ use super::socket::NoteSocket;
 use super::{Adapters, Route};
 use crate::base::log;
 use crate::base::os::Descriptor;
+use crate::transport::gpu_memory::{GPU_OFFSET, GpuMemory, is_registered, on_gpu};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
 
@@ -31,6 +33,7 @@ pub(super) struct Sender {
     /// Whether the receiver has said from which message to resume on this route.
     is_resumed: bool,
     memory: Option<Arc<NetMemory>>,
+    gpu: Option<Arc<GpuMemory>>,
     /// The requests that have not ended.
     requests: VecDeque<Range<usize>>,
     /// Counts of messages, each at least the one before it.
@@ -52,6 +55,7 @@ impl Sender {
             route_number: 0,
             is_resumed: false,
             memory: None,
+            gpu: None,
             requests: VecDeque::new(),
             ended: 0,
             arrived: 0,
@@ -159,9 +163,20 @@ impl Sender {
         let Some(memory) = &self.memory else { return };
         while self.sent < self.credit.min(self.posted()) && self.socket.flush() {
             let range = &self.requests[(self.sent - self.ended) as usize];
-            // SAFETY: `post` checked the range, which nothing writes until the request ends.
-            let message =
-                unsafe { std::slice::from_raw_parts(memory.mapping.at(range.start), range.len()) };
+            let mut copy = Vec::new();
+            let message = match on_gpu(range).zip(self.gpu.as_ref()) {
+                Some((range, gpu)) => {
+                    copy.resize(range.len(), 0);
+                    if let Err(cause) = gpu.download(range.start, &mut copy) {
+                        return self.failure = Some(cause);
+                    }
+                    &copy[..]
+                }
+                // SAFETY: `post` checked the range, which nothing writes until the request ends.
+                None => unsafe {
+                    std::slice::from_raw_parts(memory.mapping.at(range.start), range.len())
+                },
+            };
             self.socket.send(&FromSender::Message, message);
             self.sent += 1;
         }
@@ -174,7 +189,11 @@ impl Sender {
             while self.sent < posted.min(self.credit).min(self.arrived + WINDOW) {
                 let range = &self.requests[(self.sent - self.ended) as usize];
                 let memory = self.memory.as_ref().expect("`post` has checked it");
-                if !write_message(pair, self.sent, range, memory, self.adapters)? {
+                let source = match on_gpu(range).zip(self.gpu.as_ref()) {
+                    Some((range, gpu)) => gpu_source(pair, range, gpu, self.adapters)?,
+                    None => host_source(pair, range, memory, self.adapters)?,
+                };
+                if !write_message(pair, self.sent, source, self.adapters)? {
                     self.failure = Some("it has no room for a message of this size".into());
                     return Ok(());
                 }
@@ -193,25 +212,47 @@ impl Sender {
     }
 }
 
+fn host_source(
+    pair: &mut QueuePair,
+    range: &Range<usize>,
+    memory: &NetMemory,
+    adapters: &Adapters,
+) -> Result<Sge, String> {
+    if pair.data.is_none() {
+        pair.register(&memory.mapping, 0, &adapters.config)?;
+    }
+    Ok(pair.data.as_ref().expect("it is registered").local(range))
+}
+
+fn gpu_source(
+    pair: &mut QueuePair,
+    range: Range<usize>,
+    memory: &Arc<GpuMemory>,
+    adapters: &Adapters,
+) -> Result<Sge, String> {
+    let path = GpuPath::of(pair, memory, 0, adapters)?;
+    if path.is_staged {
+        // SAFETY: the range is this request's, and no queue pair is sending it.
+        unsafe { memory.stage(range.clone(), true) }?;
+    }
+    Ok(path.region.local(&range))
+}
+
 /// Returns false if the message is too large for its target.
 fn write_message(
     pair: &mut QueuePair,
     number: u64,
-    range: &Range<usize>,
-    memory: &NetMemory,
+    mut source: Sge,
     adapters: &Adapters,
 ) -> Result<bool, String> {
     let (config, targets) = (&adapters.config, pair.targets());
-    if pair.data.is_none() {
-        pair.register(&memory.mapping, 0, config)?;
-    }
     // SAFETY: the table is in the control memory. A credit has shown that this entry is there, and
     // later credits write the same values to it.
-    let (start, [offset, room]) = unsafe {
+    let (starts, [offset, room]) = unsafe {
         let entry = &raw const (*targets).ranges[(number % WINDOW) as usize];
         ((&raw const (*targets).memory).read_volatile(), entry.read_volatile())
     };
-    let mut source = pair.data.as_ref().expect("it is registered").local(range);
+    let (start, offset) = (starts[offset as usize / GPU_OFFSET], offset % GPU_OFFSET as u32);
     let (bytes, target) =
         (source.length, Remote { remote_addr: start.remote_addr + u64::from(offset), ..start });
     if bytes > room {
@@ -220,7 +261,7 @@ fn write_message(
     // Switches route only writes without immediate data adaptively. So the data goes in a plain
     // write, and an empty write that completes after it carries the size.
     let is_adaptive = config.has_adaptive_routing.unwrap_or(!pair.rail.port.is_ethernet());
-    if is_adaptive && range.len() > config.adaptive_routing_bytes {
+    if is_adaptive && bytes as usize > config.adaptive_routing_bytes {
         let rest = Sge { length: 0, ..source };
         pair.write(std::mem::replace(&mut source, rest), target, None, None)?;
     }
@@ -238,8 +279,16 @@ impl NetComm for Sender {
         Ok(())
     }
 
+    fn register_gpu(&mut self, memory: &Arc<GpuMemory>) -> io::Result<()> {
+        if let Route::Rail(pair) = &mut self.route {
+            GpuPath::of(pair, memory, 0, self.adapters).map_err(io::Error::other)?;
+        }
+        self.gpu = Some(Arc::clone(memory));
+        Ok(())
+    }
+
     unsafe fn post(&mut self, range: Range<usize>) {
-        assert!(self.memory.as_ref().is_some_and(|it| range.end <= it.mapping.bytes()));
+        assert!(is_registered(&range, self.memory.as_deref(), self.gpu.as_deref()));
         self.requests.push_back(range);
         self.advance();
     }

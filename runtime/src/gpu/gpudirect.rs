@@ -1,0 +1,239 @@
+//! Decides at init whether the proxy's FIFOs have their slots in device memory (GPUDirect RDMA) or
+//! in pinned memory. It follows NCCL's rules, and trusts only a route that has passed its proof.
+
+use std::sync::{Arc, Mutex};
+
+use rcx_kernels::gpu::{Gpu, Stream};
+
+use super::Allgather;
+use super::gpudirect_proof::prove;
+use crate::base::os::lock;
+use crate::base::{log, settings};
+use crate::control::{CommShared, PeerTable};
+use crate::proxy::Slots;
+use crate::topology::Distance;
+use crate::transport::{GpuMapping, GpuMemory, GpuRoute, NetHandle, NetTransport, Rails};
+use crate::types::channel::NetFifoShape;
+use crate::{Error, ErrorKind, Result};
+
+const AMPERE: u32 = 8;
+const HOPPER: u32 = 9;
+
+/// A route, or why there is none.
+type Found = std::result::Result<GpuRoute, String>;
+
+/// What NCCL's settings say.
+struct Settings {
+    /// The farthest adapter that may touch the GPU's memory.
+    level: Distance,
+    /// Whether adapters also read it, for sends.
+    reads: Option<bool>,
+    allows_dma_buf: bool,
+    forces_flush: bool,
+}
+
+impl Settings {
+    fn read() -> Result<Self> {
+        // As in NCCL, a negative value means unset.
+        let switch = |name| {
+            let number = settings::parsed(name, "0 or 1", |it| it.parse::<i64>().ok())?;
+            Ok::<_, Error>(number.filter(|&it| it >= 0).map(|it| it > 0))
+        };
+        let levels = "LOC, PIX, PXB, PHB or SYS";
+        let level = settings::parsed("NCCL_NET_GDR_LEVEL", levels, Distance::parse)?;
+        Ok(Self {
+            level: level.unwrap_or(Distance::Pxb),
+            reads: switch("NCCL_NET_GDR_READ")?,
+            allows_dma_buf: switch("NCCL_DMABUF_ENABLE")? != Some(false),
+            forces_flush: switch("NCCL_NET_FORCE_FLUSH")? == Some(true),
+        })
+    }
+}
+
+/// One rank's use of GPUDirect in a communicator.
+pub(super) struct GpuDirect {
+    /// With the stream for its copies.
+    route: std::result::Result<(GpuRoute, Arc<Stream>), String>,
+    reads: bool,
+    peers: Vec<Peer>,
+}
+
+struct Peer {
+    has_route: bool,
+    /// Whether the route has all adapters that carry this rank's receives from it, and its sends.
+    is_on_route: [bool; 2],
+}
+
+impl GpuDirect {
+    /// All ranks call it together. Returns `None` on TCP.
+    pub async fn open(
+        gpu: Gpu,
+        shared: &CommShared,
+        ranks: &mut impl Allgather,
+    ) -> Result<Option<Self>> {
+        let Some(transport) = shared.rdma.get() else { return Ok(None) };
+        let Some(rails) = transport.rails() else { return Ok(None) };
+        let (settings, peers) = (Settings::read()?, shared.peers());
+        let reads = settings.reads.unwrap_or_else(|| reads_by_default(gpu, peers));
+        let route = match find_once(gpu, &**transport, rails, &settings, reads, peers).await {
+            Ok(route) => Ok((route, Arc::new(gpu.stream()?))),
+            Err(reason) => Err(reason),
+        };
+        let own = route.as_ref().map_or(&[][..], |it| &it.0.adapters);
+        let mut this = Self { route: route.clone(), reads, peers: Vec::new() };
+        for (has_route, summary) in exchange(route.is_ok(), rails, ranks).await? {
+            let is_on_route = |is_send| {
+                let used = rails.adapters_for(&summary, is_send)?;
+                Ok::<_, Error>(!used.is_empty() && used.iter().all(|it| own.contains(it)))
+            };
+            let is_on_route = [is_on_route(false)?, reads && is_on_route(true)?];
+            this.peers.push(Peer { has_route, is_on_route });
+        }
+        Ok(Some(this))
+    }
+
+    /// Chooses and allocates the slots for FIFOs to or from a peer.
+    pub fn slots(&self, gpu: Gpu, peer: u32, is_send: bool, shape: NetFifoShape) -> Slots {
+        // The proxy unpacks LL packets, and so small a message would gain less than a flush costs.
+        let Some(peer) = self.peers.get(peer as usize).filter(|_| !shape.is_ll) else {
+            return Slots::Pinned;
+        };
+        match &self.route {
+            Ok((route, stream)) if peer.is_on_route[usize::from(is_send)] => {
+                let memory = GpuMemory::allocate(gpu, shape.gpu_bytes(), route.clone(), stream);
+                memory.map(Slots::OnGpu).unwrap_or_else(|error| {
+                    log::warn_once(format_args!(
+                        "{error}. Some of its network data passes through pinned memory instead"
+                    ));
+                    Slots::PinnedApart
+                })
+            }
+            Err(_) if !peer.has_route => Slots::Pinned,
+            _ => Slots::PinnedApart,
+        }
+    }
+
+    /// For example "with GPUDirect through dma-buf and a flush".
+    pub fn describe(&self) -> String {
+        match &self.route {
+            Ok((route, _)) => format!(
+                "with GPUDirect through {}{}{}",
+                name_of(route.mapping),
+                if route.needs_flush { " and a flush" } else { "" },
+                if self.reads { "" } else { ", for receives only" }
+            ),
+            Err(reason) => format!("through pinned memory ({reason})"),
+        }
+    }
+}
+
+fn name_of(mapping: GpuMapping) -> &'static str {
+    match mapping {
+        GpuMapping::DmaBuf => "dma-buf",
+        GpuMapping::PeerMemory => "peermem",
+    }
+}
+
+/// Before Ampere, an adapter's reads are slow while the GPU also talks to others over PCIe.
+fn reads_by_default(gpu: Gpu, peers: &PeerTable) -> bool {
+    let (own, host) = (peers.rank, &peers.nodes.hosts()[peers.nodes.host_of(peers.rank)]);
+    let is_linked = |&other: &u32| {
+        let localities = [own, other].map(|it| &peers.info(it).locality);
+        other != own && Distance::between(localities, [None; 2]).is_some()
+    };
+    gpu.generation().is_none_or(|it| it >= AMPERE) || host.len() == 1 || host.iter().any(is_linked)
+}
+
+/// Returns what each rank has and says of its adapters, or nothing if no rank has a route.
+async fn exchange(
+    has_route: bool,
+    rails: &dyn Rails,
+    ranks: &mut impl Allgather,
+) -> Result<Vec<(bool, NetHandle)>> {
+    let garbled = |error: postcard::Error| Error::new(ErrorKind::Internal, error.to_string());
+    let mut own = postcard::to_stdvec(&(has_route, rails.summary())).map_err(garbled)?;
+    let heads = ranks.all_gather(bytemuck::bytes_of(&[has_route.into(), own.len() as u32])).await?;
+    let heads: Vec<[u32; 2]> = heads.chunks(8).map(bytemuck::pod_read_unaligned).collect();
+    if heads.iter().all(|it| it[0] == 0) {
+        return Ok(Vec::new());
+    }
+    own.resize(heads.iter().map(|it| it[1] as usize).max().unwrap_or(0), 0);
+    let all = ranks.all_gather(&own).await?;
+    all.chunks(own.len()).map(|it| postcard::from_bytes(it).map_err(garbled)).collect()
+}
+
+/// Later communicators of the process take the first one's result.
+async fn find_once(
+    gpu: Gpu,
+    transport: &dyn NetTransport,
+    rails: &dyn Rails,
+    settings: &Settings,
+    reads: bool,
+    peers: &PeerTable,
+) -> Found {
+    type Key = (Gpu, String, bool);
+    static KNOWN: Mutex<Vec<(Key, Found)>> = Mutex::new(Vec::new());
+    let key = (gpu, transport.name(), reads);
+    if let Some((_, found)) = lock(&KNOWN).iter().find(|it| it.0 == key) {
+        return found.clone();
+    }
+    let found = find(gpu, rails, settings, reads, peers).await;
+    lock(&KNOWN).push((key, found.clone()));
+    found
+}
+
+/// Returns the first route that all of the rank's nearest adapters prove. It also has the others
+/// within the level that do, since a connection may move to them.
+async fn find(
+    gpu: Gpu,
+    rails: &dyn Rails,
+    settings: &Settings,
+    reads: bool,
+    peers: &PeerTable,
+) -> Found {
+    let (choice, level) = (rails.choice(), settings.level);
+    let distance = choice.distance(choice.nearest()[0]);
+    if distance > level {
+        return Err(format!("the adapter is at {distance}, and NCCL_NET_GDR_LEVEL is {level}"));
+    }
+    if !gpu.supports_rdma() {
+        return Err("the GPU has no GPUDirect".into());
+    }
+    let is_offered = |&mapping: &GpuMapping| {
+        (mapping != GpuMapping::DmaBuf || settings.allows_dma_buf && gpu.supports_dma_buf())
+            && choice.nearest().iter().all(|&it| rails.takes(it, mapping))
+    };
+    let mappings = [GpuMapping::DmaBuf, GpuMapping::PeerMemory].into_iter().filter(is_offered);
+    let mappings = Vec::from_iter(mappings);
+    for (index, &mapping) in mappings.iter().enumerate() {
+        let is_allowed = |&it: &usize| choice.distance(it) <= level && rails.takes(it, mapping);
+        let adapters = Vec::from_iter(choice.fast().filter(is_allowed));
+        // Hopper orders an adapter's writes before the CPU's, unless those come over Grace's own
+        // link.
+        let needs_flush = gpu.generation().is_none_or(|it| it < HOPPER)
+            || cfg!(target_arch = "aarch64")
+            || settings.forces_flush
+            || adapters.iter().any(|&it| rails.forces_flush(it));
+        let mut route = GpuRoute { mapping, adapters, needs_flush };
+        let failures = prove(gpu, rails, &route, reads).await;
+        let Some((adapter, cause)) = failures.iter().find(|it| choice.nearest().contains(&it.0))
+        else {
+            route.adapters.retain(|&it| failures.iter().all(|failure| failure.0 != it));
+            return Ok(route);
+        };
+        log::warn(format_args!(
+            "{}: GPUDirect through {} fails on {}: {cause}; check PCI ACS and the IOMMU. It {}",
+            peers.name(peers.rank),
+            name_of(mapping),
+            rails.adapter_name(*adapter),
+            match mappings.get(index + 1) {
+                Some(&next) => format!("tries {}", name_of(next)),
+                None => "uses pinned memory, which is slower".into(),
+            }
+        ));
+    }
+    Err(match mappings.is_empty() {
+        true => "neither dma-buf nor peermem is available".into(),
+        false => "GPUDirect failed its test".into(),
+    })
+}

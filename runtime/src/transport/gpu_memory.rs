@@ -1,0 +1,125 @@
+//! Device memory that connections register, for GPUDirect RDMA. The CPU cannot touch it, so a
+//! connection whose route does not reach it copies through the driver.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use rcx_kernels::gpu::{self, Buffer, Gpu, Stream};
+
+use super::net::NetMemory;
+use crate::base::os::{Descriptor, SharedMemory, lock};
+
+/// In a request's range, the offsets from this one on lie in the connection's [`GpuMemory`].
+pub(crate) const GPU_OFFSET: usize = 1 << 31;
+
+/// Freeing waits for all of the GPU's kernels, which may be waiting for the thread that drops a
+/// connection. So the last reference stays here until [`GpuMemory::free_unused`].
+static ALLOCATED: Mutex<Vec<Arc<GpuMemory>>> = Mutex::new(Vec::new());
+
+/// How an adapter registers device memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum GpuMapping {
+    DmaBuf,
+    /// By its address, through a kernel module such as nvidia-peermem.
+    PeerMemory,
+}
+
+/// How a rank's adapters reach its GPU.
+#[derive(Clone, Debug)]
+pub(crate) struct GpuRoute {
+    pub(crate) mapping: GpuMapping,
+    /// The adapters that may touch the memory.
+    pub(crate) adapters: Vec<usize>,
+    /// Whether a receive can complete before the GPU sees its data. A read by the adapter then
+    /// flushes the data.
+    pub(crate) needs_flush: bool,
+}
+
+pub(crate) struct GpuMemory {
+    pub(super) route: GpuRoute,
+    pub(super) dma_buf: Option<Descriptor>,
+    buffer: Buffer,
+    stream: Arc<Stream>,
+    staging: OnceLock<crate::Result<Arc<SharedMemory>>>,
+}
+
+/// Returns where a request's range lies in device memory, unless it lies in host memory.
+pub(super) fn on_gpu(range: &Range<usize>) -> Option<Range<usize>> {
+    Some(range.start.checked_sub(GPU_OFFSET)?..range.end - GPU_OFFSET)
+}
+
+/// Whether a request's range lies in a connection's memory.
+pub(super) fn is_registered(
+    range: &Range<usize>,
+    host: Option<&NetMemory>,
+    gpu: Option<&GpuMemory>,
+) -> bool {
+    match on_gpu(range) {
+        Some(range) => gpu.is_some_and(|it| range.end <= it.bytes()),
+        None => host.is_some_and(|it| range.end <= it.mapping.bytes()),
+    }
+}
+
+impl GpuMemory {
+    /// Returns uninitialised memory. Its copies use `stream`, on which no kernel may wait.
+    pub(crate) fn allocate(
+        gpu: Gpu,
+        bytes: usize,
+        route: GpuRoute,
+        stream: &Arc<Stream>,
+    ) -> gpu::Result<Arc<Self>> {
+        let (buffer, stream) = (gpu.allocate_for_rdma(bytes)?, Arc::clone(stream));
+        let file = (route.mapping == GpuMapping::DmaBuf)
+            .then(|| Descriptor::open(|| buffer.export_dma_buf()));
+        let (dma_buf, outcome) = match file.transpose() {
+            Ok(file) => (file, Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        let memory = Arc::new(Self { route, dma_buf, buffer, stream, staging: OnceLock::new() });
+        lock(&ALLOCATED).push(Arc::clone(&memory));
+        outcome.map(|()| memory)
+    }
+
+    /// Frees what nothing refers to any more. No kernel of rcx's may be unfinished.
+    pub(crate) fn free_unused() {
+        let unused =
+            Vec::from_iter(lock(&ALLOCATED).extract_if(.., |it| Arc::strong_count(it) == 1));
+        drop(unused);
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.buffer.as_ptr() as u64
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.buffer.bytes()
+    }
+
+    pub(crate) fn upload(&self, offset: usize, data: &[u8]) -> Result<(), String> {
+        let copy = || self.buffer.upload(offset, data, &self.stream);
+        self.buffer.gpu().despite_capture(copy).map_err(|it| it.to_string())
+    }
+
+    pub(crate) fn download(&self, offset: usize, data: &mut [u8]) -> Result<(), String> {
+        let copy = || self.buffer.download(offset, data, &self.stream);
+        self.buffer.gpu().despite_capture(copy).map_err(|it| it.to_string())
+    }
+
+    /// Returns host memory of the same size, which an adapter outside the route uses in its place.
+    pub(super) fn staging(&self) -> Result<&Arc<SharedMemory>, String> {
+        let create = || SharedMemory::create(c"rcx-staging", self.bytes()).map(|it| Arc::new(it.0));
+        self.staging.get_or_init(create).as_ref().map_err(|it| it.to_string())
+    }
+
+    /// Copies a range to the staging memory for a send, or from it after a receive.
+    ///
+    /// # Safety
+    /// Nothing else uses the range of the staging memory meanwhile.
+    pub(super) unsafe fn stage(&self, range: Range<usize>, is_send: bool) -> Result<(), String> {
+        assert!(range.end <= self.bytes());
+        let start = self.staging()?.at::<u8>(0).wrapping_add(range.start);
+        // SAFETY: the range is inside the mapping, and the caller has it to itself.
+        let staged = unsafe { std::slice::from_raw_parts_mut(start, range.len()) };
+        if is_send { self.download(range.start, staged) } else { self.upload(range.start, staged) }
+    }
+}

@@ -1,0 +1,47 @@
+//! What an RDMA transport tells about its adapters, from which init chooses the route to GPU memory
+//! and learns the speed of the links.
+
+use std::os::unix::net::UnixStream;
+
+use super::gpu_memory::GpuMapping;
+use super::net::{NetComm, NetHandle};
+use crate::base::os::Descriptor;
+use crate::base::wait::BoxFuture;
+use crate::topology::NicChoice;
+use crate::{Error, Result};
+
+/// An adapter is named by its index among the transport's.
+pub(crate) trait Rails {
+    fn choice(&self) -> &NicChoice;
+
+    fn adapter_name(&self, adapter: usize) -> &str;
+
+    /// Whether the adapter claims to register device memory in this way.
+    fn takes(&self, adapter: usize, mapping: GpuMapping) -> bool;
+
+    /// Whether it wants a flush after a receive into any GPU's memory.
+    fn forces_flush(&self, adapter: usize) -> bool;
+
+    /// Describes this rank's adapters, for its peers' [`Self::adapters_for`].
+    fn summary(&self) -> NetHandle;
+
+    /// Returns the adapters of this rank that carry its sends to a peer, or its receives from it,
+    /// while no rail has failed. One end chooses the rail, so at the other it may be far from the
+    /// GPU.
+    fn adapters_for(&self, peer: &NetHandle, is_send: bool) -> Result<Vec<usize>>;
+
+    /// Connects the adapter to itself. Returns the sending end and the receiving end.
+    fn loop_back(&self, adapter: usize) -> BoxFuture<'_, Result<[Box<dyn NetComm>; 2]>>;
+}
+
+/// Returns the sockets for the two ends of a [`Rails::loop_back`].
+pub(super) fn socket_pair() -> Result<[Descriptor; 2]> {
+    let open = || {
+        let (first, second) = UnixStream::pair()?;
+        let own = |socket: UnixStream| {
+            Descriptor::open(|| socket.set_nonblocking(true).map(|()| socket.into()))
+        };
+        Ok([own(first)?, own(second)?])
+    };
+    open().map_err(|cause: std::io::Error| Error::system("open a socket", cause))
+}
