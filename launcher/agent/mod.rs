@@ -7,6 +7,7 @@
 mod blocked;
 mod capture;
 pub mod checks;
+mod command;
 mod conn;
 mod cores;
 mod descendants;
@@ -88,6 +89,7 @@ pub fn main() -> Result<ExitCode> {
             handover::resume(it, workspace.cache(), input)
         }
         Ok(ToAgent::Conn(ConnRequest::Kill(other))) => handover::kill(other, workspace.cache()),
+        Ok(ToAgent::Conn(ConnRequest::Command(request))) => command::serve(request, input),
         // The head has dropped this connection unused.
         _ => Ok(()),
     };

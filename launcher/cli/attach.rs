@@ -9,7 +9,7 @@ use crate::tools::attach::attach;
 #[derive(clap::Args)]
 pub struct Args {
     /// The name of a running job
-    job: Name,
+    pub job: Name,
     /// Type only to this rank [default: whichever stops at a breakpoint, else that of --stdin]
     #[arg(long, value_name = "R")]
     rank: Option<u32>,

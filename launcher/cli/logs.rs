@@ -10,7 +10,7 @@ use crate::tools::logs::{self, Selection};
 #[derive(clap::Args)]
 pub struct Args {
     /// The name of a job that was started with --detach
-    job: Name,
+    pub job: Name,
     /// Keep printing until the job ends, and exit with its code
     #[arg(long, short)]
     follow: bool,

@@ -17,11 +17,13 @@ mod topo;
 mod tune;
 mod wait;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::base::error::Result;
+use crate::registry::heads::{Forwarding, RemoteHead};
 use crate::tools::algo;
 
 #[derive(Parser)]
@@ -73,6 +75,27 @@ enum Command {
     Dial { addresses: Vec<std::net::SocketAddr> },
     #[command(hide = true)]
     BenchRank(Box<bench::Args>),
+    #[command(hide = true)]
+    Probe,
+    #[command(hide = true)]
+    Listen,
+    #[command(hide = true)]
+    TakeOver,
+}
+
+impl Command {
+    /// If the command is about a job that has a `--head`: that head, which is to run it.
+    fn remote_head(&self) -> Option<(RemoteHead, Forwarding)> {
+        let (job, forwarding) = match self {
+            Self::Status(args) => (args.job.as_ref()?, Forwarding::Plain),
+            Self::Logs(args) => (&args.job, Forwarding::Plain),
+            Self::Stop(args) => (&args.job, Forwarding::Plain),
+            Self::Attach(args) => (&args.job, Forwarding::WithInput),
+            Self::Wait(args) => (&args.job, Forwarding::Repeated),
+            _ => return None,
+        };
+        Some((RemoteHead::find(job)?, forwarding))
+    }
 }
 
 pub fn command() -> clap::Command {
@@ -89,12 +112,23 @@ fn public_command() -> clap::Command {
         .subcommands(whole.get_subcommands().filter(|it| !it.is_hide_set()).cloned())
 }
 
+fn parse(rcx: clap::Command, arguments: &[OsString]) -> Command {
+    let cli = Cli::from_arg_matches(&rcx.get_matches_from(arguments));
+    cli.unwrap_or_else(|error| error.exit()).command
+}
+
 pub fn run() -> Result<ExitCode> {
     let rcx = command();
     let arguments = crate::spec::expand(std::env::args_os(), &rcx)?;
-    let cli = Cli::from_arg_matches(&rcx.get_matches_from(arguments));
-    match cli.unwrap_or_else(|error| error.exit()).command {
-        Command::Run(args) => run::main(*args),
+    let command = parse(rcx, &arguments);
+    if let Some((head, forwarding)) = command.remote_head() {
+        return head.forward(forwarding).map(ExitCode::from);
+    }
+    match command {
+        Command::Run(args) => run::main(*args, arguments),
+        Command::Probe => crate::head::handover::probe(),
+        Command::Listen => crate::remote::listener::main(),
+        Command::TakeOver => run::take_over(),
         Command::Status(args) => status::main(args),
         Command::Logs(args) => logs::main(args),
         Command::Attach(args) => attach::main(args),

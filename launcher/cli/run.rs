@@ -1,5 +1,6 @@
 //! The flags of `rcx run`, and their translation into the head's settings.
 
+use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -8,9 +9,9 @@ use std::time::Duration;
 use rcx_runtime::SocketConfig;
 
 use crate::base::error::Result;
-use crate::head::{self, OutputOptions, RankSet, Settings, Stdin};
+use crate::head::{self, OutputOptions, RankSet, Settings, Stdin, handover};
 use crate::protocol::PreloadMode;
-use crate::registry::Name;
+use crate::registry::{Name, heads};
 use crate::spec::{self, Timeout};
 use crate::supervise::Policy;
 use crate::tools::health;
@@ -44,6 +45,9 @@ pub struct Args {
     /// Leave the job running in the background, and print its name
     #[arg(long)]
     detach: bool,
+    /// With --detach, supervise the job from this host, so that this machine may sleep
+    #[arg(long, value_name = "HOST", requires = "detach")]
+    head: Option<OsString>,
     /// The job's name, for rcx status, logs and stop [default: the program's, with a random end]
     #[arg(long)]
     name: Option<Name>,
@@ -103,19 +107,44 @@ struct Output {
     trace: Option<PathBuf>,
 }
 
-pub fn main(args: Args) -> Result<ExitCode> {
+/// `arguments` is the command line that `args` was read from.
+pub fn main(mut args: Args, arguments: Vec<OsString>) -> Result<ExitCode> {
+    let (is_dry_run, as_json, head) = (args.dry_run, args.json, args.head.take());
+    let (mut options, settings) = split(args);
+    let flags = &mut options.cluster.hosts;
+    flags.hosts = flags.hosts.take().or(head.clone());
+    let flags = flags.clone();
+    let mut job = options.into_job()?;
+    job.remote.interface.clone_from(&settings.network.interface);
+    let head = head.map(|text| job.head(&text, &flags)).transpose()?.flatten();
+    if is_dry_run {
+        settings.preflight.map_or(Ok(()), |check| check(&mut job))?;
+        return head::dry_run(&job, as_json).map(|()| ExitCode::SUCCESS);
+    }
+    settings.name.iter().try_for_each(heads::release)?;
+    let code = match head {
+        Some(head) => handover::hand_over(job, &settings, head, arguments),
+        None => head::launch(job, &settings),
+    };
+    code.map(ExitCode::from)
+}
+
+/// `rcx take-over`, on the host that `--head` names.
+pub fn take_over() -> Result<ExitCode> {
+    let settings_of = |arguments: Vec<OsString>| match super::parse(super::command(), &arguments) {
+        super::Command::Run(args) => split(*args).1,
+        _ => unreachable!("only rcx run hands a job over"),
+    };
+    handover::take_over(settings_of).map(ExitCode::from)
+}
+
+fn split(args: Args) -> (spec::Options, Settings) {
     let network = SocketConfig { interface: args.iface, ports: args.ports };
     let preflight = args.preflight.then(|| -> head::Preflight {
         let (network, timeout) = (network.clone(), args.job.cluster.hosts.host_timeout);
         Box::new(move |job| health::preflight(job, &network, timeout))
     });
     let check_hosts = Some(health::recheck(network.clone(), args.job.cluster.hosts.host_timeout));
-    let mut job = args.job.into_job()?;
-    job.remote.interface.clone_from(&network.interface);
-    if args.dry_run {
-        preflight.map_or(Ok(()), |check| check(&mut job))?;
-        return head::dry_run(&job, args.json).map(|()| ExitCode::SUCCESS);
-    }
     let Output { tag, no_tag, timestamps, show_ranks, stdin, log_dir, trace } = args.output;
     let settings = Settings {
         policy: args.limits.policy(args.runtime),
@@ -135,7 +164,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         detaches: args.detach,
         stdin: stdin.unwrap_or(Stdin::Usual),
     };
-    head::launch(job, &settings).map(ExitCode::from)
+    (args.job, settings)
 }
 
 impl Limits {

@@ -9,7 +9,7 @@ use crate::tools::status;
 #[derive(clap::Args)]
 pub struct Args {
     /// The job's name [default: all of your jobs on this machine]
-    job: Option<Name>,
+    pub job: Option<Name>,
     /// Print JSON
     #[arg(long)]
     json: bool,

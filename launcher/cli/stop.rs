@@ -9,7 +9,7 @@ use crate::registry::{self, ControlClient, Name, detach, request};
 #[derive(clap::Args)]
 pub struct Args {
     /// The job's name
-    job: Name,
+    pub job: Name,
     /// Kill the ranks at once, without the grace
     #[arg(long)]
     kill: bool,

@@ -8,7 +8,7 @@ use crate::registry::{JobEnd, Name};
 #[derive(clap::Args)]
 pub struct Args {
     /// The name of a job that is running, or that was started with --detach
-    job: Name,
+    pub job: Name,
 }
 
 pub fn main(Args { job }: Args) -> Result<ExitCode> {

@@ -5,6 +5,7 @@ mod console;
 mod control;
 mod dry_run;
 mod event_loop;
+pub mod handover;
 mod input;
 mod log_dir;
 mod payload;
@@ -51,8 +52,12 @@ const REPORT: &str = "report.json";
 
 /// Runs the job to its end, says why if it failed, and returns the exit code. An error means that
 /// no rank was started.
-pub fn launch(mut job: Job, settings: &Settings) -> Result<u8> {
+pub fn launch(job: Job, settings: &Settings) -> Result<u8> {
     let payload = Payload::new(&job)?;
+    supervise(job, payload, settings)
+}
+
+fn supervise(mut job: Job, payload: Payload, settings: &Settings) -> Result<u8> {
     let name = settings.name.clone().unwrap_or_else(|| Name::generate(&job.command(0)[0]));
     let socket = name.claim()?;
     let _log_dir_lock = settings.log_dir.as_deref().map(log_dir::claim).transpose()?;

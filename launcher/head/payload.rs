@@ -1,12 +1,14 @@
 //! What the head sends to every agent: the environment, programs, algorithms and a described
 //! topology. All of it is read and checked before any host is contacted.
 
+use std::collections::HashMap;
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use rcx_algorithms::AlgoSet;
 use rcx_runtime::topology::Description;
+use serde::{Deserialize, Serialize};
 
 use super::{Target, virtual_env};
 use crate::base::error::{Error, Result};
@@ -17,17 +19,21 @@ use crate::spec::Job;
 
 const ALGORITHM_LIST: &str = "RCX_ALGO_DIR";
 
+#[derive(Serialize, Deserialize)]
 pub struct Payload {
     pub environment: Vec<(OsString, OsString)>,
     /// The user's `MASTER_PORT`.
     pub master_port: Option<u16>,
     pub programs: Vec<ProgramSpec>,
+    /// On a `--head`: its copies of the programs, by their indices.
+    pub copies: HashMap<usize, PathBuf>,
     pub virtual_env: Option<VirtualEnv>,
     pub topology: Option<Frames>,
     /// The user's algorithm directories, in the order in which ranks search them.
     pub algorithms: Vec<Algorithms>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Algorithms {
     /// The directory on this machine.
     pub source: PathBuf,
@@ -60,6 +66,7 @@ impl Payload {
             environment,
             master_port: None,
             programs,
+            copies: HashMap::new(),
             virtual_env: None,
             topology,
             algorithms: Vec::new(),
@@ -96,6 +103,12 @@ impl Payload {
         }
         let listed = env::split_paths(value).filter(|it| !it.as_os_str().is_empty());
         listed.map(|it| (name, job.wdir.join(it))).collect()
+    }
+
+    /// The file to send to a host that lacks one of the job's programs.
+    pub fn program_file(&self, job: &Job, index: usize) -> PathBuf {
+        let copy = self.copies.get(&index).cloned();
+        copy.unwrap_or_else(|| job.wdir.join(&job.programs[index].command[0]))
     }
 
     /// What `rcx tune` saved for the job, which comes after the user's directories.

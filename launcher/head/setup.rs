@@ -213,7 +213,9 @@ impl Head<'_> {
                 if let Presence::Wanted { path, differs } =
                     answers[group.host].programs[index].clone()?
                 {
-                    agents.to(group.host).send_file(self.job.wdir.join(name), path);
+                    agents
+                        .to(group.host)
+                        .send_file(self.payload.program_file(&self.job, index), path);
                     differing.extend(differs.then_some((group.host, name)));
                 }
             }

@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::command::CommandRequest;
+
 /// Without a host timeout, how long the head tries to replace a broken connection.
 pub const RECONNECT_FOR: Duration = Duration::from_secs(30);
 
-/// A connection starts with `Init`, `Resume` or `Kill`.
+/// A connection starts with `Init`, `Resume`, `Kill` or `Command`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ConnRequest {
     Init(Init),
@@ -16,6 +18,8 @@ pub enum ConnRequest {
     Resume(Resume),
     /// Kills an agent that does not answer, with all its processes.
     Kill(AgentId),
+    /// Runs another rcx command in place of an agent.
+    Command(CommandRequest),
     Heartbeat(Heartbeat),
     /// The head wants nothing more, so the agent cleans up and exits at once.
     Close,

@@ -21,6 +21,7 @@
 //! `rcx health` sends `Check` requests after `Init`, and nothing else.
 
 pub mod checks;
+pub mod command;
 mod conn;
 pub mod frame;
 #[cfg(test)]

@@ -6,6 +6,7 @@
 
 pub mod attach;
 pub mod detach;
+pub mod heads;
 mod job_end;
 pub mod output;
 mod overview;

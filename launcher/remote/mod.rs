@@ -1,15 +1,19 @@
-//! Starts agents on hosts, locally or through SSH, `--rsh` or Slurm, and holds the connections to
-//! them. The head and `rcx health` use it through [`pool::AgentPool`].
+//! Starts agents on hosts, locally or through SSH, `--rsh`, Slurm or a listener, and holds the
+//! connections to them. The head and `rcx health` use it through [`pool::AgentPool`].
 
+pub mod command;
 mod conn;
 mod deploy;
 mod error;
+pub mod listener;
 pub mod pool;
+mod port;
 mod process;
 mod relay;
 mod slurm;
 mod source;
 mod ssh;
+mod tunnel;
 
 use std::env;
 use std::ffi::OsString;
@@ -33,7 +37,7 @@ use crate::base::error::{Error, Result};
 use crate::base::{environment, os};
 use crate::protocol::resume::Liveness;
 use crate::protocol::{self, ConnRequest, Init, RECONNECT_FOR};
-use crate::spec::{Host, LaunchMethod, RemoteOptions, Timeout};
+use crate::spec::{Host, LaunchMethod, Listener, RemoteOptions, Timeout};
 
 const ATTEMPTS: u32 = 10;
 const TIMEOUT_STEPS: u32 = 10;
@@ -61,6 +65,7 @@ struct ConnectorState {
     method: LaunchMethod,
     agent_env: Vec<(OsString, OsString)>,
     interface: Option<String>,
+    listeners: Vec<Listener>,
     permits: Semaphore,
     slurm: Arc<slurm::Queue>,
 }
@@ -71,6 +76,7 @@ impl Connector {
             method: options.method.clone(),
             agent_env: options.agent_env.clone(),
             interface: options.interface.clone(),
+            listeners: options.listeners.clone(),
             permits: Semaphore::new(options.parallelism),
             slurm: Arc::default(),
         };
@@ -181,6 +187,9 @@ async fn attempt(
         agent.arg("agent");
         connector.set_agent_env(&mut agent);
         return deploy::await_greeting(start(agent, ChildRole::Agent)?, None, connector).await;
+    }
+    if let Some(listener) = connector.shared.listeners.iter().find(|it| it.host.is(host)) {
+        return listener::connect(listener, connector).await;
     }
     match &connector.shared.method {
         // The binary is read and hashed while the handshake is under way.

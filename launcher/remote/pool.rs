@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -46,7 +47,8 @@ pub struct AgentSender {
 }
 
 /// Messages that are encoded once and can be sent to any number of agents.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(from = "ByteBuf", into = "ByteBuf")]
 pub struct Frames(pub(super) Chunk);
 
 #[derive(Serialize, Deserialize)]
@@ -83,6 +85,18 @@ impl Frames {
 
     pub(super) fn into_chunk(self) -> Chunk {
         self.0
+    }
+}
+
+impl From<ByteBuf> for Frames {
+    fn from(bytes: ByteBuf) -> Self {
+        Self(Arc::new(bytes.into_vec()))
+    }
+}
+
+impl From<Frames> for ByteBuf {
+    fn from(frames: Frames) -> Self {
+        Arc::unwrap_or_clone(frames.0).into()
     }
 }
 

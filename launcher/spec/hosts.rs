@@ -7,7 +7,7 @@ use std::net::{IpAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use super::allocation::{self, Allocation, Scheduler};
-use super::{Host, HostOptions, hostlist};
+use super::{Host, HostOptions, Listener, hostlist};
 use crate::base::error::{Error, Result};
 use crate::base::{environment, log, program};
 
@@ -35,6 +35,16 @@ pub struct RemoteOptions {
     pub agent_env: Vec<(OsString, OsString)>,
     /// `--iface`, for the port that agents call under Slurm.
     pub interface: Option<String>,
+    /// Under `--head`: for the hosts that it cannot log in to.
+    pub listeners: Vec<Listener>,
+}
+
+impl RemoteOptions {
+    pub fn new(method: LaunchMethod, timeout: Option<Duration>) -> Self {
+        let agent_env = environment::for_agent(&environment::portable());
+        let (parallelism, listeners) = (PARALLELISM, Vec::new());
+        Self { method, timeout, parallelism, agent_env, interface: None, listeners }
+    }
 }
 
 impl HostOptions {
@@ -62,11 +72,7 @@ impl HostOptions {
             }
         };
         let timeout = self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0);
-        let agent_env = environment::for_agent(&environment::portable());
-        Ok((
-            hosts,
-            RemoteOptions { method, timeout, parallelism: PARALLELISM, agent_env, interface: None },
-        ))
+        Ok((hosts, RemoteOptions::new(method, timeout)))
     }
 
     /// The command that an mpirun line has asked for. Unlike `--rsh`, it is for other hosts only.

@@ -10,6 +10,7 @@ mod binding;
 mod file;
 #[cfg(test)]
 mod fuzz;
+mod head;
 mod host;
 mod hostlist;
 mod hosts;
@@ -28,12 +29,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 
 pub use arguments::expand;
+pub use head::Listener;
 pub use host::Host;
 pub use hostlist::from_text as parse_hosts;
 pub use hosts::{LaunchMethod, RemoteOptions};
 pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
 pub use placement::{Placement, RankPlace, place};
 pub use rcx_runtime::Timeout;
+use serde::{Deserialize, Serialize};
 pub use spares::HostCount;
 
 use crate::base::error::{Error, Result};
@@ -43,7 +46,7 @@ use crate::protocol::mpi;
 pub const MAX_HOSTS: usize = 65_536;
 pub const MAX_RANKS: u32 = 1_048_576;
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
     /// The hosts to connect to. If the list mixes names with and without counts, the last ones may
     /// get no rank.
@@ -73,7 +76,7 @@ pub struct Job {
     pub programs: Vec<Program>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
     /// The program runs on the ranks from this one up to the next program's first.
     pub first_rank: u32,

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
 
 use super::{HostCount, MAX_RANKS, Timeout};
 
@@ -99,7 +100,7 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum MapBy {
     /// Consecutive ranks share a host
     #[default]
@@ -108,7 +109,7 @@ pub enum MapBy {
     Node,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Gpus {
     /// A host's ranks see the same GPUs, and local rank i owns device i
     #[default]
@@ -119,7 +120,7 @@ pub enum Gpus {
     None,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Bind {
     /// A fair share of the cores near the rank's GPU
     #[default]

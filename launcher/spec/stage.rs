@@ -11,6 +11,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::error::{Error, Result};
 use crate::base::{log, os};
 use crate::protocol::stage::{StageEntry, Stamp};
@@ -19,10 +21,11 @@ use crate::protocol::stage::{StageEntry, Stamp};
 const CUT: &str = "/./";
 
 /// Everything to be staged, with folders before what they hold.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub entries: Vec<StageEntry>,
     /// Where each entry is on this machine.
+    #[serde(skip)]
     pub sources: Vec<PathBuf>,
 }
 
@@ -46,6 +49,17 @@ impl Manifest {
         }
         manifest.check_destinations()?;
         Ok(manifest)
+    }
+
+    /// On a `--head`, where the entries have been staged: passes on those copies.
+    pub fn use_copies(&mut self) -> Result<()> {
+        self.sources = self.entries.iter().map(|it| it.destination.clone().into()).collect();
+        for (entry, copy) in self.entries.iter_mut().zip(&self.sources) {
+            if let Some(stamp) = &mut entry.stamp {
+                *stamp = Stamp::of(&fs::metadata(copy).map_err(|error| unreadable(copy, &error))?);
+            }
+        }
+        Ok(())
     }
 
     fn check_destinations(&self) -> Result<()> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::base::error::Result;
 use crate::base::format::{elapsed, table};
+use crate::registry::heads::{self, RemoteHead};
 use crate::registry::{self, ControlClient, JobPhase, Name, Overview, RankOverview, detach};
 
 pub fn print(job: Option<&Name>, as_json: bool) -> Result<ExitCode> {
@@ -13,7 +14,8 @@ pub fn print(job: Option<&Name>, as_json: bool) -> Result<ExitCode> {
         Some(name) => vec![overview(name).ok_or_else(|| registry::unknown(name))?],
         None => {
             let running = registry::running();
-            detach::all().difference(&running).chain(&running).filter_map(overview).collect()
+            let others = &detach::all() | &heads::all();
+            others.difference(&running).chain(&running).filter_map(overview).collect()
         }
     };
     let text = match (as_json, jobs.is_empty()) {
@@ -36,7 +38,8 @@ fn overview(name: &Name) -> Option<Overview> {
             ..Overview::bare(name, JobPhase::Ended)
         })
     };
-    ControlClient::open(name).and_then(ControlClient::overview).or_else(silent).or_else(ended)
+    let here = ControlClient::open(name).and_then(ControlClient::overview).or_else(silent);
+    here.or_else(|| RemoteHead::find(name).map_or_else(ended, RemoteHead::overview))
 }
 
 fn describe(job: &Overview) -> String {

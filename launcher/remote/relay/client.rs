@@ -138,7 +138,7 @@ async fn read(
     Ok(())
 }
 
-async fn ask(question: Question) -> Option<String> {
+pub(super) async fn ask(question: Question) -> Option<String> {
     let _aside = full_screen::step_aside();
     match question {
         Question::Text(text) => Some(Terminal::open()?.ask(&text).await),

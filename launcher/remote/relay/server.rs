@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock};
 
 use nix::unistd::{Pid, getpgid, getppid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -71,8 +71,7 @@ async fn read(
         while let Some(message) = decoder.message()? {
             match message {
                 ToRelay::Requests { frames, requests } => {
-                    let frames: Vec<Frames> =
-                        frames.into_iter().map(|it| Frames(Arc::new(it.into_vec()))).collect();
+                    let frames: Vec<Frames> = frames.into_iter().map(Frames::from).collect();
                     for (host, request) in requests {
                         let _ = queue.send((host, request.map(|index| frames[index].clone())));
                     }
@@ -124,6 +123,10 @@ fn tell(message: FromRelay) {
 
 /// Returns what the user typed, or `None` if the head has no terminal.
 pub async fn ask(question: Question) -> Option<String> {
+    if TO_HEAD.get().is_none() {
+        // The commands for `--head` log in without a relay.
+        return Box::pin(super::client::ask(question)).await;
+    }
     let (asker, answer) = oneshot::channel();
     *ASKER.lock().unwrap() = Some(asker);
     tell(FromRelay::Ask(question));
@@ -147,5 +150,5 @@ impl Drop for Aside {
 
 /// The head's process group, which a program must join to use the terminal.
 pub fn head_group() -> Option<Pid> {
-    getpgid(Some(getppid())).ok()
+    getpgid(TO_HEAD.get().map(|_| getppid())).ok()
 }

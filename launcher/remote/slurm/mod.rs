@@ -3,8 +3,6 @@
 
 pub mod dial;
 mod gpus;
-mod port;
-mod tunnel;
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -12,17 +10,18 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, mem};
 
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, duplex};
+use rcx_runtime::SocketConfig;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 use tokio::sync::{Mutex, Semaphore, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use self::port::Port;
-use self::tunnel::{Secret, Tunnel};
 use super::deploy::{self, Binary, Report};
 use super::error::indented;
-use super::{ChildRole, ConnectError, Connection, Connector, RemoteProcess, StderrBuffer, process};
+use super::port::Port;
+use super::tunnel::{self, Secret, Tunnel};
+use super::{ChildRole, ConnectError, Connection, Connector, StderrBuffer, process};
 use crate::spec::Host;
 
 /// Connections that are requested within this time share one `srun`.
@@ -39,8 +38,6 @@ const TASK_VARIABLES: [&str; 8] = [
     "SLURM_EXACT",
     "SLURM_LABELIO",
 ];
-
-const BUFFER: usize = 32 << 10;
 
 const REMEDY: &str = "Check that `srun hostname` works and that the nodes can connect to this \
                       machine, or use --rsh ssh.";
@@ -133,7 +130,8 @@ struct SrunStep {
 impl SrunStep {
     /// Runs until `srun` exits. Returns the error for the hosts that have not connected.
     async fn run(&mut self, binary: Arc<Binary>, connector: &Connector) -> io::Result<String> {
-        let port = Port::open(connector.shared.interface.clone())?;
+        let interface = connector.shared.interface.clone();
+        let port = Port::open(&SocketConfig { interface, ports: None })?;
         let addresses = Vec::from_iter(port.addresses.iter().map(|it| format!("'{it}'"))).join(" ");
         let mut secret = Secret::default();
         getrandom::fill(&mut secret)?;
@@ -141,7 +139,10 @@ impl SrunStep {
         self.waiting.keys().try_for_each(|name| writeln!(nodes, "{name}"))?;
         let mut command = srun(self.waiting.len(), connector);
         command.args(&self.gpu_options);
-        command.arg("--nodelist").arg(nodes.path()).env(dial::SECRET_VARIABLE, hex::encode(secret));
+        command
+            .arg("--nodelist")
+            .arg(nodes.path())
+            .env(tunnel::SECRET_VARIABLE, hex::encode(secret));
         // srun stops sending input to all nodes if one stops reading, so `cat` discards the rest.
         let last = format!("{{ cat <&3 >/dev/null & }} 3<&0; exec \"$rcx\" dial {addresses}");
         command.args(["/bin/sh", "-c", &binary.script(&last)]);
@@ -165,7 +166,7 @@ impl SrunStep {
             tokio::select! {
                 Ok(stream) = port.accept() => {
                     // A stranger that says nothing must not keep a descriptor.
-                    callers.spawn(async move { timeout(dial::TIMEOUT, Tunnel::answer(stream, &secret)).await? });
+                    callers.spawn(async move { timeout(tunnel::TIMEOUT, Tunnel::answer(stream, &secret)).await? });
                 }
                 Some(caller) = callers.join_next() => {
                     caller.into_iter().flatten().for_each(|(node, tunnel)| self.hand_over(&node, tunnel));
@@ -197,16 +198,9 @@ impl SrunStep {
     }
 
     fn hand_over(&mut self, node: &str, tunnel: Tunnel) {
-        let ((writer, input), (reader, output)) = (duplex(BUFFER), duplex(BUFFER));
         let mut ended = self.ended.subscribe();
-        let process = RemoteProcess::new(self.output.clone(), async move {
-            tunnel.carry(input, output).await;
-            ended.changed().await.ok().and(None)
-        });
-        self.reply(
-            node,
-            Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), process }),
-        );
+        let ended = async move { _ = ended.changed().await };
+        self.reply(node, Ok(tunnel.into_connection(self.output.clone(), ended)));
     }
 
     fn reply(&mut self, node: &str, result: Result<Connection, ConnectError>) {

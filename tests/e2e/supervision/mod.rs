@@ -5,6 +5,7 @@ mod control;
 mod detached;
 mod diagnosis;
 mod faults;
+mod head;
 mod hosts;
 mod input;
 mod output;

@@ -1,14 +1,31 @@
-//! The encrypted connection between the head and a host that `srun` started. It is the Noise
-//! protocol: both sides prove the job's secret, and agree on keys that the secret does not reveal.
+//! The encrypted connection between the head and a host that it does not log in to: one that `srun`
+//! started, or one with a `listener`. It is the Noise protocol: both sides prove the job's secret,
+//! and agree on keys that the secret does not reveal.
 //!
 //! Each message on the wire is a two-byte big-endian length and then that many bytes.
 
-use std::io;
+use std::net::SocketAddr;
+use std::process::Stdio;
+use std::time::Duration;
+use std::{env, io};
 
 use snow::{Builder, HandshakeState, StatelessTransportState};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex};
 use tokio::net::TcpStream;
+use tokio::process::Command;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 
+use super::{Connection, RemoteProcess, StderrBuffer};
+use crate::protocol::WaitStatus;
+
+/// The limit for a call and its handshake.
+pub const TIMEOUT: Duration = Duration::from_secs(20);
+/// How `srun` gives the secret to `rcx dial`.
+pub const SECRET_VARIABLE: &str = "RCX_DIAL_SECRET";
+/// How long the last messages of an agent that has exited may take to leave.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const BUFFER: usize = 32 << 10;
 const PROTOCOL: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
 const TAG: usize = 16;
 /// Small, since the head keeps a buffer of this size for each host.
@@ -58,18 +75,40 @@ async fn receive(
 }
 
 impl Tunnel {
-    /// The host's side of the handshake. [`Self::introduce`] must follow.
-    pub async fn call(socket: TcpStream, secret: &Secret) -> io::Result<Self> {
+    /// Calls all of a peer's addresses at once, and returns the first on which it proves itself.
+    /// [`Self::introduce`] must follow.
+    pub async fn call_any(addresses: &[SocketAddr], secret: Secret) -> Result<Self, String> {
+        let mut attempts = JoinSet::new();
+        for &address in addresses {
+            attempts.spawn(async move {
+                let attempt =
+                    async { Self::call(TcpStream::connect(address).await?, &secret).await };
+                let result =
+                    timeout(TIMEOUT, attempt).await.unwrap_or_else(|late| Err(late.into()));
+                result.map_err(|error| format!("{address}: {error}"))
+            });
+        }
+        let mut failures = Vec::new();
+        while let Some(Ok(attempt)) = attempts.join_next().await {
+            match attempt {
+                Ok(tunnel) => return Ok(tunnel),
+                Err(failure) => failures.push(failure),
+            }
+        }
+        Err(failures.join("; "))
+    }
+
+    async fn call(socket: TcpStream, secret: &Secret) -> io::Result<Self> {
         Self::handshake(socket, builder(secret).build_initiator().map_err(io::Error::other)?).await
     }
 
-    pub async fn introduce(&mut self, node: &str) -> io::Result<()> {
-        let write = |it: &mut [u8]| self.keys.write_message(0, node.as_bytes(), it);
-        send(&mut self.socket, node.len() + TAG, write).await
+    /// Says who calls, or what for.
+    pub async fn introduce(&mut self, words: &str) -> io::Result<()> {
+        let write = |it: &mut [u8]| self.keys.write_message(0, words.as_bytes(), it);
+        send(&mut self.socket, words.len() + TAG, write).await
     }
 
-    /// The head's side. It returns the node's name, which also shows that the handshake was not
-    /// replayed.
+    /// Returns the caller's introduction, which also shows that the handshake was not replayed.
     pub async fn answer(socket: TcpStream, secret: &Secret) -> io::Result<(String, Self)> {
         let state = builder(secret).build_responder().map_err(io::Error::other)?;
         let mut tunnel = Self::handshake(socket, state).await?;
@@ -90,15 +129,45 @@ impl Tunnel {
         Ok(Self { socket, keys: state.into_stateless_transport_mode().map_err(io::Error::other)? })
     }
 
+    /// The head's end. The connection's process lasts until `ended` has completed too.
+    pub fn into_connection(
+        self,
+        stderr: StderrBuffer,
+        ended: impl Future<Output = ()> + Send + 'static,
+    ) -> Connection {
+        let ((writer, input), (reader, output)) = (duplex(BUFFER), duplex(BUFFER));
+        let process = RemoteProcess::new(stderr, async move {
+            self.carry(input, output).await;
+            ended.await;
+            None
+        });
+        Connection { reader: Box::new(reader), writer: Box::new(writer), process }
+    }
+
+    /// The host's end: starts an agent, and carries its stdin and stdout. Returns only when the
+    /// agent exits, even without a connection.
+    pub async fn serve_agent(self) -> io::Result<WaitStatus> {
+        let mut agent = Command::new(env::current_exe()?)
+            .arg("agent")
+            .env_remove(SECRET_VARIABLE)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let (Some(output), Some(input)) = (agent.stdout.take(), agent.stdin.take()) else {
+            unreachable!("both streams are piped")
+        };
+        let mut carrying = JoinSet::new();
+        carrying.spawn(self.carry(output, input));
+        let status = agent.wait().await?;
+        let _ = timeout(FLUSH_TIMEOUT, carrying.join_next()).await;
+        Ok(status.into())
+    }
+
     /// Sends `input` and delivers to `output`, until both have ended. An error, such as a changed
     /// message, ends its direction.
-    pub async fn carry(
-        self,
-        mut input: impl AsyncRead + Unpin,
-        mut output: impl AsyncWrite + Unpin,
-    ) {
+    async fn carry(self, mut input: impl AsyncRead + Unpin, mut output: impl AsyncWrite + Unpin) {
         let (keys, (mut from_peer, mut to_peer)) = (&self.keys, self.socket.into_split());
-        // Nonce 0 is the name's.
+        // Nonce 0 is the introduction's.
         let sending = async move {
             let mut plain = vec![0; MOST_PLAIN];
             for nonce in 1.. {

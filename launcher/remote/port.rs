@@ -1,4 +1,4 @@
-//! The head's port, which `rcx dial` calls from each host.
+//! The port on which a `tunnel` is answered: the head's under Slurm, or a listener's.
 
 use std::future::poll_fn;
 use std::io;
@@ -11,14 +11,20 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 pub struct Port {
     listeners: Vec<TcpListener>,
-    /// For `rcx dial` to try.
+    /// For callers to try.
     pub addresses: Vec<SocketAddr>,
 }
 
 impl Port {
-    /// Listens on `interface`. A login node may lack the ranks' interface, and then listens on all.
-    pub fn open(interface: Option<String>) -> io::Result<Self> {
-        let chosen = interface.map(|it| SocketConfig { interface: Some(it), ports: None });
+    /// Listens on the chosen interface. A login node may lack it, and then listens on all.
+    pub fn open(network: &SocketConfig) -> io::Result<Self> {
+        let listen = |address: IpAddr| {
+            let ports = network.ports.clone().unwrap_or(0..=0);
+            let (first, mut others) = (*ports.start(), ports.skip(1));
+            listen(address, first)
+                .or_else(|error| others.find_map(|it| listen(address, it).ok()).ok_or(error))
+        };
+        let chosen = network.interface.as_ref().map(|_| network);
         let chosen = chosen.and_then(|it| it.addresses().ok()).unwrap_or_default();
         let listeners: Vec<TcpListener> = chosen.into_iter().flat_map(listen).collect();
         if !listeners.is_empty() {
@@ -44,12 +50,12 @@ impl Port {
     }
 }
 
-fn listen(address: IpAddr) -> io::Result<TcpListener> {
+fn listen(address: IpAddr, port: u16) -> io::Result<TcpListener> {
     let socket = if address.is_ipv6() { TcpSocket::new_v6() } else { TcpSocket::new_v4() }?;
     if address.is_ipv6() {
         setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
     }
-    socket.bind((address, 0).into())?;
+    socket.bind((address, port).into())?;
     socket.listen(4096)
 }
 
@@ -59,7 +65,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_machine_that_lacks_the_interface_can_still_be_called() {
-        let port = Port::open(Some("absent0".into())).unwrap();
+        let port =
+            Port::open(&SocketConfig { interface: Some("absent0".into()), ports: None }).unwrap();
         let address = port.addresses.iter().find(|it| it.ip().is_loopback()).unwrap();
         let caller = TcpStream::connect(address).await.unwrap();
         let accepted = port.accept().await.unwrap();
