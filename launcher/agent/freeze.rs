@@ -30,8 +30,11 @@ impl Agent {
         self.head.send(IoReport::Note(format!("{host} was frozen or asleep for {length}")));
         if !is_acknowledged(&mut self.head) {
             self.reap();
-            self.ranks.note_terminated();
-            self.ranks.expect_kill();
+            // Ranks that have all exited by themselves keep their result.
+            if !self.has_finished() {
+                self.ranks.note_terminated();
+                self.ranks.expect_kill();
+            }
             descendants::signal_all(Signal::SIGKILL);
         } else if self.suspended.is_none() {
             descendants::signal_all(Signal::SIGCONT);

@@ -4,14 +4,17 @@
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::fstat;
 use nix::unistd::Pid;
 
 use super::conn::HeadConn;
+use super::stdio::StdioPipe;
 use crate::base::os;
 use crate::protocol::{InputFile, IoReport};
 
@@ -29,6 +32,8 @@ pub struct Input {
     is_refused: bool,
     /// In place of all the above: a file whose offset the rank shares, and where that started.
     file: Option<(File, u64)>,
+    /// The device and inode of the rank's end of `destination`.
+    rank_end: Option<(u64, u64)>,
 }
 
 impl Input {
@@ -51,7 +56,9 @@ impl Input {
         Ok(file.into())
     }
 
-    pub fn connect(&mut self, destination: OwnedFd, is_terminal: bool, head: &mut HeadConn) {
+    /// Returns the rank's descriptor.
+    pub fn connect(&mut self, pipe: StdioPipe, head: &mut HeadConn) -> OwnedFd {
+        let StdioPipe { agent_end: destination, rank_end, is_terminal } = pipe;
         if !is_terminal {
             // `poll` cannot wait for an empty pipe, but SIGIO wakes the agent after each read.
             //
@@ -60,7 +67,16 @@ impl Input {
             let _ = fcntl(&destination, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_ASYNC));
         }
         *self = Self { destination: Some(destination), is_terminal, ..Self::default() };
+        self.rank_end = fstat(&rank_end).ok().map(|it| (it.st_dev, it.st_ino));
         head.send(IoReport::WantInput);
+        rank_end
+    }
+
+    /// Whether a process has a standard input that the job gave it, as with `python x.py <commands`.
+    pub fn is_redirected(&self, process: Pid) -> bool {
+        let identity = |path: &str| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+        let stdin = identity(&format!("/proc/{process}/fd/0"));
+        stdin.is_some() && stdin != self.rank_end && stdin != identity("/dev/null")
     }
 
     /// Empty `bytes` are the end of the input.

@@ -137,8 +137,7 @@ impl Ranks {
         }
         if rank == self.input_rank && streams[0].is_none() {
             let pipe = StdioPipe::to_rank(self.windows[0])?;
-            self.input.connect(pipe.agent_end, pipe.is_terminal, head);
-            streams[0] = Some(pipe.rank_end);
+            streams[0] = Some(self.input.connect(pipe, head));
         }
         for (capture, descriptor) in self.captures.iter_mut().zip(1..) {
             let pipe = StdioPipe::from_rank(self.windows[descriptor])?;
@@ -166,7 +165,8 @@ impl Ranks {
     pub fn pump(&mut self, head: &mut HeadConn) {
         for client in self.socket.clients() {
             if client.is_debugger {
-                if self.running.contains_key(&client.rank) {
+                if self.running.contains_key(&client.rank) && !self.input.is_redirected(client.pid)
+                {
                     self.prompts.add(client.rank, client.socket, head);
                 }
                 continue;

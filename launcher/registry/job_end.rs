@@ -4,6 +4,8 @@ use std::io::{Read, Write};
 use std::thread;
 use std::time::Duration;
 
+use nix::unistd::getsid;
+
 use super::{ControlClient, Name, detach, request};
 use crate::base::error::{Error, Result, code};
 
@@ -13,6 +15,8 @@ const RETRY: Duration = Duration::from_millis(200);
 pub struct JobEnd {
     name: Name,
     client: Option<ControlClient>,
+    /// Whatever is stored under the name belongs to an earlier job.
+    pub is_in_foreground: bool,
 }
 
 impl JobEnd {
@@ -21,13 +25,16 @@ impl JobEnd {
         let client = ControlClient::open(name);
         // This fails only if the head has exited already.
         client.as_ref().map(|it| (&it.socket).write_all(&[request::WAIT]));
-        Self { name: name.clone(), client }
+        // A detached head leads a session of its own.
+        let session = client.as_ref().and_then(|it| Some((it.head, getsid(Some(it.head)).ok()?)));
+        let is_in_foreground = session.is_some_and(|(head, id)| head.as_raw() > 0 && head != id);
+        Self { name: name.clone(), client, is_in_foreground }
     }
 
     /// Returns once the head has gone, so that the job's name and its log directory are free.
     pub fn code(mut self) -> Result<u8> {
         let (name, head) = (self.name.clone(), self.client.as_ref().map(|it| it.head));
-        let mut sent = None;
+        let (mut sent, is_stored) = (None, !self.is_in_foreground);
         while let Some(client) = self.client.as_mut().filter(|it| Some(it.head) == head) {
             let mut answer = Vec::new();
             let _ = client.socket.read_to_end(&mut answer);
@@ -38,7 +45,7 @@ impl JobEnd {
             }
             self = Self::watch(&name);
         }
-        sent.or_else(|| detach::exit_code(&name)).ok_or_else(|| {
+        sent.or_else(|| detach::exit_code(&name).filter(|_| is_stored)).ok_or_else(|| {
             match (head, detach::directory(&name)) {
                 (None, None) => super::unknown(&name),
                 (Some(_), _) => {

@@ -130,6 +130,12 @@ impl OutputReader {
         self.order.parts[0].0.is_some()
     }
 
+    /// The names of the streams whose link to their rest leads nowhere.
+    pub fn incomplete_streams(&self) -> impl Iterator<Item = &'static str> {
+        let is_lost = |it: &Stored| it.parts[1].0.is_none() && rest_of(&it.path).is_symlink();
+        self.streams.iter().zip(STREAMS).filter(move |it| is_lost(it.0)).map(|it| it.1)
+    }
+
     fn record(&self, index: u64) -> io::Result<Option<Piece>> {
         let range = index * RECORD..(index + 1) * RECORD;
         let bytes = (range.end <= self.order.length()).then(|| self.order.read(range));

@@ -7,10 +7,11 @@ use std::thread;
 use std::time::Duration;
 
 use crate::base::error::{Error, Result, code};
+use crate::base::log;
 use crate::head::RankSet;
 use crate::protocol::OutputStream;
 use crate::registry::output::OutputReader;
-use crate::registry::{self, ControlClient, JobEnd, Name, detach};
+use crate::registry::{self, JobEnd, Name, detach};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -28,13 +29,13 @@ impl Selection {
 
 /// With `follow` it prints until the job ends, and returns the job's exit code.
 pub fn print(job: &Name, selection: &Selection, follow: bool) -> Result<ExitCode> {
-    let Some(directory) = detach::directory(job) else {
-        let advice =
-            format!("{job} was not detached; `rcx attach {job}` shows its output from now on");
-        let attached = ControlClient::open(job).map(|_| Error::new(code::FAILED, advice));
-        return Err(attached.unwrap_or_else(|| registry::unknown(job)));
-    };
-    let end = follow.then(|| JobEnd::watch(job)).map(|end| thread::spawn(|| end.code()));
+    let end = JobEnd::watch(job);
+    if end.is_in_foreground {
+        let advice = format!("`rcx attach {job}` shows its output from now on");
+        return Err(Error::new(code::FAILED, format!("{job} was not detached; {advice}")));
+    }
+    let directory = detach::directory(job).ok_or_else(|| registry::unknown(job))?;
+    let end = follow.then(|| thread::spawn(|| end.code()));
     let mut reader = OutputReader::open(&directory).map_err(|it| unreadable(&directory, &it))?;
     if selection.ranks.is_some() && !reader.knows_ranks() {
         return Err(Error::usage(format!(
@@ -73,6 +74,12 @@ fn copy(
         }
         stdout.flush()?;
         if !may_grow {
+            for name in reader.incomplete_streams() {
+                log::say(format_args!(
+                    "warning: the end of the job's {name} is missing, since its disk was full, and \
+                     $TMPDIR was full too or has been cleared"
+                ));
+            }
             return Ok(());
         }
         thread::sleep(FOLLOW_INTERVAL);

@@ -1,20 +1,22 @@
 //! The output that a full disk has refused. It waits in memory, and beyond that in `$TMPDIR`, while
 //! the job goes on.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use tempfile::NamedTempFile;
+
 const MEMORY_LIMIT: usize = 16 << 20;
 const SPOOL_LIMIT: u64 = 1 << 30;
+const CUT_SHORT: &str = "\nrcx: warning: the rest could not be written here\n";
 const READ_SIZE: u64 = 64 << 10;
 
 #[derive(Default)]
 pub struct Backlog {
     /// The older bytes: a file, and which part of it is still to be written.
-    spool: Option<(File, Range<u64>)>,
+    spool: Option<(NamedTempFile, Range<u64>)>,
     newer: Vec<u8>,
     dropped: usize,
     pub has_gap: bool,
@@ -51,13 +53,13 @@ impl Backlog {
     fn spill(&mut self) -> io::Result<()> {
         let (file, range) = match self.spool.take() {
             Some(spool) => self.spool.insert(spool),
-            None => self.spool.insert((tempfile::tempfile()?, 0..0)),
+            None => self.spool.insert((new_spool()?, 0..0)),
         };
         let end = range.end + self.newer.len() as u64;
         if end > SPOOL_LIMIT {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        file.write_all_at(&self.newer, range.end)?;
+        file.as_file().write_all_at(&self.newer, range.end)?;
         range.end = end;
         self.newer.clear();
         Ok(())
@@ -67,7 +69,7 @@ impl Backlog {
     pub fn drain(&mut self, output: &mut impl Write) -> io::Result<()> {
         while let Some((file, range)) = self.spool.as_mut().filter(|it| !it.1.is_empty()) {
             let mut bytes = vec![0; (range.end - range.start).min(READ_SIZE) as usize];
-            file.read_exact_at(&mut bytes, range.start)?;
+            file.as_file().read_exact_at(&mut bytes, range.start)?;
             range.start += output.write(&bytes)? as u64;
         }
         self.spool = None;
@@ -80,13 +82,33 @@ impl Backlog {
         result
     }
 
-    /// Moves all of it to a new file in `$TMPDIR`, which stays.
-    pub fn keep(&mut self) -> io::Result<PathBuf> {
-        let mut file = tempfile::Builder::new().prefix("rcx-output-").tempfile()?;
-        self.drain(&mut file)?;
-        self.end_gap().iter().try_for_each(|note| file.write_all(note.as_bytes()))?;
-        Ok(file.keep()?.1)
+    /// Leaves it in a file in `$TMPDIR`. If that fills up too, the file ends with a line that says so.
+    pub fn keep(mut self) -> io::Result<PathBuf> {
+        let (spool, range) =
+            self.spool.take().map_or_else(|| new_spool().map(|it| (it, 0..0)), Ok)?;
+        let (file, mut length) = (spool.as_file(), 0);
+        // The bytes move within the file, which takes no room.
+        for start in range.clone().step_by(READ_SIZE as usize) {
+            let mut bytes = vec![0; (range.end - start).min(READ_SIZE) as usize];
+            file.read_exact_at(&mut bytes, start)?;
+            file.write_all_at(&bytes, length)?;
+            length += bytes.len() as u64;
+        }
+        let note = self.end_gap().unwrap_or_default();
+        self.push(note.as_bytes());
+        if file.write_all_at(&self.newer, length).is_ok() {
+            length += self.newer.len() as u64;
+        } else {
+            length = length.max(CUT_SHORT.len() as u64);
+            file.write_all_at(CUT_SHORT.as_bytes(), length - CUT_SHORT.len() as u64)?;
+        }
+        file.set_len(length)?;
+        Ok(spool.keep()?.1)
     }
+}
+
+fn new_spool() -> io::Result<NamedTempFile> {
+    NamedTempFile::with_prefix("rcx-output-")
 }
 
 #[cfg(test)]
@@ -125,7 +147,7 @@ mod tests {
 
     #[test]
     fn what_exceeds_the_limit_leaves_one_marked_gap() {
-        let spool = Some((tempfile::tempfile().unwrap(), SPOOL_LIMIT..SPOOL_LIMIT));
+        let spool = Some((new_spool().unwrap(), SPOOL_LIMIT..SPOOL_LIMIT));
         let mut backlog = Backlog { spool, ..Backlog::default() };
         for bytes in [&vec![b'x'; MEMORY_LIMIT - 2][..], b"123", b"4"] {
             offer(&mut backlog, bytes);

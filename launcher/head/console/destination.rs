@@ -4,7 +4,7 @@
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -110,12 +110,19 @@ impl Destination {
 
     /// Saves what there was never room for, and says or links where.
     pub fn keep_rest(&mut self) {
-        let unwritten =
-            self.descriptor.as_ref().and(self.backlog.as_mut()).filter(|it| !it.0.is_empty());
-        let Some(Ok(rest)) = unwritten.map(|it| it.0.keep()) else { return };
+        let unwritten = self.backlog.take().filter(|it| !it.0.is_empty());
+        let (Some((backlog, _)), Some(_)) = (unwritten, &self.descriptor) else { return };
         self.descriptor = None;
-        if self.path.as_ref().is_none_or(|it| symlink(&rest, output::rest_of(it)).is_err()) {
-            log::say(format_args!("the output that could not be written is in {}", rest.display()));
+        let rest = backlog.keep();
+        // A link that leads nowhere tells `rcx logs` that the end is missing.
+        let target = rest.as_deref().unwrap_or(Path::new("lost"));
+        if self.path.as_ref().is_none_or(|it| symlink(target, output::rest_of(it)).is_err()) {
+            log::say(match &rest {
+                Ok(rest) => {
+                    format!("the output that could not be written is in {}", rest.display())
+                }
+                Err(error) => format!("cannot save the rest of the output in $TMPDIR: {error}"),
+            });
         }
     }
 }

@@ -16,7 +16,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 
 use nix::fcntl::{FcntlArg, fcntl};
 
-use self::inherited::InheritedFiles;
+use self::inherited::Inherited;
 pub use self::inherited::inherited_pipe;
 use self::pipe::Pipe;
 pub use self::router::{Clients, Effect, Router};
@@ -63,7 +63,7 @@ pub struct Input {
     /// The rank that reads it.
     pub rank: u32,
     pub kind: Kind,
-    inherited: InheritedFiles,
+    inherited: Inherited,
     source: Source,
     /// Where the chunk that was sent last starts and ends, in this attempt.
     chunk: (u64, u64),
@@ -95,7 +95,8 @@ impl Input {
         let source = is_forwarded.then(exact).flatten();
         let source = source.unwrap_or_else(|| Source::Stream(Stream::new(is_forwarded)));
         let rank = if let Stdin::Rank(rank) = settings.stdin { rank } else { 0 };
-        Self { rank, kind, inherited: InheritedFiles::note(), source, chunk: (0, 0), consumed: 0 }
+        let inherited = may_restart.then(Inherited::note).unwrap_or_default();
+        Self { rank, kind, inherited, source, chunk: (0, 0), consumed: 0 }
     }
 
     pub fn check_rank(&self, ranks: usize) -> Result<(), Error> {
@@ -153,7 +154,7 @@ impl Input {
     /// Goes back to the start, for a new attempt. The error says why that is not possible.
     pub fn rewind(&mut self) -> Result<(), String> {
         self.chunk = (0, 0);
-        self.inherited.rewind();
+        self.inherited.rewind()?;
         if let Source::Pipe(pipe) = &self.source { pipe.can_replay() } else { Ok(()) }
     }
 }

@@ -44,6 +44,10 @@ fn read(chunks: &mpsc::Sender<Vec<u8>>) {
     loop {
         match nix::unistd::read(&stdin, &mut buffer) {
             Ok(length @ 1..) if chunks.blocking_send(buffer[..length].to_vec()).is_ok() => {}
+            // Ctrl-D ends one reader's input, and a terminal can be read again after it.
+            Ok(0)
+                if io::IsTerminal::is_terminal(&stdin)
+                    && chunks.blocking_send(Vec::new()).is_ok() => {}
             Err(Errno::EINTR) => {}
             Err(Errno::EAGAIN) => {
                 _ = poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)

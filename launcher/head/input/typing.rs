@@ -36,8 +36,10 @@ struct Keyboard {
     /// The rank whose debugger it served last, and when that one left.
     last: Option<(u32, Duration)>,
     is_reading: bool,
-    /// Read, and not passed on yet. An empty line is the end of the input.
+    /// Read, and not passed on yet. An empty line is Ctrl-D, or the end of a client's input.
     line: Option<Vec<u8>>,
+    /// A client's input has ended. The terminal's never does.
+    has_ended: bool,
 }
 
 impl Keyboard {
@@ -48,10 +50,6 @@ impl Keyboard {
     /// The rank for whose next stop it waits, and until when.
     fn awaited_step(&self, now: Duration) -> Option<(u32, Duration)> {
         self.last.map(|(rank, left)| (rank, left + STEP_TIME)).filter(|&(_, until)| now < until)
-    }
-
-    fn has_ended(&self) -> bool {
-        self.line.as_ref().is_some_and(Vec::is_empty)
     }
 }
 
@@ -93,6 +91,7 @@ impl Typing {
 
     pub fn on_line(&mut self, id: KeyboardId, line: Vec<u8>) {
         if let Some(keyboard) = self.keyboards.get_mut(&id) {
+            keyboard.has_ended = line.is_empty() && id != TERMINAL;
             (keyboard.is_reading, keyboard.line) = (false, Some(line));
         }
     }
@@ -169,7 +168,7 @@ impl Typing {
 
     fn find_keyboard(&mut self, index: usize, now: Duration, actions: &mut Vec<Action>) {
         let Prompt { id, keyboard: None, .. } = self.prompts[index] else { return };
-        let is_able = |it: &Keyboard| it.may_serve(id.rank) && !it.has_ended();
+        let is_able = |it: &Keyboard| it.may_serve(id.rank) && !it.has_ended;
         let is_free = |number: KeyboardId, it: &Keyboard| {
             !self.is_busy(number) && it.awaited_step(now).is_none_or(|(rank, _)| rank == id.rank)
         };
@@ -204,10 +203,10 @@ impl Typing {
             if prompt.is_none() && !feeds_stdin {
                 continue;
             }
-            // The end of the input stays, for whoever asks next.
-            let line = if keyboard.has_ended() { Some(Vec::new()) } else { keyboard.line.take() };
+            // The end of a client's input stays, for whoever asks next.
+            let line = if keyboard.has_ended { Some(Vec::new()) } else { keyboard.line.take() };
             // A client that only watches, with its input at an end, must not end anybody's.
-            let is_passed = !keyboard.has_ended() || id == TERMINAL;
+            let is_passed = !keyboard.has_ended;
             match (line, prompt) {
                 (None, _) if keyboard.is_reading => {}
                 (None, _) => {

@@ -158,6 +158,25 @@ fn a_host_that_thaws_after_a_restart_kills_its_ranks_before_they_can_save() {
 }
 
 #[test]
+fn ranks_that_succeeded_while_their_agent_was_frozen_keep_their_result() {
+    let cluster = Cluster::up(1);
+    let flags = "-n 1 --hosts host1:1 --restarts 1 --host-timeout 2s --grace 5s sh -c";
+    let job = run_on(&cluster, flags).arg(format!("{GATED}; echo $RCX_ATTEMPT >>attempts")).start();
+    let rank = pid_of(&job, 0);
+    let agent = parent(rank);
+    cluster.cut(1);
+    kill(agent, SIGSTOP).unwrap();
+    open_gate(&cluster);
+    job.wait_for("restart 1 of 1", 1);
+    wait_until("the rank has exited", || !is_alive(rank));
+    kill(agent, Signal::SIGCONT).unwrap();
+    wait_until("the agent has left", || !is_alive(agent));
+    cluster.mend(1);
+    job.finish().success();
+    assert_eq!(fs::read_to_string(cluster.shared().join("attempts")).unwrap(), "0\n");
+}
+
+#[test]
 fn a_job_that_was_frozen_as_a_whole_goes_on() {
     let cluster = Cluster::up(1);
     let flags = "-n 1 --hosts host1:1 --restarts 1 --host-timeout 3s sh -c";

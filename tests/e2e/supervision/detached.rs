@@ -87,9 +87,11 @@ fn wait_and_follow_exit_with_the_jobs_code_before_and_after_its_end() {
 #[test]
 fn a_job_in_the_foreground_can_be_attached_to_and_a_killed_one_is_no_success() {
     for (signal, code) in [(Signal::SIGTERM, 143), (Signal::SIGKILL, 125)] {
-        let name = Detached::new();
+        let name = Detached::start("-n 1", &["true"]);
+        name.ask("wait").finish().success();
         let job = shell(&format!("-n 1 --name {}", name.name), "echo up; exec sleep 100").start();
         job.wait_for("up", 1);
+        name.ask("logs").finish().exits(1).says("was not detached");
         let client = name.ask("attach").start();
         client.wait_for("attached", 1);
         job.signal(signal);
@@ -123,6 +125,12 @@ fn output_for_which_the_disk_never_has_room_is_kept_elsewhere() {
     let printed = command.env("TMPDIR", spare.path()).finish().success().stdout;
     let lines: Vec<&str> = printed.lines().collect();
     assert_eq!((lines[0], lines[2]), (lines[1], "4000000"));
+
+    let script = r#"mount -t tmpfs -o size=1m small $2; export XDG_STATE_HOME=$2 TMPDIR=$2
+        $0 logs --follow $($0 run -n 1 --detach --name $1 seq 400000) >/dev/null"#;
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", script, RCX, &job.name]).arg(job.state.path());
+    command.finish().success().says("the end of the job's stdout is missing");
 }
 
 #[test]

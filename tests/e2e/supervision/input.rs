@@ -76,6 +76,13 @@ fn every_attempt_gets_all_of_an_inherited_file() {
         "seq 5 >in; { read a <&3; $0 run -n 1 --restarts 1 sh -c 'wc -l <&3; false'; } 3<in";
     let mut command = crate::support::without_settings("bash");
     assert_eq!(command.args(["-c", script, RCX]).current_dir(&folder).finish().stdout, "4\n4\n");
+    for (line, attempts) in [("read a <&3", "0\n"), (":", "0\n1\n")] {
+        let script = format!(
+            "$0 run -n 1 --restarts 1 sh -c '{line}; echo $RCX_ATTEMPT; false' 3< <(seq 5)"
+        );
+        let mut command = crate::support::without_settings("bash");
+        assert_eq!(command.args(["-c", &script, RCX]).finish().stdout, attempts, "{line}");
+    }
 }
 
 #[test]
