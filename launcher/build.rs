@@ -24,6 +24,7 @@ fn main() {
 
     println!("cargo::rerun-if-changed=launcher/build.rs");
     println!("cargo::rustc-env=RCX_HEADERS={}", sources("capi").join("include").display());
+    println!("cargo::rustc-env=RCX_PYTHON={}", sources("runtime").join("python").display());
     // Clippy only checks, so nothing will run the binary and the long build would be wasted.
     if env::var_os("CLIPPY_ARGS").is_some() {
         for name in ALIASES.into_iter().chain([WATCH, "librcx.so"]) {

@@ -63,6 +63,8 @@ impl RankEnv {
         topology: Option<&Path>,
     ) -> Self {
         self.prepend("LD_LIBRARY_PATH", [lib_dir.into()]);
+        // The package comes last, so that it hides none of the user's modules.
+        self.append("PYTHONPATH", lib_dir.with_file_name("python"));
         for (name, path) in [("PWD", pwd), ("RCX_TOPOLOGY", topology)] {
             self.variables.extend(path.map(|path| (name.into(), path.into())));
         }
@@ -239,6 +241,13 @@ impl RankEnv {
         if !self.users.contains(OsStr::new(name)) {
             self.set(&[name], value);
         }
+    }
+
+    /// Puts `path` at the end of a list that colons separate.
+    fn append(&mut self, name: &str, path: PathBuf) {
+        let rest = self.get(name).filter(|it| !it.is_empty()).map(OsString::from);
+        let list: Vec<OsString> = rest.into_iter().chain([path.into()]).collect();
+        self.change(name, Some(list.join(":".as_ref())));
     }
 
     /// Puts `paths` at the front of a list that colons separate.

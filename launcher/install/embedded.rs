@@ -1,4 +1,4 @@
-//! The libraries and headers that build.rs embeds in the binary, for `cache` to unpack.
+//! The libraries, headers and Python package that the binary embeds, for `cache` to unpack.
 
 macro_rules! header {
     ($name:literal) => {
@@ -15,6 +15,21 @@ macro_rules! library {
     };
 }
 
+macro_rules! python {
+    ($name:literal) => {
+        (
+            concat!("python/_rcx/", $name),
+            include_bytes!(concat!(env!("RCX_PYTHON"), "/_rcx/", $name)),
+        )
+    };
+}
+
+/// The name differs from the wheel's, so that pip does not take the package for installed.
+const PYTHON_METADATA: &str =
+    concat!("Metadata-Version: 2.1\nName: rcx-run\nVersion: ", env!("CARGO_PKG_VERSION"), "\n");
+/// `import torch` calls this function. pyproject.toml has the same entry for the wheel.
+const PYTHON_ENTRY_POINTS: &str = "[torch.backends]\nrcx = _rcx.pytorch:autoload\n";
+
 /// The SHA-256 of librcx.so, the first of [`FILES`]. It is too large to hash at every start.
 pub const LIBRARY_DIGEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/librcx.sha256"));
 
@@ -30,4 +45,22 @@ pub static FILES: &[(&str, &[u8])] = &[
     header!("rcx.h"),
     ("lib/cmake/rcx/rcx-config.cmake", include_bytes!("share/rcx-config.cmake")),
     ("lib/pkgconfig/rcx.pc", PKG_CONFIG.as_bytes()),
+    // `python` is on every rank's PYTHONPATH.
+    ("python/rcx.py", include_bytes!("share/rcx.py")),
+    ("python/rcx_run.dist-info/METADATA", PYTHON_METADATA.as_bytes()),
+    ("python/rcx_run.dist-info/entry_points.txt", PYTHON_ENTRY_POINTS.as_bytes()),
+    python!("__init__.py"),
+    python!("arrays.py"),
+    python!("communicator.py"),
+    python!("errors.py"),
+    python!("library.py"),
+    python!("pytorch/__init__.py"),
+    python!("pytorch/backends.py"),
+    python!("pytorch/batch.py"),
+    python!("pytorch/collectives.py"),
+    python!("pytorch/group.py"),
+    python!("pytorch/reductions.py"),
+    python!("pytorch/work.py"),
+    python!("raw.py"),
+    python!("request.py"),
 ];

@@ -1,4 +1,5 @@
-//! The C symbols of `librcx.so`: the NCCL and RCCL ABI, and the hooks behind `--runtime watch`.
+//! The C symbols of `librcx.so`: the NCCL and RCCL ABI, the hooks behind `--runtime watch`, and
+//! the entry for the Python package.
 //!
 //! The crate has no Rust API. It is separate from `rcx-runtime` so that a Rust program which links
 //! the runtime does not export NCCL's names.
@@ -6,3 +7,4 @@
 mod abi;
 mod interpose;
 mod profiler;
+mod python;

@@ -108,12 +108,13 @@ impl Communicator {
 
     /// Like dropping it, but returns a failure that no call has reported.
     pub fn finalize(self) -> Result<()> {
-        self.close()
+        self.check().and_then(|()| self.close())
     }
 
-    /// Like [`Self::finalize`], for a communicator that is shared. Later calls fail.
+    /// Like dropping it, for a communicator that is shared, but returns a failure that this finds.
+    /// Later calls fail.
     pub fn close(&self) -> Result<()> {
-        self.check().and_then(|()| self.comm.close()).inspect(|()| self.abort())
+        self.comm.close().inspect(|()| self.abort())
     }
 
     /// Runs a call on host memory, or enqueues one on device memory.

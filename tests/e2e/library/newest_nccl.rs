@@ -21,8 +21,9 @@ const RCCL_FUNCTIONS: [&str; 7] = [
     "mscclUnloadAlgo",
 ];
 
-const OTHER_FUNCTIONS: [&str; 3] = [
+const OTHER_FUNCTIONS: [&str; 4] = [
     "rcxCommInitWorld",
+    "rcxPythonBind",
     "rcxWatchBegin",
     "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcE\
      EES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE",
