@@ -10,7 +10,8 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::conn::HeadConn;
-use crate::protocol::{IoReport, OutputStream, credit_cost};
+use super::last_words::Tail;
+use crate::protocol::{IoReport, LastWords, OutputStream, credit_cost};
 
 /// A pipe's usual capacity.
 const READ_SIZE: usize = 64 << 10;
@@ -20,8 +21,6 @@ const LEAST_READ: usize = 4 << 10;
 const READ_AHEAD: usize = 512 << 10;
 /// A chunk may exceed the credit by this many bytes, which avoids sending a tiny remainder.
 const OVERDRAFT: usize = 256;
-const TAIL_BYTES: usize = 2048;
-const TAIL_LINES: usize = 5;
 
 pub struct Capture {
     stream: OutputStream,
@@ -32,7 +31,7 @@ pub struct Capture {
     /// Read but not yet sent. Empty bytes stand for the end of a source.
     backlog: VecDeque<(u32, Vec<u8>)>,
     /// The end of what each rank wrote, for stderr only.
-    tails: BTreeMap<u32, Vec<u8>>,
+    tails: BTreeMap<u32, Tail>,
     credit: i64,
     /// How much more may be read into the backlog without credit.
     allowance: usize,
@@ -127,8 +126,8 @@ impl Capture {
         self.sources.is_empty() && self.backlog.is_empty()
     }
 
-    /// Returns the last lines of a rank that has exited, without waiting for credit.
-    pub fn last_lines(&mut self, rank: u32) -> Vec<String> {
+    /// Returns the last lines of a rank that has exited and what they say, without waiting for credit.
+    pub fn last_words(&mut self, rank: u32) -> (Vec<String>, LastWords) {
         // The rank's children may still be writing, so the reading is bounded.
         let mut total = 0;
         while let length @ 1.. = self.read(rank) {
@@ -137,7 +136,7 @@ impl Capture {
                 break;
             }
         }
-        last_lines(&self.tails.remove(&rank).unwrap_or_default())
+        self.tails.remove(&rank).unwrap_or_default().read()
     }
 
     /// Moves one chunk to the backlog, and returns its length.
@@ -169,9 +168,7 @@ impl Capture {
 
     fn push(&mut self, rank: u32, bytes: Vec<u8>) {
         if self.stream == OutputStream::Stderr {
-            let tail = self.tails.entry(rank).or_default();
-            tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
-            tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+            self.tails.entry(rank).or_default().push(&bytes);
         }
         self.backlog.push_back((rank, bytes));
     }
@@ -195,28 +192,5 @@ impl Capture {
             self.credit -= credit_cost(&bytes) as i64;
             head.send(IoReport::Output { rank, stream: self.stream, bytes });
         }
-    }
-}
-
-/// The last few lines as a terminal would have left them, without control characters.
-fn last_lines(tail: &[u8]) -> Vec<String> {
-    let text = String::from_utf8_lossy(tail);
-    let text = console::strip_ansi_codes(&text);
-    let visible =
-        text.lines().filter_map(|line| line.rsplit('\r').find(|it| !it.trim().is_empty()));
-    let plain = |line: &str| {
-        console::truncate_str(&line.replace(char::is_control, " "), 300, "...").into_owned()
-    };
-    let mut lines: Vec<String> = visible.rev().take(TAIL_LINES).map(plain).collect();
-    lines.reverse();
-    lines
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn last_lines_drop_colours_blank_lines_and_overwritten_text() {
-        let tail = b"1\n2\n3\n\n\x1b[31m4\x1b[0m\r\n10%\r20%\nbad \xff\x07\nend";
-        assert_eq!(super::last_lines(tail), ["3", "4", "20%", "bad \u{fffd} ", "end"]);
     }
 }

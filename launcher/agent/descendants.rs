@@ -26,7 +26,7 @@ pub struct Process {
     pub state: char,
     /// Minor and major page faults.
     pub faults: u64,
-    parent: Pid,
+    pub parent: Pid,
     /// The start time. With the pid, it identifies a process even after the pid has been reused.
     born: u64,
 }
@@ -145,6 +145,8 @@ pub fn reap(flags: i32) -> Reaped {
     // SAFETY: `status` is valid for writes during the call.
     match Errno::result(unsafe { libc::waitpid(-1, &mut status, flags | libc::__WALL) }) {
         Ok(0) | Err(Errno::EINTR) => Reaped::StillRunning,
+        // A thread of this process has stopped it with ptrace, to read its stack.
+        Ok(_) if libc::WIFSTOPPED(status) => reap(flags),
         Ok(pid) => Reaped::Child(Pid::from_raw(pid), status),
         Err(_) => Reaped::NoChildren,
     }

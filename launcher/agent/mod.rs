@@ -15,6 +15,7 @@ mod freeze;
 mod handover;
 mod id;
 mod input;
+mod last_words;
 mod leftovers;
 mod link;
 mod monitor;
@@ -37,6 +38,7 @@ pub mod stage;
 mod stage_records;
 mod stdio;
 mod teardown;
+mod unanswered;
 mod virtual_env;
 mod workspace;
 
@@ -173,6 +175,7 @@ impl Agent {
                 spawned.unwrap_or_else(|error| self.fail(error));
             }
             self.ranks.pump(&mut self.head);
+            self.stacks.pump(&mut self.head);
             self.checks.results().into_iter().for_each(|result| self.head.send(result));
             if !is_done && self.advance_teardown() {
                 if let Some(note) = self.workspace.clear() {
@@ -210,7 +213,7 @@ impl Agent {
     }
 
     fn wait(&self) {
-        let mut wake = self.next_tick;
+        let mut wake = self.stacks.deadline().map_or(self.next_tick, |it| it.min(self.next_tick));
         if self.suspended.is_none() {
             wake =
                 self.teardown.as_ref().and_then(Teardown::deadline).map_or(wake, |it| it.min(wake));
@@ -304,12 +307,7 @@ impl Agent {
                 self.head.send(RunReport::RankStatuses(asked, self.ranks.statuses()))
             }
             RunRequest::QueryHistory(rank) => self.ranks.request_history(rank),
-            RunRequest::Stack(rank) => self.stacks.take(
-                rank,
-                self.ranks.client(rank),
-                self.workspace.env(),
-                &mut self.head,
-            ),
+            RunRequest::Stacks(asked) => self.stacks.request(asked, self.ranks.targets()),
             RunRequest::Fenced(fence) => self.ranks.mpi.fenced(fence),
         }
     }
@@ -351,10 +349,7 @@ impl Agent {
     fn reap(&mut self) -> bool {
         loop {
             match descendants::reap(libc::WNOHANG) {
-                Reaped::Child(pid, status) => {
-                    self.ranks.ended(pid, status, &mut self.head);
-                    self.stacks.ended(pid, &mut self.head);
-                }
+                Reaped::Child(pid, status) => self.ranks.ended(pid, status, &mut self.head),
                 Reaped::StillRunning => return true,
                 Reaped::NoChildren => return false,
             }
@@ -368,7 +363,6 @@ impl Agent {
         if self.suspended.is_some() {
             return;
         }
-        self.stacks.enforce_limit();
         if let Some(limit) = os::exhausted_file_limit().filter(|_| self.teardown.is_none()) {
             // The agent could not accept the ranks' connections, and they would wait for ever.
             self.fail(Error::launch(format!(

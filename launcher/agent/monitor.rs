@@ -11,6 +11,7 @@ use super::blocked::{BlockedEvidence, Sockets};
 use super::conn::HeadConn;
 use super::descendants::{Process, Tree, threads};
 use super::progress::Progress;
+use super::stack::is_stopped_by_another;
 use crate::base::os;
 use crate::protocol::{Activity, HeartbeatStatus, IoReport, RankStatus};
 
@@ -73,11 +74,9 @@ impl RankMonitor {
         }
     }
 
-    /// The process that uses the library. Its pid may have been reused, so this returns the rank's
-    /// own unless it is still a descendant.
-    pub fn client(&self) -> Pid {
-        let is_ours = || Tree::read().take_below(self.rank).iter().any(|it| it.pid == self.client);
-        if self.client != self.rank && is_ours() { self.client } else { self.rank }
+    /// The process that has used the library. It may have exited since.
+    pub fn client(&self) -> Option<Pid> {
+        self.page.as_ref().map(|_| self.client)
     }
 
     pub fn snapshot(&self) -> Snapshot {
@@ -128,10 +127,9 @@ impl RankMonitor {
             processes.iter().flat_map(|it| threads(it.pid)).map(|it| it.state).collect();
         let progress = self.progress.sample(&processes, printed, traffic);
         let client = processes.iter().find(|it| it.pid == self.client).or(processes.first());
-        let is_stopped = |process: &Process| matches!(process.state, 'T' | 't');
         // Until a process uses the library, any stopped process behind a wrapper counts.
-        let activity = if client.is_some_and(is_stopped)
-            || (self.page.is_none() && processes.iter().any(is_stopped))
+        let activity = if client.is_some_and(is_stopped_by_another)
+            || (self.page.is_none() && processes.iter().any(is_stopped_by_another))
         {
             Activity::Stopped
         } else if is_held_up {

@@ -76,7 +76,7 @@ impl Progress {
 }
 
 /// The inodes of a process's sockets.
-fn sockets(pid: Pid) -> impl Iterator<Item = u64> {
+pub fn sockets(pid: Pid) -> impl Iterator<Item = u64> {
     let files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     files.filter_map(|file| {
         let target = fs::read_link(file.path()).ok()?;

@@ -22,6 +22,7 @@ use super::monitor::{MemoryKills, RankMonitor};
 use super::prompts::Prompts;
 use super::rank_env::RankEnv;
 use super::rank_socket::RankSocket;
+use super::stack::Target;
 use super::stdio::StdioPipe;
 use super::workspace::Workspace;
 use super::{pmi, program, progress, spawn};
@@ -216,11 +217,14 @@ impl Ranks {
         let killed_by_another = status == WaitStatus::Signal(libc::SIGKILL) && !self.expects_kill;
         // A shell wrapper exits with this code when its program gets SIGKILL.
         let may_be_memory = status.code() == 128 + libc::SIGKILL as u8 && !self.expects_kill;
+        let (last_lines, last_words) =
+            self.captures[OutputStream::Stderr as usize].last_words(number);
         let exit = Exit {
             status,
             was_terminated: (rank.was_terminated || self.expects_kill) && !killed_by_another,
             out_of_memory: may_be_memory && self.memory_kills.is_recent(),
-            last_lines: self.captures[OutputStream::Stderr as usize].last_lines(number),
+            last_lines,
+            last_words,
             snapshot: rank.monitor.snapshot(),
         };
         self.exits.push((number, exit.clone()));
@@ -269,9 +273,11 @@ impl Ranks {
         self.expects_kill = true;
     }
 
-    /// The rank's process that uses the library, else the rank's own.
-    pub fn client(&self, rank: u32) -> Option<Pid> {
-        Some(self.running.get(&rank)?.monitor.client())
+    /// The running ranks, for reading their stacks.
+    pub fn targets(&self) -> impl Iterator<Item = Target> {
+        let target =
+            |(&rank, it): (&u32, &Rank)| Target { rank, pid: it.pid, client: it.monitor.client() };
+        self.running.iter().map(target)
     }
 
     /// Subtracts the length of a suspension from the ranks' waiting times.

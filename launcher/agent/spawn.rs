@@ -1,4 +1,4 @@
-//! Spawns ranks and debuggers for the agent.
+//! Spawns ranks for the agent.
 //!
 //! `std::process::Command` forks when it has work to do before the exec, and copying the agent's
 //! page tables is a large part of starting a rank. So the child shares the agent's memory until its
@@ -47,11 +47,6 @@ pub fn rank(
     }
 }
 
-/// Spawns a helper such as gdb. The caller must reap it.
-pub fn tool(program: &Invocation, env: &RankEnv, streams: Streams) -> io::Result<Pid> {
-    Child::new(program, env, streams, None)?.start()
-}
-
 fn cpu_set(cpus: &[u32]) -> Option<CpuSet> {
     let mut set = CpuSet::new();
     let fits = cpus.iter().all(|&cpu| set.set(cpu as usize).is_ok());
@@ -65,7 +60,6 @@ struct Child {
     environment: Strings,
     streams: [OwnedFd; 3],
     cpus: Option<CpuSet>,
-    agent: Pid,
 }
 
 /// A C array of C strings, which ends with a null pointer.
@@ -102,7 +96,6 @@ impl Child {
             environment: Strings::new(settings)?,
             streams: [stdin?, stdout?, stderr?],
             cpus,
-            agent: Pid::this(),
         })
     }
 
@@ -136,10 +129,6 @@ impl Child {
         //
         // SAFETY: the default action installs no handler.
         unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }?;
-        // Lets the agent's debugger attach on hosts where Yama allows only ancestors.
-        //
-        // SAFETY: this request takes no pointers.
-        unsafe { libc::prctl(libc::PR_SET_PTRACER, self.agent.as_raw() as libc::c_ulong) };
         SigSet::empty().thread_set_mask()?;
         let (arguments, environment) = (&self.arguments.pointers, &self.environment.pointers);
         // SAFETY: the strings end in NUL and both arrays in a null pointer, and `self` keeps them

@@ -13,8 +13,11 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Show where each rank is in its code: equal stacks grouped, the odd ones first
+    #[arg(long)]
+    stacks: bool,
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    status::print(args.job.as_ref(), args.json)
+    status::print(args.job.as_ref(), args.json, args.stacks)
 }

@@ -17,6 +17,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::spawn_local;
 
 use super::input::Clients;
+use super::report::stacks;
 use crate::base::os;
 use crate::registry::{JobPhase, Name, Overview, RankOverview, request};
 use crate::supervise::{JobState, RankState, Stall};
@@ -32,6 +33,7 @@ type Waiting = Rc<RefCell<Vec<Weak<UnixStream>>>>;
 
 /// An `rcx status` that waits for its answer.
 pub struct StatusRequest {
+    pub wants_stacks: bool,
     name: Name,
     socket: UnixStream,
 }
@@ -102,9 +104,10 @@ async fn accept(
                             .ok()
                             .map(|()| clients.add(number, socket));
                     }
-                    _ => {
+                    other => {
+                        let wants_stacks = other == request::STACKS;
                         let socket = Rc::into_inner(socket)?;
-                        return report.send(StatusRequest { name, socket }).ok();
+                        return report.send(StatusRequest { wants_stacks, name, socket }).ok();
                     }
                 }
             }
@@ -122,8 +125,11 @@ async fn next_request(socket: &UnixStream) -> Option<u8> {
 impl StatusRequest {
     pub fn answer(mut self, phase: JobPhase, now: Duration, job: Option<&JobState>) {
         let ranks = job.map(ranks).unwrap_or_default();
-        let overview =
+        let mut overview =
             Overview { seconds: Some(seconds(now)), ranks, ..Overview::bare(&self.name, phase) };
+        if let Some(job) = job.filter(|_| self.wants_stacks) {
+            (overview.stacks, overview.stacks_text) = (stacks::records(job), stacks::in_full(job));
+        }
         let text = serde_json::to_vec(&overview).expect("an overview is plain data");
         spawn_local(async move { self.socket.write_all(&text).await });
     }

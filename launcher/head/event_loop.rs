@@ -33,6 +33,8 @@ pub struct EventLoop<'a, 'h> {
     suspending: Option<PendingQuery>,
     /// Set while the agents are queried for `rcx status`.
     status_query: Option<(PendingQuery, Vec<StatusRequest>)>,
+    /// Each `rcx status --stacks` that waits for the supervisor to read them.
+    stack_requests: Vec<StatusRequest>,
 }
 
 /// A request to all agents, and the hosts that have yet to reply.
@@ -53,7 +55,15 @@ impl<'a, 'h> EventLoop<'a, 'h> {
         let owed = vec![[0; 2]; job.hosts.len()];
         head.input.begin(job.size());
         let supervisor = Supervisor::new(head.settings.policy.clone(), job, head.clock.now());
-        Self { head, agents, supervisor, owed, suspending: None, status_query: None }
+        Self {
+            head,
+            agents,
+            supervisor,
+            owed,
+            suspending: None,
+            status_query: None,
+            stack_requests: Vec::new(),
+        }
     }
 
     /// Returns what ended the job, or `None` if it succeeded, and the final state.
@@ -98,6 +108,9 @@ impl<'a, 'h> EventLoop<'a, 'h> {
     }
 
     fn finish_queries(&mut self, now: Duration) {
+        if !self.supervisor.is_reading_stacks() {
+            std::mem::take(&mut self.stack_requests).into_iter().for_each(|it| self.answer(it));
+        }
         if self.status_query.as_ref().is_some_and(|(query, _)| query.is_over(now)) {
             self.answer_status_requests();
         }
@@ -108,6 +121,11 @@ impl<'a, 'h> EventLoop<'a, 'h> {
     }
 
     fn on_status_request(&mut self, request: StatusRequest) {
+        if request.wants_stacks {
+            self.agents.broadcast(RunRequest::QueryRanks(self.head.clock.now()));
+            self.stack_requests.push(request);
+            return self.dispatch(Event::WantStacks);
+        }
         let (query, mut requests) = self.status_query.take().unwrap_or_else(|| {
             let query = self.begin_query(TIME_TO_ANSWER);
             self.agents.broadcast(RunRequest::QueryRanks(query.began));
@@ -118,11 +136,15 @@ impl<'a, 'h> EventLoop<'a, 'h> {
     }
 
     fn answer_status_requests(&mut self) {
+        for request in self.status_query.take().into_iter().flat_map(|(_, requests)| requests) {
+            self.answer(request);
+        }
+    }
+
+    fn answer(&self, request: StatusRequest) {
         let phase =
             if self.supervisor.is_stopping() { JobPhase::Stopping } else { JobPhase::Running };
-        for request in self.status_query.take().into_iter().flat_map(|(_, requests)| requests) {
-            request.answer(phase, self.head.clock.now(), Some(self.supervisor.job()));
-        }
+        request.answer(phase, self.head.clock.now(), Some(self.supervisor.job()));
     }
 
     fn route_input(&mut self) {

@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 
 use super::frame::{Decoder, encode};
 use super::{
-    IoReport, OutputStream, Prepare, Ready, RunReport, RunRequest, SetupReply, SetupRequest,
-    ToAgent, ToHead,
+    IoReport, Motion, OutputStream, Prepare, Ready, RunReport, RunRequest, SetupReply,
+    SetupRequest, Stack, StackReport, ToAgent, ToHead,
 };
 
 fn fuzz_frames<T: Serialize + DeserializeOwned>(messages: &[T]) {
@@ -62,6 +62,10 @@ fn frames_for_the_head() {
             .into(),
         IoReport::Output { rank: 3, stream: OutputStream::Stdout, bytes: b"loss 0.5\n".into() }
             .into(),
-        RunReport::Stack(1, vec!["main".into()]).into(),
+        RunReport::Stacks(Box::new(StackReport {
+            stacks: vec![(Stack::unreadable("gone"), vec![(1, Motion::Still)])],
+            ..StackReport::default()
+        }))
+        .into(),
     ]);
 }

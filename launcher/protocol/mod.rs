@@ -33,6 +33,7 @@ pub mod readings;
 pub mod resume;
 mod run;
 mod setup;
+mod stack;
 pub mod stage;
 
 use std::ffi::OsString;
@@ -45,6 +46,7 @@ pub use self::prompt::*;
 pub use self::rank::*;
 pub use self::run::*;
 pub use self::setup::*;
+pub use self::stack::*;
 use crate::base::error::Error;
 
 /// The line that an agent prints before its first frame.

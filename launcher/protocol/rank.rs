@@ -24,7 +24,17 @@ pub struct Exit {
     pub out_of_memory: bool,
     /// The last lines of its stderr.
     pub last_lines: Vec<String>,
+    pub last_words: LastWords,
     pub snapshot: Snapshot,
+}
+
+/// What the end of a rank's stderr says about its exit.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LastWords {
+    /// The Python exception that it has just printed, such as `ValueError: bad batch`.
+    pub exception: Option<String>,
+    /// Its library says that another rank has gone, or never came.
+    pub lost_peer: bool,
 }
 
 /// A running rank.

@@ -9,10 +9,7 @@ use rcx_runtime::recorder::Event;
 use serde::{Deserialize, Serialize};
 
 use super::mpi::{Fence, ToCoordinator};
-use super::{Exit, PromptId, PromptReport, PromptRequest, RankStatus};
-
-/// How long the head waits for a call stack.
-pub const STACK_TIMEOUT: Duration = Duration::from_secs(5);
+use super::{Exit, PromptId, PromptReport, PromptRequest, RankStatus, StackReport};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RunRequest {
@@ -38,8 +35,8 @@ pub enum RunRequest {
     QueryRanks(Duration),
     /// Makes the next status of this rank hold all calls that its recorder page still has.
     QueryHistory(u32),
-    /// Asks for a rank's call stack.
-    Stack(u32),
+    /// Asks for the stacks of all running ranks. The answer repeats this reading of the head's clock.
+    Stacks(Duration),
     /// Completes an MPI fence, with the data of all its hosts.
     Fenced(Fence),
 }
@@ -82,8 +79,7 @@ pub enum RunReport {
     Heartbeat(HeartbeatStatus),
     /// Answers `QueryRanks`, for the ranks that are still running.
     RankStatuses(Duration, Vec<(u32, RankStatus)>),
-    /// A rank's innermost frames, or none if no debugger could take them.
-    Stack(u32, Vec<String>),
+    Stacks(Box<StackReport>),
     Mpi(ToCoordinator),
     /// The agent may not signal a process of the job, which therefore goes on running.
     Survivor,

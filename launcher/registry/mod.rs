@@ -25,10 +25,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 
 pub use self::job_end::JobEnd;
-pub use self::overview::{JobPhase, Overview, RankOverview};
+pub use self::overview::{JobPhase, Overview, RankOverview, StackOverview, WorkerOverview};
 use crate::base::error::{Error, Result, code};
 use crate::base::os;
-use crate::protocol::frame;
+use crate::protocol::{STACK_TIMEOUT, frame};
 
 const LONGEST_NAME: usize = 64;
 /// A job answers within this time even if some of its hosts do not.
@@ -38,6 +38,8 @@ pub const TIME_TO_ANSWER: Duration = Duration::from_secs(3);
 /// script started in the background ignores QUIT.
 pub mod request {
     pub const OVERVIEW: u8 = b'?';
+    /// An overview that also has the ranks' stacks.
+    pub const STACKS: u8 = b'S';
     pub const STOP: u8 = b's';
     pub const KILL: u8 = b'k';
     /// The head answers with its exit code, in one byte.
@@ -125,9 +127,13 @@ impl ControlClient {
     }
 
     /// `None` if the head does not answer, as when it is suspended.
-    pub fn overview(mut self) -> Option<Overview> {
-        self.socket.set_read_timeout(Some(2 * TIME_TO_ANSWER)).ok()?;
-        self.socket.write_all(&[request::OVERVIEW]).ok()?;
+    pub fn overview(mut self, with_stacks: bool) -> Option<Overview> {
+        let (request, limit) = match with_stacks {
+            true => (request::STACKS, STACK_TIMEOUT),
+            false => (request::OVERVIEW, TIME_TO_ANSWER),
+        };
+        self.socket.set_read_timeout(Some(limit + TIME_TO_ANSWER)).ok()?;
+        self.socket.write_all(&[request]).ok()?;
         serde_json::from_reader(io::BufReader::new(self.socket)).ok()
     }
 

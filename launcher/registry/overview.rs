@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::Frame;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Overview {
     pub name: String,
@@ -11,6 +13,12 @@ pub struct Overview {
     /// The time since the launch.
     pub seconds: Option<f64>,
     pub ranks: Vec<RankOverview>,
+    /// Empty unless they were asked for.
+    #[serde(default)]
+    pub stacks: Vec<StackOverview>,
+    /// The same as text. `--json` leaves it out.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub stacks_text: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,8 +48,38 @@ pub struct RankOverview {
     pub slowest: bool,
 }
 
+/// Ranks with equal stacks. report.json has the same. Frames are listed from the innermost outward.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StackOverview {
+    pub ranks: Vec<u32>,
+    pub frames: Vec<Frame>,
+    /// What the first rank's innermost Python frame has called.
+    pub native_frames: Vec<Frame>,
+    /// The call in which the ranks wait for others.
+    pub waits_in: Option<String>,
+    pub workers: Vec<WorkerOverview>,
+    /// Why some or all of the frames could not be read.
+    pub error: Option<String>,
+}
+
+/// A child process or another thread, and the ranks that have one with these frames.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WorkerOverview {
+    pub ranks: Vec<u32>,
+    pub is_thread: bool,
+    pub frames: Vec<Frame>,
+}
+
 impl Overview {
     pub fn bare(name: impl ToString, state: JobPhase) -> Self {
-        Self { name: name.to_string(), state, exit_code: None, seconds: None, ranks: Vec::new() }
+        Self {
+            name: name.to_string(),
+            state,
+            exit_code: None,
+            seconds: None,
+            ranks: Vec::new(),
+            stacks: Vec::new(),
+            stacks_text: String::new(),
+        }
     }
 }

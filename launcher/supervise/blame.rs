@@ -1,16 +1,18 @@
 //! Finds the root cause among several failures, for the supervisor.
 //!
 //! The order of exits is a poor guide, since survivors often exit before the rank that failed. But
-//! their recorder pages say which rank they lost, and the end of that chain is the cause.
+//! their recorder pages say which rank they lost, and the end of that chain is the cause. Other
+//! libraries leave only an error on stderr, which tells a rank that followed from one that failed.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use rcx_runtime::ErrorKind;
 
 use super::{CallMismatch, HostFailure, JobState, MpiFailure, Stall};
 use crate::base::error::{Error, code};
-use crate::protocol::{Exit, WaitStatus};
+use crate::protocol::{Exit, LastWords, WaitStatus};
 
 /// Failures this close to the first count as simultaneous, since exits may be reported out of
 /// order.
@@ -18,6 +20,7 @@ const TOGETHER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
+    /// The rank failed, or had raised an exception and was still exiting when rcx stopped it.
     Rank(u32),
     /// `rank` exited with code 0, or closed its communicator, while `witness` still needed it.
     Left {
@@ -48,7 +51,10 @@ pub enum Mismatch {
 impl Cause {
     pub fn code(&self, job: &JobState) -> u8 {
         match self {
-            Self::Rank(rank) => job.exit(*rank).map_or(code::FAILED, |exit| exit.status.code()),
+            Self::Rank(rank) => {
+                let own = job.exit(*rank).filter(|exit| !exit.was_terminated);
+                own.map_or(code::FAILED, |exit| exit.status.code())
+            }
             Self::Left { .. } | Self::Mismatch(_) | Self::Stall(_) => code::ENDED,
             Self::Timeout(..) | Self::Silence(..) => code::ENDED,
             Self::Host(_, failure) => failure.code(),
@@ -89,6 +95,26 @@ impl JobState {
         let failure = self.exit(rank)?.snapshot.failure.as_ref()?;
         failure.culprit.filter(|&culprit| culprit != rank && culprit < self.size())
     }
+
+    /// Whether the rank failed because a library other than rcx's lost a peer, or gave up on one.
+    pub fn is_follower(&self, rank: u32) -> bool {
+        self.exit(rank).is_some_and(|exit| {
+            exit.last_words.lost_peer
+                && exit.snapshot.failure.is_none()
+                && evidence(exit) == Evidence::Own
+        })
+    }
+
+    /// Two ranks that each lost the other, if the rank's blame leads to such. Neither can have gone
+    /// first, so their connection failed.
+    pub fn broken_connection(&self, rank: u32) -> Option<[u32; 2]> {
+        let lost = |&rank: &u32| {
+            let error = &self.exit(rank)?.snapshot.failure.as_ref()?.error;
+            self.blamed_by(rank).filter(|_| error.kind() == ErrorKind::LostPeer)
+        };
+        let mut chain = std::iter::successors(Some(rank), lost).take(self.size() as usize);
+        chain.find_map(|one| lost(&one).filter(|it| lost(it) == Some(one)).map(|it| [one, it]))
+    }
 }
 
 /// The most likely root cause, or `None` if no rank has failed and no host is lost.
@@ -97,11 +123,47 @@ pub fn cause(job: &JobState) -> Option<Cause> {
     let first = job.failures.first().map_or(Duration::ZERO, |&(_, at)| at);
     let early = job.failures.iter().take_while(|&&(_, at)| at <= first + TOGETHER);
     let roots = early.filter_map(|&(rank, _)| root(job, rank, &mut seen));
-    roots.min_by(|a, b| a.0.cmp(&b.0)).map(|(_, cause)| cause).or_else(|| {
-        (0..job.size())
+    match roots.min_by(|a, b| a.0.cmp(&b.0)) {
+        Some((_, Cause::Rank(rank))) if job.is_follower(rank) => {
+            late_culprit(job, rank).or(Some(Cause::Rank(rank)))
+        }
+        Some((_, cause)) => Some(cause),
+        None => (0..job.size())
             .filter(|&rank| !job.has_finished(rank))
-            .find_map(|rank| lost_host(job, rank))
-    })
+            .find_map(|rank| lost_host(job, rank)),
+    }
+}
+
+/// The rank that `follower` lost, which took longer to exit.
+fn late_culprit(job: &JobState, follower: u32) -> Option<Cause> {
+    let exits = || (0..job.size()).filter_map(|rank| Some((rank, job.exit(rank)?)));
+    let failed = job.failures.iter().map(|&(rank, _)| rank).find(|&rank| !job.is_follower(rank));
+    let raised = || exits().find(|(_, exit)| was_exiting(exit)).map(|(rank, _)| rank);
+    let left = || {
+        let (rank, _) = exits().find(|(_, exit)| exit.status.is_success())?;
+        // Otherwise it may just have had less to do, while the others waited for one that hung.
+        let have_all_exited = (0..job.size()).all(|rank| job.has_finished(rank));
+        have_all_exited.then_some(Cause::Left { rank, witness: follower })
+    };
+    failed.or_else(raised).map(Cause::Rank).or_else(left)
+}
+
+/// Whether the rank had raised an exception of its own before rcx's signal ended it. One that
+/// exits with 1 may have raised because of that signal.
+fn was_exiting(exit: &Exit) -> bool {
+    let LastWords { exception, lost_peer } = &exit.last_words;
+    exit.was_terminated && exit.status.code() > 128 && exception.is_some() && !lost_peer
+}
+
+/// Whether ranks have failed, and all of them only because of a rank that has not.
+pub fn only_followers(job: &JobState) -> bool {
+    // From the end, where one that is no follower is, since it ends the wait for it.
+    !job.failures.is_empty() && job.failures.iter().rev().all(|&(rank, _)| job.is_follower(rank))
+}
+
+pub fn has_sudden_death(job: &JobState) -> bool {
+    let mut exits = job.failures.iter().filter_map(|&(rank, _)| job.exit(rank));
+    exits.any(|exit| evidence(exit) == Evidence::Sudden)
 }
 
 /// The ranks that failed ranks blame and that are still running.
@@ -132,8 +194,12 @@ fn root(job: &JobState, failed: u32, seen: &mut BTreeSet<u32>) -> Option<(Eviden
         }
         match job.blamed_by(rank) {
             Some(peer) => (rank, witness) = (peer, rank),
+            None if was_exiting(exit) => return Some((Evidence::Own, Cause::Rank(rank))),
             None if exit.was_terminated || exit.status.is_success() => {
                 return Some((Evidence::Departure, Cause::Left { rank, witness }));
+            }
+            None if job.is_follower(rank) => {
+                return Some((Evidence::Unconfirmed, Cause::Rank(rank)));
             }
             None => return Some((evidence(exit), Cause::Rank(rank))),
         }

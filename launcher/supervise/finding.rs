@@ -18,6 +18,8 @@ pub enum Finding {
     /// Ranks have waited for a tenth of the stall timeout. The job ends once they have waited for
     /// `limit`, if there is one.
     Stall { stall: Stall, limit: Option<Duration> },
+    /// The job has printed nothing for this long, and its stacks look like a hang.
+    Hang { silence: Duration },
     /// No rank has made a call that rcx can see, so stalls cannot be detected.
     NoCallsSeen(PreloadMode),
     /// The program links an MPI library, but no rank used rcx's PMI server.

@@ -9,6 +9,9 @@ mod deadlock;
 mod detector;
 mod fence;
 mod finding;
+mod hang;
+mod stack_query;
+mod stacks;
 mod stall;
 mod state;
 #[cfg(test)]
@@ -27,11 +30,13 @@ use self::detector::{Detection, StallDetector};
 use self::fence::{FenceAction, FenceCoordinator};
 pub use self::fence::{MpiFailure, MpiFailureKind};
 pub use self::finding::Finding;
+use self::stack_query::StackQuery;
+pub use self::stacks::{DeadLink, StackGroup, Stacks};
 pub use self::stall::{Reason, Stall, Wait};
 pub use self::state::{HostFailure, HostState, JobState, RankState};
 pub use self::types::{Action, Event, Policy};
 use crate::base::error::Error;
-use crate::protocol::{Exit, RunReport, RunRequest, STACK_TIMEOUT, WaitStatus};
+use crate::protocol::{Exit, RunReport, RunRequest, WaitStatus};
 use crate::spec::Timeout;
 
 /// Ranks that fail together are given this long to show which failed first.
@@ -45,24 +50,29 @@ const TIME_TO_DIE: Duration = Duration::from_secs(2);
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A teardown that takes longer than this is announced.
 const QUICK_STOP: Duration = Duration::from_secs(1);
-const MOST_STACKS: usize = 2;
+/// If ranks fail only because they lost a peer, that peer gets this long to fail by itself, and so
+/// to show its own error and exit code.
+const TIME_TO_FAIL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Timeout,
     Silence,
-    /// Simultaneous failures have had time to arrive, or the wait for stacks is over.
+    /// Simultaneous failures have had time to arrive.
     Stop,
     StopSpared,
     Announce,
     WarnAgain,
     GiveUp,
+    Hang,
+    /// The wait for stacks may be over.
+    Stacks,
 }
 
 #[derive(Debug, PartialEq)]
 enum Phase {
     Running,
-    /// The job will be stopped at [`Timer::Stop`], or sooner.
+    /// The job will be stopped at [`Timer::Stop`], or once its stacks have been read.
     Failing,
     Stopping,
 }
@@ -75,7 +85,7 @@ pub struct Supervisor {
     phase: Phase,
     /// Why the job ends, unless a rank failed: that cause is worked out from the exits at the end.
     cause: Option<Cause>,
-    awaited_stacks: BTreeSet<u32>,
+    stacks: StackQuery,
     timers: BTreeSet<(Duration, Timer)>,
     /// rcx was told to stop, or its time is up.
     is_urgent: bool,
@@ -89,15 +99,16 @@ impl Supervisor {
     pub fn new(policy: Policy, job: JobState, now: Duration) -> Self {
         let timeout = policy.timeout.map(|limit| (limit, Timer::Timeout));
         let silence = policy.silence_timeout.map(|limit| (now + limit, Timer::Silence));
+        let stacks = StackQuery::new(&policy, &job);
         Self {
             detector: StallDetector::new(&policy, now),
             fences: FenceCoordinator::new(job.ranks.iter().map(|rank| rank.host).collect()),
-            timers: timeout.into_iter().chain(silence).collect(),
+            timers: timeout.into_iter().chain(silence).chain(stacks.first_check(now)).collect(),
             policy,
             job,
             phase: Phase::Running,
             cause: None,
-            awaited_stacks: BTreeSet::new(),
+            stacks,
             is_urgent: false,
             has_warned_of_silence: false,
             last_output: now,
@@ -136,7 +147,12 @@ impl Supervisor {
             has_succeeded
                 && matches!(cause, Cause::Timeout(..) | Cause::Silence(..) | Cause::Host(..))
         });
+        // MPI aborts the ranks that lose a peer, and that may be reported before the peer's death.
+        self.cause.take_if(|it| matches!(it, Cause::Mpi(_)) && blame::has_sudden_death(&self.job));
         let cause = self.cause.or_else(|| blame::cause(&self.job));
+        if cause.is_none() || !self.stacks.is_last {
+            self.job.stacks = Stacks::default();
+        }
         // The vendor's library may finish mismatched calls, with wrong results.
         let mismatch = || mismatch(&self.job).map(Mismatch::Found).map(Cause::Mismatch);
         (cause.or_else(mismatch), self.job)
@@ -171,12 +187,14 @@ impl Supervisor {
                 self.cause.get_or_insert(Cause::CannotPrint(error));
                 self.stop(self.policy.grace_after_failure);
             }
+            Event::WantStacks => self.read_stacks(),
             Event::Tick => {}
         }
         while let Some(&(at, timer)) = self.timers.first().filter(|&&(at, _)| at <= now) {
             self.timers.remove(&(at, timer));
             self.expire(timer);
         }
+        self.advance_stack_query();
         if self.job.running() == 0 && self.phase != Phase::Stopping {
             self.actions.extend(self.detector.unseen_calls());
             // Successful ranks may have left a save running in the background.
@@ -219,12 +237,7 @@ impl Supervisor {
                     self.act_on(detection);
                 }
             }
-            RunReport::Stack(rank, frames) => {
-                self.job.ranks[rank as usize].stack = frames;
-                if self.awaited_stacks.remove(&rank) && self.awaited_stacks.is_empty() {
-                    self.stop(self.policy.grace_after_failure);
-                }
-            }
+            RunReport::Stacks(report) => self.on_stacks(host, *report),
             RunReport::Survivor => self.job.hosts[host].has_survivor = true,
             RunReport::CleanupDone(stuck) => {
                 self.job.set_state(host, HostState::CleanupDone);
@@ -254,7 +267,9 @@ impl Supervisor {
         // No later exit can be a likelier cause than this one, so a restart need not wait for any.
         let is_hurried =
             self.policy.may_restart && exit.status == WaitStatus::Signal(libc::SIGKILL);
-        if !self.job.exited(rank, exit, self.now) || self.phase != Phase::Running {
+        let awaited_culprit = self.phase == Phase::Failing && blame::only_followers(&self.job);
+        let is_failure = self.job.exited(rank, exit, self.now);
+        if !is_failure || !(self.phase == Phase::Running || awaited_culprit) {
             return;
         }
         if self.policy.keep_going {
@@ -263,7 +278,12 @@ impl Supervisor {
             self.stop(self.policy.grace_after_failure);
         } else {
             self.phase = Phase::Failing;
-            self.set(Timer::Stop, if is_mismatch { detector::TIME_TO_REACT } else { SETTLE });
+            let delay = match (is_mismatch, blame::only_followers(&self.job)) {
+                (true, _) => detector::TIME_TO_REACT,
+                (_, true) => TIME_TO_FAIL,
+                _ => SETTLE,
+            };
+            self.set(Timer::Stop, delay);
         }
     }
 
@@ -313,22 +333,8 @@ impl Supervisor {
                 self.stop(self.policy.grace_after_failure);
             }
             Some(Detection::Stall(stall)) => {
-                let is_running =
-                    |&rank: &u32| matches!(self.job.rank_state(rank), RankState::Running(_));
-                self.awaited_stacks =
-                    stall.culprits.iter().copied().filter(is_running).take(MOST_STACKS).collect();
-                for &rank in &self.awaited_stacks {
-                    self.actions.push(Action::Send(
-                        self.job.ranks[rank as usize].host,
-                        RunRequest::Stack(rank),
-                    ));
-                }
                 self.cause = Some(Cause::Stall(stall));
-                self.phase = Phase::Failing;
-                self.set(
-                    Timer::Stop,
-                    if self.awaited_stacks.is_empty() { Duration::ZERO } else { STACK_TIMEOUT },
-                );
+                self.stop_after_stacks();
             }
         }
     }
@@ -344,7 +350,13 @@ impl Supervisor {
             Timer::Timeout => {
                 self.time_out(Cause::Timeout(self.policy.timeout.unwrap_or_default(), None))
             }
+            // The ranks that are left may be hanging, so that the others gave up waiting.
+            Timer::Stop if self.phase == Phase::Failing && blame::only_followers(&self.job) => {
+                self.stop_after_stacks()
+            }
             Timer::Stop => self.stop(self.policy.grace_after_failure),
+            Timer::Hang => self.check_for_hang(),
+            Timer::Stacks => {}
             Timer::StopSpared => self.order_stop(self.policy.grace_after_failure, Vec::new()),
             Timer::Announce if self.job.running() > 0 => {
                 let cause = self.cause.clone().or_else(|| blame::cause(&self.job));
@@ -363,7 +375,7 @@ impl Supervisor {
         self.actions.extend(self.detector.unseen_calls());
         // Query the ranks once more, so that the report can say what they were waiting for.
         self.actions.push(Action::Broadcast(RunRequest::QueryRanks(self.now)));
-        self.stop(self.policy.grace_after_failure);
+        self.stop_after_stacks();
     }
 
     fn stop(&mut self, grace: Duration) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rcx_runtime::recorder::Snapshot;
 
-use super::Stall;
+use super::{Stacks, Stall};
 use crate::base::error::{Error, code};
 use crate::protocol::{Exit, RankStatus};
 use crate::spec::Timeout;
@@ -19,6 +19,7 @@ pub struct JobState {
     pub grace: Timeout,
     /// What the latest query found, once the job is over.
     pub last_stall: Option<Stall>,
+    pub stacks: Stacks,
     running: usize,
     /// The number of hosts in each state.
     counts: [usize; 4],
@@ -69,7 +70,6 @@ pub struct RankRecord {
     pub exit: Option<Exit>,
     /// From the latest query that found it running.
     pub status: Option<RankStatus>,
-    pub stack: Vec<String>,
 }
 
 /// A rank's last state before rcx told it to stop.
@@ -116,6 +116,7 @@ impl JobState {
             failures: Vec::new(),
             grace: Timeout(None),
             last_stall: None,
+            stacks: Stacks::default(),
             running,
             counts,
         };

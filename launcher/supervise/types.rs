@@ -62,6 +62,8 @@ pub enum Event {
     Interrupt(Signal),
     /// A write to rcx's output failed. The error is `None` for a closed pipe.
     CannotPrint(Option<String>),
+    /// `rcx status` wants the ranks' stacks.
+    WantStacks,
     /// The supervisor's deadline has come.
     Tick,
 }

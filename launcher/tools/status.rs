@@ -9,15 +9,20 @@ use crate::base::format::{elapsed, table};
 use crate::registry::heads::{self, RemoteHead};
 use crate::registry::{self, ControlClient, JobPhase, Name, Overview, RankOverview, detach};
 
-pub fn print(job: Option<&Name>, as_json: bool) -> Result<ExitCode> {
-    let jobs: Vec<Overview> = match job {
-        Some(name) => vec![overview(name).ok_or_else(|| registry::unknown(name))?],
+pub fn print(job: Option<&Name>, as_json: bool, with_stacks: bool) -> Result<ExitCode> {
+    let mut jobs: Vec<Overview> = match job {
+        Some(name) => vec![overview(name, with_stacks).ok_or_else(|| registry::unknown(name))?],
         None => {
             let running = registry::running();
             let others = &detach::all() | &heads::all();
-            others.difference(&running).chain(&running).filter_map(overview).collect()
+            others
+                .difference(&running)
+                .chain(&running)
+                .filter_map(|name| overview(name, with_stacks))
+                .collect()
         }
     };
+    jobs.iter_mut().filter(|_| as_json).for_each(|job| job.stacks_text.clear());
     let text = match (as_json, jobs.is_empty()) {
         (true, _) => serde_json::json!({ "jobs": jobs }).to_string() + "\n",
         (false, true) => "no jobs\n".into(),
@@ -28,7 +33,7 @@ pub fn print(job: Option<&Name>, as_json: bool) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn overview(name: &Name) -> Option<Overview> {
+fn overview(name: &Name, with_stacks: bool) -> Option<Overview> {
     // The job may have ended during the request, so connect again before calling it silent.
     let silent = || ControlClient::open(name).map(|_| Overview::bare(name, JobPhase::Silent));
     let ended = || {
@@ -38,7 +43,7 @@ fn overview(name: &Name) -> Option<Overview> {
             ..Overview::bare(name, JobPhase::Ended)
         })
     };
-    let here = ControlClient::open(name).and_then(ControlClient::overview).or_else(silent);
+    let here = ControlClient::open(name).and_then(|it| it.overview(with_stacks)).or_else(silent);
     here.or_else(|| RemoteHead::find(name).map_or_else(ended, RemoteHead::overview))
 }
 
@@ -52,6 +57,9 @@ fn describe(job: &Overview) -> String {
         (JobPhase::Ended, None) => "was killed, or runs on another machine".into(),
     };
     let age = job.seconds.map_or(String::new(), |it| format!(", launched {} ago", seconds(it)));
+    if !job.stacks_text.is_empty() {
+        return format!("{}: {state}{age}\n{}", job.name, job.stacks_text);
+    }
     let header = ["rank", "host", "pid", "process", "idle", "call", ""].map(String::from);
     let ranks =
         if job.ranks.is_empty() { String::new() } else { table(header, job.ranks.iter().map(row)) };

@@ -8,7 +8,7 @@ use std::{env, fs};
 use crate::support::{Cluster, RCX, REPOSITORY, Run, rcx, scratch};
 
 #[derive(Clone, Copy, Debug)]
-enum Mpi {
+pub enum Mpi {
     Mpich4,
     Mpich5,
     OpenMpi4,
@@ -21,7 +21,7 @@ impl Mpi {
     }
 
     /// Debian has the older two, and `benches/install-peers` the newer.
-    fn compile(self, source: &str, folder: &Path) -> PathBuf {
+    pub fn compile(self, source: &str, folder: &Path) -> PathBuf {
         let peer = |name: &str| {
             let peers = Command::new(Path::new(REPOSITORY).join("benches/install-peers")).finish();
             let prefix = Path::new(peers.success().stdout.trim()).join(name);
@@ -36,7 +36,10 @@ impl Mpi {
             Self::OpenMpi5 => peer("openmpi"),
         };
         let program = folder.join(format!("{self:?}"));
-        compiler.env("OMPI_CC", "cc").env("MPICH_CC", "cc").args(["-Wall", "-Wextra", "-Werror"]);
+        compiler
+            .env("OMPI_CC", "cc")
+            .env("MPICH_CC", "cc")
+            .args(["-g", "-Wall", "-Wextra", "-Werror"]);
         compiler
             .arg(Path::new(REPOSITORY).join(format!("tests/programs/{source}.c")))
             .arg("-o")

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{ending, waits};
+use super::{ending, network, stacks, waits};
+use crate::base::format::elapsed;
 use crate::protocol::PreloadMode;
 use crate::spec::Timeout;
 use crate::supervise::{CHECKPOINT_FACTOR, Cause, Finding, JobState, Stall};
@@ -17,6 +18,7 @@ pub fn finding(finding: &Finding, job: &JobState) -> String {
         Finding::HostLost(error) => format!("{error}\nThe other ranks go on."),
         Finding::RankFailed(rank) => format!("{}; the other ranks go on", ending(job, *rank)),
         Finding::Stall { stall, limit } => stall_warning(stall, job, *limit),
+        Finding::Hang { silence } => hang_warning(job, *silence),
         Finding::NoCallsSeen(PreloadMode::Auto) => {
             "--stall-timeout cannot see this job's calls: no rank has used rcx's library so far\n\
              For an NCCL or RCCL program add --runtime watch. For any other, --silence-timeout \
@@ -49,10 +51,22 @@ fn stopping(cause: &Cause, job: &JobState) -> String {
 /// `limit` is `None` if rcx will let the stall last.
 fn stall_warning(stall: &Stall, job: &JobState, limit: Option<Duration>) -> String {
     let mut lines = waits::describe(stall, job);
+    lines.extend(stacks::summary(job, &stall.culprits));
+    lines.extend(waits::network_advice(stall, job).unwrap_or_default());
     let cap = Timeout(limit.map(|it| it * CHECKPOINT_FACTOR));
     lines.push(match Timeout(limit) {
         Timeout(None) => "rcx lets the job go on; --stall-timeout would end it.".into(),
         limit => format!("The job ends if this lasts {limit} (--stall-timeout), or {cap} if an absent rank is moving data."),
     });
+    lines.join("\n")
+}
+
+fn hang_warning(job: &JobState, silence: Duration) -> String {
+    let mut lines = [stacks::summary(job, &[]), network::dead_links(job)].concat();
+    lines.push(format!(
+        "The job has printed nothing for {} and its stacks do not change, so it may hang. \
+         rcx lets it go on; --silence-timeout would end it.",
+        elapsed(silence)
+    ));
     lines.join("\n")
 }

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::{RankOutcome, culprit, explain, outcome};
 use crate::protocol::WaitStatus;
+use crate::registry::StackOverview;
 use crate::supervise::{Cause, JobState};
 
 const VERSION: u32 = 1;
@@ -22,6 +23,7 @@ pub struct Record {
     seconds: f64,
     cause: Option<CauseRecord>,
     ranks: Vec<RankRecord>,
+    stacks: Vec<StackOverview>,
 }
 
 #[derive(Serialize)]
@@ -42,6 +44,7 @@ struct RankRecord {
     signal: Option<i32>,
     out_of_memory: bool,
     last_stderr_lines: Vec<String>,
+    exception: Option<String>,
 }
 
 impl Record {
@@ -53,6 +56,7 @@ impl Record {
             seconds: elapsed.as_millis() as f64 / 1000.0,
             cause: cause.map(|cause| describe(cause, job)),
             ranks: (0..job.size()).map(|rank| describe_rank(job, rank)).collect(),
+            stacks: super::stacks::records(job),
         }
     }
 
@@ -114,5 +118,6 @@ fn describe_rank(job: &JobState, rank: u32) -> RankRecord {
         signal: if let Some(WaitStatus::Signal(signal)) = status { Some(signal) } else { None },
         out_of_memory: exit.is_some_and(|exit| exit.out_of_memory),
         last_stderr_lines: exit.map(|exit| exit.last_lines.clone()).unwrap_or_default(),
+        exception: exit.and_then(|exit| exit.last_words.exception.clone()),
     }
 }

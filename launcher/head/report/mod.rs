@@ -5,6 +5,8 @@ mod findings;
 mod json;
 mod mismatch;
 mod names;
+mod network;
+pub mod stacks;
 mod waits;
 
 use serde::Serialize;
@@ -76,18 +78,29 @@ pub fn text(cause: Option<&Cause>, job: &JobState) -> String {
 /// One line on how a rank exited.
 fn ending(job: &JobState, rank: u32) -> String {
     let exit = job.exit(rank).expect("only ranks that have exited are blamed");
+    if exit.was_terminated {
+        return format!("{} raised an exception, and was slow to exit", process(job, rank));
+    }
     let memory = if exit.out_of_memory { ", just as the kernel ran out of memory" } else { "" };
     format!("{} {}{memory}", process(job, rank), exit.status)
 }
 
 fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
     let with_waits = |headline: String, stall: &Option<Stall>| {
-        [headline].into_iter().chain(stall.iter().flat_map(|it| waits::describe(it, job))).collect()
+        let waits = stall.iter().flat_map(|it| waits::describe(it, job));
+        let culprits = stall.as_ref().map_or(&[][..], |it| &it.culprits);
+        let evidence = [stacks::summary(job, culprits), network::dead_links(job)].concat();
+        [headline].into_iter().chain(waits).chain(evidence).collect()
     };
     match cause {
-        Cause::Rank(rank) => {
-            [ending(job, *rank)].into_iter().chain(stderr_tail(job, *rank)).collect()
-        }
+        Cause::Rank(rank) => match job.broken_connection(*rank) {
+            Some(ends) => {
+                [network::broken_connection(job, ends), vec![ending(job, *rank)]].concat()
+            }
+            None => {
+                [vec![ending(job, *rank)], stderr_tail(job, *rank), lost_peer(job, *rank)].concat()
+            }
+        },
         Cause::Left { rank, witness } => {
             let left = match job.exit(*rank).filter(|exit| !exit.was_terminated) {
                 Some(_) => ending(job, *rank),
@@ -118,7 +131,8 @@ fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
                 }
             };
             lines[0].insert_str(0, kind);
-            lines.push(remedy.into());
+            lines.extend(stacks::summary(job, &stall.culprits));
+            lines.extend(waits::network_advice(stall, job).unwrap_or_else(|| vec![remedy.into()]));
             lines
         }
         Cause::Host(host, failure) => vec![host_failure(job, *host, failure)],
@@ -178,13 +192,45 @@ fn background(cause: &Cause, job: &JobState) -> Vec<String> {
 }
 
 fn library_error(job: &JobState, rank: u32) -> Option<String> {
-    Some(job.exit(rank)?.snapshot.failure.as_ref()?.error.to_string())
+    let exit = job.exit(rank)?;
+    exit.snapshot
+        .failure
+        .as_ref()
+        .map(|it| it.error.to_string())
+        .or(exit.last_words.exception.clone())
+}
+
+/// What is known of the real cause, if the blamed rank only lost a peer and no other has failed.
+fn lost_peer(job: &JobState, rank: u32) -> Vec<String> {
+    if !job.is_follower(rank) {
+        return Vec::new();
+    }
+    let lead = "it lost another rank or gave up waiting for one, but no rank failed of its own";
+    let mut lines =
+        [vec![lead.into()], stacks::summary(job, &[]), network::dead_links(job)].concat();
+    let host = &job.host_of(rank).name;
+    let other = job.failures.iter().map(|it| &job.host_of(it.0).name).find(|&it| it != host);
+    if let Some(other) = other.filter(|_| lines.len() == 1) {
+        lines.push(format!(
+            "Check the network between the hosts; {}.",
+            network::health(host, other)
+        ));
+    }
+    lines
 }
 
 fn stderr_tail(job: &JobState, rank: u32) -> Vec<String> {
     let lines = job.exit(rank).map_or(&[][..], |exit| &exit.last_lines);
     let heading = (!lines.is_empty()).then(|| "  its stderr ended with:".to_owned());
-    heading.into_iter().chain(lines.iter().map(|line| format!("  | {line}"))).collect()
+    // A logger's last lines, or a long message, may have pushed it out of those.
+    let exception = job.exit(rank).and_then(|exit| exit.last_words.exception.as_ref());
+    let raised = exception.filter(|&it| !lines.iter().any(|line| line.ends_with(it)));
+    let raised = raised.map(|exception| format!("  it raised {exception}"));
+    raised
+        .into_iter()
+        .chain(heading)
+        .chain(lines.iter().map(|line| format!("  | {line}")))
+        .collect()
 }
 
 fn culprit(cause: &Cause) -> Option<u32> {
@@ -203,6 +249,7 @@ fn outcome(job: &JobState, rank: u32) -> RankOutcome {
         }
         Some(exit) if exit.was_terminated => RankOutcome::Stopped,
         Some(exit) if exit.status.is_success() => RankOutcome::Succeeded,
+        Some(_) if job.is_follower(rank) => RankOutcome::Followed,
         Some(exit) if job.blamed_by(rank).is_some() || exit.snapshot.mismatch().is_some() => {
             RankOutcome::Followed
         }

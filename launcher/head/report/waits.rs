@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use rcx_runtime::recorder::Snapshot;
 
 use super::names::{agree, placed, process, ranks};
+use super::network;
 use crate::base::format::elapsed;
 use crate::protocol::Activity;
 use crate::supervise::{JobState, RankState, Reason, Stall, Wait};
@@ -44,7 +45,6 @@ pub fn describe(stall: &Stall, job: &JobState) -> Vec<String> {
     shown.sort_by_key(is_ordinary);
     for &rank in shown.iter().take(MOST_LINES) {
         lines.push(format!("  {}", doing(job, rank)));
-        lines.extend(job.ranks[rank as usize].stack.iter().map(|frame| format!("    {frame}")));
     }
     lines
 }
@@ -64,6 +64,30 @@ pub fn last_wait(rank: u32, job: &JobState) -> Vec<String> {
         first.insert_str(0, "it was waiting at the time: ");
     }
     lines
+}
+
+/// What to check if the network is at fault, or is the likeliest cause: all ranks are in one call
+/// and wait for each other across hosts.
+pub fn network_advice(stall: &Stall, job: &JobState) -> Option<Vec<String>> {
+    let proof = Some(network::dead_links(job)).filter(|lines| !lines.is_empty());
+    let call = stall.waits.first()?.call;
+    let is_in_step = |it: &Wait| it.call == call && it.reason == Reason::Stuck;
+    let is_likely = !stall.is_deadlock
+        && stall.culprits.is_empty()
+        && !call.is_some_and(|it| it.is_message())
+        && stall.waits.iter().all(is_in_step);
+    let host = |rank: &u32| &job.host_of(*rank).name;
+    let across = |wait: &Wait| {
+        let from = host(wait.waiters.first()?);
+        Some((from, wait.awaited.iter().map(host).find(|&to| to != from)?))
+    };
+    proof.or_else(|| {
+        let (from, to) = stall.waits.iter().filter(|_| is_likely).find_map(across)?;
+        let health = network::health(from, to);
+        Some(vec![format!(
+            "All are in the same call, so check the network between {from} and {to}; {health}."
+        )])
+    })
 }
 
 fn cycle(stall: &Stall, job: &JobState) -> Vec<String> {

@@ -41,16 +41,12 @@ fn without_pages_a_crash_is_blamed_before_an_error_exit_at_the_same_time() {
 }
 
 #[test]
-fn ranks_that_blame_each_other_still_give_a_cause() {
+fn ranks_that_lost_each_other_point_to_the_network() {
     let mut sim = Simulation::new();
     sim.exit(1, lost(2));
     sim.exit(2, lost(1));
     sim.pass(0.1);
-    let (code, text) = sim.end();
-    assert_eq!(
-        (code, text.lines().next()),
-        (1, Some("rank 1 on host1 (pid 101) exited with code 1"))
-    );
+    sim.ends_as(1, "broken_connection");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 mod deadlocks;
 mod endings;
+mod hangs;
 mod stalls;
 mod watched;
 
@@ -12,7 +13,9 @@ use serde_json::json;
 
 use super::*;
 use crate::head::report;
-use crate::protocol::{Activity, HeartbeatStatus, RankStatus, WaitStatus};
+use crate::protocol::{
+    Activity, HeartbeatStatus, LastWords, Motion, RankStatus, Stack, StackReport, WaitStatus,
+};
 
 const TERMINATED: WaitStatus = WaitStatus::Signal(libc::SIGTERM);
 const KILLED: WaitStatus = WaitStatus::Signal(libc::SIGKILL);
@@ -22,6 +25,8 @@ struct Simulation {
     now: Duration,
     per_host: u32,
     actions: Vec<Action>,
+    /// What agents answer when asked for a rank's stack. With `None` they do not answer.
+    stacks: Option<fn(u32) -> Option<(Stack, Motion)>>,
 }
 
 impl Simulation {
@@ -34,14 +39,29 @@ impl Simulation {
         let names = (1..=ranks / per_host).map(|host| format!("host{host}")).collect();
         let job = JobState::new(names, (0..ranks).map(|rank| (rank / per_host) as usize));
         let supervisor = Supervisor::new(policy, job, Duration::ZERO);
-        let mut sim = Self { supervisor, now: Duration::ZERO, per_host, actions: Vec::new() };
+        let mut sim = Self {
+            supervisor,
+            now: Duration::ZERO,
+            per_host,
+            actions: Vec::new(),
+            stacks: Some(|_| None),
+        };
         (0..ranks)
             .for_each(|rank| sim.emit(rank, RunReport::Started { rank, pid: 100 + rank as i32 }));
         sim
     }
 
     fn feed(&mut self, event: Event) {
-        self.actions.extend(self.supervisor.handle(self.now, event));
+        let actions = self.supervisor.handle(self.now, event);
+        let wants_stacks = actions.contains(&Action::Broadcast(RunRequest::Stacks(self.now)));
+        self.actions.extend(actions);
+        let Some(stack_of) = self.stacks.filter(|_| wants_stacks) else { return };
+        for first in (0..self.supervisor.job.size()).step_by(self.per_host as usize) {
+            let entry = |rank| stack_of(rank).map(|(stack, motion)| (stack, vec![(rank, motion)]));
+            let stacks = (first..first + self.per_host).filter_map(entry).collect();
+            let report = StackReport { asked: self.now, stacks, ..StackReport::default() };
+            self.emit(first, RunReport::Stacks(Box::new(report)));
+        }
     }
 
     /// A message from the host of `rank`.
@@ -141,6 +161,7 @@ fn ended(status: WaitStatus) -> Exit {
         was_terminated: false,
         out_of_memory: false,
         last_lines: Vec::new(),
+        last_words: LastWords::default(),
         snapshot: Snapshot::default(),
     }
 }

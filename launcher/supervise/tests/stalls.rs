@@ -13,14 +13,6 @@ fn without_rank_3(
     }
 }
 
-/// Answers the requests for stacks.
-fn give_stacks(sim: &mut Simulation, frames: &[&str]) {
-    for rank in sim.supervisor.awaited_stacks.clone() {
-        sim.emit(rank, RunReport::Stack(rank, frames.iter().map(|it| it.to_string()).collect()));
-    }
-    sim.pass(0.0);
-}
-
 #[test]
 fn an_absent_rank_is_named_once_in_a_warning_and_then_ends_the_job() {
     let (mut sim, status) = (Simulation::new(), without_rank_3(Activity::Running, None));
@@ -29,8 +21,8 @@ fn an_absent_rank_is_named_once_in_a_warning_and_then_ends_the_job() {
     (0..540).for_each(|_| sim.wait(1.0, status));
     assert_eq!((sim.warnings().len(), sim.supervisor.is_stopping()), (1, false));
     assert!(sim.warnings()[0].starts_with("rank 3 on host2 never entered allreduce 42"));
+    sim.stacks = Some(|rank| Some((hangs::python_stack(rank == 3), Motion::Still)));
     sim.wait(1.0, status);
-    give_stacks(&mut sim, &["load (data.py:88)", "main (train.py:12)"]);
     sim.ends_as(124, "absent_rank");
 }
 
@@ -40,9 +32,9 @@ fn a_rank_that_writes_a_checkpoint_gets_more_time_up_to_the_cap() {
         (Simulation::new(), without_rank_3(Activity::Writing, Some(Duration::ZERO)));
     sim.wait(3599.0, status);
     assert!(!sim.supervisor.is_stopping());
+    sim.stacks = None;
     sim.wait(1.0, status);
-    // The stack never comes.
-    sim.pass(5.0);
+    sim.pass(8.0);
     sim.ends_as(124, "endless_checkpoint");
 }
 
@@ -65,7 +57,6 @@ fn a_rank_that_is_stopped_inside_the_call_is_the_culprit() {
         all_threads_blocked: true,
         ..awaiting(at(4, 42, 41), (rank + 1) % 4)
     });
-    give_stacks(&mut sim, &[]);
     sim.ends_as(124, "stopped_rank");
 }
 
@@ -132,6 +123,5 @@ fn one_absent_rank_is_found_among_16384() {
         ..awaiting(at(16_384, 9, 8), (rank + 1) % 16_384)
     };
     sim.wait(600.0, |rank| if rank == 5000 { at(16_384, 8, 8) } else { waiting(rank) });
-    give_stacks(&mut sim, &[]);
     sim.ends_as(124, "large_stall");
 }

@@ -39,9 +39,9 @@ fn a_stall_names_the_absent_rank_the_call_and_the_stack() {
     let source = format!("{REPOSITORY}/tests/programs/misbehave.c");
     rcx().args(["cc", "-g", &source]).current_dir(&folder).finish().success();
     let job = run("-n 3 --stall-timeout 1500ms ./a.out hang 2").current_dir(&folder).finish();
-    // Arguments may be secrets.
-    let job = job.exits(124).says("stall: rank 2 on ").says("main (argc=..., argv=...)");
-    job.says("never entered allreduce 3 (4096 ").says("ranks 0-1 have waited").says("in hang (");
+    let job = job.exits(124).says("stall: rank 2 on ").says("never entered allreduce 3 (4096 ");
+    let job = job.says("ranks 0-1 have waited").says("is at misbehave.c:");
+    job.says(" in hang; the other 2 wait at misbehave.c:").says("main (misbehave.c:");
 }
 
 #[test]

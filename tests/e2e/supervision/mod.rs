@@ -5,11 +5,13 @@ mod control;
 mod detached;
 mod diagnosis;
 mod faults;
+mod hangs;
 mod head;
 mod hosts;
 mod input;
 mod output;
 mod recovery;
+mod stacks;
 mod starting;
 mod terminal;
 
@@ -35,7 +37,7 @@ fn shell(flags: &str, line: &str) -> Command {
     command
 }
 
-/// See tests/programs/misbehave.c. With no debugger on its path, a stall ends without a stack.
+/// See tests/programs/misbehave.c. Nothing is on its path, since rcx needs no tool on a host.
 fn misbehave(flags: &str, mode: &str, victim: u32) -> Command {
     let mut command = run(flags);
     command

@@ -1,0 +1,60 @@
+//! Recognises the calls in which a rank waits for other ranks, or for a GPU that may be waiting
+//! for them.
+
+use std::path::Path;
+
+use crate::protocol::Frame;
+
+/// How the file names of communication libraries start.
+const COMMUNICATION: [&str; 8] =
+    ["libmpi", "libnccl", "librccl", "librcx.so", "libgloo", "libjax", "xla_extension", "_jax."];
+const GPU_DRIVERS: [&str; 2] = ["libcuda.so", "libamdhip64"];
+/// How their functions' names start, since they may be linked into another binary.
+const FUNCTIONS: [&str; 8] =
+    ["MPI_", "PMPI_", "mpi_", "pmpi_", "nccl", "c10d::", "gloo::", "xla::"];
+/// The same among Python's packages. The backward pass is where DDP and FSDP communicate.
+const PACKAGES: [&str; 6] = [
+    "/torch/distributed/",
+    "/torch/autograd/",
+    "/torch/nn/parallel/",
+    "/jax/",
+    "/horovod/",
+    "/deepspeed/comm/",
+];
+
+fn is_among(file: &Path, names: &[&str]) -> bool {
+    let name = file.file_name().unwrap_or_default().as_encoded_bytes();
+    names.iter().any(|it| name.starts_with(it.as_bytes()))
+}
+
+/// Whether a process that has loaded this file is likely to be the rank's program.
+pub fn communicates(file: &Path) -> bool {
+    is_among(file, &COMMUNICATION) || is_among(file, &["libtorch_cpu"])
+}
+
+/// The index of the native frame at which the thread entered such a library.
+pub fn native_entry(frames: &[Frame]) -> Option<usize> {
+    frames.iter().rposition(|Frame { file, function, in_program, .. }| {
+        // The program's own functions may well be called `mpi_setup` or `nccl_test`.
+        let prefixes = if *in_program { &FUNCTIONS[..2] } else { &FUNCTIONS };
+        let is_library = |names| !in_program && is_among(file.as_ref(), names);
+        is_library(&COMMUNICATION[..])
+            || is_library(&GPU_DRIVERS[..])
+            || prefixes.iter().any(|it| function.starts_with(it))
+    })
+}
+
+/// The Python call that the thread waits in, as the program wrote it where that can be seen.
+pub fn python_call(frames: &[Frame]) -> Option<String> {
+    let is_waiting =
+        |it: &&Frame| !it.in_program && PACKAGES.iter().any(|name| it.file.contains(name));
+    let inside = frames.iter().take_while(is_waiting);
+    let is_public = |it: &&Frame| !it.function.starts_with('_') && !it.function.contains("wrapper");
+    let call = inside.clone().filter(is_public).last().or(inside.clone().next())?;
+    Some(call.function.clone())
+}
+
+/// A native function's name in the library's manual. MPI's have two, for one address.
+pub fn name(function: &str) -> String {
+    function.strip_prefix('P').filter(|it| it.starts_with("MPI_")).unwrap_or(function).into()
+}

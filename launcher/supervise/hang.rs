@@ -1,0 +1,161 @@
+//! Guesses from stacks that a silent job hangs, for libraries whose calls rcx cannot see. A guess
+//! only warns.
+//!
+//! The pattern is that most ranks wait in a communication library for a few that do not move. A job
+//! with uneven work looks the same in every sample, so it also takes proof that one side has not
+//! left its call, or else a much longer time.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::{JobState, Policy, RankState, Stall};
+use crate::protocol::{Activity, Motion, RankStatus};
+
+/// The silence before a warning is a tenth of the stall timeout, but no less than this.
+const LEAST_SILENCE: Duration = Duration::from_secs(1);
+const CHECKS_PER_SILENCE: u32 = 12;
+/// A job that is evidently at work is checked this many times less often.
+const BUSY_FACTOR: u32 = 3;
+/// Without proof, the stacks must stay the same for this many times the silence.
+const UNPROVEN_FACTOR: u32 = 5;
+const LEAST_READINGS: u32 = 4;
+
+pub struct HangDetector {
+    silence: Duration,
+    /// The time of the job's last output, when the current silence began.
+    last_output: Duration,
+    /// The ranks have been queried in this silence, so their statuses say what they do in it.
+    has_statuses: bool,
+    has_warned: bool,
+    pattern: Option<Pattern>,
+    /// The suspects that each warning named.
+    warned: BTreeSet<Vec<u32>>,
+}
+
+/// A run of readings that all showed the same few ranks holding up the others.
+struct Pattern {
+    suspects: Vec<u32>,
+    since: Duration,
+    proven_since: Duration,
+    readings: u32,
+}
+
+/// What to do now, and how soon to ask again.
+pub struct Check {
+    pub queries_ranks: bool,
+    pub reads_stacks: bool,
+    pub pause: Duration,
+}
+
+impl HangDetector {
+    pub fn new(policy: &Policy, job: &JobState) -> Option<Self> {
+        let limit = policy.stall_timeout.filter(|_| job.size() > 1)?;
+        Some(Self {
+            silence: LEAST_SILENCE.max(limit / 10),
+            last_output: Duration::ZERO,
+            has_statuses: false,
+            has_warned: false,
+            pattern: None,
+            warned: BTreeSet::new(),
+        })
+    }
+
+    pub fn interval(&self) -> Duration {
+        self.silence / CHECKS_PER_SILENCE
+    }
+
+    fn note_output(&mut self, at: Duration) {
+        if std::mem::replace(&mut self.last_output, at) != at {
+            (self.has_statuses, self.has_warned, self.pattern) = (false, false, None);
+        }
+    }
+
+    pub fn check(&mut self, now: Duration, last_output: Duration, job: &JobState) -> Check {
+        self.note_output(last_output);
+        let slow_pause = self.interval() * BUSY_FACTOR;
+        if self.has_warned || now < last_output + slow_pause {
+            return Check { queries_ranks: false, reads_stacks: false, pause: self.interval() };
+        }
+        let is_first = !std::mem::replace(&mut self.has_statuses, true);
+        let reads_stacks = !is_first && !self.is_explained(job);
+        if !reads_stacks {
+            self.pattern = None;
+        }
+        let is_of_interest = is_first || self.pattern.is_some();
+        let pause = if is_of_interest { self.interval() } else { slow_pause };
+        Check { queries_ranks: true, reads_stacks, pause }
+    }
+
+    /// Whether the job is evidently at work, or its calls show a stall without any guessing.
+    fn is_explained(&self, job: &JobState) -> bool {
+        let statuses = || (0..job.size()).filter_map(|rank| status(job, rank));
+        let makes_calls = |it: &RankStatus| {
+            !it.snapshot.communicators.is_empty() && it.unchanged < self.interval() * BUSY_FACTOR
+        };
+        2 * statuses().filter(|it| self.moves_data(it)).count() > job.running()
+            || statuses().any(makes_calls)
+            || Stall::find(job, Duration::ZERO).is_some()
+    }
+
+    fn moves_data(&self, status: &RankStatus) -> bool {
+        status.activity != Activity::InIo
+            && status.since_progress.is_some_and(|it| it < self.interval())
+    }
+
+    /// Takes the stacks that have just been read. Returns whether to warn.
+    pub fn judge(&mut self, now: Duration, last_output: Duration, job: &JobState) -> bool {
+        self.note_output(last_output);
+        let earlier = self.pattern.take();
+        let Some(suspects) = suspects(job).filter(|_| !self.has_warned) else { return false };
+        let doing = || suspects.iter().filter_map(|&rank| status(job, rank));
+        let motions = job.stacks.motions();
+        let has_moved = motions.len() < job.stacks.ranks.len()
+            || motions.values().any(|&it| it == Motion::Moved)
+            || doing().any(|it| self.moves_data(it));
+        let Some(mut pattern) = earlier.filter(|it| it.suspects == suspects && !has_moved) else {
+            self.pattern = Some(Pattern { suspects, since: now, proven_since: now, readings: 1 });
+            return false;
+        };
+        let are_still = |are_suspects: bool| {
+            let side =
+                motions.iter().filter(|it| suspects.binary_search(it.0).is_ok() == are_suspects);
+            side.into_iter().all(|(_, &motion)| motion == Motion::Still)
+        };
+        // Flushing a large checkpoint shows as nothing but a long wait for I/O.
+        if !(are_still(true) || are_still(false)) || doing().any(|it| it.activity == Activity::InIo)
+        {
+            pattern.proven_since = now;
+        }
+        pattern.readings += 1;
+        self.has_warned = pattern.readings >= LEAST_READINGS
+            && now >= last_output + self.silence
+            && (now >= pattern.proven_since + self.silence / 2
+                || now >= pattern.since + self.silence * UNPROVEN_FACTOR);
+        self.pattern = Some(pattern);
+        self.has_warned && self.warned.insert(suspects)
+    }
+}
+
+fn status(job: &JobState, rank: u32) -> Option<&RankStatus> {
+    if let RankState::Running(status) = job.rank_state(rank) { Some(status) } else { None }
+}
+
+/// The few ranks that the others seem to wait for, in order. The list is empty if all ranks wait for
+/// the network, and there is none if the stacks do not look like a hang.
+fn suspects(job: &JobState) -> Option<Vec<u32>> {
+    let groups = job.stack_groups();
+    let waiting: usize = groups.iter().filter(|it| it.is_waiting()).map(|it| it.ranks.len()).sum();
+    if waiting == 0 || 2 * waiting < job.stacks.ranks.len() {
+        return None;
+    }
+    let odd = match groups.iter().position(|it| it.is_waiting())? {
+        0 if !job.dead_links().is_empty() => 0,
+        0 if groups.len() == 1 => return None,
+        // All ranks wait, in different calls.
+        0 => groups.len() - 1,
+        count => count,
+    };
+    let mut ranks: Vec<u32> = groups[..odd].iter().flat_map(|it| &it.ranks).copied().collect();
+    ranks.sort_unstable();
+    Some(ranks)
+}

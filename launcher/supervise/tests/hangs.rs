@@ -1,0 +1,157 @@
+//! Jobs on other libraries: the guess that one hangs, and blame without recorder pages.
+
+use super::*;
+use crate::protocol::{Frame, Unanswered};
+
+pub fn python_stack(is_loading: bool) -> Stack {
+    let frame = |file: &str, line, function: &str| Frame {
+        file: file.into(),
+        line: Some(line),
+        function: function.into(),
+        in_program: !file.contains("site-packages"),
+    };
+    let collective = frame("/env/site-packages/torch/distributed/c10d.py", 2050, "all_reduce");
+    let (frames, waits_in) = match is_loading {
+        true => {
+            ([frame("/src/data.py", 88, "next_batch"), frame("/src/train.py", 39, "main")], None)
+        }
+        false => ([collective, frame("/src/train.py", 41, "main")], Some("all_reduce".into())),
+    };
+    Stack { frames: frames.into(), waits_in, ..Stack::default() }
+}
+
+/// A job of 16 ranks, whose statuses are given every second.
+fn silent_for(
+    seconds: u32,
+    stacks: fn(u32) -> Option<(Stack, Motion)>,
+    status: RankStatus,
+) -> Simulation {
+    let mut sim = Simulation::with(Policy::default(), 16, 8);
+    sim.stacks = Some(stacks);
+    for _ in 0..seconds {
+        sim.pass(1.0);
+        sim.answer(|rank| if rank == 2 { status.clone() } else { RankStatus::default() });
+    }
+    sim
+}
+
+fn rank_2_is(odd: Motion, usual: Motion, rank: u32) -> Option<(Stack, Motion)> {
+    Some((python_stack(rank == 2), if rank == 2 { odd } else { usual }))
+}
+
+#[test]
+fn a_silent_job_whose_stacks_stay_gets_one_warning_after_a_minute_and_goes_on() {
+    let stacks = |rank| rank_2_is(Motion::Still, Motion::Unchanged, rank);
+    assert_eq!(silent_for(59, stacks, RankStatus::default()).warnings().len(), 0);
+    assert_eq!(silent_for(70, stacks, RankStatus::default()).warnings().len(), 1);
+    let sim = silent_for(7200, stacks, RankStatus::default());
+    assert!(!sim.supervisor.is_stopping());
+    let [warning] = &sim.warnings()[..] else { panic!("{:?}", sim.warnings()) };
+    let headline = "rank 2 on host1 is at data.py:88 in next_batch; \
+                    the other 15 wait at train.py:41 in all_reduce";
+    assert_eq!(warning.lines().next(), Some(headline));
+}
+
+#[test]
+fn evaluation_and_checkpoints_get_no_warning_and_uneven_work_only_a_late_one() {
+    let evaluating = |rank| rank_2_is(Motion::Moved, Motion::Still, rank);
+    assert_eq!(silent_for(7200, evaluating, RankStatus::default()).warnings().len(), 0);
+
+    let saving = |rank| rank_2_is(Motion::Unchanged, Motion::Still, rank);
+    let (activity, since_progress) = (Activity::Writing, Some(Duration::ZERO));
+    let writing = RankStatus { activity, since_progress, ..RankStatus::default() };
+    assert_eq!(silent_for(7200, saving, writing).warnings().len(), 0);
+
+    let unproven = |rank| rank_2_is(Motion::Unchanged, Motion::Unchanged, rank);
+    assert_eq!(silent_for(300, unproven, RankStatus::default()).warnings().len(), 0);
+    assert_eq!(silent_for(360, unproven, RankStatus::default()).warnings().len(), 1);
+}
+
+#[test]
+fn ranks_that_wait_for_nobody_get_no_warning() {
+    let asleep = |_| Some((python_stack(true), Motion::Still));
+    assert_eq!(silent_for(7200, asleep, RankStatus::default()).warnings().len(), 0);
+}
+
+#[test]
+fn the_stacks_of_1024_ranks_that_are_all_elsewhere_fit_a_screen() {
+    let timeout = Some(Duration::from_secs(10));
+    let mut sim = Simulation::with(Policy { timeout, ..Policy::default() }, 1024, 8);
+    sim.stacks = Some(|rank| {
+        let mut stack = python_stack(true);
+        stack.frames[0].line = Some(rank);
+        stack.frames = stack.frames.iter().cycle().take(100).cloned().collect();
+        Some((stack, Motion::Moved))
+    });
+    sim.pass(10.0);
+    let (_, text) = sim.end();
+    assert!(text.lines().count() <= 24 && text.contains("1019 more are elsewhere"), "{text}");
+}
+
+#[test]
+fn unanswered_packets_to_a_host_of_the_job_name_both_ends() {
+    let timeout = Some(Duration::from_secs(10));
+    let mut sim = Simulation::with(Policy { timeout, ..Policy::default() }, 4, 2);
+    sim.stacks = None;
+    sim.pass(10.0);
+    // The second is a logging service.
+    for (rank, own, peer) in [(0, "10.0.0.1", "10.0.0.2:4000"), (2, "10.0.0.2", "10.9.9.9:443")] {
+        let report = StackReport {
+            asked: sim.now,
+            stacks: vec![(
+                python_stack(false),
+                vec![(rank, Motion::Still), (rank + 1, Motion::Still)],
+            )],
+            addresses: vec![own.parse().unwrap()],
+            unanswered: vec![Unanswered { rank, peer: peer.parse().unwrap(), bytes: Some(9000) }],
+        };
+        sim.emit(rank, RunReport::Stacks(Box::new(report)));
+    }
+    sim.ends_as(124, "dead_link");
+}
+
+fn raised(exception: &str, exit: Exit) -> Exit {
+    let lost_peer = exception.contains("by peer");
+    Exit { last_words: LastWords { exception: Some(exception.into()), lost_peer }, ..exit }
+}
+
+/// Ranks 0, 1 and 3 have lost rank 2.
+fn after_peers_left() -> Simulation {
+    let mut sim = Simulation::new();
+    for rank in [0, 1, 3] {
+        sim.exit(
+            rank,
+            raised("RuntimeError: Connection closed by peer", ended(WaitStatus::Code(1))),
+        );
+    }
+    sim.pass(3.0);
+    assert_eq!(sim.stops(), []);
+    sim
+}
+
+#[test]
+fn a_rank_that_raises_and_exits_last_is_the_culprit() {
+    let mut sim = after_peers_left();
+    sim.exit(2, raised("ValueError: bad batch", ended(WaitStatus::Code(7))));
+    sim.ends_as(7, "late_culprit");
+
+    let mut sim = after_peers_left();
+    sim.pass(2.0);
+    sim.exit(
+        2,
+        raised("ValueError: bad batch", Exit { was_terminated: true, ..ended(TERMINATED) }),
+    );
+    sim.ends_as(1, "culprit_still_exiting");
+
+    let mut sim = after_peers_left();
+    sim.exit(2, ended(WaitStatus::Code(0)));
+    sim.ends_as(124, "left_another_library");
+}
+
+#[test]
+fn ranks_that_gave_up_waiting_show_where_the_rest_are() {
+    let mut sim = after_peers_left();
+    sim.stacks = Some(|rank| (rank == 2).then(|| (python_stack(true), Motion::Moved)));
+    sim.pass(2.0);
+    sim.ends_as(1, "gave_up_waiting");
+}

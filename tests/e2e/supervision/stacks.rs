@@ -1,0 +1,149 @@
+//! Reading the ranks' stacks from outside, and what rcx says when the network is at fault.
+
+use std::env;
+use std::ffi::OsString;
+
+use serde_json::json;
+
+use super::hosts::run_on;
+use super::*;
+use crate::support::{Cluster, Finished, Run, scratch};
+
+const TRAIN: &str = r#"
+import multiprocessing, os, queue, time
+
+def load():
+    print("ready", flush=True); time.sleep(1000)
+
+def next_batch():
+    multiprocessing.get_context("fork").Process(target=load).start()
+    queue.Queue().get()
+
+def step():
+    print("ready", flush=True); time.sleep(1000)
+
+next_batch() if os.environ["RANK"] == "2" else step()
+"#;
+
+fn job_name() -> String {
+    format!("stacks-{:x}", fastrand::u64(..))
+}
+
+fn status(name: &str, flags: &str) -> Finished {
+    rcx().args(["status", name]).args(flags.split(' ')).finish().success()
+}
+
+/// `RCX_TEST_PYTHONS` names other interpreters, as `PATH` names directories.
+#[test]
+fn python_stacks_are_read_through_a_wrapper_and_from_children_and_the_odd_rank_comes_first() {
+    let pythons = env::var_os("RCX_TEST_PYTHONS").unwrap_or(OsString::from("/usr/bin/python3"));
+    for python in env::split_paths(&pythons) {
+        let (folder, name) = (scratch(), job_name());
+        fs::write(folder.path().join("train.py"), TRAIN).unwrap();
+        let flags = format!("-n 4 --name {name} -x PATH=/nowhere /bin/sh -c");
+        let job = run(&flags).arg("$0 train.py; exit").arg(&python).current_dir(&folder).start();
+        job.wait_for("ready", 4);
+        let (odd, usual) = (
+            "is at train.py:9 in next_batch, with a child process at train.py:5 in load",
+            "; the other 3 are at train.py:12 in step",
+        );
+        // The ranks may still be on their way from the line that printed.
+        wait_until(&format!("{} is read", python.display()), || {
+            let text = status(&name, "--stacks").stdout;
+            assert!(!text.contains("cannot be read"), "{text}");
+            let headline = text.lines().nth(1).unwrap();
+            headline.starts_with("rank 2 on ") && headline.ends_with(&format!("{odd}{usual}"))
+        });
+        let stacks = |flags| {
+            let overview: serde_json::Value = status(&name, flags).stdout.parse().unwrap();
+            overview["jobs"][0]["stacks"].clone()
+        };
+        assert_eq!(stacks("--json"), json!([]));
+        let stacks = stacks("--json --stacks");
+        assert_eq!([&stacks[0]["ranks"], &stacks[1]["ranks"]], [&json!([2]), &json!([0, 1, 3])]);
+        let frame = &stacks[1]["frames"][0];
+        assert_eq!([&frame["line"], &frame["function"]], [&json!(12), &json!("step")]);
+        assert!(frame["file"].as_str().unwrap().ends_with("train.py"));
+        job.signal(Signal::SIGQUIT);
+        job.finish().exits(131);
+    }
+}
+
+#[test]
+fn every_limit_shows_the_stacks_and_the_report_of_another_end_has_none() {
+    let logs = scratch();
+    let report = || json(&logs.path().join("report.json"))["stacks"].clone();
+    for limit in ["--timeout", "--silence-timeout"] {
+        let flags = format!("-n 3 {limit} 4s --log-dir {}", logs.path().display());
+        let job = misbehave(&flags, "hang", 1).finish().exits(124).says("rcx: rank 1 on ");
+        job.says("; the other 2 wait in ncclAllReduce, called from ");
+        assert_eq!(report()[0]["ranks"], json!([1]));
+    }
+    shell(&format!("-n 2 --log-dir {}", logs.path().display()), "exit 3").finish().exits(3);
+    assert_eq!(report(), json!([]));
+}
+
+#[test]
+fn a_running_rank_loses_no_signal_and_is_not_left_stopped() {
+    let (folder, name) = (scratch(), job_name());
+    let mut command = run(&format!("-n 1 --name {name}"));
+    let job = command.arg(program("signalled")).current_dir(&folder).start();
+    job.wait_for("ready", 1);
+    let readings: Vec<String> = (0..20).map(|_| status(&name, "--stacks").stdout).collect();
+    assert!(readings.iter().any(|it| it.contains("main (signalled)")), "{readings:?}");
+    fs::write(folder.path().join("enough"), "").unwrap();
+    assert_eq!(job.finish().success().stdout, "ready\n0 lost\n");
+}
+
+#[test]
+fn a_stack_that_cannot_be_read_comes_with_the_reason() {
+    let (folder, name) = (scratch(), job_name());
+    let mut command = run(&format!("-n 1 --name {name}"));
+    let job = command.arg(program("signalled")).current_dir(&folder).start();
+    job.wait_for("ready", 1);
+    let overview: serde_json::Value = status(&name, "--json").stdout.parse().unwrap();
+    let pid = overview["jobs"][0]["ranks"][0]["pid"].as_i64().unwrap() as i32;
+    // With the child, and its signals, gone, the rank spins for ever.
+    let child = all_processes().find(|&it| stat(it).is_some_and(|it| it[1] == pid.to_string()));
+    kill(child.unwrap(), Signal::SIGKILL).unwrap();
+    wait_until("the child has gone", || !is_alive(child.unwrap()));
+    status(&name, "--stacks");
+    // SAFETY: this request takes no pointers.
+    let seize = || unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid, 0_usize, 0_usize) };
+    // The end of this thread detaches it.
+    let debugger = || {
+        assert_eq!(seize(), 0);
+        status(&name, "--stacks").stdout
+    };
+    let text = std::thread::scope(|scope| scope.spawn(debugger).join().unwrap());
+    assert!(text.contains("cannot be read: a debugger (pid "), "{text}");
+    job.signal(Signal::SIGQUIT);
+    job.finish().exits(131);
+}
+
+#[test]
+fn a_path_that_drops_large_packets_is_named_by_both_its_ends() {
+    let cluster = Cluster::up(2);
+    let program = cluster.share(&program("misbehave"));
+    // The switch between the hosts keeps the usual size.
+    (1..=2).for_each(|host| _ = cluster.sh(host, "ip link set eth0 mtu 9000 gso_max_segs 1"));
+    let mut job = run_on(&cluster, "--hosts host1:1,host2:1 --stall-timeout 4s");
+    let job = job.args([&program, "loop", "0"]).finish().exits(124).says(" loses packets: rank ");
+    let job = job.says("the network between host1 and host2").says("MTU");
+    assert!(!job.stderr.contains("raise --stall-timeout"), "{}", job.stderr);
+}
+
+#[test]
+fn a_connection_that_is_reset_is_blamed_on_the_network_and_no_rank_loses_itself() {
+    let cluster = Cluster::up(2);
+    let program = cluster.share(&program("misbehave"));
+    let job = run_on(&cluster, "--hosts host1:1,host2:1").args([&program, "loop", "0"]).start();
+    job.wait_for("ready", 2);
+    cluster.sh(2, "ss --kill state established dst 10.77.0.1");
+    let job = job.finish().exits(1).says("failed while both were running");
+    let job = job.says("Check the network between them; `rcx health --hosts host");
+    for rank in 0..2 {
+        let itself = format!("rank {rank} on host{}: lost rank {rank} ", rank + 1);
+        assert!(!job.stderr.contains(&itself), "{}", job.stderr);
+    }
+}
