@@ -6,6 +6,7 @@
 //! A [`Comm`] is made with [`Comm::new`] and initialised by a [`GroupOp::Init`]. A call is checked
 //! by [`Comm::prepare`], and run by [`Comm::run_alone`] or [`run_group`].
 
+pub use crate::base::os::registered::HostRegistration;
 pub use crate::base::os::{forks, lock};
 pub use crate::bootstrap::{InitArgs, fingerprint};
 pub use crate::comm::{Comm, Config, GroupOp, InitKind, Prepared, estimate, run_group};

@@ -45,6 +45,16 @@ fn a_plug_in_of_each_version_carries_calls_by_its_rules() {
 }
 
 #[test]
+fn small_sends_through_a_plug_in_do_not_wait_for_their_receives() {
+    let folder = scratch();
+    let mut job = job("2", &["--net", "plugin"], &program("registered"));
+    job.arg(folder.path())
+        .args(["eager", "reuse"])
+        .env("NCCL_NET_PLUGIN", plugin(folder.path(), 11));
+    job.finish().success();
+}
+
+#[test]
 fn a_plug_in_that_fails_gives_way_to_tcp_unless_it_is_asked_for() {
     let (folder, traffic) = (scratch(), program("traffic"));
     let library = plugin(folder.path(), 11);

@@ -66,6 +66,13 @@ impl Engine {
         }
     }
 
+    /// Makes sure that no adapter uses the host buffers of a call that has failed.
+    pub(super) fn withdraw(&mut self) {
+        self.host.executor.withdraw();
+        self.host.uneven.withdraw();
+        self.host_messages.withdraw();
+    }
+
     /// Like [`Self::run`] for a single collective on host memory, which needs no allocation.
     ///
     /// # Safety
@@ -103,6 +110,7 @@ impl Engine {
     /// # Safety
     /// The calls are validated. Their buffers stay valid, and nothing else writes to them or reads
     /// the outputs, until the future ends or, on a GPU, until their streams have run the calls.
+    /// Unless it succeeds, [`Self::withdraw`] follows before the host buffers are given back.
     pub(super) async unsafe fn run(
         &mut self,
         shared: &CommShared,

@@ -40,7 +40,10 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use rcx_kernels::gpu::MemoryKind;
+
 use crate::base::os::lock;
+use crate::base::os::registered::{HostRegistration, Owner};
 use crate::base::wait::{self, SpinPolicy};
 use crate::control::{CommShared, ServiceRegistration};
 use crate::gpu::{Gpu, Registration};
@@ -151,6 +154,16 @@ impl Comm {
         Some(registration)
     }
 
+    /// Lets RDMA use this host memory without a copy, for as long as the result lives.
+    /// Returns `None` for a GPU's memory, which may be freed without being deregistered.
+    pub fn register_on_host(&self, start: *const u8, bytes: usize) -> Option<HostRegistration> {
+        let is_on_gpu =
+            || matches!(MemoryKind::of(start), MemoryKind::Device | MemoryKind::Managed);
+        let owner = Owner::Communicator(Arc::as_ptr(self.shared()).addr());
+        (self.service.is_in_own_process() && !is_on_gpu())
+            .then(|| HostRegistration::new(start, bytes, owner))
+    }
+
     /// The first half of [`Self::abort`], which does not wait. One communicator's kernels may be
     /// queued behind another's, so a group of aborts does this for all before it waits for any.
     pub fn interrupt(&self) {
@@ -202,8 +215,12 @@ impl Comm {
         let Some(engine) = engine.as_mut() else {
             return self.check().and(Err(Error::new(ErrorKind::Internal, "init has not ended")));
         };
-        let unfinished = AbortOnDrop(self.shared());
-        let result = self.guard(pin!(work(engine))).await;
+        let unfinished = AbortOnDrop(self.shared(), engine);
+        let result = self.guard(pin!(work(unfinished.1))).await;
+        // The peers know of the failure by now, so they do not blame a connection that closes.
+        if result.is_err() {
+            unfinished.1.withdraw();
+        }
         std::mem::forget(unfinished);
         result
     }
@@ -259,11 +276,12 @@ fn not_ready() -> Error {
 
 /// Aborts the communicator if a call is dropped half done, by a panic or by the abort of its split.
 /// Such a call leaves connections and shared buffers in a state that no later call can use.
-struct AbortOnDrop<'a>(&'a CommShared);
+struct AbortOnDrop<'a>(&'a CommShared, &'a mut Engine);
 
 impl Drop for AbortOnDrop<'_> {
     fn drop(&mut self) {
         self.0.abort();
+        self.1.withdraw();
     }
 }
 

@@ -1,7 +1,11 @@
 //! The running call, as the CPU executor and its connections see it.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use super::connector::Connector;
 use super::{CommShared, PendingPeer};
+use crate::base::os::registered::{self, HostRegion};
 use crate::transport::CallControl;
 use crate::{Error, Result, Signature};
 
@@ -36,6 +40,10 @@ impl CallControl for CallCtx<'_> {
 
     fn peer_lost(&self, peer: u32, how: &str) -> Error {
         self.shared.peers().lost(peer, Some(self.signature), how)
+    }
+
+    fn registered(&self, addresses: &Range<usize>) -> Option<Arc<HostRegion>> {
+        registered::find(addresses, std::ptr::from_ref(self.shared).addr())
     }
 
     fn notify(&self, doorbell: u64) {

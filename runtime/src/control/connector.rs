@@ -105,7 +105,7 @@ impl Connector<'_> {
                 ask::<Result<()>>(&socket, &Request::ConnectNet { from: rank, channel })
                     .await?
                     .map_err(io::Error::other)?;
-                Ok(NetConnection::open(transport, &self, peer, &socket, false).await)
+                Ok(NetConnection::open(transport, &self, peer, &socket, channel).await)
             };
             self.with_peer(peer, open).await?.map(Connection::Net)
         } else {
@@ -125,7 +125,7 @@ impl Connector<'_> {
             true => self.connect_to(peer, channel, None).await?,
             false => ControlSocket::new(self.accept_from(peer, channel).await.into_socket()?),
         };
-        let mut connection = NetConnection::open(transport, &self, peer, &socket, true).await?;
+        let mut connection = NetConnection::open(transport, &self, peer, &socket, channel).await?;
         let outcome = connection.prove().await;
         // The peer's sends may not have ended yet, and closing would fail them.
         if outcome.is_ok() && socket.send(&()).await.is_ok() {
@@ -256,7 +256,7 @@ pub(super) async fn on_connect_net(
     }
     socket.send(&Ok::<_, Error>(())).await?;
     let connection =
-        NetConnection::open(&**transport, &shared.connector(None), from, &socket, false).await;
+        NetConnection::open(&**transport, &shared.connector(None), from, &socket, channel).await;
     shared.accepts.insert(from, channel, ConnectHandle::Net(connection.map_err(io::Error::other)?));
     shared.doorbell.notify();
     Ok(())

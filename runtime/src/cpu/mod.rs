@@ -5,6 +5,7 @@ mod arithmetic;
 mod one_shot;
 mod p2p;
 mod passes;
+mod rdma_sends;
 mod sequences;
 mod shm_barrier;
 mod shm_coll;
@@ -73,13 +74,18 @@ impl CpuExecutor {
         &self.connections.open
     }
 
+    /// Makes sure that no adapter uses the buffers of a call that has failed.
+    pub(crate) fn withdraw(&mut self) {
+        self.connections.open.iter_mut().for_each(Connection::withdraw);
+    }
+
     pub(crate) fn has_direct_paths(&self) -> bool {
         self.shm_coll.is_some()
     }
 
     /// # Safety
     /// The call is validated and not empty. Its buffers stay valid, and nothing else writes to them
-    /// or reads the output, until the future ends or is dropped.
+    /// or reads the output, until the future succeeds, or else until [`Self::withdraw`].
     pub(crate) async unsafe fn run(
         &mut self,
         ctx: CallCtx<'_>,

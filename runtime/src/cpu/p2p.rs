@@ -9,10 +9,13 @@ use std::task::Poll;
 use crate::base::wait;
 use crate::control::CallCtx;
 use crate::control::CommShared;
-use crate::transport::{CallControl, Connection};
+use crate::transport::{CallControl, Connection, Protocol};
 use crate::types::call::{Call, Operation, Pieces};
 use crate::types::channel::ChannelId;
 use crate::{Result, Signature};
+
+/// Smaller sends are copied even from a registered buffer, and need not wait for their receive.
+const LEAST_RENDEZVOUS: usize = 64 << 10;
 
 /// The point-to-point connections of one channel, by peer.
 pub(crate) struct P2p {
@@ -51,8 +54,14 @@ impl P2p {
         self.connections.values()
     }
 
+    /// Makes sure that no adapter uses the buffers of a call that has failed.
+    pub(crate) fn withdraw(&mut self) {
+        self.connections.values_mut().for_each(Connection::withdraw);
+    }
+
     /// # Safety
-    /// The calls are validated sends and receives, whose buffers stay valid until the future ends.
+    /// The calls are validated sends and receives, whose buffers stay valid until the future ends,
+    /// or after an error until [`Self::withdraw`].
     pub(crate) async unsafe fn messages(
         &mut self,
         shared: &CommShared,
@@ -76,7 +85,7 @@ impl P2p {
     }
 
     /// # Safety
-    /// The call is validated, and its buffers stay valid until the future ends.
+    /// The call is validated, and its buffers stay valid as for [`Self::messages`].
     pub(crate) async unsafe fn all_to_all_v(
         &mut self,
         ctx: CallCtx<'_>,
@@ -161,17 +170,17 @@ impl Queues {
     /// # Safety
     /// The transfers' buffers are valid.
     unsafe fn advance(&mut self, connection: &mut Connection, first: CallCtx<'_>) -> Result<bool> {
-        let (shared, piece) = (first.shared, connection.piece_bytes());
+        let shared = first.shared;
         loop {
             // SAFETY: `step` passes only ranges within a transfer's buffer, which stays valid and
             // is used by nothing else until the exchange ends.
             let (sent, received) = unsafe {
                 (
-                    step(&mut self.sends, shared, piece, |ctx, start, bytes| {
-                        connection.send(ctx, start, bytes)
+                    step(&mut self.sends, shared, |ctx, start, bytes| {
+                        send_piece(connection, ctx, start, bytes)
                     })?,
-                    step(&mut self.receives, shared, piece, |ctx, start, bytes| {
-                        connection.receive(ctx, start, bytes)
+                    step(&mut self.receives, shared, |ctx, start, bytes| {
+                        receive_piece(connection, ctx, start, bytes)
                     })?,
                 )
             };
@@ -188,17 +197,59 @@ impl Queues {
 fn step(
     queue: &mut VecDeque<Transfer>,
     shared: &CommShared,
-    piece: usize,
-    attempt: impl FnOnce(CallCtx<'_>, *mut u8, usize) -> Result<bool>,
+    attempt: impl FnOnce(CallCtx<'_>, *mut u8, usize) -> Result<Option<usize>>,
 ) -> Result<bool> {
     let Some(transfer) = queue.front_mut() else { return Ok(false) };
-    let bytes = transfer.bytes.min(piece);
-    if !attempt(CallCtx { shared, signature: &transfer.signature }, transfer.next, bytes)? {
-        return Ok(false);
-    }
+    let ctx = CallCtx { shared, signature: &transfer.signature };
+    let Some(bytes) = attempt(ctx, transfer.next, transfer.bytes)? else { return Ok(false) };
     (transfer.next, transfer.bytes) = (transfer.next.wrapping_add(bytes), transfer.bytes - bytes);
     if transfer.bytes == 0 {
         queue.pop_front();
     }
     Ok(true)
+}
+
+/// Sends the first piece of `bytes`, and returns its size. A rendezvous is all in one piece.
+///
+/// # Safety
+/// The source is valid and unchanged until the connection is flushed or withdrawn.
+unsafe fn send_piece(
+    connection: &mut Connection,
+    ctx: CallCtx<'_>,
+    source: *const u8,
+    bytes: usize,
+) -> Result<Option<usize>> {
+    // SAFETY: the caller keeps the source for as long as either way of sending reads it.
+    unsafe {
+        if bytes >= LEAST_RENDEZVOUS
+            && let Some(net) = connection.zero_copy()
+            && let addresses = (source as usize..source as usize + bytes)
+            && let Some(is_sent) =
+                net.send_zero_copy(ctx, addresses, || Some(Protocol::Rendezvous))?
+        {
+            return Ok(is_sent.then_some(bytes));
+        }
+        let piece = bytes.min(connection.piece_bytes());
+        Ok(connection.send(ctx, source, piece)?.then_some(piece))
+    }
+}
+
+/// Receives what [`send_piece`] has sent, and returns its size once all of it is there.
+///
+/// # Safety
+/// The target is valid and reserved until then, or until the connection is withdrawn.
+unsafe fn receive_piece(
+    connection: &mut Connection,
+    ctx: CallCtx<'_>,
+    target: *mut u8,
+    bytes: usize,
+) -> Result<Option<usize>> {
+    let mut piece = bytes.min(connection.piece_bytes());
+    match connection.zero_copy().map(|it| it.next_protocol(ctx)).transpose()? {
+        Some(None) => return Ok(None),
+        Some(Some(Protocol::Rendezvous)) => piece = bytes,
+        _ => {}
+    }
+    // SAFETY: the piece lies in the target, which the caller keeps for it.
+    Ok(unsafe { connection.receive(ctx, target, piece) }?.then_some(piece))
 }

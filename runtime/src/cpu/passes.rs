@@ -12,6 +12,7 @@ use rcx_algorithms::Shape;
 use super::Task;
 use super::arithmetic::copy;
 use super::sequences::{Connections, Pass, Program, View};
+use crate::base::os::registered::{HostRegistration, Owner};
 use crate::transport::largest_message;
 use crate::types::call::in_place_blocks;
 use crate::{Error, Result};
@@ -31,7 +32,11 @@ pub(super) struct Workspace {
 }
 
 #[derive(Default)]
-struct Area(Vec<Line>);
+struct Area {
+    /// It comes first, so that it is dropped before the memory.
+    registration: Option<HostRegistration>,
+    lines: Vec<Line>,
+}
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
@@ -41,10 +46,19 @@ struct Line {
 
 impl Area {
     fn at_least(&mut self, bytes: usize) -> *mut u8 {
-        if bytes > self.0.len() * LINE {
-            self.0.resize(bytes.div_ceil(LINE), Line { _bytes: [0; LINE] });
+        if bytes > self.lines.len() * LINE {
+            self.registration = None;
+            self.lines.resize(bytes.div_ceil(LINE), Line { _bytes: [0; LINE] });
+            let start = self.lines.as_ptr().cast();
+            let whole = self.lines.len() * LINE;
+            self.registration = Some(HostRegistration::new(start, whole, Owner::Heap));
         }
-        self.0.as_mut_ptr().cast()
+        self.lines.as_mut_ptr().cast()
+    }
+
+    fn addresses(&self) -> std::ops::Range<usize> {
+        let lines = self.lines.as_ptr_range();
+        lines.start as usize..lines.end as usize
     }
 }
 
@@ -63,6 +77,7 @@ pub(super) async unsafe fn run(
         chunks if program.is_custom => (1, task.block_bytes / chunks),
         chunks => (chunks, task.block_bytes),
     };
+    let first_slice_bytes = next_slice(task, block_bytes, chunks, longest);
     let mut offset = 0;
     while offset < block_bytes {
         let slice_bytes = next_slice(task, block_bytes - offset, chunks, longest);
@@ -77,13 +92,30 @@ pub(super) async unsafe fn run(
                 true => (range.of(task.input), range.of(task.output)),
                 false => range.stage(task, shape, workspace),
             };
-            let pass = Pass { input, output, scratch, slice_bytes, chunks_per_block: chunks };
+            let pass = Pass {
+                input,
+                output,
+                scratch,
+                slice_bytes,
+                first_slice_bytes,
+                chunks_per_block: chunks,
+                reduces: task.collective.reduces(),
+            };
             program.run_pass(&pass, &task.arithmetic, connections, task.ctx).await?;
             range.unstage(task, output);
         }
+        // The next pass uses the workspace again.
+        for area in [&workspace.scratch, &workspace.input, &workspace.output] {
+            let (open, addresses) = (&mut connections.open, area.addresses());
+            until(|| program.flush_range(open, task.ctx, &addresses)).await?;
+        }
         offset += range.bytes;
     }
-    poll_fn(|_| match program.flush(connections, task.ctx) {
+    until(|| program.flush(connections, task.ctx)).await
+}
+
+async fn until(mut is_flushed: impl FnMut() -> Result<bool>) -> Result<()> {
+    poll_fn(|_| match is_flushed() {
         Ok(false) => Poll::Pending,
         flushed => Poll::Ready(flushed.map(drop)),
     })

@@ -8,6 +8,7 @@ use std::task::Poll;
 use rcx_algorithms::{Action, Buffer, PeerChannel, Place, Plan, Shape, Step};
 
 use super::arithmetic::{Arithmetic, copy};
+use super::rdma_sends::split_relays;
 use crate::Result;
 use crate::base::wait;
 use crate::control::CallCtx;
@@ -26,15 +27,17 @@ pub(super) struct Program {
     pub(super) shape: Shape,
     /// True if the plan computes no collective, so that its steps alone say what the buffers hold.
     pub(super) is_custom: bool,
-    sequences: Vec<Vec<Instruction>>,
+    pub(super) sequences: Vec<Vec<Instruction>>,
     outgoing: Vec<usize>,
+    /// Those of `outgoing` that can send without a copy.
+    pub(super) zero_copy: Vec<usize>,
 }
 
-struct Instruction {
-    step: Step,
+pub(super) struct Instruction {
+    pub(super) step: Step,
     /// Indices into [`Connections`], valid if the step receives or sends.
     from: usize,
-    to: usize,
+    pub(super) to: usize,
 }
 
 /// Where a pass finds its slice of each chunk.
@@ -43,7 +46,10 @@ pub(super) struct Pass {
     pub(super) output: View,
     pub(super) scratch: *mut u8,
     pub(super) slice_bytes: usize,
+    /// That of the call's first pass, which is its largest.
+    pub(super) first_slice_bytes: usize,
     pub(super) chunks_per_block: usize,
+    pub(super) reduces: bool,
 }
 
 /// A buffer in which the slices of one block are contiguous, and blocks are `stride` bytes apart.
@@ -77,7 +83,7 @@ impl Pass {
     }
 
     /// Returns the address of `chunks` chunks, if they are contiguous.
-    fn whole(&self, place: Place, chunks: usize) -> Option<*mut u8> {
+    pub(super) fn whole(&self, place: Place, chunks: usize) -> Option<*mut u8> {
         let (start, run) = self.locate(place, 0);
         (run >= chunks).then_some(start)
     }
@@ -85,7 +91,7 @@ impl Pass {
     /// Cuts a step into runs that are contiguous at both places. `visit` gets their addresses,
     /// their offset in the message and their length.
     #[inline]
-    fn for_each_run(
+    pub(super) fn for_each_run(
         &self,
         places: [Option<Place>; 2],
         chunks: usize,
@@ -107,14 +113,12 @@ impl Pass {
 
 impl Program {
     pub(super) async fn connect(
-        plan: Plan,
+        mut plan: Plan,
         is_custom: bool,
         connections: &mut Connections,
         ctx: CallCtx<'_>,
     ) -> Result<Self> {
-        let actions =
-            || plan.sequences.iter().flat_map(|sequence| &sequence.steps).map(|step| step.action);
-        let ports = actions().flat_map(|it| [it.receives_from(), it.sends_to()]).flatten();
+        let ports = actions(&plan).flat_map(|it| [it.receives_from(), it.sends_to()]).flatten();
         let new: BTreeSet<PeerChannel> =
             ports.filter(|port| !connections.by_port.contains_key(port)).collect();
         let mut opened: Vec<_> = new.into_iter().map(|port| (port, None)).collect();
@@ -132,6 +136,8 @@ impl Program {
 
         let index =
             |port: Option<PeerChannel>| port.map_or(usize::MAX, |port| connections.by_port[&port]);
+        let has_zero_copy = |it: &usize| connections.open[*it].has_zero_copy();
+        split_relays(&mut plan, |port| has_zero_copy(&index(Some(port))));
         let compile = |&step: &Step| Instruction {
             step,
             from: index(step.action.receives_from()),
@@ -139,7 +145,7 @@ impl Program {
         };
 
         let outgoing: BTreeSet<usize> =
-            actions().filter_map(|it| it.sends_to()).map(|it| index(Some(it))).collect();
+            actions(&plan).filter_map(|it| it.sends_to()).map(|it| index(Some(it))).collect();
         Ok(Self {
             shape: plan.shape,
             is_custom,
@@ -148,12 +154,14 @@ impl Program {
                 .iter()
                 .map(|sequence| sequence.steps.iter().map(compile).collect())
                 .collect(),
+            zero_copy: outgoing.iter().copied().filter(has_zero_copy).collect(),
             outgoing: outgoing.into_iter().collect(),
         })
     }
 
     /// # Safety
-    /// Every chunk that the plan names is valid in `pass`, and the plan is proven.
+    /// The plan is proven. Every chunk that it names is valid in `pass`, and stays so, with no other
+    /// writer, until the connections are flushed of it or withdrawn.
     pub(super) async unsafe fn run_pass(
         &self,
         pass: &Pass,
@@ -163,15 +171,28 @@ impl Program {
     ) -> Result<()> {
         let mut finished = vec![0; self.sequences.len()];
         let mut remaining: usize = self.sequences.iter().map(Vec::len).sum();
+        let has_zero_copy = self.may_send_zero_copy(pass);
         poll_fn(|_| {
+            let open = &mut connections.open;
+            // SAFETY: the step belongs to a proven plan, whose chunks are valid in `pass`.
+            let mut attempt = |next: &Instruction, finished: &[usize]| unsafe {
+                if has_zero_copy
+                    && let Some(is_done) =
+                        self.attempt_zero_copy(next, finished, pass, open, ctx)?
+                {
+                    return Ok(is_done);
+                }
+                next.attempt(pass, arithmetic, open, ctx)
+            };
             loop {
                 let before = remaining;
                 for (sequence, instructions) in self.sequences.iter().enumerate() {
                     while let Some(next) = instructions.get(finished[sequence])
-                        && next.step.after.is_none_or(|it| finished[it.sequence as usize] > it.step as usize)
-                        // SAFETY: the step belongs to a proven plan, whose chunks are valid in
-                        // `pass`.
-                        && unsafe { next.attempt(pass, arithmetic, &mut connections.open, ctx) }?
+                        && next
+                            .step
+                            .after
+                            .is_none_or(|it| finished[it.sequence as usize] > it.step as usize)
+                        && attempt(next, &finished)?
                     {
                         finished[sequence] += 1;
                         remaining -= 1;
@@ -181,10 +202,11 @@ impl Program {
                     return Poll::Ready(Ok(()));
                 }
                 if remaining == before {
-                    self.flush(connections, ctx)?;
-                    return Poll::Pending;
+                    break;
                 }
             }
+            self.flush(connections, ctx)?;
+            Poll::Pending
         })
         .await
     }
@@ -271,8 +293,12 @@ impl Instruction {
     }
 }
 
+fn actions(plan: &Plan) -> impl Iterator<Item = Action> {
+    plan.sequences.iter().flat_map(|sequence| &sequence.steps).map(|step| step.action)
+}
+
 /// Returns the places that the action reads and writes.
-fn places(action: Action) -> [Option<Place>; 2] {
+pub(super) fn places(action: Action) -> [Option<Place>; 2] {
     match action {
         Action::Wait => [None, None],
         Action::Copy { source, target } | Action::Reduce { source, target } => {

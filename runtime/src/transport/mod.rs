@@ -11,12 +11,16 @@ mod shm;
 mod tcp;
 mod verbs;
 
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::base::os::registered::HostRegion;
 use crate::base::os::{Descriptor, SharedMemory};
 use crate::types::channel::ChannelId;
 use crate::{Error, Result, Signature};
 pub(crate) use gpu_memory::{GPU_OFFSET, GpuMapping, GpuMemory, GpuRoute};
 pub(crate) use net::{Completion, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker};
-pub(crate) use net_connection::NetConnection;
+pub(crate) use net_connection::{NetConnection, Protocol, holds_eager};
 pub(crate) use plugin::PluginTransport;
 pub(crate) use rails::Rails;
 pub(crate) use shm::BYTES as SHM_BYTES;
@@ -49,6 +53,11 @@ pub(crate) trait CallControl: Copy {
     fn waiting_for(&self, peer: u32, is_on_socket: bool);
 
     fn peer_lost(&self, peer: u32, how: &str) -> Error;
+
+    /// Returns the registered buffer that holds all of these addresses.
+    fn registered(&self, _addresses: &Range<usize>) -> Option<Arc<HostRegion>> {
+        None
+    }
 
     /// Wakes the rank that sleeps on this doorbell.
     fn notify(&self, doorbell: u64);
@@ -105,6 +114,26 @@ impl Connection {
         }
     }
 
+    pub(crate) fn has_zero_copy(&self) -> bool {
+        matches!(self, Self::Net(connection) if connection.has_zero_copy())
+    }
+
+    /// Returns the connection if its adapter can use the caller's registered buffers.
+    #[inline]
+    pub(crate) fn zero_copy(&mut self) -> Option<&mut NetConnection> {
+        match self {
+            Self::Net(connection) if connection.has_zero_copy() => Some(connection),
+            _ => None,
+        }
+    }
+
+    /// Makes sure that no adapter uses the buffers of a call that has failed.
+    pub(crate) fn withdraw(&mut self) {
+        if let Some(connection) = self.zero_copy() {
+            connection.withdraw();
+        }
+    }
+
     /// The next message, once all its `bytes` are here. It stays valid until [`Self::release`].
     #[inline]
     pub(crate) fn peek(
@@ -123,7 +152,7 @@ impl Connection {
     /// Receives the next message into `target`. Repeat it, unchanged, until it returns true.
     ///
     /// # Safety
-    /// `target` is valid for writing `bytes` until then.
+    /// `target` is valid for writing `bytes` until then, or until [`Self::withdraw`].
     pub(crate) unsafe fn receive(
         &mut self,
         ctx: impl CallControl,
@@ -134,6 +163,17 @@ impl Connection {
         if let Self::Tcp(connection) = self {
             // SAFETY: `target` is writable for `bytes` until the message is complete.
             return unsafe { connection.receive(ctx, target, bytes) };
+        }
+        if let Some(connection) = self.zero_copy() {
+            match connection.next_protocol(ctx)? {
+                None => return Ok(false),
+                Some(Protocol::Rendezvous) => {
+                    // SAFETY: the caller keeps the target until the message is complete or
+                    // withdrawn.
+                    return unsafe { connection.receive_rendezvous(ctx, target, bytes) };
+                }
+                Some(_) => {}
+            }
         }
         let Some(message) = self.peek(ctx, bytes)? else { return Ok(false) };
         // SAFETY: nothing writes the message's `bytes` until `release`. `target` is writable for

@@ -16,6 +16,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use super::gpu_memory::GpuMemory;
 use super::net::{Completion, NetComm, NetMemory};
+use crate::base::os::registered::HostRegion;
 use crate::base::os::{Descriptor, forks, lock, spawn_thread};
 use crate::{Error, Result};
 
@@ -156,6 +157,16 @@ impl<T: MonitoredEnd> NetComm for Monitored<T> {
         // SAFETY: the range goes unchanged to the inner end. Until its request ends, nothing else
         // writes it, or reads it if it is a receive.
         self.with(|end| unsafe { end.post(range) });
+    }
+
+    fn pin(&mut self, buffer: &HostRegion) -> bool {
+        self.with(|end| end.pin(buffer))
+    }
+
+    unsafe fn post_in(&mut self, buffer: &Arc<HostRegion>, addresses: Range<usize>) {
+        // SAFETY: the addresses go unchanged to the inner end. An end that pins buffers can always
+        // close, so it is dropped with `self`.
+        self.with(|end| unsafe { end.post_in(buffer, addresses) });
     }
 
     fn test(&mut self) -> io::Result<Completion> {

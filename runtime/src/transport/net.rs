@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::gpu_memory::GpuMemory;
 use super::rails::Rails;
+use crate::base::os::registered::HostRegion;
 use crate::base::os::{Descriptor, SharedMemory};
 use crate::base::wait::{self, BoxFuture};
 use crate::{Error, ErrorKind, Result};
@@ -86,6 +87,12 @@ pub(crate) trait NetTransport: Send + Sync {
         None
     }
 
+    /// Whether its connections can [`pin`](NetComm::pin) a caller's buffer. Dropping such a
+    /// connection must end its requests at once, which a plug-in has no function for.
+    fn has_zero_copy(&self) -> bool {
+        false
+    }
+
     fn listen(&self) -> Result<NetHandle>;
 
     fn connect<'a>(
@@ -119,6 +126,20 @@ pub(crate) trait NetComm: Send {
     /// # Safety
     /// Until the request ends, nothing else writes the range, or reads a range that is received.
     unsafe fn post(&mut self, range: Range<usize>);
+
+    /// Registers a caller's buffer until that is freed or deregistered. Returns false if its
+    /// messages must be copied instead.
+    fn pin(&mut self, _: &HostRegion) -> bool {
+        false
+    }
+
+    /// Like [`Self::post`], for addresses in a buffer that has just been pinned.
+    ///
+    /// # Safety
+    /// As for [`Self::post`], and the addresses stay valid until the request ends or `self` drops.
+    unsafe fn post_in(&mut self, _: &Arc<HostRegion>, _: Range<usize>) {
+        unreachable!("this transport pins no buffer");
+    }
 
     /// Works on the requests, and says whether the oldest has ended. A send has ended once its
     /// range may change, and the message will arrive even if this process exits.

@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use rcx_runtime::raw::{Registration, lock, memory, settings};
+use rcx_runtime::raw::{HostRegistration, Registration, lock, memory, settings};
 use rcx_runtime::{Error, Result};
 
 use super::handles::Handle;
@@ -11,8 +11,9 @@ use super::{require, store};
 
 pub(super) struct RegisteredBuffer {
     address: usize,
-    /// `None` for memory that peers cannot map, which calls stage like unregistered memory.
-    _registration: Option<Registration>,
+    /// `None` unless it is device memory that peers can map.
+    _on_device: Option<Registration>,
+    _on_host: Option<HostRegistration>,
 }
 
 /// # Safety
@@ -29,9 +30,10 @@ unsafe fn register(
     }
     // SAFETY: `registration` is null or writable.
     unsafe { store(registration, new) }?;
-    let shared = if bytes > 0 { entry.comm.register(buffer) } else { None };
-    lock(&entry.registrations)
-        .insert(new, RegisteredBuffer { address: buffer as usize, _registration: shared });
+    let _on_device = if bytes > 0 { entry.comm.register(buffer) } else { None };
+    let _on_host = if bytes > 0 { entry.comm.register_on_host(buffer, bytes) } else { None };
+    let address = buffer as usize;
+    lock(&entry.registrations).insert(new, RegisteredBuffer { address, _on_device, _on_host });
     Ok(())
 }
 

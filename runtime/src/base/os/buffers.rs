@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use nix::sys::resource::{Resource, getrlimit};
 
+use super::registered::{HostRegistration, Owner};
 use super::{Descriptor, SharedMemory, forks, lock};
 use crate::{Error, Result};
 
@@ -20,7 +21,7 @@ static BUFFERS: Mutex<Buffers> =
 
 /// The live buffers, by address.
 struct Buffers {
-    private: BTreeMap<usize, Layout>,
+    private: BTreeMap<usize, (Layout, HostRegistration)>,
     shared: BTreeMap<usize, SharedBuffer>,
     made: u64,
     forks: u32,
@@ -29,6 +30,7 @@ struct Buffers {
 struct SharedBuffer {
     /// Numbers start at 1, and are never reused.
     number: u64,
+    registration: HostRegistration,
     memory: SharedMemory,
     file: Arc<Descriptor>,
 }
@@ -58,9 +60,9 @@ pub(crate) fn allocate(bytes: usize) -> Result<*mut u8> {
         {
             buffers.made += 1;
             let (start, file) = (memory.at::<u8>(0), Arc::new(file));
-            buffers
-                .shared
-                .insert(start as usize, SharedBuffer { number: buffers.made, memory, file });
+            let registration = HostRegistration::new(start, bytes, Owner::Mapping);
+            let buffer = SharedBuffer { number: buffers.made, registration, memory, file };
+            buffers.shared.insert(start as usize, buffer);
             return Ok(start);
         }
         let refused = || Error::system(&format!("allocate {bytes} bytes"), nix::Error::ENOMEM);
@@ -70,7 +72,8 @@ pub(crate) fn allocate(bytes: usize) -> Result<*mut u8> {
         if start.is_null() {
             return Err(refused());
         }
-        buffers.private.insert(start as usize, layout);
+        let registration = HostRegistration::new(start, bytes, Owner::Heap);
+        buffers.private.insert(start as usize, (layout, registration));
         Ok(start)
     })
 }
@@ -91,14 +94,18 @@ fn shareable(bytes: usize) -> Option<(SharedMemory, Descriptor)> {
 /// Returns false if the address did not come from [`allocate`].
 pub(crate) fn free(start: *mut u8) -> bool {
     with_buffers(|buffers| {
-        if let Some(layout) = buffers.private.remove(&(start as usize)) {
+        if let Some((layout, registration)) = buffers.private.remove(&(start as usize)) {
+            drop(registration);
             // SAFETY: the address was allocated with this layout, and has just been removed from
             // the map.
             unsafe { dealloc(start, layout) };
             return true;
         }
+        let Some(buffer) = buffers.shared.remove(&(start as usize)) else { return false };
+        drop(buffer.registration);
         // Peers may keep their mappings for a long time, so the pages are released explicitly.
-        buffers.shared.remove(&(start as usize)).map(|it| it.memory.release_pages()).is_some()
+        buffer.memory.release_pages();
+        true
     })
 }
 

@@ -38,6 +38,19 @@ impl SharedMemory {
         Ok((Self::map(&file, bytes)?, file))
     }
 
+    /// Returns zeroed memory of `bytes`, whose first `repeated` bytes appear again after its end.
+    /// Both are whole pages.
+    pub(crate) fn create_circular(label: &CStr, bytes: usize, repeated: usize) -> Result<Self> {
+        let (this, file) = Self::create(label, bytes + repeated)?;
+        let end = NonZeroUsize::new(this.start.addr().get() + bytes);
+        let length = NonZeroUsize::new(repeated).expect("something is repeated");
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
+        // SAFETY: this replaces the last pages of a mapping that nothing uses yet.
+        let mapped = unsafe { mmap(end, length, access, flags, &file, 0) };
+        mapped.map(|_| this).map_err(|cause| Error::system("map shared memory twice", cause))
+    }
+
     pub(crate) fn map(file: impl AsFd, bytes: usize) -> Result<Self> {
         let failed = |cause| Error::system(&format!("map {bytes} bytes of shared memory"), cause);
         let actual = nix::sys::stat::fstat(&file).map_err(failed)?.st_size;

@@ -6,6 +6,7 @@ mod descriptor;
 pub(crate) mod linking;
 mod memory;
 pub(crate) mod passing;
+pub(crate) mod registered;
 mod thread;
 
 pub(crate) use descriptor::Descriptor;

@@ -20,6 +20,7 @@ constants! {
     ACCESS_LOCAL_WRITE = 1, ACCESS_REMOTE_WRITE = 2, ACCESS_REMOTE_READ = 4,
     ACCESS_RELAXED_ORDERING = 1 << 20,
     EVENT_DEVICE_FATAL = 8, EVENT_PORT_ACTIVE = 9, EVENT_PORT_ERR = 10,
+    FORK_UNNEEDED = 2,
     LINK_LAYER_ETHERNET = 2, PORT_ACTIVE = 4, QPF_GRH_REQUIRED = 1,
     QPS_INIT = 1, QPS_RTR = 2, QPS_RTS = 3, QPS_ERR = 6, QPT_RC = 2,
     QP_STATE = 1, QP_ACCESS_FLAGS = 1 << 3, QP_PKEY_INDEX = 1 << 4, QP_PORT = 1 << 5,
@@ -121,6 +122,7 @@ macro_rules! functions {
             pub reg_mr_iova2: Option<unsafe extern "C" fn(Handle, Handle, usize, u64, c_uint) -> *mut Mr>,
             /// It takes an offset, a size, the address for work requests, a descriptor and flags.
             pub reg_dmabuf_mr: Option<unsafe extern "C" fn(Handle, u64, usize, u64, c_int, c_uint) -> *mut Mr>,
+            pub is_fork_initialized: Option<unsafe extern "C" fn() -> u32>,
         }
 
         impl Functions {
@@ -134,6 +136,7 @@ macro_rules! functions {
                         $($name: *library.get(concat!("ibv_", stringify!($name)).as_bytes())?,)*
                         reg_mr_iova2: library.get(b"ibv_reg_mr_iova2").ok().map(|it| *it),
                         reg_dmabuf_mr: library.get(b"ibv_reg_dmabuf_mr").ok().map(|it| *it),
+                        is_fork_initialized: library.get(b"ibv_is_fork_initialized").ok().map(|it| *it),
                     })
                 }
             }

@@ -116,7 +116,7 @@ impl Device {
     }
 
     /// `owner` keeps the range allocated.
-    fn register_range(
+    pub fn register_range(
         &self,
         owner: Arc<dyn Send + Sync>,
         (start, bytes): (u64, usize),

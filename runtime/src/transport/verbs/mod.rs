@@ -9,6 +9,7 @@ mod config;
 mod device;
 mod gid;
 mod gpu_path;
+mod host_buffers;
 mod notes;
 mod pairing;
 mod queue_pair;
@@ -53,6 +54,8 @@ struct Adapters {
     config: Config,
     rails: Vec<Arc<Rail>>,
     outages: Outages,
+    /// Whether the kernel gives a forked child a copy of registered pages.
+    copies_on_fork: bool,
     monitor: &'static Monitor,
 }
 
@@ -113,10 +116,7 @@ impl Adapters {
             unusable(format!("{host} cannot load {}: {cause}; install libibverbs", abi::LIBRARY))
         })?;
         let verbs: &'static abi::Functions = Box::leak(Box::new(verbs));
-        // Without this, a fork on old kernels makes registered pages copy-on-write. The call fails
-        // only if another library has already registered memory.
-        // SAFETY: the call has no preconditions.
-        unsafe { (verbs.fork_init)() };
+        let copies_on_fork = host_buffers::prepare_for_fork(verbs);
         let (monitor, mut rails, mut problem) = (Monitor::shared()?, Vec::<Arc<Rail>>::new(), None);
         for ports in ports.chunk_by(|a, b| a.adapter == b.adapter) {
             // A container's sysfs also shows the adapters of other containers.
@@ -139,7 +139,7 @@ impl Adapters {
             registered
                 .map_err(|cause| unusable(format!("{host}'s {}: {cause}", first.port.name())))?;
         }
-        Ok(Self { config, rails, outages: Outages::default(), monitor })
+        Ok(Self { config, rails, outages: Outages::default(), copies_on_fork, monitor })
     }
 }
 
@@ -248,6 +248,10 @@ impl NetTransport for VerbsTransport {
 
     fn rails(&self) -> Option<&dyn Rails> {
         Some(self)
+    }
+
+    fn has_zero_copy(&self) -> bool {
+        true
     }
 
     fn listen(&self) -> Result<NetHandle> {

@@ -30,14 +30,14 @@ pub(super) const PROBE: Range<usize> = 4096..8192;
 const ADDRESS_LOOKUPS: u32 = 3;
 const TIME_TO_FLUSH: Duration = Duration::from_secs(1);
 
-/// Where the receiver wants the next messages. It writes all of this to the start of the sender's
+/// Where the receiver wants a message. It writes these to a table at the start of the sender's
 /// control memory, and its count of posted receives goes in the immediate data.
 #[repr(C)]
-pub(super) struct Targets {
-    /// Host memory, and device memory for the offsets from `GPU_OFFSET` on.
-    pub memory: [Remote; 2],
-    /// The offset and the room, by the message's number.
-    pub ranges: [[u32; 2]; WINDOW as usize],
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub address: u64,
+    pub key: u32,
+    pub room: u32,
 }
 
 /// What the other end needs to connect.
@@ -213,8 +213,18 @@ impl QueuePair {
         Ok(())
     }
 
-    pub fn targets(&self) -> *mut Targets {
-        self.control.start as *mut Targets
+    /// Returns the table's entry for the message with this number.
+    pub fn target(&self, number: u64) -> *mut Target {
+        (self.control.start as *mut Target).wrapping_add((number % WINDOW) as usize)
+    }
+
+    /// Writes the entries of these messages to the sender, which may then send them.
+    pub fn write_credit(&mut self, numbers: Range<u64>) -> Result<(), String> {
+        let first = numbers.start % WINDOW;
+        let end = first + (numbers.end - numbers.start);
+        let [first, end] = if end <= WINDOW { [first, end] } else { [0, WINDOW] }
+            .map(|it| it as usize * size_of::<Target>());
+        self.write_control(first..end, Some(numbers.end as u32))
     }
 
     /// Writes a part of the control memory to the same place in the peer's.

@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use super::device::PORT_IS_DOWN;
 use super::gpu_path::{Arrival, GpuPath};
+use super::host_buffers::{self, Request};
 use super::notes::{FromReceiver, FromSender};
-use super::queue_pair::{Address, Event, QueuePair, Targets, WINDOW};
+use super::queue_pair::{Address, Event, QueuePair, Target, WINDOW};
 use super::socket::NoteSocket;
 use super::{Adapters, Route, abi};
 use crate::base::os::Descriptor;
+use crate::base::os::registered::HostRegion;
 use crate::transport::gpu_memory::{GPU_OFFSET, GpuMemory, is_registered, on_gpu};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
@@ -29,7 +31,7 @@ pub(super) struct Receiver {
     gpu: Option<Arc<GpuMemory>>,
     /// The requests whose messages have not arrived, and the sizes of those that have but that
     /// `test` has not returned.
-    requests: VecDeque<Range<usize>>,
+    requests: VecDeque<Request>,
     sizes: VecDeque<usize>,
     /// How many of the last `sizes` wait for a flush, how many of those the running flush covers,
     /// and the last message in device memory among them.
@@ -72,7 +74,8 @@ impl Receiver {
 
     fn note_arrival(&mut self, bytes: usize, arrival: Arrival) {
         self.arrived += 1;
-        let Some(range) = self.requests.pop_front().filter(|it| bytes <= it.len()) else {
+        let range = self.requests.pop_front().map(|it| it.range);
+        let Some(range) = range.filter(|it| bytes <= it.len()) else {
             return self.failure = Some("it sent a message that is too large".into());
         };
         self.sizes.push_back(bytes);
@@ -93,14 +96,14 @@ impl Receiver {
     fn read_notes(&mut self) {
         self.socket.flush();
         while !self.is_closed {
-            let (mut bytes, target) = (0, self.requests.front().zip(self.memory.as_ref()));
+            let (mut bytes, request) = (0, self.requests.front());
             let note = self.socket.receive(|payload| {
                 bytes = payload.len();
-                let Some((range, memory)) = target.filter(|it| (1..=it.0.len()).contains(&bytes))
+                let Some(request) = request.filter(|it| (1..=it.range.len()).contains(&bytes))
                 else {
                     return;
                 };
-                match on_gpu(range).zip(self.gpu.as_ref()) {
+                match on_gpu(&request.range).zip(self.gpu.as_ref()) {
                     Some((range, gpu)) => {
                         self.failure =
                             self.failure.take().or(gpu.upload(range.start, payload).err())
@@ -108,7 +111,9 @@ impl Receiver {
                     // SAFETY: `post` checked the range, which nothing else uses until its request
                     // ends.
                     None => unsafe {
-                        memory.mapping.at::<u8>(range.start).copy_from(payload.as_ptr(), bytes)
+                        request
+                            .host_address(self.memory.as_deref())
+                            .copy_from(payload.as_ptr(), bytes)
                     },
                 }
             });
@@ -214,36 +219,36 @@ impl Receiver {
     /// Tells the sender of newly posted receives. It waits until that at least doubles the sender's
     /// credit, so that one write covers many receives.
     fn give_credit(&mut self) -> Result<(), String> {
-        let (Route::Rail(pair), Some(memory)) = (&mut self.route, &self.memory) else {
-            return Ok(());
-        };
+        let Route::Rail(pair) = &mut self.route else { return Ok(()) };
         let (left, open) = (self.credit - self.arrived, WINDOW.min(self.requests.len() as u64));
         if open == left || open < 2 * left || self.credits_on_the_way == WINDOW {
             return Ok(());
         }
-        if pair.data.is_none() {
-            pair.register(&memory.mapping, ACCESS, &self.adapters.config)?;
+        let numbers = self.credit..self.arrived + open;
+        for (number, Request { range, buffer }) in
+            numbers.clone().zip(self.requests.range(left as usize..))
+        {
+            let (start, offset) = match (buffer, on_gpu(range).zip(self.gpu.as_ref())) {
+                (Some(buffer), _) => (buffer.target(pair, ACCESS, self.adapters)?, 0),
+                (None, Some((range, gpu))) => {
+                    (GpuPath::of(pair, gpu, ACCESS, self.adapters)?.region.remote(), range.start)
+                }
+                (None, None) => {
+                    if pair.data.is_none() {
+                        let memory = self.memory.as_ref().expect("`post` has checked it");
+                        pair.register(&memory.mapping, ACCESS, &self.adapters.config)?;
+                    }
+                    (pair.data.as_ref().expect("it is registered").remote(), range.start)
+                }
+            };
+            let (address, key) = (start.remote_addr + offset as u64, start.rkey);
+            // SAFETY: the table lies in the queue pair's control memory, where the adapter only
+            // reads it. The entry's earlier message has arrived.
+            unsafe { pair.target(number).write(Target { address, key, room: range.len() as u32 }) };
         }
-        let on_gpu = match &self.gpu {
-            Some(memory) => GpuPath::of(pair, memory, ACCESS, self.adapters)?.region.remote(),
-            None => abi::Remote::default(),
-        };
-        let (targets, start) =
-            (pair.targets(), pair.data.as_ref().expect("it is registered").remote());
-        // SAFETY: the table lies in the queue pair's control memory, where the adapter only reads
-        // it. The entries that change are those of messages that have arrived.
-        unsafe {
-            (*targets).memory = [start, on_gpu];
-            for (number, range) in
-                (self.arrived..).zip(&self.requests).take(open as usize).skip(left as usize)
-            {
-                (*targets).ranges[(number % WINDOW) as usize] =
-                    [range.start as u32, range.len() as u32];
-            }
-        }
-        self.credit = self.arrived + open;
+        self.credit = numbers.end;
         self.credits_on_the_way += 1;
-        pair.write_control(0..size_of::<Targets>(), Some(self.credit as u32))
+        pair.write_credit(numbers)
     }
 }
 
@@ -266,7 +271,16 @@ impl NetComm for Receiver {
 
     unsafe fn post(&mut self, range: Range<usize>) {
         assert!(is_registered(&range, self.memory.as_deref(), self.gpu.as_deref()));
-        self.requests.push_back(range);
+        self.requests.push_back(Request { range, buffer: None });
+        self.advance();
+    }
+
+    fn pin(&mut self, buffer: &HostRegion) -> bool {
+        host_buffers::try_pin(buffer, &self.route, ACCESS, self.adapters)
+    }
+
+    unsafe fn post_in(&mut self, buffer: &Arc<HostRegion>, addresses: Range<usize>) {
+        self.requests.push_back(Request::in_buffer(buffer, addresses));
         self.advance();
     }
 

@@ -10,14 +10,16 @@ use std::time::{Duration, Instant};
 use super::abi::{Remote, Sge};
 use super::device::PORT_IS_DOWN;
 use super::gpu_path::GpuPath;
+use super::host_buffers::{self, Request};
 use super::notes::{FromReceiver, FromSender};
-use super::queue_pair::{Event, QueuePair, WINDOW};
+use super::queue_pair::{Event, QueuePair, Target, WINDOW};
 use super::search::{Search, Side};
 use super::socket::NoteSocket;
 use super::{Adapters, Route};
 use crate::base::log;
 use crate::base::os::Descriptor;
-use crate::transport::gpu_memory::{GPU_OFFSET, GpuMemory, is_registered, on_gpu};
+use crate::base::os::registered::HostRegion;
+use crate::transport::gpu_memory::{GpuMemory, is_registered, on_gpu};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
 
@@ -35,7 +37,7 @@ pub(super) struct Sender {
     memory: Option<Arc<NetMemory>>,
     gpu: Option<Arc<GpuMemory>>,
     /// The requests that have not ended.
-    requests: VecDeque<Range<usize>>,
+    requests: VecDeque<Request>,
     /// Counts of messages, each at least the one before it.
     ended: u64,
     arrived: u64,
@@ -160,11 +162,10 @@ impl Sender {
     }
 
     fn advance_on_socket(&mut self) {
-        let Some(memory) = &self.memory else { return };
         while self.sent < self.credit.min(self.posted()) && self.socket.flush() {
-            let range = &self.requests[(self.sent - self.ended) as usize];
+            let request = &self.requests[(self.sent - self.ended) as usize];
             let mut copy = Vec::new();
-            let message = match on_gpu(range).zip(self.gpu.as_ref()) {
+            let message = match on_gpu(&request.range).zip(self.gpu.as_ref()) {
                 Some((range, gpu)) => {
                     copy.resize(range.len(), 0);
                     if let Err(cause) = gpu.download(range.start, &mut copy) {
@@ -172,9 +173,10 @@ impl Sender {
                     }
                     &copy[..]
                 }
-                // SAFETY: `post` checked the range, which nothing writes until the request ends.
+                // SAFETY: the range is valid, and nothing writes it until the request ends.
                 None => unsafe {
-                    std::slice::from_raw_parts(memory.mapping.at(range.start), range.len())
+                    let start = request.host_address(self.memory.as_deref());
+                    std::slice::from_raw_parts(start, request.range.len())
                 },
             };
             self.socket.send(&FromSender::Message, message);
@@ -187,11 +189,14 @@ impl Sender {
         while let Route::Rail(pair) = &mut self.route {
             let posted = self.ended + self.requests.len() as u64;
             while self.sent < posted.min(self.credit).min(self.arrived + WINDOW) {
-                let range = &self.requests[(self.sent - self.ended) as usize];
-                let memory = self.memory.as_ref().expect("`post` has checked it");
-                let source = match on_gpu(range).zip(self.gpu.as_ref()) {
-                    Some((range, gpu)) => gpu_source(pair, range, gpu, self.adapters)?,
-                    None => host_source(pair, range, memory, self.adapters)?,
+                let Request { range, buffer } = &self.requests[(self.sent - self.ended) as usize];
+                let source = match (buffer, on_gpu(range).zip(self.gpu.as_ref())) {
+                    (Some(buffer), _) => buffer.source(pair, range.len(), self.adapters)?,
+                    (None, Some((range, gpu))) => gpu_source(pair, range, gpu, self.adapters)?,
+                    (None, None) => {
+                        let memory = self.memory.as_ref().expect("`post` has checked it");
+                        host_source(pair, range, memory, self.adapters)?
+                    }
                 };
                 if !write_message(pair, self.sent, source, self.adapters)? {
                     self.failure = Some("it has no room for a message of this size".into());
@@ -245,16 +250,11 @@ fn write_message(
     mut source: Sge,
     adapters: &Adapters,
 ) -> Result<bool, String> {
-    let (config, targets) = (&adapters.config, pair.targets());
+    let (config, bytes) = (&adapters.config, source.length);
     // SAFETY: the table is in the control memory. A credit has shown that this entry is there, and
-    // later credits write the same values to it.
-    let (starts, [offset, room]) = unsafe {
-        let entry = &raw const (*targets).ranges[(number % WINDOW) as usize];
-        ((&raw const (*targets).memory).read_volatile(), entry.read_volatile())
-    };
-    let (start, offset) = (starts[offset as usize / GPU_OFFSET], offset % GPU_OFFSET as u32);
-    let (bytes, target) =
-        (source.length, Remote { remote_addr: start.remote_addr + u64::from(offset), ..start });
+    // later credits write the same values to it, if any.
+    let Target { address, key, room } = unsafe { pair.target(number).read_volatile() };
+    let target = Remote { remote_addr: address, rkey: key };
     if bytes > room {
         return Ok(false);
     }
@@ -289,7 +289,16 @@ impl NetComm for Sender {
 
     unsafe fn post(&mut self, range: Range<usize>) {
         assert!(is_registered(&range, self.memory.as_deref(), self.gpu.as_deref()));
-        self.requests.push_back(range);
+        self.requests.push_back(Request { range, buffer: None });
+        self.advance();
+    }
+
+    fn pin(&mut self, buffer: &HostRegion) -> bool {
+        host_buffers::try_pin(buffer, &self.route, 0, self.adapters)
+    }
+
+    unsafe fn post_in(&mut self, buffer: &Arc<HostRegion>, addresses: Range<usize>) {
+        self.requests.push_back(Request::in_buffer(buffer, addresses));
         self.advance();
     }
 
@@ -301,7 +310,7 @@ impl NetComm for Sender {
         self.advance();
         if self.ended < self.arrived {
             self.ended += 1;
-            return Ok(Completion::Done(self.requests.pop_front().map_or(0, |it| it.len())));
+            return Ok(Completion::Done(self.requests.pop_front().map_or(0, |it| it.range.len())));
         }
         self.failure().map_or(Ok(Completion::Pending(0)), |it| Err(io::Error::other(it)))
     }

@@ -1,0 +1,167 @@
+//! Registers the callers' host buffers with adapters, so that messages need no copy.
+//!
+//! A buffer is registered with an adapter at its first use there, and the registration is stored
+//! in its [`HostRegion`], so that both end together.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use nix::sys::resource::{Resource, getrlimit};
+
+use super::abi::{self, Functions, Remote, Sge};
+use super::device::{Device, Region};
+use super::queue_pair::QueuePair;
+use super::{Adapters, Route};
+use crate::base::log;
+use crate::base::os::lock;
+use crate::base::os::registered::{HostRegion, Owner};
+use crate::transport::net::NetMemory;
+
+/// Buffers take at most one part in this many of `RLIMIT_MEMLOCK`. Connections need the rest, and
+/// cannot fall back on copying.
+const SHARES_OF_MEMLOCK: u64 = 4;
+
+static LOCKED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// A send or a receive that has not ended.
+pub(super) struct Request {
+    /// Offsets in the connection's memory, or from the start of `buffer`.
+    pub range: Range<usize>,
+    pub buffer: Option<InBuffer>,
+}
+
+/// An address in a caller's buffer.
+pub(super) struct InBuffer {
+    region: Arc<HostRegion>,
+    address: usize,
+}
+
+/// One adapter's registration of a buffer, or `None` if the buffer is to be copied.
+struct Pin {
+    device: Arc<Device>,
+    access: u32,
+    region: Option<Arc<Region>>,
+}
+
+/// Counts its bytes in [`LOCKED_BYTES`].
+struct Locked(usize);
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        LOCKED_BYTES.fetch_sub(self.0, Relaxed);
+    }
+}
+
+impl Request {
+    pub fn in_buffer(region: &Arc<HostRegion>, addresses: Range<usize>) -> Self {
+        assert!(region.addresses.start <= addresses.start && addresses.end <= region.addresses.end);
+        let buffer = InBuffer { region: Arc::clone(region), address: addresses.start };
+        Self { range: 0..addresses.len(), buffer: Some(buffer) }
+    }
+
+    /// Returns where a request in host memory starts. `memory` is the connection's.
+    pub fn host_address(&self, memory: Option<&NetMemory>) -> *mut u8 {
+        match &self.buffer {
+            Some(buffer) => buffer.address as *mut u8,
+            None => memory.expect("`post` has checked it").mapping.at(self.range.start),
+        }
+    }
+}
+
+/// After a change of rails, these register the buffer with the new adapter.
+impl InBuffer {
+    pub fn source(
+        &self,
+        pair: &QueuePair,
+        bytes: usize,
+        adapters: &Adapters,
+    ) -> Result<Sge, String> {
+        let offset = self.address - self.region.addresses.start;
+        Ok(pin(&self.region, &pair.rail.device, 0, adapters)?.local(&(offset..offset + bytes)))
+    }
+
+    pub fn target(
+        &self,
+        pair: &QueuePair,
+        access: u32,
+        adapters: &Adapters,
+    ) -> Result<Remote, String> {
+        let start = pin(&self.region, &pair.rail.device, access, adapters)?.remote();
+        Ok(Remote { remote_addr: self.address as u64, ..start })
+    }
+}
+
+/// Returns whether the route's adapter can use the buffer. A refusal is remembered, since a
+/// registration can take long to fail.
+pub(super) fn try_pin(
+    buffer: &HostRegion,
+    route: &Route,
+    access: u32,
+    adapters: &Adapters,
+) -> bool {
+    let Route::Rail(QueuePair { rail, .. }) = route else { return false };
+    if let Some(known) = known(buffer, &rail.device, access) {
+        return known.is_some();
+    }
+    let bytes = buffer.addresses.len();
+    let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |it| it.0);
+    let outcome = if !adapters.copies_on_fork && buffer.owner != Owner::Mapping {
+        Err("before Linux 5.12, forked children would lose its pages; use ncclMemAlloc".into())
+    } else if LOCKED_BYTES.load(Relaxed).saturating_add(bytes) as u64 > limit / SHARES_OF_MEMLOCK {
+        Err("it would take too much of `ulimit -l`; make that unlimited".into())
+    } else {
+        pin(buffer, &rail.device, access, adapters)
+    };
+    if let Err(cause) = &outcome {
+        if adapters.config.is_verbose {
+            let port = rail.port.name();
+            log::line(format_args!("a buffer of {bytes} bytes is copied for {port}: {cause}"));
+        }
+        let device = Arc::clone(&rail.device);
+        lock(&buffer.pins).push(Box::new(Pin { device, access, region: None }));
+    }
+    outcome.is_ok()
+}
+
+/// Returns the last outcome for this adapter.
+fn known(buffer: &HostRegion, device: &Arc<Device>, access: u32) -> Option<Option<Arc<Region>>> {
+    let pins = lock(&buffer.pins);
+    let mut own = pins.iter().filter_map(|it| it.downcast_ref::<Pin>());
+    own.rfind(|it| Arc::ptr_eq(&it.device, device) && it.access == access)
+        .map(|it| it.region.clone())
+}
+
+fn pin(
+    buffer: &HostRegion,
+    device: &Arc<Device>,
+    access: u32,
+    adapters: &Adapters,
+) -> Result<Arc<Region>, String> {
+    if let Some(Some(region)) = known(buffer, device, access) {
+        return Ok(region);
+    }
+    let (start, bytes) = (buffer.addresses.start as u64, buffer.addresses.len());
+    let is_relaxed = adapters.config.has_relaxed_ordering;
+    let flags = access | if is_relaxed { abi::ACCESS_RELAXED_ORDERING } else { 0 };
+    LOCKED_BYTES.fetch_add(bytes, Relaxed);
+    let region = device.register_range(Arc::new(Locked(bytes)), (start, bytes), None, flags)?;
+    let pin = Pin { device: Arc::clone(device), access, region: Some(Arc::clone(&region)) };
+    lock(&buffer.pins).push(Box::new(pin));
+    Ok(region)
+}
+
+/// Returns whether the kernel gives a forked child a copy of registered pages. Where it does not, a
+/// fork would make them copy-on-write under the adapter, so libibverbs must hide them from children.
+pub(super) fn prepare_for_fork(verbs: &Functions) -> bool {
+    // SAFETY: neither call has preconditions. The second fails only if another library has already
+    // registered memory.
+    unsafe {
+        let copies = verbs.is_fork_initialized.is_some_and(|it| it() == abi::FORK_UNNEEDED);
+        if !copies {
+            (verbs.fork_init)();
+        }
+        copies
+    }
+}
