@@ -12,12 +12,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import launch_race
+import launch_restart
 import launch_scale
 from comparison import ROOT, BenchError, output_of, release_build
 from launch_bed import Bed, cluster_of
 from report import hardware, write_block
 
-PARTS = ["local", "ssh", "idle", "growth", "simulated"]
+PARTS = ["local", "ssh", "restart", "idle", "growth", "simulated"]
+RESTART_ROUNDS = 7
 
 
 def options() -> argparse.Namespace:
@@ -47,10 +49,15 @@ def measure(bed: Bed, parts: list[str]) -> dict[str, str]:
             blocked = launch_scale.blocked_costs(bed, cluster)
         if "growth" in parts:
             growth += launch_scale.local_growth(bed) + launch_scale.ssh_growth(bed, cluster)
+    restarts = ""
+    if "restart" in parts:
+        with cluster_of(2) as cluster:
+            restarts = launch_restart.restart_table(bed, cluster, RESTART_ROUNDS)
     if simulator:
         growth += launch_scale.simulated_growth(bed, simulator)
     return {
         "launcher": f"On {hardware()}:\n\n{launch_race.launch_table(launches)}\n\n{idle}",
+        "restart": restarts,
         "scale": f"{launch_scale.growth_table(growth)}\n\n{blocked}",
     }
 

@@ -22,6 +22,8 @@ pub fn serve(request: CommandRequest, connection: File) -> io::Result<()> {
     let (stdout, stderr) = (StdioPipe::from_rank(request.window)?, StdioPipe::from_rank(None)?);
     let mut command = Command::new(env::current_exe()?);
     command.args(request.arguments).env(FORWARDED, "1").stdin(Stdio::piped());
+    // An SSH agent that the login forwards goes away with it, so a head must not rely on one.
+    command.env_remove("SSH_AUTH_SOCK");
     command.stderr(if request.merges_streams { &stdout } else { &stderr }.rank_end.try_clone()?);
     command.stdout(stdout.rank_end);
     // SAFETY: `prctl` is async-signal-safe.

@@ -10,6 +10,9 @@ use super::command::CommandRequest;
 /// Without a host timeout, how long the head tries to replace a broken connection.
 pub const RECONNECT_FOR: Duration = Duration::from_secs(30);
 
+/// Part of the error of an agent whose lease has run out.
+pub const LEASE_ENDED: &str = "it could not hear from rcx for too long";
+
 /// A connection starts with `Init`, `Resume`, `Kill` or `Command`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ConnRequest {

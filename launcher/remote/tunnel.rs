@@ -18,6 +18,7 @@ use tokio::time::timeout;
 
 use super::{Connection, RemoteProcess, StderrBuffer};
 use crate::protocol::WaitStatus;
+use crate::protocol::command::FORWARDED;
 
 /// The limit for a call and its handshake.
 pub const TIMEOUT: Duration = Duration::from_secs(20);
@@ -150,6 +151,7 @@ impl Tunnel {
         let mut agent = Command::new(env::current_exe()?)
             .arg("agent")
             .env_remove(SECRET_VARIABLE)
+            .env_remove(FORWARDED)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;

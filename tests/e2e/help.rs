@@ -40,5 +40,5 @@ fn shells_complete_commands_and_flags_but_not_internal_ones() {
     };
     let bash = "COMP_WORDS=(rcx run --stal); COMP_CWORD=2; _rcx rcx --stal run; echo $COMPREPLY";
     assert_eq!(in_shell("bash", bash), "--stall-timeout\n");
-    assert_eq!(in_shell("fish", "complete -C 'rcx a' | cut -f1"), "algo\n");
+    assert_eq!(in_shell("fish", "complete -C 'rcx a' | cut -f1"), "algo\nattach\n");
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 
-use crate::base::error::{Error, code};
+use crate::base::error::Error;
 use crate::base::format::elapsed;
-use crate::protocol::{self, RECONNECT_FOR};
+use crate::protocol::{self, AGENT_KILLED, RECONNECT_FOR};
 use crate::spec::Host;
 
 /// How the errors start that blame this machine.
@@ -48,13 +48,12 @@ impl Isolation {
     /// Call this at every heartbeat, so that a gap can only be sleep.
     pub fn tick(&self, now: Duration) {
         let gap = now.saturating_sub(self.last_tick.replace(now));
-        if gap > self.timeout && !self.silences.borrow().is_empty() {
+        if gap > self.timeout {
             self.slept.set(Some((now, gap)));
         }
     }
 
-    pub fn connected(&self, host: usize, now: Duration) {
-        self.tick(now);
+    pub fn connected(&self, host: usize) {
         self.silences.borrow_mut().insert(host, None);
     }
 
@@ -79,7 +78,7 @@ impl Isolation {
     /// at fault.
     pub fn explain(&self, host: &Host, own: Error, now: Duration) -> Error {
         self.tick(now);
-        if host.is_local() || own.code() != code::LAUNCH {
+        if host.is_local() || own.to_string().contains(AGENT_KILLED) {
             return own;
         }
         if let Some((_, gap)) = self.slept.get().filter(|&(at, _)| self.is_recent(Some(at), now)) {
@@ -109,7 +108,7 @@ mod tests {
     fn error_at(end: u64, silences: &[(usize, u64)], sleep: std::ops::Range<u64>) -> String {
         let at = Duration::from_secs;
         let isolation = Isolation::new(None, at(0));
-        (0..2).for_each(|host| isolation.connected(host, at(0)));
+        (0..2).for_each(|host| isolation.connected(host));
         (0..end).filter(|it| !sleep.contains(it)).for_each(|it| isolation.tick(at(it)));
         silences.iter().for_each(|&(host, time)| isolation.fell_silent(host, at(time)));
         isolation.explain(&Host::default(), Error::launch("lost a"), at(end)).to_string()

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
-use tokio::time::{MissedTickBehavior, interval, timeout};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use self::isolation::Isolation;
 pub use self::isolation::is_heads_fault;
@@ -25,7 +25,7 @@ use crate::base::error::Error;
 use crate::base::os;
 use crate::protocol::resume::{Liveness, Outbox};
 use crate::protocol::{
-    AgentId, ConnReport, ConnRequest, RunReport, ToAgent, ToHead, heartbeat_interval,
+    AgentId, ConnReport, ConnRequest, LEASE_ENDED, RunReport, ToAgent, ToHead, heartbeat_interval,
 };
 use crate::spec::Host;
 
@@ -46,6 +46,18 @@ impl Context {
     pub fn new(connector: Connector, notices: UnboundedSender<Notice>) -> Self {
         let isolation = Rc::new(Isolation::new(connector.timeout, isolation::now()));
         Self { connector, notices, is_backed_up: Rc::default(), isolation }
+    }
+
+    /// Runs for ever, so that a gap between its turns shows that this machine slept.
+    pub async fn watch_for_sleep(self) {
+        // Its copy must not keep the queue of notices open.
+        let (isolation, pause) =
+            (Rc::clone(&self.isolation), heartbeat_interval(self.connector.timeout));
+        drop(self);
+        loop {
+            isolation.tick(isolation::now());
+            sleep(pause).await;
+        }
     }
 }
 
@@ -105,7 +117,7 @@ impl AgentConn {
             Ok(connection) => self.wire = Some(Wire::new(connection, false)),
             Err(error) => return self.emit(AgentEvent::Lost(error), Duration::ZERO),
         }
-        self.context.isolation.connected(self.index, isolation::now());
+        self.context.isolation.connected(self.index);
         self.liveness.received(None);
         self.last_contact = Instant::now();
         self.outbox.push_unnumbered(&ToAgent::Conn(self.context.connector.init(&self.host)));
@@ -140,7 +152,9 @@ impl AgentConn {
         let explain = |error| self.context.isolation.explain(&self.host, error, isolation::now());
         let event = match event {
             AgentEvent::Lost(error) if self.agent_id.is_some() => AgentEvent::Lost(explain(error)),
-            AgentEvent::Message(ToHead::Failed(error)) => {
+            AgentEvent::Message(ToHead::Failed(error))
+                if error.to_string().contains(LEASE_ENDED) =>
+            {
                 AgentEvent::Message(ToHead::Failed(explain(error)))
             }
             other => other,

@@ -139,7 +139,6 @@ impl AgentConn {
     }
 
     pub(super) async fn check_silence(&mut self) -> Option<End> {
-        self.context.isolation.tick(isolation::now());
         let (silence, limit) = (self.liveness.silence(), self.context.connector.timeout);
         let half = limit.map_or(Duration::MAX, |limit| limit / 2);
         if silence >= half.min(RECONNECT_AFTER) && self.outage.tries == 0 {

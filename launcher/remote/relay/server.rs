@@ -55,6 +55,7 @@ async fn serve() -> io::Result<()> {
     let ((queue, requests), (notices, noticed)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
     let context = Context::new(Connector::new(&options), notices);
+    spawn_local(context.clone().watch_for_sleep());
     spawn_local(read(reader, queue));
     let writing = spawn_local(write(writer, noticed, messages, Rc::clone(&context.is_backed_up)));
     pool::serve(hosts, context, requests).await;

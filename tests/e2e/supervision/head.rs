@@ -55,7 +55,7 @@ fn a_job_under_a_head_gets_its_files_and_outlasts_the_users_machine() {
     );
     user(&cluster, "mkdir -p ~/work/data; echo staged > ~/work/data/file").success();
     fs::write(cluster.home(0).join("work/show"), script).unwrap();
-    let flags = "--head host1 --detach --name job --host-timeout 2s --keep-going";
+    let flags = "--head host1 --detach --name job --host-timeout 4s --keep-going";
     let line = format!(
         "cd ~/work; chmod +x show; export VALUE=inherited
          echo typed | rcx run {flags} --hosts host1:1,host2:1 --stage data ./show; rm -r ~/work"
@@ -141,8 +141,11 @@ fn listeners_and_ranks_end_when_their_head_is_killed_or_its_host_dies() {
 fn attach_types_to_a_job_under_a_head_and_mistakes_are_refused() {
     let cluster = Cluster::up(1);
     let run = "rcx run --head host1 --detach --name job";
-    user(&cluster, &format!("{run} -n 1 sh -c 'read a; echo $(hostname) got $a; exit 4'"))
-        .success();
+    user(
+        &cluster,
+        &format!("{run} -n 1 --stdin 0 sh -c 'read a; echo $(hostname) got $a; exit 4'"),
+    )
+    .success();
     assert_eq!(user(&cluster, "echo this | rcx attach job").exits(4).stdout, "host1 got this\n");
     user(&cluster, &format!("{run} -n 1 /absent")).exits(127).says("cannot run /absent on host1");
     user(&cluster, &format!("{run} --hosts head,host1 true"))

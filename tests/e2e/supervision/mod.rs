@@ -9,11 +9,13 @@ mod hangs;
 mod head;
 mod hosts;
 mod input;
+mod outages;
 mod output;
 mod recovery;
 mod stacks;
 mod starting;
 mod terminal;
+mod trainer;
 
 use std::fs;
 use std::path::Path;
