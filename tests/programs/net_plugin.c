@@ -2,7 +2,10 @@
  *
  * Build it with -DVERSION=8 to 12. It aborts when a rule is broken. It often answers "later", moves
  * data only inside test, and ends a send only after the receiver has taken it. PLUGIN_FAULT makes
- * it fail in init, refuse to connect, or corrupt what it receives.
+ * it fail in init, refuse to connect, or corrupt what it receives, everywhere or in a dma-buf.
+ *
+ * PLUGIN_MEMORY gives its ptrSupport, for the stand-in driver's memory. What it receives there
+ * appears only once a flush has ended. PLUGIN_FORCES_FLUSH sets that property.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -12,6 +15,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -64,15 +68,24 @@ typedef struct {
 } Handle;
 typedef struct Comm Comm;
 typedef struct {
+    char *start, *end;
+    /* Of GPU memory: where the plug-in reaches it, and what waits for a flush. */
+    char *window, *unflushed;
+    int is_dma_buf;
+} Region;
+typedef struct {
     Comm* comm;
     char* data;
     int room, size;
     /* Of the size and the data together. */
     size_t moved;
+    Region* region;
+    int is_flush;
 } Request;
 struct Comm {
     int socket, is_send;
-    char *start, *end;
+    Region host, gpu;
+    int flushes;
     unsigned long made, moved, acknowledged, ended;
     Request requests[MOST_OPEN];
 };
@@ -136,8 +149,12 @@ static int devices(int* count)
 
 static int get_properties(int device, Properties* properties)
 {
-    *properties = (Properties){.name = device ? "nic1" : "nic0", .pointers = 1, .port = 1, .latency = 1,
+    *properties = (Properties){.name = device ? "nic1" : "nic0", .port = 1, .latency = 1,
                                .most_comms = 1000, .most_receives = 1, .device_version = 7};
+    properties->pointers = getenv("PLUGIN_MEMORY") ? atoi(getenv("PLUGIN_MEMORY")) : 1;
+#if VERSION >= 9
+    properties->forces_flush = !!getenv("PLUGIN_FORCES_FLUSH");
+#endif
     return 0;
 }
 
@@ -192,29 +209,46 @@ static int accept_(void* listener, Comm** comm, void** on_gpu)
     return 0;
 }
 
-static int register_(Comm* comm, char* data, size_t size, int type, void** region)
+static int offers(int kind) { return getenv("PLUGIN_MEMORY") && atoi(getenv("PLUGIN_MEMORY")) & kind; }
+
+static int register_(Comm* comm, char* data, size_t size, int type, Region** region)
 {
-    RULE(type == 1 && !comm->start && (uintptr_t)data % 4096 == 0);
-    comm->start = data;
-    comm->end = data + size;
-    *region = &comm->start;
+    *region = type == 1 ? &comm->host : &comm->gpu;
+    RULE((type == 1 || (type == 2 && offers(2))) && !(*region)->start && (uintptr_t)data % 4096 == 0);
+    **region = (Region){data, data + size};
+    if (type == 1) return 0;
+    char* (*pin)(char*) = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "stand_in_pin_for_adapter");
+    comm->gpu.window = pin(data);
+    comm->gpu.unflushed = malloc(size);
+    RULE(comm->gpu.window && !lacks_gpu_context());
     return 0;
 }
 
-static int deregister(Comm* comm, void* region)
+static int register_dma_buf(Comm* comm, char* data, size_t size, int type, uint64_t offset, int file, Region** region)
 {
-    RULE(region == &comm->start && comm->made == comm->ended);
-    comm->start = NULL;
+    char* window = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, offset);
+    RULE(type == 2 && offers(4) && !comm->gpu.start && window != MAP_FAILED);
+    comm->gpu = (Region){data, data + size, window, malloc(size), 1};
+    *region = &comm->gpu;
     return 0;
 }
 
-static int start(Comm* comm, char* data, Size size, void* region, Request** request)
+static int deregister(Comm* comm, Region* region)
 {
-    RULE(region == &comm->start && comm->start <= data && data + size <= comm->end);
-    RULE(!*request && comm->made - comm->ended < MOST_OPEN);
+    RULE((region == &comm->host || region == &comm->gpu) && comm->made == comm->ended && !comm->flushes);
+    free(region->unflushed);
+    region->start = NULL;
+    return 0;
+}
+
+static int start(Comm* comm, char* data, Size size, Region* region, Request** request)
+{
+    RULE((region == &comm->host || region == &comm->gpu) && region->start <= data && data + size <= region->end);
+    RULE(!*request && comm->made - comm->ended + comm->flushes < MOST_OPEN);
     if (is_later()) return 0;
+    if (region->window) data = (comm->is_send ? region->window : region->unflushed) + (data - region->start);
     *request = &comm->requests[comm->made++ % MOST_OPEN];
-    **request = (Request){comm, data, size, size, 0};
+    **request = (Request){comm, data, size, size, 0, region};
     if (!comm->is_send) memset(data, 0xee, size < 64 ? size : 64);
     return 0;
 }
@@ -232,6 +266,28 @@ static int irecv(Comm* comm, int count, char** data, Size* sizes, int* tags, voi
     return start(comm, data[0], sizes[0], regions[0], request);
 }
 
+static int iflush(Comm* comm, int count, char** data, int* sizes, Region** regions, Request** request)
+{
+    Region* gpu = &comm->gpu;
+    RULE(!comm->is_send && count == 1 && regions[0] == gpu && gpu->start <= data[0] && data[0] + sizes[0] <= gpu->end);
+    RULE(comm->made - comm->ended + comm->flushes++ < MOST_OPEN);
+    *request = malloc(sizeof **request);
+    **request = (Request){comm, data[0], .size = sizes[0], .is_flush = 1};
+    return 0;
+}
+
+static int test_flush(Request* request, int* is_done)
+{
+    Region* gpu = &request->comm->gpu;
+    const size_t offset = request->data - gpu->start;
+    *is_done = request->moved++ > 2;
+    if (!*is_done) return 0;
+    memcpy(gpu->window + offset, gpu->unflushed + offset, request->size);
+    request->comm->flushes--;
+    free(request);
+    return 0;
+}
+
 /* Returns 0 once the socket would block, and -1 at its end. */
 static int move(Comm* comm)
 {
@@ -243,7 +299,8 @@ static int move(Comm* comm)
         if (left == 0) {
             comm->moved++;
             if (comm->is_send) continue;
-            if (it->size > 100 && has_fault("corrupt")) it->data[100]++;
+            if (it->size > 100 && (has_fault("corrupt") || (it->region->is_dma_buf && has_fault("dma-buf"))))
+                it->data[100]++;
             send(comm->socket, "", 1, MSG_NOSIGNAL);
             comm->acknowledged++;
             continue;
@@ -258,6 +315,7 @@ static int move(Comm* comm)
 
 static int test(Request* request, int* is_done, int* sizes)
 {
+    if (request->is_flush) return test_flush(request, is_done);
     Comm* comm = request->comm;
     RULE(!has_ended && comm && request == &comm->requests[comm->ended % MOST_OPEN]);
     int is_broken = move(comm);
@@ -274,7 +332,7 @@ static int test(Request* request, int* is_done, int* sizes)
 
 static int close_comm(Comm* comm, int is_send)
 {
-    RULE(comm->is_send == is_send && comm->made == comm->ended && !comm->start);
+    RULE(comm->is_send == is_send && comm->made == comm->ended && !comm->host.start && !comm->gpu.start);
     close(comm->socket);
     free(comm);
     return 0;
@@ -287,6 +345,6 @@ static int close_listener(void* listener) { return close((intptr_t)listener); }
 #define SYMBOL_OF(version) ncclNetPlugin_v##version
 #define SYMBOL(version) SYMBOL_OF(version)
 const void* SYMBOL(VERSION)[22] = {
-    "Awkward", init, devices, get_properties, listen_, connect_, accept_, register_, NULL /* regMrDmaBuf */,
-    deregister, isend, irecv, NULL /* iflush */, test, close_send, close_receive, close_listener,
+    "Awkward", init, devices, get_properties, listen_, connect_, accept_, register_, register_dma_buf,
+    deregister, isend, irecv, iflush, test, close_send, close_receive, close_listener,
 };

@@ -11,7 +11,7 @@ use crate::base::os::lock;
 use crate::base::{log, settings};
 use crate::control::{CommShared, PeerTable};
 use crate::proxy::Slots;
-use crate::topology::Distance;
+use crate::topology::{Distance, format_cpu_list};
 use crate::transport::{GpuMapping, GpuMemory, GpuRoute, NetHandle, NetTransport, Rails};
 use crate::types::channel::NetFifoShape;
 use crate::{Error, ErrorKind, Result};
@@ -75,7 +75,9 @@ impl GpuDirect {
         let Some(rails) = transport.rails() else { return Ok(None) };
         let (settings, peers) = (Settings::read()?, shared.peers());
         let reads = settings.reads.unwrap_or_else(|| reads_by_default(gpu, peers));
-        let route = match find_once(gpu, &**transport, rails, &settings, reads, peers).await {
+        let (found, failures) = find_once(gpu, &**transport, rails, &settings, reads).await;
+        warn(&failures, peers, ranks).await?;
+        let route = match found {
             Ok(route) => Ok((route, Arc::new(gpu.stream()?))),
             Err(reason) => Err(reason),
         };
@@ -144,6 +146,22 @@ fn reads_by_default(gpu: Gpu, peers: &PeerTable) -> bool {
     gpu.generation().is_none_or(|it| it >= AMPERE) || host.len() == 1 || host.iter().any(is_linked)
 }
 
+/// Only the lowest rank with failures prints them, since a job's hosts tend to fail alike.
+async fn warn(failures: &[String], peers: &PeerTable, ranks: &mut impl Allgather) -> Result<()> {
+    let all = ranks.all_gather(&[u8::from(!failures.is_empty())]).await?;
+    let failed = Vec::from_iter((0..).zip(all).filter(|it| it.1 != 0).map(|it: (u32, u8)| it.0));
+    if failed.first() == Some(&peers.rank) {
+        let others = match &failed[1..] {
+            [] => String::new(),
+            others => format!(" (and {} more: {})", others.len(), format_cpu_list(others)),
+        };
+        for failure in failures {
+            log::warn(format_args!("{}{others}: {failure}", peers.name(peers.rank)));
+        }
+    }
+    Ok(())
+}
+
 /// Returns what each rank has and says of its adapters, or nothing if no rank has a route.
 async fn exchange(
     has_route: bool,
@@ -162,24 +180,24 @@ async fn exchange(
     all.chunks(own.len()).map(|it| postcard::from_bytes(it).map_err(garbled)).collect()
 }
 
-/// Later communicators of the process take the first one's result.
+/// Also returns what has failed. Later communicators of the process take the first one's result.
 async fn find_once(
     gpu: Gpu,
     transport: &dyn NetTransport,
     rails: &dyn Rails,
     settings: &Settings,
     reads: bool,
-    peers: &PeerTable,
-) -> Found {
+) -> (Found, Vec<String>) {
     type Key = (Gpu, String, bool);
     static KNOWN: Mutex<Vec<(Key, Found)>> = Mutex::new(Vec::new());
     let key = (gpu, transport.name(), reads);
     if let Some((_, found)) = lock(&KNOWN).iter().find(|it| it.0 == key) {
-        return found.clone();
+        return (found.clone(), Vec::new());
     }
-    let found = find(gpu, rails, settings, reads, peers).await;
+    let mut failures = Vec::new();
+    let found = find(gpu, rails, settings, reads, &mut failures).await;
     lock(&KNOWN).push((key, found.clone()));
-    found
+    (found, failures)
 }
 
 /// Returns the first route that all of the rank's nearest adapters prove. It also has the others
@@ -189,7 +207,7 @@ async fn find(
     rails: &dyn Rails,
     settings: &Settings,
     reads: bool,
-    peers: &PeerTable,
+    warnings: &mut Vec<String>,
 ) -> Found {
     let (choice, level) = (rails.choice(), settings.level);
     let distance = choice.distance(choice.nearest()[0]);
@@ -221,9 +239,8 @@ async fn find(
             route.adapters.retain(|&it| failures.iter().all(|failure| failure.0 != it));
             return Ok(route);
         };
-        log::warn(format_args!(
-            "{}: GPUDirect through {} fails on {}: {cause}; check PCI ACS and the IOMMU. It {}",
-            peers.name(peers.rank),
+        warnings.push(format!(
+            "GPUDirect through {} fails on {}: {cause}; check PCI ACS and the IOMMU. It {}",
             name_of(mapping),
             rails.adapter_name(*adapter),
             match mappings.get(index + 1) {

@@ -1,0 +1,62 @@
+# shellcheck shell=bash disable=SC2154
+# The parts of tests/gpu/check for GPUDirect. They need a stand-in driver.
+
+# on_fabric TITLE TEXT RANKS NAME...: scenarios on two hosts of the made-up InfiniBand fabric.
+on_fabric() {
+    local launcher=("$root/tests/gpu/fabric/run" "$work/fabric")
+    RCX_DEBUG=info hosts=2 launch "$1" 0 "$2" "${@:3}"
+}
+
+# gives_way FAULT TEXT: both ways to the GPU have the fault.
+gives_way() {
+    STAND_IN_DMA_BUF=$1 STAND_IN_PEERMEM=$1 on_fabric "a route that $1 gives way to pinned memory" \
+        "dma-buf fails on ib0: [^;]*$2.*It tries peermem.*peermem fails on ib0: [^;]*$2.*It uses pinned memory.*0 writes from a GPU, 0 to" 2 sum
+}
+
+part_gpudirect() {
+    build_scenarios
+    local -x STAND_IN_GPUDIRECT=8 STAND_IN_LATE_WRITES=1 NCCL_TOPO_FILE=$root/tests/gpu/fabric/topology.xml
+    local both='[1-9][0-9]* writes from a GPU, [1-9][0-9]* to' neither='0 writes from a GPU, 0 to'
+    on_fabric 'dma-buf with a flush, on like rails and across them' \
+        "verbs on ib1, with GPUDirect through dma-buf and a flush.*$both" 4 sum graphs many-messages
+    STAND_IN_RAILS_FAIL=3,0 on_fabric 'a rail fails, and one that is far from the GPU takes over' \
+        'Until it works, RDMA from ib1' 2 sum many-messages sum
+    NCCL_IB_HCA=ib0 STAND_IN_RAILS_FAIL=4,0 on_fabric 'the only rail fails, and TCP takes over' \
+        'TCP takes its traffic' 2 sum many-messages sum
+    STAND_IN_DMA_BUF=corrupts STAND_IN_PEERMEM=works on_fabric 'peermem takes the place of a dma-buf that fails' \
+        "It tries peermem.*through peermem and a flush.*$both" 2 sum
+    [[ ${LD_PRELOAD-} != *libamdhip64* ]] || return 0
+
+    gives_way refuses 'cannot register memory'
+    gives_way stale-writes 'what it writes'
+    gives_way stale-reads 'what it reads'
+    STAND_IN_DMA_BUF=silent on_fabric 'a silent route is given up' 'no data arrived in 10s' 2 sum
+    STAND_IN_GPUDIRECT=9 on_fabric 'a flush that is needed and not expected' 'wrong or late.*It uses pinned memory' 2 sum
+    STAND_IN_GPUDIRECT=9 NCCL_NET_FORCE_FLUSH=1 NCCL_DMABUF_ENABLE=0 STAND_IN_PEERMEM=works \
+        on_fabric 'NCCL_NET_FORCE_FLUSH and NCCL_DMABUF_ENABLE' "through peermem and a flush.*$both" 2 sum
+    STAND_IN_DMA_BUF=absent on_fabric 'neither way' "neither dma-buf nor peermem.*$neither" 2 sum
+    NCCL_IB_HCA=ib1 on_fabric 'a far adapter' "is at PHB, and NCCL_NET_GDR_LEVEL is PXB.*$neither" 2 sum
+    NCCL_NET_GDR_LEVEL=LOC on_fabric 'NCCL_NET_GDR_LEVEL=LOC' "is at PIX.*$neither" 2 sum
+    NCCL_NET_GDR_LEVEL=SYS on_fabric 'a far adapter that fails is left out' "through dma-buf.*$both" 4 many-messages
+    NCCL_NET_GDR_READ=0 on_fabric 'NCCL_NET_GDR_READ=0' 'for receives only.* 0 writes from a GPU, [1-9]' 2 sum
+    NCCL_IB_HCA=ib0 on_fabric 'only some ranks have a route' "is at PHB.*$both" 3 sum many-messages
+
+    # Each rank stripes over both rails.
+    unset STAND_IN_LATE_WRITES NCCL_TOPO_FILE
+    local -x STAND_IN_GPUDIRECT=9 NCCL_NET_GDR_LEVEL=SYS RCX_NET=verbs
+    local rcx_matrix=("$root/tests/gpu/fabric/run" "$work/fabric" "${rcx_matrix[@]}")
+    matrix 2,3,4 --hosts each,alternating --jobs 3 --calls 12 --count 0,1,3001,20000 --threading processes
+}
+
+# Through the tests' own net plug-in, which NCCL_NET_PLUGIN names.
+part_plugin_gpudirect() {
+    build_scenarios
+    local -x STAND_IN_GPUDIRECT=8 NCCL_NET_GDR_LEVEL=SYS RCX_NET=plugin RCX_DEBUG=info PLUGIN_MEMORY=7
+    local hosts=2
+    launch 'regMrDmaBuf and iflush' 0 'through dma-buf and a flush' 3 sum graphs many-messages
+    PLUGIN_FAULT=dma-buf launch 'regMr takes the place of a dma-buf that fails' 0 \
+        'It tries peermem.*through peermem and a flush' 2 sum
+    PLUGIN_MEMORY=3 PLUGIN_FORCES_FLUSH=1 STAND_IN_GPUDIRECT=9 launch 'forceFlush' 0 'through peermem and a flush' 2 sum
+    STAND_IN_GPUDIRECT=9 launch 'a flush that is needed and not expected' 0 'wrong or late.*It uses pinned memory' 2 sum
+    scenario 3 lost-peer
+}
