@@ -34,11 +34,36 @@ impl Traffic {
     }
 }
 
+/// The speed of the RDMA links between hosts, in Mb/s each way. Where ranks or hosts differ, these
+/// are the slowest one's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RdmaSpeed {
+    /// Of the adapters over which one rank stripes.
+    pub of_rank: u32,
+    /// Of all of a host's adapters.
+    pub of_host: u32,
+}
+
+impl RdmaSpeed {
+    /// Bytes per microsecond for this many ranks of a host, each of which moves `most` at best.
+    fn rate(self, ranks: u32, most: f64) -> f64 {
+        let [rank, host] = [self.of_rank, self.of_host].map(|it| f64::from(it) / 8.0);
+        (f64::from(ranks) * rank.min(most)).min(host)
+    }
+}
+
 /// A kind of link. Times are in microseconds.
 struct LinkCost {
     per_hop: f64,
     per_message: f64,
     bytes_per_microsecond: f64,
+}
+
+impl LinkCost {
+    /// Returns the cost for this many ranks of a host together, given that of one rank alone.
+    fn at(self, speed: RdmaSpeed, ranks: u32) -> Self {
+        Self { bytes_per_microsecond: speed.rate(ranks, self.bytes_per_microsecond), ..self }
+    }
 }
 
 const SHARED_MEMORY: LinkCost =
@@ -50,7 +75,11 @@ const PINNED_MEMORY: LinkCost =
     LinkCost { per_hop: 8.0, per_message: 0.3, bytes_per_microsecond: 12e3 };
 /// The share of that speed which a rank gets if it receives from several peers at once.
 const WITH_SEVERAL_PEERS: f64 = 0.85;
-/// Through one rank's proxy. A host's ranks add up, to the speed of its link.
+/// Between CPUs over RDMA, where a rank reduces no faster than it does in shared memory.
+const RDMA: LinkCost = LinkCost { per_hop: 3.0, per_message: 0.5, ..SHARED_MEMORY };
+/// Through one rank's proxy over RDMA. The hop is NCCL's figure for its Simple protocol.
+const RDMA_PROXY: LinkCost = LinkCost { per_hop: 14.0, per_message: 1.0, ..GPU_PEERS };
+/// Through one rank's proxy over TCP. A host's ranks add up, to the speed of its link.
 const PROXY: LinkCost = LinkCost { per_hop: 20.0, per_message: 4.0, bytes_per_microsecond: 4e3 };
 /// A call waits for its slowest rail, so each further rail adds this much latency.
 const PER_FURTHER_RAIL: f64 = 1.0;
@@ -70,12 +99,19 @@ fn machine(memory: Memory) -> (LinkCost, f64) {
 }
 
 /// Microseconds for a schedule on GPUs.
-pub(crate) fn on_gpus(summary: &CostSummary, has_peer_access: bool, request: &Request) -> f64 {
+pub(crate) fn on_gpus(
+    summary: &CostSummary,
+    has_peer_access: bool,
+    rdma: Option<RdmaSpeed>,
+    request: &Request,
+) -> f64 {
     let block = request.block_bytes() as f64;
     let message = block * f64::from(summary.widest_message) / f64::from(summary.chunks_per_block);
     let rate = f64::from(summary.rails) * PROXY.bytes_per_microsecond;
-    let network =
-        LinkCost { bytes_per_microsecond: rate.min(HOST_LINK_BYTES_PER_MICROSECOND), ..PROXY };
+    let network = rdma.map_or(
+        LinkCost { bytes_per_microsecond: rate.min(HOST_LINK_BYTES_PER_MICROSECOND), ..PROXY },
+        |speed| RDMA_PROXY.at(speed, summary.rails),
+    );
     // The kernel posts and polls the messages of an op together.
     let peers = LinkCost { per_message: PINNED_MEMORY.per_message, ..GPU_PEERS };
     let share = if summary.most_incoming > 1 { WITH_SEVERAL_PEERS } else { 1.0 };
@@ -100,7 +136,7 @@ pub(crate) fn on_gpus(summary: &CostSummary, has_peer_access: bool, request: &Re
 }
 
 /// Microseconds for a schedule on CPUs.
-pub(crate) fn on_cpus(summary: &CostSummary, request: &Request) -> f64 {
+pub(crate) fn on_cpus(summary: &CostSummary, rdma: Option<RdmaSpeed>, request: &Request) -> f64 {
     let block = request.block_bytes() as f64;
     let chunk = block / f64::from(summary.chunks_per_block);
     let slice = FIFO_BYTES / f64::from((summary.depth + 1) * summary.widest_message);
@@ -118,9 +154,10 @@ pub(crate) fn on_cpus(summary: &CostSummary, request: &Request) -> f64 {
             + traffic.blocks * block / link.bytes_per_microsecond
     };
     let (local, start) = machine(Memory::Host);
-    // The ranks of a host take turns in its network stack.
-    let turns = f64::from((summary.rails - 1) * summary.remote.hops.min(1)) * NETWORK.per_message;
-    start + turns + time_on(&local, &summary.local) + time_on(&NETWORK, &summary.remote)
+    let network = rdma.map_or(NETWORK, |speed| RDMA.at(speed, summary.rails));
+    // The ranks of a host take turns in its network stack, or at its adapters.
+    let turns = f64::from((summary.rails - 1) * summary.remote.hops.min(1)) * network.per_message;
+    start + turns + time_on(&local, &summary.local) + time_on(&network, &summary.remote)
 }
 
 /// Microseconds for a direct path of one shot or two.

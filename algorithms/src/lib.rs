@@ -26,6 +26,7 @@ mod verify;
 
 pub use algorithm::{Algorithm, Choice, Request};
 pub use collective::Collective;
+pub use cost::RdmaSpeed;
 pub use directory::{AlgoSet, Basis, Export, Index, Rule, parse_size};
 pub use draw::Drawing;
 pub use error::{Defect, Error, Fault};

@@ -5,7 +5,7 @@ use crate::directory::SizeRule;
 use crate::generate::{CostSummary, Task};
 use crate::{
     AlgoSet, Algorithm, Choice, Collective, Error, FileAlgorithm, Generated, Generator, Memory,
-    NodeMap, Preferences, Protocol, Request, bundled, cost,
+    NodeMap, Preferences, Protocol, RdmaSpeed, Request, bundled, cost,
 };
 
 /// The largest block that a generated schedule sends between GPUs with flags inside the data.
@@ -21,6 +21,8 @@ pub struct Selector {
     memory: Memory,
     direct: bool,
     has_peer_access: bool,
+    /// `None` for TCP.
+    rdma: Option<RdmaSpeed>,
     /// Where there are no direct paths, one-shot still serves blocks of up to this many bytes.
     one_shot_limit: u64,
     preferences: Preferences,
@@ -91,6 +93,7 @@ impl Selector {
             memory,
             direct,
             has_peer_access: true,
+            rdma: None,
             one_shot_limit: 0,
             preferences,
             by_collective,
@@ -100,13 +103,26 @@ impl Selector {
 
     /// Says whether the GPUs of each host reach each other directly, which is assumed otherwise.
     pub fn with_peer_access(mut self, has_peer_access: bool) -> Self {
-        // The bundled ranges were computed for peer access.
-        if !has_peer_access && !self.preferences.files_forced {
+        if !has_peer_access {
+            self.drop_bundled_ranges();
+        }
+        Self { has_peer_access, ..self }
+    }
+
+    /// Says that RDMA links of this speed join the hosts. TCP is assumed otherwise.
+    pub fn use_rdma(&mut self, speed: RdmaSpeed) {
+        self.drop_bundled_ranges();
+        self.rdma = Some(speed);
+    }
+
+    /// The bundled ranges are the model's answers for peer access and TCP. On other links the model
+    /// answers for itself.
+    fn drop_bundled_ranges(&mut self) {
+        if !self.preferences.files_forced {
             for it in &mut self.by_collective {
                 it.size_rules.truncate(it.size_rules.len() - std::mem::take(&mut it.bundled_rules));
             }
         }
-        Self { has_peer_access, ..self }
     }
 
     /// Allows one-shot for blocks of up to this size, even if the ranks have no direct paths.
@@ -180,8 +196,8 @@ impl Selector {
 
     fn cost(&self, summary: &CostSummary, request: &Request) -> f64 {
         match self.memory {
-            Memory::Host => cost::on_cpus(summary, request),
-            Memory::Device => cost::on_gpus(summary, self.has_peer_access, request),
+            Memory::Host => cost::on_cpus(summary, self.rdma, request),
+            Memory::Device => cost::on_gpus(summary, self.has_peer_access, self.rdma, request),
         }
     }
 

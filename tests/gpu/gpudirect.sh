@@ -10,15 +10,15 @@ on_fabric() {
 # gives_way FAULT TEXT: both ways to the GPU have the fault.
 gives_way() {
     STAND_IN_DMA_BUF=$1 STAND_IN_PEERMEM=$1 on_fabric "a route that $1 gives way to pinned memory" \
-        "dma-buf fails on ib0: [^;]*$2.*It tries peermem.*peermem fails on ib0: [^;]*$2.*It uses pinned memory.*0 writes from a GPU, 0 to" 2 sum
+        "dma-buf fails on ib0: [^;]*$2.*It tries peermem.*peermem fails on ib0: [^;]*$2.*It uses pinned memory.*fabric: 0 writes from a GPU, 0 to" 2 sum
 }
 
 part_gpudirect() {
     build_scenarios
     local -x STAND_IN_GPUDIRECT=8 STAND_IN_LATE_WRITES=1 NCCL_TOPO_FILE=$root/tests/gpu/fabric/topology.xml
-    local both='[1-9][0-9]* writes from a GPU, [1-9][0-9]* to' neither='0 writes from a GPU, 0 to'
+    local both='[1-9][0-9]* writes from a GPU, [1-9][0-9]* to' neither='fabric: 0 writes from a GPU, 0 to'
     on_fabric 'dma-buf with a flush, on like rails and across them' \
-        "verbs on ib1, with GPUDirect through dma-buf and a flush.*$both" 4 sum graphs many-messages
+        "400 Gb/s from each rank, and 800.*verbs on ib0, with GPUDirect through dma-buf and a flush.*$both" 4 sum graphs many-messages
     STAND_IN_RAILS_FAIL=3,0 on_fabric 'a rail fails, and one that is far from the GPU takes over' \
         'Until it works, RDMA from ib1' 2 sum many-messages sum
     NCCL_IB_HCA=ib0 STAND_IN_RAILS_FAIL=4,0 on_fabric 'the only rail fails, and TCP takes over' \

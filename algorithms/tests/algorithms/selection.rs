@@ -1,7 +1,9 @@
 //! Which algorithm a call gets.
 
 use rcx_algorithms::Collective::{AllGather, AllReduce, AllToAll, Broadcast};
-use rcx_algorithms::{AlgoSet, Collective, Generator, Memory, NodeMap, Request, Selector, bundled};
+use rcx_algorithms::{
+    AlgoSet, Collective, Generator, Memory, NodeMap, RdmaSpeed, Request, Selector, bundled,
+};
 
 use crate::directories::{differently_ordered, directory};
 use crate::support::{floats, generated, preferences, swap};
@@ -191,4 +193,32 @@ fn an_estimate_grows_with_the_size_and_with_a_network() {
     let with = |files| estimate(NodeMap::uniform(4, 4), files, AllReduce, 1 << 17);
     let ratio = with(bundled::directory("cpu-4x4")) / with(None);
     assert!((0.8..1.25).contains(&ratio), "a file and its generator differ by {ratio}");
+}
+
+#[test]
+fn between_hosts_the_model_follows_the_speed_of_the_links() {
+    let selector = |gigabits: Option<u32>| {
+        let (nodes, directories) =
+            (NodeMap::uniform(2, 8), Vec::from_iter(bundled::directory("gpu-2x8")));
+        let mut selector =
+            Selector::new(nodes, Memory::Device, false, directories, preferences("").0).unwrap();
+        if let Some(it) = gigabits {
+            selector.use_rdma(RdmaSpeed { of_rank: it * 1000, of_host: it * 1000 });
+        }
+        selector
+    };
+    let collective = Collective::AllReduce;
+    let request = |count| Request { collective, count, element_size: 1, is_float: true, root: 0 };
+    // Each host sends the buffer once, so a slow link sets the time.
+    let seconds = selector(Some(8)).estimate(&request(1_000_000_000)) / 1e6;
+    assert!((1.0..1.05).contains(&seconds), "{seconds}");
+    // A faster link makes fewer hops worth more bytes.
+    let first_hierarchical = |gigabits| {
+        let selector = selector(gigabits);
+        (10..30)
+            .find(|it| selector.choose(&request(1 << it)).to_string().contains("hierarchical"))
+            .unwrap()
+    };
+    let [tcp, slow, fast] = [None, Some(8), Some(3200)].map(first_hierarchical);
+    assert!(slow < fast && tcp < fast, "{tcp} {slow} {fast}");
 }

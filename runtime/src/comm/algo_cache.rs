@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use rcx_algorithms::{Algorithm, Collective, Memory, Request, Selector};
+use rcx_algorithms::{Algorithm, Collective, Memory, RdmaSpeed, Request, Selector};
 
 use crate::base::log;
 use crate::bootstrap::fingerprint;
@@ -41,6 +41,15 @@ impl AlgoCache {
         };
         self.forced = algorithm.map(|it| (it.clone(), identify(&it)));
         self.last = None;
+    }
+
+    /// `None` leaves it to select for TCP.
+    pub(super) fn with_rdma(mut self, speed: Option<RdmaSpeed>) -> Self {
+        if let Some(speed) = speed {
+            self.selector.use_rdma(speed);
+            self.last = None;
+        }
+        self
     }
 
     pub(super) fn forced_fingerprint(&self) -> Option<u64> {

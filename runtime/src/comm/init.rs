@@ -169,6 +169,7 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
         &mut BootstrapColl::in_init(&mut engine.host, shared),
     )
     .await?;
+    let mut speed = None;
     if let Some(transport) = chosen {
         log::info(format_args!(
             "{} reaches other hosts by {}",
@@ -176,20 +177,27 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
             transport.name()
         ));
         shared.rdma.get_or_init(|| transport);
+        let mut exchange = BootstrapColl::in_init(&mut engine.host, shared);
+        speed = network::agree_on_speed(shared, &mut exchange).await?;
         // The executor is reopened, because its connections so far use TCP.
-        engine = Engine::new(CpuExecutor::open(shared).await?, engine.host.algo_cache);
+        engine =
+            Engine::new(CpuExecutor::open(shared).await?, engine.host.algo_cache.with_rdma(speed));
     }
     let mut exchange = BootstrapColl::in_init(&mut engine.host, shared);
     if let Some(gpu) = comm.gpu.as_ref().filter(|_| peers.infos.iter().all(|it| it.has_gpu)) {
         engine.device =
-            match GpuExecutor::open(gpu, shared, &mut exchange, comm.config.most_blocks).await? {
+            match GpuExecutor::open(gpu, shared, &mut exchange, comm.config.most_blocks, speed)
+                .await?
+            {
                 Ok(executor) => Ok(GpuEngine {
-                    algo_cache: selection.algo_cache(
-                        peers,
-                        Memory::Device,
-                        executor.has_direct_paths(),
-                        Some(&executor),
-                    )?,
+                    algo_cache: selection
+                        .algo_cache(
+                            peers,
+                            Memory::Device,
+                            executor.has_direct_paths(),
+                            Some(&executor),
+                        )?
+                        .with_rdma(speed),
                     executor,
                 }),
                 Err(error) => Err(error),

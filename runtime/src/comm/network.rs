@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use rcx_algorithms::RdmaSpeed;
 use rcx_kernels::gpu::Gpu;
 
 use crate::base::os::raise_open_file_limit;
@@ -23,7 +24,7 @@ const CANDIDATES: [Net; 2] = [Net::Plugin, Net::Verbs];
 /// The time limit of the test. A host with eight unresponsive NICs needs most of it to report them.
 const TIME_TO_PROVE: Duration = Duration::from_secs(60);
 const OTHER_FILES: u64 = 1024;
-const FILES_PER_PEER: u64 = 64;
+const FILES_PER_PEER: u64 = 128;
 
 /// The candidates that `auto` has given up, so that later communicators do not wait for them again.
 static HAS_FAILED: [AtomicBool; CANDIDATES.len()] = [const { AtomicBool::new(false) }; _];
@@ -85,6 +86,27 @@ pub(super) async fn choose(
         }
     }
     Ok(None)
+}
+
+/// Returns the speed of the slowest rank's links and of the slowest host's, or `None` for TCP. It is
+/// the same on all ranks, so that they select and cut calls alike.
+pub(super) async fn agree_on_speed(
+    shared: &CommShared,
+    ranks: &mut impl Allgather,
+) -> Result<Option<RdmaSpeed>> {
+    let Some(rails) = shared.rdma.get().and_then(|it| it.rails()) else { return Ok(None) };
+    let own = rails.choice().speed();
+    let all = ranks.all_gather(bytemuck::bytes_of(&[own.of_rank, own.of_host])).await?;
+    let speed = all.chunks(8).map(bytemuck::pod_read_unaligned).fold(own, |least, it: [u32; 2]| {
+        RdmaSpeed { of_rank: least.of_rank.min(it[0]), of_host: least.of_host.min(it[1]) }
+    });
+    if shared.peers().rank == 0 {
+        let [rank, host] = [speed.of_rank, speed.of_host].map(|it| it / 1000);
+        log::info(format_args!(
+            "algorithms are chosen for {rank} Gb/s from each rank, and {host} Gb/s from each host"
+        ));
+    }
+    Ok(Some(speed))
 }
 
 fn open(

@@ -36,6 +36,7 @@ pub(super) struct ArenaLayout {
     pub p2p_ctas: u32,
     /// The ranks in the largest team.
     pub team_size: u32,
+    pub has_rdma: bool,
     pub areas: Areas,
     /// The offset of the peer-access test: the owner's token, then a word for each rank of the team
     /// to copy it to.
@@ -69,6 +70,8 @@ impl ArenaLayout {
             true => (if direct_ctas > 0 { 2688 } else { 3584 }, 1792),
             false => (1920, 960),
         };
+        // A region bounds the messages to other hosts too, and RDMA's many CTAs would make it small.
+        let plan_budget = if config.has_rdma { 2 * plan_budget } else { plan_budget };
         let rows =
             |budget: u32, ctas: u32, most: u32| (budget / ctas / (team - 1).max(1)).clamp(2, most);
         let plan_rows = rows(plan_budget, plan_ctas, 128);
@@ -109,6 +112,7 @@ impl ArenaLayout {
             plan_ctas,
             p2p_ctas,
             team_size: team,
+            has_rdma: config.has_rdma,
             areas,
             probe_offset,
             states_offset,
@@ -154,7 +158,8 @@ mod tests {
         (0..)
             .zip(&mut infos)
             .for_each(|(rank, it): (u64, _)| it.uuid[..8].copy_from_slice(&rank.to_le_bytes()));
-        ArenaLayout::new(&KernelConfig::new(&infos, &nodes, 0, |_, _| None), &nodes, 512).bytes
+        ArenaLayout::new(&KernelConfig::new(&infos, &nodes, 0, |_, _| None, None), &nodes, 512)
+            .bytes
     }
 
     #[test]

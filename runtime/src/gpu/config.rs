@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use rcx_algorithms::NodeMap;
+use rcx_algorithms::{NodeMap, RdmaSpeed};
 use serde::{Deserialize, Serialize};
 
 use crate::topology::{Distance, PciPlace};
@@ -23,6 +23,11 @@ const CTAS_SHARED: (u32, u32) = (1, 64);
 const CTAS_BESIDE_COMPUTE: u32 = 32;
 /// This many CTAs saturate PCIe.
 const CTAS_OVER_PCIE: u32 = 4;
+/// Between hosts with RDMA, where the same CTAs also fill a host's NVLinks. NCCL takes as many
+/// channels on hosts of eight linked GPUs.
+const CTAS_WITH_RDMA_AND_LINKS: u32 = 16;
+/// What one CTA is taken to feed into an RDMA link, which is about what it moves over PCIe.
+const MEGABITS_PER_CTA: u32 = 50_000;
 /// Launches that end instead of waiting need not be resident together, and every round costs a
 /// context switch, so they use this many times the CTAs.
 const TIME_SLICED_WAVES: u32 = 8;
@@ -54,6 +59,8 @@ pub(super) struct KernelConfig {
     /// Whether all ranks of the communicator try peer access with each other.
     pub is_one_team: bool,
     pub is_shm_disabled: bool,
+    /// Whether hosts are joined by RDMA rather than TCP.
+    pub has_rdma: bool,
     /// Whether processes share a GPU without running at the same time.
     pub is_time_sliced: bool,
     /// The CTAs that must be resident at once.
@@ -77,6 +84,7 @@ impl KernelConfig {
         nodes: &NodeMap,
         rank: u32,
         distance: impl Fn(u32, u32) -> Option<Distance>,
+        rdma: Option<RdmaSpeed>,
     ) -> Self {
         let mut first_on_gpu = HashMap::new();
         let is_time_sliced = infos.iter().any(|info| {
@@ -96,6 +104,19 @@ impl KernelConfig {
         let (team, own) = (team_of(nodes, rank), &infos[rank as usize]);
         let is_one_team = team.len() == infos.len()
             && team.iter().all(|&a| team.iter().all(|&b| a == b || tries(a, b)));
+        let is_linked = |host: &Vec<u32>| {
+            host[1..]
+                .iter()
+                .any(|&it| distance(host[0], it) == Some(Distance::Nvl) && tries(host[0], it))
+        };
+        let most_ctas = match rdma {
+            _ if is_one_team => ctas,
+            None => CTAS_OVER_PCIE,
+            Some(_) if nodes.hosts().iter().any(is_linked) => CTAS_WITH_RDMA_AND_LINKS,
+            Some(speed) => {
+                (speed.of_rank / MEGABITS_PER_CTA).clamp(CTAS_OVER_PCIE, CTAS_WITH_RDMA_AND_LINKS)
+            }
+        };
         let is_limited = infos.iter().any(|it| it.max_ctas.is_some());
         let here = infos.iter().filter(|it| (it.uuid, it.process) == (own.uuid, own.process));
         Self {
@@ -103,8 +124,9 @@ impl KernelConfig {
             p2p_peers: team.iter().copied().filter(|&peer| tries(rank, peer)).collect(),
             is_one_team,
             is_shm_disabled: infos.iter().any(|it| it.is_shm_disabled),
+            has_rdma: rdma.is_some(),
             is_time_sliced,
-            ctas: if is_one_team { ctas } else { ctas.min(CTAS_OVER_PCIE) },
+            ctas: ctas.min(most_ctas),
             waves: if is_time_sliced && !is_limited { TIME_SLICED_WAVES } else { 1 },
             ranks_per_gpu: sharers[&place(own)].div_ceil(here.count() as u32),
         }
@@ -154,7 +176,7 @@ pub(super) mod tests {
     #[test]
     fn only_processes_on_one_gpu_without_mps_are_time_sliced() {
         let is_time_sliced = |gpus: [u8; 3], mps| {
-            KernelConfig::new(&infos(gpus, mps), &NodeMap::uniform(1, 3), 0, |_, _| None)
+            KernelConfig::new(&infos(gpus, mps), &NodeMap::uniform(1, 3), 0, |_, _| None, None)
                 .is_time_sliced
         };
         assert!(!is_time_sliced([0, 1, 2], false) && !is_time_sliced([0, 1, 1], true));
@@ -180,13 +202,26 @@ pub(super) mod tests {
     }
 
     #[test]
+    fn between_hosts_the_ctas_follow_the_links() {
+        let (infos, nodes) = (infos(0..16, false), NodeMap::uniform(2, 8));
+        let ctas = |distance, gigabits: Option<u32>| {
+            let rdma = gigabits.map(|it| RdmaSpeed { of_rank: it * 1000, of_host: it * 8000 });
+            KernelConfig::new(&infos, &nodes, 0, |_, _| Some(distance), rdma).ctas
+        };
+        let speeds = [None, Some(25), Some(400)];
+        assert_eq!(speeds.map(|it| ctas(Distance::Nvl, it)), [4, 16, 16]);
+        assert_eq!(speeds.map(|it| ctas(Distance::Pix, it)), [4, 4, 8]);
+    }
+
+    #[test]
     fn a_pair_tries_peer_access_if_both_allow_its_distance() {
         let mut infos = infos(0..5, false);
         let nodes = NodeMap::new(vec![0, 0, 0, 0, 1]);
         let distance = |a: u32, b: u32| {
             Some([Distance::Nvl, Distance::Pxb, Distance::Phb][(a + b) as usize % 3])
         };
-        let peers = |infos: &[GpuInfo]| KernelConfig::new(infos, &nodes, 0, distance).p2p_peers;
+        let peers =
+            |infos: &[GpuInfo]| KernelConfig::new(infos, &nodes, 0, distance, None).p2p_peers;
         assert_eq!(peers(&infos), [1, 3]);
         infos.iter_mut().for_each(|it| it.p2p_level = Some(Distance::Sys));
         assert_eq!(peers(&infos), [1, 2, 3]);

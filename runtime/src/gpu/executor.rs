@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use rcx_algorithms::Algorithm;
+use rcx_algorithms::{Algorithm, RdmaSpeed};
 use rcx_kernels::gpu::StreamRef;
 
 use super::conns::Conns;
@@ -44,8 +44,9 @@ impl GpuExecutor {
         shared: &CommShared,
         ranks: &mut impl Allgather,
         max_ctas: Option<u32>,
+        rdma: Option<RdmaSpeed>,
     ) -> Result<Result<Self>> {
-        let comm = match setup::open(gpu, shared, ranks, max_ctas).await {
+        let comm = match setup::open(gpu, shared, ranks, max_ctas, rdma).await {
             Ok(comm) => comm,
             Err(SetupError::Unavailable(reason)) => {
                 return Ok(Err(Error::new(ErrorKind::Device, reason)));

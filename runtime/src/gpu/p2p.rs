@@ -73,7 +73,7 @@ pub(super) fn request(
     let depth = if layout.region(traffic).simple_bytes >= 64 * layout.row_bytes { 4 } else { 2 };
     let division = Some(Division { fifos: 1, depth, is_ll: false });
     // Any rank may come to talk to all others.
-    let net = net_shape(layout, layout.p2p_ctas, layout.ranks - 1, 2);
+    let net = net_shape(layout, Traffic::P2p, layout.p2p_ctas, layout.ranks - 1, 2);
     FifoRequest { peer, is_send, traffic, index: 0, division, net }
 }
 

@@ -7,6 +7,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use bytemuck::bytes_of;
+use rcx_algorithms::RdmaSpeed;
 use rcx_kernels::gpu::abi::DevComm;
 use rcx_kernels::gpu::{self, Kernel, Vendor};
 use serde::Serialize;
@@ -76,6 +77,7 @@ pub(super) async fn open(
     shared: &CommShared,
     ranks: &mut impl Allgather,
     max_ctas: Option<u32>,
+    rdma: Option<RdmaSpeed>,
 ) -> std::result::Result<DeviceComm, SetupError> {
     let (peers, device) = (shared.peers(), gpu.device);
     let allowed = AllowedRoutes::read()?;
@@ -86,7 +88,7 @@ pub(super) async fn open(
         let pci = [a, b].map(|it| infos[it as usize].pci.as_ref());
         Distance::between([a, b].map(|it| &peers.info(it).locality), pci)
     };
-    let config = KernelConfig::new(&infos, &peers.nodes, peers.rank, distance);
+    let config = KernelConfig::new(&infos, &peers.nodes, peers.rank, distance, rdma);
     let layout = ArenaLayout::new(&config, &peers.nodes, kernel.threads_per_cta);
 
     let needs_page =

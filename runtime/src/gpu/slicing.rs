@@ -11,11 +11,18 @@ use super::arena::ArenaLayout;
 use super::region::Division;
 use crate::types::channel::{NetFifoShape, Traffic};
 
-/// The rows of a message to the proxy, and the connections from one rank to another. A host with
+/// On TCP, the rows of a message to the proxy, and the connections from one rank to another. A host with
 /// few ranks needs more of both to keep its cores busy; one with many is faster with less.
 const NET_SIZES: (u32, u32) = (64, 8);
 const NET_SIZES_ON_FULL_HOST: (u32, u32) = (32, 4);
 const FULL_HOST: u32 = 4;
+/// On RDMA, NCCL's sizes in rows: 512 KiB for a step of a collective and 128 KiB for one of a send.
+const RDMA_ROWS: (u32, u32) = (64, 16);
+/// The rows of one slot of each CTA together. At a depth of 4 that is 16 MiB to a peer, which is what
+/// NCCL has in flight on an adapter with four channels.
+const RDMA_ROWS_OF_ALL_CTAS: u32 = 512;
+/// RDMA needs no more threads, so connections only spread a peer's messages over the adapters.
+const RDMA_CONNECTIONS: u32 = 4;
 /// A shorter message costs more in system calls than sending it beside the others saves.
 pub(super) const LEAST_NET_ROWS: u32 = 8;
 /// The rows of a message with the LL protocol, at most.
@@ -44,14 +51,22 @@ pub(super) struct Slicing {
 /// Returns the shape of FIFOs through the proxy, for a rank that has this many at most each way.
 pub(super) fn net_shape(
     layout: &ArenaLayout,
+    traffic: Traffic,
     most_ctas: u32,
     fifos: u32,
     least_depth: u32,
 ) -> NetFifoShape {
     let has_few = fifos <= FEW_FIFOS;
-    let ctas = most_ctas.min(8 * FEW_FIFOS / fifos.max(1)).max(1);
-    let (rows, connections) =
-        if layout.team_size >= FULL_HOST { NET_SIZES_ON_FULL_HOST } else { NET_SIZES };
+    let all_fifos = if layout.has_rdma { 16 * FEW_FIFOS } else { 8 * FEW_FIFOS };
+    let ctas = most_ctas.min(all_fifos / fifos.max(1)).max(1);
+    let (rows, connections) = match (layout.has_rdma, traffic) {
+        (true, Traffic::P2p) => (RDMA_ROWS.1, RDMA_CONNECTIONS),
+        (true, _) => {
+            (RDMA_ROWS.0.min(RDMA_ROWS_OF_ALL_CTAS / ctas.next_power_of_two()), RDMA_CONNECTIONS)
+        }
+        (false, _) if layout.team_size >= FULL_HOST => NET_SIZES_ON_FULL_HOST,
+        (false, _) => NET_SIZES,
+    };
     let (rows, stripes) = match has_few {
         true => (rows, (connections / ctas).clamp(1, 4)),
         false => (NET_SIZES_ON_FULL_HOST.0 / 2, 1),
@@ -84,7 +99,13 @@ impl Slicing {
             .find_map(|(division, bytes)| holds(division, bytes).then_some(division));
         let uses_network = has_net_routes || (layout.team_size > 1 && division.is_none());
 
-        let mut net = net_shape(layout, layout.plan_ctas, shape.most_incoming, least_depth);
+        let mut net = net_shape(
+            layout,
+            Traffic::Collectives,
+            layout.plan_ctas,
+            shape.most_incoming,
+            least_depth,
+        );
         if shape.protocol == Protocol::LL && is_small {
             let (ctas, slot_bytes) = (net.ctas.min(2), LL_NET_ROWS * row);
             let depth = least_depth.max(2);
@@ -129,4 +150,32 @@ impl Slicing {
 fn whole_units(bytes: u32) -> u32 {
     let unit = if bytes >= 128 { 128 } else { VECTOR };
     (bytes / unit * unit).max(VECTOR)
+}
+
+#[cfg(test)]
+mod tests {
+    use rcx_algorithms::{NodeMap, RdmaSpeed};
+
+    use super::super::config::KernelConfig;
+    use super::super::config::tests::infos;
+    use super::*;
+    use crate::topology::Distance;
+
+    /// The CTAs, KiB in a slot and stripes, for a collective and for sends, on two hosts.
+    fn shapes(per_host: u8, rdma: Option<RdmaSpeed>) -> [(u32, u32, u32); 2] {
+        let (infos, nodes) = (infos(0..2 * per_host, false), NodeMap::uniform(2, per_host.into()));
+        let config = KernelConfig::new(&infos, &nodes, 0, |_, _| Some(Distance::Nvl), rdma);
+        let layout = ArenaLayout::new(&config, &nodes, 512);
+        [(Traffic::Collectives, layout.plan_ctas), (Traffic::P2p, layout.p2p_ctas)]
+            .map(|(traffic, ctas)| net_shape(&layout, traffic, ctas, per_host.into(), 2))
+            .map(|it| (it.ctas, it.slot_bytes >> 10, it.stripes))
+    }
+
+    #[test]
+    fn slots_follow_the_transport() {
+        let rdma = Some(RdmaSpeed { of_rank: 400_000, of_host: 3_200_000 });
+        assert_eq!([shapes(1, None), shapes(8, None)], [[(4, 512, 2); 2], [(4, 256, 1); 2]]);
+        assert_eq!(shapes(1, rdma), [(8, 512, 1), (8, 128, 1)]);
+        assert_eq!(shapes(8, rdma), [(16, 256, 1), (8, 128, 1)]);
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use rcx_algorithms::RdmaSpeed;
 use serde::{Deserialize, Serialize};
 
 use super::sysfs::Root;
@@ -127,6 +128,16 @@ impl NicChoice {
         self.order.iter().copied().filter(is_fast)
     }
 
+    /// Returns the Mb/s of the rank's nearest adapters, and of all the host's fast ones. As in NCCL,
+    /// an adapter that gives no speed counts as 10 Gb/s.
+    pub(crate) fn speed(&self) -> RdmaSpeed {
+        let of = |nic: usize| self.nics[nic].1.filter(|&it| it > 0).unwrap_or(10_000);
+        RdmaSpeed {
+            of_rank: self.nearest().iter().copied().map(of).fold(0, u32::saturating_add),
+            of_host: self.fast().map(of).fold(0, u32::saturating_add),
+        }
+    }
+
     /// An unknown distance counts as the greatest.
     pub(crate) fn distance(&self, nic: usize) -> Distance {
         self.nics[nic].0.unwrap_or(Distance::Sys)
@@ -157,6 +168,7 @@ mod tests {
         let choice = NicChoice::new(&nics);
         assert_eq!(choice.nearest(), [3, 4]);
         assert_eq!(Vec::from_iter(choice.fast()), [3, 4, 2]);
+        assert_eq!(choice.speed(), RdmaSpeed { of_rank: 600, of_host: 1000 });
         assert_eq!(Vec::from_iter(choice.order_for(0)), [3, 4, 2, 1, 0]);
         assert_eq!(Vec::from_iter(choice.order_for(1)), [4, 3, 2, 1, 0]);
     }
