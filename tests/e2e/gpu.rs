@@ -37,6 +37,16 @@ fn large_hosts_work_and_a_rank_connects_to_few_peers() {
     check("scale");
 }
 
+#[test]
+fn gpudirect_on_verbs_is_proven_and_outlasts_its_rails() {
+    check("gpudirect");
+}
+
+#[test]
+fn gpudirect_works_through_a_plug_in() {
+    check("plugin_gpudirect");
+}
+
 /// Two SSH hosts with eight linked GPUs each, and a way to run rcx on them.
 fn gpu_hosts() -> (Cluster, impl Fn(&Cluster, &str) -> Command) {
     let (cluster, root) = (Cluster::up(2), Path::new(REPOSITORY));

@@ -35,6 +35,11 @@ fn check(part: &str) {
 }
 
 #[test]
+fn gpudirect_works_on_verbs() {
+    check("gpudirect");
+}
+
+#[test]
 fn streams_graphs_long_groups_and_every_kind_of_memory_work() {
     not_run("the checks on an AMD GPU", "run tests/gpu/check on a machine that has one");
     check("behaviour");

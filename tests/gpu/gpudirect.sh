@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # The parts of tests/gpu/check for GPUDirect. They need a stand-in driver.
 
 # on_fabric TITLE TEXT RANKS NAME...: scenarios on two hosts of the made-up InfiniBand fabric.
@@ -9,7 +9,7 @@ on_fabric() {
 
 # gives_way FAULT TEXT: both ways to the GPU have the fault.
 gives_way() {
-    STAND_IN_DMA_BUF=$1 STAND_IN_PEERMEM=$1 on_fabric "a route that $1 gives way to pinned memory" \
+    STAND_IN_DMA_BUF=$1 STAND_IN_PEERMEM=$1 on_fabric "a route with the fault $1 gives way to pinned memory" \
         "dma-buf fails on ib0: [^;]*$2.*It tries peermem.*peermem fails on ib0: [^;]*$2.*It uses pinned memory.*fabric: 0 writes from a GPU, 0 to" 2 sum
 }
 
@@ -48,9 +48,10 @@ part_gpudirect() {
     matrix 2,3,4 --hosts each,alternating --jobs 3 --calls 12 --count 0,1,3001,20000 --threading processes
 }
 
-# Through the tests' own net plug-in, which NCCL_NET_PLUGIN names.
 part_plugin_gpudirect() {
     build_scenarios
+    local -x NCCL_NET_PLUGIN=$work/plugin.so
+    cc -shared -fPIC -Wall -Werror -DVERSION=11 "$root/tests/programs/net_plugin.c" -o "$NCCL_NET_PLUGIN" || return
     local -x STAND_IN_GPUDIRECT=8 NCCL_NET_GDR_LEVEL=SYS RCX_NET=plugin RCX_DEBUG=info PLUGIN_MEMORY=7
     local hosts=2
     launch 'regMrDmaBuf and iflush' 0 'through dma-buf and a flush' 3 sum graphs many-messages
