@@ -4,6 +4,7 @@
 mod agent;
 mod base;
 mod cli;
+mod files;
 mod head;
 mod install;
 mod protocol;

@@ -11,6 +11,7 @@ mod command;
 mod conn;
 mod cores;
 mod descendants;
+mod files;
 mod freeze;
 mod handover;
 mod id;
@@ -29,6 +30,7 @@ mod rank_network;
 mod rank_socket;
 mod ranks;
 mod reaper;
+mod relocation;
 mod rendezvous;
 mod results;
 mod scripts;
@@ -112,6 +114,7 @@ struct Agent {
     signals: SignalFd,
     ranks: Ranks,
     stage: stage::StageReceiver,
+    files: files::FileServer,
     stacks: Stacks,
     checks: CheckRunner,
     bootstrap_root: Option<BootstrapRoot>,
@@ -132,6 +135,7 @@ impl Agent {
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         Ok(Self {
             stage: stage::StageReceiver::new(workspace.cache()),
+            files: files::FileServer::new(workspace.cache()),
             workspace,
             head: HeadConn::new(agent_id, init)?,
             signals: SignalFd::with_flags(&SigSet::all(), flags)?,
@@ -178,7 +182,8 @@ impl Agent {
             self.stacks.pump(&mut self.head);
             self.checks.results().into_iter().for_each(|result| self.head.send(result));
             if !is_done && self.advance_teardown() {
-                if let Some(note) = self.workspace.clear() {
+                let notes = self.files.leave(self.workspace.name());
+                for note in notes.into_iter().chain(self.workspace.clear()) {
                     self.head.send(IoReport::Note(note));
                 }
                 self.head.send(RunReport::Done);
@@ -260,11 +265,15 @@ impl Agent {
             SetupRequest::Stage(message) => {
                 self.head.send(SetupReply::Stage(self.stage.handle(message)))
             }
+            SetupRequest::Files(request) => {
+                self.head.send(SetupReply::Files(self.files.handle(request)))
+            }
             SetupRequest::File { path, bytes } => match self.stage.receive(&path, &bytes) {
                 Some(reply) => self.head.send(SetupReply::Stage(reply)),
                 None => self.workspace.append(&path, &bytes)?,
             },
-            SetupRequest::Prepare(prepare) => {
+            SetupRequest::Prepare(mut prepare) => {
+                self.files.relocations.apply(&mut prepare, &self.workspace)?;
                 self.ranks.grant_both(prepare.credit);
                 self.head.send(SetupReply::Ready(Box::new(self.workspace.prepare(prepare)?)));
             }

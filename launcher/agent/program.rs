@@ -7,6 +7,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::{env, iter};
 
+use super::rank_env::RankEnv;
 use super::workspace::Workspace;
 use crate::base::error::{Error, Result, code};
 use crate::base::os;
@@ -19,6 +20,8 @@ pub struct Invocation {
     pub arguments: Vec<OsString>,
     /// Where the modules of a script that was copied into the scratch directory are.
     pub python_path: Option<PathBuf>,
+    /// The variables that are set for this program only.
+    pub environment: Vec<(OsString, OsString)>,
 }
 
 impl Invocation {
@@ -39,7 +42,8 @@ pub fn find(
     workspace: &Workspace,
     in_wdir: bool,
 ) -> Result<(Invocation, Presence)> {
-    let ProgramSpec { command: mut arguments, digest } = program;
+    let ProgramSpec { command: mut arguments, digest, modules, environment } = program;
+    let env = workspace.env().clone().with_program(&environment, workspace.lib_dir());
     let name = PathBuf::from(&arguments[0]);
     let is_script = is_python(name.as_ref());
     let mut python_path = None;
@@ -48,7 +52,22 @@ pub fn find(
         let is_usable = in_wdir && (is_script || is_executable(&name));
         is_usable && os::file_digest(&name).is_ok_and(|found| found == digest)
     };
+    // A module that the host lacks fails by itself, and only if it is imported.
+    let folder = name.with_file_name("");
+    let differs = |(path, digest): &(OsString, [u8; 32])| {
+        in_wdir && os::file_digest(&folder.join(path)).is_ok_and(|found| found != *digest)
+    };
+    let other: Vec<OsString> = modules.into_iter().filter(differs).map(|(path, _)| path).collect();
     let file = if digest.is_some_and(|digest| !is_equal(digest)) {
+        if !other.is_empty() {
+            return Err(Error::launch(format!(
+                "cannot run {} on {}: it would import that host's version of {}\n\
+                 Give --sync, which brings the whole folder up to date.",
+                name.display(),
+                workspace.name(),
+                crate::files::some_of(&other)
+            )));
+        }
         let path =
             Path::new(&format!("program-{index}")).join(name.file_name().unwrap_or_default());
         let copy = workspace.scratch().join(&path);
@@ -59,7 +78,10 @@ pub fn find(
         }
         copy
     } else {
-        locate(&name, workspace)?
+        if !other.is_empty() {
+            presence = Presence::OtherModules(other);
+        }
+        locate(&name, &env, workspace)?
     };
     if !is_script {
         // Resolve /proc/self/exe, so that `ps` shows such a rank as rcx and not as "exe".
@@ -67,9 +89,8 @@ pub fn find(
             .then(|| env::current_exe().ok())
             .flatten();
         let executable = itself.filter(|path| path.exists()).unwrap_or(file);
-        return Ok((Invocation { executable, arguments, python_path }, presence));
+        return Ok((Invocation { executable, arguments, python_path, environment }, presence));
     }
-    let env = workspace.env();
     let python = env.which("python").or_else(|| env.which("python3")).ok_or_else(|| {
         let (name, host) = (name.display(), workspace.name());
         let remedy = "Activate an environment that every host can see.";
@@ -79,15 +100,15 @@ pub fn find(
         )
     })?;
     arguments.splice(..1, iter::once(python.clone().into()).chain(["-u".into(), file.into()]));
-    Ok((Invocation { executable: python, arguments, python_path }, presence))
+    Ok((Invocation { executable: python, arguments, python_path, environment }, presence))
 }
 
-fn locate(name: &Path, workspace: &Workspace) -> Result<PathBuf> {
+fn locate(name: &Path, env: &RankEnv, workspace: &Workspace) -> Result<PathBuf> {
     let (shown, host) = (name.display(), workspace.name());
     let refuse =
         |code, fault: &str| Err(Error::new(code, format!("cannot run {shown} on {host}: {fault}")));
     if !is_path(name.as_ref()) {
-        return match workspace.env().which(name) {
+        return match env.which(name) {
             Some(file) => Ok(file),
             None if name.is_file() => refuse(
                 code::NOT_FOUND,

@@ -6,7 +6,7 @@
 //! |Layer|Holds|Method|
 //! |-|-|-|
 //! |login|the agent's own variables, less those of an outer launcher|[`RankEnv::new`]|
-//! |user|the head's portable variables, and then `-x`|[`RankEnv::new`]|
+//! |user|the head's portable variables, then `-x`, then a program's own|[`RankEnv::new`], [`RankEnv::with_program`]|
 //! |host|paths on this host|[`RankEnv::with_host`]|
 //! |job|the job's size and addresses, and `--runtime`|[`RankEnv::with_job`]|
 //! |rank|its rank, GPU and share of the cores|[`RankEnv::with_rank`]|
@@ -67,6 +67,16 @@ impl RankEnv {
         self.append("PYTHONPATH", lib_dir.with_file_name("python"));
         for (name, path) in [("PWD", pwd), ("RCX_TOPOLOGY", topology)] {
             self.variables.extend(path.map(|path| (name.into(), path.into())));
+        }
+        self
+    }
+
+    /// Adds one program's variables to the user layer, after the host layer has been set.
+    pub fn with_program(mut self, own: &[(OsString, OsString)], lib_dir: &Path) -> Self {
+        self.variables.extend(own.iter().cloned());
+        Rc::make_mut(&mut self.users).extend(own.iter().map(|(name, _)| name.clone()));
+        if own.iter().any(|(name, _)| name == "LD_LIBRARY_PATH") {
+            self.prepend("LD_LIBRARY_PATH", [lib_dir.into()]);
         }
         self
     }
@@ -136,7 +146,12 @@ impl RankEnv {
     pub fn with_rank(mut self, rank: &RankStart, local_size: usize, workspace: &Workspace) -> Self {
         self.set(&["RCX_RANK", "RANK", "ROLE_RANK"], rank.rank);
         self.set(&["RCX_LOCAL_RANK", "LOCAL_RANK"], rank.local_rank);
-        if let Some(device) = rank.visible_gpus.iter().position(|&gpu| Some(gpu) == rank.gpu) {
+        // A program that names its own GPUs gets none assigned.
+        let mut own = workspace.program(rank.program).environment.iter();
+        let names_gpus =
+            own.any(|(name, _)| name.as_encoded_bytes().ends_with(b"_VISIBLE_DEVICES"));
+        let device = rank.visible_gpus.iter().position(|&gpu| Some(gpu) == rank.gpu);
+        if let Some(device) = device.filter(|_| !names_gpus) {
             self.set(&["RCX_DEVICE"], device);
             for (name, value) in workspace.topology().show_only(&rank.visible_gpus) {
                 self.change(name, value);

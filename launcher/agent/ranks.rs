@@ -40,8 +40,8 @@ pub struct Ranks {
     /// By stream.
     captures: [Capture; 2],
     id: UniqueId,
-    /// The ranks' environment, up to the job layer.
-    env: RankEnv,
+    /// The ranks' environment up to the job layer, by program.
+    envs: HashMap<usize, RankEnv>,
     local_size: usize,
     windows: [Option<WindowSize>; 3],
     pending: VecDeque<RankStart>,
@@ -74,7 +74,7 @@ impl Ranks {
             captures: [Capture::new(OutputStream::Stdout)?, Capture::new(OutputStream::Stderr)?],
             socket: RankSocket::open(agent_id)?,
             id: UniqueId::from_bytes([0; UniqueId::BYTES]),
-            env: RankEnv::default(),
+            envs: HashMap::new(),
             local_size: 0,
             windows: [None; 3],
             pending: VecDeque::new(),
@@ -98,7 +98,11 @@ impl Ranks {
             .map(|it| workspace.program(it[0].program));
         let programs: Vec<_> = runs.map(|it| (&*it.executable, &*it.arguments)).collect();
         self.mpi.start(&start.ranks, &programs, workspace)?;
-        self.env = workspace.env().clone().with_job(&start, workspace, self.socket.name())?;
+        for program in start.ranks.chunk_by(|a, b| a.program == b.program).map(|it| it[0].program) {
+            let own = &workspace.program(program).environment;
+            let env = workspace.env().clone().with_program(own, workspace.lib_dir());
+            self.envs.insert(program, env.with_job(&start, workspace, self.socket.name())?);
+        }
         self.local_size = start.ranks.len();
         self.id = UniqueId::from_bytes(start.job.id.into_array());
         self.windows = start.job.windows;
@@ -126,7 +130,8 @@ impl Ranks {
         head: &mut HeadConn,
     ) -> io::Result<()> {
         let rank = start.rank;
-        let mut env = self.env.clone().with_rank(start, self.local_size, workspace);
+        let mut env =
+            self.envs[&start.program].clone().with_rank(start, self.local_size, workspace);
         // It may own a socket for the rank to inherit, so it must live until the spawn.
         let mpi = self.mpi.admit(rank)?;
         if let Some(mpi) = &mpi {

@@ -94,7 +94,7 @@ impl StageReceiver {
         match stamp(path)? {
             Some(found) if found == original => Ok(None),
             Some(found) if self.records.has(path, Fact::Equals(found, original)) => Ok(None),
-            Some(found) if found.size != original.size && !self.is_ours(path, found) => {
+            Some(found) if found.size != original.size && !self.records.is_ours(path, found) => {
                 Err(ErrorKind::AlreadyExists.into())
             }
             _ => Ok(Some(original)),
@@ -116,15 +116,9 @@ impl StageReceiver {
         Ok(())
     }
 
-    /// Whether staging wrote this file, and nobody has changed it since.
-    fn is_ours(&self, path: &Path, found: Stamp) -> bool {
-        let has = |fact| self.records.has(path, fact);
-        has(Fact::Wrote(found)) && (has(Fact::Left(found)) || !has(Fact::Inode(found)))
-    }
-
     /// Whether `path` is absent or holds a file that staging wrote.
     fn is_free(&self, path: &Path) -> io::Result<bool> {
-        Ok(!path.is_symlink() && stamp(path)?.is_none_or(|found| self.is_ours(path, found)))
+        Ok(!path.is_symlink() && stamp(path)?.is_none_or(|found| self.records.is_ours(path, found)))
     }
 
     fn append(&mut self, index: usize, bytes: &[u8]) -> io::Result<()> {
@@ -191,6 +185,7 @@ impl StageReceiver {
             Err(taken) if self.is_free(path)? => taken.file.persist(path)?,
             Err(taken) => return Err(taken.error),
         };
+        crate::files::forget_bytecode(path);
         let placed = Stamp::of(&file.metadata()?);
         self.records.add(path, Fact::Left(placed))?;
         self.records.add(path, Fact::Inode(placed))?;

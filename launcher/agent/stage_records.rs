@@ -38,6 +38,12 @@ impl StagingRecords {
         self.record(path, fact).exists()
     }
 
+    /// Whether staging wrote this file, and nobody has changed it since.
+    pub fn is_ours(&self, path: &Path, found: Stamp) -> bool {
+        let has = |fact| self.has(path, fact);
+        has(Fact::Wrote(found)) && (has(Fact::Left(found)) || !has(Fact::Inode(found)))
+    }
+
     pub fn add(&self, path: &Path, fact: Fact) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
         File::create(self.record(path, fact)).map(drop)

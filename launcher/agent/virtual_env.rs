@@ -21,10 +21,19 @@ pub struct MissingEnv {
     programs: Vec<OsString>,
 }
 
+/// Whether a copied environment's `python` leads to another version than its packages are for.
+fn has_other_python(bin: &Path) -> bool {
+    let python = bin.join("python").canonicalize().unwrap_or_default();
+    let name = python.file_name().filter(|it| it.as_encoded_bytes().starts_with(b"python3."));
+    bin.with_file_name(crate::files::STATE).exists()
+        && name.is_some_and(|it| !bin.with_file_name("lib").join(it).exists())
+}
+
 impl MissingEnv {
     pub fn find(VirtualEnv { bin, mut programs }: VirtualEnv) -> Option<Self> {
         let bin = PathBuf::from(bin);
-        programs.retain(|name| !is_executable(&bin.join(name)));
+        let is_usable = !has_other_python(&bin);
+        programs.retain(|name| !(is_usable && is_executable(&bin.join(name))));
         (!programs.is_empty()).then_some(Self { bin, programs })
     }
 
@@ -51,7 +60,7 @@ impl MissingEnv {
     fn explain(&self, program: &OsStr, needed: &OsStr, host: &str) -> String {
         format!(
             "cannot run {} on {host}: it lacks {} of the active Python environment\n\
-             Create the environment there, or deactivate it to use each host's own Python.",
+             Give --sync if the host has that version of Python, create the environment there, or deactivate it to use each host's own Python.",
             program.display(),
             self.bin.join(needed).display()
         )

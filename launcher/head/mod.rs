@@ -5,9 +5,11 @@ mod console;
 mod control;
 mod dry_run;
 mod event_loop;
+mod fetch;
 pub mod handover;
 mod input;
 mod log_dir;
+mod modules;
 mod payload;
 mod rendezvous;
 pub mod report;
@@ -15,6 +17,7 @@ mod restart;
 mod settings;
 mod setup;
 mod staging;
+mod sync;
 mod target;
 pub mod topology;
 mod trace;
@@ -135,6 +138,7 @@ struct Head<'a> {
 impl Head<'_> {
     async fn run(mut self) -> u8 {
         let code = self.run_attempts().await;
+        let code = self.fetch(code).await;
         if let Some(warning) = self.trace.take().and_then(Trace::finish) {
             self.console.warn(warning);
         }

@@ -1,6 +1,7 @@
 //! What the head sends to every agent: the environment, programs, algorithms and a described
 //! topology. All of it is read and checked before any host is contacted.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::env;
 use std::ffi::OsString;
@@ -10,12 +11,12 @@ use rcx_algorithms::AlgoSet;
 use rcx_runtime::topology::Description;
 use serde::{Deserialize, Serialize};
 
-use super::{Target, virtual_env};
+use super::{Target, modules, sync, virtual_env};
 use crate::base::error::{Error, Result};
 use crate::base::{environment, log, os, program};
 use crate::protocol::{ProgramSpec, SetupRequest, TOPOLOGY_FILE, VirtualEnv};
 use crate::remote::pool::Frames;
-use crate::spec::Job;
+use crate::spec::{Host, Job};
 
 const ALGORITHM_LIST: &str = "RCX_ALGO_DIR";
 
@@ -28,6 +29,10 @@ pub struct Payload {
     /// On a `--head`: its copies of the programs, by their indices.
     pub copies: HashMap<usize, PathBuf>,
     pub virtual_env: Option<VirtualEnv>,
+    /// What `--sync` mirrors.
+    pub sources: Vec<sync::Source>,
+    /// The hosts on which ranks have started, in any attempt. `--fetch` asks them.
+    pub hosts_used: RefCell<Vec<Host>>,
     pub topology: Option<Frames>,
     /// The user's algorithm directories, in the order in which ranks search them.
     pub algorithms: Vec<Algorithms>,
@@ -57,8 +62,17 @@ impl Payload {
         let programs = job.programs.iter().map(|program| {
             let name = &program.command[0];
             let may_be_sent = is_remote && program::is_path(name) && Path::new(name).is_relative();
-            let digest = may_be_sent.then(|| digest(&job.wdir.join(name))).flatten();
-            ProgramSpec { command: program.command.clone(), digest }
+            let file = job.local_program(name.as_ref());
+            let digest = may_be_sent.then(|| digest(&file)).flatten();
+            let compares =
+                digest.is_some() && program::is_python(name) && job.transfers.project.is_none();
+            let modules = if compares { modules::beside(&file) } else { Vec::new() };
+            ProgramSpec {
+                command: program.command.clone(),
+                digest,
+                modules,
+                environment: program.env.clone(),
+            }
         });
         let programs = programs.collect();
         let topology = job.topology.as_deref().map(topology).transpose()?;
@@ -68,10 +82,13 @@ impl Payload {
             programs,
             copies: HashMap::new(),
             virtual_env: None,
+            sources: Vec::new(),
+            hosts_used: RefCell::default(),
             topology,
             algorithms: Vec::new(),
         };
         payload.virtual_env = virtual_env::find(payload.variable("PATH").map(|it| &**it), job);
+        payload.sources = sync::sources(job, payload.virtual_env.as_ref());
         payload.master_port = payload.variable("MASTER_PORT").map(port).transpose()?;
         for (origin, directory) in payload.users_directories(job) {
             if let Err(error) = directory.read_dir() {
@@ -108,7 +125,7 @@ impl Payload {
     /// The file to send to a host that lacks one of the job's programs.
     pub fn program_file(&self, job: &Job, index: usize) -> PathBuf {
         let copy = self.copies.get(&index).cloned();
-        copy.unwrap_or_else(|| job.wdir.join(&job.programs[index].command[0]))
+        copy.unwrap_or_else(|| job.local_program(job.programs[index].command[0].as_ref()))
     }
 
     /// What `rcx tune` saved for the job, which comes after the user's directories.

@@ -91,6 +91,7 @@ impl Head<'_> {
     /// Returns once every agent has been told to start its ranks.
     pub async fn start_ranks(&self, agents: &mut AgentPool) -> Result<Placement> {
         let (job, payload) = (&self.job, &self.payload);
+        self.sync(agents).await?;
         super::staging::stage(agents, job).await?.inspect(|note| self.console.say(note));
         let prepare = Prepare {
             environment: payload.environment.clone(),
@@ -133,6 +134,7 @@ impl Head<'_> {
 
         let hosts: Vec<usize> = host_ranks.iter().map(|group| group.host).collect();
         let (id, masters) = self.open_rendezvous(agents, &hosts).await?;
+        self.will_fetch_from(&hosts);
         let settings = self.settings;
         let info = JobInfo {
             name: self.name.to_string(),
@@ -203,23 +205,32 @@ impl Head<'_> {
         answers: &[Ready],
         algorithms: &[&Algorithms],
     ) -> Result<Option<String>> {
-        let mut differing = Vec::new();
+        let (mut differing, mut stale) = (Vec::new(), Vec::new());
         for group in host_ranks {
             let mut programs: Vec<usize> =
                 group.ranks.iter().map(|it| self.job.program_index(it.rank)).collect();
             programs.dedup();
             for index in programs {
                 let name = &self.job.programs[index].command[0];
-                if let Presence::Wanted { path, differs } =
-                    answers[group.host].programs[index].clone()?
-                {
-                    agents
-                        .to(group.host)
-                        .send_file(self.payload.program_file(&self.job, index), path);
-                    differing.extend(differs.then_some((group.host, name)));
+                match answers[group.host].programs[index].clone()? {
+                    Presence::Present => {}
+                    Presence::OtherModules(modules) => stale.push((group.host, modules)),
+                    Presence::Wanted { path, differs } => {
+                        agents
+                            .to(group.host)
+                            .send_file(self.payload.program_file(&self.job, index), path);
+                        differing.extend(differs.then_some((group.host, name)));
+                    }
                 }
             }
             algorithms.iter().for_each(|it| agents.to(group.host).send_frames(&it.files));
+        }
+        if let Some((host, modules)) = stale.first().filter(|_| self.attempt == 0) {
+            let (hosts, modules) =
+                (self.hosts(*host, stale.len() - 1), crate::files::some_of(modules));
+            self.console.warn(format!(
+                "{hosts} will import another version of {modules}; --sync sends yours"
+            ));
         }
         Ok(differing.first().map(|&(host, name)| {
             let hosts = self.hosts(host, differing.len() - 1);

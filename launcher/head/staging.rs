@@ -13,7 +13,16 @@ use crate::spec::Job;
 
 /// Files in one offer. An agent checks a whole offer before it polls again, so this is kept small.
 const OFFER_SIZE: usize = 256;
-const BAR: &str = "rcx: staging {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
+const BAR: &str = "rcx: {prefix} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
+
+/// It counts bytes, and draws only on a terminal.
+pub fn progress_bar(activity: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template(BAR).expect("the template is valid");
+    ProgressBar::new(0)
+        .with_style(style)
+        .with_prefix(activity)
+        .with_finish(ProgressFinish::AndClear)
+}
 
 /// Returns a note if anything had to be copied.
 pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> {
@@ -27,9 +36,7 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
         agents.broadcast(SetupRequest::Stage(offer));
         awaited += job.hosts.len();
     }
-    // The bar draws only on a terminal.
-    let bar = ProgressBar::new(0).with_finish(ProgressFinish::AndClear);
-    bar.set_style(ProgressStyle::with_template(BAR).expect("the template is valid"));
+    let bar = progress_bar("staging");
     let mut files: u64 = 0;
     while awaited > 0 {
         let (host, SetupReply::Stage(answer)) = recv(agents).await? else {

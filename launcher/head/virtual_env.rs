@@ -3,6 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use crate::base::program::{is_executable, is_path, search};
 use crate::protocol::VirtualEnv;
@@ -10,6 +11,20 @@ use crate::spec::Job;
 
 /// What venv and virtualenv, and what conda and its likes, leave in an environment's root.
 const MARKERS: [&str; 2] = ["pyvenv.cfg", "conda-meta"];
+
+/// The installation that a virtual environment's Python comes from, if it is not the system's, as
+/// with pyenv and uv.
+pub fn own_interpreter(root: &Path) -> Option<PathBuf> {
+    let settings = fs::read_to_string(root.join(MARKERS[0])).ok()?;
+    let pairs = settings.lines().filter_map(|line| line.split_once('='));
+    let (_, bin) = pairs.into_iter().find(|(key, _)| key.trim() == "home")?;
+    let prefix = Path::new(bin.trim()).parent()?;
+    // A prefix like ~/.local holds much else.
+    let is_shared = ["/", "/usr", "/usr/local"].iter().any(|it| prefix == Path::new(it))
+        || prefix.ends_with(".local")
+        || std::env::home_dir().is_some_and(|home| home.starts_with(prefix));
+    (prefix.is_absolute() && !is_shared).then(|| prefix.into())
+}
 
 pub fn find(path: Option<&OsStr>, job: &Job) -> Option<VirtualEnv> {
     let python = search(path, "python").or_else(|| search(path, "python3"))?;

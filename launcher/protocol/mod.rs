@@ -5,7 +5,7 @@
 //!         head                 agent
 //! conn    Init             ->
 //!                          <-  AgentId
-//! setup   Stage, File ...  ->                 only with --stage
+//! setup   Stage, File ...  ->                 only with --stage; Files ... with --sync
 //!         Prepare          ->
 //!                          <-  Ready          the topology, and which programs the host has
 //!         File ...         ->
@@ -23,6 +23,7 @@
 pub mod checks;
 pub mod command;
 mod conn;
+pub mod files;
 pub mod frame;
 #[cfg(test)]
 mod fuzz;

@@ -11,6 +11,7 @@ use rcx_runtime::SocketConfig;
 use rcx_runtime::topology::HostTopology;
 use serde::{Deserialize, Serialize};
 
+use super::files::{FileReply, FileRequest};
 use super::mpi::MpiLayout;
 use super::{AgentId, Exit, IdBytes, stage};
 use crate::base::error::Error;
@@ -25,6 +26,7 @@ pub enum SetupRequest {
     /// Kills what is left of a lost agent on this host, and asks how its ranks ended.
     Settle(AgentId),
     Stage(stage::ToReceiver),
+    Files(FileRequest),
     /// Appends to a staged file, or to a file in the agent's scratch directory.
     File {
         path: OsString,
@@ -53,6 +55,7 @@ pub enum SetupReply {
         note: Option<String>,
     },
     Stage(stage::FromReceiver),
+    Files(FileReply),
     Ready(Box<Ready>),
     Rendezvous {
         id: IdBytes,
@@ -96,6 +99,10 @@ pub struct ProgramSpec {
     pub command: Vec<OsString>,
     /// The SHA-256 of the head's copy, if the head is to send it to a host that has no equal file.
     pub digest: Option<[u8; 32]>,
+    /// For a Python script: the modules beside it, each with the SHA-256 of the head's copy.
+    pub modules: Vec<(OsString, [u8; 32])>,
+    /// Variables for this program only.
+    pub environment: Vec<(OsString, OsString)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -109,6 +116,8 @@ pub struct Ready {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Presence {
     Present,
+    /// The script is equal, and these modules beside it are not.
+    OtherModules(Vec<OsString>),
     /// The head must send its copy to this path.
     Wanted {
         path: OsString,

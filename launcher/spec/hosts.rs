@@ -50,11 +50,14 @@ impl RemoteOptions {
 impl HostOptions {
     /// Every host that may be used, in order, and how to reach them. Contacts no host.
     pub fn resolve(&self) -> Result<(Vec<Host>, RemoteOptions)> {
-        let allocation = allocation::find();
-        let mut hosts = match &self.hosts {
+        self.reach(match &self.hosts {
             Some(argument) => hostlist::from_argument("--hosts", argument)?,
-            None => allocation.clone()?.map_or_else(|| vec![Host::this_machine()], |it| it.hosts),
-        };
+            None => allocation::find()?.map_or_else(|| vec![Host::this_machine()], |it| it.hosts),
+        })
+    }
+
+    /// Those of `hosts` that may be used, and how to reach them.
+    pub(super) fn reach(&self, mut hosts: Vec<Host>) -> Result<(Vec<Host>, RemoteOptions)> {
         self.remove_excluded(&mut hosts)?;
         hosts.retain(|host| host.slots != Some(0));
         if hosts.is_empty() {
@@ -64,7 +67,7 @@ impl HostOptions {
             Some(command) => LaunchMethod::Command(rsh_words(command)?),
             None => {
                 mark_local(&mut hosts);
-                match (self.mpi_rsh()?, allocation.ok().flatten()) {
+                match (self.mpi_rsh()?, allocation::find().ok().flatten()) {
                     (Some(words), _) => LaunchMethod::Command(words),
                     (None, Some(allocation)) => method_in(&allocation, &mut hosts)?,
                     (None, None) => LaunchMethod::Ssh,

@@ -17,9 +17,11 @@ mod hosts;
 mod mca;
 mod options;
 mod placement;
+mod program_hosts;
 mod programs;
 mod spares;
 pub mod stage;
+mod sync;
 mod text;
 
 use std::collections::HashMap;
@@ -34,7 +36,8 @@ pub use host::Host;
 pub use hostlist::from_text as parse_hosts;
 pub use hosts::{LaunchMethod, RemoteOptions};
 pub use options::{Bind, Cluster, Gpus, HostOptions, MapBy, Options};
-pub use placement::{Placement, RankPlace, place};
+pub use placement::{Placement, RankPlace};
+pub use program_hosts::place;
 pub use rcx_runtime::Timeout;
 use serde::{Deserialize, Serialize};
 pub use spares::HostCount;
@@ -71,9 +74,12 @@ pub struct Job {
     pub topology: Option<PathBuf>,
     pub algo_dir: Option<PathBuf>,
     pub stage: stage::Manifest,
+    pub transfers: sync::Transfers,
     pub mpi: mpi::Mode,
     /// In rank order; more than one only for `a : b`.
     pub programs: Vec<Program>,
+    /// Indices into `hosts`. Empty unless a program has hosts of its own.
+    pub host_of_rank: Vec<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,20 +88,25 @@ pub struct Program {
     pub first_rank: u32,
     /// Never empty.
     pub command: Vec<OsString>,
+    /// Its own variables, which win over the job's.
+    pub env: Vec<(OsString, OsString)>,
 }
 
 impl Options {
     pub fn into_job(mut self) -> Result<Job> {
-        let split = || programs::split(&self.command, self.cluster.ranks);
-        let several = self.split_at_colons.then(split).transpose()?.flatten();
-        self.cluster.ranks = several.as_ref().map(|(_, size)| *size).or(self.cluster.ranks);
-        let prefix = self.cluster.hosts.mpi_prefix.take();
-        let mut job = Job::new(self.cluster, self.command)?;
-        if let Some((programs, _)) = several {
-            job.programs = programs;
+        let mut parts = self.job_program;
+        if self.split_at_colons {
+            parts = programs::split(&self.command, self.cluster.ranks)?;
+            // That count was the first program's.
+            self.cluster.ranks.take_if(|_| !parts.is_empty() && self.command[0] != ":");
         }
+        let prefix = self.cluster.hosts.mpi_prefix.take();
         // `env::var_os` would search all variables for each name.
         let own: HashMap<OsString, OsString> = env::vars_os().collect();
+        let mut job = match parts.is_empty() {
+            true => Job::new(self.cluster, self.command)?,
+            false => Job::of_programs(self.cluster, &parts, &own)?,
+        };
         for setting in &self.env {
             job.env.extend(variable(setting, &own)?);
         }
@@ -111,9 +122,9 @@ impl Options {
         }
         job.remote.agent_env.extend(environment::for_agent(&job.env));
         job.wdir_is_given = self.wdir.is_some();
-        if let Some(wdir) = self.wdir.or(self.default_wdir) {
-            job.wdir = absolute(&wdir)?;
-        }
+        let base = self.default_wdir.map_or(Ok(job.wdir), |it| absolute(&it))?;
+        job.wdir = self.wdir.map_or(Ok(base.clone()), |it| absolute(&it))?;
+        job.transfers = sync::Transfers::new(self.sync, &self.fetch, base, &job.wdir)?;
         job.stage = stage::Manifest::new(&self.stage, &job.wdir)?;
         job.mpi = self.mpi;
         Ok(job)
@@ -145,8 +156,10 @@ impl Job {
             topology: cluster.topology.as_deref().map(absolute).transpose()?,
             algo_dir: cluster.algo_dir.as_deref().map(absolute).transpose()?,
             stage: stage::Manifest::default(),
+            transfers: sync::Transfers::default(),
             mpi: mpi::Mode::None,
-            programs: vec![Program { first_rank: 0, command }],
+            programs: vec![Program { first_rank: 0, command, env: Vec::new() }],
+            host_of_rank: Vec::new(),
         };
         job.spares = job.hosts.split_off(placement::hosts_needed(&job)?);
         job.spares.extend(unwanted);

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 
+use super::programs::Part;
 use super::{HostCount, MAX_RANKS, Timeout};
 
 /// Which hosts, and how to reach them.
@@ -86,6 +87,13 @@ pub struct Options {
     /// Copy a file or folder to the hosts that lack it
     #[arg(long, value_name = "PATH")]
     pub stage: Vec<PathBuf>,
+    /// Mirror the current directory to the hosts, less what .gitignore and .rcxignore exclude, and
+    /// the active Python environment where it is missing
+    #[arg(long)]
+    pub sync: bool,
+    /// When the job ends, bring this file or folder back from the hosts
+    #[arg(long, value_name = "PATH")]
+    pub fetch: Vec<PathBuf>,
     /// How an MPI program learns its place in the job
     #[arg(long, value_enum, value_name = "MODE", default_value_t, ignore_case = true)]
     pub mpi: crate::protocol::mpi::Mode,
@@ -95,6 +103,9 @@ pub struct Options {
     /// Set by `expand` where a lone colon may start another program
     #[arg(long, hide = true)]
     pub split_at_colons: bool,
+    /// Set by `expand` for each of a job file's programs
+    #[arg(long, hide = true, value_parser = Part::decode)]
+    pub job_program: Vec<Part>,
     /// The program and its arguments, or a YAML job file
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,

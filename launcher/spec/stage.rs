@@ -112,7 +112,10 @@ impl Manifest {
             ancestors.push(identity(&found));
             for child in fs::read_dir(source).map_err(refuse)? {
                 let name = child.map_err(refuse)?.file_name();
-                self.add(&source.join(&name), &destination.join(&name), ancestors)?;
+                // Each host's Python writes its own, and each mirror has its own records.
+                if name != "__pycache__" && name != ".rcx-sync" {
+                    self.add(&source.join(&name), &destination.join(&name), ancestors)?;
+                }
             }
             ancestors.pop();
         }

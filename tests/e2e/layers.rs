@@ -9,7 +9,7 @@ use crate::support::REPOSITORY;
 #[rustfmt::skip]
 const CRATES: &[(&str, &[&str])] = &[
     ("launcher/main.rs", &[
-        "base", "protocol", "spec", "install", "workload", "remote", "agent", "supervise",
+        "base", "protocol", "spec", "install", "files", "workload", "remote", "agent", "supervise",
         "registry", "head", "tools", "cli",
     ]),
     ("runtime/src/lib.rs", &[

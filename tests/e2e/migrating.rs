@@ -78,7 +78,7 @@ fn a_colon_starts_another_program_only_where_one_follows() {
     assert_eq!(run("-n 1 -- echo a : -n 2 b").success().stdout, "a : -n 2 b\n");
     assert_eq!(run("-n 1 echo a : /bin/echo b").success().sorted_lines(), ["a", "b"]);
     assert_eq!(run("-n 1 echo -d : /etc/passwd").success().stdout, "-d : /etc/passwd\n");
-    for line in ["-n 1 echo a : -n 2 -x A=1 echo", "-n 1 echo a : -H b -np 2 echo"] {
+    for line in ["-n 1 echo a : -n 2 --tag echo", "-n 1 echo a : --wdir b -np 2 echo"] {
         run(line).exits(2).says("other flags go before the first program");
     }
 }

@@ -39,7 +39,13 @@ pub fn hand_over(
     head: Host,
     arguments: Vec<OsString>,
 ) -> Result<u8> {
-    let payload = Payload::new(&job)?;
+    if !job.transfers.fetched.is_empty() {
+        return Err(Error::usage(
+            "--fetch cannot be used with --head, since this machine may be gone when the job ends\n\
+             Afterwards, run `true` on those hosts with --fetch.",
+        ));
+    }
+    let mut payload = Payload::new(&job)?;
     let name = settings.name.clone().unwrap_or_else(|| Name::generate(&job.command(0)[0]));
     drop(name.claim()?);
     let (programs, mut files) = programs(&job, &payload)?;
@@ -54,6 +60,8 @@ pub fn hand_over(
         let probe = Probe { hosts: others.cloned().collect(), options: job.remote.clone() };
         let refused = RemoteCommand::open(&head, &connector).await?.call("probe", probe).await?;
         copy_files(&job, &head).await?;
+        // Its agent keeps other jobs from changing the head's mirrors until the head has read them.
+        let holder = sync_to(&head, &job, &mut payload).await?;
         let command = RemoteCommand::open(&head, &connector).await?;
         // The record comes first, so that no job can start that this machine does not know.
         record.store().map_err(|error| {
@@ -81,6 +89,7 @@ pub fn hand_over(
         let first: Box<dyn Read + Send> = Box::new(Cursor::new(first));
         let all = files.into_iter().fold(first, |all, file| Box::new(all.chain(file)));
         let code = command.run(vec!["take-over".into()], all).await?;
+        holder.finish().await;
         if code != 0 {
             record.forget();
         }
@@ -99,6 +108,22 @@ async fn copy_files(job: &Job, head: &Host) -> Result<()> {
     agents.finish().await;
     staged.map_err(|it| it.error)?.inspect(|note| log::say(format_args!("{note} on {head}")));
     Ok(())
+}
+
+async fn sync_to(head: &Host, job: &Job, payload: &mut Payload) -> Result<AgentPool> {
+    let hosts = Vec::from_iter(payload.sources.first().map(|_| head.clone()));
+    let alone = Job { hosts, ..job.clone() };
+    let mut agents = AgentPool::open(&alone.hosts, &alone.remote);
+    for source in &mut payload.sources {
+        match source.hand_over(&mut agents, &alone).await {
+            Ok(notes) => notes.iter().for_each(log::say),
+            Err(failure) => {
+                agents.finish().await;
+                return Err(failure.error);
+            }
+        }
+    }
+    Ok(agents)
 }
 
 /// A host that this machine cannot reach either is left to the head, which may not need it.

@@ -2,6 +2,7 @@
 //! `rcx run`, so the two cannot drift apart.
 
 mod depth;
+mod programs;
 #[cfg(test)]
 mod schema;
 mod values;
@@ -17,6 +18,7 @@ use serde::de::{Deserializer, MapAccess};
 use self::depth::{DEEPEST, too_deep};
 use self::values::{Budget, Checked, Fields, Mapping, Several, Text};
 use super::aliases::{self, Alias, Flag, flag};
+use super::programs::Part;
 use super::{hostlist, text};
 use crate::base::error::{Error, Result};
 
@@ -55,17 +57,33 @@ pub fn read(path: &Path, run: &Command) -> Result<JobFile> {
     let (command, mut flags): (Vec<Flag>, Vec<Flag>) =
         pairs.into_iter().flat_map(|(_, flags)| flags).partition(|flag| flag.name == "command");
     let mut command: Vec<OsString> = command.into_iter().filter_map(|word| word.value).collect();
-    let Some(program) = command.first_mut() else {
-        return Err(Error::usage(format!(
-            "{name} has no command; add one like `command: [./train]`"
-        )));
-    };
-    let beside = folder.join(&program);
-    if !flags.iter().any(|flag| flag.name == "wdir") {
-        flags.push(flag("default-wdir", folder));
-    } else if crate::base::program::is_path(program) && beside.is_file() {
-        *program = super::absolute(&beside)?.into();
+    let has = |name: &str| flags.iter().any(|flag| flag.name == name);
+    let (moves, has_programs) = (has("wdir") && !has("sync"), has(programs::FLAG));
+    if command.is_empty() != has_programs {
+        return Err(Error::usage(match has_programs {
+            true => format!("{name} has both command and programs; keep one"),
+            false => format!("{name} has no command; add one like `command: [./train]`"),
+        }));
     }
+    // A program beside the file is meant, also where the ranks start elsewhere.
+    let anchor = |command: &mut [OsString]| -> Result<()> {
+        let beside = folder.join(&command[0]);
+        if moves && crate::base::program::is_path(&command[0]) && beside.is_file() {
+            command[0] = super::absolute(&beside)?.into();
+        }
+        Ok(())
+    };
+    for value in
+        flags.iter_mut().filter(|it| it.name == programs::FLAG).flat_map(|it| &mut it.value)
+    {
+        let mut part = Part::decode(&value.to_string_lossy()).map_err(Error::usage)?;
+        anchor(&mut part.command)?;
+        *value = part.encode().into();
+        // clap needs some command.
+        command = part.command;
+    }
+    anchor(&mut command)?;
+    flags.push(flag("default-wdir", folder));
     Ok(JobFile { flags, command })
 }
 
@@ -111,7 +129,8 @@ impl Fields for Keys<'_> {
         self.budget.spend(KEY_COST)?;
         let key = typed.to_lowercase().replace('-', "_");
         let own = options(self.run).map(|(name, _)| name);
-        let names: Vec<String> = own.chain(["command".into(), "version".into()]).collect();
+        let names: Vec<String> =
+            own.chain(["command", "programs", "version"].map(String::from)).collect();
         if names.contains(&key) {
             return Ok(Some(key));
         }
@@ -128,6 +147,9 @@ impl Fields for Keys<'_> {
         key: &str,
         map: &mut A,
     ) -> std::result::Result<Vec<Flag>, A::Error> {
+        if key == "programs" {
+            return map.next_value_seed(programs::Programs(self));
+        }
         let name = key.replace('_', "-");
         let mut several = |expected, scalar, element, joint| {
             map.next_value_seed(Several { budget: &self.budget, expected, scalar, element, joint })

@@ -28,6 +28,12 @@ fn schema() -> Value {
         shape["description"] = arg.get_help().unwrap().to_string().into();
         keys.insert(key, shape);
     }
+    let own: Map<String, Value> =
+        super::programs::KEYS.iter().map(|&key| (key.into(), keys[key].clone())).collect();
+    keys.insert(
+        "programs".into(),
+        json!({"type": "array", "items": {"type": "object", "properties": own}, "description": "Several programs, in place of command"}),
+    );
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "rcx job file",

@@ -1,0 +1,186 @@
+//! The agent's side of `--sync` and `--fetch`: answers the head's requests, and holds the mirrors in
+//! which the ranks run.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io, thread};
+
+use super::relocation::Relocations;
+use super::stage_records::StagingRecords;
+use crate::files::mirror::{Mirror, Update};
+use crate::files::stream::{Original, Outgoing};
+use crate::files::{self, STATE, listing, record, shown, some_of};
+use crate::protocol::files::{Entry, FileReply, FileRequest, Listed, Outcome, Results, Tree};
+
+/// The pause before the head is told to ask again.
+const BUSY_PAUSE: Duration = Duration::from_millis(50);
+
+pub struct FileServer {
+    staged: StagingRecords,
+    /// The last is the one that requests refer to.
+    mirrors: Vec<(Tree, Mirror)>,
+    update: Option<Update>,
+    pub relocations: Relocations,
+    /// One for each entry of `Listed`.
+    results: Vec<Option<Original>>,
+    outgoing: Outgoing,
+}
+
+impl FileServer {
+    pub fn new(cache: &Path) -> Self {
+        let (mirrors, update, relocations, results, outgoing) = Default::default();
+        Self { staged: StagingRecords::new(cache), mirrors, update, relocations, results, outgoing }
+    }
+
+    pub fn handle(&mut self, request: FileRequest) -> FileReply {
+        self.answer(request).unwrap_or_else(|error| {
+            self.update = None;
+            let remedy = match error.kind() {
+                io::ErrorKind::Other => "Run the job again, or list the file in .rcxignore.",
+                _ => "Make room there, or give --wdir a directory that you can write to.",
+            };
+            FileReply::Failed(format!("cannot take {error}\n{remedy}"))
+        })
+    }
+
+    /// Gives up the mirrors, once the ranks have ended. Returns notes for the user.
+    pub fn leave(&mut self, host: &str) -> Vec<String> {
+        self.update = None;
+        let leave = |(_, mut mirror): (Tree, Mirror)| {
+            mirror.leave().unwrap_or_else(|error| vec![format!("cannot tidy up {error}")])
+        };
+        self.mirrors.drain(..).flat_map(leave).map(|note| format!("on {host}, {note}")).collect()
+    }
+
+    fn answer(&mut self, request: FileRequest) -> io::Result<FileReply> {
+        let not_open = || io::Error::other("files after an error");
+        Ok(match request {
+            FileRequest::Open(tree) => self.open(tree)?,
+            FileRequest::Compare(differing) => {
+                let update = self.update.as_mut().ok_or_else(not_open)?;
+                match update.compare(differing, &|path, stamp| self.staged.is_ours(path, stamp))? {
+                    [] => FileReply::Wanted { files: update.wanted(), unlisted: update.unlisted() },
+                    conflicts => FileReply::Failed(format!(
+                        "has its own version of {} in {}\n\
+                         rcx overwrites nothing that was written or changed there. Move it away, or list it in .rcxignore.",
+                        some_of(conflicts),
+                        shown(&self.mirrors.last().ok_or_else(not_open)?.1.root)
+                    )),
+                }
+            }
+            FileRequest::Data(pieces) => {
+                let update = self.update.as_mut().ok_or_else(not_open)?;
+                pieces.iter().try_for_each(|piece| update.receive(piece))?;
+                FileReply::Received
+            }
+            FileRequest::Commit { ignored } => {
+                let (tree, mirror) = self.mirrors.last_mut().ok_or_else(not_open)?;
+                let mut outcome =
+                    mirror.commit(self.update.take().ok_or_else(not_open)?, ignored)?;
+                if mirror.root != tree.destination && !tree.is_for_head {
+                    let (usual, used) = (shown(&tree.destination), shown(&mirror.root));
+                    outcome
+                        .notes
+                        .push(format!("{usual} cannot be written to, so {used} stands for it"));
+                }
+                self.relocations.add(tree, outcome.directory.as_ref());
+                FileReply::Committed(outcome)
+            }
+            FileRequest::Join(directory) => {
+                let (tree, mirror) = self.mirrors.last_mut().ok_or_else(not_open)?;
+                mirror.join(directory.as_ref())?;
+                self.relocations.add(tree, directory.as_ref());
+                FileReply::Committed(Outcome { directory, ..Outcome::default() })
+            }
+            FileRequest::List(results) => FileReply::Listed(self.list(results)?),
+            FileRequest::Read(indices) => {
+                self.outgoing.extend(indices.iter().filter_map(|&it| self.results[it].clone()));
+                FileReply::Data(self.outgoing.batch())
+            }
+        })
+    }
+
+    fn open(&mut self, tree: Tree) -> io::Result<FileReply> {
+        if self.mirrors.last().is_none_or(|(last, _)| *last != tree) {
+            let root = Mirror::locate(&tree);
+            let is_needed = match tree.is_environment {
+                true => !is_hosts_own(tree.destination.as_ref()) && !is_hosts_own(&root),
+                false if tree.is_for_head => !files::has_marker(tree.source.as_ref(), tree.token),
+                false => !files::has_marker(tree.destination.as_ref(), tree.token),
+            };
+            if !is_needed {
+                return Ok(FileReply::NotNeeded);
+            }
+            let mut mirror = Mirror::open(root)?;
+            let (writer, host) = (mirror.elect_writer(tree.token, tree.host)?, tree.host);
+            self.mirrors.push((tree, mirror));
+            if writer != host {
+                return Ok(FileReply::SharedWith(writer));
+            }
+        }
+        self.update = self.mirrors.last().map_or(Ok(None), |(_, mirror)| mirror.begin())?;
+        Ok(self.update.as_ref().map(Update::digests).map(FileReply::Opened).unwrap_or_else(|| {
+            thread::sleep(BUSY_PAUSE);
+            FileReply::Busy
+        }))
+    }
+
+    fn list(&mut self, Results { wdir, project, token, paths }: Results) -> io::Result<Listed> {
+        let mut wdir = PathBuf::from(wdir);
+        let is_shared = files::has_marker(&wdir, token);
+        let mirror = project.filter(|_| !is_shared).map(|tree| (Mirror::locate(&tree), tree));
+        let (mut root, mut record) = Default::default();
+        if let Some((place, tree)) = mirror.filter(|(place, _)| place.join(STATE).exists()) {
+            // An agent that was killed has left its ranks' files in their side copy.
+            Mirror::open(place.clone())?.leave()?;
+            self.relocations.add(&tree, &place);
+            wdir = self.relocations.moved(&wdir).unwrap_or(wdir);
+            (record, root) = (record::read(&place)?, place);
+        } else if !wdir.is_dir() {
+            // The ranks started where the agent does.
+            wdir = env::current_dir()?;
+        }
+        let was_synced = |path: &Path, found: &fs::Metadata| {
+            let known = path.strip_prefix(&root).ok().and_then(|it| record.get(it.as_os_str()));
+            known.is_some_and(|it| it.is_ours && it.is_intact(path, found).unwrap_or(false))
+        };
+        let mut listed = Listed::default();
+        for (index, path) in paths.iter().map(Path::new).enumerate() {
+            let top: PathBuf =
+                self.relocations.moved(path).unwrap_or(wdir.join(path)).components().collect();
+            if is_shared && top.starts_with(&wdir) {
+                listed.found.extend(top.exists().then_some(index));
+                continue;
+            }
+            let Some(entries) = listing::results(&top, was_synced) else { continue };
+            listed.found.push(index);
+            for entry in entries {
+                match entry {
+                    Ok((entry, stamp)) => {
+                        self.results.push(listing::original(
+                            whole(&top, &entry),
+                            &entry.kind,
+                            stamp,
+                        ));
+                        listed.entries.push((index, entry));
+                    }
+                    Err(error) => listed.faults.push(error.to_string()),
+                }
+            }
+        }
+        Ok(listed)
+    }
+}
+
+/// Joining an empty path would add a slash, which only a directory may have.
+fn whole(top: &Path, entry: &Entry) -> PathBuf {
+    top.join(&entry.path).components().collect()
+}
+
+/// Whether a directory holds files, and is no mirror.
+fn is_hosts_own(directory: &Path) -> bool {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let names: Vec<OsString> = entries.map(|it| it.file_name()).collect();
+    !names.is_empty() && !names.iter().any(|it| it == STATE)
+}

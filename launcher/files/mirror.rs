@@ -1,0 +1,422 @@
+//! A host's copy of one of the head's directories, and the steps that bring it up to date.
+//!
+//! All new files arrive as drafts before the first is put in place, so a copy that fails leaves the
+//! mirror as it was. Everything that rcx knows about a mirror is in the mirror's own state directory:
+//!
+//! |Name|Is|
+//! |-|-|
+//! |`record`, `journal`|see [`record`]|
+//! |`writing`|locked while a job changes the mirror|
+//! |`running`|locked, shared, by each agent whose ranks use the mirror|
+//! |`writer-TOKEN`|a link to the index of the host that writes for all of one job's hosts|
+//! |`drafts/`|files that are arriving|
+//! |`replaced/`|files that rcx has replaced or removed, and had not written|
+//! |`copies/`|see [`side_copy`]|
+
+use std::collections::{HashSet, VecDeque};
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{env, mem};
+
+use nix::unistd::{AccessFlags, access};
+use sha2::{Digest as _, Sha256};
+use tempfile::{NamedTempFile, TempPath};
+
+use super::plan::{self, Action, Plan};
+use super::record::{self, JOURNAL, Known, RECORD, Record};
+use super::{
+    STATE, at, forget_bytecode, listing, look, rename_to_new, shown, side_copy, some_of,
+    stays_inside, stream,
+};
+use crate::base::os;
+use crate::install::cache;
+use crate::protocol::files::{Digest, Entry, Kind, Outcome, Piece, Tree};
+use crate::protocol::stage::Stamp;
+
+/// In the home directory: where trees go whose own paths cannot be written to.
+const ELSEWHERE: &str = "rcx-sync";
+pub(super) const RUNNING: &str = "running";
+
+pub struct Mirror {
+    pub root: PathBuf,
+    state: PathBuf,
+    /// This host's claim to write for the job.
+    writer: Option<TempPath>,
+    /// The lock that keeps other jobs from changing the directory in which the ranks run.
+    running: Option<File>,
+}
+
+/// One change to a mirror. No other job can change it meanwhile.
+pub struct Update {
+    root: PathBuf,
+    state: PathBuf,
+    record: Record,
+    /// The listing, as far as the record tells it.
+    buckets: Vec<Vec<Entry>>,
+    plan: Plan,
+    /// The steps whose files have yet to arrive, and the draft of the first.
+    awaited: VecDeque<usize>,
+    draft: Option<File>,
+    notes: Vec<String>,
+    _writing: File,
+}
+
+impl Mirror {
+    /// Where a tree is, or would be, on this host.
+    pub fn locate(tree: &Tree) -> PathBuf {
+        let destination = Path::new(&tree.destination);
+        if tree.is_for_head {
+            let name = cache::key(&Sha256::digest(tree.destination.as_encoded_bytes()));
+            let state = os::base_directory("XDG_STATE_HOME", ".local/state");
+            return state.unwrap_or_default().join("rcx/sources").join(name);
+        }
+        let nearest = destination.ancestors().find(|it| it.exists());
+        let is_writable = nearest.is_some_and(|it| access(it, AccessFlags::W_OK).is_ok());
+        match env::home_dir().filter(|_| tree.may_move && !is_writable) {
+            Some(home) => {
+                home.join(ELSEWHERE).join(destination.strip_prefix("/").unwrap_or(destination))
+            }
+            None => destination.into(),
+        }
+    }
+
+    /// Creates the directory if need be.
+    pub fn open(root: PathBuf) -> io::Result<Self> {
+        let state = root.join(STATE);
+        fs::create_dir_all(&root).map_err(at(&root))?;
+        match DirBuilder::new().mode(0o700).create(&state) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            made => made
+                .and_then(|()| fs::write(state.join(".gitignore"), "*\n"))
+                .map_err(at(&state))?,
+        }
+        Ok(Self { root, state, writer: None, running: None })
+    }
+
+    /// Returns the index of the job's host that came first to this directory.
+    pub fn elect_writer(&mut self, token: u64, host: usize) -> io::Result<usize> {
+        let link = self.state.join(format!("writer-{token:016x}"));
+        match symlink(host.to_string(), &link) {
+            Ok(()) => self.writer = Some(TempPath::try_from_path(&link)?),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            Err(error) => return Err(at(&link)(error)),
+        }
+        fs::read_link(&link)?.to_string_lossy().parse().map_err(io::Error::other)
+    }
+
+    /// `None` while another job is changing the mirror.
+    pub fn begin(&self) -> io::Result<Option<Update>> {
+        let Some(writing) = try_lock(&self.state.join("writing"))? else { return Ok(None) };
+        let notes = side_copy::dissolve_idle(&self.root)?;
+        let record = record::read(&self.root)?;
+        let entry = |(path, known): (&OsString, &Known)| Entry {
+            path: path.clone(),
+            kind: known.kind.clone(),
+        };
+        let update = Update {
+            root: self.root.clone(),
+            state: self.state.clone(),
+            buckets: listing::into_buckets(record.iter().map(entry)),
+            record,
+            plan: Plan::default(),
+            awaited: VecDeque::new(),
+            draft: None,
+            notes,
+            _writing: writing,
+        };
+        if self.state.join(JOURNAL).exists() {
+            // The next journal replaces this one.
+            record::save(&self.state.join(RECORD), &update.record)?;
+        }
+        update.clear_drafts();
+        Ok(Some(update))
+    }
+
+    /// Puts the update into effect: in the mirror or, if that would change a running job's files, in
+    /// a side copy.
+    pub fn commit(&mut self, mut update: Update, ignored: Vec<OsString>) -> io::Result<Outcome> {
+        let ignored: HashSet<OsString> = ignored.into_iter().collect();
+        let mut removed = Vec::new();
+        for path in update.plan.unlisted.iter().filter(|it| !ignored.contains(*it)) {
+            let is_removable = plan::is_removable(&self.root, path.as_ref(), &update.record[path]);
+            removed.extend(is_removable.map_err(at(path.as_ref()))?.then(|| path.clone()));
+        }
+        let is_file = |path: &&OsString| !update.record[*path].kind.is_directory();
+        let count = removed.iter().filter(is_file).count() as u64;
+        let changes = count > 0 || update.plan.steps.iter().any(|(_, action)| action.writes());
+        let left =
+            update.plan.steps.iter().filter(|(_, action)| matches!(action, Action::Leave(_)));
+        let left: Vec<&OsString> = left.map(|(entry, _)| &entry.path).collect();
+        if !left.is_empty() {
+            update.notes.push(format!("what was changed there stays as it is: {}", some_of(&left)));
+        }
+        let directory = if changes && try_lock(&self.state.join(RUNNING))?.is_none() {
+            let directory =
+                side_copy::create(&self.root, &update.plan, &removed, |it| update.draft_path(it))?;
+            update.notes.push(format!(
+                "a running job keeps its files in {}, so this one uses a copy until it ends",
+                shown(&self.root)
+            ));
+            directory
+        } else {
+            update.apply(&removed, &ignored)?;
+            self.root.clone()
+        };
+        let is_broken = |(entry, action): &&(Entry, Action)| {
+            let is_link = matches!(entry.kind, Kind::Link(_));
+            is_link && action.writes() && !directory.join(&entry.path).exists()
+        };
+        let broken = update.plan.steps.iter().filter(is_broken).map(|(entry, _)| &entry.path);
+        let broken: Vec<&OsString> = broken.collect();
+        if !broken.is_empty() {
+            update.notes.push(format!("these links lead nowhere: {}", some_of(&broken)));
+        }
+        self.join(&directory)?;
+        Ok(Outcome {
+            directory: directory.into(),
+            removed: count,
+            notes: mem::take(&mut update.notes),
+        })
+    }
+
+    /// Marks `directory`, which is the mirror or a side copy, as in use until [`Self::leave`].
+    pub fn join(&mut self, directory: &Path) -> io::Result<()> {
+        let state = if directory == self.root {
+            self.state.clone()
+        } else {
+            side_copy::state(&self.root, directory)
+        };
+        let path = state.join(RUNNING);
+        let file = open_lock(&path)?;
+        file.lock_shared().map_err(at(&path))?;
+        self.running = Some(file);
+        Ok(())
+    }
+
+    /// Moves what ended jobs wrote in side copies into the mirror. Returns notes for the user.
+    pub fn leave(&mut self) -> io::Result<Vec<String>> {
+        self.running = None;
+        if !side_copy::is_any(&self.root) {
+            return Ok(Vec::new());
+        }
+        let writing = open_lock(&self.state.join("writing"))?;
+        writing.lock()?;
+        side_copy::dissolve_idle(&self.root)
+    }
+}
+
+impl Update {
+    pub fn digests(&self) -> Vec<Digest> {
+        self.buckets.iter().map(|it| listing::digest(it)).collect()
+    }
+
+    /// Plans the update. Returns the paths at which the host has something that must not be replaced.
+    pub fn compare(
+        &mut self,
+        differing: Vec<(usize, Vec<Entry>)>,
+        was_staged: &dyn Fn(&Path, Stamp) -> bool,
+    ) -> io::Result<&[OsString]> {
+        for (index, bucket) in differing {
+            if let Some(entry) = bucket.iter().find(|it| !stays_inside(it.path.as_ref())) {
+                return Err(at(entry.path.as_ref())(io::Error::other(
+                    "it leads out of its folder",
+                )));
+            }
+            self.buckets[index] = bucket;
+        }
+        let entries = mem::take(&mut self.buckets).into_iter().flatten().collect();
+        self.plan = Plan::new(&self.root, entries, &self.record, was_staged)?;
+        let is_sent =
+            |(entry, action): &(Entry, Action)| action.writes() && entry.kind.size().is_some();
+        self.awaited =
+            (0..self.plan.steps.len()).filter(|&it| is_sent(&self.plan.steps[it])).collect();
+        Ok(&self.plan.conflicts)
+    }
+
+    /// The files that must be sent, in order.
+    pub fn wanted(&self) -> Vec<OsString> {
+        self.awaited.iter().map(|&it| self.plan.steps[it].0.path.clone()).collect()
+    }
+
+    /// The paths that the user has either deleted or excluded.
+    pub fn unlisted(&self) -> Vec<OsString> {
+        // What was in a directory that is now a file or a link has certainly gone.
+        let written = self
+            .plan
+            .steps
+            .iter()
+            .filter(|(it, action)| action.writes() && !it.kind.is_directory());
+        let written: HashSet<&Path> = written.map(|(entry, _)| entry.path.as_ref()).collect();
+        let is_open =
+            |path: &&OsString| !Path::new(path).ancestors().any(|it| written.contains(it));
+        self.plan.unlisted.iter().filter(is_open).cloned().collect()
+    }
+
+    pub fn receive(&mut self, piece: &Piece) -> io::Result<()> {
+        let &step = self.awaited.front().ok_or_else(|| io::Error::other("too many files came"))?;
+        let entry = &self.plan.steps[step].0;
+        let path = self.draft_path(step);
+        let create = || {
+            let open = || File::options().write(true).create_new(true).mode(0o600).open(&path);
+            open().or_else(|_| fs::create_dir_all(path.with_file_name("")).and_then(|()| open()))
+        };
+        let write = |draft: File| stream::write(&draft, piece, &entry.kind).map(|()| draft);
+        let draft = self.draft.take().map_or_else(create, Ok).and_then(write);
+        self.draft = Some(draft.map_err(|error| at(&self.root.join(&entry.path))(error))?);
+        if piece.end.is_some() {
+            self.awaited.pop_front();
+            self.draft = None;
+        }
+        Ok(())
+    }
+
+    /// Large directories are slow to change, so drafts are spread over many.
+    fn draft_path(&self, step: usize) -> PathBuf {
+        self.state.join(format!("drafts/{}/{step}", step / 512))
+    }
+
+    fn clear_drafts(&self) {
+        let _ = fs::remove_dir_all(self.state.join("drafts"));
+    }
+
+    fn apply(&mut self, removed: &[OsString], ignored: &HashSet<OsString>) -> io::Result<()> {
+        let written = self.plan.steps.iter().filter(|(_, action)| action.writes());
+        let written: Vec<&Entry> = written.map(|(entry, _)| entry).collect();
+        if !written.is_empty() {
+            record::save(&self.state.join(JOURNAL), &written)?;
+        }
+        let mut set_aside = Vec::new();
+        for path in removed {
+            let (whole, known) = (self.root.join(path), &self.record[path]);
+            if known.kind.is_directory() {
+                // It stays if the job has files in it.
+                let _ = fs::remove_dir(&whole);
+            } else if known.is_ours {
+                fs::remove_file(&whole).map_err(at(&whole))?;
+            } else {
+                self.set_aside(path.as_ref()).map_err(at(&whole))?;
+                set_aside.push(path);
+            }
+            forget_bytecode(&whole);
+        }
+        let mut record = Record::with_capacity(self.plan.steps.len());
+        for (step, (entry, action)) in self.plan.steps.iter().enumerate() {
+            let whole = self.root.join(&entry.path);
+            set_aside.extend(
+                matches!(action, Action::Replace { is_ours: false, .. }).then_some(&entry.path),
+            );
+            let known = self.carry_out(step, &whole).map_err(at(&whole))?;
+            record.insert(entry.path.clone(), known);
+        }
+        if !set_aside.is_empty() {
+            let (files, place) = (some_of(&set_aside), shown(self.state.join("replaced")));
+            self.notes
+                .push(format!("rcx had not written {files}, so {place} keeps what was there"));
+        }
+        record.extend(
+            ignored.iter().filter_map(|it| Some((it.clone(), self.record.get(it)?.clone()))),
+        );
+        if record != self.record {
+            record::save(&self.state.join(RECORD), &record)?;
+        }
+        let _ = fs::remove_file(self.state.join(JOURNAL));
+        Ok(())
+    }
+
+    fn carry_out(&self, step: usize, whole: &Path) -> io::Result<Known> {
+        let (Entry { path, kind }, action) = &self.plan.steps[step];
+        let mut replaces = false;
+        match action {
+            Action::Keep(known) | Action::Leave(known) => {
+                if let Kind::Directory { mode } = *kind
+                    && self.record.get(path).is_some_and(|it| it.is_ours && it.kind != *kind)
+                {
+                    // The set-group-ID bit is inherited from the parent, and must stay.
+                    let special = fs::metadata(whole)?.permissions().mode() & 0o7000;
+                    fs::set_permissions(whole, Permissions::from_mode(special | mode | 0o700))?;
+                }
+                return Ok(known.clone());
+            }
+            Action::Create => {}
+            Action::Replace { stamp, is_ours } => match look(whole)? {
+                None => {}
+                Some(found) if found.is_dir() => {
+                    let _ = fs::remove_dir_all(whole.join(super::PYCACHE));
+                    fs::remove_dir(whole)?;
+                }
+                Some(found) if Stamp::of(&found) != *stamp => return Err(super::changed()),
+                Some(_) if !is_ours => self.set_aside(path.as_ref())?,
+                Some(_) if kind.size().is_none() => fs::remove_file(whole)?,
+                Some(_) => replaces = true,
+            },
+        }
+        create(whole, kind, &self.draft_path(step), replaces)?;
+        if matches!(action, Action::Replace { .. }) || self.record.contains_key(path) {
+            forget_bytecode(whole);
+        }
+        Ok(Known {
+            kind: kind.clone(),
+            stamp: Stamp::of(&fs::symlink_metadata(whole)?),
+            is_ours: true,
+        })
+    }
+
+    fn set_aside(&self, path: &Path) -> io::Result<()> {
+        let mut places = (1..).map(|number| self.state.join(format!("replaced/{number}")));
+        let place = places
+            .find(|it| fs::symlink_metadata(it.join(path)).is_err() && !is_obstructed(it, path));
+        let kept = place.expect("the numbers do not end").join(path);
+        fs::create_dir_all(kept.with_file_name(""))?;
+        rename_to_new(&self.root.join(path), &kept)
+    }
+}
+
+impl Drop for Update {
+    fn drop(&mut self) {
+        self.clear_drafts();
+    }
+}
+
+/// Whether something other than a directory is on the way from `root` to `path`.
+fn is_obstructed(root: &Path, path: &Path) -> bool {
+    path.ancestors()
+        .skip(1)
+        .any(|it| matches!(look(&root.join(it)), Ok(Some(found)) if !found.is_dir()))
+}
+
+/// Makes a directory or a link, or puts a file's draft in place.
+pub(super) fn create(whole: &Path, kind: &Kind, draft: &Path, replaces: bool) -> io::Result<()> {
+    let place =
+        |from: &Path| if replaces { fs::rename(from, whole) } else { rename_to_new(from, whole) };
+    match kind {
+        Kind::Directory { mode } => DirBuilder::new().mode(mode | 0o700).create(whole),
+        Kind::Link(target) => symlink(target, whole),
+        Kind::File { .. } => match place(draft) {
+            // Another file system is mounted inside the mirror.
+            Err(error) if error.kind() == ErrorKind::CrossesDevices => {
+                let near = NamedTempFile::with_prefix_in(STATE, whole.with_file_name(""))?;
+                fs::copy(draft, &near)?;
+                near.as_file().set_modified(fs::metadata(draft)?.modified()?)?;
+                place(near.path())
+            }
+            result => result,
+        },
+    }
+}
+
+fn open_lock(path: &Path) -> io::Result<File> {
+    File::options().read(true).append(true).create(true).open(path).map_err(at(path))
+}
+
+/// `None` if anyone else holds the lock.
+pub(super) fn try_lock(path: &Path) -> io::Result<Option<File>> {
+    let file = open_lock(path)?;
+    match file.try_lock() {
+        Ok(()) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(at(path)(error)),
+    }
+}

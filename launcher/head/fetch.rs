@@ -1,0 +1,303 @@
+//! The head's side of `--fetch`. It starts new agents once the job has ended, since the job's own
+//! may have been killed or cut off.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use indicatif::HumanBytes;
+use tempfile::NamedTempFile;
+
+use super::sync::ask;
+use super::{Head, staging};
+use crate::base::error::{Result, code};
+use crate::base::format::counted;
+use crate::base::os;
+use crate::base::signals::SignalAction;
+use crate::files::inbox::{Inbox, Slot};
+use crate::files::{self, shown, some_of, stream};
+use crate::install::cache;
+use crate::protocol::files::{FileReply, FileRequest, Kind, Listed, Piece, Results, Tree};
+use crate::protocol::{SetupReply, ToHead};
+use crate::registry::JobPhase;
+use crate::remote::pool::{AgentEvent, AgentPool};
+use crate::spec::{Host, Job};
+
+/// How many faults are printed.
+const MOST_FAULTS: usize = 10;
+
+impl Head<'_> {
+    /// `hosts` are indices into the job's.
+    pub fn will_fetch_from(&self, hosts: &[usize]) {
+        let mut used = self.payload.hosts_used.borrow_mut();
+        let hosts = hosts.iter().filter(|_| !self.job.transfers.fetched.is_empty());
+        let new =
+            hosts.map(|&it| &self.job.hosts[it]).filter(|new| !used.iter().any(|it| it.is(new)));
+        let new: Vec<Host> = new.cloned().collect();
+        used.extend(new);
+    }
+
+    /// Takes the job's exit code, and returns rcx's. A job whose results are missing has not succeeded.
+    pub async fn fetch(&self, exit_code: u8) -> u8 {
+        let hosts = self.payload.hosts_used.borrow().clone();
+        if hosts.is_empty() {
+            return exit_code;
+        }
+        let mut agents = AgentPool::open(&hosts, &self.job.remote);
+        let project = self.payload.sources.first().map(|it| it.tree.clone());
+        let (mut notes, mut faults) = (Vec::new(), Vec::new());
+        let mut fetch =
+            Fetch { agents: &mut agents, hosts: &hosts, notes: &mut notes, faults: &mut faults };
+        let stopped = async {
+            loop {
+                tokio::select! {
+                    Some(request) = self.control.next() => request.answer(JobPhase::Stopping, self.clock.now(), None),
+                    request = self.signals.next() => match request {
+                        SignalAction::Stop(signal) => break signal,
+                        SignalAction::Suspend => self.clock.suspend(),
+                        SignalAction::Forward(_) | SignalAction::Resume => {}
+                    }
+                }
+            }
+        };
+        let failure = tokio::select! {
+            result = fetch.run(&self.job, project) => result.err().map(|it| it.to_string()),
+            signal = stopped => Some(format!("the rest: rcx received {signal}")),
+        };
+        agents.finish().await;
+        faults.extend(failure);
+        notes.iter().for_each(|note| self.console.say(note));
+        faults
+            .iter()
+            .take(MOST_FAULTS)
+            .for_each(|it| self.console.say(format!("cannot fetch {it}")));
+        if faults.is_empty() {
+            return exit_code;
+        }
+        self.console.say(format!(
+            "--fetch met {}; what it could not bring is still on the hosts\n\
+             To try again, run `true` there with the same options.",
+            counted(faults.len(), "fault")
+        ));
+        if exit_code == 0 { code::LAUNCH } else { exit_code }
+    }
+}
+
+struct Fetch<'a> {
+    agents: &'a mut AgentPool,
+    hosts: &'a [Host],
+    notes: &'a mut Vec<String>,
+    /// Each is to follow "cannot fetch ".
+    faults: &'a mut Vec<String>,
+}
+
+/// What is to come from one host.
+#[derive(Default)]
+struct Download {
+    /// Indices into its listing.
+    wanted: Vec<usize>,
+    slots: VecDeque<Slot>,
+    /// For the first slot. After an error, the rest of that file is dropped.
+    draft: Option<io::Result<NamedTempFile>>,
+}
+
+/// One content of a path, and the first host that has it.
+struct Version<'a> {
+    host: usize,
+    index: usize,
+    kind: &'a Kind,
+}
+
+impl Fetch<'_> {
+    async fn run(&mut self, job: &Job, project: Option<Tree>) -> Result<()> {
+        let (paths, here) = (&job.transfers.fetched, &job.transfers.local_wdir);
+        let (token, mut listings) = (os::random(), vec![None; self.hosts.len()]);
+        let marker = files::create_marker(here, token);
+        let names = paths.iter().map(Into::into).collect();
+        let results = Results { wdir: job.wdir.clone().into(), project, token, paths: names };
+        (0..self.hosts.len())
+            .for_each(|host| ask(self.agents, host, FileRequest::List(results.clone())));
+        let mut awaited: BTreeSet<usize> = (0..self.hosts.len()).collect();
+        let mut lost = BTreeSet::new();
+        while !awaited.is_empty() {
+            let (host, reply) = self.next().await;
+            awaited.remove(&host);
+            match reply {
+                Some(FileReply::Listed(listed)) => listings[host] = Some(listed),
+                _ => _ = lost.insert(host),
+            }
+        }
+        drop(marker);
+        lost.iter().for_each(|&host| listings[host] = None);
+        for (index, path) in paths.iter().enumerate() {
+            if lost.is_empty() && !listings.iter().flatten().any(|it| it.found.contains(&index)) {
+                self.notes
+                    .push(format!("there is nothing to fetch at {}: no host has it", shown(path)));
+            }
+        }
+        let mut inbox = Inbox::new(&cache::install()?.root);
+        let roots: Vec<PathBuf> =
+            paths.iter().map(|it| here.join(it).components().collect()).collect();
+        let downloads = self.plan(&mut inbox, &roots, &listings, here);
+        self.download(&inbox, downloads).await;
+        Ok(())
+    }
+
+    /// The next reply. `None` if that host has failed, which is noted.
+    async fn next(&mut self) -> (usize, Option<FileReply>) {
+        loop {
+            let (host, reason) = match self.agents.next().await {
+                (host, AgentEvent::Message(ToHead::Setup(SetupReply::Files(reply)))) => match reply
+                {
+                    FileReply::Failed(words) => (host, words),
+                    reply => return (host, Some(reply)),
+                },
+                (host, AgentEvent::Message(ToHead::Failed(error)) | AgentEvent::Lost(error)) => {
+                    (host, error.to_string())
+                }
+                _ => continue,
+            };
+            self.agents.close(host);
+            self.faults.push(format!("from {}: {reason}", self.hosts[host]));
+            return (host, None);
+        }
+    }
+
+    /// Makes the directories and links, and gives each version of each file a name.
+    fn plan(
+        &mut self,
+        inbox: &mut Inbox,
+        roots: &[PathBuf],
+        listings: &[Option<Listed>],
+        here: &Path,
+    ) -> Vec<Download> {
+        let mut paths: BTreeMap<(usize, &Path), Vec<Version<'_>>> = BTreeMap::new();
+        for (host, listed) in
+            listings.iter().enumerate().filter_map(|(host, it)| Some((host, it.as_ref()?)))
+        {
+            self.faults
+                .extend(listed.faults.iter().map(|it| format!("from {}: {it}", self.hosts[host])));
+            for (index, (root, entry)) in listed.entries.iter().enumerate() {
+                let versions = paths.entry((*root, entry.path.as_ref())).or_default();
+                if !versions.iter().any(|it| it.kind.has_content_of(&entry.kind)) {
+                    versions.push(Version { host, index, kind: &entry.kind });
+                }
+            }
+        }
+        let mut downloads: Vec<Download> = self.hosts.iter().map(|_| Download::default()).collect();
+        let (mut differing, mut diverted) = (Vec::new(), Vec::new());
+        for ((root, path), versions) in &paths {
+            let (root, is_only) = (&roots[*root], versions.len() == 1);
+            for &Version { host, index, kind } in versions {
+                let label = label(&self.hosts[host]);
+                let mut settle = || {
+                    let usual = match (kind, path.parent().zip(path.file_name())) {
+                        (&Kind::Directory { mode }, _) => {
+                            return inbox.directory(root, path, mode, &label).map(drop);
+                        }
+                        (_, Some((folder, name))) => {
+                            inbox.directory(root, folder, 0o777, &label)?.join(name)
+                        }
+                        (_, None) => {
+                            std::fs::create_dir_all(root.with_file_name(""))?;
+                            root.clone()
+                        }
+                    };
+                    let Some(slot) = inbox.place(&usual, kind, &label, is_only)? else {
+                        return Ok(());
+                    };
+                    if slot.path != root.join(path) {
+                        let name = slot.path.strip_prefix(here).unwrap_or(&slot.path).to_owned();
+                        if is_only { &mut diverted } else { &mut differing }.push(name);
+                    }
+                    if let Kind::Link(target) = kind {
+                        return inbox.deliver_link(&slot, target.as_ref());
+                    }
+                    downloads[host].wanted.push(index);
+                    downloads[host].slots.push_back(slot);
+                    Ok(())
+                };
+                self.faults.extend(settle().err().map(|it| it.to_string()));
+            }
+        }
+        for (names, reason) in [
+            (differing, "the hosts' files differ"),
+            (diverted, "you have other files of those names"),
+        ] {
+            self.notes.extend(
+                (!names.is_empty())
+                    .then(|| format!("{reason}, so rcx fetches {}", some_of(&names))),
+            );
+        }
+        downloads
+    }
+
+    async fn download(&mut self, inbox: &Inbox, mut downloads: Vec<Download>) {
+        let (bar, mut count) = (staging::progress_bar("fetching"), 0_u64);
+        bar.set_length(
+            downloads.iter().flat_map(|it| &it.slots).filter_map(|it| it.kind.size()).sum(),
+        );
+        let mut awaited: BTreeSet<usize> =
+            (0..downloads.len()).filter(|&it| !downloads[it].slots.is_empty()).collect();
+        for &host in &awaited {
+            for _ in 0..stream::window(awaited.len()) {
+                ask(
+                    self.agents,
+                    host,
+                    FileRequest::Read(std::mem::take(&mut downloads[host].wanted)),
+                );
+            }
+        }
+        while !awaited.is_empty() {
+            let (host, reply) = self.next().await;
+            let download = &mut downloads[host];
+            let Some(FileReply::Data(pieces)) = reply else {
+                *download = Download::default();
+                awaited.remove(&host);
+                continue;
+            };
+            for piece in &pieces {
+                bar.inc(piece.bytes.len() as u64);
+                match download.receive(piece, inbox) {
+                    Some(Ok(())) => count += 1,
+                    Some(Err(fault)) => {
+                        self.faults.push(format!("from {}: {fault}", self.hosts[host]))
+                    }
+                    None => {}
+                }
+            }
+            if download.slots.is_empty() {
+                awaited.remove(&host);
+            } else {
+                ask(self.agents, host, FileRequest::Read(Vec::new()));
+            }
+        }
+        let note =
+            || format!("fetched {} ({})", counted(count, "file"), HumanBytes(bar.position()));
+        self.notes.extend((count > 0).then(note));
+    }
+}
+
+impl Download {
+    /// After a file's last piece, returns whether it is in place.
+    fn receive(&mut self, piece: &Piece, inbox: &Inbox) -> Option<std::result::Result<(), String>> {
+        let slot = self.slots.front()?;
+        let draft = self.draft.take().unwrap_or_else(|| slot.draft());
+        let draft =
+            draft.and_then(|it| stream::write(it.as_file(), piece, &slot.kind).map(|()| it));
+        let Some(end) = piece.end.clone() else {
+            self.draft = Some(draft);
+            return None;
+        };
+        let delivered = draft.and_then(|it| inbox.deliver(slot, it));
+        let explain = |error| format!("cannot write {}: {}", shown(&slot.path), os::reason(&error));
+        let result = end.and(delivered.map_err(explain));
+        self.slots.pop_front();
+        Some(result)
+    }
+}
+
+/// What is added to the names of a host's files.
+fn label(host: &Host) -> String {
+    host.port.map_or_else(|| host.name.clone(), |port| format!("{}-{port}", host.name))
+}

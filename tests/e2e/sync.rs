@@ -1,0 +1,232 @@
+//! `--sync` and `--fetch` between SSH hosts. `launcher/files/tests.rs` has the rules for single files.
+
+use std::process::Command;
+
+use crate::support::{Cluster, RCX, Run};
+
+/// Runs a shell line in the head's ~/job, where `rcx` is the command under test.
+fn in_job(cluster: &Cluster, line: &str) -> Command {
+    let mut shell = cluster.on(0, "bash");
+    let start = "mkdir -p ~/job; cd ~/job; PATH=/usr/bin:/bin; unset PYTHONDONTWRITEBYTECODE; rcx() { \"$0\" \"$@\"; }";
+    shell.args(["-ec", &format!("{start}\n{line}"), RCX]);
+    shell
+}
+
+fn python_project(cluster: &Cluster) {
+    let files = "echo 'import model; print(model.N)' >train.py; echo 'N = 1' >model.py";
+    in_job(cluster, files).finish().success();
+}
+
+#[test]
+fn edit_run_edit_sends_only_changes_and_keeps_checkpoints() {
+    let cluster = Cluster::up(2);
+    python_project(&cluster);
+    let run = |line: &str| {
+        in_job(&cluster, &format!("{line}\nrcx run -H host1:1,host2:1 --sync train.py")).finish()
+    };
+    let first =
+        run("echo secret >.env; echo .env >.gitignore; echo old >old; ln -s old link").success();
+    assert_eq!(first.says("synced 8 files").stdout, "1\n1\n");
+    cluster.sh(1, "cd ~/job; test ! -e .env; test $(readlink link) = old; echo weights >model.pt");
+    assert_eq!(run("").success().stderr, "");
+    // The same size and time, by which Python would trust its bytecode.
+    let edit = "echo 'N = 2' >new; touch -r model.py new; mv new model.py; rm old link";
+    assert_eq!(run(edit).success().says("synced 2 files (12 B), and removed 4").stdout, "2\n2\n");
+    assert_eq!(
+        cluster.sh(1, "cd ~/job; cat model.pt; ls"),
+        "weights\n__pycache__\nmodel.pt\nmodel.py\ntrain.py\n"
+    );
+    run("echo mine >model.pt").exits(125).says("host1 has its own version of model.pt");
+    run("rm model.pt; ln -s loop loop").exits(125).says("loop: it is a link that loops");
+    in_job(&cluster, "cd; rcx run --sync true").finish().exits(2).says("would copy all of");
+    assert_eq!(cluster.sh(0, "find ~/job -name '.rcx*'"), "");
+}
+
+#[test]
+fn staging_a_python_project_twice_works_and_sync_can_take_over() {
+    let cluster = Cluster::up(1);
+    python_project(&cluster);
+    for (number, flags) in [(1, "--stage ."), (2, "--stage ."), (3, "--sync")] {
+        let line = format!(
+            "echo 'N = {number}' >model.py; touch -d 2020-01-01 model.py; rm -rf __pycache__
+             python3 train.py; rcx run -H host1:1 {flags} train.py"
+        );
+        assert_eq!(
+            in_job(&cluster, &line).finish().success().stdout,
+            format!("{number}\n{number}\n")
+        );
+    }
+}
+
+#[test]
+fn a_new_script_does_not_run_with_old_modules() {
+    let cluster = Cluster::up(1);
+    python_project(&cluster);
+    let run =
+        |line: &str| in_job(&cluster, &format!("{line}\nrcx run -H host1:1 train.py")).finish();
+    in_job(&cluster, "echo 1 >unrelated.py; rcx run -H host1:1 --stage . true").finish().success();
+    run("echo 2 >unrelated.py; echo '# edited' >>train.py").success().says("train.py differs");
+    let refused = run("echo 'N = 2' >model.py").exits(125).says("that host's version of model.py");
+    assert_eq!(refused.says("--sync").stdout, "");
+    run("sed -i 2d train.py").success().says("host1 will import another version of model.py");
+}
+
+#[test]
+fn a_running_job_keeps_its_code_on_hosts_that_share_a_directory_with_each_other() {
+    let cluster = Cluster::up(2);
+    let place = cluster.shared().join("mirror");
+    let start = |line: &str| {
+        let run = format!("rcx run -H host1:1,host2:1 --sync --wdir {} sh job.sh", place.display());
+        in_job(&cluster, &format!("{line} {run}")).start()
+    };
+    let script = "echo up; until [ -e ${GO:-.} ]; do sleep 0.05; done; cat version; cp version saved-$(cat version)-$RANK";
+    let first = start(&format!("echo '{script}' >job.sh; echo one >version; GO=../go"));
+    first.wait_for("up\n", 2);
+    let second =
+        start("echo two >version;").finish().success().says("synced 1 file (").says("uses a copy");
+    assert_eq!(second.sorted_lines(), ["two", "two", "up", "up"]);
+    std::fs::write(cluster.shared().join("go"), "").unwrap();
+    assert_eq!(first.finish().success().sorted_lines(), ["one", "one", "up", "up"]);
+    let third = start("echo 'cat saved*' >job.sh;").finish().success();
+    assert_eq!(third.sorted_lines().concat(), "one".repeat(4) + &"two".repeat(4));
+    assert_eq!(cluster.sh(1, "ls -A"), "go\nmirror\n");
+}
+
+#[test]
+fn hosts_that_share_this_directory_get_no_copy() {
+    let cluster = Cluster::up(1);
+    let mut job = cluster.rcx();
+    job.args("run -H localhost:1,host1:1 --sync --fetch out sh -c".split(' '));
+    assert_eq!(job.arg("mkdir -p out; echo $RANK >out/$RANK").finish().success().stderr, "");
+    assert_eq!(cluster.sh(0, "find . -type f | sort"), "./out/0\n./out/1\n");
+}
+
+#[test]
+fn a_spare_gets_the_code_that_the_job_started_with() {
+    let cluster = Cluster::up(2);
+    let go = cluster.shared().join("go");
+    let script = format!(
+        "[ $RCX_ATTEMPT = 0 ] || exec cat version /proc/sys/kernel/hostname
+         echo up; until [ -e {} ]; do sleep 0.05; done; kill -KILL $PPID",
+        go.display()
+    );
+    let line = format!(
+        "echo '{script}' >job.sh; echo one >version; rcx run -n 1 -H host1,host2 --sync --restarts 1 sh job.sh"
+    );
+    let job = in_job(&cluster, &line).start();
+    job.wait_for("up\n", 1);
+    cluster.sh(0, "cd ~/job; echo two >version; rm job.sh");
+    std::fs::write(go, "").unwrap();
+    assert_eq!(job.finish().success().stdout, "up\none\nhost2\n");
+}
+
+#[test]
+fn the_active_environment_goes_where_it_is_missing_also_to_another_path() {
+    let cluster = Cluster::up(2);
+    let setup = "python3 -m venv --without-pip ~/env; . ~/env/bin/activate; site=$(echo ~/env/lib/*/site-packages)";
+    let files = "echo 'N = 1' >$site/library.py; mkdir src; echo 'N = 10' >src/editable.py; echo $PWD/src >$site/e.pth
+        printf '#!%s\\nimport library, editable\\nprint(library.N + editable.N)\\n' ~/env/bin/python >~/env/bin/tool
+        chmod +x ~/env/bin/tool";
+    let run = |line: &str| in_job(&cluster, &format!("{setup}; {line}")).start();
+    assert_eq!(
+        run(&format!("{files}; rcx run -H host1:1 --sync tool")).finish().success().stdout,
+        "11\n"
+    );
+
+    let running = run(
+        "rcx run -H host1:1 --sync sh -c 'echo up; until [ -e ~/go ]; do sleep 0.05; done; tool'",
+    );
+    running.wait_for("up\n", 1);
+    let edited = run(
+        "echo 'N = 2' >$site/library.py; echo 'N = 20' >src/editable.py; rcx run -H host1:1 --sync tool",
+    );
+    assert_eq!(edited.finish().success().stdout, "22\n");
+    cluster.sh(1, "touch ~/go");
+    assert_eq!(running.finish().success().stdout, "up\n11\n");
+
+    cluster.sh(2, "/usr/bin/python3 -m venv --without-pip ~/env");
+    run("rcx run -H host2:1 --sync python -c 'import library'")
+        .finish()
+        .exits(1)
+        .says("No module named");
+}
+
+#[test]
+fn a_host_that_cannot_have_the_path_uses_its_home() {
+    let cluster = Cluster::up(1);
+    cluster.sh(1, "mkdir ~/job; mount -t tmpfs -o ro none ~/job");
+    let line = "echo one >in; rcx run -H host1:1 --sync --fetch out cp $PWD/in out; cat out";
+    let job = in_job(&cluster, line).finish().success();
+    assert_eq!(job.says("/rcx-sync/run/cluster/home/job stands for it").stdout, "one\n");
+}
+
+#[test]
+fn a_full_disk_on_either_side_is_named_and_costs_no_file() {
+    let cluster = Cluster::up(1);
+    let small = "mkdir -p ~/job/out; mount -t tmpfs -o size=1m none";
+    cluster.sh(1, &format!("{small} ~/job"));
+    let run = |line: &str| in_job(&cluster, line).finish();
+    run("echo one >a; echo one >z; rcx run -H host1:1 --sync true").success();
+    let full = run("echo two >a; head -c 2M /dev/zero >z; rcx run -H host1:1 --sync true");
+    full.exits(125).says("host1 cannot take /run/cluster/home/job/z: No space left");
+    assert_eq!(cluster.sh(1, "cd ~/job; cat a z; find . -size +100k"), "one\none\n");
+
+    cluster.sh(1, "umount ~/job");
+    cluster.sh(0, &format!("{small} ~/job/out"));
+    let fetch = |line: &str| run(&format!("rcx run -H host1:1 --fetch out sh -c '{line}'"));
+    fetch("echo one >out/model").success();
+    fetch("head -c 2M /dev/zero >out/model; echo two >out/next")
+        .exits(125)
+        .says("out/model: No space left");
+    assert_eq!(cluster.sh(0, "cd ~/job/out; ls -A; cat *"), "model\nnext\none\ntwo\n");
+}
+
+#[test]
+fn fetching_keeps_every_version_and_replaces_only_what_it_brought() {
+    let cluster = Cluster::up(2);
+    let run = |text: &str, end: &str| {
+        let script = format!(
+            "mkdir -p out/deep; cd out; echo {text} | tee same mine edited >deep/$RANK
+             echo {text}$RANK >differs; ln -sfn deep/0 link; head -c 1500000 /dev/zero >../big; {end}"
+        );
+        let flags = "-H host1:1,host2:1 --keep-going --sync --fetch out --fetch big --fetch absent";
+        in_job(&cluster, &format!("rcx run {flags} sh -c '{script}'")).finish()
+    };
+    let results = || cluster.sh(0, "cd ~/job/out; grep -R . | sort | xargs");
+    cluster.sh(
+        0,
+        "mkdir -p ~/job/out; cd ~/job; echo user >out/mine; printf 'mine*\\nedited*' >.rcxignore",
+    );
+    run("a", "exit 3").exits(3).says("nothing to fetch at absent").says("fetched 8 files");
+    assert_eq!(
+        results(),
+        "deep/0:a deep/1:a differs.host1:a0 differs.host2:a1 edited:a link:a mine.host1:a mine:user same:a\n"
+    );
+    cluster.sh(0, "cd ~/job; echo user >out/edited; head -c 1500000 /dev/zero | cmp - big");
+    run("b", "").success().says("you have other files of those names");
+    assert_eq!(
+        results(),
+        "deep/0:b deep/1:b differs.host1:b0 differs.host2:b1 edited.host1:b edited:user link:b \
+         mine.host1:b mine:user same:b\n"
+    );
+    // Results that are deleted here stay where the job wrote them.
+    cluster.sh(0, "rm -r ~/job/out");
+    let later = in_job(&cluster, "rcx run -H host1:1 --sync cat out/same out/deep/0").finish();
+    assert_eq!(later.success().stdout, "b\nb\n");
+    in_job(&cluster, "rcx run --fetch ../x true").finish().exits(2).says("leads out of its folder");
+}
+
+#[test]
+fn results_come_back_after_a_limit_or_a_killed_agent() {
+    let cluster = Cluster::up(1);
+    let run = |flags: &str, end: &str| {
+        let line = format!(
+            "rcx run -H host1:1 --sync --fetch out {flags} sh -c 'echo $0 >out; {end}; sleep 100' $RANDOM"
+        );
+        let code = in_job(&cluster, &line).finish().says("fetched 1 file").code;
+        assert_eq!(cluster.sh(0, "cat ~/job/out"), cluster.sh(1, "cat ~/job/out"));
+        code
+    };
+    assert_eq!(run("", "kill -KILL $PPID"), 125);
+    assert_eq!(run("--silence-timeout 2s", "echo saved"), 124);
+}
