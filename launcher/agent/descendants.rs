@@ -26,6 +26,8 @@ pub struct Process {
     pub state: char,
     /// Minor and major page faults.
     pub faults: u64,
+    /// Its processor time outside the kernel.
+    pub user_ticks: u64,
     pub parent: Pid,
     /// The start time. With the pid, it identifies a process even after the pid has been reused.
     born: u64,
@@ -48,6 +50,7 @@ impl Process {
             state: rest.chars().next()?,
             name: name.to_owned(),
             faults: fields.get(7)?.parse::<u64>().ok()? + fields.get(9)?.parse::<u64>().ok()?,
+            user_ticks: fields.get(11)?.parse().ok()?,
             parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
             born: fields.get(19)?.parse().ok()?,
         })

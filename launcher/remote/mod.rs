@@ -41,6 +41,8 @@ use crate::spec::{Host, LaunchMethod, Listener, RemoteOptions, Timeout};
 
 const ATTEMPTS: u32 = 10;
 const TIMEOUT_STEPS: u32 = 10;
+const NO_ANSWER_REMEDY: &str =
+    "Check that it is up and that no firewall is in the way, or raise --host-timeout.";
 
 pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
@@ -132,8 +134,7 @@ impl Connector {
             biased;
             result = work => Ok(result),
             () = late => Err(ConnectError::Final(format!(
-                "no answer within {}.\n\
-                 Check that it is up and that no firewall is in the way, or raise --host-timeout.",
+                "no answer within {}.\n{NO_ANSWER_REMEDY}",
                 Timeout(Some(limit))
             ))),
         }

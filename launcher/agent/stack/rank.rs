@@ -31,6 +31,7 @@ pub struct Family {
 pub struct Position {
     fingerprint: u64,
     switches: Option<u64>,
+    ticks: u64,
 }
 
 pub fn read(
@@ -45,7 +46,12 @@ pub fn read(
     let switches = registers::switches(program.pid);
     let Reading { mut stack, fingerprint, is_exact } = reader.read(program.pid);
     let has_moved = |it: Option<u64>| it.is_none() || it != before.map(|it| it.fingerprint);
-    let motion = if has_moved(fingerprint) {
+    let ticks = program.user_ticks;
+    // On a crowded host a thread may be ready to run, and not have had its turn.
+    let is_starved = switches.is_none()
+        && stack.waits_in.is_none()
+        && before.is_some_and(|it| it.ticks == ticks);
+    let motion = if has_moved(fingerprint) || is_starved {
         Motion::Moved
     } else if is_exact || switches.is_some() && switches == before.and_then(|it| it.switches) {
         Motion::Still
@@ -70,7 +76,7 @@ pub fn read(
     }
     stack.workers.sort();
     stack.workers.dedup();
-    (stack, motion, fingerprint.map(|fingerprint| Position { fingerprint, switches }))
+    (stack, motion, fingerprint.map(|fingerprint| Position { fingerprint, switches, ticks }))
 }
 
 impl Family {

@@ -126,9 +126,7 @@ fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
                 true => {
                     ("deadlock: ", "Check that the ranks make matching calls, in the same order.")
                 }
-                false => {
-                    ("stall: ", "If such a wait is normal for this job, raise --stall-timeout.")
-                }
+                false => ("stall: ", waits::remedy(stall, job)),
             };
             lines[0].insert_str(0, kind);
             lines.extend(stacks::summary(job, &stall.culprits));

@@ -66,6 +66,23 @@ pub fn last_wait(rank: u32, job: &JobState) -> Vec<String> {
     lines
 }
 
+/// What to do about a stall that has ended the job. A longer limit helps only a rank that is slow.
+pub fn remedy(stall: &Stall, job: &JobState) -> &'static str {
+    let is = |activity| {
+        let has_it = |&rank: &u32| matches!(job.rank_state(rank), RankState::Running(it) if it.activity == activity);
+        stall.culprits.iter().any(has_it)
+    };
+    if is(Activity::Stopped) {
+        "Find out what stopped it: a signal, a scheduler or a debugger."
+    } else if is(Activity::HeldUp) {
+        "Keep reading rcx's output, or send it to a file."
+    } else if is(Activity::InIo) {
+        "Check that host's file systems and GPU. If they are only slow, raise --stall-timeout."
+    } else {
+        "If such a wait is normal for this job, raise --stall-timeout."
+    }
+}
+
 /// What to check if the network is at fault, or is the likeliest cause: all ranks are in one call
 /// and wait for each other across hosts.
 pub fn network_advice(stall: &Stall, job: &JobState) -> Option<Vec<String>> {

@@ -75,6 +75,9 @@ fn has_followed_the_program(failures: &[Failure]) -> bool {
 pub fn origin(cause: &Cause, job: &JobState) -> Option<usize> {
     let host_of = |rank: u32| job.ranks[rank as usize].host;
     match cause {
+        Cause::Rank(rank) if job.is_follower(*rank) || job.broken_connection(*rank).is_some() => {
+            None
+        }
         Cause::Rank(rank) => {
             let ending = |rank: u32| job.exit(rank).map(|it| (it.status, it.last_lines.last()));
             let is_alike = |&(other, _): &(u32, Duration)| {

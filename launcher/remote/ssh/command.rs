@@ -88,6 +88,7 @@ pub fn interpret(host: &Host, failure: ConnectError) -> ConnectError {
         ))
     };
     let unreachable = ["ssh: ", "open failed", "timed out"];
+    let misconfigured = ["Bad configuration option", "Bad owner or permissions"];
     if stderr.contains("HAS CHANGED") {
         report(
             "a host key has changed:",
@@ -106,18 +107,43 @@ pub fn interpret(host: &Host, failure: ConnectError) -> ConnectError {
             &["Too many"],
             "Name the right key with IdentityFile, and set IdentitiesOnly yes.",
         )
+    } else if stderr.contains("Permission denied (") && stderr.contains("bad permissions") {
+        report(
+            "ssh does not use a key that others can read:",
+            &["bad permissions", "Permission denied"],
+            "Make it private with chmod 600.",
+        )
+    } else if stderr.contains("Permission denied (") && !stderr.contains("publickey") {
+        report(
+            "the login was refused:",
+            &["Permission denied"],
+            "It takes no keys. Use a method that it lists: kinit for GSSAPI, a terminal for a password.",
+        )
     } else if stderr.contains("Permission denied (") {
         report(
             "the login was refused:",
             &["Permission denied"],
             "Add your public key to ~/.ssh/authorized_keys there, as ssh-copy-id does.",
         )
-    } else if !lines_with(&unreachable).is_empty() {
+    } else if !lines_with(&misconfigured).is_empty() {
+        report("ssh refuses its configuration:", &misconfigured, "Correct that file.")
+    } else if stderr.contains("Unable to negotiate") {
         report(
-            "ssh could not connect:",
-            &unreachable,
-            "Check that it is up and runs an SSH server.",
+            "ssh has no algorithm in common with it:",
+            &["Unable to negotiate"],
+            "Allow an algorithm of its offer in ~/.ssh/config, or update its SSH server.",
         )
+    } else if !lines_with(&unreachable).is_empty() {
+        let remedy = if stderr.contains("Could not resolve") {
+            "Check its spelling and this machine's DNS, or list the host by its address."
+        } else if stderr.contains("Network is unreachable") {
+            super::session::NO_ROUTE
+        } else if stderr.contains("administratively prohibited") {
+            "The jump host does not forward connections. Start the job from there."
+        } else {
+            "Check that it is up and runs an SSH server."
+        };
+        report("ssh could not connect:", &unreachable, remedy)
     } else if stderr.contains(DROPPED[0]) && lines_with(&DROPPED).len() == stderr.lines().count() {
         ConnectError::Dropped(stderr.replace('\n', "; "))
     } else {

@@ -29,6 +29,7 @@ pub struct Refusal {
     /// Whether the `ssh` command has a key or a method that libssh2 lacks and that needs no prompt.
     pub ssh_may_succeed: bool,
     pub takes_passwords: bool,
+    takes_keys: bool,
 }
 
 pub fn log_in(session: &Session, config: &Config, typed: &Passphrases) -> Result<(), SshError> {
@@ -41,6 +42,7 @@ pub fn log_in(session: &Session, config: &Config, typed: &Passphrases) -> Result
         locked: None,
         ssh_may_succeed: false,
         takes_passwords: false,
+        takes_keys: true,
     };
 
     let offered = offer_agent_keys(session, config, &files, &mut refusal);
@@ -60,6 +62,8 @@ pub fn log_in(session: &Session, config: &Config, typed: &Passphrases) -> Result
     if session.authenticated() {
         return Ok(());
     }
+    // The list is empty if the server has hung up.
+    refusal.takes_keys = methods.is_empty() || methods.contains("publickey");
     let usable = |method: &str, key: &str| methods.contains(method) && config.is_on(key);
     refusal.ssh_may_succeed |=
         usable("gssapi", "gssapiauthentication") || usable("hostbased", "hostbasedauthentication");
@@ -193,6 +197,17 @@ impl Refusal {
                 "{} needs its passphrase: add it to ssh-agent with ssh-add.",
                 file.display()
             ),
+            None if !self.takes_keys => "It takes no keys. Use a method that it has: kinit for \
+                                         GSSAPI, a terminal for a password."
+                .into(),
+            None if !self.withheld.is_empty() => format!(
+                "Correct that, or add another key to ~/.ssh/authorized_keys of {user} there."
+            ),
+            None if self.tried.is_empty() => {
+                "Name yours with IdentityFile, or make one with ssh-keygen and install it there \
+                 with ssh-copy-id."
+                    .into()
+            }
             None => format!(
                 "Add your public key to ~/.ssh/authorized_keys of {user} there, as ssh-copy-id does."
             ),

@@ -29,7 +29,7 @@ use self::key::PublicKey;
 pub use self::login::Passphrases;
 pub use self::terminal::Terminal;
 use super::relay::{self, Question};
-use super::{ConnectError, Connection, Connector, deploy};
+use super::{ConnectError, Connection, Connector, NO_ANSWER_REMEDY, deploy};
 use crate::spec::Host;
 
 /// The passphrases typed so far. The lock is held during a prompt, since there is one terminal.
@@ -83,6 +83,7 @@ pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection, C
                         ConnectError::Ended(why) if why.contains(pump::BROKE) => {
                             ConnectError::Dropped(why)
                         }
+                        ConnectError::Final(why) => ConnectError::Final(after_login(&why)),
                         other => other,
                     },
                 );
@@ -112,6 +113,15 @@ pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection, C
         }
     }
     command::connect(host, &config, connector).await
+}
+
+/// Once the login has worked, silence is no reason to suspect the host's power or a firewall.
+fn after_login(why: &str) -> String {
+    why.replace(
+        NO_ANSWER_REMEDY,
+        "The login worked, so check that your start-up files there finish and that its home \
+         directory answers, or raise --host-timeout.",
+    )
 }
 
 async fn open_shell(

@@ -1,6 +1,7 @@
 //! Opens a libssh2 session to a host: resolves, connects, checks the host key, logs in and starts
 //! `sh`.
 
+use std::io::ErrorKind;
 use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::Duration;
@@ -20,6 +21,9 @@ use crate::remote::{ConnectError, Connection, deploy};
 const ADDRESS_TIMEOUT: Duration = Duration::from_secs(5);
 /// libssh2's codes for a peer that hung up: banner, send, disconnect and receive.
 const HUNG_UP: [i32; 5] = [-2, -3, -7, -13, -43];
+
+pub const NO_ROUTE: &str =
+    "This machine has no route there. Check its network, its routes and any VPN.";
 
 /// Shuts the connection when dropped, which also releases a thread that is blocked on it.
 pub struct Socket(pub TcpStream);
@@ -67,6 +71,14 @@ async fn on_thread<T: Send + 'static>(
 async fn connect(config: &Config) -> Result<TcpStream, SshError> {
     let (name, port) = (config.hostname().to_owned(), config.port());
     let found = on_thread(move || (name, port).to_socket_addrs()).await?;
+    // The C library's words for EAI_AGAIN, which std does not pass on as a code.
+    if found.as_ref().is_err_and(|error| error.to_string().contains("Temporary failure")) {
+        return Err(SshError::fatal(format!(
+            "the name {} has no address, since no DNS server answers.\n\
+             Check its spelling and this machine's network, or list the host by its address.",
+            config.hostname()
+        )));
+    }
     let family = config.get("addressfamily").unwrap_or("any");
     let allowed = |it: &SocketAddr| family != if it.is_ipv4() { "inet6" } else { "inet" };
     let addresses: Vec<SocketAddr> = found.into_iter().flatten().filter(allowed).collect();
@@ -77,6 +89,7 @@ async fn connect(config: &Config) -> Result<TcpStream, SshError> {
         )));
     }
     let mut failures: Vec<String> = Vec::new();
+    let mut has_route = false;
     for (index, address) in addresses.iter().enumerate() {
         // TCP doubles the time between SYNs, so retry the last address with new connections.
         let outcome = loop {
@@ -85,6 +98,7 @@ async fn connect(config: &Config) -> Result<TcpStream, SshError> {
                 outcome => break outcome,
             }
         };
+        has_route |= !matches!(&outcome, Ok(Err(it)) if it.kind() == ErrorKind::NetworkUnreachable);
         match outcome {
             Ok(Ok(stream)) => {
                 stream.set_nodelay(true)?;
@@ -96,10 +110,11 @@ async fn connect(config: &Config) -> Result<TcpStream, SshError> {
             Err(_) => failures.push(format!("{address}: no answer")),
         }
     }
-    Err(SshError::fatal(format!(
-        "{}.\nCheck that it is up and that its SSH server listens on port {port}.",
-        failures.join("; ")
-    )))
+    let remedy = match has_route {
+        true => &format!("Check that it is up and that its SSH server listens on port {port}."),
+        false => NO_ROUTE,
+    };
+    Err(SshError::fatal(format!("{}.\n{remedy}", failures.join("; "))))
 }
 
 fn establish(

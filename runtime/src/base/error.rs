@@ -14,6 +14,8 @@ pub struct Error {
     message: Box<str>,
     /// The rank of the communicator that caused the error, if one did.
     culprit: Option<u32>,
+    /// The rank that lost the culprit, if that is the error.
+    witness: Option<u32>,
 }
 
 /// After `InvalidArgument` and `InvalidUsage` the communicator still works. After any other kind
@@ -40,11 +42,19 @@ pub enum ErrorKind {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into().into(), culprit: None }
+        Self { kind, message: message.into().into(), culprit: None, witness: None }
     }
 
     pub(crate) fn caused_by(self, rank: u32) -> Self {
         Self { culprit: Some(rank), ..self }
+    }
+
+    pub(crate) fn seen_by(self, rank: u32) -> Self {
+        Self { witness: Some(rank), ..self }
+    }
+
+    pub(crate) fn witness(&self) -> Option<u32> {
+        self.witness
     }
 
     pub(crate) fn culprit(&self) -> Option<u32> {

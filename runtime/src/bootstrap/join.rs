@@ -72,7 +72,10 @@ pub(super) async fn register(
 ) -> Result<(ControlSocket, Option<TreeParent>)> {
     let (key, endpoint) = id.decode()?;
     let exchange = async {
-        let stream = dial(&endpoint, &key, route(&endpoint)).await.map_err(lost)?;
+        let stream = dial(&endpoint, &key, route(&endpoint)).await.map_err(|cause| {
+            let own_fault = |it| Error::system("connect to the rendezvous", it);
+            cause.local_cause().map_or_else(|| lost(&cause), own_fault)
+        })?;
         stream.send(request).await.map_err(lost)?;
         let parent = stream.receive::<Answer>().await.map_err(lost)??;
         Ok((stream, parent))

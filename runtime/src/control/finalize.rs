@@ -97,6 +97,10 @@ impl FinalizeState {
         mismatch
     }
 
+    pub(super) fn has_begun(&self) -> bool {
+        lock(&self.0).own.is_some()
+    }
+
     /// Notes a peer's point-to-point connection. Returns false once this rank has begun to
     /// finalize, since the peer would get no summary.
     pub(super) fn accepts_messages_from(&self, peer: u32) -> bool {

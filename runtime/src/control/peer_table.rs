@@ -119,7 +119,23 @@ impl PeerTable {
             self.name(peer),
             describe(call)
         );
-        Error::new(ErrorKind::LostPeer, message).caused_by(peer)
+        Error::new(ErrorKind::LostPeer, message).caused_by(peer).seen_by(self.rank)
+    }
+
+    /// Rewords a peer's report that it has lost this very rank, which is evidently still there. If
+    /// this rank has not begun to leave either, the network between them has failed.
+    pub(super) fn error_for_self(&self, error: Error, is_leaving: bool) -> Error {
+        let is_about_us = error.culprit() == Some(self.rank);
+        let Some(witness) = error.witness().filter(|_| is_about_us) else { return error };
+        let lost = format!("{} has lost its connection to this rank", self.name(witness));
+        if is_leaving || self.shares_memory_with(witness) {
+            return Error::new(ErrorKind::LostPeer, lost).caused_by(self.rank);
+        }
+        let [theirs, ours] = [witness, self.rank].map(|rank| &self.info(rank).host_name);
+        let message = format!(
+            "{lost}, though both are running; check the network between {theirs} and {ours}"
+        );
+        Error::new(ErrorKind::LostPeer, message).caused_by(witness).seen_by(self.rank)
     }
 
     /// Converts this rank's error for the broadcast. Peers see a local problem as a lost rank.
@@ -146,7 +162,7 @@ impl PeerTable {
                      and --ports (RCX_IFACE and RCX_PORTS)",
                     self.name(peer)
                 );
-                Error::new(ErrorKind::LostPeer, message).caused_by(peer)
+                Error::new(ErrorKind::LostPeer, message).caused_by(peer).seen_by(self.rank)
             }
         })
     }

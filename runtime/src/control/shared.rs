@@ -256,16 +256,22 @@ impl CommShared {
             }
         }
 
+        let peers = self.peers.get();
+        let for_peers = peers.map(|peers| peers.error_for_peers(&error));
+        let error = match peers {
+            Some(peers) => peers.error_for_self(error, self.finalize.has_begun()),
+            None => error,
+        };
         if !self.error.set(error.clone()) {
             return;
         }
         let _publish = Publish(self);
-        let Some(peers) = self.peers.get() else {
+        let Some((peers, for_peers)) = peers.zip(for_peers) else {
             self.recorder.failed(&Failure { error: error.clone(), culprit: None });
             return log::failure(None, &error);
         };
-        let for_peers = peers.error_for_peers(&error);
-        let culprit = for_peers.culprit().and_then(|rank| peers.info(rank).job_rank);
+        let culprit = error.culprit().or(for_peers.culprit());
+        let culprit = culprit.and_then(|rank| peers.info(rank).job_rank);
         self.recorder.failed(&Failure { error: error.clone(), culprit });
         log::failure(Some(&peers.name(peers.rank)), &error);
 
