@@ -37,7 +37,7 @@ pub fn vendors_library() -> Vec<u8> {
     bytes
 }
 
-/// See tests/programs/vendor_job.c. With no debugger on its path, a stall ends without a stack.
+/// See tests/programs/vendor_job.c.
 fn job(flags: &str, mode: &str) -> Finished {
     let (meeting, mut command) = (scratch(), rcx());
     command.args(["run", "-x", "PATH=/nowhere"]).args(flags.split_whitespace());
