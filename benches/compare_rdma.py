@@ -54,7 +54,17 @@ def script(program: Path, mpi: Path, mpi_program: Path) -> str:
     own += ["MASTER_PORT=29500", str(program), *ARGUMENTS]
     peer = [str(mpi / "bin/mpirun"), "--allow-run-as-root", "--prefix", str(mpi)]
     peer += ["--host", "host1,host2", "--bind-to", "none", "--mca", "pml", "ucx"]
-    peer += ["--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any", "--mca", "btl", "self"]
+    peer += [
+        "--mca",
+        "pml_ucx_tls",
+        "any",
+        "--mca",
+        "pml_ucx_devices",
+        "any",
+        "--mca",
+        "btl",
+        "self",
+    ]
     peer += [word for name, value in UCX.items() for word in ("-x", f"{name}={value}")]
     peer += [str(mpi_program), *ARGUMENTS]
     return f"""set -e
@@ -87,7 +97,9 @@ def counts(rcx: Path) -> str:
         for program, flag in [("mpirun", "--version"), ("ucx_info", "-v")]
     ]
     open_mpi, ucx = (re.findall(r"\d+\.\d+\.\d+", text)[0] for text in versions)
-    return f"Each cell has rcx's count / that of Open MPI {open_mpi} with UCX {ucx}:\n\n{table(rows)}"
+    return (
+        f"Each cell has rcx's count / that of Open MPI {open_mpi} with UCX {ucx}:\n\n{table(rows)}"
+    )
 
 
 def proxy() -> tuple[str, bool]:
