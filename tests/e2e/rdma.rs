@@ -13,6 +13,19 @@ fn verbs_work_on_soft_roce_and_outlast_its_faults() {
     assert!(output.status.success() && printed.starts_with("ok"), "{printed}{errors}");
 }
 
+/// The made-up fabric reads a source long after its send was posted, and reorders.
+#[test]
+fn a_sample_of_the_matrix_matches_the_reference_on_registered_buffers() {
+    let folder = scratch();
+    let mut matrix = without_settings(Path::new(REPOSITORY).join("tests/gpu/fabric/run"));
+    matrix.arg(folder.path()).arg(Path::new(RCX).with_file_name("rcx-matrix"));
+    matrix.args(["--ranks", "2,3,4,5", "--hosts", "each,alternating,unequal", "--jobs", "12"]);
+    matrix.args(["--buffers", "registered", "--calls", "14", "--count", "9000,40000,100001"]);
+    matrix.args(["--type", "u32,f32", "--communicators", "1", "--verbose"]);
+    let job = matrix.env("RCX_NET", "verbs").env("RCX_DEBUG", "info").finish().success();
+    assert!(job.stdout.contains("by verbs on ib0") && !job.stdout.contains("is copied"));
+}
+
 /// Builds the test's plug-in as `libnccl-net-awkward.so` in the folder.
 fn plugin(folder: &Path, version: u32) -> PathBuf {
     let (source, library) = (

@@ -42,8 +42,8 @@ use std::time::{Duration, Instant};
 
 use rcx_kernels::gpu::MemoryKind;
 
-use crate::base::os::lock;
 use crate::base::os::registered::{HostRegistration, Owner};
+use crate::base::os::{buffers, lock};
 use crate::base::wait::{self, SpinPolicy};
 use crate::control::{CommShared, ServiceRegistration};
 use crate::gpu::{Gpu, Registration};
@@ -155,13 +155,14 @@ impl Comm {
     }
 
     /// Lets RDMA use this host memory without a copy, for as long as the result lives.
-    /// Returns `None` for a GPU's memory, which may be freed without being deregistered.
+    /// Returns `None` for a GPU's memory, which may be freed without being deregistered, and for
+    /// rcx's own buffers, which are registered already.
     pub fn register_on_host(&self, start: *const u8, bytes: usize) -> Option<HostRegistration> {
-        let is_on_gpu =
-            || matches!(MemoryKind::of(start), MemoryKind::Device | MemoryKind::Managed);
+        let is_wanted = self.service.is_in_own_process()
+            && !matches!(MemoryKind::of(start), MemoryKind::Device | MemoryKind::Managed)
+            && buffers::find(start, bytes).is_none();
         let owner = Owner::Communicator(Arc::as_ptr(self.shared()).addr());
-        (self.service.is_in_own_process() && !is_on_gpu())
-            .then(|| HostRegistration::new(start, bytes, owner))
+        is_wanted.then(|| HostRegistration::new(start, bytes, owner))
     }
 
     /// The first half of [`Self::abort`], which does not wait. One communicator's kernels may be

@@ -25,7 +25,7 @@ pub(super) enum ConnectHandle {
     /// Memory that a peer on this host shares.
     File(OwnedFd),
     Socket(Descriptor),
-    Net(NetConnection),
+    Net(Box<NetConnection>),
 }
 
 impl ConnectHandle {

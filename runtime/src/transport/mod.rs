@@ -68,7 +68,7 @@ pub(crate) trait CallControl: Copy {
 pub(crate) enum Connection {
     Memory(ShmConnection),
     Tcp(TcpConnection),
-    Net(NetConnection),
+    Net(Box<NetConnection>),
 }
 
 macro_rules! either {

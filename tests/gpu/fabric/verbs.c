@@ -252,12 +252,15 @@ static int poll_cq(struct ibv_cq* cq, int room, struct ibv_wc* out)
     return 1;
 }
 
-int ibv_fork_init(void)
+int ibv_fork_init(void) { return 0; }
+
+/* rcx calls this once, before all else. */
+enum ibv_fork_status ibv_is_fork_initialized(void)
 {
     file = open(getenv("STAND_IN_FABRIC"), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     RULE(!ftruncate(file, sizeof *fabric));
     fabric = mmap(NULL, sizeof *fabric, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    return 0;
+    return IBV_FORK_UNNEEDED;
 }
 
 struct ibv_device** ibv_get_device_list(int* count)

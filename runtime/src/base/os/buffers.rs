@@ -114,7 +114,7 @@ pub(crate) fn find(start: *const u8, bytes: usize) -> Option<(u64, usize)> {
     with_buffers(|buffers| {
         let (&address, buffer) = buffers.shared.range(..=start as usize).next_back()?;
         let offset = start as usize - address;
-        (offset + bytes <= buffer.memory.bytes()).then_some((buffer.number, offset))
+        (offset.saturating_add(bytes) <= buffer.memory.bytes()).then_some((buffer.number, offset))
     })
 }
 

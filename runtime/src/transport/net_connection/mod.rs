@@ -85,7 +85,7 @@ impl NetConnection {
         peer: u32,
         socket: &ControlSocket,
         channel: ChannelId,
-    ) -> Result<Self> {
+    ) -> Result<Box<Self>> {
         let lost = |cause| {
             Error::new(ErrorKind::LostPeer, format!("lost rank {peer} while connecting: {cause}"))
                 .caused_by(peer)
@@ -121,7 +121,7 @@ impl NetConnection {
             outcome.and(told.map_err(lost))
         };
         wait::try_join([Box::pin(hear) as BoxFuture<'_, _>, Box::pin(connect)]).await?;
-        Ok(connection.expect("both parts have succeeded"))
+        Ok(Box::new(connection.expect("both parts have succeeded")))
     }
 
     /// Each direction has its eager lane and then its direct one.

@@ -17,7 +17,7 @@ use super::{Adapters, Route};
 use crate::base::log;
 use crate::base::os::lock;
 use crate::base::os::registered::{HostRegion, Owner};
-use crate::transport::net::NetMemory;
+use crate::transport::net::{NetMemory, size_above_low_memlock};
 
 /// Buffers take at most one part in this many of `RLIMIT_MEMLOCK`. Connections need the rest, and
 /// cannot fall back on copying.
@@ -106,7 +106,11 @@ pub(super) fn try_pin(
         return known.is_some();
     }
     let bytes = buffer.addresses.len();
-    let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |it| it.0);
+    let limit = match size_above_low_memlock() {
+        // The adapters have opened despite it, so it is not enforced, as with `CAP_IPC_LOCK`.
+        Some(_) => u64::MAX,
+        None => getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |it| it.0),
+    };
     let outcome = if !adapters.copies_on_fork && buffer.owner != Owner::Mapping {
         Err("before Linux 5.12, forked children would lose its pages; use ncclMemAlloc".into())
     } else if LOCKED_BYTES.load(Relaxed).saturating_add(bytes) as u64 > limit / SHARES_OF_MEMLOCK {
