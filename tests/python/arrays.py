@@ -8,7 +8,6 @@ import threading
 import unittest
 
 import numpy as np
-
 import rcx
 
 world = rcx.world()
@@ -33,7 +32,17 @@ class OnlyDLPack:
 class Results(unittest.TestCase):
     def test_every_type_and_op(self):
         ops = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min}
-        for dtype in "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64".split():
+        for dtype in [
+            "int8",
+            "uint8",
+            "int32",
+            "uint32",
+            "int64",
+            "uint64",
+            "float16",
+            "float32",
+            "float64",
+        ]:
             for op, reference in ops.items():
                 values = block(rank, 3, dtype)
                 world.all_reduce(values, op)
@@ -152,9 +161,9 @@ class Refusals(unittest.TestCase):
         world.all_reduce(fixed, out=good)
 
     def test_a_mismatch_names_both_calls(self):
-        with self.assertRaisesRegex(rcx.MismatchError, r"count is \d on rank \d but \d on rank"):
-            with world.split(0) as own:
-                own.all_reduce(np.zeros(1 + rank))
+        text = r"count is \d on rank \d but \d on rank"
+        with self.assertRaisesRegex(rcx.MismatchError, text), world.split(0) as own:
+            own.all_reduce(np.zeros(1 + rank))
         # An error that the program has handled is not the job's end.
         world.barrier()
 

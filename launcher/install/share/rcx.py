@@ -24,7 +24,7 @@ if _other is not None and _other.origin is not None and _other.loader is not Non
         sys.modules.pop(__name__, None)
         raise
 else:
-    from _rcx import *  # noqa: F403
+    from _rcx import *
 
     # A plain directory of this name may be a user's namespace package, or something unrelated.
     __path__ = [it for it in (os.path.join(path, __name__) for path in _paths) if os.path.isdir(it)]

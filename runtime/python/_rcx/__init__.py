@@ -1,8 +1,9 @@
 """The implementation of the package `rcx`. Importing it loads no library and no framework."""
 
-from .communicator import Communicator, join, unique_id, world
+from .communicator import Communicator, join, world
 from .errors import Error, LostPeerError, MismatchError, StalledError
 from .pytorch import register_torch_backend
+from .raw import unique_id
 from .request import Request
 
 __all__ = [

@@ -75,6 +75,7 @@ def tensor_type(tensor: Any) -> ElementType:
 
 def _choose_reader(array: Any) -> Callable[[Any, bool], View]:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    reader: Callable[[Any, bool], View]
     if torch is not None and isinstance(array, torch.Tensor):
         reader = _read_tensor
     elif cupy is not None and isinstance(array, cupy.ndarray):

@@ -10,7 +10,6 @@ from .arrays import OPS, ElementType, Place, View, view
 from .errors import StalledError
 from .library import microseconds, native
 from .raw import RawCommunicator
-from .raw import unique_id as unique_id
 from .request import ENDED, Request
 
 # A NumPy, PyTorch or CuPy array, or any object with the buffer protocol or DLPack.
@@ -253,7 +252,7 @@ class Communicator:
             _world = None
         self._raw.close()
 
-    def __enter__(self) -> Communicator:
+    def __enter__(self) -> Communicator:  # noqa: PYI034 - Python 3.9 has no Self
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

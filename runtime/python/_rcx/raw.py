@@ -24,8 +24,22 @@ ANY_SOURCE = -1
 TYPE_CODES = {
     name: code
     for code, name in enumerate(
-        "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 "
-        "float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz".split()
+        [
+            "int8",
+            "uint8",
+            "int32",
+            "uint32",
+            "int64",
+            "uint64",
+            "float16",
+            "float32",
+            "float64",
+            "bfloat16",
+            "float8_e4m3fn",
+            "float8_e5m2",
+            "float8_e4m3fnuz",
+            "float8_e5m2fnuz",
+        ]
     )
 }
 BYTE = TYPE_CODES["uint8"]

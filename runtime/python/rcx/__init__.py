@@ -6,4 +6,4 @@
 The code is in the package `_rcx`, which PyTorch can load even where `rcx` names a user's module.
 """
 
-from _rcx import *  # noqa: F403
+from _rcx import *

@@ -96,7 +96,7 @@ pub(super) fn abort(python: Python, [handle]: [Argument; 1]) -> Result<Object> {
     Ok(python.none())
 }
 
-/// A communicator that has failed is aborted, without raising that failure again.
+/// Raises only a failure that closing finds, or one on a GPU that no call has raised.
 pub(super) fn close(python: Python, [handle]: [Argument; 1]) -> Result<Object> {
     let communicator = python.unwrap::<Communicator>(&handle)?;
     if is_inside_call(communicator) {

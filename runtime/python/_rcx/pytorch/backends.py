@@ -67,7 +67,7 @@ class _Calls:
 
     def _start(self, store: Any, rank: int, size: int, timeout: timedelta, gloo: Any) -> None:
         self._gloo = gloo
-        self._group = Group(store, rank, size, timeout, stages_gpus=gloo is not None)
+        self._group = Group(store, rank, size, timeout, name=self.name())
         self._options = c10d.Backend.Options(self.name(), timeout) if gloo is None else gloo.options
 
     def name(self) -> str:
@@ -85,29 +85,33 @@ class _Calls:
             return Work(tensors)
         options = _Options(args, kwargs, "op")
         body = collectives.all_reduce if len(tensors) == 1 else collectives.all_reduce_as_one
-        return self._group.run(options, tensors, tensors[0], body, tensors, options.op)
+        return self._group.run("all_reduce", options, tensors, tensors, body, tensors, options.op)
 
     allreduce_sparse = allreduce
 
     def allreduce_coalesced(self, tensors: Tensors, *args: Any, **kwargs: Any) -> Work:
         options, body = _Options(args, kwargs, "op"), collectives.all_reduce
-        return self._group.run(options, tensors, _listed(tensors)[0], body, tensors, options.op)
+        return self._group.run(
+            "all_reduce", options, _listed(tensors), tensors, body, tensors, options.op
+        )
 
     def reduce(self, tensors: Tensors, *args: Any, **kwargs: Any) -> Work:
         options, own = _Options(args, kwargs, "root", "op"), _only(tensors)
         body = collectives.reduce_to_root
-        return self._group.run(options, [own], own, body, own, options.op, options.root)
+        return self._group.run("reduce", options, [own], [own], body, own, options.op, options.root)
 
     def broadcast(self, tensors: Tensors, *args: Any, **kwargs: Any) -> Work:
         options, tensors = _Options(args, kwargs, "root"), _listed(tensors)
         arguments = tensors, options.root, options.root_tensor
-        return self._group.run(options, tensors, tensors[0], collectives.broadcast, *arguments)
+        return self._group.run(
+            "broadcast", options, tensors, tensors, collectives.broadcast, *arguments
+        )
 
     def allgather(self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any) -> Work:
         lists, inputs = _nested(outputs), _listed(inputs)
         _paired(lists, inputs)
         options, body = _Options(args, kwargs), collectives.all_gather
-        return self._group.run(options, _flat(lists), inputs[0], body, lists, inputs)
+        return self._group.run("all_gather", options, inputs, _flat(lists), body, lists, inputs)
 
     def allgather_coalesced(self, by_rank: Any, inputs: Tensors, *args: Any, **kwargs: Any) -> Work:
         for outputs in by_rank:
@@ -120,7 +124,7 @@ class _Calls:
         outputs, inputs = _listed(outputs), _listed(inputs)
         _paired(outputs, inputs)
         options, body = _Options(args, kwargs), collectives.all_gather_flat
-        return self._group.run(options, outputs, inputs[0], body, outputs, inputs)
+        return self._group.run("all_gather", options, inputs, outputs, body, outputs, inputs)
 
     all_gather_single = _allgather_base = all_gather_single_coalesced
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -129,7 +133,9 @@ class _Calls:
         outputs, lists = _listed(outputs), _nested(inputs)
         _paired(outputs, lists)
         options, body = _Options(args, kwargs, "op"), collectives.reduce_scatter
-        return self._group.run(options, outputs, outputs[0], body, outputs, lists, options.op)
+        return self._group.run(
+            "reduce_scatter", options, outputs, outputs, body, outputs, lists, options.op
+        )
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any
@@ -137,7 +143,9 @@ class _Calls:
         outputs, inputs = _listed(outputs), _listed(inputs)
         _paired(outputs, inputs)
         options, body = _Options(args, kwargs, "op"), collectives.reduce_scatter_flat
-        return self._group.run(options, outputs, outputs[0], body, outputs, inputs, options.op)
+        return self._group.run(
+            "reduce_scatter", options, outputs, outputs, body, outputs, inputs, options.op
+        )
 
     reduce_scatter_single = _reduce_scatter_base = reduce_scatter_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
@@ -149,12 +157,12 @@ class _Calls:
             _only(inputs),
         )
         return self._group.run(
-            options, outputs, own, collectives.gather, outputs, own, options.root
+            "gather", options, [own], outputs, collectives.gather, outputs, own, options.root
         )
 
     def gather_single(self, output: Tensor, own: Tensor, *args: Any, **kwargs: Any) -> Work:
         options, body = _Options(args, kwargs, "root"), collectives.gather_flat
-        return self._group.run(options, [output], own, body, output, own, options.root)
+        return self._group.run("gather", options, [own], [output], body, output, own, options.root)
 
     def scatter(self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any) -> Work:
         options, own, inputs = (
@@ -162,7 +170,9 @@ class _Calls:
             _only(outputs),
             _flat(_nested(inputs)),
         )
-        return self._group.run(options, [own], own, collectives.scatter, own, inputs, options.root)
+        return self._group.run(
+            "scatter", options, [own], [own], collectives.scatter, own, inputs, options.root
+        )
 
     def all_to_all_single(
         self,
@@ -175,25 +185,29 @@ class _Calls:
     ) -> Work:
         arguments = output, input, output_split_sizes, input_split_sizes
         options, body = _Options(args, kwargs), collectives.all_to_all_flat
-        return self._group.run(options, [output], input, body, *arguments)
+        return self._group.run("all_to_all", options, [input], [output], body, *arguments)
 
     alltoall_base = all_to_all_single
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any) -> Work:
         options, body = _Options(args, kwargs), collectives.all_to_all
-        return self._group.run(options, outputs, _listed(inputs)[0], body, outputs, inputs)
+        return self._group.run(
+            "all_to_all", options, _listed(inputs), outputs, body, outputs, inputs
+        )
 
     def barrier(self, *args: Any, **kwargs: Any) -> Work:
         return self._group.barrier(_Options(args, kwargs))
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
-        return self._group.message(raw.SEND, tensors, dstRank, tag)
+        return self._group.message("send", raw.SEND, tensors, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
-        return self._group.message(raw.RECEIVE_AT_MOST, tensors, srcRank, tag)
+        return self._group.message("recv", raw.RECEIVE_AT_MOST, tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        return self._group.message(raw.RECEIVE_AT_MOST, tensors, raw.ANY_SOURCE, tag)
+        return self._group.message(
+            "recvAnySource", raw.RECEIVE_AT_MOST, tensors, raw.ANY_SOURCE, tag
+        )
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         # C++ passes the barrier's options.
@@ -207,6 +221,8 @@ class _Calls:
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.raw.set_timeout(timeout.total_seconds())
         self._options._timeout = timeout
+        if self._gloo is not None:
+            self._gloo._set_default_timeout(timeout)
 
     _set_default_timeout = set_timeout
 
@@ -255,7 +271,7 @@ class Backend(_Calls, c10d.Backend):  # type: ignore[misc]
 
 
 class ProcessGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
-    """A whole group, for the versions of PyTorch that take no back end in Python."""
+    """A whole group: in Gloo's place, or where PyTorch takes no back end in Python."""
 
     supports_splitting = supports_coalescing = False
 
@@ -284,18 +300,20 @@ class ProcessGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
     group_name = property(getGroupName)
 
 
-def group_in_place_of(gloo_class: Any, devices: list[str]) -> type:
-    """Returns a class that PyTorch can construct as it does Gloo's."""
+class InPlaceOfGloo(ProcessGroup):
+    """A group of Gloo alone. Calls that C++ does not pass to Python run on the real one."""
 
-    class InPlaceOfGloo(ProcessGroup):
-        def __init__(
-            self, store: Any, rank: int, size: int, timeout: timedelta, **rest: Any
-        ) -> None:
-            gloo = gloo_class(store, rank, size, timeout=timeout, **rest)
-            super().__init__(store, rank, size, timeout, gloo)
-            # Calls that C++ does not pass to Python, such as torch.ops.c10d's, run on Gloo.
-            self._set_default_backend(self.BackendType.GLOO)
+    def __init__(self, store: Any, timeout: timedelta, gloo: Any, devices: list[str]) -> None:
+        super().__init__(store, gloo.rank(), gloo.size(), timeout, gloo)
+        # A split needs the store, which only a group made by C++ has.
+        self._plain = dist.ProcessGroup(store, gloo.rank(), gloo.size())
+        for group in self, self._plain:
+            group._set_default_backend(self.BackendType.GLOO)
             for device in devices:
-                self._register_backend(torch.device(device), self.BackendType.GLOO, gloo)
+                group._register_backend(torch.device(device), self.BackendType.GLOO, gloo)
 
-    return InPlaceOfGloo
+    def split_group(self, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.split_group(*args, **kwargs)
+
+    def merge_remote_group(self, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.merge_remote_group(*args, **kwargs)

@@ -11,6 +11,16 @@ from ..request import Request
 from .work import Step
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Returns whether a dense tensor's values lie in its memory, in order. A subclass may only wrap
+    other tensors."""
+    return bool(
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
 def put(target: torch.Tensor, source: torch.Tensor) -> None:
     """Writes a result as the library does: unseen by autograd, from any thread."""
     with torch.inference_mode(target.is_inference()):
@@ -41,7 +51,7 @@ class Batch:
         if tensor.layout != torch.strided:
             raise ValueError(f"this call takes dense tensors, not {tensor.layout}; use to_dense()")
         self.used.append(tensor)
-        if self._is_usable(tensor):
+        if tensor.device == self.device and is_plain(tensor):
             return tensor
         return self.empty(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor.detach())
 
@@ -109,10 +119,6 @@ class Batch:
         """Waits for the calls so far, so that their results can be read."""
         for request in self.requests:
             request.wait()
-
-    def _is_usable(self, tensor: torch.Tensor) -> bool:
-        is_lazy = tensor.is_conj() or tensor.is_neg()
-        return bool(tensor.device == self.device and tensor.is_contiguous() and not is_lazy)
 
     def _overlap(self, operation: int, source: torch.Tensor, target: torch.Tensor) -> bool:
         """Returns whether the buffers overlap in a way that the library refuses."""

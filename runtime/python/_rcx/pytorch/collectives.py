@@ -67,7 +67,7 @@ def all_reduce_as_one(batch: Batch, tensors: list[Tensor], op: Any) -> None:
         for other in tensors[1:]:
             first.copy_(combine(first, other))
     all_reduce(batch, [first], op)
-    batch.steps += [lambda other=other: other.detach().copy_(first) for other in tensors[1:]]  # type: ignore[misc]
+    batch.steps += [lambda other=other: other.detach().copy_(first) for other in tensors[1:]]
 
 
 def reduce_to_root(batch: Batch, tensor: Tensor, op: Any, root: int) -> None:

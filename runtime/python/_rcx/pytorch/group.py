@@ -13,16 +13,18 @@ from torch import Tensor
 
 from .. import raw
 from ..arrays import tensor_type
-from ..errors import Error, StalledError
+from ..errors import Error, LostPeerError, StalledError
 from ..library import native
 from ..request import Request
-from .batch import Batch
+from .batch import Batch, is_plain
 from .reductions import library_op
-from .work import Completer, GpuWork, HostWork, Work, seconds
+from .work import Completer, GpuWork, HostWork, Step, Work, seconds
 
 _ID_KEY = "rcx/id"
 # PyTorch's tags are not negative, so no program's message has this one.
 _MONITOR_TAG = -1
+
+_is_profiling = torch.autograd._profiler_enabled
 
 
 def _join(store: Any, rank: int, size: int, timeout: timedelta) -> raw.RawCommunicator:
@@ -41,15 +43,14 @@ def _join(store: Any, rank: int, size: int, timeout: timedelta) -> raw.RawCommun
 
 
 class Group:
-    """With `stages_gpus`, tensors on a GPU pass through host memory, so ranks may share a GPU or
-    use several, as in Gloo."""
+    """Under the name "gloo", tensors on a GPU pass through host memory. So, as in Gloo, ranks may
+    share a GPU or use several."""
 
-    def __init__(
-        self, store: Any, rank: int, size: int, timeout: timedelta, stages_gpus: bool
-    ) -> None:
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, name: str) -> None:
         self.raw = _join(store, rank, size, timeout)
         self.calls = 0
-        self._stages_gpus = stages_gpus
+        self._name = name
+        self._stages_gpus = name == "gloo"
         self._completer = Completer()
         # The started collectives that have steps left.
         self._unfinished: list[HostWork] = []
@@ -61,20 +62,20 @@ class Group:
 
     def run(
         self,
+        title: str,
         options: Any,
+        inputs: list[Tensor],
         result: list[Tensor],
-        like: Tensor,
         body: Callable[..., None],
         *args: Any,
     ) -> Work:
-        """Runs `body(batch, *args)` on the device of `like`, or starts it if the options say so."""
+        """Runs `body(batch, *args)` on the inputs' device, or starts it if the options say so."""
         self.calls += 1
-        limit = seconds(getattr(options, "timeout", None))
-        is_async = getattr(options, "asyncOp", True)
-        if like.is_cuda and not self._stages_gpus:
-            return self._run_on_gpu(result, like.device, is_async, body, args)
+        limit, is_async = seconds(options.timeout), options.asyncOp
+        if inputs[0].is_cuda and not self._stages_gpus:
+            return self._run_on_gpu(result, inputs[0].device, is_async, body, args)
         batch = Batch(self.raw, is_async or limit is not None, None, 0)
-        body(batch, *args)
+        self._fill(batch, title, inputs, lambda: body(batch, *args))
         if batch.requests:
             return self._track(batch, result, limit, is_async)
         for step in batch.steps:
@@ -86,9 +87,9 @@ class Group:
         if getattr(options, "asyncOp", True) or not tensor.is_cpu or tensor.is_sparse:
             return False
         op = library_op(options.reduceOp, tensor)
-        if op is None or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if op is None or not is_plain(tensor):
             return False
-        if seconds(options.timeout) is not None:
+        if seconds(options.timeout) is not None or _is_profiling():
             return False
         self.calls += 1
         address, (_, code, width, _) = tensor.data_ptr(), tensor_type(tensor)
@@ -104,20 +105,21 @@ class Group:
             if self._side_stream is not None:
                 self._side_stream.synchronize()
             self.raw.check()
-        limit = seconds(getattr(options, "timeout", None))
-        is_async = getattr(options, "asyncOp", True)
-        batch = Batch(self.raw, is_async, None, 0)
-        batch.requests.append(self.raw.barrier(is_async or limit is not None))
+        limit, is_async = seconds(options.timeout), options.asyncOp
+        batch, is_queued = Batch(self.raw, is_async, None, 0), is_async or limit is not None
+        self._fill(batch, "barrier", [], lambda: batch.requests.append(self.raw.barrier(is_queued)))
         batch.steps += [work.wait for work in self._unfinished]
         return self._track(batch, [], limit, is_async)
 
-    def message(self, operation: int, tensors: list[Tensor], peer: int, tag: int) -> Work:
+    def message(
+        self, title: str, operation: int, tensors: list[Tensor], peer: int, tag: int
+    ) -> Work:
         """Tags and receives from any rank need the host, so a GPU's tensor passes through it."""
         if len(tensors) != 1:
             raise ValueError(f"a message is one tensor, not {len(tensors)}")
         batch = Batch(self.raw, True, None, 0)
         buffer = batch.input(tensors[0]) if operation == raw.SEND else batch.output(tensors[0])
-        batch.post(operation, buffer, peer, tag)
+        self._fill(batch, title, tensors, lambda: batch.post(operation, buffer, peer, tag))
         # The library times only a wait for a rank that it can name.
         limit = self.raw.timeout if peer == raw.ANY_SOURCE else None
         return HostWork(tensors, batch.requests, batch.steps, None, limit)
@@ -150,7 +152,28 @@ class Group:
             for work in self._unfinished:
                 work.wait()
         self._completer.stop()
-        self.raw.close()
+        # Every call on the host has raised its own failure. One on a GPU may not have.
+        reported = (LostPeerError, StalledError) if self.raw.gpu is None else ()
+        with contextlib.suppress(*reported):
+            self.raw.close()
+
+    def _fill(self, batch: Batch, title: str, inputs: list[Tensor], make_calls: Step) -> None:
+        """Makes the calls. PyTorch's profiler shows them until they end, not until the wait."""
+        if not _is_profiling():
+            make_calls()
+            return
+        record = torch.autograd._record_function_with_args_enter(f"{self._name}:{title}", *inputs)
+        make_calls()
+        promise = torch.futures.Future()
+        ended = torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, promise)
+
+        def watch() -> None:
+            with contextlib.suppress(Error):
+                batch.synchronize()
+            promise.set_result(None)
+
+        Completer.run_alone(watch)
+        batch.steps.append(ended.wait)
 
     def _track(
         self, batch: Batch, result: list[Tensor], limit: float | None, is_async: bool

@@ -16,7 +16,9 @@ _NAMES = {"SUM": "sum", "PRODUCT": "prod", "MAX": "max", "MIN": "min", "AVG": "a
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 # A sum of truth values is their "or", as in NCCL's back end.
 _ON_BOOLS = {"SUM": "MAX", "BOR": "MAX", "PRODUCT": "MIN", "BAND": "MIN"}
-_BY_NUMBER = {int(value): name for name, value in ReduceOp.RedOpType.__members__.items()}
+_BY_NUMBER: dict[int, str] = {
+    int(value): name for name, value in ReduceOp.RedOpType.__members__.items()
+}
 
 
 def op_name(op: Any) -> str:

@@ -98,7 +98,7 @@ class HostWork(Work):
                 while self._steps and self._error is None:
                     self._steps[0]()
                     del self._steps[0]
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001 - every wait raises it
                 self._error = error
         if self._error is not None:
             raise self._error
@@ -113,7 +113,7 @@ class HostWork(Work):
         try:
             if self.is_completed():
                 self.wait()
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
             return error
         return None
 
@@ -136,16 +136,14 @@ class HostWork(Work):
         def complete() -> None:
             try:
                 self.wait()
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001 - the future carries it
                 promise.set_exception(error)
             else:
                 promise.set_result(self._tensors)
 
         if self._completer is None and not self.is_completed():
             # Messages end in any order, so each needs its own thread.
-            single = Completer()
-            single.submit(complete)
-            single.stop()
+            Completer.run_alone(complete)
         elif self._completer is None or hasattr(_this_thread, "completes") or self.is_completed():
             # A future's callback may wait for this one, and would block the thread that it needs.
             complete()
@@ -198,6 +196,13 @@ class Completer:
         self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
+
+    @classmethod
+    def run_alone(cls, step: Step) -> None:
+        """Runs a step on a thread of its own."""
+        completer = cls()
+        completer.submit(step)
+        completer.stop()
 
     def submit(self, step: Step) -> None:
         with self._lock:
