@@ -14,7 +14,9 @@ from launch_bed import CLUSTER, PATIENCE, Bed, Cluster, host_list
 from report import table
 
 # The processes are idle, so that only the launcher is timed.
-RANK = ["sh", "-c", "echo $RANK $$; exec sleep 1000"]
+SCRIPT = "echo $RANK $$; exec sleep 1000"
+# It is in a file, since torchrun would rewrite the $$ in an argument.
+RANK = ["sh", "idle.sh"]
 RANKS_PER_HOST = 8
 # The launchers get this long to fall idle before the kill.
 SETTLE = 0.5
@@ -78,6 +80,7 @@ def race(title: str, ranks: int, launches: dict[str, Commands], rounds: int) -> 
 
 
 def restart_table(bed: Bed, cluster: Cluster, rounds: int) -> str:
+    (bed.folder / RANK[1]).write_text(SCRIPT)
     rcx = [bed.rcx, "run", "--restarts=1", f"--per-host={RANKS_PER_HOST}"]
     quick = "--monitor-interval=0.01"
     local = {

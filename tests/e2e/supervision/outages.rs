@@ -14,8 +14,9 @@ use crate::support::{Cluster, Run};
 
 const HOSTS: u32 = 3;
 /// Fails if a rank of the last attempt still holds its lock, and counts until `go` exists.
-const COUNTING: &str = "flock -n lock-$((RCX_ATTEMPT - 1)) true || exit 9
-    exec 3>lock-$RCX_ATTEMPT; flock -s 3; echo ready of $WORLD_SIZE; n=0
+const COUNTING: &str = "
+    for rank in 0 1 2; do flock -sn lock-$((RCX_ATTEMPT - 1))-$rank true || exit 9; done
+    exec 3>lock-$RCX_ATTEMPT-$RANK; flock 3; echo ready of $WORLD_SIZE; n=0
     until [ -e go ]; do echo count $RCX_ATTEMPT $RANK $((n += 1)); sleep 0.05; done
     echo count $RCX_ATTEMPT $RANK $((n + 1)) last; echo $RCX_ATTEMPT >>finished";
 
