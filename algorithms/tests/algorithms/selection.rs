@@ -203,22 +203,22 @@ fn between_hosts_the_model_follows_the_speed_of_the_links() {
         let mut selector =
             Selector::new(nodes, Memory::Device, false, directories, preferences("").0).unwrap();
         if let Some(it) = gigabits {
-            selector.use_rdma(RdmaSpeed { of_rank: it * 1000, of_host: it * 1000 });
+            selector.use_rdma(RdmaSpeed { of_rank: it * 1000, of_host: it * 8000 });
         }
         selector
     };
     let collective = Collective::AllReduce;
     let request = |count| Request { collective, count, element_size: 1, is_float: true, root: 0 };
     // Each host sends the buffer once, so a slow link sets the time.
-    let seconds = selector(Some(8)).estimate(&request(1_000_000_000)) / 1e6;
+    let seconds = selector(Some(1)).estimate(&request(1_000_000_000)) / 1e6;
     assert!((1.0..1.05).contains(&seconds), "{seconds}");
-    // A faster link makes fewer hops worth more bytes.
+    // The faster one adapter is, the later it pays to use all eight.
     let first_hierarchical = |gigabits| {
         let selector = selector(gigabits);
         (10..30)
             .find(|it| selector.choose(&request(1 << it)).to_string().contains("hierarchical"))
             .unwrap()
     };
-    let [tcp, slow, fast] = [None, Some(8), Some(3200)].map(first_hierarchical);
-    assert!(slow < fast && tcp < fast, "{tcp} {slow} {fast}");
+    let [tcp, slow, fast] = [None, Some(1), Some(400)].map(first_hierarchical);
+    assert!(slow < tcp && tcp < fast, "{tcp} {slow} {fast}");
 }
