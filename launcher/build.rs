@@ -13,6 +13,8 @@ use sha2::{Digest, Sha256};
 const MEMBERS: [&str; 4] = ["algorithms", "capi", "kernels", "runtime"];
 /// The vendors' sonames.
 const ALIASES: [&str; 2] = ["libnccl.so.2", "librccl.so.1"];
+/// The names under which NCCL and RCCL look for a profiler plug-in.
+const PROFILERS: [&str; 2] = ["libnccl-profiler.so", "librccl-profiler.so"];
 const WATCH: &str = "librcx-watch.so";
 
 fn main() {
@@ -27,7 +29,7 @@ fn main() {
     println!("cargo::rustc-env=RCX_PYTHON={}", sources("runtime").join("python").display());
     // Clippy only checks, so nothing will run the binary and the long build would be wasted.
     if env::var_os("CLIPPY_ARGS").is_some() {
-        for name in ALIASES.into_iter().chain([WATCH, "librcx.so"]) {
+        for name in ALIASES.into_iter().chain(PROFILERS).chain([WATCH, "librcx.so"]) {
             fs::write(out.join(name), []).expect("OUT_DIR is writable");
         }
         write_digest(&library);
@@ -39,7 +41,8 @@ fn main() {
     write_shim(&shim);
     fs::copy(build_shim(&shim, profile), &library).expect("the nested build made the library");
     write_digest(&library);
-    for name in ALIASES {
+    // These are empty, and `dlsym` finds their symbols in librcx.so.
+    for name in ALIASES.into_iter().chain(PROFILERS) {
         link_c_library(
             &out,
             name,

@@ -20,8 +20,10 @@ mod last_words;
 mod leftovers;
 mod link;
 mod monitor;
+mod pace;
 mod pbs;
 pub mod pmi;
+mod profiler_plugin;
 mod program;
 mod progress;
 mod prompts;
@@ -39,7 +41,9 @@ mod stack;
 pub mod stage;
 mod stage_records;
 mod stdio;
+mod symptoms;
 mod teardown;
+mod trace;
 mod unanswered;
 mod virtual_env;
 mod workspace;
@@ -59,6 +63,8 @@ use self::checks::CheckRunner;
 use self::conn::HeadConn;
 use self::descendants::Reaped;
 use self::link::HeadState;
+#[cfg(test)]
+pub use self::pace::PaceMeter;
 use self::ranks::Ranks;
 use self::rendezvous::BootstrapRoot;
 use self::stack::Stacks;
@@ -317,6 +323,8 @@ impl Agent {
             }
             RunRequest::QueryHistory(rank) => self.ranks.request_history(rank),
             RunRequest::Stacks(asked) => self.stacks.request(asked, self.ranks.targets()),
+            RunRequest::Inspect(rank) => self.ranks.inspect(rank),
+            RunRequest::Clock { asked, head } => self.ranks.set_clock(asked, head, &mut self.head),
             RunRequest::Fenced(fence) => self.ranks.mpi.fenced(fence),
         }
     }
@@ -382,6 +390,7 @@ impl Agent {
         }
         if !self.head.is_busy() {
             self.ranks.send_traces(&mut self.head);
+            self.ranks.send_paces(&mut self.head);
         }
         self.workspace.keep_files();
         let heartbeat = self.ranks.sample();

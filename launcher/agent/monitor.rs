@@ -10,10 +10,13 @@ use rcx_runtime::recorder::{CommunicatorState, Page, Phase, Snapshot};
 use super::blocked::{BlockedEvidence, Sockets};
 use super::conn::HeadConn;
 use super::descendants::{Process, Tree, threads};
+use super::pace::PaceMeter;
 use super::progress::Progress;
 use super::stack::is_stopped_by_another;
+use super::trace::TraceSender;
 use crate::base::os;
-use crate::protocol::{Activity, HeartbeatStatus, IoReport, RankStatus};
+use crate::protocol::pace::PaceSample;
+use crate::protocol::{Activity, HeartbeatStatus, RankStatus};
 
 /// An OOM kill explains an exit up to this much later, since freeing a large process takes time.
 const MEMORY_KILL_WINDOW: Duration = Duration::from_secs(30);
@@ -32,6 +35,8 @@ pub struct RankMonitor {
     blocked_evidence: BlockedEvidence,
     progress: Progress,
     progressed: Option<Instant>,
+    started: Instant,
+    pace: PaceMeter,
 }
 
 impl RankMonitor {
@@ -48,6 +53,8 @@ impl RankMonitor {
             blocked_evidence: BlockedEvidence::default(),
             progress: Progress::default(),
             progressed: None,
+            started: changed,
+            pace: PaceMeter::default(),
         }
     }
 
@@ -66,11 +73,11 @@ impl RankMonitor {
         self.page.as_ref()
     }
 
-    pub fn send_trace(&mut self, rank: u32, head: &mut HeadConn) {
+    pub fn send_trace(&mut self, rank: u32, sender: &mut TraceSender, head: &mut HeadConn) {
         let Some((page, next)) = self.page.as_ref().zip(self.traced.as_mut()) else { return };
         let (events, lost) = page.trace(next);
         if !events.is_empty() {
-            head.send(IoReport::Trace { rank, events, lost });
+            sender.send(rank, events, lost, head);
         }
     }
 
@@ -86,11 +93,22 @@ impl RankMonitor {
     pub fn discount(&mut self, time: Duration) {
         self.changed = (self.changed + time).min(Instant::now());
         self.progressed = self.progressed.map(|at| at + time);
+        self.pace.restart();
+    }
+
+    pub fn take_pace(&mut self) -> Option<PaceSample> {
+        let waits = |it: &CommunicatorState| it.is_in_call() || it.running().is_some();
+        let is_waiting = self.last.communicators.iter().any(waits);
+        let waiting = if is_waiting { self.changed.elapsed() } else { Duration::ZERO };
+        self.pace.take(self.started.elapsed(), waiting)
     }
 
     pub fn sample(&mut self, heartbeat: &mut HeartbeatStatus) {
         let unchanged = self.refresh();
+        self.page.iter().for_each(|page| self.pace.add(self.started.elapsed(), &page.paces()));
         heartbeat.uses_library |= self.page.is_some();
+        heartbeat.uses_vendors_library |=
+            self.last.communicators.iter().any(|it| it.history.is_some());
         let broken =
             self.last.communicators.iter().find(|it| it.has_failed && it.phase != Phase::Closed);
         let mismatch = || Some((broken?.id, self.last.mismatch()?));

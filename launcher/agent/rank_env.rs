@@ -28,7 +28,7 @@ use rcx_runtime::topology::HostTopology;
 
 use super::pmi::{Endpoint, MpiRank};
 use super::workspace::Workspace;
-use super::{pbs, rank_network};
+use super::{pbs, profiler_plugin, rank_network};
 use crate::base::error::Result;
 use crate::base::{environment, program};
 use crate::protocol::{PreloadMode, RankStart, Start};
@@ -131,7 +131,12 @@ impl RankEnv {
 
     fn preload(&mut self, mode: PreloadMode, lib_dir: &Path) {
         let (name, libraries): (&str, &[&str]) = match mode {
-            PreloadMode::Auto => return,
+            PreloadMode::Auto if !profiler_plugin::user_has_one(self) => {
+                let mut path = self.get("LD_LIBRARY_PATH").unwrap_or_default().to_owned();
+                path.extend([":".as_ref(), lib_dir.join("profiler").as_os_str()]);
+                return self.change("LD_LIBRARY_PATH", Some(path));
+            }
+            PreloadMode::Auto | PreloadMode::None => return,
             // The last two are empty libraries with the vendors' sonames. They keep the real ones
             // from loading, and a `dlopen` of either name finds the symbols of the first.
             PreloadMode::Rcx => {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use nix::poll::PollFd;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
+use rcx_runtime::topology::Gpu;
 use rcx_runtime::{UniqueId, pm};
 
 use super::blocked::Sockets;
@@ -24,13 +25,18 @@ use super::rank_env::RankEnv;
 use super::rank_socket::RankSocket;
 use super::stack::Target;
 use super::stdio::StdioPipe;
+use super::symptoms::Inspections;
+use super::trace::TraceSender;
 use super::workspace::Workspace;
 use super::{pmi, program, progress, spawn};
 use crate::base::error::Result;
+use crate::protocol::pace::PaceReport;
 use crate::protocol::{
     AgentId, Exit, HeartbeatStatus, InputFile, OutputStream, RankStart, RankStatus, RunReport,
     Start, WaitStatus, WindowSize,
 };
+
+const BETWEEN_PACES: Duration = Duration::from_secs(1);
 
 pub struct Ranks {
     pub input: Input,
@@ -54,13 +60,17 @@ pub struct Ranks {
     rank_of: HashMap<Pid, u32>,
     exits: Vec<(u32, Exit)>,
     memory_kills: MemoryKills,
-    is_traced: bool,
+    /// Under `--trace`.
+    trace: Option<TraceSender>,
+    next_paces: Instant,
+    inspections: Inspections,
     any_was_terminated: bool,
     expects_kill: bool,
 }
 
 struct Rank {
     pid: Pid,
+    gpu: Option<Gpu>,
     was_terminated: bool,
     monitor: RankMonitor,
 }
@@ -85,7 +95,9 @@ impl Ranks {
             rank_of: HashMap::new(),
             exits: Vec::new(),
             memory_kills: MemoryKills::new(),
-            is_traced: false,
+            trace: None,
+            next_paces: Instant::now(),
+            inspections: Inspections::new(),
             any_was_terminated: false,
             expects_kill: false,
         })
@@ -106,7 +118,7 @@ impl Ranks {
         self.local_size = start.ranks.len();
         self.id = UniqueId::from_bytes(start.job.id.into_array());
         self.windows = start.job.windows;
-        self.is_traced = start.job.is_traced;
+        self.trace = start.job.is_traced.then(TraceSender::default);
         self.pending = start.ranks.into();
         (self.input_rank, self.input_file) = (start.input_rank, start.input);
         Ok(())
@@ -151,8 +163,10 @@ impl Ranks {
             streams[descriptor] = Some(pipe.rank_end);
         }
         let pid = spawn::rank(workspace.program(start.program), &env, &start.cpus, streams)?;
+        let gpu = start.gpu.and_then(|it| workspace.topology().gpus.get(it)).cloned();
+        self.trace.iter_mut().for_each(|it| it.ask_clock(head));
         self.running
-            .insert(rank, Rank { pid, was_terminated: false, monitor: RankMonitor::new(pid) });
+            .insert(rank, Rank { pid, gpu, was_terminated: false, monitor: RankMonitor::new(pid) });
         self.rank_of.insert(pid, rank);
         head.send(RunReport::Started { rank, pid: pid.as_raw() });
         Ok(())
@@ -179,7 +193,7 @@ impl Ranks {
             }
             let rank = self.running.get_mut(&client.rank);
             if let Some(page) =
-                rank.and_then(|rank| rank.monitor.attach(client.pid, self.is_traced))
+                rank.and_then(|rank| rank.monitor.attach(client.pid, self.trace.is_some()))
             {
                 // If this fails, the rank's init fails and reports it.
                 let _ = pm::answer_attach(client.socket.as_fd(), &self.id, page);
@@ -217,7 +231,7 @@ impl Ranks {
     pub fn ended(&mut self, pid: Pid, status: i32, head: &mut HeadConn) {
         let found = self.rank_of.remove(&pid).and_then(|rank| self.running.remove_entry(&rank));
         let Some((number, mut rank)) = found else { return };
-        rank.monitor.send_trace(number, head);
+        self.trace.iter_mut().for_each(|it| rank.monitor.send_trace(number, it, head));
         let status = WaitStatus::from(ExitStatus::from_raw(status));
         let killed_by_another = status == WaitStatus::Signal(libc::SIGKILL) && !self.expects_kill;
         // A shell wrapper exits with this code when its program gets SIGKILL.
@@ -304,11 +318,42 @@ impl Ranks {
     }
 
     pub fn is_traced(&self) -> bool {
-        self.is_traced
+        self.trace.is_some()
     }
 
     pub fn send_traces(&mut self, head: &mut HeadConn) {
-        self.running.iter_mut().for_each(|(&number, rank)| rank.monitor.send_trace(number, head));
+        let Some(sender) = &mut self.trace else { return };
+        sender.ask_clock(head);
+        for (&number, rank) in &mut self.running {
+            rank.monitor.send_trace(number, sender, head);
+        }
+    }
+
+    pub fn set_clock(&mut self, asked: u64, heads_time: u64, head: &mut HeadConn) {
+        self.trace.iter_mut().for_each(|it| it.set_clock(asked, heads_time, head));
+    }
+
+    pub fn send_paces(&mut self, head: &mut HeadConn) {
+        self.inspections.finished().for_each(|report| head.send(RunReport::Pace(report)));
+        if self.next_paces <= Instant::now() {
+            self.next_paces = Instant::now() + BETWEEN_PACES;
+            let take =
+                |(&number, rank): (&u32, &mut Rank)| Some((number, rank.monitor.take_pace()?));
+            let samples: Vec<_> = self.running.iter_mut().filter_map(take).collect();
+            if !samples.is_empty() {
+                head.send(RunReport::Pace(PaceReport::Samples(samples)));
+            }
+        }
+    }
+
+    pub fn inspect(&self, number: u32) {
+        if let Some(rank) = self.running.get(&number) {
+            self.inspections.start(
+                number,
+                rank.monitor.client().unwrap_or(rank.pid),
+                rank.gpu.clone(),
+            );
+        }
     }
 
     pub fn sample(&mut self) -> HeartbeatStatus {

@@ -76,3 +76,8 @@ pub fn keyed_number(file: impl AsRef<Path>, key: &str) -> Option<u64> {
     let text = std::fs::read_to_string(file).ok()?;
     text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
 }
+
+/// The time since 1970.
+pub fn unix_nanoseconds() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}

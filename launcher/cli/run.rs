@@ -63,8 +63,8 @@ struct Limits {
     /// Limit for the whole job [default: off]
     #[arg(long, value_name = "TIME")]
     timeout: Option<Timeout>,
-    /// Limit for ranks that wait for another, in a call or in init [default: 10m; with
-    /// --runtime rcx or watch, only a warning]
+    /// Limit for ranks that wait for another, in a call or in init [default: 10m; for an
+    /// NCCL or RCCL program, only a warning]
     #[arg(long, value_name = "TIME")]
     stall_timeout: Option<Timeout>,
     /// Limit for a job that prints nothing [default: off]
@@ -79,6 +79,9 @@ struct Limits {
     /// After a failure, let the other ranks run on
     #[arg(long)]
     keep_going: bool,
+    /// Run this shell command after each failed attempt; $RCX_REPORT is the path of its report
+    #[arg(long, value_name = "COMMAND")]
+    on_failure: Option<std::ffi::OsString>,
 }
 
 #[derive(clap::Args)]
@@ -105,6 +108,9 @@ struct Output {
     /// Write a timeline of all ranks' calls, which Perfetto opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Keep the job's state in this file, in Prometheus's text format
+    #[arg(long, value_name = "FILE")]
+    metrics: Option<PathBuf>,
 }
 
 /// `arguments` is the command line that `args` was read from.
@@ -145,7 +151,8 @@ fn split(args: Args) -> (spec::Options, Settings) {
         Box::new(move |job| health::preflight(job, &network, timeout))
     });
     let check_hosts = Some(health::recheck(network.clone(), args.job.cluster.hosts.host_timeout));
-    let Output { tag, no_tag, timestamps, show_ranks, stdin, log_dir, trace } = args.output;
+    let Output { tag, no_tag, timestamps, show_ranks, stdin, log_dir, trace, metrics } =
+        args.output;
     let settings = Settings {
         policy: args.limits.policy(args.runtime),
         restarts: args.limits.restarts,
@@ -160,6 +167,8 @@ fn split(args: Args) -> (spec::Options, Settings) {
         },
         log_dir,
         trace,
+        metrics,
+        on_failure: args.limits.on_failure,
         name: args.name,
         detaches: args.detach,
         stdin: stdin.unwrap_or(Stdin::Usual),

@@ -123,10 +123,15 @@ async fn next_request(socket: &UnixStream) -> Option<u8> {
 }
 
 impl StatusRequest {
-    pub fn answer(mut self, phase: JobPhase, now: Duration, job: Option<&JobState>) {
+    pub fn answer(mut self, phase: JobPhase, attempt: u32, now: Duration, job: Option<&JobState>) {
         let ranks = job.map(ranks).unwrap_or_default();
-        let mut overview =
-            Overview { seconds: Some(seconds(now)), ranks, ..Overview::bare(&self.name, phase) };
+        let mut overview = Overview {
+            seconds: Some(seconds(now)),
+            attempt: Some(attempt),
+            stragglers: job.map(super::report::stragglers::costs).unwrap_or_default(),
+            ranks,
+            ..Overview::bare(&self.name, phase)
+        };
         if let Some(job) = job.filter(|_| self.wants_stacks) {
             (overview.stacks, overview.stacks_text) = (stacks::records(job), stacks::in_full(job));
         }
@@ -151,7 +156,11 @@ fn ranks(job: &JobState) -> Vec<RankOverview> {
                 RankState::Lost => "lost".into(),
                 RankState::Unknown => "unknown".into(),
             },
-            current_call: communicators.iter().filter(|it| it.is_in_call()).find_map(current_call),
+            current_call: (communicators
+                .iter()
+                .filter(|it| it.is_in_call())
+                .find_map(current_call))
+            .or_else(|| communicators.iter().find_map(|it| Some(it.running()?.to_string()))),
             last_collective: rank_state
                 .snapshot()
                 .and_then(|it| it.last_call())
@@ -159,6 +168,8 @@ fn ranks(job: &JobState) -> Vec<RankOverview> {
             idle_seconds: status
                 .filter(|_| !communicators.is_empty())
                 .map(|it| seconds(it.unchanged)),
+            waiting_share: (job.ranks[rank as usize].pace.as_ref().filter(|_| status.is_some()))
+                .map(|it| (it.waiting_share() * 1000.0).round() / 1000.0),
             slowest: slowest.binary_search(&rank).is_ok(),
         }
     };

@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use super::console::ConsoleError;
 use super::control::StatusRequest;
 use super::input::Effect;
+use super::metrics::State;
 use super::setup::credit;
 use super::{Head, report};
 use crate::base::error::Error;
@@ -74,6 +75,7 @@ impl<'a, 'h> EventLoop<'a, 'h> {
                 return self.supervisor.finish();
             }
             self.route_input();
+            self.update_metrics();
             let deadline = self.deadline();
             let Head { signals, console, clock, input, control, .. } = &mut *self.head;
             tokio::select! {
@@ -90,11 +92,20 @@ impl<'a, 'h> EventLoop<'a, 'h> {
         self.supervisor.finish()
     }
 
+    fn update_metrics(&mut self) {
+        if self.head.metrics.as_ref().is_some_and(|it| it.next_update <= self.head.clock.now()) {
+            let state =
+                if self.supervisor.is_stopping() { State::Stopping } else { State::Running };
+            self.head.update_metrics(state, self.supervisor.job());
+        }
+    }
+
     fn deadline(&self) -> Option<Duration> {
         let queries =
             self.suspending.iter().chain(self.status_query.iter().map(|(query, _)| query));
         let others = self.supervisor.deadline().into_iter().chain(self.head.next_check());
         let others = others.chain(self.head.input.deadline(self.head.clock.now()));
+        let others = others.chain(self.head.metrics.as_ref().map(|it| it.next_update));
         queries.map(|query| query.until).chain(others).min()
     }
 
@@ -144,7 +155,12 @@ impl<'a, 'h> EventLoop<'a, 'h> {
     fn answer(&self, request: StatusRequest) {
         let phase =
             if self.supervisor.is_stopping() { JobPhase::Stopping } else { JobPhase::Running };
-        request.answer(phase, self.head.clock.now(), Some(self.supervisor.job()));
+        request.answer(
+            phase,
+            self.head.attempt,
+            self.head.clock.now(),
+            Some(self.supervisor.job()),
+        );
     }
 
     fn route_input(&mut self) {
@@ -193,6 +209,9 @@ impl<'a, 'h> EventLoop<'a, 'h> {
             }
             IoReport::Suspended => _ = self.suspending.as_mut().map(|it| it.pending.remove(&host)),
             IoReport::Note(text) => self.head.console.say(text),
+            IoReport::AskClock(asked) => {
+                self.agents.to(host).send(RunRequest::Clock { asked, head: os::unix_nanoseconds() })
+            }
             IoReport::Trace { rank, events, lost } => {
                 if let Some(trace) = &mut self.head.trace {
                     trace.add(rank, &self.supervisor.job().hosts[host].name, events, lost);

@@ -51,7 +51,7 @@ impl Head<'_> {
         let stopped = async {
             loop {
                 tokio::select! {
-                    Some(request) = self.control.next() => request.answer(JobPhase::Stopping, self.clock.now(), None),
+                    Some(request) = self.control.next() => request.answer(JobPhase::Stopping, self.attempt, self.clock.now(), None),
                     request = self.signals.next() => match request {
                         SignalAction::Stop(signal) => break signal,
                         SignalAction::Suspend => self.clock.suspend(),

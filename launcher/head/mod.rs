@@ -9,7 +9,9 @@ mod fetch;
 pub mod handover;
 mod input;
 mod log_dir;
+mod metrics;
 mod modules;
+mod on_failure;
 mod payload;
 mod rendezvous;
 pub mod report;
@@ -34,6 +36,7 @@ use self::control::Control;
 pub use self::dry_run::dry_run;
 use self::event_loop::EventLoop;
 use self::input::{Input, Router};
+use self::metrics::{Metrics, State};
 use self::payload::Payload;
 use self::report::Record;
 pub use self::restart::Health;
@@ -64,6 +67,7 @@ fn supervise(mut job: Job, payload: Payload, settings: &Settings) -> Result<u8> 
     let name = settings.name.clone().unwrap_or_else(|| Name::generate(&job.command(0)[0]));
     let socket = name.claim()?;
     let _log_dir_lock = settings.log_dir.as_deref().map(log_dir::claim).transpose()?;
+    let metrics = settings.metrics.as_deref().map(Metrics::check).transpose()?;
     let trace = settings.trace.as_deref().map(Trace::create).transpose()?;
     let mut background = match settings.detaches.then(|| detach::split(&name)).transpose()? {
         Some(Side::Foreground(code)) => return Ok(code),
@@ -98,6 +102,7 @@ fn supervise(mut job: Job, payload: Payload, settings: &Settings) -> Result<u8> 
             console,
             input,
             trace,
+            metrics: metrics.map(Metrics::start).transpose()?,
             has_warned_of_logs: false,
             signals,
             control,
@@ -126,6 +131,7 @@ struct Head<'a> {
     console: Console,
     input: Router,
     trace: Option<Trace>,
+    metrics: Option<Metrics>,
     has_warned_of_logs: bool,
 
     signals: Signals,
@@ -142,6 +148,9 @@ impl Head<'_> {
         if let Some(warning) = self.trace.take().and_then(Trace::finish) {
             self.console.warn(warning);
         }
+        if let Some(metrics) = self.metrics.take() {
+            metrics.finish().await.inspect(|warning| self.console.warn(warning));
+        }
         self.console.close();
         self.flush().await;
         self.control.announce_exit(code);
@@ -149,6 +158,7 @@ impl Head<'_> {
     }
 
     async fn attempt(&mut self) -> (Option<Cause>, JobState) {
+        self.update_metrics(State::Starting, &self.job_state([]));
         let mut agents = self.open_agents();
         let (cause, job_state) = match self.unless_stopped(self.start_ranks(&mut agents)).await {
             Ok(Ok(placement)) => {
@@ -194,7 +204,7 @@ impl Head<'_> {
     }
 
     /// Prints and records how an attempt ended, and returns the exit code.
-    fn report(&self, cause: Option<&Cause>, job_state: &JobState) -> u8 {
+    fn report(&mut self, cause: Option<&Cause>, job_state: &JobState) -> u8 {
         let text = report::text(cause, job_state);
         if !text.is_empty() {
             self.console.say(text);
@@ -207,7 +217,9 @@ impl Head<'_> {
             // On a full disk, `rcx status` gives only the exit code.
             let _ = record().write(&background.directory.join(crate::registry::detach::REPORT));
         }
-        cause.map_or(0, |cause| cause.code(job_state))
+        let code = cause.map_or(0, |cause| cause.code(job_state));
+        self.update_metrics(State::Ended(code), job_state);
+        code
     }
 
     /// Writes `report.json`. With `--restarts`, each attempt's report is also kept under its

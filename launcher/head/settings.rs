@@ -1,6 +1,7 @@
 //! The options that `cli` and `tools` give to the head: how a job is supervised and shown. What it
 //! runs and where is in `spec::Job`.
 
+use std::ffi::OsString;
 use std::io::PipeWriter;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -32,6 +33,9 @@ pub struct Settings {
     pub output: OutputOptions,
     pub log_dir: Option<PathBuf>,
     pub trace: Option<PathBuf>,
+    pub metrics: Option<PathBuf>,
+    /// A shell command.
+    pub on_failure: Option<OsString>,
     /// If `None`, a name is generated.
     pub name: Option<Name>,
     pub detaches: bool,

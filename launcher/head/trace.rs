@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::SystemTime;
 
 use rcx_runtime::Signature;
 use rcx_runtime::recorder::{Event, Step};
@@ -18,6 +17,7 @@ use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::base::error::{Error, Result};
+use crate::base::os;
 use crate::base::output_file::{self, Exclusive};
 
 /// How many events may be queued for the writer thread. Further ones are dropped, so that the head
@@ -53,7 +53,7 @@ impl Trace {
 
     pub fn start(path: PathBuf, file: File) -> Result<Self> {
         let ((batches, queue), (begun, beginning)) = (mpsc::channel(), mpsc::channel());
-        let zero = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let zero = os::unix_nanoseconds();
         let write = move || {
             // An earlier trace stays if no rank ever starts.
             if file.metadata()?.len() > 0 {
@@ -191,6 +191,12 @@ impl Timeline {
             Step::Delivered => {
                 let messages = std::mem::take(&mut tracks.messages);
                 return messages.iter().try_for_each(|span| self.span(tracks, span, Some(now)));
+            }
+            // The call is drawn for as long as its kernel ran.
+            Step::Started(number) => {
+                let is_it = |span: &&mut Span| span.call().is_some_and(|it| it.number() == number);
+                tracks.collectives.iter_mut().find(is_it).into_iter().for_each(|it| it.start = now);
+                return Ok(());
             }
             Step::Ready => 0,
             Step::Finished(number) => number,

@@ -22,7 +22,7 @@ impl Head<'_> {
             tokio::select! {
                 result = &mut work => return Ok(result),
                 Some(request) = self.control.next() => {
-                    request.answer(JobPhase::Starting, self.clock.now(), None);
+                    request.answer(JobPhase::Starting, self.attempt, self.clock.now(), None);
                 }
                 () = self.clock.until(timeout) => {
                     return Err(Cause::Timeout(timeout.unwrap_or_default(), None));
@@ -72,7 +72,7 @@ impl Head<'_> {
                 () = &mut flushed => return self.drain_console_errors(),
                 () = self.clock.until(next_check) => {}
                 Some(request) = self.control.next() => {
-                    request.answer(JobPhase::Stopping, self.clock.now(), None);
+                    request.answer(JobPhase::Stopping, self.attempt, self.clock.now(), None);
                 }
                 request = self.signals.next() => match request {
                     SignalAction::Stop(signal) => self.interrupt.set(Some(signal)),

@@ -40,6 +40,8 @@ pub static FILES: &[(&str, &[u8])] = &[
     library!("lib/preload", "libnccl.so.2"),
     library!("lib/preload", "librccl.so.1"),
     library!("lib/preload", "librcx-watch.so"),
+    library!("lib/profiler", "libnccl-profiler.so"),
+    library!("lib/profiler", "librccl-profiler.so"),
     header!("nccl.h"),
     header!("rccl/rccl.h"),
     header!("rcx.h"),

@@ -28,6 +28,7 @@ pub mod frame;
 #[cfg(test)]
 mod fuzz;
 pub mod mpi;
+pub mod pace;
 mod prompt;
 mod rank;
 pub mod readings;

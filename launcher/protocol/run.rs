@@ -9,6 +9,7 @@ use rcx_runtime::recorder::Event;
 use serde::{Deserialize, Serialize};
 
 use super::mpi::{Fence, ToCoordinator};
+use super::pace::PaceReport;
 use super::{Exit, PromptId, PromptReport, PromptRequest, RankStatus, StackReport};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +38,13 @@ pub enum RunRequest {
     QueryHistory(u32),
     /// Asks for the stacks of all running ranks. The answer repeats this reading of the head's clock.
     Stacks(Duration),
+    /// Asks what the host shows that could make this rank slow.
+    Inspect(u32),
+    /// Answers `AskClock` with the head's time. Both are nanoseconds since 1970.
+    Clock {
+        asked: u64,
+        head: u64,
+    },
     /// Completes an MPI fence, with the data of all its hosts.
     Fenced(Fence),
 }
@@ -60,6 +68,8 @@ pub enum IoReport {
     Suspended,
     /// A message for the user, which names its host.
     Note(String),
+    /// Asks for the head's time, to line up `--trace`. This is the host's.
+    AskClock(u64),
     /// A rank's calls for `--trace`, and how many events before them were overwritten.
     Trace {
         rank: u32,
@@ -80,6 +90,7 @@ pub enum RunReport {
     /// Answers `QueryRanks`, for the ranks that are still running.
     RankStatuses(Duration, Vec<(u32, RankStatus)>),
     Stacks(Box<StackReport>),
+    Pace(PaceReport),
     Mpi(ToCoordinator),
     /// The agent may not signal a process of the job, which therefore goes on running.
     Survivor,
@@ -103,6 +114,8 @@ impl OutputStream {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HeartbeatStatus {
     pub uses_library: bool,
+    /// A rank's calls are NCCL's or RCCL's, so it cannot report that it waits.
+    pub uses_vendors_library: bool,
     /// The longest that a rank has been inside the library without progress.
     pub longest_wait: Duration,
     /// The ID and error of a communicator that mismatched calls have broken, while it is still open.

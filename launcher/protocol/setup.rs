@@ -208,11 +208,19 @@ pub struct WindowSize {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum PreloadMode {
-    /// Nothing is preloaded
+    /// Programs keep their library, and rcx observes it through its profiler interface
     #[default]
     Auto,
+    /// They keep their library, and rcx does not observe it
+    None,
     /// NCCL and RCCL programs use rcx's library
     Rcx,
-    /// They keep their library, and rcx records their calls
+    /// They keep their library, and rcx records their calls by preloading
     Watch,
+}
+
+impl PreloadMode {
+    pub fn preloads(self) -> bool {
+        matches!(self, Self::Rcx | Self::Watch)
+    }
 }

@@ -25,7 +25,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 
 pub use self::job_end::JobEnd;
-pub use self::overview::{JobPhase, Overview, RankOverview, StackOverview, WorkerOverview};
+pub use self::overview::{
+    JobPhase, Overview, RankOverview, StackOverview, StragglerCost, WorkerOverview,
+};
 use crate::base::error::{Error, Result, code};
 use crate::base::os;
 use crate::protocol::{STACK_TIMEOUT, frame};

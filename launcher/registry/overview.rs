@@ -12,6 +12,13 @@ pub struct Overview {
     pub exit_code: Option<u8>,
     /// The time since the launch.
     pub seconds: Option<f64>,
+    /// Counts from 0.
+    pub attempt: Option<u32>,
+    /// Why a detached job failed, as its `report.json` has it.
+    pub cause: Option<serde_json::Value>,
+    /// A head of an earlier release sends none.
+    #[serde(default)]
+    pub stragglers: Vec<StragglerCost>,
     pub ranks: Vec<RankOverview>,
     /// Empty unless they were asked for.
     #[serde(default)]
@@ -19,6 +26,14 @@ pub struct Overview {
     /// The same as text. `--json` leaves it out.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub stacks_text: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StragglerCost {
+    pub rank: u32,
+    pub host: String,
+    /// What it has cost the job.
+    pub seconds: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +59,8 @@ pub struct RankOverview {
     pub last_collective: Option<String>,
     /// The time since it last entered or finished a call.
     pub idle_seconds: Option<f64>,
+    /// The share of about the last minute that it has spent in calls, from 0 to 1.
+    pub waiting_share: Option<f64>,
     /// Others wait for it, and it waits for nobody.
     pub slowest: bool,
 }
@@ -76,6 +93,9 @@ impl Overview {
             name: name.to_string(),
             state,
             exit_code: None,
+            attempt: None,
+            cause: None,
+            stragglers: Vec::new(),
             seconds: None,
             ranks: Vec::new(),
             stacks: Vec::new(),

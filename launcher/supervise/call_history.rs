@@ -1,8 +1,9 @@
-//! Finds waits and mismatches under `--runtime watch`, where ranks record only which calls they
-//! have made.
+//! Finds waits and mismatches in NCCL's or RCCL's calls, as the profiler plug-in or
+//! `--runtime watch` has recorded them.
 //!
 //! A rank that has made a call is taken to wait, on its CPU or its GPU, for the ranks that have
-//! not.
+//! not. Where all have made it, the plug-in's record of kernels tells a GPU that is held up from a
+//! network that is.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -62,7 +63,12 @@ fn communicators<'a>(
             }
         }
     }
-    communicators.into_values()
+    // Communicators whose IDs collide would be compared with each other.
+    communicators.into_values().filter(|members| {
+        let ranks: BTreeSet<u32> = members.iter().map(|it| it.state.rank).collect();
+        ranks.len() == members.len()
+            && members.iter().all(|it| it.state.size == members[0].state.size)
+    })
 }
 
 pub fn waits(job: &JobState, may_wait: impl Fn(u32) -> bool) -> Vec<Wait> {
@@ -72,23 +78,46 @@ pub fn waits(job: &JobState, may_wait: impl Fn(u32) -> bool) -> Vec<Wait> {
     let mut waits = Vec::new();
     for members in communicators(job, |rank| job.rank_state(rank).snapshot()) {
         let waiting: Vec<Participant<'_>> = members.iter().filter(is_waiting).copied().collect();
-        waits.extend(in_collective(&members, &waiting));
+        waits.extend(in_kernel(&members, &waiting).or_else(|| in_collective(&members, &waiting)));
         waits.extend(in_messages(&members, &waiting));
     }
     waits
+}
+
+/// The wait in the oldest unfinished kernel, if all ranks have made that call.
+fn in_kernel(members: &[Participant<'_>], waiting: &[Participant<'_>]) -> Option<Wait> {
+    let kernels = |it: &Participant<'_>| it.history.kernels.unwrap_or_default();
+    let call =
+        waiting.iter().filter_map(|it| it.history.running()).min_by_key(Signature::number)?;
+    let number = call.number();
+    if members.iter().any(|it| it.entered() < number) {
+        return None;
+    }
+    let is_in_it =
+        |it: &&Participant<'_>| kernels(it).finished < number && number <= kernels(it).started;
+    let waiters = ranks(waiting.iter().filter(is_in_it));
+    let behind = ranks(members.iter().filter(|it| kernels(it).started < number));
+    // A rank in the kernel that does not count as waiting has been stopped, or has exited.
+    let inside = ranks(members.iter().filter(is_in_it));
+    let idle: Vec<u32> =
+        inside.iter().copied().filter(|it| waiters.binary_search(it).is_err()).collect();
+    let reason = if behind.is_empty() { Reason::Stuck } else { Reason::NotStarted };
+    let awaited = [behind, idle, inside].into_iter().find(|it| !it.is_empty())?;
+    Some(Wait { call: Some(call), waiters, awaited, reason })
 }
 
 fn in_collective(members: &[Participant<'_>], waiting: &[Participant<'_>]) -> Option<Wait> {
     let reached = members.iter().map(Participant::entered).min()?;
     let call =
         waiting.iter().filter_map(|it| it.call_after(reached)).min_by_key(Signature::number)?;
+    let is_certain = call.hears_from_all() && members.iter().all(|it| !it.history.has_lost_calls);
     Some(Wait {
         call: Some(call),
         waiters: ranks(waiting.iter().filter(|it| it.entered() > reached)),
         awaited: ranks(members.iter().filter(|it| it.entered() == reached)),
         // A root may finish without the other ranks, so their exit must not count as proof of a
         // hang.
-        reason: if call.hears_from_all() { Reason::Absent } else { Reason::Stuck },
+        reason: if is_certain { Reason::Absent } else { Reason::Stuck },
     })
 }
 
@@ -129,7 +158,9 @@ fn pairs(
 pub fn mismatch(job: &JobState) -> Option<CallMismatch> {
     let at_exit = |rank| job.exit(rank).map(|exit| &exit.snapshot);
     communicators(job, |rank| at_exit(rank).or(job.rank_state(rank).snapshot()))
-        .filter(|members| members.iter().all(|it| !it.state.has_failed))
+        .filter(|members| {
+            members.iter().all(|it| !it.state.has_failed && !it.history.has_lost_calls)
+        })
         .find_map(|members| of_collectives(&members).or_else(|| of_messages(&members)))
 }
 
@@ -153,6 +184,11 @@ fn of_collectives(members: &[Participant<'_>]) -> Option<CallMismatch> {
 }
 
 fn of_messages(members: &[Participant<'_>]) -> Option<CallMismatch> {
+    // NCCL moves a message whose ends differ in type, or in which the receive is the longer. So
+    // that ends a job only if the user has asked for `--runtime watch`.
+    if members[0].history.kernels.is_some() {
+        return None;
+    }
     pairs(members, members).into_iter().find_map(|(sender, receiver, [sent, _], [_, received])| {
         let sides = vec![(sent, vec![sender]), (received, vec![receiver])];
         (sent.number() == received.number() && sent != received).then_some(CallMismatch { sides })

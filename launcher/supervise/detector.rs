@@ -24,7 +24,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
 const UNSEEN_AFTER: Duration = Duration::from_secs(30);
 /// The same for a preloaded program, which may take minutes to load its modules.
 const PRELOAD_UNSEEN_AFTER: Duration = Duration::from_secs(300);
-/// Under `--runtime watch` ranks cannot report that they wait, so they are queried regularly. The
+/// On NCCL or RCCL, ranks cannot report that they wait, so they are queried regularly. The
 /// pause grows by this much for each rank.
 const PAUSE_PER_WATCHED_RANK: Duration = Duration::from_millis(2);
 
@@ -36,6 +36,7 @@ pub enum Detection {
 pub struct StallDetector {
     limit: Option<Duration>,
     ends_stalls: bool,
+    stall_timeout_is_given: bool,
     keep_going: bool,
     runtime: PreloadMode,
     pub last_stall: Option<Stall>,
@@ -55,10 +56,11 @@ pub struct StallDetector {
 impl StallDetector {
     pub fn new(policy: &Policy, now: Duration) -> Self {
         let given = policy.stall_timeout.filter(|_| policy.stall_timeout_is_given);
-        let preloaded = (policy.runtime != PreloadMode::Auto).then_some(PRELOAD_UNSEEN_AFTER);
+        let preloaded = policy.runtime.preloads().then_some(PRELOAD_UNSEEN_AFTER);
         Self {
             limit: policy.stall_timeout,
             ends_stalls: policy.ends_stalls(),
+            stall_timeout_is_given: policy.stall_timeout_is_given,
             runtime: policy.runtime,
             last_stall: None,
             is_querying_history: false,
@@ -94,6 +96,8 @@ impl StallDetector {
         job: &JobState,
         actions: &mut Vec<Action>,
     ) -> Option<Detection> {
+        // A program on NCCL or RCCL has time limits of its own.
+        self.ends_stalls &= self.stall_timeout_is_given || !heartbeat.uses_vendors_library;
         if heartbeat.uses_library {
             self.unseen_at = None;
         } else if self.unseen_at.is_some_and(|at| at <= now) {
@@ -121,7 +125,8 @@ impl StallDetector {
                 now + (waited / 4).min(to_threshold.unwrap_or(LONGEST_PAUSE)).min(LONGEST_PAUSE);
             self.begin_query(now, job, actions);
         }
-        let is_watched = self.runtime == PreloadMode::Watch && heartbeat.uses_library;
+        let is_watched = heartbeat.uses_vendors_library
+            || self.runtime == PreloadMode::Watch && heartbeat.uses_library;
         if is_watched && self.next_query <= now && self.query.is_none() {
             let pause = self.limit.map_or(LONGEST_PAUSE, |limit| LONGEST_PAUSE.min(limit / 10));
             self.next_query = now + pause.max(PAUSE_PER_WATCHED_RANK * job.size());

@@ -20,6 +20,8 @@ pub enum Finding {
     Stall { stall: Stall, limit: Option<Duration> },
     /// The job has printed nothing for this long, and its stacks look like a hang.
     Hang { silence: Duration },
+    /// These ranks slow the job down. [`JobState::stragglers`](super::JobState) has the details.
+    Stragglers(Vec<u32>),
     /// No rank has made a call that rcx can see, so stalls cannot be detected.
     NoCallsSeen(PreloadMode),
     /// The program links an MPI library, but no rank used rcx's PMI server.

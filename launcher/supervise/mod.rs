@@ -10,10 +10,12 @@ mod detector;
 mod fence;
 mod finding;
 mod hang;
+mod pace;
 mod stack_query;
 mod stacks;
 mod stall;
 mod state;
+mod straggler;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -30,6 +32,8 @@ use self::detector::{Detection, StallDetector};
 use self::fence::{FenceAction, FenceCoordinator};
 pub use self::fence::{MpiFailure, MpiFailureKind};
 pub use self::finding::Finding;
+use self::pace::PaceTracker;
+pub use self::pace::{RankPace, Straggler};
 use self::stack_query::StackQuery;
 pub use self::stacks::{DeadLink, StackGroup, Stacks};
 pub use self::stall::{Reason, Stall, Wait};
@@ -82,6 +86,7 @@ pub struct Supervisor {
     job: JobState,
     detector: StallDetector,
     fences: FenceCoordinator,
+    pace: PaceTracker,
     phase: Phase,
     /// Why the job ends, unless a rank failed: that cause is worked out from the exits at the end.
     cause: Option<Cause>,
@@ -103,6 +108,7 @@ impl Supervisor {
         Self {
             detector: StallDetector::new(&policy, now),
             fences: FenceCoordinator::new(job.ranks.iter().map(|rank| rank.host).collect()),
+            pace: PaceTracker::new(&policy),
             timers: timeout.into_iter().chain(silence).chain(stacks.first_check(now)).collect(),
             policy,
             job,
@@ -238,6 +244,10 @@ impl Supervisor {
                 }
             }
             RunReport::Stacks(report) => self.on_stacks(host, *report),
+            RunReport::Pace(report) if self.phase == Phase::Running => {
+                self.actions.extend(self.pace.handle(self.now, report, &mut self.job))
+            }
+            RunReport::Pace(_) => {}
             RunReport::Survivor => self.job.hosts[host].has_survivor = true,
             RunReport::CleanupDone(stuck) => {
                 self.job.set_state(host, HostState::CleanupDone);

@@ -42,6 +42,8 @@ pub enum Reason {
     PerhapsAbsent,
     /// They have enqueued the call on a stream, behind a call of another communicator.
     Queued,
+    /// They have made the call, and their GPUs have not started its kernel.
+    NotStarted,
 }
 
 /// The job's ranks that are in one communicator, each with its state of it.

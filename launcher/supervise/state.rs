@@ -1,10 +1,11 @@
 //! What the supervisor knows of each host and rank. The report and `rcx status` read it too.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rcx_runtime::recorder::Snapshot;
 
-use super::{Stacks, Stall};
+use super::{RankPace, Stacks, Stall, Straggler};
 use crate::base::error::{Error, code};
 use crate::protocol::{Exit, RankStatus};
 use crate::spec::Timeout;
@@ -20,6 +21,8 @@ pub struct JobState {
     /// What the latest query found, once the job is over.
     pub last_stall: Option<Stall>,
     pub stacks: Stacks,
+    /// By rank.
+    pub stragglers: BTreeMap<u32, Straggler>,
     running: usize,
     /// The number of hosts in each state.
     counts: [usize; 4],
@@ -70,6 +73,8 @@ pub struct RankRecord {
     pub exit: Option<Exit>,
     /// From the latest query that found it running.
     pub status: Option<RankStatus>,
+    /// `None` until one of its calls has been seen to end.
+    pub pace: Option<RankPace>,
 }
 
 /// A rank's last state before rcx told it to stop.
@@ -116,6 +121,7 @@ impl JobState {
             failures: Vec::new(),
             grace: Timeout(None),
             last_stall: None,
+            stragglers: BTreeMap::new(),
             stacks: Stacks::default(),
             running,
             counts,

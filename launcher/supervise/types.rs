@@ -27,7 +27,7 @@ pub struct Policy {
 impl Policy {
     /// Preloaded programs have limits of their own, so by default their stalls only get a warning.
     pub fn ends_stalls(&self) -> bool {
-        self.stall_timeout_is_given || self.runtime == PreloadMode::Auto
+        self.stall_timeout_is_given || !self.runtime.preloads()
     }
 }
 

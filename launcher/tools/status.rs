@@ -1,5 +1,6 @@
 //! `rcx status`: asks the heads of running jobs for their state, and prints it.
 
+use std::fs;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -8,6 +9,15 @@ use crate::base::error::Result;
 use crate::base::format::{elapsed, table};
 use crate::registry::heads::{self, RemoteHead};
 use crate::registry::{self, ControlClient, JobPhase, Name, Overview, RankOverview, detach};
+
+/// What an ended job's status takes from its `report.json`.
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct Report {
+    attempt: Option<u32>,
+    cause: Option<serde_json::Value>,
+    stragglers: Vec<registry::StragglerCost>,
+}
 
 pub fn print(job: Option<&Name>, as_json: bool, with_stacks: bool) -> Result<ExitCode> {
     let mut jobs: Vec<Overview> = match job {
@@ -37,9 +47,16 @@ fn overview(name: &Name, with_stacks: bool) -> Option<Overview> {
     // The job may have ended during the request, so connect again before calling it silent.
     let silent = || ControlClient::open(name).map(|_| Overview::bare(name, JobPhase::Silent));
     let ended = || {
-        detach::directory(name)?;
+        let report = fs::read(detach::directory(name)?.join(detach::REPORT)).unwrap_or_default();
+        let Report { attempt, cause, stragglers } =
+            serde_json::from_slice(&report).unwrap_or_default();
+        let exit_code = detach::exit_code(name);
         Some(Overview {
-            exit_code: detach::exit_code(name),
+            exit_code,
+            // A head that was killed leaves the report of an earlier attempt.
+            attempt: attempt.filter(|_| exit_code.is_some()),
+            cause: cause.filter(|_| exit_code.is_some()),
+            stragglers,
             ..Overview::bare(name, JobPhase::Ended)
         })
     };
@@ -60,13 +77,27 @@ fn describe(job: &Overview) -> String {
     if !job.stacks_text.is_empty() {
         return format!("{}: {state}{age}\n{}", job.name, job.stacks_text);
     }
-    let header = ["rank", "host", "pid", "process", "idle", "call", ""].map(String::from);
+    let attempt = job.attempt.filter(|&it| it > 0).map(|it| format!(", in attempt {it}"));
+    let age = attempt.unwrap_or_default() + &age;
+    let cause = job.cause.iter().filter_map(|it| it["message"].as_str()).flat_map(str::lines);
+    let stragglers = job.stragglers.iter().map(|it| {
+        format!(
+            "rank {} on {} is or was a straggler, at a cost of {}",
+            it.rank,
+            it.host,
+            seconds(it.seconds)
+        )
+    });
+    let notes: String =
+        cause.map(String::from).chain(stragglers).map(|it| format!("  {it}\n")).collect();
+    let header =
+        ["rank", "host", "pid", "process", "idle", "waiting", "call", ""].map(String::from);
     let ranks =
         if job.ranks.is_empty() { String::new() } else { table(header, job.ranks.iter().map(row)) };
-    format!("{}: {state}{age}\n{ranks}", job.name)
+    format!("{}: {state}{age}\n{notes}{ranks}", job.name)
 }
 
-fn row(rank: &RankOverview) -> [String; 7] {
+fn row(rank: &RankOverview) -> [String; 8] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
     let inside = rank.current_call.as_ref().map(|call| format!("in {call}"));
     [
@@ -75,6 +106,7 @@ fn row(rank: &RankOverview) -> [String; 7] {
         or_dash(rank.pid.map(|pid| pid.to_string())),
         rank.process.clone(),
         or_dash(rank.idle_seconds.map(seconds)),
+        or_dash(rank.waiting_share.map(|it| format!("{:.0}%", 100.0 * it))),
         or_dash(inside.or_else(|| Some(format!("after {}", rank.last_collective.as_ref()?)))),
         if rank.slowest { "<- slowest".into() } else { String::new() },
     ]

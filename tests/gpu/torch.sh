@@ -10,7 +10,7 @@ torch_cases=(reductions moves all_to_all messages subgroups streams graphs ddp f
 torch_job() {
     local title="PyTorch on $5 ranks under --runtime $4: $1" code=$2 text=$3
     local flags=(--runtime "$4" -n "$5" --grace 1s -x PYTHONDONTWRITEBYTECODE=1)
-    if [[ $4 == watch ]]; then
+    if [[ $4 != rcx ]]; then
         # NCCL hangs if the blocks of ranks that share a GPU do not all fit on it.
         flags+=(-x "LD_PRELOAD=${RCX_TEST_NCCL-}" -x NCCL_MULTI_RANK_GPU_ENABLE=1 -x NCCL_MAX_CTAS=4)
     fi
@@ -49,5 +49,27 @@ part_torch_failures() {
         TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=100 \
             torch_job 'the watchdog fires, and the straggler is named' 134 \
             "Watchdog caught.*waiting at the time: $absent" $runtime 2 -- --timeout 12 straggler
+    done
+}
+
+# stock_job TITLE CODE TEXT MODE FAULT [RCX-FLAG...]
+stock_job() {
+    check "stock NCCL, $4: $1" "$2" "$3" "$rcx" run -n 3 --grace 1s -x PYTHONDONTWRITEBYTECODE=1 \
+        -x "LD_PRELOAD=${RCX_TEST_NCCL-}" -x NCCL_MULTI_RANK_GPU_ENABLE=1 -x NCCL_MAX_CTAS=4 "${@:6}" \
+        python "$root/tests/gpu/stock_nccl.py" "$4" "$5"
+}
+
+# rcx's profiler plug-in in the real library. The jobs that are killed come last, for the sake of MPS.
+part_stock_nccl() {
+    local mode rank='rank 1 on [^ ]*'
+    for mode in eager graph; do
+        stock_job 'no false alarm' 0 '^[0-9.]+ us a step.$' $mode none --stall-timeout 20s
+        stock_job 'a straggler is named' 0 "$rank has made every step up to [23][0-9]% longer" $mode slow
+    done
+    torch_job 'no false alarm' 0 'hsdp passed' auto 4 --stall-timeout 60s -- "${torch_cases[@]}" hsdp
+    for mode in eager graph; do
+        stock_job 'a hung rank is named' 124 "stall: $rank never entered allreduce" $mode absent --stall-timeout 10s
+        stock_job 'a hung GPU is named' 124 "stall: $rank called .* its GPU has not started" $mode gpu --stall-timeout 10s
+        stock_job 'a mismatch is named' 124 "mismatched calls: $rank called allreduce 2 .4094 f32" $mode mismatch
     done
 }

@@ -2,7 +2,7 @@
 //! `CheckResult`s. Each request runs on a thread, so the agent's loop never blocks.
 
 mod allreduce;
-mod deadline;
+pub mod deadline;
 mod gpu_test;
 mod host;
 mod inventory;

@@ -19,9 +19,10 @@ pub fn finding(finding: &Finding, job: &JobState) -> String {
         Finding::RankFailed(rank) => format!("{}; the other ranks go on", ending(job, *rank)),
         Finding::Stall { stall, limit } => stall_warning(stall, job, *limit),
         Finding::Hang { silence } => hang_warning(job, *silence),
-        Finding::NoCallsSeen(PreloadMode::Auto) => {
+        Finding::Stragglers(ranks) => super::stragglers::warning(ranks, job),
+        Finding::NoCallsSeen(PreloadMode::Auto | PreloadMode::None) => {
             "--stall-timeout cannot see this job's calls: no rank has used rcx's library so far\n\
-             For an NCCL or RCCL program add --runtime watch. For any other, --silence-timeout \
+             For NCCL or RCCL before 2.26 add --runtime watch. For any other, --silence-timeout \
              ends a job that stops printing."
                 .into()
         }

@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::{RankOutcome, culprit, explain, outcome};
 use crate::protocol::WaitStatus;
 use crate::registry::StackOverview;
+use crate::registry::StragglerCost;
 use crate::supervise::{Cause, JobState};
 
 const VERSION: u32 = 1;
@@ -22,6 +23,7 @@ pub struct Record {
     exit_code: u8,
     seconds: f64,
     cause: Option<CauseRecord>,
+    stragglers: Vec<StragglerCost>,
     ranks: Vec<RankRecord>,
     stacks: Vec<StackOverview>,
 }
@@ -55,6 +57,7 @@ impl Record {
             exit_code: cause.map_or(0, |cause| cause.code(job)),
             seconds: elapsed.as_millis() as f64 / 1000.0,
             cause: cause.map(|cause| describe(cause, job)),
+            stragglers: super::stragglers::costs(job),
             ranks: (0..job.size()).map(|rank| describe_rank(job, rank)).collect(),
             stacks: super::stacks::records(job),
         }

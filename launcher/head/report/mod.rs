@@ -7,6 +7,7 @@ mod mismatch;
 mod names;
 mod network;
 pub mod stacks;
+pub mod stragglers;
 mod waits;
 
 use serde::Serialize;
@@ -46,6 +47,7 @@ pub fn text(cause: Option<&Cause>, job: &JobState) -> String {
         lines.extend(cause.into_iter().flat_map(|cause| background(cause, job)));
         lines.extend(cause.and_then(|cause| other_ranks(cause, job)));
     }
+    lines.extend(stragglers::summary(job));
     // Hosts that cannot run the program all give the same error, so only lost hosts are added.
     let told = if let Some(Cause::Host(host, failure)) = cause {
         Some(host_failure(job, *host, failure))

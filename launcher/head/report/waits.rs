@@ -28,6 +28,10 @@ pub fn describe(stall: &Stall, job: &JobState) -> Vec<String> {
     let fault = match first.reason {
         Reason::Absent => format!("{named} never entered {call}"),
         Reason::PerhapsAbsent => format!("init lacks some of {named}"),
+        Reason::NotStarted => format!(
+            "{named} called {call}, but {} not started it, so earlier work there hangs or is slow",
+            agree(&culprits, "its GPU has", "their GPUs have")
+        ),
         Reason::Stuck | Reason::Queued => {
             format!("{named} {} not take part in {call}", agree(&culprits, "does", "do"))
         }
@@ -117,6 +121,7 @@ fn cycle(stall: &Stall, job: &JobState) -> Vec<String> {
         let absence = match wait.reason {
             Reason::Absent => ", which never entered it",
             Reason::Queued => ", whose stream has another communicator's call first",
+            Reason::NotStarted => ", whose GPU has not started it",
             Reason::Stuck | Reason::PerhapsAbsent => "",
         };
         let (waiters, awaited) = (placed(job, &wait.waiters), placed(job, &wait.awaited));

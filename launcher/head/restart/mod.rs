@@ -51,6 +51,7 @@ impl Head<'_> {
         let mut unsettled: Option<Unsettled> = None;
         loop {
             let code = self.report(cause.as_ref(), &job_state);
+            self.on_failure(cause.as_ref(), &job_state).await;
             let Some(failure) = cause.filter(|it| it.is_retryable()) else { return code };
             if self.interrupt.get().is_some() {
                 return code;

@@ -90,7 +90,7 @@ impl Simulation {
             RunReport::Heartbeat(HeartbeatStatus {
                 uses_library: true,
                 longest_wait: self.now,
-                mismatch: None,
+                ..HeartbeatStatus::default()
             }),
         );
         if self.actions.contains(&Action::Broadcast(RunRequest::QueryRanks(self.now))) {

@@ -6,5 +6,6 @@
 
 mod abi;
 mod interpose;
+mod nccl_profiler;
 mod profiler;
 mod python;

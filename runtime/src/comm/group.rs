@@ -15,8 +15,13 @@ use super::outcome::BETWEEN_INTERRUPT_CHECKS;
 use super::{Comm, InitKind, Prepared, init};
 use crate::base::os::spawn_thread;
 use crate::base::wait::{self, BoxFuture};
+use crate::recorder::GroupShape;
 use crate::types::call::Operation;
 use crate::{Error, ErrorKind, Result};
+
+/// A call on this many elements is timed from its start. Otherwise a rank that never waits would
+/// count the transfer as its own work, while its peers count it as waiting.
+const TIMED_COUNT: usize = 4096;
 
 pub enum GroupOp {
     Call(Arc<Comm>, Prepared),
@@ -56,12 +61,13 @@ impl Comm {
         self.queue.drain();
         let is_collective = matches!(prepared.call.operation, Operation::Collective(_));
         if is_collective && prepared.memory == Memory::Host && self.config.is_blocking {
+            let is_large = prepared.call.count >= TIMED_COUNT;
             let run = async |engine: &mut super::Engine| {
                 // SAFETY: `prepare` has validated the call. Its host buffers are valid and reserved
                 // for it until `run_alone` returns, and `block_on` ends the future first.
                 unsafe { engine.run_host_collective(self.shared(), &prepared) }.await
             };
-            return wait::block_on(self.with_engine(run)).map(|()| true);
+            return self.run_timed(is_large, self.with_engine(run)).map(|()| true);
         }
         // SAFETY: the group is this one call, whose buffers are valid and reserved for it until it
         // has ended or, on a GPU, until its stream has run it.
@@ -96,7 +102,7 @@ impl Comm {
             engine.run_host_collective(self.shared(), &prepared).await
         }));
         let mut asked = None;
-        wait::block_on(poll_fn(|context| {
+        let interruptible = poll_fn(|context| {
             if wait::about_to_sleep()
                 && asked.get_or_insert_with(Instant::now).elapsed() >= BETWEEN_INTERRUPT_CHECKS
             {
@@ -107,7 +113,33 @@ impl Comm {
                 asked = Some(Instant::now());
             }
             call.as_mut().poll(context)
-        }))
+        });
+        self.run_timed(prepared.call.count >= TIMED_COUNT, interruptible)
+    }
+
+    /// Records which way a group's messages go, by which the head recognises a pipeline.
+    fn record_directions(&self, calls: &[Prepared]) {
+        let Some(&(rank, _)) = self.place.get() else { return };
+        let mut shape = GroupShape::default();
+        for prepared in calls {
+            match prepared.call.operation {
+                Operation::Send { peer } => shape.add(rank, peer, true),
+                Operation::Receive { peer } => shape.add(rank, peer, false),
+                _ => {}
+            }
+        }
+        self.shared().recorder.pace().grouped(shape);
+    }
+
+    /// Runs calls on host memory, and records how long they kept the rank waiting.
+    #[inline]
+    fn run_timed<F: Future>(&self, from_start: bool, calls: F) -> F::Output {
+        let mut waits_since = from_start.then(Instant::now);
+        let output = wait::block_on_timed(calls, &mut waits_since);
+        if let Some(since) = waits_since {
+            self.shared().recorder.pace().waited(since.elapsed());
+        }
+        output
     }
 }
 
@@ -190,6 +222,9 @@ pub(super) unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
         // Errors are dropped here: a communicator keeps its failure, and its calls return it below.
         wait::block_on(wait::join_all(prepares));
     }
+    calls.iter().for_each(|(comm, calls)| comm.record_directions(calls));
+    let on_host = calls.iter().find(|(_, calls)| calls.iter().any(|it| it.memory == Memory::Host));
+    let timed = on_host.map(|(comm, _)| Arc::clone(comm));
     let calls = calls.into_iter().map(|(comm, calls)| -> BoxFuture<'_, _> {
         Box::pin(async move {
             // SAFETY: `prepare` has validated the calls. Host buffers are valid and reserved for
@@ -199,7 +234,12 @@ pub(super) unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
                 .await
         })
     });
-    wait::block_on(wait::join_all(calls.chain(others))).into_iter().collect()
+    let all = wait::join_all(calls.chain(others));
+    let results = match timed {
+        Some(comm) => comm.run_timed(true, all),
+        None => wait::block_on(all),
+    };
+    results.into_iter().collect()
 }
 
 /// Fails unless each send of a rank to itself has its receive in this group. No later call could

@@ -3,7 +3,7 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rcx_algorithms::Memory;
 
@@ -21,6 +21,7 @@ pub struct InFlight<'a, T> {
     outcome: Arc<Outcome>,
     comms: Vec<Arc<Comm>>,
     finish: fn(Vec<Arc<Comm>>) -> Result<T>,
+    is_message: bool,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
@@ -31,7 +32,13 @@ impl<T> InFlight<'_, T> {
         comms: Vec<Arc<Comm>>,
         finish: fn(Vec<Arc<Comm>>) -> Result<T>,
     ) -> Self {
-        Self { outcome, comms, finish, buffers: PhantomData }
+        Self { outcome, comms, finish, is_message: false, buffers: PhantomData }
+    }
+
+    /// Marks a tagged message. The thread that moves it serves many, so waits are timed here.
+    pub(super) fn of_message(mut self) -> Self {
+        self.is_message = true;
+        self
     }
 
     /// Starts `work` on blocking communicators, among which are `comms`.
@@ -73,7 +80,12 @@ impl<T> InFlight<'_, T> {
     /// Like [`Self::ends_within`], but it also stops waiting when `is_interrupted` returns true,
     /// which it asks about every 50 ms. The request goes on, and may be waited for again.
     pub fn ends_unless(&self, limit: Duration, mut is_interrupted: impl FnMut() -> bool) -> bool {
-        self.outcome.wait(limit, &mut is_interrupted)
+        let since = (self.is_message && self.outcome.get().is_none()).then(Instant::now);
+        let has_ended = self.outcome.wait(limit, &mut is_interrupted);
+        if let Some((since, comm)) = since.zip(self.comms.first()) {
+            comm.shared().recorder.pace().waited(since.elapsed());
+        }
+        has_ended
     }
 
     /// Returns the sender and the count of a tagged receive that has succeeded.

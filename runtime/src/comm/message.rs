@@ -7,6 +7,7 @@ use rcx_kernels::DataType;
 
 use super::outcome::Outcome;
 use super::{Communicator, Element, InFlight};
+use crate::recorder::GroupShape;
 use crate::{Error, Result};
 
 /// Untyped arguments for [`Communicator::post`].
@@ -110,11 +111,17 @@ impl Communicator {
         message.validate(comm.place()?.1)?;
         comm.check()?;
         comm.start_request_thread()?;
+        if let Some(peer) = message.peer() {
+            // Tagged messages have no groups, so each goes one way.
+            let mut shape = GroupShape::default();
+            shape.add(comm.place()?.0, peer, true);
+            comm.shared().recorder.pace().grouped(shape);
+        }
         let outcome = Arc::<Outcome>::default();
         // SAFETY: the message is validated, and its buffer is valid and reserved until it has ended.
         unsafe { comm.mailbox.post(message, Arc::clone(&outcome)) };
         comm.serve_messages(linger, Some(&outcome));
         comm.hand_over_messages();
-        Ok(InFlight::new(outcome, vec![Arc::clone(comm)], |_| Ok(())))
+        Ok(InFlight::new(outcome, vec![Arc::clone(comm)], |_| Ok(())).of_message())
     }
 }

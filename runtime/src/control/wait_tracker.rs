@@ -33,6 +33,10 @@ pub(crate) trait KernelStatus: Send + Sync {
     /// Reads the kernels' status. It runs up to ten times a second, and must not call the driver.
     fn report(&self) -> KernelReport;
 
+    /// Returns whether a kernel has reported a wait since the last call. It must not call the
+    /// driver either.
+    fn has_waited(&self) -> bool;
+
     /// Called once the program can see that the communicator has failed.
     fn on_failure(&self) -> FailedCalls;
 
@@ -53,6 +57,8 @@ pub(crate) enum FailedCalls {
 pub(crate) struct KernelReport {
     /// The number of the last collective that finished.
     pub(crate) finished: u64,
+    /// A call has ended or data has moved, since the last report.
+    pub(crate) has_progressed: bool,
     pub(crate) waiting: WaitState,
     /// A peer, this rank's signature and the peer's. The kernel that saw them waits for the abort,
     /// so that its stream cannot finish before the error shows.

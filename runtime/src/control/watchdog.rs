@@ -19,13 +19,20 @@ use crate::{Error, ErrorKind};
 
 const TICK: Duration = Duration::from_millis(100);
 const LONGEST_BETWEEN_QUESTIONS: Duration = Duration::from_secs(1);
+/// A waiting kernel repeats its report more often than this, so a sample that finds a new report
+/// counts as time spent waiting.
+const BETWEEN_KERNEL_SAMPLES: Duration = Duration::from_millis(5);
 const QUESTIONS_PER_TICK: usize = 8;
 
 pub(super) async fn watch(by_key: SharedByKey, spawner: Spawner) {
     let mut watchdogs: HashMap<u64, Watchdog> = HashMap::new();
     let mut pause = TICK;
     loop {
-        wait::sleep(pause).await;
+        // Once a wait is long, one sample a tick is as good. The agent must then find this thread
+        // asleep, or it would not count the rank as stuck.
+        let is_stuck =
+            watchdogs.values().any(|it| it.wait.as_ref().is_some_and(|it| it.age > TICK));
+        sample_kernels(&by_key, pause, is_stuck || pause > TICK).await;
         let open: Vec<Arc<CommShared>> = lock(&by_key).values().cloned().collect();
         let mut earlier = std::mem::take(&mut watchdogs);
         for shared in
@@ -44,6 +51,26 @@ pub(super) async fn watch(by_key: SharedByKey, spawner: Spawner) {
             && open.iter().all(|it| it.kernels.get().is_none());
         let poll_backoff = open.iter().map(|it| it.poll_backoff()).min().unwrap_or(1);
         pause = TICK * (poll_backoff + u32::from(is_idle)).min(MOST_BACKOFF);
+    }
+}
+
+/// Lets `pause` pass, and records for how much of it each communicator's kernels wait. Kernels read
+/// no clock, since that would slow small calls.
+async fn sample_kernels(by_key: &SharedByKey, pause: Duration, is_coarse: bool) {
+    let is_sampled = |it: &&Arc<CommShared>| it.kernels.get().is_some() && it.recorder.is_read();
+    let has_kernels = lock(by_key).values().any(|it| is_sampled(&it));
+    let step = if has_kernels && !is_coarse { BETWEEN_KERNEL_SAMPLES } else { pause };
+    let (began, mut sampled) = (Instant::now(), Duration::ZERO);
+    while sampled < pause {
+        wait::sleep(step.min(pause - sampled)).await;
+        let before = std::mem::replace(&mut sampled, began.elapsed());
+        // The thread may have been suspended.
+        let time = (sampled - before).min(2 * step);
+        let open: Vec<Arc<CommShared>> =
+            lock(by_key).values().filter(is_sampled).cloned().collect();
+        for shared in open.iter().filter(|it| it.kernels.get().is_some_and(|it| it.has_waited())) {
+            shared.recorder.pace().waited_on_gpu(time);
+        }
     }
 }
 
@@ -84,6 +111,9 @@ impl Watchdog {
             let call = gpu.waiting.needs.iter().find_map(|it| it.call);
             let call = call.or_else(|| shared.recorder.recall(shared.recorder.last_entered()));
             return Some(shared.peers().lost(*peer, call.as_ref(), how));
+        }
+        if gpu.has_progressed {
+            shared.recorder.pace().progressed_on_gpu();
         }
         if std::mem::replace(&mut self.finished_on_gpu, gpu.finished) != gpu.finished {
             shared.recorder.finished(gpu.finished);

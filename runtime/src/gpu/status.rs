@@ -168,12 +168,24 @@ impl KernelStatus for StatusReader {
         let mismatch = Some(&status.mismatch).filter(|it| it.is_ready.load(Acquire) != 0);
         KernelReport {
             finished: *finished,
+            has_progressed,
             waiting: waiting.clone(),
             mismatch: mismatch.map(|it| {
                 (it.peer.load(Relaxed) as u32, signature(&it.ours), signature(&it.theirs))
             }),
             broken: self.proxy.failure(),
         }
+    }
+
+    fn has_waited(&self) -> bool {
+        // A report overwrites the peer, and so clears this mark. Other readers ignore it.
+        const SEEN: u64 = 1 << 63;
+        let is_new = |wait: &&Wait| {
+            wait.peer.load(Relaxed) & SEEN == 0 && wait.peer.fetch_or(SEEN, Relaxed) & SEEN == 0
+        };
+        let count =
+            |it: &State| it.resources.status().waits.iter().flatten().filter(is_new).count();
+        lock(&self.state).as_ref().map_or(0, count) > 0
     }
 
     fn on_failure(&self) -> FailedCalls {

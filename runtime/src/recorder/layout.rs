@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use super::call_history::CallHistory;
+use super::pace::PaceCounters;
 use super::trace::TraceRing;
 use crate::Signature;
 use crate::types::signature::MOST_RANKS;
@@ -48,6 +49,7 @@ pub(super) struct Record {
     pub(super) messages: AtomicU64,
     /// Counts the polls of the wait in `awaited` that found nothing.
     pub(super) idle_polls: AtomicU64,
+    pub(super) pace: PaceCounters,
     pub(super) awaited: SeqlockCell<1024>,
     pub(super) call_history: CallHistory,
     recent: [[AtomicU64; 3]; RECENT_CALLS],

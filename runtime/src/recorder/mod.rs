@@ -7,19 +7,21 @@
 pub(crate) mod call_history;
 mod layout;
 pub(crate) mod mapping;
+mod pace;
 mod snapshot;
 mod trace;
 pub(crate) mod writer;
 
-pub use call_history::{History, Messages};
+pub use call_history::{History, KernelProgress, Messages};
 pub(crate) use mapping::Mapping;
+pub use pace::{GroupShape, Pace, PaceCounters};
 pub use snapshot::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
 pub use trace::{Event, Step};
 pub use writer::MOST_AWAITED;
 pub(crate) use writer::Recorder;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use crate::Result;
 use crate::base::os::SharedMemory;
@@ -60,6 +62,12 @@ impl Page {
     pub fn idle_polls(&self) -> impl Iterator<Item = (u64, u64)> {
         let records = self.mapping.layout().used_records().iter();
         records.map(|record| (record.id.load(Relaxed), record.idle_polls.load(Relaxed)))
+    }
+
+    /// Returns the counts of each communicator that has finished its init and is still open.
+    pub fn paces(&self) -> Vec<Pace> {
+        let records = self.mapping.layout().used_records().iter();
+        records.filter(|it| it.phase.load(Acquire) == Phase::Ready as u32).map(Pace::read).collect()
     }
 
     /// Makes the rank's calls fail if they wait for `job_rank`. A peer whose host has been cut off

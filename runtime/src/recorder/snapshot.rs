@@ -73,6 +73,12 @@ pub struct Failure {
 }
 
 impl CommunicatorState {
+    /// Returns the collective that the rank, or its GPU, is in.
+    pub fn running(&self) -> Option<Signature> {
+        let running = self.current.or_else(|| self.history.as_ref()?.running());
+        running.filter(|_| self.phase != Phase::Closed && !self.has_failed)
+    }
+
     /// Returns whether the rank is in init, or has a call that has not finished.
     pub fn is_in_call(&self) -> bool {
         let is_busy =
@@ -105,6 +111,7 @@ fn read_record(record: &Record, calls_shown: u64) -> Option<CommunicatorState> {
         .into_iter()
         .find(|&it| it as u32 == stored)?;
     let (finished, entered) = (record.finished.load(Acquire), record.entered.load(Acquire));
+    let finished = if record.call_history.is_open() { entered } else { finished };
     Some(CommunicatorState {
         id: record.id.load(Relaxed),
         rank: record.rank.load(Relaxed),

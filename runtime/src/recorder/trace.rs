@@ -4,7 +4,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,8 @@ pub enum Step {
     Joining,
     Ready,
     Entered(Signature),
+    /// The kernel of the collective with this number has begun.
+    Started(u64),
     /// The collectives up to this number have finished.
     Finished(u64),
     /// A message to or from this rank of the communicator has begun.
@@ -49,9 +51,11 @@ struct Slot {
 }
 
 impl TraceRing {
+    /// Adds an event that happened `age` ago.
     #[cold]
-    pub(super) fn push(&self, communicator: u64, step: Step) {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+    pub(super) fn push(&self, communicator: u64, step: Step, age: Duration) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let time = now.saturating_sub(age).as_nanos() as u64;
         let (kind, value, Signature([a, b, c])) = match step {
             Step::Joining => (0, 0, Signature::default()),
             Step::Ready => (1, 0, Signature::default()),
@@ -59,12 +63,13 @@ impl TraceRing {
             Step::Finished(number) => (3, number, Signature::default()),
             Step::Sending(peer, call) => (4, peer.into(), call),
             Step::Receiving(peer, call) => (5, peer.into(), call),
-            Step::Delivered => (6, 0, Signature::default()),
+            Step::Started(number) => (6, number, Signature::default()),
+            Step::Delivered => (7, 0, Signature::default()),
         };
         let index = self.written.fetch_add(1, Relaxed);
         let slot = &self.slots[index as usize % SLOTS];
         slot.version.store(0, Relaxed);
-        for (cell, word) in slot.words.iter().zip([now, communicator, kind, value, a, b, c]) {
+        for (cell, word) in slot.words.iter().zip([time, communicator, kind, value, a, b, c]) {
             cell.store(word, Release);
         }
         slot.version.store(index + 1, Release);
@@ -100,6 +105,7 @@ impl TraceRing {
             3 => Step::Finished(value),
             4 => Step::Sending(value as u32, Signature(call)),
             5 => Step::Receiving(value as u32, Signature(call)),
+            6 => Step::Started(value),
             _ => Step::Delivered,
         };
         let is_whole = before == index + 1 && slot.version.load(Relaxed) == before;
@@ -116,7 +122,8 @@ mod tests {
     fn a_reader_that_falls_behind_gets_the_newest_events_and_a_count_of_the_rest() {
         let page = Page::create().unwrap();
         let (ring, mut next) = (&page.mapping.layout().trace, 0);
-        (0..SLOTS as u64 + 5).for_each(|number| ring.push(7, Step::Finished(number)));
+        (0..SLOTS as u64 + 5)
+            .for_each(|number| ring.push(7, Step::Finished(number), Duration::ZERO));
         let (events, lost) = ring.read(&mut next);
         assert_eq!((events.len(), lost, events[0].step), (SLOTS, 5, Step::Finished(5)));
         assert_eq!(ring.read(&mut next), (vec![], 0));

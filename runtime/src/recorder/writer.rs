@@ -3,9 +3,11 @@
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use super::call_history::CallHistory;
 use super::layout::{Layout, Record};
+use super::pace::PaceCounters;
 use super::trace::TraceRing;
 use super::{Awaited, Failure, Mapping, Phase, Step};
 use crate::Signature;
@@ -49,9 +51,15 @@ impl Recorder {
 
     /// Records a timed event, if the agent asked for a trace.
     #[inline]
-    pub(crate) fn trace(&self, step: Step) {
+    pub fn trace(&self, step: Step) {
+        self.trace_earlier(step, Duration::ZERO);
+    }
+
+    /// Like [`Self::trace`], for an event that happened `age` ago.
+    #[inline]
+    pub fn trace_earlier(&self, step: Step, age: Duration) {
         if let Some(ring) = self.trace {
-            ring.push(self.record().id.load(Relaxed), step);
+            ring.push(self.record().id.load(Relaxed), step, age);
         }
     }
 
@@ -98,6 +106,12 @@ impl Recorder {
         self.trace(Step::Entered(*signature));
     }
 
+    /// Records a collective of a vendor's library, which counts as finished once it is made.
+    pub fn made(&self, signature: &Signature) {
+        self.record().finished.store(signature.number(), Release);
+        self.entered(signature);
+    }
+
     /// Records the stream of a collective that was enqueued outside a graph. `stream` is the same
     /// for two calls of this process only if one cannot start before the other has ended.
     pub(crate) fn enqueued(&self, number: u64, stream: u64) {
@@ -112,6 +126,15 @@ impl Recorder {
     pub fn finished_messages(&self, count: usize) {
         self.record().messages.fetch_add(count as u64, Release);
         self.trace(Step::Delivered);
+    }
+
+    pub fn pace(&self) -> &PaceCounters {
+        &self.record().pace
+    }
+
+    /// Returns whether an agent reads this record.
+    pub(crate) fn is_read(&self) -> bool {
+        matches!(self.record, Storage::InPage(_))
     }
 
     pub fn call_history(&self) -> &CallHistory {
@@ -188,6 +211,7 @@ fn claim(page: &'static Layout) -> Option<&'static Record> {
         counter.store(0, Relaxed);
     }
     record.has_failed.store(0, Relaxed);
+    record.pace.clear();
     record.forget_streams();
     record.call_history.clear();
     record.awaited.write(&Vec::<Awaited>::new());

@@ -41,6 +41,7 @@ pub(crate) const MOST_RANKS: u32 = 1 << ROOT.bits;
 const ALL_TO_ALL_V: u64 = 8;
 const MESSAGE: u64 = 9;
 const SPLIT: u64 = 10;
+const UNKNOWN_REDUCTION: u64 = 7;
 const REDUCTIONS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "premulsum"];
 
 impl Signature {
@@ -76,6 +77,24 @@ impl Signature {
     pub(crate) fn of_tagged(tag: u32, count: usize, data_type: DataType) -> Self {
         let fields = MESSAGE << KIND.shift | (data_type as u64) << TYPE.shift | 1 << TAGGED.shift;
         Self([u64::from(tag) + 1, count as u64, fields])
+    }
+
+    /// The signature of a vendor's collective, with its root, or else of a message. Its profiler
+    /// interface does not tell the reduction.
+    pub fn profiled(
+        previous: &Self,
+        collective: Option<(Collective, u32)>,
+        data_type: DataType,
+        count: usize,
+    ) -> Self {
+        let kind = collective.map_or(MESSAGE, |(it, _)| it as u64);
+        let root = collective.filter(|(it, _)| it.has_root()).map_or(0, |(_, root)| root);
+        let fields = kind << KIND.shift
+            | (data_type as u64) << TYPE.shift
+            | UNKNOWN_REDUCTION << REDUCTION.shift
+            | 1 << DEVICE.shift
+            | u64::from(root % MOST_RANKS) << ROOT.shift;
+        Self::chain(previous, count as u64, fields)
     }
 
     pub fn of_split(previous: &Self) -> Self {
@@ -198,7 +217,9 @@ impl fmt::Display for Signature {
             write!(formatter, "{} ", self.0[1])?;
         }
         formatter.write_str(self.type_name())?;
-        if self.collective().is_some_and(Collective::reduces) {
+        if self.collective().is_some_and(Collective::reduces)
+            && self.get(REDUCTION) != UNKNOWN_REDUCTION
+        {
             write!(formatter, ", {}", self.reduction_name())?;
         }
         if self.collective().is_some_and(Collective::has_root) {

@@ -54,6 +54,7 @@ fn the_library_exports_every_name_of_nccl_and_rccl_and_nothing_else() {
     let mut expected = exports(&NCCL.join("lib/libnccl.so.2"));
     expected.extend(RCCL_FUNCTIONS.iter().flat_map(|name| [name.to_string(), format!("p{name}")]));
     expected.extend(OTHER_FUNCTIONS.map(String::from));
+    expected.extend((3..=6).map(|version| format!("ncclProfiler_v{version}")));
     let exported = exports(&LIBRARY_FOLDER.join("librcx.so"));
     let missing: Vec<_> = expected.difference(&exported).collect();
     let surplus: Vec<_> = exported.difference(&expected).collect();

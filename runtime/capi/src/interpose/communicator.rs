@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr;
 
-use rcx_runtime::raw::recording::{Mapping, PEER_SLOTS, Recorder};
+use rcx_runtime::raw::recording::{Mapping, Recorder};
 use rcx_runtime::raw::{fingerprint, recording};
-use rcx_runtime::recorder::Messages;
 use rcx_runtime::{
     Call, Collective, CollectiveCall, DataType, Factor, Operation, Reduction, Signature, Stream,
 };
 
+use super::LastMessages;
 use super::registry::Address;
 
 // These follow the values of `Collective` in `enum kind` of `watch.c`.
@@ -43,10 +43,7 @@ pub(super) struct InterposedComm {
     last_collective: Signature,
     /// The signature that the latest call replaced, kept so that a refused call can be undone.
     replaced: Signature,
-    /// The last messages with each peer, and the page's slot for them if they have one.
-    peers: BTreeMap<u32, (Messages, Option<usize>)>,
-    /// The peer in each slot.
-    slot_peers: Vec<u32>,
+    messages: LastMessages,
     shrinks: BTreeMap<Vec<c_int>, u64>,
 }
 
@@ -70,8 +67,7 @@ impl InterposedComm {
             place: None,
             last_collective: Signature::default(),
             replaced: Signature::default(),
-            peers: BTreeMap::new(),
-            slot_peers: Vec::new(),
+            messages: LastMessages::default(),
             shrinks: BTreeMap::new(),
         })
     }
@@ -138,42 +134,15 @@ impl InterposedComm {
             }
             return;
         }
-        let peer = interposed.root_or_peer as u32;
-        if !self.peers.contains_key(&peer) {
-            let slot = self.find_slot(peer);
-            self.peers.insert(peer, (Messages { peer, ..Messages::default() }, slot));
-        }
-        let Some((messages, slot)) = self.peers.get_mut(&peer) else { return };
-        let last =
-            if interposed.kind == SEND { &mut messages.sent } else { &mut messages.received };
-        self.replaced = std::mem::replace(last, next(last));
-        slot.inspect(|&slot| self.recorder.call_history().write_slot(slot, messages));
-        self.recorder.finished_messages(1);
+        let (place, peer) = (self.place.unwrap_or_default(), interposed.root_or_peer as u32);
+        let is_send = interposed.kind == SEND;
+        self.replaced = self.messages.advance(&self.recorder, place, (peer, is_send), next);
     }
 
     fn enter(&mut self, signature: Signature) {
         self.last_collective = signature;
         self.recorder.entered(&signature);
         self.recorder.finished(signature.number());
-    }
-
-    /// Returns a slot of the page for `peer`. When all are taken the nearest peers keep theirs, so
-    /// that two ranks usually record each other and every rank is recorded by some.
-    #[cold]
-    fn find_slot(&mut self, peer: u32) -> Option<usize> {
-        if self.slot_peers.len() < PEER_SLOTS {
-            self.slot_peers.push(peer);
-            return Some(self.slot_peers.len() - 1);
-        }
-        self.recorder.call_history().note_hidden_peer();
-        let (rank, ranks) = self.place?;
-        let distance = |peer: u32| rank.abs_diff(peer).min(ranks.wrapping_sub(rank.abs_diff(peer)));
-        let slot = (0..PEER_SLOTS).max_by_key(|&slot| distance(self.slot_peers[slot]))?;
-        if distance(self.slot_peers[slot]) <= distance(peer) {
-            return None;
-        }
-        self.peers.get_mut(&std::mem::replace(&mut self.slot_peers[slot], peer))?.1 = None;
-        Some(slot)
     }
 }
 

@@ -7,4 +7,7 @@
 
 mod communicator;
 mod hooks;
+mod messages;
 mod registry;
+
+pub(crate) use messages::LastMessages;

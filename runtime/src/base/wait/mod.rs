@@ -110,6 +110,13 @@ pub(crate) fn wake_at(deadline: Instant) {
 }
 
 pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+    block_on_timed(future, &mut None)
+}
+
+/// Like [`block_on`]. Unless it is set, `waits_since` becomes the start of the first wait that
+/// outlasts the spin. The loop reads the clock then anyway, so a quick call pays nothing for it.
+#[inline]
+pub(crate) fn block_on_timed<F: Future>(future: F, waits_since: &mut Option<Instant>) -> F::Output {
     let mut future = pin!(future);
     let waiter = Waiter::new();
     let mut idle_polls: u32 = 0;
@@ -129,6 +136,7 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
         }
         if let Some(mut wakers) = wakers {
             blocked.get_or_insert_with(Blocked::new);
+            *waits_since = waits_since.or(idle_since);
             wakers.sleep();
             continue;
         }
@@ -141,6 +149,7 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
                 }
             }
             SpinPolicy::Spin | SpinPolicy::Yield if idle_for < YIELD_FOR => {
+                *waits_since = waits_since.or(idle_since);
                 std::thread::yield_now()
             }
             _ => waiter.about_to_sleep.set(true),

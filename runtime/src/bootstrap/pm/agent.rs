@@ -21,7 +21,7 @@ use crate::recorder::{Mapping, Page};
 use crate::{Error, ErrorKind, Result, UniqueId};
 
 /// The last byte is a version. Raise it with any change to this exchange or to the page's layout.
-const MAGIC: [u8; 8] = *b"rcxrank2";
+const MAGIC: [u8; 8] = *b"rcxrank3";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
