@@ -33,6 +33,11 @@ fn mismatches_aborts_and_lost_peers_are_loud() {
 }
 
 #[test]
+fn the_python_package_takes_gpu_arrays() {
+    check("python");
+}
+
+#[test]
 fn large_hosts_work_and_a_rank_connects_to_few_peers() {
     check("scale");
 }

@@ -22,6 +22,7 @@ mod other_launchers;
 mod own_files;
 mod preload;
 mod programs;
+mod python;
 mod rdma;
 mod schedules;
 mod security;

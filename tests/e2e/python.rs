@@ -1,0 +1,229 @@
+//! The Python package and the PyTorch back end. The programs are in tests/python.
+//!
+//! Everything that imports PyTorch runs on a cluster's hosts, which have no route out.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use crate::support::{Cluster, Finished, RCX, REPOSITORY, Run, rcx, scratch, without_settings};
+
+/// Debian's, which has no PyTorch that the back end supports.
+const SYSTEM_PYTHON: &str = "/usr/bin/python3";
+const FOUND: &str = "3 ranks found [3.0, -2.0]\n";
+
+/// Returns the interpreter of one of `benches/install-peers`' environments. `RCX_TEST_PYTHON` names
+/// one with another PyTorch in place of conda-forge's newest.
+fn python(peer: &str) -> PathBuf {
+    if let Some(given) = env::var_os("RCX_TEST_PYTHON").filter(|_| peer == "torch") {
+        return given.into();
+    }
+    let mut install = Command::new(Path::new(REPOSITORY).join("benches/install-peers"));
+    Path::new(install.arg(peer).finish().success().stdout.trim()).join(peer).join("bin/python")
+}
+
+fn share(cluster: &Cluster, file: &str) -> String {
+    cluster.share(&Path::new(REPOSITORY).join(file))
+}
+
+/// rcx on the head, for three ranks on two hosts.
+fn on_two_hosts(cluster: &Cluster, flags: &[&str]) -> Command {
+    let mut command = cluster.rcx();
+    command.args(["run", "--hosts", "host1:2,host2:1"]).args(flags);
+    command
+}
+
+/// Lays out the package and the command as pip does from the wheel, and returns the module path.
+fn install_as_wheel(cluster: &Cluster) -> PathBuf {
+    let packages = cluster.shared().join("packages");
+    fs::create_dir_all(packages.join("bin")).unwrap();
+    let sources = Path::new(REPOSITORY).join("runtime/python/.");
+    Command::new("cp").arg("-r").arg(sources).arg(&packages).finish().success();
+    symlink(cluster.shared().join(cluster.share(Path::new(RCX))), packages.join("bin/rcx"))
+        .unwrap();
+    packages
+}
+
+fn alone(folder: &Path, script: &str, variables: &[(&str, &str)]) -> Finished {
+    let mut run = rcx();
+    run.current_dir(folder).env_remove("PYTHONPATH").envs(variables.iter().copied());
+    run.args(["run", "-n", "1", SYSTEM_PYTHON, "-c", script]).finish().success()
+}
+
+#[test]
+fn the_package_works_on_hosts_that_have_nothing_installed() {
+    let cluster = Cluster::up(2);
+    let program = share(&cluster, "tests/python/arrays.py");
+    on_two_hosts(&cluster, &[]).arg(python("torch")).arg(program).finish().success();
+    let example = share(&cluster, "examples/python/fit.py");
+    let run = on_two_hosts(&cluster, &[]).args([SYSTEM_PYTHON, &example]).finish().success();
+    assert_eq!(run.stdout, FOUND);
+}
+
+#[test]
+fn an_installed_package_works_under_other_launchers_and_gives_way_under_rcx() {
+    let cluster = Cluster::up(2);
+    let packages = install_as_wheel(&cluster);
+    let example = share(&cluster, "examples/python/fit.py");
+    let torchrun = "/usr/bin/torchrun --redirects=9:1 --tee=9:1 --nproc_per_node=3 --no_python";
+    for launcher in ["mpiexec.mpich -n 3 -host host1:2,host2:1", torchrun] {
+        let mut run = cluster.on(1, "env");
+        run.args(launcher.split(' ')).args([SYSTEM_PYTHON, &example]);
+        assert_eq!(run.env("PYTHONPATH", &packages).finish().success().stdout, FOUND);
+    }
+    // An installed package comes after PYTHONPATH. This one stands for another version.
+    fs::write(packages.join("_rcx/__init__.py"), "raise ImportError").unwrap();
+    let script = "import sys; sys.path.append('packages'); import rcx
+print(rcx.world().size, 'packages' in rcx.__file__)";
+    let run = on_two_hosts(&cluster, &[]).args([SYSTEM_PYTHON, "-c", script]).finish().success();
+    assert_eq!(run.stdout, "3 True\n".repeat(3));
+}
+
+#[test]
+fn a_users_own_modules_and_paths_keep_working() {
+    let folder = scratch();
+    let write = |path: &str, text: &str| {
+        let path = folder.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    };
+    write("own/sitecustomize.py", "print('customized')");
+    write("own/rcx.py", "name = 'on the path'");
+    let script = "import rcx; print(rcx.name)";
+    let run = alone(folder.path(), script, &[("PYTHONPATH", "own")]);
+    assert_eq!(run.stdout, "customized\non the path\n");
+
+    write("later/sitecustomize.py", "print('also customized')");
+    let later = format!("PYTHONPATH=$PYTHONPATH:later {SYSTEM_PYTHON} -c 'import rcx'");
+    let mut run = rcx();
+    run.current_dir(folder.path()).args(["run", "-n", "1", "sh", "-c", &later]);
+    assert_eq!(run.finish().success().stdout, "also customized\n");
+
+    write("installed/rcx/__init__.py", "from .part import name");
+    write("installed/rcx/part.py", "name = 'installed'");
+    let run =
+        alone(folder.path(), &format!("import site; site.addsitedir('installed'); {script}"), &[]);
+    assert_eq!(run.stdout, "installed\n");
+
+    write("rcx/part.py", "name = 'in a plain directory'");
+    let run = alone(folder.path(), "import rcx.part; print(rcx.part.name, rcx.world().size)", &[]);
+    assert_eq!(run.stdout, "in a plain directory 1\n");
+}
+
+#[test]
+fn an_exit_completes_started_calls_unless_the_program_has_failed() {
+    let run = |last: &str| {
+        let script = format!(
+            "import array, rcx, sys, time
+world, value = rcx.world(), array.array('i', [1] * 1_000_000)
+if world.rank == 1:
+    world.recv(bytearray(), 0)
+    world.all_reduce(value)
+    print(value[-1])
+else:
+    world.recv(bytearray(), tag=7, async_op=True)
+    world.all_reduce(value, async_op=True)
+    {last}"
+        );
+        rcx().args(["run", "-n", "2", SYSTEM_PYTHON, "-c", &script]).finish()
+    };
+    assert_eq!(run("world.send(b'', 1)").success().stdout, "2\n");
+    run("sys.exit(3)").exits(3);
+}
+
+fn pytorch_passes(peer: &str, flags: &[&str], backend: &str) {
+    let cluster = Cluster::up(2);
+    let program = share(&cluster, "tests/python/pytorch.py");
+    let mut run = on_two_hosts(&cluster, flags);
+    run.arg(python(peer)).args([&program, backend, "cpu"]).finish().success();
+}
+
+#[test]
+fn pytorch_trains_on_the_back_end() {
+    pytorch_passes("torch", &[], "rcx");
+}
+
+#[test]
+fn the_oldest_pytorch_trains_on_rcx_in_place_of_gloo() {
+    pytorch_passes("oldest-torch", &["--runtime", "rcx"], "gloo");
+}
+
+#[test]
+fn a_hang_in_a_script_for_gloo_is_named() {
+    let script = "import time, torch, torch.distributed as dist
+dist.init_process_group('gloo')
+if dist.get_rank() == 1:
+    dist.recv(torch.zeros(1), 2)
+dist.all_reduce(torch.zeros(5))";
+    let cluster = Cluster::up(2);
+    let mut run = on_two_hosts(&cluster, &["--runtime", "rcx", "--stall-timeout", "4s"]);
+    let run = run.arg(python("torch")).args(["-c", script]).finish().exits(124);
+    run.says("allreduce 2 (5 f32, sum) for rank 1").says("a message with tag 0 (4 u8) for rank 2");
+}
+
+/// Asserts that three ranks find each other.
+fn forms_one_job(script: &str) {
+    let python = Command::new(Path::new(REPOSITORY).join("scripts/install-frameworks"))
+        .finish()
+        .success()
+        .stdout;
+    let cluster = Cluster::up(2);
+    let run = on_two_hosts(&cluster, &[]).args([python.trim(), "-c", script]).finish().success();
+    let places: Vec<_> =
+        run.sorted_lines().into_iter().filter(|it| !it.starts_with("[Gloo]")).collect();
+    assert_eq!(places, ["0 of 3", "1 of 3", "2 of 3"]);
+}
+
+#[test]
+fn jax_needs_no_arguments() {
+    let script = "import jax
+jax.distributed.initialize()
+print(jax.process_index(), 'of', jax.process_count())";
+    forms_one_job(script);
+}
+
+#[test]
+fn accelerate_forms_one_job_without_gpus() {
+    let script = "import accelerate
+state = accelerate.Accelerator()
+state.wait_for_everyone()
+print(state.process_index, 'of', state.num_processes)";
+    forms_one_job(script);
+}
+
+/// Runs the tests that ship with PyTorch, or those whose names hold one of `patterns`.
+fn pytorchs_suite(interpreter: &Path, mode: &str, ranks: u32, patterns: &[&str]) -> Command {
+    let prefix = rcx().args(["cc", "--prefix"]).finish().success().stdout;
+    let mut run = without_settings("unshare");
+    run.args(["--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"]).arg(interpreter);
+    run.arg(Path::new(REPOSITORY).join("tests/python/torch_suite.py")).arg(mode);
+    run.args(patterns.iter().flat_map(|pattern| ["-k", pattern]));
+    run.env("PYTHONPATH", fs::canonicalize(prefix.trim()).unwrap().join("python"));
+    run.env("WORLD_SIZE", ranks.to_string());
+    run
+}
+
+#[test]
+fn a_sample_of_pytorchs_own_suite_passes() {
+    let sample = [
+        "*.test_all_reduce_sum",
+        "*.test_sparse_all_reduce_sum",
+        "*.test_gather",
+        "*any_source_torch_profiler",
+        "*logging_data_cpu",
+    ];
+    pytorchs_suite(&python("torch"), "replaced", 3, &sample).finish().success().says("Ran 5 tests");
+}
+
+#[test]
+#[ignore = "it takes several minutes"]
+fn the_whole_of_pytorchs_own_suite_passes() {
+    let interpreter = python("torch");
+    // Its tests of subgroups need eight ranks.
+    for (mode, ranks, patterns) in
+        [("rcx", 3, &[][..]), ("replaced", 3, &[]), ("replaced", 8, &["_group"])]
+    {
+        assert!(pytorchs_suite(&interpreter, mode, ranks, patterns).status().unwrap().success());
+    }
+}
