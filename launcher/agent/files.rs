@@ -112,6 +112,8 @@ impl FileServer {
             if !is_needed {
                 return Ok(FileReply::NotNeeded);
             }
+            // If the tree comes again, this job's own lock must not call for a side copy.
+            self.mirrors.retain(|(_, mirror)| mirror.root != root);
             let mut mirror = Mirror::open(root)?;
             let (writer, host) = (mirror.elect_writer(tree.token, tree.host)?, tree.host);
             self.mirrors.push((tree, mirror));

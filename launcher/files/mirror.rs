@@ -46,7 +46,7 @@ pub struct Mirror {
     /// This host's claim to write for the job.
     writer: Option<TempPath>,
     /// The lock that keeps other jobs from changing the directory in which the ranks run.
-    running: Option<File>,
+    running: Option<Lock>,
 }
 
 /// One change to a mirror. No other job can change it meanwhile.
@@ -61,7 +61,7 @@ pub struct Update {
     awaited: VecDeque<usize>,
     draft: Option<File>,
     notes: Vec<String>,
-    _writing: File,
+    _writing: Lock,
 }
 
 impl Mirror {
@@ -191,7 +191,7 @@ impl Mirror {
         };
         let path = state.join(RUNNING);
         let file = open_lock(&path)?;
-        file.lock_shared().map_err(at(&path))?;
+        file.0.lock_shared().map_err(at(&path))?;
         self.running = Some(file);
         Ok(())
     }
@@ -203,7 +203,7 @@ impl Mirror {
             return Ok(Vec::new());
         }
         let writing = open_lock(&self.state.join("writing"))?;
-        writing.lock()?;
+        writing.0.lock()?;
         side_copy::dissolve_idle(&self.root)
     }
 }
@@ -407,14 +407,23 @@ pub(super) fn create(whole: &Path, kind: &Kind, draft: &Path, replaces: bool) ->
     }
 }
 
-fn open_lock(path: &Path) -> io::Result<File> {
-    File::options().read(true).append(true).create(true).open(path).map_err(at(path))
+/// Closing the file would not release it while a child that is being started has a copy.
+pub(super) struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+fn open_lock(path: &Path) -> io::Result<Lock> {
+    File::options().read(true).append(true).create(true).open(path).map(Lock).map_err(at(path))
 }
 
 /// `None` if anyone else holds the lock.
-pub(super) fn try_lock(path: &Path) -> io::Result<Option<File>> {
+pub(super) fn try_lock(path: &Path) -> io::Result<Option<Lock>> {
     let file = open_lock(path)?;
-    match file.try_lock() {
+    match file.0.try_lock() {
         Ok(()) => Ok(Some(file)),
         Err(TryLockError::WouldBlock) => Ok(None),
         Err(TryLockError::Error(error)) => Err(at(path)(error)),

@@ -65,7 +65,8 @@ pub fn create(
                 Known { kind: entry.kind.clone(), stamp, is_ours: true },
             );
         }
-        let removed = removed.iter().map(Path::new).collect();
+        // A link to a directory would show the removed files in it.
+        let removed = removed.iter().flat_map(|it| Path::new(it).ancestors()).collect();
         link_the_rest(root, &copy, Path::new(""), &removed)?;
         // No job starts in a copy that has no record.
         record::save(&state.join(RECORD), &record)
@@ -129,9 +130,7 @@ pub fn dissolve_idle(root: &Path) -> io::Result<Vec<String>> {
         if let Some(copy) = fs::read_link(state.join(PLACE)).ok().filter(|it| it.is_dir()) {
             let mut older = Vec::new();
             let result = match record::load(&state.join(RECORD))? {
-                Some(record) => {
-                    Merge { root, copy: &copy, record, older: &mut older }.directory(Path::new(""))
-                }
+                Some(record) => Merge { root, copy: &copy, record, older: &mut older }.run(),
                 None if state.join(RECORD).exists() => {
                     Err(io::Error::other("its record is damaged"))
                 }
@@ -162,46 +161,69 @@ struct Merge<'a> {
 }
 
 impl Merge<'_> {
-    /// Empties and removes one of the copy's directories.
-    fn directory(&mut self, directory: &Path) -> io::Result<()> {
-        let whole = self.copy.join(directory);
-        for child in fs::read_dir(&whole)?.collect::<io::Result<Vec<_>>>()? {
-            self.entry(&directory.join(child.file_name())).map_err(at(&child.path()))?;
-        }
-        fs::remove_dir(whole)
+    fn run(&mut self) -> io::Result<()> {
+        self.prune(Path::new(""))?;
+        self.move_out(Path::new(""))
     }
 
-    fn entry(&mut self, path: &Path) -> io::Result<()> {
-        let (from, to) = (self.copy.join(path), self.root.join(path));
-        let (found, there) = (fs::symlink_metadata(&from)?, look(&to)?);
-        let known = self.record.get(path.as_os_str());
-        if found.is_dir() && path.ends_with(PYCACHE) {
-            return fs::remove_dir_all(from);
-        }
-        if found.is_dir() && (known.is_some() || there.as_ref().is_some_and(|it| it.is_dir())) {
-            return self.directory(path);
-        }
-        let is_same = |it: &fs::Metadata| (it.dev(), it.ino()) == (found.dev(), found.ino());
-        if there.as_ref().is_some_and(is_same)
-            || fs::read_link(&from).is_ok_and(|target| target == to)
-            || known.map_or(Ok(false), |it| holds(&from, &found, &it.kind))?
-        {
-            return fs::remove_file(from);
-        }
-        fs::create_dir_all(to.with_file_name(""))?;
-        let rename = |from: &Path, to: &Path| match fs::symlink_metadata(from)?.is_dir() {
-            true => fs::rename(from, to),
-            false => rename_to_new(from, to),
-        };
-        let Some(there) = there else { return rename(&from, &to) };
-        let mut names = (1..).map(|number| with_suffix(&to, &format!("older-{number}")));
-        let aside =
-            names.find(|it| fs::symlink_metadata(it).is_err()).expect("the numbers do not end");
-        self.older.push(aside.clone());
-        if there.modified()? > found.modified()? {
-            return rename(&from, &aside);
-        }
-        rename(&to, &aside)?;
-        rename(&from, &to)
+    fn children(&self, directory: &Path) -> io::Result<Vec<PathBuf>> {
+        fs::read_dir(self.copy.join(directory))?
+            .map(|it| Ok(directory.join(it?.file_name())))
+            .collect()
     }
+
+    /// Removes what rcx put into one of the copy's directories, and bytecode.
+    fn prune(&self, directory: &Path) -> io::Result<()> {
+        for path in self.children(directory)? {
+            let (from, to) = (self.copy.join(&path), self.root.join(&path));
+            let (found, known) = (fs::symlink_metadata(&from)?, self.record.get(path.as_os_str()));
+            let is_same = |it: fs::Metadata| (it.dev(), it.ino()) == (found.dev(), found.ino());
+            if found.is_dir() && path.ends_with(PYCACHE) {
+                fs::remove_dir_all(from)?;
+            } else if found.is_dir() {
+                self.prune(&path)?;
+                // It stays if the job has files in it.
+                let _ = known.map(|_| fs::remove_dir(from));
+            } else if look(&to)?.is_some_and(is_same)
+                || fs::read_link(&from).is_ok_and(|target| target == to)
+                || known.map_or(Ok(false), |it| holds(&from, &found, &it.kind))?
+            {
+                fs::remove_file(from)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves all in one of the copy's directories into the mirror's, and removes it.
+    fn move_out(&mut self, directory: &Path) -> io::Result<()> {
+        for path in self.children(directory)? {
+            let (from, to) = (self.copy.join(&path), self.root.join(&path));
+            let found = fs::symlink_metadata(&from)?;
+            let Some(there) = look(&to)? else {
+                rename(&from, &to)?;
+                continue;
+            };
+            if found.is_dir() && there.is_dir() {
+                self.move_out(&path)?;
+                continue;
+            }
+            let mut names = (1..).map(|number| with_suffix(&to, &format!("older-{number}")));
+            let aside =
+                names.find(|it| fs::symlink_metadata(it).is_err()).expect("the numbers do not end");
+            if there.modified()? > found.modified()? {
+                rename(&from, &aside)?;
+            } else {
+                rename(&to, &aside)?;
+                rename(&from, &to)?;
+            }
+            self.older.push(aside);
+        }
+        fs::remove_dir(self.copy.join(directory))
+    }
+}
+
+/// It replaces nothing but an empty directory.
+fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    let is_directory = fs::symlink_metadata(from)?.is_dir();
+    if is_directory { fs::rename(from, to) } else { rename_to_new(from, to) }.map_err(at(from))
 }

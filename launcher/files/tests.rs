@@ -322,18 +322,20 @@ fn random_edits_on_both_sides_lose_nothing_that_a_job_wrote() {
         let (bed, mut random) = (Bed::new(&[]), fastrand::Rng::with_seed(seed));
         let (mut jobs, mut written) = (Vec::<Job>::new(), Vec::<String>::new());
         for step in 0..60 {
+            // Writes come faster than the clock of file times ticks, so each gets a size of its own.
+            let tail = ".".repeat(2 * step);
             let name = NAMES[random.usize(..NAMES.len())];
             let job = (!jobs.is_empty()).then(|| random.usize(..jobs.len()));
             let directory = job.map_or(bed.host.clone(), |it| jobs[it].directory().into());
             let old = fs::read_to_string(directory.join(name)).ok();
             match random.u8(..12) {
-                0..3 => _ = try_put(&bed.here, name, &format!("user {step}")),
+                0..3 => _ = try_put(&bed.here, name, &format!("user{tail}")),
                 3 => remove(&bed.here, name),
                 // The user fetches a file.
                 4 => _ = old.is_some_and(|text| try_put(&bed.here, name, &text)),
-                5 if try_put(&directory, name, &format!("job {step}")) => {
+                5 if try_put(&directory, name, &format!("job{tail}")) => {
                     written.retain(|it| Some(it) != old.as_ref());
-                    written.push(format!("job {step}"));
+                    written.push(format!("job{tail}"));
                 }
                 6..9 => drop(job.map(|it| jobs.remove(it))),
                 9.. => {

@@ -22,7 +22,15 @@ impl Transfers {
     pub fn new(syncs: bool, fetched: &[PathBuf], base: PathBuf, wdir: &Path) -> Result<Self> {
         let current = super::absolute(Path::new("."))?;
         let source = if base.starts_with(&current) { current } else { base.clone() };
-        let is_around = wdir.starts_with(&source) || source.starts_with(wdir);
+        let mut plain = PathBuf::new();
+        for part in wdir.components() {
+            if part == Component::ParentDir {
+                plain.pop();
+            } else {
+                plain.push(part);
+            }
+        }
+        let is_around = plain.starts_with(&source) || source.starts_with(&plain);
         let local_wdir = match (is_around, syncs) {
             (true, _) => wdir.into(),
             (false, true) => source.clone(),

@@ -33,7 +33,7 @@ fn edit_run_edit_sends_only_changes_and_keeps_checkpoints() {
     let edit = "echo 'N = 2' >new; touch -r model.py new; mv new model.py; rm old link";
     assert_eq!(run(edit).success().says("synced 2 files (12 B), and removed 4").stdout, "2\n2\n");
     assert_eq!(
-        cluster.sh(1, "cd ~/job; cat model.pt; ls"),
+        cluster.sh(1, "cd ~/job; cat model.pt; LC_ALL=C ls"),
         "weights\n__pycache__\nmodel.pt\nmodel.py\ntrain.py\n"
     );
     run("echo mine >model.pt").exits(125).says("host1 has its own version of model.pt");
@@ -118,6 +118,26 @@ fn a_spare_gets_the_code_that_the_job_started_with() {
     cluster.sh(0, "cd ~/job; echo two >version; rm job.sh");
     std::fs::write(go, "").unwrap();
     assert_eq!(job.finish().success().stdout, "up\none\nhost2\n");
+}
+
+#[test]
+fn a_head_in_the_cluster_passes_the_project_on() {
+    let cluster = Cluster::up(2);
+    python_project(&cluster);
+    for number in [1, 22] {
+        let line = format!(
+            "echo 'N = {number}' >model.py
+             name=$(rcx run -H host1:1,host2:1 --sync --detach --head host1 train.py); rcx wait $name; rcx logs $name"
+        );
+        assert_eq!(
+            in_job(&cluster, &line).finish().success().stdout,
+            format!("{number}\n{number}\n")
+        );
+    }
+    in_job(&cluster, "rcx run --fetch out --detach --head host1 true")
+        .finish()
+        .exits(2)
+        .says("may be gone");
 }
 
 #[test]
