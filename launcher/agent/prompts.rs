@@ -1,6 +1,6 @@
 //! Passes lines between the head and the debuggers that have stopped in this host's ranks.
 //!
-//! `runtime/python/pdb.py` is the other end. It sends a byte for each line that it wants, and is
+//! `install/share/pdb.py` is the other end. It sends a byte for each line that it wants, and is
 //! sent lines that start with `B` (begin), `L` (a line of input) or `E` (the end of the input).
 
 use std::io::{ErrorKind, Read, Write};

@@ -48,6 +48,7 @@ pub static FILES: &[(&str, &[u8])] = &[
     ("lib/cmake/rcx/rcx-config.cmake", include_bytes!("share/rcx-config.cmake")),
     ("lib/pkgconfig/rcx.pc", PKG_CONFIG.as_bytes()),
     // `python` is on every rank's PYTHONPATH.
+    ("python/pdb.py", include_bytes!("share/pdb.py")),
     ("python/rcx.py", include_bytes!("share/rcx_module.py")),
     ("python/sitecustomize.py", include_bytes!("share/sitecustomize.py")),
     ("python/rcx_run.dist-info/METADATA", PYTHON_METADATA.as_bytes()),
