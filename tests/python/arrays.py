@@ -118,6 +118,19 @@ class Results(unittest.TestCase):
         for send in sends:
             send.wait()
 
+    def test_a_request_keeps_its_communicator_open(self):
+        value, own = np.array([rank]), world.split(0)
+        if rank == 0:
+            request = own.recv(value, 1, async_op=True)
+            del own
+        world.barrier()
+        if rank == 0:
+            request.wait()
+            equal(value, [1])
+        elif rank == 1:
+            own.send(value, 0)
+        world.barrier()
+
     def test_split(self):
         self.assertIs(rcx.world(), world)
         part = world.split(None if rank == 0 else 5, key=-rank)

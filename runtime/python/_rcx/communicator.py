@@ -327,7 +327,7 @@ class Communicator:
             queue,
             bool(async_op),
         )
-        return ENDED if request is None else Request(request, (source, target))
+        return ENDED if request is None else Request(request, (self, source, target))
 
     def _message(
         self,
@@ -358,7 +358,7 @@ class Communicator:
         handle = native.post(
             self._host, operation, kind.code, address, count, source, tag, bool(async_op)
         )
-        request = Request(handle, array)
+        request = Request(handle, (self, array))
         if not async_op:
             try:
                 # The library cannot name the rank that a receive from any rank waits for, so it

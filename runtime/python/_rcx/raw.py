@@ -102,7 +102,7 @@ class RawCommunicator:
     def barrier(self, is_async: bool) -> Request:
         byte = native.address(self._barrier_byte)
         handle = native.call(self.host, ALL_REDUCE, BYTE, MAX, byte, byte, 1, 0, 0, is_async)
-        return Request(handle, self._barrier_byte) if is_async else ENDED
+        return Request(handle, self) if is_async else ENDED
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
