@@ -73,8 +73,8 @@ use self::workspace::Workspace;
 use crate::base::error::{Error, Result};
 use crate::base::os;
 use crate::protocol::{
-    self, AgentId, ConnRequest, GREETING, Init, IoReport, RunReport, RunRequest, SetupReply,
-    SetupRequest, ToAgent, ToHead, frame,
+    self, AgentId, ConnRequest, GREETING, Init, IoReport, LEASE_ENDED, RunReport, RunRequest,
+    SetupReply, SetupRequest, ToAgent, ToHead, frame,
 };
 use crate::remote;
 
@@ -428,7 +428,7 @@ impl Agent {
     fn on_lease_end(&mut self) {
         if self.teardown.is_none() && !self.has_finished() {
             self.fail(Error::launch(format!(
-                "lost {}: it could not hear from rcx for too long, and ended its ranks\n\
+                "lost {}: {LEASE_ENDED}, and ended its ranks\n\
                  Check the network and that this machine stays awake, or raise --host-timeout.",
                 self.workspace.name()
             )));

@@ -114,6 +114,20 @@ fn a_head_that_cannot_log_in_resumes_and_restarts_through_listeners() {
 }
 
 #[test]
+fn a_spare_gets_synced_and_staged_files_from_the_head() {
+    let cluster = without_trust(3);
+    let script = "[ $(hostname) = host2 ] && kill -9 $PPID && sleep 100; echo $(hostname) $(cat code ~/data)";
+    user(&cluster, "mkdir ~/work; echo synced >~/work/code; echo staged >~/data").success();
+    fs::write(cluster.home(0).join("work/job.sh"), script).unwrap();
+    let flags = "--head host1 --detach --name job --hosts host[2-3]:1 -n 1 --restarts 1";
+    let line =
+        format!("cd ~/work; rcx run {flags} --sync --stage ~/data sh job.sh; cd; rm -r work data");
+    user(&cluster, &line).success();
+    assert_eq!(user(&cluster, "rcx logs job --follow").success().stdout, "host3 synced staged\n");
+    check_nothing_is_left(&cluster, 3);
+}
+
+#[test]
 fn listeners_and_ranks_end_when_their_head_is_killed_or_its_host_dies() {
     let cluster = without_trust(3);
     let start = |timeout: &str| {

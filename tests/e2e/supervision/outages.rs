@@ -35,9 +35,13 @@ const OUTAGES: [Outage; 4] =
 fn every_fault_of_the_network_is_survived_without_overlap_or_lost_output() {
     let setting = |name: &str, usual: u64| env::var(name).map_or(usual, |it| it.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(setting("RCX_FAULT_SEED", 1));
-    let (cluster, begun) = (Cluster::up(HOSTS), Instant::now());
-    run_on(&cluster, "--hosts host[1-3]:1 true").finish().success();
-    let start_up = begun.elapsed();
+    let cluster = Cluster::up(HOSTS);
+    // The first launch also unpacks rcx.
+    let [_, start_up] = [(); 2].map(|()| {
+        let begun = Instant::now();
+        run_on(&cluster, "--hosts host[1-3]:1 true").finish().success();
+        begun.elapsed()
+    });
     // It must leave room for an ordinary start after a pause, however slow this machine is.
     let limit = Duration::from_secs(4).max(2 * start_up);
     for (round, outage) in (0..setting("RCX_FAULT_ROUNDS", 4)).zip(OUTAGES.into_iter().cycle()) {
