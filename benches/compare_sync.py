@@ -97,8 +97,8 @@ def rows(race: Race, files: int, rounds: int) -> list[list[str]]:
     plain = statistics.median(edited["plain"])
 
     def row(title: str, runs: dict[str, list[float]]) -> list[str]:
-        ours, theirs = (statistics.median(runs[it]) - plain for it in ("rcx", "rsync"))
-        return [title, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}x"]
+        ours, theirs = (statistics.median(runs[it]) for it in ("rcx", "rsync"))
+        return [title, *(f"{it:.2f}" for it in (plain, ours, theirs)), f"{theirs / ours:.2f}x"]
 
     return [row(f"{files:,} files, first copy", first), row("... one edited", edited)]
 
@@ -111,7 +111,7 @@ def main() -> None:
     # rcx and sshd refuse directories that the group can write to.
     os.umask(0o022)
     os.chdir("/")
-    lines = [["Seconds added to a launch", "rcx --sync", "rsync", "Speed-up"]]
+    lines = [["Launch to exit, s", "No copy", "rcx --sync", "rsync, then rcx", "Speed-up"]]
     with cluster_of(chosen.hosts) as cluster:
         for files in chosen.files:
             lines += rows(Race(rcx, cluster, chosen.hosts, files), files, chosen.rounds)

@@ -102,7 +102,7 @@ fn describe(path: &Path, found: &Metadata, known: Option<Digest>) -> io::Result<
 
 /// Whether what `found` describes has the content of `kind`.
 fn holds(path: &Path, found: &Metadata, kind: &Kind) -> io::Result<bool> {
-    let may_be_equal = kind.size() == found.is_file().then(|| found.len());
+    let may_be_equal = kind.size() == found.is_file().then_some(found.len());
     Ok(may_be_equal && describe(path, found, None)?.is_some_and(|it| it.has_content_of(kind)))
 }
 
