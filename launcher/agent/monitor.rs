@@ -97,6 +97,11 @@ impl RankMonitor {
     }
 
     pub fn take_pace(&mut self) -> Option<PaceSample> {
+        // Without its kernels' times, a vendor's library would seem never to wait.
+        let is_timed = |it: &CommunicatorState| {
+            it.history.as_ref().is_none_or(|it| it.kernels.is_some_and(|it| it.started > 0))
+        };
+        self.last.communicators.iter().find(|it| is_timed(it))?;
         let waits = |it: &CommunicatorState| it.is_in_call() || it.running().is_some();
         let is_waiting = self.last.communicators.iter().any(waits);
         let waiting = if is_waiting { self.changed.elapsed() } else { Duration::ZERO };

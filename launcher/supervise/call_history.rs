@@ -63,11 +63,12 @@ fn communicators<'a>(
             }
         }
     }
-    // Communicators whose IDs collide would be compared with each other.
+    // The profiler plug-in takes NCCL's own IDs, which two communicators may share.
     communicators.into_values().filter(|members| {
         let ranks: BTreeSet<u32> = members.iter().map(|it| it.state.rank).collect();
-        ranks.len() == members.len()
-            && members.iter().all(|it| it.state.size == members[0].state.size)
+        let is_one = ranks.len() == members.len()
+            && members.iter().all(|it| it.state.size == members[0].state.size);
+        is_one || members[0].history.kernels.is_none()
     })
 }
 

@@ -5,6 +5,7 @@ mod deadlocks;
 mod endings;
 mod hangs;
 mod stalls;
+mod stragglers;
 mod watched;
 
 use rcx_runtime::Signature;

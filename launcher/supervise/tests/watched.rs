@@ -84,3 +84,17 @@ fn a_crash_after_a_mismatch_is_reported_with_it() {
     }
     sim.ends_as(3, "crash_after_mismatch");
 }
+
+#[test]
+fn by_default_a_stall_in_an_observed_library_only_warns() {
+    let mut sim = preloaded(PreloadMode::Auto, 4);
+    let heartbeat = HeartbeatStatus { uses_vendors_library: true, ..HeartbeatStatus::default() };
+    for _ in 0..100 {
+        sim.pass(60.0);
+        sim.emit(0, RunReport::Heartbeat(heartbeat.clone()));
+        sim.answer(|rank| made((30..=if rank == 3 { 41 } else { 45 }).map(call)));
+    }
+    let [warning] = &sim.warnings()[..] else { panic!("{:?}", sim.warnings()) };
+    assert!(warning.starts_with("rank 3 on host2 never entered allreduce 42"), "{warning}");
+    assert!(!sim.supervisor.is_stopping());
+}

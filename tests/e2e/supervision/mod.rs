@@ -14,8 +14,11 @@ mod output;
 mod recovery;
 mod stacks;
 mod starting;
+mod stock_nccl;
+mod stragglers;
 mod terminal;
 mod trainer;
+mod unattended;
 
 use std::fs;
 use std::path::Path;
