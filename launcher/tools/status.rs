@@ -33,6 +33,10 @@ pub fn print(job: Option<&Name>, as_json: bool, with_stacks: bool) -> Result<Exi
         }
     };
     jobs.iter_mut().filter(|_| as_json).for_each(|job| job.stacks_text.clear());
+    if job.is_none() && !as_json {
+        // A list of all jobs has one line for each that has ended.
+        jobs.iter_mut().for_each(|it| it.cause = None);
+    }
     let text = match (as_json, jobs.is_empty()) {
         (true, _) => serde_json::json!({ "jobs": jobs }).to_string() + "\n",
         (false, true) => "no jobs\n".into(),
