@@ -152,6 +152,19 @@ pub fn explain(invocation: &Invocation, error: &io::Error, host: &str) -> Error 
             code::CANNOT_RUN,
             "it is no program for that host\nBuild it for that processor.".into(),
         ),
+        Some(libc::EACCES) => (
+            code::CANNOT_RUN,
+            "permission denied\nIts interpreter may not be executable, or its file system mounted noexec."
+                .into(),
+        ),
+        Some(libc::ETXTBSY) => (
+            code::CANNOT_RUN,
+            "it is still being written\nWait until its build or copy has finished.".into(),
+        ),
+        Some(libc::E2BIG) => (
+            code::CANNOT_RUN,
+            "its arguments and environment are too long\nPass long values in a file.".into(),
+        ),
         _ => (code::CANNOT_RUN, os::reason(error)),
     };
     Error::new(code, format!("cannot run {} on {host}: {fault}", invocation.arguments[0].display()))

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use super::JobState;
 use crate::protocol::{Motion, Stack, StackReport, Unanswered, Worker};
 
-static NO_ANSWER: LazyLock<Stack> = LazyLock::new(|| Stack::unreadable("its host did not answer"));
+static NO_ANSWER: LazyLock<Stack> = LazyLock::new(|| Stack::unreadable("the host did not answer"));
 
 /// The answers to the latest request for stacks.
 #[derive(Clone, Default)]

@@ -6,8 +6,8 @@ use std::path::Path;
 use crate::protocol::Frame;
 
 /// How the file names of communication libraries start.
-const COMMUNICATION: [&str; 8] =
-    ["libmpi", "libnccl", "librccl", "librcx.so", "libgloo", "libjax", "xla_extension", "_jax."];
+const COMMUNICATION: [&str; 5] = ["libmpi", "libnccl", "librccl", "librcx.so", "libgloo"];
+const JAX: [&str; 3] = ["libjax", "xla_extension", "_jax."];
 const GPU_DRIVERS: [&str; 2] = ["libcuda.so", "libamdhip64"];
 /// How their functions' names start, since they may be linked into another binary.
 const FUNCTIONS: [&str; 8] =
@@ -29,7 +29,7 @@ fn is_among(file: &Path, names: &[&str]) -> bool {
 
 /// Whether a process that has loaded this file is likely to be the rank's program.
 pub fn communicates(file: &Path) -> bool {
-    is_among(file, &COMMUNICATION) || is_among(file, &["libtorch_cpu"])
+    is_among(file, &COMMUNICATION) || is_among(file, &JAX) || is_among(file, &["libtorch_cpu"])
 }
 
 /// The index of the native frame at which the thread entered such a library.
@@ -39,6 +39,7 @@ pub fn native_entry(frames: &[Frame]) -> Option<usize> {
         let prefixes = if *in_program { &FUNCTIONS[..2] } else { &FUNCTIONS };
         let is_library = |names| !in_program && is_among(file.as_ref(), names);
         is_library(&COMMUNICATION[..])
+            || is_library(&JAX[..])
             || is_library(&GPU_DRIVERS[..])
             || prefixes.iter().any(|it| function.starts_with(it))
     })
@@ -51,10 +52,20 @@ pub fn python_call(frames: &[Frame]) -> Option<String> {
     let inside = frames.iter().take_while(is_waiting);
     let is_public = |it: &&Frame| !it.function.starts_with('_') && !it.function.contains("wrapper");
     let call = inside.clone().filter(is_public).last().or(inside.clone().next())?;
-    Some(call.function.clone())
+    // A closure goes by the function that made it, such as `pmap`.
+    call.function.split(".<locals>").next().map(String::from)
 }
 
-/// A native function's name in the library's manual. MPI's have two, for one address.
-pub fn name(function: &str) -> String {
-    function.strip_prefix('P').filter(|it| it.starts_with("MPI_")).unwrap_or(function).into()
+/// What the library's manual calls a native frame's function. If the frame has no name, or one that
+/// only the library's authors know, the library's own name stands for it.
+pub fn name(Frame { file, function, .. }: &Frame) -> String {
+    let library = Path::new(file).file_name().unwrap_or_default().to_string_lossy();
+    if is_among(file.as_ref(), &JAX) {
+        "JAX".into()
+    } else if function.starts_with("0x") {
+        library.into()
+    } else {
+        // MPI's functions have two names for one address.
+        function.strip_prefix('P').filter(|it| it.starts_with("MPI_")).unwrap_or(function).into()
+    }
 }

@@ -144,7 +144,7 @@ impl Stacks {
         for (rank, found) in stacks {
             let why = match unread.contains(&rank) {
                 true => "its host is too busy to read it in time",
-                false => "reading it blocks, as when a driver or a file system hangs",
+                false => "reading it takes too long, as when a driver or a file system hangs",
             };
             let (stack, motion) = found.unwrap_or_else(|| (Stack::unreadable(why), Motion::Moved));
             distinct.entry(stack).or_default().push((rank, motion));

@@ -71,11 +71,17 @@ impl Reader {
         let interpreter = python::interpreter(maps);
         let is_outside = |call: &&Call| Some(call.binary.path.as_path()) != interpreter;
         let inner = sample.iter().flat_map(|it| &it.calls).take_while(is_outside);
-        let mut native: Vec<Frame> = inner.flat_map(|call| call.frames(false)).collect();
-        let entry = calls::native_entry(&native);
-        native.drain(..entry.unwrap_or(0));
-        let waits_in =
-            calls::python_call(&frames).or_else(|| entry.map(|_| calls::name(&native[0].function)));
+        // From the outside in, and no further than needed: a framework has so many symbols that
+        // each name takes a while to find.
+        let (mut native, mut entry) = (Vec::new(), None);
+        for frame in inner.collect::<Vec<&Call>>().iter().rev().flat_map(|it| it.frames(false)) {
+            native.insert(0, frame);
+            entry = calls::native_entry(&native[..1]).map(|_| calls::name(&native[0]));
+            if entry.is_some() {
+                break;
+            }
+        }
+        let waits_in = calls::python_call(&frames).or(entry);
         let own: Vec<&Frame> = frames.iter().filter(|it| it.in_program).collect();
         let fingerprint = match &waits_in {
             // The library's own frames change while it polls.
@@ -109,7 +115,7 @@ impl Reader {
         calls.drain(..entry.unwrap_or(0));
         let mut waits_in = None;
         if let Some(frame) = frames.first_mut().filter(|_| entry.is_some()) {
-            frame.function = calls::name(&frame.function);
+            frame.function = calls::name(frame);
             (frame.in_program, frame.line) = (false, None);
             waits_in = Some(frame.function.clone());
         }

@@ -18,6 +18,8 @@ const MOST_FRAMES: usize = 200;
 const TRIES: usize = 3;
 /// The interpreter's variable from which all its state is reached.
 const RUNTIME: &str = "_PyRuntime";
+/// Only a free-threaded interpreter exports this. Its objects have a layout that py-spy does not know.
+const FREE_THREADED: &str = "_Py_DecRefShared";
 
 pub struct Thread {
     /// From the innermost outward.
@@ -53,6 +55,9 @@ impl Interpreters {
         binaries: &mut Binaries,
     ) -> Option<Result<Vec<Thread>, String>> {
         let binary = interpreter(maps)?;
+        if binaries.address_of(pid, maps, binary, FREE_THREADED).is_some() {
+            return Some(Err("the interpreter is a free-threaded build".into()));
+        }
         let runtime = binaries.address_of(pid, maps, binary, RUNTIME);
         let mut traces = self.traces(pid, maps, binary, runtime);
         for _ in 1..TRIES {
@@ -76,19 +81,19 @@ impl Interpreters {
             collect_thread_names: false,
             ..Config::default()
         };
-        let known = self.0.remove(binary).zip(runtime);
-        let mut spy = match known.and_then(|(spy, at)| point_at(spy, pid, maps, at)) {
-            Some(spy) => spy,
-            None => PythonSpy::new(pid.as_raw(), &config).map_err(|it| it.to_string())?,
-        };
-        let traces = spy.get_stack_traces().map_err(|it| it.to_string());
-        self.0.insert(binary.into(), spy);
-        traces
+        if let Some((spy, runtime)) = self.0.get_mut(binary).zip(runtime) {
+            point_at(spy, pid, maps, runtime)?;
+        } else {
+            let spy = PythonSpy::new(pid.as_raw(), &config).map_err(|it| it.to_string())?;
+            self.0.insert(binary.into(), spy);
+        }
+        let spy = self.0.get_mut(binary).expect("it was found or inserted above");
+        spy.get_stack_traces().map_err(|it| it.to_string())
     }
 }
 
 /// Makes a reader serve another process of the same interpreter, which has [`RUNTIME`] at `runtime`.
-fn point_at(mut spy: PythonSpy, pid: Pid, maps: &[MapRange], runtime: u64) -> Option<PythonSpy> {
+fn point_at(spy: &mut PythonSpy, pid: Pid, maps: &[MapRange], runtime: u64) -> Result<(), String> {
     let info = PythonProcessInfo {
         python_binary: Some(BinaryInfo {
             symbols: [(RUNTIME.into(), runtime)].into(),
@@ -105,9 +110,9 @@ fn point_at(mut spy: PythonSpy, pid: Pid, maps: &[MapRange], runtime: u64) -> Op
         dockerized: false,
     };
     (spy.pid, spy.process.pid) = (pid.as_raw(), pid.as_raw());
-    spy.addresses =
-        PythonProcessLayout::new(&info, &spy.process, &spy.version, &spy.config).ok()?;
-    Some(spy)
+    spy.addresses = PythonProcessLayout::new(&info, &spy.process, &spy.version, &spy.config)
+        .map_err(|it| it.to_string())?;
+    Ok(())
 }
 
 fn thread(trace: StackTrace) -> Thread {

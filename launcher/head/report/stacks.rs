@@ -102,7 +102,8 @@ fn headline(job: &JobState, groups: &[StackGroup<'_>]) -> Option<String> {
 fn clause(subject: &str, group: &StackGroup<'_>) -> String {
     let (stack, ranks) = (group.stack, &group.ranks);
     if let Some(why) = stack.problem.as_ref().filter(|_| stack.frames.is_empty()) {
-        return format!("the stack of {subject} cannot be read: {}", plain(why));
+        let noun = agree(ranks, "stack", "stacks");
+        return format!("the {noun} of {subject} cannot be read: {}", plain(why));
     }
     let verb = match (stack.is_stopped, group.is_waiting()) {
         (true, _) => agree(ranks, "is stopped", "are stopped"),
