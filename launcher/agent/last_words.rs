@@ -35,6 +35,7 @@ const LOST_PEER: &[&[&str]] = &[
     &["remote process exited or there was a network error"],
     &["JAX distributed service detected fatal errors"],
     &["mca_btl_tcp", "Connection reset by peer"],
+    &["An error occurred in Socket closed"],
     &["MPI", "Process failed"],
 ];
 

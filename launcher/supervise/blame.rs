@@ -161,9 +161,11 @@ pub fn only_followers(job: &JobState) -> bool {
     !job.failures.is_empty() && job.failures.iter().rev().all(|&(rank, _)| job.is_follower(rank))
 }
 
-pub fn has_sudden_death(job: &JobState) -> bool {
+/// Whether another rank's failure explains why `aborter` ended the MPI job.
+pub fn explains_abort(job: &JobState, aborter: u32) -> bool {
+    let has_lost_peer = job.exit(aborter).is_some_and(|exit| exit.last_words.lost_peer);
     let mut exits = job.failures.iter().filter_map(|&(rank, _)| job.exit(rank));
-    exits.any(|exit| evidence(exit) == Evidence::Sudden)
+    exits.any(|it| evidence(it) == Evidence::Sudden || has_lost_peer && !it.last_words.lost_peer)
 }
 
 /// The ranks that failed ranks blame and that are still running.

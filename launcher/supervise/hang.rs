@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::{JobState, Policy, RankState, Stall};
-use crate::protocol::{Activity, Motion, RankStatus};
+use crate::protocol::{Activity, Motion, PreloadMode, RankStatus};
 
 /// The silence before a warning is a tenth of the stall timeout, but no less than this.
 const LEAST_SILENCE: Duration = Duration::from_secs(1);
@@ -49,7 +49,9 @@ pub struct Check {
 
 impl HangDetector {
     pub fn new(policy: &Policy, job: &JobState) -> Option<Self> {
-        let limit = policy.stall_timeout.filter(|_| job.size() > 1)?;
+        let limit = policy
+            .stall_timeout
+            .filter(|_| job.size() > 1 && policy.runtime != PreloadMode::None)?;
         Some(Self {
             silence: LEAST_SILENCE.max(limit / 10),
             last_output: Duration::ZERO,

@@ -154,7 +154,9 @@ impl Supervisor {
                 && matches!(cause, Cause::Timeout(..) | Cause::Silence(..) | Cause::Host(..))
         });
         // MPI aborts the ranks that lose a peer, and that may be reported before the peer's death.
-        self.cause.take_if(|it| matches!(it, Cause::Mpi(_)) && blame::has_sudden_death(&self.job));
+        self.cause.take_if(
+            |it| matches!(it, Cause::Mpi(it) if blame::explains_abort(&self.job, it.rank)),
+        );
         let cause = self.cause.or_else(|| blame::cause(&self.job));
         if cause.is_none() || !self.stacks.is_last {
             self.job.stacks = Stacks::default();

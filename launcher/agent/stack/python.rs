@@ -97,8 +97,10 @@ fn point_at(spy: &mut PythonSpy, pid: Pid, maps: &[MapRange], runtime: u64) -> R
     let info = PythonProcessInfo {
         python_binary: Some(BinaryInfo {
             symbols: [(RUNTIME.into(), runtime)].into(),
+            // py-spy scans this if a read is torn. It must be unreadable and not empty: an empty
+            // one makes py-spy build a misaligned slice.
             bss_addr: 0,
-            bss_size: 0,
+            bss_size: 8,
             pyruntime_addr: 0,
             pyruntime_size: 0,
             addr: 0,

@@ -155,3 +155,16 @@ fn ranks_that_gave_up_waiting_show_where_the_rest_are() {
     sim.pass(2.0);
     sim.ends_as(1, "gave_up_waiting");
 }
+
+#[test]
+fn an_mpi_abort_that_only_follows_another_ranks_failure_is_not_the_cause() {
+    for (lost_peer, code) in [(true, 7), (false, 14)] {
+        let mut sim = Simulation::new();
+        let abort = MpiFailure { rank: 2, kind: MpiFailureKind::Aborted(14) };
+        sim.supervisor.on_fence_action(Some(FenceAction::Fail(abort)));
+        sim.exit(1, ended(WaitStatus::Code(7)));
+        let last_words = LastWords { exception: None, lost_peer };
+        sim.exit(2, Exit { was_terminated: true, last_words, ..ended(TERMINATED) });
+        assert_eq!(sim.end().0, code);
+    }
+}
