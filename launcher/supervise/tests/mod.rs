@@ -21,13 +21,15 @@ use crate::protocol::{
 const TERMINATED: WaitStatus = WaitStatus::Signal(libc::SIGTERM);
 const KILLED: WaitStatus = WaitStatus::Signal(libc::SIGKILL);
 
+type StackOf = fn(u32) -> Option<(Stack, Motion)>;
+
 struct Simulation {
     supervisor: Supervisor,
     now: Duration,
     per_host: u32,
     actions: Vec<Action>,
     /// What agents answer when asked for a rank's stack. With `None` they do not answer.
-    stacks: Option<fn(u32) -> Option<(Stack, Motion)>>,
+    stacks: Option<StackOf>,
 }
 
 impl Simulation {
