@@ -28,7 +28,7 @@ pub enum Verdict {
     /// With the hosts that are still out of reach, and so were not asked.
     Restart(Vec<(Host, Error)>),
     /// The attempt with this number succeeded after all.
-    Succeeded(u32, JobState),
+    Succeeded(u32, Box<JobState>),
     /// The ranks on this host may still run.
     MayOverlap(String),
 }
@@ -68,7 +68,7 @@ impl Head<'_> {
             && (0..job_state.size()).all(has_succeeded)
             && supervise::mismatch(job_state).is_none()
         {
-            return Verdict::Succeeded(*attempt, job_state.clone());
+            return Verdict::Succeeded(*attempt, Box::new(job_state.clone()));
         }
         if let Some((host, _)) = hosts.first().filter(|_| !self.has_leases()) {
             return Verdict::MayOverlap(host.to_string());

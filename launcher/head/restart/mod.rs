@@ -81,7 +81,7 @@ impl Head<'_> {
                 Ok(Verdict::Succeeded(attempt, job_state)) => {
                     self.console.say("the job is not restarted, since all its ranks had succeeded");
                     self.attempt = attempt;
-                    (None, job_state)
+                    (None, *job_state)
                 }
                 Ok(Verdict::MayOverlap(host)) => {
                     self.console.say(format!(

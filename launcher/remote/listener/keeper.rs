@@ -48,7 +48,8 @@ async fn keep(options: &RemoteOptions, mut head: PipeReader, at_end: impl FnOnce
 
 async fn tell(listeners: &[Listener], request: &'static str, limit: Duration) {
     let mut calls = JoinSet::new();
-    for listener in listeners.iter().cloned() {
+    for listener in listeners {
+        let listener = listener.clone();
         calls.spawn_local(timeout(limit, async move { call(&listener, request).await }));
     }
     calls.join_all().await;
