@@ -165,7 +165,11 @@ fn a_detached_job_can_be_watched_read_and_stopped() {
     assert_eq!(marked, ["1"], "{table}");
 
     ask(&["stop"]).success();
-    assert!(ask(&["status"]).stdout.ends_with("ended with exit code 143\n"));
+    let ended = ask(&["status"]).stdout;
+    assert!(
+        ended.contains("ended with exit code 143\n  the job was stopped by SIGTERM"),
+        "{ended}"
+    );
     assert_eq!(
         ask(&["logs", "--follow"]).says("stopped by SIGTERM").stdout.matches("ready").count(),
         3
