@@ -2,6 +2,7 @@
 
 mod connections;
 mod control;
+mod debugger;
 mod detached;
 mod diagnosis;
 mod faults;

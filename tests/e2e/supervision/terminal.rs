@@ -7,7 +7,7 @@ use super::*;
 use crate::support::{RCX, Run};
 
 /// Runs `line` in a shell with job control.
-fn on_terminal(line: &str) -> Running {
+pub fn on_terminal(line: &str) -> Running {
     let mut command = Command::new("script");
     command.args(["-qec", &format!("set -m; {line}"), "/dev/null"]);
     command.env("SHELL", "/bin/bash").env("R", RCX).start_with(Stdio::piped())
