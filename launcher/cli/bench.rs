@@ -10,6 +10,7 @@ use rcx_runtime::{Collective, Communicator, DataType, Memory, Reduction};
 
 use crate::base::error::{Error, Result};
 use crate::head::{self, OutputOptions, Settings};
+use crate::protocol::PreloadMode;
 use crate::spec::{Cluster, Job, Timeout};
 use crate::tools::bench::Series;
 use crate::tools::bench::sizes::{Span, parse_size};
@@ -70,7 +71,12 @@ pub fn main(args: Args) -> Result<ExitCode> {
         [crate::base::program::ITSELF, "bench-rank"].map(OsString::from).into_iter().chain(flags);
     let job = Job::new(args.cluster, command.collect())?;
     let output = OutputOptions { tags: Some(false), ..OutputOptions::default() };
-    head::launch(job, &Settings { output, ..Settings::default() }).map(ExitCode::from)
+    let mut settings = Settings { output, ..Settings::default() };
+    if args.compare.is_some() {
+        // rcx's profiler plug-in would slow down the library that rcx is compared with.
+        settings.policy.runtime = PreloadMode::None;
+    }
+    head::launch(job, &settings).map(ExitCode::from)
 }
 
 pub fn rank(args: Args) -> Result<ExitCode> {

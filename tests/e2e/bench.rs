@@ -170,8 +170,10 @@ fn compare_says_what_is_missing_or_wrong() {
     let run = |flags: &str| on_stand_in(folder.path(), &format!("--sizes 8 {flags}")).finish();
     run("--compare /nowhere/libnccl.so.2").exits(2).says("cannot load NCCL: /nowhere/libnccl.so.2");
 
-    // This library's allreduce does nothing.
-    let source = "int ncclGetVersion(int* it) { *it = 2708; return 0; } int ncclAllReduce() { return 0; }
+    // This library's allreduce does nothing, and it has a version only if it finds no profiler.
+    let source = "void* dlopen(const char*, int);
+        int ncclGetVersion(int* it) { *it = dlopen(\"libnccl-profiler.so\", 1) ? 0 : 2708; return 0; }
+        int ncclAllReduce() { return 0; }
         int ncclGetUniqueId() { return 0; } int ncclCommInitRank() { return 0; } int ncclCommDestroy() { return 0; }";
     fs::write(folder.path().join("idle.c"), source).unwrap();
     let mut cc = Command::new("cc");
