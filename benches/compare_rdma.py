@@ -23,8 +23,8 @@ FLAGS = ["-O2", "-rdynamic", "-fno-builtin", "-U_FORTIFY_SOURCE", "-ldl"]
 CASES = [
     ("sendrecv", "ordinary", 8, 128),
     ("allreduce", "ordinary", 8, 128),
-    ("sendrecv", "registered", 64 << 10, 16),
-    ("allreduce", "registered", 64 << 10, 16),
+    ("sendrecv", "allocated", 64 << 10, 16),
+    ("allreduce", "allocated", 64 << 10, 16),
     ("sendrecv", "registered", 16 << 20, 1),
     ("allreduce", "registered", 16 << 20, 1),
     ("allreduce", "ordinary", 16 << 20, 1),
@@ -37,6 +37,8 @@ UCX = {
     # UCX's own copy loop would escape the count.
     "UCX_BUILTIN_MEMCPY_MIN": "inf",
 }
+# The paths of runtime/src/proxy/speed.rs.
+PATHS = {"one part": "Pinned memory", "two parts": "GPUDirect"}
 LEAST_GIGABITS, MOST_MICROSECONDS = 400, 2
 
 
@@ -106,15 +108,14 @@ def proxy() -> tuple[str, bool]:
     """Returns the result in words, and whether it meets the targets."""
     test = ["env", "-C", str(ROOT), "cargo", "test", "--release", "-p", "rcx-runtime", "--lib"]
     printed = output_of([*test, "proxy::speed", "--", "--ignored", "--nocapture"], {}, 3600)
-    found = re.search(r"([\d.]+) µs for a small message; (\d+) Gb/s", printed)
-    if not found:
-        raise BenchError(f"the proxy's benchmark printed no figures:\n{printed}")
-    text = (
-        f"On {hardware()}, one thread adds {found[1]} µs to a small message, where the target is "
-        f"{MOST_MICROSECONDS} µs at most.\nWith messages of 512 KiB it could drive "
-        f"{int(found[2]):,} Gb/s, where the target is {LEAST_GIGABITS} Gb/s."
-    )
-    return text, float(found[1]) < MOST_MICROSECONDS and int(found[2]) >= LEAST_GIGABITS
+    rows, meets_targets = [["Slots", "µs for a small message", "Gb/s at 512 KiB"]], True
+    for path, name in PATHS.items():
+        found = re.search(rf"{path}: ([\d.]+) µs for a small message; (\d+) Gb/s", printed)
+        if not found:
+            raise BenchError(f"the proxy's benchmark printed no figures for {path}:\n{printed}")
+        rows.append([name, found[1], f"{int(found[2]):,}"])
+        meets_targets &= float(found[1]) < MOST_MICROSECONDS and int(found[2]) >= LEAST_GIGABITS
+    return f"One thread, on {hardware()}:\n\n{table(rows)}", meets_targets
 
 
 def main() -> int:

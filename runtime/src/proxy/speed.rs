@@ -1,6 +1,7 @@
 //! The proxy's own cost, over a transport that moves no data. One thread plays the kernels too, so
 //! the figures include their part.
 
+use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -18,8 +19,8 @@ const SHAPE: NetFifoShape =
 
 /// A connection end whose sends complete at once, and pass only their sizes to the other end.
 struct Empty {
-    sizes: Arc<Mutex<Vec<usize>>>,
-    sent: Option<Vec<usize>>,
+    sizes: Arc<Mutex<VecDeque<usize>>>,
+    sent: Option<VecDeque<usize>>,
 }
 
 impl NetComm for Empty {
@@ -29,13 +30,16 @@ impl NetComm for Empty {
 
     unsafe fn post(&mut self, range: Range<usize>) {
         if let Some(sent) = &mut self.sent {
-            sent.push(range.len());
-            self.sizes.lock().unwrap().push(range.len());
+            sent.push_back(range.len());
+            self.sizes.lock().unwrap().push_back(range.len());
         }
     }
 
     fn test(&mut self) -> io::Result<Completion> {
-        let size = self.sent.as_mut().map_or_else(|| self.sizes.lock().unwrap().pop(), Vec::pop);
+        let size = self
+            .sent
+            .as_mut()
+            .map_or_else(|| self.sizes.lock().unwrap().pop_front(), VecDeque::pop_front);
         Ok(size.map_or(Completion::Pending(0), Completion::Done))
     }
 
@@ -46,12 +50,12 @@ impl NetComm for Empty {
 
 /// Returns the seconds for a message to leave and arrive, one at a time, while all 16 stripes are
 /// polled.
-fn time_of_message(bytes: u32, messages: u64) -> f64 {
+fn time_of_message(slots: &Slots, bytes: u32, messages: u64) -> f64 {
     let [from, to] =
-        [true, false].map(|is_send| ProxyFifos::new(SHAPE, is_send, Slots::Pinned).unwrap());
+        [true, false].map(|is_send| ProxyFifos::new(SHAPE, is_send, slots.clone()).unwrap());
     let (status, wires) = (Arc::default(), Vec::from_iter((0..SHAPE.ctas).map(|_| Arc::default())));
     let end = |sizes, sent| Box::new(Empty { sizes: Arc::clone(sizes), sent }) as Box<dyn NetComm>;
-    let senders = wires.iter().map(|it| end(it, Some(Vec::new()))).collect();
+    let senders = wires.iter().map(|it| end(it, Some(VecDeque::new()))).collect();
     let mut stripes = Stripe::senders(&from, 1, senders, &status).unwrap();
     for (index, wire) in (0..).zip(&wires) {
         let mut receiver = Some(end(wire, None));
@@ -74,7 +78,13 @@ fn time_of_message(bytes: u32, messages: u64) -> f64 {
 #[test]
 #[ignore = "a benchmark: cargo test --release -p rcx-runtime proxy::speed -- --ignored --nocapture"]
 fn one_thread_drives_messages() {
-    let [small, large] = [8, BYTES].map(|bytes| time_of_message(bytes, 1_000_000));
-    let gigabits = f64::from(BYTES) * 8.0 / large / 1e9;
-    println!("{:.2} µs for a small message; {gigabits:.0} Gb/s at 512 KiB", small * 1e6);
+    // With GPUDirect the proxy does the same work as for `PinnedApart`, since it touches no slot.
+    for (name, slots) in [("one part", Slots::Pinned), ("two parts", Slots::PinnedApart)] {
+        let [small, large] = [8, BYTES].map(|bytes| time_of_message(&slots, bytes, 1_000_000));
+        let gigabits = f64::from(BYTES) * 8.0 / large / 1e9;
+        println!(
+            "{name}: {:.2} µs for a small message; {gigabits:.0} Gb/s at 512 KiB",
+            small * 1e6
+        );
+    }
 }
