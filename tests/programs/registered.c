@@ -4,6 +4,7 @@
  *
  * Each part has a communicator of its own. The ranks signal each other by files in DIRECTORY.
  */
+#include <dlfcn.h>
 #include <pthread.h>
 #include <rcx.h>
 #include <stdio.h>
@@ -21,7 +22,8 @@
         }                                                                                       \
     } while (0)
 #define OK(call) REQUIRE((call) == ncclSuccess)
-#define SMALL (300 << 10)
+/* A smaller registered buffer is copied. */
+#define MEDIUM (1100 << 10)
 #define LARGE (16 << 20)
 
 static int rank;
@@ -54,9 +56,9 @@ static ncclResult_t pass(char* start, size_t bytes)
 
 static void pass_checked(char* start, char value)
 {
-    memset(start, rank ? 0 : value, SMALL);
-    OK(pass(start, SMALL));
-    REQUIRE(is_all(start, SMALL, value));
+    memset(start, rank ? 0 : value, MEDIUM);
+    OK(pass(start, MEDIUM));
+    REQUIRE(is_all(start, MEDIUM, value));
 }
 
 /* As many small sends as over shared memory return before the first is received. */
@@ -77,29 +79,29 @@ static void eager(void)
 static void reuse(void)
 {
     void *registration, *allocated;
-    char* start = map(NULL, SMALL);
+    char* start = map(NULL, MEDIUM);
     for (char round = 1; round < 7; round++) {
         /* Both ranks, one of them, and neither. */
         int is_registered = round <= 2 || round == 4 + rank;
-        if (is_registered) OK(ncclCommRegister(comm, start, SMALL, &registration));
+        if (is_registered) OK(ncclCommRegister(comm, start, MEDIUM, &registration));
         pass_checked(start, round);
         if (is_registered) OK(ncclCommDeregister(comm, registration));
-        map(start, SMALL);
-        OK(ncclMemAlloc(&allocated, SMALL));
+        map(start, MEDIUM);
+        OK(ncclMemAlloc(&allocated, MEDIUM));
         pass_checked(allocated, -round);
         OK(ncclMemFree(allocated));
     }
 
     /* A child gets registered memory like any other, and the parent keeps its pages. */
     int status;
-    OK(ncclCommRegister(comm, start + 100, SMALL - 100, &registration));
-    OK(ncclCommRegister(comm, start, SMALL, &registration));
+    OK(ncclCommRegister(comm, start + 100, MEDIUM - 100, &registration));
+    OK(ncclCommRegister(comm, start, MEDIUM, &registration));
     pass_checked(start, 7);
     pid_t child = fork();
     if (child == 0) {
         await("passed");
         ncclCommAbort(comm);
-        _exit(!is_all(start, SMALL, 7));
+        _exit(!is_all(start, MEDIUM, 7));
     }
     pass_checked(start, 8);
     tell("passed");
@@ -107,24 +109,48 @@ static void reuse(void)
     pass_checked(start, 9);
 
     /* The adapter cannot write to this, but can read it. */
-    char* constant = memset(map(NULL, SMALL), rank ? 0 : 10, SMALL);
-    REQUIRE(rank == 1 || mprotect(constant, SMALL, PROT_READ) == 0);
-    OK(ncclCommRegister(comm, constant, SMALL, &registration));
-    OK(pass(constant, SMALL));
-    REQUIRE(is_all(constant, SMALL, 10));
+    char* constant = memset(map(NULL, MEDIUM), rank ? 0 : 10, MEDIUM);
+    REQUIRE(rank == 1 || mprotect(constant, MEDIUM, PROT_READ) == 0);
+    OK(ncclCommRegister(comm, constant, MEDIUM, &registration));
+    OK(pass(constant, MEDIUM));
+    REQUIRE(is_all(constant, MEDIUM, 10));
+    OK(ncclCommDestroy(comm));
+}
+
+/* The program frees a buffer without deregistering it, and gets the address again. */
+static void forgotten(void)
+{
+    void *registration, *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD);
+    int (*keep_old_pages)(char*) = dlsym(verbs, "stand_in_keep_old_pages");
+    char* start = map(NULL, MEDIUM);
+    int pins = 0;
+    for (char round = 1; round < 5; round++) {
+        if (round % 2) OK(ncclCommRegister(comm, start, MEDIUM, &registration));
+        pass_checked(start, round);
+        memset(start, round, MEDIUM);
+        OK(ncclAllReduce(start, start, MEDIUM, ncclChar, ncclSum, comm, NULL));
+        REQUIRE(is_all(start, MEDIUM, 2 * round));
+        if (keep_old_pages) {
+            /* The adapter has used the buffer itself in both calls. */
+            int before = pins;
+            pins = keep_old_pages(start);
+            REQUIRE(pins >= before + 2);
+        }
+        map(start, MEDIUM);
+    }
     OK(ncclCommDestroy(comm));
 }
 
 static void mismatch(void)
 {
     void* registration;
-    char* start = map(NULL, 2 * SMALL);
-    OK(ncclCommRegister(comm, start, 2 * SMALL, &registration));
+    char* start = map(NULL, 2 * MEDIUM);
+    OK(ncclCommRegister(comm, start, 2 * MEDIUM, &registration));
     pass_checked(start, 1);
-    memset(start, rank ? 2 : 3, 2 * SMALL);
-    REQUIRE(pass(start, rank ? SMALL : 2 * SMALL) != ncclSuccess);
+    memset(start, rank ? 2 : 3, 2 * MEDIUM);
+    REQUIRE(pass(start, rank ? MEDIUM : 2 * MEDIUM) != ncclSuccess);
     REQUIRE(strstr(ncclGetLastError(comm), "does not match"));
-    REQUIRE(rank == 0 || is_all(start, 2 * SMALL, 2));
+    REQUIRE(rank == 0 || is_all(start, 2 * MEDIUM, 2));
     OK(ncclCommAbort(comm));
 }
 
@@ -163,6 +189,7 @@ int main(int count, char** arguments)
         OK(ncclCommUserRank(comm, &rank));
         if (!strcmp(*part, "eager")) eager();
         else if (!strcmp(*part, "reuse")) reuse();
+        else if (!strcmp(*part, "forgotten")) forgotten();
         else if (!strcmp(*part, "mismatch")) mismatch();
         else if (!strcmp(*part, "aborted")) aborted();
         else REQUIRE(!"a known part");

@@ -154,9 +154,8 @@ impl Comm {
         Some(registration)
     }
 
-    /// Lets RDMA use this host memory without a copy, for as long as the result lives.
-    /// Returns `None` for a GPU's memory, which may be freed without being deregistered, and for
-    /// rcx's own buffers, which are registered already.
+    /// Lets RDMA use this host memory without a copy in large calls, for as long as the result lives.
+    /// Returns `None` for a GPU's memory, and for rcx's own buffers, which are registered already.
     pub fn register_on_host(&self, start: *const u8, bytes: usize) -> Option<HostRegistration> {
         let is_wanted = self.service.is_in_own_process()
             && !matches!(MemoryKind::of(start), MemoryKind::Device | MemoryKind::Managed)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::connector::Connector;
 use super::{CommShared, PendingPeer};
-use crate::base::os::registered::{self, HostRegion};
+use crate::base::os::registered::{self, HostRegion, HostRegistration};
 use crate::transport::CallControl;
 use crate::{Error, Result, Signature};
 
@@ -18,6 +18,16 @@ pub(crate) struct CallCtx<'a> {
 impl<'a> CallCtx<'a> {
     pub(crate) fn connector(&self) -> Connector<'a> {
         self.shared.connector(Some(*self.signature))
+    }
+
+    /// Lets adapters use one of the call's buffers, if the program has registered it. Drop the
+    /// result when the call ends.
+    pub(crate) fn lend_to_adapters(
+        &self,
+        start: *const u8,
+        bytes: usize,
+    ) -> Option<HostRegistration> {
+        registered::for_call(start, bytes, std::ptr::from_ref(self.shared).addr())
     }
 }
 

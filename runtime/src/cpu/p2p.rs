@@ -137,6 +137,10 @@ impl P2p {
             // SAFETY: both buffers are valid, and equal signatures mean equal sizes.
             unsafe { std::ptr::copy(send.next, receive.next, send.bytes) };
         }
+        let transfers = peers.values().flat_map(|it| it.sends.iter().chain(&it.receives));
+        let _lent = Vec::from_iter(transfers.filter_map(|it| {
+            CallCtx { shared, signature: &it.signature }.lend_to_adapters(it.next, it.bytes)
+        }));
         let channel = self.channel;
         let mut work: Vec<_> = peers
             .into_iter()

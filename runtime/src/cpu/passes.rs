@@ -78,6 +78,13 @@ pub(super) async unsafe fn run(
         chunks => (chunks, task.block_bytes),
     };
     let first_slice_bytes = next_slice(task, block_bytes, chunks, longest);
+    let buffers = [
+        (task.input, task.collective.input_blocks(task.ranks)),
+        (task.output.cast_const(), task.collective.output_blocks(task.ranks)),
+    ];
+    let _lent = buffers.map(|(start, blocks)| {
+        task.ctx.lend_to_adapters(start, blocks as usize * task.block_bytes)
+    });
     let mut offset = 0;
     while offset < block_bytes {
         let slice_bytes = next_slice(task, block_bytes - offset, chunks, longest);
@@ -106,8 +113,16 @@ pub(super) async unsafe fn run(
         }
         // The next pass uses the workspace again.
         for area in [&workspace.scratch, &workspace.input, &workspace.output] {
-            let (open, addresses) = (&mut connections.open, area.addresses());
-            until(|| program.flush_range(open, task.ctx, &addresses)).await?;
+            let addresses = area.addresses();
+            until(|| {
+                let is_free = program.flush_range(&mut connections.open, task.ctx, &addresses)?;
+                // The peer may take those messages only after others, which move only when polled.
+                if !is_free {
+                    program.flush(connections, task.ctx)?;
+                }
+                Ok(is_free)
+            })
+            .await?;
         }
         offset += range.bytes;
     }
