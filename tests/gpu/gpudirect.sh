@@ -3,8 +3,13 @@
 
 # on_fabric TITLE TEXT RANKS NAME...: scenarios on two hosts of the made-up InfiniBand fabric.
 on_fabric() {
+    on_fabric_with 0 "$@"
+}
+
+# on_fabric_with CODE TITLE TEXT RANKS NAME...: the same, for a job that exits with CODE.
+on_fabric_with() {
     local launcher=("$root/tests/gpu/fabric/run" "$work/fabric")
-    RCX_DEBUG=info hosts=2 launch "$1" 0 "$2" "${@:3}"
+    RCX_DEBUG=info hosts=2 launch "$2" "$1" "${@:3}"
 }
 
 # gives_way FAULT TEXT: both ways to the GPU have the fault.
@@ -19,13 +24,28 @@ part_gpudirect() {
     local both='[1-9][0-9]* writes from a GPU, [1-9][0-9]* to' neither='fabric: 0 writes from a GPU, 0 to'
     on_fabric 'dma-buf with a flush, on like rails and across them' \
         "400 Gb/s from each rank, and 800.*verbs on ib0, with GPUDirect through dma-buf and a flush.*$both" 4 sum graphs many-messages
-    STAND_IN_RAILS_FAIL=3,0 on_fabric 'a rail fails, and one that is far from the GPU takes over' \
+    STAND_IN_RAILS_FAIL=3,0 on_fabric 'a rail fails, and one that cannot reach the GPU takes over' \
         'Until it works, RDMA from ib1' 2 sum many-messages sum
     NCCL_IB_HCA=ib0 STAND_IN_RAILS_FAIL=4,0 on_fabric 'the only rail fails, and TCP takes over' \
         'TCP takes its traffic' 2 sum many-messages sum
     STAND_IN_DMA_BUF=corrupts STAND_IN_PEERMEM=works on_fabric 'peermem takes the place of a dma-buf that fails' \
         "It tries peermem.*through peermem and a flush.*$both" 2 sum
     [[ ${LD_PRELOAD-} != *libamdhip64* ]] || return 0
+
+    # The driver copies nothing while a kernel waits, so these fail-overs must do without it.
+    STAND_IN_ONE_QUEUE=1 STAND_IN_NO_ACS=1 STAND_IN_RAILS_FAIL=3,0 on_fabric 'a far rail takes over, and reaches the GPU' \
+        'Until it works, RDMA from ib1' 2 sum many-messages sum
+    STAND_IN_ONE_QUEUE=1 STAND_IN_SWITCH_FAILS=1 STAND_IN_RAILS_FAIL=3,0 on_fabric 'the near adapter copies for a far one' \
+        'Until it works, RDMA from ib1' 2 sum many-messages sum
+    STAND_IN_ONE_QUEUE=1 STAND_IN_SWITCH_FAILS=1 NCCL_IB_HCA=ib0 STAND_IN_RAILS_FAIL=4,0 on_fabric 'an adapter copies for TCP' \
+        'TCP takes its traffic' 2 sum many-messages sum
+    STAND_IN_ONE_QUEUE=1 NCCL_IB_HCA=ib0 STAND_IN_RAILS_FAIL=1,0 RCX_STALL_TIMEOUT=10s on_fabric_with 1 'a stuck copy is named' \
+        'waited 10s for [^;]*; the GPU.s driver holds back a copy' 2 many-messages sum
+    # The proof registers twice with each adapter.
+    NCCL_IB_HCA=ib0 STAND_IN_BAR1=3 on_fabric 'BAR1 fills up' 'ib0 takes no more of GPU.*pinned memory instead' 2 sum many-messages sum
+
+    "$rcx" cc -Wall -Wextra -Werror "$root/tests/programs/registered.c" -o "$work/registered" -ldl -pthread || return
+    program=registered on_fabric 'a host buffer is freed, deregistered or not' 'verbs on' 2 "$work" reuse forgotten
 
     gives_way refuses 'cannot register memory'
     gives_way stale-writes 'what it writes'

@@ -15,6 +15,7 @@ use super::{CommShared, PendingPeer, WaitState};
 use crate::base::os::lock;
 use crate::base::wait::{self, Spawner};
 use crate::recorder::Awaited;
+use crate::transport::{has_running_copy, stuck_copy};
 use crate::{Error, ErrorKind};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -130,7 +131,10 @@ impl Watchdog {
         {
             wait.age += pause;
             record(shared, &waiting.needs);
-            shared.recorder.note_idle_polls(waiting.idle_polls);
+            // The launcher proves deadlocks from idle polls, and a copy may yet end this wait.
+            if !has_running_copy() {
+                shared.recorder.note_idle_polls(waiting.idle_polls);
+            }
             wait.probe_peers(shared, &waiting.needs, spawner);
             return wait.verdict(shared, &waiting);
         }
@@ -192,9 +196,10 @@ impl LongWait {
         }
         let limit = shared.stall_timeout().filter(|&limit| self.age >= limit)?;
         let (need, peers) = (waiting.needs.first()?, shared.peers());
+        let advice =
+            stuck_copy().unwrap_or("find out what holds that rank up, or raise RCX_STALL_TIMEOUT");
         let message = format!(
-            "{} waited {limit:?} for {} in {}; find out what holds that rank up, or raise \
-             RCX_STALL_TIMEOUT",
+            "{} waited {limit:?} for {} in {}; {advice}",
             peers.name(peers.rank),
             peers.name(need.peer),
             describe(need.call.as_ref())

@@ -53,8 +53,6 @@ pub(super) struct Conns {
     pub proxy: Option<ProxyClient>,
     gpudirect: Option<GpuDirect>,
     pub pinned_bytes: usize,
-    /// Of the slots that GPUDirect keeps in device memory.
-    pub gpu_bytes: usize,
 }
 
 impl Conns {
@@ -65,7 +63,12 @@ impl Conns {
     ) -> Self {
         let states = comm.arena() + u64::from(comm.layout.states_offset);
         let (open, free_states) = (HashMap::new(), (states, CONN_STATES));
-        Self { open, free_states, proxy, gpudirect, pinned_bytes: 0, gpu_bytes: 0 }
+        Self { open, free_states, proxy, gpudirect, pinned_bytes: 0 }
+    }
+
+    /// Of the slots that GPUDirect keeps in device memory.
+    pub fn gpu_bytes(&self) -> usize {
+        self.gpudirect.as_ref().map_or(0, GpuDirect::gpu_bytes)
     }
 
     /// The peers to which it has any connection.
@@ -89,10 +92,11 @@ impl Conns {
         let regions = comm.layout.regions_per_peer(traffic);
         let (place, fifos) = match (memory, route) {
             (Memory::Proxied(id), _) => {
-                let slots = |it: &GpuDirect| it.slots(comm.gpu(), peer, is_send, id.shape);
-                let slots = self.gpudirect.as_ref().map_or(Slots::Pinned, slots);
+                let slots = match &mut self.gpudirect {
+                    Some(gpudirect) => gpudirect.slots(shared, peer, is_send, id.shape).await,
+                    None => Slots::Pinned,
+                };
                 let fifos = ProxyFifos::new(id.shape, is_send, slots)?;
-                self.gpu_bytes += fifos.gpu_bytes();
                 let start = self
                     .pin(comm, PinnedMemory::of(comm.gpu(), Arc::clone(&fifos.memory.mapping))?);
                 let proxy = self.proxy.as_ref().expect("a plan that needs the proxy starts it");

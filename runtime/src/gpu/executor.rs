@@ -96,7 +96,7 @@ impl GpuExecutor {
     }
 
     pub(crate) fn gpu_bytes(&self) -> usize {
-        self.comm.resources.gpu_bytes() + self.conns.gpu_bytes
+        self.comm.resources.gpu_bytes() + self.conns.gpu_bytes()
     }
 
     pub(crate) fn publish(&self, registration: &Registration) {

@@ -1,18 +1,19 @@
 //! Decides at init whether the proxy's FIFOs have their slots in device memory (GPUDirect RDMA) or
 //! in pinned memory. It follows NCCL's rules, and trusts only a route that has passed its proof.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use rcx_kernels::gpu::{Gpu, Stream};
+use rcx_kernels::gpu::Gpu;
 
 use super::Allgather;
 use super::gpudirect_proof::prove;
+use super::slot_pool::{SlotKind, SlotPool};
 use crate::base::os::lock;
 use crate::base::{log, settings};
 use crate::control::{CommShared, PeerTable};
 use crate::proxy::Slots;
 use crate::topology::{Distance, format_cpu_list};
-use crate::transport::{GpuMapping, GpuMemory, GpuRoute, NetHandle, NetTransport, Rails};
+use crate::transport::{GpuMapping, GpuRoute, NetHandle, NetTransport, Rails};
 use crate::types::channel::NetFifoShape;
 use crate::{Error, ErrorKind, Result};
 
@@ -24,7 +25,7 @@ type Found = std::result::Result<GpuRoute, String>;
 
 /// What NCCL's settings say.
 struct Settings {
-    /// The farthest adapter that may touch the GPU's memory.
+    /// The farthest adapter that touches the GPU's memory while no rail has failed.
     level: Distance,
     /// Whether adapters also read it, for sends.
     reads: Option<bool>,
@@ -52,16 +53,17 @@ impl Settings {
 
 /// One rank's use of GPUDirect in a communicator.
 pub(super) struct GpuDirect {
-    /// With the stream for its copies.
-    route: std::result::Result<(GpuRoute, Arc<Stream>), String>,
+    /// Or why there is no route.
+    pool: std::result::Result<SlotPool, String>,
     reads: bool,
     peers: Vec<Peer>,
 }
 
 struct Peer {
     has_route: bool,
-    /// Whether the route has all adapters that carry this rank's receives from it, and its sends.
-    is_on_route: [bool; 2],
+    /// The adapters that carry this rank's receives from it, and its sends, if all are near enough
+    /// and part of the route.
+    adapters: [Option<Vec<usize>>; 2],
 }
 
 impl GpuDirect {
@@ -77,48 +79,58 @@ impl GpuDirect {
         let reads = settings.reads.unwrap_or_else(|| reads_by_default(gpu, peers));
         let (found, failures) = find_once(gpu, &**transport, rails, &settings, reads).await;
         warn(&failures, peers, ranks).await?;
-        let route = match found {
-            Ok(route) => Ok((route, Arc::new(gpu.stream()?))),
+        let mut near = found.as_ref().map_or(Vec::new(), |it| it.adapters.clone());
+        near.retain(|&it| rails.choice().distance(it) <= settings.level);
+        let pool = match found {
+            Ok(route) => Ok(SlotPool::new(gpu, route)?),
             Err(reason) => Err(reason),
         };
-        let own = route.as_ref().map_or(&[][..], |it| &it.0.adapters);
-        let mut this = Self { route: route.clone(), reads, peers: Vec::new() };
-        for (has_route, summary) in exchange(route.is_ok(), rails, ranks).await? {
-            let is_on_route = |is_send| {
+        let mut this = Self { pool, reads, peers: Vec::new() };
+        for (has_route, summary) in exchange(this.pool.is_ok(), rails, ranks).await? {
+            let adapters = |is_send| {
                 let used = rails.adapters_for(&summary, is_send)?;
-                Ok::<_, Error>(!used.is_empty() && used.iter().all(|it| own.contains(it)))
+                let is_near = !used.is_empty() && used.iter().all(|it| near.contains(it));
+                Ok::<_, Error>(is_near.then_some(used))
             };
-            let is_on_route = [is_on_route(false)?, reads && is_on_route(true)?];
-            this.peers.push(Peer { has_route, is_on_route });
+            let adapters = [adapters(false)?, adapters(true)?.filter(|_| reads)];
+            this.peers.push(Peer { has_route, adapters });
         }
         Ok(Some(this))
     }
 
-    /// Chooses and allocates the slots for FIFOs to or from a peer.
-    pub fn slots(&self, gpu: Gpu, peer: u32, is_send: bool, shape: NetFifoShape) -> Slots {
+    /// Chooses, allocates and registers the slots for FIFOs to or from a peer.
+    pub async fn slots(
+        &mut self,
+        shared: &CommShared,
+        peer: u32,
+        is_send: bool,
+        shape: NetFifoShape,
+    ) -> Slots {
         // The proxy unpacks LL packets, and so small a message would gain less than a flush costs.
         let Some(peer) = self.peers.get(peer as usize).filter(|_| !shape.is_ll) else {
             return Slots::Pinned;
         };
-        match &self.route {
-            Ok((route, stream)) if peer.is_on_route[usize::from(is_send)] => {
-                let memory = GpuMemory::allocate(gpu, shape.gpu_bytes(), route.clone(), stream);
-                memory.map(Slots::OnGpu).unwrap_or_else(|error| {
-                    log::warn_once(format_args!(
-                        "{error}. Some of its network data passes through pinned memory instead"
-                    ));
-                    Slots::PinnedApart
-                })
+        match (&mut self.pool, &peer.adapters[usize::from(is_send)]) {
+            (Ok(pool), Some(adapters)) => {
+                let rails = shared.rdma.get().and_then(|it| it.rails()).expect("`open` had them");
+                let kind =
+                    SlotKind { bytes: shape.gpu_bytes(), is_send, adapters: adapters.clone() };
+                pool.take(rails, kind).await.unwrap_or(Slots::PinnedApart)
             }
-            Err(_) if !peer.has_route => Slots::Pinned,
+            (Err(_), _) if !peer.has_route => Slots::Pinned,
             _ => Slots::PinnedApart,
         }
     }
 
+    /// The device memory that the slots take.
+    pub fn gpu_bytes(&self) -> usize {
+        self.pool.as_ref().map_or(0, |it| it.bytes)
+    }
+
     /// For example "with GPUDirect through dma-buf and a flush".
     pub fn describe(&self) -> String {
-        match &self.route {
-            Ok((route, _)) => format!(
+        match &self.pool {
+            Ok(SlotPool { route, .. }) => format!(
                 "with GPUDirect through {}{}{}",
                 name_of(route.mapping),
                 if route.needs_flush { " and a flush" } else { "" },
@@ -201,7 +213,8 @@ async fn find_once(
 }
 
 /// Returns the first route that all of the rank's nearest adapters prove. It also has the others
-/// within the level that do, since a connection may move to them.
+/// that do, however far they are if a connection may move to them: the alternative there is a copy
+/// by the driver, which can deadlock with the program's work.
 async fn find(
     gpu: Gpu,
     rails: &dyn Rails,
@@ -224,7 +237,9 @@ async fn find(
     let mappings = [GpuMapping::DmaBuf, GpuMapping::PeerMemory].into_iter().filter(is_offered);
     let mappings = Vec::from_iter(mappings);
     for (index, &mapping) in mappings.iter().enumerate() {
-        let is_allowed = |&it: &usize| choice.distance(it) <= level && rails.takes(it, mapping);
+        let is_allowed = |&it: &usize| {
+            (choice.distance(it) <= level || rails.fails_over()) && rails.takes(it, mapping)
+        };
         let adapters = Vec::from_iter(choice.fast().filter(is_allowed));
         // Hopper orders an adapter's writes before the CPU's, unless those come over Grace's own
         // link.

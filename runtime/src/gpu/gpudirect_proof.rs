@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rcx_kernels::gpu::Gpu;
+use rcx_kernels::gpu::{Gpu, Stream};
 
 use crate::base::os::SharedMemory;
 use crate::base::wait;
@@ -27,7 +27,7 @@ pub(super) async fn prove(
 ) -> Vec<(usize, String)> {
     let bytes = route.adapters.len() * BYTES;
     let memory = (gpu.stream())
-        .and_then(|stream| GpuMemory::allocate(gpu, bytes, route.clone(), &Arc::new(stream)))
+        .and_then(|stream| Ok((GpuMemory::allocate(gpu, bytes, route.clone(), None)?, stream)))
         .map_err(|it| it.to_string());
     let prove_one = async |(index, &adapter): (usize, &usize)| {
         let proof = async {
@@ -46,7 +46,7 @@ pub(super) async fn prove(
 async fn prove_adapter(
     rails: &dyn Rails,
     adapter: usize,
-    memory: &Arc<GpuMemory>,
+    (memory, stream): &(Arc<GpuMemory>, Stream),
     offset: usize,
     reads: bool,
 ) -> Result<(), String> {
@@ -62,19 +62,19 @@ async fn prove_adapter(
     let (on_host, start) = (host.mapping.at::<u8>(0), GPU_OFFSET + offset);
     let pattern = |seed: usize| Vec::from_iter((0..BYTES).map(|it| (it % 251 + seed) as u8));
     let mut found = vec![0; BYTES];
-    memory.upload(offset, &found)?;
+    memory.upload(offset, &found, stream)?;
     for round in 0..ROUNDS {
         let data = pattern(2 * round + 1);
         // SAFETY: the mapping has this size, and no request is open.
         unsafe { on_host.copy_from(data.as_ptr(), BYTES) };
         transfer(&mut ends, [0, start]).await?;
-        memory.download(offset, &mut found)?;
+        memory.download(offset, &mut found, stream)?;
         if found != data {
             return Err("what it writes to the GPU arrives wrong or late".into());
         }
         if reads {
             let data = pattern(2 * round + 2);
-            memory.upload(offset, &data)?;
+            memory.upload(offset, &data, stream)?;
             transfer(&mut ends, [start, 0]).await?;
             // SAFETY: the mapping has this size, and no request is open while the slice lives.
             if unsafe { std::slice::from_raw_parts(on_host, BYTES) } != data {

@@ -26,6 +26,7 @@ mod routes;
 mod scratch;
 mod setup;
 mod slicing;
+mod slot_pool;
 mod status;
 mod stream_order;
 mod time_sliced;

@@ -32,8 +32,8 @@ pub(crate) enum Slots {
     Pinned,
     /// Pinned too, but the signature travels apart from the data.
     PinnedApart,
-    /// It has [`NetFifoShape::gpu_bytes`].
-    OnGpu(Arc<GpuMemory>),
+    /// It has [`NetFifoShape::gpu_bytes`] from this offset on.
+    OnGpu(Arc<GpuMemory>, usize),
 }
 
 /// One direction of one rank's FIFOs to a peer.
@@ -59,7 +59,9 @@ impl NetFifoShape {
     /// The kernel steps through slots and headers by one stride. So device memory has all CTAs'
     /// first slots, then all their second ones, and the pinned memory is only one slot for each CTA.
     fn stride_on_gpu(&self) -> usize {
-        self.slot_stride().max(self.first_slot() + self.depth as usize * LINE)
+        (self.slot_bytes as usize)
+            .next_multiple_of(LINE)
+            .max(self.first_slot() + self.depth as usize * LINE)
     }
 
     pub(crate) fn gpu_bytes(&self) -> usize {
@@ -80,7 +82,7 @@ impl ProxyFifos {
         let has_packets = shape.is_ll && is_send;
         let packet_slots = if has_packets { shape.depth as usize } else { 0 };
         let stride = match slots {
-            Slots::OnGpu(_) => shape.stride_on_gpu(),
+            Slots::OnGpu(..) => shape.stride_on_gpu(),
             _ => shape.first_packet_slot() + packet_slots * shape.packet_slot_bytes(),
         };
         let (mapping, file) = SharedMemory::create(c"rcx-proxy", shape.ctas as usize * stride)?;
@@ -88,13 +90,9 @@ impl ProxyFifos {
         Ok(Self { memory, shape, slots, has_packets, stride })
     }
 
-    pub(crate) fn gpu_bytes(&self) -> usize {
-        if let Slots::OnGpu(memory) = &self.slots { memory.bytes() } else { 0 }
-    }
-
     pub(super) fn register_with(&self, comm: &mut dyn NetComm) -> io::Result<()> {
         comm.register(&self.memory)?;
-        let Slots::OnGpu(memory) = &self.slots else { return Ok(()) };
+        let Slots::OnGpu(memory, _) = &self.slots else { return Ok(()) };
         comm.register_gpu(memory).map_err(|cause| {
             io::Error::other(format!("{cause}; NCCL_NET_GDR_LEVEL=LOC turns GPUDirect off"))
         })
@@ -109,7 +107,9 @@ impl ProxyFifos {
     pub(crate) fn describe(&self, start: u64, conn: DevConn) -> DevConn {
         let shape = &self.shape;
         let (slots, slot_bytes) = match &self.slots {
-            Slots::OnGpu(memory) => (memory.address(), shape.ctas as usize * self.stride),
+            Slots::OnGpu(memory, offset) => {
+                (memory.address() + *offset as u64, shape.ctas as usize * self.stride)
+            }
             _ if self.has_packets => {
                 (start + shape.first_packet_slot() as u64, shape.packet_slot_bytes())
             }
@@ -142,7 +142,7 @@ impl ProxyFifos {
 
     /// Returns where a message's signature ends. A pinned slot starts there.
     fn after_signature(&self, cta: u32, number: u64) -> usize {
-        let step = if let Slots::OnGpu(_) = self.slots { LINE } else { self.shape.slot_stride() };
+        let step = if let Slots::OnGpu(..) = self.slots { LINE } else { self.shape.slot_stride() };
         cta as usize * self.stride + self.shape.first_slot() + self.slot_of(number) * step
     }
 
@@ -156,9 +156,9 @@ impl ProxyFifos {
         let (first, second) = match self.slots {
             Slots::Pinned => (data(slot).end, None),
             Slots::PinnedApart => (slot, Some(data(slot))),
-            Slots::OnGpu(_) => {
+            Slots::OnGpu(_, offset) => {
                 let index = self.slot_of(number) * self.shape.ctas as usize + cta as usize;
-                (slot, Some(data(GPU_OFFSET + index * self.stride)))
+                (slot, Some(data(GPU_OFFSET + offset + index * self.stride)))
             }
         };
         for range in std::iter::once(slot - SIGNATURE_BYTES..first).chain(second) {

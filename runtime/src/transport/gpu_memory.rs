@@ -1,11 +1,12 @@
 //! Device memory that connections register, for GPUDirect RDMA. The CPU cannot touch it, so a
-//! connection whose route does not reach it copies through the driver.
+//! connection whose route does not reach it uses staging memory in its place.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rcx_kernels::gpu::{self, Buffer, Gpu, Stream};
 
+use super::driver_copies::{self, DriverCopies};
 use super::net::NetMemory;
 use crate::base::os::{Descriptor, SharedMemory, lock};
 
@@ -28,18 +29,25 @@ pub(crate) enum GpuMapping {
 #[derive(Clone, Debug)]
 pub(crate) struct GpuRoute {
     pub(crate) mapping: GpuMapping,
-    /// The adapters that may touch the memory.
+    /// The adapters that have proven to reach the memory, from near to far.
     pub(crate) adapters: Vec<usize>,
     /// Whether a receive can complete before the GPU sees its data. A read by the adapter then
     /// flushes the data.
     pub(crate) needs_flush: bool,
 }
 
+/// Of a copy between device memory and staging memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Direction {
+    ToGpu,
+    ToHost,
+}
+
 pub(crate) struct GpuMemory {
     pub(super) route: GpuRoute,
     pub(super) dma_buf: Option<Descriptor>,
     buffer: Buffer,
-    stream: Arc<Stream>,
+    driver: Option<Arc<DriverCopies>>,
     staging: OnceLock<crate::Result<Arc<SharedMemory>>>,
 }
 
@@ -61,21 +69,21 @@ pub(super) fn is_registered(
 }
 
 impl GpuMemory {
-    /// Returns uninitialised memory. Its copies use `stream`, on which no kernel may wait.
+    /// Returns uninitialised memory. Without `driver` it is never staged, as a proof needs.
     pub(crate) fn allocate(
         gpu: Gpu,
         bytes: usize,
         route: GpuRoute,
-        stream: &Arc<Stream>,
+        driver: Option<Arc<DriverCopies>>,
     ) -> gpu::Result<Arc<Self>> {
-        let (buffer, stream) = (gpu.allocate_for_rdma(bytes)?, Arc::clone(stream));
+        let buffer = gpu.allocate_for_rdma(bytes)?;
         let file = (route.mapping == GpuMapping::DmaBuf)
             .then(|| Descriptor::open(|| buffer.export_dma_buf()));
         let (dma_buf, outcome) = match file.transpose() {
             Ok(file) => (file, Ok(())),
             Err(error) => (None, Err(error)),
         };
-        let memory = Arc::new(Self { route, dma_buf, buffer, stream, staging: OnceLock::new() });
+        let memory = Arc::new(Self { route, dma_buf, buffer, driver, staging: OnceLock::new() });
         lock(&ALLOCATED).push(Arc::clone(&memory));
         outcome.map(|()| memory)
     }
@@ -85,6 +93,7 @@ impl GpuMemory {
         let unused =
             Vec::from_iter(lock(&ALLOCATED).extract_if(.., |it| Arc::strong_count(it) == 1));
         drop(unused);
+        driver_copies::free_unused();
     }
 
     pub(crate) fn address(&self) -> u64 {
@@ -95,31 +104,33 @@ impl GpuMemory {
         self.buffer.bytes()
     }
 
-    pub(crate) fn upload(&self, offset: usize, data: &[u8]) -> Result<(), String> {
-        let copy = || self.buffer.upload(offset, data, &self.stream);
+    /// This and [`Self::download`] wait for the driver, so they are for init only.
+    pub(crate) fn upload(&self, offset: usize, data: &[u8], stream: &Stream) -> Result<(), String> {
+        let copy = || self.buffer.upload(offset, data, stream);
         self.buffer.gpu().despite_capture(copy).map_err(|it| it.to_string())
     }
 
-    pub(crate) fn download(&self, offset: usize, data: &mut [u8]) -> Result<(), String> {
-        let copy = || self.buffer.download(offset, data, &self.stream);
+    pub(crate) fn download(
+        &self,
+        offset: usize,
+        data: &mut [u8],
+        stream: &Stream,
+    ) -> Result<(), String> {
+        let copy = || self.buffer.download(offset, data, stream);
         self.buffer.gpu().despite_capture(copy).map_err(|it| it.to_string())
     }
 
-    /// Returns host memory of the same size, which an adapter outside the route uses in its place.
+    /// Returns host memory of the same size, which TCP or an adapter outside the route uses instead.
     pub(super) fn staging(&self) -> Result<&Arc<SharedMemory>, String> {
         let create = || SharedMemory::create(c"rcx-staging", self.bytes()).map(|it| Arc::new(it.0));
         self.staging.get_or_init(create).as_ref().map_err(|it| it.to_string())
     }
 
-    /// Copies a range to the staging memory for a send, or from it after a receive.
-    ///
-    /// # Safety
-    /// Nothing else uses the range of the staging memory meanwhile.
-    pub(super) unsafe fn stage(&self, range: Range<usize>, is_send: bool) -> Result<(), String> {
-        assert!(range.end <= self.bytes());
-        let start = self.staging()?.at::<u8>(0).wrapping_add(range.start);
-        // SAFETY: the range is inside the mapping, and the caller has it to itself.
-        let staged = unsafe { std::slice::from_raw_parts_mut(start, range.len()) };
-        if is_send { self.download(range.start, staged) } else { self.upload(range.start, staged) }
+    pub(super) fn may_be_staged(&self) -> bool {
+        self.driver.is_some()
+    }
+
+    pub(super) fn driver(&self) -> &DriverCopies {
+        self.driver.as_ref().expect("a proof's connection has no other route")
     }
 }

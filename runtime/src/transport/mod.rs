@@ -1,6 +1,7 @@
 //! Ordered messages between two ranks, through shared memory, TCP, verbs or a net plug-in. The CPU
 //! executor uses [`Connection`], and the proxy uses [`NetTransport`].
 
+mod driver_copies;
 mod gpu_memory;
 mod monitor;
 pub(crate) mod net;
@@ -18,11 +19,12 @@ use crate::base::os::registered::HostRegion;
 use crate::base::os::{Descriptor, SharedMemory};
 use crate::types::channel::ChannelId;
 use crate::{Error, Result, Signature};
+pub(crate) use driver_copies::{DriverCopies, has_running_copy, stuck_copy};
 pub(crate) use gpu_memory::{GPU_OFFSET, GpuMapping, GpuMemory, GpuRoute};
 pub(crate) use net::{Completion, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker};
 pub(crate) use net_connection::{NetConnection, Protocol, holds_eager};
 pub(crate) use plugin::PluginTransport;
-pub(crate) use rails::Rails;
+pub(crate) use rails::{Rails, Registered};
 pub(crate) use shm::BYTES as SHM_BYTES;
 use shm::ShmConnection;
 use tcp::TcpConnection;

@@ -127,7 +127,7 @@ pub(crate) trait NetComm: Send {
     /// Until the request ends, nothing else writes the range, or reads a range that is received.
     unsafe fn post(&mut self, range: Range<usize>);
 
-    /// Registers a caller's buffer until that is freed or deregistered. Returns false if its
+    /// Registers a caller's buffer for as long as its [`HostRegion`] lives. Returns false if its
     /// messages must be copied instead.
     fn pin(&mut self, _: &HostRegion) -> bool {
         false

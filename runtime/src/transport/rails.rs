@@ -2,13 +2,17 @@
 //! and learns the speed of the links.
 
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
-use super::gpu_memory::GpuMapping;
+use super::gpu_memory::{GpuMapping, GpuMemory};
 use super::net::{NetComm, NetHandle};
 use crate::base::os::Descriptor;
 use crate::base::wait::BoxFuture;
 use crate::topology::NicChoice;
 use crate::{Error, Result};
+
+/// Keeps memory registered with an adapter.
+pub(crate) type Registered = Box<dyn Send>;
 
 /// An adapter is named by its index among the transport's.
 pub(crate) trait Rails {
@@ -21,6 +25,17 @@ pub(crate) trait Rails {
 
     /// Whether it wants a flush after a receive into any GPU's memory.
     fn forces_flush(&self, adapter: usize) -> bool;
+
+    /// Whether a connection moves to another adapter when its own fails.
+    fn fails_over(&self) -> bool;
+
+    /// Registers device memory ahead of the connections that will send from it, or receive into it.
+    fn register_gpu<'a>(
+        &'a self,
+        adapter: usize,
+        memory: &'a Arc<GpuMemory>,
+        is_send: bool,
+    ) -> BoxFuture<'a, std::result::Result<Registered, String>>;
 
     /// Describes this rank's adapters, for its peers' [`Self::adapters_for`].
     fn summary(&self) -> NetHandle;

@@ -10,9 +10,11 @@
  *   STAND_IN_LATE_WRITES                the GPU sees an adapter's writes only after the adapter reads
  *   STAND_IN_RAILS_FAIL                 N,M: rails 0 and 1 fail after that many writes to other
  *                                       hosts' GPUs, and the last write gets no acknowledgement
+ *   STAND_IN_SWITCH_FAILS               the adapters of a failed rail still reach themselves
+ *   STAND_IN_BAR1                       a process can register GPU memory only this many times
  *
  * With NCCL_TOPO_FILE set, an adapter corrupts what it writes to a GPU on the other switch of
- * topology.xml, as ACS can.
+ * topology.xml, as ACS can, unless STAND_IN_NO_ACS is set.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -77,7 +79,7 @@ typedef struct {
 static struct ibv_device devices[ADAPTERS] = {{.name = "ib0"}, {.name = "ib1"}};
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static int file;
-static unsigned seed, sent_from_gpu, sent_to_gpu;
+static unsigned seed, gpu_regions, sent_from_gpu, sent_to_gpu;
 
 static void lock(void)
 {
@@ -177,7 +179,8 @@ static int carry_out(int number, const struct ibv_send_wr* request, const struct
     Queue *own = &fabric->queues[number], *peer = &fabric->queues[own->peer];
     const int rail = own->lid % ADAPTERS;
     if (own->state == IBV_QPS_ERR) return IBV_WC_WR_FLUSH_ERR;
-    if (fabric->has_failed[rail] || own->peer_lid % ADAPTERS != rail || peer->lid != own->peer_lid ||
+    const bool is_cut_off = fabric->has_failed[rail] && !(own->lid == peer->lid && getenv("STAND_IN_SWITCH_FAILS"));
+    if (is_cut_off || own->peer_lid % ADAPTERS != rail || peer->lid != own->peer_lid ||
         peer->peer != number || peer->state != IBV_QPS_RTS)
         return IBV_WC_RETRY_EXC_ERR;
     int status = IBV_WC_SUCCESS;
@@ -304,7 +307,9 @@ static struct ibv_mr* add_region(struct ibv_pd* domain, uint64_t start, size_t b
     const int lid = lid_of(domain->context);
     Behaviour behaviour = variable ? behaviour_of(variable) : WORKS;
     if (behaviour == REFUSES) return errno = EFAULT, NULL;
-    if (variable && getenv("NCCL_TOPO_FILE") && atoi(getenv("RCX_LOCAL_RANK")) / 2 != lid % ADAPTERS) behaviour = CORRUPTS;
+    if (variable && getenv("STAND_IN_BAR1") && ++gpu_regions > (unsigned)atoi(getenv("STAND_IN_BAR1"))) return errno = ENOSPC, NULL;
+    const bool has_acs = getenv("NCCL_TOPO_FILE") && !getenv("STAND_IN_NO_ACS");
+    if (variable && has_acs && atoi(getenv("RCX_LOCAL_RANK")) / 2 != lid % ADAPTERS) behaviour = CORRUPTS;
     struct ibv_mr* mr = calloc(1, sizeof *mr);
     lock();
     RULE(++fabric->region_count < MOST_OBJECTS);
@@ -330,6 +335,20 @@ struct ibv_mr* ibv_reg_dmabuf_mr(struct ibv_pd* domain, uint64_t offset, size_t 
     char* memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, dma_buf, offset);
     RULE(memory != MAP_FAILED && start % 4096 == offset % 4096);
     return add_region(domain, start, bytes, access, memory, "STAND_IN_DMA_BUF");
+}
+
+/* For a program that is about to unmap `address`: as on a real adapter, the registrations of that
+ * memory keep the old pages. Returns how many the process has ever had. */
+int stand_in_keep_old_pages(char* address)
+{
+    int count = 0;
+    lock();
+    for (Region* it = fabric->regions + 1; it <= fabric->regions + fabric->region_count; it++) {
+        if (it->process != getpid() || it->start != (uintptr_t)address) continue;
+        if (it->lid) it->memory = memcpy(malloc(it->bytes), it->memory, it->bytes);
+        count++;
+    }
+    return unlock(), count;
 }
 
 int ibv_dereg_mr(struct ibv_mr* mr)

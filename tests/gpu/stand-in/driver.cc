@@ -9,7 +9,8 @@
 // under which kernels never end, or each copy flips a bit.
 //
 // With STAND_IN_GPUDIRECT set to a compute capability's major number, adapters can register device
-// memory. From then on the CPU cannot touch that memory, as on a real GPU.
+// memory. From then on the CPU cannot touch that memory, as on a real GPU. With
+// STAND_IN_ONE_QUEUE set, a copy waits for all running kernels, as when streams share a hardware queue.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -102,6 +103,7 @@ struct State {
 
 using Lock = std::unique_lock<std::mutex>;
 std::atomic<bool> initialized;
+std::atomic<int> running_kernels;
 thread_local Context* current;
 const bool has_gpudirect = getenv("STAND_IN_GPUDIRECT");
 
@@ -273,7 +275,11 @@ API cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) {
     to = as_seen_by_gpu(to), from = as_seen_by_gpu(from);
     if (has_fault("STAND_IN_CORRUPTS"))
         return enqueue(stream, [=] { *static_cast<char*>(memcpy(to, from, bytes)) ^= 1; });
-    return enqueue(stream, [=] { memcpy(to, from, bytes); });
+    const bool has_one_queue = getenv("STAND_IN_ONE_QUEUE");
+    return enqueue(stream, [=] {
+        while (has_one_queue && running_kernels) usleep(1000);
+        memcpy(to, from, bytes);
+    });
 }
 API cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream) {
     return enqueue(stream, [=] { memset(to, value, bytes); });
@@ -487,7 +493,11 @@ API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigne
     if (blocks == 0) return INVALID_VALUE;
     if (has_fault("STAND_IN_HANGS")) return enqueue(stream, pause);
     std::vector<char> arguments(extra[1], extra[1] + *reinterpret_cast<size_t*>(extra[3]));
-    const Status status = enqueue(stream, [=] { run_kernel(blocks, arguments); });
+    const Status status = enqueue(stream, [=] {
+        running_kernels++;
+        run_kernel(blocks, arguments);
+        running_kernels--;
+    });
     return status || !getenv("CUDA_LAUNCH_BLOCKING") ? status : cuStreamSynchronize(stream);
 }
 

@@ -6,15 +6,15 @@ mod logger;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use rcx_kernels::gpu::Gpu;
 
-use super::gpu_memory::GpuMapping;
+use super::gpu_memory::{GpuMapping, GpuMemory};
 use super::monitor::Monitor;
 use super::net::{NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
-use super::rails::{Rails, socket_pair};
+use super::rails::{Rails, Registered, socket_pair};
 use crate::base::os::{forks, host_name, lock, random_number};
 use crate::base::wait::{self, BoxFuture};
 use crate::topology::{BusId, NicChoice};
@@ -134,6 +134,25 @@ impl Rails for PluginTransport {
 
     fn forces_flush(&self, adapter: usize) -> bool {
         self.nics[adapter].forces_flush
+    }
+
+    fn fails_over(&self) -> bool {
+        false
+    }
+
+    /// A plug-in registers memory only with a connection, so this takes one from the adapter to
+    /// itself. Plug-ins cache registrations, so later connections share it.
+    fn register_gpu<'a>(
+        &'a self,
+        adapter: usize,
+        memory: &'a Arc<GpuMemory>,
+        is_send: bool,
+    ) -> BoxFuture<'a, std::result::Result<Registered, String>> {
+        Box::pin(async move {
+            let mut ends = self.loop_back(adapter).await.map_err(|it| it.to_string())?;
+            ends[usize::from(!is_send)].register_gpu(memory).map_err(|it| it.to_string())?;
+            Ok(Box::new(ends) as Registered)
+        })
     }
 
     fn summary(&self) -> NetHandle {

@@ -1,11 +1,13 @@
 //! How one rail reaches a connection's device memory: directly, with a flush after receives where
-//! the GPU needs one, or through staging memory if the rail is not part of the proven route.
+//! the GPU needs one, or through staging memory if the rail is not part of the proven route or
+//! cannot register the memory.
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::config::Config;
 use super::device::{Rail, Region};
 use super::queue_pair::QueuePair;
 use super::{Adapters, abi};
@@ -23,6 +25,22 @@ const TIME_TO_FLUSH: Duration = Duration::from_millis(200);
 
 pub(super) fn has_peer_memory() -> bool {
     PEER_MEMORY_MODULES.iter().any(|it| Path::new(it).exists())
+}
+
+/// Registers device memory, or returns the adapter's registration of it. `access` is 0 for a sender.
+pub(super) fn register(
+    rail: &Rail,
+    memory: &Arc<GpuMemory>,
+    access: u32,
+    config: &Config,
+) -> Result<Arc<Region>, String> {
+    let flushes = access != 0 && memory.route.needs_flush;
+    let access = access | if flushes { abi::ACCESS_REMOTE_READ } else { 0 };
+    rail.device.register_gpu(memory, access | ordering(config))
+}
+
+fn ordering(config: &Config) -> u32 {
+    if config.has_relaxed_ordering { abi::ACCESS_RELAXED_ORDERING } else { 0 }
 }
 
 /// What is left to do when a message for device memory has arrived.
@@ -61,20 +79,14 @@ impl GpuPath {
         access: u32,
         Adapters { rails, config, .. }: &Adapters,
     ) -> Result<Self, String> {
-        let is_staged = !memory.route.adapters.iter().any(|&it| Arc::ptr_eq(&rails[it], rail));
-        let flushes = access != 0 && memory.route.needs_flush && !is_staged;
-        let access = access
-            | if flushes { abi::ACCESS_REMOTE_READ } else { 0 }
-            | if config.has_relaxed_ordering { abi::ACCESS_RELAXED_ORDERING } else { 0 };
-        let region = match is_staged {
-            true => rail.device.register(memory.staging()?, access)?,
-            false => rail.device.register_gpu(memory, access)?,
+        let is_proven = memory.route.adapters.iter().any(|&it| Arc::ptr_eq(&rails[it], rail));
+        let (region, is_staged) = match is_proven.then(|| register(rail, memory, access, config)) {
+            Some(Ok(region)) => (region, false),
+            Some(Err(cause)) if !memory.may_be_staged() => return Err(cause),
+            _ => (rail.device.register(memory.staging()?, access | ordering(config))?, true),
         };
-        let flusher = flushes.then(|| {
-            let mut pair = QueuePair::new(rail, config)?;
-            let own = pair.address;
-            pair.connect(&own, config.traffic_classes[1], config).map(|()| Box::new(pair))
-        });
+        let flushes = access != 0 && memory.route.needs_flush && !is_staged;
+        let flusher = flushes.then(|| QueuePair::to_itself(rail, config).map(Box::new));
         Ok(Self { flusher: flusher.transpose()?, open_flushes: 0, region, is_staged })
     }
 

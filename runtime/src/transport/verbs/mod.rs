@@ -17,17 +17,18 @@ mod receiver;
 mod search;
 mod sender;
 mod socket;
+mod staged_copies;
 
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::gpu_memory::GpuMapping;
+use super::gpu_memory::{GpuMapping, GpuMemory};
 use super::monitor::Monitor;
 use super::net::{
     NetComm, NetHandle, NetTransport, SocketBroker, poll_often, size_above_low_memlock,
 };
-use super::rails::{Rails, socket_pair};
+use super::rails::{Rails, Registered, socket_pair};
 use crate::base::os::{Descriptor, SharedMemory, forks, host_name, lock, random_number};
 use crate::base::wait::BoxFuture;
 use crate::topology::{BusId, NicChoice, RdmaPort, rdma_ports};
@@ -42,6 +43,9 @@ use sender::Sender;
 
 const NO_ANSWER: &str = "its packets get no answer; check the switches between the two, and \
                          NCCL_IB_HCA and NCCL_IB_GID_INDEX";
+
+/// Of memory that a peer writes to.
+const TARGET_ACCESS: u32 = abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE;
 
 enum Route {
     None,
@@ -210,6 +214,22 @@ impl Rails for VerbsTransport {
 
     fn forces_flush(&self, _: usize) -> bool {
         false
+    }
+
+    fn fails_over(&self) -> bool {
+        true
+    }
+
+    fn register_gpu<'a>(
+        &'a self,
+        adapter: usize,
+        memory: &'a Arc<GpuMemory>,
+        is_send: bool,
+    ) -> BoxFuture<'a, std::result::Result<Registered, String>> {
+        let Adapters { rails, config, .. } = self.adapters;
+        let access = if is_send { 0 } else { TARGET_ACCESS };
+        let region = gpu_path::register(&rails[adapter], memory, access, config);
+        Box::pin(async { region.map(|it| Box::new(it) as Registered) })
     }
 
     fn summary(&self) -> NetHandle {

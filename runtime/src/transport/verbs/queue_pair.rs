@@ -147,6 +147,13 @@ impl QueuePair {
         Ok(this)
     }
 
+    /// Returns a queue pair that is connected to itself.
+    pub fn to_itself(rail: &Arc<Rail>, config: &Config) -> Result<Self, String> {
+        let mut pair = Self::new(rail, config)?;
+        let own = pair.address;
+        pair.connect(&own, config.traffic_classes[1], config).map(|()| pair)
+    }
+
     pub fn connect(
         &mut self,
         peer: &Address,

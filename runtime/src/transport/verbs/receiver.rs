@@ -12,14 +12,13 @@ use super::host_buffers::{self, Request};
 use super::notes::{FromReceiver, FromSender};
 use super::queue_pair::{Address, Event, QueuePair, Target, WINDOW};
 use super::socket::NoteSocket;
-use super::{Adapters, Route, abi};
+use super::staged_copies::StagedCopies;
+use super::{Adapters, Route, TARGET_ACCESS};
 use crate::base::os::Descriptor;
 use crate::base::os::registered::HostRegion;
-use crate::transport::gpu_memory::{GPU_OFFSET, GpuMemory, is_registered, on_gpu};
+use crate::transport::gpu_memory::{Direction, GPU_OFFSET, GpuMemory, is_registered, on_gpu};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
-
-const ACCESS: u32 = abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE;
 
 pub(super) struct Receiver {
     adapters: &'static Adapters,
@@ -29,6 +28,7 @@ pub(super) struct Receiver {
     offered: Option<(u32, QueuePair)>,
     memory: Option<Arc<NetMemory>>,
     gpu: Option<Arc<GpuMemory>>,
+    copies: StagedCopies,
     /// The requests whose messages have not arrived, and the sizes of those that have but that
     /// `test` has not returned.
     requests: VecDeque<Request>,
@@ -58,6 +58,7 @@ impl Receiver {
             offered: None,
             memory: None,
             gpu: None,
+            copies: StagedCopies::new(adapters, TARGET_ACCESS),
             requests: VecDeque::new(),
             sizes: VecDeque::new(),
             unflushed: 0,
@@ -84,9 +85,9 @@ impl Receiver {
             (Some((message, _)), Arrival::NeedsFlush) => {
                 (self.last_unflushed, self.unflushed) = (message, self.unflushed + 1)
             }
-            (Some((message, gpu)), Arrival::NeedsUpload) => {
-                // SAFETY: the message has arrived, and its range is not posted again before `test`.
-                self.failure = self.failure.take().or(unsafe { gpu.stage(message, false) }.err());
+            (Some((message, _)), Arrival::NeedsUpload) => {
+                // SAFETY: `post` checked the range, and `test` ends its request only after the copy.
+                unsafe { self.copies.push(self.arrived - 1, message, Direction::ToGpu) };
             }
             // Requests end in order, so this one waits behind those that need a flush.
             _ => self.unflushed += usize::from(self.unflushed > 0),
@@ -103,23 +104,19 @@ impl Receiver {
                 else {
                     return;
                 };
-                match on_gpu(&request.range).zip(self.gpu.as_ref()) {
-                    Some((range, gpu)) => {
-                        self.failure =
-                            self.failure.take().or(gpu.upload(range.start, payload).err())
-                    }
-                    // SAFETY: `post` checked the range, which nothing else uses until its request
-                    // ends.
-                    None => unsafe {
-                        request
-                            .host_address(self.memory.as_deref())
-                            .copy_from(payload.as_ptr(), bytes)
+                let target = match on_gpu(&request.range).zip(self.gpu.as_ref()) {
+                    Some((range, gpu)) => match gpu.staging() {
+                        Ok(staging) => staging.at::<u8>(0).wrapping_add(range.start),
+                        Err(cause) => return self.failure = Some(cause),
                     },
-                }
+                    None => request.host_address(self.memory.as_deref()),
+                };
+                // SAFETY: `post` checked the range, which nothing else uses until its request ends.
+                unsafe { target.copy_from(payload.as_ptr(), bytes) };
             });
             match note {
                 Ok(None) => return,
-                Ok(Some(FromSender::Message)) => self.note_arrival(bytes, Arrival::Complete),
+                Ok(Some(FromSender::Message)) => self.note_arrival(bytes, Arrival::NeedsUpload),
                 Ok(Some(FromSender::Withdraw)) => self.offered = None,
                 Ok(Some(FromSender::Offer { route, rail, address })) => {
                     let answer = self.take_offer(rail, &address);
@@ -140,16 +137,17 @@ impl Receiver {
         let Adapters { rails, config, .. } = self.adapters;
         let mut pair = QueuePair::new(rails.get(rail).ok_or("it has no such port")?, config)?;
         if let Some(memory) = &self.memory {
-            pair.register(&memory.mapping, ACCESS, config)?;
+            pair.register(&memory.mapping, TARGET_ACCESS, config)?;
         }
         if let Some(memory) = &self.gpu {
-            GpuPath::of(&mut pair, memory, ACCESS, self.adapters)?;
+            GpuPath::of(&mut pair, memory, TARGET_ACCESS, self.adapters)?;
         }
         pair.connect(sender, config.traffic_classes[1], config).map(|()| pair)
     }
 
     fn switch_to(&mut self, route: u32) {
         self.leave_route();
+        self.copies.note_new_route();
         let offered = self.offered.take().filter(|it| it.0 == route);
         self.route = offered.map_or(Route::Socket, |it| Route::Rail(it.1));
         (self.route_number, self.credit, self.credits_on_the_way) = (route, self.arrived, 0);
@@ -162,12 +160,14 @@ impl Receiver {
         let arrival = path.as_ref().map_or(Arrival::Complete, GpuPath::arrival);
         pair.close().into_iter().for_each(|bytes| self.note_arrival(bytes as usize, arrival));
         // The sender will not repeat these messages, so they need their flush even if the adapter
-        // has failed. A copy by the driver is also ordered after the adapter's writes.
-        if let Some((mut path, gpu)) = path.zip(self.gpu.as_ref()).filter(|_| self.unflushed > 0)
+        // has failed. Any other read of the GPU's memory then takes its place.
+        if let Some(mut path) = path.filter(|_| self.unflushed > 0 && self.gpu.is_some())
             && !path.flush(&self.last_unflushed)
-            && let Err(cause) = gpu.download(self.last_unflushed.start, &mut [0])
         {
-            self.failure = Some(cause);
+            let (first, start) = (self.arrived - self.unflushed as u64, self.last_unflushed.start);
+            // SAFETY: the byte's message has bypassed the staging memory, and its request ends only
+            // after the copy.
+            unsafe { self.copies.push(first, start..start + 1, Direction::ToHost) };
         }
         (self.unflushed, self.flushing) = (0, 0);
     }
@@ -183,6 +183,9 @@ impl Receiver {
         if let Err(cause) = self.advance_on_rail() {
             self.leave_route();
             self.socket.send(&FromReceiver::Broken { route: self.route_number, cause }, &[]);
+        }
+        if let Some(gpu) = self.gpu.as_ref().filter(|_| self.failure.is_none()) {
+            self.failure = self.copies.advance(gpu).err();
         }
     }
 
@@ -229,14 +232,15 @@ impl Receiver {
             numbers.clone().zip(self.requests.range(left as usize..))
         {
             let (start, offset) = match (buffer, on_gpu(range).zip(self.gpu.as_ref())) {
-                (Some(buffer), _) => (buffer.target(pair, ACCESS, self.adapters)?, 0),
-                (None, Some((range, gpu))) => {
-                    (GpuPath::of(pair, gpu, ACCESS, self.adapters)?.region.remote(), range.start)
-                }
+                (Some(buffer), _) => (buffer.target(pair, TARGET_ACCESS, self.adapters)?, 0),
+                (None, Some((range, gpu))) => (
+                    GpuPath::of(pair, gpu, TARGET_ACCESS, self.adapters)?.region.remote(),
+                    range.start,
+                ),
                 (None, None) => {
                     if pair.data.is_none() {
                         let memory = self.memory.as_ref().expect("`post` has checked it");
-                        pair.register(&memory.mapping, ACCESS, &self.adapters.config)?;
+                        pair.register(&memory.mapping, TARGET_ACCESS, &self.adapters.config)?;
                     }
                     (pair.data.as_ref().expect("it is registered").remote(), range.start)
                 }
@@ -263,7 +267,7 @@ impl NetComm for Receiver {
 
     fn register_gpu(&mut self, memory: &Arc<GpuMemory>) -> io::Result<()> {
         if let Route::Rail(pair) = &mut self.route {
-            GpuPath::of(pair, memory, ACCESS, self.adapters).map_err(io::Error::other)?;
+            GpuPath::of(pair, memory, TARGET_ACCESS, self.adapters).map_err(io::Error::other)?;
         }
         self.gpu = Some(Arc::clone(memory));
         Ok(())
@@ -276,7 +280,7 @@ impl NetComm for Receiver {
     }
 
     fn pin(&mut self, buffer: &HostRegion) -> bool {
-        host_buffers::try_pin(buffer, &self.route, ACCESS, self.adapters)
+        host_buffers::try_pin(buffer, &self.route, TARGET_ACCESS, self.adapters)
     }
 
     unsafe fn post_in(&mut self, buffer: &Arc<HostRegion>, addresses: Range<usize>) {
@@ -289,11 +293,17 @@ impl NetComm for Receiver {
             self.read_notes();
         }
         self.advance();
-        let size = if self.sizes.len() > self.unflushed { self.sizes.pop_front() } else { None };
+        let next = self.arrived - self.sizes.len() as u64;
+        let is_copied = self.copies.oldest().is_none_or(|it| it > next);
+        let size = if self.sizes.len() > self.unflushed && is_copied {
+            self.sizes.pop_front()
+        } else {
+            None
+        };
         match (&self.failure, size) {
             (Some(failure), _) => Err(io::Error::other(failure.clone())),
             (None, Some(bytes)) => Ok(Completion::Done(bytes)),
-            (None, None) if self.is_closed => Ok(Completion::Closed),
+            (None, None) if self.is_closed && self.sizes.is_empty() => Ok(Completion::Closed),
             (None, None) => Ok(Completion::Pending(0)),
         }
     }

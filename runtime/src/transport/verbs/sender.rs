@@ -15,11 +15,12 @@ use super::notes::{FromReceiver, FromSender};
 use super::queue_pair::{Event, QueuePair, Target, WINDOW};
 use super::search::{Search, Side};
 use super::socket::NoteSocket;
+use super::staged_copies::StagedCopies;
 use super::{Adapters, Route};
 use crate::base::log;
 use crate::base::os::Descriptor;
 use crate::base::os::registered::HostRegion;
-use crate::transport::gpu_memory::{GpuMemory, is_registered, on_gpu};
+use crate::transport::gpu_memory::{Direction, GpuMemory, is_registered, on_gpu};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
 
@@ -36,6 +37,7 @@ pub(super) struct Sender {
     is_resumed: bool,
     memory: Option<Arc<NetMemory>>,
     gpu: Option<Arc<GpuMemory>>,
+    staging: Staging,
     /// The requests that have not ended.
     requests: VecDeque<Request>,
     /// Counts of messages, each at least the one before it.
@@ -45,6 +47,31 @@ pub(super) struct Sender {
     credit: u64,
     closed_at: Option<Instant>,
     failure: Option<String>,
+}
+
+/// Brings messages from device memory to staging memory.
+struct Staging {
+    copies: StagedCopies,
+    /// The last message that was asked for.
+    message: Option<u64>,
+}
+
+impl Staging {
+    /// Returns whether the message is there yet. Its request must not have ended, and no queue pair
+    /// may be sending it.
+    fn fetch(
+        &mut self,
+        message: u64,
+        range: &Range<usize>,
+        memory: &Arc<GpuMemory>,
+    ) -> Result<bool, String> {
+        if self.message.replace(message) != Some(message) && !range.is_empty() {
+            // SAFETY: `post` checked the range. Staging memory is read only once all copies have
+            // ended, and only for messages that lie elsewhere while this request is open.
+            unsafe { self.copies.push(message, range.clone(), Direction::ToHost) };
+        }
+        self.copies.advance(memory).map(|()| self.copies.oldest().is_none())
+    }
 }
 
 impl Sender {
@@ -58,6 +85,7 @@ impl Sender {
             is_resumed: false,
             memory: None,
             gpu: None,
+            staging: Staging { copies: StagedCopies::new(adapters, 0), message: None },
             requests: VecDeque::new(),
             ended: 0,
             arrived: 0,
@@ -143,6 +171,7 @@ impl Sender {
             Ok(Some((number, route))) => {
                 // This destroys the old queue pair, so nothing more leaves on it.
                 (self.route, self.route_number, self.is_resumed) = (route, number, false);
+                self.staging.copies.note_new_route();
                 self.socket.send(&FromSender::Use { route: number }, &[]);
             }
             Err(problem) => self.failure = Some(problem),
@@ -164,21 +193,19 @@ impl Sender {
     fn advance_on_socket(&mut self) {
         while self.sent < self.credit.min(self.posted()) && self.socket.flush() {
             let request = &self.requests[(self.sent - self.ended) as usize];
-            let mut copy = Vec::new();
-            let message = match on_gpu(&request.range).zip(self.gpu.as_ref()) {
+            let start = match on_gpu(&request.range).zip(self.gpu.as_ref()) {
                 Some((range, gpu)) => {
-                    copy.resize(range.len(), 0);
-                    if let Err(cause) = gpu.download(range.start, &mut copy) {
-                        return self.failure = Some(cause);
+                    let is_there = self.staging.fetch(self.sent, &range, gpu);
+                    match is_there.and_then(|is_there| Ok((is_there, gpu.staging()?))) {
+                        Ok((true, staging)) => staging.at::<u8>(0).wrapping_add(range.start),
+                        Ok((false, _)) => return,
+                        Err(cause) => return self.failure = Some(cause),
                     }
-                    &copy[..]
                 }
-                // SAFETY: the range is valid, and nothing writes it until the request ends.
-                None => unsafe {
-                    let start = request.host_address(self.memory.as_deref());
-                    std::slice::from_raw_parts(start, request.range.len())
-                },
+                None => request.host_address(self.memory.as_deref()),
             };
+            // SAFETY: the range is valid, and nothing writes it until the request ends.
+            let message = unsafe { std::slice::from_raw_parts(start, request.range.len()) };
             self.socket.send(&FromSender::Message, message);
             self.sent += 1;
         }
@@ -192,7 +219,17 @@ impl Sender {
                 let Request { range, buffer } = &self.requests[(self.sent - self.ended) as usize];
                 let source = match (buffer, on_gpu(range).zip(self.gpu.as_ref())) {
                     (Some(buffer), _) => buffer.source(pair, range.len(), self.adapters)?,
-                    (None, Some((range, gpu))) => gpu_source(pair, range, gpu, self.adapters)?,
+                    (None, Some((range, gpu))) => {
+                        let path = GpuPath::of(pair, gpu, 0, self.adapters)?;
+                        match path.is_staged.then(|| self.staging.fetch(self.sent, &range, gpu)) {
+                            None | Some(Ok(true)) => path.region.local(&range),
+                            Some(Ok(false)) => break,
+                            Some(Err(cause)) => {
+                                self.failure = Some(cause);
+                                return Ok(());
+                            }
+                        }
+                    }
                     (None, None) => {
                         let memory = self.memory.as_ref().expect("`post` has checked it");
                         host_source(pair, range, memory, self.adapters)?
@@ -227,20 +264,6 @@ fn host_source(
         pair.register(&memory.mapping, 0, &adapters.config)?;
     }
     Ok(pair.data.as_ref().expect("it is registered").local(range))
-}
-
-fn gpu_source(
-    pair: &mut QueuePair,
-    range: Range<usize>,
-    memory: &Arc<GpuMemory>,
-    adapters: &Adapters,
-) -> Result<Sge, String> {
-    let path = GpuPath::of(pair, memory, 0, adapters)?;
-    if path.is_staged {
-        // SAFETY: the range is this request's, and no queue pair is sending it.
-        unsafe { memory.stage(range.clone(), true) }?;
-    }
-    Ok(path.region.local(&range))
 }
 
 /// Returns false if the message is too large for its target.
