@@ -78,6 +78,9 @@ impl RankEnv {
         if own.iter().any(|(name, _)| name == "LD_LIBRARY_PATH") {
             self.prepend("LD_LIBRARY_PATH", [lib_dir.into()]);
         }
+        if own.iter().any(|(name, _)| name == "PYTHONPATH") {
+            self.append("PYTHONPATH", lib_dir.with_file_name("python"));
+        }
         self
     }
 
@@ -91,13 +94,13 @@ impl RankEnv {
         self.change("PATH", Some(entries.join(":".as_ref())));
     }
 
-    /// Sets rcx's own variables and torchrun's. `socket` names the agent's socket for ranks.
+    /// Sets rcx's own variables, torchrun's and DeepSpeed's. `socket` names the agent's socket.
     pub fn with_job(mut self, start: &Start, workspace: &Workspace, socket: &str) -> Result<Self> {
         let job = &start.job;
         self.set(&["RCX_SIZE", "WORLD_SIZE", "ROLE_WORLD_SIZE"], job.size);
-        self.set(&["RCX_LOCAL_SIZE", "LOCAL_WORLD_SIZE"], start.ranks.len());
-        self.set(&["GROUP_RANK"], start.node);
-        self.set(&["GROUP_WORLD_SIZE"], job.nodes);
+        self.set(&["RCX_LOCAL_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], start.ranks.len());
+        self.set(&["GROUP_RANK", "CROSS_RANK"], start.node);
+        self.set(&["GROUP_WORLD_SIZE", "CROSS_SIZE"], job.nodes);
         self.set(&["ROLE_NAME"], "default");
         self.set(&["RCX_JOB", "TORCHELASTIC_RUN_ID"], &job.name);
         self.set(&["RCX_ATTEMPT", "TORCHELASTIC_RESTART_COUNT"], job.attempt);
@@ -159,6 +162,9 @@ impl RankEnv {
         if let Some(device) = device.filter(|_| !names_gpus) {
             self.set(&["RCX_DEVICE"], device);
             for (name, value) in workspace.topology().show_only(&rank.visible_gpus) {
+                if let Some(list) = &value {
+                    self.set(&["RCX_DEVICE_LIST"], list);
+                }
                 self.change(name, value);
             }
         }
@@ -170,6 +176,8 @@ impl RankEnv {
         if let Some(modules) = &workspace.program(rank.program).python_path {
             self.prepend("PYTHONPATH", [modules.clone()]);
         }
+        // Python runs only the first sitecustomize on its path. This one runs the next.
+        self.prepend("PYTHONPATH", [workspace.lib_dir().with_file_name("python").join("_startup")]);
         self
     }
 

@@ -8,7 +8,7 @@ use std::ffi::{OsStr, OsString};
 /// wrong, and libraries would act on them.
 #[rustfmt::skip]
 const LAUNCHERS: &[&str] = &[
-    "RCX_RANK", "RCX_SIZE", "RCX_LOCAL_*", "RCX_DEVICE", "RCX_AGENT", "RCX_ATTEMPT", "RCX_JOB",
+    "RCX_RANK", "RCX_SIZE", "RCX_LOCAL_*", "RCX_DEVICE*", "RCX_AGENT", "RCX_ATTEMPT", "RCX_JOB",
     "RCX_RUNTIME",
     "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK",
     "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE", "CROSS_RANK",

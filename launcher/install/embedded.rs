@@ -24,12 +24,6 @@ macro_rules! python {
     };
 }
 
-/// The name differs from the wheel's, so that pip does not take the package for installed.
-const PYTHON_METADATA: &str =
-    concat!("Metadata-Version: 2.1\nName: rcx-run\nVersion: ", env!("CARGO_PKG_VERSION"), "\n");
-/// `import torch` calls this function. pyproject.toml has the same entry for the wheel.
-const PYTHON_ENTRY_POINTS: &str = "[torch.backends]\nrcx = _rcx.pytorch:autoload\n";
-
 /// The SHA-256 of librcx.so, the first of [`FILES`]. It is too large to hash at every start.
 pub const LIBRARY_DIGEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/librcx.sha256"));
 
@@ -47,12 +41,10 @@ pub static FILES: &[(&str, &[u8])] = &[
     header!("rcx.h"),
     ("lib/cmake/rcx/rcx-config.cmake", include_bytes!("share/rcx-config.cmake")),
     ("lib/pkgconfig/rcx.pc", PKG_CONFIG.as_bytes()),
-    // `python` is on every rank's PYTHONPATH.
+    // `python` and `python/_startup` are on every rank's PYTHONPATH.
     ("python/pdb.py", include_bytes!("share/pdb.py")),
     ("python/rcx.py", include_bytes!("share/rcx_module.py")),
-    ("python/sitecustomize.py", include_bytes!("share/sitecustomize.py")),
-    ("python/rcx_run.dist-info/METADATA", PYTHON_METADATA.as_bytes()),
-    ("python/rcx_run.dist-info/entry_points.txt", PYTHON_ENTRY_POINTS.as_bytes()),
+    ("python/_startup/sitecustomize.py", include_bytes!("share/sitecustomize.py")),
     python!("__init__.py"),
     python!("arrays.py"),
     python!("communicator.py"),
@@ -68,4 +60,5 @@ pub static FILES: &[(&str, &[u8])] = &[
     python!("pytorch/work.py"),
     python!("raw.py"),
     python!("request.py"),
+    python!("streams.py"),
 ];

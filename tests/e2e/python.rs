@@ -112,6 +112,27 @@ fn a_users_own_modules_and_paths_keep_working() {
 }
 
 #[test]
+fn a_programs_own_path_keeps_the_package() {
+    let folder = scratch();
+    let script =
+        "import os, rcx; print(rcx.world().size, *map(os.getenv, ['LOCAL_SIZE', 'CROSS_SIZE']))";
+    let file = format!(
+        "programs:\n  - {{hosts: {{localhost: 1}}, env: {{PYTHONPATH: own}}, command: [{SYSTEM_PYTHON}, size.py]}}\n"
+    );
+    fs::write(folder.path().join("size.py"), script).unwrap();
+    fs::write(folder.path().join("job.yaml"), file).unwrap();
+    let run = rcx().current_dir(folder.path()).args(["run", "job.yaml"]).finish().success();
+    assert_eq!(run.stdout, "1 1 1\n");
+}
+
+#[test]
+fn frameworks_are_adapted_and_nothing_else_changes() {
+    let cluster = Cluster::up(2);
+    let program = share(&cluster, "tests/python/hooks.py");
+    on_two_hosts(&cluster, &[]).arg(frameworks_python()).arg(program).finish().success();
+}
+
+#[test]
 fn an_exit_completes_started_calls_unless_the_program_has_failed() {
     let run = |last: &str| {
         let script = format!(
@@ -162,14 +183,17 @@ dist.all_reduce(torch.zeros(5))";
     run.says("allreduce 2 (5 f32, sum) for rank 1").says("a message with tag 0 (4 u8) for rank 2");
 }
 
+/// Returns a Python that has PyTorch, JAX and accelerate.
+fn frameworks_python() -> String {
+    let mut install = Command::new(Path::new(REPOSITORY).join("scripts/install-frameworks"));
+    install.finish().success().stdout.trim().to_owned()
+}
+
 /// Asserts that three ranks find each other.
 fn forms_one_job(script: &str) {
-    let python = Command::new(Path::new(REPOSITORY).join("scripts/install-frameworks"))
-        .finish()
-        .success()
-        .stdout;
+    let python = frameworks_python();
     let cluster = Cluster::up(2);
-    let run = on_two_hosts(&cluster, &[]).args([python.trim(), "-c", script]).finish().success();
+    let run = on_two_hosts(&cluster, &[]).args([python.as_str(), "-c", script]).finish().success();
     let places: Vec<_> =
         run.sorted_lines().into_iter().filter(|it| !it.starts_with("[Gloo]")).collect();
     assert_eq!(places, ["0 of 3", "1 of 3", "2 of 3"]);
@@ -199,7 +223,8 @@ fn pytorchs_suite(interpreter: &Path, mode: &str, ranks: u32, patterns: &[&str])
     run.args(["--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"]).arg(interpreter);
     run.arg(Path::new(REPOSITORY).join("tests/python/torch_suite.py")).arg(mode);
     run.args(patterns.iter().flat_map(|pattern| ["-k", pattern]));
-    run.env("PYTHONPATH", fs::canonicalize(prefix.trim()).unwrap().join("python"));
+    let packages = fs::canonicalize(prefix.trim()).unwrap().join("python");
+    run.env("PYTHONPATH", env::join_paths([packages.join("_startup"), packages]).unwrap());
     run.env("WORLD_SIZE", ranks.to_string());
     run
 }

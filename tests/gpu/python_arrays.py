@@ -8,8 +8,11 @@ import ctypes
 import importlib.util
 import os
 import struct
+import types
 import unittest
+import weakref
 from ctypes import byref, c_int, c_size_t, c_void_p
+from unittest import mock
 
 import rcx
 
@@ -55,7 +58,8 @@ class Floats:
     def __dlpack_device__(self):
         return CUDA, self.device
 
-    def __dlpack__(self, **_):
+    def __dlpack__(self, stream, **_):
+        self.ready_on = stream
         tensor = (
             self.address.value,
             CUDA,
@@ -80,6 +84,51 @@ class OnGpu(unittest.TestCase):
         world.all_reduce(values, "avg", stream=stream.value)
         self.assertEqual(values.read(stream), [size * (size - 1) / 2, size])
         world.check()
+
+    def test_a_dropped_array_lives_until_its_call_has_run(self):
+        own, values, out = world.split(0), Floats([1]), Floats([0])
+        own.all_reduce(out)
+        self.assertEqual((out.ready_on, out.read()), (1, [0]))
+        # No call can run before rank 0 has made its own.
+        if rank == 0:
+            world.barrier()
+        own.all_reduce(values, out=out, stream=stream.value)
+        self.assertEqual((values.ready_on, out.ready_on), (stream.value, stream.value))
+        dropped = weakref.ref(values)
+        del values
+        if rank != 0:
+            self.assertIsNotNone(dropped())
+            world.barrier()
+        self.assertEqual(out.read(stream), [size])
+        own.close()
+        self.assertIsNone(dropped())
+
+    def test_another_stream_waits_for_the_current_one(self):
+        class Current(Floats):
+            """Looks like a CuPy array whose current stream is `stream`."""
+
+            flags = types.SimpleNamespace(c_contiguous=True)
+            dtype, itemsize, size = types.SimpleNamespace(name="float32"), 4, 1
+
+        own, values, side = world.split(0), Current([1]), c_void_p()
+        cu("cuStreamCreate", byref(side), 1)
+        values.data = types.SimpleNamespace(ptr=values.address.value)
+        values.device = types.SimpleNamespace(id=gpu)
+        cuda = types.SimpleNamespace(get_current_stream=lambda _: mock.Mock(ptr=stream.value))
+        with mock.patch.dict("sys.modules", cupy=mock.Mock(ndarray=Current, cuda=cuda)):
+            own.all_reduce(values, "max")
+            values.read(stream)
+            # The current stream is held until this flag is set, and then writes the array.
+            flag, seven = c_void_p(), Floats([7])
+            cu("cuMemHostAlloc", byref(flag), c_size_t(8), 2)
+            ctypes.memset(flag, 0, 8)
+            cu("cuStreamWaitValue64_v2", stream, flag, c_size_t(1), 0)
+            cu("cuMemcpyAsync", values.address, seven.address, c_size_t(4), stream)
+            own.all_reduce(values, stream=side.value)
+            world.barrier()
+            c_size_t.from_address(flag.value).value = 1
+        self.assertEqual(values.read(side), [7 * size])
+        own.close()
 
     def test_messages_and_unequal_blocks(self):
         own = world.split(0)

@@ -12,6 +12,7 @@ import unittest
 from datetime import timedelta
 from unittest import mock
 
+import rcx
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -20,6 +21,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -206,6 +208,15 @@ class Training(unittest.TestCase):
         restored = copy.deepcopy(model().state_dict())
         checkpoint.load(restored, checkpoint_id="checkpoint")
         assert_close(list(restored.values()), trained_alone())
+
+    def test_the_package_holds_the_memory_of_a_tensor_that_is_given_another(self):
+        world, tensor = rcx.world(), torch.ones(1000)
+        storage = StorageWeakRef(tensor.untyped_storage())
+        request = world.all_reduce(tensor, async_op=True)
+        tensor.data = torch.zeros(1)
+        self.assertFalse(storage.expired())
+        request.wait()
+        self.assertTrue(storage.expired())
 
     def test_dtensor(self):
         mesh, whole = init_device_mesh(DEVICE, (size,)), stacked().view(-1, 4)

@@ -1,38 +1,57 @@
-"""Python runs this at start-up, because `rcx run` puts it on its ranks' PYTHONPATH.
+"""Python runs this at start-up, because `rcx run` puts its directory first on a rank's PYTHONPATH.
 
-It watches for the import of the frameworks in `_rcx.frameworks`, and then runs the sitecustomize
-that Python would have found without it. Its syntax must suit every Python, also the oldest.
+It watches for the import of the modules that `_rcx.frameworks` adapts. Then it takes its directory
+off the path, and runs the sitecustomize that Python would have found without it. It must suit
+every Python, also 2.7, and import nothing that Python has not imported already.
 """
 
 import os
 import sys
 
+_OWN = os.path.dirname(__file__)
+_PACKAGES = os.path.dirname(_OWN)
+_WATCHED = frozenset(
+    [
+        "accelerate.state",
+        "jax._src.clusters",
+        "tensorflow.python.distribute.collective_all_reduce_strategy",
+        "torch",
+    ]
+)
+
 
 class _Frameworks:
     def find_spec(self, name, path=None, target=None):
-        if name not in ("accelerate.state", "jax._src.clusters"):
+        if name not in _WATCHED:
             return None
-        from _rcx.frameworks import adapted
-
-        return adapted(name, path, sys.meta_path[sys.meta_path.index(self) + 1 :])
+        # The program may have replaced the path.
+        paths, sys.path = sys.path, list(sys.path) + [_PACKAGES]
+        try:
+            from _rcx.frameworks import adapted
+        except ImportError:
+            return None
+        finally:
+            sys.path = paths
+        return adapted(name, path, target, sys.meta_path[sys.meta_path.index(self) + 1 :])
 
 
 def _run_the_next():
-    own, module = os.path.dirname(os.path.abspath(__file__)), sys.modules.pop(__name__)
-    hidden = [it for it in enumerate(sys.path) if os.path.abspath(it[1]) == own]
-    for index, _ in reversed(hidden):
-        del sys.path[index]
+    # Python 2 clears the globals of a module that nothing refers to.
+    module = sys.modules.pop(__name__)
     try:
         __import__(__name__)
     except ImportError as error:
-        if (getattr(error, "name", None) or str(error).split()[-1]) != __name__:
+        if getattr(error, "name", None) != __name__ and str(error) != "No module named " + __name__:
             raise
     finally:
         sys.modules.setdefault(__name__, module)
-        for index, path in hidden:
-            sys.path.insert(index, path)
 
 
 if sys.version_info >= (3, 9):  # noqa: UP036
     sys.meta_path.insert(0, _Frameworks())
-_run_the_next()
+if sys.version_info < (3, 6) and _PACKAGES in sys.path:
+    # The modules there would hide the real pdb, and this Python cannot run them.
+    sys.path.remove(_PACKAGES)
+if _OWN in sys.path:
+    sys.path.remove(_OWN)
+    _run_the_next()

@@ -52,12 +52,33 @@ _DLPACK_GPUS = (2, _DLPACK_ROCM, 13)
 _CUDA_DEFAULT_STREAM = 1
 
 _by_dtype: dict[object, ElementType] = {}
-_readers: dict[type, Callable[[Any, bool], View]] = {}
+_readers: dict[type, Callable[[Any, bool, Any], View]] = {}
 
 
-def view(array: Any, is_written: bool) -> View:
+class Exported(NamedTuple):
+    """The owner of a DLPack array. Its library may reuse the memory as soon as this is dropped."""
+
+    capsule: object
+    array: object
+
+
+def view(array: Any, is_written: bool, stream: Any = None) -> View:
+    """`stream` is the one that the caller has chosen, if any."""
     reader = _readers.get(type(array)) or _choose_reader(array)
-    return reader(array, is_written)
+    return reader(array, is_written, stream)
+
+
+def memory_of(*views: View) -> list[object]:
+    """Returns what keeps the memory alive. A tensor can be given other memory, but its alias not."""
+    owners: list[Any] = [it[4] for it in views]
+    return [it.detach() if _readers.get(type(it)) is _read_tensor else it for it in owners]
+
+
+def stream_handle(stream: Any) -> int:
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int):
+        raise TypeError(f"{stream!r} is no stream; pass PyTorch's or CuPy's, or a handle")
+    return handle
 
 
 def element_type(name: str, size: int) -> ElementType:
@@ -73,9 +94,9 @@ def tensor_type(tensor: Any) -> ElementType:
     return found
 
 
-def _choose_reader(array: Any) -> Callable[[Any, bool], View]:
+def _choose_reader(array: Any) -> Callable[[Any, bool, Any], View]:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    reader: Callable[[Any, bool], View]
+    reader: Callable[[Any, bool, Any], View]
     if torch is not None and isinstance(array, torch.Tensor):
         reader = _read_tensor
     elif cupy is not None and isinstance(array, cupy.ndarray):
@@ -97,7 +118,7 @@ def _read_only() -> ValueError:
     return ValueError("the call writes to this array, but it is read-only; pass a writable copy")
 
 
-def _read_tensor(tensor: Any, is_written: bool) -> View:
+def _read_tensor(tensor: Any, is_written: bool, stream: Any) -> View:
     place = None
     if not tensor.is_cpu:
         if not tensor.is_cuda:
@@ -118,7 +139,7 @@ def _read_tensor(tensor: Any, is_written: bool) -> View:
     return address, count, _by_dtype.get(tensor.dtype) or tensor_type(tensor), place, tensor
 
 
-def _read_cupy(array: Any, is_written: bool) -> View:
+def _read_cupy(array: Any, is_written: bool, stream: Any) -> View:
     if not array.flags.c_contiguous:
         raise _not_contiguous()
     gpu = array.device.id
@@ -126,11 +147,11 @@ def _read_cupy(array: Any, is_written: bool) -> View:
     return array.data.ptr, array.size, element_type(array.dtype.name, array.itemsize), place, array
 
 
-def _read_buffer(array: Any, is_written: bool) -> View:
+def _read_buffer(array: Any, is_written: bool, stream: Any) -> View:
     try:
         memory = memoryview(array)
     except (TypeError, ValueError, BufferError):
-        return _read_other(array, is_written)
+        return _read_other(array, is_written, stream)
     if not memory.c_contiguous:
         raise _not_contiguous()
     if is_written and memory.readonly:
@@ -153,27 +174,29 @@ def _format_type(format: str, size: int) -> ElementType:
     return found
 
 
-def _read_other(array: Any, is_written: bool) -> View:
+def _read_other(array: Any, is_written: bool, stream: Any) -> View:
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(array, numpy.ndarray) and not array.dtype.hasobject:
         # The buffer protocol has no format for this type, which may be ml_dtypes' bfloat16.
-        address, count, _, _, memory = _read_buffer(array.view(f"V{array.itemsize}"), is_written)
+        untyped = array.view(f"V{array.itemsize}")
+        address, count, _, _, memory = _read_buffer(untyped, is_written, stream)
         return address, count, element_type(array.dtype.name, array.itemsize), None, memory
     if hasattr(array, "__dlpack__"):
-        return _read_dlpack(array, is_written)
+        return _read_dlpack(array, is_written, stream)
     raise TypeError(
         f"rcx cannot use a {type(array).__name__}; pass a NumPy, PyTorch or CuPy array of numbers, "
         "or any object with the buffer protocol or DLPack"
     )
 
 
-def _read_dlpack(array: Any, is_written: bool) -> View:
+def _read_dlpack(array: Any, is_written: bool, stream: Any) -> View:
     device, gpu = array.__dlpack_device__()
     if device in _DLPACK_HOSTS:
         place, stream = None, None
     elif device in _DLPACK_GPUS:
-        # The producer makes the default stream wait for the array.
-        place, stream = (gpu, 0), 0 if device == _DLPACK_ROCM else _CUDA_DEFAULT_STREAM
+        # The producer makes this stream wait for the array.
+        place = gpu, 0 if stream is None else stream_handle(stream)
+        stream = place[1] or (0 if device == _DLPACK_ROCM else _CUDA_DEFAULT_STREAM)
     else:
         raise ValueError(f"the array is on DLPack's device {device}; pass one on the CPU or a GPU")
     try:
@@ -188,4 +211,4 @@ def _read_dlpack(array: Any, is_written: bool) -> View:
     if is_written and not is_writable:
         raise _read_only()
     name = _DLPACK_NAMES.get(code) or f"{_DLPACK_KINDS.get(code, 'opaque')}{bits}"
-    return address, count, element_type(name, bits // 8), place, capsule
+    return address, count, element_type(name, bits // 8), place, Exported(capsule, array)

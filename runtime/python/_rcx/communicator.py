@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Optional
 
 from . import raw
-from .arrays import OPS, ElementType, Place, View, view
+from .arrays import OPS, ElementType, Exported, Place, View, memory_of, stream_handle, view
 from .errors import StalledError
 from .library import microseconds, native
 from .raw import RawCommunicator
@@ -59,6 +59,8 @@ class Communicator:
     def __init__(self, communicator: RawCommunicator) -> None:
         self._raw = communicator
         self._host = communicator.host
+        # The memory of calls in CUDA graphs, which may be replayed at any time.
+        self._captured: list[object] = []
 
     @property
     def rank(self) -> int:
@@ -78,8 +80,8 @@ class Communicator:
         stream: Stream = None,
     ) -> Request:
         """Reduces the ranks' arrays into `out`, or in place. All ranks get the same bits."""
-        source = view(array, out is None)
-        target = source if out is None else self._like(source, out, True, 1)
+        source = view(array, out is None, stream)
+        target = source if out is None else self._like(source, out, True, 1, stream)
         return self._call(raw.ALL_REDUCE, source, target, source, op, 0, async_op, stream)
 
     def reduce(
@@ -94,23 +96,23 @@ class Communicator:
     ) -> Request:
         """Reduces the ranks' arrays into the root's `out`, or in place there."""
         is_root = root == self._raw.rank
-        source = view(array, is_root and out is None)
-        target = self._like(source, out, True, 1) if is_root and out is not None else source
+        source = view(array, is_root and out is None, stream)
+        target = self._like(source, out, True, 1, stream) if is_root and out is not None else source
         return self._call(raw.REDUCE, source, target, source, op, root, async_op, stream)
 
     def broadcast(
         self, array: Array, root: int = 0, *, async_op: bool = False, stream: Stream = None
     ) -> Request:
         """Copies the root's array into the other ranks' arrays."""
-        block = view(array, root != self._raw.rank)
+        block = view(array, root != self._raw.rank, stream)
         return self._call(raw.BROADCAST, block, block, block, None, root, async_op, stream)
 
     def all_gather(
         self, array: Array, out: Array, *, async_op: bool = False, stream: Stream = None
     ) -> Request:
         """Copies rank r's array into block r of every rank's `out`."""
-        source = view(array, False)
-        target = self._like(source, out, True, self._raw.size)
+        source = view(array, False, stream)
+        target = self._like(source, out, True, self._raw.size, stream)
         return self._call(raw.ALL_GATHER, source, target, source, None, 0, async_op, stream)
 
     def reduce_scatter(
@@ -123,8 +125,8 @@ class Communicator:
         stream: Stream = None,
     ) -> Request:
         """Reduces block r of the ranks' arrays into rank r's `out`."""
-        target = view(out, True)
-        source = self._like(target, array, False, self._raw.size)
+        target = view(out, True, stream)
+        source = self._like(target, array, False, self._raw.size, stream)
         return self._call(raw.REDUCE_SCATTER, source, target, target, op, 0, async_op, stream)
 
     def gather(
@@ -137,9 +139,9 @@ class Communicator:
         stream: Stream = None,
     ) -> Request:
         """Copies rank r's array into block r of the root's `out`. The others need no `out`."""
-        source = target = view(array, False)
+        source = target = view(array, False, stream)
         if root == self._raw.rank:
-            target = self._like(source, out, True, self._raw.size)
+            target = self._like(source, out, True, self._raw.size, stream)
         return self._call(raw.GATHER, source, target, source, None, root, async_op, stream)
 
     def scatter(
@@ -152,9 +154,9 @@ class Communicator:
         stream: Stream = None,
     ) -> Request:
         """Copies block r of the root's array into rank r's `out`. The others need no array."""
-        source = target = view(out, True)
+        source = target = view(out, True, stream)
         if root == self._raw.rank:
-            source = self._like(target, array, False, self._raw.size)
+            source = self._like(target, array, False, self._raw.size, stream)
         return self._call(raw.SCATTER, source, target, target, None, root, async_op, stream)
 
     def all_to_all(
@@ -171,7 +173,7 @@ class Communicator:
 
         For unequal blocks, give the number of elements for and from each rank.
         """
-        source = view(array, out is None)
+        source = view(array, out is None, stream)
         address, count, kind, place, owner = source
         if send_counts is None and recv_counts is None:
             if count % self.size:
@@ -179,10 +181,10 @@ class Communicator:
                     f"the array's {count} elements do not divide among {self.size} ranks; pass a "
                     "multiple of that, or send_counts and recv_counts"
                 )
-            target = source if out is None else self._like(source, out, True, 1)
+            target = source if out is None else self._like(source, out, True, 1, stream)
             block = address, count // self.size, kind, place, owner
             return self._call(raw.ALL_TO_ALL, source, target, block, None, 0, async_op, stream)
-        target = source if out is None else self._like(source, out, True, None)
+        target = source if out is None else self._like(source, out, True, None, stream)
         table = raw.pieces(
             self._counts("send_counts", send_counts, source),
             self._counts("recv_counts", recv_counts, target),
@@ -200,7 +202,7 @@ class Communicator:
         stream: Stream = None,
     ) -> Request:
         """Sends the array to a `recv` of the same type, count and tag. It may wait for that."""
-        return self._message(raw.SEND, view(array, False), peer, tag, async_op, stream)
+        return self._message(raw.SEND, view(array, False, stream), peer, tag, async_op, stream)
 
     def recv(
         self,
@@ -215,7 +217,7 @@ class Communicator:
 
         The result's `source` is the sender.
         """
-        return self._message(raw.RECEIVE, view(array, True), peer, tag, async_op, stream)
+        return self._message(raw.RECEIVE, view(array, True, stream), peer, tag, async_op, stream)
 
     def barrier(self, *, async_op: bool = False) -> Request:
         """Waits until every rank has called it. It does not wait for any GPU's stream."""
@@ -251,6 +253,11 @@ class Communicator:
         if _world is self:
             _world = None
         self._raw.close()
+        self._captured.clear()
+        if self._raw.gpu is not None:
+            from . import streams
+
+            streams.release()
 
     def __enter__(self) -> Communicator:  # noqa: PYI034 - Python 3.9 has no Self
         return self
@@ -270,9 +277,11 @@ class Communicator:
             self._raw.on_gpu(gpu)
         return self
 
-    def _like(self, block: View, array: Array, is_written: bool, blocks: int | None) -> View:
+    def _like(
+        self, block: View, array: Array, is_written: bool, blocks: int | None, stream: Stream
+    ) -> View:
         """Returns the view of a call's other array, which holds `blocks` times the first."""
-        other, role = view(array, is_written), "out" if is_written else "the array"
+        other, role = view(array, is_written, stream), "out" if is_written else "the array"
         _, count, kind, place, _ = other
         if kind != block[2]:
             raise TypeError(f"{role} holds {kind.name}; pass one of {block[2].name}, as the other")
@@ -315,6 +324,15 @@ class Communicator:
         else:
             gpu, queue = _stream(place, stream)
             handle, async_op = self._raw.on_gpu(gpu), False
+            others = {it[3][1] for it in (source, target) if it[3]} - {queue}
+            if others or Exported in (type(source[4]), type(target[4])):
+                arguments = handle, operation, code, reduction, source[0], target[0], count * width
+                return self._call_on_other_stream(
+                    (*arguments, root, queue, False),
+                    (gpu, queue),
+                    others,
+                    memory_of(source, target),
+                )
         request = native.call(
             handle,
             operation,
@@ -327,7 +345,20 @@ class Communicator:
             queue,
             bool(async_op),
         )
-        return ENDED if request is None else Request(request, (self, source, target))
+        return ENDED if request is None else Request(request, (self, memory_of(source, target)))
+
+    def _call_on_other_stream(
+        self, arguments: tuple[object, ...], place: Place, producers: set[int], memory: object
+    ) -> Request:
+        """Makes a call on a stream that its arrays' libraries do not take for their current one."""
+        from . import streams
+
+        for producer in producers:
+            streams.wait_for(*place, producer)
+        native.call(*arguments)
+        if not streams.hold(*place, memory):
+            self._captured.append(memory)
+        return ENDED
 
     def _message(
         self,
@@ -358,7 +389,7 @@ class Communicator:
         handle = native.post(
             self._host, operation, kind.code, address, count, source, tag, bool(async_op)
         )
-        request = Request(handle, (self, array))
+        request = Request(handle, (self, memory_of(array) if async_op else array))
         if not async_op:
             try:
                 # The library cannot name the rank that a receive from any rank waits for, so it
@@ -377,12 +408,7 @@ class Communicator:
 def _stream(place: Place | None, stream: Stream) -> Place:
     if place is None:
         raise ValueError("the array is in host memory, which takes no stream; leave that out")
-    if stream is None:
-        return place
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if not isinstance(handle, int):
-        raise TypeError(f"{stream!r} is no stream; pass PyTorch's or CuPy's, or a handle")
-    return place[0], handle
+    return place if stream is None else (place[0], stream_handle(stream))
 
 
 def _wrong_op(op: object, kind: ElementType) -> Exception:

@@ -10,7 +10,8 @@ _sweep_at = 0
 class Request:
     """A call that may still be running. Leave its arrays alone until it has ended.
 
-    A call on a GPU has ended once it is on its stream. Dropping a request does not stop its call.
+    For a call on a GPU it tells only that the call is on its stream: work that uses the arrays must
+    follow that stream. Dropping a request or an array does not disturb its call.
     """
 
     __slots__ = ("_arrays", "_handle")

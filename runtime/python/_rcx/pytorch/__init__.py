@@ -1,7 +1,7 @@
 """Registers the back end "rcx" with PyTorch, and under `--runtime rcx` puts it in Gloo's place.
 
-`import torch` runs this through an entry point, so it is quick and loads nothing more until a
-group is made.
+`import torch` runs this, through the wheel's entry point or the sitecustomize of `rcx run`. So it
+is quick and loads nothing more until a group is made.
 """
 
 from __future__ import annotations
