@@ -18,7 +18,7 @@ CYCLES = 40_000_000
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=["eager", "graph"])
-    parser.add_argument("fault", choices=["none", "absent", "gpu", "mismatch", "slow"])
+    parser.add_argument("fault", choices=["none", "absent", "gpu", "mismatch", "slow", "uneven"])
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--cycles", type=int, default=CYCLES, help="a step's work on the GPU")
     chosen = parser.parse_args()
@@ -30,6 +30,15 @@ def main() -> None:
     gradient = torch.zeros(4096, device=device)
     is_over = torch.zeros(1, device=device)
     dist.all_reduce(gradient)
+    if chosen.fault == "uneven":
+        # These grouped broadcasts, with few calls after them, hang the destruction of the
+        # communicator in NCCL 2.29.2 to 2.30.7 if a plug-in asks for kernel events.
+        parts = [torch.zeros(100 + rank, device=device) for rank in range(dist.get_world_size())]
+        dist.all_gather(parts, parts[dist.get_rank()].clone())
+        dist.all_reduce(gradient)
+        dist.destroy_process_group()
+        print("destroyed")
+        return
 
     def work() -> None:
         torch.cuda._sleep(chosen.cycles * (13 if fault == "slow" else 10) // 10)

@@ -1,7 +1,10 @@
 // A stand-in for NCCL that does nothing but drive a profiler plug-in, as NCCL's releases do, and a
 // small training job on top of it. It aborts if the plug-in breaks the interface's rules.
 //
-// usage: nccl_host VERSION eager|graph SCENARIO VICTIM SHARED_FILE
+// usage: nccl_host RELEASE eager|graph SCENARIO VICTIM SHARED_FILE
+//
+// RELEASE is 2.26 or later. The logger and ncclGetVersion are those of the library that
+// STAND_IN_LIBRARY names. Without one, the logger is in this program, as if NCCL were linked into it.
 //
 // The launching thread announces eager calls, and a driver's thread the calls of a graph's replay.
 // A third thread plays the GPU and the proxy: it reports a kernel's channels, and ends them once
@@ -64,12 +67,13 @@ struct launch {
     long work;
 };
 
-static int version, mask, rank, size;
+static int release, version, mask, rank, size;
 static bool uses_graphs, network_hangs;
 static _Atomic uint64_t (*arrivals)[MOST_RANKS];
 static struct launch stream[QUEUE];
 static unsigned enqueued, synchronized;
-static sem_t to_run, have_run;
+static sem_t to_run, have_run, to_replay, have_replayed;
+static void* logger;
 
 // NCCL leaves the rest of a description as it finds it.
 static char* describe(char* event, uint64_t kind, void* parent, int comm_rank) {
@@ -124,21 +128,20 @@ static void* run_gpu(void* unused) {
     return unused;
 }
 
-struct group {
+static struct {
     struct launch* launch;
     const struct call* calls;
-};
+} replay;
 
 // All of a launch's events start before any stops, and its kernels name them after that.
-static void* announce(void* argument) {
-    struct launch* launch = ((struct group*)argument)->launch;
-    const struct call* calls = ((struct group*)argument)->calls;
+static void announce(struct launch* launch, const struct call* calls) {
     struct comm* comm = launch->comm;
     _Alignas(8) char event[DESCRIPTION];
     describe(event, GROUP, NULL, 0);
     void* group = start(comm, event);
     for (int i = 0; i < launch->calls; i++) {
         const struct call* call = &calls[i];
+        if ((release == 29 || release == 30) && !strcmp(call->function, "Broadcast")) continue;
         bool is_message = !strcmp(call->function, "Send") || !strcmp(call->function, "Recv");
         char* details = describe(event, is_message ? MESSAGE : COLLECTIVE, group, comm->rank);
         uint64_t hash = 1000 + comm->index, *sequence = &comm->sequences[*call->function == 'B'];
@@ -153,13 +156,19 @@ static void* announce(void* argument) {
     }
     for (int i = 0; i < launch->calls; i++) stop(launch->events[i]);
     stop(group);
-    return NULL;
+}
+
+static void* run_driver(void* unused) {
+    for (;; sem_post(&have_replayed)) {
+        while (sem_wait(&to_replay)) {}
+        announce(replay.launch, replay.calls);
+    }
+    return unused;
 }
 
 static void launch(struct comm* comm, long work, int count, const struct call* calls) {
     struct launch* launch = &stream[enqueued++ % QUEUE];
     *launch = (struct launch){comm, {0}, count, ++comm->launches, work};
-    struct group group = {launch, calls};
     if (plugin && version >= 5 && !uses_graphs) {
         // This comes whenever a later event is asked for.
         _Alignas(8) char event[DESCRIPTION];
@@ -170,10 +179,11 @@ static void launch(struct comm* comm, long work, int count, const struct call* c
     }
     // Without kernel events, only ranks that use the network see a replay.
     if (plugin && uses_graphs && (mask & KERNEL || comm->rank == 0)) {
-        pthread_t driver;
-        REQUIRE(!pthread_create(&driver, NULL, announce, &group) && !pthread_join(driver, NULL));
+        replay.launch = launch, replay.calls = calls;
+        sem_post(&to_replay);
+        while (sem_wait(&have_replayed)) {}
     } else if (plugin && !uses_graphs) {
-        announce(&group);
+        announce(launch, calls);
     }
     sem_post(&to_run);
 }
@@ -190,8 +200,8 @@ static void* init(void* argument) {
     int (*v4)(void**, int*, char*, uint64_t, int, int, int, void*) = plugin->init;
     int (*v5)(void**, uint64_t, int*, char*, int, int, int, void*) = plugin->init;
     REQUIRE(0 == (version == 3   ? v3(&comm->context, &mask)
-                  : version == 4 ? v4(&comm->context, &mask, NULL, hash, 1, comm->size, comm->rank, NULL)
-                                 : v5(&comm->context, hash, &mask, NULL, 1, comm->size, comm->rank, NULL)));
+                  : version == 4 ? v4(&comm->context, &mask, NULL, hash, 1, comm->size, comm->rank, logger)
+                                 : v5(&comm->context, hash, &mask, NULL, 1, comm->size, comm->rank, logger)));
     return NULL;
 }
 
@@ -206,6 +216,11 @@ static struct comm create(int index, int comm_rank, int comm_size) {
 static void destroy(struct comm* comm) { REQUIRE(!plugin || plugin->finalize(comm->context) == 0); }
 
 static void load(void) {
+    const char* own = getenv("STAND_IN_LIBRARY");
+    void* nccl = own ? dlopen(own, RTLD_NOW | RTLD_LOCAL) : NULL;
+    REQUIRE(nccl || !own);
+    logger = nccl ? dlsym(nccl, "logger") : (void*)load;
+    if (nccl) *(int*)dlsym(nccl, "version") = 20000 + 100 * release + (release == 30 ? 7 : 0);
     const char* name = getenv("NCCL_PROFILER_PLUGIN");
     void* library = dlopen(name ? name : "libnccl-profiler.so", RTLD_NOW | RTLD_LOCAL);
     char symbol[32];
@@ -217,7 +232,8 @@ static void load(void) {
 
 int main(int argc, char** argv) {
     REQUIRE(argc == 6);
-    version = atoi(argv[1]);
+    REQUIRE(sscanf(argv[1], "2.%d", &release) == 1);
+    version = release < 29 ? release - 23 : 6;
     uses_graphs = !strcmp(argv[2], "graph");
     rank = atoi(getenv("RANK"));
     size = atoi(getenv("WORLD_SIZE"));
@@ -229,11 +245,14 @@ int main(int argc, char** argv) {
     REQUIRE(file >= 0 && ftruncate(file, bytes) == 0);
     arrivals = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     load();
-    pthread_t gpu;
+    pthread_t gpu, driver;
+    REQUIRE(!sem_init(&to_replay, 0, 0) && !sem_init(&have_replayed, 0, 0));
+    REQUIRE(!pthread_create(&driver, NULL, run_driver, NULL));
     REQUIRE(!sem_init(&to_run, 0, 0) && !sem_init(&have_run, 0, 0));
     REQUIRE(!pthread_create(&gpu, NULL, run_gpu, NULL));
 
     struct comm world = create(0, rank, size), pair = create(1 + rank / 2, rank % 2, 2);
+    if (IS("events")) puts(mask & KERNEL ? "kernels" : "calls");
     for (int step = 1; step <= 6 || IS("slow"); step++) {
         if (SUFFERS("absent") && step == 4) synchronize(), pause();
         long work = !IS("slow") ? 1000 : SUFFERS("slow") ? 300000 : 100000;
@@ -244,6 +263,13 @@ int main(int argc, char** argv) {
         struct call sum[] = {{"AllReduce", "ncclBfloat16", count, rank}, {"Broadcast", "ncclInt8", 5, 1}};
         launch(&pair, work, 2, swap);
         launch(&world, SUFFERS("gpu") && step == 4 ? -1 : 0, step == 1 ? 2 : 1, sum);
+        // A replay and then an eager call, which the victim announces in the other order.
+        for (int i = 0; IS("reordered") && step == 4 && i < 2; i++) {
+            uses_graphs = i == SUFFERS("reordered");
+            sum[0].count = uses_graphs ? 100 : 200;
+            launch(&world, 0, 1, sum);
+            uses_graphs = false;
+        }
         if (step % 2) synchronize();
     }
     synchronize();

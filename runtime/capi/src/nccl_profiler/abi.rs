@@ -14,6 +14,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::calls::{Announced, Identity};
+use super::release;
 use super::table::{self, Handle};
 
 // The types of events. They are also the bits of the mask by which a plug-in asks for them.
@@ -133,18 +134,25 @@ fn answer(out: Out<Handle>, work: impl FnOnce() -> Option<Handle>) -> c_int {
     SUCCESS
 }
 
-fn init(context: Out<Handle>, mask: Mask, events: u8, identity: Option<Identity>) -> c_int {
+fn init(
+    context: Out<Handle>,
+    mask: Mask,
+    logger: Option<usize>,
+    identity: Option<Identity>,
+) -> c_int {
     answer(context, || {
+        let has_kernel_events = logger.is_some_and(release::allows_kernel_events);
+        let events = GROUP | COLLECTIVE | MESSAGE | if has_kernel_events { KERNEL } else { 0 };
         // The library gets the mask even if this communicator finds no room, so that it takes the
         // same paths on every rank.
         mask?.store(events.into(), std::sync::atomic::Ordering::Relaxed);
-        table::open(identity)
+        table::open(identity, has_kernel_events)
     })
 }
 
 /// Asks for no kernel events, since NCCL 2.26 loses count of them in a replayed graph.
 extern "C" fn init_v3(context: Out<Handle>, mask: Mask) -> c_int {
-    init(context, mask, GROUP | COLLECTIVE | MESSAGE, None)
+    init(context, mask, None, None)
 }
 
 extern "C" fn init_v4(
@@ -155,10 +163,10 @@ extern "C" fn init_v4(
     _hosts: c_int,
     size: c_int,
     rank: c_int,
-    _logger: usize,
+    logger: usize,
 ) -> c_int {
     let identity = Identity { id, rank: rank as u32, size: size as u32 };
-    init(context, mask, GROUP | COLLECTIVE | MESSAGE | KERNEL, Some(identity))
+    init(context, mask, Some(logger), Some(identity))
 }
 
 extern "C" fn init_v5(

@@ -3,6 +3,7 @@
 //! It announces them in the order in which its kernels will run them, which must be the same on
 //! every rank. A call that is captured in a graph is announced at each replay.
 
+use nix::libc;
 use rcx_runtime::raw::recording::Recorder;
 use rcx_runtime::raw::{fingerprint, settings};
 use rcx_runtime::recorder::{GroupShape, Step};
@@ -39,6 +40,8 @@ pub(super) struct Announced {
 pub(super) struct Calls {
     identity: Option<Identity>,
     has_kernel_events: bool,
+    /// The thread that announced the last call.
+    thread: Option<libc::pthread_t>,
     last_collective: Signature,
     /// How many of each of [`COLLECTIVES`] have been announced.
     counts: [u64; COLLECTIVES.len()],
@@ -47,17 +50,22 @@ pub(super) struct Calls {
 }
 
 impl Calls {
-    /// Version 3 of the interface gives no `identity` here, and no kernel events.
-    pub(super) fn new(recorder: &Recorder, identity: Option<Identity>) -> Self {
+    /// Version 3 of the interface gives no `identity` here.
+    pub(super) fn new(
+        recorder: &Recorder,
+        identity: Option<Identity>,
+        has_kernel_events: bool,
+    ) -> Self {
         recorder.call_history().open_profiled();
         // Without kernel events, only ranks that use the network announce a graph's replay. With
         // this variable, all of a job's communicators may have one ID.
-        if identity.is_none() || settings::text(&["NCCL_COMM_ID"]).is_some() {
+        if !has_kernel_events || settings::text(&["NCCL_COMM_ID"]).is_some() {
             recorder.call_history().note_lost_call();
         }
         Self {
             identity: identity.inspect(|it| it.record(recorder)),
-            has_kernel_events: identity.is_some(),
+            has_kernel_events,
+            thread: None,
             last_collective: Signature::default(),
             counts: [0; COLLECTIVES.len()],
             messages: LastMessages::default(),
@@ -73,6 +81,13 @@ impl Calls {
         call: &Announced,
     ) -> u64 {
         self.identity = self.identity.or_else(|| identity.inspect(|it| it.record(recorder)));
+        // A communicator's `graphUsageMode`, which the plug-in cannot see, may let an eager call be
+        // announced before an earlier replay on some ranks only. Those come from two threads.
+        // SAFETY: the function has no preconditions.
+        let thread = unsafe { libc::pthread_self() };
+        if self.thread.replace(thread).is_some_and(|last| last != thread) {
+            recorder.call_history().note_lost_call();
+        }
         match (call.sequence, self.identity) {
             (Some(sequence), _) => return self.record_collective(recorder, call, sequence),
             (None, Some(identity)) => self.record_message(recorder, call, identity),

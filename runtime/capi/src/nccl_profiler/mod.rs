@@ -11,4 +11,5 @@
 mod abi;
 mod calls;
 mod kernels;
+mod release;
 mod table;

@@ -80,14 +80,15 @@ impl Handle {
 }
 
 /// Returns the context for a new communicator.
-pub(super) fn open(identity: Option<Identity>) -> Option<Handle> {
+pub(super) fn open(identity: Option<Identity>, has_kernel_events: bool) -> Option<Handle> {
     let page = (*PAGE)?;
     // A slot in use is only read-locked here, which does not disturb its events.
     let mut free = (0..SLOTS).filter(|&it| TABLE[it].try_read().is_ok_and(|it| it.is_none()));
     let (index, mut slot) =
         free.find_map(|it| Some((it, TABLE[it].try_write().ok().filter(|it| it.is_none())?)))?;
     let (generation, recorder) = (OPENED.fetch_add(1, Relaxed), Recorder::new(Some(page)));
-    let (calls, kernels) = (Calls::new(&recorder, identity).into(), Kernels::new().into());
+    let calls = Calls::new(&recorder, identity, has_kernel_events).into();
+    let kernels = Kernels::new().into();
     *slot = Some(Box::new(Observed { generation, recorder, calls, kernels }));
     Some(Handle(u64::from(CONTEXT) | (index as u64) << 8 | u64::from(generation) << 16))
 }
