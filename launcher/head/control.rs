@@ -141,7 +141,9 @@ impl StatusRequest {
 }
 
 fn ranks(job: &JobState) -> Vec<RankOverview> {
-    let slowest = Stall::find(job, Duration::ZERO).map(|stall| stall.culprits).unwrap_or_default();
+    // In a healthy job, some ranks are waited for at any moment.
+    let slowest =
+        Stall::find(job, Duration::from_secs(1)).map(|stall| stall.culprits).unwrap_or_default();
     let describe = |rank: u32| {
         let rank_state = job.exit(rank).map_or(job.rank_state(rank), RankState::Ended);
         let status = if let RankState::Running(status) = rank_state { Some(status) } else { None };

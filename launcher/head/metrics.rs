@@ -2,9 +2,8 @@
 //! collector. A thread of its own writes it, so that a slow disk delays nothing else.
 
 use std::fmt::Write as _;
-use std::fs::{self, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -99,7 +98,8 @@ impl Head<'_> {
 /// The collector reads only names that end in `.prom`, and runs as another user.
 fn draft(file: &Path) -> io::Result<NamedTempFile> {
     let (mut builder, directory) = (tempfile::Builder::new(), file.parent().unwrap_or(file));
-    builder.prefix(".rcx-metrics").permissions(Permissions::from_mode(0o666)).tempfile_in(directory)
+    // Unlike `tempfile_in`, this keeps the draft's name out of its errors.
+    builder.prefix(".rcx-metrics").make_in(directory, |path| File::create_new(path))
 }
 
 fn replace(file: &Path, text: &str) -> io::Result<()> {

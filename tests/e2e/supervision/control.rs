@@ -146,6 +146,22 @@ fn with_keep_going_the_survivors_shrink_their_communicator() {
 }
 
 #[test]
+fn no_rank_is_the_slowest_until_another_has_waited_for_a_second() {
+    let name = format!("test-{:x}", fastrand::u64(..));
+    let job = misbehave(&format!("-n 4 --name {name}"), "loop", 0).start();
+    job.wait_for("ready", 4);
+    for _ in 0..10 {
+        let status = rcx().args(["status", "--json", &name]).finish().success().stdout;
+        let status: serde_json::Value = status.parse().unwrap();
+        let ranks = || status["jobs"][0]["ranks"].as_array().unwrap().iter();
+        let has_waited = ranks().any(|it| it["idle_seconds"].as_f64() >= Some(1.0));
+        assert!(has_waited || ranks().all(|it| it["slowest"] == false), "{status}");
+    }
+    job.signal(Signal::SIGQUIT);
+    job.finish();
+}
+
+#[test]
 fn a_detached_job_can_be_watched_read_and_stopped() {
     let (state, name) = (scratch(), format!("test-{:x}", fastrand::u64(..)));
     let ask =
@@ -158,7 +174,9 @@ fn a_detached_job_can_be_watched_read_and_stopped() {
     let mut table = String::new();
     wait_until("two ranks wait for the third", || {
         table = ask(&["status"]).success().stdout;
-        table.matches("in allreduce 3").count() == 2 && table.contains("after allreduce 2")
+        table.matches("in allreduce 3").count() == 2
+            && table.contains("after allreduce 2")
+            && table.contains("slowest")
     });
     let marked: Vec<&str> =
         table.lines().filter(|it| it.ends_with("slowest")).map(|it| &it[..1]).collect();

@@ -62,6 +62,7 @@ fn metrics_replace_no_other_file() {
     };
     refused("train.py").says("--metrics would overwrite train.py");
     refused("missing/job.prom").says("cannot write missing/job.prom for --metrics");
+    assert!(!refused("missing/job.prom").stderr.contains(".rcx-metrics"));
     refused(".").says("name an ordinary file");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
