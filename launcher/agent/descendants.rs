@@ -28,6 +28,7 @@ pub struct Process {
     pub faults: u64,
     /// Its processor time outside the kernel.
     pub user_ticks: u64,
+    pub system_ticks: u64,
     pub parent: Pid,
     /// The start time. With the pid, it identifies a process even after the pid has been reused.
     born: u64,
@@ -51,6 +52,7 @@ impl Process {
             name: name.to_owned(),
             faults: fields.get(7)?.parse::<u64>().ok()? + fields.get(9)?.parse::<u64>().ok()?,
             user_ticks: fields.get(11)?.parse().ok()?,
+            system_ticks: fields.get(12)?.parse().ok()?,
             parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
             born: fields.get(19)?.parse().ok()?,
         })

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::mpi::{Fence, ToCoordinator};
 use super::pace::PaceReport;
-use super::{Exit, PromptId, PromptReport, PromptRequest, RankStatus, StackReport};
+use super::{Exit, PromptId, PromptReport, PromptRequest, RankStatus, StackReport, StackRequest};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RunRequest {
@@ -36,8 +36,8 @@ pub enum RunRequest {
     QueryRanks(Duration),
     /// Makes the next status of this rank hold all calls that its recorder page still has.
     QueryHistory(u32),
-    /// Asks for the stacks of all running ranks. The answer repeats this reading of the head's clock.
-    Stacks(Duration),
+    /// Asks for the stacks of all running ranks.
+    Stacks(StackRequest),
     /// Asks what the host shows that could make this rank slow.
     Inspect(u32),
     /// Answers `AskClock` with the head's time. Both are nanoseconds since 1970.

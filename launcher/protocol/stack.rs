@@ -8,6 +8,14 @@ use serde::{Deserialize, Serialize};
 /// How long the head waits for stacks. An agent answers a second sooner, with those that it has.
 pub const STACK_TIMEOUT: Duration = Duration::from_secs(8);
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StackRequest {
+    /// The head's clock, which the answer repeats.
+    pub asked: Duration,
+    /// The job is only silent and may be healthy, so ranks that make system calls are not stopped.
+    pub is_periodic: bool,
+}
+
 /// One host's answer to `RunRequest::Stacks`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StackReport {

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::hang::HangDetector;
 use super::{Action, Finding, HostState, JobState, Phase, Policy, Stacks, Supervisor, Timer};
-use crate::protocol::{RunRequest, STACK_TIMEOUT, StackReport};
+use crate::protocol::{RunRequest, STACK_TIMEOUT, StackReport, StackRequest};
 
 pub struct StackQuery {
     /// When the current request was made, and the hosts that have not answered it.
     pending: Option<(Duration, BTreeSet<usize>)>,
+    is_periodic: bool,
     warnings: Vec<Finding>,
     /// The stacks are those of the job's end, and belong in its report.
     pub is_last: bool,
@@ -20,7 +21,7 @@ pub struct StackQuery {
 impl StackQuery {
     pub fn new(policy: &Policy, job: &JobState) -> Self {
         let hang = HangDetector::new(policy, job);
-        Self { pending: None, warnings: Vec::new(), is_last: false, hang }
+        Self { pending: None, is_periodic: false, warnings: Vec::new(), is_last: false, hang }
     }
 
     /// When to look for a hang for the first time.
@@ -34,15 +35,21 @@ impl Supervisor {
         self.stacks.pending.is_some()
     }
 
-    /// Does nothing if stacks are on their way, or the job's last ones have been read.
     pub(super) fn read_stacks(&mut self) {
-        if self.is_reading_stacks() || self.stacks.is_last {
+        self.request_stacks(StackRequest { asked: self.now, is_periodic: false });
+    }
+
+    /// Does nothing if stacks are on their way, or the job's last ones have been read. But a periodic
+    /// reading may leave ranks out, so it is replaced.
+    fn request_stacks(&mut self, request: StackRequest) {
+        if self.is_reading_stacks() && !self.stacks.is_periodic || self.stacks.is_last {
             return;
         }
+        self.stacks.is_periodic = request.is_periodic;
         let ranks = (0..self.job.size()).filter(|&rank| self.job.exit(rank).is_none()).collect();
         self.job.stacks = Stacks { ranks, ..Stacks::default() };
         self.stacks.pending = Some((self.now, self.job.active_hosts().collect()));
-        self.actions.push(Action::Broadcast(RunRequest::Stacks(self.now)));
+        self.actions.push(Action::Broadcast(RunRequest::Stacks(request)));
         self.set(Timer::Stacks, STACK_TIMEOUT);
     }
 
@@ -73,7 +80,7 @@ impl Supervisor {
             self.actions.push(Action::Broadcast(RunRequest::QueryRanks(self.now)));
         }
         if check.reads_stacks {
-            self.read_stacks();
+            self.request_stacks(StackRequest { asked: self.now, is_periodic: true });
         }
         self.set(Timer::Hang, check.pause);
     }

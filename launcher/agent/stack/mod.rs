@@ -7,6 +7,7 @@
 
 mod binary;
 mod calls;
+mod caution;
 mod native;
 mod process;
 mod python;
@@ -29,7 +30,7 @@ pub use self::registers::is_stopped_by_another;
 use super::conn::HeadConn;
 use super::descendants::{Process, Tree};
 use super::unanswered;
-use crate::protocol::{Motion, RunReport, STACK_TIMEOUT, Stack, StackReport};
+use crate::protocol::{Motion, RunReport, STACK_TIMEOUT, Stack, StackReport, StackRequest};
 
 /// How often the agent's loop looks for results while stacks are being read.
 const POLL: Duration = Duration::from_millis(10);
@@ -47,6 +48,8 @@ pub struct Target {
 
 pub struct Stacks {
     round: Option<Round>,
+    /// A request for all stacks that came during a periodic round, which may leave some out.
+    next: Option<(StackRequest, Vec<Target>)>,
     results: (Sender<Outcome>, Receiver<Outcome>),
     /// The ranks that a thread has yet to finish, also from earlier rounds. A rank whose read
     /// blocks therefore holds one thread at most.
@@ -67,6 +70,7 @@ struct Round {
 struct Queue {
     ranks: Mutex<Vec<(u32, Family, Option<Position>)>>,
     repeats_left: AtomicI32,
+    is_periodic: bool,
 }
 
 type Outcome = (u32, Stack, Motion, Option<Position>);
@@ -74,15 +78,20 @@ type Outcome = (u32, Stack, Motion, Option<Position>);
 impl Default for Stacks {
     fn default() -> Self {
         let (unfinished, positions) = Default::default();
-        Self { round: None, results: mpsc::channel(), unfinished, positions }
+        Self { round: None, next: None, results: mpsc::channel(), unfinished, positions }
     }
 }
 
 impl Stacks {
     /// Starts to read these ranks, unless that is under way. The head always gets an answer.
-    pub fn request(&mut self, asked: Duration, targets: impl Iterator<Item = Target>) {
+    pub fn request(&mut self, request: StackRequest, targets: impl Iterator<Item = Target>) {
+        let StackRequest { asked, is_periodic } = request;
         if let Some(round) = &mut self.round {
-            round.report.asked = asked;
+            if round.queue.is_periodic && !is_periodic {
+                self.next = Some((request, targets.collect()));
+            } else {
+                round.report.asked = asked;
+            }
             return;
         }
         let mut tree = Tree::read();
@@ -106,6 +115,7 @@ impl Stacks {
         let queue = Arc::new(Queue {
             ranks: Mutex::new(ranks.collect()),
             repeats_left: MOST_REPEATED.into(),
+            is_periodic,
         });
         start_thread(&queue, &self.results.0);
         let now = Instant::now();
@@ -151,6 +161,9 @@ impl Stacks {
         }
         report.stacks = distinct.into_iter().collect();
         head.send(RunReport::Stacks(Box::new(report)));
+        if let Some((request, targets)) = self.next.take() {
+            self.request(request, targets.into_iter());
+        }
     }
 }
 
@@ -166,7 +179,8 @@ fn start_thread(queue: &Arc<Queue>, results: &Sender<Outcome>) {
     let _ = thread::Builder::new().name("stacks".into()).spawn(move || {
         let mut reader = Reader::default();
         while let Some((rank, family, before)) = queue.pop() {
-            let read = || rank::read(&mut reader, &family, before, &queue.repeats_left);
+            let read =
+                || rank::read(&mut reader, &family, before, queue.is_periodic, &queue.repeats_left);
             // The libraries parse memory that changes under them, and a panic must not end the job.
             let (stack, motion, position) =
                 catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| {

@@ -8,6 +8,7 @@ use nix::unistd::Pid;
 use proc_maps::MapRange;
 
 use super::binary::{Binaries, Binary};
+use super::caution::Caution;
 use super::registers::{self, Blocked, Registers, Snapshot, cpu};
 use crate::protocol::Frame;
 
@@ -56,18 +57,21 @@ pub fn sample(
     maps: &[MapRange],
     binaries: &mut Binaries,
     wants_registers: bool,
+    caution: &mut Caution,
 ) -> io::Result<Sample> {
     let mut unwind = |snapshot| unwind(snapshot, pid, maps, binaries);
     let mut tries = 1..TRIES;
     loop {
-        if let Some(blocked) = Blocked::read(pid) {
+        let must_wait = caution.before.is_some() && !caution.allows_stop(pid);
+        let read = if must_wait { registers::wait_until_blocked } else { Blocked::read };
+        if let Some(blocked) = read(pid) {
             let sample = unwind(blocked.snapshot(pid, maps)?);
             if (wants_registers || !sample.is_whole) && blocked.may_stop(pid) {
-                return Ok(registers::stopped_snapshot(pid, maps).map_or(sample, unwind));
+                return Ok(registers::stopped_snapshot(pid, maps, caution).map_or(sample, unwind));
             }
             return Ok(sample);
         }
-        let sample = unwind(registers::stopped_snapshot(pid, maps)?);
+        let sample = unwind(registers::stopped_snapshot(pid, maps, caution)?);
         if sample.is_whole || tries.next().is_none() {
             return Ok(sample);
         }

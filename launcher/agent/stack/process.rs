@@ -7,6 +7,7 @@ use nix::unistd::Pid;
 use proc_maps::MapRange;
 
 use super::binary::Binaries;
+use super::caution::Caution;
 use super::native::{self, Call};
 use super::python::{self, Interpreters, Thread};
 use super::{calls, registers};
@@ -30,8 +31,8 @@ pub struct Reading {
 }
 
 impl Reader {
-    pub fn read(&mut self, pid: Pid) -> Reading {
-        self.try_read(pid).unwrap_or_else(|error| Reading {
+    pub fn read(&mut self, pid: Pid, caution: &mut Caution) -> Reading {
+        self.try_read(pid, caution).unwrap_or_else(|error| Reading {
             stack: Stack::unreadable(explain(pid, &error)),
             fingerprint: None,
             is_exact: false,
@@ -39,35 +40,41 @@ impl Reader {
     }
 
     /// The main thread's frames alone.
-    pub fn frames(&mut self, pid: Pid) -> Vec<Frame> {
+    pub fn frames(&mut self, pid: Pid, caution: &mut Caution) -> Vec<Frame> {
         let maps = proc_maps::get_process_maps(pid.as_raw()).unwrap_or_default();
         match self.interpreters.threads(pid, &maps, &mut self.binaries) {
             Some(Ok(threads)) => threads.into_iter().next().map(|it| it.frames).unwrap_or_default(),
-            _ => self.native(pid, &maps).map(|it| it.stack.frames).unwrap_or_default(),
+            _ => self.native(pid, &maps, caution).map(|it| it.stack.frames).unwrap_or_default(),
         }
     }
 
-    fn try_read(&mut self, pid: Pid) -> io::Result<Reading> {
+    fn try_read(&mut self, pid: Pid, caution: &mut Caution) -> io::Result<Reading> {
         let maps = proc_maps::get_process_maps(pid.as_raw())?;
         match self.interpreters.threads(pid, &maps, &mut self.binaries) {
             Some(Ok(threads)) if threads.first().is_some_and(|it| !it.frames.is_empty()) => {
-                Ok(self.python(pid, &maps, threads))
+                Ok(self.python(pid, &maps, threads, caution))
             }
             Some(Err(why)) => {
-                let mut reading = self.native(pid, &maps)?;
+                let mut reading = self.native(pid, &maps, caution)?;
                 reading.stack.problem = Some(format!("its Python frames cannot be read: {why}"));
                 // Python's variables are not on the native stack.
                 reading.is_exact = false;
                 Ok(reading)
             }
-            _ => self.native(pid, &maps),
+            _ => self.native(pid, &maps, caution),
         }
     }
 
-    fn python(&mut self, pid: Pid, maps: &[MapRange], mut threads: Vec<Thread>) -> Reading {
+    fn python(
+        &mut self,
+        pid: Pid,
+        maps: &[MapRange],
+        mut threads: Vec<Thread>,
+        caution: &mut Caution,
+    ) -> Reading {
         let Thread { frames, variables } = threads.remove(0);
         let is_running = registers::switches(pid).is_none();
-        let sample = native::sample(pid, maps, &mut self.binaries, false);
+        let sample = native::sample(pid, maps, &mut self.binaries, false, caution);
         let interpreter = python::interpreter(maps);
         let is_outside = |call: &&Call| Some(call.binary.path.as_path()) != interpreter;
         let inner = sample.iter().flat_map(|it| &it.calls).take_while(is_outside);
@@ -86,7 +93,7 @@ impl Reader {
         let fingerprint = match &waits_in {
             // The library's own frames change while it polls.
             Some(call) => Some(hash((own, variables, call))),
-            None if is_running && !native.is_empty() => None,
+            None if is_running && (sample.is_err() || !native.is_empty()) => None,
             None => Some(hash((&frames, variables))),
         };
         let others = threads.into_iter().filter(|it| Frame::own(&it.frames).is_some());
@@ -95,8 +102,13 @@ impl Reader {
         Reading { stack, fingerprint, is_exact: false }
     }
 
-    fn native(&mut self, pid: Pid, maps: &[MapRange]) -> io::Result<Reading> {
-        let sample = native::sample(pid, maps, &mut self.binaries, true)?;
+    fn native(
+        &mut self,
+        pid: Pid,
+        maps: &[MapRange],
+        caution: &mut Caution,
+    ) -> io::Result<Reading> {
+        let sample = native::sample(pid, maps, &mut self.binaries, true, caution)?;
         let program = fs::read_link(format!("/proc/{pid}/exe"))?;
         let is_program = |call: &Call| {
             call.binary.path == program && python::interpreter(maps) != Some(&program)

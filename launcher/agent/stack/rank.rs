@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 
+use super::caution::{Caution, Counts};
 use super::process::{Reader, Reading};
 use super::{calls, python, registers};
 use crate::agent::descendants::Process;
@@ -29,7 +30,8 @@ pub struct Family {
 /// What is kept of a reading, to compare the next with.
 #[derive(Clone, Copy)]
 pub struct Position {
-    fingerprint: u64,
+    fingerprint: Option<u64>,
+    counts: Option<Counts>,
     switches: Option<u64>,
     ticks: u64,
 }
@@ -38,14 +40,16 @@ pub fn read(
     reader: &mut Reader,
     family: &Family,
     before: Option<Position>,
+    is_periodic: bool,
     repeats_left: &AtomicI32,
 ) -> (Stack, Motion, Option<Position>) {
     let Some(program) = family.program() else {
         return (Stack::unreadable("it has exited"), Motion::Moved, None);
     };
     let switches = registers::switches(program.pid);
-    let Reading { mut stack, fingerprint, is_exact } = reader.read(program.pid);
-    let has_moved = |it: Option<u64>| it.is_none() || it != before.map(|it| it.fingerprint);
+    let mut caution = Caution { is_periodic, before: before.and_then(|it| it.counts) };
+    let Reading { mut stack, fingerprint, is_exact } = reader.read(program.pid, &mut caution);
+    let has_moved = |it: Option<u64>| it.is_none() || it != before.and_then(|it| it.fingerprint);
     let ticks = program.user_ticks;
     // On a crowded host a thread may be ready to run, and not have had its turn.
     let is_starved = switches.is_none()
@@ -60,7 +64,7 @@ pub fn read(
         && repeats_left.fetch_sub(1, Ordering::Relaxed) > 0
         && (0..REPEATS).any(|_| {
             thread::sleep(BETWEEN_REPEATS);
-            has_moved(reader.read(program.pid).fingerprint)
+            has_moved(reader.read(program.pid, &mut caution).fingerprint)
         })
     {
         Motion::Moved
@@ -69,14 +73,15 @@ pub fn read(
     };
     // Counted afresh, since reading may have woken the thread.
     let switches = registers::switches(program.pid);
+    let counts = Counts::read(program.pid);
     stack.is_stopped = program.state == 'T';
     for child in family.below(program.pid).into_iter().take(MOST_CHILDREN) {
-        let frames = reader.frames(child);
+        let frames = reader.frames(child, &mut Caution { is_periodic, before: None });
         stack.workers.extend((!frames.is_empty()).then_some(Worker { is_thread: false, frames }));
     }
     stack.workers.sort();
     stack.workers.dedup();
-    (stack, motion, fingerprint.map(|fingerprint| Position { fingerprint, switches, ticks }))
+    (stack, motion, Some(Position { fingerprint, counts, switches, ticks }))
 }
 
 impl Family {

@@ -11,6 +11,7 @@ use nix::unistd::Pid;
 use proc_maps::MapRange;
 use remoteprocess::ProcessMemory;
 
+use super::caution::{Caution, Counts};
 use crate::agent::descendants::Process;
 use crate::base::os;
 
@@ -169,27 +170,41 @@ pub fn is_stopped_by_another(process: &Process) -> bool {
     process.state == 'T' || process.state == 't' && tracer(process.pid).is_some_and(is_foreign)
 }
 
-/// Stops the thread for the copy.
-pub fn stopped_snapshot(pid: Pid, maps: &[MapRange]) -> io::Result<Snapshot> {
+/// Gives a thread that polls the time to reach its next sleep.
+pub fn wait_until_blocked(pid: Pid) -> Option<Blocked> {
+    poll(TIME_TO_SLEEP_AGAIN, || Blocked::read(pid))
+}
+
+/// Stops the thread for the copy, if `caution` allows that.
+pub fn stopped_snapshot(
+    pid: Pid,
+    maps: &[MapRange],
+    caution: &mut Caution,
+) -> io::Result<Snapshot> {
     let was_blocked = Blocked::read(pid).is_some();
     // When a thread exits, the kernel releases what it traces. So with a thread of its own no
     // error, panic or late stop can leave the rank stopped.
     let snapshot = thread::scope(|scope| {
-        let tracer = thread::Builder::new().spawn_scoped(scope, || trace(pid, maps))?;
+        let tracer = thread::Builder::new().spawn_scoped(scope, || trace(pid, maps, caution))?;
         tracer.join().unwrap_or_else(|_| Err(io::Error::other("its memory could not be parsed")))
     });
     // So that the caller's next `switches` includes those of this stop.
     if was_blocked {
-        poll(TIME_TO_SLEEP_AGAIN, || Blocked::read(pid));
+        wait_until_blocked(pid);
     }
     snapshot
 }
 
-fn trace(pid: Pid, maps: &[MapRange]) -> io::Result<Snapshot> {
+fn trace(pid: Pid, maps: &[MapRange], caution: &mut Caution) -> io::Result<Snapshot> {
     let order = |request, value: usize| {
         // SAFETY: the requests that this is used for take a number and no pointer.
         Errno::result(unsafe { libc::ptrace(request, pid.as_raw(), 0_usize, value) })
     };
+    // Asked late, since the thread may have gone on to another call, but before attaching, since a
+    // signal that comes after that is lost unless it is passed on below.
+    if !caution.allows_stop(pid) {
+        return Err(io::Error::other("it may be in a system call that a stop would cut short"));
+    }
     // Unlike PTRACE_ATTACH, these send no SIGSTOP that could stay pending.
     order(libc::PTRACE_SEIZE, 0)?;
     order(libc::PTRACE_INTERRUPT, 0)?;
@@ -207,6 +222,8 @@ fn trace(pid: Pid, maps: &[MapRange]) -> io::Result<Snapshot> {
         let registers = std::array::from_fn(|number| values.get(number).copied());
         Snapshot::new(pid, maps, registers, program_counter)
     });
+    // The stop itself counts as blocking.
+    caution.before = Counts::read(pid);
     // A signal may have stopped the thread first, and it must still get that.
     let signal = if stop.si_code >> 8 == libc::PTRACE_EVENT_STOP { 0 } else { stop.si_signo };
     order(libc::PTRACE_DETACH, signal as usize)?;

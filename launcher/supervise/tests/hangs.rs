@@ -1,7 +1,7 @@
 //! Jobs on other libraries: the guess that one hangs, and blame without recorder pages.
 
 use super::*;
-use crate::protocol::{Frame, Unanswered};
+use crate::protocol::{Frame, PreloadMode, Unanswered};
 
 pub fn python_stack(is_loading: bool) -> Stack {
     let frame = |file: &str, line, function: &str| Frame {
@@ -166,5 +166,19 @@ fn an_mpi_abort_that_only_follows_another_ranks_failure_is_not_the_cause() {
         let last_words = LastWords { exception: None, lost_peer };
         sim.exit(2, Exit { was_terminated: true, last_words, ..ended(TERMINATED) });
         assert_eq!(sim.end().0, code);
+    }
+}
+
+#[test]
+fn a_silent_jobs_stacks_are_read_with_caution_and_under_runtime_none_not_at_all() {
+    for (runtime, reads) in [(PreloadMode::Auto, true), (PreloadMode::None, false)] {
+        let mut sim = Simulation::with(Policy { runtime, ..Policy::default() }, 4, 2);
+        sim.pass(120.0);
+        let is_periodic = |action: &Action| match action {
+            Action::Broadcast(RunRequest::Stacks(request)) => Some(request.is_periodic),
+            _ => None,
+        };
+        let requests: Vec<bool> = sim.actions.iter().filter_map(is_periodic).collect();
+        assert_eq!((requests.contains(&true), requests.contains(&false)), (reads, false));
     }
 }

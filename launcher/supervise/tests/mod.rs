@@ -56,7 +56,8 @@ impl Simulation {
 
     fn feed(&mut self, event: Event) {
         let actions = self.supervisor.handle(self.now, event);
-        let wants_stacks = actions.contains(&Action::Broadcast(RunRequest::Stacks(self.now)));
+        let wants_stacks =
+            actions.iter().any(|it| matches!(it, Action::Broadcast(RunRequest::Stacks(_))));
         self.actions.extend(actions);
         let Some(stack_of) = self.stacks.filter(|_| wants_stacks) else { return };
         for first in (0..self.supervisor.job.size()).step_by(self.per_host as usize) {

@@ -96,6 +96,11 @@ fn a_running_rank_loses_no_signal_and_is_not_left_stopped() {
 }
 
 #[test]
+fn the_periodic_check_of_a_silent_job_cuts_no_system_call_short() {
+    run("-n 4 --stall-timeout 10s").arg(program("no_retries")).arg("6").finish().success();
+}
+
+#[test]
 fn a_stack_that_cannot_be_read_comes_with_the_reason() {
     let (folder, name) = (scratch(), job_name());
     let mut command = run(&format!("-n 1 --name {name}"));
