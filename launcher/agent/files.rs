@@ -8,13 +8,13 @@ use std::{env, fs, io, thread};
 
 use super::relocation::Relocations;
 use super::stage_records::StagingRecords;
-use crate::files::mirror::{Mirror, Update};
+use crate::files::mirror::{BUSY_PAUSE, Mirror, Update};
 use crate::files::stream::{Original, Outgoing};
 use crate::files::{self, STATE, listing, record, shown, some_of};
 use crate::protocol::files::{Entry, FileReply, FileRequest, Listed, Outcome, Results, Tree};
 
-/// The pause before the head is told to ask again.
-const BUSY_PAUSE: Duration = Duration::from_millis(50);
+/// How long one request waits for the disk.
+const FLUSH_PATIENCE: Duration = Duration::from_millis(200);
 
 pub struct FileServer {
     staged: StagingRecords,
@@ -36,11 +36,15 @@ impl FileServer {
     pub fn handle(&mut self, request: FileRequest) -> FileReply {
         self.answer(request).unwrap_or_else(|error| {
             self.update = None;
-            let remedy = match error.kind() {
-                io::ErrorKind::Other => "Run the job again, or list the file in .rcxignore.",
-                _ => "Make room there, or give --wdir a directory that you can write to.",
-            };
-            FileReply::Failed(format!("cannot take {error}\n{remedy}"))
+            let words = |remedy| format!("cannot take {error}\n{remedy}");
+            match error.kind() {
+                io::ErrorKind::Other => {
+                    FileReply::Refused(words("Run the job again, or list the file in .rcxignore."))
+                }
+                _ => FileReply::Failed(words(
+                    "Make room there, or give --wdir a directory that you can write to.",
+                )),
+            }
         })
     }
 
@@ -57,11 +61,13 @@ impl FileServer {
         let not_open = || io::Error::other("files after an error");
         Ok(match request {
             FileRequest::Open(tree) => self.open(tree)?,
-            FileRequest::Compare(differing) => {
+            FileRequest::Compare(differing, terms) => {
                 let update = self.update.as_mut().ok_or_else(not_open)?;
-                match update.compare(differing, &|path, stamp| self.staged.is_ours(path, stamp))? {
+                match update
+                    .compare(differing, terms, &|path, stamp| self.staged.is_ours(path, stamp))?
+                {
                     [] => FileReply::Wanted { files: update.wanted(), unlisted: update.unlisted() },
-                    conflicts => FileReply::Failed(format!(
+                    conflicts => FileReply::Refused(format!(
                         "has its own version of {} in {}\n\
                          rcx overwrites nothing that was written or changed there. Move it away, or list it in .rcxignore.",
                         some_of(conflicts),
@@ -75,6 +81,9 @@ impl FileServer {
                 FileReply::Received
             }
             FileRequest::Commit { ignored } => {
+                if !self.update.as_mut().ok_or_else(not_open)?.is_flushed(FLUSH_PATIENCE)? {
+                    return Ok(FileReply::Flushing);
+                }
                 let (tree, mirror) = self.mirrors.last_mut().ok_or_else(not_open)?;
                 let mut outcome =
                     mirror.commit(self.update.take().ok_or_else(not_open)?, ignored)?;
@@ -114,7 +123,7 @@ impl FileServer {
             }
             // If the tree comes again, this job's own lock must not call for a side copy.
             self.mirrors.retain(|(_, mirror)| mirror.root != root);
-            let mut mirror = Mirror::open(root)?;
+            let mut mirror = Mirror::open(root, tree.mode)?;
             let (writer, host) = (mirror.elect_writer(tree.token, tree.host)?, tree.host);
             self.mirrors.push((tree, mirror));
             if writer != host {
@@ -132,27 +141,56 @@ impl FileServer {
         let mut wdir = PathBuf::from(wdir);
         let is_shared = files::has_marker(&wdir, token);
         let mirror = project.filter(|_| !is_shared).map(|tree| (Mirror::locate(&tree), tree));
-        let (mut root, mut record) = Default::default();
-        if let Some((place, tree)) = mirror.filter(|(place, _)| place.join(STATE).exists()) {
+        let mirror = mirror.filter(|(place, _)| place.join(STATE).exists());
+        // Without --sync, an earlier job's results may still be in a mirror that has another path.
+        let earlier = Mirror::elsewhere(&wdir).filter(|_| mirror.is_none() && !is_shared);
+        let earlier = earlier.filter(|it| it.is_dir());
+        let root = match &mirror {
+            Some((place, _)) => Some(&**place),
+            None => earlier.iter().flat_map(|it| it.ancestors()).find(|it| it.join(STATE).exists()),
+        };
+        let (mut listed, mut record) = (Listed::default(), record::Record::new());
+        if let Some(root) = root {
             // An agent that was killed has left its ranks' files in their side copy.
-            Mirror::open(place.clone())?.leave()?;
-            self.relocations.add(&tree, &place);
+            let left = Mirror::open(root.into(), 0o777)?.leave();
+            listed.faults.extend(left.err().map(|it| it.to_string()));
+            record = record::read(root)?;
+        }
+        let named = wdir.clone();
+        if let Some((place, tree)) = &mirror {
+            self.relocations.add(tree, place);
             wdir = self.relocations.moved(&wdir).unwrap_or(wdir);
-            (record, root) = (record::read(&place)?, place);
         } else if !wdir.is_dir() {
             // The ranks started where the agent does.
             wdir = env::current_dir()?;
         }
         let was_synced = |path: &Path, found: &fs::Metadata| {
-            let known = path.strip_prefix(&root).ok().and_then(|it| record.get(it.as_os_str()));
+            let known = root.and_then(|root| record.get(path.strip_prefix(root).ok()?.as_os_str()));
             known.is_some_and(|it| it.is_ours && it.is_intact(path, found).unwrap_or(false))
         };
-        let mut listed = Listed::default();
         for (index, path) in paths.iter().map(Path::new).enumerate() {
-            let top: PathBuf =
+            let mut top: PathBuf =
                 self.relocations.moved(path).unwrap_or(wdir.join(path)).components().collect();
             if is_shared && top.starts_with(&wdir) {
                 listed.found.extend(top.exists().then_some(index));
+                continue;
+            }
+            let other = earlier.as_ref().and_then(|_| Mirror::elsewhere(&named.join(path)));
+            if let Some(other) = other.filter(|it| it.exists()) {
+                let note = if top.exists() && !holds_home(&top) {
+                    format!("there is also {}, which --sync --fetch brings", shown(other))
+                } else {
+                    top = other.components().collect();
+                    format!("{} is fetched from the mirror of an earlier --sync", shown(&top))
+                };
+                listed.notes.push(note);
+            }
+            if holds_home(&top) {
+                listed.found.push(index);
+                listed.faults.push(format!(
+                    "{} holds your keys and settings; name the results in it",
+                    shown(&top)
+                ));
                 continue;
             }
             let Some(entries) = listing::results(&top, was_synced) else { continue };
@@ -173,6 +211,12 @@ impl FileServer {
         }
         Ok(listed)
     }
+}
+
+/// Whether a path is the home directory, or one above it.
+fn holds_home(path: &Path) -> bool {
+    let home = env::home_dir().and_then(|it| it.canonicalize().ok());
+    home.zip(path.canonicalize().ok()).is_some_and(|(home, path)| home.starts_with(path))
 }
 
 /// Joining an empty path would add a slash, which only a directory may have.

@@ -19,6 +19,7 @@ mod input;
 mod last_words;
 mod leftovers;
 mod link;
+mod modules;
 mod monitor;
 mod pace;
 mod pbs;

@@ -42,7 +42,7 @@ pub fn find(
     workspace: &Workspace,
     in_wdir: bool,
 ) -> Result<(Invocation, Presence)> {
-    let ProgramSpec { command: mut arguments, digest, modules, environment } = program;
+    let ProgramSpec { command: mut arguments, digest, environment } = program;
     let env = workspace.env().clone().with_program(&environment, workspace.lib_dir());
     let name = PathBuf::from(&arguments[0]);
     let is_script = is_python(name.as_ref());
@@ -52,22 +52,7 @@ pub fn find(
         let is_usable = in_wdir && (is_script || is_executable(&name));
         is_usable && os::file_digest(&name).is_ok_and(|found| found == digest)
     };
-    // A module that the host lacks fails by itself, and only if it is imported.
-    let folder = name.with_file_name("");
-    let differs = |(path, digest): &(OsString, [u8; 32])| {
-        in_wdir && os::file_digest(&folder.join(path)).is_ok_and(|found| found != *digest)
-    };
-    let other: Vec<OsString> = modules.into_iter().filter(differs).map(|(path, _)| path).collect();
     let file = if digest.is_some_and(|digest| !is_equal(digest)) {
-        if !other.is_empty() {
-            return Err(Error::launch(format!(
-                "cannot run {} on {}: it would import that host's version of {}\n\
-                 Give --sync, which brings the whole folder up to date.",
-                name.display(),
-                workspace.name(),
-                crate::files::some_of(&other)
-            )));
-        }
         let path =
             Path::new(&format!("program-{index}")).join(name.file_name().unwrap_or_default());
         let copy = workspace.scratch().join(&path);
@@ -78,9 +63,6 @@ pub fn find(
         }
         copy
     } else {
-        if !other.is_empty() {
-            presence = Presence::OtherModules(other);
-        }
         locate(&name, &env, workspace)?
     };
     if !is_script {

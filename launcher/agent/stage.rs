@@ -25,7 +25,7 @@ pub struct StageReceiver {
     arriving: Option<Arrival>,
     /// Once set, it answers every later message: the rest of a failed file would otherwise be taken
     /// for the start of one.
-    failure: Option<String>,
+    failure: Option<FromReceiver>,
 }
 
 /// At least one of the two is there.
@@ -68,13 +68,17 @@ impl StageReceiver {
 
     fn unless_failed(
         &mut self,
-        work: impl FnOnce(&mut Self) -> Result<FromReceiver, String>,
+        work: impl FnOnce(&mut Self) -> Result<FromReceiver, FromReceiver>,
     ) -> FromReceiver {
         let answer = self.failure.take().map_or_else(|| work(self), Err);
-        answer.unwrap_or_else(|message| FromReceiver::Failed(self.failure.insert(message).clone()))
+        answer.unwrap_or_else(|failure| self.failure.insert(failure).clone())
     }
 
-    fn choose(&mut self, first: usize, entries: Vec<StageEntry>) -> Result<FromReceiver, String> {
+    fn choose(
+        &mut self,
+        first: usize,
+        entries: Vec<StageEntry>,
+    ) -> Result<FromReceiver, FromReceiver> {
         let mut wanted = Vec::new();
         for (index, entry) in (first..).zip(entries) {
             if let Some(stamp) = self.need(&entry).map_err(|error| explain(&entry, &error))? {
@@ -162,6 +166,7 @@ impl StageReceiver {
         let since_epoch = Duration::new(seconds.max(0) as u64, nanoseconds as u32);
         draft.as_file().set_permissions(Permissions::from_mode(entry.mode.unwrap_or(0o600)))?;
         draft.as_file().set_modified(UNIX_EPOCH + since_epoch)?;
+        crate::files::stream::close(draft.as_file().try_clone()?)?;
         let written = draft.as_file().metadata()?;
         if written.len() != original.size {
             return Err(io::Error::other("it changed while it was being copied"));
@@ -192,14 +197,14 @@ impl StageReceiver {
         Ok(placed)
     }
 
-    fn explain(&self, index: usize, error: &io::Error) -> String {
+    fn explain(&self, index: usize, error: &io::Error) -> FromReceiver {
         explain(&self.wanted[&index].0, error)
     }
 }
 
-fn explain(entry: &StageEntry, error: &io::Error) -> String {
+fn explain(entry: &StageEntry, error: &io::Error) -> FromReceiver {
     let path = entry.destination.display();
-    if error.kind() == ErrorKind::AlreadyExists {
+    let words = if error.kind() == ErrorKind::AlreadyExists {
         format!(
             "has a {path} of its own, which differs\nrcx overwrites no such file. Move it away, or change --wdir."
         )
@@ -208,6 +213,10 @@ fn explain(entry: &StageEntry, error: &io::Error) -> String {
         format!(
             "cannot take {path}: {reason}\nGive --wdir a directory there that you can write to and that has room."
         )
+    };
+    match error.kind() {
+        ErrorKind::AlreadyExists | ErrorKind::Other => FromReceiver::Refused(words),
+        _ => FromReceiver::Failed(words),
     }
 }
 

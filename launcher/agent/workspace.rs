@@ -16,7 +16,9 @@ use crate::base::error::{Error, Result};
 use crate::base::{format, limits, os};
 use crate::install::cache::{self, Installation};
 use crate::install::scratch;
-use crate::protocol::{AgentId, Prepare, ProgramSpec, Ready, Start, TOPOLOGY_FILE};
+use crate::protocol::{
+    AgentId, HostCode, Prepare, ProgramSpec, Ready, Script, Start, TOPOLOGY_FILE,
+};
 
 pub struct Workspace {
     name: String,
@@ -112,11 +114,17 @@ impl Workspace {
             let stand_ins = missing.write_stand_ins(self)?;
             self.env.search_after(&missing.bin, &stand_ins);
         }
+        let mut programs = prepare.programs;
+        let compare = |script: &Script| match wdir_fault {
+            None => super::modules::compare(script, &mut programs[script.program]),
+            Some(_) => HostCode::default(),
+        };
+        let code = prepare.scripts.iter().map(compare).collect();
         let find = |(index, wanted): (usize, ProgramSpec)| {
             missing.iter().try_for_each(|it| it.check(&wanted.command[0], &self.name))?;
             program::find(wanted, index, self, wdir_fault.is_none())
         };
-        let (invocations, programs) = (prepare.programs.into_iter().enumerate().map(find))
+        let (invocations, programs) = (programs.into_iter().enumerate().map(find))
             .map(|found| match found {
                 Ok((invocation, presence)) => (Some(invocation), Ok(presence)),
                 Err(error) => (None, Err(error)),
@@ -128,7 +136,7 @@ impl Workspace {
             Some(file) => Description::read(&file).map_err(Error::usage)?.host(&variables),
             None => topology::detect_with(&variables),
         };
-        Ok(Ready { topology: self.topology.clone(), wdir_fault, programs })
+        Ok(Ready { topology: self.topology.clone(), wdir_fault, programs, code })
     }
 
     pub fn claim_cores(&mut self, start: &mut Start) {

@@ -118,7 +118,7 @@ pub fn main(mut args: Args, arguments: Vec<OsString>) -> Result<ExitCode> {
     let (is_dry_run, as_json, head) = (args.dry_run, args.json, args.head.take());
     let (mut options, settings) = split(args);
     let flags = &mut options.cluster.hosts;
-    flags.hosts = flags.hosts.take().or(head.clone());
+    flags.default_hosts.clone_from(&head);
     let flags = flags.clone();
     let mut job = options.into_job()?;
     job.remote.interface.clone_from(&settings.network.interface);

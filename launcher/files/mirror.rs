@@ -9,6 +9,8 @@
 //! |`writing`|locked while a job changes the mirror|
 //! |`running`|locked, shared, by each agent whose ranks use the mirror|
 //! |`writer-TOKEN`|a link to the index of the host that writes for all of one job's hosts|
+//! |`made`|there if rcx made the mirror's top directory|
+//! |`jobs/ID`|there for each job with `--restarts` that has used the mirror|
 //! |`drafts/`|files that are arriving|
 //! |`replaced/`|files that rcx has replaced or removed, and had not written|
 //! |`copies/`|see [`side_copy`]|
@@ -19,13 +21,15 @@ use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::{env, mem};
+use std::time::{Duration, Instant};
+use std::{env, mem, thread};
 
 use nix::unistd::{AccessFlags, access};
 use sha2::{Digest as _, Sha256};
 use tempfile::{NamedTempFile, TempPath};
 
-use super::plan::{self, Action, Plan};
+use super::flush::Flush;
+use super::plan::{self, Action, Context, Plan};
 use super::record::{self, JOURNAL, Known, RECORD, Record};
 use super::{
     STATE, at, forget_bytecode, listing, look, rename_to_new, shown, side_copy, some_of,
@@ -33,12 +37,19 @@ use super::{
 };
 use crate::base::os;
 use crate::install::cache;
-use crate::protocol::files::{Digest, Entry, Kind, Outcome, Piece, Tree};
+use crate::protocol::files::{Digest, Entry, Kind, Outcome, Piece, Terms, Tree};
 use crate::protocol::stage::Stamp;
 
 /// In the home directory: where trees go whose own paths cannot be written to.
 const ELSEWHERE: &str = "rcx-sync";
 pub(super) const RUNNING: &str = "running";
+const MADE: &str = "made";
+/// Written once, with the state directory.
+const FIRST_FILE: &str = ".gitignore";
+/// How long a job that has ended waits for another to finish its update.
+const LEAVE_LIMIT: Duration = Duration::from_secs(5);
+/// The pause before a mirror's lock is tried again.
+pub const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Mirror {
     pub root: PathBuf,
@@ -47,6 +58,8 @@ pub struct Mirror {
     writer: Option<TempPath>,
     /// The lock that keeps other jobs from changing the directory in which the ranks run.
     running: Option<Lock>,
+    /// The ranks run in the mirror itself, and not in a side copy.
+    is_used_itself: bool,
 }
 
 /// One change to a mirror. No other job can change it meanwhile.
@@ -60,6 +73,9 @@ pub struct Update {
     /// The steps whose files have yet to arrive, and the draft of the first.
     awaited: VecDeque<usize>,
     draft: Option<File>,
+    flush: Flush,
+    /// The file in `jobs` that the commit makes.
+    job: Option<PathBuf>,
     notes: Vec<String>,
     _writing: Lock,
 }
@@ -75,25 +91,37 @@ impl Mirror {
         }
         let nearest = destination.ancestors().find(|it| it.exists());
         let is_writable = nearest.is_some_and(|it| access(it, AccessFlags::W_OK).is_ok());
-        match env::home_dir().filter(|_| tree.may_move && !is_writable) {
-            Some(home) => {
-                home.join(ELSEWHERE).join(destination.strip_prefix("/").unwrap_or(destination))
-            }
-            None => destination.into(),
-        }
+        let moved = Self::elsewhere(destination).filter(|_| tree.may_move && !is_writable);
+        moved.unwrap_or_else(|| destination.into())
     }
 
-    /// Creates the directory if need be.
-    pub fn open(root: PathBuf) -> io::Result<Self> {
+    /// Where an absolute path is if its mirror could not have the usual place.
+    pub fn elsewhere(path: &Path) -> Option<PathBuf> {
+        Some(env::home_dir()?.join(ELSEWHERE).join(path.strip_prefix("/").unwrap_or(path)))
+    }
+
+    /// Creates the directory if need be. One that rcx has made allows no more than `mode`.
+    pub fn open(root: PathBuf, mode: u32) -> io::Result<Self> {
         let state = root.join(STATE);
-        fs::create_dir_all(&root).map_err(at(&root))?;
+        fs::create_dir_all(root.parent().unwrap_or(&root)).map_err(at(&root))?;
+        let is_new = match DirBuilder::new().mode(mode).create(&root) {
+            Err(_) if root.is_dir() => false,
+            made => made.map(|()| true).map_err(at(&root))?,
+        };
         match DirBuilder::new().mode(0o700).create(&state) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            made => made
-                .and_then(|()| fs::write(state.join(".gitignore"), "*\n"))
-                .map_err(at(&state))?,
+            made => {
+                made.and_then(|()| fs::write(state.join(FIRST_FILE), "*\n")).map_err(at(&state))?
+            }
         }
-        Ok(Self { root, state, writer: None, running: None })
+        let found = fs::metadata(&root).map_err(at(&root))?.permissions().mode();
+        if is_new {
+            File::create(state.join(MADE)).map_err(at(&state))?;
+        } else if found & 0o777 & !mode != 0 && state.join(MADE).exists() {
+            let narrower = Permissions::from_mode(found & (0o7000 | mode));
+            fs::set_permissions(&root, narrower).map_err(at(&root))?;
+        }
+        Ok(Self { root, state, writer: None, running: None, is_used_itself: false })
     }
 
     /// Returns the index of the job's host that came first to this directory.
@@ -124,6 +152,8 @@ impl Mirror {
             plan: Plan::default(),
             awaited: VecDeque::new(),
             draft: None,
+            flush: Flush::default(),
+            job: None,
             notes,
             _writing: writing,
         };
@@ -174,6 +204,11 @@ impl Mirror {
         if !broken.is_empty() {
             update.notes.push(format!("these links lead nowhere: {}", some_of(&broken)));
         }
+        if let Some(job) = &update.job {
+            fs::create_dir_all(job.with_file_name(""))
+                .and_then(|()| File::create(job))
+                .map_err(at(job))?;
+        }
         self.join(&directory)?;
         Ok(Outcome {
             directory: directory.into(),
@@ -184,7 +219,8 @@ impl Mirror {
 
     /// Marks `directory`, which is the mirror or a side copy, as in use until [`Self::leave`].
     pub fn join(&mut self, directory: &Path) -> io::Result<()> {
-        let state = if directory == self.root {
+        self.is_used_itself = directory == self.root;
+        let state = if self.is_used_itself {
             self.state.clone()
         } else {
             side_copy::state(&self.root, directory)
@@ -202,9 +238,20 @@ impl Mirror {
         if !side_copy::is_any(&self.root) {
             return Ok(Vec::new());
         }
-        let writing = open_lock(&self.state.join("writing"))?;
-        writing.0.lock()?;
-        side_copy::dissolve_idle(&self.root)
+        let began = Instant::now();
+        loop {
+            match try_lock(&self.state.join("writing"))? {
+                Some(_writing) => return side_copy::dissolve_idle(&self.root),
+                // The copies are other jobs'.
+                None if self.is_used_itself => return Ok(Vec::new()),
+                None if began.elapsed() < LEAVE_LIMIT => thread::sleep(BUSY_PAUSE),
+                None => {
+                    return Err(at(&self.root)(io::Error::other(
+                        "another job is changing it, so what was written in a copy of it comes back with a later job",
+                    )));
+                }
+            }
+        }
     }
 }
 
@@ -217,6 +264,7 @@ impl Update {
     pub fn compare(
         &mut self,
         differing: Vec<(usize, Vec<Entry>)>,
+        terms: Terms,
         was_staged: &dyn Fn(&Path, Stamp) -> bool,
     ) -> io::Result<&[OsString]> {
         for (index, bucket) in differing {
@@ -228,7 +276,14 @@ impl Update {
             self.buckets[index] = bucket;
         }
         let entries = mem::take(&mut self.buckets).into_iter().flatten().collect();
-        self.plan = Plan::new(&self.root, entries, &self.record, was_staged)?;
+        self.job = terms.job.map(|id| self.state.join(format!("jobs/{id:016x}")));
+        let first = look(&self.state.join(FIRST_FILE))?.filter(|_| terms.is_shared);
+        let context = Context {
+            was_staged,
+            is_restart: self.job.as_ref().is_some_and(|it| it.exists()),
+            shared_since: first.as_ref().map(Stamp::of),
+        };
+        self.plan = Plan::new(&self.root, entries, &self.record, &context)?;
         let is_sent =
             |(entry, action): &(Entry, Action)| action.writes() && entry.kind.size().is_some();
         self.awaited =
@@ -265,12 +320,19 @@ impl Update {
         };
         let write = |draft: File| stream::write(&draft, piece, &entry.kind).map(|()| draft);
         let draft = self.draft.take().map_or_else(create, Ok).and_then(write);
-        self.draft = Some(draft.map_err(|error| at(&self.root.join(&entry.path))(error))?);
-        if piece.end.is_some() {
-            self.awaited.pop_front();
-            self.draft = None;
+        let whole = self.root.join(&entry.path);
+        let draft = draft.map_err(at(&whole))?;
+        if piece.end.is_none() {
+            self.draft = Some(draft);
+            return Ok(());
         }
-        Ok(())
+        self.awaited.pop_front();
+        self.flush.add(draft).map_err(at(&whole))
+    }
+
+    /// Whether all that has arrived is on disk, as it must be before the commit.
+    pub fn is_flushed(&mut self, patience: Duration) -> io::Result<bool> {
+        self.flush.wait(patience).map_err(at(&self.root))
     }
 
     /// Large directories are slow to change, so drafts are spread over many.
@@ -309,7 +371,7 @@ impl Update {
                 matches!(action, Action::Replace { is_ours: false, .. }).then_some(&entry.path),
             );
             let known = self.carry_out(step, &whole).map_err(at(&whole))?;
-            record.insert(entry.path.clone(), known);
+            record.extend(known.map(|it| (entry.path.clone(), it)));
         }
         if !set_aside.is_empty() {
             let (files, place) = (some_of(&set_aside), shown(self.state.join("replaced")));
@@ -326,11 +388,12 @@ impl Update {
         Ok(())
     }
 
-    fn carry_out(&self, step: usize, whole: &Path) -> io::Result<Known> {
+    fn carry_out(&self, step: usize, whole: &Path) -> io::Result<Option<Known>> {
         let (Entry { path, kind }, action) = &self.plan.steps[step];
         let mut replaces = false;
         match action {
-            Action::Keep(known) | Action::Leave(known) => {
+            Action::Leave(known) => return Ok(known.clone()),
+            Action::Keep(known) => {
                 if let Kind::Directory { mode } = *kind
                     && self.record.get(path).is_some_and(|it| it.is_ours && it.kind != *kind)
                 {
@@ -338,7 +401,7 @@ impl Update {
                     let special = fs::metadata(whole)?.permissions().mode() & 0o7000;
                     fs::set_permissions(whole, Permissions::from_mode(special | mode | 0o700))?;
                 }
-                return Ok(known.clone());
+                return Ok(Some(known.clone()));
             }
             Action::Create => {}
             Action::Replace { stamp, is_ours } => match look(whole)? {
@@ -357,11 +420,11 @@ impl Update {
         if matches!(action, Action::Replace { .. }) || self.record.contains_key(path) {
             forget_bytecode(whole);
         }
-        Ok(Known {
+        Ok(Some(Known {
             kind: kind.clone(),
             stamp: Stamp::of(&fs::symlink_metadata(whole)?),
             is_ours: true,
-        })
+        }))
     }
 
     fn set_aside(&self, path: &Path) -> io::Result<()> {
@@ -400,6 +463,7 @@ pub(super) fn create(whole: &Path, kind: &Kind, draft: &Path, replaces: bool) ->
                 let near = NamedTempFile::with_prefix_in(STATE, whole.with_file_name(""))?;
                 fs::copy(draft, &near)?;
                 near.as_file().set_modified(fs::metadata(draft)?.modified()?)?;
+                near.as_file().sync_all()?;
                 place(near.path())
             }
             result => result,

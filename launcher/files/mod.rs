@@ -1,6 +1,7 @@
 //! The work on files behind `--sync` and `--fetch`, for the head and the agent. Nothing here uses
 //! the network.
 
+mod flush;
 pub mod inbox;
 pub mod listing;
 pub mod mirror;
@@ -39,6 +40,18 @@ pub fn has_marker(directory: &Path, token: u64) -> bool {
 
 fn marker(token: u64) -> String {
     format!("{STATE}-{token:016x}")
+}
+
+/// The permissions that others have on a directory, given that they must pass those above it.
+pub fn effective_mode(directory: &Path) -> u32 {
+    let real = directory.canonicalize().unwrap_or_else(|_| directory.into());
+    let mode = |path: &Path| fs::metadata(path).map_or(0o700, |it| it.mode() & 0o777);
+    let passing = |path: &Path| match mode(path) & 0o011 {
+        0 => 0o700,
+        0o010 => 0o770,
+        _ => 0o777,
+    };
+    real.ancestors().skip(1).fold(mode(&real), |all, it| all & passing(it)) | 0o700
 }
 
 /// Whether a relative path names something inside the directory that it is joined to.
@@ -134,11 +147,7 @@ fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {}", shown(path), os::reason(&error)))
 }
 
-/// "a, b, c and 4 more".
+/// The first few, and how many more there are.
 pub fn some_of(paths: &[impl AsRef<Path>]) -> String {
-    let first: Vec<String> = paths.iter().take(3).map(shown).collect();
-    match paths.len() - first.len() {
-        0 => first.join(", "),
-        more => format!("{} and {more} more", first.join(", ")),
-    }
+    format::some_of(paths.iter().map(shown))
 }

@@ -6,6 +6,8 @@
 //! |The user's is unchanged|stays|stays; a conflict if it is code|
 //! |The user changed or made it|is replaced|a conflict, unless they are equal|
 //! |The user deleted it|is removed, if rcx wrote it or it is code|stays|
+//!
+//! [`Context`] names the cases in which more stays.
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
@@ -24,8 +26,8 @@ const LARGE: u64 = 1 << 20;
 pub enum Action {
     /// The host has it.
     Keep(Known),
-    /// The job has changed it, and the user has not.
-    Leave(Known),
+    /// A job has written it. This is what the record is to say.
+    Leave(Option<Known>),
     Create,
     /// What is there must still have this stamp.
     Replace {
@@ -43,6 +45,18 @@ pub struct Plan {
     pub conflicts: Vec<OsString>,
 }
 
+/// What is known about the host's files besides the record.
+pub struct Context<'a> {
+    /// Whether `--stage` wrote a file.
+    pub was_staged: &'a dyn Fn(&Path, Stamp) -> bool,
+    /// An earlier attempt of this job has used the mirror. The listing may then be older than the
+    /// host's files, so only code and what rcx wrote is replaced.
+    pub is_restart: bool,
+    /// If some ranks run in the user's directory: the stamp of the mirror's first file. A file that
+    /// both sides have changed since is taken for the ranks' output, and is no conflict.
+    pub shared_since: Option<Stamp>,
+}
+
 impl Action {
     pub fn writes(&self) -> bool {
         matches!(self, Self::Create | Self::Replace { .. })
@@ -50,12 +64,11 @@ impl Action {
 }
 
 impl Plan {
-    /// `was_staged` tells whether `--stage` wrote a file.
     pub fn new(
         root: &Path,
         mut entries: Vec<Entry>,
         record: &Record,
-        was_staged: &dyn Fn(&Path, Stamp) -> bool,
+        context: &Context<'_>,
     ) -> io::Result<Self> {
         entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         let listed: HashSet<&OsString> = entries.iter().map(|it| &it.path).collect();
@@ -69,9 +82,7 @@ impl Plan {
             let parent = Path::new(&entry.path).parent().map_or(OsStr::new(""), Path::as_os_str);
             let found = if present.contains(parent) { look(&whole) } else { Ok(None) };
             let action = match found.map_err(at(&whole))? {
-                Some(found) => {
-                    decide(root, &entry, &found, record, was_staged).map_err(at(&whole))?
-                }
+                Some(found) => decide(root, &entry, &found, record, context).map_err(at(&whole))?,
                 None => Some(Action::Create),
             };
             match action {
@@ -90,6 +101,28 @@ impl Plan {
 
 /// `None` for a conflict.
 fn decide(
+    root: &Path,
+    entry: &Entry,
+    found: &Metadata,
+    record: &Record,
+    context: &Context<'_>,
+) -> io::Result<Option<Action>> {
+    let action = compare(root, entry, found, record, context.was_staged)?;
+    let is_newer = |first: Stamp| Stamp::of(found).changed >= first.changed;
+    let stays = match action {
+        None => context.is_restart || context.shared_since.is_some_and(is_newer),
+        Some(Action::Replace { is_ours: false, .. }) => context.is_restart,
+        Some(_) => false,
+    };
+    let may_be_output = !entry.kind.is_directory() && !is_code(entry.path.as_ref());
+    Ok(match stays && may_be_output {
+        true => Some(Action::Leave(record.get(&entry.path).cloned())),
+        false => action,
+    })
+}
+
+/// Applies the table above.
+fn compare(
     root: &Path,
     Entry { path, kind }: &Entry,
     found: &Metadata,
@@ -124,7 +157,7 @@ fn decide(
     }
     Ok(match unedited {
         Some(_) if kind.is_directory() || is_code(&whole) => None,
-        Some(known) => Some(Action::Leave(now(known.stamp, known.is_ours))),
+        Some(known) => Some(Action::Leave(Some(now(known.stamp, known.is_ours)))),
         None if holds(&whole, found, kind)? => {
             Some(Action::Keep(now(stamp, was_staged(&whole, stamp))))
         }

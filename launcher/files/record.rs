@@ -68,6 +68,7 @@ pub(super) fn save(file: &Path, value: &impl Serialize) -> io::Result<()> {
     let write = || {
         let draft = NamedTempFile::new_in(file.with_file_name(""))?;
         draft.as_file().write_all(&bytes)?;
+        draft.as_file().sync_data()?;
         Ok(draft.persist(file).map(drop)?)
     };
     write().map_err(at(file))

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::{File, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Seek, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,6 +17,8 @@ use crate::protocol::stage::Stamp;
 const BATCH: u64 = 512 << 10;
 /// What each piece counts for besides its bytes, so that a batch of empty files ends too.
 const PIECE_COST: u64 = 512;
+/// A large draft is flushed after this many bytes, so that no one flush takes long.
+const MOST_UNFLUSHED: u64 = 64 << 20;
 
 /// How many batches may be under way to or from each of `hosts` hosts.
 pub fn window(hosts: usize) -> usize {
@@ -107,6 +109,11 @@ fn read(original: &Original, reading: &mut Option<Reading>, most: u64) -> io::Re
 /// Writes a piece to a draft. After the last, the draft has the original's mode and time.
 pub fn write(mut draft: &File, piece: &Piece, kind: &Kind) -> io::Result<()> {
     draft.write_all(&piece.bytes)?;
+    if kind.size() > Some(MOST_UNFLUSHED)
+        && draft.stream_position()? % MOST_UNFLUSHED < piece.bytes.len() as u64
+    {
+        draft.sync_data()?;
+    }
     match (&piece.end, kind) {
         (Some(Err(reason)), _) => Err(io::Error::other(reason.clone())),
         (Some(Ok(())), &Kind::File { mode, modified: (seconds, nanoseconds), .. }) => {
@@ -116,4 +123,15 @@ pub fn write(mut draft: &File, piece: &Piece, kind: &Kind) -> io::Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Unlike dropping the file, this returns the write errors that NFS reports only now.
+pub fn close(file: File) -> io::Result<()> {
+    Ok(nix::unistd::close(file)?)
+}
+
+/// Makes sure that a fetched draft is whole before it is delivered. A flush for each small file would
+/// be slow, so a new one gets none: the host still has it, and no earlier result is at stake.
+pub fn settle(draft: &File, kind: &Kind, replaces: bool) -> io::Result<()> {
+    if replaces || kind.size() > Some(BATCH) { draft.sync_all() } else { close(draft.try_clone()?) }
 }

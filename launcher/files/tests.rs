@@ -10,12 +10,13 @@ use super::listing::{Listing, Rules};
 use super::mirror::{Mirror, Update};
 use super::stream::Outgoing;
 use super::{STATE, record};
-use crate::protocol::files::{Entry, Kind, Outcome};
+use crate::protocol::files::{Entry, Kind, Outcome, Terms};
 
 struct Bed {
     folder: tempfile::TempDir,
     here: PathBuf,
     host: PathBuf,
+    terms: Terms,
 }
 
 /// It runs until it is dropped.
@@ -31,7 +32,7 @@ impl Bed {
         let (here, host) = (folder.path().join("here"), folder.path().join("host/job"));
         fs::create_dir(&here).unwrap();
         files.iter().for_each(|name| put(&here, name, "1"));
-        Self { folder, here, host }
+        Self { folder, here, host, terms: Terms::default() }
     }
 
     fn list(&self) -> Listing {
@@ -40,10 +41,11 @@ impl Bed {
 
     /// Up to the commit. The error names the conflicts, or the reason.
     fn send(&self, listing: &Listing) -> Result<(Mirror, Update, usize), String> {
-        let mirror = Mirror::open(self.host.clone()).unwrap();
+        let mirror = Mirror::open(self.host.clone(), super::effective_mode(&self.here)).unwrap();
         let mut update = mirror.begin().unwrap().unwrap();
-        let conflicts =
-            update.compare(listing.differing(&update.digests()), &|_, _| false).unwrap();
+        let conflicts = update
+            .compare(listing.differing(&update.digests()), self.terms, &|_, _| false)
+            .unwrap();
         if !conflicts.is_empty() {
             return Err(super::some_of(conflicts));
         }
@@ -54,6 +56,7 @@ impl Bed {
         {
             update.receive(&piece).map_err(|it| it.to_string())?;
         }
+        while !update.is_flushed(std::time::Duration::from_secs(1)).unwrap() {}
         Ok((mirror, update, wanted.len()))
     }
 
@@ -231,9 +234,9 @@ fn nothing_is_written_or_deleted_through_a_link_or_outside_the_mirror() {
     bed.sync();
     assert_eq!(text(&elsewhere), "a=1");
 
-    let mut update = Mirror::open(bed.host.clone()).unwrap().begin().unwrap().unwrap();
+    let mut update = Mirror::open(bed.host.clone(), 0o700).unwrap().begin().unwrap().unwrap();
     let entry = Entry { path: "../x".into(), kind: Kind::Directory { mode: 0o700 } };
-    let error = update.compare(vec![(0, vec![entry])], &|_, _| false).unwrap_err();
+    let error = update.compare(vec![(0, vec![entry])], bed.terms, &|_, _| false).unwrap_err();
     assert_eq!(error.to_string(), "../x: it leads out of its folder");
     let mut inbox = Inbox::new(bed.folder.path());
     assert!(inbox.directory(&bed.here, "../x".as_ref(), 0o700, "host").is_err());
@@ -312,6 +315,93 @@ fn a_running_job_keeps_its_files_and_what_both_jobs_write_ends_up_in_the_mirror(
     drop(first);
     assert_eq!(bed.start().unwrap().directory(), bed.host);
     assert_eq!(bed.on_host(), format!("a.py=2 {results}"));
+}
+
+#[test]
+fn a_restart_rolls_no_checkpoint_back() {
+    let mut bed = Bed::new(&["a.py", "ckpt", "config"]);
+    let restarting = Terms { job: Some(1), is_shared: false };
+    let mut listing = bed.list();
+    listing.keep(bed.folder.path()).unwrap();
+    bed.terms = restarting;
+    bed.start_with(&listing).unwrap();
+    // The job saves, and the user fetches that and runs another job.
+    [&bed.host, &bed.here].iter().for_each(|root| put(root, "ckpt", "22"));
+    ["a.py", "config"].iter().for_each(|name| put(&bed.here, name, "22"));
+    bed.terms = Terms::default();
+    bed.sync();
+    bed.terms = restarting;
+    bed.start_with(&listing).unwrap();
+    assert_eq!(bed.on_host(), "a.py=1 ckpt=22 config=1");
+    put(&bed.host, "ckpt", "333");
+    bed.start_with(&listing).unwrap();
+    assert_eq!(bed.on_host(), "a.py=1 ckpt=333 config=1");
+
+    // A spare's files are those of other jobs, and get no such protection.
+    bed.host = bed.folder.path().join("spare");
+    put(&bed.host, "config", "stale");
+    assert_eq!(bed.start_with(&listing).err().unwrap(), "config");
+}
+
+#[test]
+fn output_in_the_users_directory_is_no_conflict_with_a_hosts() {
+    let mut bed = Bed::new(&["a.py", "old.log"]);
+    put(&bed.host, "config", "stale");
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    bed.terms.is_shared = true;
+    bed.sync();
+    for text in ["22", "333"] {
+        for name in ["old.log", "new.log"] {
+            put(&bed.here, name, &format!("here{text}"));
+            put(&bed.host, name, text);
+        }
+        bed.sync();
+        assert_eq!(bed.on_host(), format!("a.py=1 config=stale new.log={text} old.log={text}"));
+    }
+    put(&bed.here, "config", "mine");
+    put(&bed.host, "a.py", "patched");
+    assert_eq!(bed.refusal(), "a.py, config");
+}
+
+#[test]
+fn a_mirror_is_as_private_as_its_project() {
+    let set =
+        |path: &Path, mode| fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
+    let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
+    let bed = Bed::new(&[".env"]);
+    set(&bed.here, 0o755);
+    set(bed.folder.path(), 0o700);
+    bed.sync();
+    assert_eq!(mode(&bed.host), 0o700);
+    set(&bed.host, 0o755);
+    bed.sync();
+    assert_eq!(mode(&bed.host), 0o700);
+    // A directory that rcx did not make may serve others too.
+    set(&bed.here, 0o755);
+    Mirror::open(bed.here.clone(), 0o700).unwrap();
+    assert_eq!(mode(&bed.here), 0o755);
+}
+
+#[test]
+fn more_files_than_stay_open_are_flushed_and_arrive() {
+    let bed = Bed::new(&[]);
+    (0..70).for_each(|it| put(&bed.here, &it.to_string(), "1"));
+    assert_eq!((bed.sync(), contents(&bed.host)), (70, contents(&bed.here)));
+}
+
+#[test]
+fn a_job_that_ends_does_not_wait_for_ever_for_anothers_update() {
+    let bed = Bed::new(&["a.py"]);
+    let mut first = bed.start().unwrap();
+    put(&bed.here, "a.py", "2");
+    let mut second = bed.start().unwrap();
+    put(second.directory(), "model", "second");
+    let suspended = bed.send(&bed.list()).unwrap();
+    first.mirror.leave().unwrap();
+    assert!(second.mirror.leave().unwrap_err().to_string().contains("another job is changing it"));
+    drop(suspended);
+    bed.sync();
+    assert_eq!(bed.on_host(), "a.py=2 model=second");
 }
 
 #[test]

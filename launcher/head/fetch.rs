@@ -13,7 +13,6 @@ use super::{Head, staging};
 use crate::base::error::{Result, code};
 use crate::base::format::counted;
 use crate::base::os;
-use crate::base::signals::SignalAction;
 use crate::files::inbox::{Inbox, Slot};
 use crate::files::{self, shown, some_of, stream};
 use crate::install::cache;
@@ -48,18 +47,7 @@ impl Head<'_> {
         let (mut notes, mut faults) = (Vec::new(), Vec::new());
         let mut fetch =
             Fetch { agents: &mut agents, hosts: &hosts, notes: &mut notes, faults: &mut faults };
-        let stopped = async {
-            loop {
-                tokio::select! {
-                    Some(request) = self.control.next() => request.answer(JobPhase::Stopping, self.attempt, self.clock.now(), None),
-                    request = self.signals.next() => match request {
-                        SignalAction::Stop(signal) => break signal,
-                        SignalAction::Suspend => self.clock.suspend(),
-                        SignalAction::Forward(_) | SignalAction::Resume => {}
-                    }
-                }
-            }
-        };
+        let stopped = self.next_stop(JobPhase::Stopping);
         let failure = tokio::select! {
             result = fetch.run(&self.job, project) => result.err().map(|it| it.to_string()),
             signal = stopped => Some(format!("the rest: rcx received {signal}")),
@@ -149,7 +137,7 @@ impl Fetch<'_> {
             let (host, reason) = match self.agents.next().await {
                 (host, AgentEvent::Message(ToHead::Setup(SetupReply::Files(reply)))) => match reply
                 {
-                    FileReply::Failed(words) => (host, words),
+                    FileReply::Failed(words) | FileReply::Refused(words) => (host, words),
                     reply => return (host, Some(reply)),
                 },
                 (host, AgentEvent::Message(ToHead::Failed(error)) | AgentEvent::Lost(error)) => {
@@ -177,6 +165,8 @@ impl Fetch<'_> {
         {
             self.faults
                 .extend(listed.faults.iter().map(|it| format!("from {}: {it}", self.hosts[host])));
+            self.notes
+                .extend(listed.notes.iter().map(|it| format!("on {}, {it}", self.hosts[host])));
             for (index, (root, entry)) in listed.entries.iter().enumerate() {
                 let versions = paths.entry((*root, entry.path.as_ref())).or_default();
                 if !versions.iter().any(|it| it.kind.has_content_of(&entry.kind)) {
@@ -289,7 +279,11 @@ impl Download {
             self.draft = Some(draft);
             return None;
         };
-        let delivered = draft.and_then(|it| inbox.deliver(slot, it));
+        let replaces = slot.path.exists();
+        let delivered = draft.and_then(|it| {
+            stream::settle(it.as_file(), &slot.kind, replaces)?;
+            inbox.deliver(slot, it)
+        });
         let explain = |error| format!("cannot write {}: {}", shown(&slot.path), os::reason(&error));
         let result = end.and(delivered.map_err(explain));
         self.slots.pop_front();

@@ -1,23 +1,61 @@
 //! Finds the modules beside a Python script that it may import, so that agents can compare them.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::imports;
 use crate::base::os;
 use crate::base::program::is_python;
+use crate::protocol::Module;
 
 /// Bounds the entries that are looked at, since a data set may have a module's name.
 const MOST_ENTRIES: usize = 20_000;
 
-/// Each module's path from the script's folder, and its SHA-256. A module or package counts if its
-/// name is a word in the script or in another that counts, which also covers `import_module`.
-pub fn beside(script: &Path) -> Vec<(OsString, [u8; 32])> {
+pub fn beside(script: &Path) -> Vec<Module> {
+    let (folder, imported) = (script.with_file_name(""), imported(script));
+    let module = |path: &PathBuf| {
+        Some(Module {
+            path: path.strip_prefix(&folder).ok()?.into(),
+            digest: os::file_digest(path).ok()?,
+            is_imported: imported.contains(path),
+        })
+    };
+    named(script).union(&imported).filter(|it| *it != script).filter_map(module).collect()
+}
+
+/// The files that import statements lead to, from the script and from each other.
+fn imported(script: &Path) -> BTreeSet<PathBuf> {
+    let top = script.with_file_name("");
+    let (mut pending, mut found) = (vec![script.to_owned()], BTreeSet::new());
+    while let Some(file) = pending.pop() {
+        if found.len() == MOST_ENTRIES || !found.insert(file.clone()) {
+            continue;
+        }
+        for name in imports::names(&String::from_utf8_lossy(&fs::read(&file).unwrap_or_default())) {
+            let rest = name.trim_start_matches('.');
+            let start = match name.len() - rest.len() {
+                0 => Some(&*top),
+                dots => file.ancestors().nth(dots).filter(|it| it.starts_with(&top)),
+            };
+            let Some(mut path) = start.map(Path::to_owned) else { continue };
+            for part in rest.split('.').filter(|it| !it.is_empty()) {
+                path.push(part);
+                let candidates = [path.join("__init__.py"), path.with_extension("py")];
+                pending.extend(candidates.into_iter().find(|it| it.is_file()));
+            }
+        }
+    }
+    found
+}
+
+/// A module or package counts if its name is a word in the script or in another that counts. That
+/// covers imports by a computed name, and much that is never imported.
+fn named(script: &Path) -> BTreeSet<PathBuf> {
     let folder = script.with_file_name("");
     let mut budget = MOST_ENTRIES;
     let mut unused = children(&folder, &mut budget);
-    let (mut pending, mut modules) = (vec![script.to_owned()], Vec::new());
+    let (mut pending, mut modules) = (vec![script.to_owned()], BTreeSet::new());
     unused.retain(|it| it.file_name() != script.file_name());
     while let Some(path) = pending.pop() {
         if path.is_dir() {
@@ -30,11 +68,9 @@ pub fn beside(script: &Path) -> Vec<(OsString, [u8; 32])> {
                 it.file_stem().is_some_and(|name| words.contains(name.as_encoded_bytes()))
             };
             pending.extend(unused.extract_if(.., is_named));
-            let name = path.strip_prefix(&folder).ok().filter(|_| path != script);
-            modules.extend(name.map(OsString::from).zip(os::file_digest(&path).ok()));
+            modules.insert(path);
         }
     }
-    modules.sort();
     modules
 }
 
@@ -52,4 +88,37 @@ fn children(folder: &Path, budget: &mut usize) -> Vec<PathBuf> {
         is_package || (is_python(&name) && entry.path().is_file())
     };
     entries.iter().filter(is_importable).map(fs::DirEntry::path).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_import_statements_reach_counts_as_imported() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in [
+            ("train.py", "from pkg import a, VALUE\nimport space.b\nload(data)  # as in plot"),
+            ("pkg/__init__.py", ""),
+            ("pkg/a.py", "from .sub.c import f"),
+            ("pkg/sub/c.py", "from .. import d"),
+            ("pkg/d.py", "import pkg.a"),
+            ("pkg/unused.py", ""),
+            ("space/b.py", ""),
+            ("data/prepare.py", ""),
+            ("plot.py", ""),
+            ("other.py", ""),
+        ] {
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let modules = beside(&folder.path().join("./train.py"));
+        let names = |is_imported| {
+            let chosen = modules.iter().filter(|it| it.is_imported == is_imported);
+            Vec::from_iter(chosen.map(|it| it.path.to_str().unwrap())).join(" ")
+        };
+        assert_eq!(names(true), "pkg/__init__.py pkg/a.py pkg/d.py pkg/sub/c.py space/b.py");
+        assert_eq!(names(false), "data/prepare.py pkg/unused.py plot.py");
+    }
 }

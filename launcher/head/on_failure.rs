@@ -13,7 +13,6 @@ use nix::unistd::Pid;
 use super::report::Record;
 use super::{Head, REPORT};
 use crate::base::os;
-use crate::base::signals::SignalAction;
 use crate::protocol::WaitStatus;
 use crate::registry::JobPhase;
 use crate::spec::Timeout;
@@ -64,21 +63,14 @@ impl Head<'_> {
         loop {
             tokio::select! {
                 status = child.wait() => return status.map(Some),
-                Some(request) = self.control.next() => {
-                    request.answer(JobPhase::Stopping, self.attempt, self.clock.now(), None);
-                }
                 () = self.clock.until(Some(deadline)) => {
                     let _ = killpg(group, Signal::SIGKILL);
                     return Ok(None);
                 }
-                request = self.signals.next() => match request {
-                    SignalAction::Stop(signal) => {
-                        let is_repeated = self.interrupt.replace(Some(signal)).is_some();
-                        let is_final = is_repeated || signal == Signal::SIGQUIT;
-                        let _ = killpg(group, if is_final { Signal::SIGKILL } else { Signal::SIGTERM });
-                    }
-                    SignalAction::Suspend => self.clock.suspend(),
-                    SignalAction::Forward(_) | SignalAction::Resume => {}
+                signal = self.next_stop(JobPhase::Stopping) => {
+                    let is_repeated = self.interrupt.replace(Some(signal)).is_some();
+                    let is_final = is_repeated || signal == Signal::SIGQUIT;
+                    let _ = killpg(group, if is_final { Signal::SIGKILL } else { Signal::SIGTERM });
                 }
             }
         }

@@ -11,7 +11,7 @@ use rcx_algorithms::AlgoSet;
 use rcx_runtime::topology::Description;
 use serde::{Deserialize, Serialize};
 
-use super::{Target, modules, sync, virtual_env};
+use super::{Target, scripts, sync, virtual_env};
 use crate::base::error::{Error, Result};
 use crate::base::{environment, log, os, program};
 use crate::protocol::{ProgramSpec, SetupRequest, TOPOLOGY_FILE, VirtualEnv};
@@ -26,6 +26,7 @@ pub struct Payload {
     /// The user's `MASTER_PORT`.
     pub master_port: Option<u16>,
     pub programs: Vec<ProgramSpec>,
+    pub scripts: Vec<scripts::Launched>,
     /// On a `--head`: its copies of the programs, by their indices.
     pub copies: HashMap<usize, PathBuf>,
     pub virtual_env: Option<VirtualEnv>,
@@ -64,22 +65,20 @@ impl Payload {
             let may_be_sent = is_remote && program::is_path(name) && Path::new(name).is_relative();
             let file = job.local_program(name.as_ref());
             let digest = may_be_sent.then(|| digest(&file)).flatten();
-            let compares =
-                digest.is_some() && program::is_python(name) && job.transfers.project.is_none();
-            let modules = if compares { modules::beside(&file) } else { Vec::new() };
             ProgramSpec {
                 command: program.command.clone(),
                 digest,
-                modules,
                 environment: program.env.clone(),
             }
         });
-        let programs = programs.collect();
+        let programs: Vec<ProgramSpec> = programs.collect();
+        let scripts = scripts::find(job, &programs);
         let topology = job.topology.as_deref().map(topology).transpose()?;
         let mut payload = Self {
             environment,
             master_port: None,
             programs,
+            scripts,
             copies: HashMap::new(),
             virtual_env: None,
             sources: Vec::new(),
@@ -120,6 +119,17 @@ impl Payload {
         }
         let listed = env::split_paths(value).filter(|it| !it.as_os_str().is_empty());
         listed.map(|it| (name, job.wdir.join(it))).collect()
+    }
+
+    /// The programs for an attempt. One that `--sync` has brought is not copied again, since that copy
+    /// could be of another age than the files around it.
+    pub fn programs_after_sync(&self, job: &Job) -> Vec<ProgramSpec> {
+        let adapt = |program: &ProgramSpec| {
+            let file = job.local_program(program.command[0].as_ref());
+            let is_synced = self.sources.first().is_some_and(|it| it.covers(&file));
+            ProgramSpec { digest: program.digest.filter(|_| !is_synced), ..program.clone() }
+        };
+        self.programs.iter().map(adapt).collect()
     }
 
     /// The file to send to a host that lacks one of the job's programs.

@@ -96,7 +96,8 @@ impl Head<'_> {
         let prepare = Prepare {
             environment: payload.environment.clone(),
             wdir: Some(job.wdir.clone().into()),
-            programs: payload.programs.clone(),
+            programs: payload.programs_after_sync(job),
+            scripts: self.scripts(),
             limits: limits::soft(),
             umask: limits::umask(),
             virtual_env: payload.virtual_env.clone(),
@@ -115,6 +116,11 @@ impl Head<'_> {
             .extract_if(.., |group| group.ranks.is_empty())
             .for_each(|idle| agents.close(idle.host));
         let moved = self.check_directories(&host_ranks, &answers)?;
+        let runners = host_ranks.iter().flat_map(|it| &it.ranks);
+        self.check_scripts(
+            &runners.map(|it| (it.host, job.program_index(it.rank))).collect(),
+            &answers,
+        )?;
         let tuned = payload.tuned(&Target::new(&placement, &topologies)).unwrap_or_else(|error| {
             self.console.warn(format!("going on without what rcx tune saved: {error}"));
             None
@@ -205,7 +211,7 @@ impl Head<'_> {
         answers: &[Ready],
         algorithms: &[&Algorithms],
     ) -> Result<Option<String>> {
-        let (mut differing, mut stale) = (Vec::new(), Vec::new());
+        let (mut differing, mut older) = (Vec::new(), HashMap::new());
         for group in host_ranks {
             let mut programs: Vec<usize> =
                 group.ranks.iter().map(|it| self.job.program_index(it.rank)).collect();
@@ -214,23 +220,19 @@ impl Head<'_> {
                 let name = &self.job.programs[index].command[0];
                 match answers[group.host].programs[index].clone()? {
                     Presence::Present => {}
-                    Presence::OtherModules(modules) => stale.push((group.host, modules)),
                     Presence::Wanted { path, differs } => {
-                        agents
-                            .to(group.host)
-                            .send_file(self.payload.program_file(&self.job, index), path);
+                        match older.entry(index).or_insert_with(|| self.older_script(index, &path))
+                        {
+                            Some(script) => agents.to(group.host).send_frames(script),
+                            None => agents
+                                .to(group.host)
+                                .send_file(self.payload.program_file(&self.job, index), path),
+                        }
                         differing.extend(differs.then_some((group.host, name)));
                     }
                 }
             }
             algorithms.iter().for_each(|it| agents.to(group.host).send_frames(&it.files));
-        }
-        if let Some((host, modules)) = stale.first().filter(|_| self.attempt == 0) {
-            let (hosts, modules) =
-                (self.hosts(*host, stale.len() - 1), crate::files::some_of(modules));
-            self.console.warn(format!(
-                "{hosts} will import another version of {modules}; --sync sends yours"
-            ));
         }
         Ok(differing.first().map(|&(host, name)| {
             let hosts = self.hosts(host, differing.len() - 1);

@@ -3,7 +3,7 @@
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::setup::{Result, recv, unexpected_reply};
+use super::setup::{Result, SetupError, recv, unexpected_reply};
 use crate::base::error::Error;
 use crate::base::format::counted;
 use crate::protocol::stage::{FromReceiver, ToReceiver};
@@ -55,6 +55,10 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
             FromReceiver::Received(bytes) => bar.inc(bytes),
             FromReceiver::Committed => awaited -= 1,
             FromReceiver::Failed(words) => {
+                let error = Error::launch(format!("{} {words}", job.hosts[host]));
+                return Err(SetupError { host: Some(host), error });
+            }
+            FromReceiver::Refused(words) => {
                 return Err(Error::launch(format!("{} {words}", job.hosts[host])).into());
             }
         }

@@ -1,33 +1,36 @@
 //! The head's side of `--sync`: brings each host's mirrors of the project and of the Python
 //! environment up to date.
 //!
-//! Each host goes through the steps at its own pace. If one waited for another while it held its
-//! mirror's lock, two jobs could wait for each other.
+//! After its first reply, which never waits for a lock, each host goes at its own pace. If one waited
+//! for another while it held its mirror's lock, two jobs could wait for each other.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::{fs, io, thread};
+use std::{fs, io, mem, thread};
 
 use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::setup::{Result, recv, unexpected_reply};
+use super::setup::{Result, SetupError, recv, unexpected_reply};
 use super::{Head, staging, virtual_env};
 use crate::base::error::Error;
 use crate::base::format::counted;
-use crate::base::os;
+use crate::base::{log, os};
 use crate::files::listing::{Listing, Rules};
 use crate::files::stream::{self, Outgoing};
 use crate::files::{self, shown};
 use crate::install::cache;
-use crate::protocol::files::{FileReply, FileRequest, Tree};
+use crate::protocol::files::{FileReply, FileRequest, Terms, Tree};
 use crate::protocol::{SetupReply, SetupRequest, VirtualEnv};
 use crate::remote::pool::AgentPool;
 use crate::spec::Job;
+
+/// After this many `Busy` replies from one host, which take about two seconds, the user is told.
+const BUSY_PATIENCE: u32 = 40;
 
 /// A directory that hosts get.
 #[derive(Serialize, Deserialize)]
@@ -35,6 +38,11 @@ pub struct Source {
     pub tree: Tree,
     /// On a `--head`: its private mirror, which stands for the user's directory.
     mirror: Option<OsString>,
+    /// By this a mirror knows that an earlier attempt has used it.
+    job: u64,
+    /// In the last round, no host needed a mirror.
+    #[serde(skip)]
+    is_everywhere: Cell<bool>,
     /// Made when the first host needs it, and used for all attempts.
     #[serde(skip)]
     listing: RefCell<Option<Rc<Listing>>>,
@@ -44,17 +52,25 @@ pub struct Source {
 pub fn sources(job: &Job, environment: Option<&VirtualEnv>) -> Vec<Source> {
     let Some((source, destination)) = &job.transfers.project else { return Vec::new() };
     let new = |source: &Path, destination: &Path, is_environment, may_move| {
+        let mode = files::effective_mode(source);
         let (source, destination) = (source.into(), destination.into());
         let tree = Tree {
             source,
             destination,
+            mode,
             may_move,
             is_environment,
             is_for_head: false,
             token: 0,
             host: 0,
         };
-        Source { tree, mirror: None, listing: RefCell::default() }
+        Source {
+            tree,
+            mirror: None,
+            job: os::random(),
+            is_everywhere: Cell::new(false),
+            listing: RefCell::default(),
+        }
     };
     let mut sources = vec![new(source, destination, false, source == destination)];
     if let Some(root) = environment.and_then(|it| Path::new(&it.bin).parent()) {
@@ -67,8 +83,8 @@ pub fn sources(job: &Job, environment: Option<&VirtualEnv>) -> Vec<Source> {
 impl Head<'_> {
     pub async fn sync(&self, agents: &mut AgentPool) -> Result<()> {
         for source in &self.payload.sources {
-            let notes = source.sync(agents, &self.job, self.settings.restarts > 0).await?;
-            notes.into_iter().for_each(|note| self.console.say(note));
+            let attempt = (self.settings.restarts > 0).then_some(self.attempt);
+            source.send(agents, &self.job, attempt, &|note| self.console.say(note)).await?;
         }
         Ok(())
     }
@@ -80,74 +96,92 @@ struct Upload {
     files: Outgoing,
     /// Sent after the last file.
     commit: Option<FileRequest>,
+    is_committing: bool,
     /// The hosts that share its directory, and wait for it.
     followers: Vec<usize>,
     directory: Option<OsString>,
-}
-
-/// What one round of syncing did.
-struct Round {
-    /// For the user.
-    notes: Vec<String>,
-    /// For each host, where it has the tree. `None` if it did not need it.
-    directories: Vec<Option<OsString>>,
+    busy_replies: u32,
 }
 
 impl Source {
-    /// Mirrors the directory to the job's only host, which is to be its head. Returns notes for the user.
-    pub async fn hand_over(&mut self, agents: &mut AgentPool, job: &Job) -> Result<Vec<String>> {
+    /// Mirrors the directory to the job's only host, which is to be its head.
+    pub async fn hand_over(&mut self, agents: &mut AgentPool, job: &Job) -> Result<()> {
         self.tree.is_for_head = true;
-        let Round { notes, mut directories } = self.send(agents, job, false).await?;
+        let mut directories = self.send(agents, job, None, &|note| log::say(note)).await?;
         (self.tree.is_for_head, self.mirror) = (false, directories.pop().flatten());
-        Ok(notes)
+        Ok(())
+    }
+
+    /// Whether the last round has left this file of the user's on every host.
+    pub fn covers(&self, file: &Path) -> bool {
+        let Ok(inner) = file.strip_prefix(&self.tree.source) else { return false };
+        let inner: PathBuf = inner.components().collect();
+        let is_listed = |it: &Rc<Listing>| it.files.contains_key(inner.as_os_str());
+        self.is_everywhere.get() || self.listing.borrow().as_ref().is_some_and(is_listed)
     }
 
     fn root(&self) -> &Path {
         self.mirror.as_ref().unwrap_or(&self.tree.source).as_ref()
     }
 
-    /// Returns notes for the user. With `keeps`, a later call sends the files as they are now.
-    async fn sync(&self, agents: &mut AgentPool, job: &Job, keeps: bool) -> Result<Vec<String>> {
-        let earlier = self.listing.borrow().clone();
-        let Round { mut notes, directories } = self.send(agents, job, keeps).await?;
-        let is_shared = directories.contains(&None);
-        if let Some(earlier) = earlier.filter(|_| is_shared && !self.tree.is_environment) {
-            // Ranks in the user's own directory get the edits, so all others must too.
-            self.listing.take();
-            if self.listing(keeps).await?.digests != earlier.digests {
-                notes = self.send(agents, job, keeps).await?.notes;
-                notes.push(
-                    "all hosts get your edits, since one of them uses this directory itself".into(),
-                );
-            }
-        }
-        Ok(notes)
-    }
-
-    async fn send(&self, agents: &mut AgentPool, job: &Job, keeps: bool) -> Result<Round> {
+    /// `attempt` is `None` unless the job may restart. Returns where each host has the tree, or
+    /// `None` for one that did not need it.
+    async fn send(
+        &self,
+        agents: &mut AgentPool,
+        job: &Job,
+        attempt: Option<u32>,
+        say: &dyn Fn(String),
+    ) -> Result<Vec<Option<OsString>>> {
+        let (keeps, is_restart) = (attempt.is_some(), attempt > Some(0));
         let (root, token, count) = (self.root(), os::random(), job.hosts.len());
         let _marker = (!self.tree.is_environment).then(|| files::create_marker(root, token));
         let open = |host| FileRequest::Open(Tree { token, host, ..self.tree.clone() });
         (0..count).for_each(|host| ask(agents, host, open(host)));
+        let mut replies = VecDeque::new();
+        while replies.len() < count {
+            replies.push_back(next_reply(agents).await?);
+        }
+        let unneeded = replies.iter().filter(|(_, it)| *it == FileReply::NotNeeded).count();
+        let is_shared = unneeded > 0 && !self.tree.is_environment;
+        let terms = Terms { job: attempt.map(|_| self.job), is_shared };
+        self.is_everywhere.set(unneeded == count);
+        // Ranks in the user's own directory get the edits, so all others must too.
+        if let Some(earlier) = is_shared.then(|| self.listing.take()).flatten()
+            && self.listing(keeps).await?.digests != earlier.digests
+        {
+            say("all hosts get your edits, since one of them uses this directory itself".into());
+        }
         let mut uploads: Vec<Upload> = (0..count).map(|_| Upload::default()).collect();
         let mut notes: BTreeMap<String, Vec<usize>> = BTreeMap::new();
         let (bar, mut awaited) = (staging::progress_bar("syncing"), count);
         let (mut sent, mut removed) = (0_u64, 0);
         while awaited > 0 {
-            let (host, SetupReply::Files(reply)) = recv(agents).await? else {
-                return Err(unexpected_reply());
+            let (host, reply) = match replies.pop_front() {
+                Some(first) => first,
+                None => next_reply(agents).await?,
             };
+            let failure = |words| Error::launch(format!("{} {words}", job.hosts[host]));
             let mut batches = 0;
             match reply {
                 FileReply::NotNeeded => awaited -= 1,
-                FileReply::Busy => ask(agents, host, open(host)),
+                FileReply::Busy => {
+                    uploads[host].busy_replies += 1;
+                    if uploads[host].busy_replies == BUSY_PATIENCE {
+                        let (name, place) = (&job.hosts[host], shown(&self.tree.destination));
+                        bar.suspend(|| say(format!(
+                            "waiting for another job that is changing {place} on {name}; if it is suspended, resume or stop it"
+                        )));
+                    }
+                    ask(agents, host, open(host));
+                }
                 FileReply::SharedWith(writer) => match &uploads[writer].directory {
                     Some(directory) => ask(agents, host, FileRequest::Join(directory.clone())),
                     None => uploads[writer].followers.push(host),
                 },
                 FileReply::Opened(digests) => {
                     let differing = self.listing(keeps).await?.differing(&digests);
-                    ask(agents, host, FileRequest::Compare(differing));
+                    ask(agents, host, FileRequest::Compare(differing, terms));
                 }
                 FileReply::Wanted { files, unlisted: mut ignored } => {
                     let listing = self.listing(keeps).await?;
@@ -160,6 +194,7 @@ impl Source {
                     batches = stream::window(count);
                 }
                 FileReply::Received => batches = 1,
+                FileReply::Flushing => (uploads[host].is_committing, batches) = (false, 1),
                 FileReply::Committed(outcome) => {
                     for follower in uploads[host].followers.drain(..) {
                         ask(agents, follower, FileRequest::Join(outcome.directory.clone()));
@@ -172,14 +207,23 @@ impl Source {
                     (awaited, removed) = (awaited - 1, removed + outcome.removed);
                 }
                 FileReply::Failed(words) => {
-                    return Err(Error::launch(format!("{} {words}", job.hosts[host])).into());
+                    return Err(SetupError { host: Some(host), error: failure(words) });
+                }
+                // At the launch the user can settle a conflict. Later, only another host can help.
+                FileReply::Refused(words) => {
+                    return Err(SetupError {
+                        host: is_restart.then_some(host),
+                        error: failure(words),
+                    });
                 }
                 FileReply::Listed(_) | FileReply::Data(_) => return Err(unexpected_reply()),
             }
             for _ in 0..batches {
                 let pieces = uploads[host].files.batch();
                 if pieces.is_empty() {
-                    uploads[host].commit.take().into_iter().for_each(|it| ask(agents, host, it));
+                    if !mem::replace(&mut uploads[host].is_committing, true) {
+                        uploads[host].commit.iter().for_each(|it| ask(agents, host, it.clone()));
+                    }
                     break;
                 }
                 pieces
@@ -208,8 +252,9 @@ impl Source {
             }
         };
         let summary = (sent + removed > 0).then_some(summary);
-        let notes = summary.into_iter().chain(notes.into_iter().map(on_hosts)).collect();
-        Ok(Round { notes, directories: uploads.into_iter().map(|it| it.directory).collect() })
+        drop(bar);
+        summary.into_iter().chain(notes.into_iter().map(on_hosts)).for_each(say);
+        Ok(uploads.into_iter().map(|it| it.directory).collect())
     }
 
     /// It is made on another thread, so that the head still answers signals.
@@ -235,6 +280,13 @@ impl Source {
         let listing = Rc::new(result.await.map_err(Error::launch)?.map_err(unreadable)?);
         self.listing.replace(Some(listing.clone()));
         Ok(listing)
+    }
+}
+
+async fn next_reply(agents: &mut AgentPool) -> Result<(usize, FileReply)> {
+    match recv(agents).await? {
+        (host, SetupReply::Files(reply)) => Ok((host, reply)),
+        _ => Err(unexpected_reply()),
     }
 }
 

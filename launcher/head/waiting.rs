@@ -4,6 +4,8 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
 use super::Head;
 use super::console::ConsoleError;
 use crate::base::os;
@@ -17,21 +19,26 @@ const READER_TIMEOUT: Duration = Duration::from_secs(3);
 impl Head<'_> {
     /// Awaits `work` while no rank runs. A signal or `--timeout` ends the wait with its cause.
     pub async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T, Cause> {
-        let (mut work, timeout) = (std::pin::pin!(work), self.settings.policy.timeout);
+        let timeout = self.settings.policy.timeout;
+        tokio::select! {
+            result = work => Ok(result),
+            () = self.clock.until(timeout) => Err(Cause::Timeout(timeout.unwrap_or_default(), None)),
+            signal = self.next_stop(JobPhase::Starting) => {
+                self.interrupt.set(Some(signal));
+                Err(Cause::Interrupt(signal))
+            }
+        }
+    }
+
+    /// Returns the next signal that tells rcx to stop. Until then, `rcx status` gets `phase`.
+    pub async fn next_stop(&self, phase: JobPhase) -> Signal {
         loop {
             tokio::select! {
-                result = &mut work => return Ok(result),
                 Some(request) = self.control.next() => {
-                    request.answer(JobPhase::Starting, self.attempt, self.clock.now(), None);
-                }
-                () = self.clock.until(timeout) => {
-                    return Err(Cause::Timeout(timeout.unwrap_or_default(), None));
+                    request.answer(phase, self.attempt, self.clock.now(), None);
                 }
                 request = self.signals.next() => match request {
-                    SignalAction::Stop(signal) => {
-                        self.interrupt.set(Some(signal));
-                        return Err(Cause::Interrupt(signal));
-                    }
+                    SignalAction::Stop(signal) => return signal,
                     SignalAction::Suspend => self.clock.suspend(),
                     SignalAction::Forward(_) | SignalAction::Resume => {}
                 }
@@ -71,14 +78,7 @@ impl Head<'_> {
             tokio::select! {
                 () = &mut flushed => return self.drain_console_errors(),
                 () = self.clock.until(next_check) => {}
-                Some(request) = self.control.next() => {
-                    request.answer(JobPhase::Stopping, self.attempt, self.clock.now(), None);
-                }
-                request = self.signals.next() => match request {
-                    SignalAction::Stop(signal) => self.interrupt.set(Some(signal)),
-                    SignalAction::Suspend => self.clock.suspend(),
-                    SignalAction::Forward(_) | SignalAction::Resume => {}
-                }
+                signal = self.next_stop(JobPhase::Stopping) => self.interrupt.set(Some(signal)),
             }
         }
         self.interrupt.get().map(Cause::Interrupt)

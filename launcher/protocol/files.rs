@@ -26,7 +26,7 @@ pub type Digest = u128;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FileRequest {
     Open(Tree),
-    Compare(Vec<(usize, Vec<Entry>)>),
+    Compare(Vec<(usize, Vec<Entry>)>, Terms),
     Data(Vec<Piece>),
     /// `ignored` are those of the unlisted paths that the user has excluded rather than deleted.
     Commit {
@@ -54,11 +54,15 @@ pub enum FileReply {
         unlisted: Vec<OsString>,
     },
     Received,
+    /// The files are not on disk yet. The head asks for the commit again.
+    Flushing,
     Committed(Outcome),
     Listed(Listed),
     Data(Vec<Piece>),
-    /// An error message that is to follow the host's name.
+    /// The host's file system failed. The message is to follow the host's name.
     Failed(String),
+    /// Likewise, for a fault that the user must correct.
+    Refused(String),
 }
 
 /// A directory to be mirrored. Both paths are absolute.
@@ -66,6 +70,8 @@ pub enum FileReply {
 pub struct Tree {
     pub source: OsString,
     pub destination: OsString,
+    /// The permissions of the mirror's top directory, if rcx makes it.
+    pub mode: u32,
     /// Whether a host that cannot write to `destination` may use its home directory instead.
     pub may_move: bool,
     /// An environment goes only to hosts that have none of their own.
@@ -76,6 +82,15 @@ pub struct Tree {
     pub token: u64,
     /// The receiver's index among the job's hosts.
     pub host: usize,
+}
+
+/// What tells a job's output from the user's edits, besides the mirror's record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    /// The same in all attempts of a job that may restart.
+    pub job: Option<u64>,
+    /// Some ranks run in the user's own directory, so the listing holds their output too.
+    pub is_shared: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -129,6 +144,8 @@ pub struct Listed {
     pub entries: Vec<(usize, Entry)>,
     /// What could not be read, and why.
     pub faults: Vec<String>,
+    /// For the user. Each is to follow "on HOST, ".
+    pub notes: Vec<String>,
 }
 
 impl Kind {

@@ -58,8 +58,13 @@ fn frames_for_the_head() {
     let described = concat!(env!("CARGO_MANIFEST_DIR"), "/configs/topologies/bridged-4.xml");
     let topology = rcx_runtime::topology::from_file(described.as_ref()).unwrap();
     fuzz_frames::<ToHead>(&[
-        SetupReply::Ready(Box::new(Ready { topology, wdir_fault: None, programs: Vec::new() }))
-            .into(),
+        SetupReply::Ready(Box::new(Ready {
+            topology,
+            wdir_fault: None,
+            programs: Vec::new(),
+            code: Vec::new(),
+        }))
+        .into(),
         IoReport::Output { rank: 3, stream: OutputStream::Stdout, bytes: b"loss 0.5\n".into() }
             .into(),
         RunReport::Stacks(Box::new(StackReport {

@@ -76,6 +76,7 @@ pub struct Prepare {
     /// `None` if no rank will start.
     pub wdir: Option<OsString>,
     pub programs: Vec<ProgramSpec>,
+    pub scripts: Vec<Script>,
     /// [`TOPOLOGY_FILE`] has been sent, and replaces detection.
     pub is_described: bool,
     pub virtual_env: Option<VirtualEnv>,
@@ -99,10 +100,37 @@ pub struct ProgramSpec {
     pub command: Vec<OsString>,
     /// The SHA-256 of the head's copy, if the head is to send it to a host that has no equal file.
     pub digest: Option<[u8; 32]>,
-    /// For a Python script: the modules beside it, each with the SHA-256 of the head's copy.
-    pub modules: Vec<(OsString, [u8; 32])>,
     /// Variables for this program only.
     pub environment: Vec<(OsString, OsString)>,
+}
+
+/// A Python program without `--sync`, whose modules the agent is to compare. Digests are SHA-256.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Script {
+    /// Its index among the programs.
+    pub program: usize,
+    /// As they were at the launch.
+    pub modules: Vec<Module>,
+    pub is_restart: bool,
+    /// The digest that the user's script has now, if the head can read it.
+    pub current: Option<[u8; 32]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Module {
+    /// From the script's folder.
+    pub path: OsString,
+    pub digest: [u8; 32],
+    /// An import statement leads to it. Otherwise the code only has its name somewhere.
+    pub is_imported: bool,
+}
+
+/// What a host has of a [`Script`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostCode {
+    pub script: Option<[u8; 32]>,
+    /// The modules that differ, with the host's digests.
+    pub modules: Vec<Module>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,13 +139,13 @@ pub struct Ready {
     /// Why the working directory cannot be used, and where ranks would start instead.
     pub wdir_fault: Option<(String, String)>,
     pub programs: Vec<Result<Presence, Error>>,
+    /// One for each of [`Prepare::scripts`].
+    pub code: Vec<HostCode>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Presence {
     Present,
-    /// The script is equal, and these modules beside it are not.
-    OtherModules(Vec<OsString>),
     /// The head must send its copy to this path.
     Wanted {
         path: OsString,

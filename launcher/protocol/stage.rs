@@ -28,8 +28,10 @@ pub enum FromReceiver {
     Wanted(Vec<(usize, OsString)>),
     Received(u64),
     Committed,
-    /// An error message that is to follow the host's name.
+    /// The host's file system failed. The message is to follow the host's name.
     Failed(String),
+    /// Likewise, for a fault that the user must correct.
+    Refused(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -50,7 +50,7 @@ impl RemoteOptions {
 impl HostOptions {
     /// Every host that may be used, in order, and how to reach them. Contacts no host.
     pub fn resolve(&self) -> Result<(Vec<Host>, RemoteOptions)> {
-        self.reach(match &self.hosts {
+        self.reach(match self.hosts.as_ref().or(self.default_hosts.as_ref()) {
             Some(argument) => hostlist::from_argument("--hosts", argument)?,
             None => allocation::find()?.map_or_else(|| vec![Host::this_machine()], |it| it.hosts),
         })

@@ -17,6 +17,9 @@ pub struct HostOptions {
     /// machine]
     #[arg(long, short = 'H', value_name = "FILE|LIST")]
     pub hosts: Option<OsString>,
+    /// What stands for a missing `--hosts`, for a program that has no hosts of its own.
+    #[arg(skip)]
+    pub default_hosts: Option<OsString>,
     /// Hosts to leave out, as a file or a list
     #[arg(long, value_name = "FILE|LIST")]
     pub exclude: Vec<OsString>,

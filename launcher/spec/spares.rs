@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::{Host, Job, MAX_RANKS, MapBy};
 use crate::base::error::{Error, Result};
 
+/// More spares are checked than are needed, since some may be bad too and a round of checks may take a
+/// whole host timeout.
+const EXTRA_SPARES: usize = 2;
+
 /// `--nnodes N` or `--nnodes MIN:MAX`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HostCount {
@@ -58,6 +62,21 @@ impl Job {
     /// How many more hosts `--nnodes MIN:MAX` allows.
     pub fn room(&self) -> usize {
         self.elastic.map_or(0, |it| it.most - self.hosts.len())
+    }
+
+    /// Whether `host` could fill one of `places`, or room that the job has.
+    pub fn can_use(&self, host: &Host, places: &[usize]) -> bool {
+        self.room() > 0 || places.iter().any(|&at| self.in_place_of(host, at).is_some())
+    }
+
+    /// Those of `spares` that are worth checking, to fill `places` and any room.
+    pub fn spares_to_check<'a>(
+        &self,
+        spares: impl IntoIterator<Item = &'a Host>,
+        places: &[usize],
+    ) -> Vec<Host> {
+        let useful = spares.into_iter().filter(|it| self.can_use(it, places));
+        useful.take(places.len() + self.room() + EXTRA_SPARES).cloned().collect()
     }
 
     /// Like [`Self::replacement_for`], but a job whose size may change takes a smaller spare too.

@@ -68,7 +68,94 @@ fn a_new_script_does_not_run_with_old_modules() {
     run("echo 2 >unrelated.py; echo '# edited' >>train.py").success().says("train.py differs");
     let refused = run("echo 'N = 2' >model.py").exits(125).says("that host's version of model.py");
     assert_eq!(refused.says("--sync").stdout, "");
-    run("sed -i 2d train.py").success().says("host1 will import another version of model.py");
+    run("sed -i 2d train.py").exits(125).says("that host's version of model.py");
+    let named = run("echo 'N = 1' >model.py; echo '# unrelated' >>train.py").success();
+    named.says("host1 may import another version of unrelated.py");
+}
+
+/// Fails in its first attempt, once `go` exists.
+fn failing_once(go: &std::path::Path) -> String {
+    format!(
+        "echo 'N = 1' >model.py; cat >train.py <<END
+import model, os, time
+print('script 1 model', model.N)
+while not os.path.exists('{}'): time.sleep(0.05)
+exit(os.environ['RCX_ATTEMPT'] == '0')
+END",
+        go.display()
+    )
+}
+
+#[test]
+fn edits_during_a_job_neither_end_its_restarts_nor_mix_old_and_new_code() {
+    let cluster = Cluster::up(1);
+    let (go, shared) = (cluster.shared().join("go"), cluster.shared().display().to_string());
+    let head = "--detach --head host1";
+    for (folder, flags, second) in [
+        (&*shared, "", "script 22 model 22"),
+        (&shared, head, "script 22 model 22"),
+        (&shared, &format!("{head} --sync"), "script 22 model 22"),
+        ("~/job", "", "script 1 model 1"),
+    ] {
+        let run = format!("rcx run -H host1:1 --restarts 1 {flags} train.py");
+        let run = if flags.is_empty() { run } else { format!("rcx logs --follow $({run})") };
+        cluster.sh(1, "mkdir -p ~/job; echo 'N = 1' >~/job/model.py");
+        let job = in_job(&cluster, &format!("cd {folder}; {}\n{run}", failing_once(&go))).start();
+        job.wait_for("model 1\n", 1);
+        let edit = "sed -i 's/script 1/script 22/' train.py; echo 'N = 22' >model.py";
+        cluster.sh(0, &format!("cd {folder}; {edit}; touch {}", go.display()));
+        assert_eq!(
+            job.finish().success().stdout,
+            format!("script 1 model 1\n{second}\n"),
+            "{flags}"
+        );
+        std::fs::remove_file(&go).unwrap();
+    }
+}
+
+#[test]
+fn output_on_this_machine_and_a_host_ends_neither_restarts_nor_later_jobs() {
+    let cluster = Cluster::up(1);
+    let script = "echo $RANK $$ >>train.log; [ $RCX_ATTEMPT = 1 ]";
+    let run =
+        format!("rcx run -H localhost:1,host1:1 --sync --keep-going --restarts 1 sh -c '{script}'");
+    in_job(&cluster, &format!("{run}; {run}")).finish().success().says("stays as it is: train.log");
+    assert_eq!(cluster.sh(1, "cut -c1 ~/job/train.log"), "1\n".repeat(4));
+}
+
+#[test]
+fn a_spare_replaces_a_host_whose_disk_is_full() {
+    let cluster = Cluster::up(2);
+    cluster.sh(1, "mkdir ~/job; mount -t tmpfs -o size=1m none ~/job");
+    for copy in ["--sync", "--stage big"] {
+        let line = format!(
+            "head -c 2M /dev/zero >big; rcx run -n 1 -H host1,host2 {copy} --restarts 1 hostname"
+        );
+        assert_eq!(
+            in_job(&cluster, &line).finish().success().says("No space left").stdout,
+            "host2\n"
+        );
+    }
+}
+
+#[test]
+fn a_job_says_that_it_waits_for_anothers_update() {
+    let cluster = Cluster::up(1);
+    in_job(&cluster, "rcx run -H host1:1 --sync true").finish().success();
+    let lock = std::fs::File::open(cluster.home(1).join("job/.rcx-sync/writing")).unwrap();
+    lock.lock().unwrap();
+    let job = in_job(&cluster, "rcx run -H host1:1 --sync true 2>&1").start();
+    job.wait_for("waiting for another job", 1);
+    lock.unlock().unwrap();
+    job.finish().success();
+}
+
+#[test]
+fn a_head_is_no_spare_for_programs_that_have_their_own_hosts() {
+    let cluster = Cluster::up(2);
+    let line = "echo 'programs: [{command: [sh, -c, \"hostname; [ $RCX_ATTEMPT = 1 ] || kill -9 $PPID\"], hosts: host2}]' >job.yaml
+        rcx logs --follow $(rcx run --detach --head host1 --restarts 1 job.yaml)";
+    assert_eq!(in_job(&cluster, line).finish().success().stdout.lines().last(), Some("host2"));
 }
 
 #[test]
@@ -178,6 +265,14 @@ fn a_host_that_cannot_have_the_path_uses_its_home() {
     let line = "echo one >in; rcx run -H host1:1 --sync --fetch out cp $PWD/in out; cat out";
     let job = in_job(&cluster, line).finish().success();
     assert_eq!(job.says("/rcx-sync/run/cluster/home/job stands for it").stdout, "one\n");
+    for path in ["out", "."] {
+        let line = format!("rm out; rcx run -H host1:1 --fetch {path} true; cat out; ls -A");
+        assert_eq!(in_job(&cluster, &line).finish().success().stdout, "one\nin\nout\n");
+        cluster.sh(1, "umount ~/job || true; rm -rf ~/job");
+    }
+    let home = in_job(&cluster, "mkdir new; cd new; rcx run -H host1:1 --fetch . true").finish();
+    home.exits(125).says("holds your keys and settings");
+    assert_eq!(cluster.sh(0, "ls -A ~/job/new"), "");
 }
 
 #[test]

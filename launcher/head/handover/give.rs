@@ -115,12 +115,9 @@ async fn sync_to(head: &Host, job: &Job, payload: &mut Payload) -> Result<AgentP
     let alone = Job { hosts, ..job.clone() };
     let mut agents = AgentPool::open(&alone.hosts, &alone.remote);
     for source in &mut payload.sources {
-        match source.hand_over(&mut agents, &alone).await {
-            Ok(notes) => notes.iter().for_each(log::say),
-            Err(failure) => {
-                agents.finish().await;
-                return Err(failure.error);
-            }
+        if let Err(failure) = source.hand_over(&mut agents, &alone).await {
+            agents.finish().await;
+            return Err(failure.error);
         }
     }
     Ok(agents)

@@ -1,14 +1,17 @@
 //! Chooses the hosts of the next attempt: replaces or leaves out the bad ones, and takes back those
 //! that have recovered. The caller runs the checks that it asks for, so it has no I/O.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use super::suspects::{self, Advice, Failure};
 use crate::base::format::counted;
 use crate::spec::{Host, Job};
 
-/// More spares are checked than are needed, since some may be bad too.
-const EXTRA_SPARES: usize = 2;
+/// A host that is given a rest misses at most this many restarts.
+const LONGEST_REST: u32 = 16;
+/// After an attempt this long, waiting for a silent host's checks costs little.
+const LONG_ATTEMPT: Duration = Duration::from_secs(600);
 
 /// The result of a host's checks.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +45,27 @@ pub struct Roster {
     lost_before: Vec<Host>,
     /// The job's hosts and spares, and the bench, before a suspect that passed was left out.
     before_trial: Option<(Vec<Host>, Vec<Host>, Bench)>,
+    restarts: u32,
+    /// Suspects that were left out, and hosts that did not answer when the job had room for them.
+    suspects: Rests,
+    silent: Rests,
+}
+
+/// By host: the length of its last rest, and the restart at which that ends.
+#[derive(Default)]
+struct Rests(HashMap<String, (u32, u32)>);
+
+impl Rests {
+    /// Each rest is twice as long as the last.
+    fn give(&mut self, host: &Host, now: u32, first: u32) {
+        let last = self.0.get(&host.to_string());
+        let length = last.map_or(first, |(length, _)| (2 * length).min(LONGEST_REST));
+        self.0.insert(host.to_string(), (length, now + length));
+    }
+
+    fn is_over(&self, host: &Host, now: u32) -> bool {
+        self.0.get(&host.to_string()).is_none_or(|&(_, end)| end <= now)
+    }
 }
 
 /// The hosts that have been left out.
@@ -49,7 +73,8 @@ pub struct Roster {
 struct Bench {
     /// Lost, or failed their checks.
     faulty: Vec<Host>,
-    /// Their ranks kept failing. Checks find nothing there, so they are only a last resort.
+    /// Their ranks kept failing. Checks find nothing there, so for a few restarts they are only a
+    /// last resort. Then they count as faulty, since the program may have been to blame.
     suspected: Vec<Host>,
 }
 
@@ -85,16 +110,20 @@ impl Roster {
                 (advice, _) => suspect = self.has_alternative(job).then_some((index, advice)),
             }
         }
-        let wanted = trouble.lost.len() + usize::from(suspect.is_some()) + job.room();
-        let mut to_check: Vec<Host> = Vec::new();
-        if wanted > 0 {
-            let places = || trouble.lost.iter().copied().chain(suspect.map(|(index, _)| index));
-            let is_useful =
-                |it: &&Host| job.room() > 0 || places().any(|at| job.in_place_of(it, at).is_some());
-            let spares = job.spares.iter().filter(is_useful).take(wanted + EXTRA_SPARES);
-            let faulty = self.bench.faulty.iter().filter(|_| trouble.takes_back);
-            to_check.extend(spares.chain(faulty.filter(is_useful)).cloned());
-        }
+        self.restarts += u32::from(trouble.takes_back);
+        let rested = |it: &mut Host| self.suspects.is_over(it, self.restarts);
+        self.bench.faulty.extend(self.bench.suspected.extract_if(.., rested));
+        let places: Vec<usize> =
+            trouble.lost.iter().copied().chain(suspect.map(|(index, _)| index)).collect();
+        let is_due = |it: &&Host| {
+            !places.is_empty()
+                || trouble.lasted >= LONG_ATTEMPT
+                || self.silent.is_over(it, self.restarts)
+        };
+        let mut to_check = job.spares_to_check(job.spares.iter().filter(is_due), &places);
+        let faulty =
+            self.bench.faulty.iter().filter(|it| trouble.takes_back && job.can_use(it, &places));
+        to_check.extend(faulty.filter(is_due).cloned());
         // Checking a dead host takes a whole timeout, so it is done only if the host might stay.
         let might_stay = match trouble.was_head_cut_off {
             true => self.has_alternative(job),
@@ -113,6 +142,11 @@ impl Roster {
         let health = |host: &Host| checked().find(|(it, _)| it.is(host)).map(|(_, health)| health);
         let passed = |host: &Host| health(host) == Some(&Health::Passed);
         for (host, health) in checked() {
+            if *health != Health::Unreachable {
+                self.silent.0.remove(&host.to_string());
+            } else if trouble.lost.is_empty() {
+                self.silent.give(host, self.restarts, 1);
+            }
             if let Health::Failed(found) = health {
                 notes.push(format!("{host} failed its checks: {found}"));
             }
@@ -168,6 +202,7 @@ impl Roster {
         if let Some((host, bench)) = on_trial
             && let Some(at) = self.bench.faulty.iter().position(|it| it.is(&host))
         {
+            self.suspects.give(&host, self.restarts, 2);
             self.bench.suspected.push(self.bench.faulty.remove(at));
             self.failures.last_mut().expect("a suspect has failed").was_left_out = true;
             self.before_trial = Some((before.0, before.1, bench));
@@ -298,7 +333,24 @@ mod tests {
     }
 
     #[test]
-    fn a_suspect_that_passes_its_checks_comes_back_only_if_it_is_needed() {
+    fn failures_that_hit_any_host_do_not_shrink_a_job_for_good() {
+        let mut story = Story::new("--hosts a,b,c,d --nnodes 2:4");
+        let after: Vec<String> = "aabc".chars().map(|it| story.fail(it, "")).collect();
+        assert_eq!(after, ["abcd", "dbc", "dbc", "dbca"]);
+    }
+
+    #[test]
+    fn a_silent_host_is_checked_ever_less_often_unless_it_is_needed() {
+        let mut story = Story::new("--hosts a,b,c --nnodes 2:3");
+        assert_eq!(story.lose("a", "A"), "cb");
+        story.checks = 0;
+        (0..20).for_each(|_| _ = story.after(Trouble::default(), "A"));
+        assert_eq!(story.checks, 5);
+        assert_eq!(story.lose("b", "B"), "ca");
+    }
+
+    #[test]
+    fn a_suspect_that_passes_its_checks_comes_back_at_once_if_it_is_needed() {
         let mut story = Story::new("--hosts a,b,c --nnodes 2:3");
         story.fail('a', "");
         assert_eq!(story.fail('a', ""), "cb");

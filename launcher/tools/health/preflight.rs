@@ -9,10 +9,6 @@ use crate::base::error::{Error, Result};
 use crate::base::{format, log};
 use crate::spec::{Host, Job, Timeout};
 
-/// Each round checks this many more spares than it needs, since some may be bad too and a round may
-/// take a whole host timeout.
-const EXTRA_SPARES: usize = 2;
-
 /// Checks the hosts in rounds until all have passed together. `host_timeout` is the flag's value,
 /// if the user gave it.
 pub fn preflight(
@@ -37,7 +33,7 @@ pub fn preflight(
         places.iter_mut().for_each(|place| _ = place.take_if(|_| passed.next() == Some(false)));
         spares.retain(|_| passed.next() == Some(true));
         for (index, place) in places.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
-            let suited = |(at, spare)| Some((at, job.replacement_for(spare, index)?));
+            let suited = |(at, spare)| Some((at, job.in_place_of(spare, index)?));
             let Some((at, spare)) = spares.iter().enumerate().find_map(suited) else {
                 continue;
             };
@@ -48,20 +44,21 @@ pub fn preflight(
         }
         let lacking: Vec<usize> = (0..places.len()).filter(|&it| places[it].is_none()).collect();
         job.spares.splice(..0, spares);
-        if lacking.is_empty() {
-            let (hosts, time) =
-                (format::counted(places.len(), "host"), format::time(measurements.elapsed));
+        spares = job.spares_to_check(job.spares.iter().filter(|_| !lacking.is_empty()), &lacking);
+        job.spares.retain(|it| !spares.iter().any(|chosen| chosen.is(it)));
+        let (least, good) =
+            (job.elastic.map_or(places.len(), |it| it.least), places.len() - lacking.len());
+        if spares.is_empty() && good >= least {
+            let left_out: Vec<Host> = lacking.iter().map(|&it| job.hosts[it].clone()).collect();
+            left_out.iter().for_each(|it| log::say(format_args!("preflight: {it} is left out")));
+            let (hosts, time) = (format::counted(good, "host"), format::time(measurements.elapsed));
             log::say(format_args!("preflight: {hosts} passed in {time}"));
             job.hosts = places.into_iter().flatten().collect();
+            // A restart takes them back once they pass.
+            job.spares.extend(left_out);
             return Ok(());
         }
-        let mut unchecked = std::mem::take(&mut job.spares);
-        let is_useful =
-            |it: &mut Host| lacking.iter().any(|&at| job.replacement_for(it, at).is_some());
-        let wanted = lacking.len() + EXTRA_SPARES;
-        spares = unchecked.extract_if(.., is_useful).take(wanted).collect();
-        job.spares = unchecked;
-        if spares.len() < lacking.len() {
+        if good + spares.len() < least {
             let names = format::some_of(
                 lacking.iter().map(|&it| format::plain(&job.hosts[it].to_string())),
             );

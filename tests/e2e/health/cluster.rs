@@ -123,4 +123,11 @@ fn preflight_swaps_in_a_sound_spare_or_starts_nothing() {
     // Only two of host1's slots were to be used.
     run("host2:2,host1:8,host4:2").success().says("host4 takes the place of host1");
     run("host2:2,host1:8,host4:1").exits(125).says("too few spare hosts");
+
+    let elastic = |nodes: &str| {
+        let line = format!("run --preflight --nnodes {nodes} --hosts host[1-4]:1 hostname");
+        cluster.rcx().args(line.split(' ')).finish()
+    };
+    assert_eq!(elastic("2:3").success().says("is left out").sorted_lines(), ["host2", "host4"]);
+    elastic("3:4").exits(125).says("too few spare hosts");
 }
