@@ -67,6 +67,16 @@ fn small_sends_through_a_plug_in_do_not_wait_for_their_receives() {
     job.finish().success();
 }
 
+/// The ranks' waits would look the same while an adapter retried a message on a silent rail.
+#[test]
+fn a_cycle_of_waits_on_rdma_gets_the_stall_timeout() {
+    let folder = scratch();
+    let mut job = job("2", &["--net", "plugin", "--stall-timeout", "8s"], &program("misbehave"));
+    job.args(["deadlock", "0"]).env("NCCL_NET_PLUGIN", plugin(folder.path(), 11));
+    let job = job.finish().exits(124).says("--stall-timeout");
+    assert!(!job.stderr.contains("deadlock:"), "{}", job.stderr);
+}
+
 #[test]
 fn a_plug_in_that_fails_gives_way_to_tcp_unless_it_is_asked_for() {
     let (folder, traffic) = (scratch(), program("traffic"));

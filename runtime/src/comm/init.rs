@@ -177,6 +177,7 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
             transport.name()
         ));
         shared.rdma.get_or_init(|| transport);
+        crate::base::wait::note_hidden_traffic();
         let mut exchange = BootstrapColl::in_init(&mut engine.host, shared);
         speed = network::agree_on_speed(shared, &mut exchange).await?;
         // The executor is reopened, because its connections so far use TCP.

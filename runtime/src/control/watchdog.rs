@@ -15,7 +15,7 @@ use super::{CommShared, PendingPeer, WaitState};
 use crate::base::os::lock;
 use crate::base::wait::{self, Spawner};
 use crate::recorder::Awaited;
-use crate::transport::{has_running_copy, stuck_copy};
+use crate::transport::stuck_copy;
 use crate::{Error, ErrorKind};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -131,8 +131,7 @@ impl Watchdog {
         {
             wait.age += pause;
             record(shared, &waiting.needs);
-            // The launcher proves deadlocks from idle polls, and a copy may yet end this wait.
-            if !has_running_copy() {
+            if wait::waits_are_evidence() {
                 shared.recorder.note_idle_polls(waiting.idle_polls);
             }
             wait.probe_peers(shared, &waiting.needs, spawner);

@@ -24,7 +24,6 @@ const TIME_TO_COPY: Duration = Duration::from_secs(3);
 const STUCK: &str = "the GPU's driver holds back a copy of network data, which rcx has needed since \
                      an RDMA rail failed; repair the rail, or set NCCL_NET_GDR_LEVEL=LOC";
 
-static RUNNING_COPIES: AtomicUsize = AtomicUsize::new(0);
 static STUCK_COPIES: AtomicUsize = AtomicUsize::new(0);
 /// Freeing pinned memory waits for kernels, so the last reference stays here until [`free_unused`].
 static OPEN: Mutex<Vec<Arc<DriverCopies>>> = Mutex::new(Vec::new());
@@ -43,11 +42,6 @@ pub(super) struct DriverCopy {
     outcome: mpsc::Receiver<Result<(), String>>,
     started: Instant,
     is_stuck: bool,
-}
-
-/// Whether a connection of this process waits for the driver.
-pub(crate) fn has_running_copy() -> bool {
-    RUNNING_COPIES.load(Relaxed) > 0
 }
 
 /// Says why calls stall, if a copy in this process is overdue.
@@ -124,7 +118,6 @@ impl DriverCopy {
             // The connection may have closed meanwhile.
             let _ = report.send(copied.map_err(|it| it.to_string()));
         }))?;
-        RUNNING_COPIES.fetch_add(1, Relaxed);
         Ok(Self { outcome, started: Instant::now(), is_stuck: false })
     }
 
@@ -145,7 +138,6 @@ impl DriverCopy {
 
 impl Drop for DriverCopy {
     fn drop(&mut self) {
-        RUNNING_COPIES.fetch_sub(1, Relaxed);
         STUCK_COPIES.fetch_sub(self.is_stuck.into(), Relaxed);
     }
 }

@@ -19,7 +19,7 @@ use crate::base::os::registered::HostRegion;
 use crate::base::os::{Descriptor, SharedMemory};
 use crate::types::channel::ChannelId;
 use crate::{Error, Result, Signature};
-pub(crate) use driver_copies::{DriverCopies, has_running_copy, stuck_copy};
+pub(crate) use driver_copies::{DriverCopies, stuck_copy};
 pub(crate) use gpu_memory::{GPU_OFFSET, GpuMapping, GpuMemory, GpuRoute};
 pub(crate) use net::{Completion, NetComm, NetHandle, NetMemory, NetTransport, SocketBroker};
 pub(crate) use net_connection::{NetConnection, Protocol, holds_eager};

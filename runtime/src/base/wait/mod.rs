@@ -10,7 +10,9 @@ mod doorbell;
 mod sleep_flags;
 mod tasks;
 
-pub(crate) use blocked::{Blocked, count_blocked_threads_in};
+pub(crate) use blocked::{
+    Blocked, count_blocked_threads_in, note_hidden_traffic, waits_are_evidence,
+};
 pub(crate) use combine::{join_all, sleep, timeout, try_join, until};
 pub(crate) use doorbell::Doorbell;
 pub(crate) use sleep_flags::SleepFlags;
