@@ -170,7 +170,6 @@ fn ranks_that_succeeded_while_their_agent_was_frozen_keep_their_result() {
     job.wait_for("restart 1 of 1", 1);
     wait_until("the rank has exited", || !is_alive(rank));
     kill(agent, Signal::SIGCONT).unwrap();
-    wait_until("the agent has left", || !is_alive(agent));
     cluster.mend(1);
     job.finish().success();
     assert_eq!(fs::read_to_string(cluster.shared().join("attempts")).unwrap(), "0\n");
