@@ -299,7 +299,7 @@ impl Agent {
             SetupRequest::MpiLayout(layout) => self.ranks.mpi.set_layout(layout),
             SetupRequest::Start(_) if self.teardown.is_some() => {}
             SetupRequest::Start(mut start) => {
-                self.workspace.claim_cores(&mut start);
+                self.workspace.begin(&mut start);
                 (self.grace, self.has_ranks) = (start.job.grace, true);
                 self.must_store_exits = start.job.attempt < start.job.max_restarts;
                 self.ranks.queue(*start, &self.workspace)?;

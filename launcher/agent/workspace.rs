@@ -14,6 +14,7 @@ use super::virtual_env::MissingEnv;
 use super::{cores, pbs};
 use crate::base::error::{Error, Result};
 use crate::base::{format, limits, os};
+use crate::files::sharing::Sharing;
 use crate::install::cache::{self, Installation};
 use crate::install::scratch;
 use crate::protocol::{
@@ -31,6 +32,8 @@ pub struct Workspace {
     env: RankEnv,
     topology: HostTopology,
     core_claims: Vec<UnixDatagram>,
+    /// Kept until the ranks start, when all hosts have looked.
+    sharing: Sharing,
 }
 
 impl Workspace {
@@ -47,6 +50,7 @@ impl Workspace {
             env,
             topology,
             core_claims,
+            sharing: Sharing::default(),
         })
     }
 
@@ -102,6 +106,9 @@ impl Workspace {
         limits::add_to_umask(prepare.umask);
         let (pwd, wdir_fault) = prepare.wdir.map(|wdir| enter(wdir.into())).unzip();
         let wdir_fault = wdir_fault.flatten();
+        if let Some((pwd, token)) = pwd.as_ref().zip(prepare.sharing_token) {
+            self.sharing = Sharing::look(pwd, token);
+        }
         let described = prepare.is_described.then(|| self.scratch.join(TOPOLOGY_FILE));
         self.env = RankEnv::new(&prepare.environment).with_host(
             self.lib_dir(),
@@ -136,10 +143,18 @@ impl Workspace {
             Some(file) => Description::read(&file).map_err(Error::usage)?.host(&variables),
             None => topology::detect_with(&variables),
         };
-        Ok(Ready { topology: self.topology.clone(), wdir_fault, programs, code })
+        Ok(Ready {
+            topology: self.topology.clone(),
+            wdir_fault,
+            wdir_id: self.sharing.id,
+            programs,
+            code,
+        })
     }
 
-    pub fn claim_cores(&mut self, start: &mut Start) {
+    /// Ends the set-up, and claims the ranks' cores.
+    pub fn begin(&mut self, start: &mut Start) {
+        self.sharing = Sharing::default();
         if start.job.claims_cores {
             self.core_claims = cores::claim(&mut start.ranks, &self.topology);
         }

@@ -16,6 +16,8 @@ use crate::install::cache;
 use crate::protocol::files::Kind;
 use crate::protocol::stage::Stamp;
 
+const RECEIPTS: &str = "fetched";
+
 pub struct Inbox {
     /// Holds an empty file for each path and content that rcx has brought.
     receipts: PathBuf,
@@ -33,7 +35,7 @@ pub struct Slot {
 
 impl Inbox {
     pub fn new(cache: &Path) -> Self {
-        Self { receipts: cache.join("fetched"), taken: HashMap::new() }
+        Self { receipts: cache.join(RECEIPTS), taken: HashMap::new() }
     }
 
     /// Makes the directories from `root` to `path` in it, and returns the last. Links are followed
@@ -60,6 +62,7 @@ impl Inbox {
                     Err(error) if error.kind() != ErrorKind::AlreadyExists => {
                         return Err(at(&name)(error));
                     }
+                    Ok(()) => return self.sign(&name, &Kind::Directory { mode }).map(|()| name),
                     _ if name.is_dir() && (name == root || !name.is_symlink()) => return Ok(name),
                     _ => _ = self.taken.remove(&name),
                 }
@@ -107,12 +110,21 @@ impl Inbox {
 
     /// Puts a finished draft in its slot.
     pub fn deliver<F>(&self, slot: &Slot, draft: NamedTempFile<F>) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.receipts)?;
         let is_untouched =
             look(&slot.path)?.is_some_and(|it| Some(Stamp::of(&it)) == slot.replaces);
         if is_untouched { draft.persist(&slot.path) } else { draft.persist_noclobber(&slot.path) }
             .map_err(|it| it.error)?;
-        File::create(self.receipt(&slot.path, &slot.kind)).map(drop)
+        self.sign(&slot.path, &slot.kind)
+    }
+
+    fn sign(&self, path: &Path, kind: &Kind) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.receipts)?;
+        File::create(self.receipt(path, kind)).map(drop)
+    }
+
+    /// Whether `--fetch` made what is at `path`, whose folder is named without links.
+    pub fn has_brought(&self, path: &Path, kind: &Kind) -> bool {
+        self.real_receipt(path, kind).exists()
     }
 
     pub fn deliver_link(&self, slot: &Slot, target: &Path) -> io::Result<()> {
@@ -122,6 +134,11 @@ impl Inbox {
     }
 
     fn receipt(&self, path: &Path, kind: &Kind) -> PathBuf {
+        let real = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+        self.real_receipt(real().as_deref().unwrap_or(path), kind)
+    }
+
+    fn real_receipt(&self, path: &Path, kind: &Kind) -> PathBuf {
         let hash = Sha256::new_with_prefix(path.as_os_str().as_encoded_bytes());
         let hash = match kind {
             Kind::File { digest, .. } => {

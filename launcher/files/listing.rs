@@ -1,7 +1,7 @@
 //! Lists a directory with the digest of each file. A cache spares reading the files whose stamps
 //! have not changed.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,6 +14,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use ignore::{DirEntry, WalkBuilder, WalkState};
 use sha2::{Digest as _, Sha256};
 
+use super::inbox::Inbox;
 use super::stream::{Original, Outgoing};
 use super::{PYCACHE, STATE, at, describe, finish, is_code, look, record};
 use crate::install::cache;
@@ -29,7 +30,7 @@ type Digests = HashMap<OsString, (Stamp, Digest)>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rules {
-    /// Leaves out what `.gitignore` and `.rcxignore` exclude.
+    /// Leaves out what `.gitignore` and `.rcxignore` exclude, and what `--fetch` brought.
     Project,
     /// Leaves out the downloads and the other environments in conda's base environment.
     Environment,
@@ -41,6 +42,8 @@ pub struct Listing {
     pub buckets: Vec<Vec<Entry>>,
     pub digests: Vec<Digest>,
     pub files: HashMap<OsString, Original>,
+    /// The files that are left out because `--fetch` brought them.
+    pub results: Vec<OsString>,
     began: SystemTime,
 }
 
@@ -61,12 +64,12 @@ impl Listing {
             })
         });
         drop(sender);
-        let found: Vec<(Entry, Stamp)> = found.into_iter().collect::<io::Result<_>>()?;
+        let mut found: Vec<(Entry, Stamp)> = found.into_iter().collect::<io::Result<_>>()?;
 
         let original = |(entry, stamp): &(Entry, Stamp)| {
             Some((entry.path.clone(), original(root.join(&entry.path), &entry.kind, *stamp)?))
         };
-        let files: HashMap<OsString, Original> = found.iter().filter_map(original).collect();
+        let mut files: HashMap<OsString, Original> = found.iter().filter_map(original).collect();
         let settled = files.iter().filter(|(_, it)| is_settled(it.stamp, began));
         let digests: Digests =
             settled.map(|(path, it)| (path.clone(), (it.stamp, it.digest))).collect();
@@ -75,8 +78,19 @@ impl Listing {
             let _ = DirBuilder::new().mode(0o700).create(store.with_file_name(""));
             let _ = record::save(&store, &digests);
         }
+        let mut results = Vec::new();
+        if rules == Rules::Project {
+            results = take_results(root, &mut found, &Inbox::new(cache));
+            results.retain(|it| files.remove(it).is_some());
+        }
         let buckets = into_buckets(found.into_iter().map(|(entry, _)| entry));
-        Ok(Self { digests: buckets.iter().map(|it| digest(it)).collect(), buckets, files, began })
+        Ok(Self {
+            digests: buckets.iter().map(|it| digest(it)).collect(),
+            buckets,
+            files,
+            results,
+            began,
+        })
     }
 
     /// Copies the files into one nameless file in `cache`, so that they can still be sent after the
@@ -113,6 +127,32 @@ impl Listing {
         let differs = |&index: &usize| theirs.get(index) != Some(&self.digests[index]);
         (0..BUCKETS).filter(differs).map(|index| (index, self.buckets[index].clone())).collect()
     }
+}
+
+/// Removes what `--fetch` brought and the user has not changed, and returns its paths. The hosts
+/// may have newer versions by now, or have deleted it. Code stays, since every host needs it.
+fn take_results(root: &Path, found: &mut Vec<(Entry, Stamp)>, inbox: &Inbox) -> Vec<OsString> {
+    let is_result = |(it, _): &mut (Entry, Stamp)| {
+        !is_code(it.path.as_ref()) && inbox.has_brought(&root.join(&it.path), &it.kind)
+    };
+    let mut results: Vec<(Entry, Stamp)> = found.extract_if(.., is_result).collect();
+    let folders: HashSet<&Path> = found
+        .iter()
+        .filter_map(|(it, _)| Path::new(&it.path).parent())
+        .flat_map(Path::ancestors)
+        .collect();
+    let needed: Vec<(Entry, Stamp)> =
+        results.extract_if(.., |(it, _)| folders.contains(Path::new(&it.path))).collect();
+    found.extend(needed);
+    let mut paths: Vec<OsString> = results.into_iter().map(|(it, _)| it.path).collect();
+    paths.sort_unstable();
+    paths
+}
+
+/// Whether these are the digests of a mirror that holds nothing of the user's yet.
+pub fn is_empty(digests: &[Digest]) -> bool {
+    let empty = digest(&[]);
+    digests.iter().all(|it| *it == empty)
 }
 
 /// `None` unless it is a file.

@@ -7,13 +7,13 @@
 //! |-|-|
 //! |`record`, `journal`|see [`record`]|
 //! |`writing`|locked while a job changes the mirror|
-//! |`running`|locked, shared, by each agent whose ranks use the mirror|
+//! |`running`|locked, shared, by each agent whose ranks use the mirror; modified when the first came|
 //! |`writer-TOKEN`|a link to the index of the host that writes for all of one job's hosts|
 //! |`made`|there if rcx made the mirror's top directory|
 //! |`jobs/ID`|there for each job with `--restarts` that has used the mirror|
 //! |`drafts/`|files that are arriving|
 //! |`replaced/`|files that rcx has replaced or removed, and had not written|
-//! |`copies/`|see [`side_copy`]|
+//! |`copies/`, `merged`|see [`side_copy`]|
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::OsString;
@@ -183,16 +183,27 @@ impl Mirror {
         if !left.is_empty() {
             update.notes.push(format!("what was changed there stays as it is: {}", some_of(&left)));
         }
-        let directory = if changes && try_lock(&self.state.join(RUNNING))?.is_none() {
-            let directory =
+        let running = self.state.join(RUNNING);
+        let is_in_use = try_lock(&running)?.is_none();
+        let directory = if changes && is_in_use {
+            let (directory, lacking) =
                 side_copy::create(&self.root, &update.plan, &removed, |it| update.draft_path(it))?;
             update.notes.push(format!(
                 "a running job keeps its files in {}, so this one uses a copy until it ends",
                 shown(&self.root)
             ));
+            if !lacking.is_empty() {
+                update.notes.push(format!(
+                    "the copy lacks large files that the running job has written: {}",
+                    some_of(&lacking)
+                ));
+            }
             directory
         } else {
             update.apply(&removed, &ignored)?;
+            if !is_in_use {
+                File::create(&running).map_err(at(&running))?;
+            }
             self.root.clone()
         };
         let is_broken = |(entry, action): &&(Entry, Action)| {

@@ -7,6 +7,7 @@ pub mod listing;
 pub mod mirror;
 mod plan;
 pub mod record;
+pub mod sharing;
 mod side_copy;
 pub mod stream;
 #[cfg(test)]

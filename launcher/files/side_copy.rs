@@ -1,39 +1,49 @@
 //! A second directory beside a mirror, for a job whose files differ from those of a job that still
 //! runs in the mirror.
 //!
-//! It has the new files, hard links to the unchanged ones, and symbolic links to all that jobs have
-//! written in the mirror. When its job has ended, what that wrote moves into the mirror, and the
+//! It has the new files, and copies of the mirror's others, so that neither job writes to the
+//! other's. Code, and old files that are too large to copy, are linked.
+//! When its job has ended, what that wrote moves into the mirror, and the
 //! copy goes. Its record and its lock are in `copies/NAME` in the mirror's state directory.
 
-use std::collections::HashSet;
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::mem;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::mirror::{self, RUNNING, try_lock};
 use super::plan::{Action, Plan};
 use super::record::{self, Known, RECORD, Record};
-use super::{PYCACHE, STATE, at, holds, look, rename_to_new, shown, some_of, with_suffix};
+use super::{
+    PYCACHE, STATE, at, describe, holds, is_code, look, rename_to_new, shown, some_of, with_suffix,
+};
 use crate::base::os;
+use crate::protocol::files::Kind;
 use crate::protocol::stage::Stamp;
 
 const COPIES: &str = "copies";
 /// In a copy's state directory: a link to the copy.
 const PLACE: &str = "place";
+/// In the mirror's state directory: the stamps of the files that came from copies.
+const MERGED: &str = "merged";
+/// How many bytes of the mirror's files a copy gets, the newest first.
+const MOST_COPIED: u64 = 256 << 20;
 
 pub fn state(root: &Path, copy: &Path) -> PathBuf {
     root.join(STATE).join(COPIES).join(copy.file_name().unwrap_or_default())
 }
 
-/// Returns the copy's path. `draft` gives the file that has arrived for a step.
+/// Returns the copy's path, and the files that it lacks. `draft` gives the file that has arrived for a step.
 pub fn create(
     root: &Path,
     plan: &Plan,
     removed: &[OsString],
     draft: impl Fn(usize) -> PathBuf,
-) -> io::Result<PathBuf> {
+) -> io::Result<(PathBuf, Vec<PathBuf>)> {
     // Beside the mirror, `..` means the same in both. But files must be able to move between them.
     let name = format!("{STATE}-copy-{:08x}", os::random() as u32);
     let real = root.canonicalize()?;
@@ -48,11 +58,16 @@ pub fn create(
     let fill = || {
         fs::create_dir_all(&state)?;
         symlink(&copy, state.join(PLACE))?;
-        let mut record = Record::new();
+        let (mut record, mut files) = (Record::new(), Vec::new());
         for (step, (entry, action)) in plan.steps.iter().enumerate() {
             let (old, new) = (root.join(&entry.path), copy.join(&entry.path));
             match action {
                 Action::Leave(_) => continue,
+                Action::Keep(_) if entry.kind.size().is_some() && !is_code(&old) => {
+                    let found = fs::symlink_metadata(&old).map_err(at(&old))?;
+                    files.push((PathBuf::from(&entry.path), found, Some(entry.kind.clone())));
+                    continue;
+                }
                 Action::Keep(_) if entry.kind.size().is_some() => {
                     fs::hard_link(&old, &new).or_else(|_| fs::copy(&old, &new).map(drop))
                 }
@@ -65,42 +80,112 @@ pub fn create(
                 Known { kind: entry.kind.clone(), stamp, is_ours: true },
             );
         }
-        // A link to a directory would show the removed files in it.
-        let removed = removed.iter().flat_map(|it| Path::new(it).ancestors()).collect();
-        link_the_rest(root, &copy, Path::new(""), &removed)?;
+        let removed = removed.iter().map(Path::new).collect();
+        let listed = files.iter().map(|(path, ..)| path.clone()).collect();
+        let mut rest = Rest { root, copy: &copy, removed, listed, record, files };
+        rest.walk(Path::new(""))?;
+        let lacking = rest.bring_files()?;
         // No job starts in a copy that has no record.
-        record::save(&state.join(RECORD), &record)
+        record::save(&state.join(RECORD), &rest.record).map(|()| lacking)
     };
-    fill().inspect_err(|_| drop([&copy, &state].map(fs::remove_dir_all)))?;
-    Ok(copy)
+    let lacking = fill().inspect_err(|_| drop([&copy, &state].map(fs::remove_dir_all)))?;
+    Ok((copy, lacking))
 }
 
-/// Links to all in `directory` of the mirror that the copy lacks, and that the user has not deleted.
-fn link_the_rest(
-    root: &Path,
-    copy: &Path,
-    directory: &Path,
-    removed: &HashSet<&Path>,
-) -> io::Result<()> {
-    for child in fs::read_dir(root.join(directory))? {
-        let child = child?;
-        let (name, is_directory) = (child.file_name(), child.file_type()?.is_dir());
-        let path = directory.join(&name);
-        if name == PYCACHE || name.as_encoded_bytes().starts_with(STATE.as_bytes()) {
-            continue;
-        }
-        match look(&copy.join(&path))? {
-            None if !removed.contains(&*path) => {
-                fs::create_dir_all(copy.join(directory))?;
-                symlink(child.path(), copy.join(&path))?;
+/// What a new copy gets from the mirror.
+struct Rest<'a> {
+    root: &'a Path,
+    copy: &'a Path,
+    /// What the user has deleted.
+    removed: HashSet<&'a Path>,
+    /// The user's files among `files`.
+    listed: HashSet<PathBuf>,
+    record: Record,
+    /// Still to be copied or linked. The user's have their kinds.
+    files: Vec<(PathBuf, Metadata, Option<Kind>)>,
+}
+
+impl Rest<'_> {
+    /// Makes the directories and links that the copy lacks, and notes the files. A link to a
+    /// directory would let the two jobs write files of one name there.
+    fn walk(&mut self, directory: &Path) -> io::Result<()> {
+        for child in fs::read_dir(self.root.join(directory))? {
+            let name = child?.file_name();
+            let path = directory.join(&name);
+            let (old, new) = (self.root.join(&path), self.copy.join(&path));
+            let is_rcxs = name == PYCACHE || name.as_encoded_bytes().starts_with(STATE.as_bytes());
+            let is_wanted = !is_rcxs && !self.listed.contains(&path);
+            let Some(found) = look(&old)?.filter(|_| is_wanted) else { continue };
+            let is_removed = self.removed.contains(&*path);
+            match look(&new)? {
+                Some(there) if there.is_dir() && found.is_dir() => self.walk(&path)?,
+                Some(_) => {}
+                None if found.is_dir() => {
+                    DirBuilder::new().mode(found.mode() & 0o777 | 0o700).create(&new)?;
+                    self.note(&path, None)?;
+                    let before = self.files.len();
+                    match self.walk(&path) {
+                        // The running job has just removed it, or it is another user's.
+                        Err(error) if is_out_of_reach(&error) => {}
+                        result => result?,
+                    }
+                    if is_removed && self.files.len() == before {
+                        let _ = fs::remove_dir(&new);
+                    }
+                }
+                None if is_removed => {}
+                None if found.is_file() => self.files.push((path, found, None)),
+                None => {
+                    symlink(fs::read_link(&old).unwrap_or(old), &new)?;
+                    self.note(&path, None)?;
+                }
             }
-            found if is_directory && found.as_ref().is_none_or(|it| it.is_dir()) => {
-                link_the_rest(root, copy, &path, removed)?;
-            }
-            _ => {}
         }
+        Ok(())
     }
-    Ok(())
+
+    /// Returns those that the running job has written and that are too large to copy.
+    fn bring_files(&mut self) -> io::Result<Vec<PathBuf>> {
+        let began = Stamp::of(&fs::metadata(self.root.join(STATE).join(RUNNING))?).modified;
+        let (mut files, mut room, mut lacking) =
+            (mem::take(&mut self.files), MOST_COPIED, Vec::new());
+        files.sort_by_key(|(_, found, _)| Reverse(Stamp::of(found).modified));
+        for (path, found, kind) in files {
+            let (old, new) = (self.root.join(&path), self.copy.join(&path));
+            let is_recent = Stamp::of(&found).modified >= began;
+            if found.len() <= room || (is_recent && kind.is_some()) {
+                room = room.saturating_sub(found.len());
+                match fs::copy(&old, &new) {
+                    Err(error) if kind.is_none() && is_out_of_reach(&error) => continue,
+                    result => result.map_err(at(&new))?,
+                };
+                File::open(&new)?.set_modified(found.modified()?)?;
+            } else if is_recent {
+                lacking.push(path);
+                continue;
+            } else if kind.is_some() {
+                fs::hard_link(&old, &new).or_else(|_| fs::copy(&old, &new).map(drop))?;
+            } else {
+                symlink(&old, &new)?;
+            }
+            self.note(&path, kind)?;
+        }
+        Ok(lacking)
+    }
+
+    /// Records that rcx has put `path` into the copy.
+    fn note(&mut self, path: &Path, kind: Option<Kind>) -> io::Result<()> {
+        let whole = self.copy.join(path);
+        let found = fs::symlink_metadata(&whole)?;
+        let kind = if kind.is_some() { kind } else { describe(&whole, &found, None)? };
+        let known = kind.map(|kind| Known { kind, stamp: Stamp::of(&found), is_ours: true });
+        self.record.extend(known.map(|it| (path.into(), it)));
+        Ok(())
+    }
+}
+
+fn is_out_of_reach(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied)
 }
 
 /// The state directories of the copies that no job uses.
@@ -128,9 +213,18 @@ pub fn dissolve_idle(root: &Path) -> io::Result<Vec<String>> {
     let mut notes = Vec::new();
     for state in idle(root)? {
         if let Some(copy) = fs::read_link(state.join(PLACE)).ok().filter(|it| it.is_dir()) {
-            let mut older = Vec::new();
+            let (mut older, mut diverted) = (Vec::new(), Vec::new());
             let result = match record::load(&state.join(RECORD))? {
-                Some(record) => Merge { root, copy: &copy, record, older: &mut older }.run(),
+                Some(record) => Merge {
+                    root,
+                    copy: &copy,
+                    record,
+                    is_in_use: try_lock(&root.join(STATE).join(RUNNING))?.is_none(),
+                    merged: record::load(&root.join(STATE).join(MERGED))?.unwrap_or_default(),
+                    older: &mut older,
+                    diverted: &mut diverted,
+                }
+                .run(),
                 None if state.join(RECORD).exists() => {
                     Err(io::Error::other("its record is damaged"))
                 }
@@ -140,6 +234,12 @@ pub fn dissolve_idle(root: &Path) -> io::Result<Vec<String>> {
                 notes.push(format!(
                     "two jobs wrote files of one name; the older are now {}",
                     some_of(&older)
+                ));
+            }
+            if !diverted.is_empty() {
+                notes.push(format!(
+                    "a running job keeps its files, so another job's of those names are now {}",
+                    some_of(&diverted)
                 ));
             }
             if let Err(error) = result {
@@ -158,12 +258,20 @@ struct Merge<'a> {
     record: Record,
     /// The new names of files that gave way to newer ones.
     older: &'a mut Vec<PathBuf>,
+    /// The names of the copy's files that gave way to a running job's.
+    diverted: &'a mut Vec<PathBuf>,
+    /// A job runs in the mirror. All files there but the `merged` may be its own.
+    is_in_use: bool,
+    merged: HashMap<OsString, Stamp>,
 }
 
 impl Merge<'_> {
     fn run(&mut self) -> io::Result<()> {
         self.prune(Path::new(""))?;
-        self.move_out(Path::new(""))
+        self.move_out(Path::new(""))?;
+        let root = self.root;
+        self.merged.retain(|path, _| root.join(path).exists());
+        record::save(&root.join(STATE).join(MERGED), &self.merged)
     }
 
     fn children(&self, directory: &Path) -> io::Result<Vec<PathBuf>> {
@@ -199,24 +307,37 @@ impl Merge<'_> {
         for path in self.children(directory)? {
             let (from, to) = (self.copy.join(&path), self.root.join(&path));
             let found = fs::symlink_metadata(&from)?;
-            let Some(there) = look(&to)? else {
-                rename(&from, &to)?;
-                continue;
+            if found.is_dir() && look(&to)?.is_none() {
+                fs::create_dir(&to)?;
+                fs::set_permissions(&to, Permissions::from_mode(found.mode() | 0o700))?;
+            }
+            let aside = |word: &str| {
+                let mut names = (1..).map(|number| with_suffix(&to, &format!("{word}-{number}")));
+                names.find(|it| fs::symlink_metadata(it).is_err()).expect("the numbers do not end")
             };
-            if found.is_dir() && there.is_dir() {
-                self.move_out(&path)?;
-                continue;
+            let merged = self.merged.get(path.as_os_str()).copied();
+            match look(&to)? {
+                Some(there) if found.is_dir() && there.is_dir() => self.move_out(&path)?,
+                Some(there) if self.is_in_use && merged != Some(Stamp::of(&there)) => {
+                    let aside = aside("other");
+                    rename(&from, &aside)?;
+                    self.diverted.push(aside);
+                }
+                Some(there) if there.modified()? > found.modified()? => {
+                    let aside = aside("older");
+                    rename(&from, &aside)?;
+                    self.older.push(aside);
+                }
+                there => {
+                    if there.is_some() {
+                        let aside = aside("older");
+                        rename(&to, &aside)?;
+                        self.older.push(aside);
+                    }
+                    rename(&from, &to)?;
+                    self.merged.insert(path.into(), Stamp::of(&fs::symlink_metadata(&to)?));
+                }
             }
-            let mut names = (1..).map(|number| with_suffix(&to, &format!("older-{number}")));
-            let aside =
-                names.find(|it| fs::symlink_metadata(it).is_err()).expect("the numbers do not end");
-            if there.modified()? > found.modified()? {
-                rename(&from, &aside)?;
-            } else {
-                rename(&to, &aside)?;
-                rename(&from, &to)?;
-            }
-            self.older.push(aside);
         }
         fs::remove_dir(self.copy.join(directory))
     }

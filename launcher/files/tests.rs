@@ -304,17 +304,36 @@ fn a_running_job_keeps_its_files_and_what_both_jobs_write_ends_up_in_the_mirror(
     let second = bed.start().unwrap();
     let copy = second.directory().to_owned();
     assert_eq!(text(&copy), "a.py=2 last=first out/1=first same=1");
-    for name in ["out/2", "new/model", "draft"] {
+    for name in ["out/1", "out/2", "new/model", "draft", "same"] {
         put(&copy, name, "second");
     }
     fs::rename(copy.join("draft"), copy.join("last")).unwrap();
     drop(second);
     assert!(!copy.exists());
-    let results = "last=second last.older-1=first new/model=second out/1=first out/2=second same=1";
+    let third = bed.start().unwrap();
+    put(third.directory(), "new/model", "third");
+    drop(third);
+    let results = "last=first last.other-1=second new/model=third new/model.older-1=second \
+                   out/1=first out/1.other-1=second out/2=second same=1 same.other-1=second";
     assert_eq!(bed.on_host(), format!("a.py=1 gone.py=1 {results}"));
     drop(first);
     assert_eq!(bed.start().unwrap().directory(), bed.host);
     assert_eq!(bed.on_host(), format!("a.py=2 {results}"));
+}
+
+#[test]
+fn a_copy_links_to_large_files_unless_the_running_job_wrote_them() {
+    let bed = Bed::new(&["a.py"]);
+    let _first = bed.start().unwrap();
+    let large = |name| fs::File::create(bed.host.join(name)).unwrap();
+    ["data", "model"].iter().for_each(|name| large(name).set_len(1 << 30).unwrap());
+    let data = fs::File::open(bed.host.join("data")).unwrap();
+    data.set_modified(std::time::UNIX_EPOCH).unwrap();
+    put(&bed.here, "a.py", "2");
+    let second = bed.start().unwrap();
+    assert!(second.directory().join("data").is_symlink());
+    assert!(!second.directory().join("model").exists());
+    assert!(second.outcome.notes[1].ends_with("has written: model"));
 }
 
 #[test]

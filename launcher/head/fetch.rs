@@ -28,6 +28,9 @@ const MOST_FAULTS: usize = 10;
 impl Head<'_> {
     /// `hosts` are indices into the job's.
     pub fn will_fetch_from(&self, hosts: &[usize]) {
+        self.payload
+            .last_hosts
+            .replace(hosts.iter().map(|&it| self.job.hosts[it].clone()).collect());
         let mut used = self.payload.hosts_used.borrow_mut();
         let hosts = hosts.iter().filter(|_| !self.job.transfers.fetched.is_empty());
         let new =
@@ -44,9 +47,16 @@ impl Head<'_> {
         }
         let mut agents = AgentPool::open(&hosts, &self.job.remote);
         let project = self.payload.sources.first().map(|it| it.tree.clone());
-        let (mut notes, mut faults) = (Vec::new(), Vec::new());
-        let mut fetch =
-            Fetch { agents: &mut agents, hosts: &hosts, notes: &mut notes, faults: &mut faults };
+        let (mut notes, mut warnings, mut faults) = (Vec::new(), Vec::new(), Vec::new());
+        let last_hosts = self.payload.last_hosts.borrow().clone();
+        let mut fetch = Fetch {
+            agents: &mut agents,
+            hosts: &hosts,
+            last_hosts: &last_hosts,
+            notes: &mut notes,
+            warnings: &mut warnings,
+            faults: &mut faults,
+        };
         let stopped = self.next_stop(JobPhase::Stopping);
         let failure = tokio::select! {
             result = fetch.run(&self.job, project) => result.err().map(|it| it.to_string()),
@@ -55,6 +65,7 @@ impl Head<'_> {
         agents.finish().await;
         faults.extend(failure);
         notes.iter().for_each(|note| self.console.say(note));
+        warnings.iter().for_each(|it| self.console.warn(it));
         faults
             .iter()
             .take(MOST_FAULTS)
@@ -74,7 +85,10 @@ impl Head<'_> {
 struct Fetch<'a> {
     agents: &'a mut AgentPool,
     hosts: &'a [Host],
+    /// Those that had ranks in the last attempt.
+    last_hosts: &'a [Host],
     notes: &'a mut Vec<String>,
+    warnings: &'a mut Vec<String>,
     /// Each is to follow "cannot fetch ".
     faults: &'a mut Vec<String>,
 }
@@ -146,7 +160,14 @@ impl Fetch<'_> {
                 _ => continue,
             };
             self.agents.close(host);
-            self.faults.push(format!("from {}: {reason}", self.hosts[host]));
+            let name = &self.hosts[host];
+            if self.last_hosts.iter().any(|it| it.is(name)) {
+                self.faults.push(format!("from {name}: {reason}"));
+            } else {
+                self.warnings.push(format!(
+                    "cannot fetch from {name}, which had no rank in the last attempt: {reason}"
+                ));
+            }
             return (host, None);
         }
     }

@@ -34,6 +34,8 @@ pub struct Payload {
     pub sources: Vec<sync::Source>,
     /// The hosts on which ranks have started, in any attempt. `--fetch` asks them.
     pub hosts_used: RefCell<Vec<Host>>,
+    /// Those of the last such attempt.
+    pub last_hosts: RefCell<Vec<Host>>,
     pub topology: Option<Frames>,
     /// The user's algorithm directories, in the order in which ranks search them.
     pub algorithms: Vec<Algorithms>,
@@ -83,6 +85,7 @@ impl Payload {
             virtual_env: None,
             sources: Vec::new(),
             hosts_used: RefCell::default(),
+            last_hosts: RefCell::default(),
             topology,
             algorithms: Vec::new(),
         };

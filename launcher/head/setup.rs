@@ -9,7 +9,8 @@ use super::input;
 use super::payload::Algorithms;
 use super::{Head, Target, topology};
 use crate::base::error::{Error, code};
-use crate::base::limits;
+use crate::base::{limits, os};
+use crate::files::sharing::Sharing;
 use crate::protocol::{
     JobInfo, OutputStream, Prepare, Presence, RankStart, Ready, SetupReply, SetupRequest, Start,
     ToHead, WindowSize, mpi,
@@ -93,7 +94,10 @@ impl Head<'_> {
         let (job, payload) = (&self.job, &self.payload);
         self.sync(agents).await?;
         super::staging::stage(agents, job).await?.inspect(|note| self.console.say(note));
+        let sharing_token = (self.settings.restarts > 0).then(os::random);
+        let sharing = sharing_token.map(|it| Sharing::look(&job.wdir, it)).unwrap_or_default();
         let prepare = Prepare {
+            sharing_token,
             environment: payload.environment.clone(),
             wdir: Some(job.wdir.clone().into()),
             programs: payload.programs_after_sync(job),
@@ -141,6 +145,9 @@ impl Head<'_> {
         let hosts: Vec<usize> = host_ranks.iter().map(|group| group.host).collect();
         let (id, masters) = self.open_rendezvous(agents, &hosts).await?;
         self.will_fetch_from(&hosts);
+        let directories = hosts.iter().map(|&it| (job.hosts[it].clone(), answers[it].wdir_id));
+        self.restarts.storage.note(sharing.id, directories.collect());
+        drop(sharing);
         let settings = self.settings;
         let info = JobInfo {
             name: self.name.to_string(),
@@ -275,11 +282,5 @@ fn mpi_layout(job: &Job, placement: &Placement) -> mpi::MpiLayout {
         nodes = nodes.iter().enumerate().map(distinct).collect();
     }
     let program_starts = job.programs.iter().map(|program| program.first_rank).collect();
-    mpi::MpiLayout {
-        mode: job.mpi,
-        id: crate::base::os::random(),
-        nodes,
-        node_of_rank,
-        program_starts,
-    }
+    mpi::MpiLayout { mode: job.mpi, id: os::random(), nodes, node_of_rank, program_starts }
 }

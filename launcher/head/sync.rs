@@ -20,7 +20,7 @@ use super::{Head, staging, virtual_env};
 use crate::base::error::Error;
 use crate::base::format::counted;
 use crate::base::{log, os};
-use crate::files::listing::{Listing, Rules};
+use crate::files::listing::{self, Listing, Rules};
 use crate::files::stream::{self, Outgoing};
 use crate::files::{self, shown};
 use crate::install::cache;
@@ -120,6 +120,11 @@ impl Source {
         self.is_everywhere.get() || self.listing.borrow().as_ref().is_some_and(is_listed)
     }
 
+    /// Whether this is a `--head` that does not see the user's directory.
+    pub fn is_mirrored(&self) -> bool {
+        self.mirror.is_some()
+    }
+
     fn root(&self) -> &Path {
         self.mirror.as_ref().unwrap_or(&self.tree.source).as_ref()
     }
@@ -180,7 +185,15 @@ impl Source {
                     None => uploads[writer].followers.push(host),
                 },
                 FileReply::Opened(digests) => {
-                    let differing = self.listing(keeps).await?.differing(&digests);
+                    let listing = self.listing(keeps).await?;
+                    if listing::is_empty(&digests) && !listing.results.is_empty() {
+                        let note = format!(
+                            "the new mirror does not get what --fetch brought here: {}; --stage PATH sends it",
+                            files::some_of(&listing.results)
+                        );
+                        notes.entry(note).or_default().push(host);
+                    }
+                    let differing = listing.differing(&digests);
                     ask(agents, host, FileRequest::Compare(differing, terms));
                 }
                 FileReply::Wanted { files, unlisted: mut ignored } => {

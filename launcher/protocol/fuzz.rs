@@ -61,6 +61,7 @@ fn frames_for_the_head() {
         SetupReply::Ready(Box::new(Ready {
             topology,
             wdir_fault: None,
+            wdir_id: None,
             programs: Vec::new(),
             code: Vec::new(),
         }))

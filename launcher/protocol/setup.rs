@@ -75,6 +75,8 @@ pub struct Prepare {
     pub environment: Vec<(OsString, OsString)>,
     /// `None` if no rank will start.
     pub wdir: Option<OsString>,
+    /// Asks for [`Ready::wdir_id`].
+    pub sharing_token: Option<u64>,
     pub programs: Vec<ProgramSpec>,
     pub scripts: Vec<Script>,
     /// [`TOPOLOGY_FILE`] has been sent, and replaces detection.
@@ -138,6 +140,8 @@ pub struct Ready {
     pub topology: HostTopology,
     /// Why the working directory cannot be used, and where ranks would start instead.
     pub wdir_fault: Option<(String, String)>,
+    /// Equal on hosts that share the ranks' directory.
+    pub wdir_id: Option<u64>,
     pub programs: Vec<Result<Presence, Error>>,
     /// One for each of [`Prepare::scripts`].
     pub code: Vec<HostCode>,

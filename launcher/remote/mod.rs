@@ -60,6 +60,7 @@ pub struct Connection {
 pub struct Connector {
     pub timeout: Option<Duration>,
     may_ask: bool,
+    is_handed_over: bool,
     shared: Arc<ConnectorState>,
 }
 
@@ -82,7 +83,12 @@ impl Connector {
             permits: Semaphore::new(options.parallelism),
             slurm: Arc::default(),
         };
-        Self { timeout: options.timeout, may_ask: true, shared: Arc::new(shared) }
+        Self {
+            timeout: options.timeout,
+            may_ask: true,
+            is_handed_over: options.is_handed_over,
+            shared: Arc::new(shared),
+        }
     }
 
     /// The first message on a connection to `host`.

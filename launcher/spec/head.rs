@@ -49,5 +49,6 @@ impl Job {
     /// Makes this the job as `head` will run it.
     pub fn move_head_to(&mut self, head: &Host) {
         self.hosts.iter_mut().chain(&mut self.spares).for_each(|it| it.local = it.is(head));
+        self.remote.is_handed_over = true;
     }
 }

@@ -37,13 +37,23 @@ pub struct RemoteOptions {
     pub interface: Option<String>,
     /// Under `--head`: for the hosts that it cannot log in to.
     pub listeners: Vec<Listener>,
+    /// This is the host that `--head` names.
+    pub is_handed_over: bool,
 }
 
 impl RemoteOptions {
     pub fn new(method: LaunchMethod, timeout: Option<Duration>) -> Self {
         let agent_env = environment::for_agent(&environment::portable());
         let (parallelism, listeners) = (PARALLELISM, Vec::new());
-        Self { method, timeout, parallelism, agent_env, interface: None, listeners }
+        Self {
+            method,
+            timeout,
+            parallelism,
+            agent_env,
+            interface: None,
+            listeners,
+            is_handed_over: false,
+        }
     }
 }
 

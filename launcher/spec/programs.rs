@@ -11,6 +11,7 @@ use super::MAX_RANKS;
 use crate::base::error::{Error, Result};
 
 const COUNT_FLAGS: [&str; 4] = ["-n", "-np", "--np", "--ranks"];
+const HOST_FLAGS: [&str; 5] = ["-H", "-host", "--host", "-hosts", "--hosts"];
 
 /// One program, as the user described it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -50,7 +51,7 @@ impl Part {
                         value.to_str()?.parse().ok().filter(|it| (1..=MAX_RANKS).contains(it))?,
                     );
                 }
-                "-H" | "-host" | "--host" | "-hosts" | "--hosts" => {
+                _ if HOST_FLAGS.contains(&flag) => {
                     part.hosts = Some(
                         Vec::from_iter(part.hosts.into_iter().chain([value])).join(",".as_ref()),
                     );
@@ -72,16 +73,22 @@ impl Part {
 
 /// The programs, or none if there is only one. `first_count` is the `-n` before the first.
 ///
-/// A colon is an ordinary argument, as in `cut -d : -f 1`, unless flags with a count, or the path
-/// of a program, come next.
+/// A colon is an ordinary argument, as in `cut -d : -f 1`, unless a program's own flags, or the
+/// path of a program, come next.
 pub fn split(words: &[OsString], first_count: Option<u32>) -> Result<Vec<Part>> {
     let is_count_flag = |word: &OsString| COUNT_FLAGS.iter().any(|flag| word == flag);
     let is_count = |pair: &[OsString]| {
         is_count_flag(&pair[0]) && pair[1].to_str().is_some_and(|it| it.parse::<u32>().is_ok())
     };
+    let is_own_flag = |word: &OsString| {
+        let name = word.to_str().and_then(|it| it.split('=').next()).unwrap_or_default();
+        let others = ["-hostfile", "--hostfile", "-x", "-env", "--env"];
+        COUNT_FLAGS.iter().chain(&HOST_FLAGS).chain(&others).any(|it| *it == name)
+    };
     let starts_program = |rest: &[OsString]| match rest.split(|word| word == ":").next() {
         Some(part @ [first, ..]) if first.as_encoded_bytes().starts_with(b"-") => {
             is_count_flag(first)
+                || (is_own_flag(first) && (part.len() > 2 || Part::parse(part).is_some()))
                 || part.windows(2).any(is_count)
                 || Part::parse(part).is_some_and(|it| is_program(it.command[0].as_ref()))
         }

@@ -50,6 +50,12 @@ impl Transfers {
             let bytes = path.as_os_str().as_encoded_bytes();
             let is_from_file = path.is_absolute() && memchr::memmem::find(bytes, b"/./").is_some();
             let path = path.strip_prefix(&base).ok().filter(|_| is_from_file).unwrap_or(path);
+            if memchr::memchr2(b'*', b'?', path.as_os_str().as_encoded_bytes()).is_some() {
+                return Err(Error::usage(format!(
+                    "--fetch {}: patterns are not supported\nName the folder, or give --fetch for each file.",
+                    path.display()
+                )));
+            }
             if path.components().any(|it| it == Component::ParentDir) {
                 return Err(Error::usage(format!(
                     "--fetch {} leads out of its folder\nName a path inside the working directory, or an absolute one.",

@@ -60,6 +60,7 @@ fn a_mistake_is_shown_with_its_file_line_and_key() {
             "stal_timeout: 2m",
             "job.yaml:2: unknown key \"stal_timeout\"; did you mean stall_timeout?",
         ),
+        ("program: a", "did you mean command, or programs for several?"),
         ("nproc_per_node: 2", "did you mean per_host?"),
         ("args: [a]", "put the arguments in command"),
         ("NCCL_DEBUG: INFO", "\"NCCL_DEBUG\"; a variable goes under env"),

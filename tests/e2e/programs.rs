@@ -50,6 +50,16 @@ fn a_spare_takes_the_ranks_of_a_programs_own_host() {
 }
 
 #[test]
+fn hosts_or_variables_after_a_colon_start_a_program() {
+    let run = |line: &str| rcx().arg("run").args(line.split(' ')).finish();
+    for flags in ["-H localhost:1", "-x A=1", "--env=A=1"] {
+        assert_eq!(run(&format!("echo a : {flags} echo b")).success().sorted_lines(), ["a", "b"]);
+    }
+    run("echo a : -H localhost --wdir b echo").exits(2).says("put -- before the program");
+    assert_eq!(run("-n 1 echo : -H file").success().stdout, ": -H file\n");
+}
+
+#[test]
 fn mistakes_in_a_job_files_programs_are_named() {
     let folder = scratch();
     for (text, message) in [

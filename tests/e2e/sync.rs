@@ -193,18 +193,77 @@ fn a_spare_gets_the_code_that_the_job_started_with() {
     let cluster = Cluster::up(2);
     let go = cluster.shared().join("go");
     let script = format!(
-        "[ $RCX_ATTEMPT = 0 ] || exec cat version /proc/sys/kernel/hostname
+        "[ $(hostname) = host1 ] || exec cat version /proc/sys/kernel/hostname
          echo up; until [ -e {} ]; do sleep 0.05; done; kill -KILL $PPID",
         go.display()
     );
     let line = format!(
-        "echo '{script}' >job.sh; echo one >version; rcx run -n 1 -H host1,host2 --sync --restarts 1 sh job.sh"
+        "echo '{script}' >job.sh; echo one >version; rcx run -n 1 -H host1,host2 --sync --restarts 2 sh job.sh"
     );
     let job = in_job(&cluster, &line).start();
     job.wait_for("up\n", 1);
     cluster.sh(0, "cd ~/job; echo two >version; rm job.sh");
     std::fs::write(go, "").unwrap();
-    assert_eq!(job.finish().success().stdout, "up\none\nhost2\n");
+    // A host with its own directory is replaced only when it is lost again.
+    let job = job.finish().success().says("what the ranks on host1 saved in");
+    assert_eq!(job.stdout, "up\nup\none\nhost2\n");
+}
+
+#[test]
+fn a_host_that_passes_its_checks_keeps_its_ranks_if_only_it_has_their_checkpoints() {
+    let cluster = Cluster::up(2);
+    let script =
+        "[ $RANK = 0 ] || exit 0; echo $(hostname) >>ckpt; [ $RCX_ATTEMPT = 3 ] && cat ckpt";
+    for flags in ["--per-host 1 --nnodes 1:2", "-n 1"] {
+        let line = format!("rcx run -H host1,host2 {flags} --sync --restarts 3 sh -c '{script}'");
+        let job = in_job(&cluster, &line).finish().success().says("host1, which stays");
+        assert_eq!(job.stdout, "host1\n".repeat(4));
+        assert_eq!(cluster.sh(1, "cd ~/job; rm ckpt; ls -A"), ".rcx-sync\n");
+    }
+}
+
+#[test]
+fn a_host_that_is_left_out_gets_warnings_and_does_not_fail_the_fetch() {
+    let cluster = Cluster::up(2);
+    let line = "rcx run -H host1,host2 --per-host 1 --nnodes 1:2 --restarts 1 --host-timeout 4s --grace 1s \
+                --sync --fetch out sh -c '[ $RCX_ATTEMPT = 0 ] || exec touch out; echo up; sleep 100'";
+    let job = in_job(&cluster, line).start();
+    job.wait_for("up\n", 2);
+    cluster.cut(1);
+    let job = job.finish().success().says("the new attempt will not find it");
+    job.says("host1, which had no rank in the last attempt").says("fetched 1 file");
+}
+
+#[test]
+fn fetched_results_are_not_sent_back() {
+    let cluster = Cluster::up(3);
+    let run = |flags: &str, script: &str| {
+        let line = format!("touch a.py; rcx run -H host1:1,host2:1 {flags} sh -c '{script}'");
+        in_job(&cluster, &line).finish().success()
+    };
+    run(
+        "--sync --fetch ckpt",
+        "[ $RANK = 1 ] || { mkdir -p ckpt/1; echo 1 | tee ckpt/1/m >ckpt/last; }",
+    );
+    cluster.sh(1, "cd ~/job; rm -r ckpt/1; echo 22 >ckpt/last");
+    assert_eq!(run("--sync --fetch ckpt", "ls ckpt || true").stdout, "last\n");
+    assert_eq!(cluster.sh(0, "cd ~/job; cat ckpt/last*"), "22\n");
+    let new = |line: &str| in_job(&cluster, &format!("rcx run -H host3:1 --sync {line}")).finish();
+    new("true").success().says("does not get what --fetch brought here: ckpt/1/m, ckpt/last");
+    assert_eq!(new("--stage ckpt cat ckpt/last").success().stdout, "22\n");
+    cluster.sh(0, "echo mine >~/job/ckpt/1/m");
+    assert_eq!(run("--sync", "cat ckpt/1/m").stdout, "mine\nmine\n");
+    new("--fetch 'out/r*' true").exits(2).says("patterns are not supported");
+}
+
+#[test]
+fn a_head_logs_to_one_place_whether_or_not_it_has_a_mirror_yet() {
+    let cluster = Cluster::up(1);
+    for _ in 0..2 {
+        let line = "rcx wait $(rcx run --detach --head host1 --sync --log-dir logs true)";
+        in_job(&cluster, line).finish().success();
+        cluster.sh(1, "rm ~/logs/report.json; test ! -e ~/job/logs");
+    }
 }
 
 #[test]

@@ -15,6 +15,7 @@ use super::{Handover, Probe};
 use crate::base::error::{Error, Result};
 use crate::base::{limits, os};
 use crate::head::payload::Payload;
+use crate::head::sync::Source;
 use crate::head::{Settings, supervise};
 use crate::protocol::command::FORWARDED;
 use crate::remote::command::{self, RemoteCommand};
@@ -72,7 +73,10 @@ pub fn take_over(settings_of: fn(Vec<OsString>) -> Settings) -> Result<u8> {
     limits::raise_to(&limits);
     limits::add_to_umask(umask);
     // Where this host lacks the user's directory, relative paths start from the login directory.
-    let _ = env::set_current_dir(directory);
+    // A mirror at that path does not count, since the first job would not find it and the next would.
+    if !payload.sources.first().is_some_and(Source::is_mirrored) {
+        let _ = env::set_current_dir(directory);
+    }
     job.stage.use_copies()?;
     // The checks between attempts must see the user's variables, and not only this login's.
     job.env.clone_from(&payload.environment);

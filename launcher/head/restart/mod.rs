@@ -3,6 +3,7 @@
 
 mod lost_hosts;
 mod roster;
+mod storage;
 mod suspects;
 
 use std::time::Duration;
@@ -12,6 +13,7 @@ use tokio::time::Instant;
 use self::lost_hosts::{Unsettled, Verdict};
 pub use self::roster::Health;
 use self::roster::{Roster, Trouble};
+use self::storage::Storage;
 use super::{Head, input};
 use crate::protocol::{AgentId, SetupRequest};
 use crate::remote::is_heads_fault;
@@ -31,6 +33,7 @@ const TIME_TO_KILL: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Restarts {
     roster: Roster,
+    pub storage: Storage,
     /// When the last attempt began, on the job's clock.
     began: Duration,
     /// How many attempts in a row were short.
@@ -231,20 +234,36 @@ impl Head<'_> {
         self.unless_stopped(tokio::time::sleep(pause)).await
     }
 
+    async fn check(&self, hosts: &[Host], lost: &[Host]) -> Result<Vec<Health>, Cause> {
+        let Some(check) = self.settings.check_hosts.as_ref().filter(|_| !hosts.is_empty()) else {
+            return Ok(vec![Health::Passed; hosts.len()]);
+        };
+        let is_good = |it: &&Host| !lost.iter().chain(hosts).any(|other| other.is(it));
+        let partner = self.job.hosts.iter().find(is_good);
+        self.unless_stopped(check(&self.job, hosts, partner)).await
+    }
+
     async fn choose_hosts(&mut self, trouble: Trouble) -> Result<(), Cause> {
         let lost: Vec<Host> = trouble.lost.iter().map(|&it| self.job.hosts[it].clone()).collect();
-        let choice = self.restarts.roster.begin(&mut self.job, trouble);
-        let hosts = &choice.to_check;
-        let results = match self.settings.check_hosts.as_ref().filter(|_| !hosts.is_empty()) {
-            Some(check) => {
-                let is_good = |it: &&Host| !lost.iter().chain(hosts).any(|other| other.is(it));
-                let partner = self.job.hosts.iter().find(is_good);
-                self.unless_stopped(check(&self.job, hosts, partner)).await?
-            }
-            None => vec![Health::Passed; hosts.len()],
-        };
+        let mut choice = self.restarts.roster.begin(&mut self.job, trouble);
+        let mut results = self.check(&choice.to_check, &lost).await?;
+        let (leaving, spares) = self.restarts.roster.moves(&self.job, &choice, &results);
+        let unshared = self.restarts.storage.unshared(&self.job, &leaving, &lost, &spares);
+        let unshared = self.unless_stopped(unshared).await?;
+        let unchecked = choice.prefer(&self.job, &unshared);
+        results.extend(self.check(&unchecked, &lost).await?);
         let notes = self.restarts.roster.finish(&mut self.job, choice, &results);
         notes.into_iter().for_each(|note| self.console.say(note));
+        let gone = unshared.iter().filter(|it| self.index_of(it).is_none());
+        let gone: Vec<String> = gone.map(Host::to_string).collect();
+        if !gone.is_empty() {
+            self.console.warn(format!(
+                "what the ranks on {} saved in {} is still there, and the new attempt will not find \
+                 it, since the other hosts do not share that directory",
+                gone.join(", "),
+                self.job.wdir.display()
+            ));
+        }
         Ok(())
     }
 }

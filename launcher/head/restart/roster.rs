@@ -83,8 +83,23 @@ pub struct Choice {
     pub to_check: Vec<Host>,
     trouble: Trouble,
     suspect: Option<(usize, Advice)>,
+    /// The hosts that alone have what their ranks saved.
+    unshared: Vec<Host>,
     /// For the user.
     notes: Vec<String>,
+}
+
+impl Choice {
+    /// Lets these hosts stay if they pass their checks. Returns those that it adds to `to_check`.
+    pub fn prefer(&mut self, job: &Job, unshared: &[Host]) -> Vec<Host> {
+        self.unshared = unshared.into();
+        let unreachable = self.trouble.unreachable.iter().map(|&it| &job.hosts[it]);
+        let is_new =
+            |host: &&Host| !unreachable.clone().chain(&self.to_check).any(|it| it.is(host));
+        let new: Vec<Host> = unshared.iter().filter(is_new).cloned().collect();
+        self.to_check.extend_from_slice(&new);
+        new
+    }
 }
 
 impl Roster {
@@ -132,12 +147,30 @@ impl Roster {
         let lost = trouble.lost.iter().filter(|it| might_stay && !trouble.unreachable.contains(it));
         let own = lost.copied().chain(suspect.map(|(index, _)| index));
         to_check.extend(own.map(|index| job.hosts[index].clone()));
-        Choice { to_check, trouble, suspect, notes }
+        Choice { to_check, trouble, suspect, unshared: Vec::new(), notes }
+    }
+
+    /// The hosts that may leave the job, and those from outside it that may take their places.
+    pub fn moves(&self, job: &Job, choice: &Choice, results: &[Health]) -> (Vec<Host>, Vec<Host>) {
+        let leaving = choice.trouble.lost.iter().copied().chain(choice.suspect.map(|it| it.0));
+        let outside = |is_fit: fn(&Health) -> bool| -> Vec<Host> {
+            let fit = choice.to_check.iter().zip(results).filter(|(_, it)| is_fit(it));
+            fit.map(|(it, _)| it)
+                .filter(|it| !job.hosts.iter().any(|own| own.is(it)))
+                .cloned()
+                .collect()
+        };
+        let mut spares = outside(|it| *it == Health::Passed);
+        if spares.is_empty() && !job.may_shrink() {
+            spares = outside(|it| *it != Health::Unreachable);
+            spares.extend_from_slice(&self.bench.suspected);
+        }
+        (leaving.map(|it| job.hosts[it].clone()).collect(), spares)
     }
 
     /// `results` are for the choice's hosts. Changes the job's hosts, and returns notes on that.
     pub fn finish(&mut self, job: &mut Job, choice: Choice, results: &[Health]) -> Vec<String> {
-        let Choice { to_check, trouble, suspect, mut notes } = choice;
+        let Choice { to_check, trouble, suspect, unshared, mut notes } = choice;
         let checked = || to_check.iter().zip(results);
         let health = |host: &Host| checked().find(|(it, _)| it.is(host)).map(|(_, health)| health);
         let passed = |host: &Host| health(host) == Some(&Health::Passed);
@@ -155,8 +188,19 @@ impl Roster {
         let lost_before = std::mem::replace(&mut self.lost_before, lost);
         let mut bad = trouble.lost.clone();
         bad.retain(|&index| !(trouble.was_head_cut_off && passed(&job.hosts[index])));
+        // Without such a host, the job would silently start from its beginning.
+        let is_needed = |host: &Host| passed(host) && unshared.iter().any(|it| it.is(host));
+        bad.retain(|&index| {
+            let host = &job.hosts[index];
+            !is_needed(host) || lost_before.iter().any(|it| it.is(host))
+        });
         let (before, mut on_trial) = ((job.hosts.clone(), job.spares.clone()), None);
-        if let Some((index, advice)) = suspect {
+        if let Some(host) = suspect.map(|(index, _)| &job.hosts[index]).filter(|it| is_needed(it)) {
+            notes.push(format!(
+                "ranks keep failing on {host}, which stays, since it passes its checks and other \
+                 hosts would not find what they saved there"
+            ));
+        } else if let Some((index, advice)) = suspect {
             let host = &job.hosts[index];
             let verdict = if passed(host) { ", though it passes its checks" } else { "" };
             notes.push(format!("ranks keep failing on {host}{verdict}"));

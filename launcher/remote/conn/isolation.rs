@@ -15,10 +15,12 @@ use crate::spec::Host;
 /// How the errors start that blame this machine.
 const VERDICT: &str = "this machine";
 const REMEDY: &str = "To supervise a job from the cluster, give --detach and --head HOST.";
+const HANDED_OVER: &str = "The job ends with its head, so that needs a steady host and network.";
 
 /// What all of a relay's connections have seen. Times are on a clock that runs during sleep too.
 pub struct Isolation {
     timeout: Duration,
+    remedy: &'static str,
     last_tick: Cell<Duration>,
     /// When this machine last woke, and for how long it had slept.
     slept: Cell<Option<(Duration, Duration)>>,
@@ -36,8 +38,9 @@ pub fn now() -> Duration {
 }
 
 impl Isolation {
-    pub fn new(timeout: Option<Duration>, now: Duration) -> Self {
+    pub fn new(timeout: Option<Duration>, is_handed_over: bool, now: Duration) -> Self {
         Self {
+            remedy: if is_handed_over { HANDED_OVER } else { REMEDY },
             timeout: timeout.unwrap_or(RECONNECT_FOR),
             last_tick: now.into(),
             slept: None.into(),
@@ -81,9 +84,10 @@ impl Isolation {
         if host.is_local() || own.to_string().contains(AGENT_KILLED) {
             return own;
         }
+        let remedy = self.remedy;
         if let Some((_, gap)) = self.slept.get().filter(|&(at, _)| self.is_recent(Some(at), now)) {
             return Error::launch(format!(
-                "{VERDICT} was asleep or frozen for {}, so the hosts ended their ranks\n{REMEDY}",
+                "{VERDICT} was asleep or frozen for {}, so the hosts ended their ranks\n{remedy}",
                 elapsed(gap)
             ));
         }
@@ -91,10 +95,10 @@ impl Isolation {
         match silences.len() {
             0 => own,
             _ if !silences.values().all(|&at| self.is_recent(at, now)) => own,
-            1 => Error::launch(format!("{own}\nOr this machine was offline. {REMEDY}")),
+            1 => Error::launch(format!("{own}\nOr this machine was offline. {remedy}")),
             count => Error::launch(format!(
                 "{VERDICT} seems to have been cut off, since all {count} hosts that it connects \
-                 to fell silent at once\nCheck its network, or raise --host-timeout. {REMEDY}"
+                 to fell silent at once\nCheck its network, or raise --host-timeout. {remedy}"
             )),
         }
     }
@@ -107,11 +111,21 @@ mod tests {
     /// Two hosts with a timeout of 30 s. Heartbeats tick except during `sleep`.
     fn error_at(end: u64, silences: &[(usize, u64)], sleep: std::ops::Range<u64>) -> String {
         let at = Duration::from_secs;
-        let isolation = Isolation::new(None, at(0));
+        let isolation = Isolation::new(None, false, at(0));
         (0..2).for_each(|host| isolation.connected(host));
         (0..end).filter(|it| !sleep.contains(it)).for_each(|it| isolation.tick(at(it)));
         silences.iter().for_each(|&(host, time)| isolation.fell_silent(host, at(time)));
         isolation.explain(&Host::default(), Error::launch("lost a"), at(end)).to_string()
+    }
+
+    #[test]
+    fn a_head_in_the_cluster_is_not_told_to_move_there() {
+        for is_handed_over in [false, true] {
+            let isolation = Isolation::new(None, is_handed_over, Duration::ZERO);
+            let error =
+                isolation.explain(&Host::default(), Error::launch("a"), Duration::from_secs(99));
+            assert_eq!(error.to_string().contains("--head"), !is_handed_over);
+        }
     }
 
     #[test]

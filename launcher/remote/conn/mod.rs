@@ -44,7 +44,8 @@ pub struct Context {
 
 impl Context {
     pub fn new(connector: Connector, notices: UnboundedSender<Notice>) -> Self {
-        let isolation = Rc::new(Isolation::new(connector.timeout, isolation::now()));
+        let isolation =
+            Rc::new(Isolation::new(connector.timeout, connector.is_handed_over, isolation::now()));
         Self { connector, notices, is_backed_up: Rc::default(), isolation }
     }
 

@@ -232,7 +232,8 @@ fn hint(typed: &str, near: Option<&str>) -> String {
         ("nproc-per-node" | "ntasks-per-node", _) => Some("per-host"),
         ("hostfile" | "machinefile", _) => Some("hosts"),
         ("nodes" | "num-nodes" | "num-machines", _) => Some("nnodes"),
-        ("cmd" | "program" | "script", _) => Some("command"),
+        ("program", _) => Some("command, or programs for several"),
+        ("cmd" | "script", _) => Some("command"),
         ("cwd" | "workdir", _) => Some("wdir"),
         ("args" | "arguments", _) => {
             return "put the arguments in command, like [./train, --epochs, 3]".into();

@@ -89,6 +89,7 @@ fn a_head_that_cannot_log_in_resumes_and_restarts_through_listeners() {
     let cluster = without_trust(3);
     let flags = "--head host1 --detach --name job --hosts host[1-3]:1 -n 2 --restarts 1 \
                  --host-timeout 4s --ports 41000-41099";
+    let flags = format!("{flags} --wdir {}", cluster.shared().display());
     user(&cluster, &format!("rcx run {flags} sh -c '{WAITING}'")).success();
     let rank = pid(logged(&cluster, "0 host2 rank 1"));
     let ports = || cluster.sh(2, "ss -Htn state established sport = :41000 | sed 's/.*://'");
@@ -119,7 +120,7 @@ fn a_spare_gets_synced_and_staged_files_from_the_head() {
     let script = "[ $(hostname) = host2 ] && kill -9 $PPID && sleep 100; echo $(hostname) $(cat code ~/data)";
     user(&cluster, "mkdir ~/work; echo synced >~/work/code; echo staged >~/data").success();
     fs::write(cluster.home(0).join("work/job.sh"), script).unwrap();
-    let flags = "--head host1 --detach --name job --hosts host[2-3]:1 -n 1 --restarts 1";
+    let flags = "--head host1 --detach --name job --hosts host[2-3]:1 -n 1 --restarts 2";
     let line =
         format!("cd ~/work; rcx run {flags} --sync --stage ~/data sh job.sh; cd; rm -r work data");
     user(&cluster, &line).success();
