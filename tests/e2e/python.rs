@@ -190,8 +190,14 @@ fn frameworks_python() -> String {
 }
 
 /// Asserts that three ranks find each other.
+/// The Python of the peer `torch`, with the packages that `scripts/install-frameworks` adds.
+fn python_with_frameworks() -> PathBuf {
+    let mut install = Command::new(Path::new(REPOSITORY).join("scripts/install-frameworks"));
+    install.finish().success().stdout.trim().into()
+}
+
 fn forms_one_job(script: &str) {
-    let python = frameworks_python();
+    let python = python_with_frameworks();
     let cluster = Cluster::up(2);
     let run = on_two_hosts(&cluster, &[]).args([python.as_str(), "-c", script]).finish().success();
     let places: Vec<_> =
@@ -217,7 +223,9 @@ print(state.process_index, 'of', state.num_processes)";
 }
 
 /// Runs the tests that ship with PyTorch, or those whose names hold one of `patterns`.
-fn pytorchs_suite(interpreter: &Path, mode: &str, ranks: u32, patterns: &[&str]) -> Command {
+fn pytorchs_suite(mode: &str, ranks: u32, patterns: &[&str]) -> Command {
+    let interpreter =
+        env::var_os("RCX_TEST_PYTHON").map_or_else(python_with_frameworks, Into::into);
     let prefix = rcx().args(["cc", "--prefix"]).finish().success().stdout;
     let mut run = without_settings("unshare");
     run.args(["--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"]).arg(interpreter);
@@ -238,17 +246,16 @@ fn a_sample_of_pytorchs_own_suite_passes() {
         "*any_source_torch_profiler",
         "*logging_data_cpu",
     ];
-    pytorchs_suite(&python("torch"), "replaced", 3, &sample).finish().success().says("Ran 5 tests");
+    pytorchs_suite("replaced", 3, &sample).finish().success().says("Ran 5 tests");
 }
 
 #[test]
 #[ignore = "it takes several minutes"]
 fn the_whole_of_pytorchs_own_suite_passes() {
-    let interpreter = python("torch");
     // Its tests of subgroups need eight ranks.
     for (mode, ranks, patterns) in
         [("rcx", 3, &[][..]), ("replaced", 3, &[]), ("replaced", 8, &["_group"])]
     {
-        assert!(pytorchs_suite(&interpreter, mode, ranks, patterns).status().unwrap().success());
+        assert!(pytorchs_suite(mode, ranks, patterns).status().unwrap().success());
     }
 }

@@ -109,7 +109,7 @@ print('sum', value.item())
     let job = command.arg(cluster.share(Path::new(&path))).start();
     job.wait_for("rank 1 waits at a breakpoint", 1);
     let mut client = cluster.rcx().args(["attach", &name.name]).start_with(Stdio::piped());
-    type_into(&mut client, "value += 40\ncontinue\n");
+    type_into(&mut client, "up\nvalue += 40\ncontinue\n");
     client.finish().success();
     assert_eq!(job.finish().success().stdout.matches("sum 42.0").count(), 2);
 }
