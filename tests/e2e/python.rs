@@ -190,14 +190,8 @@ fn frameworks_python() -> String {
 }
 
 /// Asserts that three ranks find each other.
-/// The Python of the peer `torch`, with the packages that `scripts/install-frameworks` adds.
-fn python_with_frameworks() -> PathBuf {
-    let mut install = Command::new(Path::new(REPOSITORY).join("scripts/install-frameworks"));
-    install.finish().success().stdout.trim().into()
-}
-
 fn forms_one_job(script: &str) {
-    let python = python_with_frameworks();
+    let python = frameworks_python();
     let cluster = Cluster::up(2);
     let run = on_two_hosts(&cluster, &[]).args([python.as_str(), "-c", script]).finish().success();
     let places: Vec<_> =
@@ -224,8 +218,7 @@ print(state.process_index, 'of', state.num_processes)";
 
 /// Runs the tests that ship with PyTorch, or those whose names hold one of `patterns`.
 fn pytorchs_suite(mode: &str, ranks: u32, patterns: &[&str]) -> Command {
-    let interpreter =
-        env::var_os("RCX_TEST_PYTHON").map_or_else(python_with_frameworks, Into::into);
+    let interpreter = env::var_os("RCX_TEST_PYTHON").unwrap_or_else(|| frameworks_python().into());
     let prefix = rcx().args(["cc", "--prefix"]).finish().success().stdout;
     let mut run = without_settings("unshare");
     run.args(["--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"]).arg(interpreter);
