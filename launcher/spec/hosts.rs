@@ -142,6 +142,19 @@ fn method_in(allocation: &Allocation, hosts: &mut [Host]) -> Result<LaunchMethod
         Some(words) if program::on_path(words[0]).is_some() => {
             Ok(LaunchMethod::Command(words.iter().map(|&word| word.into()).collect()))
         }
+        Some(words) if allocation.scheduler == Scheduler::GridEngine => {
+            // Grid Engine sets both in its jobs. Without them `qrsh` has no job to join, and
+            // Open MPI uses SSH too.
+            let (Ok(root), Ok(platform)) = (std::env::var("SGE_ROOT"), std::env::var("ARC")) else {
+                return Ok(LaunchMethod::Ssh);
+            };
+            let qrsh = format!("{root}/bin/{platform}/{}", words[0]);
+            if !std::path::Path::new(&qrsh).is_file() {
+                return Err(missing(words[0]));
+            }
+            let options = words[1..].iter().map(|&word| word.into());
+            Ok(LaunchMethod::Command([qrsh].into_iter().chain(options).collect()))
+        }
         Some(words) => Err(missing(words[0])),
         None => Ok(LaunchMethod::Ssh),
     }

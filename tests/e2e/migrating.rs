@@ -144,8 +144,23 @@ fn lsf_and_grid_engine_start_the_agents_inside_their_jobs() {
         run.current_dir(&folder).env("PATH", path).env(name, value).arg("run");
         run.args(["sh", "-c", "echo \"$RCX_RANK $WHERE\""]);
         assert_eq!(run.finish().success().sorted_lines(), ["0 ", &format!("1{expected}")]);
-        run.env("PATH", "/nowhere").finish().exits(2).says(&format!("{command} is not on the"));
+        run.envs([("PATH", "/nowhere"), ("SGE_ROOT", "/nowhere"), ("ARC", "lx")]);
+        run.finish().exits(2).says(&format!("{command} is not on the"));
     }
+}
+
+#[test]
+fn grid_engines_qrsh_is_found_off_the_path_and_not_needed_without_its_variables() {
+    let cluster = Cluster::up(1);
+    let platform = cluster.shared().join("bin/lx");
+    fs::create_dir_all(&platform).unwrap();
+    fs::write(platform.join("qrsh"), "#!/bin/sh\nBY=qrsh exec sh\n").unwrap();
+    cluster.sh(0, "chmod +x bin/lx/qrsh; echo host1 1 q UNDEFINED >queues");
+    let mut run = cluster.rcx();
+    run.env("PE_HOSTFILE", "queues").env("SGE_ROOT", cluster.shared()).env_remove("ARC");
+    run.args(["run", "sh", "-c", "echo ${BY:-$(hostname)}"]);
+    assert_eq!(run.finish().success().stdout, "host1\n");
+    assert_eq!(run.env("ARC", "lx").finish().success().stdout, "qrsh\n");
 }
 
 #[test]
