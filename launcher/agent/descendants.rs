@@ -137,6 +137,11 @@ pub fn signal_all(signal: Signal) {
     all().iter().for_each(|process| process.signal(signal));
 }
 
+pub fn suspend_all() {
+    // The second pass catches what was forked during the first.
+    (0..2).for_each(|_| signal_all(Signal::SIGSTOP));
+}
+
 pub enum Reaped {
     /// A child has ended, with this wait status.
     Child(Pid, i32),

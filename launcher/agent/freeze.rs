@@ -24,8 +24,7 @@ impl Agent {
             return;
         }
         let since = Instant::now();
-        // The second pass catches what was forked during the first.
-        (0..2).for_each(|_| descendants::signal_all(Signal::SIGSTOP));
+        descendants::suspend_all();
         let (host, length) = (self.workspace.name(), format::elapsed(length));
         self.head.send(IoReport::Note(format!("{host} was frozen or asleep for {length}")));
         if !is_acknowledged(&mut self.head) {

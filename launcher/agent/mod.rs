@@ -404,8 +404,7 @@ impl Agent {
 
     fn suspend(&mut self) {
         self.suspended.get_or_insert_with(Instant::now);
-        // The second pass catches what was forked during the first.
-        (0..2).for_each(|_| descendants::signal_all(Signal::SIGSTOP));
+        descendants::suspend_all();
         self.head.send(IoReport::Suspended);
     }
 

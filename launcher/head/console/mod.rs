@@ -155,12 +155,17 @@ impl Console {
         self.send(stream, Item::Then(Box::new(action)));
     }
 
-    pub fn flushed(&self) -> impl Future<Output = ()> + use<> {
-        let written = OutputStream::BOTH.map(|stream| {
-            let (done, written) = oneshot::channel::<()>();
+    /// Returns a channel for each stream, which closes once all that was sent there is written.
+    fn when_written(&self) -> [oneshot::Receiver<()>; 2] {
+        OutputStream::BOTH.map(|stream| {
+            let (done, written) = oneshot::channel();
             self.then(stream, || drop(done));
             written
-        });
+        })
+    }
+
+    pub fn flushed(&self) -> impl Future<Output = ()> + use<> {
+        let written = self.when_written();
         async move {
             for stream in written {
                 let _ = stream.await;
@@ -170,10 +175,8 @@ impl Console {
 
     /// Like [`Self::flushed`], outside a runtime.
     pub fn wait_until_flushed(&self) {
-        for stream in OutputStream::BOTH {
-            let (done, written) = oneshot::channel::<()>();
-            self.then(stream, || drop(done));
-            let _ = written.blocking_recv();
+        for stream in self.when_written() {
+            let _ = stream.blocking_recv();
         }
     }
 
