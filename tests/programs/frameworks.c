@@ -6,14 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define REQUIRE(condition)                                                                     \
-    do {                                                                                       \
-        if (!(condition)) {                                                                    \
-            fprintf(stderr, "line %d: %s: %s\n", __LINE__, #condition, ncclGetLastError(NULL)); \
-            exit(1);                                                                           \
-        }                                                                                      \
-    } while (0)
-#define OK(call) REQUIRE((call) == ncclSuccess)
+#include "require.h"
+
 #define LAST_ERROR_HAS(text) (strstr(ncclGetLastError(NULL), text) != NULL)
 #define REFUSED(call, text) REQUIRE((call) == ncclInvalidUsage && LAST_ERROR_HAS(text))
 

@@ -14,14 +14,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define REQUIRE(condition)                                                                      \
-    do {                                                                                        \
-        if (!(condition)) {                                                                     \
-            fprintf(stderr, "line %d: %s: %s\n", __LINE__, #condition, ncclGetLastError(NULL)); \
-            exit(1);                                                                            \
-        }                                                                                       \
-    } while (0)
-#define OK(call) REQUIRE((call) == ncclSuccess)
+#include "require.h"
+
 /* A smaller registered buffer is copied. */
 #define MEDIUM (1100 << 10)
 #define LARGE (16 << 20)

@@ -12,14 +12,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define REQUIRE(condition)                                                                      \
-    do {                                                                                        \
-        if (!(condition)) {                                                                     \
-            fprintf(stderr, "line %d: %s: %s\n", __LINE__, #condition, ncclGetLastError(NULL)); \
-            exit(1);                                                                            \
-        }                                                                                       \
-    } while (0)
-#define OK(call) REQUIRE((call) == ncclSuccess)
+#include "require.h"
+
 #define ROOM (1 << 18)
 
 static unsigned ordinary[2 * ROOM], registered[2 * ROOM], *allocated, *input, *output;
