@@ -96,6 +96,7 @@ enum class Scaling : u8 {
 
 enum class Task : u8 {
   Calls,
+  ForkedMessages,
   Spill,
   Probe,
 };
@@ -161,8 +162,8 @@ struct DevComm {
   u32 rank;
   u32 ranks;
   u32 is_broken;
-  u32 ended_ctas;
-  u32 failed_works;
+  u32 ended_ctas[2];
+  u32 failed_works[2];
   u32 padding;
   u64 blocked_message;
   Areas areas;

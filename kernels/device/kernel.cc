@@ -86,11 +86,12 @@ INLINE void end_launch(const KernelArgs& args, const Message* messages, u32 fail
     // The count of ended CTAs carries these too, so that the last needs no further load.
     constexpr u32 FOLLOWED = 1 << 10, ABORTED = 1 << 11, FAILED = 1 << 21;
     const u32 ctas = args.work_ctas + args.p2p_ctas;
+    const bool is_forked = args.task == Task::ForkedMessages;
     DevComm& shared = comm_in_arena();
     u32 tally = 1 + cta().is_followed * FOLLOWED + cta().is_aborted * ABORTED;
     tally += !!failed_works * FAILED;
-    if (thread_index() == 0 && failed_works) set_bits(&shared.failed_works, failed_works);
-    if (thread_index() == 0 && ctas > 1) tally = count_up(&shared.ended_ctas, tally);
+    if (thread_index() == 0 && failed_works) set_bits(&shared.failed_works[is_forked], failed_works);
+    if (thread_index() == 0 && ctas > 1) tally = count_up(&shared.ended_ctas[is_forked], tally);
     const bool is_last = thread_index() == 0 && tally % FOLLOWED == ctas;
 
     if (!cta_all(!is_last || tally < FAILED)) {
@@ -98,18 +99,19 @@ INLINE void end_launch(const KernelArgs& args, const Message* messages, u32 fail
         while (is_last && !load_relaxed(&status().abort)) relax();
         // The host does not wait for a launch that began after the abort.
         const bool has_begun = !cta_all(!is_last || tally % FAILED / ABORTED == ctas);
-        const u32 failed = has_begun ? set_bits(&shared.failed_works, 0) : 0;
+        const u32 failed = has_begun ? set_bits(&shared.failed_works[is_forked], 0) : 0;
         ROLLED for (u32 i = 0; i < args.works; i++) {
             if (failed >> i & 1) poison(((const DevWork*)args.items)[i]);
         }
         ROLLED for (u32 i = 0; failed & MESSAGES_FAILED && i < args.messages; i++)
             poison(messages[i]);
         cta_sync();
-        if (is_last) shared.failed_works = 0, fence();
+        if (is_last) shared.failed_works[is_forked] = 0, fence();
     }
     if (!is_last) return;
-    shared.ended_ctas = 0;
-    if (comm().wait_flags) end_time_sliced_launch(args.suspends, messages, tally >= FAILED);
+    shared.ended_ctas[is_forked] = 0;
+    if (comm().wait_flags && !is_forked)
+        end_time_sliced_launch(args.suspends, messages, tally >= FAILED);
     if (args.ends_call && tally < FAILED) store_relaxed(&status().finished, args.ends_call);
     add_to_pair(&shared.running_ctas, -u64(ctas));
     if (args.launch_seq && !(tally & FOLLOWED)) {

@@ -217,6 +217,48 @@ static void chained_group(void)
     EXPECT(holds_sum(a, all, 0));
 }
 
+/* Rank 0's group takes several launches, since each sum reads the one before. Rank 1 needs its
+ * message before it joins them in the first round, and takes it only afterwards in the second. */
+static void send_beside_group(void)
+{
+    float *message = on_device(LARGE), *buffer = on_device(SMALL);
+    for (int round = 0; round < 2; round++) {
+        fill(message, LARGE, rank + round);
+        fill(buffer, SMALL, rank);
+        if (rank == 1 && round == 0)
+            OK(ncclRecv(message, LARGE, ncclFloat, 0, comm, stream));
+        OK(ncclGroupStart());
+        for (int i = 0; i < 3; i++)
+            OK(ncclAllReduce(buffer, buffer, SMALL, ncclFloat, ncclMax, comm, stream));
+        if (rank == 0)
+            OK(ncclSend(message, LARGE, ncclFloat, 1, comm, stream));
+        OK(ncclGroupEnd());
+        if (rank == 1 && round == 1)
+            OK(ncclRecv(message, LARGE, ncclFloat, 0, comm, stream));
+        EXPECT(holds(buffer, SMALL, ranks - 1, 1));
+        EXPECT(rank > 1 || holds(message, LARGE, round, 1));
+    }
+}
+
+/* The pieces of an alltoallv must not be taken for a message that has yet to be received. */
+static void uneven_after_send(void)
+{
+    enum { SHARE = 7 * 3, MOST_RANKS = 8 };
+    size_t counts[MOST_RANKS], offsets[MOST_RANKS];
+    for (int i = 0; i < ranks; i++)
+        counts[i] = SHARE, offsets[i] = (size_t)SHARE * i;
+    float *input = fill(on_device(LARGE), LARGE, rank), *output = on_device(LARGE);
+    float *message = on_device(SMALL);
+    /* A send waits for its connection, so the first message is received at once. */
+    pass_along(input, message, 1);
+    OK(ncclSend(input, SMALL, ncclFloat, next, comm, stream));
+    OK(ncclAllToAllv(input, counts, offsets, output, counts, offsets, ncclFloat, comm, stream));
+    OK(ncclRecv(message, SMALL, ncclFloat, previous, comm, stream));
+    EXPECT(holds(message, SMALL, previous, 1));
+    for (int i = 0; i < ranks; i++)
+        EXPECT(holds(output + offsets[i], SHARE, i, 1));
+}
+
 /* A healthy loop of replays, in which a peer is always a little late, is no stall. */
 static void slow_replays(void)
 {
@@ -662,6 +704,8 @@ int main(int argc, char **argv)
         {"uneven-in-place", uneven_in_place},
         {"churn", churn},
         {"chained-group", chained_group},
+        {"send-beside-group", send_beside_group},
+        {"uneven-after-send", uneven_after_send},
         {"slow-replays", slow_replays},
         {"two-communicators", two_communicators},
         {"custom-file", custom_file},

@@ -208,7 +208,7 @@ impl GpuExecutor {
         Ok(())
     }
 
-    /// Returns the collectives in order, then the sends and receives, which run alongside the last.
+    /// Returns the collectives in order, then the sends and receives, which run alongside them.
     fn items(
         &self,
         calls: &[Scheduled],

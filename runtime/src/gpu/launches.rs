@@ -2,13 +2,16 @@
 //!
 //! The CTAs of one launch do not wait for each other, so a collective that touches what an earlier
 //! one in the launch writes, or writes what it reads, starts the next launch. So does one on
-//! registered buffers.
+//! registered buffers. Sends and receives wait for no collective of their group: they join its only
+//! launch, or else run on a [forked stream](super::fork).
 
 use std::ops::Range;
+use std::sync::Mutex;
 
-use rcx_kernels::gpu::abi::{DevWork, ITEM_WORDS, KernelArgs, P2pArgs};
+use rcx_kernels::gpu::abi::{DevWork, ITEM_WORDS, KernelArgs, P2pArgs, Task};
 use rcx_kernels::gpu::{Result, StreamRef};
 
+use super::scratch::ScratchBuf;
 use super::setup::DeviceComm;
 use super::time_sliced;
 use crate::base::os::lock;
@@ -21,7 +24,7 @@ const LARGEST_BRIEF: u64 = 1 << 20;
 pub(super) enum Item {
     /// A collective, with its plan's place in the store.
     Work { work: DevWork, stored: Option<usize>, footprint: Footprint },
-    /// Sends and receives, which share a launch with the collectives before them.
+    /// Sends and receives, which come last and run beside the other items.
     Messages(P2pArgs),
     /// Messages that need a launch to themselves, and the number of the collective that they end.
     Alone(P2pArgs, Option<u64>),
@@ -61,21 +64,35 @@ pub(super) struct Packer<'a> {
     footprints: Vec<&'a Footprint>,
     /// The bytes that the launch's collectives move.
     bytes: u64,
+    messages: Messages,
+}
+
+/// Where the group's sends and receives will run.
+#[derive(Clone, Copy, PartialEq)]
+enum Messages {
+    None,
+    InFirstLaunch,
+    Forked,
 }
 
 /// # Safety
 /// The items were made for this communicator, and their buffers stay valid until the stream has run
 /// them.
 pub(super) unsafe fn enqueue(comm: &DeviceComm, items: &[Item], stream: StreamRef) -> Result<()> {
+    let has_messages = matches!(items.last(), Some(Item::Messages(_)));
+    let messages = if has_messages { Messages::InFirstLaunch } else { Messages::None };
     let mut packer =
-        Packer { comm, stream, args: empty_args(comm), footprints: Vec::new(), bytes: 0 };
+        Packer { comm, stream, args: empty_args(comm), footprints: Vec::new(), bytes: 0, messages };
     for item in items {
         match item {
             Item::Work { work, .. } if comm.suspends => {
                 time_sliced::launch_work(&mut packer, work)?
             }
             Item::Work { work, footprint, .. } => packer.push_work(work, footprint)?,
-            Item::Messages(p2p) => packer.launch_messages(p2p, 0)?,
+            Item::Messages(p2p) => match std::mem::replace(&mut packer.messages, Messages::None) {
+                Messages::Forked => packer.fork_messages(p2p)?,
+                _ => packer.launch_messages(p2p, 0)?,
+            },
             Item::Alone(p2p, ends_call) => {
                 packer.flush()?;
                 packer.launch_messages(p2p, ends_call.unwrap_or(0))?;
@@ -87,6 +104,23 @@ pub(super) unsafe fn enqueue(comm: &DeviceComm, items: &[Item], stream: StreamRe
 
 fn empty_args(comm: &DeviceComm) -> KernelArgs {
     KernelArgs::new(comm.arena(), comm.arena() + u64::from(comm.layout.areas.counters.offset))
+}
+
+/// Enqueues launches that write messages for which one launch has no room, and returns where.
+fn spill(
+    comm: &DeviceComm,
+    p2p: &P2pArgs,
+    scratch: &Mutex<ScratchBuf>,
+    stream: StreamRef,
+) -> Result<u64> {
+    let words = p2p.words();
+    let address = lock(scratch).room(comm.gpu(), 8 * words.len())?.start;
+    for (part, place) in words.chunks(ITEM_WORDS).zip((address..).step_by(8 * ITEM_WORDS)) {
+        // SAFETY: the launch writes only the scratch, which has room for all the words and lives
+        // as long as the arena.
+        unsafe { comm.kernel.launch(&KernelArgs::spill(part, place), stream, false) }?;
+    }
+    Ok(address)
 }
 
 impl<'a> Packer<'a> {
@@ -105,20 +139,12 @@ impl<'a> Packer<'a> {
 
     /// Puts all sends and receives in one launch, since a peer may need the last one first.
     fn launch_messages(&mut self, p2p: &P2pArgs, ends_call: u64) -> Result<()> {
-        let DeviceComm { resources, kernel, .. } = self.comm;
         // Beside collectives, they get only the CTAs that the communicator has reserved for that.
         let ctas =
             if self.args.ctas() > 0 { p2p.ctas.min(self.comm.ctas_beside_works) } else { p2p.ctas };
         if !self.args.set_p2p(p2p, ctas) {
-            let words = p2p.words();
-            let address =
-                lock(&resources.spilled_args).room(self.comm.gpu(), 8 * words.len())?.start;
-            for (part, place) in words.chunks(ITEM_WORDS).zip((address..).step_by(8 * ITEM_WORDS)) {
-                // SAFETY: the launch writes only the `spilled_args` buffer, which has room for all
-                // the words and lives as long as the arena.
-                unsafe { kernel.launch(&KernelArgs::spill(part, place), self.stream, false) }?;
-            }
-            self.args.set_spilled(address);
+            let scratch = &self.comm.resources.spilled_args[0];
+            self.args.set_spilled(spill(self.comm, p2p, scratch, self.stream)?);
         }
         if self.comm.suspends {
             time_sliced::launch_messages(self, p2p)?;
@@ -127,9 +153,33 @@ impl<'a> Packer<'a> {
         self.flush()
     }
 
+    /// The messages are launched after the collectives, though they do not wait for them. Where two
+    /// streams share a hardware queue, they then keep NCCL's order, on which a peer may rely.
+    fn fork_messages(&mut self, p2p: &P2pArgs) -> Result<()> {
+        self.flush()?;
+        let comm = self.comm;
+        lock(&comm.resources.fork).run_and_join(self.stream, |forked| {
+            let mut args = empty_args(comm);
+            args.task = Task::ForkedMessages;
+            if !args.set_p2p(p2p, p2p.ctas.min(comm.ctas_beside_works)) {
+                args.set_spilled(spill(comm, p2p, &comm.resources.spilled_args[1], forked)?);
+            }
+            // SAFETY: `args` points to the calls' buffers and the communicator's resources. Both
+            // stay valid until the program's stream, which joins this one, has run the group.
+            unsafe { comm.kernel.launch(&args, forked, false) }
+        })?;
+        // Either stream may finish last, so an empty launch after both reports the group's end.
+        self.args.set_p2p(&P2pArgs::default(), 1);
+        self.flush()
+    }
+
     /// Launches the kernel with `args`, and keeps them for a relaunch.
     pub fn launch(&mut self) -> Result<()> {
         let DeviceComm { resources, kernel, suspends, .. } = self.comm;
+        if self.messages == Messages::InFirstLaunch {
+            lock(&resources.fork).mark(self.stream)?;
+            self.messages = Messages::Forked;
+        }
         let status = resources.status();
         let is_brief = !suspends && (1..=LARGEST_BRIEF).contains(&self.bytes);
         if self.bytes == 0 {

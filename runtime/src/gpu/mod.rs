@@ -6,6 +6,7 @@ mod arena;
 mod config;
 mod conns;
 mod executor;
+mod fork;
 mod gpudirect;
 mod gpudirect_proof;
 mod launches;

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockRea
 use rcx_kernels::gpu::abi::Status;
 use rcx_kernels::gpu::{Buffer, Gpu, Imported, Stream};
 
+use super::fork::Fork;
 use super::node_page::NodeSharedPage;
 use super::pinned::PinnedMemory;
 use super::plan_store::PlanStore;
@@ -42,10 +43,11 @@ pub(super) struct Resources {
     pub arena: Buffer,
     pub plan_store: Mutex<PlanStore>,
     pub plan_scratch: Mutex<ScratchBuf>,
-    /// Scratch for send/recv arguments that overflow a launch, and for input that its call
-    /// overwrites.
-    pub spilled_args: Mutex<ScratchBuf>,
+    /// Scratch for send/recv arguments that overflow a launch. The second is the forked stream's.
+    pub spilled_args: [Mutex<ScratchBuf>; 2],
+    /// Scratch for input that its call overwrites.
     pub saved_input: Mutex<ScratchBuf>,
+    pub fork: Mutex<Fork>,
     /// The arenas of ranks in other processes.
     pub imports: Mutex<Vec<Imported>>,
     pub node_page: Option<NodeSharedPage>,
@@ -78,8 +80,9 @@ impl Resources {
             arena: gpu.allocate_coherent(arena_bytes)?,
             plan_store: Mutex::new(PlanStore::new(gpu)),
             plan_scratch: Mutex::default(),
-            spilled_args: Mutex::default(),
+            spilled_args: Default::default(),
             saved_input: Mutex::default(),
+            fork: Mutex::new(Fork::new(gpu)?),
             imports: Mutex::default(),
             node_page,
             reg_table: OnceLock::new(),
@@ -143,10 +146,10 @@ impl Resources {
     }
 
     pub fn gpu_bytes(&self) -> usize {
-        let scratch =
-            [&self.plan_scratch, &self.spilled_args, &self.saved_input].map(|it| lock(it).bytes());
+        let scratch = [&self.plan_scratch, &self.saved_input].into_iter().chain(&self.spilled_args);
+        let scratch = scratch.map(|it| lock(it).bytes()).sum::<usize>();
         let states = lock(&self.more_states).iter().map(Buffer::bytes).sum::<usize>();
-        self.arena.bytes() + lock(&self.plan_store).bytes() + scratch.iter().sum::<usize>() + states
+        self.arena.bytes() + lock(&self.plan_store).bytes() + scratch + states
     }
 
     /// Whether no kernel is unfinished. A GPU that reports an error counts as idle: it runs nothing

@@ -13,6 +13,9 @@ pub const ITEM_WORDS: usize = 500;
 pub enum Task {
     /// Collectives that run in order, and beside them sends and receives.
     Calls,
+    /// Sends and receives on a stream of their own, while other launches run their group's
+    /// collectives.
+    ForkedMessages,
     /// Only copies its items to `spilled`.
     Spill,
     /// Its items are pairs of addresses. It copies a word from the second of each to the first.
@@ -51,7 +54,7 @@ pub struct KernelArgs {
     works: u16,
     work_ctas: u16,
     p2p_ctas: u16,
-    task: Task,
+    pub task: Task,
     pub suspends: Suspends,
     /// Not zero if the launch before left these messages unfinished.
     pub resumes: u64,

@@ -34,10 +34,11 @@ pub struct DevComm {
     pub ranks: u32,
     /// Set by a kernel that gave up, so that later ones do not start their calls.
     pub is_broken: u32,
-    /// The rest is the kernel's own. These three are zero between launches.
-    pub ended_ctas: u32,
+    /// The rest is the kernel's own. These three are zero between launches. The second of each
+    /// pair is for [`Task::ForkedMessages`](super::Task::ForkedMessages).
+    pub ended_ctas: [u32; 2],
     /// A bit for each work of the launch that failed. The top one is for its messages.
-    pub failed_works: u32,
+    pub failed_works: [u32; 2],
     pub padding: u32,
     /// A message that a time-sliced launch left unfinished: its peer, and its index plus one.
     pub blocked_message: u64,
