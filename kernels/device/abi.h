@@ -23,6 +23,8 @@ constexpr static const u32 MAX_P2P_FIFOS = 8;
 
 constexpr static const u32 KEPT_CREDITS = 3;
 
+constexpr static const u32 TICKET_BITS = 16;
+
 constexpr static const u32 MAX_STAGES = 1026;
 
 constexpr static const u32 WINDOW = 4;
@@ -107,6 +109,12 @@ enum class Suspends : u8 {
   WhenBlocked,
 };
 
+enum class Part : u8 {
+  Whole,
+  Announcement,
+  Data,
+};
+
 enum class OperandKind : u32 {
   Input,
   ScaledInput,
@@ -128,7 +136,7 @@ struct ConnState {
   u64 offset;
   u32 message;
   u32 layout;
-  u64 padding;
+  u64 zero_copy_bytes;
 };
 
 struct Counters {
@@ -263,7 +271,9 @@ struct Message {
   u64 bytes;
   Signature signature;
   u32 piece_bytes;
-  u32 poison;
+  u8 poison;
+  Part part;
+  u16 ticket;
 };
 
 struct Move {
@@ -341,7 +351,7 @@ struct RegEntry {
 struct SlotHeader {
   AtomicU64 signature[6];
   AtomicU64 bytes;
-  u64 padding;
+  AtomicU64 announcement;
 };
 
 struct Wait {

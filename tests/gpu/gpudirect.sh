@@ -18,6 +18,26 @@ gives_way() {
         "dma-buf fails on ib0: [^;]*$2.*It tries peermem.*peermem fails on ib0: [^;]*$2.*It uses pinned memory.*fabric: 0 writes from a GPU, 0 to" 2 sum
 }
 
+build_gpu_buffers() {
+    [[ -e $work/gpu_buffers ]] ||
+        "$rcx" cc -Wall -Wextra -Werror "$root/tests/programs/gpu_buffers.c" -o "$work/gpu_buffers" -ldl || exit
+}
+
+# Large sends from and into the program's buffers.
+user_buffers() {
+    build_gpu_buffers
+    local program=gpu_buffers
+    on_fabric "adapters use the program's buffers" 'dma-buf and a flush' 2 either-end all-to-all reuse freed mismatch failed
+    NCCL_DMABUF_ENABLE=0 STAND_IN_PEERMEM=works on_fabric 'so they do through peermem' 'through peermem' 2 either-end reuse
+    NCCL_LOCAL_REGISTER=0 on_fabric 'NCCL_LOCAL_REGISTER=0' 'through dma-buf' 2 copied
+    NCCL_IB_HCA=ib0 STAND_IN_BAR1=3 on_fabric 'a buffer that BAR1 has no room for' 'GPU buffer of [0-9]* bytes is copied' 2 copied
+    local -x STAND_IN_RAILS_FAIL=$((RANDOM % 250 + 1)),0
+    local when="after $STAND_IN_RAILS_FAIL writes,"
+    STAND_IN_ONE_QUEUE=1 STAND_IN_NO_ACS=1 on_fabric "$when a far rail takes over a buffer" 'works, RDMA from ib1' 2 repeated
+    STAND_IN_ONE_QUEUE=1 STAND_IN_SWITCH_FAILS=1 on_fabric "$when the near adapter copies a buffer" 'works, RDMA from ib1' 2 repeated
+    NCCL_IB_HCA=ib0 on_fabric "$when the driver copies a buffer for TCP" 'TCP takes its traffic' 2 repeated
+}
+
 part_gpudirect() {
     build_scenarios
     local -x STAND_IN_GPUDIRECT=8 STAND_IN_LATE_WRITES=1 NCCL_TOPO_FILE=$root/tests/gpu/fabric/topology.xml
@@ -32,6 +52,9 @@ part_gpudirect() {
         "It tries peermem.*through peermem and a flush.*$both" 2 sum
     [[ ${LD_PRELOAD-} != *libamdhip64* ]] || return 0
 
+    on_fabric 'a small send takes one work request' 'carried 100 messages in 100 work requests' 2 many-messages
+    user_buffers
+
     # The driver copies nothing while a kernel waits, so these fail-overs must do without it.
     STAND_IN_ONE_QUEUE=1 STAND_IN_NO_ACS=1 STAND_IN_RAILS_FAIL=3,0 on_fabric 'a far rail takes over, and reaches the GPU' \
         'Until it works, RDMA from ib1' 2 sum many-messages sum
@@ -40,7 +63,7 @@ part_gpudirect() {
     STAND_IN_ONE_QUEUE=1 STAND_IN_SWITCH_FAILS=1 NCCL_IB_HCA=ib0 STAND_IN_RAILS_FAIL=4,0 on_fabric 'an adapter copies for TCP' \
         'TCP takes its traffic' 2 sum many-messages sum
     STAND_IN_ONE_QUEUE=1 NCCL_IB_HCA=ib0 STAND_IN_RAILS_FAIL=1,0 RCX_STALL_TIMEOUT=10s on_fabric_with 1 'a stuck copy is named' \
-        'waited 10s for [^;]*; the GPU.s driver holds back a copy' 2 many-messages sum
+        'waited 10s for [^;]*; the GPU.s driver holds back a copy' 2 sum
     # The proof registers twice with each adapter.
     NCCL_IB_HCA=ib0 STAND_IN_BAR1=3 on_fabric 'BAR1 fills up' 'ib0 takes no more of GPU.*pinned memory instead' 2 sum many-messages sum
 
@@ -57,7 +80,7 @@ part_gpudirect() {
     STAND_IN_DMA_BUF=absent on_fabric 'neither way' "neither dma-buf nor peermem.*$neither" 2 sum
     NCCL_IB_HCA=ib1 on_fabric 'a far adapter' "is at PHB, and NCCL_NET_GDR_LEVEL is PXB.*$neither" 2 sum
     NCCL_NET_GDR_LEVEL=LOC on_fabric 'NCCL_NET_GDR_LEVEL=LOC' "is at PIX.*$neither" 2 sum
-    NCCL_NET_GDR_LEVEL=SYS on_fabric 'a far adapter that fails is left out' "through dma-buf.*$both" 4 many-messages
+    NCCL_NET_GDR_LEVEL=SYS on_fabric 'a far adapter that fails is left out' "through dma-buf.*$both" 4 many-messages sum
     NCCL_NET_GDR_READ=0 on_fabric 'NCCL_NET_GDR_READ=0' 'for receives only.* 0 writes from a GPU, [1-9]' 2 sum
     NCCL_IB_HCA=ib0 on_fabric 'only some ranks have a route' "is at PHB.*$both" 3 sum many-messages
 

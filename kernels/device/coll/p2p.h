@@ -2,6 +2,9 @@
 //
 // A CTA works in rounds, as it does for a plan: a thread polls each FIFO, all threads copy the
 // pieces that were ready, and the pollers post them. So the warps go wherever there is data.
+//
+// The data of a message with a ticket never passes through the kernel, which only announces it to
+// the proxy and waits for its end. runtime/src/proxy/large.rs has the rest.
 #pragma once
 
 #include "../proto/conn.h"
@@ -69,14 +72,19 @@ struct P2p {
 
     METHOD static const Signature* signature_if_first(const Message& message, u32 fifo,
                                                       u64 offset) {
-        return offset == u64(fifo) * message.piece_bytes ? &message.signature : nullptr;
+        const bool is_first = offset == u64(fifo) * message.piece_bytes;
+        return is_first && message.part != Part::Data ? &message.signature : nullptr;
+    }
+
+    METHOD static u64 bytes_in_queue(const Message& message) {
+        return message.part == Part::Announcement ? 0 : message.bytes;
     }
 
     // Returns whether the FIFO can move its next piece, and describes that.
     METHOD static bool poll(const DevConn& conn, u32 fifo, const Message& message, Piece& piece) {
         ConnState& state = state_of(conn);
         const u64 number = state.count + 1, offset = state.offset;
-        const u32 bytes = smaller<u64>(message.bytes - offset, message.piece_bytes);
+        const u32 bytes = smaller<u64>(bytes_in_queue(message) - offset, message.piece_bytes);
         u8 *slot = slot_of(conn, number), *data = message.data + offset;
         piece = conn.is_send ? Piece{slot, data, bytes} : Piece{data, slot, bytes};
         if (!conn.is_send)
@@ -92,9 +100,16 @@ struct P2p {
         const Message& message = messages[current];
         const u64 number = ++state.count, offset = state.offset;
         state.offset = offset + u64(queue.fifos) * message.piece_bytes;
-        if (state.offset >= message.bytes) seek(state, queue, fifo, current + 1);
+        if (state.offset >= bytes_in_queue(message)) seek(state, queue, fifo, current + 1);
+        if (message.part == Part::Announcement) {
+            store_relaxed(&header_of(conn, number).announcement,
+                          message.bytes << TICKET_BITS | message.ticket);
+            if (message.ticket) state.zero_copy_bytes += message.bytes;
+        }
         if (conn.is_send) {
             post(conn, number, bytes, signature_if_first(message, fifo, offset));
+        } else if (message.part == Part::Announcement) {
+            store_release(conn.released, number);
         } else {
             release(conn, number);
             if (conn.drained) store_relaxed(conn.drained, number);
@@ -148,10 +163,26 @@ struct P2p {
         }
     }
 
+    // The stream must not go on while an adapter uses the program's buffers.
+    METHOD bool await_zero_copies(const Queue& queue) const {
+        const Message* last = nullptr;
+        ROLLED for (u32 i = queue.first_message; i < queue.end_message; i++) {
+            if (messages[i].ticket) last = messages + i;
+        }
+        const DevConn& conn = queue.conn;
+        const Awaits what = conn.is_send ? Awaits::Receiver : Awaits::Sender;
+        for (Spin spin; last && load_acquire(conn.released + 1) < state_of(conn).zero_copy_bytes;) {
+            if (!spin.again(last->signature, what, conn.peer)) return false;
+        }
+        return true;
+    }
+
     METHOD bool close() const {
         bool ok = true;
         for_each_fifo([&](const Queue& queue, u32 fifo) INLINED {
-            if (!queue.conn.is_send || !queue.conn.is_proxied) return true;
+            if (!queue.conn.is_proxied) return true;
+            if (!await_zero_copies(queue)) return ok = false;
+            if (!queue.conn.is_send) return true;
             const DevConn conn = fifo_of_cta(queue.conn, fifo);
             ConnState& state = state_of(conn);
             if (state.credits[0] == state.count) return true;

@@ -1,12 +1,15 @@
 //! What the driver offers for GPUDirect RDMA, in which a network adapter reads and writes device
 //! memory.
 
+use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 
-use super::{Buffer, Gpu, Result, Vendor, driver, hip};
+use super::{Allocation, Buffer, Gpu, Result, Vendor, driver, hip};
 
 /// The driver carves smaller allocations out of shared pages, and an adapter maps whole pages.
 const PAGE: usize = 2 << 20;
+/// `CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL`.
+const POINTER_GPU: i32 = 9;
 
 impl Gpu {
     /// Uninitialised device memory that an adapter can register, and in which a running kernel sees
@@ -36,21 +39,34 @@ impl Gpu {
             .then(|| self.attribute(driver::COMPUTE_CAPABILITY_MAJOR).unwrap_or(0))
     }
 
-    fn has(&self, attribute: i32) -> bool {
-        self.attribute(attribute).is_ok_and(|it| it != 0)
+    /// Returns the allocation that holds all of `addresses`, if it is of this GPU and from
+    /// `cudaMalloc`. Its id then stands for its pages, and freeing it waits for all kernels.
+    /// Neither holds for mapped virtual memory or a pool's.
+    pub fn allocation_for_rdma(&self, addresses: Range<usize>) -> Option<Allocation> {
+        let found = self.allocation_of(addresses.start as *const u8)?;
+        if !found.can_export || addresses.end > found.start + found.bytes {
+            return None;
+        }
+        let mut owner: i32 = -1;
+        let answers = [(&raw mut owner).cast()];
+        // SAFETY: the answer has its attribute's size, and the address is only looked up.
+        unsafe { (self.driver.pointer_attributes)(1, &POINTER_GPU, answers.as_ptr(), found.start) };
+        (owner == self.ordinal() as i32).then_some(found)
     }
-}
 
-impl Buffer {
-    /// Returns a dma-buf that starts at this buffer, which is from [`Gpu::allocate_for_rdma`].
-    pub fn export_dma_buf(&self) -> Result<OwnedFd> {
-        let (gpu, start) = (self.gpu(), self.as_ptr().addr());
+    /// Returns a dma-buf that starts at the addresses, which are whole pages of the host's size.
+    pub fn export_dma_buf(&self, addresses: Range<usize>) -> Result<OwnedFd> {
+        let (start, bytes) = (addresses.start, addresses.len());
         // SAFETY: the driver only looks the range up, and writes the descriptor at `out`.
         let export = |out| unsafe {
-            (gpu.driver.export_range)(out, start, self.bytes(), driver::DMA_BUF_HANDLE, 0)
+            (self.driver.export_range)(out, start, bytes, driver::DMA_BUF_HANDLE, 0)
         };
-        let file = gpu.despite_capture(|| gpu.get("export GPU memory as a dma-buf", export))?;
+        let file = self.despite_capture(|| self.get("export GPU memory as a dma-buf", export))?;
         // SAFETY: the driver has just opened the descriptor, and nothing else owns or closes it.
         Ok(unsafe { OwnedFd::from_raw_fd(file) })
+    }
+
+    fn has(&self, attribute: i32) -> bool {
+        self.attribute(attribute).is_ok_and(|it| it != 0)
     }
 }

@@ -51,7 +51,7 @@ pub(super) struct Conns {
     /// Zeroed device memory that no connection has yet: its address, and the states that fit.
     free_states: (u64, u32),
     pub proxy: Option<ProxyClient>,
-    gpudirect: Option<GpuDirect>,
+    pub gpudirect: Option<GpuDirect>,
     pub pinned_bytes: usize,
 }
 

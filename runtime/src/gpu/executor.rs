@@ -118,21 +118,7 @@ impl GpuExecutor {
             (self, scheduled);
         let waits_in = Some(*signature).filter(|it| it.number() > 0);
         let Operation::Collective(details) = &call.operation else {
-            let is_collective = matches!(call.operation, Operation::AllToAllV(_));
-            let traffic = if is_collective { Traffic::Collectives } else { Traffic::P2p };
-            for it in
-                p2p::transfers(comm, call, *signature).iter().filter(|it| it.peer != comm.rank)
-            {
-                conns
-                    .connect(
-                        comm,
-                        shared,
-                        waits_in,
-                        p2p::request(comm, traffic, it.peer, it.is_send),
-                    )
-                    .await?;
-            }
-            return Ok(());
+            return p2p::prepare(comm, conns, shared, call, *signature).await;
         };
         let Some(key) = algorithm.as_ref().and_then(|it| PlanKey::new(comm, call, details, it))
         else {
@@ -226,14 +212,28 @@ impl GpuExecutor {
                 }
                 Operation::AllToAllV(_) => {
                     items.extend(self.save_input(&mut transfers)?);
-                    let args = p2p::queue_up(comm, conns, shared, Traffic::Collectives, transfers)?;
+                    let args = p2p::queue_up(
+                        comm,
+                        conns,
+                        shared,
+                        Traffic::Collectives,
+                        transfers,
+                        is_captured,
+                    )?;
                     items.push(Item::Alone(args, Some(signature.number())));
                 }
                 Operation::Send { .. } | Operation::Receive { .. } => beside.append(&mut transfers),
             }
         }
         if !beside.is_empty() {
-            items.push(Item::Messages(p2p::queue_up(comm, conns, shared, Traffic::P2p, beside)?));
+            items.push(Item::Messages(p2p::queue_up(
+                comm,
+                conns,
+                shared,
+                Traffic::P2p,
+                beside,
+                is_captured,
+            )?));
         }
         Ok(items)
     }

@@ -1,20 +1,22 @@
 //! Decides at init whether the proxy's FIFOs have their slots in device memory (GPUDirect RDMA) or
 //! in pinned memory. It follows NCCL's rules, and trusts only a route that has passed its proof.
 
-use std::sync::Mutex;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
 use rcx_kernels::gpu::Gpu;
 
 use super::Allgather;
 use super::gpudirect_proof::prove;
 use super::slot_pool::{SlotKind, SlotPool};
+use super::user_buffers::UserBuffers;
 use crate::base::os::lock;
 use crate::base::{log, settings};
 use crate::control::{CommShared, PeerTable};
-use crate::proxy::Slots;
+use crate::proxy::{Slots, UserBuffer};
 use crate::topology::{Distance, format_cpu_list};
 use crate::transport::{GpuMapping, GpuRoute, NetHandle, NetTransport, Rails};
-use crate::types::channel::NetFifoShape;
+use crate::types::channel::{Lane, NetFifoShape};
 use crate::{Error, ErrorKind, Result};
 
 const AMPERE: u32 = 8;
@@ -31,6 +33,7 @@ struct Settings {
     reads: Option<bool>,
     allows_dma_buf: bool,
     forces_flush: bool,
+    allows_user_buffers: bool,
 }
 
 impl Settings {
@@ -47,6 +50,7 @@ impl Settings {
             reads: switch("NCCL_NET_GDR_READ")?,
             allows_dma_buf: switch("NCCL_DMABUF_ENABLE")? != Some(false),
             forces_flush: switch("NCCL_NET_FORCE_FLUSH")? == Some(true),
+            allows_user_buffers: switch("NCCL_LOCAL_REGISTER")? != Some(false),
         })
     }
 }
@@ -55,6 +59,7 @@ impl Settings {
 pub(super) struct GpuDirect {
     /// Or why there is no route.
     pool: std::result::Result<SlotPool, String>,
+    buffers: Option<UserBuffers>,
     reads: bool,
     peers: Vec<Peer>,
 }
@@ -85,7 +90,14 @@ impl GpuDirect {
             Ok(route) => Ok(SlotPool::new(gpu, route)?),
             Err(reason) => Err(reason),
         };
-        let mut this = Self { pool, reads, peers: Vec::new() };
+        let has_buffers = settings.allows_user_buffers && transport.has_zero_copy();
+        let buffers = pool.as_ref().ok().filter(|_| has_buffers).map(|pool| UserBuffers {
+            gpu,
+            route: pool.route.clone(),
+            driver: Arc::clone(&pool.driver),
+            takes_unregistered: true,
+        });
+        let mut this = Self { pool, buffers, reads, peers: Vec::new() };
         for (has_route, summary) in exchange(this.pool.is_ok(), rails, ranks).await? {
             let adapters = |is_send| {
                 let used = rails.adapters_for(&summary, is_send)?;
@@ -98,6 +110,41 @@ impl GpuDirect {
         Ok(Some(this))
     }
 
+    /// Whether this rank or the peer has a route. Both get the same answer.
+    pub fn is_used_with(&self, peer: u32) -> bool {
+        self.peers.get(peer as usize).is_some_and(|it| it.has_route || self.pool.is_ok())
+    }
+
+    /// Lets the adapters to or from a peer use a large message where it lies, if they can.
+    pub async fn register(
+        &self,
+        shared: &CommShared,
+        peer: u32,
+        is_send: bool,
+        message: Range<usize>,
+    ) {
+        if let Some((buffers, adapters)) = self.buffers_for(peer, is_send) {
+            let rails = shared.rdma.get().and_then(|it| it.rails()).expect("`open` had them");
+            buffers.register(rails, message, adapters, is_send).await;
+        }
+    }
+
+    /// Returns the message's buffer if [`Self::register`] has succeeded for it.
+    pub fn registered(
+        &self,
+        peer: u32,
+        is_send: bool,
+        message: Range<usize>,
+    ) -> Option<Arc<UserBuffer>> {
+        let (buffers, adapters) = self.buffers_for(peer, is_send)?;
+        buffers.registered(message, adapters, is_send)
+    }
+
+    fn buffers_for(&self, peer: u32, is_send: bool) -> Option<(&UserBuffers, &[usize])> {
+        let adapters = self.peers[peer as usize].adapters[usize::from(is_send)].as_deref();
+        self.buffers.as_ref().zip(adapters)
+    }
+
     /// Chooses, allocates and registers the slots for FIFOs to or from a peer.
     pub async fn slots(
         &mut self,
@@ -106,8 +153,9 @@ impl GpuDirect {
         is_send: bool,
         shape: NetFifoShape,
     ) -> Slots {
-        // The proxy unpacks LL packets, and so small a message would gain less than a flush costs.
-        let Some(peer) = self.peers.get(peer as usize).filter(|_| !shape.is_ll) else {
+        // The proxy unpacks LL packets, and a small message would gain less than a flush costs.
+        let is_small = shape.is_ll || shape.lane == Lane::Eager;
+        let Some(peer) = self.peers.get(peer as usize).filter(|_| !is_small) else {
             return Slots::Pinned;
         };
         match (&mut self.pool, &peer.adapters[usize::from(is_send)]) {

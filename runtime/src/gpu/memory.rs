@@ -56,6 +56,7 @@ impl Drop for Registration {
         lock(&EXPORTS).retain(|_, it| it.strong_count() > 0);
         ENDED.fetch_add(1, Ordering::Release);
         Resources::for_each(Resources::withdraw_registrations);
+        super::user_buffers::sweep();
     }
 }
 

@@ -31,6 +31,7 @@ mod slot_pool;
 mod status;
 mod stream_order;
 mod time_sliced;
+mod user_buffers;
 mod work;
 mod zero_copy;
 

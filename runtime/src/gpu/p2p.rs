@@ -2,17 +2,28 @@
 
 use std::ops::Range;
 
-use rcx_kernels::gpu::abi::{DevConn, MAX_P2P_FIFOS, Message, P2pArgs, Queue};
+use rcx_kernels::gpu::abi::{self, DevConn, MAX_P2P_FIFOS, Message, P2pArgs, Part, Queue};
 
 use super::arena::ctas_for;
 use super::conns::{Conns, FifoRequest};
 use super::region::Division;
+use super::routes::Route;
 use super::setup::DeviceComm;
 use super::slicing::{LEAST_NET_ROWS, net_shape};
 use super::work::{for_kernel, poison_byte};
 use crate::control::CommShared;
-use crate::types::channel::Traffic;
+use crate::types::channel::{Lane, NetFifoShape, Traffic};
 use crate::{Call, Error, Operation, Result, Signature};
+
+const EMPTY: Message = Message {
+    data: 0,
+    bytes: 0,
+    signature: abi::Signature { number: 0, count: 0, fields: 0 },
+    piece_bytes: 0,
+    poison: 0,
+    part: Part::Whole,
+    ticket: 0,
+};
 
 /// A send or a receive.
 #[derive(Clone, Copy)]
@@ -20,6 +31,12 @@ pub(super) struct Transfer {
     pub peer: u32,
     pub is_send: bool,
     pub message: Message,
+}
+
+impl Transfer {
+    fn addresses(&self) -> Range<usize> {
+        self.message.data as usize..(self.message.data + self.message.bytes) as usize
+    }
 }
 
 /// Returns a call's sends and receives: none for a collective other than an alltoallv.
@@ -31,8 +48,8 @@ pub(super) fn transfers(comm: &DeviceComm, call: &Call, signature: Signature) ->
             data: if count == 0 { 0 } else { buffer + (offset * size) as u64 },
             bytes: (count * size) as u64,
             signature: for_kernel(signature),
-            piece_bytes: 0,
-            poison: if is_send { 0 } else { poison_byte(comm, call.data_type).into() },
+            poison: if is_send { 0 } else { poison_byte(comm, call.data_type) },
+            ..EMPTY
         };
         Transfer { peer, is_send, message }
     };
@@ -62,41 +79,89 @@ pub(super) fn extent(transfers: &[Transfer], is_send: bool) -> Range<u64> {
     ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
 }
 
-/// Returns the FIFOs that carry such transfers.
-pub(super) fn request(
+/// The FIFOs that carry the transfers to a peer, or from it.
+struct Lanes {
+    /// Every transfer's signature takes these.
+    first: FifoRequest,
+    /// Under GPUDirect, for the data of those that would fill a slot of the first.
+    direct: Option<FifoRequest>,
+}
+
+impl Lanes {
+    fn new(
+        comm: &DeviceComm,
+        conns: &Conns,
+        shared: &CommShared,
+        traffic: Traffic,
+        &Transfer { peer, is_send, .. }: &Transfer,
+    ) -> Self {
+        let layout = &comm.layout;
+        let depth =
+            if layout.region(traffic).simple_bytes >= 64 * layout.row_bytes { 4 } else { 2 };
+        let division = Some(Division { fifos: 1, depth, is_ll: false });
+        // Any rank may come to talk to all others.
+        let net = net_shape(layout, Traffic::P2p, layout.p2p_ctas, layout.ranks - 1, 2);
+        let with = |net| FifoRequest { peer, is_send, traffic, index: 0, division, net };
+        if !conns.gpudirect.as_ref().is_some_and(|it| it.is_used_with(peer))
+            || !matches!(comm.routes.to(shared.peers(), peer), Route::Net)
+        {
+            return Self { first: with(net), direct: None };
+        }
+        let ctas = net.connections().min(MAX_P2P_FIFOS);
+        let direct = NetFifoShape { ctas, depth: 4, stripes: 1, lane: Lane::Direct, ..net };
+        // 64 KiB, and down to 16 KiB where a rank has so many peers that each gets fewer FIFOs.
+        let slot_bytes = (direct.slot_bytes / 8) << ctas.min(4).ilog2();
+        let eager = NetFifoShape { ctas: 1, slot_bytes, lane: Lane::Eager, ..direct };
+        Self { first: with(eager), direct: Some(with(direct)) }
+    }
+
+    fn direct_for(&self, message: &Message) -> Option<FifoRequest> {
+        self.direct.filter(|_| message.bytes >= self.first.net.slot_bytes.into())
+    }
+}
+
+/// Makes the connections that a call's transfers need, and registers their buffers with adapters.
+pub(super) async fn prepare(
     comm: &DeviceComm,
-    traffic: Traffic,
-    peer: u32,
-    is_send: bool,
-) -> FifoRequest {
-    let layout = &comm.layout;
-    let depth = if layout.region(traffic).simple_bytes >= 64 * layout.row_bytes { 4 } else { 2 };
-    let division = Some(Division { fifos: 1, depth, is_ll: false });
-    // Any rank may come to talk to all others.
-    let net = net_shape(layout, Traffic::P2p, layout.p2p_ctas, layout.ranks - 1, 2);
-    FifoRequest { peer, is_send, traffic, index: 0, division, net }
+    conns: &mut Conns,
+    shared: &CommShared,
+    call: &Call,
+    signature: Signature,
+) -> Result<()> {
+    let waits_in = Some(signature).filter(|it| it.number() > 0);
+    let is_collective = matches!(call.operation, Operation::AllToAllV(_));
+    let traffic = if is_collective { Traffic::Collectives } else { Traffic::P2p };
+    for it in transfers(comm, call, signature).iter().filter(|it| it.peer != comm.rank) {
+        let lanes = Lanes::new(comm, conns, shared, traffic, it);
+        conns.connect(comm, shared, waits_in, lanes.first).await?;
+        if let Some(direct) = lanes.direct_for(&it.message) {
+            conns.connect(comm, shared, waits_in, direct).await?;
+            let gpudirect = conns.gpudirect.as_ref().expect("a direct lane needs it");
+            gpudirect.register(shared, it.peer, it.is_send, it.addresses()).await;
+        }
+    }
+    Ok(())
 }
 
 /// A launch that only copies within the rank.
 pub(super) fn copy(comm: &DeviceComm, from: Range<u64>, to: u64) -> P2pArgs {
     let bytes = from.end - from.start;
-    let at =
-        |data| Message { data, bytes, signature: Default::default(), piece_bytes: 0, poison: 0 };
+    let at = |data| Message { data, bytes, ..EMPTY };
     let ctas = ctas_for(bytes, 4 * comm.layout.row_bytes, comm.layout.p2p_ctas);
     P2pArgs { queues: Vec::new(), messages: vec![at(to), at(from.start)], self_copies: 1, ctas }
 }
 
-/// Builds the kernel's queues for the transfers, whose FIFOs must be connected.
+/// Builds the kernel's queues for the transfers, which were [prepared](prepare).
 pub(super) fn queue_up(
     comm: &DeviceComm,
     conns: &Conns,
     shared: &CommShared,
     traffic: Traffic,
     mut transfers: Vec<Transfer>,
+    is_captured: bool,
 ) -> Result<P2pArgs> {
     let layout = &comm.layout;
-    let all_bytes = transfers.iter().map(|it| it.message.bytes).sum();
-    let ctas = ctas_for(all_bytes, 4 * layout.row_bytes, layout.p2p_ctas);
+    let mut copied_bytes: u64 = transfers.iter().map(|it| it.message.bytes).sum();
     let (sends, receives): (Vec<_>, Vec<_>) =
         transfers.extract_if(.., |it| it.peer == comm.rank).partition(|it| it.is_send);
     let signature = |it: &Transfer| it.message.signature;
@@ -107,36 +172,76 @@ pub(super) fn queue_up(
     }
     let messages =
         receives.iter().zip(&sends).flat_map(|(to, from)| [to.message, from.message]).collect();
-    let mut args = P2pArgs { queues: Vec::new(), messages, self_copies: sends.len() as u32, ctas };
+    let mut args =
+        P2pArgs { queues: Vec::new(), messages, self_copies: sends.len() as u32, ctas: 0 };
 
     transfers.sort_by_key(|it| (it.peer, it.is_send));
-    let mut next_cta = 0;
     for queue in transfers.chunk_by(|a, b| (a.peer, a.is_send) == (b.peer, b.is_send)) {
-        let request = request(comm, traffic, queue[0].peer, queue[0].is_send);
-        let mut conn = conns.describe(comm, shared, request);
-        let (most_fifos, least, most) = match conn.is_proxied {
-            true => (request.net.ctas, LEAST_NET_ROWS * layout.row_bytes, request.net.slot_bytes),
-            false => (
-                layout.regions_per_peer(traffic).min(MAX_P2P_FIFOS),
-                2 * layout.row_bytes,
-                conn.slot_bytes,
-            ),
-        };
-        if traffic == Traffic::P2p {
-            // These regions are never divided in another way.
-            conn.drained = 0;
+        let lanes = Lanes::new(comm, conns, shared, traffic, &queue[0]);
+        let (mut first, mut direct) = (Vec::new(), Vec::new());
+        for transfer @ Transfer { message, .. } in queue {
+            if lanes.direct_for(message).is_none() {
+                first.push(*message);
+                continue;
+            }
+            // By the time of a replay, the same addresses may be other memory.
+            let ticket = if is_captured { None } else { ticket_for(conns, traffic, transfer) };
+            first.push(Message {
+                part: Part::Announcement,
+                ticket: ticket.unwrap_or(0),
+                ..*message
+            });
+            match ticket {
+                Some(_) => copied_bytes -= message.bytes,
+                None => direct.push(Message { part: Part::Data, poison: 0, ..*message }),
+            }
         }
-        let (first_message, mut fifos) = (args.messages.len() as u32, 1);
-        for Transfer { message, .. } in queue {
-            let even = message.bytes.div_ceil(most_fifos.into()).next_power_of_two();
-            let piece_bytes = even.max(least.into()).min(most.into()) as u32;
-            fifos = ctas_for(message.bytes, piece_bytes, most_fifos).max(fifos);
-            args.messages.push(Message { piece_bytes, ..*message });
+        let direct = lanes.direct.zip(Some(direct).filter(|it| !it.is_empty()));
+        for (request, messages) in [(lanes.first, first)].into_iter().chain(direct) {
+            push_queue(&mut args, comm, conns.describe(comm, shared, request), request, messages);
         }
-        let conn = DevConn { wake_flag: comm.wake_flag_of(conn.peer), ..conn };
-        let end_message = args.messages.len() as u32;
-        args.queues.push(Queue { conn, fifos, first_cta: next_cta, first_message, end_message });
-        next_cta += fifos;
     }
+    args.ctas = ctas_for(copied_bytes, 4 * layout.row_bytes, layout.p2p_ctas);
     Ok(args)
+}
+
+/// Returns `None` if a large message must pass through the slots.
+fn ticket_for(conns: &Conns, traffic: Traffic, it: &Transfer) -> Option<u16> {
+    let buffer = conns.gpudirect.as_ref()?.registered(it.peer, it.is_send, it.addresses())?;
+    Some(conns.proxy.as_ref()?.ticket_for((it.peer, it.is_send, traffic), buffer, it.message.data))
+}
+
+fn push_queue(
+    args: &mut P2pArgs,
+    comm: &DeviceComm,
+    mut conn: DevConn,
+    FifoRequest { traffic, net, .. }: FifoRequest,
+    messages: Vec<Message>,
+) {
+    let layout = &comm.layout;
+    let (shape, least) = match net.lane {
+        _ if !conn.is_proxied => {
+            let ctas = layout.regions_per_peer(traffic).min(MAX_P2P_FIFOS);
+            (NetFifoShape { ctas, slot_bytes: conn.slot_bytes, ..net }, Some(2))
+        }
+        Lane::Direct => (net, None),
+        _ => (net, Some(LEAST_NET_ROWS)),
+    };
+    if traffic == Traffic::P2p {
+        // These regions are never divided in another way.
+        conn.drained = 0;
+    }
+    let (first_message, mut fifos) = (args.messages.len() as u32, 1);
+    for message in messages {
+        let piece_bytes = match least {
+            Some(rows) => shape.piece_bytes(message.bytes, rows * layout.row_bytes),
+            None => shape.direct_piece_bytes(message.bytes),
+        };
+        fifos = ctas_for(message.bytes, piece_bytes, shape.ctas).max(fifos);
+        args.messages.push(Message { piece_bytes, ..message });
+    }
+    let conn = DevConn { wake_flag: comm.wake_flag_of(conn.peer), ..conn };
+    let first_cta = args.queues.last().map_or(0, |it| it.first_cta + it.fifos);
+    let end_message = args.messages.len() as u32;
+    args.queues.push(Queue { conn, fifos, first_cta, first_message, end_message });
 }

@@ -9,7 +9,7 @@ use rcx_kernels::gpu::abi::VECTOR;
 
 use super::arena::ArenaLayout;
 use super::region::Division;
-use crate::types::channel::{NetFifoShape, Traffic};
+use crate::types::channel::{Lane, NetFifoShape, Traffic};
 
 /// On TCP, the rows of a message to the proxy, and the connections from one rank to another. A host with
 /// few ranks needs more of both to keep its cores busy; one with many is faster with less.
@@ -73,7 +73,8 @@ pub(super) fn net_shape(
     };
     // The kernel fills one slot of a stripe while the other is sent.
     let depth = (2 * stripes).max(4).max(least_depth).next_power_of_two();
-    NetFifoShape { ctas, depth, slot_bytes: rows * layout.row_bytes, stripes, is_ll: false }
+    let slot_bytes = rows * layout.row_bytes;
+    NetFifoShape { ctas, depth, slot_bytes, stripes, is_ll: false, lane: Lane::Only }
 }
 
 impl Slicing {
@@ -109,7 +110,7 @@ impl Slicing {
         if shape.protocol == Protocol::LL && is_small {
             let (ctas, slot_bytes) = (net.ctas.min(2), LL_NET_ROWS * row);
             let depth = least_depth.max(2);
-            net = NetFifoShape { ctas, depth, slot_bytes, stripes: 1, is_ll: true };
+            net = NetFifoShape { ctas, depth, slot_bytes, stripes: 1, is_ll: true, ..net };
         }
         net.slot_bytes = net.slot_bytes.max(width * VECTOR);
         let most_ctas = if uses_network { net.ctas } else { layout.plan_ctas };

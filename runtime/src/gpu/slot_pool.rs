@@ -28,7 +28,7 @@ pub(super) struct SlotKind {
 pub(super) struct SlotPool {
     gpu: Gpu,
     pub route: GpuRoute,
-    driver: Arc<DriverCopies>,
+    pub driver: Arc<DriverCopies>,
     unused: HashMap<SlotKind, Vec<Slots>>,
     registrations: Vec<Registered>,
     budget: Budget,
@@ -106,11 +106,11 @@ impl SlotPool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::types::channel::NetFifoShape;
+    use crate::types::channel::{Lane, NetFifoShape};
 
     fn bytes(ctas: u32, slot_kib: u32) -> usize {
-        NetFifoShape { ctas, depth: 4, slot_bytes: slot_kib << 10, stripes: 1, is_ll: false }
-            .gpu_bytes()
+        let (slot_bytes, lane) = (slot_kib << 10, Lane::Direct);
+        NetFifoShape { ctas, depth: 4, slot_bytes, stripes: 1, is_ll: false, lane }.gpu_bytes()
     }
 
     #[test]

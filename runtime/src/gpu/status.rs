@@ -208,6 +208,7 @@ impl KernelStatus for StatusReader {
     }
 
     fn release(&self) {
+        self.proxy.withdraw_buffers();
         if let Some(state) = &*lock(&self.state) {
             state.resources.status().abort.store(1, Release);
             if let Some(flags) = self.wait_flags(&state.resources) {

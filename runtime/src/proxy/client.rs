@@ -1,19 +1,20 @@
 //! One communicator's handle on the proxy, through which the GPU executor connects its network
 //! FIFOs.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::ProxyFifos;
+use super::large::{LargeMessages, UserBuffer};
 use super::stripe::Stripe;
 use super::threads::{CommStripes, Proxy};
 use crate::base::os::lock;
 use crate::base::settings;
 use crate::control::CommShared;
 use crate::transport::NetTransport;
-use crate::types::channel::NetFifoId;
+use crate::types::channel::{Lane, NetFifoId, Traffic};
 use crate::{Error, Result, Signature};
 
 /// More threads than this no longer speed up TCP.
@@ -25,7 +26,11 @@ pub(crate) struct ProxyClient {
     transport: Arc<dyn NetTransport>,
     comm: Arc<CommStripes>,
     status: Arc<ProxyStatus>,
+    large: Mutex<HashMap<Lanes, Arc<LargeMessages>>>,
 }
+
+/// Names an eager lane and its direct one by their peer, whether they send, and their traffic.
+type Lanes = (u32, bool, Traffic);
 
 /// What the proxy has seen, for the watchdog.
 #[derive(Default)]
@@ -34,6 +39,8 @@ pub(crate) struct ProxyStatus {
     /// The peers that have connected to this rank, and those of them that have closed a connection.
     senders: Mutex<[HashSet<u32>; 2]>,
     failure: OnceLock<(u32, String)>,
+    comm: OnceLock<Weak<CommStripes>>,
+    is_withdrawn: AtomicBool,
 }
 
 impl ProxyClient {
@@ -57,7 +64,8 @@ impl ProxyClient {
             may_be_running: Box::new(may_be_running),
         });
         proxy.add(&comm);
-        Ok(Self { proxy, transport, comm, status })
+        status.comm.get_or_init(|| Arc::downgrade(&comm));
+        Ok(Self { proxy, transport, comm, status, large: Mutex::default() })
     }
 
     /// For example "TCP, by up to 3 proxy threads".
@@ -81,7 +89,8 @@ impl ProxyClient {
     ) -> Result<()> {
         let comms = shared.connector(call).connect_net(&*self.transport, peer, id).await?;
         let stripes = Stripe::senders(fifos, peer, comms, &self.status);
-        self.add(stripes.map_err(|cause| Error::system("register memory", cause))?);
+        let stripes = stripes.map_err(|cause| Error::system("register memory", cause))?;
+        self.add((peer, true, id.traffic), fifos, stripes);
         Ok(())
     }
 
@@ -92,16 +101,29 @@ impl ProxyClient {
         (peer, id): (u32, NetFifoId),
         fifos: &ProxyFifos,
     ) {
-        self.add((0..id.shape.connections()).map(|index| {
+        let stripes = (0..id.shape.connections()).map(|index| {
             let accepts = shared.net_accepts();
             let accept = Box::new(move || accepts.take(peer, id, index));
             Stripe::receiver(fifos, peer, index, accept, &self.status)
-        }));
+        });
+        self.add((peer, false, id.traffic), fifos, stripes.collect());
     }
 
-    fn add(&self, stripes: impl IntoIterator<Item = Stripe>) {
+    /// A direct lane comes after its eager one.
+    fn add(&self, lanes: Lanes, fifos: &ProxyFifos, mut stripes: Vec<Stripe>) {
+        if fifos.shape.lane != Lane::Only {
+            let mut all = lock(&self.large);
+            let large = all.entry(lanes).or_insert_with(|| LargeMessages::new(fifos));
+            stripes.iter_mut().for_each(|it| it.join(large));
+        }
         lock(&self.comm.stripes).extend(stripes.into_iter().map(|it| Arc::new(Mutex::new(it))));
         self.proxy.note_new_stripes();
+    }
+
+    /// Returns the ticket of a large message at this address of the buffer. Messages are enqueued
+    /// in the order of their tickets, and never replayed.
+    pub(crate) fn ticket_for(&self, lanes: Lanes, buffer: Arc<UserBuffer>, address: u64) -> u16 {
+        lock(&self.large)[&lanes].ticket_for(buffer, address)
     }
 
     /// Wakes the proxy. Call it before a launch, once `may_be_running` returns true.
@@ -146,6 +168,20 @@ impl ProxyStatus {
     /// Returns the peer whose connection broke first, and how.
     pub(crate) fn failure(&self) -> Option<(u32, String)> {
         self.failure.get().cloned()
+    }
+
+    /// Once this returns, no adapter uses the program's memory for this communicator. Call it before
+    /// kernels are told to give up.
+    pub(crate) fn withdraw_buffers(&self) {
+        // A stripe reads this under its lock.
+        self.is_withdrawn.store(true, Ordering::Relaxed);
+        if let Some(comm) = self.comm.get().and_then(Weak::upgrade) {
+            lock(&comm.stripes).iter().for_each(|it| lock(it).withdraw());
+        }
+    }
+
+    pub(super) fn is_withdrawn(&self) -> bool {
+        self.is_withdrawn.load(Ordering::Relaxed)
     }
 
     pub(super) fn note_progress(&self) {

@@ -5,7 +5,8 @@
 //! second set of slots, for LL packets: 4 bytes of data and a 4-byte flag each.
 //!
 //! All of that is pinned memory, except that GPUDirect puts the slots in device memory. If either
-//! rank may do so, the signature and the data travel as two requests.
+//! rank may do so, a collective's signature and data travel as two requests. A direct lane carries no
+//! signatures.
 
 use std::io;
 use std::ops::Range;
@@ -18,10 +19,10 @@ use rcx_kernels::gpu::abi::{DevConn, SlotHeader, VECTOR};
 use crate::Result;
 use crate::base::os::SharedMemory;
 use crate::transport::{GPU_OFFSET, GpuMemory, NetComm, NetMemory};
-use crate::types::channel::NetFifoShape;
+use crate::types::channel::{Lane, NetFifoShape};
 
 const LINE: usize = 128;
-pub(super) const SIGNATURE_BYTES: usize = 24;
+const SIGNATURE_BYTES: usize = 24;
 /// Once in this many messages, all flags of a slot are renewed, so that none is taken for new after
 /// the numbers have wrapped.
 const RENEWAL_PERIOD: u64 = 1 << 30;
@@ -100,7 +101,11 @@ impl ProxyFifos {
 
     /// Whether a message is two requests: its signature, and then its data.
     pub(super) fn is_in_two_parts(&self) -> bool {
-        !matches!(self.slots, Slots::Pinned)
+        !matches!(self.slots, Slots::Pinned) && self.signature_bytes() > 0
+    }
+
+    pub(super) fn signature_bytes(&self) -> usize {
+        if self.shape.lane == Lane::Direct { 0 } else { SIGNATURE_BYTES }
     }
 
     /// Fills in the memory of a connection, given where the GPU finds its start.
@@ -133,6 +138,18 @@ impl ProxyFifos {
         unsafe { &*self.memory.mapping.at(cta as usize * self.stride) }
     }
 
+    /// Of an eager lane: the bytes that adapters have moved from or into the program's buffers.
+    pub(super) fn zero_copy_bytes(&self) -> &AtomicU64 {
+        // SAFETY: the word follows the first credit in its line, and any bytes are a valid atomic.
+        unsafe { &*self.memory.mapping.at(size_of::<u64>()) }
+    }
+
+    /// Clears and returns the announcement in an eager lane's header, which the kernel is done with.
+    pub(super) fn take_announcement(&self, number: u64) -> Option<u64> {
+        let word = &self.header(0, number).announcement;
+        Some(word.load(Relaxed)).filter(|&it| it != 0).inspect(|_| word.store(0, Relaxed))
+    }
+
     pub(super) fn header(&self, cta: u32, number: u64) -> &SlotHeader {
         let offset = LINE + self.slot_of(number) * size_of::<SlotHeader>();
         // SAFETY: the header is inside the mapping and aligned, and all of it that the kernel or
@@ -161,7 +178,8 @@ impl ProxyFifos {
                 (slot, Some(data(GPU_OFFSET + offset + index * self.stride)))
             }
         };
-        for range in std::iter::once(slot - SIGNATURE_BYTES..first).chain(second) {
+        let first = (self.signature_bytes() > 0).then(|| slot - SIGNATURE_BYTES..first);
+        for range in first.into_iter().chain(second) {
             // SAFETY: the caller has the slot to itself, and the signature's bytes go with it.
             unsafe { comm.post(range) };
         }

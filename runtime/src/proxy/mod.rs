@@ -7,6 +7,7 @@
 
 mod client;
 mod fifo;
+mod large;
 #[cfg(test)]
 mod speed;
 mod stripe;
@@ -14,3 +15,4 @@ mod threads;
 
 pub(crate) use client::{ProxyClient, ProxyStatus};
 pub(crate) use fifo::{ProxyFifos, Slots};
+pub(crate) use large::UserBuffer;

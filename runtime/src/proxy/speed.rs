@@ -11,11 +11,17 @@ use std::time::Instant;
 use super::stripe::Stripe;
 use super::{ProxyFifos, Slots};
 use crate::transport::{Completion, NetComm, NetMemory};
-use crate::types::channel::NetFifoShape;
+use crate::types::channel::{Lane, NetFifoShape};
 
 const BYTES: u32 = 512 << 10;
-const SHAPE: NetFifoShape =
-    NetFifoShape { ctas: 8, depth: 4, slot_bytes: BYTES, stripes: 1, is_ll: false };
+const SHAPE: NetFifoShape = NetFifoShape {
+    ctas: 8,
+    depth: 4,
+    slot_bytes: BYTES,
+    stripes: 1,
+    is_ll: false,
+    lane: Lane::Only,
+};
 
 /// A connection end whose sends complete at once, and pass only their sizes to the other end.
 struct Empty {

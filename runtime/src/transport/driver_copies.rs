@@ -16,7 +16,7 @@ use rcx_kernels::gpu::{self, Buffer, Gpu, Stream};
 
 use super::gpu_memory::{Direction, GpuMemory};
 use crate::base::log;
-use crate::base::os::{lock, spawn_thread};
+use crate::base::os::{SharedMemory, lock, spawn_thread};
 
 /// The largest slot of the built-in algorithms. A larger message takes several copies.
 const PINNED_BYTES: usize = 512 << 10;
@@ -42,6 +42,9 @@ pub(super) struct DriverCopy {
     outcome: mpsc::Receiver<Result<(), String>>,
     started: Instant,
     is_stuck: bool,
+    /// The copy is skipped if this has been dropped before its turn, since the memory may be that of
+    /// a call that has failed.
+    _is_wanted: Arc<()>,
 }
 
 /// Says why calls stall, if a copy in this process is overdue.
@@ -101,24 +104,30 @@ impl DriverCopies {
 
 impl DriverCopy {
     /// # Safety
-    /// The range lies in the memory. Nothing else uses it at the target until the copy has ended.
+    /// The range lies in the memory, and `staging` is as large. Nothing else uses the target until
+    /// the copy has ended.
     pub unsafe fn start(
         memory: &Arc<GpuMemory>,
         range: Range<usize>,
+        staging: &Arc<SharedMemory>,
         direction: Direction,
     ) -> Result<Self, String> {
         let (report, outcome) = mpsc::channel();
-        let (own, staging) = (Arc::clone(memory), Arc::clone(memory.staging()?));
+        let (own, staging, is_wanted) = (Arc::clone(memory), Arc::clone(staging), Arc::new(()));
+        let wanted = Arc::downgrade(&is_wanted);
         memory.driver().submit(Box::new(move || {
-            let starts = [own.address() as *mut u8, staging.at(0)];
-            let (driver, starts) = (own.driver(), starts.map(|it| it.wrapping_add(range.start)));
-            // SAFETY: this is the copies' thread, and the job keeps both memories allocated.
+            if wanted.strong_count() == 0 {
+                return;
+            }
+            let on_gpu = (own.address() as usize + range.start) as *mut u8;
+            let (driver, starts) = (own.driver(), [on_gpu, staging.at(0)]);
+            // SAFETY: this is the copies' thread, and a call is waiting for these bytes.
             let copy = || unsafe { driver.copy(starts, range.len(), direction) };
             let copied = driver.pinned.gpu().despite_capture(copy);
             // The connection may have closed meanwhile.
             let _ = report.send(copied.map_err(|it| it.to_string()));
         }))?;
-        Ok(Self { outcome, started: Instant::now(), is_stuck: false })
+        Ok(Self { outcome, started: Instant::now(), is_stuck: false, _is_wanted: is_wanted })
     }
 
     pub fn has_ended(&mut self) -> Result<bool, String> {

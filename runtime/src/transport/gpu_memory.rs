@@ -1,14 +1,15 @@
 //! Device memory that connections register, for GPUDirect RDMA. The CPU cannot touch it, so a
 //! connection whose route does not reach it uses staging memory in its place.
 
+use std::any::Any;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
-use rcx_kernels::gpu::{self, Buffer, Gpu, Stream};
+use rcx_kernels::gpu::{self, Allocation, Buffer, Gpu, Stream};
 
 use super::driver_copies::{self, DriverCopies};
 use super::net::NetMemory;
-use crate::base::os::{Descriptor, SharedMemory, lock};
+use crate::base::os::{Descriptor, lock};
 
 /// In a request's range, the offsets from this one on lie in the connection's [`GpuMemory`].
 pub(crate) const GPU_OFFSET: usize = 1 << 31;
@@ -44,11 +45,14 @@ pub(super) enum Direction {
 }
 
 pub(crate) struct GpuMemory {
+    /// The adapters' registrations, which only their transport can read. They end before the memory.
+    pub(super) pins: Mutex<Vec<Box<dyn Any + Send>>>,
     pub(super) route: GpuRoute,
     pub(super) dma_buf: Option<Descriptor>,
-    buffer: Buffer,
+    addresses: Range<usize>,
+    /// `None` for the program's memory.
+    buffer: Option<Buffer>,
     driver: Option<Arc<DriverCopies>>,
-    staging: OnceLock<crate::Result<Arc<SharedMemory>>>,
 }
 
 /// Returns where a request's range lies in device memory, unless it lies in host memory.
@@ -68,6 +72,11 @@ pub(super) fn is_registered(
     }
 }
 
+fn export(gpu: Gpu, addresses: &Range<usize>, route: &GpuRoute) -> gpu::Result<Option<Descriptor>> {
+    let open = || Descriptor::open(|| gpu.export_dma_buf(addresses.clone()));
+    (route.mapping == GpuMapping::DmaBuf).then(open).transpose()
+}
+
 impl GpuMemory {
     /// Returns uninitialised memory. Without `driver` it is never staged, as a proof needs.
     pub(crate) fn allocate(
@@ -77,15 +86,29 @@ impl GpuMemory {
         driver: Option<Arc<DriverCopies>>,
     ) -> gpu::Result<Arc<Self>> {
         let buffer = gpu.allocate_for_rdma(bytes)?;
-        let file = (route.mapping == GpuMapping::DmaBuf)
-            .then(|| Descriptor::open(|| buffer.export_dma_buf()));
-        let (dma_buf, outcome) = match file.transpose() {
+        let addresses = buffer.as_ptr().addr()..buffer.as_ptr().addr() + buffer.bytes();
+        let (dma_buf, outcome) = match export(gpu, &addresses, &route) {
             Ok(file) => (file, Ok(())),
             Err(error) => (None, Err(error)),
         };
-        let memory = Arc::new(Self { route, dma_buf, buffer, driver, staging: OnceLock::new() });
+        let (pins, buffer) = (Mutex::default(), Some(buffer));
+        let memory = Arc::new(Self { pins, route, dma_buf, addresses, buffer, driver });
         lock(&ALLOCATED).push(Arc::clone(&memory));
         outcome.map(|()| memory)
+    }
+
+    /// Stands for the pages that an allocation of the program has now.
+    pub(crate) fn of_program(
+        gpu: Gpu,
+        Allocation { start, bytes, .. }: Allocation,
+        route: GpuRoute,
+        driver: Arc<DriverCopies>,
+    ) -> gpu::Result<Arc<Self>> {
+        // SAFETY: the call has no preconditions.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let addresses = start / page * page..(start + bytes).next_multiple_of(page);
+        let (pins, dma_buf) = (Mutex::default(), export(gpu, &addresses, &route)?);
+        Ok(Arc::new(Self { pins, route, dma_buf, addresses, buffer: None, driver: Some(driver) }))
     }
 
     /// Frees what nothing refers to any more. No kernel of rcx's may be unfinished.
@@ -97,17 +120,21 @@ impl GpuMemory {
     }
 
     pub(crate) fn address(&self) -> u64 {
-        self.buffer.as_ptr() as u64
+        self.addresses.start as u64
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.buffer.bytes()
+        self.addresses.len()
+    }
+
+    fn own_buffer(&self) -> &Buffer {
+        self.buffer.as_ref().expect("a proof allocates its memory")
     }
 
     /// This and [`Self::download`] wait for the driver, so they are for init only.
     pub(crate) fn upload(&self, offset: usize, data: &[u8], stream: &Stream) -> Result<(), String> {
-        let copy = || self.buffer.upload(offset, data, stream);
-        self.buffer.gpu().despite_capture(copy).map_err(|it| it.to_string())
+        let copy = || self.own_buffer().upload(offset, data, stream);
+        self.own_buffer().gpu().despite_capture(copy).map_err(|it| it.to_string())
     }
 
     pub(crate) fn download(
@@ -116,14 +143,8 @@ impl GpuMemory {
         data: &mut [u8],
         stream: &Stream,
     ) -> Result<(), String> {
-        let copy = || self.buffer.download(offset, data, stream);
-        self.buffer.gpu().despite_capture(copy).map_err(|it| it.to_string())
-    }
-
-    /// Returns host memory of the same size, which TCP or an adapter outside the route uses instead.
-    pub(super) fn staging(&self) -> Result<&Arc<SharedMemory>, String> {
-        let create = || SharedMemory::create(c"rcx-staging", self.bytes()).map(|it| Arc::new(it.0));
-        self.staging.get_or_init(create).as_ref().map_err(|it| it.to_string())
+        let copy = || self.own_buffer().download(offset, data, stream);
+        self.own_buffer().gpu().despite_capture(copy).map_err(|it| it.to_string())
     }
 
     pub(super) fn may_be_staged(&self) -> bool {

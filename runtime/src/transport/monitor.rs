@@ -169,6 +169,11 @@ impl<T: MonitoredEnd> NetComm for Monitored<T> {
         self.with(|end| unsafe { end.post_in(buffer, addresses) });
     }
 
+    unsafe fn post_on_gpu(&mut self, memory: &Arc<GpuMemory>, range: Range<usize>) {
+        // SAFETY: the range goes unchanged to the inner end, which stops using it when `self` drops.
+        self.with(|end| unsafe { end.post_on_gpu(memory, range) });
+    }
+
     fn test(&mut self) -> io::Result<Completion> {
         self.with(T::test)
     }

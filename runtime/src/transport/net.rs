@@ -141,6 +141,15 @@ pub(crate) trait NetComm: Send {
         unreachable!("this transport pins no buffer");
     }
 
+    /// Like [`Self::post`], for offsets in a caller's device memory that
+    /// [`Rails::register_gpu`] has taken.
+    ///
+    /// # Safety
+    /// As for [`Self::post_in`].
+    unsafe fn post_on_gpu(&mut self, _: &Arc<GpuMemory>, _: Range<usize>) {
+        unreachable!("this transport has no GPUDirect");
+    }
+
     /// Works on the requests, and says whether the oldest has ended. A send has ended once its
     /// range may change, and the message will arrive even if this process exits.
     fn test(&mut self) -> io::Result<Completion>;

@@ -48,10 +48,34 @@ pub(crate) struct NetFifoShape {
     /// Whether the sender's kernel writes LL packets, which spares it a fence. The proxy unpacks
     /// them.
     pub(crate) is_ll: bool,
+    pub(crate) lane: Lane,
+}
+
+/// If either of two ranks has GPUDirect, their sends take two sets of FIFOs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Lane {
+    /// There is only one set.
+    Only,
+    /// One FIFO in pinned memory, for small messages and the signatures of large ones. Its receives
+    /// are posted ahead of the calls.
+    Eager,
+    /// For the data of large messages. Its receives are posted once a signature has been checked.
+    Direct,
 }
 
 impl NetFifoShape {
     pub(crate) fn connections(&self) -> u32 {
         self.ctas * self.stripes
+    }
+
+    /// Returns the size of the pieces in which a send takes the FIFOs in turn.
+    pub(crate) fn piece_bytes(&self, bytes: u64, least: u32) -> u32 {
+        let even = bytes.div_ceil(self.ctas.into()).next_power_of_two();
+        even.max(least.into()).min(self.slot_bytes.into()) as u32
+    }
+
+    /// The same on a direct lane, where the kernel and the proxy both cut messages.
+    pub(crate) fn direct_piece_bytes(&self, bytes: u64) -> u32 {
+        self.piece_bytes(bytes, self.slot_bytes / 2)
     }
 }

@@ -45,7 +45,7 @@ typedef struct {
     unsigned access, uses, late_count;
     bool is_gpu;
     Behaviour behaviour;
-    uint64_t start, bytes;
+    uint64_t start, bytes, moved;
     /* In its process: the memory, and where writes wait that the GPU does not see yet. */
     char *memory, *late;
     struct { uint32_t offset, bytes; } late_writes[DEPTH];
@@ -80,6 +80,9 @@ static struct ibv_device devices[ADAPTERS] = {{.name = "ib0"}, {.name = "ib1"}};
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static int file;
 static unsigned seed, gpu_regions, sent_from_gpu, sent_to_gpu;
+static bool is_holding;
+/* One whose next write is being held. */
+static Pair* held;
 
 static void lock(void)
 {
@@ -126,13 +129,17 @@ static void flush_receives(Queue* queue)
         complete(queue, queue->receive_id, IBV_WC_WR_FLUSH_ERR, 0);
 }
 
-static void land_late_writes(Region* region)
+/* All that the adapter has written to this process. */
+static void land_late_writes(int lid)
 {
-    for (unsigned i = 0; i < region->late_count; i++) {
-        const uint32_t offset = region->late_writes[i].offset;
-        memcpy(region->memory + offset, region->late + offset, region->late_writes[i].bytes);
+    for (Region* it = fabric->regions + 1; it <= fabric->regions + fabric->region_count; it++) {
+        if (it->lid != lid || !it->late_count || it->process != getpid()) continue;
+        for (unsigned i = 0; i < it->late_count; i++) {
+            const uint32_t offset = it->late_writes[i].offset;
+            memcpy(it->memory + offset, it->late + offset, it->late_writes[i].bytes);
+        }
+        it->late_count = 0;
     }
-    region->late_count = 0;
 }
 
 static Region* region_at(uint32_t key, int lid, uint64_t address, uint32_t bytes)
@@ -190,12 +197,13 @@ static int carry_out(int number, const struct ibv_send_wr* request, const struct
         Region* far = region_at(request->wr.rdma.rkey, peer->lid, address, local->length);
         if (request->opcode == IBV_WR_RDMA_READ) {
             RULE(far->process == getpid() && far->access & peer->access & IBV_ACCESS_REMOTE_READ);
-            land_late_writes(far);
+            land_late_writes(far->lid);
             return status;
         }
-        if (far->behaviour == SILENT) return -1;
+        if (far->behaviour == SILENT || (is_holding && far->is_gpu)) return -1;
         if (!write_data(near, far, local, address)) return IBV_WC_RETRY_EXC_ERR;
         if (own->lid != peer->lid) {
+            near->moved += local->length, far->moved += local->length;
             sent_from_gpu += near->is_gpu, sent_to_gpu += far->is_gpu;
             if (far->is_gpu && fails_now(rail)) status = IBV_WC_RETRY_EXC_ERR;
         }
@@ -214,6 +222,7 @@ static void start_some(Pair* pair)
     while (pair->started < pair->posted && rand_r(&seed) % 4) {
         const struct ibv_send_wr* request = &pair->waiting[pair->started % DEPTH].request;
         const int status = carry_out(pair->qp.qp_num, request, &pair->waiting[pair->started % DEPTH].local);
+        if (status < 0 && is_holding) held = pair;
         if (status < 0) return;
         pair->started++;
         if (status || request->send_flags & IBV_SEND_SIGNALED) complete(queue, request->wr_id, status, 0);
@@ -351,6 +360,27 @@ int stand_in_keep_old_pages(char* address)
     return unlock(), count;
 }
 
+/* Of the present registrations of the GPU memory at `address`, or -1 if there is none. */
+long stand_in_bytes_moved(char* address)
+{
+    long bytes = -1;
+    lock();
+    for (Region* it = fabric->regions + 1; it <= fabric->regions + fabric->region_count; it++) {
+        if (it->process == getpid() && it->lid && (uintptr_t)address - it->start < it->bytes)
+            bytes = (bytes < 0 ? 0 : bytes) + it->moved;
+    }
+    return unlock(), bytes;
+}
+
+/* Holds the process's writes to GPUs back, or lets them go and carries out one queue pair's. */
+void stand_in_hold_gpu_data(int holds)
+{
+    lock();
+    is_holding = holds;
+    while (!holds && held && held->started < held->posted) start_some(held);
+    unlock();
+}
+
 int ibv_dereg_mr(struct ibv_mr* mr)
 {
     lock();
@@ -392,9 +422,7 @@ int ibv_modify_qp(struct ibv_qp* qp, struct ibv_qp_attr* attributes, int fields)
     queue->state = attributes->qp_state;
     flush_receives(queue);
     /* A failed adapter cannot flush. Its writes land before the driver's next copy. */
-    for (unsigned i = 1; queue->state == IBV_QPS_ERR && fabric->has_failed[queue->lid % ADAPTERS] && i <= fabric->region_count; i++) {
-        if (fabric->regions[i].process == getpid() && fabric->regions[i].lid == queue->lid) land_late_writes(&fabric->regions[i]);
-    }
+    if (queue->state == IBV_QPS_ERR && fabric->has_failed[queue->lid % ADAPTERS]) land_late_writes(queue->lid);
     return unlock(), 0;
 }
 
@@ -402,5 +430,6 @@ int ibv_destroy_qp(struct ibv_qp* qp)
 {
     lock();
     fabric->queues[qp->qp_num].state = IBV_QPS_RESET;
+    if (held == (Pair*)qp) held = NULL;
     return unlock(), 0;
 }

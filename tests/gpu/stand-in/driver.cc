@@ -9,7 +9,7 @@
 // under which kernels never end, or each copy flips a bit.
 //
 // With STAND_IN_GPUDIRECT set to a compute capability's major number, adapters can register device
-// memory. From then on the CPU cannot touch that memory, as on a real GPU. With
+// memory. From then on the CPU cannot touch rcx's own part of it, as on a real GPU. With
 // STAND_IN_ONE_QUEUE set, a copy waits for all running kernels, as when streams share a hardware queue.
 
 #include <fcntl.h>
@@ -82,6 +82,8 @@ struct Allocation {
     bool is_virtual = false;
     // A second mapping, for kernels and copies.
     char* for_gpu = nullptr;
+    // Only the program's buffers are, and kernels use those at their first address.
+    bool was_looked_up = false;
 };
 
 struct IpcHandle {
@@ -97,6 +99,7 @@ struct State {
     std::map<char*, Allocation> allocations;
     // The streams that events have brought into each capture.
     std::multimap<Graph*, Stream*> joined;
+    std::map<size_t, char*> freed;
     size_t last_allocation_id = 0;
     int unfinished_tasks[GPUS] = {};
 }& state = *new State;
@@ -177,6 +180,13 @@ Status map(char** out, Allocation allocation, char* reserved = nullptr) {
     return note(*out = static_cast<char*>(start), allocation);
 }
 
+// Like the real driver, it gives the next allocation of a size the address that was freed last.
+char* take_freed_address(size_t bytes) {
+    Lock lock(state.mutex);
+    auto node = state.freed.extract(bytes);
+    return node ? node.mapped() : nullptr;
+}
+
 Status allocate(char** out, size_t bytes, Kind kind) {
     if (!current) return INVALID_CONTEXT;
     if (bytes > CAPACITY) return OUT_OF_MEMORY;
@@ -185,7 +195,7 @@ Status allocate(char** out, size_t bytes, Kind kind) {
     Allocation allocation{bytes, kind, file, gpu()};
     if (kind == DEVICE && has_gpudirect)
         allocation.for_gpu = (char*)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    return map(out, allocation);
+    return map(out, allocation, take_freed_address(bytes));
 }
 
 Status release(char* start) {
@@ -195,7 +205,10 @@ Status release(char* start) {
     auto node = state.allocations.extract(start);
     if (!node) return INVALID_VALUE;
     if (node.mapped().file < 0 || node.mapped().is_virtual) return SUCCESS;
-    munmap(start, node.mapped().bytes);
+    if (node.mapped().for_gpu && state.freed.emplace(node.mapped().bytes, start).second)
+        mmap(start, node.mapped().bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    else
+        munmap(start, node.mapped().bytes);
     if (node.mapped().for_gpu) munmap(node.mapped().for_gpu, node.mapped().bytes);
     close(node.mapped().file);
     return SUCCESS;
@@ -297,6 +310,7 @@ API cuPointerGetAttributes(unsigned count, const int* attributes, void** answers
     auto found = state.allocations.upper_bound(address);
     bool known = found != state.allocations.begin() &&
                  (--found, address < found->first + found->second.bytes);
+    if (known) found->second.was_looked_up = true;
     const Allocation it = known ? found->second : Allocation{};
     for (unsigned i = 0; i < count; i++) {
         auto small = [&](unsigned value) { *static_cast<unsigned*>(answers[i]) = value; };
@@ -305,6 +319,7 @@ API cuPointerGetAttributes(unsigned count, const int* attributes, void** answers
         case 2: small(std::min(it.kind, DEVICE)); break;
         case 7: large(it.id); break;
         case 8: small(it.kind == MANAGED); break;
+        case 9: small(it.gpu); break;
         case 10: small(it.kind == DEVICE && !it.imported); break;
         case 11: large(known ? size_t(found->first) : 0); break;
         case 12: large(it.bytes); break;
@@ -339,8 +354,8 @@ API cuMemGetHandleForAddressRange(int* out, char* start, size_t bytes, int kind,
     auto found = state.allocations.find(start);
     if (kind != 1 || flags || found == state.allocations.end()) return INVALID_VALUE;
     const Allocation& it = found->second;
-    if (it.kind != DEVICE || bytes != it.bytes || bytes % 4096) return INVALID_VALUE;
-    if (it.for_gpu) mprotect(start, bytes, PROT_NONE);
+    if (it.kind != DEVICE || bytes != (it.bytes + 4095) / 4096 * 4096) return INVALID_VALUE;
+    if (it.for_gpu && !it.was_looked_up) mprotect(start, bytes, PROT_NONE);
     return answer(out, fcntl(it.file, F_DUPFD_CLOEXEC, 0));
 }
 
@@ -350,7 +365,7 @@ extern "C" char* stand_in_pin_for_adapter(char* start) {
     Lock lock(state.mutex);
     auto found = state.allocations.find(start);
     if (found == state.allocations.end() || !found->second.for_gpu) return nullptr;
-    mprotect(start, found->second.bytes, PROT_NONE);
+    if (!found->second.was_looked_up) mprotect(start, found->second.bytes, PROT_NONE);
     return found->second.for_gpu;
 }
 

@@ -14,6 +14,7 @@ use super::{BytePtr, Signature, WordPtr};
 pub const MAX_P2P_FIFOS: u32 = 8;
 /// The FIFOs of a region whose credits a sender remembers between calls.
 pub const KEPT_CREDITS: usize = 3;
+pub const TICKET_BITS: u32 = 16;
 
 /// One end of a FIFO, as CTA 0 uses it. Each CTA has a FIFO of its own, `stride` bytes on.
 ///
@@ -25,7 +26,8 @@ pub struct DevConn {
     pub slots: BytePtr,
     /// A [`SlotHeader`] for each slot.
     pub headers: BytePtr,
-    /// The last message that the receiver has released.
+    /// The last message that the receiver has released. On an eager lane, the next word counts the
+    /// bytes that adapters have moved from or into the program's buffers.
     pub released: WordPtr,
     /// The region's last number when the receiver last ended a call. 0 without a region.
     pub drained: WordPtr,
@@ -64,7 +66,9 @@ pub struct SlotHeader {
     pub signature: [AtomicU64; 6],
     /// Written last.
     pub bytes: AtomicU64,
-    pub padding: u64,
+    /// From either end's kernel to its proxy, which clears it: the bytes of an announced message
+    /// above the [`TICKET_BITS`] of its ticket. It has no message number.
+    pub announcement: AtomicU64,
 }
 
 /// What one end keeps in device memory between launches. It starts as zeros.
@@ -81,7 +85,8 @@ pub struct ConnState {
     pub message: u32,
     /// How the sender last divided the region.
     pub layout: u32,
-    pub padding: u64,
+    /// The bytes of all announced messages that had a ticket.
+    pub zero_copy_bytes: u64,
 }
 
 /// The sends to one peer, or the receives from it, which run in order.
@@ -97,6 +102,17 @@ pub struct Queue {
     pub end_message: u32,
 }
 
+/// What a queue carries of a send or a receive. Under GPUDirect, a large one is announced on its
+/// peer's *eager lane*, and its data takes the *direct lane*.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit)]
+#[repr(u8)]
+pub enum Part {
+    Whole,
+    /// The signature, in an empty piece.
+    Announcement,
+    Data,
+}
+
 /// A send or a receive. Its pieces go to the queue's FIFOs in turn; an empty one has one piece.
 #[derive(Clone, Copy, Debug, NoUninit)]
 #[repr(C)]
@@ -106,5 +122,9 @@ pub struct Message {
     pub signature: Signature,
     pub piece_bytes: u32,
     /// The byte that fills the buffer if the launch fails, or 0 for none.
-    pub poison: u32,
+    pub poison: u8,
+    pub part: Part,
+    /// Not 0 if an adapter uses an announced message's buffer, so that no queue has its data. The
+    /// proxy finds the buffer's registration by it.
+    pub ticket: u16,
 }

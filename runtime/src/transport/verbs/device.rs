@@ -17,7 +17,6 @@ use super::config::Config;
 use super::gid::Gid;
 use crate::base::os::{Descriptor, SharedMemory, lock};
 use crate::topology::RdmaPort;
-use crate::transport::gpu_memory::GpuMemory;
 use crate::transport::monitor::Source;
 
 pub(super) struct Device {
@@ -104,15 +103,6 @@ impl Device {
     pub fn register(&self, memory: &Arc<SharedMemory>, access: u32) -> Result<Arc<Region>, String> {
         let start = memory.at::<u8>(0) as u64;
         self.register_range(Arc::clone(memory) as _, (start, memory.bytes()), None, access)
-    }
-
-    pub fn register_gpu(
-        &self,
-        memory: &Arc<GpuMemory>,
-        access: u32,
-    ) -> Result<Arc<Region>, String> {
-        let (range, dma_buf) = ((memory.address(), memory.bytes()), memory.dma_buf.as_ref());
-        self.register_range(Arc::clone(memory) as _, range, dma_buf, access)
     }
 
     /// `owner` keeps the range allocated.
@@ -211,6 +201,11 @@ impl Region {
     pub fn remote(&self) -> Remote {
         // SAFETY: the registration lives as long as `self`.
         Remote { remote_addr: self.start, rkey: unsafe { (*self.handle).rkey } }
+    }
+
+    /// The same for an offset in it.
+    pub fn at(&self, offset: usize) -> Remote {
+        Remote { remote_addr: self.start + offset as u64, ..self.remote() }
     }
 }
 

@@ -3,7 +3,6 @@
 //! A buffer is registered with an adapter at its first use there, and the registration is stored
 //! in its [`HostRegion`], so that both end together.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +16,7 @@ use super::{Adapters, Route};
 use crate::base::log;
 use crate::base::os::lock;
 use crate::base::os::registered::{HostRegion, Owner};
-use crate::transport::net::{NetMemory, size_above_low_memlock};
+use crate::transport::net::size_above_low_memlock;
 
 /// Buffers take at most one part in this many of `RLIMIT_MEMLOCK`. Connections need the rest, and
 /// cannot fall back on copying.
@@ -25,17 +24,10 @@ const SHARES_OF_MEMLOCK: u64 = 4;
 
 static LOCKED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
-/// A send or a receive that has not ended.
-pub(super) struct Request {
-    /// Offsets in the connection's memory, or from the start of `buffer`.
-    pub range: Range<usize>,
-    pub buffer: Option<InBuffer>,
-}
-
 /// An address in a caller's buffer.
 pub(super) struct InBuffer {
-    region: Arc<HostRegion>,
-    address: usize,
+    pub region: Arc<HostRegion>,
+    pub address: usize,
 }
 
 /// One adapter's registration of a buffer, or `None` if the buffer is to be copied.
@@ -51,22 +43,6 @@ struct Locked(usize);
 impl Drop for Locked {
     fn drop(&mut self) {
         LOCKED_BYTES.fetch_sub(self.0, Relaxed);
-    }
-}
-
-impl Request {
-    pub fn in_buffer(region: &Arc<HostRegion>, addresses: Range<usize>) -> Self {
-        assert!(region.addresses.start <= addresses.start && addresses.end <= region.addresses.end);
-        let buffer = InBuffer { region: Arc::clone(region), address: addresses.start };
-        Self { range: 0..addresses.len(), buffer: Some(buffer) }
-    }
-
-    /// Returns where a request in host memory starts. `memory` is the connection's.
-    pub fn host_address(&self, memory: Option<&NetMemory>) -> *mut u8 {
-        match &self.buffer {
-            Some(buffer) => buffer.address as *mut u8,
-            None => memory.expect("`post` has checked it").mapping.at(self.range.start),
-        }
     }
 }
 

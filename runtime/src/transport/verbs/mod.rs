@@ -14,6 +14,7 @@ mod notes;
 mod pairing;
 mod queue_pair;
 mod receiver;
+mod request;
 mod search;
 mod sender;
 mod socket;
@@ -229,7 +230,7 @@ impl Rails for VerbsTransport {
         let Adapters { rails, config, .. } = self.adapters;
         let access = if is_send { 0 } else { TARGET_ACCESS };
         let region = gpu_path::register(&rails[adapter], memory, access, config);
-        Box::pin(async { region.map(|it| Box::new(it) as Registered) })
+        Box::pin(async { region.map(|_| Box::new(Arc::clone(memory)) as Registered) })
     }
 
     fn summary(&self) -> NetHandle {

@@ -16,6 +16,7 @@ use super::device::{PORT_IS_DOWN, Rail, Region, failure};
 use super::gid::Gid;
 use super::gpu_path::GpuPath;
 use crate::base::os::{SharedMemory, random_number};
+use crate::transport::net::NetMemory;
 
 /// The messages that may be on their way at once.
 pub(super) const WINDOW: u64 = 32;
@@ -67,7 +68,7 @@ pub(super) struct QueuePair {
     pub control: Arc<Region>,
     /// The connection's memory, once it has some.
     pub data: Option<Arc<Region>>,
-    pub gpu: Option<GpuPath>,
+    pub gpu: GpuPath,
     peer_control: Remote,
     pub work_requests: u64,
     /// Receives complete in order, so none succeeds after the first that has failed.
@@ -125,7 +126,7 @@ impl QueuePair {
             address,
             control,
             data: None,
-            gpu: None,
+            gpu: GpuPath::default(),
             peer_control: Remote::default(),
             work_requests: 0,
             has_failed_receive: Cell::new(false),
@@ -218,6 +219,19 @@ impl QueuePair {
         let ordering = if config.has_relaxed_ordering { abi::ACCESS_RELAXED_ORDERING } else { 0 };
         self.data = Some(self.rail.device.register(memory, access | ordering)?);
         Ok(())
+    }
+
+    /// Returns the registration of the connection's memory, which the first call makes.
+    pub fn own_region(
+        &mut self,
+        memory: Option<&NetMemory>,
+        access: u32,
+        config: &Config,
+    ) -> Result<&Region, String> {
+        if self.data.is_none() {
+            self.register(&memory.expect("a request lies in it").mapping, access, config)?;
+        }
+        Ok(self.data.as_ref().expect("it is registered"))
     }
 
     /// Returns the table's entry for the message with this number.

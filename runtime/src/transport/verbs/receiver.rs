@@ -6,17 +6,18 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::abi::Remote;
 use super::device::PORT_IS_DOWN;
-use super::gpu_path::{Arrival, GpuPath};
-use super::host_buffers::{self, Request};
+use super::host_buffers;
 use super::notes::{FromReceiver, FromSender};
 use super::queue_pair::{Address, Event, QueuePair, Target, WINDOW};
+use super::request::{Place, Request};
 use super::socket::NoteSocket;
 use super::staged_copies::StagedCopies;
 use super::{Adapters, Route, TARGET_ACCESS};
 use crate::base::os::Descriptor;
 use crate::base::os::registered::HostRegion;
-use crate::transport::gpu_memory::{Direction, GPU_OFFSET, GpuMemory, is_registered, on_gpu};
+use crate::transport::gpu_memory::{Direction, GPU_OFFSET, GpuMemory};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
 
@@ -29,15 +30,14 @@ pub(super) struct Receiver {
     memory: Option<Arc<NetMemory>>,
     gpu: Option<Arc<GpuMemory>>,
     copies: StagedCopies,
-    /// The requests whose messages have not arrived, and the sizes of those that have but that
-    /// `test` has not returned.
+    /// The requests whose messages have not arrived, and those whose messages have but that `test`
+    /// has not ended. The range of such a request is its message's.
     requests: VecDeque<Request>,
-    sizes: VecDeque<usize>,
-    /// How many of the last `sizes` wait for a flush, how many of those the running flush covers,
-    /// and the last message in device memory among them.
+    arrivals: VecDeque<Request>,
+    /// How many of the last `arrivals` wait for a flush, and how many of those the running flush
+    /// covers.
     unflushed: usize,
     flushing: usize,
-    last_unflushed: Range<usize>,
     /// Counts of messages: those that have arrived, and those that the sender may send.
     arrived: u64,
     credit: u64,
@@ -45,6 +45,7 @@ pub(super) struct Receiver {
     acknowledged: u64,
     credits_on_the_way: u64,
     is_closed: bool,
+    is_dropped: bool,
     failure: Option<String>,
 }
 
@@ -60,63 +61,53 @@ impl Receiver {
             gpu: None,
             copies: StagedCopies::new(adapters, TARGET_ACCESS),
             requests: VecDeque::new(),
-            sizes: VecDeque::new(),
+            arrivals: VecDeque::new(),
             unflushed: 0,
             flushing: 0,
-            last_unflushed: 0..0,
             arrived: 0,
             credit: 0,
             acknowledged: 0,
             credits_on_the_way: 0,
             is_closed: false,
+            is_dropped: false,
             failure: None,
         }
     }
 
-    fn note_arrival(&mut self, bytes: usize, arrival: Arrival) {
+    fn note_arrival(&mut self, bytes: usize) {
         self.arrived += 1;
-        let range = self.requests.pop_front().map(|it| it.range);
-        let Some(range) = range.filter(|it| bytes <= it.len()) else {
+        let Some(mut request) = self.requests.pop_front().filter(|it| bytes <= it.range.len())
+        else {
             return self.failure = Some("it sent a message that is too large".into());
         };
-        self.sizes.push_back(bytes);
-        let message = on_gpu(&(range.start..range.start + bytes)).filter(|_| bytes > 0);
-        match (message.zip(self.gpu.as_ref()), arrival) {
-            (Some((message, _)), Arrival::NeedsFlush) => {
-                (self.last_unflushed, self.unflushed) = (message, self.unflushed + 1)
-            }
-            (Some((message, _)), Arrival::NeedsUpload) => {
-                // SAFETY: `post` checked the range, and `test` ends its request only after the copy.
-                unsafe { self.copies.push(self.arrived - 1, message, Direction::ToGpu) };
-            }
-            // Requests end in order, so this one waits behind those that need a flush.
-            _ => self.unflushed += usize::from(self.unflushed > 0),
-        }
+        request.range.end = request.range.start + bytes;
+        // SAFETY: the request has these bytes, and `test` ends it only after the copy.
+        unsafe { self.copies.push(self.arrived - 1, &request, bytes, Direction::ToGpu) };
+        // Requests end in order, so any other waits behind those that need a flush.
+        self.unflushed += usize::from(self.unflushed > 0 || byte_to_flush(&request).is_some());
+        self.arrivals.push_back(request);
     }
 
     fn read_notes(&mut self) {
         self.socket.flush();
         while !self.is_closed {
-            let (mut bytes, request) = (0, self.requests.front());
+            let (mut bytes, request) = (0, self.requests.front_mut());
             let note = self.socket.receive(|payload| {
                 bytes = payload.len();
                 let Some(request) = request.filter(|it| (1..=it.range.len()).contains(&bytes))
                 else {
                     return;
                 };
-                let target = match on_gpu(&request.range).zip(self.gpu.as_ref()) {
-                    Some((range, gpu)) => match gpu.staging() {
-                        Ok(staging) => staging.at::<u8>(0).wrapping_add(range.start),
-                        Err(cause) => return self.failure = Some(cause),
-                    },
-                    None => request.host_address(self.memory.as_deref()),
-                };
+                if let Err(cause) = self.copies.stage(request) {
+                    return self.failure = Some(cause);
+                }
+                let target = request.host_address(self.memory.as_deref());
                 // SAFETY: `post` checked the range, which nothing else uses until its request ends.
                 unsafe { target.copy_from(payload.as_ptr(), bytes) };
             });
             match note {
                 Ok(None) => return,
-                Ok(Some(FromSender::Message)) => self.note_arrival(bytes, Arrival::NeedsUpload),
+                Ok(Some(FromSender::Message)) => self.note_arrival(bytes),
                 Ok(Some(FromSender::Withdraw)) => self.offered = None,
                 Ok(Some(FromSender::Offer { route, rail, address })) => {
                     let answer = self.take_offer(rail, &address);
@@ -140,7 +131,7 @@ impl Receiver {
             pair.register(&memory.mapping, TARGET_ACCESS, config)?;
         }
         if let Some(memory) = &self.gpu {
-            GpuPath::of(&mut pair, memory, TARGET_ACCESS, self.adapters)?;
+            pair.reach(memory, TARGET_ACCESS, self.adapters)?;
         }
         pair.connect(sender, config.traffic_classes[1], config).map(|()| pair)
     }
@@ -156,18 +147,21 @@ impl Receiver {
 
     fn leave_route(&mut self) {
         let Route::Rail(mut pair) = std::mem::replace(&mut self.route, Route::None) else { return };
-        let path = pair.gpu.take();
-        let arrival = path.as_ref().map_or(Arrival::Complete, GpuPath::arrival);
-        pair.close().into_iter().for_each(|bytes| self.note_arrival(bytes as usize, arrival));
+        let mut path = std::mem::take(&mut pair.gpu);
+        pair.close().into_iter().for_each(|bytes| self.note_arrival(bytes as usize));
         // The sender will not repeat these messages, so they need their flush even if the adapter
-        // has failed. Any other read of the GPU's memory then takes its place.
-        if let Some(mut path) = path.filter(|_| self.unflushed > 0 && self.gpu.is_some())
-            && !path.flush(&self.last_unflushed)
+        // has failed. Any other read of the GPU's memory then takes its place. Nobody reads the last
+        // arrivals of a connection that is being dropped.
+        if let Some((memory, offset)) = last_byte_to_flush(&self.arrivals)
+            && self.unflushed > 0
+            && !self.is_dropped
+            && !path.flush((memory, offset), &self.adapters.config)
         {
-            let (first, start) = (self.arrived - self.unflushed as u64, self.last_unflushed.start);
-            // SAFETY: the byte's message has bypassed the staging memory, and its request ends only
-            // after the copy.
-            unsafe { self.copies.push(first, start..start + 1, Direction::ToHost) };
+            let mut read = Request::on_gpu(memory, offset..offset + 1);
+            self.failure = self.failure.take().or(self.copies.stage(&mut read).err());
+            let first = self.arrived - self.unflushed as u64;
+            // SAFETY: only this copy uses the staging memory.
+            unsafe { self.copies.push(first, &read, 1, Direction::ToHost) };
         }
         (self.unflushed, self.flushing) = (0, 0);
     }
@@ -184,8 +178,8 @@ impl Receiver {
             self.leave_route();
             self.socket.send(&FromReceiver::Broken { route: self.route_number, cause }, &[]);
         }
-        if let Some(gpu) = self.gpu.as_ref().filter(|_| self.failure.is_none()) {
-            self.failure = self.copies.advance(gpu).err();
+        if self.failure.is_none() {
+            self.failure = self.copies.advance().err();
         }
     }
 
@@ -194,9 +188,8 @@ impl Receiver {
             if pair.rail.has_gone_down() {
                 return Err(PORT_IS_DOWN.into());
             }
-            let arrival = pair.gpu.as_ref().map_or(Arrival::Complete, GpuPath::arrival);
             match pair.poll()? {
-                Some(Event::Received(bytes)) => self.note_arrival(bytes as usize, arrival),
+                Some(Event::Received(bytes)) => self.note_arrival(bytes as usize),
                 Some(Event::Written(_)) => self.credits_on_the_way -= 1,
                 None => return self.flush().and_then(|()| self.give_credit()),
             }
@@ -206,14 +199,14 @@ impl Receiver {
 
     /// One flush covers all that arrived before it began.
     fn flush(&mut self) -> Result<(), String> {
-        if let Route::Rail(QueuePair { gpu: Some(path), .. }) = &mut self.route
+        if let Route::Rail(QueuePair { gpu: path, .. }) = &mut self.route
             && self.unflushed > 0
             && path.has_flushed()?
         {
             self.unflushed -= self.flushing;
             self.flushing = self.unflushed;
-            if self.flushing > 0 {
-                path.start_flush(&self.last_unflushed)?;
+            if let Some(byte) = last_byte_to_flush(&self.arrivals).filter(|_| self.flushing > 0) {
+                path.start_flush(byte, &self.adapters.config)?;
             }
         }
         Ok(())
@@ -228,32 +221,53 @@ impl Receiver {
             return Ok(());
         }
         let numbers = self.credit..self.arrived + open;
-        for (number, Request { range, buffer }) in
-            numbers.clone().zip(self.requests.range(left as usize..))
-        {
-            let (start, offset) = match (buffer, on_gpu(range).zip(self.gpu.as_ref())) {
-                (Some(buffer), _) => (buffer.target(pair, TARGET_ACCESS, self.adapters)?, 0),
-                (None, Some((range, gpu))) => (
-                    GpuPath::of(pair, gpu, TARGET_ACCESS, self.adapters)?.region.remote(),
-                    range.start,
-                ),
-                (None, None) => {
-                    if pair.data.is_none() {
-                        let memory = self.memory.as_ref().expect("`post` has checked it");
-                        pair.register(&memory.mapping, TARGET_ACCESS, &self.adapters.config)?;
-                    }
-                    (pair.data.as_ref().expect("it is registered").remote(), range.start)
-                }
-            };
-            let (address, key) = (start.remote_addr + offset as u64, start.rkey);
+        for (number, request) in numbers.clone().zip(self.requests.range_mut(left as usize..)) {
+            let Remote { remote_addr: address, rkey: key } =
+                target_of(request, pair, self.memory.as_deref(), &mut self.copies, self.adapters)?;
+            let room = request.range.len() as u32;
             // SAFETY: the table lies in the queue pair's control memory, where the adapter only
             // reads it. The entry's earlier message has arrived.
-            unsafe { pair.target(number).write(Target { address, key, room: range.len() as u32 }) };
+            unsafe { pair.target(number).write(Target { address, key, room }) };
         }
         self.credit = numbers.end;
         self.credits_on_the_way += 1;
         pair.write_credit(numbers)
     }
+}
+
+/// Returns where the sender is to write, and gives the request staging memory exactly if that is
+/// the place. `own` is the connection's memory.
+fn target_of(
+    request: &mut Request,
+    pair: &mut QueuePair,
+    own: Option<&NetMemory>,
+    copies: &mut StagedCopies,
+    adapters: &Adapters,
+) -> Result<Remote, String> {
+    let start = request.range.start;
+    match &mut request.place {
+        Place::Own => return Ok(pair.own_region(own, TARGET_ACCESS, &adapters.config)?.at(start)),
+        Place::Buffer(buffer) => return buffer.target(pair, TARGET_ACCESS, adapters),
+        Place::Gpu(memory, staging) => {
+            if let Some(region) = pair.reach(memory, TARGET_ACCESS, adapters)? {
+                *staging = None;
+                return Ok(region.at(start));
+            }
+        }
+    }
+    copies.stage(request)?;
+    let Place::Gpu(_, Some(staging)) = &request.place else { unreachable!("it has been staged") };
+    Ok(staging.region(&pair.rail, adapters)?.remote())
+}
+
+/// Returns the first byte of an arrival that the GPU may not see yet.
+fn byte_to_flush(arrival: &Request) -> Option<(&Arc<GpuMemory>, usize)> {
+    let Place::Gpu(memory, None) = &arrival.place else { return None };
+    (memory.route.needs_flush && !arrival.range.is_empty()).then_some((memory, arrival.range.start))
+}
+
+fn last_byte_to_flush(arrivals: &VecDeque<Request>) -> Option<(&Arc<GpuMemory>, usize)> {
+    arrivals.iter().rev().find_map(byte_to_flush)
 }
 
 impl NetComm for Receiver {
@@ -267,15 +281,14 @@ impl NetComm for Receiver {
 
     fn register_gpu(&mut self, memory: &Arc<GpuMemory>) -> io::Result<()> {
         if let Route::Rail(pair) = &mut self.route {
-            GpuPath::of(pair, memory, TARGET_ACCESS, self.adapters).map_err(io::Error::other)?;
+            pair.reach(memory, TARGET_ACCESS, self.adapters).map_err(io::Error::other)?;
         }
         self.gpu = Some(Arc::clone(memory));
         Ok(())
     }
 
     unsafe fn post(&mut self, range: Range<usize>) {
-        assert!(is_registered(&range, self.memory.as_deref(), self.gpu.as_deref()));
-        self.requests.push_back(Request { range, buffer: None });
+        self.requests.push_back(Request::new(range, self.memory.as_deref(), self.gpu.as_ref()));
         self.advance();
     }
 
@@ -288,22 +301,27 @@ impl NetComm for Receiver {
         self.advance();
     }
 
+    unsafe fn post_on_gpu(&mut self, memory: &Arc<GpuMemory>, range: Range<usize>) {
+        self.requests.push_back(Request::on_gpu(memory, range));
+        self.advance();
+    }
+
     fn test(&mut self) -> io::Result<Completion> {
         if !matches!(self.route, Route::Rail(_)) {
             self.read_notes();
         }
         self.advance();
-        let next = self.arrived - self.sizes.len() as u64;
+        let next = self.arrived - self.arrivals.len() as u64;
         let is_copied = self.copies.oldest().is_none_or(|it| it > next);
-        let size = if self.sizes.len() > self.unflushed && is_copied {
-            self.sizes.pop_front()
+        let size = if self.arrivals.len() > self.unflushed && is_copied {
+            self.arrivals.pop_front().map(|it| it.range.len())
         } else {
             None
         };
         match (&self.failure, size) {
             (Some(failure), _) => Err(io::Error::other(failure.clone())),
             (None, Some(bytes)) => Ok(Completion::Done(bytes)),
-            (None, None) if self.is_closed && self.sizes.is_empty() => Ok(Completion::Closed),
+            (None, None) if self.is_closed && self.arrivals.is_empty() => Ok(Completion::Closed),
             (None, None) => Ok(Completion::Pending(0)),
         }
     }
@@ -328,8 +346,7 @@ impl MonitoredEnd for Receiver {
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        // Nobody reads the last arrivals, so they need no flush or copy.
-        self.gpu = None;
+        self.is_dropped = true;
         self.leave_route();
         self.socket.send(&FromReceiver::Closing { arrived: self.arrived }, &[]);
     }

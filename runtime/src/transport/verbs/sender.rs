@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use super::abi::{Remote, Sge};
 use super::device::PORT_IS_DOWN;
-use super::gpu_path::GpuPath;
-use super::host_buffers::{self, Request};
+use super::host_buffers;
 use super::notes::{FromReceiver, FromSender};
 use super::queue_pair::{Event, QueuePair, Target, WINDOW};
+use super::request::{Place, Request};
 use super::search::{Search, Side};
 use super::socket::NoteSocket;
 use super::staged_copies::StagedCopies;
@@ -20,7 +20,7 @@ use super::{Adapters, Route};
 use crate::base::log;
 use crate::base::os::Descriptor;
 use crate::base::os::registered::HostRegion;
-use crate::transport::gpu_memory::{Direction, GpuMemory, is_registered, on_gpu};
+use crate::transport::gpu_memory::{Direction, GpuMemory};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
 
@@ -37,7 +37,7 @@ pub(super) struct Sender {
     is_resumed: bool,
     memory: Option<Arc<NetMemory>>,
     gpu: Option<Arc<GpuMemory>>,
-    staging: Staging,
+    fetches: Fetches,
     /// The requests that have not ended.
     requests: VecDeque<Request>,
     /// Counts of messages, each at least the one before it.
@@ -50,27 +50,22 @@ pub(super) struct Sender {
 }
 
 /// Brings messages from device memory to staging memory.
-struct Staging {
+struct Fetches {
     copies: StagedCopies,
     /// The last message that was asked for.
     message: Option<u64>,
 }
 
-impl Staging {
+impl Fetches {
     /// Returns whether the message is there yet. Its request must not have ended, and no queue pair
     /// may be sending it.
-    fn fetch(
-        &mut self,
-        message: u64,
-        range: &Range<usize>,
-        memory: &Arc<GpuMemory>,
-    ) -> Result<bool, String> {
-        if self.message.replace(message) != Some(message) && !range.is_empty() {
-            // SAFETY: `post` checked the range. Staging memory is read only once all copies have
-            // ended, and only for messages that lie elsewhere while this request is open.
-            unsafe { self.copies.push(message, range.clone(), Direction::ToHost) };
+    fn fetch(&mut self, message: u64, request: &mut Request) -> Result<bool, String> {
+        if self.message.replace(message) != Some(message) {
+            self.copies.stage(request)?;
+            // SAFETY: the request's staging memory is read only once all copies have ended.
+            unsafe { self.copies.push(message, request, request.range.len(), Direction::ToHost) };
         }
-        self.copies.advance(memory).map(|()| self.copies.oldest().is_none())
+        self.copies.advance().map(|()| self.copies.oldest().is_none())
     }
 }
 
@@ -85,7 +80,7 @@ impl Sender {
             is_resumed: false,
             memory: None,
             gpu: None,
-            staging: Staging { copies: StagedCopies::new(adapters, 0), message: None },
+            fetches: Fetches { copies: StagedCopies::new(adapters, 0), message: None },
             requests: VecDeque::new(),
             ended: 0,
             arrived: 0,
@@ -171,7 +166,7 @@ impl Sender {
             Ok(Some((number, route))) => {
                 // This destroys the old queue pair, so nothing more leaves on it.
                 (self.route, self.route_number, self.is_resumed) = (route, number, false);
-                self.staging.copies.note_new_route();
+                self.fetches.copies.note_new_route();
                 self.socket.send(&FromSender::Use { route: number }, &[]);
             }
             Err(problem) => self.failure = Some(problem),
@@ -192,18 +187,15 @@ impl Sender {
 
     fn advance_on_socket(&mut self) {
         while self.sent < self.credit.min(self.posted()) && self.socket.flush() {
-            let request = &self.requests[(self.sent - self.ended) as usize];
-            let start = match on_gpu(&request.range).zip(self.gpu.as_ref()) {
-                Some((range, gpu)) => {
-                    let is_there = self.staging.fetch(self.sent, &range, gpu);
-                    match is_there.and_then(|is_there| Ok((is_there, gpu.staging()?))) {
-                        Ok((true, staging)) => staging.at::<u8>(0).wrapping_add(range.start),
-                        Ok((false, _)) => return,
-                        Err(cause) => return self.failure = Some(cause),
-                    }
+            let request = &mut self.requests[(self.sent - self.ended) as usize];
+            if let Place::Gpu(..) = request.place {
+                match self.fetches.fetch(self.sent, request) {
+                    Ok(true) => {}
+                    Ok(false) => return,
+                    Err(cause) => return self.failure = Some(cause),
                 }
-                None => request.host_address(self.memory.as_deref()),
-            };
+            }
+            let start = request.host_address(self.memory.as_deref());
             // SAFETY: the range is valid, and nothing writes it until the request ends.
             let message = unsafe { std::slice::from_raw_parts(start, request.range.len()) };
             self.socket.send(&FromSender::Message, message);
@@ -216,24 +208,20 @@ impl Sender {
         while let Route::Rail(pair) = &mut self.route {
             let posted = self.ended + self.requests.len() as u64;
             while self.sent < posted.min(self.credit).min(self.arrived + WINDOW) {
-                let Request { range, buffer } = &self.requests[(self.sent - self.ended) as usize];
-                let source = match (buffer, on_gpu(range).zip(self.gpu.as_ref())) {
-                    (Some(buffer), _) => buffer.source(pair, range.len(), self.adapters)?,
-                    (None, Some((range, gpu))) => {
-                        let path = GpuPath::of(pair, gpu, 0, self.adapters)?;
-                        match path.is_staged.then(|| self.staging.fetch(self.sent, &range, gpu)) {
-                            None | Some(Ok(true)) => path.region.local(&range),
-                            Some(Ok(false)) => break,
-                            Some(Err(cause)) => {
-                                self.failure = Some(cause);
-                                return Ok(());
-                            }
+                let request = &mut self.requests[(self.sent - self.ended) as usize];
+                let source = match source_of(request, pair, self.memory.as_deref(), self.adapters)?
+                {
+                    Some(source) => source,
+                    None => match (self.fetches.fetch(self.sent, request), &request.place) {
+                        (Ok(true), Place::Gpu(_, Some(staging))) => staging
+                            .region(&pair.rail, self.adapters)?
+                            .local(&(0..request.range.len())),
+                        (Ok(_), _) => break,
+                        (Err(cause), _) => {
+                            self.failure = Some(cause);
+                            return Ok(());
                         }
-                    }
-                    (None, None) => {
-                        let memory = self.memory.as_ref().expect("`post` has checked it");
-                        host_source(pair, range, memory, self.adapters)?
-                    }
+                    },
                 };
                 if !write_message(pair, self.sent, source, self.adapters)? {
                     self.failure = Some("it has no room for a message of this size".into());
@@ -254,16 +242,18 @@ impl Sender {
     }
 }
 
-fn host_source(
+/// Returns `None` if the message must be staged. `own` is the connection's memory.
+fn source_of(
+    Request { range, place }: &Request,
     pair: &mut QueuePair,
-    range: &Range<usize>,
-    memory: &NetMemory,
+    own: Option<&NetMemory>,
     adapters: &Adapters,
-) -> Result<Sge, String> {
-    if pair.data.is_none() {
-        pair.register(&memory.mapping, 0, &adapters.config)?;
-    }
-    Ok(pair.data.as_ref().expect("it is registered").local(range))
+) -> Result<Option<Sge>, String> {
+    Ok(match place {
+        Place::Own => Some(pair.own_region(own, 0, &adapters.config)?.local(range)),
+        Place::Buffer(buffer) => Some(buffer.source(pair, range.len(), adapters)?),
+        Place::Gpu(memory, _) => pair.reach(memory, 0, adapters)?.map(|it| it.local(range)),
+    })
 }
 
 /// Returns false if the message is too large for its target.
@@ -304,15 +294,14 @@ impl NetComm for Sender {
 
     fn register_gpu(&mut self, memory: &Arc<GpuMemory>) -> io::Result<()> {
         if let Route::Rail(pair) = &mut self.route {
-            GpuPath::of(pair, memory, 0, self.adapters).map_err(io::Error::other)?;
+            pair.reach(memory, 0, self.adapters).map_err(io::Error::other)?;
         }
         self.gpu = Some(Arc::clone(memory));
         Ok(())
     }
 
     unsafe fn post(&mut self, range: Range<usize>) {
-        assert!(is_registered(&range, self.memory.as_deref(), self.gpu.as_deref()));
-        self.requests.push_back(Request { range, buffer: None });
+        self.requests.push_back(Request::new(range, self.memory.as_deref(), self.gpu.as_ref()));
         self.advance();
     }
 
@@ -322,6 +311,11 @@ impl NetComm for Sender {
 
     unsafe fn post_in(&mut self, buffer: &Arc<HostRegion>, addresses: Range<usize>) {
         self.requests.push_back(Request::in_buffer(buffer, addresses));
+        self.advance();
+    }
+
+    unsafe fn post_on_gpu(&mut self, memory: &Arc<GpuMemory>, range: Range<usize>) {
+        self.requests.push_back(Request::on_gpu(memory, range));
         self.advance();
     }
 

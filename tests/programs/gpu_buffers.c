@@ -1,0 +1,230 @@
+/* What two ranks on different hosts may rely on when GPUDirect uses their buffers.
+ *
+ *   gpu_buffers PART...
+ *
+ * It needs the stand-in driver, and the made-up fabric or the tests' plug-in, which say what the
+ * adapters have done.
+ */
+#define _GNU_SOURCE
+#include <rccl/rccl.h>
+#include <rcx.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cuda_driver.h"
+#include "require.h"
+
+/* Bytes that fill each FIFO several times, and end in part of a piece. */
+enum { BYTES = 100003, SMALL = 40, NO_REGISTRATION = -1 };
+
+static int rank;
+static ncclComm_t comm;
+static void *stream, *adapters;
+static char host[BYTES];
+/* A plug-in gets only the buffers that the program has registered. */
+static int needs_registration;
+
+/* The bytes that adapters have moved from or into the allocation since they registered it. */
+static long moved(char *buffer)
+{
+    return ((long (*)(char *))dlsym(adapters, "stand_in_bytes_moved"))(buffer);
+}
+
+static char *allocate(void)
+{
+    float *buffer;
+    void *registration;
+    CU(cuMemAlloc_v2, &buffer, 2 * BYTES);
+    if (needs_registration) OK(ncclCommRegister(comm, buffer, 2 * BYTES, &registration));
+    return (char *)buffer;
+}
+
+static char *managed(void)
+{
+    float *buffer;
+    CU(cuMemAllocManaged, &buffer, 2 * BYTES, 1);
+    return (char *)buffer;
+}
+
+static char *fill(char *buffer, int first)
+{
+    for (int i = 0; i < BYTES; i++) host[i] = first + i % 101;
+    cu_copy(buffer, host, BYTES, stream);
+    return buffer;
+}
+
+static int holds(const char *buffer, int first)
+{
+    cu_copy(host, buffer, BYTES, stream);
+    for (int i = 0; i < BYTES; i++)
+        if (host[i] != (char)(first + i % 101)) return 0;
+    return 1;
+}
+
+static ncclResult_t pass(char *buffer, size_t bytes)
+{
+    return rank ? ncclRecv(buffer, bytes, ncclChar, 0, comm, stream) : ncclSend(buffer, bytes, ncclChar, 1, comm, stream);
+}
+
+static void pass_checked(char *buffer, int first)
+{
+    OK(pass(fill(buffer, rank ? 0 : first), BYTES));
+    REQUIRE(holds(buffer, first));
+}
+
+static void barrier(ncclComm_t on)
+{
+    char word = 0;
+    OK(ncclAllReduce(&word, &word, 1, ncclChar, ncclSum, on, NULL));
+}
+
+/* Each end decides alone, and nothing but the stream orders these calls. */
+static void either_end(void)
+{
+    char *direct = allocate() + 1 + 2 * rank, *copied = managed(), *other = allocate();
+    for (int round = 0; round < 4; round++) pass_checked(round >> rank & 1 ? direct : copied, round + 1);
+    REQUIRE(moved(direct) == 2 * BYTES);
+
+    char *source = fill(managed(), 7), *kept = managed();
+    fill(direct, 0);
+    if (rank == 0) CU(cuMemcpyAsync, direct, source, BYTES, stream);
+    OK(pass(direct, BYTES));
+    CU(cuMemcpyAsync, kept, direct, BYTES, stream);
+    CU(cuMemcpyAsync, direct, copied, BYTES, stream);
+    REQUIRE(holds(kept, 7));
+
+    /* In one group, large messages of both kinds with small ones between them. */
+    char *buffers[] = {direct, copied, other, source};
+    for (int i = 0; i < 4; i++) fill(buffers[(i + rank) % 4], rank ? 0 : 10 + i);
+    OK(ncclGroupStart());
+    for (int i = 0; i < 4; i++) {
+        OK(pass(buffers[(i + rank) % 4], BYTES - SMALL));
+        OK(pass(buffers[(i + rank) % 4] + BYTES - SMALL, SMALL));
+    }
+    OK(ncclGroupEnd());
+    for (int i = 0; i < 4; i++) REQUIRE(holds(buffers[(i + rank) % 4], 10 + i));
+    REQUIRE(moved(other) == BYTES - SMALL);
+}
+
+static void all_to_all(void)
+{
+    const size_t counts[] = {BYTES, BYTES}, offsets[] = {0, BYTES};
+    char *input = allocate(), *output = allocate();
+    for (int peer = 0; peer < 2; peer++) fill(input + offsets[peer], 10 * rank + peer);
+    OK(ncclAllToAllv(input, counts, offsets, output, counts, offsets, ncclChar, comm, stream));
+    for (int peer = 0; peer < 2; peer++) REQUIRE(holds(output + offsets[peer], 10 * peer + rank));
+    REQUIRE(moved(input) == BYTES && moved(output) == BYTES);
+}
+
+/* An old registration would use the pages that were at the address before. So would a replay. */
+static void reuse(void)
+{
+    void *graph, *instance;
+    char *first = allocate(), *buffer = first;
+    CU(cuStreamBeginCapture_v2, stream, 0);
+    OK(pass(first, BYTES));
+    CU(cuStreamEndCapture, stream, &graph);
+    CU(cuGraphInstantiateWithFlags, &instance, graph, 0);
+    for (int round = 1; round < 4; round++) {
+        pass_checked(buffer, round);
+        fill(buffer, rank ? 0 : 50 + round);
+        CU(cuGraphLaunch, instance, stream);
+        REQUIRE(holds(buffer, 50 + round) && moved(buffer) == BYTES);
+        CU(cuMemFree_v2, (float *)buffer);
+        REQUIRE((buffer = allocate()) == first);
+    }
+}
+
+/* A registration must not keep freed memory from the program. */
+static void freed(void)
+{
+    char *buffer;
+    OK(ncclMemAlloc((void **)&buffer, BYTES));
+    pass_checked(buffer, 1);
+    REQUIRE(moved(buffer) == BYTES);
+    OK(ncclMemFree(buffer));
+    REQUIRE(moved(buffer) == NO_REGISTRATION);
+
+    pass_checked(buffer = allocate(), 2);
+    REQUIRE(moved(buffer) == BYTES);
+    CU(cuMemFree_v2, (float *)buffer);
+    for (int tries = 0; moved(buffer) != NO_REGISTRATION; tries++) REQUIRE(tries < 6000 && !usleep(10000));
+}
+
+/* For faults of the network, which may make the adapters use other memory. */
+static void repeated(void)
+{
+    char *buffers[] = {allocate(), managed()};
+    for (int round = 0; round < 6; round++) pass_checked(buffers[round % 3 == 1 + rank], round + 1);
+}
+
+static void copied(void)
+{
+    char *buffer = allocate();
+    pass_checked(buffer, 1);
+    REQUIRE(moved(buffer) == NO_REGISTRATION);
+}
+
+static void fails_by_mismatch(void)
+{
+    ncclResult_t state = ncclSuccess;
+    CU(cuStreamSynchronize, stream);
+    while (state == ncclSuccess && !usleep(1000)) OK(ncclCommGetAsyncError(comm, &state));
+    REQUIRE(state == ncclInvalidUsage && strstr(ncclGetLastError(comm), "does not match"));
+}
+
+/* No data arrives for a receive of another size. */
+static void mismatch(void)
+{
+    char *buffer = allocate();
+    pass(fill(buffer, rank), rank ? BYTES / 3 : BYTES);
+    fails_by_mismatch();
+    REQUIRE(holds(buffer, rank));
+}
+
+/* The data of a receive is still on its way when its group fails, and the buffer has another use. */
+static void failed(void)
+{
+    void (*hold_writes)(int) = dlsym(adapters, "stand_in_hold_gpu_data");
+    char *buffer = rank ? allocate() : managed();
+    ncclComm_t spare;
+    OK(ncclCommSplit(comm, 0, rank, &spare, NULL));
+    pass_checked(buffer, 1);
+    barrier(spare);
+    hold_writes(1);
+    ncclGroupStart();
+    pass(buffer, BYTES);
+    pass(buffer + BYTES, SMALL + rank);
+    ncclGroupEnd();
+    fails_by_mismatch();
+    fill(buffer, 9);
+    barrier(spare);
+    hold_writes(0);
+    barrier(spare);
+    REQUIRE(holds(buffer, 9) && (rank == 0 || moved(buffer) == BYTES));
+    OK(ncclCommDestroy(spare));
+}
+
+int main(int count, char **arguments)
+{
+    static const struct {
+        const char *name;
+        void (*run)(void);
+    } parts[] = {{"either-end", either_end}, {"all-to-all", all_to_all}, {"reuse", reuse},
+                 {"freed", freed},           {"repeated", repeated},     {"copied", copied},
+                 {"mismatch", mismatch},     {"failed", failed}};
+    const char *plugin = getenv("NCCL_NET_PLUGIN");
+    cu_select_for(atoi(getenv("RCX_LOCAL_RANK")));
+    stream = cu_stream();
+    for (char **name = arguments + 1; name < arguments + count; name++) {
+        size_t i = 0;
+        while (strcmp(parts[i].name, *name)) REQUIRE(++i < sizeof parts / sizeof *parts);
+        OK(rcxCommInitWorld(&comm));
+        OK(ncclCommUserRank(comm, &rank));
+        REQUIRE(adapters = dlopen(plugin ? plugin : "libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD));
+        needs_registration = plugin && parts[i].run != copied;
+        parts[i].run();
+        OK(parts[i].run == mismatch || parts[i].run == failed ? ncclCommAbort(comm) : ncclCommDestroy(comm));
+    }
+    return 0;
+}
