@@ -23,8 +23,8 @@ torch_job() {
 }
 
 part_torch() {
-    torch_job 'calls, graphs, DDP and FSDP2' 0 'fsdp2 passed' rcx 2 -- imports "${torch_cases[@]}" registered
-    PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True \
+    torch_job 'calls, graphs, DDP and FSDP2' 0 'fsdp2 passed' rcx 2 -- imports "${torch_cases[@]}" registered registered_graph
+    PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1 \
         torch_job 'the same and HSDP, in expandable segments' 0 'expandable passed' rcx 4 -- \
         "${torch_cases[@]}" hsdp expandable
     torch_job 'communicators made late' 0 'ddp passed' rcx 4 -- --lazy messages subgroups ddp

@@ -1,8 +1,14 @@
 """Every way in which torch.distributed calls the library, with exact results."""
 
 import ctypes
+import os
+import re
 import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -212,28 +218,96 @@ def graphs() -> None:
             same(step(given), output)
 
 
+@contextmanager
+def zero_copy_group() -> Iterator[dist.ProcessGroup]:
+    """A new group, one of whose calls must take the zero-copy path. Rank 0 logs that at its end."""
+    group = dist.new_group()
+    dist.barrier(group)
+    yield group
+    torch.cuda.synchronize()
+    with tempfile.TemporaryFile("w+") as log, patch.dict(os.environ, RCX_DEBUG="info"):
+        original = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            dist.destroy_process_group(group)
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+        log.seek(0)
+        text = log.read()
+    assert dist.get_rank() > 0 or re.search(r"call \d+ was the last to take the zero-copy", text), text
+
+
+def backend_of(group: dist.ProcessGroup) -> "dist._Backend":
+    return group._get_backend(torch.device("cuda", torch.cuda.current_device()))
+
+
+def library_pool(group: dist.ProcessGroup) -> torch.cuda.MemPool:
+    """Some PyTorch versions offer ncclMemAlloc only on GPUs with multicast."""
+    try:
+        return torch.cuda.MemPool(backend_of(group).mem_allocator)
+    except RuntimeError:
+        # A pluggable allocator passes more arguments, and wants the address as the result.
+        source = """
+            int ncclMemAlloc(void **, unsigned long), ncclMemFree(void *);
+            void *allocate(unsigned long bytes) { void *it = 0; ncclMemAlloc(&it, bytes); return it; }
+            void release(void *it) { ncclMemFree(it); }
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            library = f"{folder}/allocator.so"
+            build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+            subprocess.run(build, input=source, text=True, check=True)
+            allocator = torch.cuda.CUDAPluggableAllocator(library, "allocate", "release")
+        return torch.cuda.MemPool(allocator.allocator())
+
+
 def registered() -> None:
-    """A pool's tensors are registered. PyTorch offers ncclMemAlloc only on GPUs with multicast."""
+    """A registered pool's tensors take the zero-copy path."""
     rank, size = place()
-    dist.barrier()
-    device = torch.device("cuda", torch.cuda.current_device())
-    backend = dist.group.WORLD._get_backend(device)
-    allocator = backend.mem_allocator if backend.supports_tensor_alloc(device) else None
-    pool = torch.cuda.MemPool(allocator)
-    with torch.cuda.use_mem_pool(pool):
-        tensor = torch.empty(COUNTS[-1], device="cuda")
-    backend.register_mem_pool(pool)
-    dist.all_reduce(tensor.copy_(data(rank, len(tensor))))
-    same(tensor, total(range(size), len(tensor)))
-    backend.deregister_mem_pool(pool)
+    with zero_copy_group() as group:
+        pool = library_pool(group)
+        with torch.cuda.use_mem_pool(pool):
+            tensor = torch.empty(COUNTS[-1], device="cuda")
+        backend_of(group).register_mem_pool(pool)
+        dist.all_reduce(tensor.copy_(data(rank, len(tensor))), group=group)
+        same(tensor, total(range(size), len(tensor)))
+        backend_of(group).deregister_mem_pool(pool)
+
+
+def registered_graph() -> None:
+    """So they do in a graph."""
+    rank, size = place()
+    with zero_copy_group() as group:
+        pool, graph = library_pool(group), torch.cuda.CUDAGraph()
+        with torch.cuda.use_mem_pool(pool):
+            tensor = torch.empty(COUNTS[-1], device="cuda")
+        with torch.cuda.graph(graph):
+            dist.all_reduce(tensor, group=group)
+        for turn in range(3):
+            tensor.copy_(data(rank, len(tensor)) + turn)
+            graph.replay()
+            same(tensor, total(range(size), len(tensor)) + turn * size)
+        graph.reset()
 
 
 def expandable() -> None:
-    """The other cases' tensors did lie in expandable segments."""
-    tensor = data(0, 10_000_000)
-    dist.all_reduce(tensor)
-    assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
-    same(tensor, data(0, len(tensor)) * dist.get_world_size())
+    """The other cases' tensors did lie in expandable segments. One that spans several handles takes
+    the zero-copy path once it is registered, and is right after PyTorch has remapped it."""
+    rank, size = place()
+    count, librcx = 30_000_000, ctypes.CDLL("librcx.so")
+    with zero_copy_group() as group:
+        tensor, handle = data(rank, count), ctypes.c_void_p()
+        assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+        # PyTorch itself does not register the default pool in this mode.
+        comm, start = map(ctypes.c_void_p, (backend_of(group)._comm_ptr(), tensor.data_ptr()))
+        length = ctypes.c_size_t(tensor.nbytes)
+        assert librcx.ncclCommRegister(comm, start, length, ctypes.byref(handle)) == 0
+        for turn in range(2):
+            dist.all_reduce(tensor, group=group)
+            same(tensor, total(range(size), count) + turn * size)
+            del tensor
+            torch.cuda.empty_cache()
+            tensor = data(rank, count).add_(1)
 
 
 CASES = [
@@ -246,5 +320,6 @@ CASES = [
     streams,
     graphs,
     registered,
+    registered_graph,
     expandable,
 ]

@@ -8,18 +8,37 @@
 
 #include "hip_twins.h"
 
+typedef struct {
+    int kind, handle_types, location_kind, device;
+    size_t unused[2];
+} CuMemProperties;
+typedef struct {
+    int location_kind, device, flags;
+} CuMemAccess;
+
 int cuInit(unsigned flags);
 int cuDeviceGetCount(int *count);
 int cuDevicePrimaryCtxRetain(void **context, int device);
 int cuCtxSetCurrent(void *context);
+int cuCtxGetDevice(int *device);
 int cuMemAlloc_v2(float **buffer, size_t bytes);
 int cuMemAllocManaged(float **buffer, size_t bytes, unsigned flags);
 int cuMemHostAlloc(float **buffer, size_t bytes, unsigned flags);
 int cuMemFree_v2(float *buffer);
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *all_bytes);
+int cuMemCreate(size_t *handle, size_t bytes, const CuMemProperties *properties, size_t flags);
+int cuMemRelease(size_t handle);
+int cuMemAddressReserve(char **start, size_t bytes, size_t alignment, char *wanted, size_t flags);
+int cuMemMap(char *start, size_t bytes, size_t offset, size_t handle, size_t flags);
+int cuMemSetAccess(char *start, size_t bytes, const CuMemAccess *access, size_t count);
+int cuMemUnmap(char *start, size_t bytes);
 int cuMemcpyAsync(void *to, const void *from, size_t bytes, void *stream);
 int cuStreamCreate(void **stream, unsigned flags);
 int cuStreamSynchronize(void *stream);
+int cuStreamWaitValue64_v2(void *stream, void *flag, size_t value, unsigned flags);
+int cuStreamWaitEvent(void *stream, void *event, unsigned flags);
+int cuEventCreate(void **event, unsigned flags);
+int cuEventRecord(void *event, void *stream);
 int cuStreamBeginCapture_v2(void *stream, int mode);
 int cuStreamEndCapture(void *stream, void **graph);
 int cuGraphInstantiateWithFlags(void **instance, void *graph, unsigned long long flags);

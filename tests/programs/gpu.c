@@ -5,6 +5,7 @@
  * Each scenario checks itself, on a real GPU or on the stand-in driver.
  */
 #include <math.h>
+#include <pthread.h>
 #include <rccl/rccl.h>
 #include <rcx.h>
 #include <string.h>
@@ -178,6 +179,44 @@ static void graphs(void)
         EXPECT(holds_sum(eager, counts[round % 2], round));
         EXPECT(holds_sum(sums, counts[which], round));
         EXPECT(holds(passed, counts[which], previous + round, 1));
+    }
+}
+
+static void order(void *earlier, void *later)
+{
+    void *event;
+    CU(cuEventCreate, &event, 2);
+    CU(cuEventRecord, event, earlier);
+    CU(cuStreamWaitEvent, later, event, 0);
+}
+
+/* As a framework captures: on streams that are forked from the capture's. The calls repeat a
+ * stream, go to and fro between two, and end with a group of several launches that names both. */
+static void forked_graph(void)
+{
+    float *buffer = on_device(SMALL), *input = on_device(SMALL), *passed = on_device(SMALL);
+    void *graph, *instance, *forks[] = {cu_stream(), cu_stream()};
+    CU(cuStreamBeginCapture_v2, stream, 0);
+    order(stream, forks[0]);
+    order(stream, forks[1]);
+    for (int i = 0; i < 6; i++) {
+        if (i == 4)
+            OK(ncclGroupStart());
+        OK(ncclAllReduce(buffer, buffer, SMALL, ncclFloat, ncclMax, comm, forks[i == 2]));
+    }
+    OK(ncclSend(input, SMALL, ncclFloat, next, comm, forks[1]));
+    OK(ncclRecv(passed, SMALL, ncclFloat, previous, comm, forks[1]));
+    OK(ncclGroupEnd());
+    order(forks[0], stream);
+    order(forks[1], stream);
+    CU(cuStreamEndCapture, stream, &graph);
+    CU(cuGraphInstantiateWithFlags, &instance, graph, 0);
+    for (int round = 0; round < 2; round++) {
+        fill(buffer, SMALL, rank + round);
+        fill(input, SMALL, rank + round);
+        CU(cuGraphLaunch, instance, stream);
+        EXPECT(holds(buffer, SMALL, ranks - 1 + round, 1));
+        EXPECT(holds(passed, SMALL, previous + round, 1));
     }
 }
 
@@ -593,7 +632,6 @@ static void uneven_in_place(void)
         EXPECT(holds(buffer + taken_at[i], SHARE, 100 * i + rank, 1));
 }
 
-/* Once it is over, each rank has mapped what was listed before it began. */
 static void barrier(void)
 {
     static float *word;
@@ -602,58 +640,247 @@ static void barrier(void)
     CU(cuStreamSynchronize, stream);
 }
 
-/* Long enough for the zero-copy path. Only the ends are checked. */
-static void sums_at_length(float *buffer, size_t count, int round, void *replayed)
+static size_t free_bytes(void)
 {
+    size_t bytes, all;
+    CU(cuMemGetInfo_v2, &bytes, &all);
+    return bytes;
+}
+
+/* Long enough for the zero-copy path. */
+static size_t long_count(void)
+{
+    return getenv("ON_STAND_IN") ? 2 * LARGE : 32 * LARGE;
+}
+
+static size_t long_bytes(void)
+{
+    return long_count() * sizeof(float);
+}
+
+/* Only the ends are checked. The values differ from those of all earlier calls. */
+static void sums_at_length(float *buffer, void *replayed)
+{
+    static int round;
+    float *end = buffer + long_count() - LARGE;
+    round += 2;
     fill(buffer, LARGE, rank + round);
-    fill(buffer + count - LARGE, LARGE, rank + round + 1);
+    fill(end, LARGE, rank + round + 1);
     if (replayed)
         CU(cuGraphLaunch, replayed, stream);
     else
-        OK(sum(buffer, buffer, count, stream));
-    EXPECT(holds_sum(buffer, LARGE, round) && holds_sum(buffer + count - LARGE, LARGE, round + 1));
+        OK(sum(buffer, buffer, long_count(), stream));
+    EXPECT(holds_sum(buffer, LARGE, round) && holds_sum(end, LARGE, round + 1));
 }
 
-/* Ranks need not agree on what is registered, and freed addresses come back as other memory. Of its
- * collectives, the 14th is the last that can take the zero-copy path. */
-static void registered(void)
+static void *captured_sum(float *buffer)
 {
-    const size_t count = getenv("ON_STAND_IN") ? 2 * LARGE : 32 * LARGE;
-    void *handle, *graph, *instance;
-    float *buffer = on_device(count + 4 * rank) + 4 * rank;
-    if (rank != 1)
-        OK(ncclCommRegister(comm, buffer, count * sizeof(float), &handle));
-    barrier();
-    sums_at_length(buffer, count, 0, NULL);
-    if (rank == 1)
-        OK(ncclCommRegister(comm, buffer, count * sizeof(float), &handle));
+    void *graph, *instance;
     CU(cuStreamBeginCapture_v2, stream, 0);
-    OK(sum(buffer, buffer, count, stream));
+    OK(sum(buffer, buffer, long_count(), stream));
     CU(cuStreamEndCapture, stream, &graph);
     CU(cuGraphInstantiateWithFlags, &instance, graph, 0);
-    barrier();
-    sums_at_length(buffer, count, 1, NULL);
-    sums_at_length(buffer, count, 2, instance);
-    OK(ncclCommDeregister(comm, handle));
+    return instance;
+}
 
+/* Replaces the communicator, whose last collective on the zero-copy path must have had this number,
+ * or 0 for none. Rank 0 logs that as it ends. */
+static int last_zero_copy_was(int wanted)
+{
+    char log[4096] = "";
+    FILE *file = tmpfile();
+    const int original = dup(2);
+    setenv("RCX_DEBUG", "info", 1);
+    dup2(fileno(file), 2);
+    const ncclResult_t result = ncclCommDestroy(comm);
+    dup2(original, 2);
+    unsetenv("RCX_DEBUG");
+    EXPECT(result == ncclSuccess && pread(fileno(file), log, sizeof log - 1, 0) >= 0);
+    close(original);
+    fclose(file);
+    OK(rcxCommInitWorld(&comm));
+    const char *line = strstr(log, "rcx: call ");
+    return rank > 0 || (line ? atoi(line + strlen("rcx: call ")) : 0) == wanted;
+}
+
+enum { SEGMENT = 2 << 20, SEGMENTS = 8 };
+
+/* Maps new memory as PyTorch's expandable segments do. */
+static void map_segment(char *start, int can_export)
+{
+    int device;
+    size_t handle;
+    CU(cuCtxGetDevice, &device);
+    CU(cuMemCreate, &handle, SEGMENT, &(CuMemProperties){1, can_export, 1, device, {0}}, 0);
+    CU(cuMemMap, start, SEGMENT, 0, handle, 0);
+    CU(cuMemSetAccess, start, SEGMENT, &(CuMemAccess){1, device, 3}, 1);
+    CU(cuMemRelease, handle);
+}
+
+static void remap_segment(char *start, int can_export)
+{
+    CU(cuMemUnmap, start, SEGMENT);
+    map_segment(start, can_export);
+}
+
+/* Memory from ncclMemAlloc needs no registration, in graphs either. */
+static void allocated_by_library(void)
+{
+    float *buffer;
+    void *handle;
+    /* The address may come back as other memory, even though it was never deregistered. */
     for (int round = 0; round < 3; round++) {
-        float *reused;
-        OK(ncclMemAlloc((void **)&reused, count * sizeof(float)));
-        sums_at_length(reused, count, round, NULL);
-        barrier();
-        sums_at_length(reused, count, round + 1, NULL);
-        sums_at_length(buffer, count, round, instance);
-        OK(ncclMemFree(reused));
+        OK(ncclMemAlloc((void **)&buffer, long_bytes()));
+        OK(ncclCommRegister(comm, buffer, long_bytes(), &handle));
+        sums_at_length(buffer, NULL);
+        OK(ncclMemFree(buffer));
     }
+    EXPECT(last_zero_copy_was(3));
+
+    OK(ncclMemAlloc((void **)&buffer, long_bytes()));
+    void *instance = captured_sum(buffer);
+    sums_at_length(buffer, instance);
+    sums_at_length(buffer, instance);
+    EXPECT(last_zero_copy_was(1));
+    OK(ncclMemFree(buffer));
+}
+
+/* The buffer spans segments, starts at another offset on each rank, and not in the first segment. */
+static void mapped_by_program(void)
+{
+    char *start;
+    void *handle, *instance;
+    ncclWindow_t window;
+    CU(cuMemAddressReserve, &start, 2 * SEGMENTS * SEGMENT, 0, NULL, 0);
+    for (int i = 0; i < SEGMENTS; i++)
+        map_segment(start + i * SEGMENT, 1);
+    char *inner = start + 2 * SEGMENT;
+    float *buffer = (float *)inner - 1024 - 4 * rank;
+
+    /* Ranks need not agree on what is registered. */
+    if (rank != 1)
+        OK(ncclCommRegister(comm, start, SEGMENTS * SEGMENT, &handle));
+    sums_at_length(buffer, NULL);
+    if (rank == 1)
+        OK(ncclCommRegister(comm, buffer, long_bytes(), &handle));
+    sums_at_length(buffer, NULL);
+    if (rank == 1)
+        OK(ncclCommDeregister(comm, handle));
+    sums_at_length(buffer, NULL);
+    EXPECT(last_zero_copy_was(2));
+
+    OK(ncclCommWindowRegister(comm, buffer, long_bytes(), &window, 0));
+    sums_at_length(buffer, NULL);
+    OK(ncclCommWindowDeregister(comm, window));
+    sums_at_length(buffer, NULL);
+    EXPECT(last_zero_copy_was(1));
+
+    /* Remapped without being deregistered, and then registered again. */
+    OK(ncclCommRegister(comm, buffer, long_bytes(), &handle));
+    sums_at_length(buffer, NULL);
+    instance = captured_sum(buffer);
+    if (rank == 1)
+        remap_segment(inner, 1);
+    sums_at_length(buffer, instance);
+    sums_at_length(buffer, NULL);
+    OK(ncclCommRegister(comm, buffer, long_bytes(), &handle));
+    sums_at_length(buffer, NULL);
+    EXPECT(last_zero_copy_was(4));
+
+    /* With this setting the program deregisters first, after which replays are staged. */
+    setenv("NCCL_GRAPH_REGISTER", "1", 1);
+    OK(ncclCommRegister(comm, buffer, long_bytes(), &handle));
+    instance = captured_sum(buffer);
+    sums_at_length(buffer, instance);
+    CU(cuGraphLaunch, instance, stream);
+    OK(ncclCommDeregister(comm, handle));
+    CU(cuStreamSynchronize, stream);
+    remap_segment(inner, 1);
+    sums_at_length(buffer, instance);
+    EXPECT(last_zero_copy_was(1));
+    unsetenv("NCCL_GRAPH_REGISTER");
+
+    /* Neither memory that cannot be exported nor a range with a hole is an error. */
+    OK(ncclCommRegister(comm, start, 2 * SEGMENTS * SEGMENT, &handle));
+    sums_at_length(buffer, NULL);
+    remap_segment(inner, 0);
+    OK(ncclCommRegister(comm, buffer, long_bytes(), &handle));
+    sums_at_length(buffer, NULL);
+    EXPECT(last_zero_copy_was(0));
+}
+
+/* It must be the first scenario, and two-shot must be the algorithm. */
+static void registered(void)
+{
+    allocated_by_library();
+    mapped_by_program();
+}
+
+/* The same holds here. Memory from cudaMalloc is exported only on request. */
+static void registered_legacy(void)
+{
+    void *handle;
+    float *buffer = on_device(long_count() + 4 * rank) + 4 * rank;
+    OK(ncclCommRegister(comm, buffer, long_bytes(), &handle));
+    sums_at_length(buffer, NULL);
+    EXPECT(last_zero_copy_was(0));
+
+    setenv("NCCL_LEGACY_CUDA_REGISTER", "1", 1);
+    OK(ncclCommRegister(comm, buffer, long_bytes(), &handle));
+    sums_at_length(buffer, NULL);
+    EXPECT(last_zero_copy_was(1));
 
     /* Freed without being deregistered. */
     for (int round = 0; round < 2; round++) {
-        float *reused = on_device(count);
-        sums_at_length(reused, count, round, NULL);
-        OK(ncclCommRegister(comm, reused, count * sizeof(float), &handle));
-        barrier();
+        float *reused = on_device(long_count());
+        sums_at_length(reused, NULL);
+        OK(ncclCommRegister(comm, reused, long_bytes(), &handle));
         CU(cuMemFree_v2, reused);
     }
+    EXPECT(last_zero_copy_was(0));
+    unsetenv("NCCL_LEGACY_CUDA_REGISTER");
+}
+
+/* The memory comes back with no further call of the library. */
+static void freed_after_abort(void)
+{
+    ncclComm_t spare;
+    float *buffer = on_device(LARGE);
+    barrier();
+    OK(ncclCommSplit(comm, 0, rank, &spare, NULL));
+    if (rank == 0)
+        OK(ncclAllReduce(buffer, buffer, LARGE, ncclFloat, ncclSum, spare, stream));
+    const size_t before = free_bytes();
+    OK(sum(host, host, 1, NULL));
+    OK(ncclCommAbort(spare));
+    for (double start = now(); free_bytes() < before + (2 << 20); usleep(1000))
+        EXPECT(now() - start < 30);
+}
+
+static void *destroy(void *ended)
+{
+    OK(ncclCommDestroy(ended));
+    return NULL;
+}
+
+/* Another thread's destroy waits for a stream of the program's, which waits for this one's call. */
+static void call_beside_free(void)
+{
+    float *buffer = on_device(LARGE), *flag;
+    ncclComm_t spare;
+    pthread_t thread;
+    OK(ncclCommSplit(comm, 0, rank, &spare, NULL));
+    CU(cuMemHostAlloc, &flag, 8, 3);
+    *(volatile size_t *)flag = 0;
+    CU(cuStreamWaitValue64_v2, cu_stream(), flag, 1, 0);
+    EXPECT(pthread_create(&thread, NULL, destroy, spare) == 0);
+    /* Nothing shows when the free has begun, so the calls go on for a while. */
+    for (int i = 0; i < 10; i++) {
+        usleep(30 * 1000);
+        sums_in(buffer, stream);
+    }
+    *(volatile size_t *)flag = 1;
+    EXPECT(pthread_join(thread, NULL) == 0);
 }
 
 static void one_sum(void)
@@ -684,6 +911,7 @@ int main(int argc, char **argv)
         {"memory", memory},
         {"streams", streams},
         {"graphs", graphs},
+        {"forked-graph", forked_graph},
         {"long-group", long_group},
         {"mismatch", mismatch},
         {"abort", abort_waiting},
@@ -700,6 +928,9 @@ int main(int argc, char **argv)
         {"straggler", straggler},
         {"sum", one_sum},
         {"registered", registered},
+        {"registered-legacy", registered_legacy},
+        {"freed-after-abort", freed_after_abort},
+        {"call-beside-free", call_beside_free},
         {"many-messages", many_messages},
         {"uneven-in-place", uneven_in_place},
         {"churn", churn},

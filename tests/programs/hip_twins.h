@@ -40,7 +40,7 @@ static inline void *hip_twin(const char *name)
         {"cuDeviceGetCount", "hipGetDeviceCount"},  {"cuMemAlloc_v2", "hipMalloc"},
         {"cuMemAllocManaged", "hipMallocManaged"},  {"cuMemHostAlloc", "hipHostMalloc"},
         {"cuMemFree_v2", "hipFree"},                {"cuMemFreeHost", "hipHostFree"},
-        {"cuStreamCreate", "hipStreamCreateWithFlags"},
+        {"cuStreamCreate", "hipStreamCreateWithFlags"}, {"cuEventCreate", "hipEventCreateWithFlags"},
     };
     void *library = hip_library(0);
     if (!library) return NULL;

@@ -1,10 +1,23 @@
 //! One GPU, and the driver context through which this process uses it. The other modules make their
 //! driver calls through it.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_int};
 
 use super::driver::{self, Driver, Handle, Status, Vendor};
 use super::{Result, hip};
+
+type Wrapper = fn(&mut dyn FnMut());
+
+thread_local! {
+    static AROUND_RELEASE: Cell<Wrapper> = const { Cell::new(|release| release()) };
+}
+
+/// From now on, `wrapper` runs each of this thread's driver calls that free something, at a moment
+/// of its choice. Dropping one value may make many such calls.
+pub fn wrap_releases(wrapper: Wrapper) {
+    AROUND_RELEASE.set(wrapper);
+}
 
 /// A GPU in use. Its methods work on any thread, and leave the thread's own selection alone.
 #[derive(Clone, Copy, Debug)]
@@ -164,8 +177,10 @@ impl Gpu {
 
     /// Frees a driver resource. Errors are ignored: they mean that the context or the driver is
     /// gone, and the resource with it.
-    pub(super) fn release(&self, call: impl FnOnce() -> Status) {
-        let _ = self.despite_capture(|| self.call("release it", call));
+    pub(super) fn release(&self, mut call: impl FnMut() -> Status) {
+        AROUND_RELEASE.get()(&mut || {
+            _ = self.despite_capture(|| self.call("release it", &mut call))
+        });
     }
 }
 

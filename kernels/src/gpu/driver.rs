@@ -76,6 +76,8 @@ pub(super) const LAUNCH_BUFFER: usize = 1;
 pub(super) const LAUNCH_BUFFER_SIZE: usize = 2;
 pub(super) const LAUNCH_END: usize = 0;
 pub(super) const PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
+pub(super) const MEM_SYNC_DOMAIN: c_int = 10;
+pub(super) const REMOTE_DOMAIN: u64 = 1;
 
 /// `CUlaunchConfig`
 #[repr(C)]

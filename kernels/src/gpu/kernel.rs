@@ -14,6 +14,7 @@ use super::{Gpu, Result, StreamRef, hip};
 pub struct Kernel {
     function: usize,
     can_start_early: bool,
+    has_sync_domains: bool,
     pub threads_per_cta: u32,
     pub warps_per_cta: u32,
     pub multiprocessors: u32,
@@ -65,6 +66,7 @@ impl Kernel {
         Ok(Self {
             function: function as usize,
             can_start_early: can_start_early(gpu)?,
+            has_sync_domains: gpu.generation().is_some_and(|it| it >= 9),
             threads_per_cta: threads as u32,
             warps_per_cta: threads as u32 / gpu.attribute(driver::WARP_SIZE)?,
             multiprocessors,
@@ -97,15 +99,22 @@ impl Kernel {
             &raw const bytes as usize,
             end,
         ];
-        let (id, value) = (driver::PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0, 0, 0, 0, 0, 0]);
-        let overlap = LaunchAttribute { id, value };
+        let attribute = |id, value| LaunchAttribute { id, value: [value, 0, 0, 0, 0, 0, 0, 0] };
+        let both = [
+            // As in NCCL. The fences of the program's kernels then do not wait for this one's
+            // stores to other GPUs.
+            attribute(driver::MEM_SYNC_DOMAIN, driver::REMOTE_DOMAIN),
+            attribute(driver::PROGRAMMATIC_STREAM_SERIALIZATION, 1),
+        ];
+        let overlaps = is_eager && self.can_start_early;
+        let attributes = &both[usize::from(!self.has_sync_domains)..1 + usize::from(overlaps)];
         let shape = Launch {
             blocks: [args.ctas(), 1, 1],
             threads: [self.threads_per_cta, 1, 1],
             shared_bytes: 0,
             stream: stream.handle,
-            attributes: &overlap,
-            attribute_count: (is_eager && self.can_start_early).into(),
+            attributes: attributes.as_ptr(),
+            attribute_count: attributes.len() as u32,
         };
         let (function, launch) = (self.function as Handle, stream.gpu.driver.launch);
         stream.gpu.call("launch rcx's kernel on the stream", || {

@@ -68,14 +68,32 @@ impl Gpu {
     /// stores. On AMD's GPUs it bypasses the caches, so it is slow to compute in. It may be
     /// larger than asked for, and no kernel may be using it when it is dropped.
     pub fn allocate_coherent(&self, bytes: usize) -> Result<Buffer> {
-        if let Some(mapping) = Mapping::allocate(*self, bytes).transpose()? {
-            let Mapping { start, bytes, .. } = mapping;
-            return Ok(Buffer { gpu: *self, start, bytes, pinned: false, mapping: Some(mapping) });
+        if let Some(mapping) = Mapping::allocate(*self, bytes, false).transpose()? {
+            return Ok(self.mapped_buffer(mapping));
         }
         self.buffer(bytes, false, |out, bytes| {
             // SAFETY: `out` points to a live pointer, which is all that the driver writes.
             unsafe { (self.driver.allocate_coherent)(out, bytes) }
         })
+    }
+
+    /// Uninitialised device memory for a program, as NCCL allocates it: where the GPU can, one
+    /// [`Segment`](super::Segment) that adapters and the process's other GPUs may use too. It may
+    /// be larger than asked for, and no kernel may be using it when it is dropped.
+    pub fn allocate_shareable(&self, bytes: usize) -> Result<Buffer> {
+        let Some(mapping) = Mapping::allocate(*self, bytes, true).transpose()? else {
+            return self.allocate(bytes);
+        };
+        for other in (0..Self::count()?).filter(|&it| it != self.ordinal()) {
+            // A GPU without peer access does without.
+            let _ = mapping.allow(other);
+        }
+        Ok(self.mapped_buffer(mapping))
+    }
+
+    fn mapped_buffer(&self, mapping: Mapping) -> Buffer {
+        let Mapping { start, bytes, .. } = mapping;
+        Buffer { gpu: *self, start, bytes, pinned: false, mapping: Some(mapping) }
     }
 
     pub fn allocate_managed(&self, bytes: usize) -> Result<Buffer> {
@@ -167,7 +185,7 @@ impl Buffer {
 
     pub fn export(&self) -> Result<Export> {
         match &self.mapping {
-            Some(mapping) => mapping.export().map(Export::File),
+            Some(mapping) => mapping.segments[0].export().map(Export::File),
             None => self.gpu.export(self.as_ptr()).map(Export::Handle),
         }
     }

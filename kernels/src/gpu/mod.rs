@@ -22,10 +22,11 @@ mod sharing;
 mod stream;
 mod vmm;
 
-pub use device::{Entered, Gpu};
+pub use device::{Entered, Gpu, wrap_releases};
 pub use driver::{Error, Result, Vendor};
 pub use kernel::Kernel;
 pub use loading::{is_driver_known, look_for_driver};
 pub use memory::{Buffer, MemoryKind, Pinned};
 pub use sharing::{Allocation, Export, Imported, IpcHandle};
 pub use stream::{Event, Stream, StreamRef};
+pub use vmm::Segment;

@@ -7,6 +7,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use super::vmm::Mapping;
 use super::{Gpu, Result, driver};
 
+const MAP_FILE: &str = "map another rank's GPU memory";
+
 /// A whole driver allocation. Frameworks place many tensors in one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocation {
@@ -87,12 +89,26 @@ impl Gpu {
 
     /// Maps a buffer of this size, which may be on another GPU.
     pub fn import_file(&self, file: BorrowedFd<'_>, bytes: usize) -> Result<Imported> {
-        let mapping = Mapping::import(*self, file, bytes)?;
+        let mut imported = self.reserve_for_import(bytes)?;
+        imported.append(file, bytes).map(|()| imported)
+    }
+
+    /// Reserves addresses for segments of this size in all, which [`Imported::append`] maps.
+    pub fn reserve_for_import(&self, bytes: usize) -> Result<Imported> {
+        let mapping = Mapping::reserve(*self, bytes, MAP_FILE)?;
         Ok(Imported { gpu: *self, start: mapping.start, mapping: Some(mapping) })
     }
 }
 
 impl Imported {
+    /// Maps the descriptor of a [`Segment`](super::Segment) of this size after the earlier ones.
+    ///
+    /// # Panics
+    /// Unless this is from [`Gpu::reserve_for_import`].
+    pub fn append(&mut self, file: BorrowedFd<'_>, bytes: usize) -> Result<()> {
+        self.mapping.as_mut().expect("addresses were reserved").import(file, bytes, MAP_FILE)
+    }
+
     pub fn as_ptr(&self) -> *mut u8 {
         self.start as *mut u8
     }

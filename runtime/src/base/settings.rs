@@ -159,8 +159,12 @@ pub(crate) fn net() -> Result<Net> {
     Ok(parsed("RCX_NET", "auto, plugin, verbs or tcp", named)?.unwrap_or_else(for_nccl))
 }
 
+pub(crate) fn is_one(name: &str) -> bool {
+    text(&[name]).is_some_and(|it| it == "1")
+}
+
 pub(crate) fn is_verbs_disabled() -> bool {
-    text(&["NCCL_IB_DISABLE"]).is_some_and(|it| it == "1")
+    is_one("NCCL_IB_DISABLE")
 }
 
 /// Returns `None` for no limit. That is the default under `rcx run`, where the head detects stalls.

@@ -80,10 +80,10 @@ impl Communicator {
         self.comm.gpu_bytes()
     }
 
-    /// Lets peers use the GPU allocation that holds `address` in place, until the result is
+    /// Lets peers use this GPU memory in place, until the result is
     /// dropped. Returns `None` for memory that they cannot map, which calls stage as usual.
-    pub fn register(&self, address: *const u8) -> Option<Registration> {
-        self.comm.register(address)
+    pub fn register(&self, start: *const u8, bytes: usize) -> Option<Registration> {
+        self.comm.register(start, bytes)
     }
 
     /// Returns the communicator's failure. A call on a GPU may fail after it has been enqueued.

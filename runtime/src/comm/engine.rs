@@ -96,13 +96,14 @@ impl Engine {
         calls: &[Prepared],
     ) -> Result<()> {
         let Ok(GpuEngine { executor, algo_cache }) = &mut self.device else { return Ok(()) };
-        for prepared in calls.iter().filter(|it| it.memory == Memory::Device) {
+        let on_device = || calls.iter().filter(|it| it.memory == Memory::Device);
+        for prepared in on_device() {
             let (call, algorithm) = (&prepared.call, choose(algo_cache, prepared));
             executor
                 .prepare(&Scheduled { call, signature: Signature::default(), algorithm }, shared)
                 .await?;
         }
-        Ok(())
+        executor.reserve_scratch(on_device().map(|it| &it.call))
     }
 
     /// Runs this communicator's part of a group.

@@ -141,17 +141,9 @@ impl Comm {
         self.shared().check()
     }
 
-    /// Lets peers use the device memory at `address` directly, for as long as the result lives.
-    pub fn register(&self, address: *const u8) -> Option<Registration> {
-        let registration =
-            self.gpu.as_ref().filter(|_| self.service.is_in_own_process())?.register(address)?;
-        // If the engine is busy, the first call on the buffer publishes the registration instead.
-        if let Ok(engine) = self.engine.try_lock()
-            && let Some(Ok(device)) = engine.as_ref().map(|it| &it.device)
-        {
-            device.executor.publish(&registration);
-        }
-        Some(registration)
+    /// Lets peers use this device memory directly, for as long as the result lives.
+    pub fn register(&self, start: *const u8, bytes: usize) -> Option<Registration> {
+        self.gpu.as_ref().filter(|_| self.service.is_in_own_process())?.register(start, bytes)
     }
 
     /// Lets RDMA use this host memory without a copy in large calls, for as long as the result lives.

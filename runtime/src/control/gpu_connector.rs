@@ -76,6 +76,12 @@ impl Connector<'_> {
         SharedMemory::map(file, bytes)
     }
 
+    /// Returns a socket to the peer's [`KernelStatus::accept_memory`](super::KernelStatus).
+    pub(crate) async fn offer_gpu_memory(self, peer: u32) -> io::Result<ControlSocket> {
+        let socket = self.peers.dial(peer).await.map_err(|_| io::ErrorKind::NotConnected)?;
+        socket.send(&Request::OfferGpuMemory).await.map(|()| socket)
+    }
+
     /// Returns the sending end of each of the FIFOs' connections.
     pub(crate) async fn connect_net(
         self,

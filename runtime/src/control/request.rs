@@ -39,6 +39,8 @@ pub(super) enum Request {
     /// Asks for a buffer from `ncclMemAlloc`. The answer is its size and the numbers of all live
     /// buffers, and then its descriptor.
     MapBuffer(u64),
+    /// The caller then offers registered GPU memory, which the GPU executor maps.
+    OfferGpuMemory,
 }
 
 #[derive(Serialize, Deserialize)]

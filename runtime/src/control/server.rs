@@ -50,6 +50,10 @@ pub(super) async fn serve(socket: ControlSocket, shared: &CommShared) -> io::Res
             socket.send(&(buffer.bytes, buffer.live)).await?;
             socket.send_file(buffer.file.as_fd()).await
         }
+        Request::OfferGpuMemory => {
+            wait::until(|| shared.kernels.get()).await.accept_memory(socket);
+            Ok(())
+        }
         Request::FetchId(number) => {
             let id = wait::until(|| shared.ids.take(number)).await;
             socket.send(&id.as_bytes().as_slice()).await

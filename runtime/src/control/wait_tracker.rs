@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use crate::Signature;
 use crate::base::os::lock;
 use crate::base::wait;
+use crate::bootstrap::ControlSocket;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PendingPeer {
@@ -42,6 +43,9 @@ pub(crate) trait KernelStatus: Send + Sync {
 
     /// Makes running and future kernels exit, so that their streams continue.
     fn release(&self);
+
+    /// Has another thread map the registered memory that a peer offers on this socket.
+    fn accept_memory(&self, socket: ControlSocket);
 }
 
 /// What has become of the calls on a GPU that may have been unfinished at a failure.

@@ -12,17 +12,16 @@ use super::conns::Conns;
 use super::gpudirect::GpuDirect;
 use super::launches::{self, Footprint, Item};
 use super::plans::{PlanKey, Plans};
-use super::resources::Resources;
 use super::setup::{self, Allgather, DeviceComm, SetupError};
 use super::status::StatusReader;
 use super::stream_order::StreamOrder;
-use super::{Gpu, Registration, abort, p2p, work, zero_copy};
+use super::{Gpu, abort, freeing, memory, p2p, work, zero_copy};
 use crate::base::os::lock;
 use crate::base::{log, wait};
 use crate::control::{CommShared, KernelStatus};
 use crate::types::channel::Traffic;
 use crate::types::scheduled::Scheduled;
-use crate::{CollectiveCall, Error, ErrorKind, Operation, Result, Stream};
+use crate::{Call, CollectiveCall, Error, ErrorKind, Operation, Result, Signature, Stream};
 
 const POLL: Duration = Duration::from_micros(200);
 
@@ -99,10 +98,6 @@ impl GpuExecutor {
         self.comm.resources.gpu_bytes() + self.conns.gpu_bytes()
     }
 
-    pub(crate) fn publish(&self, registration: &Registration) {
-        zero_copy::publish(&self.comm, registration);
-    }
-
     /// Returns a peer that has had no room for all that was sent to it, after [`Self::drain`].
     pub(crate) fn unsent_to(&self) -> Option<u32> {
         self.conns.proxy.as_ref()?.unsent_to()
@@ -122,6 +117,7 @@ impl GpuExecutor {
         };
         let Some(key) = algorithm.as_ref().and_then(|it| PlanKey::new(comm, call, details, it))
         else {
+            zero_copy::share_buffers(comm, call, shared).await;
             return Ok(());
         };
         let plan = match plans.get(&key) {
@@ -129,6 +125,20 @@ impl GpuExecutor {
             None => Box::pin(plans.add(key, comm, conns, shared, waits_in)).await?,
         };
         plan.shape_work(&mut work::describe(comm, call, details, *signature), comm)
+    }
+
+    /// Allocates the scratch that [`Self::enqueue`] would for these calls' messages. A thread that
+    /// drives several ranks must not allocate once the kernel of one is waiting for the next.
+    pub(crate) fn reserve_scratch<'a>(&self, calls: impl Iterator<Item = &'a Call>) -> Result<()> {
+        let mut messages = 0;
+        for call in calls {
+            let mut transfers = p2p::transfers(&self.comm, call, Signature::default());
+            messages += transfers.len();
+            if matches!(call.operation, Operation::AllToAllV(_)) {
+                self.save_input(&mut transfers)?;
+            }
+        }
+        Ok(launches::reserve_spill(&self.comm, messages)?)
     }
 
     /// Enqueues calls that were [prepared](Self::prepare), in order.
@@ -163,10 +173,11 @@ impl GpuExecutor {
         if capture.is_some() && self.comm.shares_process {
             self.comm.resources.may_replay_with_neighbours.store(true, Ordering::Relaxed);
         }
-        self.comm.resources.follow_registrations();
+        memory::end_freed();
+        self.comm.resources.unmap_withdrawn();
         let items = self.items(calls, shared, capture.is_some())?;
 
-        let _launching = Resources::hold_off_freeing();
+        let _launching = freeing::hold_off();
         let Self { comm, order, plans, .. } = self;
         let enqueue = || {
             for item in &items {
@@ -262,10 +273,7 @@ impl GpuExecutor {
             }
             _ => work::shape_one_shot(&mut work, collective, is_root, &comm.layout),
         }
-        // By the time of a replay, the same addresses may be other memory.
-        if !is_captured {
-            zero_copy::use_if_registered(comm, &mut work, details, &footprint);
-        }
+        zero_copy::use_if_registered(comm, &mut work, details, &footprint, is_captured);
         Ok(Item::Work { work, stored: None, footprint })
     }
 

@@ -8,7 +8,7 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use rcx_kernels::gpu::abi::{DevWork, ITEM_WORDS, KernelArgs, P2pArgs, Task};
+use rcx_kernels::gpu::abi::{DevWork, ITEM_WORDS, KernelArgs, Message, P2pArgs, Queue, Task};
 use rcx_kernels::gpu::{Result, StreamRef};
 
 use super::scratch::ScratchBuf;
@@ -104,6 +104,14 @@ pub(super) unsafe fn enqueue(comm: &DeviceComm, items: &[Item], stream: StreamRe
 
 fn empty_args(comm: &DeviceComm) -> KernelArgs {
     KernelArgs::new(comm.arena(), comm.arena() + u64::from(comm.layout.areas.counters.offset))
+}
+
+/// Allocates enough for any launch of so many messages to [`spill`] them.
+pub(super) fn reserve_spill(comm: &DeviceComm, messages: usize) -> Result<()> {
+    // Under GPUDirect, a message may have a part in each of two queues.
+    let bytes = 2 * messages * (size_of::<Queue>() + size_of::<Message>());
+    let mut all = comm.resources.spilled_args.iter().filter(|_| bytes > 0);
+    all.try_for_each(|it| lock(it).room(comm.gpu(), bytes).map(drop))
 }
 
 /// Enqueues launches that write messages for which one launch has no room, and returns where.

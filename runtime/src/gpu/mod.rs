@@ -7,6 +7,7 @@ mod config;
 mod conns;
 mod executor;
 mod fork;
+mod freeing;
 mod gpudirect;
 mod gpudirect_proof;
 mod launches;
@@ -20,6 +21,7 @@ mod pinned_arenas;
 mod plan_store;
 mod plan_tables;
 mod plans;
+mod reg_offer;
 mod reg_table;
 mod region;
 mod resources;
@@ -92,8 +94,8 @@ impl Gpu {
     }
 
     /// `None` for memory that cannot be shared, which calls then stage like any other.
-    pub(crate) fn register(&self, address: *const u8) -> Option<Registration> {
-        Registration::new(self.device, address)
+    pub(crate) fn register(&self, start: *const u8, bytes: usize) -> Option<Registration> {
+        Registration::new(self.device, start, bytes, false)
     }
 
     pub fn ordinal(&self) -> i32 {

@@ -1,139 +1,122 @@
-//! The registered-buffer table, through which ranks map each other's memory for zero-copy calls
-//! without a collective registration.
+//! The registered-buffer table, through which kernels find where each rank has mapped a peer's
+//! memory. It lies in the page that the ranks share.
 //!
-//! An owner publishes an allocation in the page that the ranks share. Each peer maps it at its own
-//! next call, and writes its address into the entry. Kernels read the entry as they run, so a call
-//! that was enqueued earlier takes the zero-copy path if all have mapped it by then.
+//! An owner enters an export and [offers](super::reg_offer) it to its peers, each of which writes
+//! its own address into the entry. Kernels read the entry as they run, so a graph's replay takes
+//! the zero-copy path only while the memory is still registered.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
-use std::sync::{Arc, Weak};
 
 use rcx_kernels::gpu::abi::{REG_ENTRIES, RegEntry, RegRef};
-use rcx_kernels::gpu::{Gpu, Imported, IpcHandle};
+use rcx_kernels::gpu::{Gpu, Imported};
 
 use super::memory::{self, Export};
 use super::node_page::Contents;
 
 /// One rank's view of the table.
 pub(super) struct RegTable {
-    gpu: Gpu,
     rank: usize,
-    /// For each rank, whether it is in this process.
-    is_here: Vec<bool>,
-    own: Vec<Option<Weak<Export>>>,
+    own: Vec<Option<Arc<Export>>>,
     last_generation: u32,
-    /// By owner and entry: the generation, and the mapping if it took one and the driver gave it.
-    mapped: HashMap<(usize, usize), (u64, Option<Imported>)>,
+    /// The peers' memory and its generation, by owner and entry.
+    mapped: HashMap<(usize, usize), (u32, Imported)>,
+    /// Mappings that no new kernel will use.
+    withdrawn: Vec<Imported>,
     changes_seen: u64,
     endings_seen: u64,
 }
 
 impl RegTable {
-    pub fn new(gpu: Gpu, rank: u32, is_here: Vec<bool>) -> Self {
+    pub fn new(_gpu: Gpu, rank: u32, _is_here: Vec<bool>) -> Self {
         Self {
-            gpu,
             rank: rank as usize,
-            is_here,
             own: vec![None; REG_ENTRIES],
             last_generation: 0,
             mapped: HashMap::new(),
+            withdrawn: Vec::new(),
             changes_seen: 0,
             endings_seen: 0,
         }
     }
 
-    /// Publishes the export, unless it is published already, and returns its start. `None` if the
-    /// table is full.
-    pub fn publish(&mut self, node_page: &Contents, export: &Arc<Export>) -> Option<RegRef> {
-        let is_it = |it: &Option<Weak<Export>>| {
-            it.as_ref().is_some_and(|it| it.as_ptr() == Arc::as_ptr(export))
-        };
-        let index = self.own.iter().position(is_it).or_else(|| self.add(node_page, export))?;
-        let generation = node_page.entries[self.rank][index].generation.load(Relaxed) as u32;
+    /// Returns the export's start, if it has an entry.
+    pub fn find(&self, node_page: &Contents, export: &Arc<Export>) -> Option<RegRef> {
+        let is_it = |it: &Option<_>| it.as_ref().is_some_and(|it| Arc::ptr_eq(it, export));
+        let index = self.own.iter().position(is_it)?;
+        let generation = node_page.entries[self.rank][index].generation.load(Acquire) as u32;
         Some(RegRef { entry: index as u32, generation, offset: 0 })
     }
 
-    fn add(&mut self, node_page: &Contents, export: &Arc<Export>) -> Option<usize> {
-        let index = self.own.iter().position(Option::is_none)?;
+    /// Gives the export an entry, and returns its start. `None` if the table is full.
+    pub fn add(&mut self, node_page: &Contents, export: &Arc<Export>) -> Option<RegRef> {
+        let index = self.own.iter().position(Option::is_none).filter(|_| !export.has_ended())?;
         self.last_generation = self.last_generation.checked_add(1)?;
-        self.own[index] = Some(Arc::downgrade(export));
-        let (entry, generation) =
-            (&node_page.entries[self.rank][index], self.last_generation.into());
-        // A reader that sees any of the new words sees the old generation gone.
-        fence(Release);
-        entry.start.store(export.allocation.start as u64, Relaxed);
-        for (word, bytes) in entry.handle.iter().zip(export.handle.0.as_chunks().0) {
-            word.store(u64::from_ne_bytes(*bytes), Relaxed);
-        }
-        enter(entry, self.rank, generation, export.allocation.start as u64);
-        entry.generation.store(generation, Release);
-        node_page.changes.fetch_add(1, Release);
-        Some(index)
+        self.own[index] = Some(Arc::clone(export));
+        let (entry, generation) = (&node_page.entries[self.rank][index], self.last_generation);
+        enter(entry, self.rank, generation, export.range.start);
+        entry.generation.store(generation.into(), Release);
+        Some(RegRef { entry: index as u32, generation, offset: 0 })
     }
 
-    /// Withdraws what is no longer registered, unless a kernel may already have given its peers the
-    /// address.
+    /// Keeps later kernels from using what is no longer registered. Peers are told to unmap it only
+    /// once no kernel can have given them the address.
     pub fn withdraw(&mut self, node_page: &Contents, is_idle: impl FnOnce() -> bool) {
         let endings = memory::endings();
-        if endings == self.endings_seen || !is_idle() {
+        if endings == self.endings_seen {
+            return;
+        }
+        let slots = self.own.iter_mut().zip(&node_page.entries[self.rank]);
+        let ended =
+            Vec::from_iter(slots.filter(|it| it.0.as_ref().is_some_and(|it| it.has_ended())));
+        ended.iter().for_each(|(_, entry)| enter(entry, self.rank, 0, 0));
+        // A replay that starts after the test below must see those stores.
+        fence(SeqCst);
+        if !ended.is_empty() && !is_idle() {
             return;
         }
         self.endings_seen = endings;
-        for (own, entry) in self.own.iter_mut().zip(&node_page.entries[self.rank]) {
-            if own.take_if(|it| !it.upgrade().is_some_and(|it| it.is_in_use())).is_some() {
-                enter(entry, self.rank, 0, 0);
-                entry.generation.store(0, Release);
-                node_page.changes.fetch_add(1, Release);
-            }
+        for (own, entry) in ended {
+            *own = None;
+            entry.generation.store(0, Release);
+            node_page.changes.fetch_add(1, Release);
         }
     }
 
-    /// Maps what the peers have published, and returns the mappings of what they have withdrawn.
-    pub fn follow_peers(&mut self, node_page: &Contents) -> Vec<Imported> {
-        let (changes, mut withdrawn) = (node_page.changes.load(Acquire), Vec::new());
-        if std::mem::replace(&mut self.changes_seen, changes) == changes {
-            return withdrawn;
+    /// Enters this rank's address for a peer's export, and keeps the mapping that it took, if any.
+    pub fn accept(
+        &mut self,
+        node_page: &Contents,
+        (owner, index): (usize, usize),
+        generation: u32,
+        (address, mapping): (u64, Option<Imported>),
+    ) {
+        let entry = &node_page.entries[owner][index];
+        if entry.generation.load(Acquire) != generation.into() {
+            return self.withdrawn.extend(mapping);
         }
-        for owner in (0..self.is_here.len()).filter(|&it| it != self.rank) {
-            for (index, entry) in node_page.entries[owner].iter().enumerate() {
-                let (key, generation) = ((owner, index), entry.generation.load(Acquire));
-                if self.mapped.get(&key).map_or(0, |it| it.0) != generation {
-                    withdrawn.extend(self.mapped.remove(&key).and_then(|it| it.1));
-                    if generation != 0 {
-                        self.mapped.insert(key, (generation, self.map(owner, entry, generation)));
-                    }
-                }
-            }
-        }
-        withdrawn
+        enter(entry, self.rank, generation, address);
+        let earlier = mapping.and_then(|it| self.mapped.insert((owner, index), (generation, it)));
+        self.withdrawn.extend(earlier.map(|it| it.1));
     }
 
-    /// Without this rank's address in the entry, calls on that memory are staged.
-    fn map(&self, owner: usize, entry: &RegEntry, generation: u64) -> Option<Imported> {
-        let start = entry.start.load(Relaxed);
-        let handle = entry.handle.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
-        fence(Acquire);
-        if entry.generation.load(Relaxed) != generation {
-            return None;
+    /// Returns the mappings of what the peers have withdrawn.
+    pub fn take_withdrawn(&mut self, node_page: &Contents) -> Vec<Imported> {
+        let changes = node_page.changes.load(Acquire);
+        if std::mem::replace(&mut self.changes_seen, changes) != changes {
+            let gone = self.mapped.extract_if(|&(owner, index), (generation, _)| {
+                node_page.entries[owner][index].generation.load(Acquire) != u64::from(*generation)
+            });
+            self.withdrawn.extend(gone.map(|(_, (_, mapping))| mapping));
         }
-        let imported = match self.is_here[owner] {
-            true => None,
-            false => Some(self.gpu.import(IpcHandle(handle.as_flattened().try_into().ok()?)).ok()?),
-        };
-        enter(
-            entry,
-            self.rank,
-            generation,
-            imported.as_ref().map_or(start, |it| it.as_ptr() as u64),
-        );
-        imported
+        std::mem::take(&mut self.withdrawn)
     }
 }
 
-fn enter(entry: &RegEntry, rank: usize, generation: u64, address: u64) {
+fn enter(entry: &RegEntry, rank: usize, generation: u32, address: u64) {
     for (word, half) in entry.addresses[rank].iter().zip([address as u32, (address >> 32) as u32]) {
-        word.store(generation << 32 | u64::from(half), Release);
+        word.store(u64::from(generation) << 32 | u64::from(half), Release);
     }
 }

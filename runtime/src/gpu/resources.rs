@@ -1,19 +1,15 @@
-//! The GPU memory of one rank of one communicator, and when it is safe to free.
-//!
-//! Freeing waits for every kernel on the GPU, and a kernel of another communicator may be waiting
-//! for a call that this very thread has yet to make. So freeing is deferred until
-//! none of rcx's kernels in the process is unfinished. It also waits for the program's own kernels,
-//! which an abort must not do; what an abort leaves is freed by the next init or destroy.
+//! The GPU memory of one rank of one communicator. `freeing.rs` frees it.
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rcx_kernels::gpu::abi::Status;
 use rcx_kernels::gpu::{Buffer, Gpu, Imported, Stream};
 
 use super::fork::Fork;
-use super::node_page::NodeSharedPage;
+use super::freeing;
+use super::node_page::{Contents, NodeSharedPage};
 use super::pinned::PinnedMemory;
 use super::plan_store::PlanStore;
 use super::reg_table::RegTable;
@@ -21,23 +17,10 @@ use super::scratch::ScratchBuf;
 use super::stream_order::LaunchTracker;
 use crate::Result;
 use crate::base::os::lock;
-use crate::transport::GpuMemory;
 
 /// A counted reference to a rank's resources. When the last is dropped, their freeing is deferred.
 #[derive(Clone)]
 pub(super) struct ResourceRef(Option<Arc<Resources>>);
-
-#[derive(Default)]
-struct DeferredFree {
-    resources: Vec<Arc<Resources>>,
-    imports: Vec<Imported>,
-}
-
-static ALIVE: Mutex<Vec<Weak<Resources>>> = Mutex::new(Vec::new());
-static DEFERRED: Mutex<DeferredFree> =
-    Mutex::new(DeferredFree { resources: Vec::new(), imports: Vec::new() });
-/// Launches hold it for reading, so that none starts between finding the GPU idle and freeing.
-static FREEING: RwLock<()> = RwLock::new(());
 
 pub(super) struct Resources {
     pub arena: Buffer,
@@ -62,7 +45,7 @@ pub(super) struct Resources {
     pub launches: LaunchTracker,
     /// This rank's part of the CTAs that the communicator may keep resident on the GPU.
     pub reserved_ctas: u32,
-    /// Whether all enqueued work was waited for, so that freeing may block.
+    /// Whether all enqueued work was waited for, so that the last owner may wait for the freeing.
     pub was_drained: AtomicBool,
     /// A graph may start a kernel at any moment, which waits for another rank of this process.
     pub may_replay_with_neighbours: AtomicBool,
@@ -95,34 +78,28 @@ impl Resources {
             may_replay_with_neighbours: AtomicBool::new(false),
             status_page: PinnedMemory::new(gpu, size_of::<Status>() + size_of::<u32>())?,
         });
-        let mut alive = lock(&ALIVE);
-        alive.retain(|it| it.strong_count() > 0);
-        alive.push(Arc::downgrade(&resources));
+        freeing::registry().add(&resources);
         Ok(ResourceRef(Some(resources)))
     }
 
     /// The resources of a rank in this process. A peer holds them while its kernels may use them.
     pub fn with_arena_at(address: u64) -> Option<ResourceRef> {
-        let _retired = lock(&DEFERRED);
-        let found = alive().into_iter().find(|it| it.arena.as_ptr() as u64 == address);
-        found.map(|it| ResourceRef(Some(it)))
+        let registry = freeing::registry();
+        let found = registry.in_use().find(|it| it.arena.as_ptr() as u64 == address);
+        found.map(|it| ResourceRef(Some(Arc::clone(it))))
     }
 
     pub fn for_each(visit: impl Fn(&Self)) {
-        let _retired = lock(&DEFERRED);
-        alive().iter().for_each(|it| visit(it));
+        freeing::registry().in_use().for_each(|it| visit(it));
     }
 
-    /// The CTAs that this process's communicators may keep resident on a GPU, after those that
-    /// have ended gave theirs back.
+    /// The CTAs that this process's communicators may keep resident on a GPU. For an init, which
+    /// may also need the memory of those that have ended, so it waits for that.
     pub fn ctas_reserved_on(gpu: Gpu) -> u32 {
-        free_if_idle(lock(&DEFERRED), std::mem::take);
-        let _retired = lock(&DEFERRED);
-        alive().iter().filter(|it| it.arena.gpu() == gpu).map(|it| it.reserved_ctas).sum()
-    }
-
-    pub fn hold_off_freeing() -> RwLockReadGuard<'static, ()> {
-        FREEING.read().unwrap_or_else(PoisonError::into_inner)
+        freeing::wait();
+        let registry = freeing::registry();
+        let resident = registry.in_use().chain(registry.ended().filter(|it| !it.is_idle()));
+        resident.filter(|it| it.arena.gpu() == gpu).map(|it| it.reserved_ctas).sum()
     }
 
     pub fn status(&self) -> &Status {
@@ -158,24 +135,25 @@ impl Resources {
         self.launches.is_finished(self.status()).unwrap_or(true)
     }
 
-    pub fn withdraw_registrations(&self) {
-        if let (Some(reg_table), Some(node_page)) = (self.reg_table.get(), &self.node_page) {
-            lock(reg_table).withdraw(node_page.contents(), || self.is_idle());
-        }
+    /// Returns `None` where calls cannot take the zero-copy path.
+    pub fn with_reg_table<T>(
+        &self,
+        action: impl FnOnce(&mut RegTable, &Contents) -> T,
+    ) -> Option<T> {
+        Some(action(&mut lock(self.reg_table.get()?), self.node_page.as_ref()?.contents()))
     }
 
-    /// Maps what peers have registered since the last call. What they have withdrawn stays
-    /// allocated until it is unmapped here, so that is done at the first idle moment.
-    pub fn follow_registrations(&self) {
-        let (Some(reg_table), Some(node_page)) = (self.reg_table.get(), &self.node_page) else {
-            return;
-        };
+    pub fn withdraw_registrations(&self) {
+        self.with_reg_table(|table, page| table.withdraw(page, || self.is_idle()));
+    }
+
+    /// What peers have withdrawn stays allocated until it is unmapped here.
+    pub fn unmap_withdrawn(&self) {
         self.withdraw_registrations();
-        let withdrawn = lock(reg_table).follow_peers(node_page.contents());
-        let mut deferred = lock(&DEFERRED);
-        deferred.imports.extend(withdrawn);
-        if !deferred.imports.is_empty() {
-            free_if_idle(deferred, |it| std::mem::take(&mut it.imports));
+        if let Some(imports) = self.with_reg_table(RegTable::take_withdrawn)
+            && !imports.is_empty()
+        {
+            freeing::registry().unmap(imports);
         }
     }
 }
@@ -190,36 +168,14 @@ impl Deref for ResourceRef {
 
 impl Drop for ResourceRef {
     fn drop(&mut self) {
-        let mut deferred = lock(&DEFERRED);
-        let Some(last) = self.0.take().filter(|it| Arc::strong_count(it) == 1) else { return };
+        let mut registry = freeing::registry();
+        // The registry has the other reference.
+        let Some(last) = self.0.take().filter(|it| Arc::strong_count(it) == 2) else { return };
         let may_wait = last.was_drained.load(Ordering::Relaxed);
-        deferred.resources.push(last);
+        registry.end(last);
+        drop(registry);
         if may_wait {
-            free_if_idle(deferred, std::mem::take);
+            freeing::wait();
         }
     }
-}
-
-/// Drops what `take` gives, unless a kernel of rcx's is unfinished. Freeing may wait for the
-/// program's kernels, so the lock, which an abort needs, is released first.
-fn free_if_idle<T>(
-    mut deferred: MutexGuard<'_, DeferredFree>,
-    take: impl FnOnce(&mut DeferredFree) -> T,
-) {
-    let Ok(_no_launches) = FREEING.try_write() else { return };
-    let is_quiet = |it: &Arc<Resources>| {
-        let is_deferred = deferred.resources.iter().any(|deferred| Arc::ptr_eq(deferred, it));
-        it.is_idle() && (is_deferred || !it.may_replay_with_neighbours.load(Ordering::Relaxed))
-    };
-    if alive().iter().all(is_quiet) {
-        let freed = take(&mut deferred);
-        drop(deferred);
-        drop(freed);
-        GpuMemory::free_unused();
-    }
-}
-
-/// Call it with `DEFERRED` locked, so that no `ResourceRef` counts these references.
-fn alive() -> Vec<Arc<Resources>> {
-    lock(&ALIVE).iter().filter_map(Weak::upgrade).collect()
 }

@@ -11,10 +11,12 @@ use std::sync::{Arc, Mutex, Once, Weak};
 
 use rcx_kernels::gpu::abi::{Status, StreamWaitFlags, Suspends, Wait};
 
+use super::reg_offer;
 use super::resources::{ResourceRef, Resources};
 use super::setup::DeviceComm;
 use crate::Signature;
 use crate::base::os::{forks, lock};
+use crate::bootstrap::ControlSocket;
 use crate::control::{FailedCalls, KernelReport, KernelStatus, PendingPeer, WaitState};
 use crate::proxy::ProxyStatus;
 
@@ -205,6 +207,12 @@ impl KernelStatus for StatusReader {
             self.release();
         }
         calls
+    }
+
+    fn accept_memory(&self, socket: ControlSocket) {
+        if let Some(state) = &*lock(&self.state) {
+            reg_offer::accept(state.resources.clone(), socket);
+        }
     }
 
     fn release(&self) {

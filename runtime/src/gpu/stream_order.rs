@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use rcx_kernels::gpu::abi::Status;
-use rcx_kernels::gpu::{Event, Gpu, Result, StreamRef};
+use rcx_kernels::gpu::{Event, Gpu, Result, Stream, StreamRef};
 
 use super::resources::Resources;
 
@@ -99,11 +99,14 @@ pub(super) struct StreamOrder {
     last_stream: Option<u64>,
     /// An event after the latest captured launch, and the id of that capture.
     last_captured: (Event, Option<u64>),
+    /// The stream that first recorded the last launch's event. HIP 6.1 reads it in a wait for that.
+    bridge: Option<Stream>,
 }
 
 impl StreamOrder {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        Ok(Self { join: gpu.event()?, last_stream: None, last_captured: (gpu.event()?, None) })
+        let last_captured = (gpu.event()?, None);
+        Ok(Self { join: gpu.event()?, last_stream: None, last_captured, bridge: None })
     }
 
     /// Puts what `enqueue` adds to `stream` after the earlier launches and after the work in
@@ -146,7 +149,7 @@ impl StreamOrder {
     ) -> Result<()> {
         let LaunchTracker { counts, last_launch, .. } = &resources.launches;
         if !counts.uses_events.swap(true, Relaxed) {
-            let bridge = resources.arena.gpu().stream()?;
+            let bridge = self.bridge.insert(resources.arena.gpu().stream()?);
             wait_for_last_launch(resources, bridge.as_ref())?;
             bridge.as_ref().record(last_launch, false)?;
         }

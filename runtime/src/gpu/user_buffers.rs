@@ -58,7 +58,7 @@ struct Entry {
 impl Entry {
     fn is_wanted(&self) -> bool {
         let is_in_use = match &self.export {
-            Some(export) => export.strong_count() > 0,
+            Some(export) => export.upgrade().is_some_and(|it| !it.has_ended()),
             None => self.last_used.elapsed() < TIME_TO_KEEP,
         };
         let Allocation { start, id, .. } = self.allocation;
@@ -154,7 +154,7 @@ impl UserBuffers {
         adapters: &[usize],
         is_send: bool,
     ) -> Option<Arc<UserBuffer>> {
-        let allocation = self.gpu.allocation_for_rdma(addresses)?;
+        let allocation = memory::allocation_for_rdma(self.gpu, addresses)?;
         let buffer = self.entry(&mut lock(&TABLE), allocation)?.buffer.clone()?;
         let has = |&adapter: &usize| {
             lock(&buffer.registrations)
@@ -170,8 +170,9 @@ impl UserBuffers {
     }
 
     fn find_or_add(&self, addresses: Range<usize>) -> Option<Arc<UserBuffer>> {
-        let (gpu, allocation) = (self.gpu, self.gpu.allocation_for_rdma(addresses.clone())?);
-        let export = memory::export_of(gpu, addresses.start as *const u8, addresses.len());
+        let (gpu, allocation) =
+            (self.gpu, memory::allocation_for_rdma(self.gpu, addresses.clone())?);
+        let export = memory::export_of(&addresses);
         let (export, mut table) = (export.as_ref().map(Arc::downgrade), lock(&TABLE));
         if let Some(entry) = self.entry(&mut table, allocation) {
             (entry.export, entry.last_used) = (export.or(entry.export.take()), Instant::now());

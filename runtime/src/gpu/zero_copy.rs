@@ -7,10 +7,11 @@ use rcx_algorithms::Collective;
 use rcx_kernels::gpu::abi::{DevWork, Path, RegRef, VECTOR};
 
 use super::launches::Footprint;
-use super::memory::{self, Registration};
 use super::setup::DeviceComm;
-use crate::base::os::lock;
-use crate::{CollectiveCall, Reduction};
+use super::{memory, reg_offer};
+use crate::base::settings;
+use crate::control::CommShared;
+use crate::{Call, CollectiveCall, Reduction};
 
 /// Smaller calls would lose more to the exchange of addresses than they gain. The size counts all
 /// ranks' blocks.
@@ -23,8 +24,9 @@ pub(super) fn use_if_registered(
     work: &mut DevWork,
     details: &CollectiveCall,
     footprint: &Footprint,
+    is_captured: bool,
 ) {
-    let layout = &comm.layout;
+    let find = |buffer| find(comm, buffer, is_captured);
     // Peers apply no factor, divisor or bias of this rank's, and would overwrite what others read.
     let is_shareable = match (work.path, details.collective) {
         (Path::OneShot, Collective::AllReduce) => false,
@@ -32,40 +34,53 @@ pub(super) fn use_if_registered(
         (path, _) => matches!(path, Path::OneShot | Path::TwoShot),
     } && !matches!(details.reduction, Reduction::PreMulSum(_))
         && (u64::from(work.divisor) | work.bias) == 0;
-    if comm.has_zero_copy()
-        && is_shareable
-        && work.bytes * u64::from(layout.ranks) >= FEWEST_ROWS * u64::from(layout.row_bytes)
+    if is_shareable
+        && is_worthwhile(comm, work.bytes)
         && (work.input | work.output | work.bytes).is_multiple_of(VECTOR.into())
-        && memory::has_exports()
-        && let Some(input) = find(comm, &footprint.reads[0])
+        && let Some(input) = find(&footprint.reads[0])
         && let Some(output) =
-            find(comm, if work.path == Path::TwoShot { &footprint.writes } else { &(0..0) })
+            find(if work.path == Path::TwoShot { &footprint.writes } else { &(0..0) })
     {
         (work.registered, work.is_registered) = ([input, output], true);
     }
 }
 
-/// Publishes the memory now, so that peers have mapped it by the time of its first call.
-pub(super) fn publish(comm: &DeviceComm, registration: &Registration) {
-    if let (Some(reg_table), Some(node_page)) =
-        (comm.resources.reg_table.get(), &comm.resources.node_page)
-    {
-        lock(reg_table).publish(node_page.contents(), registration.export());
-        comm.resources.follow_registrations();
+fn is_worthwhile(comm: &DeviceComm, block_bytes: u64) -> bool {
+    let layout = &comm.layout;
+    comm.has_zero_copy()
+        && block_bytes * u64::from(layout.ranks) >= FEWEST_ROWS * u64::from(layout.row_bytes)
+}
+
+/// Has the peers map the registered memory of a call on a direct path, unless they were asked before.
+pub(super) async fn share_buffers(comm: &DeviceComm, call: &Call, shared: &CommShared) {
+    if !is_worthwhile(comm, call.block_bytes() as u64) {
+        return;
+    }
+    let table = &comm.resources;
+    for first_byte in [call.input as u64, call.output as u64].map(|it| it..it.saturating_add(1)) {
+        for export in memory::exports_of(&first_byte) {
+            if export.is_for_peers()
+                && table.with_reg_table(|it, page| it.find(page, &export)).flatten().is_none()
+                && export.verify(&export.range)
+                && let Some(entry) =
+                    table.with_reg_table(|it, page| it.add(page, &export)).flatten()
+            {
+                Box::pin(reg_offer::offer(shared, &export, entry)).await;
+            }
+        }
     }
 }
 
-fn find(comm: &DeviceComm, buffer: &Range<u64>) -> Option<RegRef> {
+fn find(comm: &DeviceComm, buffer: &Range<u64>, is_captured: bool) -> Option<RegRef> {
     if buffer.is_empty() {
         return Some(RegRef::default());
     }
-    let (reg_table, node_page) =
-        (comm.resources.reg_table.get()?, comm.resources.node_page.as_ref()?);
-    let export = memory::export_of(
-        comm.gpu(),
-        buffer.start as *const u8,
-        (buffer.end - buffer.start) as usize,
-    )?;
-    let found = lock(reg_table).publish(node_page.contents(), &export)?;
-    Some(RegRef { offset: buffer.start - export.allocation.start as u64, ..found })
+    memory::exports_of(buffer).iter().find_map(|export| {
+        // A replay makes no call in which rcx could find that the program has put other memory at
+        // these addresses. With the setting, the user promises to deregister it first.
+        let may_use = !is_captured || export.is_own || settings::is_one("NCCL_GRAPH_REGISTER");
+        let start = comm.resources.with_reg_table(|table, page| table.find(page, export))??;
+        (may_use && export.verify(buffer))
+            .then_some(RegRef { offset: buffer.start - export.range.start, ..start })
+    })
 }

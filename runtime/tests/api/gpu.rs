@@ -40,8 +40,11 @@ fn ranks_reduce_on_the_gpus_that_their_configurations_name() {
     assert!(ranks[0].gpu_bytes() > 0);
 
     let plain = Gpu::open(1).unwrap().allocate(4).unwrap();
-    assert!(ranks[0].register(plain.as_ptr()).is_some());
-    assert!(ranks[0].register([0].as_ptr()).is_none());
+    let shareable = Gpu::open(1).unwrap().allocate_shareable(4).unwrap();
+    assert!(ranks[0].register(shareable.as_ptr(), 4).is_some());
+    assert!(ranks[0].register(shareable.as_ptr(), shareable.bytes() + (1 << 40)).is_none());
+    assert!(ranks[0].register(plain.as_ptr(), 4).is_some());
+    assert!(ranks[0].register([0].as_ptr(), 1).is_none());
 
     let buffers = gpus.map(|gpu| DeviceBuffer::new(gpu, 4).unwrap());
     let streams = gpus.map(|gpu| Gpu::open(gpu).unwrap().stream().unwrap());

@@ -26,6 +26,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 
@@ -41,7 +42,9 @@ enum Status {
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
     PEER_ACCESS_UNSUPPORTED = 217,
+    NOT_FOUND = 500,
     NOT_READY = 600,
+    NOT_SUPPORTED = 801,
     CAPTURE_ISOLATION = 905
 };
 enum Kind { PINNED = 1, DEVICE, MANAGED };
@@ -72,14 +75,23 @@ struct Context {
     Stream default_stream;
 };
 
+// What a handle of the virtual memory management points to.
+struct Physical {
+    int file, gpu, handle_types;
+    size_t bytes;
+    bool is_for_rdma = false;
+    // Its handles and its mappings.
+    int references = 1;
+};
+
 struct Allocation {
     size_t bytes;
     Kind kind;
     int file, gpu;
     bool imported = false;
     size_t id = 0;
-    // Then the addresses and the file are released by calls of their own.
-    bool is_virtual = false;
+    // Set for a mapping of virtual memory.
+    Physical* physical = nullptr;
     // A second mapping, for kernels and copies.
     char* for_gpu = nullptr;
     // Only the program's buffers are, and kernels use those at their first address.
@@ -97,6 +109,8 @@ struct State {
     std::condition_variable changed;
     Context contexts[GPUS];
     std::map<char*, Allocation> allocations;
+    std::map<char*, size_t> reservations;
+    std::set<Physical*> physicals;
     // The streams that events have brought into each capture.
     std::multimap<Graph*, Stream*> joined;
     std::map<size_t, char*> freed;
@@ -174,8 +188,8 @@ Status note(char* start, Allocation allocation) {
 Status map(char** out, Allocation allocation, char* reserved = nullptr) {
     const bool loses_stores = allocation.gpu != gpu() && getenv("STAND_IN_LOSES_PEER_STORES");
     const int flags = (loses_stores ? MAP_PRIVATE : MAP_SHARED) | (reserved ? MAP_FIXED : 0);
-    void* start =
-        mmap(reserved, allocation.bytes, PROT_READ | PROT_WRITE, flags, allocation.file, 0);
+    const int access = allocation.physical ? PROT_NONE : PROT_READ | PROT_WRITE;
+    void* start = mmap(reserved, allocation.bytes, access, flags, allocation.file, 0);
     if (start == MAP_FAILED) return close(allocation.file), OUT_OF_MEMORY;
     return note(*out = static_cast<char*>(start), allocation);
 }
@@ -202,9 +216,10 @@ Status release(char* start) {
     if (!current) return INVALID_CONTEXT;
     Lock lock(state.mutex);
     state.changed.wait(lock, [] { return state.unfinished_tasks[gpu()] == 0; });
-    auto node = state.allocations.extract(start);
-    if (!node) return INVALID_VALUE;
-    if (node.mapped().file < 0 || node.mapped().is_virtual) return SUCCESS;
+    const auto found = state.allocations.find(start);
+    if (found == state.allocations.end() || found->second.physical) return INVALID_VALUE;
+    auto node = state.allocations.extract(found);
+    if (node.mapped().file < 0) return SUCCESS;
     if (node.mapped().for_gpu && state.freed.emplace(node.mapped().bytes, start).second)
         mmap(start, node.mapped().bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
     else
@@ -252,7 +267,7 @@ API cuGetErrorString(int status, const char** text) {
 API cuDeviceGetCount(int* out) { return answer(out, getenv("STAND_IN_NO_MPS") ? 1 : GPUS); }
 API cuDeviceGetAttribute(int* out, int attribute, int) {
     if (attribute == 133) return answer(out, !getenv("STAND_IN_NO_MPS"));
-    if (attribute == 116 || attribute == 124) return answer(out, has_gpudirect);
+    if (attribute == 110 || attribute == 116 || attribute == 124) return answer(out, has_gpudirect);
     if (const char* generation = getenv("STAND_IN_GPUDIRECT"); generation && attribute == 75)
         return answer(out, atoi(generation));
     return answer(out, attribute == 10 ? WARP_SIZE : 12);
@@ -301,7 +316,8 @@ API cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream)
 API cuMemGetInfo_v2(size_t* free_bytes, size_t* all_bytes) {
     Lock lock(state.mutex);
     *free_bytes = *all_bytes = CAPACITY;
-    for (const auto& [start, allocation] : state.allocations) *free_bytes -= allocation.bytes;
+    for (const auto& [start, it] : state.allocations) *free_bytes -= it.physical ? 0 : it.bytes;
+    for (const Physical* it : state.physicals) *free_bytes -= it->bytes;
     return SUCCESS;
 }
 
@@ -312,6 +328,9 @@ API cuPointerGetAttributes(unsigned count, const int* attributes, void** answers
                  (--found, address < found->first + found->second.bytes);
     if (known) found->second.was_looked_up = true;
     const Allocation it = known ? found->second : Allocation{};
+    // For virtual memory, the range is the whole reservation.
+    std::pair<char*, size_t> range{known ? found->first : nullptr, it.bytes};
+    if (it.physical) range = *--state.reservations.upper_bound(address);
     for (unsigned i = 0; i < count; i++) {
         auto small = [&](unsigned value) { *static_cast<unsigned*>(answers[i]) = value; };
         auto large = [&](size_t value) { *static_cast<size_t*>(answers[i]) = value; };
@@ -321,8 +340,8 @@ API cuPointerGetAttributes(unsigned count, const int* attributes, void** answers
         case 8: small(it.kind == MANAGED); break;
         case 9: small(it.gpu); break;
         case 10: small(it.kind == DEVICE && !it.imported); break;
-        case 11: large(known ? size_t(found->first) : 0); break;
-        case 12: large(it.bytes); break;
+        case 11: large(size_t(range.first)); break;
+        case 12: large(range.second); break;
         default: return INVALID_VALUE;
         }
     }
@@ -369,43 +388,132 @@ extern "C" char* stand_in_pin_for_adapter(char* start) {
     return found->second.for_gpu;
 }
 
-// Virtual memory management. A handle is a file, whose name holds the number of its GPU.
+// Virtual memory management. A descriptor is a file, whose name holds the number of its GPU. As in
+// the real driver, a mapping starts without access, unmapping waits for no stream, and the value of
+// a handle that was released may come back.
 struct Properties {
     int kind, handle_types, location_kind, gpu;
+    void* for_windows;
+    unsigned char compression, is_for_rdma, unused[6];
 };
-API cuMemGetAllocationGranularity(size_t* out, const Properties*, unsigned) {
-    return answer(out, 2 << 20);
-}
-API cuMemCreate(size_t* out, size_t bytes, const Properties* properties, size_t) {
-    if (bytes % (2 << 20)) return INVALID_VALUE;
-    if (bytes > CAPACITY) return OUT_OF_MEMORY;
-    const int file = memfd_create(std::to_string(properties->gpu).c_str(), MFD_CLOEXEC);
-    return ftruncate(file, bytes) ? OUT_OF_MEMORY : answer(out, file);
-}
-API cuMemRelease(size_t handle) { return close(handle) ? INVALID_VALUE : SUCCESS; }
-API cuMemExportToShareableHandle(int* out, size_t handle, int, size_t) {
-    return answer(out, fcntl(handle, F_DUPFD_CLOEXEC, 0));
-}
-API cuMemImportFromShareableHandle(size_t* out, size_t file, int) {
-    return answer(out, fcntl(file, F_DUPFD_CLOEXEC, 0));
-}
-API cuMemAddressReserve(void** out, size_t bytes, size_t, size_t, size_t) {
-    return answer(out, mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-}
-API cuMemAddressFree(void* start, size_t bytes) {
-    return start && !munmap(start, bytes) ? SUCCESS : INVALID_VALUE;
-}
-API cuMemMap(char* start, size_t bytes, size_t, size_t handle, size_t) {
-    const std::string name = std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(handle));
-    const int owner = std::stoi(name.substr(strlen("/memfd:")));
-    if (size_t(lseek(handle, 0, SEEK_END)) != bytes) return INVALID_VALUE;
-    return map(&start, {bytes, DEVICE, int(handle), owner, true, 0, true}, start);
-}
-API cuMemSetAccess(char* start, size_t, const void*, size_t) {
+struct Access {
+    int location_kind, gpu, flags;
+};
+constexpr size_t GRANULARITY = 2 << 20;
+
+static Status add_physical(Physical** out, Physical it) {
     Lock lock(state.mutex);
-    return reaches(state.allocations.at(start).gpu) ? SUCCESS : PEER_ACCESS_UNSUPPORTED;
+    return answer(out, *state.physicals.insert(new Physical(it)).first);
 }
-API cuMemUnmap(char* start, size_t) { return release(start); }
+
+// These two need the lock.
+static void drop_reference(Physical* it) {
+    if (!state.physicals.count(it)) abort();
+    if (--it->references > 0) return;
+    close(it->file);
+    state.physicals.erase(it);
+    delete it;
+}
+
+static const std::pair<char* const, Allocation>* allocation_at(char* address) {
+    auto found = state.allocations.upper_bound(address);
+    if (found == state.allocations.begin()) return nullptr;
+    return --found, address < found->first + found->second.bytes ? &*found : nullptr;
+}
+
+API cuMemGetAllocationGranularity(size_t* out, const Properties*, unsigned) {
+    return answer(out, GRANULARITY);
+}
+API cuMemCreate(Physical** out, size_t bytes, const Properties* it, size_t) {
+    if (!bytes || bytes % GRANULARITY || it->kind != 1 || it->location_kind != 1) return INVALID_VALUE;
+    if (it->is_for_rdma && !has_gpudirect) return INVALID_DEVICE;
+    if (bytes > CAPACITY) return OUT_OF_MEMORY;
+    const int file = memfd_create(std::to_string(it->gpu).c_str(), MFD_CLOEXEC);
+    if (ftruncate(file, bytes)) return OUT_OF_MEMORY;
+    return add_physical(out, {file, it->gpu, it->handle_types, bytes, it->is_for_rdma != 0});
+}
+API cuMemRelease(Physical* handle) {
+    Lock lock(state.mutex);
+    return drop_reference(handle), SUCCESS;
+}
+API cuMemRetainAllocationHandle(Physical** out, char* address) {
+    Lock lock(state.mutex);
+    const auto* found = allocation_at(address);
+    if (!found || !found->second.physical) return INVALID_VALUE;
+    found->second.physical->references++;
+    return answer(out, found->second.physical);
+}
+API cuMemGetAllocationPropertiesFromHandle(Properties* out, Physical* handle) {
+    return answer(out, Properties{1, handle->handle_types, 1, handle->gpu, nullptr, 0, 0, {}});
+}
+API cuMemGetAddressRange_v2(char** start, size_t* bytes, char* address) {
+    if (!current) return INVALID_CONTEXT;
+    Lock lock(state.mutex);
+    const auto* found = allocation_at(address);
+    return found ? (*start = found->first, answer(bytes, found->second.bytes)) : NOT_FOUND;
+}
+API cuMemExportToShareableHandle(int* out, Physical* handle, int type, size_t) {
+    if (type != 1 || !(handle->handle_types & 1)) return INVALID_VALUE;
+    return answer(out, fcntl(handle->file, F_DUPFD_CLOEXEC, 0));
+}
+API cuMemImportFromShareableHandle(Physical** out, size_t file, int) {
+    const std::string name = std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(file));
+    const int owner = std::stoi(name.substr(strlen("/memfd:")));
+    const size_t bytes = lseek(file, 0, SEEK_END);
+    return add_physical(out, {fcntl(file, F_DUPFD_CLOEXEC, 0), owner, 1, bytes});
+}
+API cuMemAddressReserve(char** out, size_t bytes, size_t, size_t, size_t) {
+    if (!bytes || bytes % GRANULARITY) return INVALID_VALUE;
+    void* start = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) return OUT_OF_MEMORY;
+    Lock lock(state.mutex);
+    return state.reservations[*out = static_cast<char*>(start)] = bytes, SUCCESS;
+}
+API cuMemAddressFree(char* start, size_t bytes) {
+    Lock lock(state.mutex);
+    const auto found = state.reservations.find(start);
+    const auto mapped = state.allocations.lower_bound(start);
+    if (found == state.reservations.end() || found->second != bytes) return INVALID_VALUE;
+    if (mapped != state.allocations.end() && mapped->first < start + bytes) return INVALID_VALUE;
+    state.reservations.erase(found);
+    return munmap(start, bytes), SUCCESS;
+}
+API cuMemMap(char* start, size_t bytes, size_t offset, Physical* handle, size_t) {
+    if (offset || bytes != handle->bytes) return NOT_SUPPORTED;
+    Lock lock(state.mutex);
+    auto reserved = state.reservations.upper_bound(start);
+    if (reserved == state.reservations.begin() || allocation_at(start)) return INVALID_VALUE;
+    if (--reserved, start + bytes > reserved->first + reserved->second) return INVALID_VALUE;
+    handle->references++;
+    lock.unlock();
+    Allocation allocation{bytes, DEVICE, handle->file, handle->gpu, true, 0, handle};
+    if (handle->is_for_rdma)
+        allocation.for_gpu = (char*)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, handle->file, 0);
+    return map(&start, allocation, start);
+}
+API cuMemSetAccess(char* start, size_t bytes, const Access* access, size_t count) {
+    if (count != 1 || access->location_kind != 1 || access->flags != 3) return INVALID_VALUE;
+    Lock lock(state.mutex);
+    for (char* at = start; at != start + bytes;) {
+        const auto found = state.allocations.find(at);
+        if (found == state.allocations.end() || !found->second.physical) return INVALID_VALUE;
+        if (access->gpu != found->second.gpu && getenv("STAND_IN_NO_PEER_ACCESS"))
+            return PEER_ACCESS_UNSUPPORTED;
+        at += found->second.bytes;
+    }
+    return mprotect(start, bytes, PROT_READ | PROT_WRITE), SUCCESS;
+}
+API cuMemUnmap(char* start, size_t bytes) {
+    Lock lock(state.mutex);
+    const auto found = state.allocations.find(start);
+    if (found == state.allocations.end() || !found->second.physical) return INVALID_VALUE;
+    if (found->second.bytes != bytes) return INVALID_VALUE;
+    mmap(start, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    if (found->second.for_gpu) munmap(found->second.for_gpu, bytes);
+    drop_reference(found->second.physical);
+    state.allocations.erase(found);
+    return SUCCESS;
+}
 
 API cuStreamCreate(Stream** out, unsigned) {
     return current ? answer(out, new Stream) : INVALID_CONTEXT;
@@ -455,6 +563,8 @@ API cuEventRecordWithFlags(Event* event, Stream* handle, unsigned external) {
     return event->capture ? SUCCESS
                           : submit(handle, [=](Stream& stream) { push_record(stream, event); });
 }
+
+API cuEventRecord(Event* event, Stream* handle) { return cuEventRecordWithFlags(event, handle, 0); }
 
 API cuStreamWaitEvent(Stream* handle, Event* event, unsigned external) {
     if (external && !resolve(handle).capture) return INVALID_VALUE;
@@ -516,11 +626,24 @@ API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigne
     return status || !getenv("CUDA_LAUNCH_BLOCKING") ? status : cuStreamSynchronize(stream);
 }
 
+struct LaunchAttribute {
+    int id;
+    alignas(8) int value[16];
+};
 struct Launch {
     unsigned blocks[3], threads[3], shared_bytes;
     void* stream;
+    const LaunchAttribute* attributes;
+    unsigned attribute_count;
 };
 API cuLaunchKernelEx(const Launch* it, void* function, void*, char** extra) {
     Stream* stream = static_cast<Stream*>(it->stream);
+    int generation;
+    cuDeviceGetAttribute(&generation, 75, 0);
+    bool is_remote = false;
+    for (unsigned i = 0; i < it->attribute_count; i++)
+        is_remote |= it->attributes[i].id == 10 && it->attributes[i].value[0] == 1;
+    // Stricter than the driver: a GPU that has memory sync domains must get the remote one.
+    if (generation >= 9 ? !is_remote : it->attribute_count > 0) return INVALID_VALUE;
     return cuLaunchKernel(function, it->blocks[0], 1, 1, 0, 1, 1, 0, stream, nullptr, extra);
 }

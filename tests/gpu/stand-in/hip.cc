@@ -20,7 +20,7 @@ struct ihipEvent_t {
     Stream* last_stream = nullptr;
 };
 
-// Only those that a library adds by hand.
+// Those that a library adds by hand, and without an event a stream's last node.
 struct hipGraphNode {
     hipEvent_t event;
     bool records;
@@ -31,6 +31,10 @@ namespace {
 thread_local hipError_t last_error;
 auto& coherent = *new std::set<void*>;
 auto& streams = *new std::set<Stream*>;
+// The streams on which captures began, and those that HIP takes for each stream's branches.
+auto& origins = *new std::set<Stream*>;
+auto& branches = *new std::multimap<Stream*, Stream*>;
+auto& last_node = *new std::map<Stream*, hipGraphNode_t>;
 
 void insist(bool holds, const char* rule) {
     if (holds) return;
@@ -63,6 +67,12 @@ auto locked(auto action) {
 
 bool is_capturing(Stream* stream) {
     return locked([&] { return streams.count(stream) && stream->capture; });
+}
+
+// Needs the lock.
+void end_branches(Stream* stream, std::set<Stream*> above) {
+    insist(above.insert(stream).second, "ending the capture would recurse for ever");
+    while (auto branch = branches.extract(stream)) end_branches(branch.mapped(), above);
 }
 
 std::string architecture() {
@@ -259,6 +269,10 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned fla
     if (flags) RETURN(hipErrorInvalidValue);
     if (!event->event->capture && is_capturing(event->last_stream))
         RETURN(hipErrorStreamCaptureIsolation);
+    locked([&] {
+        if (event->event->capture && !origins.count(of(stream)))
+            branches.emplace(event->last_stream, of(stream));
+    });
     RETURN(cuStreamWaitEvent(of(stream), event->event, 0));
 }
 
@@ -266,9 +280,11 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
     RETURN(cuThreadExchangeStreamCaptureMode(reinterpret_cast<int*>(mode)));
 }
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
+    locked([&] { origins.insert(of(stream)); });
     RETURN(cuStreamBeginCapture_v2(of(stream), mode));
 }
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* out) {
+    locked([&] { origins.erase(of(stream)), end_branches(of(stream), {}); });
     RETURN(cuStreamEndCapture(of(stream), reinterpret_cast<Graph**>(out)));
 }
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* out, hipGraph_t graph, unsigned long long) {
@@ -287,8 +303,11 @@ hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus
     cuStreamGetCaptureInfo_v2(of(stream), &is_active, &capture, nullptr, nullptr, nullptr);
     if (id) *id = capture;
     if (graph) *graph = hipGraph_t(capture);
-    if (last_nodes) *last_nodes = nullptr;
-    if (count) *count = 0;
+    Lock lock(state.mutex);
+    hipGraphNode_t& last = last_node[of(stream)];
+    if (!last) last = new hipGraphNode{};
+    if (last_nodes) *last_nodes = &last;
+    if (count) *count = is_active;
     RETURN(answer(status, is_active ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone));
 }
 
@@ -303,6 +322,9 @@ hipError_t hipGraphAddEventWaitNode(hipGraphNode_t* out, hipGraph_t graph, const
 }
 hipError_t hipStreamUpdateCaptureDependencies(hipStream_t stream, hipGraphNode_t* nodes,
                                               size_t count, unsigned flags) {
+    if (!is_capturing(of(stream))) RETURN(hipErrorIllegalState);
+    if (flags == hipStreamAddCaptureDependencies)
+        RETURN(count == 1 && !nodes[0]->event ? hipSuccess : hipErrorInvalidValue);
     if (count != 1 || flags != hipStreamSetCaptureDependencies) RETURN(hipErrorInvalidValue);
     const std::unique_ptr<hipGraphNode> node(nodes[0]);
     node->event->was_recorded |= node->records;

@@ -30,6 +30,7 @@ constants! {
     hipHostMallocCoherent: c_uint = 0x4000_0000;
     hipMemcpyDefault: c_int = 4;
     hipEventDefault: c_uint = 0;
+    hipStreamAddCaptureDependencies: c_uint = 0;
     hipStreamSetCaptureDependencies: c_uint = 1;
     HIP_LAUNCH_PARAM_END: usize = 3;
 }

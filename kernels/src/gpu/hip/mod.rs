@@ -95,7 +95,7 @@ pub(super) fn driver(library: Library) -> Result<Driver, String> {
         exchange_capture_mode: hip.hipThreadExchangeStreamCaptureMode,
 
         create_event: streams::create_event,
-        destroy_event: hip.hipEventDestroy,
+        destroy_event: streams::destroy_event,
         record_event: streams::record_event,
         query_event: streams::query_event,
 

@@ -24,6 +24,8 @@ pub(super) struct CommEntry {
     /// The ops from `ncclRedOpCreatePreMulSum`, by number.
     pub(super) ops: Mutex<BTreeMap<i32, (DataType, Factor)>>,
     pub(super) registrations: Mutex<BTreeMap<Handle, RegisteredBuffer>>,
+    /// The device memory of the windows for which the program was given null.
+    pub(super) null_windows: Mutex<Vec<rcx_runtime::raw::Registration>>,
     /// Whether `ncclCommSuspend` was called more recently than `ncclCommResume`.
     pub(super) is_suspended: AtomicBool,
     /// The MSCCL scheduler plug-in, and the number of this communicator's calls that it has seen.
@@ -45,6 +47,7 @@ impl Handle {
             comm,
             ops: Mutex::default(),
             registrations: Mutex::default(),
+            null_windows: Mutex::default(),
             is_suspended: AtomicBool::new(false),
             scheduler,
         };

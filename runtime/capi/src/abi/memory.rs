@@ -30,7 +30,7 @@ unsafe fn register(
     }
     // SAFETY: `registration` is null or writable.
     unsafe { store(registration, new) }?;
-    let _on_device = if bytes > 0 { entry.comm.register(buffer) } else { None };
+    let _on_device = if bytes > 0 { entry.comm.register(buffer, bytes) } else { None };
     let _on_host = if bytes > 0 { entry.comm.register_on_host(buffer, bytes) } else { None };
     let address = buffer as usize;
     lock(&entry.registrations).insert(new, RegisteredBuffer { address, _on_device, _on_host });
@@ -79,9 +79,12 @@ export! {
         if settings::stands_in_for_vendor() {
             // A program built for NCCL passes a window to its kernels as a device pointer. Null
             // is how NCCL tells it that the communicator has no symmetric memory.
-            handle.get()?;
+            let entry = handle.get()?;
             // SAFETY: `window` is an output parameter, so it is null or writable.
-            return unsafe { store(window, Handle::NULL) };
+            unsafe { store(window, Handle::NULL) }?;
+            let registration = entry.comm.register(buffer, bytes);
+            lock(&entry.null_windows).extend(registration);
+            return Ok(());
         }
         // SAFETY: `window` is an output parameter, so it is null or writable.
         unsafe { register(handle, buffer, bytes, window) }
@@ -92,6 +95,10 @@ export! {
     }
 
     fn ncclCommWindowDeregister(handle: Handle, window: Handle) {
+        if let (Handle::NULL, Ok(entry)) = (window, handle.get()) {
+            // Null does not say which is meant. Ending all is safe, since calls are then staged.
+            lock(&entry.null_windows).clear();
+        }
         deregister(handle, window)
     }
 
