@@ -13,7 +13,7 @@ mod overview;
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::Path;
@@ -148,6 +148,7 @@ impl ControlClient {
 
     /// Sends the head [`request::STOP`] or [`request::KILL`], and waits until it has gone.
     pub fn stop(mut self, request: u8) {
+        let end = JobEnd::watch(&self.name);
         // This fails only if the head has exited already.
         let is_sent = self.socket.write_all(&[request]).is_ok();
         // Wake a suspended head. The pid is 0 if it is in another pid namespace, and `kill` would
@@ -155,14 +156,7 @@ impl ControlClient {
         if is_sent && self.head.as_raw() > 0 {
             let _ = kill(self.head, Signal::SIGCONT);
         }
-        // The head closes the connection just before it records its exit code and releases its
-        // name.
-        loop {
-            let _ = self.socket.read_to_end(&mut Vec::new());
-            match Self::open(&self.name) {
-                Some(again) if again.head == self.head => self = again,
-                _ => return,
-            }
-        }
+        // A head that was killed has no code, and has gone all the same.
+        let _ = end.code();
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::{Host, MAX_HOSTS, hostlist, text};
 use crate::base::error::{Error, Result};
+use crate::base::program;
 
 #[derive(Clone)]
 pub struct Allocation {
@@ -23,14 +24,38 @@ pub enum Scheduler {
 
 impl Scheduler {
     /// The command with which it starts a process inside the job, in the manner of ssh.
-    pub fn remote_shell(self) -> Option<&'static [&'static str]> {
-        match self {
-            Self::Lsf => Some(&["blaunch"]),
-            Self::GridEngine => Some(&["qrsh", "-inherit"]),
+    pub fn remote_shell(self) -> Result<Option<Vec<String>>> {
+        let mut words: Vec<String> = match self {
+            Self::Lsf => vec!["blaunch".into()],
+            Self::GridEngine => vec!["qrsh".into(), "-inherit".into()],
             // One srun starts all agents. Under PBS, an agent joins the job by itself.
-            Self::Slurm | Self::Pbs => None,
+            Self::Slurm | Self::Pbs => return Ok(None),
+        };
+        if program::on_path(&words[0]).is_some() {
+            return Ok(Some(words));
         }
+        if self == Self::GridEngine {
+            // Grid Engine sets both in its jobs. Without them `qrsh` has no job to join, and
+            // Open MPI uses SSH too.
+            let (Ok(root), Ok(platform)) = (env::var("SGE_ROOT"), env::var("ARC")) else {
+                return Ok(None);
+            };
+            let installed = format!("{root}/bin/{platform}/qrsh");
+            if Path::new(&installed).is_file() {
+                words[0] = installed;
+                return Ok(Some(words));
+            }
+        }
+        Err(missing(&words[0]))
     }
+}
+
+/// Plain SSH would put ranks outside the job, on GPUs that may be another's.
+pub fn missing(command: &str) -> Error {
+    Error::usage(format!(
+        "cannot start ranks inside the scheduler's job, since {command} is not on the PATH\n\
+         Add it, or give --rsh ssh if the job has its hosts to itself."
+    ))
 }
 
 pub fn find() -> Result<Option<Allocation>> {

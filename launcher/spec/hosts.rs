@@ -60,14 +60,20 @@ impl RemoteOptions {
 impl HostOptions {
     /// Every host that may be used, in order, and how to reach them. Contacts no host.
     pub fn resolve(&self) -> Result<(Vec<Host>, RemoteOptions)> {
-        self.reach(match self.hosts.as_ref().or(self.default_hosts.as_ref()) {
+        let allocation = allocation::find();
+        let hosts = match self.hosts.as_ref().or(self.default_hosts.as_ref()) {
             Some(argument) => hostlist::from_argument("--hosts", argument)?,
-            None => allocation::find()?.map_or_else(|| vec![Host::this_machine()], |it| it.hosts),
-        })
+            None => allocation.clone()?.map_or_else(|| vec![Host::this_machine()], |it| it.hosts),
+        };
+        self.reach(hosts, allocation.ok().flatten())
     }
 
     /// Those of `hosts` that may be used, and how to reach them.
-    pub(super) fn reach(&self, mut hosts: Vec<Host>) -> Result<(Vec<Host>, RemoteOptions)> {
+    pub(super) fn reach(
+        &self,
+        mut hosts: Vec<Host>,
+        allocation: Option<Allocation>,
+    ) -> Result<(Vec<Host>, RemoteOptions)> {
         self.remove_excluded(&mut hosts)?;
         hosts.retain(|host| host.slots != Some(0));
         if hosts.is_empty() {
@@ -77,7 +83,7 @@ impl HostOptions {
             Some(command) => LaunchMethod::Command(rsh_words(command)?),
             None => {
                 mark_local(&mut hosts);
-                match (self.mpi_rsh()?, allocation::find().ok().flatten()) {
+                match (self.mpi_rsh()?, allocation) {
                     (Some(words), _) => LaunchMethod::Command(words),
                     (None, Some(allocation)) => method_in(&allocation, &mut hosts)?,
                     (None, None) => LaunchMethod::Ssh,
@@ -135,37 +141,11 @@ fn method_in(allocation: &Allocation, hosts: &mut [Host]) -> Result<LaunchMethod
             return Ok(LaunchMethod::Slurm);
         }
         if !is_here {
-            return Err(missing("srun"));
+            return Err(allocation::missing("srun"));
         }
     }
-    match allocation.scheduler.remote_shell().filter(|_| !is_here) {
-        Some(words) if program::on_path(words[0]).is_some() => {
-            Ok(LaunchMethod::Command(words.iter().map(|&word| word.into()).collect()))
-        }
-        Some(words) if allocation.scheduler == Scheduler::GridEngine => {
-            // Grid Engine sets both in its jobs. Without them `qrsh` has no job to join, and
-            // Open MPI uses SSH too.
-            let (Ok(root), Ok(platform)) = (std::env::var("SGE_ROOT"), std::env::var("ARC")) else {
-                return Ok(LaunchMethod::Ssh);
-            };
-            let qrsh = format!("{root}/bin/{platform}/{}", words[0]);
-            if !std::path::Path::new(&qrsh).is_file() {
-                return Err(missing(words[0]));
-            }
-            let options = words[1..].iter().map(|&word| word.into());
-            Ok(LaunchMethod::Command([qrsh].into_iter().chain(options).collect()))
-        }
-        Some(words) => Err(missing(words[0])),
-        None => Ok(LaunchMethod::Ssh),
-    }
-}
-
-/// Plain SSH would put ranks outside the job, on GPUs that may be another's.
-fn missing(command: &str) -> Error {
-    Error::usage(format!(
-        "cannot start ranks inside the scheduler's job, since {command} is not on the PATH\n\
-         Add it, or give --rsh ssh if the job has its hosts to itself."
-    ))
+    let shell = if is_here { None } else { allocation.scheduler.remote_shell()? };
+    Ok(shell.map_or(LaunchMethod::Ssh, LaunchMethod::Command))
 }
 
 fn rsh_words(command: &str) -> Result<Vec<String>> {

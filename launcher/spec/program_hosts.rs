@@ -64,8 +64,8 @@ impl Job {
         let mut job = Self { programs, ..Self::new(cluster, command)? };
         let has_common = options.hosts.is_some() || lists.contains(&None);
         let common = if has_common { mem::take(&mut job.hosts) } else { Vec::new() };
-        let (usable, remote) = options
-            .reach(common.iter().chain(lists.iter().flatten().flatten()).cloned().collect())?;
+        let all = common.iter().chain(lists.iter().flatten().flatten()).cloned().collect();
+        let (usable, remote) = options.reach(all, super::allocation::find().ok().flatten())?;
         job.remote = remote;
         let usable: HashMap<_, bool> = usable.iter().map(|it| (login(it), it.local)).collect();
         let keep = |list: &[Host]| -> Vec<Host> {
