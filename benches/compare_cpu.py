@@ -8,12 +8,11 @@ at any size, unless the figures are written, and with 2 if something could not b
 import argparse
 import contextlib
 import statistics
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from comparison import RCX, BenchError, release_build, sizes
+from comparison import RCX, release_build, run_comparison, sizes
 from cpu_entries import Layout, Libraries, cluster
 from report import hardware, plot, size_label, table, write_block
 from turns import Runner, Team, race, speed_up
@@ -183,8 +182,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except BenchError as error:
-        print(f"compare_cpu: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_comparison(main)

@@ -6,7 +6,6 @@ It needs root, for the SSH hosts. Exits with 2 if something could not be measure
 
 import argparse
 import os
-import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 import launch_race
 import launch_restart
 import launch_scale
-from comparison import ROOT, BenchError, output_of, release_build
+from comparison import ROOT, output_of, release_build, run_comparison
 from launch_bed import Bed, cluster_of
 from report import hardware, write_block
 
@@ -81,8 +80,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchError as error:
-        print(f"compare_launcher: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_comparison(main)

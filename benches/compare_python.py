@@ -6,10 +6,9 @@ import argparse
 import contextlib
 import json
 import os
-import sys
 from pathlib import Path
 
-from comparison import ROOT, BenchError, output_of, release_build, sizes
+from comparison import ROOT, output_of, release_build, run_comparison, sizes
 from cpu_entries import Layout, cluster
 from report import hardware, size_label, table, write_block
 
@@ -87,8 +86,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchError as error:
-        print(f"compare_python: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_comparison(main)

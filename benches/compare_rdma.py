@@ -9,11 +9,10 @@ import argparse
 import os
 import re
 import shlex
-import sys
 import tempfile
 from pathlib import Path
 
-from comparison import ROOT, BenchError, output_of, release_build
+from comparison import ROOT, BenchError, output_of, release_build, run_comparison
 from report import hardware, size_label, table, write_block
 
 PARTS = ["counts", "proxy"]
@@ -134,8 +133,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except BenchError as error:
-        print(f"compare_rdma: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_comparison(main)

@@ -10,10 +10,9 @@ import random
 import shlex
 import shutil
 import statistics
-import sys
 from pathlib import Path
 
-from comparison import BenchError, output_of, release_build
+from comparison import BenchError, output_of, release_build, run_comparison
 from launch_bed import Cluster, cluster_of, host_list, run_once
 from report import hardware, table, write_block
 
@@ -122,8 +121,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchError as error:
-        print(f"compare_sync: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_comparison(main)

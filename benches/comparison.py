@@ -1,9 +1,11 @@
-"""What all comparisons share: running a command, and building rcx."""
+"""What all comparisons share: their exit, running a command, and building rcx."""
 
 import os
 import re
 import shlex
 import subprocess
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from report import UNITS
@@ -14,6 +16,15 @@ RCX = "rcx"
 
 class BenchError(Exception):
     """A run that gave no figures."""
+
+
+def run_comparison(main: Callable[[], int | None]) -> None:
+    """Exits with what `main` returns, or with 2 if something could not be measured."""
+    try:
+        sys.exit(main())
+    except BenchError as error:
+        print(f"{Path(sys.argv[0]).stem}: {error}", file=sys.stderr)
+        sys.exit(2)
 
 
 def output_of(command: list[str], environment: dict[str, str], seconds: float) -> str:

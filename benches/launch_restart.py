@@ -37,7 +37,8 @@ def await_ranks(output: int, ranks: int) -> dict[int, int]:
     return pids
 
 
-def restart_once(commands: Commands, ranks: int) -> float:
+def restart_times(commands: Commands, ranks: int, kills: int) -> list[float]:
+    """Launches the job once, and kills its last rank `kills` times."""
     with ExitStack() as stack:
         output, shared = os.pipe()
         stack.callback(os.close, output)
@@ -48,27 +49,30 @@ def restart_once(commands: Commands, ranks: int) -> float:
             stack.enter_context(launcher)
             stack.callback(launcher.terminate)
         os.close(shared)
-        old = await_ranks(output, ranks)
-        time.sleep(SETTLE)
-        start = time.perf_counter()
-        os.kill(old[ranks - 1], signal.SIGKILL)
-        await_ranks(output, ranks)
-        seconds = time.perf_counter() - start
-        if any(os.path.exists(f"/proc/{pid}") for pid in old.values()):
-            raise BenchError(f"{commands[0][0]} left a rank of the first attempt running")
-        return seconds
+        times, pids = [], await_ranks(output, ranks)
+        for _ in range(kills):
+            time.sleep(SETTLE)
+            start = time.perf_counter()
+            os.kill(pids[ranks - 1], signal.SIGKILL)
+            old, pids = pids, await_ranks(output, ranks)
+            times.append(time.perf_counter() - start)
+            if any(os.path.exists(f"/proc/{pid}") for pid in old.values()):
+                raise BenchError(f"{commands[0][0]} left a rank of the last attempt running")
+        return times
 
 
 def torchrun(bed: Bed, *flags: str) -> list[str]:
-    usual = [f"--nproc-per-node={RANKS_PER_HOST}", "--max-restarts=1", "--no-python"]
+    usual = [f"--nproc-per-node={RANKS_PER_HOST}", "--max-restarts=100", "--no-python"]
     return [str(bed.peers / "torch/bin/torchrun"), *usual, *flags, *RANK]
 
 
 def race(title: str, ranks: int, launches: dict[str, Commands], rounds: int) -> list[str]:
     times: dict[str, list[float]] = {name: [] for name in launches}
-    for _ in range(rounds):
-        for name, commands in launches.items():
-            times[name].append(restart_once(commands, ranks))
+    for name, commands in launches.items():
+        # torchrun takes seconds to start and to end, so one launch serves all rounds. rcx would
+        # pause between restarts that follow each other so soon, so it gets a launch for each.
+        for kills in [1] * rounds if name == RCX else [rounds]:
+            times[name] += restart_times(commands, ranks, kills)
     own, usual, tuned = (statistics.median(each) * 1000 for each in times.values())
     cells = [
         title,
