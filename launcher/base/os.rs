@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::sys::stat::fstat;
 use nix::unistd::{Pid, geteuid};
 use sha2::{Digest, Sha256};
 
@@ -55,6 +56,13 @@ pub fn file_digest(path: &Path) -> io::Result<[u8; 32]> {
     let mut hash = Sha256::new();
     io::copy(&mut File::open(path)?, &mut hash)?;
     Ok(hash.finalize().into())
+}
+
+/// Whether stdout and stderr go to one file, pipe or terminal.
+pub fn streams_are_merged() -> bool {
+    let [stdout, stderr] = [io::stdout().as_fd(), io::stderr().as_fd()]
+        .map(|stream| fstat(stream).map(|it| (it.st_dev, it.st_ino)));
+    stdout == stderr
 }
 
 /// How many bytes wait in a pipe. Either end will do.

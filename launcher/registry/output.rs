@@ -173,6 +173,11 @@ impl OutputReader {
         })
     }
 
+    pub fn ends_line(&self, piece: &Piece) -> io::Result<bool> {
+        let end = piece.bytes.end;
+        Ok(self.streams[piece.stream as usize].read(end - 1..end)? == b"\n")
+    }
+
     /// Skips all but the last `lines` lines of the authors that are `chosen`, reading from the end.
     pub fn skip_to_last(
         &mut self,

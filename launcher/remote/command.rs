@@ -3,11 +3,9 @@
 use std::ffi::OsString;
 use std::future::pending;
 use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
 use std::thread;
 use std::time::Duration;
 
-use nix::sys::stat::fstat;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::Bytes;
@@ -48,13 +46,12 @@ impl RemoteCommand {
     ) -> Result<u8> {
         let size = console::Term::stdout().size_checked();
         let window = size.map(|(rows, columns)| WindowSize { rows, columns });
-        let [out, err] = [io::stdout().as_fd(), io::stderr().as_fd()]
-            .map(|stream| fstat(stream).map(|it| (it.st_dev, it.st_ino)));
         let print = |stream, bytes: &[u8]| match stream {
             OutputStream::Stdout => io::stdout().write_all(bytes).and(io::stdout().flush()),
             OutputStream::Stderr => io::stderr().write_all(bytes),
         };
-        let request = CommandRequest { arguments, window, merges_streams: out == err };
+        let request =
+            CommandRequest { arguments, window, merges_streams: os::streams_are_merged() };
         self.exchange(request, input, print).await
     }
 

@@ -7,10 +7,10 @@ use std::thread;
 use std::time::Duration;
 
 use crate::base::error::{Error, Result, code};
-use crate::base::log;
+use crate::base::{log, os};
 use crate::head::RankSet;
 use crate::protocol::OutputStream;
-use crate::registry::output::OutputReader;
+use crate::registry::output::{OutputReader, Piece};
 use crate::registry::{self, JobEnd, Name, detach};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
@@ -62,12 +62,23 @@ fn copy(
         reader.skip_to_last(lines, |author| selection.includes(author))?;
     }
     let (mut stdout, mut stderr) = (BufWriter::new(io::stdout()), io::stderr());
+    // In one file, a stream's unfinished line must not run into the other's next line.
+    let (is_merged, mut last) = (os::streams_are_merged(), None::<Piece>);
     loop {
         let may_grow = may_grow();
         reader.refresh()?;
         while let Some(piece) = reader.next_piece(may_grow)? {
+            if !selection.includes(piece.rank) {
+                continue;
+            }
+            if let Some(last) = last.replace(piece.clone())
+                && is_merged
+                && last.stream != piece.stream
+                && !reader.ends_line(&last)?
+            {
+                stdout.write_all(b"\n")?;
+            }
             match piece.stream {
-                _ if !selection.includes(piece.rank) => {}
                 OutputStream::Stdout => reader.copy(&piece, &mut stdout)?,
                 OutputStream::Stderr => stdout.flush().and(reader.copy(&piece, &mut stderr))?,
             }

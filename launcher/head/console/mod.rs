@@ -11,12 +11,10 @@ mod writer;
 use std::cell::RefCell;
 use std::fmt::Display;
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use nix::sys::stat::fstat;
 use tokio::sync::{mpsc, oneshot};
 
 use self::logs::Logs;
@@ -25,7 +23,7 @@ pub use self::viewers::ClientSender;
 use self::viewers::Viewers;
 use self::writer::{Item, Shown, Writer};
 use super::OutputOptions;
-use crate::base::log;
+use crate::base::{log, os};
 use crate::protocol::{OutputStream, WindowSize};
 use crate::registry::attach::ToClient;
 
@@ -53,8 +51,7 @@ impl Console {
             (None, Some(pipe)) => Writer::start(pipe, report.clone()),
             (None, None) => Writer::start(io::stdout(), report.clone()),
         };
-        let is_shared = detached.is_some()
-            || options.stdout.is_none() && identity(io::stdout()) == identity(io::stderr());
+        let is_shared = detached.is_some() || options.stdout.is_none() && os::streams_are_merged();
         let stderr = if is_shared { stdout.clone() } else { Writer::start(io::stderr(), report) };
         Self { writers: [stdout, stderr], options, viewers: RefCell::default(), errors }
     }
@@ -188,8 +185,4 @@ impl Console {
     fn send(&self, stream: OutputStream, item: Item) {
         self.writers[stream as usize].send(stream, item);
     }
-}
-
-fn identity(file: impl AsFd) -> Option<(u64, u64)> {
-    fstat(file).ok().map(|status| (status.st_dev, status.st_ino))
 }

@@ -69,6 +69,17 @@ fn logs_keep_the_order_of_streams_and_ranks_and_can_be_narrowed() {
 }
 
 #[test]
+fn an_unfinished_line_does_not_run_into_the_other_streams_next() {
+    let line = "printf open; until [ -e go ]; do sleep 0.02; done; echo whole >&2";
+    let job = Detached::start("-n 1", &["sh", "-c", line]);
+    wait_until("it is stored", || job.logs("") == "open");
+    fs::write(job.state.path().join("go"), "").unwrap();
+    job.ask("wait").finish().success();
+    assert_eq!(job.logs(""), "open\nwhole\n");
+    assert_eq!(job.ask("logs").finish().stdout, "open");
+}
+
+#[test]
 fn wait_and_follow_exit_with_the_jobs_code_before_and_after_its_end() {
     let line = "echo started; until [ -e go ]; do sleep 0.02; done; echo last; exit 7";
     let job = Detached::start("-n 1", &["sh", "-c", line]);
