@@ -63,8 +63,11 @@ impl Streams {
     fn new([input, output]: [OwnedFd; 2], helper: Option<OwnedFd>) -> io::Result<Self> {
         make_nonblocking(&input)?;
         make_nonblocking(&output)?;
-        // A larger pipe is only faster, and the output may be a socket, so failure is ignored.
-        let _ = fcntl(&output, FcntlArg::F_SETPIPE_SZ(1 << 20));
+        // What a pipe does not take, sshd buffers at a high cost. Larger pipes are only faster, and
+        // these may be sockets, so failure is ignored.
+        for pipe in [&input, &output] {
+            let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(1 << 20));
+        }
         Ok(Self { input, output, decoder: Decoder::default(), _helper: helper })
     }
 }

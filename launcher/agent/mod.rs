@@ -4,6 +4,7 @@
 //! It is one poll loop. The head makes all decisions but one: the agent stops its ranks by itself
 //! when the head has gone or its lease has run out.
 
+mod attempts;
 mod blocked;
 mod capture;
 pub mod checks;
@@ -111,11 +112,12 @@ fn serve(mut workspace: Workspace, agent_id: AgentId, init: Init) -> io::Result<
     workspace.set_name(init.name.clone());
     reaper::split(&workspace)?;
     agent_id.tag_processes();
-    Agent::new(workspace, agent_id, &init)?.run(agent_id);
+    Agent::new(workspace, agent_id, &init)?.run();
     Ok(())
 }
 
 struct Agent {
+    id: AgentId,
     workspace: Workspace,
     head: HeadConn,
     signals: SignalFd,
@@ -131,6 +133,9 @@ struct Agent {
     suspended: Option<Instant>,
     host_timeout: Option<Duration>,
     has_ranks: bool,
+    may_restart: bool,
+    /// The ranks have gone, and the head has been told so.
+    is_done: bool,
     /// The job may be restarted, and the ranks' exits are not in the cache yet.
     must_store_exits: bool,
     next_tick: Instant,
@@ -141,6 +146,7 @@ impl Agent {
     fn new(workspace: Workspace, agent_id: AgentId, init: &Init) -> io::Result<Self> {
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         Ok(Self {
+            id: agent_id,
             stage: stage::StageReceiver::new(workspace.cache()),
             files: files::FileServer::new(workspace.cache()),
             workspace,
@@ -155,15 +161,16 @@ impl Agent {
             suspended: None,
             host_timeout: init.host_timeout,
             has_ranks: false,
+            may_restart: false,
+            is_done: false,
             must_store_exits: false,
             next_tick: Instant::now(),
             next_heartbeat: Instant::now() + TICK,
         })
     }
 
-    fn run(mut self, agent_id: AgentId) {
-        let mut is_done = false;
-        while !is_done || self.awaits_head() {
+    fn run(mut self) {
+        while !self.is_done || self.awaits_head() {
             self.wait();
             self.head.read();
             self.check_for_freeze();
@@ -188,24 +195,19 @@ impl Agent {
             self.ranks.pump(&mut self.head);
             self.stacks.pump(&mut self.head);
             self.checks.results().into_iter().for_each(|result| self.head.send(result));
-            if !is_done && self.advance_teardown() {
-                let notes = self.files.leave(self.workspace.name());
-                for note in notes.into_iter().chain(self.workspace.clear()) {
-                    self.head.send(IoReport::Note(note));
-                }
-                self.head.send(RunReport::Done);
-                is_done = true;
+            if !self.is_done && self.advance_teardown() {
+                self.end_attempt();
             }
             if self.must_store_exits && self.has_finished() {
                 self.must_store_exits = false;
-                results::store(agent_id, self.workspace.cache(), self.ranks.exits());
+                results::store(self.id, self.workspace.cache(), self.ranks.exits());
             }
             self.head.flush();
         }
         if self.head.state() == HeadState::Overdue && self.has_finished() {
-            let _ = self.head.link().remains().store(agent_id, self.workspace.cache());
+            let _ = self.head.link().remains().store(self.id, self.workspace.cache());
         } else {
-            results::clear(agent_id, self.workspace.cache());
+            results::clear(self.id, self.workspace.cache());
         }
     }
 
@@ -261,6 +263,7 @@ impl Agent {
 
     fn on_setup(&mut self, request: SetupRequest) -> Result<()> {
         match request {
+            SetupRequest::Reset => self.reset()?,
             SetupRequest::Inherit(earlier) => self.workspace.inherit(earlier),
             SetupRequest::Settle(lost) => {
                 let (cache, name) = (self.workspace.cache(), self.workspace.name());
@@ -301,7 +304,8 @@ impl Agent {
             SetupRequest::Start(mut start) => {
                 self.workspace.begin(&mut start);
                 (self.grace, self.has_ranks) = (start.job.grace, true);
-                self.must_store_exits = start.job.attempt < start.job.max_restarts;
+                self.may_restart = start.job.attempt < start.job.max_restarts;
+                self.must_store_exits = self.may_restart;
                 self.ranks.queue(*start, &self.workspace)?;
             }
         }
@@ -378,7 +382,7 @@ impl Agent {
         let (now, interval) = (Instant::now(), protocol::heartbeat_interval(self.host_timeout));
         let tick = interval.min(if self.ranks.is_traced() { TRACE_TICK } else { TICK });
         self.next_tick = now + tick;
-        if self.suspended.is_some() {
+        if self.suspended.is_some() || self.is_done {
             return;
         }
         if let Some(limit) = os::exhausted_file_limit().filter(|_| self.teardown.is_none()) {

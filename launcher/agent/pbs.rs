@@ -1,8 +1,10 @@
 //! Makes an agent that came through SSH part of the head's PBS job, so that its ranks get the job's
 //! GPUs and cores, and PBS limits and accounts for them.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{self, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs};
 
 use super::rank_env::RankEnv;
@@ -11,6 +13,9 @@ use crate::base::format;
 use crate::base::program::is_executable;
 
 const ATTACH: &str = "pbs_attach";
+
+/// An agent may serve several attempts, and joins the job only in the first.
+static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
 
 /// Does nothing outside a PBS job.
 pub fn join_job(env: &mut RankEnv, host: &str) -> Result<()> {
@@ -24,6 +29,20 @@ pub fn join_job(env: &mut RankEnv, host: &str) -> Result<()> {
             job.display()
         )));
     };
+    if !IS_ATTACHED.load(Ordering::Relaxed) {
+        run_attach(&attach, job, env, host)?;
+        IS_ATTACHED.store(true, Ordering::Relaxed);
+    }
+    // The cgroups hook lists this host's devices in a file beside the node file.
+    let file = env.get("PBS_NODEFILE").map(|nodes| Path::new(nodes).with_added_extension("env"));
+    let settings = file.and_then(|it| fs::read_to_string(it).ok()).unwrap_or_default();
+    for (name, value) in settings.lines().filter_map(|line| line.split_once('=')) {
+        env.set_default(name, value);
+    }
+    Ok(())
+}
+
+fn run_attach(attach: &Path, job: &OsStr, env: &RankEnv, host: &str) -> Result<()> {
     // PBS follows the session of this process, and the ranks stay in it.
     let mut command = env.command(attach);
     command.arg("-j").arg(job).arg("-p").arg(process::id().to_string());
@@ -38,12 +57,6 @@ pub fn join_job(env: &mut RankEnv, host: &str) -> Result<()> {
              Name only the job's hosts, or unset PBS_JOBID to run outside it.",
             job.display()
         )));
-    }
-    // The cgroups hook lists this host's devices in a file beside the node file.
-    let file = env.get("PBS_NODEFILE").map(|nodes| Path::new(nodes).with_added_extension("env"));
-    let settings = file.and_then(|it| fs::read_to_string(it).ok()).unwrap_or_default();
-    for (name, value) in settings.lines().filter_map(|line| line.split_once('=')) {
-        env.set_default(name, value);
     }
     Ok(())
 }

@@ -38,6 +38,16 @@ impl RankSocket {
         Ok(Self { name, listener, waiting: Vec::new() })
     }
 
+    /// The same socket, less the clients that have connected so far.
+    pub fn without_clients(&self) -> io::Result<Self> {
+        self.listener.incoming().map_while(Result::ok).take(64).for_each(drop);
+        Ok(Self {
+            name: self.name.clone(),
+            listener: self.listener.try_clone()?,
+            waiting: Vec::new(),
+        })
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }

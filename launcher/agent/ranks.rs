@@ -77,12 +77,22 @@ struct Rank {
 
 impl Ranks {
     pub fn new(agent_id: AgentId) -> io::Result<Self> {
+        Self::with(RankSocket::open(agent_id)?, pmi::Server::default())
+    }
+
+    /// Forgets ranks that have all ended.
+    pub fn reset(&mut self) -> io::Result<()> {
+        *self = Self::with(self.socket.without_clients()?, self.mpi.for_next_attempt())?;
+        Ok(())
+    }
+
+    fn with(socket: RankSocket, mpi: pmi::Server) -> io::Result<Self> {
         Ok(Self {
             input: Input::default(),
             prompts: Prompts::default(),
-            mpi: pmi::Server::default(),
+            mpi,
             captures: [Capture::new(OutputStream::Stdout)?, Capture::new(OutputStream::Stderr)?],
-            socket: RankSocket::open(agent_id)?,
+            socket,
             id: UniqueId::from_bytes([0; UniqueId::BYTES]),
             envs: HashMap::new(),
             local_size: 0,

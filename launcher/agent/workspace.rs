@@ -26,6 +26,8 @@ pub struct Workspace {
     installation: Installation,
     /// Private, made only if a file is sent, and cleared at the end.
     scratch: PathBuf,
+    /// Where the agent started.
+    login_directory: PathBuf,
     /// `None` for a program that cannot run here.
     programs: Vec<Option<Invocation>>,
     /// The ranks' environment, up to the host layer.
@@ -46,6 +48,7 @@ impl Workspace {
             name: "this host".into(),
             installation,
             scratch,
+            login_directory: env::current_dir().unwrap_or_default(),
             programs,
             env,
             topology,
@@ -97,6 +100,13 @@ impl Workspace {
             // This fails if a later attempt's files are there already.
             let _ = fs::rename(directory, &self.scratch);
         }
+    }
+
+    /// Undoes what an attempt's set-up did.
+    pub fn reset(&mut self) {
+        self.core_claims.clear();
+        // If this fails, so does a start there, which `prepare` reports.
+        let _ = env::set_current_dir(&self.login_directory);
     }
 
     /// Enters the ranks' directory, and looks for programs and GPUs as their environment shows

@@ -28,7 +28,7 @@ mod trace;
 mod virtual_env;
 mod waiting;
 
-use std::cell::Cell;
+use std::cell::{Cell, LazyCell};
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
@@ -146,6 +146,7 @@ struct Head<'a> {
 impl Head<'_> {
     async fn run(mut self) -> u8 {
         let code = self.run_attempts().await;
+        self.close_idle_agents().await;
         let code = self.fetch(code).await;
         if let Some(warning) = self.trace.take().and_then(Trace::finish) {
             self.console.warn(warning);
@@ -161,7 +162,7 @@ impl Head<'_> {
 
     async fn attempt(&mut self) -> (Option<Cause>, JobState) {
         self.update_metrics(State::Starting, &self.job_state([]));
-        let mut agents = self.open_agents();
+        let mut agents = self.open_agents().await;
         let (cause, job_state) = match self.unless_stopped(self.start_ranks(&mut agents)).await {
             Ok(Ok(placement)) => {
                 self.background.as_deref_mut().map(Background::started);
@@ -186,7 +187,7 @@ impl Head<'_> {
                 (Some(cause), self.job_state([]))
             }
         };
-        self.close_agents(agents, &job_state).await;
+        self.put_away_agents(agents, &job_state).await;
         // Flush both streams first, so that the report comes last even if they are merged further
         // on.
         let unprinted = self.flush().await;
@@ -211,13 +212,14 @@ impl Head<'_> {
         if !text.is_empty() {
             self.console.say(text);
         }
-        let record = || Record::new(cause, job_state, self.attempt, self.clock.now());
+        let record =
+            LazyCell::new(|| Record::new(cause, job_state, self.attempt, self.clock.now()));
         if let Some(directory) = &self.settings.log_dir {
-            self.record(&record(), directory);
+            self.record(&record, directory);
         }
         if let Some(background) = &self.background {
             // On a full disk, `rcx status` gives only the exit code.
-            let _ = record().write(&background.directory.join(crate::registry::detach::REPORT));
+            let _ = record.write(&background.directory.join(crate::registry::detach::REPORT));
         }
         let code = cause.map_or(0, |cause| cause.code(job_state));
         self.update_metrics(State::Ended(code), job_state);

@@ -98,6 +98,8 @@ pub enum RunReport {
     CleanupDone(Vec<(i32, String)>),
     /// All output has been sent, and the agent exits.
     Done,
+    /// In place of `Done`, if the job may restart: the agent waits for `SetupRequest::Reset`.
+    Idle,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -21,6 +21,8 @@ pub const TOPOLOGY_FILE: &str = "topology.xml";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SetupRequest {
+    /// Has an idle agent forget the last attempt, so that it can serve the next.
+    Reset,
     /// Takes over what the job saved in the scratch directory of an earlier attempt's agent.
     Inherit(AgentId),
     /// Kills what is left of a lost agent on this host, and asks how its ranks ended.

@@ -169,11 +169,12 @@ impl Supervisor {
     pub fn handle(&mut self, now: Duration, event: Event) -> Vec<Action> {
         self.now = now;
         match event {
-            Event::Report(host, _)
-            | Event::Failed(host, _)
-            | Event::Silent(host, _)
-            | Event::Lost(host, _)
-                if !self.job.is_connected(host) => {}
+            Event::Report(host, _) if !self.job.is_connected(host) => {}
+            Event::Failed(host, _) | Event::Silent(host, _) | Event::Lost(host, _)
+                if !self.job.is_connected(host) =>
+            {
+                self.job.hosts[host].is_idle = false
+            }
             Event::Report(host, report) => self.on_report(host, report),
             Event::Failed(host, error) => self.host_failed(host, error),
             // If the head's own network is down, every host falls silent at once. One warning will
@@ -255,7 +256,10 @@ impl Supervisor {
                 self.job.set_state(host, HostState::CleanupDone);
                 self.job.hosts[host].stuck = stuck;
             }
-            RunReport::Done => self.job.set_state(host, HostState::Done),
+            RunReport::Done | RunReport::Idle => {
+                self.job.set_state(host, HostState::Done);
+                self.job.hosts[host].is_idle = matches!(report, RunReport::Idle);
+            }
         }
     }
 

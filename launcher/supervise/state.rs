@@ -37,6 +37,8 @@ pub struct HostRecord {
     pub stuck: Vec<(i32, String)>,
     /// One of them is another user's, so it is not merely slow to die.
     pub has_survivor: bool,
+    /// Its agent is done, and can serve another attempt.
+    pub is_idle: bool,
     running: usize,
 }
 
@@ -109,6 +111,7 @@ impl JobState {
             error: None,
             stuck: Vec::new(),
             has_survivor: false,
+            is_idle: false,
             running: 0,
         };
         let hosts: Vec<HostRecord> = names.into_iter().map(host).collect();

@@ -213,3 +213,21 @@ fn a_remote_agent_starts_with_the_users_settings_for_libpmix_and_no_others() {
     run.arg("grep -zE '^(PMIX_|OTHER=)' /proc/$PPID/environ | sort -z");
     assert_eq!(run.finish().success().stdout, "PMIX_GIVEN=$c\0PMIX_INHERITED=a 'b'\0");
 }
+
+#[test]
+fn open_mpi_starts_after_a_restart_whether_or_not_the_last_attempt_used_it() {
+    let folder = scratch();
+    let peers =
+        Command::new(Path::new(REPOSITORY).join("benches/install-peers")).finish().success();
+    let newest = format!("{}/openmpi/bin:/usr/bin:/bin", peers.stdout.trim());
+    for (mpi, path) in [(Mpi::OpenMpi4, "/usr/bin:/bin"), (Mpi::OpenMpi5, &newest)] {
+        let program = mpi.build(folder.path());
+        for first in ["true", "$0"] {
+            let line = format!("[ $RCX_ATTEMPT = 1 ] && exec $0; {first} >/dev/null; exit 1");
+            let mut run = rcx();
+            run.env("PATH", path).args("run -n 2 --restarts 1 --mpi pmix sh -c".split(' '));
+            let job = run.arg(line).arg(&program).finish().success();
+            assert_eq!(job.stdout.matches(" of 2, ").count(), 2, "{mpi:?}: {}", job.stdout);
+        }
+    }
+}

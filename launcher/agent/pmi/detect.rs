@@ -1,5 +1,6 @@
 //! Tells `server` whether a program needs PMI-1 or PMIx, from the libraries that it would load.
 
+use std::cell::RefCell;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use crate::agent::rank_env::RankEnv;
+use crate::protocol::FileStamp;
 
 pub const PMIX_LIBRARY: &str = "libpmix.so.2";
 /// These run a script when their first argument is not an option.
@@ -73,9 +75,26 @@ fn starts_with<const N: usize>(file: &Path, magic: &[u8; N]) -> bool {
     File::open(file).and_then(|mut it| it.read_exact(&mut start)).is_ok() && start == *magic
 }
 
-/// Lists the shared libraries through the dynamic loader, as `ldd` does. None of the program's code
-/// runs.
+/// The shared libraries that an executable loads. Asking takes a process, so the answer is kept for
+/// later attempts, until the file changes.
 fn libraries(executable: &Path, env: &RankEnv) -> Vec<PathBuf> {
+    type Question = (FileStamp, [Option<OsString>; 2]);
+    thread_local!(static KNOWN: RefCell<Vec<(Question, Vec<PathBuf>)>> = RefCell::default());
+
+    let Ok(file) = fs::metadata(executable) else { return Vec::new() };
+    let search = ["LD_LIBRARY_PATH", "LD_PRELOAD"].map(|name| env.get(name).map(Into::into));
+    let question: Question = (file.into(), search);
+    KNOWN.with_borrow_mut(|known| {
+        let index = known.iter().position(|it| it.0 == question).unwrap_or_else(|| {
+            known.push((question, ask_loader(executable, env)));
+            known.len() - 1
+        });
+        known[index].1.clone()
+    })
+}
+
+/// Does as `ldd` does. None of the program's code runs.
+fn ask_loader(executable: &Path, env: &RankEnv) -> Vec<PathBuf> {
     let ask = || {
         let maps = fs::read_to_string("/proc/self/maps").ok()?;
         let mut mapped = maps.lines().filter_map(|line| line.split_whitespace().nth(5));

@@ -21,6 +21,8 @@ pub struct Server {
     /// This host's ranks, ascending.
     ranks: Vec<u32>,
     service: Option<Service>,
+    /// The last attempt's. Starting libpmix takes far longer than the rest of a restart.
+    idle_pmix: Option<Pmix>,
     /// Whether a program links an MPI library.
     is_linked: bool,
     outbox: Vec<ToCoordinator>,
@@ -57,6 +59,20 @@ pub enum Endpoint {
 }
 
 impl Server {
+    /// libpmix starts only once in a process, and is not trusted with another job after it has lost
+    /// clients in the middle of their calls.
+    pub fn is_reusable(&self) -> bool {
+        !matches!(&self.service, Some(Service::Pmix(pmix)) if pmix.has_had_clients)
+    }
+
+    pub fn for_next_attempt(&mut self) -> Self {
+        let idle_pmix = match self.service.take() {
+            Some(Service::Pmix(pmix)) => Some(pmix),
+            _ => self.idle_pmix.take(),
+        };
+        Self { idle_pmix, ..Self::default() }
+    }
+
     pub fn set_layout(&mut self, layout: MpiLayout) {
         self.layout = layout;
     }
@@ -99,7 +115,9 @@ impl Server {
             (_, linked) => linked,
         };
         if let Family::Pmix(library) = family {
-            match Pmix::start(&library, &self.layout, ranks) {
+            let server = self.idle_pmix.take().filter(|it| it.library == library);
+            let server = server.map_or_else(|| Pmix::start(&library, &self.layout, ranks), Ok);
+            match server.and_then(|it| it.serve(&self.layout, ranks)) {
                 Ok(pmix) => self.service = Some(Service::Pmix(pmix)),
                 // The script may not use MPI at all. If it does, `RankEnv` makes its MPI fail with
                 // the remedy.

@@ -1,6 +1,7 @@
 //! Runs one attempt at a job after another: decides whether and when to restart, and on which
 //! hosts. Two attempts never overlap, and a job that has finished never runs again.
 
+mod agents;
 mod lost_hosts;
 mod roster;
 mod storage;
@@ -10,14 +11,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use self::agents::IdleAgents;
 use self::lost_hosts::{Unsettled, Verdict};
 pub use self::roster::Health;
 use self::roster::{Roster, Trouble};
 use self::storage::Storage;
 use super::{Head, input};
-use crate::protocol::{AgentId, SetupRequest};
+use crate::protocol::AgentId;
 use crate::remote::is_heads_fault;
-use crate::remote::pool::AgentPool;
 use crate::spec::{Host, Timeout};
 use crate::supervise::{Cause, HostFailure, JobState};
 
@@ -41,6 +42,7 @@ pub struct Restarts {
     /// When every host that the last attempt lost will have stopped its ranks, and the host that
     /// takes longest.
     old_ranks_stop: Option<(Instant, String)>,
+    idle_agents: Option<IdleAgents>,
     /// The agents of earlier attempts, each with its host and that host's index.
     earlier_agents: Vec<(usize, Host, AgentId)>,
     /// Those of the last attempt that had ranks, were lost, and may have lived on.
@@ -97,36 +99,6 @@ impl Head<'_> {
                 Err(cause) => (Some(cause), self.job_state([])),
             };
         }
-    }
-
-    /// Starts an attempt's agents, and has them take over what the job saved in earlier ones.
-    pub fn open_agents(&mut self) -> AgentPool {
-        self.restarts.began = self.clock.now();
-        let (agents, hosts) = (AgentPool::open(&self.job.hosts, &self.job.remote), &self.job.hosts);
-        for (index, host, agent) in self.restarts.earlier_agents.iter().rev() {
-            // The host that has taken another's place may share its cache.
-            let same_place = hosts.get(*index).map(|_| *index);
-            let own = same_place.filter(|&it| hosts[it].is(host));
-            let own = own.or_else(|| hosts.iter().position(|it| it.is(host)));
-            own.or(same_place).inspect(|&it| agents.to(it).send(SetupRequest::Inherit(*agent)));
-        }
-        agents
-    }
-
-    /// Closes an attempt's connections, and notes which of its agents may live on.
-    pub async fn close_agents(&mut self, agents: AgentPool, job_state: &JobState) {
-        let (hosts, has_leases) = (&self.job.hosts, self.has_leases());
-        let with_ranks = job_state.ranks.iter().map(|rank| rank.host);
-        let leases = with_ranks.filter_map(|host| Some((agents.lease_end(host)?, host)));
-        let last = leases.max().filter(|_| has_leases);
-        self.restarts.old_ranks_stop = last.map(|(end, host)| (end, hosts[host].to_string()));
-        let is_cut_off = |&(host, _): &(usize, AgentId)| {
-            agents.lease_end(host).is_some() && job_state.ranks_on(host).next().is_some()
-        };
-        self.restarts.cut_off = agents.ids.iter().copied().filter(is_cut_off).collect();
-        let with_host = |&(index, id): &(usize, AgentId)| (index, hosts[index].clone(), id);
-        self.restarts.earlier_agents.extend(agents.ids.iter().map(with_host));
-        agents.finish().await;
     }
 
     fn trouble(&self, cause: &Cause, job_state: &JobState) -> Trouble {
@@ -231,6 +203,7 @@ impl Head<'_> {
             return Ok(());
         }
         self.console.say(format!("{restart} in {}{reason}", Timeout(Some(pause))));
+        self.close_idle_agents().await;
         self.unless_stopped(tokio::time::sleep(pause)).await
     }
 
@@ -246,6 +219,10 @@ impl Head<'_> {
     async fn choose_hosts(&mut self, trouble: Trouble) -> Result<(), Cause> {
         let lost: Vec<Host> = trouble.lost.iter().map(|&it| self.job.hosts[it].clone()).collect();
         let mut choice = self.restarts.roster.begin(&mut self.job, trouble);
+        if !choice.to_check.is_empty() {
+            // They still hold their ranks' cores and ports.
+            self.close_idle_agents().await;
+        }
         let mut results = self.check(&choice.to_check, &lost).await?;
         let (leaving, spares) = self.restarts.roster.moves(&self.job, &choice, &results);
         let unshared = self.restarts.storage.unshared(&self.job, &leaving, &lost, &spares);

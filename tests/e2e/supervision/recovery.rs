@@ -84,6 +84,25 @@ fn a_head_that_is_cut_off_or_asleep_says_so() {
 }
 
 #[test]
+fn a_restart_on_the_same_hosts_keeps_the_agents_and_needs_no_login() {
+    let cluster = Cluster::up(2);
+    cluster.sh(0, "mkdir ~/job; echo synced >~/job/file");
+    let line = "echo $RCX_ATTEMPT: $RANK $PPID $(cat file); echo pid; [ $RCX_ATTEMPT = 1 ] && exit
+                until [ -e ~/go ]; do sleep 0.05; done; exit 1";
+    let flags = "run -H host1:1,host2:1 --sync --restarts 1 sh -c";
+    let mut job = cluster.on(0, "env");
+    job.args(["-C", "/run/cluster/home/job", crate::support::RCX]).args(flags.split(' '));
+    let job = job.arg(line).start();
+    job.wait_for("pid", 2);
+    let logins = [1, 2].map(|host| cluster.ssh_clients(host).len());
+    cluster.sh(2, "touch ~/go");
+    let job = job.finish().success();
+    assert_eq!(hosts_of(&job.stdout, 1), hosts_of(&job.stdout, 0));
+    assert_eq!([1, 2].map(|host| cluster.ssh_clients(host).len()), logins);
+    cluster.wait_until_idle();
+}
+
+#[test]
 fn the_first_restart_comes_at_once_and_later_ones_back_off() {
     let line = "[ $RANK = 0 ] && exec sleep 100; echo rank $RCX_ATTEMPT pid $$; exec sleep 100";
     let job = shell("-n 2 --restarts 2", line).start();

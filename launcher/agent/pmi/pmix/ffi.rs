@@ -75,6 +75,7 @@ pub struct Api {
     pub rank_map: unsafe extern "C" fn(*const c_char, *mut *mut c_char) -> c_int,
     pub register_job:
         unsafe extern "C" fn(*const u8, c_int, *const Info, usize, Done, *mut c_void) -> c_int,
+    pub deregister_job: unsafe extern "C" fn(*const u8, Done, *mut c_void),
     pub register_client:
         unsafe extern "C" fn(&Process, u32, u32, *mut c_void, Done, *mut c_void) -> c_int,
     pub client_variables: unsafe extern "C" fn(&Process, *mut *mut *mut c_char) -> c_int,
@@ -138,6 +139,7 @@ impl Api {
                 node_map: *library.get(b"PMIx_generate_regex")?,
                 rank_map: *library.get(b"PMIx_generate_ppn")?,
                 register_job: *library.get(b"PMIx_server_register_nspace")?,
+                deregister_job: *library.get(b"PMIx_server_deregister_nspace")?,
                 register_client: *library.get(b"PMIx_server_register_client")?,
                 client_variables: *library.get(b"PMIx_server_setup_fork")?,
             })

@@ -11,7 +11,7 @@ use std::iter::StepBy;
 use std::ops::RangeFrom;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Sender};
 use std::{io, ptr};
 
@@ -27,8 +27,11 @@ use crate::protocol::RankStart;
 use crate::protocol::mpi::{Fence, MpiLayout, ToCoordinator};
 
 pub struct Pmix {
+    pub library: PathBuf,
+    pub has_had_clients: bool,
     api: Api,
     requests: RequestQueue,
+    /// The namespace of the job that is served. Empty before the first.
     name: String,
     /// For the server's files and MPI's shared memory, which a killed rank would leave behind.
     pub directory: TempDir,
@@ -44,67 +47,75 @@ enum Waiting {
 }
 
 impl Pmix {
-    /// `starts` are this node's ranks, ascending.
+    /// `starts` are this node's ranks, ascending. Call [`Self::serve`] next.
     pub fn start(library: &Path, layout: &MpiLayout, starts: &[RankStart]) -> io::Result<Self> {
-        let ranks: Vec<u32> = starts.iter().map(|it| it.rank).collect();
         let api = Api::load(library).map_err(io::Error::other)?;
         let mut private = tempfile::Builder::new();
         private.prefix("rcx-mpi-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let directory = private.tempdir_in("/dev/shm").or_else(|_| private.tempdir())?;
-        let (requests, name) = (RequestQueue::open()?, layout.name());
-        let node = layout.node_of_rank[ranks[0] as usize];
-        let proposals = (u64::from(node) + 1..).step_by(layout.nodes.len());
-        let server = Self { api, requests, name, directory, fences: HashMap::new(), proposals };
+        let node = layout.node_of_rank[starts[0].rank as usize];
+        let server = Self {
+            library: library.into(),
+            has_had_clients: false,
+            api,
+            requests: RequestQueue::open()?,
+            name: String::new(),
+            directory,
+            fences: HashMap::new(),
+            proposals: (0..).step_by(1),
+        };
 
         let folder = server.directory.path().as_os_str().as_bytes();
         let mut settings = Attributes::default();
         settings.text("pmix.srvr.tmpdir", folder).text("pmix.sys.tmpdir", folder);
         settings
-            .text("pmix.srv.nspace", format!("{}-agents", server.name))
+            .text("pmix.srv.nspace", format!("{}-agents", layout.name()))
             .rank("pmix.srv.rank", node);
         settings.text("pmix.hname", &*layout.nodes[node as usize]);
         // SAFETY: the module is static, and the attributes outlive the call, which copies them.
         let status =
             unsafe { (server.api.init)(&MODULE, settings.list.as_ptr(), settings.list.len()) };
-        check("PMIx_server_init", status)?;
+        check("PMIx_server_init", status).map(|()| server)
+    }
 
-        let job = server.describe(layout, starts)?;
+    /// Registers a job, in place of any earlier one.
+    pub fn serve(mut self, layout: &MpiLayout, starts: &[RankStart]) -> io::Result<Self> {
+        if !self.name.is_empty() {
+            let namespace = Process::new(&self.name, 0).namespace;
+            wait_for("PMIx_server_deregister_nspace", |done, context| {
+                // SAFETY: the name outlives the wait for the callback.
+                unsafe { (self.api.deregister_job)(namespace.as_ptr(), done, context) };
+                SUCCESS
+            })?;
+            // A rank may have connected just before it was killed.
+            self.requests.take();
+        }
+        let node = layout.node_of_rank[starts[0].rank as usize];
+        self.proposals = (u64::from(node) + 1..).step_by(layout.nodes.len());
+        self.name = layout.name();
+        let job = self.describe(layout, starts)?;
         let (namespace, local_size) =
-            (Process::new(&server.name, 0).namespace, ranks.len() as c_int);
+            (Process::new(&self.name, 0).namespace, starts.len() as c_int);
         wait_for("PMIx_server_register_nspace", |done, context| {
             let (list, length) = (job.list.as_ptr(), job.list.len());
             // SAFETY: the name and the attributes outlive the wait for the callback.
             unsafe {
-                (server.api.register_job)(
-                    namespace.as_ptr(),
-                    local_size,
-                    list,
-                    length,
-                    done,
-                    context,
-                )
+                (self.api.register_job)(namespace.as_ptr(), local_size, list, length, done, context)
             }
         })?;
         // A fence counts the local members, so all must be known before the first one starts.
-        for rank in ranks {
+        for rank in starts.iter().map(|it| it.rank) {
             let (client, user, group) =
-                (Process::new(&server.name, rank), geteuid().as_raw(), getegid().as_raw());
+                (Process::new(&self.name, rank), geteuid().as_raw(), getegid().as_raw());
             wait_for("PMIx_server_register_client", |done, context| {
                 // SAFETY: `client` outlives the wait for the callback, and the server object may be
                 // null.
                 unsafe {
-                    (server.api.register_client)(
-                        &client,
-                        user,
-                        group,
-                        ptr::null_mut(),
-                        done,
-                        context,
-                    )
+                    (self.api.register_client)(&client, user, group, ptr::null_mut(), done, context)
                 }
             })?;
         }
-        Ok(server)
+        Ok(self)
     }
 
     fn describe(&self, layout: &MpiLayout, starts: &[RankStart]) -> io::Result<Attributes> {
@@ -184,6 +195,7 @@ impl Pmix {
 
     pub fn pump(&mut self, outbox: &mut Vec<ToCoordinator>, messages: &mut Vec<Message>) {
         for request in self.requests.take() {
+            self.has_had_clients = true;
             match request {
                 PmixRequest::Initialized(rank) => outbox.push(ToCoordinator::Initialized(rank)),
                 PmixRequest::Exiting(message, reply) => {
