@@ -10,8 +10,8 @@
 //! |`running`|locked, shared, by each agent whose ranks use the mirror; modified when the first came|
 //! |`writer-TOKEN`|a link to the index of the host that writes for all of one job's hosts|
 //! |`made`|there if rcx made the mirror's top directory|
-//! |`jobs/ID`|there for each job with `--restarts` that has used the mirror|
-//! |`drafts/`|files that are arriving|
+//! |`jobs/ID`|there for each job with `--restarts` that has used the mirror; see [`side_copy`]|
+//! |`drafts/`|files that are arriving; in `new/`, whole directories that the mirror's top lacks|
 //! |`replaced/`|files that rcx has replaced or removed, and had not written|
 //! |`copies/`, `merged`|see [`side_copy`]|
 
@@ -44,6 +44,7 @@ use crate::protocol::stage::Stamp;
 const ELSEWHERE: &str = "rcx-sync";
 pub(super) const RUNNING: &str = "running";
 const MADE: &str = "made";
+const NEW_TREES: &str = "drafts/new";
 /// Written once, with the state directory.
 const FIRST_FILE: &str = ".gitignore";
 /// How long a job that has ended waits for another to finish its update.
@@ -73,6 +74,10 @@ pub struct Update {
     /// The steps whose files have yet to arrive, and the draft of the first.
     awaited: VecDeque<usize>,
     draft: Option<File>,
+    /// By step: whether it is a new directory at the top, or in one. Such a directory is drafted
+    /// whole, and put in place with one rename.
+    is_in_new_tree: Vec<bool>,
+    is_read_only: bool,
     flush: Flush,
     /// The file in `jobs` that the commit makes.
     job: Option<PathBuf>,
@@ -152,6 +157,8 @@ impl Mirror {
             plan: Plan::default(),
             awaited: VecDeque::new(),
             draft: None,
+            is_in_new_tree: Vec::new(),
+            is_read_only: false,
             flush: Flush::default(),
             job: None,
             notes,
@@ -165,8 +172,8 @@ impl Mirror {
         Ok(Some(update))
     }
 
-    /// Puts the update into effect: in the mirror or, if that would change a running job's files, in
-    /// a side copy.
+    /// Puts the update into effect: in the mirror or, if another job's files are at stake, in a side
+    /// copy.
     pub fn commit(&mut self, mut update: Update, ignored: Vec<OsString>) -> io::Result<Outcome> {
         let ignored: HashSet<OsString> = ignored.into_iter().collect();
         let mut removed = Vec::new();
@@ -185,11 +192,15 @@ impl Mirror {
         }
         let running = self.state.join(RUNNING);
         let is_in_use = try_lock(&running)?.is_none();
-        let directory = if changes && is_in_use {
+        let saved = side_copy::Saved::read(&self.root, update.job.as_deref())?;
+        let needs_copy = is_in_use && (changes || !update.is_read_only) || saved.is_displaced();
+        let directory = if needs_copy {
+            let terms = side_copy::Terms { saved, is_read_only: update.is_read_only };
+            let draft = |step| update.draft_path(step);
             let (directory, lacking) =
-                side_copy::create(&self.root, &update.plan, &removed, |it| update.draft_path(it))?;
+                side_copy::create(&self.root, &update.plan, &removed, draft, &terms)?;
             update.notes.push(format!(
-                "a running job keeps its files in {}, so this one uses a copy until it ends",
+                "another job has its files in {}, so this one uses a copy until it ends",
                 shown(&self.root)
             ));
             if !lacking.is_empty() {
@@ -299,7 +310,31 @@ impl Update {
             |(entry, action): &(Entry, Action)| action.writes() && entry.kind.size().is_some();
         self.awaited =
             (0..self.plan.steps.len()).filter(|&it| is_sent(&self.plan.steps[it])).collect();
+        self.is_read_only = terms.is_read_only;
+        if self.plan.conflicts.is_empty() {
+            self.draft_new_trees()?;
+        }
         Ok(&self.plan.conflicts)
+    }
+
+    /// Drafts all of the new directories at the top but their files.
+    fn draft_new_trees(&mut self) -> io::Result<()> {
+        let (mut directories, drafts) = (HashSet::new(), self.state.join(NEW_TREES));
+        for (Entry { path, kind }, action) in &self.plan.steps {
+            let (path, parent) = (Path::new(path), Path::new(path).parent().unwrap_or("".as_ref()));
+            let is_top = parent == "" && kind.is_directory() && matches!(action, Action::Create);
+            let is_in_new_tree = is_top || directories.contains(parent.as_os_str());
+            self.is_in_new_tree.push(is_in_new_tree);
+            if is_top && directories.is_empty() {
+                fs::create_dir_all(&drafts).map_err(at(&drafts))?;
+            }
+            if is_in_new_tree && kind.size().is_none() {
+                create(&drafts.join(path), kind, &drafts, false)
+                    .map_err(at(&self.root.join(path)))?;
+                directories.extend(kind.is_directory().then_some(path.as_os_str()));
+            }
+        }
+        Ok(())
     }
 
     /// The files that must be sent, in order.
@@ -348,7 +383,10 @@ impl Update {
 
     /// Large directories are slow to change, so drafts are spread over many.
     fn draft_path(&self, step: usize) -> PathBuf {
-        self.state.join(format!("drafts/{}/{step}", step / 512))
+        match self.is_in_new_tree[step] {
+            true => self.state.join(NEW_TREES).join(&self.plan.steps[step].0.path),
+            false => self.state.join(format!("drafts/{}/{step}", step / 64)),
+        }
     }
 
     fn clear_drafts(&self) {
@@ -427,7 +465,12 @@ impl Update {
                 Some(_) => replaces = true,
             },
         }
-        create(whole, kind, &self.draft_path(step), replaces)?;
+        if !self.is_in_new_tree[step] {
+            create(whole, kind, &self.draft_path(step), replaces)?;
+        } else if whole.parent() == Some(&*self.root) {
+            // This replaces nothing but an empty directory.
+            fs::rename(self.draft_path(step), whole)?;
+        }
         if matches!(action, Action::Replace { .. }) || self.record.contains_key(path) {
             forget_bytecode(whole);
         }

@@ -1,10 +1,9 @@
-//! A second directory beside a mirror, for a job whose files differ from those of a job that still
-//! runs in the mirror.
+//! A second directory beside a mirror, for a job that starts while another runs in the mirror.
 //!
 //! It has the new files, and copies of the mirror's others, so that neither job writes to the
-//! other's. Code, and old files that are too large to copy, are linked.
-//! When its job has ended, what that wrote moves into the mirror, and the
-//! copy goes. Its record and its lock are in `copies/NAME` in the mirror's state directory.
+//! other's. When its job has ended, what that wrote moves into the mirror, and the copy goes. A
+//! restart takes those files back. The copy's record and lock are in `copies/NAME` in the mirror's
+//! state directory.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -15,12 +14,13 @@ use std::mem;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use indicatif::HumanBytes;
+use nix::sys::statvfs::statvfs;
+
 use super::mirror::{self, RUNNING, try_lock};
 use super::plan::{Action, Plan};
 use super::record::{self, Known, RECORD, Record};
-use super::{
-    PYCACHE, STATE, at, describe, holds, is_code, look, rename_to_new, shown, some_of, with_suffix,
-};
+use super::{PYCACHE, STATE, at, describe, look, rename_to_new, shown, some_of, with_suffix};
 use crate::base::os;
 use crate::protocol::files::Kind;
 use crate::protocol::stage::Stamp;
@@ -30,8 +30,55 @@ const COPIES: &str = "copies";
 const PLACE: &str = "place";
 /// In the mirror's state directory: the stamps of the files that came from copies.
 const MERGED: &str = "merged";
-/// How many bytes of the mirror's files a copy gets, the newest first.
-const MOST_COPIED: u64 = 256 << 20;
+/// In a copy's state directory: a link to its job's file in `jobs`.
+const JOB: &str = "job";
+/// How many bytes of what the running job has written a copy gets, the newest first.
+const MOST_RECENT: u64 = 256 << 20;
+/// A larger file is not hashed, and is copied only after a look at the free space.
+const LARGE: u64 = 1 << 20;
+
+/// What a copy needs to know of its job.
+pub struct Terms {
+    pub saved: Saved,
+    /// No rank writes to the files, so they are linked.
+    pub is_read_only: bool,
+}
+
+/// What a job's last attempt wrote in its copy, as the job's file in `jobs` lists it.
+#[derive(Default)]
+pub struct Saved {
+    job: Option<PathBuf>,
+    files: Vec<Moved>,
+}
+
+/// A file's name in a copy, and its name and stamp in the mirror.
+type Moved = (OsString, OsString, Stamp);
+
+impl Saved {
+    /// Leaves out the files that have changed since.
+    pub fn read(root: &Path, job: Option<&Path>) -> io::Result<Self> {
+        let mut files: Vec<Moved> =
+            job.map(record::load).transpose()?.flatten().unwrap_or_default();
+        files.retain(|(_, name, stamp)| {
+            fs::symlink_metadata(root.join(name)).is_ok_and(|it| Stamp::of(&it) == *stamp)
+        });
+        Ok(Self { job: job.map(Into::into), files })
+    }
+
+    /// Whether the job would find another's file under one of its names in the mirror.
+    pub fn is_displaced(&self) -> bool {
+        self.files.iter().any(|(usual, name, _)| usual != name)
+    }
+
+    fn move_back(&self, root: &Path, copy: &Path) -> io::Result<()> {
+        for (usual, name, _) in &self.files {
+            let to = copy.join(usual);
+            fs::create_dir_all(to.with_file_name(""))?;
+            fs::rename(root.join(name), &to).map_err(at(&to))?;
+        }
+        Ok(())
+    }
+}
 
 pub fn state(root: &Path, copy: &Path) -> PathBuf {
     root.join(STATE).join(COPIES).join(copy.file_name().unwrap_or_default())
@@ -43,6 +90,7 @@ pub fn create(
     plan: &Plan,
     removed: &[OsString],
     draft: impl Fn(usize) -> PathBuf,
+    Terms { saved, is_read_only }: &Terms,
 ) -> io::Result<(PathBuf, Vec<PathBuf>)> {
     // Beside the mirror, `..` means the same in both. But files must be able to move between them.
     let name = format!("{STATE}-copy-{:08x}", os::random() as u32);
@@ -58,18 +106,16 @@ pub fn create(
     let fill = || {
         fs::create_dir_all(&state)?;
         symlink(&copy, state.join(PLACE))?;
+        saved.job.iter().try_for_each(|job| symlink(job, state.join(JOB)))?;
         let (mut record, mut files) = (Record::new(), Vec::new());
         for (step, (entry, action)) in plan.steps.iter().enumerate() {
             let (old, new) = (root.join(&entry.path), copy.join(&entry.path));
             match action {
                 Action::Leave(_) => continue,
-                Action::Keep(_) if entry.kind.size().is_some() && !is_code(&old) => {
+                Action::Keep(_) if entry.kind.size().is_some() => {
                     let found = fs::symlink_metadata(&old).map_err(at(&old))?;
                     files.push((PathBuf::from(&entry.path), found, Some(entry.kind.clone())));
                     continue;
-                }
-                Action::Keep(_) if entry.kind.size().is_some() => {
-                    fs::hard_link(&old, &new).or_else(|_| fs::copy(&old, &new).map(drop))
                 }
                 _ => mirror::create(&new, &entry.kind, &draft(step), false),
             }
@@ -80,15 +126,18 @@ pub fn create(
                 Known { kind: entry.kind.clone(), stamp, is_ours: true },
             );
         }
-        let removed = removed.iter().map(Path::new).collect();
+        let own = saved.files.iter().flat_map(|(usual, name, _)| [usual, name]);
+        let removed = removed.iter().chain(own).map(Path::new).collect();
         let listed = files.iter().map(|(path, ..)| path.clone()).collect();
         let mut rest = Rest { root, copy: &copy, removed, listed, record, files };
         rest.walk(Path::new(""))?;
-        let lacking = rest.bring_files()?;
+        let lacking = rest.bring_files(*is_read_only)?;
         // No job starts in a copy that has no record.
         record::save(&state.join(RECORD), &rest.record).map(|()| lacking)
     };
     let lacking = fill().inspect_err(|_| drop([&copy, &state].map(fs::remove_dir_all)))?;
+    // Only now, since a copy without a record is deleted.
+    saved.move_back(root, &copy)?;
     Ok((copy, lacking))
 }
 
@@ -96,12 +145,12 @@ pub fn create(
 struct Rest<'a> {
     root: &'a Path,
     copy: &'a Path,
-    /// What the user has deleted.
+    /// What the user has deleted, and what the job takes back.
     removed: HashSet<&'a Path>,
     /// The user's files among `files`.
     listed: HashSet<PathBuf>,
     record: Record,
-    /// Still to be copied or linked. The user's have their kinds.
+    /// Still to be copied. The user's have their kinds.
     files: Vec<(PathBuf, Metadata, Option<Kind>)>,
 }
 
@@ -145,28 +194,32 @@ impl Rest<'_> {
     }
 
     /// Returns those that the running job has written and that are too large to copy.
-    fn bring_files(&mut self) -> io::Result<Vec<PathBuf>> {
+    fn bring_files(&mut self, links: bool) -> io::Result<Vec<PathBuf>> {
         let began = Stamp::of(&fs::metadata(self.root.join(STATE).join(RUNNING))?).modified;
         let (mut files, mut room, mut lacking) =
-            (mem::take(&mut self.files), MOST_COPIED, Vec::new());
+            (mem::take(&mut self.files), MOST_RECENT, Vec::new());
         files.sort_by_key(|(_, found, _)| Reverse(Stamp::of(found).modified));
+        // The running job must still be able to save.
+        let reserve = free_space(self.copy)? / 2;
         for (path, found, kind) in files {
             let (old, new) = (self.root.join(&path), self.copy.join(&path));
-            let is_recent = Stamp::of(&found).modified >= began;
-            if found.len() <= room || (is_recent && kind.is_some()) {
-                room = room.saturating_sub(found.len());
+            if kind.is_none() && Stamp::of(&found).modified >= began {
+                let Some(left) = room.checked_sub(found.len()) else {
+                    lacking.push(path);
+                    continue;
+                };
+                room = left;
+            }
+            if !(links && fs::hard_link(&old, &new).is_ok()) {
+                if found.len() > LARGE && free_space(self.copy)? < reserve + found.len() {
+                    return Err(no_room(&old, reserve));
+                }
+                // A file system that can share blocks between files does so here.
                 match fs::copy(&old, &new) {
                     Err(error) if kind.is_none() && is_out_of_reach(&error) => continue,
                     result => result.map_err(at(&new))?,
                 };
                 File::open(&new)?.set_modified(found.modified()?)?;
-            } else if is_recent {
-                lacking.push(path);
-                continue;
-            } else if kind.is_some() {
-                fs::hard_link(&old, &new).or_else(|_| fs::copy(&old, &new).map(drop))?;
-            } else {
-                symlink(&old, &new)?;
             }
             self.note(&path, kind)?;
         }
@@ -177,11 +230,27 @@ impl Rest<'_> {
     fn note(&mut self, path: &Path, kind: Option<Kind>) -> io::Result<()> {
         let whole = self.copy.join(path);
         let found = fs::symlink_metadata(&whole)?;
-        let kind = if kind.is_some() { kind } else { describe(&whole, &found, None)? };
+        // Without a digest, any change of its stamp counts as the job's.
+        let digest = (found.len() > LARGE).then_some(0);
+        let kind = if kind.is_some() { kind } else { describe(&whole, &found, digest)? };
         let known = kind.map(|kind| Known { kind, stamp: Stamp::of(&found), is_ours: true });
         self.record.extend(known.map(|it| (path.into(), it)));
         Ok(())
     }
+}
+
+fn free_space(directory: &Path) -> io::Result<u64> {
+    let disk = statvfs(directory)?;
+    Ok(disk.blocks_available() * disk.fragment_size())
+}
+
+fn no_room(file: &Path, room: u64) -> io::Error {
+    let reason = format!(
+        "another job runs there, and a copy for this one would take over {}, half of the free space. \
+         Large data may lie outside the project, behind a link",
+        HumanBytes(room)
+    );
+    at(file)(io::Error::new(ErrorKind::StorageFull, reason))
 }
 
 fn is_out_of_reach(error: &io::Error) -> bool {
@@ -223,8 +292,9 @@ pub fn dissolve_idle(root: &Path) -> io::Result<Vec<String>> {
                     merged: record::load(&root.join(STATE).join(MERGED))?.unwrap_or_default(),
                     older: &mut older,
                     diverted: &mut diverted,
+                    moved: Vec::new(),
                 }
-                .run(),
+                .run(fs::read_link(state.join(JOB)).ok()),
                 None if state.join(RECORD).exists() => {
                     Err(io::Error::other("its record is damaged"))
                 }
@@ -263,12 +333,14 @@ struct Merge<'a> {
     /// A job runs in the mirror. All files there but the `merged` may be its own.
     is_in_use: bool,
     merged: HashMap<OsString, Stamp>,
+    moved: Vec<Moved>,
 }
 
 impl Merge<'_> {
-    fn run(&mut self) -> io::Result<()> {
+    fn run(&mut self, job: Option<PathBuf>) -> io::Result<()> {
         self.prune(Path::new(""))?;
         self.move_out(Path::new(""))?;
+        job.iter().try_for_each(|file| record::save(file, &self.moved))?;
         let root = self.root;
         self.merged.retain(|path, _| root.join(path).exists());
         record::save(&root.join(STATE).join(MERGED), &self.merged)
@@ -294,7 +366,7 @@ impl Merge<'_> {
                 let _ = known.map(|_| fs::remove_dir(from));
             } else if look(&to)?.is_some_and(is_same)
                 || fs::read_link(&from).is_ok_and(|target| target == to)
-                || known.map_or(Ok(false), |it| holds(&from, &found, &it.kind))?
+                || known.map_or(Ok(false), |it| it.is_intact(&from, &found))?
             {
                 fs::remove_file(from)?;
             }
@@ -320,12 +392,12 @@ impl Merge<'_> {
                 Some(there) if found.is_dir() && there.is_dir() => self.move_out(&path)?,
                 Some(there) if self.is_in_use && merged != Some(Stamp::of(&there)) => {
                     let aside = aside("other");
-                    rename(&from, &aside)?;
+                    self.move_file(&path, &aside)?;
                     self.diverted.push(aside);
                 }
                 Some(there) if there.modified()? > found.modified()? => {
                     let aside = aside("older");
-                    rename(&from, &aside)?;
+                    self.move_file(&path, &aside)?;
                     self.older.push(aside);
                 }
                 there => {
@@ -334,12 +406,19 @@ impl Merge<'_> {
                         rename(&to, &aside)?;
                         self.older.push(aside);
                     }
-                    rename(&from, &to)?;
+                    self.move_file(&path, &to)?;
                     self.merged.insert(path.into(), Stamp::of(&fs::symlink_metadata(&to)?));
                 }
             }
         }
         fs::remove_dir(self.copy.join(directory))
+    }
+
+    fn move_file(&mut self, path: &Path, to: &Path) -> io::Result<()> {
+        rename(&self.copy.join(path), to)?;
+        let name = path.with_file_name(to.file_name().unwrap_or_default());
+        self.moved.push((path.into(), name.into(), Stamp::of(&fs::symlink_metadata(to)?)));
+        Ok(())
     }
 }
 

@@ -14,15 +14,16 @@ use super::{at, changed, finish};
 use crate::protocol::files::{Digest, Kind, Piece};
 use crate::protocol::stage::Stamp;
 
-const BATCH: u64 = 512 << 10;
+const BATCH: u64 = 256 << 10;
 /// What each piece counts for besides its bytes, so that a batch of empty files ends too.
 const PIECE_COST: u64 = 512;
 /// A large draft is flushed after this many bytes, so that no one flush takes long.
 const MOST_UNFLUSHED: u64 = 64 << 20;
 
-/// How many batches may be under way to or from each of `hosts` hosts.
+/// How many batches may be under way to or from each of `hosts` hosts. Many hosts together fill the
+/// link with few each, and no more than fit in an agent's pipe spare sshd its slow buffering.
 pub fn window(hosts: usize) -> usize {
-    (256 / hosts.max(1)).clamp(2, 16)
+    (32 / hosts.max(1)).clamp(4, 32)
 }
 
 /// A file as it was when it was listed.

@@ -296,7 +296,6 @@ fn a_kept_listing_sends_the_files_as_they_were() {
 fn a_running_job_keeps_its_files_and_what_both_jobs_write_ends_up_in_the_mirror() {
     let bed = Bed::new(&["a.py", "gone.py", "same"]);
     let first = bed.start().unwrap();
-    assert_eq!(bed.start().unwrap().directory(), bed.host);
     put(&bed.host, "out/1", "first");
     put(&bed.host, "last", "first");
     put(&bed.here, "a.py", "2");
@@ -322,24 +321,61 @@ fn a_running_job_keeps_its_files_and_what_both_jobs_write_ends_up_in_the_mirror(
 }
 
 #[test]
-fn a_copy_links_to_large_files_unless_the_running_job_wrote_them() {
+fn jobs_with_the_same_files_share_no_file_unless_it_is_read_only() {
+    let mut bed = Bed::new(&["a.py", "data/set"]);
+    let _first = bed.start().unwrap();
+    let second = bed.start().unwrap();
+    for name in ["a.py", "data/set", "log"] {
+        put(second.directory(), name, "second");
+    }
+    assert_eq!(bed.on_host(), "a.py=1 data/set=1");
+    bed.terms.is_read_only = true;
+    assert_eq!(bed.start().unwrap().directory(), bed.host);
+}
+
+#[test]
+fn a_copy_has_large_files_of_its_own_unless_the_running_job_wrote_them() {
     let bed = Bed::new(&["a.py"]);
     let _first = bed.start().unwrap();
-    let large = |name| fs::File::create(bed.host.join(name)).unwrap();
-    ["data", "model"].iter().for_each(|name| large(name).set_len(1 << 30).unwrap());
+    let large = |name: &str| fs::File::create(bed.host.join(name)).unwrap();
+    ["data", "model"].iter().for_each(|name| large(name).set_len(257 << 20).unwrap());
     let data = fs::File::open(bed.host.join("data")).unwrap();
     data.set_modified(std::time::UNIX_EPOCH).unwrap();
-    put(&bed.here, "a.py", "2");
     let second = bed.start().unwrap();
-    assert!(second.directory().join("data").is_symlink());
+    assert_eq!(second.directory().join("data").metadata().unwrap().len(), 257 << 20);
+    put(second.directory(), "data", "second");
+    assert_eq!(data.metadata().unwrap().len(), 257 << 20);
     assert!(!second.directory().join("model").exists());
     assert!(second.outcome.notes[1].ends_with("has written: model"));
+
+    large("data").set_len(1 << 43).unwrap();
+    data.set_modified(std::time::UNIX_EPOCH).unwrap();
+    let (mut mirror, update, _) = bed.send(&bed.list()).unwrap();
+    let error = mirror.commit(update, Vec::new()).unwrap_err();
+    assert!(error.to_string().contains("half of the free space"), "{error}");
+}
+
+#[test]
+fn a_job_in_a_copy_restarts_from_its_own_checkpoints() {
+    let mut bed = Bed::new(&["a.py", "log"]);
+    let first = bed.start().unwrap();
+    put(&bed.host, "out/last", "first");
+    bed.terms.job = Some(1);
+    let second = bed.start().unwrap();
+    ["log", "out/last", "own/last"].iter().for_each(|it| put(second.directory(), it, "second"));
+    drop(second);
+    let own = "a.py=1 log=second out/last=second own/last=second";
+    assert_eq!(text(bed.start().unwrap().directory()), own);
+    drop(first);
+    let second = bed.start().unwrap();
+    assert_eq!(text(second.directory()), own);
+    assert_eq!(bed.on_host(), "a.py=1 log=1 out/last=first");
 }
 
 #[test]
 fn a_restart_rolls_no_checkpoint_back() {
     let mut bed = Bed::new(&["a.py", "ckpt", "config"]);
-    let restarting = Terms { job: Some(1), is_shared: false };
+    let restarting = Terms { job: Some(1), ..Terms::default() };
     let mut listing = bed.list();
     listing.keep(bed.folder.path()).unwrap();
     bed.terms = restarting;

@@ -149,7 +149,8 @@ impl Source {
         }
         let unneeded = replies.iter().filter(|(_, it)| *it == FileReply::NotNeeded).count();
         let is_shared = unneeded > 0 && !self.tree.is_environment;
-        let terms = Terms { job: attempt.map(|_| self.job), is_shared };
+        let is_read_only = self.tree.is_environment || self.tree.is_for_head;
+        let terms = Terms { job: attempt.map(|_| self.job), is_shared, is_read_only };
         self.is_everywhere.set(unneeded == count);
         // Ranks in the user's own directory get the edits, so all others must too.
         if let Some(earlier) = is_shared.then(|| self.listing.take()).flatten()

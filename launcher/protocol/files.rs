@@ -91,6 +91,8 @@ pub struct Terms {
     pub job: Option<u64>,
     /// Some ranks run in the user's own directory, so the listing holds their output too.
     pub is_shared: bool,
+    /// No rank writes to the tree, so jobs may share its files.
+    pub is_read_only: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
