@@ -14,6 +14,7 @@ use super::virtual_env::MissingEnv;
 use super::{cores, pbs};
 use crate::base::error::{Error, Result};
 use crate::base::{format, limits, os};
+use crate::files::modules;
 use crate::files::sharing::Sharing;
 use crate::install::cache::{self, Installation};
 use crate::install::scratch;
@@ -137,6 +138,11 @@ impl Workspace {
             Some(_) => HostCode::default(),
         };
         let code = prepare.scripts.iter().map(compare).collect();
+        let list = |&index: &usize| {
+            let start = modules::Start::of(&programs[index].command);
+            start.map(|it| it.code("".as_ref())).unwrap_or_default()
+        };
+        let own_code = prepare.listed_programs.iter().map(list).collect();
         let find = |(index, wanted): (usize, ProgramSpec)| {
             missing.iter().try_for_each(|it| it.check(&wanted.command[0], &self.name))?;
             program::find(wanted, index, self, wdir_fault.is_none())
@@ -159,6 +165,7 @@ impl Workspace {
             wdir_id: self.sharing.id,
             programs,
             code,
+            own_code,
         })
     }
 

@@ -13,7 +13,7 @@ pub struct Args {
     pub job: Name,
     /// Keep printing until the job ends, and exit with its code
     #[arg(long, short)]
-    follow: bool,
+    pub follow: bool,
     /// Start with the last N lines
     #[arg(long, short = 'n', value_name = "N")]
     tail: Option<u64>,

@@ -23,6 +23,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::base::error::Result;
+use crate::head::handover;
 use crate::registry::heads::{Forwarding, RemoteHead};
 use crate::tools::algo;
 
@@ -81,9 +82,21 @@ enum Command {
     Listen,
     #[command(hide = true)]
     TakeOver,
+    #[command(hide = true)]
+    UsedHosts,
 }
 
 impl Command {
+    fn awaits_end(&self) -> bool {
+        matches!(
+            self,
+            Self::Wait(_)
+                | Self::Stop(_)
+                | Self::Attach(_)
+                | Self::Logs(logs::Args { follow: true, .. })
+        )
+    }
+
     /// If the command is about a job that has a `--head`: that head, which is to run it.
     fn remote_head(&self) -> Option<(RemoteHead, Forwarding)> {
         let (job, forwarding) = match self {
@@ -122,11 +135,14 @@ pub fn run() -> Result<ExitCode> {
     let arguments = crate::spec::expand(std::env::args_os(), &rcx)?;
     let command = parse(rcx, &arguments);
     if let Some((head, forwarding)) = command.remote_head() {
-        return head.forward(forwarding).map(ExitCode::from);
+        let code = head.forward(forwarding)?;
+        let code = if command.awaits_end() { handover::fetch_results(head, code)? } else { code };
+        return Ok(code.into());
     }
     match command {
         Command::Run(args) => run::main(*args, arguments),
-        Command::Probe => crate::head::handover::probe(),
+        Command::Probe => handover::probe(),
+        Command::UsedHosts => handover::used_hosts(),
         Command::Listen => crate::remote::listener::main(),
         Command::TakeOver => run::take_over(),
         Command::Status(args) => status::main(args),

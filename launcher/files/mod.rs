@@ -1,10 +1,12 @@
-//! The work on files behind `--sync` and `--fetch`, for the head and the agent. Nothing here uses
-//! the network.
+//! The work on files behind `--sync`, `--fetch` and the comparison of Python code, for the head and
+//! the agent. Nothing here uses the network.
 
 mod flush;
+mod imports;
 pub mod inbox;
 pub mod listing;
 pub mod mirror;
+pub mod modules;
 mod plan;
 pub mod record;
 pub mod sharing;

@@ -234,7 +234,10 @@ impl<'a, 'h> EventLoop<'a, 'h> {
         let batch = credit(self.owed.len()) / 4;
         let owed = &mut self.owed[host][stream as usize];
         *owed += credit_cost(&bytes);
-        self.head.console.output(rank, stream, bytes, self.head.input.is_prompting(rank));
+        match &mut self.head.own_errors {
+            Some(errors) if stream == OutputStream::Stderr => errors.hold(rank, &bytes),
+            _ => self.head.console.output(rank, stream, bytes, self.head.input.is_prompting(rank)),
+        }
         if *owed >= batch {
             let (agent, credit) = (self.agents.to(host).clone(), std::mem::take(owed));
             self.head.console.then(stream, move || agent.send(RunRequest::Credit(stream, credit)));

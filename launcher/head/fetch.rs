@@ -6,8 +6,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use indicatif::HumanBytes;
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
+use super::payload::Payload;
 use super::sync::ask;
 use super::{Head, staging};
 use crate::base::error::{Result, code};
@@ -20,65 +23,108 @@ use crate::protocol::files::{FileReply, FileRequest, Kind, Listed, Piece, Result
 use crate::protocol::{SetupReply, ToHead};
 use crate::registry::JobPhase;
 use crate::remote::pool::{AgentEvent, AgentPool};
-use crate::spec::{Host, Job};
+use crate::spec::{Host, Job, RemoteOptions};
 
 /// How many faults are printed.
 const MOST_FAULTS: usize = 10;
 
+/// What is to be fetched, from wherever the job has run.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    wdir: PathBuf,
+    paths: Vec<PathBuf>,
+    local_wdir: PathBuf,
+    project: Option<Tree>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct UsedHosts {
+    /// Those on which ranks have started, in any attempt.
+    pub all: Vec<Host>,
+    /// Those of the last such attempt.
+    last: Vec<Host>,
+}
+
 impl Head<'_> {
     /// `hosts` are indices into the job's.
     pub fn will_fetch_from(&self, hosts: &[usize]) {
-        self.payload
-            .last_hosts
-            .replace(hosts.iter().map(|&it| self.job.hosts[it].clone()).collect());
-        let mut used = self.payload.hosts_used.borrow_mut();
-        let hosts = hosts.iter().filter(|_| !self.job.transfers.fetched.is_empty());
-        let new =
-            hosts.map(|&it| &self.job.hosts[it]).filter(|new| !used.iter().any(|it| it.is(new)));
+        if self.job.transfers.fetched.is_empty() {
+            return;
+        }
+        let UsedHosts { all, last } = &mut *self.payload.used_hosts.borrow_mut();
+        *last = hosts.iter().map(|&it| self.job.hosts[it].clone()).collect();
+        let new = last.iter().filter(|new| !all.iter().any(|it| it.is(new)));
         let new: Vec<Host> = new.cloned().collect();
-        used.extend(new);
+        all.extend(new);
     }
 
-    /// Takes the job's exit code, and returns rcx's. A job whose results are missing has not succeeded.
+    /// Takes the job's exit code, and returns rcx's. Under `--head`, the user's machine fetches.
     pub async fn fetch(&self, exit_code: u8) -> u8 {
-        let hosts = self.payload.hosts_used.borrow().clone();
-        if hosts.is_empty() {
+        let order = Order::new(&self.job, &self.payload);
+        let Some(order) = order.filter(|_| !self.job.remote.is_handed_over) else {
+            return exit_code;
+        };
+        let (hosts, stopped) =
+            (self.payload.used_hosts.borrow().clone(), self.next_stop(JobPhase::Stopping));
+        if order.fetch(&hosts, &self.job.remote, stopped, &|it| self.console.say(it)).await {
             return exit_code;
         }
-        let mut agents = AgentPool::open(&hosts, &self.job.remote);
-        let project = self.payload.sources.first().map(|it| it.tree.clone());
+        self.console.say("To try again, run `true` there with the same options.");
+        without_results(exit_code)
+    }
+}
+
+/// A job whose results are missing has not succeeded.
+pub fn without_results(exit_code: u8) -> u8 {
+    if exit_code == 0 { code::LAUNCH } else { exit_code }
+}
+
+impl Order {
+    /// `None` without `--fetch`.
+    pub fn new(job: &Job, payload: &Payload) -> Option<Self> {
+        (!job.transfers.fetched.is_empty()).then(|| Self {
+            wdir: job.wdir.clone(),
+            paths: job.transfers.fetched.clone(),
+            local_wdir: job.transfers.local_wdir.clone(),
+            project: payload.sources.first().map(|it| it.tree.clone()),
+        })
+    }
+
+    /// Returns whether everything has arrived.
+    pub async fn fetch(
+        &self,
+        hosts: &UsedHosts,
+        options: &RemoteOptions,
+        stopped: impl Future<Output = Signal>,
+        say: &dyn Fn(String),
+    ) -> bool {
+        if hosts.all.is_empty() {
+            return true;
+        }
+        let mut agents = AgentPool::open(&hosts.all, options);
         let (mut notes, mut warnings, mut faults) = (Vec::new(), Vec::new(), Vec::new());
-        let last_hosts = self.payload.last_hosts.borrow().clone();
         let mut fetch = Fetch {
             agents: &mut agents,
-            hosts: &hosts,
-            last_hosts: &last_hosts,
+            hosts: &hosts.all,
+            last_hosts: &hosts.last,
             notes: &mut notes,
             warnings: &mut warnings,
             faults: &mut faults,
         };
-        let stopped = self.next_stop(JobPhase::Stopping);
         let failure = tokio::select! {
-            result = fetch.run(&self.job, project) => result.err().map(|it| it.to_string()),
+            result = fetch.run(self) => result.err().map(|it| it.to_string()),
             signal = stopped => Some(format!("the rest: rcx received {signal}")),
         };
         agents.finish().await;
         faults.extend(failure);
-        notes.iter().for_each(|note| self.console.say(note));
-        warnings.iter().for_each(|it| self.console.warn(it));
-        faults
-            .iter()
-            .take(MOST_FAULTS)
-            .for_each(|it| self.console.say(format!("cannot fetch {it}")));
-        if faults.is_empty() {
-            return exit_code;
+        notes.into_iter().for_each(say);
+        warnings.iter().for_each(|it| say(format!("warning: {it}")));
+        faults.iter().take(MOST_FAULTS).for_each(|it| say(format!("cannot fetch {it}")));
+        if !faults.is_empty() {
+            let faults = counted(faults.len(), "fault");
+            say(format!("--fetch met {faults}; what it could not bring is still on the hosts"));
         }
-        self.console.say(format!(
-            "--fetch met {}; what it could not bring is still on the hosts\n\
-             To try again, run `true` there with the same options.",
-            counted(faults.len(), "fault")
-        ));
-        if exit_code == 0 { code::LAUNCH } else { exit_code }
+        faults.is_empty()
     }
 }
 
@@ -111,12 +157,12 @@ struct Version<'a> {
 }
 
 impl Fetch<'_> {
-    async fn run(&mut self, job: &Job, project: Option<Tree>) -> Result<()> {
-        let (paths, here) = (&job.transfers.fetched, &job.transfers.local_wdir);
+    async fn run(&mut self, order: &Order) -> Result<()> {
+        let Order { wdir, paths, local_wdir: here, project } = order;
         let (token, mut listings) = (os::random(), vec![None; self.hosts.len()]);
         let marker = files::create_marker(here, token);
         let names = paths.iter().map(Into::into).collect();
-        let results = Results { wdir: job.wdir.clone().into(), project, token, paths: names };
+        let results = Results { wdir: wdir.into(), project: project.clone(), token, paths: names };
         (0..self.hosts.len())
             .for_each(|host| ask(self.agents, host, FileRequest::List(results.clone())));
         let mut awaited: BTreeSet<usize> = (0..self.hosts.len()).collect();

@@ -7,12 +7,12 @@ mod dry_run;
 mod event_loop;
 mod fetch;
 pub mod handover;
-mod imports;
 mod input;
 mod log_dir;
 mod metrics;
-mod modules;
+mod mixed_code;
 mod on_failure;
+mod own_errors;
 mod payload;
 mod rendezvous;
 pub mod report;
@@ -39,6 +39,7 @@ pub use self::dry_run::dry_run;
 use self::event_loop::EventLoop;
 use self::input::{Input, Router};
 use self::metrics::{Metrics, State};
+use self::own_errors::OwnErrors;
 use self::payload::Payload;
 use self::report::Record;
 pub use self::restart::Health;
@@ -94,6 +95,7 @@ fn supervise(mut job: Job, payload: Payload, settings: &Settings) -> Result<u8> 
         let trace = settings.trace.clone().zip(trace).map(|(path, file)| Trace::start(path, file));
         let trace = trace.transpose()?;
         let head = Head {
+            own_errors: OwnErrors::new(&job),
             job,
             settings,
             payload,
@@ -131,6 +133,7 @@ struct Head<'a> {
     background: Option<&'a mut Background>,
 
     console: Console,
+    own_errors: Option<OwnErrors>,
     input: Router,
     trace: Option<Trace>,
     metrics: Option<Metrics>,
@@ -169,9 +172,13 @@ impl Head<'_> {
                 self.trace.iter().for_each(Trace::begin);
                 let job_state = self.job_state(placement.ranks.iter().map(|place| place.host));
                 self.console.begin(job_state.size(), self.log_dir().as_deref());
-                let outcome = EventLoop::new(self, &mut agents, job_state).run().await;
+                let (cause, mut job_state) =
+                    EventLoop::new(self, &mut agents, job_state).run().await;
                 self.console.end();
-                outcome
+                if let Some(errors) = &mut self.own_errors {
+                    self.console.print_message(errors.release(cause.as_ref(), &mut job_state));
+                }
+                (cause, job_state)
             }
             Ok(Err(SetupError { host: Some(host), error })) => {
                 (Some(Cause::Host(host, HostFailure::Error(error))), self.job_state([]))

@@ -11,12 +11,13 @@ use rcx_algorithms::AlgoSet;
 use rcx_runtime::topology::Description;
 use serde::{Deserialize, Serialize};
 
-use super::{Target, scripts, sync, virtual_env};
+use super::fetch::UsedHosts;
+use super::{Target, mixed_code, scripts, sync, virtual_env};
 use crate::base::error::{Error, Result};
 use crate::base::{environment, log, os, program};
 use crate::protocol::{ProgramSpec, SetupRequest, TOPOLOGY_FILE, VirtualEnv};
 use crate::remote::pool::Frames;
-use crate::spec::{Host, Job};
+use crate::spec::Job;
 
 const ALGORITHM_LIST: &str = "RCX_ALGO_DIR";
 
@@ -27,15 +28,13 @@ pub struct Payload {
     pub master_port: Option<u16>,
     pub programs: Vec<ProgramSpec>,
     pub scripts: Vec<scripts::Launched>,
+    pub own_code: Vec<mixed_code::UsersCode>,
     /// On a `--head`: its copies of the programs, by their indices.
     pub copies: HashMap<usize, PathBuf>,
     pub virtual_env: Option<VirtualEnv>,
     /// What `--sync` mirrors.
     pub sources: Vec<sync::Source>,
-    /// The hosts on which ranks have started, in any attempt. `--fetch` asks them.
-    pub hosts_used: RefCell<Vec<Host>>,
-    /// Those of the last such attempt.
-    pub last_hosts: RefCell<Vec<Host>>,
+    pub used_hosts: RefCell<UsedHosts>,
     pub topology: Option<Frames>,
     /// The user's algorithm directories, in the order in which ranks search them.
     pub algorithms: Vec<Algorithms>,
@@ -79,13 +78,13 @@ impl Payload {
         let mut payload = Self {
             environment,
             master_port: None,
+            own_code: if is_remote { mixed_code::find(job, &programs) } else { Vec::new() },
             programs,
             scripts,
             copies: HashMap::new(),
             virtual_env: None,
             sources: Vec::new(),
-            hosts_used: RefCell::default(),
-            last_hosts: RefCell::default(),
+            used_hosts: RefCell::default(),
             topology,
             algorithms: Vec::new(),
         };

@@ -12,11 +12,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::Head;
 use super::setup::{Result, SetupError};
-use super::{Head, modules};
 use crate::base::error::Error;
 use crate::base::{os, program};
-use crate::files::some_of;
+use crate::files::{modules, some_of};
 use crate::protocol::{HostCode, Module, ProgramSpec, Ready, Script, SetupRequest};
 use crate::remote::pool::Frames;
 use crate::spec::{Host, Job};
@@ -126,7 +126,7 @@ impl Head<'_> {
             if !(is_restart && code.script.is_some() && (is_edit || is_users(code))) {
                 let error = Error::launch(format!(
                     "cannot run {name} on {}: it would import that host's version of {}\n\
-                     Give --sync, which brings the whole folder up to date. To run each host's own code, write `python {name}`.",
+                     Give --sync, which brings the whole folder up to date. To run the hosts' own code, write `python {name}`.",
                     self.job.hosts[host],
                     some_of(&imported)
                 ));

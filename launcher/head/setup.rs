@@ -102,6 +102,7 @@ impl Head<'_> {
             wdir: Some(job.wdir.clone().into()),
             programs: payload.programs_after_sync(job),
             scripts: self.scripts(),
+            listed_programs: payload.own_code.iter().map(|it| it.program).collect(),
             limits: limits::soft(),
             umask: limits::umask(),
             virtual_env: payload.virtual_env.clone(),
@@ -121,10 +122,9 @@ impl Head<'_> {
             .for_each(|idle| agents.close(idle.host));
         let moved = self.check_directories(&host_ranks, &answers)?;
         let runners = host_ranks.iter().flat_map(|it| &it.ranks);
-        self.check_scripts(
-            &runners.map(|it| (it.host, job.program_index(it.rank))).collect(),
-            &answers,
-        )?;
+        let runners = runners.map(|it| (it.host, job.program_index(it.rank))).collect();
+        self.check_scripts(&runners, &answers)?;
+        self.check_own_code(&runners, &answers)?;
         let tuned = payload.tuned(&Target::new(&placement, &topologies)).unwrap_or_else(|error| {
             self.console.warn(format!("going on without what rcx tune saved: {error}"));
             None
@@ -145,6 +145,7 @@ impl Head<'_> {
         let hosts: Vec<usize> = host_ranks.iter().map(|group| group.host).collect();
         let (id, masters) = self.open_rendezvous(agents, &hosts).await?;
         self.will_fetch_from(&hosts);
+        self.store_used_hosts();
         let directories = hosts.iter().map(|&it| (job.hosts[it].clone(), answers[it].wdir_id));
         self.restarts.storage.note(sharing.id, directories.collect());
         drop(sharing);

@@ -59,6 +59,7 @@ fn frames_for_the_head() {
     let topology = rcx_runtime::topology::from_file(described.as_ref()).unwrap();
     fuzz_frames::<ToHead>(&[
         SetupReply::Ready(Box::new(Ready {
+            own_code: Vec::new(),
             topology,
             wdir_fault: None,
             wdir_id: None,

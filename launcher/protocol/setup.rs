@@ -81,6 +81,8 @@ pub struct Prepare {
     pub sharing_token: Option<u64>,
     pub programs: Vec<ProgramSpec>,
     pub scripts: Vec<Script>,
+    /// The programs whose Python code the agent is to list in [`Ready::own_code`].
+    pub listed_programs: Vec<usize>,
     /// [`TOPOLOGY_FILE`] has been sent, and replaces detection.
     pub is_described: bool,
     pub virtual_env: Option<VirtualEnv>,
@@ -147,6 +149,8 @@ pub struct Ready {
     pub programs: Vec<Result<Presence, Error>>,
     /// One for each of [`Prepare::scripts`].
     pub code: Vec<HostCode>,
+    /// One for each of [`Prepare::listed_programs`].
+    pub own_code: Vec<Vec<Module>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -18,6 +18,8 @@ use crate::base::log;
 
 /// How the job's last attempt ended, in the form that `--log-dir` has.
 pub const REPORT: &str = "report.json";
+/// Under `--head` with `--fetch`: the hosts that have run ranks.
+pub const USED_HOSTS: &str = "used-hosts.json";
 const EXIT_CODE: &str = "exit-code";
 
 pub enum Side {
@@ -95,8 +97,9 @@ fn fork_into(directory: PathBuf, name: &Name) -> io::Result<Side> {
 /// Moves the files of an earlier job of the same name to `earlier-N/`.
 fn move_aside(directory: &Path) -> io::Result<()> {
     let outputs = STREAMS.into_iter().chain([ORDER]).map(Path::new);
-    let names =
-        outputs.flat_map(|it| [it.into(), rest_of(it)]).chain([EXIT_CODE.into(), REPORT.into()]);
+    let names = outputs
+        .flat_map(|it| [it.into(), rest_of(it)])
+        .chain([EXIT_CODE, REPORT, USED_HOSTS].map(Into::into));
     let mut old = names.filter(|it| directory.join(it).symlink_metadata().is_ok()).peekable();
     let mut places = (1..u32::MAX).map(|number| directory.join(format!("earlier-{number}")));
     let Some(place) = old.peek().and_then(|_| places.find(|it| !it.exists())) else {

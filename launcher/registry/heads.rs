@@ -26,12 +26,14 @@ const RETRY_PAUSE: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 pub struct RemoteHead {
-    name: String,
-    host: Host,
+    pub name: String,
+    pub host: Host,
     method: LaunchMethod,
     timeout: Option<Duration>,
     /// Once the job is known to have ended: its state, so that nobody has to log in for that.
     ended: Option<serde_json::Value>,
+    /// What `--fetch` has yet to bring.
+    pub results: Option<serde_json::Value>,
 }
 
 /// What a command that is passed on needs.
@@ -69,6 +71,9 @@ pub fn release(name: &Name) -> Result<()> {
             head.host
         )),
     }
+    if head.results.is_some() {
+        log::warn(format_args!("the results of an earlier job named {name} were never fetched"));
+    }
     head.forget();
     Ok(())
 }
@@ -76,7 +81,7 @@ pub fn release(name: &Name) -> Result<()> {
 impl RemoteHead {
     pub fn new(name: &Name, host: Host, options: &RemoteOptions) -> Self {
         let (method, timeout) = (options.method.clone(), options.timeout);
-        Self { name: name.to_string(), host, method, timeout, ended: None }
+        Self { name: name.to_string(), host, method, timeout, ended: None, results: None }
     }
 
     pub fn find(name: &Name) -> Option<Self> {
@@ -95,6 +100,11 @@ impl RemoteHead {
 
     pub fn forget(self) {
         root().map(|root| fs::remove_file(root.join(self.name)));
+    }
+
+    /// How the job's hosts are reached from this machine.
+    pub fn options(&self) -> RemoteOptions {
+        RemoteOptions::new(self.method.clone(), self.timeout)
     }
 
     fn connector(&self, timeout: Option<Duration>) -> Connector {

@@ -185,6 +185,15 @@ fn compare_says_what_is_missing_or_wrong() {
     run("--compare nccl --type f8e4m3fnuz").exits(2).says("NCCL has no f8e4m3fnuz on this GPU");
 
     let mut without_gpu = rcx();
-    without_gpu.args(["bench", "-n", "1", "--gpus", "none", "--compare", "nccl"]);
-    without_gpu.env("CUDA_VISIBLE_DEVICES", "").finish().exits(2).says("--compare needs a GPU");
+    without_gpu.args(["bench", "-n", "3", "--gpus", "none", "--compare", "nccl"]);
+    let said = without_gpu.env("CUDA_VISIBLE_DEVICES", "").finish().exits(2).stderr;
+    assert_eq!(said.matches("--compare needs a GPU").count(), 1, "{said}");
+}
+
+#[test]
+fn a_network_that_a_host_lacks_is_named_once() {
+    let cluster = crate::support::Cluster::up(2);
+    let flags = "bench -n 4 -H host1,host2 --net verbs --sizes 8";
+    let said = cluster.rcx().args(flags.split(' ')).finish().exits(1).stderr;
+    assert_eq!(said.matches("has no InfiniBand or RoCE port").count(), 1, "{said}");
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Cluster, RCX, Run};
+use crate::support::{Cluster, RCX, Run, wait_until};
 
 /// Runs a shell line in the head's ~/job, where `rcx` is the command under test.
 fn in_job(cluster: &Cluster, line: &str) -> Command {
@@ -281,10 +281,42 @@ fn a_head_in_the_cluster_passes_the_project_on() {
             format!("{number}\n{number}\n")
         );
     }
-    in_job(&cluster, "rcx run --fetch out --detach --head host1 true")
-        .finish()
-        .exits(2)
-        .says("may be gone");
+}
+
+#[test]
+fn waiting_for_a_job_under_a_head_fetches_from_the_hosts_that_ran_it() {
+    let cluster = Cluster::up(3);
+    cluster.sh(3, "mkdir -p ~/job/out; touch ~/job/out/spares");
+    let line = "rcx run -n 2 -H host[1-3]:1 --sync --fetch out --detach --head host1 --name job --keep-going \
+                sh -c 'mkdir out; hostname >out/$RANK; exit 3'";
+    in_job(&cluster, line).finish().success();
+    wait_until("it has ended", || {
+        in_job(&cluster, "rcx status job").finish().stdout.contains("code 3")
+    });
+    cluster.sh(0, "mkdir ~/job/out; mount -t tmpfs -o ro none ~/job/out");
+    in_job(&cluster, "cd; rcx wait job").finish().exits(3).says("`rcx wait job` tries again");
+    cluster.sh(0, "umount ~/job/out");
+    in_job(&cluster, "cd; rcx wait job").finish().exits(3).says("fetched 2 files");
+    assert_eq!(cluster.sh(0, "cd ~/job/out; cat *; ls; rm *"), "host1\nhost2\n0\n1\n");
+    assert_eq!(in_job(&cluster, "rcx wait job; ls out").finish().exits(3).stderr, "");
+}
+
+#[test]
+fn hosts_do_not_run_different_versions_of_their_own_code() {
+    let cluster = Cluster::up(2);
+    python_project(&cluster);
+    let run = |line: &str| in_job(&cluster, &format!("rcx run -H host1:1,host2:1 {line}")).finish();
+    run("--stage . true").success();
+    cluster.sh(2, "cd ~/job; echo 'N = 22' >model.py; touch unrelated.py");
+    for line in ["python3 -u train.py", "env python3 -m train"] {
+        let refused = run(line).exits(125).says("model.py on host2 is not the same as on host1");
+        assert_eq!(refused.stdout, "");
+    }
+    let separate = run("-n 1 python3 train.py : -n 1 python3 train.py").success();
+    assert_eq!(separate.sorted_lines(), ["1", "22"]);
+    cluster.sh(1, "echo 'N = 22' >~/job/model.py");
+    let same = run("python3 train.py").success().says("another version of model.py than yours");
+    assert_eq!(same.stdout, "22\n22\n");
 }
 
 #[test]

@@ -14,7 +14,7 @@ use indicatif::HumanBytes;
 use serde_bytes::Bytes;
 use tokio::task::JoinSet;
 
-use super::{Handover, Probe};
+use super::{Handover, Probe, results};
 use crate::base::error::{Error, Result};
 use crate::base::{limits, log, os};
 use crate::head::payload::Payload;
@@ -39,12 +39,6 @@ pub fn hand_over(
     head: Host,
     arguments: Vec<OsString>,
 ) -> Result<u8> {
-    if !job.transfers.fetched.is_empty() {
-        return Err(Error::usage(
-            "--fetch cannot be used with --head, since this machine may be gone when the job ends\n\
-             Afterwards, run `true` on those hosts with --fetch.",
-        ));
-    }
     let mut payload = Payload::new(&job)?;
     let name = settings.name.clone().unwrap_or_else(|| Name::generate(&job.command(0)[0]));
     drop(name.claim()?);
@@ -53,8 +47,9 @@ pub fn hand_over(
     let input_size = input.as_ref().map(io::Take::limit);
     files.extend(input);
 
-    let (connector, record) =
+    let (connector, mut record) =
         (Connector::new(&job.remote), RemoteHead::new(&name, head.clone(), &job.remote));
+    record.results = results::pending(&job, &payload)?;
     block_on(async {
         let others = job.hosts.iter().chain(&job.spares).filter(|it| !it.is(&head));
         let probe = Probe { hosts: others.cloned().collect(), options: job.remote.clone() };
@@ -92,6 +87,8 @@ pub fn hand_over(
         holder.finish().await;
         if code != 0 {
             record.forget();
+        } else if record.results.is_some() {
+            log::say(format_args!("`rcx wait {name}` fetches its results, now or after its end"));
         }
         Ok(code)
     })

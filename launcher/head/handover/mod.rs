@@ -6,11 +6,13 @@
 //! copies what is staged          ->
 //! starts a listener on those hosts
 //! rcx take-over, with the job    ->       detaches, and supervises the job
+//! rcx used-hosts, for --fetch    ->       once the job has ended, says where it ran
 //! ```
 //!
 //! No key leaves the user's machine. `registry::heads` passes later commands on.
 
 mod give;
+mod results;
 mod take;
 
 use std::ffi::OsString;
@@ -18,6 +20,7 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 pub use self::give::hand_over;
+pub use self::results::{fetch_results, used_hosts};
 pub use self::take::{probe, take_over};
 use super::payload::Payload;
 use crate::spec::{Host, Job, RemoteOptions};
