@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -235,7 +234,7 @@ def zero_copy_group() -> Iterator[dist.ProcessGroup]:
             os.close(original)
         log.seek(0)
         text = log.read()
-    assert dist.get_rank() > 0 or re.search(r"call \d+ was the last to take the zero-copy", text), text
+    assert dist.get_rank() > 0 or "to take the zero-copy path" in text, text
 
 
 def backend_of(group: dist.ProcessGroup) -> "dist._Backend":
@@ -250,7 +249,7 @@ def library_pool(group: dist.ProcessGroup) -> torch.cuda.MemPool:
         # A pluggable allocator passes more arguments, and wants the address as the result.
         source = """
             int ncclMemAlloc(void **, unsigned long), ncclMemFree(void *);
-            void *allocate(unsigned long bytes) { void *it = 0; ncclMemAlloc(&it, bytes); return it; }
+            void *allocate(unsigned long size) { void *it = 0; ncclMemAlloc(&it, size); return it; }
             void release(void *it) { ncclMemFree(it); }
         """
         with tempfile.TemporaryDirectory() as folder:
