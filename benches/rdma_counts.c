@@ -15,21 +15,15 @@
 
 #include "../tests/programs/verbs_spy.h"
 
-#define REQUIRE(condition)                                          \
-    do {                                                            \
-        if (!(condition)) {                                         \
-            fprintf(stderr, "line %d: %s\n", __LINE__, #condition); \
-            exit(1);                                                \
-        }                                                           \
-    } while (0)
-#define OK(call) REQUIRE((call) == 0)
-
 enum Call { ALLREDUCE, INPLACE, BROADCAST, ALLGATHER, ALLTOALL, SENDRECV, CALLS };
 static const char* const NAMES[CALLS] = {"allreduce", "inplace", "broadcast", "allgather", "alltoall", "sendrecv"};
 static int rank, ranks;
 
 #ifdef WITH_MPI
 #include <mpi.h>
+
+#define LAST_ERROR ""
+#include "../tests/programs/require.h"
 
 static void begin(void)
 {
@@ -65,6 +59,8 @@ static void run(enum Call call, unsigned* input, unsigned* output, size_t count)
 }
 #else
 #include <rcx.h>
+
+#include "../tests/programs/require.h"
 
 static ncclComm_t comm;
 

@@ -58,13 +58,21 @@ fn a_plug_in_of_each_version_carries_calls_by_its_rules() {
 }
 
 #[test]
-fn small_sends_through_a_plug_in_do_not_wait_for_their_receives() {
+fn a_plug_in_uses_registered_buffers_and_gives_them_back() {
     let folder = scratch();
     let mut job = job("2", &["--net", "plugin"], &program("registered"));
     job.arg(folder.path())
-        .args(["eager", "reuse"])
+        .args(["eager", "reuse", "forgotten", "plug-in", "mismatch", "aborted"])
         .env("NCCL_NET_PLUGIN", plugin(folder.path(), 11));
     job.finish().success();
+}
+
+#[test]
+fn large_tagged_messages_are_not_copied() {
+    let folder = scratch();
+    let mut job = job("2", &["--net", "plugin"], Path::new("/usr/bin/python3"));
+    job.arg(Path::new(REPOSITORY).join("tests/programs/tagged_buffers.py"));
+    job.env("NCCL_NET_PLUGIN", plugin(folder.path(), 12)).finish().success();
 }
 
 /// The ranks' waits would look the same while an adapter retried a message on a silent rail.
@@ -116,6 +124,8 @@ fn a_sample_of_the_matrix_matches_the_reference_through_a_plug_in() {
     let mut matrix = without_settings(Path::new(RCX).with_file_name("rcx-matrix"));
     matrix.args(["--ranks", "2,3,4", "--hosts", "each,unequal", "--jobs", "3", "--calls", "12"]);
     matrix.env("RCX_NET", "plugin").env("NCCL_NET_PLUGIN", plugin(folder.path(), 10));
+    matrix.finish().success();
+    matrix.args(["--buffers", "registered", "--count", "9000,40000,100001", "--type", "u32,f32"]);
     matrix.finish().success();
 }
 

@@ -84,6 +84,9 @@ part_gpudirect() {
     NCCL_NET_GDR_READ=0 on_fabric 'NCCL_NET_GDR_READ=0' 'for receives only.* 0 writes from a GPU, [1-9]' 2 sum
     NCCL_IB_HCA=ib0 on_fabric 'only some ranks have a route' "is at PHB.*$both" 3 sum many-messages
 
+    STAND_IN_RAILS_MEET=1 NCCL_CROSS_NIC=1 on_fabric 'NCCL_CROSS_NIC=1' 'from ib0 on [^ ]* to ib1 on [^ ]* carried 100 messages' 4 many-messages sum
+    NCCL_CROSS_NIC=1 on_fabric 'the same where rails do not meet' 'from ib0 on [^ ]* to ib1 on [^ ]* fails' 4 many-messages
+
     # Each rank stripes over both rails.
     unset STAND_IN_LATE_WRITES NCCL_TOPO_FILE
     local -x STAND_IN_GPUDIRECT=9 NCCL_NET_GDR_LEVEL=SYS RCX_NET=verbs
@@ -103,4 +106,9 @@ part_plugin_gpudirect() {
     PLUGIN_MEMORY=3 PLUGIN_FORCES_FLUSH=1 STAND_IN_GPUDIRECT=9 launch 'forceFlush' 0 'through peermem and a flush' 2 sum
     STAND_IN_GPUDIRECT=9 launch 'a flush that is needed and not expected' 0 'wrong or late.*It uses pinned memory' 2 sum
     scenario 3 lost-peer
+
+    build_gpu_buffers
+    local program=gpu_buffers
+    launch "a plug-in uses the program's registered buffers" 0 'through dma-buf' 2 either-end all-to-all reuse freed copied mismatch
+    PLUGIN_ABANDONS=1 launch 'and loses them when a call fails' 0 'through dma-buf' 2 failed
 }

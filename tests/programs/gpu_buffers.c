@@ -165,43 +165,38 @@ static void copied(void)
     REQUIRE(moved(buffer) == NO_REGISTRATION);
 }
 
-static void fails_by_mismatch(void)
-{
-    ncclResult_t state = ncclSuccess;
-    CU(cuStreamSynchronize, stream);
-    while (state == ncclSuccess && !usleep(1000)) OK(ncclCommGetAsyncError(comm, &state));
-    REQUIRE(state == ncclInvalidUsage && strstr(ncclGetLastError(comm), "does not match"));
-}
-
 /* No data arrives for a receive of another size. */
 static void mismatch(void)
 {
+    ncclResult_t state = ncclSuccess;
     char *buffer = allocate();
     pass(fill(buffer, rank), rank ? BYTES / 3 : BYTES);
-    fails_by_mismatch();
+    CU(cuStreamSynchronize, stream);
+    while (state == ncclSuccess && !usleep(1000)) OK(ncclCommGetAsyncError(comm, &state));
+    REQUIRE(state == ncclInvalidUsage && strstr(ncclGetLastError(comm), "does not match"));
     REQUIRE(holds(buffer, rank));
 }
 
-/* The data of a receive is still on its way when its group fails, and the buffer has another use. */
+/* The data of a receive is still on its way when it fails, and the buffer then has another use. */
 static void failed(void)
 {
-    void (*hold_writes)(int) = dlsym(adapters, "stand_in_hold_gpu_data");
+    int (*hold_writes)(int) = dlsym(adapters, "stand_in_hold_gpu_data");
     char *buffer = rank ? allocate() : managed();
     ncclComm_t spare;
     OK(ncclCommSplit(comm, 0, rank, &spare, NULL));
     pass_checked(buffer, 1);
     barrier(spare);
     hold_writes(1);
-    ncclGroupStart();
-    pass(buffer, BYTES);
-    pass(buffer + BYTES, SMALL + rank);
-    ncclGroupEnd();
-    fails_by_mismatch();
+    OK(pass(buffer, BYTES));
+    for (int tries = 0; rank == 0 && !hold_writes(1); tries++) REQUIRE(tries < 6000 && !usleep(10000));
+    barrier(spare);
+    ncclCommRevoke(comm, 0);
+    CU(cuStreamSynchronize, stream);
     fill(buffer, 9);
     barrier(spare);
     hold_writes(0);
     barrier(spare);
-    REQUIRE(holds(buffer, 9) && (rank == 0 || moved(buffer) == BYTES));
+    REQUIRE(holds(buffer, 9) && (rank == 0 || moved(buffer) <= BYTES));
     OK(ncclCommDestroy(spare));
 }
 

@@ -6,10 +6,14 @@
  *
  * PLUGIN_MEMORY gives its ptrSupport, for the stand-in driver's memory. What it receives there
  * appears only once a flush has ended. PLUGIN_FORCES_FLUSH sets that property.
+ *
+ * A connection may be closed with open requests only if its peer has gone, or with PLUGIN_ABANDONS.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <poll.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -67,12 +71,16 @@ typedef struct {
     void* first_seen_at;
 } Handle;
 typedef struct Comm Comm;
-typedef struct {
+typedef struct Region Region;
+struct Region {
+    Comm* comm;
+    Region* next;
     char *start, *end;
     /* Of GPU memory: where the plug-in reaches it, and what waits for a flush. */
     char *window, *unflushed;
-    int is_dma_buf;
-} Region;
+    int is_dma_buf, requests;
+    long moved;
+};
 typedef struct {
     Comm* comm;
     char* data;
@@ -84,14 +92,16 @@ typedef struct {
 } Request;
 struct Comm {
     int socket, is_send;
-    Region host, gpu;
-    int flushes;
+    atomic_int regions;
+    int flushes, is_abandoned;
     unsigned long made, moved, acknowledged, ended;
     Request requests[MOST_OPEN];
 };
 
 static Logger logger;
-static atomic_int has_ended;
+static atomic_int has_ended, is_holding, has_held;
+static Region* all_regions;
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 /* Takes long, as a real one's destructors may. */
 static void end(void)
@@ -211,44 +221,73 @@ static int accept_(void* listener, Comm** comm, void** on_gpu)
 
 static int offers(int kind) { return getenv("PLUGIN_MEMORY") && atoi(getenv("PLUGIN_MEMORY")) & kind; }
 
+static int add_region(Comm* comm, char* data, size_t size, char* window, int is_dma_buf, Region** region)
+{
+    RULE((uintptr_t)data % 4096 == 0 && !comm->is_abandoned);
+    *region = malloc(sizeof **region);
+    pthread_mutex_lock(&mutex);
+    **region = (Region){comm, all_regions, data, data + size, window, window ? malloc(size) : NULL, is_dma_buf};
+    all_regions = *region;
+    comm->regions++;
+    return pthread_mutex_unlock(&mutex);
+}
+
 static int register_(Comm* comm, char* data, size_t size, int type, Region** region)
 {
-    *region = type == 1 ? &comm->host : &comm->gpu;
-    RULE((type == 1 || (type == 2 && offers(2))) && !(*region)->start && (uintptr_t)data % 4096 == 0);
-    **region = (Region){data, data + size};
-    if (type == 1) return 0;
+    if (type == 1) return add_region(comm, data, size, NULL, 0, region);
     char* (*pin)(char*) = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "stand_in_pin_for_adapter");
-    comm->gpu.window = pin(data);
-    comm->gpu.unflushed = malloc(size);
-    RULE(comm->gpu.window && !lacks_gpu_context());
-    return 0;
+    RULE(type == 2 && offers(2) && pin(data) && !lacks_gpu_context());
+    return add_region(comm, data, size, pin(data), 0, region);
 }
 
 static int register_dma_buf(Comm* comm, char* data, size_t size, int type, uint64_t offset, int file, Region** region)
 {
     char* window = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, offset);
-    RULE(type == 2 && offers(4) && !comm->gpu.start && window != MAP_FAILED);
-    comm->gpu = (Region){data, data + size, window, malloc(size), 1};
-    *region = &comm->gpu;
-    return 0;
+    RULE(type == 2 && offers(4) && window != MAP_FAILED);
+    return add_region(comm, data, size, window, 1, region);
 }
 
 static int deregister(Comm* comm, Region* region)
 {
-    RULE((region == &comm->host || region == &comm->gpu) && comm->made == comm->ended && !comm->flushes);
-    free(region->unflushed);
-    region->start = NULL;
-    return 0;
+    struct pollfd peer = {comm->socket, POLLRDHUP};
+    RULE(region->comm == comm && (!region->requests || getenv("PLUGIN_ABANDONS") || poll(&peer, 1, 0) == 1));
+    if (region->requests) comm->is_abandoned = 1;
+    pthread_mutex_lock(&mutex);
+    Region** link = &all_regions;
+    while (*link != region) link = &(*link)->next;
+    *link = region->next;
+    comm->regions--;
+    free(region->unflushed), free(region);
+    return pthread_mutex_unlock(&mutex);
+}
+
+/* Of the present registrations of the memory at `address`, or -1 if there is none. */
+long stand_in_bytes_moved(char* address)
+{
+    long bytes = -1;
+    pthread_mutex_lock(&mutex);
+    for (Region* it = all_regions; it; it = it->next) {
+        if (it->start <= address && address < it->end) bytes = (bytes < 0 ? 0 : bytes) + it->moved;
+    }
+    return pthread_mutex_unlock(&mutex), bytes;
+}
+
+/* Holds the process's sends from a GPU back, or lets them go. Returns whether it has held any. */
+int stand_in_hold_gpu_data(int holds)
+{
+    is_holding = holds;
+    return has_held;
 }
 
 static int start(Comm* comm, char* data, Size size, Region* region, Request** request)
 {
-    RULE((region == &comm->host || region == &comm->gpu) && region->start <= data && data + size <= region->end);
+    RULE(region->comm == comm && region->start <= data && data + size <= region->end && !comm->is_abandoned);
     RULE(!*request && comm->made - comm->ended + comm->flushes < MOST_OPEN);
     if (is_later()) return 0;
     if (region->window) data = (comm->is_send ? region->window : region->unflushed) + (data - region->start);
     *request = &comm->requests[comm->made++ % MOST_OPEN];
     **request = (Request){comm, data, size, size, 0, region};
+    region->requests++;
     if (!comm->is_send) memset(data, 0xee, size < 64 ? size : 64);
     return 0;
 }
@@ -268,22 +307,23 @@ static int irecv(Comm* comm, int count, char** data, Size* sizes, int* tags, voi
 
 static int iflush(Comm* comm, int count, char** data, int* sizes, Region** regions, Request** request)
 {
-    Region* gpu = &comm->gpu;
-    RULE(!comm->is_send && count == 1 && regions[0] == gpu && gpu->start <= data[0] && data[0] + sizes[0] <= gpu->end);
+    Region* gpu = regions[0];
+    RULE(!comm->is_send && count == 1 && gpu->comm == comm && gpu->window && gpu->start <= data[0] && data[0] + sizes[0] <= gpu->end);
     RULE(comm->made - comm->ended + comm->flushes++ < MOST_OPEN);
     *request = malloc(sizeof **request);
-    **request = (Request){comm, data[0], .size = sizes[0], .is_flush = 1};
+    **request = (Request){comm, data[0], .size = sizes[0], .region = gpu, .is_flush = 1};
+    gpu->requests++;
     return 0;
 }
 
 static int test_flush(Request* request, int* is_done)
 {
-    Region* gpu = &request->comm->gpu;
+    Region* gpu = request->region;
     const size_t offset = request->data - gpu->start;
     *is_done = request->moved++ > 2;
     if (!*is_done) return 0;
     memcpy(gpu->window + offset, gpu->unflushed + offset, request->size);
-    request->comm->flushes--;
+    request->comm->flushes--, gpu->requests--;
     free(request);
     return 0;
 }
@@ -293,6 +333,10 @@ static int move(Comm* comm)
 {
     while (comm->moved < comm->made) {
         Request* it = &comm->requests[comm->moved % MOST_OPEN];
+        if (is_holding && comm->is_send && it->region->window) {
+            has_held = 1;
+            return 0;
+        }
         int in_size = it->moved < sizeof(int);
         char* at = in_size ? (char*)&it->size + it->moved : it->data + it->moved - sizeof(int);
         size_t left = sizeof(int) + (in_size ? 0 : it->size) - it->moved;
@@ -317,7 +361,7 @@ static int test(Request* request, int* is_done, int* sizes)
 {
     if (request->is_flush) return test_flush(request, is_done);
     Comm* comm = request->comm;
-    RULE(!has_ended && comm && request == &comm->requests[comm->ended % MOST_OPEN]);
+    RULE(!has_ended && comm && !comm->is_abandoned && request == &comm->requests[comm->ended % MOST_OPEN]);
     int is_broken = move(comm);
     char marks[MOST_OPEN];
     ssize_t count = comm->is_send ? recv(comm->socket, marks, sizeof marks, 0) : -1;
@@ -325,6 +369,7 @@ static int test(Request* request, int* is_done, int* sizes)
     *is_done = comm->ended < comm->acknowledged;
     if (!*is_done) return is_broken || count == 0 ? SYSTEM_ERROR : 0;
     if (!comm->is_send) sizes[0] = request->size;
+    request->region->moved += request->size, request->region->requests--;
     request->comm = NULL;
     comm->ended++;
     return 0;
@@ -332,7 +377,7 @@ static int test(Request* request, int* is_done, int* sizes)
 
 static int close_comm(Comm* comm, int is_send)
 {
-    RULE(comm->is_send == is_send && comm->made == comm->ended && !comm->host.start && !comm->gpu.start);
+    RULE(comm->is_send == is_send && (comm->made == comm->ended || comm->is_abandoned) && !comm->regions);
     close(comm->socket);
     free(comm);
     return 0;

@@ -16,8 +16,7 @@
 
 #include "require.h"
 
-/* A smaller registered buffer is copied. */
-#define MEDIUM (1100 << 10)
+#define MEDIUM (300 << 10)
 #define LARGE (16 << 20)
 
 static int rank;
@@ -135,6 +134,20 @@ static void forgotten(void)
     OK(ncclCommDestroy(comm));
 }
 
+/* The tests' plug-in moves all of such a buffer's bytes from or into the buffer itself. */
+static void plug_in(void)
+{
+    void *start, *plugin = dlopen(getenv("NCCL_NET_PLUGIN"), RTLD_NOW | RTLD_NOLOAD);
+    long (*moved)(char*) = dlsym(plugin, "stand_in_bytes_moved");
+    OK(ncclMemAlloc(&start, MEDIUM));
+    pass_checked(start, 1);
+    OK(pass(start, 64 << 10));
+    REQUIRE(moved(start) == MEDIUM + (64 << 10));
+    OK(ncclMemFree(start));
+    REQUIRE(moved(start) == -1);
+    OK(ncclCommDestroy(comm));
+}
+
 static void mismatch(void)
 {
     void* registration;
@@ -184,6 +197,7 @@ int main(int count, char** arguments)
         if (!strcmp(*part, "eager")) eager();
         else if (!strcmp(*part, "reuse")) reuse();
         else if (!strcmp(*part, "forgotten")) forgotten();
+        else if (!strcmp(*part, "plug-in")) plug_in();
         else if (!strcmp(*part, "mismatch")) mismatch();
         else if (!strcmp(*part, "aborted")) aborted();
         else REQUIRE(!"a known part");

@@ -6,6 +6,7 @@
 //! a message that no receive wants yet is copied to the heap.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -14,6 +15,7 @@ use std::task::{Context, Poll};
 use super::outcome::Outcome;
 use super::{Direction, Message, Received};
 use crate::base::os::lock;
+use crate::base::os::registered::{HostRegion, HostRegistration};
 use crate::base::wait::{self, BoxFuture};
 use crate::control::{CallCtx, CommShared, PendingPeer};
 use crate::transport::{CallControl, Connection};
@@ -55,6 +57,9 @@ struct Peer {
     sends: VecDeque<Posted>,
     /// The bytes of the oldest send that have left, once its envelope has.
     sent: Option<usize>,
+    /// They let adapters use the buffers of that send and of `incoming`, if the program has
+    /// registered those.
+    lent: [Option<HostRegistration>; 2],
     incoming: Option<Incoming>,
     /// A socket may fill this over several polls.
     envelope: Box<Signature>,
@@ -285,7 +290,7 @@ impl Peer {
 
     fn lose(&mut self, error: Error) {
         // The connection goes first, since it may be part of the way through a buffer.
-        self.link = Link::Lost(error.clone());
+        (self.link, self.lent) = (Link::Lost(error.clone()), [None, None]);
         let receive = self.incoming.take().and_then(|it| it.receive);
         self.sends.drain(..).chain(receive).for_each(|it| it.outcome.set(Err(error.clone())));
     }
@@ -331,16 +336,22 @@ impl Peer {
             // SAFETY: a signature is `ENVELOPE_BYTES` of plain data.
             let is_sent =
                 unsafe { connection.send(ctx, send.signature.0.as_ptr().cast(), ENVELOPE_BYTES) }?;
-            self.sent = is_sent.then_some(0);
+            if is_sent {
+                self.sent = Some(0);
+                self.lent[0] =
+                    ctx.as_call().lend_to_adapters(send.message.buffer, send.signature.bytes());
+            }
         }
         let Some(sent) = &mut self.sent else { return Ok(()) };
-        let bytes = (send.signature.bytes() - *sent).min(connection.piece_bytes());
-        // SAFETY: the piece lies in the buffer of a send that has not ended.
-        if bytes > 0 && unsafe { connection.send(ctx, send.message.buffer.add(*sent), bytes) }? {
-            *sent += bytes;
+        let rest = send.signature.bytes() - *sent;
+        if rest > 0 {
+            // SAFETY: the rest lies in the buffer of a send that ends only once the connection has
+            // been flushed or dropped.
+            *sent += unsafe { connection.send_piece(ctx, send.message.buffer.add(*sent), rest) }?
+                .unwrap_or(0);
         }
         if *sent == send.signature.bytes() && connection.flush(ctx)? {
-            self.sent = None;
+            (self.sent, self.lent[0]) = (None, None);
             self.sends.pop_front().expect("it is the front").finish(ctx.shared, None);
             wait::note_progress();
         }
@@ -358,19 +369,25 @@ impl Peer {
             }
             let receive = matching.take_receive(ctx.shared, source, &self.envelope)?;
             let copy = vec![0; if receive.is_some() { 0 } else { self.envelope.bytes() }];
+            let lend = |it: &Posted| {
+                ctx.as_call().lend_to_adapters(it.message.buffer, self.envelope.bytes())
+            };
+            self.lent[1] = receive.as_ref().and_then(lend);
             self.incoming = Some(Incoming { receive, copy, received: 0 });
         }
         let envelope = *self.envelope;
         let Some(Incoming { receive, copy, received }) = &mut self.incoming else { return Ok(()) };
         let target = receive.as_ref().map_or(copy.as_mut_ptr(), |it| it.message.buffer);
-        let bytes = (envelope.bytes() - *received).min(connection.piece_bytes());
-        // SAFETY: the target has room for the message, and stays in `incoming` until all of it has
-        // come or the connection has been dropped.
-        if bytes > 0 && unsafe { connection.receive(ctx, target.add(*received), bytes) }? {
-            *received += bytes;
+        let rest = envelope.bytes() - *received;
+        if rest > 0 {
+            // SAFETY: the target has room for the message, and stays in `incoming` until all of it
+            // has come or the connection has been dropped.
+            *received +=
+                unsafe { connection.receive_piece(ctx, target.add(*received), rest) }?.unwrap_or(0);
         }
         match self.incoming.take_if(|it| it.received == envelope.bytes()) {
             Some(Incoming { receive: Some(receive), .. }) => {
+                self.lent[1] = None;
                 receive.finish(ctx.shared, Some(Received { source, count: envelope.count() }));
             }
             Some(Incoming { copy, .. }) => matching.deliver(ctx.shared, source, envelope, copy)?,
@@ -391,6 +408,12 @@ struct MessageCtx<'a> {
     is_awaited: bool,
 }
 
+impl MessageCtx<'_> {
+    fn as_call(&self) -> CallCtx<'_> {
+        CallCtx { shared: self.shared, signature: self.signature() }
+    }
+}
+
 impl CallControl for MessageCtx<'_> {
     /// The receiver cannot know what comes next, so all pieces have the same signature.
     fn signature(&self) -> &Signature {
@@ -398,7 +421,7 @@ impl CallControl for MessageCtx<'_> {
     }
 
     fn check_signature(&self, peer: u32, theirs: &Signature) -> Result<()> {
-        CallCtx { shared: self.shared, signature: self.signature() }.check_signature(peer, theirs)
+        self.as_call().check_signature(peer, theirs)
     }
 
     fn waiting_for(&self, peer: u32, is_on_socket: bool) {
@@ -410,6 +433,10 @@ impl CallControl for MessageCtx<'_> {
 
     fn peer_lost(&self, peer: u32, how: &str) -> Error {
         self.shared.peers().lost(peer, Some(self.call), how)
+    }
+
+    fn registered(&self, addresses: &Range<usize>) -> Option<Arc<HostRegion>> {
+        self.as_call().registered(addresses)
     }
 
     fn notify(&self, doorbell: u64) {

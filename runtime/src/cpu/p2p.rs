@@ -9,13 +9,10 @@ use std::task::Poll;
 use crate::base::wait;
 use crate::control::CallCtx;
 use crate::control::CommShared;
-use crate::transport::{CallControl, Connection, Protocol};
+use crate::transport::{CallControl, Connection};
 use crate::types::call::{Call, Operation, Pieces};
 use crate::types::channel::ChannelId;
 use crate::{Result, Signature};
-
-/// Smaller sends are copied even from a registered buffer, and need not wait for their receive.
-const LEAST_RENDEZVOUS: usize = 64 << 10;
 
 /// The point-to-point connections of one channel, by peer.
 pub(crate) struct P2p {
@@ -181,10 +178,10 @@ impl Queues {
             let (sent, received) = unsafe {
                 (
                     step(&mut self.sends, shared, |ctx, start, bytes| {
-                        send_piece(connection, ctx, start, bytes)
+                        connection.send_piece(ctx, start, bytes)
                     })?,
                     step(&mut self.receives, shared, |ctx, start, bytes| {
-                        receive_piece(connection, ctx, start, bytes)
+                        connection.receive_piece(ctx, start, bytes)
                     })?,
                 )
             };
@@ -211,49 +208,4 @@ fn step(
         queue.pop_front();
     }
     Ok(true)
-}
-
-/// Sends the first piece of `bytes`, and returns its size. A rendezvous is all in one piece.
-///
-/// # Safety
-/// The source is valid and unchanged until the connection is flushed or withdrawn.
-unsafe fn send_piece(
-    connection: &mut Connection,
-    ctx: CallCtx<'_>,
-    source: *const u8,
-    bytes: usize,
-) -> Result<Option<usize>> {
-    // SAFETY: the caller keeps the source for as long as either way of sending reads it.
-    unsafe {
-        if bytes >= LEAST_RENDEZVOUS
-            && let Some(net) = connection.zero_copy()
-            && let addresses = (source as usize..source as usize + bytes)
-            && let Some(is_sent) =
-                net.send_zero_copy(ctx, addresses, || Some(Protocol::Rendezvous))?
-        {
-            return Ok(is_sent.then_some(bytes));
-        }
-        let piece = bytes.min(connection.piece_bytes());
-        Ok(connection.send(ctx, source, piece)?.then_some(piece))
-    }
-}
-
-/// Receives what [`send_piece`] has sent, and returns its size once all of it is there.
-///
-/// # Safety
-/// The target is valid and reserved until then, or until the connection is withdrawn.
-unsafe fn receive_piece(
-    connection: &mut Connection,
-    ctx: CallCtx<'_>,
-    target: *mut u8,
-    bytes: usize,
-) -> Result<Option<usize>> {
-    let mut piece = bytes.min(connection.piece_bytes());
-    match connection.zero_copy().map(|it| it.next_protocol(ctx)).transpose()? {
-        Some(None) => return Ok(None),
-        Some(Some(Protocol::Rendezvous)) => piece = bytes,
-        _ => {}
-    }
-    // SAFETY: the piece lies in the target, which the caller keeps for it.
-    Ok(unsafe { connection.receive(ctx, target, piece) }?.then_some(piece))
 }

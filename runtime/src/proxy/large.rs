@@ -20,19 +20,26 @@ use crate::types::channel::NetFifoShape;
 /// A stripe's open requests. More would not be faster, and each may need staging memory.
 const MOST_OPEN: usize = 8;
 
+/// An adapter, and whether it sends.
+type Use = (usize, bool);
+
 /// An allocation of the program that adapters may use.
 pub(crate) struct UserBuffer {
-    /// By adapter and whether it sends. `None` if the adapter has refused.
-    pub(crate) registrations: Mutex<Vec<((usize, bool), Option<Registered>)>>,
+    /// `None` if the adapter has refused.
+    pub(crate) registrations: Mutex<Vec<(Use, Option<Registered>)>>,
     pub(crate) memory: Arc<GpuMemory>,
 }
 
 /// A buffer, and an offset in its memory.
 type Start = (Arc<UserBuffer>, usize);
 
-#[derive(Clone)]
+/// What is left of a message for one stripe.
 struct Announced {
     bytes: u64,
+    /// Of a stripe's next piece, and from one of its pieces to the next.
+    offset: u64,
+    step: u64,
+    piece_bytes: u64,
     /// `None` if the pieces take the slots.
     start: Option<Start>,
 }
@@ -45,7 +52,8 @@ pub(super) struct LargeMessages {
 
 #[derive(Default)]
 struct State {
-    stripes: Vec<mpsc::Sender<Announced>>,
+    /// The direct lane, in order.
+    stripes: Vec<(NetFifoShape, mpsc::Sender<Announced>)>,
     /// For the messages that are enqueued and not announced yet, in order.
     tickets: VecDeque<(u16, Start)>,
     last_ticket: u16,
@@ -72,17 +80,29 @@ impl LargeMessages {
         // Earlier tickets are those of launches that the driver has refused.
         let mut tickets = std::iter::from_fn(|| state.tickets.pop_front());
         let start = (ticket != 0).then(|| tickets.find(|it| it.0 == ticket)).flatten();
-        let message = Announced { bytes: word >> TICKET_BITS, start: start.map(|it| it.1) };
-        // A stripe that has ended takes none.
-        state.stripes.iter().for_each(|it| _ = it.send(message.clone()));
+        let (bytes, start) = (word >> TICKET_BITS, start.map(|it| it.1));
+        for (index, (shape, stripe)) in (0..).zip(&state.stripes) {
+            let piece_bytes = u64::from(shape.direct_piece_bytes(bytes));
+            let (offset, step) = (index * piece_bytes, u64::from(shape.ctas) * piece_bytes);
+            if offset < bytes {
+                // A stripe that has ended takes none.
+                _ = stripe.send(Announced {
+                    bytes,
+                    offset,
+                    step,
+                    piece_bytes,
+                    start: start.clone(),
+                });
+            }
+        }
     }
 
-    /// Adds a stripe of the direct lane, before the kernel's first announcement.
-    pub fn add_stripe(self: &Arc<Self>, shape: NetFifoShape, index: u32) -> Pieces {
+    /// Adds the next stripe of the direct lane, before the kernel's first announcement.
+    pub fn add_stripe(self: &Arc<Self>, shape: NetFifoShape) -> Pieces {
         let (sender, announced) = mpsc::channel();
-        lock(&self.state).stripes.push(sender);
+        lock(&self.state).stripes.push((shape, sender));
         let (owner, open) = (Arc::clone(self), VecDeque::new());
-        Pieces { owner, shape, index, announced, current: None, open }
+        Pieces { owner, announced, current: None, open }
     }
 }
 
@@ -95,41 +115,29 @@ pub(super) enum Piece {
 /// One stripe's pieces of the announced messages.
 pub(super) struct Pieces {
     owner: Arc<LargeMessages>,
-    shape: NetFifoShape,
-    index: u32,
     announced: mpsc::Receiver<Announced>,
-    /// The message with the next piece, and that piece's offset in it.
-    current: Option<(Announced, u64)>,
+    /// The message with the next piece.
+    current: Option<Announced>,
     open: VecDeque<Piece>,
 }
 
 impl Pieces {
     /// Returns the next piece, unless too many are open.
     pub fn peek(&mut self) -> Option<Piece> {
-        while self.open.len() < MOST_OPEN {
-            let Some((message, offset)) = self.current.as_ref().filter(|it| it.1 < it.0.bytes)
-            else {
-                self.current = None;
-                let next = self.announced.try_recv().ok()?;
-                let offset = self.index * self.shape.direct_piece_bytes(next.bytes);
-                self.current = Some((next, offset.into()));
-                continue;
-            };
-            let Some((buffer, start)) = &message.start else { return Some(Piece::InSlot) };
-            let end =
-                message.bytes.min(offset + u64::from(self.shape.direct_piece_bytes(message.bytes)));
-            let range = start + *offset as usize..start + end as usize;
-            return Some(Piece::InBuffer(Arc::clone(buffer), range));
-        }
-        None
+        self.current = self.current.take().or_else(|| self.announced.try_recv().ok());
+        let message = self.current.as_ref().filter(|_| self.open.len() < MOST_OPEN)?;
+        let Some((buffer, start)) = &message.start else { return Some(Piece::InSlot) };
+        let end = message.bytes.min(message.offset + message.piece_bytes);
+        let range = start + message.offset as usize..start + end as usize;
+        Some(Piece::InBuffer(Arc::clone(buffer), range))
     }
 
     /// Follows the posting of what [`Self::peek`] has returned.
     pub fn note_posted(&mut self, piece: Piece) {
-        if let Some((message, offset)) = &mut self.current {
-            *offset += u64::from(self.shape.ctas * self.shape.direct_piece_bytes(message.bytes));
-        }
-        self.current.take_if(|it| it.1 >= it.0.bytes);
+        self.current.take_if(|it| {
+            it.offset += it.step;
+            it.offset >= it.bytes
+        });
         self.open.push_back(piece);
     }
 

@@ -94,7 +94,7 @@ impl Stripe {
     /// Makes it part of an eager lane or a direct one, before it is first polled.
     pub fn join(&mut self, large: &Arc<LargeMessages>) {
         self.role = match self.fifos.shape.lane {
-            Lane::Direct => Role::Carries(large.add_stripe(self.fifos.shape, self.cta)),
+            Lane::Direct => Role::Carries(large.add_stripe(self.fifos.shape)),
             _ => Role::Announces(Arc::clone(large)),
         };
     }

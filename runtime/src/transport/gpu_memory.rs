@@ -9,7 +9,7 @@ use rcx_kernels::gpu::{self, Allocation, Buffer, Gpu, Stream};
 
 use super::driver_copies::{self, DriverCopies};
 use super::net::NetMemory;
-use crate::base::os::{Descriptor, lock};
+use crate::base::os::{Descriptor, lock, whole_pages};
 
 /// In a request's range, the offsets from this one on lie in the connection's [`GpuMemory`].
 pub(crate) const GPU_OFFSET: usize = 1 << 31;
@@ -104,9 +104,7 @@ impl GpuMemory {
         route: GpuRoute,
         driver: Arc<DriverCopies>,
     ) -> gpu::Result<Arc<Self>> {
-        // SAFETY: the call has no preconditions.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let addresses = start / page * page..(start + bytes).next_multiple_of(page);
+        let addresses = whole_pages(start..start + bytes);
         let (pins, dma_buf) = (Mutex::default(), export(gpu, &addresses, &route)?);
         Ok(Arc::new(Self { pins, route, dma_buf, addresses, buffer: None, driver: Some(driver) }))
     }

@@ -3,6 +3,7 @@
 
 mod driver_copies;
 mod gpu_memory;
+mod locked_memory;
 mod monitor;
 pub(crate) mod net;
 mod net_connection;
@@ -37,6 +38,8 @@ pub use verbs::verbs_ports;
 const PAIR_HALVINGS: u32 = 2;
 /// Enough pieces for the sender and the receiver to copy at the same time.
 const PIECES_IN_FLIGHT: u32 = 3;
+/// Smaller sends are copied even from a registered buffer, and need not wait for their receive.
+const LEAST_RENDEZVOUS: usize = 64 << 10;
 
 /// Returns the largest size at which a plan's connection is sure to hold `depth` unreceived
 /// messages, or 0 if it cannot hold that many.
@@ -134,6 +137,51 @@ impl Connection {
         if let Some(connection) = self.zero_copy() {
             connection.withdraw();
         }
+    }
+
+    /// Sends the first piece of `bytes`, and returns its size. A rendezvous is all in one piece.
+    ///
+    /// # Safety
+    /// The source is valid and unchanged until the connection is flushed or withdrawn.
+    pub(crate) unsafe fn send_piece(
+        &mut self,
+        ctx: impl CallControl,
+        source: *const u8,
+        bytes: usize,
+    ) -> Result<Option<usize>> {
+        // SAFETY: the caller keeps the source for as long as either way of sending reads it.
+        unsafe {
+            if bytes >= LEAST_RENDEZVOUS
+                && let Some(net) = self.zero_copy()
+                && let addresses = (source as usize..source as usize + bytes)
+                && let Some(is_sent) =
+                    net.send_zero_copy(ctx, addresses, || Some(Protocol::Rendezvous))?
+            {
+                return Ok(is_sent.then_some(bytes));
+            }
+            let piece = bytes.min(self.piece_bytes());
+            Ok(self.send(ctx, source, piece)?.then_some(piece))
+        }
+    }
+
+    /// Receives what [`Self::send_piece`] has sent, and returns its size once all of it is there.
+    ///
+    /// # Safety
+    /// The target is valid and reserved until then, or until the connection is withdrawn.
+    pub(crate) unsafe fn receive_piece(
+        &mut self,
+        ctx: impl CallControl,
+        target: *mut u8,
+        bytes: usize,
+    ) -> Result<Option<usize>> {
+        let mut piece = bytes.min(self.piece_bytes());
+        match self.zero_copy().map(|it| it.next_protocol(ctx)).transpose()? {
+            Some(None) => return Ok(None),
+            Some(Some(Protocol::Rendezvous)) => piece = bytes,
+            _ => {}
+        }
+        // SAFETY: the piece lies in the target, which the caller keeps for it.
+        Ok(unsafe { self.receive(ctx, target, piece) }?.then_some(piece))
     }
 
     /// The next message, once all its `bytes` are here. It stays valid until [`Self::release`].

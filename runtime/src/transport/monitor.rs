@@ -37,6 +37,12 @@ pub(super) trait MonitoredEnd: NetComm + 'static {
     fn try_close(&mut self) -> bool {
         true
     }
+
+    /// Whether an adapter may still use a caller's buffer. The owner's drop waits for that to end,
+    /// so `try_close` must then succeed within a bounded time.
+    fn uses_callers_buffer(&self) -> bool {
+        false
+    }
 }
 
 pub(super) struct Monitor {
@@ -164,8 +170,8 @@ impl<T: MonitoredEnd> NetComm for Monitored<T> {
     }
 
     unsafe fn post_in(&mut self, buffer: &Arc<HostRegion>, addresses: Range<usize>) {
-        // SAFETY: the addresses go unchanged to the inner end. An end that pins buffers can always
-        // close, so it is dropped with `self`.
+        // SAFETY: the addresses go unchanged to the inner end, which stops using them when `self`
+        // drops.
         self.with(|end| unsafe { end.post_in(buffer, addresses) });
     }
 
@@ -191,8 +197,11 @@ impl<T: MonitoredEnd> Drop for Monitored<T> {
             return std::mem::forget(end);
         }
         let try_close = move || lock(&end).take_if(T::try_close).is_some();
-        if !try_close() {
-            lock(&self.monitor.closing).push(Box::new(try_close));
+        while !try_close() {
+            if !self.with(|end| end.uses_callers_buffer()) {
+                return lock(&self.monitor.closing).push(Box::new(try_close));
+            }
+            std::thread::sleep(Duration::from_micros(100));
         }
     }
 }

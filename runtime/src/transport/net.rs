@@ -87,12 +87,6 @@ pub(crate) trait NetTransport: Send + Sync {
         None
     }
 
-    /// Whether its connections can [`pin`](NetComm::pin) a caller's buffer. Dropping such a
-    /// connection must end its requests at once, which a plug-in has no function for.
-    fn has_zero_copy(&self) -> bool {
-        false
-    }
-
     fn listen(&self) -> Result<NetHandle>;
 
     fn connect<'a>(
@@ -111,6 +105,8 @@ pub(crate) trait NetTransport: Send + Sync {
 }
 
 /// The sending end of a connection, or the receiving end.
+///
+/// Once dropping it has returned, no adapter uses a caller's buffer for its requests.
 pub(crate) trait NetComm: Send {
     /// Registers the memory that holds the ranges of all requests. Call it before the first `post`.
     fn register(&mut self, memory: &Arc<NetMemory>) -> io::Result<()>;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::gpu_memory::{GpuMapping, GpuMemory};
 use super::net::{NetComm, NetHandle};
 use crate::base::os::Descriptor;
+use crate::base::settings;
 use crate::base::wait::BoxFuture;
 use crate::topology::NicChoice;
 use crate::{Error, Result};
@@ -29,6 +30,9 @@ pub(crate) trait Rails {
     /// Whether a connection moves to another adapter when its own fails.
     fn fails_over(&self) -> bool;
 
+    /// Whether ending one connection's open requests may break the process's other connections.
+    fn cancels_by_force(&self) -> bool;
+
     /// Registers device memory ahead of the connections that will send from it, or receive into it.
     fn register_gpu<'a>(
         &'a self,
@@ -47,6 +51,12 @@ pub(crate) trait Rails {
 
     /// Connects the adapter to itself. Returns the sending end and the receiving end.
     fn loop_back(&self, adapter: usize) -> BoxFuture<'_, Result<[Box<dyn NetComm>; 2]>>;
+}
+
+/// Whether `NCCL_CROSS_NIC` says that all rails meet, so that each end can use its nearest adapter.
+pub(super) fn crosses_rails() -> Result<bool> {
+    let parse = |text: &str| text.parse::<u8>().ok().filter(|&it| it <= 2);
+    Ok(settings::parsed("NCCL_CROSS_NIC", "0, 1 or 2", parse)? == Some(1))
 }
 
 /// Returns the sockets for the two ends of a [`Rails::loop_back`].

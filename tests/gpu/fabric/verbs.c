@@ -11,6 +11,7 @@
  *   STAND_IN_RAILS_FAIL                 N,M: rails 0 and 1 fail after that many writes to other
  *                                       hosts' GPUs, and the last write gets no acknowledgement
  *   STAND_IN_SWITCH_FAILS               the adapters of a failed rail still reach themselves
+ *   STAND_IN_RAILS_MEET                 an adapter also reaches those of the other rail
  *   STAND_IN_BAR1                       a process can register GPU memory only this many times
  *
  * With NCCL_TOPO_FILE set, an adapter corrupts what it writes to a GPU on the other switch of
@@ -187,7 +188,8 @@ static int carry_out(int number, const struct ibv_send_wr* request, const struct
     const int rail = own->lid % ADAPTERS;
     if (own->state == IBV_QPS_ERR) return IBV_WC_WR_FLUSH_ERR;
     const bool is_cut_off = fabric->has_failed[rail] && !(own->lid == peer->lid && getenv("STAND_IN_SWITCH_FAILS"));
-    if (is_cut_off || own->peer_lid % ADAPTERS != rail || peer->lid != own->peer_lid ||
+    const bool is_routed = own->peer_lid % ADAPTERS == rail || getenv("STAND_IN_RAILS_MEET");
+    if (is_cut_off || !is_routed || peer->lid != own->peer_lid ||
         peer->peer != number || peer->state != IBV_QPS_RTS)
         return IBV_WC_RETRY_EXC_ERR;
     int status = IBV_WC_SUCCESS;
@@ -372,13 +374,15 @@ long stand_in_bytes_moved(char* address)
     return unlock(), bytes;
 }
 
-/* Holds the process's writes to GPUs back, or lets them go and carries out one queue pair's. */
-void stand_in_hold_gpu_data(int holds)
+/* Holds the process's writes to GPUs back, or lets them go and carries out one queue pair's.
+ * Returns whether it has held any. */
+int stand_in_hold_gpu_data(int holds)
 {
     lock();
     is_holding = holds;
     while (!holds && held && held->started < held->posted) start_some(held);
-    unlock();
+    const int has_held = held != NULL;
+    return unlock(), has_held;
 }
 
 int ibv_dereg_mr(struct ibv_mr* mr)

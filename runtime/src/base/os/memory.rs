@@ -3,6 +3,7 @@
 
 use std::ffi::CStr;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 
@@ -12,6 +13,13 @@ use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 use nix::sys::resource::{Resource, getrlimit};
 
 use crate::{Error, ErrorKind, Result};
+
+/// Widens the addresses to the pages that hold them.
+pub(crate) fn whole_pages(addresses: Range<usize>) -> Range<usize> {
+    // SAFETY: the call has no preconditions.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    addresses.start / page * page..addresses.end.next_multiple_of(page)
+}
 
 #[derive(Debug)]
 pub(crate) struct SharedMemory {

@@ -11,7 +11,7 @@ mod thread;
 
 pub(crate) use descriptor::Descriptor;
 pub use descriptor::forks;
-pub(crate) use memory::SharedMemory;
+pub(crate) use memory::{SharedMemory, whole_pages};
 pub(crate) use thread::spawn_thread;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -12,8 +12,8 @@ use std::sync::{Arc, Mutex};
 
 use super::{forks, lock};
 
-/// Registering a buffer for one call takes system calls, which cost more than copying a small one.
-const LEAST_FOR_A_CALL: usize = 1 << 20;
+/// No message of a smaller buffer goes without a copy.
+const LEAST_FOR_A_CALL: usize = 64 << 10;
 
 static TABLE: Mutex<Table> = Mutex::new(Table { entries: BTreeMap::new(), longest: 0 });
 
@@ -119,7 +119,7 @@ mod tests {
         assert!(for_call(start, MIB, 1).is_none());
         let _registered = HostRegistration::new(start, 4 * MIB, Owner::Communicator(1));
         assert!(found(MIB, 1).is_none());
-        for (bytes, communicator) in [(MIB - 1, 1), (4 * MIB + 1, 1), (MIB, 2)] {
+        for (bytes, communicator) in [(LEAST_FOR_A_CALL - 1, 1), (4 * MIB + 1, 1), (MIB, 2)] {
             assert!(for_call(start, bytes, communicator).is_none());
         }
         let call = for_call(start, 2 * MIB, 1);

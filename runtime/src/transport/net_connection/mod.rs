@@ -1,9 +1,8 @@
 //! The CPU executor's connection over a [`NetTransport`].
 //!
 //! Each message begins with a header on the *eager lane*, whose receiver keeps slots posted. Its
-//! bytes follow by one of the [`Protocol`]s, which the sender chooses alone. A transport that can
-//! use the callers' registered buffers also has a *direct lane*, on which the receiver posts a
-//! message's target once it has checked the header's signature.
+//! bytes follow by one of the [`Protocol`]s, which the sender chooses alone. On the *direct lane*,
+//! the receiver posts a message's target once it has checked the header's signature.
 //!
 //! The sender's ring is as large as a shared-memory one, so plans cannot tell the two kinds of
 //! connection apart.
@@ -90,7 +89,7 @@ impl NetConnection {
             Error::new(ErrorKind::LostPeer, format!("lost rank {peer} while connecting: {cause}"))
                 .caused_by(peer)
         };
-        let has_direct = transport.has_zero_copy() && !matches!(channel, ChannelId::NetProof(_));
+        let has_direct = !matches!(channel, ChannelId::NetProof(_));
         let lanes = 1 + usize::from(has_direct);
         let stripes = transport.stripes().min(MOST_STRIPES);
         let own: Result<Vec<_>> = (0..lanes * stripes).map(|_| transport.listen()).collect();

@@ -2,20 +2,24 @@
 //!
 //! A plug-in can neither cancel a request nor tell that a peer has gone, and closing a connection
 //! with open requests may break the process's others. So an end that is done tells the other on a
-//! socket how many requests it has made, and the sender ends the open receives with empty messages.
+//! socket how many requests it has made. The sender ends the open receives with empty messages, and
+//! the receiver discards those of a sender that wants a caller's buffer back. If the other end does
+//! not help in time, that buffer is deregistered and the connection closed, as in NCCL's abort.
 
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
 
 use super::library::{Object, Plugin};
-use crate::base::os::Descriptor;
+use super::registrations::Registrations;
+use crate::base::os::registered::HostRegion;
+use crate::base::os::{Descriptor, SharedMemory, lock, whole_pages};
 use crate::transport::gpu_memory::{GpuMemory, is_registered, on_gpu};
 use crate::transport::monitor::MonitoredEnd;
 use crate::transport::net::{Completion, NetComm, NetMemory};
@@ -25,6 +29,33 @@ use crate::transport::net::{Completion, NetComm, NetMemory};
 const MOST_OPEN: usize = 8;
 /// A peer's socket may close before its last messages have arrived.
 const TIME_TO_ARRIVE: Duration = Duration::from_secs(1);
+/// For the other end to end the requests on a caller's buffer, and how long it tries at a time.
+const TIME_TO_HELP: Duration = Duration::from_secs(2);
+const TIME_TO_POLL: Duration = Duration::from_millis(10);
+
+/// When a connection was last closed with open requests. Others then do not wait for help, since
+/// a host that is cut off has many.
+static LAST_FORCED: Mutex<Option<Instant>> = Mutex::new(None);
+
+struct Request {
+    start: *mut u8,
+    bytes: usize,
+    /// Or why the plug-in has refused the memory.
+    region: Result<Object, String>,
+    needs_flush: bool,
+    /// Keeps a caller's buffer registered.
+    buffer: Option<Arc<dyn Send + Sync>>,
+    /// False if it only ends a request of the other end.
+    is_for_owner: bool,
+}
+
+/// What an end that is closing tells the other.
+#[derive(Clone, Copy)]
+struct Closing {
+    made: u64,
+    /// The largest open request, if it wants a caller's buffer back, and otherwise 0.
+    withdrawn_bytes: u64,
+}
 
 pub(super) struct End {
     plugin: Plugin,
@@ -33,19 +64,23 @@ pub(super) struct End {
     socket: Descriptor,
     memory: Option<(Arc<NetMemory>, Object)>,
     gpu: Option<(Arc<GpuMemory>, Object)>,
+    buffers: Arc<Registrations>,
+    /// For the requests that only end the other end's.
+    scratch: Option<(SharedMemory, Object)>,
     /// Requests that wait for the plug-in, those that it has taken, and the sizes of those that
-    /// have ended. An open request has no range if it is an empty message that only ends a receive.
-    waiting: VecDeque<Range<usize>>,
-    open: VecDeque<(Object, Option<Range<usize>>)>,
+    /// have ended.
+    waiting: VecDeque<Request>,
+    open: VecDeque<(Object, Request)>,
     sizes: VecDeque<usize>,
     /// Between those two, the messages that wait for a flush: their own unless that is null, and
     /// those of earlier messages.
-    flushing: VecDeque<(Object, usize)>,
-    /// How many requests the plug-in has taken at this end, and at the other once that is closing.
+    flushing: VecDeque<(Object, Request)>,
+    /// How many requests the plug-in has taken.
     made: u64,
-    made_by_peer: Option<u64>,
+    has_posted: bool,
+    peer: Option<Closing>,
     peer_left_at: Option<Instant>,
-    is_closing: bool,
+    closing_since: Option<Instant>,
     has_failed_flush: bool,
     failure: Option<String>,
     failed_at: Instant,
@@ -63,14 +98,18 @@ impl End {
             socket,
             memory: None,
             gpu: None,
+            // SAFETY: the drop ends them all before it closes the connection.
+            buffers: unsafe { Registrations::new(plugin, comm) },
+            scratch: None,
             waiting: VecDeque::new(),
             open: VecDeque::new(),
             sizes: VecDeque::new(),
             flushing: VecDeque::new(),
             made: 0,
-            made_by_peer: None,
+            has_posted: false,
+            peer: None,
             peer_left_at: None,
-            is_closing: false,
+            closing_since: None,
             has_failed_flush: false,
             failure: None,
             failed_at: Instant::now(),
@@ -94,15 +133,14 @@ impl End {
             while self.open.len() < MOST_OPEN && self.start_next()? {}
             self.end_flushes()?;
             let oldest = self.open.front().filter(|_| self.flushing.len() < MOST_OPEN);
-            let Some((request, range)) = oldest.cloned() else { return Ok(()) };
+            let Some(&(handle, _)) = oldest else { return Ok(()) };
             // SAFETY: the request has not ended before, since it leaves `open` as soon as it does.
-            let Some(received) = unsafe { self.plugin.test(request) }? else { return Ok(()) };
-            self.open.pop_front();
-            match range {
-                Some(range) if self.is_send => self.sizes.push_back(range.len()),
-                Some(range) => {
-                    let flush = self.start_flush(range.start..range.start + received)?;
-                    self.flushing.push_back((flush, received));
+            let Some(received) = unsafe { self.plugin.test(handle) }? else { return Ok(()) };
+            match self.open.pop_front().map(|it| it.1).filter(|it| it.is_for_owner) {
+                Some(request) if self.is_send => self.sizes.push_back(request.bytes),
+                Some(request) => {
+                    let message = Request { bytes: received, ..request };
+                    self.flushing.push_back((self.start_flush(&message)?, message));
                 }
                 None => {}
             }
@@ -110,19 +148,18 @@ impl End {
     }
 
     /// Returns null if the message needs no flush.
-    fn start_flush(&self, message: Range<usize>) -> Result<Object, String> {
-        match on_gpu(&message).zip(self.gpu.as_ref()) {
-            Some((range, (memory, region))) if memory.route.needs_flush && !range.is_empty() => {
-                let start = (memory.address() as usize + range.start) as *mut u8;
-                // SAFETY: the message has arrived in this region.
-                unsafe { self.plugin.flush(self.comm, *region, start, range.len()) }
-            }
-            _ => Ok(std::ptr::null_mut()),
+    fn start_flush(&self, message: &Request) -> Result<Object, String> {
+        if !message.needs_flush || message.bytes == 0 {
+            return Ok(std::ptr::null_mut());
+        }
+        // SAFETY: the message has arrived in this region.
+        unsafe {
+            self.plugin.flush(self.comm, message.region.clone()?, message.start, message.bytes)
         }
     }
 
     fn end_flushes(&mut self) -> Result<(), String> {
-        while let Some(&(request, bytes)) = self.flushing.front() {
+        while let Some(&(request, Request { bytes, .. })) = self.flushing.front() {
             // SAFETY: the request has not ended before, since it leaves `flushing` when it does.
             match (!request.is_null()).then(|| unsafe { self.plugin.test(request) }) {
                 Some(Ok(None)) => break,
@@ -144,37 +181,82 @@ impl End {
 
     /// Returns whether the plug-in has taken a request.
     fn start_next(&mut self) -> Result<bool, String> {
-        let is_filler = self.is_send && self.made_by_peer.is_some();
-        let next = match self.made_by_peer {
-            Some(count) if self.made >= count => None,
-            _ if is_filler => Some(0..0),
-            _ => self.waiting.front().filter(|_| !self.is_closing).cloned(),
+        let filler = match self.peer {
+            Some(peer) if self.made >= peer.made => return Ok(false),
+            Some(_) if self.is_send => Some(self.filler(0)?),
+            Some(Closing { withdrawn_bytes: bytes @ 1.., .. }) => {
+                Some(self.filler(bytes as usize)?)
+            }
+            _ => None,
         };
-        let (Some(range), Some((memory, region))) = (next, &self.memory) else { return Ok(false) };
-        let (start, region) = match on_gpu(&range).zip(self.gpu.as_ref()) {
-            Some((range, (gpu, region))) => ((gpu.address() as usize + range.start) as _, region),
-            None => (memory.mapping.at::<u8>(0).wrapping_add(range.start), region),
-        };
-        // SAFETY: `post` checked the range, which nothing else uses until the request ends.
-        let request = unsafe {
+        let Some(next) = filler.as_ref().or(self.waiting.front()) else { return Ok(false) };
+        // SAFETY: the bytes lie in the region, and nothing else uses them until the request ends,
+        // apart from other fillers, which nothing reads.
+        let handle = unsafe {
             match self.is_send {
-                true => self.plugin.send(self.comm, *region, start, range.len()),
-                false => self.plugin.receive(self.comm, *region, start, range.len()),
+                true => self.plugin.send(self.comm, next.region.clone()?, next.start, next.bytes),
+                false => {
+                    self.plugin.receive(self.comm, next.region.clone()?, next.start, next.bytes)
+                }
             }
         }?;
-        if !request.is_null() {
-            let range = (!is_filler).then(|| self.waiting.pop_front()).flatten();
-            self.open.push_back((request, range));
+        if !handle.is_null() {
+            self.open.extend(filler.or_else(|| self.waiting.pop_front()).map(|it| (handle, it)));
             self.made += 1;
         }
-        Ok(!request.is_null())
+        Ok(!handle.is_null())
+    }
+
+    /// Returns a request that only ends one of the other end's. All have the same size.
+    fn filler(&mut self, bytes: usize) -> Result<Request, String> {
+        let (memory, region) = match &mut self.scratch {
+            Some(scratch) => scratch,
+            none => {
+                let size = whole_pages(0..bytes.max(1)).end;
+                let (memory, _) =
+                    SharedMemory::create(c"rcx-net", size).map_err(|it| it.to_string())?;
+                // SAFETY: the connection is open, and keeps the mapping while it is registered.
+                let region = unsafe { self.plugin.register(self.comm, memory.at(0), size) }?;
+                none.insert((memory, region))
+            }
+        };
+        Ok(Request {
+            is_for_owner: false,
+            ..Request::new(memory.at::<u8>(0).addr(), 0..bytes, Ok(*region))
+        })
+    }
+
+    fn push(&mut self, request: Request) {
+        self.has_posted = true;
+        self.waiting.push_back(request);
+        self.advance();
+    }
+
+    /// Whether the other end is waiting to get a caller's buffer back.
+    fn owes_help(&self) -> bool {
+        let is_owed =
+            |it: Closing| it.withdrawn_bytes > 0 && (self.made < it.made || !self.open.is_empty());
+        self.peer.is_some_and(is_owed) && self.failure.is_none() && self.peer_left_at.is_none()
     }
 
     /// Whether no more of the owner's requests can end.
     fn is_cut_off(&self) -> bool {
         let oldest = self.made - self.open.len() as u64;
-        self.made_by_peer.is_some_and(|count| oldest >= count)
+        self.peer.is_some_and(|it| oldest >= it.made)
             || self.peer_left_at.is_some_and(|it| it.elapsed() >= TIME_TO_ARRIVE)
+    }
+}
+
+impl Request {
+    fn new(base: usize, range: Range<usize>, region: Result<Object, String>) -> Self {
+        let (start, bytes) = ((base + range.start) as *mut u8, range.len());
+        Self { start, bytes, region, needs_flush: false, buffer: None, is_for_owner: true }
+    }
+
+    fn on_gpu(memory: &GpuMemory, range: Range<usize>, region: Result<Object, String>) -> Self {
+        assert!(range.end <= memory.bytes());
+        let needs_flush = memory.route.needs_flush;
+        Self { needs_flush, ..Self::new(memory.address() as usize, range, region) }
     }
 }
 
@@ -199,8 +281,29 @@ impl NetComm for End {
     unsafe fn post(&mut self, range: Range<usize>) {
         let (host, gpu) = (self.memory.as_ref(), self.gpu.as_ref());
         assert!(is_registered(&range, host.map(|it| &*it.0), gpu.map(|it| &*it.0)));
-        self.waiting.push_back(range);
-        self.advance();
+        let request = match (on_gpu(&range).zip(gpu), host) {
+            (Some((range, (memory, region))), _) => Request::on_gpu(memory, range, Ok(*region)),
+            (None, Some((memory, region))) => {
+                Request::new(memory.mapping.at::<u8>(0).addr(), range, Ok(*region))
+            }
+            (None, None) => unreachable!("the range is registered"),
+        };
+        self.push(request);
+    }
+
+    fn pin(&mut self, buffer: &HostRegion) -> bool {
+        self.buffers.of_host(buffer).is_ok()
+    }
+
+    unsafe fn post_in(&mut self, buffer: &Arc<HostRegion>, addresses: Range<usize>) {
+        assert!(buffer.addresses.start <= addresses.start && addresses.end <= buffer.addresses.end);
+        let request = Request::new(0, addresses, self.buffers.of_host(buffer));
+        self.push(Request { buffer: Some(Arc::clone(buffer) as _), ..request });
+    }
+
+    unsafe fn post_on_gpu(&mut self, memory: &Arc<GpuMemory>, range: Range<usize>) {
+        let request = Request::on_gpu(memory, range, self.buffers.of_gpu(memory));
+        self.push(Request { buffer: Some(Arc::clone(memory) as _), ..request });
     }
 
     fn test(&mut self) -> io::Result<Completion> {
@@ -233,41 +336,73 @@ impl MonitoredEnd for End {
     }
 
     fn serve(&mut self, has_event: bool) {
-        let mut count = [0; 8];
+        let mut note = [0u64; 2];
         while has_event && self.peer_left_at.is_none() {
-            match recv(self.socket.as_raw_fd(), &mut count, MsgFlags::empty()) {
-                Ok(8) => self.made_by_peer = Some(u64::from_le_bytes(count)),
+            match recv(
+                self.socket.as_raw_fd(),
+                bytemuck::bytes_of_mut(&mut note),
+                MsgFlags::empty(),
+            ) {
+                Ok(16) => self.peer = Some(Closing { made: note[0], withdrawn_bytes: note[1] }),
                 Err(Errno::EAGAIN) => break,
                 _ => self.peer_left_at = Some(Instant::now()),
             }
         }
         self.advance();
+        // Each tick would otherwise end only a request or two.
+        let start = Instant::now();
+        while self.owes_help() && start.elapsed() < TIME_TO_POLL {
+            self.advance();
+        }
     }
 
     fn try_close(&mut self) -> bool {
-        if !std::mem::replace(&mut self.is_closing, true) {
-            let _ = send(self.socket.as_raw_fd(), &self.made.to_le_bytes(), MsgFlags::MSG_NOSIGNAL);
+        let is_withdrawing = self.uses_callers_buffer();
+        if self.closing_since.is_none() {
+            self.waiting.clear();
+            let sizes = self.open.iter().map(|it| it.1.bytes as u64);
+            let note = [self.made, sizes.max().filter(|_| is_withdrawing).unwrap_or(0)];
+            let _ =
+                send(self.socket.as_raw_fd(), bytemuck::bytes_of(&note), MsgFlags::MSG_NOSIGNAL);
         }
+        let since = *self.closing_since.get_or_insert_with(Instant::now);
         self.advance();
         let has_filled = !self.is_send
-            || self.memory.is_none()
-            || self.made_by_peer.is_some_and(|it| self.made >= it);
+            || (self.memory.is_none() && !self.has_posted)
+            || self.peer.is_some_and(|it| self.made >= it.made);
+        let is_late = since.elapsed() >= TIME_TO_HELP
+            || lock(&LAST_FORCED).is_some_and(|it| it.elapsed() < TIME_TO_HELP);
         (has_filled && !self.has_requests())
+            || (is_late && self.uses_callers_buffer())
             || self.failure.is_some()
             || self.peer_left_at.is_some_and(|it| it.elapsed() >= TIME_TO_ARRIVE)
+    }
+
+    fn uses_callers_buffer(&self) -> bool {
+        self.open.iter().chain(&self.flushing).any(|it| it.1.buffer.is_some())
     }
 }
 
 impl Drop for End {
     fn drop(&mut self) {
-        if !self.has_requests() {
-            let regions = [self.memory.as_ref().map(|it| it.1), self.gpu.as_ref().map(|it| it.1)];
-            // SAFETY: no request is open, and this is the only code that closes it.
-            unsafe { self.plugin.close(self.comm, regions, self.is_send) };
-        } else {
-            // The peer has gone with requests open, so the plug-in may still use the memory: leak
-            // it.
-            std::mem::forget((self.memory.take(), self.gpu.take()));
+        let is_forced = self.uses_callers_buffer();
+        self.buffers.end_all();
+        if is_forced {
+            *lock(&LAST_FORCED) = Some(Instant::now());
+        }
+        if is_forced || !self.has_requests() {
+            let (memory, gpu) =
+                (self.memory.as_ref().map(|it| it.1), self.gpu.as_ref().map(|it| it.1));
+            let regions = [memory, gpu, self.scratch.as_ref().map(|it| it.1)].into_iter().flatten();
+            // SAFETY: this is the only code that ends these, and none is used again.
+            unsafe {
+                regions.for_each(|it| self.plugin.deregister(self.comm, it));
+                self.plugin.close(self.comm, self.is_send);
+            }
+        }
+        if self.has_requests() {
+            // The plug-in may still use the memory of an open request, so it is leaked.
+            std::mem::forget((self.memory.take(), self.gpu.take(), self.scratch.take()));
         }
     }
 }

@@ -426,14 +426,19 @@ impl Plugin {
     }
 
     /// # Safety
-    /// The connection has no open request, and is not used again.
-    pub unsafe fn close(&self, comm: Object, regions: [Option<Object>; 2], is_send: bool) {
+    /// The region is this connection's, and is not used again.
+    pub unsafe fn deregister(&self, comm: Object, region: Object) {
         let _entered = self.enter_gpu();
-        // SAFETY: no request is open on `comm` or uses the regions, and none of them is used after this.
+        // SAFETY: `region` is registered with `comm`, which is open.
+        let _ = unsafe { call!(self, DeregMr(comm => Object, region => Object)) };
+    }
+
+    /// # Safety
+    /// Neither the connection nor any request of it is used again.
+    pub unsafe fn close(&self, comm: Object, is_send: bool) {
+        let _entered = self.enter_gpu();
+        // SAFETY: `comm` is open, and is not used after this.
         unsafe {
-            for region in regions.into_iter().flatten() {
-                let _ = call!(self, DeregMr(comm => Object, region => Object));
-            }
             let _ = if is_send {
                 call!(self, CloseSend(comm => Object))
             } else {

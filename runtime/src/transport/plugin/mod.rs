@@ -3,6 +3,7 @@
 mod end;
 mod library;
 mod logger;
+mod registrations;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -14,7 +15,7 @@ use rcx_kernels::gpu::Gpu;
 use super::gpu_memory::{GpuMapping, GpuMemory};
 use super::monitor::Monitor;
 use super::net::{NetComm, NetHandle, NetTransport, SocketBroker, poll_often};
-use super::rails::{Rails, Registered, socket_pair};
+use super::rails::{Rails, Registered, crosses_rails, socket_pair};
 use crate::base::os::{forks, host_name, lock, random_number};
 use crate::base::wait::{self, BoxFuture};
 use crate::topology::{BusId, NicChoice};
@@ -35,6 +36,7 @@ pub(crate) struct PluginTransport {
     /// Listeners and senders each take the nearest devices in turns.
     turns: [AtomicUsize; 2],
     listeners: Mutex<HashMap<u64, Listener>>,
+    crosses_rails: bool,
 }
 
 struct Listener(Plugin, Object, u32);
@@ -107,7 +109,8 @@ impl PluginTransport {
             nics.iter().map(|it| (it.bus_id, Some(it.megabits_per_second))),
         );
         let turns = [(); 2].map(|()| AtomicUsize::new(rank as usize));
-        Ok(Self { plugin, nics, choice, turns, listeners: Mutex::default() })
+        let (listeners, crosses_rails) = (Mutex::default(), crosses_rails()?);
+        Ok(Self { plugin, nics, choice, turns, listeners, crosses_rails })
     }
 
     fn next_device(&self, is_send: bool) -> usize {
@@ -140,6 +143,10 @@ impl Rails for PluginTransport {
         false
     }
 
+    fn cancels_by_force(&self) -> bool {
+        true
+    }
+
     /// A plug-in registers memory only with a connection, so this takes one from the adapter to
     /// itself. Plug-ins cache registrations, so later connections share it.
     fn register_gpu<'a>(
@@ -159,9 +166,13 @@ impl Rails for PluginTransport {
         NetHandle::new(&self.choice.nearest())
     }
 
-    /// The receiver chooses the rail.
+    /// The receiver chooses the rail, unless all rails meet.
     fn adapters_for(&self, peer: &NetHandle, is_send: bool) -> Result<Vec<usize>> {
-        if is_send { peer.read() } else { Ok(self.choice.nearest().to_vec()) }
+        if is_send && !self.crosses_rails {
+            peer.read()
+        } else {
+            Ok(self.choice.nearest().to_vec())
+        }
     }
 
     fn loop_back(&self, adapter: usize) -> BoxFuture<'_, Result<[Box<dyn NetComm>; 2]>> {
@@ -229,7 +240,8 @@ impl NetTransport for PluginTransport {
             let socket = sockets.connect(peer, number).await?;
             // Devices with the same index share a rail, and rails may not be connected to each
             // other. So the receiver's index is better than a nearer device.
-            let device = if theirs < self.nics.len() { theirs } else { self.next_device(true) };
+            let follows = theirs < self.nics.len() && !self.crosses_rails;
+            let device = if follows { theirs } else { self.next_device(true) };
             let comm = when_connected(|| self.plugin.connect(device, &mut handle)).await?;
             Ok(Box::new(Monitor::shared()?.watch(End::new(self.plugin, comm, true, socket))?) as _)
         })

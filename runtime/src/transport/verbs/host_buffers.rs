@@ -4,10 +4,6 @@
 //! in its [`HostRegion`], so that both end together.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-
-use nix::sys::resource::{Resource, getrlimit};
 
 use super::abi::{self, Functions, Remote, Sge};
 use super::device::{Device, Region};
@@ -15,14 +11,8 @@ use super::queue_pair::QueuePair;
 use super::{Adapters, Route};
 use crate::base::log;
 use crate::base::os::lock;
-use crate::base::os::registered::{HostRegion, Owner};
-use crate::transport::net::size_above_low_memlock;
-
-/// Buffers take at most one part in this many of `RLIMIT_MEMLOCK`. Connections need the rest, and
-/// cannot fall back on copying.
-const SHARES_OF_MEMLOCK: u64 = 4;
-
-static LOCKED_BYTES: AtomicUsize = AtomicUsize::new(0);
+use crate::base::os::registered::HostRegion;
+use crate::transport::locked_memory::{Locked, may_lock};
 
 /// An address in a caller's buffer.
 pub(super) struct InBuffer {
@@ -35,15 +25,6 @@ struct Pin {
     device: Arc<Device>,
     access: u32,
     region: Option<Arc<Region>>,
-}
-
-/// Counts its bytes in [`LOCKED_BYTES`].
-struct Locked(usize);
-
-impl Drop for Locked {
-    fn drop(&mut self) {
-        LOCKED_BYTES.fetch_sub(self.0, Relaxed);
-    }
 }
 
 /// After a change of rails, these register the buffer with the new adapter.
@@ -82,18 +63,8 @@ pub(super) fn try_pin(
         return known.is_some();
     }
     let bytes = buffer.addresses.len();
-    let limit = match size_above_low_memlock() {
-        // The adapters have opened despite it, so it is not enforced, as with `CAP_IPC_LOCK`.
-        Some(_) => u64::MAX,
-        None => getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |it| it.0),
-    };
-    let outcome = if !adapters.copies_on_fork && buffer.owner != Owner::Mapping {
-        Err("before Linux 5.12, forked children would lose its pages; use ncclMemAlloc".into())
-    } else if LOCKED_BYTES.load(Relaxed).saturating_add(bytes) as u64 > limit / SHARES_OF_MEMLOCK {
-        Err("it would take too much of `ulimit -l`; make that unlimited".into())
-    } else {
-        pin(buffer, &rail.device, access, adapters)
-    };
+    let outcome = may_lock(buffer, adapters.copies_on_fork)
+        .and_then(|()| pin(buffer, &rail.device, access, adapters));
     if let Err(cause) = &outcome {
         if adapters.config.is_verbose {
             let port = rail.port.name();
@@ -125,8 +96,8 @@ fn pin(
     let (start, bytes) = (buffer.addresses.start as u64, buffer.addresses.len());
     let is_relaxed = adapters.config.has_relaxed_ordering;
     let flags = access | if is_relaxed { abi::ACCESS_RELAXED_ORDERING } else { 0 };
-    LOCKED_BYTES.fetch_add(bytes, Relaxed);
-    let region = device.register_range(Arc::new(Locked(bytes)), (start, bytes), None, flags)?;
+    let region =
+        device.register_range(Arc::new(Locked::new(bytes)), (start, bytes), None, flags)?;
     let pin = Pin { device: Arc::clone(device), access, region: Some(Arc::clone(&region)) };
     lock(&buffer.pins).push(Box::new(pin));
     Ok(region)

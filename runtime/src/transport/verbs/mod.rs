@@ -29,7 +29,7 @@ use super::monitor::Monitor;
 use super::net::{
     NetComm, NetHandle, NetTransport, SocketBroker, poll_often, size_above_low_memlock,
 };
-use super::rails::{Rails, Registered, socket_pair};
+use super::rails::{Rails, Registered, crosses_rails, socket_pair};
 use crate::base::os::{Descriptor, SharedMemory, forks, host_name, lock, random_number};
 use crate::base::wait::BoxFuture;
 use crate::topology::{BusId, NicChoice, RdmaPort, rdma_ports};
@@ -156,6 +156,7 @@ pub(crate) struct VerbsTransport {
     /// Connections take the nearest rails in turns.
     turn: AtomicUsize,
     may_use_tcp: bool,
+    crosses_rails: bool,
 }
 
 impl VerbsTransport {
@@ -187,7 +188,8 @@ impl VerbsTransport {
             rail: config.devices.rail(&rail.port.adapter, rail.port.number),
         });
         let own = HostPorts { host, ports: ports.collect() };
-        Ok(Self { adapters, own, choice, turn: AtomicUsize::new(rank as usize), may_use_tcp })
+        let (turn, crosses_rails) = (AtomicUsize::new(rank as usize), crosses_rails()?);
+        Ok(Self { adapters, own, choice, turn, may_use_tcp, crosses_rails })
     }
 
     async fn start_sender(&self, socket: Descriptor, search: Search) -> Result<Box<dyn NetComm>> {
@@ -221,6 +223,10 @@ impl Rails for VerbsTransport {
         true
     }
 
+    fn cancels_by_force(&self) -> bool {
+        false
+    }
+
     fn register_gpu<'a>(
         &'a self,
         adapter: usize,
@@ -234,7 +240,7 @@ impl Rails for VerbsTransport {
     }
 
     fn summary(&self) -> NetHandle {
-        NetHandle::new(&(self.choice.nearest(), &self.own))
+        NetHandle::new(&(self.choice.nearest(), &self.own, self.crosses_rails))
     }
 
     /// The sender chooses the rail.
@@ -242,8 +248,10 @@ impl Rails for VerbsTransport {
         if is_send {
             return Ok(self.choice.nearest().to_vec());
         }
-        let (nearest, theirs): (Vec<usize>, HostPorts) = peer.read()?;
-        Ok(nearest.iter().filter_map(|&it| Some(theirs.pair(it, &self.own)?.theirs)).collect())
+        let (nearest, theirs, crosses): (Vec<usize>, HostPorts, bool) = peer.read()?;
+        let wanted = if crosses { self.choice.nearest() } else { &[] };
+        let first = |&it: &usize| Some(theirs.pairs(it, &self.own, wanted).next()?.theirs);
+        Ok(nearest.iter().filter_map(first).collect())
     }
 
     fn loop_back(&self, adapter: usize) -> BoxFuture<'_, Result<[Box<dyn NetComm>; 2]>> {
@@ -271,12 +279,8 @@ impl NetTransport for VerbsTransport {
         Some(self)
     }
 
-    fn has_zero_copy(&self) -> bool {
-        true
-    }
-
     fn listen(&self) -> Result<NetHandle> {
-        Ok(NetHandle::new(&(random_number()?, &self.own)))
+        Ok(NetHandle::new(&(random_number()?, &self.own, self.choice.nearest())))
     }
 
     fn connect<'a>(
@@ -286,9 +290,10 @@ impl NetTransport for VerbsTransport {
         handle: &'a NetHandle,
     ) -> BoxFuture<'a, Result<Box<dyn NetComm>>> {
         Box::pin(async move {
-            let (number, theirs): (u64, HostPorts) = handle.read()?;
+            let (number, theirs, nearest): (u64, HostPorts, Vec<usize>) = handle.read()?;
+            let wanted = if self.crosses_rails { &nearest[..] } else { &[] };
             let order = self.choice.order_for(self.turn.fetch_add(1, Ordering::Relaxed));
-            let pairs = Vec::from_iter(order.filter_map(|own| self.own.pair(own, &theirs)));
+            let pairs = Vec::from_iter(order.flat_map(|own| self.own.pairs(own, &theirs, wanted)));
             if pairs.is_empty() && !self.may_use_tcp {
                 return Err(unusable(format!(
                     "of {} and {}, one has only InfiniBand and the other only RoCE; check NCCL_IB_HCA",

@@ -31,6 +31,24 @@ pub(super) struct Pair {
 }
 
 impl HostPorts {
+    /// Returns the port's pairs, the best first. If its like is not among the `wanted` ports of the
+    /// other host, a pair with one of those comes before it.
+    pub fn pairs(
+        &self,
+        own: usize,
+        other: &Self,
+        wanted: &[usize],
+    ) -> impl Iterator<Item = Pair> + use<> {
+        let like = self.pair(own, other);
+        let is_same_kind =
+            |it: &&usize| other.ports[**it].is_ethernet == self.ports[own].is_ethernet;
+        let wanted = Vec::from_iter(wanted.iter().filter(is_same_kind));
+        let crosses =
+            like.as_ref().is_some_and(|it| !wanted.is_empty() && !wanted.contains(&&it.theirs));
+        let across = crosses.then(|| self.between(own, other, *wanted[own % wanted.len()]));
+        across.into_iter().chain(like)
+    }
+
     /// Returns `None` if the other host has no port of this kind.
     pub fn pair(&self, own: usize, other: &Self) -> Option<Pair> {
         let port = &self.ports[own];
@@ -48,12 +66,17 @@ impl HostPorts {
                 position == place % theirs.len(),
             )
         };
-        let (_, &(theirs, peer)) = theirs.iter().enumerate().rev().max_by_key(likeness)?;
+        let (_, &(theirs, _)) = theirs.iter().enumerate().rev().max_by_key(likeness)?;
+        Some(self.between(own, other, theirs))
+    }
+
+    fn between(&self, own: usize, other: &Self, theirs: usize) -> Pair {
+        let (port, peer) = (&self.ports[own], &other.ports[theirs]);
         let end = |host: &str, port: &Port| match port.gid {
             Some(gid) => format!("{host}'s {} ({gid})", port.name),
             None => format!("{host}'s {}", port.name),
         };
-        Some(Pair {
+        Pair {
             own,
             theirs,
             description: format!(
@@ -61,7 +84,7 @@ impl HostPorts {
                 port.name, self.host, peer.name, other.host
             ),
             ends: [end(&self.host, port), end(&other.host, peer)],
-        })
+        }
     }
 }
 
