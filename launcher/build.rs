@@ -1,5 +1,5 @@
-//! Builds librcx.so and the small libraries that `--runtime` preloads. The binary embeds them, so
-//! that one file is all a host needs.
+//! Builds librcx.so, the small libraries that `--runtime` preloads, and the loader. The binary embeds
+//! them, so that one file is all a host needs.
 //!
 //! Cargo cannot make a package depend on another's `cdylib`, so this runs a nested build of a
 //! small crate that links rcx-capi.
@@ -16,6 +16,7 @@ const ALIASES: [&str; 2] = ["libnccl.so.2", "librccl.so.1"];
 /// The names under which NCCL and RCCL look for a profiler plug-in.
 const PROFILERS: [&str; 2] = ["libnccl-profiler.so", "librccl-profiler.so"];
 const WATCH: &str = "librcx-watch.so";
+const LOADER: &str = "rcx-loader";
 
 fn main() {
     let out = variable("OUT_DIR");
@@ -29,17 +30,21 @@ fn main() {
     println!("cargo::rustc-env=RCX_PYTHON={}", sources("runtime").join("python").display());
     // Clippy only checks, so nothing will run the binary and the long build would be wasted.
     if env::var_os("CLIPPY_ARGS").is_some() {
-        for name in ALIASES.into_iter().chain(PROFILERS).chain([WATCH, "librcx.so"]) {
+        for name in ALIASES.into_iter().chain(PROFILERS).chain([WATCH, LOADER, "librcx.so"]) {
             fs::write(out.join(name), []).expect("OUT_DIR is writable");
         }
         write_digest(&library);
         return;
     }
-    for member in MEMBERS {
+    for member in MEMBERS.into_iter().chain(["loader"]) {
         println!("cargo::rerun-if-changed={}", sources(member).display());
     }
     write_shim(&shim);
-    fs::copy(build_shim(&shim, profile), &library).expect("the nested build made the library");
+    // The service thread runs the library's code, so dlclose must not unmap it.
+    let flags = ["--lib", "--", "-Clink-arg=-Wl,-soname,librcx.so,-z,nodelete"];
+    fs::copy(build(&shim, profile, &flags).join("librcx.so"), &library)
+        .expect("the nested build made the library");
+    build_loader(&out);
     write_digest(&library);
     // These are empty, and `dlsym` finds their symbols in librcx.so.
     for name in ALIASES.into_iter().chain(PROFILERS) {
@@ -116,9 +121,44 @@ strip = true
 "#,
         capi = sources("capi"),
     );
+    write_package(shim, &manifest, "lib.rs", "use rcx_capi as _;\n");
+}
+
+/// It is optimised in every profile, since each fresh host is sent it.
+fn build_loader(out: &Path) {
+    let manifest = format!(
+        r#"[workspace]
+
+[package]
+name = "loader"
+version = "0.0.0"
+edition = "2024"
+
+[[bin]]
+name = "{LOADER}"
+path = "main.rs"
+
+[dependencies]
+rcx-loader = {{ path = {:?} }}
+
+[profile.release]
+lto = "fat"
+codegen-units = 1
+panic = "abort"
+strip = true
+"#,
+        sources("loader"),
+    );
+    let shim = out.join("loader");
+    write_package(&shim, &manifest, "main.rs", "use rcx_loader::main;\n");
+    fs::copy(build(&shim, "release", &[]).join(LOADER), out.join(LOADER))
+        .expect("the nested build made the loader");
+}
+
+fn write_package(shim: &Path, manifest: &str, file: &str, code: &str) {
     fs::create_dir_all(shim).expect("OUT_DIR is writable");
     write_if_changed(&shim.join("Cargo.toml"), manifest.as_bytes());
-    write_if_changed(&shim.join("lib.rs"), b"use rcx_capi as _;\n");
+    write_if_changed(&shim.join(file), code.as_bytes());
     // The same versions as the binary's, where the package came with a lock file.
     if let Ok(lock) = fs::read(variable("CARGO_MANIFEST_DIR").join("Cargo.lock")) {
         write_if_changed(&shim.join("Cargo.lock"), &lock);
@@ -132,19 +172,17 @@ fn write_if_changed(path: &Path, contents: &[u8]) {
     }
 }
 
-fn build_shim(shim: &Path, profile: &str) -> PathBuf {
+/// Returns the directory that has the result.
+fn build(shim: &Path, profile: &str, flags: &[&str]) -> PathBuf {
     let target = env::var("TARGET").expect("cargo sets TARGET");
     let status = Command::new(variable("CARGO"))
         .current_dir(shim)
-        .args(["rustc", "--lib", "--profile", profile, "--target", &target])
-        .args(["--target-dir", "target", "--"])
-        // The service thread runs the library's code, so dlclose must not unmap it.
-        .arg("-Clink-arg=-Wl,-soname,librcx.so,-z,nodelete")
+        .args(["rustc", "--profile", profile, "--target", &target, "--target-dir", "target"])
+        .args(flags)
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .env_remove("CARGO_BUILD_BUILD_DIR")
         .status()
         .expect("cargo can be started");
-    assert!(status.success(), "the nested build of librcx.so failed");
-    let folder = if profile == "dev" { "debug" } else { profile };
-    shim.join("target").join(target).join(folder).join("librcx.so")
+    assert!(status.success(), "the nested build in {} failed", shim.display());
+    shim.join("target").join(target).join(if profile == "dev" { "debug" } else { profile })
 }

@@ -56,11 +56,11 @@ pub fn main(mut args: Args) -> Result<ExitCode> {
     let (hosts, mut remote) = args.hosts.resolve()?;
     // A dead host holds its slot for the whole timeout, and this command expects some.
     remote.parallelism *= 4;
-    remote.interface.clone_from(&args.iface);
+    let network = SocketConfig { interface: args.iface, ports: args.ports };
+    remote.network.clone_from(&network);
     let outputs = Outputs { hosts: args.write_hosts, html: args.html };
     outputs.check()?;
-    let mut options =
-        HealthOptions::new(remote, SocketConfig { interface: args.iface, ports: args.ports });
+    let mut options = HealthOptions::new(remote, network);
     (options.is_deep, options.checks_gpus) = (args.deep, !args.no_gpus);
     if let Some(Timeout(limit)) = args.gpu_timeout {
         options.gpu_timeout = limit.filter(|it| !it.is_zero());

@@ -121,7 +121,7 @@ pub fn main(mut args: Args, arguments: Vec<OsString>) -> Result<ExitCode> {
     flags.default_hosts.clone_from(&head);
     let flags = flags.clone();
     let mut job = options.into_job()?;
-    job.remote.interface.clone_from(&settings.network.interface);
+    job.remote.network.clone_from(&settings.network);
     let head = head.map(|text| job.head(&text, &flags)).transpose()?.flatten();
     if is_dry_run {
         settings.preflight.map_or(Ok(()), |check| check(&mut job))?;

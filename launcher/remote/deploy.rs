@@ -1,19 +1,22 @@
 //! Turns a shell on a host into a running agent, and copies the binary there first if needed.
-//! deploy.sh is the host's side.
+//! deploy.sh is the host's side. It is sent the loader, and `copies` does the rest. Under Slurm it is
+//! sent the binary itself, since `srun` gives all hosts the same input.
 //!
 //! The login shell is only asked to run `sh`, which is the same in every shell's syntax. The script
 //! follows on its standard input.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::{env, io};
 
+use rcx_loader::{Reply, Secret};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::OnceCell;
 
-use super::{ConnectError, Connection, Connector};
+use super::copies::{self, LOADER, Loader};
+use super::{ConnectError, Connection, Connector, Reader, RemoteProcess, Writer};
 use crate::install::cache;
 use crate::protocol::GREETING;
 
@@ -28,6 +31,8 @@ pub struct Binary {
     file: File,
     size: u64,
     key: String,
+    /// Seals the copies that this process sends.
+    pub secret: Secret,
 }
 
 /// What the script tells the head.
@@ -39,17 +44,25 @@ pub enum Report {
 impl Binary {
     pub async fn shared() -> Result<Arc<Self>, ConnectError> {
         static BINARY: OnceCell<Arc<Binary>> = OnceCell::const_new();
-        let read = || -> io::Result<Arc<Self>> {
+        let secret = copies::secret()?;
+        let read = move || -> io::Result<Arc<Self>> {
             // This link still works after an upgrade has replaced the file.
             let (mut file, mut hash) = (File::open("/proc/self/exe")?, Sha256::new());
             let size = io::copy(&mut file, &mut hash)?;
-            Ok(Arc::new(Self { file, size, key: cache::key(&hash.finalize()) }))
+            Ok(Arc::new(Self { file, size, key: cache::key(&hash.finalize()), secret }))
         };
         let load = || async { tokio::task::spawn_blocking(read).await? };
         let binary = BINARY.get_or_try_init(load).await;
-        binary
-            .cloned()
-            .map_err(|error| ConnectError::Final(format!("cannot read rcx itself: {error}")))
+        binary.cloned().map_err(Self::unreadable)
+    }
+
+    pub fn unreadable(error: io::Error) -> ConnectError {
+        ConnectError::Final(format!("cannot read rcx itself: {error}"))
+    }
+
+    pub fn contents(&self) -> io::Result<Vec<u8>> {
+        let mut contents = vec![0; self.size as usize];
+        self.file.read_exact_at(&mut contents, 0).map(|()| contents)
     }
 
     /// A piece that cannot be read is sent as zeros, so the host's hash check refuses the copy.
@@ -62,16 +75,17 @@ impl Binary {
     }
 
     /// Returns the deploy script followed by `last`, in which `$rcx` is the binary's path. The
-    /// shell reads all of it before the script reads the binary.
-    pub fn script(&self, last: &str) -> String {
+    /// shell reads all of it before the script reads anything. `loader` is its key and size.
+    pub fn script(&self, loader: Option<&str>, last: &str) -> String {
         let setting =
             env::var("RCX_CACHE_DIR").ok().and_then(|path| export("RCX_CACHE_DIR", &path));
         format!(
-            "{SCRIPT}{}find_rcx '{}' {} {}; {last}\n",
+            "{SCRIPT}{}find_rcx '{}' {} {} {}; {last}\n",
             setting.unwrap_or_default(),
             system(),
             self.key,
-            self.size
+            self.size,
+            loader.unwrap_or_default()
         )
     }
 }
@@ -110,11 +124,13 @@ fn system() -> String {
     format!("Linux {}", names.machine().display())
 }
 
-/// `shell` is connected to a new `sh` on the host.
+/// `connection` leads to a new `sh` on the host.
 pub async fn start_agent(
-    mut shell: Connection,
+    connection: Connection,
     connector: &Connector,
 ) -> Result<Connection, ConnectError> {
+    static LOADER_WORDS: LazyLock<String> =
+        LazyLock::new(|| format!("{} {}", cache::key(&Sha256::digest(LOADER)), LOADER.len()));
     let binary = Binary::shared().await?;
     let exports = connector
         .shared
@@ -122,74 +138,97 @@ pub async fn start_agent(
         .iter()
         .filter_map(|(name, value)| export(name.to_str()?, value.to_str()?));
     let last = String::from_iter(exports) + "exec \"$rcx\" agent";
-    send(&mut shell, [binary.script(&last).into_bytes()], connector).await?;
-    await_greeting(shell, Some(&binary), connector).await
+    let mut shell = Shell::new(connection);
+    shell.send(binary.script(Some(&LOADER_WORDS), &last).as_bytes(), connector).await?;
+    shell.await_greeting(Some(&binary), connector).await
 }
 
 /// Skips whatever start-up files print, and leaves the reader just after the agent's greeting.
 pub async fn await_greeting(
-    mut connection: Connection,
-    binary: Option<&Binary>,
+    connection: Connection,
     connector: &Connector,
 ) -> Result<Connection, ConnectError> {
-    let mut reader = BufReader::with_capacity(256, connection.reader);
-    connection.reader = Box::new(tokio::io::empty());
-    loop {
-        let next =
-            connector.with_timeout(next_report(&mut reader, &connection.process.output)).await;
-        match next.map_err(|late| late.with_output(&connection.process))? {
-            Next::Greeting => break,
-            Next::Report(Report::Send) => {
-                if let Some(binary) = binary {
-                    send(&mut connection, binary.pieces(), connector).await?;
-                }
-            }
-            Next::Report(Report::Failed(why)) => {
-                return Err(ConnectError::Final(why).with_output(&connection.process));
-            }
-            Next::End => {
-                drop(connection.writer);
-                return Err(ConnectError::Ended(connection.process.stderr_tail().await));
-            }
-        }
-    }
-    Ok(Connection { reader: Box::new(reader), ..connection })
+    Shell::new(connection).await_greeting(None, connector).await
 }
 
-enum Next {
+/// A connection before the agent's greeting, while it carries lines.
+pub struct Shell {
+    reader: BufReader<Reader>,
+    writer: Writer,
+    process: RemoteProcess,
+}
+
+pub enum Next {
     Greeting,
     Report(Report),
+    Loader(Reply),
     End,
 }
 
-async fn next_report(reader: &mut BufReader<super::Reader>, output: &super::StderrBuffer) -> Next {
-    let mut line = Vec::new();
-    while let Ok(1..) = (&mut *reader).take(1 << 16).read_until(b'\n', &mut line).await {
-        let text = String::from_utf8_lossy(&line);
-        // A start-up file's last line may lack its newline.
-        if text.trim_end().ends_with(GREETING) {
-            return Next::Greeting;
-        }
-        if let Some((_, report)) = Report::parse(&text) {
-            return Next::Report(report);
-        }
-        output.push(&line);
-        line.clear();
+impl Shell {
+    fn new(Connection { reader, writer, process }: Connection) -> Self {
+        Self { reader: BufReader::with_capacity(256, reader), writer, process }
     }
-    Next::End
-}
 
-/// Ignores a closed connection, since the next read gives a better message.
-async fn send(
-    to: &mut Connection,
-    pieces: impl IntoIterator<Item = Vec<u8>>,
-    connector: &Connector,
-) -> Result<(), ConnectError> {
-    for piece in pieces {
-        let sent = connector.with_timeout(to.writer.write_all(&piece)).await;
-        if sent.map_err(|late| late.with_output(&to.process))?.is_err() {
-            break;
+    async fn await_greeting(
+        mut self,
+        binary: Option<&Arc<Binary>>,
+        connector: &Connector,
+    ) -> Result<Connection, ConnectError> {
+        loop {
+            match (self.next(connector).await?, binary) {
+                (Next::Greeting, _) => break,
+                (Next::Report(Report::Send), Some(_)) => self.send(LOADER, connector).await?,
+                (Next::Loader(Reply::Hello { cache, addresses }), Some(binary)) => {
+                    let loader = Loader { shell: &mut self, binary, connector, addresses };
+                    Box::pin(loader.run(cache)).await?;
+                }
+                (Next::Report(Report::Failed(why)), _) => {
+                    return Err(ConnectError::Final(why).with_output(&self.process));
+                }
+                (Next::Report(Report::Send) | Next::Loader(_), _) => {}
+                (Next::End, _) => {
+                    drop(self.writer);
+                    return Err(ConnectError::Ended(self.process.stderr_tail().await));
+                }
+            }
         }
+        Ok(Connection { reader: Box::new(self.reader), writer: self.writer, process: self.process })
     }
-    Ok(())
+
+    /// Reads up to the next line that is for the head.
+    pub async fn next(&mut self, connector: &Connector) -> Result<Next, ConnectError> {
+        let (reader, output) = (&mut self.reader, &self.process.output);
+        let read = async {
+            let mut line = Vec::new();
+            while let Ok(1..) = (&mut *reader).take(1 << 16).read_until(b'\n', &mut line).await {
+                let text = String::from_utf8_lossy(&line);
+                // A start-up file's last line may lack its newline.
+                if text.trim_end().ends_with(GREETING) {
+                    return Next::Greeting;
+                }
+                if let Some((_, report)) = Report::parse(&text) {
+                    return Next::Report(report);
+                }
+                if let Some(reply) = Reply::parse(&text) {
+                    return Next::Loader(reply);
+                }
+                output.push(&line);
+                line.clear();
+            }
+            Next::End
+        };
+        connector.with_timeout(read).await.map_err(|late| late.with_output(&self.process))
+    }
+
+    /// Ignores a closed connection, since the next read gives a better message.
+    pub async fn send(&mut self, bytes: &[u8], connector: &Connector) -> Result<(), ConnectError> {
+        for piece in bytes.chunks(PIECE as usize) {
+            let sent = connector.with_timeout(self.writer.write_all(piece)).await;
+            if sent.map_err(|late| late.with_output(&self.process))?.is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
 }

@@ -26,30 +26,39 @@ private_directory() {
     }
 }
 
-is_whole() { [ -f "$1" ] && [ ! -h "$1" ] && [ -x "$1" ] && [ "$(wc -c <"$1")" -eq "$rcx_size" ]; }
+# is_whole FILE SIZE
+is_whole() { [ -f "$1" ] && [ ! -h "$1" ] && [ -x "$1" ] && [ "$(wc -c <"$1")" -eq "$2" ]; }
 
-is_intact() {
-    is_whole "$1" || return 1
-    ! command -v sha256sum >/dev/null || [ "$(sha256sum <"$1" | cut -c-32)" = "$rcx_key" ]
-}
-
-receive() (
-    umask 077
-    mkdir -p "${rcx%/*}" 2>/dev/null && part=$(mktemp "$rcx.XXXXXX" 2>/dev/null) || exit 1
-    trap 'rm -f "$part"' EXIT
-    trap 'exit 1' HUP PIPE TERM
+# receive FILE KEY SIZE: has the head send a program, and checks it.
+receive() {
     # On a file system mounted noexec, no file counts as executable.
-    chmod 700 "$part" && [ -x "$part" ] || exit 1
+    true >"$1" && chmod 700 "$1" && [ -x "$1" ] || return 1
     tell send
     # When the disk fills, the rest must still be read, or the next place would get it.
-    head -c "$rcx_size" | { cat >"$part" || cat >/dev/null; }
-    is_intact "$part" || exit 1
+    head -c "$3" | { cat >"$1" || cat >/dev/null; }
+    is_whole "$1" "$3" || return 1
+    ! command -v sha256sum >/dev/null || [ "$(sha256sum <"$1" | cut -c-32)" = "$2" ]
+}
+
+# Exits with 1 if the place is unfit, and with 2 if no other would do better.
+install_rcx() (
+    umask 077
+    mkdir -p "${rcx%/*}" 2>/dev/null && part=$(mktemp -d "$rcx.XXXXXX" 2>/dev/null) || exit 1
+    trap 'rm -rf "$part"' EXIT
+    trap 'exit 2' HUP PIPE TERM
+    if [ -n "$rcx_loader_key" ]; then
+        receive "$part/rcx" "$rcx_loader_key" "$rcx_loader_size" || exit 1
+        "$part/rcx" "$rcx" "$rcx_size" "$rcx_key"
+        case $? in 0) exit 0 ;; 3) exit 1 ;; *) exit 2 ;; esac
+    fi
+    receive "$part/rcx" "$rcx_key" "$rcx_size" || exit 1
     # Never replace a good copy: on a shared home, another host's agent may be running it.
-    ln "$part" "$rcx" 2>/dev/null || is_whole "$rcx" || mv -f "$part" "$rcx"
+    ln "$part/rcx" "$rcx" 2>/dev/null || is_whole "$rcx" "$rcx_size" || mv -f "$part/rcx" "$rcx"
 )
 
-# find_rcx SYSTEM KEY SIZE: sets rcx to the binary's path, or exits.
+# find_rcx SYSTEM KEY SIZE [LOADER_KEY LOADER_SIZE]: sets rcx to the binary's path, or exits.
 find_rcx() {
+    rcx_loader_key=${4:-} rcx_loader_size=${5:-}
     rcx_system=$(uname -sm) rcx_key=$2 rcx_size=$3 rcx_user=$(id -u) rcx_tried=
     if [ "$rcx_system" != "$1" ]; then
         tell system "$rcx_system"
@@ -62,7 +71,8 @@ find_rcx() {
         rcx_tried="$rcx_tried $rcx_place"
         private_directory "$rcx_place" || continue
         rcx=$rcx_root/$rcx_key/rcx
-        if is_whole "$rcx" || receive; then return; fi
+        is_whole "$rcx" "$rcx_size" || install_rcx
+        case $? in 0) return 0 ;; 2) exit 1 ;; esac
     done
     tell nowhere"$rcx_tried"
     exit 1

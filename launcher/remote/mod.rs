@@ -3,6 +3,7 @@
 
 pub mod command;
 mod conn;
+mod copies;
 mod deploy;
 mod error;
 pub mod listener;
@@ -21,12 +22,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use rcx_runtime::SocketConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::process::Command;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 pub use self::conn::is_heads_fault;
+use self::copies::{Copies, Turn};
 use self::error::ConnectError;
 pub use self::process::RemoteProcess;
 use self::process::{ChildRole, StderrBuffer};
@@ -61,15 +64,18 @@ pub struct Connector {
     pub timeout: Option<Duration>,
     may_ask: bool,
     is_handed_over: bool,
+    /// Of the one host that this clone connects to.
+    turn: Turn,
     shared: Arc<ConnectorState>,
 }
 
 struct ConnectorState {
     method: LaunchMethod,
     agent_env: Vec<(OsString, OsString)>,
-    interface: Option<String>,
+    network: SocketConfig,
     listeners: Vec<Listener>,
-    permits: Semaphore,
+    permits: Arc<Semaphore>,
+    copies: Copies,
     slurm: Arc<slurm::Queue>,
 }
 
@@ -78,15 +84,17 @@ impl Connector {
         let shared = ConnectorState {
             method: options.method.clone(),
             agent_env: options.agent_env.clone(),
-            interface: options.interface.clone(),
+            network: options.network.clone(),
             listeners: options.listeners.clone(),
-            permits: Semaphore::new(options.parallelism),
+            permits: Arc::new(Semaphore::new(options.parallelism)),
+            copies: Copies::default(),
             slurm: Arc::default(),
         };
         Self {
             timeout: options.timeout,
             may_ask: true,
             is_handed_over: options.is_handed_over,
+            turn: Turn::default(),
             shared: Arc::new(shared),
         }
     }
@@ -150,9 +158,12 @@ impl Connector {
 /// Starts an agent on `host`, and retries if the server drops the connection. Dropping the future
 /// ends whatever it has started.
 async fn connect(host: &Host, connector: &Connector) -> Result<Connection> {
+    let turn = connector.shared.copies.scheduler.begin_turn();
     // One srun starts all hosts together.
-    let is_bounded = !matches!(connector.shared.method, LaunchMethod::Slurm);
-    let _permit = if is_bounded { connector.shared.permits.acquire().await.ok() } else { None };
+    if !matches!(connector.shared.method, LaunchMethod::Slurm) {
+        turn.hold(Arc::clone(&connector.shared.permits).acquire_owned().await.ok());
+    }
+    let connector = &Connector { turn, ..connector.clone() };
     let start = Instant::now();
     let mut attempts = 1;
     loop {
@@ -193,7 +204,7 @@ async fn attempt(
             Command::new(env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into()));
         agent.arg("agent");
         connector.set_agent_env(&mut agent);
-        return deploy::await_greeting(start(agent, ChildRole::Agent)?, None, connector).await;
+        return deploy::await_greeting(start(agent, ChildRole::Agent)?, connector).await;
     }
     if let Some(listener) = connector.shared.listeners.iter().find(|it| it.host.is(host)) {
         return listener::connect(listener, connector).await;

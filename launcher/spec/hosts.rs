@@ -6,6 +6,8 @@ use std::ffi::OsString;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use rcx_runtime::SocketConfig;
+
 use super::allocation::{self, Allocation, Scheduler};
 use super::{Host, HostOptions, Listener, hostlist};
 use crate::base::error::{Error, Result};
@@ -33,8 +35,8 @@ pub struct RemoteOptions {
     pub parallelism: usize,
     /// Variables to start the agents with.
     pub agent_env: Vec<(OsString, OsString)>,
-    /// `--iface`, for the port that agents call under Slurm.
-    pub interface: Option<String>,
+    /// `--iface` and `--ports`, for the ports that are opened to start agents.
+    pub network: SocketConfig,
     /// Under `--head`: for the hosts that it cannot log in to.
     pub listeners: Vec<Listener>,
     /// This is the host that `--head` names.
@@ -50,7 +52,7 @@ impl RemoteOptions {
             timeout,
             parallelism,
             agent_env,
-            interface: None,
+            network: SocketConfig::default(),
             listeners,
             is_handed_over: false,
         }

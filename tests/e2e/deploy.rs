@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::process::Command;
 
 use crate::support::{Cluster, Finished, RCX, REPOSITORY, Run, rcx, scratch};
 
@@ -37,6 +38,64 @@ fn the_binary_is_copied_once_and_again_if_it_is_damaged() {
     assert!(fs::read(&copy).unwrap() == fs::read(RCX).unwrap());
 }
 
+/// Runs a job on all hosts. Returns what the head and what the hosts sent, in sizes of the binary.
+fn first_launch(cluster: &Cluster, hosts: u32, mut run: Command, flags: &[&str]) -> (f64, f64) {
+    let list = format!("--hosts=host[1-{hosts}]:1");
+    let ran = run.args(["run", &list]).args(flags).arg("hostname").finish().success();
+    assert_eq!((ran.sorted_lines().len(), &*ran.stderr), (hosts as usize, ""));
+    cluster.wait_until_idle();
+    let sent = |node| {
+        let bytes = cluster.sh(node, "cat /sys/class/net/eth0/statistics/tx_bytes");
+        bytes.trim().parse::<f64>().unwrap() / fs::metadata(RCX).unwrap().len() as f64
+    };
+    (sent(0), (1..=hosts).map(sent).sum())
+}
+
+/// The directory for the binary holds an equal copy, and nothing else.
+fn assert_installed(cache: &Path) {
+    let entries = fs::read_dir(cache).unwrap().map(|it| it.unwrap().path());
+    let entry = entries.filter(|it| it.join("rcx").exists()).last().unwrap();
+    assert_eq!(fs::read_dir(&entry).unwrap().count(), 1);
+    assert!(fs::read(entry.join("rcx")).unwrap() == fs::read(RCX).unwrap());
+}
+
+#[test]
+fn the_hosts_pass_a_compressed_copy_on_within_the_allowed_ports() {
+    let cluster = Cluster::bare(7);
+    let firewall = "ip rule add pref 1 ipproto tcp dport 7100-7103 lookup main
+                    ip rule add pref 1 ipproto tcp sport 7100-7103 lookup main
+                    ip rule add pref 2 blackhole ipproto tcp to 10.77.0.0/25";
+    (1..=7).for_each(|host| _ = cluster.sh(host, firewall));
+    let (head, hosts) = first_launch(&cluster, 7, cluster.rcx(), &["--ports=7100-7103"]);
+    // A copy that stalls on a busy machine may cause another, so the exact count is a unit test.
+    assert!(
+        head < hosts && head + hosts < 7.0 * 0.7,
+        "the head sent {head}, and the hosts {hosts}"
+    );
+    (1..=7).for_each(|host| assert_installed(&cluster.home(host).join(".cache/rcx")));
+}
+
+#[test]
+fn hosts_that_cannot_reach_each_other_get_their_copies_from_the_head() {
+    let cluster = Cluster::bare(3);
+    // Answers are dropped, so a caller meets silence.
+    let firewall = "ip rule add blackhole ipproto tcp sport 7100 to 10.77.0.0/25";
+    (1..=3).for_each(|host| _ = cluster.sh(host, firewall));
+    let (_, hosts) = first_launch(&cluster, 3, cluster.rcx(), &["--ports=7100-7103"]);
+    assert!(hosts < 0.1, "the hosts sent {hosts}");
+    (1..=3).for_each(|host| assert_installed(&cluster.home(host).join(".cache/rcx")));
+}
+
+#[test]
+fn hosts_that_share_a_cache_get_one_copy() {
+    let cluster = Cluster::bare(4);
+    let mut run = cluster.rcx();
+    run.env("RCX_CACHE_DIR", cluster.shared());
+    let (head, hosts) = first_launch(&cluster, 4, run, &[]);
+    assert!(head < 0.7 && hosts < 0.1, "the head sent {head}, and the hosts {hosts}");
+    assert_installed(&cluster.shared().join("rcx"));
+}
+
 #[test]
 fn an_unfit_home_gives_way_to_another_private_place() {
     let cluster = Cluster::bare(1);
@@ -44,6 +103,7 @@ fn an_unfit_home_gives_way_to_another_private_place() {
         "mount -t tmpfs -o noexec,mode=700 cluster ~/.cache",
         "mount -t tmpfs -o ro,mode=700 cluster ~/.cache",
         "mount -t tmpfs -o size=64k,mode=700 cluster ~/.cache",
+        "mount -t tmpfs -o size=2m,mode=700 cluster ~/.cache",
         "mount -t tmpfs -o mode=777 cluster ~/.cache",
         "mount -t tmpfs -o mode=700 cluster ~/.cache; mkdir -m 700 ~/other; ln -s ~/other ~/.cache/rcx",
     ];

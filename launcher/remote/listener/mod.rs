@@ -63,7 +63,7 @@ pub(super) async fn connect(
         failure = match connector.with_timeout(call(listener, START_AGENT)).await? {
             Ok(tunnel) => {
                 let connection = tunnel.into_connection(StderrBuffer::default(), async {});
-                match deploy::await_greeting(connection, None, connector).await {
+                match deploy::await_greeting(connection, connector).await {
                     Err(ConnectError::Ended(_)) => "its agent did not start".into(),
                     other => return other,
                 }

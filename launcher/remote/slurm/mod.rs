@@ -62,7 +62,7 @@ pub async fn connect(
     drop(waiting);
     let connection =
         answer.await.map_err(|_| ConnectError::Final("srun was abandoned".into()))??;
-    deploy::await_greeting(connection, None, connector).await
+    deploy::await_greeting(connection, connector).await
 }
 
 /// Whether `pid` is slurmstepd, through which Slurm signals a job.
@@ -130,7 +130,7 @@ struct SrunStep {
 impl SrunStep {
     /// Runs until `srun` exits. Returns the error for the hosts that have not connected.
     async fn run(&mut self, binary: Arc<Binary>, connector: &Connector) -> io::Result<String> {
-        let interface = connector.shared.interface.clone();
+        let interface = connector.shared.network.interface.clone();
         let port = Port::open(&SocketConfig { interface, ports: None })?;
         let addresses = Vec::from_iter(port.addresses.iter().map(|it| format!("'{it}'"))).join(" ");
         let mut secret = Secret::default();
@@ -145,7 +145,7 @@ impl SrunStep {
             .env(tunnel::SECRET_VARIABLE, hex::encode(secret));
         // srun stops sending input to all nodes if one stops reading, so `cat` discards the rest.
         let last = format!("{{ cat <&3 >/dev/null & }} 3<&0; exec \"$rcx\" dial {addresses}");
-        command.args(["/bin/sh", "-c", &binary.script(&last)]);
+        command.args(["/bin/sh", "-c", &binary.script(None, &last)]);
         // Killing srun would kill the agents before they have stopped their ranks.
         let Connection { reader, mut writer, process } = process::spawn(command, ChildRole::Agent)?;
         self.output = process.output.clone();

@@ -61,7 +61,8 @@ impl SocketConfig {
         HOST_ONLY.iter().any(|prefix| interface.starts_with(prefix))
     }
 
-    fn choose(
+    /// Like [`Self::addresses`], for any host's addresses and link speeds.
+    pub fn choose(
         &self,
         mut own: Vec<(String, IpAddr)>,
         megabits: impl Fn(&str) -> Option<u32>,
