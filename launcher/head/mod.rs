@@ -50,6 +50,7 @@ pub use self::target::Target;
 pub use self::topology::{topologies, users_algorithms};
 use self::trace::Trace;
 use crate::base::error::{Error, Result};
+use crate::base::format;
 use crate::base::signals::{Clock, Signals, unsuspended};
 use crate::registry::Name;
 use crate::registry::detach::{self, Background, Side};
@@ -187,9 +188,12 @@ impl Head<'_> {
                 (Some(Cause::Setup(error)), self.job_state([]))
             }
             Err(cause) => {
-                if let Some(host) = agents.first_unreached().map(|host| &self.job.hosts[host]) {
+                let missing = agents.unreached();
+                if missing.len() > 0 {
+                    let verb = if missing.len() == 1 { "has" } else { "have" };
+                    let hosts = format::some_of(missing.map(|it| self.job.hosts[it].to_string()));
                     self.console
-                        .say(format!("no rank has started, since {host} has not answered yet"));
+                        .say(format!("no rank has started, since {hosts} {verb} not answered yet"));
                 }
                 (Some(cause), self.job_state([]))
             }

@@ -188,8 +188,8 @@ impl AgentPool {
         }
     }
 
-    pub fn first_unreached(&self) -> Option<usize> {
-        self.unreached.first().copied()
+    pub fn unreached(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.unreached.iter().copied()
     }
 
     /// For a lost host whose agent may still live: when that agent stops its ranks by itself.

@@ -100,10 +100,13 @@ fn a_malformed_algorithm_file_is_refused_before_any_host_is_reached() {
 }
 
 #[test]
-fn a_timeout_during_the_start_names_the_host_that_is_waited_for() {
-    let job =
-        run("--hosts slow --timeout 100ms --rsh").args(["sh -c 'exec sleep 100'", "true"]).finish();
-    job.exits(124).says("slow has not answered");
+fn a_timeout_during_the_start_names_the_hosts_that_are_waited_for() {
+    for (hosts, words) in
+        [("slow", "slow has not"), ("h[1-6]", "h1, h2, h3, h4 and 2 more have not")]
+    {
+        let mut job = run(&format!("--hosts {hosts} --per-host 1 --timeout 100ms --rsh"));
+        job.args(["sh -c 'exec sleep 100'", "true"]).finish().exits(124).says(words);
+    }
 }
 
 #[test]
