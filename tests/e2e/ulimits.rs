@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::chown;
 use std::process::Command;
 
-use crate::support::{Cluster, RCX, Run, program, scratch, without_settings};
+use crate::support::{Cluster, RCX, Run, program, rcx, scratch, without_settings};
 
 fn limited(limit: &str) -> Command {
     let mut command = without_settings("prlimit");
@@ -24,6 +24,27 @@ fn a_limit_that_is_too_low_is_named() {
     let job =
         limited("--fsize=2000000").arg("-n2").arg(program).arg("1").finish().says("ulimit -f");
     assert!(job.code != 0 && !job.stderr.contains("same user"), "{}", job.stderr);
+}
+
+#[test]
+fn a_rank_that_has_no_descriptor_for_a_connection_is_the_cause() {
+    // With no descriptor it cannot accept the socket, and with one not the memory that follows.
+    let script = "import os, rcx, resource, sys
+world = rcx.world()
+world.barrier()
+if world.rank == 1:
+    os.close(0)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[1]),) * 2)
+world.barrier()
+world.recv(bytearray(1), 0) if world.rank else world.send(b'1', 1)";
+    for free in ["0", "1"] {
+        let job =
+            rcx().args(["run", "-n2", "/usr/bin/python3", "-c", script, free]).finish().exits(1);
+        let summary = job.stderr.split_once("\nrcx: rank 1 on ").expect(&job.stderr).1;
+        let summary = summary.split_once(") exited with code 1").expect(&job.stderr).1;
+        assert!(summary.contains("(ulimit -n)"), "{}", job.stderr);
+        assert!(!job.stderr.contains("its connection"), "{}", job.stderr);
+    }
 }
 
 #[test]

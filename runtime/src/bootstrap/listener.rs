@@ -3,12 +3,14 @@
 
 use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::pin::pin;
 use std::rc::Rc;
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
     self, AddressFamily, Backlog, SockFlag, SockaddrStorage, UnixAddr, sockopt,
 };
@@ -16,7 +18,7 @@ use nix::sys::socket::{
 use super::socket::{open_socket, when_ready};
 use super::{ControlSocket, Endpoint, Secret, handshake, netns_id};
 use crate::SocketConfig;
-use crate::base::os::{Descriptor, host_name, random_number};
+use crate::base::os::{Descriptor, host_name, lock, random_number};
 use crate::base::wait::{self, Spawner};
 use crate::base::{log, settings};
 use crate::{Error, Result};
@@ -29,6 +31,11 @@ const KEY_ID_TIMEOUT: Duration = Duration::from_millis(250);
 const MOST_UNAUTHENTICATED: usize = 256;
 const ANY_PORT_TRIES: usize = 64;
 const PAUSE: Duration = Duration::from_millis(5);
+
+/// The first and the latest failure to accept a caller for want of a descriptor, since the last success.
+static LACK_OF_FILES: Mutex<Option<[Instant; 2]>> = Mutex::new(None);
+/// An older failure is that of a listener which has been closed since.
+const RECENT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Listener {
     sockets: Vec<Descriptor>,
@@ -49,6 +56,12 @@ impl Listener {
         sockets.push(local);
         let endpoint = Endpoint { netns_id: netns_id(), socket: name, port, addresses };
         Ok(Self { sockets, endpoint })
+    }
+
+    /// Whether a caller has waited that long because this process has too many open files.
+    pub(crate) fn has_lacked_files_for(time: Duration) -> bool {
+        lock(&LACK_OF_FILES)
+            .is_some_and(|[first, latest]| latest - first >= time && latest.elapsed() < RECENT)
     }
 
     /// Runs `serve` for each caller that proves the secret which `find` returns for the caller's
@@ -105,24 +118,36 @@ async fn authenticate<T>(
 }
 
 async fn accept(listener: &Descriptor) -> ControlSocket {
+    let has_caller = || {
+        poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(0)
+    };
     let attempt = || {
-        Descriptor::open(|| {
+        let accepted = Descriptor::open(|| {
             let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
             let fd = socket::accept4(listener.as_raw_fd(), flags)?;
             // SAFETY: the descriptor is new, so nothing else owns it.
             Ok(unsafe { OwnedFd::from_raw_fd(fd) })
-        })
+        });
+        // The kernel looks for a descriptor before it looks for a caller.
+        accepted.map_err(|it| if it == Errno::EMFILE && !has_caller() { Errno::EAGAIN } else { it })
     };
-    let mut warned = false;
+    let mut lacks_since = None;
     loop {
         match when_ready(|| wait::wake_when_readable(listener), attempt).await {
-            Ok(socket) => return ControlSocket::new(socket),
-            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) && !warned => {
-                warned = true;
-                log::warn(Error::system("accept a rank's connection", cause));
+            Ok(socket) => {
+                lacks_since.inspect(|_| *lock(&LACK_OF_FILES) = None);
+                return ControlSocket::new(socket);
             }
-            Err(_) => wait::sleep(PAUSE).await,
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
+                let since = *lacks_since.get_or_insert_with(|| {
+                    log::warn(Error::system("accept a rank's connection", cause));
+                    Instant::now()
+                });
+                *lock(&LACK_OF_FILES) = Some([since, Instant::now()]);
+            }
+            Err(_) => {}
         }
+        wait::sleep(PAUSE).await;
     }
 }
 

@@ -8,6 +8,9 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::task::Poll;
+use std::time::Duration;
+
+use nix::errno::Errno;
 
 use super::gpu_connector::SharedFifos;
 use super::request::{Request, ask};
@@ -16,10 +19,13 @@ use super::{CommShared, PeerTable, PendingPeer};
 use crate::base::os::{Descriptor, SharedMemory, lock};
 use crate::base::settings::Net;
 use crate::base::wait;
-use crate::bootstrap::ControlSocket;
+use crate::bootstrap::{ControlSocket, Listener};
 use crate::transport::{Connection, NetConnection, NetTransport, SHM_BYTES};
 use crate::types::channel::ChannelId;
 use crate::{Error, ErrorKind, Result, Signature};
+
+/// How long a rank that needs a connection waits for its other threads to free a descriptor.
+const TIME_TO_FREE_FILES: Duration = Duration::from_secs(3);
 
 pub(super) enum ConnectHandle {
     /// Memory that a peer on this host shares.
@@ -91,7 +97,7 @@ impl Connector<'_> {
         let (rank, doorbell) = (self.peers.rank, self.peers.info(peer).doorbell);
         let shm = |memory| Connection::shm(memory, rank, (peer, channel), doorbell);
         if rank > peer {
-            Ok(match self.accept_from(peer, channel).await {
+            Ok(match self.accept_from(peer, channel).await? {
                 ConnectHandle::File(file) => shm(SharedMemory::map(file, SHM_BYTES)?),
                 ConnectHandle::Socket(socket) => Connection::tcp(socket, peer),
                 ConnectHandle::Net(connection) => Connection::Net(connection),
@@ -123,7 +129,7 @@ impl Connector<'_> {
         let channel = ChannelId::NetProof(net as u8);
         let socket = match self.peers.rank < peer {
             true => self.connect_to(peer, channel, None).await?,
-            false => ControlSocket::new(self.accept_from(peer, channel).await.into_socket()?),
+            false => ControlSocket::new(self.accept_from(peer, channel).await?.into_socket()?),
         };
         let mut connection = NetConnection::open(transport, &self, peer, &socket, channel).await?;
         let outcome = connection.prove().await;
@@ -167,7 +173,7 @@ impl Connector<'_> {
     }
 
     pub(crate) async fn receive_file(self, peer: u32, channel: ChannelId) -> Result<OwnedFd> {
-        match self.accept_from(peer, channel).await {
+        match self.accept_from(peer, channel).await? {
             ConnectHandle::File(file) => Ok(file),
             _ => Err(Error::new(ErrorKind::Internal, "a file came as a socket")),
         }
@@ -208,8 +214,14 @@ impl Connector<'_> {
         .await
     }
 
-    async fn accept_from(self, peer: u32, channel: ChannelId) -> ConnectHandle {
-        let poll = || self.accepts.take(peer, channel).map_or(Poll::Pending, Poll::Ready);
+    async fn accept_from(self, peer: u32, channel: ChannelId) -> Result<ConnectHandle> {
+        let poll = || match self.accepts.take(peer, channel) {
+            Some(handle) => Poll::Ready(Ok(handle)),
+            None if Listener::has_lacked_files_for(TIME_TO_FREE_FILES) => {
+                Poll::Ready(Err(Error::system("accept a rank's connection", Errno::EMFILE)))
+            }
+            None => Poll::Pending,
+        };
         poll_fn(|_| self.note_wait(peer, poll())).await
     }
 
@@ -221,12 +233,22 @@ impl Connector<'_> {
     ) -> Result<T> {
         let mut work = std::pin::pin!(async {
             let socket = self.peers.reach(peer, self.call.as_ref()).await?;
-            exchange(socket).await.map_err(|cause| match cause.raw_os_error() {
-                Some(libc::EMFILE) => Error::system("map another rank's memory", cause),
-                _ => self.peers.lost(peer, self.call.as_ref(), &cause.to_string()),
-            })
+            exchange(socket).await.map_err(|cause| self.explain(peer, cause))
         });
         poll_fn(|context| self.note_wait(peer, work.as_mut().poll(context))).await
+    }
+
+    /// `cause` holds an [`Error`] if the peer has answered with a refusal. Its connection works then,
+    /// so the peer must not be reported as lost.
+    fn explain(self, peer: u32, cause: io::Error) -> Error {
+        let refusal = cause.get_ref().and_then(|it| it.downcast_ref::<Error>());
+        match refusal.filter(|it| it.kind() != ErrorKind::InvalidUsage) {
+            Some(refusal) => self.peers.failed(peer, refusal),
+            None if cause.raw_os_error() == Some(libc::EMFILE) => {
+                Error::system("map another rank's memory", cause)
+            }
+            None => self.peers.lost(peer, self.call.as_ref(), &cause.to_string()),
+        }
     }
 
     /// Tells the watchdog of a wait. It does not spin, since the peer's service thread needs a core

@@ -143,8 +143,13 @@ impl PeerTable {
         if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::LostPeer | ErrorKind::Stalled) {
             return error.clone();
         }
-        let message = format!("{} failed: {error}", self.name(self.rank));
-        Error::new(ErrorKind::LostPeer, message).caused_by(self.rank)
+        self.failed(self.rank, error)
+    }
+
+    /// Returns what the other ranks get when `rank` has a problem of its own.
+    pub(super) fn failed(&self, rank: u32, error: &Error) -> Error {
+        let message = format!("{} failed: {error}", self.name(rank));
+        Error::new(ErrorKind::LostPeer, message).caused_by(rank)
     }
 
     /// Like [`Self::dial`], with an error for the user.
