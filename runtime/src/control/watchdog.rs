@@ -23,17 +23,20 @@ const LONGEST_BETWEEN_QUESTIONS: Duration = Duration::from_secs(1);
 /// A waiting kernel repeats its report more often than this, so a sample that finds a new report
 /// counts as time spent waiting.
 const BETWEEN_KERNEL_SAMPLES: Duration = Duration::from_millis(5);
+/// Once no kernel has waited for this long, as in an idle job, one sample a tick will do. Of the next
+/// wait at most that tick is missed, which is 1% of this time.
+const KERNELS_AT_REST: Duration = Duration::from_secs(10);
 const QUESTIONS_PER_TICK: usize = 8;
 
 pub(super) async fn watch(by_key: SharedByKey, spawner: Spawner) {
     let mut watchdogs: HashMap<u64, Watchdog> = HashMap::new();
-    let mut pause = TICK;
+    let (mut pause, mut kernels_waited) = (TICK, None);
     loop {
         // Once a wait is long, one sample a tick is as good. The agent must then find this thread
         // asleep, or it would not count the rank as stuck.
         let is_stuck =
             watchdogs.values().any(|it| it.wait.as_ref().is_some_and(|it| it.age > TICK));
-        sample_kernels(&by_key, pause, is_stuck || pause > TICK).await;
+        sample_kernels(&by_key, pause, is_stuck || pause > TICK, &mut kernels_waited).await;
         let open: Vec<Arc<CommShared>> = lock(&by_key).values().cloned().collect();
         let mut earlier = std::mem::take(&mut watchdogs);
         for shared in
@@ -57,20 +60,27 @@ pub(super) async fn watch(by_key: SharedByKey, spawner: Spawner) {
 
 /// Lets `pause` pass, and records for how much of it each communicator's kernels wait. Kernels read
 /// no clock, since that would slow small calls.
-async fn sample_kernels(by_key: &SharedByKey, pause: Duration, is_coarse: bool) {
+async fn sample_kernels(
+    by_key: &SharedByKey,
+    pause: Duration,
+    is_coarse: bool,
+    last_waited: &mut Option<Instant>,
+) {
     let is_sampled = |it: &&Arc<CommShared>| it.kernels.get().is_some() && it.recorder.is_read();
-    let has_kernels = lock(by_key).values().any(|it| is_sampled(&it));
-    let step = if has_kernels && !is_coarse { BETWEEN_KERNEL_SAMPLES } else { pause };
+    let is_at_rest = last_waited.is_none_or(|it| it.elapsed() > KERNELS_AT_REST);
+    let step = if !is_at_rest && !is_coarse { BETWEEN_KERNEL_SAMPLES } else { pause };
     let (began, mut sampled) = (Instant::now(), Duration::ZERO);
     while sampled < pause {
         wait::sleep(step.min(pause - sampled)).await;
         let before = std::mem::replace(&mut sampled, began.elapsed());
-        // The thread may have been suspended.
-        let time = (sampled - before).min(2 * step);
+        // The thread may have been suspended, and the first wait after a rest may have been short.
+        let most = if is_at_rest { BETWEEN_KERNEL_SAMPLES } else { 2 * step };
+        let time = (sampled - before).min(most);
         let open: Vec<Arc<CommShared>> =
             lock(by_key).values().filter(is_sampled).cloned().collect();
         for shared in open.iter().filter(|it| it.kernels.get().is_some_and(|it| it.has_waited())) {
             shared.recorder.pace().waited_on_gpu(time);
+            *last_waited = Some(Instant::now());
         }
     }
 }
