@@ -72,6 +72,12 @@ fn an_installed_package_works_under_other_launchers_and_gives_way_under_rcx() {
         run.args(launcher.split(' ')).args([SYSTEM_PYTHON, &example]);
         assert_eq!(run.env("PYTHONPATH", &packages).finish().success().stdout, FOUND);
     }
+    cluster.slurm();
+    let mut srun = cluster.in_slurm("srun");
+    // The ranks prove themselves by a key in the home directory, which the hosts must share.
+    srun.args(["-N2", "-n3", "env"]).arg(format!("HOME={}", cluster.shared().display()));
+    srun.args([SYSTEM_PYTHON, &example]).env("PYTHONPATH", &packages);
+    assert_eq!(srun.finish().success().stdout, FOUND);
     // An installed package comes after PYTHONPATH. This one stands for another version.
     fs::write(packages.join("_rcx/__init__.py"), "raise ImportError").unwrap();
     let script = "import sys; sys.path.append('packages'); import rcx
@@ -183,20 +189,30 @@ dist.all_reduce(torch.zeros(5))";
     run.says("allreduce 2 (5 f32, sum) for rank 1").says("a message with tag 0 (4 u8) for rank 2");
 }
 
-/// Returns a Python that has PyTorch, JAX and accelerate.
+/// Returns a Python that has PyTorch, JAX, accelerate and Lightning.
 fn frameworks_python() -> String {
-    let mut install = Command::new(Path::new(REPOSITORY).join("scripts/install-frameworks"));
-    install.finish().success().stdout.trim().to_owned()
+    install_frameworks(&[])
 }
 
-/// Asserts that three ranks find each other.
-fn forms_one_job(script: &str) {
-    let python = frameworks_python();
+fn install_frameworks(arguments: &[&str]) -> String {
+    let mut install = Command::new(Path::new(REPOSITORY).join("scripts/install-frameworks"));
+    install.args(arguments).finish().success().stdout.trim().to_owned()
+}
+
+/// Asserts that the ranks find each other. Each prints its place, as in `0 of 3`.
+fn forms_one_job_on(hosts: [u32; 2], python: &str, script: &str) {
     let cluster = Cluster::up(2);
-    let run = on_two_hosts(&cluster, &[]).args([python.as_str(), "-c", script]).finish().success();
-    let places: Vec<_> =
-        run.sorted_lines().into_iter().filter(|it| !it.starts_with("[Gloo]")).collect();
-    assert_eq!(places, ["0 of 3", "1 of 3", "2 of 3"]);
+    let mut run = cluster.rcx();
+    run.args(["run", "--hosts", &format!("host1:{},host2:{}", hosts[0], hosts[1])]);
+    let run = run.args([python, "-c", script]).finish().success();
+    // Gloo's and DeepSpeed's logs start with a bracket.
+    let places: Vec<_> = run.sorted_lines().into_iter().filter(|it| !it.starts_with('[')).collect();
+    let size = hosts[0] + hosts[1];
+    assert_eq!(places, Vec::from_iter((0..size).map(|rank| format!("{rank} of {size}"))));
+}
+
+fn forms_one_job(script: &str) {
+    forms_one_job_on([2, 1], &frameworks_python(), script);
 }
 
 #[test]
@@ -214,6 +230,49 @@ state = accelerate.Accelerator()
 state.wait_for_everyone()
 print(state.process_index, 'of', state.num_processes)";
     forms_one_job(script);
+}
+
+#[test]
+fn lightning_forms_one_job_unless_the_program_names_its_devices() {
+    let script = "import lightning, torch
+class Model(lightning.LightningModule):
+    def training_step(self, batch):
+        return self.line(batch).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+model, trainer = Model(), lightning.Trainer(max_epochs=1, **quiet)
+model.line = torch.nn.Linear(1, 1)
+trainer.fit(model, torch.utils.data.DataLoader(torch.randn(8, 1)))
+assert trainer.global_step == 4 and len(model.all_gather(model.line.weight).unique()) == 1
+assert lightning.Fabric().world_size == 2 and lightning.Trainer(devices=1, **quiet).world_size == 1
+print(trainer.global_rank, 'of', trainer.world_size)";
+    forms_one_job_on([1, 1], &frameworks_python(), script);
+}
+
+#[test]
+#[ignore = "they take over a gigabyte"]
+fn tensorflow_and_deepspeed_each_form_one_job() {
+    let tensorflow = "import tensorflow as tf
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+rank = strategy.cluster_resolver.task_id
+assert strategy.reduce('SUM', strategy.run(lambda: tf.constant(rank + 1.0)), axis=None) == 6
+print(rank, 'of', strategy.num_replicas_in_sync)";
+    let deepspeed = "import deepspeed, torch
+# It would compile this extension, which only inference uses.
+deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False
+model = torch.nn.Linear(4, 1)
+config = {'train_micro_batch_size_per_gpu': 2, 'zero_optimization': {'stage': 2}}
+engine = deepspeed.initialize(model=model, optimizer=torch.optim.Adam(model.parameters()), config=config)[0]
+engine.backward(engine(torch.randn(2, 4)).square().mean())
+engine.step()
+weights = [None] * 3
+torch.distributed.all_gather_object(weights, model.weight.tolist())
+assert weights == [weights[0]] * 3
+print(engine.global_rank, 'of', engine.world_size)";
+    let python = install_frameworks(&["large"]);
+    forms_one_job_on([2, 1], &python, tensorflow);
+    forms_one_job_on([2, 1], &python, deepspeed);
 }
 
 /// Runs the tests that ship with PyTorch, or those whose names hold one of `patterns`.

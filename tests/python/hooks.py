@@ -1,5 +1,5 @@
 """What the sitecustomize of `rcx run` does and leaves alone. Every rank of a job of 2 or more runs
-this. TensorFlow is too large to install, so a module with the names that rcx uses stands in."""
+this. TensorFlow is too large for CI, so a module with the names that rcx uses stands in."""
 
 import json
 import os

@@ -14,6 +14,10 @@ _WATCHED = frozenset(
     [
         "accelerate.state",
         "jax._src.clusters",
+        "lightning.fabric.connector",
+        "lightning.pytorch.trainer.connectors.accelerator_connector",
+        "lightning_fabric.connector",
+        "pytorch_lightning.trainer.connectors.accelerator_connector",
         "tensorflow.python.distribute.collective_all_reduce_strategy",
         "torch",
     ]

@@ -130,6 +130,23 @@ def _adapt_accelerate(state: Any) -> None:
     state.PartialState._prepare_backend = prepare_backend
 
 
+def _adapt_lightning(module: Any) -> None:
+    """Lightning takes its number of processes from `devices` and `num_nodes` alone, so with their
+    defaults each rank would train by itself. A program that names its devices keeps them."""
+    is_fabric = module.__name__.endswith("fabric.connector")
+    connector = module._Connector if is_fabric else module._AcceleratorConnector
+    configure = connector._check_device_config_and_set_final_flags
+
+    @functools.wraps(configure)
+    def check_device_config(self: Any, devices: Any, num_nodes: int) -> Any:
+        if devices == "auto" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            devices = int(os.environ["LOCAL_WORLD_SIZE"])
+            num_nodes = int(os.environ["GROUP_WORLD_SIZE"]) if num_nodes == 1 else num_nodes
+        return configure(self, devices=devices, num_nodes=num_nodes)
+
+    connector._check_device_config_and_set_final_flags = check_device_config
+
+
 def _adapt_tensorflow(module: Any) -> None:
     """Sets TF_CONFIG when a MultiWorkerMirroredStrategy is about to read it. If every rank had it
     from the start, an Estimator or a script that looks for it would act on it too."""
@@ -192,6 +209,9 @@ def _bind(reserved: socket.socket, ports: Iterable[int]) -> int:
 _ADAPTERS = {
     "accelerate": _adapt_accelerate,
     "jax": _adapt_jax,
+    "lightning": _adapt_lightning,
+    "lightning_fabric": _adapt_lightning,
+    "pytorch_lightning": _adapt_lightning,
     "tensorflow": _adapt_tensorflow,
     "torch": _adapt_torch,
 }
