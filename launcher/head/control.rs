@@ -129,6 +129,7 @@ impl StatusRequest {
             seconds: Some(seconds(now)),
             attempt: Some(attempt),
             stragglers: job.map(super::report::stragglers::costs).unwrap_or_default(),
+            may_hang: job.is_some_and(|it| it.stacks.hang.is_some()),
             ranks,
             ..Overview::bare(&self.name, phase)
         };
@@ -142,8 +143,8 @@ impl StatusRequest {
 
 fn ranks(job: &JobState) -> Vec<RankOverview> {
     // In a healthy job, some ranks are waited for at any moment.
-    let slowest =
-        Stall::find(job, Duration::from_secs(1)).map(|stall| stall.culprits).unwrap_or_default();
+    let stall = Stall::find(job, Duration::from_secs(1));
+    let slowest = stall.map(|it| it.culprits).or(job.stacks.hang.clone()).unwrap_or_default();
     let describe = |rank: u32| {
         let rank_state = job.exit(rank).map_or(job.rank_state(rank), RankState::Ended);
         let status = if let RankState::Running(status) = rank_state { Some(status) } else { None };

@@ -139,6 +139,8 @@ fn render(name: &str, state: State, attempt: u32, now: Duration, job: &JobState)
     family("job_elapsed_seconds", "The time since the launch.", one(now.as_secs_f64()));
     let exit_code = exit_code.map(|it| one(it.into())).unwrap_or_default();
     family("job_exit_code", "The attempt's exit code, once it has ended.", exit_code);
+    let may_hang = one((state == State::Running && job.stacks.hang.is_some()).into());
+    family("job_may_hang", "1 while the stacks of a silent job look like a hang.", may_hang);
     let time = one((os::unix_nanoseconds() / 1_000_000_000) as f64);
     family("job_update_timestamp_seconds", "When these values were taken.", time);
 

@@ -12,8 +12,19 @@ pub const STACK_TIMEOUT: Duration = Duration::from_secs(8);
 pub struct StackRequest {
     /// The head's clock, which the answer repeats.
     pub asked: Duration,
-    /// The job is only silent and may be healthy, so ranks that make system calls are not stopped.
-    pub is_periodic: bool,
+    pub occasion: Occasion,
+}
+
+/// Why stacks are read, which decides whether a running thread may be stopped for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Occasion {
+    /// The job is only silent. A rank that makes system calls is left out.
+    Periodic,
+    /// A stall's warning or `rcx status`, after which the job goes on. The agent waits for a moment
+    /// at which the rank makes no system call.
+    Once,
+    /// The ranks are about to be stopped anyway.
+    JobEnd,
 }
 
 /// One host's answer to `RunRequest::Stacks`.

@@ -19,6 +19,9 @@ pub struct Overview {
     /// A head of an earlier release sends none.
     #[serde(default)]
     pub stragglers: Vec<StragglerCost>,
+    /// The job is silent, and its stacks look like a hang.
+    #[serde(default)]
+    pub may_hang: bool,
     pub ranks: Vec<RankOverview>,
     /// Empty unless they were asked for.
     #[serde(default)]
@@ -96,6 +99,7 @@ impl Overview {
             attempt: None,
             cause: None,
             stragglers: Vec::new(),
+            may_hang: false,
             seconds: None,
             ranks: Vec::new(),
             stacks: Vec::new(),

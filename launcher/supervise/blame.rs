@@ -18,6 +18,10 @@ use crate::protocol::{Exit, LastWords, WaitStatus};
 /// order.
 const TOGETHER: Duration = Duration::from_secs(1);
 
+/// How a rank of Open MPI exits when it has lost a peer. Only one of a host's ranks prints why, since
+/// libpmix leaves out messages that repeat.
+const MPI_ERR_UNKNOWN: WaitStatus = WaitStatus::Code(14);
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
     /// The rank failed, or had raised an exception and was still exiting when rcx stopped it.
@@ -99,10 +103,18 @@ impl JobState {
     /// Whether the rank failed because a library other than rcx's lost a peer, or gave up on one.
     pub fn is_follower(&self, rank: u32) -> bool {
         self.exit(rank).is_some_and(|exit| {
-            exit.last_words.lost_peer
+            (exit.last_words.lost_peer
+                || exit.status == MPI_ERR_UNKNOWN && self.has_lost_peer_near(rank))
                 && exit.snapshot.failure.is_none()
                 && evidence(exit) == Evidence::Own
         })
+    }
+
+    /// Whether a rank on this one's host has said that it lost a peer.
+    fn has_lost_peer_near(&self, rank: u32) -> bool {
+        let mut exits =
+            self.ranks_on(self.ranks[rank as usize].host).filter_map(|it| self.exit(it));
+        exits.any(|it| it.last_words.lost_peer)
     }
 
     /// Two ranks that each lost the other, if the rank's blame leads to such. Neither can have gone
@@ -163,9 +175,11 @@ pub fn only_followers(job: &JobState) -> bool {
 
 /// Whether another rank's failure explains why `aborter` ended the MPI job.
 pub fn explains_abort(job: &JobState, aborter: u32) -> bool {
-    let has_lost_peer = job.exit(aborter).is_some_and(|exit| exit.last_words.lost_peer);
-    let mut exits = job.failures.iter().filter_map(|&(rank, _)| job.exit(rank));
-    exits.any(|it| evidence(it) == Evidence::Sudden || has_lost_peer && !it.last_words.lost_peer)
+    let may_follow = job.has_lost_peer_near(aborter);
+    job.failures.iter().any(|&(rank, _)| {
+        job.exit(rank).is_some_and(|it| evidence(it) == Evidence::Sudden)
+            || may_follow && rank != aborter && !job.is_follower(rank)
+    })
 }
 
 /// The ranks that failed ranks blame and that are still running.

@@ -3,7 +3,7 @@
 //!
 //! The pattern is that most ranks wait in a communication library for a few that do not move. A job
 //! with uneven work looks the same in every sample, so it also takes proof that one side has not
-//! left its call, or else a much longer time.
+//! left its call, or else a much longer time. If all ranks wait in one call, it takes both.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -19,6 +19,9 @@ const BUSY_FACTOR: u32 = 3;
 /// Without proof, the stacks must stay the same for this many times the silence.
 const UNPROVEN_FACTOR: u32 = 5;
 const LEAST_READINGS: u32 = 4;
+/// If the suspects are inside the library too, they must stay there for this long, whatever the
+/// limits are. PyTorch's store sleeps for a second between its attempts to connect.
+const LEAST_IN_LIBRARY: Duration = Duration::from_secs(3);
 
 pub struct HangDetector {
     silence: Duration,
@@ -26,7 +29,6 @@ pub struct HangDetector {
     last_output: Duration,
     /// The ranks have been queried in this silence, so their statuses say what they do in it.
     has_statuses: bool,
-    has_warned: bool,
     pattern: Option<Pattern>,
     /// The suspects that each warning named.
     warned: BTreeSet<Vec<u32>>,
@@ -38,6 +40,8 @@ struct Pattern {
     since: Duration,
     proven_since: Duration,
     readings: u32,
+    is_everyone: bool,
+    is_hang: bool,
 }
 
 /// What to do now, and how soon to ask again.
@@ -56,7 +60,6 @@ impl HangDetector {
             silence: LEAST_SILENCE.max(limit / 10),
             last_output: Duration::ZERO,
             has_statuses: false,
-            has_warned: false,
             pattern: None,
             warned: BTreeSet::new(),
         })
@@ -66,16 +69,22 @@ impl HangDetector {
         self.silence / CHECKS_PER_SILENCE
     }
 
+    /// While the job seems to hang: the ranks, if any, that hold up the others.
+    pub fn culprits(&self) -> Option<Vec<u32>> {
+        let pattern = self.pattern.as_ref().filter(|it| it.is_hang)?;
+        Some(if pattern.is_everyone { Vec::new() } else { pattern.suspects.clone() })
+    }
+
     fn note_output(&mut self, at: Duration) {
         if std::mem::replace(&mut self.last_output, at) != at {
-            (self.has_statuses, self.has_warned, self.pattern) = (false, false, None);
+            (self.has_statuses, self.pattern) = (false, None);
         }
     }
 
     pub fn check(&mut self, now: Duration, last_output: Duration, job: &JobState) -> Check {
         self.note_output(last_output);
         let slow_pause = self.interval() * BUSY_FACTOR;
-        if self.has_warned || now < last_output + slow_pause {
+        if now < last_output + slow_pause {
             return Check { queries_ranks: false, reads_stacks: false, pause: self.interval() };
         }
         let is_first = !std::mem::replace(&mut self.has_statuses, true);
@@ -83,7 +92,7 @@ impl HangDetector {
         if !reads_stacks {
             self.pattern = None;
         }
-        let is_of_interest = is_first || self.pattern.is_some();
+        let is_of_interest = is_first || self.pattern.as_ref().is_some_and(|it| !it.is_hang);
         let pause = if is_of_interest { self.interval() } else { slow_pause };
         Check { queries_ranks: true, reads_stacks, pause }
     }
@@ -108,14 +117,22 @@ impl HangDetector {
     pub fn judge(&mut self, now: Duration, last_output: Duration, job: &JobState) -> bool {
         self.note_output(last_output);
         let earlier = self.pattern.take();
-        let Some(suspects) = suspects(job).filter(|_| !self.has_warned) else { return false };
+        let Some(suspects) = suspects(job) else { return false };
+        let is_everyone = suspects.len() == job.stacks.ranks.len();
         let doing = || suspects.iter().filter_map(|&rank| status(job, rank));
         let motions = job.stacks.motions();
         let has_moved = motions.len() < job.stacks.ranks.len()
             || motions.values().any(|&it| it == Motion::Moved)
             || doing().any(|it| self.moves_data(it));
         let Some(mut pattern) = earlier.filter(|it| it.suspects == suspects && !has_moved) else {
-            self.pattern = Some(Pattern { suspects, since: now, proven_since: now, readings: 1 });
+            self.pattern = Some(Pattern {
+                suspects,
+                since: now,
+                proven_since: now,
+                readings: 1,
+                is_everyone,
+                is_hang: false,
+            });
             return false;
         };
         let are_still = |are_suspects: bool| {
@@ -124,17 +141,24 @@ impl HangDetector {
             side.into_iter().all(|(_, &motion)| motion == Motion::Still)
         };
         // Flushing a large checkpoint shows as nothing but a long wait for I/O.
-        if !(are_still(true) || are_still(false)) || doing().any(|it| it.activity == Activity::InIo)
+        if !(are_still(true) || !is_everyone && are_still(false))
+            || doing().any(|it| it.activity == Activity::InIo)
         {
             pattern.proven_since = now;
         }
         pattern.readings += 1;
-        self.has_warned = pattern.readings >= LEAST_READINGS
+        let long = self.silence * UNPROVEN_FACTOR;
+        let least_proven = match job.stack_groups().iter().all(|it| it.is_waiting()) {
+            true if is_everyone => long,
+            true => LEAST_IN_LIBRARY.max(self.silence / 2),
+            false => self.silence / 2,
+        };
+        let is_hang = pattern.readings >= LEAST_READINGS
             && now >= last_output + self.silence
-            && (now >= pattern.proven_since + self.silence / 2
-                || now >= pattern.since + self.silence * UNPROVEN_FACTOR);
-        self.pattern = Some(pattern);
-        self.has_warned && self.warned.insert(suspects)
+            && (now >= pattern.proven_since + least_proven
+                || !is_everyone && now >= pattern.since + long);
+        self.pattern = Some(Pattern { is_hang, ..pattern });
+        is_hang && self.warned.insert(suspects)
     }
 }
 
@@ -143,7 +167,8 @@ fn status(job: &JobState, rank: u32) -> Option<&RankStatus> {
 }
 
 /// The few ranks that the others seem to wait for, in order. The list is empty if all ranks wait for
-/// the network, and there is none if the stacks do not look like a hang.
+/// the network, has every rank if all wait in one call, and there is none if the stacks do not look
+/// like a hang.
 fn suspects(job: &JobState) -> Option<Vec<u32>> {
     let groups = job.stack_groups();
     let waiting: usize = groups.iter().filter(|it| it.is_waiting()).map(|it| it.ranks.len()).sum();
@@ -152,7 +177,7 @@ fn suspects(job: &JobState) -> Option<Vec<u32>> {
     }
     let odd = match groups.iter().position(|it| it.is_waiting())? {
         0 if !job.dead_links().is_empty() => 0,
-        0 if groups.len() == 1 => return None,
+        0 if groups.len() == 1 => groups[0].waits_for_ranks().then_some(1)?,
         // All ranks wait, in different calls.
         0 => groups.len() - 1,
         count => count,

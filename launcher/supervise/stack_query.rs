@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::hang::HangDetector;
 use super::{Action, Finding, HostState, JobState, Phase, Policy, Stacks, Supervisor, Timer};
-use crate::protocol::{RunRequest, STACK_TIMEOUT, StackReport, StackRequest};
+use crate::protocol::{Occasion, RunRequest, STACK_TIMEOUT, StackReport, StackRequest};
 
 pub struct StackQuery {
     /// When the current request was made, and the hosts that have not answered it.
@@ -36,25 +36,26 @@ impl Supervisor {
     }
 
     pub(super) fn read_stacks(&mut self) {
-        self.request_stacks(StackRequest { asked: self.now, is_periodic: false });
+        self.request_stacks(Occasion::Once);
     }
 
     /// Does nothing if stacks are on their way, or the job's last ones have been read. But a periodic
     /// reading may leave ranks out, so it is replaced.
-    fn request_stacks(&mut self, request: StackRequest) {
+    fn request_stacks(&mut self, occasion: Occasion) {
         if self.is_reading_stacks() && !self.stacks.is_periodic || self.stacks.is_last {
             return;
         }
-        self.stacks.is_periodic = request.is_periodic;
+        self.stacks.is_periodic = occasion == Occasion::Periodic;
         let ranks = (0..self.job.size()).filter(|&rank| self.job.exit(rank).is_none()).collect();
-        self.job.stacks = Stacks { ranks, ..Stacks::default() };
+        self.job.stacks = Stacks { ranks, hang: self.job.stacks.hang.take(), ..Stacks::default() };
         self.stacks.pending = Some((self.now, self.job.active_hosts().collect()));
+        let request = StackRequest { asked: self.now, occasion };
         self.actions.push(Action::Broadcast(RunRequest::Stacks(request)));
         self.set(Timer::Stacks, STACK_TIMEOUT);
     }
 
     pub(super) fn stop_after_stacks(&mut self) {
-        self.read_stacks();
+        self.request_stacks(Occasion::JobEnd);
         (self.phase, self.stacks.is_last) = (Phase::Failing, true);
     }
 
@@ -76,11 +77,12 @@ impl Supervisor {
             return self.set(Timer::Hang, pause);
         }
         let check = hang.check(self.now, self.last_output, &self.job);
+        self.job.stacks.hang = hang.culprits();
         if check.queries_ranks {
             self.actions.push(Action::Broadcast(RunRequest::QueryRanks(self.now)));
         }
         if check.reads_stacks {
-            self.request_stacks(StackRequest { asked: self.now, is_periodic: true });
+            self.request_stacks(Occasion::Periodic);
         }
         self.set(Timer::Hang, check.pause);
     }
@@ -107,9 +109,12 @@ impl Supervisor {
             self.stop(self.policy.grace_after_failure);
         } else if let Some(hang) = &mut self.stacks.hang
             && self.phase == Phase::Running
-            && hang.judge(self.now, self.last_output, &self.job)
         {
-            self.report(Finding::Hang { silence: self.now - self.last_output });
+            let must_warn = hang.judge(self.now, self.last_output, &self.job);
+            self.job.stacks.hang = hang.culprits();
+            if must_warn {
+                self.report(Finding::Hang { silence: self.now - self.last_output });
+            }
         }
     }
 }

@@ -14,6 +14,8 @@ pub struct Stacks {
     /// The ranks that were running when it was made.
     pub(super) ranks: Vec<u32>,
     pub(super) by_host: BTreeMap<usize, StackReport>,
+    /// Set while the readings show a hang: the ranks, if any, that the others seem to wait for.
+    pub hang: Option<Vec<u32>>,
 }
 
 /// Ranks whose main threads have the same frames.
@@ -47,12 +49,19 @@ impl StackGroup<'_> {
     pub fn is_waiting(&self) -> bool {
         self.stack.waits_in.is_some() && !self.stack.is_stopped
     }
+
+    /// Whether they wait in MPI or in PyTorch's collectives, where no compiler or GPU is awaited.
+    pub(super) fn waits_for_ranks(&self) -> bool {
+        let entry = self.stack.native.first().map(|it| &it.function);
+        let mut calls = self.stack.waits_in.iter().chain(entry);
+        self.is_waiting() && calls.any(|it| it.starts_with("MPI_") || it.starts_with("c10d::"))
+    }
 }
 
 impl JobState {
     /// Stopped ranks come first, then those that do not wait for others, the smaller groups first.
     pub fn stack_groups(&self) -> Vec<StackGroup<'_>> {
-        let Stacks { ranks, by_host } = &self.stacks;
+        let Stacks { ranks, by_host, .. } = &self.stacks;
         let is_silent = |&&rank: &&u32| !by_host.contains_key(&self.ranks[rank as usize].host);
         let silent = ranks.iter().filter(is_silent).map(|&rank| (rank, &*NO_ANSWER));
         let read = self.stacks.each().map(|(rank, stack, _)| (rank, stack));

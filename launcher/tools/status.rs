@@ -92,8 +92,11 @@ fn describe(job: &Overview) -> String {
             seconds(it.seconds)
         )
     });
-    let notes: String =
-        cause.map(String::from).chain(stragglers).map(|it| format!("  {it}\n")).collect();
+    let hang = job
+        .may_hang
+        .then(|| format!("it may hang; `rcx status {} --stacks` shows where", job.name));
+    let notes = cause.map(String::from).chain(stragglers).chain(hang);
+    let notes: String = notes.map(|it| format!("  {it}\n")).collect();
     let header =
         ["rank", "host", "pid", "process", "idle", "waiting", "call", ""].map(String::from);
     let ranks =

@@ -13,7 +13,8 @@ const GPU_DRIVERS: [&str; 2] = ["libcuda.so", "libamdhip64"];
 const FUNCTIONS: [&str; 8] =
     ["MPI_", "PMPI_", "mpi_", "pmpi_", "nccl", "c10d::", "gloo::", "xla::"];
 /// The same among Python's packages. The backward pass is where DDP and FSDP communicate.
-const PACKAGES: [&str; 6] = [
+const PACKAGES: [&str; 7] = [
+    "/_rcx/",
     "/torch/distributed/",
     "/torch/autograd/",
     "/torch/nn/parallel/",
@@ -62,6 +63,9 @@ pub fn name(Frame { file, function, .. }: &Frame) -> String {
     let library = Path::new(file).file_name().unwrap_or_default().to_string_lossy();
     if is_among(file.as_ref(), &JAX) {
         "JAX".into()
+    } else if function == "ompi_mpi_finalize" {
+        // Open MPI's function ends with a jump there, and so has no frame.
+        "MPI_Finalize".into()
     } else if function.starts_with("0x") {
         library.into()
     } else {

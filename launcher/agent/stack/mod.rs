@@ -30,7 +30,9 @@ pub use self::registers::is_stopped_by_another;
 use super::conn::HeadConn;
 use super::descendants::{Process, Tree};
 use super::unanswered;
-use crate::protocol::{Motion, RunReport, STACK_TIMEOUT, Stack, StackReport, StackRequest};
+use crate::protocol::{
+    Motion, Occasion, RunReport, STACK_TIMEOUT, Stack, StackReport, StackRequest,
+};
 
 /// How often the agent's loop looks for results while stacks are being read.
 const POLL: Duration = Duration::from_millis(10);
@@ -70,7 +72,7 @@ struct Round {
 struct Queue {
     ranks: Mutex<Vec<(u32, Family, Option<Position>)>>,
     repeats_left: AtomicI32,
-    is_periodic: bool,
+    occasion: Occasion,
 }
 
 type Outcome = (u32, Stack, Motion, Option<Position>);
@@ -85,9 +87,9 @@ impl Default for Stacks {
 impl Stacks {
     /// Starts to read these ranks, unless that is under way. The head always gets an answer.
     pub fn request(&mut self, request: StackRequest, targets: impl Iterator<Item = Target>) {
-        let StackRequest { asked, is_periodic } = request;
+        let StackRequest { asked, occasion } = request;
         if let Some(round) = &mut self.round {
-            if round.queue.is_periodic && !is_periodic {
+            if round.queue.occasion == Occasion::Periodic && occasion != Occasion::Periodic {
                 self.next = Some((request, targets.collect()));
             } else {
                 round.report.asked = asked;
@@ -97,7 +99,7 @@ impl Stacks {
         let mut tree = Tree::read();
         let family = |Target { rank, pid, client }| {
             let processes = Process::read(pid).into_iter().chain(tree.take_below(pid)).collect();
-            (rank, Family { processes, client })
+            (rank, Family::new(processes, client, occasion))
         };
         let families: Vec<(u32, Family)> = targets.map(family).collect();
         let pids = families
@@ -115,7 +117,7 @@ impl Stacks {
         let queue = Arc::new(Queue {
             ranks: Mutex::new(ranks.collect()),
             repeats_left: MOST_REPEATED.into(),
-            is_periodic,
+            occasion,
         });
         start_thread(&queue, &self.results.0);
         let now = Instant::now();
@@ -179,8 +181,7 @@ fn start_thread(queue: &Arc<Queue>, results: &Sender<Outcome>) {
     let _ = thread::Builder::new().name("stacks".into()).spawn(move || {
         let mut reader = Reader::default();
         while let Some((rank, family, before)) = queue.pop() {
-            let read =
-                || rank::read(&mut reader, &family, before, queue.is_periodic, &queue.repeats_left);
+            let read = || rank::read(&mut reader, &family, before, &queue.repeats_left);
             // The libraries parse memory that changes under them, and a panic must not end the job.
             let (stack, motion, position) =
                 catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| {

@@ -9,7 +9,7 @@ use proc_maps::MapRange;
 
 use super::binary::{Binaries, Binary};
 use super::caution::Caution;
-use super::registers::{self, Blocked, Registers, Snapshot, cpu};
+use super::registers::{self, Registers, Snapshot, cpu};
 use crate::protocol::Frame;
 
 const MOST_CALLS: usize = 200;
@@ -62,9 +62,7 @@ pub fn sample(
     let mut unwind = |snapshot| unwind(snapshot, pid, maps, binaries);
     let mut tries = 1..TRIES;
     loop {
-        let must_wait = caution.before.is_some() && !caution.allows_stop(pid);
-        let read = if must_wait { registers::wait_until_blocked } else { Blocked::read };
-        if let Some(blocked) = read(pid) {
+        if let Some(blocked) = caution.wait_for_chance(pid) {
             let sample = unwind(blocked.snapshot(pid, maps)?);
             if (wants_registers || !sample.is_whole) && blocked.may_stop(pid) {
                 return Ok(registers::stopped_snapshot(pid, maps, caution).map_or(sample, unwind));

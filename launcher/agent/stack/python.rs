@@ -137,8 +137,9 @@ fn thread(trace: StackTrace) -> Thread {
     thread
 }
 
-/// Whether the file belongs to Python or to an installed package.
+/// Whether the file belongs to Python, to an installed package or to rcx.
 fn is_installed(file: &str) -> bool {
     let places = ["/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3"];
-    file.starts_with("<frozen ") || places.iter().any(|place| file.contains(place))
+    let of_rcx = ["/python/_rcx/", "/python/pdb.py"];
+    file.starts_with("<frozen ") || places.iter().chain(&of_rcx).any(|place| file.contains(place))
 }

@@ -1,9 +1,10 @@
 //! Reads one rank: finds the program behind its wrappers, adds its child processes, and tells
 //! whether it has moved since the last reading.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
@@ -11,7 +12,7 @@ use super::caution::{Caution, Counts};
 use super::process::{Reader, Reading};
 use super::{calls, python, registers};
 use crate::agent::descendants::Process;
-use crate::protocol::{Motion, Stack, Worker};
+use crate::protocol::{Motion, Occasion, Stack, Worker};
 
 const MOST_CHILDREN: usize = 32;
 /// A busy loop that spends most of its time on one line is read this many more times, to catch it
@@ -24,7 +25,11 @@ const SHELLS: [&str; 7] = ["sh", "bash", "dash", "zsh", "tcsh", "csh", "fish"];
 pub struct Family {
     pub processes: Vec<Process>,
     /// The one that uses rcx's library.
-    pub client: Option<Pid>,
+    client: Option<Pid>,
+    occasion: Occasion,
+    asked: Instant,
+    /// Those of the running ones when stacks were asked for, so that all are watched at once.
+    counts: HashMap<Pid, Counts>,
 }
 
 /// What is kept of a reading, to compare the next with.
@@ -40,14 +45,13 @@ pub fn read(
     reader: &mut Reader,
     family: &Family,
     before: Option<Position>,
-    is_periodic: bool,
     repeats_left: &AtomicI32,
 ) -> (Stack, Motion, Option<Position>) {
     let Some(program) = family.program() else {
         return (Stack::unreadable("it has exited"), Motion::Moved, None);
     };
     let switches = registers::switches(program.pid);
-    let mut caution = Caution { is_periodic, before: before.and_then(|it| it.counts) };
+    let mut caution = family.caution(program.pid, before.and_then(|it| it.counts));
     let Reading { mut stack, fingerprint, is_exact } = reader.read(program.pid, &mut caution);
     let has_moved = |it: Option<u64>| it.is_none() || it != before.and_then(|it| it.fingerprint);
     let ticks = program.user_ticks;
@@ -76,7 +80,7 @@ pub fn read(
     let counts = Counts::read(program.pid);
     stack.is_stopped = program.state == 'T';
     for child in family.below(program.pid).into_iter().take(MOST_CHILDREN) {
-        let frames = reader.frames(child, &mut Caution { is_periodic, before: None });
+        let frames = reader.frames(child, &mut family.caution(child, None));
         stack.workers.extend((!frames.is_empty()).then_some(Worker { is_thread: false, frames }));
     }
     stack.workers.sort();
@@ -85,6 +89,21 @@ pub fn read(
 }
 
 impl Family {
+    pub fn new(processes: Vec<Process>, client: Option<Pid>, occasion: Occasion) -> Self {
+        let watched = processes.iter().filter(|it| occasion == Occasion::Once && it.state == 'R');
+        let counts = watched.filter_map(|it| Some((it.pid, Counts::read(it.pid)?))).collect();
+        Self { processes, client, occasion, asked: Instant::now(), counts }
+    }
+
+    /// The counts of the process's last reading go further back, and serve if it has only spun since.
+    fn caution(&self, pid: Pid, last_read: Option<Counts>) -> Caution {
+        let before = match self.counts.get(&pid) {
+            Some(now) => last_read.filter(|it| now.has_only_spun_since(it)).or(Some(*now)),
+            None => last_read,
+        };
+        Caution::new(self.occasion, self.asked, before)
+    }
+
     fn alive(&self) -> impl DoubleEndedIterator<Item = &Process> {
         self.processes.iter().filter(|it| it.state != 'Z')
     }

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use proc_maps::MapRange;
 use remoteprocess::ProcessMemory;
 
-use super::caution::{Caution, Counts};
+use super::caution::Caution;
 use crate::agent::descendants::Process;
 use crate::base::os;
 
@@ -203,7 +203,7 @@ fn trace(pid: Pid, maps: &[MapRange], caution: &mut Caution) -> io::Result<Snaps
     // Asked late, since the thread may have gone on to another call, but before attaching, since a
     // signal that comes after that is lost unless it is passed on below.
     if !caution.allows_stop(pid) {
-        return Err(io::Error::other("it may be in a system call that a stop would cut short"));
+        return Err(io::Error::other("it keeps making system calls, which a stop could cut short"));
     }
     // Unlike PTRACE_ATTACH, these send no SIGSTOP that could stay pending.
     order(libc::PTRACE_SEIZE, 0)?;
@@ -222,8 +222,7 @@ fn trace(pid: Pid, maps: &[MapRange], caution: &mut Caution) -> io::Result<Snaps
         let registers = std::array::from_fn(|number| values.get(number).copied());
         Snapshot::new(pid, maps, registers, program_counter)
     });
-    // The stop itself counts as blocking.
-    caution.before = Counts::read(pid);
+    caution.note_stop(pid);
     // A signal may have stopped the thread first, and it must still get that.
     let signal = if stop.si_code >> 8 == libc::PTRACE_EVENT_STOP { 0 } else { stop.si_signo };
     order(libc::PTRACE_DETACH, signal as usize)?;

@@ -22,8 +22,8 @@ pub fn finding(finding: &Finding, job: &JobState) -> String {
         Finding::Stragglers(ranks) => super::stragglers::warning(ranks, job),
         Finding::NoCallsSeen(PreloadMode::Auto | PreloadMode::None) => {
             "--stall-timeout cannot see this job's calls: no rank has used rcx's library so far\n\
-             For NCCL or RCCL before 2.26 add --runtime watch. For any other, --silence-timeout \
-             ends a job that stops printing."
+             For NCCL or RCCL before 2.26 add --runtime watch, and for Gloo --runtime rcx. \
+             With any library, --silence-timeout ends a job that stops printing."
                 .into()
         }
         Finding::NoCallsSeen(PreloadMode::Rcx | PreloadMode::Watch) => {

@@ -88,7 +88,9 @@ fn ending(job: &JobState, rank: u32) -> String {
 }
 
 fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
-    let with_waits = |headline: String, stall: &Option<Stall>| {
+    let with_waits = |limit: String, advice: &str, stall: &Option<Stall>| {
+        let advice = if job.stacks.hang.is_some() { "it seemed to hang" } else { advice };
+        let headline = format!("{limit}; {advice}");
         let waits = stall.iter().flat_map(|it| waits::describe(it, job));
         let culprits = stall.as_ref().map_or(&[][..], |it| &it.culprits);
         let evidence = [stacks::summary(job, culprits), network::dead_links(job)].concat();
@@ -138,17 +140,13 @@ fn explain(cause: &Cause, job: &JobState) -> Vec<String> {
         Cause::Host(host, failure) => vec![host_failure(job, *host, failure)],
         Cause::Setup(error) => vec![error.to_string()],
         Cause::Timeout(limit, stall) => with_waits(
-            format!(
-                "the job timed out after {}; raise --timeout if it needs longer",
-                Timeout(Some(*limit))
-            ),
+            format!("the job timed out after {}", Timeout(Some(*limit))),
+            "raise --timeout if it needs longer",
             stall,
         ),
         Cause::Silence(limit, stall) => with_waits(
-            format!(
-                "no rank has printed anything for {}; raise --silence-timeout if that is normal",
-                Timeout(Some(*limit))
-            ),
+            format!("no rank has printed anything for {}", Timeout(Some(*limit))),
+            "raise --silence-timeout if that is normal",
             stall,
         ),
         Cause::Interrupt(signal) => vec![format!("the job was stopped by {signal}")],
@@ -259,7 +257,11 @@ fn outcome(job: &JobState, rank: u32) -> RankOutcome {
 
 /// One line on the outcomes of all ranks but the blamed one.
 fn other_ranks(cause: &Cause, job: &JobState) -> Option<String> {
-    let described = culprit(cause).filter(|_| !matches!(cause, Cause::Stall(_)));
+    let described = match cause {
+        Cause::Stall(_) => None,
+        Cause::Mpi(failure) => Some(failure.rank),
+        _ => culprit(cause),
+    };
     let part = |wanted: RankOutcome| {
         let others = (0..job.size()).filter(|&rank| Some(rank) != described);
         let numbers: Vec<u32> = others.filter(|&rank| outcome(job, rank) == wanted).collect();

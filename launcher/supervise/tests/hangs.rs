@@ -1,7 +1,7 @@
 //! Jobs on other libraries: the guess that one hangs, and blame without recorder pages.
 
 use super::*;
-use crate::protocol::{Frame, PreloadMode, Unanswered};
+use crate::protocol::{Frame, Occasion, PreloadMode, Unanswered};
 
 pub fn python_stack(is_loading: bool) -> Stack {
     let frame = |file: &str, line, function: &str| Frame {
@@ -65,6 +65,50 @@ fn evaluation_and_checkpoints_get_no_warning_and_uneven_work_only_a_late_one() {
     let unproven = |rank| rank_2_is(Motion::Unchanged, Motion::Unchanged, rank);
     assert_eq!(silent_for(300, unproven, RankStatus::default()).warnings().len(), 0);
     assert_eq!(silent_for(360, unproven, RankStatus::default()).warnings().len(), 1);
+}
+
+fn waiting_in(call: &str, motion: Motion) -> Option<(Stack, Motion)> {
+    Some((Stack { waits_in: Some(call.into()), ..python_stack(false) }, motion))
+}
+
+#[test]
+fn ranks_that_all_stay_in_one_call_get_a_late_warning_unless_it_may_compile_or_end() {
+    let warnings = |seconds, stacks| silent_for(seconds, stacks, RankStatus::default()).warnings();
+    assert_eq!(warnings(300, |_| waiting_in("MPI_Recv", Motion::Still)).len(), 0);
+    let late = warnings(360, |_| waiting_in("MPI_Recv", Motion::Still));
+    assert!(late.len() == 1 && late[0].starts_with("all 16 ranks wait at "), "{late:?}");
+    assert_eq!(warnings(900, |_| waiting_in("MPI_Recv", Motion::Unchanged)).len(), 0);
+    assert_eq!(warnings(900, |_| waiting_in("JAX", Motion::Still)).len(), 0);
+}
+
+#[test]
+fn a_short_limit_does_not_take_a_librarys_pause_between_retries_for_a_hang() {
+    let stall_timeout = Some(Duration::from_secs(10));
+    let mut sim = Simulation::with(Policy { stall_timeout, ..Policy::default() }, 4, 2);
+    sim.stacks =
+        Some(|rank| waiting_in(if rank == 2 { "connect" } else { "accept" }, Motion::Still));
+    let mut hangs_after = |tenths| {
+        (0..tenths).for_each(|_| sim.pass(0.1));
+        sim.supervisor.job().stacks.hang.clone()
+    };
+    assert_eq!([hangs_after(25), hangs_after(25)], [None, Some(vec![2])]);
+}
+
+#[test]
+fn a_hang_is_known_only_while_it_lasts_and_then_no_limit_is_to_be_raised() {
+    let timeout = Some(Duration::from_secs(400));
+    let mut sim = Simulation::with(Policy { timeout, ..Policy::default() }, 4, 2);
+    let hanging = |rank| rank_2_is(Motion::Still, Motion::Still, rank);
+    let mut hang_after = |seconds, stacks| {
+        sim.stacks = Some(stacks);
+        (0..seconds).for_each(|_| sim.pass(1.0));
+        sim.supervisor.job().stacks.hang.clone()
+    };
+    assert_eq!(hang_after(100, hanging), Some(vec![2]));
+    assert_eq!(hang_after(30, |rank| rank_2_is(Motion::Moved, Motion::Still, rank)), None);
+    assert_eq!(hang_after(270, hanging), Some(vec![2]));
+    let (code, text) = sim.end();
+    assert!(code == 124 && text.contains("timed out") && !text.contains("raise"), "{text}");
 }
 
 #[test]
@@ -170,12 +214,38 @@ fn an_mpi_abort_that_only_follows_another_ranks_failure_is_not_the_cause() {
 }
 
 #[test]
+fn an_mpi_abort_may_follow_too_if_only_a_neighbour_says_so() {
+    for (aborter, code) in [(0, 7), (2, 9)] {
+        let mut sim = Simulation::with(Policy::default(), 4, 2);
+        let abort = MpiFailure {
+            rank: aborter,
+            kind: MpiFailureKind::Aborted(if aborter == 0 { 14 } else { 9 }),
+        };
+        sim.supervisor.on_fence_action(Some(FenceAction::Fail(abort)));
+        sim.exit(0, ended(WaitStatus::Code(14)));
+        let last_words = LastWords { exception: None, lost_peer: true };
+        (1..4).step_by(2).for_each(|rank| {
+            sim.exit(rank, Exit { last_words: last_words.clone(), ..ended(WaitStatus::Code(14)) })
+        });
+        sim.exit(2, ended(WaitStatus::Code(code)));
+        let (found, text) = sim.end();
+        assert!(
+            found == WaitStatus::Code(code).code() && text.starts_with("rank 2 on host2"),
+            "{text}"
+        );
+        assert!(text.contains("ranks 0-1,3 failed only because of that"), "{text}");
+    }
+}
+
+#[test]
 fn a_silent_jobs_stacks_are_read_with_caution_and_under_runtime_none_not_at_all() {
     for (runtime, reads) in [(PreloadMode::Auto, true), (PreloadMode::None, false)] {
         let mut sim = Simulation::with(Policy { runtime, ..Policy::default() }, 4, 2);
         sim.pass(120.0);
         let is_periodic = |action: &Action| match action {
-            Action::Broadcast(RunRequest::Stacks(request)) => Some(request.is_periodic),
+            Action::Broadcast(RunRequest::Stacks(request)) => {
+                Some(request.occasion == Occasion::Periodic)
+            }
             _ => None,
         };
         let requests: Vec<bool> = sim.actions.iter().filter_map(is_periodic).collect();

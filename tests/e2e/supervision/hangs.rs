@@ -61,7 +61,8 @@ impl Library {
         mode: &str,
         random: &mut fastrand::Rng,
     ) -> (Running, String) {
-        let (victim, step) = (random.u32(..RANKS), random.u32(..10));
+        // Before the first allreduce, the others may still be in init.
+        let (victim, step) = (random.u32(..RANKS), random.u32(1..10));
         println!("{}: {mode} at rank {victim}, step {step}", self.name);
         let flags =
             format!("--hosts host1:2,host2:1 --stall-timeout 10s --grace 1s {}", self.flags);
@@ -74,6 +75,7 @@ impl Library {
         let mode = random.choice(self.hangs).unwrap();
         let (job, victim) = self.start(cluster, mode, random);
         job.wait_for(WARNING, 1);
+        let status = cluster.rcx().arg("status").finish().success().stdout;
         job.signal(Signal::SIGTERM);
         // Only the signal has ended it.
         let job = job.finish().exits(143);
@@ -85,6 +87,9 @@ impl Library {
             && odd.ends_with(function)
             && others.starts_with("the other 2 wait at ")
             && others.ends_with(self.call);
+        let marked = status.lines().filter(|it| it.ends_with("<- slowest"));
+        let marked: Vec<_> = marked.map(|it| format!("rank {} on", &it[..1])).collect();
+        assert!(marked.len() == 1 && victim.starts_with(&marked[0]), "{status}");
         assert!(is_right && job.stderr.matches(WARNING).count() == 1, "{}", job.stderr);
     }
 

@@ -101,6 +101,31 @@ fn the_periodic_check_of_a_silent_job_cuts_no_system_call_short() {
 }
 
 #[test]
+fn neither_a_stalls_warning_nor_a_request_for_stacks_cuts_a_system_call_short() {
+    let (folder, name) = (scratch(), job_name());
+    let mut command = run(&format!("-n 4 --stall-timeout 20s --name {name}"));
+    let job =
+        command.arg(program("no_retries")).args(["600", "awaited"]).current_dir(&folder).start();
+    job.wait_for("The job ends if this lasts", 1);
+    (0..10).for_each(|_| _ = status(&name, "--stacks"));
+    fs::write(folder.path().join("enough"), "").unwrap();
+    job.finish().success();
+}
+
+#[test]
+fn a_rank_that_waits_in_the_python_package_is_shown_at_its_own_line() {
+    let folder = scratch();
+    let script =
+        "import rcx, time\nworld = rcx.world()\nif world.rank: time.sleep(1000)\nworld.barrier()";
+    fs::write(folder.path().join("train.py"), script).unwrap();
+    let job =
+        run("-n 2 --stall-timeout 2s /usr/bin/python3 train.py").current_dir(&folder).finish();
+    job.exits(124)
+        .says("is at train.py:3 in <module>; rank 0 on ")
+        .says("waits at train.py:4 in Communicator.barrier");
+}
+
+#[test]
 fn a_stack_that_cannot_be_read_comes_with_the_reason() {
     let (folder, name) = (scratch(), job_name());
     let mut command = run(&format!("-n 1 --name {name}"));
