@@ -16,6 +16,7 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::spawn_local;
 
+use super::Head;
 use super::input::Clients;
 use super::report::stacks;
 use crate::base::os;
@@ -123,11 +124,11 @@ async fn next_request(socket: &UnixStream) -> Option<u8> {
 }
 
 impl StatusRequest {
-    pub fn answer(mut self, phase: JobPhase, attempt: u32, now: Duration, job: Option<&JobState>) {
-        let ranks = job.map(ranks).unwrap_or_default();
+    pub fn answer(mut self, phase: JobPhase, head: &Head<'_>, job: Option<&JobState>) {
+        let ranks = job.map(|job| ranks(job, &head.input.at_breakpoints())).unwrap_or_default();
         let mut overview = Overview {
-            seconds: Some(seconds(now)),
-            attempt: Some(attempt),
+            seconds: Some(seconds(head.clock.now())),
+            attempt: Some(head.attempt),
             stragglers: job.map(super::report::stragglers::costs).unwrap_or_default(),
             may_hang: job.is_some_and(|it| it.stacks.hang.is_some()),
             ranks,
@@ -141,7 +142,7 @@ impl StatusRequest {
     }
 }
 
-fn ranks(job: &JobState) -> Vec<RankOverview> {
+fn ranks(job: &JobState, at_breakpoints: &[u32]) -> Vec<RankOverview> {
     // In a healthy job, some ranks are waited for at any moment.
     let stall = Stall::find(job, Duration::from_secs(1));
     let slowest = stall.map(|it| it.culprits).or(job.stacks.hang.clone()).unwrap_or_default();
@@ -154,6 +155,7 @@ fn ranks(job: &JobState) -> Vec<RankOverview> {
             host: job.host_of(rank).name.clone(),
             pid: job.ranks[rank as usize].pid,
             process: match rank_state {
+                RankState::Running(_) if at_breakpoints.contains(&rank) => "at a breakpoint".into(),
                 RankState::Running(status) => status.activity.to_string(),
                 RankState::Ended(exit) => exit.status.to_string(),
                 RankState::Lost => "lost".into(),

@@ -155,12 +155,7 @@ impl<'a, 'h> EventLoop<'a, 'h> {
     fn answer(&self, request: StatusRequest) {
         let phase =
             if self.supervisor.is_stopping() { JobPhase::Stopping } else { JobPhase::Running };
-        request.answer(
-            phase,
-            self.head.attempt,
-            self.head.clock.now(),
-            Some(self.supervisor.job()),
-        );
+        request.answer(phase, self.head, Some(self.supervisor.job()));
     }
 
     fn route_input(&mut self) {

@@ -35,7 +35,7 @@ impl Head<'_> {
         loop {
             tokio::select! {
                 Some(request) = self.control.next() => {
-                    request.answer(phase, self.attempt, self.clock.now(), None);
+                    request.answer(phase, self, None);
                 }
                 request = self.signals.next() => match request {
                     SignalAction::Stop(signal) => return signal,

@@ -198,6 +198,10 @@ impl Router {
         self.typing.is_prompting(rank)
     }
 
+    pub fn at_breakpoints(&self) -> Vec<u32> {
+        self.typing.at_breakpoints()
+    }
+
     pub fn holds_limits(&self) -> bool {
         self.holds_limits
     }

@@ -137,6 +137,11 @@ impl Typing {
         self.prompts.iter().any(|it| it.id.rank == rank && it.keyboard.is_some())
     }
 
+    /// The ranks in which a debugger has stopped.
+    pub fn at_breakpoints(&self) -> Vec<u32> {
+        self.prompts.iter().map(|it| it.id.rank).collect()
+    }
+
     fn is_busy(&self, id: KeyboardId) -> bool {
         self.prompts.iter().any(|it| it.keyboard == Some(id))
     }

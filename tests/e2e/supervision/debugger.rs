@@ -45,6 +45,9 @@ fn a_detached_rank_waits_at_its_breakpoint_for_one_client_and_then_another() {
     let (_folder, path) = script(SCRIPT);
     let job = Detached::start("-n 3", &[&path, "2"]);
     job.ask("logs -f").start().wait_for(&format!("rcx attach {} --rank 2", job.name), 1);
+    let status = job.ask("status").finish().success().stdout;
+    let stopped: Vec<_> = status.lines().filter(|it| it.contains("at a breakpoint")).collect();
+    assert!(stopped.len() == 1 && stopped[0].starts_with("2 "), "{status}");
     let mut first = job.ask("attach").start_with(Stdio::piped());
     type_into(&mut first, "secret = 7\n");
     first.wait_for("(Pdb) ", 2);
