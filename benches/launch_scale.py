@@ -142,8 +142,14 @@ def simulated_cost(bed: Bed, program: list[str], hosts: int) -> Cost:
     if len(served) != ranks:
         raise BenchError(f"only {len(served)} of {ranks} simulated ranks met")
     direct = sum(map(int, served.values()))
-    remark = f"the head alone, busy for {busy:.1f} s; the rendezvous sent {direct} rosters"
+    remark = f"the head alone, busy for {busy:.1f} s; the rendezvous sent {direct} tables"
     return Cost(ranks, seconds, peak, remark)
+
+
+def rendezvous_cost(program: list[str], hosts: int) -> Cost:
+    """One process is the rendezvous on one thread, and all hosts on another."""
+    seconds, peak, _, output = watched([*program, str(hosts)])
+    return Cost(16 * hosts, seconds, peak, f"{hosts:,} hosts; it sent {int(output.split()[-1])} tables")
 
 
 def growth(titles: tuple[str, str], small: Cost, large: Cost) -> list[list[str]]:
@@ -180,9 +186,13 @@ def simulated_growth(bed: Bed, program: list[str]) -> list[list[str]]:
     print("simulated ranks", file=sys.stderr)
     simulated_cost(bed, program, 1)
     costs = (simulated_cost(bed, program, hosts) for hosts in (205, 2048))
-    return growth(
-        ("1,640 simulated ranks, 205 agents", "16,384 simulated ranks, 2,048 agents"), *costs
-    )
+    titles = ("1,640 simulated ranks, 205 agents", "16,384 simulated ranks, 2,048 agents")
+    return growth(titles, *costs) + rendezvous_growth(program)
+
+
+def rendezvous_growth(program: list[str]) -> list[list[str]]:
+    titles = ("The rendezvous alone, 10,000 ranks", "The rendezvous alone, 100,000 ranks")
+    return growth(titles, *(rendezvous_cost(program, hosts) for hosts in (625, 6250)))
 
 
 def growth_table(rows: list[list[str]]) -> str:

@@ -12,7 +12,7 @@ use nix::poll::PollFd;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use rcx_runtime::topology::Gpu;
-use rcx_runtime::{UniqueId, pm};
+use rcx_runtime::{JoinAggregator, UniqueId, pm};
 
 use super::blocked::Sockets;
 use super::capture::Capture;
@@ -46,6 +46,8 @@ pub struct Ranks {
     /// By stream.
     captures: [Capture; 2],
     id: UniqueId,
+    /// Without one, the ranks call the rendezvous themselves.
+    aggregator: Option<JoinAggregator>,
     /// The ranks' environment up to the job layer, by program.
     envs: HashMap<usize, RankEnv>,
     local_size: usize,
@@ -94,6 +96,7 @@ impl Ranks {
             captures: [Capture::new(OutputStream::Stdout)?, Capture::new(OutputStream::Stderr)?],
             socket,
             id: UniqueId::from_bytes([0; UniqueId::BYTES]),
+            aggregator: None,
             envs: HashMap::new(),
             local_size: 0,
             windows: [None; 3],
@@ -127,6 +130,9 @@ impl Ranks {
         }
         self.local_size = start.ranks.len();
         self.id = UniqueId::from_bytes(start.job.id.into_array());
+        let (local_size, size) = (self.local_size as u32, start.job.size as u32);
+        self.aggregator =
+            JoinAggregator::open(&self.id, self.socket.name(), local_size, size).ok().flatten();
         self.windows = start.job.windows;
         self.trace = start.job.is_traced.then(TraceSender::default);
         self.pending = start.ranks.into();

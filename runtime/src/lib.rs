@@ -23,6 +23,7 @@ pub use comm::{
     CommConfig, Communicator, DeviceBuffer, Direction, Element, F8E4M3, F8E5M2, HostBuffer,
     InFlight, Message, Pending, PendingInit, Received, estimate_group, group, start,
 };
+pub use control::JoinAggregator;
 pub use gpu::Registration;
 pub use half::{bf16, f16};
 pub use rcx_algorithms::{Algorithm, Collective, FileAlgorithm, Memory, Request};

@@ -20,6 +20,13 @@ pub(crate) struct Endpoint {
     pub(crate) addresses: Vec<IpAddr>,
 }
 
+impl Endpoint {
+    /// A listener in this network namespace that has no port.
+    pub(crate) fn local(socket: u64) -> Self {
+        Self { netns_id: netns_id(), socket, port: 0, addresses: Vec::new() }
+    }
+}
+
 /// Returns an ID that is equal for processes that share a kernel and a network namespace, and so
 /// can use Unix sockets.
 pub(crate) fn netns_id() -> u64 {

@@ -14,7 +14,7 @@ use crate::base::os::random_bytes;
 
 /// The last byte is a version. Raise it with any change to a message or a shared-memory layout that
 /// ranks exchange.
-pub(super) const MAGIC: [u8; 8] = *b"rcx-net2";
+pub(super) const MAGIC: [u8; 8] = *b"rcx-net3";
 const KNOWN: u8 = 1;
 const UNKNOWN: u8 = 2;
 const OTHER_VERSION: u8 = 3;

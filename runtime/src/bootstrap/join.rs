@@ -1,15 +1,14 @@
-//! A rank's side of the rendezvous: it sends its peer info, and gets every rank's from the root or
-//! from its parent in the broadcast tree.
+//! A caller's side of the rendezvous: it sends the peer info of one or more ranks of its host, and
+//! gets every rank's from the root or from its parent in the broadcast tree.
 
 use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{ControlSocket, Endpoint, Key, Route, TreeParent, UniqueId, dial, netns_id};
-use crate::base::{log, wait};
+use super::{ControlSocket, Endpoint, Key, Route, Table, TreeParent, UniqueId, dial, netns_id};
+use crate::base::wait;
 use crate::{Error, ErrorKind, Result};
 
 /// How much longer than its own limit a rank waits, so that it gets the root's error, which names
@@ -18,7 +17,7 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(5);
 /// How long a rank waits for its tree parent before it asks the root instead.
 const TIME_TO_FETCH: Duration = Duration::from_secs(10);
 
-/// The message with which a rank joins the rendezvous.
+/// What a rank joins the rendezvous with. A caller sends a list of them, all of one round.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct JoinRequest {
     /// The round tells apart the communicators that are created from one ID.
@@ -27,7 +26,7 @@ pub(crate) struct JoinRequest {
     pub(crate) size: u32,
     /// How long the root waits for the other ranks.
     pub(crate) limit: Option<Duration>,
-    /// The peer info, encoded with postcard. A rank that cannot start sends its error instead, so
+    /// The rank's entry in the table. A rank that cannot start sends its error instead, so
     /// that the others do not wait for it.
     pub(crate) peer_info: Result<Vec<u8>>,
     /// Where this rank serves as a tree parent, or `None` if it takes no part in the tree.
@@ -43,32 +42,39 @@ pub(super) fn route(endpoint: &Endpoint) -> Route {
     if endpoint.netns_id == netns_id() { Route::Local } else { Route::Unknown }
 }
 
-/// Joins the rendezvous that `id` names, and returns every rank's peer info in rank order. `ask`
+pub(crate) struct Joined {
+    pub(crate) table: Table,
+    /// The parent failed, so the root sent the table.
+    pub(crate) has_fallen_back: bool,
+}
+
+/// Joins `requests`, of which there is at least one, to the rendezvous that `id` names. `ask`
 /// fetches the table from a parent's service thread.
-pub(crate) async fn join<Info: DeserializeOwned>(
+pub(crate) async fn join(
     id: &UniqueId,
-    request: &JoinRequest,
-    ask: impl AsyncFnOnce(ControlSocket) -> io::Result<Vec<Info>>,
-) -> Result<Vec<Info>> {
-    let (stream, parent) = register(id, request).await?;
+    requests: &[JoinRequest],
+    ask: impl AsyncFnOnce(ControlSocket) -> io::Result<Table>,
+) -> Result<Joined> {
+    let (stream, parent) = register(id, requests).await?;
+    let has_parent = parent.is_some();
     if let Some(TreeParent { endpoint, key_name }) = parent {
         let key = Key { name: key_name, secret: id.decode()?.0.secret };
         let fetch = async { ask(dial(&endpoint, &key, route(&endpoint)).await.ok()?).await.ok() };
-        let peer_infos = wait::timeout(TIME_TO_FETCH, fetch).await.flatten();
-        // A failed send matters only to a rank that still needs the table, and its read then fails.
-        let _ = stream.send(&(peer_infos.is_some() as HasPeerInfos)).await;
-        if let Some(peer_infos) = peer_infos {
-            return Ok(peer_infos);
+        let table = wait::timeout(TIME_TO_FETCH, fetch).await.flatten();
+        // A failed send matters only to a caller that still needs the table, and its read then fails.
+        let _ = stream.send(&(table.is_some() as HasPeerInfos)).await;
+        if let Some(table) = table {
+            return Ok(Joined { table, has_fallen_back: false });
         }
-        log::info(format_args!("rank {} falls back on the rendezvous", request.rank));
     }
-    within(request, async { stream.receive().await.map_err(lost) }).await
+    let table = within(&requests[0], async { Table::receive(&stream).await.map_err(lost) }).await?;
+    Ok(Joined { table, has_fallen_back: has_parent })
 }
 
-/// Sends the request, and returns once all ranks have joined.
+/// Sends the requests, and returns once all ranks have joined.
 pub(super) async fn register(
     id: &UniqueId,
-    request: &JoinRequest,
+    requests: &[JoinRequest],
 ) -> Result<(ControlSocket, Option<TreeParent>)> {
     let (key, endpoint) = id.decode()?;
     let exchange = async {
@@ -76,19 +82,22 @@ pub(super) async fn register(
             let own_fault = |it| Error::system("connect to the rendezvous", it);
             cause.local_cause().map_or_else(|| lost(&cause), own_fault)
         })?;
-        stream.send(request).await.map_err(lost)?;
+        stream.send(&requests).await.map_err(lost)?;
         let parent = stream.receive::<Answer>().await.map_err(lost)??;
         Ok((stream, parent))
     };
-    within(request, exchange).await
+    within(&requests[0], exchange).await
 }
 
-async fn within<T>(request: &JoinRequest, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(crate) async fn within<T>(
+    request: &JoinRequest,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
     let limit = request.limit.map_or(Duration::MAX, |it| it.saturating_add(TIME_TO_ANSWER));
     wait::timeout(limit, work).await.unwrap_or_else(|| Err(lost("it does not answer")))
 }
 
-fn lost(cause: impl Display) -> Error {
+pub(crate) fn lost(cause: impl Display) -> Error {
     let message = format!(
         "cannot reach the process that made the unique ID ({cause}); it must run until all ranks \
          have joined, an ID serves one communicator, and no firewall may block its port"

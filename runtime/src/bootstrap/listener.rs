@@ -64,6 +64,13 @@ impl Listener {
             .is_some_and(|[first, latest]| latest - first >= time && latest.elapsed() < RECENT)
     }
 
+    /// Opens only the Unix socket with this number.
+    pub(crate) fn open_local(socket: u64) -> Result<Self> {
+        let local =
+            listen_locally(socket).map_err(|it| Error::system("open a local socket", it))?;
+        Ok(Self { sockets: vec![local], endpoint: Endpoint::local(socket) })
+    }
+
     /// Runs `serve` for each caller that proves the secret which `find` returns for the caller's
     /// key ID.
     pub(crate) fn serve<T: 'static>(

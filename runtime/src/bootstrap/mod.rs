@@ -15,6 +15,7 @@ mod rendezvous;
 pub mod simulation;
 mod single_use;
 mod socket;
+mod table;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -22,9 +23,10 @@ mod tree;
 pub(crate) use dial::{DialError, Route, dial};
 pub(crate) use endpoint::{Endpoint, netns_id};
 pub(crate) use handshake::{Key, Secret};
-pub(crate) use join::{JoinRequest, join};
+pub(crate) use join::{JoinRequest, Joined, join, lost, within};
 pub(crate) use listener::Listener;
 pub(crate) use socket::ControlSocket;
+pub(crate) use table::{MOST_SERVED, Table};
 pub(crate) use tree::TreeParent;
 
 pub use endpoint::own_addresses;

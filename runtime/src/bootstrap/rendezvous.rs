@@ -15,7 +15,7 @@ use super::id::rendezvous_key;
 use super::join::{Answer, HasPeerInfos, JoinRequest, route};
 use super::socket::frame;
 use super::tree::{TreeParent, parents};
-use super::{ControlSocket, Listener, UniqueId, dial};
+use super::{ControlSocket, Listener, MOST_SERVED, Table, UniqueId, dial};
 use crate::SocketConfig;
 use crate::base::os::{host_name, raise_open_file_limit, random_bytes};
 use crate::base::wait::{self, Tasks, Worker};
@@ -78,7 +78,10 @@ pub(super) struct RootState {
 
 struct Round {
     size: u32,
-    arrived: BTreeMap<u32, (ControlSocket, JoinRequest)>,
+    /// The ranks' peer infos.
+    arrived: BTreeMap<u32, Result<Vec<u8>>>,
+    /// By the first of the ranks for which each speaks, with that rank's listener.
+    callers: BTreeMap<u32, (ControlSocket, Option<TreeParent>)>,
     /// The error is kept for ranks that arrive after the round has failed.
     failure: Option<Error>,
     /// This is cleared when the round ends, so that its timeout cannot fail a later round with the
@@ -94,10 +97,11 @@ impl RootState {
     }
 
     pub(super) async fn serve(stream: ControlSocket, state: Rc<Self>) {
-        if let Ok(request) = stream.receive().await
+        if let Ok(requests) = stream.receive::<Vec<JoinRequest>>().await
+            && !requests.is_empty()
             && !state.is_closed.get()
         {
-            state.on_accept(stream, request).await;
+            state.on_accept(stream, requests).await;
         }
     }
 
@@ -107,10 +111,10 @@ impl RootState {
         self.rounds.take().values().for_each(|round| round.open.set(false));
     }
 
-    async fn on_accept(self: &Rc<Self>, stream: ControlSocket, request: JoinRequest) {
-        let (number, limit) = (request.round, request.limit);
+    async fn on_accept(self: &Rc<Self>, stream: ControlSocket, requests: Vec<JoinRequest>) {
+        let (number, limit) = (requests[0].round, requests[0].limit);
         let is_first = !self.rounds.borrow().contains_key(&number);
-        match self.record(stream, request) {
+        match self.record(stream, requests) {
             Ok(None) => {}
             Ok(Some(complete)) => return self.broadcast(complete).await,
             Err((stream, error)) => return self.fail(number, error, Some(stream)).await,
@@ -125,44 +129,41 @@ impl RootState {
         }
     }
 
-    /// Adds a rank to its round, and returns the round if that completes it.
+    /// Adds a caller's ranks to their round, and returns the round if that completes it.
     fn record(
         &self,
         stream: ControlSocket,
-        request: JoinRequest,
+        mut requests: Vec<JoinRequest>,
     ) -> std::result::Result<Option<Round>, (ControlSocket, Error)> {
-        let JoinRequest { round: number, rank, size, .. } = request;
-        let mut rounds = self.rounds.borrow_mut();
+        let JoinRequest { round: number, rank, size, .. } = requests[0];
+        let (mut rounds, listener) = (self.rounds.borrow_mut(), requests[0].source.take());
         let round = rounds.entry(number).or_insert_with(|| Round::new(size));
-        let fault = || round.disagreement(rank, size).or_else(|| shortage(&stream, size));
-        if let Some(error) = round.failure.clone().or_else(fault) {
+        let added = requests.into_iter().try_for_each(|request| round.add(request));
+        if let Some(error) = added.err().or_else(|| shortage(&stream, size)) {
             return Err((stream, error));
         }
-        let Entry::Vacant(place) = round.arrived.entry(rank) else {
-            let message =
-                format!("two callers joined a communicator as rank {rank}; give each its own");
-            return Err((stream, Error::new(ErrorKind::Mismatch, message)));
-        };
-        place.insert((stream, request));
-        Ok((round.arrived.len() == size as usize).then(|| rounds.remove(&number)).flatten())
+        round.callers.insert(rank, (stream, listener));
+        Ok((round.arrived.len() == round.size as usize).then(|| rounds.remove(&number)).flatten())
     }
 
     async fn broadcast(self: &Rc<Self>, round: Round) {
         round.open.set(false);
-        let (streams, requests): (Vec<_>, Vec<_>) = round.arrived.into_values().unzip();
+        let (streams, listeners): (Vec<_>, Vec<_>) = round.callers.into_values().unzip();
         let peer_infos: Result<Vec<&[u8]>> =
-            requests.iter().map(|it| it.peer_info.as_deref().map_err(Error::clone)).collect();
-        let table: Rc<[u8]> = match peer_infos {
-            Ok(peer_infos) => table(&peer_infos).into(),
+            round.arrived.values().map(|it| it.as_deref().map_err(Error::clone)).collect();
+        let table = match peer_infos {
+            Ok(peer_infos) => Rc::new(Table::new(&peer_infos)),
             Err(error) => {
                 refuse(&streams, error).await;
                 return (self.on_round_end)();
             }
         };
-        let listeners: Vec<_> = requests.iter().map(|it| it.source.as_ref()).collect();
+        let has_tree = table.len() > MOST_SERVED;
+        let listeners: Vec<_> =
+            listeners.iter().map(|it| it.as_ref().filter(|_| has_tree)).collect();
         let left = Rc::new(Cell::new(streams.len()));
         for (stream, parent) in streams.into_iter().zip(parents(&listeners, self.netns_id)) {
-            let parent = parent.and_then(|rank| listeners[rank].cloned());
+            let parent = parent.and_then(|caller| listeners[caller].cloned());
             let (state, table, left) = (Rc::clone(self), Rc::clone(&table), Rc::clone(&left));
             self.tasks.spawner.spawn(async move {
                 // Errors are ignored: a rank that has died is noticed by the first peer that needs
@@ -180,7 +181,8 @@ impl RootState {
         if let Some(round) = self.rounds.borrow_mut().get_mut(&number) {
             round.open.set(false);
             round.failure = Some(error.clone());
-            streams.extend(std::mem::take(&mut round.arrived).into_values().map(|(it, _)| it));
+            round.arrived.clear();
+            streams.extend(std::mem::take(&mut round.callers).into_values().map(|(it, _)| it));
         }
         refuse(&streams, error).await;
     }
@@ -188,10 +190,26 @@ impl RootState {
 
 impl Round {
     fn new(size: u32) -> Self {
-        // Each rank's connection stays open until the last has joined, so the root needs that many
-        // descriptors.
+        // Each caller's connection stays open until the last has joined, and without agents every rank
+        // is a caller.
         raise_open_file_limit(u64::from(size) + OTHER_FILES);
-        Self { size, arrived: BTreeMap::new(), failure: None, open: Rc::new(Cell::new(true)) }
+        let (arrived, callers) = Default::default();
+        Self { size, arrived, callers, failure: None, open: Rc::new(Cell::new(true)) }
+    }
+
+    fn add(&mut self, JoinRequest { rank, size, peer_info, .. }: JoinRequest) -> Result<()> {
+        self.failure.clone().or_else(|| self.disagreement(rank, size)).map_or(Ok(()), Err)?;
+        let message = match self.arrived.entry(rank) {
+            Entry::Vacant(place) if rank < self.size => {
+                place.insert(peer_info);
+                return Ok(());
+            }
+            Entry::Vacant(_) => format!("there is no rank {rank} of {size}"),
+            Entry::Occupied(_) => {
+                format!("two callers joined a communicator as rank {rank}; give each its own")
+            }
+        };
+        Err(Error::new(ErrorKind::Mismatch, message))
     }
 
     fn disagreement(&self, rank: u32, size: u32) -> Option<Error> {
@@ -228,24 +246,17 @@ fn shortage(stream: &ControlSocket, size: u32) -> Option<Error> {
     (stream.number() + SPARE_FILES >= limit).then(|| Error::system(&attempt(), Errno::EMFILE))
 }
 
-/// Builds the framed message that decodes as a `Vec` of the ranks' peer infos.
-fn table(peer_infos: &[&[u8]]) -> Vec<u8> {
-    let count = postcard::to_stdvec(&peer_infos.len()).expect("a number is plain data");
-    let body = [count, peer_infos.concat()].concat();
-    [&(body.len() as u32).to_le_bytes()[..], &body].concat()
-}
-
 async fn answer(
     stream: &ControlSocket,
     parent: Option<TreeParent>,
-    table: &[u8],
+    table: &Table,
 ) -> io::Result<()> {
     let has_parent = parent.is_some();
     stream.send(&Answer::Ok(parent)).await?;
     if has_parent && stream.receive::<HasPeerInfos>().await? {
         return Ok(());
     }
-    stream.write_all(table).await
+    table.send(stream).await
 }
 
 async fn refuse(streams: &[ControlSocket], error: Error) {

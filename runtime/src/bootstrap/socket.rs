@@ -115,6 +115,16 @@ impl ControlSocket {
     }
 
     pub(crate) async fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
+        postcard::from_bytes(&self.receive_bytes().await?).map_err(|_| Errno::EPROTO.into())
+    }
+
+    /// Sends a message that is not encoded, and does not copy it.
+    pub(super) async fn send_bytes(&self, bytes: &[u8]) -> io::Result<()> {
+        self.write_all(&(bytes.len() as u32).to_le_bytes()).await?;
+        self.write_all(bytes).await
+    }
+
+    pub(super) async fn receive_bytes(&self) -> io::Result<Vec<u8>> {
         let length = u32::from_le_bytes(self.read_array().await?) as usize;
         if length > LARGEST_MESSAGE {
             return Err(Errno::EMSGSIZE.into());
@@ -125,7 +135,7 @@ impl ControlSocket {
             bytes.resize(length.min(2 * filled + FIRST_ALLOCATION), 0);
             self.read_exact(&mut bytes[filled..]).await?;
         }
-        postcard::from_bytes(&bytes).map_err(|_| Errno::EPROTO.into())
+        Ok(bytes)
     }
 
     pub(crate) async fn send_file(&self, file: BorrowedFd<'_>) -> io::Result<()> {

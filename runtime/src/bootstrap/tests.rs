@@ -23,7 +23,8 @@ fn request(round: u64, rank: u32, size: u32) -> JoinRequest {
 fn assert_serves(id: &UniqueId) {
     let round = crate::base::os::random_number().unwrap();
     let ask = async |_| unreachable!("a lone rank is not referred");
-    assert_eq!(block_on(join::<[u8; 20]>(id, &request(round, 0, 1), ask)).unwrap(), [[7; 20]]);
+    let table = block_on(join(id, &[request(round, 0, 1)], ask)).unwrap().table;
+    assert_eq!((table.len(), table.entry(0)), (1, &[7; 20][..]));
 }
 
 fn connect(endpoint: &Endpoint) -> TcpStream {
@@ -46,7 +47,7 @@ fn a_caller_that_knows_only_the_key_id_is_refused() {
     let rendezvous = Rendezvous::open(&SocketConfig::default()).unwrap();
     let (key, endpoint) = rendezvous.id().decode().unwrap();
     let hello = [&handshake::MAGIC[..], &key.name.to_le_bytes(), &[1; 16]].concat();
-    let attempt = [hello, vec![2; 32], frame(&request(0, 0, 1))].concat();
+    let attempt = [hello, vec![2; 32], frame(&vec![request(0, 0, 1)])].concat();
     fuzz(500, &[attempt], |bytes| {
         let (mut caller, mut answer) = (connect(&endpoint), Vec::new());
         // The rendezvous may hang up at any point.
@@ -61,10 +62,10 @@ fn a_caller_that_knows_only_the_key_id_is_refused() {
 
 #[test]
 fn garbled_join_requests_leave_the_rendezvous_serving() {
-    let examples = [request(1, 0, 1), request(2, 0, 2), request(2, 1, 2)];
+    let examples = [vec![request(1, 0, 1)], vec![request(2, 0, 3), request(2, 1, 3)]];
     let hasty = JoinRequest { limit: Some(Duration::ZERO), ..request(3, 1, 3) };
     let examples: Vec<_> =
-        examples.iter().chain([&hasty]).map(|it| frame(it).split_off(4)).collect();
+        examples.iter().chain([&vec![hasty]]).map(|it| frame(it).split_off(4)).collect();
     let (mut rendezvous, mut uses) = (Rendezvous::open(&SocketConfig::default()).unwrap(), 0);
     fuzz(600, &examples, |body| {
         // Each rank that waits holds a descriptor.
@@ -79,7 +80,7 @@ fn garbled_join_requests_leave_the_rendezvous_serving() {
             stream.write_all(&bytes).await.unwrap();
         });
         assert_serves(&rendezvous.id());
-        postcard::from_bytes::<JoinRequest>(body).is_ok()
+        postcard::from_bytes::<Vec<JoinRequest>>(body).is_ok()
     });
 }
 

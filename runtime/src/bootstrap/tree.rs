@@ -1,7 +1,8 @@
-//! Arranges ranks in a tree along which the peer table is broadcast. If the root sent the table to
+//! Arranges the root's callers in a tree along which the peer table is broadcast. If the root sent the table to
 //! every rank, its traffic would grow with the square of their number.
 //!
-//! The first ranks of the hosts form the tree, and every other rank asks its own host's first.
+//! The first callers of the hosts form the tree, and every other asks its own host's first. A
+//! caller that speaks for several ranks serves its children through one of them.
 
 use std::collections::HashMap;
 
@@ -9,9 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Endpoint;
 
-/// Up to this many ranks the root serves all itself, since a second connection costs more than it
-/// saves.
-const MOST_SERVED: usize = 64;
 const BRANCHES: usize = 8;
 
 /// The listener at which a rank serves the peer table to its children.
@@ -21,21 +19,21 @@ pub(crate) struct TreeParent {
     pub(crate) key_name: u64,
 }
 
-/// Returns each rank's parent, which is a lower rank, or `None` for the root. `root_netns` is the
-/// root's network namespace.
+/// Returns the index of each caller's parent, which is lower than its own, or `None` for the root.
+/// `root_netns` is the root's network namespace.
 pub(super) fn parents(listeners: &[Option<&TreeParent>], root_netns: u64) -> Vec<Option<usize>> {
     let (mut firsts, mut first_of) = (Vec::new(), HashMap::new());
-    let parent_of = |(rank, listener): (usize, &Option<&TreeParent>)| {
+    let parent_of = |(caller, listener): (usize, &Option<&TreeParent>)| {
         let netns_id = listener.as_ref()?.endpoint.netns_id;
-        if listeners.len() <= MOST_SERVED || netns_id == root_netns {
+        if netns_id == root_netns {
             return None;
         }
-        let first = *first_of.entry(netns_id).or_insert(rank);
-        if first != rank {
+        let first = *first_of.entry(netns_id).or_insert(caller);
+        if first != caller {
             return Some(first);
         }
         let parent = (firsts.len() / BRANCHES).checked_sub(1).map(|index| firsts[index]);
-        firsts.push(rank);
+        firsts.push(caller);
         parent
     };
     listeners.iter().enumerate().map(parent_of).collect()

@@ -16,8 +16,8 @@ use super::{Comm, network};
 use crate::base::os::{host_name, lock};
 use crate::base::{log, settings};
 use crate::bootstrap::pm;
-use crate::bootstrap::{self, InitArgs, JoinRequest, TreeParent, fingerprint};
-use crate::control::{NetOffer, PeerInfo, PeerTable, fetch_peer_infos};
+use crate::bootstrap::{InitArgs, JoinRequest, TreeParent, fingerprint};
+use crate::control::{self, NetOffer, PeerInfo, PeerTable};
 use crate::cpu::CpuExecutor;
 use crate::gpu::{Gpu, GpuExecutor};
 use crate::topology::{RankLocality, directory_name};
@@ -81,9 +81,7 @@ async fn exchange_peer_info(comm: &Comm, args: &InitArgs) -> Result<SelectionCon
 
     let selection = SelectionConfig::read(rank, size);
     let peer_info = match &selection {
-        Ok(selection) => {
-            Ok(postcard::to_stdvec(&local_peer_info(comm, selection)).expect("it is plain data"))
-        }
+        Ok(selection) => Ok(local_peer_info(comm, selection)),
         Err(error) => {
             Err(Error::usage(format!("rank {rank} on {} cannot start: {error}", host_name())))
         }
@@ -98,37 +96,41 @@ async fn exchange_peer_info(comm: &Comm, args: &InitArgs) -> Result<SelectionCon
         peer_info,
         source: Some(source),
     };
-    let members = bootstrap::join(&id, &request, fetch_peer_infos).await;
-    let mut selection = selection?;
-    let peers = shared.install(PeerTable::new(rank, members?, secret));
+    let joined = control::join(&id, request).await;
+    let (mut selection, joined) = (selection?, joined?);
+    if joined.has_fallen_back {
+        log::info(format_args!("rank {rank} falls back on the rendezvous"));
+    }
+    let peers = shared.install(PeerTable::new(rank, joined.table, secret));
 
     check_agreement(peers)?;
-    if peers.infos.iter().map(PeerInfo::process).collect::<HashSet<_>>().len() < size as usize {
+    if peers.infos.iter().map(|it| it.process()).collect::<HashSet<_>>().len() < size as usize {
         selection.preferences.note_shared_process();
     }
     Ok(selection)
 }
 
-fn local_peer_info(comm: &Comm, selection: &SelectionConfig) -> PeerInfo {
+/// Returns this rank's entry in the peer table.
+fn local_peer_info(comm: &Comm, selection: &SelectionConfig) -> Vec<u8> {
     let (shared, endpoint) = (comm.shared(), comm.service.endpoint().clone());
     let identity = settings::text(&["RCX_HOST_ID", "NCCL_HOSTID"]).unwrap_or_default();
     let digests: Vec<_> = selection.directories.iter().map(AlgoSet::digest).collect();
     let preferences =
         postcard::to_stdvec(&selection.preferences).expect("preferences are plain data");
-    PeerInfo {
-        host: fingerprint(&[&endpoint.netns_id.to_le_bytes(), identity.as_bytes()]),
+    let info = PeerInfo {
         endpoint,
         key_name: shared.key_name,
-        doorbell: shared.doorbell.number(),
         host_name: host_name(),
         job_rank: pm::attach().ok().flatten().map(|reply| reply.rank),
         cores: own_cores(),
         locality: RankLocality::of_rank(comm.gpu.as_ref().map(Gpu::bus_id).as_deref()),
-        has_gpu: comm.gpu.is_some(),
-        net: selection.net.clone(),
-        directories: fingerprint(&[digests.as_flattened()]),
-        preferences: fingerprint(&[&preferences]),
-    }
+    };
+    let mut summary = info.summary(&selection.net, comm.gpu.is_some());
+    summary.host = fingerprint(&[&info.endpoint.netns_id.to_le_bytes(), identity.as_bytes()]);
+    summary.doorbell = shared.doorbell.number();
+    summary.directories = fingerprint(&[digests.as_flattened()]);
+    summary.preferences = fingerprint(&[&preferences]);
+    info.encode(&summary)
 }
 
 fn own_cores() -> Vec<u64> {
@@ -142,8 +144,8 @@ fn own_cores() -> Vec<u64> {
 }
 
 fn check_agreement(peers: &PeerTable) -> Result<()> {
-    let first = peers.info(0);
-    for (rank, member) in (0..).zip(&peers.infos) {
+    let first = peers.infos.summary(0);
+    for (rank, member) in (0..).zip(peers.infos.iter()) {
         let what = if member.directories != first.directories {
             "algorithm directories; give every rank the same files".to_owned()
         } else if member.preferences != first.preferences {
@@ -185,7 +187,7 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
             Engine::new(CpuExecutor::open(shared).await?, engine.host.algo_cache.with_rdma(speed));
     }
     let mut exchange = BootstrapColl::in_init(&mut engine.host, shared);
-    if let Some(gpu) = comm.gpu.as_ref().filter(|_| peers.infos.iter().all(|it| it.has_gpu)) {
+    if let Some(gpu) = comm.gpu.as_ref().filter(|_| peers.infos.iter().all(|it| it.has_gpu())) {
         engine.device =
             match GpuExecutor::open(gpu, shared, &mut exchange, comm.config.most_blocks, speed)
                 .await?
@@ -236,8 +238,10 @@ impl SelectionConfig {
     ) -> Result<AlgoCache> {
         let hosts: Vec<u32> =
             (0..peers.size()).map(|rank| peers.nodes.host_of(rank) as u32).collect();
+        // They matter only for calls on device memory, and decoding them all takes time.
+        let ranks = (0..peers.size()).filter(|_| memory == Memory::Device);
         let localities: Vec<RankLocality> =
-            peers.infos.iter().map(|it| it.locality.clone()).collect();
+            ranks.map(|it| peers.infos.decode(it).locality).collect();
         let name = directory_name(&hosts, &localities, memory);
         if let Some(name) = name.as_ref().filter(|_| peers.rank == 0) {
             log::info(format_args!("calls on {memory} memory use the bundled directory {name}"));

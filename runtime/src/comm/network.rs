@@ -57,16 +57,15 @@ pub(super) async fn choose(
     if peers.nodes.hosts().len() == 1 {
         return Ok(None);
     }
-    let choice = peers.info(0).net.choice;
-    if let Some(other) = peers.infos.iter().position(|it| it.net.choice != choice) {
+    let choice = peers.infos.summary(0).net_choice();
+    if let Some(other) = peers.infos.iter().position(|it| it.net_choice() != choice) {
         let [first, other] = [0, other as u32].map(|it| peers.name(it));
         let message = format!(
             "{first} and {other} ask for different transports; give every rank the same RCX_NET"
         );
         return Err(Error::new(ErrorKind::Mismatch, message));
     }
-    let is_tried =
-        |net: Net| net == choice || peers.infos.iter().any(|it| it.net.present.contains(&net));
+    let is_tried = |net: Net| net == choice || peers.infos.iter().any(|it| it.seems_to_have(net));
     for (net, has_failed) in CANDIDATES.into_iter().zip(&HAS_FAILED).filter(|it| is_tried(it.0)) {
         match try_candidate(net, shared, gpu, ranks).await? {
             Ok(()) => return open(net, peers, gpu, choice == Net::Auto).map(Some),

@@ -6,12 +6,14 @@
 //! with the threads that make calls.
 
 mod abort;
+mod aggregator;
 mod call_checker;
 mod call_ctx;
 mod connector;
 mod finalize;
 mod gpu_connector;
 mod id_exchange;
+mod peer_infos;
 mod peer_table;
 mod request;
 mod server;
@@ -20,9 +22,11 @@ mod shared;
 mod wait_tracker;
 mod watchdog;
 
+pub use aggregator::JoinAggregator;
+pub(crate) use aggregator::join;
 pub(crate) use call_ctx::CallCtx;
-pub(crate) use peer_table::{NetOffer, PeerInfo, PeerTable};
-pub(crate) use request::fetch_peer_infos;
+pub(crate) use peer_infos::{NetOffer, PeerInfo};
+pub(crate) use peer_table::PeerTable;
 pub(crate) use service::ServiceRegistration;
 pub(crate) use shared::CommShared;
 pub(crate) use wait_tracker::{FailedCalls, KernelReport, KernelStatus, PendingPeer, WaitState};

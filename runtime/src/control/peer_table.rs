@@ -1,60 +1,23 @@
 //! The table of a communicator's ranks, which init builds from their peer info. The control plane
 //! uses it to connect to a peer's service thread, and to name peers in errors.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::Mutex;
 
 use rcx_algorithms::NodeMap;
-use serde::{Deserialize, Serialize};
 
+use super::peer_infos::{PeerInfo, PeerInfos};
 use crate::base::log;
 use crate::base::os::lock;
-use crate::base::settings::Net;
 use crate::base::wait::SpinPolicy;
-use crate::bootstrap::{ControlSocket, DialError, Endpoint, Key, Route, Secret, dial};
-use crate::topology::RankLocality;
+use crate::bootstrap::{ControlSocket, DialError, Key, Route, Secret, Table, dial};
 use crate::{Error, ErrorKind, Signature};
-
-/// What a rank tells the others at init.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct PeerInfo {
-    pub(crate) endpoint: Endpoint,
-    pub(crate) key_name: u64,
-    pub(crate) doorbell: u64,
-    /// A host ID, which is equal for ranks that can share memory.
-    pub(crate) host: u64,
-    pub(crate) host_name: String,
-    pub(crate) job_rank: Option<u32>,
-    /// The rank's CPU affinity mask.
-    pub(crate) cores: Vec<u64>,
-    pub(crate) locality: RankLocality,
-    pub(crate) has_gpu: bool,
-    pub(crate) net: NetOffer,
-    /// Fingerprints of the algorithm directories and the selection settings, which must be equal on
-    /// all ranks.
-    pub(crate) directories: u64,
-    pub(crate) preferences: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct NetOffer {
-    pub(crate) choice: Net,
-    /// Under `auto`, the RDMA transports that the rank's host seems to have.
-    pub(crate) present: Vec<Net>,
-}
-
-impl PeerInfo {
-    /// Returns an ID that is equal for ranks of one process.
-    pub(crate) fn process(&self) -> u64 {
-        self.endpoint.socket
-    }
-}
 
 pub(crate) struct PeerTable {
     /// This rank.
     pub(crate) rank: u32,
-    pub(crate) infos: Vec<PeerInfo>,
+    pub(crate) infos: PeerInfos,
     pub(crate) nodes: NodeMap,
     pub(super) ranks_per_core: u32,
     pub(crate) cores_per_rank: u32,
@@ -64,11 +27,13 @@ pub(crate) struct PeerTable {
 }
 
 impl PeerTable {
-    pub(crate) fn new(rank: u32, infos: Vec<PeerInfo>, secret: Secret) -> Self {
+    pub(crate) fn new(rank: u32, table: Table, secret: Secret) -> Self {
+        let infos = PeerInfos::new(table);
         let mut first_ranks = HashMap::new();
-        let hosts = (0..).zip(&infos).map(|(rank, it)| *first_ranks.entry(it.host).or_insert(rank));
+        let hosts =
+            (0..).zip(infos.iter()).map(|(rank, it)| *first_ranks.entry(it.host).or_insert(rank));
         let nodes = NodeMap::new(hosts.collect());
-        let shares = core_shares(&infos[rank as usize], &infos);
+        let shares = core_shares(rank, &infos);
         let ranks_per_core =
             shares.iter().fold(1, |most, (ranks, cores)| ranks.div_ceil(*cores).max(most));
         let cores_per_rank =
@@ -90,15 +55,15 @@ impl PeerTable {
     }
 
     pub(crate) fn size(&self) -> u32 {
-        self.infos.len() as u32
+        self.nodes.ranks()
     }
 
     pub(crate) fn info(&self, rank: u32) -> &PeerInfo {
-        &self.infos[rank as usize]
+        self.infos.get(rank)
     }
 
     pub(crate) fn shares_memory_with(&self, peer: u32) -> bool {
-        self.info(peer).host == self.info(self.rank).host
+        self.nodes.host_of(peer) == self.nodes.host_of(self.rank)
     }
 
     /// Returns a name such as "rank 3 on host2", with the rank in the job where that differs.
@@ -202,15 +167,20 @@ pub(super) fn describe(call: Option<&Signature>) -> String {
 
 /// Returns two pairs of (ranks, cores): for all ranks in this network namespace, and for those with
 /// this rank's affinity mask.
-fn core_shares(own: &PeerInfo, infos: &[PeerInfo]) -> [(u32, u32); 2] {
-    let mut all_cores = Vec::new();
-    let (mut neighbours, mut on_same_cores) = (0u32, 0u32);
-    for info in infos.iter().filter(|it| it.endpoint.netns_id == own.endpoint.netns_id) {
-        neighbours += 1;
-        on_same_cores += u32::from(info.cores == own.cores);
-        all_cores.resize(all_cores.len().max(info.cores.len()), 0);
-        all_cores.iter_mut().zip(&info.cores).for_each(|(all, word)| *all |= word);
+fn core_shares(rank: u32, infos: &PeerInfos) -> [(u32, u32); 2] {
+    let own = infos.summary(rank);
+    // For each mask: a rank that has it, and how many do.
+    let mut masks: BTreeMap<u64, (u32, u32)> = BTreeMap::new();
+    for (rank, it) in (0..).zip(infos.iter()).filter(|(_, it)| it.netns_id == own.netns_id) {
+        masks.entry(it.cores).or_insert((rank, 0)).1 += 1;
+    }
+    let (mut all_cores, mut neighbours) = (Vec::new(), 0);
+    for &(rank, count) in masks.values() {
+        let cores = infos.decode(rank).cores;
+        neighbours += count;
+        all_cores.resize(all_cores.len().max(cores.len()), 0);
+        all_cores.iter_mut().zip(&cores).for_each(|(all, word)| *all |= word);
     }
     let count = |cores: &[u64]| cores.iter().map(|word| word.count_ones()).sum::<u32>().max(1);
-    [(neighbours, count(&all_cores)), (on_same_cores, count(&own.cores))]
+    [(neighbours, count(&all_cores)), (masks[&own.cores].1, count(&infos.get(rank).cores))]
 }

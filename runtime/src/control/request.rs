@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::PeerTable;
 use super::finalize::FinalizeSummary;
-use super::{PeerInfo, PeerTable};
-use crate::bootstrap::ControlSocket;
+use crate::bootstrap::{ControlSocket, Table};
 use crate::types::channel::{ChannelId, NetFifoId, Traffic};
 use crate::{Error, Signature};
 
@@ -68,8 +68,9 @@ pub(super) async fn send_error(peers: &PeerTable, peer: u32, error: Error) {
     }
 }
 
-pub(crate) async fn fetch_peer_infos(socket: ControlSocket) -> io::Result<Vec<PeerInfo>> {
-    ask(&socket, &Request::PeerInfos).await
+pub(super) async fn fetch_table(socket: ControlSocket) -> io::Result<Table> {
+    socket.send(&Request::PeerInfos).await?;
+    Table::receive(&socket).await
 }
 
 pub(super) async fn ask<T: DeserializeOwned>(

@@ -44,7 +44,7 @@ pub(super) async fn serve(socket: ControlSocket, shared: &CommShared) -> io::Res
             shared.broadcast_error(error).await;
             answer
         }
-        Request::PeerInfos => socket.send(&shared.peers().infos).await,
+        Request::PeerInfos => shared.peers().infos.table.send(&socket).await,
         Request::MapBuffer(number) => {
             let Some(buffer) = buffers::export(number) else { return Ok(()) };
             socket.send(&(buffer.bytes, buffer.live)).await?;

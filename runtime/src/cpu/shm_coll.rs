@@ -54,8 +54,9 @@ impl ShmColl {
         let (mut quick_polls, mut has_waited) = (self.quick_polls, false);
         poll_fn(move |_| {
             let verify = |peer, theirs: &_| ctx.check_signature(peer, theirs);
-            let wake =
-                |rank: usize| shared.doorbell.notify_other(shared.peers().infos[rank].doorbell);
+            let wake = |rank: usize| {
+                shared.doorbell.notify_other(shared.peers().infos.summary(rank as u32).doorbell)
+            };
             let try_wait = || loop {
                 match self.barrier.try_wait(&mut missing, verify) {
                     None if quick_polls > 0 => quick_polls -= 1,

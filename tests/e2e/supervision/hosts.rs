@@ -108,11 +108,26 @@ fn a_lost_host_is_cleared_and_replaced_or_done_without() {
 }
 
 #[test]
-fn in_a_large_job_ranks_forward_peer_info() {
-    let cluster = Cluster::up(2);
-    let mut command = run_on(&cluster, "--hosts host1:2,host2:63 -x RCX_DEBUG=info");
-    let job = command.args([&cluster.share(&program("world")), "rcx"]).finish().success();
-    assert_eq!(job.stdout.matches(" of 65: 2080\n").count(), 65);
+fn in_a_large_job_the_agents_join_for_their_ranks_and_a_host_holds_one_peer_table() {
+    // The root serves its own host and eight others, so the tenth has a parent.
+    let cluster = Cluster::up(10);
+    let mut command = run_on(&cluster, "--hosts host[1-10]:7 -x RCX_DEBUG=info bash -c");
+    let line = "[ $RANK != 0 ] || until [ -e go ]; do sleep 0.1; done; exec $0 hang 0";
+    let job = command.args([line, &cluster.share(&program("misbehave"))]).start();
+    let callers = || cluster.sh(10, "ss -Htnp state established dst 10.77.0.1");
+    wait_until("host10 has joined", || !callers().is_empty());
+    assert!(callers().lines().all(|it| it.contains("((\"rcx\",")), "{}", callers());
+    cluster.sh(1, "touch go");
+    job.wait_for("ready", 70);
+    let table = |rank| {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", pid_of(&job, rank))).unwrap();
+        let line = maps.lines().find(|it| it.contains("rcx-peers")).unwrap();
+        line.split_whitespace().nth(4).unwrap().to_owned()
+    };
+    let inodes: std::collections::HashSet<String> = (0..70).map(table).collect();
+    assert_eq!(inodes.len(), 10);
+    job.signal(Signal::SIGTERM);
+    let job = job.finish().exits(143);
     assert!(!job.stderr.contains("falls back on the rendezvous"), "{}", job.stderr);
 }
 

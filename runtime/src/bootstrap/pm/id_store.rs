@@ -115,5 +115,6 @@ async fn barrier(
         peer_info: failure.map_or(Ok(Vec::new()), Err),
         source: None,
     };
-    bootstrap::join::<()>(&id, &request, async |_| Ok(Vec::new())).await.map(drop)
+    let ask = async |_| unreachable!("a caller without a listener gets no parent");
+    bootstrap::join(&id, &[request], ask).await.map(drop)
 }
