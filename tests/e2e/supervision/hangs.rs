@@ -75,7 +75,13 @@ impl Library {
         let mode = random.choice(self.hangs).unwrap();
         let (job, victim) = self.start(cluster, mode, random);
         job.wait_for(WARNING, 1);
-        let status = cluster.rcx().arg("status").finish().success().stdout;
+        // On a busy host one reading may be late, which ends the guess until the next ones.
+        wait_until("rcx status marks the victim", || {
+            let status = cluster.rcx().arg("status").finish().success().stdout;
+            let marked = status.lines().filter(|it| it.ends_with("<- slowest"));
+            let marked: Vec<_> = marked.map(|it| format!("rank {} on", &it[..1])).collect();
+            marked.len() == 1 && victim.starts_with(&marked[0])
+        });
         job.signal(Signal::SIGTERM);
         // Only the signal has ended it.
         let job = job.finish().exits(143);
@@ -87,9 +93,6 @@ impl Library {
             && odd.ends_with(function)
             && others.starts_with("the other 2 wait at ")
             && others.ends_with(self.call);
-        let marked = status.lines().filter(|it| it.ends_with("<- slowest"));
-        let marked: Vec<_> = marked.map(|it| format!("rank {} on", &it[..1])).collect();
-        assert!(marked.len() == 1 && victim.starts_with(&marked[0]), "{status}");
         assert!(is_right && job.stderr.matches(WARNING).count() == 1, "{}", job.stderr);
     }
 
