@@ -1,7 +1,10 @@
-/* Times collectives on bfloat16 in device memory, with whichever NCCL or librcx it is linked to.
+/* Times collectives in device memory, with whichever NCCL or librcx it is linked to.
  *
  *   cc -O2 -Iruntime/capi/include -o nccl_bench benches/nccl_bench.c /path/to/libnccl.so.2 -ldl
- *   ./nccl_bench [HOSTSx]RANKS OP:BYTES[:registered]...
+ *   ./nccl_bench [HOSTSx]RANKS OP:BYTES[:f32][:avg][:registered]...
+ *
+ * A case sums bfloat16 in ordinary buffers, unless it says otherwise. Registered buffers come from
+ * ncclMemAlloc and are made symmetric windows, which is the fastest way in NCCL.
  *
  * It forks its own ranks, and prints each case with its median in microseconds. With "2x4" it makes
  * up 2 hosts of 4 ranks, and gives each host half of the cores. BYTES is the size of a rank's larger
@@ -36,13 +39,14 @@ enum op { ALLREDUCE, INPLACE, ALLGATHER, ALLTOALL, REDUCE_SCATTER, BROADCAST, RI
 static const char *const OP_NAMES[] = {"allreduce",     "inplace",   "allgather", "alltoall",
                                        "reducescatter", "broadcast", "ring",      "copy"};
 
-typedef uint16_t bf16;
-
 struct job {
     enum op op;
     size_t count; /* elements in the larger buffer */
     size_t block; /* elements per peer */
-    bf16 *in, *out;
+    size_t size;  /* bytes in an element */
+    ncclDataType_t type;
+    ncclRedOp_t reduction;
+    char *in, *out;
 };
 
 static struct {
@@ -70,79 +74,81 @@ static ncclResult_t call(const struct job *j)
 {
     switch (j->op) {
     case ALLREDUCE:
-        return ncclAllReduce(j->in, j->out, j->count, ncclBfloat16, ncclSum, comm, stream);
+        return ncclAllReduce(j->in, j->out, j->count, j->type, j->reduction, comm, stream);
     case INPLACE:
-        return ncclAllReduce(j->out, j->out, j->count, ncclBfloat16, ncclSum, comm, stream);
+        return ncclAllReduce(j->out, j->out, j->count, j->type, j->reduction, comm, stream);
     case ALLGATHER:
-        return ncclAllGather(j->in, j->out, j->block, ncclBfloat16, comm, stream);
+        return ncclAllGather(j->in, j->out, j->block, j->type, comm, stream);
     case ALLTOALL:
-        return ncclAlltoAll(j->in, j->out, j->block, ncclBfloat16, comm, stream);
+        return ncclAlltoAll(j->in, j->out, j->block, j->type, comm, stream);
     case REDUCE_SCATTER:
-        return ncclReduceScatter(j->in, j->out, j->block, ncclBfloat16, ncclSum, comm, stream);
+        return ncclReduceScatter(j->in, j->out, j->block, j->type, j->reduction, comm, stream);
     case RING:
         must(ncclGroupStart());
-        must(ncclSend(j->in, j->count, ncclBfloat16, (rank + 1) % ranks, comm, stream));
-        must(ncclRecv(j->out, j->count, ncclBfloat16, (rank + ranks - 1) % ranks, comm, stream));
+        must(ncclSend(j->in, j->count, j->type, (rank + 1) % ranks, comm, stream));
+        must(ncclRecv(j->out, j->count, j->type, (rank + ranks - 1) % ranks, comm, stream));
         return ncclGroupEnd();
     case COPY:
-        CU(cuMemcpyAsync, j->out, j->in, j->count * sizeof(bf16), stream);
+        CU(cuMemcpyAsync, j->out, j->in, j->count * j->size, stream);
         return ncclSuccess;
     default:
-        return ncclBcast(j->out, j->count, ncclBfloat16, 0, comm, stream);
+        return ncclBcast(j->out, j->count, j->type, 0, comm, stream);
     }
 }
 
 /* Each rank's inputs, and their sums. Whole numbers up to 256 are exact in any order. */
-static bf16 inputs[MOST_RANKS][PERIOD], sums[PERIOD];
-
-static bf16 to_bf16(float value)
-{
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits >> 16;
-}
+static float inputs[MOST_RANKS][PERIOD], sums[PERIOD];
 
 static void choose_inputs(void)
 {
-    for (int i = 0; i < PERIOD; i++) {
-        int sum = 0;
-        for (int of_rank = 0; of_rank < ranks; of_rank++) {
-            int value = rand() % (256 / ranks);
-            inputs[of_rank][i] = to_bf16(value);
-            sum += value;
-        }
-        sums[i] = to_bf16(sum);
+    for (int i = 0; i < PERIOD; i++)
+        for (int of_rank = 0; of_rank < ranks; of_rank++)
+            sums[i] += inputs[of_rank][i] = rand() % (256 / ranks);
+}
+
+/* Writes `count` elements, which are the values from `first` on over `divisor`. */
+static void repeat(const struct job *j, char *to, size_t count, const float *values, size_t first,
+                   int divisor)
+{
+    for (size_t i = 0; i < count && i < PERIOD; i++) {
+        float value = values[(first + i) % PERIOD] / divisor;
+        /* A bfloat16 is the high half of a float. */
+        memcpy(to + i * j->size, (char *)&value + sizeof value - j->size, j->size);
     }
+    for (size_t done = PERIOD; done < count; done *= 2)
+        memcpy(to + done * j->size, to, (done < count - done ? done : count - done) * j->size);
 }
 
-static bf16 input(size_t of_rank, size_t i)
+/* Returns the bytes of the output. */
+static size_t write_expected(const struct job *j, char *to)
 {
-    return inputs[of_rank][i % PERIOD];
-}
-
-static bf16 expected(const struct job *j, size_t i)
-{
+    int divisor = j->reduction == ncclAvg ? ranks : 1;
     switch (j->op) {
     case ALLGATHER:
-        return input(i / j->block, i % j->block);
     case ALLTOALL:
-        return input(i / j->block, rank * j->block + i % j->block);
+        for (int peer = 0; peer < ranks; peer++)
+            repeat(j, to + peer * j->block * j->size, j->block, inputs[peer],
+                   j->op == ALLTOALL ? rank * j->block : 0, 1);
+        break;
     case BROADCAST:
-        return input(0, i);
+        repeat(j, to, j->count, inputs[0], 0, 1);
+        break;
     case RING:
-        return input((rank + ranks - 1) % ranks, i);
     case COPY:
-        return input(rank, i);
+        repeat(j, to, j->count, inputs[j->op == COPY ? rank : (rank + ranks - 1) % ranks], 0, 1);
+        break;
     case REDUCE_SCATTER:
-        return sums[(rank * j->block + i) % PERIOD];
+        repeat(j, to, j->block, sums, rank * j->block, divisor);
+        return j->block * j->size;
     default:
-        return sums[i % PERIOD];
+        repeat(j, to, j->count, sums, 0, divisor);
     }
+    return j->count * j->size;
 }
 
-static bf16 *host_buffer(const struct job *j)
+static char *host_buffer(const struct job *j)
 {
-    bf16 *host = malloc(j->count * sizeof(bf16));
+    char *host = malloc(j->count * j->size);
     if (!host)
         fail("out of memory");
     return host;
@@ -150,25 +156,24 @@ static bf16 *host_buffer(const struct job *j)
 
 static void fill(const struct job *j)
 {
-    bf16 *host = host_buffer(j);
-    for (size_t i = 0; i < j->count; i++)
-        host[i] = input(rank, i);
-    cu_copy(j->in, host, j->count * sizeof(bf16), stream);
-    cu_copy(j->out, j->in, j->count * sizeof(bf16), stream);
+    char *host = host_buffer(j);
+    repeat(j, host, j->count, inputs[rank], 0, 1);
+    cu_copy(j->in, host, j->count * j->size, stream);
+    cu_copy(j->out, j->in, j->count * j->size, stream);
     free(host);
 }
 
 static void check(const struct job *j)
 {
-    size_t bytes = j->count * sizeof(bf16);
-    bf16 *host = host_buffer(j);
-    cu_copy(j->out, j->in, bytes, stream);
+    char *actual = host_buffer(j), *expected = host_buffer(j);
+    size_t bytes = write_expected(j, expected);
+    cu_copy(j->out, j->in, j->count * j->size, stream);
     must(call(j));
-    cu_copy(host, j->out, bytes, stream);
-    for (size_t i = 0; i < (j->op == REDUCE_SCATTER ? j->block : j->count); i++)
-        if (host[i] != expected(j, i))
-            fail("wrong result");
-    free(host);
+    cu_copy(actual, j->out, bytes, stream);
+    if (memcmp(actual, expected, bytes) != 0)
+        fail("wrong result");
+    free(actual);
+    free(expected);
 }
 
 static double now(void)
@@ -221,14 +226,21 @@ static struct job parse(const char *text)
 {
     char name[16];
     long bytes;
-    if (sscanf(text, "%15[a-z]:%ld", name, &bytes) != 2 || bytes < (long)sizeof(bf16))
-        fail("a case is OP:BYTES or OP:BYTES:registered, with at least 2 bytes");
+    if (sscanf(text, "%15[a-z]:%ld", name, &bytes) != 2 || bytes < 4)
+        fail("a case is OP:BYTES[:f32][:avg][:registered], with at least 4 bytes");
     int op = ALLREDUCE;
     while (strcmp(name, OP_NAMES[op]) != 0)
         if (++op == LENGTH(OP_NAMES))
             fail("OP is allreduce, inplace, allgather, alltoall, reducescatter, broadcast, ring or "
                  "copy");
-    struct job j = {.op = op, .count = bytes / sizeof(bf16)};
+    struct job j = {.op = op, .size = 2, .type = ncclBfloat16, .reduction = ncclSum};
+    if (strstr(text, ":f32"))
+        j.size = 4, j.type = ncclFloat32;
+    if (strstr(text, ":avg"))
+        j.reduction = ncclAvg;
+    if (j.reduction == ncclAvg && (ranks & (ranks - 1)))
+        fail("an average is exact, and so can be checked, only on a power of two of ranks");
+    j.count = bytes / j.size;
     if (op == ALLGATHER || op == ALLTOALL || op == REDUCE_SCATTER) {
         j.block = j.count < (size_t)ranks ? 1 : j.count / ranks;
         j.count = j.block * ranks;
@@ -239,12 +251,18 @@ static struct job parse(const char *text)
 static void measure(const char *text)
 {
     struct job j = parse(text);
-    bf16 **buffers[] = {&j.in, &j.out};
-    void *registrations[] = {NULL, NULL};
+    char **buffers[] = {&j.in, &j.out};
+    ncclWindow_t windows[] = {NULL, NULL};
+    size_t bytes = j.count * j.size;
+    int is_registered = strstr(text, ":registered") != NULL;
     for (int i = 0; i < 2; i++) {
-        CU(cuMemAlloc_v2, (float **)buffers[i], j.count * sizeof(bf16));
-        if (strstr(text, ":registered"))
-            must(ncclCommRegister(comm, *buffers[i], j.count * sizeof(bf16), &registrations[i]));
+        if (is_registered) {
+            must(ncclMemAlloc((void **)buffers[i], bytes));
+            must(ncclCommWindowRegister(comm, *buffers[i], bytes, &windows[i],
+                                        NCCL_WIN_COLL_SYMMETRIC));
+        } else {
+            CU(cuMemAlloc_v2, (float **)buffers[i], bytes);
+        }
     }
     fill(&j);
 
@@ -260,9 +278,12 @@ static void measure(const char *text)
     check(&j);
     report(text, times[BATCHES / 2]);
     for (int i = 0; i < 2; i++) {
-        if (registrations[i])
-            must(ncclCommDeregister(comm, registrations[i]));
-        CU(cuMemFree_v2, (float *)*buffers[i]);
+        if (windows[i])
+            must(ncclCommWindowDeregister(comm, windows[i]));
+        if (is_registered)
+            must(ncclMemFree(*buffers[i]));
+        else
+            CU(cuMemFree_v2, (float *)*buffers[i]);
     }
 }
 
@@ -291,8 +312,8 @@ static void run_rank(char **cases)
         join_made_up_host();
     cu_select_for(rank);
     stream = cu_stream();
-    struct job first = {.op = INPLACE, .count = 256};
-    CU(cuMemAlloc_v2, (float **)&first.out, first.count * sizeof(bf16));
+    struct job first = parse("inplace:512");
+    CU(cuMemAlloc_v2, (float **)&first.out, first.count * first.size);
 
     double start = start_together();
     if (rank == 0)
@@ -313,7 +334,7 @@ int main(int argc, char **argv)
     if (argc > 1 && sscanf(argv[1], "%dx%d", &hosts, &ranks) == 1)
         ranks = hosts, hosts = 1;
     if (hosts < 1 || ranks < 1 || ranks > MOST_RANKS / hosts)
-        fail("usage: nccl_bench [HOSTSx]RANKS OP:BYTES[:registered]...");
+        fail("usage: nccl_bench [HOSTSx]RANKS OP:BYTES[:f32][:avg][:registered]...");
     ranks *= hosts;
     choose_inputs();
 

@@ -95,8 +95,8 @@ impl FromStr for Choice {
             return Ok(Self::File(text.to_owned()));
         }
         let generated = Generator::ALL.into_iter().flat_map(|generator| {
-            [None, Some(Protocol::LL), Some(Protocol::Simple)]
-                .map(|protocol| Self::Generated(generator, protocol))
+            let protocols = Protocol::ALL.map(Some).into_iter().chain([None]);
+            protocols.map(move |protocol| Self::Generated(generator, protocol))
         });
         let mut built_in = [Self::OneShot, Self::TwoShot].into_iter().chain(generated);
         built_in.find(|choice| choice.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| {
@@ -115,8 +115,9 @@ impl fmt::Display for Choice {
             Self::OneShot => formatter.write_str("one-shot"),
             Self::TwoShot => formatter.write_str("two-shot"),
             Self::Generated(generator, None) => generator.fmt(formatter),
-            Self::Generated(name, Some(Protocol::LL)) => write!(formatter, "{name}/ll"),
-            Self::Generated(name, Some(Protocol::Simple)) => write!(formatter, "{name}/simple"),
+            Self::Generated(name, Some(protocol)) => {
+                write!(formatter, "{name}/{}", protocol.name().to_ascii_lowercase())
+            }
             Self::File(name) => formatter.write_str(name),
         }
     }

@@ -180,7 +180,7 @@ pub(crate) fn one_shot_limit(ranks: u32, memory: Memory) -> u64 {
         Memory::Host if ranks <= 2 => 16 * 1024,
         Memory::Host => 32 * 1024 / u64::from(ranks),
         Memory::Device if ranks <= 2 => 2 * 1024 * 1024,
-        Memory::Device if ranks <= 4 => 256 * 1024,
+        Memory::Device if ranks <= 4 => 128 * 1024,
         Memory::Device => 64 * 1024,
     }
 }

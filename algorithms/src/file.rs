@@ -6,7 +6,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::RangeInclusive;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use sha2::{Digest, Sha256};
 
@@ -14,9 +14,10 @@ use crate::cost::Traffic;
 use crate::error::{Defect, Fault};
 use crate::generate::CostSummary;
 use crate::msccl::Document;
+use crate::pipeline::Dataflow;
 use crate::schedule::steps;
 use crate::verify::{check_structure, timeline, verify};
-use crate::{Error, Header, NodeMap, Plan, Protocol, Request, Schedule, Shape, text};
+use crate::{Error, Header, NodeMap, Plan, Request, Schedule, Shape, text};
 
 /// The budget for trying other roots than the likeliest, in units of [`Schedule::weight`].
 const ROOT_SEARCH_WEIGHT: usize = 1 << 21;
@@ -31,6 +32,8 @@ struct Proven {
     schedule: Schedule,
     same_order: bool,
     warnings: Vec<String>,
+    /// Only GPUs need it.
+    dataflow: OnceLock<Dataflow>,
 }
 
 /// A file's bytes, and where they came from.
@@ -53,7 +56,6 @@ pub(crate) struct ProofResult {
     pub root: u32,
     pub depth: u32,
     pub in_place: bool,
-    pub low_latency: bool,
     /// All ranks sum each chunk in the same order.
     pub same_order: bool,
 }
@@ -86,16 +88,14 @@ impl FileAlgorithm {
             for plan in &mut schedule.plans {
                 plan.shape.depth = proof_result.depth;
                 plan.shape.in_place &= proof_result.in_place;
-                if !proof_result.low_latency {
-                    plan.shape.protocol = Protocol::Simple;
-                }
             }
             Ok((document.header, schedule, proof_result.same_order))
         };
         let (header, schedule, same_order) =
             read().map_err(|fault: Fault| fault.in_file(&source.path))?;
         let warnings = warnings.iter().map(|it| format!("{}: {it}", source.path)).collect();
-        Ok(Self(Arc::new(Proven { source, header, schedule, same_order, warnings })))
+        let dataflow = OnceLock::new();
+        Ok(Self(Arc::new(Proven { source, header, schedule, same_order, warnings, dataflow })))
     }
 
     /// Returns the file's name, without its directory.
@@ -140,6 +140,16 @@ impl FileAlgorithm {
         &self.schedule().plans[rank as usize]
     }
 
+    pub(crate) fn dataflow(&self) -> &Dataflow {
+        self.0.dataflow.get_or_init(|| Dataflow::new(self.schedule()))
+    }
+
+    /// Returns whether this is a custom file that claims both placements, but moves other values in
+    /// place than out of place. Ranks that differ in placement could then not agree on a pipeline.
+    pub fn depends_on_placement(&self) -> bool {
+        self.dataflow().depends_on_placement
+    }
+
     /// Returns the proof's warnings, each starting with the file's path. There are none if another
     /// process did the proof.
     pub fn warnings(&self) -> &[String] {
@@ -176,7 +186,6 @@ impl FileAlgorithm {
             root: self.schedule().root,
             depth: shape.depth,
             in_place: shape.in_place,
-            low_latency: shape.protocol == Protocol::LL,
             same_order: self.0.same_order,
         }
     }
@@ -251,20 +260,10 @@ fn prove(
         let most = document.header.bytes.end();
         warnings.push(format!("minBytes is above maxBytes, which is {most}, so no size matches"));
     }
-    let mut low_latency = document.header.protocol == Protocol::LL;
-    if low_latency && proof.needs_whole_messages {
-        low_latency = false;
-        warnings.push(
-            "it runs in the bulk format, since only messages keep some steps off each other's \
-             chunks; for LL, give those steps dependencies"
-                .to_owned(),
-        );
-    }
     let proof_result = ProofResult {
         root: schedule.root,
         depth: proof.depth,
         in_place: proof.placements_mix,
-        low_latency,
         same_order: proof.differing_order.is_none(),
     };
     Ok((schedule, proof_result))

@@ -21,6 +21,7 @@ mod plan;
 mod preferences;
 mod schedule;
 mod select;
+mod terms;
 mod text;
 mod verify;
 
@@ -40,5 +41,6 @@ pub use plan::{
 pub use preferences::Preferences;
 pub use schedule::Schedule;
 pub use select::Selector;
+pub use terms::SequenceTerms;
 pub use text::{NotText, decode_text};
 pub use verify::{Proof, verify};

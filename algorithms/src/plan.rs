@@ -7,9 +7,7 @@
 //! - A sequence's steps run in order. Sequences run concurrently.
 //! - A step sends or receives one message of all its chunks. It starts once its dependency has
 //!   finished, its message has arrived and there is room for the one it sends; then it is atomic.
-//! - With [`Protocol::LL`] a message is passed on piece by piece, while its sender still runs.
-//!   So only sequences and dependencies may keep two steps off one chunk; with
-//!   [`Protocol::Simple`] a chain of messages does too.
+//! - Sequences, dependencies and chains of messages keep two steps off one chunk.
 //! - The messages from one rank to another on one channel form a FIFO with room for
 //!   [`Shape::depth`] of them. One sequence owns each end.
 //! - What a step reads and what it writes are the same memory or do not overlap. A copy onto
@@ -52,9 +50,25 @@ pub struct Shape {
 /// How messages travel. It never changes a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Protocol {
-    /// Flags ride inside the data.
+    /// Every 4 bytes of data have a flag beside them.
     LL,
+    /// A fence and a flag follow each message.
     Simple,
+    /// Every line of 128 bytes has a flag, which relies on NVLink storing lines whole.
+    LL128,
+}
+
+impl Protocol {
+    pub const ALL: [Self; 3] = [Self::LL, Self::LL128, Self::Simple];
+
+    /// As NCCL and MSCCL spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::LL => "LL",
+            Self::Simple => "Simple",
+            Self::LL128 => "LL128",
+        }
+    }
 }
 
 /// Steps that run in order: MSCCL's thread block.

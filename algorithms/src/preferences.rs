@@ -86,8 +86,12 @@ impl Preferences {
 
     /// Returns whether `NCCL_PROTO` allows this protocol.
     pub(crate) fn allows_protocol(&self, collective: Collective, protocol: Protocol) -> bool {
-        let bits = if protocol == Protocol::LL { LL } else { LL128 | SIMPLE };
-        self.excluded[collective as usize] & bits != bits
+        let bit = match protocol {
+            Protocol::LL => LL,
+            Protocol::LL128 => LL128,
+            Protocol::Simple => SIMPLE,
+        };
+        self.excluded[collective as usize] & bit == 0
     }
 }
 

@@ -89,17 +89,10 @@ impl Schedule {
 
     /// Lays out all of a rank's buffers in one address space, so that in-place overlap shows.
     pub(crate) fn addresses(&self, rank: u32, in_place: bool) -> Addresses {
-        let [input, output, scratch] =
+        let sizes =
             [Buffer::Input, Buffer::Output, Buffer::Scratch].map(|it| self.chunks_in(rank, it));
-        let overlap = in_place && input > 0 && output > 0;
         let own_block = self.collective.map_or(0, |_| rank * self.shape().chunks_per_block);
-        let (starts, end) = match overlap {
-            false => ([0, input], input + output),
-            true if input < output => ([own_block, 0], output),
-            true if input > output => ([0, own_block], input),
-            true => ([0, 0], input),
-        };
-        Addresses { starts: [starts[0], starts[1], end], size: (end + scratch) as usize, overlap }
+        Addresses::new(sizes, own_block, in_place)
     }
 }
 
@@ -112,6 +105,18 @@ pub(crate) struct Addresses {
 }
 
 impl Addresses {
+    /// Takes the chunks in each buffer. In place, the shorter starts at `own_block` of the longer.
+    pub fn new([input, output, scratch]: [u32; 3], own_block: u32, in_place: bool) -> Self {
+        let overlap = in_place && input > 0 && output > 0;
+        let (starts, end) = match overlap {
+            false => ([0, input], input + output),
+            true if input < output => ([own_block, 0], output),
+            true if input > output => ([0, own_block], input),
+            true => ([0, 0], input),
+        };
+        Self { starts: [starts[0], starts[1], end], size: (end + scratch) as usize, overlap }
+    }
+
     pub fn of(&self, place: Place) -> usize {
         (self.starts[place.buffer as usize] + place.chunk) as usize
     }

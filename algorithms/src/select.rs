@@ -157,7 +157,7 @@ impl Selector {
         let candidates_for = self.candidates_for(request);
         let protocols: &[Protocol] = match self.memory {
             Memory::Host => &[Protocol::Simple],
-            Memory::Device => &[Protocol::LL, Protocol::Simple],
+            Memory::Device => &Protocol::ALL,
         };
         let generated = candidates_for.generators.iter().flat_map(|&(generator, _)| {
             protocols.iter().map(move |&protocol| Choice::Generated(generator, Some(protocol)))
@@ -291,8 +291,11 @@ impl Selector {
         let allows = |protocol| self.preferences.allows_protocol(collective, protocol);
         let is_small = self.memory == Memory::Device && request.block_bytes() <= LOW_LATENCY_LIMIT;
         let protocol = protocol.unwrap_or_else(|| {
-            let low_latency = !allows(Protocol::Simple) || is_small && allows(Protocol::LL);
-            if low_latency { Protocol::LL } else { Protocol::Simple }
+            let best_first = match is_small {
+                true => [Protocol::LL, Protocol::Simple, Protocol::LL128],
+                false => [Protocol::Simple, Protocol::LL128, Protocol::LL],
+            };
+            best_first.into_iter().find(|&it| allows(it)).unwrap_or(Protocol::LL)
         });
         let root = if collective.has_root() { request.root } else { 0 };
         Algorithm::Generated(Generated { generator, collective, root, protocol })

@@ -9,7 +9,11 @@ constexpr static const u32 VECTOR = 16;
 
 constexpr static const u32 TILE_ROWS = 8;
 
-constexpr static const u32 MAX_DIRECT_RANKS = 8;
+constexpr static const u32 MAX_DIRECT_RANKS = 64;
+
+constexpr static const u32 MAX_ZERO_COPY_RANKS = 8;
+
+constexpr static const u32 DIRECT_LAG = 2;
 
 constexpr static const u32 NONE = 4294967295;
 
@@ -25,17 +29,23 @@ constexpr static const u32 KEPT_CREDITS = 3;
 
 constexpr static const u32 TICKET_BITS = 16;
 
-constexpr static const u32 MAX_STAGES = 1026;
+constexpr static const u32 MAX_STAGES = 32;
 
 constexpr static const u32 WINDOW = 4;
 
-constexpr static const u32 MAX_SOURCES = 8;
+constexpr static const u32 INTERLEAVED = 2;
 
-constexpr static const u32 CACHED_CONNS = 128;
+constexpr static const u32 BATCH_MOVES = 64;
+
+constexpr static const u32 BATCH_OPERANDS = 128;
+
+constexpr static const u32 CACHED_CONNS = 112;
 
 constexpr static const u32 CONN_BYTES = 120;
 
 constexpr static const u32 KIND_SHIFT = 29;
+
+constexpr static const u32 LINE_LANES = 8;
 
 constexpr static const u32 WAIT_SLOTS = 64;
 
@@ -63,8 +73,15 @@ enum class Awaits : u8 {
   Receiver,
 };
 
+enum class Protocol : u32 {
+  Simple,
+  LL,
+  LL128,
+};
+
 enum class Path : u8 {
   OneShotLL,
+  TwoShotLL,
   OneShot,
   TwoShot,
   Plan,
@@ -101,6 +118,7 @@ enum class Task : u8 {
   ForkedMessages,
   Spill,
   Probe,
+  TestLines,
 };
 
 enum class Suspends : u8 {
@@ -123,10 +141,14 @@ enum class OperandKind : u32 {
   Fifo,
 };
 
-struct After {
-  u32 stage;
-  u32 ops;
-  u32 lag;
+struct Span {
+  u32 first;
+  u32 count;
+};
+
+struct Batch {
+  Span moves;
+  Span operands;
 };
 
 struct ConnState {
@@ -175,19 +197,22 @@ struct DevComm {
   u32 padding;
   u64 blocked_message;
   Areas areas;
-  BytePtr peer_reg_addrs[MAX_DIRECT_RANKS][2];
+  BytePtr peer_reg_addrs[MAX_ZERO_COPY_RANKS][2];
 };
 
 struct DevPlan {
   u32 stage_table;
   u32 op_table;
-  u32 after_table;
   u32 message_table;
+  u32 batch_table;
   u32 move_table;
   u32 operand_table;
+  u32 stages;
+  u32 ops;
+  u32 moves;
+  u32 operands;
   u32 chunks_per_block;
   u32 scratch_chunks;
-  u32 rounds_each;
 };
 
 struct Signature {
@@ -205,10 +230,8 @@ struct PlanWork {
   u32 fifos;
   u32 scratch_stride;
   u32 slice_bytes;
-  u32 warps_per_move;
   u32 passes;
-  u32 stages;
-  u32 padding;
+  Protocol protocol;
 };
 
 struct RegRef {
@@ -230,9 +253,13 @@ struct DevWork {
   u32 kept_block;
   u32 ctas;
   u32 divisor;
-  u32 round;
+  u32 step;
+  u32 rounds;
+  u32 part_bytes;
+  float input_weight;
+  float sum_divisor;
   u32 root;
-  u8 slot_shift;
+  bool averages;
   Path path;
   SendPattern sends;
   RecvPattern receives;
@@ -266,6 +293,12 @@ struct KernelArgs {
   MaybeUninit<u64> items[ITEM_WORDS];
 };
 
+struct LineTest {
+  u8 lines[16][128];
+  u64 is_next_done[16];
+  u32 passed;
+};
+
 struct Message {
   BytePtr data;
   u64 bytes;
@@ -277,29 +310,33 @@ struct Message {
 };
 
 struct Move {
-  u32 chunks;
+  float divisor;
   u32 first_operand;
+  u16 chunks;
   u8 sources;
   u8 targets;
-  bool has_ll;
+  bool is_flagged;
+  bool scales;
   bool finishes;
-};
-
-struct Span {
-  u32 first;
-  u32 count;
+  u8 padding;
 };
 
 struct Op {
-  Span after;
   Span messages;
-  Span moves;
+  Span batches;
 };
 
 struct OpMessage {
   u32 fifo;
   u32 ordinal;
   u32 chunks;
+};
+
+struct Operand {
+  u32 kind_and_index;
+  u32 chunk;
+  u32 ordinal;
+  float weight;
 };
 
 struct DevConn {
@@ -342,10 +379,9 @@ struct RegAddrs {
 };
 
 struct RegEntry {
-  AtomicU64 addresses[MAX_DIRECT_RANKS][2];
+  AtomicU64 addresses[MAX_ZERO_COPY_RANKS][2];
   AtomicU64 generation;
-  AtomicU64 start;
-  AtomicU64 handle[8];
+  u64 padding;
 };
 
 struct SlotHeader {

@@ -6,19 +6,15 @@
 constexpr u32 WARPS = THREADS / WARP;
 // What a CTA moves with one instruction, and what a warp does.
 constexpr u32 ROW = THREADS * VECTOR, WARP_ROW = WARP * VECTOR;
-// The moves or pieces that a CTA runs between two polls, at most.
+// The pieces of sends and receives that a CTA copies between two polls, at most.
 constexpr u32 MAX_READY = 128;
-constexpr u32 CACHED_TABLE_BYTES = 22 << 10;
-constexpr u32 CACHED_PLACES = 12;
-
-// What a row of a direct path's tile can be read from or written to in a round.
-enum class Access { Input, Publish, Operand, Result, Share, Collect, Output, Count };
-
-// It is accessed while its position, plus the thread's offset, lies inside a block.
-struct alignas(16) AddrEntry {
-    u8* base;
-    u64 position;
-};
+constexpr u32 CACHED_TABLE_BYTES = 7 << 10;
+// The moves and places in a step of a direct path, at most.
+constexpr u32 STEP_MOVES = 2 * MAX_DIRECT_RANKS, STEP_PLACES = 5 * MAX_DIRECT_RANKS;
+// The sizes of the move queue's rings.
+constexpr u32 QUEUED_MOVES = 128, QUEUED_PLACES = 512, QUEUED_JOBS = 8;
+static_assert(BATCH_MOVES <= QUEUED_MOVES && BATCH_OPERANDS <= QUEUED_PLACES);
+static_assert(STEP_MOVES <= QUEUED_MOVES && STEP_PLACES <= QUEUED_PLACES);
 
 // One end of a FIFO while a plan runs.
 struct Conn : DevConn {
@@ -26,22 +22,143 @@ struct Conn : DevConn {
     u64 base;
     // Messages up to this number are known to have arrived, or to have room.
     u64 granted;
-    // The message of the op that uses the FIFO next, and its slot.
-    u64 number;
-    u8* slot;
+    // The scheduler polls the FIFO until this number is granted, for this stage or for NONE.
+    u64 wanted;
+    u32 stage;
 };
 static_assert(sizeof(Conn) == CONN_BYTES);
 
-struct ReadyMove {
-    u32 index, pass;
+// The plan's tables and the state of its FIFOs, wherever this CTA keeps them.
+struct Plan {
+    const DevPlan* header;
+    const Span* stages;
+    const Op* ops;
+    const OpMessage* messages;
+    const Batch* batches;
+    const Move* moves;
+    const Operand* operands;
+    Conn* conns;
+    // This CTA's.
+    u32 passes;
 };
 
-// Where an operand of a move has its slice of a chunk.
+enum class PlaceKind : u8 {
+    // rcx's own memory, which is aligned and padded to whole vectors.
+    Padded,
+    // One of the caller's buffers.
+    Caller,
+    // The caller's input, times the call's factor.
+    Scaled,
+    // A slot with LL packets or LL128 lines.
+    Flagged,
+};
+
+// Where an operand of a move has its slice of the first chunk.
 struct alignas(16) Place {
     u8* data;
-    // The bytes there, or NONE for a slot with LL packets.
-    u32 room;
-    u32 operand;
+    // From one chunk to the next.
+    u64 stride;
+    union {
+        // In a caller's buffer, nothing from this address on is touched.
+        u64 end;
+        // The number of an LL128 message.
+        u64 number;
+        struct {
+            // The flag of an LL message, and the distance between a vector's two packets.
+            u32 flag, apart;
+        };
+    };
+    // What a source is multiplied by in a sum. Only an average has another than 1.
+    float weight;
+    PlaceKind kind;
+    // Who sends a flagged source.
+    u32 peer : 24;
+};
+
+// How the chunks of a move are cut into the units that warps take. `make_grid` explains it.
+struct Grid {
+    u32 units, length, units_per_chunk;
+    u16 chunks;
+    bool is_across;
+    // The logarithm of the chunks in a row.
+    u8 packing;
+};
+
+// What runs the whole, aligned vectors of a move.
+enum class Loop : u8 { None, Copy, SumOf2, SumOf4, SumOf8, AnyCopy, Reduce, Packets, Lines };
+
+// A move with its addresses worked out: it reduces its sources, and writes the value to its
+// targets.
+struct alignas(16) QueuedMove {
+    // That of its loop.
+    Grid grid;
+    // Those of the grid, and then those of the ragged rest.
+    u32 units;
+    // The sources come first, and then the targets.
+    u32 first_place;
+    u8 sources, targets;
+    Loop loop;
+    // The logarithm of the rows in a unit of its loop.
+    u8 height;
+    bool is_ragged, ends_batch;
+    bool is_flagged, scales;
+    // In each chunk.
+    u32 bytes;
+    // What a sum is divided by.
+    float divisor;
+    // Whether the caller's buffer gets the call's integer divisor and bias.
+    bool finishes;
+};
+
+// An operand and a move of a direct path, as they are in round 0.
+struct alignas(16) StepPlace {
+    u8* data;
+    PlaceKind kind;
+    u8 phase;
+    // Whether it is in the staging slot that an earlier step wrote.
+    bool is_read;
+};
+
+struct StepMove {
+    QueuedMove move;
+    // The offset in its block.
+    u32 start;
+    u32 phase;
+};
+
+struct PhaseStart {
+    u32 move, place;
+};
+
+struct Steps {
+    // Of each phase, and of what follows the last.
+    PhaseStart starts[4];
+    StepMove moves[STEP_MOVES];
+    StepPlace places[STEP_PLACES];
+};
+
+// Moves whose end the poster announces to peers: an op in one pass, or a step of a direct path.
+struct Job {
+    u32 end_move;
+    u32 stage, op, pass;
+};
+
+// All counts only rise. One warp writes each.
+struct QueueCounts {
+    u32 moves, jobs, posted_jobs;
+    // The moves that each worker has done its part of.
+    u32 done[WARPS];
+};
+
+// What a stage of a plan runs next.
+struct StageState {
+    u32 op, pass;
+    // How many of the op's messages are not granted yet.
+    u32 missing;
+    // The op is due once that stage has ended that many jobs.
+    u32 after_stage, after_jobs;
+    // The poster's count of the stage's own jobs that have ended.
+    u32 ended;
 };
 
 struct Piece {
@@ -59,19 +176,23 @@ struct Cta {
     // In CTA 0: a later launch will tell the host that this one has ended.
     bool is_followed;
     bool is_aborted;
-    // The entries in `moves` or `pieces`. The two counts alternate, so that one can be cleared.
+    // The entries in `pieces`. The two counts alternate, so that one can be cleared.
     u32 ready[2];
     union {
-        AddrEntry addr_table[u32(Access::Count)][TILE_ROWS];
         struct {
-            // The ops that each stage has started, and whether the last of them is running.
-            u32 progress[MAX_STAGES];
-            bool is_running[MAX_STAGES];
-            ReadyMove moves[MAX_READY];
-            // The first operands of the move that each warp runs, in its first chunk.
-            Place places[WARPS][CACHED_PLACES];
-            Conn conns[CACHED_CONNS];
-            u64 tables[CACHED_TABLE_BYTES / 8];
+            QueuedMove moves[QUEUED_MOVES];
+            Place places[QUEUED_PLACES];
+            Job jobs[QUEUED_JOBS];
+            QueueCounts counts;
+            union {
+                Steps steps;
+                struct {
+                    Plan plan;
+                    StageState stages[MAX_STAGES];
+                    Conn conns[CACHED_CONNS];
+                    u64 tables[CACHED_TABLE_BYTES / 8];
+                };
+            };
         };
         struct {
             Piece pieces[MAX_READY];
@@ -88,6 +209,7 @@ INLINE Status& status() { return *(Status*)comm().status; }
 INLINE u32 lane_index() { return thread_index() % WARP; }
 INLINE u32 warp_index() { return thread_index() / WARP; }
 INLINE void cta_sync() { cta_all(true); }
+INLINE void warp_sync() { warp_all(true); }
 
 // The original, of which each CTA has a copy.
 INLINE DevComm& comm_in_arena() { return *(DevComm*)comm().arena; }
@@ -99,6 +221,9 @@ template <class T>
 INLINE T smaller(T a, T b) {
     return a < b ? a : b;
 }
+
+INLINE u32 whole_vectors(u32 bytes) { return bytes / VECTOR * VECTOR; }
+INLINE u32 padded(u32 bytes) { return whole_vectors(bytes + VECTOR - 1); }
 
 // Copies with all threads of the CTA, a word each.
 template <class T>
@@ -150,7 +275,7 @@ struct Spin {
     }
 };
 
-// The same for a CTA that polls many FIFOs in rounds.
+// The same for a CTA or a warp that polls many FIFOs in rounds.
 struct IdleRounds {
     static constexpr u32 PERIOD = POLLS_PER_CHECK / 4;
     u32 count = 0;
@@ -159,7 +284,7 @@ struct IdleRounds {
 
     METHOD void end_round(bool has_moved) {
         // Otherwise a slow call that waits for one peer again and again would look like a stall.
-        if (has_moved && count >= PERIOD && thread_index() == 0)
+        if (has_moved && count >= PERIOD && lane_index() == 0)
             store_relaxed(&status().has_progressed, 1);
         count = has_moved ? 0 : count + 1;
         if (!has_moved) relax();

@@ -1,7 +1,7 @@
 // The kernel: one launch carries out one communicator's part of a group.
 
 #include "coll/direct.h"
-#include "coll/one_shot_ll.h"
+#include "coll/direct_ll.h"
 #include "coll/p2p.h"
 #include "coll/plan.h"
 #include "coll/zero_copy.h"
@@ -30,22 +30,30 @@ INLINE bool run_work() {
         cta_sync();
     }
     if (work().path == Path::Plan) return run_plan();
-    if (work().round == NONE || work().round == 0) post_signature();
-    const bool ok = work().path == Path::OneShotLL ? run_one_shot_ll() : run_bulk_direct();
+    if (work().step == NONE || work().step == 0) post_signature();
+    const bool ok = work().path <= Path::TwoShotLL ? run_direct_ll() : run_bulk_direct();
     if (thread_index() == 0 && work().ends_call) cta().counters.calls++;
     return ok;
 }
 
+INLINE bool is_followed(const KernelArgs& args) {
+    if (!args.followed || cta_index() != 0) return false;
+    const u64 run = load_relaxed(args.followed);
+    return u32(args.launch_seq) - u32(run) < u32(run >> 32);
+}
+
 // Returns a bit for each work that this CTA did not finish.
-INLINE u32 run_works(const DevWork* works, u32 count) {
+INLINE u32 run_works(const KernelArgs& args) {
+    const u32 count = args.works;
     ROLLED for (u32 i = 0; i < count; i++) {
-        copy_words(&cta().work, works + i);
+        if (i > 0) cta_sync(), copy_words(&cta().work, (const DevWork*)args.items + i);
         cta_sync();
+        // This reads host memory, so it is left to a warp that the smallest calls do not need.
+        if (i == 0 && thread_index() == POSTER * WARP) cta().is_followed = is_followed(args);
         if (cta().is_aborted || comm().is_broken || (cta_index() < work().ctas && !run_work()))
             return (1u << count) - (1u << i);
         if (cta_index() == 0 && thread_index() == 0 && work().ends_call && !cta().is_followed)
             store_relaxed(&status().finished, work().signature.number);
-        cta_sync();
     }
     return 0;
 }
@@ -73,12 +81,6 @@ INLINE u32 run_messages(const KernelArgs& args, P2pItems items, u32 words) {
         return MESSAGES_FAILED;
     if (index == 0 && thread_index() == 0) store_relaxed(&status().has_progressed, 1);
     return 0;
-}
-
-INLINE bool is_followed(const KernelArgs& args) {
-    if (!args.followed || cta_index() != 0) return false;
-    const u64 run = load_relaxed(args.followed);
-    return u32(args.launch_seq) - u32(run) < u32(run >> 32);
 }
 
 // The last CTA to get here speaks for the launch.
@@ -121,7 +123,8 @@ INLINE void end_launch(const KernelArgs& args, const Message* messages, u32 fail
 }
 
 KERNEL void rcx_kernel(IN_PLACE const KernelArgs args) {
-    if (thread_index() == THREADS / 2) cta().is_followed = is_followed(args);
+    if (args.works) copy_words(&cta().work, (const DevWork*)args.items);
+    if (thread_index() == 0) cta().is_followed = false;
     await_earlier_kernels();
     if (args.task == Task::Spill)
         return copy_words((u64*)args.spilled, args.items, args.item_words);
@@ -130,6 +133,8 @@ KERNEL void rcx_kernel(IN_PLACE const KernelArgs args) {
             store_release((u64*)args.items[i], load_acquire((const u64*)args.items[i + 1]));
         return;
     }
+    if (args.task == Task::TestLines)
+        return test_lines((LineTest*)args.items[0], (LineTest*)args.items[1], (LineTest*)args.items[2]);
 
     DevComm* original = (DevComm*)args.comm;
     const bool runs_works = cta_index() < args.work_ctas;
@@ -139,11 +144,10 @@ KERNEL void rcx_kernel(IN_PLACE const KernelArgs args) {
     copy_words(&cta().comm, original);
     if (runs_works && thread_index() == THREADS - 1) cta().counters = *counters;
 
-    const DevWork* works = (const DevWork*)args.items;
     const u32 work_words = args.works * sizeof(DevWork) / 8;
     const P2pItems items{args.spilled ? (const u64*)args.spilled : args.items + work_words,
                          args.queues};
-    const u32 failed_works = runs_works ? run_works(works, args.works)
+    const u32 failed_works = runs_works ? run_works(args)
                                         : run_messages(args, items, args.item_words - work_words);
     cta_sync();
     if (runs_works && thread_index() == 0) *counters = cta().counters;

@@ -77,6 +77,10 @@ INLINE u32 add_in_cta(u32* number, u32 step) {
     return __scoped_atomic_fetch_add(number, step, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
 }
 
+// Makes what this thread has seen visible to whoever acquires one of its later stores.
+INLINE void release_fence() {
+    __scoped_atomic_thread_fence(__ATOMIC_ACQ_REL, __MEMORY_SCOPE_SYSTEM);
+}
 // Orders a store before a later load, for every GPU and the host.
 INLINE void fence() { __scoped_atomic_thread_fence(__ATOMIC_SEQ_CST, __MEMORY_SCOPE_SYSTEM); }
 // Makes what this thread has seen visible to the GPU's later kernels.
@@ -98,7 +102,6 @@ INLINE void await_earlier_kernels() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
-INLINE void prefetch(const u8* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
 
 INLINE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE u32 cta_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
@@ -109,6 +112,34 @@ INLINE bool warp_all(bool vote) {
     __nvvm_bar_warp_sync(~0u);
     return __nvvm_vote_all_sync(~0u, vote);
 }
+
+// A barrier of the warp's threads that returns the least of their values.
+INLINE u32 warp_min(u32 value) {
+    __nvvm_bar_warp_sync(~0u);
+#if __CUDA_ARCH__ >= 800
+    return __nvvm_redux_sync_umin(value, ~0u);
+#else
+    UNROLL for (u32 apart = 1; apart < WARP; apart *= 2)
+        value = __builtin_elementwise_min(value, u32(__nvvm_shfl_sync_bfly_i32(~0u, value, apart, 31)));
+    return value;
+#endif
+}
+
+// Flags between the warps of a CTA, in its shared memory. For PTX, clang's own atomics would widen
+// the scope to the whole system, and so cost a microsecond.
+INLINE u32 shared_address(const u32* flag) { return u64((__attribute__((address_space(3))) const u32*)flag); }
+INLINE u32 load_in_cta(const u32* flag) {
+    u32 value;
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(flag)) : "memory");
+    return value;
+}
+INLINE void store_in_cta(u32* flag, u32 value) {
+    asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(flag)), "r"(value) : "memory");
+}
+
+// The workers' stores need nothing more than their release to the CTA, since a later fence by
+// another thread covers them.
+INLINE void end_own_stores() {}
 
 // Adds to a number in this GPU's own memory, and returns the sum. It acquires and releases, which
 // clang's own atomic addition does not do for PTX.
@@ -132,6 +163,43 @@ INLINE u32 narrow_bf16_pair(float low, float high) {
 INLINE u32 narrow_f16_pair(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 800
+#define RCX_ADDS_PAIRS
+// Each rounds once, and so gives the bits of a sum in f32.
+INLINE u32 add_bf16_pairs(u32 a, u32 b) {
+    u32 sum;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3f803f80), "r"(b));
+    return sum;
+}
+INLINE u32 add_f16_pairs(u32 a, u32 b) {
+    u32 sum;
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 900
+#define RCX_CONVERTS_FP8
+// Two 8-bit floats, as a pair of f16, which holds them exactly.
+INLINE u32 widen_fp8_pair(bool is_e4m3, u16 pair) {
+    u32 halves;
+    if (is_e4m3)
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    else
+        asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return halves;
+}
+// It rounds to nearest even, saturates, and gives 0x7f for every NaN.
+INLINE u32 narrow_fp8_pair(bool is_e4m3, float low, float high) {
+    u16 pair;
+    if (is_e4m3)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
 }
 #endif
@@ -172,6 +240,24 @@ INLINE void store_packet(u8* to, Vector v) {
                  : "memory");
 }
 
+// The whole warp calls these. The lanes of a line must reach the access together, so one statement
+// has both their barrier and the condition.
+INLINE void load_line(const u8* from, bool is_active, Vector& v) {
+    u32 a = v[0], b = v[1], c = v[2], d = v[3];
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; bar.warp.sync -1;"
+                 "@p ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(a), "+r"(b), "+r"(c), "+r"(d)
+                 : "l"(from), "r"(u32(is_active))
+                 : "memory");
+    v = Vector{a, b, c, d};
+}
+INLINE void store_line(u8* to, bool is_active, Vector v) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; bar.warp.sync -1;"
+                 "@p st.volatile.global.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(v[0]),
+                 "r"(v[1]), "r"(v[2]), "r"(v[3]), "l"(to), "r"(u32(is_active))
+                 : "memory");
+}
+
 #elif defined(__AMDGCN__)
 
 // Two waves on each of a compute unit's four SIMDs make a CTA.
@@ -185,7 +271,6 @@ constexpr u32 WARP = 64;
 INLINE void relax() { __builtin_amdgcn_s_sleep(1); }
 
 INLINE void await_earlier_kernels() {}
-INLINE void prefetch(const u8*) {}
 
 INLINE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE u32 cta_index() { return __builtin_amdgcn_workgroup_id_x(); }
@@ -196,9 +281,27 @@ INLINE bool warp_all(bool vote) {
     return __builtin_amdgcn_ballot_w64(!vote) == 0;
 }
 
+INLINE u32 warp_min(u32 value) {
+    warp_all(true);
+    UNROLL for (u32 apart = 1; apart < WARP; apart *= 2) {
+        const u32 lane = thread_index() % WARP ^ apart;
+        value = __builtin_elementwise_min(value, u32(__builtin_amdgcn_ds_bpermute(4 * lane, value)));
+    }
+    return value;
+}
+
+INLINE u32 load_in_cta(const u32* flag) {
+    return __scoped_atomic_load_n(flag, __ATOMIC_ACQUIRE, __MEMORY_SCOPE_WRKGRP);
+}
+INLINE void store_in_cta(u32* flag, u32 value) {
+    __scoped_atomic_store_n(flag, value, __ATOMIC_RELEASE, __MEMORY_SCOPE_WRKGRP);
+}
+
+// A release by one wave does not wait for another's stores, so each waits for its own.
+INLINE void end_own_stores() { __builtin_amdgcn_s_waitcnt(0); }
+
 INLINE void barrier() {
-    // A release by one wave does not wait for another's stores, so each waits for its own here.
-    __builtin_amdgcn_s_waitcnt(0);
+    end_own_stores();
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
@@ -237,6 +340,10 @@ INLINE void store_packet(u8* to, Vector v) {
     store_relaxed((u64*)to, v[0] | u64(v[1]) << 32);
     store_relaxed((u64*)to + 1, v[2] | u64(v[3]) << 32);
 }
+
+// The host never allows LL128 on these GPUs.
+INLINE void load_line(const u8*, bool, Vector&) { __builtin_trap(); }
+INLINE void store_line(u8*, bool, Vector) { __builtin_trap(); }
 
 #endif
 #endif

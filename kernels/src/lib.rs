@@ -5,4 +5,4 @@ pub mod cpu;
 pub mod gpu;
 mod types;
 
-pub use types::{DataType, Operator};
+pub use types::{DataType, Operator, average_divisor, average_weight};

@@ -13,7 +13,7 @@ no_includes = true
 documentation = false
 after_includes = "#include \"platform.h\""
 [export]
-include = ["Awaits", "After", "ConnState", "Counters", "DevComm", "DevPlan", "DevWork", "KernelArgs", "Message", "Move", "Op", "OpMessage", "OperandKind", "Queue", "RegAddrs", "RegEntry", "SlotHeader", "Status", "StreamWaitFlags"]
+include = ["Awaits", "Batch", "ConnState", "Counters", "DevComm", "DevPlan", "DevWork", "KernelArgs", "LineTest", "Message", "Move", "Op", "OpMessage", "Operand", "OperandKind", "Queue", "RegAddrs", "RegEntry", "SlotHeader", "Status", "StreamWaitFlags"]
 exclude = ["BytePtr", "MaybeUninit", "WordPtr"]
 "##;
 

@@ -75,17 +75,10 @@ impl Values {
             Reduction::Prod => operands.product(),
             Reduction::Max => operands.fold(f64::MIN, f64::max),
             Reduction::Min => operands.fold(f64::MAX, f64::min),
-            Reduction::Avg if data_type.is_integer() => operands.sum::<f64>() / self.ranks as f64,
+            Reduction::Avg => operands.sum::<f64>() / self.ranks as f64,
             _ => operands.sum(),
         };
-        let mut element = cpu::element(data_type, total);
-        if self.case.reduction == Reduction::Avg && !data_type.is_integer() {
-            let (at, factor) =
-                (element.as_mut_ptr(), cpu::reciprocal(data_type, self.ranks as u32));
-            // SAFETY: the array holds one element of any type.
-            unsafe { cpu::scale(data_type, at, at, 1, factor) };
-        }
-        element
+        cpu::element(data_type, total)
     }
 }
 

@@ -33,6 +33,16 @@ fn mismatches_aborts_and_lost_peers_are_loud() {
 }
 
 #[test]
+fn sums_and_averages_round_once_and_keep_their_range() {
+    check("rounding");
+}
+
+#[test]
+fn plans_run_with_ll_and_with_ll128_where_its_test_passes() {
+    check("protocols");
+}
+
+#[test]
 fn the_python_package_takes_gpu_arrays() {
     check("python");
 }

@@ -64,7 +64,7 @@ part_stock_nccl() {
     local mode rank='rank 1 on [^ ]*' kernels=(-x RCX_NCCL_KERNEL_EVENTS=1)
     stock_job 'an uneven allgather ends' 0 destroyed eager uneven --timeout 2m
     for mode in eager graph; do
-        stock_job 'no false alarm' 0 '^[0-9.]+ us a step.$' $mode none --stall-timeout 20s
+        stock_job 'no false alarm' 0 '^(rcx: [^'$'\n'']* share [^'$'\n'']*.)*[0-9.]+ us a step.$' $mode none --stall-timeout 20s
         stock_job 'a straggler is named' 0 "$rank has made every step up to [23][0-9]% longer" $mode slow "${kernels[@]}"
     done
     torch_job 'no false alarm' 0 'hsdp passed' auto 4 --stall-timeout 60s -- "${torch_cases[@]}" hsdp

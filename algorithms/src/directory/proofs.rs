@@ -30,14 +30,13 @@ impl ProofCache {
 
 fn parse_line(line: &str) -> Option<(String, ProofResult)> {
     let (claim, _) = line.rsplit_once(' ').filter(|(claim, sum)| checksum(claim) == *sum)?;
-    let [digest, root, depth, in_place, low_latency, same_order] =
+    let [digest, root, depth, in_place, same_order] =
         claim.split(' ').collect::<Vec<_>>().try_into().ok()?;
     let depth = depth.parse().ok().filter(|it| (1..=limits::DEPTH as u32).contains(it))?;
     let proof_result = ProofResult {
         root: root.parse().ok()?,
         depth,
         in_place: in_place.parse().ok()?,
-        low_latency: low_latency.parse().ok()?,
         same_order: same_order.parse().ok()?,
     };
     Some((digest.to_owned(), proof_result))
@@ -45,9 +44,9 @@ fn parse_line(line: &str) -> Option<(String, ProofResult)> {
 
 pub fn write(files: &[FileAlgorithm]) -> String {
     let lines = files.iter().map(|file| {
-        let ProofResult { root, depth, in_place, low_latency, same_order } = file.proof_result();
+        let ProofResult { root, depth, in_place, same_order } = file.proof_result();
         let digest = hex::encode(file.digest());
-        let claim = format!("{digest} {root} {depth} {in_place} {low_latency} {same_order}");
+        let claim = format!("{digest} {root} {depth} {in_place} {same_order}");
         format!("{claim} {}\n", checksum(&claim))
     });
     format!("{HEADING}\n{}", lines.collect::<String>())

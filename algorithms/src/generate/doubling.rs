@@ -7,7 +7,7 @@ use super::halving_doubling::Cube;
 use super::pairwise::Owners;
 use super::program::{Program, Team, input, output};
 use super::tree::Node;
-use super::{CostSummary, Recipe, Task, rounds_to_reach};
+use super::{CostSummary, Recipe, Task, host_sizes, rounds_to_reach};
 use crate::cost::Traffic;
 use crate::{Collective, Place};
 
@@ -50,7 +50,8 @@ fn write(task: &Task, program: &mut Program) {
     }
     let across_hosts = |program: &mut Program, value| {
         let leaders: Vec<u32> = hosts.iter().map(|host| host[0]).collect();
-        all_reduce(program, Team::new(&leaders, program.rank), value, output(0));
+        let terms = host_sizes(hosts);
+        all_reduce(program, Team::new(&leaders, program.rank).with_terms(&terms), value, output(0));
     };
     if task.nodes.largest_host() <= LARGEST_FLAT_HOST {
         let leader = Owners { team: neighbours, count: 1, chunks: 1 };
@@ -71,7 +72,8 @@ pub fn all_reduce(program: &mut Program, team: Team, source: Place, target: Plac
     Cube::all_reduce_with(program, team, source, target, 1, |program, cube, mut value| {
         for distance in cube.distances() {
             program.send(value, cube.partner(distance), 1);
-            program.combine(cube.partner(distance), value, target, 1);
+            let terms = cube.partner_terms(distance, |corner, partner| corner ^ partner < distance);
+            program.combine((cube.partner(distance), terms), value, target, 1);
             value = target;
         }
         program.copy(value, target, 1);

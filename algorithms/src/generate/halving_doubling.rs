@@ -101,7 +101,7 @@ fn reduce_scatter(program: &mut Program, team: Team) {
     }
     let mut value = input(0);
     if let Some(client) = cube.client() {
-        program.combine(client, value, scratch(0), team.size());
+        program.combine((client, 1), value, scratch(0), team.size());
         value = scratch(0);
     }
     value = cube.halve(program, value, scratch(0), |corner| cube.first_member(corner));
@@ -138,7 +138,7 @@ impl<'a> Cube<'a> {
             program.send(source, agent, chunks);
             program.receive(agent, target, chunks);
         } else if let Some(client) = cube.client() {
-            program.combine(client, source, target, chunks);
+            program.combine((client, team.terms_of([team.me + 1])), source, target, chunks);
             among_corners(program, &cube, target);
             program.send(target, client, chunks);
         } else {
@@ -152,6 +152,13 @@ impl<'a> Cube<'a> {
 
     pub fn partner(&self, distance: u32) -> u32 {
         self.team.rank(self.first_member(self.corner ^ distance))
+    }
+
+    /// The terms that a partner holds, given which corners it has heard from.
+    pub fn partner_terms(&self, distance: u32, has_reached: impl Fn(u32, u32) -> bool) -> u32 {
+        let corners =
+            (0..corners(self.team.size())).filter(|&it| has_reached(it, self.corner ^ distance));
+        self.team.terms_of(corners.flat_map(|it| self.first_member(it)..self.first_member(it + 1)))
     }
 
     fn first_member(&self, corner: u32) -> u32 {
@@ -186,7 +193,15 @@ impl<'a> Cube<'a> {
         for distance in self.distances().rev() {
             let [(kept, keeping), (given, giving)] = self.sides(distance, &first_chunk);
             program.send(value.plus(given), self.partner(distance), giving);
-            program.combine(self.partner(distance), value.plus(kept), work.plus(kept), keeping);
+            let terms = self.partner_terms(distance, |corner, partner| {
+                (corner ^ partner).is_multiple_of(2 * distance)
+            });
+            program.combine(
+                (self.partner(distance), terms),
+                value.plus(kept),
+                work.plus(kept),
+                keeping,
+            );
             value = work;
         }
         value

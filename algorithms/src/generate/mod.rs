@@ -17,7 +17,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::cost::Traffic;
-use crate::{Collective, NodeMap, Plan, Protocol, Schedule, Sequence, Shape};
+use crate::{Collective, NodeMap, Plan, Protocol, Schedule, Sequence, SequenceTerms, Shape};
 use program::Program;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -77,8 +77,6 @@ impl Generator {
 
     fn plan(self, task: &Task, protocol: Protocol, rank: u32) -> Plan {
         let summary = self.summary(task);
-        let mut program = Program::new(rank);
-        (self.recipe().write)(task, &mut program);
         let shape = Shape {
             chunks_per_block: summary.chunks_per_block,
             scratch_chunks: summary.scratch_chunks,
@@ -92,7 +90,13 @@ impl Generator {
             out_of_place: true,
             protocol,
         };
-        Plan { shape, sequences: vec![Sequence { steps: program.finish() }] }
+        Plan { shape, sequences: vec![Sequence { steps: self.program(task, rank).steps }] }
+    }
+
+    fn program(self, task: &Task, rank: u32) -> Program {
+        let mut program = Program::new(rank);
+        (self.recipe().write)(task, &mut program);
+        program
     }
 }
 
@@ -120,6 +124,10 @@ impl Generated {
 
     pub fn plan(&self, nodes: &NodeMap, rank: u32) -> Plan {
         self.generator.plan(&Task::new(self.collective, nodes, self.root), self.protocol, rank)
+    }
+
+    pub(crate) fn terms(&self, nodes: &NodeMap, rank: u32) -> SequenceTerms {
+        self.generator.program(&Task::new(self.collective, nodes, self.root), rank).terms
     }
 }
 
@@ -182,6 +190,11 @@ impl CostSummary {
         local: Traffic::NONE,
         remote: Traffic::NONE,
     };
+}
+
+/// The ranks of each host, which are the terms of a value that the host has reduced.
+fn host_sizes(hosts: &[Vec<u32>]) -> Vec<u32> {
+    hosts.iter().map(|host| host.len() as u32).collect()
 }
 
 /// The rounds in which doubling reaches `members`.

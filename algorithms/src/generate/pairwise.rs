@@ -87,7 +87,7 @@ impl Owners<'_> {
         }
         let mut value = (self.team.me < self.count).then(|| part(self.team.me))?;
         for index in self.team.others_behind() {
-            program.combine(self.team.rank(index), value, work, self.chunks);
+            program.combine((self.team.rank(index), 1), value, work, self.chunks);
             value = work;
         }
         Some(value)

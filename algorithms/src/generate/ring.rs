@@ -58,9 +58,9 @@ fn write(task: &Task, program: &mut Program) {
                 circulate(program, team, |index| output(block_of(index)));
             }
             ReduceScatter => {
-                accumulate(program, team, |index| input(block_of(index)));
+                let terms = accumulate(program, team, |index| input(block_of(index)));
                 let previous = team.rank(team.behind(1));
-                program.combine(previous, input(block_of(team.me)), output(share), 1);
+                program.combine((previous, terms), input(block_of(team.me)), output(share), 1);
             }
             Broadcast => broadcast(program, team, share),
             _ => reduce(program, team, share),
@@ -73,19 +73,23 @@ pub fn all_reduce(program: &mut Program, team: Team, source: Place, target: Plac
     if team.size() == 1 {
         return program.copy(source, target, 1);
     }
-    accumulate(program, team, |index| source.plus(index));
+    let terms = accumulate(program, team, |index| source.plus(index));
     let (previous, next) = (team.rank(team.behind(1)), team.rank(team.ahead(1)));
-    program.relay(previous, Some(source.plus(team.me)), Some(target.plus(team.me)), next);
+    program.relay(previous, Some((source.plus(team.me), terms)), Some(target.plus(team.me)), next);
     circulate(program, team, |index| target.plus(index));
 }
 
-/// Adds to every other member's chunk on its way round. This rank's own then arrives next.
-fn accumulate(program: &mut Program, team: Team, source: impl Fn(u32) -> Place) {
+/// Adds to every other member's chunk on its way round. This rank's own then arrives next,
+/// with the terms that this returns.
+fn accumulate(program: &mut Program, team: Team, source: impl Fn(u32) -> Place) -> u32 {
     let (previous, next) = (team.rank(team.behind(1)), team.rank(team.ahead(1)));
     program.send(source(team.behind(1)), next, 1);
+    let mut terms = team.terms_of([team.behind(1)]);
     for index in team.others_behind().skip(1) {
-        program.relay(previous, Some(source(index)), None, next);
+        program.relay(previous, Some((source(index), terms)), None, next);
+        terms += team.terms_of([index]);
     }
+    terms
 }
 
 /// Stores every other member's chunk, once each has sent its own.
@@ -112,11 +116,12 @@ fn broadcast(program: &mut Program, team: Team, chunk: u32) {
 /// Runs against the ring's direction, so that the root's host is entered last and only once.
 fn reduce(program: &mut Program, team: Team, chunk: u32) {
     let (nearer, farther) = (team.rank(team.behind(1)), team.rank(team.ahead(1)));
+    let terms = team.terms_of(team.me + 1..team.size());
     if team.me == 0 {
-        program.combine(farther, input(chunk), output(chunk), 1);
+        program.combine((farther, terms), input(chunk), output(chunk), 1);
     } else if team.ahead(1) == 0 {
         program.send(input(chunk), nearer, 1);
     } else {
-        program.relay(farther, Some(input(chunk)), None, nearer);
+        program.relay(farther, Some((input(chunk), terms)), None, nearer);
     }
 }

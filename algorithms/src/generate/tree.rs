@@ -4,7 +4,7 @@
 //! other, twice that. Every message is the whole buffer, so it suits small calls.
 
 use super::program::{Program, Team, input, output, scratch};
-use super::{CostSummary, Recipe, Task, rounds_to_reach};
+use super::{CostSummary, Recipe, Task, host_sizes, rounds_to_reach};
 use crate::Collective::{AllReduce, Broadcast, Reduce};
 use crate::Place;
 use crate::cost::Traffic;
@@ -47,8 +47,8 @@ fn write(task: &Task, program: &mut Program) {
 /// A rank's neighbours in a tree.
 pub struct Node {
     pub parent: Option<u32>,
-    /// The smallest subtree first.
-    children: Vec<u32>,
+    /// Each with the terms of its subtree, the smallest first.
+    children: Vec<(u32, u32)>,
 }
 
 impl Node {
@@ -58,7 +58,10 @@ impl Node {
         let children = (0..31)
             .map(|bit| 1 << bit)
             .take_while(|&distance| distance < lowest_bit && team.me + distance < team.size())
-            .map(|distance| team.rank(team.me + distance))
+            .map(|distance| {
+                let child = team.me + distance;
+                (team.rank(child), team.terms_of(child..team.size().min(child + distance)))
+            })
             .collect();
         Self { parent: (team.me > 0).then(|| team.rank(team.me - lowest_bit)), children }
     }
@@ -69,7 +72,7 @@ impl Node {
         let mut node = Self::binomial(Team::new(own, rank));
         if node.parent.is_none() {
             let leaders: Vec<u32> = hosts.iter().map(|host| host[0]).collect();
-            let upper = Self::binomial(Team::new(&leaders, rank));
+            let upper = Self::binomial(Team::new(&leaders, rank).with_terms(&host_sizes(&hosts)));
             node.parent = upper.parent;
             node.children.extend(upper.children);
         }
@@ -95,7 +98,7 @@ impl Node {
             value = output(0);
             program.receive(parent, value, 1);
         }
-        for &child in self.children.iter().rev() {
+        for &(child, _) in self.children.iter().rev() {
             program.send(value, child, 1);
         }
         program.copy(value, output(0), 1);

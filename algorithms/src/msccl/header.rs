@@ -61,9 +61,8 @@ impl Header {
             out_of_place: if out_of_place.is_present() { out_of_place.flag()? } else { !in_place },
             protocol: match proto.text().unwrap_or("Simple").to_ascii_lowercase().as_str() {
                 "ll" => Protocol::LL,
-                // LL128 files are written for megabytes, where the flags of the LL protocol would
-                // halve the speed.
-                "simple" | "ll128" => Protocol::Simple,
+                "ll128" => Protocol::LL128,
+                "simple" => Protocol::Simple,
                 _ => return Err(proto.is_not("Simple, LL or LL128")),
             },
             bytes: least..=if most == 0 { u64::MAX } else { most },

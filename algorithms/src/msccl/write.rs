@@ -101,7 +101,7 @@ impl fmt::Display for Draft {
                 r#"coll="{}" inplace="1" outofplace="1" minBytes="{}" maxBytes="{}">"#
             ),
             self.name,
-            if shape.protocol == Protocol::LL { "LL" } else { "Simple" },
+            shape.protocol.name(),
             channels.max().unwrap_or(0) + 1,
             shape.chunks_per_block * blocks_per_loop(schedule.collective, schedule.ranks()),
             schedule.ranks(),

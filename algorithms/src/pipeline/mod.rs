@@ -1,41 +1,47 @@
 //! Rewrites a plan into the form in which the GPU executor runs it.
 //!
-//! A kernel pays microseconds for each wait and each fence, so consecutive steps are fused into
-//! *ops*, which wait once. A sequence is then cut into *stages*. Within a pass the stages keep the
-//! sequence's order, but a stage starts its next pass without waiting for the later ones. So the
-//! work inside a host overlaps the traffic between hosts.
+//! A kernel pays microseconds for each wait and each fence, so a rank's steps become one list of
+//! few *ops*, each of which waits once. A generator's steps are fused in their order. A file's
+//! thread blocks are merged by following their data.
+//!
+//! The list is then cut into *stages*. Within a pass the stages run in order, but a stage starts its
+//! next pass without waiting for the later ones. So the work inside a host overlaps the traffic
+//! between hosts. A stage of several ops alternates between [`INTERLEAVED`] passes, so that it has
+//! work while a message travels.
 //!
 //! The plan's proof carries over. Passes touch different slices of the caller's buffers and
 //! different copies of the scratch buffer, and each end of a FIFO belongs to one stage, so its
-//! messages keep their order. `fusion.rs` says why fusing adds no deadlock.
+//! messages keep their order.
 
+mod dataflow;
+mod fifos;
+mod file_ops;
 mod fusion;
-mod operands;
 mod stages;
 
-use std::collections::BTreeMap;
-
-use crate::{Algorithm, Collective, NodeMap, PeerChannel, Place, Shape};
-use operands::Operands;
+use crate::schedule::Addresses;
+use crate::{Algorithm, Buffer, Collective, NodeMap, Place, Shape};
+pub(crate) use dataflow::Dataflow;
+pub use fifos::FifoEnd;
+pub(crate) use fifos::MOST_SPLIT_MESSAGES;
 
 /// The copies of the scratch buffer, which bound the passes in flight of a plan that uses scratch.
 pub const WINDOW: u32 = 4;
-pub const MOST_SOURCES: usize = 8;
-pub const MOST_TARGETS: usize = u8::MAX as usize;
-pub const MOST_MOVES: usize = 16;
-/// Where no two ranks exchange more messages than this in a pass, each message gets a FIFO to
-/// itself. A sequence can then be cut between any two ops.
-pub(crate) const MOST_SPLIT_MESSAGES: u32 = 4;
+pub const INTERLEAVED: u32 = 2;
+pub const MOST_STAGES: usize = 32;
+/// The bounds on one move.
+pub const MOST_SOURCES: usize = 64;
+pub const MOST_TARGETS: usize = 64;
+pub const MOST_CHUNKS: u32 = 1024;
 
 /// One rank's part of a schedule.
 #[derive(Clone, Debug)]
 pub struct Pipeline {
+    /// For a file, its sizes are those of the merged messages.
     pub shape: Shape,
     /// Sorted. The two ranks of a pair list the FIFOs between them in the same order.
     pub fifos: Vec<FifoEnd>,
     pub stages: Vec<Vec<Op>>,
-    /// In each copy of the scratch buffer.
-    pub scratch_chunks: u32,
 }
 
 /// What a call adds to its plan. It may differ between ranks, and changes no message.
@@ -46,28 +52,15 @@ pub struct Variant {
     pub scales: bool,
     /// The result is divided, or has a bias added.
     pub finishes: bool,
-    /// The count does not divide into a file's chunks. A file may keep a value in another chunk
-    /// than its own, which could be too short for it in the caller's buffer.
-    pub has_short_chunks: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FifoEnd {
-    pub is_send: bool,
-    pub far: PeerChannel,
-    /// Which of the channel's messages it carries, where each has its own FIFO. Otherwise 0.
-    pub part: u32,
-    pub messages_per_pass: u32,
-}
-
-/// Fused steps. An op starts when its messages have arrived, those that it sends have room, and
-/// `after` holds. Its moves then run in any order.
+/// An op starts when the one before it has ended, its messages have arrived, and those that it sends
+/// have room. Its moves then run in any order.
 #[derive(Clone, Debug, Default)]
 pub struct Op {
     pub moves: Vec<Move>,
     /// At most one for each FIFO.
     pub messages: Vec<Message>,
-    pub after: Vec<After>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -79,46 +72,51 @@ pub struct Message {
     pub chunks: u32,
 }
 
-/// Holds once `stage` has finished `ops` ops of the pass that lies `lag` before this one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct After {
-    pub stage: u32,
-    pub ops: u32,
-    pub lag: u32,
-}
-
-/// Reduces its sources in their order, and writes the value to every target.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Reduces its sources in their order, rounds once, and writes the value to every target.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Move {
     pub chunks: u32,
-    pub sources: Vec<Operand>,
+    /// Each with the number of ranks whose inputs it holds.
+    pub sources: Vec<(Operand, u32)>,
     pub targets: Vec<Operand>,
     /// It applies the call's divisor and bias. Its one target is in the output.
     pub finishes: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operand {
     Place(Place),
     /// A place in the input, times the call's factor.
     Scaled(Place),
-    /// The op's message in this FIFO.
-    Fifo(u32),
+    /// The op's message in this FIFO, from this chunk on.
+    Fifo {
+        fifo: u32,
+        chunk: u32,
+    },
 }
 
-impl Shape {
-    fn splits_channels(&self) -> bool {
-        self.most_messages <= MOST_SPLIT_MESSAGES
+impl Move {
+    /// The sources, and then the targets.
+    pub fn operands(&self) -> impl Iterator<Item = Operand> {
+        self.sources.iter().map(|it| it.0).chain(self.targets.iter().copied())
     }
 
-    /// Returns an upper bound on the FIFOs that a pipeline has from any rank to any other.
-    pub fn pipeline_fifos(&self) -> u32 {
-        if self.splits_channels() { self.most_messages } else { self.most_channels }
+    /// The same move, with every operand `chunks` further on.
+    fn plus(&self, chunks: u32) -> Self {
+        let plus = |operand: Operand| match operand {
+            Operand::Place(place) => Operand::Place(place.plus(chunks)),
+            Operand::Scaled(place) => Operand::Scaled(place.plus(chunks)),
+            Operand::Fifo { fifo, chunk } => Operand::Fifo { fifo, chunk: chunk + chunks },
+        };
+        let sources = self.sources.iter().map(|&(operand, terms)| (plus(operand), terms)).collect();
+        Self { sources, targets: self.targets.iter().copied().map(plus).collect(), ..*self }
     }
+}
 
-    /// The messages that each FIFO of a pipeline must hold.
-    pub fn pipeline_depth(&self) -> u32 {
-        if self.splits_channels() { 2 } else { self.depth.max(2) }
+impl Variant {
+    fn source(self, place: Place) -> Operand {
+        let is_scaled = self.scales && place.buffer == Buffer::Input;
+        if is_scaled { Operand::Scaled(place) } else { Operand::Place(place) }
     }
 }
 
@@ -131,30 +129,38 @@ impl Pipeline {
         rank: u32,
         variant: Variant,
     ) -> Option<Self> {
-        let plan = algorithm.plan(nodes, rank)?;
-        let shape = plan.shape;
-        let operands =
-            Operands::new(algorithm, &plan, (collective, root), nodes.ranks(), rank, variant);
-
-        let mut counts: BTreeMap<(bool, PeerChannel), u32> = BTreeMap::new();
-        for step in plan.sequences.iter().flat_map(|it| &it.steps) {
-            fusion::ends(step).for_each(|end| *counts.entry(end).or_default() += 1);
+        let (ranks, is_root) = (nodes.ranks(), rank == root);
+        let input_blocks =
+            u32::from(collective.has_input(is_root)) * collective.input_blocks(ranks);
+        let output_blocks =
+            u32::from(collective.has_output(is_root)) * collective.output_blocks(ranks);
+        let (shape, (fifos, mut ops)) = match algorithm {
+            Algorithm::OneShot | Algorithm::TwoShot => return None,
+            Algorithm::File(file) => {
+                let addresses = file.schedule().addresses(rank, variant.in_place);
+                (file.dataflow().shape, file_ops::build(file.dataflow(), rank, addresses, variant))
+            }
+            Algorithm::Generated(generated) => {
+                let plan = generated.plan(nodes, rank);
+                let Shape { chunks_per_block: chunks, scratch_chunks, .. } = plan.shape;
+                let sizes = [input_blocks * chunks, output_blocks * chunks, scratch_chunks];
+                let addresses = Addresses::new(sizes, rank * chunks, variant.in_place);
+                (plan.shape, fusion::fuse(&plan, &generated.terms(nodes, rank), addresses, variant))
+            }
+        };
+        if variant.finishes && output_blocks > 0 {
+            ops.push(finishing(output_blocks * shape.chunks_per_block));
         }
-        let fifos = counts.into_iter().flat_map(|((is_send, far), messages)| {
-            let (parts, messages_per_pass) =
-                if shape.splits_channels() { (messages, 1) } else { (1, messages) };
-            (0..parts).map(move |part| FifoEnd { is_send, far, part, messages_per_pass })
-        });
-        let fifos: Vec<FifoEnd> = fifos.collect();
-
-        let is_generated = matches!(algorithm, Algorithm::Generated(_));
-        let sequences = fusion::fuse(&plan, &fifos, &operands, is_generated);
-        let stages = stages::cut(sequences, &operands);
-        Some(Self { shape, fifos, stages, scratch_chunks: operands.scratch_chunks })
+        Some(Self { shape, fifos, stages: stages::cut(ops) })
     }
+}
 
-    /// Returns an upper bound on the scratch chunks of any rank's pipeline, whatever its variant.
-    pub fn most_scratch_chunks(algorithm: &Algorithm, shape: &Shape) -> u32 {
-        shape.scratch_chunks + operands::most_staged_chunks(algorithm)
-    }
+/// Only reductions finish, and their output is one block.
+fn finishing(chunks: u32) -> Op {
+    let moves = (0..chunks).step_by(MOST_CHUNKS as usize).map(|chunk| {
+        let output = Operand::Place(Place { buffer: Buffer::Output, chunk });
+        let chunks = MOST_CHUNKS.min(chunks - chunk);
+        Move { chunks, sources: vec![(output, 1)], targets: vec![output], finishes: true }
+    });
+    Op { moves: moves.collect(), messages: Vec::new() }
 }

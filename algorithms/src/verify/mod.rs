@@ -6,12 +6,15 @@
 
 mod graph;
 mod order;
+mod pass;
 mod races;
 mod values;
 
 use crate::error::{Defect, Fault};
 use crate::{Buffer, Schedule, Step};
 use graph::Graph;
+pub(crate) use graph::Node;
+pub(crate) use pass::{Pass, Symbols, UNDEFINED, Value};
 
 /// The results of a schedule's proof.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,8 +23,6 @@ pub struct Proof {
     pub depth: u32,
     /// False if the two placements send different things, so that ranks must all use the same.
     pub placements_mix: bool,
-    /// True if some steps are ordered only by messages, which the LL protocol does not guarantee.
-    pub needs_whole_messages: bool,
     /// A chunk of an allreduce, and a rank that reduces it in another order than rank 0.
     pub differing_order: Option<(u32, u32)>,
 }
@@ -37,9 +38,8 @@ pub fn verify(schedule: &Schedule) -> Result<Proof, Fault> {
     for &in_place in &placements {
         check_writes(schedule, &graph, in_place).map_err(|it| it.at(placement(in_place)))?;
     }
-    let needs_whole_messages = races::check(schedule, &graph, &order, &placements)?;
-    let mut proof =
-        Proof { depth, placements_mix: true, needs_whole_messages, differing_order: None };
+    races::check(schedule, &graph, &order, &placements)?;
+    let mut proof = Proof { depth, placements_mix: true, differing_order: None };
     if let Some(collective) = schedule.collective {
         values::check(schedule, collective, &graph, &order, &placements, &mut proof)?;
     }
@@ -49,6 +49,13 @@ pub fn verify(schedule: &Schedule) -> Result<Proof, Fault> {
 /// Proves only bounds and pairing, on which the executors' memory safety rests.
 pub(crate) fn check_structure(schedule: &Schedule) -> Result<(), Fault> {
     Graph::new(schedule).map(drop)
+}
+
+/// Runs a pass of a proven schedule on symbols.
+pub(crate) fn run_pass(schedule: &Schedule, in_place: bool, symbols: &mut impl Symbols) -> Pass {
+    let graph = Graph::new(schedule).expect("the schedule is proven");
+    let (order, _) = order::simulate(&graph).expect("the schedule is proven");
+    Pass::run(schedule, (&graph, &order), in_place, symbols)
 }
 
 /// A step, and the earliest time at which it can run.
@@ -68,8 +75,8 @@ pub(crate) struct TimedStep {
 /// Returns every step of a schedule that finishes, ordered by rank and then by sequence.
 pub(crate) fn timeline(schedule: &Schedule) -> Result<Vec<TimedStep>, Fault> {
     let graph = Graph::new(schedule)?;
-    let timed = |node: &graph::Node| {
-        let graph::Node { rank, sequence, index, step, sender, .. } = *node;
+    let timed = |node: &Node| {
+        let Node { rank, sequence, index, step, sender, .. } = *node;
         TimedStep { rank, sequence, index, step, time: 0, hops: 0, sender }
     };
     let mut timed_steps: Vec<TimedStep> = graph.nodes.iter().map(timed).collect();

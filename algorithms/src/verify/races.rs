@@ -16,13 +16,13 @@ const MESSAGE_WORK: u64 = 1 << 32;
 /// The cost of a step on that walk, besides one unit for each of the rank's sequences.
 const WORK_PER_STEP: usize = 64;
 
-/// Fails on a race. Returns whether some steps are ordered only by messages.
+/// Fails on a race.
 pub fn check(
     schedule: &Schedule,
     graph: &Graph,
     order: &[usize],
     placements: &[bool],
-) -> Result<bool, Fault> {
+) -> Result<(), Fault> {
     let mut own_orders = vec![Vec::new(); schedule.plans.len()];
     for &id in order {
         own_orders[graph.nodes[id].rank as usize].push(id);
@@ -55,7 +55,7 @@ pub fn check(
             "checks are needed of steps that only messages order (give them dependencies)",
         )?;
     }
-    Ok(!suspects.is_empty())
+    Ok(())
 }
 
 /// Vector clocks: for each step, how many steps of each of one rank's sequences must have finished

@@ -1,14 +1,13 @@
-//! Runs a pass on symbols instead of numbers, and compares each output with the collective's
-//! result.
+//! Compares each output of a pass on symbols with the collective's result.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use super::graph::Graph;
+use super::graph::{Graph, Node};
+use super::pass::{Pass, Symbols, UNDEFINED, Value};
 use super::{Proof, placement};
 use crate::error::{Defect, Fault};
-use crate::schedule::Addresses;
-use crate::{Action, Buffer, Collective, Place, Schedule};
+use crate::{Buffer, Collective, Place, Schedule};
 
 pub fn check(
     schedule: &Schedule,
@@ -21,20 +20,14 @@ pub fn check(
     let mut algebra = Algebra::new(schedule, collective);
     let mut earlier_messages = None;
     for &in_place in placements {
-        let mut pass = Pass::new(schedule, &algebra, in_place);
-        pass.run(graph, order, &mut algebra);
-        pass.check_outputs(collective, graph, &mut algebra, proof)
+        let pass = Pass::run(schedule, (graph, order), in_place, &mut algebra);
+        pass.check_outputs(schedule, collective, graph, &mut algebra, proof)
             .map_err(|reason| Defect::WrongResult.because(reason).at(placement(in_place)))?;
         proof.placements_mix = earlier_messages.is_none_or(|earlier| earlier == pass.messages);
         earlier_messages = Some(pass.messages);
     }
     Ok(())
 }
-
-/// A symbol: [`UNDEFINED`], then every rank's input chunks, then sums of two symbols.
-type Value = u32;
-
-const UNDEFINED: Value = 0;
 
 /// Gives equal symbols to sums that differ only in the order of two operands.
 struct Algebra {
@@ -114,78 +107,29 @@ impl Algebra {
     }
 }
 
-struct Pass<'a> {
-    schedule: &'a Schedule,
-    addresses: Vec<Addresses>,
-    memories: Vec<Vec<Value>>,
-    /// Every chunk that was sent, in order.
-    messages: Vec<Value>,
+impl Symbols for Algebra {
+    fn initial(&mut self, rank: u32, place: Place) -> Value {
+        if place.buffer == Buffer::Input { self.input(rank, place.chunk) } else { UNDEFINED }
+    }
+
+    fn reduce(&mut self, _: (&Node, usize), source: Value, other: Value) -> Value {
+        self.sum(source, other)
+    }
 }
 
-impl<'a> Pass<'a> {
-    fn new(schedule: &'a Schedule, algebra: &Algebra, in_place: bool) -> Self {
-        let mut pass =
-            Self { schedule, addresses: Vec::new(), memories: Vec::new(), messages: Vec::new() };
-        for rank in 0..schedule.ranks() {
-            let addresses = schedule.addresses(rank, in_place);
-            let mut memory = vec![UNDEFINED; addresses.size];
-            for chunk in 0..schedule.chunks_in(rank, Buffer::Input) {
-                memory[addresses.of(Place { buffer: Buffer::Input, chunk })] =
-                    algebra.input(rank, chunk);
-            }
-            pass.addresses.push(addresses);
-            pass.memories.push(memory);
-        }
-        pass
-    }
-
-    fn run(&mut self, graph: &Graph, order: &[usize], algebra: &mut Algebra) {
-        let mut message_starts = vec![0; order.len()];
-        for &id in order {
-            let node = &graph.nodes[id];
-            let action = node.step.action;
-            let addresses = self.addresses[node.rank as usize];
-            let memory = &mut self.memories[node.rank as usize];
-            message_starts[id] = self.messages.len();
-            for offset in 0..node.step.chunks as usize {
-                let load = |place: Place| memory[addresses.of(place) + offset];
-                let other = match action {
-                    Action::Reduce { target, .. } => Some(load(target)),
-                    _ => node.sender.map(|sender| self.messages[message_starts[sender] + offset]),
-                };
-                let value = match (action.source().map(load), other) {
-                    (Some(left), Some(right)) => algebra.sum(left, right),
-                    (left, right) => left.or(right).unwrap_or(UNDEFINED),
-                };
-                if let Some(target) = action.target() {
-                    memory[addresses.of(target) + offset] = value;
-                }
-                if node.receiver.is_some() {
-                    self.messages.push(value);
-                }
-            }
-        }
-    }
-
-    fn output_address(&self, rank: u32, chunk: u32) -> usize {
-        self.addresses[rank as usize].of(Place { buffer: Buffer::Output, chunk })
-    }
-
-    fn output(&self, rank: u32, chunk: u32) -> Value {
-        self.memories[rank as usize][self.output_address(rank, chunk)]
-    }
-
+impl Pass {
     fn check_outputs(
         &self,
+        schedule: &Schedule,
         collective: Collective,
         graph: &Graph,
         algebra: &mut Algebra,
         proof: &mut Proof,
     ) -> Result<(), String> {
-        for rank in 0..self.schedule.ranks() {
-            for chunk in 0..self.schedule.chunks_in(rank, Buffer::Output) {
+        for rank in 0..schedule.ranks() {
+            for chunk in 0..schedule.chunks_in(rank, Buffer::Output) {
                 let value = self.output(rank, chunk);
-                let (ranks, source) = expected(self.schedule, collective, rank, chunk);
+                let (ranks, source) = expected(schedule, collective, rank, chunk);
                 algebra.compare(value, ranks, source).map_err(|flaw| {
                     let writer = self.writer(graph, rank, chunk);
                     format!("chunk {chunk} on rank {rank} {flaw} ({writer})")

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::{env, fs};
 
-use rcx_algorithms::{Defect, FileAlgorithm};
+use rcx_algorithms::{Algorithm, Defect, FileAlgorithm, NodeMap};
+
+use crate::pipelines;
 
 #[test]
 #[ignore = "not run: it needs the corpus, with which scripts/test runs it"]
@@ -14,7 +16,7 @@ fn every_corpus_file_gets_its_manifests_verdict() {
     let manifest = fs::read_to_string(corpus.join("MANIFEST.tsv")).unwrap();
     let mut lines = manifest.lines().map(|line| line.split('\t'));
     let columns = lines.next().unwrap();
-    let (mut files, mut warned) = (0, 0);
+    let (mut files, mut warned, mut random) = (0, 0, fastrand::Rng::with_seed(6));
     for line in lines {
         let row: HashMap<_, _> = columns.clone().zip(line).collect();
         files += 1;
@@ -32,6 +34,18 @@ fn every_corpus_file_gets_its_manifests_verdict() {
                     "{file}"
                 );
                 warned += file.warnings().len();
+                if let Some(collective) =
+                    file.header().collective.filter(|_| file.header().ranks <= 16)
+                {
+                    let (root, nodes) =
+                        (file.schedule().root, NodeMap::uniform(1, file.header().ranks));
+                    pipelines::check(
+                        &Algorithm::File(file),
+                        (collective, root),
+                        &nodes,
+                        &mut random,
+                    );
+                }
             }
             Err(error) => {
                 let verdict = match error.kind {

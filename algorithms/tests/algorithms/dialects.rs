@@ -4,9 +4,8 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use rcx_algorithms::{AlgoSet, Buffer, Collective, Defect, Generator, Protocol};
+use rcx_algorithms::{Buffer, Collective, Defect, Generator, Protocol};
 
-use crate::directories::directory;
 use crate::support::{ALLREDUCE, floats, generated, load, swap, xml};
 
 #[test]
@@ -172,27 +171,6 @@ fn a_file_without_a_result_gets_the_other_proofs_and_fits_no_call() {
 
         let stuck = xml(&header, &["1 1: r - o0, s i0 -", "0 0: r - o0, s i0 -"]);
         assert_eq!(load(stuck).unwrap_err().kind, Defect::Deadlock);
-    }
-}
-
-#[test]
-fn a_file_that_needs_whole_messages_never_gets_the_ll_protocol() {
-    // Passed on in pieces, the first chunk could land on the second before that is sent.
-    let echo = |dependency: &str| {
-        let first = format!("1 -1: s s0 - x2 | -1 1: r - s1 x2 {dependency}");
-        let header = "coll='custom' nchunksperloop='1' inplace='0' proto='LL'";
-        xml(header, &[&first, "0 0: rcs - s0 x2"])
-    };
-    for (text, protocol, warnings) in
-        [(echo(""), Protocol::Simple, 1), (echo("@0.0"), Protocol::LL, 0)]
-    {
-        let export = directory(&[("a.xml", &text)]).unwrap().export().unwrap();
-        assert_eq!(export.warnings.len(), warnings);
-        let shipped = AlgoSet::from_files("cache", export.files).unwrap().files().unwrap();
-        assert_eq!(
-            [load(text).unwrap().shape().protocol, shipped[0].shape().protocol],
-            [protocol; 2]
-        );
     }
 }
 

@@ -36,7 +36,10 @@ fn check(generated: &Generated, nodes: &NodeMap) {
     let proof = verify(&schedule).unwrap_or_else(|fault| panic!("{case}: {fault}"));
     assert!(proof.depth <= shape.depth, "{case} needs depth {}", proof.depth);
     assert!(proof.placements_mix && proof.differing_order.is_none(), "{case}: {proof:?}");
-    assert!(!proof.needs_whole_messages, "{case} could not use the low-latency format");
+    for rank in [0, nodes.ranks() / 3, nodes.ranks() - 1] {
+        let terms = Algorithm::Generated(*generated).terms(nodes, rank);
+        assert!(!generated.collective.reduces() || terms == schedule.terms(rank), "{case}");
+    }
     for plan in &schedule.plans {
         let steps = &plan.sequences[0].steps;
         let incoming: BTreeSet<_> =

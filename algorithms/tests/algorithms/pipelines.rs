@@ -3,15 +3,16 @@
 use std::collections::{HashMap, VecDeque};
 
 use fastrand::Rng;
-use rcx_algorithms::pipeline::{FifoEnd, Op, Operand, Pipeline, Variant, WINDOW};
+use rcx_algorithms::pipeline::{FifoEnd, INTERLEAVED, Op, Operand, Pipeline, Variant, WINDOW};
 use rcx_algorithms::{
     Algorithm, Buffer, Collective, Draft, FileAlgorithm, Generated, Generator, NodeMap, Place,
     Protocol,
 };
 
 use crate::generators::{everything_for, layouts};
+use crate::support::{load, xml};
 
-const PASSES: u32 = WINDOW + 2;
+const PASSES: u32 = WINDOW + 3;
 const FACTOR: u64 = 3;
 const BIAS: u64 = 1000;
 
@@ -24,12 +25,14 @@ struct Rank {
     /// Where the input and the output start. They overlap in place.
     starts: [u32; 2],
     /// By whether it is scratch, by its pass or its copy of scratch, and by its chunk.
-    memory: HashMap<(bool, u32, u32), u64>,
+    memory: HashMap<(bool, u32, u32), Sum>,
     /// The ops that each stage has run, in all passes.
     progress: Vec<u32>,
 }
 
-type Fifos = HashMap<(u32, u32, u16, u32), VecDeque<Vec<u64>>>;
+type Fifos = HashMap<(u32, u32, u16, u32), VecDeque<Vec<Sum>>>;
+/// A value, and its terms.
+type Sum = (u64, u32);
 
 fn fifo_key(rank: u32, end: FifoEnd) -> (u32, u32, u16, u32) {
     let (from, to) = if end.is_send { (rank, end.far.peer) } else { (end.far.peer, rank) };
@@ -39,61 +42,95 @@ fn fifo_key(rank: u32, end: FifoEnd) -> (u32, u32, u16, u32) {
 impl Rank {
     fn address(&self, place: Place, pass: u32) -> (bool, u32, u32) {
         match place.buffer {
-            Buffer::Scratch => (true, pass % WINDOW, place.chunk),
+            Buffer::Scratch => {
+                assert!(place.chunk < self.pipeline.shape.scratch_chunks);
+                (true, pass % WINDOW, place.chunk)
+            }
             buffer => (false, pass, self.starts[buffer as usize] + place.chunk),
         }
     }
 
+    /// The op and the pass that a stage runs as its `index`th.
+    fn job(&self, stage: usize, index: u32) -> (u32, u32) {
+        let length = self.pipeline.stages[stage].len() as u32;
+        let first_pass = index / (INTERLEAVED * length) * INTERLEAVED;
+        let width = INTERLEAVED.min(PASSES - first_pass);
+        let within = index - first_pass * length;
+        (within / width, first_pass + within % width)
+    }
+
+    fn has_ended(&self, stage: usize, pass: u32) -> bool {
+        let last = (self.pipeline.stages[stage].len() as u32 - 1, pass);
+        (0..self.progress[stage]).rev().any(|it| self.job(stage, it) == last)
+    }
+
     fn ready_op(&self, rank: u32, stage: usize, fifos: &Fifos) -> Option<(Op, u32)> {
         let Pipeline { stages, shape, .. } = &self.pipeline;
-        let (done, length) = (self.progress[stage], stages[stage].len() as u32);
-        let (op, pass) = (&stages[stage][(done % length) as usize], done / length);
-        let is_ordered = op.after.iter().filter(|it| pass >= it.lag).all(|it| {
-            let length = stages[it.stage as usize].len() as u32;
-            self.progress[it.stage as usize] >= (pass - it.lag) * length + it.ops
-        });
+        let index =
+            Some(self.progress[stage]).filter(|&it| it < stages[stage].len() as u32 * PASSES);
+        let (position, pass) = self.job(stage, index?);
+        let op = &stages[stage][position as usize];
+        let is_ordered = match stage {
+            _ if position > 0 => true,
+            0 if shape.scratch_chunks == 0 || pass < WINDOW => true,
+            0 => self.has_ended(stages.len() - 1, pass - WINDOW),
+            _ => self.has_ended(stage - 1, pass),
+        };
         let can_move = op.messages.iter().all(|message| {
             let end = self.pipeline.fifos[message.fifo as usize];
             let held = fifos.get(&fifo_key(rank, end)).map_or(0, VecDeque::len) as u32;
             if end.is_send { held < shape.pipeline_depth() } else { held > 0 }
         });
-        (pass < PASSES && is_ordered && can_move).then(|| (op.clone(), pass))
+        (is_ordered && can_move).then(|| (op.clone(), pass))
     }
 
     fn run(&mut self, rank: u32, (mut op, pass): (Op, u32), fifos: &mut Fifos, random: &mut Rng) {
+        let mut slots = HashMap::new();
+        for message in &op.messages {
+            let end = self.pipeline.fifos[message.fifo as usize];
+            let slot = match end.is_send {
+                true => vec![(u64::MAX, 0); message.chunks as usize],
+                false => fifos.get_mut(&fifo_key(rank, end)).unwrap().pop_front().unwrap(),
+            };
+            assert_eq!(slot.len() as u32, message.chunks);
+            assert!(message.chunks <= self.pipeline.shape.widest_message);
+            slots.insert(message.fifo, slot);
+        }
         random.shuffle(&mut op.moves);
-        for step in op.moves {
-            let mut sums = vec![if step.finishes { BIAS } else { 0 }; step.chunks as usize];
-            let key = |fifo: u32| fifo_key(rank, self.pipeline.fifos[fifo as usize]);
-            for source in step.sources {
-                let read = |place: Place, factor: u64| -> Vec<u64> {
-                    let value = |it| self.memory[&self.address(place.plus(it), pass)] * factor;
-                    (0..step.chunks).map(value).collect()
+        for (step, offset) in op.moves.iter().flat_map(|it| (0..it.chunks).map(move |at| (it, at)))
+        {
+            let mut sum = (if step.finishes { BIAS } else { 0 }, 0);
+            for &(source, claimed_terms) in &step.sources {
+                let read = |place: Place| self.memory[&self.address(place.plus(offset), pass)];
+                let (value, terms) = match source {
+                    Operand::Place(place) => read(place),
+                    Operand::Scaled(place) => (read(place).0 * FACTOR, read(place).1),
+                    Operand::Fifo { fifo, chunk } => slots[&fifo][(chunk + offset) as usize],
                 };
-                let values = match source {
-                    Operand::Place(place) => read(place, 1),
-                    Operand::Scaled(place) => read(place, FACTOR),
-                    Operand::Fifo(fifo) => fifos.get_mut(&key(fifo)).unwrap().pop_front().unwrap(),
-                };
-                sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+                assert!(step.sources.len() == 1 || terms == claimed_terms, "{step:?}");
+                sum = (sum.0 + value, sum.1 + terms);
             }
-            for target in step.targets {
+            for &target in &step.targets {
                 match target {
-                    Operand::Fifo(fifo) => {
-                        fifos.entry(key(fifo)).or_default().push_back(sums.clone())
+                    Operand::Fifo { fifo, chunk } => {
+                        slots.get_mut(&fifo).unwrap()[(chunk + offset) as usize] = sum
                     }
                     Operand::Place(place) | Operand::Scaled(place) => {
-                        for (chunk, &sum) in (0..).zip(&sums) {
-                            self.memory.insert(self.address(place.plus(chunk), pass), sum);
-                        }
+                        self.memory.insert(self.address(place.plus(offset), pass), sum);
                     }
                 }
+            }
+        }
+        for (fifo, slot) in slots {
+            let end = self.pipeline.fifos[fifo as usize];
+            if end.is_send {
+                fifos.entry(fifo_key(rank, end)).or_default().push_back(slot);
             }
         }
     }
 }
 
-fn check(
+pub fn check(
     algorithm: &Algorithm,
     (collective, root): (Collective, u32),
     nodes: &NodeMap,
@@ -109,17 +146,16 @@ fn check(
     let new_rank = |rank: u32| {
         let has_input = collective.has_input(rank == root);
         let in_place = has_input && collective.has_output(rank == root) && random.bool();
-        let variant = Variant { in_place, scales, finishes, has_short_chunks: false };
+        let variant = Variant { in_place, scales, finishes };
         let pipeline = Pipeline::new(algorithm, (collective, root), nodes, rank, variant).unwrap();
-        let most_scratch = Pipeline::most_scratch_chunks(algorithm, &pipeline.shape);
-        assert!(pipeline.scratch_chunks <= most_scratch, "{case}");
         let starts = match in_place {
             false => [0, inputs],
             true => [inputs < outputs, inputs > outputs].map(|it| u32::from(it) * rank * chunks),
         };
         let memory = (0..PASSES).flat_map(|pass| {
-            let value =
-                move |chunk| ((false, pass, starts[0] + chunk), input_value(rank, chunk, pass));
+            let value = move |chunk| {
+                ((false, pass, starts[0] + chunk), (input_value(rank, chunk, pass), 1))
+            };
             (0..inputs).filter(move |_| has_input).map(value)
         });
         Rank {
@@ -160,7 +196,7 @@ fn check(
                 Collective::Broadcast | Collective::Scatter => input_value(root, own, pass),
                 _ => input_value(block, own, pass),
             } * if scales { FACTOR } else { 1 };
-            let got = state.memory[&(false, pass, state.starts[1] + chunk)];
+            let (got, _) = state.memory[&(false, pass, state.starts[1] + chunk)];
             assert_eq!(got, expected + u64::from(finishes) * BIAS, "{case}: rank {rank}");
         }
     }
@@ -187,7 +223,6 @@ fn the_pipelines_of_files_finish_with_the_right_result_in_any_placement() {
         for nodes in layouts(ranks, &mut random) {
             for it in everything_for(&nodes, &mut random) {
                 let text = Draft::new(&it, &nodes).to_string();
-                // A file that claims one placement runs on a copy in the other.
                 let text = if random.bool() {
                     text.replace("outofplace=\"1\"", "outofplace=\"0\"")
                 } else {
@@ -204,8 +239,7 @@ fn the_pipelines_of_files_finish_with_the_right_result_in_any_placement() {
 #[test]
 fn a_two_level_plan_on_two_hosts_is_a_few_stages_of_one_op_each() {
     let nodes = NodeMap::uniform(2, 8);
-    let variant =
-        Variant { in_place: false, scales: false, finishes: false, has_short_chunks: false };
+    let variant = Variant { in_place: false, scales: false, finishes: false };
     for collective in
         Collective::ALL.into_iter().filter(|&it| Generator::Hierarchical.serves(it, &nodes))
     {
@@ -217,4 +251,57 @@ fn a_two_level_plan_on_two_hosts_is_a_few_stages_of_one_op_each() {
         assert!((2..=7).contains(&lengths.len()), "{collective}: {lengths:?}");
         assert!(lengths.iter().all(|&it| it == 1), "{collective}: {lengths:?}");
     }
+}
+
+fn ops_of(file: String, rank: u32, in_place: bool) -> Vec<Op> {
+    let file = load(file).unwrap();
+    let (nodes, variant) = (
+        NodeMap::uniform(1, file.header().ranks),
+        Variant { in_place, scales: false, finishes: false },
+    );
+    let pipeline =
+        Pipeline::new(&Algorithm::File(file), (Collective::AllReduce, 0), &nodes, rank, variant);
+    pipeline.unwrap().stages.concat()
+}
+
+#[test]
+fn a_file_with_a_thread_block_for_each_peer_becomes_three_ops_without_scratch() {
+    let rank = |own: u32| {
+        let [a, b] = [(own + 1) % 3, (own + 2) % 3];
+        let with_peer = |peer, slot| {
+            format!("{peer} {peer}: s i{peer} -, r - s{slot}, s i{own} - @2.1, r - i{peer}")
+        };
+        format!(
+            "{} | {} | -1 -1: re s0 i{own} @0.1, re s1 i{own} @1.1",
+            with_peer(a, 0),
+            with_peer(b, 1)
+        )
+    };
+    let ranks = [0, 1, 2].map(rank);
+    let header = "coll='allreduce' nchunksperloop='3' inplace='1'";
+    let ops = ops_of(xml(header, &ranks.each_ref().map(String::as_str)), 1, true);
+    let operands =
+        |op: &Op| op.moves.iter().map(|it| (it.sources.len(), it.targets.len())).collect();
+    let operands: Vec<Vec<_>> = ops.iter().map(operands).collect();
+    assert_eq!(operands, [vec![(1, 1); 2], vec![(3, 3)], vec![(1, 1); 2]]);
+}
+
+#[test]
+fn input_that_is_overwritten_in_place_is_saved_first() {
+    let header = "coll='custom' nchunksperloop='2' inplace='1'";
+    let swap = "-1 -1: cpy i0 s0, cpy i1 i0, cpy s0 i1";
+    let ops = ops_of(xml(header, &[swap, swap]), 0, true);
+    let writes = |op: &Op, buffer| {
+        let mut targets = op.moves.iter().flat_map(|it| &it.targets);
+        targets.all(|it| matches!(it, Operand::Place(place) if place.buffer == buffer))
+    };
+    assert!(ops.len() == 2 && writes(&ops[0], Buffer::Scratch) && writes(&ops[1], Buffer::Output));
+}
+
+#[test]
+fn a_custom_file_that_reads_other_values_in_place_is_noticed() {
+    let header = "coll='custom' nchunksperloop='2' inplace='1' outofplace='1'";
+    let depends = |steps| load(xml(header, &[steps, steps])).unwrap().depends_on_placement();
+    assert!(!depends("-1 -1: cpy i0 o0, cpy i0 o1"));
+    assert!(depends("-1 -1: cpy i1 o0, cpy i0 o1"));
 }

@@ -10,22 +10,28 @@ INLINE u8* part_of(Area area, u32 rank, u32 index = cta_index()) {
     return comm().arenas[rank] + area.offset + index * area.bytes_per_cta;
 }
 
+INLINE u64* arrival(u32 receiver, u32 sender) {
+    return (u64*)part_of(comm().areas.arrivals, receiver) + sender;
+}
+
 INLINE void arrive(u64 barrier, bool has_written = true) {
-    const DevComm& c = comm();
-    const u32 peer = thread_index();
     cta_sync();
-    if (peer >= c.ranks || peer == c.rank) return;
-    u64* arrival = (u64*)part_of(c.areas.arrivals, peer) + c.rank;
-    has_written ? store_release(arrival, barrier) : store_relaxed(arrival, barrier);
+    ROLLED for (u32 peer = thread_index(); peer < comm().ranks; peer += THREADS) {
+        u64* flag = arrival(peer, comm().rank);
+        has_written ? store_release(flag, barrier) : store_relaxed(flag, barrier);
+    }
+}
+
+// Awaits every `step`th rank from `first` on. Returns false after an abort.
+INLINE bool await_ranks(u64 barrier, u32 first, u32 step) {
+    ROLLED for (u32 peer = first; peer < comm().ranks; peer += step) {
+        for (Spin spin; load_acquire(arrival(comm().rank, peer)) < barrier;) {
+            if (!spin.again(work().signature, Awaits::Data, peer)) return false;
+        }
+    }
+    return true;
 }
 
 INLINE bool await_peers(u64 barrier, bool ok) {
-    const DevComm& c = comm();
-    const u32 peer = thread_index();
-    if (peer < c.ranks && peer != c.rank) {
-        const u64* arrival = (const u64*)part_of(c.areas.arrivals, c.rank) + peer;
-        for (Spin spin; ok && load_acquire(arrival) < barrier;)
-            ok = spin.again(work().signature, Awaits::Data, peer);
-    }
-    return cta_all(ok);
+    return cta_all(ok && await_ranks(barrier, thread_index(), THREADS));
 }

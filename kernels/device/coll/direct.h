@@ -1,145 +1,127 @@
-// The direct paths for bulk data, as a pipeline of rounds with one barrier each.
+// The direct paths for bulk data, as a pipeline of steps with one barrier each.
 //
-// In a round a CTA writes one half of its staging buffer, and reads the other half of its peers'. A
-// one-shot call *publishes* a slice, and in the next round reduces or *collects* it. A two-shot
-// call cuts each slice into a share for every rank, reduces its own share into the staging buffer,
-// and collects the others' a round later. Staging buffers are small and the caller's buffers are
-// streamed, so staged data never leaves L2.
+// In one step a CTA stages a round's data, and `lag` steps later it reduces or collects what its
+// peers have staged. In a two-shot call that result is staged again, and collected after another
+// `lag` steps. Data that is for one peer is pushed into that peer's staging buffer. Data that is
+// for all is written once, into the rank's own, since a multiprocessor reads twice as fast as it
+// writes.
 //
-// A half holds one tile, whose rows are dealt to a slot for each rank.
+// A step starts when all ranks have ended the one `lag` before it, so a flag travels while the step
+// between runs. Each step writes the next of `2 * lag` slots. A call's last `lag` steps write none,
+// and so need no barrier: the next call's first steps take their place.
 #pragma once
 
-#include "addr_table.h"
+#include "signatures.h"
+#include "steps.h"
 
-constexpr u32 HALF = TILE_ROWS * ROW;
+static_assert(SCHEDULER == WARPS - 1, "the warp that posts the signature also compares it");
 
-// An access to the slice of an earlier round has a position that much lower. In the first
-// rounds it wraps around, and so lies past the end.
-INLINE void fill_addr_table(u32 index) {
+INLINE bool pushes() { return is_two_shot() || work().slot_each; }
+
+INLINE StepPlace input_for(const Phase& phase, u32 rank) {
     const DevWork& w = work();
-    const u32 rank = comm().rank, slot_bytes = 1u << w.slot_shift;
-    const u32 slot = index * ROW >> w.slot_shift, within = index * ROW % slot_bytes;
-    const bool two_shot = w.path == Path::TwoShot, each = w.sends == SendPattern::Each,
-               is_rank = slot < comm().ranks;
-    const u64 lag = u64(w.ctas) * round_bytes();
-    const u64 position = within + (two_shot ? slot * slot_bytes : 0);
-    const u64 own_position = within + (two_shot ? rank * slot_bytes : 0) - lag;
-    const u64 block_start = two_shot ? 0 : slot * w.bytes;
-    const u32 own_slot = (two_shot || w.slot_each ? rank * slot_bytes : 0) + within;
-    const auto staging_buf = [](u32 owner) {
-        return part_of(comm().areas.staging_buf, owner % comm().ranks);
-    };
-    const auto set = [=](Access access, bool used, const u8* base, u64 at) {
-        addr_entry(access, index) = {(u8*)base, used ? at : NOWHERE};
-    };
-
-    // The share that this rank reduces is not published, but loaded a round later and held.
-    const bool gives = each ? is_rank : w.sends == SendPattern::Same && slot == 0,
-               held = each && reduces_here() && slot == rank;
-    set(Access::Input, gives, w.input + block_start, held ? own_position : position);
-    set(Access::Publish, gives && !held, staging_buf(rank) + index * ROW, position);
-    set(Access::Operand, reduces_here() && is_rank && !held, staging_buf(slot) + own_slot, own_position);
-    set(Access::Result, reduces_here() && slot == 0 && w.receives != RecvPattern::Nothing, w.output, own_position);
-    set(Access::Share, two_shot && slot == 0, staging_buf(rank) + own_slot, own_position);
-
-    const u32 source = w.receives == RecvPattern::Root ? w.root : slot;
-    const bool has_it = source == rank && (two_shot || w.output + block_start ==
-                                                           w.input + (each ? rank * w.bytes : 0));
-    const bool collects =
-        !has_it && (w.receives == RecvPattern::Root ? slot == 0 : w.receives == RecvPattern::Each && is_rank);
-    const u64 collected = position - (two_shot ? 2 : 1) * lag;
-    set(Access::Collect, collects, staging_buf(source) + (two_shot ? index * ROW : own_slot), collected);
-    set(Access::Output, collects, w.output + block_start, collected);
+    return phase.in_caller(w.input + (w.slot_each ? rank * w.bytes : 0) + part_start(rank),
+                           w.scaling != Scaling::None);
 }
 
-// Access to the caller's buffers, where every vector is whole and aligned and needs no finishing.
-struct Plain {
-    INLINE Vector load(const u8* buffer, u64 at, u64) { return load_streaming(buffer + at); }
-    INLINE void store(u8* buffer, u64 at, u64, Vector v) { store_streaming(buffer + at, v); }
-};
-
-OUTLINED void store_finished(u8* buffer, u64 at, u32 bytes, Vector v) {
-    store_ragged(buffer + at, bytes, finished(v, at, bytes));
+INLINE StepPlace staged_by(const Phase& phase, u32 peer) {
+    return pushes() ? phase.in_staging(comm().rank, peer, true) : phase.in_staging(peer, 0, true);
 }
 
-struct General {
-    INLINE Vector load(const u8* buffer, u64 at, u64 end) {
-        return load_ragged(buffer + at, bytes_before(end, at));
+INLINE u8* output_from(u32 rank) {
+    const bool has_blocks = !is_two_shot() && work().receives == RecvPattern::Each;
+    return work().output + (has_blocks ? rank * work().bytes : 0) + part_start(rank);
+}
+
+INLINE Phase add_staging(const Phase& phase) {
+    const DevWork& w = work();
+    const u32 rank = comm().rank, peers = comm().ranks - 1;
+    const bool is_read_by_peers = w.root != rank || w.receives == RecvPattern::Root;
+    const u32 staged = pushes() ? peers : peers && is_read_by_peers;
+    const bool keeps = !is_two_shot() && w.receives >= RecvPattern::Each &&
+                       output_from(rank) != input_for(phase, rank).data;
+    return phase.add_copies(0, w.sends == SendPattern::Nothing ? 0 : staged + keeps, false,
+                            [&](u32 i, StepPlace& from, StepPlace& to) INLINED {
+                                const u32 peer = pushes() && i < staged ? rank_after(i + 1) : rank;
+                                from = input_for(phase, peer);
+                                to = i == staged
+                                         ? phase.in_caller(output_from(rank))
+                                         : phase.in_staging(peer, pushes() ? rank : 0, false);
+                                return part_start(peer);
+                            });
+}
+
+INLINE Phase add_reduction(const Phase& phase) {
+    const u32 rank = comm().rank;
+    return phase.add_reduction(
+        [&](u32 i) INLINED { return i == rank ? input_for(phase, rank) : staged_by(phase, i); },
+        is_two_shot() + (work().receives != RecvPattern::Nothing),
+        [&](u32 i) INLINED {
+            return i < is_two_shot() ? phase.in_staging(rank, rank, false)
+                                     : phase.in_caller(output_from(rank));
+        });
+}
+
+INLINE Phase add_collection(const Phase& phase) {
+    const DevWork& w = work();
+    const bool from_root = w.receives == RecvPattern::Root;
+    const u32 count = from_root                         ? w.root != comm().rank
+                      : w.receives == RecvPattern::Each ? comm().ranks - 1
+                                                        : 0;
+    return phase.add_copies(
+        THREADS / 4, count, has_finishing(), [&](u32 i, StepPlace& from, StepPlace& to) INLINED {
+            const u32 peer = from_root ? w.root : rank_after(i + 1);
+            from = is_two_shot() ? phase.in_staging(peer, peer, true) : staged_by(phase, peer);
+            to = phase.in_caller(output_from(peer));
+            return part_start(peer);
+        });
+}
+
+// Queues all steps, or the one that the work names.
+OUTLINED bool schedule_direct() {
+    const DevWork& w = work();
+    StepQueue queue(is_two_shot() ? 3 : 2);
+    const u32 lag = 1 << queue.lag_shift, staging_steps = queue.rounds + (queue.phases - 2) * lag;
+    const u32 first = w.step == NONE ? 0 : w.step;
+    const u32 end = smaller(w.step == NONE ? NONE : first + 1, staging_steps + lag);
+    const bool has_blocks = !is_two_shot() && (w.slot_each || w.receives == RecvPattern::Each);
+    const bool aligned =
+        is_aligned(w.input) && is_aligned(w.output) && (!has_blocks || w.bytes % VECTOR == 0);
+    u64 barrier = cta().counters.barriers;
+    bool ok = true;
+    ROLLED for (u32 step = first; step < end; step++) {
+        const u64 number = barrier + 1 + (step > staging_steps ? step - staging_steps : 0);
+        queue.write(step, number, aligned);
+        if (step == lag) ok = signatures_agree();
+        if (step >= lag) ok = warp_all(ok && await_ranks(number - lag, lane_index(), WARP));
+        if (!ok) break;
+        queue.publish();
+        if (step < staging_steps) queue.end_job(queue.step_moves, number >> 32, number), barrier++;
     }
-    INLINE void store(u8* buffer, u64 at, u64 end, Vector v) {
-        store_finished(buffer, at, bytes_before(end, at), v);
-    }
-};
-
-// `offset` is the thread's place in the slice that the round publishes, and `barrier` the last one.
-template <class UserBuffers>
-INLINE bool run_round(u32 round, u64 offset, u64 barrier) {
-    const u64 end = work().bytes;
-    const u32 read_at = barrier % 2 * HALF + thread_index() * VECTOR, write_at = read_at ^ HALF;
-    const bool reduces = reduces_here(), collects = work().receives >= RecvPattern::Each;
-    const auto each_row = [=](Access access, u32 count, auto action) {
-        for_each_row(access, count, offset, end, action);
-    };
-
-    // The input does not depend on the peers, so it loads while they are awaited.
-    Vector v[TILE_ROWS] = {}, taken[TILE_ROWS] = {};
-    each_row(Access::Input, TILE_ROWS, [&](u32 i, u8* base, u64 at) { v[i] = UserBuffers::load(base, at, end); });
-    if (round > 0 && !await_peers(barrier, round > 1 || signatures_agree())) return false;
-    if (collects)
-        each_row(Access::Collect, TILE_ROWS,
-              [&](u32 i, u8* base, u64) { taken[i] = load_cached(base + read_at); });
-    if (work().scaling != Scaling::None)
-        each_row(Access::Input, TILE_ROWS, [&](u32 i, u8*, u64) { v[i] = scaled(v[i]); });
-    each_row(Access::Publish, TILE_ROWS, [&](u32 i, u8* base, u64) { store_cached(base + write_at, v[i]); });
-    if (reduces)
-        each_row(Access::Operand, TILE_ROWS,
-              [&](u32 i, u8* base, u64) { v[i] = load_cached(base + read_at); });
-    if (collects)
-        each_row(Access::Output, TILE_ROWS,
-              [&](u32 i, u8* base, u64 at) { UserBuffers::store(base, at, end, taken[i]); });
-    if (reduces && round > 0) {
-        const u32 rows = (1u << work().slot_shift) / ROW;
-        reduce_tile(v, rows * comm().ranks, rows);
-        each_row(Access::Share, TILE_ROWS / 2,
-              [&](u32 i, u8* base, u64) { store_cached(base + write_at, v[i]); });
-        each_row(Access::Result, TILE_ROWS / 2,
-              [&](u32 i, u8* base, u64 at) { UserBuffers::store(base, at, end, v[i]); });
-    }
-    return true;
+    if (lane_index() == 0) cta().counters.barriers = barrier;
+    queue.close();
+    return ok;
 }
 
-OUTLINED bool run_general_round(u32 round, u64 offset, u64 barrier) {
-    return run_round<General>(round, offset, barrier);
+// In place of a plan's stage, op and pass, a job has the step's moves and the halves of its
+// barrier.
+OUTLINED void post_direct() {
+    run_poster([](const Job& job) INLINED {
+        const u32 rank = comm().rank, ranks = comm().ranks;
+        u64* flag = arrival(smaller(lane_index(), ranks - 1), rank);
+        await_moves(job);
+        if (job.stage) release_fence();
+        ROLLED for (u32 peer = lane_index(); peer < ranks; peer += WARP) {
+            if (peer >= WARP) flag = arrival(peer, rank);
+            store_relaxed(flag, u64(job.op) << 32 | job.pass);
+        }
+    });
 }
 
-// Runs all rounds, or the one that the work names.
 OUTLINED bool run_direct() {
-    const DevWork& w = work();
-    if (thread_index() < TILE_ROWS) fill_addr_table(thread_index());
-    const bool two_shot = w.path == Path::TwoShot, whole = w.bytes % VECTOR == 0;
-    const bool strided = !two_shot && (w.sends == SendPattern::Each || w.receives == RecvPattern::Each);
-    const bool plain =
-        is_aligned(w.input) && is_aligned(w.output) && (whole || !strided) && !w.divisor && !w.bias;
-    const u64 lag = u64(w.ctas) * round_bytes();
-    const u64 last_plain = !plain  ? 0
-                           : whole ? NOWHERE
-                                   : w.bytes - smaller<u64>(w.bytes, round_bytes());
-    const u64 drained = w.bytes + (two_shot ? lag : 0);
-    const u32 first = w.round == NONE ? 0 : w.round;
-    u64 barriers = cta().counters.barriers;
-    u64 start = u64(cta_index()) * round_bytes() + first * lag;
-    if (start >= drained + lag) return true;
-    cta_sync();
-
-    ROLLED for (u32 round = first;; round++, start += lag) {
-        const u64 offset = start + thread_index() * VECTOR;
-        if (!(start < last_plain ? run_round<Plain>(round, offset, barriers)
-                                 : run_general_round(round, offset, barriers)))
-            return false;
-        if (start >= drained) break;
-        arrive(++barriers);
-        if (w.round != NONE) break;
-    }
-    if (thread_index() == 0) cta().counters.barriers = barriers;
-    return true;
+    Phase phase = add_staging(first_phase());
+    if (is_two_shot() || work().receives == RecvPattern::Reduce) phase = add_reduction(phase);
+    if (work().receives != RecvPattern::Reduce) add_collection(phase);
+    return run_with_queue([]() INLINED { return schedule_direct(); },
+                          []() INLINED { post_direct(); });
 }

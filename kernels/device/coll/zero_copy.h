@@ -7,7 +7,8 @@
 // the same order.
 #pragma once
 
-#include "addr_table.h"
+#include "signatures.h"
+#include "steps.h"
 
 enum Lookup : u64 { NOT_YET, MAPPED, UNMAPPED };
 
@@ -17,7 +18,8 @@ INLINE RegAddrs& reg_addrs(u32 receiver, u32 sender, u32 index = cta_index()) {
     return ((RegAddrs*)part_of(comm().areas.reg_addrs, receiver, index))[sender];
 }
 
-// False unless `rank` has mapped the buffer. The owner's own entry says that it is still registered.
+// False unless `rank` has mapped the buffer. The owner's own entry says that it is still
+// registered.
 INLINE bool find_address(const RegRef& buffer, u32 rank, u8*& address) {
     address = nullptr;
     if (!buffer.generation) return true;
@@ -27,14 +29,15 @@ INLINE bool find_address(const RegRef& buffer, u32 rank, u8*& address) {
     return entry[1] == buffer.generation && entry[3] == buffer.generation;
 }
 
-// Reads of one place in host memory run one after another, a microsecond each, so CTA 0 reads for all. A
-// launch has one registered work, at most.
+// Reads of one place in host memory run one after another, a microsecond each, so CTA 0 reads for
+// all. A launch has one registered work, at most.
 INLINE void look_up_addresses() {
     const DevWork& w = work();
     const u32 rank = comm().rank;
     bool mapped = thread_index() != THREADS - 1 || !load_relaxed(&status().abort);
     ROLLED for (u32 i = thread_index(); i < 2 * comm().ranks; i += THREADS)
-        mapped &= find_address(w.registered[i % 2], i / 2, comm_in_arena().peer_reg_addrs[i / 2][i % 2]);
+        mapped &=
+            find_address(w.registered[i % 2], i / 2, comm_in_arena().peer_reg_addrs[i / 2][i % 2]);
     mapped = cta_all(mapped);
     ROLLED for (u32 index = thread_index(); index < w.ctas; index += THREADS) {
         release_in_gpu();
@@ -62,13 +65,14 @@ OUTLINED void withdraw_addrs(u64 barrier) {
     if (peer < comm().ranks && peer != rank) {
         store_relaxed(&reg_addrs(peer, rank).barrier, 0);
         fence();
-        const u64* arrival = (const u64*)part_of(comm().areas.arrivals, rank) + peer;
-        for (u32 polls = 0; polls < GRACE && load_acquire(arrival) < barrier; polls++) relax();
+        for (u32 polls = 0; polls < GRACE && load_acquire(arrival(rank, peer)) < barrier; polls++)
+            relax();
     }
     cta_sync();
 }
 
-// A peer without registered buffers spends nothing on this: its arrival at the next barrier is its answer.
+// A peer without registered buffers spends nothing on this: its arrival at the next barrier is its
+// answer.
 OUTLINED Verdict exchange_addrs() {
     const DevWork& w = work();
     const u32 rank = comm().rank, peer = thread_index();
@@ -82,13 +86,13 @@ OUTLINED Verdict exchange_addrs() {
     if (takes_part) {
         RegAddrs& given = reg_addrs(peer, rank);
         given.count = w.signature.count, given.fields = w.signature.fields;
-        given.input = comm_in_arena().peer_reg_addrs[peer][0], given.output = comm_in_arena().peer_reg_addrs[peer][1];
+        given.input = comm_in_arena().peer_reg_addrs[peer][0],
+        given.output = comm_in_arena().peer_reg_addrs[peer][1];
         store_release(&given.barrier, barrier);
 
         const RegAddrs& taken = reg_addrs(rank, peer);
-        const u64* arrival = (const u64*)part_of(comm().areas.arrivals, rank) + peer;
         for (Spin spin; ok; ok = spin.again(w.signature, Awaits::Entry, peer)) {
-            const bool has_arrived = load_acquire(arrival) >= barrier;
+            const bool has_arrived = load_acquire(arrival(rank, peer)) >= barrier;
             agreed = load_acquire(&taken.barrier) == barrier;
             if (agreed || has_arrived) break;
         }
@@ -100,72 +104,77 @@ OUTLINED Verdict exchange_addrs() {
     return cta_all(agreed) ? Verdict::Agreed : Verdict::Declined;
 }
 
-INLINE void fill_zero_copy_table(u32 index) {
+// The call has one phase.
+INLINE void describe_zero_copy() {
     const DevWork& w = work();
-    const u32 rank = comm().rank, slot_bytes = 1u << w.slot_shift;
-    const u32 slot = index * ROW >> w.slot_shift;
-    const bool two_shot = w.path == Path::TwoShot, from_root = w.receives == RecvPattern::Root;
-    const bool reads =
-        (two_shot || w.receives != RecvPattern::Nothing) && slot < (from_root ? 1 : comm().ranks);
-    const u64 position = index * ROW % slot_bytes + (two_shot ? rank * slot_bytes : 0);
-    const RegAddrs& theirs = reg_addrs(rank, from_root ? w.root : slot % comm().ranks);
-
-    u8* from = theirs.input + (w.slot_each ? rank * w.bytes : 0);
-    u8* to = two_shot ? theirs.output : w.output + slot * w.bytes;
-    const bool writes = two_shot ? to != nullptr : reduces_here() ? slot == 0 : to != from;
-    addr_entry(Access::Operand, index) = {from, reads && (writes || reduces_here()) ? position : NOWHERE};
-    addr_entry(Access::Output, index) = {to, reads && writes ? position : NOWHERE};
+    const Phase phase = first_phase();
+    const u32 rank = comm().rank, ranks = comm().ranks, start = part_start(rank);
+    const auto input_of = [&](u32 peer) INLINED {
+        return phase.in_caller(reg_addrs(rank, peer).input + (w.slot_each ? rank * w.bytes : 0) +
+                               start);
+    };
+    if (is_two_shot() || w.receives == RecvPattern::Reduce) {
+        const bool is_for_all = is_two_shot() && w.root == NONE;
+        phase.add_reduction(input_of, is_for_all ? ranks : 1, [&](u32 i) INLINED {
+            u8* output = is_two_shot() ? reg_addrs(rank, is_for_all ? rank_after(i) : w.root).output
+                                       : w.output;
+            return phase.in_caller(output + start);
+        });
+        return;
+    }
+    // The rank's own block comes last, and is left out if it is in place already.
+    const bool from_root = w.receives == RecvPattern::Root;
+    const auto output_from = [&](u32 peer) INLINED {
+        return w.output + (from_root ? 0 : peer * w.bytes) + start;
+    };
+    const bool is_there =
+        (!from_root || w.root == rank) && output_from(rank) == input_of(rank).data;
+    const u32 count = w.receives == RecvPattern::Nothing ? 0 : (from_root ? 1 : ranks) - is_there;
+    phase.add_copies(0, count, false, [&](u32 i, StepPlace& from, StepPlace& to) INLINED {
+        const u32 peer = from_root ? w.root : rank_after(i + 1);
+        from = input_of(peer), to = phase.in_caller(output_from(peer));
+        return start;
+    });
 }
-
-constexpr u32 ROUNDS_PER_CHECK = 64;
 
 INLINE bool has_withdrawn(u32 peer, u64 barrier) {
     return peer < comm().ranks && load_relaxed(&reg_addrs(comm().rank, peer).barrier) != barrier;
 }
 
-INLINE bool addrs_stand(u64 barrier) { return cta_all(!has_withdrawn(thread_index(), barrier)); }
-
 // Shows as a wait for the peer that has withdrawn its addresses, and ends with the abort.
 OUTLINED void await_withdrawn_peer(u64 barrier) {
     const u32 peer = thread_index();
     if (has_withdrawn(peer, barrier)) {
-        for (Spin spin; spin.again(work().signature, Awaits::Data, peer);) {}
+        for (Spin spin; spin.again(work().signature, Awaits::Data, peer);) {
+        }
     }
     cta_sync();
 }
 
-OUTLINED bool run_zero_copy() {
-    const DevWork& w = work();
-    if (thread_index() < TILE_ROWS) fill_zero_copy_table(thread_index());
-    const u64 end = w.bytes, lag = u64(w.ctas) * round_bytes();
-    const u64 barrier = cta().counters.barriers + 1;
-    const u32 rows = (1u << w.slot_shift) / ROW;
-    const bool reduces = reduces_here(), scales = w.scaling != Scaling::None;
-    if (cta_index() == 0 && thread_index() == 0)
-        store_relaxed(&status().last_zero_copy, w.signature.number);
-    cta_sync();
+// Returns false if a peer withdraws its addresses.
+OUTLINED bool schedule_zero_copy(u64 barrier) {
+    StepQueue queue(1);
+    bool addrs_stand = true;
+    ROLLED for (u32 round = 0; addrs_stand && round < queue.rounds; round++) {
+        queue.write(round, 0, true);
+        queue.publish();
+        ROLLED for (u32 peer = lane_index(); peer < comm().ranks; peer += WARP)
+            addrs_stand &= !has_withdrawn(peer, barrier);
+        addrs_stand = warp_all(addrs_stand);
+    }
+    queue.close();
+    return addrs_stand;
+}
 
-    u32 round = 0;
-    ROLLED for (u64 start = u64(cta_index()) * round_bytes(); start < end; start += lag) {
-        if (++round % ROUNDS_PER_CHECK == 0 && !addrs_stand(barrier)) {
-            arrive(barrier);
-            await_withdrawn_peer(barrier);
-            return withdraw_addrs(barrier), false;
-        }
-        const u64 offset = start + thread_index() * VECTOR;
-        Vector v[TILE_ROWS] = {};
-        const auto each_row = [&](Access access, auto action) {
-            for_each_row(access, TILE_ROWS, offset, end, action);
-        };
-        each_row(Access::Operand, [&](u32 i, u8* base, u64 at) { v[i] = load_streaming(base + at); });
-        for_each_row(Access::Operand, TILE_ROWS, offset + lag, end,
-                    [](u32, u8* base, u64 at) { prefetch(base + at); });
-        if (scales) each_row(Access::Operand, [&](u32 i, u8*, u64) { v[i] = scaled(v[i]); });
-        if (reduces) {
-            reduce_tile(v, rows * comm().ranks, rows);
-            repeat_rows(v, rows);
-        }
-        each_row(Access::Output, [&](u32 i, u8* base, u64 at) { store_streaming(base + at, v[i]); });
+OUTLINED bool run_zero_copy() {
+    const u64 barrier = cta().counters.barriers + 1;
+    if (cta_index() == 0 && thread_index() == 0)
+        store_relaxed(&status().last_zero_copy, work().signature.number);
+    describe_zero_copy();
+    if (!run_with_queue([=]() INLINED { return schedule_zero_copy(barrier); }, []() INLINED {})) {
+        arrive(barrier);
+        await_withdrawn_peer(barrier);
+        return withdraw_addrs(barrier), false;
     }
 
     // Until then, peers may still be reading this rank's input or writing its output.

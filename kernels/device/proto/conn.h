@@ -42,35 +42,50 @@ INLINE bool claim_region(const DevConn& conn, const Signature& call) {
     return true;
 }
 
-// Returns a number up to which the receiver has released all of this FIFO's messages.
-INLINE u64 read_credit(const DevConn& conn) {
-    const u64 drained = conn.drained ? load_relaxed(conn.drained) : 0;
-    const u64 released = load_acquire(conn.released);
-    return released > drained ? released : drained;
-}
-
-// Returns whether the message has arrived. `ours` is given for the first message of a call; if the
-// peer's differs, that is reported, and the message never arrives.
-INLINE bool has_arrived(const DevConn& conn, u64 number, const Signature* ours) {
+// Returns the last number that is known to have room, or to have arrived if that is `number`. Both
+// kinds of end take one path, so that a warp's polls are in flight together.
+//
+// `ours` is given for the first message that a call receives. If the peer's differs, that is
+// reported, and the message never arrives.
+INLINE u64 poll_grant(const DevConn& conn, u64 number, const Signature* ours) {
     SlotHeader& header = header_of(conn, number);
     SignaturePackets packets{};
     if (ours) packets.load((const u8*)header.signature);
-    if (u32(load_acquire(&header.bytes) >> 32) != u32(number)) return false;
-    if (!ours) return true;
+    const u64 drained = conn.is_send && conn.drained ? load_relaxed(conn.drained) : 0;
+    const u64 word = load_acquire(conn.is_send ? conn.released : &header.bytes);
+    if (conn.is_send) return (word > drained ? word : drained) + conn.depth;
     Signature theirs;
-    if (!packets.unpack(number, theirs)) return false;
-    if (is_same(*ours, theirs)) return true;
+    if (u32(word >> 32) != u32(number) || (ours && !packets.unpack(number, theirs)))
+        return number - 1;
+    if (!ours || is_same(*ours, theirs)) return number;
     report_mismatch(conn.peer, *ours, theirs);
-    return false;
+    return number - 1;
 }
 
-// Hands a slot to the receiver: with LL before it is filled, and otherwise after the CTA has filled
-// it and synchronised.
+// Returns a number up to which the receiver has released all of this FIFO's messages.
+INLINE u64 read_credit(const DevConn& conn) { return poll_grant(conn, 0, nullptr) - conn.depth; }
+
+INLINE bool has_arrived(const DevConn& conn, u64 number, const Signature* ours) {
+    return poll_grant(conn, number, ours) == number;
+}
+
+// It comes before the fence for the message, if there is one.
+INLINE void sign(const DevConn& conn, u64 number, const Signature* call) {
+    if (call) send_signature((u8*)header_of(conn, number).signature, number, *call);
+}
+
+INLINE u64 header_word(u64 number, u32 bytes) { return number << 32 | bytes; }
+
+// Hands a slot to the receiver: with flags in the data before it is filled, and otherwise after the
+// CTA has filled it, synchronised and fenced.
+INLINE void post_header(const DevConn& conn, u64 number, u32 bytes) {
+    store_relaxed(&header_of(conn, number).bytes, header_word(number, bytes));
+}
+
 INLINE void post(const DevConn& conn, u64 number, u32 bytes, const Signature* call) {
-    SlotHeader& header = header_of(conn, number);
-    if (call) send_signature((u8*)header.signature, number, *call);
-    const u64 word = number << 32 | bytes;
-    conn.is_ll ? store_relaxed(&header.bytes, word) : store_release(&header.bytes, word);
+    sign(conn, number, call);
+    release_fence();
+    post_header(conn, number, bytes);
 }
 
 // The CTA has used all that it loaded from the slot, so this needs no fence.

@@ -83,10 +83,14 @@ OUTLINED u32 combine_integer_bytes(bool is_signed, Operator op, u32 a, u32 b) {
                     [=](u8 x, u8 y) { return apply_integer<signed char>(op, is_signed, x, y); });
 }
 
+INLINE Byte byte_format(DataType type) {
+    const bool e4m3 = type == DataType::F8E4M3 || type == DataType::F8E4M3Fnuz;
+    const bool fnuz = type >= DataType::F8E4M3Fnuz;
+    return {e4m3 ? 3u : 2u, (e4m3 ? 7u : 15u) + fnuz, fnuz ? 0x7fu : e4m3 ? 0x7eu : 0x7bu, fnuz};
+}
+
 OUTLINED u32 combine_float_bytes(DataType type, Operator op, u32 a, u32 b) {
-    const bool e4m3 = type == DataType::F8E4M3 || type == DataType::F8E4M3Fnuz, fnuz = type >= DataType::F8E4M3Fnuz;
-    const u32 largest = fnuz ? 0x7f : e4m3 ? 0x7e : 0x7b;
-    const Byte format{e4m3 ? 3u : 2u, (e4m3 ? 7u : 15u) + fnuz, largest, fnuz};
+    const Byte format = byte_format(type);
     return by_bytes(a, b, [=](u8 x, u8 y) {
         return format.narrow(apply_float(op, format.widen(x), format.widen(y)));
     });

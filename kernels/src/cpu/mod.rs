@@ -9,6 +9,7 @@
 //! - Min and Max prefer a number to NaN, and order -0 below +0.
 //! - A NaN result has every bit set but the sign; the fnuz types have only `0x80`.
 
+mod average;
 mod division;
 mod format;
 mod number;
@@ -21,9 +22,9 @@ mod x86;
 use std::fmt;
 
 pub use division::{divide, divide_using};
-pub use scaling::{element, reciprocal, scale};
+pub use scaling::{element, scale};
 
-use crate::{DataType, Operator};
+use crate::{DataType, Operator, average_divisor, average_weight};
 
 /// The vector instructions that a [`Reducer`] uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +96,55 @@ impl Reducer {
         // SAFETY: the constructors checked the CPU, and every pointer is valid for `count`
         // elements.
         unsafe { (self.kernel)(out, *first, *second, others, count) }
+    }
+}
+
+/// Averages buffers of one type of float.
+#[derive(Clone, Copy, Debug)]
+pub struct Averager {
+    kernel: average::Kernel,
+    ranks: u32,
+}
+
+impl Averager {
+    /// `None` for integers, which are summed and then [divided](divide).
+    pub fn new(data_type: DataType, ranks: u32) -> Option<Self> {
+        Self::using(InstructionSet::best(), data_type, ranks)
+    }
+
+    /// `None` also if this CPU lacks `set`.
+    pub fn using(set: InstructionSet, data_type: DataType, ranks: u32) -> Option<Self> {
+        let kernel = match set {
+            _ if !set.is_available() => None,
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512 => average::kernel::<x86::Avx512>(data_type),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2 => average::kernel::<x86::Avx2>(data_type),
+            _ => average::kernel::<reduce::Portable>(data_type),
+        };
+        Some(Self { kernel: kernel?, ranks })
+    }
+
+    /// Runs one step of the average, as [`average_weight`] describes it. The first input holds the
+    /// inputs of `terms[0]` ranks, and each other one those of `terms[1]`.
+    ///
+    /// # Safety
+    /// As for [`Reducer::reduce`].
+    #[inline]
+    pub unsafe fn average(
+        &self,
+        out: *mut u8,
+        inputs: &[*const u8],
+        terms: [u32; 2],
+        count: usize,
+    ) {
+        assert!(!inputs.is_empty(), "an average needs an input");
+        let all = terms[0] + terms[1] * (inputs.len() as u32 - 1);
+        let [first, other] = terms.map(|it| average_weight(it, all));
+        let weights = [first, other, average_divisor(all, self.ranks)];
+        // SAFETY: the constructors checked the CPU, and every pointer is valid for `count`
+        // elements.
+        unsafe { (self.kernel)(out, inputs, weights, count) }
     }
 }
 

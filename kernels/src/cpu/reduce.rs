@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::average::{self, FloatVector};
 use super::format::{E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, F32, F64, Format, Integer};
 use super::number::{MAX, MIN, Number, PROD, SUM};
 use super::vector::{BF16Pairs, Lanes, Vector};
@@ -15,9 +16,10 @@ pub type Kernel = unsafe fn(*mut u8, *const u8, *const u8, &[*const u8], usize);
 /// An instruction set that the loop is compiled for.
 pub trait Target {
     /// f16 is the one type whose conversion some CPUs have instructions for.
-    type F16: Vector;
+    type F16: FloatVector;
 
     fn compile<V: Vector, const OPERATOR: u8>() -> Kernel;
+    fn compile_average<V: FloatVector>() -> average::Kernel;
 }
 
 pub struct Portable;
@@ -27,6 +29,10 @@ impl Target for Portable {
 
     fn compile<V: Vector, const OPERATOR: u8>() -> Kernel {
         reduce::<V, OPERATOR>
+    }
+
+    fn compile_average<V: FloatVector>() -> average::Kernel {
+        average::average::<V>
     }
 }
 
@@ -138,7 +144,7 @@ unsafe fn reduce_vectors<V: Vector, const OPERATOR: u8>(
 /// # Safety
 /// A whole vector lies at byte `at` of the input, and the CPU has the instructions that `V` needs.
 #[inline(always)]
-unsafe fn load<V: Vector>(input: *const u8, at: usize) -> V::Wide {
+pub unsafe fn load<V: Vector>(input: *const u8, at: usize) -> V::Wide {
     // SAFETY: the vector lies within the input, and is stored as integers, so any bits are valid.
     unsafe { V::widen(input.add(at).cast::<V::Stored>().read_unaligned()) }
 }

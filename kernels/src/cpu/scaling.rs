@@ -1,4 +1,4 @@
-//! Scales inputs before their sum, for averages of floats and for PreMulSum.
+//! Scales inputs before their sum, for PreMulSum.
 
 use std::mem::MaybeUninit;
 
@@ -28,11 +28,6 @@ pub fn element(data_type: DataType, value: f64) -> [u8; 8] {
         DataType::F8E4M3Fnuz => padded([E4M3Fnuz::narrow(single)]),
         DataType::F8E5M2Fnuz => padded([E5M2Fnuz::narrow(single)]),
     }
-}
-
-/// Returns the factor that makes a sum of `ranks` floats their average.
-pub fn reciprocal(data_type: DataType, ranks: u32) -> [u8; 8] {
-    element(data_type, 1.0 / f64::from(ranks))
 }
 
 /// Multiplies `count` elements by the one in the first bytes of `factor`.

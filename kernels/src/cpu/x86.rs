@@ -6,6 +6,7 @@ use std::arch::x86_64::{
 };
 use std::mem::transmute;
 
+use super::average::{self, FloatVector};
 use super::division::divide_all;
 use super::format::{F16, F32, Format};
 use super::reduce::{Kernel, Target, reduce};
@@ -46,6 +47,21 @@ macro_rules! target {
                     unsafe { reduce::<V, OPERATOR>(out, first, second, others, count) }
                 }
                 kernel::<V, OPERATOR>
+            }
+
+            fn compile_average<V: FloatVector>() -> average::Kernel {
+                #[target_feature(enable = $features)]
+                unsafe fn kernel<V: FloatVector>(
+                    out: *mut u8,
+                    inputs: &[*const u8],
+                    weights: average::Weights,
+                    count: usize,
+                ) {
+                    // SAFETY: `Averager` calls a kernel only with valid buffers, on a CPU that has
+                    // its features.
+                    unsafe { average::average::<V>(out, inputs, weights, count) }
+                }
+                kernel::<V>
             }
         }
 

@@ -74,6 +74,34 @@ mod tests {
         assert!(instructions(PTX[0].1).contains(&"griddepcontrol.wait;".into()));
     }
 
+    /// clang widens a scope that it does not know, which costs a microsecond, and has dropped orders.
+    #[test]
+    fn flags_have_the_scope_of_their_memory() {
+        for (_, ptx) in PTX {
+            let mut ordered = instructions(ptx);
+            ordered.retain(|it| {
+                [".acquire", ".release", ".relaxed", "fence."]
+                    .iter()
+                    .any(|order| it.contains(order))
+            });
+            let kinds =
+                ordered.iter().map(|it| it.split('.').take(4).collect::<Vec<_>>().join("."));
+            assert_eq!(
+                Vec::from_iter(std::collections::BTreeSet::from_iter(kinds)),
+                [
+                    "fence.acq_rel.sys;",
+                    "fence.sc.sys;",
+                    "ld.acquire.cta.shared",
+                    "ld.acquire.sys.global",
+                    "ld.relaxed.sys.global",
+                    "st.relaxed.sys.global",
+                    "st.release.cta.shared",
+                    "st.release.sys.global",
+                ]
+            );
+        }
+    }
+
     #[test]
     fn the_count_of_ended_ctas_acquires_and_releases() {
         for (_, ptx) in PTX {

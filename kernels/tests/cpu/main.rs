@@ -7,7 +7,7 @@ use std::io::Write;
 
 use rcx_kernels::DataType::{self, *};
 use rcx_kernels::Operator::{self, *};
-use rcx_kernels::cpu::{InstructionSet, Reducer, divide_using, element, reciprocal, scale};
+use rcx_kernels::cpu::{Averager, InstructionSet, Reducer, divide_using, element, scale};
 
 const OPERATORS: [Operator; 4] = [Sum, Prod, Max, Min];
 const GUARD: u8 = 0xa5;
@@ -235,12 +235,63 @@ fn division_truncates_toward_zero() {
     }
 }
 
+/// The average of a value from each rank, for every element of a buffer, in one step or round a ring.
+fn average(set: InstructionSet, data_type: DataType, values: &[f64], is_ring: bool) -> Option<f64> {
+    const COUNT: usize = 37;
+    let averager = Averager::using(set, data_type, values.len() as u32)?;
+    let buffer = |&it: &f64| Buffer::new(data_type, &[oracle::encode(data_type, it); COUNT], 1);
+    let mut buffers: Vec<Buffer> = values.iter().map(buffer).collect();
+    let out = buffers[0].pointer();
+    let inputs: Vec<*const u8> = buffers.iter_mut().map(|it| it.pointer().cast_const()).collect();
+    // SAFETY: every buffer holds that many elements, and the output is the first input.
+    unsafe {
+        if is_ring {
+            for (terms, &input) in (1..).zip(&inputs[1..]) {
+                averager.average(out, &[inputs[0], input], [terms, 1], COUNT);
+            }
+        } else {
+            averager.average(out, &inputs, [1; 2], COUNT);
+        }
+    }
+    let results = buffers[0].elements();
+    assert!(results.iter().all(|&it| it == results[0]), "{data_type} with {set}");
+    Some(oracle::decode(data_type, results[0]))
+}
+
+#[test]
+fn averages_round_once_and_neither_overflow_nor_vanish() {
+    let largest = [
+        (F16, 65504.0),
+        (BF16, 3.3895313892515355e38),
+        (F32, f32::MAX.into()),
+        (F64, f64::MAX),
+        (F8E4M3, 448.0),
+    ];
+    let round = |data_type, value| oracle::decode(data_type, oracle::encode(data_type, value));
+    for (set, is_ring) in InstructionSet::ALL.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let Some(tiny) = average(set, F16, &[1e-6; 64], is_ring) else { continue };
+        assert!(tiny == round(F16, 1e-6) || is_ring && tiny > 5e-7, "{tiny}");
+        for ((data_type, most), ranks) in
+            largest.into_iter().flat_map(|it| (2..12).map(move |ranks| (it, ranks)))
+        {
+            let mean = average(set, data_type, &vec![most; ranks], is_ring).unwrap();
+            assert!(mean <= most && mean > 0.7 * most, "{data_type} on {ranks}: {mean}");
+        }
+        let mean = average(set, BF16, &[256.0, 1.0, 1.0, 1.0, 1.0, 1.0], false);
+        assert_eq!(mean, Some(round(BF16, 261.0 / 6.0)));
+    }
+}
+
 #[test]
 fn scalars_are_rounded_to_the_type() {
     for data_type in DataType::ALL.into_iter().filter(|it| !it.is_integer()) {
         for ranks in 1..=2048 {
             let expected = oracle::encode(data_type, 1.0 / f64::from(ranks));
-            assert_eq!(reciprocal(data_type, ranks), expected.to_le_bytes(), "{data_type} {ranks}");
+            assert_eq!(
+                element(data_type, 1.0 / f64::from(ranks)),
+                expected.to_le_bytes(),
+                "{data_type} {ranks}"
+            );
         }
     }
     assert_eq!(element(I8, -2.0), [0xfe, 0, 0, 0, 0, 0, 0, 0]);

@@ -68,7 +68,11 @@ fn summary(file: &FileAlgorithm) -> String {
         Some(_) => sizes(&file.bytes()),
         None => "no result to prove, so only for mscclRunAlgo or a plug-in".to_owned(),
     };
-    let protocol = if shape.protocol == Protocol::LL { "low-latency" } else { "bulk" };
+    let protocol = match shape.protocol {
+        Protocol::LL => "low-latency",
+        Protocol::LL128 => "LL128",
+        Protocol::Simple => "bulk",
+    };
     format!(
         "{} on {} ranks{root}, {placement}, {calls}, counts in multiples of {}, {protocol}, depth {}",
         header.purpose, header.ranks, shape.chunks_per_block, shape.depth

@@ -4,7 +4,7 @@
 use std::ptr;
 
 use rcx_kernels::DataType;
-use rcx_kernels::cpu::{self, Reducer};
+use rcx_kernels::cpu::{self, Averager, Reducer};
 
 use crate::types::call::{CollectiveCall, Factor, Reduction};
 
@@ -14,6 +14,8 @@ use crate::types::call::{CollectiveCall, Factor, Reduction};
 pub(super) struct Arithmetic {
     data_type: DataType,
     reducer: Reducer,
+    /// Takes the reducer's place in an average of floats.
+    averager: Option<Averager>,
     factor: Option<[u8; 8]>,
     divisor: Option<u32>,
 }
@@ -25,7 +27,6 @@ impl Arithmetic {
     pub(super) unsafe fn new(data_type: DataType, call: &CollectiveCall, ranks: u32) -> Self {
         let (factor, divisor) = match call.reduction {
             Reduction::Avg if data_type.is_integer() => (None, Some(ranks)),
-            Reduction::Avg => (Some(cpu::reciprocal(data_type, ranks)), None),
             Reduction::PreMulSum(Factor::Value(value)) => (Some(value), None),
             Reduction::PreMulSum(Factor::At(address)) => {
                 let mut value = [0; 8];
@@ -37,7 +38,9 @@ impl Arithmetic {
             _ => (None, None),
         };
         let operator = call.reduction.operator();
-        Self { data_type, reducer: Reducer::new(data_type, operator), factor, divisor }
+        let averager =
+            (call.reduction == Reduction::Avg).then(|| Averager::new(data_type, ranks)).flatten();
+        Self { data_type, reducer: Reducer::new(data_type, operator), averager, factor, divisor }
     }
 
     pub(super) fn element_bytes(&self) -> usize {
@@ -46,6 +49,10 @@ impl Arithmetic {
 
     pub(super) fn scales(&self) -> bool {
         self.factor.is_some()
+    }
+
+    pub(super) fn needs_terms(&self) -> bool {
+        self.averager.is_some()
     }
 
     /// Copies input, scaling it if the op asks for that.
@@ -65,14 +72,26 @@ impl Arithmetic {
         }
     }
 
-    /// Reduces two or more operands from left to right.
+    /// Reduces two or more operands from left to right. `terms` counts the ranks' inputs in the
+    /// first operand, and in each other one.
     ///
     /// # Safety
     /// All are valid for `bytes`. The target equals an operand or does not overlap it.
     #[inline]
-    pub(super) unsafe fn reduce(&self, target: *mut u8, operands: &[*const u8], bytes: usize) {
+    pub(super) unsafe fn reduce(
+        &self,
+        target: *mut u8,
+        operands: &[*const u8],
+        terms: [u32; 2],
+        bytes: usize,
+    ) {
         // SAFETY: all ranges hold that many elements, and the target is an operand or disjoint.
-        unsafe { self.reducer.reduce(target, operands, self.count(bytes)) };
+        unsafe {
+            match self.averager {
+                Some(averager) => averager.average(target, operands, terms, self.count(bytes)),
+                None => self.reducer.reduce(target, operands, self.count(bytes)),
+            }
+        }
     }
 
     /// Divides an integer average, and then applies the bias.
@@ -87,7 +106,7 @@ impl Arithmetic {
                 cpu::divide(self.data_type, result, self.count(bytes), divisor);
             }
             if !bias.is_null() {
-                self.reduce(result, &[result, bias], bytes);
+                self.reducer.reduce(result, &[result, bias], self.count(bytes));
             }
         }
     }

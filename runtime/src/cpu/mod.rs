@@ -130,8 +130,8 @@ impl CpuExecutor {
     /// # Safety
     /// The task's buffers are valid.
     async unsafe fn run_plan(&mut self, task: &Task<'_>, algorithm: &Algorithm) -> Result<()> {
+        let nodes = &task.ctx.shared.peers().nodes;
         if !self.programs.contains_key(algorithm) {
-            let nodes = &task.ctx.shared.peers().nodes;
             let plan = algorithm.plan(nodes, task.rank).expect("direct paths need shared memory");
             let program =
                 Program::connect(plan, is_custom(algorithm), &mut self.connections, task.ctx)
@@ -141,12 +141,13 @@ impl CpuExecutor {
             }
             self.programs.insert(algorithm.clone(), program);
         }
+        let program = self.programs.get_mut(algorithm).expect("it was just added");
+        if task.arithmetic.needs_terms() && !program.has_terms {
+            program.set_terms(algorithm.terms(nodes, task.rank));
+        }
         // SAFETY: the task's buffers are valid, and selection gives only plans proven for its
         // collective.
-        unsafe {
-            passes::run(task, &self.programs[algorithm], &mut self.connections, &mut self.workspace)
-        }
-        .await
+        unsafe { passes::run(task, program, &mut self.connections, &mut self.workspace) }.await
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::future::poll_fn;
 use std::task::Poll;
 
-use rcx_algorithms::{Action, Buffer, PeerChannel, Place, Plan, Shape, Step};
+use rcx_algorithms::{Action, Buffer, PeerChannel, Place, Plan, SequenceTerms, Shape, Step};
 
 use super::arithmetic::{Arithmetic, copy};
 use super::rdma_sends::split_relays;
@@ -27,6 +27,7 @@ pub(super) struct Program {
     pub(super) shape: Shape,
     /// True if the plan computes no collective, so that its steps alone say what the buffers hold.
     pub(super) is_custom: bool,
+    pub(super) has_terms: bool,
     pub(super) sequences: Vec<Vec<Instruction>>,
     outgoing: Vec<usize>,
     /// Those of `outgoing` that can send without a copy.
@@ -38,6 +39,8 @@ pub(super) struct Instruction {
     /// Indices into [`Connections`], valid if the step receives or sends.
     from: usize,
     pub(super) to: usize,
+    /// Of each chunk's source and its other operand, once an average has needed them.
+    terms: Vec<[u32; 2]>,
 }
 
 /// Where a pass finds its slice of each chunk.
@@ -142,6 +145,7 @@ impl Program {
             step,
             from: index(step.action.receives_from()),
             to: index(step.action.sends_to()),
+            terms: Vec::new(),
         };
 
         let outgoing: BTreeSet<usize> =
@@ -149,6 +153,7 @@ impl Program {
         Ok(Self {
             shape: plan.shape,
             is_custom,
+            has_terms: false,
             sequences: plan
                 .sequences
                 .iter()
@@ -157,6 +162,14 @@ impl Program {
             zero_copy: outgoing.iter().copied().filter(has_zero_copy).collect(),
             outgoing: outgoing.into_iter().collect(),
         })
+    }
+
+    pub(super) fn set_terms(&mut self, terms: Vec<SequenceTerms>) {
+        for (instructions, terms) in self.sequences.iter_mut().zip(terms) {
+            let reducing = instructions.iter_mut().filter(|it| it.step.action.reduces());
+            reducing.zip(terms).for_each(|(instruction, terms)| instruction.terms = terms);
+        }
+        self.has_terms = true;
     }
 
     /// # Safety
@@ -271,8 +284,15 @@ impl Instruction {
                 let Some(result) = room.or(target) else { return };
                 let accumulator = target.filter(|_| matches!(action, Action::Reduce { .. }));
                 match (message.or(accumulator.map(<*mut u8>::cast_const)), source) {
+                    (Some(other), Some(source)) if arithmetic.needs_terms() => {
+                        for at in (0..bytes).step_by(pass.slice_bytes) {
+                            let terms = self.terms[(offset + at) / pass.slice_bytes];
+                            let operands = [source.add(at).cast_const(), other.add(at)];
+                            arithmetic.reduce(result.add(at), &operands, terms, pass.slice_bytes)
+                        }
+                    }
                     (Some(first), Some(second)) => {
-                        arithmetic.reduce(result, &[first, second], bytes)
+                        arithmetic.reduce(result, &[first, second], [1; 2], bytes)
                     }
                     (Some(only), None) => copy(result, only, bytes),
                     (None, Some(only)) => copy(result, only, bytes),

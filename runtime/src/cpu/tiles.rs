@@ -77,6 +77,6 @@ impl Task<'_> {
             operand.write(if rank == self.rank as usize { own } else { from(rank) });
         }
         // SAFETY: the loop has initialised the slice, and each operand is valid for `bytes`.
-        unsafe { self.arithmetic.reduce(target, operands.assume_init_ref(), bytes) };
+        unsafe { self.arithmetic.reduce(target, operands.assume_init_ref(), [1; 2], bytes) };
     }
 }

@@ -13,14 +13,16 @@ use crate::topology::{Distance, PciPlace};
 /// A *team* is the ranks of a host that may map each other's arenas. A host with more ranks than
 /// this is cut into several, between which data goes through pinned memory.
 pub(super) const LARGEST_TEAM: usize = 64;
-/// The fewest and the most CTAs for a rank with a GPU to itself. Programs make many communicators
-/// and keep few of them busy at once, so late ones are not starved.
-const CTAS_ALONE: (u32, u32) = (8, 32);
-/// The same for ranks that share a GPU, where the limit is the memory's speed and not a link's.
-const CTAS_SHARED: (u32, u32) = (1, 64);
-/// For all ranks on a GPU together, in a program that expects NCCL's modest share of it. Frameworks
-/// compute during their collectives, and a matrix product cannot use a multiprocessor with a CTA.
-const CTAS_BESIDE_COMPUTE: u32 = 32;
+/// A CTA writes about 46 GB/s, so ten fill the NVLinks of an H100. The rest make up for pulls and
+/// for the ends of a call. Every further one would be a multiprocessor less for the program.
+const USUAL_CTAS: u32 = 16;
+/// From Blackwell on, NVLink is twice as fast. AMD's compute units are taken to be half as fast.
+const USUAL_CTAS_ON_FASTER_LINKS: u32 = 32;
+/// However many the program asks for.
+const MOST_CTAS: u32 = 64;
+/// For a rank with a GPU to itself. Programs make many communicators and keep few of them busy at
+/// once, so late ones are not starved.
+const FEWEST_CTAS_ALONE: u32 = 8;
 /// This many CTAs saturate PCIe.
 const CTAS_OVER_PCIE: u32 = 4;
 /// Between hosts with RDMA, where the same CTAs also fill a host's NVLinks. NCCL takes as many
@@ -39,11 +41,12 @@ pub(super) struct GpuInfo {
     pub process: u64,
     /// Whether other processes' kernels can run beside this one's.
     pub is_concurrent: bool,
+    /// The major compute capability. `None` for AMD's GPUs.
+    pub generation: Option<u32>,
     pub multiprocessors: u32,
     pub resident_ctas: u32,
     pub reserved_ctas: u32,
     pub max_ctas: Option<u32>,
-    pub stands_in_for_vendor: bool,
     pub pci: Option<PciPlace>,
     /// The farthest GPU with which it uses peer access. `None` if that is disabled.
     pub p2p_level: Option<Distance>,
@@ -58,6 +61,8 @@ pub(super) struct KernelConfig {
     pub p2p_peers: Vec<u32>,
     /// Whether all ranks of the communicator try peer access with each other.
     pub is_one_team: bool,
+    /// Whether NCCL's rules allow LL128 between all ranks.
+    pub may_use_ll128: bool,
     pub is_shm_disabled: bool,
     /// Whether hosts are joined by RDMA rather than TCP.
     pub has_rdma: bool,
@@ -117,12 +122,25 @@ impl KernelConfig {
                 (speed.of_rank / MEGABITS_PER_CTA).clamp(CTAS_OVER_PCIE, CTAS_WITH_RDMA_AND_LINKS)
             }
         };
+        let is_on_nvlink = |a: u32, b: u32| {
+            infos[a as usize].uuid == infos[b as usize].uuid
+                || distance(a, b).is_some_and(|it| it <= Distance::Nvl)
+        };
+        let are_alike = infos.iter().all(|it| it.generation == own.generation)
+            || infos.iter().all(|it| it.generation >= Some(9));
+        let may_use_ll128 = is_one_team
+            && !is_time_sliced
+            && team.len() > 1
+            && are_alike
+            && own.generation >= Some(7)
+            && team.iter().all(|&a| team.iter().all(|&b| is_on_nvlink(a, b)));
         let is_limited = infos.iter().any(|it| it.max_ctas.is_some());
         let here = infos.iter().filter(|it| (it.uuid, it.process) == (own.uuid, own.process));
         Self {
             team: team.to_vec(),
             p2p_peers: team.iter().copied().filter(|&peer| tries(rank, peer)).collect(),
             is_one_team,
+            may_use_ll128,
             is_shm_disabled: infos.iter().any(|it| it.is_shm_disabled),
             has_rdma: rdma.is_some(),
             is_time_sliced,
@@ -137,10 +155,12 @@ impl KernelConfig {
 /// communicators. So each communicator takes three quarters of what is left, at most.
 fn cta_budget(info: &GpuInfo, sharers: u32) -> u32 {
     let free = info.resident_ctas.saturating_sub(info.reserved_ctas);
-    let (least, most) = if sharers == 1 { CTAS_ALONE } else { CTAS_SHARED };
-    let least = least.min(info.resident_ctas / 8);
-    let usual = info.stands_in_for_vendor.then_some(CTAS_BESIDE_COMPUTE / sharers);
-    let most = info.max_ctas.or(usual).map_or(most, |limit| limit.min(most));
+    let least = if sharers == 1 { FEWEST_CTAS_ALONE.min(info.resident_ctas / 8) } else { 1 };
+    let usual = match info.generation {
+        Some(..=9) => USUAL_CTAS,
+        _ => USUAL_CTAS_ON_FASTER_LINKS,
+    };
+    let most = info.max_ctas.unwrap_or(usual).min(MOST_CTAS);
     (free * 3 / 4 / sharers).max(least).min(most).min(leaving_room(info, sharers)).max(1)
 }
 
@@ -161,11 +181,11 @@ pub(super) mod tests {
             uuid: [gpu; 16],
             process,
             is_concurrent,
+            generation: Some(9),
             multiprocessors: 132,
             resident_ctas: 132,
             reserved_ctas: 0,
             max_ctas: None,
-            stands_in_for_vendor: false,
             pci: None,
             p2p_level: Some(Distance::Pxb),
             is_shm_disabled: false,
@@ -195,10 +215,25 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn a_program_for_nccl_gets_fewer_ctas_unless_it_asks() {
-        let info = GpuInfo { stands_in_for_vendor: true, ..infos([0], true).remove(0) };
-        assert_eq!([1, 2].map(|sharers| cta_budget(&info, sharers)), [32, 16]);
+    fn the_ctas_follow_the_gpu_unless_the_program_asks() {
+        let info = infos([0], true).remove(0);
+        assert_eq!([1, 2].map(|sharers| cta_budget(&info, sharers)), [16; 2]);
+        assert_eq!(cta_budget(&GpuInfo { generation: Some(10), ..info.clone() }, 1), 32);
         assert_eq!(cta_budget(&GpuInfo { max_ctas: Some(40), ..info }, 2), 40);
+    }
+
+    #[test]
+    fn ll128_needs_nvlink_between_like_gpus() {
+        let may_use = |generations: [Option<u32>; 2], distance| {
+            let mut infos = infos(0..2, false);
+            infos.iter_mut().zip(generations).for_each(|(info, it)| info.generation = it);
+            KernelConfig::new(&infos, &NodeMap::uniform(1, 2), 0, |_, _| distance, None)
+                .may_use_ll128
+        };
+        let linked = Some(Distance::Nvl);
+        assert!(may_use([Some(8); 2], linked) && may_use([Some(9), Some(10)], linked));
+        assert!(!may_use([Some(8), Some(9)], linked) && !may_use([None; 2], linked));
+        assert!(!may_use([Some(9); 2], Some(Distance::Pix)) && !may_use([Some(9); 2], None));
     }
 
     #[test]

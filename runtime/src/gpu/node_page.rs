@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use rcx_kernels::gpu::Gpu;
-use rcx_kernels::gpu::abi::{MAX_DIRECT_RANKS, REG_ENTRIES, RegEntry, StreamWaitFlags};
+use rcx_kernels::gpu::abi::{MAX_ZERO_COPY_RANKS, REG_ENTRIES, RegEntry, StreamWaitFlags};
 
 use super::config::LARGEST_TEAM;
 use super::pinned::PinnedMemory;
@@ -17,7 +17,7 @@ pub(super) struct NodeSharedPage(pub PinnedMemory);
 #[repr(C)]
 pub(super) struct Contents {
     /// They come first, since the kernel reads them as aligned vectors.
-    pub entries: [[RegEntry; REG_ENTRIES]; MAX_DIRECT_RANKS],
+    pub entries: [[RegEntry; REG_ENTRIES]; MAX_ZERO_COPY_RANKS],
     /// Rises whenever a rank has changed one of its entries.
     pub changes: AtomicU64,
     pub wait_flags: [StreamWaitFlags; LARGEST_TEAM],

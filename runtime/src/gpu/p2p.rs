@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use rcx_kernels::gpu::abi::{self, DevConn, MAX_P2P_FIFOS, Message, P2pArgs, Part, Queue};
+use rcx_kernels::gpu::abi::{
+    self, DevConn, MAX_P2P_FIFOS, Message, P2pArgs, Part, Protocol, Queue,
+};
 
 use super::arena::ctas_for;
 use super::conns::{Conns, FifoRequest};
@@ -98,7 +100,7 @@ impl Lanes {
         let layout = &comm.layout;
         let depth =
             if layout.region(traffic).simple_bytes >= 64 * layout.row_bytes { 4 } else { 2 };
-        let division = Some(Division { fifos: 1, depth, is_ll: false });
+        let division = Some(Division { fifos: 1, depth, protocol: Protocol::Simple });
         // Any rank may come to talk to all others.
         let net = net_shape(layout, Traffic::P2p, layout.p2p_ctas, layout.ranks - 1, 2);
         let with = |net| FifoRequest { peer, is_send, traffic, index: 0, division, net };

@@ -7,11 +7,12 @@
 //! looks for it.
 
 use std::collections::HashMap;
+use std::mem::offset_of;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use bytemuck::cast_slice_mut;
-use rcx_kernels::gpu::abi::KernelArgs;
+use rcx_kernels::gpu::abi::{KernelArgs, LineTest};
 use rcx_kernels::gpu::{Export, IpcHandle, Kernel};
 use serde::{Deserialize, Serialize};
 
@@ -136,10 +137,29 @@ impl Team<'_> {
         let tokens =
             mapped.arenas.values().map(|arena| arena + u64::from(self.layout.probe_offset));
         let pairs: Vec<[u64; 2]> = tokens.map(|token| [token + 8 * (1 + own), token]).collect();
+        self.run(kernel, KernelArgs::probe(&pairs)).await
+    }
+
+    /// Returns whether the lines of the LL128 protocol arrive whole from the rank before. All ranks
+    /// call it together, with peer access throughout. The kernel gives up on a peer that is late.
+    pub async fn test_lines(&self, kernel: &Kernel, mapped: &Mapped) -> Result<bool> {
+        let (Resources { arena, side_stream, .. }, offset) =
+            (self.resources, self.layout.line_test_offset);
+        let (rank, ranks) = (self.shared.peers().rank, self.layout.ranks);
+        let [next, previous] = [rank + 1, rank + ranks - 1].map(|it| mapped.arenas[&(it % ranks)]);
+        let tests = [arena.as_ptr() as u64, next, previous].map(|it| it + u64::from(offset));
+        self.run(kernel, KernelArgs::line_test(tests)).await?;
+        let mut passed = [0; 4];
+        arena.download(offset as usize + offset_of!(LineTest, passed), &mut passed, side_stream)?;
+        Ok(u32::from_ne_bytes(passed) == kernel.warps_per_cta)
+    }
+
+    /// The launch may use only the arenas.
+    async fn run(&self, kernel: &Kernel, args: KernelArgs) -> Result<()> {
         let (stream, done) =
             (self.resources.side_stream.as_ref(), self.resources.arena.gpu().event()?);
         // SAFETY: the addresses lie in arenas that stay mapped until the resources are freed.
-        unsafe { kernel.launch(&KernelArgs::probe(&pairs), stream, false) }?;
+        unsafe { kernel.launch(&args, stream, false) }?;
         stream.record(&done, false)?;
         while !done.is_reached()? {
             wait::sleep(POLL).await;

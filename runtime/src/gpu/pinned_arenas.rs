@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use rcx_kernels::gpu::abi::{Area, Areas, MAILBOX_BYTES, MAX_DIRECT_RANKS};
+use rcx_kernels::gpu::abi::{Area, Areas, MAILBOX_BYTES};
 
 use super::arena::ArenaLayout;
 use super::config::KernelConfig;
@@ -19,6 +19,7 @@ use crate::types::channel::ChannelId;
 const LINE: u32 = 128;
 /// Beyond this many rows from one rank to all its peers, a plan is faster, since it sends less.
 const MOST_ROWS_SENT: u32 = 4;
+const MOST_RANKS: u32 = 8;
 
 pub(super) struct PinnedArenas {
     /// This GPU's address for the first rank's arena, and the bytes from one arena to the next.
@@ -37,13 +38,13 @@ impl PinnedArenas {
         shared: &CommShared,
     ) -> Result<Option<Self>> {
         let ArenaLayout { ranks, row_bytes, .. } = *layout;
-        let is_small_host = layout.team_size == ranks && ranks <= MAX_DIRECT_RANKS as u32;
+        let is_small_host = layout.team_size == ranks && ranks <= MOST_RANKS;
         if !is_small_host || ranks == 1 || config.is_shm_disabled || config.is_time_sliced {
             return Ok(None);
         }
         let largest_block =
             (MOST_ROWS_SENT * row_bytes / (ranks - 1)).min(layout.plan_ctas * row_bytes);
-        layout.ll_ctas = largest_block.div_ceil(row_bytes);
+        (layout.ll_ctas, layout.ll_rows) = (largest_block.div_ceil(row_bytes), 1);
         let mut stride = 0;
         let mut area = |parts: u32, bytes_per_rank: u32| {
             let bytes_per_cta = (ranks * bytes_per_rank).next_multiple_of(LINE);

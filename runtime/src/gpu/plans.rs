@@ -17,7 +17,7 @@ use crate::base::log;
 use crate::base::os::lock;
 use crate::control::CommShared;
 use crate::types::channel::Traffic;
-use crate::{Call, CollectiveCall, Reduction, Result, Signature};
+use crate::{Call, CollectiveCall, Error, Reduction, Result, Signature};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct PlanKey {
@@ -32,12 +32,10 @@ pub(super) struct GpuPlan {
     /// An index into [`Plans::stored`].
     pub stored: usize,
     pub is_custom: bool,
-    is_file: bool,
     /// Whether a buffer is longer than one block.
     has_many_blocks: bool,
     shape: Shape,
     slicing: Slicing,
-    scratch_chunks: u32,
     /// What does not depend on the call.
     work: PlanWork,
 }
@@ -62,10 +60,8 @@ impl PlanKey {
         let divides = details.reduction == Reduction::Avg && call.data_type.is_integer();
         let variant = Variant {
             in_place: call.is_in_place(comm.rank, comm.layout.ranks),
-            scales: !divides && details.reduction != details.reduction.without_scaling(),
+            scales: matches!(details.reduction, Reduction::PreMulSum(_)),
             finishes: divides || !details.bias.is_null(),
-            has_short_chunks: matches!(algorithm, Algorithm::File(file)
-                if !call.count.is_multiple_of(file.shape().chunks_per_block as usize)),
         };
         Some(Self {
             algorithm: algorithm.clone(),
@@ -93,16 +89,20 @@ impl Plans {
     ) -> Result<&GpuPlan> {
         let PlanKey { algorithm, collective, root, variant, is_small } = &key;
         let peers = shared.peers();
+        if let Algorithm::File(file) = algorithm
+            && variant.in_place
+            && file.depends_on_placement()
+        {
+            return Err(Error::usage(format!(
+                "{algorithm} claims both placements, but in place it reads chunks that it has \
+                 overwritten; pass separate buffers, or give the file outofplace=\"0\""
+            )));
+        }
         let pipeline =
             Pipeline::new(algorithm, (*collective, *root), &peers.nodes, peers.rank, *variant);
         let pipeline = pipeline.expect("a direct path has no key");
-        let slicing = Slicing::new(
-            algorithm,
-            &pipeline.shape,
-            &comm.layout,
-            comm.routes.uses_network(peers),
-            *is_small,
-        );
+        let slicing =
+            Slicing::new(&pipeline.shape, &comm.layout, comm.routes.uses_network(peers), *is_small);
         if slicing.uses_network && conns.proxy.is_none() {
             conns.proxy = Some(comm.start_proxy(shared)?);
             if peers.rank == 0 {
@@ -130,24 +130,22 @@ impl Plans {
             }
         }
 
-        let is_file = matches!(algorithm, Algorithm::File(_));
-        let tables = plan_tables::encode(&pipeline, &fifos, is_file);
+        let tables = plan_tables::encode(&pipeline, &fifos, peers.size());
         let stored =
             lock(&comm.resources.plan_store).add(&[&tables, cast_slice(&fifos)].concat())?;
         self.stored.push(stored);
+        let is_custom = matches!(algorithm, Algorithm::File(file) if file.is_custom());
         let plan = GpuPlan {
             stored: self.stored.len() - 1,
-            is_custom: matches!(algorithm, Algorithm::File(file) if file.is_custom()),
-            is_file,
-            has_many_blocks: collective.blocks(peers.size()) > 1,
+            is_custom,
+            has_many_blocks: is_custom || collective.blocks(peers.size()) > 1,
             shape: pipeline.shape,
             slicing,
-            scratch_chunks: pipeline.scratch_chunks,
             work: PlanWork {
                 tables: stored.address,
                 table_bytes: tables.len() as u32,
                 fifos: fifos.len() as u32,
-                stages: pipeline.stages.len() as u32,
+                protocol: slicing.protocol,
                 ..PlanWork::default()
             },
         };
@@ -159,22 +157,21 @@ impl GpuPlan {
     /// Completes a work item whose buffers and arithmetic are set. It may allocate scratch.
     pub fn shape_work(&self, work: &mut DevWork, comm: &DeviceComm) -> Result<()> {
         let (chunks, vector) = (u64::from(self.shape.chunks_per_block), u64::from(VECTOR));
-        // Chunks of whole vectors leave a block's last ones short. That is safe for the generators,
-        // which never keep a value in another chunk than its own.
-        let unit = if self.is_file { work.data_type.size() as u64 } else { vector };
+        // Chunks of whole vectors leave a block's last ones short. That is safe unless a value may
+        // end in another chunk than it came from, as in a custom file.
+        let unit = if self.is_custom || chunks == 1 { 1 } else { vector };
         let chunk_bytes = work.bytes.div_ceil(chunks).next_multiple_of(unit);
         let (slice_bytes, passes, ctas) = self.slicing.cut(chunk_bytes);
 
         let block_starts = if self.has_many_blocks { work.bytes } else { 0 };
+        let chunk_starts = if chunks > 1 { chunk_bytes } else { 0 };
         let is_aligned =
-            (work.input | work.output | block_starts | chunk_bytes).is_multiple_of(vector);
+            (work.input | work.output | block_starts | chunk_starts).is_multiple_of(vector);
         let last_chunk = work.bytes.saturating_sub((chunks - 1) * chunk_bytes);
         let conn_bytes =
             if self.work.fifos > CACHED_CONNS { self.work.fifos * CONN_BYTES } else { 0 };
         let (scratch, scratch_stride) =
-            comm.plan_scratch(WINDOW * self.scratch_chunks * slice_bytes + conn_bytes)?;
-        let warps = comm.kernel.warps_per_cta;
-        let widest = chunk_bytes.min(slice_bytes.into()) as u32 * self.shape.widest_message;
+            comm.plan_scratch(WINDOW * self.shape.scratch_chunks * slice_bytes + conn_bytes)?;
 
         (work.path, work.ctas) = (Path::Plan, ctas);
         work.plan = PlanWork {
@@ -184,10 +181,6 @@ impl GpuPlan {
             aligned_bytes: if is_aligned { last_chunk / vector * vector } else { 0 },
             slice_bytes,
             passes,
-            warps_per_move: widest
-                .div_ceil(comm.layout.row_bytes / warps)
-                .next_power_of_two()
-                .min(warps),
             ..self.work
         };
         Ok(())

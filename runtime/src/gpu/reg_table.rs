@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
 
+use rcx_kernels::gpu::Imported;
 use rcx_kernels::gpu::abi::{REG_ENTRIES, RegEntry, RegRef};
-use rcx_kernels::gpu::{Gpu, Imported};
 
 use super::memory::{self, Export};
 use super::node_page::Contents;
@@ -30,7 +30,7 @@ pub(super) struct RegTable {
 }
 
 impl RegTable {
-    pub fn new(_gpu: Gpu, rank: u32, _is_here: Vec<bool>) -> Self {
+    pub fn new(rank: u32) -> Self {
         Self {
             rank: rank as usize,
             own: vec![None; REG_ENTRIES],

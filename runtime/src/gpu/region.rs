@@ -4,18 +4,19 @@
 //! it among the FIFOs that it needs. So a sender knows where to write without asking the receiver,
 //! and a new plan needs no new memory.
 
-use rcx_kernels::gpu::abi::{DevConn, SlotHeader, VECTOR};
+use rcx_kernels::gpu::abi::{DevConn, Protocol, SlotHeader, VECTOR};
 
 const LINE: u32 = 128;
 const HEADER_BYTES: u32 = size_of::<SlotHeader>() as u32;
 
-/// It holds the credits, the headers, the LL slots and the other slots, in that order.
+/// It holds the credits, the headers, and the slots of LL, LL128 and Simple, in that order.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Region {
     /// The most FIFOs, and the most slots of all of them together.
     pub fifos: u32,
     pub slots: u32,
     pub ll_bytes: u32,
+    pub ll128_bytes: u32,
     pub simple_bytes: u32,
 }
 
@@ -25,7 +26,7 @@ pub(super) struct Division {
     pub fifos: u32,
     /// A power of two.
     pub depth: u32,
-    pub is_ll: bool,
+    pub protocol: Protocol,
 }
 
 impl Region {
@@ -33,10 +34,16 @@ impl Region {
         (self.simple_offset() + self.simple_bytes).next_multiple_of(LINE)
     }
 
-    /// Returns the bytes that a message may have, or 0 if the division does not fit.
-    pub fn capacity(&self, division: Division) -> u32 {
+    /// Returns the bytes that each of a message's chunks may have, or 0 if the division does not
+    /// fit. `line` is the size of an LL128 line.
+    pub fn largest_slice(&self, division: Division, chunks: u32, line: u32) -> u32 {
         let fits = division.fifos <= self.fifos && division.fifos * division.depth <= self.slots;
-        if fits { self.slot_bytes(division) / (1 + u32::from(division.is_ll)) } else { 0 }
+        let room = u32::from(fits) * self.slot_bytes(division) / chunks;
+        match division.protocol {
+            Protocol::Simple => room,
+            Protocol::LL => room / 2,
+            Protocol::LL128 => room / line * (line - VECTOR),
+        }
     }
 
     /// Fills in the memory of the FIFO with `conn`'s index. The slots lie in the receiver's region
@@ -48,7 +55,7 @@ impl Region {
         conn: DevConn,
     ) -> DevConn {
         let (slot_bytes, first_slot) = (self.slot_bytes(division), conn.index * division.depth);
-        let slots = if division.is_ll { self.ll_offset() } else { self.simple_offset() };
+        let (slots, _) = self.slots_of(division.protocol);
         DevConn {
             slots: receiver + u64::from(slots + first_slot * slot_bytes),
             headers: receiver + u64::from(self.header_offset() + first_slot * HEADER_BYTES),
@@ -57,18 +64,31 @@ impl Region {
             stride: self.bytes(),
             slot_bytes,
             depth: division.depth,
-            layout: division.fifos << 16 | division.depth << 1 | u32::from(division.is_ll),
-            flagged_bytes: self.simple_offset() - self.header_offset(),
-            is_ll: division.is_ll,
+            layout: division.fifos << 16 | division.depth << 2 | division.protocol as u32,
+            flagged_bytes: self.ll128_offset() - self.header_offset(),
+            is_ll: division.protocol != Protocol::Simple,
             ..conn
         }
     }
 
+    /// The offset and the bytes of a protocol's slots. They share no memory, since one's data could
+    /// pass for another's flags.
+    fn slots_of(&self, protocol: Protocol) -> (u32, u32) {
+        match protocol {
+            Protocol::LL => (self.ll_offset(), self.ll_bytes),
+            Protocol::LL128 => (self.ll128_offset(), self.ll128_bytes),
+            Protocol::Simple => (self.simple_offset(), self.simple_bytes),
+        }
+    }
+
     fn slot_bytes(&self, division: Division) -> u32 {
-        let all = if division.is_ll { self.ll_bytes } else { self.simple_bytes };
-        let bytes = all / (division.fifos * division.depth);
-        // An LL slot has two halves of whole vectors.
-        let unit = if bytes >= 2 * LINE { 2 * LINE } else { 2 * VECTOR };
+        let bytes = self.slots_of(division.protocol).1 / (division.fifos * division.depth);
+        let unit = match division.protocol {
+            Protocol::LL128 => LINE,
+            // An LL slot has two halves of whole vectors.
+            _ if bytes >= 2 * LINE => 2 * LINE,
+            _ => 2 * VECTOR,
+        };
         bytes / unit * unit
     }
 
@@ -80,7 +100,11 @@ impl Region {
         (self.header_offset() + self.slots * HEADER_BYTES).next_multiple_of(LINE)
     }
 
-    fn simple_offset(&self) -> u32 {
+    fn ll128_offset(&self) -> u32 {
         (self.ll_offset() + self.ll_bytes).next_multiple_of(LINE)
+    }
+
+    fn simple_offset(&self) -> u32 {
+        (self.ll128_offset() + self.ll128_bytes).next_multiple_of(LINE)
     }
 }

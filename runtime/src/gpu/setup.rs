@@ -6,9 +6,9 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use bytemuck::bytes_of;
+use bytemuck::{Zeroable, bytes_of};
 use rcx_algorithms::RdmaSpeed;
-use rcx_kernels::gpu::abi::DevComm;
+use rcx_kernels::gpu::abi::{DevComm, MAX_ZERO_COPY_RANKS};
 use rcx_kernels::gpu::{self, Kernel, Vendor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -89,10 +89,12 @@ pub(super) async fn open(
         Distance::between([a, b].map(|it| &peers.info(it).locality), pci)
     };
     let config = KernelConfig::new(&infos, &peers.nodes, peers.rank, distance, rdma);
-    let layout = ArenaLayout::new(&config, &peers.nodes, kernel.threads_per_cta);
+    let threads = (kernel.threads_per_cta, kernel.threads_per_cta / kernel.warps_per_cta);
+    let layout = ArenaLayout::new(&config, &peers.nodes, threads);
 
-    let needs_page =
-        config.is_one_team && peers.size() > 1 && (config.is_time_sliced || layout.direct_ctas > 0);
+    let needs_page = config.is_one_team
+        && peers.size() > 1
+        && (config.is_time_sliced || peers.size() as usize <= MAX_ZERO_COPY_RANKS);
     let page = shared.connector(None).share_on_host(
         c"rcx-node",
         ChannelId::NodeSharedPage,
@@ -124,22 +126,31 @@ pub(super) async fn open(
     let has_peer_access = keep_proven(&mut mapped, &config, &arrivals, peers);
 
     let is_one_team = config.is_one_team && has_peer_access;
+    let mut has_ll128 = is_one_team && config.may_use_ll128;
+    if has_ll128 {
+        has_ll128 = !exchange(team.test_lines(&kernel, &mapped).await, peers, ranks)
+            .await?
+            .contains(&false);
+        if !has_ll128 && peers.rank == 0 {
+            log::info("init's test of 128-byte stores did not pass, so Simple takes LL128's place");
+        }
+    }
     let (resources, mut layout) = (resources?, layout);
+    layout.has_ll128 = has_ll128;
     let pinned_arenas = match is_one_team {
         true => None,
         false => PinnedArenas::open(&config, &mut layout, &resources, shared).await?,
     };
     let own_process = peers.info(peers.rank).process();
-    let is_here: Vec<bool> = peers.infos.iter().map(|it| it.process() == own_process).collect();
     let comm = DeviceComm {
         kernel,
         rank: peers.rank,
         layout,
         routes: Routes::new(&config, mapped.arenas, has_peer_access),
-        has_direct_paths: is_one_team && layout.direct_ctas > 0,
+        has_direct_paths: is_one_team,
         suspends: is_one_team && config.is_time_sliced,
-        stands_in_for_vendor: infos[peers.rank as usize].stands_in_for_vendor,
-        shares_process: is_here.iter().filter(|&&it| it).count() > 1,
+        stands_in_for_vendor: settings::stands_in_for_vendor(),
+        shares_process: peers.infos.iter().filter(|it| it.process() == own_process).count() > 1,
         ctas_beside_works,
         proxy_status: Arc::default(),
         pinned_arenas,
@@ -147,9 +158,7 @@ pub(super) async fn open(
         _neighbours: mapped.neighbours,
     };
     if comm.has_zero_copy() {
-        comm.resources
-            .reg_table
-            .get_or_init(|| Mutex::new(RegTable::new(device, comm.rank, is_here)));
+        comm.resources.reg_table.get_or_init(|| Mutex::new(RegTable::new(comm.rank)));
     }
     let Resources { arena, side_stream, .. } = &*comm.resources;
     arena.upload(0, bytes_of(&comm.for_kernel()), side_stream).map_err(Error::from)?;
@@ -173,11 +182,11 @@ fn describe(
         uuid: gpu.device.uuid()?,
         process: peers.info(peers.rank).process(),
         is_concurrent: gpu.device.is_under_mps(),
+        generation: gpu.device.generation(),
         multiprocessors: kernel.multiprocessors,
         resident_ctas: kernel.resident_ctas,
         reserved_ctas: Resources::ctas_reserved_on(gpu.device),
         max_ctas,
-        stands_in_for_vendor: settings::stands_in_for_vendor(),
         pci: PciPlace::of(&gpu.bus_id),
         p2p_level: allowed.p2p.then(|| allowed.p2p_level.unwrap_or_else(usual_level)),
         is_shm_disabled: !allowed.shm,
@@ -227,7 +236,9 @@ impl DeviceComm {
     }
 
     pub fn has_zero_copy(&self) -> bool {
-        self.has_direct_paths && !self.suspends && self.layout.ranks > 1
+        self.has_direct_paths
+            && !self.suspends
+            && (2..=MAX_ZERO_COPY_RANKS).contains(&(self.layout.ranks as usize))
     }
 
     /// Returns the address of the flag that lets a time-sliced peer's messages go on, or 0.
@@ -270,7 +281,7 @@ impl DeviceComm {
             rank: *rank,
             ranks: self.layout.ranks,
             areas: self.layout.areas,
-            ..DevComm::default()
+            ..DevComm::zeroed()
         }
     }
 }
@@ -281,6 +292,9 @@ impl fmt::Display for DeviceComm {
             if self.has_direct_paths { self.layout.direct_ctas } else { self.layout.plan_ctas };
         let mebibytes = self.resources.arena.bytes().div_ceil(1 << 20);
         write!(formatter, "each rank uses up to {ctas} GPU blocks and {mebibytes} MiB")?;
+        if self.layout.has_ll128 {
+            write!(formatter, "; LL128 is allowed")?;
+        }
         if self.suspends {
             write!(formatter, "; ranks take turns on a GPU, so their streams do the waiting")?;
         }

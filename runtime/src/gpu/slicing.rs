@@ -3,9 +3,9 @@
 //! Both ends of every FIFO must agree on all of it. So it depends only on the plan's shape and the
 //! size of the call, and never on a rank's own steps or buffers.
 
-use rcx_algorithms::pipeline::{Pipeline, WINDOW};
-use rcx_algorithms::{Algorithm, Protocol, Shape};
-use rcx_kernels::gpu::abi::VECTOR;
+use rcx_algorithms::Shape;
+use rcx_algorithms::pipeline::WINDOW;
+use rcx_kernels::gpu::abi::{Protocol, VECTOR};
 
 use super::arena::ArenaLayout;
 use super::region::Division;
@@ -31,8 +31,8 @@ const LL_NET_ROWS: u32 = 2;
 pub(super) const LARGEST_SMALL_CALL: usize = 16 << 10;
 /// With more FIFOs than this, a rank's are kept small and few.
 const FEW_FIFOS: u32 = 16;
-/// The rows of scratch for all CTAs together: of a plan's own, and with a copy of the buffers.
-const SCRATCH_ROWS: (u32, u32) = (2048, 8192);
+/// The rows of scratch for all CTAs together.
+const SCRATCH_ROWS: u32 = 2048;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slicing {
@@ -40,6 +40,8 @@ pub(super) struct Slicing {
     pub division: Option<Division>,
     pub net: NetFifoShape,
     pub uses_network: bool,
+    /// That of the regions, or LL if only messages to the proxy have flags.
+    pub protocol: Protocol,
     most_ctas: u32,
     /// The bounds on a slice, in bytes.
     least_slice: u32,
@@ -80,24 +82,23 @@ pub(super) fn net_shape(
 impl Slicing {
     /// `has_net_routes` says whether any pair of ranks has the proxy as its route, and `is_small`
     /// that the call has at most [`LARGEST_SMALL_CALL`] bytes in a block.
-    pub fn new(
-        algorithm: &Algorithm,
-        shape: &Shape,
-        layout: &ArenaLayout,
-        has_net_routes: bool,
-        is_small: bool,
-    ) -> Self {
+    pub fn new(shape: &Shape, layout: &ArenaLayout, has_net_routes: bool, is_small: bool) -> Self {
         let (row, width) = (layout.row_bytes, shape.widest_message);
         let region = layout.region(Traffic::Collectives);
         let least_depth = shape.pipeline_depth().next_power_of_two();
-        let division = |is_ll, depth| Division { fifos: shape.pipeline_fifos(), depth, is_ll };
-        let holds = |division, bytes: u32| region.capacity(division) >= bytes.max(width * VECTOR);
+        let asked = match shape.protocol {
+            rcx_algorithms::Protocol::LL if is_small || !has_net_routes => Protocol::LL,
+            rcx_algorithms::Protocol::LL128 if layout.has_ll128 => Protocol::LL128,
+            _ => Protocol::Simple,
+        };
+        let largest_slice = |division| region.largest_slice(division, width, layout.line_bytes);
         // Deeper FIFOs let a sender run further ahead, as long as their slots stay large.
-        let choices = [(true, 4, row / 2), (true, 1, 0), (false, 4, 16 * row), (false, 1, 0)];
-        let division = (choices.into_iter())
-            .filter(|(is_ll, ..)| !is_ll || shape.protocol == Protocol::LL)
-            .map(|(is_ll, depth, bytes)| (division(is_ll, least_depth.max(depth)), bytes))
-            .find_map(|(division, bytes)| holds(division, bytes).then_some(division));
+        let choices = [(asked, 4, 16 * row), (asked, 1, 0), (Protocol::Simple, 1, 0)];
+        let division = choices.into_iter().find_map(|(protocol, depth, bytes)| {
+            let depth = least_depth.max(depth);
+            let division = Division { fifos: shape.pipeline_fifos(), depth, protocol };
+            (largest_slice(division) >= VECTOR.max(bytes / width)).then_some(division)
+        });
         let uses_network = has_net_routes || (layout.team_size > 1 && division.is_none());
 
         let mut net = net_shape(
@@ -107,29 +108,32 @@ impl Slicing {
             shape.most_incoming,
             least_depth,
         );
-        if shape.protocol == Protocol::LL && is_small {
+        if asked == Protocol::LL && is_small {
             let (ctas, slot_bytes) = (net.ctas.min(2), LL_NET_ROWS * row);
             let depth = least_depth.max(2);
             net = NetFifoShape { ctas, depth, slot_bytes, stripes: 1, is_ll: true, ..net };
         }
         net.slot_bytes = net.slot_bytes.max(width * VECTOR);
         let most_ctas = if uses_network { net.ctas } else { layout.plan_ctas };
-        let in_region = division.filter(|_| layout.team_size > 1).map(|it| region.capacity(it));
-        let message = in_region.into_iter().chain(uses_network.then_some(net.slot_bytes)).min();
-        let in_scratch = |rows: u32, chunks: u32| rows / most_ctas * row / (WINDOW * chunks).max(1);
-        let most = (message.unwrap_or(net.slot_bytes) / width)
-            .min(in_scratch(SCRATCH_ROWS.0, shape.scratch_chunks))
-            .min(in_scratch(SCRATCH_ROWS.1, Pipeline::most_scratch_chunks(algorithm, shape)));
+        let in_region = division.filter(|_| layout.team_size > 1);
+        let in_net_slot = (uses_network || in_region.is_none()).then_some(net.slot_bytes / width);
+        let in_scratch = SCRATCH_ROWS / most_ctas * row / (WINDOW * shape.scratch_chunks).max(1);
+        let limits = in_region.map(largest_slice).into_iter().chain(in_net_slot);
+        let most = whole_units(limits.fold(in_scratch, u32::min));
+        let protocol = match in_region.map(|it| it.protocol) {
+            Some(Protocol::Simple) | None if uses_network && net.is_ll => Protocol::LL,
+            protocol => protocol.unwrap_or_default(),
+        };
         let least = match uses_network {
             true => LEAST_NET_ROWS * row / width,
-            false => row / (width * shape.most_sequences).min(64),
+            false => row / (width * shape.most_incoming).min(128),
         };
-        let most = whole_units(most);
         let passes = if uses_network { 2 } else { 1 };
         Self {
             division,
             net,
             uses_network,
+            protocol,
             most_ctas,
             least_slice: least.clamp(VECTOR, most),
             most_slice: most,
@@ -166,7 +170,7 @@ mod tests {
     fn shapes(per_host: u8, rdma: Option<RdmaSpeed>) -> [(u32, u32, u32); 2] {
         let (infos, nodes) = (infos(0..2 * per_host, false), NodeMap::uniform(2, per_host.into()));
         let config = KernelConfig::new(&infos, &nodes, 0, |_, _| Some(Distance::Nvl), rdma);
-        let layout = ArenaLayout::new(&config, &nodes, 512);
+        let layout = ArenaLayout::new(&config, &nodes, (512, 32));
         [(Traffic::Collectives, layout.plan_ctas), (Traffic::P2p, layout.p2p_ctas)]
             .map(|(traffic, ctas)| net_shape(&layout, traffic, ctas, per_host.into(), 2))
             .map(|it| (it.ctas, it.slot_bytes >> 10, it.stripes))

@@ -13,22 +13,22 @@ use super::launches::Packer;
 const MOST_RETRIES: u64 = 128;
 
 pub(super) fn launch_work(packer: &mut Packer, work: &DevWork) -> Result<()> {
-    let round_bytes = u64::from(work.ctas) << work.slot_shift;
+    let rounds = work.rounds.div_ceil(work.ctas);
     let barriers = match work.path {
-        Path::OneShot => work.bytes.div_ceil(round_bytes),
-        Path::TwoShot => work.bytes.div_ceil(round_bytes * u64::from(packer.comm.layout.ranks)) + 1,
+        Path::OneShot => rounds,
+        Path::TwoShot => rounds + 1,
         // Where a plan waits depends on all of its stages, so it spins.
-        Path::Plan | Path::OneShotLL => {
+        Path::Plan | Path::OneShotLL | Path::TwoShotLL => {
             packer.args.push_work(*work);
             return packer.flush();
         }
-    } as u32;
-    for round in 0..barriers {
-        packer.args.push_work(DevWork { round, ends_call: false, ..*work });
+    };
+    for step in 0..barriers {
+        packer.args.push_work(DevWork { step, ends_call: false, ..*work });
         packer.args.suspends = Suspends::AtBarrier;
         launch_and_wait(packer, |flags| &flags.after_barrier, Packer::flush)?;
     }
-    packer.args.push_work(DevWork { round: barriers, ..*work });
+    packer.args.push_work(DevWork { step: barriers, ..*work });
     packer.flush()
 }
 

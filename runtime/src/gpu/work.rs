@@ -1,15 +1,16 @@
 //! Builds the kernel's work item for a collective, and divides it among CTAs for the direct paths.
 
 use rcx_algorithms::Collective;
-use rcx_kernels::gpu::abi::{
-    self, DevWork, NONE, Path, RecvPattern, Scaling, SendPattern, TILE_ROWS,
-};
-use rcx_kernels::{DataType, cpu};
+use rcx_kernels::gpu::abi::{self, DevWork, NONE, Path, RecvPattern, Scaling, SendPattern, VECTOR};
+use rcx_kernels::{DataType, average_divisor, average_weight};
 
 use super::arena::{ArenaLayout, ctas_for};
 use super::launches::Footprint;
 use super::setup::DeviceComm;
 use crate::{Call, CollectiveCall, Factor, Reduction, Signature};
+
+/// A step that stages less than this takes no less time.
+const LEAST_STEP_ROWS: u32 = 4;
 
 pub(super) fn for_kernel(Signature([number, count, fields]): Signature) -> abi::Signature {
     abi::Signature { number, count, fields }
@@ -36,11 +37,11 @@ pub(super) fn describe(
     let immediate = |element| (Scaling::Immediate, u64::from_le_bytes(element), 0);
     let (scaling, factor, divisor) = match details.reduction {
         Reduction::Avg if data_type.is_integer() => (Scaling::None, 0, ranks),
-        Reduction::Avg => immediate(cpu::reciprocal(data_type, ranks)),
         Reduction::PreMulSum(Factor::Value(element)) => immediate(element),
         Reduction::PreMulSum(Factor::At(address)) => (Scaling::Indirect, address as u64, 0),
         _ => (Scaling::None, 0, 0),
     };
+    let averages = details.reduction == Reduction::Avg && !data_type.is_integer();
     let bytes = call.block_bytes() as u64;
     let output_blocks = if call.output.is_null() { 0 } else { collective.output_blocks(ranks) };
     let kept_block = match collective {
@@ -61,9 +62,13 @@ pub(super) fn describe(
         kept_block,
         ctas: 1,
         divisor,
-        round: NONE,
+        step: NONE,
+        rounds: 0,
+        part_bytes: 0,
+        input_weight: if averages { average_weight(1, ranks) } else { 1.0 },
+        sum_divisor: if averages { average_divisor(ranks, ranks) } else { 1.0 },
         root: if collective.has_root() { details.root } else { NONE },
-        slot_shift: 0,
+        averages,
         path: Path::Plan,
         sends: SendPattern::Nothing,
         receives: RecvPattern::Nothing,
@@ -112,28 +117,41 @@ pub(super) fn shape_one_shot(
         Collective::Broadcast | Collective::Scatter => RecvPattern::Root,
         _ => RecvPattern::Each,
     };
-    if work.bytes <= u64::from(layout.ll_ctas * layout.row_bytes) {
-        work.path = Path::OneShotLL;
-        work.ctas = ctas_for(work.bytes, layout.row_bytes, layout.ll_ctas);
-    } else {
+    if !shape_packets(work, Path::OneShotLL, work.bytes, layout) {
         work.path = Path::OneShot;
-        let slots = if collective == Collective::Broadcast { 1 } else { layout.ranks.max(2) };
-        shape_rounds(work, slots, 1, layout);
+        shape_rounds(work, if work.slot_each { layout.ranks } else { 1 }, 1, layout);
     }
 }
 
 pub(super) fn shape_two_shot(work: &mut DevWork, has_output: bool, layout: &ArenaLayout) {
-    work.path = Path::TwoShot;
     work.sends = SendPattern::Each;
+    let share = work.bytes.div_ceil(layout.ranks.into()).next_multiple_of(VECTOR.into());
+    if work.root == NONE && shape_packets(work, Path::TwoShotLL, share, layout) {
+        work.receives = RecvPattern::Reduce;
+        return;
+    }
+    work.path = Path::TwoShot;
     work.receives = if has_output { RecvPattern::Each } else { RecvPattern::Nothing };
-    shape_rounds(work, layout.ranks.max(2), layout.ranks, layout);
+    shape_rounds(work, layout.ranks, layout.ranks, layout);
 }
 
-/// A tile's rows are dealt to `slots`, and a round moves on by `shares` of those in a block.
-fn shape_rounds(work: &mut DevWork, slots: u32, shares: u32, layout: &ArenaLayout) {
-    let most_rows = 1 << (TILE_ROWS / slots).ilog2();
-    let rows = ctas_for(work.bytes, layout.direct_ctas * shares * layout.row_bytes, most_rows);
-    let slot_bytes = rows.next_power_of_two() * layout.row_bytes;
-    work.slot_shift = slot_bytes.ilog2() as u8;
-    work.ctas = ctas_for(work.bytes, slot_bytes * shares, layout.direct_ctas);
+/// Returns false if this much for each peer does not fit the LL buffer.
+fn shape_packets(work: &mut DevWork, path: Path, bytes: u64, layout: &ArenaLayout) -> bool {
+    let fits = bytes <= u64::from(layout.ll_ctas * layout.ll_rows * layout.row_bytes);
+    if fits {
+        (work.path, work.part_bytes) = (path, bytes as u32);
+        work.ctas = ctas_for(bytes, layout.row_bytes, layout.ll_ctas);
+    }
+    fits
+}
+
+/// A slot of the staging buffer holds `parts`, and a round moves on by `shares` parts in a block.
+fn shape_rounds(work: &mut DevWork, parts: u32, shares: u32, layout: &ArenaLayout) {
+    let most = 1 << (layout.staging_slot_bytes / parts).ilog2();
+    let unit = (LEAST_STEP_ROWS * layout.row_bytes / parts.next_power_of_two()).max(VECTOR);
+    // With a second round, a CTA has work while the flags of its first travel.
+    let even = work.bytes.div_ceil((2 * layout.direct_ctas * shares).into());
+    work.part_bytes = even.next_multiple_of(unit.into()).min(most) as u32;
+    work.rounds = ctas_for(work.bytes, work.part_bytes * shares, u32::MAX);
+    work.ctas = work.rounds.min(layout.direct_ctas);
 }

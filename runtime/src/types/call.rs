@@ -101,11 +101,6 @@ impl Reduction {
     /// In the order of `ncclRedOp_t`.
     pub const BUILT_IN: [Self; 5] = [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
 
-    /// Returns the op to apply to inputs that have been scaled already.
-    pub(crate) fn without_scaling(self) -> Self {
-        if matches!(self, Self::Avg | Self::PreMulSum(_)) { Self::Sum } else { self }
-    }
-
     pub(crate) fn operator(self) -> Operator {
         match self {
             Self::Sum | Self::Avg | Self::PreMulSum(_) => Operator::Sum,

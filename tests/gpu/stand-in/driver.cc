@@ -4,6 +4,7 @@
 // can hang or break a library: freeing waits for every stream, a process cannot open its own
 // handle, and work needs a context. With STAND_IN_NO_PEER_ACCESS set, its GPUs cannot map each
 // other's memory. With STAND_IN_NO_MPS set, it has one GPU, on which processes take turns.
+// With STAND_IN_ONE_GPU set, it has one on which they run at once.
 // With STAND_IN_LOSES_PEER_STORES set, a mapping of another GPU's memory succeeds, but stores to it
 // never arrive, as behind ACS. STAND_IN_HANGS and STAND_IN_CORRUPTS name a CUDA_VISIBLE_DEVICES
 // under which kernels never end, or each copy flips a bit.
@@ -264,7 +265,9 @@ API cuGetErrorString(int status, const char** text) {
     return SUCCESS;
 }
 
-API cuDeviceGetCount(int* out) { return answer(out, getenv("STAND_IN_NO_MPS") ? 1 : GPUS); }
+API cuDeviceGetCount(int* out) {
+    return answer(out, getenv("STAND_IN_NO_MPS") || getenv("STAND_IN_ONE_GPU") ? 1 : GPUS);
+}
 API cuDeviceGetAttribute(int* out, int attribute, int) {
     if (attribute == 133) return answer(out, !getenv("STAND_IN_NO_MPS"));
     if (attribute == 110 || attribute == 116 || attribute == 124) return answer(out, has_gpudirect);

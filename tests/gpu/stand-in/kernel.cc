@@ -40,11 +40,12 @@ constexpr u64 CLEAR_PERIOD = 16;
 
 struct Barrier {
     u32 arrived = 0, generation = 0;
-    bool all = true, result = true;
+    u32 least = ~0u, result = 0;
 };
 
 struct BlockState {
     Barrier barrier, warp_barriers[THREADS / WARP];
+    Vector lane_values[THREADS];
     std::shared_ptr<void> shared;
 };
 
@@ -70,10 +71,11 @@ static void touch(const void* address, u64 alignment) {
     if (dice() % 16 == 0) relax();
 }
 
-static bool arrive(Barrier& barrier, u32 members, bool vote) {
-    barrier.all &= vote;
+// Returns the least of all members' values.
+static u32 arrive(Barrier& barrier, u32 members, u32 value) {
+    barrier.least = std::min(barrier.least, value);
     const u32 generation = barrier.generation;
-    if (++barrier.arrived == members) barrier = {0, generation + 1, true, barrier.all};
+    if (++barrier.arrived == members) barrier = {0, generation + 1, ~0u, barrier.least};
     while (barrier.generation == generation) relax();
     return barrier.result;
 }
@@ -81,9 +83,10 @@ static bool arrive(Barrier& barrier, u32 members, bool vote) {
 static u32 thread_index() { return running->number % THREADS; }
 static u32 cta_index() { return running->number / THREADS; }
 static bool cta_all(bool vote) { return arrive(running->block->barrier, THREADS, vote); }
-static bool warp_all(bool vote) {
-    return arrive(running->block->warp_barriers[thread_index() / WARP], WARP, vote);
+static u32 warp_min(u32 value) {
+    return arrive(running->block->warp_barriers[thread_index() / WARP], WARP, value);
 }
+static bool warp_all(bool vote) { return warp_min(vote); }
 
 static u64 load_acquire(const u64* flag) {
     touch(flag, 8);
@@ -108,9 +111,18 @@ static u32 add_in_cta(u32* number, u32 step) { return (*number += step) - step; 
     return __atomic_add_fetch(number, step, __ATOMIC_ACQ_REL);
 }
 static void await_earlier_kernels() {}
-static void prefetch(const u8*) {}
+static u32 load_in_cta(const u32* flag) {
+    touch(flag, 4);
+    return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+}
+static void store_in_cta(u32* flag, u32 value) {
+    touch(flag, 4);
+    __atomic_store_n(flag, value, __ATOMIC_RELEASE);
+}
+static void end_own_stores() {}
 static void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 static void release_in_gpu() { fence(); }
+static void release_fence() { fence(); }
 
 static Vector load_cached(const u8* from) {
     touch(from, 16);
@@ -133,6 +145,40 @@ static void store_packet(u8* to, Vector v) {
     stored = true;
     store_release((u64*)to, v[0] | u64(v[1]) << 32);
     store_release((u64*)to + 1, v[2] | u64(v[3]) << 32);
+}
+
+// A line's first lane makes the access for all of its lanes, and its last word is a sequence lock.
+// A load that meets a store gives zeros. With STAND_IN_TEARS_LINES set, stores lose their first word.
+constexpr u32 LANES = WARP < 8 ? WARP : 8, LINE_WORDS = 2 * LANES;
+constexpr u64 BEING_STORED = ~0ull;
+
+static Vector& lane_value() { return running->block->lane_values[thread_index()]; }
+
+static void store_line(u8* to, bool is_active, Vector v) {
+    static const bool tears = getenv("STAND_IN_TEARS_LINES");
+    lane_value() = v;
+    warp_all(true);
+    if (is_active && thread_index() % LANES == 0) {
+        touch(to, 8 * LINE_WORDS);
+        stored = true;
+        u64 *line = (u64*)to, *words = (u64*)&lane_value();
+        __atomic_store_n(line + LINE_WORDS - 1, BEING_STORED, __ATOMIC_RELEASE);
+        for (u32 i = tears; i < LINE_WORDS; i++) __atomic_store_n(line + i, words[i], __ATOMIC_RELEASE);
+    }
+    warp_all(true);
+}
+
+static void load_line(const u8* from, bool is_active, Vector& v) {
+    if (is_active && thread_index() % LANES == 0) {
+        touch(from, 8 * LINE_WORDS);
+        u64 *line = (u64*)from, *words = (u64*)&lane_value();
+        const u64 before = __atomic_load_n(line + LINE_WORDS - 1, __ATOMIC_ACQUIRE);
+        for (u32 i = 0; i < LINE_WORDS; i++) words[i] = __atomic_load_n(line + i, __ATOMIC_ACQUIRE);
+        if (before == BEING_STORED || before != words[LINE_WORDS - 1]) memset(words, 0, 8 * LINE_WORDS);
+    }
+    warp_all(true);
+    if (is_active) v = lane_value();
+    warp_all(true);
 }
 
 // A FIFO's slots may be closed to the CPU, and so to this build of the kernel.

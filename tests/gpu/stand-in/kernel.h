@@ -3,7 +3,7 @@
 #include <vector>
 
 #ifdef __HIP_PLATFORM_AMD__
-constexpr int THREADS_PER_BLOCK = 128;
+constexpr int THREADS_PER_BLOCK = 256;
 constexpr int WARP_SIZE = 64;
 #else
 constexpr int THREADS_PER_BLOCK = 8;

@@ -66,9 +66,6 @@ impl Call {
             Op::Max | Op::Min => float.round(full_mantissa),
             Op::Prod => sign * [3.0, 2.0, 0.5].get(turn).unwrap_or(&1.0),
             _ if self.data == Data::Inexact => float.round(full_mantissa),
-            // A power of two scales exactly, and a sum of two terms has only one order.
-            Op::Avg if turn < 2 => sign * f64::from(4 << (random % 3)),
-            Op::Avg => 0.0,
             _ => {
                 let budget = if self.is_premultiplied() { limit / 2 } else { limit };
                 let share = (budget / parties as u64).max(1);
@@ -80,7 +77,6 @@ impl Call {
     fn reduced_floats(&self, float: Float, rank: usize, index: usize) -> Expected {
         let factor = |party: usize| match self.op {
             _ if party >= self.ranks => 1.0,
-            Op::Avg => float.round(1.0 / self.ranks as f64),
             _ if self.is_premultiplied() => float.decode(self.scalar(party)),
             _ => 1.0,
         };
@@ -93,11 +89,18 @@ impl Call {
             Op::Min => total.min(*term),
             _ => total + term,
         };
-        let value = float.round(terms[1..].iter().fold(terms[0], combine));
+        let mut total = terms[1..self.ranks].iter().fold(terms[0], combine);
+        if self.op == Op::Avg {
+            total = float.round(total / self.ranks as f64);
+        }
+        let value = float.round(terms[self.ranks..].iter().fold(total, combine));
         let mut slack = 0.0;
         if self.data == Data::Inexact {
             // Each term may be rounded when scaled and when added, in the library and here.
-            let size: f64 = terms.iter().map(|term| term.abs()).sum();
+            let share = if self.op == Op::Avg { self.ranks as f64 } else { 1.0 };
+            let (inputs, bias) = terms.split_at(self.ranks);
+            let size_of = |terms: &[f64]| terms.iter().map(|term| term.abs()).sum::<f64>();
+            let size = size_of(inputs) / share + size_of(bias);
             slack = 2.0 * (terms.len() + 1) as f64 * float.error(size);
         }
         Expected { bits: float.encode(value), range: Some((value - slack, value + slack)) }

@@ -9,7 +9,7 @@ use crate::cost::Traffic;
 use crate::generate::halving_doubling::{self, corners};
 use crate::generate::pairwise::Owners;
 use crate::generate::program::{Program, Team, input, output};
-use crate::generate::{CostSummary, doubling, ring, rounds_to_reach};
+use crate::generate::{CostSummary, doubling, host_sizes, ring, rounds_to_reach};
 
 fn rail(nodes: &NodeMap, index: u32) -> Vec<u32> {
     nodes.hosts().iter().map(|host| host[index as usize]).collect()
@@ -54,7 +54,8 @@ pub fn by_halving(nodes: &NodeMap, program: &mut Program) {
         let rail = rail(nodes, team.me);
         let across =
             if rail.len() == 2 { doubling::all_reduce } else { halving_doubling::all_reduce };
-        across(program, Team::new(&rail, program.rank), value, part);
+        let terms = host_sizes(nodes.hosts());
+        across(program, Team::new(&rail, program.rank).with_terms(&terms), value, part);
     }
     owners.share(program, value.and(Some(part)), |owner| output(owner * chunks));
 }
@@ -89,7 +90,8 @@ pub fn by_ring(nodes: &NodeMap, program: &mut Program) {
     }
     if let Some(value) = first_value {
         let rail = rail(nodes, team.me);
-        ring::all_reduce(program, Team::new(&rail, program.rank), value, part);
+        let terms = host_sizes(nodes.hosts());
+        ring::all_reduce(program, Team::new(&rail, program.rank).with_terms(&terms), value, part);
     }
     // On a channel of its own, this stage can lag behind the first by several passes.
     program.channel = 1;

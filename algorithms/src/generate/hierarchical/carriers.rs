@@ -80,7 +80,12 @@ pub fn reduce_scatter(nodes: &NodeMap, program: &mut Program) {
         }
     }
     for carrier in carriers(nodes, rank) {
-        program.combine(carrier, own, output(0), 1);
+        program.combine(
+            (carrier, nodes.hosts()[nodes.host_of(carrier)].len() as u32),
+            own,
+            output(0),
+            1,
+        );
         own = output(0);
     }
 }

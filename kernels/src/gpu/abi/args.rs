@@ -20,6 +20,8 @@ pub enum Task {
     Spill,
     /// Its items are pairs of addresses. It copies a word from the second of each to the first.
     Probe,
+    /// Its items are the addresses of three [`LineTest`](super::LineTest)s.
+    TestLines,
 }
 
 /// Where a time-sliced launch ends instead of waiting for a peer. The next one goes on from there.
@@ -27,7 +29,7 @@ pub enum Task {
 #[repr(u8)]
 pub enum Suspends {
     Never,
-    /// After the one round of its one work.
+    /// After the one step of its one work.
     AtBarrier,
     /// When none of its messages can move.
     WhenBlocked,
@@ -121,6 +123,12 @@ impl KernelArgs {
     /// If the pairs have over [`ITEM_WORDS`] words.
     pub fn probe(pairs: &[[WordPtr; 2]]) -> Self {
         Self { task: Task::Probe, ..Self::spill(pairs.as_flattened(), 0) }
+    }
+
+    /// A launch of init's test for LL128, given this rank's part, the next rank's and the previous
+    /// one's.
+    pub fn line_test(parts: [BytePtr; 3]) -> Self {
+        Self { task: Task::TestLines, ..Self::spill(&parts, 0) }
     }
 
     /// Returns false if there is no room, or if the launch already has messages.

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::AtomicU64;
 
-use bytemuck::{NoUninit, Pod, Zeroable};
+use bytemuck::{Pod, Zeroable};
 
-use super::{BytePtr, MAX_DIRECT_RANKS};
+use super::{BytePtr, MAX_DIRECT_RANKS, MAX_ZERO_COPY_RANKS};
 
 /// One rank's signature in another's mailbox: a packet for each word, and padding.
 pub const MAILBOX_BYTES: u32 = 64;
@@ -12,7 +12,7 @@ pub const MAILBOX_BYTES: u32 = 64;
 pub const REG_ENTRIES: usize = 256;
 
 /// It lies at the start of the rank's *arena*, the device memory that its peers map.
-#[derive(Clone, Copy, Debug, Default, NoUninit)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct DevComm {
     /// The CTAs that have started and whose launch has not ended. A CTA adds itself and reads
@@ -44,11 +44,11 @@ pub struct DevComm {
     pub blocked_message: u64,
     pub areas: Areas,
     /// This rank's input and output, as each rank addresses them.
-    pub peer_reg_addrs: [[BytePtr; 2]; MAX_DIRECT_RANKS],
+    pub peer_reg_addrs: [[BytePtr; 2]; MAX_ZERO_COPY_RANKS],
 }
 
 /// A range of every rank's arena, with a part for each CTA.
-#[derive(Clone, Copy, Debug, Default, NoUninit)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Area {
     pub offset: u32,
@@ -56,7 +56,7 @@ pub struct Area {
 }
 
 /// The memory of the direct paths.
-#[derive(Clone, Copy, Debug, Default, NoUninit)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Areas {
     pub counters: Area,
@@ -68,7 +68,7 @@ pub struct Areas {
     pub reg_addrs: Area,
     /// Where peers put the packets of small calls.
     pub ll_buf: Area,
-    /// Where peers read the data of larger calls.
+    /// Where larger calls stage their data.
     pub staging_buf: Area,
 }
 
@@ -110,12 +110,10 @@ pub struct StreamWaitFlags {
 #[repr(C)]
 pub struct RegEntry {
     /// Where each rank has mapped it: the low and the high half, each under the generation.
-    pub addresses: [[AtomicU64; 2]; MAX_DIRECT_RANKS],
+    pub addresses: [[AtomicU64; 2]; MAX_ZERO_COPY_RANKS],
     /// Different for each allocation that was ever entered here, and 0 for none.
     pub generation: AtomicU64,
-    /// For ranks of the owner's process.
-    pub start: AtomicU64,
-    pub handle: [AtomicU64; 8],
+    pub padding: u64,
 }
 
 /// A buffer in a registered allocation.

@@ -22,11 +22,13 @@ use bytemuck::NoUninit;
 
 /// The bytes in a vector.
 pub const VECTOR: u32 = 16;
-/// The rows that a CTA holds in registers at once.
+/// The rows that a warp copies at once for a send or a receive.
 pub const TILE_ROWS: u32 = 8;
-/// A direct path holds a row from each rank.
-pub const MAX_DIRECT_RANKS: usize = 8;
-/// An absent index, rank or round.
+pub const MAX_DIRECT_RANKS: usize = 64;
+pub const MAX_ZERO_COPY_RANKS: usize = 8;
+/// The steps after which a direct path reads what its peers have staged.
+pub const DIRECT_LAG: u32 = 2;
+/// An absent index, rank or step.
 pub const NONE: u32 = 0xffff_ffff;
 
 /// An address that the kernel sees as `u8*`.

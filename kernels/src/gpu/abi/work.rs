@@ -2,14 +2,15 @@
 
 use bytemuck::NoUninit;
 
-use super::{BytePtr, RegRef, Signature};
+use super::{BytePtr, Protocol, RegRef, Signature};
 use crate::{DataType, Operator};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit)]
 #[repr(u8)]
 pub enum Path {
-    /// One shot in packets, with a vector of each block for each thread.
+    /// These two send LL packets. The second serves only an allreduce.
     OneShotLL,
+    TwoShotLL,
     OneShot,
     TwoShot,
     Plan,
@@ -68,13 +69,20 @@ pub struct DevWork {
     pub ctas: u32,
     /// What an integer result is divided by, or 0.
     pub divisor: u32,
-    /// The one round of a direct path to run, or `NONE` for all.
-    pub round: u32,
+    /// The one step of a direct path to run, or `NONE` for all.
+    pub step: u32,
+    /// The rounds of a direct path, of all CTAs together.
+    pub rounds: u32,
+    /// What a rank stages for one peer in a round: whole vectors. With LL, all that it sends to one.
+    pub part_bytes: u32,
+    /// What a direct path multiplies each input by, and divides their sum by. Only an average of
+    /// floats has others than 1.
+    pub input_weight: f32,
+    pub sum_divisor: f32,
     /// `NONE` where there is none.
     pub root: u32,
-    /// The logarithm of the bytes in a slot of the staging buffer: whole rows, and at most half of
-    /// a tile where it is reduced.
-    pub slot_shift: u8,
+    /// Whether it is an average of floats.
+    pub averages: bool,
     pub path: Path,
     pub sends: SendPattern,
     pub receives: RecvPattern,
@@ -111,10 +119,7 @@ pub struct PlanWork {
     pub scratch_stride: u32,
     /// What a pass takes of each chunk: whole vectors.
     pub slice_bytes: u32,
-    /// The warps among which a move is divided: a power of two.
-    pub warps_per_move: u32,
     /// The passes of all CTAs together.
     pub passes: u32,
-    pub stages: u32,
-    pub padding: u32,
+    pub protocol: Protocol,
 }
