@@ -149,7 +149,8 @@ def simulated_cost(bed: Bed, program: list[str], hosts: int) -> Cost:
 def rendezvous_cost(program: list[str], hosts: int) -> Cost:
     """One process is the rendezvous on one thread, and all hosts on another."""
     seconds, peak, _, output = watched([*program, str(hosts)])
-    return Cost(16 * hosts, seconds, peak, f"{hosts:,} hosts; it sent {int(output.split()[-1])} tables")
+    tables = int(output.split()[-1])
+    return Cost(16 * hosts, seconds, peak, f"{hosts:,} hosts; it sent {tables} tables")
 
 
 def growth(titles: tuple[str, str], small: Cost, large: Cost) -> list[list[str]]:
