@@ -59,18 +59,22 @@ stock_job() {
         python "$root/tests/gpu/stock_nccl.py" "$4" "$5"
 }
 
-# rcx's profiler plug-in in the real library. The jobs that are killed come last, for the sake of MPS.
+# rcx's profiler plug-in in the real library. The jobs that are killed avoid MPS.
 part_stock_nccl() {
     local mode rank='rank 1 on [^ ]*' kernels=(-x RCX_NCCL_KERNEL_EVENTS=1)
-    stock_job 'an uneven allgather ends' 0 destroyed eager uneven --timeout 2m
-    for mode in eager graph; do
-        stock_job 'no false alarm' 0 '^(rcx: [^'$'\n'']* share [^'$'\n'']*.)*[0-9.]+ us a step.$' $mode none --stall-timeout 20s
-        stock_job 'a straggler is named' 0 "$rank has made every step up to [23][0-9]% longer" $mode slow "${kernels[@]}"
-    done
+    local quiet='^(rcx: [^'$'\n'']* share [^'$'\n'']*.)*[0-9.]+ us a step.$'
     torch_job 'no false alarm' 0 'hsdp passed' auto 4 --stall-timeout 60s -- "${torch_cases[@]}" hsdp
+    stock_job 'an uneven allgather ends' 0 destroyed eager uneven --timeout 2m &
     for mode in eager graph; do
-        stock_job 'a hung rank is named' 124 "stall: $rank never entered allreduce" $mode absent --stall-timeout 10s "${kernels[@]}"
-        stock_job 'a hung GPU is named' 124 "stall: $rank called .* its GPU has not started" $mode gpu --stall-timeout 10s "${kernels[@]}"
+        stock_job 'no false alarm' 0 "$quiet" $mode none --stall-timeout 20s &
+        stock_job 'a straggler is named' 0 "$rank has made every step up to [23][0-9]% longer" $mode slow "${kernels[@]}" &
+    done
+    wait
+    local -x CUDA_MPS_PIPE_DIRECTORY=$work/no-mps
+    for mode in eager graph; do
+        stock_job 'a hung rank is named' 124 "stall: $rank never entered allreduce" $mode absent --stall-timeout 10s "${kernels[@]}" &
+        stock_job 'a hung GPU is named' 124 "stall: $rank called .* its GPU has not started" $mode gpu --stall-timeout 10s "${kernels[@]}" &
     done
     stock_job 'a mismatch is named' 124 "mismatched calls: $rank called allreduce 2 .4094 f32" eager mismatch "${kernels[@]}"
+    wait
 }

@@ -52,9 +52,8 @@ OUTLINED u32 move_flagged(u32 index, u32 next) {
                 const bool is_flagged = place.kind == PlaceKind::Flagged;
                 UNROLL for (u32 i = 0; i < ROWS; i++) {
                     const u8* from = cells[i].in(place);
-                    if (LINES)
-                        load_line(from, is_flagged ? cells[i].is_inside : cells[i].has_data,
-                                  v[s][i]);
+                    if (LINES && is_flagged) load_line(from, cells[i].is_inside, v[s][i]);
+                    if (LINES && !is_flagged && cells[i].has_data) v[s][i] = load_shared(from);
                     if (!LINES && cells[i].is_inside) v[s][i] = load_packet(from);
                     if (!LINES && cells[i].is_inside && is_flagged)
                         high[s][i] = load_packet(from + place.apart);

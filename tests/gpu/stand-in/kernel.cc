@@ -117,6 +117,7 @@ static u32 load_in_cta(const u32* flag) {
 }
 static void store_in_cta(u32* flag, u32 value) {
     touch(flag, 4);
+    stored = true;
     __atomic_store_n(flag, value, __ATOMIC_RELEASE);
 }
 static void end_own_stores() {}
