@@ -28,6 +28,7 @@ user_buffers() {
     build_gpu_buffers
     local program=gpu_buffers
     on_fabric "adapters use the program's buffers" 'dma-buf and a flush' 2 either-end all-to-all reuse freed mismatch failed
+    on_fabric 'ordinary buffers are copied, and sends of medium size need no receive' 'through dma-buf' 2 unregistered crossed mismatch-of-lanes
     NCCL_DMABUF_ENABLE=0 STAND_IN_PEERMEM=works on_fabric 'so they do through peermem' 'through peermem' 2 either-end reuse
     NCCL_LOCAL_REGISTER=0 on_fabric 'NCCL_LOCAL_REGISTER=0' 'through dma-buf' 2 copied
     NCCL_IB_HCA=ib0 STAND_IN_BAR1=3 on_fabric 'a buffer that BAR1 has no room for' 'GPU buffer of [0-9]* bytes is copied' 2 copied
@@ -64,6 +65,8 @@ part_gpudirect() {
         'TCP takes its traffic' 2 sum many-messages sum
     STAND_IN_ONE_QUEUE=1 NCCL_IB_HCA=ib0 STAND_IN_RAILS_FAIL=1,0 RCX_STALL_TIMEOUT=10s on_fabric_with 1 'a stuck copy is named' \
         'waited 10s for [^;]*; the GPU.s driver holds back a copy' 2 sum
+    STAND_IN_ONE_QUEUE=1 NCCL_IB_HCA=ib0 STAND_IN_RAILS_FAIL=1,0 on_fabric_with 1 'and at last fails its call' \
+        'after 30s, the GPU.s driver holds back a copy' 2 sum
     # The proof registers twice with each adapter.
     NCCL_IB_HCA=ib0 STAND_IN_BAR1=3 on_fabric 'BAR1 fills up' 'ib0 takes no more of GPU.*pinned memory instead' 2 sum many-messages sum
 
@@ -109,6 +112,7 @@ part_plugin_gpudirect() {
 
     build_gpu_buffers
     local program=gpu_buffers
-    launch "a plug-in uses the program's registered buffers" 0 'through dma-buf' 2 either-end all-to-all reuse freed copied mismatch
+    launch "a plug-in uses the program's registered buffers" 0 'through dma-buf' 2 either-end all-to-all reuse freed unregistered crossed mismatch
+    launch 'and loses a freed one before it gets slots at that address' 0 'through dma-buf' 2 slots-reuse
     PLUGIN_ABANDONS=1 launch 'and loses them when a call fails' 0 'through dma-buf' 2 failed
 }

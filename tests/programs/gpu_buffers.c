@@ -16,13 +16,13 @@
 
 /* Bytes that fill each FIFO several times, and end in part of a piece. */
 enum { BYTES = 100003, SMALL = 40, NO_REGISTRATION = -1 };
+/* The largest send that ends without its receive. The stand-in's slots are 64 times smaller. */
+enum { BUFFERED = (1 << 20) / 64 };
 
 static int rank;
 static ncclComm_t comm;
 static void *stream, *adapters;
 static char host[BYTES];
-/* A plug-in gets only the buffers that the program has registered. */
-static int needs_registration;
 
 /* The bytes that adapters have moved from or into the allocation since they registered it. */
 static long moved(char *buffer)
@@ -30,14 +30,22 @@ static long moved(char *buffer)
     return ((long (*)(char *))dlsym(adapters, "stand_in_bytes_moved"))(buffer);
 }
 
-static char *allocate(void)
+static char *ordinary(size_t bytes)
 {
     float *buffer;
-    void *registration;
-    CU(cuMemAlloc_v2, &buffer, 2 * BYTES);
-    if (needs_registration) OK(ncclCommRegister(comm, buffer, 2 * BYTES, &registration));
+    CU(cuMemAlloc_v2, &buffer, bytes);
     return (char *)buffer;
 }
+
+static char *registered(size_t bytes)
+{
+    char *buffer = ordinary(bytes);
+    void *registration;
+    OK(ncclCommRegister(comm, buffer, bytes, &registration));
+    return buffer;
+}
+
+static char *allocate(void) { return registered(2 * BYTES); }
 
 static char *managed(void)
 {
@@ -151,6 +159,34 @@ static void freed(void)
     for (int tries = 0; moved(buffer) != NO_REGISTRATION; tries++) REQUIRE(tries < 6000 && !usleep(10000));
 }
 
+/* rcx's next slots lie where a registered buffer was a moment ago. */
+static void slots_reuse(void)
+{
+    char *buffer = registered(2 << 20), *other = fill(managed(), rank ? 3 : 0);
+    pass_checked(buffer, 1);
+    barrier(comm);
+    CU(cuMemFree_v2, (float *)buffer);
+    OK(rank ? ncclSend(other, BUFFERED, ncclChar, 0, comm, stream) : ncclRecv(other, BUFFERED, ncclChar, 1, comm, stream));
+    cu_copy(host, other, BUFFERED, stream);
+    for (int i = 0; i < BUFFERED; i++) REQUIRE(host[i] == 3 + i % 101);
+    REQUIRE(moved(buffer) == BUFFERED);
+}
+
+/* Both ranks send before they receive, with no group. Once they are connected, a send even ends
+ * before its receive is called. */
+static void crossed(void)
+{
+    const int sizes[] = {SMALL, BUFFERED / 4, BUFFERED / 16, BUFFERED - 1, BUFFERED};
+    char *input = ordinary(BYTES), *output = ordinary(BYTES);
+    for (int round = 0; round < 5; round++) {
+        OK(ncclSend(fill(input, round + rank), sizes[round], ncclChar, !rank, comm, stream));
+        if (round > 0) CU(cuStreamSynchronize, stream);
+        OK(ncclRecv(output, sizes[round], ncclChar, !rank, comm, stream));
+        cu_copy(host, output, sizes[round], stream);
+        for (int i = 0; i < sizes[round]; i++) REQUIRE(host[i] == round + !rank + i % 101);
+    }
+}
+
 /* For faults of the network, which may make the adapters use other memory. */
 static void repeated(void)
 {
@@ -165,17 +201,28 @@ static void copied(void)
     REQUIRE(moved(buffer) == NO_REGISTRATION);
 }
 
+/* A registration would keep its memory from the program for a while after `cudaFree`. */
+static void unregistered(void)
+{
+    char *buffer = ordinary(BYTES);
+    pass_checked(buffer, 1);
+    REQUIRE(moved(buffer) == NO_REGISTRATION);
+}
+
 /* No data arrives for a receive of another size. */
-static void mismatch(void)
+static void mismatch_of(size_t sent, size_t received)
 {
     ncclResult_t state = ncclSuccess;
     char *buffer = allocate();
-    pass(fill(buffer, rank), rank ? BYTES / 3 : BYTES);
+    pass(fill(buffer, rank), rank ? received : sent);
     CU(cuStreamSynchronize, stream);
     while (state == ncclSuccess && !usleep(1000)) OK(ncclCommGetAsyncError(comm, &state));
     REQUIRE(state == ncclInvalidUsage && strstr(ncclGetLastError(comm), "does not match"));
     REQUIRE(holds(buffer, rank));
 }
+
+static void mismatch(void) { mismatch_of(BYTES, BYTES / 3); }
+static void mismatch_of_lanes(void) { mismatch_of(BYTES, BUFFERED); }
 
 /* The data of a receive is still on its way when it fails, and the buffer then has another use. */
 static void failed(void)
@@ -207,7 +254,8 @@ int main(int count, char **arguments)
         void (*run)(void);
     } parts[] = {{"either-end", either_end}, {"all-to-all", all_to_all}, {"reuse", reuse},
                  {"freed", freed},           {"repeated", repeated},     {"copied", copied},
-                 {"mismatch", mismatch},     {"failed", failed}};
+                 {"mismatch", mismatch},     {"failed", failed},         {"crossed", crossed},
+                 {"slots-reuse", slots_reuse}, {"unregistered", unregistered}, {"mismatch-of-lanes", mismatch_of_lanes}};
     const char *plugin = getenv("NCCL_NET_PLUGIN");
     cu_select_for(atoi(getenv("RCX_LOCAL_RANK")));
     stream = cu_stream();
@@ -217,9 +265,8 @@ int main(int count, char **arguments)
         OK(rcxCommInitWorld(&comm));
         OK(ncclCommUserRank(comm, &rank));
         REQUIRE(adapters = dlopen(plugin ? plugin : "libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD));
-        needs_registration = plugin && parts[i].run != copied;
         parts[i].run();
-        OK(parts[i].run == mismatch || parts[i].run == failed ? ncclCommAbort(comm) : ncclCommDestroy(comm));
+        OK(strstr(*name, "mismatch") || parts[i].run == failed ? ncclCommAbort(comm) : ncclCommDestroy(comm));
     }
     return 0;
 }

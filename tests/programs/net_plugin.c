@@ -21,6 +21,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -78,7 +79,9 @@ struct Region {
     char *start, *end;
     /* Of GPU memory: where the plug-in reaches it, and what waits for a flush. */
     char *window, *unflushed;
-    int is_dma_buf, requests;
+    /* The inode of its dma-buf, or 0. */
+    ino_t dma_buf;
+    int requests;
     long moved;
 };
 typedef struct {
@@ -221,12 +224,15 @@ static int accept_(void* listener, Comm** comm, void** on_gpu)
 
 static int offers(int kind) { return getenv("PLUGIN_MEMORY") && atoi(getenv("PLUGIN_MEMORY")) & kind; }
 
-static int add_region(Comm* comm, char* data, size_t size, char* window, int is_dma_buf, Region** region)
+static int add_region(Comm* comm, char* data, size_t size, char* window, ino_t dma_buf, Region** region)
 {
     RULE((uintptr_t)data % 4096 == 0 && !comm->is_abandoned);
     *region = malloc(sizeof **region);
     pthread_mutex_lock(&mutex);
-    **region = (Region){comm, all_regions, data, data + size, window, window ? malloc(size) : NULL, is_dma_buf};
+    /* Real plug-ins cache registrations by address, and would return that of the freed memory. */
+    for (Region* it = all_regions; it && dma_buf; it = it->next)
+        RULE(it->dma_buf == dma_buf || it->end <= data || data + size <= it->start);
+    **region = (Region){comm, all_regions, data, data + size, window, window ? malloc(size) : NULL, dma_buf};
     all_regions = *region;
     comm->regions++;
     return pthread_mutex_unlock(&mutex);
@@ -243,8 +249,9 @@ static int register_(Comm* comm, char* data, size_t size, int type, Region** reg
 static int register_dma_buf(Comm* comm, char* data, size_t size, int type, uint64_t offset, int file, Region** region)
 {
     char* window = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, offset);
-    RULE(type == 2 && offers(4) && window != MAP_FAILED);
-    return add_region(comm, data, size, window, 1, region);
+    struct stat status;
+    RULE(type == 2 && offers(4) && window != MAP_FAILED && !fstat(file, &status));
+    return add_region(comm, data, size, window, status.st_ino, region);
 }
 
 static int deregister(Comm* comm, Region* region)
@@ -343,7 +350,7 @@ static int move(Comm* comm)
         if (left == 0) {
             comm->moved++;
             if (comm->is_send) continue;
-            if (it->size > 100 && (has_fault("corrupt") || (it->region->is_dma_buf && has_fault("dma-buf"))))
+            if (it->size > 100 && (has_fault("corrupt") || (it->region->dma_buf && has_fault("dma-buf"))))
                 it->data[100]++;
             send(comm->socket, "", 1, MSG_NOSIGNAL);
             comm->acknowledged++;

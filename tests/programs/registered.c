@@ -16,7 +16,8 @@
 
 #include "require.h"
 
-#define MEDIUM (300 << 10)
+/* A smaller registered buffer is copied. */
+#define MEDIUM ((1 << 20) + (300 << 10))
 #define LARGE (16 << 20)
 
 static int rank;

@@ -90,13 +90,9 @@ impl GpuDirect {
             Ok(route) => Ok(SlotPool::new(gpu, route)?),
             Err(reason) => Err(reason),
         };
-        let buffers =
-            pool.as_ref().ok().filter(|_| settings.allows_user_buffers).map(|pool| UserBuffers {
-                gpu,
-                route: pool.route.clone(),
-                driver: Arc::clone(&pool.driver),
-                takes_unregistered: !rails.cancels_by_force(),
-            });
+        let buffers = pool.as_ref().ok().filter(|_| settings.allows_user_buffers).map(|pool| {
+            UserBuffers { gpu, route: pool.route.clone(), driver: Arc::clone(&pool.driver) }
+        });
         let mut this = Self { pool, buffers, reads, peers: Vec::new() };
         for (has_route, summary) in exchange(this.pool.is_ok(), rails, ranks).await? {
             let adapters = |is_send| {

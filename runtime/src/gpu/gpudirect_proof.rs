@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rcx_kernels::gpu::{Gpu, Stream};
 
+use super::user_buffers;
 use crate::base::os::SharedMemory;
 use crate::base::wait;
 use crate::transport::net::poll_often;
@@ -29,6 +30,7 @@ pub(super) async fn prove(
     let memory = (gpu.stream())
         .and_then(|stream| Ok((GpuMemory::allocate(gpu, bytes, route.clone(), None)?, stream)))
         .map_err(|it| it.to_string());
+    user_buffers::sweep();
     let prove_one = async |(index, &adapter): (usize, &usize)| {
         let proof = async {
             let memory = memory.as_ref().map_err(String::clone)?;

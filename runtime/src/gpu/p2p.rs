@@ -85,7 +85,10 @@ pub(super) fn extent(transfers: &[Transfer], is_send: bool) -> Range<u64> {
 struct Lanes {
     /// Every transfer's signature takes these.
     first: FifoRequest,
-    /// Under GPUDirect, for the data of those that would fill a slot of the first.
+    /// Under GPUDirect, for the data of those that would fill a slot of the first. Its receives are
+    /// posted ahead of the calls, so a send that fits its slots ends without its receive.
+    buffered: Option<FifoRequest>,
+    /// For the data of those that do not fit these slots either.
     direct: Option<FifoRequest>,
 }
 
@@ -107,18 +110,26 @@ impl Lanes {
         if !conns.gpudirect.as_ref().is_some_and(|it| it.is_used_with(peer))
             || !matches!(comm.routes.to(shared.peers(), peer), Route::Net)
         {
-            return Self { first: with(net), direct: None };
+            return Self { first: with(net), buffered: None, direct: None };
         }
         let ctas = net.connections().min(MAX_P2P_FIFOS);
         let direct = NetFifoShape { ctas, depth: 4, stripes: 1, lane: Lane::Direct, ..net };
         // 64 KiB, and down to 16 KiB where a rank has so many peers that each gets fewer FIFOs.
         let slot_bytes = (direct.slot_bytes / 8) << ctas.min(4).ilog2();
         let eager = NetFifoShape { ctas: 1, slot_bytes, lane: Lane::Eager, ..direct };
-        Self { first: with(eager), direct: Some(with(direct)) }
+        // 1 MiB in all, as one of NCCL's channels has, or half of that with one FIFO.
+        let buffered = NetFifoShape { ctas: ctas.min(2), lane: Lane::Only, ..direct };
+        Self { first: with(eager), buffered: Some(with(buffered)), direct: Some(with(direct)) }
+    }
+
+    /// For a message that the direct lane does not take.
+    fn buffered_for(&self, message: &Message) -> Option<FifoRequest> {
+        self.buffered.filter(|_| message.bytes >= self.first.net.slot_bytes.into())
     }
 
     fn direct_for(&self, message: &Message) -> Option<FifoRequest> {
-        self.direct.filter(|_| message.bytes >= self.first.net.slot_bytes.into())
+        let NetFifoShape { ctas, depth, slot_bytes, .. } = self.buffered?.net;
+        self.direct.filter(|_| message.bytes > (ctas * depth * slot_bytes).into())
     }
 }
 
@@ -135,7 +146,10 @@ pub(super) async fn prepare(
     let traffic = if is_collective { Traffic::Collectives } else { Traffic::P2p };
     for it in transfers(comm, call, signature).iter().filter(|it| it.peer != comm.rank) {
         let lanes = Lanes::new(comm, conns, shared, traffic, it);
-        conns.connect(comm, shared, waits_in, lanes.first).await?;
+        // Both at once, since a later send may have to end before its receive is called.
+        for request in [lanes.first].into_iter().chain(lanes.buffered) {
+            conns.connect(comm, shared, waits_in, request).await?;
+        }
         if let Some(direct) = lanes.direct_for(&it.message) {
             conns.connect(comm, shared, waits_in, direct).await?;
             let gpudirect = conns.gpudirect.as_ref().expect("a direct lane needs it");
@@ -180,10 +194,16 @@ pub(super) fn queue_up(
     transfers.sort_by_key(|it| (it.peer, it.is_send));
     for queue in transfers.chunk_by(|a, b| (a.peer, a.is_send) == (b.peer, b.is_send)) {
         let lanes = Lanes::new(comm, conns, shared, traffic, &queue[0]);
-        let (mut first, mut direct) = (Vec::new(), Vec::new());
+        let (mut first, mut buffered, mut direct) = (Vec::new(), Vec::new(), Vec::new());
         for transfer @ Transfer { message, .. } in queue {
             if lanes.direct_for(message).is_none() {
-                first.push(*message);
+                if lanes.buffered_for(message).is_some() {
+                    // Without this, two ends that choose different lanes would see no mismatch.
+                    first.push(Message { signature: message.signature, ..EMPTY });
+                    buffered.push(*message);
+                } else {
+                    first.push(*message);
+                }
                 continue;
             }
             // By the time of a replay, the same addresses may be other memory.
@@ -198,8 +218,9 @@ pub(super) fn queue_up(
                 None => direct.push(Message { part: Part::Data, poison: 0, ..*message }),
             }
         }
-        let direct = lanes.direct.zip(Some(direct).filter(|it| !it.is_empty()));
-        for (request, messages) in [(lanes.first, first)].into_iter().chain(direct) {
+        let all = [(Some(lanes.first), first), (lanes.buffered, buffered), (lanes.direct, direct)];
+        for (request, messages) in all {
+            let Some(request) = request.filter(|_| !messages.is_empty()) else { continue };
             push_queue(&mut args, comm, conns.describe(comm, shared, request), request, messages);
         }
     }

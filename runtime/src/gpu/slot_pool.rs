@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rcx_kernels::gpu::{self, Gpu};
 
+use super::user_buffers;
 use crate::base::log;
 use crate::proxy::Slots;
 use crate::transport::{DriverCopies, GpuMemory, GpuRoute, Rails, Registered};
@@ -14,7 +15,7 @@ use crate::transport::{DriverCopies, GpuMemory, GpuRoute, Rails, Registered};
 /// one. Such slots belong to ranks with many peers, and come in multiples of 512 KiB.
 const SMALL_BYTES: usize = 4 << 20;
 const SMALL_PER_ALLOCATION: usize = 4;
-/// For each direction. It is enough for 256 peers, and the others use pinned memory.
+/// For each direction. It is enough for 256 of the smallest sets, and the others use pinned memory.
 const MOST_IN_SMALL_SLOTS: usize = 128 << 20;
 
 /// Slots can share an allocation if all of this is equal.
@@ -87,6 +88,7 @@ impl SlotPool {
         let driver = Some(Arc::clone(&self.driver));
         let memory = GpuMemory::allocate(self.gpu, bytes, self.route.clone(), driver)
             .map_err(|it| it.to_string())?;
+        user_buffers::sweep();
         let mut registrations = Vec::new();
         for &adapter in &kind.adapters {
             let registered = rails.register_gpu(adapter, &memory, kind.is_send).await;

@@ -1,14 +1,15 @@
 //! The program's GPU allocations that adapters have registered, for large sends and receives.
 //!
-//! They are known by the driver's buffer ID, which each call looks up, so an address that is freed
-//! and used again gets a new registration. A registration may keep freed memory from other uses,
-//! and the driver tells of no free, so a thread looks for them.
+//! A registration may keep freed memory from other uses, and the driver tells of no free. So only
+//! what the program has registered or has from `ncclMemAlloc` qualifies, and a thread looks for what
+//! it frees without deregistering. Allocations are known by the driver's buffer ID, which each call
+//! looks up, so an address that is freed and used again gets a new registration.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Once, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rcx_kernels::gpu::{Allocation, Gpu};
 
@@ -19,10 +20,6 @@ use crate::proxy::UserBuffer;
 use crate::transport::{DriverCopies, GpuMemory, GpuRoute, Rails};
 
 const SWEEP_PERIOD: Duration = Duration::from_millis(50);
-/// The bounds on allocations that the program has not registered: their bytes on one GPU, and the
-/// time for which one is kept unused.
-const MOST_UNREGISTERED: usize = 1 << 30;
-const TIME_TO_KEEP: Duration = Duration::from_secs(30);
 /// Each may hold a descriptor.
 const MOST_ENTRIES: usize = 256;
 
@@ -51,33 +48,24 @@ struct Entry {
     /// `None` if the driver does not export it.
     buffer: Option<Arc<UserBuffer>>,
     /// The program's registration.
-    export: Option<Weak<Export>>,
-    last_used: Instant,
+    export: Weak<Export>,
 }
 
 impl Entry {
     fn is_wanted(&self) -> bool {
-        let is_in_use = match &self.export {
-            Some(export) => export.upgrade().is_some_and(|it| !it.has_ended()),
-            None => self.last_used.elapsed() < TIME_TO_KEEP,
-        };
+        let is_in_use = self.export.upgrade().is_some_and(|it| !it.has_ended());
         let Allocation { start, id, .. } = self.allocation;
         is_in_use && self.gpu.allocation_of(start as *const u8).is_some_and(|it| it.id == id)
     }
 }
 
-/// Ends the registrations of what has been freed or deregistered.
+/// Ends the registrations of what has been freed or deregistered. Call it between allocating GPU
+/// memory and registering that, since a plug-in would return an old registration of its addresses.
 pub(super) fn sweep() {
     lock(&TABLE).entries.retain(Entry::is_wanted);
 }
 
 impl Table {
-    fn has_room_for(&self, gpu: Gpu, bytes: usize, is_registered: bool) -> bool {
-        let like = self.entries.iter().filter(|it| it.gpu == gpu && it.export.is_none());
-        let unregistered = like.map(|it| it.allocation.bytes).sum::<usize>() + bytes;
-        self.entries.len() < MOST_ENTRIES && (is_registered || unregistered <= MOST_UNREGISTERED)
-    }
-
     /// Returns whether the thread runs. It ends with the last entry.
     fn start_sweeper(&mut self) -> bool {
         static AT_EXIT: Once = Once::new();
@@ -118,8 +106,6 @@ pub(super) struct UserBuffers {
     pub gpu: Gpu,
     pub route: GpuRoute,
     pub driver: Arc<DriverCopies>,
-    /// Whether it also takes memory that the program has not registered.
-    pub takes_unregistered: bool,
 }
 
 impl UserBuffers {
@@ -172,18 +158,17 @@ impl UserBuffers {
     fn find_or_add(&self, addresses: Range<usize>) -> Option<Arc<UserBuffer>> {
         let (gpu, allocation) =
             (self.gpu, memory::allocation_for_rdma(self.gpu, addresses.clone())?);
-        let export = memory::export_of(&addresses);
-        let (export, mut table) = (export.as_ref().map(Arc::downgrade), lock(&TABLE));
+        let export = memory::export_of(&addresses)?;
+        let (export, mut table) = (Arc::downgrade(&export), lock(&TABLE));
         if let Some(entry) = self.entry(&mut table, allocation) {
-            (entry.export, entry.last_used) = (export.or(entry.export.take()), Instant::now());
+            entry.export = export;
             return entry.buffer.clone();
         }
         let end = |it: &Allocation| it.start + it.bytes;
         table.entries.retain(|Entry { allocation: it, .. }| {
             *it == allocation || end(it) <= allocation.start || end(&allocation) <= it.start
         });
-        let is_wanted = export.is_some() || self.takes_unregistered;
-        if !is_wanted || !table.has_room_for(gpu, allocation.bytes, export.is_some()) {
+        if table.entries.len() >= MOST_ENTRIES {
             return None;
         }
         let owner = table.start_sweeper().then(|| Arc::clone(&self.driver))?;
@@ -192,15 +177,7 @@ impl UserBuffers {
             .inspect_err(|cause| log::info(format_args!("a GPU buffer is copied: {cause}")))
             .ok()
             .map(|memory| Arc::new(UserBuffer { registrations: Mutex::default(), memory }));
-        let last_used = Instant::now();
-        table.entries.push(Entry {
-            owner,
-            gpu,
-            allocation,
-            buffer: buffer.clone(),
-            export,
-            last_used,
-        });
+        table.entries.push(Entry { owner, gpu, allocation, buffer: buffer.clone(), export });
         buffer
     }
 }

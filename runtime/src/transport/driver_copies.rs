@@ -3,7 +3,7 @@
 //!
 //! A kernel is waiting for the data, and the driver may hold any call back behind the program's
 //! work, which in turn waits for that kernel. So a thread of its own makes the calls, through
-//! memory that was pinned beforehand, and a copy that does not end is reported.
+//! memory that was pinned beforehand, and a copy that does not end fails its connection.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -20,7 +20,9 @@ use crate::base::os::{SharedMemory, lock, spawn_thread};
 
 /// The largest slot of the built-in algorithms. A larger message takes several copies.
 const PINNED_BYTES: usize = 512 << 10;
-const TIME_TO_COPY: Duration = Duration::from_secs(3);
+const TIME_TO_WARN: Duration = Duration::from_secs(3);
+/// As long as an adapter tries a silent path by default.
+const TIME_TO_COPY: Duration = Duration::from_secs(30);
 const STUCK: &str = "the GPU's driver holds back a copy of network data, which rcx has needed since \
                      an RDMA rail failed; repair the rail, or set NCCL_NET_GDR_LEVEL=LOC";
 
@@ -136,7 +138,10 @@ impl DriverCopy {
             Err(TryRecvError::Disconnected) => return Err("a copy of GPU memory was lost".into()),
             Err(TryRecvError::Empty) => {}
         }
-        if !self.is_stuck && self.started.elapsed() >= TIME_TO_COPY {
+        if self.started.elapsed() >= TIME_TO_COPY {
+            return Err(format!("after {TIME_TO_COPY:?}, {STUCK}"));
+        }
+        if !self.is_stuck && self.started.elapsed() >= TIME_TO_WARN {
             self.is_stuck = true;
             STUCK_COPIES.fetch_add(1, Relaxed);
             log::warn_once(format_args!("{STUCK}"));

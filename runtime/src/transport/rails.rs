@@ -30,9 +30,6 @@ pub(crate) trait Rails {
     /// Whether a connection moves to another adapter when its own fails.
     fn fails_over(&self) -> bool;
 
-    /// Whether ending one connection's open requests may break the process's other connections.
-    fn cancels_by_force(&self) -> bool;
-
     /// Registers device memory ahead of the connections that will send from it, or receive into it.
     fn register_gpu<'a>(
         &'a self,

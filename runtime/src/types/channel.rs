@@ -51,12 +51,12 @@ pub(crate) struct NetFifoShape {
     pub(crate) lane: Lane,
 }
 
-/// If either of two ranks has GPUDirect, their sends take two sets of FIFOs.
+/// If either of two ranks has GPUDirect, their sends take a set of FIFOs of each kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Lane {
-    /// There is only one set.
+    /// A set that carries whole messages. Under GPUDirect, those of medium size.
     Only,
-    /// One FIFO in pinned memory, for small messages and the signatures of large ones. Its receives
+    /// One FIFO in pinned memory, for small messages and the signatures of all others. Its receives
     /// are posted ahead of the calls.
     Eager,
     /// For the data of large messages. Its receives are posted once a signature has been checked.

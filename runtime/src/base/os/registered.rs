@@ -12,8 +12,8 @@ use std::sync::{Arc, Mutex};
 
 use super::{forks, lock};
 
-/// No message of a smaller buffer goes without a copy.
-const LEAST_FOR_A_CALL: usize = 64 << 10;
+/// Registering a buffer for one call takes system calls, which cost more than copying a small one.
+const LEAST_FOR_A_CALL: usize = 1 << 20;
 
 static TABLE: Mutex<Table> = Mutex::new(Table { entries: BTreeMap::new(), longest: 0 });
 

@@ -143,10 +143,6 @@ impl Rails for PluginTransport {
         false
     }
 
-    fn cancels_by_force(&self) -> bool {
-        true
-    }
-
     /// A plug-in registers memory only with a connection, so this takes one from the adapter to
     /// itself. Plug-ins cache registrations, so later connections share it.
     fn register_gpu<'a>(

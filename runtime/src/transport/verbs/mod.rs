@@ -223,10 +223,6 @@ impl Rails for VerbsTransport {
         true
     }
 
-    fn cancels_by_force(&self) -> bool {
-        false
-    }
-
     fn register_gpu<'a>(
         &'a self,
         adapter: usize,

@@ -183,6 +183,10 @@ impl Sender {
                 }
             }
         }
+        // A fetch that a new route has made needless must end too, since it holds the GPU's memory.
+        if self.failure.is_none() {
+            self.failure = self.fetches.copies.advance().err();
+        }
     }
 
     fn advance_on_socket(&mut self) {
@@ -325,11 +329,14 @@ impl NetComm for Sender {
             self.find_route();
         }
         self.advance();
-        if self.ended < self.arrived {
+        let has_arrived = self.ended < self.arrived;
+        if has_arrived && self.fetches.copies.oldest().is_none_or(|it| it > self.ended) {
             self.ended += 1;
             return Ok(Completion::Done(self.requests.pop_front().map_or(0, |it| it.range.len())));
         }
-        self.failure().map_or(Ok(Completion::Pending(0)), |it| Err(io::Error::other(it)))
+        // A receiver that has the message may close while its fetch is still running.
+        let failure = if has_arrived { self.failure.clone() } else { self.failure() };
+        failure.map_or(Ok(Completion::Pending(0)), |it| Err(io::Error::other(it)))
     }
 
     fn has_unsent(&self) -> bool {

@@ -115,9 +115,10 @@ impl StagedCopies {
         }
     }
 
-    /// Returns the first message whose copy has not ended.
+    /// Returns the first message whose copy has not ended. After a change of routes, that copy may
+    /// be queued behind a later message's.
     pub fn oldest(&self) -> Option<u64> {
-        self.queue.front().map(|it| it.message)
+        self.queue.iter().map(|it| it.message).min()
     }
 
     /// Gives the adapters that have failed another chance, since one may have returned.
