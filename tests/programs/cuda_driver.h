@@ -19,6 +19,7 @@ typedef struct {
 int cuInit(unsigned flags);
 int cuDeviceGetCount(int *count);
 int cuDevicePrimaryCtxRetain(void **context, int device);
+int cuDevicePrimaryCtxReset_v2(int device);
 int cuCtxSetCurrent(void *context);
 int cuCtxGetDevice(int *device);
 int cuMemAlloc_v2(float **buffer, size_t bytes);

@@ -743,6 +743,22 @@ static void allocated_by_library(void)
     sums_at_length(buffer, instance);
     EXPECT(last_zero_copy_was(1));
     OK(ncclMemFree(buffer));
+
+    /* Peers that enqueue nothing more have unmapped it when the free returns. On the stand-in, their
+     * mappings count as their own memory. */
+    OK(ncclMemAlloc((void **)&buffer, long_bytes()));
+    sums_at_length(buffer, captured_sum(buffer));
+    OK(sum(host, host, 1, NULL));
+    const size_t before = free_bytes();
+    OK(sum(host, host, 1, NULL));
+    if (rank == 0)
+        OK(ncclMemFree(buffer));
+    OK(sum(host, host, 1, NULL));
+    if (rank == 0 || getenv("ON_STAND_IN"))
+        EXPECT(free_bytes() >= before + long_bytes());
+    EXPECT(last_zero_copy_was(1));
+    if (rank != 0)
+        OK(ncclMemFree(buffer));
 }
 
 /* The buffer spans segments, starts at another offset on each rank, and not in the first segment. */
@@ -857,6 +873,32 @@ static void freed_after_abort(void)
         EXPECT(now() - start < 30);
 }
 
+/* For the stand-in, which ends the process if something is freed that a reset has destroyed. */
+static void reset_after_abort(void)
+{
+    float *buffer = on_device(LARGE), *flag;
+    ncclComm_t spare;
+    /* With no kernel unfinished, the abort leaves nothing to be freed. */
+    OK(ncclCommSplit(comm, 0, rank, &spare, NULL));
+    OK(sum(host, host, 1, NULL));
+    const size_t before = free_bytes();
+    OK(ncclCommAbort(spare));
+    EXPECT(free_bytes() >= before + (2 << 20));
+
+    /* This launch never starts, so nothing is freed before the reset. */
+    CU(cuMemHostAlloc, &flag, 8, 3);
+    *(volatile size_t *)flag = 0;
+    CU(cuStreamWaitValue64_v2, stream, flag, 1, 0);
+    OK(sum(buffer, buffer, SMALL, stream));
+    /* A peer that has left this barrier may make it fail. */
+    (void)sum(host, host, 1, NULL);
+    OK(ncclCommAbort(comm));
+    CU(cuDevicePrimaryCtxReset_v2, rank);
+    stream = cu_stream();
+    OK(rcxCommInitWorld(&comm));
+    sums_in(on_device(LARGE), stream);
+}
+
 static void *destroy(void *ended)
 {
     OK(ncclCommDestroy(ended));
@@ -881,6 +923,44 @@ static void call_beside_free(void)
     }
     *(volatile size_t *)flag = 1;
     EXPECT(pthread_join(thread, NULL) == 0);
+}
+
+static void *abort_pair(void *pair)
+{
+    for (int i = 0; i < 2; i++)
+        OK(ncclCommAbort(((ncclComm_t *)pair)[i]));
+    return NULL;
+}
+
+/* One thread drives two ranks, while another ends two. With STAND_IN_SLOW_FREES, a launch during a
+ * free fails. */
+static void group_beside_free(void)
+{
+    ncclComm_t pair[2], spares[2];
+    void *streams[2];
+    float *buffers[2];
+    pthread_t thread;
+    OK(ncclCommInitAll(pair, 2, NULL));
+    OK(ncclCommInitAll(spares, 2, NULL));
+    for (int i = 0; i < 2; i++) {
+        cu_select_for(i);
+        streams[i] = cu_stream();
+        buffers[i] = on_device(SMALL);
+    }
+    EXPECT(pthread_create(&thread, NULL, abort_pair, spares) == 0);
+    /* Nothing shows when a free has begun, so the calls go on for a while. */
+    for (int round = 0; round < 20; round++) {
+        usleep(10 * 1000);
+        OK(ncclGroupStart());
+        for (int i = 0; i < 2; i++)
+            OK(ncclAllReduce(buffers[i], buffers[i], SMALL, ncclFloat, ncclSum, pair[i], streams[i]));
+        OK(ncclGroupEnd());
+        for (int i = 0; i < 2; i++)
+            CU(cuStreamSynchronize, streams[i]);
+    }
+    EXPECT(pthread_join(thread, NULL) == 0);
+    abort_pair(pair);
+    cu_select_for(rank);
 }
 
 static void one_sum(void)
@@ -930,6 +1010,8 @@ int main(int argc, char **argv)
         {"registered", registered},
         {"registered-legacy", registered_legacy},
         {"freed-after-abort", freed_after_abort},
+        {"reset-after-abort", reset_after_abort},
+        {"group-beside-free", group_beside_free},
         {"call-beside-free", call_beside_free},
         {"many-messages", many_messages},
         {"uneven-in-place", uneven_in_place},

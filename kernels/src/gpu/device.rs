@@ -24,12 +24,14 @@ pub fn wrap_releases(wrapper: Wrapper) {
 pub struct Gpu {
     pub(super) driver: &'static Driver,
     context: usize,
+    /// A device reset keeps the handle, but gives the context another id.
+    pub(super) context_id: u64,
     ordinal: c_int,
 }
 
 impl PartialEq for Gpu {
     fn eq(&self, other: &Self) -> bool {
-        self.context == other.context
+        (self.context, self.context_id) == (other.context, other.context_id)
     }
 }
 
@@ -41,7 +43,7 @@ impl Gpu {
         let context = current_context(driver).ok().filter(|context| !context.is_null())?;
         // SAFETY: `out` points to a live int, which is all that the driver writes.
         let ordinal = driver.get("find the GPU", |out| unsafe { (driver.context_device)(out) });
-        Some(Self { driver, context: context as usize, ordinal: ordinal.ok()? })
+        Self::new(driver, context, ordinal.ok()?).ok()
     }
 
     /// The GPUs that this process can see. It loads and starts the driver.
@@ -59,7 +61,12 @@ impl Gpu {
             // SAFETY: `out` points to a live handle, and the driver rejects an invalid ordinal.
             unsafe { (driver.retain_context)(out, ordinal) }
         })?;
-        Ok(Self { driver, context: context as usize, ordinal })
+        Self::new(driver, context, ordinal)
+    }
+
+    fn new(driver: &'static Driver, context: Handle, ordinal: c_int) -> Result<Self> {
+        let context_id = id_of(driver, context)?;
+        Ok(Self { driver, context: context as usize, context_id, ordinal })
     }
 
     /// Opens a GPU and makes it the calling thread's, as `cudaSetDevice` does.
@@ -175,11 +182,27 @@ impl Gpu {
         self.driver.get(attempt, call)
     }
 
-    /// Frees a driver resource. Errors are ignored: they mean that the context or the driver is
-    /// gone, and the resource with it.
+    /// Whether the program has reset or destroyed the context. That ends its events, streams and
+    /// allocations, whose handles and addresses may now be those of the program's own.
+    pub(super) fn was_reset(&self) -> bool {
+        id_of(self.driver, self.context()) != Ok(self.context_id)
+    }
+
+    /// Frees a resource of the context. Errors are ignored: they mean that the context or the driver
+    /// is gone, and the resource with it.
     pub(super) fn release(&self, mut call: impl FnMut() -> Status) {
         AROUND_RELEASE.get()(&mut || {
-            _ = self.despite_capture(|| self.call("release it", &mut call))
+            if !self.was_reset() {
+                _ = self.despite_capture(|| self.call("release it", &mut call));
+            }
+        });
+    }
+
+    /// Frees virtual memory, which belongs to no context and so outlasts a reset.
+    pub(super) fn release_virtual(&self, mut call: impl FnMut() -> Status) {
+        AROUND_RELEASE.get()(&mut || {
+            let _entered = (!self.was_reset()).then(|| self.enter());
+            self.despite_capture(&mut call);
         });
     }
 }
@@ -198,6 +221,11 @@ impl Drop for Entered {
             unsafe { (self.driver.set_context)(previous) };
         }
     }
+}
+
+fn id_of(driver: &Driver, context: Handle) -> Result<u64> {
+    // SAFETY: the context came from the driver, which writes only the `u64` at `out`.
+    driver.get("use the GPU", |out| unsafe { (driver.context_id)(context, out) })
 }
 
 fn current_context(driver: &Driver) -> Result<Handle> {

@@ -22,6 +22,8 @@ pub enum Error {
     NoKernel { architecture: String, supported: String },
     #[error("the memory is on another vendor's GPU")]
     OtherVendor,
+    #[error("the GPU was reset or its context destroyed; end its communicators before that")]
+    WasReset,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,15 +27,12 @@ impl Kernel {
     /// both wait for running kernels.
     pub fn load(gpu: &Gpu) -> Result<Self> {
         static LOADED: Mutex<BTreeMap<u64, Kernel>> = Mutex::new(BTreeMap::new());
-        // SAFETY: the context came from the driver, which writes only the `u64` at `out`.
-        let id =
-            gpu.get("use the GPU", |out| unsafe { (gpu.driver.context_id)(gpu.context(), out) })?;
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(kernel) = loaded.get(&id) {
+        if let Some(kernel) = loaded.get(&gpu.context_id) {
             return Ok(*kernel);
         }
         let kernel = Self::load_anew(gpu)?;
-        loaded.insert(id, kernel);
+        loaded.insert(gpu.context_id, kernel);
         Ok(kernel)
     }
 

@@ -179,6 +179,9 @@ fn flags(at_replay: bool) -> u32 {
 impl Event {
     /// Whether all work before it has finished. True if it was never recorded.
     pub fn is_reached(&self) -> Result<bool> {
+        if self.gpu.was_reset() {
+            return Err(super::Error::WasReset);
+        }
         let query = |reached: *mut bool| {
             // SAFETY: the event is alive, and `reached` points to the result.
             unsafe {

@@ -134,7 +134,7 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: this value holds one reference to the handle.
-        self.gpu.release(|| unsafe { (self.functions.release)(self.handle) });
+        self.gpu.release_virtual(|| unsafe { (self.functions.release)(self.handle) });
     }
 }
 
@@ -229,7 +229,7 @@ fn location(ordinal: u32) -> [c_int; 2] {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this value reserved the range, and mapped each of the segments.
-        self.gpu.release(|| unsafe {
+        self.gpu.release_virtual(|| unsafe {
             for segment in &self.segments {
                 (self.functions.unmap)(segment.start, segment.bytes);
             }

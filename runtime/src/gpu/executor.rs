@@ -174,10 +174,10 @@ impl GpuExecutor {
             self.comm.resources.may_replay_with_neighbours.store(true, Ordering::Relaxed);
         }
         memory::end_freed();
-        self.comm.resources.unmap_withdrawn();
+        self.comm.resources.withdraw_registrations();
         let items = self.items(calls, shared, capture.is_some())?;
 
-        let _launching = freeing::hold_off();
+        let _launching = freeing::hold_off(self.comm.shares_process);
         let Self { comm, order, plans, .. } = self;
         let enqueue = || {
             for item in &items {

@@ -10,15 +10,17 @@ use std::sync::{Arc, Mutex, MutexGuard, Once};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rcx_kernels::gpu::{self, Imported};
+use rcx_kernels::gpu;
 
+use super::peer_mappings::PeerMapping;
+use super::reg_table::RegTable;
 use super::resources::Resources;
 use crate::base::os::{forks, lock, spawn_thread};
 use crate::transport::GpuMemory;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(2);
 const POLL: Duration = Duration::from_micros(100);
-/// A launch lets a free that has begun reach the driver first. It does not wait for its end.
+/// A launch lets a free that has begun reach the driver first. Most do not wait for its end.
 const HEAD_START: Duration = Duration::from_millis(5);
 const TIME_AT_EXIT: Duration = Duration::from_secs(1);
 
@@ -28,13 +30,14 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     imports: Vec::new(),
     thread_of_fork: None,
 });
-static TURN: Mutex<Turn> = Mutex::new(Turn { launches: 0, freeing_since: None, is_exiting: false });
+static TURN: Mutex<Turn> =
+    Mutex::new(Turn { launches: 0, freeing_since: None, postponements: 0, is_exiting: false });
 
 /// The process's resources that have not been freed.
 pub(super) struct Registry {
     in_use: Vec<Arc<Resources>>,
     ended: Vec<Arc<Resources>>,
-    imports: Vec<Imported>,
+    imports: Vec<PeerMapping>,
     /// The value of `forks()` while the thread runs. A forked child does not have it.
     thread_of_fork: Option<u32>,
 }
@@ -43,6 +46,8 @@ pub(super) struct Registry {
 struct Turn {
     launches: u32,
     freeing_since: Option<Instant>,
+    /// Rises whenever the thread finds that it cannot begin a free.
+    postponements: u64,
     is_exiting: bool,
 }
 
@@ -70,9 +75,14 @@ impl Registry {
         self.start_thread();
     }
 
-    pub fn unmap(&mut self, imports: Vec<Imported>) {
-        self.imports.extend(imports);
-        self.start_thread();
+    /// What peers have withdrawn stays allocated until it is unmapped here.
+    pub fn unmap_withdrawn(&mut self) {
+        let tables =
+            self.in_use.iter().filter_map(|it| it.with_reg_table(RegTable::take_withdrawn));
+        self.imports.extend(tables.flatten());
+        if !self.imports.is_empty() {
+            self.start_thread();
+        }
     }
 
     /// If it cannot be started, the memory is kept for the next attempt.
@@ -98,12 +108,19 @@ impl Registry {
 /// Keeps frees from beginning while it lives.
 pub(super) struct Launching(());
 
-pub(super) fn hold_off() -> Launching {
+/// With `has_neighbours`, the kernel may wait for another launch of this process. A free that
+/// reached the driver between the two would wait for the first and block the second, so a free that
+/// has begun must end first.
+pub(super) fn hold_off(has_neighbours: bool) -> Launching {
     let mut turn = lock(&TURN);
     turn.launches += 1;
-    while turn.freeing_since.is_some_and(|it| it.elapsed() < HEAD_START) {
+    while turn.freeing_since.is_some_and(|it| has_neighbours || it.elapsed() < HEAD_START) {
         drop(turn);
-        thread::yield_now();
+        if has_neighbours {
+            thread::sleep(POLL)
+        } else {
+            thread::yield_now()
+        }
         turn = lock(&TURN);
     }
     Launching(())
@@ -116,11 +133,13 @@ impl Drop for Launching {
 }
 
 /// Waits until all is freed, unless that needs a kernel of rcx's to finish: the kernel may be
-/// waiting for a call that this very thread has yet to make.
-pub(super) fn wait() {
-    let is_freeing =
-        |registry: MutexGuard<'_, Registry>| registry.has_thread() && registry.is_quiet();
-    while !lock(&TURN).is_exiting && is_freeing(registry()) {
+/// waiting for a call that this very thread has yet to make. It makes no driver call, which a free
+/// could block beyond the limit.
+pub(super) fn wait(limit: Duration) {
+    // The next postponement may come from a look that was taken before now.
+    let (start, last) = (Instant::now(), lock(&TURN).postponements + 1);
+    let is_freeing = |turn: MutexGuard<'_, Turn>| !turn.is_exiting && turn.postponements <= last;
+    while start.elapsed() < limit && is_freeing(lock(&TURN)) && registry().has_thread() {
         thread::sleep(POLL);
     }
 }
@@ -154,7 +173,10 @@ fn when_quiet<T>(action: impl FnOnce(MutexGuard<'_, Registry>) -> T) -> T {
             lock(&TURN).freeing_since = None;
             return result;
         }
-        lock(&TURN).freeing_since = None;
+        turn = lock(&TURN);
+        turn.freeing_since = None;
+        turn.postponements += 1;
+        drop(turn);
         thread::sleep(BETWEEN_LOOKS);
     }
 }

@@ -5,20 +5,24 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use rcx_kernels::gpu::{Allocation, Buffer, Gpu, IpcHandle, MemoryKind, Segment};
 
 use super::resources::Resources;
-use super::user_buffers;
+use super::{freeing, user_buffers};
 use crate::Result;
 use crate::base::os::lock;
 use crate::base::settings;
 
 /// How often calls look for memory that was freed without being deregistered.
 const BETWEEN_SWEEPS: Duration = Duration::from_secs(1);
+/// How long a free waits for peers to unmap. Their kernels may be waiting for this rank's next call.
+const TIME_TO_UNMAP: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_micros(200);
 
 static ALLOCATED: Mutex<BTreeMap<usize, Allocated>> = Mutex::new(BTreeMap::new());
 static EXPORTS: Mutex<Exports> = Mutex::new(Exports { by_range: BTreeMap::new(), swept: None });
@@ -227,14 +231,41 @@ pub(crate) fn allocate(bytes: usize) -> Result<Option<*mut u8>> {
     Ok(Some(start))
 }
 
-/// Waits for the GPU's kernels, as `cudaFree` does. False if `allocate` did not return `start`.
+/// Waits for the GPU's kernels, as `cudaFree` does, and then for the peers, whose mappings keep the
+/// memory allocated. False if `allocate` did not return `start`.
 pub(crate) fn free(start: *mut u8) -> bool {
     let allocated = lock(&ALLOCATED).remove(&(start as usize));
     let Some(Allocated { buffer, registration, fence }) = allocated else { return false };
     drop(fence);
+    // Peers that did not unmap in time, and still have not, would delay each of many frees.
+    static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+    let may_wait = !(HAS_GIVEN_UP.load(Ordering::Relaxed) && peers_map_ended_exports());
     // The program may have registered it too, and must not keep the export alive by that.
     registration.inspect(|it| it.0.end());
     user_buffers::sweep();
     drop(buffer);
+    if may_wait {
+        HAS_GIVEN_UP.store(!wait_for_unmapping(), Ordering::Relaxed);
+    }
     true
+}
+
+/// Returns false if the time has run out.
+fn wait_for_unmapping() -> bool {
+    let start = Instant::now();
+    while peers_map_ended_exports() {
+        if start.elapsed() > TIME_TO_UNMAP {
+            return false;
+        }
+        thread::sleep(POLL);
+        // Another thread's kernel may have delayed the withdrawal.
+        Resources::for_each(Resources::withdraw_registrations);
+    }
+    true
+}
+
+fn peers_map_ended_exports() -> bool {
+    let registry = freeing::registry();
+    let mut all = registry.in_use();
+    all.any(|it| it.with_reg_table(|table, page| table.awaits_unmapping(page)) == Some(true))
 }

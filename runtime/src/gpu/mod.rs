@@ -16,6 +16,7 @@ mod memory;
 mod node_page;
 mod p2p;
 mod peer_access;
+mod peer_mappings;
 mod pinned;
 mod pinned_arenas;
 mod plan_store;

@@ -12,6 +12,7 @@ use rcx_kernels::gpu::abi::RegRef;
 use rcx_kernels::gpu::{Gpu, Imported, IpcHandle};
 use serde::{Deserialize, Serialize};
 
+use super::freeing;
 use super::memory::{Export, Source};
 use super::resources::ResourceRef;
 use crate::base::os::spawn_thread;
@@ -90,10 +91,13 @@ pub(super) fn accept(resources: ResourceRef, socket: ControlSocket) {
         let Offer { owner, entry, generation, memory } = in_time(socket.receive()).await?;
         let mapped = map(resources.arena.gpu(), memory, socket).await?;
         let place = (owner as usize, entry as usize);
-        resources.with_reg_table(|table, page| table.accept(page, place, generation, mapped));
+        let accepted =
+            resources.with_reg_table(|table, page| table.accept(page, place, generation, mapped));
+        // The offer may have been withdrawn meanwhile, or have replaced a mapping.
+        freeing::registry().unmap_withdrawn();
         // The owner's answer may let the program end the communicator, and free its memory.
         drop(resources);
-        io::Result::Ok(())
+        accepted.transpose().map(drop).map_err(io::Error::other)
     };
     // If no thread can be started, the socket closes, which tells the owner.
     let _ = spawn_thread("rcx/map", move || {

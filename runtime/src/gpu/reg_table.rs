@@ -14,25 +14,32 @@ use rcx_kernels::gpu::Imported;
 use rcx_kernels::gpu::abi::{REG_ENTRIES, RegEntry, RegRef};
 
 use super::memory::{self, Export};
-use super::node_page::Contents;
+use super::node_page::{Contents, HostView};
+use super::peer_mappings::{self, PeerMapping, Watcher};
+use crate::Result;
 
 /// One rank's view of the table.
 pub(super) struct RegTable {
     rank: usize,
+    page: HostView,
+    /// Started with the first mapping.
+    watcher: Option<Watcher>,
     own: Vec<Option<Arc<Export>>>,
     last_generation: u32,
     /// The peers' memory and its generation, by owner and entry.
-    mapped: HashMap<(usize, usize), (u32, Imported)>,
+    mapped: HashMap<(usize, usize), (u32, PeerMapping)>,
     /// Mappings that no new kernel will use.
-    withdrawn: Vec<Imported>,
-    changes_seen: u64,
+    withdrawn: Vec<PeerMapping>,
+    changes_seen: u32,
     endings_seen: u64,
 }
 
 impl RegTable {
-    pub fn new(rank: u32) -> Self {
+    pub fn new(rank: u32, page: HostView) -> Self {
         Self {
             rank: rank as usize,
+            page,
+            watcher: None,
             own: vec![None; REG_ENTRIES],
             last_generation: 0,
             mapped: HashMap::new(),
@@ -81,8 +88,15 @@ impl RegTable {
         for (own, entry) in ended {
             *own = None;
             entry.generation.store(0, Release);
-            node_page.changes.fetch_add(1, Release);
+            peer_mappings::announce_change(node_page);
         }
+    }
+
+    /// Whether a peer still maps memory of this rank's that is no longer registered.
+    pub fn awaits_unmapping(&self, node_page: &Contents) -> bool {
+        self.own.iter().zip(&node_page.mappings[self.rank]).any(|(own, mappings)| {
+            mappings.load(Acquire) > 0 && own.as_ref().is_none_or(|it| it.has_ended())
+        })
     }
 
     /// Enters this rank's address for a peer's export, and keeps the mapping that it took, if any.
@@ -92,18 +106,30 @@ impl RegTable {
         (owner, index): (usize, usize),
         generation: u32,
         (address, mapping): (u64, Option<Imported>),
-    ) {
+    ) -> Result<()> {
         let entry = &node_page.entries[owner][index];
+        let mapping = mapping.map(|it| PeerMapping::new(it, &self.page, (owner, index)));
+        if mapping.is_some() && self.watcher.is_none() {
+            match Watcher::start(&self.page) {
+                Ok(watcher) => self.watcher = Some(watcher),
+                Err(error) => {
+                    self.withdrawn.extend(mapping);
+                    return Err(error);
+                }
+            }
+        }
         if entry.generation.load(Acquire) != generation.into() {
-            return self.withdrawn.extend(mapping);
+            self.withdrawn.extend(mapping);
+            return Ok(());
         }
         enter(entry, self.rank, generation, address);
         let earlier = mapping.and_then(|it| self.mapped.insert((owner, index), (generation, it)));
         self.withdrawn.extend(earlier.map(|it| it.1));
+        Ok(())
     }
 
     /// Returns the mappings of what the peers have withdrawn.
-    pub fn take_withdrawn(&mut self, node_page: &Contents) -> Vec<Imported> {
+    pub fn take_withdrawn(&mut self, node_page: &Contents) -> Vec<PeerMapping> {
         let changes = node_page.changes.load(Acquire);
         if std::mem::replace(&mut self.changes_seen, changes) != changes {
             let gone = self.mapped.extract_if(|&(owner, index), (generation, _)| {

@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use rcx_kernels::gpu::abi::Status;
 use rcx_kernels::gpu::{Buffer, Gpu, Imported, Stream};
@@ -17,6 +18,11 @@ use super::scratch::ScratchBuf;
 use super::stream_order::LaunchTracker;
 use crate::Result;
 use crate::base::os::lock;
+
+/// How long an abort and a destroy wait for the freeing, which a kernel of the program's may delay.
+/// What is freed by then cannot meet a device reset that follows.
+const TIME_TO_FREE_ABORTED: Duration = Duration::from_secs(1);
+const TIME_TO_FREE_DRAINED: Duration = Duration::from_secs(10);
 
 /// A counted reference to a rank's resources. When the last is dropped, their freeing is deferred.
 #[derive(Clone)]
@@ -45,7 +51,7 @@ pub(super) struct Resources {
     pub launches: LaunchTracker,
     /// This rank's part of the CTAs that the communicator may keep resident on the GPU.
     pub reserved_ctas: u32,
-    /// Whether all enqueued work was waited for, so that the last owner may wait for the freeing.
+    /// Whether all enqueued work was waited for, so that the last owner waits longer for the freeing.
     pub was_drained: AtomicBool,
     /// A graph may start a kernel at any moment, which waits for another rank of this process.
     pub may_replay_with_neighbours: AtomicBool,
@@ -96,7 +102,7 @@ impl Resources {
     /// The CTAs that this process's communicators may keep resident on a GPU. For an init, which
     /// may also need the memory of those that have ended, so it waits for that.
     pub fn ctas_reserved_on(gpu: Gpu) -> u32 {
-        freeing::wait();
+        freeing::wait(Duration::MAX);
         let registry = freeing::registry();
         let resident = registry.in_use().chain(registry.ended().filter(|it| !it.is_idle()));
         resident.filter(|it| it.arena.gpu() == gpu).map(|it| it.reserved_ctas).sum()
@@ -146,16 +152,6 @@ impl Resources {
     pub fn withdraw_registrations(&self) {
         self.with_reg_table(|table, page| table.withdraw(page, || self.is_idle()));
     }
-
-    /// What peers have withdrawn stays allocated until it is unmapped here.
-    pub fn unmap_withdrawn(&self) {
-        self.withdraw_registrations();
-        if let Some(imports) = self.with_reg_table(RegTable::take_withdrawn)
-            && !imports.is_empty()
-        {
-            freeing::registry().unmap(imports);
-        }
-    }
 }
 
 impl Deref for ResourceRef {
@@ -171,11 +167,9 @@ impl Drop for ResourceRef {
         let mut registry = freeing::registry();
         // The registry has the other reference.
         let Some(last) = self.0.take().filter(|it| Arc::strong_count(it) == 2) else { return };
-        let may_wait = last.was_drained.load(Ordering::Relaxed);
+        let was_drained = last.was_drained.load(Ordering::Relaxed);
         registry.end(last);
         drop(registry);
-        if may_wait {
-            freeing::wait();
-        }
+        freeing::wait(if was_drained { TIME_TO_FREE_DRAINED } else { TIME_TO_FREE_ABORTED });
     }
 }

@@ -157,8 +157,9 @@ pub(super) async fn open(
         resources,
         _neighbours: mapped.neighbours,
     };
-    if comm.has_zero_copy() {
-        comm.resources.reg_table.get_or_init(|| Mutex::new(RegTable::new(comm.rank)));
+    if let Some(page) = comm.resources.node_page.as_ref().filter(|_| comm.has_zero_copy()) {
+        let table = RegTable::new(comm.rank, page.host_view());
+        comm.resources.reg_table.get_or_init(|| Mutex::new(table));
     }
     let Resources { arena, side_stream, .. } = &*comm.resources;
     arena.upload(0, bytes_of(&comm.for_kernel()), side_stream).map_err(Error::from)?;

@@ -12,6 +12,7 @@
 // With STAND_IN_GPUDIRECT set to a compute capability's major number, adapters can register device
 // memory. From then on the CPU cannot touch rcx's own part of it, as on a real GPU. With
 // STAND_IN_ONE_QUEUE set, a copy waits for all running kernels, as when streams share a hardware queue.
+// With STAND_IN_SLOW_FREES set, a free takes a while, and a launch meanwhile fails.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -59,8 +60,11 @@ struct Stream;
 using Graph = std::vector<std::function<void(Stream&)>>;
 
 std::atomic<size_t> last_stream_id;
+// A reset destroys what all GPUs' contexts have. To destroy it again ends the process.
+std::atomic<size_t> resets;
 
 struct Stream {
+    const size_t resets_before = resets;
     const size_t id = ++last_stream_id;
     std::deque<Task> tasks;
     std::shared_ptr<Graph> capture;
@@ -68,6 +72,7 @@ struct Stream {
 };
 
 struct Event {
+    const size_t resets_before = resets;
     std::shared_ptr<bool> reached = std::make_shared<bool>(true);
     std::shared_ptr<Graph> capture;
 };
@@ -121,7 +126,7 @@ struct State {
 
 using Lock = std::unique_lock<std::mutex>;
 std::atomic<bool> initialized;
-std::atomic<int> running_kernels;
+std::atomic<int> running_kernels, slow_frees;
 thread_local Context* current;
 const bool has_gpudirect = getenv("STAND_IN_GPUDIRECT");
 
@@ -215,9 +220,11 @@ Status allocate(char** out, size_t bytes, Kind kind) {
 
 Status release(char* start) {
     if (!current) return INVALID_CONTEXT;
+    if (getenv("STAND_IN_SLOW_FREES")) slow_frees++, usleep(50 * 1000), slow_frees--;
     Lock lock(state.mutex);
     state.changed.wait(lock, [] { return state.unfinished_tasks[gpu()] == 0; });
     const auto found = state.allocations.find(start);
+    if (found == state.allocations.end() && resets) abort();
     if (found == state.allocations.end() || found->second.physical) return INVALID_VALUE;
     auto node = state.allocations.extract(found);
     if (node.mapped().file < 0) return SUCCESS;
@@ -283,9 +290,18 @@ API cuDeviceGetUuid_v2(char* out, int gpu) { return memset(out, gpu + 1, 16), SU
 API cuDevicePrimaryCtxRetain(Context** out, unsigned gpu) {
     return gpu < GPUS ? answer(out, &state.contexts[gpu]) : INVALID_DEVICE;
 }
+// Virtual memory belongs to no context, and stays. Streams must be idle, or blocked for ever.
+API cuDevicePrimaryCtxReset_v2(int) {
+    Lock lock(state.mutex);
+    std::erase_if(state.allocations, [](const auto& it) { return !it.second.physical; });
+    state.unfinished_tasks[gpu()] = 0;
+    return resets++, SUCCESS;
+}
 API cuCtxGetCurrent(Context** out) { return answer(out, current); }
 API cuCtxSetCurrent(Context* context) { return answer(&current, context); }
-API cuCtxGetId(Context* context, size_t* out) { return answer(out, context - state.contexts); }
+API cuCtxGetId(Context* context, size_t* out) {
+    return answer(out, resets * GPUS + (context - state.contexts));
+}
 API cuCtxGetDevice(int* out) { return current ? answer(out, gpu()) : INVALID_CONTEXT; }
 API cuCtxEnablePeerAccess(Context* peer, unsigned) {
     return reaches(peer - state.contexts) ? SUCCESS : PEER_ACCESS_UNSUPPORTED;
@@ -523,6 +539,7 @@ API cuStreamCreate(Stream** out, unsigned) {
 }
 
 API cuStreamDestroy_v2(Stream* stream) {
+    if (stream->resets_before != resets) abort();
     Lock lock(state.mutex);
     stream->destroyed = true;
     if (!stream->has_thread) delete stream;
@@ -552,9 +569,13 @@ API cuStreamWriteValue64_v2(Stream* stream, size_t* flag, size_t value, unsigned
 }
 
 API cuEventCreate(Event** out, unsigned) { return answer(out, new Event); }
-API cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
+API cuEventDestroy_v2(Event* event) {
+    if (event->resets_before != resets) abort();
+    return delete event, SUCCESS;
+}
 
 API cuEventQuery(Event* event) {
+    if (event->resets_before != resets) return INVALID_CONTEXT;
     Lock lock(state.mutex);
     return *event->reached ? SUCCESS : NOT_READY;
 }
@@ -618,7 +639,7 @@ API cuOccupancyMaxActiveBlocksPerMultiprocessor(int* out, void*, int, size_t) {
 
 API cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigned, unsigned,
                    unsigned, Stream* stream, void*, char** extra) {
-    if (blocks == 0) return INVALID_VALUE;
+    if (blocks == 0 || slow_frees) return INVALID_VALUE;
     if (has_fault("STAND_IN_HANGS")) return enqueue(stream, pause);
     std::vector<char> arguments(extra[1], extra[1] + *reinterpret_cast<size_t*>(extra[3]));
     const Status status = enqueue(stream, [=] {
