@@ -43,6 +43,11 @@ fn plans_run_with_ll_and_with_ll128_where_its_test_passes() {
 }
 
 #[test]
+fn the_flag_protocols_have_no_data_race() {
+    check("races");
+}
+
+#[test]
 fn the_python_package_takes_gpu_arrays() {
     check("python");
 }
