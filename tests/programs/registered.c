@@ -169,6 +169,12 @@ static void* abort_once_data_arrives(void* start)
     return NULL;
 }
 
+/* On a busy machine, whole messages may pass before the aborting thread runs. */
+static void pass_until_failure(char* start)
+{
+    for (int passed = 0; pass(start, LARGE) == ncclSuccess;) REQUIRE(++passed < 1000);
+}
+
 /* The receiver aborts while a message is arriving, and uses the buffer for something else. */
 static void aborted(void)
 {
@@ -177,13 +183,13 @@ static void aborted(void)
     OK(ncclMemAlloc(&start, LARGE));
     memset(start, !rank, LARGE);
     if (rank == 0) {
-        REQUIRE(pass(start, LARGE) != ncclSuccess);
+        pass_until_failure(start);
         tell("failed");
         OK(ncclCommAbort(comm));
         return;
     }
     REQUIRE(pthread_create(&thread, NULL, abort_once_data_arrives, start) == 0);
-    REQUIRE(pass(start, LARGE) != ncclSuccess);
+    pass_until_failure(start);
     memset(start, 2, LARGE);
     await("failed");
     REQUIRE(pthread_join(thread, NULL) == 0 && is_all(start, LARGE, 2));
