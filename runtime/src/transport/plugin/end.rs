@@ -387,7 +387,8 @@ impl Drop for End {
     fn drop(&mut self) {
         let is_forced = self.uses_callers_buffer();
         self.buffers.end_all();
-        if is_forced {
+        // A connection that has failed has not waited for help, so it says nothing of the others.
+        if is_forced && self.failure.is_none() {
             *lock(&LAST_FORCED) = Some(Instant::now());
         }
         if is_forced || !self.has_requests() {
