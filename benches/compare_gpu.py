@@ -1,27 +1,25 @@
 #!/usr/bin/env python3
-"""Times collectives on bf16 in device memory with rcx and NCCL, on this machine.
+"""Times collectives in device memory with rcx and NCCL, on this machine.
 
-One program, nccl_bench.c, is linked to each library in turn. NCCL runs at several settings, and
-its best median counts. Ranks that share a GPU need NCCL 2.30 or later, and tests/gpu/with-mps in
-front of this command. Exits with 2 if something could not be measured.
+One program, nccl_bench.c, is linked to each library in turn. On one host both get the same blocks.
+Elsewhere NCCL runs at several settings, and its best median counts. Ranks that share a GPU need
+NCCL 2.30 or later, and tests/gpu/with-mps in front of this command. Exits with 2 if something could
+not be measured.
 """
 
 import argparse
 import os
-import sys
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
-from comparison import ROOT, BenchError, output_of, release_build
+from comparison import ROOT, BenchError, output_of, release_build, run_comparison
+from gpu_blocks import at_equal_blocks
 from gpu_routes import across_hosts, without_peer_access
-from gpu_runs import MOST_SHARED_BLOCKS, Bench, Run, best_nccl, blocks, cells
-from report import plot, size_label, table, write_block
+from gpu_runs import MOST_SHARED_BLOCKS, Bench, Run, blocks, cells
+from report import size_label, table, write_block
 
 K, M = 1 << 10, 1 << 20
 ALLREDUCE_SIZES = [K, 64 * K, M, 16 * M, 256 * M]
-OTHERS = ["allgather", "reducescatter", "alltoall"]
-OTHER_SIZES = [64 * K, 4 * M, 128 * M]
 # Each public file with its ranks, whether it works in place, and a size inside its range.
 FILES = [
     ("lyd-allreduce_ring_Simple_gpu4_ch2_ins1.xml", 4, "inplace", 16 * M),
@@ -30,38 +28,8 @@ FILES = [
     ("rccl-allreduce-allpairs-8n-ll-32tb-op.xml.gz", 8, "allreduce", 16 * K),
     ("rccl-allreduce-allpairs-8n-simple-op.xml.gz", 8, "allreduce", 4 * M),
 ]
+FILE_BLOCKS = 8
 PARTS = ["hosts", "no-p2p", "collectives", "turns", "init", "files"]
-
-
-def collectives(bench: Bench, rank_counts: list[int], draws: bool) -> str:
-    calls = [("allreduce", size) for size in ALLREDUCE_SIZES]
-    calls += [(name, size) for name in OTHERS for size in OTHER_SIZES]
-    cases = [f"{name}:{size}" for name, size in calls]
-    large = [size for size in ALLREDUCE_SIZES if size >= 16 * M]
-    extra = [case for it in large for case in (f"allreduce:{it}:registered", f"copy:{it}")]
-    rows = [["Ranks", "Call", "Size", "rcx, µs", "NCCL, µs", "Speed-up"]]
-    rows[0] += ["NCCL's blocks", "With as many"]
-    floors = [["Ranks", "Size", "Registered, µs", "Floor, µs", "Over the floor", "Against NCCL"]]
-    series: dict[str, dict[int, float]] = defaultdict(dict)
-    for ranks in rank_counts:
-        runs = {"rcx": Run(bench.rcx, cases + extra)} | bench.nccl_runs(ranks, cases)
-        for count in bench.block_counts(ranks):
-            runs[f"rcx {count}"] = Run(bench.rcx, cases, blocks(count))
-        times = bench.medians(ranks, runs)
-        for (name, size), case in zip(calls, cases):
-            ours, (theirs, setting) = times["rcx"][case], best_nccl(times, case)
-            limited = times.get(f"rcx {setting}", times["rcx"])[case]
-            row = [str(ranks), name, size_label(size), *cells(ours, theirs)]
-            rows.append([*row, setting, f"{theirs / limited:.2f}x"])
-            if name == "allreduce":
-                series[f"{ranks} ranks"][size] = theirs / ours
-        for size in large:
-            ours, floor = times["rcx"][f"allreduce:{size}:registered"], times["rcx"][f"copy:{size}"]
-            theirs, _ = best_nccl(times, f"allreduce:{size}")
-            ratios = [f"{ours / floor:.2f}x", f"{theirs / ours:.2f}x"]
-            floors.append([str(ranks), size_label(size), f"{ours:,.1f}", f"{floor:,.1f}", *ratios])
-    picture = [plot("gpu", "Allreduce on one GPU: speed-up over NCCL", series)] if draws else []
-    return "\n\n".join([*picture, table(rows), "Allreduce on registered buffers:", table(floors)])
 
 
 def turns(bench: Bench, rank_counts: list[int], _: bool) -> str:
@@ -99,11 +67,14 @@ def files(bench: Bench, rank_counts: list[int], _: bool) -> str:
         directory = Path(tempfile.mkdtemp(dir=bench.folder))
         (directory / name).write_bytes((corpus / name).read_bytes())
         case, forced = f"{call}:{size}", {"RCX_ALGO_DIR": str(directory), "RCX_ALGO": name}
-        runs = {"rcx": Run(bench.rcx, [case], forced)} | bench.nccl_runs(ranks, [case])
+        runs = {"rcx": Run(bench.rcx, [case], forced | blocks(FILE_BLOCKS))}
+        runs["NCCL"] = Run(bench.nccl, [case], blocks(FILE_BLOCKS))
         times = bench.medians(ranks, runs)
-        row = cells(times["rcx"][case], best_nccl(times, case)[0])
+        row = cells(times["rcx"][case], times["NCCL"][case])
         rows.append([name.split(".")[0], str(ranks), size_label(size), *row])
-    return f"Public MSCCL files:\n\n{table(rows)}"
+    return (
+        f"Public MSCCL files, beside NCCL's own choice, on {FILE_BLOCKS} blocks:\n\n{table(rows)}"
+    )
 
 
 def numbers(text: str) -> list[int]:
@@ -143,7 +114,7 @@ def main() -> None:
     chosen = options()
     with tempfile.TemporaryDirectory() as folder:
         bench = prepare(chosen, Path(folder))
-        measures = [across_hosts, without_peer_access, collectives, turns, init, files]
+        measures = [across_hosts, without_peer_access, at_equal_blocks, turns, init, files]
         for name, measure in zip(PARTS, measures):
             if name in (chosen.parts or PARTS):
                 method = f"{len(bench.gpus)} x {bench.gpus[0]}, `--rounds {bench.rounds}`."
@@ -154,8 +125,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchError as error:
-        print(f"compare_gpu: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_comparison(main)

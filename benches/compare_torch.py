@@ -10,16 +10,16 @@ import os
 import statistics
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from comparison import RCX, ROOT, BenchError, output_of, release_build
+from comparison import RCX, ROOT, BenchError, output_of, release_build, run_comparison
 from gpu_settings import ACROSS_HOSTS, Setting
 from report import table, write_block
 
 KINDS = {"ddp": "DDP", "fsdp2": "FSDP2"}
 # The hosts, and the ranks on each.
-LAYOUTS = {"1x2": (1, 2), "2x2": (2, 2)}
+LAYOUTS = {"1x4": (1, 4), "2x2": (2, 2)}
 
 
 def options() -> argparse.Namespace:
@@ -53,7 +53,8 @@ def contestants(hosts: int, library: Path | None) -> dict[str, list[str]]:
 
 def take_turn(name: str, job: subprocess.Popen[str], kind: str) -> float:
     assert job.stdin and job.stdout
-    print(kind, file=job.stdin, flush=True)
+    with suppress(BrokenPipeError):
+        print(kind, file=job.stdin, flush=True)
     for line in job.stdout:
         if line.startswith("milliseconds "):
             print(f"{KINDS[kind]}, {name}: {float(line.split()[1]):.1f} ms", file=sys.stderr)
@@ -104,8 +105,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchError, BrokenPipeError) as error:
-        print(f"compare_torch: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_comparison(main)

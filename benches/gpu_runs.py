@@ -11,7 +11,6 @@ from gpu_settings import Setting
 
 # NCCL hangs if the blocks of ranks that share a GPU do not all fit on it at once.
 MOST_SHARED_BLOCKS = 128
-MOST_CHANNELS = 64
 
 Times = dict[str, float]
 
@@ -49,28 +48,9 @@ class Bench:
             for name, cases in samples.items()
         }
 
-    def block_counts(self, ranks: int) -> list[int]:
-        sharers = -(-ranks // len(self.gpus))
-        most = min(MOST_CHANNELS, MOST_SHARED_BLOCKS // sharers)
-        return [most, most // 2]
-
-    def nccl_runs(self, ranks: int, cases: list[str]) -> dict[str, Run]:
-        runs = {
-            f"NCCL {count}": Run(self.nccl, cases, blocks(count))
-            for count in self.block_counts(ranks)
-        }
-        if ranks <= len(self.gpus):
-            runs["NCCL default"] = Run(self.nccl, cases)
-        return runs
-
 
 def blocks(count: int) -> dict[str, str]:
     return Setting(count).environment()
-
-
-def best_nccl(times: dict[str, Times], case: str) -> tuple[float, str]:
-    """The microseconds and the block count."""
-    return min((it[case], name.split()[1]) for name, it in times.items() if "NCCL" in name)
 
 
 def cells(ours: float, theirs: float) -> list[str]:
