@@ -85,7 +85,7 @@ impl Preferences {
     }
 
     /// Returns whether `NCCL_PROTO` allows this protocol.
-    pub(crate) fn allows_protocol(&self, collective: Collective, protocol: Protocol) -> bool {
+    pub fn allows_protocol(&self, collective: Collective, protocol: Protocol) -> bool {
         let bit = match protocol {
             Protocol::LL => LL,
             Protocol::LL128 => LL128,

@@ -139,8 +139,19 @@ struct Steps {
 
 // Moves whose end the poster announces to peers: an op in one pass, or a step of a direct path.
 struct Job {
+    struct OfPlan {
+        u32 stage, op, pass;
+    };
+    struct OfStep {
+        u64 barrier;
+        bool has_moves;
+    };
+
     u32 end_move;
-    u32 stage, op, pass;
+    union {
+        OfPlan plan;
+        OfStep step;
+    };
 };
 
 // All counts only rise. One warp writes each.

@@ -100,8 +100,8 @@ pub enum Operator {
 /// What an operand that holds `terms` ranks' inputs is multiplied by, in a step of an average of
 /// floats whose operands hold `all` together.
 ///
-/// A partial result is its sum over the next power of two of its terms. That scaling is exact, and
-/// keeps it about as large as the inputs, so it neither overflows nor vanishes in a narrow type.
+/// A partial result is its sum over the next power of two of its terms. That scaling is exact, except
+/// for subnormal `f32` and `f64`, and keeps it about as large as the inputs, so it neither overflows nor vanishes in a narrow type.
 pub fn average_weight(terms: u32, all: u32) -> f32 {
     let [terms, all] = [terms, all].map(|it| u64::from(it).next_power_of_two() as f32);
     terms / all

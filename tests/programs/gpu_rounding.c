@@ -1,4 +1,4 @@
-/* How sums and averages of 16-bit floats on device memory round.
+/* How sums and averages of floats on device memory round.
  *
  *   rcx run -n RANKS gpu_rounding once|range...
  *
@@ -74,6 +74,20 @@ static void keeps_range(const struct format *format, uint16_t *values, size_t co
                       : values[i] <= format->largest && values[i] >= format->largest - ranks);
 }
 
+/* Partners that add each other's values must agree even where weighting them underflows. */
+static void agrees_on_tiny_floats(void)
+{
+    uint32_t own[2] = {1 + rank, 0x00800001 + rank}, first[2];
+    float *buffer;
+    CU(cuMemAlloc_v2, &buffer, sizeof own);
+    cu_copy(buffer, own, sizeof own, stream);
+    OK(ncclAllReduce(buffer, buffer, 2, ncclFloat32, ncclAvg, comm, stream));
+    cu_copy(own, buffer, sizeof own, stream);
+    OK(ncclBcast(buffer, 2, ncclFloat32, 0, comm, stream));
+    cu_copy(first, buffer, sizeof first, stream);
+    REQUIRE(memcmp(own, first, sizeof own) == 0);
+}
+
 int main(int argc, char **argv)
 {
     /* These take packets in one shot, packets in two, and the staging buffers. */
@@ -90,6 +104,7 @@ int main(int argc, char **argv)
             for (int size = 0; size < 3; size++)
                 (strcmp(*name, "once") == 0 ? rounds_once : keeps_range)(FORMATS + format, values,
                                                                          counts[size]);
+    agrees_on_tiny_floats();
     OK(ncclCommDestroy(comm));
     return 0;
 }

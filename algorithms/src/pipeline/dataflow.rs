@@ -268,11 +268,10 @@ impl Dataflow {
                 }
                 Origin::Received(sent) => {
                     let Entry { rank: sender, level: earliest, .. } = *self.entry(sent);
-                    let mut level = earliest;
-                    while let Some(&later) = full.get(&(sender, rank, level)) {
-                        level = later;
-                    }
-                    full.entry((sender, rank, earliest)).and_modify(|it| *it = level);
+                    let later = |&level: &u32| full.get(&(sender, rank, level)).copied();
+                    let mut tried = Vec::from_iter(std::iter::successors(Some(earliest), later));
+                    let level = tried.pop().unwrap_or(earliest);
+                    full.extend(tried.into_iter().map(|it| ((sender, rank, it), level)));
                     let message = messages.entry((sender, rank, level)).or_default();
                     message.push(value);
                     if message.len() == widest {

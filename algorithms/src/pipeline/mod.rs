@@ -7,7 +7,7 @@
 //! The list is then cut into *stages*. Within a pass the stages run in order, but a stage starts its
 //! next pass without waiting for the later ones. So the work inside a host overlaps the traffic
 //! between hosts. A stage of several ops alternates between [`INTERLEAVED`] passes, so that it has
-//! work while a message travels.
+//! work while a message travels. With the LL protocols, a kernel simply runs the ops in order.
 //!
 //! The plan's proof carries over. Passes touch different slices of the caller's buffers and
 //! different copies of the scratch buffer, and each end of a FIFO belongs to one stage, so its

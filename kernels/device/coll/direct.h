@@ -96,24 +96,25 @@ OUTLINED bool schedule_direct() {
         if (step >= lag) ok = warp_all(ok && await_ranks(number - lag, lane_index(), WARP));
         if (!ok) break;
         queue.publish();
-        if (step < staging_steps) queue.end_job(queue.step_moves, number >> 32, number), barrier++;
+        if (step < staging_steps) {
+            queue.end_job({.end_move = 0, .step = {number, queue.step_moves > 0}});
+            barrier++;
+        }
     }
     if (lane_index() == 0) cta().counters.barriers = barrier;
     queue.close();
     return ok;
 }
 
-// In place of a plan's stage, op and pass, a job has the step's moves and the halves of its
-// barrier.
 OUTLINED void post_direct() {
     run_poster([](const Job& job) INLINED {
         const u32 rank = comm().rank, ranks = comm().ranks;
         u64* flag = arrival(smaller(lane_index(), ranks - 1), rank);
         await_moves(job);
-        if (job.stage) release_fence();
+        if (job.step.has_moves) release_fence();
         ROLLED for (u32 peer = lane_index(); peer < ranks; peer += WARP) {
             if (peer >= WARP) flag = arrival(peer, rank);
-            store_relaxed(flag, u64(job.op) << 32 | job.pass);
+            store_relaxed(flag, job.step.barrier);
         }
     });
 }

@@ -1,6 +1,6 @@
 // Sends and receives, on CTAs of their own so that they overlap a group's collectives.
 //
-// A CTA works in rounds, as it does for a plan: a thread polls each FIFO, all threads copy the
+// A CTA works in rounds: a thread polls each FIFO, all threads copy the
 // pieces that were ready, and the pollers post them. So the warps go wherever there is data.
 //
 // The data of a message with a ticket never passes through the kernel, which only announces it to

@@ -102,7 +102,7 @@ struct PlanQueue : MoveQueue {
         const Span ops = plan().stages[stage];
         const u32 op = cta().stages[stage].op;
         const Pass pass(cta().stages[stage].pass);
-        end_job(stage, ops.first + op, pass.index);
+        end_job({.end_move = 0, .plan = {stage, ops.first + op, pass.index}});
         written = NONE;
 
         const bool ends_group = pass.index + 1 == pass.group_start + pass.group_size;
@@ -159,14 +159,14 @@ INLINE Signal signal_of(const Pass& pass, u32 message_index) {
 
 OUTLINED void post_plan() {
     run_poster([](const Job& job) INLINED {
-        const Pass pass(job.pass);
-        const Span messages = plan().ops[job.op].messages;
+        const Pass pass(job.plan.pass);
+        const Span messages = plan().ops[job.plan.op].messages;
         ROLLED for (u32 first = 0; first == 0 || first < messages.count; first += WARP) {
             const u32 i = first + lane_index();
             const Signal signal =
                 i < messages.count ? signal_of(pass, messages.first + i) : Signal{};
             await_moves(job);
-            u32& ended = cta().stages[job.stage].ended;
+            u32& ended = cta().stages[job.plan.stage].ended;
             if (i == 0) store_in_cta(&ended, ended + 1);
             // The CTA has used all that it loaded from a slot, so only a send needs the fence.
             if (signal.flag && !signal.is_send) store_relaxed(signal.flag, signal.value);

@@ -57,8 +57,8 @@ INLINE Lookup await_lookup() {
     return cta_all(lookup == NOT_YET) ? NOT_YET : UNMAPPED;
 }
 
-// After an abort. A peer that has read the addresses may be using the buffers, and stops
-// within a few rounds. If it has died it never arrives, so the wait is bounded.
+// After an abort. A peer that has read the addresses may be using the buffers, and stops after the
+// moves that it has queued. If it has died it never arrives, so the wait is bounded.
 OUTLINED void withdraw_addrs(u64 barrier) {
     constexpr u32 GRACE = 32 * POLLS_PER_CHECK;
     const u32 rank = comm().rank, peer = thread_index();

@@ -63,10 +63,11 @@ struct MoveQueue {
     }
 
     // The poster ends the job once all moves so far are done.
-    METHOD void end_job(u32 stage, u32 op, u32 pass) {
+    METHOD void end_job(Job job) {
+        job.end_move = moves;
         while (jobs - posted_jobs == QUEUED_JOBS)
             relax(), posted_jobs = read_count(&cta().counts.posted_jobs);
-        if (lane_index() == 0) cta().jobs[jobs % QUEUED_JOBS] = {moves, stage, op, pass};
+        if (lane_index() == 0) cta().jobs[jobs % QUEUED_JOBS] = job;
         write_count(&cta().counts.jobs, ++jobs);
     }
 

@@ -14,6 +14,8 @@ INLINE Place& place_at(u32 index) { return cta().places[index % QUEUED_PLACES]; 
 // two warps see to flags.
 constexpr u32 WORKERS = WARPS - 2, POSTER = WARPS - 2, SCHEDULER = WARPS - 1;
 
+// Here a *row* is a vector for each thread of a warp.
+//
 // A thread's vectors in a unit, which lie at equal distances.
 struct Unit {
     u32 chunk, at;

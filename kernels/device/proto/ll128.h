@@ -1,6 +1,7 @@
 // The LL128 protocol. Neighbouring lanes store a *line* of 128 bytes with one instruction, and the
-// last of them stores the flag in place of data. It needs no fence, as long as a line arrives
-// whole. Only NVLink is known to do that, and init tests it.
+// last of them stores the flag in place of data, which leaves 112 bytes (NCCL packs 120) but keeps
+// every vector in one thread. It needs no fence, as long as a line arrives whole. Only NVLink is
+// known to do that, and init tests it.
 #pragma once
 
 #include "../cta.h"

@@ -100,8 +100,13 @@ struct FloatSum {
     INLINE void add(Partial& sum, Vector v, float weight, bool) {
         float wide[ELEMENTS];
         UNROLL for (u32 i = 0; i < 4; i++) Format::widen(v[i], wide + i * PER_WORD);
-        UNROLL for (u32 i = 0; i < ELEMENTS; i++)
-            sum.elements[i] = __builtin_fmaf(wide[i], weight, sum.elements[i]);
+        // A product of f32 can underflow. It is rounded, so that partners who add each other's
+        // values in opposite orders get the same bits. For the other types it is exact.
+        UNROLL for (u32 i = 0; i < ELEMENTS; i++) {
+            float& total = sum.elements[i];
+            total =
+                PER_WORD == 1 ? total + wide[i] * weight : __builtin_fmaf(wide[i], weight, total);
+        }
     }
 
     INLINE Vector narrow(Partial sum, float divisor) {

@@ -123,10 +123,10 @@ pub(super) fn shape_one_shot(
     }
 }
 
-pub(super) fn shape_two_shot(work: &mut DevWork, has_output: bool, layout: &ArenaLayout) {
+pub(super) fn shape_two_shot(work: &mut DevWork, has_output: bool, allows_ll: bool, layout: &ArenaLayout) {
     work.sends = SendPattern::Each;
     let share = work.bytes.div_ceil(layout.ranks.into()).next_multiple_of(VECTOR.into());
-    if work.root == NONE && shape_packets(work, Path::TwoShotLL, share, layout) {
+    if allows_ll && work.root == NONE && shape_packets(work, Path::TwoShotLL, share, layout) {
         work.receives = RecvPattern::Reduce;
         return;
     }

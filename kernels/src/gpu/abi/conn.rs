@@ -51,7 +51,7 @@ pub struct DevConn {
     /// Among the region's FIFOs.
     pub index: u32,
     pub is_send: bool,
-    /// Whether data travels in packets.
+    /// Whether data has flags in it: LL packets or LL128 lines, as the plan's protocol says.
     pub is_ll: bool,
     /// Whether the proxy is at the other end.
     pub is_proxied: bool,
