@@ -45,7 +45,8 @@ def contestants(hosts: int, library: Path | None) -> dict[str, list[str]]:
     common = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
     common |= {"LD_PRELOAD": str(library.resolve())} if library else {}
     flags = {RCX: ["--runtime", "rcx"]}
-    for setting in ACROSS_HOSTS if hosts > 1 else [Setting(), *map(Setting, (8, 16, 32))]:
+    # With its default blocks, NCCL hangs where four ranks share a card.
+    for setting in ACROSS_HOSTS if hosts > 1 else map(Setting, (8, 16)):
         variables = common | setting.environment()
         flags[str(setting)] = [f"-x{name}={value}" for name, value in variables.items()]
     return flags
@@ -82,10 +83,11 @@ def rows_for(chosen: argparse.Namespace, rcx: Path, hosts: int, per_host: int) -
                 for _ in range(chosen.rounds + 1)
             ][1:]
             medians = {name: statistics.median(it[name] for it in rounds) for name in jobs}
-            ours, usual = medians.pop(RCX), medians[str(Setting())]
+            ours, usual = medians.pop(RCX), medians.get(str(Setting()))
             best, setting = min((time, name) for name, time in medians.items())
             figures = [f"{ours:.1f}", f"{best:.1f}", f"{best / ours:.2f}x"]
-            rows.append([f"{hosts} x {per_host}", title, *figures, setting, f"{usual / ours:.2f}x"])
+            against_defaults = f"{usual / ours:.2f}x" if usual else ""
+            rows.append([f"{hosts} x {per_host}", title, *figures, setting, against_defaults])
     return rows
 
 

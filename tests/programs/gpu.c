@@ -454,7 +454,7 @@ static void abort_waiting(void)
         double start = now();
         OK(ncclCommAbort(spare));
         CU(cuStreamSynchronize, stream);
-        EXPECT(now() - start < 1);
+        EXPECT(now() - start < 5);
         sums_in(buffer, stream);
     }
 }

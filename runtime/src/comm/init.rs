@@ -188,23 +188,30 @@ async fn start_engine(comm: &Comm, selection: SelectionConfig) -> Result<Engine>
     }
     let mut exchange = BootstrapColl::in_init(&mut engine.host, shared);
     if let Some(gpu) = comm.gpu.as_ref().filter(|_| peers.infos.iter().all(|it| it.has_gpu())) {
-        engine.device =
-            match GpuExecutor::open(gpu, shared, &mut exchange, comm.config.most_blocks, speed)
-                .await?
-            {
-                Ok(executor) => Ok(GpuEngine {
-                    algo_cache: selection
-                        .algo_cache(
-                            peers,
-                            Memory::Device,
-                            executor.has_direct_paths(),
-                            Some(&executor),
-                        )?
-                        .with_rdma(speed),
-                    executor,
-                }),
-                Err(error) => Err(error),
-            };
+        let (blocks, preferences) = (comm.config.most_blocks, selection.preferences.clone());
+        engine.device = match GpuExecutor::open(
+            gpu,
+            shared,
+            &mut exchange,
+            blocks,
+            speed,
+            preferences,
+        )
+        .await?
+        {
+            Ok(executor) => Ok(GpuEngine {
+                algo_cache: selection
+                    .algo_cache(
+                        peers,
+                        Memory::Device,
+                        executor.has_direct_paths(),
+                        Some(&executor),
+                    )?
+                    .with_rdma(speed),
+                executor,
+            }),
+            Err(error) => Err(error),
+        };
     }
     // After this barrier the bootstrap root's process may exit. It also makes a blocked port fail
     // init instead of the first call.

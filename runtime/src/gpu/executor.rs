@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use rcx_algorithms::{Algorithm, RdmaSpeed};
+use rcx_algorithms::{Algorithm, Preferences, Protocol, RdmaSpeed};
 use rcx_kernels::gpu::StreamRef;
 
 use super::conns::Conns;
@@ -33,6 +33,7 @@ pub(crate) struct GpuExecutor {
     plans: Plans,
     order: StreamOrder,
     status: Arc<StatusReader>,
+    preferences: Preferences,
 }
 
 impl GpuExecutor {
@@ -44,6 +45,7 @@ impl GpuExecutor {
         ranks: &mut impl Allgather,
         max_ctas: Option<u32>,
         rdma: Option<RdmaSpeed>,
+        preferences: Preferences,
     ) -> Result<Result<Self>> {
         let comm = match setup::open(gpu, shared, ranks, max_ctas, rdma).await {
             Ok(comm) => comm,
@@ -71,7 +73,7 @@ impl GpuExecutor {
         let status = StatusReader::new(&comm);
         shared.attach_kernels(Arc::clone(&status) as Arc<dyn KernelStatus>);
         let (conns, order) = (Conns::new(&comm, proxy, gpudirect), StreamOrder::new(comm.gpu())?);
-        Ok(Ok(Self { conns, comm, plans: Plans::default(), order, status }))
+        Ok(Ok(Self { conns, comm, plans: Plans::default(), order, status, preferences }))
     }
 
     pub(crate) fn has_direct_paths(&self) -> bool {
@@ -269,7 +271,13 @@ impl GpuExecutor {
         }
         match algorithm {
             Some(Algorithm::TwoShot) => {
-                work::shape_two_shot(&mut work, collective.has_output(is_root), &comm.layout)
+                let allows_ll = self.preferences.allows_protocol(collective, Protocol::LL);
+                work::shape_two_shot(
+                    &mut work,
+                    collective.has_output(is_root),
+                    allows_ll,
+                    &comm.layout,
+                )
             }
             _ => work::shape_one_shot(&mut work, collective, is_root, &comm.layout),
         }

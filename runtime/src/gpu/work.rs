@@ -123,7 +123,12 @@ pub(super) fn shape_one_shot(
     }
 }
 
-pub(super) fn shape_two_shot(work: &mut DevWork, has_output: bool, allows_ll: bool, layout: &ArenaLayout) {
+pub(super) fn shape_two_shot(
+    work: &mut DevWork,
+    has_output: bool,
+    allows_ll: bool,
+    layout: &ArenaLayout,
+) {
     work.sends = SendPattern::Each;
     let share = work.bytes.div_ceil(layout.ranks.into()).next_multiple_of(VECTOR.into());
     if allows_ll && work.root == NONE && shape_packets(work, Path::TwoShotLL, share, layout) {
