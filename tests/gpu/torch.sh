@@ -62,7 +62,7 @@ stock_job() {
 # rcx's profiler plug-in in the real library. The jobs that are killed avoid MPS.
 part_stock_nccl() {
     local mode rank='rank 1 on [^ ]*' kernels=(-x RCX_NCCL_KERNEL_EVENTS=1)
-    local quiet='^(rcx: [^'$'\n'']* share [^'$'\n'']*.)*[0-9.]+ us a step.$'
+    local quiet='^(rcx: [[:print:]]* share [[:print:]]*.)*[0-9.]+ us a step.$'
     torch_job 'no false alarm' 0 'hsdp passed' auto 4 --stall-timeout 60s -- "${torch_cases[@]}" hsdp
     stock_job 'an uneven allgather ends' 0 destroyed eager uneven --timeout 2m &
     for mode in eager graph; do

@@ -251,7 +251,7 @@ static bool ends_empty_step(const u64* flag) {
     if (cta_index() >= argument.work_ctas || warp_index() != POSTER) return false;
     for (u32 peer = 0; peer < comm().ranks && peer < MAX_DIRECT_RANKS; peer++) {
         if (flag == arrival(peer, comm().rank))
-            return cta().jobs[load_in_cta(&cta().counts.posted_jobs) % QUEUED_JOBS].stage == 0;
+            return !cta().jobs[load_in_cta(&cta().counts.posted_jobs) % QUEUED_JOBS].step.has_moves;
     }
     return false;
 }
