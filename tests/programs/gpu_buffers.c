@@ -266,7 +266,10 @@ int main(int count, char **arguments)
         OK(ncclCommUserRank(comm, &rank));
         REQUIRE(adapters = dlopen(plugin ? plugin : "libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD));
         parts[i].run();
-        OK(strstr(*name, "mismatch") || parts[i].run == failed ? ncclCommAbort(comm) : ncclCommDestroy(comm));
+        int has_failed = strstr(*name, "mismatch") || parts[i].run == failed;
+        /* A destroy ends the peer's registrations too, whose bytes it may still be counting. */
+        if (!has_failed) barrier(comm);
+        OK(has_failed ? ncclCommAbort(comm) : ncclCommDestroy(comm));
     }
     return 0;
 }
