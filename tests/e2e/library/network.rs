@@ -29,7 +29,7 @@ fn strangers_get_nothing_and_hold_nothing_up() {
     for port in ports {
         let connect = || TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
         idle.extend((0..20).map(|_| connect()));
-        let wrong_key = [&b"rcx-net2"[..], &[7; 24]].concat();
+        let wrong_key = [&b"rcx-net3"[..], &[7; 24]].concat();
         for (greeting, expected) in [(&b"GET / HT"[..], &[][..]), (&wrong_key, &[2])] {
             let (mut stranger, mut answer) = (connect(), Vec::new());
             stranger.write_all(greeting).unwrap();
