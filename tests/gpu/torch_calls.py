@@ -302,11 +302,12 @@ def expandable() -> None:
         length = ctypes.c_size_t(tensor.nbytes)
         assert librcx.ncclCommRegister(comm, start, length, ctypes.byref(handle)) == 0
         for turn in range(2):
+            if turn:
+                del tensor
+                torch.cuda.empty_cache()
+                tensor = data(rank, count).add_(1)
             dist.all_reduce(tensor, group=group)
             same(tensor, total(range(size), count) + turn * size)
-            del tensor
-            torch.cuda.empty_cache()
-            tensor = data(rank, count).add_(1)
 
 
 CASES = [
