@@ -70,7 +70,8 @@ pub(super) async fn choose(
         match try_candidate(net, shared, gpu, ranks).await? {
             Ok(()) => return open(net, peers, gpu, choice == Net::Auto).map(Some),
             Err(Some(problem)) if net == choice => {
-                let message = format!("--net {net} (RCX_NET) cannot be used: {problem}");
+                let message =
+                    format!("--net {net} (RCX_NET or NCCL_NET) cannot be used: {problem}");
                 return Err(Error::new(ErrorKind::System, message));
             }
             // The rank with the problem is about to fail the communicator.
