@@ -15,10 +15,9 @@ from pathlib import Path
 from comparison import ROOT, BenchError, output_of, release_build, run_comparison
 from gpu_blocks import at_equal_blocks
 from gpu_routes import across_hosts, without_peer_access
-from gpu_runs import MOST_SHARED_BLOCKS, Bench, Run, blocks, cells
+from gpu_runs import MOST_SHARED_BLOCKS, Bench, K, M, Run, blocks, cells
 from report import size_label, table, write_block
 
-K, M = 1 << 10, 1 << 20
 ALLREDUCE_SIZES = [K, 64 * K, M, 16 * M, 256 * M]
 # Each public file with its ranks, whether it works in place, and a size inside its range.
 FILES = [

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from statistics import geometric_mean
 
-from gpu_runs import Bench, Run, blocks
+from gpu_runs import Bench, K, M, Run, blocks, cells
 from report import plot, size_label, table
 
-K, M = 1 << 10, 1 << 20
 # What a model can spare, and rcx's default.
 BLOCKS = [8, 16]
 COLLECTIVES = ["allreduce", "reducescatter", "allgather", "alltoall"]
@@ -46,7 +45,7 @@ def at_equal_blocks(bench: Bench, rank_counts: list[int], draws: bool) -> str:
             rows.append([str(ranks), title, size_label(size)])
             for count in BLOCKS:
                 ours, theirs = (times[f"{library} {count}"][case] for library in programs)
-                rows[-1] += [f"{ours:,.1f}", f"{theirs:,.1f}", f"{theirs / ours:.2f}x"]
+                rows[-1] += cells(ours, theirs)
                 where = f"{title} of {size_label(size)} on {ranks}"
                 ratios[group, count].append((theirs / ours, where))
                 if (title, count) == ("allreduce", BLOCKS[0]):

@@ -4,11 +4,10 @@ import os
 from statistics import geometric_mean
 
 from comparison import ROOT, output_of
-from gpu_runs import Bench, Run, blocks, cells
+from gpu_runs import Bench, K, M, Run, blocks, cells
 from gpu_settings import ACROSS_HOSTS, THROUGH_HOST_MEMORY, Setting
 from report import size_label, table
 
-K, M = 1 << 10, 1 << 20
 CALLS = [("allreduce", size) for size in (K, 32 * K, M, 32 * M)]
 CALLS += [(name, 32 * M) for name in ("reducescatter", "allgather", "alltoall", "ring")]
 CASES = [f"{name}:{size}" for name, size in CALLS]

@@ -9,6 +9,7 @@ from pathlib import Path
 from comparison import output_of
 from gpu_settings import Setting
 
+K, M = 1 << 10, 1 << 20
 # NCCL hangs if the blocks of ranks that share a GPU do not all fit on it at once.
 MOST_SHARED_BLOCKS = 128
 

@@ -9,9 +9,8 @@
  * It forks its own ranks, and prints each case with its median in microseconds. With "2x4" it makes
  * up 2 hosts of 4 ranks, and gives each host half of the cores. BYTES is the size of a rank's larger
  * buffer. A batch of calls starts at a barrier, and ends when the last rank's stream has finished.
- * In the OP "ring", each rank sends to the next. "copy" is the floor of an allreduce: each rank
- * copies its input to its output. The first line, "init", is the time from asking for the unique ID
- * to the result of a first small allreduce.
+ * In the OP "ring", each rank sends to the next. The first line, "init", is the time from asking for
+ * the unique ID to the result of a first small allreduce.
  */
 #define _GNU_SOURCE
 #include <nccl.h>
@@ -35,9 +34,9 @@
 #define PERIOD 251
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
-enum op { ALLREDUCE, INPLACE, ALLGATHER, ALLTOALL, REDUCE_SCATTER, BROADCAST, RING, COPY };
+enum op { ALLREDUCE, INPLACE, ALLGATHER, ALLTOALL, REDUCE_SCATTER, BROADCAST, RING };
 static const char *const OP_NAMES[] = {"allreduce",     "inplace",   "allgather", "alltoall",
-                                       "reducescatter", "broadcast", "ring",      "copy"};
+                                       "reducescatter", "broadcast", "ring"};
 
 struct job {
     enum op op;
@@ -88,9 +87,6 @@ static ncclResult_t call(const struct job *j)
         must(ncclSend(j->in, j->count, j->type, (rank + 1) % ranks, comm, stream));
         must(ncclRecv(j->out, j->count, j->type, (rank + ranks - 1) % ranks, comm, stream));
         return ncclGroupEnd();
-    case COPY:
-        CU(cuMemcpyAsync, j->out, j->in, j->count * j->size, stream);
-        return ncclSuccess;
     default:
         return ncclBcast(j->out, j->count, j->type, 0, comm, stream);
     }
@@ -134,8 +130,7 @@ static size_t write_expected(const struct job *j, char *to)
         repeat(j, to, j->count, inputs[0], 0, 1);
         break;
     case RING:
-    case COPY:
-        repeat(j, to, j->count, inputs[j->op == COPY ? rank : (rank + ranks - 1) % ranks], 0, 1);
+        repeat(j, to, j->count, inputs[(rank + ranks - 1) % ranks], 0, 1);
         break;
     case REDUCE_SCATTER:
         repeat(j, to, j->block, sums, rank * j->block, divisor);
@@ -231,8 +226,7 @@ static struct job parse(const char *text)
     int op = ALLREDUCE;
     while (strcmp(name, OP_NAMES[op]) != 0)
         if (++op == LENGTH(OP_NAMES))
-            fail("OP is allreduce, inplace, allgather, alltoall, reducescatter, broadcast, ring or "
-                 "copy");
+            fail("OP is allreduce, inplace, allgather, alltoall, reducescatter, broadcast or ring");
     struct job j = {.op = op, .size = 2, .type = ncclBfloat16, .reduction = ncclSum};
     if (strstr(text, ":f32"))
         j.size = 4, j.type = ncclFloat32;
