@@ -30,6 +30,8 @@ pub struct Process {
     pub user_ticks: u64,
     pub system_ticks: u64,
     pub parent: Pid,
+    /// It has exited with an error or been killed, though the kernel may still be closing its files.
+    pub has_failed: bool,
     /// The start time. With the pid, it identifies a process even after the pid has been reused.
     born: u64,
 }
@@ -46,6 +48,7 @@ impl Process {
         let (pid, rest) = stat.split_once(" (")?;
         let (name, rest) = rest.rsplit_once(") ")?;
         let fields: Vec<&str> = rest.split(' ').collect();
+        let is_exiting = fields.get(6)?.parse::<u32>().ok()? & libc::PF_EXITING as u32 != 0;
         Some(Self {
             pid: Pid::from_raw(pid.parse().ok()?),
             state: rest.chars().next()?,
@@ -54,6 +57,7 @@ impl Process {
             user_ticks: fields.get(11)?.parse().ok()?,
             system_ticks: fields.get(12)?.parse().ok()?,
             parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
+            has_failed: is_exiting && fields.get(49).is_some_and(|status| status.trim() != "0"),
             born: fields.get(19)?.parse().ok()?,
         })
     }
@@ -159,5 +163,31 @@ pub fn reap(flags: i32) -> Reaped {
         Ok(_) if libc::WIFSTOPPED(status) => reap(flags),
         Ok(pid) => Reaped::Child(Pid::from_raw(pid), status),
         Err(_) => Reaped::NoChildren,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use nix::sys::wait::{Id, WaitPidFlag, waitid};
+
+    use super::*;
+
+    #[test]
+    fn a_failure_shows_before_the_process_is_reaped() {
+        for (script, has_failed) in
+            [("exit 7", true), ("kill -KILL $$", true), ("exit 0", false), ("kill -STOP $$", false)]
+        {
+            let mut shell = Command::new("sh");
+            let mut child = shell.args(["-c", script]).stdin(Stdio::null()).spawn().unwrap();
+            let pid = Pid::from_raw(child.id() as i32);
+            let until = WaitPidFlag::WEXITED | WaitPidFlag::WSTOPPED | WaitPidFlag::WNOWAIT;
+            waitid(Id::Pid(pid), until).unwrap();
+            let process = Process::read(pid).unwrap();
+            child.kill().unwrap();
+            child.wait().unwrap();
+            assert_eq!(process.has_failed, has_failed, "{script}");
+        }
     }
 }

@@ -17,7 +17,7 @@ use rcx_runtime::{JoinAggregator, UniqueId, pm};
 use super::blocked::Sockets;
 use super::capture::Capture;
 use super::conn::HeadConn;
-use super::descendants::Tree;
+use super::descendants::{Process, Tree};
 use super::input::Input;
 use super::monitor::{MemoryKills, RankMonitor};
 use super::prompts::Prompts;
@@ -283,13 +283,17 @@ impl Ranks {
     /// may be needed for a last checkpoint.
     pub fn terminate(&mut self, spared: &[u32]) {
         self.pending.clear();
-        for (number, rank) in &mut self.running {
-            if !rank.was_terminated && !spared.contains(number) {
-                let _ = kill(rank.pid, Signal::SIGTERM);
-                let _ = killpg(rank.pid, Signal::SIGCONT);
-                rank.was_terminated = true;
-                self.any_was_terminated = true;
-            }
+        // A rank's peers see its sockets close before it can be reaped, so they may have caused
+        // this stop. Its failure is still its own. All are checked before any gets the signal.
+        let has_failed = |pid| Process::read(pid).is_some_and(|it| it.has_failed);
+        let running = self.running.iter_mut().filter(|(number, _)| !spared.contains(number));
+        let chosen: Vec<_> =
+            running.filter(|(_, rank)| !rank.was_terminated && !has_failed(rank.pid)).collect();
+        for (_, rank) in chosen {
+            let _ = kill(rank.pid, Signal::SIGTERM);
+            let _ = killpg(rank.pid, Signal::SIGCONT);
+            rank.was_terminated = true;
+            self.any_was_terminated = true;
         }
     }
 
