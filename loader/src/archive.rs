@@ -42,38 +42,42 @@ impl Archive {
         &self.0
     }
 
-    /// Reads the archive of a file of `size` bytes. That size bounds what a sender can make it
-    /// allocate.
-    pub(crate) fn read(
+    /// Reads the archive of a file of `size` bytes, and gives `take` each piece of that file, or
+    /// `None` for one that was changed or sealed under another key. The result is empty unless
+    /// `keeps` is set, since fresh memory costs a host more than decrypting does.
+    pub(crate) fn open(
         mut source: impl Read,
         size: u64,
-        mut on_progress: impl FnMut(),
+        key: &Secret,
+        keeps: bool,
+        mut take: impl FnMut(Option<&[u8]>),
     ) -> io::Result<Self> {
-        let read_piece = |_| {
+        let (cipher, mut kept) = (ChaCha20Poly1305::new(key.into()), Vec::new());
+        let mut sealed = vec![0; LENGTH + TAG + block::get_maximum_output_size(PIECE)];
+        let mut plain = vec![0; PIECE];
+        for index in 0..size.div_ceil(PIECE as u64) as usize {
             let mut header = [0; LENGTH];
             source.read_exact(&mut header)?;
             let length = u32::from_le_bytes(header) as usize;
-            if !(TAG..=TAG + block::get_maximum_output_size(PIECE)).contains(&length) {
-                return Err(io::ErrorKind::InvalidData.into());
-            }
-            let mut piece = vec![0; LENGTH + length];
+            let piece = sealed.get_mut(..LENGTH + length).filter(|_| length >= TAG);
+            let piece = piece.ok_or(io::ErrorKind::InvalidData)?;
             piece[..LENGTH].copy_from_slice(&header);
             source.read_exact(&mut piece[LENGTH..])?;
-            on_progress();
-            Ok(piece)
-        };
-        (0..size.div_ceil(PIECE as u64)).map(read_piece).collect::<io::Result<_>>().map(Self)
-    }
-
-    /// The file's pieces, with `None` for one that was changed or sealed under another key.
-    pub(crate) fn open(&self, key: &Secret) -> impl Iterator<Item = Option<Vec<u8>>> {
-        let cipher = ChaCha20Poly1305::new(key.into());
-        self.0.iter().enumerate().map(move |(index, piece)| {
-            let (tag, body) = piece[LENGTH..].split_at(TAG);
-            let (tag, mut body) = (Tag::try_from(tag).ok()?, body.to_vec());
-            cipher.decrypt_inout_detached(&nonce(index), &[], (&mut *body).into(), &tag).ok()?;
-            block::decompress(&body, PIECE).ok()
-        })
+            if keeps {
+                kept.push(piece.to_vec());
+            }
+            let (tag, body) = piece[LENGTH..].split_at_mut(TAG);
+            let mut open = || {
+                let tag = Tag::try_from(&*tag).ok()?;
+                cipher
+                    .decrypt_inout_detached(&nonce(index), &[], (&mut *body).into(), &tag)
+                    .ok()?;
+                block::decompress_into(body, &mut plain).ok()
+            };
+            let length = open();
+            take(length.map(|it| &plain[..it]));
+        }
+        Ok(Self(kept))
     }
 }
 
@@ -84,8 +88,10 @@ mod tests {
     const KEY: Secret = [1; 32];
 
     fn opened(wire: &[u8], size: usize, key: &Secret) -> Option<Vec<u8>> {
-        let archive = Archive::read(wire, size as u64, || {}).ok()?;
-        Some(archive.open(key).collect::<Option<Vec<_>>>()?.concat())
+        let mut pieces = Vec::new();
+        let take = |piece: Option<&[u8]>| pieces.push(piece.map(Vec::from));
+        Archive::open(wire, size as u64, key, false, take).ok()?;
+        Some(pieces.into_iter().collect::<Option<Vec<_>>>()?.concat())
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -17,7 +17,7 @@ const CACHE_ID: &str = "installing";
 
 pub struct Target {
     path: PathBuf,
-    pub size: u64,
+    size: u64,
     digest: Vec<u8>,
     /// The temporary directory that holds this program. deploy.sh removes it.
     own_directory: PathBuf,
@@ -65,22 +65,31 @@ impl Target {
         is_whole
     }
 
+    /// Installs the binary while its archive arrives. Returns the archive, if it `keeps` that.
     pub fn install(
         &self,
-        archive: &Archive,
+        source: impl Read,
         key: &Secret,
+        keeps: bool,
         mut on_progress: impl FnMut(),
-    ) -> Result<(), Failure> {
-        let draft = self.own_directory.join("draft");
-        let mut file =
-            File::options().write(true).create(true).truncate(true).mode(0o700).open(&draft)?;
-        let mut hash = Sha256::new();
-        for piece in archive.open(key) {
-            let piece = piece.ok_or(Failure::Damaged)?;
-            hash.update(&piece);
-            file.write_all(&piece)?;
+    ) -> Result<Archive, Failure> {
+        let (draft, mut hash) = (self.own_directory.join("draft"), Sha256::new());
+        let file = File::options().write(true).create(true).truncate(true).mode(0o700).open(&draft);
+        let mut file = file.map_err(Failure::from);
+        // After a failure the rest is still read, or it would be taken for the head's next order.
+        let write = |piece: Option<&[u8]>| {
             on_progress();
-        }
+            let Ok(open) = &mut file else { return };
+            let written = piece.ok_or(Failure::Damaged).and_then(|piece| {
+                hash.update(piece);
+                Ok(open.write_all(piece)?)
+            });
+            if let Err(failure) = written {
+                file = Err(failure);
+            }
+        };
+        let archive = Archive::open(source, self.size, key, keeps, write);
+        let (archive, file) = (archive.map_err(|_| Failure::Damaged)?, file?);
         if !hash.finalize().starts_with(&self.digest) {
             return Err(Failure::Damaged);
         }
@@ -90,7 +99,7 @@ impl Target {
         if fs::hard_link(&draft, &self.path).is_err() && !self.is_installed() {
             fs::rename(&draft, &self.path)?;
         }
-        self.is_installed().then_some(()).ok_or(Failure::NoRoom)
+        self.is_installed().then_some(archive).ok_or(Failure::NoRoom)
     }
 
     /// An agent unpacks the library first, and then exits at the end of its input. If this fails,

@@ -15,6 +15,8 @@ use std::process::{self, ExitCode};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::fcntl::{FcntlArg, fcntl};
+
 pub use self::archive::Archive;
 use self::install::{Failure, Target};
 pub use self::message::{Order, Reply, Secret};
@@ -47,9 +49,13 @@ fn serve(target: &Target) -> io::Result<ExitCode> {
         let reply = match Order::parse(&line).ok_or(io::ErrorKind::UnexpectedEof)? {
             Order::Look if target.is_installed() => Reply::Installed,
             Order::Look => Reply::Failed,
-            Order::Receive { key } => take(target, Ok(&mut input), &key, &mut held),
-            Order::Fetch { key, token, addresses } => {
-                take(target, peer::call(&addresses, token), &key, &mut held)
+            Order::Receive { key } => {
+                // What a pipe does not take, sshd buffers at a high cost. This may be a socket.
+                let _ = fcntl(&input, FcntlArg::F_SETPIPE_SZ(1 << 20));
+                take(target, Ok(&mut input), &key, true, &mut held)
+            }
+            Order::Fetch { key, keeps, token, addresses } => {
+                take(target, peer::call(&addresses, token), &key, keeps, &mut held)
             }
             Order::Unpack => {
                 target.unpack();
@@ -67,25 +73,24 @@ fn serve(target: &Target) -> io::Result<ExitCode> {
     }
 }
 
-/// Reads the archive from `source` and installs the binary. `held` gets the archive if it is good.
+/// Reads the archive from `source` and installs the binary. `held` gets a good one that is kept.
 fn take(
     target: &Target,
     source: io::Result<impl Read>,
     key: &Secret,
+    keeps: bool,
     held: &mut Arc<Archive>,
 ) -> Reply {
     let mut told = Instant::now();
-    let mut on_progress = || {
+    let on_progress = || {
         if told.elapsed() > PROGRESS_INTERVAL {
             told = Instant::now();
             tell(&Reply::Progress);
         }
     };
-    let Ok(archive) = source.and_then(|it| Archive::read(it, target.size, &mut on_progress)) else {
-        return Reply::Failed;
-    };
-    match target.install(&archive, key, on_progress) {
-        Ok(()) => {
+    let Ok(source) = source else { return Reply::Failed };
+    match target.install(source, key, keeps, on_progress) {
+        Ok(archive) => {
             *held = Arc::new(archive);
             Reply::Installed
         }

@@ -24,6 +24,8 @@ pub enum Order {
     /// Takes the archive from the loader that has this token, at any of its addresses.
     Fetch {
         key: Secret,
+        /// Whether `Listen` may follow.
+        keeps: bool,
         token: Secret,
         addresses: Vec<SocketAddr>,
     },
@@ -67,8 +69,9 @@ impl Order {
         let words = match self {
             Self::Look => "look".into(),
             Self::Receive { key } => format!("receive {}", hex::encode(key)),
-            Self::Fetch { key, token, addresses } => {
-                format!("fetch {} {}{}", hex::encode(key), hex::encode(token), list(addresses))
+            Self::Fetch { key, keeps, token, addresses } => {
+                let [key, token] = [key, token].map(hex::encode);
+                format!("fetch {key} {keeps} {token}{}", list(addresses))
             }
             Self::Unpack => "unpack".into(),
             Self::Listen { token, ports, addresses } => {
@@ -88,6 +91,7 @@ impl Order {
             "receive" => Self::Receive { key: secret(words.next())? },
             "fetch" => Self::Fetch {
                 key: secret(words.next())?,
+                keeps: words.next()?.parse().ok()?,
                 token: secret(words.next())?,
                 addresses: parse_list(words)?,
             },

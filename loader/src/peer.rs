@@ -97,7 +97,8 @@ mod tests {
     fn only_a_caller_with_the_token_is_served() {
         let archive = Arc::new(Archive::seal(b"rcx", &[1; 32]));
         let addresses = listen(&[Ipv4Addr::LOCALHOST.into(); 2], 0..=0, [2; 32], &archive);
-        let copy = Archive::read(call(&addresses, [2; 32]).unwrap(), 3, || {}).unwrap();
+        let source = call(&addresses, [2; 32]).unwrap();
+        let copy = Archive::open(source, 3, &[1; 32], true, |_| {}).unwrap();
         assert_eq!(copy.pieces(), archive.pieces());
 
         let mut stranger = TcpStream::connect(addresses[0]).unwrap();

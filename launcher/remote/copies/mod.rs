@@ -75,14 +75,14 @@ impl Loader<'_> {
             connector.turn.end();
             return Ok(());
         }
-        let seed = self.obtain().await?;
+        let (seed, has_archive) = self.obtain().await?;
         // The map and this host have a reference each.
         if filling.is_some() && Arc::strong_count(&cache) > 2 {
             self.ask(Order::Unpack).await?;
         }
         filling.take();
         connector.turn.end();
-        if !copies.scheduler.needs_source() {
+        if !has_archive || !copies.scheduler.needs_source() {
             return Ok(());
         }
         let (token, SocketConfig { ports, .. }) = (secret()?, &connector.shared.network);
@@ -98,8 +98,8 @@ impl Loader<'_> {
     }
 
     /// Has the binary installed. Returns the head's copy if this host got one, since others wait
-    /// for as long as that is held.
-    async fn obtain(&mut self) -> Result<Option<HeadCopy>, Stop> {
+    /// for as long as that is held, and whether the loader has kept the archive.
+    async fn obtain(&mut self) -> Result<(Option<HeadCopy>, bool), Stop> {
         let (scheduler, key) = (&self.connector.shared.copies.scheduler, self.binary.secret);
         let copy = match scheduler.supplier().await {
             Supplier::Head(copy) => copy,
@@ -107,10 +107,11 @@ impl Loader<'_> {
                 // An address that this host has too, such as Docker's bridge, would lead back here.
                 let mut addresses = fetch.addresses.clone();
                 addresses.retain(|it| self.addresses.iter().all(|(_, own)| *own != it.ip()));
-                let order = Order::Fetch { key, token: fetch.token, addresses };
+                let keeps = scheduler.needs_source();
+                let order = Order::Fetch { key, keeps, token: fetch.token, addresses };
                 if self.ask(order).await? == Reply::Installed {
                     fetch.succeeded();
-                    return Ok(None);
+                    return Ok((None, keeps));
                 }
                 fetch.failed()
             }
@@ -122,7 +123,7 @@ impl Loader<'_> {
             copy.note_progress();
         }
         match self.reply(Duration::ZERO, || copy.note_progress()).await? {
-            Reply::Installed => Ok(Some(copy)),
+            Reply::Installed => Ok((Some(copy), true)),
             _ => Err(Stop::Failed(ConnectError::Final(
                 "rcx's binary was damaged on its way there.\n\
                  Check that your start-up files and any --rsh command pass input on unchanged."
