@@ -157,7 +157,18 @@ fn in_init(job: &JobState, members: &Members<'_>, waiting: &Members<'_>) -> Opti
     let size = waiting.first().filter(|_| !waiters.is_empty())?.1.size;
     if members.len() >= size as usize {
         let awaited = ranks_where(members, |_, state| state.phase == Phase::Joining);
-        return Some(Wait { call: None, waiters, awaited, reason: Reason::Stuck });
+        // The others waited for a rank that has only just come, so the init is moving again.
+        let is_new = |&rank: &u32| {
+            waiters.binary_search(&rank).is_err()
+                && status(job, rank).is_some_and(|it| it.activity != Activity::Stopped)
+        };
+        let is_moving = awaited.iter().any(is_new);
+        return (!is_moving).then_some(Wait {
+            call: None,
+            waiters,
+            awaited,
+            reason: Reason::Stuck,
+        });
     }
     let joined: BTreeSet<u32> = members.iter().map(|&(rank, _)| rank).collect();
     let awaited = (0..job.size()).filter(|rank| !joined.contains(rank)).collect();

@@ -69,6 +69,22 @@ fn an_init_that_waits_for_a_rank_that_has_exited_ends_at_once() {
 }
 
 #[test]
+fn a_rank_that_has_only_just_entered_init_is_blamed_only_if_it_is_stopped() {
+    for activity in [Activity::Running, Activity::Stopped] {
+        let mut sim = Simulation::new();
+        sim.pass(100.0);
+        let (waited, asked) = (sim.now, sim.now);
+        let heartbeat = HeartbeatStatus { longest_wait: waited, ..HeartbeatStatus::default() };
+        sim.emit(0, RunReport::Heartbeat(heartbeat));
+        let waiting = |rank| (rank, RankStatus { unchanged: waited, ..at(4, 0, 0) });
+        let last = (3, RankStatus { activity, ..at(4, 0, 0) });
+        sim.emit(0, RunReport::RankStatuses(asked, vec![waiting(0), waiting(1)]));
+        sim.emit(2, RunReport::RankStatuses(asked, vec![waiting(2), last]));
+        assert_eq!(sim.warnings().len(), usize::from(activity == Activity::Stopped));
+    }
+}
+
+#[test]
 fn an_init_of_some_ranks_does_not_need_the_ones_that_have_exited() {
     let mut sim = Simulation::new();
     sim.exit(3, ended(WaitStatus::Code(0)));
