@@ -43,8 +43,10 @@ impl HeadConn {
             move || {
                 loop {
                     thread::sleep(pause);
-                    if lock(&shared.1).elapsed() > pause {
-                        let mut link = lock(&shared.0);
+                    // The loop holds the link while it waits for events, and is not held up then.
+                    if lock(&shared.1).elapsed() > pause
+                        && let Ok(mut link) = shared.0.try_lock()
+                    {
                         link.receive();
                         link.transmit();
                     }

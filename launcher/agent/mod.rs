@@ -138,7 +138,7 @@ struct Agent {
     is_done: bool,
     /// The job may be restarted, and the ranks' exits are not in the cache yet.
     must_store_exits: bool,
-    next_tick: Instant,
+    last_tick: Instant,
     next_heartbeat: Instant,
 }
 
@@ -164,7 +164,7 @@ impl Agent {
             may_restart: false,
             is_done: false,
             must_store_exits: false,
-            next_tick: Instant::now(),
+            last_tick: Instant::now(),
             next_heartbeat: Instant::now() + TICK,
         })
     }
@@ -178,7 +178,7 @@ impl Agent {
                 self.handle(message).unwrap_or_else(|error| self.fail(error));
             }
             self.take_signals();
-            if self.next_tick <= Instant::now() {
+            if self.next_tick() <= Instant::now() {
                 self.tick();
             }
             match self.head.state() {
@@ -227,7 +227,8 @@ impl Agent {
     }
 
     fn wait(&self) {
-        let mut wake = self.stacks.deadline().map_or(self.next_tick, |it| it.min(self.next_tick));
+        let next_tick = self.next_tick();
+        let mut wake = self.stacks.deadline().map_or(next_tick, |it| it.min(next_tick));
         if self.suspended.is_none() {
             wake =
                 self.teardown.as_ref().and_then(Teardown::deadline).map_or(wake, |it| it.min(wake));
@@ -378,10 +379,23 @@ impl Agent {
         }
     }
 
+    /// With no recorder page to read, only the heartbeats need a tick.
+    fn tick_length(&self) -> Duration {
+        let interval = protocol::heartbeat_interval(self.host_timeout);
+        match (self.ranks.is_traced(), self.ranks.have_pages()) {
+            (true, _) => interval.min(TRACE_TICK),
+            (false, true) => interval.min(TICK),
+            (false, false) => interval,
+        }
+    }
+
+    fn next_tick(&self) -> Instant {
+        self.last_tick + self.tick_length()
+    }
+
     fn tick(&mut self) {
         let (now, interval) = (Instant::now(), protocol::heartbeat_interval(self.host_timeout));
-        let tick = interval.min(if self.ranks.is_traced() { TRACE_TICK } else { TICK });
-        self.next_tick = now + tick;
+        self.last_tick = now;
         if self.suspended.is_some() || self.is_done {
             return;
         }
@@ -401,7 +415,7 @@ impl Agent {
         let heartbeat = self.ranks.sample();
         let is_urgent = heartbeat.mismatch.is_some() || !heartbeat.longest_wait.is_zero();
         if (is_urgent || self.next_heartbeat <= now) && !self.head.is_busy() {
-            self.next_heartbeat = now + interval - tick / 2;
+            self.next_heartbeat = now + interval - self.tick_length() / 2;
             self.head.send(RunReport::Heartbeat(heartbeat));
         }
     }

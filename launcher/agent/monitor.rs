@@ -20,6 +20,8 @@ use crate::protocol::{Activity, HeartbeatStatus, RankStatus};
 
 /// An OOM kill explains an exit up to this much later, since freeing a large process takes time.
 const MEMORY_KILL_WINDOW: Duration = Duration::from_secs(30);
+/// Reading the kernel's counts is the larger part of an idle agent's work.
+const BETWEEN_MEMORY_SAMPLES: Duration = Duration::from_secs(3);
 
 pub struct RankMonitor {
     rank: Pid,
@@ -191,18 +193,26 @@ impl RankMonitor {
 pub struct MemoryKills {
     count: Option<u64>,
     latest: Option<Instant>,
+    sampled: Instant,
 }
 
 impl MemoryKills {
     pub fn new() -> Self {
-        Self { count: Self::count(), latest: None }
+        Self { count: Self::count(), latest: None, sampled: Instant::now() }
     }
 
     fn count() -> Option<u64> {
         os::keyed_number("/proc/vmstat", "oom_kill ")
     }
 
-    pub fn sample(&mut self) {
+    pub fn sample_if_due(&mut self) {
+        if self.sampled.elapsed() >= BETWEEN_MEMORY_SAMPLES {
+            self.sample();
+        }
+    }
+
+    fn sample(&mut self) {
+        self.sampled = Instant::now();
         let count = Self::count();
         if count > self.count {
             (self.count, self.latest) = (count, Some(Instant::now()));

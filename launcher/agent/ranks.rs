@@ -337,6 +337,10 @@ impl Ranks {
         }
     }
 
+    pub fn have_pages(&self) -> bool {
+        self.running.values().any(|rank| rank.monitor.page().is_some())
+    }
+
     pub fn is_traced(&self) -> bool {
         self.trace.is_some()
     }
@@ -378,7 +382,7 @@ impl Ranks {
 
     pub fn sample(&mut self) -> HeartbeatStatus {
         self.hold_limits(self.held_until.is_some());
-        self.memory_kills.sample();
+        self.memory_kills.sample_if_due();
         let mut heartbeat = HeartbeatStatus::default();
         self.running.values_mut().for_each(|rank| rank.monitor.sample(&mut heartbeat));
         heartbeat
