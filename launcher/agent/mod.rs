@@ -102,6 +102,7 @@ pub fn main() -> Result<ExitCode> {
         }
         Ok(ToAgent::Conn(ConnRequest::Kill(other))) => handover::kill(other, workspace.cache()),
         Ok(ToAgent::Conn(ConnRequest::Command(request))) => command::serve(request, input),
+        Ok(ToAgent::Conn(ConnRequest::Relay)) => remote::tree_relay(input),
         // The head has dropped this connection unused.
         _ => Ok(()),
     };

@@ -90,6 +90,11 @@ pub fn step_aside() -> Aside {
     Aside(())
 }
 
+/// Whether something else, such as a prompt, has the terminal.
+pub fn is_aside() -> bool {
+    state().asides > 0
+}
+
 impl Drop for Aside {
     fn drop(&mut self) {
         state().asides -= 1;

@@ -1,15 +1,17 @@
 //! The set-up phase of an attempt: prepares the agents, places the ranks, sends files, opens the
 //! rendezvous and tells the agents to start.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::Duration;
 
 use rcx_runtime::topology::HostTopology;
+use tokio::time::timeout;
 
 use super::input;
 use super::payload::Algorithms;
 use super::{Head, Target, topology};
 use crate::base::error::{Error, code};
-use crate::base::{limits, os};
+use crate::base::{format, full_screen, limits, log, os};
 use crate::files::sharing::Sharing;
 use crate::protocol::{
     JobInfo, OutputStream, Prepare, Presence, RankStart, Ready, SetupReply, SetupRequest, Start,
@@ -20,6 +22,9 @@ use crate::spec::{self, Job, Placement, RankPlace};
 
 /// How many bytes of each stream may be in flight to the console, from all hosts together.
 const CREDIT: u64 = 2 << 20;
+/// After this long without any reply, the user is told which hosts are awaited. By then the default
+/// host timeout has named any host that is silent.
+const NAME_MISSING_AFTER: Duration = Duration::from_secs(45);
 
 /// Why the job cannot start, and the host at fault if another could take its place.
 pub struct SetupError {
@@ -53,11 +58,12 @@ pub async fn prepare_agents(
     }
     let (credit, is_described) = (credit(hosts), topology.is_some());
     agents.broadcast(SetupRequest::Prepare(Prepare { credit, is_described, ..prepare }));
-    let mut answers = Vec::new();
-    while answers.len() < hosts {
-        let (host, SetupReply::Ready(ready)) = recv(agents).await? else {
+    let (mut answers, mut unready) = (Vec::new(), (0..hosts).collect::<BTreeSet<_>>());
+    while !unready.is_empty() {
+        let (host, SetupReply::Ready(ready)) = recv_or_name(agents, &unready).await? else {
             return Err(unexpected_reply());
         };
+        unready.remove(&host);
         answers.push((host, *ready));
     }
     answers.sort_by_key(|&(host, _)| host);
@@ -66,6 +72,30 @@ pub async fn prepare_agents(
 
 /// The next reply from any agent. Heartbeats are passed over, and a lost host is an error.
 pub async fn recv(agents: &mut AgentPool) -> Result<(usize, SetupReply)> {
+    recv_or_name(agents, &BTreeSet::new()).await
+}
+
+/// If no reply comes for long, this names the hosts that have not been reached, or else `unready`.
+async fn recv_or_name(
+    agents: &mut AgentPool,
+    unready: &BTreeSet<usize>,
+) -> Result<(usize, SetupReply)> {
+    if let Ok(reply) = timeout(NAME_MISSING_AFTER, next_reply(agents)).await {
+        return reply;
+    }
+    let (missing, advice): (Vec<usize>, _) = match agents.unreached().len() {
+        0 => (unready.iter().copied().collect(), "; a file system or a GPU driver there may hang"),
+        _ => (agents.unreached().collect(), " to answer"),
+    };
+    // At a prompt, it is the user who is awaited.
+    if !missing.is_empty() && !full_screen::is_aside() {
+        let hosts = format::some_of(missing.into_iter().map(|it| agents.names[it].clone()));
+        log::say(format_args!("still waiting for {hosts}{advice}"));
+    }
+    next_reply(agents).await
+}
+
+async fn next_reply(agents: &mut AgentPool) -> Result<(usize, SetupReply)> {
     loop {
         match agents.next().await {
             (host, AgentEvent::Message(ToHead::Setup(reply))) => return Ok((host, reply)),

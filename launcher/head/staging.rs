@@ -37,7 +37,7 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
         awaited += job.hosts.len();
     }
     let bar = progress_bar("staging");
-    let mut files: u64 = 0;
+    let (mut files, mut unanswered_offers, mut unsent) = (0_u64, awaited, Vec::new());
     while awaited > 0 {
         let (host, SetupReply::Stage(answer)) = recv(agents).await? else {
             return Err(unexpected_reply());
@@ -45,7 +45,14 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
         match answer {
             FromReceiver::Wanted(wanted) => {
                 awaited = awaited + wanted.len() - 1;
-                for (index, name) in wanted {
+                unanswered_offers -= 1;
+                unsent.extend(wanted.into_iter().map(|(index, name)| (index, host, name)));
+                // A relay is sent one copy for those of its hosts that get a file at the same time.
+                if agents.has_tree && unanswered_offers > 0 {
+                    continue;
+                }
+                unsent.sort_unstable();
+                for (index, host, name) in unsent.drain(..) {
                     files += 1;
                     bar.inc_length(manifest.entries[index].stamp.map_or(0, |it| it.size));
                     agents.to(host).send_file(manifest.sources[index].clone(), name);

@@ -13,7 +13,7 @@ pub const RECONNECT_FOR: Duration = Duration::from_secs(30);
 /// Part of the error of an agent whose lease has run out.
 pub const LEASE_ENDED: &str = "it could not hear from rcx for too long";
 
-/// A connection starts with `Init`, `Resume`, `Kill` or `Command`.
+/// A connection starts with `Init`, `Resume`, `Kill`, `Command` or `Relay`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ConnRequest {
     Init(Init),
@@ -28,6 +28,8 @@ pub enum ConnRequest {
     Close,
     /// The head has given the host up, so the agent acts as if its lease had run out.
     Abandon,
+    /// Makes this process a relay of the launch tree; see `remote::tree`.
+    Relay,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -51,13 +51,18 @@ impl Outbox {
 
     /// The next bytes to write. Report how many were taken with [`Self::wrote`].
     pub fn unwritten(&mut self) -> &[u8] {
+        self.unwritten_chunk().map_or(&[], |(chunk, next)| &chunk[*next..])
+    }
+
+    /// [`Self::unwritten`], as a chunk and an index into it.
+    pub fn unwritten_chunk(&mut self) -> Option<&(Chunk, usize)> {
         if self.writing.is_none() {
             self.writing = match self.urgent.is_empty() {
                 true => self.queue.pop_front(),
                 false => Some((Arc::new(mem::take(&mut self.urgent)), 0)),
             };
         }
-        self.writing.as_ref().map_or(&[], |(chunk, next)| &chunk[*next..])
+        self.writing.as_ref()
     }
 
     pub fn wrote(&mut self, length: usize) {

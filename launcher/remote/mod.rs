@@ -14,6 +14,7 @@ mod relay;
 mod slurm;
 mod source;
 mod ssh;
+mod tree;
 mod tunnel;
 
 use std::env;
@@ -36,6 +37,7 @@ use self::process::{ChildRole, StderrBuffer};
 pub use self::relay::main as relay;
 pub use self::slurm::dial::main as dial;
 pub use self::slurm::is_slurmstepd;
+pub use self::tree::main as tree_relay;
 use crate::base::error::{Error, Result};
 use crate::base::{environment, os};
 use crate::protocol::resume::Liveness;
@@ -50,11 +52,11 @@ const NO_ANSWER_REMEDY: &str =
 pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
-pub struct Connection {
+pub struct Connection<W = Writer> {
     /// The agent's stdout, from just after its greeting.
     pub reader: Reader,
     /// The agent's stdin.
-    pub writer: Writer,
+    pub writer: W,
     pub process: RemoteProcess,
 }
 
@@ -66,6 +68,8 @@ pub struct Connector {
     is_handed_over: bool,
     /// Of the one host that this clone connects to.
     turn: Turn,
+    /// On a relay of the launch tree: where the head wants that host to be found.
+    login: Option<Arc<ssh::Login>>,
     shared: Arc<ConnectorState>,
 }
 
@@ -95,6 +99,7 @@ impl Connector {
             may_ask: true,
             is_handed_over: options.is_handed_over,
             turn: Turn::default(),
+            login: None,
             shared: Arc::new(shared),
         }
     }

@@ -15,8 +15,8 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::conn::{AgentConn, Context};
-use super::source::Source;
-use super::{Connector, relay};
+use super::source::{FileToSend, Source};
+use super::{Connector, relay, tree};
 use crate::base::error::Error;
 use crate::protocol::resume::Chunk;
 use crate::protocol::{AgentId, ConnReport, ToAgent, ToHead, frame};
@@ -54,11 +54,7 @@ pub struct Frames(pub(super) Chunk);
 #[derive(Serialize, Deserialize)]
 pub enum Request<F = Frames> {
     Frames(F),
-    /// A file that is read piece by piece as it is sent.
-    File {
-        from: OsString,
-        to: OsString,
-    },
+    File(FileToSend),
     /// Takes effect at once, whatever is queued before it.
     Close,
 }
@@ -66,6 +62,10 @@ pub enum Request<F = Frames> {
 pub struct AgentPool {
     /// The agents that have answered, each with its host.
     pub ids: Vec<(usize, AgentId)>,
+    /// Whether hosts are reached through the relays of a launch tree, as far as that works.
+    pub has_tree: bool,
+    /// By host, for messages.
+    pub names: Vec<String>,
     senders: Vec<AgentSender>,
     is_open: Vec<bool>,
     notices: UnboundedReceiver<Notice>,
@@ -104,7 +104,7 @@ impl<F> Request<F> {
     pub(super) fn map<G>(self, convert: impl FnOnce(F) -> G) -> Request<G> {
         match self {
             Self::Frames(frames) => Request::Frames(convert(frames)),
-            Self::File { from, to } => Request::File { from, to },
+            Self::File(file) => Request::File(file),
             Self::Close => Request::Close,
         }
     }
@@ -120,7 +120,7 @@ impl AgentSender {
     }
 
     pub fn send_file(&self, from: PathBuf, to: OsString) {
-        self.request(Request::File { from: from.into(), to });
+        self.request(Request::File(FileToSend { from: from.into(), to, pieces: Arc::default() }));
     }
 
     fn request(&self, request: Request) {
@@ -141,7 +141,7 @@ impl AgentPool {
         let senders = hosts.iter().enumerate().map(sender).collect();
         let (local, remote): (Vec<_>, Vec<_>) =
             hosts.iter().cloned().enumerate().partition(|(_, host)| host.is_local());
-        let mut tasks = JoinSet::new();
+        let (mut tasks, has_tree) = (JoinSet::new(), tree::is_used(&remote, options));
         if !remote.is_empty() {
             tasks.spawn_local(relay::start(remote, options.clone(), for_relay, report.clone()));
         }
@@ -149,6 +149,8 @@ impl AgentPool {
         tasks.spawn_local(serve(local, context, for_local));
         Self {
             ids: Vec::new(),
+            has_tree,
+            names: hosts.iter().map(Host::to_string).collect(),
             senders,
             is_open: vec![true; hosts.len()],
             notices,

@@ -4,9 +4,11 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::future::pending;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::{JoinHandle, spawn_blocking};
 
@@ -25,16 +27,34 @@ pub struct Source {
     upload: Option<Upload>,
 }
 
-struct Upload {
-    from: OsString,
-    to: OsString,
-    /// `None` before the first read, and during one.
-    file: Option<File>,
-    reading: Option<JoinHandle<io::Result<Piece>>>,
+/// A file that is read piece by piece as it is sent.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FileToSend {
+    pub from: OsString,
+    pub to: OsString,
+    /// Hosts that share these get the same chunks, which a relay is then sent only once.
+    #[serde(skip)]
+    pub pieces: Arc<Mutex<Vec<ReadPiece>>>,
 }
 
-/// The file, handed back by the thread that read it, and what it read.
-type Piece = (File, Vec<u8>);
+/// A piece that has been read. It lasts while a connection holds its chunk.
+#[derive(Clone, Default)]
+pub struct ReadPiece {
+    chunk: Weak<Vec<u8>>,
+    is_last: bool,
+}
+
+struct Upload {
+    source: FileToSend,
+    next_piece: usize,
+    /// `None` before the first read, and during one.
+    file: Option<File>,
+    /// The thread hands the file back.
+    reading: Option<JoinHandle<(Option<File>, io::Result<Piece>)>>,
+}
+
+/// A frame of the file, and whether it is the last.
+type Piece = (Chunk, bool);
 
 impl Source {
     pub fn new(requests: UnboundedReceiver<Request>, hosts: usize) -> Self {
@@ -48,8 +68,8 @@ impl Source {
             Some(upload) => upload,
             none => match self.requests.recv().await {
                 Some(Request::Frames(frames)) => return Ok(frames.into_chunk()),
-                Some(Request::File { from, to }) => {
-                    none.insert(Upload { from, to, file: None, reading: None })
+                Some(Request::File(source)) => {
+                    none.insert(Upload { source, next_piece: 0, file: None, reading: None })
                 }
                 Some(Request::Close) | None => pending().await,
             },
@@ -57,29 +77,56 @@ impl Source {
         if backlog > self.window {
             return pending().await;
         }
-        let bytes = upload.read().await.map_err(|error| {
-            Error::launch(format!("cannot read {}: {error}", Path::new(&upload.from).display()))
+        let (chunk, is_last) = upload.read().await.map_err(|error| {
+            let from = Path::new(&upload.source.from).display();
+            Error::launch(format!("cannot read {from}: {error}"))
         })?;
-        let path = upload.to.clone();
-        if bytes.len() < FILE_CHUNK as usize {
+        if is_last {
             self.upload = None;
         }
-        Ok(Frames::new([SetupRequest::File { path, bytes }]).into_chunk())
+        Ok(chunk)
     }
 }
 
 impl Upload {
-    async fn read(&mut self) -> io::Result<Vec<u8>> {
+    async fn read(&mut self) -> io::Result<Piece> {
         let reading = self.reading.get_or_insert_with(|| {
-            let (file, path) = (self.file.take(), self.from.clone());
+            let (source, index, mut file) =
+                (self.source.clone(), self.next_piece, self.file.take());
             spawn_blocking(move || {
-                let (file, mut bytes) = (file.map_or_else(|| File::open(path), Ok)?, Vec::new());
-                (&file).take(FILE_CHUNK).read_to_end(&mut bytes)?;
-                Ok((file, bytes))
+                let piece = source.piece(index, &mut file);
+                (file, piece)
             })
         });
-        let (file, bytes) = reading.await??;
-        (self.file, self.reading) = (Some(file), None);
-        Ok(bytes)
+        let (file, piece) = reading.await?;
+        (self.file, self.reading, self.next_piece) = (file, None, self.next_piece + 1);
+        piece
+    }
+}
+
+impl FileToSend {
+    /// Blocks. It opens `file` if it has to read.
+    fn piece(&self, index: usize, file: &mut Option<File>) -> io::Result<Piece> {
+        // The lock is held during the read, so that hosts which ask together get one chunk.
+        let mut pieces = self.pieces.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(read) = pieces.get(index)
+            && let Some(chunk) = read.chunk.upgrade()
+        {
+            return Ok((chunk, read.is_last));
+        }
+        let file = match file {
+            Some(file) => file,
+            none => none.insert(File::open(&self.from)?),
+        };
+        file.seek(SeekFrom::Start(index as u64 * FILE_CHUNK))?;
+        let mut bytes = Vec::new();
+        file.take(FILE_CHUNK).read_to_end(&mut bytes)?;
+        let is_last = bytes.len() < FILE_CHUNK as usize;
+        let chunk = Frames::new([SetupRequest::File { path: self.to.clone(), bytes }]).into_chunk();
+        if pieces.len() == index {
+            pieces.push(ReadPiece::default());
+        }
+        pieces[index] = ReadPiece { chunk: Arc::downgrade(&chunk), is_last };
+        Ok((chunk, is_last))
     }
 }

@@ -15,6 +15,7 @@ use crate::base::{environment, log, program};
 
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 const PARALLELISM: usize = 64;
+const TREE_ABOVE: &str = "RCX_TREE_ABOVE";
 
 /// How agents are started on hosts other than this machine.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -33,6 +34,8 @@ pub struct RemoteOptions {
     pub timeout: Option<Duration>,
     /// How many connections may be in set-up at once.
     pub parallelism: usize,
+    /// With more SSH hosts than this, relays log in to most of them.
+    pub tree_above: usize,
     /// Variables to start the agents with.
     pub agent_env: Vec<(OsString, OsString)>,
     /// `--iface` and `--ports`, for the ports that are opened to start agents.
@@ -51,6 +54,8 @@ impl RemoteOptions {
             method,
             timeout,
             parallelism,
+            // Up to here all logins run at once, so a relay would only delay them.
+            tree_above: PARALLELISM,
             agent_env,
             network: SocketConfig::default(),
             listeners,
@@ -93,7 +98,13 @@ impl HostOptions {
             }
         };
         let timeout = self.host_timeout.map_or(Some(HOST_TIMEOUT), |it| it.0);
-        Ok((hosts, RemoteOptions::new(method, timeout)))
+        let mut options = RemoteOptions::new(method, timeout);
+        if let Some(text) = std::env::var_os(TREE_ABOVE).filter(|it| !it.is_empty()) {
+            options.tree_above = text.to_str().and_then(|it| it.parse().ok()).ok_or_else(|| {
+                Error::usage(format!("{TREE_ABOVE} is {text:?}; give a number of hosts"))
+            })?;
+        }
+        Ok((hosts, options))
     }
 
     /// The command that an mpirun line has asked for. Unlike `--rsh`, it is for other hosts only.

@@ -9,7 +9,6 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
@@ -20,6 +19,7 @@ use self::outage::{Outage, finished};
 use self::wire::{Transfer, Wire, transfer};
 use super::pool::{AgentEvent, Notice};
 use super::source::Source;
+use super::tree::Tree;
 use super::{Connector, RemoteProcess};
 use crate::base::error::Error;
 use crate::base::os;
@@ -39,6 +39,7 @@ pub struct Context {
     /// Set while the head does not take the notices. Nothing is acknowledged meanwhile, so the
     /// agents hold back.
     pub is_backed_up: Rc<Cell<bool>>,
+    pub tree: Rc<Tree>,
     isolation: Rc<Isolation>,
 }
 
@@ -46,7 +47,7 @@ impl Context {
     pub fn new(connector: Connector, notices: UnboundedSender<Notice>) -> Self {
         let isolation =
             Rc::new(Isolation::new(connector.timeout, connector.is_handed_over, isolation::now()));
-        Self { connector, notices, is_backed_up: Rc::default(), isolation }
+        Self { connector, notices, is_backed_up: Rc::default(), tree: Rc::default(), isolation }
     }
 
     /// Runs for ever, so that a gap between its turns shows that this machine slept.
@@ -110,8 +111,9 @@ impl AgentConn {
     }
 
     pub async fn serve(mut self, mut source: Source, mut closed: oneshot::Receiver<()>) {
+        let Context { tree, connector, .. } = &self.context;
         let connection = tokio::select! {
-            connection = Box::pin(super::connect(&self.host, &self.context.connector)) => connection,
+            connection = Box::pin(tree.connect(self.index, &self.host, connector)) => connection,
             _ = &mut closed => return,
         };
         match connection {
@@ -259,7 +261,7 @@ impl AgentConn {
         let write = async {
             let mut writer = writer?;
             while self.outbox.has_unwritten() {
-                let length = writer.write(self.outbox.unwritten()).await.ok()?;
+                let length = writer.write(&mut self.outbox).await.ok()?;
                 self.outbox.wrote(length);
             }
             Some(())

@@ -3,6 +3,7 @@
 
 use std::future::pending;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -15,6 +16,7 @@ use crate::protocol::{
     AGENT_KILLED, ConnRequest, RECONNECT_FOR, Resume, ToAgent, frame, heartbeat_interval, last_try,
 };
 use crate::remote::pool::AgentEvent;
+use crate::remote::tree::Sink;
 use crate::remote::{Connection, connect};
 use crate::spec::Timeout;
 
@@ -33,7 +35,7 @@ type Task<T> = Option<Pin<Box<dyn Future<Output = T>>>>;
 /// What has been done since the agent was last heard.
 #[derive(Default)]
 pub struct Outage {
-    pub connecting: Task<Result<Connection>>,
+    pub connecting: Task<Result<Connection<Sink>>>,
     tries: u32,
     /// The last words of a broken connection, while they are collected and afterwards.
     pub ending: Task<String>,
@@ -107,13 +109,14 @@ impl AgentConn {
         let pause = (FIRST_PAUSE * ((1 << self.outage.tries.min(8)) - 1)).min(LONGEST_PAUSE);
         self.outage.tries += 1;
         let (host, connector) = (self.host.clone(), self.context.connector.without_prompts());
+        let (tree, index) = (Rc::clone(&self.context.tree), self.index);
         self.outage.connecting = Some(Box::pin(async move {
             sleep(pause).await;
-            connect(&host, &connector).await
+            tree.reconnect(index, &host, &connector).await
         }));
     }
 
-    pub(super) fn on_connection(&mut self, connection: Result<Connection>) {
+    pub(super) fn on_connection(&mut self, connection: Result<Connection<Sink>>) {
         let connection = match connection {
             Ok(connection) => connection,
             Err(error) => {

@@ -3,16 +3,17 @@
 use std::future::pending;
 use std::io;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 
 use crate::protocol::frame::Decoder;
 use crate::protocol::resume::Outbox;
-use crate::remote::{Connection, Reader, RemoteProcess, Writer};
+use crate::remote::tree::Sink;
+use crate::remote::{Connection, Reader, RemoteProcess};
 
 pub struct Wire {
     pub reader: Reader,
     /// `None` after a failed write. The reader reports the end, after the agent's last messages.
-    pub writer: Option<Writer>,
+    pub writer: Option<Sink>,
     pub process: RemoteProcess,
     pub decoder: Decoder,
     /// `Resume` has not been answered yet.
@@ -20,7 +21,10 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn new(Connection { reader, writer, process }: Connection, is_resuming: bool) -> Self {
+    pub fn new(
+        Connection { reader, writer, process }: Connection<Sink>,
+        is_resuming: bool,
+    ) -> Self {
         Self { reader, writer: Some(writer), process, decoder: Decoder::default(), is_resuming }
     }
 }
@@ -35,7 +39,7 @@ pub async fn transfer(wire: &mut Option<Wire>, outbox: &mut Outbox) -> Transfer 
     let Some(Wire { reader, writer, decoder, .. }) = wire else { return pending().await };
     let write = async {
         match writer.as_mut().filter(|_| outbox.has_unwritten()) {
-            Some(writer) => writer.write(outbox.unwritten()).await,
+            Some(writer) => writer.write(outbox).await,
             None => pending().await,
         }
     };

@@ -25,6 +25,9 @@ use crate::remote::pool::{AgentEvent, Frames, Notice, Request};
 use crate::remote::ssh::{Passphrases, Terminal};
 use crate::spec::{Host, RemoteOptions};
 
+/// Keeps a frame far below its limit when thousands of hosts are sent thousands of files.
+const MOST_IN_BATCH: usize = 1 << 17;
+
 /// Kept here, since each attempt at a job has a new relay.
 static PASSPHRASES: LazyLock<Mutex<Passphrases>> = LazyLock::new(Mutex::default);
 
@@ -90,7 +93,7 @@ async fn write(
     loop {
         writer.write_all(&std::mem::take(&mut bytes)).await?;
         let message = tokio::select! {
-            1.. = requests.recv_many(&mut queued, usize::MAX) => batch(std::mem::take(&mut queued)),
+            1.. = requests.recv_many(&mut queued, MOST_IN_BATCH) => batch(std::mem::take(&mut queued)),
             Some(answer) = answers.recv() => ToRelay::Answer(answer),
             else => return Ok(()),
         };

@@ -2,7 +2,8 @@
 //! `job-relay`.
 //!
 //! It has a process group of its own, so it goes on answering the agents while the head is suspended
-//! or blocked. If the head is killed, it tells them at once. Every message names its host.
+//! or blocked. If the head is killed, it tells them at once. Every message names its host. In a large
+//! job it is the root of the launch `tree`.
 
 mod client;
 mod server;

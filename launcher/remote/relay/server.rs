@@ -1,12 +1,13 @@
 //! The relay's process. Its standard input is a socket to the head.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 use std::rc::Rc;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use nix::unistd::{Pid, getpgid, getppid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -23,6 +24,7 @@ use crate::base::signals::Signals;
 use crate::protocol::frame::{self, Decoder};
 use crate::remote::conn::Context;
 use crate::remote::pool::{self, Frames, Notice, Request};
+use crate::remote::tree::Tree;
 use crate::remote::{Connector, block_on, ssh};
 
 const WRITE_SIZE: usize = 256 << 10;
@@ -54,7 +56,8 @@ async fn serve() -> io::Result<()> {
 
     let ((queue, requests), (notices, noticed)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-    let context = Context::new(Connector::new(&options), notices);
+    let mut context = Context::new(Connector::new(&options), notices);
+    context.tree = Rc::new(Tree::start(&hosts, &options, &context.connector));
     spawn_local(context.clone().watch_for_sleep());
     spawn_local(read(reader, queue));
     let writing = spawn_local(write(writer, noticed, messages, Rc::clone(&context.is_backed_up)));
@@ -73,7 +76,13 @@ async fn read(
             match message {
                 ToRelay::Requests { frames, requests } => {
                     let frames: Vec<Frames> = frames.into_iter().map(Frames::from).collect();
-                    for (host, request) in requests {
+                    let mut files = HashMap::new();
+                    for (host, mut request) in requests {
+                        // Hosts that are sent a file at the same time share its pieces.
+                        if let Request::File(file) = &mut request {
+                            let pieces = files.entry((file.from.clone(), file.to.clone()));
+                            file.pieces = Arc::clone(pieces.or_default());
+                        }
                         let _ = queue.send((host, request.map(|index| frames[index].clone())));
                     }
                 }

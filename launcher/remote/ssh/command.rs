@@ -51,7 +51,8 @@ pub async fn connect(
     let shell = |extra: &[&str], role: ChildRole| {
         // An ssh that lacks this setting would refuse it.
         let stdin: &[&str] = if config.is_on("stdinnull") { &["-oStdinNull=no"] } else { &[] };
-        let mut command = ssh(host, &[&PLAIN, stdin, extra].concat());
+        let overruled: Vec<&str> = config.options.iter().map(String::as_str).collect();
+        let mut command = ssh(host, &[&PLAIN, stdin, &overruled, extra].concat());
         command.arg(deploy::SHELL);
         start(command, role)
     };

@@ -37,6 +37,8 @@ pub struct Config {
     values: Values,
     /// Whether the `ssh` command is installed.
     pub has_command: bool,
+    /// The options that tell the `ssh` command of what has been overruled.
+    pub options: Vec<String>,
 }
 
 impl Config {
@@ -65,7 +67,7 @@ impl Config {
             }
             Err(error) => return Err(ConnectError::Final(format!("cannot run ssh -G: {error}"))),
         };
-        Ok(Self { alias: host.name.clone(), values, has_command })
+        Ok(Self { alias: host.name.clone(), values, has_command, options: Vec::new() })
     }
 
     pub fn all(&self, key: &str) -> &[String] {
@@ -83,6 +85,11 @@ impl Config {
 
     pub fn turn_on(&mut self, key: &str) {
         self.values.insert(key.into(), vec!["yes".into()]);
+    }
+
+    pub fn overrule(&mut self, key: &str, value: &str) {
+        self.values.insert(key.into(), vec![value.into()]);
+        self.options.push(format!("-o{key}={value}"));
     }
 
     pub fn hostname(&self) -> &str {
@@ -103,7 +110,8 @@ impl Config {
             return Some(name);
         }
         // A live master connection may be the only way in that needs no second factor.
-        if self.has_command && self.get("controlpath").is_some_and(|it| self.path(it).exists()) {
+        let master = self.get("controlpath").filter(|_| self.is_on("controlpath"));
+        if self.has_command && master.is_some_and(|it| self.path(it).exists()) {
             return Some("ControlPath");
         }
         if self.has_command && self.is_on("forwardagent") {

@@ -20,6 +20,8 @@ pub struct Known {
     pub keys: Vec<KnownKey>,
     revoked: Vec<KnownKey>,
     pub has_authority: bool,
+    /// All of them, as the lines of a file in which they apply to any name.
+    pub lines: String,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -52,6 +54,7 @@ impl Known {
                 let kind = words.next().map(kind_of_key);
                 let key = words.next().and_then(PublicKey::from_base64);
                 let Some(key) = key.filter(|key| kind == Some(key.kind())) else { continue };
+                known.lines += format!("{} * {}\n", marker.unwrap_or(""), key.text()).trim_start();
                 let entry = KnownKey { key, file: file.clone(), line };
                 match marker {
                     None => known.keys.push(entry),

@@ -15,6 +15,7 @@ mod login;
 mod pattern;
 mod policy;
 mod pump;
+mod relayed;
 mod session;
 mod terminal;
 mod trust;
@@ -27,6 +28,7 @@ use tokio::sync::Mutex;
 use self::config::Config;
 use self::key::PublicKey;
 pub use self::login::Passphrases;
+pub use self::relayed::{Login, forwarded_agent};
 pub use self::terminal::Terminal;
 use super::relay::{self, Question};
 use super::{ConnectError, Connection, Connector, NO_ANSWER_REMEDY, deploy};
@@ -74,6 +76,8 @@ pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection, C
     if !connector.may_ask {
         config.turn_on("batchmode");
     }
+    let applied = connector.login.as_ref().map(|it| it.apply(&mut config)).transpose();
+    let _known_hosts = applied.map_err(|error| ConnectError::Final(error.to_string()))?;
     let error = match config.beyond_libssh2() {
         Some(setting) => SshError::Unsupported(setting.into()),
         None => match open_shell(host, &config, connector).await {

@@ -51,6 +51,13 @@ impl Trust {
         self.known.has_authority || self.without_port().has_authority
     }
 
+    /// [`Known::lines`], or `None` if they would admit no key.
+    pub fn known_lines(&self) -> Option<String> {
+        let bare = self.without_port();
+        let admits = |known: &Known| known.has_authority || !known.keys.is_empty();
+        (admits(&self.known) || admits(&bare)).then(|| self.known.lines.clone() + &bare.lines)
+    }
+
     /// Sorts first the algorithms for which a key is on file, as ssh does. Otherwise a host with
     /// several keys could present one that looks changed.
     pub fn order(&self, algorithms: &mut [&str]) {

@@ -11,9 +11,10 @@ use super::*;
 use crate::support::{Cluster, Run};
 
 /// Prints its pid, and exits once the file `go` exists.
-const GATED: &str = "echo rank $RANK pid $$; until [ -e go ]; do sleep 0.02; done; echo done $RANK";
+pub const GATED: &str =
+    "echo rank $RANK pid $$; until [ -e go ]; do sleep 0.02; done; echo done $RANK";
 
-fn open_gate(cluster: &Cluster) {
+pub fn open_gate(cluster: &Cluster) {
     fs::write(cluster.shared().join("go"), "").unwrap();
 }
 

@@ -19,6 +19,7 @@ mod stock_nccl;
 mod stragglers;
 mod terminal;
 mod trainer;
+mod tree;
 mod unattended;
 
 use std::fs;
