@@ -39,7 +39,9 @@ pub unsafe fn divide_using(
     unsafe {
         match set {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => x86::Avx512::divide(data_type, data, count, divisor),
+            InstructionSet::Avx512Bf16 | InstructionSet::Avx512 => {
+                x86::Avx512::divide(data_type, data, count, divisor)
+            }
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2 => x86::Avx2::divide(data_type, data, count, divisor),
             _ => divide_all(data_type, data, count, divisor),

@@ -10,6 +10,8 @@
 //! - A NaN result has every bit set but the sign; the fnuz types have only `0x80`.
 
 mod average;
+#[cfg(target_arch = "x86_64")]
+mod avx512_bf16;
 mod division;
 mod format;
 mod number;
@@ -20,6 +22,7 @@ mod vector;
 mod x86;
 
 use std::fmt;
+use std::sync::LazyLock;
 
 pub use division::{divide, divide_using};
 pub use scaling::{element, scale};
@@ -29,6 +32,8 @@ use crate::{DataType, Operator, average_divisor, average_weight};
 /// The vector instructions that a [`Reducer`] uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InstructionSet {
+    /// AVX-512 with its conversion to bf16.
+    Avx512Bf16,
     Avx512,
     Avx2,
     /// What every CPU of the architecture has: SSE2 or NEON.
@@ -37,17 +42,23 @@ pub enum InstructionSet {
 
 impl InstructionSet {
     /// The fastest comes first.
-    pub const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
+    pub const ALL: [Self; 4] = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
 
     /// Returns the fastest that this CPU has.
     #[inline]
     pub fn best() -> Self {
-        Self::ALL.into_iter().find(|set| set.is_available()).unwrap_or(Self::Portable)
+        static BEST: LazyLock<InstructionSet> = LazyLock::new(|| {
+            let mut sets = InstructionSet::ALL.into_iter();
+            sets.find(|set| set.is_available()).unwrap_or(InstructionSet::Portable)
+        });
+        *BEST
     }
 
     #[inline]
     pub fn is_available(self) -> bool {
         match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => x86::has_avx512() && is_x86_feature_detected!("avx512bf16"),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => x86::has_avx512(),
             #[cfg(target_arch = "x86_64")]
@@ -60,6 +71,7 @@ impl InstructionSet {
 impl fmt::Display for InstructionSet {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
+            Self::Avx512Bf16 => "AVX-512 BF16",
             Self::Avx512 => "AVX-512",
             Self::Avx2 => "AVX2",
             Self::Portable => "portable",
@@ -74,6 +86,7 @@ pub struct Reducer {
 }
 
 impl Reducer {
+    #[inline]
     pub fn new(data_type: DataType, operator: Operator) -> Self {
         Self { kernel: kernel(InstructionSet::best(), data_type, operator) }
     }
@@ -117,7 +130,11 @@ impl Averager {
         let kernel = match set {
             _ if !set.is_available() => None,
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => average::kernel::<x86::Avx512>(data_type),
+            InstructionSet::Avx512Bf16 if data_type == DataType::BF16 => Some(avx512_bf16::AVERAGE),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512Bf16 | InstructionSet::Avx512 => {
+                average::kernel::<x86::Avx512>(data_type)
+            }
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2 => average::kernel::<x86::Avx2>(data_type),
             _ => average::kernel::<reduce::Portable>(data_type),
@@ -151,7 +168,11 @@ impl Averager {
 fn kernel(set: InstructionSet, data_type: DataType, operator: Operator) -> reduce::Kernel {
     match set {
         #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx512 => reduce::kernel::<x86::Avx512>(data_type, operator),
+        InstructionSet::Avx512Bf16 if data_type == DataType::BF16 => avx512_bf16::kernel(operator),
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx512Bf16 | InstructionSet::Avx512 => {
+            reduce::kernel::<x86::Avx512>(data_type, operator)
+        }
         #[cfg(target_arch = "x86_64")]
         InstructionSet::Avx2 => reduce::kernel::<x86::Avx2>(data_type, operator),
         _ => reduce::kernel::<reduce::Portable>(data_type, operator),

@@ -92,6 +92,7 @@ fn the_best_instruction_set_is_the_one_that_the_kernel_reports() {
     let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap();
     let has = |flag| cpu.split_whitespace().any(|word| word == flag);
     let expected = match (has("avx512bw"), has("avx2")) {
+        (true, _) if has("avx512_bf16") => InstructionSet::Avx512Bf16,
         (true, _) => InstructionSet::Avx512,
         (_, true) => InstructionSet::Avx2,
         _ => InstructionSet::Portable,
@@ -121,6 +122,48 @@ fn every_16_bit_value_combines_by_the_rules() {
             let inputs = [(0..1 << 16).collect(), samples(data_type, 1 << 16, &mut random)];
             check(data_type, operator, &inputs, None);
         }
+    }
+}
+
+/// A CPU may round a whole vector in one way if it has only ordinary numbers, and in another if not.
+#[test]
+fn bf16_has_the_same_bits_among_ordinary_numbers_and_beside_one_that_is_not() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let all: Vec<u64> = (0..1 << 16).collect();
+    // Numbers within a few binades of each other, whose sums have every kind of tie.
+    let near: Vec<u64> = all.iter().map(|it| it ^ random.u64(..1 << 10)).collect();
+    let opposite: Vec<u64> = near.iter().map(|it| it ^ 0x8000).collect();
+    // Two subnormals, a subnormal sum and product of normals, NaNs, and an overflow in the rounding.
+    let corners = [
+        [0x0001, 0x0002],
+        [0x0081, 0x8080],
+        [0x0080, 0x3f00],
+        [0x7f81, 0x3f80],
+        [0xffc5, 0xffc5],
+        [0x7f80, 0xff80],
+        [0x7f7f, 0x7b00],
+    ];
+    let alone = [0, 1].map(|input| {
+        let in_each_lane = corners.iter().flat_map(|corner| {
+            (0..32 * 32).map(move |at| if at / 32 == at % 32 { corner[input] } else { 0x3fc1 })
+        });
+        in_each_lane.collect::<Vec<u64>>()
+    });
+    for operator in OPERATORS {
+        check(BF16, operator, &[all.clone(), near.clone()], None);
+        check(BF16, operator, &[all.clone(), opposite.clone()], None);
+        check(BF16, operator, &alone, None);
+    }
+    for inputs in [[all.clone(), near], [all, opposite], alone] {
+        let averages = InstructionSet::ALL.into_iter().filter_map(|set| {
+            let [mut first, mut second] = inputs.each_ref().map(|it| Buffer::new(BF16, it, 0));
+            let (out, count) = (first.pointer(), inputs[0].len());
+            let averager = Averager::using(set, BF16, 2)?;
+            // SAFETY: separate buffers of `count` elements, and the output is the first.
+            unsafe { averager.average(out, &[out, second.pointer()], [1; 2], count) };
+            Some(first.elements())
+        });
+        assert!(averages.collect::<Vec<_>>().is_sorted_by(|a, b| a == b));
     }
 }
 
