@@ -177,20 +177,11 @@ pub(crate) fn of_direct_path(shots: u32, ranks: u32, memory: Memory, request: &R
 /// The largest block that one shot reduces faster than two.
 pub(crate) fn one_shot_limit(ranks: u32, memory: Memory) -> u64 {
     match memory {
-        Memory::Host if ranks <= 2 => 16 * 1024,
         Memory::Host => 32 * 1024 / u64::from(ranks),
         Memory::Device if ranks <= 2 => 2 * 1024 * 1024,
         Memory::Device if ranks <= 4 => 128 * 1024,
         Memory::Device => 64 * 1024,
     }
-}
-
-/// Whether a plan beats the direct path. In a plan the root of a broadcast can run ahead, where a
-/// direct path keeps ranks in step. With more ranks the direct path makes up for that by writing
-/// the data only once.
-pub(crate) fn link_beats_direct_path(ranks: u32, memory: Memory, request: &Request) -> bool {
-    (request.collective, memory, ranks) == (Collective::Broadcast, Memory::Host, 2)
-        && request.block_bytes() > 4 * 1024
 }
 
 /// Between GPUs that are not fully connected, a direct path sends half of its bytes through the

@@ -218,10 +218,6 @@ impl Selector {
         offered
             .find(usable)
             .or_else(|| self.pivot(request).filter(usable))
-            .or_else(|| {
-                cost::link_beats_direct_path(self.nodes.ranks(), self.memory, request)
-                    .then(|| self.cheapest(request, usable))?
-            })
             .or_else(|| self.direct_paths(request).find(usable))
             .or_else(|| self.cheapest(request, usable))
     }

@@ -7,9 +7,14 @@ use serde::{Deserialize, Serialize};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+// It is boxed so that a result fits in a register, which shows in the time of a small call.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("{message}")]
-pub struct Error {
+#[error("{}", .0.message)]
+#[serde(transparent)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Details {
     kind: ErrorKind,
     message: Box<str>,
     /// The rank of the communicator that caused the error, if one did.
@@ -42,23 +47,30 @@ pub enum ErrorKind {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into().into(), culprit: None, witness: None }
+        Self(Box::new(Details {
+            kind,
+            message: message.into().into(),
+            culprit: None,
+            witness: None,
+        }))
     }
 
-    pub(crate) fn caused_by(self, rank: u32) -> Self {
-        Self { culprit: Some(rank), ..self }
+    pub(crate) fn caused_by(mut self, rank: u32) -> Self {
+        self.0.culprit = Some(rank);
+        self
     }
 
-    pub(crate) fn seen_by(self, rank: u32) -> Self {
-        Self { witness: Some(rank), ..self }
+    pub(crate) fn seen_by(mut self, rank: u32) -> Self {
+        self.0.witness = Some(rank);
+        self
     }
 
     pub(crate) fn witness(&self) -> Option<u32> {
-        self.witness
+        self.0.witness
     }
 
     pub(crate) fn culprit(&self) -> Option<u32> {
-        self.culprit
+        self.0.culprit
     }
 
     pub fn argument(message: impl Into<String>) -> Self {
@@ -85,7 +97,7 @@ impl Error {
     }
 
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 }
 

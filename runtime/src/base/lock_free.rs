@@ -10,6 +10,9 @@ pub(crate) const RING_MESSAGES: usize = 64;
 pub(crate) const RING_BYTES: usize = 512 * 1024;
 /// The bytes that a rank can publish to all peers in one round of a shared-memory collective.
 pub(crate) const SLOT_BYTES: usize = 256 * 1024;
+/// How many broadcasts a root can run ahead of its peers, and the bytes of each at most.
+pub(crate) const QUEUE_CELLS: usize = 32;
+pub(crate) const CELL_BYTES: usize = 4096;
 
 /// A plain value in shared memory. A separate atomic orders the accesses to it.
 #[repr(transparent)]

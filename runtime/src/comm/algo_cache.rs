@@ -66,11 +66,16 @@ impl AlgoCache {
     #[inline]
     pub(super) fn choose(&mut self, request: Request) -> &Algorithm {
         if self.last.as_ref().is_none_or(|(last, _)| *last != request) {
-            let algorithm = self.predict(&request);
-            self.announce(&request, &algorithm);
-            self.last = Some((request, algorithm));
+            self.choose_anew(request);
         }
         &self.last.as_ref().expect("it was just set").1
+    }
+
+    #[inline(never)]
+    fn choose_anew(&mut self, request: Request) {
+        let algorithm = self.predict(&request);
+        self.announce(&request, &algorithm);
+        self.last = Some((request, algorithm));
     }
 
     pub(super) fn announce(&mut self, request: &Request, algorithm: &Algorithm) {

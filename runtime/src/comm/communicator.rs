@@ -123,9 +123,9 @@ impl Communicator {
     /// The call's addresses are valid for its counts. Nothing else writes to its buffers, or reads
     /// its output, until it has returned or its stream has run it.
     #[inline]
-    pub unsafe fn submit(&self, call: Call) -> Result<()> {
+    pub unsafe fn submit(&self, mut call: Call) -> Result<()> {
         // SAFETY: the call's buffers stay valid until it has returned or its stream has run it.
-        unsafe { self.comm.run_alone(self.comm.prepare(call)?) }.map(drop)
+        unsafe { self.comm.submit(&mut call, |_| ()) }.map(drop)
     }
 
     /// Like [`Self::submit`], for a [`group`](crate::group).

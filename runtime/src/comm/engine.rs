@@ -73,7 +73,36 @@ impl Engine {
         self.host_messages.withdraw();
     }
 
+    /// Numbers a small collective on host memory, and tries to run it without a future. Returns
+    /// whether it has ended, or `None` if it is not small, in which case nothing has happened.
+    ///
+    /// # Safety
+    /// As for [`Self::run`]. After false, [`Self::run_host_collective`] follows with the same call.
+    #[inline]
+    pub(super) unsafe fn try_at_once(
+        &mut self,
+        shared: &CommShared,
+        call: &Call,
+        collective: &CollectiveCall,
+    ) -> Option<bool> {
+        let CpuEngine { executor, algo_cache, .. } = &mut self.host;
+        if call.count == 0 || !executor.is_small(call, algo_cache.choose(request(call, collective)))
+        {
+            return None;
+        }
+        let choice = algo_cache.forced_fingerprint();
+        self.enter_collective(shared, call, Memory::Host, choice);
+        let ctx = CallCtx { shared, signature: &self.last_collective };
+        // SAFETY: the call is validated, not empty and small, and its buffers are reserved for it.
+        let has_ended = unsafe { self.host.executor.try_at_once(ctx, call, collective) };
+        if has_ended {
+            shared.recorder.finished(ctx.signature.number());
+        }
+        Some(has_ended)
+    }
+
     /// Like [`Self::run`] for a single collective on host memory, which needs no allocation.
+    /// `has_begun` says that [`Self::try_at_once`] has numbered it.
     ///
     /// # Safety
     /// As for [`Self::run`].
@@ -82,8 +111,16 @@ impl Engine {
         &mut self,
         shared: &CommShared,
         prepared: &Prepared,
+        has_begun: bool,
     ) -> Result<()> {
-        let scheduled = self.schedule(shared, prepared)?;
+        let scheduled = match has_begun {
+            true => Scheduled {
+                call: &prepared.call,
+                signature: self.last_collective,
+                algorithm: Some(Algorithm::OneShot),
+            },
+            false => self.schedule(shared, prepared)?,
+        };
         // SAFETY: the call is validated. Its buffers stay valid until this future ends, and until
         // then nothing else writes to them or reads the output.
         unsafe { self.host.run(shared, &scheduled) }.await
@@ -237,13 +274,21 @@ impl Engine {
                 }
                 signature
             }
-            _ => {
-                let signature = Signature::after(&self.last_collective, call, on_device);
-
-                self.enter(shared, signature.with_choice(choice.unwrap_or(0)))
-            }
+            _ => self.enter_collective(shared, call, *memory, choice),
         };
         Ok(Scheduled { call, signature, algorithm })
+    }
+
+    #[inline]
+    fn enter_collective(
+        &mut self,
+        shared: &CommShared,
+        call: &Call,
+        memory: Memory,
+        choice: Option<u64>,
+    ) -> Signature {
+        let signature = Signature::after(&self.last_collective, call, memory == Memory::Device);
+        self.enter(shared, signature.with_choice(choice.unwrap_or(0)))
     }
 
     #[inline]

@@ -1,27 +1,19 @@
 //! Runs the calls, inits and finalizes of a group concurrently, on their communicators' engines.
-//! The C ABI and the Rust API both end here. A lone call is a group of one.
+//! The C ABI and the Rust API both end here, except for a [lone call](super::lone_call) on host memory.
 
-use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::Poll;
 use std::time::Instant;
 
 use rcx_algorithms::Memory;
 
 use super::algo_cache::request;
-use super::outcome::BETWEEN_INTERRUPT_CHECKS;
 use super::{Comm, InitKind, Prepared, init};
 use crate::base::os::spawn_thread;
 use crate::base::wait::{self, BoxFuture};
 use crate::recorder::GroupShape;
 use crate::types::call::Operation;
-use crate::{Error, ErrorKind, Result};
-
-/// A call on this many elements is timed from its start. Otherwise a rank that never waits would
-/// count the transfer as its own work, while its peers count it as waiting.
-const TIMED_COUNT: usize = 4096;
+use crate::{Error, Result};
 
 pub enum GroupOp {
     Call(Arc<Comm>, Prepared),
@@ -52,71 +44,6 @@ impl GroupOp {
 }
 
 impl Comm {
-    /// Runs a prepared call outside a group. Returns false if it continues in the background.
-    ///
-    /// # Safety
-    /// As for [`run_group`].
-    #[inline]
-    pub unsafe fn run_alone(self: &Arc<Self>, prepared: Prepared) -> Result<bool> {
-        self.queue.drain();
-        let is_collective = matches!(prepared.call.operation, Operation::Collective(_));
-        if is_collective && prepared.memory == Memory::Host && self.config.is_blocking {
-            let is_large = prepared.call.count >= TIMED_COUNT;
-            let run = async |engine: &mut super::Engine| {
-                // SAFETY: `prepare` has validated the call. Its host buffers are valid and reserved
-                // for it until `run_alone` returns, and `block_on` ends the future first.
-                unsafe { engine.run_host_collective(self.shared(), &prepared) }.await
-            };
-            return self.run_timed(is_large, self.with_engine(run)).map(|()| true);
-        }
-        // SAFETY: the group is this one call, whose buffers are valid and reserved for it until it
-        // has ended or, on a GPU, until its stream has run it.
-        unsafe { run_group(vec![GroupOp::Call(Arc::clone(self), prepared)]) }
-    }
-
-    /// Like [`Self::run_alone`] on a blocking communicator. While a collective on host memory waits, it
-    /// asks `is_interrupted` now and then, and aborts the communicator if that returns true.
-    ///
-    /// # Safety
-    /// As for [`run_group`].
-    pub(super) unsafe fn run_unless(
-        self: &Arc<Self>,
-        prepared: Prepared,
-        is_interrupted: &mut dyn FnMut() -> bool,
-    ) -> Result<()> {
-        let interrupted = || Error::new(ErrorKind::Aborted, "the call was interrupted");
-        if !self.queue.drain_unless(is_interrupted) {
-            self.interrupt();
-            return Err(interrupted());
-        }
-        let is_message =
-            matches!(prepared.call.operation, Operation::Send { .. } | Operation::Receive { .. });
-        if prepared.memory == Memory::Device || is_message {
-            // SAFETY: the buffers are valid and reserved for the call until it has ended or, on a
-            // GPU, until its stream has run it.
-            return unsafe { self.run_alone(prepared) }.map(drop);
-        }
-        // SAFETY: `prepare` has validated the call. Its buffers are valid and reserved for it until
-        // this function returns, and the future is dropped first.
-        let mut call = pin!(self.with_engine(async |engine| unsafe {
-            engine.run_host_collective(self.shared(), &prepared).await
-        }));
-        let mut asked = None;
-        let interruptible = poll_fn(|context| {
-            if wait::about_to_sleep()
-                && asked.get_or_insert_with(Instant::now).elapsed() >= BETWEEN_INTERRUPT_CHECKS
-            {
-                if is_interrupted() {
-                    self.interrupt();
-                    return Poll::Ready(Err(interrupted()));
-                }
-                asked = Some(Instant::now());
-            }
-            call.as_mut().poll(context)
-        });
-        self.run_timed(prepared.call.count >= TIMED_COUNT, interruptible)
-    }
-
     /// Records which way a group's messages go, by which the head recognises a pipeline.
     fn record_directions(&self, calls: &[Prepared]) {
         let Some(&(rank, _)) = self.place.get() else { return };
@@ -133,7 +60,7 @@ impl Comm {
 
     /// Runs calls on host memory, and records how long they kept the rank waiting.
     #[inline]
-    fn run_timed<F: Future>(&self, from_start: bool, calls: F) -> F::Output {
+    pub(super) fn run_timed<F: Future>(&self, from_start: bool, calls: F) -> F::Output {
         let mut waits_since = from_start.then(Instant::now);
         let output = wait::block_on_timed(calls, &mut waits_since);
         if let Some(since) = waits_since {

@@ -12,6 +12,7 @@ mod exit;
 mod group;
 mod in_flight;
 mod init;
+mod lone_call;
 mod mailbox;
 mod message;
 mod network;
@@ -51,6 +52,8 @@ use crate::{Error, ErrorKind, Result};
 use engine::Engine;
 use mailbox::Mailbox;
 use queue::Queue;
+
+type HeldEngine<'a> = MutexGuard<'a, Option<Engine>>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -195,12 +198,22 @@ impl Comm {
 
     /// Runs `work` under the communicator's failure guard, with the engine to itself.
     #[inline]
+    async fn with_engine<T>(&self, work: impl AsyncFnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+        self.with_held_engine(None, work).await
+    }
+
+    /// Like [`Self::with_engine`], for a caller that may hold the engine already.
+    #[inline]
     #[expect(
         clippy::await_holding_lock,
         reason = "futures stay on one thread, and nothing blocks on it but abort"
     )]
-    async fn with_engine<T>(&self, work: impl AsyncFnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-        let mut engine = match self.try_engine() {
+    async fn with_held_engine<T>(
+        &self,
+        held: Option<HeldEngine<'_>>,
+        work: impl AsyncFnOnce(&mut Engine) -> Result<T>,
+    ) -> Result<T> {
+        let mut engine = match held.or_else(|| self.try_engine()) {
             Some(engine) => engine,
             None => Box::pin(self.wait_for_engine()).await,
         };
@@ -231,7 +244,7 @@ impl Comm {
     }
 
     #[inline]
-    fn try_engine(&self) -> Option<MutexGuard<'_, Option<Engine>>> {
+    fn try_engine(&self) -> Option<HeldEngine<'_>> {
         match self.engine.try_lock() {
             Ok(engine) => Some(engine),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
@@ -240,7 +253,7 @@ impl Comm {
     }
 
     /// Locks the engine without blocking, since another future of this thread's group may hold it.
-    async fn wait_for_engine(&self) -> MutexGuard<'_, Option<Engine>> {
+    async fn wait_for_engine(&self) -> HeldEngine<'_> {
         let _contender = self.contend();
         poll_fn(|_| {
             wait::set_spin_policy(SpinPolicy::Yield);
@@ -251,7 +264,7 @@ impl Comm {
     }
 
     /// Locks the engine outside a future.
-    fn lock_engine(&self) -> MutexGuard<'_, Option<Engine>> {
+    fn lock_engine(&self) -> HeldEngine<'_> {
         self.try_engine().unwrap_or_else(|| {
             let _contender = self.contend();
             lock(&self.engine)

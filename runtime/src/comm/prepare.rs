@@ -18,11 +18,17 @@ pub struct Prepared {
 impl Comm {
     #[inline]
     pub fn prepare(&self, mut call: Call) -> Result<Prepared> {
+        let memory = self.validate(&mut call)?;
+        Ok(Prepared { call, memory, file: None })
+    }
+
+    /// Like [`Self::prepare`], without moving the call. Returns the memory that it runs in.
+    #[inline]
+    pub(super) fn validate(&self, call: &mut Call) -> Result<Memory> {
         let (rank, ranks) = self.place()?;
         let given = [call.input, call.output.cast_const()];
         call.validate(rank, ranks)?;
-        let memory = gpu::locate(self.gpu.as_ref(), &call, given)?;
-        Ok(Prepared { call, memory, file: None })
+        gpu::locate(self.gpu.as_ref(), call, given)
     }
 
     /// Prepares a call to be run by `file`, whatever the file's size range. A custom file's buffers

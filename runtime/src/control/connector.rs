@@ -95,7 +95,9 @@ impl Connector<'_> {
     /// Opens a connection for the CPU executor. The lower rank connects, and the higher accepts.
     pub(crate) async fn open(self, peer: u32, channel: ChannelId) -> Result<Connection> {
         let (rank, doorbell) = (self.peers.rank, self.peers.infos.summary(peer).doorbell);
-        let shm = |memory| Connection::shm(memory, rank, (peer, channel), doorbell);
+        let shm = |memory| {
+            Connection::shm(memory, rank, (peer, channel), doorbell, self.peers.home_node(peer))
+        };
         if rank > peer {
             Ok(match self.accept_from(peer, channel).await? {
                 ConnectHandle::File(file) => shm(SharedMemory::map(file, SHM_BYTES)?),

@@ -12,6 +12,7 @@ use crate::base::log;
 use crate::base::os::lock;
 use crate::base::wait::SpinPolicy;
 use crate::bootstrap::{ControlSocket, DialError, Key, Route, Secret, Table, dial};
+use crate::topology::NumaMap;
 use crate::{Error, ErrorKind, Signature};
 
 pub(crate) struct PeerTable {
@@ -64,6 +65,11 @@ impl PeerTable {
 
     pub(crate) fn shares_memory_with(&self, peer: u32) -> bool {
         self.nodes.host_of(peer) == self.nodes.host_of(self.rank)
+    }
+
+    /// Returns the NUMA node for the shared memory of a rank on this host, if there is a choice.
+    pub(crate) fn home_node(&self, rank: u32) -> Option<u32> {
+        NumaMap::of_this_host().home_node(&self.info(rank).cores)
     }
 
     /// Returns a name such as "rank 3 on host2", with the rank in the job where that differs.

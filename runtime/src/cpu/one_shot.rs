@@ -2,14 +2,16 @@
 //! to shared memory, and reads what it needs of every peer's. An allreduce so reads every byte of
 //! every peer, which suits only small calls.
 
+use std::time::Instant;
+
 use rcx_algorithms::Collective;
 
-use super::Task;
 use super::shm_barrier::{INLINE_BYTES, ShmBarrier};
 use super::shm_coll::ShmColl;
 use super::store_mode::StoreMode;
 use super::tiles::{LONGEST_PIECE, TILE_BYTES, Tile};
-use super::zero_copy::ZeroCopy;
+use super::zero_copy::{SMALLEST_BLOCK, ZeroCopy};
+use super::{Task, small_broadcast};
 use crate::Result;
 use crate::base::lock_free::SLOT_BYTES;
 
@@ -25,7 +27,6 @@ struct OneShot<'a> {
     kind: BufferKind,
     /// True if the input has a block for each rank.
     has_block_per_rank: bool,
-    input_stores: StoreMode,
     output_stores: StoreMode,
 }
 
@@ -37,22 +38,54 @@ struct Part {
     bytes: usize,
 }
 
-/// # Safety
-/// The task's buffers are valid.
+/// Returns whether blocks of this size take one round, with none of the provisions for large calls.
 #[inline]
-pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result<()> {
-    if task.block_bytes > TILE_BYTES {
-        // SAFETY: the task's buffers hold its blocks, and are reserved for it until this future
-        // ends.
-        return unsafe { run_in_slices(shm_coll, task) }.await;
-    }
-    let (shot, all) =
-        (OneShot::new(task), Part { in_block: 0, in_slice: 0, bytes: task.block_bytes });
+pub(super) fn is_small(shm_coll: &ShmColl, block_bytes: usize) -> bool {
+    block_bytes < SMALLEST_BLOCK && block_bytes <= shm_coll.barrier.pair_buf_bytes()
+}
+
+/// Runs the call without a future and returns true, unless it fails or must wait for a peer. [`run`]
+/// must then follow, and goes on from there.
+///
+/// # Safety
+/// The task's buffers are valid, and it [`is_small`].
+#[inline]
+pub(super) unsafe fn try_at_once(shm_coll: &mut ShmColl, task: &Task<'_>) -> bool {
     // SAFETY: the task's buffers are valid, the chosen buffer kind holds the whole block, and the
     // barrier separates the writes from the reads.
     unsafe {
-        shot.write_input(&shm_coll.barrier, all);
+        if small_broadcast::serves(task) {
+            return small_broadcast::try_at_once(shm_coll, task);
+        }
+        let (shot, all) = (OneShot::new(task), Part::whole(task));
+        shot.write_input(&shm_coll.barrier, all, StoreMode::Cached);
+        let have_all_arrived = shm_coll.try_sync(task.ctx);
+        if have_all_arrived {
+            shot.copy_own(all);
+            shot.read_output(&shm_coll.barrier, None, all);
+        }
+        have_all_arrived
+    }
+}
+
+/// # Safety
+/// The task's buffers are valid.
+pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result<()> {
+    // SAFETY: the task's buffers are valid until this future ends. The chosen buffer kind holds a
+    // small block whole, and the barrier separates the writes from the reads.
+    unsafe {
+        if small_broadcast::serves(task) {
+            return small_broadcast::run(shm_coll, task).await;
+        }
+        if !is_small(shm_coll, task.block_bytes) {
+            return run_in_slices(shm_coll, task).await;
+        }
+        let (shot, all) = (OneShot::new(task), Part::whole(task));
+        if !shm_coll.has_arrived() {
+            shot.write_input(&shm_coll.barrier, all, StoreMode::Cached);
+        }
         shm_coll.sync(task.ctx).await?;
+        shot.copy_own(all);
         shot.read_output(&shm_coll.barrier, None, all);
     }
     Ok(())
@@ -62,60 +95,56 @@ pub(super) async unsafe fn run(shm_coll: &mut ShmColl, task: &Task<'_>) -> Resul
 /// The task's buffers are valid.
 async unsafe fn run_in_slices(shm_coll: &mut ShmColl, task: &Task<'_>) -> Result<()> {
     let block = task.block_bytes;
-    // In a rooted collective data moves one way, and a cached store would first have to invalidate
-    // the readers' copies of each line.
-    let input_stores =
-        StoreMode::streamed_if(task.collective.has_root() && !task.arithmetic.scales());
-    let shot = OneShot { input_stores, output_stores: task.output_stores(), ..OneShot::new(task) };
+    let shot = OneShot { output_stores: task.output_stores(), ..OneShot::new(task) };
     let slice = match shot.kind {
         BufferKind::Pair => shm_coll.barrier.pair_buf_bytes().min(LONGEST_PIECE),
         _ => SLOT_BYTES,
     };
-    let part = |start: usize, in_slice: usize, most: usize| {
-        let in_block = (start + in_slice).min(block);
-        Part { in_block, in_slice, bytes: most.min(slice - in_slice).min(block - in_block) }
-    };
     // In place, these collectives would overwrite an input that peers are still reading.
     let overwrites = matches!(task.collective, Collective::AllReduce | Collective::AllToAll);
     shm_coll.zero_copy.publish(&shm_coll.barrier, task, !(task.is_in_place && overwrites));
-    let writes = !shm_coll.zero_copy.is_sharing();
-    if writes {
-        // SAFETY: the task's buffers are valid, and a part lies within a block and a shared buffer.
-        unsafe { shot.write_input(&shm_coll.barrier, part(0, 0, slice)) };
-    }
-    input_stores.fence();
-    shm_coll.sync(task.ctx).await?;
-    let any_zero_copy = shm_coll.zero_copy.map_peers(&shm_coll.barrier, task).await?;
+    let mut any_zero_copy = false;
     for start in (0..block).step_by(slice) {
-        let is_last = start + slice >= block;
-        let is_plain = shot.output_stores == StoreMode::Cached && !task.arithmetic.scales();
-        let tile = if is_plain && (is_last || !writes) { slice } else { TILE_BYTES };
-        for at in (0..slice.min(block - start)).step_by(tile) {
-            // SAFETY: the task's buffers are valid, a part lies within a block and a shared buffer,
-            // and all ranks have written this slice. Only an unscaled, cached read is longer than a
-            // tile.
-            unsafe {
-                shot.read_output(
-                    &shm_coll.barrier,
-                    Some(&shm_coll.zero_copy),
-                    part(start, at, tile),
-                );
-                if writes && !is_last {
-                    shot.write_input(&shm_coll.barrier, part(start + slice, at, tile));
-                }
+        let part = Part { in_block: start, in_slice: 0, bytes: slice.min(block - start) };
+        // SAFETY: the task's buffers are valid, and the part lies within a block and a shared
+        // buffer. All ranks have written it once they have arrived.
+        unsafe {
+            if !shm_coll.zero_copy.is_sharing() {
+                shot.write_slice(shm_coll, part);
             }
-        }
-        input_stores.fence();
-        shot.output_stores.fence();
-        // A rank whose input is read in place must learn that all peers have finished reading.
-        if !is_last || any_zero_copy {
-            shm_coll.sync(task.ctx).await?;
+            let all_have_arrived = shm_coll.sync(task.ctx);
+            shot.copy_own(part);
+            shot.output_stores.fence();
+            all_have_arrived.await?;
+            if start == 0 {
+                any_zero_copy = shm_coll.zero_copy.map_peers(&shm_coll.barrier, task).await?;
+            }
+            shot.read_output(&shm_coll.barrier, Some(&shm_coll.zero_copy), part);
+            shot.output_stores.fence();
         }
     }
+    // A rank whose input is read in place must learn that all peers have finished reading, and they
+    // that it had not aborted by then.
     if any_zero_copy {
+        shm_coll.sync(task.ctx).await?;
         shm_coll.sync(task.ctx).await?;
     }
     Ok(())
+}
+
+impl Part {
+    #[inline]
+    fn whole(task: &Task<'_>) -> Self {
+        Self { in_block: 0, in_slice: 0, bytes: task.block_bytes }
+    }
+
+    fn tiles(self) -> impl Iterator<Item = Self> {
+        (0..self.bytes).step_by(TILE_BYTES).map(move |at| Self {
+            in_block: self.in_block + at,
+            in_slice: self.in_slice + at,
+            bytes: TILE_BYTES.min(self.bytes - at),
+        })
+    }
 }
 
 impl<'a> OneShot<'a> {
@@ -128,21 +157,40 @@ impl<'a> OneShot<'a> {
             Collective::AllReduce | Collective::AllGather if task.ranks > 2 => BufferKind::Slot,
             _ => BufferKind::Pair,
         };
-        Self {
-            task,
-            kind,
-            has_block_per_rank: blocks > 1,
-            input_stores: StoreMode::Cached,
-            output_stores: StoreMode::Cached,
-        }
+        Self { task, kind, has_block_per_rank: blocks > 1, output_stores: StoreMode::Cached }
     }
 
-    /// Writes this rank's part of the input to shared memory.
+    /// Like [`Self::write_input`], with the stores that are faster for a large call.
+    ///
+    /// # Safety
+    /// As for [`Self::write_input`].
+    unsafe fn write_slice(&self, shm_coll: &mut ShmColl, part: Part) {
+        let task = self.task;
+        let sends_one_way = match task.collective {
+            Collective::Broadcast | Collective::Scatter => task.rank == task.root,
+            Collective::Reduce | Collective::Gather => task.rank != task.root,
+            _ => false,
+        };
+        // A short write is too quick to time.
+        let has_choice = sends_one_way && !task.arithmetic.scales() && part.bytes >= SMALLEST_BLOCK;
+        if !has_choice {
+            // SAFETY: the caller's promises are the same.
+            return unsafe { self.write_input(&shm_coll.barrier, part, StoreMode::Cached) };
+        }
+        let (stores, start) = (shm_coll.store_choice.next(), Instant::now());
+        // SAFETY: the caller's promises are the same, the input is not scaled, and a fence follows.
+        unsafe { self.write_input(&shm_coll.barrier, part, stores) };
+        stores.fence();
+        let copies = if self.has_block_per_rank { task.ranks as usize - 1 } else { 1 };
+        shm_coll.store_choice.record(stores, copies * part.bytes, start.elapsed());
+    }
+
+    /// Writes this rank's part of the input to shared memory. Only cached stores scale it.
     ///
     /// # Safety
     /// The task's buffers are valid, and the part lies within a block and a shared buffer.
-    #[inline]
-    unsafe fn write_input(&self, barrier: &ShmBarrier, part: Part) {
+    #[inline(always)]
+    unsafe fn write_input(&self, barrier: &ShmBarrier, part: Part, stores: StoreMode) {
         let task = self.task;
         if task.input.is_null() {
             return;
@@ -151,7 +199,7 @@ impl<'a> OneShot<'a> {
         // if the whole input fits.
         let put = |place: *mut u8, index: usize, bytes: usize| unsafe {
             let input = task.input.add(index * task.block_bytes + part.in_block);
-            match self.input_stores {
+            match stores {
                 StoreMode::Cached => task.arithmetic.load(place.add(part.in_slice), input, bytes),
                 stores => stores.copy(place.add(part.in_slice), input, bytes),
             }
@@ -178,50 +226,82 @@ impl<'a> OneShot<'a> {
         }
     }
 
-    /// Fills a part of the output from the peers' inputs and this rank's.
+    /// Returns where the part lies in an input, counting to the block that is meant for this rank.
+    #[inline]
+    fn offset_in_input(&self, part: Part) -> usize {
+        let block = if self.has_block_per_rank { self.task.rank as usize } else { 0 };
+        block * self.task.block_bytes + part.in_block
+    }
+
+    /// Fills what of a part of the output is only a copy of this rank's input, and so needs no peer.
+    ///
+    /// # Safety
+    /// The task's buffers are valid, and the part lies within a block.
+    #[inline(always)]
+    unsafe fn copy_own(&self, part: Part) {
+        let task = self.task;
+        if task.input.is_null() || task.output.is_null() || task.collective.reduces() {
+            return;
+        }
+        let block = match task.collective {
+            Collective::Broadcast | Collective::Scatter => 0,
+            _ => task.rank as usize,
+        };
+        // SAFETY: both buffers hold these ranges, which are the same in place and else disjoint.
+        unsafe {
+            let output = task.output.add(block * task.block_bytes + part.in_block);
+            self.output_stores.copy(output, task.input.add(self.offset_in_input(part)), part.bytes);
+        }
+    }
+
+    /// Fills the rest of a part of the output, from the peers' inputs.
     ///
     /// # Safety
     /// The task's buffers are valid, the part lies within a block and a shared buffer, and all
-    /// ranks have written it. It is at most a tile if the input is scaled or the output is
-    /// streamed.
-    #[inline]
+    /// ranks have written it.
+    #[inline(always)]
     unsafe fn read_output(&self, barrier: &ShmBarrier, zero_copy: Option<&ZeroCopy>, part: Part) {
-        let (task, rank) = (self.task, self.task.rank as usize);
+        let task = self.task;
         if task.output.is_null() {
             return;
         }
-        let in_input =
-            part.in_block + if self.has_block_per_rank { rank * task.block_bytes } else { 0 };
-        let own = task.input.wrapping_add(in_input);
-        let from = |peer: usize| match (zero_copy.and_then(|it| it.input_of(peer)), self.kind) {
-            (Some(input), _) => input.wrapping_add(in_input),
-            (_, BufferKind::Inline) => barrier.inline_data_of(peer).wrapping_add(in_input),
-            (_, BufferKind::Slot) => barrier.slot_of(peer).wrapping_add(part.in_slice),
-            (_, BufferKind::Pair) => barrier.pair_buf(peer).wrapping_add(part.in_slice),
+        let from = |peer: usize, part: Part| {
+            let in_input = self.offset_in_input(part);
+            match (zero_copy.and_then(|it| it.input_of(peer)), self.kind) {
+                (Some(input), _) => input.wrapping_add(in_input),
+                (_, BufferKind::Inline) => barrier.inline_data_of(peer).wrapping_add(in_input),
+                (_, BufferKind::Slot) => barrier.slot_of(peer).wrapping_add(part.in_slice),
+                (_, BufferKind::Pair) => barrier.pair_buf(peer).wrapping_add(part.in_slice),
+            }
         };
         // SAFETY: all ranks made the same call, so each source holds this part. In place, the
-        // output overwrites only input that has been copied to shared memory or is `own`.
+        // output overwrites only input that has been copied to shared memory or is an operand. What
+        // is scaled or streamed is reduced a tile at a time.
         unsafe {
-            let output = |index: usize| task.output.add(index * task.block_bytes + part.in_block);
+            let copy = |peer: usize, block: usize| {
+                let output = task.output.add(block * task.block_bytes + part.in_block);
+                self.output_stores.copy(output, from(peer, part), part.bytes);
+            };
+            let reduce = |target: *mut u8, part: Part| {
+                let own = task.input.add(self.offset_in_input(part));
+                task.reduce(target, own, |peer| from(peer, part), part.bytes);
+            };
             match task.collective {
                 Collective::AllGather | Collective::AllToAll | Collective::Gather => {
-                    self.output_stores.copy(output(rank), own, part.bytes);
-                    for peer in task.peers() {
-                        self.output_stores.copy(output(peer), from(peer), part.bytes);
-                    }
+                    task.peers().for_each(|peer| copy(peer, peer))
                 }
-                Collective::Broadcast | Collective::Scatter => {
-                    let root = task.root as usize;
-                    let source = if rank == root { own } else { from(root) };
-                    self.output_stores.copy(output(0), source, part.bytes);
-                }
-                _ if self.output_stores == StoreMode::Cached => {
-                    task.reduce(output(0), own, from, part.bytes)
+                Collective::Broadcast | Collective::Scatter if task.rank == task.root => {}
+                Collective::Broadcast | Collective::Scatter => copy(task.root as usize, 0),
+                _ if self.output_stores == StoreMode::Cached && !task.arithmetic.scales() => {
+                    reduce(task.output.add(part.in_block), part)
                 }
                 _ => {
                     let mut result = Tile::new();
-                    task.reduce(result.start(), own, from, part.bytes);
-                    self.output_stores.copy(output(0), result.start(), part.bytes);
+                    for tile in part.tiles() {
+                        reduce(result.start(), tile);
+                        let output = task.output.add(tile.in_block);
+                        self.output_stores.copy(output, result.start(), tile.bytes);
+                    }
                 }
             }
         }

@@ -19,7 +19,7 @@ const LEAST_BYTES: usize = 32 << 10;
 
 /// Turns each step that both stores and forwards its value into a receive and then a send from
 /// the target, if either connection can then do without a copy.
-pub(super) fn split_relays(plan: &mut Plan, has_zero_copy: impl Fn(PeerChannel) -> bool) {
+pub(super) fn split_relays(plan: &mut Plan, saves_a_copy: impl Fn(PeerChannel) -> bool) {
     // For each sequence, the new index of each step, or of its second half.
     let mut indices = Vec::new();
     for sequence in &mut plan.sequences {
@@ -27,7 +27,7 @@ pub(super) fn split_relays(plan: &mut Plan, has_zero_copy: impl Fn(PeerChannel) 
         for step in std::mem::take(&mut sequence.steps) {
             match step.action {
                 Action::Receive { from, operand, target: Some(source), forward: Some(to) }
-                    if has_zero_copy(from) || has_zero_copy(to) =>
+                    if saves_a_copy(from) || saves_a_copy(to) =>
                 {
                     let action =
                         Action::Receive { from, operand, target: Some(source), forward: None };

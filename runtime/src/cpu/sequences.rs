@@ -140,7 +140,7 @@ impl Program {
         let index =
             |port: Option<PeerChannel>| port.map_or(usize::MAX, |port| connections.by_port[&port]);
         let has_zero_copy = |it: &usize| connections.open[*it].has_zero_copy();
-        split_relays(&mut plan, |port| has_zero_copy(&index(Some(port))));
+        split_relays(&mut plan, |port| connections.open[index(Some(port))].uses_callers_buffers());
         let compile = |&step: &Step| Instruction {
             step,
             from: index(step.action.receives_from()),

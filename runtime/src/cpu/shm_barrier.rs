@@ -13,6 +13,7 @@
 //! reading.
 
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::Signature;
@@ -72,6 +73,15 @@ impl ShmBarrier {
         let (sleep_flags, flags, pair_buf_bytes) =
             (memory.cast(), flags.cast(), pair_buf_bytes(ranks));
         Self { sleep_flags, flags, slots, pair_bufs, pair_buf_bytes, rank, ranks, round: 0 }
+    }
+
+    /// Returns the addresses of this rank's slots, and of one of each two pair buffers that it swaps.
+    pub(super) fn own_parts(&self) -> [Range<usize>; 2] {
+        let row = self.ranks * (self.pair_buf_bytes + TWO_LINES);
+        [(self.slots, 2 * SLOT_BYTES), (self.pair_bufs, row)].map(|(all, bytes)| {
+            let start = all.addr() + self.rank * bytes;
+            start..start + bytes
+        })
     }
 
     #[inline]
@@ -145,19 +155,28 @@ impl ShmBarrier {
         (missing.0 == 0).then_some(Ok(()))
     }
 
-    /// Calls `try_wait`, and on `None` arranges for this rank to be woken if it sleeps.
-    ///
-    /// Sleeping ranks can continue only once all have arrived, so the rank that sees this calls
-    /// `wake` for each.
+    /// Calls `try_wait`, and on `None` arranges for this rank to be woken if it sleeps. Otherwise it
+    /// calls [`Self::wake_others`].
     #[inline]
     pub(super) fn poll<T>(
         &self,
         try_wait: impl FnMut() -> Option<T>,
         wake: impl FnMut(usize),
     ) -> Option<T> {
+        self.sleep_flags().poll(self.rank, try_wait).inspect(|_| self.wake_others(wake))
+    }
+
+    /// Calls `wake` for each sleeping rank. Those can continue only once all have arrived, so every
+    /// rank that sees this must call it.
+    #[inline]
+    pub(super) fn wake_others(&self, wake: impl FnMut(usize)) {
+        self.sleep_flags().wake_others(self.rank, wake);
+    }
+
+    #[inline]
+    fn sleep_flags(&self) -> &SleepFlags {
         // SAFETY: the memory starts with the sleep flags, aligned and zeroed.
-        let sleep_flags = unsafe { &*self.sleep_flags };
-        sleep_flags.poll(self.rank, try_wait).inspect(|_| sleep_flags.wake_others(self.rank, wake))
+        unsafe { &*self.sleep_flags }
     }
 
     #[inline]

@@ -1,8 +1,6 @@
-//! The steps that both direct paths share. They work on *tiles*, which are small enough to stay in
-//! the L1 cache.
-//!
-//! Reading one slice and writing the next tile by tile keeps the core fetching from its peers and
-//! from memory at once.
+//! The steps that both direct paths share. A value that is scaled or streamed passes through a *tile*
+//! on the stack, which is small enough to stay in the L1 cache. All else moves in long runs, which
+//! the hardware prefetches better.
 
 use std::mem::MaybeUninit;
 

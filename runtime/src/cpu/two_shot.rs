@@ -59,7 +59,7 @@ impl TwoShot<'_> {
         let writes = round < slices && !zero_copy.is_sharing();
         let is_for_all = task.collective == Collective::AllReduce;
         let first_reader = if has_output { (rank + 1) % ranks } else { task.root as usize };
-        let tile = if reduces || reads && writes { TILE_BYTES } else { piece };
+        let tile = if reduces && task.arithmetic.scales() { TILE_BYTES } else { piece };
         for at in (0..piece).step_by(tile) {
             let extent = |slice: usize, owner: usize| {
                 let offset = ((slice * ranks + owner) * piece + at).min(block);

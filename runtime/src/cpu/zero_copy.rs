@@ -12,7 +12,7 @@ use crate::Result;
 use crate::base::os::{SharedMemory, buffers};
 
 /// Smaller blocks are copied in less time than the extra barriers take.
-const SMALLEST_BLOCK: usize = 16 << 10;
+pub(super) const SMALLEST_BLOCK: usize = 16 << 10;
 
 /// A buffer's number, or 0 for none, and the input's offset in it.
 type BufferRef = [u64; 2];

@@ -11,7 +11,7 @@ use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::net::if_::InterfaceFlags;
 use nix::unistd::{AccessFlags, access};
 
-use super::{BusId, Core, Interface, cpu_list};
+use super::{BusId, Core, Interface, NumaMap, cpu_list};
 
 /// The file system's root, or a tree that a test built. Any file may be missing: sandboxes and
 /// containers leave out different parts.
@@ -65,12 +65,17 @@ impl Root<'_> {
         Some(line.split_once(':')?.1.trim().to_owned())
     }
 
-    pub fn cores(&self, usable: &[u32]) -> Vec<Core> {
+    pub fn numa_map(&self) -> NumaMap {
         let mut node_of: BTreeMap<u32, u32> = BTreeMap::new();
         for node in self.list("sys/devices/system/node/online").unwrap_or_default() {
             let cpus = self.list(&format!("sys/devices/system/node/node{node}/cpulist"));
             node_of.extend(cpus.into_iter().flatten().map(|cpu| (cpu, node)));
         }
+        NumaMap(node_of)
+    }
+
+    pub fn cores(&self, usable: &[u32]) -> Vec<Core> {
+        let NumaMap(node_of) = self.numa_map();
         let mut left: BTreeSet<u32> = usable.iter().copied().collect();
         let mut cores: Vec<Core> = Vec::new();
         while let Some(first) = left.pop_first() {

@@ -87,15 +87,18 @@ macro_rules! either {
 }
 
 impl Connection {
-    /// `memory` has [`SHM_BYTES`], and `doorbell` is the peer's.
+    /// `memory` has [`SHM_BYTES`], and `doorbell` and `numa_node` are the peer's.
     pub(crate) fn shm(
         memory: SharedMemory,
         rank: u32,
         (peer, channel): (u32, ChannelId),
         doorbell: u64,
+        numa_node: Option<u32>,
     ) -> Self {
         let halvings = if matches!(channel, ChannelId::Plan(_)) { 0 } else { PAIR_HALVINGS };
-        Self::Memory(ShmConnection::new(memory, rank, peer, doorbell, halvings))
+        let connection = ShmConnection::new(memory, rank, peer, doorbell, halvings);
+        numa_node.inspect(|&node| connection.place_outgoing_ring(node));
+        Self::Memory(connection)
     }
 
     pub(crate) fn tcp(socket: Descriptor, peer: u32) -> Self {
@@ -121,6 +124,11 @@ impl Connection {
 
     pub(crate) fn has_zero_copy(&self) -> bool {
         matches!(self, Self::Net(connection) if connection.has_zero_copy())
+    }
+
+    /// Returns whether [`Self::send`] and [`Self::receive`] may need no buffer of the connection's.
+    pub(crate) fn uses_callers_buffers(&self) -> bool {
+        matches!(self, Self::Tcp(_)) || self.has_zero_copy()
     }
 
     /// Returns the connection if its adapter can use the caller's registered buffers.

@@ -182,19 +182,10 @@ impl Call {
             }
         };
         let element = self.data_type.size();
-        let checked = |role: &str, start: *const u8, elements: Option<usize>| {
-            let bytes = elements.and_then(|it| it.checked_mul(element));
-            match bytes.filter(|&bytes| bytes <= isize::MAX as usize) {
-                None => {
-                    Err(refuse(format!("the {role} is larger than memory; is a count negative?")))
-                }
-                Some(0) => Ok((ptr::null(), 0)),
-                Some(_) if start.is_null() => Err(refuse(format!("the {role} buffer is null"))),
-                Some(bytes) => Ok((start, bytes)),
-            }
-        };
-        let input = checked("input", self.input, inputs)?;
-        let output = checked("output", self.output, outputs)?;
+        let input =
+            checked_buffer(self.input, inputs, element).map_err(|it| refuse(it("input")))?;
+        let output =
+            checked_buffer(self.output, outputs, element).map_err(|it| refuse(it("output")))?;
         (self.input, self.output) = (input.0, output.0.cast_mut());
         match &self.operation {
             Operation::Collective(call)
@@ -223,6 +214,26 @@ impl Call {
         };
         let block = |start: *const u8, index: usize| start.wrapping_add(index * self.block_bytes());
         !self.input.is_null() && block(self.input, input_block) == block(self.output, output_block)
+    }
+}
+
+/// Describes what is wrong with a buffer, given its role.
+type Problem = fn(&str) -> String;
+
+/// Returns a buffer's address, or null if it is empty, and its bytes. `elements` is `None` after an
+/// overflow.
+#[inline]
+fn checked_buffer(
+    start: *const u8,
+    elements: Option<usize>,
+    element_bytes: usize,
+) -> std::result::Result<(*const u8, usize), Problem> {
+    let bytes = elements.and_then(|it| it.checked_mul(element_bytes));
+    match bytes.filter(|&bytes| bytes <= isize::MAX as usize) {
+        None => Err(|role| format!("the {role} is larger than memory; is a count negative?")),
+        Some(0) => Ok((ptr::null(), 0)),
+        Some(_) if start.is_null() => Err(|role| format!("the {role} buffer is null")),
+        Some(bytes) => Ok((start, bytes)),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod background;
 mod gpu;
+mod small_calls;
 
 use rcx_runtime::{
     Algorithm, Call, Collective, CollectiveCall, Communicator, DataType, Element, ErrorKind,

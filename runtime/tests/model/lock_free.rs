@@ -13,6 +13,8 @@ use std::sync::atomic::Ordering::{self, AcqRel, Relaxed};
 pub const RING_MESSAGES: usize = 2;
 pub const RING_BYTES: usize = 256;
 pub const SLOT_BYTES: usize = 64;
+pub const QUEUE_CELLS: usize = 2;
+pub const CELL_BYTES: usize = 64;
 const LINE: usize = 64;
 
 pub type Site = &'static Location<'static>;

@@ -4,6 +4,9 @@
 //! here: atomics and cells that loom checks, and capacities that a few messages exhaust. A data
 //! race, a wrong byte or a rank that sleeps for ever fails the check.
 
+#[expect(dead_code, reason = "the model has no watchdog, which asks who is behind")]
+#[path = "../../src/cpu/broadcast_queue.rs"]
+mod broadcast_queue;
 #[path = "../../src/transport/shm/ring.rs"]
 mod ring;
 #[path = "../../src/cpu/shm_barrier.rs"]
@@ -62,9 +65,18 @@ fn three_ranks_wake_each_other() {
 }
 
 #[test]
+fn roots_run_ahead_of_their_readers_and_reuse_their_cells() {
+    scenarios::broadcasts(2, &[0, 1, 0]);
+    scenarios::broadcasts(3, &[0, 0, 0]);
+}
+
+#[test]
 fn the_check_fails_when_any_one_ordering_is_weakened() {
-    let scenarios: [fn(); 2] =
-        [|| scenarios::stream(&[8, 8, 8]), || scenarios::barrier(2, &[Pair, Pair])];
+    let scenarios: [fn(); 3] = [
+        || scenarios::stream(&[8, 8, 8]),
+        || scenarios::barrier(2, &[Pair, Pair]),
+        || scenarios::broadcasts(2, &[0, 0, 0]),
+    ];
     let mut tried = 0;
     for scenario in scenarios {
         for site in lock_free::ordered_sites(scenario) {
@@ -77,7 +89,7 @@ fn the_check_fails_when_any_one_ordering_is_weakened() {
             tried += 1;
         }
     }
-    // There are four in the ring, two in the barrier, and the two fences of the sleep flags under
-    // each.
-    assert_eq!(tried, 10);
+    // There are four in the ring, two in the barrier, four in the queues, and the two fences of the
+    // sleep flags under each.
+    assert_eq!(tried, 16);
 }

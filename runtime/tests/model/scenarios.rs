@@ -1,6 +1,7 @@
 //! The scenarios of the model check. Each function checks every execution of one.
 
-use crate::lock_free::{SLOT_BYTES, expect, fill};
+use crate::broadcast_queue::BroadcastQueues;
+use crate::lock_free::{CELL_BYTES, SLOT_BYTES, expect, fill};
 use crate::ranks::{Host, check, wait_for};
 use crate::ring::{Receiver, Ring, Sender, largest_message};
 use crate::shm_barrier::{INLINE_BYTES, ShmBarrier};
@@ -89,6 +90,30 @@ pub fn acknowledged(depth: usize) {
     });
 }
 
+/// The ranks make a small broadcast from each of these roots.
+pub fn broadcasts(ranks: usize, roots: &'static [usize]) {
+    check(ranks, move |host, rank| {
+        let memory = host.memory(BroadcastQueues::bytes(ranks));
+        // SAFETY: the memory is aligned, zeroed and large enough.
+        let mut queues = unsafe { BroadcastQueues::new(memory, rank, ranks) };
+        let own = queues.own_part();
+        let wake = |rank| host.notify(rank);
+        for (number, &root) in (1..).zip(roots) {
+            if rank == root {
+                let room = wait_for(|| queues.poll(BroadcastQueues::reserve));
+                assert!(own.contains(&room.addr()));
+                fill(room, CELL_BYTES, number);
+                queues.publish(&number, CELL_BYTES, wake);
+            } else {
+                let (signature, data) = wait_for(|| queues.poll(|it| it.peek(root)));
+                assert_eq!(signature, number);
+                expect(data, CELL_BYTES, number);
+                queues.release(wake);
+            }
+        }
+    });
+}
+
 /// The kind of buffer that carries a round's data.
 #[derive(Clone, Copy)]
 pub enum BufferKind {
@@ -105,6 +130,7 @@ pub fn barrier(ranks: usize, kinds: &'static [BufferKind]) {
         let mut barrier =
             unsafe { ShmBarrier::new(host.memory(ShmBarrier::bytes(ranks)), rank, ranks) };
         assert!(barrier.pair_buf_bytes() >= SLOT_BYTES);
+        assert!(barrier.own_parts()[0].contains(&barrier.next_slot().addr()));
         let peers = || (0..ranks).filter(|&peer| peer != rank);
         for (round, &kind) in (1..).zip(kinds) {
             let mark = |rank: usize| 10 * round + rank as u64;

@@ -43,7 +43,7 @@ impl Arguments {
     ///
     /// # Safety
     /// The buffers hold the call's counts, and stay valid until the call has completed.
-    #[inline]
+    #[inline(never)]
     pub(super) unsafe fn submit_with(
         self,
         prepare: impl FnOnce(&CommEntry, DataType) -> Result<Prepared>,
@@ -68,12 +68,22 @@ impl Arguments {
     ///
     /// # Safety
     /// The buffers hold the call's counts, and stay valid until the call has completed.
-    #[inline]
+    #[inline(always)]
     unsafe fn submit(
         self,
         op: c_int,
         operation: impl FnOnce(&CommEntry, DataType) -> Result<Operation>,
     ) -> Result<bool> {
+        // Going through `Prepared` would move the call several times, which shows in a small one.
+        if !groups::is_open()
+            && let entry = self.handle.get()?
+            && entry.scheduler.is_none()
+        {
+            let data_type = data_type(&entry, self.data_type)?;
+            let mut call = self.call(operation(&entry, data_type)?, data_type);
+            // SAFETY: the call describes the same buffers, which stay valid until completion.
+            return unsafe { entry.comm.submit(&mut call, |it| Range::new(|| title(it))) };
+        }
         let prepare = |entry: &CommEntry, data_type| {
             let call = self.call(operation(entry, data_type)?, data_type);
             let Some((scheduler, asked)) = &entry.scheduler else {

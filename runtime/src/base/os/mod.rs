@@ -5,6 +5,7 @@ pub(crate) mod buffers;
 mod descriptor;
 pub(crate) mod linking;
 mod memory;
+mod numa;
 pub(crate) mod passing;
 pub(crate) mod registered;
 mod thread;
@@ -12,6 +13,7 @@ mod thread;
 pub(crate) use descriptor::Descriptor;
 pub use descriptor::forks;
 pub(crate) use memory::{SharedMemory, whole_pages};
+pub(crate) use numa::prefer_node;
 pub(crate) use thread::spawn_thread;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -22,6 +22,23 @@ fn only_usable_cpus_are_grouped_into_cores_and_nodes() {
 }
 
 #[test]
+fn a_rank_has_a_home_node_only_if_it_is_bound_within_one_of_several() {
+    let machine = Machine::new();
+    let home = |mask: &[u64]| Root(machine.root.path()).numa_map().home_node(mask);
+    assert_eq!(home(&[1]), None);
+    machine.write("sys/devices/system/node/online", "0-1\n");
+    machine.write("sys/devices/system/node/node0/cpulist", "0-3,64-67\n");
+    // A node of memory alone, such as a GPU's, is no choice.
+    machine.write("sys/devices/system/node/node1/cpulist", "\n");
+    assert_eq!(home(&[1]), None);
+    machine.write("sys/devices/system/node/online", "0-1,8\n");
+    machine.write("sys/devices/system/node/node8/cpulist", "4-7,68-71\n");
+    assert_eq!([home(&[0x03]), home(&[0x0f, 0x0f])], [Some(0); 2]);
+    assert_eq!([home(&[0x10]), home(&[0, 0x80])], [Some(8); 2]);
+    assert_eq!([home(&[0x18]), home(&[0x01, 0x10]), home(&[])], [None; 3]);
+}
+
+#[test]
 fn without_sysfs_each_cpu_is_a_core() {
     let host = Machine { cpus: vec![3, 5], ..Machine::new() }.detect(&[]);
     assert_eq!(cores(&host), [(0, &[3][..]), (0, &[5])]);

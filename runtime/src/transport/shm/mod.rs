@@ -8,7 +8,7 @@ mod ring_tests;
 use self::ring::{Receiver, Ring, Sender};
 use super::CallControl;
 use crate::Result;
-use crate::base::os::SharedMemory;
+use crate::base::os::{SharedMemory, prefer_node};
 use crate::base::wait::{self, SleepFlags};
 
 pub(crate) const BYTES: usize = size_of::<Shared>();
@@ -77,6 +77,13 @@ impl ShmConnection {
         let ends = Ends { memory, side, peer, peer_doorbell };
         let (sender, receiver) = ring::ends(halvings);
         Self { ends, sender, receiver }
+    }
+
+    /// A ring belongs on its receiver's NUMA node, because a load waits for memory and a store does
+    /// not. The sender places it, since it touches the pages first.
+    pub(super) fn place_outgoing_ring(&self, node: u32) {
+        let start = std::ptr::from_ref(self.ends.outgoing()).addr();
+        prefer_node(start..start + size_of::<Ring>(), node);
     }
 
     pub(super) fn peek(
