@@ -139,7 +139,7 @@ impl Args {
 }
 
 /// A clap parser that maps names to values, and lists the names in the help.
-fn named<T: Copy + Send + Sync + 'static, const COUNT: usize>(
+pub(super) fn named<T: Copy + Send + Sync + 'static, const COUNT: usize>(
     values: [(&'static str, T); COUNT],
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(values.map(|(name, _)| name)).map(move |given| {

@@ -5,8 +5,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use rcx_runtime::{Collective, Communicator, Memory};
+use rcx_runtime::{Collective, Communicator, DataType, Memory};
 
+use super::bench::named;
 use crate::base::error::{Error, Result};
 use crate::base::{log, program};
 use crate::head::{self, Target};
@@ -35,6 +36,10 @@ pub struct Args {
     /// Where the buffers are [default: on the GPU if every rank is given one]
     #[arg(long, value_parser = ["host", "device"])]
     memory: Option<String>,
+    /// The elements' type [default: bf16 on the GPU, and f32 on the host]
+    #[arg(long = "type", short = 'd', value_name = "TYPE")]
+    #[arg(value_parser = named(DataType::ALL.map(|it| (it.name(), it))))]
+    data_type: Option<DataType>,
     /// The least time that each of a candidate's batches of calls takes
     #[arg(long, value_name = "TIME", default_value = "2ms")]
     batch_time: Timeout,
@@ -46,7 +51,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    args.config()?;
+    args.span.sizes()?;
     let mut job: Job = Job::new(args.cluster, vec![program::ITSELF.into(), "tune-rank".into()])?;
     let topologies = head::topologies(&job.hosts, &job.remote, job.topology.as_deref())?;
     let placement = spec::place(&job, &topologies)?;
@@ -70,7 +75,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     }
     store.as_ref().map(|store| results.save(store, target.ranks(), memory)).transpose()?;
     let measurements = &results.measurements;
-    report.finish(target.ranks(), memory, measurements, store.as_ref().map(Store::path));
+    let saved = store.as_ref().map(Store::path);
+    report.finish(target.ranks(), memory, data_type(args.data_type, memory), measurements, saved);
 
     let noisy: usize = measurements.iter().filter(|it| it.is_noisy).count();
     if noisy * 4 > measurements.len() {
@@ -103,7 +109,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
 pub fn rank(args: Args) -> Result<ExitCode> {
     let location: BufferLocation = BufferLocation::open(args.memory.as_deref().map(memory_named))?;
     let world: Communicator = Communicator::world().map_err(failed)?;
-    args.config()?.run(&world, &location)?;
+    args.config(location.memory())?.run(&world, &location)?;
     world.finalize().map_err(failed).map(|()| ExitCode::SUCCESS)
 }
 
@@ -111,12 +117,18 @@ fn memory_named(name: &str) -> Memory {
     if name == "host" { Memory::Host } else { Memory::Device }
 }
 
+/// The default is the type in which models train there.
+fn data_type(given: Option<DataType>, memory: Memory) -> DataType {
+    given.unwrap_or(if memory == Memory::Device { DataType::BF16 } else { DataType::F32 })
+}
+
 impl Args {
-    fn config(&self) -> Result<TuneConfig> {
+    fn config(&self, memory: Memory) -> Result<TuneConfig> {
         let is_wanted =
             |it: &Collective| self.collectives.is_empty() || self.collectives.contains(it);
         Ok(TuneConfig {
             collectives: Collective::ALL.into_iter().filter(is_wanted).collect(),
+            data_type: data_type(self.data_type, memory),
             sizes: self.span.sizes()?,
             batch_seconds: self.batch_time.0.unwrap_or_default().as_secs_f64(),
         })

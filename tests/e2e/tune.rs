@@ -50,7 +50,7 @@ fn later_jobs_on_the_same_topology_get_the_fastest_candidates() {
         with_data(data.path()).args(flags).args(QUICK).args(extra).finish()
     };
     let tuning = json(&tune(&[]).success().says("later jobs").stdout);
-    assert_eq!(results(&tuning).len(), 8 * 3);
+    assert_eq!((results(&tuning).len(), tuning["type"].as_str()), (8 * 3, Some("f32")));
     assert!(results(&tuning).iter().all(|it| it["candidates"].as_array().unwrap().len() > 1));
     let saved = Path::new(tuning["algorithm_dir"].as_str().unwrap()).join("index.txt");
     let index = fs::read_to_string(&saved).unwrap();
@@ -70,6 +70,18 @@ fn later_jobs_on_the_same_topology_get_the_fastest_candidates() {
     assert_eq!(directory("run -n 2 --dry-run --json true"), tuning["algorithm_dir"]);
     assert_eq!(directory("topo -n 2 --json"), tuning["algorithm_dir"]);
     assert_eq!(directory("topo -n 3 --json"), Value::Null);
+}
+
+#[test]
+fn it_measures_the_type_that_is_named() {
+    let data = scratch();
+    // A call has at least one element, so its size shows which type the ranks used.
+    for (name, bytes) in [("bf16", 2), ("f64", 8)] {
+        let flags = ["tune", "allreduce", "-n", "2", "-b", "1", "-e", "1", "--type", name];
+        let report =
+            json(&with_data(data.path()).args(flags).args(QUICK).finish().success().stdout);
+        assert_eq!((&report["type"], &results(&report)[0]["bytes"]), (&name.into(), &bytes.into()));
+    }
 }
 
 #[test]

@@ -8,22 +8,17 @@ use std::io::{self, Write};
 
 use rcx_runtime::{Algorithm, Collective, Communicator, DataType, Reduction};
 
+use super::rounds::Rounds;
 use super::{Event, Measurement, Time};
 use crate::base::error::Result;
 use crate::workload::timing::batch;
 use crate::workload::{BufferLocation, Case, Workload, failed};
 
-const ROUNDS: usize = 15;
-/// From this round on, a candidate retires if its best batch takes `RETIRE_FACTOR` times the
-/// leader's median.
-const RETIRE_ROUND: usize = 5;
-const RETIRE_FACTOR: f64 = 1.25;
-/// A median this far above the same candidate's best batch means that something interfered.
-const NOISY_FACTOR: f64 = 1.5;
 const FILE_PART_BYTES: usize = 4096;
 
 pub struct TuneConfig {
     pub collectives: Vec<Collective>,
+    pub data_type: DataType,
     /// Ascending.
     pub sizes: Vec<u64>,
     pub batch_seconds: f64,
@@ -32,19 +27,6 @@ pub struct TuneConfig {
 struct Candidate {
     algorithm: Algorithm,
     calls_per_batch: u64,
-    /// For one call, ascending.
-    seconds: Vec<f64>,
-}
-
-impl Candidate {
-    fn median(&self) -> f64 {
-        self.seconds[self.seconds.len() / 2]
-    }
-
-    /// The fastest batch, since other work on a host only ever adds time.
-    fn time(&self) -> Time {
-        Time { choice: self.algorithm.choice(), seconds: self.seconds[0] }
-    }
 }
 
 impl TuneConfig {
@@ -57,7 +39,7 @@ impl TuneConfig {
         let mut files_sent: HashSet<String> = HashSet::new();
         for (case, count) in calls {
             let mut workload: Workload<'_> = Workload::new(world, location, case, count)?;
-            let timed: Vec<Candidate> = self.time_candidates(world, location, &mut workload)?;
+            let (timed, rounds) = self.time_candidates(world, location, &mut workload)?;
             for candidate in &timed {
                 let Algorithm::File(file) = &candidate.algorithm else { continue };
                 if files_sent.insert(file.name().to_owned()) {
@@ -69,11 +51,15 @@ impl TuneConfig {
                     }
                 }
             }
+            let time = |(candidate, seconds): (&Candidate, f64)| Time {
+                choice: candidate.algorithm.choice(),
+                seconds,
+            };
             let measurement = Measurement {
                 collective: case.collective,
                 bytes: workload.request().bytes(world.size()),
-                times: timed.iter().map(Candidate::time).collect(),
-                is_noisy: timed.iter().any(|it| it.median() > it.seconds[0] * NOISY_FACTOR),
+                times: timed.iter().zip(rounds.times()).map(time).collect(),
+                is_noisy: rounds.is_noisy(),
             };
             emit(world, &Event::Measured(measurement))?;
         }
@@ -82,7 +68,7 @@ impl TuneConfig {
 
     fn calls(&self, ranks: u32) -> Vec<(Case, usize)> {
         let calls = self.collectives.iter().flat_map(|&collective| {
-            let (data_type, reduction) = (DataType::F32, Reduction::Sum);
+            let (data_type, reduction) = (self.data_type, Reduction::Sum);
             let case: Case = Case { collective, data_type, reduction, root: 0, in_place: false };
             let mut counts: Vec<usize> =
                 self.sizes.iter().map(|&it| case.count(it, ranks)).collect();
@@ -97,7 +83,7 @@ impl TuneConfig {
         world: &Communicator,
         location: &BufferLocation,
         workload: &mut Workload<'_>,
-    ) -> Result<Vec<Candidate>> {
+    ) -> Result<(Vec<Candidate>, Rounds)> {
         let force =
             |it: Option<&Algorithm>| world.force(location.memory(), it.cloned()).map_err(failed);
         let mut timed: Vec<Candidate> = Vec::new();
@@ -105,30 +91,15 @@ impl TuneConfig {
             force(Some(&algorithm))?;
             timed.push(self.warm_up(world, workload, algorithm)?);
         }
-        let mut cutoff: f64 = f64::INFINITY;
-        for round in 1..=ROUNDS {
-            let is_in =
-                |it: &Candidate| it.seconds.first().is_none_or(|&fastest| fastest <= cutoff);
-            let mut remaining: Vec<&mut Candidate> =
-                timed.iter_mut().filter(|it| is_in(it)).collect();
-            if round > 1 && remaining.len() < 2 {
-                break;
-            }
-            // In a fixed order, a periodic disturbance would keep hitting the same one.
-            let first: usize = round % remaining.len();
-            remaining.rotate_left(first);
-            for candidate in remaining {
-                force(Some(&candidate.algorithm))?;
-                let calls: u64 = candidate.calls_per_batch;
-                candidate.seconds.push(batch(world, workload, calls)? / calls as f64);
-                candidate.seconds.sort_by(f64::total_cmp);
-            }
-            if round >= RETIRE_ROUND {
-                cutoff = timed.iter().map(Candidate::median).fold(f64::INFINITY, f64::min)
-                    * RETIRE_FACTOR;
+        let mut rounds: Rounds = Rounds::new(timed.len());
+        while let Some(turns) = rounds.next_turns() {
+            for index in turns {
+                let Candidate { algorithm, calls_per_batch: calls } = &timed[index];
+                force(Some(algorithm))?;
+                rounds.record(index, batch(world, workload, *calls)? / *calls as f64);
             }
         }
-        force(None).map(|()| timed)
+        force(None).map(|()| (timed, rounds))
     }
 
     /// Checks the result, which also opens the connections, and finds how many calls fill a batch.
@@ -152,7 +123,7 @@ impl TuneConfig {
         while is_short(calls_per_batch)? || is_short(calls_per_batch)? {
             calls_per_batch *= 2;
         }
-        Ok(Candidate { algorithm, calls_per_batch, seconds: Vec::new() })
+        Ok(Candidate { algorithm, calls_per_batch })
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod measure;
 mod report;
+mod rounds;
 mod rules;
 mod store;
 

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use rcx_algorithms::Memory;
+use rcx_runtime::DataType;
 use serde_json::{Value, json};
 
 use super::{Measurement, Time};
@@ -58,6 +59,7 @@ impl Report {
         self,
         ranks: u32,
         memory: Memory,
+        data_type: DataType,
         measurements: &[Measurement],
         saved: Option<&Path>,
     ) {
@@ -79,6 +81,7 @@ impl Report {
         print(json!({
             "ranks": ranks,
             "memory": memory.to_string(),
+            "type": data_type.name(),
             "algorithm_dir": saved.map(Path::to_string_lossy),
             "results": results.collect::<Value>(),
         }));
