@@ -8,18 +8,18 @@ at any size, unless the figures are written, and with 2 if something could not b
 import argparse
 import contextlib
 import statistics
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from comparison import RCX, release_build, run_comparison, sizes
-from cpu_entries import Layout, Libraries, cluster
+from comparison import RCX, BenchError, release_build, run_comparison, sizes
+from cpu_entries import PEERS, Layout, Libraries, cluster
 from report import hardware, plot, size_label, table, write_block
 from turns import Runner, Team, race, speed_up
 
 OPS = ["allreduce", "inplace", "allgather", "reducescatter", "alltoall", "broadcast"]
 SIZES = "8,128,1K,8K,64K,256K,1M,4M,16M,64M"
-PEERS = ["Open MPI", "MPICH", "Gloo"]
 PAIR = Layout(1, 2)
 
 
@@ -32,11 +32,15 @@ class Case:
     def title(self) -> str:
         hosts, ranks = self.layout.hosts, self.layout.per_host
         place = f"{ranks} ranks" if hosts == 1 else f"{hosts} hosts of {ranks}"
+        if hosts == 1 and self.layout.is_crowded:
+            place += " sharing cores"
         return f"{'allreduce in place' if self.op == 'inplace' else self.op}, {place}"
 
 
 CASES = [Case(op, PAIR) for op in OPS]
-CASES += [Case("allreduce", Layout(*it)) for it in [(1, 4), (1, 8), (2, 1), (2, 2)]]
+CASES += [Case("allreduce", Layout(*it)) for it in [(1, 4), (1, 8)]]
+CASES += [Case("allreduce", it) for it in [Layout(1, 16)] if not it.is_crowded]
+CASES += [Case("allreduce", Layout(*it)) for it in [(2, 1), (2, 2)]]
 
 
 @dataclass
@@ -49,6 +53,10 @@ class Findings:
         return statistics.geometric_mean(self.speed_ups.values())
 
 
+def numbers(text: str) -> list[int]:
+    return [int(word) for word in text.split(",")]
+
+
 def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -57,7 +65,12 @@ def options() -> argparse.Namespace:
         metavar="OP",
         help=f"{', '.join(OPS)}; or buffers or types, which compare rcx with itself",
     )
-    parser.add_argument("-n", dest="ranks", type=int, default=2, help="on each host; default: 2")
+    parser.add_argument(
+        "-n", dest="ranks", type=numbers, default="2", help="on each host, as in 4,8,16; default: 2"
+    )
+    parser.add_argument(
+        "--peers", nargs="+", choices=PEERS, default=list(PEERS), help="default: all of them"
+    )
     parser.add_argument("--hosts", type=int, default=1, help="more than 1 takes root")
     parser.add_argument("--sizes", type=sizes, default=SIZES, help=f"default: {SIZES}")
     parser.add_argument("--rounds", type=int, default=21, help="default: 21")
@@ -66,10 +79,10 @@ def options() -> argparse.Namespace:
     chosen = parser.parse_args()
     if unknown := set(chosen.ops) - {*OPS, "buffers", "types"}:
         parser.error(f"there is no op {min(unknown)}; use {', '.join(OPS)}, buffers or types")
-    if min(chosen.ranks, chosen.hosts, chosen.rounds) < 1 or chosen.ranks * chosen.hosts < 2:
+    if min(*chosen.ranks, chosen.hosts, chosen.rounds) < 1 or min(chosen.ranks) * chosen.hosts < 2:
         parser.error("it takes at least 2 ranks and 1 round")
-    if chosen.write and chosen.ops:
-        parser.error("--write measures every op, so name none")
+    if chosen.write and (chosen.ops or chosen.peers != list(PEERS)):
+        parser.error("--write measures every op beside every peer, so name none")
     return chosen
 
 
@@ -79,14 +92,15 @@ def duration(runner: Runner) -> str:
 
 
 def beside_peers(teams: list[Team], op: str, chosen: argparse.Namespace) -> Findings:
-    heading = ["Size", *(f"{name}, µs" for name in [RCX, *PEERS]), "Speed-up", "Fastest peer"]
+    peers = [PEERS[name] for name in chosen.peers]
+    heading = ["Size", *(f"{name}, µs" for name in [RCX, *peers]), "Speed-up", "Fastest peer"]
     findings = Findings([heading], {})
     for size in chosen.sizes:
         own, *rivals = runners = [Runner(team, op) for team in teams]
         race(runners, size, chosen.rounds)
         # Settings that dropped out ran at other moments, so they compare only through rcx.
         rivals.sort(key=lambda rival: (-len(rival.times), speed_up(own, rival)))
-        bests = [next(it for it in rivals if it.team.entry.name == name) for name in PEERS]
+        bests = [next(it for it in rivals if it.team.entry.name == name) for name in peers]
         findings.speed_ups[size] = ratio = speed_up(own, rivals[0])
         fastest = f"{rivals[0].team.entry.name}, {rivals[0].team.entry.setting}"
         times = map(duration, [own, *bests])
@@ -115,6 +129,23 @@ def types(teams: list[Team], chosen: argparse.Namespace) -> list[list[str]]:
     return rows
 
 
+def working_rivals(libraries: Libraries, layout: Layout, stack: contextlib.ExitStack) -> list[Team]:
+    """Starts the peers. A setting that fails here, as a single copy may in a container, is named and
+    left out, as long as its library has another."""
+    entries, teams = libraries.rivals(layout), []
+    for entry in entries:
+        try:
+            team = Team(entry, layout.ranks, stack)
+            for order in [f"prepare allreduce f32 ordinary {1 << 20}", "time 1", "release"]:
+                team.order(order)
+            teams.append(team)
+        except BenchError as error:
+            print(f"leaving out {entry.name}, {entry.setting}: {error}", file=sys.stderr)
+    if missing := {it.name for it in entries} - {it.entry.name for it in teams}:
+        raise BenchError(f"{min(missing)} runs at none of its settings; leave it out with --peers")
+    return teams
+
+
 def measure(
     cases: list[Case], libraries: Libraries, chosen: argparse.Namespace
 ) -> dict[Case, Findings]:
@@ -123,8 +154,8 @@ def measure(
         with contextlib.ExitStack() as stack:
             if layout.hosts > 1:
                 stack.enter_context(cluster(layout.hosts))
-            entries = [libraries.rcx(layout), *libraries.rivals(layout)]
-            teams = [Team(entry, layout.ranks, stack) for entry in entries]
+            teams = [Team(libraries.rcx(layout), layout.ranks, stack)]
+            teams += working_rivals(libraries, layout, stack)
             for case in [case for case in cases if case.layout == layout]:
                 found[case] = findings = beside_peers(teams, case.op, chosen)
                 print(f"{case.title}: {findings.mean:.2f}x\n\n{table(findings.rows)}\n", flush=True)
@@ -167,13 +198,14 @@ def write(found: dict[Case, Findings], own: dict[str, str], versions: str) -> No
 
 def main() -> int:
     chosen = options()
-    layout = PAIR if chosen.write else Layout(chosen.hosts, chosen.ranks)
+    layouts = [PAIR] if chosen.write else [Layout(chosen.hosts, it) for it in chosen.ranks]
     ops = chosen.ops or ["allreduce"]
-    cases = CASES if chosen.write else [Case(op, layout) for op in ops if op in OPS]
+    cases = CASES if chosen.write else [Case(op, it) for it in layouts for op in ops if op in OPS]
     names = [name for name in ("buffers", "types") if chosen.write or name in ops]
     with tempfile.TemporaryDirectory() as folder:
-        libraries = Libraries(chosen.rcx or release_build(), Path(folder))
-        own = beside_itself(names, layout, libraries, chosen) if names else {}
+        libraries = Libraries(chosen.rcx or release_build(), Path(folder), chosen.peers)
+        print(f"On {hardware()}, beside {libraries.versions()}\n", flush=True)
+        own = beside_itself(names, layouts[0], libraries, chosen) if names else {}
         found = measure(cases, libraries, chosen)
     if chosen.write:
         write(found, own, libraries.versions())
