@@ -116,6 +116,9 @@ class Libraries:
         command = [*layout.head(), self.binary, "run", "-n", str(layout.ranks), "--gpus", "none"]
         if layout.hosts > 1:
             command += ["--hosts", layout.host_list()]
+        if layout.hosts > 1 and layout.is_crowded:
+            # As for the peers: each host would bind its ranks to the cores that the others use too.
+            command += ["--bind", "none"]
         return Entry(RCX, "default", [[*command, f"{self.folder}/rcx", SOCKET, *layout.pin()]])
 
     def rivals(self, layout: Layout) -> list[Entry]:
