@@ -9,7 +9,7 @@ use proc_maps::MapRange;
 
 use super::binary::{Binaries, Binary};
 use super::caution::Caution;
-use super::registers::{self, Registers, Snapshot, cpu};
+use super::registers::{self, Blocked, Registers, Snapshot, cpu};
 use crate::protocol::Frame;
 
 const MOST_CALLS: usize = 200;
@@ -59,6 +59,7 @@ pub fn sample(
     wants_registers: bool,
     caution: &mut Caution,
 ) -> io::Result<Sample> {
+    Blocked::check_access(pid)?;
     let mut unwind = |snapshot| unwind(snapshot, pid, maps, binaries);
     let mut tries = 1..TRIES;
     loop {

@@ -119,6 +119,12 @@ pub struct Blocked {
 }
 
 impl Blocked {
+    /// Fails where Yama forbids inspection. [`Self::read`] would take such a thread for a running one.
+    pub fn check_access(pid: Pid) -> io::Result<()> {
+        let error = fs::read(format!("/proc/{pid}/syscall")).err();
+        error.filter(|it| it.kind() == io::ErrorKind::PermissionDenied).map_or(Ok(()), Err)
+    }
+
     pub fn read(pid: Pid) -> Option<Self> {
         let text = fs::read_to_string(format!("/proc/{pid}/syscall")).ok()?;
         let words: Vec<&str> = text.split_whitespace().collect();

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::hosts::run_on;
 use super::*;
-use crate::support::{Cluster, Finished, Run, scratch};
+use crate::support::{Cluster, Finished, RCX, REPOSITORY, Run, scratch, without_settings};
 
 const TRAIN: &str = r#"
 import multiprocessing, os, queue, time
@@ -176,4 +176,24 @@ fn a_connection_that_is_reset_is_blamed_on_the_network_and_no_rank_loses_itself(
         let itself = format!("rank {rank} on host{}: lost rank {rank} ", rank + 1);
         assert!(!job.stderr.contains(&itself), "{}", job.stderr);
     }
+}
+
+/// This machine's kernel may lack Yama, and its setting is not the tests' to change.
+#[test]
+fn yama_allows_stacks_by_default_and_is_named_where_it_does_not() {
+    let script = r#"set -e; mkdir -m 777 /tmp/yama; cd /tmp/yama; cp "$0" rcx
+        printf 'import time\ndef step():\n    print("ready", flush=True); time.sleep(999)\nstep()\n' >train.py
+        rcx() { setpriv --reuid 4243 --regid 4243 --clear-groups env -i PATH=/usr/bin:/bin HOME=$PWD TMPDIR=$PWD ./rcx "$@"; }
+        echo 1 >/proc/sys/kernel/yama/ptrace_scope
+        rcx run -n 1 --name job --host-timeout off sh -c 'python3 train.py; exit' >out 2>&1 &
+        until grep -q ready out; do kill -0 $!; sleep 0.2; done
+        for words in 'train.py:3 in step' 'ptrace_scope = 2'; do
+            # The emulated processor may miss the time limit for a reading.
+            for try in 1 2 3 4 5; do rcx status job --stacks | tee /dev/stderr | grep -m 1 "$words" && break; done
+            echo 2 >/proc/sys/kernel/yama/ptrace_scope
+        done"#;
+    let mut vm = without_settings(Path::new(REPOSITORY).join("tests/rdma/vm"));
+    let output = vm.args(["bash", "-c", script, RCX]).output().unwrap();
+    let [found, all] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    assert!(found.contains("in step") && found.contains("= 2; 1 allows it"), "{all}");
 }
