@@ -62,6 +62,8 @@ stock_job() {
 # rcx's profiler plug-in in the real library. The jobs that are killed avoid MPS.
 part_stock_nccl() {
     local mode rank='rank 1 on [^ ]*' kernels=(-x RCX_NCCL_KERNEL_EVENTS=1)
+    # Graphs beside eager calls may be announced out of order, so rcx is less sure there.
+    local -A absence=([eager]='never entered' [graph]='does not take part in')
     local quiet='^(rcx: [[:print:]]* share [[:print:]]*.)*[0-9.]+ us a step.$'
     torch_job 'no false alarm' 0 'hsdp passed' auto 4 --stall-timeout 60s -- "${torch_cases[@]}" hsdp
     stock_job 'an uneven allgather ends' 0 destroyed eager uneven --timeout 2m &
@@ -72,7 +74,7 @@ part_stock_nccl() {
     wait
     local -x CUDA_MPS_PIPE_DIRECTORY=$work/no-mps
     for mode in eager graph; do
-        stock_job 'a hung rank is named' 124 "stall: $rank never entered allreduce" $mode absent --stall-timeout 10s "${kernels[@]}" &
+        stock_job 'a hung rank is named' 124 "stall: $rank ${absence[$mode]} allreduce" $mode absent --stall-timeout 10s "${kernels[@]}" &
         stock_job 'a hung GPU is named' 124 "stall: $rank called .* its GPU has not started" $mode gpu --stall-timeout 10s "${kernels[@]}" &
     done
     stock_job 'a mismatch is named' 124 "mismatched calls: $rank called allreduce 2 .4094 f32" eager mismatch "${kernels[@]}"

@@ -1,7 +1,7 @@
 // A stand-in for NCCL that does nothing but drive a profiler plug-in, as NCCL's releases do, and a
 // small training job on top of it. It aborts if the plug-in breaks the interface's rules.
 //
-// usage: nccl_host RELEASE eager|graph SCENARIO VICTIM SHARED_FILE
+// usage: nccl_host RELEASE eager|graph|mixed SCENARIO VICTIM SHARED_FILE
 //
 // RELEASE is 2.26 or later. The logger and ncclGetVersion are those of the library that
 // STAND_IN_LIBRARY names. Without one, the logger is in this program, as if NCCL were linked into it.
@@ -255,6 +255,7 @@ int main(int argc, char** argv) {
     if (IS("events")) puts(mask & KERNEL ? "kernels" : "calls");
     for (int step = 1; step <= 6 || IS("slow"); step++) {
         if (SUFFERS("absent") && step == 4) synchronize(), pause();
+        if (!strcmp(argv[2], "mixed")) uses_graphs = step == 2 || step == 3;
         long work = !IS("slow") ? 1000 : SUFFERS("slow") ? 300000 : 100000;
         size_t count = SUFFERS("mismatch") && step == 4 ? 4094 : 4096;
         // The ends of a message may differ in type, and only a root's buffer matters to NCCL.

@@ -40,7 +40,7 @@ fn kernel_events_are_asked_only_of_nccl_2_31_and_later_unless_the_user_says_so()
     }
 }
 
-/// `arguments` are NCCL's release, `eager` or `graph`, and the scenario.
+/// `arguments` are NCCL's release, `eager`, `graph` or `mixed`, and the scenario.
 fn job(folder: &Path, flags: &str, arguments: &str) -> Command {
     let mut command = run(&format!("--hosts localhost:4 --grace 0s {flags}"));
     command.current_dir(folder).arg(program("nccl_host")).args(arguments.split(' '));
@@ -112,6 +112,7 @@ fn an_absent_rank_a_hung_gpu_and_a_hung_network_are_told_apart() {
         ("2.26 eager absent", "does not take part in allreduce 5"),
         ("2.30 eager absent", "does not take part in allreduce 4"),
         ("2.31 graph absent", "never entered allreduce 5"),
+        ("2.31 mixed absent", "does not take part in allreduce 5"),
         ("2.31 graph gpu", "called allreduce 5 (4096 bf16), but its GPU has not started it"),
         ("2.31 eager network", "have waited for each other"),
     ];
