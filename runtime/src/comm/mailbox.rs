@@ -42,7 +42,14 @@ struct Posted {
 struct State {
     peers: BTreeMap<u32, Peer>,
     matching: Matching,
+    departures: Departures,
 }
+
+#[derive(Default)]
+struct Departures(Option<BoxFuture<'static, ()>>);
+
+// SAFETY: as for `Opening`.
+unsafe impl Send for Departures {}
 
 #[derive(Default)]
 struct Matching {
@@ -110,7 +117,7 @@ impl Mailbox {
     /// Moves what the connections are ready for. An error must fail the communicator.
     #[cold]
     pub(super) fn poll(&self, shared: &Arc<CommShared>, context: &mut Context<'_>) -> Result<()> {
-        let State { peers, matching } = &mut *lock(&self.state);
+        let State { peers, matching, departures } = &mut *lock(&self.state);
         let (rank, ranks) = (shared.peers().rank, shared.peers().size());
         let mut result = Ok(());
         // An error stops nothing here, because `cancel` must find every message.
@@ -131,6 +138,7 @@ impl Mailbox {
         for (&number, peer) in peers.iter_mut() {
             peer.poll(shared, number, matching, context)?;
         }
+        departures.check(shared, peers, matching, context)?;
         let posted = lock(&self.posted);
         let is_idle = matching.receives.is_empty() && peers.values().all(Peer::is_idle);
         self.is_active.store(!(is_idle && posted.is_empty()), Ordering::SeqCst);
@@ -139,7 +147,8 @@ impl Mailbox {
 
     /// Ends every unfinished message with `error`.
     pub(super) fn cancel(&self, error: &Error) {
-        let State { peers, matching } = &mut *lock(&self.state);
+        let State { peers, matching, departures } = &mut *lock(&self.state);
+        departures.0 = None;
         for peer in peers.values_mut().filter(|it| !it.is_idle()) {
             peer.lose(error.clone());
         }
@@ -156,6 +165,36 @@ impl Mailbox {
             Link::Open(connection) => connection.unsent_to(),
             _ => None,
         })
+    }
+}
+
+impl Departures {
+    /// Fails if a thread waits for a message from any rank, and all the others have left. The
+    /// watchdog cannot tell, since it fails a wait for one peer that has left.
+    fn check(
+        &mut self,
+        shared: &Arc<CommShared>,
+        peers: &BTreeMap<u32, Peer>,
+        matching: &Matching,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
+        let is_awaited = |it: &&Posted| it.message.peer().is_none() && it.outcome.is_awaited();
+        let is_quiet = peers.values().all(|it| it.incoming.is_none());
+        let receive = matching.receives.iter().find(is_awaited).filter(|_| is_quiet);
+        let Some((receive, &last)) = receive.zip(peers.keys().last()) else {
+            self.0 = None;
+            return Ok(());
+        };
+        let all_leave = self.0.get_or_insert_with(|| {
+            let shared = Arc::clone(shared);
+            Box::pin(async move { shared.checker().all_peers_leave().await })
+        });
+        if all_leave.as_mut().poll(context).is_pending() {
+            return Ok(());
+        }
+        self.0 = None;
+        let how = "it has left, and so has every other rank that could send the message";
+        Err(shared.peers().lost(last, Some(&receive.signature), how))
     }
 }
 

@@ -228,3 +228,11 @@ impl Comm {
         drop(lock(&self.queue.serving));
     }
 }
+
+impl super::Communicator {
+    /// Waits until the calls that were started in the background have ended, other than tagged
+    /// messages. Returns false if `is_interrupted`, which it calls now and then, ends the wait.
+    pub fn requests_end_unless(&self, mut is_interrupted: impl FnMut() -> bool) -> bool {
+        !self.comm.service.is_in_own_process() || self.comm.queue.drain_unless(&mut is_interrupted)
+    }
+}

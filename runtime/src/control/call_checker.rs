@@ -2,6 +2,7 @@
 //! rank's calls from the recorder, and has the peer's service thread compare them.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use super::PeerTable;
 use super::request::{PeerStatus, Request, TIME_TO_ANSWER, query_status};
@@ -41,6 +42,19 @@ impl CallChecker<'_> {
             PeerStatus::Failed(error) => Some(error),
             _ => None,
         }
+    }
+
+    /// Ends once no other rank has the communicator any more, and their last data has had time to
+    /// arrive.
+    pub(crate) async fn all_peers_leave(&self) {
+        const PAUSE: Duration = Duration::from_secs(1);
+        wait::sleep(PAUSE).await;
+        for peer in (0..self.peers.size()).filter(|&it| it != self.peers.rank) {
+            while !matches!(self.compare(peer, 0).await, PeerStatus::Gone) {
+                wait::sleep(PAUSE).await;
+            }
+        }
+        wait::sleep(PAUSE).await;
     }
 
     /// Has the peer compare its calls with this rank's, up to the one numbered `last`.

@@ -192,6 +192,8 @@ impl CommShared {
     /// Fails the communicator on this rank alone. Peers find out if and when they need the rank.
     pub(crate) fn abort(&self) {
         self.error.set(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
+        // A started call that never ends must not count as a wait.
+        self.recorder.abandoned();
         self.publish_error();
     }
 

@@ -102,6 +102,11 @@ pub(super) fn close(python: Python, [handle]: [Argument; 1]) -> Result<Object> {
     if is_inside_call(communicator) {
         return abort(python, [handle]);
     }
-    python.without_gil(|_| communicator.close())?;
+    python.without_gil(|is_interrupted| {
+        if !communicator.requests_end_unless(is_interrupted) {
+            communicator.abort();
+        }
+        communicator.close()
+    })?;
     Ok(python.none())
 }
