@@ -55,6 +55,7 @@ pub static FILES: &[(&str, &[u8])] = &[
     python!("pytorch/backends.py"),
     python!("pytorch/batch.py"),
     python!("pytorch/collectives.py"),
+    python!("pytorch/ddp.py"),
     python!("pytorch/group.py"),
     python!("pytorch/reductions.py"),
     python!("pytorch/work.py"),

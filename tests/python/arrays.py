@@ -50,6 +50,8 @@ class Results(unittest.TestCase):
         values = block(rank) * (1 + 2j)
         world.all_reduce(values, "avg")
         np.testing.assert_allclose(values, stacked().mean(0) * (1 + 2j), rtol=1e-6)
+        for op in "avg", None, values:
+            self.assertRaises((TypeError, ValueError), world.all_reduce, block(0, 3, "uint8"), op)
         flags = np.array([rank == 0, False, True])
         world.all_reduce(flags, "max")
         equal(flags, [True, False, True])
@@ -214,6 +216,24 @@ class Waits(unittest.TestCase):
                 own.barrier()
         world.barrier()
         own.abort()
+
+    def test_ctrl_c_interrupts_a_close_that_waits_for_a_request(self):
+        own = world.split(0)
+        if rank == 0:
+            request = own.all_reduce(block(0), async_op=True)
+            with self.assertRaises(KeyboardInterrupt):
+                threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+                own.close()
+            self.assertRaises(rcx.Error, request.wait)
+        world.barrier()
+        own.abort()
+
+    def test_a_receive_from_any_rank_fails_once_all_have_left(self):
+        own = world.split(0)
+        if rank == 0:
+            self.assertRaisesRegex(rcx.LostPeerError, "every other rank", own.recv, block(0))
+        own.abort()
+        world.barrier()
 
     def test_a_forked_child_is_refused(self):
         if os.fork() == 0:

@@ -61,6 +61,17 @@ def trained_alone():
 
 
 class Calls(unittest.TestCase):
+    def test_results_are_written_in_the_order_of_the_calls(self):
+        parts = [torch.zeros_like(block(0)) for _ in range(size)]
+        dist.all_gather(parts, block(rank), async_op=True)
+        dist.all_gather(parts, -block(rank), async_op=True).wait()
+        dist.barrier()
+        assert_close(torch.stack(parts), -stacked())
+        if DEVICE == "cpu":
+            dist.all_gather(parts, block(rank), async_op=True)
+            dist.all_reduce(block(0))
+            assert_close(torch.stack(parts), stacked())
+
     def test_bools_bits_and_short_integers(self):
         for op, reference in (ReduceOp.SUM, torch.any), (ReduceOp.PRODUCT, torch.all):
             flags = block(rank) > 3
@@ -190,6 +201,20 @@ class Training(unittest.TestCase):
     def test_ddp(self):
         network = DistributedDataParallel(model(), bucket_cap_mb=1e-4)
         assert_close(list(train(network, block(rank)).parameters()), trained_alone())
+
+    def test_ddp_with_a_built_in_hook(self):
+        network = DistributedDataParallel(model())
+        network._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        trained = list(train(network, block(rank)).parameters())
+        assert_close(trained, trained_alone(), rtol=1e-2, atol=1e-3)
+
+    def test_ddp_divides_by_the_ranks_that_have_not_joined(self):
+        network = DistributedDataParallel(torch.nn.Linear(1, 1).to(DEVICE))
+        with network.join(divide_by_initial_world_size=False):
+            for _ in range(1 + rank):
+                network.zero_grad()
+                network(torch.ones(1, device=DEVICE)).sum().backward()
+                assert_close(network.module.bias.grad.item(), 1.0)
 
     def test_a_hook_may_wait_inside_a_callback(self):
         network = DistributedDataParallel(model())

@@ -26,7 +26,12 @@ Place = tuple[int, int]
 View = tuple[int, int, ElementType, Optional[Place], object]
 
 _LINEAR = {"sum": SUM, "avg": AVG}
-_TYPES = {name: ElementType(name, code, 1, OPS) for name, code in TYPE_CODES.items()} | {
+# The library averages integers as NCCL does, by a sum that may overflow.
+_ON_INTEGERS = {name: op for name, op in OPS.items() if op != AVG}
+_TYPES = {
+    name: ElementType(name, code, 1, _ON_INTEGERS if "int" in name else OPS)
+    for name, code in TYPE_CODES.items()
+} | {
     "bool": ElementType("bool", BYTE, 1, {"max": MAX, "min": MIN}),
     "complex64": ElementType("complex64", TYPE_CODES["float32"], 2, _LINEAR),
     "complex128": ElementType("complex128", TYPE_CODES["float64"], 2, _LINEAR),

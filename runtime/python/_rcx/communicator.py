@@ -10,13 +10,15 @@ from .arrays import OPS, ElementType, Exported, Place, View, memory_of, stream_h
 from .errors import StalledError
 from .library import microseconds, native
 from .raw import RawCommunicator
-from .request import ENDED, Request
+from .request import ENDED, Request, sweep
 
 # A NumPy, PyTorch or CuPy array, or any object with the buffer protocol or DLPack.
 Array = Any
 # A PyTorch or CuPy stream, or a handle. None stands for the current stream of the array's library.
 Stream = Optional[Any]
 Op = Literal["sum", "prod", "max", "min", "avg"]
+
+_REDUCTIONS = frozenset({raw.ALL_REDUCE, raw.REDUCE, raw.REDUCE_SCATTER})
 
 _world: Communicator | None = None
 
@@ -253,6 +255,7 @@ class Communicator:
         if _world is self:
             _world = None
         self._raw.close()
+        sweep()
         self._captured.clear()
         if self._raw.gpu is not None:
             from . import streams
@@ -316,7 +319,10 @@ class Communicator:
     ) -> Request:
         _, count, kind, place, _ = block
         _, code, width, ops = kind
-        reduction = raw.SUM if op is None else ops.get(op)
+        if operation not in _REDUCTIONS:
+            reduction: int | None = raw.SUM
+        else:
+            reduction = ops.get(op) if isinstance(op, str) else None
         if reduction is None:
             raise _wrong_op(op, kind)
         if place is None and stream is None:
@@ -412,6 +418,8 @@ def _stream(place: Place | None, stream: Stream) -> Place:
 
 
 def _wrong_op(op: object, kind: ElementType) -> Exception:
+    if not isinstance(op, str):
+        return TypeError(f"the op is a {type(op).__name__}; pass its name, and an output as out=")
     if op not in OPS:
         return ValueError(f"there is no op {op!r}; use one of {', '.join(map(repr, OPS))}")
     if kind.ops:

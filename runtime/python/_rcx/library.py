@@ -40,14 +40,15 @@ def _find() -> str:
     if os.path.exists(os.path.join(packages, "rcx.py")) and os.path.exists(beside):
         return beside
 
+    import re
     import subprocess
 
     # In a wheel the library is inside the command, which unpacks it into the user's cache.
     command = _installed_command(packages)
     flags = subprocess.run([command, "cc", "--show"], capture_output=True, check=False)
-    for flag in os.fsdecode(flags.stdout).split():
-        if flag.startswith("-L"):
-            return os.path.join(flag[2:], "librcx.so")
+    # The path may hold spaces.
+    if found := re.search(" -L(/.*) -lrcx ", os.fsdecode(flags.stdout)):
+        return os.path.join(found[1], "librcx.so")
     raise Error(f"{command} could not unpack its library: {os.fsdecode(flags.stderr).strip()}")
 
 

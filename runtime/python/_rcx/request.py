@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+
+from .errors import Error
 from .library import in_use, microseconds, native
 
 _sweep_at = 0
@@ -21,7 +24,7 @@ class Request:
         self._arrays = arrays
         if handle is not None:
             if len(in_use) >= _sweep_at:
-                _sweep()
+                sweep()
             in_use.add(self)
 
     def test(self) -> bool:
@@ -60,10 +63,12 @@ class Request:
 ENDED = Request()
 
 
-def _sweep() -> None:
+def sweep() -> None:
     """Frees the arrays of requests that have ended without a wait."""
     global _sweep_at
     for request in in_use.copy():
-        if isinstance(request, Request) and native.wait(request._handle, 0):
-            request._release()
+        # A forked child cannot wait for its parent's requests.
+        with contextlib.suppress(Error):
+            if isinstance(request, Request) and native.wait(request._handle, 0):
+                request._release()
     _sweep_at = 2 * len(in_use) + 2

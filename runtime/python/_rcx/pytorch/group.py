@@ -16,6 +16,7 @@ from ..arrays import tensor_type
 from ..errors import Error, LostPeerError, StalledError
 from ..library import native
 from ..request import Request
+from . import ddp
 from .batch import Batch, is_plain
 from .reductions import library_op
 from .work import Completer, GpuWork, HostWork, Step, Work, seconds
@@ -47,6 +48,7 @@ class Group:
     share a GPU or use several."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, name: str) -> None:
+        ddp.adapt()
         self.raw = _join(store, rank, size, timeout)
         self.calls = 0
         self._name = name
@@ -74,7 +76,10 @@ class Group:
         limit, is_async = seconds(options.timeout), options.asyncOp
         if inputs[0].is_cuda and not self._stages_gpus:
             return self._run_on_gpu(result, inputs[0].device, is_async, body, args)
-        batch = Batch(self.raw, is_async or limit is not None, None, 0)
+        is_queued = is_async or limit is not None
+        if self._unfinished and not is_queued:
+            self._finish_earlier()
+        batch = Batch(self.raw, is_queued, None, 0)
         self._fill(batch, title, inputs, lambda: body(batch, *args))
         if batch.requests:
             return self._track(batch, result, limit, is_async)
@@ -92,6 +97,8 @@ class Group:
         if seconds(options.timeout) is not None or _is_profiling():
             return False
         self.calls += 1
+        if self._unfinished:
+            self._finish_earlier()
         address, (_, code, width, _) = tensor.data_ptr(), tensor_type(tensor)
         count = tensor.numel() * width
         native.call(self.raw.host, raw.ALL_REDUCE, code, op, address, address, count, 0, 0, False)
@@ -157,6 +164,16 @@ class Group:
         with contextlib.suppress(*reported):
             self.raw.close()
 
+    def _finish_earlier(self) -> None:
+        """A blocking call follows the started ones, and may read what they write."""
+        for work in self._unfinished[:]:
+            work.finish()
+        self._drop_finished()
+
+    def _drop_finished(self) -> None:
+        while self._unfinished and self._unfinished[0].is_completed():
+            del self._unfinished[:1]
+
     def _fill(self, batch: Batch, title: str, inputs: list[Tensor], make_calls: Step) -> None:
         """Makes the calls. PyTorch's profiler shows them until they end, not until the wait."""
         if not _is_profiling():
@@ -178,7 +195,9 @@ class Group:
     def _track(
         self, batch: Batch, result: list[Tensor], limit: float | None, is_async: bool
     ) -> Work:
-        work = HostWork(result, batch.requests, batch.steps, self._completer, limit)
+        work = HostWork(
+            result, batch.requests, batch.steps, self._completer, limit, self._unfinished
+        )
         if not is_async:
             try:
                 work.wait()
@@ -186,8 +205,7 @@ class Group:
                 # The caller cannot wait again, so the call must not go on.
                 self.raw.abort()
                 raise
-        while self._unfinished and self._unfinished[0].is_completed():
-            del self._unfinished[:1]
+        self._drop_finished()
         if is_async and batch.steps:
             self._unfinished.append(work)
         return work

@@ -63,7 +63,7 @@ def reduce(
         factor = op.__getstate__()[1]
         data = data * (factor.to(data.device) if isinstance(factor, torch.Tensor) else factor)
         data, op = data.to(source.dtype), ReduceOp.SUM
-    elif name in _NAMES and data.dtype in (torch.int16, torch.uint16):
+    elif name in _NAMES and name != "AVG" and data.dtype in (torch.int16, torch.uint16):
         data = data.to(torch.int32)
     else:
         raise ValueError(f"{source.dtype} has no ReduceOp.{name}; use another op or type")

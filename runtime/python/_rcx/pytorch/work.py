@@ -10,24 +10,26 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import count, takewhile
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..errors import StalledError
+from ..errors import Error, StalledError
 from ..raw import RawCommunicator
 from ..request import Request
 
 Step = Callable[[], object]
 
+_numbers = count()
 _this_thread = threading.local()
 _completers: weakref.WeakSet[Completer] = weakref.WeakSet()
 
 
-def seconds(timeout: timedelta | None) -> float | None:
+def seconds(timeout: timedelta | float | None) -> float | None:
     """PyTorch passes zero or less where no limit was given."""
-    limit = 0.0 if timeout is None else timeout.total_seconds()
+    limit = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0.0
     return limit if limit > 0 else None
 
 
@@ -66,7 +68,8 @@ class Work(dist.Work):  # type: ignore[misc]
 class HostWork(Work):
     """Requests on host memory, and the steps that then put their results into the tensors.
 
-    `limit` bounds a wait that gives no limit of its own.
+    `limit` bounds a wait that gives no limit of its own. `unfinished` is the group's list of
+    collectives that have steps left, so that results are written in the order of the calls.
     """
 
     def __init__(
@@ -76,8 +79,11 @@ class HostWork(Work):
         steps: list[Step],
         completer: Completer | None,
         limit: float | None,
+        unfinished: Sequence[HostWork] = (),
     ) -> None:
         super().__init__(tensors)
+        self._number = next(_numbers)
+        self._unfinished = unfinished
         self._requests = requests
         self._steps = steps
         self._completer = completer
@@ -87,12 +93,29 @@ class HostWork(Work):
         self._future: Any = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        limit, start = seconds(timeout) or self._limit, time.monotonic()
+        self._wait_for_requests(seconds(timeout) or self._limit)
+        for earlier in takewhile(lambda it: it._number < self._number, self._unfinished[:]):
+            earlier.finish()
+        self._run_steps()
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def finish(self) -> None:
+        """Waits, but leaves a failure for `wait` to raise."""
+        with contextlib.suppress(Error):
+            self._wait_for_requests(self._limit)
+            self._run_steps()
+
+    def _wait_for_requests(self, limit: float | None) -> None:
+        start = time.monotonic()
         for request in self._requests:
             try:
                 request.wait(limit and max(0.0, start + limit - time.monotonic()))
             except TimeoutError:
                 raise StalledError(f"the timeout of {limit} s has passed in a wait") from None
+
+    def _run_steps(self) -> None:
         with self._lock:
             try:
                 while self._steps and self._error is None:
@@ -100,9 +123,6 @@ class HostWork(Work):
                     del self._steps[0]
             except Exception as error:  # noqa: BLE001 - every wait raises it
                 self._error = error
-        if self._error is not None:
-            raise self._error
-        return True
 
     def is_completed(self) -> bool:
         with contextlib.suppress(Exception):
