@@ -13,12 +13,15 @@ use crate::support::{Cluster, Finished, RCX, REPOSITORY, Run, rcx, scratch, with
 const SYSTEM_PYTHON: &str = "/usr/bin/python3";
 const FOUND: &str = "3 ranks found [3.0, -2.0]\n";
 
-/// Returns the interpreter of one of `benches/install-peers`' environments. `RCX_TEST_PYTHON` names
-/// one with another PyTorch in place of conda-forge's newest.
+/// `RCX_TEST_PYTHON` names an interpreter with another PyTorch.
+fn newest_python() -> PathBuf {
+    let mut install = Command::new(Path::new(REPOSITORY).join("scripts/install-newest-torch"));
+    let installed = || install.finish().success().stdout.trim().into();
+    env::var_os("RCX_TEST_PYTHON").map_or_else(installed, Into::into)
+}
+
+/// Returns the interpreter of one of `benches/install-peers`' environments.
 fn python(peer: &str) -> PathBuf {
-    if let Some(given) = env::var_os("RCX_TEST_PYTHON").filter(|_| peer == "torch") {
-        return given.into();
-    }
     let mut install = Command::new(Path::new(REPOSITORY).join("benches/install-peers"));
     Path::new(install.arg(peer).finish().success().stdout.trim()).join(peer).join("bin/python")
 }
@@ -159,21 +162,45 @@ else:
     run("sys.exit(3)").exits(3);
 }
 
-fn pytorch_passes(peer: &str, flags: &[&str], backend: &str) {
+fn pytorch_passes(python: PathBuf, flags: &[&str], backend: &str) {
     let cluster = Cluster::up(2);
     let program = share(&cluster, "tests/python/pytorch.py");
     let mut run = on_two_hosts(&cluster, flags);
-    run.arg(python(peer)).args([&program, backend, "cpu"]).finish().success();
+    run.arg(python).args([&program, backend, "cpu"]).finish().success();
 }
 
 #[test]
 fn pytorch_trains_on_the_back_end() {
-    pytorch_passes("torch", &[], "rcx");
+    // From 2.16 the back end is another class.
+    pytorch_passes(python("torch"), &[], "rcx");
+    pytorch_passes(newest_python(), &[], "rcx");
+}
+
+#[test]
+fn the_newest_pytorch_trains_on_rcx_in_place_of_gloo() {
+    pytorch_passes(newest_python(), &["--runtime", "rcx"], "gloo");
+}
+
+/// NCCL does not start without a GPU, so a back end of the program's own stands for it.
+#[test]
+fn a_group_that_mixes_gloo_with_another_back_end_runs_its_half_on_rcx() {
+    let script = "import torch, torch.distributed as dist
+dist.Backend.register_backend('other', lambda store, rank, size, timeout: dist.ProcessGroupGloo(store, rank, size), devices=['cuda'])
+dist.init_process_group('cpu:gloo,cuda:other')
+value = torch.ones(2)
+dist.all_reduce(value)
+print(value.tolist(), flush=True)
+dist.monitored_barrier()
+dist.all_reduce(torch.ones(1 + dist.get_rank()))";
+    let cluster = Cluster::up(2);
+    let mut run = on_two_hosts(&cluster, &["--runtime", "rcx"]);
+    let run = run.arg(newest_python()).args(["-c", script]).finish();
+    assert_eq!(run.says("rcx: mismatched calls").stdout.matches("[3.0, 3.0]").count(), 3);
 }
 
 #[test]
 fn the_oldest_pytorch_trains_on_rcx_in_place_of_gloo() {
-    pytorch_passes("oldest-torch", &["--runtime", "rcx"], "gloo");
+    pytorch_passes(python("oldest-torch"), &["--runtime", "rcx"], "gloo");
 }
 
 #[test]
@@ -277,10 +304,9 @@ print(engine.global_rank, 'of', engine.world_size)";
 
 /// Runs the tests that ship with PyTorch, or those whose names hold one of `patterns`.
 fn pytorchs_suite(mode: &str, ranks: u32, patterns: &[&str]) -> Command {
-    let interpreter = env::var_os("RCX_TEST_PYTHON").unwrap_or_else(|| frameworks_python().into());
     let prefix = rcx().args(["cc", "--prefix"]).finish().success().stdout;
     let mut run = without_settings("unshare");
-    run.args(["--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"]).arg(interpreter);
+    run.args(["--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"]).arg(newest_python());
     run.arg(Path::new(REPOSITORY).join("tests/python/torch_suite.py")).arg(mode);
     run.args(patterns.iter().flat_map(|pattern| ["-k", pattern]));
     let packages = fs::canonicalize(prefix.trim()).unwrap().join("python");
