@@ -1,6 +1,7 @@
 //! Ends an attempt on this host, and makes the agent ready for the next.
 
 use super::files::FileServer;
+use super::link::HeadState;
 use super::stack::Stacks;
 use super::stage::StageReceiver;
 use super::{Agent, results};
@@ -14,9 +15,11 @@ impl Agent {
         for note in notes.into_iter().chain(self.workspace.clear()) {
             self.head.send(IoReport::Note(note));
         }
-        let is_idle = self.may_restart && !self.reap() && self.ranks.mpi.is_reusable();
+        // An agent whose lease has ended exits, though the head may still get this message.
+        let stays = self.may_restart && self.head.state() == HeadState::Present;
+        let is_idle = stays && !self.reap() && self.ranks.mpi.is_reusable();
         self.head.send(if is_idle { RunReport::Idle } else { RunReport::Done });
-        self.is_done = true;
+        (self.is_done, self.may_restart) = (true, is_idle);
     }
 
     /// Leaves the agent as a new one is, but for its connection and what it has loaded.

@@ -445,7 +445,9 @@ impl Agent {
     }
 
     fn on_lease_end(&mut self) {
-        if self.teardown.is_none() && !self.has_finished() {
+        // The head may yet get the message that this agent is idle, and must not count on it.
+        let was_idle = self.is_done && std::mem::take(&mut self.may_restart);
+        if was_idle || self.teardown.is_none() && !self.has_finished() {
             self.fail(Error::launch(format!(
                 "lost {}: {LEASE_ENDED}, and ended its ranks\n\
                  Check the network and that this machine stays awake, or raise --host-timeout.",

@@ -35,8 +35,8 @@ pub enum AgentEvent {
 pub struct Notice {
     pub host: usize,
     pub event: AgentEvent,
-    /// For a lost host: how much longer its agent may keep its ranks running.
-    pub lease: Duration,
+    /// For a lost host whose agent may be alive: what is left of its lease.
+    pub lease: Option<Duration>,
 }
 
 /// Sends to one agent, from any thread. Messages for an agent that has gone are dropped.
@@ -179,7 +179,7 @@ impl AgentPool {
                         continue;
                     }
                     self.is_open[host] = !matches!(event, AgentEvent::Lost(_));
-                    if !lease.is_zero() {
+                    if let Some(lease) = lease {
                         self.leases.insert(host, Instant::now() + lease);
                     }
                     return (host, event);

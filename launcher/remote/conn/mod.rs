@@ -118,7 +118,7 @@ impl AgentConn {
         };
         match connection {
             Ok(connection) => self.wire = Some(Wire::new(connection, false)),
-            Err(error) => return self.emit(AgentEvent::Lost(error), Duration::ZERO),
+            Err(error) => return self.emit(AgentEvent::Lost(error), None),
         }
         self.context.isolation.connected(self.index);
         self.liveness.received(None);
@@ -134,12 +134,12 @@ impl AgentConn {
         };
         match end {
             End::Closed => {}
-            End::Dead(error) => self.emit(AgentEvent::Lost(error), Duration::ZERO),
+            End::Dead(error) => self.emit(AgentEvent::Lost(error), None),
             End::Unreachable(error) => {
                 let lease = self.context.connector.longest_lease();
                 self.emit(
                     AgentEvent::Lost(error),
-                    lease.saturating_sub(self.last_contact.elapsed()),
+                    Some(lease.saturating_sub(self.last_contact.elapsed())),
                 );
             }
         }
@@ -151,7 +151,7 @@ impl AgentConn {
         }
     }
 
-    fn emit(&self, event: AgentEvent, lease: Duration) {
+    fn emit(&self, event: AgentEvent, lease: Option<Duration>) {
         let explain = |error| self.context.isolation.explain(&self.host, error, isolation::now());
         let event = match event {
             AgentEvent::Lost(error) if self.agent_id.is_some() => AgentEvent::Lost(explain(error)),
@@ -220,10 +220,7 @@ impl AgentConn {
             match frame {
                 Ok((ToHead::Conn(ConnReport::AgentId(agent_id)), _)) => {
                     self.agent_id = Some(agent_id);
-                    self.emit(
-                        AgentEvent::Message(ConnReport::AgentId(agent_id).into()),
-                        Duration::ZERO,
-                    );
+                    self.emit(AgentEvent::Message(ConnReport::AgentId(agent_id).into()), None);
                 }
                 Ok((ToHead::Conn(ConnReport::Heartbeat(heartbeat)), _)) => {
                     self.outbox.acknowledge(heartbeat.received);
@@ -238,7 +235,7 @@ impl AgentConn {
                 Ok((message, length)) => {
                     self.received += length;
                     let is_last = matches!(message, ToHead::Run(RunReport::Done));
-                    self.emit(AgentEvent::Message(message), Duration::ZERO);
+                    self.emit(AgentEvent::Message(message), None);
                     if is_last {
                         return Some(End::Closed);
                     }

@@ -149,7 +149,7 @@ impl AgentConn {
         }
         if silence >= half && !std::mem::replace(&mut self.outage.has_warned, true) {
             self.context.isolation.fell_silent(self.index, isolation::now());
-            self.emit(AgentEvent::Silent(half), Duration::ZERO);
+            self.emit(AgentEvent::Silent(half), None);
         }
         let limit = limit.or(self.outage.reason.as_ref().map(|_| RECONNECT_FOR))?;
         // The outage may have begun up to one interval after the agent's last heartbeat.

@@ -47,7 +47,7 @@ pub async fn start(
     };
     for (host, name) in open.hosts {
         let error = Error::launch(format!("lost {name}: rcx's relay on this machine {failure}"));
-        let _ = notices.send(Notice { host, event: AgentEvent::Lost(error), lease });
+        let _ = notices.send(Notice { host, event: AgentEvent::Lost(error), lease: Some(lease) });
     }
 }
 

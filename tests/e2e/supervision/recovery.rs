@@ -109,3 +109,35 @@ fn the_first_restart_comes_at_once_and_later_ones_back_off() {
     (0..3).for_each(|attempt| kill(pid_of(&job, attempt), SIGKILL).unwrap());
     job.finish().exits(137).says("restart 1 of 2\n").says("restart 2 of 2 in 500ms\n");
 }
+
+#[test]
+fn a_head_that_slept_past_a_lease_restarts_with_a_new_agent_and_after_the_grace() {
+    let cluster = Cluster::up(2);
+    let sleep_during = |outage: &dyn Fn()| {
+        let flags = "-n 1 --hosts host1,host2 --restarts 2 --host-timeout 3s --grace 20s sh -c";
+        let line = format!("[ $RCX_ATTEMPT = 0 ] || exit 0; {PLACED}");
+        let job = run_on(&cluster, flags).arg(line).start();
+        job.wait_for("pid", 1);
+        let (agent, frozen) = (parent(pid_of(&job, 0)), [job.pid(), relay(&job)]);
+        frozen.iter().for_each(|&pid| kill(pid, SIGSTOP).unwrap());
+        outage();
+        wait_until("the agent has exited", || !is_alive(agent));
+        frozen.iter().for_each(|&pid| kill(pid, SIGCONT).unwrap());
+        job
+    };
+    // The rank fails by itself, so the agent's last message is that it is ready for a restart.
+    let failure = cluster.shared().join("fail-0");
+    let job = sleep_during(&|| {
+        break_connections(&cluster, 1);
+        fs::write(&failure, "").unwrap();
+    });
+    job.finish().success().says("restart 1 of 2");
+    fs::remove_file(failure).unwrap();
+
+    let job = sleep_during(&|| cluster.cut(1));
+    wait_until("it waits for the old ranks", || {
+        job.stderr().contains("host1 will have been ended")
+    });
+    job.signal(Signal::SIGTERM);
+    job.finish();
+}
