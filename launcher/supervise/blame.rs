@@ -74,7 +74,6 @@ impl Cause {
     pub fn is_retryable(&self) -> bool {
         match self {
             Self::Host(_, failure) => failure.code() == code::LAUNCH,
-            Self::Mpi(failure) => failure.code() == code::LAUNCH,
             Self::Setup(error) => error.code() == code::LAUNCH,
             Self::Timeout(..) | Self::Interrupt(_) | Self::CannotPrint(_) => false,
             _ => true,

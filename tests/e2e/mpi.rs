@@ -121,6 +121,9 @@ fn a_rank_that_aborts_or_skips_finalize_ends_the_job() {
         let flags = ["run", "-n", "2", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"];
         let run = |what: &str| rcx().args(flags).arg(&program).arg(what).finish();
         run("abort").exits(7).says("rank 1 on");
+        let mut restarted = rcx();
+        restarted.args(flags).args(["--restarts", "1"]).arg(&program).arg("abort");
+        restarted.finish().exits(7).says("restart 1 of 1");
         run("desert").exits(124).says("exited without calling MPI_Finalize");
     }
 }

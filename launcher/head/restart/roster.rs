@@ -195,9 +195,10 @@ impl Roster {
             !is_needed(host) || lost_before.iter().any(|it| it.is(host))
         });
         let (before, mut on_trial) = ((job.hosts.clone(), job.spares.clone()), None);
-        if let Some(host) = suspect.map(|(index, _)| &job.hosts[index]).filter(|it| is_needed(it)) {
+        let stays = |host: &&Host| is_needed(host) && !suspects::is_persistent(&self.failures);
+        if let Some(host) = suspect.map(|(index, _)| &job.hosts[index]).filter(stays) {
             notes.push(format!(
-                "ranks keep failing on {host}, which stays, since it passes its checks and other \
+                "ranks keep failing on {host}, which stays for now, since it passes its checks and other \
                  hosts would not find what they saved there"
             ));
         } else if let Some((index, advice)) = suspect {

@@ -13,6 +13,8 @@ const LEAD: usize = 2;
 /// long as those with it, and at least [`LEAST_PROOF`].
 const PROOF_FACTOR: u32 = 4;
 const LEAST_PROOF: Duration = Duration::from_secs(60);
+/// This many short attempts in a row show that the job cannot go on with a host.
+const PERSISTENT: usize = 5;
 
 /// An attempt whose failure began in the ranks of one host.
 #[derive(Clone, Debug)]
@@ -58,6 +60,13 @@ pub fn advise(failures: &[Failure]) -> Advice {
     } else {
         Advice::Replace
     }
+}
+
+/// Whether the latest failures have all come from one host, and so many that it must go even if the
+/// job loses its checkpoints.
+pub fn is_persistent(failures: &[Failure]) -> bool {
+    let latest = failures.last_chunk::<PERSISTENT>();
+    latest.is_some_and(|all| all.iter().all(|it| it.host == all[0].host && it.lasted < LEAST_PROOF))
 }
 
 /// Whether the last failure shows that leaving a host out, just before it, did not help.
