@@ -9,6 +9,7 @@ use std::{env, fs, io, thread};
 use super::relocation::Relocations;
 use super::stage_records::StagingRecords;
 use crate::files::mirror::{BUSY_PAUSE, Mirror, Update};
+use crate::files::side_copy::{self, Saved};
 use crate::files::stream::{Original, Outgoing};
 use crate::files::{self, STATE, listing, record, shown, some_of};
 use crate::protocol::files::{Entry, FileReply, FileRequest, Listed, Outcome, Results, Tree};
@@ -140,6 +141,7 @@ impl FileServer {
     fn list(&mut self, Results { wdir, project, token, paths }: Results) -> io::Result<Listed> {
         let mut wdir = PathBuf::from(wdir);
         let is_shared = files::has_marker(&wdir, token);
+        let (project, job) = project.unzip();
         let mirror = project.filter(|_| !is_shared).map(|tree| (Mirror::locate(&tree), tree));
         let mirror = mirror.filter(|(place, _)| place.join(STATE).exists());
         // Without --sync, an earlier job's results may still be in a mirror that has another path.
@@ -156,8 +158,13 @@ impl FileServer {
             listed.faults.extend(left.err().map(|it| it.to_string()));
             record = record::read(root)?;
         }
-        let named = wdir.clone();
-        if let Some((place, tree)) = &mirror {
+        let (named, mut displaced) = (wdir.clone(), Vec::new());
+        let (mut succeeded, mut later) = (None, Vec::new());
+        if let Some(((place, tree), job)) = mirror.as_ref().zip(job) {
+            let job = side_copy::job_file(place, job);
+            let saved = Saved::read(place, &job)?;
+            succeeded = side_copy::succeeded(&job);
+            displaced.extend(saved.displaced().map(|(a, b)| (place.join(a), place.join(b))));
             self.relocations.add(tree, place);
             wdir = self.relocations.moved(&wdir).unwrap_or(wdir);
         } else if !wdir.is_dir() {
@@ -193,24 +200,49 @@ impl FileServer {
                 ));
                 continue;
             }
+            if let Some((_, own)) = displaced.iter().find(|(usual, _)| *usual == top) {
+                top = own.clone();
+            }
             let Some(entries) = listing::results(&top, was_synced) else { continue };
             listed.found.push(index);
             for entry in entries {
                 match entry {
-                    Ok((entry, stamp)) => {
-                        self.results.push(listing::original(
-                            whole(&top, &entry),
-                            &entry.kind,
-                            stamp,
-                        ));
+                    Ok((mut entry, stamp)) => {
+                        let file = whole(&top, &entry);
+                        let Some(name) = own_name(&file, &displaced) else { continue };
+                        if succeeded.is_some_and(|it| stamp.modified > it)
+                            && !entry.kind.is_directory()
+                        {
+                            later.push(file);
+                            continue;
+                        }
+                        entry.path = name.strip_prefix(&top).map_or(entry.path, Into::into);
+                        self.results.push(listing::original(file, &entry.kind, stamp));
                         listed.entries.push((index, entry));
                     }
                     Err(error) => listed.faults.push(error.to_string()),
                 }
             }
         }
+        if !later.is_empty() {
+            listed.notes.push(format!(
+                "a later job has written {}, so that is not fetched",
+                some_of(&later)
+            ));
+        }
         Ok(listed)
     }
+}
+
+/// The name that the job gave a file of the mirror. `None` if another job's has taken its name.
+fn own_name(file: &Path, displaced: &[(PathBuf, PathBuf)]) -> Option<PathBuf> {
+    if displaced.iter().any(|(usual, _)| file.starts_with(usual)) {
+        return None;
+    }
+    let renamed = |(usual, own): &(PathBuf, PathBuf)| {
+        Some(usual.join(file.strip_prefix(own).ok()?).components().collect())
+    };
+    Some(displaced.iter().find_map(renamed).unwrap_or_else(|| file.into()))
 }
 
 /// Whether a path is the home directory, or one above it.

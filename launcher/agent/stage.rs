@@ -95,7 +95,12 @@ impl StageReceiver {
         let Some(original) = entry.stamp else {
             return self.make_directory(path, entry.mode).map(|()| None);
         };
+        let is_jobs = |found: Stamp| {
+            entry.launched.is_some_and(|it| found.changed.0 >= it)
+                && !self.records.is_ours(path, found)
+        };
         match stamp(path)? {
+            Some(found) if is_jobs(found) => Ok(None),
             Some(found) if found == original => Ok(None),
             Some(found) if self.records.has(path, Fact::Equals(found, original)) => Ok(None),
             Some(found) if found.size != original.size && !self.records.is_ours(path, found) => {
@@ -208,6 +213,8 @@ fn explain(entry: &StageEntry, error: &io::Error) -> FromReceiver {
         format!(
             "has a {path} of its own, which differs\nrcx overwrites no such file. Move it away, or change --wdir."
         )
+    } else if error.kind() == ErrorKind::Other {
+        format!("cannot take {path}: {error}\nRun the job again.")
     } else {
         let reason = os::reason(error);
         format!(

@@ -30,7 +30,7 @@ type Digests = HashMap<OsString, (Stamp, Digest)>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rules {
-    /// Leaves out what `.gitignore` and `.rcxignore` exclude, and what `--fetch` brought.
+    /// Leaves out what git's ignore files and `.rcxignore` exclude, and what `--fetch` brought.
     Project,
     /// Leaves out the downloads and the other environments in conda's base environment.
     Environment,
@@ -48,7 +48,12 @@ pub struct Listing {
 }
 
 impl Listing {
-    pub fn new(root: &Path, rules: Rules, cache: &Path) -> io::Result<Self> {
+    pub fn new(
+        root: &Path,
+        rules: Rules,
+        excluded: &HashSet<OsString>,
+        cache: &Path,
+    ) -> io::Result<Self> {
         let key = cache::key(&Sha256::digest(root.as_os_str().as_encoded_bytes()));
         let store = cache.join(key).join("digests");
         let known: Digests = record::load(&store).ok().flatten().unwrap_or_default();
@@ -65,6 +70,7 @@ impl Listing {
         });
         drop(sender);
         let mut found: Vec<(Entry, Stamp)> = found.into_iter().collect::<io::Result<_>>()?;
+        found.retain(|(entry, _)| !excluded.contains(&entry.path));
 
         let original = |(entry, stamp): &(Entry, Stamp)| {
             Some((entry.path.clone(), original(root.join(&entry.path), &entry.kind, *stamp)?))
@@ -183,7 +189,8 @@ fn walker(root: &Path, rules: Rules) -> WalkBuilder {
     if rules == Rules::Project {
         // As for git, a parent's file counts only within the repository.
         let is_in_repository = root.ancestors().any(|it| it.join(".git").exists());
-        walker.git_ignore(true).parents(is_in_repository).require_git(is_in_repository);
+        walker.git_ignore(true).git_exclude(true).git_global(is_in_repository).current_dir(root);
+        walker.parents(is_in_repository).require_git(is_in_repository);
         walker.add_custom_ignore_filename(".rcxignore");
     }
     walker.filter_entry(move |entry| {

@@ -10,10 +10,10 @@
 //! |`running`|locked, shared, by each agent whose ranks use the mirror; modified when the first came|
 //! |`writer-TOKEN`|a link to the index of the host that writes for all of one job's hosts|
 //! |`made`|there if rcx made the mirror's top directory|
-//! |`jobs/ID`|there for each job with `--restarts` that has used the mirror; see [`side_copy`]|
+//! |`jobs/ID`|there for each job that may restart, is fetched later, or has run beside another; see [`side_copy`]|
 //! |`drafts/`|files that are arriving; in `new/`, whole directories that the mirror's top lacks|
 //! |`replaced/`|files that rcx has replaced or removed, and had not written|
-//! |`copies/`, `merged`|see [`side_copy`]|
+//! |`copies/`, `merged`, `occupant`|see [`side_copy`]|
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::OsString;
@@ -79,8 +79,10 @@ pub struct Update {
     is_in_new_tree: Vec<bool>,
     is_read_only: bool,
     flush: Flush,
-    /// The file in `jobs` that the commit makes.
-    job: Option<PathBuf>,
+    /// The job's file in `jobs`.
+    job: PathBuf,
+    /// The commit makes that file, since a restart or a fetch may come after another job.
+    returns: bool,
     notes: Vec<String>,
     _writing: Lock,
 }
@@ -160,7 +162,8 @@ impl Mirror {
             is_in_new_tree: Vec::new(),
             is_read_only: false,
             flush: Flush::default(),
-            job: None,
+            job: PathBuf::new(),
+            returns: false,
             notes,
             _writing: writing,
         };
@@ -192,7 +195,10 @@ impl Mirror {
         }
         let running = self.state.join(RUNNING);
         let is_in_use = try_lock(&running)?.is_none();
-        let saved = side_copy::Saved::read(&self.root, update.job.as_deref())?;
+        if !is_in_use {
+            File::create(&running).map_err(at(&running))?;
+        }
+        let saved = side_copy::Saved::read(&self.root, &update.job)?;
         let needs_copy = is_in_use && (changes || !update.is_read_only) || saved.is_displaced();
         let directory = if needs_copy {
             let terms = side_copy::Terms { saved, is_read_only: update.is_read_only };
@@ -212,8 +218,8 @@ impl Mirror {
             directory
         } else {
             update.apply(&removed, &ignored)?;
-            if !is_in_use {
-                File::create(&running).map_err(at(&running))?;
+            if !update.is_read_only {
+                side_copy::set_occupant(&self.root, &update.job)?;
             }
             self.root.clone()
         };
@@ -226,7 +232,8 @@ impl Mirror {
         if !broken.is_empty() {
             update.notes.push(format!("these links lead nowhere: {}", some_of(&broken)));
         }
-        if let Some(job) = &update.job {
+        if update.returns {
+            let job = &update.job;
             fs::create_dir_all(job.with_file_name(""))
                 .and_then(|()| File::create(job))
                 .map_err(at(job))?;
@@ -298,11 +305,12 @@ impl Update {
             self.buckets[index] = bucket;
         }
         let entries = mem::take(&mut self.buckets).into_iter().flatten().collect();
-        self.job = terms.job.map(|id| self.state.join(format!("jobs/{id:016x}")));
+        self.job = side_copy::job_file(&self.root, terms.job);
+        self.returns = terms.may_restart || terms.is_fetched_later;
         let first = look(&self.state.join(FIRST_FILE))?.filter(|_| terms.is_shared);
         let context = Context {
             was_staged,
-            is_restart: self.job.as_ref().is_some_and(|it| it.exists()),
+            is_restart: terms.may_restart && self.job.exists(),
             shared_since: first.as_ref().map(Stamp::of),
         };
         self.plan = Plan::new(&self.root, entries, &self.record, &context)?;

@@ -10,7 +10,7 @@ pub mod modules;
 mod plan;
 pub mod record;
 pub mod sharing;
-mod side_copy;
+pub mod side_copy;
 pub mod stream;
 #[cfg(test)]
 mod tests;

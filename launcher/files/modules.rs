@@ -12,6 +12,7 @@ use crate::protocol::Module;
 
 /// Bounds the entries that are looked at, since a data set may have a module's name.
 const MOST_ENTRIES: usize = 20_000;
+const PACKAGE_FILE: &str = "__init__.py";
 
 pub fn beside(script: &Path) -> Vec<Module> {
     let (folder, imported) =
@@ -104,9 +105,21 @@ fn files_of(folder: &Path, name: &str) -> Vec<PathBuf> {
     let mut path = folder.to_owned();
     let file = |part| {
         path.push(part);
-        [path.join("__init__.py"), path.with_extension("py")].into_iter().find(|it| it.is_file())
+        file_of(&path)
     };
     name.split('.').filter(|it| !it.is_empty()).filter_map(file).collect()
+}
+
+/// The file that an import finds at a path without an ending. A package comes before a module.
+pub fn file_of(path: &Path) -> Option<PathBuf> {
+    [path.join(PACKAGE_FILE), path.with_extension("py")].into_iter().find(|it| it.is_file())
+}
+
+/// The path that [`file_of`] takes, which is the same for `utils.py` and `utils/__init__.py`.
+pub fn import_path(file: &Path) -> PathBuf {
+    file.parent()
+        .filter(|_| file.ends_with(PACKAGE_FILE))
+        .map_or(file.with_extension(""), Into::into)
 }
 
 /// A module or package counts if its name is a word in the script or in another that counts. That

@@ -2,7 +2,7 @@
 //!
 //! It has the new files, and copies of the mirror's others, so that neither job writes to the
 //! other's. When its job has ended, what that wrote moves into the mirror, and the copy goes. A
-//! restart takes those files back. The copy's record and lock are in `copies/NAME` in the mirror's
+//! restart and a fetch find a job's own files, whatever they were renamed to. The copy's record and lock are in `copies/NAME` in the mirror's
 //! state directory.
 
 use std::cmp::Reverse;
@@ -30,6 +30,11 @@ const COPIES: &str = "copies";
 const PLACE: &str = "place";
 /// In the mirror's state directory: the stamps of the files that came from copies.
 const MERGED: &str = "merged";
+/// In the mirror's state directory: a link to the file in `jobs` of the last job that ran in the
+/// mirror itself.
+const OCCUPANT: &str = "occupant";
+/// The ending of a file in `jobs` that was made when the next job started in the mirror.
+const SUCCEEDED: &str = "succeeded";
 /// In a copy's state directory: a link to its job's file in `jobs`.
 const JOB: &str = "job";
 /// How many bytes of what the running job has written a copy gets, the newest first.
@@ -44,30 +49,43 @@ pub struct Terms {
     pub is_read_only: bool,
 }
 
-/// What a job's last attempt wrote in its copy, as the job's file in `jobs` lists it.
-#[derive(Default)]
+/// The files of a job's last attempt that rcx has moved, as the job's file in `jobs` lists them.
 pub struct Saved {
-    job: Option<PathBuf>,
+    job: PathBuf,
     files: Vec<Moved>,
 }
 
-/// A file's name in a copy, and its name and stamp in the mirror.
+/// The name that the job gave a file, and its name and stamp in the mirror.
 type Moved = (OsString, OsString, Stamp);
 
 impl Saved {
     /// Leaves out the files that have changed since.
-    pub fn read(root: &Path, job: Option<&Path>) -> io::Result<Self> {
-        let mut files: Vec<Moved> =
-            job.map(record::load).transpose()?.flatten().unwrap_or_default();
+    pub fn read(root: &Path, job: &Path) -> io::Result<Self> {
+        let mut files: Vec<Moved> = record::load(job)?.unwrap_or_default();
         files.retain(|(_, name, stamp)| {
             fs::symlink_metadata(root.join(name)).is_ok_and(|it| Stamp::of(&it) == *stamp)
         });
-        Ok(Self { job: job.map(Into::into), files })
+        Ok(Self { job: job.into(), files })
     }
 
     /// Whether the job would find another's file under one of its names in the mirror.
     pub fn is_displaced(&self) -> bool {
-        self.files.iter().any(|(usual, name, _)| usual != name)
+        self.displaced().next().is_some()
+    }
+
+    /// The names that the job gave such files, each with the name that its own has now.
+    pub fn displaced(&self) -> impl Iterator<Item = (&Path, &Path)> {
+        let displaced = self.files.iter().filter(|(usual, name, _)| usual != name);
+        displaced.map(|(usual, name, _)| (usual.as_ref(), name.as_ref()))
+    }
+
+    fn add(mut self, files: Vec<Moved>) -> io::Result<()> {
+        if files.is_empty() {
+            return Ok(());
+        }
+        self.files.extend(files);
+        fs::create_dir_all(self.job.with_file_name(""))?;
+        record::save(&self.job, &self.files)
     }
 
     fn move_back(&self, root: &Path, copy: &Path) -> io::Result<()> {
@@ -78,6 +96,27 @@ impl Saved {
         }
         Ok(())
     }
+}
+
+pub fn job_file(root: &Path, job: u64) -> PathBuf {
+    root.join(STATE).join(format!("jobs/{job:016x}"))
+}
+
+/// The caller holds the mirror's lock.
+pub fn set_occupant(root: &Path, job: &Path) -> io::Result<()> {
+    let link = root.join(STATE).join(OCCUPANT);
+    if let Some(last) = fs::read_link(&link).ok().filter(|it| it != job && it.exists()) {
+        File::create(last.with_extension(SUCCEEDED)).map_err(at(&last))?;
+    }
+    for old in [&link, &job.with_extension(SUCCEEDED)] {
+        let _ = fs::remove_file(old);
+    }
+    symlink(job, &link).map_err(at(&link))
+}
+
+/// When another job took the mirror over from this one, if any has.
+pub fn succeeded(job: &Path) -> Option<(i64, i64)> {
+    Some(Stamp::of(&job.with_extension(SUCCEEDED).metadata().ok()?).modified)
 }
 
 pub fn state(root: &Path, copy: &Path) -> PathBuf {
@@ -106,7 +145,7 @@ pub fn create(
     let fill = || {
         fs::create_dir_all(&state)?;
         symlink(&copy, state.join(PLACE))?;
-        saved.job.iter().try_for_each(|job| symlink(job, state.join(JOB)))?;
+        symlink(&saved.job, state.join(JOB))?;
         let (mut record, mut files) = (Record::new(), Vec::new());
         for (step, (entry, action)) in plan.steps.iter().enumerate() {
             let (old, new) = (root.join(&entry.path), copy.join(&entry.path));
@@ -293,8 +332,9 @@ pub fn dissolve_idle(root: &Path) -> io::Result<Vec<String>> {
                     older: &mut older,
                     diverted: &mut diverted,
                     moved: Vec::new(),
+                    occupants: Vec::new(),
                 }
-                .run(fs::read_link(state.join(JOB)).ok()),
+                .run(&state),
                 None if state.join(RECORD).exists() => {
                     Err(io::Error::other("its record is damaged"))
                 }
@@ -334,14 +374,22 @@ struct Merge<'a> {
     is_in_use: bool,
     merged: HashMap<OsString, Stamp>,
     moved: Vec<Moved>,
+    /// The files that gave way, of the job that ran in the mirror. It may be about to restart or
+    /// to fetch.
+    occupants: Vec<Moved>,
 }
 
 impl Merge<'_> {
-    fn run(&mut self, job: Option<PathBuf>) -> io::Result<()> {
+    fn run(mut self, state: &Path) -> io::Result<()> {
         self.prune(Path::new(""))?;
         self.move_out(Path::new(""))?;
-        job.iter().try_for_each(|file| record::save(file, &self.moved))?;
         let root = self.root;
+        let occupant = root.join(STATE).join(OCCUPANT);
+        for (link, files) in [(state.join(JOB), self.moved), (occupant, self.occupants)] {
+            if let Ok(job) = fs::read_link(link) {
+                Saved::read(root, &job)?.add(files)?;
+            }
+        }
         self.merged.retain(|path, _| root.join(path).exists());
         record::save(&root.join(STATE).join(MERGED), &self.merged)
     }
@@ -401,9 +449,12 @@ impl Merge<'_> {
                     self.older.push(aside);
                 }
                 there => {
-                    if there.is_some() {
+                    if let Some(there) = there {
                         let aside = aside("older");
                         rename(&to, &aside)?;
+                        if merged != Some(Stamp::of(&there)) {
+                            self.occupants.push(moved(&path, &aside)?);
+                        }
                         self.older.push(aside);
                     }
                     self.move_file(&path, &to)?;
@@ -416,10 +467,15 @@ impl Merge<'_> {
 
     fn move_file(&mut self, path: &Path, to: &Path) -> io::Result<()> {
         rename(&self.copy.join(path), to)?;
-        let name = path.with_file_name(to.file_name().unwrap_or_default());
-        self.moved.push((path.into(), name.into(), Stamp::of(&fs::symlink_metadata(to)?)));
+        self.moved.push(moved(path, to)?);
         Ok(())
     }
+}
+
+/// `path` is from the mirror's top, and the file is now at `to`, in the same directory.
+fn moved(path: &Path, to: &Path) -> io::Result<Moved> {
+    let name = path.with_file_name(to.file_name().unwrap_or_default());
+    Ok((path.into(), name.into(), Stamp::of(&fs::symlink_metadata(to)?)))
 }
 
 /// It replaces nothing but an empty directory.

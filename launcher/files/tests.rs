@@ -36,15 +36,18 @@ impl Bed {
     }
 
     fn list(&self) -> Listing {
-        Listing::new(&self.here, Rules::Project, self.folder.path()).unwrap()
+        Listing::new(&self.here, Rules::Project, &Default::default(), self.folder.path()).unwrap()
     }
 
     /// Up to the commit. The error names the conflicts, or the reason.
     fn send(&self, listing: &Listing) -> Result<(Mirror, Update, usize), String> {
         let mirror = Mirror::open(self.host.clone(), super::effective_mode(&self.here)).unwrap();
         let mut update = mirror.begin().unwrap().unwrap();
+        let job = if self.terms.may_restart { self.terms.job } else { crate::base::os::random() };
         let conflicts = update
-            .compare(listing.differing(&update.digests()), self.terms, &|_, _| false)
+            .compare(listing.differing(&update.digests()), Terms { job, ..self.terms }, &|_, _| {
+                false
+            })
             .unwrap();
         if !conflicts.is_empty() {
             return Err(super::some_of(conflicts));
@@ -245,7 +248,9 @@ fn nothing_is_written_or_deleted_through_a_link_or_outside_the_mirror() {
     assert_eq!(made, bed.here.join("link.host/x"));
 
     symlink("loop", bed.here.join("loop")).unwrap();
-    let error = Listing::new(&bed.here, Rules::Project, bed.folder.path()).err().unwrap();
+    let error = Listing::new(&bed.here, Rules::Project, &Default::default(), bed.folder.path())
+        .err()
+        .unwrap();
     assert!(error.to_string().ends_with("/loop: it is a link that loops"), "{error}");
 }
 
@@ -360,7 +365,7 @@ fn a_job_in_a_copy_restarts_from_its_own_checkpoints() {
     let mut bed = Bed::new(&["a.py", "log"]);
     let first = bed.start().unwrap();
     put(&bed.host, "out/last", "first");
-    bed.terms.job = Some(1);
+    bed.terms = Terms { job: 1, may_restart: true, ..bed.terms };
     let second = bed.start().unwrap();
     ["log", "out/last", "own/last"].iter().for_each(|it| put(second.directory(), it, "second"));
     drop(second);
@@ -373,9 +378,25 @@ fn a_job_in_a_copy_restarts_from_its_own_checkpoints() {
 }
 
 #[test]
+fn a_job_in_the_mirror_restarts_from_its_own_checkpoints_after_another_has_ended() {
+    let mut bed = Bed::new(&["a.py"]);
+    let restarting = Terms { job: 1, may_restart: true, ..Terms::default() };
+    bed.terms = restarting;
+    let first = bed.start().unwrap();
+    put(&bed.host, "out/last", "first");
+    bed.terms = Terms::default();
+    let second = bed.start().unwrap();
+    put(second.directory(), "out/last", "second");
+    drop((first, second));
+    assert_eq!(bed.on_host(), "a.py=1 out/last=second out/last.older-1=first");
+    bed.terms = restarting;
+    assert_eq!(text(bed.start().unwrap().directory()), "a.py=1 out/last=first");
+}
+
+#[test]
 fn a_restart_rolls_no_checkpoint_back() {
     let mut bed = Bed::new(&["a.py", "ckpt", "config"]);
-    let restarting = Terms { job: Some(1), ..Terms::default() };
+    let restarting = Terms { job: 1, may_restart: true, ..Terms::default() };
     let mut listing = bed.list();
     listing.keep(bed.folder.path()).unwrap();
     bed.terms = restarting;

@@ -34,7 +34,7 @@ pub struct Order {
     wdir: PathBuf,
     paths: Vec<PathBuf>,
     local_wdir: PathBuf,
-    project: Option<Tree>,
+    project: Option<(Tree, u64)>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -86,7 +86,7 @@ impl Order {
             wdir: job.wdir.clone(),
             paths: job.transfers.fetched.clone(),
             local_wdir: job.transfers.local_wdir.clone(),
-            project: payload.sources.first().map(|it| it.tree.clone()),
+            project: payload.sources.first().map(|it| (it.tree.clone(), it.job)),
         })
     }
 
@@ -227,9 +227,15 @@ impl Fetch<'_> {
         here: &Path,
     ) -> Vec<Download> {
         let mut paths: BTreeMap<(usize, &Path), Vec<Version<'_>>> = BTreeMap::new();
-        for (host, listed) in
-            listings.iter().enumerate().filter_map(|(host, it)| Some((host, it.as_ref()?)))
-        {
+        let mut listings: Vec<(usize, &Listed)> = listings
+            .iter()
+            .enumerate()
+            .filter_map(|(host, it)| Some((host, it.as_ref()?)))
+            .collect();
+        // Losing any other host is only a warning, so none is asked for a file that these have.
+        listings
+            .sort_by_key(|&(host, _)| !self.last_hosts.iter().any(|it| it.is(&self.hosts[host])));
+        for (host, listed) in listings {
             self.faults
                 .extend(listed.faults.iter().map(|it| format!("from {}: {it}", self.hosts[host])));
             self.notes
@@ -242,9 +248,13 @@ impl Fetch<'_> {
             }
         }
         let mut downloads: Vec<Download> = self.hosts.iter().map(|_| Download::default()).collect();
-        let (mut differing, mut diverted) = (Vec::new(), Vec::new());
+        let (mut differing, mut diverted, mut outdated) = (Vec::new(), Vec::new(), Vec::new());
         for ((root, path), versions) in &paths {
             let (root, is_only) = (&roots[*root], versions.len() == 1);
+            let usual: PathBuf = root.join(path).components().collect();
+            if !is_only && usual.is_file() {
+                outdated.push(usual.strip_prefix(here).unwrap_or(&usual).to_owned());
+            }
             for &Version { host, index, kind } in versions {
                 let label = label(&self.hosts[host]);
                 let mut settle = || {
@@ -285,6 +295,9 @@ impl Fetch<'_> {
                 (!names.is_empty())
                     .then(|| format!("{reason}, so rcx fetches {}", some_of(&names))),
             );
+        }
+        if !outdated.is_empty() {
+            self.notes.push(format!("what you had as {} is not from this job", some_of(&outdated)));
         }
         downloads
     }

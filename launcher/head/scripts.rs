@@ -1,8 +1,9 @@
-//! Without `--sync`, keeps a Python script from running with modules of another age than its own.
+//! Keeps a Python script from running with modules of another age than its own. Under `--sync` that
+//! concerns only those that it does not send.
 //!
 //! At the launch, every module that the script imports must equal the user's on each host that has
-//! it. On a restart a host may also have been edited since, as on a shared file system. It then runs
-//! its own script with its own modules.
+//! it. On a restart the hosts may also have been edited since, as on a shared file system. They then
+//! run their own script with their own modules, if all have the same.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -36,7 +37,7 @@ pub struct Launched {
 
 pub fn find(job: &Job, programs: &[ProgramSpec]) -> Vec<Launched> {
     let read = |(index, it): (usize, &ProgramSpec)| {
-        let is_compared = program::is_python(&it.command[0]) && job.transfers.project.is_none();
+        let is_compared = program::is_python(&it.command[0]);
         let file =
             it.digest.filter(|_| is_compared).map(|_| job.local_program(it.command[0].as_ref()))?;
         let (text, modules) = (fs::read(&file).ok()?, modules::beside(&file));
@@ -45,16 +46,42 @@ pub fn find(job: &Job, programs: &[ProgramSpec]) -> Vec<Launched> {
     programs.iter().enumerate().filter_map(read).collect()
 }
 
+fn imported(modules: &[Module]) -> Vec<&Module> {
+    modules.iter().filter(|it| it.is_imported).collect()
+}
+
 impl Head<'_> {
     /// What the agents are to compare.
     pub fn scripts(&self) -> Vec<Script> {
+        let is_compared = |script: &Launched, module: &Module| {
+            let file =
+                self.job.local_program(self.job.programs[script.program].command[0].as_ref());
+            let project = self.payload.sources.first();
+            project.is_none_or(|it| {
+                module.is_imported && !it.covers(&file.with_file_name(&module.path))
+            })
+        };
         let script = |it: &Launched| Script {
             program: it.program,
-            modules: it.modules.clone(),
+            modules: it.modules.iter().filter(|module| is_compared(it, module)).cloned().collect(),
             is_restart: self.attempt > 0,
-            current: self.users_file(it.program).and_then(|it| os::file_digest(&it).ok()),
         };
         self.payload.scripts.iter().map(script).collect()
+    }
+
+    /// The programs for an attempt. Hosts that need a copy get the user's file as it is now, so on a
+    /// restart the others must compare theirs with that.
+    pub fn programs(&self) -> Vec<ProgramSpec> {
+        let mut programs = self.payload.programs_after_sync(&self.job);
+        for (index, program) in programs.iter_mut().enumerate().filter(|_| self.attempt > 0) {
+            if let Some(digest) = &mut program.digest
+                && let Some(file) = self.users_file(index)
+                && self.outdated(index).is_none()
+            {
+                *digest = os::file_digest(&file).unwrap_or(*digest);
+            }
+        }
+        programs
     }
 
     /// `None` on a `--head`, where a file at that path need not be the user's.
@@ -62,22 +89,35 @@ impl Head<'_> {
         self.payload.copies.is_empty().then(|| self.payload.program_file(&self.job, program))
     }
 
-    /// The script of the launch, to be written at `path`, if the user has since changed its modules.
-    /// A host that needs a copy has the older ones.
-    pub fn older_script(&self, program: usize, path: &OsString) -> Option<Frames> {
+    /// The script of the launch, if the user has since changed its modules. A host that needs a copy
+    /// has the older ones.
+    fn outdated(&self, program: usize) -> Option<&Launched> {
         let script = self.payload.scripts.iter().find(|it| it.program == program)?;
         let file =
             self.users_file(program).filter(|_| self.attempt > 0 && !script.text.is_empty())?;
+        (imported(&modules::beside(&file)) != imported(&script.modules)).then_some(script)
+    }
+
+    /// An [outdated](Self::outdated) script, to be written at `path`.
+    pub fn older_script(&self, program: usize, path: &OsString) -> Option<Frames> {
         let piece = |bytes: &[u8]| SetupRequest::File { path: path.clone(), bytes: bytes.into() };
-        let imported =
-            |all: &[Module]| Vec::from_iter(all.iter().filter(|it| it.is_imported).cloned());
-        (imported(&modules::beside(&file)) != imported(&script.modules)).then(|| {
+        self.outdated(program).map(|script| {
             let name = self.job.programs[program].command[0].display();
             self.console.say(format!(
                 "your modules have changed, so hosts get {name} as it was at the launch"
             ));
             Frames::new(script.text.chunks(PIECE).map(piece))
         })
+    }
+
+    /// The remedy for code that differs on a host.
+    pub fn how_to_send_code(&self) -> &'static str {
+        match self.job.transfers.project {
+            None => "Give --sync, which brings the whole folder up to date.",
+            Some(_) => {
+                "--sync does not send it, since it is excluded or outside this folder. Start rcx in a folder that includes it."
+            }
+        }
     }
 
     /// `runners` pairs each host with the programs that it runs.
@@ -114,8 +154,8 @@ impl Head<'_> {
         };
         let (mut edited, mut doubtful) = (Vec::new(), Vec::new());
         for &(host, code) in found {
-            let imported = paths(code, true);
-            if imported.is_empty() {
+            let differing = paths(code, true);
+            if differing.is_empty() {
                 if code.script == program.digest && !was_equal(host) {
                     script.equal_hosts.borrow_mut().push(self.job.hosts[host].clone());
                 }
@@ -126,15 +166,32 @@ impl Head<'_> {
             if !(is_restart && code.script.is_some() && (is_edit || is_users(code))) {
                 let error = Error::launch(format!(
                     "cannot run {name} on {}: it would import that host's version of {}\n\
-                     Give --sync, which brings the whole folder up to date. To run the hosts' own code, write `python {name}`.",
+                     {} To run the hosts' own code, write `python {name}`.",
                     self.job.hosts[host],
-                    some_of(&imported)
+                    some_of(&differing),
+                    self.how_to_send_code()
                 ));
                 return Err(SetupError { host: is_restart.then_some(host), error });
             }
             edited.push((host, code));
         }
         if let Some(&(host, code)) = edited.first() {
+            let runs_other_code = |its: &HostCode| {
+                its.script != code.script || imported(&its.modules) != imported(&code.modules)
+            };
+            let others: Vec<usize> =
+                found.iter().filter(|it| runs_other_code(it.1)).map(|it| it.0).collect();
+            if let Some(&other) = others.first() {
+                let error = Error::launch(format!(
+                    "the ranks would run different code: {} has edits to {} that {} lacks\n{}",
+                    self.job.hosts[host],
+                    some_of(&paths(code, true)),
+                    self.job.hosts[other],
+                    self.how_to_send_code()
+                ));
+                let rarer = if 2 * others.len() > found.len() { host } else { other };
+                return Err(SetupError { host: Some(rarer), error });
+            }
             let (hosts, modules) =
                 (self.hosts(host, edited.len() - 1), some_of(&paths(code, true)));
             self.console.warn(format!(

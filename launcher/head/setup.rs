@@ -130,7 +130,7 @@ impl Head<'_> {
             sharing_token,
             environment: payload.environment.clone(),
             wdir: Some(job.wdir.clone().into()),
-            programs: payload.programs_after_sync(job),
+            programs: self.programs(),
             scripts: self.scripts(),
             listed_programs: payload.own_code.iter().map(|it| it.program).collect(),
             limits: limits::soft(),

@@ -5,7 +5,7 @@
 //! for another while it held its mirror's lock, two jobs could wait for each other.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -38,8 +38,10 @@ pub struct Source {
     pub tree: Tree,
     /// On a `--head`: its private mirror, which stands for the user's directory.
     mirror: Option<OsString>,
-    /// By this a mirror knows that an earlier attempt has used it.
-    job: u64,
+    /// On a `--head`: what is still in that mirror, though the user has since excluded it.
+    excluded: RefCell<HashSet<OsString>>,
+    /// By this a mirror knows that an earlier attempt has used it, and which files are this job's.
+    pub job: u64,
     /// In the last round, no host needed a mirror.
     #[serde(skip)]
     is_everywhere: Cell<bool>,
@@ -67,13 +69,15 @@ pub fn sources(job: &Job, environment: Option<&VirtualEnv>) -> Vec<Source> {
         Source {
             tree,
             mirror: None,
+            excluded: RefCell::default(),
             job: os::random(),
             is_everywhere: Cell::new(false),
             listing: RefCell::default(),
         }
     };
     let mut sources = vec![new(source, destination, false, source == destination)];
-    if let Some(root) = environment.and_then(|it| Path::new(&it.bin).parent()) {
+    let active = environment.and_then(|it| Path::new(&it.bin).parent()).map(PathBuf::from);
+    for root in &BTreeSet::from_iter(active.into_iter().chain(virtual_env::named(job))) {
         sources.extend(virtual_env::own_interpreter(root).map(|it| new(&it, &it, true, false)));
         sources.push(new(root, root, true, true));
     }
@@ -150,7 +154,9 @@ impl Source {
         let unneeded = replies.iter().filter(|(_, it)| *it == FileReply::NotNeeded).count();
         let is_shared = unneeded > 0 && !self.tree.is_environment;
         let is_read_only = self.tree.is_environment || self.tree.is_for_head;
-        let terms = Terms { job: attempt.map(|_| self.job), is_shared, is_read_only };
+        let is_fetched_later = job.remote.is_handed_over && !job.transfers.fetched.is_empty();
+        let terms =
+            Terms { job: self.job, may_restart: keeps, is_fetched_later, is_shared, is_read_only };
         self.is_everywhere.set(unneeded == count);
         // Ranks in the user's own directory get the edits, so all others must too.
         if let Some(earlier) = is_shared.then(|| self.listing.take()).flatten()
@@ -204,6 +210,9 @@ impl Source {
                     bar.inc_length(originals().map(|it| it.stamp.size).sum());
                     uploads[host].files.extend(originals().cloned());
                     ignored.retain(|it| listing.excludes(root, it.as_ref()));
+                    if self.tree.is_for_head {
+                        self.excluded.replace(ignored.iter().cloned().collect());
+                    }
                     uploads[host].commit = Some(FileRequest::Commit { ignored });
                     batches = stream::window(count);
                 }
@@ -282,8 +291,9 @@ impl Source {
             false if self.mirror.is_some() => Rules::Mirror,
             false => Rules::Project,
         };
+        let excluded = self.excluded.borrow().clone();
         let list = move || -> io::Result<Listing> {
-            let mut listing = Listing::new(&fs::canonicalize(root)?, rules, &cache)?;
+            let mut listing = Listing::new(&fs::canonicalize(root)?, rules, &excluded, &cache)?;
             if keeps && rules != Rules::Environment {
                 listing.keep(&cache)?;
             }

@@ -26,6 +26,15 @@ pub fn own_interpreter(root: &Path) -> Option<PathBuf> {
     (prefix.is_absolute() && !is_shared).then(|| prefix.into())
 }
 
+/// The environments of programs that are named by a path, as in `.venv/bin/python`.
+pub fn named(job: &Job) -> impl Iterator<Item = PathBuf> {
+    job.programs.iter().filter(|it| is_path(&it.command[0])).filter_map(|program| {
+        let file = job.local_program(program.command[0].as_ref());
+        let root: PathBuf = file.ancestors().nth(2)?.components().collect();
+        MARKERS.iter().any(|marker| root.join(marker).exists()).then_some(root)
+    })
+}
+
 pub fn find(path: Option<&OsStr>, job: &Job) -> Option<VirtualEnv> {
     let python = search(path, "python").or_else(|| search(path, "python3"))?;
     let bin = python.parent()?;

@@ -87,8 +87,11 @@ pub struct Tree {
 /// What tells a job's output from the user's edits, besides the mirror's record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
-    /// The same in all attempts of a job that may restart.
-    pub job: Option<u64>,
+    /// The same in all attempts of a job.
+    pub job: u64,
+    pub may_restart: bool,
+    /// Other jobs may use the mirror before this one's results are fetched.
+    pub is_fetched_later: bool,
     /// Some ranks run in the user's own directory, so the listing holds their output too.
     pub is_shared: bool,
     /// No rank writes to the tree, so jobs may share its files.
@@ -131,8 +134,8 @@ pub struct Piece {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Results {
     pub wdir: OsString,
-    /// Under `--sync`, the project.
-    pub project: Option<Tree>,
+    /// Under `--sync`, the project and [`Terms::job`].
+    pub project: Option<(Tree, u64)>,
     /// Names the marker in the head's directory.
     pub token: u64,
     pub paths: Vec<OsString>,

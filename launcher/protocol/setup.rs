@@ -118,8 +118,6 @@ pub struct Script {
     /// As they were at the launch.
     pub modules: Vec<Module>,
     pub is_restart: bool,
-    /// The digest that the user's script has now, if the head can read it.
-    pub current: Option<[u8; 32]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -42,6 +42,9 @@ pub struct StageEntry {
     pub stamp: Option<Stamp>,
     /// `None` for the working directory, which has no original.
     pub mode: Option<u32>,
+    /// On a restart: the time of the launch, as in [`Stamp::changed`]. A file that rcx did not write
+    /// and that has changed since is the job's, and stays.
+    pub launched: Option<i64>,
 }
 
 /// Identifies one version of one file.

@@ -123,7 +123,14 @@ impl Options {
         job.remote.agent_env.extend(environment::for_agent(&job.env));
         job.wdir_is_given = self.wdir.is_some();
         let base = self.default_wdir.map_or(Ok(job.wdir), |it| absolute(&it))?;
+        // The hosts need not have the folders that a path like ../job.yaml passes through.
+        let has_detour = base.components().any(|it| it == path::Component::ParentDir);
+        let (named, base) =
+            (base.clone(), base.canonicalize().ok().filter(|_| has_detour).unwrap_or(base));
         job.wdir = self.wdir.map_or(Ok(base.clone()), |it| absolute(&it))?;
+        if let Ok(rest) = job.wdir.strip_prefix(&named) {
+            job.wdir = base.join(rest).components().collect();
+        }
         job.transfers = sync::Transfers::new(self.sync, &self.fetch, base, &job.wdir)?;
         job.stage = stage::Manifest::new(&self.stage, &job.wdir)?;
         job.mpi = self.mpi;

@@ -10,6 +10,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
 
@@ -27,14 +28,20 @@ pub struct Manifest {
     /// Where each entry is on this machine.
     #[serde(skip)]
     pub sources: Vec<PathBuf>,
+    /// When the files were listed, in seconds since 1970.
+    listed: i64,
 }
 
 impl Manifest {
     /// An absolute path has the same path on the hosts, and a relative one goes under `wdir`.
     pub fn new(paths: &[PathBuf], wdir: &Path) -> Result<Self> {
-        let mut manifest = Self::default();
+        let listed = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
+        let mut manifest = Self { listed, ..Self::default() };
         if !paths.is_empty() {
-            manifest.push(wdir, StageEntry { destination: wdir.into(), stamp: None, mode: None });
+            manifest.push(
+                wdir,
+                StageEntry { destination: wdir.into(), stamp: None, mode: None, launched: None },
+            );
         }
         for path in paths {
             let bytes = path.as_os_str().as_bytes();
@@ -60,6 +67,16 @@ impl Manifest {
             }
         }
         Ok(())
+    }
+
+    /// Before a restart. A new host can only get the files as they are now, so all hosts do.
+    pub fn refresh(&mut self) {
+        for (entry, source) in self.entries.iter_mut().zip(&self.sources) {
+            entry.launched = Some(self.listed);
+            if let Some((stamp, found)) = entry.stamp.as_mut().zip(fs::metadata(source).ok()) {
+                *stamp = Stamp::of(&found);
+            }
+        }
     }
 
     fn check_destinations(&self) -> Result<()> {
@@ -106,7 +123,12 @@ impl Manifest {
         let stamp = found.is_file().then(|| Stamp::of(&found));
         self.push(
             source,
-            StageEntry { destination: destination.into(), stamp, mode: Some(found.mode() & 0o777) },
+            StageEntry {
+                destination: destination.into(),
+                stamp,
+                mode: Some(found.mode() & 0o777),
+                launched: None,
+            },
         );
         if found.is_dir() {
             ancestors.push(identity(&found));

@@ -1,7 +1,9 @@
 //! Which directory `--sync` mirrors and where to, and which paths `--fetch` brings back.
 
-use std::env;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+use std::{env, fs};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +23,10 @@ impl Transfers {
     /// `base` is the current directory, or a job file's. `wdir` is absolute.
     pub fn new(syncs: bool, fetched: &[PathBuf], base: PathBuf, wdir: &Path) -> Result<Self> {
         let current = super::absolute(Path::new("."))?;
-        let source = if base.starts_with(&current) { current } else { base.clone() };
+        let home = env::home_dir().map(|home| home.canonicalize().unwrap_or(home));
+        let holds_home = |folder: &Path| home.as_ref().is_some_and(|it| it.starts_with(folder));
+        let is_project = base.starts_with(&current) && !(syncs && holds_home(&current));
+        let source = if is_project { current } else { base.clone() };
         let mut plain = PathBuf::new();
         for part in wdir.components() {
             if part == Component::ParentDir {
@@ -36,10 +41,7 @@ impl Transfers {
             (false, true) => source.clone(),
             (false, false) => base.clone(),
         };
-        if syncs
-            && env::home_dir()
-                .is_some_and(|home| home.canonicalize().unwrap_or(home).starts_with(&source))
-        {
+        if syncs && holds_home(&source) {
             return Err(Error::usage(format!(
                 "--sync would copy all of {}, with your keys and settings\nStart rcx in the project's own folder.",
                 source.display()
@@ -48,8 +50,12 @@ impl Transfers {
         let fetched = fetched.iter().map(|path| {
             // A job file's relative paths arrive as FOLDER/./PATH.
             let bytes = path.as_os_str().as_encoded_bytes();
-            let is_from_file = path.is_absolute() && memchr::memmem::find(bytes, b"/./").is_some();
-            let path = path.strip_prefix(&base).ok().filter(|_| is_from_file).unwrap_or(path);
+            let cut = memchr::memmem::find(bytes, b"/./").filter(|_| path.is_absolute());
+            let split = cut.map(|at| [&bytes[..at], &bytes[at + 3..]].map(OsStr::from_bytes));
+            let is_from_file = |[folder, _]: &[&OsStr; 2]| {
+                fs::canonicalize(folder).is_ok_and(|it| base.canonicalize().is_ok_and(|base| base == it))
+            };
+            let path = split.filter(is_from_file).map_or(&**path, |[_, rest]| rest.as_ref());
             if memchr::memchr2(b'*', b'?', path.as_os_str().as_encoded_bytes()).is_some() {
                 return Err(Error::usage(format!(
                     "--fetch {}: patterns are not supported\nName the folder, or give --fetch for each file.",
@@ -69,15 +75,19 @@ impl Transfers {
         fetched.dedup_by(|inner, outer| {
             inner.is_absolute() == outer.is_absolute() && inner.starts_with(outer)
         });
-        let destination = if is_around { source.clone() } else { wdir.into() };
+        let destination = if is_around { source.clone() } else { plain };
         Ok(Self { project: syncs.then_some((source, destination)), fetched, local_wdir })
     }
 }
 
 impl super::Job {
+    /// Where this machine has the ranks' code.
+    pub fn local_directory(&self) -> &Path {
+        if self.transfers.project.is_some() { &self.transfers.local_wdir } else { &self.wdir }
+    }
+
     /// Where this machine has a program that the ranks name by a relative path.
     pub fn local_program(&self, name: &Path) -> PathBuf {
-        let syncs = self.transfers.project.is_some();
-        if syncs { &self.transfers.local_wdir } else { &self.wdir }.join(name)
+        self.local_directory().join(name)
     }
 }

@@ -73,7 +73,10 @@ fn describe(job: &Overview) -> String {
         (JobPhase::Starting, _) => "starting".into(),
         (JobPhase::Running, _) => "running".into(),
         (JobPhase::Stopping, _) => "stopping".into(),
-        (JobPhase::Silent, _) => "does not answer; it may be suspended".into(),
+        (JobPhase::Silent, _) => match job.name.parse().ok().as_ref().and_then(RemoteHead::find) {
+            Some(head) => format!("is supervised from {}, which does not answer", head.host),
+            None => "does not answer; it may be suspended".into(),
+        },
         (JobPhase::Ended, Some(code)) => format!("ended with exit code {code}"),
         (JobPhase::Ended, None) => "was killed, or runs on another machine".into(),
     };

@@ -71,6 +71,8 @@ fn a_new_script_does_not_run_with_old_modules() {
     run("sed -i 2d train.py").exits(125).says("that host's version of model.py");
     let named = run("echo 'N = 1' >model.py; echo '# unrelated' >>train.py").success();
     named.says("host1 may import another version of unrelated.py");
+    let package = "rm model.py; mkdir model; echo 'N = 3' >model/__init__.py";
+    run(package).exits(125).says("that host's version of model/__init__.py");
 }
 
 /// Fails in its first attempt, once `go` exists.
@@ -111,6 +113,159 @@ fn edits_during_a_job_neither_end_its_restarts_nor_mix_old_and_new_code() {
         );
         std::fs::remove_file(&go).unwrap();
     }
+}
+
+#[test]
+fn a_restart_runs_one_version_on_all_hosts_or_none() {
+    let cluster = Cluster::up(2);
+    let go = cluster.shared().join("go");
+    let run = |hosts: &str, edit: &str| {
+        // host1 has the script, and host2 gets a copy.
+        let line = format!(
+            "{}\nrcx run -H host1:1,host2:1 --stage model.py true; rcx run -H host1:1 --stage train.py true
+             rcx run -H {hosts} --restarts 1 train.py",
+            failing_once(&go)
+        );
+        let job = in_job(&cluster, &line).start();
+        job.wait_for("model 1\n", 2);
+        cluster.sh(0, &format!("cd ~/job; {edit}; touch {}", go.display()));
+        let job = job.finish();
+        std::fs::remove_file(&go).unwrap();
+        job
+    };
+    let edited = run("host1:1,host2:1", "sed -i 's/script 1/script 22/' train.py").success();
+    assert_eq!(edited.stdout, "script 1 model 1\n".repeat(2) + &"script 22 model 1\n".repeat(2));
+    let mixed = run("localhost:1,host1:1", "echo 'N = 22' >model.py").exits(125);
+    assert_eq!(mixed.says("has edits to model.py that host1 lacks").stdout.lines().count(), 2);
+}
+
+#[test]
+fn a_spare_with_old_code_does_not_take_the_job_over() {
+    let cluster = Cluster::up(3);
+    let script = "import model, os, socket
+if socket.gethostname() == 'host1': os.kill(os.getppid(), 9)
+if os.environ['RCX_ATTEMPT'] == '0' or socket.gethostname() == 'host1': __import__('time').sleep(999)
+print(socket.gethostname(), model.N)";
+    python_project(&cluster);
+    std::fs::write(cluster.home(0).join("job/train.py"), script).unwrap();
+    in_job(&cluster, "rcx run -H host[1-3]:1 --stage . true").finish().success();
+    cluster.sh(3, "echo 'N = 0' >~/job/model.py");
+    let run = |flags: &str| {
+        in_job(&cluster, &format!("rcx run --per-host 1 {flags} python3 train.py")).finish()
+    };
+    let elastic = run("-H host[1-3] --nnodes 1:2 --restarts 3").success();
+    let printed = elastic.says("on host3 is not the same as on host2").stdout;
+    assert!(!printed.is_empty() && printed.lines().all(|it| it == "host2 1"), "{printed}");
+    let alone = run("-H host1,host3 --nnodes 1 --restarts 2").exits(125);
+    assert_eq!(alone.says("host3 would go on with another version of model.py").stdout, "");
+}
+
+#[test]
+fn a_job_in_a_copy_fetches_its_own_results() {
+    let cluster = Cluster::up(1);
+    let run = "rcx run -H host1:1 --sync";
+    let script =
+        "mkdir out; echo first | tee model out/model; until [ -e ~/go ]; do sleep 0.05; done";
+    let first = in_job(&cluster, &format!("{run} sh -c '{script}'")).start();
+    first.wait_for("first\n", 1);
+    let line = format!(
+        "{run} --fetch model --fetch out sh -c 'echo second | tee model >out/model'; grep -r . | sort"
+    );
+    let second = in_job(&cluster, &line).finish().success();
+    assert_eq!(second.stdout, "model:second\nout/model:second\n");
+    cluster.sh(1, "touch ~/go");
+    first.finish().success();
+}
+
+#[test]
+fn a_head_neither_passes_on_nor_deletes_what_the_user_has_since_excluded() {
+    let cluster = Cluster::up(2);
+    let run = |hosts| format!("rcx wait $(rcx run -H {hosts} --sync --detach --head host1 true)");
+    let line = format!(
+        "echo secret >token; {}; echo token >.rcxignore; {}",
+        run("host1:1"),
+        run("host1:1,host2:1")
+    );
+    in_job(&cluster, &line).finish().success();
+    cluster.sh(1, "test -e ~/job/token");
+    cluster.sh(2, "test -e ~/job/.rcxignore; test ! -e ~/job/token");
+}
+
+#[test]
+fn a_job_file_syncs_its_own_project_from_wherever_it_is_named() {
+    let cluster = Cluster::up(1);
+    python_project(&cluster);
+    let file =
+        "{hosts: host1:1, sync: true, fetch: out, command: [sh, -c, \"python3 train.py >out\"]}";
+    let start = format!(
+        "echo '{file}' >job.yaml; echo out >.rcxignore; mkdir notes ../other; touch ../other/private"
+    );
+    in_job(&cluster, &start).finish().success();
+    for (number, folder, path) in
+        [(1, "notes", ".."), (22, "../other", "../job"), (333, "..", "job")]
+    {
+        let line = format!(
+            "echo 'N = {number}' >model.py; (cd {folder}; rcx run {path}/job.yaml); cat out"
+        );
+        assert_eq!(in_job(&cluster, &line).finish().success().stdout, format!("{number}\n"));
+    }
+    assert_eq!(cluster.sh(1, "find ~ -name private -o -name other"), "");
+}
+
+#[test]
+fn code_that_sync_does_not_send_is_compared() {
+    let cluster = Cluster::up(1);
+    python_project(&cluster);
+    let run = |line: &str| in_job(&cluster, line).finish();
+    run("git init -q; echo private >.git/info/exclude; touch private; rcx run -H host1:1 --sync true").success();
+    cluster.sh(1, "test ! -e ~/job/private; echo 'N = 1' >~/outside.py");
+    let excluded = "echo model.py >.rcxignore; echo 'N = 2' >model.py";
+    let linked = "rm .rcxignore; mv model.py ../outside.py; ln -s ../outside.py model.py";
+    for edit in [excluded, linked] {
+        let refused = run(&format!("{edit}; rcx run -H host1:1 --sync train.py")).exits(125);
+        refused.says("version of model.py").says("--sync does not send it");
+        run("rcx run -H host1:1 --sync python3 train.py").success().says("model.py than yours");
+    }
+}
+
+#[test]
+fn an_environment_that_the_command_names_is_synced_too() {
+    let cluster = Cluster::up(1);
+    in_job(&cluster, "python3 -m venv --without-pip .venv; echo .venv >.gitignore")
+        .finish()
+        .success();
+    for number in [1, 22] {
+        let line = format!(
+            "echo 'print({number})' >$(echo .venv/lib/*/site-packages)/library.py
+             rcx run -H host1:1 --sync .venv/bin/python -c 'import library'"
+        );
+        assert_eq!(in_job(&cluster, &line).finish().success().stdout, format!("{number}\n"));
+    }
+}
+
+#[test]
+fn a_restart_keeps_what_the_job_wrote_over_staged_files_and_stages_the_users_changes() {
+    let cluster = Cluster::up(1);
+    let line = "mkdir in; echo old | tee in/last >in/data
+        rcx run -H host1:1 --stage in --restarts 1 --on-failure 'echo edited >in/data' \
+            sh -c 'cat in/*; echo saved >in/last; [ $RCX_ATTEMPT = 1 ]'";
+    assert_eq!(in_job(&cluster, line).finish().success().stdout, "old\nold\nedited\nsaved\n");
+}
+
+#[test]
+fn a_fetch_that_comes_after_a_later_job_leaves_that_ones_files() {
+    let cluster = Cluster::up(1);
+    let run = "rcx run -H host1:1 --sync";
+    let line = format!(
+        "{run} --fetch out --detach --head host1 --name job sh -c 'mkdir out; echo first | tee out/a >out/b'"
+    );
+    in_job(&cluster, &line).finish().success();
+    wait_until("it has ended", || {
+        in_job(&cluster, "rcx status job").finish().stdout.contains("code 0")
+    });
+    let line = format!("{run} sh -c 'sleep 0.1; echo second >out/b'; rcx wait job; grep -r . out");
+    let waited = in_job(&cluster, &line).finish().success();
+    assert_eq!(waited.says("a later job has written").stdout, "out/a:first\n");
 }
 
 #[test]
@@ -221,6 +376,8 @@ fn a_host_that_passes_its_checks_keeps_its_ranks_if_only_it_has_their_checkpoint
         assert_eq!(job.stdout, "host1\n".repeat(4));
         assert_eq!(cluster.sh(1, "cd ~/job; rm ckpt; ls -A"), ".rcx-sync\n");
     }
+    let line = "rcx run -H host1,host2 -n 1 --sync --restarts 5 sh -c '[ $(hostname) = host2 ]'";
+    in_job(&cluster, line).finish().success().says("the new attempt will not find it");
 }
 
 #[test]
@@ -317,6 +474,8 @@ fn hosts_do_not_run_different_versions_of_their_own_code() {
     cluster.sh(1, "echo 'N = 22' >~/job/model.py");
     let same = run("python3 train.py").success().says("another version of model.py than yours");
     assert_eq!(same.stdout, "22\n22\n");
+    cluster.sh(2, "cd ~/job; mkdir model; echo 'N = 3' >model/__init__.py");
+    run("python3 train.py").exits(125).says("model/__init__.py on host2 is not the same");
 }
 
 #[test]

@@ -66,7 +66,7 @@ pub fn used_hosts() -> Result<ExitCode> {
 
 /// Fetches the job's results if it has ended and they are still to come. Takes the exit code of the
 /// command that was passed on, and returns rcx's.
-pub fn fetch_results(mut head: RemoteHead, exit_code: u8) -> Result<u8> {
+pub fn fetch_results(head: RemoteHead, exit_code: u8) -> Result<u8> {
     let Some(pending) = &head.results else { return Ok(exit_code) };
     let Pending { order, hosts } = Pending::deserialize(pending).map_err(Error::launch)?;
     let options = head.options();
@@ -88,9 +88,13 @@ pub fn fetch_results(mut head: RemoteHead, exit_code: u8) -> Result<u8> {
     match fetched.inspect_err(|error| log::say(format_args!("cannot fetch: {error}"))) {
         Ok(None) => Ok(exit_code),
         Ok(Some(true)) => {
-            head.results = None;
-            // If this fails, the next command finds the same files and brings nothing.
-            let _ = head.store();
+            // A new job may have taken the name meanwhile.
+            let current = head.name.parse().ok().as_ref().and_then(RemoteHead::find);
+            if let Some(mut current) = current.filter(|it| it.results == head.results) {
+                current.results = None;
+                // If this fails, the next command finds the same files and brings nothing.
+                let _ = current.store();
+            }
             Ok(exit_code)
         }
         Ok(Some(false)) | Err(_) => {

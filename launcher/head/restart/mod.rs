@@ -56,12 +56,13 @@ impl Head<'_> {
         let mut unsettled: Option<Unsettled> = None;
         loop {
             let code = self.report(cause.as_ref(), &job_state);
+            let lasted = self.clock.now().saturating_sub(self.restarts.began);
             self.on_failure(cause.as_ref(), &job_state).await;
             let Some(failure) = cause.filter(|it| it.is_retryable()) else { return code };
             if self.interrupt.get().is_some() {
                 return code;
             }
-            let trouble = self.trouble(&failure, &job_state);
+            let trouble = self.trouble(&failure, &job_state, lasted);
             if unsettled.is_none() && self.can_start_without(&trouble, &job_state) {
                 let chosen = self.choose_hosts(Trouble { takes_back: false, ..trouble }).await;
                 (cause, job_state) = match chosen {
@@ -101,7 +102,7 @@ impl Head<'_> {
         }
     }
 
-    fn trouble(&self, cause: &Cause, job_state: &JobState) -> Trouble {
+    fn trouble(&self, cause: &Cause, job_state: &JobState, lasted: Duration) -> Trouble {
         let failure = |host: usize| match cause {
             Cause::Host(blamed, failure) if *blamed == host => Some(failure),
             _ => job_state.hosts[host].error.as_ref(),
@@ -114,7 +115,7 @@ impl Head<'_> {
             was_head_cut_off: lost.iter().any(blames_head),
             lost,
             origin: suspects::origin(cause, job_state),
-            lasted: self.clock.now().saturating_sub(self.restarts.began),
+            lasted,
             takes_back: true,
         }
     }
@@ -231,6 +232,9 @@ impl Head<'_> {
         results.extend(self.check(&unchecked, &lost).await?);
         let notes = self.restarts.roster.finish(&mut self.job, choice, &results);
         notes.into_iter().for_each(|note| self.console.say(note));
+        if self.attempt > 0 {
+            self.job.stage.refresh();
+        }
         let gone = unshared.iter().filter(|it| self.index_of(it).is_none());
         let gone: Vec<String> = gone.map(Host::to_string).collect();
         if !gone.is_empty() {
