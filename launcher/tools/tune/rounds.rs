@@ -7,6 +7,8 @@
 const ROUNDS: usize = 15;
 /// Otherwise a rule would change or a check fail, so the measurement goes on for up to this many.
 const MOST_ROUNDS: usize = 75;
+/// Besides the selected one, only this many of the fastest candidates take part in those rounds.
+const FINALISTS: usize = 2;
 const ABOUT_THE_BEST: f64 = 1.04;
 /// From this round on, a candidate retires if it takes `RETIRE_FACTOR` times the best one's time.
 const RETIRE_ROUND: usize = 5;
@@ -33,6 +35,12 @@ impl Rounds {
             let times: Vec<f64> = self.times();
             let best: f64 = times.iter().copied().fold(f64::INFINITY, f64::min);
             turns.retain(|&it| times[it] <= best * RETIRE_FACTOR);
+            if done >= ROUNDS {
+                let mut ranked: Vec<usize> = turns.iter().copied().filter(|&it| it > 0).collect();
+                ranked.sort_by(|&a, &b| times[a].total_cmp(&times[b]));
+                ranked.truncate(FINALISTS);
+                turns.retain(|it| *it == 0 || ranked.contains(it));
+            }
             let is_settled: bool = times[0] <= best * ABOUT_THE_BEST;
             if turns.len() < 2 || done >= if is_settled { ROUNDS } else { MOST_ROUNDS } {
                 return None;
@@ -107,5 +115,7 @@ mod tests {
         };
         assert_eq!(slow_until(12), (vec![1.0, 1.0], vec![25, 25]));
         assert_eq!(slow_until(usize::MAX), (vec![1.25, 1.0], vec![MOST_ROUNDS; 2]));
+        let (_, rounds) = measure(4, |candidate, _| [1.25, 1.0, 1.2, 1.1][candidate]);
+        assert_eq!(rounds, [MOST_ROUNDS, MOST_ROUNDS, ROUNDS, MOST_ROUNDS]);
     }
 }
