@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::process;
 
@@ -56,7 +57,11 @@ impl Login {
     /// `None` if a relay could not tell that it has reached the host which the head means.
     pub async fn resolve(host: &Host) -> Option<Self> {
         let config = Config::resolve(host).await.ok()?;
-        if OWN_CHECKS.iter().any(|it| config.is_on(it)) {
+        // Behind a tunnel or a proxy, such a name means another machine than it does on the relay.
+        let name = config.hostname();
+        let is_loopback =
+            name == "localhost" || name.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+        if is_loopback || OWN_CHECKS.iter().any(|it| config.is_on(it)) {
             return None;
         }
         Some(Self {

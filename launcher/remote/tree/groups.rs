@@ -169,10 +169,20 @@ async fn race(
     host: &Host,
     connector: &Connector,
 ) -> Result<Connection<Sink>> {
-    tokio::select! {
-        Some(connection) = relayed => Ok(connection),
-        connection = direct(host, connector) => connection,
-    }
+    let (mut relayed, mut direct) = (pin!(relayed), pin!(direct(host, connector)));
+    let error = tokio::select! {
+        connection = &mut relayed => match connection {
+            Some(connection) => return Ok(connection),
+            None => return direct.await,
+        },
+        connection = &mut direct => match connection {
+            Ok(connection) => return Ok(connection),
+            Err(error) => error,
+        },
+    };
+    // The host may admit only the relay. The other half of the time is for another try.
+    let limit = connector.timeout.unwrap_or(RECONNECT_FOR) / 2;
+    tokio::time::timeout(limit, relayed).await.ok().flatten().ok_or(error)
 }
 
 impl Member {
