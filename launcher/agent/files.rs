@@ -158,12 +158,17 @@ impl FileServer {
             listed.faults.extend(left.err().map(|it| it.to_string()));
             record = record::read(root)?;
         }
-        let (named, mut displaced) = (wdir.clone(), Vec::new());
-        let (mut succeeded, mut later) = (None, Vec::new());
-        if let Some(((place, tree), job)) = mirror.as_ref().zip(job) {
-            let job = side_copy::job_file(place, job);
-            let saved = Saved::read(place, &job)?;
-            succeeded = side_copy::succeeded(&job);
+        let read = |((place, _), job): (&(PathBuf, Tree), u64)| {
+            Saved::read(place, &side_copy::job_file(place, job))
+        };
+        let saved = mirror.as_ref().zip(job).map(read).transpose()?;
+        let later_files = saved.as_ref().map(Saved::later_files);
+        let is_later = |file: &Path, stamp| {
+            let name = root.and_then(|it| file.strip_prefix(it).ok());
+            later_files.as_ref().zip(name).is_some_and(|(is_later, name)| is_later(name, stamp))
+        };
+        let (named, mut displaced, mut later) = (wdir.clone(), Vec::new(), Vec::new());
+        if let Some(((place, tree), saved)) = mirror.as_ref().zip(saved.as_ref()) {
             displaced.extend(saved.displaced().map(|(a, b)| (place.join(a), place.join(b))));
             self.relocations.add(tree, place);
             wdir = self.relocations.moved(&wdir).unwrap_or(wdir);
@@ -210,9 +215,7 @@ impl FileServer {
                     Ok((mut entry, stamp)) => {
                         let file = whole(&top, &entry);
                         let Some(name) = own_name(&file, &displaced) else { continue };
-                        if succeeded.is_some_and(|it| stamp.modified > it)
-                            && !entry.kind.is_directory()
-                        {
+                        if !entry.kind.is_directory() && is_later(&file, stamp) {
                             later.push(file);
                             continue;
                         }

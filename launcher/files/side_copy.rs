@@ -53,6 +53,8 @@ pub struct Terms {
 pub struct Saved {
     job: PathBuf,
     files: Vec<Moved>,
+    /// The names of those that have been written since, or replaced.
+    overwritten: Vec<OsString>,
 }
 
 /// The name that the job gave a file, and its name and stamp in the mirror.
@@ -62,10 +64,27 @@ impl Saved {
     /// Leaves out the files that have changed since.
     pub fn read(root: &Path, job: &Path) -> io::Result<Self> {
         let mut files: Vec<Moved> = record::load(job)?.unwrap_or_default();
+        let mut overwritten = Vec::new();
         files.retain(|(_, name, stamp)| {
-            fs::symlink_metadata(root.join(name)).is_ok_and(|it| Stamp::of(&it) == *stamp)
+            let Ok(now) = fs::symlink_metadata(root.join(name)).map(|it| Stamp::of(&it)) else {
+                return false;
+            };
+            overwritten.extend((now.modified != stamp.modified).then(|| name.clone()));
+            now == *stamp
         });
-        Ok(Self { job: job.into(), files })
+        Ok(Self { job: job.into(), files, overwritten })
+    }
+
+    /// Returns a test of whether a later job has written a file, which takes its name in the mirror.
+    pub fn later_files(&self) -> impl Fn(&Path, Stamp) -> bool {
+        let marker = self.job.with_extension(SUCCEEDED).metadata();
+        let succeeded = marker.ok().map(|it| Stamp::of(&it).modified);
+        let own: HashSet<&Path> = self.files.iter().map(|it| it.1.as_ref()).collect();
+        let overwritten: HashSet<&Path> = self.overwritten.iter().map(Path::new).collect();
+        move |name, stamp| {
+            let is_newer = succeeded.is_some_and(|it| stamp.modified > it);
+            overwritten.contains(name) || is_newer && !name.ancestors().any(|it| own.contains(it))
+        }
     }
 
     /// Whether the job would find another's file under one of its names in the mirror.
@@ -112,11 +131,6 @@ pub fn set_occupant(root: &Path, job: &Path) -> io::Result<()> {
         let _ = fs::remove_file(old);
     }
     symlink(job, &link).map_err(at(&link))
-}
-
-/// When another job took the mirror over from this one, if any has.
-pub fn succeeded(job: &Path) -> Option<(i64, i64)> {
-    Some(Stamp::of(&job.with_extension(SUCCEEDED).metadata().ok()?).modified)
 }
 
 pub fn state(root: &Path, copy: &Path) -> PathBuf {
@@ -384,9 +398,12 @@ impl Merge<'_> {
         self.prune(Path::new(""))?;
         self.move_out(Path::new(""))?;
         let root = self.root;
-        let occupant = root.join(STATE).join(OCCUPANT);
-        for (link, files) in [(state.join(JOB), self.moved), (occupant, self.occupants)] {
-            if let Ok(job) = fs::read_link(link) {
+        let job = fs::read_link(state.join(JOB)).ok();
+        // A job that has moved from the mirror to a copy replaces its own older files.
+        let occupant = fs::read_link(root.join(STATE).join(OCCUPANT)).ok();
+        let occupant = occupant.filter(|it| Some(it) != job.as_ref());
+        for (job, files) in [(job, self.moved), (occupant, self.occupants)] {
+            if let Some(job) = job {
                 Saved::read(root, &job)?.add(files)?;
             }
         }

@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use super::inbox::Inbox;
 use super::listing::{Listing, Rules};
 use super::mirror::{Mirror, Update};
+use super::side_copy::{self, Saved};
 use super::stream::Outgoing;
 use super::{STATE, record};
 use crate::protocol::files::{Entry, Kind, Outcome, Terms};
+use crate::protocol::stage::Stamp;
 
 struct Bed {
     folder: tempfile::TempDir,
@@ -59,7 +62,7 @@ impl Bed {
         {
             update.receive(&piece).map_err(|it| it.to_string())?;
         }
-        while !update.is_flushed(std::time::Duration::from_secs(1)).unwrap() {}
+        while !update.is_flushed(Duration::from_secs(1)).unwrap() {}
         Ok((mirror, update, wanted.len()))
     }
 
@@ -164,7 +167,7 @@ fn what_was_changed_on_the_host_is_neither_replaced_nor_deleted() {
     bed.sync();
     // An edit that keeps the size and the time.
     let modified = bed.host.join("log").metadata().unwrap().modified().unwrap();
-    std::thread::sleep(std::time::Duration::from_millis(20));
+    std::thread::sleep(Duration::from_millis(20));
     put(&bed.host, "log", "j");
     fs::File::open(bed.host.join("log")).unwrap().set_modified(modified).unwrap();
     assert!(bed.start().unwrap().outcome.notes[0].ends_with("stays as it is: log"));
@@ -383,14 +386,43 @@ fn a_job_in_the_mirror_restarts_from_its_own_checkpoints_after_another_has_ended
     let restarting = Terms { job: 1, may_restart: true, ..Terms::default() };
     bed.terms = restarting;
     let first = bed.start().unwrap();
-    put(&bed.host, "out/last", "first");
+    ["out/last", "state"].iter().for_each(|it| put(&bed.host, it, "first"));
     bed.terms = Terms::default();
     let second = bed.start().unwrap();
     put(second.directory(), "out/last", "second");
     drop((first, second));
-    assert_eq!(bed.on_host(), "a.py=1 out/last=second out/last.older-1=first");
+    assert_eq!(bed.on_host(), "a.py=1 out/last=second out/last.older-1=first state=first");
     bed.terms = restarting;
-    assert_eq!(text(bed.start().unwrap().directory()), "a.py=1 out/last=first");
+    let again = bed.start().unwrap();
+    assert_eq!(text(again.directory()), "a.py=1 out/last=first state=first");
+    put(again.directory(), "state", "again");
+    drop(again);
+    let own = "a.py=1 out/last=first state=again state.older-1=first";
+    assert_eq!(text(bed.start().unwrap().directory()), own);
+}
+
+#[test]
+fn a_job_that_restarts_in_a_copy_tells_its_files_from_a_later_jobs() {
+    let mut bed = Bed::new(&["a.py"]);
+    let restarting = Terms { job: 1, may_restart: true, ..Terms::default() };
+    bed.terms = restarting;
+    bed.sync();
+    bed.terms = Terms::default();
+    let _other = bed.start().unwrap();
+    bed.terms = restarting;
+    let again = bed.start().unwrap();
+    ["kept", "replaced"].iter().for_each(|it| put(again.directory(), it, "own"));
+    drop(again);
+    let future = SystemTime::now() + Duration::from_secs(9);
+    for name in ["replaced", "new"] {
+        fs::File::create(bed.host.join(name)).unwrap().set_modified(future).unwrap();
+    }
+    let saved = Saved::read(&bed.host, &side_copy::job_file(&bed.host, 1)).unwrap();
+    let is_later = |name: &str| {
+        let stamp = Stamp::of(&fs::metadata(bed.host.join(name)).unwrap());
+        saved.later_files()(name.as_ref(), Stamp { modified: (i64::MAX, 0), ..stamp })
+    };
+    assert_eq!(["kept", "replaced", "new"].map(is_later), [false, true, true]);
 }
 
 #[test]
@@ -423,7 +455,7 @@ fn a_restart_rolls_no_checkpoint_back() {
 fn output_in_the_users_directory_is_no_conflict_with_a_hosts() {
     let mut bed = Bed::new(&["a.py", "old.log"]);
     put(&bed.host, "config", "stale");
-    std::thread::sleep(std::time::Duration::from_millis(20));
+    std::thread::sleep(Duration::from_millis(20));
     bed.terms.is_shared = true;
     bed.sync();
     for text in ["22", "333"] {

@@ -41,8 +41,13 @@ pub fn find(job: &Job, programs: &[ProgramSpec]) -> Vec<UsersCode> {
 /// A file that one side lacks is no difference: its import fails there by itself.
 fn differing<'a>(code: &'a [Module], others: &[Module]) -> Vec<&'a OsString> {
     let name = |it: &Module| import_path(it.path.as_ref());
-    let others: HashMap<_, _> = others.iter().map(|it| (name(it), it.digest)).collect();
-    let differs = |it: &&Module| others.get(&name(it)).is_some_and(|other| *other != it.digest);
+    let by_name: HashMap<_, _> = others.iter().map(|it| (name(it), it.digest)).collect();
+    let by_path: HashMap<_, _> = others.iter().map(|it| (&it.path, it.digest)).collect();
+    // A script may have the name of a package beside it.
+    let differs = |it: &&Module| {
+        let other = by_path.get(&it.path).or_else(|| by_name.get(&name(it)));
+        other.is_some_and(|other| *other != it.digest)
+    };
     code.iter().filter(differs).map(|it| &it.path).collect()
 }
 

@@ -115,7 +115,7 @@ impl Head<'_> {
         match self.job.transfers.project {
             None => "Give --sync, which brings the whole folder up to date.",
             Some(_) => {
-                "--sync does not send it, since it is excluded or outside this folder. Start rcx in a folder that includes it."
+                "--sync does not send it, since it is excluded or outside this folder. Add a line !PATH to .rcxignore, or start rcx further up."
             }
         }
     }

@@ -53,6 +53,15 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
                 }
                 unsent.sort_unstable();
                 for (index, host, name) in unsent.drain(..) {
+                    if manifest.has_changed(index) {
+                        let error = Error::launch(format!(
+                            "cannot stage {} to {}: it has changed since the launch, so the hosts would differ\n\
+                             Start the job again, to give all of them the new version.",
+                            manifest.sources[index].display(),
+                            job.hosts[host]
+                        ));
+                        return Err(SetupError { host: Some(host), error });
+                    }
                     files += 1;
                     bar.inc_length(manifest.entries[index].stamp.map_or(0, |it| it.size));
                     agents.to(host).send_file(manifest.sources[index].clone(), name);

@@ -69,14 +69,16 @@ impl Manifest {
         Ok(())
     }
 
-    /// Before a restart. A new host can only get the files as they are now, so all hosts do.
-    pub fn refresh(&mut self) {
-        for (entry, source) in self.entries.iter_mut().zip(&self.sources) {
-            entry.launched = Some(self.listed);
-            if let Some((stamp, found)) = entry.stamp.as_mut().zip(fs::metadata(source).ok()) {
-                *stamp = Stamp::of(&found);
-            }
-        }
+    /// Lets hosts keep the files that the job has written over, from now on.
+    pub fn note_restart(&mut self) {
+        self.entries.iter_mut().for_each(|entry| entry.launched = Some(self.listed));
+    }
+
+    /// Whether a file is no longer as it was listed.
+    pub fn has_changed(&self, index: usize) -> bool {
+        let outward = |it: Stamp| (it.size, it.modified);
+        let now = fs::metadata(&self.sources[index]).ok().map(|it| Stamp::of(&it));
+        now.map(outward) != self.entries[index].stamp.map(outward)
     }
 
     fn check_destinations(&self) -> Result<()> {

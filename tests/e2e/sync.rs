@@ -244,12 +244,19 @@ fn an_environment_that_the_command_names_is_synced_too() {
 }
 
 #[test]
-fn a_restart_keeps_what_the_job_wrote_over_staged_files_and_stages_the_users_changes() {
-    let cluster = Cluster::up(1);
+fn a_restart_keeps_what_the_job_wrote_over_staged_files_and_gives_no_host_a_newer_version() {
+    let cluster = Cluster::up(2);
     let line = "mkdir in; echo old | tee in/last >in/data
         rcx run -H host1:1 --stage in --restarts 1 --on-failure 'echo edited >in/data' \
             sh -c 'cat in/*; echo saved >in/last; [ $RCX_ATTEMPT = 1 ]'";
-    assert_eq!(in_job(&cluster, line).finish().success().stdout, "old\nold\nedited\nsaved\n");
+    assert_eq!(in_job(&cluster, line).finish().success().stdout, "old\nold\nold\nsaved\n");
+    let line = "echo old >data
+        rcx run -H host1,host2 -n 1 --stage data --restarts 2 --on-failure 'echo new >data' \
+            sh -c '[ $(hostname) = host2 ] || kill -KILL $PPID'";
+    in_job(&cluster, line)
+        .finish()
+        .exits(125)
+        .says("data to host2: it has changed since the launch");
 }
 
 #[test]
@@ -474,6 +481,10 @@ fn hosts_do_not_run_different_versions_of_their_own_code() {
     cluster.sh(1, "echo 'N = 22' >~/job/model.py");
     let same = run("python3 train.py").success().says("another version of model.py than yours");
     assert_eq!(same.stdout, "22\n22\n");
+    cluster.sh(0, "cd ~/job; mkdir tool; echo 'import tool' >tool.py; touch tool/__init__.py");
+    assert!(
+        !run("--stage tool --stage tool.py python3 tool.py").success().stderr.contains("version")
+    );
     cluster.sh(2, "cd ~/job; mkdir model; echo 'N = 3' >model/__init__.py");
     run("python3 train.py").exits(125).says("model/__init__.py on host2 is not the same");
 }

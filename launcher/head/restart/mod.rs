@@ -233,7 +233,7 @@ impl Head<'_> {
         let notes = self.restarts.roster.finish(&mut self.job, choice, &results);
         notes.into_iter().for_each(|note| self.console.say(note));
         if self.attempt > 0 {
-            self.job.stage.refresh();
+            self.job.stage.note_restart();
         }
         let gone = unshared.iter().filter(|it| self.index_of(it).is_none());
         let gone: Vec<String> = gone.map(Host::to_string).collect();
