@@ -114,7 +114,8 @@ def main() -> None:
     with cluster_of(chosen.hosts) as cluster:
         for files in chosen.files:
             lines += rows(Race(rcx, cluster, chosen.hosts, files), files, chosen.rounds)
-    markdown = f"To {chosen.hosts} hosts, on {hardware()}:\n\n{table(lines)}"
+    method = f"To {chosen.hosts} hosts, on {hardware()}, with `--rounds {chosen.rounds}`"
+    markdown = f"{method}:\n\n{table(lines)}"
     print(markdown)
     if chosen.write:
         write_block("sync", markdown)
