@@ -2,8 +2,8 @@
 //!
 //! It has the new files, and copies of the mirror's others, so that neither job writes to the
 //! other's. When its job has ended, what that wrote moves into the mirror, and the copy goes. A
-//! restart and a fetch find a job's own files, whatever they were renamed to. The copy's record and lock are in `copies/NAME` in the mirror's
-//! state directory.
+//! restart and a fetch find a job's own files, whatever they were renamed to. The copy's record
+//! and lock are in `copies/NAME` in the mirror's state directory.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};

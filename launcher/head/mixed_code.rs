@@ -1,6 +1,6 @@
-//! Keeps hosts that run their own Python code, as for `python train.py`, from
-//! running different versions of it. `scripts` is about a script that rcx copies. Under `--sync`
-//! both concern only the files that it does not send.
+//! Keeps hosts that run their own Python code, as for `python train.py`, from running different
+//! versions of it. `scripts` is about a script that rcx copies. Under `--sync` both concern only
+//! the files that it does not send.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -118,10 +118,8 @@ impl Head<'_> {
 
     /// Leaves out what `--sync` has brought to every host.
     fn unsent(&self, code: &[Module]) -> Vec<Module> {
-        let project = self.payload.sources.first();
-        let is_sent = |module: &&Module| {
-            project.is_some_and(|it| it.covers(&self.job.local_program(module.path.as_ref())))
-        };
+        let is_sent =
+            |it: &Module| self.payload.is_synced(&self.job.local_program(it.path.as_ref()));
         code.iter().filter(|it| !is_sent(it)).cloned().collect()
     }
 

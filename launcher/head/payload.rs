@@ -128,10 +128,17 @@ impl Payload {
     pub fn programs_after_sync(&self, job: &Job) -> Vec<ProgramSpec> {
         let adapt = |program: &ProgramSpec| {
             let file = job.local_program(program.command[0].as_ref());
-            let is_synced = self.sources.first().is_some_and(|it| it.covers(&file));
-            ProgramSpec { digest: program.digest.filter(|_| !is_synced), ..program.clone() }
+            ProgramSpec {
+                digest: program.digest.filter(|_| !self.is_synced(&file)),
+                ..program.clone()
+            }
         };
         self.programs.iter().map(adapt).collect()
+    }
+
+    /// Whether `--sync` has left this file of the user's on every host.
+    pub fn is_synced(&self, file: &Path) -> bool {
+        self.sources.first().is_some_and(|it| it.covers(file))
     }
 
     /// The file to send to a host that lacks one of the job's programs.

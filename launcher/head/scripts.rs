@@ -56,10 +56,8 @@ impl Head<'_> {
         let is_compared = |script: &Launched, module: &Module| {
             let file =
                 self.job.local_program(self.job.programs[script.program].command[0].as_ref());
-            let project = self.payload.sources.first();
-            project.is_none_or(|it| {
-                module.is_imported && !it.covers(&file.with_file_name(&module.path))
-            })
+            self.payload.sources.is_empty()
+                || module.is_imported && !self.payload.is_synced(&file.with_file_name(&module.path))
         };
         let script = |it: &Launched| Script {
             program: it.program,

@@ -154,7 +154,7 @@ impl Source {
         let unneeded = replies.iter().filter(|(_, it)| *it == FileReply::NotNeeded).count();
         let is_shared = unneeded > 0 && !self.tree.is_environment;
         let is_read_only = self.tree.is_environment || self.tree.is_for_head;
-        let is_fetched_later = job.remote.is_handed_over && !job.transfers.fetched.is_empty();
+        let is_fetched_later = job.is_fetched_later();
         let terms =
             Terms { job: self.job, may_restart: keeps, is_fetched_later, is_shared, is_read_only };
         self.is_everywhere.set(unneeded == count);

@@ -81,6 +81,11 @@ impl Transfers {
 }
 
 impl super::Job {
+    /// Whether the user's machine fetches after the job's end, as under `--head`.
+    pub fn is_fetched_later(&self) -> bool {
+        self.remote.is_handed_over && !self.transfers.fetched.is_empty()
+    }
+
     /// Where this machine has the ranks' code.
     pub fn local_directory(&self) -> &Path {
         if self.transfers.project.is_some() { &self.transfers.local_wdir } else { &self.wdir }

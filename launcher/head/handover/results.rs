@@ -38,7 +38,7 @@ pub fn pending(job: &Job, payload: &Payload) -> Result<Option<serde_json::Value>
 impl Head<'_> {
     /// Call this before an attempt's ranks start, since the head may be killed later.
     pub fn store_used_hosts(&self) {
-        let is_wanted = self.job.remote.is_handed_over && !self.job.transfers.fetched.is_empty();
+        let is_wanted = self.job.is_fetched_later();
         let Some(background) = self.background.as_ref().filter(|_| is_wanted) else { return };
         let store = || -> io::Result<()> {
             let file = NamedTempFile::new_in(&background.directory)?;
