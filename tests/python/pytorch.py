@@ -208,6 +208,15 @@ class Training(unittest.TestCase):
         trained = list(train(network, block(rank)).parameters())
         assert_close(trained, trained_alone(), rtol=1e-2, atol=1e-3)
 
+    def test_ddp_on_another_back_end_keeps_the_hook_in_cpp(self):
+        # With this check on, rcx does not take Gloo's place.
+        with mock.patch.dict(os.environ, TORCH_DIST_NAN_CHECK=str(int(rank == 1))):
+            group = dist.new_group(backend="gloo")
+        network = DistributedDataParallel(model(), process_group=group)
+        network._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+        self.assertIn("ALLREDUCE", network._get_ddp_logging_data()["comm_hook"])
+        assert_close(list(train(network, block(rank)).parameters()), trained_alone())
+
     def test_ddp_divides_by_the_ranks_that_have_not_joined(self):
         network = DistributedDataParallel(torch.nn.Linear(1, 1).to(DEVICE))
         with network.join(divide_by_initial_world_size=False):

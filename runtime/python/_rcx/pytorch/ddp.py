@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -13,9 +14,20 @@ from torch.nn.parallel import DistributedDataParallel
 from .work import Work
 
 
+def _is_served_by_rcx(model: Any) -> bool:
+    # That module imports this one.
+    from .backends import Backend, ProcessGroup
+
+    group = model.process_group
+    return isinstance(group, ProcessGroup) or isinstance(
+        group._get_backend(torch.device(model.device_type)), Backend
+    )
+
+
 @functools.cache
 def adapt() -> None:
     set_work = c10d.Reducer._set_forward_pass_work_handle
+    register_in_cpp = DistributedDataParallel._register_builtin_comm_hook
 
     def set_forward_pass_work(reducer: Any, work: Any, has_static_size: bool) -> None:
         # Under `join`, C++ reads the result of this call, after Python has dropped the Work.
@@ -24,6 +36,9 @@ def adapt() -> None:
         set_work(reducer, work, has_static_size)
 
     def register_builtin_hook(model: Any, kind: Any) -> None:
+        if not _is_served_by_rcx(model):
+            register_in_cpp(model, kind)
+            return
         # The hooks in C++ cannot read a future of Python's. These compute the same.
         hooks = {
             dist.BuiltinCommHookType.ALLREDUCE: default_hooks.allreduce_hook,
