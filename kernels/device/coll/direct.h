@@ -53,7 +53,8 @@ INLINE Phase add_staging(const Phase& phase) {
 
 INLINE Phase add_reduction(const Phase& phase) {
     const u32 rank = comm().rank;
-    return phase.add_reduction(
+    return phase.add_move(
+        comm().ranks,
         [&](u32 i) INLINED { return i == rank ? input_for(phase, rank) : staged_by(phase, i); },
         is_two_shot() + (work().receives != RecvPattern::Nothing),
         [&](u32 i) INLINED {

@@ -77,10 +77,10 @@ struct Phase {
         return next(count, 2 * count);
     }
 
-    // Adds the reduction of `source(rank)` over all ranks, into each `target(i)` below `targets`.
+    // Adds one move, which reduces each `source(i)` below `sources` into each `target(i)` below
+    // `targets`.
     template <class Source, class Target>
-    METHOD Phase add_reduction(Source source, u32 targets, Target target) const {
-        const u32 sources = comm().ranks;
+    METHOD Phase add_move(u32 sources, Source source, u32 targets, Target target) const {
         ROLLED for (u32 i = (thread_index() + THREADS / 2) % THREADS; i < sources + targets;
                     i += THREADS)
             cta().steps.places[first_place + i] = i < sources ? source(i) : target(i - sources);

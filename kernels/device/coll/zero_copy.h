@@ -1,5 +1,5 @@
-// The direct paths on registered buffers: ranks read each other's inputs, and a two-shot call
-// writes its share into every output.
+// The direct paths on registered buffers: ranks read each other's inputs. A two-shot call writes
+// its share into every output, and an allgather its block.
 //
 // Whether a rank's buffers are mapped everywhere is known only as the kernel runs, and may differ
 // from rank to rank and from moment to moment. So CTAs exchange their registered addresses, and go
@@ -115,11 +115,22 @@ INLINE void describe_zero_copy() {
     };
     if (is_two_shot() || w.receives == RecvPattern::Reduce) {
         const bool is_for_all = is_two_shot() && w.root == NONE;
-        phase.add_reduction(input_of, is_for_all ? ranks : 1, [&](u32 i) INLINED {
+        phase.add_move(ranks, input_of, is_for_all ? ranks : 1, [&](u32 i) INLINED {
             u8* output = is_two_shot() ? reg_addrs(rank, is_for_all ? rank_after(i) : w.root).output
                                        : w.output;
             return phase.in_caller(output + start);
         });
+        return;
+    }
+    if (w.receives == RecvPattern::Each && w.root == NONE && !w.slot_each) {
+        // An allgather reads its input once. The rank's own output comes last, unless it is the input.
+        const u64 block = rank * w.bytes;
+        phase.add_move(
+            1, [&](u32) INLINED { return phase.in_caller(w.input + start); },
+            ranks - (w.output + block == w.input),
+            [&](u32 i) INLINED {
+                return phase.in_caller(reg_addrs(rank, rank_after(i + 1)).output + block + start);
+            });
         return;
     }
     // The rank's own block comes last, and is left out if it is in place already.

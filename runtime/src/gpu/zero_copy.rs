@@ -34,12 +34,16 @@ pub(super) fn use_if_registered(
         (path, _) => matches!(path, Path::OneShot | Path::TwoShot),
     } && !matches!(details.reduction, Reduction::PreMulSum(_))
         && (u64::from(work.divisor) | work.bias) == 0;
+    let is_allgather = details.collective == Collective::AllGather;
+    let read_by_peers = if is_allgather { &(0..0) } else { &footprint.reads[0] };
+    let written_by_peers =
+        if is_allgather || work.path == Path::TwoShot { &footprint.writes } else { &(0..0) };
     if is_shareable
         && is_worthwhile(comm, work.bytes)
         && (work.input | work.output | work.bytes).is_multiple_of(VECTOR.into())
-        && let Some(input) = find(&footprint.reads[0])
+        && let Some(input) = find(read_by_peers)
         && let Some(output) =
-            find(if work.path == Path::TwoShot { &footprint.writes } else { &(0..0) })
+            find(written_by_peers)
     {
         (work.registered, work.is_registered) = ([input, output], true);
     }
