@@ -1,13 +1,16 @@
 """Times training steps of a transformer of 100 million bf16 parameters. compare_torch.py starts it.
 
-Whenever rank 0 reads a line, "ddp" or "fsdp2", the ranks run a few steps of that kind.
+Whenever rank 0 reads a line, the ranks run a few steps of that kind: "ddp", "fsdp2", or a lone small
+allreduce as a "call" or as a graph's "replay".
 """
 
 import copy
 import os
 import sys
 import time
+from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 LAYERS, WIDTH, SEQUENCE, SEQUENCES, STEPS = 8, 1024, 512, 16, 6
+LONE_CALLS = 2000
 
 
 def parallel(encoder: nn.TransformerEncoder, kind: str) -> nn.Module:
@@ -30,6 +34,35 @@ def parallel(encoder: nn.TransformerEncoder, kind: str) -> nn.Module:
 def checksum(model: nn.Module) -> float:
     whole = (it.full_tensor() if isinstance(it, DTensor) else it for it in model.parameters())
     return float(torch.stack([it.detach().double().sum() for it in whole]).sum())
+
+
+@cache
+def lone_allreduce(kind: str) -> tuple[Callable[[], object], torch.Tensor]:
+    values = torch.zeros(1024, device="cuda")
+
+    def call() -> None:
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+
+    call()
+    if kind == "call":
+        return call, values
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay, values
+
+
+def seconds_per_call(kind: str) -> float:
+    step, values = lone_allreduce(kind)
+    values.fill_(dist.get_rank())
+    start = time.perf_counter()
+    for _ in range(LONE_CALLS):
+        step()
+    torch.cuda.synchronize()
+    seconds = (time.perf_counter() - start) / LONE_CALLS
+    if not values.eq(dist.get_world_size() - 1).all():
+        raise SystemExit("the allreduce gave a wrong result")
+    return seconds
 
 
 def main() -> None:
@@ -66,9 +99,7 @@ def main() -> None:
         torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps
 
-    # Loads the kernels while the other jobs do the same.
-    encoder(inputs[:1]).sum().backward()
-    while kind := next_turn():
+    def checked_seconds_per_step(kind: str) -> float:
         seconds_per_step(kind, 2)
         seconds = seconds_per_step(kind, STEPS)
         own, sums = checksum(trainer(kind)[0]), [None] * dist.get_world_size()
@@ -76,8 +107,18 @@ def main() -> None:
         if any(it != own for it in sums):
             raise SystemExit("the ranks' weights differ, or are not numbers")
         torch.cuda.empty_cache()
+        return seconds
+
+    # Loads the kernels while the other jobs do the same.
+    encoder(inputs[:1]).sum().backward()
+    while kind := next_turn():
+        is_lone = kind in ("call", "replay")
+        seconds = seconds_per_call(kind) if is_lone else checked_seconds_per_step(kind)
         if is_first:
-            print(f"milliseconds {seconds * 1000}")
+            is_observed = b"libnccl-profiler.so" in Path("/proc/self/maps").read_bytes()
+            print(f"milliseconds {seconds * 1000} {'observed' if is_observed else 'unobserved'}")
+    # A communicator cannot end while a graph holds its calls.
+    lone_allreduce.cache_clear()
     dist.destroy_process_group()
 
 

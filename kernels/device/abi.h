@@ -49,6 +49,8 @@ constexpr static const u32 LINE_LANES = 8;
 
 constexpr static const u32 WAIT_SLOTS = 64;
 
+constexpr static const u32 TIMING_SLOTS = 16384;
+
 enum class DataType : u8 {
   I8,
   U8,
@@ -189,12 +191,13 @@ struct DevComm {
   BytePtr status;
   BytePtr wait_flags;
   BytePtr reg_entries;
+  BytePtr timings;
   u32 rank;
   u32 ranks;
   u32 is_broken;
   u32 ended_ctas[2];
   u32 failed_works[2];
-  u32 padding;
+  u32 timed_launches;
   u64 blocked_message;
   Areas areas;
   BytePtr peer_reg_addrs[MAX_ZERO_COPY_RANKS][2];
@@ -279,6 +282,7 @@ struct KernelArgs {
   u64 launch_seq;
   WordPtr followed;
   u64 ends_call;
+  u64 timed_group;
   BytePtr spilled;
   u32 item_words;
   u32 queues;
@@ -419,6 +423,17 @@ struct StreamWaitFlags {
   AtomicU64 arrivals;
   AtomicU64 after_barrier;
   AtomicU64 after_messages;
+};
+
+struct Timing {
+  AtomicU64 version;
+  AtomicU64 group;
+  AtomicU64 started;
+  AtomicU64 ended;
+};
+
+struct Timings {
+  Timing slots[TIMING_SLOTS];
 };
 
 constexpr static const DataType DataType_ALL[14] = { DataType::I8, DataType::U8, DataType::I32, DataType::U32, DataType::I64, DataType::U64, DataType::F16, DataType::F32, DataType::F64, DataType::BF16, DataType::F8E4M3, DataType::F8E5M2, DataType::F8E4M3Fnuz, DataType::F8E5M2Fnuz, };

@@ -184,6 +184,8 @@ struct Cta {
     DevWork work;
     // The work's scale factor, in every element.
     u64 factor;
+    // In a timed launch: the timer at this CTA's start.
+    u64 started;
     // In CTA 0: a later launch will tell the host that this one has ended.
     bool is_followed;
     bool is_aborted;

@@ -83,6 +83,18 @@ INLINE u32 run_messages(const KernelArgs& args, P2pItems items, u32 words) {
     return 0;
 }
 
+OUTLINED void record_timing(u64 group) {
+    const u64 ended = read_timer();
+    const u32 number = count_up(&comm_in_arena().timed_launches, 1);
+    Timing& timing = ((Timings*)comm().timings)->slots[number % TIMING_SLOTS];
+    store_relaxed(&timing.version, number);
+    release_fence();
+    store_relaxed(&timing.group, group);
+    store_relaxed(&timing.started, cta().started);
+    store_relaxed(&timing.ended, ended);
+    store_release(&timing.version, 1ull << 32 | number);
+}
+
 // The last CTA to get here speaks for the launch.
 INLINE void end_launch(const KernelArgs& args, const Message* messages, u32 failed_works) {
     // The count of ended CTAs carries these too, so that the last needs no further load.
@@ -115,6 +127,7 @@ INLINE void end_launch(const KernelArgs& args, const Message* messages, u32 fail
     if (comm().wait_flags && !is_forked)
         end_time_sliced_launch(args.suspends, messages, tally >= FAILED);
     if (args.ends_call && tally < FAILED) store_relaxed(&status().finished, args.ends_call);
+    if (args.timed_group && tally < FAILED) record_timing(args.timed_group);
     add_to_pair(&shared.running_ctas, -u64(ctas));
     if (args.launch_seq && !(tally & FOLLOWED)) {
         release_in_gpu();
@@ -141,6 +154,7 @@ KERNEL void rcx_kernel(IN_PLACE const KernelArgs args) {
     Counters* counters = (Counters*)args.counters + cta_index();
     if (thread_index() == THREADS / 2 - 1)
         cta().is_aborted = add_to_pair(&original->running_ctas, 1) >> 32;
+    if (args.timed_group && thread_index() == 0) cta().started = read_timer();
     copy_words(&cta().comm, original);
     if (runs_works && thread_index() == THREADS - 1) cta().counters = *counters;
 

@@ -103,6 +103,12 @@ INLINE void await_earlier_kernels() {
 #endif
 }
 
+INLINE u64 read_timer() {
+    u64 nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds)::"memory");
+    return nanoseconds;
+}
+
 INLINE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE u32 cta_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 
@@ -271,6 +277,8 @@ constexpr u32 WARP = 64;
 INLINE void relax() { __builtin_amdgcn_s_sleep(1); }
 
 INLINE void await_earlier_kernels() {}
+
+INLINE u64 read_timer() { return __builtin_amdgcn_s_memrealtime(); }
 
 INLINE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE u32 cta_index() { return __builtin_amdgcn_workgroup_id_x(); }

@@ -13,7 +13,7 @@ no_includes = true
 documentation = false
 after_includes = "#include \"platform.h\""
 [export]
-include = ["Awaits", "Batch", "ConnState", "Counters", "DevComm", "DevPlan", "DevWork", "KernelArgs", "LineTest", "Message", "Move", "Op", "OpMessage", "Operand", "OperandKind", "Queue", "RegAddrs", "RegEntry", "SlotHeader", "Status", "StreamWaitFlags"]
+include = ["Awaits", "Batch", "ConnState", "Counters", "DevComm", "DevPlan", "DevWork", "KernelArgs", "LineTest", "Message", "Move", "Op", "OpMessage", "Operand", "OperandKind", "Queue", "RegAddrs", "RegEntry", "SlotHeader", "Status", "StreamWaitFlags", "Timings"]
 exclude = ["BytePtr", "MaybeUninit", "WordPtr"]
 "##;
 

@@ -1,18 +1,19 @@
 //! `--trace`: all ranks' calls as one timeline, in the JSON trace format that Perfetto opens.
 //!
-//! Each rank is a process there, and each of its communicators has a track for collectives and one
-//! for sends and receives.
+//! Each rank is a process there, and each of its communicators has a track for collectives, one for
+//! sends and receives, and one for all calls on rcx's own GPU kernel.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
 use rcx_runtime::Signature;
-use rcx_runtime::recorder::{Event, Step};
+use rcx_runtime::recorder::{Event, GpuCall, Step};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -23,6 +24,8 @@ use crate::base::output_file::{self, Exclusive};
 /// How many events may be queued for the writer thread. Further ones are dropped, so that the head
 /// never waits for the disk.
 const ROOM: usize = 300_000;
+/// The tracks of a communicator.
+const TRACKS: usize = 3;
 
 pub struct Trace {
     path: PathBuf,
@@ -117,12 +120,15 @@ struct Timeline {
 #[derive(Default)]
 struct Tracks {
     rank: u32,
-    /// The number of the collectives' track. The messages' track is the next.
+    /// The number of the collectives' track. Those of the messages and the GPU follow.
     number: usize,
     collectives: VecDeque<Span>,
     messages: Vec<Span>,
     /// A collective that is queued behind another is drawn from that one's end.
     busy_until: u64,
+    on_gpu: VecDeque<Span>,
+    /// The times of the last group on the GPU, once there was one.
+    last_on_gpu: Option<Range<u64>>,
 }
 
 struct Span {
@@ -142,12 +148,13 @@ impl Timeline {
             for tracks in communicators.values_mut().filter(|_| follows_gap) {
                 tracks.collectives.clear();
                 tracks.messages.clear();
+                tracks.on_gpu.clear();
             }
             for event in events {
                 let known = communicators.len();
                 let tracks = communicators.entry(event.communicator).or_default();
                 if tracks.number == 0 {
-                    (tracks.rank, tracks.number) = (rank, 2 * known + 1);
+                    (tracks.rank, tracks.number) = (rank, TRACKS * known + 1);
                     self.name(
                         "thread_name",
                         rank,
@@ -166,7 +173,7 @@ impl Timeline {
         }
         // Include the calls that never finished, since they show where a job hung.
         for tracks in ranks.values().flat_map(BTreeMap::values) {
-            for span in tracks.collectives.iter().chain(&tracks.messages) {
+            for span in tracks.collectives.iter().chain(&tracks.messages).chain(&tracks.on_gpu) {
                 self.span(tracks, span, None)?;
             }
         }
@@ -198,6 +205,9 @@ impl Timeline {
                 tracks.collectives.iter_mut().find(is_it).into_iter().for_each(|it| it.start = now);
                 return Ok(());
             }
+            Step::Enqueued(_) | Step::Captured(_) | Step::Ran(..) => {
+                return self.add_on_gpu(tracks, step, now);
+            }
             Step::Ready => 0,
             Step::Finished(number) => number,
         };
@@ -210,6 +220,33 @@ impl Timeline {
         Ok(())
     }
 
+    fn add_on_gpu(&mut self, tracks: &mut Tracks, step: Step, now: u64) -> io::Result<()> {
+        if tracks.last_on_gpu.is_none() {
+            let name = format!("communicator {} on the GPU", tracks.number / TRACKS);
+            self.name("thread_name", tracks.rank, tracks.number + 2, &name)?;
+        }
+        let last = tracks.last_on_gpu.get_or_insert_default();
+        let (Step::Captured(call) | Step::Ran(call, _)) = step else {
+            tracks.on_gpu.push_back(Span { step, start: now });
+            return Ok(());
+        };
+        let is_open = |span: &Span| span.step == Step::Enqueued(call);
+        let Step::Ran(_, nanoseconds) = step else {
+            tracks.on_gpu.iter().rposition(is_open).map(|index| tracks.on_gpu.remove(index));
+            return Ok(());
+        };
+        // A replay has no open span. A call whose times were lost leaves one, which is dropped here.
+        if let Some(index) = tracks.on_gpu.iter().position(is_open) {
+            tracks.on_gpu.drain(..=index);
+        }
+        // The calls of a group share their times. A corrected clock must not make groups overlap.
+        if now != last.end {
+            *last = now.saturating_sub(nanoseconds).max(last.end)..now.max(last.end);
+        }
+        let Range { start, end } = *last;
+        self.span(tracks, &Span { step: Step::Enqueued(call), start }, Some(end))
+    }
+
     fn name(&mut self, kind: &str, rank: u32, track: usize, name: &str) -> io::Result<()> {
         let event = json!({"ph": "M", "name": kind, "pid": process(rank), "tid": track, "args": {"name": name}});
         write!(self.file, ",\n{event}")
@@ -218,12 +255,19 @@ impl Timeline {
     /// Writes one span. There may be millions and none needs escaping, so this bypasses serde.
     fn span(&mut self, tracks: &Tracks, span: &Span, end: Option<u64>) -> io::Result<()> {
         let (name, peer) = match span.step {
-            Step::Sending(peer, _) => ("send", Some(peer)),
-            Step::Receiving(peer, _) => ("recv", Some(peer)),
+            Step::Sending(peer, _) | Step::Enqueued(GpuCall::Send(peer, _)) => ("send", Some(peer)),
+            Step::Receiving(peer, _) | Step::Enqueued(GpuCall::Receive(peer, _)) => {
+                ("recv", Some(peer))
+            }
             _ => (span.call().map_or("init", |call| call.name()), None),
         };
-        let start = if peer.is_some() { span.start } else { span.start.max(tracks.busy_until) };
-        let (pid, tid) = (process(tracks.rank), tracks.number + usize::from(peer.is_some()));
+        let (track, start) = match (span.step, &tracks.last_on_gpu) {
+            (Step::Enqueued(_), Some(last)) if end.is_none() => (2, span.start.max(last.end)),
+            (Step::Enqueued(_), _) => (2, span.start),
+            _ if peer.is_some() => (1, span.start),
+            _ => (0, span.start.max(tracks.busy_until)),
+        };
+        let (pid, tid) = (process(tracks.rank), tracks.number + track);
         // Perfetto truncates a start and a duration separately, and drops a span that then overlaps
         // another. Multiples of 1/8 microsecond are exact in binary, which avoids that.
         let microseconds = |from: u64, to: u64| (to / 125).saturating_sub(from / 125) as f64 / 8.0;
@@ -249,6 +293,9 @@ impl Span {
     fn call(&self) -> Option<Signature> {
         match self.step {
             Step::Entered(call) | Step::Sending(_, call) | Step::Receiving(_, call) => Some(call),
+            Step::Enqueued(
+                GpuCall::Collective(call) | GpuCall::Send(_, call) | GpuCall::Receive(_, call),
+            ) => Some(call),
             _ => None,
         }
     }

@@ -13,14 +13,13 @@ import torch.distributed as dist
 
 # About 20 ms at 2 GHz.
 CYCLES = 40_000_000
+SECONDS = 30
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=["eager", "graph"])
     parser.add_argument("fault", choices=["none", "absent", "gpu", "mismatch", "slow", "uneven"])
-    parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--cycles", type=int, default=CYCLES, help="a step's work on the GPU")
     chosen = parser.parse_args()
 
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
@@ -41,7 +40,7 @@ def main() -> None:
         return
 
     def work() -> None:
-        torch.cuda._sleep(chosen.cycles * (13 if fault == "slow" else 10) // 10)
+        torch.cuda._sleep(CYCLES * (13 if fault == "slow" else 10) // 10)
         dist.all_reduce(gradient[:4094] if fault == "mismatch" else gradient)
 
     graph = torch.cuda.CUDAGraph()
@@ -60,7 +59,7 @@ def main() -> None:
         if fault == "gpu":
             torch.cuda._sleep(CYCLES * 3000)
         # This does not wait for the GPU, so the next call is made even if that hangs.
-        is_over.fill_(float(time.monotonic() - start > chosen.seconds))
+        is_over.fill_(float(time.monotonic() - start > SECONDS))
         dist.all_reduce(is_over)
     if dist.get_rank() == 0:
         print(f"{(time.monotonic() - start) / steps * 1e6:.1f} us a step")

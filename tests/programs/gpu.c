@@ -415,6 +415,16 @@ static void after_a_pause(void)
     sums_in(buffer, stream);
 }
 
+/* For a trace, in which the others' second call must last until rank 0 has come. */
+static void late_rank(void)
+{
+    float *buffer = on_device(LARGE);
+    sums_in(buffer, stream);
+    if (rank == 0)
+        sleep(1);
+    sums_in(buffer, stream);
+}
+
 /* A call may report the failure itself if another rank has already found it. */
 static void mismatch(void)
 {
@@ -1005,6 +1015,7 @@ int main(int argc, char **argv)
         {"step", step},
         {"odd-file", odd_file},
         {"after-a-pause", after_a_pause},
+        {"late-rank", late_rank},
         {"straggler", straggler},
         {"sum", one_sum},
         {"registered", registered},

@@ -123,7 +123,8 @@ INLINE void describe_zero_copy() {
         return;
     }
     if (w.receives == RecvPattern::Each && w.root == NONE && !w.slot_each) {
-        // An allgather reads its input once. The rank's own output comes last, unless it is the input.
+        // An allgather reads its input once. The rank's own output comes last, unless it is the
+        // input.
         const u64 block = rank * w.bytes;
         phase.add_move(
             1, [&](u32) INLINED { return phase.in_caller(w.input + start); },

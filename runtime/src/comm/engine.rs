@@ -164,6 +164,7 @@ impl Engine {
             }
         }
         if let Some(device) = self.device.as_mut().ok().filter(|_| !on_device.is_empty()) {
+            device.executor.trace_entry(&on_device);
             for scheduled in &on_device {
                 device.executor.prepare(scheduled, shared).await?;
             }
@@ -266,8 +267,7 @@ impl Engine {
                 let count = self.message_counts.entry((peer, is_send)).or_default();
                 *count += 1;
                 let signature = Signature::of_message(*count, call, on_device);
-                // Only host messages are traced, because nothing reports when a GPU has finished
-                // one.
+                // The GPU executor traces its calls itself.
                 if !on_device {
                     let step = if is_send { Step::Sending } else { Step::Receiving };
                     shared.recorder.trace(step(peer, signature));
@@ -294,7 +294,10 @@ impl Engine {
     #[inline]
     fn enter(&mut self, shared: &CommShared, signature: Signature) -> Signature {
         self.last_collective = signature;
-        shared.recorder.entered(&signature);
+        match signature.is_on_device() {
+            true => shared.recorder.entered_untraced(&signature),
+            false => shared.recorder.entered(&signature),
+        }
         signature
     }
 }

@@ -82,7 +82,7 @@ async fn finalize(comm: &Comm) {
         && let Some(engine) = engine.as_mut()
     {
         if let Ok(device) = &engine.device {
-            device.executor.stop_receiving();
+            device.executor.at_exit();
         }
         let _ =
             comm.shared().guard(pin!(engine.finalize_on_host(comm.shared(), &comm.mailbox))).await;

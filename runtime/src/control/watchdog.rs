@@ -58,8 +58,8 @@ pub(super) async fn watch(by_key: SharedByKey, spawner: Spawner) {
     }
 }
 
-/// Lets `pause` pass, and records for how much of it each communicator's kernels wait. Kernels read
-/// no clock, since that would slow small calls.
+/// Lets `pause` pass, and records for how much of it each communicator's kernels wait. Untraced
+/// kernels read no clock, since that would slow small calls.
 async fn sample_kernels(
     by_key: &SharedByKey,
     pause: Duration,
@@ -127,7 +127,7 @@ impl Watchdog {
             shared.recorder.pace().progressed_on_gpu();
         }
         if std::mem::replace(&mut self.finished_on_gpu, gpu.finished) != gpu.finished {
-            shared.recorder.finished(gpu.finished);
+            shared.recorder.finished_untraced(gpu.finished);
         }
         let host = shared.waits.state();
         let (progress_count, waiting) = match host.needs.is_empty() {

@@ -15,6 +15,7 @@ use super::plans::{PlanKey, Plans};
 use super::setup::{self, Allgather, DeviceComm, SetupError};
 use super::status::StatusReader;
 use super::stream_order::StreamOrder;
+use super::timing::Timer;
 use super::{Gpu, abort, freeing, memory, p2p, work, zero_copy};
 use crate::base::os::lock;
 use crate::base::{log, wait};
@@ -34,6 +35,7 @@ pub(crate) struct GpuExecutor {
     order: StreamOrder,
     status: Arc<StatusReader>,
     preferences: Preferences,
+    timer: Option<Timer>,
 }
 
 impl GpuExecutor {
@@ -73,7 +75,10 @@ impl GpuExecutor {
         let status = StatusReader::new(&comm);
         shared.attach_kernels(Arc::clone(&status) as Arc<dyn KernelStatus>);
         let (conns, order) = (Conns::new(&comm, proxy, gpudirect), StreamOrder::new(comm.gpu())?);
-        Ok(Ok(Self { conns, comm, plans: Plans::default(), order, status, preferences }))
+        let timer = (shared.recorder.tracer().zip(comm.resources.timings.as_ref()))
+            .map(|(tracer, timings)| Timer::start(tracer, timings))
+            .transpose()?;
+        Ok(Ok(Self { conns, comm, plans: Plans::default(), order, status, preferences, timer }))
     }
 
     pub(crate) fn has_direct_paths(&self) -> bool {
@@ -90,10 +95,16 @@ impl GpuExecutor {
         self.comm.pinned_arenas.as_ref().map_or(0, |it| it.largest_block)
     }
 
-    /// Closes the proxy's receiving ends when the process exits. Its kernels may never consume what
-    /// arrives, and a peer that exits too would wait for that.
-    pub(crate) fn stop_receiving(&self) {
+    /// For a process that exits with the communicator open.
+    pub(crate) fn at_exit(&self) {
+        // Its kernels may never consume what arrives, and a peer that exits too would wait for that.
         self.conns.proxy.as_ref().inspect(|it| it.stop_receiving());
+        self.timer.as_ref().inspect(|it| it.collect());
+    }
+
+    /// Puts the calls into the trace before they are prepared, since that may wait for a peer.
+    pub(crate) fn trace_entry(&self, calls: &[Scheduled]) {
+        self.timer.as_ref().inspect(|it| it.entered(calls));
     }
 
     pub(crate) fn gpu_bytes(&self) -> usize {
@@ -180,7 +191,8 @@ impl GpuExecutor {
         let items = self.items(calls, shared, capture.is_some())?;
 
         let _launching = freeing::hold_off(self.comm.shares_process);
-        let Self { comm, order, plans, .. } = self;
+        let Self { comm, order, plans, timer, .. } = self;
+        let mut timed = timer.as_mut().map(Timer::next_group).unwrap_or_default();
         let enqueue = || {
             for item in &items {
                 if let Item::Work { stored: Some(index), .. } = item {
@@ -191,13 +203,14 @@ impl GpuExecutor {
             }
             // SAFETY: the items were made for this communicator, from calls whose buffers stay
             // valid until they have run.
-            unsafe { launches::enqueue(comm, &items, stream) }
+            unsafe { launches::enqueue(comm, &items, stream, &mut timed) }
         };
         let is_launching = &comm.resources.launches.counts.is_launching;
         is_launching.store(true, Ordering::Release);
         self.conns.proxy.as_ref().inspect(|proxy| proxy.wake());
         let enqueued = order.around(&comm.resources, (stream, capture), others, enqueue);
         is_launching.store(false, Ordering::Release);
+        timer.as_ref().inspect(|it| it.launched(timed, calls, capture.is_some()));
         enqueued?;
         if let Some(stream) = stream.identity().filter(|_| capture.is_none()) {
             let collectives =

@@ -14,6 +14,7 @@ use rcx_kernels::gpu::{Result, StreamRef};
 use super::scratch::ScratchBuf;
 use super::setup::DeviceComm;
 use super::time_sliced;
+use super::timing::TimedLaunches;
 use crate::base::os::lock;
 
 /// Launches that move more than this always write their number to host memory as they end. Smaller
@@ -65,6 +66,7 @@ pub(super) struct Packer<'a> {
     /// The bytes that the launch's collectives move.
     bytes: u64,
     messages: Messages,
+    timed: &'a mut TimedLaunches,
 }
 
 /// Where the group's sends and receives will run.
@@ -78,11 +80,23 @@ enum Messages {
 /// # Safety
 /// The items were made for this communicator, and their buffers stay valid until the stream has run
 /// them.
-pub(super) unsafe fn enqueue(comm: &DeviceComm, items: &[Item], stream: StreamRef) -> Result<()> {
+pub(super) unsafe fn enqueue(
+    comm: &DeviceComm,
+    items: &[Item],
+    stream: StreamRef,
+    timed: &mut TimedLaunches,
+) -> Result<()> {
     let has_messages = matches!(items.last(), Some(Item::Messages(_)));
     let messages = if has_messages { Messages::InFirstLaunch } else { Messages::None };
-    let mut packer =
-        Packer { comm, stream, args: empty_args(comm), footprints: Vec::new(), bytes: 0, messages };
+    let mut packer = Packer {
+        comm,
+        stream,
+        args: empty_args(comm),
+        footprints: Vec::new(),
+        bytes: 0,
+        messages,
+        timed,
+    };
     for item in items {
         match item {
             Item::Work { work, .. } if comm.suspends => {
@@ -165,10 +179,10 @@ impl<'a> Packer<'a> {
     /// streams share a hardware queue, they then keep NCCL's order, on which a peer may rely.
     fn fork_messages(&mut self, p2p: &P2pArgs) -> Result<()> {
         self.flush()?;
-        let comm = self.comm;
+        let (comm, timed_group) = (self.comm, self.timed.add());
         lock(&comm.resources.fork).run_and_join(self.stream, |forked| {
             let mut args = empty_args(comm);
-            args.task = Task::ForkedMessages;
+            (args.task, args.timed_group) = (Task::ForkedMessages, timed_group);
             if !args.set_p2p(p2p, p2p.ctas.min(comm.ctas_beside_works)) {
                 args.set_spilled(spill(comm, p2p, &comm.resources.spilled_args[1], forked)?);
             }
@@ -188,6 +202,7 @@ impl<'a> Packer<'a> {
             lock(&resources.fork).mark(self.stream)?;
             self.messages = Messages::Forked;
         }
+        self.args.timed_group = self.timed.add();
         let status = resources.status();
         let is_brief = !suspends && (1..=LARGEST_BRIEF).contains(&self.bytes);
         if self.bytes == 0 {

@@ -34,6 +34,7 @@ mod slot_pool;
 mod status;
 mod stream_order;
 mod time_sliced;
+mod timing;
 mod user_buffers;
 mod work;
 mod zero_copy;

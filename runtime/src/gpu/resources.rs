@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use rcx_kernels::gpu::abi::Status;
+use rcx_kernels::gpu::abi::{Status, Timings};
 use rcx_kernels::gpu::{Buffer, Gpu, Imported, Stream};
 
 use super::fork::Fork;
@@ -56,6 +56,8 @@ pub(super) struct Resources {
     /// A graph may start a kernel at any moment, which waits for another rank of this process.
     pub may_replay_with_neighbours: AtomicBool,
     pub status_page: PinnedMemory,
+    /// The kernel's `Timings`, if the job is traced.
+    pub timings: Option<PinnedMemory>,
 }
 
 impl Resources {
@@ -64,6 +66,7 @@ impl Resources {
         arena_bytes: usize,
         reserved_ctas: u32,
         node_page: Option<NodeSharedPage>,
+        is_traced: bool,
     ) -> Result<ResourceRef> {
         let resources = Arc::new(Self {
             arena: gpu.allocate_coherent(arena_bytes)?,
@@ -83,6 +86,7 @@ impl Resources {
             was_drained: AtomicBool::new(false),
             may_replay_with_neighbours: AtomicBool::new(false),
             status_page: PinnedMemory::new(gpu, size_of::<Status>() + size_of::<u32>())?,
+            timings: is_traced.then(|| PinnedMemory::new(gpu, size_of::<Timings>())).transpose()?,
         });
         freeing::registry().add(&resources);
         Ok(ResourceRef(Some(resources)))

@@ -109,6 +109,7 @@ pub(super) async fn open(
             bytes as usize,
             (config.ctas + ctas_beside_works) * config.ranks_per_gpu,
             page,
+            shared.recorder.tracer().is_some(),
         )
     });
     let team = |resources| Team { config: &config, layout: &layout, resources, shared };
@@ -279,6 +280,7 @@ impl DeviceComm {
                 .map_or(0, |it| it.0.on_gpu(&it.contents().wait_flags)),
             reg_entries: page_if(self.has_zero_copy())
                 .map_or(0, |it| it.0.on_gpu(&it.contents().entries[*rank as usize])),
+            timings: resources.timings.as_ref().map_or(0, |it| it.on_gpu(it.at::<u8>(0))),
             rank: *rank,
             ranks: self.layout.ranks,
             areas: self.layout.areas,

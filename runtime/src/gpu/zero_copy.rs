@@ -42,8 +42,7 @@ pub(super) fn use_if_registered(
         && is_worthwhile(comm, work.bytes)
         && (work.input | work.output | work.bytes).is_multiple_of(VECTOR.into())
         && let Some(input) = find(read_by_peers)
-        && let Some(output) =
-            find(written_by_peers)
+        && let Some(output) = find(written_by_peers)
     {
         (work.registered, work.is_registered) = ([input, output], true);
     }

@@ -5,6 +5,7 @@
 //! mix two moments; a snapshot of a waiting rank does not.
 
 pub(crate) mod call_history;
+mod gpu_clock;
 mod layout;
 pub(crate) mod mapping;
 mod pace;
@@ -13,10 +14,12 @@ mod trace;
 pub(crate) mod writer;
 
 pub use call_history::{History, KernelProgress, Messages};
+pub use gpu_clock::GpuClock;
 pub(crate) use mapping::Mapping;
 pub use pace::{GroupShape, Pace, PaceCounters};
 pub use snapshot::{Awaited, CommunicatorState, Failure, Phase, Snapshot};
-pub use trace::{Event, Step};
+pub(crate) use trace::Tracer;
+pub use trace::{Event, GpuCall, Step};
 pub use writer::MOST_AWAITED;
 pub(crate) use writer::Recorder;
 

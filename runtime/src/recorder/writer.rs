@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::call_history::CallHistory;
 use super::layout::{Layout, Record};
 use super::pace::PaceCounters;
-use super::trace::TraceRing;
+use super::trace::{TraceRing, Tracer};
 use super::{Awaited, Failure, Mapping, Phase, Step};
 use crate::Signature;
 use crate::base::os::{forks, lock};
@@ -58,9 +58,15 @@ impl Recorder {
     /// Like [`Self::trace`], for an event that happened `age` ago.
     #[inline]
     pub fn trace_earlier(&self, step: Step, age: Duration) {
-        if let Some(ring) = self.trace {
-            ring.push(self.record().id.load(Relaxed), step, age);
+        if let Some(tracer) = self.tracer() {
+            tracer.push([step], age);
         }
+    }
+
+    /// Returns `None` unless the agent asked for a trace.
+    #[inline]
+    pub(crate) fn tracer(&self) -> Option<Tracer> {
+        self.trace.map(|ring| Tracer { ring, communicator: self.id() })
     }
 
     fn record(&self) -> &Record {
@@ -100,10 +106,15 @@ impl Recorder {
 
     /// Records that a collective was called or enqueued.
     pub fn entered(&self, signature: &Signature) {
+        self.entered_untraced(signature);
+        self.trace(Step::Entered(*signature));
+    }
+
+    /// For a collective of the GPU executor, which traces its calls itself.
+    pub(crate) fn entered_untraced(&self, signature: &Signature) {
         let record = self.record();
         record.remember(signature);
         record.entered.store(signature.number(), Release);
-        self.trace(Step::Entered(*signature));
     }
 
     /// Records a collective of a vendor's library, which counts as finished once it is made.
@@ -119,8 +130,12 @@ impl Recorder {
     }
 
     pub fn finished(&self, number: u64) {
-        self.record().finished.store(number, Release);
+        self.finished_untraced(number);
         self.trace(Step::Finished(number));
+    }
+
+    pub(crate) fn finished_untraced(&self, number: u64) {
+        self.record().finished.store(number, Release);
     }
 
     pub fn finished_messages(&self, count: usize) {

@@ -13,6 +13,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -136,6 +137,7 @@ static u32 add_in_cta(u32* number, u32 step) { return __atomic_fetch_add(number,
     return __atomic_add_fetch(number, step, __ATOMIC_ACQ_REL);
 }
 static void await_earlier_kernels() {}
+static u64 read_timer() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 static u32 load_in_cta(const u32* flag) {
     touch(flag, 4);
     return __atomic_load_n(flag, __ATOMIC_ACQUIRE);

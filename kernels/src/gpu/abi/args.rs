@@ -46,6 +46,9 @@ pub struct KernelArgs {
     pub followed: WordPtr,
     /// The number of the collective that the messages make up, or 0.
     pub ends_call: u64,
+    /// The number that the launch writes to its communicator's [`Timings`](super::Timings), or 0
+    /// if it is not timed.
+    pub timed_group: u64,
     /// Where the queues and messages lie, or 0 if they are among the items.
     spilled: BytePtr,
     item_words: u32,
@@ -90,6 +93,7 @@ impl KernelArgs {
             launch_seq: 0,
             followed: 0,
             ends_call: 0,
+            timed_group: 0,
             spilled: 0,
             item_words: 0,
             queues: 0,

@@ -30,6 +30,8 @@ pub struct DevComm {
     pub wait_flags: BytePtr,
     /// This rank's [`RegEntry`]s, or 0.
     pub reg_entries: BytePtr,
+    /// The [`Timings`](super::Timings), or 0 unless the job is traced.
+    pub timings: BytePtr,
     pub rank: u32,
     pub ranks: u32,
     /// Set by a kernel that gave up, so that later ones do not start their calls.
@@ -39,7 +41,8 @@ pub struct DevComm {
     pub ended_ctas: [u32; 2],
     /// A bit for each work of the launch that failed. The top one is for its messages.
     pub failed_works: [u32; 2],
-    pub padding: u32,
+    /// The launches that have been timed.
+    pub timed_launches: u32,
     /// A message that a time-sliced launch left unfinished: its peer, and its index plus one.
     pub blocked_message: u64,
     pub areas: Areas,

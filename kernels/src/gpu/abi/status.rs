@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicU64;
 
 /// Waits are reported in this many places for each [`Awaits`], by the peer's rank modulo this.
 pub const WAIT_SLOTS: usize = 64;
+pub const TIMING_SLOTS: usize = 16384;
 
 #[derive(Debug)]
 #[repr(C)]
@@ -55,4 +56,22 @@ pub struct Mismatch {
     pub peer: AtomicU64,
     pub ours: [AtomicU64; 3],
     pub theirs: [AtomicU64; 3],
+}
+
+/// A ring with an entry for each timed launch. A launch never waits for the host to read it.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Timings {
+    pub slots: [Timing; TIMING_SLOTS],
+}
+
+#[derive(Debug)]
+#[repr(C)]
+pub struct Timing {
+    /// The low half counts the timed launches from 1. The high half is 1 once the rest is written.
+    pub version: AtomicU64,
+    pub group: AtomicU64,
+    /// By the GPU's timer.
+    pub started: AtomicU64,
+    pub ended: AtomicU64,
 }
