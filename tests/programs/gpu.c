@@ -332,6 +332,36 @@ static void two_communicators(void)
     OK(ncclCommDestroy(both[1]));
 }
 
+/* With NCCL_LAUNCH_ORDER_IMPLICIT, and so many communicators that their blocks do not fit. Nothing
+ * else puts the second sum of a pair after the first. */
+static void implicit_order(void)
+{
+    enum { MANY = 9 };
+    ncclComm_t many[MANY];
+    float *buffer = on_device(LARGE);
+    void *other = cu_stream(), *graph, *instance;
+    for (int i = 0; i < MANY; i++)
+        OK(ncclCommSplit(comm, 0, rank, &many[i], NULL));
+    for (int is_captured = 0; is_captured < 2; is_captured++) {
+        fill(buffer, LARGE, rank);
+        if (is_captured) {
+            CU(cuStreamBeginCapture_v2, stream, 0);
+            order(stream, other);
+        }
+        OK(sum(buffer, buffer, LARGE, stream));
+        OK(ncclAllReduce(buffer, buffer, LARGE, ncclFloat, ncclSum, many[0], other));
+        order(other, stream);
+        if (is_captured) {
+            CU(cuStreamEndCapture, stream, &graph);
+            CU(cuGraphInstantiateWithFlags, &instance, graph, 0);
+            CU(cuGraphLaunch, instance, stream);
+        }
+        EXPECT(holds(buffer, LARGE, ranks * ranks * (ranks - 1) / 2, ranks * ranks));
+    }
+    for (int i = 0; i < MANY; i++)
+        OK(ncclCommDestroy(many[i]));
+}
+
 /* A file that sends chunk 0 of 3 to the next rank's chunk 2, and must leave the others alone. */
 static void custom_file(void)
 {
@@ -1032,6 +1062,7 @@ int main(int argc, char **argv)
         {"uneven-after-send", uneven_after_send},
         {"slow-replays", slow_replays},
         {"two-communicators", two_communicators},
+        {"implicit-order", implicit_order},
         {"custom-file", custom_file},
     };
     EXPECT(argc > 1 && getenv("RCX_LOCAL_RANK"));

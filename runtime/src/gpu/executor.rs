@@ -74,7 +74,7 @@ impl GpuExecutor {
         }
         let status = StatusReader::new(&comm);
         shared.attach_kernels(Arc::clone(&status) as Arc<dyn KernelStatus>);
-        let (conns, order) = (Conns::new(&comm, proxy, gpudirect), StreamOrder::new(comm.gpu())?);
+        let (conns, order) = (Conns::new(&comm, proxy, gpudirect), StreamOrder::new(&comm)?);
         let timer = (shared.recorder.tracer().zip(comm.resources.timings.as_ref()))
             .map(|(tracer, timings)| Timer::start(tracer, timings))
             .transpose()?;
