@@ -12,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -41,6 +42,8 @@ def options() -> argparse.Namespace:
     chosen = parser.parse_args()
     if chosen.rounds < 1 or not set(chosen.parts) <= set(PARTS):
         parser.error(f"it takes at least 1 round, and parts from {', '.join(PARTS)}")
+    if chosen.write and len(LAYOUTS.keys() & chosen.parts) == 1:
+        parser.error("the layouts share a table, so --write needs both")
     return chosen
 
 
@@ -73,7 +76,7 @@ def race(
     with ExitStack() as stack:
         jobs = {}
         for name, flags in contestants.items():
-            command = [*run, "--timeout", "10m", "--bind", "none", *flags]
+            command = [*run, "--timeout", "10m", "--stall-timeout", "30s", "--bind", "none", *flags]
             command += ["python", f"{ROOT}/benches/train_step.py"]
             pipe = subprocess.PIPE
             job = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
@@ -81,8 +84,8 @@ def race(
         for kind in kinds:
             # The first round overlaps the start of later jobs.
             turns = [
-                {name: take_turn(name, job, kind) for name, job in jobs.items()}
-                for _ in range(rounds + 1)
+                {name: take_turn(name, jobs[name], kind) for name in order}
+                for order in islice(cycle([list(jobs), list(jobs)[::-1]]), rounds + 1)
             ][1:]
             times[kind] = {name: [it[name] for it in turns] for name in jobs}
     return times
@@ -90,14 +93,14 @@ def race(
 
 def rows_for(chosen: argparse.Namespace, gpus: int, hosts: int, per_host: int) -> list[list[str]]:
     run = [str(chosen.rcx), "run", "-n", str(hosts * per_host)]
-    settings = [Setting(8), Setting(16), Setting(32)]
+    settings = [Setting(8), Setting(16), Setting(24)]
     if hosts > 1:
         names = ",".join(f"{number + 1}of{hosts}" for number in range(hosts))
         run += ["--rsh", f"{ROOT}/tests/gpu/made-up-host", "--hosts", names]
         settings = ACROSS_HOSTS
     elif gpus >= per_host:
-        # With its default blocks, NCCL hangs where four ranks share a card.
-        settings.append(Setting())
+        # With its default blocks, NCCL hangs where four ranks share a card, and 32 would fill it.
+        settings += [Setting(32), Setting()]
     contestants = {RCX: ["--runtime", "rcx"]}
     contestants |= {str(it): on_nccl(chosen.nccl, it) for it in settings}
     rows = []
@@ -116,7 +119,7 @@ def observing_cost(chosen: argparse.Namespace) -> str:
     kinds = KINDS | {"call": "An allreduce of 4 KiB", "replay": "The same in a graph"}
     contestants = {
         "alone": on_nccl(chosen.nccl, Setting(16)),
-        OBSERVED: on_nccl(chosen.nccl, Setting(16), "auto"),
+        OBSERVED: [*on_nccl(chosen.nccl, Setting(16), "auto"), "-xRCX_NCCL_KERNEL_EVENTS=1"],
     }
     run = [str(chosen.rcx), "run", "-n", "2"]
     rows = [["Step", "NCCL alone, µs", "Observed, µs", "Added", "Middle half of the rounds"]]

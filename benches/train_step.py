@@ -54,7 +54,9 @@ def lone_allreduce(kind: str) -> tuple[Callable[[], object], torch.Tensor]:
 
 def seconds_per_call(kind: str) -> float:
     step, values = lone_allreduce(kind)
+    step()
     values.fill_(dist.get_rank())
+    torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(LONE_CALLS):
         step()

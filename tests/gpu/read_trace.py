@@ -13,7 +13,9 @@ for track in (it for it in events if it["args"].get("name") == "communicator 0 o
     ended = [it for it in calls if it["ph"] == "X"]
     for earlier, later in pairwise(sorted({(it["ts"], it["ts"] + it["dur"]) for it in ended})):
         assert earlier[1] <= later[0], (earlier, later)
-    counts = ", ".join(f"{n} {name}" for name, n in sorted(Counter(it["name"] for it in ended).items()))
+    counts = ", ".join(
+        f"{n} {name}" for name, n in sorted(Counter(it["name"] for it in ended).items())
+    )
     last = ended[-1]
     print(
         f"rank {track['pid'] - 1}: {counts}, {len(calls) - len(ended)} open;",

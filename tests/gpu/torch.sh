@@ -44,12 +44,15 @@ part_torch_failures() {
     torch_job 'no step after a lost rank' 137 'the stream is held' rcx 2 -- killed
     local runtime absent='rank 1 on [^ ]* never entered allreduce [0-9]+ \(1010 f32, sum\)'
     for runtime in rcx watch; do
-        torch_job 'a straggler is named' 124 "stall: $absent" $runtime 3 --stall-timeout 10s -- straggler
-        torch_job 'a mismatch is named' 124 'mismatched calls: .*4094' $runtime 3 -- mismatch
+        {
+            torch_job 'a straggler is named' 124 "stall: $absent" $runtime 3 --stall-timeout 10s -- straggler
+            torch_job 'a mismatch is named' 124 'mismatched calls: .*4094' $runtime 3 -- mismatch
+        } &
         TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=100 \
             torch_job 'the watchdog fires, and the straggler is named' 134 \
-            "Watchdog caught.*waiting at the time: $absent" $runtime 2 -- --timeout 12 straggler
+            "Watchdog caught.*waiting at the time: $absent" $runtime 2 -- --timeout 12 straggler &
     done
+    wait
 }
 
 # stock_job TITLE CODE TEXT MODE FAULT [RCX-FLAG...]

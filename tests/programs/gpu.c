@@ -358,8 +358,12 @@ static void implicit_order(void)
         }
         EXPECT(holds(buffer, LARGE, ranks * ranks * (ranks - 1) / 2, ranks * ranks));
     }
-    for (int i = 0; i < MANY; i++)
+    for (int i = 1; i < MANY; i++)
         OK(ncclCommDestroy(many[i]));
+    fill(buffer, LARGE, rank);
+    CU(cuGraphLaunch, instance, stream);
+    EXPECT(holds(buffer, LARGE, ranks * ranks * (ranks - 1) / 2, ranks * ranks));
+    OK(ncclCommDestroy(many[0]));
 }
 
 /* A file that sends chunk 0 of 3 to the next rank's chunk 2, and must leave the others alone. */
@@ -866,8 +870,33 @@ static void mapped_by_program(void)
 }
 
 /* It must be the first scenario, and two-shot must be the algorithm. */
+/* Peers write into an allgather's output, so only that needs to be registered, on every rank. */
+static void gathered_by_peers(void)
+{
+    enum { IN_PLACE, ONLY_OUTPUT, ONLY_INPUT, NOT_ON_RANK_1, CASES };
+    float *ordinary = on_device(ranks * long_count()), *registered;
+    OK(ncclMemAlloc((void **)&registered, ranks * long_bytes()));
+    for (int i = 0; i < CASES; i++) {
+        float *output = i == ONLY_INPUT || (i == NOT_ON_RANK_1 && rank == 1) ? ordinary : registered;
+        float *input = i == ONLY_OUTPUT ? ordinary
+                       : i == ONLY_INPUT ? registered
+                                         : output + rank * long_count();
+        const size_t end = long_count() - LARGE;
+        fill(input, LARGE, 10 * i + rank);
+        fill(input + end, LARGE, 100 + 10 * i + rank);
+        OK(ncclAllGather(input, output, long_count(), ncclFloat, comm, stream));
+        for (int peer = 0; peer < ranks; peer++) {
+            EXPECT(holds(output + peer * long_count(), LARGE, 10 * i + peer, 1));
+            EXPECT(holds(output + peer * long_count() + end, LARGE, 100 + 10 * i + peer, 1));
+        }
+        EXPECT(last_zero_copy_was(i <= ONLY_OUTPUT));
+    }
+    OK(ncclMemFree(registered));
+}
+
 static void registered(void)
 {
+    gathered_by_peers();
     allocated_by_library();
     mapped_by_program();
 }

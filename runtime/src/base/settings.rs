@@ -163,6 +163,12 @@ pub(crate) fn is_one(name: &str) -> bool {
     text(&[name]).is_some_and(|it| it == "1")
 }
 
+/// Every group asks, so it is read once.
+pub(crate) fn orders_launches() -> bool {
+    static IS_SET: LazyLock<bool> = LazyLock::new(|| is_one("NCCL_LAUNCH_ORDER_IMPLICIT"));
+    *IS_SET
+}
+
 pub(crate) fn is_verbs_disabled() -> bool {
     is_one("NCCL_IB_DISABLE")
 }

@@ -44,14 +44,18 @@ pub(super) fn register(comm: &Arc<Comm>) {
 }
 
 extern "C" fn finalize_all() {
-    // A process that fails must not wait for its peers.
-    if !EXITS_WITH_0.load(Ordering::Relaxed) || OWNER.load(Ordering::Relaxed) != std::process::id()
-    {
+    if OWNER.load(Ordering::Relaxed) != std::process::id() {
         return;
     }
     // The communicators are leaked, since the GPU driver may have shut down.
     let open = Vec::from_iter(lock(&OPEN).iter().filter_map(Weak::upgrade)).leak();
-    if open.is_empty() {
+    for engine in open.iter().filter_map(|it| it.engine.try_lock().ok()) {
+        if let Some(Ok(device)) = engine.as_ref().map(|it| &it.device) {
+            device.executor.flush_trace();
+        }
+    }
+    // A process that fails must not wait for its peers.
+    if open.is_empty() || !EXITS_WITH_0.load(Ordering::Relaxed) {
         return;
     }
     // If a call has returned a mismatch already, the program's own exit code stands.
@@ -82,7 +86,7 @@ async fn finalize(comm: &Comm) {
         && let Some(engine) = engine.as_mut()
     {
         if let Ok(device) = &engine.device {
-            device.executor.at_exit();
+            device.executor.stop_receiving();
         }
         let _ =
             comm.shared().guard(pin!(engine.finalize_on_host(comm.shared(), &comm.mailbox))).await;

@@ -10,6 +10,7 @@ use rcx_algorithms::Memory;
 use super::algo_cache::request;
 use super::{Comm, InitKind, Prepared, init};
 use crate::base::os::spawn_thread;
+use crate::base::settings;
 use crate::base::wait::{self, BoxFuture};
 use crate::recorder::GroupShape;
 use crate::types::call::Operation;
@@ -138,8 +139,11 @@ pub(super) unsafe fn run_here(work: Vec<GroupOp>) -> Result<()> {
             GroupOp::Finalize(comm) => others.push(Box::pin(async move { comm.finalize().await })),
         }
     }
-    // Launches that share a stream run one after another, so all ranks need the same order.
-    calls.sort_by_key(|(comm, _)| comm.shared().recorder.id());
+    // Launches that share a stream run one after another, so all ranks need the same order. With
+    // the setting, the program's own order is that one, also on ranks that do not group these calls.
+    if !settings::orders_launches() {
+        calls.sort_by_key(|(comm, _)| comm.shared().recorder.id());
+    }
     if calls.len() > 1 {
         // An allocation may wait for a GPU's running kernels, which may wait for a rank that this
         // thread has yet to enqueue. So all ranks allocate before any enqueues.

@@ -10,6 +10,7 @@ use rcx_kernels::gpu::StreamRef;
 
 use super::conns::Conns;
 use super::gpudirect::GpuDirect;
+use super::launch_order::LaunchOrder;
 use super::launches::{self, Footprint, Item};
 use super::plans::{PlanKey, Plans};
 use super::setup::{self, Allgather, DeviceComm, SetupError};
@@ -74,7 +75,8 @@ impl GpuExecutor {
         }
         let status = StatusReader::new(&comm);
         shared.attach_kernels(Arc::clone(&status) as Arc<dyn KernelStatus>);
-        let (conns, order) = (Conns::new(&comm, proxy, gpudirect), StreamOrder::new(&comm)?);
+        let conns = Conns::new(&comm, proxy, gpudirect);
+        let order = StreamOrder::new(comm.gpu(), LaunchOrder::new(&comm, peers)?)?;
         let timer = (shared.recorder.tracer().zip(comm.resources.timings.as_ref()))
             .map(|(tracer, timings)| Timer::start(tracer, timings))
             .transpose()?;
@@ -95,10 +97,14 @@ impl GpuExecutor {
         self.comm.pinned_arenas.as_ref().map_or(0, |it| it.largest_block)
     }
 
-    /// For a process that exits with the communicator open.
-    pub(crate) fn at_exit(&self) {
-        // Its kernels may never consume what arrives, and a peer that exits too would wait for that.
+    /// Closes the proxy's receiving ends when the process exits. Its kernels may never consume what
+    /// arrives, and a peer that exits too would wait for that.
+    pub(crate) fn stop_receiving(&self) {
         self.conns.proxy.as_ref().inspect(|it| it.stop_receiving());
+    }
+
+    /// Traces the calls that have ended, before the process exits.
+    pub(crate) fn flush_trace(&self) {
         self.timer.as_ref().inspect(|it| it.collect());
     }
 
@@ -130,7 +136,7 @@ impl GpuExecutor {
         };
         let Some(key) = algorithm.as_ref().and_then(|it| PlanKey::new(comm, call, details, it))
         else {
-            zero_copy::share_buffers(comm, call, shared).await;
+            zero_copy::share_buffers(comm, call, details, shared).await;
             return Ok(());
         };
         let plan = match plans.get(&key) {

@@ -10,6 +10,7 @@ mod fork;
 mod freeing;
 mod gpudirect;
 mod gpudirect_proof;
+mod launch_order;
 mod launches;
 mod locate;
 mod memory;

@@ -10,6 +10,7 @@ use rcx_kernels::gpu::{Buffer, Gpu, Imported, Stream};
 
 use super::fork::Fork;
 use super::freeing;
+use super::launch_order::LastLaunch;
 use super::node_page::{Contents, NodeSharedPage};
 use super::pinned::PinnedMemory;
 use super::plan_store::PlanStore;
@@ -49,6 +50,8 @@ pub(super) struct Resources {
     /// For the library's own copies, which must not queue behind the program's work.
     pub side_stream: Stream,
     pub launches: LaunchTracker,
+    /// Set where launches are ordered among the GPU's communicators.
+    pub last_on_gpu: OnceLock<Arc<LastLaunch>>,
     /// This rank's part of the CTAs that the communicator may keep resident on the GPU.
     pub reserved_ctas: u32,
     /// Whether all enqueued work was waited for, so that the last owner waits longer for the freeing.
@@ -82,6 +85,7 @@ impl Resources {
             more_states: Mutex::default(),
             side_stream: gpu.stream()?,
             launches: LaunchTracker::new(gpu)?,
+            last_on_gpu: OnceLock::new(),
             reserved_ctas,
             was_drained: AtomicBool::new(false),
             may_replay_with_neighbours: AtomicBool::new(false),

@@ -6,22 +6,16 @@
 //!
 //! Even that write is slow where many processes share a GPU. So a launch leaves it to the next one,
 //! if that is already queued behind it. Such launches form a *run*.
-//!
-//! Kernels of different communicators need no order while all of them fit on the GPU at once. If
-//! they do not, `NCCL_LAUNCH_ORDER_IMPLICIT=1` runs them one after another, as they were launched.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
 
 use rcx_kernels::gpu::abi::Status;
 use rcx_kernels::gpu::{Event, Gpu, Result, Stream, StreamRef};
 
-use super::freeing;
+use super::launch_order::{LastLaunch, LaunchOrder};
 use super::resources::Resources;
-use super::setup::DeviceComm;
-use crate::base::os::lock;
-use crate::base::settings;
 
 /// At least one launch in this many reports, so that the host sees a long run move.
 const LONGEST_SILENCE: u64 = 64;
@@ -34,9 +28,7 @@ static LAST_LAUNCHER: AtomicUsize = AtomicUsize::new(0);
 pub(super) struct LaunchTracker {
     pub counts: Arc<LaunchCounts>,
     first_of_run: AtomicU64,
-    last_launch: Event,
-    /// An event after the latest captured launch, and the id of that capture.
-    last_captured: Mutex<(Event, Option<u64>)>,
+    last_launch: LastLaunch,
 }
 
 #[derive(Default)]
@@ -62,13 +54,8 @@ impl LaunchCounts {
 
 impl LaunchTracker {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        let (last_launch, last_captured) = (gpu.event()?, Mutex::new((gpu.event()?, None)));
-        Ok(Self {
-            counts: Arc::default(),
-            first_of_run: AtomicU64::new(1),
-            last_launch,
-            last_captured,
-        })
+        let last_launch = LastLaunch::new(gpu)?;
+        Ok(Self { counts: Arc::default(), first_of_run: AtomicU64::new(1), last_launch })
     }
 
     /// Calls `launch` with its number, or 0 once events are in use, and with whether it queues
@@ -100,17 +87,9 @@ impl LaunchTracker {
         self.first_of_run.store(self.counts.last_number.load(Relaxed) + 1, Relaxed);
     }
 
-    /// Puts the stream's later work after the launches so far. Events must be in use.
-    fn order_before(&self, stream: StreamRef, capture: Option<u64>) -> Result<()> {
-        match &*lock(&self.last_captured) {
-            (event, id) if capture.is_some() && capture == *id => stream.wait_for(event, false),
-            _ => stream.wait_for(&self.last_launch, capture.is_some()),
-        }
-    }
-
     /// Whether all launches have ended. Fails if the GPU reports an error.
     pub fn is_finished(&self, status: &Status) -> Result<bool> {
-        Ok(self.last_launch.is_reached()? && self.counts.unfinished_number(status).is_none())
+        Ok(self.last_launch.event.is_reached()? && self.counts.unfinished_number(status).is_none())
     }
 }
 
@@ -119,18 +98,14 @@ pub(super) struct StreamOrder {
     join: Event,
     /// The id of the stream that has the last numbered launch.
     last_stream: Option<u64>,
-    /// The CTAs that fit on the GPU, if launches may have to wait for other communicators'.
-    resident_ctas: Option<u32>,
+    among_communicators: Option<LaunchOrder>,
     /// The stream that first recorded the last launch's event. HIP 6.1 reads it in a wait for that.
     bridge: Option<Stream>,
 }
 
 impl StreamOrder {
-    pub fn new(comm: &DeviceComm) -> Result<Self> {
-        // Ranks of one process that share a GPU wait for each other, and so must run at once.
-        let is_ordered = settings::is_one("NCCL_LAUNCH_ORDER_IMPLICIT") && !comm.shares_process;
-        let resident_ctas = is_ordered.then_some(comm.kernel.resident_ctas);
-        Ok(Self { join: comm.gpu().event()?, last_stream: None, resident_ctas, bridge: None })
+    pub fn new(gpu: Gpu, among_communicators: Option<LaunchOrder>) -> Result<Self> {
+        Ok(Self { join: gpu.event()?, last_stream: None, among_communicators, bridge: None })
     }
 
     /// Puts what `enqueue` adds to `stream` after the earlier launches and after the work in
@@ -147,7 +122,7 @@ impl StreamOrder {
             stream.wait_for(&self.join, false)?;
         }
         let has_numbers = capture.is_none()
-            && self.resident_ctas.is_none()
+            && self.among_communicators.is_none()
             && !resources.launches.counts.uses_events.load(Relaxed);
         let result = match if has_numbers { stream.id()? } else { None } {
             Some(id) => {
@@ -173,32 +148,20 @@ impl StreamOrder {
         capture: Option<u64>,
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let LaunchTracker { counts, last_launch, last_captured, .. } = &resources.launches;
+        let LaunchTracker { counts, last_launch, .. } = &resources.launches;
         if !counts.uses_events.swap(true, Relaxed) {
             let bridge = self.bridge.insert(resources.arena.gpu().stream()?);
             wait_for_last_launch(resources, bridge.as_ref())?;
-            bridge.as_ref().record(last_launch, false)?;
+            bridge.as_ref().record(&last_launch.event, false)?;
         }
-        resources.launches.order_before(stream, capture)?;
-        if let Some(resident_ctas) = self.resident_ctas {
-            let registry = freeing::registry();
-            let on_gpu = || registry.in_use().filter(|it| it.arena.gpu() == resources.arena.gpu());
-            if on_gpu().map(|it| it.reserved_ctas).sum::<u32>() > resident_ctas {
-                let mut launchers =
-                    on_gpu().filter(|it| it.launches.counts.uses_events.load(Relaxed));
-                launchers.try_for_each(|it| it.launches.order_before(stream, capture))?;
-            }
-        }
+        last_launch.wait(stream, capture)?;
 
         // Whatever did get enqueued must be waited for.
-        let result = enqueue();
-        stream.record(last_launch, capture.is_some())?;
-        if capture.is_some() {
-            let (event, last_capture) = &mut *lock(last_captured);
-            stream.record(event, false)?;
-            *last_capture = capture;
-        }
-        result
+        let result = match &self.among_communicators {
+            Some(order) => order.around(stream, capture, enqueue),
+            None => enqueue(),
+        };
+        last_launch.record(stream, capture).and(result)
     }
 }
 

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use rcx_kernels::gpu::abi::{TIMING_SLOTS, Timings};
 
 use super::pinned::PinnedMemory;
-use crate::base::os::{SharedMemory, lock, spawn_thread};
+use crate::base::os::{SharedMemory, forks, lock, spawn_thread};
 use crate::recorder::{GpuCall, GpuClock, Step, Tracer};
 use crate::types::scheduled::Scheduled;
 use crate::{Operation, Result};
@@ -43,6 +43,7 @@ pub(super) struct Timer {
     collector: Arc<Mutex<Collector>>,
     is_stopped: Arc<AtomicBool>,
     thread: JoinHandle<()>,
+    forks: u32,
 }
 
 impl Timer {
@@ -56,7 +57,7 @@ impl Timer {
                 thread::park_timeout((idle / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
             }
         })?;
-        Ok(Self { tracer, last_group: 0, collector, is_stopped, thread })
+        Ok(Self { tracer, last_group: 0, collector, is_stopped, thread, forks: forks() })
     }
 
     pub fn entered(&self, calls: &[Scheduled]) {
@@ -79,7 +80,10 @@ impl Timer {
 
     /// Traces all launches that have ended.
     pub fn collect(&self) {
-        lock(&self.collector).collect();
+        // A forked child has no such thread, and may find its lock taken.
+        if self.forks == forks() {
+            lock(&self.collector).collect();
+        }
     }
 }
 

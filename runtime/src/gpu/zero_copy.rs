@@ -34,10 +34,12 @@ pub(super) fn use_if_registered(
         (path, _) => matches!(path, Path::OneShot | Path::TwoShot),
     } && !matches!(details.reduction, Reduction::PreMulSum(_))
         && (u64::from(work.divisor) | work.bias) == 0;
-    let is_allgather = details.collective == Collective::AllGather;
-    let read_by_peers = if is_allgather { &(0..0) } else { &footprint.reads[0] };
-    let written_by_peers =
-        if is_allgather || work.path == Path::TwoShot { &footprint.writes } else { &(0..0) };
+    let read_by_peers = if is_allgather(details) { &(0..0) } else { &footprint.reads[0] };
+    let written_by_peers = if is_allgather(details) || work.path == Path::TwoShot {
+        &footprint.writes
+    } else {
+        &(0..0)
+    };
     if is_shareable
         && is_worthwhile(comm, work.bytes)
         && (work.input | work.output | work.bytes).is_multiple_of(VECTOR.into())
@@ -48,6 +50,11 @@ pub(super) fn use_if_registered(
     }
 }
 
+/// Peers write its output, and never read its input.
+fn is_allgather(details: &CollectiveCall) -> bool {
+    details.collective == Collective::AllGather
+}
+
 fn is_worthwhile(comm: &DeviceComm, block_bytes: u64) -> bool {
     let layout = &comm.layout;
     comm.has_zero_copy()
@@ -55,12 +62,20 @@ fn is_worthwhile(comm: &DeviceComm, block_bytes: u64) -> bool {
 }
 
 /// Has the peers map the registered memory of a call on a direct path, unless they were asked before.
-pub(super) async fn share_buffers(comm: &DeviceComm, call: &Call, shared: &CommShared) {
+pub(super) async fn share_buffers(
+    comm: &DeviceComm,
+    call: &Call,
+    details: &CollectiveCall,
+    shared: &CommShared,
+) {
     if !is_worthwhile(comm, call.block_bytes() as u64) {
         return;
     }
     let table = &comm.resources;
-    for first_byte in [call.input as u64, call.output as u64].map(|it| it..it.saturating_add(1)) {
+    let input = if is_allgather(details) { None } else { Some(call.input as u64) };
+    for first_byte in
+        input.into_iter().chain([call.output as u64]).map(|it| it..it.saturating_add(1))
+    {
         for export in memory::exports_of(&first_byte) {
             if export.is_for_peers()
                 && table.with_reg_table(|it, page| it.find(page, &export)).flatten().is_none()
