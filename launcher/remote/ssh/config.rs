@@ -43,31 +43,44 @@ pub struct Config {
 
 impl Config {
     pub async fn resolve(host: &Host) -> Result<Self, ConnectError> {
-        let mut ssh = command::ssh(host, &["-G"]);
-        let (values, has_command) = match ssh.stdin(Stdio::null()).kill_on_drop(true).output().await
-        {
-            Ok(output) if output.status.success() => {
-                let mut values = Values::new();
-                let text = String::from_utf8_lossy(&output.stdout);
-                for (key, value) in text.lines().filter_map(|line| line.split_once(' ')) {
-                    values.entry(key.into()).or_default().push(value.into());
+        Self::resolve_with(host, &[]).await
+    }
+
+    /// The `overruled` settings are in force while the files are read, since `Match` sees them.
+    pub async fn resolve_with(
+        host: &Host,
+        overruled: &[(&str, String)],
+    ) -> Result<Self, ConnectError> {
+        let options: Vec<String> = overruled.iter().map(|(key, it)| option(key, it)).collect();
+        let words: Vec<&str> = options.iter().map(String::as_str).chain(["-G"]).collect();
+        let mut ssh = command::ssh(host, &words);
+        let (mut values, has_command) =
+            match ssh.stdin(Stdio::null()).kill_on_drop(true).output().await {
+                Ok(output) if output.status.success() => {
+                    let mut values = Values::new();
+                    let text = String::from_utf8_lossy(&output.stdout);
+                    for (key, value) in text.lines().filter_map(|line| line.split_once(' ')) {
+                        values.entry(key.into()).or_default().push(value.into());
+                    }
+                    (values, true)
                 }
-                (values, true)
-            }
-            Ok(output) => {
-                let stderr = String::from_utf8_lossy(&output.stderr);
-                let stderr = stderr.trim_end();
-                return Err(ConnectError::Final(format!(
-                    "ssh rejects its configuration:\n{stderr}"
-                )));
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                let files = [home().join(".ssh/config"), "/etc/ssh/ssh_config".into()];
-                (config_files::read(host, &files).map_err(ConnectError::Final)?, false)
-            }
-            Err(error) => return Err(ConnectError::Final(format!("cannot run ssh -G: {error}"))),
-        };
-        Ok(Self { alias: host.name.clone(), values, has_command, options: Vec::new() })
+                Ok(output) => {
+                    let stderr = String::from_utf8_lossy(&output.stderr);
+                    let stderr = stderr.trim_end();
+                    return Err(ConnectError::Final(format!(
+                        "ssh rejects its configuration:\n{stderr}"
+                    )));
+                }
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    let files = [home().join(".ssh/config"), "/etc/ssh/ssh_config".into()];
+                    (config_files::read(host, &files).map_err(ConnectError::Final)?, false)
+                }
+                Err(error) => {
+                    return Err(ConnectError::Final(format!("cannot run ssh -G: {error}")));
+                }
+            };
+        values.extend(overruled.iter().map(|(key, value)| (key.to_string(), vec![value.clone()])));
+        Ok(Self { alias: host.name.clone(), values, has_command, options })
     }
 
     pub fn all(&self, key: &str) -> &[String] {
@@ -89,7 +102,7 @@ impl Config {
 
     pub fn overrule(&mut self, key: &str, value: &str) {
         self.values.insert(key.into(), vec![value.into()]);
-        self.options.push(format!("-o{key}={value}"));
+        self.options.push(option(key, value));
     }
 
     pub fn hostname(&self) -> &str {
@@ -98,6 +111,10 @@ impl Config {
 
     pub fn port(&self) -> u16 {
         self.get("port").and_then(|port| port.parse().ok()).unwrap_or(22)
+    }
+
+    pub fn least_rsa_bits(&self) -> u32 {
+        self.get("requiredrsasize").and_then(|it| it.parse().ok()).unwrap_or(1024)
     }
 
     pub fn user(&self) -> String {
@@ -173,6 +190,12 @@ impl Config {
             other => other.into(),
         }
     }
+}
+
+fn option(key: &str, value: &str) -> String {
+    // ssh would take the zone of an IPv6 address for a token.
+    let value = if key == "hostname" { &value.replace('%', "%%") } else { value };
+    format!("-o{key}={value}")
 }
 
 fn account() -> Option<User> {

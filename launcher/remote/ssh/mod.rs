@@ -72,7 +72,8 @@ pub async fn remember(passphrases: Passphrases) {
 }
 
 pub async fn connect(host: &Host, connector: &Connector) -> Result<Connection, ConnectError> {
-    let mut config = connector.with_timeout(Config::resolve(host)).await??;
+    let destination = connector.login.as_ref().map(|it| it.destination()).unwrap_or_default();
+    let mut config = connector.with_timeout(Config::resolve_with(host, &destination)).await??;
     if !connector.may_ask {
         config.turn_on("batchmode");
     }

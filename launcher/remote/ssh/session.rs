@@ -181,7 +181,7 @@ fn choose_algorithms(session: &Session, config: &Config, trust: &Trust) -> Resul
 }
 
 /// Without `ssh -G`, a list may still start with +, ^ or -, and hold wildcards.
-fn allowed<'a>(list: &'a str, mut supported: Vec<&'a str>) -> Vec<&'a str> {
+pub fn allowed<'a>(list: &'a str, mut supported: Vec<&'a str>) -> Vec<&'a str> {
     if let Some(removed) = list.strip_prefix('-') {
         supported.retain(|name| !pattern::any_match(removed.split(','), name));
     } else if !list.starts_with(['+', '^']) {

@@ -68,8 +68,7 @@ impl Trust {
     }
 
     pub fn check(&self, key: &PublicKey, address: IpAddr) -> Result<(), SshError> {
-        let least_bits = self.config.get("requiredrsasize").and_then(|it| it.parse().ok());
-        if let Some(bits) = key.rsa_bits().filter(|&bits| bits < least_bits.unwrap_or(1024)) {
+        if let Some(bits) = key.rsa_bits().filter(|&bits| bits < self.config.least_rsa_bits()) {
             return Err(SshError::fatal(format!(
                 "its RSA host key has only {bits} bits, fewer than RequiredRSASize.\n\
                  Give the host a stronger key."
