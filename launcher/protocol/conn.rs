@@ -41,6 +41,9 @@ pub enum ConnReport {
     /// Answers `Resume` or `Kill`: the agent is dead, and so are its processes.
     Gone,
     Heartbeat(Heartbeat),
+    /// From a relay of the launch tree. With `None` it gathers this agent's heartbeats from now on.
+    /// Otherwise it passes them on again, after a silence of this length.
+    SilenceAtRelay(Option<Duration>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -31,6 +31,11 @@ pub fn read<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
     postcard::from_bytes(&body).map_err(|_| garbled())
 }
 
+/// The message in a frame that [`Decoder::frame`] has returned.
+pub fn decode<T: DeserializeOwned>(frame: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(&frame[HEADER..]).map_err(|_| garbled())
+}
+
 fn body_length(header: [u8; HEADER]) -> io::Result<usize> {
     Some(u32::from_le_bytes(header) as usize).filter(|&it| it <= MAX_LENGTH).ok_or_else(garbled)
 }
@@ -80,14 +85,16 @@ impl Decoder {
 
     /// Like [`Self::message`], with the length of the frame.
     pub fn sized<T: DeserializeOwned>(&mut self) -> io::Result<Option<(T, u64)>> {
-        let Some((header, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {
-            return Ok(None);
-        };
-        let length = body_length(*header)?;
-        let Some(body) = rest.get(..length) else { return Ok(None) };
-        self.start += HEADER + length;
-        let message = postcard::from_bytes(body).map_err(|_| garbled())?;
-        Ok(Some((message, (HEADER + length) as u64)))
+        self.frame()?.map(|frame| Ok((decode(frame)?, frame.len() as u64))).transpose()
+    }
+
+    /// The next frame as it was sent, if all of it has arrived.
+    pub fn frame(&mut self) -> io::Result<Option<&[u8]>> {
+        let unread = &self.buffer[self.start..self.end];
+        let Some(header) = unread.first_chunk() else { return Ok(None) };
+        let frame = unread.get(..HEADER + body_length(*header)?);
+        self.start += frame.map_or(0, <[u8]>::len);
+        Ok(frame)
     }
 }
 

@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::{Heartbeat, frame};
 
 /// After this many bytes, an acknowledgement does not wait for the heartbeat interval.
-const PROMPT_ACK: u64 = 128 << 10;
+pub const PROMPT_ACK: u64 = 128 << 10;
 
 /// One or more whole frames.
 pub type Chunk = Arc<Vec<u8>>;
@@ -168,6 +168,26 @@ impl Liveness {
         self.silence
     }
 
+    /// [`Self::silence`], if a heartbeat is overdue.
+    pub fn late_by(&mut self) -> Option<Duration> {
+        Some(self.silence()).filter(|&it| it >= 2 * self.interval)
+    }
+
+    /// Takes over a count that a relay has kept.
+    pub fn set_silence(&mut self, silence: Duration) {
+        (self.silence, self.counted, self.last_received) =
+            (silence, Instant::now(), Instant::now());
+    }
+
+    pub fn hears_peer(&self) -> bool {
+        self.last_received.elapsed() < 2 * self.interval
+    }
+
+    /// The offset that the last heartbeat acknowledged.
+    pub fn acknowledged(&self) -> u64 {
+        self.last_sent.1
+    }
+
     /// A heartbeat, if one is due and the last has left the outbox.
     pub fn heartbeat(&mut self, received: u64, outbox: &Outbox) -> Option<Heartbeat> {
         let (sent, acknowledged) = self.last_sent;
@@ -175,7 +195,7 @@ impl Liveness {
             sent.elapsed() >= self.interval * 3 / 4 || received >= acknowledged + PROMPT_ACK;
         (is_due && outbox.urgent.is_empty() && !outbox.is_paused).then(|| {
             self.last_sent = (Instant::now(), received);
-            Heartbeat { received, hears_peer: self.last_received.elapsed() < 2 * self.interval }
+            Heartbeat { received, hears_peer: self.hears_peer() }
         })
     }
 }

@@ -19,7 +19,7 @@ use self::outage::{Outage, finished};
 use self::wire::{Transfer, Wire, transfer};
 use super::pool::{AgentEvent, Notice};
 use super::source::Source;
-use super::tree::Tree;
+use super::tree::{Gathering, Tree};
 use super::{Connector, RemoteProcess};
 use crate::base::error::Error;
 use crate::base::os;
@@ -144,6 +144,7 @@ impl AgentConn {
             }
         }
         self.context.isolation.closed(self.index, isolation::now());
+        self.outage = Outage::default();
         // A host that is cut off needs this too: if the network comes back, the delayed heartbeats
         // would renew its lease.
         if let Some(process) = self.close(request).await {
@@ -169,7 +170,8 @@ impl AgentConn {
         let mut ticks = interval(heartbeat_interval(self.context.connector.timeout));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let backlog = self.outbox.backlog();
+            let (backlog, was_gathered) = (self.outbox.backlog(), self.relayed_silence().is_none());
+            let is_idle = was_gathered && self.liveness.acknowledged() == self.received;
             let end = tokio::select! {
                 transfer = transfer(&mut self.wire, &mut self.outbox) => self.on_transfer(transfer).await,
                 chunk = source.next(backlog) => match chunk {
@@ -180,27 +182,48 @@ impl AgentConn {
                     Err(error) => Some(End::Dead(error)),
                 },
                 connection = finished(&mut self.outage.connecting) => {
-                    self.on_connection(connection);
+                    self.on_connection(connection).await;
                     None
                 }
                 reason = finished(&mut self.outage.ending) => self.on_last_words(reason),
-                _ = ticks.tick() => self.check_silence().await,
+                _ = ticks.tick(), if !is_idle => match was_gathered || self.relayed_silence().is_none() {
+                    true => None,
+                    false => self.check_silence().await,
+                },
             };
             if let Some(end) = end {
                 return end;
             }
+            let silence = self.relayed_silence();
+            if was_gathered || silence.is_none() {
+                // The relay may have renewed the lease until now.
+                self.last_contact = Instant::now();
+                self.liveness.set_silence(silence.unwrap_or_default());
+            }
+            if silence.is_none() {
+                self.outage = Outage::default();
+            }
             if !self.context.is_backed_up.get() {
                 self.acknowledged = self.received;
             }
-            if let Some(heartbeat) = self.liveness.heartbeat(self.acknowledged, &self.outbox) {
+            if (silence.is_some() || self.liveness.acknowledged() < self.acknowledged)
+                && let Some(heartbeat) = self.liveness.heartbeat(self.acknowledged, &self.outbox)
+            {
                 self.outbox.push_unnumbered(&ToAgent::Conn(ConnRequest::Heartbeat(heartbeat)));
             }
         }
     }
 
+    /// `None` while a relay gathers the heartbeats. Otherwise the silence at which it stopped.
+    fn relayed_silence(&self) -> Option<Duration> {
+        let gathering = self.wire.as_ref().and_then(|wire| wire.gathering.as_ref());
+        gathering.map_or(Some(Duration::ZERO), Gathering::silence)
+    }
+
     async fn on_transfer(&mut self, transfer: Transfer) -> Option<End> {
         let wire = self.wire.as_mut()?;
         match transfer {
+            Transfer::LinkChanged => {}
             Transfer::Wrote(Ok(length)) => self.outbox.wrote(length),
             Transfer::Wrote(Err(_)) => wire.writer = None,
             Transfer::Read(Ok(0)) => self.on_break("the connection closed".into()),
@@ -231,6 +254,9 @@ impl AgentConn {
                     self.wire.as_mut()?.is_resuming = false;
                     (self.replaced, is_heard) = (None, Some(true));
                 }
+                Ok((ToHead::Conn(ConnReport::SilenceAtRelay(silence)), _)) => {
+                    self.wire.as_mut()?.gathering.as_mut()?.set_agent_silence(silence);
+                }
                 Ok((ToHead::Conn(ConnReport::Gone), _)) => return Some(self.on_gone().await),
                 Ok((message, length)) => {
                     self.received += length;
@@ -251,7 +277,6 @@ impl AgentConn {
 
     /// Tells the agent not to wait for another connection, and closes the streams.
     async fn close(&mut self, request: ConnRequest) -> Option<RemoteProcess> {
-        self.outage = Outage::default();
         self.outbox.pause();
         self.outbox.push_unnumbered(&ToAgent::Conn(request));
         let Wire { writer, process, .. } = self.wire.take()?;

@@ -16,14 +16,15 @@ use crate::protocol::{
     AGENT_KILLED, ConnRequest, RECONNECT_FOR, Resume, ToAgent, frame, heartbeat_interval, last_try,
 };
 use crate::remote::pool::AgentEvent;
-use crate::remote::tree::Sink;
+use crate::remote::tree::{Gathering, Sink};
 use crate::remote::{Connection, connect};
 use crate::spec::Timeout;
 
 /// TCP doubles its retransmission timeout during an outage, and a firewall may drop one connection
 /// for good. So after this much silence a new connection is tried beside the old one.
 const RECONNECT_AFTER: Duration = Duration::from_secs(5);
-/// How often an agent is started again whose connection broke before its first answer.
+/// How often an agent is started again whose connection broke or fell silent before its first
+/// answer.
 const NEW_STARTS: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
@@ -73,8 +74,7 @@ impl AgentConn {
     pub(super) fn on_last_words(&mut self, reason: String) -> Option<End> {
         // The reaper says this once it has killed the ranks. Under Slurm it may be another host's.
         let is_dead = reason.contains(AGENT_KILLED) && !self.context.connector.shares_stderr();
-        let may_start_anew = self.serial < NEW_STARTS && !self.host.is_local();
-        let end = (is_dead || (self.agent_id.is_none() && !may_start_anew)).then(|| {
+        let end = (is_dead || (self.agent_id.is_none() && !self.may_start_anew())).then(|| {
             End::Dead(Error::launch(format!(
                 "lost {}: {reason}\n\
                  See whether it was restarted, ran out of memory or had the agent killed.",
@@ -102,8 +102,13 @@ impl AgentConn {
         )))
     }
 
+    fn may_start_anew(&self) -> bool {
+        self.serial < NEW_STARTS && !self.host.is_local()
+    }
+
     fn reconnect(&mut self) {
-        if self.agent_id.is_none() && self.outage.reason.is_none() {
+        // If the agent never answered, its last words decide whether another is started.
+        if self.agent_id.is_none() && (self.outage.ending.is_some() || !self.may_start_anew()) {
             return;
         }
         let pause = (FIRST_PAUSE * ((1 << self.outage.tries.min(8)) - 1)).min(LONGEST_PAUSE);
@@ -116,7 +121,7 @@ impl AgentConn {
         }));
     }
 
-    pub(super) fn on_connection(&mut self, connection: Result<Connection<Sink>>) {
+    pub(super) async fn on_connection(&mut self, connection: Result<Connection<Sink>>) {
         let connection = match connection {
             Ok(connection) => connection,
             Err(error) => {
@@ -124,7 +129,14 @@ impl AgentConn {
                 return self.reconnect();
             }
         };
+        if self.agent_id.is_none() {
+            // Should the silent agent ever hear this, it need not wait for its lease to end.
+            self.close(ConnRequest::Close).await;
+            self.outage.ending = None;
+        }
         let old = self.wire.replace(Wire::new(connection, self.agent_id.is_some()));
+        // Nothing reads the old connection, so its relay must renew the lease no more.
+        let old = old.map(|wire| Wire { gathering: None, ..wire });
         self.replaced = self.replaced.take().or(old);
         (self.serial, self.last_contact) = (self.serial + 1, Instant::now());
         self.outbox.disconnect();
@@ -144,7 +156,11 @@ impl AgentConn {
     pub(super) async fn check_silence(&mut self) -> Option<End> {
         let (silence, limit) = (self.liveness.silence(), self.context.connector.timeout);
         let half = limit.map_or(Duration::MAX, |limit| limit / 2);
-        if silence >= half.min(RECONNECT_AFTER) && self.outage.tries == 0 {
+        // A new connection's relay may fall silent too.
+        let gathering = self.wire.as_ref().and_then(|wire| wire.gathering.as_ref());
+        let has_silent_relay =
+            self.outage.connecting.is_none() && gathering.is_some_and(Gathering::is_link_silent);
+        if silence >= half.min(RECONNECT_AFTER) && (self.outage.tries == 0 || has_silent_relay) {
             self.reconnect();
         }
         if silence >= half && !std::mem::replace(&mut self.outage.has_warned, true) {

@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::pin::pin;
 use std::rc::Rc;
-use std::time::Duration;
 
 use tokio::sync::{OnceCell, Semaphore, watch};
 use tokio::task::spawn_local;
@@ -50,6 +49,7 @@ struct Group {
     logins: Semaphore,
     /// `None` once a login has worked.
     failures: Cell<Option<usize>>,
+    was_replaced: Cell<bool>,
     shared: Rc<Shared>,
 }
 
@@ -108,6 +108,7 @@ impl Tree {
                 relay: watch::Sender::new(None),
                 logins: Semaphore::new(FIRST_LOGINS),
                 failures: Cell::new(Some(0)),
+                was_replaced: Cell::new(false),
                 shared: Rc::clone(&shared),
             });
             spawn_local(Rc::clone(&group).start_relay(connector.clone()));
@@ -130,17 +131,18 @@ impl Tree {
         if let Some(Target::Own) = member.target(host, connector).await {
             member.group.relay().await?;
         }
-        let mut relayed = pin!(member.connect(host, connector));
-        let patience = async {
-            let _ = member.group.shared.is_under_way.subscribe().wait_for(|&it| it).await;
-            sleep(connector.timeout.unwrap_or(RECONNECT_FOR) / PATIENCE_DIVISOR).await;
-        };
-        tokio::select! {
-            connection = &mut relayed => match connection {
-                Some(connection) => Ok(connection),
-                None => direct(host, connector).await,
-            },
-            () = patience => race(relayed, host, connector).await,
+        let connection = Box::pin(member.connect_or_log_in(host, connector)).await;
+        let group = &member.group;
+        let has_lost_relay =
+            || group.relay.borrow().iter().flatten().any(|it| it.is_lost(connector));
+        match connection {
+            // The host may admit only a relay.
+            Err(error) if group.was_replaced.get() || has_lost_relay() => {
+                Box::pin(self.reconnect(index, host, &connector.without_prompts()))
+                    .await
+                    .or(Err(error))
+            }
+            connection => connection,
         }
     }
 
@@ -195,6 +197,26 @@ impl Member {
         self.target.get_or_init(resolve).await.as_ref()
     }
 
+    /// The head logs in itself if the relay fails or is slow.
+    async fn connect_or_log_in(
+        &self,
+        host: &Host,
+        connector: &Connector,
+    ) -> Result<Connection<Sink>> {
+        let mut relayed = pin!(self.connect(host, connector));
+        let patience = async {
+            let _ = self.group.shared.is_under_way.subscribe().wait_for(|&it| it).await;
+            sleep(connector.timeout.unwrap_or(RECONNECT_FOR) / PATIENCE_DIVISOR).await;
+        };
+        tokio::select! {
+            connection = &mut relayed => match connection {
+                Some(connection) => Ok(connection),
+                None => direct(host, connector).await,
+            },
+            () = patience => race(relayed, host, connector).await,
+        }
+    }
+
     async fn connect(&self, host: &Host, connector: &Connector) -> Option<Connection<Sink>> {
         let (group, target) = (&self.group, self.target(host, connector).await?);
         let Relay { link, forwarded_agent } = group.relay().await.ok()?;
@@ -212,6 +234,8 @@ impl Member {
                 // The relay has its own limit on logins at once.
                 group.logins.add_permits(Semaphore::MAX_PERMITS - FIRST_LOGINS);
             }
+            // The relay was lost, which says nothing of its credentials.
+            (Some(_), None) if !link.is_open() => {}
             (Some(failures), None) => {
                 permit.forget();
                 group.failures.set(Some(failures + 1));
@@ -221,6 +245,12 @@ impl Member {
             }
         }
         connection
+    }
+}
+
+impl Relay {
+    fn is_lost(&self, connector: &Connector) -> bool {
+        !self.link.works(SILENT_INTERVALS * heartbeat_interval(connector.timeout))
     }
 }
 
@@ -246,9 +276,9 @@ impl Group {
     }
 
     fn replace_lost_relay(self: &Rc<Self>, connector: &Connector) {
-        let limit: Duration = SILENT_INTERVALS * heartbeat_interval(connector.timeout);
-        let is_lost = |relay: &Result<Relay>| !relay.as_ref().is_ok_and(|it| it.link.works(limit));
+        let is_lost = |relay: &Result<Relay>| relay.iter().all(|it| it.is_lost(connector));
         if !self.logins.is_closed() && self.relay.borrow().as_ref().is_some_and(is_lost) {
+            self.was_replaced.set(true);
             self.relay.send_replace(None);
             spawn_local(Rc::clone(self).start_relay(connector.clone()));
         }

@@ -5,12 +5,14 @@
 //! head --- link --- relay --- login --- agent      a link has a channel for each agent
 //! ```
 //!
-//! Numbering, acknowledgements and leases stay between the head and each agent. So a lost relay is
-//! only a broken connection for each of its hosts, and they are resumed like any other.
+//! Numbering and acknowledgements stay between the head and each agent. So a lost relay is only a
+//! broken connection for each of its hosts, and they are resumed like any other.
 
 mod groups;
+mod heartbeats;
 mod link;
 mod server;
+mod uplink;
 
 use std::io;
 
@@ -19,6 +21,7 @@ use serde_bytes::ByteBuf;
 use tokio::io::AsyncWriteExt;
 
 pub use self::groups::{Tree, is_used};
+pub use self::heartbeats::Gathering;
 use self::link::ChannelWriter;
 pub use self::server::main;
 use super::Writer;
@@ -38,15 +41,28 @@ type ChannelId = u32;
 enum ToRelay {
     /// Starts an agent. `Opened` or `Ended` answers it.
     Open(ChannelId, Box<Target>),
-    Data(ChannelId, ByteBuf),
+    Data(Delivery, ByteBuf),
     /// Bytes that several agents may be sent. Such pieces are numbered from 0.
     Keep(ByteBuf),
     /// Like `Data`, with the number of a kept piece.
-    Kept(ChannelId, u64),
+    Kept(Delivery, u64),
     /// Drops the oldest kept piece.
     Forget,
     /// Closes the agent's streams after the data that came before.
     Close(ChannelId),
+    /// Whether the relay is to pass the following heartbeats on to this agent.
+    Renew(ChannelId, bool),
+    Heartbeat {
+        hears_peer: bool,
+    },
+}
+
+/// Who gets a piece.
+#[derive(Serialize, Deserialize)]
+struct Delivery {
+    channels: Vec<ChannelId>,
+    /// The piece ends with a frame, so the relay may put a heartbeat after it.
+    ends_frame: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,6 +71,9 @@ enum FromRelay {
     Data(ChannelId, ByteBuf),
     /// A channel's last message, with the end of its stderr.
     Ended(ChannelId, String),
+    Heartbeat {
+        hears_peer: bool,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -71,6 +90,14 @@ pub enum Sink {
 }
 
 impl Sink {
+    /// `None` without a relay.
+    pub fn gathering(&self) -> Option<Gathering> {
+        match self {
+            Self::Direct(_) => None,
+            Self::Relayed(channel) => Some(channel.gathering()),
+        }
+    }
+
     /// Writes some of what `outbox` has unwritten, and returns how much. It is cancel-safe.
     pub async fn write(&mut self, outbox: &mut Outbox) -> io::Result<usize> {
         match self {

@@ -149,6 +149,59 @@ fn the_loss_of_a_relays_host_loses_no_other_host() {
 }
 
 #[test]
+fn a_relay_that_is_lost_before_its_agents_have_answered_loses_no_host() {
+    let cluster = Cluster::up(4);
+    let first_login = |host, line: &str| {
+        let script = format!("[ -e ~/reached ] || {{ {line}; }}");
+        fs::write(cluster.home(host).join(".bashrc"), script).unwrap();
+    };
+    // host2's first agent greets its relay, and its answer to the head goes no further.
+    let hold = "sed -u '/rcx-agent: ready/q'; head -c1 >~/answer; touch ~/reached; cat >/dev/null";
+    first_login(2, &format!("exec > >({hold})"));
+    // host4 never gets as far as an agent, and admits only a relay.
+    first_login(4, "touch ~/reached; cat >/dev/null; exit");
+    cluster.sh(4, r#"sed -i 's/^/from="10.77.0.3" /' ~/.ssh/authorized_keys"#);
+    let job = shell_in_tree(&cluster, "", "hostname").start();
+    let has_reached = |host| cluster.home(host).join("reached").exists();
+    wait_until("both relays have logged in", || has_reached(2) && has_reached(4));
+    let frozen = relay_on(&cluster, 1);
+    kill(frozen, SIGSTOP).unwrap();
+    kill(relay_on(&cluster, 3), SIGKILL).unwrap();
+    assert_quiet(job.finish(), &["host1", "host2", "host3", "host4"]);
+    kill(frozen, SIGCONT).unwrap();
+    wait_until("host2's first agent has gone", || on_host(&cluster, 2).is_empty());
+}
+
+/// How many TCP segments with data the host's SSH server has sent and received.
+fn segments(cluster: &Cluster, host: u32) -> [u64; 2] {
+    let counters = cluster.sh(host, "ss -Htni state established sport = :22");
+    ["data_segs_out:", "data_segs_in:"].map(|name| {
+        let counts = counters.split_whitespace().filter_map(|it| it.strip_prefix(name));
+        counts.map(|it| it.parse::<u64>().unwrap()).sum()
+    })
+}
+
+#[test]
+fn an_idle_group_costs_the_head_no_more_than_one_host_and_a_silent_member_is_still_lost() {
+    let cluster = Cluster::up(8);
+    let mut job = run_on(&cluster, "--per-host 1 --hosts host[1-8] --host-timeout 10s --grace 0");
+    let job =
+        job.env("RCX_TREE_ABOVE", "7").args(["sh", "-c", "echo pid $$; exec sleep 600"]).start();
+    job.wait_for("pid", 8);
+    // host6 relays host7 and host8. A busy machine may spoil some of the counts.
+    let count = || [6, 7].map(|host| segments(&cluster, host));
+    wait_until("the link carries only its own heartbeats", || {
+        let [link, agent] = count();
+        wait_until("six heartbeats have passed", || segments(&cluster, 7)[1] >= agent[1] + 6);
+        let [link_now, agent_now] = count();
+        (0..2).all(|way| link_now[way] - link[way] <= agent_now[1] - agent[1] + 1)
+    });
+    cluster.cut(7);
+    let job = job.finish().exits(125).says("lost host7: it has been silent for 10s");
+    assert_eq!(job.stderr.matches("lost host").count(), 1, "{}", job.stderr);
+}
+
+#[test]
 fn hosts_without_keys_stay_flat_unless_the_user_forwards_an_agent() {
     let cluster = Cluster::up(4);
     let agent = cluster.on(0, "ssh-agent").args(["-D", "-a", "/run/agent"]).start();
@@ -191,6 +244,39 @@ fn the_heads_configuration_says_where_a_relay_logs_in_and_which_key_counts() {
         cluster.sh(0, &edit);
         let run = shell_in_tree(&cluster, "", WHO).finish();
         run.exits(125).says(&format!("cannot reach {host}: its host key has changed"));
+    }
+}
+
+#[test]
+fn a_relay_accepts_no_host_certificate_that_the_head_would_refuse() {
+    let cluster = Cluster::up(4);
+    cluster.sh(
+        0,
+        "for key in authority server; do ssh-keygen -q -t ed25519 -N '' -f $key; done
+         ssh-keygen -q -s authority -I other -h -n other server.pub
+         sed -i 's/^/!host2,/' ~/.ssh/known_hosts
+         echo '@cert-authority host2,*host2*,other' $(cat authority.pub) >>~/.ssh/known_hosts",
+    );
+    let at = |name: &str| cluster.shared().join(name).display().to_string();
+    cluster.sshd(2, &["-p2222", "-h", &at("server"), "-c", &at("server-cert.pub")]);
+    let run = |heads: &str, relays: &str| {
+        for (node, lines) in [(0, heads), (1, relays)] {
+            let config = format!("BatchMode yes\nHost host2\nPort 2222\n{lines}\n");
+            fs::write(cluster.home(node).join(".ssh/config"), config).unwrap();
+        }
+        shell_in_tree(&cluster, "", WHO).finish()
+    };
+    const ALIAS: &str = "HostKeyAlias other";
+    assert_quiet(run(ALIAS, "HostKeyAlias third"), &RELAYED);
+    // This applies only once the relay has put in the head's HostName.
+    let late = "HostName elsewhere\nMatch host host2\nKnownHostsCommand /bin/echo * %t %K";
+    for (heads, relays) in [
+        ("", ALIAS),
+        ("", late),
+        ("HostKeyAlias other\nCASignatureAlgorithms rsa-sha2-512", ""),
+        ("HostKeyAlias other\nHostKeyAlgorithms ssh-ed25519", ""),
+    ] {
+        run(heads, relays).exits(125).says("cannot reach host2: a host key is not trusted");
     }
 }
 
