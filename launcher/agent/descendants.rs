@@ -3,7 +3,7 @@
 //! Both are subreapers, so whatever a rank starts stays their descendant, even if it changes its
 //! session or its parent dies.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
@@ -91,11 +91,26 @@ impl Process {
     }
 }
 
-/// The host's processes at one moment.
+/// Processes by their parent.
 pub struct Tree(HashMap<Pid, Vec<Process>>);
 
 impl Tree {
+    /// This process's descendants. The cost does not depend on what else the host runs.
     pub fn read() -> Self {
+        // A kernel without CONFIG_PROC_CHILDREN lacks this file.
+        if !Path::new("/proc/thread-self/children").exists() {
+            return Self::of_host();
+        }
+        let (mut tree, mut unread) = (HashMap::new(), vec![Pid::this()]);
+        while let Some(parent) = unread.pop() {
+            let children = children(parent);
+            unread.extend(children.iter().map(|it| it.pid));
+            tree.insert(parent, children);
+        }
+        Self(tree)
+    }
+
+    pub fn of_host() -> Self {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let mut children: HashMap<Pid, Vec<Process>> = HashMap::new();
@@ -126,6 +141,18 @@ impl Tree {
         }
         found
     }
+}
+
+/// The kernel lists a child under the thread that started it.
+fn children(parent: Pid) -> Vec<Process> {
+    let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+    let lists: String =
+        threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok()).collect();
+    // A child is listed twice if its thread has just exited.
+    let pids: BTreeSet<i32> = lists.split_whitespace().filter_map(|it| it.parse().ok()).collect();
+    let found = pids.into_iter().map(Pid::from_raw).filter_map(Process::read);
+    // Since the lists were read, a pid may have gone to someone else's process.
+    found.filter(|it| it.parent == parent).collect()
 }
 
 pub fn threads(pid: Pid) -> impl Iterator<Item = Process> {
@@ -168,11 +195,27 @@ pub fn reap(flags: i32) -> Reaped {
 
 #[cfg(test)]
 mod tests {
+    use std::io::{BufRead, BufReader};
     use std::process::{Command, Stdio};
 
     use nix::sys::wait::{Id, WaitPidFlag, waitid};
 
     use super::*;
+
+    #[test]
+    fn the_tree_has_the_descendants_of_every_thread_and_no_other_process() {
+        let mut shell = Command::new("sh");
+        // The inner shell leaves its session, and both stay until their input ends.
+        shell.args(["-c", "setsid sh -c 'echo $$; read it'; true"]);
+        let mut child = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let inner = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let mut tree = std::thread::spawn(Tree::read).join().unwrap();
+        let found: Vec<i32> =
+            tree.take_below(Pid::this()).iter().map(|it| it.pid.as_raw()).collect();
+        assert!(found.contains(&(child.id() as i32)) && found.contains(&inner.parse().unwrap()));
+        assert_eq!(tree.0.values().flatten().count(), 0);
+        child.wait().unwrap();
+    }
 
     #[test]
     fn a_failure_shows_before_the_process_is_reaped() {

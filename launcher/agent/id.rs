@@ -71,7 +71,7 @@ impl AgentId {
     pub(super) fn kill_tagged(self) {
         let start = Instant::now();
         while start.elapsed() < KILL_TIMEOUT {
-            let found = Tree::read().take_families(|pid| self.is_tag_of(pid));
+            let found = Tree::of_host().take_families(|pid| self.is_tag_of(pid));
             found.iter().for_each(|process| process.signal(Signal::SIGKILL));
             if found.iter().all(|process| process.state == 'Z') {
                 return;
