@@ -3,10 +3,11 @@
 
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::Duration;
 use std::{io, mem, thread};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::link::{HeadState, Link};
 use crate::protocol::{self, AgentId, Init, IoReport, ToAgent, ToHead, frame};
@@ -18,8 +19,9 @@ const MOST_KEPT: u64 = 64 << 20;
 
 pub struct HeadConn {
     link: Arc<Mutex<Link>>,
-    /// When the agent's loop last read from the link.
-    served: Arc<Mutex<Instant>>,
+    /// Wakes the second thread. Each heartbeat of the loop's puts it off, so that thread mostly sleeps.
+    overdue: Arc<TimerFd>,
+    interval: Duration,
     outgoing: Vec<u8>,
     drops_output: bool,
 }
@@ -36,24 +38,28 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 impl HeadConn {
     pub fn new(agent_id: AgentId, init: &Init) -> io::Result<Self> {
         let link = Arc::new(Mutex::new(Link::new(agent_id, init)?));
-        let served = Arc::new(Mutex::new(Instant::now()));
-        let shared = (Arc::clone(&link), Arc::clone(&served));
-        let pause = protocol::heartbeat_interval(init.host_timeout) / 2;
+        let overdue = Arc::new(TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?);
+        let (shared, timer) = (Arc::clone(&link), Arc::clone(&overdue));
         thread::Builder::new().name("heartbeats".into()).stack_size(256 << 10).spawn(
             move || {
-                loop {
-                    thread::sleep(pause);
+                while timer.wait().is_ok() {
                     // The loop holds the link while it waits for events, and is not held up then.
-                    if lock(&shared.1).elapsed() > pause
-                        && let Ok(mut link) = shared.0.try_lock()
-                    {
+                    if let Ok(mut link) = shared.try_lock() {
                         link.receive();
                         link.transmit();
                     }
                 }
             },
         )?;
-        Ok(Self { link, served, outgoing: Vec::new(), drops_output: false })
+        let interval = protocol::heartbeat_interval(init.host_timeout);
+        let conn = Self { link, overdue, interval, outgoing: Vec::new(), drops_output: false };
+        conn.set_timer(interval / 2);
+        Ok(conn)
+    }
+
+    fn set_timer(&self, delay: Duration) {
+        let times = Expiration::IntervalDelayed(delay.into(), (self.interval / 2).into());
+        self.overdue.set(times, TimerSetTimeFlags::empty()).expect("the times are valid");
     }
 
     /// Hold it only for calls that cannot block, or to wait for its own events.
@@ -64,7 +70,6 @@ impl HeadConn {
     /// Reads what has arrived, for [`Self::message`] to return.
     pub fn read(&mut self) {
         self.link().receive();
-        *lock(&self.served) = Instant::now();
     }
 
     pub fn message(&mut self) -> Option<ToAgent> {
@@ -83,7 +88,9 @@ impl HeadConn {
         if link.state != HeadState::Gone {
             link.outbox.push(Arc::new(chunk));
         }
-        link.transmit();
+        if link.transmit() {
+            self.set_timer(self.interval * 5 / 4);
+        }
         self.drops_output = link.state != HeadState::Present && link.outbox.backlog() > MOST_KEPT;
     }
 

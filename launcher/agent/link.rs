@@ -191,9 +191,10 @@ impl Link {
         Some(message)
     }
 
-    /// Writes what the connection takes, with a heartbeat if one is due.
-    pub fn transmit(&mut self) {
-        if let Some(heartbeat) = self.liveness.heartbeat(self.received, &self.outbox) {
+    /// Writes what the connection takes, with a heartbeat if one is due. Returns whether one was.
+    pub fn transmit(&mut self) -> bool {
+        let heartbeat = self.liveness.heartbeat(self.received, &self.outbox);
+        if let Some(heartbeat) = heartbeat {
             self.outbox.push_unnumbered(&ToHead::Conn(ConnReport::Heartbeat(heartbeat)));
         }
         while let Some(streams) = self.streams.as_ref().filter(|_| self.outbox.has_unwritten()) {
@@ -207,6 +208,7 @@ impl Link {
                 }
             }
         }
+        heartbeat.is_some()
     }
 
     fn disconnect(&mut self) {

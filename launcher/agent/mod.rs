@@ -38,6 +38,7 @@ mod relocation;
 mod rendezvous;
 mod results;
 mod scripts;
+mod slots;
 mod spawn;
 mod stack;
 pub mod stage;
@@ -75,12 +76,12 @@ use self::workspace::Workspace;
 use crate::base::error::{Error, Result};
 use crate::base::os;
 use crate::protocol::{
-    self, AgentId, ConnRequest, GREETING, Init, IoReport, LEASE_ENDED, RunReport, RunRequest,
-    SetupReply, SetupRequest, ToAgent, ToHead, frame,
+    self, AgentId, ConnRequest, GREETING, HeartbeatStatus, Init, IoReport, LEASE_ENDED, RunReport,
+    RunRequest, SetupReply, SetupRequest, ToAgent, ToHead, frame,
 };
 use crate::remote;
 
-/// How often the ranks' recorder pages are read.
+/// How often the ranks' recorder pages are read while they change.
 const TICK: Duration = Duration::from_millis(250);
 const TRACE_TICK: Duration = Duration::from_millis(40);
 const RENDEZVOUS_PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -140,7 +141,8 @@ struct Agent {
     /// The job may be restarted, and the ranks' exits are not in the cache yet.
     must_store_exits: bool,
     last_tick: Instant,
-    next_heartbeat: Instant,
+    /// The last that the head was sent in this attempt.
+    heartbeat: Option<HeartbeatStatus>,
 }
 
 impl Agent {
@@ -166,7 +168,7 @@ impl Agent {
             is_done: false,
             must_store_exits: false,
             last_tick: Instant::now(),
-            next_heartbeat: Instant::now() + TICK,
+            heartbeat: None,
         })
     }
 
@@ -179,7 +181,7 @@ impl Agent {
                 self.handle(message).unwrap_or_else(|error| self.fail(error));
             }
             self.take_signals();
-            if self.next_tick() <= Instant::now() {
+            if self.next_tick().0 <= Instant::now() {
                 self.tick();
             }
             match self.head.state() {
@@ -228,7 +230,7 @@ impl Agent {
     }
 
     fn wait(&self) {
-        let next_tick = self.next_tick();
+        let (_, next_tick) = self.next_tick();
         let mut wake = self.stacks.deadline().map_or(next_tick, |it| it.min(next_tick));
         if self.suspended.is_none() {
             wake =
@@ -380,23 +382,21 @@ impl Agent {
         }
     }
 
-    /// With no recorder page to read, only the heartbeats need a tick.
-    fn tick_length(&self) -> Duration {
+    /// The earliest and the latest time for the next tick.
+    fn next_tick(&self) -> (Instant, Instant) {
         let interval = protocol::heartbeat_interval(self.host_timeout);
-        match (self.ranks.is_traced(), self.ranks.have_pages()) {
-            (true, _) => interval.min(TRACE_TICK),
-            (false, true) => interval.min(TICK),
-            (false, false) => interval,
-        }
-    }
-
-    fn next_tick(&self) -> Instant {
-        self.last_tick + self.tick_length()
+        let is_at_rest = self.heartbeat.as_ref().is_some_and(|it| it.uses_library && !it.is_active);
+        let (least, most) = match (self.ranks.is_traced(), self.ranks.have_pages() && !is_at_rest) {
+            (true, _) => (interval.min(TRACE_TICK), interval.min(TRACE_TICK)),
+            (false, true) => (interval.min(TICK), interval.min(TICK)),
+            // The leeway lets the head's heartbeat bring the tick, so an idle agent wakes once for both.
+            (false, false) => (interval * 3 / 4, interval * 9 / 8),
+        };
+        (self.last_tick + least, self.last_tick + most)
     }
 
     fn tick(&mut self) {
-        let (now, interval) = (Instant::now(), protocol::heartbeat_interval(self.host_timeout));
-        self.last_tick = now;
+        self.last_tick = Instant::now();
         if self.suspended.is_some() || self.is_done {
             return;
         }
@@ -414,9 +414,10 @@ impl Agent {
         }
         self.workspace.keep_files();
         let heartbeat = self.ranks.sample();
-        let is_urgent = heartbeat.mismatch.is_some() || !heartbeat.longest_wait.is_zero();
-        if (is_urgent || self.next_heartbeat <= now) && !self.head.is_busy() {
-            self.next_heartbeat = now + interval - self.tick_length() / 2;
+        // A mismatch is repeated, since it ends the job only if it lasts.
+        let is_news = heartbeat.mismatch.is_some() || self.heartbeat.as_ref() != Some(&heartbeat);
+        if is_news && self.has_ranks && !self.head.is_busy() {
+            self.heartbeat = Some(heartbeat.clone());
             self.head.send(RunReport::Heartbeat(heartbeat));
         }
     }

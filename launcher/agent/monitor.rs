@@ -23,6 +23,9 @@ const MEMORY_KILL_WINDOW: Duration = Duration::from_secs(30);
 /// Reading the kernel's counts is the larger part of an idle agent's work.
 const BETWEEN_MEMORY_SAMPLES: Duration = Duration::from_secs(3);
 
+/// Once no page of the host has changed for this long, they are read less often.
+const AT_REST_AFTER: Duration = Duration::from_secs(5);
+
 pub struct RankMonitor {
     rank: Pid,
     /// The process that last asked for the page. Behind a wrapper it is a descendant of `rank`.
@@ -114,6 +117,7 @@ impl RankMonitor {
         let unchanged = self.refresh();
         self.page.iter().for_each(|page| self.pace.add(self.started.elapsed(), &page.paces()));
         heartbeat.uses_library |= self.page.is_some();
+        heartbeat.is_active |= self.page.is_some() && unchanged < AT_REST_AFTER;
         heartbeat.uses_vendors_library |=
             self.last.communicators.iter().any(|it| it.history.is_some());
         let broken =

@@ -17,7 +17,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
@@ -44,6 +44,8 @@ pub struct RankEnv {
     variables: BTreeMap<OsString, OsString>,
     /// The names in the user layer, which rcx's defaults do not override.
     users: Rc<BTreeSet<OsString>>,
+    /// What `PMI_FD` names. It belongs to the `MpiRank`, which must live until the spawn.
+    pub pmi_socket: Option<RawFd>,
 }
 
 impl RankEnv {
@@ -52,6 +54,7 @@ impl RankEnv {
         Self {
             variables: login.chain(users.iter().cloned()).collect(),
             users: Rc::new(users.iter().map(|(name, _)| name.clone()).collect()),
+            pmi_socket: None,
         }
     }
 
@@ -184,6 +187,7 @@ impl RankEnv {
     pub fn with_mpi(mut self, mpi: &MpiRank) -> Self {
         let (name, value) = match &mpi.endpoint {
             Endpoint::Pmi(socket) => {
+                self.pmi_socket = Some(socket.as_raw_fd());
                 self.set(&["PMI_FD"], socket.as_raw_fd());
                 self.set(&["PMI_RANK"], mpi.rank);
                 self.set(&["PMI_SIZE"], mpi.size);

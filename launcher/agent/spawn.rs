@@ -4,20 +4,21 @@
 //! page tables is a large part of starting a rank. So the child shares the agent's memory until its
 //! exec, as with `posix_spawn`.
 
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::ffi::{CString, OsString, c_char};
-use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::{io, ptr};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, CpuSet, clone, sched_setaffinity};
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
-use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
+use nix::unistd::{Pid, setpgid};
 
 use super::program::Invocation;
 use super::rank_env::RankEnv;
+use super::slots::Slots;
 
 const CHILD_STACK: usize = 64 << 10;
 const SHELL: &str = "/bin/sh";
@@ -33,7 +34,23 @@ pub fn rank(
     cpus: &[u32],
     streams: Streams,
 ) -> io::Result<Pid> {
-    let mut child = Child::new(program, env, streams, cpu_set(cpus))?;
+    thread_local!(static SLOTS: RefCell<Option<Slots>> = const { RefCell::new(None) });
+
+    SLOTS.with_borrow_mut(|slots| {
+        let slots = match slots {
+            Some(slots) => slots,
+            none => none.insert(Slots::open()?),
+        };
+        let streams = streams.iter().map(|it| it.as_ref().map(AsRawFd::as_raw_fd)).zip(0..);
+        let mut files = streams.chain(env.pmi_socket.map(|it| (Some(it), it)));
+        let filled = files.try_for_each(|(file, number)| slots.put(file, number));
+        let child = filled.and_then(|()| Child::new(program, env, slots, cpu_set(cpus)));
+        let started = child.and_then(|child| start(program, child));
+        slots.clear().and(started)
+    })
+}
+
+fn start(program: &Invocation, mut child: Child<'_>) -> io::Result<Pid> {
     match child.start() {
         // As a shell does, run a text file that has no `#!` line with sh.
         Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) && program.is_text() => {
@@ -54,11 +71,11 @@ fn cpu_set(cpus: &[u32]) -> Option<CpuSet> {
 }
 
 /// All that the child needs, made beforehand since it must not allocate.
-struct Child {
+struct Child<'a> {
     executable: CString,
     arguments: Strings,
     environment: Strings,
-    streams: [OwnedFd; 3],
+    slots: &'a Slots,
     cpus: Option<CpuSet>,
 }
 
@@ -80,21 +97,19 @@ fn c_string(text: OsString) -> io::Result<CString> {
     Ok(CString::new(text.into_encoded_bytes())?)
 }
 
-impl Child {
+impl<'a> Child<'a> {
     fn new(
         program: &Invocation,
         env: &RankEnv,
-        streams: Streams,
+        slots: &'a Slots,
         cpus: Option<CpuSet>,
     ) -> io::Result<Self> {
         let settings = env.iter().map(|(name, value)| [name.as_os_str(), value].join("=".as_ref()));
-        let null = || File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
-        let [stdin, stdout, stderr] = streams.map(|stream| stream.map_or_else(null, Ok));
         Ok(Self {
             executable: c_string(program.executable.clone().into())?,
             arguments: Strings::new(program.arguments.iter().cloned())?,
             environment: Strings::new(settings)?,
-            streams: [stdin?, stdout?, stderr?],
+            slots,
             cpus,
         })
     }
@@ -105,7 +120,7 @@ impl Child {
             failure = self.exec().err();
             1
         });
-        let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+        let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK | self.slots.clone_flags();
         // SAFETY: `CLONE_VFORK` suspends this thread until the child has called exec or exited.
         // Meanwhile the child makes only system calls, on its own stack, and the agent has no
         // signal handler that could run in it.
@@ -119,8 +134,7 @@ impl Child {
         setpgid(ITSELF, ITSELF)?;
         // Ends the rank even if the agent and its reaper are killed together.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
-        let [stdin, stdout, stderr] = &self.streams;
-        dup2_stdin(stdin).and(dup2_stdout(stdout)).and(dup2_stderr(stderr))?;
+        self.slots.take_in_child()?;
         if let Some(cpus) = &self.cpus {
             // This fails only with --topology, if the host has none of the described CPUs.
             let _ = sched_setaffinity(ITSELF, cpus);

@@ -112,10 +112,13 @@ impl OutputStream {
     pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
 }
 
-/// A summary of a host's ranks, from which the supervisor decides whether to query them.
+/// A summary of a host's ranks, from which the supervisor decides whether to query them. An
+/// agent sends it when it changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HeartbeatStatus {
     pub uses_library: bool,
+    /// A rank's recorder page has changed in the last few seconds.
+    pub is_active: bool,
     /// A rank's calls are NCCL's or RCCL's, so it cannot report that it waits.
     pub uses_vendors_library: bool,
     /// The longest that a rank has been inside the library without progress.

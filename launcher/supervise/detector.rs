@@ -17,6 +17,7 @@ const SETTLED: Duration = Duration::from_secs(1);
 const SETTLED_IN_ORDER: Duration = Duration::from_secs(4);
 /// A rank that moves data, as for a checkpoint, is waited for up to this many times the stall timeout.
 pub const CHECKPOINT_FACTOR: u32 = 6;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A host that does not answer a query is usually declared lost before this.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
@@ -45,8 +46,12 @@ pub struct StallDetector {
     /// The current query: when it began, and the hosts that have not answered.
     query: Option<(Duration, BTreeSet<usize>)>,
     next_query: Duration,
+    /// When a rank was last spawned.
+    pub last_start: Option<Duration>,
     /// By host: the communicator for which it reports a mismatch, and since when.
     mismatches: BTreeMap<usize, (u64, Duration)>,
+    /// The hosts whose ranks cannot report that they wait.
+    watched: BTreeSet<usize>,
     /// The culprits that each warning named.
     warned: BTreeSet<Vec<u32>>,
     /// When to warn that no calls have been seen. `None` once one has.
@@ -67,7 +72,9 @@ impl StallDetector {
             keep_going: policy.keep_going,
             query: None,
             next_query: now,
+            last_start: None,
             mismatches: BTreeMap::new(),
+            watched: BTreeSet::new(),
             warned: BTreeSet::new(),
             unseen_at: preloaded.or(given.map(|limit| limit.min(UNSEEN_AFTER))).map(|it| now + it),
         }
@@ -82,10 +89,20 @@ impl StallDetector {
     /// Abandons the current query if it still awaits this lost host.
     pub fn forget(&mut self, host: usize) {
         self.query.take_if(|(_, pending)| pending.contains(&host));
+        self.watched.remove(&host);
     }
 
     pub fn unseen_calls(&mut self) -> Option<Action> {
         self.unseen_at.take().map(|_| Action::Report(Finding::NoCallsSeen(self.runtime)))
+    }
+
+    /// When [`Self::tick`] has something to do.
+    pub fn deadline(&self) -> Option<Duration> {
+        let query = match &self.query {
+            Some((began, _)) => Some(*began + QUERY_TIMEOUT),
+            None => (!self.watched.is_empty()).then_some(self.next_query),
+        };
+        query.into_iter().chain(self.unseen_at).min()
     }
 
     pub fn heartbeat(
@@ -100,9 +117,13 @@ impl StallDetector {
         self.ends_stalls &= self.stall_timeout_is_given || !heartbeat.uses_vendors_library;
         if heartbeat.uses_library {
             self.unseen_at = None;
-        } else if self.unseen_at.is_some_and(|at| at <= now) {
-            actions.extend(self.unseen_calls());
         }
+        let is_watched = heartbeat.uses_vendors_library
+            || self.runtime == PreloadMode::Watch && heartbeat.uses_library;
+        match is_watched {
+            true => self.watched.insert(host),
+            false => self.watched.remove(&host),
+        };
         if let Some((id, message)) = heartbeat.mismatch {
             let same = self.mismatches.get(&host).filter(|&&(earlier, _)| earlier == id);
             let since = same.map_or(now, |&(_, since)| since);
@@ -111,11 +132,13 @@ impl StallDetector {
                 .then_some(Detection::Mismatch(Mismatch::Reported(message)));
         }
         self.mismatches.remove(&host);
-        if let Some((began, _)) = self.query.take_if(|(began, _)| now > *began + QUERY_TIMEOUT) {
-            return self.judge(now, now - began, job, actions);
-        }
         let waited = heartbeat.longest_wait;
+        // While ranks are still being spawned it is plain what the others wait for, and a query
+        // would hold up the agents that spawn them.
+        let is_starting =
+            self.last_start.is_some_and(|at| self.thresholds().all(|it| now < at + it));
         let is_due = self.next_query <= now
+            && !is_starting
             && self.thresholds().any(|threshold| threshold <= waited)
             && !waited.is_zero();
         if is_due && self.query.is_none() {
@@ -125,11 +148,26 @@ impl StallDetector {
                 now + (waited / 4).min(to_threshold.unwrap_or(LONGEST_PAUSE)).min(LONGEST_PAUSE);
             self.begin_query(now, job, actions);
         }
-        let is_watched = heartbeat.uses_vendors_library
-            || self.runtime == PreloadMode::Watch && heartbeat.uses_library;
-        if is_watched && self.next_query <= now && self.query.is_none() {
+        None
+    }
+
+    /// Does what is due whether or not a host has news.
+    pub fn tick(
+        &mut self,
+        now: Duration,
+        job: &JobState,
+        actions: &mut Vec<Action>,
+    ) -> Option<Detection> {
+        if self.unseen_at.is_some_and(|at| at <= now) {
+            actions.extend(self.unseen_calls());
+        }
+        if let Some((began, _)) = self.query.take_if(|(began, _)| now >= *began + QUERY_TIMEOUT) {
+            return self.judge(now, now - began, job, actions);
+        }
+        if !self.watched.is_empty() && self.next_query <= now && self.query.is_none() {
             let pause = self.limit.map_or(LONGEST_PAUSE, |limit| LONGEST_PAUSE.min(limit / 10));
-            self.next_query = now + pause.max(PAUSE_PER_WATCHED_RANK * job.size());
+            self.next_query =
+                now + pause.max(SHORTEST_PAUSE).max(PAUSE_PER_WATCHED_RANK * job.size());
             self.begin_query(now, job, actions);
         }
         None

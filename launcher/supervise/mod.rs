@@ -128,7 +128,8 @@ impl Supervisor {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        self.timers.first().map(|&(at, _)| at)
+        let detector = self.detector.deadline().filter(|_| self.phase == Phase::Running);
+        self.timers.first().map(|&(at, _)| at).into_iter().chain(detector).min()
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -199,6 +200,10 @@ impl Supervisor {
             Event::WantStacks => self.read_stacks(),
             Event::Tick => {}
         }
+        if self.phase == Phase::Running {
+            let detection = self.detector.tick(now, &self.job, &mut self.actions);
+            self.act_on(detection);
+        }
         while let Some(&(at, timer)) = self.timers.first().filter(|&&(at, _)| at <= now) {
             self.timers.remove(&(at, timer));
             self.expire(timer);
@@ -215,7 +220,10 @@ impl Supervisor {
 
     fn on_report(&mut self, host: usize, report: RunReport) {
         match report {
-            RunReport::Started { rank, pid } => self.job.started(rank, pid),
+            RunReport::Started { rank, pid } => {
+                self.detector.last_start = Some(self.now);
+                self.job.started(rank, pid)
+            }
             RunReport::Exited(rank, exit) => {
                 let action =
                     self.fences.exited(rank, exit.status.is_success() && !exit.was_terminated);

@@ -37,7 +37,7 @@ fn by_default_a_preloaded_program_gets_one_warning_and_goes_on() {
 #[test]
 fn watched_ranks_that_have_made_the_same_calls_are_no_stall() {
     let mut sim = preloaded(PreloadMode::Watch, 4);
-    sim.wait(7200.0, |_| made((30..=45).map(call)));
+    (0..120).for_each(|_| sim.wait(60.0, |_| made((30..=45).map(call))));
     assert_eq!((sim.warnings().len(), sim.supervisor.is_stopping()), (0, false));
 }
 
@@ -61,6 +61,18 @@ fn a_job_that_runs_on_after_a_mismatch_is_ended_though_no_rank_waits() {
     let (code, report) = sim.end();
     assert!(report.starts_with("mismatched calls: rank 2 on host2 and ranks 0-1 "), "{report}");
     assert!(report.contains("differed in a call before allreduce 512") && code == 124, "{report}");
+}
+
+#[test]
+fn watched_ranks_are_queried_again_though_their_hosts_have_no_news() {
+    let mut sim = preloaded(PreloadMode::Auto, 4);
+    let heartbeat = HeartbeatStatus { uses_vendors_library: true, ..HeartbeatStatus::default() };
+    sim.emit(0, RunReport::Heartbeat(heartbeat));
+    for _ in 0..3 {
+        assert!(sim.actions.contains(&Action::Broadcast(RunRequest::QueryRanks(sim.now))));
+        sim.answer(|_| made([call(1)]));
+        sim.pass(5.0);
+    }
 }
 
 #[test]

@@ -214,7 +214,10 @@ impl CommShared {
             let about_to_sleep = wait::about_to_sleep();
             if about_to_sleep {
                 self.doorbell.listen();
-                self.limit_sleep();
+                // At the rendezvous a rank waits only for sockets and timers, and may wait long.
+                if self.secret.get().is_none() || self.peers.get().is_some() {
+                    self.limit_sleep();
+                }
             }
             let progress_count = wait::progress_count();
             let poll = match self.check() {
