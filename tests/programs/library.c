@@ -117,12 +117,20 @@ static void mismatch(void)
 }
 
 /* Each of two ranks only sends, in its last call. */
+/* CALLS END: rank 1 takes itself for the root of that many broadcasts, and the others rank 0. Then
+ * they "finalize", "destroy" or only "exit". */
 static void two_roots(void)
 {
     ncclComm_t comm = join();
     warm_up(comm, 4);
-    ncclResult_t result = ncclBroadcast(input, output, 4, ncclFloat, rank, comm, NULL);
-    report(result == ncclSuccess ? ncclCommFinalize(comm) : result);
+    ncclResult_t result = ncclSuccess;
+    for (int calls = atoi(arguments[0]); calls > 0 && result == ncclSuccess; calls--)
+        result = ncclBroadcast(input, output, 4, ncclFloat, rank == 1, comm, NULL);
+    if (result == ncclSuccess && !strcmp(arguments[1], "exit"))
+        return;
+    if (result == ncclSuccess)
+        result = strcmp(arguments[1], "destroy") ? ncclCommFinalize(comm) : ncclCommDestroy(comm);
+    report(result);
 }
 
 /* WHAT ORDER: only rank 0 makes a last call. It ends its communicator "first" or "last". */
@@ -662,6 +670,7 @@ int main(int argc, char** argv)
     close(lifeline[1]);
     int failed = 0;
     for (int status; wait(&status) > 0;)
-        failed |= status != 0;
+        if (status != 0)
+            failed = WEXITSTATUS(status) == 124 ? 124 : 1;
     return failed;
 }

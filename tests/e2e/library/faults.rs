@@ -43,9 +43,28 @@ fn a_different_collective_type_op_or_root_is_an_error_with_both_values() {
 
 #[test]
 fn a_mismatch_in_a_last_call_that_only_sends_shows_at_finalize() {
-    let finished = scenario(2, 2, &["two_roots"]).finish().success();
+    let finished = scenario(2, 2, &["two_roots", "1", "finalize"]).finish().success();
     let text = "5 call 2 does not match: its root is 0 on rank 0 but 1 on rank 1";
     assert!(finished.stdout.contains(text), "{}", finished.stdout);
+}
+
+#[test]
+fn two_roots_that_run_ahead_on_one_host_are_reported_at_the_latest_at_exit() {
+    // After 100 calls, the first has left both the queue and the calls that ranks compare.
+    let cases = [("1", "its root is 0 on rank 0 but 1 on rank 1"), ("100", "does not match")];
+    for (ranks, (calls, text)) in [2, 3].into_iter().flat_map(|it| cases.map(|case| (it, case))) {
+        let text = if ranks == 2 { text } else { "does not match" };
+        let run = |end| scenario(ranks, 1, &["two_roots", calls, end]).finish().says(text);
+        let is_refused = |line: &str| line.contains(&format!(": {INVALID_USAGE} "));
+        for end in ["finalize", "destroy"] {
+            let finished = run(end);
+            assert!(finished.stdout.lines().any(is_refused), "{end}: {}", finished.stdout);
+        }
+        let finished = run("exit");
+        if !finished.stdout.lines().any(is_refused) {
+            finished.exits(124);
+        }
+    }
 }
 
 #[test]
