@@ -8,7 +8,7 @@ use std::io::{self, Write};
 
 use rcx_runtime::{Algorithm, Collective, Communicator, DataType, Reduction};
 
-use super::rounds::Rounds;
+use super::rounds::{Rounds, SWEEPS};
 use super::{Event, Measurement, Time};
 use crate::base::error::Result;
 use crate::workload::timing::batch;
@@ -29,20 +29,72 @@ struct Candidate {
     calls_per_batch: u64,
 }
 
+/// The measurement of one call, while it is under way.
+struct Trial {
+    case: Case,
+    count: usize,
+    bytes: u64,
+    candidates: Vec<Candidate>,
+    rounds: Rounds,
+}
+
+impl Trial {
+    fn sweep(
+        &mut self,
+        world: &Communicator,
+        location: &BufferLocation,
+        workload: &Workload<'_>,
+    ) -> Result<()> {
+        for index in self.rounds.next_turns().unwrap_or_default() {
+            let Candidate { algorithm, calls_per_batch: calls } = &self.candidates[index];
+            force(world, location, Some(algorithm))?;
+            self.rounds.record(index, batch(world, workload, *calls)? / *calls as f64);
+        }
+        force(world, location, None)
+    }
+
+    fn measurement(&self) -> Measurement {
+        let time = |(candidate, seconds): (&Candidate, f64)| Time {
+            choice: candidate.algorithm.choice(),
+            seconds,
+        };
+        Measurement {
+            collective: self.case.collective,
+            bytes: self.bytes,
+            times: self.candidates.iter().zip(self.rounds.times()).map(time).collect(),
+            is_noisy: self.rounds.is_noisy(),
+        }
+    }
+}
+
 impl TuneConfig {
     pub fn run(&self, world: &Communicator, location: &BufferLocation) -> Result<()> {
         let calls: Vec<(Case, usize)> = self.calls(world.size());
         let footprint =
             |&(case, count): &(Case, usize)| Workload::footprint(case, count, world.size());
         location.ensure_room(calls.iter().map(footprint).max().unwrap_or(0))?;
-        emit(world, &Event::Begin(calls.len() as u64))?;
-        let mut files_sent: HashSet<String> = HashSet::new();
+        emit(world, &Event::Begin((calls.len() * SWEEPS) as u64))?;
+        let mut trials: Vec<Trial> = Vec::new();
         for (case, count) in calls {
-            let mut workload: Workload<'_> = Workload::new(world, location, case, count)?;
-            let (timed, rounds) = self.time_candidates(world, location, &mut workload)?;
-            for candidate in &timed {
+            trials.push(self.begin(world, location, case, count)?);
+            emit(world, &Event::Advanced)?;
+        }
+        while trials.iter().any(|it| it.rounds.next_turns().is_some()) {
+            for trial in &mut trials {
+                if trial.rounds.next_turns().is_some() {
+                    // New buffers, since all calls' together might not fit.
+                    let mut workload = Workload::new(world, location, trial.case, trial.count)?;
+                    check(world, &mut workload, &trial.candidates[0].algorithm)?;
+                    trial.sweep(world, location, &workload)?;
+                }
+                emit(world, &Event::Advanced)?;
+            }
+        }
+        let mut files_sent: HashSet<&str> = HashSet::new();
+        for trial in &trials {
+            for candidate in &trial.candidates {
                 let Algorithm::File(file) = &candidate.algorithm else { continue };
-                if files_sent.insert(file.name().to_owned()) {
+                if files_sent.insert(file.name()) {
                     for part in file.contents().chunks(FILE_PART_BYTES) {
                         emit(
                             world,
@@ -51,17 +103,7 @@ impl TuneConfig {
                     }
                 }
             }
-            let time = |(candidate, seconds): (&Candidate, f64)| Time {
-                choice: candidate.algorithm.choice(),
-                seconds,
-            };
-            let measurement = Measurement {
-                collective: case.collective,
-                bytes: workload.request().bytes(world.size()),
-                times: timed.iter().zip(rounds.times()).map(time).collect(),
-                is_noisy: rounds.is_noisy(),
-            };
-            emit(world, &Event::Measured(measurement))?;
+            emit(world, &Event::Measured(trial.measurement()))?;
         }
         Ok(())
     }
@@ -78,28 +120,23 @@ impl TuneConfig {
         calls.collect()
     }
 
-    fn time_candidates(
+    /// Finds a call's candidates, and runs its first sweep.
+    fn begin(
         &self,
         world: &Communicator,
         location: &BufferLocation,
-        workload: &mut Workload<'_>,
-    ) -> Result<(Vec<Candidate>, Rounds)> {
-        let force =
-            |it: Option<&Algorithm>| world.force(location.memory(), it.cloned()).map_err(failed);
+        case: Case,
+        count: usize,
+    ) -> Result<Trial> {
+        let mut workload: Workload<'_> = Workload::new(world, location, case, count)?;
         let mut timed: Vec<Candidate> = Vec::new();
-        for algorithm in candidates(world, location, workload)? {
-            force(Some(&algorithm))?;
-            timed.push(self.warm_up(world, workload, algorithm)?);
+        for algorithm in candidates(world, location, &workload)? {
+            force(world, location, Some(&algorithm))?;
+            timed.push(self.warm_up(world, &mut workload, algorithm)?);
         }
-        let mut rounds: Rounds = Rounds::new(timed.len());
-        while let Some(turns) = rounds.next_turns() {
-            for index in turns {
-                let Candidate { algorithm, calls_per_batch: calls } = &timed[index];
-                force(Some(algorithm))?;
-                rounds.record(index, batch(world, workload, *calls)? / *calls as f64);
-            }
-        }
-        force(None).map(|()| (timed, rounds))
+        let (bytes, rounds) = (workload.request().bytes(world.size()), Rounds::new(timed.len()));
+        let mut trial: Trial = Trial { case, count, bytes, candidates: timed, rounds };
+        trial.sweep(world, location, &workload).map(|()| trial)
     }
 
     /// Checks the result, which also opens the connections, and finds how many calls fill a batch.
@@ -109,14 +146,7 @@ impl TuneConfig {
         workload: &mut Workload<'_>,
         algorithm: Algorithm,
     ) -> Result<Candidate> {
-        if workload.check(world)? > 0 {
-            let request = workload.request();
-            return Err(failed(format!(
-                "{algorithm} gave a wrong {} of {} bytes: a fault in rcx or in the hardware",
-                request.collective,
-                request.bytes(world.size())
-            )));
-        }
+        check(world, workload, &algorithm)?;
         let is_short = |calls: u64| batch(world, workload, calls).map(|it| it < self.batch_seconds);
         let mut calls_per_batch: u64 = 1;
         // Measure twice, or one preemption would leave the batch too short to time.
@@ -125,6 +155,27 @@ impl TuneConfig {
         }
         Ok(Candidate { algorithm, calls_per_batch })
     }
+}
+
+fn force(
+    world: &Communicator,
+    location: &BufferLocation,
+    algorithm: Option<&Algorithm>,
+) -> Result<()> {
+    world.force(location.memory(), algorithm.cloned()).map_err(failed)
+}
+
+/// Fills the buffers, and fails if the call, which gets `algorithm`, gives a wrong result.
+fn check(world: &Communicator, workload: &mut Workload<'_>, algorithm: &Algorithm) -> Result<()> {
+    if workload.check(world)? == 0 {
+        return Ok(());
+    }
+    let request = workload.request();
+    Err(failed(format!(
+        "{algorithm} gave a wrong {} of {} bytes: a fault in rcx or in the hardware",
+        request.collective,
+        request.bytes(world.size())
+    )))
 }
 
 /// The selected one first. A file counts once, though several directories may have it or its name.

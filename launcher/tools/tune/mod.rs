@@ -25,8 +25,9 @@ use crate::spec::Job;
 
 #[derive(Serialize, Deserialize)]
 enum Event {
-    /// How many measurements will follow.
+    /// How often [`Self::Advanced`] will follow, unless some measurements need more sweeps.
     Begin(u64),
+    Advanced,
     /// The next part of a candidate's file, which only the ranks may have.
     FilePart {
         name: String,
@@ -102,6 +103,7 @@ fn listen(events: PipeReader, report: &mut Report) -> Results {
     for line in BufReader::new(events).split(b'\n').map_while(io::Result::ok) {
         match serde_json::from_slice(&line) {
             Ok(Event::Begin(count)) => report.begin(count),
+            Ok(Event::Advanced) => report.advance(),
             Ok(Event::FilePart { name, bytes }) => {
                 results.files.entry(name).or_default().extend(bytes)
             }

@@ -1,4 +1,4 @@
-//! What `rcx tune` prints: a row for each measurement under a progress bar, or JSON at the end.
+//! What `rcx tune` prints: a progress bar, and then a row for each measurement, or JSON.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -19,21 +19,28 @@ pub struct Report {
 
 impl Report {
     pub fn new(as_json: bool) -> Self {
-        let style = ProgressStyle::with_template("rcx: tuning {wide_bar} {pos}/{len} {elapsed}");
+        let style = ProgressStyle::with_template("rcx: tuning {wide_bar} {percent}% {elapsed}");
         Self {
             as_json,
             bar: ProgressBar::hidden().with_style(style.expect("the template is valid")),
         }
     }
 
-    pub(super) fn begin(&mut self, measurements: u64) {
-        self.row(["collective", "bytes", "selected", "us", "best", "us", "ratio"]);
-        self.bar.set_length(measurements);
+    pub(super) fn begin(&mut self, steps: u64) {
+        self.bar.set_length(steps);
         self.bar.set_draw_target(ProgressDrawTarget::stderr());
         self.bar.tick();
     }
 
+    pub(super) fn advance(&mut self) {
+        self.bar.inc(1);
+    }
+
     pub(super) fn add(&mut self, measurement: &Measurement) {
+        if !self.bar.is_finished() {
+            self.bar.finish_and_clear();
+            self.row(["collective", "bytes", "selected", "us", "best", "us", "ratio"]);
+        }
         let cells = |time: &Time| (time.choice.to_string(), format!("{:.2}", time.seconds * 1e6));
         let (selected, best) = (cells(measurement.selected()), cells(measurement.best()));
         self.row([
@@ -45,10 +52,6 @@ impl Report {
             &best.1,
             &format!("{:.2}", measurement.slowdown()),
         ]);
-        self.bar.inc(1);
-        if Some(self.bar.position()) == self.bar.length() {
-            self.bar.finish_and_clear();
-        }
     }
 
     pub(super) fn pass_on(&self, line: &str) {
@@ -89,11 +92,9 @@ impl Report {
 
     fn row(&self, [collective, bytes, selected, its_time, best, best_time, ratio]: [&str; 7]) {
         if !self.as_json {
-            self.bar.suspend(|| {
-                print(format_args!(
-                    "{collective:13} {bytes:>10}  {selected:24} {its_time:>9}  {best:24} {best_time:>9} {ratio:>5}"
-                ));
-            });
+            print(format_args!(
+                "{collective:13} {bytes:>10}  {selected:24} {its_time:>9}  {best:24} {best_time:>9} {ratio:>5}"
+            ));
         }
     }
 }

@@ -1,17 +1,20 @@
 //! Decides which candidates run in each round of a measurement, and turns their batches into times.
 //!
-//! A host's speed changes within a measurement: clocks follow the temperature, and a virtual machine's
-//! cores move. So candidates are compared only within a round, by the median of the rounds' ratios.
+//! A host's speed changes: clocks follow the temperature, and a virtual machine's cores move. So
+//! candidates are compared only within a round. The order of close candidates changes too, for seconds
+//! at a time, and with the pages that a buffer gets. So a call has only a few rounds in each *sweep*
+//! through all calls, and its sweeps are averaged.
 
-/// The rounds that settle a measurement in which the selected candidate is about the best.
-const ROUNDS: usize = 15;
+const ROUNDS_IN_SWEEP: usize = 3;
+/// The sweeps that settle a measurement in which the selected candidate is about the best.
+pub const SWEEPS: usize = 5;
 /// Otherwise a rule would change or a check fail, so the measurement goes on for up to this many.
-const MOST_ROUNDS: usize = 75;
-/// Besides the selected one, only this many of the fastest candidates take part in those rounds.
-const FINALISTS: usize = 2;
+const MOST_SWEEPS: usize = 15;
 const ABOUT_THE_BEST: f64 = 1.04;
-/// From this round on, a candidate retires if it takes `RETIRE_FACTOR` times the best one's time.
-const RETIRE_ROUND: usize = 5;
+/// Besides the selected one, only candidates within this factor of the best take part in those.
+const FINALIST_FACTOR: f64 = 1.15;
+/// After this many sweeps, a candidate retires if it takes `RETIRE_FACTOR` times the best one's time.
+const RETIRE_SWEEPS: usize = 2;
 const RETIRE_FACTOR: f64 = 1.5;
 /// A median this far above the same candidate's best batch means that something interfered.
 const NOISY_FACTOR: f64 = 1.5;
@@ -26,30 +29,35 @@ impl Rounds {
         Self { seconds: vec![Vec::new(); candidates] }
     }
 
-    /// Returns the candidates that run in the next round, in order, or `None` at the end.
+    /// Returns the candidates of the next sweep's batches, in order, or `None` at the end.
     pub fn next_turns(&self) -> Option<Vec<usize>> {
         let done: usize = self.seconds.iter().map(Vec::len).max()?;
-        let mut turns: Vec<usize> =
+        let sweeps: usize = done / ROUNDS_IN_SWEEP;
+        let mut running: Vec<usize> =
             (0..self.seconds.len()).filter(|&it| self.seconds[it].len() == done).collect();
-        if done >= RETIRE_ROUND {
+        if sweeps >= RETIRE_SWEEPS {
             let times: Vec<f64> = self.times();
             let best: f64 = times.iter().copied().fold(f64::INFINITY, f64::min);
-            turns.retain(|&it| times[it] <= best * RETIRE_FACTOR);
-            if done >= ROUNDS {
-                let mut ranked: Vec<usize> = turns.iter().copied().filter(|&it| it > 0).collect();
-                ranked.sort_by(|&a, &b| times[a].total_cmp(&times[b]));
-                ranked.truncate(FINALISTS);
-                turns.retain(|it| *it == 0 || ranked.contains(it));
-            }
+            running.retain(|&it| {
+                let is_final: bool = sweeps >= SWEEPS && it > 0;
+                times[it] <= best * if is_final { FINALIST_FACTOR } else { RETIRE_FACTOR }
+            });
             let is_settled: bool = times[0] <= best * ABOUT_THE_BEST;
-            if turns.len() < 2 || done >= if is_settled { ROUNDS } else { MOST_ROUNDS } {
+            if running.len() < 2 || sweeps >= if is_settled { SWEEPS } else { MOST_SWEEPS } {
                 return None;
             }
         }
-        // In a fixed order, a periodic disturbance would keep hitting the same one.
-        let first: usize = done % turns.len();
-        turns.rotate_left(first);
-        Some(turns)
+        // In a fixed order, each would always find the caches as the same other one has left them, and
+        // a periodic disturbance would keep hitting the same one.
+        let order = |round: usize| {
+            let mut turns: Vec<usize> = running.clone();
+            turns.rotate_left(round % running.len());
+            if round % 2 == 1 {
+                turns[1..].reverse();
+            }
+            turns
+        };
+        Some((done..done + ROUNDS_IN_SWEEP).flat_map(order).collect())
     }
 
     pub fn record(&mut self, candidate: usize, seconds: f64) {
@@ -63,7 +71,12 @@ impl Rounds {
             b.len().cmp(&a.len()).then(median_of(a).total_cmp(&median_of(b)))
         };
         let leader = self.seconds.iter().min_by(longest_then_fastest).expect("one is selected");
-        let ratio = |own: &Vec<f64>| median(own.iter().zip(leader).map(|(own, its)| own / its));
+        let in_sweep =
+            |(own, its): (&[f64], &[f64])| median(own.iter().zip(its).map(|(own, its)| own / its));
+        let ratio = |own: &Vec<f64>| {
+            let sweeps = own.chunks(ROUNDS_IN_SWEEP).zip(leader.chunks(ROUNDS_IN_SWEEP));
+            trimmed_mean(sweeps.map(in_sweep).collect())
+        };
         self.seconds.iter().map(|own| median_of(leader) * ratio(own)).collect()
     }
 
@@ -81,41 +94,62 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
     values[values.len() / 2]
 }
 
+/// The geometric mean, without the highest and the lowest fifth. A median would hide that a candidate
+/// is slow in a good part of the sweeps.
+fn trimmed_mean(mut ratios: Vec<f64>) -> f64 {
+    ratios.sort_by(f64::total_cmp);
+    let kept: &[f64] = &ratios[ratios.len() / 5..ratios.len() - ratios.len() / 5];
+    (kept.iter().map(|it| it.ln()).sum::<f64>() / kept.len() as f64).exp()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// `seconds` gives a candidate's time in a round. Returns the times, and each one's rounds.
-    fn measure(candidates: usize, seconds: impl Fn(usize, usize) -> f64) -> (Vec<f64>, Vec<usize>) {
+    /// `seconds` gives a candidate's time in a sweep and a round. Returns the times in hundredths, and
+    /// each one's sweeps.
+    fn measure(
+        candidates: usize,
+        seconds: impl Fn(usize, usize, usize) -> f64,
+    ) -> (Vec<u32>, Vec<usize>) {
         let mut rounds = Rounds::new(candidates);
         while let Some(turns) = rounds.next_turns() {
             for it in turns {
-                rounds.record(it, seconds(it, rounds.seconds[it].len()));
+                let round = rounds.seconds[it].len();
+                rounds.record(it, seconds(it, round / ROUNDS_IN_SWEEP, round));
             }
         }
-        (rounds.times(), rounds.seconds.iter().map(Vec::len).collect())
+        let times = rounds.times().into_iter().map(|it| (it * 100.0).round() as u32);
+        (times.collect(), rounds.seconds.iter().map(|it| it.len() / ROUNDS_IN_SWEEP).collect())
     }
 
     #[test]
     fn neither_a_lucky_batch_nor_a_change_of_the_hosts_speed_changes_the_order() {
-        let (times, rounds) = measure(3, |candidate, round| match (candidate, round) {
+        let measured = measure(3, |candidate, _, round| match (candidate, round) {
             (1, 2) => 0.25,
-            _ => [1.0, 1.25, 2.0][candidate] * if round < RETIRE_ROUND { 1.0 } else { 4.0 },
+            _ => [1.0, 1.25, 2.0][candidate] * if round < 5 { 1.0 } else { 4.0 },
         });
-        assert_eq!((times, rounds), (vec![4.0, 5.0, 8.0], vec![ROUNDS, ROUNDS, RETIRE_ROUND]));
+        assert_eq!(measured, (vec![400, 500, 800], vec![SWEEPS, SWEEPS, RETIRE_SWEEPS]));
     }
 
     #[test]
     fn a_selection_that_seems_slow_is_measured_until_that_is_sure() {
         let slow_until = |end: usize| {
-            measure(
-                2,
-                move |candidate, round| if candidate == 0 && round < end { 1.25 } else { 1.0 },
-            )
+            measure(2, move |it, sweep, _| if it == 0 && sweep < end { 1.25 } else { 1.0 })
         };
-        assert_eq!(slow_until(12), (vec![1.0, 1.0], vec![25, 25]));
-        assert_eq!(slow_until(usize::MAX), (vec![1.25, 1.0], vec![MOST_ROUNDS; 2]));
-        let (_, rounds) = measure(4, |candidate, _| [1.25, 1.0, 1.2, 1.1][candidate]);
-        assert_eq!(rounds, [MOST_ROUNDS, MOST_ROUNDS, ROUNDS, MOST_ROUNDS]);
+        assert_eq!(slow_until(2), (vec![100, 96], vec![8, 8]));
+        assert_eq!(slow_until(usize::MAX), (vec![125, 100], vec![MOST_SWEEPS; 2]));
+        let (_, sweeps) = measure(4, |candidate, _, _| [1.25, 1.0, 1.2, 1.1][candidate]);
+        assert_eq!(sweeps, [MOST_SWEEPS, MOST_SWEEPS, SWEEPS, MOST_SWEEPS]);
+    }
+
+    #[test]
+    fn a_steady_candidate_beats_one_that_is_mostly_a_little_faster_and_else_far_slower() {
+        let (times, _) = measure(2, |candidate, sweep, _| match (candidate, sweep % 5) {
+            (0, _) => 1.0,
+            (_, 0..3) => 0.97,
+            _ => 1.5,
+        });
+        assert!(times[1] > times[0] * 11 / 10, "{times:?}");
     }
 }
