@@ -69,8 +69,7 @@ impl HandoverSocket {
 
     /// Other users' connections are dropped.
     pub fn next(&mut self) -> Option<Handover> {
-        // Bounded, so that a stream of connections cannot hold up the agent.
-        let accepted = self.listener.incoming().map_while(Result::ok).take(64);
+        let accepted = os::waiting_connections(&self.listener);
         self.waiting.extend(accepted.filter(|socket| os::own_peer(socket).is_some()));
         for index in (0..self.waiting.len()).rev() {
             let received = receive(&self.waiting[index]);

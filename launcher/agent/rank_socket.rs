@@ -40,7 +40,7 @@ impl RankSocket {
 
     /// The same socket, less the clients that have connected so far.
     pub fn without_clients(&self) -> io::Result<Self> {
-        self.listener.incoming().map_while(Result::ok).take(64).for_each(drop);
+        os::waiting_connections(&self.listener).for_each(drop);
         Ok(Self {
             name: self.name.clone(),
             listener: self.listener.try_clone()?,
@@ -60,8 +60,7 @@ impl RankSocket {
     /// Returns the ranks that have sent their hello. Other users' connections and invalid hellos
     /// are dropped.
     pub fn clients(&mut self) -> Vec<RankClient> {
-        // Bounded, so that a stream of connections cannot hold up the agent.
-        for socket in self.listener.incoming().map_while(Result::ok).take(64) {
+        for socket in os::waiting_connections(&self.listener) {
             if let (Some(pid), Ok(())) = (os::own_peer(&socket), socket.set_nonblocking(true)) {
                 self.waiting.push((socket, pid));
             }

@@ -37,6 +37,9 @@ use crate::protocol::{
 };
 
 const BETWEEN_PACES: Duration = Duration::from_secs(1);
+/// For how long ranks are spawned without a pause. Each pause costs a turn of the agent's loop, and
+/// one of the head's.
+const SPAWN_FOR: Duration = Duration::from_millis(5);
 
 pub struct Ranks {
     pub input: Input,
@@ -144,11 +147,18 @@ impl Ranks {
         !self.pending.is_empty()
     }
 
+    /// Spawns the next few ranks.
     pub fn spawn_next(&mut self, workspace: &Workspace, head: &mut HeadConn) -> Result<()> {
-        let Some(start) = self.pending.pop_front() else { return Ok(()) };
-        let explain =
-            |error| program::explain(workspace.program(start.program), &error, workspace.name());
-        self.spawn(&start, workspace, head).map_err(explain)
+        let began = Instant::now();
+        while began.elapsed() < SPAWN_FOR
+            && let Some(start) = self.pending.pop_front()
+        {
+            let explain = |error| {
+                program::explain(workspace.program(start.program), &error, workspace.name())
+            };
+            self.spawn(&start, workspace, head).map_err(explain)?;
+        }
+        Ok(())
     }
 
     fn spawn(

@@ -11,7 +11,7 @@ use rcx_runtime::topology::{self, Description, HostTopology, Variables};
 use super::program::{self, Invocation};
 use super::rank_env::RankEnv;
 use super::virtual_env::MissingEnv;
-use super::{cores, pbs};
+use super::{cores, pbs, pmi};
 use crate::base::error::{Error, Result};
 use crate::base::{format, limits, os};
 use crate::files::modules;
@@ -42,6 +42,7 @@ pub struct Workspace {
 impl Workspace {
     pub fn new(agent_id: AgentId) -> Result<Self> {
         os::raise_open_file_limit();
+        os::keep_freed_memory();
         let installation = cache::install()?;
         let scratch = agent_id.directory(&installation.root);
         let (programs, env, topology, core_claims) = Default::default();
@@ -154,6 +155,10 @@ impl Workspace {
             })
             .unzip();
         self.programs = invocations;
+        // The loader works while the topology is read and the head places the ranks.
+        if let [Some(only)] = &self.programs[..] {
+            pmi::start_listing(&only.executable, &self.env);
+        }
         let variables = Variables::from_lookup(|name| self.env.get(name).map(Into::into));
         self.topology = match described {
             Some(file) => Description::read(&file).map_err(Error::usage)?.host(&variables),

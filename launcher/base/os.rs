@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::sys::stat::fstat;
@@ -30,6 +32,16 @@ pub fn exhausted_file_limit() -> Option<u64> {
     let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
     let next = io::stderr().as_fd().try_clone_to_owned().map(|file| file.as_raw_fd() as u64);
     next.ok().is_none_or(|next| next + SPARE_FILES >= limit).then_some(limit)
+}
+
+/// For a process that passes on the ranks' output. By default glibc returns each burst's buffers to
+/// the kernel, and the next burst pays a page fault for every page.
+pub fn keep_freed_memory() {
+    // SAFETY: these take no pointers.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
 }
 
 /// The path in an environment variable. As XDG specifies, a relative one counts as unset.
@@ -71,6 +83,14 @@ pub fn bytes_in_pipe(pipe: &impl AsFd) -> usize {
     // SAFETY: the descriptor is open, and `FIONREAD` writes one `int`.
     unsafe { libc::ioctl(pipe.as_fd().as_raw_fd(), libc::FIONREAD, &mut count) };
     count as usize
+}
+
+/// The connections that wait on a non-blocking socket, but only so many that an endless stream of
+/// them cannot hold up the caller.
+pub fn waiting_connections(listener: &UnixListener) -> impl Iterator<Item = UnixStream> {
+    // An `accept` that finds nothing has made and freed a socket, which costs far more than this.
+    let is_ready = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1);
+    listener.incoming().map_while(Result::ok).take(if is_ready { 64 } else { 0 })
 }
 
 /// The process at the other end of a Unix socket, unless it is another user's.

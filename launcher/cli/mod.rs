@@ -131,6 +131,10 @@ fn parse(rcx: clap::Command, arguments: &[OsString]) -> Command {
 }
 
 pub fn run() -> Result<ExitCode> {
+    // Every host waits for its agent, and building all subcommands' flags takes about a millisecond.
+    if std::env::args_os().skip(1).eq(["agent"]) {
+        return crate::agent::main();
+    }
     let rcx = command();
     let arguments = crate::spec::expand(std::env::args_os(), &rcx)?;
     let command = parse(rcx, &arguments);

@@ -7,9 +7,10 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::time::{ClockId, clock_gettime};
 use nix::unistd::geteuid;
 use sha2::{Digest, Sha256};
 
@@ -125,17 +126,13 @@ fn private_directory(place: &Path) -> io::Result<PathBuf> {
 
 /// Returns the directory under `root` that holds exactly the embedded files.
 fn unpack(root: &Path) -> io::Result<PathBuf> {
-    // Comparing is quicker than hashing, and notices damage too.
-    if let Ok(name) = fs::read_link(root.join(CURRENT)) {
-        let version = root.join(name);
-        if FILES.iter().all(|(path, contents)| holds(&version.join(path), contents)) {
-            return Ok(version);
-        }
-    }
     let library = Sha256::new_with_prefix(LIBRARY_DIGEST);
     let digest = FILES[1..].iter().fold(library, |hash, (_, it)| hash.chain_update(it)).finalize();
     let name = key(&digest);
     let version = root.join(&name);
+    if is_unchanged(root, &name) {
+        return Ok(version);
+    }
     pruning::renew(&version);
     for (path, contents) in FILES {
         let path = version.join(path);
@@ -144,10 +141,29 @@ fn unpack(root: &Path) -> io::Result<PathBuf> {
         }
     }
     let link = pruning::passing_name(root);
-    // A failure is harmless: the next start repeats the hash, and an older version stays current.
+    // A failure is harmless: the next start compares again, and an older version stays current.
     let _ = symlink(&name, &link).and_then(|()| fs::rename(&link, root.join(CURRENT)));
     pruning::prune(root);
     Ok(version)
+}
+
+/// Whether no file of this version has changed since all were last compared, which is when the link
+/// to it was made. Reading them at every start would take a tenth of a launch.
+fn is_unchanged(root: &Path, name: &str) -> bool {
+    let link = root.join(CURRENT);
+    let Ok(compared) = fs::symlink_metadata(&link) else { return false };
+    // A crash may have left a file with its size and times, but without its data.
+    let age = compared.modified().ok().and_then(|it| it.elapsed().ok());
+    let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from);
+    let is_older = |(path, _): &(&str, _)| {
+        // Unlike the time of modification, no program can set this one back.
+        fs::symlink_metadata(root.join(name).join(path)).is_ok_and(|it| {
+            (it.ctime(), it.ctime_nsec()) < (compared.ctime(), compared.ctime_nsec())
+        })
+    };
+    age.zip(uptime.ok()).is_some_and(|(age, uptime)| age < uptime)
+        && fs::read_link(link).is_ok_and(|it| it == Path::new(name))
+        && FILES.iter().all(is_older)
 }
 
 fn holds(path: &Path, contents: &[u8]) -> bool {

@@ -209,7 +209,7 @@ async fn attempt(
             Command::new(env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into()));
         agent.arg("agent");
         connector.set_agent_env(&mut agent);
-        return deploy::await_greeting(start(agent, ChildRole::Agent)?, connector).await;
+        return deploy::await_greeting(start(agent, ChildRole::LocalAgent)?, connector).await;
     }
     if let Some(listener) = connector.shared.listeners.iter().find(|it| it.host.is(host)) {
         return listener::connect(listener, connector).await;
@@ -255,6 +255,7 @@ fn rsh_command(words: &[String], host: &Host) -> std::result::Result<Command, Co
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     os::raise_open_file_limit();
+    os::keep_freed_memory();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::launch(format!("cannot start: {error}")))?;
     let result = tokio::task::LocalSet::new().block_on(&runtime, work);

@@ -34,7 +34,9 @@ pub struct StderrBuffer(Arc<Mutex<Vec<u8>>>);
 /// Decides whether a child keeps the terminal, and whether it dies with rcx.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ChildRole {
-    /// An agent or srun. It outlives rcx for as long as it takes to stop the ranks.
+    /// It outlives rcx for as long as it takes to stop the ranks, and starts a session by itself.
+    LocalAgent,
+    /// An srun, which outlives rcx too.
     Agent,
     /// A command such as ssh, without a terminal: it cannot prompt, and Ctrl-C does not reach it.
     Transport,
@@ -95,8 +97,13 @@ impl StderrBuffer {
 pub fn spawn(mut command: Command, role: ChildRole) -> io::Result<Connection> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let group = super::relay::head_group().filter(|_| role == ChildRole::Prompting);
-    // SAFETY: `detach` makes only async-signal-safe system calls.
-    unsafe { command.pre_exec(move || Ok(detach(role, group)?)) };
+    if role == ChildRole::LocalAgent {
+        // With `pre_exec`, std would fork the head, which takes longer than the exec.
+        command.process_group(0);
+    } else {
+        // SAFETY: `detach` makes only async-signal-safe system calls.
+        unsafe { command.pre_exec(move || Ok(detach(role, group)?)) };
+    }
     let mut child = command.spawn()?;
     let streams = (child.stdin.take(), child.stdout.take(), child.stderr.take());
     let (Some(writer), Some(reader), Some(mut stderr)) = streams else {
@@ -157,7 +164,7 @@ impl Drop for ChildGuard {
         // tokio returns the pid only until the child is reaped, so it cannot have been reused.
         let Some(pid) = self.child.id().map(|id| Pid::from_raw(id as i32)) else { return };
         let _ = match self.role {
-            ChildRole::Agent => Ok(()),
+            ChildRole::LocalAgent | ChildRole::Agent => Ok(()),
             ChildRole::Transport => killpg(pid, Signal::SIGTERM),
             ChildRole::Prompting => kill(pid, Signal::SIGTERM),
         };

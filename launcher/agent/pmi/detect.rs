@@ -1,11 +1,12 @@
 //! Tells `server` whether a program needs PMI-1 or PMIx, from the libraries that it would load.
 
-use std::cell::RefCell;
+use std::cell::{LazyCell, RefCell};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{ChildStdout, Stdio};
+use std::rc::Rc;
 
 use crate::agent::rank_env::RankEnv;
 use crate::protocol::FileStamp;
@@ -75,37 +76,54 @@ fn starts_with<const N: usize>(file: &Path, magic: &[u8; N]) -> bool {
     File::open(file).and_then(|mut it| it.read_exact(&mut start)).is_ok() && start == *magic
 }
 
-/// The shared libraries that an executable loads. Asking takes a process, so the answer is kept for
-/// later attempts, until the file changes.
+/// The shared libraries that an executable loads.
 fn libraries(executable: &Path, env: &RankEnv) -> Vec<PathBuf> {
-    type Question = (FileStamp, [Option<OsString>; 2]);
-    thread_local!(static KNOWN: RefCell<Vec<(Question, Vec<PathBuf>)>> = RefCell::default());
+    listing(executable, env).map(|it| it.to_vec()).unwrap_or_default()
+}
 
-    let Ok(file) = fs::metadata(executable) else { return Vec::new() };
+/// Has the executable's libraries listed in the background, for [`linked`] to find later.
+pub fn start_listing(executable: &Path, env: &RankEnv) {
+    listing(executable, env);
+}
+
+/// The loader's answer, which is awaited at its first use.
+type Listing = LazyCell<Vec<PathBuf>, Box<dyn FnOnce() -> Vec<PathBuf>>>;
+
+/// Asking takes a process, so the answer is kept for later attempts, until the file changes.
+fn listing(executable: &Path, env: &RankEnv) -> Option<Rc<Listing>> {
+    type Question = (FileStamp, [Option<OsString>; 2]);
+    thread_local!(static KNOWN: RefCell<Vec<(Question, Rc<Listing>)>> = RefCell::default());
+
     let search = ["LD_LIBRARY_PATH", "LD_PRELOAD"].map(|name| env.get(name).map(Into::into));
-    let question: Question = (file.into(), search);
+    let question: Question = (fs::metadata(executable).ok()?.into(), search);
     KNOWN.with_borrow_mut(|known| {
-        let index = known.iter().position(|it| it.0 == question).unwrap_or_else(|| {
-            known.push((question, ask_loader(executable, env)));
-            known.len() - 1
-        });
-        known[index].1.clone()
+        if let Some((_, listing)) = known.iter().find(|it| it.0 == question) {
+            return Some(Rc::clone(listing));
+        }
+        let answer = ask_loader(executable, env)?;
+        let listing = Rc::new(Listing::new(Box::new(|| read_paths(answer))));
+        known.push((question, Rc::clone(&listing)));
+        Some(listing)
     })
 }
 
-/// Does as `ldd` does. None of the program's code runs.
-fn ask_loader(executable: &Path, env: &RankEnv) -> Vec<PathBuf> {
-    let ask = || {
-        let maps = fs::read_to_string("/proc/self/maps").ok()?;
-        let mut mapped = maps.lines().filter_map(|line| line.split_whitespace().nth(5));
-        let loader =
-            mapped.find(|path| path.rsplit('/').next().is_some_and(|it| it.starts_with("ld-")))?;
-        let mut command = env.command(loader);
-        command.arg("--list").arg(executable.canonicalize().ok()?);
-        command.stdin(Stdio::null()).stderr(Stdio::null()).output().ok()
-    };
-    let listing = starts_with(executable, b"\x7fELF").then(ask).flatten().map(|it| it.stdout);
-    let listing = String::from_utf8_lossy(listing.as_deref().unwrap_or_default());
+/// Does as `ldd` does. None of the program's code runs. The agent's loop reaps the process.
+fn ask_loader(executable: &Path, env: &RankEnv) -> Option<ChildStdout> {
+    if !starts_with(executable, b"\x7fELF") {
+        return None;
+    }
+    let maps = fs::read_to_string("/proc/self/maps").ok()?;
+    let mut mapped = maps.lines().filter_map(|line| line.split_whitespace().nth(5));
+    let loader =
+        mapped.find(|path| path.rsplit('/').next().is_some_and(|it| it.starts_with("ld-")))?;
+    let mut command = env.command(loader);
+    command.arg("--list").arg(executable.canonicalize().ok()?);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?.stdout
+}
+
+fn read_paths(mut answer: ChildStdout) -> Vec<PathBuf> {
+    let mut listing = Vec::new();
+    let _ = answer.read_to_end(&mut listing);
     let path = |line: &str| Some(line.split_once(" => ")?.1.rsplit_once(" (")?.0.into());
-    listing.lines().filter_map(path).collect()
+    String::from_utf8_lossy(&listing).lines().filter_map(path).collect()
 }

@@ -9,5 +9,5 @@ mod pmi1;
 mod pmix;
 mod server;
 
-pub use self::detect::open_mpi_prefix;
+pub use self::detect::{open_mpi_prefix, start_listing};
 pub use self::server::{Endpoint, MpiRank, Server};
