@@ -190,8 +190,8 @@ impl Agent {
                 HeadState::Gone => self.on_head_lost(),
             }
             if self.suspended.is_none() {
-                // Spawn one rank per iteration, so that the head and the first ranks are served
-                // meanwhile.
+                // Spawn only a few ranks per iteration, so that the head and the first ranks are
+                // served meanwhile.
                 let spawned = self.ranks.spawn_next(&self.workspace, &mut self.head);
                 spawned.unwrap_or_else(|error| self.fail(error));
             }
