@@ -116,12 +116,13 @@ def rows_for(chosen: argparse.Namespace, gpus: int, hosts: int, per_host: int) -
 
 def observing_cost(chosen: argparse.Namespace) -> str:
     """What rcx's profiler plug-in adds to NCCL. That is near the noise, so it gets more rounds."""
-    kinds = KINDS | {"call": "An allreduce of 4 KiB", "replay": "The same in a graph"}
+    kinds = KINDS | {"call": "An allreduce of 4 KiB", "replay": "A graph of one"}
+    kinds["chain"] = "A graph of 64, each after 0.2 ms of work"
     contestants = {
         "alone": on_nccl(chosen.nccl, Setting(16)),
         OBSERVED: [*on_nccl(chosen.nccl, Setting(16), "auto"), "-xRCX_NCCL_KERNEL_EVENTS=1"],
     }
-    run = [str(chosen.rcx), "run", "-n", "2"]
+    run = [str(chosen.rcx), "run", "-n", "4"]
     rows = [["Step", "NCCL alone, µs", "Observed, µs", "Added", "Middle half of the rounds"]]
     for kind, times in race(run, contestants, kinds, 4 * chosen.rounds).items():
         low, middle, high = quantiles(b / a - 1 for a, b in zip(*times.values()))

@@ -1,7 +1,7 @@
 """Times training steps of a transformer of 100 million bf16 parameters. compare_torch.py starts it.
 
-Whenever rank 0 reads a line, the ranks run a few steps of that kind: "ddp", "fsdp2", or a lone small
-allreduce as a "call" or as a graph's "replay".
+Whenever rank 0 reads a line, the ranks run a few steps of that kind: "ddp", "fsdp2", or one of CALLS,
+which only reduce 4 KiB.
 """
 
 import copy
@@ -20,7 +20,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 LAYERS, WIDTH, SEQUENCE, SEQUENCES, STEPS = 8, 1024, 512, 16, 6
-LONE_CALLS = 2000
+# The steps in a turn, and if a step is a graph: its calls, and the GPU's cycles before each.
+CALLS = {"call": (2000, 0, 0), "replay": (1000, 1, 0), "chain": (8, 64, 400_000)}
 
 
 def parallel(encoder: nn.TransformerEncoder, kind: str) -> nn.Module:
@@ -37,31 +38,35 @@ def checksum(model: nn.Module) -> float:
 
 
 @cache
-def lone_allreduce(kind: str) -> tuple[Callable[[], object], torch.Tensor]:
+def small_calls(kind: str) -> tuple[Callable[[], object], torch.Tensor]:
     values = torch.zeros(1024, device="cuda")
 
     def call() -> None:
         dist.all_reduce(values, dist.ReduceOp.MAX)
 
     call()
-    if kind == "call":
+    _, calls, cycles = CALLS[kind]
+    if not calls:
         return call, values
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        call()
+        for _ in range(calls):
+            if cycles:
+                torch.cuda._sleep(cycles)
+            call()
     return graph.replay, values
 
 
-def seconds_per_call(kind: str) -> float:
-    step, values = lone_allreduce(kind)
+def seconds_of_calls(kind: str) -> float:
+    (step, values), steps = small_calls(kind), CALLS[kind][0]
     step()
     values.fill_(dist.get_rank())
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(LONE_CALLS):
+    for _ in range(steps):
         step()
     torch.cuda.synchronize()
-    seconds = (time.perf_counter() - start) / LONE_CALLS
+    seconds = (time.perf_counter() - start) / steps
     if not values.eq(dist.get_world_size() - 1).all():
         raise SystemExit("the allreduce gave a wrong result")
     return seconds
@@ -114,13 +119,12 @@ def main() -> None:
     # Loads the kernels while the other jobs do the same.
     encoder(inputs[:1]).sum().backward()
     while kind := next_turn():
-        is_lone = kind in ("call", "replay")
-        seconds = seconds_per_call(kind) if is_lone else checked_seconds_per_step(kind)
+        seconds = seconds_of_calls(kind) if kind in CALLS else checked_seconds_per_step(kind)
         if is_first:
             is_observed = b"libnccl-profiler.so" in Path("/proc/self/maps").read_bytes()
             print(f"milliseconds {seconds * 1000} {'observed' if is_observed else 'unobserved'}")
     # A communicator cannot end while a graph holds its calls.
-    lone_allreduce.cache_clear()
+    small_calls.cache_clear()
     dist.destroy_process_group()
 
 

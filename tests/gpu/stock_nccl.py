@@ -1,6 +1,6 @@
 """Steps on PyTorch's own NCCL, eager or in a CUDA graph, in which rank 1 goes wrong.
 
-torch.sh starts it without --runtime, so that rcx sees only what its profiler plug-in records.
+Without --runtime, rcx sees only what its profiler plug-in records.
 """
 
 import argparse

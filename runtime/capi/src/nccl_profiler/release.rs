@@ -1,7 +1,7 @@
 //! Decides whether the library that has loaded the plug-in may be asked for kernel events.
 //!
 //! Before 2.31, NCCL polls for them in its proxy. That can hang `ncclCommDestroy` after grouped
-//! broadcasts, crashes if /dev/shm is full, and adds a host callback to each captured collective.
+//! broadcasts, and crashes if /dev/shm is full.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
