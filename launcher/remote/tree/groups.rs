@@ -192,7 +192,7 @@ impl Member {
         let resolve = async || {
             let _permit = connector.shared.permits.acquire().await;
             let login = connector.with_timeout(Box::pin(Login::resolve(host))).await.ok()??;
-            Some(Target::Other(host.clone(), login))
+            Some(Target::Other(host.clone(), Box::new(login)))
         };
         self.target.get_or_init(resolve).await.as_ref()
     }

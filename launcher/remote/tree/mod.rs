@@ -80,7 +80,7 @@ enum FromRelay {
 enum Target {
     /// The relay's own host, which needs no login.
     Own,
-    Other(Host, Login),
+    Other(Host, Box<Login>),
 }
 
 /// Where the head writes to an agent.

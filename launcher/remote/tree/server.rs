@@ -168,7 +168,7 @@ async fn serve_channel(
 ) {
     let (host, login) = match target {
         Target::Own => (Host::this_machine(), None),
-        Target::Other(host, login) => (host, Some(Arc::new(login))),
+        Target::Other(host, login) => (host, Some(Arc::from(login))),
     };
     let connector = Connector { login, ..connector };
     let connection = tokio::select! {
