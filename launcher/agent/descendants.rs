@@ -164,6 +164,13 @@ pub fn all() -> Vec<Process> {
     Tree::read().take_below(Pid::this())
 }
 
+/// For a signal that each process may get only once. One reading misses a process whose parent exits
+/// meanwhile, so this joins two.
+pub fn all_read_twice() -> impl Iterator<Item = Process> {
+    let mut seen = BTreeSet::new();
+    [all(), all()].into_iter().flatten().filter(move |it| seen.insert((it.pid, it.born)))
+}
+
 pub fn signal_all(signal: Signal) {
     all().iter().for_each(|process| process.signal(signal));
 }

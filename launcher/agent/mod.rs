@@ -382,7 +382,8 @@ impl Agent {
         }
     }
 
-    /// The earliest and the latest time for the next tick.
+    /// The earliest and the latest time for the next tick. Its heartbeat counts as late only after two
+    /// intervals.
     fn next_tick(&self) -> (Instant, Instant) {
         let interval = protocol::heartbeat_interval(self.host_timeout);
         let is_at_rest = self.heartbeat.as_ref().is_some_and(|it| it.uses_library && !it.is_active);

@@ -111,7 +111,7 @@ impl Teardown {
             }
             TeardownPhase::Leftovers(Some(at)) if now >= at => {
                 self.stop_waiting("ended", host, head);
-                for process in descendants::all() {
+                for process in descendants::all_read_twice() {
                     process.signal(Signal::SIGTERM);
                     process.signal(Signal::SIGCONT);
                 }

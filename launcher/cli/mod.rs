@@ -67,8 +67,6 @@ enum Command {
     #[command(hide = true)]
     TuneRank(Box<tune::Args>),
     #[command(hide = true)]
-    Agent,
-    #[command(hide = true)]
     Relay,
     #[command(hide = true)]
     HealthWorker,
@@ -156,7 +154,6 @@ pub fn run() -> Result<ExitCode> {
         Command::Stop(args) => stop::main(args),
         Command::Dial { addresses } => crate::remote::dial(addresses),
         Command::Relay => crate::remote::relay(),
-        Command::Agent => crate::agent::main(),
         Command::Health(args) => health::main(*args),
         Command::HealthWorker => crate::agent::checks::worker_main(),
         Command::Topo(args) => topo::main(*args),

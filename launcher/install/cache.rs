@@ -155,10 +155,12 @@ fn is_unchanged(root: &Path, name: &str) -> bool {
     // A crash may have left a file with its size and times, but without its data.
     let age = compared.modified().ok().and_then(|it| it.elapsed().ok());
     let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from);
-    let is_older = |(path, _): &(&str, _)| {
+    let is_older = |(path, contents): &(&str, &[u8])| {
         // Unlike the time of modification, no program can set this one back.
         fs::symlink_metadata(root.join(name).join(path)).is_ok_and(|it| {
-            (it.ctime(), it.ctime_nsec()) < (compared.ctime(), compared.ctime_nsec())
+            it.is_file()
+                && it.len() == contents.len() as u64
+                && (it.ctime(), it.ctime_nsec()) < (compared.ctime(), compared.ctime_nsec())
         })
     };
     age.zip(uptime.ok()).is_some_and(|(age, uptime)| age < uptime)

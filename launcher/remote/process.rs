@@ -34,10 +34,11 @@ pub struct StderrBuffer(Arc<Mutex<Vec<u8>>>);
 /// Decides whether a child keeps the terminal, and whether it dies with rcx.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ChildRole {
-    /// It outlives rcx for as long as it takes to stop the ranks, and starts a session by itself.
+    /// It outlives rcx for as long as it takes to stop the ranks. The process that it forks
+    /// to run them starts a session of its own.
     LocalAgent,
     /// An srun, which outlives rcx too.
-    Agent,
+    Srun,
     /// A command such as ssh, without a terminal: it cannot prompt, and Ctrl-C does not reach it.
     Transport,
     /// An ssh that may prompt on the terminal.
@@ -145,7 +146,7 @@ fn detach(role: ChildRole, group: Option<Pid>) -> nix::Result<()> {
     } else {
         setsid()?;
     }
-    if role == ChildRole::Agent { Ok(()) } else { set_pdeathsig(Signal::SIGTERM) }
+    if role == ChildRole::Srun { Ok(()) } else { set_pdeathsig(Signal::SIGTERM) }
 }
 
 struct ChildGuard {
@@ -164,7 +165,7 @@ impl Drop for ChildGuard {
         // tokio returns the pid only until the child is reaped, so it cannot have been reused.
         let Some(pid) = self.child.id().map(|id| Pid::from_raw(id as i32)) else { return };
         let _ = match self.role {
-            ChildRole::LocalAgent | ChildRole::Agent => Ok(()),
+            ChildRole::LocalAgent | ChildRole::Srun => Ok(()),
             ChildRole::Transport => killpg(pid, Signal::SIGTERM),
             ChildRole::Prompting => kill(pid, Signal::SIGTERM),
         };

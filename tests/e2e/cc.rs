@@ -56,6 +56,15 @@ fn a_damaged_cache_is_repaired_and_an_open_one_is_not_used() {
     fs::write(&header, vec![b' '; good.len()]).unwrap();
     assert_eq!(installation(home), first);
     assert_eq!(fs::read(&header).unwrap(), good);
+    // As a restore from a full disk leaves it: the link that dates the last comparison is the newest.
+    fs::write(&header, "").unwrap();
+    let (link, changed) = (first.with_file_name("current"), header.metadata().unwrap().modified());
+    while link.symlink_metadata().unwrap().modified().unwrap() <= *changed.as_ref().unwrap() {
+        fs::remove_file(&link).unwrap();
+        symlink(first.file_name().unwrap(), &link).unwrap();
+    }
+    assert_eq!(installation(home), first);
+    assert_eq!(fs::read(&header).unwrap(), good);
 
     for opened in [".cache/rcx", ".cache"] {
         let set = |mode| fs::set_permissions(home.join(opened), PermissionsExt::from_mode(mode));

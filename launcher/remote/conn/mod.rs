@@ -186,6 +186,7 @@ impl AgentConn {
                     None
                 }
                 reason = finished(&mut self.outage.ending) => self.on_last_words(reason),
+                // The link may just have recovered, and then its silence is no reason for a verdict.
                 _ = ticks.tick(), if !is_idle => match was_gathered || self.relayed_silence().is_none() {
                     true => None,
                     false => self.check_silence().await,
@@ -194,27 +195,33 @@ impl AgentConn {
             if let Some(end) = end {
                 return end;
             }
-            let silence = self.relayed_silence();
-            if was_gathered || silence.is_none() {
-                // The relay may have renewed the lease until now.
-                self.last_contact = Instant::now();
-                self.liveness.set_silence(silence.unwrap_or_default());
-            }
-            if silence.is_none() {
-                self.outage = Outage::default();
-            }
-            if !self.context.is_backed_up.get() {
-                self.acknowledged = self.received;
-            }
-            if (silence.is_some() || self.liveness.acknowledged() < self.acknowledged)
-                && let Some(heartbeat) = self.liveness.heartbeat(self.acknowledged, &self.outbox)
-            {
-                self.outbox.push_unnumbered(&ToAgent::Conn(ConnRequest::Heartbeat(heartbeat)));
-            }
+            self.after_turn(was_gathered);
         }
     }
 
-    /// `None` while a relay gathers the heartbeats. Otherwise the silence at which it stopped.
+    /// Updates the evidence for the lease, and sends a heartbeat if one is due.
+    fn after_turn(&mut self, was_gathered: bool) {
+        let silence = self.relayed_silence();
+        if was_gathered || silence.is_none() {
+            // The relay may have renewed the lease until now.
+            self.last_contact = Instant::now();
+            self.liveness.set_silence(silence.unwrap_or_default());
+        }
+        if silence.is_none() {
+            self.outage = Outage::default();
+        }
+        if !self.context.is_backed_up.get() {
+            self.acknowledged = self.received;
+        }
+        if (silence.is_some() || self.liveness.acknowledged() < self.acknowledged)
+            && let Some(heartbeat) = self.liveness.heartbeat(self.acknowledged, &self.outbox)
+        {
+            self.outbox.push_unnumbered(&ToAgent::Conn(ConnRequest::Heartbeat(heartbeat)));
+        }
+    }
+
+    /// `None` while a relay gathers the heartbeats. Otherwise the silence at which it stopped, which
+    /// is zero without a relay.
     fn relayed_silence(&self) -> Option<Duration> {
         let gathering = self.wire.as_ref().and_then(|wire| wire.gathering.as_ref());
         gathering.map_or(Some(Duration::ZERO), Gathering::silence)

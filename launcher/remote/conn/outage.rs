@@ -131,7 +131,9 @@ impl AgentConn {
         };
         if self.agent_id.is_none() {
             // Should the silent agent ever hear this, it need not wait for its lease to end.
-            self.close(ConnRequest::Close).await;
+            if let Some(process) = self.close(ConnRequest::Close).await {
+                tokio::spawn(process.close());
+            }
             self.outage.ending = None;
         }
         let old = self.wire.replace(Wire::new(connection, self.agent_id.is_some()));

@@ -147,7 +147,7 @@ impl SrunStep {
         let last = format!("{{ cat <&3 >/dev/null & }} 3<&0; exec \"$rcx\" dial {addresses}");
         command.args(["/bin/sh", "-c", &binary.script(None, &last)]);
         // Killing srun would kill the agents before they have stopped their ranks.
-        let Connection { reader, mut writer, process } = process::spawn(command, ChildRole::Agent)?;
+        let Connection { reader, mut writer, process } = process::spawn(command, ChildRole::Srun)?;
         self.output = process.output.clone();
 
         // srun gives its input to every node, so one copy serves all that lack the binary.

@@ -15,6 +15,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 
 use super::link::Queued;
+use super::uplink::Urgency;
 use super::{ChannelId, ToRelay};
 use crate::protocol::frame::{self, Decoder};
 use crate::protocol::mpi::ToCoordinator;
@@ -34,8 +35,7 @@ pub(super) struct Filter {
 #[derive(Default)]
 pub(super) struct Passed {
     pub bytes: Vec<u8>,
-    /// Otherwise they may wait for the like from the relay's other agents.
-    pub is_urgent: bool,
+    pub urgency: Urgency,
 }
 
 /// The head's part, for one channel. Dropping it stops the renewals.
@@ -74,9 +74,11 @@ impl Filter {
                     if is_routine && heartbeat.received == before {
                         continue;
                     }
-                    passed.is_urgent |= !is_routine || heartbeat.received >= before + PROMPT_ACK;
+                    if !is_routine || heartbeat.received >= before + PROMPT_ACK {
+                        passed.urgency = Urgency::Urgent;
+                    }
                 }
-                message => passed.is_urgent |= !is_sent_by_all(&message),
+                message => passed.urgency = passed.urgency.max(urgency(&message)),
             }
             passed.bytes.extend_from_slice(bytes);
         }
@@ -100,22 +102,23 @@ impl Filter {
         if std::mem::replace(&mut self.is_gathering, is_gathering) != is_gathering {
             let silence = (!is_gathering).then(|| self.liveness.silence());
             frame::encode(&ToHead::Conn(ConnReport::SilenceAtRelay(silence)), &mut passed.bytes);
-            passed.is_urgent = true;
+            passed.urgency = Urgency::Urgent;
         }
     }
 }
 
-/// Whether all agents send such a message at about the same time, or at the same rate.
-fn is_sent_by_all(message: &ToHead) -> bool {
+fn urgency(message: &ToHead) -> Urgency {
     match message {
-        ToHead::Run(RunReport::Mpi(ToCoordinator::Fence(fence))) => fence.members.is_empty(),
+        ToHead::Run(RunReport::Mpi(ToCoordinator::Fence(fence))) if fence.members.is_empty() => {
+            Urgency::Fence
+        }
         ToHead::Run(
             RunReport::RankStatuses(..)
             | RunReport::Stacks(_)
             | RunReport::Heartbeat(_)
             | RunReport::Pace(_),
-        ) => true,
-        _ => false,
+        ) => Urgency::Routine,
+        _ => Urgency::Urgent,
     }
 }
 
@@ -169,7 +172,7 @@ mod tests {
         frame::encode(message, &mut bytes);
         filter.space()[..bytes.len()].copy_from_slice(&bytes);
         let passed = filter.filled(bytes.len()).unwrap();
-        (messages(&passed), passed.is_urgent)
+        (messages(&passed), passed.urgency == Urgency::Urgent)
     }
 
     fn is_silence(message: &ToHead) -> bool {

@@ -204,11 +204,11 @@ async fn carry(
                 Ok(_) => return,
                 Err(_) => Ok(filter.check_silence()),
             };
-            let Ok(Passed { bytes, is_urgent }) = passed else { return };
+            let Ok(Passed { bytes, urgency }) = passed else { return };
             is_gathering.set(filter.is_gathering());
             for piece in bytes.chunks(PIECE) {
                 let message = FromRelay::Data(id, ByteBuf::from(piece));
-                if to_head.send(Outgoing { message, is_urgent }).await.is_err() {
+                if to_head.send(Outgoing { message, urgency }).await.is_err() {
                     // The head has gone, and its last frames may still be on their way down.
                     pending::<()>().await;
                 }

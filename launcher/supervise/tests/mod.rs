@@ -30,6 +30,8 @@ struct Simulation {
     actions: Vec<Action>,
     /// What agents answer when asked for a rank's stack. With `None` they do not answer.
     stacks: Option<StackOf>,
+    /// When the query began that `wait` has yet to answer.
+    last_query: Option<Duration>,
 }
 
 impl Simulation {
@@ -48,6 +50,7 @@ impl Simulation {
             per_host,
             actions: Vec::new(),
             stacks: Some(|_| None),
+            last_query: None,
         };
         (0..ranks)
             .for_each(|rank| sim.emit(rank, RunReport::Started { rank, pid: 100 + rank as i32 }));
@@ -58,6 +61,9 @@ impl Simulation {
         let actions = self.supervisor.handle(self.now, event);
         let wants_stacks =
             actions.iter().any(|it| matches!(it, Action::Broadcast(RunRequest::Stacks(_))));
+        if actions.contains(&Action::Broadcast(RunRequest::QueryRanks(self.now))) {
+            self.last_query = Some(self.now);
+        }
         self.actions.extend(actions);
         let Some(stack_of) = self.stacks.filter(|_| wants_stacks) else { return };
         for first in (0..self.supervisor.job.size()).step_by(self.per_host as usize) {
@@ -74,10 +80,15 @@ impl Simulation {
     }
 
     fn pass(&mut self, seconds: f64) {
+        self.pass_with(seconds, |_| ());
+    }
+
+    fn pass_with(&mut self, seconds: f64, after_tick: impl Fn(&mut Self)) {
         let end = self.now + Duration::from_secs_f64(seconds);
         while let Some(deadline) = self.supervisor.deadline().filter(|&it| it <= end) {
-            self.now = deadline;
+            self.now = deadline.max(self.now);
             self.feed(Event::Tick);
+            after_tick(self);
         }
         self.now = end;
     }
@@ -88,7 +99,12 @@ impl Simulation {
 
     /// Lets `seconds` pass, in which the ranks' pages do not change, and answers any query.
     fn wait(&mut self, seconds: f64, status: impl Fn(u32) -> RankStatus) {
-        self.pass(seconds);
+        let answer_query = |sim: &mut Self| {
+            if sim.last_query.take_if(|at| *at == sim.now).is_some() {
+                sim.answer(&status);
+            }
+        };
+        self.pass_with(seconds, answer_query);
         self.emit(
             0,
             RunReport::Heartbeat(HeartbeatStatus {
@@ -97,9 +113,7 @@ impl Simulation {
                 ..HeartbeatStatus::default()
             }),
         );
-        if self.actions.contains(&Action::Broadcast(RunRequest::QueryRanks(self.now))) {
-            self.answer(status);
-        }
+        answer_query(self);
     }
 
     fn answer(&mut self, status: impl Fn(u32) -> RankStatus) {

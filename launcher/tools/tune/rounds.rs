@@ -13,10 +13,10 @@ const MOST_SWEEPS: usize = 15;
 const ABOUT_THE_BEST: f64 = 1.04;
 /// Besides the selected one, only candidates within this factor of the best take part in those.
 const FINALIST_FACTOR: f64 = 1.15;
-/// After this many sweeps, a candidate retires if it takes `RETIRE_FACTOR` times the best one's time.
+/// After this many sweeps, a candidate retires if it took `RETIRE_FACTOR` times another's time in each.
 const RETIRE_SWEEPS: usize = 2;
 const RETIRE_FACTOR: f64 = 1.5;
-/// A median this far above the same candidate's best batch means that something interfered.
+/// A median this far above the same candidate's best batch of a sweep means that something interfered.
 const NOISY_FACTOR: f64 = 1.5;
 
 pub struct Rounds {
@@ -39,8 +39,9 @@ impl Rounds {
             let times: Vec<f64> = self.times();
             let best: f64 = times.iter().copied().fold(f64::INFINITY, f64::min);
             running.retain(|&it| {
-                let is_final: bool = sweeps >= SWEEPS && it > 0;
-                times[it] <= best * if is_final { FINALIST_FACTOR } else { RETIRE_FACTOR }
+                let is_finalist: bool =
+                    sweeps < SWEEPS || it == 0 || times[it] <= best * FINALIST_FACTOR;
+                is_finalist && !self.is_always_slow(it)
             });
             let is_settled: bool = times[0] <= best * ABOUT_THE_BEST;
             if running.len() < 2 || sweeps >= if is_settled { SWEEPS } else { MOST_SWEEPS } {
@@ -71,21 +72,29 @@ impl Rounds {
             b.len().cmp(&a.len()).then(median_of(a).total_cmp(&median_of(b)))
         };
         let leader = self.seconds.iter().min_by(longest_then_fastest).expect("one is selected");
-        let in_sweep =
-            |(own, its): (&[f64], &[f64])| median(own.iter().zip(its).map(|(own, its)| own / its));
-        let ratio = |own: &Vec<f64>| {
-            let sweeps = own.chunks(ROUNDS_IN_SWEEP).zip(leader.chunks(ROUNDS_IN_SWEEP));
-            trimmed_mean(sweeps.map(in_sweep).collect())
-        };
+        let ratio = |own: &Vec<f64>| trimmed_mean(ratios_by_sweep(own, leader).collect());
         self.seconds.iter().map(|own| median_of(leader) * ratio(own)).collect()
     }
 
-    pub fn is_noisy(&self) -> bool {
-        self.seconds.iter().any(|seconds| {
-            let typical: f64 = median(seconds.iter().copied());
-            seconds.iter().any(|fast| typical > fast * NOISY_FACTOR)
-        })
+    /// One disturbed sweep must not retire a candidate.
+    fn is_always_slow(&self, candidate: usize) -> bool {
+        let own: &[f64] = &self.seconds[candidate];
+        let mut rivals = self.seconds.iter().filter(|it| it.len() == own.len());
+        rivals.any(|other| ratios_by_sweep(own, other).all(|it| it > RETIRE_FACTOR))
     }
+
+    /// Whether a candidate's batches are far apart in most sweeps. Between sweeps its buffers differ.
+    pub fn is_noisy(&self) -> bool {
+        let spread = |sweep: &[f64]| {
+            median(sweep.iter().copied()) / sweep.iter().copied().fold(f64::INFINITY, f64::min)
+        };
+        self.seconds.iter().any(|it| median(it.chunks(ROUNDS_IN_SWEEP).map(spread)) > NOISY_FACTOR)
+    }
+}
+
+fn ratios_by_sweep(own: &[f64], other: &[f64]) -> impl Iterator<Item = f64> {
+    let sweeps = own.chunks(ROUNDS_IN_SWEEP).zip(other.chunks(ROUNDS_IN_SWEEP));
+    sweeps.map(|(own, other)| median(own.iter().zip(other).map(|(own, other)| own / other)))
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
@@ -141,6 +150,17 @@ mod tests {
         assert_eq!(slow_until(usize::MAX), (vec![125, 100], vec![MOST_SWEEPS; 2]));
         let (_, sweeps) = measure(4, |candidate, _, _| [1.25, 1.0, 1.2, 1.1][candidate]);
         assert_eq!(sweeps, [MOST_SWEEPS, MOST_SWEEPS, SWEEPS, MOST_SWEEPS]);
+    }
+
+    #[test]
+    fn one_disturbed_sweep_retires_no_candidate() {
+        for disturbed in [0, 1] {
+            let (times, sweeps) = measure(2, |candidate, sweep, _| {
+                [1.0, 1.25][candidate]
+                    * if (candidate, sweep) == (0, disturbed) { 8.0 } else { 1.0 }
+            });
+            assert_eq!((times, sweeps), (vec![100, 125], vec![SWEEPS; 2]));
+        }
     }
 
     #[test]

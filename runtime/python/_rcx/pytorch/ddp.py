@@ -19,9 +19,11 @@ def _is_served_by_rcx(model: Any) -> bool:
     from .backends import Backend, ProcessGroup
 
     group = model.process_group
-    return isinstance(group, ProcessGroup) or isinstance(
-        group._get_backend(torch.device(model.device_type)), Backend
-    )
+    if isinstance(group, ProcessGroup):
+        return True
+    backend = group._get_backend(torch.device(model.device_type))
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps a back end.
+    return isinstance(getattr(backend, "wrapped_pg", backend), Backend)
 
 
 @functools.cache
