@@ -71,26 +71,30 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let mut report: Report = Report::new(args.json);
     let (code, results) = tune::measure(job, &mut report)?;
     if code != 0 {
+        store.inspect(|_| log::say("the tuning did not finish, so nothing was saved"));
         return Ok(ExitCode::from(code));
     }
     store.as_ref().map(|store| results.save(store, target.ranks(), memory)).transpose()?;
     let measurements = &results.measurements;
-    let saved = store.as_ref().map(Store::path);
-    report.finish(target.ranks(), memory, data_type(args.data_type, memory), measurements, saved);
+    let (saved, data_type) = (store.as_ref().map(Store::path), data_type(args.data_type, memory));
+    report.finish(target.ranks(), memory, data_type, measurements, saved);
 
-    let noisy: usize = measurements.iter().filter(|it| it.is_noisy).count();
-    if noisy * 4 > measurements.len() {
+    let (all, noisy) = (measurements.len(), measurements.iter().filter(|it| it.is_noisy).count());
+    if noisy * 4 > all {
         log::warn(format_args!(
-            "times varied widely in {noisy} of {} measurements; tune while the hosts are idle, or \
-             raise --batch-time",
-            measurements.len()
+            "times varied widely in {noisy} of {all} measurements, so the result may be worse than \
+             no tuning\nRun this again while the hosts are idle, or with a longer --batch-time."
         ));
     }
     let slow: usize = measurements.iter().filter(|it| it.slowdown() > TOLERANCE).count();
-    let finding: String = format!(
-        "the selected algorithm was over 10% slower than the best in {slow} of {} measurements",
-        measurements.len()
-    );
+    let finding: String = match slow {
+        0 => format!(
+            "in {data_type}, the selected algorithm was within 10% of the best in all {all} measurements"
+        ),
+        _ => format!(
+            "in {data_type}, the selected algorithm was over 10% slower than the best in {slow} of {all} measurements"
+        ),
+    };
     match store {
         None if slow > 0 => return Err(failed(format!("{finding}; run this without --check"))),
         None => log::say(finding),

@@ -17,6 +17,10 @@ const SETTLED: Duration = Duration::from_secs(1);
 const SETTLED_IN_ORDER: Duration = Duration::from_secs(4);
 /// A rank that moves data, as for a checkpoint, is waited for up to this many times the stall timeout.
 pub const CHECKPOINT_FACTOR: u32 = 6;
+const STALLED_START: Duration = Duration::from_secs(30);
+/// A query is followed by a pause of so many times its length, so that slow hosts are left to work.
+const PAUSE_FACTOR: u32 = 3;
+const LONGEST_REST: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A host that does not answer a query is usually declared lost before this.
@@ -46,8 +50,8 @@ pub struct StallDetector {
     /// The current query: when it began, and the hosts that have not answered.
     query: Option<(Duration, BTreeSet<usize>)>,
     next_query: Duration,
-    /// When a rank was last spawned.
-    pub last_start: Option<Duration>,
+    /// How many ranks have been spawned, and when the last one was.
+    spawned: (u32, Duration),
     /// By host: the communicator for which it reports a mismatch, and since when.
     mismatches: BTreeMap<usize, (u64, Duration)>,
     /// The hosts whose ranks cannot report that they wait.
@@ -72,7 +76,7 @@ impl StallDetector {
             keep_going: policy.keep_going,
             query: None,
             next_query: now,
-            last_start: None,
+            spawned: (0, now),
             mismatches: BTreeMap::new(),
             watched: BTreeSet::new(),
             warned: BTreeSet::new(),
@@ -90,6 +94,18 @@ impl StallDetector {
     pub fn forget(&mut self, host: usize) {
         self.query.take_if(|(_, pending)| pending.contains(&host));
         self.watched.remove(&host);
+    }
+
+    pub fn rank_started(&mut self, now: Duration) {
+        self.spawned = (self.spawned.0 + 1, now);
+    }
+
+    /// While ranks are still being spawned it is plain what the others wait for, and a query would hold
+    /// up the agents that spawn them. A start that has stalled is queried in time for the warning.
+    pub fn is_starting(&self, now: Duration, job: &JobState) -> bool {
+        let (count, last) = self.spawned;
+        let settled = SETTLED.max(STALLED_START * u32::from(count < job.size()));
+        now < last + self.limit.map_or(settled, |limit| settled.min(limit / 10))
     }
 
     pub fn unseen_calls(&mut self) -> Option<Action> {
@@ -133,12 +149,8 @@ impl StallDetector {
         }
         self.mismatches.remove(&host);
         let waited = heartbeat.longest_wait;
-        // While ranks are still being spawned it is plain what the others wait for, and a query
-        // would hold up the agents that spawn them.
-        let is_starting =
-            self.last_start.is_some_and(|at| self.thresholds().all(|it| now < at + it));
         let is_due = self.next_query <= now
-            && !is_starting
+            && !self.is_starting(now, job)
             && self.thresholds().any(|threshold| threshold <= waited)
             && !waited.is_zero();
         if is_due && self.query.is_none() {
@@ -188,6 +200,8 @@ impl StallDetector {
     ) -> Option<Detection> {
         self.query.as_mut().filter(|(began, _)| *began <= asked)?.1.remove(&host);
         let (began, _) = self.query.take_if(|(_, pending)| pending.is_empty())?;
+        self.next_query =
+            self.next_query.max(now + (PAUSE_FACTOR * (now - began)).min(LONGEST_REST));
         self.judge(now, now - began, job, actions)
     }
 

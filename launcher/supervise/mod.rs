@@ -221,7 +221,7 @@ impl Supervisor {
     fn on_report(&mut self, host: usize, report: RunReport) {
         match report {
             RunReport::Started { rank, pid } => {
-                self.detector.last_start = Some(self.now);
+                self.detector.rank_started(self.now);
                 self.job.started(rank, pid)
             }
             RunReport::Exited(rank, exit) => {

@@ -72,7 +72,7 @@ impl Supervisor {
         let Some(hang) = self.stacks.hang.as_mut().filter(|_| self.phase == Phase::Running) else {
             return;
         };
-        if self.stacks.pending.is_some() {
+        if self.stacks.pending.is_some() || self.detector.is_starting(self.now, &self.job) {
             let pause = hang.interval();
             return self.set(Timer::Hang, pause);
         }

@@ -110,3 +110,27 @@ fn by_default_a_stall_in_an_observed_library_only_warns() {
     assert!(warning.starts_with("rank 3 on host2 never entered allreduce 42"), "{warning}");
     assert!(!sim.supervisor.is_stopping());
 }
+
+#[test]
+fn neither_a_job_that_is_starting_nor_one_that_answers_slowly_is_kept_busy_with_queries() {
+    let mut sim = Simulation::new();
+    let job = JobState::new(vec!["host1".into(), "host2".into()], [0, 0, 1, 1].into_iter());
+    sim.supervisor = Supervisor::new(Policy::default(), job, Duration::ZERO);
+    let is_queried_after = |sim: &mut Simulation, seconds: f64| {
+        sim.pass(seconds);
+        let (uses_library, longest_wait) = (true, sim.now);
+        let heartbeat = HeartbeatStatus { uses_library, longest_wait, ..Default::default() };
+        sim.emit(0, RunReport::Heartbeat(heartbeat));
+        sim.last_query.take().is_some()
+    };
+    (0..3).for_each(|rank| sim.emit(rank, RunReport::Started { rank, pid: 100 }));
+    assert!(!is_queried_after(&mut sim, 20.0));
+    assert!(is_queried_after(&mut sim, 11.0));
+    sim.pass(4.0);
+    sim.answer(|_| at(4, 41, 41));
+    // A silent job is queried for that reason too.
+    sim.feed(Event::Output);
+    sim.last_query = None;
+    assert!(!is_queried_after(&mut sim, 11.0));
+    assert!(is_queried_after(&mut sim, 1.0));
+}
