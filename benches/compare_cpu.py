@@ -76,6 +76,9 @@ def options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=21, help="default: 21")
     parser.add_argument("--rcx", type=Path, help="default: a release build of this checkout")
     parser.add_argument("--write", action="store_true", help="all cases, into the pages of results")
+    parser.add_argument(
+        "--write-cores", action="store_true", help="the cases given, into the tables for many cores"
+    )
     chosen = parser.parse_args()
     if unknown := set(chosen.ops) - {*OPS, "buffers", "types"}:
         parser.error(f"there is no op {min(unknown)}; use {', '.join(OPS)}, buffers or types")
@@ -176,22 +179,26 @@ def beside_itself(
     return tables
 
 
-def write(found: dict[Case, Findings], own: dict[str, str], versions: str) -> None:
+def write_cases(block: str, found: dict[Case, Findings], versions: str, plots: list[str]) -> None:
     summary = [["f32", "Geometric mean", "Worst", "At"]]
     for case, it in found.items():
         worst = min(it.speed_ups, key=it.speed_ups.__getitem__)
         ratios = [f"{ratio:.2f}x" for ratio in (it.mean, it.speed_ups[worst])]
         summary.append([case.title, *ratios, size_label(worst)])
+    write_block(
+        block, "\n\n".join([f"On {hardware()}, beside {versions}:", table(summary), *plots])
+    )
+    details = [f"#### {case.title}\n\n{table(it.rows)}" for case, it in found.items()]
+    write_block(f"{block}-times", "\n\n".join(details))
+
+
+def write(found: dict[Case, Findings], own: dict[str, str], versions: str) -> None:
     series = {case.title: it.speed_ups for case, it in found.items()}
     sums = {title: it for title, it in series.items() if title.startswith("allreduce")}
     others = {title: it for title, it in series.items() if title not in sums}
     title = "Speed-up over the fastest of Open MPI, MPICH and Gloo"
     pictures = [plot("cpu-allreduce", title, sums), plot("cpu-others", title, others)]
-    write_block(
-        "cpu", "\n\n".join([f"On {hardware()}, beside {versions}:", table(summary), *pictures])
-    )
-    details = [f"#### {case.title}\n\n{table(it.rows)}" for case, it in found.items()]
-    write_block("cpu-times", "\n\n".join(details))
+    write_cases("cpu", found, versions, pictures)
     for name, text in own.items():
         write_block(f"cpu-{name}", text)
 
@@ -209,6 +216,9 @@ def main() -> int:
         found = measure(cases, libraries, chosen)
     if chosen.write:
         write(found, own, libraries.versions())
+        return 0
+    if chosen.write_cores:
+        write_cases("cpu-cores", found, libraries.versions(), [])
         return 0
     return int(any(ratio < 1 for it in found.values() for ratio in it.speed_ups.values()))
 
