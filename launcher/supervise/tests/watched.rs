@@ -114,7 +114,7 @@ fn by_default_a_stall_in_an_observed_library_only_warns() {
 #[test]
 fn neither_a_job_that_is_starting_nor_one_that_answers_slowly_is_kept_busy_with_queries() {
     let mut sim = Simulation::new();
-    let job = JobState::new(vec!["host1".into(), "host2".into()], [0, 0, 1, 1].into_iter());
+    let job = JobState::new(vec!["host1".into(), "host2".into()], [0, 0, 1, 1]);
     sim.supervisor = Supervisor::new(Policy::default(), job, Duration::ZERO);
     let is_queried_after = |sim: &mut Simulation, seconds: f64| {
         sim.pass(seconds);
