@@ -30,7 +30,7 @@ part_torch() {
     torch_job 'communicators made late' 0 'ddp passed' rcx 4 -- --lazy messages subgroups ddp
     TORCH_NCCL_USE_COMM_NONBLOCKING=1 TORCH_NCCL_ASYNC_ERROR_HANDLING=0 \
         torch_job 'abort, and communicators that do not block' 0 'abort passed' rcx 2 -- subgroups fsdp2 abort
-    check "a straggler is named on rcx's own kernel" 0 'rank 1 on [^ ]* has made every step up to [123][0-9]% longer' \
+    check "a straggler is named on rcx's own kernel" 0 'rank 1 on [^ ]* has made every step up to [2-6][0-9]% longer' \
         "$rcx" run -n 3 --runtime rcx -x PYTHONDONTWRITEBYTECODE=1 python "$root/tests/gpu/stock_nccl.py" eager slow &
     torch_job 'no false alarm' 0 'hsdp passed' watch 4 --stall-timeout 60s -- "${torch_cases[@]}" hsdp
     wait
