@@ -104,7 +104,7 @@ impl StallDetector {
     /// up the agents that spawn them. A start that has stalled is queried in time for the warning.
     pub fn is_starting(&self, now: Duration, job: &JobState) -> bool {
         let (count, last) = self.spawned;
-        let settled = SETTLED.max(STALLED_START * u32::from(count < job.size()));
+        let settled = if count < job.size() { STALLED_START } else { SETTLED };
         now < last + self.limit.map_or(settled, |limit| settled.min(limit / 10))
     }
 

@@ -223,8 +223,11 @@ impl AgentConn {
     /// `None` while a relay gathers the heartbeats. Otherwise the silence at which it stopped, which
     /// is zero without a relay.
     fn relayed_silence(&self) -> Option<Duration> {
-        let gathering = self.wire.as_ref().and_then(|wire| wire.gathering.as_ref());
-        gathering.map_or(Some(Duration::ZERO), Gathering::silence)
+        self.gathering().map_or(Some(Duration::ZERO), Gathering::silence)
+    }
+
+    fn gathering(&self) -> Option<&Gathering> {
+        self.wire.as_ref()?.gathering.as_ref()
     }
 
     async fn on_transfer(&mut self, transfer: Transfer) -> Option<End> {

@@ -159,9 +159,8 @@ impl AgentConn {
         let (silence, limit) = (self.liveness.silence(), self.context.connector.timeout);
         let half = limit.map_or(Duration::MAX, |limit| limit / 2);
         // A new connection's relay may fall silent too.
-        let gathering = self.wire.as_ref().and_then(|wire| wire.gathering.as_ref());
-        let has_silent_relay =
-            self.outage.connecting.is_none() && gathering.is_some_and(Gathering::is_link_silent);
+        let has_silent_relay = self.outage.connecting.is_none()
+            && self.gathering().is_some_and(Gathering::is_link_silent);
         if silence >= half.min(RECONNECT_AFTER) && (self.outage.tries == 0 || has_silent_relay) {
             self.reconnect();
         }

@@ -126,13 +126,12 @@ impl Login {
 /// Drops from the relay's list what the head's lacks. The two may have different versions of ssh, so
 /// the head's list is not simply taken over.
 fn limit_algorithms(config: &mut Config, key: &str, heads: &str) -> io::Result<()> {
-    let Some(own) = config.get(key).filter(|_| config.has_command) else {
+    if !config.has_command {
         // libssh2 passes over the names that it does not know.
-        if !config.has_command {
-            config.overrule(key, heads);
-        }
+        config.overrule(key, heads);
         return Ok(());
-    };
+    }
+    let Some(own) = config.get(key) else { return Ok(()) };
     let (mut common, others): (Vec<&str>, Vec<&str>) =
         own.split(',').partition(|&name| allowed(heads, vec![name]).contains(&name));
     if common.is_empty() {

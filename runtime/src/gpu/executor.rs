@@ -198,7 +198,7 @@ impl GpuExecutor {
 
         let _launching = freeing::hold_off(self.comm.shares_process);
         let Self { comm, order, plans, timer, .. } = self;
-        let mut timed = timer.as_mut().map(Timer::next_group).unwrap_or_default();
+        let mut timed = timer.as_ref().map(Timer::next_group).unwrap_or_default();
         let enqueue = || {
             for item in &items {
                 if let Item::Work { stored: Some(index), .. } = item {

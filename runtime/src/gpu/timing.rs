@@ -39,7 +39,6 @@ impl TimedLaunches {
 
 pub(super) struct Timer {
     tracer: Tracer,
-    last_group: u64,
     collector: Arc<Mutex<Collector>>,
     is_stopped: Arc<AtomicBool>,
     thread: JoinHandle<()>,
@@ -57,16 +56,16 @@ impl Timer {
                 thread::park_timeout((idle / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
             }
         })?;
-        Ok(Self { tracer, last_group: 0, collector, is_stopped, thread, forks: forks() })
+        Ok(Self { tracer, collector, is_stopped, thread, forks: forks() })
     }
 
     pub fn entered(&self, calls: &[Scheduled]) {
         self.tracer.push(traced(calls).map(Step::Enqueued), Duration::ZERO);
     }
 
-    pub fn next_group(&mut self) -> TimedLaunches {
-        self.last_group += 1;
-        TimedLaunches { group: self.last_group, count: 0 }
+    /// [`Self::launched`] must follow before the next call.
+    pub fn next_group(&self) -> TimedLaunches {
+        TimedLaunches { group: lock(&self.collector).last_group + 1, count: 0 }
     }
 
     pub fn launched(&self, launches: TimedLaunches, calls: &[Scheduled], is_captured: bool) {
