@@ -177,7 +177,9 @@ pub(crate) fn of_direct_path(shots: u32, ranks: u32, memory: Memory, request: &R
 /// The largest block that one shot reduces faster than two.
 pub(crate) fn one_shot_limit(ranks: u32, memory: Memory) -> u64 {
     match memory {
-        Memory::Host => 32 * 1024 / u64::from(ranks),
+        // Between two ranks, a second shot moves no fewer bytes.
+        Memory::Host if ranks <= 2 => 16 * 1024,
+        Memory::Host => 8 * 1024 / u64::from(ranks),
         Memory::Device if ranks <= 2 => 2 * 1024 * 1024,
         Memory::Device if ranks <= 4 => 128 * 1024,
         Memory::Device => 64 * 1024,

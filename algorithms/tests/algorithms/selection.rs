@@ -18,6 +18,16 @@ fn name(selector: &Selector, collective: Collective, count: usize) -> String {
 }
 
 #[test]
+fn on_cpus_the_second_shot_starts_earlier_the_more_ranks_there_are() {
+    for (ranks, last_count) in [(2, 4096), (4, 512), (16, 128)] {
+        let (nodes, (preferences, _)) = (NodeMap::uniform(1, ranks), preferences(""));
+        let selector = Selector::new(nodes, Memory::Host, true, vec![], preferences).unwrap();
+        let names = [last_count, last_count + 1].map(|count| name(&selector, AllReduce, count));
+        assert_eq!(names, ["one-shot", "two-shot"]);
+    }
+}
+
+#[test]
 fn a_file_is_chosen_by_collective_ranks_size_and_divisibility() {
     let ring = generated(Generator::Ring, AllReduce, 3, 0).for_sizes(24..=96).to_string();
     let gather = generated(Generator::Ring, AllGather, 3, 0).for_sizes(24..=24).to_string();

@@ -15,6 +15,10 @@ use super::{Task, small_broadcast};
 use crate::Result;
 use crate::base::lock_free::SLOT_BYTES;
 
+/// Up to this many bytes in all, a copy for each peer is written faster than one slot, whose lines
+/// the readers still hold.
+const MOST_COPIED_FOR_PEERS: usize = 4096;
+
 #[derive(Clone, Copy, PartialEq)]
 enum BufferKind {
     Inline,
@@ -151,10 +155,15 @@ impl<'a> OneShot<'a> {
     #[inline]
     fn new(task: &'a Task<'a>) -> Self {
         let blocks = task.collective.input_blocks(task.ranks) as usize;
+        let peers = task.ranks as usize - 1;
         let kind = match task.collective {
             _ if task.block_bytes * blocks <= INLINE_BYTES => BufferKind::Inline,
             Collective::Broadcast => BufferKind::Slot,
-            Collective::AllReduce | Collective::AllGather if task.ranks > 2 => BufferKind::Slot,
+            Collective::AllReduce | Collective::AllGather
+                if peers > 1 && task.block_bytes * peers > MOST_COPIED_FOR_PEERS =>
+            {
+                BufferKind::Slot
+            }
             _ => BufferKind::Pair,
         };
         Self { task, kind, has_block_per_rank: blocks > 1, output_stores: StoreMode::Cached }
