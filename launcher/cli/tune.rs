@@ -82,8 +82,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let (all, noisy) = (measurements.len(), measurements.iter().filter(|it| it.is_noisy).count());
     if noisy * 4 > all {
         log::warn(format_args!(
-            "times varied widely in {noisy} of {all} measurements, so the result may be worse than \
-             no tuning\nRun this again while the hosts are idle, or with a longer --batch-time."
+            "times varied widely in {noisy} of {all} measurements, so those show only large \
+             differences\nRun this again while the hosts are idle, or with a longer --batch-time."
         ));
     }
     let slow: usize = measurements.iter().filter(|it| it.slowdown() > TOLERANCE).count();

@@ -38,7 +38,8 @@ fn assert_the_best_is_selected(tuning: &Value, later: &Value) {
         let mut candidates = measured["candidates"].as_array().unwrap().iter();
         let given = candidates.find(|it| original(it) == original(&later["selected"])).unwrap();
         let time = |it: &Value| it["time_us"].as_f64().unwrap();
-        assert!(time(given) <= 1.1 * time(&measured["best"]), "{later} after {measured}");
+        let tolerance = if measured["noisy"] == true { 1.5 } else { 1.1 };
+        assert!(time(given) <= tolerance * time(&measured["best"]), "{later} after {measured}");
     }
 }
 
@@ -133,6 +134,7 @@ fn what_could_not_be_saved_is_refused_before_measuring() {
     for (flags, message) in [
         ("-n 1", "tune two or more"),
         ("-n 2 -b 1M -e 1K", "lower -b or raise -e"),
+        ("-n 2 --out index.txt", "index.txt is a file; name a directory"),
         ("-n 2 --out index.txt/below", "cannot write in index.txt/below"),
         ("-n 2 --out .", "index.txt has no rules, and would be overwritten"),
     ] {

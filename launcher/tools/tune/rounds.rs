@@ -17,7 +17,7 @@ const FINALIST_FACTOR: f64 = 1.15;
 const RETIRE_SWEEPS: usize = 2;
 const RETIRE_FACTOR: f64 = 1.5;
 /// A median this far above the same candidate's best batch of a sweep means that something interfered.
-const NOISY_FACTOR: f64 = 1.5;
+pub const NOISY_FACTOR: f64 = 1.5;
 
 pub struct Rounds {
     /// For each candidate, the seconds of one call in each round so far. The first is the selected one.

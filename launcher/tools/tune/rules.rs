@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use rcx_algorithms::{Basis, Choice, Memory, Rule};
 
+use super::rounds::NOISY_FACTOR;
 use super::{Measurement, Time};
 
 /// The previous size's winner stays if it is within this factor of the best, so that noise does not
@@ -47,11 +48,19 @@ fn winners(
         let times = || measurement.times.iter().filter(|time| may_win(&time.choice));
         let Some(best) = times().min_by(|a, b| a.seconds.total_cmp(&b.seconds)) else { continue };
         let is_close = |time: &Time| time.seconds <= best.seconds * TIE;
-        match ranges.last_mut() {
-            Some((range, held)) if times().any(|it| it.choice == **held && is_close(it)) => {
-                *range = *range.start()..=end;
+        let (selected, previous) = (measurement.selected(), ranges.last().map(|it| it.1));
+        // Noise must not replace a rule that was measured on quiet hosts.
+        let is_undecided: bool =
+            measurement.is_noisy && selected.seconds <= best.seconds * NOISY_FACTOR;
+        let winner: &Time = match is_undecided && may_win(&selected.choice) {
+            true => selected,
+            false => {
+                times().find(|it| Some(&it.choice) == previous && is_close(it)).unwrap_or(best)
             }
-            _ => ranges.push((start..=end, &best.choice)),
+        };
+        match ranges.last_mut() {
+            Some((range, held)) if **held == winner.choice => *range = *range.start()..=end,
+            _ => ranges.push((start..=end, &winner.choice)),
         }
         start = end + 1;
     }
@@ -106,6 +115,18 @@ mod tests {
         ];
         let rules = from_measurements(&series, 4, Memory::Host);
         assert_eq!(ranges(&rules), ["16..=128 one-shot", "129..=256 a.xml", "129..=256 ring"]);
+    }
+
+    #[test]
+    fn a_noisy_measurement_changes_the_selection_only_for_a_gain_beyond_its_noise() {
+        let noisy = |bytes, seconds| Measurement {
+            is_noisy: true,
+            ..measured(bytes, &[("one-shot", seconds), ("ring", 1.0)])
+        };
+        let series =
+            [measured(16, &[("one-shot", 1.4), ("ring", 1.0)]), noisy(64, 1.4), noisy(256, 1.6)];
+        let rules = from_measurements(&series, 4, Memory::Host);
+        assert_eq!(ranges(&rules), ["16..=32 ring", "33..=128 one-shot", "129..=256 ring"]);
     }
 
     #[test]

@@ -26,6 +26,10 @@ pub struct Store {
 impl Store {
     /// Checks before measuring that the result can be saved.
     pub fn open(path: PathBuf) -> Result<Self> {
+        if path.is_file() {
+            let path = path.display();
+            return Err(Error::usage(format!("{path} is a file; name a directory with --out")));
+        }
         let store: Self = Self { path };
         let probe =
             fs::create_dir_all(&store.path).and_then(|()| NamedTempFile::new_in(&store.path));
