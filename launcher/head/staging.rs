@@ -1,6 +1,8 @@
 //! The head's side of `--stage`: offers the files to the agents, sends those that they want and
 //! shows the progress.
 
+use std::collections::BTreeSet;
+
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::setup::{Result, SetupError, recv, unexpected_reply};
@@ -37,7 +39,8 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
         awaited += job.hosts.len();
     }
     let bar = progress_bar("staging");
-    let (mut files, mut unanswered_offers, mut unsent) = (0_u64, awaited, Vec::new());
+    let (mut unanswered_offers, mut unsent) = (awaited, Vec::new());
+    let (mut files, mut hosts) = (BTreeSet::new(), BTreeSet::new());
     while awaited > 0 {
         let (host, SetupReply::Stage(answer)) = recv(agents).await? else {
             return Err(unexpected_reply());
@@ -62,7 +65,8 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
                         ));
                         return Err(SetupError { host: Some(host), error });
                     }
-                    files += 1;
+                    files.insert(index);
+                    hosts.insert(host);
                     bar.inc_length(manifest.entries[index].stamp.map_or(0, |it| it.size));
                     agents.to(host).send_file(manifest.sources[index].clone(), name);
                     agents.to(host).send(SetupRequest::Stage(ToReceiver::Commit(index)));
@@ -79,6 +83,9 @@ pub async fn stage(agents: &mut AgentPool, job: &Job) -> Result<Option<String>> 
             }
         }
     }
-    let note = || format!("staged {} ({})", counted(files, "file"), HumanBytes(bar.position()));
-    Ok((files > 0).then(note))
+    Ok((!files.is_empty()).then(|| {
+        let [files, hosts] =
+            [(files, "file"), (hosts, "host")].map(|(it, noun)| counted(it.len() as u64, noun));
+        format!("staged {files} to {hosts} ({} in all)", HumanBytes(bar.position()))
+    }))
 }

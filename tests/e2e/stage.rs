@@ -41,11 +41,11 @@ fn staging_copies_what_changed_and_leaves_the_users_files_alone() {
     assert_eq!(cluster.sh(1, "cd ~/job/data; stat -c %a nothing empty"), "600\n700\n");
 
     cluster.sh(0, "echo second >~/job/data/'a b'");
-    assert_copies_match(run().says("staged 2 files (14 B)"));
+    assert_copies_match(run().says("staged 1 file to 2 hosts (14 B in all)"));
 
     // An equal file of the user's is compared once, and then known.
     cluster.sh(2, "touch -d yesterday ~/job/data/big");
-    assert_copies_match(run().says("staged 1 file"));
+    assert_copies_match(run().says("staged 1 file to 1 host"));
     assert!(!run().success().stderr.contains("staged"));
 
     cluster.sh(2, &same_size_and_time("sekond"));
