@@ -127,8 +127,9 @@ struct Tracks {
     /// A collective that is queued behind another is drawn from that one's end.
     busy_until: u64,
     on_gpu: VecDeque<Span>,
-    /// The times of the last group on the GPU, once there was one.
-    last_on_gpu: Option<Range<u64>>,
+    has_gpu_track: bool,
+    /// The times of the last group on the GPU.
+    last_on_gpu: Range<u64>,
 }
 
 struct Span {
@@ -205,8 +206,18 @@ impl Timeline {
                 tracks.collectives.iter_mut().find(is_it).into_iter().for_each(|it| it.start = now);
                 return Ok(());
             }
-            Step::Enqueued(_) | Step::Captured(_) | Step::Ran(..) => {
-                return self.add_on_gpu(tracks, step, now);
+            Step::Enqueued(_) => {
+                tracks.on_gpu.push_back(Span { step, start: now });
+                return self.name_gpu_track(tracks);
+            }
+            // The call does not run now, and a replay will give its times.
+            Step::Captured(call) => {
+                let index = tracks.on_gpu.iter().rposition(|it| it.step == Step::Enqueued(call));
+                index.map(|index| tracks.on_gpu.remove(index));
+                return Ok(());
+            }
+            Step::Ran(call, nanoseconds) => {
+                return self.add_on_gpu(tracks, call, now.saturating_sub(nanoseconds)..now);
             }
             Step::Ready => 0,
             Step::Finished(number) => number,
@@ -220,31 +231,32 @@ impl Timeline {
         Ok(())
     }
 
-    fn add_on_gpu(&mut self, tracks: &mut Tracks, step: Step, now: u64) -> io::Result<()> {
-        if tracks.last_on_gpu.is_none() {
-            let name = format!("communicator {} on the GPU", tracks.number / TRACKS);
-            self.name("thread_name", tracks.rank, tracks.number + 2, &name)?;
+    fn name_gpu_track(&mut self, tracks: &mut Tracks) -> io::Result<()> {
+        if std::mem::replace(&mut tracks.has_gpu_track, true) {
+            return Ok(());
         }
-        let last = tracks.last_on_gpu.get_or_insert_default();
-        let (Step::Captured(call) | Step::Ran(call, _)) = step else {
-            tracks.on_gpu.push_back(Span { step, start: now });
-            return Ok(());
-        };
-        let is_open = |span: &Span| span.step == Step::Enqueued(call);
-        let Step::Ran(_, nanoseconds) = step else {
-            tracks.on_gpu.iter().rposition(is_open).map(|index| tracks.on_gpu.remove(index));
-            return Ok(());
-        };
+        let name = format!("communicator {} on the GPU", tracks.number / TRACKS);
+        self.name("thread_name", tracks.rank, tracks.number + 2, &name)
+    }
+
+    fn add_on_gpu(
+        &mut self,
+        tracks: &mut Tracks,
+        call: GpuCall,
+        ran: Range<u64>,
+    ) -> io::Result<()> {
+        self.name_gpu_track(tracks)?;
+        let (step, last) = (Step::Enqueued(call), &mut tracks.last_on_gpu);
         // A replay has no open span. A call whose times were lost leaves one, which is dropped here.
-        if let Some(index) = tracks.on_gpu.iter().position(is_open) {
+        if let Some(index) = tracks.on_gpu.iter().position(|it| it.step == step) {
             tracks.on_gpu.drain(..=index);
         }
         // The calls of a group share their times. A corrected clock must not make groups overlap.
-        if now != last.end {
-            *last = now.saturating_sub(nanoseconds).max(last.end)..now.max(last.end);
+        if ran.end != last.end {
+            *last = ran.start.max(last.end)..ran.end.max(last.end);
         }
         let Range { start, end } = *last;
-        self.span(tracks, &Span { step: Step::Enqueued(call), start }, Some(end))
+        self.span(tracks, &Span { step, start }, Some(end))
     }
 
     fn name(&mut self, kind: &str, rank: u32, track: usize, name: &str) -> io::Result<()> {
@@ -261,9 +273,9 @@ impl Timeline {
             }
             _ => (span.call().map_or("init", |call| call.name()), None),
         };
-        let (track, start) = match (span.step, &tracks.last_on_gpu) {
-            (Step::Enqueued(_), Some(last)) if end.is_none() => (2, span.start.max(last.end)),
-            (Step::Enqueued(_), _) => (2, span.start),
+        let (track, start) = match span.step {
+            Step::Enqueued(_) if end.is_none() => (2, span.start.max(tracks.last_on_gpu.end)),
+            Step::Enqueued(_) => (2, span.start),
             _ if peer.is_some() => (1, span.start),
             _ => (0, span.start.max(tracks.busy_until)),
         };
