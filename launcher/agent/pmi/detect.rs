@@ -1,12 +1,11 @@
 //! Tells `server` whether a program needs PMI-1 or PMIx, from the libraries that it would load.
 
-use std::cell::{LazyCell, RefCell};
+use std::cell::RefCell;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{ChildStdout, Stdio};
-use std::rc::Rc;
 
 use crate::agent::rank_env::RankEnv;
 use crate::protocol::FileStamp;
@@ -78,32 +77,45 @@ fn starts_with<const N: usize>(file: &Path, magic: &[u8; N]) -> bool {
 
 /// The shared libraries that an executable loads.
 fn libraries(executable: &Path, env: &RankEnv) -> Vec<PathBuf> {
-    listing(executable, env).map(|it| it.to_vec()).unwrap_or_default()
+    with_listing(executable, env, Listing::paths).unwrap_or_default()
 }
 
 /// Has the executable's libraries listed in the background, for [`linked`] to find later.
 pub fn start_listing(executable: &Path, env: &RankEnv) {
-    listing(executable, env);
+    with_listing(executable, env, |_| ());
 }
 
-/// The loader's answer, which is awaited at its first use.
-type Listing = LazyCell<Vec<PathBuf>, Box<dyn FnOnce() -> Vec<PathBuf>>>;
+/// The loader's answer.
+enum Listing {
+    Asked(ChildStdout),
+    Read(Vec<PathBuf>),
+}
+
+impl Listing {
+    /// Waits for the answer at its first use.
+    fn paths(&mut self) -> Vec<PathBuf> {
+        let paths = match self {
+            Self::Asked(answer) => read_paths(answer),
+            Self::Read(paths) => return paths.clone(),
+        };
+        *self = Self::Read(paths.clone());
+        paths
+    }
+}
 
 /// Asking takes a process, so the answer is kept for later attempts, until the file changes.
-fn listing(executable: &Path, env: &RankEnv) -> Option<Rc<Listing>> {
+fn with_listing<T>(executable: &Path, env: &RankEnv, then: fn(&mut Listing) -> T) -> Option<T> {
     type Question = (FileStamp, [Option<OsString>; 2]);
-    thread_local!(static KNOWN: RefCell<Vec<(Question, Rc<Listing>)>> = RefCell::default());
+    thread_local!(static KNOWN: RefCell<Vec<(Question, Listing)>> = RefCell::default());
 
     let search = ["LD_LIBRARY_PATH", "LD_PRELOAD"].map(|name| env.get(name).map(Into::into));
     let question: Question = (fs::metadata(executable).ok()?.into(), search);
     KNOWN.with_borrow_mut(|known| {
-        if let Some((_, listing)) = known.iter().find(|it| it.0 == question) {
-            return Some(Rc::clone(listing));
-        }
-        let answer = ask_loader(executable, env)?;
-        let listing = Rc::new(Listing::new(Box::new(|| read_paths(answer))));
-        known.push((question, Rc::clone(&listing)));
-        Some(listing)
+        let (_, listing) = match known.iter().position(|it| it.0 == question) {
+            Some(index) => &mut known[index],
+            None => known.push_mut((question, Listing::Asked(ask_loader(executable, env)?))),
+        };
+        Some(then(listing))
     })
 }
 
@@ -121,7 +133,7 @@ fn ask_loader(executable: &Path, env: &RankEnv) -> Option<ChildStdout> {
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?.stdout
 }
 
-fn read_paths(mut answer: ChildStdout) -> Vec<PathBuf> {
+fn read_paths(answer: &mut ChildStdout) -> Vec<PathBuf> {
     let mut listing = Vec::new();
     let _ = answer.read_to_end(&mut listing);
     let path = |line: &str| Some(line.split_once(" => ")?.1.rsplit_once(" (")?.0.into());
