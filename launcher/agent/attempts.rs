@@ -25,7 +25,7 @@ impl Agent {
     /// Leaves the agent as a new one is, but for its connection and what it has loaded.
     pub(super) fn reset(&mut self) -> Result<()> {
         (self.teardown, self.suspended, self.bootstrap_root) = (None, None, None);
-        (self.is_done, self.has_ranks, self.heartbeat) = (false, false, None);
+        (self.is_done, self.has_ranks, self.summary) = (false, false, None);
         (self.may_restart, self.must_store_exits) = (false, false);
         let cache = self.workspace.cache();
         results::clear(self.id, cache);

@@ -76,7 +76,7 @@ use self::workspace::Workspace;
 use crate::base::error::{Error, Result};
 use crate::base::os;
 use crate::protocol::{
-    self, AgentId, ConnRequest, GREETING, HeartbeatStatus, Init, IoReport, LEASE_ENDED, RunReport,
+    self, AgentId, ConnRequest, GREETING, Init, IoReport, LEASE_ENDED, RanksSummary, RunReport,
     RunRequest, SetupReply, SetupRequest, ToAgent, ToHead, frame,
 };
 use crate::remote;
@@ -142,7 +142,7 @@ struct Agent {
     must_store_exits: bool,
     last_tick: Instant,
     /// The last that the head was sent in this attempt.
-    heartbeat: Option<HeartbeatStatus>,
+    summary: Option<RanksSummary>,
 }
 
 impl Agent {
@@ -168,7 +168,7 @@ impl Agent {
             is_done: false,
             must_store_exits: false,
             last_tick: Instant::now(),
-            heartbeat: None,
+            summary: None,
         })
     }
 
@@ -386,7 +386,7 @@ impl Agent {
     /// intervals.
     fn next_tick(&self) -> (Instant, Instant) {
         let interval = protocol::heartbeat_interval(self.host_timeout);
-        let is_at_rest = self.heartbeat.as_ref().is_some_and(|it| it.uses_library && !it.is_active);
+        let is_at_rest = self.summary.as_ref().is_some_and(|it| it.uses_library && !it.is_active);
         let (least, most) = match (self.ranks.is_traced(), self.ranks.have_pages() && !is_at_rest) {
             (true, _) => (interval.min(TRACE_TICK), interval.min(TRACE_TICK)),
             (false, true) => (interval.min(TICK), interval.min(TICK)),
@@ -414,12 +414,12 @@ impl Agent {
             self.ranks.send_paces(&mut self.head);
         }
         self.workspace.keep_files();
-        let heartbeat = self.ranks.sample();
+        let summary = self.ranks.sample();
         // A mismatch is repeated, since it ends the job only if it lasts.
-        let is_news = heartbeat.mismatch.is_some() || self.heartbeat.as_ref() != Some(&heartbeat);
+        let is_news = summary.mismatch.is_some() || self.summary.as_ref() != Some(&summary);
         if is_news && self.has_ranks && !self.head.is_busy() {
-            self.heartbeat = Some(heartbeat.clone());
-            self.head.send(RunReport::Heartbeat(heartbeat));
+            self.summary = Some(summary.clone());
+            self.head.send(RunReport::Summary(summary));
         }
     }
 

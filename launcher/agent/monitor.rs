@@ -1,4 +1,4 @@
-//! Reads what a rank is doing from its recorder page and from /proc, for the heartbeats and
+//! Reads what a rank is doing from its recorder page and from /proc, for the summaries and
 //! statuses that the agent sends to the supervisor.
 
 use std::collections::HashMap;
@@ -16,7 +16,7 @@ use super::stack::is_stopped_by_another;
 use super::trace::TraceSender;
 use crate::base::os;
 use crate::protocol::pace::PaceSample;
-use crate::protocol::{Activity, HeartbeatStatus, RankStatus};
+use crate::protocol::{Activity, RankStatus, RanksSummary};
 
 /// An OOM kill explains an exit up to this much later, since freeing a large process takes time.
 const MEMORY_KILL_WINDOW: Duration = Duration::from_secs(30);
@@ -113,19 +113,19 @@ impl RankMonitor {
         self.pace.take(self.started.elapsed(), waiting)
     }
 
-    pub fn sample(&mut self, heartbeat: &mut HeartbeatStatus) {
+    pub fn sample(&mut self, summary: &mut RanksSummary) {
         let unchanged = self.refresh();
         self.page.iter().for_each(|page| self.pace.add(self.started.elapsed(), &page.paces()));
-        heartbeat.uses_library |= self.page.is_some();
-        heartbeat.is_active |= self.page.is_some() && unchanged < AT_REST_AFTER;
-        heartbeat.uses_vendors_library |=
+        summary.uses_library |= self.page.is_some();
+        summary.is_active |= self.page.is_some() && unchanged < AT_REST_AFTER;
+        summary.uses_vendors_library |=
             self.last.communicators.iter().any(|it| it.history.is_some());
         let broken =
             self.last.communicators.iter().find(|it| it.has_failed && it.phase != Phase::Closed);
         let mismatch = || Some((broken?.id, self.last.mismatch()?));
-        heartbeat.mismatch = heartbeat.mismatch.take().or_else(mismatch);
+        summary.mismatch = summary.mismatch.take().or_else(mismatch);
         if self.last.communicators.iter().any(CommunicatorState::is_in_call) {
-            heartbeat.longest_wait = heartbeat.longest_wait.max(unchanged);
+            summary.longest_wait = summary.longest_wait.max(unchanged);
         }
     }
 

@@ -32,8 +32,8 @@ use super::{pmi, program, progress, spawn};
 use crate::base::error::Result;
 use crate::protocol::pace::PaceReport;
 use crate::protocol::{
-    AgentId, Exit, HeartbeatStatus, InputFile, OutputStream, RankStart, RankStatus, RunReport,
-    Start, WaitStatus, WindowSize,
+    AgentId, Exit, InputFile, OutputStream, RankStart, RankStatus, RanksSummary, RunReport, Start,
+    WaitStatus, WindowSize,
 };
 
 const BETWEEN_PACES: Duration = Duration::from_secs(1);
@@ -390,12 +390,12 @@ impl Ranks {
         }
     }
 
-    pub fn sample(&mut self) -> HeartbeatStatus {
+    pub fn sample(&mut self) -> RanksSummary {
         self.hold_limits(self.held_until.is_some());
         self.memory_kills.sample_if_due();
-        let mut heartbeat = HeartbeatStatus::default();
-        self.running.values_mut().for_each(|rank| rank.monitor.sample(&mut heartbeat));
-        heartbeat
+        let mut summary = RanksSummary::default();
+        self.running.values_mut().for_each(|rank| rank.monitor.sample(&mut summary));
+        summary
     }
 
     pub fn request_history(&mut self, rank: u32) {

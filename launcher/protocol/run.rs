@@ -86,7 +86,7 @@ pub enum RunReport {
         pid: i32,
     },
     Exited(u32, Box<Exit>),
-    Heartbeat(HeartbeatStatus),
+    Summary(RanksSummary),
     /// Answers `QueryRanks`, for the ranks that are still running.
     RankStatuses(Duration, Vec<(u32, RankStatus)>),
     Stacks(Box<StackReport>),
@@ -115,7 +115,7 @@ impl OutputStream {
 /// A summary of a host's ranks, from which the supervisor decides whether to query them. An
 /// agent sends it when it changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct HeartbeatStatus {
+pub struct RanksSummary {
     pub uses_library: bool,
     /// A rank's recorder page has changed in the last few seconds.
     pub is_active: bool,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rcx_runtime::Signature;
 use rcx_runtime::recorder::{CommunicatorState, MOST_AWAITED};
 
-use super::{JobState, RankState, Reason, Stall, Wait};
+use super::{JobState, Reason, Stall, Wait};
 use crate::protocol::RankStatus;
 
 /// A rank, and one of its communicators.
@@ -87,7 +87,7 @@ impl WaitEdge {
 fn edges(job: &JobState, settled: Duration) -> BTreeMap<RankComm, WaitEdge> {
     let mut edges = BTreeMap::new();
     for rank in 0..job.size() {
-        let RankState::Running(status) = job.rank_state(rank) else { continue };
+        let Some(status) = job.status(rank) else { continue };
         let open = status.snapshot.communicators.iter().filter(|it| it.is_in_call());
         for state in open.filter(|_| status.unchanged >= settled) {
             let edge = waits(status, state).map(WaitEdge::Waits).or_else(|| queued(status, state));

@@ -1,11 +1,11 @@
-//! The supervisor's stall detector. From heartbeats it decides when to query the ranks, and from
+//! The supervisor's stall detector. From summaries it decides when to query the ranks, and from
 //! their statuses whether to warn or to end the job.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Action, Finding, JobState, Mismatch, Policy, RankState, Stall, call_history, stall};
-use crate::protocol::{Activity, Exit, HeartbeatStatus, PreloadMode, RunRequest};
+use crate::protocol::{Activity, Exit, PreloadMode, RanksSummary, RunRequest};
 
 /// How long ranks get after a mismatch to see their error and exit by themselves.
 pub const TIME_TO_REACT: Duration = Duration::from_secs(2);
@@ -121,26 +121,26 @@ impl StallDetector {
         query.into_iter().chain(self.unseen_at).min()
     }
 
-    pub fn heartbeat(
+    pub fn take_summary(
         &mut self,
         now: Duration,
         host: usize,
-        heartbeat: HeartbeatStatus,
+        summary: RanksSummary,
         job: &JobState,
         actions: &mut Vec<Action>,
     ) -> Option<Detection> {
         // A program on NCCL or RCCL has time limits of its own.
-        self.ends_stalls &= self.stall_timeout_is_given || !heartbeat.uses_vendors_library;
-        if heartbeat.uses_library {
+        self.ends_stalls &= self.stall_timeout_is_given || !summary.uses_vendors_library;
+        if summary.uses_library {
             self.unseen_at = None;
         }
-        let is_watched = heartbeat.uses_vendors_library
-            || self.runtime == PreloadMode::Watch && heartbeat.uses_library;
+        let is_watched = summary.uses_vendors_library
+            || self.runtime == PreloadMode::Watch && summary.uses_library;
         match is_watched {
             true => self.watched.insert(host),
             false => self.watched.remove(&host),
         };
-        if let Some((id, message)) = heartbeat.mismatch {
+        if let Some((id, message)) = summary.mismatch {
             let same = self.mismatches.get(&host).filter(|&&(earlier, _)| earlier == id);
             let since = same.map_or(now, |&(_, since)| since);
             self.mismatches.insert(host, (id, since));
@@ -148,7 +148,7 @@ impl StallDetector {
                 .then_some(Detection::Mismatch(Mismatch::Reported(message)));
         }
         self.mismatches.remove(&host);
-        let waited = heartbeat.longest_wait;
+        let waited = summary.longest_wait;
         let is_due = self.next_query <= now
             && !self.is_starting(now, job)
             && self.thresholds().any(|threshold| threshold <= waited)

@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{JobState, Policy, RankState, Stall};
+use super::{JobState, Policy, Stall};
 use crate::protocol::{Activity, Motion, PreloadMode, RankStatus};
 
 /// The silence before a warning is a tenth of the stall timeout, but no less than this.
@@ -99,7 +99,7 @@ impl HangDetector {
 
     /// Whether the job is evidently at work, or its calls show a stall without any guessing.
     fn is_explained(&self, job: &JobState) -> bool {
-        let statuses = || (0..job.size()).filter_map(|rank| status(job, rank));
+        let statuses = || (0..job.size()).filter_map(|rank| job.status(rank));
         let makes_calls = |it: &RankStatus| {
             !it.snapshot.communicators.is_empty() && it.unchanged < self.interval() * BUSY_FACTOR
         };
@@ -119,7 +119,7 @@ impl HangDetector {
         let earlier = self.pattern.take();
         let Some(suspects) = suspects(job) else { return false };
         let is_everyone = suspects.len() == job.stacks.ranks.len();
-        let doing = || suspects.iter().filter_map(|&rank| status(job, rank));
+        let doing = || suspects.iter().filter_map(|&rank| job.status(rank));
         let motions = job.stacks.motions();
         let has_moved = motions.len() < job.stacks.ranks.len()
             || motions.values().any(|&it| it == Motion::Moved)
@@ -160,10 +160,6 @@ impl HangDetector {
         self.pattern = Some(Pattern { is_hang, ..pattern });
         is_hang && self.warned.insert(suspects)
     }
-}
-
-fn status(job: &JobState, rank: u32) -> Option<&RankStatus> {
-    if let RankState::Running(status) = job.rank_state(rank) { Some(status) } else { None }
 }
 
 /// The few ranks that the others seem to wait for, in order. The list is empty if all ranks wait for

@@ -235,17 +235,17 @@ impl Supervisor {
                 self.on_fence_action(action);
             }
 
-            RunReport::Heartbeat(heartbeat) if self.phase == Phase::Running => {
-                let detection = self.detector.heartbeat(
+            RunReport::Summary(summary) if self.phase == Phase::Running => {
+                let detection = self.detector.take_summary(
                     self.now,
                     host,
-                    heartbeat,
+                    summary,
                     &self.job,
                     &mut self.actions,
                 );
                 self.act_on(detection);
             }
-            RunReport::Heartbeat(_) => {}
+            RunReport::Summary(_) => {}
             RunReport::RankStatuses(asked, statuses) => {
                 self.job.update_statuses(statuses);
                 if self.phase == Phase::Running {

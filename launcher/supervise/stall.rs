@@ -8,7 +8,7 @@ use rcx_runtime::Signature;
 use rcx_runtime::recorder::{CommunicatorState, Phase};
 
 use super::{JobState, RankState, call_history};
-use crate::protocol::{Activity, RankStatus};
+use crate::protocol::Activity;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stall {
@@ -55,7 +55,7 @@ impl Stall {
         let mut waits = waits(job, quiet);
         let waiters: BTreeSet<u32> = waits.iter().flat_map(|wait| &wait.waiters).copied().collect();
         let waited =
-            waiters.iter().filter_map(|&rank| status(job, rank)).map(|it| it.unchanged).max()?;
+            waiters.iter().filter_map(|&rank| job.status(rank)).map(|it| it.unchanged).max()?;
         let awaited = waits.iter().flat_map(|wait| &wait.awaited).copied();
         let culprits: BTreeSet<u32> = awaited.filter(|rank| !waiters.contains(rank)).collect();
         let is_indirect = |wait: &Wait| !wait.awaited.iter().any(|rank| culprits.contains(rank));
@@ -120,13 +120,9 @@ impl Stall {
     }
 }
 
-fn status(job: &JobState, rank: u32) -> Option<&RankStatus> {
-    if let RankState::Running(status) = job.rank_state(rank) { Some(status) } else { None }
-}
-
 /// Whether a rank may count as waiting. A stopped rank does not, since its page is out of date.
 pub(super) fn may_wait(job: &JobState, rank: u32, quiet: Duration) -> bool {
-    status(job, rank).is_some_and(|it| it.unchanged >= quiet && it.activity != Activity::Stopped)
+    job.status(rank).is_some_and(|it| it.unchanged >= quiet && it.activity != Activity::Stopped)
 }
 
 fn waits(job: &JobState, quiet: Duration) -> Vec<Wait> {
@@ -160,7 +156,7 @@ fn in_init(job: &JobState, members: &Members<'_>, waiting: &Members<'_>) -> Opti
         // The others waited for a rank that has only just come, so the init is moving again.
         let is_new = |&rank: &u32| {
             waiters.binary_search(&rank).is_err()
-                && status(job, rank).is_some_and(|it| it.activity != Activity::Stopped)
+                && job.status(rank).is_some_and(|it| it.activity != Activity::Stopped)
         };
         let is_moving = awaited.iter().any(is_new);
         return (!is_moving).then_some(Wait {
@@ -194,8 +190,7 @@ fn in_collectives(job: &JobState, members: &Members<'_>, waiting: &Members<'_>) 
         }
         // All ranks have entered the call, so blame only a stopped one: the call may just be queued
         // behind long kernels on every GPU.
-        let is_stopped =
-            |rank| status(job, rank).is_some_and(|it| it.activity == Activity::Stopped);
+        let is_stopped = |rank| job.status(rank).is_some_and(|it| it.activity == Activity::Stopped);
         let awaited =
             ranks_where(members, |rank, state| state.finished < number && is_stopped(rank));
         Wait { call: Some(call), waiters, awaited, reason: Reason::Stuck }

@@ -188,6 +188,11 @@ impl JobState {
         }
     }
 
+    /// The last status of a rank that is running.
+    pub fn status(&self, rank: u32) -> Option<&RankStatus> {
+        if let RankState::Running(status) = self.rank_state(rank) { Some(status) } else { None }
+    }
+
     pub(super) fn set_state(&mut self, host: usize, state: HostState) {
         let host = &mut self.hosts[host];
         self.counts[host.state as usize] -= 1;

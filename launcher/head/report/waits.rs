@@ -44,7 +44,8 @@ pub fn describe(stall: &Stall, job: &JobState) -> Vec<String> {
         elapsed(stall.waited)
     )];
     // List stopped and exited ranks first, since they explain more than ranks that are only late.
-    let is_ordinary = |&rank: &u32| matches!(job.rank_state(rank), RankState::Running(status) if status.activity != Activity::Stopped);
+    let is_ordinary =
+        |&rank: &u32| job.status(rank).is_some_and(|it| it.activity != Activity::Stopped);
     let mut shown = stall.culprits.clone();
     shown.sort_by_key(is_ordinary);
     for &rank in shown.iter().take(MOST_LINES) {
@@ -73,7 +74,7 @@ pub fn last_wait(rank: u32, job: &JobState) -> Vec<String> {
 /// What to do about a stall that has ended the job. A longer limit helps only a rank that is slow.
 pub fn remedy(stall: &Stall, job: &JobState) -> &'static str {
     let is = |activity| {
-        let has_it = |&rank: &u32| matches!(job.rank_state(rank), RankState::Running(it) if it.activity == activity);
+        let has_it = |&rank: &u32| job.status(rank).is_some_and(|it| it.activity == activity);
         stall.culprits.iter().any(has_it)
     };
     if is(Activity::Stopped) {

@@ -115,7 +115,7 @@ fn urgency(message: &ToHead) -> Urgency {
         ToHead::Run(
             RunReport::RankStatuses(..)
             | RunReport::Stacks(_)
-            | RunReport::Heartbeat(_)
+            | RunReport::Summary(_)
             | RunReport::Pace(_),
         ) => Urgency::Routine,
         _ => Urgency::Urgent,

@@ -108,14 +108,14 @@ fn a_host_that_never_confirms_the_teardown_is_given_up_only_after_a_signal() {
 fn mismatched_ranks_get_a_moment_and_then_the_job_ends() {
     let mut sim = Simulation::new();
     let message = "allreduce 3: rank 0 passed count 4096, rank 1 passed 4094";
-    let heartbeat = HeartbeatStatus {
+    let summary = RanksSummary {
         uses_library: true,
         mismatch: Some((1, message.into())),
-        ..HeartbeatStatus::default()
+        ..RanksSummary::default()
     };
-    sim.emit(0, RunReport::Heartbeat(heartbeat.clone()));
+    sim.emit(0, RunReport::Summary(summary.clone()));
     sim.pass(1.0);
-    sim.emit(0, RunReport::Heartbeat(heartbeat.clone()));
+    sim.emit(0, RunReport::Summary(summary.clone()));
     assert_eq!(sim.stops(), []);
     sim.exit(3, failed("Mismatch", message, None));
     sim.pass(2.0);
@@ -127,7 +127,7 @@ fn a_program_that_handles_one_mismatch_after_another_goes_on() {
     let mut sim = Simulation::new();
     for id in 0..5 {
         let mismatch = Some((id, "call 1 does not match".into()));
-        sim.emit(0, RunReport::Heartbeat(HeartbeatStatus { mismatch, ..Default::default() }));
+        sim.emit(0, RunReport::Summary(RanksSummary { mismatch, ..Default::default() }));
         sim.pass(1.0);
     }
     assert_eq!(sim.stops(), []);

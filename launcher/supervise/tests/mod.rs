@@ -15,7 +15,7 @@ use serde_json::json;
 use super::*;
 use crate::head::report;
 use crate::protocol::{
-    Activity, HeartbeatStatus, LastWords, Motion, RankStatus, Stack, StackReport, WaitStatus,
+    Activity, LastWords, Motion, RankStatus, RanksSummary, Stack, StackReport, WaitStatus,
 };
 
 const TERMINATED: WaitStatus = WaitStatus::Signal(libc::SIGTERM);
@@ -107,10 +107,10 @@ impl Simulation {
         self.pass_with(seconds, answer_query);
         self.emit(
             0,
-            RunReport::Heartbeat(HeartbeatStatus {
+            RunReport::Summary(RanksSummary {
                 uses_library: true,
                 longest_wait: self.now,
-                ..HeartbeatStatus::default()
+                ..RanksSummary::default()
             }),
         );
         answer_query(self);

@@ -74,8 +74,8 @@ fn a_rank_that_has_only_just_entered_init_is_blamed_only_if_it_is_stopped() {
         let mut sim = Simulation::new();
         sim.pass(100.0);
         let (waited, asked) = (sim.now, sim.now);
-        let heartbeat = HeartbeatStatus { longest_wait: waited, ..HeartbeatStatus::default() };
-        sim.emit(0, RunReport::Heartbeat(heartbeat));
+        let summary = RanksSummary { longest_wait: waited, ..RanksSummary::default() };
+        sim.emit(0, RunReport::Summary(summary));
         let waiting = |rank| (rank, RankStatus { unchanged: waited, ..at(4, 0, 0) });
         let last = (3, RankStatus { activity, ..at(4, 0, 0) });
         sim.emit(0, RunReport::RankStatuses(asked, vec![waiting(0), waiting(1)]));

@@ -45,10 +45,7 @@ fn watched_ranks_that_have_made_the_same_calls_are_no_stall() {
 fn a_job_that_runs_on_after_a_mismatch_is_ended_though_no_rank_waits() {
     let mut sim = preloaded(PreloadMode::Watch, 4);
     sim.pass(5.0);
-    sim.emit(
-        0,
-        RunReport::Heartbeat(HeartbeatStatus { uses_library: true, ..HeartbeatStatus::default() }),
-    );
+    sim.emit(0, RunReport::Summary(RanksSummary { uses_library: true, ..RanksSummary::default() }));
     // The ranks are read at different moments, and rank 2's hash of its earlier calls differs.
     let status = |rank: u32| {
         let past = u64::from(rank == 2) << 40;
@@ -66,8 +63,8 @@ fn a_job_that_runs_on_after_a_mismatch_is_ended_though_no_rank_waits() {
 #[test]
 fn watched_ranks_are_queried_again_though_their_hosts_have_no_news() {
     let mut sim = preloaded(PreloadMode::Auto, 4);
-    let heartbeat = HeartbeatStatus { uses_vendors_library: true, ..HeartbeatStatus::default() };
-    sim.emit(0, RunReport::Heartbeat(heartbeat));
+    let summary = RanksSummary { uses_vendors_library: true, ..RanksSummary::default() };
+    sim.emit(0, RunReport::Summary(summary));
     for _ in 0..3 {
         assert!(sim.actions.contains(&Action::Broadcast(RunRequest::QueryRanks(sim.now))));
         sim.answer(|_| made([call(1)]));
@@ -100,10 +97,10 @@ fn a_crash_after_a_mismatch_is_reported_with_it() {
 #[test]
 fn by_default_a_stall_in_an_observed_library_only_warns() {
     let mut sim = preloaded(PreloadMode::Auto, 4);
-    let heartbeat = HeartbeatStatus { uses_vendors_library: true, ..HeartbeatStatus::default() };
+    let summary = RanksSummary { uses_vendors_library: true, ..RanksSummary::default() };
     for _ in 0..100 {
         sim.pass(60.0);
-        sim.emit(0, RunReport::Heartbeat(heartbeat.clone()));
+        sim.emit(0, RunReport::Summary(summary.clone()));
         sim.answer(|rank| made((30..=if rank == 3 { 41 } else { 45 }).map(call)));
     }
     let [warning] = &sim.warnings()[..] else { panic!("{:?}", sim.warnings()) };
@@ -119,8 +116,8 @@ fn neither_a_job_that_is_starting_nor_one_that_answers_slowly_is_kept_busy_with_
     let is_queried_after = |sim: &mut Simulation, seconds: f64| {
         sim.pass(seconds);
         let (uses_library, longest_wait) = (true, sim.now);
-        let heartbeat = HeartbeatStatus { uses_library, longest_wait, ..Default::default() };
-        sim.emit(0, RunReport::Heartbeat(heartbeat));
+        let summary = RanksSummary { uses_library, longest_wait, ..Default::default() };
+        sim.emit(0, RunReport::Summary(summary));
         sim.last_query.take().is_some()
     };
     (0..3).for_each(|rank| sim.emit(rank, RunReport::Started { rank, pid: 100 }));
