@@ -175,10 +175,14 @@ pub(crate) fn of_direct_path(shots: u32, ranks: u32, memory: Memory, request: &R
 }
 
 /// The largest block that one shot reduces faster than two.
-pub(crate) fn one_shot_limit(ranks: u32, memory: Memory) -> u64 {
+pub(crate) fn one_shot_limit(collective: Collective, ranks: u32, memory: Memory) -> u64 {
     match memory {
         // Between two ranks, a second shot moves no fewer bytes.
         Memory::Host if ranks <= 2 => 16 * 1024,
+        // Only the root reads, so one shot stays cheap for longer.
+        Memory::Host if collective == Collective::Reduce => {
+            (96 * 1024 / u64::from(ranks)).min(16 * 1024)
+        }
         Memory::Host => 8 * 1024 / u64::from(ranks),
         Memory::Device if ranks <= 2 => 2 * 1024 * 1024,
         Memory::Device if ranks <= 4 => 128 * 1024,

@@ -230,7 +230,8 @@ impl Selector {
     /// Returns the direct paths that can serve the call, the faster one first.
     fn direct_paths(&self, request: &Request) -> impl Iterator<Item = Algorithm> {
         let mut paths = [Choice::OneShot, Choice::TwoShot];
-        if request.block_bytes() > cost::one_shot_limit(self.nodes.ranks(), self.memory) {
+        let limit = cost::one_shot_limit(request.collective, self.nodes.ranks(), self.memory);
+        if request.block_bytes() > limit {
             paths.reverse();
         }
         paths.into_iter().filter_map(|choice| self.named(&choice, request))

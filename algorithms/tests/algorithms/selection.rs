@@ -1,6 +1,6 @@
 //! Which algorithm a call gets.
 
-use rcx_algorithms::Collective::{AllGather, AllReduce, AllToAll, Broadcast};
+use rcx_algorithms::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Reduce};
 use rcx_algorithms::{
     AlgoSet, Collective, Generator, Memory, NodeMap, RdmaSpeed, Request, Selector, bundled,
 };
@@ -19,10 +19,16 @@ fn name(selector: &Selector, collective: Collective, count: usize) -> String {
 
 #[test]
 fn on_cpus_the_second_shot_starts_earlier_the_more_ranks_there_are() {
-    for (ranks, last_count) in [(2, 4096), (4, 512), (16, 128)] {
+    for (collective, ranks, last_count) in [
+        (AllReduce, 2, 4096),
+        (AllReduce, 4, 512),
+        (AllReduce, 16, 128),
+        (Reduce, 4, 4096),
+        (Reduce, 16, 1536),
+    ] {
         let (nodes, (preferences, _)) = (NodeMap::uniform(1, ranks), preferences(""));
         let selector = Selector::new(nodes, Memory::Host, true, vec![], preferences).unwrap();
-        let names = [last_count, last_count + 1].map(|count| name(&selector, AllReduce, count));
+        let names = [last_count, last_count + 1].map(|count| name(&selector, collective, count));
         assert_eq!(names, ["one-shot", "two-shot"]);
     }
 }
