@@ -79,20 +79,27 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let (saved, data_type) = (store.as_ref().map(Store::path), data_type(args.data_type, memory));
     report.finish(target.ranks(), memory, data_type, measurements, saved);
 
-    let (all, noisy) = (measurements.len(), measurements.iter().filter(|it| it.is_noisy).count());
-    if noisy * 4 > all {
-        log::warn(format_args!(
-            "times varied widely in {noisy} of {all} measurements, so those show only large \
-             differences\nRun this again while the hosts are idle, or with a longer --batch-time."
-        ));
+    let conclusive = || measurements.iter().filter(|it| !it.is_inconclusive());
+    let (all, counted) = (measurements.len(), conclusive().count());
+    let noisy: String = format!("{} of {all} measurements were too noisy to count", all - counted);
+    let remedy: &str = "Run this again while the hosts are idle, or with a longer --batch-time.";
+    match (all - counted, &store) {
+        (0, _) => {}
+        (_, None) if counted == 0 => return Err(failed(format!("{noisy}\n{remedy}"))),
+        (_, Some(_)) if counted == 0 => {
+            log::warn(format_args!("{noisy}, so nothing was saved\n{remedy}"));
+            return Ok(ExitCode::SUCCESS);
+        }
+        (left_out, _) if left_out * 4 > all => log::warn(format_args!("{noisy}\n{remedy}")),
+        _ => log::say(noisy),
     }
-    let slow: usize = measurements.iter().filter(|it| it.slowdown() > TOLERANCE).count();
+    let slow: usize = conclusive().filter(|it| it.slowdown() > TOLERANCE).count();
     let finding: String = match slow {
         0 => format!(
-            "in {data_type}, the selected algorithm was within 10% of the best in all {all} measurements"
+            "in {data_type}, the selected algorithm was within 10% of the best in all {counted} measurements"
         ),
         _ => format!(
-            "in {data_type}, the selected algorithm was over 10% slower than the best in {slow} of {all} measurements"
+            "in {data_type}, the selected algorithm was over 10% slower than the best in {slow} of {counted} measurements"
         ),
     };
     match store {

@@ -114,8 +114,11 @@ fn what_tune_saves_on_gpu_hosts_chooses_for_later_jobs() {
     let tuning = rcx(&cluster, flags).finish().success();
     let tuning: serde_json::Value = serde_json::from_str(&tuning.stdout).unwrap();
     let saved = Path::new(tuning["algorithm_dir"].as_str().unwrap()).join("index.txt");
-    let index = fs::read_to_string(&saved).unwrap();
-    assert!(index.contains(" device "), "{index}");
+    assert_eq!(tuning["memory"], "device");
+    if tuning["results"][0]["noisy"] == false {
+        let index = fs::read_to_string(&saved).unwrap();
+        assert!(index.contains(" device "), "{index}");
+    }
 
     // Which candidate wins depends on the machine, so this is one that nothing else would choose.
     fs::write(saved, "rcx-index 1\nallreduce 4 device 0 - tree measured\n").unwrap();

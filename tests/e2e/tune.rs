@@ -31,6 +31,10 @@ fn original(algorithm: &Value) -> &str {
     name.strip_prefix("tuned-").map_or(name, |rest| &rest[9..])
 }
 
+fn tolerance(result: &Value) -> f64 {
+    if result["noisy"] == true { 1.5 } else { 1.1 }
+}
+
 /// What `later` was given, by the times that `tuning` measured.
 fn assert_the_best_is_selected(tuning: &Value, later: &Value) {
     assert_eq!(results(tuning).len(), results(later).len());
@@ -38,8 +42,8 @@ fn assert_the_best_is_selected(tuning: &Value, later: &Value) {
         let mut candidates = measured["candidates"].as_array().unwrap().iter();
         let given = candidates.find(|it| original(it) == original(&later["selected"])).unwrap();
         let time = |it: &Value| it["time_us"].as_f64().unwrap();
-        let tolerance = if measured["noisy"] == true { 1.5 } else { 1.1 };
-        assert!(time(given) <= tolerance * time(&measured["best"]), "{later} after {measured}");
+        let limit = tolerance(measured) * time(&measured["best"]);
+        assert!(time(given) <= limit, "{later} after {measured}");
     }
 }
 
@@ -60,8 +64,8 @@ fn later_jobs_on_the_same_topology_get_the_fastest_candidates() {
     let later = json(&check.stdout);
     assert_the_best_is_selected(&tuning, &later);
     let time = |result: &Value, which: &str| result[which]["time_us"].as_f64().unwrap();
-    let is_slow = results(&later).iter().any(|it| time(it, "selected") > 1.1 * time(it, "best"));
-    check.exits(is_slow.into());
+    let is_slow = |it| time(it, "selected") > tolerance(it) * time(it, "best");
+    check.exits(results(&later).iter().any(is_slow).into());
     assert_eq!(fs::read_to_string(&saved).unwrap(), index);
 
     let directory = |flags: &str| {

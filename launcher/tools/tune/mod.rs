@@ -23,6 +23,10 @@ use crate::base::error::{Error, Result};
 use crate::head::{self, OutputOptions, Settings};
 use crate::spec::Job;
 
+/// A noisy measurement counts only if the selected algorithm takes more than this many times the best
+/// one's time.
+const BEYOND_NOISE: f64 = 1.5;
+
 #[derive(Serialize, Deserialize)]
 enum Event {
     /// How often [`Self::Advanced`] will follow, unless some measurements need more sweeps.
@@ -44,7 +48,7 @@ pub struct Measurement {
     bytes: u64,
     /// The first is the algorithm that is selected at present.
     times: Vec<Time>,
-    pub is_noisy: bool,
+    is_noisy: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,6 +69,11 @@ impl Measurement {
     /// The selected algorithm's time divided by the best one's.
     pub fn slowdown(&self) -> f64 {
         self.selected().seconds / self.best().seconds
+    }
+
+    /// Whether noise could explain the result, so that it must neither change a rule nor fail a check.
+    pub fn is_inconclusive(&self) -> bool {
+        self.is_noisy && self.slowdown() <= BEYOND_NOISE
     }
 }
 

@@ -5,6 +5,8 @@
 //! at a time, and with the pages that a buffer gets. So a call has only a few rounds in each *sweep*
 //! through all calls, and its sweeps are averaged.
 
+use std::iter;
+
 const ROUNDS_IN_SWEEP: usize = 3;
 /// The sweeps that settle a measurement in which the selected candidate is about the best.
 pub const SWEEPS: usize = 5;
@@ -17,7 +19,7 @@ const FINALIST_FACTOR: f64 = 1.15;
 const RETIRE_SWEEPS: usize = 2;
 const RETIRE_FACTOR: f64 = 1.5;
 /// A median this far above the same candidate's best batch of a sweep means that something interfered.
-pub const NOISY_FACTOR: f64 = 1.5;
+const NOISY_FACTOR: f64 = 1.5;
 
 pub struct Rounds {
     /// For each candidate, the seconds of one call in each round so far. The first is the selected one.
@@ -83,12 +85,16 @@ impl Rounds {
         rivals.any(|other| ratios_by_sweep(own, other).all(|it| it > RETIRE_FACTOR))
     }
 
-    /// Whether a candidate's batches are far apart in most sweeps. Between sweeps its buffers differ.
+    /// Whether the batches of the selected or the best candidate are far apart in most sweeps. Between
+    /// sweeps their buffers differ.
     pub fn is_noisy(&self) -> bool {
         let spread = |sweep: &[f64]| {
             median(sweep.iter().copied()) / sweep.iter().copied().fold(f64::INFINITY, f64::min)
         };
-        self.seconds.iter().any(|it| median(it.chunks(ROUNDS_IN_SWEEP).map(spread)) > NOISY_FACTOR)
+        let times: Vec<f64> = self.times();
+        let best: Option<usize> = (0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b]));
+        let mut compared = iter::once(0).chain(best).map(|it| &self.seconds[it]);
+        compared.any(|it| median(it.chunks(ROUNDS_IN_SWEEP).map(spread)) > NOISY_FACTOR)
     }
 }
 
@@ -161,6 +167,16 @@ mod tests {
             });
             assert_eq!((times, sweeps), (vec![100, 125], vec![SWEEPS; 2]));
         }
+    }
+
+    #[test]
+    fn only_the_selected_and_the_best_candidate_make_a_measurement_noisy() {
+        let is_noisy_with = |unsteady: usize| {
+            let mut seconds = [1.4, 1.0, 5.0].map(|it| vec![it; ROUNDS_IN_SWEEP]);
+            seconds[unsteady][0] /= 2.0;
+            Rounds { seconds: seconds.into() }.is_noisy()
+        };
+        assert_eq!([0, 1, 2].map(is_noisy_with), [true, true, false]);
     }
 
     #[test]

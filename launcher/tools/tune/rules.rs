@@ -1,11 +1,11 @@
 //! Turns measurements into the rules of an index.
 
+use std::mem;
 use std::ops::RangeInclusive;
 
 use rcx_algorithms::{Basis, Choice, Memory, Rule};
 
-use super::rounds::NOISY_FACTOR;
-use super::{Measurement, Time};
+use super::Measurement;
 
 /// The previous size's winner stays if it is within this factor of the best, so that noise does not
 /// fragment a range.
@@ -35,57 +35,56 @@ pub fn from_measurements(measurements: &[Measurement], ranks: u32, memory: Memor
     rules
 }
 
-/// Each size's winner serves up to half way to the next size, on a logarithmic scale.
+/// Each size's winner serves up to half way to the next size, on a logarithmic scale. A size whose
+/// measurement is inconclusive has no winner.
 fn winners(
     series: &[Measurement],
     may_win: impl Fn(&Choice) -> bool,
 ) -> Vec<(RangeInclusive<u64>, &Choice)> {
     let mut ranges: Vec<(RangeInclusive<u64>, &Choice)> = Vec::new();
-    let mut start: u64 = series[0].bytes;
+    let mut next_start: u64 = series[0].bytes;
     for (index, measurement) in series.iter().enumerate() {
         let next: u64 = series.get(index + 1).unwrap_or(measurement).bytes;
         let end: u64 = (u128::from(measurement.bytes) * u128::from(next)).isqrt() as u64;
+        let start: u64 = mem::replace(&mut next_start, end + 1);
+        if measurement.is_inconclusive() {
+            continue;
+        }
         let times = || measurement.times.iter().filter(|time| may_win(&time.choice));
         let Some(best) = times().min_by(|a, b| a.seconds.total_cmp(&b.seconds)) else { continue };
-        let is_close = |time: &Time| time.seconds <= best.seconds * TIE;
-        let (selected, previous) = (measurement.selected(), ranges.last().map(|it| it.1));
-        // Noise must not replace a rule that was measured on quiet hosts.
-        let is_undecided: bool =
-            measurement.is_noisy && selected.seconds <= best.seconds * NOISY_FACTOR;
-        let winner: &Time = match is_undecided && may_win(&selected.choice) {
-            true => selected,
-            false => {
-                times().find(|it| Some(&it.choice) == previous && is_close(it)).unwrap_or(best)
-            }
+        let is_close = |choice: &Choice| {
+            times().any(|it| it.choice == *choice && it.seconds <= best.seconds * TIE)
         };
         match ranges.last_mut() {
-            Some((range, held)) if **held == winner.choice => *range = *range.start()..=end,
-            _ => ranges.push((start..=end, &winner.choice)),
+            Some((range, held)) if range.end() + 1 == start && is_close(held) => {
+                *range = *range.start()..=end;
+            }
+            _ => ranges.push((start..=end, &best.choice)),
         }
-        start = end + 1;
     }
     ranges
 }
 
 /// Puts `new` in place of the parts of `old` that it covers.
-pub fn merge(old: &[Rule], mut new: Vec<Rule>) -> Vec<Rule> {
-    let subject = |rule: &Rule| (rule.collective, rule.ranks, rule.memory);
-    let mut kept: Vec<Rule> = Vec::new();
-    for rule in old {
-        let rivals = || new.iter().filter(|it| subject(it) == subject(rule)).map(|it| &it.bytes);
-        let (Some(first), Some(last)) =
-            (rivals().map(|it| *it.start()).min(), rivals().map(|it| *it.end()).max())
-        else {
-            kept.push(rule.clone());
-            continue;
-        };
-        let (start, end) = rule.bytes.clone().into_inner();
-        let below = (start < first).then(|| start..=end.min(first - 1));
-        let above = (end > last).then(|| start.max(last + 1)..=end);
-        kept.extend(below.into_iter().chain(above).map(|bytes| Rule { bytes, ..rule.clone() }));
+pub fn merge(old: &[Rule], new: Vec<Rule>) -> Vec<Rule> {
+    let mut kept: Vec<Rule> = old.to_vec();
+    for rule in &new {
+        kept = kept.iter().flat_map(|it| parts_outside(it, rule)).collect();
     }
-    new.extend(kept);
-    new
+    [new, kept].concat()
+}
+
+/// Returns the parts of `rule` that serve calls which `other` does not.
+fn parts_outside(rule: &Rule, other: &Rule) -> Vec<Rule> {
+    let subject = |rule: &Rule| (rule.collective, rule.ranks, rule.memory);
+    if subject(rule) != subject(other) {
+        return vec![rule.clone()];
+    }
+    let (start, end) = rule.bytes.clone().into_inner();
+    let (first, last) = other.bytes.clone().into_inner();
+    let below = (start < first).then(|| start..=end.min(first - 1));
+    let above = (end > last).then(|| start.max(last + 1)..=end);
+    below.into_iter().chain(above).map(|bytes| Rule { bytes, ..rule.clone() }).collect()
 }
 
 #[cfg(test)]
@@ -95,6 +94,7 @@ mod tests {
     };
 
     use super::*;
+    use crate::tools::tune::Time;
 
     fn measured(bytes: u64, times: &[(&str, f64)]) -> Measurement {
         let time = |&(name, seconds): &(&str, f64)| Time { choice: name.parse().unwrap(), seconds };
@@ -118,7 +118,7 @@ mod tests {
     }
 
     #[test]
-    fn a_noisy_measurement_changes_the_selection_only_for_a_gain_beyond_its_noise() {
+    fn a_noisy_measurement_changes_a_rule_only_for_a_gain_beyond_its_noise() {
         let noisy = |bytes, seconds| Measurement {
             is_noisy: true,
             ..measured(bytes, &[("one-shot", seconds), ("ring", 1.0)])
@@ -126,7 +126,13 @@ mod tests {
         let series =
             [measured(16, &[("one-shot", 1.4), ("ring", 1.0)]), noisy(64, 1.4), noisy(256, 1.6)];
         let rules = from_measurements(&series, 4, Memory::Host);
-        assert_eq!(ranges(&rules), ["16..=32 ring", "33..=128 one-shot", "129..=256 ring"]);
+        assert_eq!(ranges(&rules), ["16..=32 ring", "129..=256 ring"]);
+
+        let quiet = [16, 256].map(|it| measured(it, &[("a.xml", 1.0), ("tree", 2.0)]));
+        assert_eq!(
+            ranges(&merge(&from_measurements(&quiet, 4, Memory::Host), rules)),
+            ["16..=32 ring", "129..=256 ring", "33..=128 a.xml", "33..=128 tree"]
+        );
     }
 
     #[test]

@@ -43,6 +43,10 @@ impl Store {
 
     /// Adds `rules`, with those of `files` that they name. Rules for other calls stay.
     pub(super) fn save(&self, rules: Vec<Rule>, files: &BTreeMap<String, Vec<u8>>) -> Result<()> {
+        // The next tuning would refuse an index without rules.
+        if rules.is_empty() {
+            return Ok(());
+        }
         let saved: Result<()> = self.add(rules, files);
         self.remove_unused_copies();
         saved
@@ -121,6 +125,13 @@ mod tests {
     use rcx_algorithms::{Basis, bundled};
 
     use super::*;
+
+    #[test]
+    fn a_tuning_that_gave_no_rule_does_not_hinder_the_next() {
+        let folder = tempfile::tempdir().unwrap();
+        Store::open(folder.path().into()).unwrap().save(vec![], &BTreeMap::new()).unwrap();
+        assert!(Store::open(folder.path().into()).is_ok());
+    }
 
     #[test]
     fn a_winning_file_is_copied_and_goes_when_it_loses_but_the_users_own_stays() {
