@@ -28,6 +28,7 @@ const LEAST: Counts = Counts {
 /// In bytes, except for `faults`.
 #[derive(Clone, Copy, Default)]
 struct Counts {
+    /// With `write`, to anything: also to sockets and pipes.
     written: u64,
     printed: u64,
     read: u64,
@@ -63,13 +64,15 @@ impl Progress {
         now.written = now.written.saturating_sub(printed);
         let before = self.0.get_or_insert(now);
         let has_grown = |count: fn(&Counts) -> u64| count(&now) >= count(before) + count(&LEAST);
-        let is_working = has_grown(|it| it.printed)
+        let has_written = has_grown(|it| it.written);
+        let is_working = has_written
+            || has_grown(|it| it.printed)
             || has_grown(|it| it.read)
             || has_grown(|it| it.transferred)
             || has_grown(|it| it.faults);
-        let is_writing = has_grown(|it| it.written) || has_grown(|it| it.dirtied);
+        let is_writing = has_grown(|it| it.dirtied);
         // Small writes add up until they count.
-        let written = if is_writing { now.written } else { before.written.min(now.written) };
+        let written = if has_written { now.written } else { before.written.min(now.written) };
         *before = Counts { written, ..now };
         is_writing.then_some(Activity::Writing).or(is_working.then_some(Activity::Working))
     }
@@ -139,4 +142,30 @@ fn parse(message: &[u8]) -> Option<(u64, u64)> {
 
 fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
     bytes.get(at..)?.first_chunk().copied()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn writes_to_a_pipe_are_work_but_not_writing_to_a_file() {
+        let mut cat =
+            Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let pid = Pid::from_raw(cat.id() as i32);
+        let mut progress = Progress::default();
+        let mut sample_after_echoes = || {
+            // The kernel counts a write only as it returns, so the second shows that the first has.
+            for _ in 0..2 {
+                cat.stdin.as_mut().unwrap().write_all(&[0; 4096]).unwrap();
+                cat.stdout.as_mut().unwrap().read_exact(&mut [0; 4096]).unwrap();
+            }
+            progress.sample(&[Process::read(pid).unwrap()], 0, &HashMap::new())
+        };
+        assert_eq!([sample_after_echoes(), sample_after_echoes()], [None, Some(Activity::Working)]);
+        cat.wait().unwrap();
+    }
 }
