@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use rcx_algorithms::Index;
 use rcx_runtime::{Collective, Communicator, DataType, Memory};
 
 use super::bench::named;
@@ -50,8 +51,12 @@ pub struct Args {
     cluster: Cluster,
 }
 
-pub fn main(args: Args) -> Result<ExitCode> {
+pub fn main(mut args: Args) -> Result<ExitCode> {
     args.span.sizes()?;
+    let users_directory: Option<PathBuf> = args.cluster.algo_dir.clone();
+    // The rules that a tuning may replace are those to compare with.
+    let earlier_out = || args.out.clone().filter(|it| it.join(Index::FILE_NAME).is_file());
+    args.cluster.algo_dir = users_directory.clone().or_else(earlier_out);
     let mut job: Job = Job::new(args.cluster, vec![program::ITSELF.into(), "tune-rank".into()])?;
     let topologies = head::topologies(&job.hosts, &job.remote, job.topology.as_deref())?;
     let placement = spec::place(&job, &topologies)?;
@@ -96,21 +101,27 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let slow: usize = conclusive().filter(|it| it.slowdown() > TOLERANCE).count();
     let finding: String = match slow {
         0 => format!(
-            "in {data_type}, the selected algorithm was within 10% of the best in all {counted} measurements"
+            "in {data_type}, the selected algorithm was within 10% of the best in {counted} of {counted} measurements"
         ),
         _ => format!(
             "in {data_type}, the selected algorithm was over 10% slower than the best in {slow} of {counted} measurements"
         ),
     };
     match store {
-        None if slow > 0 => return Err(failed(format!("{finding}; run this without --check"))),
+        None if slow > 0 => {
+            let how: String = users_directory.map_or("without --check".into(), |it| {
+                format!("with --out {} in place of --check", it.display())
+            });
+            return Err(failed(format!("{finding}\nWhile the hosts are idle, run this {how}.")));
+        }
         None => log::say(finding),
         Some(store) => log::say(format_args!(
             "{finding}\nsaved the best in {}, which {}",
             store.path().display(),
-            match args.out {
-                Some(_) => "jobs get with --algo-dir",
-                None => "later jobs with these ranks on such hosts will use",
+            match (args.out, users_directory) {
+                (Some(_), _) => "jobs get with --algo-dir",
+                (None, None) => "later jobs with these ranks on such hosts will use",
+                (None, Some(_)) => "later jobs will use where their --algo-dir has no algorithm",
             }
         )),
     }

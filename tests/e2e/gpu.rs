@@ -115,7 +115,7 @@ fn what_tune_saves_on_gpu_hosts_chooses_for_later_jobs() {
     let tuning: serde_json::Value = serde_json::from_str(&tuning.stdout).unwrap();
     let saved = Path::new(tuning["algorithm_dir"].as_str().unwrap()).join("index.txt");
     assert_eq!(tuning["memory"], "device");
-    if tuning["results"][0]["noisy"] == false {
+    if tuning["results"][0]["counted"] == true {
         let index = fs::read_to_string(&saved).unwrap();
         assert!(index.contains(" device "), "{index}");
     }

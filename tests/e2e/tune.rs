@@ -90,6 +90,17 @@ fn it_measures_the_type_that_is_named() {
 }
 
 #[test]
+fn tuning_a_directory_again_compares_with_its_own_rules() {
+    let data = scratch();
+    fs::write(data.path().join("index.txt"), "rcx-index 1\nallreduce 2 host 0 - tree measured\n")
+        .unwrap();
+    let mut command = with_data(data.path());
+    command.args(["tune", "allreduce", "-n", "2", "-e", "8", "--out"]).arg(data.path());
+    let report = json(&command.args(QUICK).finish().success().stdout);
+    assert_eq!(results(&report)[0]["selected"]["algorithm"], "tree/simple");
+}
+
+#[test]
 fn remote_ranks_get_the_tuned_directory_with_its_files() {
     let cluster = Cluster::up(2);
     let tune = |extra: &[&str]| {

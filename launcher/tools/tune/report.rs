@@ -50,7 +50,11 @@ impl Report {
             &selected.1,
             &best.0,
             &best.1,
-            &format!("{:.2}", measurement.slowdown()),
+            &if measurement.is_inconclusive() {
+                "noisy".into()
+            } else {
+                format!("{:.2}", measurement.slowdown())
+            },
         ]);
     }
 
@@ -76,6 +80,7 @@ impl Report {
                 "collective": it.collective.name(),
                 "bytes": it.bytes,
                 "noisy": it.is_noisy,
+                "counted": !it.is_inconclusive(),
                 "selected": time(it.selected()),
                 "best": time(it.best()),
                 "candidates": it.times.iter().map(time).collect::<Value>(),
