@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times `rcx run --sync` beside rsync, to SSH hosts that are made of namespaces.
 
-It needs root and rsync. Exits with 2 if something could not be measured.
+It needs root. Exits with 2 if something could not be measured.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import shutil
 import statistics
 from pathlib import Path
 
-from comparison import BenchError, output_of, release_build, run_comparison
+from comparison import ROOT, output_of, release_build, run_comparison
 from launch_bed import Cluster, cluster_of, host_list, run_once
 from report import hardware, table, write_block
 
@@ -105,7 +105,8 @@ def rows(race: Race, files: int, rounds: int) -> list[list[str]]:
 def main() -> None:
     chosen = options()
     if not shutil.which("rsync"):
-        raise BenchError("rsync is not on the PATH; install it")
+        # It is the system's package, because the hosts' login shells must find it too.
+        output_of([str(ROOT / "scripts/apt-install"), "rsync"], {}, PATIENCE)
     rcx = str((chosen.rcx or release_build()).resolve())
     # rcx and sshd refuse directories that the group can write to.
     os.umask(0o022)
