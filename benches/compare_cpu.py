@@ -132,6 +132,12 @@ def types(teams: list[Team], chosen: argparse.Namespace) -> list[list[str]]:
     return rows
 
 
+def bf16_rounding() -> str:
+    if "avx512_bf16" in Path("/proc/cpuinfo").read_text().split():
+        return "This CPU rounds to bf16 with an instruction of AVX-512."
+    return "This CPU has no instruction that rounds to bf16, so rcx rounds in software."
+
+
 def working_rivals(libraries: Libraries, layout: Layout, stack: contextlib.ExitStack) -> list[Team]:
     """Starts the peers. A setting that fails here, as a single copy may in a container, is named and
     left out, as long as its library has another."""
@@ -199,8 +205,8 @@ def write(found: dict[Case, Findings], own: dict[str, str], versions: str) -> No
     title = "Speed-up over the fastest of Open MPI, MPICH and Gloo"
     pictures = [plot("cpu-allreduce", title, sums), plot("cpu-others", title, others)]
     write_cases("cpu", found, versions, pictures)
-    for name, text in own.items():
-        write_block(f"cpu-{name}", text)
+    write_block("cpu-buffers", own["buffers"])
+    write_block("cpu-types", f"{own['types']}\n\n{bf16_rounding()}")
 
 
 def main() -> int:
