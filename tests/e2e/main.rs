@@ -4,6 +4,7 @@ mod addresses;
 mod algo;
 mod bench;
 mod cc;
+mod checkout;
 mod cluster;
 mod cores;
 mod deploy;
