@@ -30,7 +30,8 @@ fn gloo_runs_where_a_hosts_name_is_loopback() {
                   dist.init_process_group('gloo')\n\
                   value = torch.ones(1)\n\
                   dist.all_reduce(value)\n\
-                  print(int(value))";
+                  print(int(value))\n\
+                  dist.destroy_process_group()";
     let mut run = cluster.rcx();
     run.args(["run", "-H", "host1:1,host2:1", "/usr/bin/python3", "-c", script]);
     assert_eq!(run.finish().success().stdout, "2\n2\n");

@@ -95,12 +95,15 @@ fn a_debugger_that_has_its_commands_waits_for_nobody() {
 fn pytorchs_distributed_breakpoint_works_on_another_host() {
     let cluster = crate::support::Cluster::up(2);
     let (_folder, path) = script(
-        "import torch, torch.distributed as dist
+        "import os, torch, torch.distributed as dist
 dist.init_process_group('gloo')
 value = torch.ones(1)
 dist.breakpoint(rank=1)
 dist.all_reduce(value)
-print('sum', value.item())
+# In one write, since a debugged rank's unfinished line is shown at once.
+print(f'sum {value.item()}', flush=True)
+# Gloo's worker thread can deadlock with the interpreter's shutdown, even after destroy_process_group.
+os._exit(0)
 ",
     );
     let name = Detached::new();
@@ -114,5 +117,6 @@ print('sum', value.item())
     let mut client = cluster.rcx().args(["attach", &name.name]).start_with(Stdio::piped());
     type_into(&mut client, "up\nvalue += 40\ncontinue\n");
     client.finish().success();
-    assert_eq!(job.finish().success().stdout.matches("sum 42.0").count(), 2);
+    let printed = job.finish().success().stdout;
+    assert_eq!(printed.matches("sum 42.0").count(), 2, "{printed}");
 }
