@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::REPOSITORY;
+use crate::support::{REPOSITORY, Run, scratch};
 
 const MANIFEST: &str = "package = { name = 'member', edition = '2024', links = 'member' }";
 
@@ -12,8 +12,7 @@ const MANIFEST: &str = "package = { name = 'member', edition = '2024', links = '
 fn build_script_output(package: &Path) -> String {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(package).env("CARGO_HOME", package.with_file_name("home"));
-    let status = cargo.args(["check", "--quiet", "--offline", "--target-dir", "target"]).status();
-    assert!(status.unwrap().success());
+    cargo.args(["check", "--quiet", "--offline", "--target-dir", "target"]).finish().success();
     let folders = fs::read_dir(package.join("target/debug/build")).unwrap();
     folders.filter_map(|it| fs::read_to_string(it.unwrap().path().join("output")).ok()).collect()
 }
@@ -22,7 +21,7 @@ fn build_script_output(package: &Path) -> String {
 fn a_checkout_that_moved_after_a_build_uses_its_own_sources() {
     let repository = Path::new(REPOSITORY);
     for member in ["algorithms", "kernels", "loader", "runtime", "runtime/capi"] {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = scratch();
         let [old, new] = ["old", "new"].map(|it| folder.path().canonicalize().unwrap().join(it));
         for name in [".cargo", "src", "bundled"] {
             fs::create_dir_all(old.join(name)).unwrap();
